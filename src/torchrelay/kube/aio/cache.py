@@ -1,0 +1,108 @@
+"""An informer: a collection held in memory and kept current by a watch."""
+
+import asyncio
+import enum
+import logging
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import Generic, TypeVar
+
+import msgspec
+
+from .. import mirror
+from ..backoff import Backoff
+from ..errors import KubeError
+from ..listing import Pager
+from ..mirror import Change, Entries, EventReader, Mirror, needs_new_list
+from ..protocol import Params
+from .client import AsyncApi
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+class _State(enum.Enum):
+    LISTING = "listing"
+    """There is no version to resume from. Readers see the old content until the new list is whole."""
+
+    WATCHING = "watching"
+    """Following events from the last version seen. A stream that ends, breaks or falls silent is resumed."""
+
+
+class Cache(Generic[T]):
+    """`on_change(old, new)` runs after the store has changed: old is None if added, new is None if deleted.
+
+    An object that `decode` rejects is logged, and keeps its last good version if it had one.
+    """
+
+    def __init__(
+        self,
+        api: AsyncApi,
+        path: str,
+        *,
+        decode: Callable[[bytes | msgspec.Raw], T],
+        on_change: Callable[[T | None, T | None], None],
+        params: Params | None = None,
+    ) -> None:
+        self.synced = asyncio.Event()
+        self._api = api
+        self._path = path
+        self._params = params
+        self._on_change = on_change
+        self._mirror: Mirror[T] = Mirror(decode, self._log_rejected)
+        self._backoff = Backoff()
+
+    def get(self, namespace: str | None, name: str) -> T | None:
+        """Cluster-scoped objects have the namespace "" or None."""
+        return self._mirror.get((namespace or "", name))
+
+    async def run(self) -> None:
+        """Keep the cache current until cancelled."""
+        state = _State.LISTING
+        while True:
+            error: KubeError | None = None
+            try:
+                if state is _State.LISTING:
+                    await self._list()
+                    state = _State.WATCHING
+                await self._watch()
+            except KubeError as failure:
+                error = failure
+                level = logging.INFO if needs_new_list(error) else logging.WARNING
+                log.log(level, "cache interrupted: path=%s state=%s error=%s", self._path, state.value, error)
+                if needs_new_list(error):
+                    state = _State.LISTING
+            await asyncio.sleep(self._backoff.next_delay(error))
+
+    async def _list(self) -> None:
+        pager = Pager(self._api.config.server, self._params)
+        listed: Entries[T] = {}
+        while not pager.done:
+            page = await self._api.request("GET", self._path, params=pager.params)
+            listed |= self._mirror.stage(pager.read(page))
+        for change in self._mirror.replace(listed, pager.resource_version):
+            self._announce(change)
+        self.synced.set()
+
+    async def _watch(self) -> None:
+        params = self._mirror.watch_params(self._params)
+        reader = EventReader(self._api.config.server)
+        stream = self._api.stream(self._path, params=params, timeout=mirror.SILENCE_SECONDS)
+        async with aclosing(stream) as chunks:
+            await anext(chunks)
+            self._backoff.stream_opened()
+            async for chunk in chunks:
+                for event in reader.feed(chunk):
+                    self._backoff.reset()
+                    if change := self._mirror.apply(event):
+                        self._announce(change)
+
+    def _announce(self, change: Change[T]) -> None:
+        try:
+            self._on_change(*change)
+        except Exception:
+            log.exception("change handler failed: path=%s", self._path)
+
+    def _log_rejected(self, name: str, error: Exception) -> None:
+        log.warning("object skipped: path=%s object=%s error=%r", self._path, name, error)

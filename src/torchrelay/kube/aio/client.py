@@ -1,0 +1,132 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+
+import aiohttp
+from yarl import URL
+
+from ..config import Config
+from ..credentials import Credential
+from ..errors import KubeError
+from ..protocol import DEFAULT_TIMEOUT, JSON, Call, Params, ProxyRefused, not_the_api, refusal
+
+
+class AsyncApi:
+    """Use it in `async with`. Every failure is a KubeError."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._session: aiohttp.ClientSession | None = None
+        self._renewing = asyncio.Lock()
+
+    async def __aenter__(self) -> "AsyncApi":
+        self._session = aiohttp.ClientSession(
+            cookie_jar=aiohttp.DummyCookieJar(), timeout=aiohttp.ClientTimeout(total=None)
+        )
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Params | None = None,
+        body: object = None,
+        content_type: str = JSON,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> bytes:
+        """The answer's raw body. A POST or PATCH that may have arrived is not resent."""
+        call = Call(
+            self.config, method, path, params=params, body=body, content_type=content_type, timeout=timeout
+        )
+        with _translating_errors(call):
+            async with await self._open(call, silence=None) as response:
+                answer = await response.read()
+        if response.content_type == "text/html":
+            raise not_the_api(self.config.server)
+        return answer
+
+    async def stream(
+        self, path: str, *, params: Params | None = None, timeout: float
+    ) -> AsyncGenerator[bytes, None]:
+        """An empty chunk once the server accepts, then the body. `timeout` limits each silence."""
+        call = Call(self.config, "GET", path, params=params)
+        with _translating_errors(call):
+            async with await self._open(call, silence=timeout) as response:
+                yield b""
+                async for chunk in response.content.iter_any():
+                    yield chunk
+
+    async def _open(self, call: Call, *, silence: float | None) -> aiohttp.ClientResponse:
+        credential = await self._credential()
+        while True:
+            response = await self._attempt(call, credential, silence)
+            if 200 <= response.status < 300:
+                return response
+            async with response:
+                error = refusal(await response.read(), response.status, response.headers.get("Retry-After"))
+            if call.should_renew(error):
+                rejected, credential = credential, await self._credential(rejected=credential)
+                if credential.proves_the_same_as(rejected):
+                    raise error
+            elif (delay := call.throttle_delay(error)) is not None:
+                await asyncio.sleep(delay)
+            else:
+                raise error
+
+    async def _attempt(
+        self, call: Call, credential: Credential, silence: float | None
+    ) -> aiohttp.ClientResponse:
+        if self._session is None:
+            raise KubeError("this AsyncApi is not open; use it inside `async with`")
+        proxy = self.config.proxy
+        tls = self.config.tls_context(credential.key_pair)
+        if silence is None:
+            timeout = aiohttp.ClientTimeout(total=call.seconds_left())
+        else:
+            timeout = aiohttp.ClientTimeout(total=None, connect=call.seconds_left(), sock_read=silence)
+        return await self._session.request(
+            call.method,
+            URL(self.config.address.origin + call.target, encoded=True),
+            data=call.body,
+            headers=call.headers(credential),
+            allow_redirects=False,
+            timeout=timeout,
+            ssl=tls or True,
+            server_hostname=self.config.trust.server_name if tls else None,
+            proxy=proxy.origin if proxy else None,
+            proxy_headers={"Proxy-Authorization": proxy.authorization}
+            if proxy and proxy.authorization
+            else None,
+        )
+
+    async def _credential(self, rejected: Credential | None = None) -> Credential:
+        # The lock keeps a slow plug-in from tying up a thread for every waiting request.
+        async with self._renewing:
+            held = self.config.credentials.cached()
+            if held is not None and held is not rejected:
+                return held
+            return await asyncio.to_thread(self.config.credentials.current, rejected)
+
+
+@contextmanager
+def _translating_errors(call: Call) -> Iterator[None]:
+    try:
+        yield
+    except aiohttp.ClientHttpProxyError as error:
+        raise call.unreachable(ProxyRefused(error.status)) from None  # Its repr has the proxy's password.
+    except aiohttp.ClientConnectorCertificateError as error:
+        raise call.unreachable(error.certificate_error) from error
+    except aiohttp.ClientConnectorError as error:
+        raise call.unreachable(error.os_error) from error
+    except asyncio.TimeoutError as error:
+        raise call.unreachable(TimeoutError(), sent=True) from error
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
+        raise call.unreachable(error, sent=True) from error

@@ -1,0 +1,42 @@
+"""How long a watch waits before it connects again."""
+
+import time
+
+from .errors import ApiError, KubeError
+
+FIRST_DELAY_SECONDS = 0.2
+MAX_DELAY_SECONDS = 10.0
+STEADY_SECONDS = 5.0
+
+
+class Backoff:
+    """No wait after a stream that worked; then growing waits, with jitter, until one works again."""
+
+    def __init__(self) -> None:
+        self._ceiling = 0.0
+        self._opened_at: float | None = None
+        self._failing_since: float | None = None
+
+    def stream_opened(self) -> None:
+        """Opening proves little: a stream has worked once it gives an event or stays open for a while."""
+        self._opened_at = time.monotonic()
+
+    def reset(self) -> None:
+        self._ceiling, self._failing_since = 0.0, None
+
+    def next_delay(self, error: KubeError | None) -> float:
+        import random
+
+        now = time.monotonic()
+        if self._opened_at is not None and now - self._opened_at > STEADY_SECONDS:
+            self.reset()
+        self._opened_at = None
+        if self._failing_since is None:
+            self._failing_since = now
+        delay = self._ceiling * random.uniform(0.5, 1)
+        self._ceiling = min(max(self._ceiling * 2, FIRST_DELAY_SECONDS), MAX_DELAY_SECONDS)
+        asked = error.retry_after if isinstance(error, ApiError) else None
+        return max(delay, min(asked or 0, MAX_DELAY_SECONDS))
+
+    def seconds_failing(self) -> float:
+        return 0.0 if self._failing_since is None else time.monotonic() - self._failing_since

@@ -1,0 +1,82 @@
+"""The blocking client."""
+
+from collections.abc import Generator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from .config import Config
+from .errors import ApiError
+from .listing import Pager
+from .protocol import DEFAULT_TIMEOUT, JSON, Call, Params, decode_answer
+from .transport import Transport
+from .watch import Notice, Object, Watch
+
+
+class Api:
+    """Safe to use from several threads. Every failure is a KubeError."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._transport = Transport(config)
+
+    def close(self) -> None:
+        """Close the idle connections. A stream or watch ends when its generator is closed."""
+        self._transport.close()
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Params | None = None,
+        body: object = None,
+        content_type: str = JSON,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> Any:
+        """The decoded answer, or None if empty. A POST or PATCH that may have arrived is not resent."""
+        call = Call(
+            self.config, method, path, params=params, body=body, content_type=content_type, timeout=timeout
+        )
+        answer = self._transport.fetch(call)
+        return decode_answer(answer, object, self.config.server) if answer else None
+
+    def items(self, path: str, *, params: Params | None = None) -> list[Object]:
+        """Every object of a list, from one consistent snapshot."""
+        objects, _ = self._list(path, params, DEFAULT_TIMEOUT)
+        return [decode_answer(raw, Object, self.config.server) for raw in objects]
+
+    def stream(
+        self, path: str, *, params: Params | None = None, timeout: float | None = None
+    ) -> Generator[bytes, None, None]:
+        """The body's chunks as they arrive. A silence longer than `timeout` raises Unreachable."""
+        patience = None if timeout is None else max(timeout, 0.001)
+        call = Call(self.config, "GET", path, params=params, timeout=patience or DEFAULT_TIMEOUT)
+        with closing(self._transport.stream(call, lambda: patience)) as chunks:
+            yield from filter(None, chunks)
+
+    def watch(
+        self, path: str, *, params: Params | None = None, timeout: float | None = None
+    ) -> Generator[Notice, None, None]:
+        """ADDED for each object, SYNCED once, then ADDED, MODIFIED and DELETED until `timeout` has passed.
+
+        A failure of the first list raises. Later outages are ridden out for two minutes.
+        """
+        list_all = partial(self._list, path, params)
+        yield from Watch(self.config, self._transport, path, params, timeout, list_all).notices()
+
+    def _list(self, path: str, params: Params | None, timeout: float) -> tuple[list[bytes], str]:
+        try:
+            return self._read_pages(path, params, timeout)
+        except ApiError as error:
+            if error.status != 410:
+                raise
+        return self._read_pages(path, params, timeout)  # The snapshot expired between two pages.
+
+    def _read_pages(self, path: str, params: Params | None, timeout: float) -> tuple[list[bytes], str]:
+        pager = Pager(self.config.server, params)
+        objects: list[bytes] = []
+        while not pager.done:
+            call = Call(self.config, "GET", path, params=pager.params, timeout=timeout)
+            objects += pager.read(self._transport.fetch(call))
+        return objects, pager.resource_version

@@ -1,0 +1,145 @@
+"""Blocking connections to the API server, and the pool that keeps them alive."""
+
+import http.client
+import selectors
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterable
+
+from .address import Address
+from .config import Config
+from .protocol import Call, ProxyRefused
+
+TRANSPORT_ERRORS = (OSError, http.client.HTTPException, ValueError)
+MAX_IDLE_CONNECTIONS = 16
+MAX_IDLE_SECONDS = 30.0
+# A load balancer may drop an idle connection unannounced. What cannot be sent twice does not risk that.
+MAX_IDLE_SECONDS_IF_UNREPEATABLE = 2.0
+
+
+class Connection:
+    def __init__(self, config: Config, tls: ssl.SSLContext | None, timeout: float) -> None:
+        address = config.address
+        self.tls = tls
+        self.idle_since = 0.0
+        self._host = address.origin.partition("://")[2]
+        self._target_prefix = address.origin if config.proxy and not tls else ""
+        self._socket = _connect(config, tls, timeout)
+        self._http = http.client.HTTPConnection(address.host, address.port)
+        self._http.sock = self._socket
+        self._http.auto_open = 0  # Left to itself, it would reconnect without TLS.
+        self._response: http.client.HTTPResponse | None = None
+
+    def send(self, call: Call, headers: Iterable[tuple[str, str]]) -> None:
+        self._socket.settimeout(call.seconds_left())
+        target = self._target_prefix + call.target
+        self._http.putrequest(call.method, target, skip_host=True, skip_accept_encoding=True)
+        self._http.putheader("Host", self._host)
+        for name, value in headers:
+            self._http.putheader(name, value.encode())
+        if call.body is not None or call.method in ("POST", "PUT", "PATCH"):
+            self._http.putheader("Content-Length", str(len(call.body or b"")))
+        self._http.endheaders(call.body)
+
+    def receive(self, timeout: float) -> http.client.HTTPResponse:
+        self._socket.settimeout(timeout)
+        self._response = self._http.getresponse()
+        return self._response
+
+    def read(self, timeout: float | None) -> bytes:
+        """The next bytes of the answer as soon as there are any; empty at its end."""
+        response = self._response
+        if response is None or response.isclosed():
+            return b""
+        self._socket.settimeout(timeout)
+        chunk = response.read1(1 << 16)
+        if not chunk:
+            response.close()
+            if response.length:
+                raise http.client.IncompleteRead(b"", response.length)
+        return chunk
+
+    def is_reusable(self) -> bool:
+        """An idle connection with something to read has been closed by the other end."""
+        if self._http.sock is None:
+            return False
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            return not selector.select(0)
+
+    def close(self) -> None:
+        if self._response is not None:
+            self._response.close()
+        self._http.close()
+
+
+class Pool:
+    """Idle connections. One that is taken belongs to a single thread until it is given back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: list[Connection] = []
+
+    def take(self, tls: ssl.SSLContext | None, *, repeatable: bool) -> Connection | None:
+        oldest = time.monotonic() - (MAX_IDLE_SECONDS if repeatable else MAX_IDLE_SECONDS_IF_UNREPEATABLE)
+        with self._lock:
+            while self._idle:
+                connection = self._idle.pop()
+                if connection.tls is tls and connection.idle_since > oldest and connection.is_reusable():
+                    return connection
+                connection.close()
+        return None
+
+    def give_back(self, connection: Connection) -> None:
+        connection.idle_since = time.monotonic()
+        with self._lock:
+            self._idle.append(connection)
+            if len(self._idle) > MAX_IDLE_CONNECTIONS:
+                self._idle.pop(0).close()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop().close()
+
+
+def _connect(config: Config, tls: ssl.SSLContext | None, timeout: float) -> socket.socket:
+    first_hop = config.proxy or config.address
+    plain = socket.create_connection((first_hop.host, first_hop.port), timeout)
+    try:
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _enable_keepalive(plain)
+        if tls is None:
+            return plain
+        if config.proxy:
+            _open_tunnel(plain, config.proxy, config.address)
+        return tls.wrap_socket(plain, server_hostname=config.trust.server_name or config.address.host)
+    except BaseException:
+        plain.close()
+        raise
+
+
+def _enable_keepalive(connection: socket.socket) -> None:
+    """Keeps a quiet log stream open through NAT, and ends it within about a minute if the peer is gone."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (
+        ("TCP_KEEPIDLE", 30),
+        ("TCP_KEEPALIVE", 30),
+        ("TCP_KEEPINTVL", 10),
+        ("TCP_KEEPCNT", 3),
+    ):
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def _open_tunnel(connection: socket.socket, proxy: Address, server: Address) -> None:
+    lines = [f"CONNECT {server.host_and_port} HTTP/1.1", f"Host: {server.host_and_port}"]
+    if proxy.authorization:
+        lines.append(f"Proxy-Authorization: {proxy.authorization}")
+    connection.sendall("\r\n".join([*lines, "", ""]).encode())
+    with http.client.HTTPResponse(connection, method="CONNECT") as answer:
+        answer.begin()
+        if answer.status != 200:
+            raise ProxyRefused(answer.status)

@@ -1,0 +1,49 @@
+"""Errors, sorted by what the caller can do. Each prints as one line that holds no credential."""
+
+from typing import Any
+
+_ADVICE = {
+    401: "log in to the cluster again, or renew the credentials in the kubeconfig",
+    403: "if you need this, ask the cluster's administrator",
+    407: "check the proxy's user name and password",
+    429: "try again later",
+}
+
+
+class KubeError(Exception):
+    def __str__(self) -> str:
+        return " ".join("".join(c if c.isprintable() else " " for c in super().__str__()).split())
+
+
+class ConfigError(KubeError):
+    """The kubeconfig is broken, or its credentials cannot be had."""
+
+
+class Unreachable(KubeError):
+    """No whole answer came from the API server. A write may still have been applied."""
+
+
+class ApiError(KubeError):
+    """The server refused a request. `reason`, `message` and `details` are those of its Status."""
+
+    def __init__(
+        self,
+        status: int,
+        reason: str = "",
+        message: str = "",
+        details: dict[str, Any] | None = None,
+        body: str = "",
+        retry_after: float | None = None,
+    ) -> None:
+        advice = "try again, then check the cluster's health" if status >= 500 else _ADVICE.get(status)
+        text = f"{message or reason or 'the request was refused'} (HTTP {status})"
+        super().__init__(f"{text}; {advice}" if advice else text)
+        self.status = status
+        self.reason = reason
+        self.message = message
+        self.details = details or {}
+        self.body = body
+        self.retry_after = retry_after
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.status, self.reason, self.message, self.details, self.body, self.retry_after)

@@ -1,0 +1,93 @@
+"""Carries a call over blocking connections until it is accepted or must be given up."""
+
+import time
+import zlib
+from collections.abc import Callable, Generator
+from http.client import HTTPResponse
+
+from .config import Config
+from .connection import TRANSPORT_ERRORS, Connection, Pool
+from .credentials import Credential
+from .protocol import Call, refusal
+
+
+class Transport:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._pool = Pool()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def fetch(self, call: Call) -> bytes:
+        """The whole body of a successful answer."""
+        return self._read_all(call, *self._open(call, streaming=False))
+
+    def stream(self, call: Call, patience: Callable[[], float | None]) -> Generator[bytes, None, None]:
+        """An empty chunk once the server accepts, then the body. `patience` limits each wait for more."""
+        connection, _ = self._open(call, streaming=True)
+        try:
+            chunk = b""
+            while True:
+                yield chunk
+                try:
+                    chunk = connection.read(patience())
+                except TRANSPORT_ERRORS as error:
+                    raise call.unreachable(error) from error
+                if not chunk:
+                    return
+        finally:
+            connection.close()
+
+    def _open(self, call: Call, *, streaming: bool) -> tuple[Connection, HTTPResponse]:
+        credential = self._config.credentials.current()
+        while True:
+            connection, response = self._attempt(call, credential, streaming=streaming)
+            if 200 <= response.status < 300:
+                return connection, response
+            body = self._read_all(call, connection, response)
+            error = refusal(body, response.status, response.getheader("Retry-After"))
+            if call.should_renew(error):
+                rejected, credential = credential, self._config.credentials.current(rejected=credential)
+                if credential.proves_the_same_as(rejected):
+                    raise error
+            elif (delay := call.throttle_delay(error)) is not None:
+                time.sleep(delay)
+            else:
+                raise error
+
+    def _attempt(
+        self, call: Call, credential: Credential, *, streaming: bool
+    ) -> tuple[Connection, HTTPResponse]:
+        tls = self._config.tls_context(credential.key_pair)
+        headers = [*call.headers(credential), ("Accept-Encoding", "identity" if streaming else "gzip")]
+        kept_alive = None if streaming else self._pool.take(tls, repeatable=call.repeatable)
+        while True:
+            connection, sent = kept_alive, False
+            try:
+                connection = connection or Connection(self._config, tls, call.seconds_left())
+                connection.send(call, headers)
+                sent = True
+                return connection, connection.receive(call.seconds_left())
+            except BaseException as error:
+                if connection:
+                    connection.close()
+                if not isinstance(error, TRANSPORT_ERRORS):
+                    raise
+                was_stale = kept_alive is not None and not isinstance(error, TimeoutError)
+                if not was_stale or (sent and not call.repeatable):
+                    raise call.unreachable(error, sent=sent) from error
+                kept_alive = None
+
+    def _read_all(self, call: Call, connection: Connection, response: HTTPResponse) -> bytes:
+        try:
+            body = b"".join(iter(lambda: connection.read(call.seconds_left()), b""))
+            if body and response.getheader("Content-Encoding") == "gzip":
+                body = zlib.decompress(body, wbits=zlib.MAX_WBITS | 16)
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, (*TRANSPORT_ERRORS, zlib.error)):
+                raise call.unreachable(error, sent=True) from error
+            raise
+        self._pool.give_back(connection)
+        return body
