@@ -17,6 +17,10 @@ class Unquoted(str):
     """A YAML number, date or boolean, kept as typed: a namespace may be `007`, and a context `no`."""
 
 
+class _RepeatedSection(Exception):
+    """Two kubeconfigs were joined. YAML would silently keep the second, which may be another cluster."""
+
+
 class Section:
     """A mapping in a kubeconfig. A field that is absent or null reads as empty."""
 
@@ -110,6 +114,10 @@ def _parse_yaml(text: str, file: Path) -> object:
 
     try:
         documents = [each for each in yaml.load_all(text, _yaml_loader()) if each is not None]
+    except _RepeatedSection as error:
+        raise ConfigError(
+            f"kubeconfig {file}: {error} is given twice; list several files in KUBECONFIG, do not join them"
+        ) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         # The parser's own message quotes the input, which may be a secret.
         mark = getattr(error, "problem_mark", None)
@@ -129,7 +137,16 @@ def _parse_yaml(text: str, file: Path) -> object:
 def _yaml_loader() -> Any:
     import yaml
 
-    loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+    base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+    def construct_document(loader: Any, root: yaml.Node) -> object:
+        keys = [key.value for key, _ in root.value] if isinstance(root, yaml.MappingNode) else []
+        for section in ("clusters", "contexts", "users", "current-context"):
+            if keys.count(section) > 1:
+                raise _RepeatedSection(section)
+        return base.construct_document(loader, root)
+
+    loader: Any = type("Loader", (base,), {"construct_document": construct_document})
     for tag in ("bool", "int", "float", "timestamp", "value"):
         loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda _, node: Unquoted(node.value))
     return loader

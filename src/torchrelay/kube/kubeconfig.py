@@ -26,6 +26,8 @@ class Kubeconfig:
         return not self._entries["cluster"] and not self._entries["context"]
 
     def select(self, context_name: str | None) -> Config:
+        if self.is_empty():
+            raise ConfigError(f"{self._source} defines no cluster or context; get the cluster's kubeconfig")
         context_name = context_name or self._current_context
         if not context_name:
             raise ConfigError(
