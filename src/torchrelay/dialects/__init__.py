@@ -1,0 +1,1 @@
+"""The ways to write a job, each turned into the one `Job`."""

@@ -1,0 +1,27 @@
+"""What is valid in a manifest but will probably not do what its author expects."""
+
+import re
+from collections.abc import Iterator
+
+from torchrelay.model.job import MASTER, Job
+
+_LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
+
+
+def advice(job: Job) -> Iterator[str]:
+    if job.supervised:
+        return
+    if MASTER not in job.roles and not job.elastic and job.size > 1:
+        yield "with no Master and no elasticPolicy, Workers get no rank or address; add one of the two"
+    if job.nproc_per_node and job.nproc_per_node.isdecimal() and int(job.nproc_per_node) > 1:
+        container = job.chief.role.main_container
+        words = " ".join(container.get("command", []) + container.get("args", []))
+        if MASTER in job.roles and "command" in container and not _LAUNCHER.search(words):
+            yield (
+                f"with nprocPerNode {job.nproc_per_node}, WORLD_SIZE counts processes but RANK counts pods; "
+                "start the script with torchrun unless it starts those processes itself"
+            )
+    if job.elastic and job.elastic.metrics:
+        yield "elasticPolicy.metrics has no effect: no autoscaler is made for the job"
+    if job.policy.scheduling_policy:
+        yield "runPolicy.schedulingPolicy has no effect: pods are scheduled one by one, not as a gang"

@@ -1,0 +1,1 @@
+"""Typed jobs, pods and status, and the checks that any input must pass."""

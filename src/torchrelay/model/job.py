@@ -1,0 +1,128 @@
+"""A job with its defaults filled in, whichever way it was written."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchrelay.model.meta import Manifest, Meta, Record
+from torchrelay.model.status import JobStatus
+
+MASTER = "Master"
+WORKER = "Worker"
+MAIN_CONTAINER = "pytorch"
+GPU = "nvidia.com/gpu"
+SUPERVISE_ANNOTATION = "torchrelay/supervise"
+
+
+class Role(Record, frozen=True):
+    name: str
+    replicas: int
+    restart_policy: str
+    template: Manifest
+
+    @property
+    def pod_spec(self) -> Manifest:
+        spec: Manifest = self.template["spec"]
+        return spec
+
+    @property
+    def main_container(self) -> Manifest:
+        containers: list[Manifest] = self.pod_spec["containers"]
+        return next(each for each in containers if each["name"] == MAIN_CONTAINER)
+
+    @property
+    def grace_seconds(self) -> int:
+        return int(self.pod_spec.get("terminationGracePeriodSeconds", 30))
+
+    @property
+    def gpus(self) -> int:
+        return requested_gpus(self.pod_spec)
+
+
+class RunPolicy(Record, frozen=True):
+    clean_pod_policy: str = "None"
+    ttl_seconds_after_finished: int | None = None
+    active_deadline_seconds: int | None = None
+    backoff_limit: int | None = None
+    suspend: bool = False
+    scheduling_policy: Manifest = {}
+
+
+class Setting(Record, frozen=True):
+    key: str = ""
+    value: str = ""
+
+
+class ElasticPolicy(Record, frozen=True):
+    min_replicas: int
+    max_replicas: int
+    rdzv_backend: str = "c10d"
+    rdzv_host: str | None = None
+    rdzv_port: int | None = None
+    rdzv_id: str | None = None
+    rdzv_conf: tuple[Setting, ...] = ()
+    standalone: bool = False
+    max_restarts: int | None = None
+    metrics: tuple[Manifest, ...] = ()
+
+
+class Replica(NamedTuple):
+    """A place in the job that one pod fills."""
+
+    name: str
+    role: Role
+    number: int
+    """Its index within the role."""
+    rank: int
+    """Its index within the job."""
+
+
+class Job(Record, frozen=True):
+    metadata: Meta
+    roles: dict[str, Role]
+    """In rank order: the Master first."""
+    annotations: dict[str, str] = {}
+    policy: RunPolicy = RunPolicy()
+    nproc_per_node: str | None = None
+    elastic: ElasticPolicy | None = None
+    status: JobStatus = JobStatus()
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def namespace(self) -> str:
+        return self.metadata.namespace
+
+    @property
+    def supervised(self) -> bool:
+        return self.annotations.get(SUPERVISE_ANNOTATION) == "true"
+
+    @property
+    def size(self) -> int:
+        return sum(role.replicas for role in self.roles.values())
+
+    @property
+    def chief(self) -> Replica:
+        """The Master, or Worker 0 when there is none."""
+        return next(self.replicas())
+
+    def replicas(self) -> Iterator[Replica]:
+        first_rank = 0
+        for role in self.roles.values():
+            for number in range(role.replicas):
+                yield Replica(replica_name(self.name, role.name, number), role, number, first_rank + number)
+            first_rank += role.replicas
+
+
+def replica_name(job_name: str, role_name: str, number: int) -> str:
+    return f"{job_name}-{role_name.lower()}-{number}"
+
+
+def requested_gpus(pod_spec: Manifest) -> int:
+    total = 0
+    for container in pod_spec["containers"]:
+        resources = container.get("resources", {})
+        amount = str((resources.get("requests", {}) | resources.get("limits", {})).get(GPU, 0))
+        total += int(amount) if amount.isdecimal() else 0
+    return total

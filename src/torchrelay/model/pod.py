@@ -1,0 +1,95 @@
+"""The part of a pod that decisions and displays need. Local pods take the same form."""
+
+from datetime import datetime
+
+from msgspec import field
+
+from torchrelay.model.meta import Child, Record
+
+PENDING = "Pending"
+RUNNING = "Running"
+SUCCEEDED = "Succeeded"
+FAILED = "Failed"
+
+
+class Waiting(Record, frozen=True):
+    reason: str = ""
+    message: str = ""
+
+
+class Started(Record, frozen=True):
+    started_at: datetime | None = None
+
+
+class Terminated(Record, frozen=True):
+    exit_code: int = 0
+    reason: str = ""
+    message: str = ""
+
+
+class ContainerState(Record, frozen=True):
+    waiting: Waiting | None = None
+    running: Started | None = None
+    terminated: Terminated | None = None
+
+
+class ContainerStatus(Record, frozen=True):
+    name: str
+    restart_count: int = 0
+    state: ContainerState = ContainerState()
+
+    @property
+    def has_started(self) -> bool:
+        crashed = self.state.waiting is not None and self.state.waiting.reason == "CrashLoopBackOff"
+        return bool(self.state.running or self.state.terminated or self.restart_count or crashed)
+
+
+class PodCondition(Record, frozen=True):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+
+
+class PodSpec(Record, frozen=True):
+    node_name: str = ""
+
+
+class PodStatus(Record, frozen=True):
+    phase: str = PENDING
+    reason: str = ""
+    message: str = ""
+    host_ip: str = field(default="", name="hostIP")
+    pod_ip: str = field(default="", name="podIP")
+    conditions: tuple[PodCondition, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+
+
+class Pod(Child, frozen=True):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def phase(self) -> str:
+        return self.status.phase
+
+    @property
+    def ended(self) -> bool:
+        return self.phase in (SUCCEEDED, FAILED)
+
+    @property
+    def containers(self) -> tuple[ContainerStatus, ...]:
+        """Init containers first, in the order they run."""
+        return self.status.init_container_statuses + self.status.container_statuses
+
+    def container(self, name: str) -> ContainerStatus | None:
+        return next((container for container in self.containers if container.name == name), None)
+
+    def exit_of(self, name: str) -> Terminated | None:
+        container = self.container(name)
+        return container.state.terminated if container else None
+
+
+class Service(Child, frozen=True):
+    pass

@@ -1,0 +1,150 @@
+"""Check a value against the subset of OpenAPI that CRDs use, and say how to fix it."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+
+from torchrelay.model.errors import InvalidJob
+
+Schema: TypeAlias = dict[str, Any]
+
+_QUANTITY = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?", re.ASCII)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_PYTHON_TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool}
+_WANTED = {
+    "object": "a mapping of 'key: value' lines",
+    "array": "a list, such as [a, b]",
+    "string": "text",
+    "integer": "a whole number",
+    "boolean": "true or false",
+}
+
+
+@cache
+def kubernetes_types() -> dict[str, Schema]:
+    """The types that `$ref` may name. scripts/kubernetes_types.py writes the file."""
+    return msgspec.json.decode(
+        Path(__file__).with_name("kubernetes_types.json").read_bytes(), type=dict[str, Schema]
+    )
+
+
+def is_quantity(text: str) -> bool:
+    return _QUANTITY.fullmatch(text) is not None
+
+
+def checked(value: object, schema: Schema, field: str = "", *, strict: bool = True) -> Any:
+    """A copy of `value` without its null fields, or InvalidJob for the first thing wrong with it.
+
+    Unless `strict`, unknown fields are kept: a newer Kubernetes may know them.
+    """
+    if "$ref" in schema:
+        schema = kubernetes_types()[schema["$ref"]]
+    if isinstance(value, str) and _SURROGATE.search(value):
+        raise InvalidJob(field, "holds bytes that are not text; write it as UTF-8")
+    if schema.get("format") == "quantity":
+        return _checked_quantity(value, field)
+    if schema.get("x-kubernetes-int-or-string"):
+        schema = {"type": "integer" if type(value) is int else "string"}
+    if "type" not in schema:
+        return value
+    if type(value) is not _PYTHON_TYPES[schema["type"]]:
+        raise InvalidJob(field, _wrong_type(value, schema["type"]))
+    if isinstance(value, dict):
+        return _checked_mapping(value, schema, field, strict)
+    if isinstance(value, list):
+        return [
+            checked(item, schema["items"], f"{field}[{n}]", strict=strict) for n, item in enumerate(value)
+        ]
+    if "enum" in schema and value not in schema["enum"]:
+        raise InvalidJob(field, f"{_brief(value)} is not allowed; {suggestion(str(value), schema['enum'])}")
+    if type(value) is int:
+        _check_range(value, schema, field)
+    return value
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The choice that `word` is a slip for, or else all of them."""
+    from difflib import get_close_matches
+
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if close := get_close_matches(word[:100].lower(), by_lower_case, n=1, cutoff=0.75):
+        return f"did you mean {by_lower_case[close[0]]!r}?"
+    return "use one of " + ", ".join(by_lower_case.values())
+
+
+def subfield(field: str, key: str) -> str:
+    """The path of `key` within `field`, safe to print on one line."""
+    shown = key if key.isprintable() and 0 < len(key) < 320 else _brief(key)
+    return f"{field}.{shown}" if field else shown
+
+
+def _checked_mapping(value: dict[str, Any], schema: Schema, field: str, strict: bool) -> dict[str, Any]:
+    known = schema.get("properties", {})
+    result = {}
+    for key, item in value.items():
+        path = subfield(field, key)
+        if "additionalProperties" in schema:
+            result[key] = checked(item, schema["additionalProperties"], path, strict=strict)
+        elif key not in known and strict:
+            raise InvalidJob(path, f"unknown field; {_advice_for_unknown(key, known)}")
+        elif item is not None:
+            result[key] = checked(item, known.get(key, {}), path, strict=strict)
+    for key in schema.get("required", ()):
+        if key not in result:
+            raise InvalidJob(subfield(field, key), "is missing; add it")
+    return result
+
+
+def _advice_for_unknown(key: str, known: dict[str, Schema]) -> str:
+    """Wrong indentation is as common as wrong spelling, so look one level down too."""
+    advice = suggestion(key, known)
+    if advice.endswith("?"):
+        return advice
+    for name, child in known.items():
+        inner = child.get("items", child)
+        inner = kubernetes_types()[inner["$ref"]] if "$ref" in inner else inner
+        if key in inner.get("properties", ()):
+            return f"move it under {name!r}"
+    return f"remove it, or {advice}" if len(known) <= 12 else "remove it, or check its indentation"
+
+
+def _checked_quantity(value: object, field: str) -> object:
+    if not (type(value) in (str, int, float) and is_quantity(str(value))):
+        raise InvalidJob(field, f"{_brief(value)} is not a quantity; write one like 2, 500m or 4Gi")
+    return value
+
+
+def _check_range(value: int, schema: Schema, field: str) -> None:
+    bits = 31 if schema.get("format") == "int32" else 63
+    lowest, highest = schema.get("minimum", -(2**bits)), schema.get("maximum", 2**bits - 1)
+    if value < lowest:
+        raise InvalidJob(field, f"{_brief(value)} is too small; use {lowest} or more")
+    if value > highest:
+        raise InvalidJob(field, f"{_brief(value)} is too large; use {highest} or less")
+
+
+def _wrong_type(value: object, wanted: str) -> str:
+    if wanted == "string" and isinstance(value, int | float):
+        fix = "put it in quotes"
+    elif (
+        wanted in ("integer", "boolean")
+        and re.fullmatch(r"-?\d+|true|false", str(value))
+        and type(value) is str
+    ):
+        fix = "remove the quotes"
+    else:
+        return f"is {_brief(value)}; write {_WANTED[wanted]}"
+    return f"must be {_WANTED[wanted]}, not {_brief(value)}; {fix}"
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    if value is None:
+        return "empty"
+    text = str(value).lower() if isinstance(value, bool) else repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

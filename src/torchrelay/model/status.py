@@ -1,0 +1,81 @@
+"""A job's status, as it is stored, and the events that go with it."""
+
+from datetime import datetime
+
+from torchrelay.model.meta import Record
+
+CREATED = "Created"
+RUNNING = "Running"
+RESTARTING = "Restarting"
+SUSPENDED = "Suspended"
+SUCCEEDED = "Succeeded"
+FAILED = "Failed"
+
+NORMAL = "Normal"
+WARNING = "Warning"
+
+
+class Condition(Record, frozen=True):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+    last_update_time: datetime | None = None
+    last_transition_time: datetime | None = None
+
+
+class ReplicaStatus(Record, frozen=True):
+    active: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    selector: str = ""
+
+
+class Retries(Record, frozen=True):
+    """What counts against `backoffLimit`. It lives in status, so it outlasts pods and operators."""
+
+    container_restarts: int = 0
+    pod_failures: int = 0
+    counted: dict[str, int] = {}
+    """How many of each existing pod's restarts the total holds, by the start of the pod's UID."""
+
+
+class JobStatus(Record, frozen=True):
+    conditions: tuple[Condition, ...] = ()
+    replica_statuses: dict[str, ReplicaStatus] = {}
+    start_time: datetime | None = None
+    completion_time: datetime | None = None
+    retries: Retries = Retries()
+    dismissed_pods: tuple[str, ...] = ()
+    """Pods on their way out, by the start of their UID. How they end no longer affects the job."""
+
+    def holds(self, condition_type: str) -> bool:
+        return any(each.type == condition_type and each.status == "True" for each in self.conditions)
+
+    @property
+    def current(self) -> Condition | None:
+        """The condition that names the job's state. Another operator may have left a false one last."""
+        return next((each for each in reversed(self.conditions) if each.status == "True"), None)
+
+    @property
+    def state(self) -> str:
+        return self.current.type if self.current else CREATED
+
+    @property
+    def finished(self) -> bool:
+        return self.holds(SUCCEEDED) or self.holds(FAILED)
+
+    @property
+    def finished_at(self) -> datetime | None:
+        """Kubeflow's operator leaves some failed jobs with no completion time."""
+        if not (self.finished and self.current):
+            return None
+        return self.completion_time or self.current.last_transition_time
+
+
+class Event(Record, frozen=True):
+    type: str
+    reason: str
+    message: str
+    subject: str = ""
+    """Tells apart two happenings with the same text. Equal events are recorded once."""
