@@ -1,0 +1,59 @@
+"""What becomes of a finished job and its children."""
+
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from torchrelay.model.job import Job
+from torchrelay.model.pod import Pod
+from torchrelay.model.status import FAILED
+from torchrelay.plan import replicas
+from torchrelay.plan.draft import Draft
+from torchrelay.plan.types import DeleteJob, StopPod
+
+
+def clean_up(draft: Draft) -> None:
+    policy, observed = draft.job.policy.clean_pod_policy, draft.observed
+    kept = {pod.name for pod in observed.pods if _is_kept(policy, pod)}
+    for child in draft.children:
+        if policy != "None" and child.name not in kept:
+            draft.delete(child)
+    if draft.site.local:
+        for pod in observed.pods:
+            if pod.name in kept and not pod.ended:
+                _stop_survivor(draft, pod)
+    if draft.status.holds(FAILED):
+        _recount_active(draft)
+    if (expiry := expires_at(replace(draft.job, status=draft.status))) and draft.due(expiry):
+        draft.actions.append(DeleteJob())
+
+
+def expires_at(job: Job) -> datetime | None:
+    ttl, finished_at = job.policy.ttl_seconds_after_finished, job.status.finished_at
+    return None if ttl is None or finished_at is None else finished_at + timedelta(seconds=ttl)
+
+
+def _is_kept(policy: str, pod: Pod) -> bool:
+    return policy == "None" or (policy == "Running" and pod.ended)
+
+
+def _stop_survivor(draft: Draft, pod: Pod) -> None:
+    """A finished job leaves no process on this machine. After a success, one may finish its output first."""
+    replica = draft.replicas.get(pod.name, draft.job.chief)
+    grace = replica.role.grace_seconds
+    if draft.status.holds(FAILED):
+        # A supervised job's ranks are waiting for a dead peer, where no handler runs.
+        draft.actions.append(StopPod(pod, 0 if draft.job.supervised else grace))
+    elif draft.due((draft.status.completion_time or draft.now) + timedelta(seconds=grace)):
+        draft.actions.append(StopPod(pod, grace))
+
+
+def _recount_active(draft: Draft) -> None:
+    """The other counts stay as they were at the failure, but `active` tells who still holds hardware."""
+    now = replicas.tally(draft)
+    draft.update(
+        replica_statuses={
+            role: replace(counts, active=now[role].active if role in now else 0)
+            for role, counts in draft.status.replica_statuses.items()
+        }
+    )

@@ -1,0 +1,69 @@
+"""The rules of the condition list.
+
+Older clients take its last entry as the state, newer ones look for a true entry: both must be right.
+"""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from torchrelay.dialects.kubeflow.names import condition_reason
+from torchrelay.model.status import (
+    CREATED,
+    FAILED,
+    RESTARTING,
+    RUNNING,
+    SUCCEEDED,
+    SUSPENDED,
+    Condition,
+    JobStatus,
+)
+
+_UNDER_WAY = (RUNNING, RESTARTING)
+
+
+def enter(status: JobStatus, state: str, message: str, now: datetime, reason: str = "") -> JobStatus:
+    """Make `state` the job's state. Nothing follows a final one."""
+    if status.finished or status.holds(state):
+        return status
+    reason = reason or condition_reason(state)
+    now = now.replace(microsecond=0)
+    others = [each for each in status.conditions if each.type != state]
+    if state in _UNDER_WAY:
+        others = [each for each in others if each.type not in _UNDER_WAY]
+    elif state != CREATED:
+        others = [_ended(each, state, message, now) if each.type != CREATED else each for each in others]
+    entry = Condition(
+        type=state,
+        status="True",
+        reason=reason,
+        message=message,
+        last_update_time=now,
+        last_transition_time=now,
+    )
+    status = replace(status, conditions=(*others, entry))
+    return replace(status, completion_time=now) if state in (SUCCEEDED, FAILED) else status
+
+
+def leave_suspension(status: JobStatus, reason: str, message: str, now: datetime) -> JobStatus:
+    """Until its pods run the job is `Created` again, so that entry moves to the end."""
+    now = now.replace(microsecond=0)
+    entries = [
+        _falsified(each, now, reason, message) if each.type == SUSPENDED else each
+        for each in status.conditions
+    ]
+    return replace(status, conditions=tuple(sorted(entries, key=lambda each: each.type == CREATED)))
+
+
+def _ended(entry: Condition, by_state: str, message: str, now: datetime) -> Condition:
+    if entry.status != "True":
+        return entry
+    if by_state == SUSPENDED:
+        return _falsified(entry, now, condition_reason(SUSPENDED), message)
+    return _falsified(entry, now, entry.reason, entry.message)
+
+
+def _falsified(entry: Condition, now: datetime, reason: str, message: str) -> Condition:
+    return replace(
+        entry, status="False", reason=reason, message=message, last_update_time=now, last_transition_time=now
+    )

@@ -1,0 +1,100 @@
+"""When a lost pod is replaced, and when the job has failed."""
+
+from datetime import timedelta
+
+from torchrelay.model import pod as phases
+from torchrelay.model.job import MAIN_CONTAINER, Replica
+from torchrelay.model.pod import Pod
+from torchrelay.model.status import FAILED, NORMAL, RESTARTING, WARNING, Retries
+from torchrelay.plan.draft import Draft, pod_key
+from torchrelay.plan.replicas import is_lost
+from torchrelay.plan.restarts import FIRST_SIGNAL_CODE, is_replaceable
+
+_MAX_DETAIL = 300
+
+
+def conclude(draft: Draft) -> bool:
+    """Fail the job, or dismiss the pods to replace. A pod that fails the job is kept, for its logs."""
+    lost = [(replica, pod) for replica, pod in draft.members if is_lost(pod)]
+    # A signal is a cause, while a peer's error is often its echo.
+    lost.sort(key=lambda member: (_exit_code(member[1]) or 0) < FIRST_SIGNAL_CODE)
+    _count_retries(draft, newly_lost=len(lost))
+
+    for replica, pod in lost:
+        if draft.job.supervised or not is_replaceable(replica.role.restart_policy, _exit_code(pod)):
+            return _fail(draft, _describe(pod), WARNING if _has_permanent_code(replica) else NORMAL)
+    if cause := _past_backoff_limit(draft):
+        return _fail(draft, f"{cause}; {_describe(lost[0][1])}" if lost else cause)
+    if _past_deadline(draft):
+        return _fail(draft, f"it ran past its deadline of {draft.job.policy.active_deadline_seconds} s")
+
+    for _, pod in lost:
+        draft.dismiss(pod)
+        message = f"PyTorchJob {draft.job.name} is restarting: {_describe(pod)}."
+        draft.announce(RESTARTING, message, WARNING, subject=pod.metadata.uid)
+    return False
+
+
+def _fail(draft: Draft, cause: str, event_type: str = NORMAL) -> bool:
+    draft.announce(FAILED, f"PyTorchJob {draft.job.name} has failed: {cause}.", event_type)
+    return True
+
+
+def _has_permanent_code(replica: Replica) -> bool:
+    return replica.role.restart_policy == "ExitCode"
+
+
+def _exit_code(pod: Pod) -> int | None:
+    ending = pod.exit_of(MAIN_CONTAINER)
+    return ending.exit_code if ending else None
+
+
+def _describe(pod: Pod) -> str:
+    if pod.metadata.deleting:
+        return f"pod {pod.name} was deleted"
+    for container in sorted(pod.containers, key=lambda each: each.name != MAIN_CONTAINER):
+        if (ending := container.state.terminated) and ending.exit_code and not pod.status.reason:
+            who = f"pod {pod.name}" + (
+                "" if container.name == MAIN_CONTAINER else f", container {container.name},"
+            )
+            return f"{who} exited with code {ending.exit_code}{_detail(ending.reason, ending.message)}"
+    return f"pod {pod.name} failed{_detail(pod.status.reason, pod.status.message)}"
+
+
+def _detail(reason: str, message: str) -> str:
+    parts = [part for part in (reason, " ".join(message.split())[:_MAX_DETAIL]) if part not in ("", "Error")]
+    return f" ({': '.join(parts)})" if parts else ""
+
+
+def _count_retries(draft: Draft, newly_lost: int) -> None:
+    before = draft.status.retries
+    restarts, counted = before.container_restarts, {}
+    for replica, pod in draft.members:
+        already = before.counted.get(pod_key(pod), 0)
+        seen = already
+        if pod.phase == phases.RUNNING and replica.role.restart_policy != "Never":
+            seen = max(already, sum(container.restart_count for container in pod.containers))
+        restarts += seen - already
+        if seen:
+            counted[pod_key(pod)] = seen
+    draft.update(
+        retries=Retries(
+            container_restarts=restarts, pod_failures=before.pod_failures + newly_lost, counted=counted
+        )
+    )
+
+
+def _past_backoff_limit(draft: Draft) -> str | None:
+    """As for a batch Job: the restart that reaches the limit fails it, and so does a failure past it."""
+    limit, retries = draft.job.policy.backoff_limit, draft.status.retries
+    restarts, failures = retries.container_restarts, retries.pod_failures
+    if limit is None or (restarts < max(limit, 1) and restarts + failures <= limit):
+        return None
+    return (
+        f"it reached its backoff limit of {limit} (container restarts: {restarts}, pod failures: {failures})"
+    )
+
+
+def _past_deadline(draft: Draft) -> bool:
+    seconds, started = draft.job.policy.active_deadline_seconds, draft.status.start_time
+    return seconds is not None and started is not None and draft.due(started + timedelta(seconds=seconds))

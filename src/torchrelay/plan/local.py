@@ -1,0 +1,87 @@
+"""What a job means on this machine: what runs, what is left out, and who gets which GPU."""
+
+from collections.abc import Iterator, Sequence
+
+from torchrelay.dialects.script import NO_IMAGE
+from torchrelay.model.errors import InvalidJob
+from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Replica
+from torchrelay.model.meta import Manifest
+
+MAX_PROCESSES = 256
+
+_USED_POD_FIELDS = {"containers", "initContainers", "restartPolicy", "terminationGracePeriodSeconds"}
+_USED_CONTAINER_FIELDS = {"name", "command", "args", "env", "resources"}
+
+
+def containers_to_run(pod_spec: Manifest) -> list[Manifest]:
+    """Init containers in their order, then the one that trains. Sidecars stay behind."""
+    steps = [each for each in pod_spec.get("initContainers", ()) if each.get("restartPolicy") != "Always"]
+    return steps + [each for each in pod_spec["containers"] if each["name"] == MAIN_CONTAINER]
+
+
+def check_runnable(job: Job, gpus: Sequence[str], cores: int) -> None:
+    for role in job.roles.values():
+        for container in containers_to_run(role.pod_spec):
+            if not container.get("command"):
+                raise InvalidJob(
+                    f"spec.pytorchReplicaSpecs.{role.name}",
+                    f"container {container['name']!r} has no command, and its image's entry point cannot run "
+                    "on this machine; add 'command', or use a cluster",
+                )
+    wanted = _requested_gpus(job)
+    if gpus and wanted > len(gpus):
+        raise InvalidJob(
+            "", f"the job asks for {wanted} GPUs and this machine has {len(gpus)}; ask for fewer"
+        )
+    if job.supervised and job.nproc_per_node == "gpu" and not gpus:
+        raise InvalidJob("spec.nprocPerNode", "is 'gpu' and this machine has none; give a number")
+    processes = job.size * (ranks_per_pod(job, gpus, cores) if job.supervised else 1)
+    if processes > MAX_PROCESSES:
+        raise InvalidJob("", f"{processes} ranks are too many for one machine; use at most {MAX_PROCESSES}")
+
+
+def gpus_of(job: Job, replica: Replica, gpus: Sequence[str]) -> Sequence[str] | None:
+    """Pods get what they request, or else equal shares. None means all of them: too few to share out."""
+    if gpus and _requested_gpus(job):
+        first = sum(earlier.role.gpus for earlier in job.replicas() if earlier.rank < replica.rank)
+        return gpus[first : first + replica.role.gpus]
+    share = len(gpus) // job.size
+    return gpus[replica.rank * share : (replica.rank + 1) * share] if share else None
+
+
+def ranks_per_pod(job: Job, gpus: Sequence[str], cores: int) -> int:
+    """For a supervised job: by default one rank for each of a pod's GPUs."""
+    if job.nproc_per_node and job.nproc_per_node.isdecimal():
+        return int(job.nproc_per_node)
+    if job.nproc_per_node == "cpu":
+        return max(1, cores // job.size)
+    return max(1, len(gpus_of(job, job.chief, gpus) or ()))
+
+
+def unused_fields(job: Job, gpus: Sequence[str]) -> list[str]:
+    """Each once, in the manifest's order."""
+    return list(dict.fromkeys(name for role in job.roles.values() for name in _unused(role.pod_spec, gpus)))
+
+
+def _unused(pod_spec: Manifest, gpus: Sequence[str]) -> Iterator[str]:
+    used = containers_to_run(pod_spec)
+    for container in (*pod_spec.get("initContainers", ()), *pod_spec["containers"]):
+        if container not in used:
+            yield f"sidecar {container['name']}"
+            continue
+        yield from (
+            key
+            for key, value in container.items()
+            if value and key not in _USED_CONTAINER_FIELDS and (key, value) != ("image", NO_IMAGE)
+        )
+        resources = container.get("resources", {})
+        amounts = resources.get("requests", {}) | resources.get("limits", {})
+        yield from (f"resource {name}" for name in amounts if not (name == GPU and gpus))
+        for variable in container.get("env", ()):
+            if set(variable.get("valueFrom", ())) - {"fieldRef"}:
+                yield f"env {variable['name']}"
+    yield from (key for key, value in pod_spec.items() if value and key not in _USED_POD_FIELDS)
+
+
+def _requested_gpus(job: Job) -> int:
+    return sum(role.gpus * role.replicas for role in job.roles.values())

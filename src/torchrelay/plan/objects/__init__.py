@@ -1,0 +1,6 @@
+"""The manifest of every child that a job has."""
+
+from torchrelay.plan.objects.pod import render_pod
+from torchrelay.plan.objects.service import render_service
+
+__all__ = ["render_pod", "render_service"]

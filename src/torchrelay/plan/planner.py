@@ -1,0 +1,66 @@
+"""The order in which the policies get their say."""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from torchrelay.dialects.kubeflow.names import INVALID_REASON
+from torchrelay.model.errors import InvalidJob
+from torchrelay.model.job import SUPERVISE_ANNOTATION, Job
+from torchrelay.model.status import CREATED, FAILED, WARNING, Event, JobStatus
+from torchrelay.plan import cleanup, conditions, failure, health, replicas, success, suspension
+from torchrelay.plan.draft import Draft
+from torchrelay.plan.types import CLUSTER, Observed, Plan, Site
+
+
+def plan(job: Job, observed: Observed, now: datetime, site: Site = CLUSTER) -> Plan:
+    """What to record and do next. Planning again on the same view changes nothing more."""
+    if job.metadata.deleting:
+        return Plan(job.status)
+    draft = Draft(job, observed, now, site)
+    draft.enter(CREATED, f"PyTorchJob {job.name} is created.")
+    if not draft.status.finished and not suspension.hold(draft):
+        _advance(draft)
+    if draft.status.finished:
+        cleanup.clean_up(draft)
+    return draft.finish()
+
+
+def plan_invalid(status: JobStatus, problem: str, now: datetime) -> Plan:
+    """For a stored job that cannot be read. A bad edit does not end a training that has started."""
+    event = Event(type=WARNING, reason=INVALID_REASON, message=problem)
+    if status.start_time is None:
+        status = conditions.enter(status, FAILED, problem, now, INVALID_REASON)
+    return Plan(status, events=(event,))
+
+
+def plan_refused(job: Job, problem: str, now: datetime) -> Plan:
+    """For a job with a child that Kubernetes calls invalid. While a pod trains, an edit may mend it."""
+    if any(role.active for role in job.status.replica_statuses.values()):
+        return Plan(job.status)
+    return Plan(conditions.enter(job.status, FAILED, problem, now, INVALID_REASON))
+
+
+def check_runs_on_cluster(job: Job) -> None:
+    if job.supervised:
+        raise InvalidJob(
+            f"metadata.annotations.{SUPERVISE_ANNOTATION}",
+            "supervised jobs run only locally; remove the annotation, or use --local",
+        )
+
+
+def abort(job: Job, cause: str, now: datetime) -> JobStatus:
+    """The status of a local job whose processes were ended from outside."""
+    status = conditions.enter(job.status, FAILED, f"PyTorchJob {job.name} was stopped: {cause}.", now)
+    idle = {name: replace(counts, active=0) for name, counts in status.replica_statuses.items()}
+    return replace(status, replica_statuses=idle)
+
+
+def _advance(draft: Draft) -> None:
+    if draft.status.start_time is None:
+        draft.update(start_time=draft.now.replace(microsecond=0))
+    replicas.count(draft)
+    health.report(draft)
+    # Success comes first: a Master that has succeeded has succeeded, whatever the Workers do.
+    if not (success.conclude(draft) or failure.conclude(draft)):
+        replicas.converge(draft)

@@ -1,0 +1,26 @@
+"""When a job has succeeded."""
+
+from msgspec.structs import replace
+
+from torchrelay.model.job import MASTER, WORKER
+from torchrelay.model.status import SUCCEEDED
+from torchrelay.plan.draft import Draft
+
+
+def conclude(draft: Draft) -> bool:
+    job, counts = draft.job, draft.status.replica_statuses
+    if job.supervised:
+        succeeded = sum(each.succeeded for each in counts.values()) == job.size
+    elif MASTER in job.roles:
+        succeeded = counts[MASTER].succeeded > 0
+    else:
+        succeeded = counts[WORKER].succeeded >= (1 if job.elastic else job.size)
+    if succeeded:
+        draft.announce(SUCCEEDED, f"PyTorchJob {job.name} has succeeded.")
+        draft.update(
+            replica_statuses={
+                role: replace(each, active=0, succeeded=each.succeeded + each.active)
+                for role, each in counts.items()
+            }
+        )
+    return succeeded

@@ -1,0 +1,32 @@
+"""A suspended job has no pods, and its deadline does not run."""
+
+from msgspec.structs import replace
+
+from torchrelay.dialects.kubeflow.names import RESUMED_REASON
+from torchrelay.model.status import NORMAL, SUSPENDED, Event
+from torchrelay.plan import conditions
+from torchrelay.plan.draft import Draft
+
+
+def hold(draft: Draft) -> bool:
+    """Whether the job must stay without pods."""
+    job, observed = draft.job, draft.observed
+    moment = draft.now.isoformat()
+    if job.policy.suspend and not draft.status.holds(SUSPENDED):
+        draft.announce(SUSPENDED, f"PyTorchJob {job.name} is suspended.", subject=moment)
+    if not draft.status.holds(SUSPENDED):
+        return False
+
+    # Resuming waits for the old pods to go, so that their ends are never taken for failures.
+    if job.policy.suspend or observed.pods:
+        for child in draft.children:
+            draft.delete(child)
+        counts = draft.status.replica_statuses
+        draft.update(replica_statuses={name: replace(each, active=0) for name, each in counts.items()})
+        return True
+
+    message = f"PyTorchJob {job.name} is resumed."
+    draft.status = conditions.leave_suspension(draft.status, RESUMED_REASON, message, draft.now)
+    draft.update(start_time=None)
+    draft.events.append(Event(type=NORMAL, reason=RESUMED_REASON, message=message, subject=moment))
+    return False
