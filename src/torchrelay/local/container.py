@@ -1,0 +1,75 @@
+"""One run of a container: an agent, its orders and its output."""
+
+import asyncio
+import os
+import socket
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from torchrelay import wire
+from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
+from torchrelay.store import logs
+
+_DRAIN_SECONDS = 2
+
+
+class Container:
+    def __init__(self, start: wire.Start, *, log: Path, owner: str, lock: int) -> None:
+        self._start = replace(start, env=start.env | {OWNER_VARIABLE: owner})
+        self._log = log
+        self._owner = owner
+        self._lock = lock
+        self._orders: asyncio.Queue[wire.Message] = asyncio.Queue()
+        self._orders.put_nowait(self._start)
+
+    def stop(self, grace_seconds: float) -> None:
+        self._orders.put_nowait(wire.Stop(grace_seconds))
+
+    async def run(self) -> wire.Ended:
+        """Returns once no process of the container is left."""
+        ours, theirs = socket.socketpair()
+        output, sink = os.pipe()
+        with theirs, os.fdopen(sink, "wb") as agents_output:
+            # The agent holds the job's lock too: the job is not over until it has killed its ranks.
+            agent = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "torchrelay.agent", str(theirs.fileno())),
+                pass_fds=(theirs.fileno(), self._lock),
+                stdout=agents_output,
+                stderr=agents_output,
+                start_new_session=True,
+            )
+        reports, control = await asyncio.open_connection(sock=ours)
+        copying = asyncio.create_task(self._copy_output(output))
+        directing = asyncio.create_task(self._send_orders(control))
+        try:
+            report = await reports.readline()
+        except ConnectionError:
+            report = b""
+        await agent.wait()
+        ended = wire.decode(report) if report.endswith(b"\n") else None
+        if not isinstance(ended, wire.Ended):
+            await asyncio.to_thread(kill_owned_by, self._owner)
+            ended = wire.Ended(137, "its agent died")
+        # A process that escaped could hold the pipe open for ever.
+        await asyncio.wait([copying], timeout=_DRAIN_SECONDS)
+        copying.cancel()
+        directing.cancel()
+        control.close()
+        return ended
+
+    async def _send_orders(self, control: asyncio.StreamWriter) -> None:
+        while True:
+            control.write(wire.encode(await self._orders.get()))
+
+    async def _copy_output(self, pipe: int) -> None:
+        reader = asyncio.StreamReader()
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(pipe, "rb")
+        )
+        try:
+            while output := await reader.read(1 << 16):
+                logs.append(self._log, output, time.time())
+        finally:
+            transport.close()

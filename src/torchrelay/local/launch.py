@@ -1,0 +1,81 @@
+"""From a pod's manifest to the commands that an agent is told to start."""
+
+import os
+import re
+import socket
+import sys
+from collections.abc import Mapping
+
+from torchrelay.model.job import MAIN_CONTAINER, Job, Replica
+from torchrelay.model.meta import Manifest
+from torchrelay.plan import Site
+from torchrelay.plan.local import containers_to_run, gpus_of, ranks_per_pod
+from torchrelay.plan.objects.pod import LOOPBACK
+from torchrelay.store import Caller
+from torchrelay.wire import Group, Start
+
+
+def launches(job: Job, replica: Replica, pod: Manifest, caller: Caller, site: Site) -> dict[str, Start]:
+    """By container name, in the order to run them."""
+    inherited = _machine_defaults(job) | dict(os.environ)
+    if (gpus := gpus_of(job, replica, caller.gpus)) is not None:
+        inherited["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    starts = {}
+    for container in containers_to_run(pod["spec"]):
+        own = _own_variables(container, pod)
+        command = [expand(word, own) for word in container["command"] + container.get("args", [])]
+        if command[0] in ("python", "python3"):
+            command[0] = caller.python
+        ranked = job.supervised and container["name"] == MAIN_CONTAINER
+        group = _group(job, replica, caller, site) if ranked else None
+        starts[container["name"]] = Start(command, inherited | own, caller.folder, group)
+    return starts
+
+
+def expand(text: str, variables: Mapping[str, str]) -> str:
+    """As the kubelet does: `$(NAME)` becomes its value, `$$` becomes `$`, and an unknown name stays."""
+    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
+
+
+def _machine_defaults(job: Job) -> dict[str, str]:
+    interface = "lo" if sys.platform == "linux" else "lo0"
+    defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    if job.elastic:
+        defaults["PET_LOCAL_ADDR"] = LOOPBACK
+    if job.size > 1:
+        defaults["OMP_NUM_THREADS"] = "1"  # torchrun's default, whenever ranks share a machine's cores.
+    return defaults
+
+
+def _group(job: Job, replica: Replica, caller: Caller, site: Site) -> Group:
+    assert site.loopback_ports
+    return Group(
+        run_id=job.metadata.uid,
+        pod_rank=replica.rank,
+        pods=job.size,
+        ranks_per_pod=ranks_per_pod(job, caller.gpus, os.cpu_count() or 1),
+        master_host=LOOPBACK,
+        master_port=site.loopback_ports[0],
+    )
+
+
+def _own_variables(container: Manifest, pod: Manifest) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    for entry in container.get("env", ()):
+        source = entry.get("valueFrom", {})
+        if not source:
+            variables[entry["name"]] = expand(entry.get("value", ""), variables)
+        elif "fieldRef" in source:
+            variables[entry["name"]] = _pod_field(pod, source["fieldRef"]["fieldPath"])
+    return variables
+
+
+def _pod_field(pod: Manifest, path: str) -> str:
+    if entry := re.fullmatch(r"metadata\.(labels|annotations)\['(.*)']", path):
+        return str(pod["metadata"].get(entry[1], {}).get(entry[2], ""))
+    if path.startswith("status."):
+        return LOOPBACK
+    if path == "spec.nodeName":
+        return socket.gethostname()
+    section, _, key = path.partition(".")
+    return str(pod.get(section, {}).get(key, ""))

@@ -1,0 +1,138 @@
+"""A pod on this machine: its containers run in turn, and it reports as a kubelet would."""
+
+import asyncio
+import math
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, timezone
+
+import msgspec
+from msgspec.structs import replace
+
+from torchrelay.local.container import Container
+from torchrelay.model import pod as model
+from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.meta import Manifest, Meta
+from torchrelay.plan.objects.pod import LOOPBACK
+from torchrelay.plan.restarts import pause_before_start, restarts_in_place
+from torchrelay.store import JobFolder
+from torchrelay.wire import Start
+
+
+class LocalPod:
+    def __init__(
+        self,
+        manifest: Manifest,
+        starts: dict[str, Start],
+        *,
+        grace_seconds: float,
+        predecessors: int,
+        folder: JobFolder,
+        lock: int,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.grace_seconds = grace_seconds
+        self.may_restart = True
+        self._metadata = replace(msgspec.convert(manifest["metadata"], Meta), creation_timestamp=_now())
+        self._policy: str = manifest["spec"]["restartPolicy"]
+        self._starts = starts
+        self._folder = folder
+        self._lock = lock
+        self._on_change = on_change
+        self._phase = model.PENDING
+        self._statuses = {name: model.ContainerStatus(name=name) for name in starts}
+        self._current: Container | None = None
+        self._stopping = asyncio.Event()
+        self._shortest_grace = math.inf
+        self._task = asyncio.create_task(self._run(predecessors))
+        self._task.add_done_callback(lambda _: on_change())
+
+    @property
+    def alive(self) -> bool:
+        """A fault in running the pod is raised here, so that it cannot pass for a pod that runs."""
+        if self._task.done():
+            self._task.result()
+        return not self._task.done()
+
+    @property
+    def gone(self) -> bool:
+        return self._metadata.deleting and not self.alive
+
+    def observe(self) -> model.Pod:
+        *init, main = self._statuses.values()
+        status = model.PodStatus(
+            phase=self._phase,
+            host_ip=LOOPBACK,
+            pod_ip=LOOPBACK,
+            init_container_statuses=tuple(init),
+            container_statuses=(main,),
+        )
+        return model.Pod(
+            metadata=self._metadata, spec=model.PodSpec(node_name=socket.gethostname()), status=status
+        )
+
+    def stop(self, grace_seconds: float) -> None:
+        self._stopping.set()
+        if self._current and grace_seconds < self._shortest_grace:
+            self._shortest_grace = grace_seconds
+            self._current.stop(grace_seconds)
+
+    def delete(self) -> None:
+        self._metadata = replace(self._metadata, deletion_timestamp=_now())
+        self.stop(self.grace_seconds)
+        self._on_change()
+
+    async def _run(self, predecessors: int) -> None:
+        succeeded = await self._pause(pause_before_start(predecessors))
+        for name in self._starts:
+            succeeded = succeeded and not self._stopping.is_set() and await self._run_container(name)
+        self._phase = model.SUCCEEDED if succeeded else model.FAILED
+
+    async def _run_container(self, name: str) -> bool:
+        log = self._folder.log(self._metadata.name, name)
+        log.touch()
+        if name == MAIN_CONTAINER:
+            self._phase = model.RUNNING
+        restarts = 0
+        while True:
+            owner = self._metadata.controller
+            assert owner
+            self._current = Container(
+                self._starts[name], log=log, owner=f"{owner.uid}/{self._metadata.uid}", lock=self._lock
+            )
+            self._report(name, restarts, running=model.Started(started_at=_now()))
+            ended = await self._current.run()
+            reason = "Error" if ended.exit_code else "Completed"
+            ending = model.Terminated(exit_code=ended.exit_code, reason=reason, message=ended.detail)
+            if self.may_restart and restarts_in_place(
+                self._policy, ended.exit_code, init=name != MAIN_CONTAINER
+            ):
+                pause = pause_before_start(restarts + 1)
+                if pause:
+                    message = f"it exited with code {ended.exit_code}, and starts again in {pause} s"
+                    self._report(
+                        name, restarts, waiting=model.Waiting(reason="CrashLoopBackOff", message=message)
+                    )
+                if await self._pause(pause) and self.may_restart:
+                    restarts += 1
+                    continue
+            self._report(name, restarts, terminated=ending)
+            return ended.exit_code == 0
+
+    async def _pause(self, seconds: float) -> bool:
+        """False if the pod was told to stop."""
+        if seconds:
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), seconds)
+        return not self._stopping.is_set()
+
+    def _report(self, name: str, restarts: int, **state: object) -> None:
+        self._statuses[name] = model.ContainerStatus(
+            name=name, restart_count=restarts, state=replace(model.ContainerState(), **state)
+        )
+        self._on_change()
+
+
+def _now() -> datetime:
+    return datetime.now(timezone.utc).replace(microsecond=0)

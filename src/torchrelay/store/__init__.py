@@ -1,0 +1,7 @@
+"""Local jobs and their logs on disk. docs/local.md gives the layout."""
+
+from torchrelay.store.folder import JobFolder
+from torchrelay.store.home import Store
+from torchrelay.store.records import Caller, LoggedEvent, State, StopRequest, Submission
+
+__all__ = ["Caller", "JobFolder", "LoggedEvent", "State", "StopRequest", "Store", "Submission"]

@@ -1,0 +1,89 @@
+"""One local job's folder. Files are replaced whole, so readers need no lock."""
+
+import fcntl
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from torchrelay.model.errors import JobNotFound, TorchrelayError
+from torchrelay.store.records import FORMAT, State, Submission, Versioned
+
+_Stored = TypeVar("_Stored", bound=Versioned)
+
+
+class Damaged(TorchrelayError):
+    """A job's files cannot be read."""
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.namespace, self.name = path.parent.name, path.name
+        self.doorbell = path / "doorbell"
+        self.supervisor_log = path / "supervisor.log"
+        self._lock = path / "lock"
+
+    def lay_out(self, submission: Submission) -> int:
+        """Make the folder. Returns its lock, held: the job has processes until every copy is closed."""
+        (self.path / "logs").mkdir(parents=True)
+        os.mkfifo(self.doorbell)
+        self.write_submission(submission)
+        self.write_state(State(format=FORMAT))
+        lock = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return lock
+
+    def submission(self) -> Submission:
+        return self._read("job.json", Submission)
+
+    def state(self) -> State:
+        return self._read("state.json", State)
+
+    def write_submission(self, submission: Submission) -> None:
+        self._write("job.json", submission)
+        with suppress(OSError):  # A supervisor that is not listening yet reads the file when it starts.
+            doorbell = os.open(self.doorbell, os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(doorbell, b"!")
+            finally:
+                os.close(doorbell)
+
+    def write_state(self, state: State) -> None:
+        self._write("state.json", state)
+
+    def log(self, pod: str, container: str) -> Path:
+        return self.path / "logs" / f"{pod}.{container}.log"
+
+    def has_processes(self) -> bool:
+        """Whether the supervisor or one of its agents lives. The kernel keeps this true after `kill -9`."""
+        try:
+            with self._lock.open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def _read(self, name: str, kind: type[_Stored]) -> _Stored:
+        file = self.path / name
+        try:
+            data = file.read_bytes()
+            if msgspec.json.decode(data, type=Versioned).format > FORMAT:
+                raise Damaged(f"{file} was written by a newer torchrelay; upgrade this one")
+            return msgspec.json.decode(data, type=kind)
+        except (FileNotFoundError, msgspec.DecodeError) as error:
+            if not self.path.is_dir():
+                raise JobNotFound(self.namespace, self.name) from None
+            raise Damaged(f"{file} is damaged ({error}); delete the job") from None
+
+    def _write(self, name: str, record: Versioned) -> None:
+        draft = self.path / f".{name}"
+        with draft.open("wb") as file:
+            file.write(msgspec.json.encode(record))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path / name)

@@ -1,0 +1,73 @@
+"""The folder that holds all local jobs."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torchrelay.model.errors import JobExists, JobNotFound
+from torchrelay.model.names import is_dns_label
+from torchrelay.store.folder import JobFolder
+from torchrelay.store.records import Submission
+
+
+class Store:
+    def __init__(self, home: Path | None = None) -> None:
+        self.home = (home or _default_home()).absolute()
+        self._jobs = self.home / "jobs"
+        self._scratch = self.home / "scratch"
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Clients take turns. Hold this around `add`, `remove` and any read-then-write."""
+        # Manifests and logs may hold secrets.
+        self._jobs.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (self.home / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def add(self, submission: Submission) -> tuple[JobFolder, int]:
+        """The job appears whole, with its lock held, or not at all."""
+        metadata = submission.manifest["metadata"]
+        path = self._jobs / metadata["namespace"] / metadata["name"]
+        if path.exists():
+            raise JobExists(metadata["name"])
+        path.parent.mkdir(exist_ok=True)
+        staged = JobFolder(self._new_scratch_path())
+        lock = staged.lay_out(submission)
+        staged.path.rename(path)
+        return JobFolder(path), lock
+
+    def remove(self, folder: JobFolder) -> None:
+        if folder.path.exists():
+            folder.path.rename(self._new_scratch_path())
+
+    def find(self, namespace: str, name: str) -> JobFolder:
+        path = self._jobs / namespace / name
+        if not (is_dns_label(namespace) and is_dns_label(name) and path.is_dir()):
+            raise JobNotFound(namespace, name)
+        return JobFolder(path)
+
+    def folders(self, namespace: str | None, name: str | None = None) -> list[JobFolder]:
+        """None stands for any."""
+        if not all(part is None or is_dns_label(part) for part in (namespace, name)):
+            return []
+        paths = self._jobs.glob(f"{namespace or '*'}/{name or '*'}")
+        return [JobFolder(path) for path in sorted(paths) if path.is_dir()]
+
+    def _new_scratch_path(self) -> Path:
+        self._scratch.mkdir(mode=0o700, exist_ok=True)
+        return self._scratch / os.urandom(8).hex()
+
+
+def _default_home() -> Path:
+    if chosen := os.environ.get("TORCHRELAY_HOME"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_state_path("torchrelay")

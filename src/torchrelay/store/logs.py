@@ -1,0 +1,63 @@
+"""A container's log: one record a line, `<Unix time> <F or P> <bytes>`. P marks a line that goes on."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_FOLLOW_PAUSE_SECONDS = 0.05
+
+
+class Piece(NamedTuple):
+    time: float
+    text: bytes
+    """Ends in a newline if it completes its line."""
+
+
+def append(path: Path, output: bytes, now: float) -> None:
+    """A full disk loses output, but never blocks or ends the training that made it."""
+    *lines, rest = output.split(b"\n")
+    records = [b"%.6f F %s\n" % (now, line) for line in lines]
+    if rest:
+        records.append(b"%.6f P %s\n" % (now, rest))
+    with suppress(OSError), path.open("ab") as file:
+        file.write(b"".join(records))
+
+
+def read(path: Path, *, tail: int | None = None, more_may_come: Callable[[], bool] = bool) -> Iterator[Piece]:
+    """The log from its last `tail` lines on, for as long as `more_may_come()`."""
+    with path.open("rb") as file:
+        to_skip = 0 if tail is None else _count_lines(path) - tail
+        record = b""
+        while True:
+            # Asked before reading, so that the last output is never missed.
+            going_on = more_may_come()
+            for part in file:
+                record += part
+                if not record.endswith(b"\n"):
+                    break
+                piece, record = _parse(record), b""
+                if piece and to_skip > 0:
+                    to_skip -= piece.text.endswith(b"\n")
+                elif piece:
+                    yield piece
+            if not going_on:
+                return
+            time.sleep(_FOLLOW_PAUSE_SECONDS)
+
+
+def _count_lines(path: Path) -> int:
+    complete, unfinished = 0, False
+    for piece in read(path):
+        unfinished = not piece.text.endswith(b"\n")
+        complete += not unfinished
+    return complete + unfinished
+
+
+def _parse(record: bytes) -> Piece | None:
+    try:
+        stamp, kind, text = record.split(b" ", 2)
+        return Piece(float(stamp), text if kind == b"F" else text[:-1])
+    except ValueError:
+        return None  # Torn by a full disk.

@@ -1,0 +1,44 @@
+"""What is stored of a local job. Clients write the submission; its supervisor writes the state."""
+
+from datetime import datetime
+
+from torchrelay.model.meta import Manifest, Record
+from torchrelay.model.pod import Pod
+from torchrelay.model.status import Event, JobStatus
+
+FORMAT = 1
+
+
+class Versioned(Record, frozen=True):
+    format: int
+
+
+class Caller(Record, frozen=True):
+    """Where the job came from. Its environment may hold secrets, so it is inherited, never stored."""
+
+    folder: str
+    python: str
+    gpus: tuple[str, ...] = ()
+
+
+class StopRequest(Record, frozen=True):
+    cause: str
+    at_once: bool = False
+
+
+class Submission(Versioned, frozen=True):
+    manifest: Manifest
+    caller: Caller
+    stop: StopRequest | None = None
+
+
+class LoggedEvent(Record, frozen=True):
+    time: datetime
+    event: Event
+
+
+class State(Versioned, frozen=True):
+    status: JobStatus = JobStatus()
+    pods: tuple[Pod, ...] = ()
+    events: tuple[LoggedEvent, ...] = ()
+    supervisor_pid: int | None = None
