@@ -25,7 +25,7 @@ def find_config(path: str | None = None, context: str | None = None) -> Config |
         return kubeconfig.select(context)
     if context:
         raise ConfigError(f"context {context!r} is not defined in {default}; set KUBECONFIG to its file")
-    return _in_cluster()
+    return in_cluster_config()
 
 
 def _files_in_environment() -> list[Path]:
@@ -55,7 +55,7 @@ def _exists(file: Path) -> bool:
     return True
 
 
-def _in_cluster() -> Config | None:
+def in_cluster_config() -> Config | None:
     host = os.environ.get("KUBERNETES_SERVICE_HOST")
     token, authority, namespace = (SERVICE_ACCOUNT / name for name in ("token", "ca.crt", "namespace"))
     if not host or not _exists(token):

@@ -1,0 +1,1 @@
+"""A module for each command: `SUMMARY`, `EXAMPLE`, `add_flags(parser)` and `execute(arguments)`."""

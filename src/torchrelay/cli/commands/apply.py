@@ -1,0 +1,28 @@
+from argparse import ArgumentParser, Namespace
+
+from torchrelay.cli.arguments import connect
+from torchrelay.cli.output import print_documents
+
+SUMMARY = "create or update the jobs in a manifest"
+EXAMPLE = "apply -f examples/digits.yaml"
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "-f",
+        "--filename",
+        metavar="FILE",
+        action="append",
+        required=True,
+        help="YAML or JSON; - is standard input (repeatable)",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="print the jobs and create nothing")
+
+
+def execute(arguments: Namespace) -> None:
+    applied = connect(arguments).apply(*arguments.filename, dry_run=arguments.dry_run)
+    if arguments.dry_run:
+        print_documents(each.manifest for each in applied)
+        return
+    for outcome, manifest in applied:
+        print(f"pytorchjob.kubeflow.org/{manifest['metadata']['name']} {outcome}")

@@ -1,0 +1,43 @@
+"""Where a job goes."""
+
+import os
+import sys
+from collections.abc import Callable
+
+from torchrelay.client.cluster import Cluster, translated_errors
+from torchrelay.client.place import Place
+from torchrelay.kube import Config, find_config
+from torchrelay.model.errors import TorchrelayError
+
+_YES, _NO = ("1", "true", "yes"), ("", "0", "false", "no")
+
+
+def local_is_chosen() -> bool:
+    value = os.environ.get("TORCHRELAY_LOCAL", "")
+    if value.lower() not in _YES + _NO:
+        raise TorchrelayError(f"TORCHRELAY_LOCAL is {value!r}; set it to 1 for this machine, or unset it")
+    return value.lower() in _YES
+
+
+def choose_place(
+    local: bool | None, kubeconfig: str | Config | None, context: str | None, notify: Callable[[str], None]
+) -> Place:
+    """A cluster that is configured but broken is an error, never a reason to run here."""
+    if local is None and local_is_chosen():
+        local = True
+    if not local:
+        with translated_errors():
+            config = kubeconfig if isinstance(kubeconfig, Config) else find_config(kubeconfig, context)
+        if config:
+            return Cluster(config)
+        if local is False:
+            raise TorchrelayError(
+                "this needs a cluster, and none is configured; set KUBECONFIG or pass --config"
+            )
+    if sys.platform == "win32":
+        raise TorchrelayError("jobs cannot run on Windows itself; use WSL, or configure a cluster")
+    if not local:
+        notify("no cluster is configured, so using this machine")
+    from torchrelay.client.machine import Machine
+
+    return Machine()

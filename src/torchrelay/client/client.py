@@ -1,0 +1,273 @@
+"""The client."""
+
+import builtins
+import os
+import sys
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from torchrelay.client import logs
+from torchrelay.client.choice import choose_place
+from torchrelay.client.cluster import Cluster
+from torchrelay.client.info import JobInfo, describe
+from torchrelay.client.place import LogOptions
+from torchrelay.dialects import kubeflow
+from torchrelay.dialects.documents import MAX_BYTES
+from torchrelay.dialects.files import Found, read_manifests
+from torchrelay.dialects.kubeflow.advice import advice
+from torchrelay.kube import Config
+from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, TorchrelayError, WaitTimeout
+from torchrelay.model.meta import Manifest
+from torchrelay.model.names import check_dns_label, is_dns_name, with_random_suffix
+from torchrelay.model.patch import merge_patch
+from torchrelay.model.pod import Pod
+
+
+class Applied(NamedTuple):
+    outcome: Literal["created", "configured", "unchanged"]
+    manifest: Manifest
+
+
+def tell_stderr(note: str) -> None:
+    print(f"torchrelay: {note}", file=sys.stderr)
+
+
+class Client:
+    """Jobs on a cluster or on this machine. Every failure is a TorchrelayError of one line.
+
+    `local=True` means this machine and `False` a cluster. By default TORCHRELAY_LOCAL decides, and then
+    whether a cluster is configured. `notify` gets what the user should know but is no error.
+    """
+
+    def __init__(
+        self,
+        *,
+        local: bool | None = None,
+        kubeconfig: str | Config | None = None,
+        context: str | None = None,
+        namespace: str | None = None,
+        notify: Callable[[str], None] = tell_stderr,
+    ) -> None:
+        if namespace is not None:
+            check_dns_label("namespace", namespace)
+        self.place = choose_place(local, kubeconfig, context, notify)
+        self.namespace = namespace or self.place.default_namespace
+        self._namespace_is_chosen = namespace is not None
+        self._notify = notify
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.place.close()
+
+    @property
+    def is_local(self) -> bool:
+        return not isinstance(self.place, Cluster)
+
+    def prepare(self, document: Manifest, *, namespace: str | None = None) -> Manifest:
+        """The manifest that `create` would store, checked for this place. Nothing is created."""
+        manifest = kubeflow.normalise(document)
+        metadata = manifest["metadata"]
+        chosen = namespace or (self.namespace if self._namespace_is_chosen else None)
+        if chosen and metadata.get("namespace", chosen) != chosen:
+            raise InvalidJob(
+                "metadata.namespace",
+                f"is {metadata['namespace']!r}, but {chosen!r} was asked for; give only one",
+            )
+        metadata.setdefault("namespace", chosen or self.namespace)
+        if "name" not in metadata:
+            metadata["name"] = with_random_suffix(metadata.pop("generateName"))
+        job = kubeflow.to_job(manifest)
+        for note in (*self.place.check(job), *advice(job)):
+            self._notify(f"{job.name}: {note}")
+        return manifest
+
+    def create(self, document: Manifest, *, namespace: str | None = None, attached: bool = False) -> Manifest:
+        """Start a new job from a manifest, and return the manifest as stored.
+
+        A local job that is `attached` stops when this client is closed or this process dies.
+        """
+        return self.place.create(self.prepare(document, namespace=namespace), attached=attached)
+
+    def apply(self, *files: str | os.PathLike[str], dry_run: bool = False) -> builtins.list[Applied]:
+        """Create or update the jobs in YAML or JSON files; `-` is standard input.
+
+        All are checked before any is stored, and if one fails, those that this call created are removed.
+        """
+        manifests = self._prepare_all(found for file in files for found in _read_file(os.fspath(file)))
+        if dry_run:
+            return [Applied("created", manifest) for manifest in manifests]
+        if len(manifests) > 1:
+            for manifest in manifests:
+                self.place.update(manifest, dry_run=True)
+        applied: list[Applied] = []
+        try:
+            for manifest in manifests:
+                applied.append(self._apply_one(manifest))
+        except BaseException:
+            for outcome, manifest in applied:
+                if outcome == "created":
+                    with suppress(TorchrelayError):
+                        self.place.delete(manifest["metadata"]["namespace"], manifest["metadata"]["name"])
+            raise
+        return applied
+
+    def patch(self, name: str, patch: Manifest, *, namespace: str | None = None) -> Manifest:
+        """Apply a JSON merge patch, unless it would make the job invalid."""
+        key = self._key(name, namespace)
+        kubeflow.to_job(merge_patch(self.place.get(*key), patch))
+        return self.place.patch(*key, patch)
+
+    def stop(self, name: str, cause: str, *, namespace: str | None = None, at_once: bool = False) -> None:
+        """End a local job's processes, with SIGTERM first unless `at_once`. It fails, and its logs stay."""
+        self.place.stop(*self._key(name, namespace), cause, at_once=at_once)
+
+    def delete(self, name: str, *, namespace: str | None = None) -> Manifest:
+        """Remove the job and all that was made for it. Returns a Kubernetes Status."""
+        return self.place.delete(*self._key(name, namespace))
+
+    def manifest(self, name: str, *, namespace: str | None = None) -> Manifest:
+        """The job as stored, with its status."""
+        return self.place.get(*self._key(name, namespace))
+
+    def get(self, name: str, *, namespace: str | None = None) -> JobInfo:
+        return self._with_pods(self.manifest(name, namespace=namespace))
+
+    def list(self, *, namespace: str | None = None, all_namespaces: bool = False) -> builtins.list[JobInfo]:
+        """Newest first."""
+        scope = None if all_namespaces else namespace or self.namespace
+        manifests = self.place.jobs(scope)
+        manifests.sort(key=lambda each: each["metadata"].get("creationTimestamp", ""), reverse=True)
+        return _describe_all(manifests, self.place.pods(scope, None) if manifests else [])
+
+    def watch(
+        self, name: str | None = None, *, namespace: str | None = None, timeout: float | None = None
+    ) -> Generator[Manifest, None, None]:
+        """Each job as it is now, then at every change, until the time is up.
+
+        With a name, a job that is missing or gets deleted raises NotFound.
+        """
+        scope = self._key(name, namespace)[0] if name is not None else namespace or self.namespace
+        seen = False
+        with closing(self.place.watch(scope, name, timeout)) as changes:
+            for change, manifest in changes:
+                if change != "SYNCED":
+                    seen = True
+                    yield manifest
+                if name and change == "DELETED":
+                    raise NotFound(f"job {name} was deleted before it finished")
+                if name and not seen:
+                    raise JobNotFound(scope, name)
+
+    def wait(self, name: str, *, namespace: str | None = None, timeout: float | None = None) -> JobInfo:
+        """The job once it has succeeded or failed, or WaitTimeout."""
+        state = ""
+        with closing(self.watch(name, namespace=namespace, timeout=timeout)) as versions:
+            for manifest in versions:
+                status = kubeflow.read_status(manifest)
+                if status.finished:
+                    return self._with_pods(manifest)
+                state = status.state
+        raise WaitTimeout(f"job {name} is still {state} after {timeout:g} s; wait again, or allow more time")
+
+    def logs(
+        self,
+        name: str,
+        *,
+        namespace: str | None = None,
+        instance: str | None = None,
+        container: str | None = None,
+        options: LogOptions = LogOptions(),  # noqa: B008
+    ) -> Iterator[bytes]:
+        """The output of one container, by default the training container of the chief pod."""
+        pause = 0.05
+        while True:
+            job = self.get(name, namespace=namespace)
+            try:
+                found, container_name = logs.locate(job, instance, container)
+                break
+            except logs.NotStarted:
+                if not options.follow:
+                    raise
+            time.sleep(pause)
+            pause = min(pause * 1.5, 2)
+        yield from self.place.read_log(found.pod, container_name, options)
+
+    def follow_all(
+        self, name: str, *, namespace: str | None = None, instances: Iterable[str] | None = None
+    ) -> Iterator[tuple[str, bytes]]:
+        """The training containers' lines as they come, each with its pod's name. By default, of all pods."""
+        pods = self.get(name, namespace=namespace).pod_names if instances is None else instances
+        follow = LogOptions(follow=True)
+        return logs.merge(
+            {pod: self.logs(name, namespace=namespace, instance=pod, options=follow) for pod in pods}
+        )
+
+    def _key(self, name: str, namespace: str | None) -> tuple[str, str]:
+        namespace = namespace or self.namespace
+        if not is_dns_name(name):
+            raise JobNotFound(namespace, repr(name))
+        return namespace, name
+
+    def _with_pods(self, manifest: Manifest) -> JobInfo:
+        metadata = manifest["metadata"]
+        # A longer name cannot be a label's value, so such a job has no pods.
+        pods = self.place.pods(metadata["namespace"], metadata["name"]) if len(metadata["name"]) < 64 else []
+        return _describe_all([manifest], pods)[0]
+
+    def _prepare_all(self, documents: Iterable[Found]) -> builtins.list[Manifest]:
+        prepared: dict[tuple[str, str], Manifest] = {}
+        for source, document in builtins.list(documents):
+            try:
+                manifest = self.prepare(document)
+            except InvalidJob as error:
+                raise error.found_in(source) from None
+            key = (manifest["metadata"]["namespace"], manifest["metadata"]["name"])
+            if key in prepared:
+                raise InvalidJob("metadata.name", f"{key[1]!r} names two jobs; rename one", source)
+            prepared[key] = manifest
+        return builtins.list(prepared.values())
+
+    def _apply_one(self, manifest: Manifest) -> Applied:
+        name = manifest["metadata"]["name"]
+        try:
+            before = self.place.get(manifest["metadata"]["namespace"], name)
+        except JobNotFound:
+            return Applied("created", self.place.update(manifest))
+        after = self.place.update(manifest)
+        if kubeflow.read_status(before).finished:
+            self._notify(f"{name}: it has already finished; delete it first to run it again")
+        return Applied("unchanged" if _users_part(before) == _users_part(after) else "configured", after)
+
+
+def _users_part(manifest: Manifest) -> tuple[object, ...]:
+    return manifest["spec"], manifest["metadata"].get("labels"), manifest["metadata"].get("annotations")
+
+
+def _describe_all(manifests: list[Manifest], pods: list[Pod]) -> list[JobInfo]:
+    by_owner: dict[str, list[Pod]] = {}
+    for pod in pods:
+        if owner := pod.metadata.controller:
+            by_owner.setdefault(owner.uid, []).append(pod)
+    now = datetime.now(timezone.utc)
+    return [describe(each, by_owner.get(each["metadata"]["uid"], []), now) for each in manifests]
+
+
+def _read_file(file: str) -> list[Found]:
+    if file == "-":
+        return read_manifests(sys.stdin.buffer.read(MAX_BYTES + 1), "standard input")
+    try:
+        with Path(file).open("rb") as stream:
+            return read_manifests(stream.read(MAX_BYTES + 1), file)
+    except OSError as error:
+        raise InvalidJob(
+            "", f"cannot be read ({error.strerror}); give the path of a YAML or JSON file", file
+        ) from error

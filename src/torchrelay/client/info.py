@@ -1,0 +1,147 @@
+"""A job and its pods as people see them."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+import msgspec
+
+from torchrelay.dialects import kubeflow
+from torchrelay.model import pod as phases
+from torchrelay.model import status as states
+from torchrelay.model.errors import InvalidJob
+from torchrelay.model.job import Job, Replica
+from torchrelay.model.meta import Manifest, Meta, Record
+from torchrelay.model.pod import Pod
+from torchrelay.plan.health import troubles
+
+
+class Instance(Record, frozen=True):
+    """One of a job's pods."""
+
+    name: str
+    status: str
+    """As kubectl shows it: `Running`, `Completed`, `Init:0/1`, `Terminating`, `ImagePullBackOff`."""
+    chief: bool
+    node: str
+    node_ip: str
+    ip: str
+    gpus: int
+    created_at: datetime | None
+    age: float
+    problems: tuple[str, ...]
+    """What keeps it from running."""
+    pod: Pod
+
+
+class JobInfo(Record, frozen=True):
+    name: str
+    namespace: str
+    uid: str
+    state: str
+    """`Created`, `Running`, `Restarting`, `Suspended`, `Succeeded` or `Failed`."""
+    message: str
+    created_at: datetime | None
+    finished_at: datetime | None
+    duration: float
+    priority: str
+    pod_names: tuple[str, ...]
+    """The pods that the job asks for, in rank order, whether they exist or not."""
+    requested_gpus: int
+    instances: tuple[Instance, ...]
+    manifest: Manifest
+
+    @property
+    def succeeded(self) -> bool:
+        return self.state == states.SUCCEEDED
+
+    @property
+    def finished(self) -> bool:
+        return self.state in (states.SUCCEEDED, states.FAILED)
+
+    @property
+    def status(self) -> str:
+        """Arena's word for the state. A job is `PENDING` until all of its pods have started."""
+        waiting = any(each.pod.phase == phases.PENDING for each in self.instances)
+        if self.state == states.CREATED or (self.state == states.RUNNING and waiting):
+            return "PENDING"
+        return self.state.upper()
+
+    @property
+    def allocated_gpus(self) -> int:
+        return sum(each.gpus for each in self.instances if each.node and not each.pod.ended)
+
+    @property
+    def chief_name(self) -> str:
+        return self.pod_names[0] if self.pod_names else ""
+
+    @property
+    def chief(self) -> Instance | None:
+        return next((each for each in self.instances if each.chief), None)
+
+
+def describe(manifest: Manifest, pods: Iterable[Pod], now: datetime) -> JobInfo:
+    """Works for any stored job, also one whose spec is invalid. `pods` are those that it owns."""
+    metadata = msgspec.convert(manifest["metadata"], Meta)
+    status = kubeflow.read_status(manifest)
+    try:
+        job: Job | None = kubeflow.to_job(manifest)
+    except InvalidJob:
+        job = None
+    replicas = {replica.name: replica for replica in job.replicas()} if job else {}
+    ranked = sorted(
+        pods, key=lambda pod: (replicas[pod.name].rank if pod.name in replicas else len(replicas), pod.name)
+    )
+    return JobInfo(
+        name=metadata.name,
+        namespace=metadata.namespace,
+        uid=metadata.uid,
+        state=status.state,
+        message=status.current.message if status.current else "",
+        created_at=metadata.creation_timestamp,
+        finished_at=status.finished_at,
+        duration=_seconds_between(status.start_time, status.finished_at or now),
+        priority=job.chief.role.pod_spec.get("priorityClassName", "") if job else "",
+        pod_names=tuple(replicas),
+        requested_gpus=sum(role.gpus * role.replicas for role in job.roles.values()) if job else 0,
+        instances=tuple(_instance(pod, replicas.get(pod.name), now) for pod in ranked),
+        manifest=manifest,
+    )
+
+
+def pod_status(pod: Pod) -> str:
+    if pod.metadata.deleting:
+        return "Terminating"
+    if pod.status.reason:
+        return pod.status.reason
+    steps = pod.status.init_container_statuses
+    for done, container in enumerate(steps if pod.phase != phases.RUNNING else ()):
+        waiting, ending = container.state.waiting, container.state.terminated
+        if ending and not ending.exit_code:
+            continue
+        reason = ending.reason if ending else waiting.reason if waiting else ""
+        return f"Init:{reason}" if reason not in ("", "PodInitializing") else f"Init:{done}/{len(steps)}"
+    for container in pod.status.container_statuses:
+        state = container.state.waiting or container.state.terminated
+        if state and state.reason and not (state.reason == "Completed" and pod.phase != phases.SUCCEEDED):
+            return state.reason
+    return pod.phase
+
+
+def _instance(pod: Pod, replica: Replica | None, now: datetime) -> Instance:
+    return Instance(
+        name=pod.name,
+        status=pod_status(pod),
+        chief=replica is not None and replica.rank == 0,
+        node=pod.spec.node_name,
+        node_ip=pod.status.host_ip,
+        ip=pod.status.pod_ip,
+        gpus=replica.role.gpus if replica else 0,
+        created_at=pod.metadata.creation_timestamp,
+        age=_seconds_between(pod.metadata.creation_timestamp, now),
+        problems=() if pod.ended else tuple(f"{reason}: {message}" for reason, message in troubles(pod)),
+        pod=pod,
+    )
+
+
+def _seconds_between(start: datetime | None, end: datetime) -> float:
+    return max(0.0, (end - start).total_seconds()) if start else 0.0

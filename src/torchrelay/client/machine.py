@@ -1,0 +1,271 @@
+"""Jobs on this machine."""
+
+import math
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime, timezone
+
+from msgspec.structs import replace
+
+from torchrelay.client import supervisors
+from torchrelay.client.caller import describe_caller, search_path
+from torchrelay.client.place import LogOptions
+from torchrelay.dialects import kubeflow
+from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
+from torchrelay.model.job import Job
+from torchrelay.model.meta import Manifest
+from torchrelay.model.patch import merge_patch
+from torchrelay.model.pod import Pod
+from torchrelay.plan.cleanup import expires_at
+from torchrelay.plan.local import check_runnable, containers_to_run, unused_fields
+from torchrelay.store import Caller, JobFolder, StopRequest, Store, Submission, logs
+from torchrelay.store.folder import Damaged
+from torchrelay.store.records import FORMAT
+
+
+class Machine:
+    default_namespace = "default"
+
+    def __init__(self) -> None:
+        self._store = Store()
+        self._lifelines: list[int] = []
+
+    def check(self, job: Job) -> list[str]:
+        caller = self._caller
+        check_runnable(job, caller.gpus, os.cpu_count() or 1)
+        _check_programs(job, caller)
+        unused = unused_fields(job, caller.gpus)
+        return [f"unused on this machine: {', '.join(unused)}"] if unused else []
+
+    def create(self, manifest: Manifest, *, attached: bool = False) -> Manifest:
+        """An `attached` job stops when this place is closed, or when this process ends in any way."""
+        stamp = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+        identity = {"uid": str(uuid.uuid4()), "creationTimestamp": stamp, "generation": 1}
+        manifest = manifest | {"metadata": manifest["metadata"] | identity}
+        with self._editing():
+            with suppress(JobNotFound, Damaged):
+                self._expire(
+                    self._store.find(manifest["metadata"]["namespace"], manifest["metadata"]["name"])
+                )
+            folder, lock = self._store.add(Submission(format=FORMAT, manifest=manifest, caller=self._caller))
+            lifeline = None
+            try:
+                if attached:
+                    lifeline, held_end = os.pipe()
+                    self._lifelines.append(held_end)
+                supervisors.start(folder, lock, lifeline)
+            except BaseException:
+                self._store.remove(folder)
+                raise
+            finally:
+                os.close(lock)
+                if lifeline is not None:
+                    os.close(lifeline)
+            return _manifest_of(folder)
+
+    def update(self, manifest: Manifest, *, dry_run: bool = False) -> Manifest:
+        if dry_run:
+            return manifest
+        try:
+            folder = self._open(manifest["metadata"]["namespace"], manifest["metadata"]["name"])
+        except JobNotFound:
+            return self.create(manifest)
+        with self._editing():
+            return self._rewrite(folder, manifest)
+
+    def patch(self, namespace: str, name: str, patch: Manifest) -> Manifest:
+        folder = self._open(namespace, name)
+        with self._editing():
+            return self._rewrite(folder, kubeflow.normalise(merge_patch(folder.submission().manifest, patch)))
+
+    def stop(self, namespace: str, name: str, cause: str, *, at_once: bool = False) -> None:
+        """Ask for the job's processes to end. Its record stays."""
+        with self._editing():
+            folder = self._store.find(namespace, name)
+            folder.write_submission(
+                replace(folder.submission(), stop=StopRequest(cause=cause, at_once=at_once))
+            )
+
+    def delete(self, namespace: str, name: str) -> Manifest:
+        """Returns once the job's processes are gone."""
+        details = {"name": name, "group": kubeflow.GROUP, "kind": kubeflow.PLURAL}
+        with suppress(Damaged):
+            folder = self._open(namespace, name)
+            details["uid"] = folder.submission().manifest["metadata"]["uid"]
+            if folder.has_processes():
+                self.stop(namespace, name, "it is being deleted")
+                supervisors.wait_until_stopped(folder)
+        with self._editing(), suppress(JobNotFound):
+            self._store.remove(self._store.find(namespace, name))
+        return {"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Success", "details": details}
+
+    def get(self, namespace: str, name: str) -> Manifest:
+        with self._disk_errors():
+            return _manifest_of(self._open(namespace, name))
+
+    def jobs(self, namespace: str | None) -> list[Manifest]:
+        return self._snapshot(namespace, None, expire=True)
+
+    def watch(
+        self, namespace: str, name: str | None, timeout: float | None
+    ) -> Generator[tuple[str, Manifest], None, None]:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        known = {job["metadata"]["uid"]: job for job in self._snapshot(namespace, name, expire=False)}
+        yield from (("ADDED", job) for job in known.values())
+        yield "SYNCED", {}
+        while time.monotonic() < deadline:
+            time.sleep(supervisors.POLL_SECONDS)
+            latest = {job["metadata"]["uid"]: job for job in self._snapshot(namespace, name, expire=False)}
+            yield from (("DELETED", job) for uid, job in known.items() if uid not in latest)
+            for uid, job in latest.items():
+                if job != known.get(uid):
+                    yield "MODIFIED" if uid in known else "ADDED", job
+            known = latest
+
+    def pods(self, namespace: str | None, job_name: str | None) -> list[Pod]:
+        found: list[Pod] = []
+        with self._disk_errors():
+            for folder in self._store.folders(namespace, job_name):
+                with suppress(JobNotFound, Damaged):
+                    found += folder.state().pods
+        return found
+
+    def read_log(self, pod: Pod, container: str, options: LogOptions) -> Generator[bytes, None, None]:
+        owner = pod.metadata.controller
+        assert owner
+        folder = self._store.find(pod.metadata.namespace, owner.name)
+
+        def more_may_come() -> bool:
+            if not (options.follow and folder.has_processes()):
+                return False
+            now = next(
+                (each for each in self.pods(pod.metadata.namespace, owner.name) if each.name == pod.name),
+                None,
+            )
+            return now is not None and not now.ended and not now.exit_of(container)
+
+        since = options.since.timestamp() if options.since else 0
+        starts_line = True
+        with self._disk_errors():
+            for piece in logs.read(
+                folder.log(pod.name, container), tail=options.tail, more_may_come=more_may_come
+            ):
+                if piece.time >= since:
+                    yield (
+                        _stamp(piece.time) + piece.text if options.timestamps and starts_line else piece.text
+                    )
+                    starts_line = piece.text.endswith(b"\n")
+
+    def close(self) -> None:
+        while self._lifelines:
+            os.close(self._lifelines.pop())
+
+    @property
+    def _caller(self) -> Caller:
+        with self._disk_errors():
+            return describe_caller()
+
+    def _open(self, namespace: str, name: str, *, expire: bool = True) -> JobFolder:
+        """The job's folder, brought up to date with what happened while no process of its own was there."""
+        with self._disk_errors():
+            folder = self._store.find(namespace, name)
+            if supervisors.is_abandoned(folder):
+                with self._store.editing():
+                    if supervisors.is_abandoned(folder):
+                        supervisors.settle_abandoned(folder)
+            if expire and _has_expired(folder):
+                with self._store.editing():
+                    self._expire(folder)
+            return self._store.find(namespace, name)
+
+    def _expire(self, folder: JobFolder) -> None:
+        if _has_expired(folder):
+            self._store.remove(folder)
+
+    def _snapshot(self, namespace: str | None, name: str | None, *, expire: bool) -> list[Manifest]:
+        found = []
+        with self._disk_errors():
+            for folder in self._store.folders(namespace, name):
+                try:
+                    found.append(_manifest_of(self._open(folder.namespace, folder.name, expire=expire)))
+                except JobNotFound:
+                    continue
+                except Damaged as error:
+                    found.append(_placeholder(folder, str(error)))
+        return found
+
+    def _rewrite(self, folder: JobFolder, manifest: Manifest) -> Manifest:
+        submission = folder.submission()
+        old = submission.manifest["metadata"]
+        if (manifest["metadata"]["name"], manifest["metadata"].get("namespace")) != (
+            old["name"],
+            old["namespace"],
+        ):
+            raise InvalidJob("metadata", "a job's name and namespace cannot change; create a new job")
+        check_runnable(kubeflow.to_job(manifest), submission.caller.gpus, os.cpu_count() or 1)
+        identity = {
+            "uid": old["uid"],
+            "creationTimestamp": old["creationTimestamp"],
+            "generation": old["generation"] + (manifest["spec"] != submission.manifest["spec"]),
+        }
+        folder.write_submission(
+            replace(submission, manifest=manifest | {"metadata": manifest["metadata"] | identity})
+        )
+        return _manifest_of(folder)
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        with self._disk_errors(), self._store.editing():
+            yield
+
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TorchrelayError(
+                f"cannot use {error.filename or self._store.home} ({error.strerror}); "
+                "mend it, or set TORCHRELAY_HOME to another folder"
+            ) from error
+
+
+def _manifest_of(folder: JobFolder) -> Manifest:
+    return folder.submission().manifest | {"status": kubeflow.write_status(folder.state().status)}
+
+
+def _placeholder(folder: JobFolder, problem: str) -> Manifest:
+    """A damaged job is listed, so that it can be deleted, and hides no other."""
+    return {
+        "metadata": {"name": folder.name, "namespace": folder.namespace, "uid": str(folder.path)},
+        "status": {"conditions": [{"type": "Failed", "status": "True", "message": problem}]},
+    }
+
+
+def _has_expired(folder: JobFolder) -> bool:
+    status = folder.state().status
+    if not status.finished:
+        return False
+    expiry = expires_at(replace(kubeflow.to_job(folder.submission().manifest), status=status))
+    return expiry is not None and expiry <= datetime.now(timezone.utc)
+
+
+def _check_programs(job: Job, caller: Caller) -> None:
+    """A program with a path is not checked: an init container may fetch it."""
+    for role in job.roles.values():
+        for container in containers_to_run(role.pod_spec):
+            program = container["command"][0]
+            own_path = any(each["name"] == "PATH" for each in container.get("env", ()))
+            unknowable = own_path or "/" in program or "$(" in program or program in ("python", "python3")
+            if not (unknowable or shutil.which(program, path=search_path(caller))):
+                raise InvalidJob(
+                    f"spec.pytorchReplicaSpecs.{role.name}",
+                    f"no program {program!r} is on PATH; install it, or split 'command' into words",
+                )
+
+
+def _stamp(seconds: float) -> bytes:
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()

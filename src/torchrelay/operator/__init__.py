@@ -1,0 +1,5 @@
+"""Carries plans out on Kubernetes. It watches and never polls, and keeps no state of its own."""
+
+from torchrelay.operator.controller import check_access, serve
+
+__all__ = ["check_access", "serve"]

@@ -1,0 +1,129 @@
+"""Turns a plan's actions into API calls, and their results into events."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torchrelay import plan
+from torchrelay.kube import ApiError, KubeError
+from torchrelay.kube.aio import AsyncApi
+from torchrelay.kube.resources import JOBS
+from torchrelay.model.job import Job
+from torchrelay.model.meta import Manifest, Meta
+from torchrelay.model.pod import Pod, Service
+from torchrelay.model.status import NORMAL, WARNING, Event
+from torchrelay.operator.children import Children
+from torchrelay.plan.objects import render_pod, render_service
+
+_WRITES_PER_PASS = 32
+"""A large job goes back to the end of the queue after this many, so that it starves no other."""
+
+
+@dataclass
+class Outcome:
+    events: list[Event] = field(default_factory=list)
+    failed: bool = False
+    refusal: str | None = None
+    """Why Kubernetes calls a child invalid. Trying again will not help."""
+
+
+class _Write(NamedTuple):
+    verb: str
+    children: Children[Any]
+    name: str
+    action: plan.Action
+
+
+class Writer:
+    def __init__(self, api: AsyncApi, pods: Children[Pod], services: Children[Service]) -> None:
+        self._api = api
+        self._pods = pods
+        self._services = services
+
+    async def carry_out(self, job: Job, actions: tuple[plan.Action, ...]) -> Outcome:
+        """Do a share of the actions. Their echoes in the watch bring the job back for the rest."""
+        key = (job.namespace, job.name)
+        writes = [each for each in self._writes(actions) if not each.children.is_expected(key, each.name)]
+        writes = writes[:_WRITES_PER_PASS]
+        errors = await asyncio.gather(*(self._write(job, write) for write in writes))
+        outcome = _summarise(job, zip(writes, errors, strict=True))
+        if plan.DeleteJob() in actions:
+            await self._delete(JOBS.path(job.namespace, job.name), job.metadata)
+            message = f"Deleted job: {job.name}"
+            outcome.events.append(Event(type=NORMAL, reason="SuccessfulDeletePod", message=message))
+        return outcome
+
+    def _writes(self, actions: Iterable[plan.Action]) -> Iterator[_Write]:
+        for action in actions:
+            if isinstance(action, plan.CreatePod):
+                yield _Write("Create", self._pods, action.replica.name, action)
+            elif isinstance(action, plan.CreateService):
+                yield _Write("Create", self._services, action.replica.name, action)
+            elif isinstance(action, plan.DeletePod):
+                yield _Write("Delete", self._pods, action.pod.name, action)
+            elif isinstance(action, plan.DeleteService):
+                yield _Write("Delete", self._services, action.service.name, action)
+
+    async def _write(self, job: Job, write: _Write) -> KubeError | None:
+        key, action, resource = (job.namespace, job.name), write.action, write.children.resource
+        write.children.expect(key, write.name)
+        try:
+            if isinstance(action, plan.CreatePod):
+                await self._create(resource.path(job.namespace), render_pod(job, action.replica))
+            elif isinstance(action, plan.CreateService):
+                await self._create(resource.path(job.namespace), render_service(job, action.replica))
+            elif isinstance(action, plan.DeletePod):
+                await self._delete(resource.path(job.namespace, write.name), action.pod.metadata)
+            elif isinstance(action, plan.DeleteService):
+                await self._delete(resource.path(job.namespace, write.name), action.service.metadata)
+        except KubeError as error:
+            write.children.stop_expecting(key, write.name)
+            return error
+        return None
+
+    async def _create(self, path: str, manifest: Manifest) -> None:
+        await self._api.request("POST", path, body=manifest)
+
+    async def _delete(self, path: str, target: Meta) -> None:
+        """Only that very object, never a successor of the same name. One that is gone is no error."""
+        options = {"preconditions": {"uid": target.uid}, "propagationPolicy": "Background"}
+        try:
+            await self._api.request("DELETE", path, body=options)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+
+
+def _summarise(job: Job, results: Iterable[tuple[_Write, KubeError | None]]) -> Outcome:
+    """One event for each kind of write in a pass: one for each object would double the writes."""
+    outcome = Outcome()
+    done: dict[tuple[str, str], list[str]] = {}
+    problems: dict[tuple[str, str], KubeError] = {}
+    for write, error in results:
+        what = (write.verb, write.children.kind)
+        if error is None:
+            done.setdefault(what, []).append(write.name)
+            continue
+        problems.setdefault(what, error)
+        outcome.failed = True
+        if isinstance(error, ApiError) and error.status == 422 and _blames_the_object(error):
+            outcome.refusal = outcome.refusal or error.message
+    for (verb, kind), names in done.items():
+        message = f"{verb}d {kind.lower()}: {', '.join(names)}"
+        outcome.events.append(
+            Event(
+                type=NORMAL,
+                reason=f"Successful{verb}{kind}",
+                message=message,
+                subject=job.metadata.resource_version,
+            )
+        )
+    for (verb, kind), error in problems.items():
+        outcome.events.append(Event(type=WARNING, reason=f"Failed{verb}{kind}", message=str(error)))
+    return outcome
+
+
+def _blames_the_object(error: ApiError) -> bool:
+    """Validation names a field. An admission policy's refusal does not, and may be lifted."""
+    return any(cause.get("field") for cause in error.details.get("causes", ()))
