@@ -1,0 +1,259 @@
+"""The SDK's client."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Collection
+from contextlib import closing
+from functools import cached_property
+from typing import Any
+
+import kubernetes
+
+from kubeflow.pytorchjob import utils
+from kubeflow.pytorchjob.api.connection import Connection
+from kubeflow.pytorchjob.api.errors import as_runtime_errors
+from kubeflow.pytorchjob.models.base import to_wire
+from torchrelay import Instance, JobNotFound
+from torchrelay.dialects import kubeflow
+from torchrelay.model.meta import Manifest
+from torchrelay.model.status import FAILED, RUNNING, SUCCEEDED
+
+_LOG_HEADING = "The logs of Pod %s:\n %s"
+_SHORTEST_INTERVAL = 0.1
+
+StatusCallback = Callable[[Manifest], object]
+
+
+class PyTorchJobClient:
+    """Jobs go in as models or dicts, and come back as camelCase dicts. Every failure is a RuntimeError."""
+
+    def __init__(
+        self,
+        config_file: str | os.PathLike[str] | None = None,
+        context: str | None = None,
+        client_configuration: Any = None,
+        persist_config: bool = True,
+    ) -> None:
+        path = os.path.expanduser(config_file) if config_file else None  # noqa: PTH111
+        self._connection = Connection(path, context, client_configuration, persist_config)
+        with as_runtime_errors():
+            self._client = self._connection.client()
+
+    @cached_property
+    def custom_api(self) -> Any:
+        return kubernetes.client.CustomObjectsApi(self._api_client)
+
+    @cached_property
+    def core_api(self) -> Any:
+        return kubernetes.client.CoreV1Api(self._api_client)
+
+    @cached_property
+    def _api_client(self) -> Any:
+        if self._client.is_local:
+            raise AttributeError(
+                "custom_api and core_api need a cluster, and jobs are running on this machine"
+            )
+        return self._connection.api_client()
+
+    def create(self, pytorchjob: Any, namespace: str | None = None) -> Manifest:
+        document = {"apiVersion": kubeflow.API_VERSION, "kind": kubeflow.KIND} | to_wire(pytorchjob)
+        with as_runtime_errors():
+            return self._client.create(
+                document, namespace=namespace or utils.set_pytorchjob_namespace(document)
+            )
+
+    def get(
+        self,
+        name: str | None = None,
+        namespace: str | None = None,
+        watch: bool = False,
+        timeout_seconds: float = 600,
+    ) -> Any:
+        """The job, or with no name the list of jobs. With `watch`, prints a row for each change instead."""
+        with as_runtime_errors():
+            if watch:
+                return self._print_changes(name, _or_default(namespace), timeout_seconds)
+            if name:
+                return self._client.manifest(name, namespace=_or_default(namespace))
+            items = self._client.place.jobs(_or_default(namespace))
+        return {
+            "apiVersion": kubeflow.API_VERSION,
+            "kind": f"{kubeflow.KIND}List",
+            "metadata": {},
+            "items": items,
+        }
+
+    def patch(self, name: str, pytorchjob: Any, namespace: str | None = None) -> Manifest:
+        patch = to_wire(pytorchjob)
+        with as_runtime_errors():
+            return self._client.patch(
+                name, patch, namespace=namespace or utils.set_pytorchjob_namespace(patch)
+            )
+
+    def delete(self, name: str, namespace: str | None = None) -> Manifest:
+        with as_runtime_errors():
+            return self._client.delete(name, namespace=_or_default(namespace))
+
+    def wait_for_job(
+        self,
+        name: str,
+        namespace: str | None = None,
+        watch: bool = False,
+        timeout_seconds: float = 600,
+        polling_interval: float = 30,
+        status_callback: StatusCallback | None = None,
+    ) -> Any:
+        """The job once it has succeeded or failed. With `watch`, prints its changes until then instead."""
+        if watch:
+            return self.get(name, namespace, watch=True, timeout_seconds=timeout_seconds)
+        return self.wait_for_condition(
+            name, [SUCCEEDED, FAILED], namespace, timeout_seconds, polling_interval, status_callback
+        )
+
+    def wait_for_condition(
+        self,
+        name: str,
+        expected_condition: Collection[str],
+        namespace: str | None = None,
+        timeout_seconds: float = 600,
+        polling_interval: float = 30,
+        status_callback: StatusCallback | None = None,
+    ) -> Manifest:
+        """The job as soon as it has a condition of one of these types, true or not.
+
+        The callback gets the job at each change, and at least every `polling_interval` seconds.
+        """
+        deadline = time.monotonic() + timeout_seconds
+        while True:
+            span = max(0, min(max(polling_interval, _SHORTEST_INTERVAL), deadline - time.monotonic()))
+            versions = self._client.watch(name, namespace=_or_default(namespace), timeout=span)
+            with as_runtime_errors(), closing(versions):
+                for job in versions:
+                    if status_callback:
+                        status_callback(job)
+                    if any(each.type in expected_condition for each in kubeflow.read_status(job).conditions):
+                        return job
+            if time.monotonic() >= deadline:
+                raise RuntimeError(
+                    f"Timeout waiting for PyTorchJob {name} in namespace {_or_default(namespace)} "
+                    f"to enter one of the conditions {expected_condition}.",
+                    job,
+                )
+
+    def get_job_status(self, name: str, namespace: str | None = None) -> str:
+        """A job with no condition yet is `Created`."""
+        with as_runtime_errors():
+            return kubeflow.read_status(self._client.manifest(name, namespace=_or_default(namespace))).state
+
+    def is_job_running(self, name: str, namespace: str | None = None) -> bool:
+        return self.get_job_status(name, namespace) == RUNNING
+
+    def is_job_succeeded(self, name: str, namespace: str | None = None) -> bool:
+        return self.get_job_status(name, namespace) == SUCCEEDED
+
+    def get_pod_names(
+        self,
+        name: str,
+        namespace: str | None = None,
+        master: bool = False,
+        replica_type: str | None = None,
+        replica_index: int | str | None = None,
+    ) -> set[str] | None:
+        pods = self._select_pods(name, namespace, master, replica_type, replica_index)
+        if not pods:
+            logging.warning("Not found Pods of the PyTorchJob %s with the labels asked for.", name)
+        return set(pods) or None
+
+    def get_logs(
+        self,
+        name: str,
+        namespace: str | None = None,
+        master: bool = True,
+        replica_type: str | None = None,
+        replica_index: int | str | None = None,
+        follow: bool = False,
+    ) -> str:
+        """Log the output of the training containers, with `follow` as it comes, and return it.
+
+        Naming a type, or an index that the master cannot have, overrides `master`.
+        """
+        master = master and not replica_type and str(replica_index or 0) == "0"
+        pods = self._select_pods(name, namespace, master, replica_type, replica_index)
+        if not pods:
+            raise RuntimeError(
+                f"Not found Pods of the PyTorchJob {name} in namespace {_or_default(namespace)}"
+            )
+        with as_runtime_errors():
+            read = self._follow_logs if follow else self._read_logs
+            return read(name, _or_default(namespace), pods)
+
+    def _read_logs(self, name: str, namespace: str, pods: list[str]) -> str:
+        texts = []
+        for pod in pods:
+            texts.append(
+                b"".join(self._client.logs(name, namespace=namespace, instance=pod)).decode(errors="replace")
+            )
+            logging.info(_LOG_HEADING, pod, texts[-1])
+        return "".join(texts)
+
+    def _follow_logs(self, name: str, namespace: str, pods: list[str]) -> str:
+        lines: dict[str, list[str]] = {pod: [] for pod in pods}
+        last_pod = None
+        for pod, output in self._client.follow_all(name, namespace=namespace, instances=pods):
+            line = output.decode(errors="replace")
+            lines[pod].append(line)
+            if pod == last_pod:
+                logging.info("%s", line.rstrip("\r\n"))
+            else:
+                logging.info(_LOG_HEADING, pod, line.rstrip("\r\n"))
+            last_pod = pod
+        return "".join(line for pod in pods for line in lines[pod])
+
+    def _select_pods(
+        self,
+        name: str,
+        namespace: str | None,
+        master: bool,
+        replica_type: str | None,
+        index: int | str | None,
+    ) -> list[str]:
+        """By name and not by label, which the Kubeflow operators do not agree on."""
+
+        def is_meant(instance: Instance) -> bool:
+            *_, role, number = instance.name.split("-")
+            return (
+                (instance.chief or not master)
+                and role == (replica_type or role).lower()
+                and (index in (None, "") or number == str(index))
+            )
+
+        with as_runtime_errors():
+            try:
+                instances = self._client.get(name, namespace=_or_default(namespace)).instances
+            except JobNotFound:
+                return []
+        return [instance.name for instance in instances if is_meant(instance)]
+
+    def _print_changes(self, name: str | None, namespace: str, timeout_seconds: float) -> None:
+        _print_row("NAME", "STATE", "TIME")
+        with closing(self._client.place.watch(namespace, name or None, timeout_seconds)) as changes:
+            for change, job in changes:
+                if change == "SYNCED":
+                    continue
+                status = kubeflow.read_status(job)
+                moment = status.current.last_transition_time if status.current else None
+                stamp = (
+                    f"{moment:%Y-%m-%dT%H:%M:%SZ}" if moment else job["metadata"].get("creationTimestamp", "")
+                )
+                _print_row(job["metadata"]["name"], status.state, stamp)
+                if name and (status.finished or change == "DELETED"):
+                    return
+
+
+def _print_row(name: str, state: str, moment: str) -> None:
+    print(f"{name:<30} {state:<20} {moment:<30}", flush=True)
+
+
+def _or_default(namespace: str | None) -> str:
+    return namespace or utils.get_default_target_namespace()

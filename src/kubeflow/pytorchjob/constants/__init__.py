@@ -1,0 +1,3 @@
+"""Programs reach these as `constants.NAME`, and also as `constants.constants.NAME`."""
+
+from kubeflow.pytorchjob.constants.constants import *  # noqa: F403

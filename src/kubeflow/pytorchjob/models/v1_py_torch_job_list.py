@@ -1,0 +1,28 @@
+from typing import Any
+
+from kubeflow.pytorchjob.models.base import Model
+from kubeflow.pytorchjob.models.v1_py_torch_job import V1PyTorchJob
+
+
+class V1PyTorchJobList(Model):
+    """Several jobs."""
+
+    swagger_types = {
+        "api_version": "str",
+        "items": "list[V1PyTorchJob]",
+        "kind": "str",
+        "metadata": "V1ListMeta",
+    }
+    _required = ("items",)
+
+    def __init__(
+        self,
+        api_version: str | None = None,
+        items: list[V1PyTorchJob] | None = None,
+        kind: str | None = None,
+        metadata: Any = None,
+    ) -> None:
+        self.api_version = api_version
+        self.items = items
+        self.kind = kind
+        self.metadata = metadata
