@@ -7,7 +7,7 @@ from torchrelay.cli.commands import apply, delete, get, install, list_jobs, logs
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.schema import suggestion
 
-_COMMANDS = {
+COMMANDS = {
     "run": run,
     "apply": apply,
     "list": list_jobs,
@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_global_flags(parser, default=None)
     parser.set_defaults(execute=lambda _: parser.print_help())
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name, module in COMMANDS.items():
         command = commands.add_parser(
             name,
             aliases=_ALIASES.get(name, []),

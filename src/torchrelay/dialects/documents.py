@@ -88,6 +88,8 @@ def _read_yaml(text: str) -> list[Any]:
         _check_yaml_depth(text)
         return [walk.from_yaml(node, "", 1) for node in yaml.compose_all(text, Loader=_Parser)]
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in (error.problem or ""):  # libyaml looks ahead, and has a limit of its own.
+            raise InvalidJob("", _TOO_DEEP) from None
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         problem = ", ".join(part for part in (error.context, error.problem) if part)

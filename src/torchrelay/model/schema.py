@@ -47,6 +47,8 @@ def checked(value: object, schema: Schema, field: str = "", *, strict: bool = Tr
         raise InvalidJob(field, "holds bytes that are not text; write it as UTF-8")
     if schema.get("format") == "quantity":
         return _checked_quantity(value, field)
+    if isinstance(value, float) and value.is_integer() and schema.get("type") == "integer":
+        value = int(value)  # As kubectl does: some generators write every number with a point.
     if schema.get("x-kubernetes-int-or-string"):
         schema = {"type": "integer" if type(value) is int else "string"}
     if "type" not in schema:

@@ -4,7 +4,6 @@ from collections import Counter
 
 from torchrelay.dialects.kubeflow.names import as_selector, role_labels
 from torchrelay.model import pod as phases
-from torchrelay.model.job import MASTER, WORKER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, WARNING, Event, ReplicaStatus
 from torchrelay.plan.draft import Draft
@@ -64,8 +63,8 @@ def converge(draft: Draft) -> None:
             draft.actions.append(CreatePod(replica))
     _warn_of_overwritten_policy(draft)
 
-    leading_role = MASTER if MASTER in job.roles else WORKER
-    if draft.status.replica_statuses[leading_role].active and not replacing:
+    leading_roles = job.roles if job.supervised else [job.chief.role.name]
+    if any(draft.status.replica_statuses[role].active for role in leading_roles) and not replacing:
         draft.enter(RUNNING, f"PyTorchJob {job.name} is running.")
 
 
