@@ -1,0 +1,79 @@
+"""Killing the operator at any point makes no second pod and loses no job."""
+
+import json
+import random
+import sys
+import time
+from collections import Counter
+
+from tests.support import until
+from tests.support.manifests import job
+from tests.support.places import OperatorProcess
+from torchrelay.kube import Api, find_config
+from torchrelay.kube.resources import PODS
+
+
+class PodHistory:
+    """Every pod that the namespace has had since this was made, from the API server's own record."""
+
+    def __init__(self, namespace):
+        self._api = Api(find_config())
+        self._path = PODS.path(namespace)
+        self._start = self._api.request("GET", self._path)["metadata"]["resourceVersion"]
+
+    def created(self):
+        params = {"watch": "true", "resourceVersion": self._start, "timeoutSeconds": "2"}
+        lines = b"".join(self._api.stream(self._path, params=params)).splitlines()
+        events = map(json.loads, lines)
+        return Counter(each["object"]["metadata"]["name"] for each in events if each["type"] == "ADDED")
+
+
+def is_over(cluster, name):
+    found = cluster.job(name)
+    return found.finished and not found.instances
+
+
+def test_a_kill_after_every_write(idle_cluster, tmp_path):
+    cluster, history = idle_cluster, PodHistory(idle_cluster.namespace)
+    worker = cluster.role(
+        "test -e tried || { touch tried; exit 137; }; touch retried; gate never", policy="ExitCode"
+    )
+    policy = {"cleanPodPolicy": "All", "backoffLimit": 1}
+    cluster.apply(job(master=cluster.role("gate retried", policy="Never"), worker=worker, runPolicy=policy))
+
+    kills = 0
+    with OperatorProcess(
+        tmp_path / "log", command=(sys.executable, "-m", "tests.support.dying_operator")
+    ) as operator:
+
+        def revive_until_over():
+            nonlocal kills
+            if operator.process.poll() is not None:
+                kills += 1
+                operator.start()
+            return is_over(cluster, "train") and not cluster.objects("services")
+
+        until(revive_until_over, seconds=200)
+
+    assert kills >= 8
+    assert cluster.job().state == "Succeeded"
+    assert cluster.status()["retries"] == {"podFailures": 1}
+    assert history.created() == {"train-master-0": 1, "train-worker-0": 2}
+
+
+def test_kills_at_random_moments_with_jobs_arriving_meanwhile(cluster):
+    history, chance = PodHistory(cluster.namespace), random.Random(7)
+    names = [f"job{number}" for number in range(5)]
+    for name in names:
+        cluster.operator.kill()
+        cluster.apply(job(name, worker=cluster.role("true", 2, "Never"), cleanPodPolicy="All"))
+        for _ in range(3):
+            starts = cluster.operator.log.read_text().count("watching")
+            cluster.operator.kill()
+            cluster.operator.start()
+            until(lambda starts=starts: cluster.operator.log.read_text().count("watching") > starts)
+            time.sleep(chance.uniform(0, 0.3))  # The moment of the next kill, not a wait for anything.
+
+    until(lambda: all(is_over(cluster, name) for name in names))
+    assert {cluster.job(name).state for name in names} == {"Succeeded"}
+    assert history.created() == {f"{name}-worker-{number}": 1 for name in names for number in range(2)}

@@ -1,0 +1,123 @@
+"""What a manifest means on this machine, and how its state is kept."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.manifests import job, role
+from tests.support.places import TORCHRELAY, refusal
+from torchrelay import Client, TorchrelayError
+from torchrelay.local.ports import reserve_port
+from torchrelay.store import logs
+
+
+def stored(name="train"):
+    return Path(os.environ["TORCHRELAY_HOME"], "jobs/default", name)
+
+
+def test_what_has_no_meaning_here_is_named_once(local):
+    secret = {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
+    trainer = role(
+        resources={"limits": {"nvidia.com/gpu": 1}}, env=[secret], pod={"nodeSelector": {"a": "b"}}
+    )
+    trainer["template"]["spec"]["containers"].append({"name": "metrics", "image": "exporter"})
+    assert local.apply(job(master=trainer, worker=trainer)).stderr == (
+        "torchrelay: train: unused on this machine: "
+        "image, resource nvidia.com/gpu, env TOKEN, sidecar metrics, nodeSelector\n"
+    )
+    local.cli("wait", "train")
+
+
+@pytest.mark.parametrize(
+    ("master", "advice"),
+    [
+        (role(None, args=["--epochs=1"]), "has no command, and its image's entry point cannot run"),
+        (role(["python train.py"]), "split 'command' into words"),
+        (role(resources={"limits": {"nvidia.com/gpu": "2"}}), "asks for 2 GPUs and this machine has 1"),
+    ],
+)
+def test_what_cannot_run_here_is_refused(local, master, advice):
+    assert advice in refusal(
+        "apply", "-f", "-", input=json.dumps(job(master=master)), env={"CUDA_VISIBLE_DEVICES": "0"}
+    )
+    assert not stored().exists()
+
+
+def test_a_program_that_cannot_start_fails_the_job_and_says_why(local):
+    local.apply(job(master=role(["./missing"], policy="Never")))
+    assert "cannot start './missing'" in local.cli("wait", "train", code=1).stderr
+    assert "No such file" in local.cli("logs", "train").stdout
+
+
+def test_a_crash_loop_backs_off_and_get_says_so(local):
+    local.apply(job(master=role(["false"])))
+    local.until_pods({"master-0": "CrashLoopBackOff"})
+    local.cli("delete", "train")
+
+
+def test_a_worker_may_finish_its_output_after_the_master(local):
+    local.apply(job(master=local.role("true"), worker=local.role("gate end; echo saved")))
+    local.until_pods({"master-0": "Completed", "worker-0": "Running"})
+    local.open_gate("end")
+    local.cli("wait", "train")
+    assert local.cli("logs", "train", "-i", "worker-0").stdout == "saved\n"
+
+
+def test_of_racing_submissions_with_one_name_exactly_one_wins(local):
+    (local.folder / "train.py").write_text("open('runs', 'a').write('run\\n')")
+    racers = [subprocess.Popen([TORCHRELAY, "run", "--detach", "--name=train", "train.py"]) for _ in range(4)]
+    assert sorted(racer.wait() for racer in racers) == [0, 1, 1, 1]
+    local.cli("wait", "train")
+    assert local.lines("runs") == ["run"]
+
+
+def test_a_reserved_port_is_never_handed_out_yet_a_store_can_listen_on_it():
+    with reserve_port() as holder:
+        port = holder.getsockname()[1]
+        for _ in range(30_000):
+            with reserve_port() as other:
+                assert other.getsockname()[1] != port
+        socket.create_server(("127.0.0.1", port)).close()
+
+
+@pytest.mark.parametrize(("content", "advice"), [("{", "is damaged"), ('{"format": 99}', "newer torchrelay")])
+def test_a_damaged_job_hides_no_other_and_can_be_deleted(local, content, advice):
+    for name in ("train", "other"):
+        local.apply(job(name, master=role()))
+        local.cli("wait", name)
+    (stored() / "state.json").write_text(content)
+    assert advice in refusal("get", "train")
+    assert {each.name: each.state for each in local.client.list()} == {
+        "train": "Failed",
+        "other": "Succeeded",
+    }
+    local.cli("delete", "train")
+    assert not stored().exists()
+
+
+def test_a_home_that_cannot_be_used_is_one_line(local):
+    (local.folder / "file").touch()
+    env = {"TORCHRELAY_HOME": str(local.folder / "file")}
+    assert "set TORCHRELAY_HOME" in refusal("run", "file", env=env)
+
+
+def test_windows_is_refused_by_naming_wsl(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(TorchrelayError, match="WSL"):
+        Client(local=True)
+
+
+def test_a_log_keeps_every_byte_however_it_was_cut(tmp_path):
+    log, output = tmp_path / "log", b"one\n\n 50%\r100%\r\n\xff\x00 F \nend"
+    for size in range(1, len(output) + 1):
+        log.write_bytes(b"")
+        for start in range(0, len(output), size):
+            logs.append(log, output[start : start + size], 1.5)
+        assert b"".join(piece.text for piece in logs.read(log)) == output
+        assert b"".join(piece.text for piece in logs.read(log, tail=2)) == b"\xff\x00 F \nend"
+        assert list(logs.read(log, tail=0)) == []

@@ -1,0 +1,198 @@
+"""However a local job ends, no rank or child of a rank is left, and its state is true."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import until
+from tests.support.manifests import job, role
+from tests.support.places import TORCHRELAY
+
+FAMILY = str(Path(__file__).with_name("family.py"))
+PROCESSES_PER_RANK = 3
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can adopt orphans")
+
+
+class Training:
+    """Two ranks with their families, all started."""
+
+    def __init__(self, local, command=None):
+        self.local = local
+        self.command = command
+        until(lambda: len(local.lines("pids")) == 2 * PROCESSES_PER_RANK, "the ranks' families")
+        self.processes = [psutil.Process(int(pid)) for pid in local.lines("pids")]
+        state = Path(os.environ["TORCHRELAY_HOME"], "jobs/default/train/state.json")
+        self.supervisor = psutil.Process(json.loads(state.read_text())["supervisorPid"])
+        self.agents = self.supervisor.children()
+
+    def alive(self):
+        return [each for each in self.processes + self.agents if is_alive(each)]
+
+    def end_rank(self, rank, code):
+        (self.local.folder / "order").write_text(str(code))
+        (self.local.folder / "order").rename(self.local.folder / f"exit-{rank}")
+
+    def assert_failed(self, cause):
+        found = self.local.client.wait("train")
+        assert self.alive() == []
+        assert found.state == "Failed"
+        assert cause in found.message
+        assert all(each.pod.ended for each in found.instances)
+        assert not any(each.get("active") for each in found.manifest["status"]["replicaStatuses"].values())
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def run(local):
+    commands = []
+
+    def run(*script_flags, shape="--workers=2"):
+        command = [TORCHRELAY, "run", "--name=train", shape, FAMILY, *script_flags]
+        commands.append(subprocess.Popen(command, start_new_session=True))
+        return Training(local, commands[-1])
+
+    yield run
+    for command in commands:
+        command.kill()
+        command.wait()
+
+
+@pytest.fixture
+def applied(local):
+    trainer = role(["python", FAMILY], policy="Never", pod={"terminationGracePeriodSeconds": 1})
+    local.apply(job(master=trainer, worker=trainer))
+    return Training(local)
+
+
+@pytest.fixture(params=["run", "applied"])
+def training(request):
+    started = request.getfixturevalue(request.param)
+    return started() if callable(started) else started
+
+
+def press_ctrl_c(training):
+    os.killpg(training.command.pid, signal.SIGINT)
+
+
+def test_ctrl_c(run):
+    training = run()
+    press_ctrl_c(training)
+    assert training.command.wait() == 130
+    assert training.alive() == []
+    training.assert_failed("Ctrl-C")
+
+
+def test_ctrl_c_lets_ranks_finish_and_a_second_one_kills_them(run, local):
+    training = run("--stubborn")
+    press_ctrl_c(training)
+    until((local.folder / "told").exists)
+    assert len(training.alive()) == len(training.processes + training.agents)
+    assert local.job().state == "Running"
+    press_ctrl_c(training)
+    assert training.command.wait() == 130
+    training.assert_failed("Ctrl-C")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
+def test_the_death_of_the_run_command(run, number):
+    training = run()
+    training.command.send_signal(number)
+    training.assert_failed("the command that ran it has ended")
+
+
+def test_delete(training, local):
+    local.cli("delete", "train")
+    assert training.alive() == []
+    assert not is_alive(training.supervisor)
+    assert local.client.list() == []
+    assert training.command is None or training.command.wait() == 1
+
+
+def test_delete_kills_a_rank_that_outstays_its_grace(local):
+    trainer = role(["python", FAMILY, "--stubborn"], 2, pod={"terminationGracePeriodSeconds": 1})
+    local.apply(job(master=trainer | {"replicas": 1}, worker=trainer | {"replicas": 1}))
+    training = Training(local)
+    local.cli("delete", "train")
+    assert (local.folder / "told").exists()
+    assert training.alive() == []
+
+
+def test_a_failed_rank(training):
+    training.end_rank(1, 7)
+    training.assert_failed("exited with code 7")
+    assert training.command is None or training.command.wait() == 1
+
+
+def test_a_rank_killed_among_several_in_one_pod(run):
+    training = run("--stubborn", shape="--nproc-per-node=2")
+    next(
+        each
+        for each in training.agents[0].children()
+        if each.environ()["RANK"] == "1" and os.getsid(each.pid) == each.pid
+    ).kill()
+    training.assert_failed("rank 1 killed by SIGKILL")
+
+
+def test_success_leaves_no_child_either(training, local):
+    training.end_rank(0, 0)
+    training.end_rank(1, 0)
+    local.cli("wait", "train")
+    assert training.alive() == []
+
+
+def test_a_worker_that_outlives_a_successful_master_is_stopped_after_its_grace(applied, local):
+    applied.end_rank(0, 0)
+    local.cli("wait", "train")
+    assert applied.alive() == []
+
+
+def test_a_supervised_job_waits_for_every_rank(run, local):
+    training = run()
+    training.end_rank(0, 0)
+    local.until_pods({"worker-0": "Completed", "worker-1": "Running"})
+    assert local.job().state == "Running"
+    training.end_rank(1, 2)
+    training.assert_failed("rank 1")
+
+
+def test_kill_9_of_the_supervisor(applied):
+    applied.supervisor.kill()
+    until(lambda: not applied.alive(), "the ranks to end with no command run")
+    applied.assert_failed("its supervisor died")
+
+
+def test_kill_9_of_the_supervisor_ends_the_run_command(run):
+    training = run()
+    training.supervisor.kill()
+    assert training.command.wait() == 1
+    training.assert_failed("its supervisor died")
+
+
+def test_sigterm_to_the_supervisor(applied):
+    applied.supervisor.terminate()
+    applied.assert_failed("SIGTERM")
+
+
+def test_kill_9_of_an_agent(training):
+    training.agents[0].kill()
+    training.assert_failed("its agent died")
+
+
+def test_kill_9_of_the_supervisor_and_every_agent_at_once(applied):
+    for signal_name in ("suspend", "kill"):
+        for process in (applied.supervisor, *applied.agents):
+            getattr(process, signal_name)()
+    applied.assert_failed("its supervisor died")

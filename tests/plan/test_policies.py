@@ -1,0 +1,220 @@
+"""A table for each policy."""
+
+import pytest
+from msgspec.structs import replace
+
+from tests.plan.scenes import Scene, at, pod, service
+from tests.support.manifests import job, role
+from torchrelay.plan import CreatePod, CreateService, DeleteJob, DeletePod, DeleteService, Site, StopPod
+from torchrelay.plan.restarts import pause_before_start
+
+LOCAL = Site(loopback_ports=(1, 2))
+SUPERVISED = {"torchrelay/supervise": "true"}
+
+
+def pair(policy=None, **spec):
+    return job(master=role(policy=policy), worker=role(policy=policy), **spec)
+
+
+def test_a_new_job_gets_what_it_lacks():
+    scene = Scene(job(master=role(), worker=role(replicas=2))).see(
+        pod("worker-0", "Pending"), services=[service("master-0")]
+    )
+    assert scene.targets(CreatePod) == ["master-0", "worker-1"]
+    assert scene.targets(CreateService) == ["worker-0", "worker-1"]
+    assert (scene.conditions, scene.job.status.start_time) == ([("Created", "True")], at(0))
+
+
+def test_a_local_job_needs_no_services():
+    assert Scene(pair(), LOCAL).see().targets(CreateService) == []
+
+
+def test_a_job_that_is_being_deleted_is_left_alone():
+    scene = Scene(pair())
+    scene.job = replace(scene.job, metadata=replace(scene.job.metadata, deletion_timestamp=at(0)))
+    assert scene.see().plan.actions == ()
+
+
+def test_pods_are_counted_by_phase():
+    pods = [
+        pod("worker-0"),
+        pod("worker-1", "Pending"),
+        pod("worker-2", "Succeeded"),
+        pod("worker-3", deleting=True),
+    ]
+    counts = Scene(job(worker=role(replicas=4))).see(*pods).job.status.replica_statuses["Worker"]
+    assert (counts.active, counts.succeeded, counts.failed) == (1, 1, 1)
+    assert counts.selector == (
+        "training.kubeflow.org/job-name=train,training.kubeflow.org/operator-name=pytorchjob-controller,"
+        "training.kubeflow.org/replica-type=worker"
+    )
+
+
+TWO_WORKERS = role(replicas=2, policy="Never")
+ONE_DONE = [pod("worker-0"), pod("worker-1", "Succeeded")]
+
+
+@pytest.mark.parametrize(
+    ("manifest", "pods", "state"),
+    [
+        pytest.param(pair(), [pod("worker-0")], "Created", id="a Worker alone is not Running"),
+        pytest.param(pair(), [pod("master-0")], "Running", id="an active Master is"),
+        pytest.param(
+            pair(), [pod("master-0", "Succeeded"), pod("worker-0")], "Succeeded", id="the Master decides"
+        ),
+        pytest.param(
+            pair("Never"),
+            [pod("worker-0", "Failed", code=1), pod("master-0", "Succeeded")],
+            "Succeeded",
+            id="even when a Worker's failure is seen with it",
+        ),
+        pytest.param(
+            job(worker=TWO_WORKERS), ONE_DONE, "Running", id="with no Master all Workers must succeed"
+        ),
+        pytest.param(
+            job(worker=TWO_WORKERS, elasticPolicy={}), ONE_DONE, "Succeeded", id="or one, if elastic"
+        ),
+        pytest.param(
+            pair(annotations=SUPERVISED),
+            [pod("master-0", "Succeeded"), pod("worker-0")],
+            "Running",
+            id="a supervised job waits for every pod",
+        ),
+    ],
+)
+def test_running_and_success(manifest, pods, state):
+    assert Scene(manifest).see(*pods).state == state
+
+
+@pytest.mark.parametrize(
+    ("policy", "lost", "state"),
+    [
+        ("Never", {"phase": "Failed", "code": 137}, "Failed"),
+        ("Never", {"deleting": True}, "Failed"),
+        ("OnFailure", {"phase": "Failed", "code": 1}, "Restarting"),
+        ("OnFailure", {"deleting": True}, "Restarting"),
+        ("Always", {"phase": "Failed"}, "Restarting"),
+        ("ExitCode", {"phase": "Failed", "code": 1}, "Failed"),
+        ("ExitCode", {"phase": "Failed", "code": 127}, "Failed"),
+        ("ExitCode", {"phase": "Failed", "code": 128}, "Restarting"),
+        ("ExitCode", {"phase": "Failed"}, "Restarting"),
+    ],
+)
+def test_restart_policies(policy, lost, state):
+    scene = Scene(pair(policy)).see(pod("master-0"), pod("worker-0", **lost))
+    assert scene.state == state
+    assert scene.targets(DeletePod) == (["worker-0"] if state == "Restarting" and "phase" in lost else [])
+    assert (scene.job.status.completion_time is not None) == (state == "Failed")
+
+
+def test_running_and_restarting_replace_each_other():
+    scene = Scene(pair()).see(pod("master-0"))
+    assert scene.see(pod("master-0", "Failed")).conditions == [("Created", "True"), ("Restarting", "True")]
+    assert scene.see(pod("master-0", "Pending", generation=1)).state == "Restarting"
+    assert scene.see(pod("master-0", generation=1)).conditions == [("Created", "True"), ("Running", "True")]
+
+
+def test_a_deleted_master_that_exits_0_has_not_succeeded():
+    scene = Scene(pair()).see(pod("master-0", deleting=True))
+    assert scene.see(pod("master-0", "Succeeded", code=0, deleting=True)).state == "Restarting"
+
+
+def test_nothing_follows_a_failure():
+    scene = Scene(pair("Never")).see(pod("master-0")).see(pod("master-0"), pod("worker-0", "Failed"))
+    scene.see(pod("master-0", "Succeeded"), seconds=9)
+    assert scene.conditions == [("Created", "True"), ("Running", "False"), ("Failed", "True")]
+    assert (scene.job.status.completion_time, scene.plan.actions) == (at(0), ())
+
+
+def test_a_signal_is_blamed_before_a_peers_error():
+    scene = Scene(pair("Never")).see(pod("master-0", "Failed", code=1), pod("worker-0", "Failed", code=137))
+    assert "train-worker-0 exited with code 137" in scene.job.status.current.message
+
+
+@pytest.mark.parametrize(
+    ("limit", "restarts", "fails"),
+    [(None, 99, False), (0, 0, False), (0, 1, True), (3, 2, False), (3, 3, True)],
+)
+def test_backoff_limit_on_container_restarts(limit, restarts, fails):
+    scene = Scene(pair(backoffLimit=limit)).see(pod("master-0"), pod("worker-0", restarts=restarts))
+    assert (scene.state == "Failed") == fails
+
+
+@pytest.mark.parametrize("limit", [0, 1, 3])
+def test_backoff_limit_on_replaced_pods(limit):
+    scene = Scene(pair("ExitCode", backoffLimit=limit))
+    for generation in range(limit):
+        assert scene.see(pod("worker-0", "Failed", code=137, generation=generation)).state == "Restarting"
+    assert scene.see(pod("worker-0", "Failed", code=137, generation=limit)).state == "Failed"
+    assert scene.targets(DeletePod) == []
+
+
+def test_restarts_outlast_their_pod():
+    scene = Scene(pair(backoffLimit=3)).see(pod("worker-0", restarts=2)).see()
+    assert scene.see(pod("worker-0", restarts=1, generation=1)).state == "Failed"
+
+
+def test_the_deadline_asks_to_be_woken_and_then_fails_the_job():
+    scene = Scene(pair(activeDeadlineSeconds=60)).see()
+    assert (scene.see(seconds=59).state, scene.plan.wake_at) == ("Created", at(60))
+    assert scene.see(seconds=60).state == "Failed"
+    assert scene.targets(CreatePod) == []
+
+
+@pytest.mark.parametrize(
+    ("policy", "deleted"),
+    [("None", []), ("Running", ["worker-0", "worker-1"]), ("All", ["master-0", "worker-0", "worker-1"])],
+)
+@pytest.mark.parametrize("ending", ["Succeeded", "Failed"])
+def test_clean_pod_policy(policy, deleted, ending):
+    scene = Scene(job(master=role(policy="Never"), worker=role(replicas=2), cleanPodPolicy=policy))
+    pods = [pod("master-0", ending), pod("worker-0"), pod("worker-1", "Pending")]
+    scene.see(*pods, services=[service(name) for name in ("master-0", "worker-0", "worker-1")])
+    assert scene.targets(DeletePod) == scene.targets(DeleteService) == deleted
+
+
+def test_the_ttl_counts_from_completion():
+    scene = Scene(pair(ttlSecondsAfterFinished=10)).see().see(pod("master-0", "Succeeded"), seconds=5)
+    assert (scene.plan.actions, scene.plan.wake_at) == ((), at(15))
+    assert scene.see(seconds=15).plan.actions == (DeleteJob(),)
+
+
+def test_locally_survivors_stop_at_a_failure_and_soon_after_a_success():
+    failed = Scene(pair("Never"), LOCAL).see(pod("master-0", "Failed"), pod("worker-0"))
+    assert failed.plan.actions == (StopPod(pod("worker-0"), 30),)
+    pods = pod("master-0", "Succeeded"), pod("worker-0")
+    succeeded = Scene(pair(), LOCAL).see(*pods)
+    assert (succeeded.plan.actions, succeeded.plan.wake_at) == ((), at(30))
+    assert succeeded.see(*pods, seconds=30).targets(StopPod) == ["worker-0"]
+
+
+def test_scaling_in_and_out_again_is_no_failure():
+    scene = Scene(job(worker=role(replicas=1, policy="Never")))
+    scene.see(pod("worker-0"), pod("worker-1"), services=[service("worker-0"), service("worker-1")])
+    assert scene.targets(DeletePod) == scene.targets(DeleteService) == ["worker-1"]
+    scene.edit(job(worker=TWO_WORKERS))
+    assert scene.see(pod("worker-0"), pod("worker-1", "Failed", deleting=True)).state == "Running"
+    assert scene.see(pod("worker-0")).targets(CreatePod) == ["worker-1"]
+    assert scene.job.status.dismissed_pods == ()
+
+
+def test_suspension():
+    def manifest(suspend):
+        return pair("Never", runPolicy={"suspend": suspend, "activeDeadlineSeconds": 60})
+
+    scene = Scene(manifest(False)).see(pod("master-0"))
+    scene.edit(manifest(True))
+    scene.see(pod("master-0"), services=[service("master-0")], seconds=100)
+    assert scene.targets(DeletePod) == scene.targets(DeleteService) == ["master-0"]
+    assert scene.conditions == [("Created", "True"), ("Running", "False"), ("Suspended", "True")]
+    assert scene.job.status.replica_statuses["Master"].active == 0
+
+    scene.edit(manifest(False))
+    assert scene.see(pod("master-0", "Failed", deleting=True), seconds=101).state == "Suspended"
+    scene.see(seconds=102)
+    assert scene.conditions == [("Running", "False"), ("Suspended", "False"), ("Created", "True")]
+    assert (scene.job.status.start_time, scene.targets(CreatePod)) == (at(102), ["master-0", "worker-0"])
+
+
+def test_a_local_crash_loop_slows_down_to_a_minute():
+    assert [pause_before_start(n) for n in (0, 1, 2, 3, 4, 8, 10_000)] == [0, 0, 1, 2, 4, 60, 60]

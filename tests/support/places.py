@@ -1,0 +1,163 @@
+"""The two places behind one interface, driven as users drive them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support import CHECKOUT, manifests, until
+from torchrelay import Client
+from torchrelay.agent.processes import kill_owned_by
+
+TORCHRELAY = str(Path(sys.executable).with_name("torchrelay"))
+
+
+def run_cli(*arguments, code=0, input=None, env=None, program=TORCHRELAY, **options):
+    done = subprocess.run(
+        [program, *map(str, arguments)],
+        input=input,
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        timeout=200,
+        **options,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert code is None or done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def refusal(*arguments, **options):
+    """The one line that a command prints as it fails."""
+    done = run_cli(*arguments, code=1, **options)
+    assert done.stdout == ""
+    [line] = done.stderr.splitlines()
+    return line
+
+
+class Place:
+    """`folder` is seen by the test and by the job's containers, at the same path."""
+
+    namespace = "default"
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    @property
+    def client(self):
+        return Client(notify=lambda _: None)
+
+    def cli(self, *arguments, **options):
+        return run_cli(*arguments, **options)
+
+    def role(self, script, replicas=None, policy=None, *, pod=None, **container):
+        """A role that runs a shell script in `folder`. In it, `gate NAME` waits for `open_gate(NAME)`."""
+        prelude = 'cd "$0"; trap "exit 143" TERM; gate() { until test -e "$1"; do sleep 0.05; done; }\n'
+        volume = {"name": "shared", "hostPath": {"path": str(self.folder)}}
+        return manifests.role(
+            ["sh", "-c", prelude + script.replace("$", "$$"), str(self.folder)],
+            replicas,
+            policy,
+            pod={"volumes": [volume], **(pod or {})},
+            volumeMounts=[{"name": "shared", "mountPath": str(self.folder)}],
+            **container,
+        )
+
+    def open_gate(self, name):
+        (self.folder / name).touch()
+
+    def lines(self, name):
+        path = self.folder / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def apply(self, manifest, *flags, **options):
+        return self.cli("apply", "-f", "-", *flags, input=json.dumps(manifest), **options)
+
+    def job(self, name="train"):
+        with self.client as client:
+            return client.get(name)
+
+    def status(self, name="train"):
+        return self.job(name).manifest.get("status", {})
+
+    def pods(self, name="train"):
+        """Each pod's status, by its name less the job's."""
+        return {each.name.removeprefix(f"{name}-"): each.status for each in self.job(name).instances}
+
+    def until_state(self, state, name="train"):
+        return until(lambda: (job := self.job(name)).state == state and job, f"{name} to be {state}")
+
+    def until_pods(self, pods, name="train"):
+        until(lambda: self.pods(name) == pods, f"the pods {pods}")
+
+
+class LocalPlace(Place):
+    def clean_up(self):
+        for file in Path(os.environ["TORCHRELAY_HOME"]).glob("jobs/*/*/job.json"):
+            kill_owned_by(json.loads(file.read_text())["manifest"]["metadata"]["uid"])
+            assert "Traceback" not in file.with_name("supervisor.log").read_text()
+
+
+class ClusterPlace(Place):
+    def __init__(self, lab, namespace, folder):
+        super().__init__(folder)
+        self.lab = lab
+        self.namespace = namespace
+        self.operator = None
+
+    def kubectl(self, *arguments, **options):
+        return self.lab.kubectl("--namespace", self.namespace, *arguments, **options)
+
+    def objects(self, kind, *flags):
+        """By name."""
+        listed = json.loads(self.kubectl("get", kind, "--output=json", *flags))["items"]
+        return {each["metadata"]["name"]: each for each in listed}
+
+    def event_reasons(self):
+        events = self.objects("events", "--field-selector=involvedObject.kind=PyTorchJob").values()
+        return {(each["type"], each["reason"]) for each in events}
+
+    def create_namespace(self, name):
+        self.lab.kubectl("create", "namespace", name)
+        until(lambda: self.lab.kubectl("get", "-n", name, "serviceaccount/default", check=False))
+
+    def write_kubeconfig(self, path, user=None, **cluster):
+        cluster = {"server": self.lab.server, "certificate-authority": str(self.lab.ca_file), **cluster}
+        context = {"cluster": "lab", "user": "me", "namespace": self.namespace}
+        config = {
+            "current-context": "lab",
+            "clusters": [{"name": "lab", "cluster": cluster}],
+            "users": [{"name": "me", "user": user or {"token": self.lab.token}}],
+            "contexts": [{"name": "lab", "context": context}],
+        }
+        path.write_text(json.dumps(config))
+        return path
+
+    def clean_up(self):
+        self.lab.kubectl("delete", "pytorchjobs", "--all", "--all-namespaces", "--wait=false")
+        self.lab.kubectl("delete", "pods", "--all", "--all-namespaces", "--grace-period=1", "--wait=false")
+
+
+class OperatorProcess:
+    def __init__(self, log, *arguments, command=(TORCHRELAY,)):
+        self.log = log
+        self._command = [*command, "operator", *arguments]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        text = self.log.read_text()
+        print(text)
+        assert "Traceback" not in text
+
+    def start(self):
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=CHECKOUT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()

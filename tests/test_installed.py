@@ -1,0 +1,94 @@
+"""The package as users install it, far from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import CHECKOUT, DIGITS
+from tests.support.places import run_cli
+from tests.support.training import assert_trained
+
+# Taken before the tests' own isolation: pip needs the user's settings and proxies.
+PIP_ENV = dict(os.environ)
+
+
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=PIP_ENV, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a commit, so that uncommitted work is tested too."""
+    folder = tmp_path_factory.mktemp("repository")
+    shutil.copytree(CHECKOUT / "src", folder / "src")
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(CHECKOUT / name, folder)
+    git = [
+        "git",
+        "-C",
+        folder,
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.invalid",
+        "-c",
+        "commit.gpgsign=false",
+    ]
+    for step in (["init"], ["add", "."], ["commit", "--message=Snapshot"]):
+        call(*git, *step)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    call(sys.executable, "-m", "build", "--outdir", folder, repository)
+    return next(folder.glob("*.whl"))
+
+
+def install(requirement, folder):
+    call(sys.executable, "-m", "venv", "--without-pip", folder)
+    call(
+        sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-compile", requirement
+    )
+    assert not list(folder.glob("lib/*/site-packages/torch"))
+    return folder / "bin/torchrelay"
+
+
+def train(program, folder, path):
+    shutil.copy(DIGITS, folder)
+    done = run_cli(
+        "run", "--workers=2", "digits.py", "--backend=gloo", program=program, cwd=folder, env={"PATH": path}
+    )
+    assert_trained(done.stdout, 2)
+
+
+def test_the_wheel_leaves_the_kubeflow_namespace_open(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "kubeflow/pytorchjob/__init__.py" in names
+    assert "kubeflow/__init__.py" not in names
+
+
+def test_from_a_wheel_beside_torch(wheel, tmp_path):
+    program = install(wheel, tmp_path / "env")
+    # Lends this environment's torch. The path comes last and its own .pth files are not read.
+    [site_packages] = tmp_path.glob("env/lib/*/site-packages")
+    (site_packages / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    where = call(
+        program.with_name("python"), "-c", "import torchrelay; print(torchrelay.__file__)", cwd=tmp_path
+    )
+    assert where.startswith(str(site_packages))
+    train(program, tmp_path, os.defpath)
+
+
+def test_from_a_git_url_as_a_tool_with_torch_elsewhere(repository, tmp_path):
+    program = install(f"git+{repository.as_uri()}", tmp_path / "env")
+    train(program, tmp_path, f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}")
