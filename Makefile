@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH := torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint format
+
+demo: $(VENV)/.examples
+	$(BIN)/torchrelay run --local --workers 2 examples/digits.py --backend gloo
+
+# The tests start hundreds of Pythons, and pods see the checkout read-only, so it is compiled once here.
+test: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q src
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "torchrelay needs Python 3.10 or later; set PYTHON to one")'
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp for each extra, so that the demo does not wait for the test tools.
+$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+	@echo "Installing torchrelay and $(TORCH) into $(VENV). The first time takes a minute or more."
+	$(BIN)/pip install '$(TORCH)' --editable '.[$*]'
+	@touch $@
