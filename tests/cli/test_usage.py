@@ -50,6 +50,22 @@ def test_a_closed_pipe_ends_a_command_quietly():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.parametrize(
+    ("script", "advice"),
+    [
+        pytest.param(
+            '"$0" --local list >/dev/full',
+            "cannot use the output",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full"),
+        ),
+        ('"$0" --local apply -f - <&-', "standard input"),
+        ('mkdir gone; cd gone; rmdir ../gone; "$0" run "$0"', "the working folder is gone"),
+    ],
+)
+def test_broken_surroundings_are_one_line(script, advice, tmp_path):
+    assert advice in refusal("-c", script, TORCHRELAY, program="sh", cwd=tmp_path)
+
+
 def test_escape_codes_in_a_table_stay_text(capsys):
     print_table(["NAME"], [["\x1b[2Jé\n"]])
     assert capsys.readouterr().out == "NAME\n\\x1b[2Jé\\n\n"

@@ -77,7 +77,7 @@ def test_invalid_jobs_fail_by_name_and_harm_no_other(cluster):
         "no-worker": (job(master=role(), elasticPolicy={}), "spec.elasticPolicy"),
         "no-list": (job(master=role(pod={"containers": "pytorch"})), "template.spec.containers"),
         "no-template": (job(master={"template": {}}), "has no container"),
-        "bad-port": (job(master=role(ports=[{"containerPort": 99999}])), "port"),
+        "bad-pod": (job(master=role(pod={"dnsPolicy": "Sometimes"})), "dnsPolicy"),
         "supervised": (job(master=role(), annotations={"torchrelay/supervise": "true"}), "only locally"),
         "1.dotted": (job(master=role()), "metadata.name"),
     }
@@ -92,6 +92,20 @@ def test_invalid_jobs_fail_by_name_and_harm_no_other(cluster):
         assert field in failed.message
         assert failed.manifest["status"]["conditions"][-1]["reason"] == "InvalidPyTorchJobSpec"
     assert len(cluster.cli("list").stdout.splitlines()) == 1 + len(broken) + 1
+
+
+def test_an_invalid_job_expires_too(cluster):
+    kubectl_apply(cluster, job(master=role(name="trainer"), ttlSecondsAfterFinished=1))
+    until(lambda: not cluster.objects("pytorchjobs"))
+    until(lambda: ("Warning", "InvalidPyTorchJobSpec") in cluster.event_reasons())
+
+
+def test_apply_takes_over_a_job_that_kubectl_made(idle_cluster):
+    manifest = job(worker=role(), activeDeadlineSeconds=500, runPolicy={"suspend": True})
+    manifest["spec"]["pytorchReplicaSpecs"] = {"worker": role()}
+    kubectl_apply(idle_cluster, manifest)
+    assert "configured" in idle_cluster.apply(job(worker=role())).stdout
+    assert idle_cluster.job().manifest["spec"] == job(worker=role(), runPolicy={"suspend": True})["spec"]
 
 
 def test_a_bad_edit_does_not_end_a_running_training(cluster):

@@ -77,3 +77,13 @@ def test_kills_at_random_moments_with_jobs_arriving_meanwhile(cluster):
     until(lambda: all(is_over(cluster, name) for name in names))
     assert {cluster.job(name).state for name in names} == {"Succeeded"}
     assert history.created() == {f"{name}-worker-{number}": 1 for name in names for number in range(2)}
+
+
+def test_a_pod_that_goes_while_no_operator_runs_counts_as_lost(cluster):
+    cluster.apply(job(master=cluster.role("gate never", policy="Never")))
+    cluster.until_state("Running")
+    cluster.operator.kill()
+    cluster.kubectl("delete", "pod", "train-master-0")
+    cluster.operator.start()
+    assert "pod train-master-0 was deleted" in cluster.until_state("Failed").message
+    assert cluster.pods() == {}

@@ -52,6 +52,8 @@ WRONG = [
     (job(master=role(resources={"limits": {"memory": "4GB"}})), f"{MAIN}.resources.limits.memory", "4Gi"),
     (job(master=role(pod={"containers": []})), f"{POD}.containers", "add one named 'pytorch'"),
     (job(master=role(name="trainer")), f"{POD}.containers", "give the training container that name"),
+    (job(master=role(imagePullPolicy="always")), f"{MAIN}.imagePullPolicy", "did you mean 'Always'?"),
+    (job(master=role(ports=[{"containerPort": 99999}])), f"{MAIN}.ports[0].containerPort", "65535 or less"),
     (job(master=role(image=None)), f"{MAIN}.image", "name the image"),
     (
         job(master=role(volumeMounts=[{"name": "d", "mountPath": "/d"}])),

@@ -40,6 +40,16 @@ def test_logs_follow_waits_for_the_pod_and_streams_until_it_ends(place):
     assert following.returncode == 0
 
 
+def test_logs_follow_goes_on_when_the_container_restarts(place):
+    place.apply(
+        job(master=place.role("test -e tried && exec echo second; touch tried; echo first; gate die; false"))
+    )
+    with subprocess.Popen([TORCHRELAY, "logs", "train", "-f"], stdout=subprocess.PIPE) as following:
+        assert following.stdout.readline() == b"first\n"
+        place.open_gate("die")
+        assert following.stdout.read() == b"second\n"
+
+
 def test_logs_can_be_cut_and_stamped(place):
     place.apply(job(master=place.role("seq 5")))
     place.cli("wait", "train")

@@ -13,6 +13,7 @@ import pytest
 from tests.support import until
 from tests.support.manifests import job, role
 from tests.support.places import TORCHRELAY
+from torchrelay.store import Store
 
 FAMILY = str(Path(__file__).with_name("family.py"))
 PROCESSES_PER_RANK = 3
@@ -128,6 +129,45 @@ def test_delete_kills_a_rank_that_outstays_its_grace(local):
     local.cli("delete", "train")
     assert (local.folder / "told").exists()
     assert training.alive() == []
+
+
+@pytest.mark.parametrize("file", ["state.json", "job.json"])
+def test_delete_of_a_running_job_whose_record_is_damaged(applied, local, file):
+    local.until_state("Running")
+    Path(os.environ["TORCHRELAY_HOME"], "jobs/default/train", file).write_text("{")
+    local.cli("delete", "train")
+    assert applied.alive() == []
+
+
+def test_a_slow_delete_spares_a_newer_job_of_the_same_name(run, local):
+    training = run("--stubborn")
+    with subprocess.Popen([TORCHRELAY, "delete", "train"]) as slow:
+        until((local.folder / "told").exists)
+        with Store().editing():  # So that it is not held up while it has the store to itself.
+            slow.send_signal(signal.SIGSTOP)
+        local.client.stop("train", "to hurry", at_once=True)
+        local.cli("delete", "train")
+        local.apply(job(master=local.role("gate never")))
+        slow.send_signal(signal.SIGCONT)
+    assert (slow.returncode, training.alive()) == (0, [])
+    local.until_state("Running")
+
+
+def test_a_machine_that_runs_out_of_descriptors_fails_the_job(local):
+    (local.folder / "train.py").write_text("import time; time.sleep(600)")
+    command = [
+        "sh",
+        "-c",
+        'ulimit -n 40; exec "$@"',
+        "sh",
+        TORCHRELAY,
+        "run",
+        "--name=train",
+        "--workers=20",
+        "train.py",
+    ]
+    assert subprocess.run(command).returncode == 1
+    assert local.job().state == "Failed"
 
 
 def test_a_failed_rank(training):

@@ -1,9 +1,10 @@
-"""Durations and merge patches."""
+"""Durations, index sets and merge patches."""
 
 import pytest
 
 from torchrelay.model.duration import parse_duration, short_duration
-from torchrelay.model.patch import merge_patch
+from torchrelay.model.indexes import format_indexes, parse_indexes
+from torchrelay.model.patch import merge_patch, replacing_patch
 
 
 @pytest.mark.parametrize(
@@ -33,3 +34,13 @@ def test_a_merge_patch_merges_mappings_removes_nulls_and_replaces_lists():
         "d": [3],
     }
     assert target == {"a": {"b": 1, "c": 2}, "d": [1, 2]}
+
+
+@pytest.mark.parametrize(("indexes", "text"), [(set(), ""), ({4}, "4"), ({0, 1, 2, 5, 9, 10}, "0-2,5,9-10")])
+def test_indexes_are_written_in_runs(indexes, text):
+    assert (format_indexes(indexes), parse_indexes(text)) == (text, indexes)
+
+
+def test_a_replacing_patch_leaves_nothing_of_the_old():
+    old, new = {"a": {"b": 1, "c": 2}, "d": 3}, {"a": {"c": {"e": 4}}}
+    assert merge_patch(old, replacing_patch(old, new)) == new

@@ -119,6 +119,18 @@ def test_a_deleted_master_that_exits_0_has_not_succeeded():
     assert scene.see(pod("master-0", "Succeeded", code=0, deleting=True)).state == "Restarting"
 
 
+@pytest.mark.parametrize(("policy", "state"), [("Never", "Failed"), ("OnFailure", "Restarting")])
+def test_a_running_pod_that_vanishes_was_lost(policy, state):
+    scene = Scene(pair(policy)).see(pod("master-0")).see()
+    assert (scene.state, scene.job.status.retries.pod_failures) == (state, 1)
+
+
+def test_a_replica_that_succeeded_does_not_run_again_when_its_pod_goes():
+    scene = Scene(job(worker=TWO_WORKERS)).see(*ONE_DONE)
+    assert scene.see(pod("worker-0")).targets(CreatePod) == []
+    assert scene.see(pod("worker-0", "Succeeded")).state == "Succeeded"
+
+
 def test_nothing_follows_a_failure():
     scene = Scene(pair("Never")).see(pod("master-0")).see(pod("master-0"), pod("worker-0", "Failed"))
     scene.see(pod("master-0", "Succeeded"), seconds=9)

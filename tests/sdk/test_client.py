@@ -95,6 +95,11 @@ def test_pods_and_their_logs(sdk, place, caplog):
         assert following.result() == "rank 0\n"
 
 
+def test_following_logs_straight_after_create(sdk, place):
+    sdk.create(job(master=place.role("echo started")), place.namespace)
+    assert sdk.get_logs("train", place.namespace, follow=True) == "started\n"
+
+
 def test_a_job_with_no_condition_yet_is_created(idle_cluster):
     sdk = PyTorchJobClient()
     sdk.create(job(master=role()), idle_cluster.namespace)

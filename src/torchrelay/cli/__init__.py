@@ -23,8 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return TIMED_OUT if isinstance(error, WaitTimeout) else 1
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:
-        # Python flushes once more at exit, and would print the error then.
+    except OSError as error:
+        # Python flushes once more at exit, and would fail again then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _READER_GONE
+        if isinstance(error, BrokenPipeError):
+            return _READER_GONE
+        complain(
+            f"error: cannot use {error.filename or 'the output'} ({error.strerror}); mend that and try again"
+        )
+        return 1
     return code

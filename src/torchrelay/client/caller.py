@@ -7,11 +7,19 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from torchrelay.model.errors import TorchrelayError
 from torchrelay.store import Caller
 
 
 def describe_caller() -> Caller:
-    return Caller(folder=str(Path.cwd()), python=_training_python(), gpus=_visible_gpus())
+    try:
+        folder = str(Path.cwd())
+        folder.encode()
+    except (OSError, UnicodeError):
+        raise TorchrelayError(
+            "the working folder is gone, or its name is not UTF-8; change to another"
+        ) from None
+    return Caller(folder=folder, python=_training_python(), gpus=_visible_gpus())
 
 
 def search_path(caller: Caller) -> str:

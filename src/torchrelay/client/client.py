@@ -5,31 +5,24 @@ import os
 import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import datetime, timezone
-from pathlib import Path
-from typing import Literal, NamedTuple
 
 from torchrelay.client import logs
+from torchrelay.client.applying import Applied, read_file, store_all
 from torchrelay.client.choice import choose_place
 from torchrelay.client.cluster import Cluster
 from torchrelay.client.info import JobInfo, describe
-from torchrelay.client.place import LogOptions
+from torchrelay.client.place import LogOptions, identity
 from torchrelay.dialects import kubeflow
-from torchrelay.dialects.documents import MAX_BYTES
-from torchrelay.dialects.files import Found, read_manifests
+from torchrelay.dialects.files import Found
 from torchrelay.dialects.kubeflow.advice import advice
 from torchrelay.kube import Config
-from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, TorchrelayError, WaitTimeout
+from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, WaitTimeout
 from torchrelay.model.meta import Manifest
 from torchrelay.model.names import check_dns_label, is_dns_name, with_random_suffix
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.pod import Pod
-
-
-class Applied(NamedTuple):
-    outcome: Literal["created", "configured", "unchanged"]
-    manifest: Manifest
 
 
 def tell_stderr(note: str) -> None:
@@ -102,22 +95,15 @@ class Client:
 
         All are checked before any is stored, and if one fails, those that this call created are removed.
         """
-        manifests = self._prepare_all(found for file in files for found in _read_file(os.fspath(file)))
+        manifests = self._prepare_all([found for file in files for found in read_file(os.fspath(file))])
         if dry_run:
             return [Applied("created", manifest) for manifest in manifests]
-        if len(manifests) > 1:
-            for manifest in manifests:
-                self.place.update(manifest, dry_run=True)
-        applied: list[Applied] = []
-        try:
-            for manifest in manifests:
-                applied.append(self._apply_one(manifest))
-        except BaseException:
-            for outcome, manifest in applied:
-                if outcome == "created":
-                    with suppress(TorchrelayError):
-                        self.place.delete(manifest["metadata"]["namespace"], manifest["metadata"]["name"])
-            raise
+        applied = store_all(self.place, manifests)
+        for outcome, manifest in applied:
+            if outcome != "created" and kubeflow.read_status(manifest).finished:
+                self._notify(
+                    f"{identity(manifest)[1]}: it has already finished; delete it first to run it again"
+                )
         return applied
 
     def patch(self, name: str, patch: Manifest, *, namespace: str | None = None) -> Manifest:
@@ -225,31 +211,16 @@ class Client:
 
     def _prepare_all(self, documents: Iterable[Found]) -> builtins.list[Manifest]:
         prepared: dict[tuple[str, str], Manifest] = {}
-        for source, document in builtins.list(documents):
+        for source, document in documents:
             try:
                 manifest = self.prepare(document)
             except InvalidJob as error:
                 raise error.found_in(source) from None
-            key = (manifest["metadata"]["namespace"], manifest["metadata"]["name"])
+            key = identity(manifest)
             if key in prepared:
                 raise InvalidJob("metadata.name", f"{key[1]!r} names two jobs; rename one", source)
             prepared[key] = manifest
         return builtins.list(prepared.values())
-
-    def _apply_one(self, manifest: Manifest) -> Applied:
-        name = manifest["metadata"]["name"]
-        try:
-            before = self.place.get(manifest["metadata"]["namespace"], name)
-        except JobNotFound:
-            return Applied("created", self.place.update(manifest))
-        after = self.place.update(manifest)
-        if kubeflow.read_status(before).finished:
-            self._notify(f"{name}: it has already finished; delete it first to run it again")
-        return Applied("unchanged" if _users_part(before) == _users_part(after) else "configured", after)
-
-
-def _users_part(manifest: Manifest) -> tuple[object, ...]:
-    return manifest["spec"], manifest["metadata"].get("labels"), manifest["metadata"].get("annotations")
 
 
 def _describe_all(manifests: list[Manifest], pods: list[Pod]) -> list[JobInfo]:
@@ -259,15 +230,3 @@ def _describe_all(manifests: list[Manifest], pods: list[Pod]) -> list[JobInfo]:
             by_owner.setdefault(owner.uid, []).append(pod)
     now = datetime.now(timezone.utc)
     return [describe(each, by_owner.get(each["metadata"]["uid"], []), now) for each in manifests]
-
-
-def _read_file(file: str) -> list[Found]:
-    if file == "-":
-        return read_manifests(sys.stdin.buffer.read(MAX_BYTES + 1), "standard input")
-    try:
-        with Path(file).open("rb") as stream:
-            return read_manifests(stream.read(MAX_BYTES + 1), file)
-    except OSError as error:
-        raise InvalidJob(
-            "", f"cannot be read ({error.strerror}); give the path of a YAML or JSON file", file
-        ) from error

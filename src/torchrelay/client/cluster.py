@@ -2,22 +2,19 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from datetime import timezone
 
 import msgspec
 
 from torchrelay import plan
-from torchrelay.client.place import ClusterError, LogOptions
+from torchrelay.client.place import ClusterError, LogOptions, identity
+from torchrelay.client.pod_logs import read_log
 from torchrelay.dialects.kubeflow import names
 from torchrelay.kube import Api, ApiError, Config, KubeError
-from torchrelay.kube.resources import APPLY_PATCH, AS_TORCHRELAY, JOBS, MERGE_PATCH, PODS
+from torchrelay.kube.resources import JOBS, MERGE_PATCH, PODS
 from torchrelay.model.errors import JobExists, JobNotFound
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Pod
-
-_STRICT = {"fieldValidation": "Strict"}
-"""Another operator's CRD would otherwise drop the fields that it lacks, in silence."""
 
 
 class Cluster:
@@ -29,20 +26,25 @@ class Cluster:
         plan.check_runs_on_cluster(job)
         return []
 
-    def create(self, manifest: Manifest, *, attached: bool = False) -> Manifest:
+    def create(self, manifest: Manifest, *, attached: bool = False, dry_run: bool = False) -> Manifest:
         """A cluster's job outlives its submitter, `attached` or not."""
-        namespace, name = _identity(manifest)
+        namespace, name = identity(manifest)
         with translated_errors(namespace, name):
-            created: Manifest = self.api.request("POST", JOBS.path(namespace), params=_STRICT, body=manifest)
+            created: Manifest = self.api.request(
+                "POST", JOBS.path(namespace), params=_writing(dry_run), body=manifest
+            )
         return created
 
-    def update(self, manifest: Manifest, *, dry_run: bool = False) -> Manifest:
-        # A server-side apply leaves alone what others set, such as the suspension by a queue.
-        params = AS_TORCHRELAY | ({"dryRun": "All"} if dry_run else {})
-        return self._patch(*_identity(manifest), manifest, APPLY_PATCH, params)
-
-    def patch(self, namespace: str, name: str, patch: Manifest) -> Manifest:
-        return self._patch(namespace, name, patch, MERGE_PATCH, _STRICT)
+    def patch(self, namespace: str, name: str, patch: Manifest, *, dry_run: bool = False) -> Manifest:
+        with translated_errors(namespace, name):
+            patched: Manifest = self.api.request(
+                "PATCH",
+                JOBS.path(namespace, name),
+                params=_writing(dry_run),
+                body=patch,
+                content_type=MERGE_PATCH,
+            )
+        return patched
 
     def stop(self, namespace: str, name: str, cause: str, *, at_once: bool = False) -> None:
         raise ClusterError("only a local job can be stopped; on a cluster, delete the job")
@@ -82,29 +84,11 @@ class Cluster:
         return msgspec.convert(found, list[Pod])
 
     def read_log(self, pod: Pod, container: str, options: LogOptions) -> Generator[bytes, None, None]:
-        params = {
-            "container": container,
-            "follow": str(options.follow),
-            "timestamps": str(options.timestamps),
-        }
-        if options.tail is not None:
-            params["tailLines"] = str(options.tail)
-        if options.since:
-            params["sinceTime"] = options.since.astimezone(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
         with translated_errors():
-            path = PODS.path(pod.metadata.namespace, pod.name, "log")
-            yield from self.api.stream(path, params=params, timeout=None if options.follow else 120)
+            yield from read_log(self.api, pod, container, options)
 
     def close(self) -> None:
         self.api.close()
-
-    def _patch(
-        self, namespace: str, name: str, body: Manifest, kind: str, params: dict[str, str]
-    ) -> Manifest:
-        with translated_errors(namespace, name):
-            path = JOBS.path(namespace, name)
-            patched: Manifest = self.api.request("PATCH", path, params=params, body=body, content_type=kind)
-        return patched
 
 
 @contextmanager
@@ -129,5 +113,6 @@ def translated_errors(namespace: str = "", job_name: str = "") -> Iterator[None]
         raise ClusterError(str(error)) from error
 
 
-def _identity(manifest: Manifest) -> tuple[str, str]:
-    return manifest["metadata"]["namespace"], manifest["metadata"]["name"]
+def _writing(dry_run: bool) -> dict[str, str]:
+    """Strict, since another operator's CRD would drop the fields that it lacks in silence."""
+    return {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})

@@ -6,7 +6,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timezone
 
 from msgspec.structs import replace
@@ -35,14 +35,16 @@ class Machine:
         self._lifelines: list[int] = []
 
     def check(self, job: Job) -> list[str]:
-        caller = self._caller
+        caller = describe_caller()
         check_runnable(job, caller.gpus, os.cpu_count() or 1)
         _check_programs(job, caller)
         unused = unused_fields(job, caller.gpus)
         return [f"unused on this machine: {', '.join(unused)}"] if unused else []
 
-    def create(self, manifest: Manifest, *, attached: bool = False) -> Manifest:
+    def create(self, manifest: Manifest, *, attached: bool = False, dry_run: bool = False) -> Manifest:
         """An `attached` job stops when this place is closed, or when this process ends in any way."""
+        if dry_run:
+            return manifest
         stamp = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
         identity = {"uid": str(uuid.uuid4()), "creationTimestamp": stamp, "generation": 1}
         manifest = manifest | {"metadata": manifest["metadata"] | identity}
@@ -51,7 +53,9 @@ class Machine:
                 self._expire(
                     self._store.find(manifest["metadata"]["namespace"], manifest["metadata"]["name"])
                 )
-            folder, lock = self._store.add(Submission(format=FORMAT, manifest=manifest, caller=self._caller))
+            folder, lock = self._store.add(
+                Submission(format=FORMAT, manifest=manifest, caller=describe_caller())
+            )
             lifeline = None
             try:
                 if attached:
@@ -67,20 +71,20 @@ class Machine:
                     os.close(lifeline)
             return _manifest_of(folder)
 
-    def update(self, manifest: Manifest, *, dry_run: bool = False) -> Manifest:
-        if dry_run:
-            return manifest
-        try:
-            folder = self._open(manifest["metadata"]["namespace"], manifest["metadata"]["name"])
-        except JobNotFound:
-            return self.create(manifest)
-        with self._editing():
-            return self._rewrite(folder, manifest)
-
-    def patch(self, namespace: str, name: str, patch: Manifest) -> Manifest:
+    def patch(self, namespace: str, name: str, patch: Manifest, *, dry_run: bool = False) -> Manifest:
         folder = self._open(namespace, name)
         with self._editing():
-            return self._rewrite(folder, kubeflow.normalise(merge_patch(folder.submission().manifest, patch)))
+            submission = folder.submission()
+            old = submission.manifest
+            new = kubeflow.normalise(merge_patch(old, patch))
+            if (new["metadata"].get("namespace"), new["metadata"].get("name")) != (namespace, name):
+                raise InvalidJob("metadata", "a job's name and namespace cannot change; create a new job")
+            check_runnable(kubeflow.to_job(new), submission.caller.gpus, os.cpu_count() or 1)
+            new["metadata"] |= {key: old["metadata"][key] for key in ("uid", "creationTimestamp")}
+            new["metadata"]["generation"] = old["metadata"]["generation"] + (new["spec"] != old["spec"])
+            if not dry_run:
+                folder.write_submission(replace(submission, manifest=new))
+            return _manifest_of(folder)
 
     def stop(self, namespace: str, name: str, cause: str, *, at_once: bool = False) -> None:
         """Ask for the job's processes to end. Its record stays."""
@@ -92,15 +96,18 @@ class Machine:
 
     def delete(self, namespace: str, name: str) -> Manifest:
         """Returns once the job's processes are gone."""
-        details = {"name": name, "group": kubeflow.GROUP, "kind": kubeflow.PLURAL}
         with suppress(Damaged):
-            folder = self._open(namespace, name)
-            details["uid"] = folder.submission().manifest["metadata"]["uid"]
-            if folder.has_processes():
-                self.stop(namespace, name, "it is being deleted")
-                supervisors.wait_until_stopped(folder)
-        with self._editing(), suppress(JobNotFound):
-            self._store.remove(self._store.find(namespace, name))
+            self._open(namespace, name)
+        with self._editing():
+            folder = self._store.find(namespace, name)
+            doomed = supervisors.Doomed(folder)
+        with closing(doomed):
+            doomed.wait()
+            with self._editing():
+                # Meanwhile someone else may have deleted the job, and made another of its name.
+                if doomed.is_in_its_folder():
+                    self._store.remove(folder)
+        details = {"name": name, "group": kubeflow.GROUP, "kind": kubeflow.PLURAL, "uid": doomed.uid}
         return {"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Success", "details": details}
 
     def get(self, namespace: str, name: str) -> Manifest:
@@ -164,11 +171,6 @@ class Machine:
         while self._lifelines:
             os.close(self._lifelines.pop())
 
-    @property
-    def _caller(self) -> Caller:
-        with self._disk_errors():
-            return describe_caller()
-
     def _open(self, namespace: str, name: str, *, expire: bool = True) -> JobFolder:
         """The job's folder, brought up to date with what happened while no process of its own was there."""
         with self._disk_errors():
@@ -197,25 +199,6 @@ class Machine:
                 except Damaged as error:
                     found.append(_placeholder(folder, str(error)))
         return found
-
-    def _rewrite(self, folder: JobFolder, manifest: Manifest) -> Manifest:
-        submission = folder.submission()
-        old = submission.manifest["metadata"]
-        if (manifest["metadata"]["name"], manifest["metadata"].get("namespace")) != (
-            old["name"],
-            old["namespace"],
-        ):
-            raise InvalidJob("metadata", "a job's name and namespace cannot change; create a new job")
-        check_runnable(kubeflow.to_job(manifest), submission.caller.gpus, os.cpu_count() or 1)
-        identity = {
-            "uid": old["uid"],
-            "creationTimestamp": old["creationTimestamp"],
-            "generation": old["generation"] + (manifest["spec"] != submission.manifest["spec"]),
-        }
-        folder.write_submission(
-            replace(submission, manifest=manifest | {"metadata": manifest["metadata"] | identity})
-        )
-        return _manifest_of(folder)
 
     @contextmanager
     def _editing(self) -> Iterator[None]:

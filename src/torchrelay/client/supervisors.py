@@ -15,7 +15,8 @@ from torchrelay.dialects import kubeflow
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.pod import ContainerState, ContainerStatus, Pod, Terminated
-from torchrelay.store import JobFolder
+from torchrelay.store import JobFolder, StopRequest
+from torchrelay.store.folder import Damaged, is_held
 
 POLL_SECONDS = 0.05
 _SLACK_SECONDS = 10
@@ -43,13 +44,43 @@ def start(folder: JobFolder, lock: int, lifeline: int | None) -> None:
         raise TorchrelayError(f"the job's supervisor did not start ({said}); reinstall torchrelay with pip")
 
 
-def wait_until_stopped(folder: JobFolder) -> None:
-    """For a job that was asked to stop. A supervisor that hangs is killed along with the rest."""
-    job = kubeflow.to_job(folder.submission().manifest)
-    deadline = time.monotonic() + max(role.grace_seconds for role in job.roles.values()) + _SLACK_SECONDS
-    while folder.has_processes() and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS)
-    kill_owned_by(job.metadata.uid)
+class Doomed:
+    """A job that has been told to stop for deletion, known by its lock and not by its name."""
+
+    def __init__(self, folder: JobFolder) -> None:
+        self.uid = ""
+        self._folder = folder
+        self._lock = folder.open_lock()
+        self._patience = _SLACK_SECONDS
+        try:
+            submission = folder.submission()
+        except Damaged:
+            folder.ring()  # A supervisor that cannot read it either gives up, and its agents kill the ranks.
+            return
+        folder.write_submission(
+            replace(submission, stop=submission.stop or StopRequest(cause="it is being deleted"))
+        )
+        job = kubeflow.to_job(submission.manifest)
+        self.uid = job.metadata.uid
+        self._patience += max(role.grace_seconds for role in job.roles.values())
+
+    def wait(self) -> None:
+        """Until its processes are gone. A supervisor that hangs is killed along with the rest."""
+        deadline = time.monotonic() + self._patience
+        while is_held(self._lock) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        if self.uid:
+            kill_owned_by(self.uid)
+        elif is_held(self._lock):
+            raise TorchrelayError(
+                f"job {self._folder.name} is still running; stop it with the torchrelay that made it"
+            )
+
+    def is_in_its_folder(self) -> bool:
+        return self._folder.has_lock(self._lock)
+
+    def close(self) -> None:
+        self._lock.close()
 
 
 def is_abandoned(folder: JobFolder) -> bool:

@@ -4,17 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from torchrelay.dialects import kubeflow
+from torchrelay.dialects.text import literal
 from torchrelay.model.job import GPU, MAIN_CONTAINER, SUPERVISE_ANNOTATION, WORKER
 from torchrelay.model.meta import Manifest
 from torchrelay.model.names import as_job_name
 
 NO_IMAGE = "none"
 """Stands where the schema wants an image, in a job that is only meant for this machine."""
-
-
-def literal(text: str) -> str:
-    """`text` as a container's command or variable must spell it, so that `$(NAME)` and `$$` stay as typed."""
-    return text.replace("$", "$$") if "$(" in text or "$$" in text else text
 
 
 def script_manifest(

@@ -4,8 +4,8 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Mapping
 
+from torchrelay.dialects.text import expand
 from torchrelay.model.job import MAIN_CONTAINER, Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan import Site
@@ -30,11 +30,6 @@ def launches(job: Job, replica: Replica, pod: Manifest, caller: Caller, site: Si
         group = _group(job, replica, caller, site) if ranked else None
         starts[container["name"]] = Start(command, inherited | own, caller.folder, group)
     return starts
-
-
-def expand(text: str, variables: Mapping[str, str]) -> str:
-    """As the kubelet does: `$(NAME)` becomes its value, `$$` becomes `$`, and an unknown name stays."""
-    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
 
 
 def _machine_defaults(job: Job) -> dict[str, str]:

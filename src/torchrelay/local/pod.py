@@ -3,6 +3,7 @@
 import asyncio
 import math
 import socket
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -15,7 +16,7 @@ from torchrelay.model import pod as model
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.plan.objects.pod import LOOPBACK
-from torchrelay.plan.restarts import pause_before_start, restarts_in_place
+from torchrelay.plan.restarts import pause_before_start
 from torchrelay.store import JobFolder
 from torchrelay.wire import Start
 
@@ -41,6 +42,7 @@ class LocalPod:
         self._lock = lock
         self._on_change = on_change
         self._phase = model.PENDING
+        self._fault = ""
         self._statuses = {name: model.ContainerStatus(name=name) for name in starts}
         self._current: Container | None = None
         self._stopping = asyncio.Event()
@@ -50,9 +52,6 @@ class LocalPod:
 
     @property
     def alive(self) -> bool:
-        """A fault in running the pod is raised here, so that it cannot pass for a pod that runs."""
-        if self._task.done():
-            self._task.result()
         return not self._task.done()
 
     @property
@@ -63,13 +62,17 @@ class LocalPod:
         *init, main = self._statuses.values()
         status = model.PodStatus(
             phase=self._phase,
+            reason="StartError" if self._fault else "",
+            message=self._fault,
             host_ip=LOOPBACK,
             pod_ip=LOOPBACK,
             init_container_statuses=tuple(init),
             container_statuses=(main,),
         )
         return model.Pod(
-            metadata=self._metadata, spec=model.PodSpec(node_name=socket.gethostname()), status=status
+            metadata=self._metadata,
+            spec=model.PodSpec(node_name=socket.gethostname(), restart_policy=self._policy),
+            status=status,
         )
 
     def stop(self, grace_seconds: float) -> None:
@@ -84,9 +87,16 @@ class LocalPod:
         self._on_change()
 
     async def _run(self, predecessors: int) -> None:
-        succeeded = await self._pause(pause_before_start(predecessors))
-        for name in self._starts:
-            succeeded = succeeded and not self._stopping.is_set() and await self._run_container(name)
+        succeeded = False
+        try:
+            succeeded = await self._pause(pause_before_start(predecessors))
+            for name in self._starts:
+                succeeded = succeeded and not self._stopping.is_set() and await self._run_container(name)
+        except Exception as error:
+            # Out of processes, files or disk, say. The pod must never pass for one that runs.
+            succeeded, self._fault = False, f"this machine could not run it: {error}"
+            if not isinstance(error, OSError):
+                traceback.print_exc()
         self._phase = model.SUCCEEDED if succeeded else model.FAILED
 
     async def _run_container(self, name: str) -> bool:
@@ -105,7 +115,7 @@ class LocalPod:
             ended = await self._current.run()
             reason = "Error" if ended.exit_code else "Completed"
             ending = model.Terminated(exit_code=ended.exit_code, reason=reason, message=ended.detail)
-            if self.may_restart and restarts_in_place(
+            if self.may_restart and model.restarts_in_place(
                 self._policy, ended.exit_code, init=name != MAIN_CONTAINER
             ):
                 pause = pause_before_start(restarts + 1)

@@ -14,3 +14,10 @@ def merge_patch(target: Any, patch: Any) -> Any:
         else:
             merged[key] = merge_patch(merged.get(key), value)
     return merged
+
+
+def replacing_patch(old: Any, new: Any) -> Any:
+    """The merge patch that turns `old` into `new`."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return dict.fromkeys(old) | {key: replacing_patch(old.get(key), value) for key, value in new.items()}

@@ -53,6 +53,7 @@ class PodCondition(Record, frozen=True):
 
 class PodSpec(Record, frozen=True):
     node_name: str = ""
+    restart_policy: str = "Always"
 
 
 class PodStatus(Record, frozen=True):
@@ -93,3 +94,10 @@ class Pod(Child, frozen=True):
 
 class Service(Child, frozen=True):
     pass
+
+
+def restarts_in_place(pod_policy: str, exit_code: int, *, init: bool) -> bool:
+    """The kubelet's rule for a container that has exited."""
+    if exit_code == 0:
+        return pod_policy == "Always" and not init
+    return pod_policy != "Never"

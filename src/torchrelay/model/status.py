@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+from msgspec.structs import replace
+
 from torchrelay.model.meta import Record
 
 CREATED = "Created"
@@ -29,6 +31,13 @@ class ReplicaStatus(Record, frozen=True):
     succeeded: int = 0
     failed: int = 0
     selector: str = ""
+    active_indexes: str = ""
+    """Which replicas were running. One that has no pod the next time was lost, seen or not."""
+    succeeded_indexes: str = ""
+    """Which replicas have succeeded. They do not run again, even if their pods are deleted."""
+
+    def idle(self) -> "ReplicaStatus":
+        return replace(self, active=0, active_indexes="")
 
 
 class Retries(Record, frozen=True):

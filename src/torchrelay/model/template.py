@@ -4,6 +4,10 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Manifest
 from torchrelay.model.names import check_dns_label, check_keys, check_labels
+from torchrelay.model.schema import checked
+
+PULL_POLICY = {"type": "string", "enum": ["Always", "IfNotPresent", "Never"]}
+_PORT = {"type": "integer", "minimum": 1, "maximum": 65535}
 
 
 def check_metadata(field: str, metadata: Manifest) -> None:
@@ -45,6 +49,9 @@ def _check_container(field: str, container: Manifest, volumes: set[str]) -> None
                 f"{field}.env[{number}].name",
                 f"{name!r} cannot name a variable; use printable ASCII without '='",
             )
+    checked(container.get("imagePullPolicy", "Always"), PULL_POLICY, f"{field}.imagePullPolicy")
+    for number, port in enumerate(container.get("ports", ())):
+        checked(port["containerPort"], _PORT, f"{field}.ports[{number}].containerPort")
     for number, mount in enumerate(container.get("volumeMounts", ())):
         if mount["name"] not in volumes:
             raise InvalidJob(

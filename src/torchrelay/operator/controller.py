@@ -114,14 +114,13 @@ class Controller:
             job = kubeflow.to_job(manifest)
             plan.check_runs_on_cluster(job)
         except InvalidJob as error:
-            metadata, status = msgspec.convert(manifest["metadata"], Meta), kubeflow.read_status(manifest)
-            rejected = Job(metadata=metadata, roles={}, status=status)
-            await self._record(rejected, plan.plan_invalid(status, str(error), now))
-            return True
-
-        uid = job.metadata.uid
-        observed = plan.Observed(self._pods.owned_by(uid), self._services.owned_by(uid))
-        decided = plan.plan(job, observed, now)
+            job = kubeflow.outline(manifest)
+            decided = plan.plan_invalid(job, str(error), now)
+        else:
+            uid = job.metadata.uid
+            decided = plan.plan(
+                job, plan.Observed(self._pods.owned_by(uid), self._services.owned_by(uid)), now
+            )
         job = await self._record(job, decided)
         if decided.wake_at:
             self._queue.add_after(key, (decided.wake_at - datetime.now(timezone.utc)).total_seconds())

@@ -24,6 +24,10 @@ def clean_up(draft: Draft) -> None:
                 _stop_survivor(draft, pod)
     if draft.status.holds(FAILED):
         _recount_active(draft)
+    expire(draft)
+
+
+def expire(draft: Draft) -> None:
     if (expiry := expires_at(replace(draft.job, status=draft.status))) and draft.due(expiry):
         draft.actions.append(DeleteJob())
 
@@ -53,7 +57,7 @@ def _recount_active(draft: Draft) -> None:
     now = replicas.tally(draft)
     draft.update(
         replica_statuses={
-            role: replace(counts, active=now[role].active if role in now else 0)
+            role: replace(counts.idle(), active=now[role].active if role in now else 0)
             for role, counts in draft.status.replica_statuses.items()
         }
     )

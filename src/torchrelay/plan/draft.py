@@ -70,6 +70,8 @@ class Draft:
             self._wake_at = min(moment, self._wake_at or moment)
         return self.now >= moment
 
-    def finish(self) -> Plan:
+    def forget_departed(self) -> None:
         self.update(dismissed_pods=tuple(sorted(self._dismissed & set(map(pod_key, self.observed.pods)))))
+
+    def finish(self) -> Plan:
         return Plan(self.status, tuple(self.actions), tuple(self.events), self._wake_at)

@@ -1,6 +1,7 @@
 """When a lost pod is replaced, and when the job has failed."""
 
 from datetime import timedelta
+from typing import NamedTuple
 
 from torchrelay.model import pod as phases
 from torchrelay.model.job import MAIN_CONTAINER, Replica
@@ -13,40 +14,47 @@ from torchrelay.plan.restarts import FIRST_SIGNAL_CODE, is_replaceable
 _MAX_DETAIL = 300
 
 
-def conclude(draft: Draft) -> bool:
-    """Fail the job, or dismiss the pods to replace. A pod that fails the job is kept, for its logs."""
-    lost = [(replica, pod) for replica, pod in draft.members if is_lost(pod)]
-    # A signal is a cause, while a peer's error is often its echo.
-    lost.sort(key=lambda member: (_exit_code(member[1]) or 0) < FIRST_SIGNAL_CODE)
-    _count_retries(draft, newly_lost=len(lost))
+class _Loss(NamedTuple):
+    replica: Replica
+    pod: Pod | None
 
-    for replica, pod in lost:
-        if draft.job.supervised or not is_replaceable(replica.role.restart_policy, _exit_code(pod)):
-            return _fail(draft, _describe(pod), WARNING if _has_permanent_code(replica) else NORMAL)
+    @property
+    def exit_code(self) -> int | None:
+        ending = self.pod.exit_of(MAIN_CONTAINER) if self.pod else None
+        return ending.exit_code if ending else None
+
+    def __str__(self) -> str:
+        return _describe(self.pod) if self.pod else f"pod {self.replica.name} was deleted"
+
+
+def conclude(draft: Draft, vanished: list[Replica]) -> bool:
+    """Fail the job, or dismiss the pods to replace. A pod that fails the job is kept, for its logs."""
+    losses = [_Loss(replica, None) for replica in vanished]
+    losses += [_Loss(replica, pod) for replica, pod in draft.members if is_lost(pod)]
+    # A deletion or a signal is a cause, while a peer's error is often its echo.
+    losses.sort(key=lambda loss: loss.exit_code is not None and loss.exit_code < FIRST_SIGNAL_CODE)
+    _count_retries(draft, newly_lost=len(losses))
+
+    for loss in losses:
+        policy = loss.replica.role.restart_policy
+        if draft.job.supervised or not is_replaceable(policy, loss.exit_code):
+            return _fail(draft, str(loss), WARNING if policy == "ExitCode" else NORMAL)
     if cause := _past_backoff_limit(draft):
-        return _fail(draft, f"{cause}; {_describe(lost[0][1])}" if lost else cause)
+        return _fail(draft, f"{cause}; {losses[0]}" if losses else cause)
     if _past_deadline(draft):
         return _fail(draft, f"it ran past its deadline of {draft.job.policy.active_deadline_seconds} s")
 
-    for _, pod in lost:
-        draft.dismiss(pod)
-        message = f"PyTorchJob {draft.job.name} is restarting: {_describe(pod)}."
-        draft.announce(RESTARTING, message, WARNING, subject=pod.metadata.uid)
+    for loss in losses:
+        if loss.pod:
+            draft.dismiss(loss.pod)
+        message = f"PyTorchJob {draft.job.name} is restarting: {loss}."
+        draft.announce(RESTARTING, message, WARNING, subject=str(draft.status.retries.pod_failures))
     return False
 
 
 def _fail(draft: Draft, cause: str, event_type: str = NORMAL) -> bool:
     draft.announce(FAILED, f"PyTorchJob {draft.job.name} has failed: {cause}.", event_type)
     return True
-
-
-def _has_permanent_code(replica: Replica) -> bool:
-    return replica.role.restart_policy == "ExitCode"
-
-
-def _exit_code(pod: Pod) -> int | None:
-    ending = pod.exit_of(MAIN_CONTAINER)
-    return ending.exit_code if ending else None
 
 
 def _describe(pod: Pod) -> str:

@@ -23,15 +23,18 @@ def plan(job: Job, observed: Observed, now: datetime, site: Site = CLUSTER) -> P
         _advance(draft)
     if draft.status.finished:
         cleanup.clean_up(draft)
+    draft.forget_departed()
     return draft.finish()
 
 
-def plan_invalid(status: JobStatus, problem: str, now: datetime) -> Plan:
+def plan_invalid(outline: Job, problem: str, now: datetime) -> Plan:
     """For a stored job that cannot be read. A bad edit does not end a training that has started."""
-    event = Event(type=WARNING, reason=INVALID_REASON, message=problem)
-    if status.start_time is None:
-        status = conditions.enter(status, FAILED, problem, now, INVALID_REASON)
-    return Plan(status, events=(event,))
+    draft = Draft(outline, Observed(), now, CLUSTER)
+    draft.events.append(Event(type=WARNING, reason=INVALID_REASON, message=problem))
+    if draft.status.start_time is None:
+        draft.enter(FAILED, problem, INVALID_REASON)
+    cleanup.expire(draft)
+    return draft.finish()
 
 
 def plan_refused(job: Job, problem: str, now: datetime) -> Plan:
@@ -52,15 +55,16 @@ def check_runs_on_cluster(job: Job) -> None:
 def abort(job: Job, cause: str, now: datetime) -> JobStatus:
     """The status of a local job whose processes were ended from outside."""
     status = conditions.enter(job.status, FAILED, f"PyTorchJob {job.name} was stopped: {cause}.", now)
-    idle = {name: replace(counts, active=0) for name, counts in status.replica_statuses.items()}
+    idle = {name: counts.idle() for name, counts in status.replica_statuses.items()}
     return replace(status, replica_statuses=idle)
 
 
 def _advance(draft: Draft) -> None:
     if draft.status.start_time is None:
         draft.update(start_time=draft.now.replace(microsecond=0))
-    replicas.count(draft)
+    vanished = replicas.vanished(draft)
+    draft.update(replica_statuses=replicas.tally(draft))
     health.report(draft)
     # Success comes first: a Master that has succeeded has succeeded, whatever the Workers do.
-    if not (success.conclude(draft) or failure.conclude(draft)):
+    if not (success.conclude(draft) or failure.conclude(draft, vanished)):
         replicas.converge(draft)

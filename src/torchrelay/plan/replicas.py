@@ -1,9 +1,9 @@
 """Keep one pod, and on a cluster one service, for each replica."""
 
-from collections import Counter
-
 from torchrelay.dialects.kubeflow.names import as_selector, role_labels
 from torchrelay.model import pod as phases
+from torchrelay.model.indexes import format_indexes, parse_indexes
+from torchrelay.model.job import Replica, replica_name
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, WARNING, Event, ReplicaStatus
 from torchrelay.plan.draft import Draft
@@ -20,25 +20,43 @@ def is_lost(pod: Pod) -> bool:
 
 
 def tally(draft: Draft) -> dict[str, ReplicaStatus]:
-    active, succeeded, failed = Counter[str](), Counter[str](), Counter[str]()
-    for pod in draft.observed.pods:
-        if replica := draft.replicas.get(pod.name):
-            active[replica.role.name] += is_active(pod)
-            succeeded[replica.role.name] += pod.phase == phases.SUCCEEDED and not draft.is_dismissed(pod)
-            failed[replica.role.name] += is_lost(pod)
-    return {
-        role: ReplicaStatus(
-            active=active[role],
-            succeeded=succeeded[role],
-            failed=failed[role],
-            selector=as_selector(role_labels(draft.job.name, role)),
+    pods = {pod.name: pod for pod in draft.observed.pods}
+    counts = {}
+    for role in draft.job.roles.values():
+        numbers = range(role.replicas)
+        present = {
+            n: pods[name] for n in numbers if (name := replica_name(draft.job.name, role.name, n)) in pods
+        }
+        members = {n: pod for n, pod in present.items() if not draft.is_dismissed(pod)}
+        active = {n for n, pod in members.items() if is_active(pod)}
+        succeeded = {n for n, pod in members.items() if pod.phase == phases.SUCCEEDED}
+        succeeded |= _succeeded_indexes(draft, role.name) & set(numbers)
+        counts[role.name] = ReplicaStatus(
+            active=len(active),
+            succeeded=len(succeeded),
+            failed=sum(map(is_lost, present.values())),
+            selector=as_selector(role_labels(draft.job.name, role.name)),
+            active_indexes=format_indexes(active),
+            succeeded_indexes=format_indexes(succeeded),
         )
-        for role in draft.job.roles
+    return counts
+
+
+def vanished(draft: Draft) -> list[Replica]:
+    """Those that ran when status was last written and have no pod now: forced out, or lost unobserved."""
+    were_active = {
+        role: parse_indexes(each.active_indexes) for role, each in draft.status.replica_statuses.items()
     }
+    pods = {pod.name for pod in draft.observed.pods}
+    return [
+        replica
+        for name, replica in draft.replicas.items()
+        if name not in pods and replica.number in were_active.get(replica.role.name, ())
+    ]
 
 
-def count(draft: Draft) -> None:
-    draft.update(replica_statuses=tally(draft))
+def _succeeded_indexes(draft: Draft, role_name: str) -> set[int]:
+    return parse_indexes(draft.status.replica_statuses.get(role_name, ReplicaStatus()).succeeded_indexes)
 
 
 def converge(draft: Draft) -> None:
@@ -56,10 +74,11 @@ def converge(draft: Draft) -> None:
 
     pods = {pod.name for pod in observed.pods}
     services = {service.name for service in observed.services}
+    succeeded = {role: _succeeded_indexes(draft, role) for role in job.roles}
     for name, replica in draft.replicas.items():
         if name not in services and not draft.site.local:
             draft.actions.append(CreateService(replica))
-        if name not in pods:
+        if name not in pods and replica.number not in succeeded[replica.role.name]:
             draft.actions.append(CreatePod(replica))
     _warn_of_overwritten_policy(draft)
 

@@ -18,13 +18,6 @@ def is_replaceable(policy: str, exit_code: int | None) -> bool:
     return policy != "Never"
 
 
-def restarts_in_place(pod_policy: str, exit_code: int, *, init: bool) -> bool:
-    """The kubelet's rule, for pods on this machine."""
-    if exit_code == 0:
-        return pod_policy == "Always" and not init
-    return pod_policy != "Never"
-
-
 def pause_before_start(earlier_starts: int) -> float:
     """Seconds to hold back a local container, so that a crash loop does not spin. One restart is free."""
     return 0 if earlier_starts < 2 else min(1 << min(earlier_starts - 2, 10), _LONGEST_PAUSE_SECONDS)

@@ -19,7 +19,7 @@ def conclude(draft: Draft) -> bool:
         draft.announce(SUCCEEDED, f"PyTorchJob {job.name} has succeeded.")
         draft.update(
             replica_statuses={
-                role: replace(each, active=0, succeeded=each.succeeded + each.active)
+                role: replace(each.idle(), succeeded=each.succeeded + each.active)
                 for role, each in counts.items()
             }
         )

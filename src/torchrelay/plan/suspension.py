@@ -1,6 +1,5 @@
 """A suspended job has no pods, and its deadline does not run."""
 
-from msgspec.structs import replace
 
 from torchrelay.dialects.kubeflow.names import RESUMED_REASON
 from torchrelay.model.status import NORMAL, SUSPENDED, Event
@@ -22,11 +21,11 @@ def hold(draft: Draft) -> bool:
         for child in draft.children:
             draft.delete(child)
         counts = draft.status.replica_statuses
-        draft.update(replica_statuses={name: replace(each, active=0) for name, each in counts.items()})
+        draft.update(replica_statuses={name: each.idle() for name, each in counts.items()})
         return True
 
     message = f"PyTorchJob {job.name} is resumed."
     draft.status = conditions.leave_suspension(draft.status, RESUMED_REASON, message, draft.now)
-    draft.update(start_time=None)
+    draft.update(start_time=None, replica_statuses={})
     draft.events.append(Event(type=NORMAL, reason=RESUMED_REASON, message=message, subject=moment))
     return False

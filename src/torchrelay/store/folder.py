@@ -4,7 +4,7 @@ import fcntl
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
@@ -16,6 +16,14 @@ _Stored = TypeVar("_Stored", bound=Versioned)
 
 class Damaged(TorchrelayError):
     """A job's files cannot be read."""
+
+
+def is_held(lock: BinaryIO) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 class JobFolder:
@@ -44,6 +52,9 @@ class JobFolder:
 
     def write_submission(self, submission: Submission) -> None:
         self._write("job.json", submission)
+        self.ring()
+
+    def ring(self) -> None:
         with suppress(OSError):  # A supervisor that is not listening yet reads the file when it starts.
             doorbell = os.open(self.doorbell, os.O_WRONLY | os.O_NONBLOCK)
             try:
@@ -59,14 +70,15 @@ class JobFolder:
 
     def has_processes(self) -> bool:
         """Whether the supervisor or one of its agents lives. The kernel keeps this true after `kill -9`."""
-        try:
-            with self._lock.open("rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
+        with suppress(FileNotFoundError), self._lock.open("rb") as lock:
+            return is_held(lock)
         return False
+
+    def open_lock(self) -> BinaryIO:
+        return self._lock.open("ab")
+
+    def has_lock(self, lock: BinaryIO) -> bool:
+        return self._lock.exists() and os.path.samestat(self._lock.stat(), os.fstat(lock.fileno()))
 
     def _read(self, name: str, kind: type[_Stored]) -> _Stored:
         file = self.path / name

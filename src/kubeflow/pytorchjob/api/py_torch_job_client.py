@@ -14,7 +14,7 @@ from kubeflow.pytorchjob import utils
 from kubeflow.pytorchjob.api.connection import Connection
 from kubeflow.pytorchjob.api.errors import as_runtime_errors
 from kubeflow.pytorchjob.models.base import to_wire
-from torchrelay import Instance, JobNotFound
+from torchrelay import JobNotFound
 from torchrelay.dialects import kubeflow
 from torchrelay.model.meta import Manifest
 from torchrelay.model.status import FAILED, RUNNING, SUCCEEDED
@@ -57,7 +57,7 @@ class PyTorchJobClient:
         return self._connection.api_client()
 
     def create(self, pytorchjob: Any, namespace: str | None = None) -> Manifest:
-        document = {"apiVersion": kubeflow.API_VERSION, "kind": kubeflow.KIND} | to_wire(pytorchjob)
+        document = {"apiVersion": kubeflow.API_VERSION, "kind": kubeflow.KIND} | _as_mapping(pytorchjob)
         with as_runtime_errors():
             return self._client.create(
                 document, namespace=namespace or utils.set_pytorchjob_namespace(document)
@@ -85,7 +85,7 @@ class PyTorchJobClient:
         }
 
     def patch(self, name: str, pytorchjob: Any, namespace: str | None = None) -> Manifest:
-        patch = to_wire(pytorchjob)
+        patch = _as_mapping(pytorchjob)
         with as_runtime_errors():
             return self._client.patch(
                 name, patch, namespace=namespace or utils.set_pytorchjob_namespace(patch)
@@ -179,7 +179,7 @@ class PyTorchJobClient:
         Naming a type, or an index that the master cannot have, overrides `master`.
         """
         master = master and not replica_type and str(replica_index or 0) == "0"
-        pods = self._select_pods(name, namespace, master, replica_type, replica_index)
+        pods = self._select_pods(name, namespace, master, replica_type, replica_index, or_to_come=follow)
         if not pods:
             raise RuntimeError(
                 f"Not found Pods of the PyTorchJob {name} in namespace {_or_default(namespace)}"
@@ -217,23 +217,26 @@ class PyTorchJobClient:
         master: bool,
         replica_type: str | None,
         index: int | str | None,
+        *,
+        or_to_come: bool = False,
     ) -> list[str]:
         """By name and not by label, which the Kubeflow operators do not agree on."""
+        with as_runtime_errors():
+            try:
+                job = self._client.get(name, namespace=_or_default(namespace))
+            except JobNotFound:
+                return []
 
-        def is_meant(instance: Instance) -> bool:
-            *_, role, number = instance.name.split("-")
+        def is_meant(pod: str) -> bool:
+            *_, role, number = pod.split("-")
             return (
-                (instance.chief or not master)
+                (pod == job.chief_name or not master)
                 and role == (replica_type or role).lower()
                 and (index in (None, "") or number == str(index))
             )
 
-        with as_runtime_errors():
-            try:
-                instances = self._client.get(name, namespace=_or_default(namespace)).instances
-            except JobNotFound:
-                return []
-        return [instance.name for instance in instances if is_meant(instance)]
+        existing = [instance.name for instance in job.instances]
+        return list(filter(is_meant, job.pod_names if or_to_come and not job.finished else existing))
 
     def _print_changes(self, name: str | None, namespace: str, timeout_seconds: float) -> None:
         _print_row("NAME", "STATE", "TIME")
@@ -249,6 +252,13 @@ class PyTorchJobClient:
                 _print_row(job["metadata"]["name"], status.state, stamp)
                 if name and (status.finished or change == "DELETED"):
                     return
+
+
+def _as_mapping(pytorchjob: Any) -> Manifest:
+    document = to_wire(pytorchjob)
+    if not isinstance(document, dict):
+        raise RuntimeError(f"a {type(pytorchjob).__name__} is no job; give a V1PyTorchJob or a dict")
+    return document
 
 
 def _print_row(name: str, state: str, moment: str) -> None:

@@ -73,7 +73,7 @@ def _command(words: list[str]) -> list[str]:
         raise TorchrelayError("no script was given; name one, as in 'torchrelay run train.py'")
     if not Path(words[0]).is_file():
         fix = "leave it out" if words[0] in ("python", "python3", "torchrun") else "check the path"
-        raise TorchrelayError(f"{words[0]!r} is not a Python script in {Path.cwd()}; {fix}")
+        raise TorchrelayError(f"{words[0]!r} is not a Python script here; {fix}")
     return words
 
 

@@ -1,6 +1,14 @@
 """`kubeflow.org/v1` PyTorchJob: the schemas of both Kubeflow operators, with v1.9.4's behaviour."""
 
-from torchrelay.dialects.kubeflow.manifest import is_ours, normalise, read_status, to_job, write_status
+from torchrelay.dialects.kubeflow.manifest import (
+    is_ours,
+    normalise,
+    outline,
+    read_status,
+    to_job,
+    update_patch,
+    write_status,
+)
 from torchrelay.dialects.kubeflow.names import API_VERSION, GROUP, KIND, PLURAL, VERSION
 
 __all__ = [
@@ -11,7 +19,9 @@ __all__ = [
     "VERSION",
     "is_ours",
     "normalise",
+    "outline",
     "read_status",
     "to_job",
+    "update_patch",
     "write_status",
 ]

@@ -10,6 +10,7 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MASTER, WORKER, ElasticPolicy, Job, Role, RunPolicy, replica_name
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.names import MAX_LABEL_LENGTH, check_dns_label, check_job_name
+from torchrelay.model.patch import merge_patch, replacing_patch
 from torchrelay.model.schema import checked, subfield, suggestion
 from torchrelay.model.status import JobStatus
 from torchrelay.model.template import check_metadata, check_template
@@ -51,6 +52,29 @@ def normalise(document: object) -> Manifest:
 def to_job(manifest: Manifest) -> Job:
     """The job that a stored manifest describes. Fields of a newer Kubernetes pass through to its pods."""
     return _build(checked(manifest, schema.MANIFEST, strict=False), read_status(manifest))
+
+
+def outline(manifest: Manifest) -> Job:
+    """What can be said of a stored job that is invalid. It has no roles."""
+    spec = manifest.get("spec", {})
+    ttl = (spec | spec.get("runPolicy", {})).get("ttlSecondsAfterFinished")
+    return Job(
+        metadata=msgspec.convert(manifest["metadata"], Meta),
+        roles={},
+        policy=RunPolicy(ttl_seconds_after_finished=ttl),
+        status=read_status(manifest),
+    )
+
+
+def update_patch(stored: Manifest, wanted: Manifest) -> Manifest:
+    """Gives `stored` the spec of `wanted`, whichever tool wrote it. What a queue or others added stays."""
+    set_by_queues = ("suspend", "managedBy")
+    kept = {key: value for key, value in stored["spec"].get("runPolicy", {}).items() if key in set_by_queues}
+    spec = merge_patch({"runPolicy": kept} if kept else {}, wanted["spec"])
+    metadata = {
+        key: wanted["metadata"][key] for key in ("labels", "annotations") if key in wanted["metadata"]
+    }
+    return {"metadata": metadata, "spec": replacing_patch(stored["spec"], spec)}
 
 
 def is_ours(manifest: Manifest) -> bool:

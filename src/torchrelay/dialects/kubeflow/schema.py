@@ -143,6 +143,8 @@ STATUS = _fields(
                     "active": _number("Running pods."),
                     "succeeded": _number("Pods that succeeded."),
                     "failed": _number("Pods that failed or are being deleted."),
+                    "activeIndexes": _text("The running replicas, such as 0-3,7."),
+                    "succeededIndexes": _text("The replicas that succeeded, and will not run again."),
                     "selector": _text("The label selector of the role's pods."),
                 },
             ),

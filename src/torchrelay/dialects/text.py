@@ -1,0 +1,14 @@
+"""Kubernetes expands `$(NAME)` in a container's command and variables. These two are each other's inverse."""
+
+import re
+from collections.abc import Mapping
+
+
+def literal(text: str) -> str:
+    """`text` as a container must spell it to receive it unchanged."""
+    return text.replace("$", "$$") if "$(" in text or "$$" in text else text
+
+
+def expand(text: str, variables: Mapping[str, str]) -> str:
+    """As the kubelet does: `$(NAME)` becomes its value, `$$` becomes `$`, and an unknown name stays."""
+    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
