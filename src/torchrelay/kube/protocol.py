@@ -3,7 +3,7 @@
 import re
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -31,7 +31,7 @@ class Call:
         method: str,
         path: str,
         *,
-        params: Params | None = None,
+        params: Params | Sequence[tuple[str, str]] | None = None,
         body: object = None,
         content_type: str = JSON,
         timeout: float = DEFAULT_TIMEOUT,

@@ -2,10 +2,16 @@
 
 from .paths import Resource
 
+CONFIG_MAPS = Resource("v1", "configmaps")
 CRDS = Resource("apiextensions.k8s.io/v1", "customresourcedefinitions")
+DEPLOYMENTS = Resource("apps/v1", "deployments")
 EVENTS = Resource("v1", "events")
 JOBS = Resource("kubeflow.org/v1", "pytorchjobs")
+NAMESPACES = Resource("v1", "namespaces")
+NODES = Resource("v1", "nodes")
 PODS = Resource("v1", "pods")
+PRIORITY_CLASSES = Resource("scheduling.k8s.io/v1", "priorityclasses")
+SELF_REVIEWS = Resource("authentication.k8s.io/v1", "selfsubjectreviews")
 SERVICES = Resource("v1", "services")
 
 MERGE_PATCH = "application/merge-patch+json"

@@ -21,6 +21,18 @@ class InvalidJob(TorchrelayError):
         return InvalidJob(self.field, self.problem, source)
 
 
+class InvalidArguments(InvalidJob):
+    """All that is wrong with a submission's arguments."""
+
+    def __init__(self, problems: list[InvalidJob]) -> None:
+        super().__init__(problems[0].field, problems[0].problem)
+        self.args = (problems,)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return ". ".join(map(str, self.problems))
+
+
 class NotFound(TorchrelayError):
     """The job, pod or container does not exist."""
 

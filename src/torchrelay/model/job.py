@@ -1,8 +1,10 @@
 """A job with its defaults filled in, whichever way it was written."""
 
+import posixpath
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Manifest, Meta, Record
 from torchrelay.model.status import JobStatus
 
@@ -11,6 +13,9 @@ WORKER = "Worker"
 MAIN_CONTAINER = "pytorch"
 GPU = "nvidia.com/gpu"
 SUPERVISE_ANNOTATION = "torchrelay/supervise"
+LOGDIR_ANNOTATION = "torchrelay/tensorboard-logdir"
+TENSORBOARD_IMAGE_ANNOTATION = "torchrelay/tensorboard-image"
+QUEUE_ANNOTATION = "scheduling.x-k8s.io/suspend"
 
 
 class Role(Record, frozen=True):
@@ -99,6 +104,24 @@ class Job(Record, frozen=True):
         return self.annotations.get(SUPERVISE_ANNOTATION) == "true"
 
     @property
+    def queued(self) -> bool:
+        """kube-queue holds a job by an annotation, where Kueue uses `suspend`."""
+        return self.annotations.get(QUEUE_ANNOTATION) == "true"
+
+    @property
+    def suspended(self) -> bool:
+        return self.policy.suspend or self.queued
+
+    @property
+    def logdir(self) -> str | None:
+        """What the job's TensorBoard shows, if it has one: a URL, or a path in the chief's container."""
+        return self.annotations.get(LOGDIR_ANNOTATION) or None
+
+    @property
+    def tensorboard_name(self) -> str:
+        return f"{self.name}-tensorboard"
+
+    @property
     def size(self) -> int:
         return sum(role.replicas for role in self.roles.values())
 
@@ -106,6 +129,13 @@ class Job(Record, frozen=True):
     def chief(self) -> Replica:
         """The Master, or Worker 0 when there is none."""
         return next(self.replicas())
+
+    def check_runs_on_cluster(self) -> None:
+        if self.supervised:
+            raise InvalidJob(
+                f"metadata.annotations.{SUPERVISE_ANNOTATION}",
+                "supervised jobs run only locally; remove the annotation, or use --local",
+            )
 
     def replicas(self) -> Iterator[Replica]:
         first_rank = 0
@@ -117,6 +147,15 @@ class Job(Record, frozen=True):
 
 def replica_name(job_name: str, role_name: str, number: int) -> str:
     return f"{job_name}-{role_name.lower()}-{number}"
+
+
+def resolve_logdir(logdir: str, working_dir: str) -> str:
+    """A URL as it is, and a path made absolute."""
+    return logdir if "://" in logdir else posixpath.normpath(posixpath.join(working_dir, logdir))
+
+
+def is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{posixpath.normpath(folder).rstrip('/')}/")
 
 
 def requested_gpus(pod_spec: Manifest) -> int:

@@ -8,6 +8,9 @@ from msgspec import Struct
 Manifest: TypeAlias = dict[str, Any]
 """An object as the API server spells it. Users' templates stay in this form, so no field is lost."""
 
+Files: TypeAlias = dict[str, dict[str, bytes]]
+"""The files that come with a job: by ConfigMap, then by key."""
+
 
 class Record(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
     """An immutable view of some of an object's fields."""

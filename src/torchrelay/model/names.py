@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torchrelay.model.errors import InvalidJob
 
@@ -24,6 +24,10 @@ def is_dns_name(text: str) -> bool:
 def is_qualified_name(text: str) -> bool:
     prefix, slash, word = text.rpartition("/")
     return (not slash or is_dns_name(prefix)) and re.fullmatch(_WORD, word) is not None
+
+
+def is_label_value(text: str) -> bool:
+    return not text or re.fullmatch(_WORD, text) is not None
 
 
 def as_job_name(text: str) -> str:
@@ -57,16 +61,26 @@ def check_job_name(field: str, name: str) -> None:
         )
 
 
-def check_keys(field: str, entries: Mapping[str, str]) -> None:
-    for key in entries:
+def check_keys(field: str, keys: Iterable[str]) -> None:
+    for key in keys:
         if not is_qualified_name(key):
             raise InvalidJob(
                 field, f"{key!r} cannot be a key; use an optional 'dns.prefix/' and {_WORD_RULE}"
             )
 
 
+def check_label(field: str, key: str, value: str) -> None:
+    check_keys(field, [key])
+    if not is_label_value(value):
+        raise InvalidJob(field, f"{value!r} cannot be a label's value; use {_WORD_RULE}")
+
+
 def check_labels(field: str, labels: Mapping[str, str]) -> None:
     check_keys(field, labels)
     for key, value in labels.items():
-        if value and not re.fullmatch(_WORD, value):
-            raise InvalidJob(f"{field}.{key}", f"{value!r} cannot be a label's value; use {_WORD_RULE}")
+        check_label(f"{field}.{key}", key, value)
+
+
+def check_variable_name(field: str, name: str) -> None:
+    if not (name and name.isascii() and name.isprintable()) or "=" in name:
+        raise InvalidJob(field, f"{name!r} cannot name a variable; use printable ASCII without '='")

@@ -1,5 +1,6 @@
 """The part of a pod that decisions and displays need. Local pods take the same form."""
 
+from collections.abc import Iterator
 from datetime import datetime
 
 from msgspec import field
@@ -10,6 +11,8 @@ PENDING = "Pending"
 RUNNING = "Running"
 SUCCEEDED = "Succeeded"
 FAILED = "Failed"
+
+_ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
 
 
 class Waiting(Record, frozen=True):
@@ -91,8 +94,30 @@ class Pod(Child, frozen=True):
         container = self.container(name)
         return container.state.terminated if container else None
 
+    def troubles(self) -> Iterator[tuple[str, str]]:
+        """A reason and a message for each thing that keeps the pod from running."""
+        for condition in self.status.conditions:
+            if condition.type == "PodScheduled" and condition.status == "False" and condition.reason:
+                yield condition.reason, condition.message
+        for container in self.containers:
+            waiting, ending = container.state.waiting, container.state.terminated
+            if waiting and waiting.reason not in _ORDINARY_WAITS:
+                yield (
+                    waiting.reason,
+                    f"container {container.name} is waiting: {waiting.message or waiting.reason}",
+                )
+            if ending and ending.exit_code:
+                yield (
+                    ending.reason or "Error",
+                    f"container {container.name} exited with code {ending.exit_code}",
+                )
+
 
 class Service(Child, frozen=True):
+    pass
+
+
+class Deployment(Child, frozen=True):
     pass
 
 

@@ -3,7 +3,7 @@
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Manifest
-from torchrelay.model.names import check_dns_label, check_keys, check_labels
+from torchrelay.model.names import check_dns_label, check_keys, check_labels, check_variable_name
 from torchrelay.model.schema import checked
 
 PULL_POLICY = {"type": "string", "enum": ["Always", "IfNotPresent", "Never"]}
@@ -43,12 +43,7 @@ def _check_container(field: str, container: Manifest, volumes: set[str]) -> None
     if not container.get("image", "").strip():
         raise InvalidJob(f"{field}.image", "is missing; name the image to run")
     for number, variable in enumerate(container.get("env", ())):
-        name = variable["name"]
-        if not (name and name.isascii() and name.isprintable()) or "=" in name:
-            raise InvalidJob(
-                f"{field}.env[{number}].name",
-                f"{name!r} cannot name a variable; use printable ASCII without '='",
-            )
+        check_variable_name(f"{field}.env[{number}].name", variable["name"])
     checked(container.get("imagePullPolicy", "Always"), PULL_POLICY, f"{field}.imagePullPolicy")
     for number, port in enumerate(container.get("ports", ())):
         checked(port["containerPort"], _PORT, f"{field}.ports[{number}].containerPort")

@@ -1,4 +1,4 @@
-"""The pods or services of all jobs, and the writes to them that the watch has not shown yet."""
+"""The children of one kind, of all jobs, and the writes to them that the watch has not shown yet."""
 
 import time
 from collections.abc import Callable

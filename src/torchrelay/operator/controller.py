@@ -13,11 +13,11 @@ from torchrelay import plan
 from torchrelay.dialects import kubeflow
 from torchrelay.kube import Api, ApiError, Config, KubeError
 from torchrelay.kube.aio import AsyncApi, Cache
-from torchrelay.kube.resources import JOBS, PODS, SERVICES
+from torchrelay.kube.resources import DEPLOYMENTS, JOBS, PODS, SERVICES
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest, Meta
-from torchrelay.model.pod import Pod, Service
+from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.operator.children import EXPECTATION_SECONDS, Children, JobKey
 from torchrelay.operator.queue import KeyedQueue
 from torchrelay.operator.recorder import Recorder
@@ -30,7 +30,7 @@ _WORKERS = 8
 
 def check_access(api: Api, namespace: str | None) -> None:
     """Fail at start, and in one line, if there is no CRD or no right to list what the caches hold."""
-    for resource in (JOBS, PODS, SERVICES):
+    for resource in (JOBS, PODS, SERVICES, DEPLOYMENTS):
         api.request("GET", resource.path(namespace), params={"limit": "1"})
 
 
@@ -60,13 +60,15 @@ class Controller:
         self._jobs = Cache(api, JOBS.path(namespace), decode=_decode_job, on_change=self._on_job_change)
         self._pods = Children(api, PODS, Pod, namespace, self._queue.add)
         self._services = Children(api, SERVICES, Service, namespace, self._queue.add)
-        self._writer = Writer(api, self._pods, self._services)
+        self._deployments = Children(api, DEPLOYMENTS, Deployment, namespace, self._queue.add)
+        self._children = (self._pods, self._services, self._deployments)
+        self._writer = Writer(api, *self._children)
         self._recorder = Recorder(api)
         self._overwritten: dict[JobKey, set[str]] = {}
         """The versions of each job that our own status writes have replaced."""
 
     async def run(self) -> None:
-        caches = (self._jobs, self._pods.cache, self._services.cache)
+        caches = (self._jobs, *(children.cache for children in self._children))
 
         async def work_once_synced() -> None:
             # With a cache still empty, every pod would look missing.
@@ -82,8 +84,8 @@ class Controller:
         key = (metadata["namespace"], metadata["name"])
         if old and (new is None or new["metadata"]["uid"] != old["metadata"]["uid"]):
             self._recorder.forget(old["metadata"]["uid"])
-            self._pods.forget(key)
-            self._services.forget(key)
+            for children in self._children:
+                children.forget(key)
         self._queue.add(key)
 
     async def _work(self) -> None:
@@ -112,15 +114,12 @@ class Controller:
         now = datetime.now(timezone.utc)
         try:
             job = kubeflow.to_job(manifest)
-            plan.check_runs_on_cluster(job)
+            job.check_runs_on_cluster()
         except InvalidJob as error:
             job = kubeflow.outline(manifest)
             decided = plan.plan_invalid(job, str(error), now)
         else:
-            uid = job.metadata.uid
-            decided = plan.plan(
-                job, plan.Observed(self._pods.owned_by(uid), self._services.owned_by(uid)), now
-            )
+            decided = plan.plan(job, self._observe(job), now)
         job = await self._record(job, decided)
         if decided.wake_at:
             self._queue.add_after(key, (decided.wake_at - datetime.now(timezone.utc)).total_seconds())
@@ -131,6 +130,13 @@ class Controller:
         if outcome.refusal:
             await self._record(job, plan.plan_refused(job, outcome.refusal, now))
         return not outcome.failed
+
+    def _observe(self, job: Job) -> plan.Observed:
+        uid = job.metadata.uid
+        tensorboard = next(
+            (each for each in self._deployments.owned_by(uid) if each.name == job.tensorboard_name), None
+        )
+        return plan.Observed(self._pods.owned_by(uid), self._services.owned_by(uid), tensorboard)
 
     async def _record(self, job: Job, decided: plan.Plan) -> Job:
         """Store the plan's status if no one has changed the job meanwhile, then emit its events."""

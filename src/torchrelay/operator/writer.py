@@ -1,8 +1,10 @@
 """Turns a plan's actions into API calls, and their results into events."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torchrelay import plan
@@ -11,10 +13,10 @@ from torchrelay.kube.aio import AsyncApi
 from torchrelay.kube.resources import JOBS
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest, Meta
-from torchrelay.model.pod import Pod, Service
+from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import NORMAL, WARNING, Event
 from torchrelay.operator.children import Children
-from torchrelay.plan.objects import render_pod, render_service
+from torchrelay.plan import objects
 
 _WRITES_PER_PASS = 32
 """A large job goes back to the end of the queue after this many, so that it starves no other."""
@@ -29,23 +31,39 @@ class Outcome:
 
 
 class _Write(NamedTuple):
-    verb: str
     children: Children[Any]
     name: str
-    action: plan.Action
+    render: Callable[[], Manifest] | None = None
+    """For a creation. Only the writes that fit in the pass are rendered."""
+    doomed: Meta | None = None
+
+    @property
+    def verb(self) -> str:
+        return "Create" if self.render else "Delete"
 
 
 class Writer:
-    def __init__(self, api: AsyncApi, pods: Children[Pod], services: Children[Service]) -> None:
+    def __init__(
+        self,
+        api: AsyncApi,
+        pods: Children[Pod],
+        services: Children[Service],
+        deployments: Children[Deployment],
+    ) -> None:
         self._api = api
         self._pods = pods
         self._services = services
+        self._deployments = deployments
 
     async def carry_out(self, job: Job, actions: tuple[plan.Action, ...]) -> Outcome:
         """Do a share of the actions. Their echoes in the watch bring the job back for the rest."""
         key = (job.namespace, job.name)
-        writes = [each for each in self._writes(actions) if not each.children.is_expected(key, each.name)]
-        writes = writes[:_WRITES_PER_PASS]
+        wanted = filter(None, (self._as_write(job, action) for action in actions))
+        writes = [
+            *islice(
+                (each for each in wanted if not each.children.is_expected(key, each.name)), _WRITES_PER_PASS
+            )
+        ]
         errors = await asyncio.gather(*(self._write(job, write) for write in writes))
         outcome = _summarise(job, zip(writes, errors, strict=True))
         if plan.DeleteJob() in actions:
@@ -54,36 +72,40 @@ class Writer:
             outcome.events.append(Event(type=NORMAL, reason="SuccessfulDeletePod", message=message))
         return outcome
 
-    def _writes(self, actions: Iterable[plan.Action]) -> Iterator[_Write]:
-        for action in actions:
-            if isinstance(action, plan.CreatePod):
-                yield _Write("Create", self._pods, action.replica.name, action)
-            elif isinstance(action, plan.CreateService):
-                yield _Write("Create", self._services, action.replica.name, action)
-            elif isinstance(action, plan.DeletePod):
-                yield _Write("Delete", self._pods, action.pod.name, action)
-            elif isinstance(action, plan.DeleteService):
-                yield _Write("Delete", self._services, action.service.name, action)
+    def _as_write(self, job: Job, action: plan.Action) -> _Write | None:
+        match action:
+            case plan.CreatePod(replica):
+                return _Write(self._pods, replica.name, partial(objects.render_pod, job, replica))
+            case plan.CreateService(replica):
+                return _Write(self._services, replica.name, partial(objects.render_service, job, replica))
+            case plan.CreateTensorBoard():
+                return _Write(
+                    self._deployments, job.tensorboard_name, partial(objects.render_tensorboard, job)
+                )
+            case plan.CreateTensorBoardService():
+                return _Write(
+                    self._services, job.tensorboard_name, partial(objects.render_tensorboard_service, job)
+                )
+            case plan.DeletePod(pod):
+                return _Write(self._pods, pod.name, doomed=pod.metadata)
+            case plan.DeleteService(service):
+                return _Write(self._services, service.name, doomed=service.metadata)
+            case plan.DeleteTensorBoard(deployment):
+                return _Write(self._deployments, deployment.name, doomed=deployment.metadata)
+        return None
 
     async def _write(self, job: Job, write: _Write) -> KubeError | None:
-        key, action, resource = (job.namespace, job.name), write.action, write.children.resource
+        key, resource = (job.namespace, job.name), write.children.resource
         write.children.expect(key, write.name)
         try:
-            if isinstance(action, plan.CreatePod):
-                await self._create(resource.path(job.namespace), render_pod(job, action.replica))
-            elif isinstance(action, plan.CreateService):
-                await self._create(resource.path(job.namespace), render_service(job, action.replica))
-            elif isinstance(action, plan.DeletePod):
-                await self._delete(resource.path(job.namespace, write.name), action.pod.metadata)
-            elif isinstance(action, plan.DeleteService):
-                await self._delete(resource.path(job.namespace, write.name), action.service.metadata)
+            if write.render:
+                await self._api.request("POST", resource.path(job.namespace), body=write.render())
+            elif write.doomed:
+                await self._delete(resource.path(job.namespace, write.name), write.doomed)
         except KubeError as error:
             write.children.stop_expecting(key, write.name)
             return error
         return None
-
-    async def _create(self, path: str, manifest: Manifest) -> None:
-        await self._api.request("POST", path, body=manifest)
 
     async def _delete(self, path: str, target: Meta) -> None:
         """Only that very object, never a successor of the same name. One that is gone is no error."""
@@ -107,7 +129,8 @@ def _summarise(job: Job, results: Iterable[tuple[_Write, KubeError | None]]) -> 
             continue
         problems.setdefault(what, error)
         outcome.failed = True
-        if isinstance(error, ApiError) and error.status == 422 and _blames_the_object(error):
+        vital = write.name != job.tensorboard_name
+        if vital and isinstance(error, ApiError) and error.status == 422 and _blames_the_object(error):
             outcome.refusal = outcome.refusal or error.message
     for (verb, kind), names in done.items():
         message = f"{verb}d {kind.lower()}: {', '.join(names)}"

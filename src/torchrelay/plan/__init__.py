@@ -1,14 +1,17 @@
 """Every decision about a job, as pure functions: no I/O and no clock."""
 
-from torchrelay.plan.planner import abort, check_runs_on_cluster, plan, plan_invalid, plan_refused
+from torchrelay.plan.planner import abort, plan, plan_invalid, plan_refused
 from torchrelay.plan.types import (
     CLUSTER,
     Action,
     CreatePod,
     CreateService,
+    CreateTensorBoard,
+    CreateTensorBoardService,
     DeleteJob,
     DeletePod,
     DeleteService,
+    DeleteTensorBoard,
     Observed,
     Plan,
     Site,
@@ -20,15 +23,17 @@ __all__ = [
     "Action",
     "CreatePod",
     "CreateService",
+    "CreateTensorBoard",
+    "CreateTensorBoardService",
     "DeleteJob",
     "DeletePod",
     "DeleteService",
+    "DeleteTensorBoard",
     "Observed",
     "Plan",
     "Site",
     "StopPod",
     "abort",
-    "check_runs_on_cluster",
     "plan",
     "plan_invalid",
     "plan_refused",

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from torchrelay.dialects.kubeflow.names import condition_reason
 from torchrelay.model.job import Job, Replica
-from torchrelay.model.pod import Pod, Service
+from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import NORMAL, Event
 from torchrelay.plan import conditions
-from torchrelay.plan.types import Action, DeletePod, DeleteService, Observed, Plan, Site
+from torchrelay.plan.types import Action, DeletePod, DeleteService, DeleteTensorBoard, Observed, Plan, Site
 
 
 def pod_key(pod: Pod) -> str:
@@ -21,7 +21,10 @@ def pod_key(pod: Pod) -> str:
 class Draft:
     def __init__(self, job: Job, observed: Observed, now: datetime, site: Site) -> None:
         self.job = job
-        self.observed = observed
+        services = {service.name: service for service in observed.services}
+        self.tensorboard_service = services.pop(job.tensorboard_name, None)
+        self.observed = Observed(observed.pods, list(services.values()), observed.tensorboard)
+        """Its services are the replicas' alone: TensorBoard's follows other rules."""
         self.now = now
         self.site = site
         self.status = job.status
@@ -60,8 +63,12 @@ class Draft:
         """Record that the pod is leaving, so its end is never taken for a result or counted again."""
         self._dismissed.add(pod_key(pod))
 
-    def delete(self, child: Pod | Service) -> None:
-        if not child.metadata.deleting:
+    def delete(self, child: Pod | Service | Deployment) -> None:
+        if child.metadata.deleting:
+            return
+        if isinstance(child, Deployment):
+            self.actions.append(DeleteTensorBoard(child))
+        else:
             self.actions.append(DeletePod(child) if isinstance(child, Pod) else DeleteService(child))
 
     def due(self, moment: datetime) -> bool:

@@ -2,21 +2,39 @@
 
 from collections.abc import Iterator, Sequence
 
+from torchrelay.dialects.arena.marks import SYNC_CONTAINER, SYNC_VOLUME
+from torchrelay.dialects.arena.sync import git_command
+from torchrelay.dialects.arena.volumes import LOGS_VOLUME
 from torchrelay.dialects.script import NO_IMAGE
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Replica
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import Files, Manifest
 
 MAX_PROCESSES = 256
 
-_USED_POD_FIELDS = {"containers", "initContainers", "restartPolicy", "terminationGracePeriodSeconds"}
+_USED_POD_FIELDS = {
+    "containers",
+    "initContainers",
+    "restartPolicy",
+    "terminationGracePeriodSeconds",
+    "volumes",
+}
 _USED_CONTAINER_FIELDS = {"name", "command", "args", "env", "resources"}
+# They go with the image and the volumes, which are named themselves.
+_IMPLIED_CONTAINER_FIELDS = {"imagePullPolicy", "volumeMounts"}
 
 
 def containers_to_run(pod_spec: Manifest) -> list[Manifest]:
     """Init containers in their order, then the one that trains. Sidecars stay behind."""
     steps = [each for each in pod_spec.get("initContainers", ()) if each.get("restartPolicy") != "Always"]
-    return steps + [each for each in pod_spec["containers"] if each["name"] == MAIN_CONTAINER]
+    main = [each for each in pod_spec["containers"] if each["name"] == MAIN_CONTAINER]
+    # A git-sync image cannot run here, but our own script takes the same variables.
+    return [each | {"command": git_command()} if _is_git_sync(each) else each for each in steps] + main
+
+
+def _is_git_sync(container: Manifest) -> bool:
+    variables = {each["name"] for each in container.get("env", ())}
+    return container["name"] == SYNC_CONTAINER and "command" not in container and "GIT_SYNC_REPO" in variables
 
 
 def check_runnable(job: Job, gpus: Sequence[str], cores: int) -> None:
@@ -58,21 +76,27 @@ def ranks_per_pod(job: Job, gpus: Sequence[str], cores: int) -> int:
     return max(1, len(gpus_of(job, job.chief, gpus) or ()))
 
 
-def unused_fields(job: Job, gpus: Sequence[str]) -> list[str]:
+def unused_fields(job: Job, gpus: Sequence[str], files: Files) -> list[str]:
     """Each once, in the manifest's order."""
-    return list(dict.fromkeys(name for role in job.roles.values() for name in _unused(role.pod_spec, gpus)))
+    names = (name for role in job.roles.values() for name in _unused(role.pod_spec, gpus, files))
+    return list(dict.fromkeys(names))
 
 
-def _unused(pod_spec: Manifest, gpus: Sequence[str]) -> Iterator[str]:
-    used = containers_to_run(pod_spec)
+def _unused(pod_spec: Manifest, gpus: Sequence[str], files: Files) -> Iterator[str]:
+    used = {each["name"] for each in containers_to_run(pod_spec)}
+    volumes = {volume["name"]: volume for volume in pod_spec.get("volumes", ())}
+    # Synced code gets a working folder of its own.
+    passed_over = (
+        _USED_CONTAINER_FIELDS
+        | _IMPLIED_CONTAINER_FIELDS
+        | ({"workingDir"} if SYNC_VOLUME in volumes else set())
+    )
     for container in (*pod_spec.get("initContainers", ()), *pod_spec["containers"]):
-        if container not in used:
+        if container["name"] not in used:
             yield f"sidecar {container['name']}"
             continue
         yield from (
-            key
-            for key, value in container.items()
-            if value and key not in _USED_CONTAINER_FIELDS and (key, value) != ("image", NO_IMAGE)
+            key for key, value in container.items() if value and key not in passed_over and value != NO_IMAGE
         )
         resources = container.get("resources", {})
         amounts = resources.get("requests", {}) | resources.get("limits", {})
@@ -80,6 +104,13 @@ def _unused(pod_spec: Manifest, gpus: Sequence[str]) -> Iterator[str]:
         for variable in container.get("env", ()):
             if set(variable.get("valueFrom", ())) - {"fieldRef"}:
                 yield f"env {variable['name']}"
+    for name, volume in volumes.items():
+        # This machine has shared memory of its own.
+        if (
+            name not in (SYNC_VOLUME, LOGS_VOLUME, "dshm")
+            and volume.get("configMap", {}).get("name") not in files
+        ):
+            yield f"volume {name}"
     yield from (key for key, value in pod_spec.items() if value and key not in _USED_POD_FIELDS)
 
 

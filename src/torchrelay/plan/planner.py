@@ -5,10 +5,9 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from torchrelay.dialects.kubeflow.names import INVALID_REASON
-from torchrelay.model.errors import InvalidJob
-from torchrelay.model.job import SUPERVISE_ANNOTATION, Job
+from torchrelay.model.job import Job
 from torchrelay.model.status import CREATED, FAILED, WARNING, Event, JobStatus
-from torchrelay.plan import cleanup, conditions, failure, health, replicas, success, suspension
+from torchrelay.plan import cleanup, conditions, failure, health, replicas, success, suspension, tensorboard
 from torchrelay.plan.draft import Draft
 from torchrelay.plan.types import CLUSTER, Observed, Plan, Site
 
@@ -23,6 +22,7 @@ def plan(job: Job, observed: Observed, now: datetime, site: Site = CLUSTER) -> P
         _advance(draft)
     if draft.status.finished:
         cleanup.clean_up(draft)
+    tensorboard.converge(draft)
     draft.forget_departed()
     return draft.finish()
 
@@ -42,14 +42,6 @@ def plan_refused(job: Job, problem: str, now: datetime) -> Plan:
     if any(role.active for role in job.status.replica_statuses.values()):
         return Plan(job.status)
     return Plan(conditions.enter(job.status, FAILED, problem, now, INVALID_REASON))
-
-
-def check_runs_on_cluster(job: Job) -> None:
-    if job.supervised:
-        raise InvalidJob(
-            f"metadata.annotations.{SUPERVISE_ANNOTATION}",
-            "supervised jobs run only locally; remove the annotation, or use --local",
-        )
 
 
 def abort(job: Job, cause: str, now: datetime) -> JobStatus:

@@ -1,6 +1,5 @@
 """A suspended job has no pods, and its deadline does not run."""
 
-
 from torchrelay.dialects.kubeflow.names import RESUMED_REASON
 from torchrelay.model.status import NORMAL, SUSPENDED, Event
 from torchrelay.plan import conditions
@@ -11,13 +10,13 @@ def hold(draft: Draft) -> bool:
     """Whether the job must stay without pods."""
     job, observed = draft.job, draft.observed
     moment = draft.now.isoformat()
-    if job.policy.suspend and not draft.status.holds(SUSPENDED):
+    if job.suspended and not draft.status.holds(SUSPENDED):
         draft.announce(SUSPENDED, f"PyTorchJob {job.name} is suspended.", subject=moment)
     if not draft.status.holds(SUSPENDED):
         return False
 
     # Resuming waits for the old pods to go, so that their ends are never taken for failures.
-    if job.policy.suspend or observed.pods:
+    if job.suspended or observed.pods:
         for child in draft.children:
             draft.delete(child)
         counts = draft.status.replica_statuses

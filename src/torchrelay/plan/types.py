@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import TypeAlias
 
 from torchrelay.model.job import Replica
-from torchrelay.model.pod import Pod, Service
+from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import Event, JobStatus
 
 
@@ -31,6 +31,7 @@ class Observed:
 
     pods: Sequence[Pod] = ()
     services: Sequence[Service] = ()
+    tensorboard: Deployment | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,21 @@ class DeleteService:
 
 
 @dataclass(frozen=True)
+class CreateTensorBoard:
+    pass
+
+
+@dataclass(frozen=True)
+class CreateTensorBoardService:
+    pass
+
+
+@dataclass(frozen=True)
+class DeleteTensorBoard:
+    deployment: Deployment
+
+
+@dataclass(frozen=True)
 class StopPod:
     """End a local pod's processes and keep its record."""
 
@@ -68,7 +84,17 @@ class DeleteJob:
     pass
 
 
-Action: TypeAlias = CreatePod | CreateService | DeletePod | DeleteService | StopPod | DeleteJob
+Action: TypeAlias = (
+    CreatePod
+    | CreateService
+    | DeletePod
+    | DeleteService
+    | CreateTensorBoard
+    | CreateTensorBoardService
+    | DeleteTensorBoard
+    | StopPod
+    | DeleteJob
+)
 
 
 @dataclass(frozen=True)

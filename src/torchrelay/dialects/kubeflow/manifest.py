@@ -170,11 +170,12 @@ def _nproc_per_node(spec: Manifest) -> str | None:
         return None if deprecated is None else str(deprecated)
     if deprecated is not None:
         raise InvalidJob("spec.elasticPolicy.nProcPerNode", "excludes spec.nprocPerNode; keep only that one")
-    value = str(spec["nprocPerNode"])
+    return check_nproc_per_node("spec.nprocPerNode", str(spec["nprocPerNode"]))
+
+
+def check_nproc_per_node(field: str, value: str) -> str:
     if not re.fullmatch(r"auto|cpu|gpu|[1-9][0-9]{0,3}", value):
-        raise InvalidJob(
-            "spec.nprocPerNode", f"is {value[:60]!r}; use a number from 1 to 9999, auto, cpu or gpu"
-        )
+        raise InvalidJob(field, f"is {value[:60]!r}; use a number from 1 to 9999, auto, cpu or gpu")
     return value
 
 
@@ -197,6 +198,8 @@ def _check_names(job: Job) -> None:
     if job.elastic:
         last_numbers[WORKER] = max(last_numbers[WORKER], job.elastic.max_replicas - 1)
     room = MAX_LABEL_LENGTH - max(len(replica_name("", role, last)) for role, last in last_numbers.items())
+    if job.logdir:
+        room = min(room, MAX_LABEL_LENGTH - len(job.tensorboard_name.removeprefix(job.name)))
     if len(job.name) > room:
         raise InvalidJob(
             "metadata.name",

@@ -1,6 +1,7 @@
 """The names, labels and reasons that Kubeflow's clients look for."""
 
 from torchrelay.model.job import Replica
+from torchrelay.model.meta import Manifest
 
 GROUP = "kubeflow.org"
 VERSION = "v1"
@@ -28,6 +29,17 @@ INVALID_REASON = "InvalidPyTorchJobSpec"
 
 def condition_reason(condition_type: str) -> str:
     return f"{KIND}{condition_type}"
+
+
+def owner_reference(job_name: str, uid: str) -> Manifest:
+    return {
+        "apiVersion": API_VERSION,
+        "kind": KIND,
+        "name": job_name,
+        "uid": uid,
+        "controller": True,
+        "blockOwnerDeletion": True,
+    }
 
 
 def role_labels(job_name: str, role_name: str) -> dict[str, str]:

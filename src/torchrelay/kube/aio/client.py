@@ -1,15 +1,16 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
 import aiohttp
 from yarl import URL
 
 from ..config import Config
 from ..credentials import Credential
-from ..errors import KubeError
+from ..errors import ApiError, KubeError
 from ..protocol import DEFAULT_TIMEOUT, JSON, Call, Params, ProxyRefused, not_the_api, refusal
 
 
@@ -64,6 +65,23 @@ class AsyncApi:
                 async for chunk in response.content.iter_any():
                     yield chunk
 
+    @asynccontextmanager
+    async def websocket(
+        self, path: str, *, params: Sequence[tuple[str, str]], protocols: Sequence[str]
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        call = Call(self.config, "GET", path, params=params)
+        credential = await self._credential()
+        with _translating_errors(call):
+            try:
+                opening = self._open_session().ws_connect(
+                    self._url(call), protocols=protocols, max_msg_size=0, **self._route(call, credential)
+                )
+                socket = await asyncio.wait_for(opening, call.seconds_left())
+            except aiohttp.WSServerHandshakeError as error:
+                raise ApiError(error.status, message=f"the server refused to open {path}") from None
+        async with socket:
+            yield socket
+
     async def _open(self, call: Call, *, silence: float | None) -> aiohttp.ClientResponse:
         credential = await self._credential()
         while True:
@@ -84,28 +102,40 @@ class AsyncApi:
     async def _attempt(
         self, call: Call, credential: Credential, silence: float | None
     ) -> aiohttp.ClientResponse:
-        if self._session is None:
-            raise KubeError("this AsyncApi is not open; use it inside `async with`")
-        proxy = self.config.proxy
-        tls = self.config.tls_context(credential.key_pair)
         if silence is None:
             timeout = aiohttp.ClientTimeout(total=call.seconds_left())
         else:
             timeout = aiohttp.ClientTimeout(total=None, connect=call.seconds_left(), sock_read=silence)
-        return await self._session.request(
+        return await self._open_session().request(
             call.method,
-            URL(self.config.address.origin + call.target, encoded=True),
+            self._url(call),
             data=call.body,
-            headers=call.headers(credential),
             allow_redirects=False,
             timeout=timeout,
-            ssl=tls or True,
-            server_hostname=self.config.trust.server_name if tls else None,
-            proxy=proxy.origin if proxy else None,
-            proxy_headers={"Proxy-Authorization": proxy.authorization}
+            **self._route(call, credential),
+        )
+
+    def _open_session(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            raise KubeError("this AsyncApi is not open; use it inside `async with`")
+        return self._session
+
+    def _url(self, call: Call) -> URL:
+        return URL(self.config.address.origin + call.target, encoded=True)
+
+    def _route(self, call: Call, credential: Credential) -> dict[str, Any]:
+        """aiohttp's options for reaching the server as this user."""
+        proxy = self.config.proxy
+        tls = self.config.tls_context(credential.key_pair)
+        return {
+            "headers": call.headers(credential),
+            "ssl": tls or True,
+            "server_hostname": self.config.trust.server_name if tls else None,
+            "proxy": proxy.origin if proxy else None,
+            "proxy_headers": {"Proxy-Authorization": proxy.authorization}
             if proxy and proxy.authorization
             else None,
-        )
+        }
 
     async def _credential(self, rejected: Credential | None = None) -> Credential:
         # The lock keeps a slow plug-in from tying up a thread for every waiting request.

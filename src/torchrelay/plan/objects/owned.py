@@ -1,20 +1,12 @@
 """What all of a job's children share."""
 
-from torchrelay.dialects import kubeflow
-from torchrelay.dialects.kubeflow.names import DEFAULT_PORT, PORT_NAME
+from torchrelay.dialects.kubeflow.names import DEFAULT_PORT, PORT_NAME, owner_reference
 from torchrelay.model.job import Job, Role
 from torchrelay.model.meta import Manifest
 
 
 def owned_metadata(job: Job, name: str, labels: dict[str, str]) -> Manifest:
-    owner = {
-        "apiVersion": kubeflow.API_VERSION,
-        "kind": kubeflow.KIND,
-        "name": job.name,
-        "uid": job.metadata.uid,
-        "controller": True,
-        "blockOwnerDeletion": True,
-    }
+    owner = owner_reference(job.name, job.metadata.uid)
     return {"name": name, "namespace": job.namespace, "labels": labels, "ownerReferences": [owner]}
 
 

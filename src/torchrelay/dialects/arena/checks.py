@@ -1,0 +1,207 @@
+"""All that is wrong with a submission's arguments, each named by its flag."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from torchrelay.dialects.arena import volumes
+from torchrelay.dialects.arena.arguments import Arguments, ConfigFile
+from torchrelay.dialects.arena.sync import ignored_variables, sync_problems
+from torchrelay.dialects.arena.tolerations import parse_toleration
+from torchrelay.dialects.kubeflow.manifest import check_nproc_per_node
+from torchrelay.dialects.kubeflow.schema import MAX_REPLICAS, MAX_SECONDS, POLICY_FIELDS
+from torchrelay.model import names
+from torchrelay.model.errors import InvalidJob
+from torchrelay.model.job import GPU, QUEUE_ANNOTATION
+from torchrelay.model.schema import checked
+from torchrelay.model.template import PULL_POLICY
+
+Problem = tuple[str, str]
+
+MAX_NAME_LENGTH = 49
+MAX_CONFIG_BYTES = 2**20
+
+_LARGEST = {
+    "workers": MAX_REPLICAS,
+    "gpus": 1024,
+    "retry": MAX_SECONDS,
+    "running_timeout": MAX_SECONDS,
+    "ttl_after_finished": MAX_SECONDS,
+}
+
+
+def problems(arguments: Arguments) -> list[Problem]:
+    # The other checks take each value's type for granted.
+    return list(_unusable_values(arguments)) or [
+        *_identity(arguments),
+        *_resources(arguments),
+        *_placement(arguments),
+        *_storage(arguments),
+        *sync_problems(arguments),
+    ]
+
+
+def notes(arguments: Arguments) -> Iterator[str]:
+    """What is allowed, but may not do what the user expects."""
+    if arguments.gang:
+        yield "--gang only labels the pods; they start together only if the scheduler reads those labels"
+    if arguments.queue:
+        yield f"--queue holds the job until a queue removes its annotation {QUEUE_ANNOTATION}"
+    if ignored := ignored_variables(arguments):
+        yield f"{', '.join(ignored)}: only a git-sync image, named with --sync-image, honours this"
+
+
+def flag_of(field: str) -> str:
+    return "COMMAND" if field == "command" else f"--{field.replace('_', '-')}"
+
+
+def _caught(check: Callable[..., object], *values: Any) -> Iterator[Problem]:
+    try:
+        check(*values)
+    except InvalidJob as error:
+        yield error.field, error.problem
+
+
+def _unusable_values(arguments: Arguments) -> Iterator[Problem]:
+    for field in msgspec.structs.fields(Arguments):
+        value, flag = getattr(arguments, field.name), flag_of(field.name)
+        if any(re.search("[\0\ud800-\udfff]", text) for text in _texts(value)):
+            yield flag, "holds bytes that are not text; write it as UTF-8"
+            continue
+        try:
+            msgspec.convert(value, field.type)
+        except msgspec.ValidationError as error:
+            yield flag, f"has the wrong type ({str(error).partition(' - ')[0]}); correct it"
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, ConfigFile):
+        yield value.target
+    elif isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(item)
+
+
+def _identity(arguments: Arguments) -> Iterator[Problem]:
+    for field, example in (
+        ("name", "--name=mnist"),
+        ("image", "--image=IMAGE"),
+        ("command", '"python train.py"'),
+    ):
+        if not getattr(arguments, field).strip():
+            yield flag_of(field), f"is missing; add {example}"
+    if len(arguments.name) > MAX_NAME_LENGTH:
+        yield "--name", f"has {len(arguments.name)} characters; use at most {MAX_NAME_LENGTH}"
+    elif arguments.name.strip():
+        yield from _caught(names.check_job_name, "--name", arguments.name)
+    for field in ("image", "sync_image", "tensorboard_image"):
+        if re.search(r"\s", getattr(arguments, field)):
+            yield flag_of(field), "has white space in it; remove that"
+    yield from _caught(checked, arguments.image_pull_policy, PULL_POLICY, "--image-pull-policy")
+    yield from _caught(
+        checked, arguments.clean_task_policy, POLICY_FIELDS["cleanPodPolicy"], "--clean-task-policy"
+    )
+    for name, _ in arguments.env:
+        yield from _caught(names.check_variable_name, "--env", name)
+    for key, value in arguments.label:
+        yield from _caught(names.check_label, "--label", key, value)
+    for key, _ in arguments.annotation:
+        yield from _caught(names.check_keys, "--annotation", [key])
+    if not arguments.tensorboard:
+        for field in ("logdir", "tensorboard_image"):
+            if getattr(arguments, field):
+                yield flag_of(field), "does nothing without --tensorboard; add that, or drop this"
+
+
+def _resources(arguments: Arguments) -> Iterator[Problem]:
+    for field, largest in _LARGEST.items():
+        rule = {"type": "integer", "minimum": 0, "maximum": largest}
+        yield from _caught(checked, getattr(arguments, field), rule, flag_of(field))
+    amounts = [(flag_of(field), getattr(arguments, field)) for field in ("cpu", "memory", "share_memory")]
+    for flag, amount in amounts:
+        if amount:
+            yield from _caught(checked, amount, {"format": "quantity"}, flag)
+    for resource, amount in arguments.device:
+        if resource == GPU:
+            yield "--device", f"{GPU} has a flag of its own; use --gpus"
+        elif not (
+            names.is_qualified_name(resource) and re.search("/|^hugepages-|^ephemeral-storage$", resource)
+        ):
+            yield "--device", f"{resource!r} is not a device's name; write one like amd.com/gpu"
+        yield from _caught(checked, amount, {"format": "quantity"}, "--device")
+    if arguments.nproc_per_node:
+        yield from _caught(check_nproc_per_node, "--nproc-per-node", arguments.nproc_per_node)
+        if (
+            dict(arguments.env).get("PET_NPROC_PER_NODE", arguments.nproc_per_node)
+            != arguments.nproc_per_node
+        ):
+            yield "--nproc-per-node", "differs from --env PET_NPROC_PER_NODE; keep one"
+
+
+def _placement(arguments: Arguments) -> Iterator[Problem]:
+    for key, value in arguments.selector:
+        yield from _caught(names.check_label, "--selector", key, value)
+    for key, count in Counter(key for key, _ in set(arguments.selector)).items():
+        if count > 1:
+            yield "--selector", f"{key} has {count} values, and a node has one; keep one"
+    for text in arguments.toleration:
+        try:
+            parse_toleration(text)
+        except ValueError as error:
+            yield "--toleration", f"{text!r} {error}"
+    objects = [("--priority", arguments.priority), ("--scheduler", arguments.scheduler)]
+    objects = [each for each in objects if each[1]]
+    objects += [("--image-pull-secret", name) for name in arguments.image_pull_secret]
+    objects += [("--data", claim) for claim, _ in arguments.data]
+    for flag, name in objects:
+        if not names.is_dns_name(name):
+            yield flag, f"{name!r} cannot be an object's name; use lower-case letters, digits, '-' and '.'"
+    if arguments.host_network and ("k8s.aliyun.com/eni", "true") in arguments.annotation:
+        yield "--hostNetwork", "does nothing with the annotation k8s.aliyun.com/eni=true; keep one"
+
+
+def _storage(arguments: Arguments) -> Iterator[Problem]:
+    paths = [("--working-dir", arguments.working_dir)]
+    paths += [("--data", path) for _, path in arguments.data]
+    paths += [
+        ("--data-dir", path)
+        for on_node, inside in arguments.data_dir
+        for path in {on_node, inside or on_node}
+    ]
+    paths += [("--config-file", file.target) for file in arguments.config_file]
+    relative = [(flag, path) for flag, path in paths if not path.startswith("/") or ".." in path.split("/")]
+    for flag, path in relative:
+        yield flag, f"{path!r} is not an absolute path; start it with '/', and use no '..'"
+    for claim, count in Counter(claim for claim, _ in arguments.data).items():
+        if count > 1:
+            yield "--data", f"{claim} is given {count} times; mount it once"
+    yield from _config_files(arguments)
+
+    taken: dict[str, str] = {}
+    for flag, path, _ in () if relative else volumes.mounts(arguments, token=""):
+        path = posixpath.normpath(path)
+        if not path.strip("/"):
+            yield flag, "would mount a volume over '/'; choose a folder below it"
+        elif path in taken:
+            yield flag, f"{path} is also the mount point of {taken[path]}; choose another folder"
+        taken[path] = flag
+
+
+def _config_files(arguments: Arguments) -> Iterator[Problem]:
+    for target, count in Counter(posixpath.normpath(file.target) for file in arguments.config_file).items():
+        if count > 1:
+            yield "--config-file", f"{count} files would be {target}; give each its own path"
+        if posixpath.basename(target).startswith(".."):
+            yield "--config-file", f"Kubernetes keeps names like {target} for itself; rename it"
+    for folder, files in volumes.config_folders(arguments).items():
+        if sum(len(file.content) for file in files) > MAX_CONFIG_BYTES:
+            yield (
+                "--config-file",
+                f"the files for {folder} exceed a ConfigMap's 1 MiB; put them on a --data volume",
+            )

@@ -1,0 +1,157 @@
+"""The PyTorchJob for checked arguments. docs/arena.md lists where it differs from Arena's own."""
+
+from collections.abc import Mapping, Sequence
+
+from torchrelay.dialects import kubeflow
+from torchrelay.dialects.arena import marks, sync, volumes
+from torchrelay.dialects.arena.arguments import Arguments
+from torchrelay.dialects.arena.tolerations import parse_toleration
+from torchrelay.dialects.text import literal
+from torchrelay.model.job import (
+    GPU,
+    LOGDIR_ANNOTATION,
+    MAIN_CONTAINER,
+    MASTER,
+    QUEUE_ANNOTATION,
+    TENSORBOARD_IMAGE_ANNOTATION,
+    WORKER,
+    replica_name,
+)
+from torchrelay.model.meta import Manifest
+
+_GANG = "pod-group.scheduling.sigs.k8s.io"
+
+
+def job_manifest(
+    arguments: Arguments, *, user: str, default_pull_secrets: Sequence[str], token: str
+) -> Manifest:
+    labels = (
+        marks.release_labels(arguments.name) | {marks.USER_LABEL: marks.digest(user)} | dict(arguments.label)
+    )
+    annotations = {
+        marks.USER_ANNOTATION: user,
+        "requestGPUsOfJobOwner": str(arguments.workers * arguments.gpus),
+    }
+    annotations |= dict(arguments.annotation)
+    pod = _pod_spec(arguments, arguments.image_pull_secret or default_pull_secrets, token)
+    gang = {f"{_GANG}/name": f"pytorchjob-{arguments.name}", f"{_GANG}/min-available": str(arguments.workers)}
+
+    def role(replicas: int, policy: str, own_labels: dict[str, str]) -> Manifest:
+        pod_labels = labels | own_labels | (gang if arguments.gang else {})
+        metadata = {"name": arguments.name, "labels": pod_labels, "annotations": annotations}
+        return {
+            "replicas": replicas,
+            "restartPolicy": policy,
+            "template": {"metadata": metadata, "spec": pod},
+        }
+
+    # Under `Never`, retries would not cover the Master.
+    master_policy = "OnFailure" if arguments.retry else "Never"
+    roles = {MASTER: role(1, master_policy, {"master-pod-name": replica_name(arguments.name, MASTER, 0)})}
+    if arguments.workers > 1:
+        roles[WORKER] = role(arguments.workers - 1, "OnFailure", {})
+    run_policy = {
+        "backoffLimit": arguments.retry,
+        "cleanPodPolicy": arguments.clean_task_policy,
+        "activeDeadlineSeconds": arguments.running_timeout or None,
+        "ttlSecondsAfterFinished": arguments.ttl_after_finished or None,
+    }
+    return kubeflow.normalise(
+        {
+            "apiVersion": kubeflow.API_VERSION,
+            "kind": kubeflow.KIND,
+            "metadata": {
+                "name": arguments.name,
+                "labels": labels,
+                "annotations": annotations | _requests(arguments),
+            },
+            "spec": {"pytorchReplicaSpecs": roles, "runPolicy": run_policy},
+        }
+    )
+
+
+def _requests(arguments: Arguments) -> dict[str, str]:
+    """The annotations that ask something of the operator."""
+    wanted = {
+        QUEUE_ANNOTATION: "true" if arguments.queue else "",
+        LOGDIR_ANNOTATION: (arguments.logdir or volumes.DEFAULT_LOGDIR) if arguments.tensorboard else "",
+        TENSORBOARD_IMAGE_ANNOTATION: arguments.tensorboard_image,
+    }
+    return {key: value for key, value in wanted.items() if value}
+
+
+def _pod_spec(arguments: Arguments, pull_secrets: Sequence[str], token: str) -> Manifest:
+    mounts = volumes.mounts(arguments, token)
+    trainer = {
+        "name": MAIN_CONTAINER,
+        "image": arguments.image,
+        "imagePullPolicy": arguments.image_pull_policy,
+        "command": [literal(arguments.shell), "-c", literal(arguments.command)],
+        "workingDir": arguments.working_dir,
+        "env": _env(_variables(arguments)),
+        "resources": _resources(_trainer_amounts(arguments)),
+        "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}} if arguments.rdma else None,
+        "volumeMounts": [{"name": each.volume["name"], "mountPath": each.path} for each in mounts] or None,
+    }
+    spec = {
+        "containers": [trainer],
+        "initContainers": [_sync_container(arguments)] if arguments.sync_mode else None,
+        "volumes": [each.volume for each in mounts],
+        "imagePullSecrets": [{"name": name} for name in dict.fromkeys(pull_secrets)],
+        "nodeSelector": dict(arguments.selector),
+        "tolerations": [parse_toleration(text) for text in arguments.toleration],
+        "priorityClassName": arguments.priority,
+        "schedulerName": arguments.scheduler,
+        "hostNetwork": arguments.host_network,
+        "dnsPolicy": "ClusterFirstWithHostNet" if arguments.host_network else None,
+        "hostIPC": arguments.host_ipc,
+        "hostPID": arguments.host_pid,
+    }
+    return {key: value for key, value in spec.items() if value}
+
+
+def _sync_container(arguments: Arguments) -> Manifest:
+    return {
+        "name": marks.SYNC_CONTAINER,
+        "image": sync.sync_image(arguments),
+        "imagePullPolicy": arguments.image_pull_policy,
+        "command": sync.sync_command(arguments),
+        "env": _env(_variables(arguments) | sync.sync_variables(arguments)),
+        "resources": _resources({"cpu": arguments.cpu, "memory": arguments.memory}),
+        "volumeMounts": [{"name": marks.SYNC_VOLUME, "mountPath": marks.SYNC_ROOT}],
+    }
+
+
+def _variables(arguments: Arguments) -> dict[str, str]:
+    variables = {"workers": str(arguments.workers), "gpus": str(arguments.gpus)}
+    shares_a_gpu = "aliyun.com/gpu-count" in dict(arguments.label) or "aliyun.com/gpu-mem" in dict(
+        arguments.device
+    )
+    if not (arguments.gpus or shares_a_gpu):
+        variables["NVIDIA_VISIBLE_DEVICES"] = (
+            "void"  # A CUDA image would otherwise see all of the node's GPUs.
+        )
+    if arguments.nproc_per_node:
+        # Not spec.nprocPerNode: that would multiply WORLD_SIZE, which launch scripts pass as --nnodes.
+        variables["PET_NPROC_PER_NODE"] = arguments.nproc_per_node
+    if arguments.rdma:
+        variables["MASTER_ADDR"] = replica_name(arguments.name, MASTER, 0)
+    return dict(sorted((variables | dict(arguments.env)).items()))
+
+
+def _env(variables: Mapping[str, str]) -> list[Manifest]:
+    return [{"name": name, "value": literal(value)} for name, value in variables.items()]
+
+
+def _trainer_amounts(arguments: Arguments) -> dict[str, str]:
+    return {
+        "cpu": arguments.cpu,
+        "memory": arguments.memory,
+        GPU: str(arguments.gpus or ""),
+        "rdma/hca": "1" if arguments.rdma else "",
+    } | dict(arguments.device)
+
+
+def _resources(amounts: Mapping[str, str]) -> Manifest:
+    given = {name: amount for name, amount in amounts.items() if amount}
+    return {"limits": given, "requests": given} if given else {}

@@ -1,0 +1,82 @@
+"""A submission's volumes, and the ConfigMaps behind its config files."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchrelay.dialects.arena.arguments import Arguments, ConfigFile
+from torchrelay.dialects.arena.marks import SYNC_VOLUME, digest
+from torchrelay.model.job import is_within, resolve_logdir
+from torchrelay.model.meta import Files, Manifest
+from torchrelay.model.names import is_dns_label
+
+DEFAULT_LOGDIR = "/training_logs"
+LOGS_VOLUME = "training-logs-volume"
+
+
+class Mount(NamedTuple):
+    flag: str
+    path: str
+    volume: Manifest
+
+
+def mounts(arguments: Arguments, token: str) -> list[Mount]:
+    """In Arena's order. `token` keeps this job's logs apart from others' on the node."""
+    found = list(_users_mounts(arguments))
+    folder = resolve_logdir(arguments.logdir or DEFAULT_LOGDIR, arguments.working_dir)
+    if arguments.tensorboard and "://" not in folder:
+        shared = (each for each in found if each.flag in ("--data", "--data-dir"))
+        if not any(is_within(folder, each.path) for each in shared):
+            on_node = {"path": f"/arena_logs/training{token}"}
+            found.append(Mount("--logdir", folder, {"name": LOGS_VOLUME, "hostPath": on_node}))
+    return found
+
+
+def config_maps(arguments: Arguments) -> Files:
+    return {
+        _config_map_name(arguments, folder): {_key(file): file.content for file in files}
+        for folder, files in config_folders(arguments).items()
+    }
+
+
+def config_folders(arguments: Arguments) -> dict[str, list[ConfigFile]]:
+    folders: dict[str, list[ConfigFile]] = {}
+    for file in arguments.config_file:
+        folders.setdefault(posixpath.dirname(posixpath.normpath(file.target)), []).append(file)
+    return folders
+
+
+def _users_mounts(arguments: Arguments) -> Iterator[Mount]:
+    if arguments.sync_mode:
+        path = posixpath.join(arguments.working_dir, "code")
+        yield Mount("--sync-mode", path, {"name": SYNC_VOLUME, "emptyDir": {}})
+    for claim, path in arguments.data:
+        # A claim's name may have dots and be long, or be one of our own volumes'. A volume's may not.
+        usable = is_dns_label(claim) and not re.fullmatch(
+            rf"dshm|{SYNC_VOLUME}|training-(data|logs)-.*", claim
+        )
+        name = claim if usable else f"data-{digest(claim)[:15]}"
+        yield Mount("--data", path, {"name": name, "persistentVolumeClaim": {"claimName": claim}})
+    if arguments.share_memory:
+        memory = {"medium": "Memory", "sizeLimit": arguments.share_memory}
+        yield Mount("--share-memory", "/dev/shm", {"name": "dshm", "emptyDir": memory})
+    for number, (on_node, path) in enumerate(arguments.data_dir):
+        yield Mount(
+            "--data-dir", path or on_node, {"name": f"training-data-{number}", "hostPath": {"path": on_node}}
+        )
+    for folder, files in config_folders(arguments).items():
+        source: Manifest = {"name": _config_map_name(arguments, folder)}
+        if any(_key(file) != posixpath.basename(file.target) for file in files):
+            source["items"] = [{"key": _key(file), "path": posixpath.basename(file.target)} for file in files]
+        yield Mount("--config-file", folder, {"name": digest(folder)[:15], "configMap": source})
+
+
+def _config_map_name(arguments: Arguments, folder: str) -> str:
+    return f"{arguments.name}-{digest(folder)[:15]}"
+
+
+def _key(file: ConfigFile) -> str:
+    """The file's name, unless it has characters that a ConfigMap's key may not."""
+    name = posixpath.basename(file.target)
+    return name if re.fullmatch(r"[-.\w]{1,253}", name, re.ASCII) else digest(name)

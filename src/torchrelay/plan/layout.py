@@ -1,0 +1,79 @@
+"""Where a local pod's synced code, config files and logs go.
+
+Nothing can be mounted on this machine, so they get other paths, and the command and variables are told.
+"""
+
+import posixpath
+import re
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torchrelay.dialects.arena.marks import SYNC_CONTAINER, SYNC_ROOT, SYNC_VOLUME
+from torchrelay.model.job import Job, Replica
+from torchrelay.model.meta import Files, Manifest
+
+_NOT_AFTER_A_PATH = r"(?<![\w./~-])"
+_NOT_BEFORE_A_NAME = r"(?![\w-]|\.\w)"
+
+
+class Disk(Protocol):
+    def exists(self, path: str) -> bool: ...
+
+    def can_write(self, path: str) -> bool: ...
+
+
+@dataclass
+class Layout:
+    folder: str
+    """The pod's working folder."""
+    code: str = ""
+    logdir: str = ""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """The config files to write, by path."""
+    moved: dict[str, str] = field(default_factory=dict)
+    """Local paths by the container's. What lies below one moves with it."""
+    moved_alone: dict[str, str] = field(default_factory=dict)
+    """The same for config folders: other paths below them may be real files of this machine."""
+
+    def relocate(self, text: str, container: str) -> str:
+        if container == SYNC_CONTAINER:
+            return self.code if text == SYNC_ROOT else text  # A sync source may hold any path.
+        endings = dict.fromkeys(self.moved, "") | dict.fromkeys(self.moved_alone, r"(?!/[\w.*-])")
+        paths = "|".join(re.escape(path) + endings[path] for path in sorted(endings, key=len, reverse=True))
+        if not paths:
+            return text
+        pattern = f"{_NOT_AFTER_A_PATH}(?:{paths}){_NOT_BEFORE_A_NAME}"
+        return re.sub(pattern, lambda found: (self.moved | self.moved_alone)[found[0]], text)
+
+
+def lay_out(
+    job: Job, replica: Replica, files: Files, *, root: str, callers_folder: str, disk: Disk
+) -> Layout:
+    """`root` is the job's own folder. A folder that this machine really has keeps its path."""
+    layout = Layout(callers_folder)
+    volumes = {volume["name"]: volume for volume in replica.role.pod_spec.get("volumes", ())}
+    for mount in replica.role.main_container.get("volumeMounts", ()):
+        path, source = posixpath.normpath(mount["mountPath"]), volumes[mount["name"]].get("configMap", {})
+        if mount["name"] == SYNC_VOLUME:
+            layout.folder = f"{root}/{replica.name}"
+            layout.code = layout.moved[path] = f"{layout.folder}/code"
+        elif source.get("name") in files:
+            folder = f"{root}/{source['name']}"
+            for name, content in _named_files(source, files[source["name"]]).items():
+                layout.files[f"{folder}/{name}"] = content
+                layout.moved[f"{path}/{name}"] = f"{folder}/{name}"
+            if not disk.exists(path):
+                layout.moved_alone[path] = folder
+
+    logdir = job.logdir or ""
+    if logdir.startswith("/") and not disk.can_write(logdir):
+        layout.logdir = layout.moved[posixpath.normpath(logdir)] = f"{root}/logs"
+    elif logdir:
+        layout.logdir = logdir if "://" in logdir else posixpath.join(layout.folder, logdir)
+    return layout
+
+
+def _named_files(source: Manifest, contents: dict[str, bytes]) -> dict[str, bytes]:
+    if "items" not in source:
+        return contents
+    return {posixpath.basename(item["path"]): contents.get(item["key"], b"") for item in source["items"]}
