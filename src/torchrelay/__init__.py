@@ -4,11 +4,13 @@ The names below load on first use: the agent imports this package too, with only
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from torchrelay.client import Client, Instance, JobInfo, LogOptions
+    from torchrelay.client import Client, Instance, JobInfo, LogOptions, NodeInfo
+    from torchrelay.client.builder import BuiltJob, PyTorchJobBuilder
     from torchrelay.model.errors import (
+        InvalidArguments,
         InvalidJob,
         JobExists,
         JobNotFound,
@@ -18,21 +20,25 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "BuiltJob",
     "Client",
     "Instance",
+    "InvalidArguments",
     "InvalidJob",
     "JobExists",
     "JobInfo",
     "JobNotFound",
     "LogOptions",
+    "NodeInfo",
     "NotFound",
+    "PyTorchJobBuilder",
     "TorchrelayError",
     "WaitTimeout",
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'torchrelay' has no attribute {name!r}")
-    errors = import_module("torchrelay.model.errors")
-    return getattr(errors if hasattr(errors, name) else import_module("torchrelay.client"), name)
+def __getattr__(name: str) -> object:
+    for home in ("model.errors", "client", "client.builder") if name in __all__ else ():
+        if found := getattr(import_module(f"torchrelay.{home}"), name, None):
+            return found
+    raise AttributeError(f"module 'torchrelay' has no attribute {name!r}")

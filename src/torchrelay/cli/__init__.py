@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from torchrelay.cli.output import complain
-from torchrelay.cli.parser import build_parser
-from torchrelay.model.errors import TorchrelayError, WaitTimeout
+from torchrelay.cli.parser import parse
+from torchrelay.model.errors import InvalidArguments, TorchrelayError, WaitTimeout
 
 TIMED_OUT = 124
 INTERRUPTED = 130
@@ -15,11 +15,12 @@ _READER_GONE = 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        arguments = build_parser().parse_args(argv)
+        arguments = parse(sys.argv[1:] if argv is None else argv)
         code: int = arguments.execute(arguments) or 0
         sys.stdout.flush()
     except TorchrelayError as error:
-        complain(f"error: {error}")
+        for problem in error.problems if isinstance(error, InvalidArguments) else [error]:
+            complain(f"error: {problem}")
         return TIMED_OUT if isinstance(error, WaitTimeout) else 1
     except KeyboardInterrupt:
         return INTERRUPTED

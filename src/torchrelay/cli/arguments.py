@@ -1,10 +1,11 @@
 """What several commands make of their arguments."""
 
 import argparse
+from typing import Any
 
 from torchrelay.cli.output import complain
 from torchrelay.client import Client
-from torchrelay.client.cluster import Cluster
+from torchrelay.client.cluster.place import Cluster
 from torchrelay.model.duration import parse_duration
 from torchrelay.model.errors import TorchrelayError
 
@@ -12,11 +13,15 @@ from torchrelay.model.errors import TorchrelayError
 def connect(arguments: argparse.Namespace, *, local: bool | None = None) -> Client:
     if arguments.local and (arguments.config or arguments.context):
         raise TorchrelayError("--local excludes --config and --context; give one or the other")
+    for flag in ("pprof", "trace", "helm_binary"):
+        if getattr(arguments, flag):
+            complain(f"--{flag.replace('_', '-')} is about Arena's own program, and has no effect")
     return Client(
         local=arguments.local if local is None else local,
         kubeconfig=arguments.config or None,
         context=arguments.context or None,
         namespace=arguments.namespace or None,
+        arena_namespace=arguments.arena_namespace or "arena-system",
         notify=(lambda _: None) if arguments.loglevel == "error" else complain,
     )
 
@@ -60,3 +65,36 @@ def add_output_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", choices=["wide", "json", "yaml"], default="wide", help="default: wide"
     )
+
+
+def add_type_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-T", "--type", type=job_type, help="pytorchjob, which is the only type")
+
+
+def job_type(text: str) -> str:
+    if text.lower() not in ("", "pytorchjob", "pytorch", "py"):
+        raise argparse.ArgumentTypeError(f"{text!r} jobs are not supported; only pytorchjob is")
+    return "pytorchjob"
+
+
+def add_all_namespaces_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-A", "--all-namespaces", "--allNamespaces", action="store_true", help="of every namespace"
+    )
+
+
+def add_job_name(parser: argparse.ArgumentParser, dest: str = "name", **settings: Any) -> None:
+    parser.add_argument(dest, metavar="NAME", **settings).completer = _job_names  # type: ignore[attr-defined]
+
+
+def add_container_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-i", "--instance", metavar="POD", help="default: the Master, or Worker 0")
+    parser.add_argument("-c", "--container", help="default: pytorch")
+
+
+def _job_names(parsed_args: argparse.Namespace, **_: object) -> list[str]:
+    parsed_args.loglevel = "error"
+    try:
+        return [job.name for job in connect(parsed_args).list(tensorboards=False)]
+    except TorchrelayError:
+        return []

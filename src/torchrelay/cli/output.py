@@ -1,18 +1,23 @@
 """Writing to the terminal. Text from jobs and clusters cannot move the cursor or break a line."""
 
-import json
+import os
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 
-import yaml
+import msgspec
+
+PROGRAM = "arena" if os.path.basename(sys.argv[0]).startswith("arena") else "torchrelay"  # noqa: PTH119
 
 
 def printable(text: str) -> str:
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def complain(message: str) -> None:
-    print(f"torchrelay: {printable(message)}", file=sys.stderr, flush=True)
+    print(f"{PROGRAM}: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, indent: str = "") -> None:
@@ -26,6 +31,20 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, inde
         )
 
 
+def print_section(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n{title}:")
+    print_table(header, rows, indent="  ")
+
+
+def keep_showing(show: Callable[[], None], *, refresh: bool) -> None:
+    """With `refresh`, again every two seconds until Ctrl-C."""
+    show()
+    while refresh:
+        print(flush=True)
+        time.sleep(2)
+        show()
+
+
 def print_fields(fields: dict[str, str]) -> None:
     width = max(map(len, fields)) + 3
     for name, value in fields.items():
@@ -34,28 +53,17 @@ def print_fields(fields: dict[str, str]) -> None:
 
 def print_data(value: object, form: str) -> None:
     if form == "json":
-        print(json.dumps(value, indent=4))
+        print(msgspec.json.format(msgspec.json.encode(value), indent=4).decode())
     else:
         print_documents([value])
 
 
 def print_documents(documents: Iterable[object]) -> None:
-    print(yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30), end="")
+    from torchrelay.cli.yaml_output import dump_all
+
+    print(dump_all(documents), end="")
 
 
 def write_bytes(data: bytes) -> None:
     sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        # kubectl reads `y`, `n` and `1e3` as a flag or a number, where PyYAML sees no need for quotes.
-        ambiguous = data in ("y", "Y", "n", "N") or data[:1].isdigit() or data[:1] in "+."
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style='"' if ambiguous else None)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)

@@ -1,75 +1,102 @@
 """The list of commands, and the flags that all of them take."""
 
 import argparse
-from typing import Any, NoReturn
+import os
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
 
-from torchrelay.cli.commands import apply, delete, get, install, list_jobs, logs, operator, run, wait
-from torchrelay.model.errors import TorchrelayError
-from torchrelay.model.schema import suggestion
+from torchrelay.cli.flags import Parser
+from torchrelay.cli.output import PROGRAM
 
+
+class Command(NamedTuple):
+    module: str
+    summary: str
+    example: str
+    aliases: tuple[str, ...] = ()
+
+
+_SUBMIT_EXAMPLE = 'submit pytorch --name=mnist --workers=2 --gpus=1 --image=IMAGE "python train.py"'
 COMMANDS = {
-    "run": run,
-    "apply": apply,
-    "list": list_jobs,
-    "get": get,
-    "logs": logs,
-    "wait": wait,
-    "delete": delete,
-    "operator": operator,
-    "install": install,
+    "run": Command("run", "train a script across ranks on this machine", "run --workers 2 train.py --lr 0.1"),
+    "apply": Command("apply", "create or update the jobs in a manifest", "apply -f job.yaml"),
+    "submit": Command("", "submit a job from flags", _SUBMIT_EXAMPLE),
+    "submit pytorchjob": Command("submit", "submit a PyTorch job", _SUBMIT_EXAMPLE, ("pytorch",)),
+    "list": Command("list_jobs", "list jobs, newest first", "list -A -o json", ("ls",)),
+    "get": Command("get", "show a job and its pods", "get mnist --events"),
+    "logs": Command("logs", "print the output of one of a job's pods", "logs mnist -f -i worker-0", ("log",)),
+    "wait": Command(
+        "wait", "wait for a job: exit 0 on success, 1 on failure, 124 on time-out", "wait mnist --timeout 10m"
+    ),
+    "attach": Command(
+        "attach", "run a shell or a command in one of a job's pods", "attach mnist -- nvidia-smi -L"
+    ),
+    "delete": Command("delete", "stop jobs, and remove all that was made for them", "delete mnist", ("del",)),
+    "prune": Command("prune", "delete finished jobs that are old", "prune --since 72h"),
+    "top": Command("", "show who holds the GPUs", "top node"),
+    "top job": Command("top_job", "show the GPUs of jobs", "top job -A"),
+    "top node": Command("top_node", "show the GPUs of nodes", "top node --details"),
+    "logviewer": Command("logviewer", "print the address of a job's log in the dashboard", "logviewer mnist"),
+    "operator": Command(
+        "operator", "run a cluster's jobs: those of --namespace, or all", "operator -n research"
+    ),
+    "install": Command("install", "teach a cluster the PyTorchJob kind", "install --crds-only"),
+    "completion": Command("completion", "print a shell's completion script", "completion bash >> ~/.bashrc"),
+    "version": Command("version", "print the version", "version"),
 }
-_ALIASES = {"list": ["ls"], "logs": ["log"], "delete": ["del"]}
+"""By the words that name them. One with no module is a group."""
+
+_GLOBAL_FLAGS: dict[tuple[str, ...], dict[str, Any]] = {
+    ("--local",): {"action": "store_true", "help": "use this machine, even if a cluster is configured"},
+    ("-n", "--namespace"): {"help": "default: that of Arena's settings file, or of the kubeconfig context"},
+    ("--config", "--kubeconfig"): {"metavar": "FILE", "help": "default: KUBECONFIG, or ~/.kube/config"},
+    ("--context",): {"help": "default: the kubeconfig's current one"},
+    ("--loglevel",): {"choices": ["debug", "info", "warn", "error"], "help": "default: info"},
+    ("--arena-namespace",): {"metavar": "NAME", "help": "where Arena's settings are (default: arena-system)"},
+    ("--pprof",): {"action": "store_true", "help": argparse.SUPPRESS},
+    ("--trace",): {"action": "store_true", "help": argparse.SUPPRESS},
+    ("--helm-binary",): {"help": argparse.SUPPRESS},
+}
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
 
-    def error(self, message: str) -> NoReturn:
-        raise TorchrelayError(f"{message}; see '{self.prog} --help'")
-
-    def _check_value(self, action: argparse.Action, value: Any) -> None:
-        if action.choices is not None and value not in action.choices:
-            raise argparse.ArgumentError(action, f"{value!r} is unknown; {suggestion(value, action.choices)}")
+        argcomplete.autocomplete(_build(None))
+    return _build(set(argv)).parse_args(["version"] if list(argv) == ["--version"] else argv)
 
 
-class _ShowVersion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> NoReturn:
-        from importlib.metadata import version
-
-        print(f"torchrelay {version('torchrelay')}")
-        parser.exit()
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="torchrelay", description="Run distributed PyTorch training here or on Kubernetes.")
-    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
-    _add_global_flags(parser, default=None)
-    parser.set_defaults(execute=lambda _: parser.print_help())
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, module in COMMANDS.items():
-        command = commands.add_parser(
+def _build(words: set[str] | None) -> Parser:
+    """Only the commands named among `words` get their flags: loading the others would slow every start."""
+    root = Parser(prog=PROGRAM, description="Run distributed PyTorch training here or on Kubernetes.")
+    _add_global_flags(root, default=None)
+    root.set_defaults(execute=lambda _: root.print_help())
+    groups = {"": root.add_subparsers(title="commands", metavar="COMMAND")}
+    for path, command in COMMANDS.items():
+        group, _, name = path.rpartition(" ")
+        parser = groups[group].add_parser(
             name,
-            aliases=_ALIASES.get(name, []),
-            help=module.SUMMARY,
-            description=f"{module.SUMMARY[0].upper()}{module.SUMMARY[1:]}.",
-            epilog=f"example:\n  torchrelay {module.EXAMPLE}",
+            aliases=command.aliases,
+            help=command.summary,
+            description=f"{command.summary[0].upper()}{command.summary[1:]}.",
+            epilog=f"example:\n  {PROGRAM} {command.example}",
         )
-        module.add_flags(command)
+        if not command.module:
+            groups[path] = parser.add_subparsers(title="kinds", metavar="KIND", required=True)
+        if words is not None and not words & {name, *command.aliases}:
+            continue
+        if command.module:
+            module = import_module(f"torchrelay.cli.commands.{command.module}")
+            module.add_flags(parser)
+            parser.set_defaults(execute=module.execute)
         # With no default of its own, a command leaves alone what was given before it.
-        _add_global_flags(command, default=argparse.SUPPRESS)
-        command.set_defaults(execute=module.execute)
-    return parser
+        _add_global_flags(parser, default=argparse.SUPPRESS)
+    return root
 
 
 def _add_global_flags(parser: argparse.ArgumentParser, default: object) -> None:
     group = parser.add_argument_group("global flags")
-    flags: dict[tuple[str, ...], dict[str, Any]] = {
-        ("--local",): {"action": "store_true", "help": "use this machine, even if a cluster is configured"},
-        ("-n", "--namespace"): {"help": "default: the kubeconfig context's"},
-        ("--config", "--kubeconfig"): {"metavar": "FILE", "help": "default: KUBECONFIG, or ~/.kube/config"},
-        ("--context",): {"help": "default: the kubeconfig's current one"},
-        ("--loglevel",): {"choices": ["debug", "info", "warn", "error"], "help": "default: info"},
-    }
-    for names, settings in flags.items():
+    for names, settings in _GLOBAL_FLAGS.items():
         group.add_argument(*names, default=default, **settings)

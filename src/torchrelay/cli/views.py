@@ -1,23 +1,23 @@
 """Jobs in Arena's tables, JSON and YAML."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timezone
 
-from torchrelay.cli.output import print_fields, print_table, printable
-from torchrelay.client import Instance, JobInfo
+from torchrelay.cli.output import print_fields, print_section, print_table, printable
+from torchrelay.client import Instance, JobInfo, SeenEvent
 from torchrelay.model.duration import short_duration
 
 NONE = "N/A"
 _TRAINER = "pytorchjob"
 
 
-def print_jobs(jobs: Sequence[JobInfo], *, with_namespace: bool) -> None:
+def print_jobs(jobs: Sequence[JobInfo], *, with_namespace: bool, time_title: str = "DURATION") -> None:
     header = [
         "NAMESPACE",
         "NAME",
         "STATUS",
         "TRAINER",
-        "DURATION",
+        time_title,
         "GPU(Requested)",
         "GPU(Allocated)",
         "NODE",
@@ -28,7 +28,7 @@ def print_jobs(jobs: Sequence[JobInfo], *, with_namespace: bool) -> None:
             job.name,
             job.status,
             _TRAINER.upper(),
-            short_duration(job.duration),
+            short_duration(job.age if time_title == "AGE" else job.duration),
             job.requested_gpus,
             NONE if job.finished else job.allocated_gpus,
             (job.chief and job.chief.node_ip) or NONE,
@@ -39,22 +39,10 @@ def print_jobs(jobs: Sequence[JobInfo], *, with_namespace: bool) -> None:
     print_table(header[first:], (row[first:] for row in rows))
 
 
-def print_job(job: JobInfo) -> None:
-    fields = {
-        "Name": job.name,
-        "Status": job.status,
-        "Namespace": job.namespace,
-        "Priority": job.priority or NONE,
-        "Trainer": _TRAINER.upper(),
-        "Duration": short_duration(job.duration),
-        "CreateTime": _local_time(job.created_at),
-        "EndTime": _local_time(job.finished_at),
-    }
-    if job.status in ("FAILED", "RESTARTING"):
-        fields["Message"] = job.message
-    print_fields(fields)
-    print("\nInstances:")
-    print_table(
+def print_job(job: JobInfo, *, with_gpus: bool, events: Sequence[SeenEvent] | None) -> None:
+    print_heading(job)
+    print_section(
+        "Instances",
         ["NAME", "STATUS", "AGE", "IS_CHIEF", "GPU(Requested)", "NODE"],
         (
             [
@@ -67,13 +55,68 @@ def print_job(job: JobInfo) -> None:
             ]
             for each in job.instances
         ),
-        indent="  ",
     )
-    if problems := [f"  {each.name}: {problem}" for each in job.instances for problem in each.problems]:
-        print("\nProblems:", *map(printable, problems), sep="\n")
+    if problems := [
+        *job.hints,
+        *(f"{each.name}: {problem}" for each in job.instances for problem in each.problems),
+    ]:
+        print("\nProblems:", *(f"  {printable(problem)}" for problem in problems), sep="\n")
+    if with_gpus:
+        print_section(
+            "GPUs",
+            [
+                "INSTANCE",
+                "NODE(IP)",
+                "GPU(Requested)",
+                "GPU(IndexId)",
+                "GPU(DutyCycle)",
+                "GPU Memory(Used/Total)",
+            ],
+            ([each.name, each.node_ip or NONE, each.gpus, NONE, NONE, NONE] for each in job.instances),
+        )
+    if job.tensorboard:
+        print(
+            "\nTensorboard:\n  Your tensorboard will be available on:",
+            f"  {printable(job.tensorboard)}",
+            sep="\n",
+        )
+    if events is not None:
+        now = datetime.now(timezone.utc)
+        print_section(
+            "Events",
+            ["SOURCE", "TYPE", "AGE", "MESSAGE"],
+            (
+                [
+                    each.source,
+                    each.type,
+                    short_duration((now - each.time).total_seconds()),
+                    f"[{each.reason}] {each.message}",
+                ]
+                for each in events
+            ),
+        )
 
 
-def job_data(job: JobInfo) -> dict[str, object]:
+def print_heading(job: JobInfo) -> None:
+    fields = {
+        "Name": job.name,
+        "Status": job.status,
+        "Namespace": job.namespace,
+        "Priority": job.priority or NONE,
+        "Trainer": _TRAINER.upper(),
+        "Duration": short_duration(job.duration),
+        "CreateTime": _local_time(job.created_at),
+        "EndTime": _local_time(job.finished_at),
+    }
+    fields |= {key[0].upper() + key[1:]: value for key, value in _model(job).items() if value}
+    if job.status in ("FAILED", "RESTARTING"):
+        fields["Message"] = job.message
+    print_fields(fields)
+
+
+def job_data(job: JobInfo, form: str) -> dict[str, object]:
+    # In Arena's YAML, and only there, these three keys are all lower case.
+    model = {key.lower() if form == "yaml" else key: value for key, value in _model(job).items()}
     return {
         "uuid": job.uid,
         "name": job.name,
@@ -81,16 +124,23 @@ def job_data(job: JobInfo) -> dict[str, object]:
         "duration": f"{int(job.duration)}s",
         "status": job.status,
         "trainer": _TRAINER,
-        "tensorboard": "",
+        "tensorboard": job.tensorboard,
         "chiefName": job.chief_name,
         "instances": [_instance_data(each) for each in job.instances],
         "priority": job.priority or NONE,
         "requestGPUs": job.requested_gpus,
         "allocatedGPUs": job.allocated_gpus,
         "creationTimestamp": _unix_time(job.created_at),
+        **model,
         "state": job.state,
         "message": job.message,
     }
+
+
+def _model(job: JobInfo) -> dict[str, str]:
+    """What Arena itself recorded of a registered model."""
+    labels = job.manifest["metadata"].get("labels", {})
+    return {key: labels.get(key, "") for key in ("modelName", "modelVersion", "modelSource")}
 
 
 def _instance_data(instance: Instance) -> dict[str, object]:

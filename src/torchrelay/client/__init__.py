@@ -3,6 +3,6 @@
 from torchrelay.client.applying import Applied
 from torchrelay.client.client import Client
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.place import ClusterError, LogOptions
+from torchrelay.client.place import ClusterError, LogOptions, NodeInfo, SeenEvent
 
-__all__ = ["Applied", "Client", "ClusterError", "Instance", "JobInfo", "LogOptions"]
+__all__ = ["Applied", "Client", "ClusterError", "Instance", "JobInfo", "LogOptions", "NodeInfo", "SeenEvent"]

@@ -2,14 +2,15 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torchrelay.client.place import Place, identity
 from torchrelay.dialects import kubeflow
-from torchrelay.dialects.documents import MAX_BYTES
-from torchrelay.dialects.files import Found, read_manifests
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.meta import Manifest
+
+if TYPE_CHECKING:
+    from torchrelay.dialects.files import Found
 
 
 class Applied(NamedTuple):
@@ -17,7 +18,11 @@ class Applied(NamedTuple):
     manifest: Manifest
 
 
-def read_file(file: str) -> list[Found]:
+def read_file(file: str) -> list["Found"]:
+    # Loaded here: the YAML parser would slow the start of every other command.
+    from torchrelay.dialects.documents import MAX_BYTES
+    from torchrelay.dialects.files import read_manifests
+
     source = "standard input" if file == "-" else file
     try:
         with open(0, "rb", closefd=False) if file == "-" else Path(file).open("rb") as stream:

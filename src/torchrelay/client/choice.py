@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from torchrelay.client.cluster import Cluster, translated_errors
+from torchrelay.client.cluster.access import translated_errors
 from torchrelay.client.place import Place
 from torchrelay.kube import Config, find_config
 from torchrelay.model.errors import TorchrelayError
@@ -19,25 +19,24 @@ def local_is_chosen() -> bool:
     return value.lower() in _YES
 
 
-def choose_place(
+def choose_cluster(
     local: bool | None, kubeconfig: str | Config | None, context: str | None, notify: Callable[[str], None]
-) -> Place:
-    """A cluster that is configured but broken is an error, never a reason to run here."""
-    if local is None and local_is_chosen():
-        local = True
-    if not local:
-        with translated_errors():
-            config = kubeconfig if isinstance(kubeconfig, Config) else find_config(kubeconfig, context)
-        if config:
-            return Cluster(config)
-        if local is False:
-            raise TorchrelayError(
-                "this needs a cluster, and none is configured; set KUBECONFIG or pass --config"
-            )
+) -> Config | None:
+    """None means this machine. A cluster that is configured but broken is an error instead."""
+    if local or (local is None and local_is_chosen()):
+        return None
+    with translated_errors():
+        config = kubeconfig if isinstance(kubeconfig, Config) else find_config(kubeconfig, context)
+    if config is None and local is False:
+        raise TorchrelayError("this needs a cluster, and none is configured; set KUBECONFIG or pass --config")
+    if config is None:
+        notify("no cluster is configured, so using this machine")
+    return config
+
+
+def this_machine() -> Place:
     if sys.platform == "win32":
         raise TorchrelayError("jobs cannot run on Windows itself; use WSL, or configure a cluster")
-    if not local:
-        notify("no cluster is configured, so using this machine")
-    from torchrelay.client.machine import Machine
+    from torchrelay.client.machine.place import Machine
 
     return Machine()

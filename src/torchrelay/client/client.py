@@ -4,25 +4,32 @@ import builtins
 import os
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
-from datetime import datetime, timezone
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from torchrelay.client import logs
 from torchrelay.client.applying import Applied, read_file, store_all
-from torchrelay.client.choice import choose_place
-from torchrelay.client.cluster import Cluster
-from torchrelay.client.info import JobInfo, describe
-from torchrelay.client.place import LogOptions, identity
+from torchrelay.client.choice import choose_cluster, this_machine
+from torchrelay.client.cluster.place import Cluster
+from torchrelay.client.info import JobInfo, describe_all, unmatched_selectors
+from torchrelay.client.place import LogOptions, NodeInfo, Place, SeenEvent, identity
+from torchrelay.client.settings import read_settings
 from torchrelay.dialects import kubeflow
-from torchrelay.dialects.files import Found
 from torchrelay.dialects.kubeflow.advice import advice
+from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.kube import Config
 from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, WaitTimeout
-from torchrelay.model.meta import Manifest
-from torchrelay.model.names import check_dns_label, is_dns_name, with_random_suffix
+from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.meta import Files, Manifest, Meta
+from torchrelay.model.names import check_dns_label, is_dns_name, is_label_value, with_random_suffix
 from torchrelay.model.patch import merge_patch
-from torchrelay.model.pod import Pod
+
+if TYPE_CHECKING:
+    from torchrelay.client.builder import BuiltJob
+    from torchrelay.dialects.files import Found
 
 
 def tell_stderr(note: str) -> None:
@@ -34,6 +41,7 @@ class Client:
 
     `local=True` means this machine and `False` a cluster. By default TORCHRELAY_LOCAL decides, and then
     whether a cluster is configured. `notify` gets what the user should know but is no error.
+    With `isolate_users`, other users' jobs are hidden in the namespaces where Arena would hide them.
     """
 
     def __init__(
@@ -43,12 +51,19 @@ class Client:
         kubeconfig: str | Config | None = None,
         context: str | None = None,
         namespace: str | None = None,
+        arena_namespace: str = "arena-system",
+        isolate_users: bool = True,
         notify: Callable[[str], None] = tell_stderr,
     ) -> None:
-        if namespace is not None:
-            check_dns_label("namespace", namespace)
-        self.place = choose_place(local, kubeconfig, context, notify)
-        self.namespace = namespace or self.place.default_namespace
+        self._settings = read_settings()
+        for field, value in (("namespace", namespace), ("arena namespace", arena_namespace)):
+            if value is not None:
+                check_dns_label(field, value)
+        config = choose_cluster(local, kubeconfig, context, notify)
+        self.place: Place = (
+            Cluster(config, arena_namespace, isolate_users=isolate_users) if config else this_machine()
+        )
+        self.namespace = namespace or self._settings.namespace or self.place.default_namespace
         self._namespace_is_chosen = namespace is not None
         self._notify = notify
 
@@ -65,7 +80,9 @@ class Client:
     def is_local(self) -> bool:
         return not isinstance(self.place, Cluster)
 
-    def prepare(self, document: Manifest, *, namespace: str | None = None) -> Manifest:
+    def prepare(
+        self, document: Manifest, files: Files | None = None, *, namespace: str | None = None
+    ) -> Manifest:
         """The manifest that `create` would store, checked for this place. Nothing is created."""
         manifest = kubeflow.normalise(document)
         metadata = manifest["metadata"]
@@ -79,7 +96,7 @@ class Client:
         if "name" not in metadata:
             metadata["name"] = with_random_suffix(metadata.pop("generateName"))
         job = kubeflow.to_job(manifest)
-        for note in (*self.place.check(job), *advice(job)):
+        for note in (*self.place.check(job, files or {}), *advice(job)):
             self._notify(f"{job.name}: {note}")
         return manifest
 
@@ -89,6 +106,16 @@ class Client:
         A local job that is `attached` stops when this client is closed or this process dies.
         """
         return self.place.create(self.prepare(document, namespace=namespace), attached=attached)
+
+    def submit(self, job: "BuiltJob", *, namespace: str | None = None, dry_run: bool = False) -> Manifest:
+        """Start a job from PyTorchJobBuilder, with its files or not at all. Returns its manifest."""
+        document = job.manifest(
+            user=self.place.user(), default_pull_secrets=self._settings.image_pull_secrets
+        )
+        manifest = self.prepare(document, job.files, namespace=namespace)
+        for note in job.notes:
+            self._notify(f"{job.name}: {note}")
+        return manifest if dry_run else self.place.create(manifest, job.files)
 
     def apply(self, *files: str | os.PathLike[str], dry_run: bool = False) -> builtins.list[Applied]:
         """Create or update the jobs in YAML or JSON files; `-` is standard input.
@@ -120,19 +147,56 @@ class Client:
         """Remove the job and all that was made for it. Returns a Kubernetes Status."""
         return self.place.delete(*self._key(name, namespace))
 
+    def prune(
+        self, since: float, *, namespace: str | None = None, all_namespaces: bool = False
+    ) -> Iterator[JobInfo]:
+        """Delete the finished jobs that were created at least `since` seconds ago, yielding each."""
+        for job in self.list(namespace=namespace, all_namespaces=all_namespaces, tensorboards=False):
+            if job.finished and job.age >= since:
+                with suppress(JobNotFound):
+                    self.delete(job.name, namespace=job.namespace)
+                    yield job
+
     def manifest(self, name: str, *, namespace: str | None = None) -> Manifest:
         """The job as stored, with its status."""
         return self.place.get(*self._key(name, namespace))
 
     def get(self, name: str, *, namespace: str | None = None) -> JobInfo:
-        return self._with_pods(self.manifest(name, namespace=namespace))
+        job = self._glance(name, namespace)
+        hints = {
+            f"no node has the labels {as_selector(labels)}; label one, or change the selector": None
+            for labels in unmatched_selectors(job)
+            if not self.place.has_node(labels)
+        }
+        urls = self.place.tensorboards(job.namespace, job.name) if is_label_value(job.name) else {}
+        return replace(job, hints=tuple(hints), tensorboard=urls.get((job.namespace, job.name), ""))
 
-    def list(self, *, namespace: str | None = None, all_namespaces: bool = False) -> builtins.list[JobInfo]:
-        """Newest first."""
+    def list(
+        self, *, namespace: str | None = None, all_namespaces: bool = False, tensorboards: bool = True
+    ) -> builtins.list[JobInfo]:
+        """Newest first. The number of requests does not depend on the number of jobs, pages aside."""
         scope = None if all_namespaces else namespace or self.namespace
         manifests = self.place.jobs(scope)
+        if not manifests:
+            return []
         manifests.sort(key=lambda each: each["metadata"].get("creationTimestamp", ""), reverse=True)
-        return _describe_all(manifests, self.place.pods(scope, None) if manifests else [])
+        urls = self.place.tensorboards(scope, None) if tensorboards else {}
+        jobs = describe_all(manifests, self.place.pods(scope, None))
+        return [replace(job, tensorboard=urls.get((job.namespace, job.name), "")) for job in jobs]
+
+    def events(self, job: JobInfo) -> builtins.list[SeenEvent]:
+        """Those of the job and of its pods, oldest first."""
+        metadata = Meta(name=job.name, namespace=job.namespace, uid=job.uid)
+        return sorted(
+            self.place.events(metadata, [each.pod for each in job.instances]), key=lambda each: each.time
+        )
+
+    def nodes(self, *names: str) -> builtins.list[NodeInfo]:
+        """With no names, all of them."""
+        known = {node.name: node for node in self.place.nodes()}
+        if unknown := [name for name in names if name not in known]:
+            raise NotFound(f"there is no node {unknown[0]!r}; 'top node' lists them")
+        return [known[name] for name in names or known]
 
     def watch(
         self, name: str | None = None, *, namespace: str | None = None, timeout: float | None = None
@@ -176,9 +240,9 @@ class Client:
         """The output of one container, by default the training container of the chief pod."""
         pause = 0.05
         while True:
-            job = self.get(name, namespace=namespace)
+            job = self._glance(name, namespace)
             try:
-                found, container_name = logs.locate(job, instance, container)
+                found, container_name = logs.locate(job, instance, container, follow=options.follow)
                 break
             except logs.NotStarted:
                 if not options.follow:
@@ -191,11 +255,35 @@ class Client:
         self, name: str, *, namespace: str | None = None, instances: Iterable[str] | None = None
     ) -> Iterator[tuple[str, bytes]]:
         """The training containers' lines as they come, each with its pod's name. By default, of all pods."""
-        pods = self.get(name, namespace=namespace).pod_names if instances is None else instances
+        pods = self._glance(name, namespace).pod_names if instances is None else instances
         follow = LogOptions(follow=True)
         return logs.merge(
             {pod: self.logs(name, namespace=namespace, instance=pod, options=follow) for pod in pods}
         )
+
+    def attach(
+        self,
+        name: str,
+        command: Sequence[str] = ("sh",),
+        *,
+        namespace: str | None = None,
+        instance: str | None = None,
+        container: str | None = None,
+    ) -> int:
+        """Run a command in a pod, by default the chief, on this process's terminal. Returns its exit code."""
+        found = logs.find_instance(self._glance(name, namespace), instance)
+        status = logs.find_container(found, container or MAIN_CONTAINER)
+        if not (status and status.state.running):
+            raise NotFound(f"pod {found.name} is {found.status}, and only a running container can be entered")
+        return self.place.attach(found.pod, status.name, command)
+
+    def log_viewer(self, name: str, *, namespace: str | None = None) -> str:
+        """Where the Kubernetes dashboard shows the chief's log."""
+        return self.place.log_viewer(logs.find_instance(self._glance(name, namespace), None).pod)
+
+    def _glance(self, name: str, namespace: str | None) -> JobInfo:
+        """The job and its pods, and nothing that takes further requests."""
+        return self._with_pods(self.manifest(name, namespace=namespace))
 
     def _key(self, name: str, namespace: str | None) -> tuple[str, str]:
         namespace = namespace or self.namespace
@@ -206,10 +294,14 @@ class Client:
     def _with_pods(self, manifest: Manifest) -> JobInfo:
         metadata = manifest["metadata"]
         # A longer name cannot be a label's value, so such a job has no pods.
-        pods = self.place.pods(metadata["namespace"], metadata["name"]) if len(metadata["name"]) < 64 else []
-        return _describe_all([manifest], pods)[0]
+        pods = (
+            self.place.pods(metadata["namespace"], metadata["name"])
+            if is_label_value(metadata["name"])
+            else []
+        )
+        return describe_all([manifest], pods)[0]
 
-    def _prepare_all(self, documents: Iterable[Found]) -> builtins.list[Manifest]:
+    def _prepare_all(self, documents: Iterable["Found"]) -> builtins.list[Manifest]:
         prepared: dict[tuple[str, str], Manifest] = {}
         for source, document in documents:
             try:
@@ -221,12 +313,3 @@ class Client:
                 raise InvalidJob("metadata.name", f"{key[1]!r} names two jobs; rename one", source)
             prepared[key] = manifest
         return builtins.list(prepared.values())
-
-
-def _describe_all(manifests: list[Manifest], pods: list[Pod]) -> list[JobInfo]:
-    by_owner: dict[str, list[Pod]] = {}
-    for pod in pods:
-        if owner := pod.metadata.controller:
-            by_owner.setdefault(owner.uid, []).append(pod)
-    now = datetime.now(timezone.utc)
-    return [describe(each, by_owner.get(each["metadata"]["uid"], []), now) for each in manifests]

@@ -1,7 +1,7 @@
 """A job and its pods as people see them."""
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timezone
 
 import msgspec
 
@@ -12,7 +12,6 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest, Meta, Record
 from torchrelay.model.pod import Pod
-from torchrelay.plan.health import troubles
 
 
 class Instance(Record, frozen=True):
@@ -42,6 +41,7 @@ class JobInfo(Record, frozen=True):
     message: str
     created_at: datetime | None
     finished_at: datetime | None
+    age: float
     duration: float
     priority: str
     pod_names: tuple[str, ...]
@@ -49,6 +49,11 @@ class JobInfo(Record, frozen=True):
     requested_gpus: int
     instances: tuple[Instance, ...]
     manifest: Manifest
+    queued: bool = False
+    tensorboard: str = ""
+    """Its URL, if the job has one."""
+    hints: tuple[str, ...] = ()
+    """What is known of why the job is stuck, beyond what its pods report."""
 
     @property
     def succeeded(self) -> bool:
@@ -61,6 +66,8 @@ class JobInfo(Record, frozen=True):
     @property
     def status(self) -> str:
         """Arena's word for the state. A job is `PENDING` until all of its pods have started."""
+        if self.queued and not self.finished:
+            return "QUEUING"
         waiting = any(each.pod.phase == phases.PENDING for each in self.instances)
         if self.state == states.CREATED or (self.state == states.RUNNING and waiting):
             return "PENDING"
@@ -79,14 +86,35 @@ class JobInfo(Record, frozen=True):
         return next((each for each in self.instances if each.chief), None)
 
 
-def describe(manifest: Manifest, pods: Iterable[Pod], now: datetime) -> JobInfo:
+def describe_all(manifests: Iterable[Manifest], pods: Iterable[Pod]) -> list[JobInfo]:
+    by_owner: dict[str, list[Pod]] = {}
+    for pod in pods:
+        if owner := pod.metadata.controller:
+            by_owner.setdefault(owner.uid, []).append(pod)
+    now = datetime.now(timezone.utc)
+    return [_describe(each, by_owner.get(each["metadata"]["uid"], []), now) for each in manifests]
+
+
+def unmatched_selectors(job: JobInfo) -> list[dict[str, str]]:
+    """The node selectors of the roles that have a pod which cannot be placed."""
+    stuck = {each.name for each in job.instances if not each.node and each.problems}
+    spec = _job_if_valid(job.manifest) if stuck else None
+    roles = {each.role.name: each.role for each in (spec.replicas() if spec else ()) if each.name in stuck}
+    return [role.pod_spec["nodeSelector"] for role in roles.values() if role.pod_spec.get("nodeSelector")]
+
+
+def _job_if_valid(manifest: Manifest) -> Job | None:
+    try:
+        return kubeflow.to_job(manifest)
+    except InvalidJob:
+        return None
+
+
+def _describe(manifest: Manifest, pods: Iterable[Pod], now: datetime) -> JobInfo:
     """Works for any stored job, also one whose spec is invalid. `pods` are those that it owns."""
     metadata = msgspec.convert(manifest["metadata"], Meta)
     status = kubeflow.read_status(manifest)
-    try:
-        job: Job | None = kubeflow.to_job(manifest)
-    except InvalidJob:
-        job = None
+    job = _job_if_valid(manifest)
     replicas = {replica.name: replica for replica in job.replicas()} if job else {}
     ranked = sorted(
         pods, key=lambda pod: (replicas[pod.name].rank if pod.name in replicas else len(replicas), pod.name)
@@ -99,12 +127,14 @@ def describe(manifest: Manifest, pods: Iterable[Pod], now: datetime) -> JobInfo:
         message=status.current.message if status.current else "",
         created_at=metadata.creation_timestamp,
         finished_at=status.finished_at,
+        age=_seconds_between(metadata.creation_timestamp, now),
         duration=_seconds_between(status.start_time, status.finished_at or now),
         priority=job.chief.role.pod_spec.get("priorityClassName", "") if job else "",
         pod_names=tuple(replicas),
         requested_gpus=sum(role.gpus * role.replicas for role in job.roles.values()) if job else 0,
         instances=tuple(_instance(pod, replicas.get(pod.name), now) for pod in ranked),
         manifest=manifest,
+        queued=status.state == "Queuing" or (job is not None and job.queued),
     )
 
 
@@ -138,7 +168,7 @@ def _instance(pod: Pod, replica: Replica | None, now: datetime) -> Instance:
         gpus=replica.role.gpus if replica else 0,
         created_at=pod.metadata.creation_timestamp,
         age=_seconds_between(pod.metadata.creation_timestamp, now),
-        problems=() if pod.ended else tuple(f"{reason}: {message}" for reason, message in troubles(pod)),
+        problems=() if pod.ended else tuple(f"{reason}: {message}" for reason, message in pod.troubles()),
         pod=pod,
     )
 

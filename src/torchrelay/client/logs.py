@@ -6,8 +6,10 @@ import threading
 from collections.abc import Iterator, Mapping
 
 from torchrelay.client.info import Instance, JobInfo
+from torchrelay.dialects.arena.marks import SYNC_CONTAINER
 from torchrelay.model.errors import NotFound
 from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.pod import ContainerStatus
 
 _LONGEST_LINE = 1 << 16
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
@@ -17,34 +19,45 @@ class NotStarted(NotFound):
     """The container has no log yet, but may get one."""
 
 
-def locate(job: JobInfo, instance: str | None, container: str | None) -> tuple[Instance, str]:
+def find_instance(job: JobInfo, instance: str | None) -> Instance:
+    """By its name, with or without the job's. By default the chief."""
     name = instance or job.chief_name
-    container = container or MAIN_CONTAINER
-    found = next(
-        (each for each in job.instances if name in (each.name, each.name.removeprefix(f"{job.name}-"))), None
-    )
-    if found is None:
-        if name not in job.pod_names and f"{job.name}-{name}" not in job.pod_names:
-            raise NotFound(f"job {job.name} has no pod {name!r}; 'torchrelay get {job.name}' lists its pods")
-        if job.finished:
-            raise NotFound(
-                f"job {job.name} has finished and its pod {name} is gone; cleanPodPolicy None keeps logs"
-            )
-        raise NotStarted(f"pod {name} does not exist yet (the job is {job.state}); wait for it with -f")
-    status = found.pod.container(container)
-    if status is None and found.pod.containers:
-        names = ", ".join(each.name for each in found.pod.containers)
-        raise NotFound(f"pod {found.name} has no container {container!r}; use one of {names}")
+    spellings = {name, f"{job.name}-{name}"}
+    if found := next((each for each in job.instances if each.name in spellings), None):
+        return found
+    if not spellings & set(job.pod_names):
+        raise NotFound(f"job {job.name} has no pod {name!r}; 'get {job.name}' lists its pods")
+    if job.finished:
+        raise NotFound(
+            f"job {job.name} has finished and its pod {name} is gone; cleanPodPolicy None keeps pods"
+        )
+    raise NotStarted(f"pod {name} does not exist yet (the job is {job.state}); try again, or use 'logs -f'")
+
+
+def find_container(instance: Instance, name: str) -> ContainerStatus | None:
+    """None while the pod has no status yet."""
+    status = instance.pod.container(name)
+    if status is None and instance.pod.containers:
+        names = ", ".join(each.name for each in instance.pod.containers)
+        raise NotFound(f"pod {instance.name} has no container {name!r}; use one of {names}")
+    return status
+
+
+def locate(
+    job: JobInfo, instance: str | None, container: str | None, *, follow: bool
+) -> tuple[Instance, str]:
+    """By default the training container. Until that starts, the code sync: for `follow`, only if it fails."""
+    found, name = find_instance(job, instance), container or MAIN_CONTAINER
+    status = find_container(found, name)
     if status and status.has_started:
-        return found, container
+        return found, name
+    sync = None if container else found.pod.container(SYNC_CONTAINER)
+    if sync and sync.has_started and (not follow or found.pod.ended):
+        return found, SYNC_CONTAINER
     why = "; ".join(found.problems) or found.status
     if job.finished or found.pod.ended:
-        raise NotFound(
-            f"container {container} of pod {found.name} never started ({why}); see 'get {job.name}'"
-        )
-    raise NotStarted(
-        f"container {container} of pod {found.name} has not started ({why}); wait for it with -f"
-    )
+        raise NotFound(f"container {name} of pod {found.name} never started ({why}); see 'get {job.name}'")
+    raise NotStarted(f"container {name} of pod {found.name} has not started ({why}); wait for it with -f")
 
 
 def lines_of(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -1,12 +1,12 @@
 """What the client needs from a place where jobs run."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from datetime import datetime
 from typing import Protocol
 
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.job import Job
-from torchrelay.model.meta import Manifest, Record
+from torchrelay.model.meta import Files, Manifest, Meta, Record
 from torchrelay.model.pod import Pod
 
 
@@ -23,15 +23,49 @@ class LogOptions(Record, frozen=True):
     timestamps: bool = False
 
 
+class SeenEvent(Record, frozen=True):
+    source: str
+    """Such as `pod/train-master-0`."""
+    type: str
+    reason: str
+    message: str
+    time: datetime
+
+
+class GpuUser(Record, frozen=True):
+    """A pod that holds some of a node's GPUs."""
+
+    name: str
+    namespace: str
+    status: str
+    gpus: int
+
+
+class NodeInfo(Record, frozen=True):
+    name: str
+    ip: str
+    role: str = "<none>"
+    status: str = "Ready"
+    total_gpus: int = 0
+    unhealthy_gpus: int = 0
+    users: tuple[GpuUser, ...] = ()
+
+    @property
+    def allocated_gpus(self) -> int:
+        return sum(user.gpus for user in self.users)
+
+
 class Place(Protocol):
     """Manifests come normalised, with name and namespace. Every failure is a TorchrelayError."""
 
     default_namespace: str
 
-    def check(self, job: Job) -> list[str]:
+    def check(self, job: Job, files: Files) -> list[str]:
         """Raise InvalidJob if the job cannot run here. Returns what its author should know."""
 
-    def create(self, manifest: Manifest, *, attached: bool = False, dry_run: bool = False) -> Manifest: ...
+    def create(
+        self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
+    ) -> Manifest: ...
 
     def patch(self, namespace: str, name: str, patch: Manifest, *, dry_run: bool = False) -> Manifest: ...
 
@@ -53,6 +87,23 @@ class Place(Protocol):
         """May include the pods of an earlier job of the same name."""
 
     def read_log(self, pod: Pod, container: str, options: LogOptions) -> Generator[bytes, None, None]: ...
+
+    def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
+        """Run a command in the container, on this process's terminal or pipes. Returns its exit code."""
+
+    def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]: ...
+
+    def tensorboards(self, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
+        """URLs by their jobs' namespace and name."""
+
+    def nodes(self) -> list[NodeInfo]: ...
+
+    def has_node(self, labels: dict[str, str]) -> bool:
+        """True also if that cannot be known."""
+
+    def log_viewer(self, pod: Pod) -> str: ...
+
+    def user(self) -> str: ...
 
     def close(self) -> None: ...
 

@@ -5,30 +5,38 @@ import re
 import socket
 import sys
 
+from torchrelay.dialects.arena.marks import SYNC_CONTAINER
 from torchrelay.dialects.text import expand
 from torchrelay.model.job import MAIN_CONTAINER, Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan import Site
+from torchrelay.plan.layout import Layout
 from torchrelay.plan.local import containers_to_run, gpus_of, ranks_per_pod
 from torchrelay.plan.objects.pod import LOOPBACK
 from torchrelay.store import Caller
 from torchrelay.wire import Group, Start
 
 
-def launches(job: Job, replica: Replica, pod: Manifest, caller: Caller, site: Site) -> dict[str, Start]:
+def launches(
+    job: Job, replica: Replica, pod: Manifest, caller: Caller, site: Site, layout: Layout
+) -> dict[str, Start]:
     """By container name, in the order to run them."""
     inherited = _machine_defaults(job) | dict(os.environ)
     if (gpus := gpus_of(job, replica, caller.gpus)) is not None:
         inherited["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     starts = {}
     for container in containers_to_run(pod["spec"]):
+        name = container["name"]
         own = _own_variables(container, pod)
-        command = [expand(word, own) for word in container["command"] + container.get("args", [])]
+        words = container["command"] + container.get("args", [])
+        command = [layout.relocate(expand(word, own), name) for word in words]
+        own = {key: layout.relocate(value, name) for key, value in own.items()}
         if command[0] in ("python", "python3"):
             command[0] = caller.python
-        ranked = job.supervised and container["name"] == MAIN_CONTAINER
-        group = _group(job, replica, caller, site) if ranked else None
-        starts[container["name"]] = Start(command, inherited | own, caller.folder, group)
+        group = _group(job, replica, caller, site) if job.supervised and name == MAIN_CONTAINER else None
+        # A relative sync source is the caller's.
+        folder = caller.folder if name == SYNC_CONTAINER else layout.folder
+        starts[name] = Start(command, inherited | own, folder, group)
     return starts
 
 

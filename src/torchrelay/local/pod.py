@@ -32,6 +32,7 @@ class LocalPod:
         folder: JobFolder,
         lock: int,
         on_change: Callable[[], None],
+        prepare: Callable[[], None] = lambda: None,
     ) -> None:
         self.grace_seconds = grace_seconds
         self.may_restart = True
@@ -47,7 +48,7 @@ class LocalPod:
         self._current: Container | None = None
         self._stopping = asyncio.Event()
         self._shortest_grace = math.inf
-        self._task = asyncio.create_task(self._run(predecessors))
+        self._task = asyncio.create_task(self._run(predecessors, prepare))
         self._task.add_done_callback(lambda _: on_change())
 
     @property
@@ -86,9 +87,10 @@ class LocalPod:
         self.stop(self.grace_seconds)
         self._on_change()
 
-    async def _run(self, predecessors: int) -> None:
+    async def _run(self, predecessors: int, prepare: Callable[[], None]) -> None:
         succeeded = False
         try:
+            prepare()
             succeeded = await self._pause(pause_before_start(predecessors))
             for name in self._starts:
                 succeeded = succeeded and not self._stopping.is_set() and await self._run_container(name)

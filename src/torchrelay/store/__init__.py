@@ -2,6 +2,6 @@
 
 from torchrelay.store.folder import JobFolder
 from torchrelay.store.home import Store
-from torchrelay.store.records import Caller, LoggedEvent, State, StopRequest, Submission
+from torchrelay.store.records import Caller, LoggedEvent, Shell, State, StopRequest, Submission
 
-__all__ = ["Caller", "JobFolder", "LoggedEvent", "State", "StopRequest", "Store", "Submission"]
+__all__ = ["Caller", "JobFolder", "LoggedEvent", "Shell", "State", "StopRequest", "Store", "Submission"]

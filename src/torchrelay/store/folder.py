@@ -32,6 +32,7 @@ class JobFolder:
         self.namespace, self.name = path.parent.name, path.name
         self.doorbell = path / "doorbell"
         self.supervisor_log = path / "supervisor.log"
+        self.volumes = path / "volumes"
         self._lock = path / "lock"
 
     def lay_out(self, submission: Submission) -> int:

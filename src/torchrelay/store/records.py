@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from torchrelay.model.meta import Manifest, Record
+from torchrelay.model.meta import Files, Manifest, Record
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import Event, JobStatus
 
@@ -29,6 +29,7 @@ class StopRequest(Record, frozen=True):
 class Submission(Versioned, frozen=True):
     manifest: Manifest
     caller: Caller
+    files: Files = {}
     stop: StopRequest | None = None
 
 
@@ -37,8 +38,17 @@ class LoggedEvent(Record, frozen=True):
     event: Event
 
 
+class Shell(Record, frozen=True):
+    """Where a pod's training container runs, and the variables that it has beyond the caller's."""
+
+    folder: str
+    env: dict[str, str]
+
+
 class State(Versioned, frozen=True):
     status: JobStatus = JobStatus()
     pods: tuple[Pod, ...] = ()
     events: tuple[LoggedEvent, ...] = ()
+    shells: dict[str, Shell] = {}
+    tensorboard_url: str = ""
     supervisor_pid: int | None = None

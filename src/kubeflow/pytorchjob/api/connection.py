@@ -9,7 +9,7 @@ import kubernetes
 
 from kubeflow.pytorchjob import utils
 from torchrelay import Client
-from torchrelay.client.cluster import translated_errors
+from torchrelay.client.cluster.access import translated_errors
 from torchrelay.kube import Config, static_config
 from torchrelay.kube.discovery import in_cluster_config
 
@@ -26,7 +26,9 @@ class Connection:
     def client(self) -> Client:
         with translated_errors():
             kubeconfig = self.config_file or self._adapted_configuration() or self._in_cluster()
-        return Client(kubeconfig=kubeconfig, context=self.context, notify=logging.warning)
+        return Client(
+            kubeconfig=kubeconfig, context=self.context, isolate_users=False, notify=logging.warning
+        )
 
     def api_client(self) -> Any:
         if not self.config_file and self._adapted_configuration():

@@ -1,1 +1,1 @@
-"""A module for each command: `SUMMARY`, `EXAMPLE`, `add_flags(parser)` and `execute(arguments)`."""
+"""A module for each command, with `add_flags(parser)` and `execute(arguments)`. `cli.parser` lists them."""

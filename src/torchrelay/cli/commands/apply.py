@@ -3,9 +3,6 @@ from argparse import ArgumentParser, Namespace
 from torchrelay.cli.arguments import connect
 from torchrelay.cli.output import print_documents
 
-SUMMARY = "create or update the jobs in a manifest"
-EXAMPLE = "apply -f examples/digits.yaml"
-
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(

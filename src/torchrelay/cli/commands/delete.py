@@ -1,27 +1,27 @@
 from argparse import ArgumentParser, Namespace
 
-from torchrelay.cli.arguments import connect
+from torchrelay.cli.arguments import add_job_name, add_type_flag, connect
 from torchrelay.cli.output import complain
 from torchrelay.model.errors import JobNotFound
 
-SUMMARY = "stop jobs, and remove them with their pods and logs"
-EXAMPLE = "delete digits"
-
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("names", metavar="NAME", nargs="+")
+    add_job_name(parser, "words", nargs="+")
+    add_type_flag(parser)
+    parser.add_argument("--ignore-not-found", action="store_true", help="exit 0 even if a job is missing")
 
 
 def execute(arguments: Namespace) -> int:
     """A missing job fails the command, but does not spare the jobs named after it."""
     client = connect(arguments)
     code = 0
-    for name in dict.fromkeys(arguments.names):
+    for name in dict.fromkeys(arguments.words):
         try:
             client.delete(name)
         except JobNotFound as error:
-            complain(f"error: {error}")
-            code = 1
+            if not arguments.ignore_not_found:
+                complain(f"error: {error}")
+                code = 1
         else:
             print(f"pytorchjob.kubeflow.org/{name} deleted")
     return code

@@ -2,11 +2,8 @@ from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import connect_to_cluster
 from torchrelay.cli.output import print_documents
-from torchrelay.client.cluster import translated_errors
+from torchrelay.client.cluster.access import translated_errors
 from torchrelay.model.errors import TorchrelayError
-
-SUMMARY = "teach a cluster the PyTorchJob kind"
-EXAMPLE = "install --crds-only"
 
 
 def add_flags(parser: ArgumentParser) -> None:

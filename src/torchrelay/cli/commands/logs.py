@@ -3,21 +3,25 @@ from datetime import datetime, timedelta, timezone
 
 import msgspec
 
-from torchrelay.cli.arguments import connect, duration, whole_number
+from torchrelay.cli.arguments import (
+    add_container_flags,
+    add_job_name,
+    add_type_flag,
+    connect,
+    duration,
+    whole_number,
+)
 from torchrelay.cli.output import write_bytes
 from torchrelay.client import LogOptions
 
-SUMMARY = "print the output of one of a job's pods"
-EXAMPLE = "logs digits -f -i worker-0"
-
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME")
+    add_job_name(parser)
+    add_type_flag(parser)
     parser.add_argument(
         "-f", "--follow", action="store_true", help="wait for the container, and go on until it ends"
     )
-    parser.add_argument("-i", "--instance", metavar="POD", help="default: the Master, or Worker 0")
-    parser.add_argument("-c", "--container", help="default: pytorch")
+    add_container_flags(parser)
     parser.add_argument("-t", "--tail", metavar="N", type=_line_count, help="only the last N lines")
     since = parser.add_mutually_exclusive_group()
     since.add_argument("--since", metavar="DURATION", type=_ago, help="only newer lines, such as 10m")

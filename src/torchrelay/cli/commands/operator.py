@@ -2,10 +2,7 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import connect_to_cluster
-from torchrelay.client.cluster import translated_errors
-
-SUMMARY = "run a cluster's jobs: those of --namespace, or else all"
-EXAMPLE = "operator --namespace research"
+from torchrelay.client.cluster.access import translated_errors
 
 _LEVELS = {"debug": "DEBUG", "info": "INFO", "warn": "WARNING", "error": "ERROR"}
 

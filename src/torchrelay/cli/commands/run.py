@@ -12,9 +12,6 @@ from torchrelay.client.choice import local_is_chosen
 from torchrelay.dialects.script import script_manifest
 from torchrelay.model.errors import TorchrelayError
 
-SUMMARY = "train a script across ranks on this machine, with torchrun's environment"
-EXAMPLE = "run --workers 2 examples/digits.py --backend gloo"
-
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--name", help="default: the script's, with a random ending")

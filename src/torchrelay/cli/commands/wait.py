@@ -1,15 +1,13 @@
 from argparse import ArgumentParser, Namespace
 
-from torchrelay.cli.arguments import connect, duration
+from torchrelay.cli.arguments import add_job_name, add_type_flag, connect, duration
 from torchrelay.cli.output import complain
 from torchrelay.client import JobInfo
 
-SUMMARY = "wait for a job: exit 0 if it succeeds, 1 if it fails, 124 if time runs out"
-EXAMPLE = "wait digits --timeout 10m"
-
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME")
+    add_job_name(parser)
+    add_type_flag(parser)
     parser.add_argument("--timeout", metavar="DURATION", type=duration, help="default: no limit")
 
 

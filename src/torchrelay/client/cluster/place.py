@@ -1,38 +1,62 @@
-"""Jobs on Kubernetes."""
+"""The cluster as a Place."""
 
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Sequence
+from contextlib import suppress
 
 import msgspec
 
-from torchrelay import plan
-from torchrelay.client.place import ClusterError, LogOptions, identity
-from torchrelay.client.pod_logs import read_log
+from torchrelay.client.cluster import addresses, arena_records, config_maps, nodes
+from torchrelay.client.cluster.access import delete_if_there, is_missing, translated_errors
+from torchrelay.client.cluster.events import read_events
+from torchrelay.client.cluster.logs import read_log
+from torchrelay.client.cluster.users import Users
+from torchrelay.client.place import ClusterError, LogOptions, NodeInfo, SeenEvent, identity
 from torchrelay.dialects.kubeflow import names
-from torchrelay.kube import Api, ApiError, Config, KubeError
-from torchrelay.kube.resources import JOBS, MERGE_PATCH, PODS
-from torchrelay.model.errors import JobExists, JobNotFound
+from torchrelay.kube import Api, Config, KubeError
+from torchrelay.kube.resources import JOBS, MERGE_PATCH, PODS, PRIORITY_CLASSES
+from torchrelay.model.errors import InvalidJob, JobNotFound
 from torchrelay.model.job import Job
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.pod import Pod
+
+_IN_BACKGROUND = {"propagationPolicy": "Background"}
 
 
 class Cluster:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, arena_namespace: str, *, isolate_users: bool) -> None:
         self.api = Api(config)
         self.default_namespace = config.namespace
+        self._arena_namespace = arena_namespace
+        self._users = Users(self.api, arena_namespace)
+        self._isolate_users = isolate_users
 
-    def check(self, job: Job) -> list[str]:
-        plan.check_runs_on_cluster(job)
+    def check(self, job: Job, files: Files) -> list[str]:
+        job.check_runs_on_cluster()
+        for priority in {role.pod_spec.get("priorityClassName", "") for role in job.roles.values()} - {""}:
+            with translated_errors():
+                if is_missing(self.api, PRIORITY_CLASSES.path(None, priority)):
+                    raise InvalidJob(
+                        "", f"there is no priority class {priority!r}; see 'kubectl get priorityclasses'"
+                    )
         return []
 
-    def create(self, manifest: Manifest, *, attached: bool = False, dry_run: bool = False) -> Manifest:
-        """A cluster's job outlives its submitter, `attached` or not."""
+    def create(
+        self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
+    ) -> Manifest:
+        """The job and its files, or neither. A cluster's job outlives its submitter, `attached` or not."""
         namespace, name = identity(manifest)
         with translated_errors(namespace, name):
+            config_maps.make_room(self.api, manifest, files or {})
             created: Manifest = self.api.request(
                 "POST", JOBS.path(namespace), params=_writing(dry_run), body=manifest
             )
+            try:
+                config_maps.create(self.api, created, {} if dry_run else files or {})
+            except BaseException:
+                # What the job owns goes with it, also a ConfigMap whose creation was never confirmed.
+                with suppress(KubeError):
+                    delete_if_there(self.api, JOBS.path(namespace, name), uid=created["metadata"]["uid"])
+                raise
         return created
 
     def patch(self, namespace: str, name: str, patch: Manifest, *, dry_run: bool = False) -> Manifest:
@@ -51,18 +75,23 @@ class Cluster:
 
     def delete(self, namespace: str, name: str) -> Manifest:
         with translated_errors(namespace, name):
-            options = {"propagationPolicy": "Background"}
-            status: Manifest = self.api.request("DELETE", JOBS.path(namespace, name), body=options)
+            if self._isolate_users and not is_missing(self.api, JOBS.path(namespace, name)):
+                self.get(namespace, name)
+            # Also when the job is gone: Arena refuses its name for as long as its record is there.
+            arena_records.delete(self.api, namespace, name)
+            status: Manifest = self.api.request("DELETE", JOBS.path(namespace, name), body=_IN_BACKGROUND)
         return status
 
     def get(self, namespace: str, name: str) -> Manifest:
         with translated_errors(namespace, name):
-            manifest: Manifest = self.api.request("GET", JOBS.path(namespace, name))
-        return manifest
+            visible = self._visible([self.api.request("GET", JOBS.path(namespace, name))])
+        if not visible:
+            raise JobNotFound(namespace, name)
+        return visible[0]
 
     def jobs(self, namespace: str | None) -> list[Manifest]:
         with translated_errors():
-            return self.api.items(JOBS.path(namespace))
+            return self._visible(self.api.items(JOBS.path(namespace)))
 
     def watch(
         self, namespace: str, name: str | None, timeout: float | None
@@ -87,30 +116,41 @@ class Cluster:
         with translated_errors():
             yield from read_log(self.api, pod, container, options)
 
+    def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
+        from torchrelay.client.cluster.terminal import attach
+
+        with translated_errors():
+            return attach(self.api.config, pod, container, command)
+
+    def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
+        with translated_errors():
+            return read_events(self.api, job, pods)
+
+    def tensorboards(self, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
+        with translated_errors():
+            return addresses.tensorboards(self.api, namespace, job_name)
+
+    def nodes(self) -> list[NodeInfo]:
+        with translated_errors():
+            return nodes.read_nodes(self.api)
+
+    def has_node(self, labels: dict[str, str]) -> bool:
+        with translated_errors():
+            return nodes.has_node(self.api, labels)
+
+    def log_viewer(self, pod: Pod) -> str:
+        with translated_errors():
+            return addresses.log_viewer(self.api, pod, self._arena_namespace)
+
+    def user(self) -> str:
+        with translated_errors():
+            return self._users.me
+
     def close(self) -> None:
         self.api.close()
 
-
-@contextmanager
-def translated_errors(namespace: str = "", job_name: str = "") -> Iterator[None]:
-    """Turn the API's errors into the client's, by status code and never by text."""
-    try:
-        yield
-    except ApiError as error:
-        kind = error.details.get("kind")
-        if error.status == 404 and kind is None:
-            raise ClusterError(
-                "the cluster does not know PyTorchJobs; run 'torchrelay install --crds-only'"
-            ) from error
-        if error.status == 404 and kind == "namespaces":
-            raise ClusterError(f"{error.message}; create it with kubectl, or choose another") from error
-        if job_name and kind == JOBS.plural and error.status == 404:
-            raise JobNotFound(namespace, job_name) from error
-        if job_name and kind == JOBS.plural and error.reason == "AlreadyExists":
-            raise JobExists(job_name) from error
-        raise ClusterError(str(error)) from error
-    except KubeError as error:
-        raise ClusterError(str(error)) from error
+    def _visible(self, manifests: list[Manifest]) -> list[Manifest]:
+        return self._users.visible(manifests) if self._isolate_users else manifests
 
 
 def _writing(dry_run: bool) -> dict[str, str]:

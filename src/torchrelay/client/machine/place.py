@@ -1,28 +1,34 @@
-"""Jobs on this machine."""
+"""This machine as a Place."""
 
+import getpass
 import math
 import os
-import shutil
+import socket
 import time
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
-from torchrelay.client import supervisors
-from torchrelay.client.caller import describe_caller, search_path
-from torchrelay.client.place import LogOptions
+from torchrelay.client.info import describe_all
+from torchrelay.client.machine import supervisors
+from torchrelay.client.machine.caller import describe_caller
+from torchrelay.client.machine.checks import check
+from torchrelay.client.machine.logs import read_log
+from torchrelay.client.machine.shell import attach
+from torchrelay.client.place import GpuUser, LogOptions, NodeInfo, SeenEvent, identity
 from torchrelay.dialects import kubeflow
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.job import Job
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.pod import Pod
 from torchrelay.plan.cleanup import expires_at
-from torchrelay.plan.local import check_runnable, containers_to_run, unused_fields
-from torchrelay.store import Caller, JobFolder, StopRequest, Store, Submission, logs
+from torchrelay.plan.local import check_runnable
+from torchrelay.plan.objects.pod import LOOPBACK
+from torchrelay.store import JobFolder, State, StopRequest, Store, Submission
 from torchrelay.store.folder import Damaged
 from torchrelay.store.records import FORMAT
 
@@ -34,28 +40,31 @@ class Machine:
         self._store = Store()
         self._lifelines: list[int] = []
 
-    def check(self, job: Job) -> list[str]:
-        caller = describe_caller()
-        check_runnable(job, caller.gpus, os.cpu_count() or 1)
-        _check_programs(job, caller)
-        unused = unused_fields(job, caller.gpus)
-        return [f"unused on this machine: {', '.join(unused)}"] if unused else []
+    def check(self, job: Job, files: Files) -> list[str]:
+        return check(job, files, describe_caller())
 
-    def create(self, manifest: Manifest, *, attached: bool = False, dry_run: bool = False) -> Manifest:
+    def create(
+        self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
+    ) -> Manifest:
         """An `attached` job stops when this place is closed, or when this process ends in any way."""
         if dry_run:
             return manifest
         stamp = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
-        identity = {"uid": str(uuid.uuid4()), "creationTimestamp": stamp, "generation": 1}
-        manifest = manifest | {"metadata": manifest["metadata"] | identity}
+        metadata = manifest["metadata"] | {
+            "uid": str(uuid.uuid4()),
+            "creationTimestamp": stamp,
+            "generation": 1,
+        }
+        submission = Submission(
+            format=FORMAT,
+            manifest=manifest | {"metadata": metadata},
+            caller=describe_caller(),
+            files=files or {},
+        )
         with self._editing():
             with suppress(JobNotFound, Damaged):
-                self._expire(
-                    self._store.find(manifest["metadata"]["namespace"], manifest["metadata"]["name"])
-                )
-            folder, lock = self._store.add(
-                Submission(format=FORMAT, manifest=manifest, caller=describe_caller())
-            )
+                self._expire(self._store.find(*identity(manifest)))
+            folder, lock = self._store.add(submission)
             lifeline = None
             try:
                 if attached:
@@ -134,42 +143,75 @@ class Machine:
             known = latest
 
     def pods(self, namespace: str | None, job_name: str | None) -> list[Pod]:
-        found: list[Pod] = []
-        with self._disk_errors():
-            for folder in self._store.folders(namespace, job_name):
-                with suppress(JobNotFound, Damaged):
-                    found += folder.state().pods
-        return found
+        return [pod for _, state in self._states(namespace, job_name) for pod in state.pods]
 
     def read_log(self, pod: Pod, container: str, options: LogOptions) -> Generator[bytes, None, None]:
-        owner = pod.metadata.controller
-        assert owner
-        folder = self._store.find(pod.metadata.namespace, owner.name)
-
-        def more_may_come() -> bool:
-            if not (options.follow and folder.has_processes()):
-                return False
-            now = next(
-                (each for each in self.pods(pod.metadata.namespace, owner.name) if each.name == pod.name),
-                None,
-            )
-            return now is not None and not now.ended and not now.exit_of(container)
-
-        since = options.since.timestamp() if options.since else 0
-        starts_line = True
         with self._disk_errors():
-            for piece in logs.read(
-                folder.log(pod.name, container), tail=options.tail, more_may_come=more_may_come
-            ):
-                if piece.time >= since:
-                    yield (
-                        _stamp(piece.time) + piece.text if options.timestamps and starts_line else piece.text
-                    )
-                    starts_line = piece.text.endswith(b"\n")
+            yield from read_log(self._folder_of(pod), pod, container, options)
+
+    def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
+        folder = self._folder_of(pod)
+        return attach(folder.state().shells[pod.name], folder.submission().caller, command)
+
+    def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
+        source = f"{kubeflow.KIND.lower()}/{job.name}"
+        return [
+            SeenEvent(
+                source=source,
+                type=each.event.type,
+                reason=each.event.reason,
+                message=each.event.message,
+                time=each.time,
+            )
+            for _, state in self._states(job.namespace, job.name)
+            for each in state.events
+        ]
+
+    def tensorboards(self, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
+        return {
+            (folder.namespace, folder.name): state.tensorboard_url
+            for folder, state in self._states(namespace, job_name)
+            if state.tensorboard_url and folder.has_processes()
+        }
+
+    def nodes(self) -> list[NodeInfo]:
+        gpus = len(describe_caller().gpus)
+        jobs = describe_all(self.jobs(None), self.pods(None, None)) if gpus else []
+        users = tuple(
+            GpuUser(name=each.name, namespace=job.namespace, status=each.status, gpus=each.gpus)
+            for job in jobs
+            for each in job.instances
+            if each.gpus and not each.pod.ended
+        )
+        return [NodeInfo(name=socket.gethostname(), ip=LOOPBACK, total_gpus=gpus, users=users)]
+
+    def has_node(self, labels: dict[str, str]) -> bool:
+        return True
+
+    def log_viewer(self, pod: Pod) -> str:
+        raise TorchrelayError("this machine has no Kubernetes dashboard; read the job's output with 'logs'")
+
+    def user(self) -> str:
+        try:
+            return getpass.getuser()
+        except (KeyError, OSError):
+            return str(os.getuid())
 
     def close(self) -> None:
         while self._lifelines:
             os.close(self._lifelines.pop())
+
+    def _folder_of(self, pod: Pod) -> JobFolder:
+        assert pod.metadata.controller
+        return self._store.find(pod.metadata.namespace, pod.metadata.controller.name)
+
+    def _states(self, namespace: str | None, name: str | None) -> list[tuple[JobFolder, State]]:
+        found = []
+        with self._disk_errors():
+            for folder in self._store.folders(namespace, name):
+                with suppress(JobNotFound, Damaged):
+                    found.append((folder, folder.state()))
+        return found
 
     def _open(self, namespace: str, name: str, *, expire: bool = True) -> JobFolder:
         """The job's folder, brought up to date with what happened while no process of its own was there."""
@@ -230,25 +272,7 @@ def _placeholder(folder: JobFolder, problem: str) -> Manifest:
 
 def _has_expired(folder: JobFolder) -> bool:
     status = folder.state().status
-    if not status.finished:
+    if not status.finished or folder.has_processes():
         return False
     expiry = expires_at(replace(kubeflow.to_job(folder.submission().manifest), status=status))
     return expiry is not None and expiry <= datetime.now(timezone.utc)
-
-
-def _check_programs(job: Job, caller: Caller) -> None:
-    """A program with a path is not checked: an init container may fetch it."""
-    for role in job.roles.values():
-        for container in containers_to_run(role.pod_spec):
-            program = container["command"][0]
-            own_path = any(each["name"] == "PATH" for each in container.get("env", ()))
-            unknowable = own_path or "/" in program or "$(" in program or program in ("python", "python3")
-            if not (unknowable or shutil.which(program, path=search_path(caller))):
-                raise InvalidJob(
-                    f"spec.pytorchReplicaSpecs.{role.name}",
-                    f"no program {program!r} is on PATH; install it, or split 'command' into words",
-                )
-
-
-def _stamp(seconds: float) -> bytes:
-    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()

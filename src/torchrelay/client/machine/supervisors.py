@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from torchrelay import plan
 from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
-from torchrelay.client.caller import search_path
+from torchrelay.client.machine.caller import search_path
 from torchrelay.dialects import kubeflow
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import TorchrelayError

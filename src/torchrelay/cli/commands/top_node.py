@@ -1,0 +1,129 @@
+from argparse import ArgumentParser, Namespace
+
+from torchrelay.cli.arguments import add_output_flag, connect
+from torchrelay.cli.output import keep_showing, print_data, print_fields, print_section, print_table
+from torchrelay.cli.views import NONE
+from torchrelay.client import NodeInfo
+
+_MODES = ("none", "exclusive", "topology", "share")
+_RULE = "-" * 99
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("words", metavar="NODE", nargs="*", default=[], help="default: all")
+    parser.add_argument("-d", "--details", action="store_true", help="add the pods that hold GPUs")
+    parser.add_argument(
+        "-m",
+        "--gpu-mode",
+        type=lambda text: next((mode for mode in _MODES if mode[0] == text), text),
+        choices=_MODES,
+        help="only nodes of this mode; its first letter will do",
+    )
+    add_output_flag(parser)
+    parser.add_argument("-r", "--refresh", action="store_true", help="show them again every 2 s")
+    parser.add_argument("--metric", action="store_true", help="add GPU usage to the details; it reads N/A")
+
+
+def execute(arguments: Namespace) -> None:
+    client = connect(arguments)
+
+    def show() -> None:
+        nodes = [node for node in client.nodes(*arguments.words) if arguments.gpu_mode in (None, _mode(node))]
+        if arguments.output != "wide":
+            return print_data(_data(nodes), arguments.output)
+        if arguments.details or arguments.metric:
+            for node in nodes:
+                _print_details(node, with_usage=arguments.metric)
+        else:
+            _print_summary(nodes)
+            print(_RULE)
+        return _print_totals(nodes)
+
+    keep_showing(show, refresh=arguments.refresh)
+
+
+def _mode(node: NodeInfo) -> str:
+    return "exclusive" if node.total_gpus else "none"
+
+
+def _print_summary(nodes: list[NodeInfo]) -> None:
+    columns: dict[str, list[object]] = {
+        "NAME": [node.name for node in nodes],
+        "IPADDRESS": [node.ip for node in nodes],
+        "ROLE": [node.role for node in nodes],
+        "STATUS": [node.status for node in nodes],
+        "GPU(Total)": [node.total_gpus for node in nodes],
+        "GPU(Allocated)": [node.allocated_gpus for node in nodes],
+    }
+    if len(set(map(_mode, nodes))) > 1:
+        columns["GPU(Mode)"] = [_mode(node) for node in nodes]
+    if any(node.unhealthy_gpus for node in nodes):
+        columns["UNHEALTHY"] = [node.unhealthy_gpus for node in nodes]
+    print_table(list(columns), zip(*columns.values(), strict=True))
+
+
+def _print_details(node: NodeInfo, *, with_usage: bool) -> None:
+    print_fields(
+        {"Name": node.name, "Status": node.status, "Role": node.role, "Type": _type(node), "Address": node.ip}
+    )
+    if node.total_gpus:
+        print_section(
+            "Instances",
+            ["NAMESPACE", "NAME", "STATUS", "GPU(Requested)"],
+            ([user.namespace, user.name, user.status, user.gpus] for user in node.users),
+        )
+        print(f"\nGPU Summary:\n  Total GPUs:     {node.total_gpus}\n  Allocated GPUs: {node.allocated_gpus}")
+        print(
+            f"  Unhealthy GPUs: {node.unhealthy_gpus}" + (f"\n  GPU usage:      {NONE}" if with_usage else "")
+        )
+    print(_RULE)
+
+
+def _print_totals(nodes: list[NodeInfo]) -> None:
+    total = sum(node.total_gpus for node in nodes)
+    scope = " of nodes which own resource nvidia.com/gpu" if set(map(_mode, nodes)) == {"exclusive"} else ""
+    counts = {"Allocated": sum(node.allocated_gpus for node in nodes)}
+    if unhealthy := sum(node.unhealthy_gpus for node in nodes):
+        counts["Unhealthy"] = unhealthy
+    for title, count in counts.items():
+        print(f"{title}/Total GPUs{scope} In Cluster:\n{count}/{total} ({count / (total or 1):.1%})")
+
+
+def _type(node: NodeInfo) -> str:
+    return "GPUExclusive" if node.total_gpus else "Normal"
+
+
+def _data(nodes: list[NodeInfo]) -> dict[str, list[dict[str, object]]]:
+    def common(node: NodeInfo) -> dict[str, object]:
+        return {
+            "name": node.name,
+            "description": "",
+            "ip": node.ip,
+            "status": node.status,
+            "role": node.role,
+            "type": _type(node),
+        }
+
+    def gpus(node: NodeInfo) -> dict[str, object]:
+        return {
+            "totalGPUs": node.total_gpus,
+            "allocatedGPUs": node.allocated_gpus,
+            "unhealthyGPUs": node.unhealthy_gpus,
+            "gpuMetrics": [],
+            "instances": [
+                {
+                    "name": user.name,
+                    "namespace": user.namespace,
+                    "status": user.status,
+                    "requestGPUs": user.gpus,
+                }
+                for user in node.users
+            ],
+        }
+
+    return {
+        "normalNodes": [common(node) for node in nodes if not node.total_gpus],
+        "gpuExclusiveNodes": [common(node) | gpus(node) for node in nodes if node.total_gpus],
+        "gpuShareNodes": [],
+        "gpuTopologyNodes": [],
+    }

@@ -1,0 +1,252 @@
+"""Arena's job builder. `submit` goes through it too, so the two cannot differ."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from torchrelay.dialects.arena import checks, volumes
+from torchrelay.dialects.arena.arguments import Arguments, ConfigFile
+from torchrelay.dialects.arena.manifest import job_manifest
+from torchrelay.model.errors import InvalidArguments, InvalidJob
+from torchrelay.model.meta import Manifest
+
+
+class BuiltJob:
+    """A checked job with its config files read, for `Client.submit`."""
+
+    type = "pytorchjob"
+
+    def __init__(self, args: Arguments) -> None:
+        self.args = args
+        self.name = args.name
+        self.files = volumes.config_maps(args)
+        self.notes = list(checks.notes(args))
+
+    def manifest(self, *, user: str = "", default_pull_secrets: Sequence[str] = ()) -> Manifest:
+        return job_manifest(
+            self.args, user=user, default_pull_secrets=default_pull_secrets, token=os.urandom(5).hex()
+        )
+
+
+class PyTorchJobBuilder:
+    """Setters chain and never raise; `build` reports all that is wrong.
+
+    Empty text and zero leave a setting as it is. Mappings and lists add to what is there.
+    """
+
+    def __init__(self) -> None:
+        self._arguments = Arguments()
+        self._config_files: list[tuple[str, str]] = []
+        self._problems: list[checks.Problem] = []
+
+    def build(self) -> BuiltJob:
+        """The job, or InvalidArguments with every problem in `.problems`."""
+        arguments, problems = copy.deepcopy(self._arguments), list(self._problems)
+        for source, target in self._config_files:
+            try:
+                arguments.config_file.append(_read_config_file(source, target))
+            except (OSError, ValueError, TypeError) as error:
+                cause = getattr(error, "strerror", None) or error
+                problems.append(("--config-file", f"{source!r} cannot be read ({cause}); check the path"))
+        if problems := [*problems, *checks.problems(arguments)]:
+            raise InvalidArguments([InvalidJob(flag, problem) for flag, problem in problems])
+        return BuiltJob(arguments)
+
+    def command(self, words: str | Iterable[str]) -> "PyTorchJobBuilder":
+        """One shell command; words are joined by spaces. Required. As in Arena, the first call counts."""
+        if self._arguments.command:
+            return self
+        return self._set("command", " ".join(map(str, _listed(words))))
+
+    def nproc_per_node(self, count: int | str) -> "PyTorchJobBuilder":
+        """For torchrun: a number, `auto`, `cpu` or `gpu` (`--nproc-per-node`)."""
+        return self._set("nproc_per_node", str(count or ""))
+
+    def config_files(self, paths: Mapping[str, str]) -> "PyTorchJobBuilder":
+        """Paths in the container by local file; an empty one means the same path (`--config-file`)."""
+        self._config_files += self._pairs("config_file", paths)
+        return self
+
+    def name(self, value: str) -> "PyTorchJobBuilder":
+        """The name of the job (`--name`). Required."""
+        return self._set("name", value)
+
+    def image(self, value: str) -> "PyTorchJobBuilder":
+        """The image to train in (`--image`). Required."""
+        return self._set("image", value)
+
+    def image_pull_policy(self, value: str) -> "PyTorchJobBuilder":
+        """`Always`, which is the default, `IfNotPresent` or `Never` (`--image-pull-policy`)."""
+        return self._set("image_pull_policy", value)
+
+    def shell(self, value: str) -> "PyTorchJobBuilder":
+        """What runs the command, by default `sh` (`--shell`)."""
+        return self._set("shell", value)
+
+    def working_dir(self, value: str) -> "PyTorchJobBuilder":
+        """By default `/root` (`--working-dir`)."""
+        return self._set("working_dir", value)
+
+    def worker_count(self, count: int) -> "PyTorchJobBuilder":
+        """The number of pods, the Master included (`--workers`)."""
+        return self._set("workers", count)
+
+    def gpu_count(self, count: int) -> "PyTorchJobBuilder":
+        """GPUs for each pod (`--gpus`)."""
+        return self._set("gpus", count)
+
+    def cpu(self, value: str) -> "PyTorchJobBuilder":
+        """Cores for each pod, such as `4` or `500m` (`--cpu`)."""
+        return self._set("cpu", value)
+
+    def memory(self, value: str) -> "PyTorchJobBuilder":
+        """Memory for each pod, such as `8Gi` (`--memory`)."""
+        return self._set("memory", value)
+
+    def share_memory(self, value: str) -> "PyTorchJobBuilder":
+        """The size of `/dev/shm`, by default `2Gi` (`--share-memory`)."""
+        return self._set("share_memory", value)
+
+    def priority(self, value: str) -> "PyTorchJobBuilder":
+        """The name of a priority class (`--priority`)."""
+        return self._set("priority", value)
+
+    def scheduler(self, value: str) -> "PyTorchJobBuilder":
+        """The name of a scheduler (`--scheduler`)."""
+        return self._set("scheduler", value)
+
+    def retry(self, count: int) -> "PyTorchJobBuilder":
+        """The backoff limit, by default 0 (`--retry`)."""
+        return self._set("retry", count)
+
+    def clean_pod_policy(self, value: str) -> "PyTorchJobBuilder":
+        """`Running`, which is the default, `None` or `All` (`--clean-task-policy`)."""
+        return self._set("clean_task_policy", value)
+
+    def active_deadline_seconds(self, seconds: int) -> "PyTorchJobBuilder":
+        """Fail the job after this long (`--running-timeout`)."""
+        return self._set("running_timeout", seconds)
+
+    def ttl_seconds_after_finished(self, seconds: int) -> "PyTorchJobBuilder":
+        """Delete the job this long after it ends (`--ttl-after-finished`)."""
+        return self._set("ttl_after_finished", seconds)
+
+    def sync_mode(self, value: str) -> "PyTorchJobBuilder":
+        """`git` or `rsync` (`--sync-mode`)."""
+        return self._set("sync_mode", value)
+
+    def sync_source(self, value: str) -> "PyTorchJobBuilder":
+        """Where the code comes from (`--sync-source`). It goes to `<working dir>/code`."""
+        return self._set("sync_source", value)
+
+    def sync_image(self, value: str) -> "PyTorchJobBuilder":
+        """A git-sync image, or one that has rsync (`--sync-image`)."""
+        return self._set("sync_image", value)
+
+    def tensorboard_image(self, value: str) -> "PyTorchJobBuilder":
+        """An image that has TensorBoard (`--tensorboard-image`)."""
+        return self._set("tensorboard_image", value)
+
+    def log_dir(self, value: str) -> "PyTorchJobBuilder":
+        """What TensorBoard shows, by default `/training_logs` (`--logdir`)."""
+        return self._set("logdir", value)
+
+    def envs(self, variables: Mapping[str, str]) -> "PyTorchJobBuilder":
+        """Variables of the training and sync containers (`--env`)."""
+        self._arguments.env += self._pairs("env", variables)
+        return self
+
+    def annotations(self, annotations: Mapping[str, str]) -> "PyTorchJobBuilder":
+        """For the job and its pods (`--annotation`)."""
+        self._arguments.annotation += self._pairs("annotation", annotations)
+        return self
+
+    def labels(self, labels: Mapping[str, str]) -> "PyTorchJobBuilder":
+        """For the job and its pods (`--label`)."""
+        self._arguments.label += self._pairs("label", labels)
+        return self
+
+    def devices(self, amounts: Mapping[str, str]) -> "PyTorchJobBuilder":
+        """Other resources for each pod, such as `{"amd.com/gpu": "1"}` (`--device`)."""
+        self._arguments.device += self._pairs("device", amounts)
+        return self
+
+    def node_selectors(self, labels: Mapping[str, str]) -> "PyTorchJobBuilder":
+        """Labels that a node must have (`--selector`)."""
+        self._arguments.selector += self._pairs("selector", labels)
+        return self
+
+    def datas(self, paths: Mapping[str, str]) -> "PyTorchJobBuilder":
+        """Mount points by the name of a PersistentVolumeClaim (`--data`)."""
+        self._arguments.data += self._pairs("data", paths)
+        return self
+
+    def data_dirs(self, paths: Mapping[str, str]) -> "PyTorchJobBuilder":
+        """Mount points by a folder on the node; an empty one means the same path (`--data-dir`)."""
+        self._arguments.data_dir += self._pairs("data_dir", paths)
+        return self
+
+    def tolerations(self, tolerations: Iterable[str]) -> "PyTorchJobBuilder":
+        """Each `key=value:effect,operator`, or `all` (`--toleration`)."""
+        self._arguments.toleration += _listed(tolerations)
+        return self
+
+    def image_pull_secrets(self, names: Iterable[str]) -> "PyTorchJobBuilder":
+        """By default those of Arena's settings file (`--image-pull-secret`)."""
+        self._arguments.image_pull_secret += _listed(names)
+        return self
+
+    def enable_rdma(self) -> "PyTorchJobBuilder":
+        """Request `rdma/hca` and the capability `IPC_LOCK` (`--rdma`)."""
+        return self._set("rdma", True)
+
+    def enable_tensorboard(self) -> "PyTorchJobBuilder":
+        """Serve the log folder until the job is deleted (`--tensorboard`)."""
+        return self._set("tensorboard", True)
+
+    def enable_gang(self) -> "PyTorchJobBuilder":
+        """Label the pods as a group for a coscheduler (`--gang`)."""
+        return self._set("gang", True)
+
+    def enable_queue(self) -> "PyTorchJobBuilder":
+        """Hold the job until kube-queue admits it (`--queue`)."""
+        return self._set("queue", True)
+
+    def enable_host_network(self) -> "PyTorchJobBuilder":
+        """Use the node's network (`--hostNetwork`)."""
+        return self._set("host_network", True)
+
+    def enable_host_ipc(self) -> "PyTorchJobBuilder":
+        """Use the node's IPC namespace (`--hostIPC`)."""
+        return self._set("host_ipc", True)
+
+    def enable_host_pid(self) -> "PyTorchJobBuilder":
+        """Use the node's process namespace (`--hostPID`)."""
+        return self._set("host_pid", True)
+
+    def _set(self, field: str, value: object) -> "PyTorchJobBuilder":
+        if value:
+            setattr(self._arguments, field, value)
+        return self
+
+    def _pairs(self, field: str, entries: Mapping[str, str]) -> list[tuple[str, str]]:
+        if isinstance(entries, Mapping):
+            return list(entries.items())
+        self._problems.append((checks.flag_of(field), f"is a {type(entries).__name__}; give a dict"))
+        return []
+
+
+def _listed(items: Iterable[str]) -> list[str]:
+    """One item stands for a list of one: text is iterable too, but never meant so."""
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        return [] if items is None else [items]
+    return list(items)
+
+
+def _read_config_file(source: str, target: str) -> ConfigFile:
+    path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111 (links keep their names)
+    with path.open("rb") as file:
+        content = file.read(checks.MAX_CONFIG_BYTES + 1)
+    target = os.fspath(target or path)
+    return ConfigFile(str(path), target + path.name if target.endswith("/") else target, content)

@@ -1,0 +1,50 @@
+"""Where a browser finds a job's TensorBoard, and the Kubernetes dashboard."""
+
+from torchrelay.client.cluster.access import peek
+from torchrelay.client.cluster.nodes import first_ready_address
+from torchrelay.kube import Api
+from torchrelay.kube.resources import SERVICES
+from torchrelay.model.errors import NotFound
+from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.meta import Manifest
+from torchrelay.model.pod import Pod
+
+_DASHBOARD = "kubernetes-dashboard"
+
+
+def tensorboards(api: Api, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
+    selector = "role=tensorboard," + (f"release={job_name}" if job_name else "release")
+    services = (peek(api, SERVICES.path(namespace), labelSelector=selector) or {}).get("items", ())
+    node = first_ready_address(api) if services else None
+    return {
+        (
+            each["metadata"]["namespace"],
+            each["metadata"]["labels"]["release"],
+        ): f"http://{_address(each, node)}"
+        for each in services
+        if each["spec"].get("ports")
+    }
+
+
+def log_viewer(api: Api, pod: Pod, arena_namespace: str) -> str:
+    namespace = pod.metadata.namespace
+    for home in dict.fromkeys((namespace, arena_namespace, "kube-system", _DASHBOARD)):
+        service = peek(api, SERVICES.path(home, _DASHBOARD))
+        if service and service["spec"].get("ports"):
+            address = _address(service, first_ready_address(api))
+            return f"{address}/#!/log/{namespace}/{pod.name}/{MAIN_CONTAINER}?namespace={namespace}"
+    raise NotFound(
+        f"no service {_DASHBOARD} was found; install the dashboard, or read the output with 'logs'"
+    )
+
+
+def _address(service: Manifest, node: str | None) -> str:
+    """The most public one that is known: a load balancer's, a node's, or the service's own."""
+    port = service["spec"]["ports"][0]
+    if balancers := service.get("status", {}).get("loadBalancer", {}).get("ingress"):
+        host, number = balancers[0].get("ip") or balancers[0]["hostname"], port["port"]
+    elif node and "nodePort" in port:
+        host, number = node, port["nodePort"]
+    else:
+        host, number = "{name}.{namespace}.svc".format_map(service["metadata"]), port["port"]
+    return f"[{host}]:{number}" if ":" in host else f"{host}:{number}"

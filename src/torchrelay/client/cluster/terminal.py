@@ -1,0 +1,71 @@
+"""Connect this process's terminal, or its pipes, to a command in a container."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, nullcontext, suppress
+
+from torchrelay.kube import Config
+from torchrelay.kube.aio import AsyncApi
+from torchrelay.kube.aio.exec import STDERR, Execution, execute
+from torchrelay.kube.resources import PODS
+from torchrelay.model.pod import Pod
+
+_INPUT = 0
+
+
+def attach(config: Config, pod: Pod, container: str, command: Sequence[str]) -> int:
+    tty = os.isatty(_INPUT) and sys.platform != "win32"
+    path = PODS.path(pod.metadata.namespace, pod.name, "exec")
+
+    async def converse() -> int:
+        loop = asyncio.get_running_loop()
+        async with AsyncApi(config) as api, execute(api, path, container, command, tty=tty) as execution:
+            with _raw_terminal(execution) if tty else nullcontext():
+                # A thread, because an event loop cannot wait on input that is a plain file.
+                threading.Thread(target=_forward_input, args=(execution, loop), daemon=True).start()
+                return await execution.result(_show)
+
+    return asyncio.run(converse())
+
+
+@contextmanager
+def _raw_terminal(execution: Execution) -> Iterator[None]:
+    """Every key goes to the container, Ctrl-C too, and so does every change of size."""
+    import termios
+    import tty
+
+    loop = asyncio.get_running_loop()
+
+    def send_size() -> None:
+        size = os.get_terminal_size(_INPUT)
+        asyncio.run_coroutine_threadsafe(execution.resize(size.columns, size.lines), loop)
+
+    saved = termios.tcgetattr(_INPUT)
+    # What was typed ahead is kept.
+    tty.setraw(_INPUT, termios.TCSADRAIN)
+    try:
+        loop.add_signal_handler(signal.SIGWINCH, send_size)
+        loop.add_signal_handler(signal.SIGTERM, sys.exit, 128 + signal.SIGTERM)
+        send_size()
+        yield
+    finally:
+        termios.tcsetattr(_INPUT, termios.TCSADRAIN, saved)
+
+
+def _forward_input(execution: Execution, loop: asyncio.AbstractEventLoop) -> None:
+    with suppress(CancelledError, RuntimeError):  # The command has ended, and the loop with it.
+        with suppress(OSError):
+            while data := os.read(_INPUT, 1 << 15):
+                asyncio.run_coroutine_threadsafe(execution.write(data), loop).result()
+        asyncio.run_coroutine_threadsafe(execution.close_input(), loop).result()
+
+
+def _show(channel: int, data: bytes) -> None:
+    stream = (sys.stderr if channel == STDERR else sys.stdout).buffer
+    stream.write(data)
+    stream.flush()

@@ -1,0 +1,29 @@
+"""A local container's log."""
+
+from collections.abc import Iterator
+from datetime import datetime, timezone
+
+from torchrelay.client.place import LogOptions
+from torchrelay.model.errors import JobNotFound
+from torchrelay.model.pod import Pod
+from torchrelay.store import JobFolder, logs
+
+
+def read_log(folder: JobFolder, pod: Pod, container: str, options: LogOptions) -> Iterator[bytes]:
+    def more_may_come() -> bool:
+        try:
+            pods = folder.state().pods if options.follow and folder.has_processes() else ()
+        except JobNotFound:
+            return False
+        return any(each.name == pod.name and not (each.ended or each.exit_of(container)) for each in pods)
+
+    since = options.since.timestamp() if options.since else 0
+    starts_line = True
+    for piece in logs.read(folder.log(pod.name, container), tail=options.tail, more_may_come=more_may_come):
+        if piece.time >= since:
+            yield _stamp(piece.time) + piece.text if options.timestamps and starts_line else piece.text
+            starts_line = piece.text.endswith(b"\n")
+
+
+def _stamp(seconds: float) -> bytes:
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()

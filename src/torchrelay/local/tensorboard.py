@@ -1,0 +1,54 @@
+"""A local job's TensorBoard: a pod of its own, on loopback, that outlasts the training."""
+
+import os
+import uuid
+from collections.abc import Callable
+
+from torchrelay.local.pod import LocalPod
+from torchrelay.local.ports import reserve_port
+from torchrelay.model.job import MAIN_CONTAINER, Job
+from torchrelay.model.pod import Deployment
+from torchrelay.plan.objects.owned import owned_metadata
+from torchrelay.plan.objects.pod import LOOPBACK
+from torchrelay.store import JobFolder
+from torchrelay.wire import Start
+
+
+class TensorBoard:
+    def __init__(
+        self, job: Job, logdir: str, folder: JobFolder, lock: int, on_change: Callable[[], None]
+    ) -> None:
+        self._port = reserve_port()
+        port = self._port.getsockname()[1]
+        self.url = f"http://{LOOPBACK}:{port}"
+        # Its fast loader is a second server, which listens on a port of its own choosing.
+        command = [
+            "tensorboard",
+            f"--logdir={logdir}",
+            f"--host={LOOPBACK}",
+            f"--port={port}",
+            "--load_fast=false",
+        ]
+        metadata = owned_metadata(job, job.tensorboard_name, {}) | {"uid": str(uuid.uuid4())}
+        self._pod = LocalPod(
+            {"metadata": metadata, "spec": {"restartPolicy": "Always"}},
+            {MAIN_CONTAINER: Start(command, dict(os.environ), str(folder.path))},
+            grace_seconds=0,
+            predecessors=0,
+            folder=folder,
+            lock=lock,
+            on_change=on_change,
+        )
+
+    @property
+    def alive(self) -> bool:
+        """One that could not be started counts too, so that it is not made again and again."""
+        return not self._pod.gone
+
+    def observe(self) -> Deployment:
+        return Deployment(metadata=self._pod.observe().metadata)
+
+    def stop(self) -> None:
+        if not self.observe().metadata.deleting:
+            self._pod.delete()
+            self._port.close()

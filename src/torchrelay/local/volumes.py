@@ -1,0 +1,65 @@
+"""The folders and files that stand in for a local pod's volumes."""
+
+import os
+import shlex
+import shutil
+import tempfile
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+
+from torchrelay.model.job import Job, Replica
+from torchrelay.plan.layout import Layout, lay_out
+from torchrelay.store import JobFolder, Submission
+
+
+class ThisDisk:
+    def exists(self, path: str) -> bool:
+        return os.path.isdir(path)  # noqa: PTH112 (pathlib's raises for a folder that is out of reach)
+
+    def can_write(self, path: str) -> bool:
+        """A new folder directly under `/` does not count, though root could make it."""
+        nearest = next(each for each in (Path(path), *Path(path).parents) if self.exists(str(each)))
+        return nearest != nearest.parent and os.access(nearest, os.W_OK)
+
+
+class Volumes(ExitStack):
+    def __init__(self, folder: JobFolder) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def layout(self, job: Job, replica: Replica, submission: Submission) -> Layout:
+        return lay_out(
+            job,
+            replica,
+            submission.files,
+            root=self._root,
+            callers_folder=submission.caller.folder,
+            disk=ThisDisk(),
+        )
+
+    @cached_property
+    def _root(self) -> str:
+        """It is written into shell commands, so it must need no quoting. macOS's state folder has a space."""
+        real = self._folder.volumes
+        real.mkdir(exist_ok=True)
+        if shlex.quote(str(real)) == str(real):
+            return str(real)
+        link = Path(
+            self.enter_context(tempfile.TemporaryDirectory(prefix="torchrelay-", dir="/tmp")), "volumes"
+        )
+        link.symlink_to(real)
+        return str(link)
+
+
+def provide(layout: Layout) -> None:
+    if layout.code:
+        shutil.rmtree(layout.code, ignore_errors=True)  # Each new pod starts with an empty one.
+        Path(layout.code).mkdir(parents=True, exist_ok=True)
+    if layout.logdir.startswith("/"):
+        Path(layout.logdir).mkdir(parents=True, exist_ok=True)
+    for name, content in layout.files.items():
+        path = Path(name)
+        if not path.exists():  # The pods share them, and another may be reading.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
