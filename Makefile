@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format
+.PHONY: demo test bench lint format
 
 demo: $(VENV)/.examples
 	$(BIN)/torchrelay run --local --workers 2 examples/digits.py --backend gloo
@@ -12,6 +12,10 @@ demo: $(VENV)/.examples
 test: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest $(ARGS)
+
+bench: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q src
+	$(BIN)/python -m benchmarks.cli
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,8 @@ import pytest
 from tests.lab import Cluster, why_unavailable
 from tests.support import CHECKOUT
 from tests.support.places import ClusterPlace, LocalPlace, OperatorProcess, run_cli
+from torchrelay.dialects.arena.sync import GIT_IMAGE, RSYNC_IMAGE
+from torchrelay.plan.objects.tensorboard import DEFAULT_IMAGE as TENSORBOARD_IMAGE
 
 
 def pytest_collection_modifyitems(items):
@@ -46,6 +48,8 @@ def lab():
 def lab_with_crds(lab):
     with lab.network():
         run_cli("install", "--crds-only", "--config", lab.kubeconfig, env={"NO_PROXY": "*"})
+    for image in (GIT_IMAGE, RSYNC_IMAGE, TENSORBOARD_IMAGE):
+        lab.image(image)
     return lab
 
 

@@ -14,7 +14,9 @@ from torchrelay.cli.parser import COMMANDS
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example(command):
-    assert f"example:\n  torchrelay {command}" in run_cli(command, "--help").stdout
+    assert (
+        f"example:\n  torchrelay {command.removesuffix('job')}" in run_cli(*command.split(), "--help").stdout
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,4 +77,4 @@ def test_the_command_line_loads_no_heavy_module():
     script = "import sys; from torchrelay.cli import main; main(['list', '--local']); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "torchrelay.client" in loaded
-    assert not loaded & {"aiohttp", "asyncio", "kubernetes", "torch"}
+    assert not loaded & {"aiohttp", "argcomplete", "asyncio", "kubernetes", "torch"}

@@ -5,7 +5,17 @@ from msgspec.structs import replace
 
 from tests.plan.scenes import Scene, at, pod, service
 from tests.support.manifests import job, role
-from torchrelay.plan import CreatePod, CreateService, DeleteJob, DeletePod, DeleteService, Site, StopPod
+from torchrelay.plan import (
+    CreatePod,
+    CreateService,
+    CreateTensorBoard,
+    CreateTensorBoardService,
+    DeleteJob,
+    DeletePod,
+    DeleteService,
+    Site,
+    StopPod,
+)
 from torchrelay.plan.restarts import pause_before_start
 
 LOCAL = Site(loopback_ports=(1, 2))
@@ -226,6 +236,23 @@ def test_suspension():
     scene.see(seconds=102)
     assert scene.conditions == [("Running", "False"), ("Suspended", "False"), ("Created", "True")]
     assert (scene.job.status.start_time, scene.targets(CreatePod)) == (at(102), ["master-0", "worker-0"])
+
+
+def test_a_queues_annotation_holds_the_job_until_it_is_removed():
+    scene = Scene(pair(annotations={"scheduling.x-k8s.io/suspend": "true"})).see()
+    assert (scene.state, scene.plan.actions) == ("Suspended", ())
+    scene.edit(pair())
+    assert scene.see().targets(CreatePod) == ["master-0", "worker-0"]
+
+
+def test_tensorboard_comes_with_the_job_and_outlasts_its_clean_up():
+    scene = Scene(pair(annotations={"torchrelay/tensorboard-logdir": "/logs"}, cleanPodPolicy="All"))
+    assert scene.see().plan.actions[-2:] == (CreateTensorBoard(), CreateTensorBoardService())
+    assert scene.see(services=[service("tensorboard")]).targets(DeleteService) == []
+    scene.see(pod("master-0", "Succeeded"), services=[service("tensorboard")])
+    assert scene.plan.actions == (DeletePod(pod("master-0", "Succeeded")),)
+    scene.edit(pair())
+    assert scene.see(services=[service("tensorboard")]).targets(DeleteService) == ["tensorboard"]
 
 
 def test_a_local_crash_loop_slows_down_to_a_minute():

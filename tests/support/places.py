@@ -6,11 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.lab import BASE_IMAGE, GATEWAY
 from tests.support import CHECKOUT, manifests, until
 from torchrelay import Client
 from torchrelay.agent.processes import kill_owned_by
 
 TORCHRELAY = str(Path(sys.executable).with_name("torchrelay"))
+ARENA = str(Path(sys.executable).with_name("arena"))
 
 
 def run_cli(*arguments, code=0, input=None, env=None, program=TORCHRELAY, **options):
@@ -50,6 +52,12 @@ class Place:
 
     def cli(self, *arguments, **options):
         return run_cli(*arguments, **options)
+
+    def arena(self, *arguments, **options):
+        return run_cli(*arguments, program=ARENA, **options)
+
+    def submit(self, *flags, name="train", **options):
+        return self.arena("submit", "pytorch", f"--name={name}", f"--image={BASE_IMAGE}", *flags, **options)
 
     def role(self, script, replicas=None, policy=None, *, pod=None, **container):
         """A role that runs a shell script in `folder`. In it, `gate NAME` waits for `open_gate(NAME)`."""
@@ -93,6 +101,9 @@ class Place:
 
 
 class LocalPlace(Place):
+    host = "127.0.0.1"
+    """Where the job's containers reach a server that the test starts."""
+
     def clean_up(self):
         for file in Path(os.environ["TORCHRELAY_HOME"]).glob("jobs/*/*/job.json"):
             kill_owned_by(json.loads(file.read_text())["manifest"]["metadata"]["uid"])
@@ -100,6 +111,8 @@ class LocalPlace(Place):
 
 
 class ClusterPlace(Place):
+    host = GATEWAY
+
     def __init__(self, lab, namespace, folder):
         super().__init__(folder)
         self.lab = lab
