@@ -109,6 +109,10 @@ def _join_network(number):
     ip("link", "set", UPLINK, "master", BRIDGE, "up")
     ip("route", "add", network.SERVICES, "dev", BRIDGE)
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+    # A NodePort's packet for another node must be routed: a bridge never sends one back where it came from.
+    # This setting is the network namespace's own.
+    if (bridge_filter := Path("/proc/sys/net/bridge/bridge-nf-call-iptables")).exists():
+        bridge_filter.write_text("0")
 
 
 def _write_pod_network(disk, number):
