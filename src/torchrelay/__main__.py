@@ -1,4 +1,4 @@
-from torchrelay.cli import main
+from torchrelay.cli import start
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    start()

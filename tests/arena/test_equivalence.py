@@ -46,7 +46,9 @@ def comparable_job(ours):
 def essentials(manifest):
     metadata = {key: manifest["metadata"].get(key, {}) for key in ("name", "labels", "annotations")}
     for role in manifest["spec"]["pytorchReplicaSpecs"].values():
-        role["template"]["spec"]["volumes"].sort(key=lambda volume: volume["name"])  # Their order means nothing.
+        role["template"]["spec"]["volumes"].sort(
+            key=lambda volume: volume["name"]
+        )  # Their order means nothing.
     return {"metadata": metadata, "spec": manifest["spec"]}
 
 

@@ -74,7 +74,9 @@ def test_escape_codes_in_a_table_stay_text(capsys):
 
 
 def test_the_command_line_loads_no_heavy_module():
-    script = "import sys; from torchrelay.cli import main; main(['list', '--local']); print(*sys.modules)"
+    script = (
+        "import sys; from torchrelay.cli.main import main; main(['list', '--local']); print(*sys.modules)"
+    )
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "torchrelay.client" in loaded
-    assert not loaded & {"aiohttp", "argcomplete", "asyncio", "kubernetes", "torch"}
+    assert not loaded & {"aiohttp", "argcomplete", "asyncio", "http.client", "kubernetes", "torch", "yaml"}

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from torchrelay.cli import main
+from torchrelay.cli import start
 from torchrelay.kube.aio import AsyncApi
 
 real_request = AsyncApi.request
@@ -18,4 +18,4 @@ async def request_then_die(self, method, path, **options):
 
 if __name__ == "__main__":
     AsyncApi.request = request_then_die
-    raise SystemExit(main())
+    start()

@@ -1,36 +1,24 @@
 """The command line. Each command parses, calls the client and shows the result."""
 
+import gc
 import os
 import sys
-from collections.abc import Sequence
-
-from torchrelay.cli.output import complain
-from torchrelay.cli.parser import parse
-from torchrelay.model.errors import InvalidArguments, TorchrelayError, WaitTimeout
-
-TIMED_OUT = 124
-INTERRUPTED = 130
-_READER_GONE = 141
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        arguments = parse(sys.argv[1:] if argv is None else argv)
-        code: int = arguments.execute(arguments) or 0
-        sys.stdout.flush()
-    except TorchrelayError as error:
-        for problem in error.problems if isinstance(error, InvalidArguments) else [error]:
-            complain(f"error: {problem}")
-        return TIMED_OUT if isinstance(error, WaitTimeout) else 1
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except OSError as error:
-        # Python flushes once more at exit, and would fail again then.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):
-            return _READER_GONE
-        complain(
-            f"error: cannot use {error.filename or 'the output'} ({error.strerror}); mend that and try again"
-        )
-        return 1
-    return code
+def start() -> None:
+    """The `torchrelay` and `arena` programs. Starting and ending Python is most of a short command's time."""
+    # What is loaded at the start is no garbage, and a long list's dicts are not either.
+    gc.set_threshold(100_000)
+    # msgspec loads typing_extensions if it is installed, and with it `inspect`. None of our types needs it.
+    if "typing_extensions" not in sys.modules:
+        sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+        try:
+            import msgspec  # noqa: F401
+        finally:
+            del sys.modules["typing_extensions"]
+
+    from torchrelay.cli.main import main
+
+    code = main(sys.argv[1:])
+    # Output is flushed and nothing else is held, so there is no need to take the interpreter apart.
+    os._exit(code)

@@ -7,9 +7,15 @@ from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.schema import suggestion
 
 
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        # argparse makes one for every flag, and to learn the terminal's width would load shutil.
+        super().__init__(prog, max_help_position=36, width=100)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+        super().__init__(allow_abbrev=False, formatter_class=_Formatter, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise TorchrelayError(f"{message}; see '{self.prog} --help'")

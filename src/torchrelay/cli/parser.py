@@ -47,6 +47,12 @@ COMMANDS = {
 }
 """By the words that name them. One with no module is a group."""
 
+_PATHS_BY_SPELLING = {path: path for path in COMMANDS} | {
+    f"{path.rpartition(' ')[0]} {alias}".lstrip(): path
+    for path, command in COMMANDS.items()
+    for alias in command.aliases
+}
+
 _GLOBAL_FLAGS: dict[tuple[str, ...], dict[str, Any]] = {
     ("--local",): {"action": "store_true", "help": "use this machine, even if a cluster is configured"},
     ("-n", "--namespace"): {"help": "default: that of Arena's settings file, or of the kubeconfig context"},
@@ -65,16 +71,36 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         import argcomplete
 
         argcomplete.autocomplete(_build(None))
-    return _build(set(argv)).parse_args(["version"] if list(argv) == ["--version"] else argv)
+    argv = ["version"] if list(argv) == ["--version"] else argv
+    return _build(_named_commands(argv)).parse_args(argv)
 
 
-def _build(words: set[str] | None) -> Parser:
-    """Only the commands named among `words` get their flags: loading the others would slow every start."""
+def _named_commands(argv: Sequence[str]) -> set[str] | None:
+    """The command that `argv` plainly names, and its group. Building the rest would slow its start."""
+    words = iter(argv)
+    group = ""
+    for word in words:
+        if settings := next(
+            (each for names, each in _GLOBAL_FLAGS.items() if word.partition("=")[0] in names), None
+        ):
+            if "action" not in settings and "=" not in word:
+                next(words, None)
+            continue
+        path = _PATHS_BY_SPELLING.get(f"{group} {word}".lstrip())
+        if path is None or COMMANDS[path].module:
+            return {group, path} if path else None
+        group = path
+    return None
+
+
+def _build(only: set[str] | None) -> Parser:
     root = Parser(prog=PROGRAM, description="Run distributed PyTorch training here or on Kubernetes.")
     _add_global_flags(root, default=None)
     root.set_defaults(execute=lambda _: root.print_help())
-    groups = {"": root.add_subparsers(title="commands", metavar="COMMAND")}
+    groups = {"": root.add_subparsers(title="commands", metavar="COMMAND", prog=PROGRAM)}
     for path, command in COMMANDS.items():
+        if only and path not in only:
+            continue
         group, _, name = path.rpartition(" ")
         parser = groups[group].add_parser(
             name,
@@ -83,14 +109,14 @@ def _build(words: set[str] | None) -> Parser:
             description=f"{command.summary[0].upper()}{command.summary[1:]}.",
             epilog=f"example:\n  {PROGRAM} {command.example}",
         )
-        if not command.module:
-            groups[path] = parser.add_subparsers(title="kinds", metavar="KIND", required=True)
-        if words is not None and not words & {name, *command.aliases}:
-            continue
         if command.module:
             module = import_module(f"torchrelay.cli.commands.{command.module}")
             module.add_flags(parser)
             parser.set_defaults(execute=module.execute)
+        else:
+            groups[path] = parser.add_subparsers(
+                title="kinds", metavar="KIND", required=True, prog=parser.prog
+            )
         # With no default of its own, a command leaves alone what was given before it.
         _add_global_flags(parser, default=argparse.SUPPRESS)
     return root

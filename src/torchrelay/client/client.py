@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from torchrelay.client import logs
 from torchrelay.client.applying import Applied, read_file, store_all
 from torchrelay.client.choice import choose_cluster, this_machine
 from torchrelay.client.cluster.place import Cluster
 from torchrelay.client.info import JobInfo, describe_all, unmatched_selectors
+from torchrelay.client.instances import NotStarted, find_container, find_instance, locate
 from torchrelay.client.place import LogOptions, NodeInfo, Place, SeenEvent, identity
 from torchrelay.client.settings import read_settings
 from torchrelay.dialects import kubeflow
@@ -242,9 +242,9 @@ class Client:
         while True:
             job = self._glance(name, namespace)
             try:
-                found, container_name = logs.locate(job, instance, container, follow=options.follow)
+                found, container_name = locate(job, instance, container, follow=options.follow)
                 break
-            except logs.NotStarted:
+            except NotStarted:
                 if not options.follow:
                     raise
             time.sleep(pause)
@@ -255,9 +255,11 @@ class Client:
         self, name: str, *, namespace: str | None = None, instances: Iterable[str] | None = None
     ) -> Iterator[tuple[str, bytes]]:
         """The training containers' lines as they come, each with its pod's name. By default, of all pods."""
+        from torchrelay.client.merging import merge
+
         pods = self._glance(name, namespace).pod_names if instances is None else instances
         follow = LogOptions(follow=True)
-        return logs.merge(
+        return merge(
             {pod: self.logs(name, namespace=namespace, instance=pod, options=follow) for pod in pods}
         )
 
@@ -271,15 +273,15 @@ class Client:
         container: str | None = None,
     ) -> int:
         """Run a command in a pod, by default the chief, on this process's terminal. Returns its exit code."""
-        found = logs.find_instance(self._glance(name, namespace), instance)
-        status = logs.find_container(found, container or MAIN_CONTAINER)
+        found = find_instance(self._glance(name, namespace), instance)
+        status = find_container(found, container or MAIN_CONTAINER)
         if not (status and status.state.running):
             raise NotFound(f"pod {found.name} is {found.status}, and only a running container can be entered")
         return self.place.attach(found.pod, status.name, command)
 
     def log_viewer(self, name: str, *, namespace: str | None = None) -> str:
         """Where the Kubernetes dashboard shows the chief's log."""
-        return self.place.log_viewer(logs.find_instance(self._glance(name, namespace), None).pod)
+        return self.place.log_viewer(find_instance(self._glance(name, namespace), None).pod)
 
     def _glance(self, name: str, namespace: str | None) -> JobInfo:
         """The job and its pods, and nothing that takes further requests."""

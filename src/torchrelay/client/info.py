@@ -3,14 +3,11 @@
 from collections.abc import Iterable
 from datetime import datetime, timezone
 
-import msgspec
-
 from torchrelay.dialects import kubeflow
 from torchrelay.model import pod as phases
 from torchrelay.model import status as states
-from torchrelay.model.errors import InvalidJob
-from torchrelay.model.job import Job, Replica
-from torchrelay.model.meta import Manifest, Meta, Record
+from torchrelay.model.job import Replica
+from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.pod import Pod
 
 
@@ -98,24 +95,17 @@ def describe_all(manifests: Iterable[Manifest], pods: Iterable[Pod]) -> list[Job
 def unmatched_selectors(job: JobInfo) -> list[dict[str, str]]:
     """The node selectors of the roles that have a pod which cannot be placed."""
     stuck = {each.name for each in job.instances if not each.node and each.problems}
-    spec = _job_if_valid(job.manifest) if stuck else None
-    roles = {each.role.name: each.role for each in (spec.replicas() if spec else ()) if each.name in stuck}
+    roles = {
+        each.role.name: each.role for each in kubeflow.outline(job.manifest).replicas() if each.name in stuck
+    }
     return [role.pod_spec["nodeSelector"] for role in roles.values() if role.pod_spec.get("nodeSelector")]
-
-
-def _job_if_valid(manifest: Manifest) -> Job | None:
-    try:
-        return kubeflow.to_job(manifest)
-    except InvalidJob:
-        return None
 
 
 def _describe(manifest: Manifest, pods: Iterable[Pod], now: datetime) -> JobInfo:
     """Works for any stored job, also one whose spec is invalid. `pods` are those that it owns."""
-    metadata = msgspec.convert(manifest["metadata"], Meta)
-    status = kubeflow.read_status(manifest)
-    job = _job_if_valid(manifest)
-    replicas = {replica.name: replica for replica in job.replicas()} if job else {}
+    job = kubeflow.outline(manifest)
+    metadata, status = job.metadata, job.status
+    replicas = {replica.name: replica for replica in job.replicas()}
     ranked = sorted(
         pods, key=lambda pod: (replicas[pod.name].rank if pod.name in replicas else len(replicas), pod.name)
     )
@@ -129,12 +119,12 @@ def _describe(manifest: Manifest, pods: Iterable[Pod], now: datetime) -> JobInfo
         finished_at=status.finished_at,
         age=_seconds_between(metadata.creation_timestamp, now),
         duration=_seconds_between(status.start_time, status.finished_at or now),
-        priority=job.chief.role.pod_spec.get("priorityClassName", "") if job else "",
+        priority=job.chief.role.pod_spec.get("priorityClassName", "") if job.roles else "",
         pod_names=tuple(replicas),
-        requested_gpus=sum(role.gpus * role.replicas for role in job.roles.values()) if job else 0,
+        requested_gpus=sum(role.gpus * role.replicas for role in job.roles.values()),
         instances=tuple(_instance(pod, replicas.get(pod.name), now) for pod in ranked),
         manifest=manifest,
-        queued=status.state == "Queuing" or (job is not None and job.queued),
+        queued=status.state == "Queuing" or job.queued,
     )
 
 

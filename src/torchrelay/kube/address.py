@@ -17,7 +17,8 @@ class Address:
         try:
             parts = urlsplit(url.strip())
             port = parts.port
-            self.host = (parts.hostname or "").encode("idna").decode()
+            host = parts.hostname or ""
+            self.host = host if host.isascii() else host.encode("idna").decode()
             if not re.fullmatch(r"[\w.:%-]+", self.host):
                 raise ValueError
         except ValueError:

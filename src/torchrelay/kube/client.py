@@ -41,10 +41,10 @@ class Api:
         answer = self._transport.fetch(call)
         return decode_answer(answer, object, self.config.server) if answer else None
 
-    def items(self, path: str, *, params: Params | None = None) -> list[Object]:
-        """Every object of a list, from one consistent snapshot."""
+    def items(self, path: str, *, params: Params | None = None, shape: Any = Object) -> list[Any]:
+        """Every object of a list, from one consistent snapshot. A slim struct as `shape` decodes faster."""
         objects, _ = self._list(path, params, DEFAULT_TIMEOUT)
-        return [decode_answer(raw, Object, self.config.server) for raw in objects]
+        return [decode_answer(raw, shape, self.config.server) for raw in objects]
 
     def stream(
         self, path: str, *, params: Params | None = None, timeout: float | None = None

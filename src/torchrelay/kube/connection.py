@@ -1,18 +1,19 @@
 """Blocking connections to the API server, and the pool that keeps them alive."""
 
-import http.client
 import selectors
 import socket
 import ssl
 import threading
 import time
 from collections.abc import Iterable
+from typing import Any
 
 from .address import Address
 from .config import Config
+from .http1 import Answer, request_head
 from .protocol import Call, ProxyRefused
 
-TRANSPORT_ERRORS = (OSError, http.client.HTTPException, ValueError)
+TRANSPORT_ERRORS = (OSError, ValueError)
 MAX_IDLE_CONNECTIONS = 16
 MAX_IDLE_SECONDS = 30.0
 # A load balancer may drop an idle connection unannounced. What cannot be sent twice does not risk that.
@@ -27,52 +28,38 @@ class Connection:
         self._host = address.origin.partition("://")[2]
         self._target_prefix = address.origin if config.proxy and not tls else ""
         self._socket = _connect(config, tls, timeout)
-        self._http = http.client.HTTPConnection(address.host, address.port)
-        self._http.sock = self._socket
-        self._http.auto_open = 0  # Left to itself, it would reconnect without TLS.
-        self._response: http.client.HTTPResponse | None = None
+        self._answer: Answer | None = None
 
     def send(self, call: Call, headers: Iterable[tuple[str, str]]) -> None:
-        self._socket.settimeout(call.seconds_left())
-        target = self._target_prefix + call.target
-        self._http.putrequest(call.method, target, skip_host=True, skip_accept_encoding=True)
-        self._http.putheader("Host", self._host)
-        for name, value in headers:
-            self._http.putheader(name, value.encode())
+        headers = [("Host", self._host), *headers]
         if call.body is not None or call.method in ("POST", "PUT", "PATCH"):
-            self._http.putheader("Content-Length", str(len(call.body or b"")))
-        self._http.endheaders(call.body)
+            headers.append(("Content-Length", str(len(call.body or b""))))
+        self._answer = None
+        self._socket.settimeout(call.seconds_left())
+        self._socket.sendall(
+            request_head(call.method, self._target_prefix + call.target, headers) + (call.body or b"")
+        )
 
-    def receive(self, timeout: float) -> http.client.HTTPResponse:
+    def receive(self, timeout: float) -> Answer:
         self._socket.settimeout(timeout)
-        self._response = self._http.getresponse()
-        return self._response
+        self._answer = _await_answer(self._socket)
+        return self._answer
 
     def read(self, timeout: float | None) -> bytes:
         """The next bytes of the answer as soon as there are any; empty at its end."""
-        response = self._response
-        if response is None or response.isclosed():
-            return b""
         self._socket.settimeout(timeout)
-        chunk = response.read1(1 << 16)
-        if not chunk:
-            response.close()
-            if response.length:
-                raise http.client.IncompleteRead(b"", response.length)
-        return chunk
+        return self._answer.read() if self._answer else b""
 
     def is_reusable(self) -> bool:
         """An idle connection with something to read has been closed by the other end."""
-        if self._http.sock is None:
+        if not (self._answer and self._answer.leaves_connection_open):
             return False
         with selectors.DefaultSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
             return not selector.select(0)
 
     def close(self) -> None:
-        if self._response is not None:
-            self._response.close()
-        self._http.close()
+        self._socket.close()
 
 
 class Pool:
@@ -107,7 +94,7 @@ class Pool:
 
 def _connect(config: Config, tls: ssl.SSLContext | None, timeout: float) -> socket.socket:
     first_hop = config.proxy or config.address
-    plain = socket.create_connection((first_hop.host, first_hop.port), timeout)
+    plain = socket.create_connection((_ascii(first_hop.host), first_hop.port), timeout)
     try:
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         _enable_keepalive(plain)
@@ -115,7 +102,7 @@ def _connect(config: Config, tls: ssl.SSLContext | None, timeout: float) -> sock
             return plain
         if config.proxy:
             _open_tunnel(plain, config.proxy, config.address)
-        return tls.wrap_socket(plain, server_hostname=config.trust.server_name or config.address.host)
+        return tls.wrap_socket(plain, server_hostname=_ascii(config.trust.server_name or config.address.host))
     except BaseException:
         plain.close()
         raise
@@ -135,11 +122,18 @@ def _enable_keepalive(connection: socket.socket) -> None:
 
 
 def _open_tunnel(connection: socket.socket, proxy: Address, server: Address) -> None:
-    lines = [f"CONNECT {server.host_and_port} HTTP/1.1", f"Host: {server.host_and_port}"]
+    headers = [("Host", server.host_and_port)]
     if proxy.authorization:
-        lines.append(f"Proxy-Authorization: {proxy.authorization}")
-    connection.sendall("\r\n".join([*lines, "", ""]).encode())
-    with http.client.HTTPResponse(connection, method="CONNECT") as answer:
-        answer.begin()
-        if answer.status != 200:
-            raise ProxyRefused(answer.status)
+        headers.append(("Proxy-Authorization", proxy.authorization))
+    connection.sendall(request_head("CONNECT", server.host_and_port, headers))
+    if (status := _await_answer(connection).status) != 200:
+        raise ProxyRefused(status)
+
+
+def _await_answer(connection: socket.socket) -> Answer:
+    return Answer(lambda: connection.recv(1 << 16))
+
+
+def _ascii(host: str) -> Any:
+    """Given text, `socket` and `ssl` load the IDNA codec, which few names need."""
+    return host.encode() if host.isascii() else host

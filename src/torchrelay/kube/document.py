@@ -11,6 +11,7 @@ import msgspec
 
 from .credentials import read_file
 from .errors import ConfigError
+from .plain_yaml import read_plain_yaml
 
 
 class Unquoted(str):
@@ -106,10 +107,10 @@ def read_document(file: Path) -> Section:
     try:
         return Section(msgspec.json.decode(text), file)
     except (msgspec.DecodeError, RecursionError):
-        return Section(_parse_yaml(text, file), file)
+        return Section(read_plain_yaml(text) or parse_yaml(text, file), file)
 
 
-def _parse_yaml(text: str, file: Path) -> object:
+def parse_yaml(text: str, file: Path) -> object:
     import yaml
 
     try:

@@ -3,11 +3,11 @@
 import time
 import zlib
 from collections.abc import Callable, Generator
-from http.client import HTTPResponse
 
 from .config import Config
 from .connection import TRANSPORT_ERRORS, Connection, Pool
 from .credentials import Credential
+from .http1 import Answer
 from .protocol import Call, refusal
 
 
@@ -39,14 +39,14 @@ class Transport:
         finally:
             connection.close()
 
-    def _open(self, call: Call, *, streaming: bool) -> tuple[Connection, HTTPResponse]:
+    def _open(self, call: Call, *, streaming: bool) -> tuple[Connection, Answer]:
         credential = self._config.credentials.current()
         while True:
             connection, response = self._attempt(call, credential, streaming=streaming)
             if 200 <= response.status < 300:
                 return connection, response
             body = self._read_all(call, connection, response)
-            error = refusal(body, response.status, response.getheader("Retry-After"))
+            error = refusal(body, response.status, response.headers.get("retry-after"))
             if call.should_renew(error):
                 rejected, credential = credential, self._config.credentials.current(rejected=credential)
                 if credential.proves_the_same_as(rejected):
@@ -56,9 +56,7 @@ class Transport:
             else:
                 raise error
 
-    def _attempt(
-        self, call: Call, credential: Credential, *, streaming: bool
-    ) -> tuple[Connection, HTTPResponse]:
+    def _attempt(self, call: Call, credential: Credential, *, streaming: bool) -> tuple[Connection, Answer]:
         tls = self._config.tls_context(credential.key_pair)
         headers = [*call.headers(credential), ("Accept-Encoding", "identity" if streaming else "gzip")]
         kept_alive = None if streaming else self._pool.take(tls, repeatable=call.repeatable)
@@ -79,10 +77,10 @@ class Transport:
                     raise call.unreachable(error, sent=sent) from error
                 kept_alive = None
 
-    def _read_all(self, call: Call, connection: Connection, response: HTTPResponse) -> bytes:
+    def _read_all(self, call: Call, connection: Connection, response: Answer) -> bytes:
         try:
             body = b"".join(iter(lambda: connection.read(call.seconds_left()), b""))
-            if body and response.getheader("Content-Encoding") == "gzip":
+            if body and response.headers.get("content-encoding") == "gzip":
                 body = zlib.decompress(body, wbits=zlib.MAX_WBITS | 16)
         except BaseException as error:
             connection.close()

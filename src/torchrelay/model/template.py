@@ -2,12 +2,29 @@
 
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MAIN_CONTAINER
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.names import check_dns_label, check_keys, check_labels, check_variable_name
 from torchrelay.model.schema import checked
 
 PULL_POLICY = {"type": "string", "enum": ["Always", "IfNotPresent", "Never"]}
 _PORT = {"type": "integer", "minimum": 1, "maximum": 65535}
+
+
+class _Resources(Record, frozen=True):
+    requests: Manifest = {}
+    limits: Manifest = {}
+
+
+class _Container(Record, frozen=True):
+    resources: _Resources = _Resources()
+
+
+class PodOutline(Record, frozen=True):
+    """The shape that a pod's spec must have for a job to be listed. Far cheaper to check than the schema."""
+
+    containers: list[_Container]
+    node_selector: dict[str, str] = {}
+    priority_class_name: str = ""
 
 
 def check_metadata(field: str, metadata: Manifest) -> None:

@@ -11,7 +11,7 @@ from torchrelay.cli.arguments import (
 from torchrelay.cli.output import keep_showing, print_data, print_section
 from torchrelay.cli.views import NONE
 from torchrelay.client import JobInfo
-from torchrelay.client.logs import find_instance
+from torchrelay.client.instances import find_instance
 from torchrelay.model.errors import TorchrelayError
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 
-import msgspec
-
 from torchrelay.client.cluster import addresses, arena_records, config_maps, nodes
 from torchrelay.client.cluster.access import delete_if_there, is_missing, translated_errors
 from torchrelay.client.cluster.events import read_events
@@ -105,12 +103,11 @@ class Cluster:
         if job_name:
             newer, older = f"{newer},{names.JOB_LABEL}={job_name}", f"{older},job-name={job_name}"
         with translated_errors():
-            found = [
+            return [
                 pod
                 for selector in (newer, older)
-                for pod in self.api.items(PODS.path(namespace), params={"labelSelector": selector})
+                for pod in self.api.items(PODS.path(namespace), params={"labelSelector": selector}, shape=Pod)
             ]
-        return msgspec.convert(found, list[Pod])
 
     def read_log(self, pod: Pod, container: str, options: LogOptions) -> Generator[bytes, None, None]:
         with translated_errors():

@@ -13,7 +13,7 @@ from torchrelay.model.names import MAX_LABEL_LENGTH, check_dns_label, check_job_
 from torchrelay.model.patch import merge_patch, replacing_patch
 from torchrelay.model.schema import checked, subfield, suggestion
 from torchrelay.model.status import JobStatus
-from torchrelay.model.template import check_metadata, check_template
+from torchrelay.model.template import PodOutline, check_metadata, check_template
 
 _ROLES_FIELD = "spec.pytorchReplicaSpecs"
 _USERS_METADATA = (
@@ -55,12 +55,21 @@ def to_job(manifest: Manifest) -> Job:
 
 
 def outline(manifest: Manifest) -> Job:
-    """What can be said of a stored job that is invalid. It has no roles."""
+    """What can be said of any stored job without checking it. Unreadable roles are left out."""
     spec = manifest.get("spec", {})
+    try:
+        roles = {
+            name: _role(name, fields) for name, fields in _by_role_name(spec["pytorchReplicaSpecs"]).items()
+        }
+        for role in roles.values():
+            msgspec.convert(role.pod_spec, PodOutline)
+    except (InvalidJob, KeyError, msgspec.ValidationError):
+        roles = {}
     ttl = (spec | spec.get("runPolicy", {})).get("ttlSecondsAfterFinished")
     return Job(
         metadata=msgspec.convert(manifest["metadata"], Meta),
-        roles={},
+        annotations=manifest["metadata"].get("annotations", {}),
+        roles=roles,
         policy=RunPolicy(ttl_seconds_after_finished=ttl),
         status=read_status(manifest),
     )
@@ -109,6 +118,8 @@ def _check_kind(document: object) -> None:
 def _build(manifest: Manifest, status: JobStatus) -> Job:
     spec = manifest["spec"]
     roles = {name: _role(name, fields) for name, fields in _by_role_name(spec["pytorchReplicaSpecs"]).items()}
+    for role in roles.values():
+        _check_role(role)
     job = Job(
         metadata=msgspec.convert(manifest["metadata"], Meta),
         annotations=manifest["metadata"].get("annotations", {}),
@@ -140,19 +151,21 @@ def _by_role_name(specs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _role(name: str, fields: Manifest) -> Role:
-    field = f"{_ROLES_FIELD}.{name}"
-    replicas = fields.get("replicas", 1)
-    if name == MASTER and replicas != 1:
-        raise InvalidJob(
-            f"{field}.replicas", f"is {replicas}, but a job has one Master; use 1, and add Workers"
-        )
-    check_template(f"{field}.template", fields["template"])
     return Role(
         name=name,
-        replicas=replicas,
+        replicas=fields.get("replicas", 1),
         restart_policy=fields.get("restartPolicy", "OnFailure"),
         template=fields["template"],
     )
+
+
+def _check_role(role: Role) -> None:
+    field = f"{_ROLES_FIELD}.{role.name}"
+    if role.name == MASTER and role.replicas != 1:
+        raise InvalidJob(
+            f"{field}.replicas", f"is {role.replicas}, but a job has one Master; use 1, and add Workers"
+        )
+    check_template(f"{field}.template", role.template)
 
 
 def _run_policy(spec: Manifest) -> RunPolicy:

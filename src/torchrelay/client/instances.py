@@ -1,18 +1,10 @@
-"""Choose the pod and container whose log is meant, and merge several logs."""
-
-import queue
-import re
-import threading
-from collections.abc import Iterator, Mapping
+"""Choose the pod and container that a command means."""
 
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.dialects.arena.marks import SYNC_CONTAINER
 from torchrelay.model.errors import NotFound
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import ContainerStatus
-
-_LONGEST_LINE = 1 << 16
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 
 
 class NotStarted(NotFound):
@@ -58,41 +50,3 @@ def locate(
     if job.finished or found.pod.ended:
         raise NotFound(f"container {name} of pod {found.name} never started ({why}); see 'get {job.name}'")
     raise NotStarted(f"container {name} of pod {found.name} has not started ({why}); wait for it with -f")
-
-
-def lines_of(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Whole lines with their endings. A carriage return ends one too, so that progress bars move."""
-    rest = b""
-    for chunk in chunks:
-        rest += chunk
-        end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
-        yield from _LINE.findall(rest[:end])
-        rest = rest[end:]
-        if len(rest) > _LONGEST_LINE:
-            yield rest + b"\n"
-            rest = b""
-    if rest:
-        yield rest + b"\n"
-
-
-def merge(logs: Mapping[str, Iterator[bytes]]) -> Iterator[tuple[str, bytes]]:
-    """Each log's lines as they come, with its name. A log that never comes to be is left out."""
-    arrivals: queue.Queue[tuple[str, bytes] | Exception | None] = queue.Queue(1024)
-
-    def pump(name: str) -> None:
-        try:
-            for line in lines_of(logs[name]):
-                arrivals.put((name, line))
-        except NotFound:
-            pass
-        except Exception as error:
-            arrivals.put(error)
-        arrivals.put(None)
-
-    for name in logs:
-        threading.Thread(target=pump, args=(name,), daemon=True).start()
-    for _ in logs:
-        while (arrival := arrivals.get()) is not None:
-            if isinstance(arrival, Exception):
-                raise arrival
-            yield arrival
