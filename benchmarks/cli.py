@@ -34,8 +34,12 @@ def fill(cluster, env, size):
     """Jobs like those that `submit` makes, with no operator, so that the machine is otherwise idle."""
     job = yaml.safe_load(subprocess.check_output([*submit("job"), "--dry-run"], env=env))
     existing = len(cluster.kubectl("get", "pytorchjobs", "--output=name").split())
-    items = [job | {"metadata": job["metadata"] | {"name": f"job{number}"}} for number in range(existing, size)]
-    cluster.kubectl("create", "-f", "-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+    items = [
+        job | {"metadata": job["metadata"] | {"name": f"job{number}"}} for number in range(existing, size)
+    ]
+    cluster.kubectl(
+        "create", "-f", "-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+    )
 
 
 def compare(cluster, env, size):
