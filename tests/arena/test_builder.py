@@ -7,7 +7,7 @@ import pytest
 from tests.support import upstream_file
 from tests.support.manifests import env_of
 from torchrelay import InvalidArguments, PyTorchJobBuilder, TorchrelayError
-from torchrelay.cli.commands.submit import FLAGS, builder_for
+from torchrelay.cli.commands.submit import FLAGS, build
 from torchrelay.cli.parser import parse
 from torchrelay.dialects.arena.tolerations import parse_toleration
 
@@ -16,7 +16,7 @@ GIT, RSYNC = ["--sync-mode=git", "--sync-source=https://h/r.git"], ["--sync-mode
 
 
 def built(*arguments):
-    return builder_for(parse(["submit", "pytorch", *arguments])).build()
+    return build(parse(["submit", "pytorch", *arguments]))
 
 
 def manifest(*flags):
@@ -148,8 +148,14 @@ def test_build_reports_all_that_is_wrong_at_once():
 
 def test_values_of_the_wrong_type_are_reported_too():
     with pytest.raises(InvalidArguments) as caught:
-        builder().gpu_count("1").envs({"A": 1}).labels(["a=b"]).cpu(4).build()
-    assert {problem.field for problem in caught.value.problems} == {"--gpus", "--env", "--label", "--cpu"}
+        builder().name("B").gpu_count("1").envs({"A": 1}).labels(["a=b"]).cpu(4).build()
+    assert {problem.field for problem in caught.value.problems} == {
+        "--name",
+        "--gpus",
+        "--env",
+        "--label",
+        "--cpu",
+    }
 
 
 @pytest.mark.parametrize(
@@ -166,6 +172,8 @@ def test_values_of_the_wrong_type_are_reported_too():
         (["--label=a=b c"], "cannot be a label's value"),
         (["--annotation=a b=c"], "cannot be a key"),
         (["--device=nvidia.com/gpu=1"], "use --gpus"),
+        (["--cpu=-1"], "is negative"),
+        (["--device=amd.com/gpu=0.5"], "not a whole amount"),
         (["--device=gpu=1"], "like amd.com/gpu"),
         (["--data=claim"], "not an absolute path"),
         (["--data=Claim:/d"], "cannot be an object's name"),
@@ -213,6 +221,9 @@ def test_nothing_malformed_is_dropped(flags, advice):
         ["python train.py --lr 1", *BASE],
         ["python", BASE[0], "train.py --lr 1", BASE[1]],
         [*BASE, "--", "python", "train.py", "--lr", "1"],
+        [*BASE, "--rdma", "false", "--", "python train.py --lr 1"],
+        [*BASE, "python train.py --lr 1", "--rdma", "false"],
+        [*BASE, "--rdma=1", "--rdma=false", "--helm-binary", "python", "train.py --lr 1"],
         [*BASE, "--rdma", "false", "python train.py --lr 1"],
     ],
 )
@@ -246,6 +257,19 @@ def test_tolerations(text, expected):
 def test_tolerations_that_kubernetes_would_refuse(text):
     with pytest.raises(ValueError, match=";"):
         parse_toleration(text)
+
+
+def test_true_after_a_switch_is_the_command_only_if_there_is_no_other():
+    assert (
+        built(*BASE, "--rdma", "true").args.command,
+        built(*BASE, "--rdma", "true", "--", "x").args.command,
+    ) == ("true", "x")
+
+
+def test_the_users_label_beats_an_added_one():
+    label = "pod-group.scheduling.sigs.k8s.io/min-available"
+    master = manifest("--gang", "--workers=3", f"--label={label}=1")["spec"]["pytorchReplicaSpecs"]["Master"]
+    assert master["template"]["metadata"]["labels"][label] == "1"
 
 
 def test_gpus_are_hidden_only_from_a_job_that_asks_for_none():

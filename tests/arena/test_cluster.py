@@ -60,19 +60,19 @@ def test_a_refused_file_makes_nothing(cluster):
     assert not leftovers(cluster)
 
 
-@pytest.mark.parametrize("failure", [Unreachable("the connection broke"), KeyboardInterrupt()])
-def test_a_failure_half_way_leaves_nothing(cluster, monkeypatch, failure):
+@pytest.mark.parametrize(("writes", "failure"), [(1, Unreachable("no answer")), (3, KeyboardInterrupt())])
+def test_a_failure_half_way_leaves_nothing(cluster, monkeypatch, writes, failure):
     real_request, made = Api.request, []
 
-    def fail_after_the_second_file(self, method, path, **options):
+    def fail_before_the_answer_arrives(self, method, path, **options):
         answer = real_request(self, method, path, **options)
-        if method == "POST" and path.endswith("/configmaps") and not options.get("params"):
+        if method == "POST" and "/namespaces/" in path and "dryRun" not in options.get("params", {}):
             made.append(answer)
-            if len(made) == 2:
+            if len(made) == writes:
                 raise failure
         return answer
 
-    monkeypatch.setattr(Api, "request", fail_after_the_second_file)
+    monkeypatch.setattr(Api, "request", fail_before_the_answer_arrives)
     with pytest.raises((TorchrelayError, KeyboardInterrupt)):
         cluster.client.submit(everything(cluster).build())
     assert cluster.objects("pytorchjobs") == {}

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
@@ -70,6 +71,15 @@ def test_a_failed_sync_fails_the_job_and_logs_shows_why(place):
     assert "container init-code" in place.arena("wait", "train", code=1).stderr
     assert "does not exist" in place.arena("logs", "train").stdout
     assert not (place.folder / "pwned").exists()
+
+
+def test_following_shows_a_sync_that_keeps_failing_and_then_the_training(local):
+    local.submit("--retry=100", "--sync-mode=git", f"--sync-source={local.folder}/late", "cat code/late/file")
+    with subprocess.Popen([ARENA, "logs", "train", "-f"], stdout=subprocess.PIPE) as following:
+        assert b"does not exist" in following.stdout.readline()
+        commit(local.folder / "early", {"file": "trained"})
+        (local.folder / "early").rename(local.folder / "late")
+        assert following.stdout.read().endswith(b"\ntrained")
 
 
 @pytest.mark.skipif(not shutil.which("rsync"), reason="needs rsync")
@@ -156,6 +166,11 @@ def test_retry_covers_the_master(place):
     place.arena("wait", "train")
 
 
+def test_retry_also_ends_a_sync_that_cannot_work(place):
+    place.submit("--retry=1", "--sync-mode=git", "--sync-source=/missing", "true")
+    assert "backoff limit of 1" in place.arena("wait", "train", code=1).stderr
+
+
 def test_a_queued_job_waits_for_its_queue(place):
     assert "until a queue removes" in place.submit("--queue", "true").stderr
     assert (place.until_state("Suspended").status, place.pods()) == ("QUEUING", {})
@@ -172,6 +187,17 @@ def test_prune_deletes_only_finished_jobs_that_are_old_enough(place):
     assert [each.name for each in place.client.list()] == ["waiting"]
 
 
+def test_prune_spares_a_newer_job_of_the_same_name(place):
+    for name in ("one", "two"):
+        place.submit("true", name=name)
+        place.arena("wait", name)
+    pruning = place.client.prune(0)
+    [other] = {"one", "two"} - {next(pruning).name}
+    place.arena("delete", other)
+    place.submit("--queue", "true", name=other)
+    assert (list(pruning), [each.name for each in place.client.list()]) == ([], [other])
+
+
 def test_get_shows_events(place):
     place.submit("exit 3")
     place.arena("wait", "train", code=1)
@@ -182,9 +208,9 @@ def test_get_shows_events(place):
 
 
 def test_each_problem_gets_a_line_and_nothing_is_made(local):
-    done = local.arena("submit", "pytorch", "--name=A", "--memory=1GB", "true", code=1)
+    done = local.arena("submit", "pytorch", "--env=A", "--name=A", "--memory=1GB", "true", code=1)
     assert [line.split(": ")[:3] for line in done.stderr.splitlines()] == [
-        ["arena", "error", flag] for flag in ("--image", "--name", "--memory")
+        ["arena", "error", flag] for flag in ("--env", "--image", "--name", "--memory")
     ]
     assert (
         "--model-name needs Arena's model registry" in local.submit("--model-name=m", "true", code=1).stderr

@@ -156,6 +156,7 @@ def test_a_stored_jobs_unknown_template_fields_reach_its_pods():
 @pytest.mark.parametrize(
     ("manifest", "words"),
     [
+        (job(master=role(env=[{"name": "MASTER_PORT", "value": "1"}])), ["MASTER_PORT: set for each pod"]),
         (job(worker=role(replicas=2)), ["no rank or address"]),
         (job(master=role(["python", "train.py"]), nprocPerNode="2"), ["RANK counts pods"]),
         (job(master=role(["sh", "-c", "torchrun train.py"]), nprocPerNode="2"), []),

@@ -111,13 +111,15 @@ def test_one_bad_document_creates_nothing(place):
 
 
 def test_dry_run_prints_what_apply_would_store(place):
-    printed = place.apply(job(master=role(args=["y", "1e3", "no", "0755"])), "--dry-run").stdout
+    printed = place.apply(
+        job(master=role(args=["y", "1e3", "no", "0755", "a\x85b", " c\n"])), "--dry-run"
+    ).stdout
     assert place.client.list() == []
     place.cli("apply", "-f", "-", input=printed)
     [container] = place.job().manifest["spec"]["pytorchReplicaSpecs"]["Master"]["template"]["spec"][
         "containers"
     ]
-    assert container["args"] == ["y", "1e3", "no", "0755"]
+    assert container["args"] == ["y", "1e3", "no", "0755", "a\x85b", " c\n"]
 
 
 def test_applying_a_finished_job_says_that_it_will_not_run_again(place):

@@ -2,14 +2,12 @@
 
 import pytest
 
-from torchrelay.plan.layout import Layout
+from torchrelay import PyTorchJobBuilder
+from torchrelay.dialects.kubeflow import to_job
+from torchrelay.model.job import is_within
+from torchrelay.plan.layout import Layout, lay_out
 
-LAYOUT = Layout(
-    "/pod",
-    code="/pod/code",
-    moved={"/root/code": "/pod/code", "/etc/app/a.json": "/c/a.json"},
-    moved_alone={"/etc/app": "/c"},
-)
+LAYOUT = Layout("/pod", code="/pod/code", moved={"/root/code": "/pod/code", "/etc/app/a.json": "/c/a.json"})
 
 
 @pytest.mark.parametrize(
@@ -17,7 +15,7 @@ LAYOUT = Layout(
     [
         ("python /root/code/x.py --in=/root/code", "python /pod/code/x.py --in=/pod/code"),
         ("a:/root/code:'/root/code/'", "a:/pod/code:'/pod/code/'"),
-        ("cat /etc/app/a.json /etc/app /etc/app/", "cat /c/a.json /c /c/"),
+        ("cat ${X:-/etc/app/a.json} -c/etc/app/a.json", "cat ${X:-/c/a.json} -c/c/a.json"),
     ],
 )
 def test_a_whole_path_is_mapped(text, mapped):
@@ -45,3 +43,44 @@ def test_a_sync_source_stays_as_it_is():
         "/pod/code",
         "h:/root/code",
     ]
+
+
+class Disk:
+    def __init__(self, *folders):
+        self.exists = self.can_write = lambda path: any(is_within(path, folder) for folder in folders)
+
+
+def layout_of(builder, disk):
+    built = builder.name("a").image("i").command("x").build()
+    job = to_job(built.manifest())
+    return lay_out(job, job.chief, built.files, root="/job", callers_folder="/here", disk=disk)
+
+
+@pytest.mark.parametrize(
+    ("logdir", "expected"),
+    [
+        ("/home/runs", "/home/runs"),
+        ("/training_logs", "/job/logs"),
+        ("runs", "/job/a-master-0/runs"),
+        ("/home/code/r/runs", "/job/a-master-0/code/r/runs"),
+        ("s3://b/runs", "s3://b/runs"),
+    ],
+)
+def test_tensorboard_reads_where_the_trainer_writes(logdir, expected):
+    builder = (
+        PyTorchJobBuilder()
+        .working_dir("/home")
+        .sync_mode("git")
+        .sync_source("/r")
+        .enable_tensorboard()
+        .log_dir(logdir)
+    )
+    layout = layout_of(builder, Disk("/home"))
+    assert layout.logdir == expected
+    assert layout.relocate(logdir, "pytorch") == (logdir if logdir == "runs" else expected)
+
+
+def test_a_config_folder_moves_whole_unless_this_machine_has_it():
+    builder = PyTorchJobBuilder().config_files({__file__: "/app/c.yaml"})
+    assert layout_of(builder, Disk()).relocate("/app/*.yaml", "pytorch").startswith("/job/a-")
+    assert layout_of(builder, Disk("/app")).relocate("/app/train.py", "pytorch") == "/app/train.py"

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from tests.plan.scenes import Scene, at, pod, service
 from tests.support.manifests import job, role
+from torchrelay.model.pod import ContainerStatus
 from torchrelay.plan import (
     CreatePod,
     CreateService,
@@ -169,6 +170,13 @@ def test_backoff_limit_on_replaced_pods(limit):
         assert scene.see(pod("worker-0", "Failed", code=137, generation=generation)).state == "Restarting"
     assert scene.see(pod("worker-0", "Failed", code=137, generation=limit)).state == "Failed"
     assert scene.targets(DeletePod) == []
+
+
+@pytest.mark.parametrize(("name", "state"), [("init-code", "Failed"), ("init-pytorch", "Created")])
+def test_an_init_containers_crash_loop_counts_and_the_wait_for_the_master_does_not(name, state):
+    waiting = pod("worker-0", "Pending")
+    status = replace(waiting.status, init_container_statuses=(ContainerStatus(name=name, restart_count=1),))
+    assert Scene(pair(backoffLimit=0)).see(replace(waiting, status=status)).state == state
 
 
 def test_restarts_outlast_their_pod():

@@ -1,6 +1,7 @@
 """argparse, taught to read flags as Arena does and to fail in one line."""
 
 import argparse
+import copy
 from typing import Any, NoReturn
 
 from torchrelay.model.errors import TorchrelayError
@@ -28,40 +29,48 @@ class Parser(argparse.ArgumentParser):
         ):
             return super().parse_known_args(args, namespace)
         cut = args.index("--") if "--" in args else len(args)
-        flagged = self._without_switch_values(args[:cut])
-        if all(action.dest != "words" for action in self._actions):
+        takes_words = any(action.dest == "words" for action in self._actions)
+        flagged, loose_values = self._without_switch_values(args[:cut], loose=takes_words)
+        if not takes_words:
             return super().parse_known_args(flagged + args[cut:], namespace)
-        namespace, rest = super().parse_known_args(flagged, namespace)
+        found, rest = super().parse_known_args(flagged, copy.copy(namespace))
+        if loose_values and not (found.words or rest or args[cut + 1 :]):
+            # With no other word, `true` was the command.
+            found, rest = super().parse_known_args(
+                self._without_switch_values(args[:cut], loose=False)[0], namespace
+            )
         if unknown := [word for word in rest if word.startswith("-") and " " not in word.partition("=")[0]]:
             flag = unknown[0].partition("=")[0]
             advice = suggestion(flag, self._option_string_actions)
             advice = advice if advice.endswith("?") else "if it is the command's own, quote the command"
             self.error(f"{flag} is unknown: {advice}")
-        namespace.words = [*(namespace.words or ()), *rest, *args[cut + 1 :]]
-        return namespace, []
+        found.words = [*(found.words or ()), *rest, *args[cut + 1 :]]
+        return found, []
 
-    def _without_switch_values(self, args: list[str]) -> list[str]:
-        """Go's switches take `--rdma=true`. Arena's help also shows `--rdma true`, meaning the same."""
+    def _without_switch_values(self, args: list[str], *, loose: bool) -> tuple[list[str], bool]:
+        """Go's switches take `--rdma=true`. Arena's help also shows `--rdma true`, which is the `loose` form.
+
+        Also tells whether that form was met.
+        """
         kept: list[str] = []
-        rest = list(args)
+        rest, met = list(args), False
         while rest:
             word = rest.pop(0)
             flag, equals, value = word.partition("=")
-            action = self._option_string_actions.get(flag)
-            is_switch = action is not None and action.nargs == 0
+            is_switch = getattr(self._option_string_actions.get(flag), "nargs", None) == 0
             if (
                 is_switch
+                and loose
                 and not equals
                 and flag.startswith("--")
-                and len(rest) > 1
-                and rest[0] in ("true", "false")
+                and rest[:1] in (["true"], ["false"])
             ):
-                value = rest.pop(0)
-            if not (is_switch and value.lower() in ("true", "false")):
-                kept.append(word)
-            elif value.lower() == "true":
-                kept.append(flag)
-        return kept
+                value, met = rest.pop(0), True
+            if is_switch and value.lower() in ("false", "f", "0"):
+                kept = [each for each in kept if each != flag]
+            else:
+                kept.append(flag if is_switch and value.lower() in ("true", "t", "1") else word)
+        return kept, met
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
         if action.choices is not None and value not in action.choices:

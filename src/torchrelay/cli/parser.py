@@ -62,7 +62,7 @@ _GLOBAL_FLAGS: dict[tuple[str, ...], dict[str, Any]] = {
     ("--arena-namespace",): {"metavar": "NAME", "help": "where Arena's settings are (default: arena-system)"},
     ("--pprof",): {"action": "store_true", "help": argparse.SUPPRESS},
     ("--trace",): {"action": "store_true", "help": argparse.SUPPRESS},
-    ("--helm-binary",): {"help": argparse.SUPPRESS},
+    ("--helm-binary",): {"action": "store_true", "help": argparse.SUPPRESS},
 }
 
 

@@ -16,7 +16,17 @@ class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
         # kubectl reads `y`, `n` and `1e3` as a flag or a number, where PyYAML sees no need for quotes.
         ambiguous = data in ("y", "Y", "n", "N") or data[:1].isdigit() or data[:1] in "+-."
-        style = "|" if "\n" in data else '"' if ambiguous and not data.startswith("--") else None
+        # Only double quotes keep YAML's other line breaks, such as U+0085.
+        exotic = not data.replace("\n", "").isprintable()
+        style = (
+            '"'
+            if exotic
+            else "|"
+            if "\n" in data
+            else '"'
+            if ambiguous and not data.startswith("--")
+            else None
+        )
         return self.represent_scalar("tag:yaml.org,2002:str", data, style=style)
 
 

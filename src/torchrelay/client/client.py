@@ -26,6 +26,7 @@ from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.names import check_dns_label, is_dns_name, is_label_value, with_random_suffix
 from torchrelay.model.patch import merge_patch
+from torchrelay.model.pod import FAILED
 
 if TYPE_CHECKING:
     from torchrelay.client.builder import BuiltJob
@@ -154,7 +155,7 @@ class Client:
         for job in self.list(namespace=namespace, all_namespaces=all_namespaces, tensorboards=False):
             if job.finished and job.age >= since:
                 with suppress(JobNotFound):
-                    self.delete(job.name, namespace=job.namespace)
+                    self.place.delete(job.namespace, job.name, job.uid)
                     yield job
 
     def manifest(self, name: str, *, namespace: str | None = None) -> Manifest:
@@ -240,16 +241,22 @@ class Client:
         """The output of one container, by default the training container of the chief pod."""
         pause = 0.05
         while True:
-            job = self._glance(name, namespace)
             try:
-                found, container_name = locate(job, instance, container, follow=options.follow)
-                break
+                found, shown = locate(
+                    self._glance(name, namespace), instance, container, follow=options.follow
+                )
             except NotStarted:
                 if not options.follow:
                     raise
+            else:
+                yield from self.place.read_log(found.pod, shown, options)
+                # A code sync that was shown for its failures may yet succeed.
+                if not options.follow or shown == (container or MAIN_CONTAINER):
+                    return
+                if find_instance(self._glance(name, namespace), instance).pod.phase == FAILED:
+                    return
             time.sleep(pause)
             pause = min(pause * 1.5, 2)
-        yield from self.place.read_log(found.pod, container_name, options)
 
     def follow_all(
         self, name: str, *, namespace: str | None = None, instances: Iterable[str] | None = None

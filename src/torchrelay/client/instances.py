@@ -44,9 +44,18 @@ def locate(
     if status and status.has_started:
         return found, name
     sync = None if container else found.pod.container(SYNC_CONTAINER)
-    if sync and sync.has_started and (not follow or found.pod.ended):
+    if (
+        sync
+        and sync.has_started
+        and (not follow or found.pod.ended or (_is_failing(sync) and not job.finished))
+    ):
         return found, SYNC_CONTAINER
     why = "; ".join(found.problems) or found.status
     if job.finished or found.pod.ended:
         raise NotFound(f"container {name} of pod {found.name} never started ({why}); see 'get {job.name}'")
     raise NotStarted(f"container {name} of pod {found.name} has not started ({why}); wait for it with -f")
+
+
+def _is_failing(container: ContainerStatus) -> bool:
+    ending = container.state.terminated
+    return bool(ending.exit_code if ending else container.restart_count or container.state.waiting)

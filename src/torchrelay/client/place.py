@@ -71,8 +71,8 @@ class Place(Protocol):
 
     def stop(self, namespace: str, name: str, cause: str, *, at_once: bool = False) -> None: ...
 
-    def delete(self, namespace: str, name: str) -> Manifest:
-        """Returns a Kubernetes Status."""
+    def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
+        """With `uid`, a newer job of that name counts as not found. Returns a Kubernetes Status."""
 
     def get(self, namespace: str, name: str) -> Manifest: ...
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
-from torchrelay.model.job import Job, Replica
+from torchrelay.model.job import Job, Replica, is_within
 from torchrelay.plan.layout import Layout, lay_out
 from torchrelay.store import JobFolder, Submission
 
@@ -56,7 +56,8 @@ def provide(layout: Layout) -> None:
     if layout.code:
         shutil.rmtree(layout.code, ignore_errors=True)  # Each new pod starts with an empty one.
         Path(layout.code).mkdir(parents=True, exist_ok=True)
-    if layout.logdir.startswith("/"):
+    # A sync needs its target empty, and TensorBoard waits for a folder that is not there yet.
+    if layout.logdir.startswith("/") and not (layout.code and is_within(layout.logdir, layout.code)):
         Path(layout.logdir).mkdir(parents=True, exist_ok=True)
     for name, content in layout.files.items():
         path = Path(name)

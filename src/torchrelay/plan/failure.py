@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import NamedTuple
 
+from torchrelay.dialects.kubeflow.names import WAITER_NAME
 from torchrelay.model import pod as phases
 from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import Pod
@@ -79,9 +80,7 @@ def _count_retries(draft: Draft, newly_lost: int) -> None:
     restarts, counted = before.container_restarts, {}
     for replica, pod in draft.members:
         already = before.counted.get(pod_key(pod), 0)
-        seen = already
-        if pod.phase == phases.RUNNING and replica.role.restart_policy != "Never":
-            seen = max(already, sum(container.restart_count for container in pod.containers))
+        seen = max(already, _restarts_of(pod)) if replica.role.restart_policy != "Never" else already
         restarts += seen - already
         if seen:
             counted[pod_key(pod)] = seen
@@ -90,6 +89,14 @@ def _count_retries(draft: Draft, newly_lost: int) -> None:
             container_restarts=restarts, pod_failures=before.pod_failures + newly_lost, counted=counted
         )
     )
+
+
+def _restarts_of(pod: Pod) -> int:
+    """An init container's crash loop counts too, but not a wait for the Master that has yet to end."""
+    if pod.ended:
+        return 0
+    waiting = pod.phase == phases.PENDING
+    return sum(each.restart_count for each in pod.containers if not (waiting and each.name == WAITER_NAME))
 
 
 def _past_backoff_limit(draft: Draft) -> str | None:

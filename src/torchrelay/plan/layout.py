@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from torchrelay.dialects.arena.marks import SYNC_CONTAINER, SYNC_ROOT, SYNC_VOLUME
-from torchrelay.model.job import Job, Replica
+from torchrelay.model.job import MAIN_CONTAINER, Job, Replica, is_within
 from torchrelay.model.meta import Files, Manifest
 
-_NOT_AFTER_A_PATH = r"(?<![\w./~-])"
-_NOT_BEFORE_A_NAME = r"(?![\w-]|\.\w)"
+# Not inside another path, but right after `${X:-` or a short option such as `-c` will do.
+_PATH_START = r"(?:(?<![\w./~-])|(?<=:-)|(?<=\s-[A-Za-z])|(?<=^-[A-Za-z]))"
+_PATH_END = r"(?![\w-]|\.\w)"
 
 
 class Disk(Protocol):
@@ -32,18 +33,14 @@ class Layout:
     """The config files to write, by path."""
     moved: dict[str, str] = field(default_factory=dict)
     """Local paths by the container's. What lies below one moves with it."""
-    moved_alone: dict[str, str] = field(default_factory=dict)
-    """The same for config folders: other paths below them may be real files of this machine."""
 
     def relocate(self, text: str, container: str) -> str:
         if container == SYNC_CONTAINER:
             return self.code if text == SYNC_ROOT else text  # A sync source may hold any path.
-        endings = dict.fromkeys(self.moved, "") | dict.fromkeys(self.moved_alone, r"(?!/[\w.*-])")
-        paths = "|".join(re.escape(path) + endings[path] for path in sorted(endings, key=len, reverse=True))
+        paths = "|".join(map(re.escape, sorted(self.moved, key=len, reverse=True)))
         if not paths:
             return text
-        pattern = f"{_NOT_AFTER_A_PATH}(?:{paths}){_NOT_BEFORE_A_NAME}"
-        return re.sub(pattern, lambda found: (self.moved | self.moved_alone)[found[0]], text)
+        return re.sub(f"{_PATH_START}(?:{paths}){_PATH_END}", lambda found: self.moved[found[0]], text)
 
 
 def lay_out(
@@ -63,10 +60,12 @@ def lay_out(
                 layout.files[f"{folder}/{name}"] = content
                 layout.moved[f"{path}/{name}"] = f"{folder}/{name}"
             if not disk.exists(path):
-                layout.moved_alone[path] = folder
+                layout.moved[path] = folder
 
     logdir = job.logdir or ""
-    if logdir.startswith("/") and not disk.can_write(logdir):
+    if any(is_within(logdir, path) for path in layout.moved):
+        layout.logdir = layout.relocate(logdir, MAIN_CONTAINER)
+    elif logdir.startswith("/") and not disk.can_write(logdir):
         layout.logdir = layout.moved[posixpath.normpath(logdir)] = f"{root}/logs"
     elif logdir:
         layout.logdir = logdir if "://" in logdir else posixpath.join(layout.folder, logdir)

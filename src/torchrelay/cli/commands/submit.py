@@ -1,4 +1,5 @@
 import math
+import signal
 import sys
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
@@ -6,9 +7,10 @@ from typing import Any, NamedTuple
 
 from torchrelay.cli.arguments import assignment, connect, duration, positive_number, whole_number
 from torchrelay.cli.output import print_documents
+from torchrelay.client.builder import BuiltJob
 from torchrelay.client.builder import PyTorchJobBuilder as Builder
 from torchrelay.client.cluster import config_maps
-from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.errors import InvalidArguments, InvalidJob, TorchrelayError
 
 
 class Flag(NamedTuple):
@@ -145,7 +147,7 @@ def add_flags(parser: ArgumentParser) -> None:
     for title, flags in FLAGS.items():
         group = parser.add_argument_group(title)
         for flag in flags:
-            takes_value: dict[str, Any] = {"action": "append", "metavar": flag.metavar, "type": flag.convert}
+            takes_value: dict[str, Any] = {"action": "append", "metavar": flag.metavar}
             kind = takes_value if flag.metavar else {"action": "store_true"}
             text = f"{flag.help} (repeatable)".lstrip() if flag.repeats else flag.help
             group.add_argument(*flag.names, dest=flag.setter.__name__, help=text, **kind)
@@ -158,7 +160,8 @@ def execute(arguments: Namespace) -> None:
         raise TorchrelayError(
             f"{given[0]} needs Arena's model registry; drop it, and use MLflow from the script"
         )
-    job = builder_for(arguments).build()
+    job = build(arguments)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what is half-made is removed.
     manifest = connect(arguments).submit(job, dry_run=arguments.dry_run)
     if arguments.dry_run:
         print_documents([manifest, *config_maps.render(manifest, job.files)])
@@ -176,14 +179,26 @@ def execute(arguments: Namespace) -> None:
         print(f"INFO[0000] You can run `{hint}` to check the job status", file=sys.stderr)
 
 
-def builder_for(arguments: Namespace) -> Builder:
-    builder = Builder().command(arguments.words)
+def build(arguments: Namespace) -> BuiltJob:
+    """Raises InvalidArguments with what could not be read and what the builder refuses, together."""
+    builder, problems = Builder().command(arguments.words), []
     for flag in (flag for flags in FLAGS.values() for flag in flags):
         given = getattr(arguments, flag.setter.__name__)
         if given is True:
             flag.setter(builder)
         elif given:
             # Of a flag that takes one value the last counts, even if it is empty.
-            for value in given if flag.repeats else given[-1:]:
-                flag.setter(builder, value)
-    return builder
+            for text in given if flag.repeats else given[-1:]:
+                try:
+                    flag.setter(builder, flag.convert(text))
+                except ArgumentTypeError as error:
+                    problems.append(
+                        InvalidJob(next(name for name in flag.names if name[1] == "-"), str(error))
+                    )
+    try:
+        job = builder.build()
+    except InvalidArguments as error:
+        raise InvalidArguments(problems + error.problems) from None
+    if problems:
+        raise InvalidArguments(problems)
+    return job

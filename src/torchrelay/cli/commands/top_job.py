@@ -1,5 +1,7 @@
 from argparse import ArgumentParser, Namespace
 
+from msgspec.structs import replace
+
 from torchrelay.cli import views
 from torchrelay.cli.arguments import (
     add_all_namespaces_flag,
@@ -36,6 +38,8 @@ def execute(arguments: Namespace) -> None:
             else client.list(all_namespaces=arguments.all_namespaces)
         )
         jobs.sort(key=lambda job: job.requested_gpus, reverse=True)
+        if arguments.instance and arguments.output != "wide":
+            jobs = [replace(jobs[0], instances=(find_instance(jobs[0], arguments.instance),))]
         if arguments.output != "wide":
             print_data([views.job_data(job, arguments.output) for job in jobs], arguments.output)
         elif arguments.name:

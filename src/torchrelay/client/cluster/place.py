@@ -1,10 +1,11 @@
 """The cluster as a Place."""
 
+import os
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 
 from torchrelay.client.cluster import addresses, arena_records, config_maps, nodes
-from torchrelay.client.cluster.access import delete_if_there, is_missing, translated_errors
+from torchrelay.client.cluster.access import delete_if_there, is_missing, peek, translated_errors
 from torchrelay.client.cluster.events import read_events
 from torchrelay.client.cluster.logs import read_log
 from torchrelay.client.cluster.users import Users
@@ -17,7 +18,7 @@ from torchrelay.model.job import Job
 from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.pod import Pod
 
-_IN_BACKGROUND = {"propagationPolicy": "Background"}
+_UNDO_SECONDS = 5
 
 
 class Cluster:
@@ -45,15 +46,16 @@ class Cluster:
         namespace, name = identity(manifest)
         with translated_errors(namespace, name):
             config_maps.make_room(self.api, manifest, files or {})
-            created: Manifest = self.api.request(
-                "POST", JOBS.path(namespace), params=_writing(dry_run), body=manifest
-            )
+            # The server records who wrote the job. That tells ours from a namesake if no answer comes.
+            writer = f"torchrelay-{os.urandom(4).hex()}"
+            params = _writing(dry_run) | {"fieldManager": writer}
             try:
+                created: Manifest = self.api.request(
+                    "POST", JOBS.path(namespace), params=params, body=manifest
+                )
                 config_maps.create(self.api, created, {} if dry_run else files or {})
             except BaseException:
-                # What the job owns goes with it, also a ConfigMap whose creation was never confirmed.
-                with suppress(KubeError):
-                    delete_if_there(self.api, JOBS.path(namespace, name), uid=created["metadata"]["uid"])
+                self._undo_create(namespace, name, writer)
                 raise
         return created
 
@@ -71,13 +73,16 @@ class Cluster:
     def stop(self, namespace: str, name: str, cause: str, *, at_once: bool = False) -> None:
         raise ClusterError("only a local job can be stopped; on a cluster, delete the job")
 
-    def delete(self, namespace: str, name: str) -> Manifest:
+    def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
         with translated_errors(namespace, name):
-            if self._isolate_users and not is_missing(self.api, JOBS.path(namespace, name)):
-                self.get(namespace, name)
+            if job := peek(self.api, JOBS.path(namespace, name)):
+                if not self._visible([job]) or uid not in (None, job["metadata"]["uid"]):
+                    raise JobNotFound(namespace, name)
+                uid = job["metadata"]["uid"]
             # Also when the job is gone: Arena refuses its name for as long as its record is there.
             arena_records.delete(self.api, namespace, name)
-            status: Manifest = self.api.request("DELETE", JOBS.path(namespace, name), body=_IN_BACKGROUND)
+            options = {"propagationPolicy": "Background", "preconditions": {"uid": uid}}
+            status: Manifest = self.api.request("DELETE", JOBS.path(namespace, name), body=options)
         return status
 
     def get(self, namespace: str, name: str) -> Manifest:
@@ -145,6 +150,13 @@ class Cluster:
 
     def close(self) -> None:
         self.api.close()
+
+    def _undo_create(self, namespace: str, name: str, writer: str) -> None:
+        """What the job owns goes with it, also a ConfigMap whose creation was never confirmed."""
+        with suppress(KubeError):
+            metadata = self.api.request("GET", JOBS.path(namespace, name), timeout=_UNDO_SECONDS)["metadata"]
+            if any(entry.get("manager") == writer for entry in metadata.get("managedFields", ())):
+                delete_if_there(self.api, JOBS.path(namespace, name), uid=metadata["uid"])
 
     def _visible(self, manifests: list[Manifest]) -> list[Manifest]:
         return self._users.visible(manifests) if self._isolate_users else manifests

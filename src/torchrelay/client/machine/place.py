@@ -103,12 +103,14 @@ class Machine:
                 replace(folder.submission(), stop=StopRequest(cause=cause, at_once=at_once))
             )
 
-    def delete(self, namespace: str, name: str) -> Manifest:
+    def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
         """Returns once the job's processes are gone."""
         with suppress(Damaged):
             self._open(namespace, name)
         with self._editing():
             folder = self._store.find(namespace, name)
+            if uid not in (None, str(folder.path)) and folder.submission().manifest["metadata"]["uid"] != uid:
+                raise JobNotFound(namespace, name)
             doomed = supervisors.Doomed(folder)
         with closing(doomed):
             doomed.wait()

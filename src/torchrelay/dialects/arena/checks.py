@@ -35,14 +35,18 @@ _LARGEST = {
 
 
 def problems(arguments: Arguments) -> list[Problem]:
-    # The other checks take each value's type for granted.
-    return list(_unusable_values(arguments)) or [
-        *_identity(arguments),
-        *_resources(arguments),
-        *_placement(arguments),
-        *_storage(arguments),
-        *sync_problems(arguments),
+    unusable = dict(_unusable_values(arguments))
+    # The other checks take each value's type for granted, so they see the default in such a value's place.
+    usable = msgspec.structs.replace(arguments, **{field: getattr(Arguments(), field) for field in unusable})
+    found = [
+        *_identity(usable),
+        *_resources(usable),
+        *_placement(usable),
+        *_storage(usable),
+        *sync_problems(usable),
     ]
+    by_flag = {flag_of(field): problem for field, problem in unusable.items()}
+    return [*by_flag.items(), *(problem for problem in found if problem[0] not in by_flag)]
 
 
 def notes(arguments: Arguments) -> Iterator[str]:
@@ -66,16 +70,17 @@ def _caught(check: Callable[..., object], *values: Any) -> Iterator[Problem]:
         yield error.field, error.problem
 
 
-def _unusable_values(arguments: Arguments) -> Iterator[Problem]:
+def _unusable_values(arguments: Arguments) -> Iterator[tuple[str, str]]:
+    """By field, not by flag."""
     for field in msgspec.structs.fields(Arguments):
-        value, flag = getattr(arguments, field.name), flag_of(field.name)
+        value = getattr(arguments, field.name)
         if any(re.search("[\0\ud800-\udfff]", text) for text in _texts(value)):
-            yield flag, "holds bytes that are not text; write it as UTF-8"
+            yield field.name, "holds bytes that are not text; write it as UTF-8"
             continue
         try:
             msgspec.convert(value, field.type)
         except msgspec.ValidationError as error:
-            yield flag, f"has the wrong type ({str(error).partition(' - ')[0]}); correct it"
+            yield field.name, f"has the wrong type ({str(error).partition(' - ')[0]}); correct it"
 
 
 def _texts(value: object) -> Iterator[str]:
@@ -125,7 +130,9 @@ def _resources(arguments: Arguments) -> Iterator[Problem]:
         yield from _caught(checked, getattr(arguments, field), rule, flag_of(field))
     amounts = [(flag_of(field), getattr(arguments, field)) for field in ("cpu", "memory", "share_memory")]
     for flag, amount in amounts:
-        if amount:
+        if amount.startswith("-"):
+            yield flag, f"{amount!r} is negative; write an amount like 2, 500m or 4Gi"
+        elif amount:
             yield from _caught(checked, amount, {"format": "quantity"}, flag)
     for resource, amount in arguments.device:
         if resource == GPU:
@@ -134,7 +141,8 @@ def _resources(arguments: Arguments) -> Iterator[Problem]:
             names.is_qualified_name(resource) and re.search("/|^hugepages-|^ephemeral-storage$", resource)
         ):
             yield "--device", f"{resource!r} is not a device's name; write one like amd.com/gpu"
-        yield from _caught(checked, amount, {"format": "quantity"}, "--device")
+        if not re.fullmatch("[0-9]+([KMGTPE]i|[kMGTPE])?", amount):
+            yield "--device", f"{amount!r} is not a whole amount; write one like 1 or 2Gi"
     if arguments.nproc_per_node:
         yield from _caught(check_nproc_per_node, "--nproc-per-node", arguments.nproc_per_node)
         if (

@@ -37,7 +37,7 @@ def job_manifest(
     gang = {f"{_GANG}/name": f"pytorchjob-{arguments.name}", f"{_GANG}/min-available": str(arguments.workers)}
 
     def role(replicas: int, policy: str, own_labels: dict[str, str]) -> Manifest:
-        pod_labels = labels | own_labels | (gang if arguments.gang else {})
+        pod_labels = labels | own_labels | (gang if arguments.gang else {}) | dict(arguments.label)
         metadata = {"name": arguments.name, "labels": pod_labels, "annotations": annotations}
         return {
             "replicas": replicas,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from torchrelay.dialects.kubeflow.environment import rank_environment, service_address
 from torchrelay.model.job import MASTER, Job
 
 _LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
@@ -21,7 +22,20 @@ def advice(job: Job) -> Iterator[str]:
                 f"with nprocPerNode {job.nproc_per_node}, WORLD_SIZE counts processes but RANK counts pods; "
                 "start the script with torchrun unless it starts those processes itself"
             )
+    if overridden := _overridden_variables(job):
+        yield f"{', '.join(overridden)}: set for each pod by the operator, whose value wins"
     if job.elastic and job.elastic.metrics:
         yield "elasticPolicy.metrics has no effect: no autoscaler is made for the job"
     if job.policy.scheduling_policy:
         yield "runPolicy.schedulingPolicy has no effect: pods are scheduled one by one, not as a gang"
+
+
+def _overridden_variables(job: Job) -> list[str]:
+    address = service_address(job, job.chief.role)
+    own = {
+        each["name"]: each.get("value")
+        for role in job.roles.values()
+        for each in role.main_container.get("env", ())
+    }
+    ours = rank_environment(job, job.chief, master=address, rendezvous=address, users_variables=set(own))
+    return [name for name, value in own.items() if ours.get(name, value) != value]

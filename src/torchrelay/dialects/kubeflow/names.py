@@ -14,6 +14,7 @@ MULTIKUEUE = "kueue.x-k8s.io/multikueue"
 
 PORT_NAME = "pytorchjob-port"
 DEFAULT_PORT = 23456
+WAITER_NAME = "init-pytorch"
 
 OPERATOR_LABEL = "training.kubeflow.org/operator-name"
 JOB_LABEL = "training.kubeflow.org/job-name"

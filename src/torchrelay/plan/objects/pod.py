@@ -1,7 +1,7 @@
 """A replica's pod. The user's template is copied where it changes, never altered."""
 
 from torchrelay.dialects.kubeflow.environment import Address, rank_environment, service_address
-from torchrelay.dialects.kubeflow.names import pod_labels
+from torchrelay.dialects.kubeflow.names import WAITER_NAME, pod_labels
 from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER, Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.objects.owned import main_ports, owned_metadata
@@ -10,7 +10,6 @@ from torchrelay.plan.types import CLUSTER, Site
 
 LOOPBACK = "127.0.0.1"
 
-_WAITER_NAME = "init-pytorch"
 _WAITER_IMAGE = "alpine:3.10"
 _WAITER_SCRIPT = """\
 for try in $(seq 100); do
@@ -35,7 +34,7 @@ def render_pod(job: Job, replica: Replica, site: Site = CLUSTER) -> Manifest:
     }
     init_containers = spec.get("initContainers", [])
     needs_waiter = role.name == WORKER and MASTER in job.roles and not site.local
-    if needs_waiter and all(each["name"] != _WAITER_NAME for each in init_containers):
+    if needs_waiter and all(each["name"] != WAITER_NAME for each in init_containers):
         spec["initContainers"] = [*init_containers, _master_waiter(job.chief.name)]
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
@@ -64,7 +63,7 @@ def _container(job: Job, replica: Replica, site: Site, container: Manifest) -> M
 
 def _master_waiter(host: str) -> Manifest:
     return {
-        "name": _WAITER_NAME,
+        "name": WAITER_NAME,
         "image": _WAITER_IMAGE,
         "imagePullPolicy": "IfNotPresent",
         "command": ["sh", "-c", _WAITER_SCRIPT.format(host=host)],
