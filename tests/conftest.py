@@ -1,6 +1,7 @@
 """Fixtures. `local` and `cluster` are the two places, and `place` runs a test in each."""
 
 import os
+import signal
 import sys
 import tempfile
 import uuid
@@ -13,6 +14,11 @@ from tests.support import CHECKOUT
 from tests.support.places import ClusterPlace, LocalPlace, OperatorProcess, run_cli
 from torchrelay.dialects.arena.sync import GIT_IMAGE, RSYNC_IMAGE
 from torchrelay.plan.objects.tensorboard import DEFAULT_IMAGE as TENSORBOARD_IMAGE
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and every process that the tests press Ctrl-C at would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
