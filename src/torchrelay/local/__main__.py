@@ -15,6 +15,7 @@ def main() -> None:
     import asyncio
     import resource
 
+    from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
     from torchrelay.local.supervisor import supervise
     from torchrelay.store import JobFolder
 
@@ -25,7 +26,11 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
     lock, *lifeline = map(int, sys.argv[2:])
-    asyncio.run(supervise(JobFolder(Path(sys.argv[1])), lock, lifeline[0] if lifeline else None))
+    try:
+        asyncio.run(supervise(JobFolder(Path(sys.argv[1])), lock, lifeline[0] if lifeline else None))
+    finally:
+        # After a fault here, asyncio may kill the agents before they have ended their ranks' children.
+        kill_owned_by(os.environ[OWNER_VARIABLE])
 
 
 if __name__ == "__main__":
