@@ -53,5 +53,5 @@ def _ago(text: str) -> datetime:
 def _moment(text: str) -> datetime:
     try:
         return msgspec.convert(text, datetime).astimezone()
-    except (ValueError, OverflowError):
+    except (msgspec.ValidationError, ValueError, OverflowError):
         raise ArgumentTypeError(f"{text!r} is not a time such as 2026-01-02T15:04:05Z") from None
