@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
 
-from tests.support import until
+from tests.support import CHECKOUT, until
 from tests.support.manifests import job, role
-from tests.support.places import refusal
+from tests.support.places import OperatorProcess, refusal
 
 
 def list_as(cluster, user, **options):
@@ -81,3 +82,26 @@ def test_with_no_crd_every_command_says_how_to_install_it(idle_cluster):
     idle_cluster.apply(job(master=role()))
     assert idle_cluster.cli("install", "--crds-only").stdout.endswith("pytorchjobs.kubeflow.org applied\n")
     assert list(idle_cluster.objects("pytorchjobs")) == ["train"]
+
+
+def test_the_rights_that_the_manual_lists_are_enough_for_the_operator(idle_cluster, tmp_path):
+    cluster = idle_cluster
+    table = re.findall(r"^\| (`.*`) \| (.*) \|$", (CHECKOUT / "docs/operator.md").read_text(), re.MULTILINE)
+    assert table
+    for number, (resources, verbs) in enumerate(table):
+        flags = [f"--resource={re.sub('[` ]', '', resources)}", f"--verb={verbs.replace(' ', '')}"]
+        cluster.kubectl("create", "role", f"operator{number}", *flags)
+        cluster.kubectl(
+            "create", "rolebinding", f"operator{number}", f"--role=operator{number}", "--user=operator"
+        )
+    until(
+        lambda: cluster.kubectl("auth", "can-i", "create", "events", "--as=operator", check=False) == "yes\n"
+    )
+    config = cluster.write_kubeconfig(tmp_path / "config", {"token": cluster.lab.token, "as": "operator"})
+
+    with OperatorProcess(tmp_path / "log", "--config", config, "--namespace", cluster.namespace) as operator:
+        logs = {"torchrelay/tensorboard-logdir": "/logs"}
+        cluster.apply(job(master=role(), annotations=logs, cleanPodPolicy="All", ttlSecondsAfterFinished=1))
+        until(lambda: not cluster.objects("pytorchjobs"))
+        assert ("Normal", "PyTorchJobSucceeded") in cluster.event_reasons()
+    assert "forbidden" not in operator.log.read_text()
