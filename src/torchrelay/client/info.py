@@ -121,7 +121,7 @@ def _describe(manifest: Manifest, pods: Iterable[Pod], now: datetime) -> JobInfo
         duration=_seconds_between(status.start_time, status.finished_at or now),
         priority=job.chief.role.pod_spec.get("priorityClassName", "") if job.roles else "",
         pod_names=tuple(replicas),
-        requested_gpus=sum(role.gpus * role.replicas for role in job.roles.values()),
+        requested_gpus=job.gpus,
         instances=tuple(_instance(pod, replicas.get(pod.name), now) for pod in ranked),
         manifest=manifest,
         queued=status.state == "Queuing" or job.queued,

@@ -18,3 +18,8 @@ MERGE_PATCH = "application/merge-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
 AS_TORCHRELAY = {"fieldManager": "torchrelay", "force": "true"}
 """The parameters of a server-side apply."""
+
+
+def delete_options(uid: str | None) -> dict[str, object]:
+    """With `uid`, only that very object is deleted, never a successor of its name. What it owns follows."""
+    return {"propagationPolicy": "Background", "preconditions": {"uid": uid}}

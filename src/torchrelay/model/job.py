@@ -126,6 +126,10 @@ class Job(Record, frozen=True):
         return sum(role.replicas for role in self.roles.values())
 
     @property
+    def gpus(self) -> int:
+        return sum(role.gpus * role.replicas for role in self.roles.values())
+
+    @property
     def chief(self) -> Replica:
         """The Master, or Worker 0 when there is none."""
         return next(self.replicas())

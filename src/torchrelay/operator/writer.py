@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torchrelay import plan
 from torchrelay.kube import ApiError, KubeError
 from torchrelay.kube.aio import AsyncApi
-from torchrelay.kube.resources import JOBS
+from torchrelay.kube.resources import JOBS, delete_options
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.pod import Deployment, Pod, Service
@@ -109,9 +109,8 @@ class Writer:
 
     async def _delete(self, path: str, target: Meta) -> None:
         """Only that very object, never a successor of the same name. One that is gone is no error."""
-        options = {"preconditions": {"uid": target.uid}, "propagationPolicy": "Background"}
         try:
-            await self._api.request("DELETE", path, body=options)
+            await self._api.request("DELETE", path, body=delete_options(target.uid))
         except ApiError as error:
             if error.status not in (404, 409):
                 raise

@@ -46,10 +46,9 @@ def check_runnable(job: Job, gpus: Sequence[str], cores: int) -> None:
                     f"container {container['name']!r} has no command, and its image's entry point cannot run "
                     "on this machine; add 'command', or use a cluster",
                 )
-    wanted = _requested_gpus(job)
-    if gpus and wanted > len(gpus):
+    if gpus and job.gpus > len(gpus):
         raise InvalidJob(
-            "", f"the job asks for {wanted} GPUs and this machine has {len(gpus)}; ask for fewer"
+            "", f"the job asks for {job.gpus} GPUs and this machine has {len(gpus)}; ask for fewer"
         )
     if job.supervised and job.nproc_per_node == "gpu" and not gpus:
         raise InvalidJob("spec.nprocPerNode", "is 'gpu' and this machine has none; give a number")
@@ -60,7 +59,7 @@ def check_runnable(job: Job, gpus: Sequence[str], cores: int) -> None:
 
 def gpus_of(job: Job, replica: Replica, gpus: Sequence[str]) -> Sequence[str] | None:
     """Pods get what they request, or else equal shares. None means all of them: too few to share out."""
-    if gpus and _requested_gpus(job):
+    if gpus and job.gpus:
         first = sum(earlier.role.gpus for earlier in job.replicas() if earlier.rank < replica.rank)
         return gpus[first : first + replica.role.gpus]
     share = len(gpus) // job.size
@@ -112,7 +111,3 @@ def _unused(pod_spec: Manifest, gpus: Sequence[str], files: Files) -> Iterator[s
         ):
             yield f"volume {name}"
     yield from (key for key, value in pod_spec.items() if value and key not in _USED_POD_FIELDS)
-
-
-def _requested_gpus(job: Job) -> int:
-    return sum(role.gpus * role.replicas for role in job.roles.values())

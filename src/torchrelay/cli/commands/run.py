@@ -61,7 +61,7 @@ def execute(arguments: Namespace) -> int:
         if arguments.detach:
             print(name)
             return 0
-        return _stay_with(client, name)
+        return _stay_with(client, name, name_pods=arguments.workers > 1)
 
 
 def _command(words: list[str]) -> list[str]:
@@ -74,7 +74,7 @@ def _command(words: list[str]) -> list[str]:
     return words
 
 
-def _stay_with(client: Client, name: str) -> int:
+def _stay_with(client: Client, name: str, *, name_pods: bool) -> int:
     """Show the job's output until it ends. Ctrl-C asks its ranks to stop, and a second one kills them."""
     interrupts = 0
 
@@ -90,8 +90,7 @@ def _stay_with(client: Client, name: str) -> int:
         threading.Thread(target=stop, args=(interrupts > 1,)).start()
 
     signal.signal(signal.SIGINT, interrupt)
-    several = len(client.get(name).pod_names) > 1
     for pod, line in client.follow_all(name):
-        write_bytes(f"[{pod.removeprefix(f'{name}-')}] ".encode() + line if several else line)
+        write_bytes(f"[{pod.removeprefix(f'{name}-')}] ".encode() + line if name_pods else line)
     code = report(client.wait(name))
     return 128 + signal.SIGINT if interrupts and code else code

@@ -35,7 +35,7 @@ def execute(arguments: Namespace) -> None:
         jobs = (
             [client.get(arguments.name)]
             if arguments.name
-            else client.list(all_namespaces=arguments.all_namespaces)
+            else client.list(all_namespaces=arguments.all_namespaces, tensorboards=arguments.output != "wide")
         )
         jobs.sort(key=lambda job: job.requested_gpus, reverse=True)
         if arguments.instance and arguments.output != "wide":

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrelay.client.place import ClusterError
 from torchrelay.kube import Api, ApiError, KubeError
-from torchrelay.kube.resources import JOBS
+from torchrelay.kube.resources import JOBS, delete_options
 from torchrelay.model.errors import JobExists, JobNotFound
 
 
@@ -55,9 +55,8 @@ def is_missing(api: Api, path: str) -> bool:
 
 def delete_if_there(api: Api, path: str, *, uid: str | None = None) -> None:
     """With `uid`, only that very object."""
-    options = {"propagationPolicy": "Background", "preconditions": {"uid": uid}}
     try:
-        api.request("DELETE", path, body=options)
+        api.request("DELETE", path, body=delete_options(uid))
     except ApiError as error:
         if error.status not in (404, 409):
             raise

@@ -12,7 +12,7 @@ from torchrelay.client.cluster.users import Users
 from torchrelay.client.place import ClusterError, LogOptions, NodeInfo, SeenEvent, identity
 from torchrelay.dialects.kubeflow import names
 from torchrelay.kube import Api, Config, KubeError
-from torchrelay.kube.resources import JOBS, MERGE_PATCH, PODS, PRIORITY_CLASSES
+from torchrelay.kube.resources import JOBS, MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
 from torchrelay.model.errors import InvalidJob, JobNotFound
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Files, Manifest, Meta
@@ -81,8 +81,9 @@ class Cluster:
                 uid = job["metadata"]["uid"]
             # Also when the job is gone: Arena refuses its name for as long as its record is there.
             arena_records.delete(self.api, namespace, name)
-            options = {"propagationPolicy": "Background", "preconditions": {"uid": uid}}
-            status: Manifest = self.api.request("DELETE", JOBS.path(namespace, name), body=options)
+            status: Manifest = self.api.request(
+                "DELETE", JOBS.path(namespace, name), body=delete_options(uid)
+            )
         return status
 
     def get(self, namespace: str, name: str) -> Manifest:
