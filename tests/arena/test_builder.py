@@ -7,7 +7,8 @@ import pytest
 from tests.support import upstream_file
 from tests.support.manifests import env_of
 from torchrelay import InvalidArguments, PyTorchJobBuilder, TorchrelayError
-from torchrelay.cli.commands.submit import FLAGS, build
+from torchrelay.cli.commands.job_flags import FLAGS
+from torchrelay.cli.commands.submit import build
 from torchrelay.cli.parser import parse
 from torchrelay.dialects.arena.tolerations import parse_toleration
 
@@ -77,6 +78,16 @@ SAMPLES = {
     "--clean-task-policy": (["--clean-task-policy=None"], lambda b: b.clean_pod_policy("None")),
     "--running-timeout": (["--running-timeout=2h22m"], lambda b: b.active_deadline_seconds(8520)),
     "--ttl-after-finished": (["--ttl-after-finished=500ms"], lambda b: b.ttl_seconds_after_finished(1)),
+    "--supervise": (["--supervise"], lambda b: b.supervise()),
+    "--lost-after": (["--supervise", "--lost-after=5s"], lambda b: b.supervise().lost_after("5s")),
+    "--hang-after": (["--supervise", "--hang-after=1.5s"], lambda b: b.supervise().hang_after(1.5)),
+    "--save-grace": (["--supervise", "--save-grace=0s"], lambda b: b.supervise().save_grace(0)),
+    "--start-deadline": (
+        ["--supervise", "--start-deadline=1h"],
+        lambda b: b.supervise().start_deadline("1h"),
+    ),
+    "--preload": (["--supervise", "--preload=a.b"], lambda b: b.supervise().preload("a.b")),
+    "--no-warm-start": (["--supervise", "--no-warm-start"], lambda b: b.supervise().no_warm_start()),
     "--tensorboard": (["--tensorboard"], lambda b: b.enable_tensorboard()),
     "--tensorboard-image": (
         ["--tensorboard", "--tensorboardImage=t"],
@@ -91,7 +102,8 @@ def test_each_flag_changes_the_job_just_as_its_setter_does(name, monkeypatch):
     monkeypatch.setattr("os.urandom", bytes)
     flags, set_it = SAMPLES[name]
     assert manifest(*flags) == set_it(builder()).build().manifest()
-    others = flags[:-1] if name in ("--sync-image", "--tensorboard-image", "--logdir") else []
+    needs_others = name == "--sync-image" or flags[0] in ("--tensorboard", "--supervise")
+    others = flags[:-1] if needs_others else []
     assert manifest(*flags) != manifest(*others)
 
 
@@ -205,6 +217,16 @@ def test_values_of_the_wrong_type_are_reported_too():
         ([*GIT, "--env=GIT_SYNC_BRANCH=--orphan"], "must be a branch or tag"),
         ([*GIT, "--env=GIT_SYNC_DEST=.."], "must be a folder's name"),
         ([*GIT, "--env=GIT_SYNC_ROOT=/"], "is set by --sync-mode"),
+        (["--workers=1:2"], "only 'run' takes"),
+        (["--hang-after=1m"], "--hang-after: does nothing without --supervise"),
+        (["--no-warm-start"], "--no-warm-start: does nothing without --supervise"),
+        (["--supervise", "--lost-after=1s"], "--lost-after: is 1s; use from 2s"),
+        (["--supervise", "--save-grace=10"], "--save-grace: '10' is not a duration"),
+        (["--supervise", "--preload=a-b"], "--preload: 'a-b' is not a module's name"),
+        (["--supervise", "--preload="], "is not a module's name"),
+        (["--supervise", "--preload=a", "--no-warm-start"], "keep one"),
+        (["--supervise", "-a", "torchrelay/supervise=false"], "drop the annotation"),
+        (["--supervise", "--data=c:/torchrelay"], "--data: /torchrelay is in the way"),
         (["--gpu=1"], "did you mean '--gpus'?"),
         (["python", "--epochs", "3"], "quote the command"),
     ],
@@ -264,6 +286,35 @@ def test_true_after_a_switch_is_the_command_only_if_there_is_no_other():
         built(*BASE, "--rdma", "true").args.command,
         built(*BASE, "--rdma", "true", "--", "x").args.command,
     ) == ("true", "x")
+
+
+def test_supervision_options_are_annotations_of_the_job_alone():
+    job = manifest("--supervise", "--hang-after=2m", "--preload=a", "--preload=b.c")
+    assert {key: text for key, text in job["metadata"]["annotations"].items() if "torchrelay/" in key} == {
+        "torchrelay/supervise": "true",
+        "torchrelay/hang-after": "2m",
+        "torchrelay/preload": "a,b.c",
+    }
+    assert "torchrelay/" not in str(job["spec"])
+
+
+@pytest.mark.parametrize("switch", ["--supervise", "--annotation=torchrelay/supervise=true"])
+def test_a_supervised_job_leaves_ranks_and_restarts_to_the_agent(switch):
+    spec = manifest(switch, "--workers=2", "--retry=2", "--rdma", "--nproc-per-node=4")["spec"]
+    assert spec["nprocPerNode"] == "4"
+    for role in spec["pytorchReplicaSpecs"].values():
+        assert role["restartPolicy"] == "Never"
+        assert not {"MASTER_ADDR", "PET_NPROC_PER_NODE"} & set(
+            env_of(role["template"]["spec"]["containers"][0])
+        )
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit"),
+    [([], 0), (["--supervise"], None), (["--supervise", "--retry=0"], 0), (["--supervise", "--retry=5"], 5)],
+)
+def test_only_a_supervised_job_leaves_its_retry_limit_unset(flags, limit):
+    assert manifest(*flags)["spec"]["runPolicy"].get("backoffLimit") == limit
 
 
 def test_the_users_label_beats_an_added_one():

@@ -166,6 +166,15 @@ def test_retry_covers_the_master(place):
     place.arena("wait", "train")
 
 
+def test_a_supervised_command_runs_once_for_each_rank(place):
+    (place.folder / "rank.py").write_text("import os; print(os.environ['RANK'], os.environ['WORLD_SIZE'])")
+    flags = ["--workers=2", "--nproc-per-node=2", f"--data-dir={place.folder}", "--clean-task-policy=None"]
+    place.submit("--supervise", *flags, f"python {place.folder}/rank.py")
+    place.arena("wait", "train")
+    logs = "".join(place.arena("logs", "train", "-i", pod).stdout for pod in ("master-0", "worker-0"))
+    assert set(logs.splitlines()) >= {"0 4", "1 4", "2 4", "3 4"}
+
+
 def test_retry_also_ends_a_sync_that_cannot_work(place):
     place.submit("--retry=1", "--sync-mode=git", "--sync-source=/missing", "true")
     assert "backoff limit of 1" in place.arena("wait", "train", code=1).stderr

@@ -46,9 +46,13 @@ def test_local_wins_before_or_after_the_command_or_by_variable(dead_cluster):
         assert (done.stdout.split()[0], done.stderr) == ("NAME", "")
 
 
-def test_run_is_local_whatever_is_configured_and_says_so(dead_cluster, tmp_path):
+def test_run_goes_to_the_configured_cluster_and_needs_an_image_there(dead_cluster, tmp_path):
     (tmp_path / "train.py").touch()
-    assert "runs on this machine" in run_cli("run", tmp_path / "train.py").stderr
+    line = refusal("run", "train.py", cwd=tmp_path)
+    assert "--image" in line
+    assert "--local" in line
+    assert "127.0.0.1" in refusal("run", "--image=i", "train.py", cwd=tmp_path)
+    assert run_cli("run", "--local", "--dry-run", "train.py", cwd=tmp_path).stderr == ""
 
 
 @pytest.mark.parametrize("command", [["operator"], ["install", "--crds-only"]])

@@ -73,6 +73,13 @@ def test_escape_codes_in_a_table_stay_text(capsys):
     assert capsys.readouterr().out == "NAME\n\\x1b[2Jé\\n\n"
 
 
+def test_submit_loads_nothing_of_run():
+    script = "import sys, torchrelay.cli.commands.submit; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "torchrelay.client.builder" in loaded
+    assert not loaded & {"concurrent.futures", "tarfile", "torchrelay.client.shipping"}
+
+
 def test_the_command_line_loads_no_heavy_module():
     script = (
         "import sys; from torchrelay.cli.main import main; main(['list', '--local']); print(*sys.modules)"

@@ -113,6 +113,22 @@ def test_detach_prints_the_name_and_the_job_goes_on(local):
     assert "already exist" in refusal("run", "--name", name, "My Train.py")
 
 
+def test_only_what_the_user_gave_is_noted_as_unused(local, monkeypatch):
+    (local.folder / "train.py").touch()
+    (local.folder / "settings").write_text("imagePullSecrets=registry\n")
+    monkeypatch.setenv("ARENA_CONFIG", str(local.folder / "settings"))
+    assert local.cli("run", "--dry-run", "train.py").stderr == ""
+    noted = local.cli("run", "--dry-run", "--image=i", "--selector=a=b", "train.py").stderr
+    assert noted.endswith("unused on this machine: image, nodeSelector\n")
+
+
+def test_a_restart_is_told_on_stderr(local):
+    # The second attempt in a row with no progress backs off, so the job is seen restarting.
+    script = "import os; raise SystemExit(0 if os.environ['TORCHELASTIC_RESTART_COUNT'] == '2' else 7)"
+    (local.folder / "train.py").write_text(script)
+    assert "7" in local.cli("run", "--name=train", "train.py").stderr
+
+
 def test_dry_run_prints_a_job_that_apply_runs(local):
     (local.folder / "train.py").write_text("import os; print(os.environ['WORLD_SIZE'])")
     printed = local.cli("run", "--dry-run", "--name=train", "--workers=3", "train.py").stdout
@@ -129,7 +145,12 @@ def test_dry_run_prints_a_job_that_apply_runs(local):
         (["missing.py"], "check the path"),
         (["python", "train.py"], "leave it out"),
         (["--workers=0", "train.py"], "must be 1 or more"),
-        (["--workers=1:3", "train.py"], "not a whole number"),
+        (["--workers=3:1", "train.py"], "write 1:3"),
+        (["--workers=0:2", "train.py"], "write one like 2:4"),
+        (["--hang-after=soon", "train.py"], "--hang-after: 'soon' is not a duration"),
+        (["--shell=bash", "train.py"], "with no shell"),
+        (["--syncMode", "git", "train.py"], "--syncMode is for 'submit'"),
+        (["--supervise", "train.py"], "always supervises"),
         (["--workers=999", "train.py"], "too many for one machine"),
         (["--nproc-per-node=many", "train.py"], "auto, cpu or gpu"),
         (["--nproc-per-node=gpu", "train.py"], "has none"),

@@ -24,10 +24,13 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """As Arena does, take flags anywhere among a command's `words`, and all after `--` as words."""
         # A group's parser leaves its arguments to the command's, and a script's arguments are never touched.
-        if args is None or any(
-            action.nargs in (argparse.PARSER, argparse.REMAINDER) for action in self._actions
-        ):
+        kinds = {action.nargs for action in self._actions}
+        if args is None or argparse.PARSER in kinds:
             return super().parse_known_args(args, namespace)
+        if argparse.REMAINDER in kinds:
+            cut = self._end_of_flags(args)
+            flagged, _ = self._without_switch_values(args[:cut], loose=False)
+            return super().parse_known_args(flagged + args[cut:], namespace)
         cut = args.index("--") if "--" in args else len(args)
         takes_words = any(action.dest == "words" for action in self._actions)
         flagged, loose_values = self._without_switch_values(args[:cut], loose=takes_words)
@@ -46,6 +49,13 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{flag} is unknown: {advice}")
         found.words = [*(found.words or ()), *rest, *args[cut + 1 :]]
         return found, []
+
+    def _end_of_flags(self, args: list[str]) -> int:
+        at = 0
+        while at < len(args) and args[at].startswith("-") and args[at] != "--":
+            action = self._option_string_actions.get(args[at])
+            at += 2 if action and action.nargs != 0 else 1
+        return at
 
     def _without_switch_values(self, args: list[str], *, loose: bool) -> tuple[list[str], bool]:
         """Go's switches take `--rdma=true`. Arena's help also shows `--rdma true`, which is the `loose` form.

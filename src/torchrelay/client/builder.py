@@ -20,7 +20,7 @@ class BuiltJob:
     def __init__(self, args: Arguments) -> None:
         self.args = args
         self.name = args.name
-        self.files = volumes.config_maps(args)
+        self.files = volumes.config_maps(args) | volumes.code_maps(args)
         self.notes = list(checks.notes(args))
 
     def manifest(self, *, user: str = "", default_pull_secrets: Sequence[str] = ()) -> Manifest:
@@ -32,7 +32,8 @@ class BuiltJob:
 class PyTorchJobBuilder:
     """Setters chain and never raise; `build` reports all that is wrong.
 
-    Empty text and zero leave a setting as it is. Mappings and lists add to what is there.
+    Empty text and zero leave a setting as it is, but for `retry` and the durations of supervision.
+    Mappings and lists add to what is there.
     """
 
     def __init__(self) -> None:
@@ -49,8 +50,7 @@ class PyTorchJobBuilder:
             except (OSError, ValueError, TypeError) as error:
                 cause = getattr(error, "strerror", None) or error
                 problems.append(("--config-file", f"{source!r} cannot be read ({cause}); check the path"))
-        if problems := [*problems, *checks.problems(arguments)]:
-            raise InvalidArguments([InvalidJob(flag, problem) for flag, problem in problems])
+        refuse([*problems, *checks.problems(arguments)])
         return BuiltJob(arguments)
 
     def command(self, words: str | Iterable[str]) -> "PyTorchJobBuilder":
@@ -60,7 +60,7 @@ class PyTorchJobBuilder:
         return self._set("command", " ".join(map(str, _listed(words))))
 
     def nproc_per_node(self, count: int | str) -> "PyTorchJobBuilder":
-        """For torchrun: a number, `auto`, `cpu` or `gpu` (`--nproc-per-node`)."""
+        """Ranks in each pod: a number, `auto`, `cpu` or `gpu` (`--nproc-per-node`)."""
         return self._set("nproc_per_node", str(count or ""))
 
     def config_files(self, paths: Mapping[str, str]) -> "PyTorchJobBuilder":
@@ -117,7 +117,9 @@ class PyTorchJobBuilder:
         return self._set("scheduler", value)
 
     def retry(self, count: int) -> "PyTorchJobBuilder":
-        """The backoff limit, by default 0 (`--retry`)."""
+        """The backoff limit, by default 0, or 3 for a supervised job (`--retry`)."""
+        if count == 0:
+            self._arguments.retry = 0
         return self._set("retry", count)
 
     def clean_pod_policy(self, value: str) -> "PyTorchJobBuilder":
@@ -225,6 +227,38 @@ class PyTorchJobBuilder:
         """Use the node's process namespace (`--hostPID`)."""
         return self._set("host_pid", True)
 
+    def supervise(self) -> "PyTorchJobBuilder":
+        """Run the command under the agent (`--supervise`). The six setters below need it."""
+        return self._set("supervise", True)
+
+    def lost_after(self, duration: str | float) -> "PyTorchJobBuilder":
+        """Replace a pod that is silent for this long: seconds, or text such as `30s` (`--lost-after`)."""
+        return self._set_duration("lost_after", duration)
+
+    def hang_after(self, duration: str | float) -> "PyTorchJobBuilder":
+        """Restart after this long with no progress (`--hang-after`)."""
+        return self._set_duration("hang_after", duration)
+
+    def save_grace(self, duration: str | float) -> "PyTorchJobBuilder":
+        """The time that ranks get before a planned stop (`--save-grace`)."""
+        return self._set_duration("save_grace", duration)
+
+    def start_deadline(self, duration: str | float) -> "PyTorchJobBuilder":
+        """The time that the pods get to assemble (`--start-deadline`)."""
+        return self._set_duration("start_deadline", duration)
+
+    def preload(self, modules: Iterable[str]) -> "PyTorchJobBuilder":
+        """More modules to import before ranks are forked (`--preload`)."""
+        self._arguments.preload += _listed(modules)
+        return self
+
+    def no_warm_start(self) -> "PyTorchJobBuilder":
+        """Start each rank in a new interpreter (`--no-warm-start`)."""
+        return self._set("no_warm_start", True)
+
+    def _set_duration(self, field: str, duration: str | float) -> "PyTorchJobBuilder":
+        return self._set(field, f"{duration}s" if type(duration) in (int, float) else duration)
+
     def _set(self, field: str, value: object) -> "PyTorchJobBuilder":
         if value:
             setattr(self._arguments, field, value)
@@ -235,6 +269,12 @@ class PyTorchJobBuilder:
             return list(entries.items())
         self._problems.append((checks.flag_of(field), f"is a {type(entries).__name__}; give a dict"))
         return []
+
+
+def refuse(problems: Sequence[checks.Problem]) -> None:
+    """Raise InvalidArguments, if there is any problem."""
+    if problems:
+        raise InvalidArguments([InvalidJob(flag, problem) for flag, problem in problems])
 
 
 def _listed(items: Iterable[str]) -> list[str]:

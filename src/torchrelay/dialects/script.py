@@ -3,14 +3,34 @@
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
-from torchrelay.dialects import kubeflow
-from torchrelay.dialects.text import literal
-from torchrelay.model.job import GPU, MAIN_CONTAINER, SUPERVISE_ANNOTATION, WORKER
+from msgspec.structs import replace
+
+from torchrelay.dialects.arena.arguments import Arguments
+from torchrelay.dialects.arena.manifest import job_manifest
 from torchrelay.model.meta import Manifest
-from torchrelay.model.names import as_job_name
+from torchrelay.model.names import as_job_name, with_random_suffix
 
 NO_IMAGE = "none"
 """Stands where the schema wants an image, in a job that is only meant for this machine."""
+WORKING_DIR = "/torchrelay/work"
+
+
+def script_arguments(script: str, arguments: Sequence[str]) -> Arguments:
+    """`run`'s defaults. They hold nothing that this machine would have to call unused."""
+    return Arguments(
+        name=with_random_suffix(f"{as_job_name(PurePath(script).stem)}-"),
+        script=script_words(script, arguments),
+        image=NO_IMAGE,
+        image_pull_policy="",  # Kubernetes' default spares a tagged image the trip to its registry.
+        working_dir="",
+        clean_task_policy="None",
+        supervise=True,
+    )
+
+
+def script_words(script: str, arguments: Sequence[str]) -> list[str]:
+    """What follows `python`, which must not take the script for an option."""
+    return [f"./{script}" if script.startswith("-") else script, *arguments]
 
 
 def script_manifest(
@@ -23,21 +43,14 @@ def script_manifest(
     gpus: int,
     env: Mapping[str, str],
 ) -> Manifest:
-    command = ["python", f"./{script}" if script.startswith("-") else script, *arguments]
-    naming = {"generateName": f"{as_job_name(PurePath(script).stem)}-"} if name is None else {"name": name}
-    container = {
-        "name": MAIN_CONTAINER,
-        "image": NO_IMAGE,
-        "command": [literal(word) for word in command],
-        "env": [{"name": key, "value": literal(value)} for key, value in env.items()] or None,
-        "resources": {"limits": {GPU: gpus}} if gpus else None,
-    }
-    role = {"replicas": workers, "restartPolicy": "Never", "template": {"spec": {"containers": [container]}}}
-    return kubeflow.normalise(
-        {
-            "apiVersion": kubeflow.API_VERSION,
-            "kind": kubeflow.KIND,
-            "metadata": {**naming, "annotations": {SUPERVISE_ANNOTATION: "true"}},
-            "spec": {"nprocPerNode": nproc_per_node, "pytorchReplicaSpecs": {WORKER: role}},
-        }
+    """The job for this machine, from the most common settings."""
+    defaults = script_arguments(script, arguments)
+    settings = replace(
+        defaults,
+        name=defaults.name if name is None else name,
+        workers=workers,
+        nproc_per_node=nproc_per_node or "",
+        gpus=gpus,
+        env=list(env.items()),
     )
+    return job_manifest(settings, user="", default_pull_secrets=(), token="")

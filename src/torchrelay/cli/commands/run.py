@@ -1,67 +1,164 @@
 import signal
-import threading
-from argparse import REMAINDER, ArgumentParser, Namespace
-from contextlib import suppress
+from argparse import REMAINDER, SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from functools import partial
 from pathlib import Path
 
-from torchrelay.cli.arguments import assignment, connect, positive_number, whole_number
-from torchrelay.cli.commands.wait import report
-from torchrelay.cli.output import complain, print_documents, write_bytes
+from torchrelay.cli.arguments import connect, positive_number
+from torchrelay.cli.commands import job_flags
+from torchrelay.cli.commands.job_flags import Flag, Table, add_job_flags, build_job, check_refused
+from torchrelay.cli.commands.staying import detaching, stay_here, stay_on_cluster
+from torchrelay.cli.output import complain, print_documents, printable
 from torchrelay.client import Client
-from torchrelay.client.choice import local_is_chosen
-from torchrelay.dialects.script import script_manifest
+from torchrelay.client.builder import BuiltJob
+from torchrelay.client.cluster import config_maps
+from torchrelay.client.script_builder import ScriptJobBuilder
+from torchrelay.dialects.arena import volumes
+from torchrelay.dialects.script import WORKING_DIR
 from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.meta import Manifest
+
+
+def _sizes(text: str) -> tuple[int, int]:
+    fewest, colon, most = text.partition(":")
+    if not colon:
+        return 0, positive_number(text)
+    try:
+        return positive_number(fewest), positive_number(most)
+    except ArgumentTypeError:
+        raise ArgumentTypeError(f"{text!r} is not a range of 1 or more pods; write one like 2:4") from None
+
+
+_WHY_NOT = {
+    "--shell": "is for 'submit': 'run' starts the script with no shell; drop it",
+    **dict.fromkeys(
+        ("--sync-mode", "--sync-source", "--sync-image"),
+        "is for 'submit': 'run' takes its code from the working folder; drop it, or use 'submit --supervise'",
+    ),
+}
+_HELP = {
+    "--name": "default: the script's, with a random ending",
+    "--image": "required on a cluster",
+    "--image-pull-policy": "default: Kubernetes' own",
+    "--working-dir": f"where the code is unpacked (default: {WORKING_DIR})",
+    "--nproc-per-node": "ranks: a number, cpu, gpu or auto (default: one a GPU)",
+    "--gpus": "default: 0, and locally an equal share",
+    "--retry": "restarts after a crash (default: 3)",
+    "--clean-task-policy": "None (default), Running or All",
+}
+_WORKERS = Flag(("--workers",), ScriptJobBuilder.worker_range, "N|MIN:MAX", "pods (default: 1)", _sizes)
+
+
+def _own(flag: Flag) -> Flag:
+    return (
+        _WORKERS if flag.names == _WORKERS.names else flag._replace(help=_HELP.get(flag.names[0], flag.help))
+    )
+
+
+_REFUSED = job_flags.REFUSED | {
+    name: _WHY_NOT[flag.names[0]]
+    for flags in job_flags.FLAGS.values()
+    for flag in flags
+    if flag.names[0] in _WHY_NOT
+    for name in flag.names
+}
+FLAGS: Table = {
+    title: [_own(flag) for flag in flags if flag.names[0] not in (*_REFUSED, "--supervise")]
+    for title, flags in job_flags.FLAGS.items()
+}
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--name", help="default: the script's, with a random ending")
-    parser.add_argument("--workers", metavar="N", type=positive_number, default=1, help="pods (default: 1)")
-    parser.add_argument(
-        "--nproc-per-node",
-        metavar="P",
-        help="ranks in each pod: a number, cpu, gpu or auto (default: one a GPU)",
-    )
-    parser.add_argument(
-        "--gpus",
-        metavar="N",
-        type=whole_number,
-        default=0,
-        help="GPUs for each pod (default: an equal share)",
-    )
-    parser.add_argument(
-        "-e", "--env", metavar="KEY=VALUE", type=assignment, action="append", default=[], help="(repeatable)"
-    )
+    parser.usage = "%(prog)s [flags] SCRIPT [ARG...]"
     parser.add_argument("--detach", action="store_true", help="print the job's name and leave it running")
     parser.add_argument("--dry-run", action="store_true", help="print the job and start nothing")
+    add_job_flags(parser, FLAGS, _REFUSED)
+    parser.add_argument("--supervise", action="store_true", help=SUPPRESS)
     parser.add_argument(
         "command", metavar="SCRIPT [ARG...]", nargs=REMAINDER, help="all after SCRIPT is its own"
     )
 
 
 def execute(arguments: Namespace) -> int:
-    if arguments.config or arguments.context:
-        raise TorchrelayError("'run' trains on this machine only; for a cluster, use 'apply' with a manifest")
+    job, folder = build(arguments), _working_folder()
+    with connect(arguments) as client:
+        if client.is_local:
+            return _run_here(client, job, arguments)
+        return _run_on_cluster(client, job, folder, arguments)
+
+
+def build(arguments: Namespace) -> BuiltJob:
+    """The job as it runs on this machine."""
+    check_refused(arguments, _REFUSED)
+    if arguments.supervise:
+        raise TorchrelayError("--supervise is for 'submit': 'run' always supervises; drop it")
     script, *script_arguments = _command(arguments.command)
-    document = script_manifest(
-        script,
-        script_arguments,
-        name=arguments.name,
-        workers=arguments.workers,
-        nproc_per_node=arguments.nproc_per_node,
-        gpus=arguments.gpus,
-        env=dict(arguments.env),
-    )
-    with connect(arguments, local=True) as client:
-        if arguments.dry_run:
-            print_documents([client.prepare(document)])
-            return 0
-        name = client.create(document, attached=not arguments.detach)["metadata"]["name"]
-        if not (arguments.local or local_is_chosen()):
-            complain(f"job {name} runs on this machine")
-        if arguments.detach:
-            print(name)
-            return 0
-        return _stay_with(client, name, name_pods=arguments.workers > 1)
+    return build_job(ScriptJobBuilder(script, script_arguments), arguments, FLAGS)
+
+
+def _run_here(client: Client, job: BuiltJob, arguments: Namespace) -> int:
+    # Not `submit`: the pull secrets that it adds from the user's settings would be noted as unused.
+    manifest = client.prepare(job.manifest(user=client.place.user()), job.files)
+    for note in job.notes:
+        _note(arguments, f"{job.name}: {note}")
+    if arguments.dry_run:
+        _print_objects(manifest, job)
+        return 0
+    client.place.create(manifest, job.files, attached=not arguments.detach)
+    if arguments.detach:
+        print(job.name)
+        return 0
+    return stay_here(client, job.name, name_pods=job.args.workers > 1, note=partial(_note, arguments))
+
+
+def _run_on_cluster(client: Client, job: BuiltJob, folder: Path, arguments: Namespace) -> int:
+    from torchrelay.client.shipping.contents import readable_size
+    from torchrelay.client.shipping.job import ship
+
+    job, contents = ship(job, folder)
+    paths = sorted([*contents.files, *contents.links])
+    size = readable_size(sum(len(file.content) for file in contents.files.values()))
+    code = f"{len(paths)} file{'s' * (len(paths) != 1)}, {size}"
+    if arguments.dry_run:
+        manifest = client.submit(job, dry_run=True)
+        warning = "the code's ConfigMaps are left out, so if this is applied its pods never start"
+        print(f"# For reading only: {warning}.\n# The code ({code}):")
+        print(*(f"#   {printable(path)}" for path in paths), sep="\n")
+        _print_objects(manifest, job)
+        complain(f"{warning}; drop --dry-run to start the job")
+        return 0
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what is half-made is removed.
+    client.submit(job)
+    if arguments.detach:
+        print(job.name)
+        return 0
+    note = partial(_note, arguments)
+    with detaching(job.name, _flags_of_the_place(arguments)):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        note(f"job {job.name} is created in namespace {client.namespace}, with its code ({code})")
+        return stay_on_cluster(client, job.name, name_pods=job.args.workers > 1, note=note)
+
+
+def _print_objects(manifest: Manifest, job: BuiltJob) -> None:
+    print_documents([manifest, *config_maps.render(manifest, volumes.config_maps(job.args))])
+
+
+def _note(arguments: Namespace, text: str) -> None:
+    if arguments.loglevel != "error":
+        complain(text)
+
+
+def _flags_of_the_place(arguments: Namespace) -> list[str]:
+    """What another command needs in order to find this job."""
+    given = {"-n": arguments.namespace, "--config": arguments.config, "--context": arguments.context}
+    return [word for flag, value in given.items() if value for word in (flag, value)]
+
+
+def _working_folder() -> Path:
+    try:
+        return Path.cwd()
+    except OSError:
+        raise TorchrelayError("the working folder is gone; change to another") from None
 
 
 def _command(words: list[str]) -> list[str]:
@@ -72,25 +169,3 @@ def _command(words: list[str]) -> list[str]:
         fix = "leave it out" if words[0] in ("python", "python3", "torchrun") else "check the path"
         raise TorchrelayError(f"{words[0]!r} is not a Python script here; {fix}")
     return words
-
-
-def _stay_with(client: Client, name: str, *, name_pods: bool) -> int:
-    """Show the job's output until it ends. Ctrl-C asks its ranks to stop, and a second one kills them."""
-    interrupts = 0
-
-    def stop(at_once: bool) -> None:
-        complain("killing the ranks" if at_once else "stopping the ranks; press Ctrl-C again to kill them")
-        with suppress(TorchrelayError):
-            client.stop(name, "it was interrupted with Ctrl-C", at_once=at_once)
-
-    def interrupt(*_: object) -> None:
-        nonlocal interrupts
-        interrupts += 1
-        # Not in the handler itself: the code that it interrupted may hold the store's lock.
-        threading.Thread(target=stop, args=(interrupts > 1,)).start()
-
-    signal.signal(signal.SIGINT, interrupt)
-    for pod, line in client.follow_all(name):
-        write_bytes(f"[{pod.removeprefix(f'{name}-')}] ".encode() + line if name_pods else line)
-    code = report(client.wait(name))
-    return 128 + signal.SIGINT if interrupts and code else code

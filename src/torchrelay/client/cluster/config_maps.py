@@ -1,6 +1,7 @@
 """A job's files, as immutable ConfigMaps that it owns."""
 
 from base64 import b64encode
+from collections.abc import Callable
 
 from torchrelay.client.cluster.access import delete_if_there, is_missing, peek
 from torchrelay.client.place import ClusterError, identity
@@ -11,6 +12,9 @@ from torchrelay.kube import Api
 from torchrelay.kube.resources import CONFIG_MAPS, JOBS
 from torchrelay.model.errors import JobExists
 from torchrelay.model.meta import Files, Manifest
+
+_LARGE_BYTES = 1 << 18
+_UPLOADS_AT_ONCE = 6
 
 
 def render(job: Manifest, files: Files) -> list[Manifest]:
@@ -28,7 +32,8 @@ def render(job: Manifest, files: Files) -> list[Manifest]:
 def make_room(api: Api, job: Manifest, files: Files) -> None:
     """Before the job exists: clear away a deleted namesake's files, and see that ours would be accepted."""
     namespace, job_name = identity(job)
-    for config_map in render(job, files):
+
+    def clear_for(config_map: Manifest) -> None:
         path = CONFIG_MAPS.path(namespace, config_map["metadata"]["name"])
         if existing := peek(api, path):
             # Files are made after their job, so with no job now, these are a deleted one's.
@@ -42,10 +47,41 @@ def make_room(api: Api, job: Manifest, files: Files) -> None:
             delete_if_there(api, path, uid=existing["metadata"]["uid"])
         api.request("POST", CONFIG_MAPS.path(namespace), params={"dryRun": "All"}, body=config_map)
 
+    # Rights and quotas are judged as well without the contents, which would otherwise travel twice.
+    trials = {name: {} if _size(contents) > _LARGE_BYTES else contents for name, contents in files.items()}
+    _for_each(clear_for, render(job, trials), at_once=_are_large(files))
+
 
 def create(api: Api, job: Manifest, files: Files) -> None:
-    for config_map in render(job, files):
-        api.request("POST", CONFIG_MAPS.path(job["metadata"]["namespace"]), body=config_map)
+    """The job's pods are already on their way, and a kubelet that misses a file waits ever longer for it."""
+    path = CONFIG_MAPS.path(job["metadata"]["namespace"])
+    _for_each(
+        lambda each: api.request("POST", path, body=each), render(job, files), at_once=_are_large(files)
+    )
+
+
+def _for_each(send: Callable[[Manifest], object], config_maps: list[Manifest], *, at_once: bool) -> None:
+    if not at_once:
+        for config_map in config_maps:
+            send(config_map)
+        return
+    from concurrent.futures import ThreadPoolExecutor, as_completed
+
+    pool = ThreadPoolExecutor(_UPLOADS_AT_ONCE)
+    try:
+        for sent in as_completed([pool.submit(send, each) for each in config_maps]):
+            sent.result()
+    finally:
+        # Undoing need not wait: an upload that arrives later names a deleted owner, and is collected.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _are_large(files: Files) -> bool:
+    return len(files) > 1 and sum(map(_size, files.values())) > _LARGE_BYTES
+
+
+def _size(contents: dict[str, bytes]) -> int:
+    return sum(map(len, contents.values()))
 
 
 def _contents(files: dict[str, bytes]) -> Manifest:

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from torchrelay.model.job import SUPERVISE_ANNOTATION
+
 Pairs = list[tuple[str, str]]
 
 
@@ -17,6 +19,10 @@ class Arguments(Struct, kw_only=True):
 
     name: str = ""
     command: str = ""
+    script: list[str] = []
+    """`run`'s script and its arguments. They take the command's place, and the job has Workers only."""
+    code: list[bytes] = []
+    """The packed working folder that goes with a script, a chunk for each ConfigMap."""
     shell: str = "sh"
     working_dir: str = "/root"
     image: str = ""
@@ -27,6 +33,8 @@ class Arguments(Struct, kw_only=True):
     label: Pairs = []
 
     workers: int = 1
+    min_workers: int = 0
+    """Of an elastic job, whose most is `workers`."""
     nproc_per_node: str = ""
     gpus: int = 0
     cpu: str = ""
@@ -49,7 +57,8 @@ class Arguments(Struct, kw_only=True):
     host_ipc: bool = False
     host_pid: bool = False
 
-    retry: int = 0
+    retry: int | None = None
+    """Here zero counts as given: a supervised job's default is another."""
     clean_task_policy: str = "Running"
     running_timeout: int = 0
     ttl_after_finished: int = 0
@@ -61,3 +70,29 @@ class Arguments(Struct, kw_only=True):
     tensorboard: bool = False
     tensorboard_image: str = ""
     logdir: str = ""
+
+    supervise: bool = False
+    lost_after: str = ""
+    hang_after: str = ""
+    save_grace: str = ""
+    start_deadline: str = ""
+    preload: list[str] = []
+    no_warm_start: bool = False
+
+    @property
+    def supervised(self) -> bool:
+        return self.supervise or dict(self.annotation).get(SUPERVISE_ANNOTATION) == "true"
+
+    @property
+    def supervision(self) -> dict[str, str]:
+        """The supervision flags that were given, less their dashes, each with its annotation's text."""
+        texts = {
+            "supervise": "true" if self.supervise else None,
+            "lost-after": self.lost_after or None,
+            "hang-after": self.hang_after or None,
+            "save-grace": self.save_grace or None,
+            "start-deadline": self.start_deadline or None,
+            "preload": ",".join(dict.fromkeys(self.preload)) if self.preload else None,
+            "no-warm-start": "true" if self.no_warm_start else None,
+        }
+        return {flag: text for flag, text in texts.items() if text is not None}

@@ -16,7 +16,7 @@ from torchrelay.dialects.kubeflow.manifest import check_nproc_per_node
 from torchrelay.dialects.kubeflow.schema import MAX_REPLICAS, MAX_SECONDS, POLICY_FIELDS
 from torchrelay.model import names
 from torchrelay.model.errors import InvalidJob
-from torchrelay.model.job import GPU, QUEUE_ANNOTATION
+from torchrelay.model.job import GPU, QUEUE_ANNOTATION, is_within
 from torchrelay.model.schema import checked
 from torchrelay.model.template import PULL_POLICY
 
@@ -44,6 +44,7 @@ def problems(arguments: Arguments) -> list[Problem]:
         *_placement(usable),
         *_storage(usable),
         *sync_problems(usable),
+        *_supervision(usable),
     ]
     by_flag = {flag_of(field): problem for field, problem in unusable.items()}
     return [*by_flag.items(), *(problem for problem in found if problem[0] not in by_flag)]
@@ -60,7 +61,8 @@ def notes(arguments: Arguments) -> Iterator[str]:
 
 
 def flag_of(field: str) -> str:
-    return "COMMAND" if field == "command" else f"--{field.replace('_', '-')}"
+    named_otherwise = {"command": "COMMAND", "script": "COMMAND", "min_workers": "--workers"}
+    return named_otherwise.get(field, f"--{field.replace('_', '-')}")
 
 
 def _caught(check: Callable[..., object], *values: Any) -> Iterator[Problem]:
@@ -99,16 +101,18 @@ def _identity(arguments: Arguments) -> Iterator[Problem]:
         ("image", "--image=IMAGE"),
         ("command", '"python train.py"'),
     ):
-        if not getattr(arguments, field).strip():
+        if not (getattr(arguments, field).strip() or (field == "command" and arguments.script)):
             yield flag_of(field), f"is missing; add {example}"
-    if len(arguments.name) > MAX_NAME_LENGTH:
+    # The limit is Arena's. A script's job has only that of its pods' names.
+    if len(arguments.name) > MAX_NAME_LENGTH and not arguments.script:
         yield "--name", f"has {len(arguments.name)} characters; use at most {MAX_NAME_LENGTH}"
     elif arguments.name.strip():
         yield from _caught(names.check_job_name, "--name", arguments.name)
     for field in ("image", "sync_image", "tensorboard_image"):
         if re.search(r"\s", getattr(arguments, field)):
             yield flag_of(field), "has white space in it; remove that"
-    yield from _caught(checked, arguments.image_pull_policy, PULL_POLICY, "--image-pull-policy")
+    if arguments.image_pull_policy:
+        yield from _caught(checked, arguments.image_pull_policy, PULL_POLICY, "--image-pull-policy")
     yield from _caught(
         checked, arguments.clean_task_policy, POLICY_FIELDS["cleanPodPolicy"], "--clean-task-policy"
     )
@@ -127,7 +131,9 @@ def _identity(arguments: Arguments) -> Iterator[Problem]:
 def _resources(arguments: Arguments) -> Iterator[Problem]:
     for field, largest in _LARGEST.items():
         rule = {"type": "integer", "minimum": 0, "maximum": largest}
-        yield from _caught(checked, getattr(arguments, field), rule, flag_of(field))
+        yield from _caught(checked, getattr(arguments, field) or 0, rule, flag_of(field))
+    if arguments.min_workers > arguments.workers:
+        yield "--workers", f"has MIN above MAX; write {arguments.workers}:{arguments.min_workers}"
     amounts = [(flag_of(field), getattr(arguments, field)) for field in ("cpu", "memory", "share_memory")]
     for flag, amount in amounts:
         if amount.startswith("-"):
@@ -175,7 +181,7 @@ def _placement(arguments: Arguments) -> Iterator[Problem]:
 
 
 def _storage(arguments: Arguments) -> Iterator[Problem]:
-    paths = [("--working-dir", arguments.working_dir)]
+    paths = [("--working-dir", arguments.working_dir)] if arguments.working_dir else []
     paths += [("--data", path) for _, path in arguments.data]
     paths += [
         ("--data-dir", path)
@@ -192,13 +198,36 @@ def _storage(arguments: Arguments) -> Iterator[Problem]:
     yield from _config_files(arguments)
 
     taken: dict[str, str] = {}
-    for flag, path, _ in () if relative else volumes.mounts(arguments, token=""):
+    for flag, path, *_ in () if relative else volumes.mounts(arguments, token=""):
         path = posixpath.normpath(path)
         if not path.strip("/"):
             yield flag, "would mount a volume over '/'; choose a folder below it"
         elif path in taken:
             yield flag, f"{path} is also the mount point of {taken[path]}; choose another folder"
+        elif arguments.supervised and flag != volumes.SHIPPED_CODE and _is_in_the_agents_way(path):
+            yield flag, f"{path} is in the way of a supervised pod's own files; choose another folder"
         taken[path] = flag
+
+
+def _is_in_the_agents_way(path: str) -> bool:
+    return any(is_within(path, own) or is_within(own, path) for own in volumes.SUPERVISION_FOLDERS)
+
+
+def _supervision(arguments: Arguments) -> Iterator[Problem]:
+    if not arguments.supervision:
+        return
+    from torchrelay.model import options
+
+    for name, text in arguments.supervision.items():
+        flag, annotation = f"--{name}", options.PREFIX + name
+        if not arguments.supervised:
+            yield flag, "does nothing without --supervise; add that, or drop this"
+        elif dict(arguments.annotation).get(annotation, text) != text:
+            yield "--annotation", f"{annotation} is already {text!r} for this job; drop the annotation"
+        elif name == "preload" and arguments.no_warm_start:
+            yield flag, "does nothing with --no-warm-start; keep one"
+        elif name in options.FLAGS:
+            yield from _caught(options.read_option, flag, name, text)
 
 
 def _config_files(arguments: Arguments) -> Iterator[Problem]:

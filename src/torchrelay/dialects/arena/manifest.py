@@ -34,24 +34,28 @@ def job_manifest(
     }
     annotations |= dict(arguments.annotation)
     pod = _pod_spec(arguments, arguments.image_pull_secret or default_pull_secrets, token)
-    gang = {f"{_GANG}/name": f"pytorchjob-{arguments.name}", f"{_GANG}/min-available": str(arguments.workers)}
+    fewest = arguments.min_workers or arguments.workers
+    gang = {f"{_GANG}/name": f"pytorchjob-{arguments.name}", f"{_GANG}/min-available": str(fewest)}
 
     def role(replicas: int, policy: str, own_labels: dict[str, str]) -> Manifest:
         pod_labels = labels | own_labels | (gang if arguments.gang else {}) | dict(arguments.label)
         metadata = {"name": arguments.name, "labels": pod_labels, "annotations": annotations}
         return {
             "replicas": replicas,
-            "restartPolicy": policy,
+            "restartPolicy": "Never" if arguments.supervised else policy,
             "template": {"metadata": metadata, "spec": pod},
         }
 
-    # Under `Never`, retries would not cover the Master.
-    master_policy = "OnFailure" if arguments.retry else "Never"
-    roles = {MASTER: role(1, master_policy, {"master-pod-name": replica_name(arguments.name, MASTER, 0)})}
-    if arguments.workers > 1:
-        roles[WORKER] = role(arguments.workers - 1, "OnFailure", {})
+    roles = {}
+    if not arguments.script:
+        # Under `Never`, a plain job's retries would not cover the Master.
+        master_policy = "OnFailure" if arguments.retry else "Never"
+        roles[MASTER] = role(1, master_policy, {"master-pod-name": replica_name(arguments.name, MASTER, 0)})
+    if workers := arguments.workers - len(roles):
+        roles[WORKER] = role(workers, "OnFailure", {})
+    sizes = {"minReplicas": arguments.min_workers, "maxReplicas": arguments.workers}
     run_policy = {
-        "backoffLimit": arguments.retry,
+        "backoffLimit": arguments.retry if arguments.supervised else arguments.retry or 0,
         "cleanPodPolicy": arguments.clean_task_policy,
         "activeDeadlineSeconds": arguments.running_timeout or None,
         "ttlSecondsAfterFinished": arguments.ttl_after_finished or None,
@@ -65,7 +69,12 @@ def job_manifest(
                 "labels": labels,
                 "annotations": annotations | _requests(arguments),
             },
-            "spec": {"pytorchReplicaSpecs": roles, "runPolicy": run_policy},
+            "spec": {
+                "nprocPerNode": (arguments.nproc_per_node or None) if arguments.supervised else None,
+                "elasticPolicy": sizes if arguments.min_workers else None,
+                "pytorchReplicaSpecs": roles,
+                "runPolicy": run_policy,
+            },
         }
     )
 
@@ -76,22 +85,25 @@ def _requests(arguments: Arguments) -> dict[str, str]:
         QUEUE_ANNOTATION: "true" if arguments.queue else "",
         LOGDIR_ANNOTATION: (arguments.logdir or volumes.DEFAULT_LOGDIR) if arguments.tensorboard else "",
         TENSORBOARD_IMAGE_ANNOTATION: arguments.tensorboard_image,
-    }
+    } | {f"torchrelay/{flag}": text for flag, text in arguments.supervision.items()}
     return {key: value for key, value in wanted.items() if value}
 
 
 def _pod_spec(arguments: Arguments, pull_secrets: Sequence[str], token: str) -> Manifest:
     mounts = volumes.mounts(arguments, token)
+    command = (
+        ["python", *arguments.script] if arguments.script else [arguments.shell, "-c", arguments.command]
+    )
     trainer = {
         "name": MAIN_CONTAINER,
         "image": arguments.image,
-        "imagePullPolicy": arguments.image_pull_policy,
-        "command": [literal(arguments.shell), "-c", literal(arguments.command)],
-        "workingDir": arguments.working_dir,
-        "env": _env(_variables(arguments)),
+        "imagePullPolicy": arguments.image_pull_policy or None,
+        "command": [literal(word) for word in command],
+        "workingDir": arguments.working_dir or None,
+        "env": _env(_variables(arguments)) or None,
         "resources": _resources(_trainer_amounts(arguments)),
         "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}} if arguments.rdma else None,
-        "volumeMounts": [{"name": each.volume["name"], "mountPath": each.path} for each in mounts] or None,
+        "volumeMounts": [_volume_mount(each) for each in mounts] or None,
     }
     spec = {
         "containers": [trainer],
@@ -110,6 +122,10 @@ def _pod_spec(arguments: Arguments, pull_secrets: Sequence[str], token: str) -> 
     return {key: value for key, value in spec.items() if value}
 
 
+def _volume_mount(mount: volumes.Mount) -> Manifest:
+    return {"name": mount.volume["name"], "mountPath": mount.path, "readOnly": mount.read_only or None}
+
+
 def _sync_container(arguments: Arguments) -> Manifest:
     return {
         "name": marks.SYNC_CONTAINER,
@@ -123,18 +139,20 @@ def _sync_container(arguments: Arguments) -> Manifest:
 
 
 def _variables(arguments: Arguments) -> dict[str, str]:
-    variables = {"workers": str(arguments.workers), "gpus": str(arguments.gpus)}
+    variables = {} if arguments.script else {"workers": str(arguments.workers), "gpus": str(arguments.gpus)}
     shares_a_gpu = "aliyun.com/gpu-count" in dict(arguments.label) or "aliyun.com/gpu-mem" in dict(
         arguments.device
     )
-    if not (arguments.gpus or shares_a_gpu):
+    runs_in_place = arguments.script and not arguments.code
+    if not (arguments.gpus or shares_a_gpu or runs_in_place):
         variables["NVIDIA_VISIBLE_DEVICES"] = (
             "void"  # A CUDA image would otherwise see all of the node's GPUs.
         )
-    if arguments.nproc_per_node:
+    if arguments.nproc_per_node and not arguments.supervised:
         # Not spec.nprocPerNode: that would multiply WORLD_SIZE, which launch scripts pass as --nnodes.
         variables["PET_NPROC_PER_NODE"] = arguments.nproc_per_node
-    if arguments.rdma:
+    # A supervised pod has no service, and any pod can hold rank 0.
+    if arguments.rdma and not arguments.supervised:
         variables["MASTER_ADDR"] = replica_name(arguments.name, MASTER, 0)
     return dict(sorted((variables | dict(arguments.env)).items()))
 

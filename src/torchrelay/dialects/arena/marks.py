@@ -20,8 +20,9 @@ def release_labels(job_name: str) -> dict[str, str]:
     }
 
 
-def digest(text: str) -> str:
+def digest(text: str | bytes) -> str:
     """Arena names things by MD5. Nothing relies on it being hard to forge."""
     import hashlib
 
-    return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
+    data = text.encode() if isinstance(text, str) else text
+    return hashlib.md5(data, usedforsecurity=False).hexdigest()

@@ -1,4 +1,4 @@
-"""A submission's volumes, and the ConfigMaps behind its config files."""
+"""A submission's volumes, and the ConfigMaps behind its config files and shipped code."""
 
 import posixpath
 import re
@@ -13,17 +13,22 @@ from torchrelay.model.names import is_dns_label
 
 DEFAULT_LOGDIR = "/training_logs"
 LOGS_VOLUME = "training-logs-volume"
+CODE_FOLDER = "/torchrelay/code"
+SUPERVISION_FOLDERS = (CODE_FOLDER, "/torchrelay/agent", "/torchrelay/run")
+SHIPPED_CODE = "the shipped code"
+"""Stands for the flag of a mount that has none."""
 
 
 class Mount(NamedTuple):
     flag: str
     path: str
     volume: Manifest
+    read_only: bool = False
 
 
 def mounts(arguments: Arguments, token: str) -> list[Mount]:
     """In Arena's order. `token` keeps this job's logs apart from others' on the node."""
-    found = list(_users_mounts(arguments))
+    found = [*_code_mounts(arguments), *_users_mounts(arguments)]
     folder = resolve_logdir(arguments.logdir or DEFAULT_LOGDIR, arguments.working_dir)
     if arguments.tensorboard and "://" not in folder:
         shared = (each for each in found if each.flag in ("--data", "--data-dir"))
@@ -40,11 +45,26 @@ def config_maps(arguments: Arguments) -> Files:
     }
 
 
+def code_maps(arguments: Arguments) -> Files:
+    """Named by content: a kubelet would serve a deleted namesake's immutable ConfigMap from its cache."""
+    return {
+        f"{arguments.name}-code-{number}-{digest(chunk)[:10]}": {f"{number:03}": chunk}
+        for number, chunk in enumerate(arguments.code)
+    }
+
+
 def config_folders(arguments: Arguments) -> dict[str, list[ConfigFile]]:
     folders: dict[str, list[ConfigFile]] = {}
     for file in arguments.config_file:
         folders.setdefault(posixpath.dirname(posixpath.normpath(file.target)), []).append(file)
     return folders
+
+
+def _code_mounts(arguments: Arguments) -> Iterator[Mount]:
+    if arguments.code:
+        chunks = {"sources": [{"configMap": {"name": name}} for name in code_maps(arguments)]}
+        yield Mount(SHIPPED_CODE, CODE_FOLDER, {"name": "torchrelay-code", "projected": chunks}, True)
+        yield Mount("--working-dir", arguments.working_dir, {"name": "torchrelay-work", "emptyDir": {}})
 
 
 def _users_mounts(arguments: Arguments) -> Iterator[Mount]:
@@ -54,7 +74,7 @@ def _users_mounts(arguments: Arguments) -> Iterator[Mount]:
     for claim, path in arguments.data:
         # A claim's name may have dots and be long, or be one of our own volumes'. A volume's may not.
         usable = is_dns_label(claim) and not re.fullmatch(
-            rf"dshm|{SYNC_VOLUME}|training-(data|logs)-.*", claim
+            rf"dshm|{SYNC_VOLUME}|training-(data|logs)-.*|torchrelay-(agent|run|code|work)", claim
         )
         name = claim if usable else f"data-{digest(claim)[:15]}"
         yield Mount("--data", path, {"name": name, "persistentVolumeClaim": {"claimName": claim}})

@@ -1,0 +1,92 @@
+"""The job that `run` makes of its flags, and what it says of a job that cannot start."""
+
+from datetime import datetime, timedelta, timezone
+
+import msgspec
+import pytest
+
+from tests.arena.test_builder import SAMPLES
+from torchrelay.cli.commands.run import FLAGS, build
+from torchrelay.cli.commands.staying import obstacles
+from torchrelay.cli.parser import parse
+from torchrelay.client.info import describe_all
+from torchrelay.dialects.script import script_manifest
+from torchrelay.model.pod import Pod
+
+
+@pytest.fixture(autouse=True)
+def _script(tmp_path, monkeypatch):
+    (tmp_path / "train.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.urandom", bytes)
+
+
+def manifest(*flags, arguments=()):
+    return build(parse(["run", *flags, "train.py", *arguments])).manifest()
+
+
+def test_the_job_is_supervised_workers_that_are_kept():
+    job = manifest("--workers=2")
+    assert job["metadata"]["name"].startswith("train-")
+    assert job["metadata"]["annotations"]["torchrelay/supervise"] == "true"
+    [(name, role)] = job["spec"].pop("pytorchReplicaSpecs").items()
+    assert (name, role["replicas"], role["restartPolicy"]) == ("Worker", 2, "Never")
+    assert job["spec"] == {"runPolicy": {"cleanPodPolicy": "None"}}
+
+
+@pytest.mark.parametrize("name", [flag.names[0] for flags in FLAGS.values() for flag in flags])
+def test_each_flag_changes_the_job(name):
+    words = {"--clean-task-policy": ["--clean-task-policy=All"], "--hostNetwork": ["--hostNetwork"]}
+    flags = [word for word in words.get(name, SAMPLES[name][0]) if word != "--supervise"]
+    assert manifest(*flags) != manifest(*(flags[:-1] if flags[0] == "--tensorboard" else []))
+
+
+def test_a_range_of_workers_is_elastic_and_asks_for_the_most():
+    spec = manifest("--workers=2:5", "--gang")["spec"]
+    worker = spec["pytorchReplicaSpecs"]["Worker"]
+    assert (spec["elasticPolicy"], worker["replicas"]) == ({"minReplicas": 2, "maxReplicas": 5}, 5)
+    assert worker["template"]["metadata"]["labels"]["pod-group.scheduling.sigs.k8s.io/min-available"] == "2"
+
+
+def test_no_retries_can_be_asked_for():
+    assert manifest("--retry=0")["spec"]["runPolicy"]["backoffLimit"] == 0
+
+
+def test_flags_after_the_script_are_its_own():
+    words = ["--rdma=false", "-lr", "1", "--data", "-d", "--n", "--", "-p", "--shell", "--name=x", "-h"]
+    role = manifest("--rdma=false", "-e", "A=1", arguments=words)["spec"]["pytorchReplicaSpecs"]["Worker"]
+    [container] = role["template"]["spec"]["containers"]
+    assert (container["command"], container["resources"]) == (["python", "train.py", *words], {})
+
+
+def test_script_manifest_makes_the_same_job():
+    made = script_manifest(
+        "train.py", ["x"], name=None, workers=2, nproc_per_node="3", gpus=1, env={"A": "1"}
+    )
+    assert made == manifest("--workers=2", "--nproc-per-node=3", "--gpus=1", "-e", "A=1", arguments=["x"])
+
+
+def described(*waiting_reasons, age=0):
+    job = manifest("--name=train", "--workers=2")
+    created = datetime.now(timezone.utc) - timedelta(seconds=age)
+    job["metadata"] |= {"uid": "u", "creationTimestamp": created.isoformat()}
+    owner = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "name": "train", "uid": "u"}
+    pods = [
+        {
+            "metadata": {"name": f"train-worker-{at}", "ownerReferences": [owner | {"controller": True}]},
+            "status": {"containerStatuses": [{"name": "pytorch", "state": {"waiting": {"reason": reason}}}]},
+        }
+        for at, reason in enumerate(waiting_reasons)
+    ]
+    return describe_all([job], msgspec.convert(pods, list[Pod]))[0]
+
+
+def test_a_failing_pull_is_one_obstacle_whatever_the_kubelet_calls_it():
+    assert len(dict(obstacles(described("ErrImagePull", "ImagePullBackOff")))) == 1
+    assert not list(obstacles(described("ContainerCreating", age=60)))
+
+
+def test_a_job_that_stays_without_pods_points_to_the_operator():
+    assert not list(obstacles(described()))
+    [(_, text)] = obstacles(described(age=60))
+    assert "is an operator running?" in text
