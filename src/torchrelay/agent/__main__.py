@@ -1,9 +1,31 @@
-"""`python -m torchrelay.agent FD`, where FD is a socket to whoever directs the agent."""
+"""The bundle's entry point. `wire.launch` lists its commands; `template` is the agent's own."""
 
-import socket
+import os
 import sys
 
-from torchrelay.agent.serve import serve
+
+def main() -> None:
+    bundle, *usual_path = sys.path
+    # PYTHONPATH may name the project's folder, and a json.py there is not ours to import.
+    library = os.__file__.rpartition("/")[0]
+    sys.path[:] = [bundle, library, *(entry for entry in usual_path if entry.endswith("lib-dynload"))]
+    sys.path += usual_path
+    verb, *arguments = sys.argv[1:] or [""]
+    if verb == "supervise" and len(arguments) > 1:
+        from torchrelay.agent.startup import supervise
+
+        supervise(bundle, arguments[0], arguments[1:])
+    elif verb == "template":
+        from torchrelay.agent.warm.server import serve
+
+        serve(int(arguments[0]), usual_path)
+    elif verb == "stacks" and len(arguments) == 1:
+        from torchrelay.agent.stacks import print_stacks
+
+        print_stacks(arguments[0])
+    else:
+        sys.exit(f"usage: python {bundle} supervise SETTINGS COMMAND... | stacks SCRATCH")
+
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))
+    main()

@@ -1,35 +1,89 @@
-"""The environment that torchrun would give each rank."""
+"""How many ranks a pod runs, and the environment that torchrun would give each."""
 
 from __future__ import annotations
 
-from torchrelay.wire import Group
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchrelay.agent import cgroup
+from torchrelay.agent.command import Command
+from torchrelay.agent.rank import ATTEMPT_VARIABLES, WATCHED_VARIABLE
+from torchrelay.wire.launch import Settings
+
+if TYPE_CHECKING:
+    from torchrelay.wire.messages import Assignment
 
 
-def rank_of(group: Group, local_rank: int) -> int:
-    return group.pod_rank * group.ranks_per_pod + local_rank
+def ranks_per_pod(command: Command, settings: Settings) -> int:
+    """A launcher that the command runs itself counts as one."""
+    return 1 if command.runs_launcher else _processes_wanted(command, settings)
 
 
-def rank_environment(inherited: dict[str, str], group: Group, local_rank: int) -> dict[str, str]:
-    rank, world_size = rank_of(group, local_rank), group.pods * group.ranks_per_pod
+def pod_environment(command: Command, settings: Settings, ranks: int, bundle: Path) -> dict[str, str]:
+    """What all ranks of all attempts share. The template has it too, for libraries that read it at import."""
     defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    if group.ranks_per_pod > 1:
+    if ranks > 1:
         defaults["OMP_NUM_THREADS"] = "1"
-    fixed = {
-        "RANK": rank,
-        "LOCAL_RANK": local_rank,
-        "GROUP_RANK": group.pod_rank,
-        "ROLE_RANK": rank,
-        "ROLE_NAME": "default",
-        "WORLD_SIZE": world_size,
-        "LOCAL_WORLD_SIZE": group.ranks_per_pod,
-        "GROUP_WORLD_SIZE": group.pods,
-        "ROLE_WORLD_SIZE": world_size,
-        "MASTER_ADDR": group.master_host,
-        "MASTER_PORT": group.master_port,
-        "TORCHELASTIC_RUN_ID": group.run_id,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
-        # Rank 0 hosts the store.
-        "TORCHELASTIC_USE_AGENT_STORE": False,
+    given = {**defaults, **os.environ, **command.assigned}
+    shared = {
+        name: value for name, value in given.items() if name not in {*ATTEMPT_VARIABLES, WATCHED_VARIABLE}
     }
-    return {**defaults, **inherited, **{name: str(value) for name, value in fixed.items()}}
+    shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(bundle / "site"), shared.get("PYTHONPATH")]))
+    if command.runs_launcher:
+        # The launcher is to meet its peers where the attempt says, and to leave restarts to the job.
+        shared = {
+            name: shared[name] for name in shared if not name.startswith(("PET_RDZV_", "PET_STANDALONE"))
+        }
+        return {
+            **shared,
+            "PET_NPROC_PER_NODE": str(_processes_wanted(command, settings)),
+            "PET_MAX_RESTARTS": "0",
+        }
+    return {
+        **shared,
+        **({"LOCAL_RANK": "0"} if ranks == 1 else {}),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": settings.job_uid,
+        # Rank 0 hosts the store.
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+    }
+
+
+def attempt_environment(command: Command, attempt: int, place: Assignment, local_rank: int) -> dict[str, str]:
+    rank = place.first_rank + local_rank
+    variables: dict[str, object] = {
+        "RANK": rank,
+        "WORLD_SIZE": place.world_size,
+        "GROUP_RANK": place.pod_rank,
+        "GROUP_WORLD_SIZE": place.pods,
+        "MASTER_ADDR": place.master_host,
+        "MASTER_PORT": place.master_port,
+        "TORCHELASTIC_RESTART_COUNT": attempt - 1,
+        "TORCHELASTIC_MAX_RESTARTS": place.max_restarts,
+    }
+    if command.runs_launcher:
+        variables.update(
+            NNODES=place.pods,
+            NODE_RANK=place.pod_rank,
+            PET_NNODES=place.pods,
+            PET_NODE_RANK=place.pod_rank,
+            PET_MASTER_ADDR=place.master_host,
+            PET_MASTER_PORT=place.master_port,
+        )
+    else:
+        variables.update(LOCAL_RANK=local_rank, ROLE_RANK=rank, ROLE_WORLD_SIZE=place.world_size)
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _processes_wanted(command: Command, settings: Settings) -> int:
+    inherited = {**os.environ, **command.assigned}.get("PET_NPROC_PER_NODE")
+    wanted = command.nproc_per_node or settings.nproc_per_node or inherited or "auto"
+    if wanted in ("auto", "gpu"):
+        return max(settings.gpus, 1)
+    if wanted == "cpu":
+        return settings.cores or cgroup.usable_cores()
+    if not wanted.isdecimal() or int(wanted) < 1:
+        raise ValueError(f"nproc-per-node is {wanted!r}; give a positive number, auto, cpu or gpu")
+    return int(wanted)

@@ -8,12 +8,17 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import Iterator
+from typing import Any, Iterator
 
 OWNER_VARIABLE = "TORCHRELAY_OWNER"
 """Inherited by all of a job's processes, so that they can be found after their agent is gone."""
 
+LEAVE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+_SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh", "busybox")
+_PF_EXITING = 4
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -31,6 +36,92 @@ def send(pid: int, number: int) -> None:
     """Signal a process, or with a negative id a group. One that is gone or not ours is no error."""
     with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def spawn(words: list[str], **options: Any) -> int:
+    """Start a child in a session of its own, which dies with this thread. Its exit comes from `reap`."""
+
+    def prepare() -> None:
+        die_with_parent()
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    child = subprocess.Popen(words, start_new_session=True, preexec_fn=prepare, **options)
+    child.returncode = 0  # Or subprocess would reap it behind our back.
+    return child.pid
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The children that have ended, each with its exit code or minus its signal."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, how = ended
+            yield pid, -os.WTERMSIG(how) if os.WIFSIGNALED(how) else os.WEXITSTATUS(how)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def children(pid: int) -> list[int]:
+    """Those that wait to be reaped too."""
+    if not _kernel_lists_children():
+        parents = parents_from_proc() or parents_from_ps()
+        return [child for child, parent in parents.items() if parent == pid and _exists(child)]
+    found: list[int] = []
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                found += map(int, (thread / "children").read_bytes().split())
+    return found
+
+
+def family(pid: int) -> list[int]:
+    """The process and its descendants, parents first."""
+    if not _kernel_lists_children():
+        return [pid, *descendants(pid, parents_from_proc() or parents_from_ps())]
+    found = [pid]
+    for each in found:
+        found += children(each)
+    return found
+
+
+def behind_shells(pid: int, trainer: int | None) -> list[int]:
+    """Who must get a signal that is meant for `pid`: a shell passes none on.
+
+    Once the trainer is known its siblings are spared, such as the `tee` that it prints through.
+    """
+    if not _is_shell(pid):
+        return [pid]
+    below = children(pid)
+    towards_trainer = [child for child in below if trainer in family(child)]
+    return [pid, *(each for child in towards_trainer or below for each in behind_shells(child, trainer))]
+
+
+def status(pid: int) -> dict[str, str]:
+    """The fields of /proc/PID/status. Empty if the process is gone, or there is no /proc."""
+    try:
+        lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+    except OSError:
+        return {}
+    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def in_mask(fields: dict[str, str], mask: str, number: int) -> bool:
+    return bool(int(fields.get(mask, "0"), 16) >> (number - 1) & 1)
+
+
+def is_ending(pid: int) -> bool:
+    """Whether its fate is sealed, or it is gone. A large process takes a while from there to its exit."""
+    if any(in_mask(status(pid), mask, signal.SIGKILL) for mask in ("SigPnd", "ShdPnd")):
+        return True
+    try:
+        flags = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except (OSError, IndexError):
+        return not _exists(pid)
+    return bool(int(flags) & _PF_EXITING)
 
 
 def kill_descendants() -> None:
@@ -62,12 +153,12 @@ def kill_owned_by(owner: str, *, patience_seconds: float = 10) -> None:
 
 
 def descendants(root: int, parents: dict[int, int]) -> list[int]:
-    children: dict[int, list[int]] = {}
+    by_parent: dict[int, list[int]] = {}
     for pid, parent in parents.items():
-        children.setdefault(parent, []).append(pid)
-    found = children.pop(root, [])
+        by_parent.setdefault(parent, []).append(pid)
+    found = by_parent.pop(root, [])
     for pid in found:
-        found.extend(children.pop(pid, []))
+        found.extend(by_parent.pop(pid, []))
     return found
 
 
@@ -92,8 +183,32 @@ def _read_each(file: str) -> Iterator[tuple[int, bytes]]:
         yield int(folder.name), content
 
 
+@lru_cache(maxsize=None)
+def _kernel_lists_children() -> bool:
+    return Path("/proc/thread-self/children").exists()
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def _is_shell(pid: int) -> bool:
+    if sys.platform == "linux":
+        try:
+            program = os.readlink(f"/proc/{pid}/exe")
+        except OSError:
+            return False
+    else:
+        program = subprocess.run(["ps", "-o", "comm=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return Path(program.strip()).name in _SHELLS
+
+
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         import ctypes
 
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+        ctypes.pythonapi.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

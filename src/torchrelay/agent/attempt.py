@@ -1,0 +1,208 @@
+"""This pod's share of one attempt, from the order to start it until the last of its processes is dead."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import signal
+import sys
+import time
+from enum import Enum, auto
+from pathlib import Path
+
+from torchrelay.agent import cgroup, processes
+from torchrelay.agent.environment import attempt_environment
+from torchrelay.agent.member import Member
+from torchrelay.agent.output import Output
+from torchrelay.agent.rank import GO_SIGNAL, RankFolder
+from torchrelay.agent.starter import Launch, Starter
+from torchrelay.wire.board import BOARD_VARIABLE
+from torchrelay.wire.messages import Assignment, Ending, Progress
+
+_POLL_SECONDS = 0.02
+
+
+class State(Enum):
+    WAITING = auto()
+    """For the remains of an older attempt to die, and for the template."""
+    RUNNING = auto()
+    CLEARING = auto()
+    """Whatever is left gets SIGKILL."""
+    OVER = auto()
+
+
+class Attempt:
+    def __init__(
+        self, number: int, place: Assignment | None, scratch: Path, starter: Starter, output: Output
+    ) -> None:
+        """With no `place` it never starts."""
+        self.number = number
+        self.state = State.WAITING if place else State.CLEARING
+        self.members: list[Member] = []
+        self.is_stop_ordered = False
+        self._place = place
+        self._scratch = scratch
+        self._starter = starter
+        self._output = output
+        self._has_started = False
+        self._setup_failure: list[Ending] = []
+        self._began_at = time.monotonic()
+        self._kill_at = math.inf
+        self._stepped_at: float | None = None
+        self._ended_at: float | None = None
+        self._oom_kills = cgroup.oom_kills()
+
+    @property
+    def stopped(self) -> bool:
+        if not self._has_started:
+            return self.number > 0 and self.state is not State.WAITING
+        return any(member.signals_sent for member in self.members)
+
+    @property
+    def succeeded(self) -> bool:
+        codes = [member.ending and member.ending.exit_code for member in self.members]
+        return self._has_started and not self.stopped and set(codes) == {0}
+
+    @property
+    def endings(self) -> list[Ending]:
+        return self._setup_failure or [member.ending for member in self.members if member.ending]
+
+    def stop(self, grace_seconds: float) -> None:
+        if self.state is State.WAITING:
+            self.state = State.CLEARING
+        self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
+        if grace_seconds > 0 and self.state is State.RUNNING:
+            for member in self.members:
+                member.terminate()
+
+    def on_exit(self, pid: int, code: int) -> None:
+        for member in self.members:
+            if member.pid == pid and not member.exited:
+                member.on_exit(code, out_of_memory=code != 0 and cgroup.oom_kills() > self._oom_kills)
+
+    def advance(self) -> float:
+        """Do what is due. Returns the seconds after which to call again, if nothing happens sooner."""
+        for member in self.members:
+            member.answer_doorbell()
+        if self.state is State.WAITING:
+            if self._starter.forking:
+                return math.inf
+            if not self._clear():
+                return _POLL_SECONDS
+            if self._starter.ready:
+                self._start()
+        if self.state is State.RUNNING:
+            grace_left = self._kill_at - time.monotonic()
+            if grace_left > 0 and not all(member.exited for member in self.members):
+                return grace_left
+            if grace_left > 0 and any(member.is_winding_down for member in self.members):
+                return _POLL_SECONDS
+            self.state = State.CLEARING
+        if self.state is State.CLEARING:
+            for member in self.members:
+                member.kill()
+            if not self._clear() or self._starter.forking:
+                return _POLL_SECONDS
+            self.state = State.OVER
+            for member in self.members:
+                self._output.remove(member.stdout)
+                self._output.remove(member.stderr)
+        return math.inf
+
+    def progress(self) -> Progress:
+        """Looks at the boards, so times are as fine as the calls are frequent."""
+        now = time.monotonic()
+        before = [member.reading for member in self.members]
+        for member in self.members:
+            member.reading = member.board.read()
+        readings = [member.reading for member in self.members]
+        steps = [each.step for each in readings if each.step is not None]
+        for old, new in zip(before, readings):
+            reported = (old.step, old.phase_changes) != (new.step, new.phase_changes)
+            if reported or (not steps and old.optimizer_steps != new.optimizer_steps):
+                self._stepped_at = now
+        if self._ended_at is None and any(ending.exit_code != 0 for ending in self.endings):
+            self._ended_at = now
+        in_phase = max(readings, key=lambda each: (bool(each.phase), each.phase_limit), default=None)
+        printed = [member.stdout.heard_at for member in self.members]
+        return Progress(
+            elapsed=self._latest(now) or 0,
+            output_at=self._latest(*printed, *(member.stderr.heard_at for member in self.members)),
+            printed_at=self._latest(*printed),
+            stepped_at=self._latest(self._stepped_at),
+            ended_at=self._latest(self._ended_at),
+            step=max(steps, default=None),
+            saved_step=max(
+                (each.saved_step for each in readings if each.saved_step is not None), default=None
+            ),
+            phase=in_phase.phase if in_phase else "",
+            phase_limit=in_phase.phase_limit if in_phase and in_phase.phase else 0,
+        )
+
+    def close(self) -> None:
+        """Kills without waiting: the next attempt does that."""
+        for member in self.members:
+            member.kill()
+            member.close()
+        self.members, self.state = [], State.OVER
+        shutil.rmtree(RankFolder.home_in(self._scratch), ignore_errors=True)
+
+    def _latest(self, *times: float | None) -> float | None:
+        return max((round(each - self._began_at, 4) for each in times if each is not None), default=None)
+
+    def _start(self) -> None:
+        place = self._place
+        assert place
+        try:
+            for local_rank in range(len(self.members), self._starter.ranks):
+                folder = RankFolder.of(self._scratch, self.number, place.first_rank + local_rank)
+                self.members.append(Member(folder, self._output))
+        except OSError as error:
+            text = f"the agent cannot write to {self._scratch}: {error}"
+            self._output.say(text)
+            self._setup_failure = [Ending(place.first_rank, exit_code=1, traceback=text)]
+            self._has_started, self.state = True, State.CLEARING
+            return
+        launches = []
+        for local_rank, member in enumerate(self.members):
+            variables = attempt_environment(self._starter.command, self.number, place, local_rank)
+            launches.append(
+                Launch(local_rank, member.folder, {**variables, BOARD_VARIABLE: str(member.folder.board)})
+            )
+        if not self._starter.cold_reason:
+            self._starter.fork(launches, self._on_forked)
+            return
+        self._on_started()
+        for member, launch in zip(self.members, launches):
+            try:
+                member.on_start(self._starter.spawn(launch))
+            except OSError as error:
+                line = f"torchrelay: cannot run {self._starter.command.words[0]}: {error.strerror}\n"
+                os.write(member.stderr.file, line.encode(errors="replace"))
+                member.on_exit(127 if isinstance(error, FileNotFoundError) else 126, out_of_memory=False)
+
+    def _on_forked(self, pids: list[int]) -> None:
+        """Forks wait for the agent's word, so those of an attempt that was stopped meanwhile never run."""
+        if self.state is State.WAITING:
+            self._on_started()
+            for member, pid in zip(self.members, pids):
+                member.on_start(pid)
+                processes.send(pid, GO_SIGNAL)
+
+    def _on_started(self) -> None:
+        self._has_started, self.state = True, State.RUNNING
+        if self.number > 1:
+            self._output.say(f"attempt {self.number} starts{', cold' if self._starter.cold_reason else ''}")
+
+    def _clear(self) -> bool:
+        """SIGKILL to all below the agent but the template. Returns whether there was nothing."""
+        if sys.platform != "linux":  # Orphans do not come to us there, but most keep their group.
+            for member in self.members:
+                if member.pid:
+                    processes.send(-member.pid, signal.SIGKILL)
+        left = [pid for pid in processes.children(os.getpid()) if pid != self._starter.template_pid]
+        for child in left:
+            for pid in processes.family(child):
+                processes.send(pid, signal.SIGKILL)
+        return not left

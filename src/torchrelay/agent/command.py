@@ -1,0 +1,141 @@
+"""Work out from the job's command what each rank runs, and whether a fork of a template can run it."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from torchrelay.agent import shell, torchrun
+from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program
+
+_PYTHON = re.compile(r"python[\d.]*")
+_PYTHON_OPTION = re.compile(r"-[uBOsqbP]+|-[WX].+")
+_LAUNCHER = re.compile(
+    r"(?<![\w.-])(torchrun|torch\.distributed\.(?:run|launch)|accelerate(?=\s+launch))(?![\w./-])"
+    r"|(?:^|[;&|(]|\bexec|-c)\s*(?:\w+=\S*\s+)*(?:\S*/)?(deepspeed)\s",
+    re.MULTILINE,
+)
+_NOT_PYTHON = "the command is not a plain `python SCRIPT`, `python -m MODULE` or `torchrun`"
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[str]
+    """What a cold rank runs."""
+    program: Program | None = None
+    """The same, if it is one that a fork can run."""
+    cold_reason: str = ""
+    assigned: dict[str, str] = field(default_factory=dict)
+    folder: str = ""
+    nproc_per_node: str = ""
+    """From the launcher that the agent replaces."""
+    local_rank_flag: str = ""
+    """The legacy launcher puts this before the last `own_arguments` words."""
+    own_arguments: int = 0
+    runs_launcher: bool = False
+    """It starts the pod's ranks itself, so it is run once."""
+
+    def words_for(self, local_rank: int) -> list[str]:
+        split = len(self.words) - self.own_arguments
+        flag = [f"{self.local_rank_flag}={local_rank}"] if self.local_rank_flag else []
+        return [*self.words[:split], *flag, *self.words[split:]]
+
+
+def understand(words: list[str], environment: dict[str, str]) -> Command:
+    reason = _NOT_PYTHON
+    try:
+        if command := _recognise(_unwrap(words, environment), environment):
+            return command
+    except shell.NotSimple:
+        reason = "the command needs a shell"
+    except torchrun.Irreplaceable as error:
+        return Command(words, cold_reason=str(error), runs_launcher=True)
+    if launcher := _launcher_in(words, environment):
+        return Command(words, cold_reason=f"the command runs {launcher} itself", runs_launcher=True)
+    return Command(words, cold_reason=reason)
+
+
+def _unwrap(words: list[str], environment: dict[str, str]) -> shell.Simple:
+    simple = shell.Simple(words, {}, "")
+    is_shell = Path(words[0]).name in ("sh", "bash", "dash", "ash")
+    if is_shell and len(words) > 2 and re.fullmatch(r"-[eu]*c[eu]*", words[1]):
+        if "BASH_ENV" in environment and Path(words[0]).name == "bash":
+            raise shell.NotSimple
+        known = {name: value for name, value in environment.items() if name not in ATTEMPT_VARIABLES}
+        simple = shell.simplify(words[2], {**known, "PWD": str(Path.cwd())})
+    return simple
+
+
+def _recognise(simple: shell.Simple, environment: dict[str, str]) -> Command | None:
+    variables = {**environment, **simple.assigned}
+    first, *rest = simple.words
+    program = _python_program(simple.words)
+    if Path(first).name == "torchrun":
+        executable = str(Path(simple.folder, first)) if "/" in first else first
+        python = torchrun.python_of(executable, variables.get("PATH"))
+        command = _replace_launcher(python, rest, variables, legacy=False)
+    elif program and program.is_module and program.target in torchrun.MODULES:
+        legacy = program.target == torchrun.LEGACY_MODULE
+        command = _replace_launcher(first, program.arguments, variables, legacy=legacy)
+    elif program and not program.target.startswith(("accelerate.commands", "deepspeed.launcher")):
+        if ATTEMPT_VARIABLES.intersection(simple.assigned):
+            raise shell.NotSimple
+        command = Command(simple.words, program)
+    else:
+        return None
+    if any(shell.UNKNOWN in word for word in (*command.words, command.nproc_per_node)):
+        raise shell.NotSimple
+    return replace(command, assigned=simple.assigned, folder=simple.folder)
+
+
+def _python_program(words: list[str]) -> Program | None:
+    if not _PYTHON.fullmatch(Path(words[0]).name):
+        return None
+    position = 1
+    while position < len(words):
+        word = words[position]
+        if word == "-m" and position + 1 < len(words):
+            return Program(words[:position], words[position + 1], True, words[position + 2 :])
+        if word.startswith("-m") and word != "-m":
+            return Program(words[:position], word[2:], True, words[position + 1 :])
+        if not word.startswith("-"):
+            return Program(words[:position], word, False, words[position + 1 :])
+        if word not in ("-W", "-X") and not _PYTHON_OPTION.fullmatch(word):
+            break
+        position += 2 if word in ("-W", "-X") else 1
+    return None
+
+
+def _replace_launcher(python: str, words: list[str], variables: dict[str, str], *, legacy: bool) -> Command:
+    flags, target, arguments = torchrun.read_launch(words)
+    if "no-python" in flags:
+        command = Command([target, *arguments], cold_reason="torchrun's --no-python runs another program")
+    else:
+        interpreter = [variables.get("PYTHON_EXEC", python), "-u"]
+        program = Program(interpreter, target, "module" in flags, arguments)
+        command = Command([*interpreter, *["-m"] * program.is_module, target, *arguments], program)
+    passes_rank = legacy and "use-env" not in flags
+    return replace(
+        command,
+        nproc_per_node=flags.get("nproc-per-node", ""),
+        local_rank_flag=torchrun.local_rank_flag(python, variables.get("PATH")) if passes_rank else "",
+        own_arguments=len(arguments),
+    )
+
+
+def _launcher_in(words: list[str], environment: dict[str, str]) -> str:
+    """Looks at the command, and into the shell scripts that it names."""
+    texts = [" ".join(words)]
+    first = shutil.which(words[0], path=environment.get("PATH")) or ""
+    for name in (first, *re.findall(r"[\w./-]+", texts[0])):
+        with suppress(OSError):
+            if Path(name).is_file():
+                with Path(name).open(errors="replace") as file:
+                    text = file.read(64 * 1024)
+                if name.endswith(".sh") or re.match(r"#!.*sh\b", text):
+                    texts.append(re.sub(r"(?m)(^|\s)#.*", "", text))
+    found = _LAUNCHER.search("\n".join(texts))
+    return found.group(1) or found.group(2) if found else ""

@@ -1,0 +1,146 @@
+"""The connection to the coordinator, kept up by a thread of its own so that no one else waits for it."""
+
+from __future__ import annotations
+
+import random
+import socket
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Callable
+
+from torchrelay.agent.bell import Bell
+from torchrelay.wire.launch import Settings
+from torchrelay.wire.messages import Hello, Order, decode_order, encode
+
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 1
+_CONNECT_SECONDS = 3
+_COMPLAIN_AFTER_SECONDS = 2
+_SILENT_HEARTBEATS = 4
+_MIN_SILENCE_SECONDS = 2
+_MAX_ORDER_BYTES = 1024 * 1024
+_FAREWELL_SECONDS = 1
+
+
+class Link:
+    def __init__(
+        self, settings: Settings, hello: Hello, on_order: Callable[[], None], say: Callable[[str], None]
+    ) -> None:
+        self.orders: deque[Order] = deque()
+        """Each one that differed from the one before. The reader empties it."""
+        self._settings = settings
+        self._hello = encode(hello)
+        self._on_order = on_order
+        self._say = say
+        self._bell = Bell()
+        self._lock = threading.Lock()
+        self._latest = b""
+        self._waiting: deque[bytes] = deque(maxlen=1)
+        self._delivered = threading.Event()
+        self._last_order: Order | None = None
+        self._answered_at = time.monotonic()
+        self._pause = _FIRST_PAUSE_SECONDS
+        self._complained = False
+        self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
+        threading.Thread(target=self._run, name="link", daemon=True).start()
+
+    def send(self, report: bytes) -> None:
+        """A report is the whole state, so it replaces one that has not gone out yet."""
+        with self._lock:
+            self._latest = report
+            self._waiting.append(report)
+            self._delivered.clear()
+        self._bell.ring()
+
+    def wait_for_delivery(self) -> None:
+        self._delivered.wait(_FAREWELL_SECONDS)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                with self._connect() as connection:
+                    self._converse(connection)
+            except (OSError, ValueError, TypeError, ImportError) as error:
+                # A change of leader is routine, and not worth a line.
+                if not self._complained and time.monotonic() - self._answered_at > _COMPLAIN_AFTER_SECONDS:
+                    self._complained = True
+                    address = f"{self._settings.host}:{self._settings.port}"
+                    self._say(
+                        f"cannot connect to the coordinator at {address}, and will keep trying: {error}"
+                    )
+            time.sleep(self._pause * random.uniform(0.5, 1))
+            self._pause = min(self._pause * 1.5, _LONGEST_PAUSE_SECONDS)
+
+    def _connect(self) -> socket.socket:
+        connection = socket.create_connection((self._settings.host, self._settings.port), _CONNECT_SECONDS)
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return self._secure(connection) if self._settings.fingerprint else connection
+        except BaseException:
+            connection.close()
+            raise
+
+    def _secure(self, connection: socket.socket) -> socket.socket:
+        import hashlib
+        import ssl
+
+        self._would_block = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        # The pin stands in for both a name and an authority.
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+        secured = context.wrap_socket(connection)
+        if hashlib.sha256(secured.getpeercert(True) or b"").hexdigest() != self._settings.fingerprint.lower():
+            secured.close()
+            raise ConnectionError("its certificate is not the one that this job was given")
+        return secured
+
+    def _converse(self, connection: socket.socket) -> None:
+        """Only ever ends by raising."""
+        connection.setblocking(False)
+        with self._lock:
+            self._waiting.append(self._latest)
+        unsent, received, unanswered = self._hello, b"", 0
+        asked_at: float | None = None
+        while True:
+            if not unsent and self._waiting:
+                unsent = self._waiting.pop()
+                unanswered += bool(unsent)
+                asked_at = asked_at or time.monotonic()
+            with suppress(*self._would_block):
+                unsent = unsent[connection.send(unsent) :] if unsent else unsent
+            with suppress(*self._would_block):
+                while True:
+                    data = connection.recv(65536)
+                    if not data or len(received) > _MAX_ORDER_BYTES:
+                        raise ConnectionError("it closed the connection" if not data else "it sent too much")
+                    *lines, received = (received + data).split(b"\n")
+                    for line in lines:
+                        self._take(decode_order(line))
+                        unanswered, asked_at = max(unanswered - 1, 0), None
+            with self._lock:
+                if not (unsent or unanswered or self._waiting):
+                    self._delivered.set()
+            if unsent or unanswered:
+                asked_at = asked_at or time.monotonic()
+            patience = None if asked_at is None else asked_at + self._longest_silence() - time.monotonic()
+            if patience is not None and patience <= 0:
+                raise TimeoutError("it does not answer")
+            if unsent or not self._waiting:
+                self._bell.wait(patience, [connection.fileno()], [connection.fileno()] if unsent else [])
+
+    def _longest_silence(self) -> float:
+        return max(_SILENT_HEARTBEATS * (self._last_order or Order()).heartbeat_seconds, _MIN_SILENCE_SECONDS)
+
+    def _take(self, order: Order) -> None:
+        self._answered_at, self._pause = time.monotonic(), _FIRST_PAUSE_SECONDS
+        if self._complained:
+            self._complained = False
+            self._say("connected to the coordinator")
+        if order != self._last_order:
+            self._last_order = order
+            self.orders.append(order)
+            self._on_order()

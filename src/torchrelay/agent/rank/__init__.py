@@ -1,0 +1,86 @@
+"""What runs inside a rank, warm or cold. This module holds what a rank and its agent agree on."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from torchrelay.wire.board import BOARD_VARIABLE
+
+# Programs take real-time signals from the low end. Elsewhere SIGINFO is ignored unless it is handled.
+STACKS_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else getattr(signal, "SIGINFO", signal.SIGURG)
+GO_SIGNAL = signal.SIGUSR1
+"""From the agent to a fork that is waiting to become a rank."""
+
+WATCHED_VARIABLE = "TORCHRELAY_WATCHED"
+"""The id of the rank's outermost Python process. Those that it starts are its helpers."""
+
+ATTEMPT_VARIABLES = frozenset(
+    {
+        "RANK",
+        "LOCAL_RANK",
+        "GROUP_RANK",
+        "ROLE_RANK",
+        "WORLD_SIZE",
+        "GROUP_WORLD_SIZE",
+        "ROLE_WORLD_SIZE",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "TORCHELASTIC_RESTART_COUNT",
+        "TORCHELASTIC_MAX_RESTARTS",
+        BOARD_VARIABLE,
+    }
+)
+"""Those that differ between ranks or attempts, and that a template therefore cannot have."""
+
+
+class Program(NamedTuple):
+    interpreter: list[str]
+    """With its options."""
+    target: str
+    is_module: bool
+    arguments: list[str]
+
+
+class RankFolder:
+    """The files between a rank and its agent. Unlike descriptors, paths get through any wrapper."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.board = path / "board"
+        self.stdout = path / "stdout"
+        self.stderr = path / "stderr"
+        self.running = path / "running"
+        """Holds the id of the process that the agent started, until that exits."""
+        self.trainer = path / "trainer"
+        """Holds the id of the process that dumps to `stacks`: that one, or one behind a wrapper."""
+        self.stacks = path / "stacks"
+        self.exception = path / "exception"
+        self.ungrouped = path / "ungrouped"
+        self.doorbell = path / "doorbell"
+        """A pipe that the rank writes to after it has changed one of the last two."""
+
+    @staticmethod
+    def home_in(scratch: Path) -> Path:
+        return scratch / "ranks"
+
+    @classmethod
+    def of(cls, scratch: Path, attempt: int, rank: int) -> RankFolder:
+        return cls(cls.home_in(scratch) / f"attempt-{attempt}-rank-{rank}")
+
+    @classmethod
+    def all_in(cls, scratch: Path) -> list[RankFolder]:
+        return sorted(map(cls, cls.home_in(scratch).glob("attempt-*")), key=lambda folder: folder.rank)
+
+    @property
+    def rank(self) -> int:
+        return int(self.path.name.rpartition("-")[2])
+
+    @staticmethod
+    def read_pid(file: Path) -> int | None:
+        try:
+            return int(file.read_text())
+        except (OSError, ValueError):
+            return None

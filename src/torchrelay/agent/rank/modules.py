@@ -1,0 +1,38 @@
+"""Keep what was imported on a rank's behalf from hiding what the script would have imported."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from typing import Iterable
+
+
+def forget(packages: Iterable[str]) -> None:
+    """Code that is already loaded goes on working. The next import finds the package afresh."""
+    forgotten = set(packages)
+    for name in [name for name in sys.modules if name.partition(".")[0] in forgotten]:
+        del sys.modules[name]
+
+
+def shadowed(names: Iterable[str], folders: list[str]) -> dict[str, str]:
+    """The loaded modules among these that an import would find in `folders` instead, and their files."""
+    present: set[str] = set()
+    for folder in folders:
+        with suppress(OSError):
+            present.update(entry.partition(".")[0] for entry in os.listdir(folder or "."))  # noqa: PTH208
+    found = {}
+    for name in sorted(present.intersection(names) - {"__main__", "sitecustomize"}):
+        loaded = getattr(getattr(sys.modules.get(name), "__spec__", None), "origin", None)
+        rival = PathFinder.find_spec(name, folders)
+        # A folder with no __init__.py has no origin, and loses to a real package wherever that is.
+        if rival and rival.origin and loaded not in ("built-in", "frozen", rival.origin):
+            found[name] = rival.origin
+    return found
+
+
+def pythonpath() -> list[str]:
+    """The user's entries. The agent puts its own before them."""
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return [os.path.abspath(entry) for entry in entries[1:]]  # noqa: PTH100

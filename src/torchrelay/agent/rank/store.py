@@ -1,0 +1,80 @@
+"""Take two waits out of the creation of torch's store, which is otherwise left as it is."""
+
+from __future__ import annotations
+
+import sys
+import time
+from contextlib import contextmanager, suppress
+from typing import Any, Iterator
+
+_PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout")
+_PROBE_SECONDS = 60
+_FIRST_PAUSE_SECONDS = 0.002
+_LONGEST_PAUSE_SECONDS = 0.1
+_NSCOUNT = 4
+"""After `int retrans, retry; unsigned long options;` in <resolv.h>."""
+
+
+def hasten(rendezvous_module: Any) -> None:
+    real_store = rendezvous_module.TCPStore
+
+    def create_store(*arguments: Any, **keywords: Any) -> Any:
+        given = {**dict(zip(_PARAMETERS, arguments)), **keywords}
+        host = given.get("host_name", "")
+        if not given.get("is_master", True):
+            with suppress(KeyError, AttributeError, TypeError, ValueError, OverflowError):
+                _wait_for_listener(host, given["port"], min(given["timeout"].total_seconds(), _PROBE_SECONDS))
+        with _without_name_servers(host):
+            return real_store(*arguments, **keywords)
+
+    rendezvous_module.TCPStore = create_store
+
+
+def _wait_for_listener(host: str, port: int, seconds: float) -> None:
+    """Once refused, torch would sleep for about a second. Any failure is left for it to report."""
+    socket = sys.modules["socket"]
+    deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            socket.create_connection((host, port), timeout=1).close()
+        except ConnectionRefusedError:
+            time.sleep(pause)
+            pause = min(pause * 1.05, _LONGEST_PAUSE_SECONDS)
+        except OSError:
+            return
+        else:
+            return
+
+
+@contextmanager
+def _without_name_servers(host: str) -> Iterator[None]:
+    """c10d looks up its peer's name only to put it in messages, and waits 10 s if the resolver is silent.
+
+    glibc keeps the resolver's settings for each thread, so no other look-up is affected.
+    """
+    resolver = _resolver_of_this_thread() if host == "localhost" or _is_address(host) else None
+    if resolver is None:
+        yield
+        return
+    name_servers, resolver[_NSCOUNT] = resolver[_NSCOUNT], 0
+    try:
+        yield
+    finally:
+        resolver[_NSCOUNT] = name_servers
+
+
+def _is_address(host: str) -> bool:
+    return ":" in host or host.replace(".", "").isdecimal()
+
+
+def _resolver_of_this_thread() -> Any:
+    """glibc's `struct __res_state`, as an array of ints. None with any other C library."""
+    ctypes = sys.modules.get("ctypes")
+    if sys.platform != "linux" or not ctypes or ctypes.sizeof(ctypes.c_long) != 8:
+        return None
+    libc = ctypes.CDLL(None)
+    if not all(hasattr(libc, name) for name in ("gnu_get_libc_version", "__res_init", "__res_state")):
+        return None
+    state = libc["__res_state"]
+    state.restype = ctypes.POINTER(ctypes.c_int)
+    return state() if libc["__res_init"]() == 0 else None

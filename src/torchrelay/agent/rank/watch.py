@@ -1,0 +1,135 @@
+"""Tell the agent about this process: its optimizer steps, its stacks and its uncaught exception."""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Callable
+
+from torchrelay.agent.rank import STACKS_SIGNAL, WATCHED_VARIABLE, RankFolder, store
+from torchrelay.wire.board import BOARD_VARIABLE, Board
+
+_TEXT_CHARACTERS = 8192
+
+
+class Watch:
+    """Helpers have one too, since the steps of an `mp.spawn` child are its rank's progress."""
+
+    def __init__(self) -> None:
+        self._folder = RankFolder(Path(os.environ[BOARD_VARIABLE]).parent)
+        self._board = Board(os.environ[BOARD_VARIABLE])
+        self._is_one_of_many = os.environ.get("WORLD_SIZE", "1") != "1"
+        self._rank_pid: int | None = None
+        self._has_stepped = False
+        self._has_reported = False
+        self._is_grouped: bool | None = None
+        _WhenImported(
+            ("torch.optim.optimizer", "register_optimizer_step_post_hook", self._count_steps),
+            ("torch.distributed.rendezvous", "TCPStore", store.hasten),
+        )
+
+    def stand_for_rank(self) -> None:
+        self._rank_pid = os.getpid()
+        os.environ[WATCHED_VARIABLE] = str(self._rank_pid)
+        # A wrapper has outlived the Python that left this.
+        self._folder.exception.unlink(missing_ok=True)
+        self._offer_stacks()
+
+    def report_exception(self, error: BaseException, *, is_fatal: bool = True) -> None:
+        """Never raises: the script's own exception is the one to be seen."""
+        if self._rank_pid != os.getpid() or self._has_reported:
+            return
+        self._has_reported = True
+        with suppress(Exception):
+            is_the_rank = self._folder.read_pid(self._folder.running) in (None, self._rank_pid)
+            # A wrapper also runs Pythons that may fail, such as a check whether a package is there.
+            is_certain = is_fatal and (is_the_rank or self._has_stepped or _has_process_group())
+            unfinished = self._folder.exception.with_suffix(".new")
+            unfinished.write_text(json.dumps([*_describe(error), is_certain]))
+            unfinished.replace(self._folder.exception)
+            self._ring()
+
+    def _offer_stacks(self) -> None:
+        # faulthandler restores this as the interpreter ends, when a late signal must still do no harm.
+        with suppress(ValueError):  # Only the main thread may.
+            signal.signal(STACKS_SIGNAL, signal.SIG_IGN)
+        file = os.open(self._folder.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.register(STACKS_SIGNAL, file, all_threads=True)
+        self._folder.trainer.write_text(str(os.getpid()))
+
+    def _count_steps(self, optimizer_module: Any) -> None:
+        def after_step(*_: object) -> None:
+            if not _is_compiling():
+                self._on_step()
+
+        optimizer_module.register_optimizer_step_post_hook(after_step)
+
+    def _on_step(self) -> None:
+        self._board.count_optimizer_step()
+        with suppress(OSError):
+            if not self._has_stepped:
+                self._has_stepped = True
+                if self._rank_pid is None:  # This process is of more interest than the launcher above it.
+                    self._offer_stacks()
+            if self._is_one_of_many and not self._is_grouped and self._is_grouped != _has_process_group():
+                self._is_grouped = _has_process_group()
+                if self._is_grouped:
+                    self._folder.ungrouped.unlink()
+                else:
+                    self._folder.ungrouped.touch()
+                self._ring()
+
+    def _ring(self) -> None:
+        doorbell = os.open(self._folder.doorbell, os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(doorbell, b"\0")
+        finally:
+            os.close(doorbell)
+
+
+class _WhenImported:
+    """Calls back once a module has an attribute. On a torch that lacks it, that is never.
+
+    It looks whenever any module is searched for, and finds none itself, so no import runs through our code.
+    """
+
+    def __init__(self, *awaited: tuple[str, str, Callable[[Any], None]]) -> None:
+        self._awaited = list(awaited)
+        self.find_spec()
+        if self._awaited:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, *_: object, **__: object) -> None:
+        for entry in self._awaited[:]:
+            name, attribute, callback = entry
+            if hasattr(sys.modules.get(name), attribute):
+                self._awaited.remove(entry)
+                callback(sys.modules[name])
+
+
+def _has_process_group() -> bool:
+    is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
+    return bool(is_initialized and is_initialized())
+
+
+def _is_compiling() -> bool:
+    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", None)
+    return bool(is_compiling and is_compiling())
+
+
+def _describe(error: BaseException) -> tuple[str, str, str]:
+    """Its type and text, the place that raised it, and the end of its traceback."""
+    described = traceback.TracebackException(type(error), error, error.__traceback__)
+    # A syntax error's own lines are indented, and come before the one with its type.
+    summary = "".join(line for line in described.format_exception_only() if not line.startswith("  "))
+    if isinstance(error, SyntaxError) and error.filename:
+        place = f"{error.filename}:{error.lineno}"
+    else:
+        place = f"{described.stack[-1].filename}:{described.stack[-1].lineno}" if described.stack else ""
+    return summary.strip()[:_TEXT_CHARACTERS], place, "".join(described.format())[-_TEXT_CHARACTERS:]

@@ -1,0 +1,174 @@
+"""Starts ranks: as forks of the template while that is sound, and otherwise cold."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+from torchrelay.agent import processes
+from torchrelay.agent.command import Command
+from torchrelay.agent.rank import RankFolder
+from torchrelay.wire.launch import Settings
+
+_FORK_SECONDS = 60
+_MAX_FRUITLESS_TEMPLATES = 3
+
+
+class Launch(NamedTuple):
+    local_rank: int
+    folder: RankFolder
+    variables: dict[str, str]
+
+
+class Starter:
+    """Never blocks on the template: `fork` only asks, and the answer comes through `receive`."""
+
+    def __init__(
+        self, command: Command, ranks: int, environment: dict[str, str], bundle: Path, settings: Settings
+    ) -> None:
+        self.command = command
+        self.ranks = ranks
+        self.cold_reason = command.cold_reason
+        self.ready = True
+        self.template_pid: int | None = None
+        self.channel: socket.socket | None = None
+        self.notes: list[str] = []
+        """For the log. The reader empties it."""
+        # Every template writes to this one pipe what its imports print.
+        self.template_output, self._output_writer = os.pipe()
+        self._environment = environment
+        self._bundle = bundle
+        self._preload = settings.preload
+        self._received = b""
+        self._unsent = b""
+        self._fruitless_templates = 0
+        self._on_forked: Callable[[list[int]], None] | None = None
+        self._fork_deadline = 0.0
+        if not settings.warm_start:
+            self.cold_reason = "warm start is turned off"
+        elif sys.platform != "linux":
+            self.cold_reason = "warm start needs Linux"
+        if not self.cold_reason:
+            self._start_template()
+
+    @property
+    def forking(self) -> bool:
+        return self._on_forked is not None
+
+    def spawn(self, launch: Launch) -> int:
+        with launch.folder.stdout.open("wb") as stdout, launch.folder.stderr.open("wb") as stderr:
+            return processes.spawn(
+                self.command.words_for(launch.local_rank),
+                env={**self._environment, **launch.variables},
+                cwd=self.command.folder or None,
+                stdout=stdout,
+                stderr=stderr,
+            )
+
+    def fork(self, launches: list[Launch], on_forked: Callable[[list[int]], None]) -> None:
+        """`on_forked` gets the ranks' ids. If the template has to be rebuilt it is not called: ask again."""
+        self._on_forked, self._fork_deadline = on_forked, time.monotonic() + _FORK_SECONDS
+        self._send([[self.command.words_for(each.local_rank), each.variables] for each in launches])
+
+    def receive(self) -> None:
+        """Take in what the template has said. Must come before ranks' exits are looked at."""
+        self._flush()
+        with suppress(OSError):
+            while self.channel and (data := self.channel.recv(65536)):
+                *lines, self._received = (self._received + data).split(b"\n")
+                for line in lines:
+                    self._handle(*json.loads(line))
+            self._hang_up()
+        if self.forking and time.monotonic() > self._fork_deadline:
+            self._hang_up()
+
+    def on_exit(self, pid: int, code: int) -> None:
+        if pid != self.template_pid:
+            return
+        self.template_pid = None
+        if self._fruitless_templates < _MAX_FRUITLESS_TEMPLATES:
+            self._start_template()
+        else:
+            how = f"of {processes.signal_name(-code)}" if code < 0 else f"with exit code {code}"
+            self._settle_for_cold(f"the template keeps dying, last {how}")
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent and self.channel)
+
+    def _handle(self, kind: str, detail: object) -> None:
+        if kind == "ready":
+            self.ready = True
+        elif kind == "note":
+            self.notes.append(str(detail))
+        elif kind == "cold":
+            self._settle_for_cold(str(detail))
+        elif kind == "stale":
+            self.notes.append(f"{detail}, so the imports are made again")
+            self._fruitless_templates = 0
+            self._start_template()
+        elif kind == "forked" and isinstance(detail, list) and self._on_forked:
+            on_forked, self._on_forked, self._fruitless_templates = self._on_forked, None, 0
+            on_forked(detail)
+
+    def _start_template(self) -> None:
+        self._drop_template()
+        program = self.command.program
+        assert program
+        self.ready = False
+        self._fruitless_templates += 1
+        self.channel, theirs = socket.socketpair()
+        self.channel.setblocking(False)
+        with theirs:
+            try:
+                # The last word is only for `ps`, where forks keep the template's command line.
+                self.template_pid = processes.spawn(
+                    [
+                        *program.interpreter,
+                        str(self._bundle),
+                        "template",
+                        str(theirs.fileno()),
+                        program.target,
+                    ],
+                    env=self._environment,
+                    cwd=self.command.folder or None,
+                    pass_fds=[theirs.fileno()],
+                    stdout=self._output_writer,
+                    stderr=self._output_writer,
+                )
+            except OSError as error:
+                self._settle_for_cold(f"{program.interpreter[0]} cannot be started: {error.strerror}")
+                return
+        self._send([program, self._preload])
+
+    def _settle_for_cold(self, reason: str) -> None:
+        self._drop_template()
+        self.ready, self.cold_reason = True, reason
+
+    def _drop_template(self) -> None:
+        self._hang_up()
+        self.template_pid, self._on_forked = None, None
+
+    def _hang_up(self) -> None:
+        if self.template_pid:
+            processes.send(self.template_pid, signal.SIGKILL)
+            self.ready = False
+        if self.channel:
+            self.channel.close()
+        self.channel, self._received, self._unsent = None, b"", b""
+
+    def _send(self, message: object) -> None:
+        self._unsent += json.dumps(message).encode() + b"\n"
+        self._flush()
+
+    def _flush(self) -> None:
+        with suppress(OSError):
+            if self.channel and self._unsent:
+                self._unsent = self._unsent[self.channel.send(self._unsent) :]

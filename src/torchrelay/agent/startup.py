@@ -1,0 +1,82 @@
+"""From the agent's command line to its main loop, starting the template as early as can be."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import NoReturn
+
+from torchrelay.agent import processes
+from torchrelay.agent.command import understand
+from torchrelay.agent.environment import pod_environment, ranks_per_pod
+from torchrelay.agent.starter import Starter
+from torchrelay.wire.launch import CODE_VARIABLE, POD_UID_VARIABLE, TOKEN_FILE, Settings
+
+_TERMINATION_LOG = "/dev/termination-log"
+
+
+def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
+    # Held back until the main loop can answer them.
+    signal.pthread_sigmask(signal.SIG_BLOCK, processes.LEAVE_SIGNALS)
+    if os.getpid() == 1:
+        _leave_an_init_behind()
+    processes.adopt_orphans()
+    try:
+        given = json.loads(settings_text)
+        settings = Settings(
+            **{each.name: given[each.name] for each in fields(Settings) if each.name in given}
+        )
+        location = Path(bundle).absolute()
+        token = location.with_name(TOKEN_FILE).read_text().strip()
+        scratch = Path(settings.scratch).absolute()
+        scratch.mkdir(parents=True, exist_ok=True)
+        if code_folder := os.environ.pop(CODE_VARIABLE, ""):
+            from torchrelay.agent.code import unpack
+
+            unpack(Path(code_folder), Path.cwd())
+        command = understand(words, dict(os.environ))
+        ranks = ranks_per_pod(command, settings)
+        starter = Starter(
+            command, ranks, pod_environment(command, settings, ranks, location), location, settings
+        )
+
+        # The template is importing by now, so these imports delay nothing.
+        from torchrelay.agent.supervisor import Supervisor
+
+        supervisor = Supervisor(settings, os.environ.get(POD_UID_VARIABLE, ""), token, scratch, starter)
+    except (OSError, ValueError, TypeError) as error:
+        _give_up(f"torchrelay: cannot start: {error}\n")
+    # Not a normal exit, which would wait for a thread that is blocked on stdout or in the resolver.
+    os._exit(supervisor.run())
+
+
+def _leave_an_init_behind() -> None:
+    """Returns in a child, while PID 1 only reaps and passes signals on.
+
+    Orphans of a `kubectl exec` go to PID 1 and those of ranks to the agent, which so kills only its own.
+    """
+    awaited = {signal.SIGCHLD, *processes.LEAVE_SIGNALS}
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    agent = os.fork()
+    if not agent:
+        return
+    while True:
+        number = signal.sigwait(awaited)
+        if number != signal.SIGCHLD:
+            processes.send(agent, number)
+        for pid, code in processes.reap():
+            if pid == agent:
+                os._exit(code if code >= 0 else 128 - code)
+
+
+def _give_up(line: str) -> NoReturn:
+    with suppress(OSError):
+        os.write(os.open(_TERMINATION_LOG, os.O_WRONLY), line.encode(errors="replace"))
+    sys.stderr.write(line)
+    processes.kill_descendants()
+    sys.exit(1)

@@ -1,0 +1,146 @@
+"""The agent's main loop: obey, observe and report. It decides nothing, and never blocks."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from torchrelay.agent import processes, stacks
+from torchrelay.agent.attempt import Attempt, State
+from torchrelay.agent.bell import Bell
+from torchrelay.agent.link import Link
+from torchrelay.agent.output import STDERR, Output
+from torchrelay.agent.ports import Ports
+from torchrelay.agent.rank import RankFolder
+from torchrelay.agent.starter import Starter
+from torchrelay.agent.trimming import encode_within_limit
+from torchrelay.wire.launch import Settings
+from torchrelay.wire.messages import VERSION, Assignment, Hello, Order, Report, Stack
+
+_TERMINATED = 128 + signal.SIGTERM
+_MIN_HEARTBEAT_SECONDS = 0.01
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, pod_uid: str, token: str, scratch: Path, starter: Starter) -> None:
+        self._settings = settings
+        self._scratch = scratch
+        self._starter = starter
+        self._bell = Bell()
+        self._ports = Ports("" if settings.fingerprint else "127.0.0.1")
+        self._output = Output()
+        self._output.add(starter.template_output, STDERR)
+        hello = Hello(VERSION, settings.job_uid, pod_uid, token)
+        self._link = Link(settings, hello, self._bell.ring, self._output.say)
+        self._attempt = Attempt(0, None, scratch, starter, self._output)
+        self._attempt.state = State.OVER
+        self._order = Order()
+        self._is_signalled = False
+        self._leave_with: int | None = None
+        self._dump: list[list[Stack]] | None = None
+        """While stacks are asked for: where the thread that dumps them puts its result."""
+        self._reported: Report | None = None
+        self._reported_at = 0.0
+
+    def run(self) -> int:
+        """Returns the agent's exit code."""
+        signal.set_wakeup_fd(self._bell.writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in processes.LEAVE_SIGNALS:
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        while True:
+            self._observe()
+            if self._is_signalled and self._leave_with is None:
+                self._leave()
+            while self._link.orders:
+                self._obey(self._link.orders.popleft())
+            seconds = min(self._attempt.advance(), self._report())
+            exit_code = self._order.exit_code if self._leave_with is None else self._leave_with
+            if exit_code is not None and self._attempt.state is State.OVER:
+                break
+            channel = [self._starter.channel.fileno()] if self._starter.channel else []
+            doorbells = [member.doorbell for member in self._attempt.members]
+            self._bell.wait(seconds, channel + doorbells, channel if self._starter.has_unsent else [])
+        self._attempt.close()
+        if self._starter.template_pid:
+            processes.send(-self._starter.template_pid, signal.SIGKILL)
+        if self._leave_with is not None:
+            self._link.wait_for_delivery()
+        self._output.close()
+        return exit_code
+
+    def _on_signal(self, *_: object) -> None:
+        self._is_signalled = True
+
+    def _observe(self) -> None:
+        exits = list(processes.reap())
+        self._starter.receive()
+        for pid, code in exits:
+            self._starter.on_exit(pid, code)
+            self._attempt.on_exit(pid, code)
+        while self._starter.notes:
+            self._output.say(self._starter.notes.pop(0))
+
+    def _leave(self) -> None:
+        self._leave_with = 0 if self._attempt.succeeded else _TERMINATED
+        self._attempt.stop(self._settings.grace_seconds)
+
+    def _obey(self, order: Order) -> None:
+        if order.attempt < self._attempt.number:
+            return
+        self._order = order
+        if order.attempt > self._attempt.number:
+            self._begin(order.attempt, order.assignment if self._leave_with is None else None)
+        elif order.attempt and not order.assignment:
+            if not self._attempt.is_stop_ordered:
+                self._ports.renew()
+            self._attempt.is_stop_ordered = True
+            self._attempt.stop(order.grace_seconds)
+        if not order.dump_stacks:
+            self._dump = None
+        elif self._dump is None:
+            self._dump = []
+            running = [each.folder for each in self._attempt.members if each.pid and not each.ending]
+            threading.Thread(target=self._dump_stacks, args=(running, self._dump), daemon=True).start()
+
+    def _begin(self, number: int, place: Assignment | None) -> None:
+        self._attempt.close()
+        self._attempt = Attempt(number, place, self._scratch, self._starter, self._output)
+        self._attempt.is_stop_ordered = place is None
+        self._ports.renew()
+        self._dump = None
+
+    def _dump_stacks(self, folders: list[RankFolder], result: list[list[Stack]]) -> None:
+        dumped = stacks.dump(folders)
+        for stack in dumped:
+            self._output.say(f"rank {stack.rank} " + (stack.problem or f"is here:\n{stack.text.rstrip()}"))
+        result.append(dumped)
+        self._bell.ring()
+
+    def _report(self) -> float:
+        """Report a change, or a heartbeat that is due. Returns the seconds until the next one is."""
+        attempt = self._attempt
+        endings = attempt.endings
+        ended = {ending.rank for ending in endings}
+        report = Report(
+            ready=self._starter.ready,
+            ranks=self._starter.ranks,
+            port=self._ports.next,
+            cold_reason=self._starter.cold_reason,
+            leaving=self._leave_with is not None,
+            attempt=attempt.number,
+            running=attempt.state is not State.OVER,
+            stopped=attempt.stopped,
+            endings=endings,
+            stacks=[stack for stack in self._dump[0] if stack.rank not in ended] if self._dump else None,
+            ungrouped_ranks=[member.folder.rank for member in attempt.members if member.ungrouped],
+        )
+        now, interval = time.monotonic(), max(self._order.heartbeat_seconds, _MIN_HEARTBEAT_SECONDS)
+        if report != self._reported or now >= self._reported_at + interval:
+            self._reported, self._reported_at = report, now
+            self._link.send(encode_within_limit(replace(report, progress=attempt.progress())))
+        return self._reported_at + interval - now

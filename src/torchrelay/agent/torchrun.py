@@ -1,0 +1,79 @@
+"""Read the command line of torchrun or `torch.distributed.launch`, whose place the agent takes."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+LEGACY_MODULE = "torch.distributed.launch"
+MODULES = ("torch.distributed.run", LEGACY_MODULE)
+
+_SWITCHES = ("module", "no-python", "standalone", "use-env")
+# All but the first are about meeting and restarting, which the job now does.
+_VALUED = (
+    "nproc-per-node",
+    "nnodes",
+    "node-rank",
+    "master-addr",
+    "master-port",
+    "local-addr",
+    "rdzv-backend",
+    "rdzv-conf",
+    "rdzv-endpoint",
+    "rdzv-id",
+    "max-restarts",
+    "monitor-interval",
+    "shutdown-timeout",
+    "start-method",
+)
+
+
+class Irreplaceable(Exception):
+    """The launcher is asked for something that only it can do. The text says what."""
+
+
+class Launch(NamedTuple):
+    flags: dict[str, str]
+    program: str
+    arguments: list[str]
+
+
+def read_launch(words: list[str]) -> Launch:
+    """`words` are those after the launcher's name."""
+    flags = {}
+    rest = list(words)
+    while rest and rest[0].startswith("-"):
+        word = rest.pop(0)
+        if word == "--":
+            break
+        spelled, has_value, value = word.partition("=")
+        start = "module" if spelled == "-m" else spelled[2:].replace("_", "-")
+        # argparse takes any unambiguous beginning of a flag.
+        names = [name for name in (*_SWITCHES, *_VALUED) if name.startswith(start)]
+        if len(names) != 1:
+            raise Irreplaceable(f"only torchrun itself can honour {spelled}")
+        flags[names[0]] = rest.pop(0) if names[0] in _VALUED and not has_value and rest else value
+    if not rest:
+        raise Irreplaceable("torchrun is given no script")
+    return Launch(flags, rest[0], rest[1:])
+
+
+def python_of(torchrun: str, search_path: str | None) -> str:
+    """The interpreter that this torchrun would run on, and start ranks with."""
+    found = shutil.which(torchrun, path=search_path)
+    if not found:
+        raise Irreplaceable(f"{torchrun} is not installed")
+    with Path(found).open(errors="replace") as script:
+        # The second form is how installers write a path that is too long for the first.
+        named = re.match(
+            r"""#!(?:/bin/sh\n'''exec' ["']?|\s*(?:\S*/env\s+)?)(\S*python[\d.]*)["'\s]""", script.read(4096)
+        )
+    return named.group(1) if named else shutil.which("python", path=str(Path(found).parent)) or "python3"
+
+
+def local_rank_flag(python: str, search_path: str | None) -> str:
+    """torch 2 changed how the legacy launcher spells it."""
+    prefix = Path(shutil.which(python, path=search_path) or python).parent.parent
+    return "--local_rank" if any(prefix.glob("lib/python*/*-packages/torch-1.*")) else "--local-rank"

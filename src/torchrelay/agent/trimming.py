@@ -1,0 +1,48 @@
+"""Keep a report within what the coordinator accepts, however many ranks have however much to say."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torchrelay.wire.messages import MAX_REPORT_BYTES, Report, encode
+
+_TEXT_CHARACTERS = 4096
+_CHARACTERS_PER_FRAME = 64
+_MIN_CHARACTERS = 64
+
+
+def encode_within_limit(report: Report) -> bytes:
+    """Texts get shorter first. Only then are ranks left out, those that ended well before the others."""
+    characters, ranks = _TEXT_CHARACTERS, report.ranks
+    while len(line := encode(_trim(report, characters, ranks))) >= MAX_REPORT_BYTES:
+        if characters > _MIN_CHARACTERS:
+            characters //= 2
+        else:
+            ranks //= 2
+    return line
+
+
+def _trim(report: Report, characters: int, ranks: int) -> Report:
+    endings = report.endings
+    if len(endings) > ranks:
+        endings = sorted(endings, key=lambda each: (each.exit_code == 0, not each.signal))[:ranks]
+    depth = characters // _CHARACTERS_PER_FRAME
+    return replace(
+        report,
+        cold_reason=report.cold_reason[:_TEXT_CHARACTERS],
+        endings=[
+            replace(
+                each,
+                error=each.error[:characters],
+                place=each.place[-characters:],
+                traceback=each.traceback[-characters:],
+            )
+            for each in endings
+        ],
+        stacks=report.stacks
+        and [
+            replace(each, frames=[frame[-characters:] for frame in each.frames[:depth]], text="")
+            for each in report.stacks[:ranks]
+        ],
+        ungrouped_ranks=report.ungrouped_ranks[:ranks],
+    )

@@ -1,0 +1,105 @@
+"""Turn a fork of the template into a rank that cannot tell itself from a cold one."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import runpy
+import signal
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import NoReturn
+
+from torchrelay.agent import processes
+from torchrelay.agent.rank import Program, RankFolder
+from torchrelay.agent.rank.watch import Watch
+from torchrelay.agent.warm import places, ranked
+from torchrelay.agent.warm.teardown import Teardown
+from torchrelay.wire.board import BOARD_VARIABLE
+
+
+def become_rank(program: Program, words: list[str], variables: dict[str, str]) -> NoReturn:
+    os.setsid()
+    processes.die_with_parent()
+    teardown = Teardown()
+    os.environ.update(variables)
+    folder = RankFolder(Path(variables[BOARD_VARIABLE]).parent)
+    for stream, pipe in ((1, folder.stdout), (2, folder.stderr)):
+        file = os.open(pipe, os.O_WRONLY)
+        os.dup2(file, stream)
+        os.close(file)
+    _reseed()
+    ranked.refresh()
+    watch = Watch()
+    watch.stand_for_rank()
+    main = _fresh_main(program, words)
+
+    error = _run(program, main)
+    if error is None or isinstance(error, SystemExit):
+        teardown.exit(_exit_code(error))
+    watch.report_exception(error)
+    _print_uncaught(error)
+    teardown.exit(-signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+
+
+def _reseed() -> None:
+    """`random` does so by itself, and CUDA's generators do not exist yet."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _fresh_main(program: Program, words: list[str]) -> ModuleType:
+    # The command line ends in the program's arguments, to which the legacy launcher adds one.
+    added = len(words) > 1 and words[-len(program.arguments) - 1] not in (
+        program.target,
+        f"-m{program.target}",
+    )
+    sys.argv[1:] = words[len(words) - len(program.arguments) - added :]
+    if hasattr(sys, "orig_argv"):
+        sys.orig_argv = words
+    sys.path[:0] = places.first_path_entries(program)
+    main = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    for name in ("__main__", "__mp_main__"):  # The second is multiprocessing's alias.
+        if name in sys.modules:
+            sys.modules[name] = main
+    return main
+
+
+def _run(program: Program, main: ModuleType) -> BaseException | None:
+    """Returns what the program raised, with a traceback that starts where a cold one would."""
+    try:
+        if program.is_module:
+            vars(runpy)["_run_module_as_main"](program.target)  # What `python -m` calls.
+        else:
+            is_absolute = sys.version_info[:2] > (3, 8)
+            file = os.path.join(Path.cwd(), program.target) if is_absolute else program.target  # noqa: PTH118
+            vars(main).update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
+            exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+    except BaseException as error:
+        return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+    return None
+
+
+def _exit_code(request: SystemExit | None) -> int:
+    if request is None or request.code is None:
+        return 0
+    if isinstance(request.code, int):
+        return request.code & 0xFF
+    print(request.code, file=sys.stderr)
+    return 1
+
+
+def _print_uncaught(error: BaseException) -> None:
+    details = (type(error), error, error.__traceback__)
+    sys.last_type, sys.last_value, sys.last_traceback = details
+    try:
+        sys.excepthook(*details)
+    except SystemExit:
+        raise
+    except BaseException:
+        sys.__excepthook__(*details)

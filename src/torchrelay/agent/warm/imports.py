@@ -1,0 +1,144 @@
+"""Make a program's slow imports, and notice when they no longer are what a cold start would get."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator
+
+from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program, modules
+from torchrelay.agent.warm import MustStartCold, places, ranked
+from torchrelay.agent.warm.scan import Import, Scan
+
+# torch imports these on first use: of an optimizer, of DistributedDataParallel, of a checkpoint.
+_LAZY_PARTS_OF_TORCH = ("torch._dynamo", "torch.distributed.checkpoint")
+_FORK_SAFE_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+class Imports:
+    def __init__(self, program: Program, preload: list[str], say: Callable[[str], None]) -> None:
+        self._program = program
+        self._first_entries = places.first_path_entries(program)
+        self._scan = Scan(program)
+        self._sources = _stamps(self._scan.files)
+        findings = self._scan.findings
+        if findings.early_write:
+            raise MustStartCold(f"{findings.early_write} sets the environment before torch is imported")
+        self._refuse_shadows()
+        with _watching_environment() as reads:
+            for each in findings.leading:
+                _make(each)
+            leading_reads = len(reads)
+            if findings.imports_torch:
+                _make(Import("torch", is_optional=True))
+            for name in preload:
+                self._preload(name, say)
+            for name in _LAZY_PARTS_OF_TORCH if "torch" in sys.modules else ():
+                _make(Import(name, is_optional=True))
+        for index, (variable, reader) in enumerate(reads):
+            if variable in ATTEMPT_VARIABLES:
+                if variable not in os.environ and not ranked.is_harmless(reader):
+                    raise MustStartCold(f"{reader} reads {variable} as it is imported")
+            elif index >= leading_reads and variable in findings.variables_set:
+                raise MustStartCold(f"the script sets {variable}, which {reader} reads as it is imported")
+        self._refuse_shadows()
+        files = (_file_of(module) for module in list(sys.modules.values()))
+        self._installed = _stamps([file for file in files if file and places.is_installed_file(file)])
+
+    def what_changed(self) -> str:
+        """Empty while a fork is as good as a cold start."""
+        importlib.invalidate_caches()
+        for file, stamp in self._installed.items():
+            if _stamp(file) != stamp:
+                return f"{file} has changed"
+        try:
+            self._refuse_shadows()
+            if places.first_path_entries(self._program) != self._first_entries:
+                return f"{self._program.target} has moved"
+            if _stamps(list(self._sources)) != self._sources:
+                scan = Scan(self._program)
+                if scan.findings != self._scan.findings:
+                    return f"the imports of {self._program.target} have changed"
+                self._sources = _stamps(scan.files)
+        except MustStartCold as reason:
+            return str(reason)
+        return ""
+
+    def _preload(self, name: str, say: Callable[[str], None]) -> None:
+        found = places.find(name, self._first_entries)
+        if found and not places.is_installed(found[0]):
+            say(f"{name} is not preloaded: it is the project's own code, which every rank imports afresh")
+        elif problem := _make(Import(name, is_optional=True)):
+            say(f"{name} is not preloaded: {problem}")
+
+    def _refuse_shadows(self) -> None:
+        folders = [*self._first_entries, *modules.pythonpath()]
+        for name, file in modules.shadowed(sys.modules, folders).items():
+            raise MustStartCold(f"{file} hides the installed module {name}")
+
+
+def _make(wanted: Import) -> str:
+    """Returns why an optional import failed."""
+    try:
+        __import__(wanted.module, fromlist=wanted.names)
+    except BaseException as error:
+        if not (wanted.is_optional and isinstance(error, ImportError)):
+            raise MustStartCold(f"importing {wanted.module} raised {error!r}") from error
+        return str(error)
+    return ""
+
+
+@contextmanager
+def _watching_environment() -> Iterator[list[tuple[str, str]]]:
+    """Collects each variable that is asked for by name, with the module that asked."""
+    reads: list[tuple[str, str]] = []
+    environ_class: Any = type(os.environ)
+    look_up = environ_class.__getitem__
+
+    def noting_look_up(environ: Any, name: Any) -> Any:
+        frame = sys._getframe(1)
+        is_by_name = True
+        while frame.f_back and frame.f_globals.get("__name__") in (
+            "os",
+            "collections.abc",
+            "_collections_abc",
+        ):
+            is_by_name = is_by_name and frame.f_code.co_name not in ("__iter__", "copy")
+            frame = frame.f_back
+        if is_by_name:
+            reads.append((name, frame.f_globals.get("__name__", "a module")))
+        return look_up(environ, name)
+
+    # With this, an import's `torch.cuda.is_available()` leaves CUDA usable in forks.
+    is_ours = _FORK_SAFE_CUDA_CHECK not in os.environ
+    os.environ.setdefault(_FORK_SAFE_CUDA_CHECK, "1")
+    environ_class.__getitem__ = noting_look_up
+    try:
+        yield reads
+    finally:
+        environ_class.__getitem__ = look_up
+        if is_ours:
+            os.environ.pop(_FORK_SAFE_CUDA_CHECK, None)
+
+
+def _file_of(module: object) -> str | None:
+    """Without waking a lazy module."""
+    try:
+        file = object.__getattribute__(module, "__dict__").get("__file__")
+    except AttributeError:
+        return None
+    return file if isinstance(file, str) else None
+
+
+def _stamps(files: list[str]) -> dict[str, tuple[int, int] | None]:
+    return {file: _stamp(file) for file in files}
+
+
+def _stamp(file: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(file)  # noqa: PTH116  # Thousands for each attempt, and a Path triples the time.
+    except OSError:
+        return None
+    return found.st_mtime_ns, found.st_size

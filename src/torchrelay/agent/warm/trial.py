@@ -1,0 +1,63 @@
+"""Find out whether forks of this process will work, before a rank depends on it."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from torchrelay.agent.warm import MustStartCold
+
+_TRIAL_SECONDS = 5
+_CUDA_IN_USE = "an import initialises CUDA, which a fork cannot use"
+_FINE = "fine"
+
+
+def prove_forks_work() -> None:
+    if _has_initialised_cuda():
+        raise MustStartCold(_CUDA_IN_USE)
+    if threading := sys.modules.get("threading"):
+        for thread in threading.enumerate():
+            if thread is not threading.main_thread():
+                raise MustStartCold(f"an import starts the thread {thread.name}, which a fork would lack")
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if not pid:
+        try:
+            os.write(writer, _try_computing().encode())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    has_answered = select.select([reader], [], [], _TRIAL_SECONDS)[0]
+    verdict = os.read(reader, 4096).decode() if has_answered else "a trial fork hung, after the imports"
+    os.close(reader)
+    os.kill(pid, signal.SIGKILL)
+    with suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+    if verdict != _FINE:
+        raise MustStartCold(verdict or "a trial fork crashed, after the imports")
+
+
+def _has_initialised_cuda() -> bool:
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return True
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if os.readlink(descriptor) == "/dev/nvidia-uvm":  # Opened by the driver, whoever started it.
+                return True
+    return False
+
+
+def _try_computing() -> str:
+    """Large enough to use the thread pools, which hang in a fork if the parent has used them."""
+    if torch := sys.modules.get("torch"):
+        if getattr(torch.cuda, "_is_in_bad_fork", bool)():
+            return _CUDA_IN_USE
+        square = torch.ones(384, 384)
+        (square @ square).add(1).sum()
+    if numpy := sys.modules.get("numpy"):
+        numpy.ones((128, 128)) @ numpy.ones((128, 128))
+    return _FINE
