@@ -20,7 +20,6 @@ from torchrelay.plan import (
 from torchrelay.plan.restarts import pause_before_start
 
 LOCAL = Site(loopback_ports=(1, 2))
-SUPERVISED = {"torchrelay/supervise": "true"}
 
 
 def pair(policy=None, **spec):
@@ -84,12 +83,6 @@ ONE_DONE = [pod("worker-0"), pod("worker-1", "Succeeded")]
         ),
         pytest.param(
             job(worker=TWO_WORKERS, elasticPolicy={}), ONE_DONE, "Succeeded", id="or one, if elastic"
-        ),
-        pytest.param(
-            pair(annotations=SUPERVISED),
-            [pod("master-0", "Succeeded"), pod("worker-0")],
-            "Running",
-            id="a supervised job waits for every pod",
         ),
     ],
 )

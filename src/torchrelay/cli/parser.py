@@ -19,7 +19,9 @@ class Command(NamedTuple):
 
 _SUBMIT_EXAMPLE = 'submit pytorch --name=mnist --workers=2 --gpus=1 --image=IMAGE "python train.py"'
 COMMANDS = {
-    "run": Command("run", "train a script across ranks on this machine", "run --workers 2 train.py --lr 0.1"),
+    "run": Command(
+        "run", "train a script across ranks, and keep it running", "run --workers 2 train.py --lr 0.1"
+    ),
     "apply": Command("apply", "create or update the jobs in a manifest", "apply -f job.yaml"),
     "submit": Command("", "submit a job from flags", _SUBMIT_EXAMPLE),
     "submit pytorchjob": Command("submit", "submit a PyTorch job", _SUBMIT_EXAMPLE, ("pytorch",)),
@@ -32,6 +34,10 @@ COMMANDS = {
     "attach": Command(
         "attach", "run a shell or a command in one of a job's pods", "attach mnist -- nvidia-smi -L"
     ),
+    "stacks": Command("stacks", "print where each rank of a supervised job is", "stacks mnist"),
+    "scale": Command("scale", "change the number of a job's pods", "scale mnist --workers 4"),
+    "suspend": Command("suspend", "remove a job's pods until it is resumed", "suspend mnist"),
+    "resume": Command("resume", "let a suspended job go on", "resume mnist"),
     "delete": Command("delete", "stop jobs, and remove all that was made for them", "delete mnist", ("del",)),
     "prune": Command("prune", "delete finished jobs that are old", "prune --since 72h"),
     "top": Command("", "show who holds the GPUs", "top node"),

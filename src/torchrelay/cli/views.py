@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
+import msgspec
+
 from torchrelay.cli.output import print_fields, print_section, print_table, printable
 from torchrelay.client import Instance, JobInfo, SeenEvent
 from torchrelay.model.duration import short_duration
+from torchrelay.model.supervision import Supervision
 
 NONE = "N/A"
+_TRACEBACK_LINES = 12
 _TRAINER = "pytorchjob"
 
 
@@ -61,6 +65,10 @@ def print_job(job: JobInfo, *, with_gpus: bool, events: Sequence[SeenEvent] | No
         *(f"{each.name}: {problem}" for each in job.instances for problem in each.problems),
     ]:
         print("\nProblems:", *(f"  {printable(problem)}" for problem in problems), sep="\n")
+    cause = job.supervision and job.supervision.last_cause
+    if cause and cause.traceback and not job.succeeded:
+        lines = cause.traceback.splitlines()[-_TRACEBACK_LINES:]
+        print("\nLast failure:", *(f"  {printable(line)}" for line in lines), sep="\n")
     if with_gpus:
         print_section(
             "GPUs",
@@ -109,6 +117,8 @@ def print_heading(job: JobInfo) -> None:
         "EndTime": _local_time(job.finished_at),
     }
     fields |= {key[0].upper() + key[1:]: value for key, value in _model(job).items() if value}
+    if job.supervision:
+        fields |= _supervision_fields(job.supervision)
     if job.status in ("FAILED", "RESTARTING"):
         fields["Message"] = job.message
     print_fields(fields)
@@ -134,7 +144,25 @@ def job_data(job: JobInfo, form: str) -> dict[str, object]:
         **model,
         "state": job.state,
         "message": job.message,
+        **({"supervision": _supervision_data(job.supervision)} if job.supervision else {}),
     }
+
+
+def _supervision_fields(state: Supervision) -> dict[str, str]:
+    attempt, cause = state.attempt, state.last_cause
+    fields = {
+        "Attempt": attempt and f"{attempt.number}, world size {attempt.world_size}",
+        "Start": attempt and (f"cold: {attempt.cold_reason}" if attempt.cold_reason else "warm"),
+        "Step": state.step is not None and str(state.step),
+        "SavedStep": state.saved_step is not None and str(state.saved_step),
+        "RetriesUsed": str(state.retries_used),
+        "LastCause": cause and f"{cause.kind}: {cause.message}",
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def _supervision_data(state: Supervision) -> object:
+    return msgspec.to_builtins(msgspec.structs.replace(state, credential=""))
 
 
 def _model(job: JobInfo) -> dict[str, str]:

@@ -13,16 +13,16 @@ from msgspec.structs import replace
 from torchrelay.client.applying import Applied, read_file, store_all
 from torchrelay.client.choice import choose_cluster, this_machine
 from torchrelay.client.cluster.place import Cluster
-from torchrelay.client.info import JobInfo, describe_all, unmatched_selectors
-from torchrelay.client.instances import NotStarted, find_container, find_instance, locate
+from torchrelay.client.info import Instance, JobInfo, describe_all, unmatched_selectors
+from torchrelay.client.instances import NotStarted, find_again, find_container, find_instance, locate
 from torchrelay.client.place import LogOptions, NodeInfo, Place, SeenEvent, identity
 from torchrelay.client.settings import read_settings
 from torchrelay.dialects import kubeflow
 from torchrelay.dialects.kubeflow.advice import advice
 from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.kube import Config
-from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, WaitTimeout
-from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, TorchrelayError, WaitTimeout
+from torchrelay.model.job import MAIN_CONTAINER, QUEUE_ANNOTATION, Job
 from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.names import check_dns_label, is_dns_name, is_label_value, with_random_suffix
 from torchrelay.model.patch import merge_patch
@@ -30,6 +30,7 @@ from torchrelay.model.pod import FAILED
 
 if TYPE_CHECKING:
     from torchrelay.client.builder import BuiltJob
+    from torchrelay.client.stacks import RankStack
     from torchrelay.dialects.files import Found
 
 
@@ -140,6 +141,23 @@ class Client:
         kubeflow.to_job(merge_patch(self.place.get(*key), patch))
         return self.place.patch(*key, patch)
 
+    def scale(self, name: str, workers: int, *, namespace: str | None = None) -> Manifest:
+        """Ask for this many pods, a Master included. A supervised job saves, and goes on at the new size."""
+        manifest = self.manifest(name, namespace=namespace)
+        job = kubeflow.to_job(manifest)
+        return self._change_running(job, kubeflow.scale_patch(manifest, job, workers), "scale")
+
+    def suspend(self, name: str, *, namespace: str | None = None) -> Manifest:
+        """Remove the job's pods until it is resumed. They get their grace period to save."""
+        job = kubeflow.to_job(self.manifest(name, namespace=namespace))
+        return self._change_running(job, {"runPolicy": {"suspend": True}}, "suspend")
+
+    def resume(self, name: str, *, namespace: str | None = None) -> Manifest:
+        job = kubeflow.to_job(self.manifest(name, namespace=namespace))
+        if job.queued:
+            self._notify(f"{name}: it still waits for its queue, which holds it by {QUEUE_ANNOTATION}")
+        return self._change_running(job, {"runPolicy": {"suspend": False}}, "resume")
+
     def stop(self, name: str, cause: str, *, namespace: str | None = None, at_once: bool = False) -> None:
         """End a local job's processes, with SIGTERM first unless `at_once`. It fails, and its logs stay."""
         self.place.stop(*self._key(name, namespace), cause, at_once=at_once)
@@ -239,24 +257,16 @@ class Client:
         options: LogOptions = LogOptions(),  # noqa: B008
     ) -> Iterator[bytes]:
         """The output of one container, by default the training container of the chief pod."""
-        pause = 0.05
-        while True:
-            try:
-                found, shown = locate(
-                    self._glance(name, namespace), instance, container, follow=options.follow
-                )
-            except NotStarted:
-                if not options.follow:
-                    raise
-            else:
-                yield from self.place.read_log(found.pod, shown, options)
-                # A code sync that was shown for its failures may yet succeed.
-                if not options.follow or shown == (container or MAIN_CONTAINER):
-                    return
-                if find_instance(self._glance(name, namespace), instance).pod.phase == FAILED:
-                    return
-            time.sleep(pause)
-            pause = min(pause * 1.5, 2)
+        job = self._glance(name, namespace)
+        if not (options.follow and job.supervised and not job.finished):
+            yield from self._read_log(job, lambda job: find_instance(job, instance), container, options)
+            return
+        with suppress(NotStarted):
+            found = find_instance(job, instance)
+            find_container(found, container or MAIN_CONTAINER)
+            instance = found.replica
+        for _, output in self._follow(job, [instance or job.chief_name], container, options, as_lines=False):
+            yield output
 
     def follow_all(
         self, name: str, *, namespace: str | None = None, instances: Iterable[str] | None = None
@@ -264,11 +274,22 @@ class Client:
         """The training containers' lines as they come, each with its pod's name. By default, of all pods."""
         from torchrelay.client.merging import merge
 
-        pods = self._glance(name, namespace).pod_names if instances is None else instances
-        follow = LogOptions(follow=True)
+        job, follow = self._glance(name, namespace), LogOptions(follow=True)
+        if job.supervised:
+            return self._follow(job, instances, None, follow, as_lines=True)
+        pods = job.pod_names if instances is None else instances
         return merge(
             {pod: self.logs(name, namespace=namespace, instance=pod, options=follow) for pod in pods}
         )
+
+    def stacks(
+        self, name: str, *, namespace: str | None = None, instance: str | None = None
+    ) -> builtins.list["RankStack"]:
+        """Where each rank of a supervised job is now. The training goes on."""
+        from torchrelay.client.stacks import read_stacks
+
+        job = self._glance(name, namespace)
+        return read_stacks(self.place, job, [find_instance(job, instance)] if instance else [*job.instances])
 
     def attach(
         self,
@@ -293,6 +314,60 @@ class Client:
     def _glance(self, name: str, namespace: str | None) -> JobInfo:
         """The job and its pods, and nothing that takes further requests."""
         return self._with_pods(self.manifest(name, namespace=namespace))
+
+    def _read_log(
+        self, job: JobInfo, choose: Callable[[JobInfo], Instance], container: str | None, options: LogOptions
+    ) -> Iterator[bytes]:
+        pause = 0.05
+        while True:
+            try:
+                found = choose(job)
+                shown = locate(job, found, container, follow=options.follow)
+            except NotStarted:
+                if not options.follow:
+                    raise
+            else:
+                yield from self.place.read_log(found.pod, shown, options)
+                # A code sync that was shown for its failures may yet succeed.
+                if not options.follow or shown == (container or MAIN_CONTAINER):
+                    return
+                if choose(self._glance(job.name, job.namespace)).pod.phase == FAILED:
+                    return
+            time.sleep(pause)
+            pause, job = min(pause * 1.5, 2), self._glance(job.name, job.namespace)
+
+    def _follow(
+        self,
+        job: JobInfo,
+        replicas: Iterable[str] | None,
+        container: str | None,
+        options: LogOptions,
+        *,
+        as_lines: bool,
+    ) -> Iterator[tuple[str, bytes]]:
+        from torchrelay.client.following import follow
+        from torchrelay.client.merging import lines_of
+
+        names = {spelling for each in replicas or () for spelling in (each, f"{job.name}-{each}")}
+
+        def versions() -> Iterator[JobInfo]:
+            with closing(self.watch(job.name, namespace=job.namespace)) as manifests:
+                for latest in map(self._with_pods, manifests):
+                    yield latest
+                    if latest.finished:
+                        return
+
+        def read(known: Instance, options: LogOptions) -> Iterator[bytes]:
+            latest = self._glance(job.name, job.namespace)
+            chunks = self._read_log(latest, lambda job: find_again(job, known), container, options)
+            return lines_of(chunks) if as_lines else chunks
+
+        return follow(versions(), lambda each: replicas is None or each.replica in names, read, options)
+
+    def _change_running(self, job: Job, spec: Manifest, verb: str) -> Manifest:
+        if job.status.finished:
+            raise TorchrelayError(f"job {job.name} has finished, so there is nothing to {verb}")
+        return self.patch(job.name, {"spec": spec}, namespace=job.namespace)
 
     def _key(self, name: str, namespace: str | None) -> tuple[str, str]:
         namespace = namespace or self.namespace

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 
 from torchrelay.dialects import kubeflow
+from torchrelay.dialects.kubeflow.names import replica_name_of
 from torchrelay.model import pod as phases
 from torchrelay.model import status as states
 from torchrelay.model.job import Replica
 from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.pod import Pod
+from torchrelay.model.supervision import Supervision
 
 
 class Instance(Record, frozen=True):
@@ -27,6 +29,11 @@ class Instance(Record, frozen=True):
     problems: tuple[str, ...]
     """What keeps it from running."""
     pod: Pod
+
+    @property
+    def replica(self) -> str:
+        """The place that it fills: its own name, less the suffix that a replacement may have."""
+        return replica_name_of(self.pod)
 
 
 class JobInfo(Record, frozen=True):
@@ -51,6 +58,9 @@ class JobInfo(Record, frozen=True):
     """Its URL, if the job has one."""
     hints: tuple[str, ...] = ()
     """What is known of why the job is stuck, beyond what its pods report."""
+    supervised: bool = False
+    supervision: Supervision | None = None
+    """A supervised job's attempt, retries and last cause, once it has been seen."""
 
     @property
     def succeeded(self) -> bool:
@@ -65,7 +75,8 @@ class JobInfo(Record, frozen=True):
         """Arena's word for the state. A job is `PENDING` until all of its pods have started."""
         if self.queued and not self.finished:
             return "QUEUING"
-        waiting = any(each.pod.phase == phases.PENDING for each in self.instances)
+        # A supervised job is Running only while it trains, which an elastic one does with pods pending.
+        waiting = not self.supervised and any(each.pod.phase == phases.PENDING for each in self.instances)
         if self.state == states.CREATED or (self.state == states.RUNNING and waiting):
             return "PENDING"
         return self.state.upper()
@@ -94,7 +105,7 @@ def describe_all(manifests: Iterable[Manifest], pods: Iterable[Pod]) -> list[Job
 
 def unmatched_selectors(job: JobInfo) -> list[dict[str, str]]:
     """The node selectors of the roles that have a pod which cannot be placed."""
-    stuck = {each.name for each in job.instances if not each.node and each.problems}
+    stuck = {each.replica for each in job.instances if not each.node and each.problems}
     roles = {
         each.role.name: each.role for each in kubeflow.outline(job.manifest).replicas() if each.name in stuck
     }
@@ -106,8 +117,9 @@ def _describe(manifest: Manifest, pods: Iterable[Pod], now: datetime) -> JobInfo
     job = kubeflow.outline(manifest)
     metadata, status = job.metadata, job.status
     replicas = {replica.name: replica for replica in job.replicas()}
+    ranks = {name: replica.rank for name, replica in replicas.items()}
     ranked = sorted(
-        pods, key=lambda pod: (replicas[pod.name].rank if pod.name in replicas else len(replicas), pod.name)
+        pods, key=lambda pod: (ranks.get(replica_name_of(pod), len(ranks)), pod.metadata.deleting, pod.name)
     )
     return JobInfo(
         name=metadata.name,
@@ -122,9 +134,11 @@ def _describe(manifest: Manifest, pods: Iterable[Pod], now: datetime) -> JobInfo
         priority=job.chief.role.pod_spec.get("priorityClassName", "") if job.roles else "",
         pod_names=tuple(replicas),
         requested_gpus=job.gpus,
-        instances=tuple(_instance(pod, replicas.get(pod.name), now) for pod in ranked),
+        instances=tuple(_instance(pod, replicas.get(replica_name_of(pod)), now) for pod in ranked),
         manifest=manifest,
         queued=status.state == "Queuing" or job.queued,
+        supervised=job.supervised,
+        supervision=status.supervision,
     )
 
 

@@ -12,10 +12,10 @@ class NotStarted(NotFound):
 
 
 def find_instance(job: JobInfo, instance: str | None) -> Instance:
-    """By its name, with or without the job's. By default the chief."""
+    """By its name, with or without the job's. By default the chief. A replica's name means its newest pod."""
     name = instance or job.chief_name
     spellings = {name, f"{job.name}-{name}"}
-    if found := next((each for each in job.instances if each.name in spellings), None):
+    if found := next((each for each in job.instances if {each.name, each.replica} & spellings), None):
         return found
     if not spellings & set(job.pod_names):
         raise NotFound(f"job {job.name} has no pod {name!r}; 'get {job.name}' lists its pods")
@@ -24,6 +24,15 @@ def find_instance(job: JobInfo, instance: str | None) -> Instance:
             f"job {job.name} has finished and its pod {name} is gone; cleanPodPolicy None keeps pods"
         )
     raise NotStarted(f"pod {name} does not exist yet (the job is {job.state}); try again, or use 'logs -f'")
+
+
+def find_again(job: JobInfo, known: Instance) -> Instance:
+    """That very pod, and never its replacement."""
+    if found := next(
+        (each for each in job.instances if each.pod.metadata.uid == known.pod.metadata.uid), None
+    ):
+        return found
+    raise NotFound(f"pod {known.name} is gone")
 
 
 def find_container(instance: Instance, name: str) -> ContainerStatus | None:
@@ -35,21 +44,19 @@ def find_container(instance: Instance, name: str) -> ContainerStatus | None:
     return status
 
 
-def locate(
-    job: JobInfo, instance: str | None, container: str | None, *, follow: bool
-) -> tuple[Instance, str]:
+def locate(job: JobInfo, found: Instance, container: str | None, *, follow: bool) -> str:
     """By default the training container. Until that starts, the code sync: for `follow`, only if it fails."""
-    found, name = find_instance(job, instance), container or MAIN_CONTAINER
+    name = container or MAIN_CONTAINER
     status = find_container(found, name)
     if status and status.has_started:
-        return found, name
+        return name
     sync = None if container else found.pod.container(SYNC_CONTAINER)
     if (
         sync
         and sync.has_started
         and (not follow or found.pod.ended or (_is_failing(sync) and not job.finished))
     ):
-        return found, SYNC_CONTAINER
+        return SYNC_CONTAINER
     why = "; ".join(found.problems) or found.status
     if job.finished or found.pod.ended:
         raise NotFound(f"container {name} of pod {found.name} never started ({why}); see 'get {job.name}'")

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Protocol
 
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.model.job import Job
+from torchrelay.model.job import Job, Role
 from torchrelay.model.meta import Files, Manifest, Meta, Record
 from torchrelay.model.pod import Pod
 
@@ -90,6 +90,9 @@ class Place(Protocol):
 
     def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
         """Run a command in the container, on this process's terminal or pipes. Returns its exit code."""
+
+    def dump_stacks(self, pod: Pod, role: Role) -> bytes:
+        """What the agent of a supervised job's pod answers, in JSON."""
 
     def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]: ...
 

@@ -13,12 +13,33 @@ from torchrelay.model.meta import Manifest
 
 _ESTABLISH_SECONDS = 60
 
+_WORKERS = "{0}.pytorchReplicaSpecs['Worker'].replicas"
+_HAS_WORKERS = f"'Worker' in {{0}}.pytorchReplicaSpecs && has({_WORKERS})"
+_BOUND = (
+    "(has(self.elasticPolicy.{0}) ? self.elasticPolicy.{0} "
+    ": has(self.elasticPolicy.{1}) ? self.elasticPolicy.{1} : {2})"
+)
+_NEW, _OLD = _WORKERS.format("self"), _WORKERS.format("oldSelf")
+# Only a change is checked, which `kubectl scale` is too: Kubeflow stores jobs that are out of their range.
+_SIZE_RULE = {
+    "rule": (
+        f"!has(self.elasticPolicy) || !({_HAS_WORKERS.format('self')}) "
+        f"|| ({_HAS_WORKERS.format('oldSelf')} && {_NEW} == {_OLD}) "
+        f"|| ({_NEW} >= {_BOUND.format('minReplicas', 'maxReplicas', _NEW)} "
+        f"&& {_NEW} <= {_BOUND.format('maxReplicas', 'minReplicas', _NEW)})"
+    ),
+    "message": "the Worker's replicas must be from elasticPolicy.minReplicas to maxReplicas",
+}
+
 
 def render_crds() -> list[Manifest]:
     root = {
         "type": "object",
         "description": schema.MANIFEST["description"],
-        "properties": {"spec": _for_server(schema.SPEC), "status": schema.STATUS},
+        "properties": {
+            "spec": _for_server(schema.SPEC) | {"x-kubernetes-validations": [_SIZE_RULE]},
+            "status": schema.STATUS,
+        },
         "required": ["spec"],
     }
     version = {

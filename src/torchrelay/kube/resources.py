@@ -11,6 +11,7 @@ NAMESPACES = Resource("v1", "namespaces")
 NODES = Resource("v1", "nodes")
 PODS = Resource("v1", "pods")
 PRIORITY_CLASSES = Resource("scheduling.k8s.io/v1", "priorityclasses")
+SECRETS = Resource("v1", "secrets")
 SELF_REVIEWS = Resource("authentication.k8s.io/v1", "selfsubjectreviews")
 SERVICES = Resource("v1", "services")
 

@@ -1,1 +1,1 @@
-"""Carries plans out as processes on this machine: a supervisor for each job, an agent for each pod."""
+"""Carries plans out as processes on this machine: a supervisor for each job, a shim for each container."""

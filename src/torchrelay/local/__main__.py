@@ -29,7 +29,7 @@ def main() -> None:
     try:
         asyncio.run(supervise(JobFolder(Path(sys.argv[1])), lock, lifeline[0] if lifeline else None))
     finally:
-        # After a fault here, asyncio may kill the agents before they have ended their ranks' children.
+        # After a fault here, asyncio may kill the shims before they have ended their commands' children.
         kill_owned_by(os.environ[OWNER_VARIABLE])
 
 

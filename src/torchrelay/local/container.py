@@ -1,43 +1,43 @@
-"""One run of a container: an agent, its orders and its output."""
+"""One run of a container: a shim, its orders and its output."""
 
 import asyncio
+import json
 import os
 import socket
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
-from torchrelay import wire
 from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
+from torchrelay.local.shim import Ended, Start, encode
 from torchrelay.store import logs
 
 _DRAIN_SECONDS = 2
 
 
 class Container:
-    def __init__(self, start: wire.Start, *, log: Path, owner: str, lock: int) -> None:
-        self._start = replace(start, env=start.env | {OWNER_VARIABLE: owner})
+    def __init__(self, start: Start, *, log: Path, owner: str, lock: int) -> None:
+        self._start = start._replace(env=start.env | {OWNER_VARIABLE: owner})
         self._log = log
         self._owner = owner
         self._lock = lock
-        self._orders: asyncio.Queue[wire.Message] = asyncio.Queue()
+        self._orders: asyncio.Queue[Start | float] = asyncio.Queue()
         self._orders.put_nowait(self._start)
 
     def stop(self, grace_seconds: float) -> None:
-        self._orders.put_nowait(wire.Stop(grace_seconds))
+        self._orders.put_nowait(grace_seconds)
 
-    async def run(self) -> wire.Ended:
+    async def run(self) -> Ended:
         """Returns once no process of the container is left."""
         ours, theirs = socket.socketpair()
         output, sink = os.pipe()
-        with theirs, os.fdopen(sink, "wb") as agents_output:
-            # The agent holds the job's lock too: the job is not over until it has killed its ranks.
-            agent = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "torchrelay.agent", str(theirs.fileno())),
+        with theirs, os.fdopen(sink, "wb") as shims_output:
+            # The shim holds the job's lock too: the job is not over until it has killed its processes.
+            shim = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "torchrelay.local.shim", str(theirs.fileno())),
                 pass_fds=(theirs.fileno(), self._lock),
-                stdout=agents_output,
-                stderr=agents_output,
+                stdout=shims_output,
+                stderr=shims_output,
                 start_new_session=True,
             )
         reports, control = await asyncio.open_connection(sock=ours)
@@ -47,11 +47,12 @@ class Container:
             report = await reports.readline()
         except ConnectionError:
             report = b""
-        await agent.wait()
-        ended = wire.decode(report) if report.endswith(b"\n") else None
-        if not isinstance(ended, wire.Ended):
+        await shim.wait()
+        if report.endswith(b"\n"):
+            ended = Ended(*json.loads(report))
+        else:
             await asyncio.to_thread(kill_owned_by, self._owner)
-            ended = wire.Ended(137, "its agent died")
+            ended = Ended(137, "its shim died")
         # A process that escaped could hold the pipe open for ever.
         await asyncio.wait([copying], timeout=_DRAIN_SECONDS)
         copying.cancel()
@@ -61,7 +62,7 @@ class Container:
 
     async def _send_orders(self, control: asyncio.StreamWriter) -> None:
         while True:
-            control.write(wire.encode(await self._orders.get()))
+            control.write(encode(await self._orders.get()))
 
     async def _copy_output(self, pipe: int) -> None:
         reader = asyncio.StreamReader()

@@ -1,4 +1,4 @@
-"""From a pod's manifest to the commands that an agent is told to start."""
+"""From a pod's manifest to the commands that a shim is told to start."""
 
 import os
 import re
@@ -7,19 +7,19 @@ import sys
 
 from torchrelay.dialects.arena.marks import SYNC_CONTAINER
 from torchrelay.dialects.text import expand
-from torchrelay.model.job import MAIN_CONTAINER, Job, Replica
+from torchrelay.local.shim import Start
+from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan import Site
 from torchrelay.plan.layout import Layout
-from torchrelay.plan.local import containers_to_run, gpus_of, ranks_per_pod
+from torchrelay.plan.local import containers_to_run, gpus_of
 from torchrelay.plan.objects.pod import LOOPBACK
-from torchrelay.store import Caller
-from torchrelay.wire import Group, Start
+from torchrelay.plan.objects.supervised import agent_settings
+from torchrelay.store import Caller, JobFolder
+from torchrelay.wire import launch
 
 
-def launches(
-    job: Job, replica: Replica, pod: Manifest, caller: Caller, site: Site, layout: Layout
-) -> dict[str, Start]:
+def launches(job: Job, replica: Replica, pod: Manifest, caller: Caller, layout: Layout) -> dict[str, Start]:
     """By container name, in the order to run them."""
     inherited = _machine_defaults(job) | dict(os.environ)
     if (gpus := gpus_of(job, replica, caller.gpus)) is not None:
@@ -33,11 +33,26 @@ def launches(
         own = {key: layout.relocate(value, name) for key, value in own.items()}
         if command[0] in ("python", "python3"):
             command[0] = caller.python
-        group = _group(job, replica, caller, site) if job.supervised and name == MAIN_CONTAINER else None
         # A relative sync source is the caller's.
         folder = caller.folder if name == SYNC_CONTAINER else layout.folder
-        starts[name] = Start(command, inherited | own, folder, group)
+        starts[name] = Start(command, inherited | own, folder)
     return starts
+
+
+def under_agent(
+    start: Start, job: Job, replica: Replica, pod: Manifest, caller: Caller, site: Site, folder: JobFolder
+) -> Start:
+    """The same bundle runs here as in a pod, so the Python that trains needs no torchrelay."""
+    settings = agent_settings(
+        job,
+        site,
+        scratch=str(folder.scratch(pod["metadata"]["name"])),
+        gpus=len(gpus_of(job, replica, caller.gpus) or ()),
+        cores=max(1, (os.cpu_count() or 1) // job.size),
+    )
+    agent = [sys.executable, str(folder.agent / launch.BUNDLE_FILE), "supervise", settings.as_argument()]
+    ours = {launch.POD_UID_VARIABLE: pod["metadata"]["uid"], launch.SAVE_GRACE_VARIABLE: str(job.save_grace)}
+    return Start([*agent, *start.command], start.env | ours, start.folder)
 
 
 def _machine_defaults(job: Job) -> dict[str, str]:
@@ -45,21 +60,9 @@ def _machine_defaults(job: Job) -> dict[str, str]:
     defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     if job.elastic:
         defaults["PET_LOCAL_ADDR"] = LOOPBACK
-    if job.size > 1:
+    if job.size > 1 or job.elastic:
         defaults["OMP_NUM_THREADS"] = "1"  # torchrun's default, whenever ranks share a machine's cores.
     return defaults
-
-
-def _group(job: Job, replica: Replica, caller: Caller, site: Site) -> Group:
-    assert site.loopback_ports
-    return Group(
-        run_id=job.metadata.uid,
-        pod_rank=replica.rank,
-        pods=job.size,
-        ranks_per_pod=ranks_per_pod(job, caller.gpus, os.cpu_count() or 1),
-        master_host=LOOPBACK,
-        master_port=site.loopback_ports[0],
-    )
 
 
 def _own_variables(container: Manifest, pod: Manifest) -> dict[str, str]:

@@ -12,13 +12,13 @@ import msgspec
 from msgspec.structs import replace
 
 from torchrelay.local.container import Container
+from torchrelay.local.shim import Start
 from torchrelay.model import pod as model
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.plan.objects.pod import LOOPBACK
 from torchrelay.plan.restarts import pause_before_start
 from torchrelay.store import JobFolder
-from torchrelay.wire import Start
 
 
 class LocalPod:

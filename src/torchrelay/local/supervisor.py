@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import uuid
 from collections import Counter
 from contextlib import suppress
@@ -12,15 +13,18 @@ from functools import partial
 from msgspec.structs import replace
 
 from torchrelay import plan
+from torchrelay.coordinator import Coordinator, new_credential
 from torchrelay.dialects import kubeflow
-from torchrelay.local.launch import launches
+from torchrelay.local.launch import launches, under_agent
 from torchrelay.local.pod import LocalPod
 from torchrelay.local.ports import reserve_port
 from torchrelay.local.tensorboard import TensorBoard
 from torchrelay.local.volumes import Volumes, provide
 from torchrelay.model.job import MAIN_CONTAINER, Job, Replica
 from torchrelay.model.status import Event
+from torchrelay.plan.local import MAX_PROCESSES
 from torchrelay.plan.objects import render_pod
+from torchrelay.plan.objects.pod import LOOPBACK
 from torchrelay.store import JobFolder, LoggedEvent, Shell, StopRequest, Submission
 
 _KEPT_EVENTS = 200
@@ -31,9 +35,16 @@ async def supervise(folder: JobFolder, lock: int, lifeline: int | None) -> None:
     loop = asyncio.get_running_loop()
     # Opened before the submission is read, so that no change is missed; for writing too, so it never ends.
     doorbell = os.open(folder.doorbell, os.O_RDWR | os.O_NONBLOCK)
-    with reserve_port() as store_port, reserve_port() as rendezvous_port, Volumes(folder) as volumes:
-        site = plan.Site(loopback_ports=(store_port.getsockname()[1], rendezvous_port.getsockname()[1]))
-        supervisor = Supervisor(folder, lock, site, volumes)
+    with (
+        reserve_port() as store_port,
+        reserve_port() as rendezvous_port,
+        socket.create_server((LOOPBACK, 0), backlog=MAX_PROCESSES) as listener,
+        Volumes(folder) as volumes,
+    ):
+        ports = (store_port.getsockname()[1], rendezvous_port.getsockname()[1])
+        site = plan.Site(ports, plan.Endpoint(LOOPBACK, listener.getsockname()[1]))
+        coordinator = Coordinator(listener)
+        supervisor = Supervisor(folder, lock, site, volumes, coordinator)
 
         def answer_doorbell() -> None:
             os.read(doorbell, 4096)
@@ -48,16 +59,22 @@ async def supervise(folder: JobFolder, lock: int, lifeline: int | None) -> None:
             loop.add_reader(lifeline, lose_lifeline, lifeline)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.add_signal_handler(number, supervisor.stop, f"its supervisor got {number.name}")
+        listening = asyncio.create_task(coordinator.run())
         await supervisor.run()
+        listening.cancel()
 
 
 class Supervisor:
-    def __init__(self, folder: JobFolder, lock: int, site: plan.Site, volumes: Volumes) -> None:
+    def __init__(
+        self, folder: JobFolder, lock: int, site: plan.Site, volumes: Volumes, coordinator: Coordinator
+    ) -> None:
         self.changed = asyncio.Event()
         self._folder = folder
         self._lock = lock
         self._site = site
         self._volumes = volumes
+        self._coordinator = coordinator
+        self._credential = ""
         self._tensorboard: TensorBoard | None = None
         self._shells: dict[str, Shell] = {}
         self._stored = folder.state()
@@ -100,23 +117,40 @@ class Supervisor:
             self._record()
             return None
 
-        pods = [pod.observe() for pod in self._pods.values()]
-        observed = plan.Observed(pods, tensorboard=self._tensorboard.observe() if self._tensorboard else None)
-        decided = plan.plan(job, observed, now, self._site)
+        decided = plan.plan(job, self._observe(job), now, self._site)
         self._status = decided.status
+        job = replace(job, status=decided.status)
         for event in decided.events:
             self._events.setdefault(event, now)
         for pod in self._pods.values():
             pod.may_restart = not self._status.finished
         for action in decided.actions:
             self._carry_out(action, job, submission)
+        # No other supervisor ever takes this job over, so the agents need not wait for the disk.
+        self._coordinator.direct(job.metadata.uid, decided.orders)
         self._record()
         return decided.wake_at
 
+    def _observe(self, job: Job) -> plan.Observed:
+        pods, uid = [pod.observe() for pod in self._pods.values()], job.metadata.uid
+        if self._credential:
+            self._coordinator.admit(
+                uid, self._credential, {pod.metadata.uid for pod in pods}, self.changed.set
+            )
+        return plan.Observed(
+            pods,
+            tensorboard=self._tensorboard.observe() if self._tensorboard else None,
+            agents=self._coordinator.contacts(uid),
+            listening_since=self._coordinator.listening_since(uid),
+            credential=self._credential,
+        )
+
     def _carry_out(self, action: plan.Action, job: Job, submission: Submission) -> None:
         match action:
-            case plan.CreatePod(replica):
-                self._create_pod(job, replica, submission)
+            case plan.CreateCredential():
+                self._create_credential()
+            case plan.CreatePod(replica, name):
+                self._create_pod(job, replica, name, submission)
             case plan.DeletePod(pod):
                 self._pods[pod.name].delete()
             case plan.StopPod(pod, grace_seconds):
@@ -132,26 +166,38 @@ class Supervisor:
         if self._tensorboard:
             self._tensorboard.stop()
 
-    def _create_pod(self, job: Job, replica: Replica, submission: Submission) -> None:
-        manifest = render_pod(job, replica, self._site)
+    def _create_credential(self) -> None:
+        self._credential, files = new_credential()
+        self._folder.agent.mkdir(mode=0o700, exist_ok=True)
+        for name, content in files.items():
+            (self._folder.agent / name).write_bytes(content)
+        self.changed.set()
+
+    def _create_pod(self, job: Job, replica: Replica, name: str, submission: Submission) -> None:
+        manifest, caller = render_pod(job, replica, self._site, name), submission.caller
         manifest["metadata"]["uid"] = str(uuid.uuid4())
         layout = self._volumes.layout(job, replica, submission)
-        starts = launches(job, replica, manifest, submission.caller, self._site, layout)
-        self._pods[replica.name] = LocalPod(
+        starts = launches(job, replica, manifest, caller, layout)
+        main = starts[MAIN_CONTAINER]
+        if job.supervised:
+            starts[MAIN_CONTAINER] = under_agent(
+                main, job, replica, manifest, caller, self._site, self._folder
+            )
+            # As on a cluster, a new pod has a new log.
+            self._folder.log(name, MAIN_CONTAINER).unlink(missing_ok=True)
+        self._pods[name] = LocalPod(
             manifest,
             starts,
-            grace_seconds=replica.role.grace_seconds,
-            predecessors=self._pods_made[replica.name],
+            grace_seconds=job.grace_of(replica.role),
+            predecessors=0 if job.supervised else self._pods_made[name],  # There the planner backs off.
             folder=self._folder,
             lock=self._lock,
             on_change=self.changed.set,
-            prepare=partial(provide, layout),
+            prepare=partial(provide, layout, self._folder.scratch(name) if job.supervised else None),
         )
-        self._pods_made[replica.name] += 1
-        own = {
-            name: value for name, value in starts[MAIN_CONTAINER].env.items() if os.environ.get(name) != value
-        }
-        self._shells[replica.name] = Shell(folder=layout.folder, env=own)
+        self._pods_made[name] += 1
+        own = {key: value for key, value in main.env.items() if os.environ.get(key) != value}
+        self._shells[name] = Shell(folder=layout.folder, env=own)
 
     def _record(self) -> None:
         """A final status is held back until the last process is gone: finished means that nothing runs."""

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from torchrelay.local.pod import LocalPod
 from torchrelay.local.ports import reserve_port
+from torchrelay.local.shim import Start
 from torchrelay.model.job import MAIN_CONTAINER, Job
 from torchrelay.model.pod import Deployment
 from torchrelay.plan.objects.owned import owned_metadata
 from torchrelay.plan.objects.pod import LOOPBACK
 from torchrelay.store import JobFolder
-from torchrelay.wire import Start
 
 
 class TensorBoard:

@@ -52,7 +52,10 @@ class Volumes(ExitStack):
         return str(link)
 
 
-def provide(layout: Layout) -> None:
+def provide(layout: Layout, scratch: Path | None) -> None:
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
     if layout.code:
         shutil.rmtree(layout.code, ignore_errors=True)  # Each new pod starts with an empty one.
         Path(layout.code).mkdir(parents=True, exist_ok=True)

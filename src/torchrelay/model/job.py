@@ -1,11 +1,12 @@
 """A job with its defaults filled in, whichever way it was written."""
 
+import math
 import posixpath
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Manifest, Meta, Record
+from torchrelay.model.options import DEFAULT_RETRIES, DEFAULT_SAVE_GRACE, Options
 from torchrelay.model.status import JobStatus
 
 MASTER = "Master"
@@ -89,6 +90,7 @@ class Job(Record, frozen=True):
     policy: RunPolicy = RunPolicy()
     nproc_per_node: str | None = None
     elastic: ElasticPolicy | None = None
+    options: Options = Options()
     status: JobStatus = JobStatus()
 
     @property
@@ -101,7 +103,27 @@ class Job(Record, frozen=True):
 
     @property
     def supervised(self) -> bool:
-        return self.annotations.get(SUPERVISE_ANNOTATION) == "true"
+        """Once it is, it stays so: its pods wait for orders."""
+        return self.annotations.get(SUPERVISE_ANNOTATION) == "true" or self.status.supervision is not None
+
+    @property
+    def retry_limit(self) -> int:
+        """Of a supervised job."""
+        return DEFAULT_RETRIES if self.policy.backoff_limit is None else self.policy.backoff_limit
+
+    @property
+    def save_grace(self) -> int:
+        """The one deadline of a supervised job's save, its agents and its pods."""
+        if self.options.save_grace is not None:
+            return math.ceil(self.options.save_grace)
+        own = (role.pod_spec.get("terminationGracePeriodSeconds") for role in self.roles.values())
+        return max((seconds for seconds in own if seconds is not None), default=DEFAULT_SAVE_GRACE)
+
+    @property
+    def smallest_size(self) -> int:
+        """The fewest pods that a supervised job trains with."""
+        optional = self.roles[WORKER].replicas - self.elastic.min_replicas if self.elastic else 0
+        return self.size - max(0, optional)
 
     @property
     def queued(self) -> bool:
@@ -134,12 +156,8 @@ class Job(Record, frozen=True):
         """The Master, or Worker 0 when there is none."""
         return next(self.replicas())
 
-    def check_runs_on_cluster(self) -> None:
-        if self.supervised:
-            raise InvalidJob(
-                f"metadata.annotations.{SUPERVISE_ANNOTATION}",
-                "supervised jobs run only locally; remove the annotation, or use --local",
-            )
+    def grace_of(self, role: Role) -> int:
+        return self.save_grace if self.supervised else role.grace_seconds
 
     def replicas(self) -> Iterator[Replica]:
         first_rank = 0

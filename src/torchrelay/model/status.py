@@ -5,6 +5,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from torchrelay.model.meta import Record
+from torchrelay.model.supervision import Supervision
 
 CREATED = "Created"
 RUNNING = "Running"
@@ -57,6 +58,7 @@ class JobStatus(Record, frozen=True):
     retries: Retries = Retries()
     dismissed_pods: tuple[str, ...] = ()
     """Pods on their way out, by the start of their UID. How they end no longer affects the job."""
+    supervision: Supervision | None = None
 
     def holds(self, condition_type: str) -> bool:
         return any(each.type == condition_type and each.status == "True" for each in self.conditions)

@@ -3,15 +3,18 @@
 import asyncio
 import logging
 import signal
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime, timezone
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
 from torchrelay import plan
+from torchrelay.coordinator import Coordinator
 from torchrelay.dialects import kubeflow
-from torchrelay.kube import Api, ApiError, Config, KubeError
+from torchrelay.kube import Api, ApiError, Config, KubeError, Unreachable
 from torchrelay.kube.aio import AsyncApi, Cache
 from torchrelay.kube.resources import DEPLOYMENTS, JOBS, PODS, SERVICES
 from torchrelay.model.errors import InvalidJob
@@ -19,6 +22,8 @@ from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.operator.children import EXPECTATION_SECONDS, Children, JobKey
+from torchrelay.operator.listener import Listener
+from torchrelay.operator.nodes import NodeHealth
 from torchrelay.operator.queue import KeyedQueue
 from torchrelay.operator.recorder import Recorder
 from torchrelay.operator.writer import Writer
@@ -34,12 +39,12 @@ def check_access(api: Api, namespace: str | None) -> None:
         api.request("GET", resource.path(namespace), params={"limit": "1"})
 
 
-def serve(config: Config, namespace: str | None) -> None:
+def serve(config: Config, namespace: str | None, listener: Listener, bad_conditions: Collection[str]) -> None:
     """Run the jobs of one namespace, or of all, until SIGTERM or SIGINT."""
 
     async def until_signalled() -> None:
         async with AsyncApi(config) as api:
-            running = asyncio.create_task(Controller(api, namespace).run())
+            running = asyncio.create_task(Controller(api, namespace, listener, bad_conditions).run())
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, running.cancel)
             with suppress(asyncio.CancelledError):
@@ -53,7 +58,9 @@ class _Outdated(Exception):
 
 
 class Controller:
-    def __init__(self, api: AsyncApi, namespace: str | None) -> None:
+    def __init__(
+        self, api: AsyncApi, namespace: str | None, listener: Listener, bad_conditions: Collection[str]
+    ) -> None:
         self._api = api
         self._namespace = namespace
         self._queue = KeyedQueue[JobKey]()
@@ -62,7 +69,11 @@ class Controller:
         self._services = Children(api, SERVICES, Service, namespace, self._queue.add)
         self._deployments = Children(api, DEPLOYMENTS, Deployment, namespace, self._queue.add)
         self._children = (self._pods, self._services, self._deployments)
-        self._writer = Writer(api, *self._children)
+        self._site = plan.Site(coordinator=listener.endpoint)
+        self._coordinator = Coordinator(listener.socket, listener.tls)
+        self._supervised: set[JobKey] = set()
+        self._nodes = NodeHealth(api, bad_conditions, self._wake_supervised)
+        self._writer = Writer(api, self._site, *self._children)
         self._recorder = Recorder(api)
         self._overwritten: dict[JobKey, set[str]] = {}
         """The versions of each job that our own status writes have replaced."""
@@ -74,8 +85,14 @@ class Controller:
             # With a cache still empty, every pod would look missing.
             for cache in caches:
                 await cache.synced.wait()
-            log.info("watching: server=%s namespace=%s", self._api.config.server, self._namespace or "(all)")
-            await asyncio.gather(*(self._work() for _ in range(_WORKERS)))
+            log.info(
+                "watching: server=%s namespace=%s coordinator=%s",
+                self._api.config.server,
+                self._namespace or "(all)",
+                self._site.coordinator,
+            )
+            workers = (self._work() for _ in range(_WORKERS))
+            await asyncio.gather(*workers, self._coordinator.run(), self._nodes.run())
 
         await asyncio.gather(*(cache.run() for cache in caches), self._recorder.run(), work_once_synced())
 
@@ -83,10 +100,16 @@ class Controller:
         metadata = (new or old or {})["metadata"]
         key = (metadata["namespace"], metadata["name"])
         if old and (new is None or new["metadata"]["uid"] != old["metadata"]["uid"]):
-            self._recorder.forget(old["metadata"]["uid"])
+            for keeper in (self._recorder, self._coordinator, self._writer):
+                keeper.forget(old["metadata"]["uid"])
+            self._supervised.discard(key)
             for children in self._children:
                 children.forget(key)
         self._queue.add(key)
+
+    def _wake_supervised(self) -> None:
+        for key in self._supervised:
+            self._queue.add(key)
 
     async def _work(self) -> None:
         while True:
@@ -98,6 +121,8 @@ class Controller:
                 succeeded = True
             except KubeError as error:
                 log.warning("will retry: job=%s/%s error=%s", *key, error)
+                if isinstance(error, Unreachable):
+                    self._coordinator.doubt_silence()
             except Exception:
                 log.exception("will retry: job=%s/%s", *key)
             self._queue.done(key, failed=not succeeded)
@@ -114,19 +139,21 @@ class Controller:
         now = datetime.now(timezone.utc)
         try:
             job = kubeflow.to_job(manifest)
-            job.check_runs_on_cluster()
         except InvalidJob as error:
             job = kubeflow.outline(manifest)
             decided = plan.plan_invalid(job, str(error), now)
         else:
-            decided = plan.plan(job, self._observe(job), now)
+            decided = plan.plan(job, self._observe(job), now, self._site)
         job = await self._record(job, decided)
+        self._coordinator.direct(job.metadata.uid, decided.orders)
         if decided.wake_at:
             self._queue.add_after(key, (decided.wake_at - datetime.now(timezone.utc)).total_seconds())
         if decided.actions:
             self._queue.add_after(key, EXPECTATION_SECONDS)
         outcome = await self._writer.carry_out(job, decided.actions)
         self._recorder.record(job.metadata, outcome.events)
+        if outcome.has_news:
+            self._queue.add(key)
         if outcome.refusal:
             await self._record(job, plan.plan_refused(job, outcome.refusal, now))
         return not outcome.failed
@@ -136,7 +163,21 @@ class Controller:
         tensorboard = next(
             (each for each in self._deployments.owned_by(uid) if each.name == job.tensorboard_name), None
         )
-        return plan.Observed(self._pods.owned_by(uid), self._services.owned_by(uid), tensorboard)
+        pods = self._pods.owned_by(uid)
+        if state := job.status.supervision:
+            key = (job.namespace, job.name)
+            self._supervised.add(key)
+            uids = {pod.metadata.uid for pod in pods}
+            self._coordinator.admit(uid, state.credential, uids, partial(self._queue.add, key))
+        return plan.Observed(
+            pods,
+            self._services.owned_by(uid),
+            tensorboard,
+            agents=self._coordinator.contacts(uid),
+            listening_since=self._coordinator.listening_since(uid),
+            credential=self._writer.credentials.get(uid, ""),
+            unhealthy_nodes=self._nodes.problems,
+        )
 
     async def _record(self, job: Job, decided: plan.Plan) -> Job:
         """Store the plan's status if no one has changed the job meanwhile, then emit its events."""

@@ -8,9 +8,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from torchrelay import plan
+from torchrelay.coordinator import new_credential
 from torchrelay.kube import ApiError, KubeError
 from torchrelay.kube.aio import AsyncApi
-from torchrelay.kube.resources import JOBS, delete_options
+from torchrelay.kube.resources import JOBS, SECRETS, delete_options
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.pod import Deployment, Pod, Service
@@ -26,6 +27,8 @@ _WRITES_PER_PASS = 32
 class Outcome:
     events: list[Event] = field(default_factory=list)
     failed: bool = False
+    has_news: bool = False
+    """Something was made that no watch will show."""
     refusal: str | None = None
     """Why Kubernetes calls a child invalid. Trying again will not help."""
 
@@ -46,11 +49,15 @@ class Writer:
     def __init__(
         self,
         api: AsyncApi,
+        site: plan.Site,
         pods: Children[Pod],
         services: Children[Service],
         deployments: Children[Deployment],
     ) -> None:
+        self.credentials: dict[str, str] = {}
+        """The hash of the token in each job's new Secret, by the job's UID."""
         self._api = api
+        self._site = site
         self._pods = pods
         self._services = services
         self._deployments = deployments
@@ -66,16 +73,32 @@ class Writer:
         ]
         errors = await asyncio.gather(*(self._write(job, write) for write in writes))
         outcome = _summarise(job, zip(writes, errors, strict=True))
+        if plan.CreateCredential() in actions:
+            await self._create_credential(job, outcome)
         if plan.DeleteJob() in actions:
             await self._delete(JOBS.path(job.namespace, job.name), job.metadata)
             message = f"Deleted job: {job.name}"
             outcome.events.append(Event(type=NORMAL, reason="SuccessfulDeletePod", message=message))
         return outcome
 
+    def forget(self, job_uid: str) -> None:
+        self.credentials.pop(job_uid, None)
+
+    async def _create_credential(self, job: Job, outcome: Outcome) -> None:
+        credential, files = new_credential()
+        secret = objects.render_secret(job, credential, files)
+        try:
+            await self._api.request("POST", SECRETS.path(job.namespace), body=secret)
+        except KubeError as error:
+            outcome.failed = True
+            outcome.events.append(Event(type=WARNING, reason="FailedCreateSecret", message=str(error)))
+        else:
+            self.credentials[job.metadata.uid], outcome.has_news = credential, True
+
     def _as_write(self, job: Job, action: plan.Action) -> _Write | None:
         match action:
-            case plan.CreatePod(replica):
-                return _Write(self._pods, replica.name, partial(objects.render_pod, job, replica))
+            case plan.CreatePod(replica, name):
+                return _Write(self._pods, name, partial(objects.render_pod, job, replica, self._site, name))
             case plan.CreateService(replica):
                 return _Write(self._services, replica.name, partial(objects.render_service, job, replica))
             case plan.CreateTensorBoard():

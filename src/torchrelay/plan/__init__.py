@@ -4,6 +4,7 @@ from torchrelay.plan.planner import abort, plan, plan_invalid, plan_refused
 from torchrelay.plan.types import (
     CLUSTER,
     Action,
+    CreateCredential,
     CreatePod,
     CreateService,
     CreateTensorBoard,
@@ -12,6 +13,7 @@ from torchrelay.plan.types import (
     DeletePod,
     DeleteService,
     DeleteTensorBoard,
+    Endpoint,
     Observed,
     Plan,
     Site,
@@ -21,6 +23,7 @@ from torchrelay.plan.types import (
 __all__ = [
     "CLUSTER",
     "Action",
+    "CreateCredential",
     "CreatePod",
     "CreateService",
     "CreateTensorBoard",
@@ -29,6 +32,7 @@ __all__ = [
     "DeletePod",
     "DeleteService",
     "DeleteTensorBoard",
+    "Endpoint",
     "Observed",
     "Plan",
     "Site",

@@ -1,5 +1,6 @@
 """What becomes of a finished job and its children."""
 
+from collections.abc import Collection
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -12,18 +13,22 @@ from torchrelay.plan.draft import Draft
 from torchrelay.plan.types import DeleteJob, StopPod
 
 
-def clean_up(draft: Draft) -> None:
+def clean_up(draft: Draft, spared: Collection[str] = ()) -> None:
+    """`spared` names pods that are about to end by themselves."""
     policy, observed = draft.job.policy.clean_pod_policy, draft.observed
     kept = {pod.name for pod in observed.pods if _is_kept(policy, pod)}
     for child in draft.children:
-        if policy != "None" and child.name not in kept:
+        if policy != "None" and child.name not in kept and child.name not in spared:
             draft.delete(child)
-    if draft.site.local:
+    if draft.site.local and not draft.job.supervised:
         for pod in observed.pods:
             if pod.name in kept and not pod.ended:
                 _stop_survivor(draft, pod)
     if draft.status.holds(FAILED):
         _recount_active(draft)
+    elif draft.job.supervised:
+        # Its pods are active until they end, so that no queue hands out hardware that is in use.
+        draft.update(replica_statuses=replicas.tally(draft))
     expire(draft)
 
 
@@ -45,10 +50,9 @@ def _stop_survivor(draft: Draft, pod: Pod) -> None:
     """A finished job leaves no process on this machine. After a success, one may finish its output first."""
     replica = draft.replicas.get(pod.name, draft.job.chief)
     grace = replica.role.grace_seconds
-    if draft.status.holds(FAILED):
-        # A supervised job's ranks are waiting for a dead peer, where no handler runs.
-        draft.actions.append(StopPod(pod, 0 if draft.job.supervised else grace))
-    elif draft.due((draft.status.completion_time or draft.now) + timedelta(seconds=grace)):
+    if draft.status.holds(FAILED) or draft.due(
+        (draft.status.completion_time or draft.now) + timedelta(seconds=grace)
+    ):
         draft.actions.append(StopPod(pod, grace))
 
 

@@ -45,6 +45,11 @@ def enter(status: JobStatus, state: str, message: str, now: datetime, reason: st
     return replace(status, completion_time=now) if state in (SUCCEEDED, FAILED) else status
 
 
+def reword(status: JobStatus, state: str, message: str) -> JobStatus:
+    entries = (replace(each, message=message) if each.type == state else each for each in status.conditions)
+    return replace(status, conditions=tuple(entries))
+
+
 def leave_suspension(status: JobStatus, reason: str, message: str, now: datetime) -> JobStatus:
     """Until its pods run the job is `Created` again, so that entry moves to the end."""
     now = now.replace(microsecond=0)

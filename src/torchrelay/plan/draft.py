@@ -1,11 +1,12 @@
 """The plan while the policies work on it."""
 
+import dataclasses
 from datetime import datetime
 from typing import Any
 
 from msgspec.structs import replace
 
-from torchrelay.dialects.kubeflow.names import condition_reason
+from torchrelay.dialects.kubeflow.names import condition_reason, replica_name_of
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import NORMAL, Event
@@ -23,7 +24,7 @@ class Draft:
         self.job = job
         services = {service.name: service for service in observed.services}
         self.tensorboard_service = services.pop(job.tensorboard_name, None)
-        self.observed = Observed(observed.pods, list(services.values()), observed.tensorboard)
+        self.observed = dataclasses.replace(observed, services=list(services.values()))
         """Its services are the replicas' alone: TensorBoard's follows other rules."""
         self.now = now
         self.site = site
@@ -31,7 +32,9 @@ class Draft:
         self.replicas = {replica.name: replica for replica in job.replicas()}
         self.actions: list[Action] = []
         self.events: list[Event] = []
+        self.wants_stacks = False
         self._dismissed = set(job.status.dismissed_pods)
+        self._deleted: set[tuple[type, str]] = set()
         self._wake_at: datetime | None = None
 
     @property
@@ -40,8 +43,11 @@ class Draft:
 
     @property
     def members(self) -> list[tuple[Replica, Pod]]:
-        """The pods whose end decides the job's, in rank order."""
-        pods = {pod.name: pod for pod in self.observed.pods if not self.is_dismissed(pod)}
+        """The pods whose end decides the job's, in rank order. Of two for one replica, the one in use."""
+        attempt = self.status.supervision and self.status.supervision.attempt
+        in_use = attempt.ranks_by_member if attempt else {}
+        ranked = sorted(self.observed.pods, key=lambda pod: (pod_key(pod) in in_use, pod.name))
+        pods = {replica_name_of(pod): pod for pod in ranked if not self.is_dismissed(pod)}
         return [(replica, pods[name]) for name, replica in self.replicas.items() if name in pods]
 
     def update(self, **fields: Any) -> None:
@@ -49,6 +55,12 @@ class Draft:
 
     def enter(self, state: str, message: str, reason: str = "") -> None:
         self.status = conditions.enter(self.status, state, message, self.now, reason)
+
+    def restate(self, state: str, message: str) -> None:
+        """Enter `state`, or if the job is in it already, say something newer about it."""
+        self.status = conditions.reword(
+            conditions.enter(self.status, state, message, self.now), state, message
+        )
 
     def announce(self, state: str, message: str, event_type: str = NORMAL, subject: str = "") -> None:
         self.enter(state, message)
@@ -64,8 +76,9 @@ class Draft:
         self._dismissed.add(pod_key(pod))
 
     def delete(self, child: Pod | Service | Deployment) -> None:
-        if child.metadata.deleting:
+        if child.metadata.deleting or (type(child), child.name) in self._deleted:
             return
+        self._deleted.add((type(child), child.name))
         if isinstance(child, Deployment):
             self.actions.append(DeleteTensorBoard(child))
         else:

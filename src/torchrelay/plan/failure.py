@@ -38,12 +38,12 @@ def conclude(draft: Draft, vanished: list[Replica]) -> bool:
 
     for loss in losses:
         policy = loss.replica.role.restart_policy
-        if draft.job.supervised or not is_replaceable(policy, loss.exit_code):
-            return _fail(draft, str(loss), WARNING if policy == "ExitCode" else NORMAL)
+        if not is_replaceable(policy, loss.exit_code):
+            return fail(draft, str(loss), WARNING if policy == "ExitCode" else NORMAL)
     if cause := _past_backoff_limit(draft):
-        return _fail(draft, f"{cause}; {losses[0]}" if losses else cause)
-    if _past_deadline(draft):
-        return _fail(draft, f"it ran past its deadline of {draft.job.policy.active_deadline_seconds} s")
+        return fail(draft, f"{cause}; {losses[0]}" if losses else cause)
+    if cause := overrun(draft):
+        return fail(draft, cause)
 
     for loss in losses:
         if loss.pod:
@@ -53,7 +53,7 @@ def conclude(draft: Draft, vanished: list[Replica]) -> bool:
     return False
 
 
-def _fail(draft: Draft, cause: str, event_type: str = NORMAL) -> bool:
+def fail(draft: Draft, cause: str, event_type: str = NORMAL) -> bool:
     draft.announce(FAILED, f"PyTorchJob {draft.job.name} has failed: {cause}.", event_type)
     return True
 
@@ -110,6 +110,8 @@ def _past_backoff_limit(draft: Draft) -> str | None:
     )
 
 
-def _past_deadline(draft: Draft) -> bool:
+def overrun(draft: Draft) -> str | None:
     seconds, started = draft.job.policy.active_deadline_seconds, draft.status.start_time
-    return seconds is not None and started is not None and draft.due(started + timedelta(seconds=seconds))
+    if seconds is None or started is None or not draft.due(started + timedelta(seconds=seconds)):
+        return None
+    return f"it ran past its deadline of {seconds} s"

@@ -1,5 +1,6 @@
 """The order in which the policies get their say."""
 
+import dataclasses
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -7,7 +8,17 @@ from msgspec.structs import replace
 from torchrelay.dialects.kubeflow.names import INVALID_REASON
 from torchrelay.model.job import Job
 from torchrelay.model.status import CREATED, FAILED, WARNING, Event, JobStatus
-from torchrelay.plan import cleanup, conditions, failure, health, replicas, success, suspension, tensorboard
+from torchrelay.plan import (
+    cleanup,
+    conditions,
+    failure,
+    health,
+    replicas,
+    success,
+    supervised,
+    suspension,
+    tensorboard,
+)
 from torchrelay.plan.draft import Draft
 from torchrelay.plan.types import CLUSTER, Observed, Plan, Site
 
@@ -18,13 +29,13 @@ def plan(job: Job, observed: Observed, now: datetime, site: Site = CLUSTER) -> P
         return Plan(job.status)
     draft = Draft(job, observed, now, site)
     draft.enter(CREATED, f"PyTorchJob {job.name} is created.")
+    if job.supervised:
+        return _plan_supervised(draft)
     if not draft.status.finished and not suspension.hold(draft):
         _advance(draft)
     if draft.status.finished:
         cleanup.clean_up(draft)
-    tensorboard.converge(draft)
-    draft.forget_departed()
-    return draft.finish()
+    return _finish(draft)
 
 
 def plan_invalid(outline: Job, problem: str, now: datetime) -> Plan:
@@ -52,11 +63,40 @@ def abort(job: Job, cause: str, now: datetime) -> JobStatus:
 
 
 def _advance(draft: Draft) -> None:
-    if draft.status.start_time is None:
-        draft.update(start_time=draft.now.replace(microsecond=0))
     vanished = replicas.vanished(draft)
-    draft.update(replica_statuses=replicas.tally(draft))
-    health.report(draft)
+    _take_stock(draft)
     # Success comes first: a Master that has succeeded has succeeded, whatever the Workers do.
     if not (success.conclude(draft) or failure.conclude(draft, vanished)):
         replicas.converge(draft)
+
+
+def _plan_supervised(draft: Draft) -> Plan:
+    group = supervised.Group(draft)
+    if not draft.status.finished:
+        suspended = suspension.hold(draft)
+        if not suspended:
+            _start_clock(draft)
+        supervised.advance(group, suspended=suspended)
+        if not suspended:
+            _take_stock(draft)
+    if draft.status.finished:
+        cleanup.clean_up(draft, spared=supervised.release(group))
+    orders = supervised.orders(group)
+    return dataclasses.replace(_finish(draft), orders=orders)
+
+
+def _start_clock(draft: Draft) -> None:
+    if draft.status.start_time is None:
+        draft.update(start_time=draft.now.replace(microsecond=0))
+
+
+def _take_stock(draft: Draft) -> None:
+    _start_clock(draft)
+    draft.update(replica_statuses=replicas.tally(draft))
+    health.report(draft)
+
+
+def _finish(draft: Draft) -> Plan:
+    tensorboard.converge(draft)
+    draft.forget_departed()
+    return draft.finish()

@@ -1,6 +1,6 @@
 """Keep one pod, and on a cluster one service, for each replica."""
 
-from torchrelay.dialects.kubeflow.names import as_selector, role_labels
+from torchrelay.dialects.kubeflow.names import as_selector, replica_name_of, role_labels
 from torchrelay.model import pod as phases
 from torchrelay.model.indexes import format_indexes, parse_indexes
 from torchrelay.model.job import Replica, replica_name
@@ -20,7 +20,8 @@ def is_lost(pod: Pod) -> bool:
 
 
 def tally(draft: Draft) -> dict[str, ReplicaStatus]:
-    pods = {pod.name: pod for pod in draft.observed.pods}
+    pods = {replica_name_of(pod): pod for pod in draft.observed.pods}
+    pods |= {replica.name: pod for replica, pod in draft.members}
     counts = {}
     for role in draft.job.roles.values():
         numbers = range(role.replicas)
@@ -79,11 +80,10 @@ def converge(draft: Draft) -> None:
         if name not in services and not draft.site.local:
             draft.actions.append(CreateService(replica))
         if name not in pods and replica.number not in succeeded[replica.role.name]:
-            draft.actions.append(CreatePod(replica))
+            draft.actions.append(CreatePod(replica, name))
     _warn_of_overwritten_policy(draft)
 
-    leading_roles = job.roles if job.supervised else [job.chief.role.name]
-    if any(draft.status.replica_statuses[role].active for role in leading_roles) and not replacing:
+    if draft.status.replica_statuses[job.chief.role.name].active and not replacing:
         draft.enter(RUNNING, f"PyTorchJob {job.name} is running.")
 
 

@@ -9,9 +9,7 @@ from torchrelay.plan.draft import Draft
 
 def conclude(draft: Draft) -> bool:
     job, counts = draft.job, draft.status.replica_statuses
-    if job.supervised:
-        succeeded = sum(each.succeeded for each in counts.values()) == job.size
-    elif MASTER in job.roles:
+    if MASTER in job.roles:
         succeeded = counts[MASTER].succeeded > 0
     else:
         succeeded = counts[WORKER].succeeded >= (1 if job.elastic else job.size)

@@ -8,7 +8,7 @@ from torchrelay.plan.draft import Draft
 
 def hold(draft: Draft) -> bool:
     """Whether the job must stay without pods."""
-    job, observed = draft.job, draft.observed
+    job = draft.job
     moment = draft.now.isoformat()
     if job.suspended and not draft.status.holds(SUSPENDED):
         draft.announce(SUSPENDED, f"PyTorchJob {job.name} is suspended.", subject=moment)
@@ -16,7 +16,7 @@ def hold(draft: Draft) -> bool:
         return False
 
     # Resuming waits for the old pods to go, so that their ends are never taken for failures.
-    if job.suspended or observed.pods:
+    if job.suspended or not all(map(draft.is_dismissed, draft.observed.pods)):
         for child in draft.children:
             draft.delete(child)
         counts = draft.status.replica_statuses

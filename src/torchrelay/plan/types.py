@@ -1,13 +1,28 @@
 """What the planner is told, and what it answers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TypeAlias
 
 from torchrelay.model.job import Replica
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import Event, JobStatus
+from torchrelay.wire.contact import Contact
+from torchrelay.wire.messages import Order
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where agents find the coordinator."""
+
+    host: str = ""
+    port: int = 0
+    fingerprint: str = ""
+    """Of its certificate. Empty on this machine, where there is no TLS."""
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -16,6 +31,7 @@ class Site:
 
     loopback_ports: tuple[int, int] | None = None
     """On this machine, the ports kept for the job's store and its rendezvous. None on a cluster."""
+    coordinator: Endpoint = Endpoint()
 
     @property
     def local(self) -> bool:
@@ -32,13 +48,27 @@ class Observed:
     pods: Sequence[Pod] = ()
     services: Sequence[Service] = ()
     tensorboard: Deployment | None = None
+    agents: Mapping[str, Contact] = field(default_factory=dict)
+    """By pod UID."""
+    listening_since: datetime | None = None
+    """Since when an agent that spoke would have been heard."""
+    credential: str = ""
+    """The hash of a token that CreateCredential has stored for the job."""
+    unhealthy_nodes: Mapping[str, str] = field(default_factory=dict)
+    """What is wrong, by the node's name."""
+
+
+@dataclass(frozen=True)
+class CreateCredential:
+    """Store a new token, and the agent's code, where the job's pods will find them."""
 
 
 @dataclass(frozen=True)
 class CreatePod:
-    """`objects.render_pod` gives the manifest. Its name is the replica's, so a repeat makes no second pod."""
+    """`objects.render_pod` gives the manifest. The name is fixed, so a repeat makes no second pod."""
 
     replica: Replica
+    name: str
 
 
 @dataclass(frozen=True)
@@ -85,7 +115,8 @@ class DeleteJob:
 
 
 Action: TypeAlias = (
-    CreatePod
+    CreateCredential
+    | CreatePod
     | CreateService
     | DeletePod
     | DeleteService
@@ -106,3 +137,5 @@ class Plan:
     events: tuple[Event, ...] = ()
     wake_at: datetime | None = None
     """When to plan again even if nothing changes."""
+    orders: Mapping[str, Order] = field(default_factory=dict)
+    """For a supervised job's agents, by pod UID."""

@@ -33,6 +33,7 @@ class JobFolder:
         self.doorbell = path / "doorbell"
         self.supervisor_log = path / "supervisor.log"
         self.volumes = path / "volumes"
+        self.agent = path / "agent"
         self._lock = path / "lock"
 
     def lay_out(self, submission: Submission) -> int:
@@ -69,8 +70,12 @@ class JobFolder:
     def log(self, pod: str, container: str) -> Path:
         return self.path / "logs" / f"{pod}.{container}.log"
 
+    def scratch(self, pod: str) -> Path:
+        """For the agent of a supervised job's pod."""
+        return self.agent / pod
+
     def has_processes(self) -> bool:
-        """Whether the supervisor or one of its agents lives. The kernel keeps this true after `kill -9`."""
+        """Whether the supervisor or one of its shims lives. The kernel keeps this true after `kill -9`."""
         with suppress(FileNotFoundError), self._lock.open("rb") as lock:
             return is_held(lock)
         return False

@@ -1,5 +1,6 @@
 """A container's log: one record a line, `<Unix time> <F or P> <bytes>`. P marks a line that goes on."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -32,7 +33,7 @@ def read(path: Path, *, tail: int | None = None, more_may_come: Callable[[], boo
         record = b""
         while True:
             # Asked before reading, so that the last output is never missed.
-            going_on = more_may_come()
+            going_on = more_may_come() and os.fstat(file.fileno()).st_nlink > 0
             for part in file:
                 record += part
                 if not record.endswith(b"\n"):

@@ -11,7 +11,7 @@ from torchrelay.cli.output import PROGRAM, complain, write_bytes
 from torchrelay.client import Client, JobInfo
 from torchrelay.dialects import kubeflow
 from torchrelay.model.errors import NotFound, TorchrelayError
-from torchrelay.model.status import CREATED, RESTARTING, RUNNING
+from torchrelay.model.status import CREATED, RUNNING, SUSPENDED
 
 Note = Callable[[str], None]
 
@@ -93,15 +93,18 @@ def _in_background(tell: Callable[[], None]) -> None:
 
 
 def _tell_restarts(client: Client, name: str, note: Note) -> None:
-    told = ""
+    """By the recorded cause: a restart is over too soon for its condition to be seen."""
+    told = None
     for manifest in client.watch(name):
         status = kubeflow.read_status(manifest)
         if status.finished:
             return
-        message = status.current.message if status.current and status.state == RESTARTING else ""
-        if message and message != told:
-            note(message)
-        told = message
+        cause = status.supervision and status.supervision.last_cause
+        if cause and cause != told:
+            note(
+                f"job {name} is {'suspended' if status.holds(SUSPENDED) else f'restarting: {cause.message}'}"
+            )
+        told = cause
 
 
 def _tell_obstacles(client: Client, name: str, note: Note, ended: threading.Event) -> None:

@@ -14,7 +14,7 @@ from torchrelay.dialects.kubeflow import names
 from torchrelay.kube import Api, Config, KubeError
 from torchrelay.kube.resources import JOBS, MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
 from torchrelay.model.errors import InvalidJob, JobNotFound
-from torchrelay.model.job import Job
+from torchrelay.model.job import MAIN_CONTAINER, Job, Role
 from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.pod import Pod
 
@@ -30,7 +30,6 @@ class Cluster:
         self._isolate_users = isolate_users
 
     def check(self, job: Job, files: Files) -> list[str]:
-        job.check_runs_on_cluster()
         for priority in {role.pod_spec.get("priorityClassName", "") for role in job.roles.values()} - {""}:
             with translated_errors():
                 if is_missing(self.api, PRIORITY_CLASSES.path(None, priority)):
@@ -124,6 +123,15 @@ class Cluster:
 
         with translated_errors():
             return attach(self.api.config, pod, container, command)
+
+    def dump_stacks(self, pod: Pod, role: Role) -> bytes:
+        from torchrelay.client.cluster.terminal import capture
+        from torchrelay.plan.objects.supervised import SCRATCH_FOLDER, agent_command
+
+        with translated_errors():
+            return capture(
+                self.api.config, pod, MAIN_CONTAINER, [*agent_command(role), "stacks", SCRATCH_FOLDER]
+            )
 
     def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
         with translated_errors():

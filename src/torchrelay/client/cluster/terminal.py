@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, nullcontext, suppress
 
-from torchrelay.kube import Config
+from torchrelay.kube import Config, KubeError
 from torchrelay.kube.aio import AsyncApi
-from torchrelay.kube.aio.exec import STDERR, Execution, execute
+from torchrelay.kube.aio.exec import STDERR, STDOUT, Execution, execute
 from torchrelay.kube.resources import PODS
 from torchrelay.model.pod import Pod
 
 _INPUT = 0
+_CAPTURE_SECONDS = 15
 
 
 def attach(config: Config, pod: Pod, container: str, command: Sequence[str]) -> int:
@@ -31,6 +32,26 @@ def attach(config: Config, pod: Pod, container: str, command: Sequence[str]) -> 
                 return await execution.result(_show)
 
     return asyncio.run(converse())
+
+
+def capture(config: Config, pod: Pod, container: str, command: Sequence[str]) -> bytes:
+    """The output of a short command that reads nothing."""
+    path = PODS.path(pod.metadata.namespace, pod.name, "exec")
+    output = {STDOUT: bytearray(), STDERR: bytearray()}
+
+    async def converse() -> int:
+        async with AsyncApi(config) as api, execute(api, path, container, command, tty=False) as execution:
+            return await execution.result(lambda channel, data: output[channel].extend(data))
+
+    try:
+        code = asyncio.run(asyncio.wait_for(converse(), _CAPTURE_SECONDS))
+    except asyncio.TimeoutError:
+        raise KubeError(f"no answer in {_CAPTURE_SECONDS} s") from None
+    if code:
+        raise KubeError(
+            output[STDERR].decode(errors="replace").strip().rpartition("\n")[2] or f"exit code {code}"
+        )
+    return bytes(output[STDOUT])
 
 
 @contextmanager

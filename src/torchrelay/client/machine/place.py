@@ -17,11 +17,11 @@ from torchrelay.client.machine import supervisors
 from torchrelay.client.machine.caller import describe_caller
 from torchrelay.client.machine.checks import check
 from torchrelay.client.machine.logs import read_log
-from torchrelay.client.machine.shell import attach
+from torchrelay.client.machine.shell import attach, dump_stacks
 from torchrelay.client.place import GpuUser, LogOptions, NodeInfo, SeenEvent, identity
 from torchrelay.dialects import kubeflow
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
-from torchrelay.model.job import Job
+from torchrelay.model.job import Job, Role
 from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.pod import Pod
@@ -154,6 +154,9 @@ class Machine:
     def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
         folder = self._folder_of(pod)
         return attach(folder.state().shells[pod.name], folder.submission().caller, command)
+
+    def dump_stacks(self, pod: Pod, role: Role) -> bytes:
+        return dump_stacks(self._folder_of(pod), pod.name)
 
     def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
         source = f"{kubeflow.KIND.lower()}/{job.name}"

@@ -1,16 +1,19 @@
-"""`attach` on this machine: a command in the pod's folder, with the pod's variables."""
+"""Run a command in a local pod."""
 
 import os
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
 from torchrelay.client.machine.caller import search_path
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.store import Caller, Shell
+from torchrelay.store import Caller, JobFolder, Shell
+from torchrelay.wire.launch import BUNDLE_FILE
 
 
 def attach(shell: Shell, caller: Caller, command: Sequence[str]) -> int:
+    """In the pod's folder, with the pod's variables."""
     try:
         process = subprocess.Popen(
             command, cwd=shell.folder, env=os.environ | {"PATH": search_path(caller)} | shell.env
@@ -21,3 +24,11 @@ def attach(shell: Shell, caller: Caller, command: Sequence[str]) -> int:
         with suppress(KeyboardInterrupt):  # Ctrl-C reaches the command too, and is its own to answer.
             process.wait()
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+
+def dump_stacks(folder: JobFolder, pod: str) -> bytes:
+    command = [sys.executable, str(folder.agent / BUNDLE_FILE), "stacks", str(folder.scratch(pod))]
+    done = subprocess.run(command, capture_output=True, check=False)
+    if done.returncode:
+        raise TorchrelayError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    return done.stdout

@@ -55,14 +55,14 @@ class Doomed:
         try:
             submission = folder.submission()
         except Damaged:
-            folder.ring()  # A supervisor that cannot read it either gives up, and its agents kill the ranks.
+            folder.ring()  # A supervisor that cannot read it either gives up, and its shims kill the ranks.
             return
         folder.write_submission(
             replace(submission, stop=submission.stop or StopRequest(cause="it is being deleted"))
         )
         job = kubeflow.to_job(submission.manifest)
         self.uid = job.metadata.uid
-        self._patience += max(role.grace_seconds for role in job.roles.values())
+        self._patience += max(map(job.grace_of, job.roles.values()))
 
     def wait(self) -> None:
         """Until its processes are gone. A supervisor that hangs is killed along with the rest."""

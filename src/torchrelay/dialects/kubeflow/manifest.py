@@ -10,6 +10,7 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MASTER, WORKER, ElasticPolicy, Job, Role, RunPolicy, replica_name
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.names import MAX_LABEL_LENGTH, check_dns_label, check_job_name
+from torchrelay.model.options import read_options
 from torchrelay.model.patch import merge_patch, replacing_patch
 from torchrelay.model.schema import checked, subfield, suggestion
 from torchrelay.model.status import JobStatus
@@ -86,6 +87,29 @@ def update_patch(stored: Manifest, wanted: Manifest) -> Manifest:
     return {"metadata": metadata, "spec": replacing_patch(stored["spec"], spec)}
 
 
+def scale_patch(stored: Manifest, job: Job, size: int) -> Manifest:
+    """The change to the spec that gives the job `size` pods, its Master included."""
+    if WORKER not in job.roles:
+        raise InvalidJob("--workers", f"job {job.name} has no Worker role to scale; apply one that has")
+    others = job.size - job.roles[WORKER].replicas
+    fewest, most = (
+        (job.elastic.min_replicas, job.elastic.max_replicas) if job.elastic else (1, schema.MAX_REPLICAS)
+    )
+    if not fewest <= size - others <= most:
+        raise InvalidJob(
+            "--workers",
+            f"{size} is outside job {job.name}'s range; use from {fewest + others} to {most + others}",
+        )
+    if not (job.supervised or job.elastic or job.suspended or size == job.size):
+        raise InvalidJob(
+            "--workers",
+            f"job {job.name} is neither supervised nor elastic, so its running pods would keep the old "
+            "world size; suspend it, scale it, then resume it",
+        )
+    key = next(key for key in stored["spec"]["pytorchReplicaSpecs"] if key.capitalize() == WORKER)
+    return {"pytorchReplicaSpecs": {key: {"replicas": size - others}}}
+
+
 def is_ours(manifest: Manifest) -> bool:
     """False for a job that another controller runs: not even its status is ours to write."""
     run_policy = manifest.get("spec", {}).get("runPolicy", {})
@@ -127,10 +151,13 @@ def _build(manifest: Manifest, status: JobStatus) -> Job:
         policy=_run_policy(spec),
         nproc_per_node=_nproc_per_node(spec),
         elastic=_elastic_policy(spec["elasticPolicy"], roles) if "elasticPolicy" in spec else None,
+        options=read_options(manifest["metadata"].get("annotations", {})),
         status=status,
     )
     check_metadata("metadata", manifest["metadata"])
     _check_names(job)
+    if job.supervised:
+        _check_supervised(job)
     return job
 
 
@@ -166,6 +193,24 @@ def _check_role(role: Role) -> None:
             f"{field}.replicas", f"is {role.replicas}, but a job has one Master; use 1, and add Workers"
         )
     check_template(f"{field}.template", role.template)
+
+
+def _check_supervised(job: Job) -> None:
+    for role in job.roles.values():
+        field = f"{_ROLES_FIELD}.{role.name}"
+        if not role.main_container.get("command"):
+            raise InvalidJob(
+                f"{field}.template",
+                "container 'pytorch' has no command, and an image's entry point cannot be supervised; "
+                "add 'command'",
+            )
+    elastic, workers = job.elastic, job.roles.get(WORKER)
+    if elastic and workers and not elastic.min_replicas <= workers.replicas <= elastic.max_replicas:
+        raise InvalidJob(
+            f"{_ROLES_FIELD}.{WORKER}.replicas",
+            f"is {workers.replicas}, outside the job's elasticPolicy; "
+            f"use from {elastic.min_replicas} to {elastic.max_replicas}",
+        )
 
 
 def _run_policy(spec: Manifest) -> RunPolicy:

@@ -2,6 +2,7 @@
 
 from torchrelay.model.job import Replica
 from torchrelay.model.meta import Manifest
+from torchrelay.model.pod import Pod
 
 GROUP = "kubeflow.org"
 VERSION = "v1"
@@ -65,6 +66,14 @@ def pod_labels(job_name: str, replica: Replica) -> dict[str, str]:
     if replica.rank == 0:
         labels |= {CHIEF_LABEL: "master", "job-role": "master"}
     return labels
+
+
+def replica_name_of(pod: Pod) -> str:
+    """The place that the pod fills. Its own name has a suffix if an older pod held that one."""
+    labels = pod.metadata.labels
+    if {JOB_LABEL, ROLE_LABEL, INDEX_LABEL} <= labels.keys():
+        return f"{labels[JOB_LABEL]}-{labels[ROLE_LABEL]}-{labels[INDEX_LABEL]}"
+    return pod.name
 
 
 def as_selector(labels: dict[str, str]) -> str:

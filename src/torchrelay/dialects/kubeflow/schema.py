@@ -131,6 +131,60 @@ _CONDITION = _fields(
     required=["type", "status"],
 )
 
+_CAUSE = _fields(
+    "Why an attempt ended, or why none could start.",
+    {
+        "kind": _text("Such as Exception, Signal, OutOfMemory, Hang, Evicted or NodeLost."),
+        "message": _text("The cause, for people."),
+        "attempt": _number("The attempt that it ended."),
+        "rank": _number("The rank at fault."),
+        "pod": _text("Its pod."),
+        "node": _text("Its node."),
+        "exitCode": _number("Its exit code.", -(2**31)),
+        "signal": _text("The signal that killed it."),
+        "error": _text("Its exception."),
+        "place": _text("The file and line that raised it."),
+        "traceback": _text("The end of its traceback, stack or error output."),
+    },
+)
+
+_ATTEMPT = _fields(
+    "The newest attempt: one membership of the group.",
+    {
+        "number": _number("From 1."),
+        "members": _text("Its pods in rank order, by UID prefix."),
+        "ranksPerPod": _list("One number if all pods have the same.", _number("A count.")),
+        "masterHost": _text("Rank 0's address."),
+        "masterPort": _number("The port of its store."),
+        "startedAt": _time("When it was assigned."),
+        "coldReason": _text("Why its ranks start cold, if they do."),
+        "stepToBeat": _number("The highest step of earlier attempts.", format="int64"),
+        "stoppedAt": _time("When it was told to stop. From then on it cannot succeed."),
+        "graceSeconds": _number("How long its ranks may take to stop."),
+        "cause": _CAUSE,
+        "endedAt": _time("When its last process in reach had gone."),
+    },
+)
+
+_SUPERVISION = _fields(
+    "A supervised job's attempts.",
+    {
+        "credential": _text("The SHA-256 of its agents' token."),
+        "attempt": _ATTEMPT,
+        "lastCause": _CAUSE,
+        "retriesUsed": _number("What counts against backoffLimit. An hour of progress clears it."),
+        "progressSeconds": _number("Progress of ended attempts since a retry was last used."),
+        "idleRestarts": _number("Restarts in a row with no progress."),
+        "podRound": _number("How often pods have failed outside an attempt."),
+        "notBefore": _time("The end of a back-off."),
+        "waitingSince": _time("Since when the group has been assembling."),
+        "avoidedNodes": _map("Nodes that new pods keep off.", _time("Until when.")),
+        "step": _number("The highest step reported.", format="int64"),
+        "savedStep": _number("The step of the last checkpoint reported.", format="int64"),
+        "stepRecordedAt": _time("When these two were written."),
+    },
+)
+
 STATUS = _fields(
     "What has become of the job.",
     {
@@ -161,6 +215,7 @@ STATUS = _fields(
             },
         ),
         "dismissedPods": _list("Pods being removed, whose end changes nothing.", _text("A UID prefix.")),
+        "supervision": _SUPERVISION,
     },
 )
 

@@ -5,6 +5,7 @@ from torchrelay.dialects.kubeflow.names import WAITER_NAME, pod_labels
 from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER, Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.objects.owned import main_ports, owned_metadata
+from torchrelay.plan.objects.supervised import supervised_spec, supervision_labels
 from torchrelay.plan.restarts import pod_restart_policy
 from torchrelay.plan.types import CLUSTER, Site
 
@@ -21,11 +22,13 @@ exit 1
 """
 
 
-def render_pod(job: Job, replica: Replica, site: Site = CLUSTER) -> Manifest:
+def render_pod(job: Job, replica: Replica, site: Site = CLUSTER, name: str = "") -> Manifest:
     role = replica.role
     users_metadata = role.template.get("metadata", {})
     labels = users_metadata.get("labels", {}) | pod_labels(job.name, replica)
-    metadata = owned_metadata(job, replica.name, labels)
+    if job.supervised:
+        labels |= supervision_labels(job, site)
+    metadata = owned_metadata(job, name or replica.name, labels)
     metadata |= {key: users_metadata[key] for key in ("annotations", "finalizers") if key in users_metadata}
 
     spec: Manifest = role.pod_spec | {
@@ -34,7 +37,9 @@ def render_pod(job: Job, replica: Replica, site: Site = CLUSTER) -> Manifest:
     }
     init_containers = spec.get("initContainers", [])
     needs_waiter = role.name == WORKER and MASTER in job.roles and not site.local
-    if needs_waiter and all(each["name"] != WAITER_NAME for each in init_containers):
+    if job.supervised:
+        spec = spec if site.local else supervised_spec(job, role, site, spec)
+    elif needs_waiter and all(each["name"] != WAITER_NAME for each in init_containers):
         spec["initContainers"] = [*init_containers, _master_waiter(job.chief.name)]
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 

@@ -1,0 +1,13 @@
+from argparse import ArgumentParser, Namespace
+
+from torchrelay.cli.arguments import add_job_name, add_type_flag, connect
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_job_name(parser)
+    add_type_flag(parser)
+
+
+def execute(arguments: Namespace) -> None:
+    connect(arguments).resume(arguments.name)
+    print(f"pytorchjob.kubeflow.org/{arguments.name} resumed")

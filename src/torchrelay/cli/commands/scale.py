@@ -1,0 +1,16 @@
+from argparse import ArgumentParser, Namespace
+
+from torchrelay.cli.arguments import add_job_name, add_type_flag, connect, positive_number
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_job_name(parser)
+    add_type_flag(parser)
+    parser.add_argument(
+        "--workers", metavar="N", type=positive_number, required=True, help="pods, a Master included"
+    )
+
+
+def execute(arguments: Namespace) -> None:
+    connect(arguments).scale(arguments.name, arguments.workers)
+    print(f"pytorchjob.kubeflow.org/{arguments.name} scaled")

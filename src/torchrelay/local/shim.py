@@ -1,0 +1,128 @@
+"""`python -m torchrelay.local.shim FD`: what a container runtime does for one command, on this machine.
+
+It runs the command as told over the socket FD, reports how it ended, and leaves none of its processes.
+The end of the socket means that the supervisor has died, and kills them at once.
+"""
+
+import json
+import math
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from torchrelay.agent import processes
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_SIGNALLED_GRACE_SECONDS = 30
+
+
+class Start(NamedTuple):
+    """The first line that the shim is sent. Each later one is a grace in seconds, and stops the command."""
+
+    command: list[str]
+    env: dict[str, str]
+    folder: str
+
+
+class Ended(NamedTuple):
+    exit_code: int
+    detail: str = ""
+
+
+def encode(message: Start | Ended | float) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+class _Shim:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._unread = b""
+        self._process: subprocess.Popen[bytes] | None = None
+        self._ended: Ended | None = None
+        self._kill_at = math.inf
+        self._signals, self._signal_sink = socket.socketpair()
+        self._signal_sink.setblocking(False)
+        signal.set_wakeup_fd(self._signal_sink.fileno(), warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, *_STOP_SIGNALS):
+            signal.signal(number, lambda *_: None)
+
+    def run(self) -> Ended:
+        try:
+            while self._ended is None and time.monotonic() < self._kill_at:
+                timeout = min(max(self._kill_at - time.monotonic(), 0), 3600)
+                ready = select.select([self._control, self._signals], [], [], timeout)[0]
+                if self._signals in ready and set(self._signals.recv(4096)) & set(_STOP_SIGNALS):
+                    self._stop(_SIGNALLED_GRACE_SECONDS)
+                if self._control in ready:
+                    self._read_orders()
+                self._reap()
+        finally:
+            if self._process and sys.platform != "linux":
+                processes.send(-self._process.pid, signal.SIGKILL)  # Orphans are not adopted there.
+            processes.kill_descendants()
+        return self._ended or _describe(-signal.SIGKILL)
+
+    def _read_orders(self) -> None:
+        received = b""
+        with suppress(ConnectionError):
+            received = self._control.recv(1 << 16)
+        if not received:
+            self._stop(0)
+        *lines, self._unread = (self._unread + received).split(b"\n")
+        for order in map(json.loads, lines):
+            if isinstance(order, list):
+                self._start(Start(*order))
+            else:
+                self._stop(order)
+
+    def _start(self, start: Start) -> None:
+        try:
+            self._process = subprocess.Popen(
+                start.command,
+                env=start.env,
+                cwd=start.folder,
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+                preexec_fn=processes.die_with_parent,
+            )
+        except (OSError, ValueError) as error:
+            problem = f"cannot start {start.command[0]!r}: {error}"
+            print(problem, file=sys.stderr, flush=True)
+            self._ended = Ended(127 if isinstance(error, FileNotFoundError) else 126, problem)
+
+    def _stop(self, grace_seconds: float) -> None:
+        """As a kubelet would: SIGTERM to the command alone. A later stop can only bring SIGKILL forward."""
+        if self._process and grace_seconds and self._kill_at == math.inf:
+            processes.send(self._process.pid, signal.SIGTERM)
+        self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
+
+    def _reap(self) -> None:
+        """Adopted orphans too."""
+        while self._process and self._ended is None:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            if pid == self._process.pid:
+                self._process.returncode = os.waitstatus_to_exitcode(status)
+                self._ended = _describe(self._process.returncode)
+
+
+def _describe(code: int) -> Ended:
+    if code >= 0:
+        return Ended(code)
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    return Ended(128 - code, f"killed by {name}")
+
+
+if __name__ == "__main__":
+    supervisor = socket.socket(fileno=int(sys.argv[1]))
+    processes.adopt_orphans()
+    ending = _Shim(supervisor).run()
+    with suppress(OSError):
+        supervisor.sendall(encode(ending))

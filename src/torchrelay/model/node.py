@@ -1,0 +1,25 @@
+"""The part of a node that tells whether training should leave it."""
+
+from collections.abc import Collection
+
+from torchrelay.model.meta import Child, Record
+from torchrelay.model.pod import PodCondition
+
+UNHEALTHY_LABEL = "torchrelay/unhealthy"
+
+BAD_CONDITIONS = ("KernelDeadlock=True", "ReadonlyFilesystem=True", "AcceleratedHardwareReady=False")
+"""node-problem-detector's defaults, and EKS's node monitor's. No rule tells the bad from the rest."""
+
+
+class NodeStatus(Record, frozen=True):
+    conditions: tuple[PodCondition, ...] = ()
+
+
+class Node(Child, frozen=True):
+    status: NodeStatus = NodeStatus()
+
+    def problem(self, bad_conditions: Collection[str]) -> str | None:
+        if self.metadata.labels.get(UNHEALTHY_LABEL, "false") != "false":
+            return f"the label {UNHEALTHY_LABEL}"
+        conditions = (f"{each.type}={each.status}" for each in self.status.conditions)
+        return next((f"the condition {each}" for each in conditions if each in bad_conditions), None)

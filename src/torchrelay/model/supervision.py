@@ -1,0 +1,98 @@
+"""The part of a supervised job's status that tells of its attempts."""
+
+from datetime import datetime
+
+from torchrelay.model.meta import Record
+
+# The kinds of cause. These cost no retry:
+SUSPENDED = "Suspended"
+RESIZED = "Resized"
+EVICTED = "Evicted"
+PREEMPTED = "Preempted"
+DELETED = "Deleted"
+NODE_UNHEALTHY = "NodeUnhealthy"
+NODE_LOST = "NodeLost"
+UNREACHABLE = "Unreachable"
+# These cost one:
+OUT_OF_MEMORY = "OutOfMemory"
+SIGNAL = "Signal"
+EXCEPTION = "Exception"
+POD_FAILED = "PodFailed"
+EXIT = "Exit"
+TERMINATED = "Terminated"
+HANG = "Hang"
+CONNECTION_LOST = "ConnectionLost"
+START_DEADLINE = "StartDeadline"
+# This ends the job:
+DEADLINE = "Deadline"
+
+
+class Cause(Record, frozen=True):
+    """Why an attempt ended, or why none could start."""
+
+    kind: str
+    message: str
+    attempt: int = 0
+    rank: int | None = None
+    pod: str = ""
+    node: str = ""
+    exit_code: int | None = None
+    signal: str = ""
+    error: str = ""
+    place: str = ""
+    traceback: str = ""
+
+
+class Attempt(Record, frozen=True):
+    """One membership. It is stored before any agent hears of it, and its members never change."""
+
+    number: int
+    members: str
+    """Its pods in rank order, by the start of their UIDs, joined by commas."""
+    ranks_per_pod: tuple[int, ...]
+    """One number if all pods have the same."""
+    master_host: str
+    master_port: int
+    started_at: datetime
+    cold_reason: str = ""
+    step_to_beat: int | None = None
+    """The highest step of the attempts before it."""
+    stopped_at: datetime | None = None
+    """Once this is set, the attempt cannot succeed."""
+    grace_seconds: int = 0
+    cause: Cause | None = None
+    """The best explanation so far."""
+    ended_at: datetime | None = None
+    """When no member that is in reach had a process left."""
+
+    @property
+    def ranks_by_member(self) -> dict[str, int]:
+        keys = self.members.split(",")
+        counts = self.ranks_per_pod * len(keys) if len(self.ranks_per_pod) == 1 else self.ranks_per_pod
+        return dict(zip(keys, counts, strict=False))
+
+    @property
+    def world_size(self) -> int:
+        return sum(self.ranks_by_member.values())
+
+
+class Supervision(Record, frozen=True):
+    credential: str = ""
+    """The SHA-256 of the token that the job's agents hold."""
+    attempt: Attempt | None = None
+    last_cause: Cause | None = None
+    retries_used: int = 0
+    progress_seconds: int = 0
+    """Time spent making progress since a retry was last used, less that of the current attempt."""
+    idle_restarts: int = 0
+    """Restarts in a row with no progress between them."""
+    pod_round: int = 0
+    """Rises when a pod fails outside an attempt. The other pods of its round then fail free of charge."""
+    not_before: datetime | None = None
+    waiting_since: datetime | None = None
+    avoided_nodes: dict[str, datetime] = {}
+    """Until when new pods keep off each."""
+    step: int | None = None
+    """The highest that any attempt has reported."""
+    saved_step: int | None = None
+    step_recorded_at: datetime | None = None

@@ -1,0 +1,40 @@
+"""Which nodes are unhealthy, if the operator may look."""
+
+import logging
+from collections.abc import Callable, Collection
+
+import msgspec
+
+from torchrelay.kube import ApiError, KubeError
+from torchrelay.kube.aio import AsyncApi, Cache
+from torchrelay.kube.resources import NODES
+from torchrelay.model.node import Node
+
+log = logging.getLogger(__name__)
+
+
+class NodeHealth:
+    def __init__(self, api: AsyncApi, bad_conditions: Collection[str], on_change: Callable[[], None]) -> None:
+        self.problems: dict[str, str] = {}
+        self._api = api
+        self._bad_conditions = bad_conditions
+        self._on_change = on_change
+
+    async def run(self) -> None:
+        try:
+            await self._api.request("GET", NODES.path(), params={"limit": "1"})
+        except KubeError as error:
+            if isinstance(error, ApiError) and error.status == 403:
+                log.info("node health is not watched: the operator has no right to list nodes")
+                return
+        decode = msgspec.json.Decoder(Node).decode
+        await Cache(self._api, NODES.path(), decode=decode, on_change=self._on_node_change).run()
+
+    def _on_node_change(self, old: Node | None, new: Node | None) -> None:
+        node = new or old
+        assert node
+        before = self.problems.pop(node.name, None)
+        if problem := new and new.problem(self._bad_conditions):
+            self.problems[node.name] = problem
+        if problem != before:
+            self._on_change()

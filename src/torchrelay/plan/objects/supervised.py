@@ -1,0 +1,129 @@
+"""What supervision adds to a pod, and the Secret that brings the agent into it."""
+
+import re
+from base64 import b64encode
+from collections.abc import Iterable
+from zlib import crc32
+
+from torchrelay.dialects.kubeflow.names import JOB_LABEL, OPERATOR_LABEL, OPERATOR_NAME
+from torchrelay.dialects.text import literal
+from torchrelay.model.job import MAIN_CONTAINER, Job, Role
+from torchrelay.model.meta import Manifest
+from torchrelay.model.supervision import Supervision
+from torchrelay.plan.objects.owned import owned_metadata
+from torchrelay.plan.types import Site
+from torchrelay.wire import launch
+
+COORDINATOR_LABEL = "torchrelay/coordinator"
+ROUND_LABEL = "torchrelay/round"
+
+AGENT_FOLDER = "/torchrelay/agent"
+SCRATCH_FOLDER = "/torchrelay/run"
+
+_SHARED_MEMORY = "2Gi"
+_FLEETING_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
+_FIND_PYTHON = """\
+for python in python3 python; do command -v $python >/dev/null && exec $python "$@"; done
+echo "the image has no python3 or python on its PATH; add one of 3.8 or later" | tee /dev/termination-log >&2
+exit 127
+"""
+
+
+def coordinator_mark(site: Site) -> str:
+    """Differs if a pod that was made for `site` could not reach the coordinator that is there now."""
+    return f"{crc32(repr(site.coordinator).encode()):08x}"
+
+
+def supervision_labels(job: Job, site: Site) -> dict[str, str]:
+    return {COORDINATOR_LABEL: coordinator_mark(site), ROUND_LABEL: str(_state(job).pod_round)}
+
+
+def agent_settings(job: Job, site: Site, *, scratch: str, gpus: int, cores: int = 0) -> launch.Settings:
+    return launch.Settings(
+        job_uid=job.metadata.uid,
+        host=site.coordinator.host,
+        port=site.coordinator.port,
+        fingerprint=site.coordinator.fingerprint,
+        scratch=scratch,
+        nproc_per_node=job.nproc_per_node or "",
+        gpus=gpus,
+        cores=cores,
+        grace_seconds=job.save_grace,
+        warm_start=not job.options.no_warm_start,
+        preload=list(job.options.preload),
+    )
+
+
+def agent_command(role: Role) -> list[str]:
+    """Runs the bundle in a role's pod. The command's own Python needs no shell to be found."""
+    program = role.main_container["command"][0]
+    is_python = re.fullmatch(r"([-./\w]*/)?python[0-9.]*", program)
+    python = [program] if is_python else ["sh", "-c", _FIND_PYTHON, "sh"]
+    return [*python, f"{AGENT_FOLDER}/{launch.BUNDLE_FILE}"]
+
+
+def supervised_spec(job: Job, role: Role, site: Site, spec: Manifest) -> Manifest:
+    """For a cluster. The user's words stay words of the container's, so the kubelet still expands them."""
+    main = next(each for each in spec["containers"] if each["name"] == MAIN_CONTAINER)
+    mounts = main.get("volumeMounts", [])
+    secret = {"secretName": _secret_name(job, _state(job).credential)}
+    added = [
+        ({"name": "torchrelay-agent", "secret": secret}, AGENT_FOLDER),
+        ({"name": "torchrelay-run", "emptyDir": {}}, SCRATCH_FOLDER),
+    ]
+    if not spec.get("hostIPC") and all(each["mountPath"].rstrip("/") != "/dev/shm" for each in mounts):
+        memory = {"medium": "Memory", "sizeLimit": _SHARED_MEMORY}
+        added.append(({"name": "torchrelay-shm", "emptyDir": memory}, "/dev/shm"))
+
+    volumes = spec.get("volumes", [])
+    lasting = {each["name"] for each in volumes if len(each) > 1 and not _FLEETING_VOLUMES & each.keys()}
+    durable = ":".join(each["mountPath"] for each in mounts if each["name"] in lasting)
+    settings = agent_settings(job, site, scratch=SCRATCH_FOLDER, gpus=role.gpus)
+    wrapped = main | {
+        "command": [*agent_command(role), "supervise", literal(settings.as_argument()), *main["command"]],
+        "env": [
+            *main.get("env", ()),
+            {"name": launch.POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
+            {"name": launch.SAVE_GRACE_VARIABLE, "value": str(job.save_grace)},
+            {"name": launch.DURABLE_VARIABLE, "value": literal(durable)},
+        ],
+        "volumeMounts": [*mounts, *({"name": volume["name"], "mountPath": path} for volume, path in added)],
+    }
+    spec = spec | {
+        "containers": [wrapped if each is main else each for each in spec["containers"]],
+        "volumes": [*volumes, *(volume for volume, _ in added)],
+        "terminationGracePeriodSeconds": job.save_grace,
+    }
+    avoided = _state(job).avoided_nodes
+    return spec | {"affinity": _avoiding(spec.get("affinity", {}), avoided)} if avoided else spec
+
+
+def render_secret(job: Job, credential: str, files: dict[str, bytes]) -> Manifest:
+    labels = {JOB_LABEL: job.name, OPERATOR_LABEL: OPERATOR_NAME}
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": owned_metadata(job, _secret_name(job, credential), labels),
+        "immutable": True,
+        "data": {name: b64encode(content).decode() for name, content in files.items()},
+    }
+
+
+def _secret_name(job: Job, credential: str) -> str:
+    return f"{job.name}-agent-{credential[:8]}"
+
+
+def _state(job: Job) -> Supervision:
+    return job.status.supervision or Supervision()
+
+
+def _avoiding(affinity: Manifest, nodes: Iterable[str]) -> Manifest:
+    """Terms are alternatives, so each of the user's gets the rule. A field's rule can name only one node."""
+    key = "requiredDuringSchedulingIgnoredDuringExecution"
+    of_nodes = affinity.get("nodeAffinity", {})
+    rules = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in sorted(nodes)]
+    terms = [
+        term | {"matchFields": [*term.get("matchFields", ()), *rules]}
+        for term in of_nodes.get(key, {}).get("nodeSelectorTerms") or [{}]
+    ]
+    return affinity | {"nodeAffinity": of_nodes | {key: {"nodeSelectorTerms": terms}}}

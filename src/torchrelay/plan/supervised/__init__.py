@@ -1,0 +1,8 @@
+"""The policies of a supervised job: a series of attempts, each run by the agents of the pods that exist."""
+
+from torchrelay.plan.supervised.advance import advance
+from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised.orders import orders
+from torchrelay.plan.supervised.pods import release
+
+__all__ = ["Group", "advance", "orders", "release"]

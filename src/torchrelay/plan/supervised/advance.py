@@ -1,0 +1,43 @@
+"""The order in which a supervised job's policies get their say."""
+
+from torchrelay.model import supervision as kinds
+from torchrelay.model.status import SUCCEEDED
+from torchrelay.model.supervision import Cause
+from torchrelay.plan import failure
+from torchrelay.plan.supervised import assembly, attempts, pods, progress
+from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.types import CreateCredential
+
+
+def advance(group: Group, *, suspended: bool) -> None:
+    draft = group.draft
+    if suspended:
+        attempts.stop(group, Cause(kind=kinds.SUSPENDED, message="the job was suspended"))
+        attempts.watch(group)
+        for pod in group.pods:
+            draft.dismiss(pod)
+        group.update(waiting_since=None)
+        return
+    if not _has_credential(group):
+        return
+    if attempts.has_succeeded(group):
+        progress.record(group, final=True)
+        group.update_attempt(ended_at=group.now)
+        draft.announce(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")
+        return
+    if overrun := failure.overrun(draft):
+        attempts.stop(group, Cause(kind=kinds.DEADLINE, message=overrun))
+        failure.fail(draft, overrun)
+        return
+    for policy in (assembly.resize, attempts.watch, pods.dismiss_unfit, assembly.assemble, pods.converge):
+        if not draft.status.finished:
+            policy(group)
+
+
+def _has_credential(group: Group) -> bool:
+    """The Secret is made first and recorded afterwards, so status never names one that does not exist."""
+    if not group.state.credential and group.draft.observed.credential:
+        group.update(credential=group.draft.observed.credential)
+    if not group.state.credential:
+        group.draft.actions.append(CreateCredential())
+    return bool(group.state.credential)

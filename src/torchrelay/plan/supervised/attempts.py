@@ -1,0 +1,151 @@
+"""An attempt ends in two steps: it is stopped at the first fault, and judged once all have reported."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+
+from msgspec.structs import replace
+
+from torchrelay.model import supervision as kinds
+from torchrelay.model.status import NORMAL, RESTARTING, WARNING, Event
+from torchrelay.model.supervision import Attempt, Cause
+from torchrelay.plan.supervised import causes, crashes, hangs, progress, retries
+from torchrelay.plan.supervised.departures import departure, has_exited
+from torchrelay.plan.supervised.group import Group, Member
+
+_UNKILLABLE_SECONDS = 60
+"""A process that outlives SIGKILL by this long is stuck in its node's kernel, as after a GPU fault."""
+
+
+def has_succeeded(group: Group) -> bool:
+    attempt = group.live_attempt
+    return bool(attempt and not attempt.stopped_at and all(each.has_succeeded for each in group.members))
+
+
+def stop(group: Group, cause: Cause) -> None:
+    """Stop the attempt that runs, if there is one. Of one that is stopping, only correct the cause."""
+    attempt = group.live_attempt
+    if attempt is None:
+        return
+    if attempt.stopped_at is None:
+        grace = group.job.save_grace if cause.kind in causes.GRACEFUL else 0
+        group.update_attempt(stopped_at=group.now, grace_seconds=grace)
+    group.update_attempt(cause=causes.likeliest(attempt.cause, cause))
+
+
+def watch(group: Group) -> None:
+    attempt = group.live_attempt
+    if attempt is None:
+        return
+    progress.record(group)
+    retries.forgive(group)
+    _warn_of_lone_ranks(group)
+    faults = list(_faults(group, attempt))
+    cause = causes.likeliest(*faults)
+    if cause is None and attempt.stopped_at is None:
+        cause = _unexplained_end(group)
+    if cause:
+        stop(group, cause)
+    if _cannot_save(group, faults):
+        group.update_attempt(grace_seconds=0)
+
+    attempt = group.live_attempt
+    assert attempt
+    if attempt.cause is None:
+        return
+    if all([_is_over(group, attempt, member) for member in group.members]):  # noqa: C419 (each sets a timer)
+        _settle(group, attempt, attempt.cause)
+    elif not group.job.suspended:
+        group.draft.enter(RESTARTING, retries.restart_message(group, attempt.cause))
+
+
+def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
+    for member in group.members:
+        pod = member.pod
+        for ending in member.endings:
+            if crashes.has_failed(ending) and not (ending.after_stop or crashes.is_echo(ending)):
+                yield crashes.explain(ending, pod)
+        if member.has_succeeded or (pod and group.draft.is_dismissed(pod)):
+            continue
+        if pod is None:
+            if attempt.cause is None:  # Otherwise we may have deleted it ourselves.
+                rank = member.ranks[0]
+                yield Cause(kind=kinds.DELETED, message=f"the pod of rank {rank} was deleted", rank=rank)
+        elif cause := departure(group, pod, is_member=True):
+            yield replace(cause, rank=member.ranks[0])
+        elif member.contact and member.contact.report.leaving:
+            yield causes.of_pod(kinds.TERMINATED, pod, "got SIGTERM", rank=member.ranks[0])
+
+
+def _unexplained_end(group: Group) -> Cause | None:
+    """With no fault in sight: every rank has ended though not all succeeded, or those that run are stuck."""
+    if all(member.is_idle for member in group.members):
+        return _blame_without_fault(group)
+    symptom = hangs.stall(group)
+    group.draft.wants_stacks = symptom is not None
+    cause = hangs.explain(group, symptom) if symptom else None
+    return _blame_without_fault(group) if cause and cause.kind == kinds.CONNECTION_LOST else cause
+
+
+def _blame_without_fault(group: Group) -> Cause:
+    endings = [(ending, member.pod) for member in group.members for ending in member.endings]
+    echoes = [crashes.explain(ending, pod) for ending, pod in endings if crashes.is_echo(ending)]
+    leavers = [crashes.explain_early_exit(*each) for each in endings if not crashes.has_failed(each[0])]
+    if echoes:
+        return (leavers or echoes)[0]
+    return Cause(kind=kinds.TERMINATED, message="an agent stopped its ranks")
+
+
+def _cannot_save(group: Group, faults: list[Cause]) -> bool:
+    """A member has died without its say, so the others would wait out their grace in vain."""
+    killed = any(ending.signal == "SIGKILL" for member in group.members for ending in member.endings)
+    lost = any(
+        member.pod and not (member.is_idle or has_exited(member.pod)) and group.is_silent(member.pod)
+        for member in group.members
+    )
+    return killed or lost or any(each.kind == kinds.OUT_OF_MEMORY for each in faults)
+
+
+def _is_over(group: Group, attempt: Attempt, member: Member) -> bool:
+    pod = member.pod
+    if pod is None or has_exited(pod) or group.is_silent(pod):
+        return True
+    # Why an agent got SIGTERM shows only on its pod.
+    awaits_reason = member.contact and member.contact.report.leaving and not pod.metadata.deleting
+    if member.is_idle and not awaits_reason:
+        return True
+    if not group.has_waited(attempt.grace_seconds + _UNKILLABLE_SECONDS, attempt.stopped_at):
+        return False
+    group.draft.dismiss(pod)
+    retries.avoid_node(group, pod.spec.node_name)
+    message = f"Pod {pod.name} cannot end its ranks, and is replaced."
+    group.draft.events.append(
+        Event(type=WARNING, reason="Unkillable", message=message, subject=pod.metadata.uid)
+    )
+    return True
+
+
+def _settle(group: Group, attempt: Attempt, cause: Cause) -> None:
+    assert attempt.stopped_at
+    # A kubelet's count of the grace starts a moment before ours.
+    if attempt.grace_seconds and group.now >= attempt.stopped_at + timedelta(
+        seconds=attempt.grace_seconds * 0.9
+    ):
+        message = (
+            f"Attempt {attempt.number} used up its {attempt.grace_seconds} s to save; raise --save-grace."
+        )
+        group.draft.events.append(Event(type=WARNING, reason="SaveDeadlinePassed", message=message))
+    progress.record(group, final=True)
+    group.update_attempt(ended_at=group.now, cause=None)
+    if cause.kind in causes.PLANNED:
+        message = f"Attempt {attempt.number} has ended: {cause.message}."
+        group.draft.events.append(Event(type=NORMAL, reason="AttemptEnded", message=message))
+    retries.after_attempt(group, replace(cause, attempt=attempt.number))
+
+
+def _warn_of_lone_ranks(group: Group) -> None:
+    if any(member.report and member.report.ungrouped_ranks for member in group.members):
+        message = (
+            "A rank is training with no process group, so each rank trains a model of its own; "
+            "call torch.distributed.init_process_group and wrap the model, or run one rank."
+        )
+        group.draft.events.append(Event(type=WARNING, reason="NoProcessGroup", message=message))

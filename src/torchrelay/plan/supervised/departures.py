@@ -1,0 +1,93 @@
+"""Why a pod can no longer take part."""
+
+from torchrelay.model import supervision as kinds
+from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.pod import Pod
+from torchrelay.model.status import WARNING, Event
+from torchrelay.model.supervision import Cause
+from torchrelay.plan.objects.supervised import COORDINATOR_LABEL, coordinator_mark
+from torchrelay.plan.supervised.causes import of_pod, one_line
+from torchrelay.plan.supervised.group import Group
+
+_FIRST_WORD_SECONDS = 60
+"""What a new agent gets to connect. The start of its container is known only by its node's clock."""
+
+_DISRUPTIONS = {
+    "PreemptionByScheduler": (kinds.PREEMPTED, "was preempted"),
+    "PreemptionByKubeScheduler": (kinds.PREEMPTED, "was preempted"),
+    "Preempting": (kinds.PREEMPTED, "was preempted"),
+    "DeletionByTaintManager": (kinds.EVICTED, "was evicted by a taint"),
+    "DeletionByPodGC": (kinds.NODE_LOST, "was lost with its node"),
+    "NodeLost": (kinds.NODE_LOST, "was lost with its node"),
+}
+
+
+def has_exited(pod: Pod) -> bool:
+    """A lone container's exit is not enough: an eviction shows only with the phase, which may follow it."""
+    return pod.ended or (pod.exit_of(MAIN_CONTAINER) is not None and len(pod.status.container_statuses) > 1)
+
+
+def departure(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
+    if pod.metadata.deleting or has_exited(pod):
+        return _disruption(group, pod) or _failure(pod)
+    if problem := group.draft.observed.unhealthy_nodes.get(pod.spec.node_name):
+        return of_pod(kinds.NODE_UNHEALTHY, pod, f"must leave its node, which has {one_line(problem)}")
+    if group.contact(pod) is None:
+        if pod.metadata.labels.get(COORDINATOR_LABEL) != coordinator_mark(group.draft.site):
+            what = "was made for an operator with another address or certificate"
+            return of_pod(kinds.UNREACHABLE, pod, what) if group.is_silent(pod) else None
+        if not is_member:
+            return _never_heard(group, pod)
+    if group.is_silent(pod):
+        return of_pod(kinds.NODE_LOST, pod, f"has been silent for {group.options.lost_after:g} s")
+    return None
+
+
+def _disruption(group: Group, pod: Pod) -> Cause | None:
+    """The kubelet gives a pod a reason only when it ends it for the node's sake, or refuses it."""
+    marks = (
+        each for each in pod.status.conditions if (each.type, each.status) == ("DisruptionTarget", "True")
+    )
+    reason = next((each.reason for each in marks), "") or pod.status.reason
+    if reason and reason != "DeadlineExceeded" and not group.draft.site.local:
+        kind, what = _DISRUPTIONS.get(reason, (kinds.EVICTED, "was evicted"))
+        return of_pod(kind, pod, what + _detail(pod.status.message))
+    return of_pod(kinds.DELETED, pod, "was deleted") if pod.metadata.deleting else None
+
+
+def _failure(pod: Pod) -> Cause:
+    for container in sorted(pod.containers, key=lambda each: each.name != MAIN_CONTAINER):
+        ending = container.state.terminated
+        if ending is None or not (ending.exit_code or container.name == MAIN_CONTAINER):
+            continue
+        if ending.reason == "OOMKilled":
+            return of_pod(
+                kinds.OUT_OF_MEMORY, pod, "was killed for lack of memory", exit_code=ending.exit_code
+            )
+        who = "its agent" if container.name == MAIN_CONTAINER else f"container {container.name}"
+        what = f"failed: {who} exited with code {ending.exit_code}{_detail(ending.message)}"
+        return of_pod(kinds.POD_FAILED, pod, what, exit_code=ending.exit_code)
+    return of_pod(kinds.POD_FAILED, pod, f"failed{_detail(pod.status.message)}")
+
+
+def _never_heard(group: Group, pod: Pod) -> Cause | None:
+    """If no other agent gets through either, the fault is the network's, and a new pod would not help."""
+    main = pod.container(MAIN_CONTAINER)
+    if not (main and main.state.running):
+        return None
+    if not group.has_waited(
+        max(_FIRST_WORD_SECONDS, group.options.lost_after), main.state.running.started_at
+    ):
+        return None
+    if any(each.connected for each in group.draft.observed.agents.values()):
+        return of_pod(kinds.NODE_LOST, pod, "runs, but has never reached the coordinator")
+    message = (
+        f"No agent has reached the coordinator at {group.draft.site.coordinator}; "
+        "check the operator's --advertise, and the network policies."
+    )
+    group.draft.events.append(Event(type=WARNING, reason="CoordinatorUnreachable", message=message))
+    return None
+
+
+def _detail(text: str) -> str:
+    return f" ({one_line(text)})" if text.strip() else ""

@@ -1,0 +1,100 @@
+"""A supervised job's pods, their agents and its current attempt, as the policies see them."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from msgspec.structs import replace
+
+from torchrelay.model.pod import Pod
+from torchrelay.model.supervision import Attempt, Supervision
+from torchrelay.plan.draft import Draft, pod_key
+from torchrelay.wire.contact import Contact
+from torchrelay.wire.messages import Ending, Report
+
+
+@dataclass(frozen=True)
+class Member:
+    """A pod's place in an attempt."""
+
+    ranks: range
+    pod: Pod | None
+    contact: Contact | None
+    report: Report | None
+    """Its agent's, if that is about this attempt."""
+
+    @property
+    def endings(self) -> list[Ending]:
+        return [each for each in self.report.endings if each.rank in self.ranks] if self.report else []
+
+    @property
+    def is_idle(self) -> bool:
+        return self.report is not None and not self.report.running
+
+    @property
+    def has_succeeded(self) -> bool:
+        """A rank that was told to stop may exit 0 half-way, as Lightning does."""
+        if not (self.report and self.is_idle) or self.report.stopped:
+            return False
+        return len({each.rank for each in self.endings if each.exit_code == 0}) == len(self.ranks)
+
+
+class Group:
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+        self.job = draft.job
+        self.options = draft.job.options
+        self.now = draft.now
+        self.pods = draft.observed.pods
+        self._members: tuple[int, list[Member]] = (0, [])
+
+    @property
+    def state(self) -> Supervision:
+        return self.draft.status.supervision or Supervision()
+
+    @property
+    def live_attempt(self) -> Attempt | None:
+        attempt = self.state.attempt
+        return attempt if attempt and not attempt.ended_at else None
+
+    @property
+    def members(self) -> list[Member]:
+        """Of the newest attempt, in rank order."""
+        attempt = self.state.attempt
+        if attempt and self._members[0] != attempt.number:
+            self._members = attempt.number, self._find_members(attempt)
+        return self._members[1]
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        return min(1, self.options.lost_after / 5)
+
+    def update(self, **fields: Any) -> None:
+        self.draft.update(supervision=replace(self.state, **fields))
+
+    def update_attempt(self, **fields: Any) -> None:
+        assert self.state.attempt
+        self.update(attempt=replace(self.state.attempt, **fields))
+
+    def contact(self, pod: Pod) -> Contact | None:
+        return self.draft.observed.agents.get(pod.metadata.uid)
+
+    def has_waited(self, seconds: float, since: datetime | None) -> bool:
+        """Counts only time in which this coordinator was listening: until then no agent could be heard."""
+        listening_since = self.draft.observed.listening_since or self.now
+        return self.draft.due(max(since or listening_since, listening_since) + timedelta(seconds=seconds))
+
+    def is_silent(self, pod: Pod) -> bool:
+        contact = self.contact(pod)
+        return self.has_waited(self.options.lost_after, contact.heard_at if contact else None)
+
+    def _find_members(self, attempt: Attempt) -> list[Member]:
+        pods = {pod_key(pod): pod for pod in self.pods}
+        members, first = [], 0
+        for key, count in attempt.ranks_by_member.items():
+            pod = pods.get(key)
+            contact = self.contact(pod) if pod else None
+            report = contact.report if contact and contact.report.attempt == attempt.number else None
+            members.append(Member(range(first, first + count), pod, contact, report))
+            first += count
+        return members

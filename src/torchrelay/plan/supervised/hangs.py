@@ -1,0 +1,118 @@
+"""When an attempt has stalled, and which rank the others are waiting for."""
+
+import re
+from datetime import datetime, timedelta
+
+from torchrelay.model import supervision as kinds
+from torchrelay.model.supervision import Cause
+from torchrelay.plan.supervised import crashes
+from torchrelay.plan.supervised.causes import of_rank, one_line
+from torchrelay.plan.supervised.group import Group, Member
+from torchrelay.wire.messages import STOPPED, UNANSWERED, Progress, Stack
+
+_SLOW_FACTOR = 5
+"""Start-up, and a phase that declares no limit, get this many times `--hang-after`."""
+
+_ECHO_SECONDS = 5
+"""How long after its peers' errors a culprit may take to report its own, or to exit."""
+
+_COLLECTIVE = re.compile(r"torch/(distributed|autograd|nn/parallel)/")
+
+
+def stall(group: Group) -> str | None:
+    """What is wrong, if the ranks that run are to be asked where they are."""
+    running = [member for member in group.members if not member.is_idle]
+    heard = [_Heard(member) for member in group.members if member.report]
+    if not running or len(heard) < len(group.members):
+        return None
+    echoes = [each.moment(each.progress.ended_at) for each in heard if each.progress.ended_at is not None]
+    if echoes and _have_all_outlasted(group, running, min(echoes) + timedelta(seconds=_ECHO_SECONDS)):
+        return "its peers gave up waiting"
+    if hang_after := group.options.hang_after:
+        counts_output = all(each.progress.step is None for each in heard)
+        last = max(each.moment(_last_progress(each.progress, counts_output)) for each in heard)
+        limit = _limit([each.progress for each in heard], hang_after, group.job.save_grace)
+        if _have_all_outlasted(group, running, last + timedelta(seconds=limit)):
+            return f"there was no progress for {limit:g} s"
+    return None
+
+
+def explain(group: Group, symptom: str) -> Cause | None:
+    """None until every pod has answered: stopping one's ranks would move the others'."""
+    running = [member for member in group.members if not member.is_idle]
+    if any(member.report is None or member.report.stacks is None for member in running):
+        return None
+    found = {
+        stack.rank: (stack, member.pod)
+        for member in running
+        for stack in (member.report and member.report.stacks) or ()
+        if stack.rank in member.ranks
+    }
+    stacks = [stack for stack, _ in found.values()]
+    if odd := odd_one_out(stacks):
+        where = one_line(odd.problem or f"is at {odd.frames[0]}")
+        traceback = "\n".join(reversed(odd.frames))
+        return of_rank(kinds.HANG, odd.rank, found[odd.rank][1], f"{where}, and {symptom}", traceback)
+    if stacks and all(map(_is_in_collective, stacks)):
+        for member in group.members:
+            for ending in member.endings:
+                if not crashes.has_failed(ending):
+                    return crashes.explain_early_exit(ending, member.pod)
+    if any(crashes.is_echo(ending) for member in group.members for ending in member.endings):
+        return Cause(kind=kinds.CONNECTION_LOST, message="the ranks lost each other")
+    frames = next((stack.frames for stack in stacks if stack.frames), [])
+    message = f"{symptom}, and no rank stands out" + (f"; one is at {one_line(frames[0])}" if frames else "")
+    return Cause(kind=kinds.HANG, message=message, traceback="\n".join(map(one_line, frames[11::-1])))
+
+
+def odd_one_out(stacks: list[Stack]) -> Stack | None:
+    """One that cannot run; else one that is outside the collective that others wait in; else the rarest."""
+    for problem in (STOPPED, UNANSWERED):
+        if stuck := next((stack for stack in stacks if stack.problem == problem), None):
+            return stuck
+    known = [stack for stack in stacks if stack.frames]
+    outside = [stack for stack in known if not _is_in_collective(stack)]
+    places: dict[tuple[str, ...], list[Stack]] = {}
+    for stack in outside or known:
+        places.setdefault(tuple(stack.frames), []).append(stack)
+    rarest, *others = sorted(places.values(), key=len) or [[]]
+    if outside and (len(outside) < len(known) or len(stacks) == 1):
+        return rarest[0]
+    return rarest[0] if others and len(rarest) < len(others[-1]) else None
+
+
+class _Heard:
+    """An agent's times count from its own start of the attempt, so no two clocks need agree."""
+
+    def __init__(self, member: Member) -> None:
+        assert member.report
+        assert member.contact
+        self.progress = member.report.progress
+        self._heard_at = member.contact.heard_at
+
+    def moment(self, seconds: float) -> datetime:
+        return self._heard_at - timedelta(seconds=self.progress.elapsed - seconds)
+
+
+def _last_progress(progress: Progress, counts_output: bool) -> float:
+    return max(progress.stepped_at or 0, (progress.output_at or 0) if counts_output else 0)
+
+
+def _limit(reports: list[Progress], hang_after: float, save_grace: float) -> float:
+    slow = hang_after * _SLOW_FACTOR
+    if phases := [each.phase_limit or max(slow, save_grace) for each in reports if each.phase]:
+        return max(phases)
+    has_started = any(each.stepped_at is not None or (each.output_at or 0) > hang_after for each in reports)
+    return hang_after if has_started else slow
+
+
+def _have_all_outlasted(group: Group, members: list[Member], deadline: datetime) -> bool:
+    """Only a report from after the deadline shows that nothing happened until then."""
+    if all(member.contact and member.contact.heard_at >= deadline for member in members):
+        return True
+    group.draft.due(max(deadline, group.now) + timedelta(seconds=group.heartbeat_seconds))
+    return False
+
+
+def _is_in_collective(stack: Stack) -> bool:
+    return bool(stack.frames and _COLLECTIVE.search(stack.frames[0]))

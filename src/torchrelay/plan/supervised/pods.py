@@ -1,0 +1,104 @@
+"""Keep one fit pod for each replica. A healthy pod is never replaced because of another."""
+
+from torchrelay.model import supervision as kinds
+from torchrelay.model.job import MAIN_CONTAINER, Replica
+from torchrelay.model.pod import Pod
+from torchrelay.model.status import WARNING, Event
+from torchrelay.plan.draft import pod_key
+from torchrelay.plan.objects.supervised import ROUND_LABEL
+from torchrelay.plan.supervised import causes, retries
+from torchrelay.plan.supervised.departures import departure, has_exited
+from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.types import CreatePod, StopPod
+
+
+def dismiss_unfit(group: Group) -> None:
+    draft, attempt = group.draft, group.state.attempt
+    members = attempt.ranks_by_member if attempt else {}
+    finished = {pod_key(each.pod) for each in group.members if each.pod and each.has_succeeded}
+    wanted = {pod_key(pod): pod for _, pod in draft.members}
+    for pod in group.pods:
+        if pod_key(pod) not in wanted:
+            draft.dismiss(pod)
+    for key, pod in wanted.items():
+        cause = departure(group, pod, is_member=key in members)
+        # A pod that may fail the job stays for its log, and one whose work is done for its word on that.
+        is_evidence = cause and key in members and (cause.kind not in causes.FREE or key in finished)
+        if cause is None or (is_evidence and group.live_attempt):
+            continue
+        is_new = key not in members and pod.metadata.labels.get(ROUND_LABEL) == str(group.state.pod_round)
+        if is_new and has_exited(pod) and not pod.metadata.deleting:
+            retries.after_failed_start(group, cause)
+        if draft.status.finished:
+            return
+        draft.dismiss(pod)
+        if cause.kind in (kinds.NODE_LOST, kinds.NODE_UNHEALTHY):
+            retries.avoid_node(group, pod.spec.node_name)
+        message = f"A pod is replaced: {cause.message}."
+        draft.events.append(Event(type=WARNING, reason="PodReplaced", message=message, subject=key))
+    _stop_avoiding_nodes(group)
+
+
+def converge(group: Group) -> None:
+    draft, not_before = group.draft, group.state.not_before
+    for pod in filter(draft.is_dismissed, group.pods):
+        draft.delete(pod)
+    if not_before and not draft.due(not_before):
+        return
+    filled = {replica.name for replica, _ in draft.members}
+    by_name = {pod.name: pod for pod in group.pods}
+    for replica in draft.replicas.values():
+        if replica.name not in filled and (name := _free_name(replica, by_name)):
+            draft.actions.append(CreatePod(replica, name))
+
+
+def release(group: Group) -> set[str]:
+    """After the job's end no pod holds hardware. Returns those whose agents are still on their way out.
+
+    These end by themselves and keep their logs. One that never started, or is out of reach, is removed.
+    """
+    draft, attempt = group.draft, group.state.attempt
+    patience = group.options.lost_after + (attempt.grace_seconds if attempt else 0)
+    leaving = set()
+    for pod in group.pods:
+        main = pod.container(MAIN_CONTAINER)
+        if draft.is_dismissed(pod):
+            draft.delete(pod)
+        elif has_exited(pod):
+            continue
+        elif (group.contact(pod) or (main and main.has_started)) and not group.has_waited(
+            patience, draft.status.completion_time
+        ):
+            leaving.add(pod.name)
+        elif draft.site.local:
+            draft.actions.append(StopPod(pod, 0))
+        else:
+            draft.delete(pod)
+    return leaving
+
+
+def _free_name(replica: Replica, by_name: dict[str, Pod]) -> str | None:
+    """The replica's own, or while an old pod holds that, one made from the old pod's UID.
+
+    None means wait: a pod that has ended, or never ran, goes the moment that it is deleted.
+    """
+    name = replica.name
+    for _ in range(len(by_name)):
+        if not (old := by_name.get(name)):
+            break
+        if (old.ended or not old.spec.node_name) and not old.metadata.deleting:
+            return None
+        name = f"{replica.name}-{pod_key(old)[:5]}"
+    return name
+
+
+def _stop_avoiding_nodes(group: Group) -> None:
+    """A pod cannot be told that a node is good again, so one that has found no other node is made anew."""
+    draft, avoided = group.draft, group.state.avoided_nodes
+    unhealthy = draft.observed.unhealthy_nodes
+    still = {node: until for node, until in avoided.items() if not draft.due(until) or node in unhealthy}
+    if still != avoided:
+        group.update(avoided_nodes=still)
+        for _, pod in draft.members:
+            if not pod.spec.node_name:
+                draft.dismiss(pod)

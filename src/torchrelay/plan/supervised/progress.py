@@ -1,0 +1,44 @@
+"""What counts as progress, and how much of it status records."""
+
+from datetime import timedelta
+
+from torchrelay.plan.supervised.group import Group
+from torchrelay.wire.messages import Progress
+
+_RECORD_EVERY = timedelta(seconds=30)
+_BANNER_SECONDS = 1
+"""What a script prints as it starts, it would print in a crash loop too."""
+
+
+def of_members(group: Group) -> list[Progress]:
+    return [member.report.progress for member in group.members if member.report]
+
+
+def seconds_made(group: Group) -> float:
+    """How long into the attempt its last progress came: a step, or in a script that takes none, output."""
+    reports = of_members(group)
+    steps = [each.stepped_at for each in reports if each.stepped_at is not None]
+    output = [each.printed_at for each in reports if (each.printed_at or 0) > _BANNER_SECONDS]
+    return max(filter(None, steps or output), default=0)
+
+
+def has_advanced(group: Group) -> bool:
+    """Reported steps count only beyond those of every earlier attempt."""
+    step = _highest_step(group)
+    if step is None:
+        return seconds_made(group) > 0
+    return step > (group.state.attempt.step_to_beat or 0) if group.state.attempt else False
+
+
+def record(group: Group, *, final: bool = False) -> None:
+    state, step = group.state, _highest_step(group)
+    saved = [each.saved_step for each in of_members(group) if each.saved_step is not None]
+    latest = (None if step is None else max(step, state.step or 0), max(saved, default=state.saved_step))
+    if step is None or latest == (state.step, state.saved_step):
+        return
+    if final or state.step_recorded_at is None or group.draft.due(state.step_recorded_at + _RECORD_EVERY):
+        group.update(step=latest[0], saved_step=latest[1], step_recorded_at=group.now)
+
+
+def _highest_step(group: Group) -> int | None:
+    return max((each.step for each in of_members(group) if each.step is not None), default=None)

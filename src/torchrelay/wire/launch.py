@@ -1,0 +1,45 @@
+"""How an agent is started, and what it finds in its folders.
+
+PYTHON BUNDLE supervise SETTINGS COMMAND...      with the pod's UID in POD_UID_VARIABLE
+PYTHON BUNDLE stacks SCRATCH                     prints the running ranks' Stacks as a JSON list
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+
+BUNDLE_FILE = "torchrelay.zip"
+TOKEN_FILE = "token"
+"""Beside the bundle."""
+
+POD_UID_VARIABLE = "TORCHRELAY_POD_UID"
+SAVE_GRACE_VARIABLE = "TORCHRELAY_SAVE_GRACE"
+DURABLE_VARIABLE = "TORCHRELAY_DURABLE"
+"""In a pod, the mount points of the volumes that outlive it, joined by colons."""
+CODE_VARIABLE = "TORCHRELAY_CODE"
+"""Names a folder whose files, joined in the order of their names, are a .tar.gz of the working folder."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    job_uid: str
+    host: str
+    port: int
+    scratch: str
+    """A writable folder of this pod's own."""
+    fingerprint: str = ""
+    """The SHA-256 of the coordinator's certificate, in hex. Empty for plain TCP, on loopback."""
+    nproc_per_node: str = ""
+    """What the job asks for: a number, `auto`, `cpu` or `gpu`. A torchrun command's own flag comes first."""
+    gpus: int = 0
+    """The pod's."""
+    cores: int = 0
+    """The pod's share, if the agent cannot find that out by itself."""
+    grace_seconds: float = 120
+    """How long ranks get after the agent's own SIGTERM."""
+    warm_start: bool = True
+    preload: list[str] = field(default_factory=list)
+
+    def as_argument(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))

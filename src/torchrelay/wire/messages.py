@@ -1,0 +1,161 @@
+"""The messages between an agent and the coordinator: one JSON object a line.
+
+An agent opens with a Hello. From then on it sends its whole Report, at each change and as a heartbeat, and
+the coordinator answers each with its whole Order. Both are states and not events, so a repeat does no harm
+and a new connection makes up for all that was lost. Unknown fields are ignored, and a new field has a
+default: that is how a newer coordinator serves older agents.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+VERSION = 2
+MAX_HELLO_BYTES = 2048
+MAX_REPORT_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True)
+class Hello:
+    version: int
+    job_uid: str
+    pod_uid: str
+    token: str
+
+
+@dataclass(frozen=True)
+class Ending:
+    """A rank that has exited, or has raised an exception and may still be tearing down."""
+
+    rank: int
+    exit_code: int | None = None
+    signal: str = ""
+    """Such as `SIGSEGV`. Never one that the agent sent."""
+    out_of_memory: bool = False
+    """The kernel's OOM killer struck in this container during the attempt."""
+    error: str = ""
+    """The exception's type and text."""
+    place: str = ""
+    """The file and line that raised it."""
+    traceback: str = ""
+    """The end of its traceback. With no exception, of what it wrote to stderr."""
+    after_stop: bool = False
+    """It came after the agent had signalled the rank, and so may be an answer to that."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Where a running rank is."""
+
+    rank: int
+    frames: list[str] = field(default_factory=list)
+    """The main thread's, innermost first, each as `FILE:LINE in FUNCTION`."""
+    problem: str = ""
+    """Why there are no frames: STOPPED, UNANSWERED or UNWATCHED."""
+    text: str = ""
+    """All threads, as faulthandler wrote them. Only for `stacks` and the log: a Report leaves it out."""
+
+
+STOPPED = "is stopped by a signal or a debugger"
+UNANSWERED = "does not answer"
+UNWATCHED = "is not a Python process that can be asked"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The part of a Report that changes all the time. Times are seconds since this pod began the attempt."""
+
+    elapsed: float = 0
+    output_at: float | None = None
+    """The last output of any rank, on either stream."""
+    printed_at: float | None = None
+    """The same for stdout alone, where no traceback goes."""
+    stepped_at: float | None = None
+    """The last change of a reported step or phase; in a script that reports none, its last optimizer step."""
+    ended_at: float | None = None
+    """The first ending that was not an exit with code 0."""
+    step: int | None = None
+    """The highest step that a rank has reported."""
+    saved_step: int | None = None
+    phase: str = ""
+    phase_limit: float = 0
+    """How long the phase may go without progress. 0 if it declared no limit."""
+
+
+@dataclass(frozen=True)
+class Report:
+    ready: bool = False
+    """It could start ranks now: its template is warm, or it has settled for cold starts."""
+    ranks: int = 1
+    """How many it runs in an attempt. Final once it is ready."""
+    port: int = 0
+    """Kept free for the store of the next attempt, should this pod hold rank 0. No attempt has had it."""
+    cold_reason: str = ""
+    """Why ranks start cold, if they do."""
+    leaving: bool = False
+    """It got SIGTERM, has passed that on, and exits when its ranks have."""
+    attempt: int = 0
+    """The newest attempt that it has had an order about. All that follows is about that one."""
+    running: bool = False
+    """Some process of the attempt is left."""
+    stopped: bool = False
+    """It signalled a rank of the attempt, or never started them."""
+    endings: list[Ending] = field(default_factory=list)
+    """Ranks that died of the agent's own signal are left out."""
+    stacks: list[Stack] | None = None
+    """One for each rank that has no ending, for as long as the order asks for them."""
+    ungrouped_ranks: list[int] = field(default_factory=list)
+    """Ranks of a many-rank attempt that took optimizer steps with no process group."""
+    progress: Progress = field(default_factory=Progress)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A pod's place in an attempt."""
+
+    first_rank: int
+    world_size: int
+    pod_rank: int
+    pods: int
+    master_host: str
+    master_port: int
+    max_restarts: int = 0
+    reason: str = ""
+    """Why the attempt before it ended, for the log."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """With an assignment: run `attempt`, unless it was begun or stopped before. With none: stop it.
+
+    Either way, what is left of an older attempt is killed. An order about an older attempt is ignored.
+    """
+
+    attempt: int = 0
+    assignment: Assignment | None = None
+    grace_seconds: float = 0
+    """For a stop: SIGTERM now and SIGKILL after this long. A later order can only bring that forward."""
+    dump_stacks: bool = False
+    exit_code: int | None = None
+    """Once nothing runs, the agent is to exit with this."""
+    heartbeat_seconds: float = 1
+
+
+def encode(message: Hello | Report | Order) -> bytes:
+    """A file's name may hold bytes that are not text, and JSON has no place for those."""
+    text = json.dumps(asdict(message), separators=(",", ":"), ensure_ascii=False)
+    return text.encode(errors="replace") + b"\n"
+
+
+def decode_order(line: bytes) -> Order:
+    """The agent's side. The coordinator trusts no one, and checks every field's type as it decodes."""
+    known = _known(Order, json.loads(line))
+    if known.get("assignment"):
+        known["assignment"] = Assignment(**_known(Assignment, known["assignment"]))
+    return Order(**known)
+
+
+def _known(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: given[each.name] for each in fields(kind) if each.name in given}

@@ -1,0 +1,206 @@
+"""Random faults, with a stale view of the pods, late messages, lost writes and an operator that dies."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.plan.supervised.jobs import supervised
+from tests.plan.supervised.world import ECHO, World
+from torchrelay.wire.messages import STOPPED, Stack
+
+
+class Storm(World):
+    def __init__(self, seed):
+        self.chance = chance = random.Random(seed)
+        self.workers = chance.randint(1, 3)
+        self.settings = {
+            "retry": chance.choice([0, 1, 3, 50]),
+            "fewest": chance.choice([None, 1]),
+            "most": 3,
+            "hang_after": "60s",
+            "save_grace": "20s",
+        }
+        self.policy = {"cleanPodPolicy": chance.choice(["None", "Running", "All"])}
+        super().__init__(self.manifest(), ranks_per_pod=chance.randint(1, 2))
+        self.crashes = 0
+        self.charged = Counter()
+        self.completed = set()
+        """The ranks that really finished their training, with their attempts."""
+        self.faults = chance.choice([DISRUPTIONS, DISRUPTIONS + CRASHES])
+
+    def manifest(self, suspend=False):
+        return supervised(self.workers, policy=self.policy | {"suspend": suspend}, **self.settings)
+
+    def step(self, *, faults):
+        chance, pods = self.chance, list(self.pods.values())
+        self.now += chance.choice([0, 0, 0.01, 0.1, 1])
+        if faults and pods and chance.random() < 0.06:
+            chance.choice(self.faults)(self, chance.choice(pods))
+        elif pods and chance.random() < 0.75:
+            chance.choice([self.kubelet, self.agent, self.agent, self.ranks])(chance.choice(pods))
+        else:
+            self.operator(faults)
+        self.publish()
+
+    def ranks(self, pod):
+        """They train while the whole group is there, and otherwise fail as torch would or wait."""
+        agent = pod.agent
+        if not (agent and agent.running) or agent.frames:
+            return
+        rank, number = self.chance.choice(agent.running), agent.report.attempt
+        peers = [self.assigned.get((number, each)) for each in range(agent.assignment.world_size)]
+        if agent.report.stopped:
+            agent.end(rank, self.now, exit_code=self.chance.choice([0, 0, 143]))
+        elif not all(peers) or any(peer.cut_off or (peer.agent and peer.agent.frames) for peer, _ in peers):
+            return
+        elif any(not self._is_there(peer, number, each) for each, (peer, _) in enumerate(peers)):
+            agent.end(rank, self.now, exit_code=1, error=ECHO, place="train.py:9")
+        elif self.chance.random() < 0.1:
+            self.completed.add((number, rank))
+            agent.end(rank, self.now, exit_code=0)
+        else:
+            agent.progress(stepped_at=self.now - agent.began_at + 0.001)
+
+    def _is_there(self, pod, number, rank):
+        alive = pod.agent and pod.agent.report.attempt == number and rank in pod.agent.running
+        return alive or (number, rank) in self.completed
+
+    def operator(self, faults):
+        def mishap():
+            return faults and self.chance.random() < 0.1
+
+        was, decided = self.status, self.decide(lag=self.chance.choice([0, 1, 5]) if faults else 0)
+        if mishap():
+            return  # The write is lost.
+        self.store(decided)
+        self.check(was)
+        if mishap():
+            return  # It is applied, and its answer is lost.
+        self.direct(decided)
+        for action in decided.actions:
+            if mishap():
+                return
+            self.carry_out(action)
+
+    def check(self, was):
+        status, state = self.status, self.state
+        assert status.conditions[-1].status == "True"
+        if was.finished:
+            assert (status.conditions, state) == (was.conditions, was.supervision)
+        if state is None or was.supervision is None:
+            return
+        before, attempt = was.supervision.attempt, state.attempt
+        if before and before.number == attempt.number:
+            assert (before.members, before.master_port) == (attempt.members, attempt.master_port)
+            assert before.stopped_at in (None, attempt.stopped_at)
+        assert state.retries_used <= min(self.job.retry_limit, self.crashes)
+        assert state.retries_used >= was.supervision.retries_used
+        if state.retries_used > was.supervision.retries_used and state.last_cause.attempt:
+            self.charged[state.last_cause.attempt] += 1
+            assert self.charged[state.last_cause.attempt] == 1
+        if status.holds("Succeeded"):
+            assert attempt.stopped_at is None
+            assert all((attempt.number, rank) in self.completed for rank in range(attempt.world_size))
+        if status.holds("Failed"):
+            assert self.crashes > self.job.retry_limit or "twice running" in status.current.message
+
+    def evict(self, pod):
+        self.delete(pod, self.chance.choice(["", "EvictionByEvictionAPI", "PreemptionByScheduler"]))
+
+    def force_delete(self, pod):
+        self.end_pod(pod, 137)
+        del self.pods[pod.name]
+
+    def evict_for_pressure(self, pod):
+        if pod.node and not pod.exit:
+            self.end_pod(pod, 137)
+            pod.reason = "Evicted"
+
+    def cut_off(self, pod):
+        pod.cut_off = bool(pod.node) and not pod.cut_off
+        pod.inbox.clear()
+
+    def sicken_node(self, pod):
+        self.unhealthy_nodes[pod.node or "elsewhere"] = "the condition KernelDeadlock=True"
+
+    def kill_operator(self, _):
+        self.now += self.chance.choice([0, 5, 50])
+        self.restart_operator()
+
+    def scale(self, _):
+        self.workers = self.chance.randint(1, 3)
+        self.edit(self.manifest(suspend=self.chance.random() < 0.3))
+
+    def crash_rank(self, pod):
+        if pod.agent and pod.agent.running:
+            self.crashes += 1
+            how = self.chance.choice(
+                [{"signal": "SIGKILL"}, {"exit_code": 3}, {"error": "ValueError: x", "place": "train.py:1"}]
+            )
+            pod.agent.end(self.chance.choice(pod.agent.running), self.now, **how)
+
+    def freeze_rank(self, pod):
+        if pod.agent and pod.agent.running:
+            self.crashes += 1
+            pod.agent.frames[pod.agent.running[0]] = Stack(pod.agent.running[0], problem=STOPPED)
+
+    def kill_agent(self, pod):
+        if pod.node and not pod.exit:
+            self.crashes += 1
+            self.end_pod(pod, 137, self.chance.choice(["Error", "OOMKilled"]))
+
+
+DISRUPTIONS = [
+    Storm.evict,
+    Storm.force_delete,
+    Storm.evict_for_pressure,
+    Storm.cut_off,
+    Storm.sicken_node,
+    Storm.kill_operator,
+    Storm.scale,
+]
+CRASHES = [Storm.crash_rank, Storm.crash_rank, Storm.freeze_rank, Storm.kill_agent]
+
+
+def weather(seed):
+    storm = Storm(seed)
+    for _ in range(storm.chance.randint(20, 250)):
+        storm.step(faults=True)
+    storm.edit(storm.manifest())
+    # A node that is cut off stays so: nothing may depend on its return.
+    for tick in range(1500):
+        if storm.status.finished and all(pod.exit or pod.cut_off for pod in storm.pods.values()):
+            return storm
+        storm.now += 1
+        for pod in list(storm.pods.values()):
+            # Of a pod whose agent was never heard, only Kubernetes can tell that its node is dead.
+            if tick >= 300 and pod.cut_off and pod.uid not in storm.contacts:
+                pod.deleting, pod.disruption = True, "DeletionByTaintManager"
+            for part in (storm.ranks, storm.agent, storm.kubelet):
+                part(pod)
+        storm.operator(faults=False)
+    raise AssertionError(f"the job has not ended: {storm.status}")
+
+
+def assert_every_job_ends(seeds):
+    endings = Counter()
+    for seed in seeds:
+        try:
+            storm = weather(seed)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}") from error
+        endings[storm.status.state] += 1
+        endings["restarted"] += bool(storm.state.attempt and storm.state.attempt.number > 1)
+    assert min(endings["Succeeded"], endings["Failed"], endings["restarted"]) >= len(seeds) // 50
+
+
+@pytest.mark.parametrize("first_seed", range(0, 2000, 500))
+def test_the_guarantees_hold_and_every_job_ends_once_faults_stop(first_seed):
+    assert_every_job_ends(range(first_seed, first_seed + 500))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("first_seed", range(2000, 30_000, 2000))
+def test_the_same_over_many_more_seeds(first_seed):
+    assert_every_job_ends(range(first_seed, first_seed + 2000))

@@ -1,0 +1,308 @@
+"""A cluster in miniature: kubelets, agents and an operator, each of which acts only when it is told to."""
+
+import dataclasses
+import uuid
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from tests.plan.scenes import at
+from torchrelay import plan
+from torchrelay.dialects.kubeflow import read_status, to_job, write_status
+from torchrelay.model import pod as model
+from torchrelay.model.meta import Meta
+from torchrelay.plan.objects import render_pod
+from torchrelay.wire.contact import Contact
+from torchrelay.wire.messages import Ending, Order, Progress, Report, Stack
+
+ECHO = "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+IN_COLLECTIVE = ["/lib/torch/distributed/distributed_c10d.py:2 in all_reduce", "train.py:9 in main"]
+
+
+class Agent:
+    """Keeps the promises of wire.messages, and nothing more."""
+
+    def __init__(self, ranks):
+        self.report = Report(ranks=ranks, port=1000)
+        self.order = Order()
+        self.running = []
+        self.assignment = None
+        self.began_at = 0
+        self.kill_at = None
+        self.frames = {}
+
+    def change(self, **fields):
+        self.report = dataclasses.replace(self.report, **fields)
+
+    def obey(self, order, now):
+        """True if that started ranks."""
+        if order.attempt < self.report.attempt:
+            return False
+        self.order, is_new = order, order.attempt > self.report.attempt
+        starts = is_new and order.assignment and not self.report.leaving
+        if is_new:
+            assert not (starts and self.running), "a pod is assigned only once its older ranks are gone"
+            self.change(attempt=order.attempt, port=self.report.port + 1, endings=[], progress=Progress())
+            self.change(stopped=not starts)
+            self.assignment, self.began_at, self.kill_at, self.frames = order.assignment, now, None, {}
+            first = order.assignment.first_rank if starts else 0
+            self.running = list(range(first, first + self.report.ranks)) if starts else []
+        if not order.assignment:
+            self.stop(now + order.grace_seconds)
+        return bool(starts)
+
+    def stop(self, kill_at):
+        if self.running:
+            self.change(stopped=True)
+            self.kill_at = kill_at if self.kill_at is None else min(self.kill_at, kill_at)
+
+    def end(self, rank, now, **how):
+        self.running.remove(rank)
+        ending = Ending(rank, **how, after_stop=self.report.stopped)
+        self.change(endings=[*self.report.endings, ending])
+        if how != {"exit_code": 0} and self.report.progress.ended_at is None:
+            self.progress(ended_at=now - self.began_at)
+
+    def progress(self, **fields):
+        self.change(progress=dataclasses.replace(self.report.progress, **fields))
+
+    def speak(self, now):
+        if self.kill_at is not None and now >= self.kill_at:
+            self.running = []
+        stacks = [self.frames.get(rank) or Stack(rank, IN_COLLECTIVE) for rank in self.running]
+        self.progress(elapsed=now - self.began_at)
+        self.change(running=bool(self.running), stacks=stacks if self.order.dump_stacks else None)
+        return self.report
+
+
+@dataclass
+class Pod:
+    manifest: dict
+    uid: str
+    created: float
+    node: str = ""
+    phase: str = "Pending"
+    exit: model.Terminated | None = None
+    started: float = 0
+    reason: str = ""
+    disruption: str = ""
+    deleting: bool = False
+    cut_off: bool = False
+    agent: Agent | None = None
+    inbox: list = field(default_factory=list)
+
+    @property
+    def name(self):
+        return self.manifest["metadata"]["name"]
+
+    def observe(self):
+        running = model.Started(started_at=at(self.started)) if self.phase == "Running" else None
+        state = model.ContainerState(running=running, terminated=self.exit)
+        marks = [model.PodCondition(type="DisruptionTarget", status="True", reason=self.disruption)]
+        return model.Pod(
+            metadata=Meta(
+                name=self.name,
+                uid=self.uid,
+                labels=self.manifest["metadata"]["labels"],
+                creation_timestamp=at(self.created),
+                deletion_timestamp=at(0) if self.deleting else None,
+            ),
+            spec=model.PodSpec(node_name=self.node),
+            status=model.PodStatus(
+                phase=self.phase,
+                reason=self.reason,
+                pod_ip=f"ip-{self.uid[:8]}" if self.node else "",
+                conditions=tuple(marks if self.disruption else ()),
+                container_statuses=(model.ContainerStatus(name="pytorch", state=state),),
+            ),
+        )
+
+
+class World:
+    def __init__(self, manifest, ranks_per_pod=1):
+        self.job = to_job(manifest)
+        self.site = plan.Site(coordinator=plan.Endpoint("operator", 1, "ab"))
+        self.ranks_per_pod = ranks_per_pod
+        self.now = 0
+        self.pods = {}
+        self.made = 0
+        self.room = 99
+        """How many pods the nodes can hold."""
+        self.unhealthy_nodes = {}
+        self.events = []
+        self.views = [[]]
+        """The states of the pods that the watch has yet to show, the one that it shows first."""
+        self.assigned = {}
+        """By attempt and rank: the pod, and what it was told of the group."""
+        self.restart_operator()
+
+    # What tests read.
+
+    @property
+    def status(self):
+        return self.job.status
+
+    @property
+    def state(self):
+        return self.status.supervision
+
+    def pod(self, index):
+        """The newest of a Worker's pods."""
+        label = "training.kubeflow.org/replica-index"
+        return [
+            each for each in self.pods.values() if each.manifest["metadata"]["labels"][label] == str(index)
+        ][-1]
+
+    def holder(self, rank):
+        return self.assigned[self.state.attempt.number, rank][0]
+
+    def reasons(self):
+        return {event.reason for event in self.events}
+
+    # The parts, one step each.
+
+    def restart_operator(self):
+        self.contacts, self.credential, self.listening_since = {}, "", self.now
+        self.views = self.views[-1:]
+        for pod in self.pods.values():
+            pod.inbox.clear()
+
+    def publish(self):
+        view = [pod.observe() for pod in self.pods.values()]
+        if view != self.views[-1]:
+            self.views.append(view)
+
+    def decide(self, lag=0):
+        self.publish()
+        del self.views[: max(0, len(self.views) - 1 - lag)]
+        known = {pod.metadata.uid for pod in self.views[0]}
+        self.contacts = {uid: contact for uid, contact in self.contacts.items() if uid in known}
+        observed = plan.Observed(
+            self.views[0],
+            agents=self.contacts,
+            listening_since=at(self.listening_since),
+            credential=self.credential,
+            unhealthy_nodes=self.unhealthy_nodes,
+        )
+        return plan.plan(self.job, observed, at(self.now), self.site)
+
+    def store(self, decided):
+        self.job = replace(self.job, status=read_status({"status": write_status(decided.status)}))
+        assert self.status == decided.status, "status must survive being stored"
+        self.events += decided.events
+
+    def direct(self, decided):
+        for pod in self.pods.values():
+            if pod.uid in decided.orders and not pod.cut_off:
+                pod.inbox.append(decided.orders[pod.uid])
+
+    def carry_out(self, action):
+        match action:
+            case plan.CreateCredential():
+                self.credential = "0123456789"
+            case plan.CreatePod(replica, name) if name not in self.pods:
+                self.made += 1
+                uid = str(uuid.uuid5(uuid.NAMESPACE_DNS, str(self.made)))
+                self.pods[name] = Pod(render_pod(self.job, replica, self.site, name), uid, self.now)
+            case plan.DeletePod(seen) if (pod := self.pods.get(seen.name)) and pod.uid == seen.metadata.uid:
+                self.delete(pod)
+        self.publish()
+
+    def delete(self, pod, disruption=""):
+        pod.deleting, pod.disruption = True, pod.disruption or disruption
+        if pod.exit or not pod.node:
+            del self.pods[pod.name]
+
+    def end_pod(self, pod, code, reason="Error"):
+        pod.phase, pod.agent = "Failed" if code else "Succeeded", None
+        pod.exit = model.Terminated(exit_code=code, reason=reason)
+        if pod.uid in self.contacts:
+            self.contacts[pod.uid] = self.contacts[pod.uid]._replace(connected=False)
+
+    def kubelet(self, pod):
+        if pod.cut_off:
+            return
+        if not pod.node:
+            if sum(bool(each.node and not each.exit) for each in self.pods.values()) < self.room:
+                pod.node = f"node{self.made}-{pod.uid[:2]}"
+        elif pod.deleting and not pod.agent:
+            del self.pods[pod.name]
+        elif pod.deleting:
+            self.terminate(pod)
+        elif pod.phase == "Pending":
+            pod.phase, pod.started, pod.agent = "Running", self.now, Agent(self.ranks_per_pod)
+        elif pod.agent:
+            pod.agent.change(ready=True)
+
+    def terminate(self, pod):
+        pod.agent.change(leaving=True)
+        pod.agent.stop(self.now + self.job.save_grace)
+
+    def agent(self, pod):
+        agent = pod.agent
+        if agent is None:
+            return
+        if pod.inbox and agent.obey(pod.inbox.pop(0), self.now):
+            self._note_start(pod)
+        report = agent.speak(self.now)
+        if not pod.cut_off and any(each.metadata.uid == pod.uid for each in self.views[0]):
+            self.contacts[pod.uid] = Contact(report, at(self.now))
+        if not agent.running and (report.leaving or agent.order.exit_code is not None):
+            self.end_pod(pod, 143 if agent.order.exit_code is None else agent.order.exit_code)
+
+    def _note_start(self, pod):
+        number, given = pod.agent.report.attempt, pod.agent.assignment
+        assert number <= self.state.attempt.number, "an attempt is stored before any agent hears of it"
+        group = (given.world_size, given.master_host, given.master_port)
+        for rank in pod.agent.running:
+            assert (number, rank) not in self.assigned, "a rank of an attempt has one process"
+            self.assigned[number, rank] = pod, group
+        for (other, _), (_, others_group) in self.assigned.items():
+            assert (other == number) == (others_group[1:] == group[1:]), "an attempt has a store of its own"
+            assert other != number or others_group == group
+
+    # Whole steps, for tests that tell a story.
+
+    def operate(self):
+        decided = self.decide()
+        self.store(decided)
+        assert self.decide().status == self.status, "planning twice on one view must change nothing more"
+        self.direct(decided)
+        for action in decided.actions:
+            self.carry_out(action)
+
+    def settle(self, seconds=0, step=0.5, each_step=lambda: None):
+        """Let every part act until nothing is left to do, for this long."""
+        until = self.now + seconds
+        for _ in range(10):
+            self.round()
+        while self.now < until:
+            self.now += step
+            each_step()
+            self.round()
+        for _ in range(10):
+            self.round()
+        return self
+
+    def round(self):
+        for pod in list(self.pods.values()):
+            self.kubelet(pod)
+            for _ in range(1 + len(pod.inbox)):
+                self.agent(pod)
+        self.operate()
+
+    def end_rank(self, rank, **how):
+        self.holder(rank).agent.end(rank, self.now, **how)
+
+    def end_ranks(self, **how):
+        for pod in self.pods.values():
+            for rank in list(pod.agent.running if pod.agent else ()):
+                pod.agent.end(rank, self.now, **how)
+
+    def train(self, step=None):
+        for pod in self.pods.values():
+            if pod.agent and pod.agent.running:
+                pod.agent.progress(stepped_at=self.now - pod.agent.began_at + 0.001, step=step)
+
+    def edit(self, manifest):
+        self.job = replace(to_job(manifest), status=self.status)
