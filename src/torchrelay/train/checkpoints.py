@@ -1,0 +1,191 @@
+"""A folder of checkpoints, as all ranks use it together. Each method but `close` is a collective."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchrelay.train.claim import Claim
+from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError
+from torchrelay.train.launch import require_durable, this_attempt
+from torchrelay.train.layout import CheckpointName, checkpoints_in, work_path
+from torchrelay.train.manifest import Damaged, Manifest, fingerprint
+from torchrelay.train.randomness import derive_seed, reseed
+from torchrelay.train.ranks import Ranks
+from torchrelay.train.reporting import say
+from torchrelay.train.state import RANDOM, Snapshot, State
+from torchrelay.train.tensor_files import METADATA_FILE, Reader, Writer
+
+_SECONDS_TO_APPEAR = 3.0  # A network file system may show another machine's file late.
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, ranks: Ranks, keep: int) -> None:
+        self._folder = folder
+        self._ranks = ranks
+        self._keep = keep
+        self._attempt = this_attempt()
+        self._claim: Claim | None = None
+        self._generation = self._serial = 0
+        self._damaged: list[CheckpointName] = []
+
+    def open(self) -> None:
+        """Take the folder, and prove that every rank can write to that very one."""
+        self._generation, proof = self._ranks.agree(lambda: require_durable(self._folder), self._take)
+        self._ranks.each(lambda: self._answer(proof))
+
+    def close(self) -> None:
+        if self._claim:
+            self._claim.release()
+
+    def load(self, state: State) -> Manifest | None:
+        """Restore the newest checkpoint that is whole. Nothing is restored from one that is not."""
+        for name in self._ranks.first(lambda: checkpoints_in(self._folder)):
+            found = self._examine(self._folder / str(name))
+            if isinstance(found, Manifest):
+                break
+            self._damaged.append(name)
+            self._say(f"skipping the damaged checkpoint {self._folder / str(name)}: {found}")
+        else:
+            if self._damaged:
+                raise FolderRefused(f"every checkpoint in {self._folder} is damaged: empty it to start over")
+            return None
+        self._ranks.each(lambda: self._restore(state, self._folder / str(name), found))
+        return found
+
+    def save(self, snapshot: Snapshot, position: dict[str, Any], seed: int) -> None:
+        """When this returns, on any rank, the checkpoint is committed."""
+        self._serial += 1
+        name = CheckpointName(self._generation, self._serial, position["step"])
+        try:
+            self._write(name, snapshot, position, seed)
+        except CheckpointFailed as error:
+            self._ranks.first(lambda: self._clear_up(name))
+            raise CheckpointFailed(f"cannot save step {name.step} in {self._folder}: {error}") from error
+
+    def _take(self, _: object) -> tuple[int, str]:
+        try:
+            self._claim = Claim(self._folder, self._attempt)
+            proof = f"proof-{time.time_ns()}"
+            (work_path(self._folder, self._claim.generation) / proof).touch()
+        except OSError as error:
+            raise FolderRefused(f"cannot keep checkpoints in {self._folder}: {error}") from error
+        return self._claim.generation, proof
+
+    def _answer(self, proof: str) -> None:
+        path, rank = work_path(self._folder, self._generation) / proof, self._ranks.rank
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while not path.exists():
+            if time.monotonic() > deadline:
+                raise FolderRefused(
+                    f"rank {rank} does not see the {self._folder} that rank 0 sees: "
+                    "use a volume that all pods share, mounted with --data PVC:/path"
+                )
+            time.sleep(0.02)
+            with suppress(OSError):
+                checkpoints_in(self._folder)  # A listing makes NFS forget that a name was absent.
+        try:
+            path.with_name(f"{proof}-{rank}").touch()
+            path.with_name(f"{proof}-{rank}").unlink()
+        except OSError as error:
+            raise FolderRefused(f"rank {rank} cannot write to {self._folder}: {error.strerror}") from error
+
+    def _examine(self, checkpoint: Path) -> Manifest | Damaged:
+        """Each file is checked by one rank."""
+
+        def check() -> Manifest | Damaged:
+            try:
+                manifest = Manifest.read(checkpoint)
+                for file in sorted(manifest.files)[self._ranks.rank :: self._ranks.size]:
+                    manifest.verify(checkpoint, file)
+            except Damaged as damage:
+                return damage
+            return manifest
+
+        def worst(found: list[Manifest | Damaged]) -> Manifest | Damaged:
+            return next((each for each in found if isinstance(each, Damaged)), found[0])
+
+        return self._ranks.agree(check, worst)
+
+    def _restore(self, state: State, checkpoint: Path, manifest: Manifest) -> None:
+        reader, rank = Reader(checkpoint), self._ranks.rank
+        resized = manifest.world_size != self._ranks.size
+        for name in state.names:
+            if name not in manifest.objects:
+                raise FolderRefused(f"{checkpoint} holds no {name}: leave that out, or use another folder")
+        for name in manifest.objects.keys() - state.names:
+            self._say(f"the checkpoint's {name} is not restored, and will not be saved again")
+        for name in state.names:
+            keys = manifest.objects[name]
+            if resized and name == RANDOM:
+                reseed(derive_seed(manifest.seed, manifest.position["step"], rank))
+                continue
+            if resized and len(set(keys)) > 1:
+                self._say(f"{name} differed between ranks; at this new size, every rank gets rank 0's")
+            try:
+                state.restore(name, reader.read_bytes(keys[0 if resized else rank]), reader)
+            except (RuntimeError, ValueError, KeyError) as error:
+                reason = " ".join(str(error).split())
+                raise FolderRefused(f"{name} does not fit the one in {checkpoint}: {reason}") from error
+
+    def _write(self, name: CheckpointName, snapshot: Snapshot, position: dict[str, Any], seed: int) -> None:
+        draft = work_path(self._folder, self._generation) / str(name)
+        writer = Writer(draft)
+        objects: dict[str, list[str]] = {}
+
+        def offer() -> tuple[Any, ...]:
+            keys = {}
+            for kept, data in snapshot.pickles.items():
+                # Keyed by content, so what is equal on several ranks is written once.
+                keys[kept] = f"torchrelay/{hashlib.sha256(data).hexdigest()[:32]}"
+                tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+                if list(keys.values()).count(keys[kept]) == 1:
+                    snapshot.shards.add({keys[kept]: tensor}, copy=False)
+            outline = derive_seed(position, sorted(keys), sorted(snapshot.shapes.items()))
+            return snapshot.shards.items, keys, outline
+
+        def assign(offers: list[tuple[Any, ...]]) -> list[Any]:
+            items, keys, outlines = zip(*offers)
+            if len(set(outlines)) > 1:
+                raise SessionError("the ranks must take the same steps, and keep objects of the same shapes")
+            objects.update({kept: [each[kept] for each in keys] for kept in keys[0]})
+            draft.mkdir()  # Never its parents: they are gone if a newer attempt has taken over.
+            return writer.plan(list(items))
+
+        def write() -> tuple[list[Any], dict[str, str]]:
+            results, files = writer.write(plan, snapshot.shards)
+            return results, {file: fingerprint(draft / file) for file in files}
+
+        def commit(written: list[tuple[list[Any], dict[str, str]]]) -> None:
+            writer.finish([results for results, _ in written])
+            files = {file: value for _, each in written for file, value in each.items()}
+            files[METADATA_FILE] = fingerprint(draft / METADATA_FILE)
+            job, attempt, _ = self._attempt
+            Manifest(job, attempt, self._ranks.size, seed, position, objects, files).write(draft)
+            self._commit(name)
+
+        plan = self._ranks.scatter(offer, assign)
+        self._ranks.agree(write, commit)
+
+    def _commit(self, name: CheckpointName) -> None:
+        assert self._claim
+        self._claim.commit(name)
+        try:
+            self._claim.prune(self._keep, self._damaged)
+        except OSError as error:
+            self._say(f"cannot remove an old checkpoint: {error}")
+
+    def _clear_up(self, name: CheckpointName) -> None:
+        """After a failed save, which is also how an attempt learns that it has been replaced."""
+        assert self._claim
+        self._claim.discard(name)
+        self._claim.require_newest()
+
+    def _say(self, line: str) -> None:
+        if self._ranks.rank == 0:
+            say(line)

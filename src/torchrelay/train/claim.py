@@ -1,0 +1,125 @@
+"""The right to add checkpoints to a folder and to remove them, which one attempt has at a time.
+
+A checkpoint is committed by a rename out of the claim's work folder, and pruned by a rename into it. Whoever
+takes over removes that folder first. So an older attempt that still runs cannot do either, however long it
+pauses between looking and acting.
+"""
+
+from __future__ import annotations
+
+import errno
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Collection
+
+from torchrelay.train.errors import FolderRefused, Superseded
+from torchrelay.train.holder import Holder, Pulse
+from torchrelay.train.launch import Attempt
+from torchrelay.train.layout import (
+    CheckpointName,
+    checkpoints_in,
+    claim_path,
+    claims_in,
+    sync_names,
+    work_path,
+)
+from torchrelay.train.reporting import say
+
+
+class Claim:
+    """Rank 0's."""
+
+    def __init__(self, folder: Path, attempt: Attempt) -> None:
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        while not self._try_to_take(attempt):
+            pass
+        for generation in claims_in(folder):
+            if generation < self.generation:
+                _revoke(folder, generation)
+                shutil.rmtree(claim_path(folder, generation), ignore_errors=True)
+
+    def commit(self, name: CheckpointName) -> None:
+        self.require_newest()
+        sync_names(self._work / str(name))
+        (self._work / str(name)).rename(self._folder / str(name))
+        sync_names(self._folder)
+
+    def prune(self, keep: int, damaged: Collection[CheckpointName]) -> None:
+        self.require_newest()
+        names = [name for name in checkpoints_in(self._folder) if name.generation <= self.generation]
+        kept = [name for name in names if name not in damaged][:keep]
+        for name in names:
+            if name not in kept:
+                (self._folder / str(name)).rename(self._work / f"pruned-{name}")
+                shutil.rmtree(self._work / f"pruned-{name}", ignore_errors=True)
+
+    def discard(self, name: CheckpointName) -> None:
+        shutil.rmtree(self._work / str(name), ignore_errors=True)
+
+    def require_newest(self) -> None:
+        if claims_in(self._folder)[:1] > [self.generation] or not self._work.exists():
+            raise Superseded(f"{self._folder} was taken over by a newer attempt, or removed")
+
+    def release(self) -> None:
+        """The claim stays, as the record of who came last."""
+        self._pulse.stop(claim_path(self._folder, self.generation))
+
+    @property
+    def _work(self) -> Path:
+        return work_path(self._folder, self.generation)
+
+    def _try_to_take(self, attempt: Attempt) -> bool:
+        """False if someone else claimed the folder meanwhile."""
+        folder = self._folder
+        claims = claims_in(folder)
+        if claims:
+            _require_right_of_way(attempt, claim_path(folder, claims[0]))
+            _revoke(folder, claims[0])  # First, since a half-written checkpoint may have filled the disk.
+        self.generation = 1 + max([0, *claims, *(name.generation for name in checkpoints_in(folder))])
+        draft = folder / f".claim-draft-{secrets.token_hex(8)}"
+        try:
+            (draft / self._work.name).mkdir(parents=True)
+            self._pulse = Pulse(draft, attempt)
+            try:
+                draft.rename(claim_path(folder, self.generation))
+            except OSError as error:
+                self._pulse.stop(draft)
+                if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+                    return False
+                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        if claims_in(folder)[0] > self.generation:
+            self.release()
+            return False
+        return True
+
+
+def _require_right_of_way(attempt: Attempt, claim: Path) -> None:
+    holder = Holder.of(claim)
+    if holder is None:
+        return
+    if attempt.job and holder.job == attempt.job:
+        if attempt.number > holder.attempt:
+            return
+        if attempt.number < holder.attempt and attempt.supervised:
+            raise Superseded(f"{claim.parent} was taken over by attempt {holder.attempt} of this job")
+    if holder.lives(claim):
+        who = f"job {holder.job}" if holder.job else "another job"
+        raise FolderRefused(
+            f"{claim.parent} is in use by {who} on {holder.host}: stop that job, or use another folder"
+        )
+
+
+def _revoke(folder: Path, generation: int) -> None:
+    work = work_path(folder, generation)
+    revoked = work.with_name("revoked")
+    # The rename keeps a half-deleted checkpoint from being committed.
+    with suppress(FileNotFoundError):
+        work.rename(revoked)
+        for unfinished in checkpoints_in(revoked):
+            say(f"discarding the save of step {unfinished.step}, which was cut short")
+    shutil.rmtree(revoked, ignore_errors=True)

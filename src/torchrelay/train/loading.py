@@ -1,0 +1,90 @@
+"""A DataLoader that yields this rank's parts of each global batch, from any place in an epoch."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from typing import Any, Callable, Iterator
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from torchrelay.train.randomness import derive_seed
+from torchrelay.train.shares import Part, global_batches, parts_of
+from torchrelay.train.sigterm import shield_from_all_but
+
+_OURS_TO_SET = ("batch_size", "sampler", "batch_sampler", "generator", "in_order")
+
+
+class Loader:
+    def __init__(
+        self,
+        dataset: Any,
+        rank: int,
+        world_size: int,
+        *,
+        global_batch: int,
+        micro_batch: int | None,
+        shuffle: bool,
+        drop_last: bool,
+        **options: Any,
+    ) -> None:
+        if isinstance(dataset, (IterableDataset, DataLoader)) or not hasattr(dataset, "__len__"):
+            raise TypeError("batches needs a dataset with a length and indexes: for a stream, use steps")
+        for option in _OURS_TO_SET:
+            if option in options:
+                raise TypeError(f"batches takes no {option}: it orders the samples and shares them out")
+        for name, size in (("global_batch", global_batch), ("micro_batch", micro_batch)):
+            if (size is not None or name == "global_batch") and not (isinstance(size, int) and size > 0):
+                raise ValueError(f"{name}={size!r} is not a positive whole number")
+        self.dataset = dataset
+        self._rank, self._world_size = rank, world_size
+        self._global_batch, self._micro_batch = global_batch, micro_batch
+        self._shuffle, self._drop_last = shuffle, drop_last
+        self._generator = torch.Generator()  # Without one, a DataLoader draws from the global generator.
+        self._sampler = _Sampler()
+        options["worker_init_fn"] = partial(_start_worker, os.getpid(), options.get("worker_init_fn"))
+        self._loader = DataLoader(dataset, batch_sampler=self._sampler, generator=self._generator, **options)
+
+    def read(self, start: int, seed: int) -> Iterator[tuple[int, list[Part], Iterator[Any]]]:
+        """For each global batch from sample `start` on: its end, its parts, and where their data comes."""
+        samples = len(self.dataset)
+        beginnings = global_batches(start, samples, self._global_batch, drop_last=self._drop_last)
+        if not beginnings:
+            return
+        order = None
+        if self._shuffle:
+            order = torch.randperm(samples, generator=self._generator.manual_seed(seed), device="cpu")
+        self._generator.manual_seed(derive_seed(seed, start, self._rank))
+        rank, world_size, micro_batch = self._rank, self._world_size, self._micro_batch
+        size = self._global_batch
+
+        def plan() -> Iterator[tuple[int, list[Part]]]:
+            for beginning in beginnings:
+                batch = range(beginning, min(beginning + size, samples))
+                yield batch.stop, parts_of(batch, rank, world_size, micro_batch)
+
+        # Workers run ahead, so the sampler has a plan of its own, and tells nothing about what is consumed.
+        self._sampler.indexes = lambda: (_pick(order, part.places) for _, parts in plan() for part in parts)
+        data = iter(self._loader)
+        for end, parts in plan():
+            yield end, parts, data
+
+
+class _Sampler:
+    """Can be pointed at another epoch, so that persistent workers last."""
+
+    indexes: Callable[[], Iterator[list[int]]]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.indexes()
+
+
+def _pick(order: torch.Tensor | None, places: range) -> list[int]:
+    return list(places) if order is None else order[places.start : places.stop : places.step].tolist()
+
+
+def _start_worker(rank_process: int, then: Callable[[int], None] | None, worker: int) -> None:
+    shield_from_all_but(rank_process)  # A forked worker is shielded already, and a spawned one is not.
+    if then:
+        then(worker)

@@ -1,0 +1,60 @@
+"""Telling the agent how far this rank has come, and the user what they should know."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import lru_cache
+from typing import Iterator
+
+from torchrelay.train.durations import seconds
+from torchrelay.wire.board import Board
+
+_open_phases: list[tuple[str, float]] = []
+
+
+@lru_cache(maxsize=1)
+def _board(process: int) -> Board | None:
+    """Keyed by process, so that a fork looks for its own."""
+    return Board.of_this_rank()
+
+
+def progress(step: int) -> None:
+    """Report that `step` steps are done. Does nothing in a job that is not supervised."""
+    if board := _board(os.getpid()):
+        board.set_step(step)
+
+
+def report_saved(step: int) -> None:
+    if board := _board(os.getpid()):
+        board.set_saved_step(step)
+
+
+@contextmanager
+def phase(name: str, hang_after: str | float | timedelta | None = None) -> Iterator[None]:
+    """Declare work that takes no steps, so that it counts as a hang only after `hang_after`.
+
+    Phases nest, and a rank may have one that the others do not. A bare number is in seconds.
+    """
+    if isinstance(hang_after, (int, float)):
+        hang_after = timedelta(seconds=hang_after)
+    _open_phases.append((name, 0 if hang_after is None else seconds(hang_after, "hang_after")))
+    _report_phase()
+    try:
+        yield
+    finally:
+        _open_phases.pop()
+        _report_phase()
+
+
+def _report_phase() -> None:
+    if board := _board(os.getpid()):
+        board.set_phase(*(_open_phases[-1] if _open_phases else ("", 0)))
+
+
+def say(line: str) -> None:
+    """One write, so that ranks that share a pipe never split each other's lines."""
+    sys.stderr.write(f"torchrelay: {line}\n")
+    sys.stderr.flush()

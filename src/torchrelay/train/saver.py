@@ -1,0 +1,137 @@
+"""When a Session saves, and what follows from a save that succeeds or fails."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from torchrelay.train.agreement import Agreement
+from torchrelay.train.checkpoints import Checkpoints
+from torchrelay.train.errors import CheckpointFailed, SessionError
+from torchrelay.train.launch import save_grace
+from torchrelay.train.position import Position
+from torchrelay.train.ranks import Ranks
+from torchrelay.train.reporting import phase, progress, report_saved, say
+from torchrelay.train.sigterm import EXIT_CODE, Sigterm
+from torchrelay.train.state import Snapshot, State
+
+
+class Saver:
+    """Lives from the start of a `with Session` block to its end."""
+
+    position: Position
+    seed: int
+
+    def __init__(self, state: State, *, every_steps: int | None, every_seconds: float = math.inf) -> None:
+        self._state = state
+        self._every_steps, self._every_seconds = every_steps, every_seconds
+        self._checkpoints: Checkpoints | None = None
+        self._agreement: Agreement | None = None
+        self._warned: set[str] = set()
+        self.stopped = False
+        self._sigterm = Sigterm()
+
+    def open(self, folder: Path, *, keep: int, seed: int | None) -> None:
+        """Meet the other ranks, take the folder and resume from it."""
+        self.ranks = Ranks(self._state.device)
+        self._checkpoints = Checkpoints(folder, self.ranks, keep)
+        try:
+            self.ranks.each(self._state.rehearse)
+            self._checkpoints.open()
+            manifest = self._checkpoints.load(self._state)
+        except SessionError:
+            self.ranks.part()
+            self.ranks.close()
+            raise
+        if manifest:
+            self.position, self.seed = Position(**manifest.position), manifest.seed
+            report_saved(self.position.step)
+        else:
+            self.position = Position()
+            self.seed = self.ranks.first(lambda: torch.initial_seed() if seed is None else seed)
+        self._committed = asdict(self.position)
+        self._tried_step = self.position.step
+        self._agreement = Agreement(self.ranks, self._sigterm, self._every_seconds)
+
+    def boundary(self, *, save: bool = False, last: bool = False) -> None:
+        """Between steps: report, and save if it is due or asked for. A request ends in SystemExit."""
+        assert self._agreement
+        if self.stopped:  # The script has caught the SystemExit.
+            raise SystemExit(EXIT_CODE)
+        step = self.position.step
+        progress(step)
+        due = bool(self._every_steps and step % self._every_steps == 0 and step != self._tried_step)
+        if save or due or last:
+            with phase("save"):  # The last save may still be writing.
+                verdict = self._agreement.reach(save=True, last=last)
+        else:
+            verdict = self._agreement.reach()
+        if verdict:
+            with phase("save"):
+                self._save(blocking=last or verdict.stop, even_if_unmoved=save)
+            if verdict.stop:
+                self.stopped = True
+                self._say(f"stopping on request, with step {step} saved")
+                raise SystemExit(EXIT_CODE)
+
+    def close(self) -> None:
+        try:
+            if self._agreement:
+                self._agreement.close()
+            if self._checkpoints:
+                self._checkpoints.close()
+        finally:
+            self._sigterm.restore(exiting=self.stopped)
+
+    @property
+    def signalled(self) -> bool:
+        return self._sigterm.received
+
+    def warn_once(self, topic: str, line: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._say(line)
+
+    def _save(self, *, blocking: bool, even_if_unmoved: bool) -> None:
+        assert self._agreement
+        began, position = time.monotonic(), asdict(self.position)
+        self._tried_step = self.position.step
+        snapshot: Snapshot | None = None
+        if even_if_unmoved or position != self._committed:
+            snapshot = self._state.snapshot(self.ranks.rank, self.ranks.size)
+
+        def write() -> None:
+            assert self._checkpoints
+            if snapshot is None:
+                return
+            try:
+                self._checkpoints.save(snapshot, position, self.seed)
+            except CheckpointFailed as error:
+                if blocking:
+                    raise
+                self._say(f"{error}; training goes on, and the last checkpoint stands")
+                return
+            self._committed = position
+            report_saved(position["step"])
+            self._check_duration(time.monotonic() - began)
+
+        if blocking:
+            self._agreement.finish(write)
+        else:
+            self._agreement.begin(write)
+
+    def _check_duration(self, took: float) -> None:
+        grace = save_grace()
+        if grace is not None and took > grace:
+            self.warn_once(
+                "slow save",
+                f"a save took {took:.1f} s, and a planned stop allows {grace:g} s: raise --save-grace",
+            )
+
+    def _say(self, line: str) -> None:
+        if self.ranks.rank == 0:
+            say(line)

@@ -1,0 +1,105 @@
+"""SIGTERM as a request to a rank, and as nothing to its loader workers.
+
+torchrun signals a rank's whole process group. A worker that died of that would fail the rank before it saved.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from typing import Any, Callable
+
+from torch.utils.data import get_worker_info
+
+from torchrelay.train.errors import SessionError
+
+EXIT_CODE = 128 + signal.SIGTERM
+
+_CAN_TELL_THE_SENDER = hasattr(signal, "sigwaitinfo")  # macOS cannot.
+
+
+class _Shield:
+    up = False
+    fork = threading.local()
+
+
+class Sigterm:
+    """Catches the signal from its creation until `restore`. One at a time in a process."""
+
+    _current: Sigterm | None = None
+    _watching_forks = False
+
+    def __init__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            raise SessionError("saving on request needs the main thread, where Python handles signals")
+        if Sigterm._current:
+            raise SessionError("a Session is open already, or save_requested() is in use: use one at a time")
+        self.received = False
+        self.on_receipt: Callable[[], None] = lambda: None
+        self._previous: Any = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
+        Sigterm._current = self
+        if not Sigterm._watching_forks:
+            Sigterm._watching_forks = True
+            os.register_at_fork(
+                before=_before_fork,
+                after_in_parent=_after_fork_in_parent,
+                after_in_child=_after_fork_in_child,
+            )
+
+    def restore(self, *, exiting: bool = False) -> None:
+        """A process that is `exiting` has done what the signal asks, and a late one may not disturb it."""
+        self.on_receipt = lambda: None
+        if not exiting:
+            signal.signal(signal.SIGTERM, self._previous)
+        Sigterm._current = None
+
+    def _handle(self, *_: object) -> None:
+        self.received = True
+        self.on_receipt()
+
+
+def shield_from_all_but(parent: int) -> None:
+    """From now on only `parent` can end this process by SIGTERM, as multiprocessing does at exit."""
+    if _CAN_TELL_THE_SENDER and not _Shield.up:
+        _Shield.up = True
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # A mask outlasts torch's own handler.
+        threading.Thread(target=_obey, args=(parent,), name="torchrelay-sigterm", daemon=True).start()
+
+
+def _obey(parent: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    if get_worker_info():
+        os._exit(0)  # As torch's own handler does: any other end is an error to the DataLoader.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    signal.raise_signal(signal.SIGTERM)
+    threading.Event().wait()  # If a handler let the process live, later signals come in by this thread.
+
+
+def _before_fork() -> None:
+    """Block the signal already, so that a worker is never open to it.
+
+    Only for multiprocessing: any other fork may go on to exec a program, which would keep the mask.
+    """
+    caller = sys._getframe().f_back
+    for_worker = caller is not None and caller.f_globals.get("__name__") == "multiprocessing.popen_fork"
+    _Shield.fork.wanted = _CAN_TELL_THE_SENDER and for_worker and Sigterm._current is not None
+    if _Shield.fork.wanted:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _after_fork_in_parent() -> None:
+    if _Shield.fork.wanted:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _after_fork_in_child() -> None:
+    if Sigterm._current:
+        Sigterm._current.restore()
+    if _Shield.fork.wanted:
+        shield_from_all_but(os.getppid())
+    elif _Shield.up:  # The mask is inherited, and the thread that listens is not.
+        _Shield.up = False
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
