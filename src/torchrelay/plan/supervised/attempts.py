@@ -67,7 +67,8 @@ def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
         if member.has_succeeded or (pod and group.draft.is_dismissed(pod)):
             continue
         if pod is None:
-            if attempt.cause is None:  # Otherwise we may have deleted it ourselves.
+            # A deletion explains a SIGTERM. With any other cause, we may have deleted the pod ourselves.
+            if attempt.cause is None or attempt.cause.kind == kinds.TERMINATED:
                 rank = member.ranks[0]
                 yield Cause(kind=kinds.DELETED, message=f"the pod of rank {rank} was deleted", rank=rank)
         elif cause := departure(group, pod, is_member=True):
