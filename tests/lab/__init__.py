@@ -19,7 +19,8 @@ Unlike a production cluster:
 from .cluster import Cluster
 from .images import BASE_IMAGE
 from .network import GATEWAY
+from .node import SPARE
 from .processes import LabError
 from .requirements import why_unavailable
 
-__all__ = ["BASE_IMAGE", "GATEWAY", "Cluster", "LabError", "why_unavailable"]
+__all__ = ["BASE_IMAGE", "GATEWAY", "SPARE", "Cluster", "LabError", "why_unavailable"]

@@ -1,7 +1,6 @@
 """The handle through which tests and the command line drive a cluster."""
 
 import contextlib
-import json
 import os
 import shutil
 import sys
@@ -9,7 +8,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from . import certificates, cgroups, images, namespaces, tools
+from . import api, certificates, cgroups, containers, control_plane, images, namespaces, tools
 from .network import API_SERVER, MAX_NODES, SWITCH, ip
 from .node import UPLINK, number_of
 from .processes import LabError, run
@@ -18,6 +17,7 @@ from .sandbox import Sandbox, spawn_role
 from .state import State
 
 NODE_CONDITION_TAINTS = {"node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"}
+FIRST_SPARE = 101
 
 
 class Cluster:
@@ -31,7 +31,7 @@ class Cluster:
         self._owner = owner
         self._janitor = None
         self._control = Sandbox(self._state, "control")
-        self._nodes = {file.stem: Sandbox(self._state, file.stem) for file in self.folder.glob("node*.pid")}
+        self._booted_here = {}
 
     @classmethod
     @contextlib.contextmanager
@@ -78,8 +78,16 @@ class Cluster:
 
     @property
     def node_names(self):
-        """Every node ever booted, dead or alive."""
-        return sorted(self._nodes, key=number_of)
+        """Every node ever booted, dead or alive, but for the spare ones."""
+        return sorted(
+            (node for node in self._nodes if not self._state.spare_claim(node).exists()), key=number_of
+        )
+
+    @property
+    def _nodes(self):
+        """Read afresh, as other processes boot and remove nodes too."""
+        names = [file.stem for file in self.folder.glob("node*.pid")]
+        return {name: self._booted_here.get(name) or Sandbox(self._state, name) for name in names}
 
     def network(self):
         """Move the calling thread into the cluster's network for the length of a `with` block.
@@ -96,6 +104,12 @@ class Cluster:
         env = {**self.env, "HOME": str(self.folder)}  # Keeps its cache out of the user's home.
         with self.network():
             return run("kubectl", *args, input=input, check=check, env=env)
+
+    def request(self, method, path, body=None, *, check=True, **params):
+        """Return the API server's answer to the administrator. A failure raises LabError, or gives None."""
+        with self.network(), contextlib.suppress(*([] if check else [LabError])):
+            return api.request(self._state, method, path, body, params)
+        return None
 
     def image(self, name, *entrypoint):
         """Publish an image with this entry point; with none, it idles until it is stopped."""
@@ -124,6 +138,40 @@ class Cluster:
         with self.network():
             ip("link", "set", self._node(node).name, "up")
 
+    @contextlib.contextmanager
+    def spare_node(self):
+        """Boot one more node for the length of a `with` block, and yield its name.
+
+        It registers with the label and the taint SPARE, so it gets only the pods that ask for it. Afterwards
+        the node, its Node object and its pods are gone, whatever was done to it.
+        """
+        node = self._claim_spare()
+        try:
+            self.boot(node)
+            yield node
+        finally:
+            self._remove(node)
+
+    @contextlib.contextmanager
+    def api_server_away(self):
+        """Kill the API server for the length of a `with` block, which ends once a new one is ready."""
+        self._control.kill_daemon("kube-apiserver")
+        try:
+            yield
+        finally:
+            os.kill(self._control.first_pid(), control_plane.START_API_SERVER)
+            with self._logs_on_failure():
+                self._control.wait_until(
+                    "the API server", lambda: self.request("GET", "/readyz", check=False)
+                )
+
+    def pids_of(self, pod_uid, container=None):
+        """The host's ids of the processes in a pod's containers, or in the one named.
+
+        They are in the order of their ids inside the container, so its PID 1 is first.
+        """
+        return containers.pids_of(self._state, pod_uid, container)
+
     def up(self, *, nodes, python, mounts):
         """Replace any cluster in the folder with a new one. Return once it accepts pods."""
         if not 0 <= nodes <= MAX_NODES:
@@ -151,7 +199,7 @@ class Cluster:
             for node in self._nodes:
                 cgroups.remove(self._state.cgroup_ledger(node))
             shutil.rmtree(self.folder)
-        self._nodes.clear()
+        self._booted_here.clear()
         if self._janitor:
             self._janitor.kill()
             self._janitor.wait()
@@ -164,18 +212,45 @@ class Cluster:
         for node, boot_id in boot_ids.items():
             self._wait_for_node(node, boot_id)
         # No pod is admitted before the first exists, and none starts before the second.
-        for required in ("serviceaccount/default", "configmap/kube-root-ca.crt"):
-            self._control.wait_until(required, lambda name=required: self.kubectl("get", name, check=False))
+        for required in ("serviceaccounts/default", "configmaps/kube-root-ca.crt"):
+            path = f"/api/v1/namespaces/default/{required}"
+            self._control.wait_until(required, lambda path=path: self.request("GET", path, check=False))
+
+    def _claim_spare(self):
+        """No name is used twice, so nothing that Kubernetes remembers of one spare can touch the next."""
+        for number in range(FIRST_SPARE, MAX_NODES + 1):
+            node = f"node{number}"
+            with contextlib.suppress(FileExistsError):
+                if node not in self._nodes:
+                    self._state.spare_claim(node).touch(exist_ok=False)
+                    return node
+        raise LabError(f"the spare nodes' numbers, {FIRST_SPARE} to {MAX_NODES}, are used up")
+
+    def _remove(self, node):
+        self._wipe(node)
+        (self._state / f"{node}.pid").unlink(missing_ok=True)
+        self.request("DELETE", f"/api/v1/nodes/{node}", check=False)  # A test may have deleted it.
+        # With no kubelet to confirm their end, Kubernetes would keep them for another minute.
+        for pod in self.request("GET", "/api/v1/pods", fieldSelector=f"spec.nodeName={node}")["items"]:
+            path = "/api/v1/namespaces/{namespace}/pods/{name}".format_map(pod["metadata"])
+            options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}}
+            self.request("DELETE", path, options, check=False)
+
+    def _wipe(self, node):
+        """Leave no process, cgroup, disk or link of the node."""
+        if sandbox := self._nodes.get(node):
+            sandbox.kill()
+        cgroups.remove(self._state.cgroup_ledger(node))
+        shutil.rmtree(self._state / node, ignore_errors=True)
+        with self.network():
+            ip("link", "delete", node, check=False)  # The kernel removes a dead node's link lazily.
 
     def _power_on(self, node):
         """Return the boot ID that the node will report."""
         boot_id = str(uuid.uuid4())
+        self._wipe(node)
         with self.network():
-            sandbox = self._nodes.setdefault(node, Sandbox(self._state, node))
-            sandbox.kill()
-            cgroups.remove(self._state.cgroup_ledger(node))
-            shutil.rmtree(self._state / node, ignore_errors=True)
-            ip("link", "delete", node, check=False)  # The kernel removes a dead node's link lazily.
+            sandbox = self._booted_here[node] = Sandbox(self._state, node)
             sandbox.start("node", node, boot_id, owner=self._owner)
             ip("link", "add", node, "type", "veth", "peer", "name", UPLINK, "netns", sandbox.first_pid())
             ip("link", "set", node, "master", SWITCH, "up")
@@ -183,8 +258,8 @@ class Cluster:
 
     def _wait_for_node(self, node, boot_id):
         def accepts_pods():
-            found = self.kubectl("get", "node", node, "--output=json", check=False)
-            return bool(found) and _is_ready(json.loads(found), boot_id)
+            found = self.request("GET", f"/api/v1/nodes/{node}", check=False)
+            return bool(found) and _is_ready(found, boot_id)
 
         self._nodes[node].wait_until("the Ready condition", accepts_pods)
 

@@ -1,6 +1,7 @@
 """What runs in the control plane's sandbox: etcd, the Kubernetes daemons, DNS and the registry."""
 
 import json
+import signal
 import socket
 import threading
 
@@ -9,6 +10,8 @@ from .network import API_SERVER, GATEWAY
 from .processes import run, spawn, succeeds, wait_until
 
 ETCD = "http://127.0.0.1:2379"
+# Sent to the sandbox's first process, as only a process inside can start another there.
+START_API_SERVER = signal.SIGUSR1
 COREFILE = f"""\
 cluster.local in-addr.arpa {{
     bind {GATEWAY}
@@ -38,8 +41,9 @@ def start(state):
     (state / "Corefile").write_text(COREFILE)
     _write_kubeconfig(state)
 
-    daemon("etcd", "--data-dir=etcd", f"--listen-client-urls={ETCD}", f"--advertise-client-urls={ETCD}")
-    daemon(
+    addresses = (f"--listen-client-urls={ETCD}", f"--advertise-client-urls={ETCD}")
+    daemon("etcd", "--data-dir=etcd", "--unsafe-no-fsync", *addresses)
+    api_server = (
         "kube-apiserver",
         f"--etcd-servers={ETCD}",
         "--cert-dir=certs",
@@ -53,6 +57,8 @@ def start(state):
         "--authorization-mode=RBAC",
         "--kubelet-preferred-address-types=InternalIP",
     )
+    daemon(*api_server)
+    signal.signal(START_API_SERVER, lambda *_: daemon(*api_server))
     wait_until("the API server", lambda: succeeds("kubectl", "get", "--raw=/readyz"))
 
     sole_client = ("--kubeconfig=kubeconfig", "--leader-elect=false", "--secure-port=0")
@@ -61,6 +67,9 @@ def start(state):
         *sole_client,
         "--kube-api-qps=200",
         "--kube-api-burst=400",
+        # One test's dead node must not slow or stop evictions from another's.
+        "--node-eviction-rate=10",
+        "--unhealthy-zone-threshold=1",
         "--service-account-private-key-file=service-accounts.key",
         f"--root-ca-file={state.server_ca}",
     )

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import tarfile
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, urlsplit
 
@@ -43,7 +44,7 @@ def write_image(state, name, entrypoint=()):
     }
     encoded = json.dumps(manifest).encode()
     _write_blob(state, encoded, MANIFEST_TYPE)
-    _tag_file(state, name).write_bytes(encoded)
+    _write_whole(_tag_file(state, name), encoded)
 
 
 def _busybox_layer():
@@ -71,10 +72,15 @@ def _busybox_layer():
 
 def _write_blob(state, data, media_type):
     digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
-    file = state.registry / digest
-    if not file.exists():  # Images share their layer, which a node may be pulling now.
-        file.write_bytes(data)
+    _write_whole(state.registry / digest, data)
     return {"mediaType": media_type, "digest": digest, "size": len(data)}
+
+
+def _write_whole(file, data):
+    """A node may be pulling the file now, and another process writing it."""
+    draft = file.with_name(f"draft-{uuid.uuid4()}")
+    draft.write_bytes(data)
+    draft.replace(file)
 
 
 def _tag_file(state, name):

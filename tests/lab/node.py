@@ -12,6 +12,8 @@ from .processes import LabError, run, spawn, succeeds, wait_until
 
 UPLINK = "eth0"
 BRIDGE = "cni0"
+# The key of a spare node's label and of its NoSchedule taint. The value of both is the node's name.
+SPARE = "lab.invalid/spare"
 PRIVATE_FOLDERS = ["/run", "/var/log", "/var/lib/kubelet", "/var/lib/cni"]
 # In the node's own /run, so the length of the state folder's path cannot exceed the limit on a socket's.
 RUNTIME_SOCKET = "/run/containerd/containerd.sock"
@@ -71,7 +73,14 @@ def start(state, name, boot_id):
 
     (disk / "kubelet.json").write_text(json.dumps(KUBELET_CONFIG))
     credentials = f"--kubeconfig={state.kubeconfig}"
-    daemon("kubelet", credentials, "--config=kubelet.json", f"--node-ip={network.address(number)}")
+    marks = [f"--node-labels={SPARE}={name}", f"--register-with-taints={SPARE}={name}:NoSchedule"]
+    daemon(
+        "kubelet",
+        credentials,
+        "--config=kubelet.json",
+        f"--node-ip={network.address(number)}",
+        *(marks if state.spare_claim(name).exists() else ()),
+    )
     daemon(
         "kube-proxy",
         credentials,

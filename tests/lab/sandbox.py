@@ -65,6 +65,17 @@ class Sandbox:
                 return int(Path(f"/proc/{launcher}/task/{launcher}/children").read_text())
         return None
 
+    def kill_daemon(self, program):
+        """Return once it is gone."""
+        first = self.first_pid()
+        for pid in Path(f"/proc/{first}/task/{first}/children").read_text().split():
+            if Path(f"/proc/{pid}/comm").read_text().strip() == program:
+                with os.fdopen(os.pidfd_open(int(pid)), "rb") as pidfd:
+                    signal.pidfd_send_signal(pidfd.fileno(), signal.SIGKILL)
+                    wait_for_exit(pidfd)
+                return
+        raise LabError(f"{program} is not running in {self.name}")
+
     def kill(self):
         """Return once every process in the sandbox is gone."""
         if launcher := self._launcher_pid():

@@ -58,6 +58,9 @@ class State:
     def cgroup_ledger(self, node):
         return self / f"{node}.cgroups"
 
+    def spare_claim(self, node):
+        return self / f"{node}.spare"
+
     def log(self, name):
         return self / f"logs/{name}.log"
 
