@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= 4
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 
@@ -11,7 +12,7 @@ demo: $(VENV)/.examples
 # The tests start hundreds of Pythons, and pods see the checkout read-only, so it is compiled once here.
 test: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 bench: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q src

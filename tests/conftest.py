@@ -2,32 +2,23 @@
 
 import os
 import signal
-import sys
 import tempfile
-import uuid
 from pathlib import Path
 
 import pytest
 
-from tests.lab import Cluster, why_unavailable
-from tests.support import CHECKOUT
+from tests.lab import why_unavailable
 from tests.support.places import ClusterPlace, LocalPlace, OperatorProcess, run_cli
+from tests.support.sharing import SHARED_LAB, is_exclusive
 from torchrelay.dialects.arena.sync import GIT_IMAGE, RSYNC_IMAGE
 from torchrelay.plan.objects.tensorboard import DEFAULT_IMAGE as TENSORBOARD_IMAGE
+
+pytest_plugins = ["tests.support.sharing"]
 
 
 def pytest_configure():
     # A shell's background job ignores SIGINT, and every process that the tests press Ctrl-C at would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        place = getattr(item, "callspec", None) and item.callspec.params.get("place")
-        if "lab" in item.fixturenames or place == "cluster":
-            item.add_marker(pytest.mark.cluster)
-    # The cluster starts as late as it can, and leaves both cores to the other tests until then.
-    items.sort(key=lambda item: item.get_closest_marker("cluster") is not None)
 
 
 @pytest.fixture(autouse=True)
@@ -42,31 +33,29 @@ def _isolated(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-@pytest.fixture(scope="session")
-def lab():
-    if reason := why_unavailable():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"no test cluster: {reason}")
-    with Cluster.start(nodes=3, python=sys.executable, mounts=[CHECKOUT]) as cluster:
-        yield cluster
-
-
-@pytest.fixture(scope="session")
-def lab_with_crds(lab):
+def _prepare(lab):
     with lab.network():
         run_cli("install", "--crds-only", "--config", lab.kubeconfig, env={"NO_PROXY": "*"})
     for image in (GIT_IMAGE, RSYNC_IMAGE, TENSORBOARD_IMAGE):
         lab.image(image)
-    return lab
+
+
+@pytest.fixture(scope="session")
+def lab(pytestconfig):
+    """The cluster that all workers share, with the CRD installed."""
+    if reason := why_unavailable():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"no test cluster: {reason}")
+    return pytestconfig.stash[SHARED_LAB].join(_prepare)
 
 
 @pytest.fixture
-def idle_cluster(lab_with_crds, monkeypatch):
-    """A namespace of its own, with no operator running."""
-    lab, namespace = lab_with_crds, f"test-{uuid.uuid4().hex[:8]}"
+def idle_cluster(lab, request, monkeypatch):
+    """A namespace of its own, with no operator running. Only an exclusive test's operators see any other."""
     with lab.network(), tempfile.TemporaryDirectory(prefix="torchrelay-") as folder:
-        place = ClusterPlace(lab, namespace, Path(folder))
-        place.create_namespace(namespace)
+        place = ClusterPlace(lab, Path(folder), exclusive=is_exclusive(request.node))
         monkeypatch.setenv("KUBECONFIG", str(place.write_kubeconfig(Path(folder, ".kubeconfig"))))
+        if not place.exclusive:
+            monkeypatch.setenv("KUBEFLOW_NAMESPACE", place.namespace)
         try:
             yield place
         finally:

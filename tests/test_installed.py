@@ -71,12 +71,14 @@ def train(program, folder, path):
     assert_trained(done.stdout, 2)
 
 
+@pytest.mark.xdist_group("wheel")
 def test_the_wheel_leaves_the_kubeflow_namespace_open(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert "kubeflow/pytorchjob/__init__.py" in names
     assert "kubeflow/__init__.py" not in names
 
 
+@pytest.mark.xdist_group("wheel")
 def test_from_a_wheel_beside_torch(wheel, tmp_path):
     program = install(wheel, tmp_path / "env")
     # Lends this environment's torch. The path comes last and its own .pth files are not read.

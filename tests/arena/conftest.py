@@ -8,6 +8,7 @@ from tests.support import until
 @pytest.fixture
 def gpu_nodes(cluster):
     """Three nodes that advertise four GPUs each. Their labels and GPUs are taken back afterwards."""
+    assert cluster.exclusive, "mark the test exclusive"
     lab = cluster.lab
 
     def advertise(count):

@@ -17,6 +17,7 @@ from tests.support import until
 PYTORCH = TrainingJobType.PytorchTrainingJob
 
 
+@pytest.mark.exclusive  # Counts the nodes.
 def test_it_submits_gets_streams_logs_and_deletes(place, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     arena = ArenaClient(os.environ.get("KUBECONFIG", ""), place.namespace, "info", "arena-system")

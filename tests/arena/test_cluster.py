@@ -85,6 +85,7 @@ def test_a_missing_priority_class_is_refused(idle_cluster):
     assert not leftovers(idle_cluster)
 
 
+@pytest.mark.exclusive  # Taints every node.
 def test_a_claim_and_a_toleration(cluster):
     (cluster.folder / "data").write_text("from the claim")
     storage = {"accessModes": ["ReadWriteMany"], "storageClassName": cluster.namespace}
@@ -205,10 +206,11 @@ def test_a_user_with_rights_to_jobs_and_pods_alone_can_work(cluster):
 
 
 def test_arenas_settings_file_gives_the_namespace_and_pull_secrets(idle_cluster, monkeypatch):
-    (idle_cluster.folder / "config").write_text("# mine\r\nnamespace = default\r\nimagePullSecrets=a, b\r\n")
+    other = idle_cluster.create_namespace()
+    (idle_cluster.folder / "config").write_text(f"# mine\r\nnamespace = {other}\r\nimagePullSecrets=a, b\r\n")
     monkeypatch.setenv("ARENA_CONFIG", str(idle_cluster.folder / "config"))
     idle_cluster.submit("true")
-    spec = idle_cluster.client.manifest("train", namespace="default")["spec"]
+    spec = idle_cluster.client.manifest("train", namespace=other)["spec"]
     assert spec["pytorchReplicaSpecs"]["Master"]["template"]["spec"]["imagePullSecrets"] == [
         {"name": "a"},
         {"name": "b"},

@@ -22,6 +22,7 @@ def repository_url(cluster, tmp_path):
         yield f"git://{address}/mnist-pytorch.git"
 
 
+@pytest.mark.exclusive
 def test_the_node_selector_document_command_for_command(gpu_nodes, repository_url):
     cluster, text = gpu_nodes, upstream_file("sources/arena-node-selectors.txt").read_text()
     for number, node in zip((208, 209, 210), cluster.lab.node_names, strict=True):
@@ -51,6 +52,7 @@ def test_the_node_selector_document_command_for_command(gpu_nodes, repository_ur
     assert_trained(output.decode(), 2)
 
 
+@pytest.mark.exclusive
 def test_the_builder_documents_example_with_a_selector(gpu_nodes, repository_url):
     gpu_nodes.lab.kubectl("label", "node", "node3", "ssd_node=true")
     gpu_nodes.lab.image("example.invalid/pytorch-with-tensorboard:1")
@@ -85,6 +87,7 @@ def test_get_explains_a_selector_that_matches_no_node(cluster):
     )
 
 
+@pytest.mark.exclusive
 def test_top_shows_who_holds_the_gpus(gpu_nodes):
     cluster = gpu_nodes
     cluster.submit("--gpus=1", "--selector=kubernetes.io/hostname=node1", "sleep 600", name="small")

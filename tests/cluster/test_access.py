@@ -71,6 +71,7 @@ def test_a_missing_namespace_creates_no_job_at_all(idle_cluster):
     assert idle_cluster.objects("pytorchjobs") == {}
 
 
+@pytest.mark.exclusive  # Deletes the CRD.
 def test_with_no_crd_every_command_says_how_to_install_it(idle_cluster):
     idle_cluster.kubectl("delete", "crd", "pytorchjobs.kubeflow.org")
     try:
@@ -84,7 +85,8 @@ def test_with_no_crd_every_command_says_how_to_install_it(idle_cluster):
     assert list(idle_cluster.objects("pytorchjobs")) == ["train"]
 
 
-def test_the_rights_that_the_manual_lists_are_enough_for_the_operator(idle_cluster, tmp_path):
+def test_the_rights_that_the_manual_lists_are_enough_for_the_operator(idle_cluster, tmp_path, monkeypatch):
+    monkeypatch.delenv("KUBEFLOW_NAMESPACE")  # The flag alone must do it.
     cluster = idle_cluster
     table = re.findall(r"^\| (`.*`) \| (.*) \|$", (CHECKOUT / "docs/operator.md").read_text(), re.MULTILINE)
     assert table

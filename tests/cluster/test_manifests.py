@@ -45,12 +45,15 @@ UPSTREAM = {
 }
 
 
-@pytest.mark.parametrize("example", UPSTREAM)
+# "simple" names a namespace of its own, which only an operator of all namespaces sees.
+@pytest.mark.parametrize(
+    "example",
+    [pytest.param(name, marks=[pytest.mark.exclusive] if name == "simple" else []) for name in UPSTREAM],
+)
 def test_upstreams_examples_get_the_pods_that_upstream_gives(cluster, example):
     file, (name, expected) = upstream_file(f"manifests/kubeflow-{example}.yaml"), UPSTREAM[example]
     if example == "simple":
-        cluster.namespace = "kubeflow"
-        cluster.create_namespace("kubeflow")
+        cluster.namespace = cluster.create_namespace("kubeflow")
     cluster.kubectl("apply", "--dry-run=server", "-f", str(file))
     cluster.cli("apply", "-f", file)
     until(lambda: len(cluster.objects("pods")) == len(cluster.objects("services")) == 2)

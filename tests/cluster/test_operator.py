@@ -4,6 +4,8 @@ import json
 import re
 import signal
 
+import pytest
+
 from tests.support import until
 from tests.support.manifests import job, role
 from tests.support.places import OperatorProcess
@@ -41,6 +43,7 @@ def test_events_tell_the_jobs_story(cluster):
     assert "PyTorchJobSucceeded" in cluster.kubectl("describe", "pytorchjob", "train")
 
 
+@pytest.mark.exclusive  # Counts the nodes.
 def test_a_pod_that_cannot_start_is_explained_on_the_job(cluster):
     cluster.apply(
         job(master=role(image="lab.invalid/missing:1"), worker=role(pod={"nodeSelector": {"no": "node"}}))
@@ -127,17 +130,19 @@ def test_a_refused_pod_is_reported_and_tried_again(cluster):
     cluster.cli("wait", "train")
 
 
-def test_a_job_of_another_manager_or_namespace_is_left_alone(idle_cluster, tmp_path):
-    cluster = idle_cluster
+def test_a_job_of_another_manager_or_namespace_is_left_alone(idle_cluster, tmp_path, monkeypatch):
+    monkeypatch.delenv("KUBEFLOW_NAMESPACE")  # The flag alone must do it.
+    cluster, other = idle_cluster, idle_cluster.create_namespace()
     cluster.apply(job("theirs", master=role(), runPolicy={"managedBy": "kueue.x-k8s.io/multikueue"}))
-    cluster.apply(job("outside", master=role()), "-n", "default")
+    cluster.apply(job("outside", master=role()), "-n", other)
     cluster.apply(job(master=role()))
     with OperatorProcess(tmp_path / "log", "--namespace", cluster.namespace):
         cluster.cli("wait", "train")
     assert cluster.status("theirs") == {}
-    assert "status" not in cluster.client.manifest("outside", namespace="default")
+    assert "status" not in cluster.client.manifest("outside", namespace=other)
 
 
+@pytest.mark.exclusive  # Counts every request to the API server.
 def test_a_large_job_gets_each_child_with_one_write_and_nothing_is_polled(cluster):
     def requests(verb, resource):
         pattern = (

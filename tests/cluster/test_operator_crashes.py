@@ -6,6 +6,8 @@ import sys
 import time
 from collections import Counter
 
+import pytest
+
 from tests.support import until
 from tests.support.manifests import job
 from tests.support.places import OperatorProcess
@@ -33,6 +35,7 @@ def is_over(cluster, name):
     return found.finished and not found.instances
 
 
+@pytest.mark.slow
 def test_a_kill_after_every_write(idle_cluster, tmp_path):
     cluster, history = idle_cluster, PodHistory(idle_cluster.namespace)
     worker = cluster.role(
@@ -61,6 +64,7 @@ def test_a_kill_after_every_write(idle_cluster, tmp_path):
     assert history.created() == {"train-master-0": 1, "train-worker-0": 2}
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_with_jobs_arriving_meanwhile(cluster):
     history, chance = PodHistory(cluster.namespace), random.Random(7)
     names = [f"job{number}" for number in range(5)]

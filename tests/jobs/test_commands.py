@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 
+import pytest
 import yaml
 
 from tests.support import until
@@ -11,6 +12,7 @@ from tests.support.manifests import job, role
 from tests.support.places import TORCHRELAY, refusal
 
 
+@pytest.mark.exclusive  # Lists all namespaces.
 def test_list_and_get_show_a_job_as_a_table_and_as_data(place):
     place.apply(job(master=place.role("gate never"), worker=place.role("gate never")))
     place.until_pods({"master-0": "Running", "worker-0": "Running"})

@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import CHECKOUT, DIGITS, upstream_file
 from tests.support.training import assert_trained
 
@@ -54,6 +56,7 @@ def check_notebook(cells):
     assert "'status': 'Success'" in out[10]
 
 
+@pytest.mark.exclusive  # Works in the default namespace.
 def test_upstreams_notebook_on_a_cluster(cluster):
     cluster.lab.image(NOTEBOOK_IMAGE, "python", str(DIGITS))
     check_notebook(notebook_cells())

@@ -11,10 +11,11 @@ DIGITS = CHECKOUT / "examples/digits.py"
 
 def until(condition, what="the condition", seconds=90):
     """The first true value of `condition()`."""
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.05)
+        waited = time.monotonic() - start
+        assert waited < seconds, f"timed out waiting for {what}"
+        time.sleep(min(0.05 + waited / 10, 0.3))  # A long wait leaves the cores to the other tests.
     return value
 
 

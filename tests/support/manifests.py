@@ -1,6 +1,6 @@
 """Builders of manifests."""
 
-from tests.lab import BASE_IMAGE
+from tests.lab import BASE_IMAGE, SPARE
 
 
 def role(command=("true",), replicas=None, policy=None, *, pod=None, metadata=None, **container):
@@ -15,6 +15,19 @@ def role(command=("true",), replicas=None, policy=None, *, pod=None, metadata=No
         fields["template"]["metadata"] = metadata
     optional = {"replicas": replicas, "restartPolicy": policy}
     return fields | {key: value for key, value in optional.items() if value is not None}
+
+
+def on_spare(node, *, only=True):
+    """The fields that put a pod on a spare node. Without `only`, it goes elsewhere when that node is lost."""
+    tolerations = [{"key": SPARE, "value": node, "effect": "NoSchedule"}]
+    if only:
+        return {"tolerations": tolerations, "nodeSelector": {SPARE: node}}
+    wish = {
+        "weight": 100,
+        "preference": {"matchExpressions": [{"key": SPARE, "operator": "In", "values": [node]}]},
+    }
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
+    return {"tolerations": tolerations, "affinity": affinity}
 
 
 def job(name="train", *, master=None, worker=None, annotations=None, **spec):

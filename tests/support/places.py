@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 from tests.lab import BASE_IMAGE, GATEWAY
@@ -13,6 +14,8 @@ from torchrelay.agent.processes import kill_owned_by
 
 TORCHRELAY = str(Path(sys.executable).with_name("torchrelay"))
 ARENA = str(Path(sys.executable).with_name("arena"))
+API_OF = {"pytorchjobs": "apis/kubeflow.org/v1", "deployments": "apis/apps/v1", "replicasets": "apis/apps/v1"}
+PARAMETER_OF = {"--selector": "labelSelector", "--field-selector": "fieldSelector"}
 
 
 def run_cli(*arguments, code=0, input=None, env=None, program=TORCHRELAY, **options):
@@ -110,30 +113,48 @@ class LocalPlace(Place):
             assert "Traceback" not in file.with_name("supervisor.log").read_text()
 
 
+def api_path(kind, namespace=None):
+    scope = f"/namespaces/{namespace}" if namespace else ""
+    return f"/{API_OF.get(kind, 'api/v1')}{scope}/{kind}"
+
+
 class ClusterPlace(Place):
     host = GATEWAY
 
-    def __init__(self, lab, namespace, folder):
+    def __init__(self, lab, folder, *, exclusive):
         super().__init__(folder)
         self.lab = lab
-        self.namespace = namespace
+        self.exclusive = exclusive
         self.operator = None
+        self._namespaces = []
+        self.namespace = self.create_namespace()
+        if exclusive:
+            self._clean(self._namespaces_in_use())
+            until(lambda: not self._namespaces_in_use(), "earlier tests' pods to end")
 
     def kubectl(self, *arguments, **options):
         return self.lab.kubectl("--namespace", self.namespace, *arguments, **options)
 
-    def objects(self, kind, *flags):
-        """By name."""
-        listed = json.loads(self.kubectl("get", kind, "--output=json", *flags))["items"]
-        return {each["metadata"]["name"]: each for each in listed}
+    def objects(self, kinds, *flags):
+        """By name. `kinds` are plurals joined by commas, and `flags` are kubectl's selectors."""
+        params = {PARAMETER_OF[flag]: value for flag, value in (each.split("=", 1) for each in flags)}
+        return {
+            each["metadata"]["name"]: each
+            for kind in kinds.split(",")
+            for each in self.lab.request("GET", api_path(kind, self.namespace), **params)["items"]
+        }
 
     def event_reasons(self):
         events = self.objects("events", "--field-selector=involvedObject.kind=PyTorchJob").values()
         return {(each["type"], each["reason"]) for each in events}
 
-    def create_namespace(self, name):
-        self.lab.kubectl("create", "namespace", name)
-        until(lambda: self.lab.kubectl("get", "-n", name, "serviceaccount/default", check=False))
+    def create_namespace(self, name=None):
+        """Returns its name. Its jobs and pods go when the test ends."""
+        name = name or f"test-{uuid.uuid4().hex[:8]}"
+        self.lab.request("POST", api_path("namespaces"), {"metadata": {"name": name}})
+        self._namespaces.append(name)
+        until(lambda: self.lab.request("GET", f"{api_path('serviceaccounts', name)}/default", check=False))
+        return name
 
     def write_kubeconfig(self, path, user=None, **cluster):
         cluster = {"server": self.lab.server, "certificate-authority": str(self.lab.ca_file), **cluster}
@@ -148,8 +169,17 @@ class ClusterPlace(Place):
         return path
 
     def clean_up(self):
-        self.lab.kubectl("delete", "pytorchjobs", "--all", "--all-namespaces", "--wait=false")
-        self.lab.kubectl("delete", "pods", "--all", "--all-namespaces", "--grace-period=1", "--wait=false")
+        self._clean(self._namespaces_in_use() if self.exclusive else self._namespaces)
+
+    def _namespaces_in_use(self):
+        lists = (self.lab.request("GET", api_path(kind)) for kind in ("pytorchjobs", "pods"))
+        return {each["metadata"]["namespace"] for listed in lists for each in listed["items"]}
+
+    def _clean(self, namespaces):
+        for namespace in namespaces:
+            # Pods first, as the garbage collector would give them 30 s; and last, as owners make them again.
+            for kind in ("pods", "pytorchjobs", "deployments", "replicasets", "pods"):
+                self.lab.request("DELETE", api_path(kind, namespace), {"gracePeriodSeconds": 1})
 
 
 class OperatorProcess:
