@@ -25,6 +25,7 @@ from torchrelay.wire.messages import Assignment, Hello, Order, Report, Stack, en
 PATIENCE_SECONDS = 120
 HEARTBEAT_SECONDS = 0.1
 TORCH_PYTHON = sys.executable
+IDLE = "import time\nwhile True: time.sleep(0.01)\n"
 
 
 @cache
@@ -61,6 +62,10 @@ def write(folder, files):
         (folder / name).write_text(textwrap.dedent(text).lstrip("\n"))
 
 
+def alive(pids):
+    return [pid for pid in map(int, pids) if is_alive(pid)]
+
+
 class Coordinator:
     """Serves one agent, one connection at a time."""
 
@@ -69,7 +74,7 @@ class Coordinator:
         self.port = self.listener.getsockname()[1]
         self.order = Order(heartbeat_seconds=HEARTBEAT_SECONDS)
         self.answers = True
-        self.hellos, self.reports, self.sizes = [], [], []
+        self.hellos, self.reports = [], []
         self.connections = 0
         self._tls = tls
         self._connection = None
@@ -115,7 +120,6 @@ class Coordinator:
                 self.hellos.append(msgspec.json.decode(hello, type=Hello))
             self._connection = connection
             for line in lines:
-                self.sizes.append(len(line))
                 self.reports.append(msgspec.json.decode(line, type=Report))
                 if self.answers:
                     self.send(encode(self.order))
@@ -126,7 +130,7 @@ class Pod:
         self, home, command, files=(), *, env=(), tls=None, python=PYTHON, prefix=(), stdout=None, **settings
     ):
         self.home, self.folder, self.python = home, home / "work", python
-        self.scratch = home / ("scratch-" + "long" * 30)
+        self.scratch = self.scratch_in(home)
         self.bundle = home / "secret" / BUNDLE_FILE
         self.folder.mkdir(parents=True, exist_ok=True)
         write(self.folder, dict(files))
@@ -140,7 +144,13 @@ class Pod:
         self._printed_before = 0
         given = Settings("job-uid", "127.0.0.1", self.coordinator.port, str(self.scratch), **settings)
         inherited = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
-        self.env = {**inherited, "HOME": str(home), "GLOO_SOCKET_IFNAME": "lo", **dict(env)}
+        self.env = {
+            **inherited,
+            "HOME": str(home),
+            "LANG": "C.UTF-8",
+            "GLOO_SOCKET_IFNAME": "lo",
+            **dict(env),
+        }
         with (home / "stdout").open("wb") as out, (home / "stderr").open("wb") as err:
             self.process = subprocess.Popen(
                 [*prefix, python, self.bundle, "supervise", given.as_argument(), *command],
@@ -150,6 +160,11 @@ class Pod:
                 stdout=stdout or out,
                 stderr=err,
             )
+
+    @staticmethod
+    def scratch_in(home):
+        """Too long a path for a Unix socket."""
+        return home / ("scratch-" + "long" * 30)
 
     @property
     def stdout(self):
@@ -226,6 +241,13 @@ class Pod:
         write(self.folder, dict(files))
         self.start()
         return self.over().endings[0]
+
+    def template(self):
+        """Its process. Forks have the same command line, but are younger."""
+        children = psutil.Process(self.process.pid).children()
+        return min(
+            (each for each in children if "template" in each.cmdline()), key=psutil.Process.create_time
+        )
 
     def stacks(self):
         command = [self.python, self.bundle, "stacks", self.scratch]

@@ -14,7 +14,7 @@ from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program
 _PYTHON = re.compile(r"python[\d.]*")
 _PYTHON_OPTION = re.compile(r"-[uBOsqbP]+|-[WX].+")
 _LAUNCHER = re.compile(
-    r"(?<![\w.-])(torchrun|torch\.distributed\.(?:run|launch)|accelerate(?=\s+launch))(?![\w./-])"
+    r"(?<![\w.-])(torchrun|torch\.distributed\.(?:run|launch)|accelerate(?=\s+launch)|accelerate\.commands\.launch|deepspeed\.launcher\.\w+)(?![\w./-])"
     r"|(?:^|[;&|(]|\bexec|-c)\s*(?:\w+=\S*\s+)*(?:\S*/)?(deepspeed)\s",
     re.MULTILINE,
 )
@@ -32,16 +32,19 @@ class Command:
     folder: str = ""
     nproc_per_node: str = ""
     """From the launcher that the agent replaces."""
+    arguments: list[str] = field(default_factory=list)
+    """The last of `words`: those that the program gets."""
     local_rank_flag: str = ""
-    """The legacy launcher puts this before the last `own_arguments` words."""
-    own_arguments: int = 0
+    """The legacy launcher puts this before them."""
     runs_launcher: bool = False
     """It starts the pod's ranks itself, so it is run once."""
 
     def words_for(self, local_rank: int) -> list[str]:
-        split = len(self.words) - self.own_arguments
+        return [*self.words[: len(self.words) - len(self.arguments)], *self.arguments_for(local_rank)]
+
+    def arguments_for(self, local_rank: int) -> list[str]:
         flag = [f"{self.local_rank_flag}={local_rank}"] if self.local_rank_flag else []
-        return [*self.words[:split], *flag, *self.words[split:]]
+        return [*flag, *self.arguments]
 
 
 def understand(words: list[str], environment: dict[str, str]) -> Command:
@@ -83,7 +86,7 @@ def _recognise(simple: shell.Simple, environment: dict[str, str]) -> Command | N
     elif program and not program.target.startswith(("accelerate.commands", "deepspeed.launcher")):
         if ATTEMPT_VARIABLES.intersection(simple.assigned):
             raise shell.NotSimple
-        command = Command(simple.words, program)
+        command = Command(simple.words, program, arguments=program.arguments)
     else:
         return None
     if any(shell.UNKNOWN in word for word in (*command.words, command.nproc_per_node)):
@@ -122,7 +125,7 @@ def _replace_launcher(python: str, words: list[str], variables: dict[str, str], 
         command,
         nproc_per_node=flags.get("nproc-per-node", ""),
         local_rank_flag=torchrun.local_rank_flag(python, variables.get("PATH")) if passes_rank else "",
-        own_arguments=len(arguments),
+        arguments=arguments,
     )
 
 

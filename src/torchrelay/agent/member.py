@@ -80,7 +80,7 @@ class Member:
             self.ending = Ending(self.folder.rank, exit_code=0, after_stop=after_stop)
             return
         tail = self.stderr.tail.decode(errors="replace")
-        raised = self.ending or self._exception(only_if_certain=False)
+        raised = self.ending or self._last_pythons_exception()
         self.ending = replace(
             raised or Ending(self.folder.rank, traceback=tail, after_stop=after_stop),
             exit_code=code if code > 0 else None,
@@ -101,6 +101,18 @@ class Member:
         self.answer_doorbell()
         self.signals_sent.add(number)
         return True
+
+    def _last_pythons_exception(self) -> Ending | None:
+        """A wrapper's Python is taken to have failed the rank only if its exception was the last word."""
+        raised = self._exception(only_if_certain=False)
+        if not raised or self.folder.read_pid(self.folder.trainer) == self.pid:
+            return raised
+        last_line = raised.traceback.strip().rpartition("\n")[2].encode(errors="replace")
+        return (
+            raised
+            if any(each.tail.rstrip().endswith(last_line) for each in (self.stderr, self.stdout))
+            else None
+        )
 
     def _exception(self, *, only_if_certain: bool) -> Ending | None:
         try:

@@ -75,7 +75,8 @@ class Starter:
     def fork(self, launches: list[Launch], on_forked: Callable[[list[int]], None]) -> None:
         """`on_forked` gets the ranks' ids. If the template has to be rebuilt it is not called: ask again."""
         self._on_forked, self._fork_deadline = on_forked, time.monotonic() + _FORK_SECONDS
-        self._send([[self.command.words_for(each.local_rank), each.variables] for each in launches])
+        words_for, arguments_for = self.command.words_for, self.command.arguments_for
+        self._send([[words_for(index), arguments_for(index), variables] for index, _, variables in launches])
 
     def receive(self) -> None:
         """Take in what the template has said. Must come before ranks' exits are looked at."""

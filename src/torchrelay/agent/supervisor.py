@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import threading
 import time
@@ -39,7 +40,7 @@ class Supervisor:
         self._attempt.state = State.OVER
         self._order = Order()
         self._is_signalled = False
-        self._leave_with: int | None = None
+        self._is_leaving = False
         self._dump: list[list[Stack]] | None = None
         """While stacks are asked for: where the thread that dumps them puts its result."""
         self._reported: Report | None = None
@@ -54,12 +55,15 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         while True:
             self._observe()
-            if self._is_signalled and self._leave_with is None:
-                self._leave()
+            if self._is_signalled and not self._is_leaving:
+                self._is_leaving = True
+                self._attempt.stop(self._settings.grace_seconds)
             while self._link.orders:
                 self._obey(self._link.orders.popleft())
-            seconds = min(self._attempt.advance(), self._report())
-            exit_code = self._order.exit_code if self._leave_with is None else self._leave_with
+            # Ranks that are to be both dumped and killed are dumped first.
+            is_dumping = self._dump == [] and self._attempt.state is State.RUNNING
+            seconds = min(math.inf if is_dumping else self._attempt.advance(), self._report())
+            exit_code = self._exit_code()
             if exit_code is not None and self._attempt.state is State.OVER:
                 break
             channel = [self._starter.channel.fileno()] if self._starter.channel else []
@@ -68,7 +72,7 @@ class Supervisor:
         self._attempt.close()
         if self._starter.template_pid:
             processes.send(-self._starter.template_pid, signal.SIGKILL)
-        if self._leave_with is not None:
+        if self._is_leaving:
             self._link.wait_for_delivery()
         self._output.close()
         return exit_code
@@ -85,16 +89,17 @@ class Supervisor:
         while self._starter.notes:
             self._output.say(self._starter.notes.pop(0))
 
-    def _leave(self) -> None:
-        self._leave_with = 0 if self._attempt.succeeded else _TERMINATED
-        self._attempt.stop(self._settings.grace_seconds)
+    def _exit_code(self) -> int | None:
+        if self._is_leaving:
+            return 0 if self._attempt.succeeded else _TERMINATED
+        return self._order.exit_code
 
     def _obey(self, order: Order) -> None:
         if order.attempt < self._attempt.number:
             return
         self._order = order
         if order.attempt > self._attempt.number:
-            self._begin(order.attempt, order.assignment if self._leave_with is None else None)
+            self._begin(order.attempt, None if self._is_leaving else order.assignment)
         elif order.attempt and not order.assignment:
             if not self._attempt.is_stop_ordered:
                 self._ports.renew()
@@ -131,7 +136,7 @@ class Supervisor:
             ranks=self._starter.ranks,
             port=self._ports.next,
             cold_reason=self._starter.cold_reason,
-            leaving=self._leave_with is not None,
+            leaving=self._is_leaving,
             attempt=attempt.number,
             running=attempt.state is not State.OVER,
             stopped=attempt.stopped,

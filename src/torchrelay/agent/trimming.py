@@ -13,7 +13,9 @@ _MIN_CHARACTERS = 64
 
 def encode_within_limit(report: Report) -> bytes:
     """Texts get shorter first. Only then are ranks left out, those that ended well before the others."""
-    characters, ranks = _TEXT_CHARACTERS, report.ranks
+    # Starting near the answer keeps a large report from holding up the agent's loop.
+    ranks = min(report.ranks, MAX_REPORT_BYTES // _MIN_CHARACTERS)
+    characters = min(_TEXT_CHARACTERS, MAX_REPORT_BYTES // ranks)
     while len(line := encode(_trim(report, characters, ranks))) >= MAX_REPORT_BYTES:
         if characters > _MIN_CHARACTERS:
             characters //= 2

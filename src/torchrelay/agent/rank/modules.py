@@ -33,6 +33,6 @@ def shadowed(names: Iterable[str], folders: list[str]) -> dict[str, str]:
 
 
 def pythonpath() -> list[str]:
-    """The user's entries. The agent puts its own before them."""
+    """The user's entries, without the agent's."""
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return [os.path.abspath(entry) for entry in entries[1:]]  # noqa: PTH100
+    return [os.path.abspath(entry) for entry in entries if not entry.endswith(".zip/site")]  # noqa: PTH100

@@ -24,8 +24,12 @@ def hasten(rendezvous_module: Any) -> None:
         if not given.get("is_master", True):
             with suppress(KeyError, AttributeError, TypeError, ValueError, OverflowError):
                 _wait_for_listener(host, given["port"], min(given["timeout"].total_seconds(), _PROBE_SECONDS))
-        with _without_name_servers(host):
-            return real_store(*arguments, **keywords)
+        try:
+            with _without_name_servers(host):
+                return real_store(*arguments, **keywords)
+        except Exception as error:
+            error.__traceback__ = None  # Leaves this frame out.
+            raise
 
     rendezvous_module.TCPStore = create_store
 

@@ -47,7 +47,7 @@ class Watch:
             return
         self._has_reported = True
         with suppress(Exception):
-            is_the_rank = self._folder.read_pid(self._folder.running) in (None, self._rank_pid)
+            is_the_rank = self._folder.read_pid(self._folder.running) == self._rank_pid
             # A wrapper also runs Pythons that may fail, such as a check whether a package is there.
             is_certain = is_fatal and (is_the_rank or self._has_stepped or _has_process_group())
             unfinished = self._folder.exception.with_suffix(".new")
@@ -64,11 +64,9 @@ class Watch:
         self._folder.trainer.write_text(str(os.getpid()))
 
     def _count_steps(self, optimizer_module: Any) -> None:
-        def after_step(*_: object) -> None:
-            if not _is_compiling():
-                self._on_step()
-
-        optimizer_module.register_optimizer_step_post_hook(after_step)
+        # torch.compile must call the hook and not trace it. It splits its graph at a step in any case.
+        untraced = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
+        optimizer_module.register_optimizer_step_post_hook(untraced(lambda *_: self._on_step()))
 
     def _on_step(self) -> None:
         self._board.count_optimizer_step()
@@ -116,11 +114,6 @@ class _WhenImported:
 def _has_process_group() -> bool:
     is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
     return bool(is_initialized and is_initialized())
-
-
-def _is_compiling() -> bool:
-    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", None)
-    return bool(is_compiling and is_compiling())
 
 
 def _describe(error: BaseException) -> tuple[str, str, str]:

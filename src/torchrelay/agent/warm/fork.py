@@ -20,7 +20,9 @@ from torchrelay.agent.warm.teardown import Teardown
 from torchrelay.wire.board import BOARD_VARIABLE
 
 
-def become_rank(program: Program, words: list[str], variables: dict[str, str]) -> NoReturn:
+def become_rank(
+    program: Program, words: list[str], arguments: list[str], variables: dict[str, str]
+) -> NoReturn:
     os.setsid()
     processes.die_with_parent()
     teardown = Teardown()
@@ -34,14 +36,18 @@ def become_rank(program: Program, words: list[str], variables: dict[str, str]) -
     ranked.refresh()
     watch = Watch()
     watch.stand_for_rank()
-    main = _fresh_main(program, words)
+    _replace_main(program, words, arguments)
+    teardown.exit(_run_to_its_end(program, watch))
 
-    error = _run(program, main)
+
+def _run_to_its_end(program: Program, watch: Watch) -> int:
+    """Returns the exit code, or minus the signal to die of."""
+    error = _run(program)
     if error is None or isinstance(error, SystemExit):
-        teardown.exit(_exit_code(error))
+        return _exit_code(error)
     watch.report_exception(error)
     _print_uncaught(error)
-    teardown.exit(-signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+    return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 
 def _reseed() -> None:
@@ -52,13 +58,8 @@ def _reseed() -> None:
         numpy_random.seed()
 
 
-def _fresh_main(program: Program, words: list[str]) -> ModuleType:
-    # The command line ends in the program's arguments, to which the legacy launcher adds one.
-    added = len(words) > 1 and words[-len(program.arguments) - 1] not in (
-        program.target,
-        f"-m{program.target}",
-    )
-    sys.argv[1:] = words[len(words) - len(program.arguments) - added :]
+def _replace_main(program: Program, words: list[str], arguments: list[str]) -> None:
+    sys.argv[1:] = arguments
     if hasattr(sys, "orig_argv"):
         sys.orig_argv = words
     sys.path[:0] = places.first_path_entries(program)
@@ -67,15 +68,15 @@ def _fresh_main(program: Program, words: list[str]) -> ModuleType:
     for name in ("__main__", "__mp_main__"):  # The second is multiprocessing's alias.
         if name in sys.modules:
             sys.modules[name] = main
-    return main
 
 
-def _run(program: Program, main: ModuleType) -> BaseException | None:
+def _run(program: Program) -> BaseException | None:
     """Returns what the program raised, with a traceback that starts where a cold one would."""
     try:
         if program.is_module:
             vars(runpy)["_run_module_as_main"](program.target)  # What `python -m` calls.
         else:
+            main = sys.modules["__main__"]
             is_absolute = sys.version_info[:2] > (3, 8)
             file = os.path.join(Path.cwd(), program.target) if is_absolute else program.target  # noqa: PTH118
             vars(main).update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
@@ -99,7 +100,5 @@ def _print_uncaught(error: BaseException) -> None:
     sys.last_type, sys.last_value, sys.last_traceback = details
     try:
         sys.excepthook(*details)
-    except SystemExit:
-        raise
     except BaseException:
         sys.__excepthook__(*details)

@@ -37,14 +37,18 @@ class Imports:
                 self._preload(name, say)
             for name in _LAZY_PARTS_OF_TORCH if "torch" in sys.modules else ():
                 _make(Import(name, is_optional=True))
-        for index, (variable, reader) in enumerate(reads):
-            if variable in ATTEMPT_VARIABLES:
-                if variable not in os.environ and not ranked.is_harmless(reader):
-                    raise MustStartCold(f"{reader} reads {variable} as it is imported")
-            elif index >= leading_reads and variable in findings.variables_set:
-                raise MustStartCold(f"the script sets {variable}, which {reader} reads as it is imported")
+        for variable, reader in reads:
+            if (
+                variable in ATTEMPT_VARIABLES
+                and variable not in os.environ
+                and not ranked.is_harmless(reader)
+            ):
+                raise MustStartCold(f"{reader} reads {variable} as it is imported")
+        self._early_reads = dict(reads[leading_reads:])
+        """By imports that a cold start would make later, when the script may have set the variable."""
+        self._refuse_early_reads()
         self._refuse_shadows()
-        files = (_file_of(module) for module in list(sys.modules.values()))
+        files = (places.file_of(module) for module in list(sys.modules.values()))
         self._installed = _stamps([file for file in files if file and places.is_installed_file(file)])
 
     def what_changed(self) -> str:
@@ -61,7 +65,8 @@ class Imports:
                 scan = Scan(self._program)
                 if scan.findings != self._scan.findings:
                     return f"the imports of {self._program.target} have changed"
-                self._sources = _stamps(scan.files)
+                self._scan, self._sources = scan, _stamps(scan.files)
+                self._refuse_early_reads()
         except MustStartCold as reason:
             return str(reason)
         return ""
@@ -72,6 +77,11 @@ class Imports:
             say(f"{name} is not preloaded: it is the project's own code, which every rank imports afresh")
         elif problem := _make(Import(name, is_optional=True)):
             say(f"{name} is not preloaded: {problem}")
+
+    def _refuse_early_reads(self) -> None:
+        for variable in sorted(self._scan.variables_set.intersection(self._early_reads)):
+            reader = self._early_reads[variable]
+            raise MustStartCold(f"the script sets {variable}, which {reader} reads as it is imported")
 
     def _refuse_shadows(self) -> None:
         folders = [*self._first_entries, *modules.pythonpath()]
@@ -121,15 +131,6 @@ def _watching_environment() -> Iterator[list[tuple[str, str]]]:
         environ_class.__getitem__ = look_up
         if is_ours:
             os.environ.pop(_FORK_SAFE_CUDA_CHECK, None)
-
-
-def _file_of(module: object) -> str | None:
-    """Without waking a lazy module."""
-    try:
-        file = object.__getattribute__(module, "__dict__").get("__file__")
-    except AttributeError:
-        return None
-    return file if isinstance(file, str) else None
 
 
 def _stamps(files: list[str]) -> dict[str, tuple[int, int] | None]:

@@ -48,6 +48,15 @@ def is_installed_file(file: str) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(_other_installations())
 
 
+def file_of(module: object) -> str | None:
+    """Without waking a lazy module."""
+    try:
+        file = object.__getattribute__(module, "__dict__").get("__file__")
+    except AttributeError:
+        return None
+    return file if isinstance(file, str) else None
+
+
 def _find_top_level(name: str, first_entries: list[str]) -> ModuleSpec | None:
     for finder in sys.meta_path:
         if finder is PathFinder:

@@ -15,17 +15,7 @@ _BRING_TORCH = {"torch", "torchvision", "lightning", "pytorch_lightning", "trans
 _ENVIRON_WRITERS = {"setdefault", "update", "pop", "clear"}
 _ENVIRONMENT_FUNCTIONS = {"putenv", "unsetenv", "load_dotenv"}
 # Calls that are common among imports, and cannot change what a later import does.
-_HARMLESS_CALLS = {
-    "getLogger",
-    "TypeVar",
-    "namedtuple",
-    "Path",
-    "dirname",
-    "abspath",
-    "join",
-    "get",
-    "getenv",
-}
+_HARMLESS_CALLS = {"print", "filterwarnings", "simplefilter", "setLevel"}
 
 
 class Import(NamedTuple):
@@ -40,7 +30,6 @@ class Findings(NamedTuple):
     """Anywhere, also after the leading imports."""
     early_write: str
     """The place that sets the environment before torch is imported, if one does."""
-    variables_set: set[str]
 
 
 class Scan:
@@ -48,14 +37,16 @@ class Scan:
 
     def __init__(self, program: Program) -> None:
         self.files: list[str] = []
+        self._main_file = program.target
         self._first_entries = places.first_path_entries(program)
         self._leading: list[Import] = []
         self._is_leading = True
         self._imports_torch = False
         self._first_write = ""
         self._early_write = ""
-        self._variables_set: set[str] = set()
-        self._functions: list[tuple[ast.AST, str, str]] = []
+        self.variables_set: set[str] = set()
+        self._functions: dict[str, list[tuple[ast.AST, str, str]]] = {}
+        """By name, those that no call has led to yet."""
         if program.is_module:
             self._read_main_module(program.target)
         elif Path(program.target).is_file() and not program.target.endswith((".pyc", ".zip", ".pyz")):
@@ -64,11 +55,13 @@ class Scan:
             raise MustStartCold(f"{program.target} is not a Python source file")
         self._is_leading = False
         self._read_functions()
-        self.findings = Findings(self._leading, self._imports_torch, self._early_write, self._variables_set)
+        self.findings = Findings(self._leading, self._imports_torch, self._early_write)
 
     def _read_main_module(self, name: str) -> None:
         """Even an installed one is only read: it has to run as `__main__`, in the rank."""
-        for spec in places.find(f"{name}.__main__", self._first_entries):
+        specs = places.find(f"{name}.__main__", self._first_entries)
+        self._main_file = specs[-1].origin or "" if specs else ""
+        for spec in specs:
             self._read_module(spec)
 
     def _read_module(self, spec: ModuleSpec) -> None:
@@ -97,7 +90,7 @@ class Scan:
                 self._read_block(statement.body, file, package, is_optional=True)
                 for rest in (*statement.handlers, *statement.orelse, *statement.finalbody):
                     self._read_other(rest, file, package)
-            elif not (isinstance(statement, ast.If) and _name_of(statement.test) == "TYPE_CHECKING"):
+            elif not _is_skipped(statement, is_main=file == self._main_file):
                 self._read_other(statement, file, package)
 
     def _read_other(self, statement: ast.AST, file: str, package: str) -> None:
@@ -106,8 +99,12 @@ class Scan:
         while waiting:
             node = waiting.pop()
             if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-                self._functions.append((node, file, package))
+                self._functions.setdefault(node.name, []).append((node, file, package))
                 continue
+            if isinstance(node, ast.Call):
+                for function, its_file, its_package in self._functions.pop(_name_of(node.func), []):
+                    for inner in ast.iter_child_nodes(function):
+                        self._read_other(inner, its_file, its_package)
             self._note_write(node, file)
             if _may_affect_imports(node):
                 self._is_leading = False
@@ -118,10 +115,9 @@ class Scan:
     def _read_functions(self) -> None:
         """They run in any order, so each one's writes count as coming before each one's imports."""
         while self._functions:
-            nodes = [
-                (node, file, package) for body, file, package in self._functions for node in ast.walk(body)
-            ]
-            self._functions = []
+            functions = [each for named in self._functions.values() for each in named]
+            nodes = [(node, file, package) for body, file, package in functions for node in ast.walk(body)]
+            self._functions = {}
             for node, file, _ in nodes:
                 self._note_write(node, file)
             for node, _, package in nodes:
@@ -156,7 +152,7 @@ class Scan:
             for part in ast.walk(node):
                 name = part.value if isinstance(part, ast.Constant) else getattr(part, "arg", None)
                 if isinstance(name, str):
-                    self._variables_set.add(name)
+                    self.variables_set.add(name)
 
 
 def _imports_in(node: ast.AST, package: str) -> Iterator[Import]:
@@ -165,6 +161,13 @@ def _imports_in(node: ast.AST, package: str) -> Iterator[Import]:
     elif isinstance(node, ast.ImportFrom) and (package or not node.level):
         base = package.rsplit(".", node.level - 1)[0] if node.level else ""
         yield Import(".".join(filter(None, [base, node.module])), tuple(alias.name for alias in node.names))
+
+
+def _is_skipped(statement: ast.stmt, *, is_main: bool) -> bool:
+    if not isinstance(statement, ast.If) or statement.orelse:
+        return False
+    is_main_guard = isinstance(statement.test, ast.Compare) and _name_of(statement.test.left) == "__name__"
+    return _name_of(statement.test) == "TYPE_CHECKING" or (is_main_guard and not is_main)
 
 
 def _name_of(node: ast.AST) -> str:
@@ -185,6 +188,6 @@ def _writes_environment(node: ast.AST) -> bool:
 
 def _may_affect_imports(node: ast.AST) -> bool:
     """Such as `sys.path.insert(...)`, `matplotlib.use(...)` or `sys.modules[...] = ...`."""
-    if isinstance(node, ast.Call):
-        return _name_of(node.func) not in _HARMLESS_CALLS
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return _name_of(node.value.func) not in _HARMLESS_CALLS
     return isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load)

@@ -1,7 +1,7 @@
 """The template's life: import, then fork ranks whenever the agent asks.
 
-The agent sends JSON lines: first the program and what to preload, then for each attempt the ranks' command
-lines and variables. The answers are `[KIND, DETAIL]`: note, ready or cold, and then forked or stale.
+The agent sends JSON lines: first the program and what to preload, then for each attempt the arguments of
+`become_rank`. The answers are `[KIND, DETAIL]`: note, ready or cold, and then forked or stale.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ from torchrelay.agent.warm import MustStartCold
 from torchrelay.agent.warm.fork import become_rank
 from torchrelay.agent.warm.imports import Imports
 from torchrelay.agent.warm.trial import prove_forks_work
+
+_GO_SECONDS = 120
 
 
 def serve(channel_file: int, usual_path: list[str]) -> NoReturn:
@@ -75,7 +77,8 @@ def _fork_orphans(count: int) -> list[int] | int:
         for index in range(count):
             if not (pid := os.fork()):
                 os.close(writer)
-                signal.sigwait([GO_SIGNAL])
+                if not signal.sigtimedwait([GO_SIGNAL], _GO_SECONDS):
+                    os._exit(1)  # The agent is gone.
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, [GO_SIGNAL])
                 return index
             os.write(writer, b"%d " % pid)

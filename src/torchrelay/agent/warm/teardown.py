@@ -10,13 +10,18 @@ import signal
 import sys
 from contextlib import suppress
 from types import FunctionType, GeneratorType
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn
+
+from torchrelay.agent.warm import places
 
 _FLUSH_FAILED = 120
 
 
 class Teardown:
     """Make it before the program runs."""
+
+    def __init__(self) -> None:
+        self._inherited = set(sys.modules)
 
     def exit(self, code: int) -> NoReturn:
         """A negative code is a signal to die of."""
@@ -41,34 +46,55 @@ class Teardown:
         os._exit(code & 0xFF)
 
     def _finalise_objects(self) -> None:
-        """The template's objects are frozen, so the collector lists just those that the program made."""
-        gc.disable()
+        # The collector may close a file before the buffer above it.
+        _flush(self._objects())
+        self._let_go_of_the_program()
+        gc.collect()
+        # Still held by a library or a thread. The interpreter would get at these by unloading everything.
+        survivors = self._objects()
+        for each in _select(survivors, _has_finaliser):
+            _finalise(each)
+        _flush(survivors)
+        for each in _select(survivors, lambda kind: io.IOBase in kind.__mro__ and not _has_finaliser(kind)):
+            _finalise(each)  # Such as a GzipFile, which has an ending to write.
+        _flush(survivors)
+
+    def _objects(self) -> list[Any]:
+        """The template's are frozen, so the collector lists just those that the program made."""
         objects = gc.get_objects()
-        if not any(each is self for each in objects):  # The program has frozen its own.
+        if id(self) not in map(id, objects):  # The program has frozen its own.
             gc.unfreeze()
-            objects = gc.get_objects()
-        turns = {kind: _turn_of(kind) for kind in set(map(type, objects))}
-        mortal = [each for each in objects if turns[type(each)]]
-        for each in sorted(mortal, key=lambda each: turns[type(each)]):
-            with suppress(Exception):
-                _finalise(each)
+            return gc.get_objects()
+        return objects
+
+    def _let_go_of_the_program(self) -> None:
+        sys.last_type = sys.last_value = sys.last_traceback = None
+        files = {name: places.file_of(sys.modules.get(name)) for name in set(sys.modules) - self._inherited}
+        own = [name for name, file in files.items() if file and not places.is_installed_file(file)]
+        for name in ("__main__", "__mp_main__", *own):
+            sys.modules.pop(name, None)
 
 
-def _turn_of(kind: type) -> int:
-    """Whoever writes through another goes before it. 0 if there is nothing to do."""
-    bases = type.mro(kind) if kind is type else kind.__mro__
-    if kind is GeneratorType or any(isinstance(vars(base).get("__del__"), FunctionType) for base in bases):
-        return 1
-    if io.TextIOWrapper in bases:
-        return 2
-    if io.BufferedWriter in bases or io.BufferedRandom in bases:
-        return 4
-    return 3 if io.IOBase in bases else 0  # Such as a GzipFile, which has an ending to write.
+def _select(objects: list[Any], wanted: Callable[[type], bool]) -> list[Any]:
+    kinds = {id(kind): kind for kind in map(type, objects)}
+    chosen = {key for key, kind in kinds.items() if wanted(kind)}
+    return [each for each in objects if id(type(each)) in chosen]
+
+
+def _has_finaliser(kind: type) -> bool:
+    return kind is GeneratorType or any(
+        type(vars(base).get("__del__")) is FunctionType for base in kind.__mro__
+    )
 
 
 def _finalise(each: Any) -> None:
-    if isinstance(each, (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
-        if each.writable():
-            each.flush()
-    else:
+    with suppress(Exception):
         each.__del__()
+
+
+def _flush(objects: list[Any]) -> None:
+    buffering = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for file in _select(objects, lambda kind: issubclass(kind, buffering)):
+        with suppress(Exception):
+            if file.writable():  # Flushing a reader would wait for a thread that is reading.
+                file.flush()

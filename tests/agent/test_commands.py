@@ -1,0 +1,130 @@
+"""Which commands start warm, what their ranks run, and how many there are."""
+
+import os
+import shlex
+import subprocess
+
+import pytest
+
+from tests.agent.harness import PYTHON, write
+from torchrelay.agent import shell
+from torchrelay.agent.command import understand
+from torchrelay.agent.environment import ranks_per_pod
+from torchrelay.wire.launch import Settings
+
+
+@pytest.fixture(autouse=True)
+def _project(tmp_path, monkeypatch):
+    files = {
+        "bin/torchrun": "#!/venv/bin/python3\n",
+        "launch.sh": "set -e\ntorchrun train.py",
+        "plain.sh": "# Not torchrun.\npip install deepspeed accelerate\npython train.py --deepspeed ds.json",
+    }
+    write(tmp_path, files)
+    (tmp_path / "bin/torchrun").chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+
+
+def read(line):
+    return understand(shlex.split(line), {"PATH": "bin", "GPUS": "4", "SPACED": "a b"})
+
+
+@pytest.mark.parametrize(
+    ("line", "rank_1"),
+    [
+        ("python -u -W ignore train.py -m x", "python -u -W ignore train.py -m x"),
+        ("python3.11 -m pkg.train -u", "python3.11 -m pkg.train -u"),
+        ("sh -c 'python train.py --lr 0.1'", "python train.py --lr 0.1"),
+        ("bash -ec 'cd bin && A=1 exec python train.py $GPUS'", "python train.py 4"),
+        ("torchrun --nnodes=2 --rdzv_id 1 --standalone train.py -m", "/venv/bin/python3 -u train.py -m"),
+        ("torchrun --nproc 2 -m pkg.train", "/venv/bin/python3 -u -m pkg.train"),
+        ("sh -c 'torchrun --node_rank $RANK --master-addr=${MASTER_ADDR} t.py'", "/venv/bin/python3 -u t.py"),
+        ("python -m torch.distributed.run train.py", "python -u train.py"),
+        ("python -m torch.distributed.launch train.py a", "python -u train.py --local-rank=1 a"),
+        ("python -m torch.distributed.launch --use_env train.py a", "python -u train.py a"),
+    ],
+)
+def test_commands_that_start_warm(line, rank_1):
+    command = read(line)
+    assert (command.cold_reason, command.words_for(1)) == ("", rank_1.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "runs_launcher"),
+    [
+        ("./train", False),
+        ("python -c pass", False),
+        ("python -I train.py", False),
+        ("bash -lc 'python train.py'", False),
+        ("sh -c 'python train.py --rank $RANK'", False),
+        ("sh -c 'python train.py $SPACED'", False),
+        ("sh -c 'python train.py *.csv'", False),
+        ("sh -c 'python train.py > log'", False),
+        ("sh -c 'python a.py && python b.py'", False),
+        ("sh -c 'python a.py\npython b.py'", False),
+        ("sh -c 'MASTER_PORT=1 python train.py'", False),
+        ("sh -c 'cd missing && python train.py'", False),
+        ("sh plain.sh", False),
+        ("sh launch.sh", True),
+        ("sh -c 'pip install x; torchrun train.py'", True),
+        ("torchrun --log-dir logs train.py", True),
+        ("accelerate launch train.py", True),
+        ("python -m accelerate.commands.launch train.py", True),
+        ("deepspeed train.py", True),
+    ],
+)
+def test_commands_that_run_untouched_and_cold(line, runs_launcher):
+    command = read(line)
+    assert command.cold_reason
+    assert (command.words_for(1), command.runs_launcher) == (shlex.split(line), runs_launcher)
+
+
+def test_no_python_replaces_the_launcher_but_is_cold():
+    command = read("torchrun --no-python ./train a")
+    assert (command.words, command.program, command.runs_launcher) == (["./train", "a"], None, False)
+
+
+@pytest.mark.parametrize(
+    "words", [r"""a\ b 'c "$X' "d $X \$ \a \"" '' e"f"'g' """, "--x=${X}y \\\n  z\\\nz", '"$SPACED" é X=1']
+)
+def test_words_are_read_as_the_shell_reads_them(words):
+    known = {"X": "1", "SPACED": "a  b"}
+    printed = subprocess.check_output(["/bin/sh", "-c", f"printf '%s\\0' {words}"], env=known, text=True)
+    assert shell.simplify(f"run {words}", known).words[1:] == printed.split("\0")[:-1]
+
+
+@pytest.mark.parametrize(
+    ("line", "settings", "variable", "ranks"),
+    [
+        ("sh -c 'torchrun --nproc_per_node=$GPUS t.py'", {"nproc_per_node": "2"}, "3", 4),
+        ("python t.py", {"nproc_per_node": "2", "gpus": 8}, "3", 2),
+        ("python t.py", {"gpus": 8}, "3", 3),
+        ("python t.py", {"gpus": 8}, "", 8),
+        ("python t.py", {"nproc_per_node": "auto"}, "", 1),
+        ("python t.py", {"nproc_per_node": "cpu", "cores": 5}, "", 5),
+        ("sh launch.sh", {"gpus": 8}, "", 1),
+    ],
+)
+def test_ranks_per_pod(monkeypatch, line, settings, variable, ranks):
+    monkeypatch.setenv("PET_NPROC_PER_NODE", variable)
+    assert ranks_per_pod(read(line), Settings("", "", 0, "", **settings)) == ranks
+
+
+def test_a_bad_rank_count_is_refused_in_one_line(pod):
+    agent = pod(["true"], nproc_per_node="many")
+    assert (agent.process.wait(), agent.stderr.count("\n")) == (1, 1)
+    assert "nproc-per-node is 'many'" in agent.stderr
+
+
+def test_a_shells_folder_and_variables_reach_a_warm_rank(pod):
+    text = "import os, sys\nprint(os.getcwd()[-3:], os.environ['A'], os.environ['B'], *sys.argv[1:])"
+    line = f"cd src && export A=1 && B=$A$A {PYTHON} -m torch.distributed.launch --nproc_per_node 2 t.py x"
+    agent = pod(["sh", "-c", line], {"src/t.py": text})
+    assert sorted(agent.run(lines=2)) == ["src 1 11 --local-rank=0 x", "src 1 11 --local-rank=1 x"]
+    assert agent.report.cold_reason == ""
+
+
+def test_a_launcher_runs_once_and_is_told_where_to_meet(pod):
+    files = {"torchrun": "echo $PET_NNODES $PET_NODE_RANK $PET_NPROC_PER_NODE $PET_MASTER_PORT $PET_RDZV_ID"}
+    agent = pod(["sh", "torchrun"], files, gpus=4, env={"PET_RDZV_ID": "old", "PATH": os.defpath})
+    assert agent.run(lines=1, pods=3, pod_rank=2, master_port=9) == ["3 2 4 9"]

@@ -1,0 +1,201 @@
+"""What the agent finds out about its ranks, and what it passes on of their output."""
+
+import os
+import signal
+import subprocess
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.agent.harness import IDLE, PYTHON, wait_for
+from torchrelay.agent import cgroup
+from torchrelay.agent.trimming import encode_within_limit
+from torchrelay.wire.messages import MAX_REPORT_BYTES, STOPPED, UNANSWERED, UNWATCHED, Ending, Report, Stack
+
+WAITS = """
+import os, threading, time
+def wait():
+    while True: time.sleep(0.01)
+threading.Thread(target=wait, daemon=True).start()
+print(os.environ["RANK"], os.getpid()); time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        pytest.param("def load():\n    raise KeyError('x')\nload()", "KeyError: 'x'", id="raised"),
+        pytest.param("x = 1\nx = = 2", "SyntaxError: invalid syntax", id="syntax"),
+    ],
+)
+def test_an_exception_looks_as_it_would_without_the_agent(script, text, error):
+    agent = script(text)
+    ending = agent.fail()
+    bare = subprocess.run([PYTHON, "train.py"], cwd=agent.folder, capture_output=True, text=True).stderr
+    assert (ending.exit_code, ending.error) == (1, error)
+    assert ending.place.endswith("train.py:2")
+    assert (
+        ending.traceback == bare == agent.wait(lambda: agent.stderr.endswith(f"{error}\n") and agent.stderr)
+    )
+
+
+def test_an_exception_is_reported_before_a_teardown_that_hangs(script):
+    agent = script("import atexit, time\natexit.register(time.sleep, 600)\nraise ValueError('nan')")
+    agent.start()
+    (ending,) = agent.until(lambda report: report.endings).endings
+    assert (ending.error, ending.exit_code, agent.report.running) == ("ValueError: nan", None, True)
+    agent.stop()
+    assert agent.over().endings == [ending]
+
+
+def test_an_exception_is_reported_though_the_script_has_its_own_hook(script):
+    assert script("import sys\nsys.excepthook = print\n{}[1]").fail().error == "KeyError: 1"
+
+
+def test_a_signal_is_named(script):
+    assert script("import os\nos.abort()").fail() == Ending(0, signal="SIGABRT")
+
+
+def test_a_helpers_exception_is_not_the_ranks(script):
+    helpers = "subprocess.run([sys.executable, '-c', '1/0'])\nif not os.fork(): 1/0\nos.wait()\nsys.exit(3)"
+    ending = script(f"import os, subprocess, sys\n{helpers}").fail()
+    assert (ending.exit_code, ending.error) == (3, "")
+
+
+@pytest.mark.parametrize(
+    ("then", "error"),
+    [(f"{PYTHON} -c '[][0]'", "IndexError: list index out of range"), ("ls missing", ""), ("true", "")],
+)
+def test_behind_a_wrapper_only_the_exception_that_ended_it_counts(pod, then, error):
+    agent = pod(["sh", "run.sh"], {"run.sh": f"{PYTHON} -c 'import missing'\n{then}\nexit $?"})
+    assert agent.fail().error == error
+    assert {ending.error for report in agent.coordinator.reports for ending in report.endings} == {error}
+
+
+def test_a_command_that_does_not_exist_is_named(pod):
+    ending = pod(["no-such-trainer"]).fail()
+    assert ending.exit_code == 127
+    assert "cannot run no-such-trainer" in ending.traceback
+
+
+def test_an_oom_kill_is_recognised(pod):
+    own = [line.split(":")[2] for line in Path("/proc/self/cgroup").read_text().split() if ":memory:" in line]
+    group = Path(f"/sys/fs/cgroup/memory{own[0] if own else '/none'}/agent-test-{uuid.uuid4().hex}")
+    try:
+        group.mkdir()
+    except OSError:
+        pytest.skip("needs a cgroup v1 of its own")
+    try:
+        (group / "memory.limit_in_bytes").write_text("100M")
+        (group / "memory.swappiness").write_text("0")
+        enter = ["sh", "-c", f'echo $$ > {group}/cgroup.procs; exec "$@"', "sh"]
+        agent = pod([PYTHON, "train.py"], {"train.py": "data = b'x' * 400_000_000"}, prefix=enter)
+        assert agent.fail() == Ending(0, signal="SIGKILL", out_of_memory=True)
+        assert not agent.fail({"train.py": "exit(1)"}).out_of_memory
+        agent.close()
+    finally:
+        wait_for(lambda: not subprocess.run(["rmdir", group], capture_output=True).returncode)
+
+
+def test_cgroup_v2_files_are_read(monkeypatch):
+    files = {
+        "/proc/self/cgroup": "0::/pod\n",
+        "/sys/fs/cgroup/memory.events": "oom 5\noom_kill 2\noom_group_kill 0\n",
+        "/sys/fs/cgroup/cpu.max": "50000 100000\n",
+    }
+    monkeypatch.setattr(cgroup, "_text", lambda file: files.get(str(file), ""))
+    assert (cgroup.oom_kills(), cgroup.usable_cores()) == (2, 1)
+
+
+@pytest.mark.parametrize("ranks", [1, 64, 5000])
+def test_a_report_fits_whatever_the_ranks_say(ranks):
+    text = "\N{COLLISION SYMBOL}" * 9000
+    ended = f"{text} end"
+    endings = [Ending(rank, 1, error=text, place=text, traceback=ended) for rank in range(ranks)]
+    stacks = [Stack(rank, [text] * 100, text=text) for rank in range(min(ranks, 64))]
+    line = encode_within_limit(Report(ranks=ranks, endings=endings, stacks=stacks))
+    assert len(line) < MAX_REPORT_BYTES
+    assert b' end"' in line
+
+
+def test_steps_and_phases_come_from_the_board(script):
+    board = "from torchrelay.wire.board import Board\nboard = Board.of_this_rank()\n"
+    agent = script(f"{board}board.set_step(9); board.set_saved_step(5); board.set_phase('eval', 60)\n{IDLE}")
+    agent.start()
+    progress = agent.until(lambda report: report.progress.phase).progress
+    assert (progress.step, progress.saved_step, progress.phase, progress.phase_limit) == (9, 5, "eval", 60)
+    assert agent.heartbeats().progress.stepped_at is not None
+    assert progress.output_at is None
+
+
+def test_lines_of_different_ranks_are_not_torn(script):
+    agent = script("import os\nfor _ in range(5000): print(*[os.environ['RANK']] * 4)", nproc_per_node="2")
+    assert sorted(agent.run(lines=10_000)) == ["0 0 0 0"] * 5000 + ["1 1 1 1"] * 5000
+
+
+def test_a_progress_bar_shows_and_counts_as_output_but_not_as_printing(script):
+    agent = script(f"import sys\nsys.stderr.write('\\r 10%')\n{IDLE}")
+    agent.start()
+    agent.wait(lambda: "10%" in agent.stderr)
+    assert agent.until(lambda report: report.progress.output_at).progress.printed_at is None
+
+
+def test_a_blocked_stdout_stops_neither_heartbeats_nor_orders(script):
+    agent = script("while True: print('x' * 9999)", stdout=subprocess.PIPE)
+    with agent.process.stdout:
+        agent.start()
+        agent.until(lambda report: report.progress.elapsed - (report.progress.printed_at or 1e9) > 0.3)
+        agent.stop()
+        assert agent.over().stopped
+        agent.amend(exit_code=0)
+        assert agent.process.wait() == 0
+
+
+def test_stacks_are_dumped_once_and_a_stopped_rank_is_marked(script):
+    agent = script(WAITS, nproc_per_node="2")
+    agent.start()
+    pids = dict(map(str.split, agent.lines(2)))
+    os.kill(int(pids["1"]), signal.SIGSTOP)
+    agent.wait(lambda: agent.stacks()[1].problem == STOPPED)
+    agent.amend(dump_stacks=True)
+    running, stopped = agent.until(lambda report: report.stacks).stacks
+    assert [frame.rpartition("/")[2] for frame in running.frames] == ["train.py:5 in <module>"]
+    assert (running.text, stopped) == ("", Stack(1, problem=STOPPED))
+    agent.heartbeats()
+    agent.amend(dump_stacks=False)
+    assert agent.until(lambda report: report.stacks is None).endings == []
+    assert agent.wait(lambda: agent.stderr.count(" in wait\n")) == 1
+
+
+def test_an_order_to_dump_and_stop_dumps_first(script):
+    agent = script(WAITS)
+    agent.start()
+    agent.lines(1)
+    agent.amend(assignment=None, dump_stacks=True)
+    assert agent.over().stacks[0].frames
+
+
+def test_the_stacks_command_sees_behind_a_wrapper(pod):
+    agent = pod(["sh", "-c", f"{PYTHON} train.py; true"], {"train.py": WAITS})
+    assert agent.stacks() == []
+    agent.start()
+    agent.lines(1)
+    (stack,) = agent.stacks()
+    assert "train.py:5" in stack.frames[0]
+    assert "in wait" in stack.text
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        pytest.param("os.execlp('sh', 'sh', '-c', 'echo; exec sleep 600')", UNWATCHED, id="no handler"),
+        pytest.param("signal.pthread_sigmask(0, signal.valid_signals()); print()", UNANSWERED, id="blocked"),
+    ],
+)
+def test_asking_for_stacks_harms_no_rank_that_cannot_answer(script, text, problem):
+    agent = script(f"import os, signal\n{text}\n{IDLE}")
+    agent.start()
+    agent.lines(1)
+    assert agent.stacks() == [Stack(0, problem=problem)]
+    assert agent.heartbeats().endings == []

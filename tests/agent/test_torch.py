@@ -1,0 +1,145 @@
+"""With the real torch. Its import is slow, so tests share an agent, and keep their script's imports alike."""
+
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.agent.harness import TORCH_PYTHON, Pod, write
+from tests.support import CHECKOUT
+
+pytestmark = [pytest.mark.xdist_group("agent-torch"), pytest.mark.slow]
+
+HEADER = """
+import hashlib, os, random, time
+import numpy.random, torch
+import torch.distributed as dist
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+rank = int(os.environ["RANK"])
+model = torch.nn.Linear(512, 512)
+optimizer = torch.optim.Adam(model.parameters())
+def step():
+    model(torch.randn(512, 512)).square().mean().backward()
+    optimizer.step()
+"""
+SEEDED = """
+    torch.manual_seed(0)
+    model.reset_parameters()
+    for _ in range(3):
+        step()
+    print(hashlib.sha256(model.weight.detach().numpy().tobytes()).hexdigest(), torch.get_num_threads())
+"""
+
+
+def program(body):
+    return {"train.py": HEADER + textwrap.dedent(body)}
+
+
+def shared_agent(tmp_path_factory, command):
+    agent = Pod(tmp_path_factory.mktemp("pod"), command, program(""))
+    try:
+        assert agent.ready().cold_reason == ""
+        template = agent.template()
+        yield agent
+        assert (agent.template(), agent.report.cold_reason) == (template, "")
+    finally:
+        agent.close()
+
+
+@pytest.fixture(scope="module")
+def single(tmp_path_factory):
+    """One rank, and so with OMP_NUM_THREADS unset."""
+    yield from shared_agent(tmp_path_factory, [TORCH_PYTHON, "train.py"])
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    torchrun = str(Path(TORCH_PYTHON).with_name("torchrun"))
+    yield from shared_agent(tmp_path_factory, [torchrun, "--nproc-per-node=2", "train.py"])
+
+
+def test_a_seeded_script_gives_the_same_weights_warm_and_cold_with_all_threads(single, pod):
+    cold = pod([TORCH_PYTHON, "train.py"], warm_start=False)
+    warm_weights = single.run(program(SEEDED), lines=1)
+    assert warm_weights == single.run(lines=1) == cold.run(program(SEEDED), lines=1, world_size=2)
+    assert (cold.report.ungrouped_ranks, single.report.ungrouped_ranks) == ([0], [])
+    assert None not in (cold.report.progress.stepped_at, single.report.progress.stepped_at)
+
+
+def test_the_digits_example_gives_the_same_weights_warm_and_cold(pod):
+    command = [TORCH_PYTHON, str(CHECKOUT / "examples/digits.py"), "--epochs=1"]
+    warm, cold = (pod(command, nproc_per_node="2", warm_start=each) for each in (True, False))
+    assert sorted(cold.run(lines=5)) == sorted(warm.run(lines=5))
+    assert (warm.report.cold_reason, warm.report.ungrouped_ranks, warm.stderr) == ("", [], "")
+
+
+def test_an_unseeded_script_draws_other_numbers_in_every_rank_and_attempt(single, pair):
+    files = program("print(torch.rand(1, dtype=float).item(), numpy.random.rand(), random.random())")
+    lines = [line for agent in (single, pair) * 2 for line in agent.run(files, lines=agent.report.ranks)]
+    assert len(set(" ".join(lines).split())) == 3 * 6
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_data_loader_workers(single, method):
+    body = f"""
+        class Squares(torch.utils.data.Dataset):
+            def __len__(self): return 8
+            def __getitem__(self, index):
+                import torchrelay.train
+                return index * index
+        if __name__ == "__main__":
+            from torch.utils.data import DataLoader
+            loader = DataLoader(Squares(), 4, num_workers=1, multiprocessing_context="{method}")
+            print(sum(batch.sum().item() for batch in loader))
+    """
+    assert single.run(program(body), lines=1) == ["140"]
+
+
+def test_a_rank_waits_for_a_store_that_is_late_and_on_the_scripts_own_port(pair):
+    body = """
+        os.environ["MASTER_PORT"] = os.environ["TORCHELASTIC_MAX_RESTARTS"]
+        import socket
+        real_connect = socket.socket.connect
+        def connect(self, address):
+            open("probed", "w").close()
+            real_connect(self, address)
+        socket.socket.connect = connect
+        while rank == 0 and not os.path.exists("probed"):
+            time.sleep(0.01)
+        dist.init_process_group("gloo")
+        dist.barrier()
+    """
+    pair.run(program(body), master_port=1, max_restarts=pair.ready().port)
+    assert "c10d" not in pair.stderr
+
+
+def test_a_compiled_optimizer_step_is_left_whole(single):
+    body = """
+        step()
+        graphs = []
+        compiled = torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(graph) or graph)
+        for _ in range(4):
+            compiled()
+        from torchrelay.wire.board import Board
+        print(len(graphs), Board.of_this_rank().read().optimizer_steps)
+    """
+    assert single.run(program(body), lines=1) == ["1 5"]
+
+
+def test_stacks_show_who_is_missing_from_a_collective_and_harm_no_one(pair):
+    body = """
+        dist.init_process_group("gloo")
+        print("grouped")
+        while rank == 1 and not os.path.exists("release"):
+            step()
+        dist.all_reduce(torch.ones(1))
+        dist.barrier()
+    """
+    write(pair.folder, program(body))
+    pair.start()
+    pair.lines(2)
+    pair.wait(lambda: pair.stacks()[0].frames[0].endswith("in all_reduce"))
+    for _ in range(3):
+        assert not any("all_reduce" in frame or ".zip" in frame for frame in pair.stacks()[1].frames[-2:])
+    write(pair.folder, {"release": ""})
+    assert [ending.exit_code for ending in pair.over().endings] == [0, 0]

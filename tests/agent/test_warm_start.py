@@ -1,0 +1,196 @@
+"""A fork behaves as a cold start would, or the ranks start cold. `script` runs a test both ways."""
+
+import gzip
+import subprocess
+import zipfile
+
+import pytest
+
+from tests.agent.harness import IDLE, PYTHON, is_alive, write
+from torchrelay.wire.messages import Ending
+
+MARKED = "import os\nimported_by = os.getpid()\n"
+"""A module that remembers which process imported it."""
+WHO = "import os\nprint(*('rank' if each.imported_by == os.getpid() else 'template' for each in ({},)))\n"
+# Enough of torch for the template's checks, which saves the real one's import.
+FAKE_TORCH = f"""{MARKED}
+from unittest.mock import MagicMock
+cuda, ones, default_generator = MagicMock(), MagicMock(), MagicMock()
+cuda.is_initialized.return_value = cuda._is_in_bad_fork.return_value = False
+initial_seed = lambda: 2**60
+"""
+
+
+@pytest.mark.parametrize("target", [["src/train.py"], ["-m", "src.train"], ["-O", "-m", "src"]])
+def test_a_fork_sees_the_interpreter_as_a_cold_start_does(pod, target):
+    text = """
+        import gc, os, signal, sys
+        print(sys.argv, [each for each in sys.path if "torchrelay.zip" not in each], sys.flags)
+        print(__name__, __file__, __package__, __spec__ and __spec__.name, sorted(globals()))
+        print(vars(sys.modules["__main__"]) is globals(), type(__loader__), gc.isenabled(), signal.pthread_sigmask(0, []))
+        print([signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGCHLD, signal.SIGUSR1)])
+    """
+    command = [PYTHON, *target, "a b", "--c"]
+    agent = pod(command, {"src/train.py": text, "src/__main__.py": text})
+    bare = subprocess.check_output(command, cwd=agent.folder, env=agent.env, text=True)
+    assert (agent.run(lines=4), agent.report.cold_reason) == (bare.splitlines(), "")
+
+
+def test_the_template_imports_installed_modules_and_never_the_projects(pod, installed):
+    env = installed({f"{name}.py": MARKED for name in ("first", "indirect", "late", "extra", "torch")})
+    files = {
+        "pkg/__init__.py": "from . import inner",
+        "pkg/inner.py": f"{MARKED}import indirect\nif __name__ == '__main__': os.environ['A'] = '1'",
+        "train.py": "import pkg, first, sys\nsys.path.append('x')\nimport late\n"
+        + "assert 'torch' not in sys.modules\n"
+        + WHO.format("first, pkg.inner.indirect, sys.modules['extra'], pkg.inner, late"),
+    }
+    agent = pod([PYTHON, "train.py"], files, env=env, preload=["missing", "extra", "pkg"])
+    assert agent.run(lines=1) == ["template template template rank rank"]
+    agent.wait(lambda: "missing is not preloaded" in agent.stderr and "pkg is not preloaded" in agent.stderr)
+
+
+def test_torch_is_warm_wherever_the_script_imports_it(pod, installed):
+    text = f"def main():\n    global torch\n    import torch\nmain()\n{WHO.format('torch')}"
+    agent = pod([PYTHON, "train.py"], {"train.py": text}, env=installed({"torch.py": FAKE_TORCH}))
+    assert agent.run(lines=1) == ["template"]
+
+
+def test_omp_num_threads_is_set_before_the_imports_which_are_then_frozen(pod, installed):
+    env = installed({"blas.py": "import os\nthreads = os.environ['OMP_NUM_THREADS']"})
+    files = {"train.py": "import blas, gc\nprint(blas.threads, gc.get_freeze_count() > 0)"}
+    assert pod([PYTHON, "train.py"], files, env=env, nproc_per_node="2").run(lines=2) == ["1 True"] * 2
+
+
+def test_edits_take_effect_in_the_next_attempt(script, installed):
+    env = installed({"lib.py": "word = 'installed'"})
+    agent = script("import lib, own\nprint(lib.word, own.word)", {"own.py": "word = 'own'"}, env=env)
+    assert agent.run(lines=1) == ["installed own"]
+    assert agent.run({"own.py": "word = 'edited'"}, lines=1) == ["installed edited"]
+    installed({"lib.py": "word = 'upgraded'"})
+    assert agent.run(lines=1) == ["upgraded edited"]
+    assert agent.run({"lib.py": "word = 'shadow'"}, lines=1) == ["shadow edited"]
+    assert agent.run({"train.py": "import sys\nprint('lib' in sys.modules)"}, lines=1) == ["False"]
+
+
+def test_an_import_that_is_edited_out_is_gone(pod, installed):
+    agent = pod([PYTHON, "train.py"], {"train.py": "import lib"}, env=installed({"lib.py": ""}))
+    agent.run()
+    assert agent.run({"train.py": "import sys\nprint('lib' in sys.modules)"}, lines=1) == ["False"]
+    assert agent.report.cold_reason == ""
+
+
+SETS_FIRST = "sets the environment before torch is imported"
+HANGS_FORKS = "import os, time\nos.register_at_fork(after_in_child=lambda: time.sleep(600))"
+STARTS_THREAD = "import threading, time\nthreading.Thread(target=time.sleep, args=[600], daemon=True).start()"
+
+
+@pytest.mark.parametrize(
+    ("library", "files", "reason"),
+    [
+        ("", {"train.py": "import os\nos.environ['A'] = '1'\nimport torch"}, f"train.py:2 {SETS_FIRST}"),
+        ("", {"train.py": "import own, torch", "own.py": "import os\nos.putenv('A', '')"}, SETS_FIRST),
+        ("", {"train.py": "import os\ndef f(): os.environ.update(A='')\nx = f()\nimport torch"}, SETS_FIRST),
+        ("import os\nos.getenv('RANK')", {}, "lib reads RANK"),
+        ("import os\n'WORLD_SIZE' in os.environ", {}, "lib reads WORLD_SIZE"),
+        ("import torch\ntorch.cuda.is_initialized.return_value = True", {}, "initialises CUDA"),
+        ("import torch\ntorch.cuda._is_in_bad_fork.return_value = True", {}, "initialises CUDA"),
+        ("import torch\ntorch.initial_seed = lambda: 42", {}, "seeds torch"),
+        (HANGS_FORKS, {}, "a trial fork hung"),
+        (STARTS_THREAD, {}, "starts the thread"),
+        ("import colorsys", {"colorsys.py": ""}, "hides the installed module colorsys"),
+        (
+            "import os\nif 'TORCHRELAY_WATCHED' not in os.environ: os.abort()",
+            {},
+            "keeps dying, last of SIGABRT",
+        ),
+        ("import os\nos.environ['TORCHRELAY_WATCHED']", {}, "importing lib raised KeyError"),
+    ],
+    ids=lambda value: value[-24:] if isinstance(value, str) else "",
+)
+def test_in_doubt_ranks_start_cold_and_the_report_says_why(pod, installed, library, files, reason):
+    env = installed({"lib.py": library, "torch.py": FAKE_TORCH})
+    agent = pod([PYTHON, "train.py"], {"train.py": "import lib", **files}, env=env)
+    agent.run()
+    assert reason in agent.report.cold_reason
+
+
+def test_a_variable_that_is_set_after_torch_is_imported_still_reaches_its_lazy_parts(pod, installed):
+    lazy = "import os\nlogs = os.getenv('TORCH_LOGS')"
+    env = installed({"torch/__init__.py": FAKE_TORCH, "torch/_dynamo.py": lazy})
+    text = (
+        "import os, torch\nos.environ['TORCH_LOGS'] = 'all'\nimport torch._dynamo\nprint(torch._dynamo.logs)"
+    )
+    assert pod([PYTHON, "train.py"], {"train.py": text}, env=env).run(lines=1) == ["all"]
+
+
+def test_lightning_and_torchmetrics_get_the_forks_rank(pod, installed):
+    """Stand-ins, which read and keep the rank where Lightning 2.6 and torchmetrics 1.9 do."""
+    reads = "import os\ndef rank_zero_only(): pass\nrank_zero_only.rank = int(os.environ.get('{}', 0))"
+    modules = {
+        "lightning/fabric/utilities/rank_zero.py": "RANK",
+        "torchmetrics/utilities/prints.py": "LOCAL_RANK",
+    }
+    env = installed({file: reads.format(variable) for file, variable in modules.items()})
+    text = """
+        from lightning.fabric.utilities import rank_zero
+        from torchmetrics.utilities import prints
+        print(rank_zero.rank_zero_only.rank, prints.rank_zero_only.rank)
+    """
+    agent = pod([PYTHON, "train.py"], {"train.py": text}, env=env, nproc_per_node="2")
+    assert sorted(agent.run(lines=2, first_rank=2, world_size=4)) == ["2 0", "3 1"]
+    assert agent.report.cold_reason == ""
+
+
+def test_a_dead_template_is_rebuilt_without_harm_to_ranks(pod, installed):
+    env = installed({"lib.py": f"{MARKED}import time\nwhile os.path.exists('hold'): time.sleep(0.01)"})
+    agent = pod([PYTHON, "train.py"], {"train.py": f"import lib\n{WHO.format('lib')}{IDLE}"}, env=env)
+    agent.ready()
+    template = agent.template()
+    agent.start()
+    agent.lines(1)
+    agent.stop()
+    agent.start()
+    agent.lines(1)
+    assert is_alive(template.pid)
+    write(agent.folder, {"hold": ""})
+    template.kill()
+    agent.until(lambda report: not report.ready)
+    (agent.folder / "hold").unlink()
+    assert (agent.ready().running, agent.report.endings) == (True, [])
+    agent.start()
+    assert agent.lines(1) == ["template"]
+
+
+@pytest.mark.parametrize("last_line", ["", "import gc; gc.freeze()", "sys.held = globals()", "1/0"])
+def test_a_ranks_exit_finishes_what_the_interpreters_would(script, last_line):
+    text = f"""
+        import atexit, ctypes, gzip, sys, threading, zipfile
+        plain = open("plain", "w"); plain.write("kept")
+        packed = gzip.open("packed", "wt"); packed.write("kept")
+        archive = zipfile.ZipFile("archive", "w"); archive.writestr("kept", "")
+        libc = ctypes.CDLL(None); libc.fopen.restype = ctypes.c_void_p
+        libc.fputs(b"kept", ctypes.c_void_p(libc.fopen(b"from-c", b"w")))
+        threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
+        atexit.register(print, "atexit")
+        {last_line}
+    """
+    agent = script(text)
+    agent.fail()
+    assert agent.lines(2) == ["thread", "atexit"]
+    if "freeze" in last_line and agent.report.cold_reason:
+        return  # The interpreter itself never finalises frozen cycles.
+    assert (agent.folder / "from-c").read_text() == "kept"
+    if agent.report.cold_reason:
+        return  # Nor does it promise an order among files.
+    assert (agent.folder / "plain").read_text() == "kept"
+    assert gzip.decompress((agent.folder / "packed").read_bytes()) == b"kept"
+    with zipfile.ZipFile(agent.folder / "archive") as archive:
+        assert archive.namelist() == ["kept"]
+
+
+def test_exit_codes_are_the_interpreters(script):
+    agent = script("")
+    assert agent.fail({"train.py": "raise SystemExit(259)"}) == Ending(0, 3)
+    assert agent.fail({"train.py": "raise SystemExit"}) == Ending(0, 0)
+    assert agent.fail({"train.py": "raise KeyboardInterrupt"}).signal == "SIGINT"
