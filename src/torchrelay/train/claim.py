@@ -74,11 +74,13 @@ class Claim:
     def _try_to_take(self, attempt: Attempt) -> bool:
         """False if someone else claimed the folder meanwhile."""
         folder = self._folder
+        # In this order, a rival that comes in between ends up with the number that we then fail to get.
+        saved_by = [name.generation for name in checkpoints_in(folder)]
         claims = claims_in(folder)
         if claims:
             _require_right_of_way(attempt, claim_path(folder, claims[0]))
             _revoke(folder, claims[0])  # First, since a half-written checkpoint may have filled the disk.
-        self.generation = 1 + max([0, *claims, *(name.generation for name in checkpoints_in(folder))])
+        self.generation = 1 + max([0, *claims, *saved_by])
         draft = folder / f".claim-draft-{secrets.token_hex(8)}"
         try:
             (draft / self._work.name).mkdir(parents=True)

@@ -56,19 +56,24 @@ class Loader:
         if self._shuffle:
             order = torch.randperm(samples, generator=self._generator.manual_seed(seed), device="cpu")
         self._generator.manual_seed(derive_seed(seed, start, self._rank))
-        rank, world_size, micro_batch = self._rank, self._world_size, self._micro_batch
         size = self._global_batch
+        parts = {
+            count: parts_of(count, self._rank, self._world_size, self._micro_batch)
+            for count in (size, min(size, samples - beginnings[-1]))
+        }
 
-        def plan() -> Iterator[tuple[int, list[Part]]]:
+        def indexes() -> Iterator[list[int]]:
             for beginning in beginnings:
-                batch = range(beginning, min(beginning + size, samples))
-                yield batch.stop, parts_of(batch, rank, world_size, micro_batch)
+                for places, _ in parts[min(size, samples - beginning)]:
+                    chosen = slice(beginning + places.start, beginning + places.stop, places.step)
+                    yield list(range(samples)[chosen]) if order is None else order[chosen].tolist()
 
-        # Workers run ahead, so the sampler has a plan of its own, and tells nothing about what is consumed.
-        self._sampler.indexes = lambda: (_pick(order, part.places) for _, parts in plan() for part in parts)
+        # Workers run ahead, so what the sampler has issued tells nothing about what is consumed.
+        self._sampler.indexes = indexes
         data = iter(self._loader)
-        for end, parts in plan():
-            yield end, parts, data
+        for beginning in beginnings:
+            count = min(size, samples - beginning)
+            yield beginning + count, parts[count], data
 
 
 class _Sampler:
@@ -78,10 +83,6 @@ class _Sampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.indexes()
-
-
-def _pick(order: torch.Tensor | None, places: range) -> list[int]:
-    return list(places) if order is None else order[places.start : places.stop : places.step].tolist()
 
 
 def _start_worker(rank_process: int, then: Callable[[int], None] | None, worker: int) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Part(NamedTuple):
-    """The samples of one forward pass, as places in the epoch's order."""
+    """The samples of one forward pass, as places in their global batch."""
 
     places: range
     weight: float
@@ -18,12 +18,13 @@ def global_batches(start: int, samples: int, global_batch: int, *, drop_last: bo
     return range(start, samples - global_batch + 1 if drop_last else samples, global_batch)
 
 
-def parts_of(batch: range, rank: int, world_size: int, micro_batch: int | None) -> list[Part]:
+def parts_of(samples: int, rank: int, world_size: int, micro_batch: int | None) -> list[Part]:
     """Every rank gets equally many and none empty, since each pass may be a collective.
 
     Where the samples do not go round, a part repeats the batch's first with a weight of zero.
     """
-    count = -(-len(batch) // (world_size * micro_batch)) if micro_batch else 1
+    batch = range(samples)
+    count = -(-samples // (world_size * micro_batch)) if micro_batch else 1
     share = batch[rank::world_size]
     pieces = (share[index::count] for index in range(count))
-    return [Part(piece or batch[:1], len(piece) * world_size / len(batch)) for piece in pieces]
+    return [Part(piece or batch[:1], len(piece) * world_size / samples) for piece in pieces]

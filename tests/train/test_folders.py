@@ -1,0 +1,133 @@
+"""Which folders a Session takes, and which it refuses on every rank."""
+
+import json
+import os
+import signal
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+
+from tests.support import until
+from tests.train.scripts import counting
+from torchrelay.train import FolderRefused, holder
+from torchrelay.train.claim import Claim
+from torchrelay.train.launch import Attempt, require_durable
+from torchrelay.train.layout import checkpoints_in
+
+PLAIN_TORCHRUN = {"TORCHRELAY_SAVE_GRACE": None, "TORCHRELAY_BOARD": None}
+
+
+def refusal_of(attempt):
+    (error,) = set(attempt.errors())
+    assert error.startswith("FolderRefused: ")
+    assert "\n" not in error
+    return error
+
+
+def on_own_disk(folder):
+    own = folder / str(dist.get_rank())
+    own.mkdir(parents=True)
+    counting(own, steps=1)
+
+
+def test_a_folder_on_each_pods_own_disk_is_refused(launch):
+    error = refusal_of(launch(on_own_disk, 3))
+    assert "rank 1 does not see" in error
+    assert "--data" in error
+
+
+def test_a_folder_that_dies_with_its_pod_is_refused_before_it_is_made(launch, folder):
+    assert "--data" in refusal_of(launch(counting, 2, env={"TORCHRELAY_DURABLE": ""}))
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "durable"),
+    [
+        pytest.param("data", True, id="the volume itself"),
+        pytest.param("data/new/run", True, id="under a volume"),
+        pytest.param("into/run", True, id="a link into a volume"),
+        pytest.param("data/out/run", False, id="a link out of a volume"),
+        pytest.param("data2/run", False, id="a name that only begins alike"),
+        pytest.param("data/../run", False, id="dots that lead out"),
+    ],
+)
+def test_a_folder_is_durable_by_its_real_path(tmp_path, monkeypatch, path, durable):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "into").symlink_to(tmp_path / "data")
+    (tmp_path / "data/out").symlink_to(tmp_path)
+    monkeypatch.setenv("TORCHRELAY_DURABLE", f"/elsewhere{os.pathsep}{tmp_path / 'data'}")
+    if durable:
+        require_durable(tmp_path / path)
+    else:
+        with pytest.raises(FolderRefused, match="would die with the pod"):
+            require_durable(tmp_path / path)
+
+
+def test_a_folder_that_cannot_be_made_is_refused(launch, folder):
+    folder.touch()
+    assert "cannot keep checkpoints in" in refusal_of(launch(counting, 2))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [pytest.param("job-a", "job-b", id="two jobs"), pytest.param("none", "none", id="torchrun's default id")],
+)
+def test_a_live_jobs_folder_is_refused_and_a_dead_ones_is_taken(launch, folder, first, second):
+    live = launch(counting, job=first, attempt=2, save_every="10ms")
+    until(lambda: live.boards[0].read().saved_step)
+    assert "is in use by" in refusal_of(launch(counting, 2, job=second, attempt=3))
+    live.wait_for_step(live.boards[0].read().step + 1)
+    live.kill()
+    heir = launch(counting, job=second, attempt=1, steps=0).ends_with(0)
+    assert heir.notes("resumed")[0] >= live.boards[0].read().saved_step
+
+
+def test_a_new_jobs_first_attempt_outranks_a_finished_jobs_last(launch, folder):
+    launch(counting, job="job-a", attempt=7, steps=2).ends_with(0)
+    launch(counting, job="job-b", attempt=1, steps=3, keep=1).ends_with(0)
+    assert [name.step for name in checkpoints_in(folder)] == [3]
+
+
+def test_an_attempt_that_starts_late_is_refused_unless_its_id_may_be_a_reused_one(launch):
+    launch(counting, attempt=3, steps=2).ends_with(0)
+    assert "taken over by attempt 3" in launch(counting, attempt=2, steps=3).errors()[0]
+    launch(counting, attempt=1, steps=3, env=PLAIN_TORCHRUN).ends_with(0)
+
+
+def test_of_jobs_that_start_together_one_gets_the_folder(launch):
+    jobs = [launch(counting, job=f"job-{number}") for number in range(4)]
+    until(lambda: all(job.notes("resumed") or job.notes("error") for job in jobs))
+    assert sum(len(job.notes("resumed")) for job in jobs) == 1
+
+
+def test_a_holder_on_another_machine_is_judged_by_its_heartbeat(launch, folder, monkeypatch):
+    live = launch(counting)
+    live.wait_for_step(1)
+    record = folder / ".claim-0001/holder.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"lock_scope": "another machine"}))
+    take = partial(Claim, folder, Attempt("job-b", 1, supervised=True))
+    with pytest.raises(FolderRefused, match="in use by job job-a"):
+        take()
+
+    os.kill(live.processes[0].pid, signal.SIGSTOP)
+    monkeypatch.setattr(holder, "DEAD_AFTER_SECONDS", 0.2)
+    take().release()
+    assert not record.exists()
+
+
+def test_only_the_last_checkpoints_are_kept_and_the_users_files_stay(launch, folder):
+    (folder / "checkpoint-500").mkdir(parents=True)
+    launch(counting, steps=7, save_every=2, keep=3).ends_with(0)
+    assert [name.step for name in checkpoints_in(folder)] == [7, 6, 4]
+    assert (folder / "checkpoint-500").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [({"width": 5}, "model does not fit the one in"), ({"totals": {}}, "holds no totals")],
+)
+def test_another_trainings_checkpoint_is_refused(launch, change, complaint):
+    launch(counting, steps=1).ends_with(0)
+    assert complaint in refusal_of(launch(counting, 2, **change))

@@ -1,0 +1,179 @@
+"""A Session's loops and reports, with one rank."""
+
+import os
+from contextlib import suppress
+
+import pytest
+import torch
+from torch.utils.data import ChainDataset
+
+from tests.train.launcher import note, signal_self
+from torchrelay.train import FolderRefused, Session, SessionError, reporting
+from torchrelay.train.layout import checkpoints_in
+from torchrelay.wire.board import BOARD_VARIABLE, Board
+
+
+@pytest.fixture
+def board(tmp_path, monkeypatch):
+    monkeypatch.setenv(BOARD_VARIABLE, str(tmp_path / "board"))
+    reporting._board.cache_clear()
+    yield Board.create(os.environ[BOARD_VARIABLE])
+    reporting._board.cache_clear()
+
+
+def two_datasets(session):
+    for epoch in session.epochs(2):
+        for dataset in (range(5), range(10, 13)):
+            for batch in session.batches(dataset, 2):
+                yield epoch, batch.tolist()
+
+
+def own_epochs(session):
+    for epoch in range(2):
+        for batch in session.batches(range(5), 2, drop_last=True):
+            yield epoch, batch.tolist()
+
+
+def short_epochs(session):
+    for epoch in session.epochs(3):
+        for batch in session.batches(range(9), 2):
+            yield epoch, batch.tolist()
+            if session.step % 2:
+                break
+
+
+def warm_up_then_epochs(session):
+    yield from session.steps(2)
+    yield from (batch.tolist() for batch in session.batches(range(3), 2))
+    yield from two_datasets(session)
+
+
+def stopping_early(session):
+    for step in session.steps(100):
+        yield step
+        if step == 2:
+            break
+
+
+@pytest.mark.parametrize(
+    "loops", [two_datasets, own_epochs, short_epochs, warm_up_then_epochs, stopping_early]
+)
+def test_stopped_in_every_step_loops_give_what_they_give_undisturbed_and_then_no_more(launch, loops):
+    whole, in_bits, afterwards = launch(in_three_ways, loops=loops).ends_with(0).notes("items")
+    assert in_bits == whole != []
+    assert afterwards == []
+
+
+def in_three_ways(folder, loops):
+    with Session(folder / "whole", seed=1) as session:
+        note("items", list(loops(session)))
+    items, finished = [], False
+    while not finished:
+        with suppress(SystemExit):
+            with Session(folder, seed=len(items) + 1) as session:  # Only the first seed counts.
+                for item in loops(session):
+                    items.append(item)
+                    signal_self()
+            finished = True
+    note("items", items)
+    with Session(folder) as session:
+        note("items", list(loops(session)))
+
+
+def test_a_finished_training_goes_on_when_given_a_higher_total(folder):
+    for total, expected in ((2, [0, 1]), (2, []), (1, []), (3, [2])):
+        with Session(folder) as session:
+            assert list(session.epochs(total)) == expected
+    assert len(checkpoints_in(folder)) == 2
+
+
+def test_each_epoch_has_its_own_order_and_the_global_generator_is_left_alone(folder):
+    before = torch.get_rng_state()
+    with Session(folder) as session:
+        orders = [tuple(*map(torch.Tensor.tolist, session.batches(range(20), 20))) for _ in session.epochs(3)]
+        assert [each.tolist() for each in session.batches(range(3), 2, shuffle=False)] == [[0, 1], [2]]
+    assert len(set(orders)) == 3
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_save_inside_a_step_waits_for_its_end(folder):
+    with suppress(KeyboardInterrupt), Session(folder) as session:
+        for step in session.steps(3):
+            if step == 1:
+                session.save()
+        session.save()
+        session.save()  # Waits for the one before.
+        raise KeyboardInterrupt
+    assert {name.step for name in checkpoints_in(folder)} == {2, 3}
+
+
+def test_steps_phases_and_saves_reach_the_board(folder, board):
+    class Watcher:
+        phases = []
+
+        def state_dict(self):
+            self.phases.append(board.read().phase)
+
+        load_state_dict = None
+
+    with Session(folder, watcher=Watcher()) as session:
+        assert [board.read().step for _ in session.steps(3)] == [0, 1, 2]
+        with session.phase("eval", hang_after="30m"):
+            with session.phase("inner"):
+                assert board.read()[-2:] == ("inner", 0)
+            assert board.read()[-2:] == ("eval", 1800)
+    assert Watcher.phases == ["load", "save"]
+    assert (board.read().step, board.read().saved_step, board.read().phase) == (3, 3, "")
+
+
+def test_a_save_or_a_phase_that_outlasts_the_grace_is_pointed_out_once(folder, monkeypatch, capsys):
+    monkeypatch.setenv("TORCHRELAY_SAVE_GRACE", "0")
+    with Session(folder, save_every=1) as session:
+        for _ in session.steps(3):
+            with session.phase("eval"):
+                pass
+    first, second = capsys.readouterr().err.splitlines()
+    assert "phase eval took" in first
+    assert "a save took" in second
+    assert second.endswith("raise --save-grace")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "text"),
+    [
+        ({"save_every": "soon"}, ValueError, "not a duration"),
+        ({"save_every": 0}, ValueError, "not a positive"),
+        ({"save_every": 1.5}, ValueError, "not a duration"),
+        ({"keep": 0}, ValueError, "not a positive"),
+        ({"best_loss": 1.0}, TypeError, "put it in a dict"),
+        ({"hooks": {"one": lambda: None}}, SessionError, "the state of hooks cannot be saved"),
+        ({"folder": "s3://bucket/run"}, FolderRefused, "not a folder's path"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_training(folder, arguments, error, text):
+    with pytest.raises(error, match=text), Session(**{"folder": folder, **arguments}):
+        pytest.fail("entered")
+
+
+@pytest.mark.parametrize(
+    ("misuse", "error", "text"),
+    [
+        (lambda s: s.batches(range(4), 0), ValueError, "global_batch=0"),
+        (lambda s: s.batches(range(4), 2, batch_size=2), TypeError, "takes no batch_size"),
+        (lambda s: s.batches(ChainDataset([]), 2), TypeError, "for a stream, use steps"),
+        (lambda s: list(s.batches(range(4), 2, micro_batch=1)), SessionError, "all the pieces"),
+        (lambda s: [list(s.batches(range(4), 2)) for _ in s.steps(1)], SessionError, "inside a step"),
+        (lambda s: s.weighted(torch.ones(())), SessionError, "belongs in the loop"),
+        (lambda s: Session("other").__enter__(), SessionError, "one at a time"),
+        (lambda s: list(Session("other").steps(1)), SessionError, "inside its `with` block"),
+    ],
+)
+def test_what_would_miscount_steps_is_refused(folder, misuse, error, text):
+    with pytest.raises(error, match=text), Session(folder) as session:
+        misuse(session)
+
+
+def test_several_ranks_need_a_process_group(folder, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(SessionError, match="init_process_group"), Session(folder):
+        pass

@@ -1,0 +1,89 @@
+"""The parts that need no processes."""
+
+import random
+from datetime import timedelta
+
+import pytest
+
+from torchrelay.train.agreement import Verdict, settle
+from torchrelay.train.durations import seconds
+from torchrelay.train.manifest import Damaged, Manifest
+from torchrelay.train.shares import global_batches, parts_of
+from torchrelay.train.state import share_out
+
+
+def test_parts_cover_a_batch_once_and_weigh_every_sample_alike():
+    chance = random.Random(0)
+    for _ in range(2000):
+        size = chance.randint(1, 9)
+        batch, micro_batch = range(chance.randint(1, 40)), chance.choice([None, 1, 2, 3, 7])
+        by_rank = [parts_of(len(batch), rank, size, micro_batch) for rank in range(size)]
+        parts = [part for each in by_rank for part in each]
+        counted = [part for part in parts if part.weight]
+
+        assert len(set(map(len, by_rank))) == 1
+        assert all(0 < len(part.places) <= (micro_batch or len(batch)) for part in parts)
+        assert sorted(place for part in counted for place in part.places) == list(batch)
+        assert all(abs(part.weight / len(part.places) / size - 1 / len(batch)) < 1e-12 for part in counted)
+
+
+@pytest.mark.parametrize(
+    ("start", "samples", "drop_last", "beginnings"),
+    [
+        pytest.param(0, 10, False, [0, 4, 8], id="the short batch is kept"),
+        pytest.param(0, 10, True, [0, 4], id="or dropped"),
+        pytest.param(0, 8, True, [0, 4], id="a full one never is"),
+        pytest.param(3, 10, False, [3, 7], id="resumed with another global batch"),
+        pytest.param(10, 10, False, [], id="all consumed"),
+    ],
+)
+def test_global_batches(start, samples, drop_last, beginnings):
+    assert list(global_batches(start, samples, 4, drop_last=drop_last)) == beginnings
+
+
+@pytest.mark.parametrize(
+    ("offers", "verdict"),
+    [
+        pytest.param([(4, False, None), (5, False, None)], (5, False, None), id="the furthest rank decides"),
+        pytest.param([(4, True, None), (5, False, None)], (5, True, None), id="one signal stops all"),
+        pytest.param([(4, False, 0), (4, False, None)], (4, False, 0), id="rank 0 can desert too"),
+    ],
+)
+def test_settling(offers, verdict):
+    assert settle([Verdict(*offer) for offer in offers]) == verdict
+
+
+def test_tensors_are_shared_out_evenly_whatever_their_order():
+    sizes = {"a": 1, "b": 4, "c": 2, "d": 1}
+    assert (
+        share_out(sizes, 2) == share_out(dict(reversed(sizes.items())), 2) == {"b": 0, "c": 1, "a": 1, "d": 1}
+    )
+
+
+@pytest.mark.parametrize(
+    ("duration", "expected"),
+    [("90s", 90), ("1h30m", 5400), ("250ms", 0.25), ("1.5m", 90), (timedelta(minutes=1), 60)],
+)
+def test_durations(duration, expected):
+    assert seconds(duration, "limit") == expected
+
+
+@pytest.mark.parametrize("duration", ["", "10", "0s", "-1s", "1 m", "1m!"])
+def test_what_is_no_duration_is_refused(duration):
+    with pytest.raises(ValueError, match="is not a duration"):
+        seconds(duration, "limit")
+
+
+def test_no_flipped_bit_in_a_manifest_is_believed_or_taken_for_a_newer_format(tmp_path):
+    manifest = Manifest("job", 1, 2, 3, {"step": 10}, {"model": ["key"]}, {"file": "print"})
+    manifest.write(tmp_path)
+    path = tmp_path / "manifest.json"
+    whole = path.read_bytes()
+    assert Manifest.read(tmp_path) == manifest
+    for bit in range(8 * len(whole)):
+        flipped = bytearray(whole)
+        flipped[bit // 8] ^= 1 << bit % 8
+        with path.open("r+b") as file:
+            file.write(flipped)
+        with pytest.raises(Damaged):
+            Manifest.read(tmp_path)
