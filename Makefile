@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 4
+BENCHMARKS ?= cli recovery session resize
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench lint format
+.PHONY: demo test bench soak lint format
 
 demo: $(VENV)/.examples
 	$(BIN)/torchrelay run --local --workers 2 examples/digits.py --backend gloo
@@ -16,7 +17,11 @@ test: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/python -m benchmarks.cli
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+soak: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n $(WORKERS) -m soak $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -81,7 +81,7 @@ def test_invalid_jobs_fail_by_name_and_harm_no_other(cluster):
         "no-list": (job(master=role(pod={"containers": "pytorch"})), "template.spec.containers"),
         "no-template": (job(master={"template": {}}), "has no container"),
         "bad-pod": (job(master=role(pod={"dnsPolicy": "Sometimes"})), "dnsPolicy"),
-        "supervised": (job(master=role(), annotations={"torchrelay/supervise": "true"}), "only locally"),
+        "bad-option": (job(master=role(), annotations={"torchrelay/hang-after": "soon"}), "hang-after"),
         "1.dotted": (job(master=role()), "metadata.name"),
     }
     for name, (manifest, _) in broken.items():

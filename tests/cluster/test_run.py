@@ -60,7 +60,7 @@ print(lib.sibling.VALUE, subprocess.call("./tool"), *sys.argv[1:], *files)
     lines = cluster.cli(*RUN, "--workers=2", Path("train.py").resolve(), "$(HOME)").stdout.splitlines()
     for pod in ("worker-0", "worker-1"):
         assert f"[{pod}] 42 5 $(HOME) .gitignore lib/sibling.py link tool train.py" in lines
-    assert cluster.pods() == {"worker-0": "Completed", "worker-1": "Completed"}
+    cluster.until_pods({"worker-0": "Completed", "worker-1": "Completed"})
 
 
 def test_a_folder_of_several_chunks_arrives_whole_and_goes_with_the_job(cluster):

@@ -11,6 +11,7 @@ from tests.lab import BASE_IMAGE, GATEWAY
 from tests.support import CHECKOUT, manifests, until
 from torchrelay import Client
 from torchrelay.agent.processes import kill_owned_by
+from torchrelay.local.ports import reserve_port
 
 TORCHRELAY = str(Path(sys.executable).with_name("torchrelay"))
 ARENA = str(Path(sys.executable).with_name("arena"))
@@ -144,6 +145,10 @@ class ClusterPlace(Place):
             for each in self.lab.request("GET", api_path(kind, self.namespace), **params)["items"]
         }
 
+    def evict(self, pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        self.lab.request("POST", f"{api_path('pods', self.namespace)}/{pod}/eviction", eviction)
+
     def event_reasons(self):
         events = self.objects("events", "--field-selector=involvedObject.kind=PyTorchJob").values()
         return {(each["type"], each["reason"]) for each in events}
@@ -185,7 +190,9 @@ class ClusterPlace(Place):
 class OperatorProcess:
     def __init__(self, log, *arguments, command=(TORCHRELAY,)):
         self.log = log
-        self._command = [*command, "operator", *arguments]
+        self._command = command
+        self._port = reserve_port(GATEWAY)  # Agents must find the operator again after a restart.
+        self.arguments = [f"--advertise={GATEWAY}:{self._port.getsockname()[1]}", *arguments]
 
     def __enter__(self):
         self.start()
@@ -193,13 +200,15 @@ class OperatorProcess:
 
     def __exit__(self, *_):
         self.kill()
+        self._port.close()
         text = self.log.read_text()
         print(text)
         assert "Traceback" not in text
 
-    def start(self):
+    def start(self, *command):
+        words = [*(command or self._command), "operator", *self.arguments]
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, cwd=CHECKOUT)
+            self.process = subprocess.Popen(words, stdout=log, stderr=log, cwd=CHECKOUT)
 
     def kill(self):
         self.process.kill()

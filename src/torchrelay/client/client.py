@@ -145,7 +145,10 @@ class Client:
         """Ask for this many pods, a Master included. A supervised job saves, and goes on at the new size."""
         manifest = self.manifest(name, namespace=namespace)
         job = kubeflow.to_job(manifest)
-        return self._change_running(job, kubeflow.scale_patch(manifest, job, workers), "scale")
+        scaled = self._change_running(job, kubeflow.scale_patch(manifest, job, workers), "scale")
+        if not (job.supervised or job.elastic or job.suspended or workers == job.size):
+            self._notify(f"{name}: pods that exist keep the old world size; suspend and resume the job")
+        return scaled
 
     def suspend(self, name: str, *, namespace: str | None = None) -> Manifest:
         """Remove the job's pods until it is resumed. They get their grace period to save."""

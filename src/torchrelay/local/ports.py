@@ -3,7 +3,7 @@
 import socket
 
 
-def reserve_port() -> socket.socket:
+def reserve_port(host: str = "127.0.0.1") -> socket.socket:
     """A socket that is bound but never listens.
 
     While it is open, the kernel gives its port to no one who asks for a free one, yet torch's store,
@@ -11,5 +11,5 @@ def reserve_port() -> socket.socket:
     """
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
+    holder.bind((host, 0))
     return holder

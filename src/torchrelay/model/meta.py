@@ -31,6 +31,7 @@ class Meta(Record, frozen=True):
     labels: dict[str, str] = {}
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int = 0
     owner_references: tuple[Owner, ...] = ()
 
     @property

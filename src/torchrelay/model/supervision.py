@@ -57,6 +57,8 @@ class Attempt(Record, frozen=True):
     cold_reason: str = ""
     step_to_beat: int | None = None
     """The highest step of the attempts before it."""
+    handover_until: datetime | None = None
+    """A member is leaving. The attempt runs on until its replacement is ready, but not past this."""
     stopped_at: datetime | None = None
     """Once this is set, the attempt cannot succeed."""
     grace_seconds: int = 0

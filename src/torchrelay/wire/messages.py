@@ -138,6 +138,8 @@ class Order:
     grace_seconds: float = 0
     """For a stop: SIGTERM now and SIGKILL after this long. A later order can only bring that forward."""
     dump_stacks: bool = False
+    linger_seconds: float = 0
+    """How long after its own SIGTERM the agent may let the ranks train on, waiting for a stop."""
     exit_code: int | None = None
     """Once nothing runs, the agent is to exit with this."""
     heartbeat_seconds: float = 1

@@ -68,6 +68,36 @@ def test_a_disruption_costs_no_retry_and_an_exit_0_after_it_is_no_success(reason
     assert (world.holder(0), world.holder(1).name) == (kept, f"train-worker-1-{victim.uid[:5]}")
 
 
+def evicted_while_reporting_steps(reason="EvictionByEvictionAPI", room=99):
+    """The replacement stays where the scheduler leaves it."""
+    world = training(retry=0)
+    world.train(5)
+    world.settle().room, victim, kubelet = room, world.holder(1), world.kubelet
+    world.kubelet = lambda pod: (pod.node and pod.phase == "Pending") or kubelet(pod)
+    world.delete(victim, reason)
+    return world.settle(2), kubelet
+
+
+def test_an_evicted_pod_trains_on_until_its_replacement_is_warm():
+    world, kubelet = evicted_while_reporting_steps()
+    assert (world.settle(10).status.state, world.holder(1).agent.report.stopped) == ("Running", False)
+    world.kubelet = kubelet
+    world.settle().end_ranks(exit_code=143)
+    assert (world.settle().state.attempt.number, world.state.last_cause.kind) == (2, "Evicted")
+
+
+def test_but_only_for_an_eighth_of_its_grace():
+    world, _ = evicted_while_reporting_steps()
+    assert world.settle(14).holder(0).agent.report.stopped
+
+
+@pytest.mark.parametrize(
+    "how", [{"reason": "PreemptionByScheduler"}, {"room": 2}], ids=["preempted", "no room"]
+)
+def test_and_not_at_all_if_someone_waits_for_its_node(how):
+    assert evicted_while_reporting_steps(**how)[0].holder(0).agent.report.stopped
+
+
 def test_a_node_shutdown_that_leaves_the_pod_failed_costs_no_retry():
     world = training(retry=0)
     pod = world.holder(1)

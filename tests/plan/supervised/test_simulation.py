@@ -23,6 +23,7 @@ class Storm(World):
         }
         self.policy = {"cleanPodPolicy": chance.choice(["None", "Running", "All"])}
         super().__init__(self.manifest(), ranks_per_pod=chance.randint(1, 2))
+        self.reports_steps = chance.random() < 0.5
         self.crashes = 0
         self.charged = Counter()
         self.completed = set()
@@ -60,7 +61,8 @@ class Storm(World):
             self.completed.add((number, rank))
             agent.end(rank, self.now, exit_code=0)
         else:
-            agent.progress(stepped_at=self.now - agent.began_at + 0.001)
+            step = int(self.now * 1000) if self.reports_steps else None
+            agent.progress(stepped_at=self.now - agent.began_at + 0.001, step=step)
 
     def _is_there(self, pod, number, rank):
         alive = pod.agent and pod.agent.report.attempt == number and rank in pod.agent.running

@@ -30,6 +30,7 @@ class Agent:
         self.began_at = 0
         self.kill_at = None
         self.frames = {}
+        self.signalled_at = None
 
     def change(self, **fields):
         self.report = dataclasses.replace(self.report, **fields)
@@ -86,6 +87,7 @@ class Pod:
     started: float = 0
     reason: str = ""
     disruption: str = ""
+    no_node: str = ""
     deleting: bool = False
     cut_off: bool = False
     agent: Agent | None = None
@@ -98,7 +100,7 @@ class Pod:
     def observe(self):
         running = model.Started(started_at=at(self.started)) if self.phase == "Running" else None
         state = model.ContainerState(running=running, terminated=self.exit)
-        marks = [model.PodCondition(type="DisruptionTarget", status="True", reason=self.disruption)]
+        marks = [("DisruptionTarget", "True", self.disruption), ("PodScheduled", "False", self.no_node)]
         return model.Pod(
             metadata=Meta(
                 name=self.name,
@@ -106,13 +108,16 @@ class Pod:
                 labels=self.manifest["metadata"]["labels"],
                 creation_timestamp=at(self.created),
                 deletion_timestamp=at(0) if self.deleting else None,
+                deletion_grace_period_seconds=self.manifest["spec"]["terminationGracePeriodSeconds"],
             ),
             spec=model.PodSpec(node_name=self.node),
             status=model.PodStatus(
                 phase=self.phase,
                 reason=self.reason,
                 pod_ip=f"ip-{self.uid[:8]}" if self.node else "",
-                conditions=tuple(marks if self.disruption else ()),
+                conditions=tuple(
+                    model.PodCondition(type=a, status=b, reason=why) for a, b, why in marks if why
+                ),
                 container_statuses=(model.ContainerStatus(name="pytorch", state=state),),
             ),
         )
@@ -223,8 +228,8 @@ class World:
         if pod.cut_off:
             return
         if not pod.node:
-            if sum(bool(each.node and not each.exit) for each in self.pods.values()) < self.room:
-                pod.node = f"node{self.made}-{pod.uid[:2]}"
+            fits = sum(bool(each.node and not each.exit) for each in self.pods.values()) < self.room
+            pod.node, pod.no_node = (f"node{self.made}-{pod.uid[:2]}", "") if fits else ("", "Unschedulable")
         elif pod.deleting and not pod.agent:
             del self.pods[pod.name]
         elif pod.deleting:
@@ -235,8 +240,12 @@ class World:
             pod.agent.change(ready=True)
 
     def terminate(self, pod):
-        pod.agent.change(leaving=True)
-        pod.agent.stop(self.now + self.job.save_grace)
+        agent = pod.agent
+        agent.change(leaving=True)
+        agent.signalled_at = self.now if agent.signalled_at is None else agent.signalled_at
+        patience = max(1, agent.order.linger_seconds) if agent.report.progress.step is not None else 0
+        if self.now >= agent.signalled_at + patience:
+            agent.stop(agent.signalled_at + self.job.save_grace)
 
     def agent(self, pod):
         agent = pod.agent

@@ -100,12 +100,6 @@ def scale_patch(stored: Manifest, job: Job, size: int) -> Manifest:
             "--workers",
             f"{size} is outside job {job.name}'s range; use from {fewest + others} to {most + others}",
         )
-    if not (job.supervised or job.elastic or job.suspended or size == job.size):
-        raise InvalidJob(
-            "--workers",
-            f"job {job.name} is neither supervised nor elastic, so its running pods would keep the old "
-            "world size; suspend it, scale it, then resume it",
-        )
     key = next(key for key in stored["spec"]["pytorchReplicaSpecs"] if key.capitalize() == WORKER)
     return {"pytorchReplicaSpecs": {key: {"replicas": size - others}}}
 

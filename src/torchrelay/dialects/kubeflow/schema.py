@@ -159,6 +159,7 @@ _ATTEMPT = _fields(
         "startedAt": _time("When it was assigned."),
         "coldReason": _text("Why its ranks start cold, if they do."),
         "stepToBeat": _number("The highest step of earlier attempts.", format="int64"),
+        "handoverUntil": _time("How long it may run on while a leaving pod's replacement starts."),
         "stoppedAt": _time("When it was told to stop. From then on it cannot succeed."),
         "graceSeconds": _number("How long its ranks may take to stop."),
         "cause": _CAUSE,

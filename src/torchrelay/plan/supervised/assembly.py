@@ -26,7 +26,7 @@ class _Ready(NamedTuple):
 def resize(group: Group) -> None:
     """A larger group is warm before the running one is stopped."""
     attempt = group.live_attempt
-    if attempt is None or attempt.stopped_at or any(member.is_idle for member in group.members):
+    if attempt is None or attempt.cause or any(member.is_idle for member in group.members):
         return
     members = attempt.ranks_by_member
     wanted = {pod_key(pod) for _, pod in group.draft.members}

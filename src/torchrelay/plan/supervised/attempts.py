@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torchrelay.model import supervision as kinds
 from torchrelay.model.status import NORMAL, RESTARTING, WARNING, Event
 from torchrelay.model.supervision import Attempt, Cause
-from torchrelay.plan.supervised import causes, crashes, hangs, progress, retries
+from torchrelay.plan.supervised import causes, crashes, handover, hangs, progress, retries
 from torchrelay.plan.supervised.departures import departure, has_exited
 from torchrelay.plan.supervised.group import Group, Member
 
@@ -40,12 +40,14 @@ def watch(group: Group) -> None:
     retries.forgive(group)
     _warn_of_lone_ranks(group)
     faults = list(_faults(group, attempt))
-    cause = causes.likeliest(*faults)
-    if cause is None and attempt.stopped_at is None:
-        cause = _unexplained_end(group)
+    cause = causes.likeliest(*faults, attempt.cause)
+    if attempt.stopped_at is None:
+        if cause and handover.defers(group, faults):
+            return
+        cause = cause or _unexplained_end(group)
     if cause:
         stop(group, cause)
-    if _cannot_save(group, faults):
+    if _cannot_save(group, attempt, faults):
         group.update_attempt(grace_seconds=0)
 
     attempt = group.live_attempt
@@ -96,14 +98,18 @@ def _blame_without_fault(group: Group) -> Cause:
     return Cause(kind=kinds.TERMINATED, message="an agent stopped its ranks")
 
 
-def _cannot_save(group: Group, faults: list[Cause]) -> bool:
+def _cannot_save(group: Group, attempt: Attempt, faults: list[Cause]) -> bool:
     """A member has died without its say, so the others would wait out their grace in vain."""
     killed = any(ending.signal == "SIGKILL" for member in group.members for ending in member.endings)
     lost = any(
         member.pod and not (member.is_idle or has_exited(member.pod)) and group.is_silent(member.pod)
         for member in group.members
     )
-    return killed or lost or any(each.kind == kinds.OUT_OF_MEMORY for each in faults)
+    # A crash counts only if it came first: after SIGTERM, a rank's end may be its answer.
+    crashed = attempt.stopped_at is None and any(
+        each.kind in (kinds.SIGNAL, kinds.EXCEPTION) for each in faults
+    )
+    return killed or lost or crashed or any(each.kind == kinds.OUT_OF_MEMORY for each in faults)
 
 
 def _is_over(group: Group, attempt: Attempt, member: Member) -> bool:

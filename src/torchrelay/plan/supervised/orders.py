@@ -5,6 +5,7 @@ from dataclasses import replace
 from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Attempt
 from torchrelay.plan.draft import pod_key
+from torchrelay.plan.supervised import handover
 from torchrelay.plan.supervised.group import Group
 from torchrelay.wire.messages import Assignment, Order
 
@@ -20,7 +21,7 @@ def orders(group: Group) -> dict[str, Order]:
         if contact := group.contact(pod):
             # One that is in no attempt, or was cut off in an earlier one, stops whatever it has.
             order = of_members.get(pod_key(pod)) or Order(contact.report.attempt)
-            if group.draft.is_dismissed(pod):
+            if group.draft.is_dismissed(pod) and not (order.linger_seconds and not status.finished):
                 order = replace(order, assignment=None, exit_code=_DISMISSED_CODE)
             elif status.finished:
                 order = replace(order, assignment=None, exit_code=0 if status.holds(SUCCEEDED) else 1)
@@ -49,6 +50,7 @@ def _orders_of_members(group: Group, attempt: Attempt) -> dict[str, Order]:
             attempt.number,
             replace(first, first_rank=member.ranks[0], pod_rank=pod_rank),
             dump_stacks=group.draft.wants_stacks,
+            linger_seconds=handover.allowance(group) if attempt.handover_until else 0,
         )
         for pod_rank, (key, member) in enumerate(zip(members, group.members, strict=True))
     }

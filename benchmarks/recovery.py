@@ -1,0 +1,142 @@
+"""What a crash, a start and the agent cost, each beside its baseline. Run it with `make bench`, as root."""
+
+import json
+import sys
+import time
+
+import psutil
+
+from benchmarks.places import clear, cluster_place, local_place, running, trainer
+from benchmarks.steps import ENDLESS, Steps, show
+from tests.lab import BASE_IMAGE
+from tests.supervised.training import supervised
+
+KILLS = 10
+STARTS = 5
+TRAIN_SECONDS = 1
+CPU_SECONDS = 20
+
+
+def restart_times(steps, kills):
+    """The two ranks take turns to be killed."""
+    times = []
+    steps.first(begun_after=0)
+    for number in range(kills):
+        time.sleep(TRAIN_SECONDS)
+        killed_at = steps.kill(rank=(number + 1) % 2)
+        times.append(steps.first(begun_after=killed_at).time - killed_at)
+    return times
+
+
+def supervised_restarts(place, example, *flags):
+    steps = Steps(place.folder, example)
+    worker = trainer(
+        place, steps.script, *ENDLESS, *(flag.format(steps.folder) for flag in flags), replicas=2
+    )
+    with running(place, worker=worker, annotations=supervised(), backoffLimit=KILLS):
+        return restart_times(steps, KILLS)
+
+
+def torchrun_restarts(place):
+    steps = Steps(place.folder)
+    # Without it, torchrun's ranks meet the stale keys of the attempt before.
+    own_store = [{"name": "TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "value": "1"}]
+    role = trainer(place, "--max-restarts=99", steps.script, *ENDLESS, program="torchrun", env=own_store)
+    with running(place, worker=role | {"replicas": 2}, elasticPolicy={}, nprocPerNode="1"):
+        return restart_times(steps, KILLS)
+
+
+def first_plain_restart(place):
+    steps = Steps(place.folder)
+    role = trainer(place, steps.script, *ENDLESS) | {"restartPolicy": "OnFailure"}
+    with running(place, master=role, worker=role):
+        return restart_times(steps, 1)[0]
+
+
+def compare_restarts(place, title):
+    print(f"\nFrom kill -9 of a rank to the next step, {title}:")
+    times = supervised_restarts(place, "digits.py")
+    ours = show("supervised", times)
+    show("  its first five restarts", times[:5], ours)
+    show("  its last five", times[5:], ours)
+    with_session = supervised_restarts(place, "resumable.py", "--checkpoints={}/saved", "--save-every=0.5s")
+    show("supervised, loading a Session's checkpoint", with_session, ours)
+    show("torchrun --max-restarts", torchrun_restarts(place), ours)
+    show("a plain OnFailure job's first restart", [first_plain_restart(place) for _ in range(STARTS)], ours)
+
+
+def start_of_run(place):
+    steps, began = Steps(place.folder), time.time()
+    flags = ["--detach", "--name=train", "--workers=2", f"--image={BASE_IMAGE}", f"--data-dir={place.folder}"]
+    place.cli("run", *flags, steps.script.name, *ENDLESS, cwd=steps.code)
+    return steps.first(begun_after=0).time - began
+
+
+def start_of_bare_pods(place):
+    """With no service and no DNS: rank 1 reads rank 0's address from a file."""
+    steps, pods = Steps(place.folder), []
+    for rank in range(2):
+        tell = "echo $IP > draft; mv draft address; " if rank == 0 else ""
+        script = f"cd {steps.folder}; {tell}until test -e address; do sleep 0.01; done; "
+        variables = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_PORT": 23456}
+        env = [{"name": name, "value": str(value)} for name, value in variables.items()]
+        env.append({"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
+        words = [
+            "-c",
+            script + 'MASTER_ADDR=`cat address` exec python "$@"',
+            "sh",
+            str(steps.script),
+            *ENDLESS,
+        ]
+        pod = trainer(place, *words, program="sh", env=env)["template"]
+        pod["metadata"] = pod["metadata"] | {"name": f"bare{rank}"}
+        pods.append({"apiVersion": "v1", "kind": "Pod", **pod})
+    began = time.time()
+    place.kubectl("create", "-f", "-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": pods}))
+    return steps.first(begun_after=0).time - began
+
+
+def compare_starts(place):
+    samples = {start_of_bare_pods: [], start_of_run: []}
+    for _ in range(STARTS):
+        for start, times in samples.items():
+            times.append(start(place))
+            clear(place)
+    print("\nFrom submission to the first step, on the cluster:")
+    bare = show("kubectl create of bare pods", samples[start_of_bare_pods])
+    show("torchrelay run", samples[start_of_run], bare)
+
+
+def compare_cpu(place):
+    steps = Steps(place.folder)
+    with running(place, worker=trainer(place, steps.script, *ENDLESS, replicas=2), annotations=supervised()):
+        steps.first(begun_after=0)
+        agent, *others = map(psutil.Process, place.lab.pids_of(place.job().chief.pod.metadata.uid))
+
+        def used():
+            return [sum(sum(each.cpu_times()[:2]) for each in group) for group in ([agent], others)]
+
+        lines, before = place.cli("logs", "train").stdout.count("\n"), used()
+        time.sleep(CPU_SECONDS)
+        of_agent, of_rank = (
+            (after - start) / CPU_SECONDS for after, start in zip(used(), before, strict=True)
+        )
+        lines = place.cli("logs", "train").stdout.count("\n") - lines
+    print(f"\nShare of a core, while rank 0 prints {lines / CPU_SECONDS:.0f} lines a second:")
+    print(f"  the rank {of_rank:.1%}, its agent {of_agent:.2%}")
+
+
+def main(parts):
+    with cluster_place() as place:
+        if "restart" in parts:
+            compare_restarts(place, "on two nodes")
+        if "start" in parts:
+            compare_starts(place)
+            compare_cpu(place)
+    if "local" in parts:
+        with local_place() as place:
+            compare_restarts(place, "on this machine")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["restart", "start", "local"])

@@ -1,0 +1,53 @@
+"""An evicted pod trains on for a moment, so that its replacement is warm by the time the group stops."""
+
+from datetime import timedelta
+
+from torchrelay.model import supervision as kinds
+from torchrelay.model.supervision import Attempt, Cause
+from torchrelay.plan.draft import pod_key
+from torchrelay.plan.supervised import progress
+from torchrelay.plan.supervised.departures import has_exited
+from torchrelay.plan.supervised.group import Group
+
+_SHARE_OF_GRACE = 1 / 8
+_LONGEST_SECONDS = 30
+
+
+def allowance(group: Group) -> float:
+    return min(group.job.save_grace * _SHARE_OF_GRACE, _LONGEST_SECONDS)
+
+
+def defers(group: Group, faults: list[Cause]) -> bool:
+    """Whether the running attempt goes on in spite of these. If so, their cause is kept for its end.
+
+    Never for a preemption, where someone waits for that very node, nor for a script that does not report its
+    steps, which is promised the whole grace period.
+    """
+    attempt = group.live_attempt
+    assert attempt
+    if any(each.kind not in (kinds.EVICTED, kinds.DELETED) for each in faults) or not _can_go_on(group):
+        return False
+    until = attempt.handover_until or group.now + timedelta(seconds=allowance(group))
+    group.update_attempt(handover_until=until, cause=attempt.cause or faults[0])
+    return _awaits_replacement(group, attempt) and not group.draft.due(until)
+
+
+def _can_go_on(group: Group) -> bool:
+    for member in group.members:
+        pod, report = member.pod, member.report
+        if not (pod and report and report.running) or report.stopped or report.endings or has_exited(pod):
+            return False
+        if pod.metadata.deleting and pod.metadata.deletion_grace_period_seconds < group.job.save_grace:
+            return False
+    return any(each.step is not None for each in progress.of_members(group))
+
+
+def _awaits_replacement(group: Group, attempt: Attempt) -> bool:
+    """Not if one is in trouble, as when it needs the very GPUs that the old pod holds."""
+    members = attempt.ranks_by_member
+    pods = [pod for _, pod in group.draft.members if not pod.metadata.deleting]
+    newcomers = [pod for pod in pods if pod_key(pod) not in members]
+    if any(any(pod.troubles()) for pod in newcomers):
+        return False
+    ready = sum(bool((contact := group.contact(pod)) and contact.report.ready) for pod in newcomers)
+    return ready < len(members) - (len(pods) - len(newcomers))

@@ -1,0 +1,164 @@
+"""What users see of supervision, on this machine and on the cluster."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+from tests.supervised.training import Training, python_role, supervised
+from tests.support import until
+from tests.support.manifests import job, role
+from tests.support.places import TORCHRELAY, refusal
+
+PRELUDE = """
+import os, sys, time
+from pathlib import Path
+attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1, int(os.environ["RANK"])
+def gate(name):
+    while not Path(name).exists():
+        time.sleep(0.05)
+"""
+
+
+def start(place, script, *, workers=2, retry=None, role=None, **flags):
+    (place.folder / "train.py").write_text(PRELUDE + script)
+    worker = python_role(place, "train.py", replicas=workers, **(role or {}))
+    place.apply(job(worker=worker, annotations=supervised(**flags), backoffLimit=retry))
+
+
+@pytest.mark.slow
+def test_stacks_do_no_harm_and_a_hang_names_the_rank_that_the_others_wait_for(place):
+    training = Training(place, ranks_per_pod=2, hang_after="10s")
+    for _ in range(3):
+        stacks = json.loads(place.cli("stacks", "train", "-o", "json").stdout)
+        assert [(each["rank"], "trainee.py" in each["text"]) for each in stacks] == [
+            (n, True) for n in range(4)
+        ]
+    assert "rank 3 in pod train-worker-0" in place.cli("stacks", "train", "-i", "worker-0").stdout
+    training.inflict("stall")
+    cause = training.assert_recovers("Hang", retries_used=1)
+    assert (cause.rank, "in suffer" in cause.message) == (3, True)
+    assert "in suffer" in place.cli("logs", "train", "-i", "worker-0").stdout
+
+
+@pytest.mark.slow
+def test_a_killed_rank_on_this_machine(local):
+    training = Training(local, first=True)
+    training.signal_victim(signal.SIGKILL)
+    assert training.assert_recovers("Signal", retries_used=1).rank == 0
+
+
+def test_the_same_exception_twice_fails_the_job_and_get_shows_it(place):
+    start(place, "def load(): raise KeyError('no such split')\nload() if rank else gate('never')", retry=9)
+    place.cli("wait", "train", code=1)
+    shown = place.cli("get", "train").stdout
+    assert "raised KeyError: 'no such split', twice running at" in shown
+    assert "in load" in shown.partition("Last failure:")[2]
+    assert place.job().supervision.attempt.number == 2
+    place.until_pods({"worker-0": "Error", "worker-1": "Error"})
+    assert "no such split" in place.cli("logs", "train", "-i", "worker-1").stdout
+
+
+def test_success_waits_for_every_rank_and_keeps_the_logs(place):
+    start(place, "Path(f'reached-{rank}').touch()\nrank and gate('done')\nprint('written')")
+    until((place.folder / "reached-1").exists)
+    assert "rank 1" in until(lambda: (out := place.cli("stacks", "train").stdout).count("rank ") == 1 and out)
+    assert place.job().state == "Running"
+    place.open_gate("done")
+    place.cli("wait", "train")
+    place.until_pods({"worker-0": "Completed", "worker-1": "Completed"})
+    assert place.cli("logs", "train", "-i", "worker-1").stdout == "written\n"
+
+
+def test_any_command_restarts_cold_and_status_says_so(place):
+    script = 'echo "attempt $TORCHELASTIC_RESTART_COUNT" >> seen; test "$TORCHELASTIC_RESTART_COUNT" = 1'
+    place.apply(job(worker=place.role(script), annotations=supervised()))
+    place.cli("wait", "train")
+    assert place.lines("seen") == ["attempt 0", "attempt 1"]
+    assert "cold: " in place.cli("get", "train").stdout
+
+
+def test_variables_in_the_command_expand_and_other_text_stays(place):
+    (place.folder / "train.py").write_text("import sys; print(sys.argv[1:])")
+    worker = python_role(
+        place, "train.py", "$(RATE)", "$$(RATE)", "a b", env=[{"name": "RATE", "value": "0.1"}]
+    )
+    place.apply(job(worker=worker, annotations=supervised()))
+    assert place.cli("logs", "train", "-f").stdout == "['0.1', '$(RATE)', 'a b']\n"
+
+
+@pytest.mark.slow
+def test_ranks_that_train_with_no_process_group_get_a_warning(local):
+    script = "import os, time, torch\ntorch.optim.SGD([torch.zeros(1)], 1).step()\ntime.sleep(600)"
+    (local.folder / "train.py").write_text(script)
+    local.cli("run", "--detach", "--name=train", "--nproc-per-node=2", "train.py")
+    until(lambda: "[NoProcessGroup]" in local.cli("get", "train", "--events").stdout)
+
+
+def test_a_job_with_no_command_cannot_be_supervised(place):
+    manifest = json.dumps(job(worker=role(command=None), annotations=supervised()))
+    assert "add 'command'" in refusal("apply", "-f", "-", input=manifest)
+
+
+def test_stacks_of_a_plain_job_are_refused(local):
+    local.apply(job(master=local.role("gate never")))
+    assert "has no agent to ask" in refusal("stacks", "train")
+
+
+def test_a_pod_whose_python_has_no_torchrelay_and_cannot_write(cluster):
+    script = (
+        "import importlib.util as u\nassert not u.find_spec('msgspec') and u.find_spec('torchrelay.train')\n"
+    )
+    locked = {"runAsUser": 1234, "readOnlyRootFilesystem": True}
+    cluster.folder.chmod(0o755)
+    start(
+        cluster,
+        script + "sys.exit(attempt == 1)",
+        workers=1,
+        role={"python": "/usr/bin/python3", "securityContext": locked},
+    )
+    cluster.cli("wait", "train")
+    attempt = cluster.job().supervision.attempt
+    assert (attempt.number, attempt.cold_reason) == (2, "")
+    assert cluster.objects("services") == {}
+
+
+def test_a_pod_with_no_python_fails_the_job_with_the_fix(cluster):
+    worker = role(["/bin/true"], env=[{"name": "PATH", "value": "/bin"}])
+    cluster.apply(job(worker=worker, annotations=supervised(), backoffLimit=1))
+    assert "has no python3 or python on its PATH" in cluster.cli("wait", "train", code=1).stderr
+
+
+def test_the_start_deadline_frees_the_rest_of_the_group(cluster):
+    manifest = job(
+        master=cluster.role("gate never"),
+        worker=role(image="lab.invalid/missing:1"),
+        annotations=supervised(start_deadline="10s"),
+        backoffLimit=0,
+    )
+    cluster.apply(manifest)
+    assert "lab.invalid/missing:1" in cluster.cli("wait", "train", code=1).stderr
+    cluster.until_pods({"master-0": "Error"})
+
+
+def test_logs_follow_a_replica_into_its_next_pod(cluster):
+    start(cluster, "print('attempt', attempt)\ngate(f'end-{attempt}')", workers=1)
+    with subprocess.Popen([TORCHRELAY, "logs", "train", "-f"], stdout=subprocess.PIPE, text=True) as logs:
+        assert logs.stdout.readline() == "attempt 1\n"
+        cluster.evict("train-worker-0")
+        assert "attempt 2\n" in logs.stdout
+        cluster.open_gate("end-2")
+    assert logs.returncode == 0
+
+
+def test_an_operator_with_a_new_key_replaces_the_pods_at_no_cost(cluster, tmp_path):
+    start(
+        cluster, "Path('started').touch()\nattempt == 2 or gate('never')", workers=1, retry=0, lost_after="5s"
+    )
+    until((cluster.folder / "started").exists)
+    cluster.operator.kill()
+    cluster.operator.arguments += ["--key-file", tmp_path / "another.pem"]
+    cluster.operator.start()
+    cluster.cli("wait", "train")
+    assert cluster.job().supervision.last_cause.kind == "Unreachable"
