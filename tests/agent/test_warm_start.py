@@ -27,13 +27,14 @@ def test_a_fork_sees_the_interpreter_as_a_cold_start_does(pod, target):
         import gc, os, signal, sys
         print(sys.argv, [each for each in sys.path if "torchrelay.zip" not in each], sys.flags)
         print(__name__, __file__, __package__, __spec__ and __spec__.name, sorted(globals()))
-        print(vars(sys.modules["__main__"]) is globals(), type(__loader__), gc.isenabled(), signal.pthread_sigmask(0, []))
+        print(vars(sys.modules["__main__"]) is globals(), type(__loader__), gc.isenabled())
         print([signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGCHLD, signal.SIGUSR1)])
+        print(signal.pthread_sigmask(0, []))
     """
     command = [PYTHON, *target, "a b", "--c"]
     agent = pod(command, {"src/train.py": text, "src/__main__.py": text})
     bare = subprocess.check_output(command, cwd=agent.folder, env=agent.env, text=True)
-    assert (agent.run(lines=4), agent.report.cold_reason) == (bare.splitlines(), "")
+    assert (agent.run(lines=5), agent.report.cold_reason) == (bare.splitlines(), "")
 
 
 def test_the_template_imports_installed_modules_and_never_the_projects(pod, installed):
@@ -178,11 +179,9 @@ def test_a_ranks_exit_finishes_what_the_interpreters_would(script, last_line):
     agent = script(text)
     agent.fail()
     assert agent.lines(2) == ["thread", "atexit"]
-    if "freeze" in last_line and agent.report.cold_reason:
-        return  # The interpreter itself never finalises frozen cycles.
     assert (agent.folder / "from-c").read_text() == "kept"
     if agent.report.cold_reason:
-        return  # Nor does it promise an order among files.
+        return  # The interpreter itself may close a file before the buffer above it.
     assert (agent.folder / "plain").read_text() == "kept"
     assert gzip.decompress((agent.folder / "packed").read_bytes()) == b"kept"
     with zipfile.ZipFile(agent.folder / "archive") as archive:

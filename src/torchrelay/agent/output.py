@@ -19,9 +19,9 @@ _F_SETPIPE_SZ = 1031
 _PIPE_BYTES = 1024 * 1024
 _READ_BYTES = 64 * 1024
 _TAIL_BYTES = 8 * 1024
-_BATCH_SECONDS = 0.05
+_BATCH_SECONDS = 0.1
 """The pause between reads. It is the number of wake-ups that costs, not the bytes."""
-_UNFINISHED_LINE_SECONDS = 0.2
+_UNFINISHED_LINE_SECONDS = 0.25
 _STALL_SECONDS = 3
 _OUR_OWN_DOING = re.compile(
     rb"\[W[^\n]*\[c10d\] The hostname of the client socket cannot be retrieved\. err=-3\n"

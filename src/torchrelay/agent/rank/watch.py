@@ -43,7 +43,8 @@ class Watch:
 
     def report_exception(self, error: BaseException, *, is_fatal: bool = True) -> None:
         """Never raises: the script's own exception is the one to be seen."""
-        if self._rank_pid != os.getpid() or self._has_reported:
+        # Describing an interrupt can make the interpreter forget to die of SIGINT, which says it all.
+        if self._rank_pid != os.getpid() or self._has_reported or isinstance(error, KeyboardInterrupt):
             return
         self._has_reported = True
         with suppress(Exception):
