@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import textwrap
 
 import psutil
 import pytest
@@ -161,6 +162,22 @@ def test_leaving_kills_after_the_grace_even_with_no_coordinator(script, number):
     agent.coordinator.close()
     agent.process.send_signal(number)
     assert (agent.process.wait(), alive(pid)) == (143, [])
+
+
+@pytest.mark.parametrize("linger_seconds", [0, 600])
+def test_ranks_that_report_steps_train_on_after_sigterm_only_if_the_order_says_so(script, linger_seconds):
+    reports = "from torchrelay.wire.board import Board\nBoard.of_this_rank().set_step(1)\n"
+    agent = script(reports + textwrap.dedent(SAVES_ON_TERM))
+    agent.start()
+    agent.lines(1)
+    agent.amend(linger_seconds=linger_seconds)
+    agent.heartbeats()
+    agent.process.terminate()
+    if linger_seconds:
+        report = agent.heartbeats(20)
+        assert (report.leaving, report.stopped) == (True, False)
+        agent.stop(600)
+    assert agent.lines(2)[1] == "term"
 
 
 def test_a_leaving_agent_starts_nothing(script):

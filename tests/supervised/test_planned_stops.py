@@ -145,7 +145,7 @@ def test_one_training_through_every_planned_stop_on_the_cluster(cluster):
         with training.expect("Preempted", size=2):
             preempt_one(cluster, node)
         with training.expect("Evicted", size=2):
-            cluster.kubectl("drain", node, "--force")
+            cluster.kubectl("drain", node, "--force", "--delete-emptydir-data")
         training.suspend_and_resume()
         training.assert_undisturbed()
 

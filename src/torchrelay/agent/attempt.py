@@ -65,6 +65,10 @@ class Attempt:
         return self._has_started and not self.stopped and set(codes) == {0}
 
     @property
+    def reports_steps(self) -> bool:
+        return any(member.reading.step is not None for member in self.members)
+
+    @property
     def endings(self) -> list[Ending]:
         return self._setup_failure or [member.ending for member in self.members if member.ending]
 
@@ -192,8 +196,10 @@ class Attempt:
 
     def _on_started(self) -> None:
         self._has_started, self.state = True, State.RUNNING
-        if self.number > 1:
-            self._output.say(f"attempt {self.number} starts{', cold' if self._starter.cold_reason else ''}")
+        if self._place and self.number > 1:
+            cold = ", cold" if self._starter.cold_reason else ""
+            after = f", because {self._place.reason}" if self._place.reason else ""
+            self._output.say(f"attempt {self.number} starts{cold}{after}")
 
     def _clear(self) -> bool:
         """SIGKILL to all below the agent but the template. Returns whether there was nothing."""

@@ -23,6 +23,8 @@ from torchrelay.wire.messages import VERSION, Assignment, Hello, Order, Report, 
 
 _TERMINATED = 128 + signal.SIGTERM
 _MIN_HEARTBEAT_SECONDS = 0.01
+_ANSWER_SECONDS = 1
+"""After SIGTERM, how long the coordinator has to say whether the ranks may linger."""
 
 
 class Supervisor:
@@ -39,7 +41,7 @@ class Supervisor:
         self._attempt = Attempt(0, None, scratch, starter, self._output)
         self._attempt.state = State.OVER
         self._order = Order()
-        self._is_signalled = False
+        self._signalled_at: float | None = None
         self._is_leaving = False
         self._dump: list[list[Stack]] | None = None
         """While stacks are asked for: where the thread that dumps them puts its result."""
@@ -55,14 +57,13 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         while True:
             self._observe()
-            if self._is_signalled and not self._is_leaving:
-                self._is_leaving = True
-                self._attempt.stop(self._settings.grace_seconds)
+            self._is_leaving = self._signalled_at is not None
             while self._link.orders:
                 self._obey(self._link.orders.popleft())
+            lingering = self._pass_signal_on()
             # Ranks that are to be both dumped and killed are dumped first.
             is_dumping = self._dump == [] and self._attempt.state is State.RUNNING
-            seconds = min(math.inf if is_dumping else self._attempt.advance(), self._report())
+            seconds = min(math.inf if is_dumping else self._attempt.advance(), self._report(), lingering)
             exit_code = self._exit_code()
             if exit_code is not None and self._attempt.state is State.OVER:
                 break
@@ -78,7 +79,18 @@ class Supervisor:
         return exit_code
 
     def _on_signal(self, *_: object) -> None:
-        self._is_signalled = True
+        self._signalled_at = self._signalled_at or time.monotonic()
+
+    def _pass_signal_on(self) -> float:
+        """Ranks that report their steps may be let train on for a moment. Returns the seconds left of it."""
+        if self._signalled_at is None:
+            return math.inf
+        waited, grace = time.monotonic() - self._signalled_at, self._settings.grace_seconds
+        patience = max(self._order.linger_seconds, min(_ANSWER_SECONDS, grace / 8))
+        if waited < patience and self._attempt.reports_steps:
+            return patience - waited
+        self._attempt.stop(max(grace - waited, 0))
+        return math.inf
 
     def _observe(self) -> None:
         exits = list(processes.reap())

@@ -95,7 +95,7 @@ class Report:
     cold_reason: str = ""
     """Why ranks start cold, if they do."""
     leaving: bool = False
-    """It got SIGTERM, has passed that on, and exits when its ranks have."""
+    """It got SIGTERM, passes that on, and exits when its ranks have."""
     attempt: int = 0
     """The newest attempt that it has had an order about. All that follows is about that one."""
     running: bool = False
