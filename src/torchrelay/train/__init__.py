@@ -4,11 +4,7 @@ This runs on the image's Python, 3.8 or later. Importing it reads no rank, start
 alone, so a process may import it and fork ranks later.
 """
 
-import torch
-
-if tuple(int(number) for number in torch.__version__.split(".")[:2]) < (2, 3):
-    raise ImportError(f"torchrelay.train needs torch 2.3 or later, and this is {torch.__version__}")
-
+from torchrelay.train import torch_version  # noqa: F401
 from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError, Superseded
 from torchrelay.train.own_loop import save_requested, saved
 from torchrelay.train.reporting import phase, progress

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Callable, Iterator
 
@@ -11,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from torchrelay.train.randomness import derive_seed
 from torchrelay.train.shares import Part, global_batches, parts_of
-from torchrelay.train.sigterm import shield_from_all_but
+from torchrelay.train.sigterm import blocked_for_spawned_workers, shield_from_all_but
 
 _OURS_TO_SET = ("batch_size", "sampler", "batch_sampler", "generator", "in_order")
 
@@ -70,10 +72,15 @@ class Loader:
 
         # Workers run ahead, so what the sampler has issued tells nothing about what is consumed.
         self._sampler.indexes = indexes
-        data = iter(self._loader)
+        with blocked_for_spawned_workers() if self._spawns_workers() else nullcontext():
+            data = iter(self._loader)
         for beginning in beginnings:
             count = min(size, samples - beginning)
             yield beginning + count, parts[count], data
+
+    def _spawns_workers(self) -> bool:
+        context = self._loader.multiprocessing_context or multiprocessing
+        return self._loader.num_workers > 0 and context.get_start_method() == "spawn"
 
 
 class _Sampler:
@@ -86,6 +93,6 @@ class _Sampler:
 
 
 def _start_worker(rank_process: int, then: Callable[[int], None] | None, worker: int) -> None:
-    shield_from_all_but(rank_process)  # A forked worker is shielded already, and a spawned one is not.
+    shield_from_all_but(rank_process)  # A forked worker has done this already.
     if then:
         then(worker)

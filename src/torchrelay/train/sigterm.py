@@ -9,7 +9,9 @@ import os
 import signal
 import sys
 import threading
-from typing import Any, Callable
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
+from typing import Any, Callable, Iterator
 
 from torch.utils.data import get_worker_info
 
@@ -58,6 +60,20 @@ class Sigterm:
     def _handle(self, *_: object) -> None:
         self.received = True
         self.on_receipt()
+
+
+@contextmanager
+def blocked_for_spawned_workers() -> Iterator[None]:
+    """They inherit the mask, which guards their seconds of imports and the threads that those start."""
+    if not _CAN_TELL_THE_SENDER:
+        yield
+        return
+    resource_tracker.ensure_running()  # Its start would lift the mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def shield_from_all_but(parent: int) -> None:
