@@ -50,6 +50,7 @@ class Attempt:
         self._began_at = time.monotonic()
         self._kill_at = math.inf
         self._stepped_at: float | None = None
+        self._has_stepped = False
         self._ended_at: float | None = None
         self._oom_kills = cgroup.oom_kills()
 
@@ -126,6 +127,7 @@ class Attempt:
             reported = (old.step, old.phase_changes) != (new.step, new.phase_changes)
             if reported or (not steps and old.optimizer_steps != new.optimizer_steps):
                 self._stepped_at = now
+            self._has_stepped |= bool(new.optimizer_steps) or old.step not in (None, new.step)
         if self._ended_at is None and any(ending.exit_code != 0 for ending in self.endings):
             self._ended_at = now
         in_phase = max(readings, key=lambda each: (bool(each.phase), each.phase_limit), default=None)
@@ -135,6 +137,7 @@ class Attempt:
             output_at=self._latest(*printed, *(member.stderr.heard_at for member in self.members)),
             printed_at=self._latest(*printed),
             stepped_at=self._latest(self._stepped_at),
+            has_stepped=self._has_stepped,
             ended_at=self._latest(self._ended_at),
             step=max(steps, default=None),
             saved_step=max(

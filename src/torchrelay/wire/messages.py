@@ -74,6 +74,8 @@ class Progress:
     """The same for stdout alone, where no traceback goes."""
     stepped_at: float | None = None
     """The last change of a reported step or phase; in a script that reports none, its last optimizer step."""
+    has_stepped: bool = False
+    """A step was finished in this attempt. Reporting the one that it resumes from is not that."""
     ended_at: float | None = None
     """The first ending that was not an exit with code 0."""
     step: int | None = None
