@@ -8,7 +8,9 @@ BIN := $(VENV)/bin
 .PHONY: demo test bench soak lint format
 
 demo: $(VENV)/.examples
-	$(BIN)/torchrelay run --local --workers 2 examples/digits.py --backend gloo
+	@rm -rf $(VENV)/demo
+	$(BIN)/torchrelay run --local --workers 2 examples/resumable.py --backend gloo \
+		--checkpoints $(VENV)/demo --save-every 25 --kill-at 210
 
 # The tests start hundreds of Pythons, and pods see the checkout read-only, so it is compiled once here.
 test: $(VENV)/.dev

@@ -6,23 +6,16 @@ Run it alone, under torchrun, or with `torchrelay run`. Run it again, at any siz
 import argparse
 import math
 import os
+import signal
 
 import torch
 import torch.distributed as dist
-
-# DDP would import this later, when its default arguments would capture the process group. The group's
-# threads would then outlive destroy_process_group, and could abort the interpreter as it exits.
-import torch.distributed.nn
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
-from torch import Tensor, nn
+from digits import GLOBAL_BATCH, PEAK_LEARNING_RATE, accuracy, join_group, load_split
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
 from torchrelay.train import Session
-
-GLOBAL_BATCH = 128
-PEAK_LEARNING_RATE = 0.02
 
 
 def say(line: str) -> None:
@@ -30,31 +23,9 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
-def join_group(backend: str) -> torch.device:
-    """Meet the other ranks, and return the device that this one trains on."""
-    device = torch.device("cpu")
-    if backend == "nccl":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-        torch.cuda.set_device(device)
-    if "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    return device
-
-
-def load_split(device: torch.device) -> tuple[TensorDataset, TensorDataset]:
-    """Return the training set and the held-out set. No seed changes the split."""
-    images, labels = load_digits(return_X_y=True)
-    pixels = (images / 16).astype("float32")
-    parts = train_test_split(pixels, labels, test_size=0.2, stratify=labels, random_state=0)
-    tensors = [torch.as_tensor(part, device=device) for part in parts]
-    return TensorDataset(*tensors[0::2]), TensorDataset(*tensors[1::2])
-
-
-@torch.no_grad()
-def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
-    return (model(images).argmax(dim=1) == labels).float().mean().item()
+def kill_last_rank_once() -> None:
+    if dist.get_rank() == dist.get_world_size() - 1 and os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def train(model: nn.Module, training: TensorDataset, args: argparse.Namespace) -> None:
@@ -70,6 +41,8 @@ def train(model: nn.Module, training: TensorDataset, args: argparse.Namespace) -
             say(f"resumed from step {session.step} at world size {dist.get_world_size()}")
         for epoch in session.epochs(args.epochs):
             for images, labels in session.batches(training, global_batch=GLOBAL_BATCH):
+                if session.step == args.kill_at:
+                    kill_last_rank_once()
                 loss = nn.functional.cross_entropy(replica(images), labels)
                 optimizer.zero_grad()
                 session.weighted(loss).backward()  # The ranks' shares of a batch may be unequal.
@@ -90,6 +63,9 @@ def parse_args() -> argparse.Namespace:
         default="10s",
         help="a duration, or a count of steps",
     )
+    parser.add_argument(
+        "--kill-at", type=int, metavar="STEP", help="kill -9 a rank there, to see the recovery"
+    )
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", choices=["gloo", "nccl"], default=default_backend, help="gloo uses CPUs")
@@ -101,12 +77,12 @@ def main() -> None:
     torch.set_num_threads(1)  # The model is tiny: more threads only compete with other ranks for cores.
     torch.manual_seed(args.seed)
     device = join_group(args.backend)
-    training, held_out = load_split(device)
+    images, held_out_images, labels, held_out_labels = load_split(device)
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
 
-    train(model, training, args)
+    train(model, TensorDataset(images, labels), args)
 
-    say(f"held-out accuracy: {accuracy(model, *held_out.tensors):.1%}")
+    say(f"held-out accuracy: {accuracy(model, held_out_images, held_out_labels):.1%}")
     dist.destroy_process_group()
 
 

@@ -17,6 +17,7 @@ def idle():
 
 
 rank_pid = os.getpid()
+Path(f"rank-{os.environ['RANK']}").write_text(str(rank_pid))
 if "--stubborn" in sys.argv:
     signal.signal(signal.SIGTERM, lambda *_: Path("told").touch())
 if os.fork() == 0:

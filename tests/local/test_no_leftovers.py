@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -31,10 +32,10 @@ class Training:
         self.processes = [psutil.Process(int(pid)) for pid in local.lines("pids")]
         state = Path(os.environ["TORCHRELAY_HOME"], "jobs/default/train/state.json")
         self.supervisor = psutil.Process(json.loads(state.read_text())["supervisorPid"])
-        self.agents = self.supervisor.children()
+        self.shims = self.supervisor.children()
 
     def alive(self):
-        return [each for each in self.processes + self.agents if is_alive(each)]
+        return [each for each in self.processes + self.shims if is_alive(each)]
 
     def end_rank(self, rank, code):
         (self.local.folder / "order").write_text(str(code))
@@ -61,7 +62,7 @@ def run(local):
     commands = []
 
     def run(*script_flags, shape="--workers=2"):
-        command = [TORCHRELAY, "run", "--name=train", shape, FAMILY, *script_flags]
+        command = [TORCHRELAY, "run", "--name=train", "--retry=0", shape, FAMILY, *script_flags]
         commands.append(subprocess.Popen(command, start_new_session=True))
         return Training(local, commands[-1])
 
@@ -100,7 +101,7 @@ def test_ctrl_c_lets_ranks_finish_and_a_second_one_kills_them(run, local):
     training = run("--stubborn")
     press_ctrl_c(training)
     until((local.folder / "told").exists)
-    assert len(training.alive()) == len(training.processes + training.agents)
+    assert len(training.alive()) == len(training.processes + training.shims)
     assert local.job().state == "Running"
     press_ctrl_c(training)
     assert training.command.wait() == 130
@@ -178,12 +179,8 @@ def test_a_failed_rank(training):
 
 def test_a_rank_killed_among_several_in_one_pod(run):
     training = run("--stubborn", shape="--nproc-per-node=2")
-    next(
-        each
-        for each in training.agents[0].children()
-        if each.environ()["RANK"] == "1" and os.getsid(each.pid) == each.pid
-    ).kill()
-    training.assert_failed("rank 1 killed by SIGKILL")
+    psutil.Process(int((training.local.folder / "rank-1").read_text())).kill()
+    training.assert_failed(f"rank 1 on {socket.gethostname()} was killed by SIGKILL")
 
 
 def test_success_leaves_no_child_either(training, local):
@@ -202,7 +199,7 @@ def test_a_worker_that_outlives_a_successful_master_is_stopped_after_its_grace(a
 def test_a_supervised_job_waits_for_every_rank(run, local):
     training = run()
     training.end_rank(0, 0)
-    local.until_pods({"worker-0": "Completed", "worker-1": "Running"})
+    until(lambda: local.job().supervision.attempt.succeeded == "0")
     assert local.job().state == "Running"
     training.end_rank(1, 2)
     training.assert_failed("rank 1")
@@ -226,13 +223,19 @@ def test_sigterm_to_the_supervisor(applied):
     applied.assert_failed("SIGTERM")
 
 
-def test_kill_9_of_an_agent(training):
-    training.agents[0].kill()
-    training.assert_failed("its agent died")
+def test_kill_9_of_an_agent(run):
+    training = run()
+    min(training.shims[0].children(), key=psutil.Process.create_time).kill()
+    training.assert_failed("its agent exited with code 137")
 
 
-def test_kill_9_of_the_supervisor_and_every_agent_at_once(applied):
+def test_kill_9_of_a_shim(training):
+    training.shims[0].kill()
+    training.assert_failed("its shim died")
+
+
+def test_kill_9_of_the_supervisor_and_every_shim_at_once(applied):
     for signal_name in ("suspend", "kill"):
-        for process in (applied.supervisor, *applied.agents):
+        for process in (applied.supervisor, *applied.shims):
             getattr(process, signal_name)()
     applied.assert_failed("its supervisor died")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -44,9 +45,21 @@ def test_two_trainings_at_once_keep_apart(local):
     assert [job.state for job in local.client.list()] == ["Succeeded"] * 2
 
 
+@pytest.mark.slow
+def test_the_demo_survives_its_kill(local):
+    flags = ["--backend=gloo", "--checkpoints=saved", "--save-every=25", "--kill-at=210"]
+    output = local.cli("run", "--name=train", "--workers=2", DIGITS.with_name("resumable.py"), *flags).stdout
+    assert re.search("resumed from step (175|200) at world size 2", output), (
+        "step 200's save may be under way"
+    )
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) >= 95
+    state = local.job().supervision
+    assert (state.attempt.number, state.attempt.cold_reason, state.last_cause.rank) == (2, "", 1)
+
+
 def test_ranks_get_what_torchrun_gives(show):
     torchrun = str(Path(sys.executable).with_name("torchrun"))
-    theirs = show("--standalone", "--nproc-per-node=2", launcher=(), program=torchrun)
+    theirs = show("--standalone", "--nproc-per-node=2", "--max-restarts=3", launcher=(), program=torchrun)
     ours = show("--nproc-per-node=2")
     for reference, rank in zip(theirs, ours, strict=True):
         added = (

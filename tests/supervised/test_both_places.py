@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.lab import BASE_IMAGE
 from tests.supervised.training import Training, python_role, supervised
 from tests.support import until
 from tests.support.manifests import job, role
@@ -140,6 +141,16 @@ def test_the_start_deadline_frees_the_rest_of_the_group(cluster):
     cluster.apply(manifest)
     assert "lab.invalid/missing:1" in cluster.cli("wait", "train", code=1).stderr
     cluster.until_pods({"master-0": "Error"})
+
+
+def test_a_sidecar_does_not_keep_a_finished_jobs_pod_running(cluster):
+    worker = cluster.role("echo trained")
+    worker["template"]["spec"]["containers"].append({"name": "sidecar", "image": BASE_IMAGE})
+    cluster.apply(job(worker=worker, annotations=supervised()))
+    cluster.cli("wait", "train")
+    until(lambda: cluster.job().chief.pod.ended)
+    assert cluster.cli("logs", "train").stdout == "trained\n"
+    until(lambda: "active" not in cluster.status()["replicaStatuses"]["Worker"])
 
 
 def test_logs_follow_a_replica_into_its_next_pod(cluster):

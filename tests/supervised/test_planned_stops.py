@@ -30,36 +30,32 @@ class Resumable:
     def steps(self):
         return [tuple(map(int, line.split())) for line in self.place.lines("steps")]
 
+    def count_events(self, reason):
+        with self.place.client as client:
+            return sum(each.reason == reason for each in client.events(client.get("train")))
+
     @contextmanager
     def expect(self, cause, *, size):
         """After the block, a new attempt follows for that cause, and training goes on at that size."""
+        before = self.count_events(cause) if cause else -1
         yield
-        causes = set()
 
         def has_settled():
             found = self.place.job()
             assert not found.finished, found.message
-            state = found.supervision
-            if not (state and state.attempt and state.attempt.number > self.attempt):
-                return None
-            causes.add(state.last_cause and state.last_cause.kind)
-            return (
-                not state.attempt.cause
-                and not state.attempt.ended_at
-                and state.attempt.world_size == size
-                and state
-            )
+            attempt = found.supervision and found.supervision.attempt
+            is_new = attempt and attempt.number > self.attempt and not (attempt.cause or attempt.ended_at)
+            return is_new and attempt.world_size == size and self.count_events(cause) > before and attempt
 
-        self.attempt = until(has_settled, f"{size} pods to train", 200).attempt.number
-        assert cause in causes
+        self.attempt = until(has_settled, f"{size} pods to train", 200).number
         done = len(self.steps())
         until(lambda: [each[1] for each in self.steps()[done:]][-2:] == [size] * 2, "steps")
 
     def suspend_and_resume(self):
-        self.place.cli("suspend", "train")
-        self.place.until_pods({})
-        assert self.place.job().status == "SUSPENDED"
         with self.expect("Suspended", size=2):
+            self.place.cli("suspend", "train")
+            self.place.until_pods({})
+            assert self.place.job().status == "SUSPENDED"
             self.place.cli("resume", "train")
 
     def assert_undisturbed(self):

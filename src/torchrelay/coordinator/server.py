@@ -4,7 +4,6 @@ import asyncio
 import logging
 import socket
 import ssl
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -47,7 +46,7 @@ class Coordinator:
         self._connections: set[asyncio.Task[None]] = set()
         self._strangers: dict[asyncio.Task[None], str] = {}
         """Connections that have proved nothing yet, oldest first, with their addresses."""
-        self._ticked_at = time.monotonic()
+        self._ticked_at = _now()
         self._listening_since = _now()
 
     def listening_since(self, job_uid: str) -> datetime:
@@ -100,9 +99,10 @@ class Coordinator:
             await asyncio.sleep(_TICK_SECONDS)
 
     def _notice_freeze(self) -> None:
-        if time.monotonic() - self._ticked_at > _STALL_SECONDS:
+        """By the clock that silence is measured on, so that a laptop's sleep counts too."""
+        if abs((_now() - self._ticked_at).total_seconds()) > _STALL_SECONDS:
             self.doubt_silence()
-        self._ticked_at = time.monotonic()
+        self._ticked_at = _now()
 
     async def _accept(self) -> None:
         self._listener.setblocking(False)

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator, new_credential
 from torchrelay.dialects import kubeflow
+from torchrelay.local.descriptors import SpareDescriptor
 from torchrelay.local.launch import launches, under_agent
 from torchrelay.local.pod import LocalPod
 from torchrelay.local.ports import reserve_port
@@ -89,9 +90,11 @@ class Supervisor:
         self.changed.set()
 
     async def run(self) -> None:
+        spare = SpareDescriptor()
         while True:
             self.changed.clear()
-            wake_at = self._step(datetime.now(timezone.utc))
+            with spare.released():
+                wake_at = self._step(datetime.now(timezone.utc))
             if self._stored.status.finished and not self._tensorboard and not self.changed.is_set():
                 return
             timeout = (wake_at - datetime.now(timezone.utc)).total_seconds() if wake_at else None

@@ -57,6 +57,10 @@ class Attempt(Record, frozen=True):
     cold_reason: str = ""
     step_to_beat: int | None = None
     """The highest step of the attempts before it."""
+    succeeded: str = ""
+    """The members whose ranks have all exited 0, by index, as `0-3,7`. Their pods are no longer needed."""
+    released: str = ""
+    """The members whose pods were seen to leave, or were made to. That they vanish is then no news."""
     handover_until: datetime | None = None
     """A member is leaving. The attempt runs on until its replacement is ready, but not past this."""
     stopped_at: datetime | None = None
@@ -91,6 +95,9 @@ class Supervision(Record, frozen=True):
     pod_round: int = 0
     """Rises when a pod fails outside an attempt. The other pods of its round then fail free of charge."""
     not_before: datetime | None = None
+    spare_failures: int = 0
+    """Of pods that the job can train without. They only delay the next new pod, until `refill_at`."""
+    refill_at: datetime | None = None
     waiting_since: datetime | None = None
     avoided_nodes: dict[str, datetime] = {}
     """Until when new pods keep off each."""

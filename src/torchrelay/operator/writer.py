@@ -11,7 +11,7 @@ from torchrelay import plan
 from torchrelay.coordinator import new_credential
 from torchrelay.kube import ApiError, KubeError
 from torchrelay.kube.aio import AsyncApi
-from torchrelay.kube.resources import JOBS, SECRETS, delete_options
+from torchrelay.kube.resources import JOBS, MERGE_PATCH, SECRETS, delete_options
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.pod import Deployment, Pod, Service
@@ -39,10 +39,11 @@ class _Write(NamedTuple):
     render: Callable[[], Manifest] | None = None
     """For a creation. Only the writes that fit in the pass are rendered."""
     doomed: Meta | None = None
+    stopped: Meta | None = None
 
     @property
     def verb(self) -> str:
-        return "Create" if self.render else "Delete"
+        return "Create" if self.render else "Delete" if self.doomed else "Terminate"
 
 
 class Writer:
@@ -111,6 +112,8 @@ class Writer:
                 )
             case plan.DeletePod(pod):
                 return _Write(self._pods, pod.name, doomed=pod.metadata)
+            case plan.StopPod(pod):
+                return _Write(self._pods, pod.name, stopped=pod.metadata)
             case plan.DeleteService(service):
                 return _Write(self._services, service.name, doomed=service.metadata)
             case plan.DeleteTensorBoard(deployment):
@@ -125,6 +128,11 @@ class Writer:
                 await self._api.request("POST", resource.path(job.namespace), body=write.render())
             elif write.doomed:
                 await self._delete(resource.path(job.namespace, write.name), write.doomed)
+            elif write.stopped:
+                # Past its deadline, a kubelet ends a pod and leaves it. The UID guards against a namesake.
+                patch = {"metadata": {"uid": write.stopped.uid}, "spec": {"activeDeadlineSeconds": 1}}
+                path = resource.path(job.namespace, write.name)
+                await self._api.request("PATCH", path, body=patch, content_type=MERGE_PATCH)
         except KubeError as error:
             write.children.stop_expecting(key, write.name)
             return error
@@ -151,7 +159,7 @@ def _summarise(job: Job, results: Iterable[tuple[_Write, KubeError | None]]) -> 
             continue
         problems.setdefault(what, error)
         outcome.failed = True
-        vital = write.name != job.tensorboard_name
+        vital = write.render and write.name != job.tensorboard_name
         if vital and isinstance(error, ApiError) and error.status == 422 and _blames_the_object(error):
             outcome.refusal = outcome.refusal or error.message
     for (verb, kind), names in done.items():

@@ -103,7 +103,7 @@ class DeleteTensorBoard:
 
 @dataclass(frozen=True)
 class StopPod:
-    """End a local pod's processes and keep its record."""
+    """End a pod's processes and keep its record. On a cluster the grace is the pod's own."""
 
     pod: Pod
     grace_seconds: float

@@ -9,6 +9,7 @@ from torchrelay.dialects.kubeflow import to_job
 from torchrelay.model.errors import InvalidJob
 from torchrelay.plan.objects import render_pod
 
+STEPPED = {"stepped_at": 0.1, "has_stepped": True}
 BUG = {"error": "ValueError: bad batch", "place": "train.py:7"}
 
 
@@ -103,8 +104,6 @@ def test_a_node_shutdown_that_leaves_the_pod_failed_costs_no_retry():
     pod = world.holder(1)
     world.end_pod(pod, 137)
     pod.reason = "Terminated"
-    world.settle()
-    world.end_ranks(exit_code=143)
     assert (world.settle().status.state, world.holder(1).name) == ("Running", "train-worker-1")
 
 
@@ -124,11 +123,86 @@ def test_past_the_save_grace_the_stop_goes_ahead_and_an_event_says_so():
     assert "SaveDeadlinePassed" in world.reasons()
 
 
-def test_a_members_death_ends_the_wait_for_a_save():
-    world = training(3)
+def fail_for_pressure(world, pod):
+    world.end_pod(pod, 137)
+    pod.reason = "Evicted"
+
+
+DEATHS = {
+    "silence": lambda world, pod: setattr(pod, "cut_off", True),
+    "node pressure": fail_for_pressure,
+    "a forced deletion": lambda world, pod: world.pods.pop(pod.name),
+    "a signal": lambda world, pod: world.end_rank(2, signal="SIGSEGV"),
+}
+
+
+@pytest.mark.parametrize("die", DEATHS.values(), ids=DEATHS)
+def test_a_members_death_ends_the_wait_for_a_save(die):
+    world = training(3, retry=0)
     world.delete(world.holder(1))
-    world.holder(2).cut_off = True
-    assert (world.settle(16).state.attempt.number, world.state.last_cause.kind) == (2, "Deleted")
+    die(world.settle(), world.holder(2))
+    assert world.settle(16).state.attempt.number == 2
+
+
+def test_a_pod_that_is_evicted_for_its_own_limit_costs_a_retry():
+    world = training(retry=0)
+    world.holder(1).message = 'Usage of EmptyDir volume "work" exceeds the limit "1Gi". '
+    fail_for_pressure(world, world.holder(1))
+    assert (world.settle().status.state, "exceeds the limit" in world.status.current.message) == (
+        "Failed",
+        True,
+    )
+
+
+def test_a_forced_deletion_is_the_cause_though_a_peers_exit_was_seen_first():
+    world = training(retry=0)
+    world.end_rank(0, exit_code=1)
+    world.agent(world.holder(0))
+    world.operate()
+    del world.pods["train-worker-1"]
+    assert (world.settle().status.state, world.state.last_cause.kind) == ("Running", "Deleted")
+
+
+def test_a_member_that_has_finished_may_lose_its_pod():
+    world = training()
+    world.end_rank(1, exit_code=0)
+    world.settle().delete(world.holder(1))
+    world.settle(30).end_rank(0, exit_code=0)
+    assert (world.settle().status.state, world.state.attempt.number) == ("Succeeded", 1)
+
+
+def test_shrinking_after_a_member_has_finished_is_still_a_resize():
+    world = training(3, retry=0)
+    world.end_rank(0, exit_code=0)
+    world.settle().edit(supervised(2, retry=0))
+    world.settle().end_ranks(exit_code=143)
+    assert (world.settle().status.state, world.state.last_cause.kind) == ("Running", "Resized")
+
+
+def test_pods_that_keep_landing_on_an_unhealthy_node_back_off():
+    class AllOfThem(dict):
+        def get(self, node):
+            return node and "the label torchrelay/unhealthy"
+
+    world = World(supervised(1))
+    world.unhealthy_nodes = AllOfThem()
+    assert (world.settle(60).made < 10, world.status.finished) == (True, False)
+
+
+def test_the_deadlines_hold_while_the_secret_cannot_be_made():
+    for settings in ({"start_deadline": "5s", "retry": 0}, {"policy": {"activeDeadlineSeconds": 5}}):
+        world = World(supervised(**settings))
+        world.carry_out = lambda _: None
+        assert world.settle(6).status.state == "Failed"
+
+
+def test_an_elastic_job_starts_without_a_pod_that_fails():
+    world = World(supervised(3, fewest=2, retry=0))
+    for _ in range(2):
+        world.operate()
+    world.kubelet(world.pod(2))
+    world.end_pod(world.pod(2), 1)
+    assert (world.settle().status.state, world.state.attempt.world_size) == ("Running", 2)
 
 
 def test_an_hour_of_progress_clears_the_count_also_across_evictions():
@@ -161,6 +235,13 @@ def test_what_makes_an_exception_a_repeat(second, steps, state):
         world.train(step)
         crash(world, **how)
     assert world.status.state == state
+
+
+def test_output_is_no_progress_in_a_script_that_has_reported_steps():
+    world = training(retry=9)
+    world.train(50)
+    crash(world, **BUG).holder(0).agent.progress(printed_at=20)
+    assert crash(world, **BUG).status.state == "Failed"
 
 
 def test_restarts_without_progress_back_off_and_progress_ends_that():
@@ -233,15 +314,16 @@ def test_a_rank_that_cannot_be_killed_costs_its_pod_and_not_the_job():
 @pytest.mark.parametrize(
     ("progress", "limit"),
     [
-        pytest.param({"stepped_at": 0.1}, 10, id="after a step"),
+        pytest.param(STEPPED, 10, id="after a step"),
         pytest.param({}, 50, id="start-up"),
-        pytest.param({"output_at": 1}, 51, id="a banner does not end start-up"),
-        pytest.param({"stepped_at": 0.1, "output_at": 9}, 19, id="output is progress"),
         pytest.param(
-            {"stepped_at": 0.1, "step": 1, "output_at": 9}, 10, id="but not once steps are reported"
+            {"stepped_at": 0.1, "step": 40}, 50, id="which lasts past the step that it resumes from"
         ),
-        pytest.param({"stepped_at": 0.1, "phase": "eval", "phase_limit": 30}, 30, id="a declared phase"),
-        pytest.param({"stepped_at": 0.1, "phase": "save"}, 120, id="a save"),
+        pytest.param({"output_at": 1}, 51, id="a banner does not end start-up"),
+        pytest.param(STEPPED | {"output_at": 9}, 19, id="output is progress"),
+        pytest.param(STEPPED | {"step": 1, "output_at": 9}, 10, id="but not once steps are reported"),
+        pytest.param(STEPPED | {"phase": "eval", "phase_limit": 30}, 30, id="a declared phase"),
+        pytest.param(STEPPED | {"phase": "save"}, 120, id="a save"),
     ],
 )
 def test_how_long_without_progress_is_a_hang(progress, limit):

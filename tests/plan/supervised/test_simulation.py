@@ -62,7 +62,7 @@ class Storm(World):
             agent.end(rank, self.now, exit_code=0)
         else:
             step = int(self.now * 1000) if self.reports_steps else None
-            agent.progress(stepped_at=self.now - agent.began_at + 0.001, step=step)
+            agent.progress(stepped_at=self.now - agent.began_at + 0.001, has_stepped=True, step=step)
 
     def _is_there(self, pod, number, rank):
         alive = pod.agent and pod.agent.report.attempt == number and rank in pod.agent.running

@@ -86,6 +86,7 @@ class Pod:
     exit: model.Terminated | None = None
     started: float = 0
     reason: str = ""
+    message: str = ""
     disruption: str = ""
     no_node: str = ""
     deleting: bool = False
@@ -114,6 +115,7 @@ class Pod:
             status=model.PodStatus(
                 phase=self.phase,
                 reason=self.reason,
+                message=self.message,
                 pod_ip=f"ip-{self.uid[:8]}" if self.node else "",
                 conditions=tuple(
                     model.PodCondition(type=a, status=b, reason=why) for a, b, why in marks if why
@@ -211,6 +213,8 @@ class World:
                 self.pods[name] = Pod(render_pod(self.job, replica, self.site, name), uid, self.now)
             case plan.DeletePod(seen) if (pod := self.pods.get(seen.name)) and pod.uid == seen.metadata.uid:
                 self.delete(pod)
+            case plan.StopPod(seen) if (pod := self.pods.get(seen.name)) and not pod.cut_off:
+                self.end_pod(pod, 137)
         self.publish()
 
     def delete(self, pod, disruption=""):
@@ -311,7 +315,9 @@ class World:
     def train(self, step=None):
         for pod in self.pods.values():
             if pod.agent and pod.agent.running:
-                pod.agent.progress(stepped_at=self.now - pod.agent.began_at + 0.001, step=step)
+                pod.agent.progress(
+                    stepped_at=self.now - pod.agent.began_at + 0.001, has_stepped=True, step=step
+                )
 
     def edit(self, manifest):
         self.job = replace(to_job(manifest), status=self.status)

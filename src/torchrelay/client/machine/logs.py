@@ -1,6 +1,7 @@
 """A local container's log."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime, timezone
 
 from torchrelay.client.place import LogOptions
@@ -19,10 +20,12 @@ def read_log(folder: JobFolder, pod: Pod, container: str, options: LogOptions) -
 
     since = options.since.timestamp() if options.since else 0
     starts_line = True
-    for piece in logs.read(folder.log(pod.name, container), tail=options.tail, more_may_come=more_may_come):
-        if piece.time >= since:
-            yield _stamp(piece.time) + piece.text if options.timestamps and starts_line else piece.text
-            starts_line = piece.text.endswith(b"\n")
+    pieces = logs.read(folder.log(pod.name, container), tail=options.tail, more_may_come=more_may_come)
+    with suppress(FileNotFoundError):  # It never got to write one, or has just been replaced.
+        for piece in pieces:
+            if piece.time >= since:
+                yield _stamp(piece.time) + piece.text if options.timestamps and starts_line else piece.text
+                starts_line = piece.text.endswith(b"\n")
 
 
 def _stamp(seconds: float) -> bytes:

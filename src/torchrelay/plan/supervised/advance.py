@@ -16,9 +16,8 @@ def advance(group: Group, *, suspended: bool) -> None:
         attempts.watch(group)
         for pod in group.pods:
             draft.dismiss(pod)
+        attempts.remember_members(group)
         group.update(waiting_since=None)
-        return
-    if not _has_credential(group):
         return
     if attempts.has_succeeded(group):
         progress.record(group, final=True)
@@ -29,9 +28,12 @@ def advance(group: Group, *, suspended: bool) -> None:
         attempts.stop(group, Cause(kind=kinds.DEADLINE, message=overrun))
         failure.fail(draft, overrun)
         return
-    for policy in (assembly.resize, attempts.watch, pods.dismiss_unfit, assembly.assemble, pods.converge):
+    for policy in (assembly.resize, attempts.watch, pods.dismiss_unfit, assembly.assemble):
         if not draft.status.finished:
             policy(group)
+    attempts.remember_members(group)
+    if not draft.status.finished and _has_credential(group):
+        pods.converge(group)
 
 
 def _has_credential(group: Group) -> bool:

@@ -26,12 +26,15 @@ class _Ready(NamedTuple):
 def resize(group: Group) -> None:
     """A larger group is warm before the running one is stopped."""
     attempt = group.live_attempt
-    if attempt is None or attempt.cause or any(member.is_idle for member in group.members):
+    if attempt is None or attempt.cause:
         return
     members = attempt.ranks_by_member
     wanted = {pod_key(pod) for _, pod in group.draft.members}
-    surplus = any(member.pod and pod_key(member.pod) not in wanted for member in group.members)
-    newcomers = _ready(group).keys() - members.keys()
+    surplus = any(
+        each.pod and not each.has_succeeded and pod_key(each.pod) not in wanted for each in group.members
+    )
+    is_ending = any(member.is_idle for member in group.members)
+    newcomers = set() if is_ending else _ready(group).keys() - members.keys()
     size = len(wanted & members.keys()) + len(newcomers)
     if surplus or (newcomers and size >= group.job.smallest_size and not _expects_more(group, members)):
         message = f"it is resized from {len(members)} to {size} pod{'s' * (size != 1)}"
@@ -95,6 +98,8 @@ def _start(group: Group, ready: dict[str, _Ready]) -> None:
         step_to_beat=state.step,
     )
     group.update(attempt=attempt, waiting_since=None, not_before=None)
+    if len(ready) == group.job.size:
+        group.update(spare_failures=0, refill_at=None)
     group.draft.enter(RUNNING, f"PyTorchJob {group.job.name} is running.")
     cold = f", cold: {attempt.cold_reason}" if attempt.cold_reason else ""
     message = f"Attempt {attempt.number} starts with world size {sum(counts)}{cold}."

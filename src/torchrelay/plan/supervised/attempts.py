@@ -6,6 +6,7 @@ from datetime import timedelta
 from msgspec.structs import replace
 
 from torchrelay.model import supervision as kinds
+from torchrelay.model.indexes import format_indexes
 from torchrelay.model.status import NORMAL, RESTARTING, WARNING, Event
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.supervised import causes, crashes, handover, hangs, progress, retries
@@ -60,6 +61,20 @@ def watch(group: Group) -> None:
         group.draft.enter(RESTARTING, retries.restart_message(group, attempt.cause))
 
 
+def remember_members(group: Group) -> None:
+    """What is known only for as long as their pods exist."""
+    if group.live_attempt:
+        members = list(enumerate(group.members))
+        group.update_attempt(
+            succeeded=format_indexes(index for index, each in members if each.has_succeeded),
+            released=format_indexes(
+                index
+                for index, each in members
+                if each.is_released or (each.pod and group.draft.is_dismissed(each.pod))
+            ),
+        )
+
+
 def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
     for member in group.members:
         pod = member.pod
@@ -69,8 +84,7 @@ def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
         if member.has_succeeded or (pod and group.draft.is_dismissed(pod)):
             continue
         if pod is None:
-            # A deletion explains a SIGTERM. With any other cause, we may have deleted the pod ourselves.
-            if attempt.cause is None or attempt.cause.kind == kinds.TERMINATED:
+            if not member.is_released:
                 rank = member.ranks[0]
                 yield Cause(kind=kinds.DELETED, message=f"the pod of rank {rank} was deleted", rank=rank)
         elif cause := departure(group, pod, is_member=True):
@@ -100,21 +114,29 @@ def _blame_without_fault(group: Group) -> Cause:
 
 def _cannot_save(group: Group, attempt: Attempt, faults: list[Cause]) -> bool:
     """A member has died without its say, so the others would wait out their grace in vain."""
-    killed = any(ending.signal == "SIGKILL" for member in group.members for ending in member.endings)
-    lost = any(
-        member.pod and not (member.is_idle or has_exited(member.pod)) and group.is_silent(member.pod)
-        for member in group.members
+    # An exception counts only if it came first: after SIGTERM, it may be a rank's answer.
+    fatal = (
+        (kinds.OUT_OF_MEMORY,) if attempt.stopped_at else (kinds.OUT_OF_MEMORY, kinds.SIGNAL, kinds.EXCEPTION)
     )
-    # A crash counts only if it came first: after SIGTERM, a rank's end may be its answer.
-    crashed = attempt.stopped_at is None and any(
-        each.kind in (kinds.SIGNAL, kinds.EXCEPTION) for each in faults
-    )
-    return killed or lost or crashed or any(each.kind == kinds.OUT_OF_MEMORY for each in faults)
+    return any(each.kind in fatal for each in faults) or any(_has_died(group, each) for each in group.members)
+
+
+def _has_died(group: Group, member: Member) -> bool:
+    # A rank that has done its part often aborts in teardown, as its peers go.
+    if any(ending.signal not in ("", "SIGTERM", "SIGABRT", "SIGPIPE") for ending in member.endings):
+        return True
+    if member.is_idle:
+        return False
+    if member.pod is None:
+        return not member.is_released
+    if has_exited(member.pod):
+        return not (member.contact and member.contact.report.leaving)
+    return group.is_silent(member.pod)
 
 
 def _is_over(group: Group, attempt: Attempt, member: Member) -> bool:
     pod = member.pod
-    if pod is None or has_exited(pod) or group.is_silent(pod):
+    if pod is None or member.had_succeeded or has_exited(pod) or group.is_silent(pod):
         return True
     # Why an agent got SIGTERM shows only on its pod.
     awaits_reason = member.contact and member.contact.report.leaving and not pod.metadata.deleting
@@ -145,7 +167,7 @@ def _settle(group: Group, attempt: Attempt, cause: Cause) -> None:
     group.update_attempt(ended_at=group.now, cause=None)
     if cause.kind in causes.PLANNED:
         message = f"Attempt {attempt.number} has ended: {cause.message}."
-        group.draft.events.append(Event(type=NORMAL, reason="AttemptEnded", message=message))
+        group.draft.events.append(Event(type=NORMAL, reason=cause.kind, message=message))
     retries.after_attempt(group, replace(cause, attempt=attempt.number))
 
 

@@ -1,5 +1,7 @@
 """Why a pod can no longer take part."""
 
+import re
+
 from torchrelay.model import supervision as kinds
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
@@ -11,6 +13,8 @@ from torchrelay.plan.supervised.group import Group
 
 _FIRST_WORD_SECONDS = 60
 """What a new agent gets to connect. The start of its container is known only by its node's clock."""
+
+_OVER_OWN_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral storage limit")
 
 _DISRUPTIONS = {
     "PreemptionByScheduler": (kinds.PREEMPTED, "was preempted"),
@@ -44,19 +48,21 @@ def departure(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
 
 
 def _disruption(group: Group, pod: Pod) -> Cause | None:
-    """The kubelet gives a pod a reason only when it ends it for the node's sake, or refuses it."""
+    """The kubelet gives a pod a reason when it refuses or ends it, which is mostly for the node's sake."""
     marks = (
         each for each in pod.status.conditions if (each.type, each.status) == ("DisruptionTarget", "True")
     )
-    reason = next((each.reason for each in marks), "") or pod.status.reason
-    if reason and reason != "DeadlineExceeded" and not group.draft.site.local:
+    is_own_fault = pod.status.reason == "DeadlineExceeded" or _OVER_OWN_LIMIT.search(pod.status.message)
+    reason = next((each.reason for each in marks), "") or ("" if is_own_fault else pod.status.reason)
+    if reason and not group.draft.site.local:
         kind, what = _DISRUPTIONS.get(reason, (kinds.EVICTED, "was evicted"))
         return of_pod(kind, pod, what + _detail(pod.status.message))
     return of_pod(kinds.DELETED, pod, "was deleted") if pod.metadata.deleting else None
 
 
 def _failure(pod: Pod) -> Cause:
-    for container in sorted(pod.containers, key=lambda each: each.name != MAIN_CONTAINER):
+    containers = () if pod.status.reason else pod.containers
+    for container in sorted(containers, key=lambda each: each.name != MAIN_CONTAINER):
         ending = container.state.terminated
         if ending is None or not (ending.exit_code or container.name == MAIN_CONTAINER):
             continue

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from torchrelay.model.indexes import parse_indexes
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Attempt, Supervision
 from torchrelay.plan.draft import Draft, pod_key
@@ -22,6 +23,9 @@ class Member:
     contact: Contact | None
     report: Report | None
     """Its agent's, if that is about this attempt."""
+    had_succeeded: bool
+    """By the status, which outlasts its pod."""
+    is_released: bool
 
     @property
     def endings(self) -> list[Ending]:
@@ -29,13 +33,13 @@ class Member:
 
     @property
     def is_idle(self) -> bool:
-        return self.report is not None and not self.report.running
+        return self.had_succeeded or (self.report is not None and not self.report.running)
 
     @property
     def has_succeeded(self) -> bool:
         """A rank that was told to stop may exit 0 half-way, as Lightning does."""
-        if not (self.report and self.is_idle) or self.report.stopped:
-            return False
+        if not self.report or self.report.running or self.report.stopped:
+            return self.had_succeeded
         return len({each.rank for each in self.endings if each.exit_code == 0}) == len(self.ranks)
 
 
@@ -91,10 +95,12 @@ class Group:
     def _find_members(self, attempt: Attempt) -> list[Member]:
         pods = {pod_key(pod): pod for pod in self.pods}
         members, first = [], 0
-        for key, count in attempt.ranks_by_member.items():
+        succeeded, released = parse_indexes(attempt.succeeded), parse_indexes(attempt.released)
+        for index, (key, count) in enumerate(attempt.ranks_by_member.items()):
             pod = pods.get(key)
             contact = self.contact(pod) if pod else None
             report = contact.report if contact and contact.report.attempt == attempt.number else None
-            members.append(Member(range(first, first + count), pod, contact, report))
+            ranks = range(first, first + count)
+            members.append(Member(ranks, pod, contact, report, index in succeeded, index in released))
             first += count
         return members

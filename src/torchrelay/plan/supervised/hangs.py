@@ -23,7 +23,7 @@ def stall(group: Group) -> str | None:
     """What is wrong, if the ranks that run are to be asked where they are."""
     running = [member for member in group.members if not member.is_idle]
     heard = [_Heard(member) for member in group.members if member.report]
-    if not running or len(heard) < len(group.members):
+    if not running or not all(member.report for member in running):
         return None
     echoes = [each.moment(each.progress.ended_at) for each in heard if each.progress.ended_at is not None]
     if echoes and _have_all_outlasted(group, running, min(echoes) + timedelta(seconds=_ECHO_SECONDS)):
@@ -34,6 +34,7 @@ def stall(group: Group) -> str | None:
         limit = _limit([each.progress for each in heard], hang_after, group.job.save_grace)
         if _have_all_outlasted(group, running, last + timedelta(seconds=limit)):
             return f"there was no progress for {limit:g} s"
+        group.draft.due(group.now + timedelta(seconds=hang_after))  # A longer limit may end unannounced.
     return None
 
 
@@ -102,7 +103,9 @@ def _limit(reports: list[Progress], hang_after: float, save_grace: float) -> flo
     slow = hang_after * _SLOW_FACTOR
     if phases := [each.phase_limit or max(slow, save_grace) for each in reports if each.phase]:
         return max(phases)
-    has_started = any(each.stepped_at is not None or (each.output_at or 0) > hang_after for each in reports)
+    has_started = any(
+        each.has_stepped or (each.step is None and (each.output_at or 0) > hang_after) for each in reports
+    )
     return hang_after if has_started else slow
 
 

@@ -15,20 +15,25 @@ from torchrelay.plan.types import CreatePod, StopPod
 def dismiss_unfit(group: Group) -> None:
     draft, attempt = group.draft, group.state.attempt
     members = attempt.ranks_by_member if attempt else {}
-    finished = {pod_key(each.pod) for each in group.members if each.pod and each.has_succeeded}
     wanted = {pod_key(pod): pod for _, pod in draft.members}
     for pod in group.pods:
         if pod_key(pod) not in wanted:
             draft.dismiss(pod)
-    for key, pod in wanted.items():
-        cause = departure(group, pod, is_member=key in members)
-        # A pod that may fail the job stays for its log, and one whose work is done for its word on that.
-        is_evidence = cause and key in members and (cause.kind not in causes.FREE or key in finished)
-        if cause is None or (is_evidence and group.live_attempt):
-            continue
-        is_new = key not in members and pod.metadata.labels.get(ROUND_LABEL) == str(group.state.pod_round)
-        if is_new and has_exited(pod) and not pod.metadata.deleting:
-            retries.after_failed_start(group, cause)
+    unfit = {
+        key: cause
+        for key, pod in wanted.items()
+        if (cause := departure(group, pod, is_member=key in members))
+    }
+    has_enough = group.live_attempt or len(wanted) - len(unfit) >= group.job.smallest_size
+    for key, cause in unfit.items():
+        pod = wanted[key]
+        if key in members and group.live_attempt and cause.kind not in causes.FREE:
+            continue  # It may yet fail the job, and then stays for its log.
+        if key not in members and not pod.metadata.deleting:
+            if has_enough:
+                retries.after_failed_spare(group)
+            elif pod.metadata.labels.get(ROUND_LABEL) == str(group.state.pod_round):
+                retries.after_failed_start(group, cause)
         if draft.status.finished:
             return
         draft.dismiss(pod)
@@ -40,10 +45,10 @@ def dismiss_unfit(group: Group) -> None:
 
 
 def converge(group: Group) -> None:
-    draft, not_before = group.draft, group.state.not_before
+    draft, state = group.draft, group.state
     for pod in filter(draft.is_dismissed, group.pods):
         draft.delete(pod)
-    if not_before and not draft.due(not_before):
+    if any(moment and not draft.due(moment) for moment in (state.not_before, state.refill_at)):
         return
     filled = {replica.name for replica, _ in draft.members}
     by_name = {pod.name: pod for pod in group.pods}
@@ -55,25 +60,24 @@ def converge(group: Group) -> None:
 def release(group: Group) -> set[str]:
     """After the job's end no pod holds hardware. Returns those whose agents are still on their way out.
 
-    These end by themselves and keep their logs. One that never started, or is out of reach, is removed.
+    These end by themselves. One that is out of reach, or has a sidecar, is stopped. Both keep their logs.
     """
     draft, attempt = group.draft, group.state.attempt
     patience = group.options.lost_after + (attempt.grace_seconds if attempt else 0)
     leaving = set()
     for pod in group.pods:
         main = pod.container(MAIN_CONTAINER)
-        if draft.is_dismissed(pod):
+        has_started = bool(group.contact(pod) or (main and main.has_started))
+        if draft.is_dismissed(pod) or not (has_started or pod.ended or draft.site.local):
             draft.delete(pod)
-        elif has_exited(pod):
+        elif pod.ended or pod.metadata.deleting:
             continue
-        elif (group.contact(pod) or (main and main.has_started)) and not group.has_waited(
-            patience, draft.status.completion_time
+        elif has_started and not (
+            has_exited(pod) or group.has_waited(patience, draft.status.completion_time)
         ):
             leaving.add(pod.name)
-        elif draft.site.local:
+        elif draft.site.local or group.job.policy.clean_pod_policy == "None":
             draft.actions.append(StopPod(pod, 0))
-        else:
-            draft.delete(pod)
     return leaving
 
 

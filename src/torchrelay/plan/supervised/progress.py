@@ -17,17 +17,18 @@ def of_members(group: Group) -> list[Progress]:
 def seconds_made(group: Group) -> float:
     """How long into the attempt its last progress came: a step, or in a script that takes none, output."""
     reports = of_members(group)
-    steps = [each.stepped_at for each in reports if each.stepped_at is not None]
+    steps = [each.stepped_at for each in reports if each.has_stepped]
     output = [each.printed_at for each in reports if (each.printed_at or 0) > _BANNER_SECONDS]
     return max(filter(None, steps or output), default=0)
 
 
 def has_advanced(group: Group) -> bool:
     """Reported steps count only beyond those of every earlier attempt."""
-    step = _highest_step(group)
+    step, attempt = _highest_step(group), group.state.attempt
+    to_beat = attempt.step_to_beat if attempt else None
     if step is None:
-        return seconds_made(group) > 0
-    return step > (group.state.attempt.step_to_beat or 0) if group.state.attempt else False
+        return to_beat is None and seconds_made(group) > 0
+    return step > (to_beat or 0)
 
 
 def record(group: Group, *, final: bool = False) -> None:

@@ -33,14 +33,17 @@ def after_attempt(group: Group, cause: Cause) -> None:
 
 
 def after_failed_start(group: Group, cause: Cause, *, pause_at_least: float = 0) -> None:
-    """For pods that were in no attempt. While the others train, that is no reason to end the job."""
+    """For pods that were in no attempt, and that the job needs."""
     state = group.state
-    group.update(pod_round=state.pod_round + 1, idle_restarts=state.idle_restarts + 1)
-    if group.live_attempt:
-        _pause(group, 0)
-    else:
-        group.update(last_cause=cause)
-        _restart(group, cause, charged=cause.kind not in causes.FREE, pause_at_least=pause_at_least)
+    group.update(pod_round=state.pod_round + 1, idle_restarts=state.idle_restarts + 1, last_cause=cause)
+    _restart(group, cause, charged=cause.kind not in causes.FREE, pause_at_least=pause_at_least)
+
+
+def after_failed_spare(group: Group) -> None:
+    state = group.state
+    if state.refill_at is None or state.refill_at <= group.now:
+        pause = timedelta(seconds=pause_before_start(state.spare_failures + 2))
+        group.update(spare_failures=state.spare_failures + 1, refill_at=group.now + pause)
 
 
 def forgive(group: Group) -> None:
@@ -67,7 +70,8 @@ def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float
         return
     if charged:
         group.update(retries_used=used + 1, progress_seconds=0)
-    _pause(group, pause_at_least)
+    pause = max(pause_at_least, pause_before_start(group.state.idle_restarts))
+    group.update(not_before=group.now + timedelta(seconds=pause) if pause else None)
     if group.job.suspended:
         return
     cost = f"This uses retry {used + 1} of {limit}." if charged else "This uses no retry."
@@ -75,11 +79,6 @@ def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float
     group.draft.restate(RESTARTING, message)
     subject = f"{cause.attempt}/{group.state.pod_round}"
     group.draft.events.append(Event(type=WARNING, reason=cause.kind, message=message, subject=subject))
-
-
-def _pause(group: Group, at_least: float) -> None:
-    seconds = max(at_least, pause_before_start(group.state.idle_restarts))
-    group.update(not_before=group.now + timedelta(seconds=seconds) if seconds else None)
 
 
 def _is_same_exception(one: Cause, other: Cause) -> bool:
