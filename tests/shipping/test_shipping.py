@@ -235,3 +235,24 @@ def test_a_job_that_could_not_find_its_script_is_refused(flags, script, advice):
     Path("link.py").symlink_to("../outside.py")
     with pytest.raises(TorchrelayError, match=advice):
         shipped(*flags, script=script)
+
+
+@pytest.mark.parametrize("has_git", [True, False])
+def test_well_known_credentials_and_what_they_link_to_stay_behind(monkeypatch, has_git):
+    write(".ssh/key", ".kube/config", "lib/.aws/credentials", ".netrc", ".git-credentials", ".envrc")
+    write("prod.env", ".env-prod", "conf/live", "conf/lively", "keys/a", "env.py")
+    Path(".env").symlink_to("conf/live")
+    Path("conf/.ssh").symlink_to("../keys")
+    if has_git:
+        write(".gitignore", content=b".env\n.gitignore\n")
+    else:
+        monkeypatch.setenv("PATH", "")
+    assert names() == {"conf/lively", "env.py"}
+
+
+def test_the_home_and_root_folders_are_refused(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    for each in (folder, Path("/")):
+        monkeypatch.chdir(each)
+        with pytest.raises(TorchrelayError, match="your home or the root folder"):
+            shipped(script=str(folder / "train.py"))

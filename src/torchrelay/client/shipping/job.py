@@ -85,7 +85,7 @@ def _check_script(script: str, contents: Contents, covered: set[str]) -> None:
         why = "it is a link to a file that is not; put a copy in its place"
     else:
         why = (
-            "git ignores it, or it is in a virtual environment or named like .env; "
+            "git ignores it, or it is in a virtual environment or named like a credential; "
             "move it, or take it out of .gitignore"
         )
     raise TorchrelayError(f"{script!r} would not be shipped, as {why}")

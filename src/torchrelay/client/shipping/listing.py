@@ -1,11 +1,13 @@
 """The paths in a folder that may be shipped: what git does not ignore, less what never leaves the machine."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from torchrelay.model.errors import TorchrelayError
@@ -15,12 +17,17 @@ PATIENCE_SECONDS = 15
 _LS_FILES = ("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--exclude=__pycache__")
 # A hook or an alias sets these for its own repository, and they would misdirect git in a nested one.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+_CREDENTIALS = re.compile(
+    r"\.env([._-].*)?|.*\.env|\.envrc|[._]netrc|\.git-credentials|\.(pypirc|npmrc|pgpass|s3cfg|boto|vault-token)"
+    r"|\.(ssh|kube|aws|azure|docker|gnupg|kaggle|huggingface)|id_(rsa|dsa|ecdsa|ed25519)|kubeconfig"
+    r"|kaggle\.json|application_default_credentials\.json"
+)
 
 
 def is_never_shipped(name: str) -> bool:
     """For a file or a folder, at any depth. Case is ignored, as some disks ignore it."""
     name = name.lower()
-    return name in (".git", "__pycache__", ".env") or name.startswith(".env.")
+    return name in (".git", "__pycache__") or bool(_CREDENTIALS.fullmatch(name))
 
 
 class Listing:
@@ -32,7 +39,22 @@ class Listing:
 
     def paths(self) -> list[str]:
         """Sorted, relative, and none a folder. One that git tracks may no longer exist."""
-        return sorted(set(self._from_git("") if shutil.which("git") else self._walk("")))
+        if self.root in (Path("/"), Path(os.path.realpath(os.path.expanduser("~")))):  # noqa: PTH111 (Path's may raise)
+            raise TorchrelayError(
+                f"{self.root} is your home or the root folder, and all of it would be shipped; "
+                "run from the project's own folder"
+            )
+        paths = set(self._from_git("") if shutil.which("git") else self._walk(""))
+        secret = tuple(self._linked_credentials())
+        return sorted(path for path in paths if not f"{path}/".startswith(secret))
+
+    def _linked_credentials(self) -> Iterator[str]:
+        """What links such as `.env` lead to, each with a final slash. Git may well ignore the link itself."""
+        for folder in (folder for folder, is_entered in self._entered.items() if is_entered):
+            with suppress(OSError), os.scandir(self.root / folder) as entries:
+                for entry in entries:
+                    if entry.is_symlink() and is_never_shipped(entry.name):
+                        yield os.path.relpath(os.path.realpath(entry), self.root) + "/"
 
     def _from_git(self, folder: str) -> Iterator[str]:
         for entry in self._ls_files(self.root / folder):
