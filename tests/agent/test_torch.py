@@ -63,6 +63,7 @@ def test_a_seeded_script_gives_the_same_weights_warm_and_cold_with_all_threads(s
     warm_weights = single.run(program(SEEDED), lines=1)
     assert warm_weights == single.run(lines=1) == cold.run(program(SEEDED), lines=1, world_size=2)
     assert (cold.report.ungrouped_ranks, single.report.ungrouped_ranks) == ([0], [])
+    cold.wait(lambda: cold.stderr.count("no process group") == 1)
     assert None not in (cold.report.progress.stepped_at, single.report.progress.stepped_at)
 
 
@@ -143,3 +144,18 @@ def test_stacks_show_who_is_missing_from_a_collective_and_harm_no_one(pair):
         assert not any("all_reduce" in frame or ".zip" in frame for frame in pair.stacks()[1].frames[-2:])
     write(pair.folder, {"release": ""})
     assert [ending.exit_code for ending in pair.over().endings] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("failure", "error", "place"),
+    [
+        ("raise ValueError('bad lr')", "ValueError: bad lr (in torchrun's rank 1)", "t.py:3"),
+        ("os.kill(os.getpid(), 9)", "torchrun's rank 1 was killed by SIGKILL", ""),
+    ],
+)
+def test_behind_a_wrappers_own_torchrun_the_root_failure_is_reported(pod, failure, error, place):
+    text = f"import os, time\nif os.environ['RANK'] == '0': time.sleep(600)\n{failure}"
+    line = f"echo go && {TORCH_PYTHON} -m torch.distributed.run --nproc-per-node 2 t.py"
+    ending = pod(["sh", "-c", line], {"t.py": text}).fail()
+    assert (ending.rank, ending.error, Path(ending.place).name) == (0, error, place)
+    assert not place or failure in ending.traceback

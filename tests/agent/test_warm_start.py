@@ -1,12 +1,18 @@
 """A fork behaves as a cold start would, or the ranks start cold. `script` runs a test both ways."""
 
 import gzip
+import os
 import subprocess
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
-from tests.agent.harness import IDLE, PYTHON, is_alive, write
+from tests.agent.harness import IDLE, PYTHON, is_alive, wait_for, write
+from torchrelay.agent.command import understand
+from torchrelay.agent.starter import Starter
+from torchrelay.wire import bundle
+from torchrelay.wire.launch import Settings
 from torchrelay.wire.messages import Ending
 
 MARKED = "import os\nimported_by = os.getpid()\n"
@@ -193,3 +199,113 @@ def test_exit_codes_are_the_interpreters(script):
     assert agent.fail({"train.py": "raise SystemExit(259)"}) == Ending(0, 3)
     assert agent.fail({"train.py": "raise SystemExit"}) == Ending(0, 0)
     assert agent.fail({"train.py": "raise KeyboardInterrupt"}).signal == "SIGINT"
+
+
+def test_a_tee_that_closes_its_file_is_no_failure_but_a_failed_flush_is(script):
+    text = """
+        import sys
+        class Tee:
+            def __init__(self): self.console, self.file = sys.stdout, open("log", "w")
+            def __del__(self): self.file.close()
+            def write(self, text): self.console.write(text); self.file.write(text)
+            def flush(self): self.console.flush(); self.file.flush()
+        sys.stdout = Tee()
+        print("trained")
+    """
+    agent = script(text)
+    assert (agent.run(lines=1), (agent.folder / "log").read_text()) == (["trained"], "trained\n")
+    assert agent.fail({"train.py": text + "    sys.stdout.file.close()"}).exit_code == 120
+
+
+@pytest.mark.parametrize("code", [0, 7])
+def test_an_excepthook_may_choose_the_exit_code(script, code):
+    agent = script(f"import sys\nsys.excepthook = lambda *_: sys.exit({code})\n1/0")
+    assert agent.fail().exit_code == code
+    assert not any(each.exit_code is None for report in agent.coordinator.reports for each in report.endings)
+
+
+def test_daemon_threads_do_not_run_on_while_their_files_are_finalised(script):
+    text = """
+        import threading, time
+        class Log:
+            is_closed = False
+            def __del__(self):
+                self.is_closed = True
+                thread.join(5)
+        def keep_writing(log):
+            while not log.is_closed:
+                time.sleep(0.001)
+            open("ran-on", "w")
+            raise ValueError("closed")
+        thread = threading.Thread(target=keep_writing, args=[Log()], daemon=True)
+        thread.start()
+    """
+    agent = script(text)
+    agent.run()
+    assert (agent.stderr, (agent.folder / "ran-on").exists()) == ("", False)
+
+
+@pytest.mark.parametrize(
+    ("insertion", "reason"),
+    [
+        ("sys.path.insert(0, 'vendor')", "hides the installed module colorsys"),
+        ("here = Path(__file__).parent; sys.path.insert(0, str(here / 'vendor'))", "hides"),
+        ("sys.path = [os.path.join(os.path.dirname(__file__), 'vendor')] + sys.path", "hides"),
+        ("for each in ['vendor']: sys.path[:0] = [each]", "train.py:3 puts a folder on sys.path"),
+        ("sys.path.insert(0, str(Path(__file__).resolve().parents[0] / 'other'))", ""),
+        ("sys.path.append(input.__name__)", ""),
+    ],
+)
+def test_a_file_in_an_inserted_folder_wins_as_it_would_cold(pod, insertion, reason):
+    text = f"import os, sys\nfrom pathlib import Path\n{insertion}\nimport colorsys\nprint(colorsys.__file__)"
+    agent = pod([PYTHON, "train.py"], {"train.py": text, "vendor/colorsys.py": ""}, preload=["colorsys"])
+    assert ("vendor" in agent.run(lines=1)[0]) == bool(reason) == bool(agent.report.cold_reason)
+    assert reason in agent.report.cold_reason
+
+
+@pytest.mark.parametrize(
+    ("module", "making", "is_warm"),
+    [
+        ("lib", "kept = tempfile.TemporaryDirectory(); name = kept.name", False),
+        ("lib", "name = tempfile.mkdtemp(); atexit.register(os.rmdir, name)", False),
+        ("lib", "kept = tempfile.NamedTemporaryFile(); name = kept.name", True),
+        ("lib", "import logging, multiprocessing.pool; name = '.'; atexit.register(print)", True),
+        (
+            "torch.distributed.nn.jit.instantiator",
+            "_TEMP_DIR = tempfile.TemporaryDirectory(); name = _TEMP_DIR.name\n"
+            "atexit.register(_TEMP_DIR.cleanup)",
+            True,
+        ),
+    ],
+)
+def test_no_rank_removes_what_an_import_made_for_others(pod, installed, tmp_path, module, making, is_warm):
+    library = f"import atexit, os, tempfile\n{making}"
+    env = installed({module.replace(".", "/") + ".py": library, "torch/__init__.py": FAKE_TORCH})
+    text = f"import gc, os, {module} as lib\nassert os.path.exists(lib.name)\ngc.freeze()"
+    agent = pod([PYTHON, "train.py"], {"train.py": text}, env={**env, "TMPDIR": str(tmp_path)})
+    agent.run()
+    agent.run()
+    assert not agent.report.cold_reason if is_warm else "exit handler" in agent.report.cold_reason
+
+
+def test_an_import_that_hangs_is_named_and_then_given_up(installed, tmp_path, monkeypatch):
+    env = {**os.environ, **installed({"slow.py": IDLE})}
+    write(tmp_path, {"train.py": "import slow"})
+    (tmp_path / "agent.zip").write_bytes(bundle.build())
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("torchrelay.agent.starter.time", clock)
+    command = understand([PYTHON, str(tmp_path / "train.py")], env)
+    starter = Starter(command, 1, env, tmp_path / "agent.zip", Settings("", "", 0, ""))
+    template = starter.template_pid
+    try:
+        wait_for(lambda: starter.receive() or "slow" in starter._awaited)
+        clock.monotonic = lambda: 300
+        starter.receive()
+        starter.receive()
+        assert (starter.ready, ["import of slow" in note for note in starter.notes]) == (False, [True])
+    finally:
+        clock.monotonic = lambda: 601
+        starter.receive()
+    assert starter.ready
+    assert "import of slow after 600 s" in starter.cold_reason
+    wait_for(lambda: not is_alive(template))

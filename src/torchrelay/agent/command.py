@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import re
-import shutil
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torchrelay.agent import shell, torchrun
+from torchrelay.agent import launchers, shell, torchrun
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program
 
 _PYTHON = re.compile(r"python[\d.]*")
 _PYTHON_OPTION = re.compile(r"-[uBOsqbP]+|-[WX].+")
-_LAUNCHER = re.compile(
-    r"(?<![\w.-])(torchrun|torch\.distributed\.(?:run|launch)|accelerate(?=\s+launch)|accelerate\.commands\.launch|deepspeed\.launcher\.\w+)(?![\w./-])"
-    r"|(?:^|[;&|(]|\bexec|-c)\s*(?:\w+=\S*\s+)*(?:\S*/)?(deepspeed)\s",
-    re.MULTILINE,
-)
 _NOT_PYTHON = "the command is not a plain `python SCRIPT`, `python -m MODULE` or `torchrun`"
 
 
@@ -56,7 +49,7 @@ def understand(words: list[str], environment: dict[str, str]) -> Command:
         reason = "the command needs a shell"
     except torchrun.Irreplaceable as error:
         return Command(words, cold_reason=str(error), runs_launcher=True)
-    if launcher := _launcher_in(words, environment):
+    if launcher := launchers.run_by(words, environment):
         return Command(words, cold_reason=f"the command runs {launcher} itself", runs_launcher=True)
     return Command(words, cold_reason=reason)
 
@@ -80,10 +73,10 @@ def _recognise(simple: shell.Simple, environment: dict[str, str]) -> Command | N
         executable = str(Path(simple.folder, first)) if "/" in first else first
         python = torchrun.python_of(executable, variables.get("PATH"))
         command = _replace_launcher(python, rest, variables, legacy=False)
-    elif program and program.is_module and program.target in torchrun.MODULES:
+    elif program and _is_torchrun(program):
         legacy = program.target == torchrun.LEGACY_MODULE
         command = _replace_launcher(first, program.arguments, variables, legacy=legacy)
-    elif program and not program.target.startswith(("accelerate.commands", "deepspeed.launcher")):
+    elif program and not launchers.run_by(simple.words, variables):
         if ATTEMPT_VARIABLES.intersection(simple.assigned):
             raise shell.NotSimple
         command = Command(simple.words, program, arguments=program.arguments)
@@ -92,6 +85,12 @@ def _recognise(simple: shell.Simple, environment: dict[str, str]) -> Command | N
     if any(shell.UNKNOWN in word for word in (*command.words, command.nproc_per_node)):
         raise shell.NotSimple
     return replace(command, assigned=simple.assigned, folder=simple.folder)
+
+
+def _is_torchrun(program: Program) -> bool:
+    return (
+        program.target in torchrun.MODULES if program.is_module else Path(program.target).name == "torchrun"
+    )
 
 
 def _python_program(words: list[str]) -> Program | None:
@@ -127,18 +126,3 @@ def _replace_launcher(python: str, words: list[str], variables: dict[str, str], 
         local_rank_flag=torchrun.local_rank_flag(python, variables.get("PATH")) if passes_rank else "",
         arguments=arguments,
     )
-
-
-def _launcher_in(words: list[str], environment: dict[str, str]) -> str:
-    """Looks at the command, and into the shell scripts that it names."""
-    texts = [" ".join(words)]
-    first = shutil.which(words[0], path=environment.get("PATH")) or ""
-    for name in (first, *re.findall(r"[\w./-]+", texts[0])):
-        with suppress(OSError):
-            if Path(name).is_file():
-                with Path(name).open(errors="replace") as file:
-                    text = file.read(64 * 1024)
-                if name.endswith(".sh") or re.match(r"#!.*sh\b", text):
-                    texts.append(re.sub(r"(?m)(^|\s)#.*", "", text))
-    found = _LAUNCHER.search("\n".join(texts))
-    return found.group(1) or found.group(2) if found else ""

@@ -80,7 +80,7 @@ class Member:
             self.ending = Ending(self.folder.rank, exit_code=0, after_stop=after_stop)
             return
         tail = self.stderr.tail.decode(errors="replace")
-        raised = self.ending or self._last_pythons_exception()
+        raised = self.ending or self._exception(only_if_certain=False)
         self.ending = replace(
             raised or Ending(self.folder.rank, traceback=tail, after_stop=after_stop),
             exit_code=code if code > 0 else None,
@@ -102,24 +102,18 @@ class Member:
         self.signals_sent.add(number)
         return True
 
-    def _last_pythons_exception(self) -> Ending | None:
-        """A wrapper's Python is taken to have failed the rank only if its exception was the last word."""
-        raised = self._exception(only_if_certain=False)
-        if not raised or self.folder.read_pid(self.folder.trainer) == self.pid:
-            return raised
-        last_line = raised.traceback.strip().rpartition("\n")[2].encode(errors="replace")
-        return (
-            raised
-            if any(each.tail.rstrip().endswith(last_line) for each in (self.stderr, self.stdout))
-            else None
-        )
-
     def _exception(self, *, only_if_certain: bool) -> Ending | None:
+        """A wrapper's Python is taken to have failed the rank only if its exception was the last word."""
         try:
-            error, place, traceback, is_certain = json.loads(self.folder.exception.read_bytes())
+            error, place, traceback, last_line, is_certain = json.loads(self.folder.exception.read_bytes())
         except (OSError, ValueError):
             return None
-        if only_if_certain and not is_certain:
+        if not (is_certain if only_if_certain else self._had_the_last_word(last_line)):
             return None
         after_stop = bool(self.signals_sent)
         return Ending(self.folder.rank, error=error, place=place, traceback=traceback, after_stop=after_stop)
+
+    def _had_the_last_word(self, line: str) -> bool:
+        return self.folder.read_pid(self.folder.trainer) == self.pid or any(
+            each.tail.rstrip().endswith(line.encode(errors="replace")) for each in (self.stderr, self.stdout)
+        )

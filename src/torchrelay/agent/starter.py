@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import signal
 import socket
@@ -18,6 +19,9 @@ from torchrelay.agent.rank import RankFolder
 from torchrelay.wire.launch import Settings
 
 _FORK_SECONDS = 60
+_SLOW_IMPORT_SECONDS = 30
+_IMPORT_SECONDS = 600
+"""Imports from a cold network file system can take minutes."""
 _MAX_FRUITLESS_TEMPLATES = 3
 
 
@@ -51,6 +55,8 @@ class Starter:
         self._fruitless_templates = 0
         self._on_forked: Callable[[list[int]], None] | None = None
         self._fork_deadline = 0.0
+        self._awaited = ""
+        self._note_at = self._import_deadline = math.inf
         if not settings.warm_start:
             self.cold_reason = "warm start is turned off"
         elif sys.platform != "linux":
@@ -89,6 +95,8 @@ class Starter:
             self._hang_up()
         if self.forking and time.monotonic() > self._fork_deadline:
             self._hang_up()
+        if self.channel and not self.ready:
+            self._mind_slow_imports()
 
     def on_exit(self, pid: int, code: int) -> None:
         if pid != self.template_pid:
@@ -104,9 +112,23 @@ class Starter:
     def has_unsent(self) -> bool:
         return bool(self._unsent and self.channel)
 
+    def _mind_slow_imports(self) -> None:
+        if time.monotonic() > self._import_deadline:
+            reason = f"the template was still waiting for {self._awaited} after {_IMPORT_SECONDS} s"
+            self.notes.append(f"{reason}, so ranks start cold")
+            self._settle_for_cold(reason)
+        elif time.monotonic() > self._note_at:
+            self._note_at = math.inf
+            self.notes.append(
+                f"the template is still waiting for {self._awaited}; "
+                f"ranks start cold unless it is ready within {_IMPORT_SECONDS} s"
+            )
+
     def _handle(self, kind: str, detail: object) -> None:
         if kind == "ready":
             self.ready = True
+        elif kind == "importing":
+            self._awaited = f"the import of {detail}"
         elif kind == "note":
             self.notes.append(str(detail))
         elif kind == "cold":
@@ -125,6 +147,9 @@ class Starter:
         assert program
         self.ready = False
         self._fruitless_templates += 1
+        self._awaited = "Python to start"
+        self._note_at = time.monotonic() + _SLOW_IMPORT_SECONDS
+        self._import_deadline = time.monotonic() + _IMPORT_SECONDS
         self.channel, theirs = socket.socketpair()
         self.channel.setblocking(False)
         with theirs:

@@ -25,6 +25,10 @@ _TERMINATED = 128 + signal.SIGTERM
 _MIN_HEARTBEAT_SECONDS = 0.01
 _ANSWER_SECONDS = 1
 """After SIGTERM, how long the coordinator has to say whether the ranks may linger."""
+_UNGROUPED = (
+    "a rank is training with no process group, so each rank trains a model of its own; "
+    "call torch.distributed.init_process_group and wrap the model, or run one rank"
+)
 
 
 class Supervisor:
@@ -43,6 +47,7 @@ class Supervisor:
         self._order = Order()
         self._signalled_at: float | None = None
         self._is_leaving = False
+        self._has_said_ungrouped = False
         self._dump: list[list[Stack]] | None = None
         """While stacks are asked for: where the thread that dumps them puts its result."""
         self._reported: Report | None = None
@@ -156,6 +161,9 @@ class Supervisor:
             stacks=[stack for stack in self._dump[0] if stack.rank not in ended] if self._dump else None,
             ungrouped_ranks=[member.folder.rank for member in attempt.members if member.ungrouped],
         )
+        if report.ungrouped_ranks and not self._has_said_ungrouped:
+            self._has_said_ungrouped = True
+            self._output.say(_UNGROUPED)
         now, interval = time.monotonic(), max(self._order.heartbeat_seconds, _MIN_HEARTBEAT_SECONDS)
         if report != self._reported or now >= self._reported_at + interval:
             self._reported, self._reported_at = report, now

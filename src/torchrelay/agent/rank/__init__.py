@@ -62,6 +62,10 @@ class RankFolder:
         self.doorbell = path / "doorbell"
         """A pipe that the rank writes to after it has changed one of the last two."""
 
+    def exception_of(self, pid: int) -> Path:
+        """Where a worker of a launcher leaves its own, for the launcher to pass on."""
+        return self.path / f"exception-{pid}"
+
     @staticmethod
     def home_in(scratch: Path) -> Path:
         return scratch / "ranks"

@@ -18,7 +18,10 @@ def watch(loaded_before: set[str]) -> None:
         watcher = Watch()
         if is_outermost:
             watcher.stand_for_rank()
-            _report_uncaught_exceptions(watcher)
+            report_uncaught_exceptions(watcher)
+        elif "TORCHELASTIC_ERROR_FILE" in os.environ:  # torchrun sets it for its workers.
+            watcher.stand_for_worker()
+            report_uncaught_exceptions(watcher)
     except (OSError, ValueError):
         pass  # The attempt is over, or this process runs as a user who may not write there.
     first = (getattr(sys, "argv", None) or [""])[0]
@@ -27,7 +30,7 @@ def watch(loaded_before: set[str]) -> None:
     modules.forget(["torchrelay", *modules.shadowed(ours, [script_folder, *modules.pythonpath()])])
 
 
-def _report_uncaught_exceptions(watcher: Watch) -> None:
+def report_uncaught_exceptions(watcher: Watch) -> None:
     print_exception = sys.excepthook
 
     def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

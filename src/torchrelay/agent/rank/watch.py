@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable
 
-from torchrelay.agent.rank import STACKS_SIGNAL, WATCHED_VARIABLE, RankFolder, store
+from torchrelay.agent.rank import STACKS_SIGNAL, WATCHED_VARIABLE, RankFolder, store, workers
 from torchrelay.wire.board import BOARD_VARIABLE, Board
 
 _TEXT_CHARACTERS = 8192
@@ -26,6 +26,7 @@ class Watch:
         self._board = Board(os.environ[BOARD_VARIABLE])
         self._is_one_of_many = os.environ.get("WORLD_SIZE", "1") != "1"
         self._rank_pid: int | None = None
+        self._worker_pid: int | None = None
         self._has_stepped = False
         self._has_reported = False
         self._is_grouped: bool | None = None
@@ -41,18 +42,28 @@ class Watch:
         self._folder.exception.unlink(missing_ok=True)
         self._offer_stacks()
 
+    def stand_for_worker(self) -> None:
+        self._worker_pid = os.getpid()
+
     def report_exception(self, error: BaseException, *, is_fatal: bool = True) -> None:
         """Never raises: the script's own exception is the one to be seen."""
         # Describing an interrupt can make the interpreter forget to die of SIGINT, which says it all.
-        if self._rank_pid != os.getpid() or self._has_reported or isinstance(error, KeyboardInterrupt):
+        is_ours = os.getpid() in (self._rank_pid, self._worker_pid)
+        if not is_ours or self._has_reported or isinstance(error, KeyboardInterrupt):
             return
         self._has_reported = True
         with suppress(Exception):
+            described = _describe(error)
+            if self._worker_pid:
+                self._folder.exception_of(self._worker_pid).write_text(json.dumps(described))
+                return
+            last_line = described[2].strip().rpartition("\n")[2]
+            described = workers.root_failure(error, self._folder) or described
             is_the_rank = self._folder.read_pid(self._folder.running) == self._rank_pid
             # A wrapper also runs Pythons that may fail, such as a check whether a package is there.
             is_certain = is_fatal and (is_the_rank or self._has_stepped or _has_process_group())
             unfinished = self._folder.exception.with_suffix(".new")
-            unfinished.write_text(json.dumps([*_describe(error), is_certain]))
+            unfinished.write_text(json.dumps([*described, last_line, is_certain]))
             unfinished.replace(self._folder.exception)
             self._ring()
 

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from torchrelay.agent import processes
 from torchrelay.agent.rank import Program, RankFolder
+from torchrelay.agent.rank.cold import report_uncaught_exceptions
 from torchrelay.agent.rank.watch import Watch
 from torchrelay.agent.warm import places, ranked
 from torchrelay.agent.warm.teardown import Teardown
@@ -36,6 +37,7 @@ def become_rank(
     ranked.refresh()
     watch = Watch()
     watch.stand_for_rank()
+    report_uncaught_exceptions(watch)
     _replace_main(program, words, arguments)
     teardown.exit(_run_to_its_end(program, watch))
 
@@ -45,8 +47,9 @@ def _run_to_its_end(program: Program, watch: Watch) -> int:
     error = _run(program)
     if error is None or isinstance(error, SystemExit):
         return _exit_code(error)
+    if request := _print_uncaught(error):
+        return _exit_code(request)
     watch.report_exception(error)
-    _print_uncaught(error)
     return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 
@@ -95,10 +98,14 @@ def _exit_code(request: SystemExit | None) -> int:
     return 1
 
 
-def _print_uncaught(error: BaseException) -> None:
+def _print_uncaught(error: BaseException) -> SystemExit | None:
+    """Returns the hook's own request to exit, if it made one."""
     details = (type(error), error, error.__traceback__)
     sys.last_type, sys.last_value, sys.last_traceback = details
     try:
         sys.excepthook(*details)
+    except SystemExit as request:
+        return request
     except BaseException:
         sys.__excepthook__(*details)
+    return None

@@ -18,8 +18,9 @@ _FORK_SAFE_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 class Imports:
-    def __init__(self, program: Program, preload: list[str], say: Callable[[str], None]) -> None:
+    def __init__(self, program: Program, preload: list[str], tell: Callable[[str, str], None]) -> None:
         self._program = program
+        self._tell = tell
         self._first_entries = places.first_path_entries(program)
         self._scan = Scan(program)
         self._sources = _stamps(self._scan.files)
@@ -29,14 +30,14 @@ class Imports:
         self._refuse_shadows()
         with _watching_environment() as reads:
             for each in findings.leading:
-                _make(each)
+                self._make(each)
             leading_reads = len(reads)
             if findings.imports_torch:
-                _make(Import("torch", is_optional=True))
+                self._make(Import("torch", is_optional=True))
             for name in preload:
-                self._preload(name, say)
+                self._preload(name)
             for name in _LAZY_PARTS_OF_TORCH if "torch" in sys.modules else ():
-                _make(Import(name, is_optional=True))
+                self._make(Import(name, is_optional=True))
         for variable, reader in reads:
             if (
                 variable in ATTEMPT_VARIABLES
@@ -71,12 +72,15 @@ class Imports:
             return str(reason)
         return ""
 
-    def _preload(self, name: str, say: Callable[[str], None]) -> None:
+    def _preload(self, name: str) -> None:
         found = places.find(name, self._first_entries)
         if found and not places.is_installed(found[0]):
-            say(f"{name} is not preloaded: it is the project's own code, which every rank imports afresh")
-        elif problem := _make(Import(name, is_optional=True)):
-            say(f"{name} is not preloaded: {problem}")
+            self._tell(
+                "note",
+                f"{name} is not preloaded: it is the project's own code, which every rank imports afresh",
+            )
+        elif problem := self._make(Import(name, is_optional=True)):
+            self._tell("note", f"{name} is not preloaded: {problem}")
 
     def _refuse_early_reads(self) -> None:
         for variable in sorted(self._scan.variables_set.intersection(self._early_reads)):
@@ -84,20 +88,20 @@ class Imports:
             raise MustStartCold(f"the script sets {variable}, which {reader} reads as it is imported")
 
     def _refuse_shadows(self) -> None:
-        folders = [*self._first_entries, *modules.pythonpath()]
+        folders = [*self._scan.findings.inserted, *self._first_entries, *modules.pythonpath()]
         for name, file in modules.shadowed(sys.modules, folders).items():
             raise MustStartCold(f"{file} hides the installed module {name}")
 
-
-def _make(wanted: Import) -> str:
-    """Returns why an optional import failed."""
-    try:
-        __import__(wanted.module, fromlist=wanted.names)
-    except BaseException as error:
-        if not (wanted.is_optional and isinstance(error, ImportError)):
-            raise MustStartCold(f"importing {wanted.module} raised {error!r}") from error
-        return str(error)
-    return ""
+    def _make(self, wanted: Import) -> str:
+        """Returns why an optional import failed."""
+        self._tell("importing", wanted.module)
+        try:
+            __import__(wanted.module, fromlist=wanted.names)
+        except BaseException as error:
+            if not (wanted.is_optional and isinstance(error, ImportError)):
+                raise MustStartCold(f"importing {wanted.module} raised {error!r}") from error
+            return str(error)
+        return ""
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Iterator, NamedTuple
 
 from torchrelay.agent.rank import Program
-from torchrelay.agent.warm import MustStartCold, places
+from torchrelay.agent.warm import MustStartCold, insertions, places
 
 _BRING_TORCH = {"torch", "torchvision", "lightning", "pytorch_lightning", "transformers", "accelerate"}
 _ENVIRON_WRITERS = {"setdefault", "update", "pop", "clear"}
@@ -30,6 +30,8 @@ class Findings(NamedTuple):
     """Anywhere, also after the leading imports."""
     early_write: str
     """The place that sets the environment before torch is imported, if one does."""
+    inserted: list[str]
+    """The folders that it puts before others in `sys.path`."""
 
 
 class Scan:
@@ -40,6 +42,8 @@ class Scan:
         self._main_file = program.target
         self._first_entries = places.first_path_entries(program)
         self._leading: list[Import] = []
+        self._inserted: list[str] = []
+        self._trees: dict[str, ast.AST] = {}
         self._is_leading = True
         self._imports_torch = False
         self._first_write = ""
@@ -55,7 +59,7 @@ class Scan:
             raise MustStartCold(f"{program.target} is not a Python source file")
         self._is_leading = False
         self._read_functions()
-        self.findings = Findings(self._leading, self._imports_torch, self._early_write)
+        self.findings = Findings(self._leading, self._imports_torch, self._early_write, self._inserted)
 
     def _read_main_module(self, name: str) -> None:
         """Even an installed one is only read: it has to run as `__main__`, in the rank."""
@@ -75,7 +79,7 @@ class Scan:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The rank will give them.
-                tree = ast.parse(Path(file).read_bytes())
+                tree = self._trees[file] = ast.parse(Path(file).read_bytes())
         except (OSError, SyntaxError, ValueError, RecursionError):
             self._is_leading = False
             return
@@ -146,6 +150,10 @@ class Scan:
             self._imports_torch, self._early_write = True, self._first_write
 
     def _note_write(self, node: ast.AST, file: str) -> None:
+        for folder in insertions.folders(node, self._trees[file], file):
+            self._is_leading = False
+            self._inserted.insert(0, folder)
+            self._first_entries.insert(0, folder)
         if _writes_environment(node):
             self._is_leading = False
             self._first_write = self._first_write or f"{Path(file).name}:{getattr(node, 'lineno', 0)}"

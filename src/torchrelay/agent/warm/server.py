@@ -1,7 +1,7 @@
 """The template's life: import, then fork ranks whenever the agent asks.
 
 The agent sends JSON lines: first the program and what to preload, then for each attempt the arguments of
-`become_rank`. The answers are `[KIND, DETAIL]`: note, ready or cold, and then forked or stale.
+`become_rank`. The answers are `[KIND, DETAIL]`: importing, note, ready or cold, then forked or stale.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def serve(channel_file: int, usual_path: list[str]) -> NoReturn:
     modules.forget(["torchrelay"])
     gc.disable()  # Imports make little garbage, and looking for it takes a tenth of their time.
     try:
-        imports = Imports(program, preload, lambda text: tell("note", text))
+        imports = Imports(program, preload, tell)
         # Collections in a fork then pass these objects by, and so copy none of their pages.
         gc.freeze()
         gc.enable()

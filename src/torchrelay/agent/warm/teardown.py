@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from itertools import takewhile
 from types import FunctionType, GeneratorType
 from typing import Any, Callable, NoReturn
 
@@ -22,6 +23,11 @@ class Teardown:
 
     def __init__(self) -> None:
         self._inherited = set(sys.modules)
+        self._boundary: list[None] = []
+        """Among frozen objects, the template's come before this one and the program's after it."""
+        self._templates_objects: dict[int, Any] = {}
+        gc.freeze()
+        self._unfrozen: list[None] = []
 
     def exit(self, code: int) -> NoReturn:
         """A negative code is a signal to die of."""
@@ -31,13 +37,12 @@ class Teardown:
         except BaseException as error:
             sys.__excepthook__(type(error), error, None)
         atexit._run_exitfuncs()
+        if not _flush_standard_streams() and code >= 0:
+            code = _FLUSH_FAILED
+        _stop_daemon_threads()
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         self._finalise_objects()
-        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-            try:
-                if stream and not getattr(stream, "closed", False):
-                    stream.flush()
-            except Exception:
-                code = code or _FLUSH_FAILED
+        _flush_standard_streams()
         if ctypes := sys.modules.get("ctypes"):
             ctypes.CDLL(None).fflush(None)
         if code < 0:
@@ -62,10 +67,13 @@ class Teardown:
     def _objects(self) -> list[Any]:
         """The template's are frozen, so the collector lists just those that the program made."""
         objects = gc.get_objects()
-        if id(self) not in map(id, objects):  # The program has frozen its own.
+        if id(self._unfrozen) not in map(id, objects):  # The program has frozen its own.
+            gc.freeze()
             gc.unfreeze()
-            return gc.get_objects()
-        return objects
+            objects = gc.get_objects()
+            older = takewhile(lambda each: each is not self._boundary, objects)
+            self._templates_objects = {id(each): each for each in older}
+        return [each for each in objects if id(each) not in self._templates_objects]
 
     def _let_go_of_the_program(self) -> None:
         sys.last_type = sys.last_value = sys.last_traceback = None
@@ -73,6 +81,34 @@ class Teardown:
         own = [name for name, file in files.items() if file and not places.is_installed_file(file)]
         for name in ("__main__", "__mp_main__", *own):
             sys.modules.pop(name, None)
+
+
+def _flush_standard_streams() -> bool:
+    """Returns whether that went well."""
+    is_fine = True
+    for stream in (getattr(sys, "stdout", None), getattr(sys, "stderr", None)):
+        try:
+            if stream is not None and not getattr(stream, "closed", False):
+                stream.flush()
+        except Exception:
+            is_fine = False
+    return is_fine
+
+
+def _stop_daemon_threads() -> None:
+    """Each unwinds when it next runs Python. Halting it instead could leave a file locked for ever."""
+    threading: Any = sys.modules.get("threading")
+    if not threading or threading.active_count() == 1:
+        return
+    threading.excepthook = lambda _: None
+    with suppress(Exception):  # A Python may be built without ctypes.
+        import ctypes
+
+        for thread in threading.enumerate():
+            if thread.daemon and not isinstance(thread, threading._DummyThread):  # Those are C code's.
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit)
+                )
 
 
 def _select(objects: list[Any], wanted: Callable[[type], bool]) -> list[Any]:

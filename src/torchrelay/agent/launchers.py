@@ -1,0 +1,127 @@
+"""Find a launcher that a command runs itself: in command position, there or in a script that it runs."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+_MODULE = re.compile(r"torch\.distributed\.(run|launch)|accelerate\.commands\.\w+|deepspeed\.launcher\.\w+")
+_SHELL = re.compile(r"(ba|da|a|z|k)?sh|source|\.")
+_PYTHON = re.compile(r"python[\d.]*")
+_KEYWORD = re.compile(r"[!{]|if|then|elif|else|while|until|do|export|local|readonly|\d*[<>].*")
+# These run a later word. So may a variable whose value is unknown.
+_WRAPPER = re.compile(
+    r"exec|env|time|timeout|nohup|nice|ionice|stdbuf|unbuffer|setsid|numactl|taskset|xargs|sudo|gosu|tini"
+    r"|dumb-init|srun|nsys|xvfb-run|uvx?|poetry|pipenv|pdm|hatch|pixi|conda|(micro)?mamba|\$.*"
+)
+_TOKEN = re.compile(
+    r"""#.*|(?P<end>[;&|()`\n])|(?P<word>(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[<>]&|\$\([^()]*\)|[^\s;&|()`])+)"""
+)
+_QUOTED = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""")
+_VARIABLE = re.compile(r"\$(?:(\w+|[@*])|\{(\w+|[@*])(?::?[-=]([^}]*))?\})")
+_MAX_TEXTS = 200
+"""Scripts may run each other in a circle."""
+
+
+def run_by(words: list[str], environment: dict[str, str]) -> str:
+    """The launcher's name, or nothing."""
+    return _Search(environment).in_command(words)
+
+
+class _Search:
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._variables = dict(environment)
+        self._folders = [Path()]
+        """All that the shell may be in by now, the likeliest first."""
+        self._texts_left = _MAX_TEXTS
+
+    def in_command(self, words: list[str]) -> str:
+        is_wrapped = False
+        for position, word in enumerate(words):
+            name, rest = Path(word).name, words[position + 1 :]
+            if assignment := re.fullmatch(r"(\w+)=(.*)", word, re.DOTALL):
+                self._variables[assignment[1]] = assignment[2]
+            elif rest and (launcher := _named(word, rest)):  # Alone, it is a pattern of `case`.
+                return launcher
+            elif _PYTHON.fullmatch(name):
+                return _in_python(rest)
+            elif _SHELL.fullmatch(name or word) and not (is_wrapped and word == "."):
+                return self._in_shell(rest)
+            elif word == "eval":
+                return self._in_text(" ".join(rest))
+            elif word in ("cd", "pushd") and rest:
+                self._folders.insert(0, self._folders[0] / rest[-1])
+                break
+            elif not _KEYWORD.fullmatch(word):
+                if launcher := self._in_script(word, rest, is_certain=False):
+                    return launcher
+                is_wrapped = is_wrapped or bool(_WRAPPER.fullmatch(name))
+                if not is_wrapped or word.endswith((".py", ".sh")) or word in ("pip", "install", "add"):
+                    break
+        return ""
+
+    def _in_shell(self, words: list[str]) -> str:
+        has_text = False
+        for position, word in enumerate(words):
+            rest = words[position + 1 :]
+            if word.startswith(("-", "+")):
+                has_text = has_text or bool(re.fullmatch(r"-[a-z]*c[a-z]*", word))
+            elif not (position and re.fullmatch(r"[-+][a-z]*o", words[position - 1])):
+                if has_text:
+                    return self._in_text(word, rest[1:])
+                return _named(word, rest) or self._in_script(word, rest, is_certain=True)
+        return ""
+
+    def _in_script(self, word: str, arguments: list[str], *, is_certain: bool) -> str:
+        known_part = re.sub(r".*[$)][^/]*/", "", word)  # Of `$(dirname $0)/go.sh`.
+        files = [folder / known_part for folder in self._folders]
+        for file in (*files, Path(shutil.which(word, path=self._variables.get("PATH")) or "")):
+            with suppress(OSError, ValueError):
+                if file.is_file():
+                    with file.open(errors="replace") as script:
+                        text = script.read(64 * 1024)
+                    if is_certain or word.endswith(".sh") or re.match(r"#!.*sh\b", text):
+                        self._folders.append(file.parent)
+                        return self._in_text(text, arguments)
+        return ""
+
+    def _in_text(self, text: str, arguments: list[str] | None = None) -> str:
+        self._texts_left -= 1
+        if self._texts_left < 0:
+            return ""
+        words: list[str] = []
+        for token in _TOKEN.finditer(text.replace("\\\n", "") + "\n"):
+            if token["word"]:
+                words += self._expand(token["word"], arguments or [])
+            elif token["end"]:
+                if launcher := self.in_command(words):
+                    return launcher
+                words = []
+        return ""
+
+    def _expand(self, word: str, arguments: list[str]) -> list[str]:
+        def value_of(found: re.Match[str]) -> str:
+            return self._variables.get(found[1] or found[2]) or found[3] or found[0]
+
+        bare = _QUOTED.sub(lambda found: found[1] or found[2] or found[3] or "", word)
+        if bare in ("$@", "${@}", "$*"):
+            return arguments
+        expanded = _VARIABLE.sub(value_of, bare)
+        return expanded.split() if _VARIABLE.fullmatch(word) else [expanded]
+
+
+def _named(word: str, rest: list[str]) -> str:
+    name = Path(word).name
+    is_launcher = name in ("torchrun", "deepspeed") or [name, *rest[:1]] == ["accelerate", "launch"]
+    return name if is_launcher or _MODULE.fullmatch(word) else ""
+
+
+def _in_python(words: list[str]) -> str:
+    for position, word in enumerate(words):
+        if word.startswith("-m") and word != "-m":
+            return _named(word[2:], [])
+        if not word.startswith("-") and not (position and words[position - 1] in ("-W", "-X")):
+            return _named(word, words[position + 1 :])
+    return ""
