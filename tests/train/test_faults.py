@@ -31,13 +31,13 @@ def resumed_step(launch, **options):
     return launch(counting, steps=0, **options).ends_with(0).notes("resumed")[0]
 
 
-def at_file_operation(folder, number, action):
+def at_file_operation(folder, number, action, events=FILE_EVENTS):
     """Does `action` just before that operation of rank 0's saves."""
     counter = itertools.count()
 
     def hook(event, arguments):
         saving = threading.current_thread().name == "torchrelay-saves"
-        if event in FILE_EVENTS and saving and next(counter) == number:
+        if event in events and saving and next(counter) == number:
             action(folder)
 
     if dist.get_rank() == 0:
@@ -176,10 +176,13 @@ def pause(folder):
 
 @pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.soak)])
 def test_an_older_attempt_paused_anywhere_in_a_save_cannot_touch_the_newer_ones(launch, tmp_path, stride):
-    for number in range(0, 24, stride):
-        folder = tmp_path / f"paused-at-{number}"
+    renames = [(number, {"os.rename"}) for number in range(3)]  # The metadata, the commit and the pruning.
+    for index, (number, events) in enumerate(
+        renames + [(each, FILE_EVENTS) for each in range(0, 24, stride)]
+    ):
+        folder = tmp_path / f"paused-{index}"
         launch(counting, steps=1, folder=folder).ends_with(0)
-        stall = partial(at_file_operation, number=number, action=pause)
+        stall = partial(at_file_operation, number=number, action=pause, events=events)
         older = launch(counting, save_every=50, keep=1, before=stall, folder=folder)
         wait_until_exists(folder / "paused")
         newer = launch(counting, steps=checkpoints_in(folder)[0].step + 1, folder=folder).ends_with(0)

@@ -1,8 +1,11 @@
 """The right to add checkpoints to a folder and to remove them, which one attempt has at a time.
 
 A checkpoint is committed by a rename out of the claim's work folder, and pruned by a rename into it. Whoever
-takes over removes that folder first. So an older attempt that still runs cannot do either, however long it
-pauses between looking and acting.
+takes over removes that folder before it loads. So an older attempt that still runs cannot do either, however
+long it pauses between looking and acting.
+
+The new claim is published before that removal. An NFS client's handle follows a folder that is renamed, so
+until the removal is through, only the sight of the new claim stops an older attempt there.
 """
 
 from __future__ import annotations
@@ -60,8 +63,12 @@ class Claim:
         shutil.rmtree(self._work / str(name), ignore_errors=True)
 
     def require_newest(self) -> None:
-        if claims_in(self._folder)[:1] > [self.generation] or not self._work.exists():
-            raise Superseded(f"{self._folder} was taken over by a newer attempt, or removed")
+        """By listings, which NFS checks with the server: it answers a look-up from its cache."""
+        with suppress(FileNotFoundError):
+            newest = claims_in(self._folder)[:1] == [self.generation]
+            if newest and self._work in self._work.parent.iterdir():
+                return
+        raise Superseded(f"{self._folder} was taken over by a newer attempt, or removed")
 
     def release(self) -> None:
         """The claim stays, as the record of who came last."""
@@ -79,8 +86,17 @@ class Claim:
         claims = claims_in(folder)
         if claims:
             _require_right_of_way(attempt, claim_path(folder, claims[0]))
-            _revoke(folder, claims[0])  # First, since a half-written checkpoint may have filled the disk.
         self.generation = 1 + max([0, *claims, *saved_by])
+        try:
+            return self._publish(attempt)
+        except OSError as error:
+            if not claims or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+        _revoke(folder, claims[0])  # Its half-written checkpoint may be what fills the disk.
+        return self._publish(attempt)
+
+    def _publish(self, attempt: Attempt) -> bool:
+        folder = self._folder
         draft = folder / f".claim-draft-{secrets.token_hex(8)}"
         try:
             (draft / self._work.name).mkdir(parents=True)
