@@ -1,16 +1,20 @@
 """Which folders a Session takes, and which it refuses on every rank."""
 
+import errno
 import json
 import os
 import signal
 from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from tests.support import until
+from tests.train.launcher import note
 from tests.train.scripts import counting
-from torchrelay.train import FolderRefused, holder
+from torchrelay.train import FolderRefused, Session, Superseded, claim, holder
 from torchrelay.train.claim import Claim
 from torchrelay.train.launch import Attempt, require_durable
 from torchrelay.train.layout import checkpoints_in
@@ -117,6 +121,29 @@ def test_a_holder_on_another_machine_is_judged_by_its_heartbeat(launch, folder, 
     assert not record.exists()
 
 
+@pytest.mark.parametrize("full", [False, True])
+def test_a_claim_is_published_before_older_work_is_deleted_unless_the_disk_is_full(folder, monkeypatch, full):
+    older, published = Claim(folder, Attempt("job", 1, supervised=True)), []
+    revoke = claim._revoke
+
+    def watched_revoke(*arguments):
+        published.append((folder / ".claim-0002").exists())
+        revoke(*arguments)
+        with pytest.raises(Superseded):
+            older.require_newest()
+
+    def pulse(*arguments):
+        if full and not published:
+            raise OSError(errno.ENOSPC, "full")
+        return holder.Pulse(*arguments)
+
+    monkeypatch.setattr(claim, "_revoke", watched_revoke)
+    monkeypatch.setattr(claim, "Pulse", pulse)
+    Claim(folder, Attempt("job", 2, supervised=True)).release()
+    older.release()
+    assert published == ([False, True] if full else [True])
+
+
 def test_only_the_last_checkpoints_are_kept_and_the_users_files_stay(launch, folder):
     (folder / "checkpoint-500").mkdir(parents=True)
     launch(counting, steps=7, save_every=2, keep=3).ends_with(0)
@@ -131,3 +158,21 @@ def test_only_the_last_checkpoints_are_kept_and_the_users_files_stay(launch, fol
 def test_another_trainings_checkpoint_is_refused(launch, change, complaint):
     launch(counting, steps=1).ends_with(0)
     assert complaint in refusal_of(launch(counting, 2, **change))
+
+
+def with_fsdp1(folder):
+    Session(folder, model=FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=torch.device("cpu")))
+
+
+def as_a_pipeline(folder):
+    with Session(folder, model=torch.nn.ModuleDict({f"stage{dist.get_rank()}": torch.nn.Linear(2, 2)})):
+        note("entered")
+
+
+@pytest.mark.parametrize(
+    ("script", "complaint"), [(with_fsdp1, "use fully_shard"), (as_a_pipeline, "objects of the same shapes")]
+)
+def test_models_that_cannot_be_saved_are_refused_on_every_rank_before_training(launch, script, complaint):
+    attempt = launch(script, 2)
+    assert all(complaint in error for error in attempt.errors())
+    assert attempt.notes("entered") == []

@@ -1,15 +1,19 @@
 """A Session's loops and reports, with one rank."""
 
+import itertools
 import os
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.data import ChainDataset
 
 from tests.train.launcher import note, signal_self
-from torchrelay.train import FolderRefused, Session, SessionError, reporting
+from torchrelay.train import FolderRefused, Session, SessionError, reporting, saver
 from torchrelay.train.layout import checkpoints_in
+from torchrelay.train.manifest import Manifest
+from torchrelay.train.state import State
 from torchrelay.wire.board import BOARD_VARIABLE, Board
 
 
@@ -55,8 +59,51 @@ def stopping_early(session):
             break
 
 
+def stages_that_stop_early(session):
+    yield from stopping_early(session)
+    for epoch in session.epochs(9):
+        yield from (batch.tolist() for batch in session.batches(range(3), 2))
+        if epoch == 1:
+            break
+    yield from session.steps(9)
+    for _ in session.epochs(3):
+        yield from (batch.tolist() for batch in session.batches(range(3), 2))
+
+
+def summing_up_each_epoch(session):
+    for epoch in session.epochs(4):
+        last = None
+        for item in session.batches(range(5), 2, drop_last=True) if epoch < 3 else session.steps(8):
+            last = int(torch.as_tensor(item).sum())
+            yield last
+        yield "summary", last + 1
+
+
+def drawing_everywhere(session):
+    torch.manual_seed(0)
+    for _ in session.steps(2):
+        yield torch.rand(()).item()
+    torch.rand(1)
+    for _ in session.epochs(2):
+        for _ in range(2):
+            torch.rand(1)
+            for _ in session.batches(range(2), 1):
+                yield torch.rand(()).item()
+        torch.rand(1)
+
+
 @pytest.mark.parametrize(
-    "loops", [two_datasets, own_epochs, short_epochs, warm_up_then_epochs, stopping_early]
+    "loops",
+    [
+        two_datasets,
+        own_epochs,
+        short_epochs,
+        warm_up_then_epochs,
+        stopping_early,
+        stages_that_stop_early,
+        summing_up_each_epoch,
+        drawing_everywhere,
+    ],
 )
 def test_stopped_in_every_step_loops_give_what_they_give_undisturbed_and_then_no_more(launch, loops):
     whole, in_bits, afterwards = launch(in_three_ways, loops=loops).ends_with(0).notes("items")
@@ -78,6 +125,63 @@ def in_three_ways(folder, loops):
     note("items", items)
     with Session(folder) as session:
         note("items", list(loops(session)))
+
+
+def saving_before_evaluation(folder, stop):
+    schedule = {"steps": 0}
+    with Session(folder, schedule=schedule) as session:
+        for _ in session.epochs(2):
+            for _ in session.batches(range(4), 2):
+                if stop and session.step == 1:
+                    signal_self()
+            session.save()
+            schedule["steps"] += 1
+            with session.phase("eval"):
+                note("evaluated", schedule["steps"])
+
+
+def test_a_save_straight_after_the_loop_spares_a_stop_the_evaluation_and_repeats_nothing(launch):
+    assert launch(saving_before_evaluation, stop=True).ends_with(143).notes("evaluated") == []
+    assert launch(saving_before_evaluation, stop=False).ends_with(0).notes("evaluated") == [1, 2]
+
+
+def test_an_epochs_last_step_is_reported_at_once_and_saved_at_the_epochs_end(folder, board):
+    with Session(folder, save_every=2) as session:
+        for _ in session.epochs(1):
+            list(session.batches(range(4), 2))
+            assert board.read().step == 2
+    assert Manifest.read(folder / str(checkpoints_in(folder)[-1])).position["epoch"] == 1
+
+
+def test_a_loop_that_is_done_is_pointed_out_and_one_in_its_place_is_refused(folder, capsys):
+    for expected in (2, 0):
+        with Session(folder) as session:
+            assert len(list(session.batches(range(4), 2))) == expected
+        assert ("use session.epochs(n)" in capsys.readouterr().err) == (not expected)
+    with pytest.raises(SessionError, match=r"has 12 samples, .* had 4"), Session(folder) as session:
+        next(session.batches(range(12), 2))
+
+
+@pytest.mark.parametrize(("save_every", "warns"), [(None, False), (5, True), ("10m", True)])
+def test_with_periodic_saves_the_grace_must_hold_two(folder, monkeypatch, capsys, save_every, warns):
+    monkeypatch.setenv("TORCHRELAY_SAVE_GRACE", "15")
+    monkeypatch.setattr(saver, "time", SimpleNamespace(monotonic=itertools.count(0, 10).__next__))
+    with Session(folder, save_every=save_every):
+        pass
+    assert ("may need 20.0 s" in capsys.readouterr().err) == warns
+
+
+def test_the_cuda_generator_is_that_of_the_models_gpu(monkeypatch):
+    gpu, asked = torch.device("cuda:1"), []
+    model = torch.nn.Module()
+    model.parameters = lambda: [SimpleNamespace(device=gpu)]
+    for name in ("is_initialized", "is_available"):
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
+    for name in ("get_rng_state", "set_rng_state"):
+        monkeypatch.setattr(torch.cuda, name, lambda *arguments: asked.append(arguments[-1]))
+    random = State({"model": model}).random
+    random.set(random.get())
+    assert asked == [gpu, gpu]
 
 
 def test_a_finished_training_goes_on_when_given_a_higher_total(folder):
@@ -134,6 +238,7 @@ def test_a_save_or_a_phase_that_outlasts_the_grace_is_pointed_out_once(folder, m
                 pass
     first, second = capsys.readouterr().err.splitlines()
     assert "phase eval took" in first
+    assert "before scheduler.step()" in first
     assert "a save took" in second
     assert second.endswith("raise --save-grace")
 
@@ -146,6 +251,9 @@ def test_a_save_or_a_phase_that_outlasts_the_grace_is_pointed_out_once(folder, m
         ({"save_every": 1.5}, ValueError, "not a duration"),
         ({"keep": 0}, ValueError, "not a positive"),
         ({"best_loss": 1.0}, TypeError, "put it in a dict"),
+        ({"models": {"g": torch.nn.Tanh()}}, TypeError, r"models\['g'\], a Tanh, .* keyword of its own"),
+        ({"optimizers": [(torch.optim.SGD([torch.ones(1)], 1),)]}, TypeError, r"\[0\]\[0\], a SGD"),
+        ({"weights": [torch.ones(1, requires_grad=True)]}, TypeError, "keyword of its own"),
         ({"hooks": {"one": lambda: None}}, SessionError, "the state of hooks cannot be saved"),
         ({"folder": "s3://bucket/run"}, FolderRefused, "not a folder's path"),
     ],

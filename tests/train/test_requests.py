@@ -90,6 +90,19 @@ def test_a_request_that_the_end_of_the_loop_overtakes_is_met_by_the_final_save(l
     assert (again.notes("step"), again.notes("after"), saved_steps(folder)) == ([], [None], [1])
 
 
+def signal_at_the_commit(folder):
+    def hook(event, arguments):
+        if event == "open" and str(arguments[0]).endswith("manifest.json"):
+            signal_self()
+
+    sys.addaudithook(hook)
+
+
+def test_a_signal_to_one_rank_during_the_final_save_ends_all_alike(launch, folder):
+    launch(counting, 2, steps=2, before=signal_at_the_commit).ends_with(143)
+    assert saved_steps(folder) == [2]
+
+
 class SignalsWhenAsked(dict):
     def __copy__(self):
         signal_self()

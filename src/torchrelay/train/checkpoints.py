@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from torchrelay.train.claim import Claim
-from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError
+from torchrelay.train.errors import CheckpointFailed, FolderRefused
 from torchrelay.train.launch import require_durable, this_attempt
 from torchrelay.train.layout import CheckpointName, checkpoints_in, work_path
 from torchrelay.train.manifest import Damaged, Manifest, fingerprint
 from torchrelay.train.randomness import derive_seed, reseed
 from torchrelay.train.ranks import Ranks
 from torchrelay.train.reporting import say
-from torchrelay.train.state import RANDOM, Snapshot, State
+from torchrelay.train.state import RANDOM, Snapshot, State, require_alike
 from torchrelay.train.tensor_files import METADATA_FILE, Reader, Writer
 
 _SECONDS_TO_APPEAR = 3.0  # A network file system may show another machine's file late.
@@ -151,8 +151,7 @@ class Checkpoints:
 
         def assign(offers: list[tuple[Any, ...]]) -> list[Any]:
             items, keys, outlines = zip(*offers)
-            if len(set(outlines)) > 1:
-                raise SessionError("the ranks must take the same steps, and keep objects of the same shapes")
+            require_alike(outlines)
             objects.update({kept: [each[kept] for each in keys] for kept in keys[0]})
             draft.mkdir()  # Never its parents: they are gone if a newer attempt has taken over.
             return writer.plan(list(items))

@@ -88,13 +88,32 @@ def keep(name: str, value: object) -> Kept:
         return _Module(value)
     if isinstance(value, torch.optim.Optimizer):
         return _Optimizer(value)
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+    if _has_state(value):
         return Kept(value)
     if isinstance(value, torch.Generator):
         return _Generator(value)
     if isinstance(value, (dict, list, torch.Tensor)):
+        _require_plain_items(name, value)
         return _InPlace(value)
     raise TypeError(
         f"Session cannot restore {name}, a {type(value).__name__}, in place: "
         "put it in a dict, or give it state_dict and load_state_dict"
     )
+
+
+def _has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _require_plain_items(name: str, container: object) -> None:
+    """A container is refilled with copies, and the script would go on training the originals."""
+    if not isinstance(container, (dict, list, tuple)):
+        return
+    for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+        trained = isinstance(item, torch.Tensor) and item.requires_grad
+        if trained or _has_state(item) or isinstance(item, torch.Generator):
+            raise TypeError(
+                f"Session cannot restore {name}[{key!r}], a {type(item).__name__}, in place: "
+                "give it a keyword of its own"
+            )
+        _require_plain_items(f"{name}[{key!r}]", item)

@@ -75,8 +75,8 @@ class Loader:
         with blocked_for_spawned_workers() if self._spawns_workers() else nullcontext():
             data = iter(self._loader)
         for beginning in beginnings:
-            count = min(size, samples - beginning)
-            yield beginning + count, parts[count], data
+            end = samples if beginning == beginnings[-1] else beginning + size  # With what is dropped.
+            yield end, parts[min(size, samples - beginning)], data
 
     def _spawns_workers(self) -> bool:
         context = self._loader.multiprocessing_context or multiprocessing

@@ -17,13 +17,16 @@ def derive_seed(*parts: object) -> int:
 
 
 class RandomState:
+    def __init__(self, gpu: torch.device) -> None:
+        self._gpu = gpu
+
     def state_dict(self) -> dict[str, Any]:
         state = {"python": random.getstate(), "torch": torch.get_rng_state()}
         if numpy := sys.modules.get("numpy"):
             kind, keys, *rest = numpy.random.get_state()
             state["numpy"] = (kind, keys.tolist(), *rest)  # A pickled array ties itself to NumPy's version.
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            state["cuda"] = torch.cuda.get_rng_state()
+            state["cuda"] = torch.cuda.get_rng_state(self._gpu)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -32,7 +35,7 @@ class RandomState:
         if "numpy" in state and (numpy := sys.modules.get("numpy")):
             numpy.random.set_state(state["numpy"])
         if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state["cuda"])
+            torch.cuda.set_rng_state(state["cuda"], self._gpu)
 
 
 def reseed(seed: int) -> None:

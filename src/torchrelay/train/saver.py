@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,10 +15,11 @@ from torchrelay.train.checkpoints import Checkpoints
 from torchrelay.train.errors import CheckpointFailed, SessionError
 from torchrelay.train.launch import save_grace
 from torchrelay.train.position import Position
+from torchrelay.train.randomness import derive_seed
 from torchrelay.train.ranks import Ranks
 from torchrelay.train.reporting import phase, progress, report_saved, say
 from torchrelay.train.sigterm import EXIT_CODE, Sigterm
-from torchrelay.train.state import Snapshot, State
+from torchrelay.train.state import Snapshot, State, require_alike
 
 
 class Saver:
@@ -32,6 +34,7 @@ class Saver:
         self._checkpoints: Checkpoints | None = None
         self._agreement: Agreement | None = None
         self._warned: set[str] = set()
+        self._resumed: tuple[str, int, object] | None = None
         self.stopped = False
         self._sigterm = Sigterm()
 
@@ -40,7 +43,7 @@ class Saver:
         self.ranks = Ranks(self._state.device)
         self._checkpoints = Checkpoints(folder, self.ranks, keep)
         try:
-            self.ranks.each(self._state.rehearse)
+            self.ranks.agree(lambda: derive_seed(sorted(self._state.rehearse().items())), require_alike)
             self._checkpoints.open()
             manifest = self._checkpoints.load(self._state)
         except SessionError:
@@ -50,19 +53,24 @@ class Saver:
         if manifest:
             self.position, self.seed = Position(**manifest.position), manifest.seed
             report_saved(self.position.step)
+            self._resumed = (self.position.place, self.position.step, self._state.random.get())
+            self.position.place = ""
         else:
             self.position = Position()
             self.seed = self.ranks.first(lambda: torch.initial_seed() if seed is None else seed)
-        self._committed = asdict(self.position)
+        self._committed = deepcopy(self.position)
         self._tried_step = self.position.step
         self._agreement = Agreement(self.ranks, self._sigterm, self._every_seconds)
 
-    def boundary(self, *, save: bool = False, last: bool = False) -> None:
+    def boundary(self, place: str, *, save: bool = False, last: bool = False) -> None:
         """Between steps: report, and save if it is due or asked for. A request ends in SystemExit."""
         assert self._agreement
         if self.stopped:  # The script has caught the SystemExit.
             raise SystemExit(EXIT_CODE)
-        step = self.position.step
+        step, self.position.place = self.position.step, place
+        if self._resumed and self._resumed[:2] == (place, step):
+            self._state.random.set(self._resumed[2])  # The code that led here has drawn a second time.
+            self._resumed = None
         progress(step)
         due = bool(self._every_steps and step % self._every_steps == 0 and step != self._tried_step)
         if save or due or last:
@@ -73,7 +81,7 @@ class Saver:
         if verdict:
             with phase("save"):
                 self._save(blocking=last or verdict.stop, even_if_unmoved=save)
-            if verdict.stop:
+            if verdict.stop or (last and self._any_signalled()):
                 self.stopped = True
                 self._say(f"stopping on request, with step {step} saved")
                 raise SystemExit(EXIT_CODE)
@@ -96,9 +104,16 @@ class Saver:
             self._warned.add(topic)
             self._say(line)
 
+    def _any_signalled(self) -> bool:
+        """After the final save, during which a signal may have come to one rank alone."""
+        with phase("save"):
+            signalled = self.ranks.agree(lambda: self.signalled, any)
+            self.ranks.part()
+        return signalled
+
     def _save(self, *, blocking: bool, even_if_unmoved: bool) -> None:
         assert self._agreement
-        began, position = time.monotonic(), asdict(self.position)
+        began, position = time.monotonic(), deepcopy(self.position)
         self._tried_step = self.position.step
         snapshot: Snapshot | None = None
         if even_if_unmoved or position != self._committed:
@@ -109,27 +124,30 @@ class Saver:
             if snapshot is None:
                 return
             try:
-                self._checkpoints.save(snapshot, position, self.seed)
+                self._checkpoints.save(snapshot, asdict(position), self.seed)
             except CheckpointFailed as error:
                 if blocking:
                     raise
                 self._say(f"{error}; training goes on, and the last checkpoint stands")
                 return
             self._committed = position
-            report_saved(position["step"])
-            self._check_duration(time.monotonic() - began)
+            report_saved(position.step)
+            self._check_duration(time.monotonic() - began, blocking=blocking)
 
         if blocking:
             self._agreement.finish(write)
         else:
             self._agreement.begin(write)
 
-    def _check_duration(self, took: float) -> None:
-        grace = save_grace()
-        if grace is not None and took > grace:
+    def _check_duration(self, took: float, *, blocking: bool) -> None:
+        """A request waits for a save in the background, and then makes its own."""
+        twice = not blocking or self._every_steps or self._every_seconds < math.inf
+        grace, needed = save_grace(), 2 * took if twice else took
+        if grace is not None and needed > grace:
             self.warn_once(
                 "slow save",
-                f"a save took {took:.1f} s, and a planned stop allows {grace:g} s: raise --save-grace",
+                f"a save took {took:.1f} s, so a planned stop may need {needed:.1f} s, "
+                f"and it is allowed {grace:g} s: raise --save-grace",
             )
 
     def _say(self, line: str) -> None:

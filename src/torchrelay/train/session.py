@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -58,7 +59,8 @@ class Session:
         self._open = False
         self._totals: dict[str, int] = {}
         self._in_epoch = self._in_step = self._save_wanted = False
-        self._loops_in_epoch = self._loops_outside = 0
+        self._loops_in_epoch: Counter[str] = Counter()
+        self._loops_outside: Counter[str] = Counter()
         self._persistent: tuple[Loader, dict[str, Any]] | None = None
         self._weight: float | None = None
         self._weighted = False
@@ -88,7 +90,7 @@ class Session:
                     loop: max(self._totals.get(loop, 0), finished.get(loop, 0))
                     for loop in ("epochs", "steps")
                 }
-                saver.boundary(last=True)
+                saver.boundary("end", last=True)
         finally:
             self._open, self._persistent = False, None
             saver.close()
@@ -104,29 +106,37 @@ class Session:
         """The epochs that are left, counted from 0. One that was under way comes again, for its rest."""
         position = self._entered.position
         self._totals["epochs"] = max(total, self._totals.get("epochs", 0))
-        self._boundary()
-        while position.epoch < total and not position.has_finished("epochs", total):
-            self._in_epoch, self._loops_in_epoch = True, 0
+        loop = self._name_next_loop(f"epochs({total})/")
+        self._boundary(loop)
+        while position.epoch < total and not position.has_finished(loop, "epochs", total):
+            self._in_epoch, self._loops_in_epoch = True, Counter()
             try:
                 yield position.epoch
+            except GeneratorExit:
+                position.left.append(loop)
+                raise
             finally:
                 self._in_epoch = False
-            self._end_step()
-            position.end_epoch()
-            self._boundary()
+                self._end_step()
+                position.end_epoch()
+            self._boundary(loop)
 
     def steps(self, total: int) -> Iterator[int]:
         """The steps that are left until `total` are done, counted from 0."""
         position = self._entered.position
         self._totals["steps"] = max(total, self._totals.get("steps", 0))
-        self._boundary()
-        while position.step < total and not position.has_finished("steps", total):
+        loop = self._name_next_loop(f"steps({total})/")
+        self._boundary(loop)
+        while position.step < total and not position.has_finished(loop, "steps", total):
             self._in_step = True
             try:
                 yield position.step
+            except GeneratorExit:
+                position.left.append(loop)
+                raise
             finally:
                 self._end_step()
-            self._boundary()
+            self._after_step(loop, last=position.step >= total)
 
     def batches(
         self,
@@ -155,10 +165,14 @@ class Session:
         return loss if self._weight == 1 else loss * self._weight
 
     def save(self) -> None:
-        """Save in the background now or, inside a step, at its end. Every rank must call it."""
+        """Save in the background now or, inside a step, at its end. Every rank must call it.
+
+        Inside an epoch, a resume from here runs the epoch's code again from its top, without the steps that
+        are done. So call it straight after `batches`, before `scheduler.step()` and the like.
+        """
         self._save_wanted = True
         if not self._in_step:
-            self._boundary()
+            self._boundary(self._entered.position.place + "+")
 
     @contextmanager
     def phase(self, name: str, hang_after: str | float | timedelta | None = None) -> Iterator[None]:
@@ -171,7 +185,9 @@ class Session:
             saver.warn_once(
                 f"slow phase {name}",
                 f"phase {name} took {took:.1f} s, and a planned stop allows {grace:g} s: "
-                "call session.save() before it, or raise --save-grace",
+                "raise --save-grace, or call session.save() straight after the loop of steps, before "
+                "scheduler.step() and the like: a resume from there runs all the epoch's code again, "
+                "with that loop empty",
             )
 
     @property
@@ -180,11 +196,18 @@ class Session:
             raise SessionError("use the Session inside its `with` block")
         return self._saver
 
-    def _boundary(self) -> None:
+    def _boundary(self, place: str) -> None:
         if self._in_step:
             raise SessionError("a Session's loop cannot begin inside a step of another")
         save, self._save_wanted = self._save_wanted, False
-        self._entered.boundary(save=save)
+        self._entered.boundary(place, save=save)
+
+    def _after_step(self, loop: str, *, last: bool) -> None:
+        """An epoch's code may count on its loop having run, so no checkpoint falls just after the loop."""
+        if last and self._in_epoch:
+            reporting.progress(self.step)
+        else:
+            self._boundary(loop)
 
     def _end_step(self) -> None:
         """Also after `break`: the script has had the step, and is taken to have done it."""
@@ -201,28 +224,42 @@ class Session:
             self._persistent = (loader, options)
         return loader
 
-    def _name_next_loop(self) -> str:
+    def _name_next_loop(self, kind: str = "") -> str:
         """A resumed script comes to the same loop under the same name."""
-        if self._in_epoch:
-            self._loops_in_epoch += 1
-            return f"{self._entered.position.epoch}.{self._loops_in_epoch - 1}"
-        self._loops_outside += 1
-        return str(self._loops_outside - 1)
+        begun = self._loops_in_epoch if self._in_epoch else self._loops_outside
+        begun[kind] += 1
+        epoch = f"{self._entered.position.epoch}." if self._in_epoch else ""
+        return f"{epoch}{kind}{begun[kind] - 1}"
+
+    def _samples_done(self, loop: str, length: int) -> int:
+        done, saved_length = self._entered.position.samples.get(loop, (0, length))
+        if length != saved_length:
+            raise SessionError(
+                f"this batches loop has {length} samples, and the checkpoint's had {saved_length}: a resumed "
+                "script must call batches in the same order on the same data, even for loops that are done"
+            )
+        if 0 < done == length and not self._in_epoch:
+            self._entered.warn_once(
+                "finished loop",
+                "a batches loop is empty, since the checkpoint is past it, but the code around it runs "
+                "again: to repeat it by epoch, use session.epochs(n) and not range(n)",
+            )
+        return done
 
     def _batches(self, loader: Loader, *, in_pieces: bool) -> Iterator[Any]:
         saver, loop = self._entered, self._name_next_loop()
-        samples = saver.position.samples
-        self._boundary()
-        for end, parts, data in loader.read(samples.get(loop, 0), derive_seed(saver.seed, loop)):
+        samples, length = saver.position.samples, len(loader.dataset)
+        self._boundary(loop)
+        for end, parts, data in loader.read(self._samples_done(loop, length), derive_seed(saver.seed, loop)):
             self._in_step, self._weighted = True, False
             self._weight, self._parts_left = (None, len(parts)) if in_pieces else (parts[0].weight, 0)
             try:
                 yield self._pieces(parts, data) if in_pieces else next(data)
             except GeneratorExit:
-                end = len(loader.dataset)  # The script has left this loop, and must not resume in it.
+                end = length  # The script has left this loop, and must not resume in it.
                 raise
             finally:
-                samples[loop] = end
+                samples[loop] = [end, length]
                 self._end_step()
             if self._parts_left:
                 raise SessionError("with micro_batch, a step must go through all the pieces of its batch")
@@ -232,7 +269,7 @@ class Session:
                     "a batch is in pieces or unequal shares, so results will depend on the number of ranks: "
                     "use session.weighted(loss).backward()",
                 )
-            self._boundary()
+            self._after_step(loop, last=end == length)
 
     def _pieces(self, parts: list[Part], data: Iterator[Any]) -> Iterator[Any]:
         for part in parts:

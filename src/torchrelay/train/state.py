@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import io
 from importlib import import_module
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import nn
@@ -34,18 +34,24 @@ class Snapshot(NamedTuple):
 class State:
     def __init__(self, objects: dict[str, object]) -> None:
         self._kept = {name: keep(name, value) for name, value in objects.items() if value is not None}
-        self._kept[RANDOM] = Kept(RandomState())
         modules = [value for value in objects.values() if isinstance(value, nn.Module)]
         self.replicas = [
             each for top in modules for each in top.modules() if isinstance(each, DistributedDataParallel)
         ]
         self.device = next((each.device for module in modules for each in module.parameters()), None)
+        # A script may put its model on a GPU without making that the current one.
+        self._gpu = self.device if self.device and self.device.type == "cuda" else torch.device("cuda")
+        self.random = self._kept[RANDOM] = Kept(RandomState(self._gpu))
         self.names = list(self._kept)
 
-    def rehearse(self) -> None:
-        """Find what cannot be pickled now, and not when the job is evicted."""
+    def rehearse(self) -> dict[str, tuple[int, ...]]:
+        """Find what cannot be pickled now, and not when the job is evicted. Returns a snapshot's shapes."""
+        shapes = {}
         for name in self.names:
-            _pickle(name, self._split(name)[0])
+            skeleton, tensors = self._split(name)
+            _pickle(name, skeleton)
+            shapes.update({_key(name, route): tuple(each.shape) for route, each in tensors.items()})
+        return shapes
 
     def snapshot(self, rank: int, world_size: int) -> Snapshot:
         """Each rank copies its shards and its share of what DDP keeps equal. Rank 0 copies the rest."""
@@ -76,7 +82,8 @@ class State:
             if not _is_marker(value):
                 return value
             if "data" in value:
-                return value["data"].to(value["device"] if torch.cuda.is_available() else "cpu")
+                on_gpu = value["device"] == "cuda" and torch.cuda.is_available()
+                return value["data"].to(self._gpu if on_gpu else "cpu")
             key = value[_MARKER]
             models = [each for each in (live.get(route), parameters.get(route[:2])) if each is not None]
             targets[key] = _target(*reader.describe(key), models, value["sharded_by"])
@@ -101,6 +108,11 @@ class State:
             return {_MARKER: None, "data": data, "device": "cuda" if value.is_cuda else "cpu"}
 
         return _map(kept.get(), lift), tensors
+
+
+def require_alike(outlines: Sequence[object]) -> None:
+    if any(each != outlines[0] for each in outlines):
+        raise SessionError("the ranks must take the same steps, and keep objects of the same shapes")
 
 
 def share_out(sizes: dict[str, int], world_size: int) -> dict[str, int]:
