@@ -49,7 +49,9 @@ def local_place():
 
 
 def trainer(place, *words, program="python", replicas=None, **container):
-    role = python_role(place, *words, python=program, replicas=replicas, pod=_ONE_A_NODE, **container)
+    role = python_role(
+        place, *map(str, words), python=program, replicas=replicas, pod=_ONE_A_NODE, **container
+    )
     role["template"]["metadata"] = {"labels": _LABELS}
     return role
 
@@ -59,6 +61,9 @@ def running(place, **fields):
     place.apply(manifests.job(**fields))
     try:
         yield
+    except AssertionError:
+        print(place.cli("get", "train", "--events").stdout, place.cli("logs", "train", "--tail=30").stdout)
+        raise
     finally:
         clear(place)
 

@@ -111,10 +111,11 @@ def compare_cpu(place):
     steps = Steps(place.folder)
     with running(place, worker=trainer(place, steps.script, *ENDLESS, replicas=2), annotations=supervised()):
         steps.first(begun_after=0)
-        agent, *others = map(psutil.Process, place.lab.pids_of(place.job().chief.pod.metadata.uid))
+        everyone = {psutil.Process(pid) for pid in place.lab.pids_of(place.job().chief.pod.metadata.uid)}
+        rank = steps.process_of(0)
 
         def used():
-            return [sum(sum(each.cpu_times()[:2]) for each in group) for group in ([agent], others)]
+            return [sum(sum(each.cpu_times()[:2]) for each in group) for group in (everyone - {rank}, [rank])]
 
         lines, before = place.cli("logs", "train").stdout.count("\n"), used()
         time.sleep(CPU_SECONDS)
@@ -123,7 +124,7 @@ def compare_cpu(place):
         )
         lines = place.cli("logs", "train").stdout.count("\n") - lines
     print(f"\nShare of a core, while rank 0 prints {lines / CPU_SECONDS:.0f} lines a second:")
-    print(f"  the rank {of_rank:.1%}, its agent {of_agent:.2%}")
+    print(f"  the rank {of_rank:.1%}, all else in its container {of_agent:.2%}")
 
 
 def main(parts):

@@ -61,7 +61,7 @@ class Steps:
             self._seen.append(Step(*map(float, fields[:2]), *map(int, fields[2:])))
         return self._seen
 
-    def first(self, *, begun_after, world_size=None, seconds=300):
+    def first(self, *, begun_after, world_size=None, seconds=120):
         """The first step of a process that began after that moment."""
         looked_at = 0
 
@@ -73,18 +73,20 @@ class Steps:
 
         return until(look, "a step", seconds)
 
-    def kill(self, rank):
-        """`kill -9` of the process that last took a step as this rank. Returns when that was."""
-        mark = (
-            self.folder / f"steps-{next(each.began for each in reversed(self.read()) if each.rank == rank)}"
-        )
+    def process_of(self, rank):
+        """The one that last took a step as this rank."""
+        began = next(each.began for each in reversed(self.read()) if each.rank == rank)
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if any(file.path == str(mark) for file in process.open_files()):
-                    moment = time.time()
-                    process.kill()
-                    return moment
+                if any(file.path == f"{self._notes}-{began}" for file in process.open_files()):
+                    return process
         raise LookupError(f"rank {rank} is not running")
+
+    def kill(self, rank):
+        """Returns when that was."""
+        process, moment = self.process_of(rank), time.time()
+        process.kill()
+        return moment
 
 
 def show(label, samples, baseline=None):
