@@ -53,11 +53,11 @@ def compare_resizes(place):
     show("torchrun's elastic mode, shrinking", shrinking, ours[1])
 
 
-def useful_steps(place, faults, **spec):
+def useful_steps(place, faults, device_seconds):
     """How far the optimizer's own count gets, so that a step which is done again counts once."""
-    steps = Steps(place.folder, "resumable.py")
+    steps = Steps(place.folder, "resumable.py", device_seconds)
     worker = resumable(place, steps, replicas=2)
-    with running(place, worker=worker, annotations=supervised(), backoffLimit=99, **spec):
+    with running(place, worker=worker, annotations=supervised(), backoffLimit=99):
         began = steps.first(begun_after=0).time
         for number, fault in zip(range(STORM_SECONDS // FAULT_EVERY_SECONDS), itertools.cycle(faults)):
             time.sleep(max(0, began + (number + 0.5) * FAULT_EVERY_SECONDS - time.time()))
@@ -80,19 +80,14 @@ def evict(place, _, turn):
     place.evict([each.name for each in place.job().instances if each.status != "Terminating"][turn])
 
 
-def compare_goodput(place):
-    print(f"\nUseful steps in {STORM_SECONDS} s with a save every second, on two nodes:")
-    calm = useful_steps(place, [])
+def compare_goodput(place, label, device_seconds):
+    print(f"\nUseful steps in {STORM_SECONDS} s on two nodes, with a save every second, {label}:")
+    calm = useful_steps(place, [], device_seconds)
     print(f"  undisturbed: {calm}", flush=True)
-    for label, spec in (
-        ("of fixed size", {}),
-        ("elastic, 1:2", {"elasticPolicy": {"minReplicas": 1, "maxReplicas": 2}}),
-    ):
-        stormy = useful_steps(place, [kill, evict], **spec)
-        print(
-            f"  a kill or an eviction every {FAULT_EVERY_SECONDS} s, {label}: {stormy} ({stormy / calm:.0%})",
-            flush=True,
-        )
+    stormy = useful_steps(place, [kill, evict], device_seconds)
+    print(
+        f"  a kill or an eviction every {FAULT_EVERY_SECONDS} s: {stormy} ({stormy / calm:.0%})", flush=True
+    )
 
 
 def main(parts):
@@ -100,8 +95,10 @@ def main(parts):
         if "resize" in parts:
             compare_resizes(place)
         if "goodput" in parts:
-            compare_goodput(place)
+            compare_goodput(place, "each step waiting 50 ms as for a GPU", 0.05)
+        if "busy" in parts:
+            compare_goodput(place, "the ranks using both cores", 0)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["resize", "goodput"])
+    main(sys.argv[1:] or ["resize", "goodput", "busy"])

@@ -18,6 +18,8 @@ def note_step(optimizer, *_):
     count = int(next(iter(optimizer.state.values()))["step"])
     fields = (time.time(), began, dist.get_rank(), dist.get_world_size(), count)
     os.write(notes, " ".join(map(str, fields)).encode() + b"\\n")
+    if {device_seconds}:
+        time.sleep({device_seconds})
 
 
 import os, time
@@ -41,14 +43,17 @@ class Step(NamedTuple):
 class Steps:
     """All nodes of the test cluster share this machine's clock."""
 
-    def __init__(self, folder, example="digits.py"):
+    def __init__(self, folder, example="digits.py", device_seconds=0):
+        """Each step also waits for `device_seconds`, as it would for a GPU."""
         self.folder = folder / f"run{time.monotonic_ns()}"
         self.code = self.folder / "code"
         shutil.copytree(CHECKOUT / "examples", self.code)
         self.script, self._notes = self.code / example, self.folder / "steps"
         source = self.script.read_text()
         assert _MAIN in source
-        self.script.write_text(source.replace(_MAIN, _PROBE.format(path=str(self._notes)) + _MAIN))
+        self.script.write_text(
+            source.replace(_MAIN, _PROBE.format(path=str(self._notes), device_seconds=device_seconds) + _MAIN)
+        )
         self._notes.touch()
         self._read_to, self._seen = 0, []
 

@@ -153,6 +153,21 @@ def test_a_sidecar_does_not_keep_a_finished_jobs_pod_running(cluster):
     until(lambda: "active" not in cluster.status()["replicaStatuses"]["Worker"])
 
 
+@pytest.mark.exclusive
+def test_under_an_older_crd_a_job_waits_and_says_what_to_do(cluster):
+    field = "/spec/versions/0/schema/openAPIV3Schema/properties/status/properties/supervision"
+    removal = json.dumps([{"op": "remove", "path": field}])
+    cluster.kubectl("patch", "crd/pytorchjobs.kubeflow.org", "--type=json", "--patch", removal)
+    try:
+        until(lambda: "supervision" not in cluster.kubectl("explain", "pytorchjobs.status"))
+        start(cluster, "", workers=1)
+        until(lambda: ("Warning", "OutdatedCRD") in cluster.event_reasons())
+        assert cluster.pods() == {}
+    finally:
+        cluster.cli("install", "--crds-only")
+    cluster.cli("wait", "train")
+
+
 def test_logs_follow_a_replica_into_its_next_pod(cluster):
     start(cluster, "print('attempt', attempt)\ngate(f'end-{attempt}')", workers=1)
     with subprocess.Popen([TORCHRELAY, "logs", "train", "-f"], stdout=subprocess.PIPE, text=True) as logs:

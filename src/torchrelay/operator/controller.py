@@ -21,6 +21,7 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.pod import Deployment, Pod, Service
+from torchrelay.model.status import WARNING, Event
 from torchrelay.operator.children import EXPECTATION_SECONDS, Children, JobKey
 from torchrelay.operator.listener import Listener
 from torchrelay.operator.nodes import NodeHealth
@@ -31,6 +32,7 @@ from torchrelay.operator.writer import Writer
 log = logging.getLogger(__name__)
 
 _WORKERS = 8
+_OLD_CRD = "the cluster's CRD drops a supervised job's status; run 'torchrelay install --crds-only'"
 
 
 def check_access(api: Api, namespace: str | None) -> None:
@@ -197,9 +199,13 @@ class Controller:
                 if error.status in (404, 409):
                     raise _Outdated from error
                 raise
-            metadata = msgspec.convert(_decode_job(answer)["metadata"], Meta)
+            stored = _decode_job(answer)
+            metadata = msgspec.convert(stored["metadata"], Meta)
             if metadata.resource_version != version:
                 self._overwritten.setdefault((job.namespace, job.name), set()).add(version)
+            if decided.status.supervision and "supervision" not in stored["status"]:
+                self._recorder.record(metadata, [Event(type=WARNING, reason="OutdatedCRD", message=_OLD_CRD)])
+                raise KubeError(_OLD_CRD)
             job = replace(job, metadata=metadata, status=decided.status)
         self._recorder.record(job.metadata, decided.events)
         return job

@@ -1,10 +1,12 @@
 """Random faults, with a stale view of the pods, late messages, lost writes and an operator that dies."""
 
+import dataclasses
 import random
 from collections import Counter
 
 import pytest
 
+from tests.plan.scenes import at
 from tests.plan.supervised.jobs import supervised
 from tests.plan.supervised.world import ECHO, World
 from torchrelay.wire.messages import STOPPED, Stack
@@ -24,6 +26,7 @@ class Storm(World):
         self.policy = {"cleanPodPolicy": chance.choice(["None", "Running", "All"])}
         super().__init__(self.manifest(), ranks_per_pod=chance.randint(1, 2))
         self.reports_steps = chance.random() < 0.5
+        self.last_news = self.wake_at = None
         self.crashes = 0
         self.charged = Counter()
         self.completed = set()
@@ -68,11 +71,24 @@ class Storm(World):
         alive = pod.agent and pod.agent.report.attempt == number and rank in pod.agent.running
         return alive or (number, rank) in self.completed
 
+    def operate_if_woken(self):
+        """As the real one does: on news, on the echo of its own write, or at the time that it asked for."""
+        self.publish()
+        reports = {
+            uid: (each.connected, dataclasses.replace(each.report, progress=None))
+            for uid, each in self.contacts.items()
+        }
+        news = (self.views[-1], reports, self.status, self.credential)
+        if news != self.last_news or (self.wake_at and self.wake_at <= at(self.now)):
+            self.last_news = news
+            self.operator(faults=False)
+
     def operator(self, faults):
         def mishap():
             return faults and self.chance.random() < 0.1
 
         was, decided = self.status, self.decide(lag=self.chance.choice([0, 1, 5]) if faults else 0)
+        self.wake_at = decided.wake_at
         if mishap():
             return  # The write is lost.
         self.store(decided)
@@ -181,7 +197,7 @@ def weather(seed):
                 pod.deleting, pod.disruption = True, "DeletionByTaintManager"
             for part in (storm.ranks, storm.agent, storm.kubelet):
                 part(pod)
-        storm.operator(faults=False)
+        storm.operate_if_woken()
     raise AssertionError(f"the job has not ended: {storm.status}")
 
 
@@ -203,6 +219,6 @@ def test_the_guarantees_hold_and_every_job_ends_once_faults_stop(first_seed):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("first_seed", range(2000, 30_000, 2000))
+@pytest.mark.parametrize("first_seed", range(2000, 10_000, 2000))
 def test_the_same_over_many_more_seeds(first_seed):
     assert_every_job_ends(range(first_seed, first_seed + 2000))

@@ -31,7 +31,7 @@ exit 127
 
 def coordinator_mark(site: Site) -> str:
     """Differs if a pod that was made for `site` could not reach the coordinator that is there now."""
-    return f"{crc32(repr(site.coordinator).encode()):08x}"
+    return format(crc32(f"{site.coordinator}/{site.coordinator.fingerprint}".encode()), "08x")
 
 
 def supervision_labels(job: Job, site: Site) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """An attempt ends in two steps: it is stopped at the first fault, and judged once all have reported."""
 
 from collections.abc import Iterator
-from datetime import timedelta
 
 from msgspec.structs import replace
 
@@ -154,11 +153,7 @@ def _is_over(group: Group, attempt: Attempt, member: Member) -> bool:
 
 
 def _settle(group: Group, attempt: Attempt, cause: Cause) -> None:
-    assert attempt.stopped_at
-    # A kubelet's count of the grace starts a moment before ours.
-    if attempt.grace_seconds and group.now >= attempt.stopped_at + timedelta(
-        seconds=attempt.grace_seconds * 0.9
-    ):
+    if _has_used_up_grace(group, attempt):
         message = (
             f"Attempt {attempt.number} used up its {attempt.grace_seconds} s to save; raise --save-grace."
         )
@@ -169,6 +164,12 @@ def _settle(group: Group, attempt: Attempt, cause: Cause) -> None:
         message = f"Attempt {attempt.number} has ended: {cause.message}."
         group.draft.events.append(Event(type=NORMAL, reason=cause.kind, message=message))
     retries.after_attempt(group, replace(cause, attempt=attempt.number))
+
+
+def _has_used_up_grace(group: Group, attempt: Attempt) -> bool:
+    began = handover.began_at(group, attempt) or attempt.stopped_at
+    # A kubelet's count of the grace starts a moment before ours.
+    return bool(began and 0 < attempt.grace_seconds * 0.9 <= (group.now - began).total_seconds())
 
 
 def _warn_of_lone_ranks(group: Group) -> None:

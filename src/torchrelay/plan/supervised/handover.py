@@ -1,6 +1,6 @@
 """An evicted pod trains on for a moment, so that its replacement is warm by the time the group stops."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.supervision import Attempt, Cause
@@ -15,6 +15,10 @@ _LONGEST_SECONDS = 30
 
 def allowance(group: Group) -> float:
     return min(group.job.save_grace * _SHARE_OF_GRACE, _LONGEST_SECONDS)
+
+
+def began_at(group: Group, attempt: Attempt) -> datetime | None:
+    return attempt.handover_until and attempt.handover_until - timedelta(seconds=allowance(group))
 
 
 def defers(group: Group, faults: list[Cause]) -> bool:
