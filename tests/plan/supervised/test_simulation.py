@@ -56,7 +56,9 @@ class Storm(World):
         peers = [self.assigned.get((number, each)) for each in range(agent.assignment.world_size)]
         if agent.report.stopped:
             agent.end(rank, self.now, exit_code=self.chance.choice([0, 0, 143]))
-        elif not all(peers) or any(peer.cut_off or (peer.agent and peer.agent.frames) for peer, _ in peers):
+        elif not all(peers) or any(
+            self._is_stuck(peer, number, each) for each, (peer, _) in enumerate(peers)
+        ):
             return
         elif any(not self._is_there(peer, number, each) for each, (peer, _) in enumerate(peers)):
             agent.end(rank, self.now, exit_code=1, error=ECHO, place="train.py:9")
@@ -66,6 +68,9 @@ class Storm(World):
         else:
             step = int(self.now * 1000) if self.reports_steps else None
             agent.progress(stepped_at=self.now - agent.began_at + 0.001, has_stepped=True, step=step)
+
+    def _is_stuck(self, pod, number, rank):
+        return (number, rank) not in self.completed and (pod.cut_off or (pod.agent and pod.agent.frames))
 
     def _is_there(self, pod, number, rank):
         alive = pod.agent and pod.agent.report.attempt == number and rank in pod.agent.running
