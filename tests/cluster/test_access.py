@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.lab import BASE_IMAGE
 from tests.support import CHECKOUT, until
 from tests.support.manifests import job, role
 from tests.support.places import OperatorProcess, refusal
@@ -88,7 +89,8 @@ def test_with_no_crd_every_command_says_how_to_install_it(idle_cluster):
 def test_the_rights_that_the_manual_lists_are_enough_for_the_operator(idle_cluster, tmp_path, monkeypatch):
     monkeypatch.delenv("KUBEFLOW_NAMESPACE")  # The flag alone must do it.
     cluster = idle_cluster
-    table = re.findall(r"^\| (`.*`) \| (.*) \|$", (CHECKOUT / "docs/operator.md").read_text(), re.MULTILINE)
+    section = (CHECKOUT / "docs/operator.md").read_text().partition("## Rights")[2]
+    table = re.findall(r"^\| (`.*`) \| (.*) \|$", section, re.MULTILINE)
     assert table
     for number, (resources, verbs) in enumerate(table):
         flags = [f"--resource={re.sub('[` ]', '', resources)}", f"--verb={verbs.replace(' ', '')}"]
@@ -106,4 +108,10 @@ def test_the_rights_that_the_manual_lists_are_enough_for_the_operator(idle_clust
         cluster.apply(job(master=role(), annotations=logs, cleanPodPolicy="All", ttlSecondsAfterFinished=1))
         until(lambda: not cluster.objects("pytorchjobs"))
         assert ("Normal", "PyTorchJobSucceeded") in cluster.event_reasons()
+
+        with_sidecar = role()
+        with_sidecar["template"]["spec"]["containers"].append({"name": "sidecar", "image": BASE_IMAGE})
+        cluster.apply(job(worker=with_sidecar, annotations={"torchrelay/supervise": "true"}))
+        cluster.cli("wait", "train")
+        until(lambda: cluster.job().chief.pod.ended)
     assert "forbidden" not in operator.log.read_text()
