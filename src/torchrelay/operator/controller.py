@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import signal
+import tempfile
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -20,10 +22,11 @@ from torchrelay.kube.resources import DEPLOYMENTS, JOBS, PODS, SERVICES
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest, Meta
+from torchrelay.model.node import BAD_CONDITIONS
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import WARNING, Event
 from torchrelay.operator.children import EXPECTATION_SECONDS, Children, JobKey
-from torchrelay.operator.listener import Listener
+from torchrelay.operator.listener import Listener, listen
 from torchrelay.operator.nodes import NodeHealth
 from torchrelay.operator.queue import KeyedQueue
 from torchrelay.operator.recorder import Recorder
@@ -41,8 +44,19 @@ def check_access(api: Api, namespace: str | None) -> None:
         api.request("GET", resource.path(namespace), params={"limit": "1"})
 
 
-def serve(config: Config, namespace: str | None, listener: Listener, bad_conditions: Collection[str]) -> None:
-    """Run the jobs of one namespace, or of all, until SIGTERM or SIGINT."""
+def serve(
+    config: Config,
+    namespace: str | None,
+    listener: Listener | None = None,
+    bad_conditions: Collection[str] = BAD_CONDITIONS,
+) -> None:
+    """Run the jobs of one namespace, or of all, until SIGTERM or SIGINT.
+
+    With no `listener`, the coordinator has the default address and a key that is not kept.
+    """
+    if listener is None:
+        with tempfile.TemporaryDirectory() as folder:
+            listener = listen(config, None, Path(folder, "key.pem"))
 
     async def until_signalled() -> None:
         async with AsyncApi(config) as api:
