@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 from torchrelay.agent import processes
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SIGNALLED_GRACE_SECONDS = 30
 
 
@@ -49,7 +48,7 @@ class _Shim:
         self._signals, self._signal_sink = socket.socketpair()
         self._signal_sink.setblocking(False)
         signal.set_wakeup_fd(self._signal_sink.fileno(), warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, *_STOP_SIGNALS):
+        for number in (signal.SIGCHLD, *processes.LEAVE_SIGNALS):
             signal.signal(number, lambda *_: None)
 
     def run(self) -> Ended:
@@ -57,7 +56,7 @@ class _Shim:
             while self._ended is None and time.monotonic() < self._kill_at:
                 timeout = min(max(self._kill_at - time.monotonic(), 0), 3600)
                 ready = select.select([self._control, self._signals], [], [], timeout)[0]
-                if self._signals in ready and set(self._signals.recv(4096)) & set(_STOP_SIGNALS):
+                if self._signals in ready and set(self._signals.recv(4096)) & set(processes.LEAVE_SIGNALS):
                     self._stop(_SIGNALLED_GRACE_SECONDS)
                 if self._control in ready:
                     self._read_orders()
@@ -116,8 +115,7 @@ class _Shim:
 def _describe(code: int) -> Ended:
     if code >= 0:
         return Ended(code)
-    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-    return Ended(128 - code, f"killed by {name}")
+    return Ended(128 - code, f"killed by {processes.signal_name(-code)}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchrelay.train.errors import FolderRefused
+from torchrelay.wire.launch import DURABLE_VARIABLE, SAVE_GRACE_VARIABLE
 
 
 class Attempt(NamedTuple):
@@ -25,12 +26,12 @@ def this_attempt() -> Attempt:
 
 def save_grace() -> float | None:
     """The seconds from SIGTERM to SIGKILL, if known."""
-    grace = os.environ.get("TORCHRELAY_SAVE_GRACE")
+    grace = os.environ.get(SAVE_GRACE_VARIABLE)
     return float(grace) if grace else None
 
 
 def require_durable(folder: Path) -> None:
-    mounts = os.environ.get("TORCHRELAY_DURABLE")
+    mounts = os.environ.get(DURABLE_VARIABLE)
     if mounts is None:
         return
     real = folder.resolve()
