@@ -23,8 +23,12 @@ def main() -> None:
         from torchrelay.agent.stacks import print_stacks
 
         print_stacks(arguments[0])
+    elif verb == "pulse" and len(arguments) == 1:
+        from torchrelay.agent.pulse import print_pulses
+
+        print_pulses(arguments[0])
     else:
-        sys.exit(f"usage: python {bundle} supervise SETTINGS COMMAND... | stacks SCRATCH")
+        sys.exit(f"usage: python {bundle} supervise SETTINGS COMMAND... | stacks SCRATCH | pulse SCRATCH")
 
 
 if __name__ == "__main__":

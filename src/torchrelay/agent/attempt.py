@@ -14,6 +14,7 @@ from pathlib import Path
 from torchrelay.agent import cgroup, processes
 from torchrelay.agent.environment import attempt_environment
 from torchrelay.agent.member import Member
+from torchrelay.agent.meter import Meter
 from torchrelay.agent.output import Output
 from torchrelay.agent.rank import GO_SIGNAL, RankFolder
 from torchrelay.agent.starter import Launch, Starter
@@ -47,12 +48,8 @@ class Attempt:
         self._output = output
         self._has_started = False
         self._setup_failure: list[Ending] = []
-        self._began_at = time.monotonic()
+        self._meter = Meter()
         self._kill_at = math.inf
-        self._stepped_at: float | None = None
-        self._saved_at: float | None = None
-        self._has_stepped = False
-        self._ended_at: float | None = None
         self._oom_kills = cgroup.oom_kills()
 
     @property
@@ -117,42 +114,7 @@ class Attempt:
         return math.inf
 
     def progress(self) -> Progress:
-        """Looks at the boards, so times are as fine as the calls are frequent."""
-        now = time.monotonic()
-        before = [member.reading for member in self.members]
-        for member in self.members:
-            member.reading = member.board.read()
-        readings = [member.reading for member in self.members]
-        steps = [each.step for each in readings if each.step is not None]
-        for old, new in zip(before, readings):
-            reported = (old.step, old.phase_changes) != (new.step, new.phase_changes)
-            if reported or (not steps and old.optimizer_steps != new.optimizer_steps):
-                self._stepped_at = now
-            self._has_stepped |= bool(new.optimizer_steps) or old.step not in (None, new.step)
-        if self._ended_at is None and any(ending.exit_code != 0 for ending in self.endings):
-            self._ended_at = now
-        in_phase = max(readings, key=lambda each: (bool(each.phase), each.phase_limit), default=None)
-        saves = [(each.saved_step, each.saved_place) for each in readings if each.saved_step is not None]
-        saved_step, saved_place = max(saves, default=(None, ""))
-        if saved_step != max(
-            (each.saved_step for each in before if each.saved_step is not None), default=None
-        ):
-            self._saved_at = now
-        printed = [member.stdout.heard_at for member in self.members]
-        return Progress(
-            elapsed=self._latest(now) or 0,
-            output_at=self._latest(*printed, *(member.stderr.heard_at for member in self.members)),
-            printed_at=self._latest(*printed),
-            stepped_at=self._latest(self._stepped_at),
-            has_stepped=self._has_stepped,
-            ended_at=self._latest(self._ended_at),
-            step=max(steps, default=None),
-            saved_step=saved_step,
-            saved_place=saved_place,
-            saved_at=self._latest(self._saved_at),
-            phase=in_phase.phase if in_phase else "",
-            phase_limit=in_phase.phase_limit if in_phase and in_phase.phase else 0,
-        )
+        return self._meter.read(self.members, self.endings)
 
     def close(self) -> None:
         """Kills without waiting: the next attempt does that."""
@@ -161,9 +123,6 @@ class Attempt:
             member.close()
         self.members, self.state = [], State.OVER
         shutil.rmtree(RankFolder.home_in(self._scratch), ignore_errors=True)
-
-    def _latest(self, *times: float | None) -> float | None:
-        return max((round(each - self._began_at, 4) for each in times if each is not None), default=None)
 
     def _start(self) -> None:
         place = self._place
@@ -180,6 +139,7 @@ class Attempt:
             return
         launches = []
         for local_rank, member in enumerate(self.members):
+            member.board.stopwatch.set_step_to_beat(place.step_to_beat or 0)
             variables = attempt_environment(self._starter.command, self.number, place, local_rank)
             launches.append(
                 Launch(local_rank, member.folder, {**variables, BOARD_VARIABLE: str(member.folder.board)})

@@ -176,7 +176,7 @@ def _checkpoint(state: Supervision) -> str:
 
 
 def _supervision_data(state: Supervision) -> object:
-    return msgspec.to_builtins(msgspec.structs.replace(state, credential=""))
+    return msgspec.to_builtins(msgspec.structs.replace(state, credential="", history=None))
 
 
 def _model(job: JobInfo) -> dict[str, str]:

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from torchrelay.client.instances import NotStarted, find_again, find_container, 
 from torchrelay.client.place import LogOptions, NodeInfo, Place, SeenEvent, identity
 from torchrelay.client.settings import read_settings
 from torchrelay.dialects.kubeflow.names import as_selector
-from torchrelay.dialects.manifests import normalise, read_status, scale_patch, suspend_patch, to_job
+from torchrelay.dialects.manifests import normalise, outline, read_status, scale_patch, suspend_patch, to_job
 from torchrelay.dialects.naming import NAMES
 from torchrelay.kube import Config
 from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, TorchrelayError, WaitTimeout
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from torchrelay.client.builder import BuiltJob
     from torchrelay.client.stacks import RankStack
     from torchrelay.dialects.files import Found
+    from torchrelay.explain.diagnosis import Diagnosis
+    from torchrelay.explain.ledger import JobHistory
 
 
 def tell_stderr(note: str) -> None:
@@ -389,6 +392,18 @@ class Client:
 
         job = self._glance(name, namespace)
         return read_stacks(self.place, job, [find_instance(job, instance)] if instance else [*job.instances])
+
+    def history(self, name: str, *, namespace: str | None = None) -> "JobHistory":
+        """The job's attempts, and where its time went."""
+        from torchrelay.explain.ledger import history_of
+
+        return history_of(outline(self.manifest(name, namespace=namespace)), datetime.now(timezone.utc))
+
+    def why(self, name: str, *, namespace: str | None = None) -> "Diagnosis":
+        """Why the job is not training, or that it is: the cause, the evidence and what to do next."""
+        from torchrelay.client.diagnosing import diagnose
+
+        return diagnose(self.place, self._glance(name, namespace))
 
     def attach(
         self,

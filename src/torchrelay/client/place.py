@@ -106,8 +106,8 @@ class Place(Protocol):
     def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
         """Run a command in the container, on this process's terminal or pipes. Returns its exit code."""
 
-    def dump_stacks(self, pod: Pod, role: Role) -> bytes:
-        """What the agent of a supervised job's pod answers, in JSON."""
+    def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
+        """The output of one of the bundle's commands, in a supervised job's pod. `wire.launch` lists them."""
 
     def output(self, manifest: Manifest) -> str:
         """The job's TORCHRELAY_OUTPUT, if it has one."""

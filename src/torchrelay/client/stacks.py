@@ -37,7 +37,7 @@ def read_stacks(place: Place, info: JobInfo, instances: list[Instance]) -> list[
     def ask(instance: Instance) -> list[RankStack]:
         where = {"pod": instance.name, "node": instance.node}
         try:
-            answer = place.dump_stacks(instance.pod, roles.get(instance.replica, job.chief.role))
+            answer = place.ask_agent(instance.pod, roles.get(instance.replica, job.chief.role), "stacks")
             return [msgspec.convert(each | where, RankStack) for each in msgspec.json.decode(answer)]
         except (TorchrelayError, msgspec.DecodeError) as error:
             return [RankStack(pod=instance.name, node=instance.node, problem=f"cannot be asked: {error}")]

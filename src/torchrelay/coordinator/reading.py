@@ -30,13 +30,24 @@ def read_report(line: bytes) -> Report:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Refused("it sent no report") from error
     progress = report.progress
-    moments = (progress.output_at, progress.printed_at, progress.stepped_at, progress.ended_at)
+    moments = (
+        progress.output_at,
+        progress.printed_at,
+        progress.stepped_at,
+        progress.ended_at,
+        progress.began_at,
+    )
+    spans = (progress.saving_seconds, progress.redone_seconds, progress.longest_pause)
     if not (
         1 <= report.ranks <= 9999
         and 0 <= report.port <= 65535
         and 0 <= report.attempt < 2**31
-        and _are_within(_MAX_SECONDS, progress.elapsed, progress.phase_limit, progress.saved_at, *moments)
-        and _are_within(2**63 - 1, progress.step, progress.saved_step)
+        and _are_within(
+            _MAX_SECONDS, progress.elapsed, progress.phase_limit, progress.saved_at, *moments, *spans
+        )
+        and _are_within(
+            2**63 - 1, progress.step, progress.saved_step, progress.first_step, progress.optimizer_steps
+        )
         and _are_within(255, *[ending.exit_code for ending in report.endings])
     ):
         raise Refused("its report has a number out of range")

@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+from torchrelay.model.cause import Cause as Cause
+from torchrelay.model.history import History
 from torchrelay.model.meta import Record
 
 # The kinds of cause. These cost no retry:
@@ -28,22 +30,6 @@ START_DEADLINE = "StartDeadline"
 DEADLINE = "Deadline"
 
 
-class Cause(Record, frozen=True):
-    """Why an attempt ended, or why none could start."""
-
-    kind: str
-    message: str
-    attempt: int = 0
-    rank: int | None = None
-    pod: str = ""
-    node: str = ""
-    exit_code: int | None = None
-    signal: str = ""
-    error: str = ""
-    place: str = ""
-    traceback: str = ""
-
-
 class Attempt(Record, frozen=True):
     """One membership. It is stored before any agent hears of it, and its members never change."""
 
@@ -67,6 +53,8 @@ class Attempt(Record, frozen=True):
     stopped_at: datetime | None = None
     """Once this is set, the attempt cannot succeed."""
     grace_seconds: int = 0
+    stalled_since: datetime | None = None
+    """Its last progress, once that is unusually long ago. Only `--hang-after` ends it for that."""
     cause: Cause | None = None
     """The best explanation so far."""
     ended_at: datetime | None = None
@@ -108,3 +96,4 @@ class Supervision(Record, frozen=True):
     saved_place: str = ""
     saved_at: datetime | None = None
     step_recorded_at: datetime | None = None
+    history: History | None = None

@@ -8,6 +8,8 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from torchrelay.wire.stopwatch import STOPWATCH_BYTES, Stopwatch, Timing
+
 BOARD_VARIABLE = "TORCHRELAY_BOARD"
 
 _COUNT = struct.Struct("q")
@@ -18,7 +20,8 @@ _SAVES = _PHASE_AT + _PHASE.size
 _PLACE_BYTES = 1024
 _SAVE = struct.Struct(f"q{_PLACE_BYTES}s")
 _SAVE_AT = (_SAVES + _COUNT.size, _SAVES + _COUNT.size + _SAVE.size)
-_SIZE = _SAVE_AT[-1] + _SAVE.size
+_STOPWATCH_AT = _SAVE_AT[-1] + _SAVE.size
+_SIZE = _STOPWATCH_AT + STOPWATCH_BYTES
 
 
 class Reading(NamedTuple):
@@ -29,6 +32,7 @@ class Reading(NamedTuple):
     phase: str
     phase_limit: float
     saved_place: str = ""
+    timing: Timing = Timing()
 
 
 class Board:
@@ -37,6 +41,10 @@ class Board:
     def __init__(self, path: str) -> None:
         with Path(path).open("r+b") as file:
             self._memory = mmap.mmap(file.fileno(), 0)
+        # An older agent's board has no room for it.
+        self.stopwatch = Stopwatch(
+            self._memory if len(self._memory) >= _SIZE else bytearray(_SIZE), _STOPWATCH_AT
+        )
 
     @classmethod
     def create(cls, path: str) -> Board:
@@ -52,11 +60,12 @@ class Board:
             return None
 
     def set_step(self, step: int) -> None:
+        self.stopwatch.on_step(step)
         _COUNT.pack_into(self._memory, _STEP, step + 1)
 
     def set_saved_step(self, step: int, place: str = "") -> None:
         """Two records take turns, so the one being read is whole. A place that is too long is left out."""
-        if len(self._memory) >= _SIZE:
+        if len(self._memory) >= _STOPWATCH_AT:
             saves, text = self._count(_SAVES) + 1, place.encode(errors="replace")
             fitting = text if len(text) <= _PLACE_BYTES else b""
             _SAVE.pack_into(self._memory, _SAVE_AT[saves % 2], step + 1, fitting)
@@ -64,16 +73,19 @@ class Board:
         _COUNT.pack_into(self._memory, _SAVED_STEP, step + 1)
 
     def count_optimizer_step(self) -> None:
+        self.stopwatch.on_optimizer_step()
         _COUNT.pack_into(self._memory, _OPTIMIZER_STEPS, self._count(_OPTIMIZER_STEPS) + 1)
 
     def set_phase(self, name: str, limit_seconds: float = 0) -> None:
         """An empty name ends the phase."""
+        self.stopwatch.on_phase(name)
         _PHASE.pack_into(self._memory, _PHASE_AT, limit_seconds, name.encode(errors="replace"))
         _COUNT.pack_into(self._memory, _PHASE_CHANGES, self._count(_PHASE_CHANGES) + 1)
 
     def read(self) -> Reading:
+        """The times come last and are written first, so they are never older than the rest."""
         step, saved_step, place = self._count(_STEP), self._count(_SAVED_STEP), b""
-        if len(self._memory) >= _SIZE and (saves := self._count(_SAVES)):
+        if len(self._memory) >= _STOPWATCH_AT and (saves := self._count(_SAVES)):
             saved_step, place = _SAVE.unpack_from(self._memory, _SAVE_AT[saves % 2])
         limit, name = _PHASE.unpack_from(self._memory, _PHASE_AT)
         return Reading(
@@ -84,6 +96,7 @@ class Board:
             name.rstrip(b"\0").decode(errors="ignore"),
             limit,
             place.rstrip(b"\0").decode(errors="ignore"),
+            self.stopwatch.read(),
         )
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 PYTHON BUNDLE supervise SETTINGS COMMAND...      with the pod's UID in POD_UID_VARIABLE
 PYTHON BUNDLE stacks SCRATCH                     prints the running ranks' Stacks as a JSON list
+PYTHON BUNDLE pulse SCRATCH                      the same of their steps and phases
 """
 
 from __future__ import annotations

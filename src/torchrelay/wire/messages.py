@@ -67,6 +67,14 @@ UNWATCHED = "is not a Python process that can be asked"
 
 
 @dataclass(frozen=True)
+class Tail:
+    """The end of what a rank has written in this attempt, on both streams."""
+
+    rank: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Progress:
     """The part of a Report that changes all the time. Times are seconds since this pod began the attempt."""
 
@@ -90,6 +98,17 @@ class Progress:
     phase: str = ""
     phase_limit: float = 0
     """How long the phase may go without progress. 0 if it declared no limit."""
+    began_at: float | None = None
+    """When start-up was over: the first report of a step; in a script with none, its first optimizer step."""
+    first_step: int | None = None
+    optimizer_steps: int = 0
+    saving_seconds: float = 0
+    """Spent in `save` phases that have ended."""
+    redone_seconds: float = 0
+    """Spent on the way to the assignment's `step_to_beat`, saves aside."""
+    longest_pause: float = 0
+    """Between two signs of progress, start-up aside. As coarse as the heartbeat."""
+    tails: list[Tail] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -132,6 +151,8 @@ class Assignment:
     max_restarts: int = 0
     reason: str = ""
     """Why the attempt before it ended, for the log."""
+    step_to_beat: int | None = None
+    """The highest step of the attempts before it."""
 
 
 @dataclass(frozen=True)

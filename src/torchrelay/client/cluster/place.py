@@ -178,13 +178,13 @@ class Cluster:
         with translated_errors():
             return attach(self.api.config, pod, container, command)
 
-    def dump_stacks(self, pod: Pod, role: Role) -> bytes:
+    def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
         from torchrelay.client.cluster.terminal import capture
         from torchrelay.plan.objects.supervised import SCRATCH_FOLDER, agent_command
 
         with translated_errors():
             return capture(
-                self.api.config, pod, MAIN_CONTAINER, [*agent_command(role), "stacks", SCRATCH_FOLDER]
+                self.api.config, pod, MAIN_CONTAINER, [*agent_command(role), verb, SCRATCH_FOLDER, *arguments]
             )
 
     def output(self, manifest: Manifest) -> str:

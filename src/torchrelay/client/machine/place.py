@@ -19,7 +19,7 @@ from torchrelay.client.machine.caller import describe_caller
 from torchrelay.client.machine.checks import check
 from torchrelay.client.machine.logs import read_log
 from torchrelay.client.machine.outputs import choose_output, first_unwritable, holds_files
-from torchrelay.client.machine.shell import attach, dump_stacks
+from torchrelay.client.machine.shell import ask_agent, attach
 from torchrelay.client.place import GpuUser, LogOptions, NodeInfo, SeenEvent, Write, identity
 from torchrelay.dialects import kubeflow, manifests
 from torchrelay.dialects.naming import NAMES
@@ -197,8 +197,8 @@ class Machine:
         folder = self._folder_of(pod)
         return attach(folder.state().shells[pod.name], folder.submission().caller, command)
 
-    def dump_stacks(self, pod: Pod, role: Role) -> bytes:
-        return dump_stacks(self._folder_of(pod), pod.name)
+    def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
+        return ask_agent(self._folder_of(pod), pod.name, verb, *arguments)
 
     def output(self, manifest: Manifest) -> str:
         with self._disk_errors():

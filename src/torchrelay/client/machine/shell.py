@@ -26,8 +26,8 @@ def attach(shell: Shell, caller: Caller, command: Sequence[str]) -> int:
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 
-def dump_stacks(folder: JobFolder, pod: str) -> bytes:
-    command = [sys.executable, str(folder.agent / BUNDLE_FILE), "stacks", str(folder.scratch(pod))]
+def ask_agent(folder: JobFolder, pod: str, verb: str, *arguments: str) -> bytes:
+    command = [sys.executable, str(folder.agent / BUNDLE_FILE), verb, str(folder.scratch(pod)), *arguments]
     done = subprocess.run(command, capture_output=True, check=False)
     if done.returncode:
         raise TorchrelayError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])

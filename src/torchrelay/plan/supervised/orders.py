@@ -51,7 +51,15 @@ def _orders_of_members(group: Group, attempt: Attempt) -> dict[str, Order]:
     for pod_rank, (key, member) in enumerate(zip(members, group.members, strict=True)):
         host, port = addresses[pod_rank > 0]
         place = Assignment(
-            member.ranks[0], world_size, pod_rank, len(members), host, port, job.retry_limit, reason
+            member.ranks[0],
+            world_size,
+            pod_rank,
+            len(members),
+            host,
+            port,
+            job.retry_limit,
+            reason,
+            attempt.step_to_beat,
         )
         found[key] = Order(
             attempt.number,

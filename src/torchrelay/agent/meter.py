@@ -1,0 +1,93 @@
+"""What the boards and the output of a pod's ranks say of an attempt's progress."""
+
+from __future__ import annotations
+
+import time
+from typing import Sequence
+
+from torchrelay.agent.member import Member
+from torchrelay.wire.board import Reading
+from torchrelay.wire.messages import Ending, Progress
+
+
+class Meter:
+    """Times that the ranks do not take themselves are as fine as the calls to `read` are frequent."""
+
+    def __init__(self) -> None:
+        self._started_at = time.monotonic()
+        self._stepped_at: float | None = None
+        self._saved_at: float | None = None
+        self._ended_at: float | None = None
+        self._advanced_at: float | None = None
+        self._has_stepped = False
+        self._longest_pause = 0.0
+
+    def read(self, members: Sequence[Member], endings: Sequence[Ending]) -> Progress:
+        before = [member.reading for member in members]
+        for member in members:
+            member.reading = member.board.read()
+        now = time.monotonic()
+        readings = [member.reading for member in members]
+        steps = [each.step for each in readings if each.step is not None]
+        self._note_steps(before, readings, now, are_reported=bool(steps))
+        if self._ended_at is None and any(ending.exit_code != 0 for ending in endings):
+            self._ended_at = now
+        saved_step, saved_place = _last_save(readings)
+        if saved_step != _last_save(before)[0]:
+            self._saved_at = now
+        printed = [member.stdout.heard_at for member in members]
+        output_at = self._latest(*printed, *(member.stderr.heard_at for member in members))
+        self._note_pause(max(self._latest(self._stepped_at) or 0, 0 if steps else output_at or 0))
+        in_phase = max(readings, key=lambda each: (bool(each.phase), each.phase_limit), default=None)
+        timings = [each.timing for each in readings]
+        beginnings = [each.began_at if steps else each.first_optimizer_step_at for each in timings]
+        return Progress(
+            elapsed=self._latest(now) or 0,
+            output_at=output_at,
+            printed_at=self._latest(*printed),
+            stepped_at=self._latest(self._stepped_at),
+            has_stepped=self._has_stepped,
+            ended_at=self._latest(self._ended_at),
+            step=max(steps, default=None),
+            saved_step=saved_step,
+            saved_place=saved_place,
+            saved_at=self._latest(self._saved_at),
+            phase=in_phase.phase if in_phase else "",
+            phase_limit=in_phase.phase_limit if in_phase and in_phase.phase else 0,
+            began_at=self._latest(min(filter(None, beginnings), default=None)),
+            first_step=min((max(int(each.first_step), 0) for each in timings if each.began_at), default=None),
+            optimizer_steps=max((each.optimizer_steps for each in readings), default=0),
+            saving_seconds=round(max((each.saving_seconds for each in timings), default=0), 4),
+            redone_seconds=round(max((each.redone_seconds for each in timings), default=0), 4),
+            longest_pause=self._longest_pause,
+        )
+
+    def _note_steps(
+        self, before: list[Reading], after: list[Reading], now: float, *, are_reported: bool
+    ) -> None:
+        moments = []
+        for old, new in zip(before, after):
+            # A rank of an older release takes no times.
+            if (old.step, old.phase_changes) != (new.step, new.phase_changes):
+                moments.append(new.timing.advanced_at or now)
+            if not are_reported and old.optimizer_steps != new.optimizer_steps:
+                moments.append(new.timing.last_optimizer_step_at or now)
+            first = new.timing.first_step if new.timing.began_at and new.step is not None else old.step
+            self._has_stepped |= bool(new.optimizer_steps) or first not in (None, new.step)
+        if moments:
+            self._stepped_at = max(*moments, self._stepped_at or 0)
+
+    def _note_pause(self, advanced_at: float) -> None:
+        if self._advanced_at:
+            self._longest_pause = max(self._longest_pause, round(advanced_at - self._advanced_at, 4))
+        self._advanced_at = advanced_at
+
+    def _latest(self, *times: float | None) -> float | None:
+        """A rank can write anything on its board, and the coordinator refuses a time out of range."""
+        since_start = (min(each, time.monotonic()) - self._started_at for each in times if each is not None)
+        return max((round(max(0, each), 4) for each in since_start), default=None)
+
+
+def _last_save(readings: list[Reading]) -> tuple[int | None, str]:
+    saves = [(each.saved_step, each.saved_place) for each in readings if each.saved_step is not None]
+    return max(saves, default=(None, ""))

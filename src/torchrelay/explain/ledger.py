@@ -1,0 +1,110 @@
+"""Where a job's time went, up to now."""
+
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from torchrelay.model.history import AttemptRecord, Earlier, History, Times
+from torchrelay.model.job import Job
+from torchrelay.model.meta import Record
+from torchrelay.model.status import RUNNING
+
+
+class Span(NamedTuple):
+    """A stretch of the timeline. An attempt's saves are added up into one, after its training."""
+
+    activity: str
+    start: float
+    """In seconds since the job was created."""
+    seconds: float
+    attempt: int
+    """The one that it led up to or was part of. 0 for a wait that has led to none."""
+
+
+class JobHistory(Record, frozen=True):
+    name: str
+    namespace: str
+    state: str
+    message: str
+    created_at: datetime
+    until: datetime
+    """When the job finished, or now."""
+    seconds: Times
+    """They add up to the time between those two."""
+    gpu_seconds: Times
+    """Each second times the GPUs of its attempt. Those of a queued job were asked for, and not held."""
+    attempts: tuple[AttemptRecord, ...]
+    earlier: Earlier
+    wait: Times
+    """Since the last attempt. Of a job with no agents, all of its time."""
+    note: str = ""
+    """What the figures cannot tell of this job."""
+
+    @property
+    def spans(self) -> list[Span]:
+        """In order and with no gaps, from the end of `earlier` on."""
+        spans, start = [], self.earlier.seconds.total
+        for number, times in (*((each.number, each.seconds) for each in self.attempts), (0, self.wait)):
+            for activity, seconds in times.items():
+                if seconds > 0:
+                    spans.append(Span(activity, start, seconds, number))
+                    start += seconds
+        return spans
+
+
+def history_of(job: Job, now: datetime) -> JobHistory:
+    status, created_at = job.status, job.metadata.creation_timestamp or now
+    recorded = status.supervision and status.supervision.history
+    history = recorded or _from_conditions(job, created_at)
+    # Conditions are in whole seconds, and `now` is by another machine's clock.
+    until = max(status.finished_at or now, history.booked_until)
+    attempts, wait = history.attempts, history.wait
+    rest = Times(**{history.activity: (until - history.booked_until).total_seconds()})
+    if attempts and attempts[-1].ended_at is None:
+        last = attempts[-1]
+        ended_at = until if status.finished else None
+        attempts = (*attempts[:-1], replace(last, seconds=last.seconds + rest, ended_at=ended_at))
+    else:
+        wait += rest
+    earlier = history.earlier
+    return JobHistory(
+        name=job.name,
+        namespace=job.namespace,
+        state=status.state,
+        message=status.current.message if status.current else "",
+        created_at=created_at,
+        until=until,
+        seconds=sum((each.seconds for each in attempts), earlier.seconds + wait),
+        gpu_seconds=sum(
+            (each.seconds * each.gpus for each in attempts), earlier.gpu_seconds + wait * job.gpus
+        ),
+        attempts=attempts,
+        earlier=earlier,
+        wait=wait,
+        note=_note(job, attempts, is_recorded=recorded is not None),
+    )
+
+
+def _from_conditions(job: Job, created_at: datetime) -> History:
+    """All that is known is when an operator took the job up, and whether it runs."""
+    status = job.status
+    if status.start_time is None:
+        return History(booked_until=created_at)
+    started_at = max(created_at, status.start_time)
+    was_running = any(each.type == RUNNING for each in status.conditions)
+    return History(
+        booked_until=started_at,
+        wait=Times(queued=(started_at - created_at) / timedelta(seconds=1)),
+        activity="unknown" if was_running or status.finished or job.supervised else "starting",
+    )
+
+
+def _note(job: Job, attempts: tuple[AttemptRecord, ...], *, is_recorded: bool) -> str:
+    if not job.supervised:
+        return "only a supervised job's time is told apart; start it with 'run' or 'submit --supervise'"
+    if not is_recorded and job.status.supervision:
+        return "no history was kept; upgrade the operator and its CRDs with 'install'"
+    if len(attempts) > 1 and all(each.last_step is None for each in attempts):
+        return "the script reports no steps, so what it did twice counts as training"
+    return ""
