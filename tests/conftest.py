@@ -14,7 +14,7 @@ from tests.support.sharing import SHARED_LAB, is_exclusive
 from torchrelay.dialects.arena.sync import GIT_IMAGE, RSYNC_IMAGE
 from torchrelay.plan.objects.tensorboard import DEFAULT_IMAGE as TENSORBOARD_IMAGE
 
-pytest_plugins = ["tests.support.sharing"]
+pytest_plugins = ["tests.manual.plugin", "tests.support.sharing"]
 
 
 def pytest_addoption(parser):

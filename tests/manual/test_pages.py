@@ -1,0 +1,112 @@
+"""Every page: its blocks have tests, and its prose names real commands, flags and places."""
+
+import argparse
+import ast
+import contextlib
+import re
+import shlex
+from functools import cache
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from tests.manual.pages import page, paths
+from tests.support import CHECKOUT
+from torchrelay.cli import parser
+from torchrelay.model.errors import TorchrelayError
+
+OTHER_TOOLS_FLAGS = {
+    "Arena": "",
+    "Kubeflow's and KubeDL's operators": "",
+    "kubectl and helm": "",
+    "pip": "",
+    "torchrun": "",
+}
+OUR_SCRIPTS = ("examples/*.py", "benchmarks/*.py", "tests/conftest.py", "tests/lab/__main__.py")
+
+each_page = pytest.mark.parametrize("path", paths(), ids=lambda path: path.name)
+
+
+@cache
+def names_of_tests_with_blocks():
+    sources = (file.read_text() for file in CHECKOUT.glob("tests/**/test_*.py"))
+    return [
+        node.name
+        for source in sources
+        if "blocks" in source
+        for node in ast.parse(source).body
+        if isinstance(node, ast.FunctionDef) and "blocks" in (each.arg for each in node.args.args)
+    ]
+
+
+@each_page
+def test_every_block_names_one_test_that_takes_it(path):
+    tests = names_of_tests_with_blocks()
+    assert not [
+        f"{block} names {block.test or 'no test'}"
+        for block in page(path).blocks
+        if block.language != "diagram" and tests.count((block.test or "").partition("[")[0]) != 1
+    ]
+
+
+def why_refused(command):
+    """Prose may leave arguments out, and write `[optional]`, `one|other`, `...` and placeholders."""
+    plain = re.sub(r"\|[\w-]+|\.\.\.|…|[][]", "", re.split(r" [|>&]", command)[0])
+    words = ["1" if word in ("N", "R", "A") else word for word in shlex.split(plain)[1:]]
+    try:
+        with contextlib.suppress(SystemExit):  # --help
+            parser.parse([word for word in words if word != "COMMAND"])
+    except TorchrelayError as error:
+        return None if re.search("are required|expected one argument", str(error)) else f"{command}: {error}"
+    return None
+
+
+@each_page
+def test_every_command_in_prose_parses(path):
+    commands = [code for code in page(path).inline_code if re.match("(torchrelay|arena) ", code)]
+    assert not list(filter(None, map(why_refused, commands)))
+
+
+def flags_of(command):
+    for action in command._actions:
+        yield from action.option_strings
+        if isinstance(action, argparse._SubParsersAction):
+            for each in action.choices.values():
+                yield from flags_of(each)
+
+
+@cache
+def known_flags():
+    scripts = "".join(file.read_text() for pattern in OUR_SCRIPTS for file in CHECKOUT.glob(pattern))
+    others = " ".join(OTHER_TOOLS_FLAGS.values()).split()
+    return {"--version", *flags_of(parser._build(None)), *re.findall(r'"(--[\w-]+)"', scripts), *others}
+
+
+@each_page
+def test_every_flag_in_prose_exists(path):
+    named = set(re.findall(r"(?<![\w-])--[a-z][\w-]*\w(?![\w*-])", " ".join(page(path).inline_code)))
+    unknown = sorted(named - known_flags())
+    assert not unknown, "if they are another tool's, add them to OTHER_TOOLS_FLAGS"
+
+
+def resolves(link, path):
+    url = urlsplit(link)
+    target = (path.parent / unquote(url.path)).resolve() if url.path else path
+    return url.scheme or (target.exists() and (not url.fragment or url.fragment in page(target).anchors))
+
+
+@each_page
+def test_every_link_resolves(path):
+    assert not [link for link in page(path).links if not resolves(link, path)]
+
+
+def test_the_readme_leads_to_every_page():
+    readme, *others = paths()
+    assert not {f"docs/{path.name}" for path in others} - set(page(readme).links)
+
+
+def test_the_reference_has_every_command():
+    code = page(CHECKOUT / "docs/commands.md").inline_code
+    assert not [
+        name for name in parser.COMMANDS if not any(f"{each} ".startswith(f"{name} ") for each in code)
+    ]
