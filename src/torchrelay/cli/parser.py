@@ -35,6 +35,9 @@ COMMANDS = {
         "attach", "run a shell or a command in one of a job's pods", "attach mnist -- nvidia-smi -L"
     ),
     "cp": Command("copy", "copy a job's output, or another of its files, here", "cp mnist:model.pt ."),
+    "history": Command(
+        "history", "show a job's attempts, and where its time went", "history mnist --html mnist.html"
+    ),
     "stacks": Command("stacks", "print where each rank of a supervised job is", "stacks mnist"),
     "scale": Command("scale", "change the number of a job's pods", "scale mnist --workers 4"),
     "suspend": Command("suspend", "remove a job's pods until it is resumed", "suspend mnist"),
