@@ -26,5 +26,6 @@ Their output is what a terminal would show: both streams, as one string.
 
 Blocks come from README.md first, then from the pages by name; `blocks.turn_to("local.md")` chooses another
 order. Each case of a parametrized test must use them all, unless they name one: `test=test_life[cluster]`.
+A block may name several tests, and each of them must use it.
 `matching.py` has the rules for shown output, and `test_pages.py` the checks on prose and links.
 """

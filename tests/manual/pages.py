@@ -15,7 +15,7 @@ class Block:
     page: Path
     line: int
     language: str
-    test: str | None
+    tests: list[str]
     text: str
 
     def __str__(self):
@@ -58,9 +58,9 @@ class Page:
         return [child for token in self._tokens for child in token.children or ()]
 
     def _block(self, token):
-        test = re.search(r"\btest=(\S+)", token.info)
+        tests = re.findall(r"\btest=(\S+)", token.info)
         language = token.info.partition(" ")[0]
-        return Block(self.path, token.map[0] + 1, language, test and test[1], token.content)
+        return Block(self.path, token.map[0] + 1, language, tests, token.content)
 
 
 def paths():
@@ -73,4 +73,4 @@ def page(path):
 
 
 def blocks_naming(*tests):
-    return [block for path in paths() for block in page(path).blocks if block.test in tests]
+    return [block for path in paths() for block in page(path).blocks if set(block.tests) & set(tests)]

@@ -16,11 +16,12 @@ from torchrelay.cli import parser
 from torchrelay.model.errors import TorchrelayError
 
 OTHER_TOOLS_FLAGS = {
-    "Arena": "",
-    "Kubeflow's and KubeDL's operators": "",
-    "kubectl and helm": "",
-    "pip": "",
-    "torchrun": "",
+    "accelerate": "--multi_gpu",
+    "helm": "--no-hooks --set",
+    "KubeDL": "--workloads",
+    "kubectl": "--delete-emptydir-data",
+    "pip": "--find-links --index-url",
+    "torchrun": "--local-rank --log-dir --max-restarts --tee",
 }
 OUR_SCRIPTS = ("examples/*.py", "benchmarks/*.py", "tests/conftest.py", "tests/lab/__main__.py")
 
@@ -43,9 +44,10 @@ def names_of_tests_with_blocks():
 def test_every_block_names_one_test_that_takes_it(path):
     tests = names_of_tests_with_blocks()
     assert not [
-        f"{block} names {block.test or 'no test'}"
+        f"{block} names {name}"
         for block in page(path).blocks
-        if block.language != "diagram" and tests.count((block.test or "").partition("[")[0]) != 1
+        for name in block.tests or ["no test"]
+        if block.language != "diagram" and tests.count(name.partition("[")[0]) != 1
     ]
 
 
