@@ -389,6 +389,10 @@ spec:
                         format: int32
                         description: How long its ranks may take to stop.
                         minimum: 0
+                      stalledSince:
+                        type: string
+                        description: Its last progress, once that is unusually long ago.
+                        format: date-time
                       cause:
                         type: object
                         description: Why an attempt ended, or why none could start.
@@ -544,6 +548,201 @@ spec:
                     type: string
                     description: When the steps were written.
                     format: date-time
+                  history:
+                    type: object
+                    description: Where the job's time went. 'torchrelay history' shows it.
+                    properties:
+                      bookedUntil:
+                        type: string
+                        description: All time from the job's creation until then is accounted for.
+                        format: date-time
+                      attempts:
+                        type: array
+                        description: The newest, oldest first.
+                        items:
+                          type: object
+                          description: One attempt. Its texts get shorter as it gets older.
+                          properties:
+                            number:
+                              type: integer
+                              format: int32
+                              description: From 1.
+                              minimum: 0
+                            startedAt:
+                              type: string
+                              description: When it was assigned.
+                              format: date-time
+                            pods:
+                              type: integer
+                              format: int32
+                              description: How many it had.
+                              minimum: 0
+                            worldSize:
+                              type: integer
+                              format: int32
+                              description: How many ranks.
+                              minimum: 0
+                            gpus:
+                              type: integer
+                              format: int32
+                              description: How many its pods held.
+                              minimum: 0
+                            cold:
+                              type: boolean
+                              description: Whether its ranks started cold.
+                            seconds:
+                              type: object
+                              description: Its time, and the wait before it.
+                              additionalProperties:
+                                type: number
+                                description: Seconds of one activity.
+                            delayedBy:
+                              type: string
+                              description: Why pods last failed to start in that wait.
+                            firstStep:
+                              type: integer
+                              format: int64
+                              description: The step that it began from.
+                              minimum: 0
+                            lastStep:
+                              type: integer
+                              format: int64
+                              description: The highest that it reported.
+                              minimum: 0
+                            savedStep:
+                              type: integer
+                              format: int64
+                              description: That of its last checkpoint.
+                              minimum: 0
+                            optimizerSteps:
+                              type: integer
+                              format: int64
+                              description: How many it took, if it reported no steps.
+                              minimum: 0
+                            endedAt:
+                              type: string
+                              description: When it ended.
+                              format: date-time
+                            cause:
+                              type: object
+                              description: Why an attempt ended, or why none could start.
+                              properties:
+                                kind:
+                                  type: string
+                                  description: Such as Exception, Signal, OutOfMemory, Hang, Evicted or NodeLost.
+                                message:
+                                  type: string
+                                  description: The cause, for people.
+                                attempt:
+                                  type: integer
+                                  format: int32
+                                  description: The attempt that it ended.
+                                  minimum: 0
+                                rank:
+                                  type: integer
+                                  format: int32
+                                  description: The rank at fault.
+                                  minimum: 0
+                                pod:
+                                  type: string
+                                  description: Its pod.
+                                node:
+                                  type: string
+                                  description: Its node.
+                                exitCode:
+                                  type: integer
+                                  format: int32
+                                  description: Its exit code.
+                                  minimum: -2147483648
+                                signal:
+                                  type: string
+                                  description: The signal that killed it.
+                                error:
+                                  type: string
+                                  description: Its exception.
+                                place:
+                                  type: string
+                                  description: The file and line that raised it.
+                                traceback:
+                                  type: string
+                                  description: The end of its traceback, stack or error output.
+                            endings:
+                              type: array
+                              description: How ranks ended.
+                              items:
+                                type: object
+                                description: A text of some ranks.
+                                properties:
+                                  ranks:
+                                    type: string
+                                    description: Such as 0-3,7.
+                                  text:
+                                    type: string
+                                    description: What they have in common.
+                            stacks:
+                              type: array
+                              description: Where ranks were in a hang.
+                              items:
+                                type: object
+                                description: A text of some ranks.
+                                properties:
+                                  ranks:
+                                    type: string
+                                    description: Such as 0-3,7.
+                                  text:
+                                    type: string
+                                    description: What they have in common.
+                            tails:
+                              type: array
+                              description: The end of ranks' output.
+                              items:
+                                type: object
+                                description: A text of some ranks.
+                                properties:
+                                  ranks:
+                                    type: string
+                                    description: Such as 0-3,7.
+                                  text:
+                                    type: string
+                                    description: What they have in common.
+                      earlier:
+                        type: object
+                        description: The sum of what came before those.
+                        properties:
+                          attempts:
+                            type: integer
+                            format: int32
+                            description: How many.
+                            minimum: 0
+                          causes:
+                            type: object
+                            description: By the kind of cause that ended them.
+                            additionalProperties:
+                              type: integer
+                              format: int32
+                              description: A count.
+                              minimum: 0
+                          seconds:
+                            type: object
+                            description: Their time.
+                            additionalProperties:
+                              type: number
+                              description: Seconds of one activity.
+                          gpuSeconds:
+                            type: object
+                            description: Their time, times their GPUs.
+                            additionalProperties:
+                              type: number
+                              description: Seconds of one activity.
+                      activity:
+                        type: string
+                        description: 'What the job has been doing since bookedUntil. Default: queued.'
+                      wait:
+                        type: object
+                        description: The time since the last attempt.
+                        additionalProperties:
+                          type: number
+                          description: Seconds of one activity.
         required:
         - spec
         x-kubernetes-validations:
@@ -1005,6 +1204,10 @@ spec:
                         format: int32
                         description: How long its ranks may take to stop.
                         minimum: 0
+                      stalledSince:
+                        type: string
+                        description: Its last progress, once that is unusually long ago.
+                        format: date-time
                       cause:
                         type: object
                         description: Why an attempt ended, or why none could start.
@@ -1160,6 +1363,201 @@ spec:
                     type: string
                     description: When the steps were written.
                     format: date-time
+                  history:
+                    type: object
+                    description: Where the job's time went. 'torchrelay history' shows it.
+                    properties:
+                      bookedUntil:
+                        type: string
+                        description: All time from the job's creation until then is accounted for.
+                        format: date-time
+                      attempts:
+                        type: array
+                        description: The newest, oldest first.
+                        items:
+                          type: object
+                          description: One attempt. Its texts get shorter as it gets older.
+                          properties:
+                            number:
+                              type: integer
+                              format: int32
+                              description: From 1.
+                              minimum: 0
+                            startedAt:
+                              type: string
+                              description: When it was assigned.
+                              format: date-time
+                            pods:
+                              type: integer
+                              format: int32
+                              description: How many it had.
+                              minimum: 0
+                            worldSize:
+                              type: integer
+                              format: int32
+                              description: How many ranks.
+                              minimum: 0
+                            gpus:
+                              type: integer
+                              format: int32
+                              description: How many its pods held.
+                              minimum: 0
+                            cold:
+                              type: boolean
+                              description: Whether its ranks started cold.
+                            seconds:
+                              type: object
+                              description: Its time, and the wait before it.
+                              additionalProperties:
+                                type: number
+                                description: Seconds of one activity.
+                            delayedBy:
+                              type: string
+                              description: Why pods last failed to start in that wait.
+                            firstStep:
+                              type: integer
+                              format: int64
+                              description: The step that it began from.
+                              minimum: 0
+                            lastStep:
+                              type: integer
+                              format: int64
+                              description: The highest that it reported.
+                              minimum: 0
+                            savedStep:
+                              type: integer
+                              format: int64
+                              description: That of its last checkpoint.
+                              minimum: 0
+                            optimizerSteps:
+                              type: integer
+                              format: int64
+                              description: How many it took, if it reported no steps.
+                              minimum: 0
+                            endedAt:
+                              type: string
+                              description: When it ended.
+                              format: date-time
+                            cause:
+                              type: object
+                              description: Why an attempt ended, or why none could start.
+                              properties:
+                                kind:
+                                  type: string
+                                  description: Such as Exception, Signal, OutOfMemory, Hang, Evicted or NodeLost.
+                                message:
+                                  type: string
+                                  description: The cause, for people.
+                                attempt:
+                                  type: integer
+                                  format: int32
+                                  description: The attempt that it ended.
+                                  minimum: 0
+                                rank:
+                                  type: integer
+                                  format: int32
+                                  description: The rank at fault.
+                                  minimum: 0
+                                pod:
+                                  type: string
+                                  description: Its pod.
+                                node:
+                                  type: string
+                                  description: Its node.
+                                exitCode:
+                                  type: integer
+                                  format: int32
+                                  description: Its exit code.
+                                  minimum: -2147483648
+                                signal:
+                                  type: string
+                                  description: The signal that killed it.
+                                error:
+                                  type: string
+                                  description: Its exception.
+                                place:
+                                  type: string
+                                  description: The file and line that raised it.
+                                traceback:
+                                  type: string
+                                  description: The end of its traceback, stack or error output.
+                            endings:
+                              type: array
+                              description: How ranks ended.
+                              items:
+                                type: object
+                                description: A text of some ranks.
+                                properties:
+                                  ranks:
+                                    type: string
+                                    description: Such as 0-3,7.
+                                  text:
+                                    type: string
+                                    description: What they have in common.
+                            stacks:
+                              type: array
+                              description: Where ranks were in a hang.
+                              items:
+                                type: object
+                                description: A text of some ranks.
+                                properties:
+                                  ranks:
+                                    type: string
+                                    description: Such as 0-3,7.
+                                  text:
+                                    type: string
+                                    description: What they have in common.
+                            tails:
+                              type: array
+                              description: The end of ranks' output.
+                              items:
+                                type: object
+                                description: A text of some ranks.
+                                properties:
+                                  ranks:
+                                    type: string
+                                    description: Such as 0-3,7.
+                                  text:
+                                    type: string
+                                    description: What they have in common.
+                      earlier:
+                        type: object
+                        description: The sum of what came before those.
+                        properties:
+                          attempts:
+                            type: integer
+                            format: int32
+                            description: How many.
+                            minimum: 0
+                          causes:
+                            type: object
+                            description: By the kind of cause that ended them.
+                            additionalProperties:
+                              type: integer
+                              format: int32
+                              description: A count.
+                              minimum: 0
+                          seconds:
+                            type: object
+                            description: Their time.
+                            additionalProperties:
+                              type: number
+                              description: Seconds of one activity.
+                          gpuSeconds:
+                            type: object
+                            description: Their time, times their GPUs.
+                            additionalProperties:
+                              type: number
+                              description: Seconds of one activity.
+                      activity:
+                        type: string
+                        description: 'What the job has been doing since bookedUntil. Default: queued.'
+                      wait:
+                        type: object
+                        description: The time since the last attempt.
+                        additionalProperties:
+                          type: number
+                          description: Seconds of one activity.
               checkpoint:
                 type: object
                 description: The newest round of the checkpoint handshake.

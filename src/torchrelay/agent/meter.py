@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from typing import Sequence
+from typing import Iterable, Sequence
 
 from torchrelay.agent.member import Member
 from torchrelay.wire.board import Reading
 from torchrelay.wire.messages import Ending, Progress
+from torchrelay.wire.stopwatch import Timing
 
 
 class Meter:
@@ -26,10 +27,12 @@ class Meter:
         before = [member.reading for member in members]
         for member in members:
             member.reading = member.board.read()
+        # Ranks write these first, so they are never older than the readings.
+        timings = [member.board.stopwatch.read() for member in members]
         now = time.monotonic()
         readings = [member.reading for member in members]
         steps = [each.step for each in readings if each.step is not None]
-        self._note_steps(before, readings, now, are_reported=bool(steps))
+        self._note_steps(zip(before, readings, timings), now, are_reported=bool(steps))
         if self._ended_at is None and any(ending.exit_code != 0 for ending in endings):
             self._ended_at = now
         saved_step, saved_place = _last_save(readings)
@@ -39,7 +42,6 @@ class Meter:
         output_at = self._latest(*printed, *(member.stderr.heard_at for member in members))
         self._note_pause(max(self._latest(self._stepped_at) or 0, 0 if steps else output_at or 0))
         in_phase = max(readings, key=lambda each: (bool(each.phase), each.phase_limit), default=None)
-        timings = [each.timing for each in readings]
         beginnings = [each.began_at if steps else each.first_optimizer_step_at for each in timings]
         return Progress(
             elapsed=self._latest(now) or 0,
@@ -63,16 +65,16 @@ class Meter:
         )
 
     def _note_steps(
-        self, before: list[Reading], after: list[Reading], now: float, *, are_reported: bool
+        self, changes: Iterable[tuple[Reading, Reading, Timing]], now: float, *, are_reported: bool
     ) -> None:
         moments = []
-        for old, new in zip(before, after):
+        for old, new, timing in changes:
             # A rank of an older release takes no times.
             if (old.step, old.phase_changes) != (new.step, new.phase_changes):
-                moments.append(new.timing.advanced_at or now)
+                moments.append(timing.advanced_at or now)
             if not are_reported and old.optimizer_steps != new.optimizer_steps:
-                moments.append(new.timing.last_optimizer_step_at or now)
-            first = new.timing.first_step if new.timing.began_at and new.step is not None else old.step
+                moments.append(timing.last_optimizer_step_at or now)
+            first = timing.first_step if timing.began_at and new.step is not None else old.step
             self._has_stepped |= bool(new.optimizer_steps) or first not in (None, new.step)
         if moments:
             self._stepped_at = max(*moments, self._stepped_at or 0)

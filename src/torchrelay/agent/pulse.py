@@ -17,8 +17,8 @@ def print_pulses(scratch: str) -> None:
         with suppress(OSError, ValueError), closing(
             Board(str(folder.board))
         ) as board:  # The attempt may end.
-            reading = board.read()
-            last = max(reading.timing.advanced_at, reading.timing.last_optimizer_step_at)
+            reading, timing = board.read(), board.stopwatch.read()
+            last = max(timing.advanced_at, timing.last_optimizer_step_at)
             if folder.running.exists():
                 pulses.append(
                     {

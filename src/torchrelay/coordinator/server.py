@@ -34,7 +34,7 @@ _DETOUR = timedelta(seconds=60)
 """By then Kubernetes has taken a frozen pod, or that of a dead node, out of its Service."""
 _NO_ORDER = encode(Order())
 
-_news = attrgetter(*(each.name for each in fields(Report) if each.name != "progress"))
+_all_but_progress = attrgetter(*(each.name for each in fields(Report) if each.name != "progress"))
 
 
 @dataclass
@@ -44,6 +44,8 @@ class _Job:
     admitted_at: datetime
     pods: Collection[str] = ()
     contacts: dict[str, Contact] = field(default_factory=dict)
+    departed: dict[str, Contact] = field(default_factory=dict)
+    """Those of pods that have gone, of one attempt."""
     orders: dict[str, bytes] = field(default_factory=dict)
     """As they are sent, since each heartbeat is answered with one."""
     connections: dict[str, Connection] = field(default_factory=dict)
@@ -107,7 +109,7 @@ class Coordinator:
         job = self._jobs.setdefault(job_uid, _Job(credential, on_change, _now()))
         job.credential, job.pods = credential, pods
         for pod in [pod for pod in job.contacts if pod not in pods]:
-            del job.contacts[pod]
+            _keep_last_word(job, pod, job.contacts.pop(pod))
             if connection := job.connections.pop(pod, None):
                 connection.close("its pod is gone")
 
@@ -120,6 +122,9 @@ class Coordinator:
 
     def contacts(self, job_uid: str) -> dict[str, Contact]:
         return dict(self._jobs[job_uid].contacts) if job_uid in self._jobs else {}
+
+    def departed(self, job_uid: str) -> dict[str, Contact]:
+        return dict(self._jobs[job_uid].departed) if job_uid in self._jobs else {}
 
     def direct(self, job_uid: str, orders: Mapping[str, Order]) -> None:
         if job := self._jobs.get(job_uid):
@@ -229,6 +234,19 @@ class Coordinator:
 def _encode(order: Order) -> bytes:
     """As `encode` does, which must do without msgspec, in a tenth of the time."""
     return msgspec.json.encode(order) + b"\n"
+
+
+def _news(report: Report) -> object:
+    """Of its progress, only that the start-up is over."""
+    return _all_but_progress(report), report.progress.began_at is None
+
+
+def _keep_last_word(job: _Job, pod: str, contact: Contact) -> None:
+    kept = next((each.report.attempt for each in job.departed.values()), 1)
+    if contact.report.attempt > kept:
+        job.departed.clear()
+    if contact.report.attempt >= kept:
+        job.departed[pod] = contact
 
 
 def _check_membership(job: _Job, pod: str) -> None:

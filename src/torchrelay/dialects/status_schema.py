@@ -1,6 +1,7 @@
 """The fields of a job's status, in both dialects."""
 
-from torchrelay.dialects.schema import fields, list_of, map_of, number, text, time
+from torchrelay.dialects.schema import fields, flag, list_of, map_of, number, text, time
+from torchrelay.model.schema import Schema
 
 _CONDITION = fields(
     "One state that the job is or was in.",
@@ -48,8 +49,61 @@ _ATTEMPT = fields(
         "handoverUntil": time("How long it may run on while a leaving pod's replacement starts."),
         "stoppedAt": time("When it was told to stop. From then on it cannot succeed."),
         "graceSeconds": number("How long its ranks may take to stop."),
+        "stalledSince": time("Its last progress, once that is unusually long ago."),
         "cause": _CAUSE,
         "endedAt": time("When its last process in reach had gone."),
+    },
+)
+
+
+def _times(description: str) -> Schema:
+    return map_of(description, {"type": "number", "description": "Seconds of one activity."})
+
+
+def _excerpts(description: str) -> Schema:
+    shared = {"ranks": text("Such as 0-3,7."), "text": text("What they have in common.")}
+    return list_of(description, fields("A text of some ranks.", shared))
+
+
+_RECORD = fields(
+    "One attempt. Its texts get shorter as it gets older.",
+    {
+        "number": number("From 1."),
+        "startedAt": time("When it was assigned."),
+        "pods": number("How many it had."),
+        "worldSize": number("How many ranks."),
+        "gpus": number("How many its pods held."),
+        "cold": flag("Whether its ranks started cold."),
+        "seconds": _times("Its time, and the wait before it."),
+        "delayedBy": text("Why pods last failed to start in that wait."),
+        "firstStep": number("The step that it began from.", format="int64"),
+        "lastStep": number("The highest that it reported.", format="int64"),
+        "savedStep": number("That of its last checkpoint.", format="int64"),
+        "optimizerSteps": number("How many it took, if it reported no steps.", format="int64"),
+        "endedAt": time("When it ended."),
+        "cause": _CAUSE,
+        "endings": _excerpts("How ranks ended."),
+        "stacks": _excerpts("Where ranks were in a hang."),
+        "tails": _excerpts("The end of ranks' output."),
+    },
+)
+
+_HISTORY = fields(
+    "Where the job's time went. 'torchrelay history' shows it.",
+    {
+        "bookedUntil": time("All time from the job's creation until then is accounted for."),
+        "attempts": list_of("The newest, oldest first.", _RECORD),
+        "earlier": fields(
+            "The sum of what came before those.",
+            {
+                "attempts": number("How many."),
+                "causes": map_of("By the kind of cause that ended them.", number("A count.")),
+                "seconds": _times("Their time."),
+                "gpuSeconds": _times("Their time, times their GPUs."),
+            },
+        ),
+        "activity": text("What the job has been doing since bookedUntil. Default: queued."),
+        "wait": _times("The time since the last attempt."),
     },
 )
 
@@ -73,6 +127,7 @@ _SUPERVISION = fields(
         "savedPlace": text("Its path or URL."),
         "savedAt": time("When it was reported."),
         "stepRecordedAt": time("When the steps were written."),
+        "history": _HISTORY,
     },
 )
 

@@ -9,6 +9,7 @@ from torchrelay.model.history import AttemptRecord, Earlier, History, Times
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Record
 from torchrelay.model.status import RUNNING
+from torchrelay.model.supervision import TERMINATED, Cause
 
 
 class Span(NamedTuple):
@@ -59,12 +60,16 @@ def history_of(job: Job, now: datetime) -> JobHistory:
     history = recorded or _from_conditions(job, created_at)
     # Conditions are in whole seconds, and `now` is by another machine's clock.
     until = max(status.finished_at or now, history.booked_until)
+    message = status.current.message if status.current else ""
     attempts, wait = history.attempts, history.wait
     rest = Times(**{history.activity: (until - history.booked_until).total_seconds()})
     if attempts and attempts[-1].ended_at is None:
-        last = attempts[-1]
-        ended_at = until if status.finished else None
-        attempts = (*attempts[:-1], replace(last, seconds=last.seconds + rest, ended_at=ended_at))
+        last = replace(attempts[-1], seconds=attempts[-1].seconds + rest)
+        if status.finished:  # From outside, as by Ctrl-C.
+            last = replace(
+                last, ended_at=until, cause=Cause(kind=TERMINATED, message=message, attempt=last.number)
+            )
+        attempts = (*attempts[:-1], last)
     else:
         wait += rest
     earlier = history.earlier
@@ -72,7 +77,7 @@ def history_of(job: Job, now: datetime) -> JobHistory:
         name=job.name,
         namespace=job.namespace,
         state=status.state,
-        message=status.current.message if status.current else "",
+        message=message,
         created_at=created_at,
         until=until,
         seconds=sum((each.seconds for each in attempts), earlier.seconds + wait),

@@ -144,6 +144,7 @@ class Supervisor:
             pods,
             tensorboard=self._tensorboard.observe() if self._tensorboard else None,
             agents=self._coordinator.contacts(uid),
+            departed=self._coordinator.departed(uid),
             listening_since=self._coordinator.listening_since(uid),
             credential=self._credential,
         )

@@ -33,6 +33,9 @@ class Times(Record, frozen=True):
     def __mul__(self, factor: float) -> "Times":
         return Times(**{name: seconds * factor for name, seconds in self.items()})
 
+    def rounded(self) -> "Times":
+        return Times(**{name: max(0, round(seconds, 3)) for name, seconds in self.items()})
+
     def items(self) -> list[tuple[str, float]]:
         return list(asdict(self).items())
 

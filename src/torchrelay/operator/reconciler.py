@@ -36,6 +36,7 @@ _REST_PER_PLANNING = 2
 """After planning, a job waits this many times as long. So none takes over a third of the processor."""
 _SHORTEST_REST_SECONDS = 0.004
 _OLD_CRD = "the cluster's CRD drops a supervised job's status; run 'torchrelay install --crds-only'"
+_NO_HISTORY = "the cluster's CRD drops the job's history; run 'torchrelay install --crds-only'"
 
 
 class Reconciler:
@@ -221,6 +222,7 @@ class Reconciler:
             list(family.services.owned_by(key, uid).values()),
             family.deployments.owned_by(key, uid).get(job.tensorboard_name),
             agents=self._coordinator.contacts(uid),
+            departed=self._coordinator.departed(uid),
             listening_since=self._coordinator.listening_since(uid),
             credential=self._credentials.get(uid, ""),
             unhealthy_nodes=self._unhealthy_nodes,
@@ -231,9 +233,12 @@ class Reconciler:
         """Store the plan's status if no one has changed the job meanwhile, then emit its events."""
         if decided.status != job.status:
             stored = await self._jobs.store_status(job, decided.status)
-            if decided.status.supervision and not stored.status.supervision:
+            wanted, kept = decided.status.supervision, stored.status.supervision
+            if wanted and not kept:
                 self._emit(job, [Event(type=WARNING, reason="OutdatedCRD", message=_OLD_CRD)])
                 raise KubeError(_OLD_CRD)
+            if wanted and kept and wanted.history and not kept.history:
+                self._emit(job, [Event(type=WARNING, reason="OutdatedCRD", message=_NO_HISTORY)])
             before, job = job, replace(job, metadata=stored.metadata, status=decided.status)
             self._observer.recorded(before, job)
         self._emit(job, decided.events)

@@ -27,8 +27,12 @@ from torchrelay.plan.types import (
 
 
 def pod_key(pod: Pod) -> str:
+    return uid_key(pod.metadata.uid)
+
+
+def uid_key(uid: str) -> str:
     """How status names a pod: short, since a large job may list thousands."""
-    return pod.metadata.uid[:8]
+    return uid[:8]
 
 
 class Draft:

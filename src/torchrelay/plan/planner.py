@@ -97,6 +97,7 @@ def _advance(draft: Draft) -> None:
 def _plan_supervised(draft: Draft) -> Plan:
     group = supervised.Group(draft)
     if not draft.status.finished:
+        supervised.ledger.begin(group)
         suspended = suspension.hold(draft)
         if not suspended:
             _start_clock(draft)
@@ -106,6 +107,7 @@ def _plan_supervised(draft: Draft) -> Plan:
             supervised.advance(group, suspended=suspended, watch=watch)
         if not suspended:
             _take_stock(draft)
+        supervised.ledger.keep(group)
     if draft.status.finished:
         cleanup.clean_up(draft, spared=supervised.release(group))
     orders = supervised.orders(group)

@@ -76,6 +76,8 @@ class Observed:
     unhealthy_nodes: Mapping[str, str] = field(default_factory=dict)
     """What is wrong, by the node's name."""
     companions: Sequence[Companion] = ()
+    departed: Mapping[str, Contact] = field(default_factory=dict)
+    """The agents of pods that have gone, by pod UID. They have a say only in the history."""
 
 
 @dataclass(frozen=True)

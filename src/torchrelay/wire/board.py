@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from torchrelay.wire.stopwatch import STOPWATCH_BYTES, Stopwatch, Timing
+from torchrelay.wire.stopwatch import STOPWATCH_BYTES, Stopwatch
 
 BOARD_VARIABLE = "TORCHRELAY_BOARD"
 
@@ -32,7 +32,6 @@ class Reading(NamedTuple):
     phase: str
     phase_limit: float
     saved_place: str = ""
-    timing: Timing = Timing()
 
 
 class Board:
@@ -83,7 +82,6 @@ class Board:
         _COUNT.pack_into(self._memory, _PHASE_CHANGES, self._count(_PHASE_CHANGES) + 1)
 
     def read(self) -> Reading:
-        """The times come last and are written first, so they are never older than the rest."""
         step, saved_step, place = self._count(_STEP), self._count(_SAVED_STEP), b""
         if len(self._memory) >= _STOPWATCH_AT and (saves := self._count(_SAVES)):
             saved_step, place = _SAVE.unpack_from(self._memory, _SAVE_AT[saves % 2])
@@ -96,7 +94,6 @@ class Board:
             name.rstrip(b"\0").decode(errors="ignore"),
             limit,
             place.rstrip(b"\0").decode(errors="ignore"),
-            self.stopwatch.read(),
         )
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Who is named when an attempt ends."""
 
 import pytest
+from msgspec.structs import replace
 
 from tests.plan.supervised.jobs import training
 from tests.plan.supervised.world import ECHO, IN_COLLECTIVE
@@ -70,7 +71,8 @@ def test_status_holds_the_end_of_the_traceback_and_stays_small():
     world.end_rank(1, error="E: " + "x" * 50_000, traceback="y" * 100_000 + "the end")
     cause = world.settle().state.last_cause
     assert (cause.exit_code, cause.traceback[-7:]) == (1, "the end")
-    assert len(repr(world.status)) < 10_000
+    assert len(repr(replace(world.status, supervision=replace(world.state, history=None)))) < 10_000
+    assert len(repr(world.state.history)) < 10_000
 
 
 def test_a_container_that_ended_oom_killed_is_the_cause():

@@ -122,11 +122,22 @@ class Storm(World):
         if state.retries_used > was.supervision.retries_used and state.last_cause.attempt:
             self.charged[state.last_cause.attempt] += 1
             assert self.charged[state.last_cause.attempt] == 1
+        if state.history != was.supervision.history:
+            self.check_history(state.history, attempt)
         if status.holds("Succeeded"):
             assert attempt.stopped_at is None
             assert all((attempt.number, rank) in self.completed for rank in range(attempt.world_size))
         if status.holds("Failed"):
             assert self.crashes > self.job.retry_limit or "twice running" in status.current.message
+
+    def check_history(self, history, attempt):
+        booked = history.wait.total + sum(each.seconds.total for each in history.attempts)
+        assert booked == pytest.approx((history.booked_until - at(0)).total_seconds(), abs=1e-6)
+        assert history.booked_until <= at(self.now)
+        assert [each.number for each in history.attempts] == [*range(1, attempt.number + 1 if attempt else 0)]
+        if self.status.finished and attempt:
+            assert all(each.ended_at for each in history.attempts)
+            assert [not each.cause for each in history.attempts].count(True) == self.status.holds("Succeeded")
 
     def evict(self, pod):
         self.delete(pod, self.chance.choice(["", "EvictionByEvictionAPI", "PreemptionByScheduler"]))

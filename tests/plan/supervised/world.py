@@ -142,9 +142,14 @@ class Pod:
         )
 
 
+def _created(manifest):
+    job = to_job(manifest)
+    return replace(job, metadata=replace(job.metadata, creation_timestamp=at(0)))
+
+
 class World:
     def __init__(self, manifest, ranks_per_pod=1):
-        self.job = to_job(manifest)
+        self.job = _created(manifest)
         self.site = plan.Site(coordinator=plan.Endpoint("operator", 1, "ab"))
         self.ranks_per_pod = ranks_per_pod
         self.now = 0
@@ -187,6 +192,7 @@ class World:
 
     def restart_operator(self):
         self.contacts, self.credential, self.listening_since = {}, "", self.now
+        self.departed = {}
         self.views = self.views[-1:]
         for pod in self.pods.values():
             pod.inbox.clear()
@@ -200,11 +206,13 @@ class World:
         self.publish()
         del self.views[: max(0, len(self.views) - 1 - lag)]
         known = {pod.metadata.uid for pod in self.views[0]}
+        self.departed |= {uid: contact for uid, contact in self.contacts.items() if uid not in known}
         self.contacts = {uid: contact for uid, contact in self.contacts.items() if uid in known}
         observed = plan.Observed(
             self.views[0],
             self.services(),
             agents=self.contacts,
+            departed=self.departed,
             listening_since=at(self.listening_since),
             credential=self.credential,
             unhealthy_nodes=self.unhealthy_nodes,
@@ -348,4 +356,4 @@ class World:
                 )
 
     def edit(self, manifest):
-        self.job = replace(to_job(manifest), status=self.status)
+        self.job = replace(_created(manifest), status=self.status)

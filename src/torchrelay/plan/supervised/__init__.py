@@ -1,9 +1,10 @@
 """The policies of a supervised job: a series of attempts, each run by the agents of the pods that exist."""
 
+from torchrelay.plan.supervised import ledger
 from torchrelay.plan.supervised.advance import advance, watch
 from torchrelay.plan.supervised.attempts import stop
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.supervised.orders import orders
 from torchrelay.plan.supervised.pods import release
 
-__all__ = ["Group", "advance", "orders", "release", "stop", "watch"]
+__all__ = ["Group", "advance", "ledger", "orders", "release", "stop", "watch"]

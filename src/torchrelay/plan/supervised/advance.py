@@ -6,7 +6,7 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
-from torchrelay.plan.supervised import assembly, attempts, pods, progress
+from torchrelay.plan.supervised import assembly, attempts, ledger, pods, progress, stalls
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import CreateCredential
 
@@ -29,6 +29,7 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
         return
     if attempts.has_succeeded(group):
         progress.record(group, final=True)
+        ledger.close_record(group, None)
         group.update_attempt(ended_at=group.now)
         draft.announce(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")
         return
@@ -36,7 +37,7 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
         attempts.stop(group, Cause(kind=kinds.DEADLINE, message=overrun))
         failure.fail(draft, overrun)
         return
-    for policy in (watch, pods.dismiss_unfit, assembly.assemble):
+    for policy in (watch, stalls.notice, pods.dismiss_unfit, assembly.assemble):
         if not draft.status.finished:
             policy(group)
     attempts.remember_members(group)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from torchrelay.model import supervision as kinds
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
-from torchrelay.model.status import NORMAL, RUNNING, Event
+from torchrelay.model.status import NORMAL, RUNNING
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.draft import pod_key
-from torchrelay.plan.supervised import attempts, causes, retries
+from torchrelay.plan.supervised import attempts, causes, ledger, retries
 from torchrelay.plan.supervised.group import Group
 from torchrelay.wire.messages import Report
 
@@ -108,12 +108,13 @@ def _start(group: Group, ready: dict[str, _Ready]) -> None:
         step_to_beat=state.step,
     )
     group.update(attempt=attempt, waiting_since=None, not_before=None)
+    ledger.open_record(group, attempt)
     if len(ready) == group.job.size:
         group.update(spare_failures=0, refill_at=None)
     group.draft.enter(RUNNING, f"PyTorchJob {group.job.name} is running.")
     cold = f", cold: {attempt.cold_reason}" if attempt.cold_reason else ""
     message = f"Attempt {attempt.number} starts with world size {sum(counts)}{cold}."
-    group.draft.events.append(Event(type=NORMAL, reason="AttemptStarted", message=message))
+    group.draft.tell(NORMAL, "AttemptStarted", message)
 
 
 def _give_up(group: Group, ready: dict[str, _Ready], deadline: float) -> None:

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.indexes import format_indexes
-from torchrelay.model.status import NORMAL, RESTARTING, WARNING, Event
+from torchrelay.model.status import NORMAL, RESTARTING, WARNING
 from torchrelay.model.supervision import Attempt, Cause
-from torchrelay.plan.supervised import causes, crashes, handover, hangs, progress, retries
+from torchrelay.plan.supervised import causes, crashes, handover, hangs, ledger, progress, retries
 from torchrelay.plan.supervised.departures import departure, has_exited
 from torchrelay.plan.supervised.group import Group, Member
 
@@ -147,9 +147,7 @@ def _is_over(group: Group, attempt: Attempt, member: Member) -> bool:
     group.draft.dismiss(pod)
     retries.avoid_node(group, pod.spec.node_name)
     message = f"Pod {pod.name} cannot end its ranks, and is replaced."
-    group.draft.events.append(
-        Event(type=WARNING, reason="Unkillable", message=message, subject=pod.metadata.uid)
-    )
+    group.draft.tell(WARNING, "Unkillable", message, pod.metadata.uid)
     return True
 
 
@@ -158,12 +156,13 @@ def _settle(group: Group, attempt: Attempt, cause: Cause) -> None:
         message = (
             f"Attempt {attempt.number} used up its {attempt.grace_seconds} s to save; raise --save-grace."
         )
-        group.draft.events.append(Event(type=WARNING, reason="SaveDeadlinePassed", message=message))
+        group.draft.tell(WARNING, "SaveDeadlinePassed", message)
     progress.record(group, final=True)
+    ledger.close_record(group, cause)
     group.update_attempt(ended_at=group.now, cause=None)
     if cause.kind in causes.PLANNED:
         message = f"Attempt {attempt.number} has ended: {cause.message}."
-        group.draft.events.append(Event(type=NORMAL, reason=cause.kind, message=message))
+        group.draft.tell(NORMAL, cause.kind, message)
     retries.after_attempt(group, replace(cause, attempt=attempt.number))
 
 
@@ -179,4 +178,4 @@ def _warn_of_lone_ranks(group: Group) -> None:
             "A rank is training with no process group, so each rank trains a model of its own; "
             "call torch.distributed.init_process_group and wrap the model, or run one rank."
         )
-        group.draft.events.append(Event(type=WARNING, reason="NoProcessGroup", message=message))
+        group.draft.tell(WARNING, "NoProcessGroup", message)

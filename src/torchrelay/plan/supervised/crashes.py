@@ -28,8 +28,8 @@ def is_echo(ending: Ending) -> bool:
     return could_be and has_failed(ending) and bool(_TRANSPORT.search(f"{ending.error}\n{ending.traceback}"))
 
 
-def explain(ending: Ending, pod: Pod | None) -> Cause:
-    """For an ending that has failed."""
+def describe(ending: Ending) -> tuple[str, str]:
+    """The kind of cause that it would be, and what the rank did."""
     error, signal = one_line(ending.error), one_line(ending.signal)
     killed = signal == "SIGKILL" or ending.exit_code == _KILLED_CODE or "killed by signal" in error
     if is_echo(ending):
@@ -42,6 +42,13 @@ def explain(ending: Ending, pod: Pod | None) -> Cause:
         kind, what = kinds.SIGNAL, f"was killed by {signal}"
     else:
         kind, what = kinds.EXIT, f"exited with code {ending.exit_code}"
+    return kind, what
+
+
+def explain(ending: Ending, pod: Pod | None) -> Cause:
+    """For an ending that has failed."""
+    error, signal = one_line(ending.error), one_line(ending.signal)
+    kind, what = describe(ending)
     return of_rank(
         kind,
         ending.rank,

@@ -5,7 +5,7 @@ import re
 from torchrelay.model import supervision as kinds
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
-from torchrelay.model.status import WARNING, Event
+from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan.objects.supervised import COORDINATOR_LABEL, coordinator_mark
 from torchrelay.plan.supervised.causes import of_pod, one_line
@@ -95,7 +95,7 @@ def _never_heard(group: Group, pod: Pod) -> Cause | None:
         f"No agent has reached the coordinator at {group.draft.site.coordinator}; "
         "check the operator's --advertise, and the network policies."
     )
-    group.draft.events.append(Event(type=WARNING, reason="CoordinatorUnreachable", message=message))
+    group.draft.tell(WARNING, "CoordinatorUnreachable", message)
     return None
 
 

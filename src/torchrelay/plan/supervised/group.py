@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torchrelay.model.indexes import parse_indexes
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Attempt, Supervision
-from torchrelay.plan.draft import Draft, pod_key
+from torchrelay.plan.draft import Draft, pod_key, uid_key
 from torchrelay.wire.contact import Contact
 from torchrelay.wire.messages import Ending, Report
 
@@ -26,6 +26,8 @@ class Member(NamedTuple):
     had_succeeded: bool
     """By the status, which outlasts its pod."""
     is_released: bool
+    last_word: Contact | None
+    """What its agent last said of this attempt, even if its pod has gone since."""
 
     @property
     def endings(self) -> list[Ending]:
@@ -100,13 +102,18 @@ class Group:
 
     def _find_members(self, attempt: Attempt) -> list[Member]:
         pods = {pod_key(pod): pod for pod in self.pods}
+        departed = {uid_key(uid): contact for uid, contact in self.draft.observed.departed.items()}
         members, first = [], 0
         succeeded, released = parse_indexes(attempt.succeeded), parse_indexes(attempt.released)
         for index, (key, count) in enumerate(attempt.ranks_by_member.items()):
             pod = pods.get(key)
             contact = self.contact(pod) if pod else None
-            report = contact.report if contact and contact.report.attempt == attempt.number else None
+            heard = contact or departed.get(key)
+            last_word = heard if heard and heard.report.attempt == attempt.number else None
+            report = contact.report if contact and last_word else None
             ranks = range(first, first + count)
-            members.append(Member(ranks, pod, contact, report, index in succeeded, index in released))
+            members.append(
+                Member(ranks, pod, contact, report, index in succeeded, index in released, last_word)
+            )
             first += count
         return members

@@ -23,17 +23,17 @@ _COLLECTIVE = re.compile(r"torch/(distributed|autograd|nn/parallel)/")
 def stall(group: Group) -> str | None:
     """What is wrong, if the ranks that run are to be asked where they are."""
     running = [member for member in group.members if not member.is_idle]
-    heard = [_Heard(member) for member in group.members if member.report]
+    heard = [member.contact for member in group.members if member.contact and member.report]
     if not running or not all(member.report for member in running):
         return None
-    echoes = [each.moment(each.progress.ended_at) for each in heard if each.progress.ended_at is not None]
-    if echoes and _have_all_outlasted(group, running, min(echoes) + timedelta(seconds=_ECHO_SECONDS)):
+    echoes = [each.moment(at) for each in heard if (at := each.report.progress.ended_at) is not None]
+    if echoes and have_all_outlasted(group, running, min(echoes) + timedelta(seconds=_ECHO_SECONDS)):
         return "its peers gave up waiting"
     if hang_after := group.options.hang_after:
-        last = last_advance([each.contact for each in heard])
-        limit = _limit([each.progress for each in heard], hang_after, group.job.save_grace)
-        if _have_all_outlasted(group, running, last + timedelta(seconds=limit)):
-            return f"there was no progress for {limit:g} s"
+        last = last_advance(heard)
+        seconds = limit([each.report.progress for each in heard], hang_after, group.job.save_grace)
+        if have_all_outlasted(group, running, last + timedelta(seconds=seconds)):
+            return f"there was no progress for {seconds:g} s"
         group.draft.due(group.now + timedelta(seconds=hang_after))  # A longer limit may end unannounced.
     return None
 
@@ -82,20 +82,8 @@ def odd_one_out(stacks: list[Stack]) -> Stack | None:
     return rarest[0] if others and len(rarest) < len(others[-1]) else None
 
 
-class _Heard:
-    """An agent's times count from its own start of the attempt, so no two clocks need agree."""
-
-    def __init__(self, member: Member) -> None:
-        assert member.report
-        assert member.contact
-        self.progress = member.report.progress
-        self.contact = member.contact
-
-    def moment(self, seconds: float) -> datetime:
-        return self.contact.heard_at - timedelta(seconds=self.progress.elapsed - seconds)
-
-
-def _limit(reports: list[Progress], hang_after: float, save_grace: float) -> float:
+def limit(reports: list[Progress], hang_after: float, save_grace: float) -> float:
+    """How long the ranks may go without progress in what they are doing now."""
     slow = hang_after * _SLOW_FACTOR
     if phases := [each.phase_limit or max(slow, save_grace) for each in reports if each.phase]:
         return max(phases)
@@ -105,7 +93,7 @@ def _limit(reports: list[Progress], hang_after: float, save_grace: float) -> flo
     return hang_after if has_started else slow
 
 
-def _have_all_outlasted(group: Group, members: list[Member], deadline: datetime) -> bool:
+def have_all_outlasted(group: Group, members: list[Member], deadline: datetime) -> bool:
     """Only a report from after the deadline shows that nothing happened until then."""
     if all(member.contact and member.contact.heard_at >= deadline for member in members):
         return True

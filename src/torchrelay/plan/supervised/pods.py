@@ -4,7 +4,7 @@ from torchrelay.dialects.kubedl.names import FINALIZER
 from torchrelay.model import supervision as kinds
 from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import Pod
-from torchrelay.model.status import WARNING, Event
+from torchrelay.model.status import WARNING
 from torchrelay.plan.draft import pod_key
 from torchrelay.plan.objects.supervised import ROUND_LABEL
 from torchrelay.plan.supervised import causes, retries
@@ -41,7 +41,7 @@ def dismiss_unfit(group: Group) -> None:
         if cause.kind in (kinds.NODE_LOST, kinds.NODE_UNHEALTHY):
             retries.avoid_node(group, pod.spec.node_name)
         message = f"A pod is replaced: {cause.message}."
-        draft.events.append(Event(type=WARNING, reason="PodReplaced", message=message, subject=key))
+        draft.tell(WARNING, "PodReplaced", message, key)
     _stop_avoiding_nodes(group)
 
 

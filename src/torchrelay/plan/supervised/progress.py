@@ -5,7 +5,7 @@ from datetime import timedelta
 from torchrelay.plan.supervised.group import Group
 from torchrelay.wire.messages import Progress
 
-_RECORD_EVERY = timedelta(seconds=30)
+RECORD_EVERY = timedelta(seconds=30)
 _MAX_PLACE = 1000
 _BANNER_SECONDS = 1
 """What a script prints as it starts, it would print in a crash loop too."""
@@ -38,7 +38,7 @@ def record(group: Group, *, final: bool = False) -> None:
     latest = (None if step is None else max(step, state.step or 0), max(saved, default=state.saved_step))
     if step is None or latest == (state.step, state.saved_step):
         return
-    if final or state.step_recorded_at is None or group.draft.due(state.step_recorded_at + _RECORD_EVERY):
+    if final or state.step_recorded_at is None or group.draft.due(state.step_recorded_at + RECORD_EVERY):
         group.update(step=latest[0], saved_step=latest[1], step_recorded_at=group.now)
         if latest[1] != state.saved_step:
             _record_save(group, latest[1])
@@ -47,8 +47,8 @@ def record(group: Group, *, final: bool = False) -> None:
 def _record_save(group: Group, step: int | None) -> None:
     for member in group.members:
         if member.report and member.contact and (told := member.report.progress).saved_step == step:
-            age = timedelta(seconds=told.elapsed - (told.saved_at or told.elapsed))
-            group.update(saved_place=told.saved_place[:_MAX_PLACE], saved_at=member.contact.heard_at - age)
+            saved_at = member.contact.moment(told.saved_at or told.elapsed)
+            group.update(saved_place=told.saved_place[:_MAX_PLACE], saved_at=saved_at)
             if told.saved_place:
                 return
 

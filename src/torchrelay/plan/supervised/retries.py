@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from torchrelay.model import supervision as kinds
-from torchrelay.model.status import RESTARTING, WARNING, Event
+from torchrelay.model.status import RESTARTING, WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
 from torchrelay.plan.restarts import pause_before_start
@@ -78,7 +78,7 @@ def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float
     message = f"{restart_message(group, cause)} {cost}"
     group.draft.restate(RESTARTING, message)
     subject = f"{cause.attempt}/{group.state.pod_round}"
-    group.draft.events.append(Event(type=WARNING, reason=cause.kind, message=message, subject=subject))
+    group.draft.tell(WARNING, cause.kind, message, subject)
 
 
 def _is_same_exception(one: Cause, other: Cause) -> bool:

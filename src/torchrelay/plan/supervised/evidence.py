@@ -1,0 +1,62 @@
+"""What an attempt leaves for a later look: how its ranks ended, their stacks and their last output."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from torchrelay.model.history import AttemptRecord, Excerpt
+from torchrelay.model.indexes import format_indexes
+from torchrelay.plan.supervised import crashes
+from torchrelay.plan.supervised.abridging import abridged
+from torchrelay.plan.supervised.group import Group
+from torchrelay.wire.messages import Report
+
+_MAX_RANKS_TEXT = 200
+
+
+def with_stacks(group: Group, record: AttemptRecord, culprit: int | None) -> AttemptRecord:
+    """Agents report them only until the attempt is stopped."""
+    stacks = [
+        (stack.rank, "\n".join(reversed(stack.frames)) or stack.problem)
+        for ranks, report in _reports(group)
+        for stack in report.stacks or ()
+        if stack.rank in ranks
+    ]
+    return abridged(replace(record, stacks=_excerpts(stacks, culprit))) if stacks else record
+
+
+def with_last_words(group: Group, record: AttemptRecord, culprit: int | None) -> AttemptRecord:
+    reports = list(_reports(group))
+    endings = (
+        (ending.rank, "lost its peers" if crashes.is_echo(ending) else crashes.describe(ending)[1])
+        for ranks, report in reports
+        for ending in report.endings
+        if ending.rank in ranks
+    )
+    tails = (
+        (tail.rank, tail.text)
+        for ranks, report in reports
+        for tail in report.progress.tails
+        if tail.rank in ranks and tail.text
+    )
+    return abridged(replace(record, endings=_excerpts(endings, culprit), tails=_excerpts(tails, culprit)))
+
+
+def _reports(group: Group) -> Iterator[tuple[range, Report]]:
+    return ((member.ranks, member.last_word.report) for member in group.members if member.last_word)
+
+
+def _excerpts(texts: Iterable[tuple[int, str]], culprit: int | None) -> tuple[Excerpt, ...]:
+    """The culprit's first, then rank 0's, then those that most ranks share: the last ones may be cut."""
+    groups: dict[str, set[int]] = {}
+    for rank, text in texts:
+        groups.setdefault(text, set()).add(rank)
+    ranked = sorted(
+        groups.items(), key=lambda each: (culprit not in each[1], 0 not in each[1], -len(each[1]))
+    )
+    return tuple(Excerpt(ranks=_name(ranks), text=text) for text, ranks in ranked)
+
+
+def _name(ranks: set[int]) -> str:
+    text = format_indexes(ranks)
+    return text if len(text) <= _MAX_RANKS_TEXT else text[:_MAX_RANKS_TEXT].rpartition(",")[0] + ",..."

@@ -1,0 +1,179 @@
+"""Keep the job's history, in which every moment since its creation is booked to one activity."""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from torchrelay.model.history import AttemptRecord, Earlier, History, Times
+from torchrelay.model.supervision import SUSPENDED, Attempt, Cause
+from torchrelay.plan.draft import pod_key
+from torchrelay.plan.supervised import abridging, evidence, progress, timekeeping
+from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised.timekeeping import Work, to_milliseconds
+from torchrelay.wire.contact import Contact
+
+
+def begin(group: Group) -> None:
+    """Of a job that an older operator ran, all that went before is unknown."""
+    if group.state.history:
+        return
+    created_at, live = (
+        to_milliseconds(group.job.metadata.creation_timestamp or group.now),
+        group.live_attempt,
+    )
+    if group.state.attempt is None:
+        activity = "starting" if group.draft.site.local else "queued"
+        group.update(history=History(booked_until=created_at, activity=activity))
+        return
+    known_from = max(created_at, to_milliseconds(live.started_at if live else group.now))
+    earlier = Earlier(
+        attempts=group.state.attempt.number - bool(live),
+        seconds=Times(unknown=(known_from - created_at).total_seconds()),
+    )
+    group.update(history=History(booked_until=known_from, earlier=earlier, activity=_start_up(group)))
+    if live:
+        open_record(group, live)
+
+
+def open_record(group: Group, attempt: Attempt) -> None:
+    """A clock that lags the last operator's, or the API server's, books nothing until it has caught up."""
+    history = _book_wait(_history(group), attempt.started_at, _start_up(group))
+    members, cause = attempt.ranks_by_member, group.state.last_cause
+    record = AttemptRecord(
+        number=attempt.number,
+        started_at=history.booked_until,
+        pods=len(members),
+        world_size=attempt.world_size,
+        gpus=sum(replica.role.gpus for replica, pod in group.draft.members if pod_key(pod) in members),
+        cold=bool(attempt.cold_reason),
+        seconds=history.wait,
+        delayed_by=cause.message if cause and not cause.attempt else "",
+    )
+    group.update(history=replace(history, attempts=(*history.attempts, record), wait=Times()))
+
+
+def close_record(group: Group, cause: Cause | None) -> None:
+    """While the attempt is still live. With no cause, it has succeeded."""
+    attempt, heard = _booked_attempt(group), _heard(group)
+    if not heard:  # What was booked stands.
+        record = _history(group).attempts[-1]
+        history = _book_wait(_history(group), attempt.stopped_at or group.now, "restarting")
+        _store(
+            group,
+            replace(history, wait=Times()),
+            replace(record, seconds=(record.seconds + history.wait).rounded()),
+        )
+    elif cause:
+        _book_work(group, heard, timekeeping.of_stopped(attempt, heard, group.now, cause), "restarting")
+    else:
+        _book_work(group, heard, timekeeping.of_success(attempt, heard, group.now), "training")
+    record = replace(_history(group).attempts[-1], ended_at=to_milliseconds(group.now))
+    if cause:
+        record = replace(record, cause=replace(cause, attempt=attempt.number))
+        record = evidence.with_last_words(group, _with_stacks(group, record, cause), cause.rank)
+    _store(group, _history(group), record)
+
+
+def keep(group: Group) -> None:
+    """After the policies have had their say. It causes a write of its own only when the activity changes."""
+    attempt, status = group.live_attempt, group.draft.status
+    if attempt and status.finished:
+        close_record(group, attempt.cause)
+    elif attempt and attempt.stopped_at:
+        _store(group, _history(group), _with_stacks(group, _history(group).attempts[-1], attempt.cause))
+    elif attempt:
+        _follow_attempt(group, attempt)
+    elif not status.finished and (activity := _waiting_activity(group)) != _history(group).activity:
+        group.update(history=_book_wait(_history(group), group.now, activity))
+    if group.draft.status != group.job.status:
+        group.update(history=abridging.fit(_history(group), group.draft.status))
+
+
+def _follow_attempt(group: Group, attempt: Attempt) -> None:
+    if not all(member.report or member.had_succeeded for member in group.members):
+        return
+    history, heard = _history(group), _heard(group)
+    working = "training" if timekeeping.has_begun(heard) else _start_up(group)
+    activity = "hung" if attempt.stalled_since else working
+    if activity != history.activity or _is_due(group, heard):
+        _book_work(group, heard, timekeeping.so_far(_booked_attempt(group), heard, group.now), activity)
+
+
+def _is_due(group: Group, heard: list[Contact]) -> bool:
+    """Along with a reported step; and as seldom, for a script that reports none."""
+    history, stored = _history(group), group.job.status.supervision
+    if stored and stored.step_recorded_at != group.state.step_recorded_at:
+        return True
+    has_moved = _unreported_steps(heard) > history.attempts[-1].optimizer_steps
+    return has_moved and group.draft.due(history.booked_until + progress.RECORD_EVERY)
+
+
+def _waiting_activity(group: Group) -> str:
+    placed = sum(bool(pod.spec.node_name) for _, pod in group.draft.members)
+    lacks_nodes = placed < group.job.smallest_size and not group.draft.site.local
+    return "queued" if group.job.suspended or lacks_nodes else _start_up(group)
+
+
+def _start_up(group: Group) -> str:
+    """It stays the same for as long as an attempt is live."""
+    attempt, cause = group.live_attempt, group.state.last_cause
+    is_first = attempt.number == 1 if attempt else group.state.attempt is None
+    return "starting" if is_first or (cause and cause.kind == SUSPENDED) else "restarting"
+
+
+def _book_wait(history: History, until: datetime, next_activity: str) -> History:
+    until = max(to_milliseconds(until), history.booked_until)
+    waited = Times(**{history.activity: (until - history.booked_until).total_seconds()})
+    return replace(
+        history, booked_until=until, wait=(history.wait + waited).rounded(), activity=next_activity
+    )
+
+
+def _book_work(group: Group, heard: list[Contact], work: Work, next_activity: str) -> None:
+    """The attempt's part of its record is booked anew each time: what looked like training may have hung."""
+    history = _history(group)
+    record = history.attempts[-1]
+    until = to_milliseconds(work.until)
+    total = record.seconds.total + (until - history.booked_until).total_seconds()
+    seconds = replace(record.seconds, redone=0, training=0, saving=0, hung=0) + work.seconds
+    seconds += Times(**{_start_up(group): total - seconds.total})
+    reports = [each.report.progress for each in heard]
+    record = replace(
+        record,
+        seconds=seconds.rounded(),
+        first_step=min((each.first_step for each in reports if each.first_step is not None), default=None),
+        last_step=max((each.step for each in reports if each.step is not None), default=record.last_step),
+        saved_step=max((each.saved_step for each in reports if each.saved_step is not None), default=None),
+        optimizer_steps=_unreported_steps(heard),
+    )
+    _store(group, replace(history, booked_until=until, activity=next_activity), record)
+
+
+def _with_stacks(group: Group, record: AttemptRecord, cause: Cause | None) -> AttemptRecord:
+    was_stopped = (stored := group.job.status.supervision) and stored.attempt and stored.attempt.stopped_at
+    return record if was_stopped else evidence.with_stacks(group, record, cause.rank if cause else None)
+
+
+def _unreported_steps(heard: list[Contact]) -> int:
+    reports = [each.report.progress for each in heard]
+    return max((each.optimizer_steps for each in reports), default=0) * all(
+        each.step is None for each in reports
+    )
+
+
+def _booked_attempt(group: Group) -> Attempt:
+    assert group.live_attempt
+    return replace(group.live_attempt, started_at=_history(group).attempts[-1].started_at)
+
+
+def _heard(group: Group) -> list[Contact]:
+    return [member.last_word for member in group.members if member.last_word]
+
+
+def _history(group: Group) -> History:
+    assert group.state.history
+    return group.state.history
+
+
+def _store(group: Group, history: History, newest: AttemptRecord) -> None:
+    group.update(history=replace(history, attempts=(*history.attempts[:-1], newest)))
