@@ -8,6 +8,8 @@ from torchrelay.explain.ledger import JobHistory
 
 _MOST_LANES = 16
 _MOST_TICKS = 8
+_CROWD = 12
+"""With more attempts than this, short ones share a heading."""
 
 
 class Box(NamedTuple):
@@ -30,12 +32,34 @@ class Column(NamedTuple):
     culprit_top: float | None
 
 
+class Heading(NamedTuple):
+    left: float
+    width: float
+    attempts: list[figures.Attempt]
+
+
 class Chart(NamedTuple):
     lanes: list[str]
     """Their ranks. A lane holds several once there are too many to tell apart."""
     bars: list[Bar]
     columns: list[Column]
     ticks: list[tuple[float, str]]
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self.columns) > _CROWD
+
+    @property
+    def headings(self) -> list[Heading]:
+        least = 100 / _MOST_TICKS if self.is_crowded else 0
+        headings: list[Heading] = []
+        for box, attempt, _ in self.columns:
+            if headings and max(headings[-1].width, box.width) < least:
+                left, width, attempts = headings[-1]
+                headings[-1] = Heading(left, round(width + box.width, 4), [*attempts, attempt])
+            else:
+                headings.append(Heading(box.left, box.width, [attempt]))
+        return headings
 
 
 def chart_of(history: JobHistory) -> Chart | None:
@@ -71,7 +95,15 @@ def chart_of(history: JobHistory) -> Chart | None:
             for span in history.spans
         ],
         [column(attempt) for attempt in figures.attempts(history)],
-        [(place(moment), label) for moment, label in ticks(start, end, _MOST_TICKS)],
+        [(place(moment), label) for moment, label in _ticks(start, end)],
+    )
+
+
+def _ticks(start: float, end: float) -> list[tuple[float, str]]:
+    """Every other label fits a phone."""
+    many = ticks(start, end, _MOST_TICKS)
+    return (
+        many if all(len(label) <= len("1m30s") for _, label in many) else ticks(start, end, _MOST_TICKS // 2)
     )
 
 

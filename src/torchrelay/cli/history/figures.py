@@ -11,12 +11,12 @@ from torchrelay.plan.supervised.causes import PLANNED
 
 MEANINGS = {
     "unknown": "nobody kept count",
-    "queued": "waiting for nodes, or suspended",
+    "queued": "no nodes yet, or suspended",
     "starting": "up to the first step",
     "training": "taking new steps",
     "saving": "waiting for a checkpoint",
     "hung": "no progress, until acted on",
-    "restarting": "from one attempt to the next",
+    "restarting": "between attempts",
     "redone": "taking lost steps again",
 }
 """In the ledger's order."""
@@ -126,10 +126,8 @@ def about_earlier(history: JobHistory) -> str:
     if not earlier.attempts:
         return ""
     causes = ", ".join(f"{times:,} {kind}" for kind, times in Counter(earlier.causes).most_common())
-    return (
-        f"Only the ledger counts the first {count(earlier.attempts, 'attempt')}"
-        f" ({duration(earlier.seconds.total)}{causes and f'; {causes}'})."
-    )
+    facts = "; ".join(filter(None, [duration(earlier.seconds.total), causes]))
+    return f"In the ledger, but not shown: {count(earlier.attempts, 'earlier attempt')} ({facts})."
 
 
 def _lost_steps(record: AttemptRecord, later: tuple[AttemptRecord, ...]) -> int | None:
