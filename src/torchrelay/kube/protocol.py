@@ -86,6 +86,11 @@ class Call:
         worthwhile = self._throttled <= THROTTLED_RETRIES and error.retry_after < self.seconds_left()
         return error.retry_after if worthwhile else None
 
+    def should_resend(self, error: BaseException, *, kept_alive: bool, sent: bool) -> bool:
+        """True if the server had closed a kept-alive connection, and nothing can be applied twice."""
+        was_stale = kept_alive and not isinstance(error, TimeoutError)
+        return was_stale and (self.repeatable or not sent)
+
     def unreachable(self, cause: BaseException, *, sent: bool = False) -> Unreachable:
         problem, advice = _diagnose(cause)
         if sent and not self.repeatable:

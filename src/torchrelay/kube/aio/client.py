@@ -150,8 +150,7 @@ class AsyncApi:
                 connection.close()
                 if not isinstance(error, TRANSPORT_ERRORS):
                     raise
-                was_stale = kept_alive is not None and not isinstance(error, TimeoutError)
-                if not was_stale or (sent and not call.repeatable):
+                if not call.should_resend(error, kept_alive=kept_alive is not None, sent=sent):
                     raise call.unreachable(error, sent=sent) from error
                 kept_alive = None
 
