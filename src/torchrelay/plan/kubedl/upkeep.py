@@ -24,11 +24,13 @@ def hold_workers(draft: Draft) -> None:
 
 
 def keep_service(draft: Draft) -> None:
-    """It follows the Master's generation, and leaves that Master only for a new size."""
-    job, master = draft.job, _chief(draft)
+    """An elastic job's follows the Master's generation, and leaves that Master only for a new size."""
+    job = draft.job
     if job.supervised:
         draft.actions += [CreateService(job.chief) for _ in services.missing(draft)]
-    generation = ""
+    if not (job.kubedl and job.kubedl.elastic):
+        return
+    master, generation = _chief(draft), ""
     if master and not (job.supervised or scaling.is_resized(draft, master)):
         generation = master.metadata.labels.get(GENERATION_LABEL, "")
     wanted = render_service(job, job.chief, generation)
