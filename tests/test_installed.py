@@ -1,7 +1,9 @@
 """The package as users install it, far from the checkout."""
 
 import os
+import re
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -95,3 +97,37 @@ def test_from_a_wheel_beside_torch(wheel, tmp_path):
 def test_from_a_git_url_as_a_tool_with_torch_elsewhere(repository, tmp_path):
     program = install(f"git+{repository.as_uri()}", tmp_path / "env")
     train(program, tmp_path, f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}")
+
+
+@pytest.fixture
+def newcomer(blocks, local):
+    """The terminal of someone who has Python and pip's settings, and nothing of this environment."""
+    python = Path(sys.base_prefix, "bin")
+    settings = {name: value for name, value in PIP_ENV.items() if not name.startswith("TORCHRELAY_")}
+    blocks.shell.exported |= settings | {"PATH": f"{python}{os.pathsep}{os.defpath}"}
+    blocks.fill(laptop=socket.gethostname())
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1800)
+def test_a_new_user_gets_from_a_wheel_to_a_recovered_crash(blocks, newcomer, wheel):
+    shutil.copytree(CHECKOUT / "examples", "examples")
+    blocks.fill({".[examples]": f"{wheel}[examples]"})
+    blocks.run()
+    assert blocks.shell.run("command -v torchrelay") == f"{Path.cwd()}/.venv/bin/torchrelay\n"
+    blocks.shows(blocks.run())
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1800)
+def test_make_in_a_fresh_clone(blocks, newcomer):
+    for name in call(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT
+    ).splitlines():
+        if (CHECKOUT / name).exists():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, name)
+    # One folder's tests show that `make test` works; this run has the others.
+    blocks.shell.exported |= {"ARGS": "tests/model", "WORKERS": "0", "VENV": ".venv", "MAKEFLAGS": ""}
+    assert "resumed from step" in blocks.step("make demo")
+    assert re.search(r"= \d+ passed in", blocks.step("make test"))

@@ -11,7 +11,7 @@ from tests.support.places import ARENA
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
-def test_commands_flags_and_job_names_complete(local):
+def test_commands_flags_and_job_names_complete(blocks, local):
     local.submit("true", name="my-training")
     env = os.environ | {
         "PATH": f"{Path(ARENA).parent}{os.pathsep}{os.environ['PATH']}",
@@ -20,9 +20,11 @@ def test_commands_flags_and_job_names_complete(local):
     }
     bash = pexpect.spawn("bash", ["--norc"], env=env, timeout=60)
     try:
+        bash.send(blocks.take())
         bash.sendline('eval "$(arena completion bash)"; echo LOA"DED"')
         bash.expect_exact("LOADED")
         for typed, completed in (
+            ("torchrelay susp", "suspend"),
             ("arena logv", "logviewer"),
             ("arena submit pytorch --sync-m", "--sync-mode"),
             ("arena get my", "my-training"),

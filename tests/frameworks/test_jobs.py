@@ -1,8 +1,11 @@
 """The frameworks in supervised jobs: the examples, scripts that know nothing of us, and warm start."""
 
 import json
+import math
+import os
 import re
 import shutil
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +16,7 @@ from tests.frameworks.jobs import probed, steps_of, until_training
 from tests.frameworks.models import write_tiny_gpt2
 from tests.supervised.training import python_role, supervised
 from tests.support import CHECKOUT
-from tests.support.manifests import job
+from tests.support.manifests import job, role
 from torchrelay.wire import bundle
 
 UNCHANGED = Path(__file__).with_name("unchanged")
@@ -110,6 +113,27 @@ def test_an_unchanged_script_runs_and_restarts(cluster, name):
     assert next(count for attempt, _, count, _ in steps_of(cluster) if attempt == 2) > 5
     assert steps_of(cluster)[-1][2] == 40
     assert ("Warning", "NoProcessGroup") not in cluster.event_reasons()
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_the_manuals_commands_train_both_examples(blocks, local):
+    shutil.copytree(CHECKOUT / "examples", "examples")
+    blocks.fill(MODEL=write_tiny_gpt2(local.folder / "model"))
+    untrained_loss = math.log(len(string.printable))
+    assert float(re.search(r"held-out loss: ([\d.]+)", blocks.run())[1]) < untrained_loss
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", blocks.run())[1]) >= 95
+
+
+@pytest.mark.soak
+def test_accelerate_launch_finds_the_other_pods(blocks, local):
+    source = (UNCHANGED / "with_accelerate.py").read_text()
+    (local.folder / "train.py").write_text(source.replace("*sys.argv[1:]", '"output"'))
+    command = ["sh", "-c", blocks.take().replace("$", "$$")]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"
+    local.apply(job(worker=role(command, 2), annotations=supervised()), env={"PATH": path})
+    _, output = finish(local)
+    assert output.count("finished on 2 ranks") == 1
 
 
 RANK_ZERO_ONLY = """\

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -46,15 +48,22 @@ def test_two_trainings_at_once_keep_apart(local):
 
 
 @pytest.mark.slow
-def test_the_demo_survives_its_kill(local):
-    flags = ["--backend=gloo", "--checkpoints=saved", "--save-every=25", "--kill-at=210"]
-    output = local.cli("run", "--name=train", "--workers=2", DIGITS.with_name("resumable.py"), *flags).stdout
+def test_the_demo_survives_its_kill(blocks, local):
+    shutil.copytree(DIGITS.parent, "examples")
+    blocks.fill(laptop=socket.gethostname())
+    output = blocks.run()
+    blocks.shows(output)
     assert re.search("resumed from step (175|200) at world size 2", output), (
         "step 200's save may be under way"
     )
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) >= 95
-    state = local.job().supervision
+    state = local.job("demo").supervision
     assert (state.attempt.number, state.attempt.cold_reason, state.last_cause.rank) == (2, "", 1)
+
+    assert "succeeded" in blocks.step("torchrelay why")
+    assert "SIGKILL" in blocks.step("torchrelay history")
+    blocks.step("torchrelay history")
+    assert "SIGKILL" in Path("demo.html").read_text()
 
 
 def test_ranks_get_what_torchrun_gives(show):
