@@ -15,7 +15,7 @@ class Meter:
     """Times that the ranks do not take themselves are as fine as the calls to `read` are frequent."""
 
     def __init__(self) -> None:
-        self._started_at = time.monotonic()
+        self._started_at = self._read_at = time.monotonic()
         self._stepped_at: float | None = None
         self._saved_at: float | None = None
         self._ended_at: float | None = None
@@ -59,8 +59,8 @@ class Meter:
             began_at=self._latest(min(filter(None, beginnings), default=None)),
             first_step=min((max(int(each.first_step), 0) for each in timings if each.began_at), default=None),
             optimizer_steps=max((each.optimizer_steps for each in readings), default=0),
-            saving_seconds=round(max((each.saving_seconds for each in timings), default=0), 4),
-            redone_seconds=round(max((each.redone_seconds for each in timings), default=0), 4),
+            saving_seconds=self._longest(each.saving_seconds for each in timings),
+            redone_seconds=self._longest(each.redone_seconds for each in timings),
             longest_pause=self._longest_pause,
         )
 
@@ -77,12 +77,17 @@ class Meter:
             first = timing.first_step if timing.began_at and new.step is not None else old.step
             self._has_stepped |= bool(new.optimizer_steps) or first not in (None, new.step)
         if moments:
-            self._stepped_at = max(*moments, self._stepped_at or 0)
+            # Whatever a rank's clock says, the change came since the last look.
+            self._stepped_at = max(*moments, self._read_at)
+        self._read_at = now
 
     def _note_pause(self, advanced_at: float) -> None:
         if self._advanced_at:
             self._longest_pause = max(self._longest_pause, round(advanced_at - self._advanced_at, 4))
         self._advanced_at = advanced_at
+
+    def _longest(self, spans: Iterable[float]) -> float:
+        return self._latest(*(self._started_at + each for each in spans)) or 0
 
     def _latest(self, *times: float | None) -> float | None:
         """A rank can write anything on its board, and the coordinator refuses a time out of range."""

@@ -59,7 +59,7 @@ class Board:
             return None
 
     def set_step(self, step: int) -> None:
-        self.stopwatch.on_step(step)
+        self.stopwatch.on_step(int(step))  # It may be a tensor that changes in place.
         _COUNT.pack_into(self._memory, _STEP, step + 1)
 
     def set_saved_step(self, step: int, place: str = "") -> None:

@@ -1,0 +1,79 @@
+"""The times that a rank takes, and their way into the history of a real job."""
+
+import pytest
+
+from tests.supervised.training import python_role, supervised
+from tests.support import manifests, until
+from torchrelay.wire import stopwatch
+from torchrelay.wire.board import Board
+
+
+@pytest.mark.parametrize(
+    ("to_beat", "happenings", "expected"),
+    [
+        pytest.param(0, [0, 1, 2], (1, 0, 0, 0), id="a first attempt redoes nothing"),
+        pytest.param(7, ["load", "", 5, 6, 7, 8, 9], (3, 5, 0, 2), id="steps up to the highest are redone"),
+        pytest.param(7, [5, 6, "save", "", 7, 8], (1, 5, 1, 3), id="a save on the way is not"),
+        pytest.param(7, [7, 8], (1, 7, 0, 0), id="nothing is after a planned stop"),
+        pytest.param(9, [5, 6], (1, 5, 0, 1), id="an attempt may end before it has caught up"),
+        pytest.param(
+            0,
+            [0, "save", "save: waiting for storage", "eval", "", "save"],
+            (1, 0, 2, 0),
+            id="only ended saves count",
+        ),
+    ],
+)
+def test_a_rank_times_its_steps_and_saves(tmp_path, monkeypatch, to_beat, happenings, expected):
+    """Each step or phase comes a second after the last."""
+    agents = Board.create(str(tmp_path / "board"))
+    agents.stopwatch.set_step_to_beat(to_beat)
+    ranks = Board(str(tmp_path / "board"))
+    for second, happening in enumerate(happenings, start=1):
+        monkeypatch.setattr(stopwatch, "monotonic", lambda second=second: second)
+        (ranks.set_phase if isinstance(happening, str) else ranks.set_step)(happening)
+    timing = agents.stopwatch.read()
+    assert (timing.began_at, timing.first_step, timing.saving_seconds, timing.redone_seconds) == expected
+    assert timing.advanced_at == len(happenings)
+
+
+SCRIPT = """
+import os, pathlib, sys, time
+from torchrelay.wire.board import Board
+
+board, attempt = Board.of_this_rank(), int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
+for step in range(10 * attempt - 10, 10 * attempt + 6):
+    board.set_step(step)
+    time.sleep(0.01)
+board.set_phase("save")
+time.sleep(0.01)
+board.set_phase("")
+print("attempt", attempt, "is through", flush=True)
+pathlib.Path(f"through-{attempt}").touch()
+while not os.path.exists(f"end-{attempt}"):
+    time.sleep(0.05)
+sys.exit(3 if attempt == 1 else 0)
+"""
+
+
+def test_the_history_outlasts_its_operator_and_its_pods(cluster):
+    (cluster.folder / "steps.py").write_text(SCRIPT)
+    role = python_role(cluster, "steps.py")
+    cluster.apply(manifests.job(worker=role, annotations=supervised(), runPolicy={"cleanPodPolicy": "All"}))
+    for attempt in (1, 2):
+        until((cluster.folder / f"through-{attempt}").exists, f"attempt {attempt}")
+        cluster.operator.kill()
+        cluster.open_gate(f"end-{attempt}")
+        cluster.operator.start()
+    job = cluster.client.wait("train", timeout=120)
+    cluster.until_pods({})
+
+    history = cluster.client.history("train")
+    assert history.seconds.total == pytest.approx((history.until - job.created_at).total_seconds())
+    assert history.until.replace(microsecond=0) == job.finished_at
+    assert {name for name, seconds in history.seconds.items() if seconds} == {
+        *("queued", "starting", "training", "saving", "restarting", "redone")
+    }
+    first, second = history.attempts
+    assert [(each.first_step, each.last_step) for each in history.attempts] == [(0, 15), (10, 25)]
+    assert (first.cause.exit_code, first.tails[0].text, second.cause) == (3, "attempt 1 is through\n", None)
