@@ -11,10 +11,10 @@ from torchrelay.model.meta import Record
 class Times(Record, frozen=True):
     """Seconds by activity. The fields are in the order in which an attempt passes through them."""
 
-    unknown: float = 0
-    """Nobody kept count: the job has no agents, or its operator was an older one."""
     queued: float = 0
     """Too few of its pods had a node, or it was suspended."""
+    unknown: float = 0
+    """Nobody kept count: the job has no agents, or its operator was an older one."""
     starting: float = 0
     """From then to the first step, at first and after a suspension."""
     restarting: float = 0

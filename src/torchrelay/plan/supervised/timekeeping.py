@@ -26,9 +26,9 @@ def to_milliseconds(moment: datetime) -> datetime:
 
 
 def has_begun(heard: list[Contact]) -> bool:
-    return any(
-        each.report.progress.began_at is not None or each.report.progress.has_stepped for each in heard
-    )
+    """An agent of an older release does not say when."""
+    reports = (each.report.progress for each in heard)
+    return any(each.began_at is not None or each.step is not None or each.has_stepped for each in reports)
 
 
 def so_far(attempt: Attempt, heard: list[Contact], now: datetime) -> Work:
