@@ -1,4 +1,4 @@
-"""Arena's own documents, on three real nodes."""
+"""Arena's own documents, and our page on moving from it, on three real nodes."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.arena.servers import commit, git_daemon
+from tests.lab import BASE_IMAGE
 from tests.support import DIGITS, until, upstream_file
 from tests.support.training import assert_trained
 from torchrelay import Client, LogOptions, PyTorchJobBuilder
@@ -77,6 +78,22 @@ def test_the_builder_documents_example_with_a_selector(gpu_nodes, repository_url
     assert [each.name for each in client.list()] == ["pytorch-test"]
     client.delete("pytorch-test")
     assert client.list() == []
+
+
+def test_the_manuals_submit_and_builder(cluster, blocks, tmp_path, capsys):
+    script = "import os; print('rank {RANK} of {WORLD_SIZE}'.format_map(os.environ))"
+    commit(tmp_path / "git/mnist.git", {"train.py": script})
+    with git_daemon(cluster.host, tmp_path / "git") as address:
+        blocks.fill({"https://example.com/team": f"git://{address}"}, IMAGE=BASE_IMAGE)
+        blocks.step("arena submit")
+        assert blocks.step("arena logs").endswith("rank 0 of 2\n")
+        cluster.until_state("Succeeded", "mnist")
+        assert "Status:      SUCCEEDED" in blocks.step("arena get")
+        blocks.step("arena delete")
+
+        blocks.python()
+    assert capsys.readouterr().out.endswith("SUCCEEDED\n")
+    assert list(cluster.objects("pytorchjobs")) == ["pytorch-test"]
 
 
 def test_get_explains_a_selector_that_matches_no_node(cluster):

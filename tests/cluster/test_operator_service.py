@@ -1,24 +1,29 @@
 """The operator's probes, metrics, flags, key and Lease, against the real API server."""
 
 import asyncio
+import json
 import re
 import socket
 from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 from threading import Barrier
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
+import yaml
 
 from tests.lab import GATEWAY
 from tests.supervised.training import supervised
-from tests.support import until
+from tests.support import CHECKOUT, until
 from tests.support.manifests import job, role
 from tests.support.places import OperatorProcess, api_path, refusal
 from tests.support.replicas import Replica
 from torchrelay.install.alerts import alert_groups
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.aio import AsyncApi
+from torchrelay.local.ports import reserve_port
 from torchrelay.operator.election import LEASE_SECONDS, TERM_SECONDS, Election
 from torchrelay.operator.listener import key_in_secret, new_key
 from torchrelay.operator.settings import Lease
@@ -60,6 +65,38 @@ def test_metrics_follow_the_jobs_and_feed_every_alert(idle_cluster, tmp_path):
         warnings = [each["msg"] for each in operator.entries() if each["level"] != "info"]
         assert [each.partition(":")[0] for each in warnings] == ["--webhook-server-port has no effect"]
         assert f"{cluster.namespace}/train" in {each["job"] for each in operator.entries("event")}
+
+
+def test_the_operator_started_by_hand(idle_cluster, blocks):
+    cluster = idle_cluster
+
+    def read(port, path):
+        with suppress(OSError), build_opener(ProxyHandler({})).open(f"http://{GATEWAY}:{port}{path}") as page:
+            return page.read().decode() or "empty"
+
+    def entries():
+        *lines, _unfinished = operator.output.split("\n")
+        return [json.loads(line) | {"time": None} for line in lines]
+
+    with reserve_port(GATEWAY) as first, reserve_port(GATEWAY) as second, reserve_port(GATEWAY) as third:
+        agents, metrics, probes = (each.getsockname()[1] for each in (first, second, third))
+        addresses = {"8080": metrics, "8081": probes, "ADDRESS": f"{GATEWAY}:{agents}"}
+        blocks.fill(addresses, research=cluster.namespace)
+        operator = blocks.start("torchrelay operator")
+        until(lambda: read(probes, "/readyz"), "the operator to be ready")
+        cluster.apply(job(worker=role(pod={"schedulerName": "nobody"}), elasticPolicy={"maxReplicas": 1}))
+        sample = json.loads(blocks.take()) | {"time": None}
+        until(lambda: sample in entries(), "the manual's line in the log")
+        assert "torchrelay_leader 1" in read(metrics, "/metrics")
+        assert list(cluster.objects("secrets,leases")) == ["torchrelay-operator-key", "torchrelay"]
+
+
+def test_the_rule_file_has_the_manuals_alerts(blocks):
+    blocks.run()
+    groups = yaml.safe_load(Path("torchrelay.rules.yml").read_text())["groups"]
+    listed = re.findall(r"(?m)^\| `(Torchrelay\w+)`", (CHECKOUT / "docs/running.md").read_text())
+    assert groups == alert_groups()
+    assert [rule["alert"] for group in groups for rule in group["rules"]] == listed
 
 
 def test_a_taken_port_stops_the_operator_only_if_it_was_asked_for(idle_cluster, tmp_path, monkeypatch):

@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -10,8 +12,9 @@ from tests.lab import BASE_IMAGE
 from tests.supervised.training import Training
 from tests.support import until
 from tests.support.deployed import NAME, DeployedOperator
+from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, role
-from tests.support.places import api_path, refusal
+from tests.support.places import OperatorProcess, api_path, refusal
 from torchrelay.dialects.kubedl.names import FINALIZER
 from torchrelay.model.meta import controller_reference
 
@@ -21,8 +24,12 @@ OURS = "deployments,services,serviceaccounts,poddisruptionbudgets,roles,rolebind
 
 
 def doctor(cluster, *flags, code):
+    return findings_in(cluster.cli("doctor", *flags, code=code).stdout)
+
+
+def findings_in(output):
     """Each check's verdict and text."""
-    lines = (line.split(None, 2) for line in cluster.cli("doctor", *flags, code=code).stdout.splitlines())
+    lines = (line.split(None, 2) for line in output.splitlines())
     return {name: (verdict, text) for verdict, name, text in lines}
 
 
@@ -75,24 +82,29 @@ def finalizers(cluster):
     return {name: each for name, each in held.items() if each}
 
 
-@pytest.fixture
-def kubeflows_operator(idle_cluster):
-    """Its name, its flags and its webhook, for this namespace alone. Its pod is never scheduled."""
-    cluster = idle_cluster
+def start_rival(cluster, name):
+    """Its name and its flags, for this namespace alone. Its pod is never scheduled. Returns its namespace."""
     home = cluster.create_namespace()
-    labels = {"control-plane": "kubeflow-training-operator"}
+    labels = {"app": name}
     template = role(
         None,
-        image="lab.invalid/kubeflow/training-operator:v1",
+        image=f"lab.invalid/mirror/{name}:v1",
         args=[f"--namespace={cluster.namespace}"],
         metadata={"labels": labels},
         pod={"schedulerName": "nobody"},
     )["template"]
     deployment = {
-        "metadata": {"name": "training-operator"},
+        "metadata": {"name": name},
         "spec": {"selector": {"matchLabels": labels}, "template": template},
     }
     cluster.lab.request("POST", api_path("deployments", home), deployment)
+    return home
+
+
+@contextmanager
+def kubeflows_operator_in(cluster):
+    """With its webhook, whose configuration is named after the namespace that this yields."""
+    home = start_rival(cluster, "training-operator")
     webhooks = [
         {
             "name": f"validator.{kind}.training-operator.kubeflow.org",
@@ -112,14 +124,23 @@ def kubeflows_operator(idle_cluster):
         for kind in ("pytorchjob", "tfjob")
     ]
     cluster.lab.request("POST", WEBHOOKS, {"metadata": {"name": home}, "webhooks": webhooks})
-    yield f"{WEBHOOKS}/{home}"
-    cluster.lab.request("DELETE", f"{WEBHOOKS}/{home}")
+    try:
+        yield home
+    finally:
+        cluster.lab.request("DELETE", f"{WEBHOOKS}/{home}")
+
+
+@pytest.fixture
+def kubeflows_operator(idle_cluster):
+    with kubeflows_operator_in(idle_cluster) as home:
+        yield f"{WEBHOOKS}/{home}"
 
 
 @pytest.mark.slow
-def test_replace_train_upgrade_and_uninstall(idle_cluster, kubeflows_operator):
+def test_replace_train_upgrade_and_uninstall(idle_cluster, kubeflows_operator, blocks):
     cluster, operator = idle_cluster, DeployedOperator(idle_cluster)
     home = operator.namespace
+    blocks.fill({"ml-ops": home}, research=cluster.namespace, IMAGE=BASE_IMAGE, NEW_IMAGE=NEWER_IMAGE)
     refused = operator.install(f"--image={BASE_IMAGE}", code=1)
     assert ("training-operator runs the same jobs" in refused.stderr, refused.stdout) == (True, "")
     before = doctor(cluster, "-n", cluster.namespace, code=1)
@@ -128,8 +149,10 @@ def test_replace_train_upgrade_and_uninstall(idle_cluster, kubeflows_operator):
     [kept] = cluster.lab.request("GET", kubeflows_operator)["webhooks"]
     assert "tfjob" in kept["name"]
 
-    operator.install(f"--image={BASE_IMAGE}")
-    healthy = doctor(cluster, "-n", cluster.namespace, code=0)
+    blocks.step("torchrelay install")
+    report = blocks.step("torchrelay doctor")
+    blocks.shows(report)
+    healthy = findings_in(report)
     assert (list(healthy), verdicts(healthy)) == (
         ["crds", "rights", "operator", "rivals", "coordinator"],
         {"ok"},
@@ -140,8 +163,8 @@ def test_replace_train_upgrade_and_uninstall(idle_cluster, kubeflows_operator):
     older = {pod["metadata"]["name"] for pod in operator.pods}
     operator.log.read_text()
     cluster.lab.image(NEWER_IMAGE)
-    upgraded = cluster.cli("install", "-n", home, f"--image={NEWER_IMAGE}")
-    assert upgraded.stdout.endswith(f"for {cluster.namespace}.\n"), "it keeps the settings"
+    upgraded = blocks.step("torchrelay install")
+    assert upgraded.endswith(f"for {cluster.namespace}.\n"), "it keeps the settings"
     until(lambda: not older & {pod["metadata"]["name"] for pod in operator.pods}, "the old replicas to go")
     assert (training.state.attempt.number, training.state.attempt.stopped_at) == (1, None)
     # Only agents that have found the new leader can be told to restart.
@@ -152,7 +175,7 @@ def test_replace_train_upgrade_and_uninstall(idle_cluster, kubeflows_operator):
 
     start_elastic_job(cluster, metadata={"finalizers": ["lab.invalid/other"]})
     start_other_kinds_pod(cluster)
-    cluster.cli("uninstall", "-n", home)
+    blocks.step("torchrelay uninstall")
     assert finalizers(cluster) == {"elastic-master-0": ["lab.invalid/other"], "foreign": [FINALIZER]}
     cluster.kubectl("patch", "pod/elastic-master-0", "-p", '{"metadata": {"finalizers": null}}')
     assert left_behind(cluster, home, cluster.namespace) == []
@@ -221,7 +244,7 @@ def test_doctor_names_each_fault(idle_cluster):
 
 @pytest.mark.soak
 @pytest.mark.exclusive
-def test_cluster_wide_by_default_and_then_narrowed(idle_cluster):
+def test_cluster_wide_by_default_and_then_narrowed(idle_cluster, blocks):
     cluster = idle_cluster
 
     def cluster_wide():
@@ -231,9 +254,10 @@ def test_cluster_wide_by_default_and_then_narrowed(idle_cluster):
     def may(verb, user):
         return cluster.kubectl("auth", "can-i", verb, "pytorchjobs", f"--as={user}", check=False) == "yes\n"
 
-    cluster.cli("install", f"--image={BASE_IMAGE}")
+    blocks.fill(IMAGE=BASE_IMAGE)
+    blocks.step("torchrelay install")
     try:
-        assert verdicts(doctor(cluster, code=0)) == {"ok"}
+        assert verdicts(findings_in(blocks.step("torchrelay doctor"))) == {"ok"}
         assert "another torchrelay" in refusal("install", f"--image={BASE_IMAGE}", "-n", cluster.namespace)
         cluster.apply(job(master=role()))
         cluster.cli("wait", "train")
@@ -252,26 +276,54 @@ def test_cluster_wide_by_default_and_then_narrowed(idle_cluster):
 
 
 @pytest.mark.soak
-def test_helm_installs_upgrades_and_leaves_no_finalizer(idle_cluster):
+@pytest.mark.exclusive
+@pytest.mark.parametrize("tool", ["kubeflow", "kubedl"])
+def test_moving_from(tool, idle_cluster, blocks, tmp_path):
+    cluster = idle_cluster
+    make_job = job if tool == "kubeflow" else kubedl_job
+    with OperatorProcess(tmp_path / "log"):  # It makes the pods, as the rival's stand-in cannot.
+        cluster.apply(make_job(master=cluster.role("echo started >>starts; gate finish")))
+        cluster.until_state("Running")
+    pod = cluster.objects("pods")["train-master-0"]["metadata"]["uid"]
+
+    blocks.fill(IMAGE=BASE_IMAGE)
+    with ExitStack() as stack:
+        stack.callback(cluster.cli, "uninstall", code=None)
+        if tool == "kubeflow":
+            home = stack.enter_context(kubeflows_operator_in(cluster))
+            blocks.fill({"-n kubeflow": f"-n {home}", "validator.training-operator.kubeflow.org": home})
+            verdict, advice = findings_in(blocks.step("torchrelay doctor", code=1))["rivals"]
+            assert (verdict, advice.count("kubectl")) == ("FAIL", 2)
+            blocks.run()
+        else:
+            home = start_rival(cluster, "kubedl")
+            blocks.fill({"kubedl-system": home})
+            assert f"kubectl scale -n {home} deployment/kubedl" in refusal("install", f"--image={BASE_IMAGE}")
+            blocks.step("kubectl scale")
+        blocks.step("torchrelay install")
+        assert verdicts(findings_in(blocks.step("torchrelay doctor"))) == {"ok"}
+        cluster.open_gate("finish")
+        cluster.cli("wait", "train")
+    assert cluster.objects("pods")["train-master-0"]["metadata"]["uid"] == pod
+    assert cluster.lines("starts") == ["started"]
+
+
+@pytest.mark.soak
+def test_helm_installs_upgrades_and_leaves_no_finalizer(idle_cluster, blocks):
     cluster, home = idle_cluster, DeployedOperator(idle_cluster).namespace
-
-    def helm(*arguments):
-        env = os.environ | cluster.lab.env
-        done = subprocess.run(
-            ["helm", *arguments, "-n", home, "--wait"], env=env, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-
-    values = f"--set=image={BASE_IMAGE},watchNamespace={cluster.namespace},crds=false"
-    helm("install", "ours", CHART, values)
+    Path("charts").symlink_to(CHART.parent)
+    blocks.fill({"ml-ops": home}, research=cluster.namespace, IMAGE=BASE_IMAGE)
+    blocks.write("values.yaml")
+    blocks.run()
     assert verdicts(doctor(cluster, "-n", home, code=0)) == {"ok"}
     assert "use 'helm uninstall'" in refusal("uninstall", "-n", home)
     assert "use 'helm upgrade'" in refusal("install", "-n", home, "--replicas=1")
     start_elastic_job(cluster)
     held = cluster.objects("pods")["elastic-master-0"]["metadata"]["uid"]
 
-    helm("upgrade", "ours", CHART, values, "--set=networkPolicies=true")
-    helm("uninstall", "ours")
+    blocks.step("helm upgrade")
+    assert "--network-policies" in cluster.lab.kubectl("get", "deployment", NAME, "-n", home, "-o", "json")
+    blocks.step("helm uninstall")
     assert finalizers(cluster) == {}
     assert cluster.objects("pods")["elastic-master-0"]["metadata"]["uid"] == held
     assert list(cluster.objects("kubedljobs")) == ["elastic"]

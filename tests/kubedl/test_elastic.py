@@ -1,9 +1,12 @@
 """The handshake on the real cluster: with an AIMaster, with none, and when it goes wrong."""
 
+import json
 from pathlib import Path
 
 import pytest
+import yaml
 
+from tests.lab import BASE_IMAGE
 from tests.supervised.training import python_role
 from tests.support import until
 from tests.support.kubedl import COMPLETED, ELASTIC, READY, REQUESTED, completion, kubedl_job
@@ -67,9 +70,16 @@ def test_an_ai_master_completes_an_eviction_a_scale_out_and_a_scale_in(cluster, 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_with_no_ai_master_a_session_goes_through_the_same_and_loses_no_step(cluster, watched):
-    trainer = python_role(cluster, SESSION_TRAINEE, str(cluster.folder))
-    cluster.apply(kubedl_job(master=trainer, worker=trainer, annotations=ELASTIC, backoffLimit=0))
+def test_with_no_ai_master_a_session_goes_through_the_same_and_loses_no_step(cluster, watched, blocks):
+    blocks.fill({"train.py": f"{SESSION_TRAINEE}, {cluster.folder}"}, IMAGE=BASE_IMAGE)
+    manifest = yaml.safe_load(blocks.take())
+    # The manual leaves the storage to the reader. Both roles share this template.
+    storage = python_role(cluster, SESSION_TRAINEE)["template"]["spec"]
+    pod = manifest["spec"]["pytorchReplicaSpecs"]["Master"]["template"]["spec"]
+    pod |= storage | {"containers": [storage["containers"][0] | pod["containers"][0]]}
+    manifest["spec"]["backoffLimit"] = 0
+    Path("job.yaml").write_text(json.dumps(manifest))
+    blocks.step("kubectl apply")
 
     def until_steps(size):
         done = len(cluster.lines("steps"))
@@ -81,13 +91,17 @@ def test_with_no_ai_master_a_session_goes_through_the_same_and_loses_no_step(clu
 
     until_steps(2)
     master = watched.uids()["master-0"]
-    for version, (change, size, _) in zip((1, 3, 5), changes(cluster), strict=True):
-        change()
+    cluster.evict("train-worker-0")
+    watched.until_scaled(1)
+    until_steps(2)
+    for version, size in ((3, 3), (5, 2)):
+        blocks.step(f"torchrelay scale train --workers {size}")
         watched.until_scaled(version)
         until_steps(size)
     assert watched.uids()["master-0"] == master
     cluster.open_gate("hurry")
-    cluster.cli("wait", "train")
+    blocks.step("torchrelay wait")
+    assert "Succeeded" in blocks.step("kubectl get")
     assert [int(line.split()[0]) for line in cluster.lines("steps")] == list(range(1500))
     watched.until_events("CheckpointStarted", "CheckpointSucceeded")
     assert ("Warning", "CheckpointFailed") not in cluster.event_reasons()
