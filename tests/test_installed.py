@@ -121,9 +121,8 @@ def test_a_new_user_gets_from_a_wheel_to_a_recovered_crash(blocks, newcomer, whe
 @pytest.mark.soak
 @pytest.mark.timeout(1800)
 def test_make_in_a_fresh_clone(blocks, newcomer):
-    for name in call(
-        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT
-    ).splitlines():
+    files = call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT)
+    for name in files.splitlines():
         if (CHECKOUT / name).exists():
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(CHECKOUT / name, name)

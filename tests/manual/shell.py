@@ -38,7 +38,7 @@ def _is_complete(command):
 class Shell:
     def __init__(self, folder):
         self.exported = {}
-        """Laid over the test's own environment. A test may add to it."""
+        """Laid over the test's own environment; None unsets. A test may add to it."""
         self._folder = folder
         self._variables = ""
         self._commands = []
@@ -48,7 +48,9 @@ class Shell:
         state.with_suffix(".before").write_text(self._variables)
         state.with_suffix(".in").write_text(input)
         path = os.pathsep.join([str(Path(sys.executable).parent), tools.search_path()])
-        self._commands.append(Command(text, state, os.environ | {"PATH": path} | self.exported))
+        env = os.environ | {"PATH": path} | self.exported
+        env = {name: value for name, value in env.items() if value is not None}
+        self._commands.append(Command(text, state, env))
         return self._commands[-1]
 
     def run(self, text, *, code=0, input=""):
@@ -56,8 +58,8 @@ class Shell:
         output = command.wait(code=code)
         if (dump := command.state.with_suffix(".env")).exists():  # `exec` leaves none.
             after = dict(entry.split("=", 1) for entry in dump.read_text().split("\0") if entry)
-            changed = {name for name in after if after[name] != command.env.get(name)} - _BOOKKEEPING
-            self.exported |= {name: after[name] for name in changed}
+            changed = {name for name, _ in after.items() ^ command.env.items()} - _BOOKKEEPING
+            self.exported |= {name: after.get(name) for name in changed}
             self._variables = command.state.with_suffix(".after").read_text()
             os.chdir(after["PWD"])
         return output

@@ -2,12 +2,14 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.manual.blocks import Blocks
 from tests.manual.matching import first_mismatch
 from tests.manual.pages import Page
+from tests.manual.plugin import pytest_runtest_call
 from tests.manual.shell import Shell
 
 OUTPUT = "NAME    STATUS   AGE\ndigits  RUNNING  1m20s\nstep 204, 99.8% after 12 ms\ndone\n"
@@ -44,13 +46,13 @@ def blocks_of(tmp_path, monkeypatch):
 def test_commands_share_their_state_and_are_counted_one_by_one(blocks_of, tmp_path):
     script = """# A comment.
 mkdir in && cd in
-export SHARED=NAME; private=2
+export SHARED=NAME; private=2; unset HOME
 for each in a b; do
     echo $each
 done > \\
     letters
 cat letters - <<END
-$(printenv SHARED) $private $(printenv private)
+$(printenv SHARED) $private $(printenv private HOME)
 END"""
     blocks = blocks_of(("sh", script), ("text", "a\nb\nNAME 2"))
     blocks.fill(NAME="digits")
@@ -68,6 +70,15 @@ END"""
 def test_any_command_that_fails_fails_its_block(blocks_of, script):
     with pytest.raises(AssertionError, match="ended with 1, not 0"):
         blocks_of(("sh", script)).run()
+
+
+def test_a_test_that_passes_with_a_command_left_fails(blocks_of):
+    blocks = blocks_of(("sh", "true\necho left"))
+    around_the_test = pytest_runtest_call(SimpleNamespace(funcargs={"blocks": blocks}))
+    next(around_the_test)
+    blocks.step()
+    with pytest.raises(pytest.fail.Exception, match="did not use `echo left`"):
+        next(around_the_test)
 
 
 def test_an_excerpt_keeps_the_lines_order_and_depth_of_its_file(blocks_of, tmp_path):

@@ -23,6 +23,7 @@ OTHER_TOOLS_FLAGS = {
     "pip": "--find-links --index-url",
     "torchrun": "--local-rank --log-dir --max-restarts --tee",
 }
+EXAMPLE_OF = {"N": "1", "R": "0", "A": "1", "SHELL": "bash"}
 OUR_SCRIPTS = ("examples/*.py", "benchmarks/*.py", "tests/conftest.py", "tests/lab/__main__.py")
 
 each_page = pytest.mark.parametrize("path", paths(), ids=lambda path: path.name)
@@ -54,7 +55,7 @@ def test_every_block_names_one_test_that_takes_it(path):
 def why_refused(command):
     """Prose may leave arguments out, and write `[optional]`, `one|other`, `...` and placeholders."""
     plain = re.sub(r"\|[\w-]+|\.\.\.|…|[][]", "", re.split(r" [|>&]", command)[0])
-    words = ["1" if word in ("N", "R", "A") else word for word in shlex.split(plain)[1:]]
+    words = [EXAMPLE_OF.get(word, word) for word in shlex.split(plain)]
     try:
         with contextlib.suppress(SystemExit):  # --help
             parser.parse([word for word in words if word != "COMMAND"])
@@ -65,8 +66,10 @@ def why_refused(command):
 
 @each_page
 def test_every_command_in_prose_parses(path):
-    commands = [code for code in page(path).inline_code if re.match("(torchrelay|arena) ", code)]
-    assert not list(filter(None, map(why_refused, commands)))
+    """With the program's name, or without it if a placeholder or a flag follows the command's."""
+    ours = rf"(?:torchrelay|arena) (.*)|((?:{'|'.join(parser.COMMANDS)}) [-A-Z[].*)"
+    found = (re.fullmatch(ours, code) for code in page(path).inline_code)
+    assert not [reason for each in found if each and (reason := why_refused(each[1] or each[2]))]
 
 
 def flags_of(command):

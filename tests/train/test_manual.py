@@ -44,6 +44,7 @@ def whole_loop(folder, block, stop_at=None):
     note("weights", weights_of(model))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_the_manuals_loop_stops_resumes_and_can_be_read_by_torch(blocks, launch, folder, tmp_path):
     block = blocks.take()
     [undisturbed] = launch(whole_loop, folder=tmp_path / "other", block=block).ends_with(0).notes("weights")
