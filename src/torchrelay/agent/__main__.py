@@ -27,8 +27,13 @@ def main() -> None:
         from torchrelay.agent.pulse import print_pulses
 
         print_pulses(arguments[0])
+    elif verb == "strike" and len(arguments) == 3 and arguments[2] in ("SIGKILL", "SIGSTOP", "SIGCONT"):
+        from torchrelay.agent.strike import strike
+
+        strike(*arguments)
     else:
-        sys.exit(f"usage: python {bundle} supervise SETTINGS COMMAND... | stacks SCRATCH | pulse SCRATCH")
+        asks = "stacks SCRATCH | pulse SCRATCH | strike SCRATCH ATTEMPT SIGNAL"
+        sys.exit(f"usage: python {bundle} supervise SETTINGS COMMAND... | {asks}")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,9 @@ COMMANDS = {
     "run": Command(
         "run", "train a script across ranks, and keep it running", "run --workers 2 train.py --lr 0.1"
     ),
+    "drill": Command(
+        "drill", "put a script through faults: exit 1 unless it resumes", "drill --workers 2 train.py"
+    ),
     "apply": Command("apply", "create or update the jobs in a manifest", "apply -f job.yaml"),
     "submit": Command("", "submit a job from flags", _SUBMIT_EXAMPLE),
     "submit pytorchjob": Command("submit", "submit a PyTorch job", _SUBMIT_EXAMPLE, ("pytorch",)),

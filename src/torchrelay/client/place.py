@@ -109,6 +109,9 @@ class Place(Protocol):
     def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
         """The output of one of the bundle's commands, in a supervised job's pod. `wire.launch` lists them."""
 
+    def evict(self, pod: Pod) -> None:
+        """Have that very pod leave, with its grace period, as a drain would."""
+
     def output(self, manifest: Manifest) -> str:
         """The job's TORCHRELAY_OUTPUT, if it has one."""
 

@@ -88,6 +88,14 @@ class LocalPod:
         self.stop(self.grace_seconds)
         self._on_change()
 
+    def evict_if_among(self, uids: tuple[str, ...]) -> None:
+        """It shows its whole grace period, so the planner may let it train until its successor is warm."""
+        if self._metadata.uid in uids and not self._metadata.deleting:
+            self._metadata = replace(
+                self._metadata, deletion_grace_period_seconds=math.ceil(self.grace_seconds)
+            )
+            self.delete()
+
     async def _run(self, predecessors: int, prepare: Callable[[], None]) -> None:
         succeeded = False
         try:

@@ -120,6 +120,8 @@ class Supervisor:
             self._record()
             return None
 
+        for pod in self._pods.values():
+            pod.evict_if_among(submission.evicted)
         decided = plan.plan(job, self._observe(job), now, self._site)
         self._status = decided.status
         job = replace(job, status=decided.status)

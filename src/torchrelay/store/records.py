@@ -33,6 +33,8 @@ class Submission(Versioned, frozen=True):
     stop: StopRequest | None = None
     output: str = ""
     """A folder or a URL."""
+    evicted: tuple[str, ...] = ()
+    """The UIDs of the pods that are to leave."""
 
 
 class LoggedEvent(Record, frozen=True):

@@ -3,6 +3,7 @@
 PYTHON BUNDLE supervise SETTINGS COMMAND...      with the pod's UID in POD_UID_VARIABLE
 PYTHON BUNDLE stacks SCRATCH                     prints the running ranks' Stacks as a JSON list
 PYTHON BUNDLE pulse SCRATCH                      the same of their steps and phases
+PYTHON BUNDLE strike SCRATCH ATTEMPT SIGNAL      sends SIGKILL, SIGSTOP or SIGCONT to the last of them
 """
 
 from __future__ import annotations

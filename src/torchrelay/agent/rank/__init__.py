@@ -79,6 +79,10 @@ class RankFolder:
         return sorted(map(cls, cls.home_in(scratch).glob("attempt-*")), key=lambda folder: folder.rank)
 
     @property
+    def attempt(self) -> int:
+        return int(self.path.name.split("-")[1])
+
+    @property
     def rank(self) -> int:
         return int(self.path.name.rpartition("-")[2])
 

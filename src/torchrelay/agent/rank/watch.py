@@ -10,10 +10,14 @@ import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from torchrelay.agent.rank import STACKS_SIGNAL, WATCHED_VARIABLE, RankFolder, store, workers
 from torchrelay.wire.board import BOARD_VARIABLE, Board
+from torchrelay.wire.variables import DRILL_VARIABLE
+
+if TYPE_CHECKING:
+    from torchrelay.agent.rank.probe import Probe
 
 _TEXT_CHARACTERS = 8192
 
@@ -30,6 +34,11 @@ class Watch:
         self._has_stepped = False
         self._has_reported = False
         self._is_grouped: bool | None = None
+        self._probe: Probe | None = None
+        if first_fault := os.environ.get(DRILL_VARIABLE):
+            from torchrelay.agent.rank import probe
+
+            self._probe = probe.Probe(self._folder, self._board, first_fault)
         _WhenImported(
             ("torch.optim.optimizer", "register_optimizer_step_post_hook", self._count_steps),
             ("torch.distributed.rendezvous", "TCPStore", store.hasten),
@@ -79,6 +88,9 @@ class Watch:
         # torch.compile must call the hook and not trace it. It splits its graph at a step in any case.
         untraced = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
         optimizer_module.register_optimizer_step_post_hook(untraced(lambda *_: self._on_step()))
+        if probe := self._probe:
+            optimizer_module.register_optimizer_step_pre_hook(untraced(lambda own, *_: probe.before(own)))
+            optimizer_module.register_optimizer_step_post_hook(untraced(lambda own, *_: probe.after(own)))
 
     def _on_step(self) -> None:
         self._board.count_optimizer_step()

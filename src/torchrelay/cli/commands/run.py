@@ -57,7 +57,7 @@ def _own(flag: Flag) -> Flag:
     )
 
 
-_REFUSED = job_flags.REFUSED | {
+REFUSED = job_flags.REFUSED | {
     name: _WHY_NOT[flag.names[0]]
     for flags in job_flags.FLAGS.values()
     for flag in flags
@@ -65,7 +65,7 @@ _REFUSED = job_flags.REFUSED | {
     for name in flag.names
 }
 FLAGS: Table = {
-    title: [_own(flag) for flag in flags if flag.names[0] not in (*_REFUSED, "--supervise")]
+    title: [_own(flag) for flag in flags if flag.names[0] not in (*REFUSED, "--supervise")]
     for title, flags in job_flags.FLAGS.items()
 }
 
@@ -80,7 +80,7 @@ def _log_level(text: str) -> None:
         raise ArgumentTypeError(f"{text!r} is unknown; use one of {', '.join(LOG_LEVELS)}")
 
 
-_SETTINGS = [
+SETTINGS = [
     *(
         Setting(
             flag.names, flag.setter.__name__, not flag.metavar, flag.repeats, flag.separator, flag.convert
@@ -107,7 +107,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--replace", action="store_true", help="let the job of this --name save and go, and keep its output"
     )
-    add_job_flags(parser, FLAGS, _REFUSED)
+    add_job_flags(parser, FLAGS, REFUSED)
     parser.add_argument("--supervise", action="store_true", help=SUPPRESS)
     parser.add_argument(
         "command", metavar="SCRIPT [ARG...]", nargs=REMAINDER, help="all after SCRIPT is its own"
@@ -115,8 +115,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> int:
-    folder = _working_folder()
-    with project_defaults(arguments, folder, _SETTINGS, _REFUSED):
+    folder = working_folder()
+    with project_defaults(arguments, folder, SETTINGS, REFUSED):
         job = build(arguments)
         with connect(arguments) as client:
             if client.is_local:
@@ -126,7 +126,7 @@ def execute(arguments: Namespace) -> int:
 
 def build(arguments: Namespace) -> BuiltJob:
     """The job as it runs on this machine."""
-    check_refused(arguments, _REFUSED)
+    check_refused(arguments, REFUSED)
     if arguments.supervise:
         raise TorchrelayError("--supervise is for 'submit': 'run' always supervises; drop it")
     if arguments.replace and not (arguments.name and arguments.name[-1]):
@@ -171,7 +171,7 @@ def _run_on_cluster(client: Client, job: BuiltJob, folder: Path, arguments: Name
         print(job.name)
         return 0
     note = partial(_note, arguments)
-    with detaching(job.name, _flags_of_the_place(arguments)):
+    with detaching(job.name, flags_of_the_place(arguments)):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         note(f"job {job.name} is created in namespace {client.namespace}, with its code ({code})")
         return stay_on_cluster(client, job.name, name_pods=job.args.workers > 1, note=note)
@@ -186,13 +186,13 @@ def _note(arguments: Namespace, text: str) -> None:
         complain(text)
 
 
-def _flags_of_the_place(arguments: Namespace) -> list[str]:
+def flags_of_the_place(arguments: Namespace) -> list[str]:
     """What another command needs in order to find this job."""
     given = {"-n": arguments.namespace, "--config": arguments.config, "--context": arguments.context}
     return [word for flag, value in given.items() if value for word in (flag, value)]
 
 
-def _working_folder() -> Path:
+def working_folder() -> Path:
     try:
         return Path.cwd()
     except OSError:

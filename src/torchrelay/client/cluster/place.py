@@ -187,6 +187,16 @@ class Cluster:
                 self.api.config, pod, MAIN_CONTAINER, [*agent_command(role), verb, SCRATCH_FOLDER, *arguments]
             )
 
+    def evict(self, pod: Pod) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name},
+            "deleteOptions": delete_options(pod.metadata.uid),
+        }
+        with translated_errors():
+            self.api.request("POST", PODS.path(pod.metadata.namespace, pod.name, "eviction"), body=eviction)
+
     def output(self, manifest: Manifest) -> str:
         from torchrelay.client.outputs import declared_output
 

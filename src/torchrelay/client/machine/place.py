@@ -200,6 +200,12 @@ class Machine:
     def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
         return ask_agent(self._folder_of(pod), pod.name, verb, *arguments)
 
+    def evict(self, pod: Pod) -> None:
+        with self._editing():
+            folder = self._folder_of(pod)
+            submission = folder.submission()
+            folder.write_submission(replace(submission, evicted=(*submission.evicted, pod.metadata.uid)))
+
     def output(self, manifest: Manifest) -> str:
         with self._disk_errors():
             return self._store.find(*identity(manifest)).submission().output

@@ -1,0 +1,139 @@
+"""In a drill's rank: tell of each step and of the first save, and leave time for the faults."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from torchrelay.agent.rank import RankFolder
+from torchrelay.agent.rank.weights import Sample
+from torchrelay.wire.board import Board
+from torchrelay.wire.marks import PLANNED, Save, Start, Step, write_mark
+
+_WRITERS = (("torch.serialization", "_open_zipfile_writer", 0), ("safetensors.torch", "serialize_file", 1))
+"""What `torch.save` and `save_file` call, however they were imported, and which argument is the file."""
+_BACKGROUND_SAVE_SECONDS = 5
+"""Nothing tells when another thread's save is complete."""
+_SHORTEST_STEP_SECONDS, _LONGEST_STEP_SECONDS = 0.1, 1
+_PLACE_CHARACTERS = 300
+
+
+class Probe:
+    """Once a fault would be fair, steps come ever more slowly, so that a short script outlasts the drill."""
+
+    def __init__(self, folder: RankFolder, board: Board, first_fault: str) -> None:
+        self._folder, self._board, self._first_fault = folder, board, first_fault
+        self._saves: _Saves | None = None
+        self._rank, self._start = folder.rank, Start(folder.attempt)
+        self._depth = self._steps = 0
+        self._initial: dict[int, int] = {}
+        self._before = 0
+        self._reported: int | None = None
+        self._slow_since: float | None = None
+        self._stepped_at = 0.0
+        self._has_saved = False
+
+    def before(self, optimizer: Any) -> None:
+        self._depth += 1
+        if self._depth > 1:  # One optimizer wraps another.
+            return
+        sample = Sample(optimizer)
+        self._before, self._reported = sample.fingerprint, self._board.read().step
+        has_moved = self._initial.setdefault(sample.layout, sample.fingerprint) != sample.fingerprint
+        if self._saves is None:
+            self._begin(optimizer, sample)
+        elif not self._has_saved:
+            self._look_for_save(self._saves, has_moved)
+        if self._steps and self._slow_since is not None:
+            now = time.monotonic()
+            length = min(max((now - self._slow_since) / 4, _SHORTEST_STEP_SECONDS), _LONGEST_STEP_SECONDS)
+            time.sleep(max(0, self._stepped_at + length - now))
+
+    def after(self, optimizer: Any) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        self._steps, self._stepped_at, now = self._steps + 1, time.monotonic(), time.time()
+        if self._rank == 0 and self._steps == 1:
+            # Plain SGD has no state to lose.
+            self._tell(self._start if optimizer.state else self._start._replace(lacks_optimizer_state=False))
+        if self._rank == 0 or self._steps == 1:
+            sample = Sample(optimizer)
+            place = (self._folder.attempt, self._rank, self._steps, round(now, 4))
+            self._tell(Step(*place, self._before, sample.fingerprint, sample.layout, self._reported))
+
+    def _begin(self, optimizer: Any, sample: Sample) -> None:
+        distributed = sys.modules["torch"].distributed
+        is_grouped = distributed.is_available() and distributed.is_initialized()
+        if is_grouped:  # A script may start ranks of its own.
+            self._rank = distributed.get_rank()
+        # A Session, the frameworks' callbacks and `save_requested` all hold the signal through this.
+        sigterm = getattr(sys.modules.get("torchrelay.train.sigterm"), "Sigterm", None)
+        saves_on_request = bool(getattr(sigterm, "_current", None))
+        self._saves = _Saves(self._board, reports_its_own=saves_on_request)
+        attempt = self._folder.attempt
+        if attempt > 1 or (saves_on_request and self._first_fault == PLANNED):
+            self._slow_since = time.monotonic()
+        self._start = Start(attempt, saves_on_request, is_grouped, not optimizer.state, sample.is_rounded)
+
+    def _look_for_save(self, saves: _Saves, has_moved: bool) -> None:
+        place = saves.take()
+        # To resume from the first weights, as of a warm-up's first step, would look like starting over.
+        if place is not None and has_moved:
+            self._has_saved, self._slow_since = True, self._slow_since or time.monotonic()
+            self._tell(Save(self._folder.attempt, place[-_PLACE_CHARACTERS:]))
+
+    def _tell(self, mark: Step | Start | Save) -> None:
+        """Straight to the agent: a script may have silenced or redirected its own output."""
+        with suppress(OSError):
+            pipe = os.open(self._folder.stdout, os.O_WRONLY)
+            try:
+                os.write(pipe, write_mark(mark))
+            finally:
+                os.close(pipe)
+
+
+class _Saves:
+    """Those since the first step: what a script writes before that is no checkpoint."""
+
+    def __init__(self, board: Board, *, reports_its_own: bool) -> None:
+        self._board = board
+        self._saved_step = board.read().saved_step
+        self._trainer = threading.current_thread()
+        self._unwatched = [] if reports_its_own else list(_WRITERS)
+        self._complete_at, self._place = math.inf, ""
+        self._watch_writers()
+
+    def take(self) -> str | None:
+        """The place of a save that has been completed since the last call. It may be unknown, and empty."""
+        self._watch_writers()
+        reading = self._board.read()
+        if reading.saved_step != self._saved_step:
+            self._saved_step = reading.saved_step
+            return reading.saved_place
+        if self._complete_at > time.monotonic():
+            return None
+        self._complete_at = math.inf
+        return self._place
+
+    def _watch_writers(self) -> None:
+        for writer in [each for each in self._unwatched if hasattr(sys.modules.get(each[0]), each[1])]:
+            self._unwatched.remove(writer)
+            self._watch(*writer)
+
+    def _watch(self, module: str, name: str, position: int) -> None:
+        write = getattr(sys.modules[module], name)
+
+        def watched(*arguments: Any, **options: Any) -> Any:
+            file = arguments[position] if len(arguments) > position else None
+            self._place = str(file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", ""))
+            delay = 0 if threading.current_thread() is self._trainer else _BACKGROUND_SAVE_SECONDS
+            self._complete_at = min(self._complete_at, time.monotonic() + delay)
+            return write(*arguments, **options)
+
+        setattr(sys.modules[module], name, watched)

@@ -1,0 +1,169 @@
+import os
+import shlex
+import signal
+from argparse import REMAINDER, SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchrelay.cli.arguments import connect, duration
+from torchrelay.cli.commands import run
+from torchrelay.cli.commands.job_flags import add_job_flags
+from torchrelay.cli.output import PROGRAM, complain, print_data, print_table, printable
+from torchrelay.cli.project import project_defaults
+from torchrelay.client import Client
+from torchrelay.client.builder import BuiltJob
+from torchrelay.drill import faults
+from torchrelay.model.errors import NotFound, TorchrelayError
+from torchrelay.model.schema import suggestion
+from torchrelay.wire.variables import OUTPUT_VARIABLE
+
+if TYPE_CHECKING:
+    from torchrelay.drill.report import Report
+    from torchrelay.drill.subject import Subject
+
+_ONLY_FOR_RUN = {
+    "replace": "a drill makes a job of its own, and touches no other",
+    "detach": "a drill stays with its job",
+    "dry_run": "a drill has to start its job",
+}
+"""As a project's defaults they are passed over."""
+_HELP = {
+    "--name": "how the job's name starts (default: as the script's)",
+    "--retry": "ignored: each fault gets one",
+    "--hang-after": f"ignored: the drill's hang is ended after {faults.HANG_SECONDS} s",
+    "--running-timeout": "ignored: see --timeout",
+    "--ttl-after-finished": "ignored: see --keep",
+    "--clean-task-policy": "ignored: see --keep",
+}
+
+
+def _faults(text: str) -> list[str]:
+    names = [each.strip() for each in text.split(",")]
+    if unknown := [each for each in names if each not in faults.ALL]:
+        raise ArgumentTypeError(f"{unknown[0]!r} is unknown; {suggestion(unknown[0], faults.ALL)}")
+    return names
+
+
+def _timeout(text: str) -> float:
+    if duration(text) < 1:
+        raise ArgumentTypeError("must be 1s or more")
+    return duration(text)
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [flags] SCRIPT [ARG...]"
+    parser.add_argument(
+        "--faults", type=_faults, metavar="A,B", help=f"in this order (default: {','.join(faults.ALL)})"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_timeout,
+        default="5m",
+        metavar="DURATION",
+        help="for each wait: a start, a checkpoint, a recovery (default: 5m)",
+    )
+    parser.add_argument("--keep", action="store_true", help="stop the job at the end, and do not remove it")
+    parser.add_argument(
+        "-o", dest="form", choices=["wide", "json", "yaml"], default="wide", help="default: wide"
+    )
+    table = {
+        title: [flag._replace(help=_HELP.get(flag.names[0], flag.help)) for flag in flags]
+        for title, flags in run.FLAGS.items()
+    }
+    add_job_flags(parser, table, run.REFUSED)
+    for name in (*_ONLY_FOR_RUN, "supervise"):
+        parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=SUPPRESS)
+    parser.add_argument(
+        "command", metavar="SCRIPT [ARG...]", nargs=REMAINDER, help="all after SCRIPT is its own"
+    )
+
+
+def execute(arguments: Namespace) -> int:
+    for name, reason in _ONLY_FOR_RUN.items():
+        if getattr(arguments, name):
+            raise TorchrelayError(f"--{name.replace('_', '-')} is for 'run': {reason}; drop it")
+    folder = run.working_folder()
+    with project_defaults(arguments, folder, run.SETTINGS, run.REFUSED):
+        arguments.replace = False
+        job = run.build(arguments)
+        with connect(arguments) as client:
+            report = _drill(client, job, folder, arguments)
+    if arguments.form == "wide":
+        _show(report)
+    else:
+        print_data(report, arguments.form)
+    if not report.passed:
+        complain(f"the drill failed: {report.problem}")
+    return 0 if report.passed else 1
+
+
+def _drill(client: Client, real: BuiltJob, folder: Path, arguments: Namespace) -> "Report":
+    from torchrelay.client.shipping.job import ship
+    from torchrelay.drill.job import for_drill, hang_after
+    from torchrelay.drill.rehearsal import Rehearsal
+    from torchrelay.drill.subject import Subject
+
+    chosen = arguments.faults or faults.ALL
+    job = for_drill(
+        real,
+        chosen,
+        stem=arguments.name[-1] if arguments.name else "",
+        timeout=arguments.timeout,
+        keep=arguments.keep,
+        inherited_output=os.environ.get(OUTPUT_VARIABLE, "") if client.is_local else "",
+    )
+    job = job if client.is_local else ship(job, folder)[0]
+
+    def tell(text: str) -> None:
+        if arguments.loglevel != "error":
+            with suppress(OSError):  # A terminal that has gone must not keep the job from being removed.
+                complain(text)
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    subject = Subject(client, client.submit(job, attached=True))
+    try:
+        tell(f"job {job.name} is created")
+        rehearsal = Rehearsal(subject, timeout=arguments.timeout, hang_after=hang_after(real), tell=tell)
+        return rehearsal.run(chosen, strict=arguments.faults is not None)
+    finally:
+        _clear_up(subject, arguments, tell)
+
+
+def _clear_up(subject: "Subject", arguments: Namespace, tell: Callable[[str], None]) -> None:
+    """A failure here does not hide the drill's result."""
+    job = shlex.join([subject.name, *run.flags_of_the_place(arguments), *["--local"] * bool(arguments.local)])
+    try:
+        if arguments.keep:
+            subject.stop()
+            tell(f"job {subject.name} is stopped and kept; see '{PROGRAM} history {job}'")
+        elif output := subject.remove():
+            tell(f"job {subject.name} is removed; whatever it saved stays in {output}")
+    except NotFound:
+        pass
+    except TorchrelayError as error:
+        complain(f"job {subject.name} is still there ({error}); end it with '{PROGRAM} delete {job}'")
+
+
+def _show(report: "Report") -> None:
+    if report.log:
+        print(
+            "The end of the script's output:", *(f"  {printable(line)}" for line in report.log), "", sep="\n"
+        )
+    rows = [
+        (
+            each.fault,
+            each.target or "-",
+            each.outcome,
+            *("-" if step is None else step for step in (each.last_step, each.resumed_step, each.steps_lost)),
+            "-" if each.pause_seconds is None else f"{each.pause_seconds:.2f}s",
+        )
+        for each in report.trials
+    ]
+    if rows:
+        print_table(("FAULT", "TARGET", "OUTCOME", "AT STEP", "BACK AT", "STEPS LOST", "PAUSE"), rows)
+    for note in report.notes:
+        print(f"Note: {printable(note)}")
+    print("The drill passed.\n" if report.passed else "", end="", flush=True)

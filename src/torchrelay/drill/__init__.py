@@ -1,0 +1,1 @@
+"""Put a script through real faults, and judge by its weights whether it resumes."""

@@ -1,0 +1,53 @@
+"""The job of a drill: the one that `run` would make, kept apart from any real one."""
+
+import math
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from msgspec.structs import replace
+
+from torchrelay.client.builder import BuiltJob
+from torchrelay.dialects.arena.output import Output
+from torchrelay.drill import faults as kinds
+from torchrelay.model.names import as_job_name, with_random_suffix
+from torchrelay.model.options import PREFIX
+from torchrelay.wire.marks import PLANNED, SUDDEN
+from torchrelay.wire.variables import DRILL_VARIABLE, OUTPUT_VARIABLE
+
+HANG_ANNOTATION = f"{PREFIX}hang-after"
+
+_STEM_CHARACTERS = 30
+_WAITS_PER_FAULT = 4
+_TTL_SECONDS = 600
+_LONGEST_SECONDS = 30 * 86400
+
+
+def for_drill(
+    job: BuiltJob, faults: Sequence[str], *, stem: str, timeout: float, keep: bool, inherited_output: str
+) -> BuiltJob:
+    """Its name is new, and so is its output. Its deadline and TTL clear up after a drill that was killed."""
+    given = job.args
+    stem = as_job_name(stem or PurePath(given.script[0]).stem)[:_STEM_CHARACTERS].rstrip("-")
+    name = with_random_suffix(f"{stem}-drill-")
+    env = [(key, value) for key, value in given.env if key not in (DRILL_VARIABLE, OUTPUT_VARIABLE)]
+    env.append((DRILL_VARIABLE, PLANNED if faults[0] in kinds.PLANNED else SUDDEN))
+    if not given.output and (output := dict(given.env).get(OUTPUT_VARIABLE) or inherited_output):
+        env.append((OUTPUT_VARIABLE, Output("", output).of(name)))
+    return BuiltJob(
+        replace(
+            given,
+            name=name,
+            env=env,
+            annotation=[each for each in given.annotation if each[0] != HANG_ANNOTATION],
+            hang_after="",
+            retry=len(faults),
+            running_timeout=math.ceil(min(timeout * _WAITS_PER_FAULT * (len(faults) + 1), _LONGEST_SECONDS)),
+            ttl_after_finished=0 if keep else _TTL_SECONDS,
+            clean_task_policy="None",
+        )
+    )
+
+
+def hang_after(job: BuiltJob) -> str:
+    """As the user has it. Empty if it is off."""
+    return job.args.hang_after or dict(job.args.annotation).get(HANG_ANNOTATION, "")

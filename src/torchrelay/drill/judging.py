@@ -1,0 +1,172 @@
+"""Whether an attempt took up the training of those before it, and from which step. Pure."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from torchrelay.drill.journal import Journal
+from torchrelay.drill.report import FAILED, RESUMED, SKIPPED, UNKNOWN, Report, Trial
+from torchrelay.wire.marks import Start, Step
+
+WEIGHTS, REPORTS = "weights", "reported steps"
+
+
+class _Origin(NamedTuple):
+    """What an attempt began from."""
+
+    step: int | None
+    outcome: str = RESUMED
+    reason: str = ""
+    judged_by: str = WEIGHTS
+    notes: tuple[str, ...] = ()
+
+
+def judge(trial: Trial, journal: Journal) -> Trial:
+    """A trial that no step has followed yet is returned as it is."""
+    following = journal.successor(trial.attempt) if trial.attempt else None
+    if trial.attempt not in journal.steps or following is None:
+        return trial
+    lineage = _Lineage(journal)
+    origin, ended = lineage.origins[following], journal.steps[trial.attempt]
+    last_step = lineage.position(ended[-1])
+    earlier = (steps[-1] for attempt, steps in journal.steps.items() if attempt < ended[0].attempt)
+    to_beat = max(map(lineage.position, earlier), default=0)
+    redone = [each for each in ended if lineage.position(each) <= to_beat] or ended[:1]
+    return replace(
+        trial,
+        outcome=origin.outcome,
+        reason=origin.reason,
+        last_step=last_step,
+        resumed_step=origin.step,
+        steps_lost=None if origin.step is None else max(last_step - origin.step, 0),
+        pause_seconds=round(journal.steps[following][0].at - ended[-1].at, 3),
+        stepping_seconds=round(ended[-1].at - ended[0].at, 3),
+        redone_seconds=round(redone[-1].at - ended[0].at, 3),
+        judged_by=origin.judged_by,
+        notes=(*trial.notes, *origin.notes),
+    )
+
+
+def conclude(job: str, trials: Sequence[Trial], journal: Journal, problem: str, *, strict: bool) -> Report:
+    """`problem` is what cut the drill short. If `strict`, a fault that could not be made fails it too."""
+    if all(each.outcome == SKIPPED for each in trials):
+        strict = True
+    wrong = [each for each in trials if each.outcome != RESUMED and (strict or each.outcome != SKIPPED)]
+    problem = problem or (f"{wrong[0].fault}: {wrong[0].reason}" if wrong else "")
+    skipped = [f"{each.fault} was skipped: {each.reason}" for each in trials if each.outcome == SKIPPED]
+    notes = [*(skipped if not strict else ()), *(note for each in trials for note in each.notes)]
+    return Report(
+        job=job,
+        passed=not problem,
+        problem=problem,
+        trials=tuple(trials),
+        notes=tuple(dict.fromkeys(notes)),
+        log=tuple(journal.log) if problem else (),
+    )
+
+
+class _Lineage:
+    """Numbers the steps of all attempts as those of one training."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        first, *later = sorted(journal.steps)
+        self._first = journal.steps[first]
+        # An earlier run may have left a checkpoint.
+        self._beginning = self._first[0].reported or 0
+        self.origins = {first: _Origin(self._beginning)}
+        for previous, attempt in pairwise([first, *later]):
+            self.origins[attempt] = self._find_origin(journal.steps[previous], journal.steps[attempt])
+
+    def position(self, step: Step) -> int:
+        return (self.origins[step.attempt].step or 0) + step.number
+
+    def _find_origin(self, old: list[Step], new: list[Step]) -> _Origin:
+        opening = new[0]
+        start = self._journal.starts.get(opening.attempt, Start(opening.attempt))
+        claimed = self._claimed_origin(old, new)
+        initial = next((each.before for each in self._first if each.layout == opening.layout), None)
+        if opening.before == initial and all(each.before == each.after for each in old):
+            return self._go_by_reports(claimed, "its weights do not change")
+        if opening.before == initial:
+            return self._failure("the weights that it began with", claimed, self._beginning)
+        if (step := self._last_with(opening)) is not None:
+            return self._check_the_rest(step, claimed, start)
+        if all(each.layout != opening.layout for each in old):
+            return self._go_by_reports(claimed, "its weights are sharded in another way at this size")
+        if start.is_rounded:
+            return self._go_by_reports(claimed, "its checkpoint has a lower precision than its weights")
+        if _change_between_steps(old):
+            return self._go_by_reports(claimed, "its weights also change outside the optimizer")
+        return self._failure("weights that it never had before", claimed, None)
+
+    def _last_with(self, opening: Step) -> int | None:
+        """The latest step after which the optimizer had these weights. Others may have stepped meanwhile."""
+        for attempt in sorted(self.origins, reverse=True):
+            steps = self._journal.steps[attempt]
+            until = self.position(steps[-1])
+            for step in reversed(steps):
+                if step.layout != opening.layout:
+                    continue
+                if step.after == opening.before:
+                    return until
+                until = self.position(step) - 1
+                if step.before == opening.before:
+                    return until
+        return None
+
+    def _claimed_origin(self, old: list[Step], new: list[Step]) -> int | None:
+        """By the script's own count. Some scripts report nothing until they have taken a step."""
+        last, first = old[-1], next((each for each in new if each.reported is not None), None)
+        if last.reported is None or first is None or first.reported is None:
+            return None
+        return self.position(last) + first.reported - last.reported - first.number
+
+    def _check_the_rest(self, step: int, claimed: int | None, start: Start) -> _Origin:
+        if (rank := self._odd_rank(start.attempt)) is not None:
+            reason = (
+                f"rank {rank} came back with other weights than rank 0; load the checkpoint on every rank"
+            )
+            return _Origin(step, FAILED, reason)
+        notes = []
+        if claimed is not None and claimed <= self._beginning < step:
+            notes.append("it restores its weights but counts its steps from the start; save the step too")
+        if start.lacks_optimizer_state:
+            notes.append("its optimizer comes back with no state; save and load optimizer.state_dict() too")
+        return _Origin(step, notes=tuple(notes))
+
+    def _odd_rank(self, attempt: int) -> int | None:
+        """Only where the ranks held copies of one model to begin with."""
+        at_first = self._journal.first_steps[self._first[0].attempt].values()
+        if len(at_first) < 2 or len({each.after for each in at_first}) > 1:
+            return None
+        now = self._journal.first_steps[attempt]
+        return min((rank for rank, each in now.items() if each.before != now[0].before), default=None)
+
+    def _go_by_reports(self, claimed: int | None, why: str) -> _Origin:
+        if claimed is None:
+            reason = f"it cannot be judged, as {why}; report its steps with torchrelay.train.progress"
+            return _Origin(None, UNKNOWN, reason, judged_by="")
+        if claimed <= self._beginning:
+            reason = f"it started over from step {self._beginning}; {self._how_to_load()}"
+            return _Origin(self._beginning, FAILED, reason, REPORTS)
+        return _Origin(claimed, judged_by=REPORTS, notes=(f"reported steps had to be trusted, as {why}",))
+
+    def _failure(self, weights: str, claimed: int | None, step: int | None) -> _Origin:
+        if claimed is not None and claimed > self._beginning:
+            reason = f"it counts on from step {claimed}, but with {weights}; load the model's state too"
+        else:
+            reason = f"it started over, with {weights}; {self._how_to_load()}"
+        return _Origin(step, FAILED, reason)
+
+    def _how_to_load(self) -> str:
+        place = self._journal.save and self._journal.save.place
+        saved = f" (it saved {place})" if place else ""
+        return f"load the newest checkpoint at start{saved}, from a place that outlives the pod"
+
+
+def _change_between_steps(steps: list[Step]) -> bool:
+    own = [each for each in steps if each.layout == steps[0].layout]
+    return any(one.after != other.before for one, other in pairwise(own))
