@@ -17,11 +17,14 @@ from torchrelay.agent.member import Member
 from torchrelay.agent.meter import Meter
 from torchrelay.agent.output import Output
 from torchrelay.agent.rank import GO_SIGNAL, RankFolder
+from torchrelay.agent.secrets import Secrets
 from torchrelay.agent.starter import Launch, Starter
 from torchrelay.wire.board import BOARD_VARIABLE
-from torchrelay.wire.messages import Assignment, Ending, Progress
+from torchrelay.wire.messages import Assignment, Ending, Progress, Tail
 
 _POLL_SECONDS = 0.02
+_TAIL_CHARACTERS = 4096
+_HEARTBEAT_TAIL_CHARACTERS = 1024
 
 
 class State(Enum):
@@ -115,6 +118,15 @@ class Attempt:
 
     def progress(self) -> Progress:
         return self._meter.read(self.members, self.endings)
+
+    def tails(self, secrets: Secrets, *, is_suspect: bool) -> list[Tail]:
+        """While all is well only a little of one rank's, so that a pod which vanishes has left something."""
+        printing = [member for member in self.members if member.transcript]
+        characters = _TAIL_CHARACTERS
+        has_failed = any(ending.exit_code != 0 for ending in self.endings)
+        if not (is_suspect or has_failed or self.is_stop_ordered or self.stopped):
+            printing, characters = printing[:1], _HEARTBEAT_TAIL_CHARACTERS
+        return [Tail(member.folder.rank, member.transcript.end(characters, secrets)) for member in printing]
 
     def close(self) -> None:
         """Kills without waiting: the next attempt does that."""

@@ -11,6 +11,7 @@ from dataclasses import replace
 from torchrelay.agent import processes
 from torchrelay.agent.output import STDERR, STDOUT, Output
 from torchrelay.agent.rank import RankFolder
+from torchrelay.agent.transcript import Transcript
 from torchrelay.wire.board import Board
 from torchrelay.wire.messages import Ending
 
@@ -23,6 +24,7 @@ class Member:
         self.ending: Ending | None = None
         self.signals_sent: set[int] = set()
         self.ungrouped = False
+        self.transcript = Transcript()
         self._output = output
         self._terminated: list[int] = []
         folder.path.mkdir(parents=True)
@@ -31,8 +33,8 @@ class Member:
         for pipe in (folder.stdout, folder.stderr, folder.doorbell):
             os.mkfifo(pipe)
         # Open for writing too, so that they never read as closed.
-        self.stdout = output.add(os.open(folder.stdout, os.O_RDWR), STDOUT)
-        self.stderr = output.add(os.open(folder.stderr, os.O_RDWR), STDERR)
+        self.stdout = output.add(os.open(folder.stdout, os.O_RDWR), STDOUT, self.transcript)
+        self.stderr = output.add(os.open(folder.stderr, os.O_RDWR), STDERR, self.transcript)
         self.doorbell = os.open(folder.doorbell, os.O_RDWR | os.O_NONBLOCK)
 
     @property

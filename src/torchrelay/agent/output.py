@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 
 from torchrelay.agent.bell import Bell
+from torchrelay.agent.transcript import Transcript
 
 STDOUT, STDERR = 1, 2
 
@@ -32,8 +33,9 @@ _OUR_OWN_DOING = re.compile(
 class Source:
     """The reading end of one process's stdout or stderr."""
 
-    def __init__(self, file: int, stream: int) -> None:
+    def __init__(self, file: int, stream: int, transcript: Transcript | None) -> None:
         self.file = file
+        self.transcript = transcript
         self.stream = stream
         self.heard_at: float | None = None
         self.tail = b""
@@ -58,13 +60,13 @@ class Output:
             self._queued.append((STDERR, f"torchrelay: {text}\n".encode(errors="replace")))
         self._bell.ring()
 
-    def add(self, file: int, stream: int) -> Source:
+    def add(self, file: int, stream: int, transcript: Transcript | None = None) -> Source:
         """Takes the pipe over. Someone must hold its writing end open for as long as it is a source."""
         os.set_blocking(file, False)
         if sys.platform == "linux":
             with suppress(OSError):
                 fcntl.fcntl(file, _F_SETPIPE_SZ, _PIPE_BYTES)
-        source = Source(file, stream)
+        source = Source(file, stream, transcript)
         with self._lock:
             self._sources.append(source)
         self._bell.ring()
@@ -128,6 +130,8 @@ class Output:
             data = _OUR_OWN_DOING.sub(b"", data)
         if data:
             source.heard_at, source.tail = now, (source.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            if source.transcript is not None:
+                source.transcript.add(source.stream, data)
         held = source.unfinished + data
         end = held.rfind(b"\n") + 1
         if end or not source.unfinished:

@@ -17,6 +17,7 @@ T = TypeVar("T")
 _MASK = "***"
 _SHORTEST = 6
 """A Secret also holds values such as `1` and `true`, and masking those would garble every message."""
+_SHORTEST_PART = 3
 _LARGEST_FILE_BYTES = 1 << 16
 _LONG_WORD = r"[\w+/-]{20,}"
 _SETTINGS_NAME = r"[a-z_-]+|[A-Z_]+"
@@ -35,9 +36,22 @@ class Secrets:
             values += _contents(Path(source)) if source.startswith("/") else [os.environ.get(source, "")]
         return cls(values)
 
+    def __bool__(self) -> bool:
+        return bool(self._forms)
+
     def masked(self, value: T) -> T:
         """Text, or a message with all the text in it."""
         return self._mask(value) if self._forms else value
+
+    def masked_at_start(self, line: str) -> str:
+        """For a line that was cut, perhaps inside a secret."""
+        # The cut may also have split a character.
+        backwards = line.lstrip("\ufffd")[::-1]
+        return _without_opening(backwards, (form[::-1] for form in self._forms))[::-1]
+
+    def masked_at_end(self, line: str) -> str:
+        """For a line whose end, and with it perhaps a secret's, is not written yet."""
+        return _without_opening(line.rstrip("\ufffd"), self._forms)
 
     def _mask(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -60,6 +74,18 @@ def _forms(value: str) -> Iterator[str]:
     for text in (value, *value.splitlines(), *passwords, *keys):
         text = text.strip()
         yield from (text, repr(text)[1:-1], quote(text, safe="", errors="replace"))
+
+
+def _without_opening(text: str, forms: Iterable[str]) -> str:
+    """Masks the end of `text` if one of the forms opens with it."""
+    end = len(text)
+    for form in forms:
+        opening = form[:_SHORTEST_PART]
+        start = text.find(opening, max(len(text) - len(form), 0))
+        while start >= 0 and not form.startswith(text[start:]):
+            start = text.find(opening, start + 1)
+        end = min(end, start) if start >= 0 else end
+    return text[:end] + _MASK if end < len(text) else text
 
 
 def _contents(folder: Path) -> list[str]:

@@ -186,7 +186,7 @@ class Supervisor:
         now, interval = time.monotonic(), max(self._order.heartbeat_seconds, _MIN_HEARTBEAT_SECONDS)
         if report != self._reported or now >= self._reported_at + interval:
             self._reported, self._reported_at = report, now
-            self._link.send(
-                encode_within_limit(self._secrets.masked(replace(report, progress=attempt.progress())))
-            )
+            tails = attempt.tails(self._secrets, is_suspect=self._is_leaving or self._dump is not None)
+            progress = replace(self._secrets.masked(attempt.progress()), tails=tails)
+            self._link.send(encode_within_limit(replace(self._secrets.masked(report), progress=progress)))
         return self._reported_at + interval - now

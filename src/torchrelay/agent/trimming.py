@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from torchrelay.wire.messages import MAX_REPORT_BYTES, Report, encode
+from torchrelay.agent.transcript import last_lines
+from torchrelay.wire.messages import MAX_REPORT_BYTES, Report, Tail, encode
 
 _TEXT_CHARACTERS = 4096
 _CHARACTERS_PER_FRAME = 64
@@ -28,6 +29,10 @@ def _trim(report: Report, characters: int, ranks: int) -> Report:
     endings = report.endings
     if len(endings) > ranks:
         endings = sorted(endings, key=lambda each: (each.exit_code == 0, not each.signal))[:ranks]
+    tails = report.progress.tails
+    if len(tails) > ranks:
+        failed = {each.rank for each in endings if each.exit_code != 0}
+        tails = sorted(tails, key=lambda each: each.rank not in failed)[:ranks]
     depth = characters // _CHARACTERS_PER_FRAME
     return replace(
         report,
@@ -47,4 +52,7 @@ def _trim(report: Report, characters: int, ranks: int) -> Report:
             for each in report.stacks[:ranks]
         ],
         ungrouped_ranks=report.ungrouped_ranks[:ranks],
+        progress=replace(
+            report.progress, tails=[Tail(each.rank, last_lines(each.text, characters)) for each in tails]
+        ),
     )

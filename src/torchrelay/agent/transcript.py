@@ -1,0 +1,79 @@
+"""The end of a rank's output as a person would have seen it, for the job's history."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torchrelay.agent.secrets import Secrets
+
+_KEPT_BYTES = 8 * 1024
+_SCANNED_BYTES = 128 * 1024
+"""Of one burst. Progress bars in it shrink to nothing, so it is more than what is kept."""
+_CUT = b"\0"
+"""Starts a line that has lost its beginning."""
+
+
+class _State(NamedTuple):
+    lines: bytes
+    unfinished: dict[int, bytes]
+    """By stream."""
+
+
+class Transcript:
+    """One thread may add while another reads."""
+
+    def __init__(self) -> None:
+        self._state = _State(b"", {})
+        self._last_answer: tuple[_State | None, int, str] = (None, 0, "")
+
+    def __bool__(self) -> bool:
+        return bool(self._state.lines or self._state.unfinished)
+
+    def add(self, stream: int, data: bytes) -> None:
+        lines, unfinished = self._state
+        text = _last_bytes(unfinished.get(stream, b"") + data, _SCANNED_BYTES)
+        if b"\r" in text:
+            text = b"\n".join(map(_last_drawn, text.split(b"\n")))
+        end = text.rfind(b"\n") + 1
+        self._state = _State(
+            _last_bytes(lines + text[:end], _KEPT_BYTES),
+            {**unfinished, stream: _last_bytes(text[end:], _KEPT_BYTES)},
+        )
+
+    def end(self, characters: int, secrets: Secrets) -> str:
+        """It is masked before it is cut, so that no cut leaves a part of a secret."""
+        state = self._state
+        if self._last_answer[:2] != (state, characters):
+            lines = _last_bytes(state.lines, _KEPT_BYTES if secrets else 4 * characters)
+            parts = [lines, *(text for _, text in sorted(state.unfinished.items()) if text.strip())]
+            text = "".join(_readable(part, secrets) for part in parts if part)
+            self._last_answer = (state, characters, last_lines(text, characters))
+        return self._last_answer[2]
+
+
+def last_lines(text: str, characters: int) -> str:
+    """Whole ones, unless the last alone is too long."""
+    if len(text) <= characters:
+        return text
+    return text[text.find("\n", -characters - 1, -1) + 1 or -characters :]
+
+
+def _last_bytes(text: bytes, size: int) -> bytes:
+    if len(text) <= size:
+        return text
+    start = text.find(b"\n", -size - 1, -size // 2) + 1
+    return text[start:] if start else _CUT + text[-size:]
+
+
+def _last_drawn(line: bytes) -> bytes:
+    """A carriage return at its end stays, as what comes next may draw over the line."""
+    return line[line.rstrip(b"\r").rfind(b"\r") + 1 :].rstrip(b"\r") + b"\r" * line.endswith(b"\r")
+
+
+def _readable(part: bytes, secrets: Secrets) -> str:
+    lines = secrets.masked(part.replace(b"\r", b"").decode(errors="replace")).split("\n")
+    cut = _CUT.decode()
+    lines = [secrets.masked_at_start(line[1:]) if line.startswith(cut) else line for line in lines]
+    if lines[-1]:
+        lines[-1] = secrets.masked_at_end(lines[-1]) + "\n"
+    return "\n".join(lines)
