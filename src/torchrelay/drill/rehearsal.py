@@ -62,7 +62,7 @@ class Rehearsal:
         other = kinds.other_size(usual, fewest, most)
         if other is None:
             return self._skip(kinds.RESIZE, "--workers allows only one size; widen its range")
-        if attempt.world_size == 1 and not self._journal.starts[attempt.number].is_grouped:
+        if attempt.world_size == 1 and not any(each.is_grouped for each in self._journal.starts.values()):
             return self._skip(kinds.RESIZE, "the script has no process group; give --workers 2 if it can")
         goes_on = self._try(kinds.RESIZE, other)
         return self._try(kinds.RESIZE, usual) if goes_on and self._size == other else goes_on

@@ -35,18 +35,19 @@ class Probe:
         self._before = 0
         self._reported: int | None = None
         self._slow_since: float | None = None
-        self._stepped_at = 0.0
+        self._stepped_at = self._own_start_up = 0.0
         self._has_saved = False
 
     def before(self, optimizer: Any) -> None:
         self._depth += 1
         if self._depth > 1:  # One optimizer wraps another.
             return
-        sample = Sample(optimizer)
+        called_at, sample = time.monotonic(), Sample(optimizer)
         self._before, self._reported = sample.fingerprint, self._board.read().step
         has_moved = self._initial.setdefault(sample.layout, sample.fingerprint) != sample.fingerprint
         if self._saves is None:
             self._begin(optimizer, sample)
+            self._own_start_up = time.monotonic() - called_at
         elif not self._has_saved:
             self._look_for_save(self._saves, has_moved)
         if self._steps and self._slow_since is not None:
@@ -59,6 +60,8 @@ class Probe:
         if self._depth:
             return
         self._steps, self._stepped_at, now = self._steps + 1, time.monotonic(), time.time()
+        if self._steps == 1:
+            now -= self._own_start_up  # It is no part of a real pause.
         if self._rank == 0 and self._steps == 1:
             # Plain SGD has no state to lose.
             self._tell(self._start if optimizer.state else self._start._replace(lacks_optimizer_state=False))

@@ -91,7 +91,7 @@ def execute(arguments: Namespace) -> int:
         with connect(arguments) as client:
             report = _drill(client, job, folder, arguments)
     if arguments.form == "wide":
-        _show(report)
+        show(report)
     else:
         print_data(report, arguments.form)
     if not report.passed:
@@ -147,7 +147,7 @@ def _clear_up(subject: "Subject", arguments: Namespace, tell: Callable[[str], No
         complain(f"job {subject.name} is still there ({error}); end it with '{PROGRAM} delete {job}'")
 
 
-def _show(report: "Report") -> None:
+def show(report: "Report") -> None:
     if report.log:
         print(
             "The end of the script's output:", *(f"  {printable(line)}" for line in report.log), "", sep="\n"

@@ -1,0 +1,49 @@
+"""A script that knows nothing of torchrelay unless told to report, and has the flaws that it is told to."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import save
+
+flaws = set(sys.argv[1:])
+file = Path(os.environ["TORCHRELAY_OUTPUT"], "last.pt")
+if "unseeded" not in flaws:
+    torch.manual_seed(0)
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+done = 0
+if file.exists() and "never-loads" not in flaws:
+    state = torch.load(file)
+    done = state["step"]
+    if "only-counts" not in flaws:
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+    assert "cannot-load" not in flaws, "this checkpoint is no good"
+print(f"starting from step {done}")
+if "in-a-phase" in flaws:  # Until it has been frozen once.
+    from torchrelay import train
+
+    evaluating = train.phase("eval", hang_after="1h")
+    evaluating.__enter__()
+    signal.signal(signal.SIGCONT, lambda *_: evaluating.__exit__(None, None, None))
+
+for step in range(done + 1, 20 if "short" in flaws else 10**9):
+    optimizer.zero_grad()
+    (model(torch.randn(4, 8)) - 1).square().mean().backward()
+    optimizer.step()
+    if "reports" in flaws:
+        from torchrelay import train
+
+        train.progress(step)
+    if "never-saves" in flaws:
+        time.sleep(0.05)
+    elif step % 500 == 0:
+        weights = {
+            name: each.half() if "half" in flaws else each for name, each in model.state_dict().items()
+        }
+        save({"step": step, "model": weights, "optimizer": optimizer.state_dict()}, file.with_suffix(".new"))
+        file.with_suffix(".new").replace(file)

@@ -1,0 +1,289 @@
+"""Drills of real scripts, in both places."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from msgspec import convert
+
+from tests.frameworks.models import write_tiny_gpt2
+from tests.lab import BASE_IMAGE
+from tests.support import CHECKOUT, until
+from tests.support.places import TORCHRELAY, refusal
+from torchrelay.cli.commands.drill import show
+from torchrelay.drill.report import Report
+from torchrelay.model.history import Times
+
+ALL_FAULTS = ["evict", "resize", "resize", "kill", "hang"]
+soak = pytest.mark.soak
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Enters a folder with the scripts, whose defaults give a place's jobs an image and an output."""
+
+    def enter(place, *more_defaults):
+        folder = tmp_path / "project"
+        shutil.copytree(CHECKOUT / "examples", folder / "examples", ignore=shutil.ignore_patterns("*.pyc"))
+        for script in ("plain.py", "sharded.py"):
+            shutil.copy(Path(__file__).with_name(script), folder)
+        defaults = ["[tool.torchrelay]", f'output = "{place.folder}/outputs"', *more_defaults]
+        if hasattr(place, "lab"):
+            defaults += [f'image = "{BASE_IMAGE}"', f'data-dir = ["{place.folder}"]']
+        (folder / "pyproject.toml").write_text("\n".join(defaults))
+        monkeypatch.chdir(folder)
+
+    return enter
+
+
+def drill(place, *arguments, code=0):
+    return json.loads(place.cli("drill", "-o", "json", *arguments, code=code).stdout)
+
+
+def outcomes(report):
+    return [(each["fault"], each["outcome"]) for each in report["trials"]]
+
+
+def names_of_jobs(place):
+    return [job.name for job in place.client.list()]
+
+
+def assert_ledger_agrees(place, report):
+    """Over the time from the first step of the first attempt to the first step of the last."""
+    trials, job = report["trials"], place.job(report["job"])
+    history = place.client.history(job.name)
+    # A job's own times are in whole seconds.
+    assert history.seconds.total == pytest.approx((job.finished_at - job.created_at).total_seconds(), abs=1)
+    assert history.seconds.total == pytest.approx((history.until - history.created_at).total_seconds())
+
+    ended, following = history.attempts[:-1], history.attempts[1:]
+    assert [each.number for each in ended] == [each["attempt"] for each in trials]
+    lost = [one.last_step - other.first_step for one, other in zip(ended, following, strict=True)]
+    assert lost == [each["stepsLost"] for each in trials]
+
+    worked = sum((each.seconds for each in ended), Times())
+    waited = sum((each.seconds for each in following), Times())
+    # These attempts end long before a periodic save would matter.
+    stops_saves = sum(
+        each.seconds.saving
+        for each, trial in zip(ended, trials, strict=True)
+        if trial["fault"] in ("evict", "resize")
+    )
+    booked = {
+        "pauseSeconds": waited.queued + waited.restarting + worked.hung + stops_saves,
+        "steppingSeconds": worked.training + worked.redone + worked.saving - stops_saves,
+    }
+    measured = {field: sum(each[field] for each in trials) for field in booked}
+    for field, seconds in booked.items():
+        own = measured[field]
+        print(f"{field}: drill {own:.3f}, ledger {seconds:.3f}, {seconds / own - 1:+.1%}")
+    for one, other, trial in zip(ended, following, trials, strict=True):
+        print(trial, one.seconds, f"then restarting={other.seconds.restarting}", sep="\n  ")
+    assert booked == pytest.approx(measured, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["cluster", pytest.param("local", marks=soak)], indirect=True)
+def test_the_example_passes_and_the_ledger_agrees(place, project, blocks, capsys):
+    project(place, "retry = 0", 'hang-after = "1s"')
+    blocks.fill({"--keep": "--keep -o json"})
+    output = blocks.run()
+    report = json.loads(output[output.index("{") :])
+    assert report["passed"]
+    assert outcomes(report) == [(fault, "resumed") for fault in ALL_FAULTS]
+    assert {each["judgedBy"] for each in report["trials"]} == {"weights"}
+    assert [each["stepsLost"] > 0 for each in report["trials"]] == [False, False, False, True, True]
+
+    causes = [each.cause.kind for each in place.client.history(report["job"]).attempts[:-1]]
+    assert causes == [
+        "Evicted" if hasattr(place, "lab") else "Deleted",
+        "Resized",
+        "Resized",
+        "Signal",
+        "Hang",
+    ]
+    assert "resumed from step" in place.cli("logs", report["job"]).stdout
+    until(lambda: "Running" not in place.pods(report["job"]).values(), "the kept job's pods to end")
+
+    show(convert(report, Report))
+    blocks.shows(capsys.readouterr().out, varying="a real one would last .*")
+    assert_ledger_agrees(place, report)
+
+
+def test_a_plain_script_passes_beside_a_real_job_of_its_name(local, project):
+    project(local, 'name = "train"', "replace = true", "detach = true")
+    Path("real.py").write_text(
+        "import os, time\nopen(os.environ['TORCHRELAY_OUTPUT'] + '/last.pt', 'w').write('real')\n"
+        "time.sleep(600)"
+    )
+    local.cli("run", "real.py")
+    real = local.until_state("Running")
+
+    report = drill(local, "plain.py")
+    assert outcomes(report) == [
+        ("evict", "resumed"),
+        ("resize", "skipped"),
+        ("kill", "resumed"),
+        ("hang", "resumed"),
+    ]
+    for trial in (each for each in report["trials"] if each["outcome"] == "resumed"):
+        # It has no handler for SIGTERM, so an eviction too sends it back to its one checkpoint.
+        assert (trial["resumedStep"], trial["stepsLost"]) == (500, trial["lastStep"] - 500)
+        assert trial["stepsLost"] > 0
+    assert names_of_jobs(local) == ["train"]
+    assert (local.job().uid, local.job().supervision.attempt.number) == (real.uid, 1)
+    outputs = local.folder / "outputs"
+    assert [str(each.relative_to(outputs)) for each in sorted(outputs.rglob("*"))] == [
+        "train",
+        "train/last.pt",
+    ]
+    assert (outputs / "train/last.pt").read_text() == "real"
+
+
+@pytest.mark.parametrize(
+    ("flaws", "reason"),
+    [
+        ("never-loads", "kill: it started over, with the weights that it began with; load the newest"),
+        (
+            "only-counts reports unseeded",
+            "kill: it counts on from step 500, but with weights that it never had",
+        ),
+        pytest.param("never-loads reports", "kill: it started over", marks=soak),
+        pytest.param("never-loads unseeded", "kill: it started over", marks=soak),
+        pytest.param("only-counts", "kill: it started over", marks=soak),
+        pytest.param(
+            "half", "kill: it cannot be judged, as its checkpoint has a lower precision", marks=soak
+        ),
+        pytest.param("cannot-load", "kill: it crashed after the restart: rank 0", marks=soak),
+        pytest.param("short", "ended after 19 steps, with no checkpoint on the way", marks=soak),
+    ],
+)
+def test_a_flawed_script_fails(local, project, flaws, reason):
+    project(local)
+    done = local.cli("drill", "--faults=kill,hang", "plain.py", *flaws.split(), code=1)
+    assert reason in done.stderr.splitlines()[-1]
+    assert "[worker-0] starting from step" in done.stdout
+    assert "hang" not in done.stdout
+    assert "torchrelay-drill" not in done.stdout
+    assert names_of_jobs(local) == []
+
+
+@soak
+def test_a_checkpoint_in_half_precision_is_judged_by_reported_steps_also_when_cold(local, project):
+    project(local)
+    [trial] = drill(local, "--faults=kill", "--no-warm-start", "plain.py", "half", "reports")["trials"]
+    assert (trial["judgedBy"], trial["resumedStep"]) == ("reported steps", 500)
+
+
+@soak
+def test_a_sharded_model_is_judged_by_reported_steps_only_at_another_size(local, project):
+    project(local)
+    report = drill(local, "--workers=2", "--faults=resize,kill", "sharded.py")
+    assert [each["judgedBy"] for each in report["trials"]] == ["reported steps", "reported steps", "weights"]
+    assert [each["stepsLost"] for each in report["trials"][:2]] == [0, 0]
+
+
+@soak
+def test_a_phases_long_limit_does_not_hold_the_hang_up(local, project):
+    project(local)
+    assert outcomes(drill(local, "--faults=hang", "plain.py", "in-a-phase")) == [("hang", "resumed")]
+
+
+@soak
+def test_a_script_that_never_saves_meets_no_fault(local, project):
+    project(local)
+    report = drill(local, "--timeout=40s", "plain.py", "never-saves", code=1)
+    assert report["trials"] == []
+    assert report["problem"].startswith("waited 40 s for a checkpoint; have it save more often")
+
+
+@pytest.mark.parametrize(
+    ("script", "reason", "shown"),
+    [
+        ("print('\\x1b[2J'); 1 / 0", "failed before any fault: rank 0", "\\x1b[2J"),
+        ("print('all done')", "ended with no optimizer step; if it found the last checkpoint", "all done"),
+        ("import time; time.sleep(600)", "waited 3 s for optimizer steps", ""),
+    ],
+)
+def test_a_script_that_does_not_train_is_told_apart(local, script, reason, shown):
+    Path("train.py").write_text(script)
+    done = local.cli("drill", f"--timeout={60 if shown else 3}s", "train.py", code=1)
+    assert reason in done.stderr.splitlines()[-1]
+    assert shown in done.stdout
+    assert "\x1b" not in done.stdout
+    assert names_of_jobs(local) == []
+
+
+@pytest.mark.parametrize(
+    ("place", "number"), [("local", signal.SIGINT), ("cluster", signal.SIGTERM)], indirect=["place"]
+)
+def test_an_interrupted_drill_removes_its_job(place, project, number):
+    project(place)
+    Path("idle.py").write_text("import time; time.sleep(600)")
+    with subprocess.Popen([TORCHRELAY, "drill", "idle.py"], stderr=subprocess.PIPE, text=True) as process:
+        name = next(line for line in process.stderr if "is created" in line).split()[2]
+        place.until_state("Running", name)
+        process.send_signal(number)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 130
+    assert names_of_jobs(place) == []
+
+
+def test_the_callers_output_is_not_written_to(local):
+    Path("train.py").write_text("import os; open(os.environ['TORCHRELAY_OUTPUT'] + '/last.pt', 'w')")
+    real = local.folder / "real"
+    local.cli("drill", "--keep", "train.py", code=1, env={"TORCHRELAY_OUTPUT": str(real)})
+    assert os.listdir(real) == names_of_jobs(local)  # noqa: PTH208
+
+
+def test_faults_that_the_user_has_no_right_to_are_named(cluster, project):
+    project(cluster)
+    resources = "pytorchjobs.kubeflow.org,configmaps,pods,pods/log"
+    cluster.kubectl(
+        "create", "role", "jobs", "--verb=get,list,watch,create,patch,delete", f"--resource={resources}"
+    )
+    cluster.kubectl("create", "rolebinding", "jobs", "--role=jobs", "--user=ada")
+    config = cluster.write_kubeconfig(cluster.folder / "ada", {"token": cluster.lab.token, "as": "ada"})
+    report = drill(cluster, "--config", config, "--faults=evict,kill,hang", "plain.py", code=1)
+    assert outcomes(report) == [("evict", "skipped"), ("kill", "skipped"), ("hang", "skipped")]
+    for trial, right in zip(report["trials"], ("/eviction", "/exec", "/exec"), strict=True):
+        assert right in trial["reason"]
+        assert "ask the cluster's administrator" in trial["reason"]
+    assert names_of_jobs(cluster) == []
+
+
+@pytest.mark.parametrize(
+    ("flag", "advice"),
+    [
+        ("--replace", "touches no other"),
+        ("--detach", "stays with its job"),
+        ("--faults=kil", "did you mean"),
+        ("--faults=", "is unknown"),
+        ("--timeout=0", "1s or more"),
+    ],
+)
+def test_bad_flags_are_one_line(local, flag, advice):
+    assert advice in refusal("drill", flag, "train.py")
+
+
+@soak
+@pytest.mark.parametrize("framework", ["lightning", "hf"])
+def test_the_frameworks_examples_pass(local, project, framework):
+    project(local)
+    command = ["examples/lightning_digits.py"]
+    if framework == "hf":
+        command = [
+            "examples/hf_finetune.py",
+            "--model",
+            write_tiny_gpt2(local.folder / "gpt2"),
+            "--epochs=10",
+        ]
+    report = drill(local, "--workers=1:2", *command)
+    assert outcomes(report) == [(fault, "resumed") for fault in ALL_FAULTS]
+    assert [each["stepsLost"] for each in report["trials"][:3]] == [0, 0, 0]
+    assert {each["judgedBy"] for each in report["trials"]} == {"weights"}
+    assert len(report["notes"]) == 1
