@@ -3,14 +3,14 @@
 import queue
 import shutil
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
 
 from torchrelay.client import Client
 from torchrelay.client.info import Instance
-from torchrelay.dialects.manifests import to_job
+from torchrelay.dialects.manifests import read_status, to_job
 from torchrelay.drill.faults import HANG_SECONDS
 from torchrelay.drill.job import HANG_ANNOTATION
 from torchrelay.drill.journal import Journal
@@ -20,6 +20,7 @@ from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.draft import pod_key
 
 _ENDING_SECONDS = 30
+_HEARTBEATS_SECONDS = 5
 
 
 class Subject:
@@ -97,14 +98,13 @@ class Subject:
         self._client.scale(self.name, size)
 
     def stop(self) -> None:
-        """End it, so that it holds no hardware. Its logs and its history stay."""
+        """End it by its deadline, so that it holds no hardware. A suspension would take its logs along."""
         self.end_freeze()
         if to_job(self._manifest()).status.finished:
             return
-        if self._client.is_local:
-            self._client.stop(self.name, "its drill is over", at_once=True)
-        else:
-            self._client.patch(self.name, {"spec": {"runPolicy": {"activeDeadlineSeconds": 1}}})
+        self._let_history_catch_up()
+        deadline = {"activeDeadlineSeconds": max(1, int(self._client.get(self.name).duration))}
+        self._client.patch(self.name, {"spec": {"runPolicy": deadline}})
         with suppress(TimeoutError):
             self._client.wait(self.name, timeout=_ENDING_SECONDS)
 
@@ -120,6 +120,15 @@ class Subject:
             shutil.rmtree(output, ignore_errors=True)
             return ""
         return output
+
+    def _let_history_catch_up(self) -> None:
+        """It learns of an attempt's first step only with the next heartbeat."""
+        if not (self.attempt and self.journal.count(self.attempt.number)):
+            return
+        with closing(self._client.watch(self.name, timeout=_HEARTBEATS_SECONDS)) as versions:
+            for state in (read_status(each).supervision for each in versions):
+                if state and state.history and state.history.activity == "training":
+                    return
 
     def _manifest(self) -> Manifest:
         with suppress(JobNotFound):
