@@ -72,8 +72,8 @@ def test_the_manuals_project_on_a_cluster(blocks, cluster, project_in):  # noqa:
     prelude = "import os, time, extra\nos.chdir(os.environ['TORCHRELAY_OUTPUT'])\n"
     old = "open('saved', 'w').write(os.environ['HF_TOKEN'])\ntime.sleep(600)"
     new = "open('model.pt', 'w').write(open('saved').read() + ' ' + extra.WORD)"
-    files = {"requirements.txt": "--no-index\n./extra-1-py3-none-any.whl", "token.txt": "made-up"}
-    project.write(files | {"train.py": prelude + old})
+    project.write({"requirements.txt": "--no-index\n./extra-1-py3-none-any.whl", "train.py": prelude + old})
+    (Path.home() / "token.txt").write_text("made-up")
     blocks.fill(IMAGE=BASE_IMAGE)
     blocks.write("pyproject.toml")
 
@@ -126,5 +126,5 @@ def test_the_manual_quotes_the_examples(blocks):
 @pytest.mark.timeout(900)
 def test_the_readmes_drill(blocks, local):
     shutil.copytree(CHECKOUT / "examples", "examples")
-    output = blocks.run()
-    assert all(fault in output for fault in ("kill", "hang", "evict", "resize"))
+    resumed_from = re.findall(r"^(\w+) .* resumed +\d", blocks.run(), re.MULTILINE)
+    assert set(resumed_from) == {"kill", "hang", "evict", "resize"}
