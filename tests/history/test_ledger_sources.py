@@ -11,16 +11,16 @@ from torchrelay.wire.board import Board
 @pytest.mark.parametrize(
     ("to_beat", "happenings", "expected"),
     [
-        pytest.param(0, [0, 1, 2], (1, 0, 0, 0), id="a first attempt redoes nothing"),
-        pytest.param(7, ["load", "", 5, 6, 7, 8, 9], (3, 5, 0, 2), id="steps up to the highest are redone"),
-        pytest.param(7, [5, 6, "save", "", 7, 8], (1, 5, 1, 3), id="a save on the way is not"),
-        pytest.param(7, [7, 8], (1, 7, 0, 0), id="nothing is after a planned stop"),
-        pytest.param(9, [5, 6], (1, 5, 0, 1), id="an attempt may end before it has caught up"),
+        pytest.param(0, [0, 1, 2], (2, 0, 0, 0), id="the first step is part of the start"),
+        pytest.param(8, ["load", "", 5, 6, 7, 8, 9], (4, 5, 0, 2), id="steps up to the highest are redone"),
+        pytest.param(7, [5, 6, "save", "", 7, 8], (2, 5, 1, 2), id="a save on the way is not"),
+        pytest.param(7, [7, 8, 9], (2, 7, 0, 0), id="nothing is after a planned stop"),
+        pytest.param(9, [5, 6, 7], (2, 5, 0, 1), id="an attempt may end before it has caught up"),
         pytest.param(
             0,
-            [0, "save", "save: waiting for storage", "eval", "", "save"],
-            (1, 0, 2, 0),
-            id="only ended saves count",
+            [0, "save", "", 1, "save", "save: waiting for storage", "eval", "", "save"],
+            (4, 0, 2, 0),
+            id="saves count from the first step, once they end",
         ),
     ],
 )

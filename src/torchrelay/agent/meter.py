@@ -57,7 +57,9 @@ class Meter:
             phase=in_phase.phase if in_phase else "",
             phase_limit=in_phase.phase_limit if in_phase and in_phase.phase else 0,
             began_at=self._latest(min(filter(None, beginnings), default=None)),
-            first_step=min((max(int(each.first_step), 0) for each in timings if each.began_at), default=None),
+            first_step=min(
+                (max(int(each.first_step), 0) for each in timings if each.first_reported_at), default=None
+            ),
             optimizer_steps=max((each.optimizer_steps for each in readings), default=0),
             saving_seconds=self._longest(each.saving_seconds for each in timings),
             redone_seconds=self._longest(each.redone_seconds for each in timings),
@@ -74,7 +76,7 @@ class Meter:
                 moments.append(timing.advanced_at or now)
             if not are_reported and old.optimizer_steps != new.optimizer_steps:
                 moments.append(timing.last_optimizer_step_at or now)
-            first = timing.first_step if timing.began_at and new.step is not None else old.step
+            first = timing.first_step if timing.first_reported_at and new.step is not None else old.step
             self._has_stepped |= bool(new.optimizer_steps) or first not in (None, new.step)
         if moments:
             # Whatever a rank's clock says, the change came since the last look.

@@ -16,9 +16,9 @@ class Times(Record, frozen=True):
     unknown: float = 0
     """Nobody kept count: the job has no agents, or its operator was an older one."""
     starting: float = 0
-    """From then to the first step, at first and after a suspension."""
+    """From then to the end of the first step, at first and after a suspension."""
     restarting: float = 0
-    """From the end of an attempt's work to the first step of the next."""
+    """From the end of an attempt's work to the end of the next one's first step."""
     redone: float = 0
     """On steps that an earlier attempt had taken."""
     training: float = 0

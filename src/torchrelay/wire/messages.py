@@ -99,7 +99,7 @@ class Progress:
     phase_limit: float = 0
     """How long the phase may go without progress. 0 if it declared no limit."""
     began_at: float | None = None
-    """When start-up was over: the first report of a step; in a script with none, its first optimizer step."""
+    """When start-up was over: the end of its first reported step, or else of its first optimizer step."""
     first_step: int | None = None
     optimizer_steps: int = 0
     saving_seconds: float = 0

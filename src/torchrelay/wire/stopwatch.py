@@ -13,9 +13,10 @@ _NUMBER = struct.Struct("d")
 class Timing(NamedTuple):
     """Moments are by the machine's monotonic clock. Zero means never."""
 
-    began_at: float = 0
-    """The first report of a step."""
+    first_reported_at: float = 0
     first_step: float = 0
+    began_at: float = 0
+    """The end of the step after that one. It is part of the start-up, since it compiles and allocates."""
     advanced_at: float = 0
     """The last change of the reported step or phase."""
     first_optimizer_step_at: float = 0
@@ -50,14 +51,19 @@ class Stopwatch:
             return
         self._step, now = step, monotonic()
         self._write("advanced_at", now)
-        if self._is_catching_up:
-            timing = self.read()
-            if not timing.began_at:
-                self._write("first_step", step)
-                self._write("began_at", now)
-            elif timing.first_step < timing.step_to_beat:
-                self._write("redone_seconds", max(0, now - timing.began_at - timing.saving_seconds))
-            self._is_catching_up = step < timing.step_to_beat
+        if not self._is_catching_up:
+            return
+        timing = self.read()
+        if not timing.first_reported_at:
+            self._write("first_step", step)
+            self._write("first_reported_at", now)
+            return
+        if not timing.began_at:
+            self._write("saving_seconds", 0)
+            self._write("began_at", now)
+        else:
+            self._write("redone_seconds", max(0, now - timing.began_at - timing.saving_seconds))
+        self._is_catching_up = step < timing.step_to_beat
 
     def on_optimizer_step(self) -> None:
         now = monotonic()

@@ -26,9 +26,11 @@ def to_milliseconds(moment: datetime) -> datetime:
 
 
 def has_begun(heard: list[Contact]) -> bool:
-    """An agent of an older release does not say when."""
+    """An agent of an older release says neither when nor from which step."""
     reports = (each.report.progress for each in heard)
-    return any(each.began_at is not None or each.step is not None or each.has_stepped for each in reports)
+    return any(
+        each.began_at is not None or (each.has_stepped and each.first_step is None) for each in reports
+    )
 
 
 def so_far(attempt: Attempt, heard: list[Contact], now: datetime) -> Work:
