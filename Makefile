@@ -5,7 +5,7 @@ BENCHMARKS ?= cli recovery session resize throughput holding agents frameworks
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: chart demo test test-deployed bench soak lint format
+.PHONY: chart picture demo test test-deployed bench soak lint format
 
 demo: $(VENV)/.examples
 	@rm -rf $(VENV)/demo
@@ -23,6 +23,9 @@ test-deployed: $(VENV)/.dev
 
 chart: $(VENV)/.dev
 	$(BIN)/python scripts/chart.py
+
+picture: $(VENV)/.dev
+	$(BIN)/python -m scripts.picture
 
 bench: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q src
