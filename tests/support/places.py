@@ -139,10 +139,18 @@ class ClusterPlace(Place):
         self.exclusive = exclusive
         self.operator = None
         self._namespaces = []
+        self._pollers = {}
         self.namespace = self.create_namespace()
         if exclusive:
             self._clean(self._namespaces_in_use())
             until(lambda: not self._namespaces_in_use(), "earlier tests' pods to end")
+
+    def job(self, name="train"):
+        """Tests poll this, so a client and its connection are kept for as long as the environment holds."""
+        environment = frozenset(os.environ.items())
+        if environment not in self._pollers:
+            self._pollers[environment] = self.client
+        return self._pollers[environment].get(name)
 
     def kubectl(self, *arguments, **options):
         return self.lab.kubectl("--namespace", self.namespace, *arguments, **options)
@@ -185,7 +193,9 @@ class ClusterPlace(Place):
         return path
 
     def clean_up(self):
-        self._clean(self._namespaces_in_use() if self.exclusive else self._namespaces)
+        for client in self._pollers.values():
+            client.close()
+        self._clean({*self._namespaces, *(self._namespaces_in_use() if self.exclusive else ())})
 
     def _namespaces_in_use(self):
         lists = (self.lab.request("GET", api_path(kind)) for kind in (*JOB_KINDS, "pods"))
