@@ -4,6 +4,7 @@ PYTEST_DONT_REWRITE: conftest.py imports it before pytest loads it.
 """
 
 import fcntl
+import gc
 import os
 import shutil
 import sys
@@ -90,6 +91,17 @@ def pytest_configure(config):
 def pytest_configure_node(node):
     shared = node.config.stash[SHARED_LAB]
     node.workerinput["lab"] = (str(shared.folder), shared.owner)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It makes half a million objects that stay, and searching them for garbage took a fifth of its time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` and xdist read the markers.
