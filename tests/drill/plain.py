@@ -16,6 +16,10 @@ if "unseeded" not in flaws:
 model = torch.nn.Linear(8, 8)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 done = 0
+if "primes" in flaws:  # As DCP's `get_state_dict` does, to have a state to load into.
+    for each in model.parameters():
+        each.grad = torch.zeros_like(each)
+    optimizer.step()
 if file.exists() and "never-loads" not in flaws:
     state = torch.load(file)
     done = state["step"]

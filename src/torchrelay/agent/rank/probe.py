@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from torchrelay.agent.rank import RankFolder
-from torchrelay.agent.rank.weights import Sample
+from torchrelay.agent.rank.weights import Sample, is_idle_step
 from torchrelay.wire.board import Board
 from torchrelay.wire.marks import PLANNED, Save, Start, Step, write_mark
 
@@ -36,11 +36,15 @@ class Probe:
         self._reported: int | None = None
         self._slow_since: float | None = None
         self._stepped_at = self._own_start_up = 0.0
-        self._has_saved = False
+        self._has_saved = self._is_idle = False
 
     def before(self, optimizer: Any) -> None:
         self._depth += 1
         if self._depth > 1:  # One optimizer wraps another.
+            return
+        # A script takes such a step before it loads, so its weights would look like a fresh start.
+        self._is_idle = not self._steps and is_idle_step(optimizer)
+        if self._is_idle:
             return
         called_at, sample = time.monotonic(), Sample(optimizer)
         self._before, self._reported = sample.fingerprint, self._board.read().step
@@ -57,7 +61,7 @@ class Probe:
 
     def after(self, optimizer: Any) -> None:
         self._depth -= 1
-        if self._depth:
+        if self._depth or self._is_idle:
             return
         self._steps, self._stepped_at, now = self._steps + 1, time.monotonic(), time.time()
         if self._steps == 1:

@@ -31,6 +31,13 @@ class Sample:
         )
 
 
+def is_idle_step(optimizer: Any) -> bool:
+    """All its gradients are zero: it only creates the optimizer's state, as in DCP's `get_state_dict`."""
+    gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
+    dense = [_local(each) for each in gradients if each is not None and not each.is_sparse]
+    return bool(dense) and not any(each.any() for each in dense)
+
+
 def _local(tensor: Any) -> Any:
     """Reading more of a DTensor than this rank's shard would be a collective."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
