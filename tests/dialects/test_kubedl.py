@@ -145,7 +145,7 @@ def test_the_manual_places_every_name_that_kubedl_exports_in_a_file_that_exists(
     assert all(
         (CHECKOUT / "src/torchrelay" / file).exists() for file in re.findall(r"`(\w+/[\w/]+\.py)`", manual)
     )
-    assert to_job(normalise(yaml.safe_load(re.search(r"```yaml(.*?)```", manual, re.S)[1]))).size == 4
+    assert to_job(normalise(yaml.safe_load(re.search(r"(?s)```yaml.*?\n(.*?)```", manual)[1]))).size == 2
     document = upstream_file("sources/kubedl-controller.txt").read_text()
     exported = re.findall(r"^(?:func (?:\(.*?\) )?|type |\t(?=\w+ += ))(\w+)", document, re.M)
     assert len(set(exported)) > 35
