@@ -12,13 +12,11 @@ JOBS = Resource("kubeflow.org/v1", "pytorchjobs")
 NAMESPACES = Resource("v1", "namespaces")
 NETWORK_POLICIES = Resource("networking.k8s.io/v1", "networkpolicies")
 NODES = Resource("v1", "nodes")
-POD_GROUPS = Resource("scheduling.x-k8s.io/v1alpha1", "podgroups")
 PODS = Resource("v1", "pods")
 PRIORITY_CLASSES = Resource("scheduling.k8s.io/v1", "priorityclasses")
 SECRETS = Resource("v1", "secrets")
 SELF_REVIEWS = Resource("authentication.k8s.io/v1", "selfsubjectreviews")
 SERVICES = Resource("v1", "services")
-VOLCANO_POD_GROUPS = Resource("scheduling.volcano.sh/v1beta1", "podgroups")
 
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"

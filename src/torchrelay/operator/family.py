@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchrelay.kube import resources
+from torchrelay.kube import Resource, resources
 from torchrelay.kube.aio import AsyncApi
 from torchrelay.model.companion import Companion
 from torchrelay.model.meta import Child
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.operator.children import Children
 from torchrelay.operator.jobs import JobKey
+from torchrelay.plan.objects import gang
 
 
 class Family:
@@ -32,8 +33,7 @@ class Family:
             "Ingress": resources.INGRESSES,
         }
         if gang_scheduler:
-            is_volcano = gang_scheduler == "volcano"
-            kinds["PodGroup"] = resources.VOLCANO_POD_GROUPS if is_volcano else resources.POD_GROUPS
+            kinds[gang.KIND] = Resource(gang.api_version(gang_scheduler), "podgroups")
         self.companions = [
             Children(api, resource, kind, Companion, namespace, on_change, on_available)
             for kind, resource in kinds.items()

@@ -21,6 +21,11 @@ class Gang(NamedTuple):
     fewest: int
 
 
+def api_version(scheduler: str) -> str:
+    """Of the PodGroups that this scheduler reads."""
+    return "scheduling.volcano.sh/v1beta1" if scheduler == VOLCANO else "scheduling.x-k8s.io/v1alpha1"
+
+
 def gangs(job: Job) -> list[Gang]:
     """Where KubeDL's start order holds, Workers wait for the Master, so each role is a gang of its own."""
     wanted = job.policy.scheduling_policy.get("minAvailable") or (
@@ -41,15 +46,12 @@ def render_pod_group(job: Job, site: Site, gang: Gang, present_queue: str | None
     resources = {name: str(amount) for name, amount in policy.get("minResources", {}).items()}
     spec: Manifest = {"minMember": gang.fewest, "minResources": resources or _resources(gang)}
     if site.gang_scheduler == VOLCANO:
-        api_version = "scheduling.volcano.sh/v1beta1"
         spec["queue"] = present_queue or policy.get("queue") or "default"
         spec["priorityClassName"] = policy.get("priorityClass")
     else:
-        api_version = "scheduling.x-k8s.io/v1alpha1"
         spec["scheduleTimeoutSeconds"] = policy.get("scheduleTimeoutSeconds")
-    group = owned_object(
-        job, api_version, KIND, gang.name, {key: value for key, value in spec.items() if value}
-    )
+    given = {key: value for key, value in spec.items() if value}
+    group = owned_object(job, api_version(site.gang_scheduler), KIND, gang.name, given)
     group["metadata"]["annotations"] = {
         key: value for key, value in job.annotations.items() if key != LAST_APPLIED
     }
