@@ -7,7 +7,7 @@ import resource
 import signal
 import socket
 from collections.abc import Collection, Coroutine
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,6 @@ from torchrelay.operator.controller import DEFAULT_WORKERS, Controller
 from torchrelay.operator.election import Election, identity_of
 from torchrelay.operator.listener import WILDCARDS, Listener, listen, new_key, own_address
 from torchrelay.operator.metrics import Metrics
-from torchrelay.operator.probes import answering
 from torchrelay.operator.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -85,12 +84,17 @@ async def _run(
             observer=metrics,
             may_write=leads,
         )
-        async with answering(
-            settings.probes,
-            settings.metrics,
-            is_ready=controller.synced.is_set,
-            render_metrics=partial(metrics.render, controller),
-        ):
+        async with AsyncExitStack() as stack:
+            if settings.probes or settings.metrics:
+                from torchrelay.operator.probes import answering  # Loads aiohttp, which is slow and large.
+
+                http = answering(
+                    settings.probes,
+                    settings.metrics,
+                    is_ready=controller.synced.is_set,
+                    render_metrics=partial(metrics.render, controller),
+                )
+                await stack.enter_async_context(http)
             acting = (
                 _take_turns(election, controller, coordinator, listener) if election else controller.lead()
             )
