@@ -1,7 +1,7 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect
-from torchrelay.cli.output import print_data, printable, write_bytes
+from torchrelay.cli.output import printable, write_bytes
 from torchrelay.model.errors import TorchrelayError
 
 
@@ -18,7 +18,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from torchrelay.cli.history.data import history_data
+    from torchrelay.cli.history.data import as_text
     from torchrelay.cli.history.screen import Screen
     from torchrelay.cli.history.terminal import print_history
 
@@ -34,7 +34,7 @@ def execute(arguments: Namespace) -> None:
             return write_bytes(page)
         save(page, arguments.html)
     if arguments.output != "wide":
-        return print_data(history_data(history), arguments.output)
+        return print(as_text(history, arguments.output))
     if arguments.html:
         return print(f"wrote {printable(arguments.html)}")
     return print_history(history, Screen.of_stdout())

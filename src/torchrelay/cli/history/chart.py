@@ -80,7 +80,8 @@ def chart_of(history: JobHistory) -> Chart | None:
     def column(attempt: figures.Attempt) -> Column:
         record = attempt.record
         rank = record.cause.rank if record.cause else None
-        top = None if rank is None else round(100 * (min(rank, room - 1) + 0.5) / room, 4)
+        lane = None if rank is None else min(rank, room - 1) * len(lanes) // room
+        top = None if lane is None else round(100 * (lane + 0.5) / len(lanes), 4)
         return Column(box(attempt.start, record.seconds.total, record.number), attempt, top)
 
     return Chart(

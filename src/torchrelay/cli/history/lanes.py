@@ -9,6 +9,7 @@ from torchrelay.cli.history.units import ticks
 from torchrelay.explain.ledger import JobHistory
 
 _CELLS_PER_TICK = 11
+_SLIVER = 1 / 16
 
 
 class Glyphs(NamedTuple):
@@ -36,7 +37,11 @@ class Lanes:
         shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * self._cells)
         for span in self._history.spans:
             left, right = self._place(span.start), self._place(span.start + span.seconds)
-            for cell in range(self._cell(span.start), self._cell(span.start + span.seconds) + 1):
+            first, last = self._cell(span.start), self._cell(span.start + span.seconds)
+            if right - left < _SLIVER:  # Across a border, it would look like two.
+                shares[span.activity][first] += right - left
+                continue
+            for cell in range(first, last + 1):
                 shares[span.activity][cell] += max(0, min(right, cell + 1) - max(left, cell))
         return {name: "".join(map(self._glyph, shares[name])) for name in figures.MEANINGS if name in shares}
 
