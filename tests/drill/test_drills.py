@@ -240,6 +240,37 @@ def test_the_callers_output_is_not_written_to(local):
     assert os.listdir(real) == names_of_jobs(local)  # noqa: PTH208
 
 
+ENDANGERING = """
+import os, shutil, torch
+torch.save({}, "new.pt"), torch.save({}, "new.pt"), open("real/notes.txt", "w"), open("real/1/last.pt")
+for harm in (
+    lambda: open("real/1/last.pt", "wb"),
+    lambda: os.replace("new.pt", "real/1/last.pt"),
+    lambda: os.remove("real/1/last.pt"),
+    lambda: os.rename("real/1", "pruned"),
+    lambda: shutil.rmtree("real", ignore_errors=True),
+):
+    try:
+        harm()
+    except RuntimeError:
+        pass
+torch.save({}, "real/1/last.pt")
+"""
+
+
+def test_a_checkpoint_from_before_the_drill_is_left_alone(local):
+    real = Path("real/1/last.pt")
+    real.parent.mkdir(parents=True)
+    real.write_text("weeks of work")
+    Path("train.py").write_text(ENDANGERING)
+    assert "real/1/last.pt is older than this drill" in drill(local, "train.py", code=1)["problem"]
+    assert real.read_text() == "weeks of work"
+
+    Path("train.py").write_text("open('real/1/last.pt', 'w')")
+    drill(local, "--overwrite", "train.py", code=1)
+    assert real.read_text() == ""
+
+
 def test_faults_that_the_user_has_no_right_to_are_named(cluster, project):
     project(cluster)
     resources = "pytorchjobs.kubeflow.org,configmaps,pods,pods/log"

@@ -1,6 +1,7 @@
 """The job of a drill: the one that `run` would make, kept apart from any real one."""
 
 import math
+import time
 from collections.abc import Sequence
 from pathlib import PurePath
 
@@ -12,7 +13,7 @@ from torchrelay.drill import faults as kinds
 from torchrelay.model.names import as_job_name, with_random_suffix
 from torchrelay.model.options import PREFIX
 from torchrelay.wire.marks import PLANNED, SUDDEN
-from torchrelay.wire.variables import DRILL_VARIABLE, OUTPUT_VARIABLE
+from torchrelay.wire.variables import DRILL_VARIABLE, OUTPUT_VARIABLE, SAFEGUARD_VARIABLE
 
 HANG_ANNOTATION = f"{PREFIX}hang-after"
 
@@ -23,14 +24,23 @@ _LONGEST_SECONDS = 30 * 86400
 
 
 def for_drill(
-    job: BuiltJob, faults: Sequence[str], *, stem: str, timeout: float, keep: bool, inherited_output: str
+    job: BuiltJob,
+    faults: Sequence[str],
+    *,
+    stem: str,
+    timeout: float,
+    keep: bool,
+    overwrite: bool,
+    inherited_output: str,
 ) -> BuiltJob:
     """Its name is new, and so is its output. Its deadline and TTL clear up after a drill that was killed."""
     given = job.args
     stem = as_job_name(stem or PurePath(given.script[0]).stem)[:_STEM_CHARACTERS].rstrip("-")
     name = with_random_suffix(f"{stem}-drill-")
-    env = [(key, value) for key, value in given.env if key not in (DRILL_VARIABLE, OUTPUT_VARIABLE)]
+    env = [each for each in given.env if each[0] not in (DRILL_VARIABLE, SAFEGUARD_VARIABLE, OUTPUT_VARIABLE)]
     env.append((DRILL_VARIABLE, PLANNED if faults[0] in kinds.PLANNED else SUDDEN))
+    if not overwrite:
+        env.append((SAFEGUARD_VARIABLE, f"{time.time():.3f}"))
     if not given.output and (output := dict(given.env).get(OUTPUT_VARIABLE) or inherited_output):
         env.append((OUTPUT_VARIABLE, Output("", output).of(name)))
     return BuiltJob(

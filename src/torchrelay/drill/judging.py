@@ -57,6 +57,10 @@ def conclude(job: str, trials: Sequence[Trial], journal: Journal, problem: str, 
     problem = problem or (f"{wrong[0].fault}: {wrong[0].reason}" if wrong else "")
     skipped = [f"{each.fault} was skipped: {each.reason}" for each in trials if each.outcome == SKIPPED]
     notes = [*(skipped if not strict else ()), *(note for each in trials for note in each.notes)]
+    if journal.save and journal.save.is_outside_output:
+        notes.append(
+            f"it saved {journal.save.place}, outside the job's output; a real run may resume from that"
+        )
     return Report(
         job=job,
         passed=not problem,

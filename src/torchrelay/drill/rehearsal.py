@@ -187,7 +187,7 @@ class Rehearsal:
             if not cause.attempt:
                 raise _CutShort(f"its pods did not start: {cause.message}")
             when = "it crashed after the restart" if struck else "the script failed before any fault"
-            raise _CutShort(f"{when}: {cause.message}; mend that", by_script=True)
+            raise _CutShort(f"{when}: {cause.message}", by_script=True)
         if not status.finished:
             return False
         if status.current and status.current.type != "Succeeded":

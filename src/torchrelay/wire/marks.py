@@ -45,6 +45,7 @@ class Save(NamedTuple):
 
     attempt: int
     place: str = ""
+    is_outside_output: bool = False
 
 
 _KINDS = {kind.__name__: kind for kind in (Step, Start, Save)}

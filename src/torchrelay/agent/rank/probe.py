@@ -8,12 +8,15 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from torchrelay.agent.rank import RankFolder
+from torchrelay.agent.rank.safeguard import Safeguard
 from torchrelay.agent.rank.weights import Sample, is_idle_step
 from torchrelay.wire.board import Board
 from torchrelay.wire.marks import PLANNED, Save, Start, Step, write_mark
+from torchrelay.wire.variables import OUTPUT_VARIABLE, SAFEGUARD_VARIABLE
 
 _WRITERS = (("torch.serialization", "_open_zipfile_writer", 0), ("safetensors.torch", "serialize_file", 1))
 """What `torch.save` and `save_file` call, however they were imported, and which argument is the file."""
@@ -37,6 +40,15 @@ class Probe:
         self._slow_since: float | None = None
         self._stepped_at = self._own_start_up = 0.0
         self._has_saved = self._is_idle = False
+        self._unwatched = list(_WRITERS)
+        since = os.environ.get(SAFEGUARD_VARIABLE)
+        self._safeguard = Safeguard(float(since)) if since else None
+
+    def watch_writers(self) -> None:
+        """Those that have been imported by now."""
+        for writer in [each for each in self._unwatched if hasattr(sys.modules.get(each[0]), each[1])]:
+            self._unwatched.remove(writer)
+            self._watch(*writer)
 
     def before(self, optimizer: Any) -> None:
         self._depth += 1
@@ -46,6 +58,7 @@ class Probe:
         self._is_idle = not self._steps and is_idle_step(optimizer)
         if self._is_idle:
             return
+        self.watch_writers()
         called_at, sample = time.monotonic(), Sample(optimizer)
         self._before, self._reported = sample.fingerprint, self._board.read().step
         has_moved = self._initial.setdefault(sample.layout, sample.fingerprint) != sample.fingerprint
@@ -93,7 +106,21 @@ class Probe:
         # To resume from the first weights, as of a warm-up's first step, would look like starting over.
         if place is not None and has_moved:
             self._has_saved, self._slow_since = True, self._slow_since or time.monotonic()
-            self._tell(Save(self._folder.attempt, place[-_PLACE_CHARACTERS:]))
+            self._tell(Save(self._folder.attempt, place[-_PLACE_CHARACTERS:], _is_outside_output(place)))
+
+    def _watch(self, module: str, name: str, position: int) -> None:
+        write = getattr(sys.modules[module], name)
+
+        def watched(*arguments: Any, **options: Any) -> Any:
+            file = arguments[position] if len(arguments) > position else None
+            is_path = isinstance(file, (str, os.PathLike))
+            if self._safeguard and is_path:  # These open it natively, with no audit event.
+                self._safeguard.check(Path(str(file)))
+            if self._saves:
+                self._saves.note(str(file if is_path else getattr(file, "name", "")))
+            return write(*arguments, **options)
+
+        setattr(sys.modules[module], name, watched)
 
     def _tell(self, mark: Step | Start | Save) -> None:
         """Straight to the agent: a script may have silenced or redirected its own output."""
@@ -112,13 +139,17 @@ class _Saves:
         self._board = board
         self._saved_step = board.read().saved_step
         self._trainer = threading.current_thread()
-        self._unwatched = [] if reports_its_own else list(_WRITERS)
+        self._reports_its_own = reports_its_own
         self._complete_at, self._place = math.inf, ""
-        self._watch_writers()
+
+    def note(self, place: str) -> None:
+        """A write begins."""
+        if not self._reports_its_own:
+            delay = 0 if threading.current_thread() is self._trainer else _BACKGROUND_SAVE_SECONDS
+            self._complete_at, self._place = min(self._complete_at, time.monotonic() + delay), place
 
     def take(self) -> str | None:
         """The place of a save that has been completed since the last call. It may be unknown, and empty."""
-        self._watch_writers()
         reading = self._board.read()
         if reading.saved_step != self._saved_step:
             self._saved_step = reading.saved_step
@@ -128,19 +159,10 @@ class _Saves:
         self._complete_at = math.inf
         return self._place
 
-    def _watch_writers(self) -> None:
-        for writer in [each for each in self._unwatched if hasattr(sys.modules.get(each[0]), each[1])]:
-            self._unwatched.remove(writer)
-            self._watch(*writer)
 
-    def _watch(self, module: str, name: str, position: int) -> None:
-        write = getattr(sys.modules[module], name)
-
-        def watched(*arguments: Any, **options: Any) -> Any:
-            file = arguments[position] if len(arguments) > position else None
-            self._place = str(file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", ""))
-            delay = 0 if threading.current_thread() is self._trainer else _BACKGROUND_SAVE_SECONDS
-            self._complete_at = min(self._complete_at, time.monotonic() + delay)
-            return write(*arguments, **options)
-
-        setattr(sys.modules[module], name, watched)
+def _is_outside_output(place: str) -> bool:
+    """False if that is unknown."""
+    output = os.environ.get(OUTPUT_VARIABLE, "")
+    if not place or (output and place.startswith(output)):
+        return False
+    return "://" in place or not output or Path(output).resolve() not in Path(place).resolve().parents

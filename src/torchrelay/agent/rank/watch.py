@@ -89,6 +89,7 @@ class Watch:
         untraced = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
         optimizer_module.register_optimizer_step_post_hook(untraced(lambda *_: self._on_step()))
         if probe := self._probe:
+            probe.watch_writers()
             optimizer_module.register_optimizer_step_pre_hook(untraced(lambda own, *_: probe.before(own)))
             optimizer_module.register_optimizer_step_post_hook(untraced(lambda own, *_: probe.after(own)))
 

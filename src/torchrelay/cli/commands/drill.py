@@ -66,6 +66,9 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--keep", action="store_true", help="stop the job at the end, and do not remove it")
     parser.add_argument(
+        "--overwrite", action="store_true", help="let the script replace checkpoints from before the drill"
+    )
+    parser.add_argument(
         "-o", dest="form", choices=["wide", "json", "yaml"], default="wide", help="default: wide"
     )
     table = {
@@ -112,6 +115,7 @@ def _drill(client: Client, real: BuiltJob, folder: Path, arguments: Namespace) -
         stem=arguments.name[-1] if arguments.name else "",
         timeout=arguments.timeout,
         keep=arguments.keep,
+        overwrite=arguments.overwrite,
         inherited_output=os.environ.get(OUTPUT_VARIABLE, "") if client.is_local else "",
     )
     job = job if client.is_local else ship(job, folder)[0]
