@@ -166,6 +166,24 @@ def test_a_job_of_an_older_operator_has_an_unknown_past():
     assert (history(world).earlier.attempts, [each.number for each in history(world).attempts]) == (1, [2])
 
 
+def test_a_job_does_not_train_on_once_it_has_finished_unseen():
+    world = train(World(supervised()).settle(), 10)
+    tell(world, finished_at=10)
+    world.end_ranks(exit_code=0)
+    world.now += 3600
+    world.restart_operator()
+    assert ledger(world.settle()) == {"training": 10, "unknown": 3600}
+
+
+def test_nor_does_one_whose_pods_have_gone_unseen():
+    world = train(World(supervised(1)).settle(), 1)
+    world.now += 3600
+    world.remove(world.holder(0))
+    world.restart_operator()
+    seconds = history(world.settle()).seconds
+    assert (seconds.training, seconds.unknown) == pytest.approx((1, 3600), abs=1)
+
+
 @pytest.mark.parametrize("alphabet", ["loss 0.25 ", "<&\x1b\U0001f525"], ids=["plain", "dear to store"])
 def test_the_history_is_bounded_and_still_adds_up(alphabet):
     chance, world = random.Random(0), World(supervised(ranks := 2, retry=1000)).settle()

@@ -19,6 +19,7 @@ class Meter:
         self._stepped_at: float | None = None
         self._saved_at: float | None = None
         self._ended_at: float | None = None
+        self._finished_at: float | None = None
         self._advanced_at: float | None = None
         self._has_stepped = False
         self._longest_pause = 0.0
@@ -35,6 +36,8 @@ class Meter:
         self._note_steps(zip(before, readings, timings), now, are_reported=bool(steps))
         if self._ended_at is None and any(ending.exit_code != 0 for ending in endings):
             self._ended_at = now
+        if self._finished_at is None and 0 < len(members) <= len(endings):
+            self._finished_at = now
         saved_step, saved_place = _last_save(readings)
         if saved_step != _last_save(before)[0]:
             self._saved_at = now
@@ -50,6 +53,7 @@ class Meter:
             stepped_at=self._latest(self._stepped_at),
             has_stepped=self._has_stepped,
             ended_at=self._latest(self._ended_at),
+            finished_at=self._latest(self._finished_at),
             step=max(steps, default=None),
             saved_step=saved_step,
             saved_place=saved_place,

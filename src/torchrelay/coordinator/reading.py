@@ -36,6 +36,7 @@ def read_report(line: bytes) -> Report:
         progress.stepped_at,
         progress.ended_at,
         progress.began_at,
+        progress.finished_at,
     )
     spans = (progress.saving_seconds, progress.redone_seconds, progress.longest_pause)
     if not (

@@ -14,7 +14,7 @@ class Times(Record, frozen=True):
     queued: float = 0
     """Too few of its pods had a node, or it was suspended."""
     unknown: float = 0
-    """Nobody kept count: the job has no agents, or its operator was an older one."""
+    """Nobody kept count: the job has no agents, or its operator was away or an older one."""
     starting: float = 0
     """From then to the end of the first step, at first and after a suspension."""
     restarting: float = 0

@@ -108,6 +108,8 @@ class Progress:
     """Spent on the way to the assignment's `step_to_beat`, saves aside."""
     longest_pause: float = 0
     """Between two signs of progress, start-up aside. As coarse as the heartbeat."""
+    finished_at: float | None = None
+    """When the last of its ranks ended."""
     tails: list[Tail] = field(default_factory=list)
 
 

@@ -55,18 +55,15 @@ def open_record(group: Group, attempt: Attempt) -> None:
 def close_record(group: Group, cause: Cause | None) -> None:
     """While the attempt is still live. With no cause, it has succeeded."""
     attempt, heard = _booked_attempt(group), _heard(group)
-    if not heard:  # What was booked stands.
-        record = _history(group).attempts[-1]
-        history = _book_wait(_history(group), attempt.stopped_at or group.now, "restarting")
-        _store(
-            group,
-            replace(history, wait=Times()),
-            replace(record, seconds=(record.seconds + history.wait).rounded()),
-        )
+    if not heard:  # What was booked stands. Nobody saw for how long it trained on, as no operator ran.
+        history = _history(group)
+        history = replace(history, activity="unknown") if history.activity == "training" else history
+        group.update(history=_book_wait(history, attempt.stopped_at or group.now, "restarting"))
     elif cause:
         _book_work(group, heard, timekeeping.of_stopped(attempt, heard, group.now, cause), "restarting")
     else:
-        _book_work(group, heard, timekeeping.of_success(attempt, heard, group.now), "training")
+        work = timekeeping.of_success(attempt, heard, group.now)
+        _book_work(group, heard, work, "unknown" if work.until < group.now else "training")
     record = replace(_history(group).attempts[-1], ended_at=to_milliseconds(group.now))
     if cause:
         record = replace(record, cause=replace(cause, attempt=attempt.number))

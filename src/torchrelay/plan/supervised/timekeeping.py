@@ -12,6 +12,8 @@ from torchrelay.wire.stopwatch import is_saving
 
 _UNNOTICED = (kinds.HANG, kinds.NODE_LOST, kinds.UNREACHABLE, kinds.CONNECTION_LOST)
 """These show only as a wait."""
+_LATE = timedelta(seconds=5)
+"""A success that is seen this long after the last rank's end had no operator to see it."""
 
 
 class Work(NamedTuple):
@@ -39,9 +41,11 @@ def so_far(attempt: Attempt, heard: list[Contact], now: datetime) -> Work:
 
 def of_success(attempt: Attempt, heard: list[Contact], now: datetime) -> Work:
     """If no step was ever seen, the script is of another kind, and all that it did was its work."""
+    finished_at = max(_moments(heard, "finished_at"), default=now)
+    until = max(finished_at if now - finished_at > _LATE else now, attempt.started_at)
     if has_begun(heard):
-        return _divide(attempt, heard, now)
-    return Work(Times(training=_seconds(attempt.started_at, now)), max(now, attempt.started_at))
+        return _divide(attempt, heard, until)
+    return Work(Times(training=_seconds(attempt.started_at, until)), until)
 
 
 def of_stopped(attempt: Attempt, heard: list[Contact], now: datetime, cause: Cause) -> Work:
