@@ -184,6 +184,15 @@ def test_nor_does_one_whose_pods_have_gone_unseen():
     assert (seconds.training, seconds.unknown) == pytest.approx((1, 3600), abs=1)
 
 
+def test_a_history_that_has_lost_its_record_begins_anew():
+    world = train(World(supervised()).settle(), 10)
+    state = replace(world.state, history=replace(world.state.history, attempts=()))
+    world.job = replace(world.job, status=replace(world.status, supervision=state))
+    world.end_rank(0, signal="SIGKILL")
+    assert ledger(world.settle()) == {"training": 10}
+    assert world.state.attempt.number == 2
+
+
 @pytest.mark.parametrize("alphabet", ["loss 0.25 ", "<&\x1b\U0001f525"], ids=["plain", "dear to store"])
 def test_the_history_is_bounded_and_still_adds_up(alphabet):
     chance, world = random.Random(0), World(supervised(ranks := 2, retry=1000)).settle()

@@ -14,8 +14,8 @@ from torchrelay.wire.contact import Contact
 
 
 def begin(group: Group) -> None:
-    """Of a job that an older operator ran, all that went before is unknown."""
-    if group.state.history:
+    """Of a job that an older operator ran, or whose history was edited, all that went before is unknown."""
+    if group.state.history and _is_in_step(group, group.state.history):
         return
     created_at, live = (
         to_milliseconds(group.job.metadata.creation_timestamp or group.now),
@@ -84,6 +84,13 @@ def keep(group: Group) -> None:
         group.update(history=_book_wait(_history(group), group.now, activity))
     if group.draft.status != group.job.status:
         group.update(history=abridging.fit(_history(group), group.draft.status))
+
+
+def _is_in_step(group: Group, history: History) -> bool:
+    """The live attempt, and no other, has an open record."""
+    live = group.live_attempt
+    still_open = [each.number for each in history.attempts[-1:] if each.ended_at is None]
+    return still_open == ([live.number] if live else [])
 
 
 def _follow_attempt(group: Group, attempt: Attempt) -> None:
