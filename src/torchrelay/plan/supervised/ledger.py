@@ -82,6 +82,7 @@ def keep(group: Group) -> None:
         _follow_attempt(group, attempt)
     elif not status.finished and (activity := _waiting_activity(group)) != _history(group).activity:
         group.update(history=_book_wait(_history(group), group.now, activity))
+    group.draft.forget_departed()  # Their list takes room too.
     if group.draft.status != group.job.status:
         group.update(history=abridging.fit(_history(group), group.draft.status))
 
