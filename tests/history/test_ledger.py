@@ -193,6 +193,13 @@ def test_a_history_that_has_lost_its_record_begins_anew():
     assert world.state.attempt.number == 2
 
 
+def test_a_script_with_no_steps_is_said_to_have_none():
+    world = World(supervised()).settle().settle(20)
+    assert (ledger(world), "no step has been seen" in history(world).note) == ({"starting": 20}, True)
+    world.end_ranks(exit_code=0)
+    assert (ledger(world.settle()), history(world).note) == ({"training": 20}, "")
+
+
 @pytest.mark.parametrize("alphabet", ["loss 0.25 ", "<&\x1b\U0001f525"], ids=["plain", "dear to store"])
 def test_the_history_is_bounded_and_still_adds_up(alphabet):
     chance, world = random.Random(0), World(supervised(ranks := 2, retry=1000)).settle()

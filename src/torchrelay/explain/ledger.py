@@ -110,6 +110,8 @@ def _note(job: Job, attempts: tuple[AttemptRecord, ...], *, is_recorded: bool) -
         return "only a supervised job's time is told apart; start it with 'run' or 'submit --supervise'"
     if not is_recorded and job.status.supervision:
         return "no history was kept; upgrade the operator and its CRDs with 'install'"
+    if attempts and not any(each.seconds.training or each.last_step for each in attempts):
+        return "no step has been seen, so all that the script has done counts as its start-up"
     if len(attempts) > 1 and all(each.last_step is None for each in attempts):
         return "the script reports no steps, so what it did twice counts as training"
     return ""
