@@ -1,9 +1,12 @@
 """The times that a rank takes, and their way into the history of a real job."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tests.supervised.training import python_role, supervised
 from tests.support import manifests, until
+from torchrelay.agent import meter
 from torchrelay.wire import stopwatch
 from torchrelay.wire.board import Board
 
@@ -35,6 +38,35 @@ def test_a_rank_times_its_steps_and_saves(tmp_path, monkeypatch, to_beat, happen
     timing = agents.stopwatch.read()
     assert (timing.began_at, timing.first_step, timing.saving_seconds, timing.redone_seconds) == expected
     assert timing.advanced_at == len(happenings)
+
+
+@pytest.fixture
+def measure(tmp_path, monkeypatch):
+    """Gives the progress after happenings by their seconds: a reported step, "optimize" or "print"."""
+    clock, board = SimpleNamespace(now=1000), Board.create(str(tmp_path / "board"))
+    monkeypatch.setattr(stopwatch, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    output, measuring = SimpleNamespace(heard_at=None), meter.Meter()
+    rank = SimpleNamespace(board=board, reading=board.read(), stdout=output, stderr=output)
+
+    def run(happenings):
+        for second, happening in happenings.items():
+            clock.now = 1000 + second
+            if happening == "print":
+                output.heard_at = clock.now
+            elif happening == "optimize":
+                board.count_optimizer_step()
+            else:
+                board.set_step(happening)
+            progress = measuring.read([rank], [])
+        return progress
+
+    return run
+
+
+def test_a_script_that_reports_once_an_epoch_trains_from_its_first_step(measure):
+    assert measure(dict.fromkeys(range(5, 50), "optimize") | {50: 1}).began_at == 5
+    assert measure({100: 2}).began_at == 5
 
 
 SCRIPT = """

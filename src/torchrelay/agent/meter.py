@@ -10,6 +10,9 @@ from torchrelay.wire.board import Reading
 from torchrelay.wire.messages import Ending, Progress
 from torchrelay.wire.stopwatch import Timing
 
+_SET_UP_STEPS = 10
+"""A script may step its optimizers as it loads, but not more often than this."""
+
 
 class Meter:
     """Times that the ranks do not take themselves are as fine as the calls to `read` are frequent."""
@@ -21,7 +24,7 @@ class Meter:
         self._ended_at: float | None = None
         self._finished_at: float | None = None
         self._advanced_at: float | None = None
-        self._has_stepped = False
+        self._has_stepped = self._reports_seldom = False
         self._longest_pause = 0.0
 
     def read(self, members: Sequence[Member], endings: Sequence[Ending]) -> Progress:
@@ -45,7 +48,7 @@ class Meter:
         output_at = self._latest(*printed, *(member.stderr.heard_at for member in members))
         self._note_pause(max(self._latest(self._stepped_at) or 0, 0 if steps else output_at or 0))
         in_phase = max(readings, key=lambda each: (bool(each.phase), each.phase_limit), default=None)
-        beginnings = [each.began_at if steps else each.first_optimizer_step_at for each in timings]
+        beginnings = self._beginnings(readings, timings, are_reported=bool(steps))
         return Progress(
             elapsed=self._latest(now) or 0,
             output_at=output_at,
@@ -86,6 +89,18 @@ class Meter:
             # Whatever a rank's clock says, the change came since the last look.
             self._stepped_at = max(*moments, self._read_at)
         self._read_at = now
+
+    def _beginnings(
+        self, readings: list[Reading], timings: list[Timing], *, are_reported: bool
+    ) -> list[float]:
+        """A script that reports once an epoch has begun long before its second report."""
+        self._reports_seldom |= any(
+            reading.optimizer_steps > _SET_UP_STEPS and not timing.began_at
+            for reading, timing in zip(readings, timings)
+        )
+        if are_reported and not self._reports_seldom:
+            return [each.began_at for each in timings]
+        return [each.first_optimizer_step_at for each in timings]
 
     def _note_pause(self, advanced_at: float) -> None:
         if self._advanced_at:
