@@ -1,5 +1,6 @@
 """A real agent, started from its bundle, and a coordinator on loopback that does as the test says."""
 
+import io
 import json
 import os
 import re
@@ -19,6 +20,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from torchrelay.client.logs.pieces import without_bylines
 from torchrelay.wire import bundle
 from torchrelay.wire.launch import BUNDLE_FILE, POD_UID_VARIABLE, TOKEN_FILE, Settings
 from torchrelay.wire.messages import Assignment, Hello, Order, Report, Stack, encode
@@ -172,12 +174,12 @@ class Pod:
 
     @property
     def stdout(self):
-        return (self.home / "stdout").read_text(errors="replace")
+        return self._written("stdout")
 
     @property
     def stderr(self):
         """Less the notes on a pause of the test's own process, in which its coordinator could not answer."""
-        text = (self.home / "stderr").read_text(errors="replace")
+        text = self._written("stderr")
         return re.sub(_PAUSE_NOTES, "", text) if self.coordinator.answers else text
 
     @property
@@ -259,6 +261,10 @@ class Pod:
         command = [self.python, self.bundle, "stacks", self.scratch]
         printed = subprocess.run(command, capture_output=True, check=True, cwd=self.folder).stdout
         return [Stack(**each) for each in json.loads(printed)]
+
+    def _written(self, stream):
+        data = b"".join(without_bylines([(self.home / stream).read_bytes()], stamped=False))
+        return io.TextIOWrapper(io.BytesIO(data), errors="replace").read()
 
     def close(self):
         family = []

@@ -142,7 +142,7 @@ class Attempt:
         try:
             for local_rank in range(len(self.members), self._starter.ranks):
                 folder = RankFolder.of(self._scratch, self.number, place.first_rank + local_rank)
-                self.members.append(Member(folder, self._output))
+                self.members.append(Member(folder, self.number, self._output))
         except OSError as error:
             text = f"the agent cannot write to {self._scratch}: {error}"
             self._output.say(text)

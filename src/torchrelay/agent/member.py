@@ -13,11 +13,12 @@ from torchrelay.agent.output import STDERR, STDOUT, Output
 from torchrelay.agent.rank import RankFolder
 from torchrelay.agent.transcript import Transcript
 from torchrelay.wire.board import Board
+from torchrelay.wire.bylines import Author
 from torchrelay.wire.messages import Ending
 
 
 class Member:
-    def __init__(self, folder: RankFolder, output: Output) -> None:
+    def __init__(self, folder: RankFolder, attempt: int, output: Output) -> None:
         self.folder = folder
         self.pid: int | None = None
         self.exited = False
@@ -32,9 +33,10 @@ class Member:
         self.reading = self.board.read()
         for pipe in (folder.stdout, folder.stderr, folder.doorbell):
             os.mkfifo(pipe)
+        author = Author(attempt, folder.rank)
         # Open for writing too, so that they never read as closed.
-        self.stdout = output.add(os.open(folder.stdout, os.O_RDWR), STDOUT, self.transcript)
-        self.stderr = output.add(os.open(folder.stderr, os.O_RDWR), STDERR, self.transcript)
+        self.stdout = output.add(os.open(folder.stdout, os.O_RDWR), STDOUT, author, self.transcript)
+        self.stderr = output.add(os.open(folder.stderr, os.O_RDWR), STDERR, author, self.transcript)
         self.doorbell = os.open(folder.doorbell, os.O_RDWR | os.O_NONBLOCK)
 
     @property

@@ -12,7 +12,9 @@ import time
 from contextlib import suppress
 
 from torchrelay.agent.bell import Bell
+from torchrelay.agent.signing import Signer
 from torchrelay.agent.transcript import Transcript
+from torchrelay.wire.bylines import Author
 
 STDOUT, STDERR = 1, 2
 
@@ -33,8 +35,9 @@ _OUR_OWN_DOING = re.compile(
 class Source:
     """The reading end of one process's stdout or stderr."""
 
-    def __init__(self, file: int, stream: int, transcript: Transcript | None) -> None:
+    def __init__(self, file: int, stream: int, author: Author | None, transcript: Transcript | None) -> None:
         self.file = file
+        self.author = author
         self.transcript = transcript
         self.stream = stream
         self.heard_at: float | None = None
@@ -45,28 +48,33 @@ class Source:
 
 class Output:
     def __init__(self) -> None:
+        self.attempt = 0
+        """The one that the agent's own lines belong to."""
+        self._signer = Signer(self._write, is_ordered=_are_one_file(STDOUT, STDERR))
         self._bell = Bell()
         self._lock = threading.Lock()  # Never held while writing.
         self._sources: list[Source] = []
-        self._queued: list[tuple[int, bytes]] = []
+        self._queued: list[tuple[int, Author, bytes]] = []
         self._written_at = 0.0
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="output", daemon=True)
         self._thread.start()
 
-    def say(self, text: str) -> None:
-        """A line of the agent's own."""
+    def say(self, text: str, author: Author | None = None) -> None:
+        """A line of the agent's own, or one on behalf of `author`."""
         with self._lock:
-            self._queued.append((STDERR, f"torchrelay: {text}\n".encode(errors="replace")))
+            self._queue(STDERR, author, f"torchrelay: {text}\n".encode(errors="replace"))
         self._bell.ring()
 
-    def add(self, file: int, stream: int, transcript: Transcript | None = None) -> Source:
+    def add(
+        self, file: int, stream: int, author: Author | None = None, transcript: Transcript | None = None
+    ) -> Source:
         """Takes the pipe over. Someone must hold its writing end open for as long as it is a source."""
         os.set_blocking(file, False)
         if sys.platform == "linux":
             with suppress(OSError):
                 fcntl.fcntl(file, _F_SETPIPE_SZ, _PIPE_BYTES)
-        source = Source(file, stream, transcript)
+        source = Source(file, stream, author, transcript)
         with self._lock:
             self._sources.append(source)
         self._bell.ring()
@@ -84,7 +92,7 @@ class Output:
             if source in self._sources:
                 self._read(source)
                 if source.unfinished:
-                    self._queued.append((source.stream, source.unfinished))
+                    self._queue(source.stream, source.author, source.unfinished)
                 self._sources.remove(source)
                 os.close(source.file)
         self._bell.ring()
@@ -106,8 +114,8 @@ class Output:
                 sources = sorted(self._sources, key=lambda source: source.stream)
                 most = max(map(self._read, sources), default=0)
                 batch, self._queued = self._queued, []
-            for stream, data in batch:
-                self._write(stream, data)
+            for stream, author, data in batch:
+                self._signer.write(stream, author, data)
             if closing:
                 return
             if most >= _READ_BYTES:
@@ -139,9 +147,12 @@ class Output:
         elif now - source.unfinished_since > _UNFINISHED_LINE_SECONDS or len(held) > _PIPE_BYTES:
             end = len(held)
         if end:
-            self._queued.append((source.stream, held[:end]))
+            self._queue(source.stream, source.author, held[:end])
         source.unfinished = held[end:]
         return len(data)
+
+    def _queue(self, stream: int, author: Author | None, data: bytes) -> None:
+        self._queued.append((stream, author or Author(self.attempt), data))
 
     def _write(self, stream: int, data: bytes) -> None:
         rest = memoryview(data)
@@ -153,3 +164,10 @@ class Output:
             except OSError:
                 return  # Training goes on without a log.
             self._written_at = time.monotonic()
+
+
+def _are_one_file(first: int, second: int) -> bool:
+    try:
+        return os.path.sameopenfile(first, second)
+    except OSError:
+        return False

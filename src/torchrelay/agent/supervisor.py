@@ -19,6 +19,7 @@ from torchrelay.agent.rank import RankFolder
 from torchrelay.agent.secrets import Secrets
 from torchrelay.agent.starter import Starter
 from torchrelay.agent.trimming import encode_within_limit
+from torchrelay.wire.bylines import Author
 from torchrelay.wire.launch import SETUP_FAILED, Settings
 from torchrelay.wire.messages import VERSION, Assignment, Hello, Order, Report, Stack
 
@@ -39,8 +40,8 @@ class _MaskingOutput(Output):
         self._secrets = secrets
         super().__init__()
 
-    def say(self, text: str) -> None:
-        super().say(self._secrets.masked(text))
+    def say(self, text: str, author: Author | None = None) -> None:
+        super().say(self._secrets.masked(text), author)
 
 
 class Supervisor:
@@ -146,19 +147,23 @@ class Supervisor:
         elif self._dump is None:
             self._dump = []
             running = [each.folder for each in self._attempt.members if each.pid and not each.ending]
-            threading.Thread(target=self._dump_stacks, args=(running, self._dump), daemon=True).start()
+            threading.Thread(
+                target=self._dump_stacks, args=(order.attempt, running, self._dump), daemon=True
+            ).start()
 
     def _begin(self, number: int, place: Assignment | None) -> None:
         self._attempt.close()
+        self._output.attempt = number
         self._attempt = Attempt(number, place, self._scratch, self._starter, self._output)
         self._attempt.is_stop_ordered = place is None
         self._ports.renew()
         self._dump = None
 
-    def _dump_stacks(self, folders: list[RankFolder], result: list[list[Stack]]) -> None:
+    def _dump_stacks(self, attempt: int, folders: list[RankFolder], result: list[list[Stack]]) -> None:
         dumped = stacks.dump(folders)
         for stack in dumped:
-            self._output.say(f"rank {stack.rank} " + (stack.problem or f"is here:\n{stack.text.rstrip()}"))
+            state = stack.problem or f"is here:\n{stack.text.rstrip()}"
+            self._output.say(f"rank {stack.rank} {state}", Author(attempt, stack.rank))
         result.append(dumped)
         self._bell.ring()
 

@@ -3,7 +3,6 @@
 import builtins
 import os
 import sys
-import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import datetime, timezone
@@ -14,8 +13,8 @@ from msgspec.structs import replace
 from torchrelay.client.applying import Applied, read_file, store_all
 from torchrelay.client.choice import choose_cluster, this_machine
 from torchrelay.client.cluster.place import Cluster
-from torchrelay.client.info import Instance, JobInfo, describe_all, unmatched_selectors
-from torchrelay.client.instances import NotStarted, find_again, find_container, find_instance, locate
+from torchrelay.client.info import JobInfo, describe_all, unmatched_selectors
+from torchrelay.client.instances import find_container, find_instance
 from torchrelay.client.place import LogOptions, NodeInfo, Place, SeenEvent, identity
 from torchrelay.client.settings import read_settings
 from torchrelay.dialects.kubeflow.names import as_selector
@@ -27,12 +26,13 @@ from torchrelay.model.job import QUEUE_ANNOTATION, Job
 from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.names import check_dns_label, is_dns_name, is_label_value, with_random_suffix
 from torchrelay.model.patch import merge_patch
-from torchrelay.model.pod import FAILED
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from torchrelay.client.builder import BuiltJob
+    from torchrelay.client.logs import LogLine
+    from torchrelay.client.logs.source import Source
     from torchrelay.client.stacks import RankStack
     from torchrelay.dialects.files import Found
     from torchrelay.explain.diagnosis import Diagnosis
@@ -359,30 +359,48 @@ class Client:
         options: LogOptions = LogOptions(),  # noqa: B008
     ) -> Iterator[bytes]:
         """The output of one container, by default the training container of the chief pod."""
+        from torchrelay.client.logs.containers import read_one
+
         job = self._glance(name, namespace)
-        if not (options.follow and job.supervised and not job.finished):
-            yield from self._read_log(job, lambda job: find_instance(job, instance), container, options)
-            return
-        with suppress(NotStarted):
-            found = find_instance(job, instance)
-            find_container(found, container or found.container)
-            instance = found.replica
-        for _, output in self._follow(job, [instance or job.chief_name], container, options, as_lines=False):
-            yield output
+        yield from read_one(self._log_source(job), job, instance, container, options)
+
+    def log_lines(
+        self,
+        name: str,
+        *,
+        namespace: str | None = None,
+        rank: int | None = None,
+        attempt: int | None = None,
+        instance: str | None = None,
+        container: str | None = None,
+        options: LogOptions = LogOptions(),  # noqa: B008
+    ) -> Iterator["LogLine"]:
+        """The lines of all pods in time order, each with its rank and attempt; or only those asked for.
+
+        Where a log is gone, its end comes from the job's history. `options.tail` counts the result.
+        With `options.follow`, new lines follow as they come, until the job or the `attempt` ends.
+        """
+        from torchrelay.client.logs.ranks import read_lines
+
+        job = self._glance(name, namespace)
+        return read_lines(
+            self._log_source(job),
+            job,
+            rank=rank,
+            attempt=attempt,
+            instance=instance,
+            container=container,
+            options=options,
+        )
 
     def follow_all(
         self, name: str, *, namespace: str | None = None, instances: Iterable[str] | None = None
     ) -> Iterator[tuple[str, bytes]]:
         """The training containers' lines as they come, each with its pod's name. By default, of all pods."""
-        from torchrelay.client.merging import merge
+        from torchrelay.client.logs.containers import follow_all
 
-        job, follow = self._glance(name, namespace), LogOptions(follow=True)
-        if job.supervised:
-            return self._follow(job, instances, None, follow, as_lines=True)
-        pods = job.pod_names if instances is None else instances
-        return merge(
-            {pod: self.logs(name, namespace=namespace, instance=pod, options=follow) for pod in pods}
-        )
+        job = self._glance(name, namespace)
+        return follow_all(self._log_source(job), job, instances)
 
     def stacks(
         self, name: str, *, namespace: str | None = None, instance: str | None = None
@@ -453,56 +471,14 @@ class Client:
         """The job and its pods, and nothing that takes further requests."""
         return self._with_pods(self.manifest(name, namespace=namespace))
 
-    def _read_log(
-        self, job: JobInfo, choose: Callable[[JobInfo], Instance], container: str | None, options: LogOptions
-    ) -> Iterator[bytes]:
-        pause = 0.05
-        while True:
-            try:
-                found = choose(job)
-                shown = locate(job, found, container, follow=options.follow)
-            except NotStarted:
-                if not options.follow:
-                    raise
-            else:
-                yield from self.place.read_log(found.pod, shown, options)
-                # A code sync that was shown for its failures may yet succeed.
-                if not options.follow or shown == (container or found.container):
-                    return
-                if choose(self._glance(job.name, job.namespace)).pod.phase == FAILED:
-                    return
-            time.sleep(pause)
-            pause, job = min(pause * 1.5, 2), self._glance(job.name, job.namespace)
+    def _log_source(self, job: JobInfo) -> "Source":
+        from torchrelay.client.logs.source import Source
 
-    def _follow(
-        self,
-        job: JobInfo,
-        replicas: Iterable[str] | None,
-        container: str | None,
-        options: LogOptions,
-        *,
-        as_lines: bool,
-    ) -> Iterator[tuple[str, bytes]]:
-        from torchrelay.client.following import follow
-        from torchrelay.client.merging import lines_of
-
-        names = {spelling for each in replicas or () for spelling in (each, f"{job.name}-{each}")}
-
-        def versions() -> Iterator[JobInfo]:
+        def watch() -> Generator[JobInfo, None, None]:
             with closing(self.watch(job.name, namespace=job.namespace)) as manifests:
-                for latest in map(self._with_pods, manifests):
-                    yield latest
-                    if latest.finished:
-                        return
+                yield from map(self._with_pods, manifests)
 
-        def read(known: Instance, options: LogOptions) -> Iterator[bytes]:
-            latest = self._glance(job.name, job.namespace)
-            chunks = self._read_log(latest, lambda job: find_again(job, known), container, options)
-            return lines_of(chunks) if as_lines else chunks
-
-        return follow(
-            versions(), lambda each: each.trains if replicas is None else each.replica in names, read, options
-        )
+        return Source(self.place, lambda: self._glance(job.name, job.namespace), watch, self._notify)
 
     def _delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
         status = self.place.delete(namespace, name, uid)

@@ -1,61 +1,71 @@
 """Several streams as one."""
 
 import queue
-import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Generic, TypeVar
 
-from torchrelay.model.errors import NotFound
-
+K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
-_LONGEST_LINE = 1 << 16
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
+
+class Silence(Exception):
+    """No stream gave anything in time."""
 
 
-def lines_of(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Whole lines with their endings. A carriage return ends one too, so that progress bars move."""
-    rest = b""
-    for chunk in chunks:
-        rest += chunk
-        end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
-        yield from _LINE.findall(rest[:end])
-        rest = rest[end:]
-        if len(rest) > _LONGEST_LINE:
-            yield rest + b"\n"
-            rest = b""
-    if rest:
-        yield rest + b"\n"
+class Funnel(Generic[K, T]):
+    """Reads each stream in a thread of its own, which never keeps the process from ending."""
 
+    def __init__(self) -> None:
+        self.open: set[K] = set()
+        self._arrivals: queue.Queue[tuple[K, tuple[T] | Exception | None]] = queue.Queue(1024)
+        self._is_closed = False
 
-def merge(logs: Mapping[str, Iterator[bytes]]) -> Iterator[tuple[str, bytes]]:
-    """Each log's lines as they come, with its name. A log that never comes to be is left out."""
+    def add(self, key: K, stream: Iterable[T]) -> None:
+        self.open.add(key)
+        threading.Thread(target=self._pump, args=(key, stream), daemon=True).start()
 
-    def named_lines(name: str) -> Iterator[tuple[str, bytes]]:
-        with suppress(NotFound):
-            yield from ((name, line) for line in lines_of(logs[name]))
+    def take(self, patience: float | None) -> tuple[T, ...]:
+        """The next item of any stream, or none if one has ended instead. Raises what a stream did."""
+        try:
+            key, arrival = self._arrivals.get(timeout=patience)
+        except queue.Empty:
+            raise Silence from None
+        if isinstance(arrival, Exception):
+            raise arrival
+        if arrival is None:
+            self.open.remove(key)
+        return arrival or ()
 
-    return interleave([named_lines(name) for name in logs])
+    def close(self) -> None:
+        """Each stream is dropped at its next item."""
+        self._is_closed = True
+        with suppress(queue.Empty):
+            while True:
+                self._arrivals.get_nowait()
 
-
-def interleave(streams: Sequence[Iterator[T]]) -> Iterator[T]:
-    """Each stream's items as they come, until all have ended or one fails."""
-    arrivals: queue.Queue[tuple[T] | Exception | None] = queue.Queue(1024)
-
-    def pump(stream: Iterator[T]) -> None:
+    def _pump(self, key: K, stream: Iterable[T]) -> None:
         try:
             for item in stream:
-                arrivals.put((item,))
+                if self._is_closed:
+                    return
+                self._arrivals.put((key, (item,)))
         except Exception as error:
-            arrivals.put(error)
-        arrivals.put(None)
+            self._arrivals.put((key, error))
+        self._arrivals.put((key, None))
 
-    for stream in streams:
-        threading.Thread(target=pump, args=(stream,), daemon=True).start()
-    for _ in streams:
-        while (arrival := arrivals.get()) is not None:
-            if isinstance(arrival, Exception):
-                raise arrival
-            yield arrival[0]
+
+def interleave(
+    streams: Sequence[Iterator[T]], *, at_once: int | None = None, patience: float | None = None
+) -> Iterator[T]:
+    """Each stream's items as they come, until all have ended or one fails."""
+    waiting = enumerate(streams)
+    with closing(Funnel[int, T]()) as funnel:
+        while True:
+            for index, stream in islice(waiting, at_once and at_once - len(funnel.open)):
+                funnel.add(index, stream)
+            if not funnel.open:
+                return
+            yield from funnel.take(patience)

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 _FOLLOW_PAUSE_SECONDS = 0.05
+_FIRST_LOOK_BYTES = 1 << 16
 
 
 class Piece(NamedTuple):
@@ -29,7 +30,7 @@ def append(path: Path, output: bytes, now: float) -> None:
 def read(path: Path, *, tail: int | None = None, more_may_come: Callable[[], bool] = bool) -> Iterator[Piece]:
     """The log from its last `tail` lines on, for as long as `more_may_come()`."""
     with path.open("rb") as file:
-        to_skip = 0 if tail is None else _count_lines(path) - tail
+        to_skip = 0 if tail is None else _seek_last_lines(file, tail)
         record = b""
         while True:
             # Asked before reading, so that the last output is never missed.
@@ -48,9 +49,23 @@ def read(path: Path, *, tail: int | None = None, more_may_come: Callable[[], boo
             time.sleep(_FOLLOW_PAUSE_SECONDS)
 
 
-def _count_lines(path: Path) -> int:
+def _seek_last_lines(file: BinaryIO, count: int) -> int:
+    """Go to somewhere before them. Returns how many lines before."""
+    size, distance = os.fstat(file.fileno()).st_size, _FIRST_LOOK_BYTES
+    while True:
+        if file.seek(max(size - distance, 0)):
+            file.readline()
+        start = file.tell()
+        excess = _count_lines(file) - count
+        if excess > 0 or distance >= size:
+            file.seek(start)
+            return excess
+        distance *= 4
+
+
+def _count_lines(file: BinaryIO) -> int:
     complete, unfinished = 0, False
-    for piece in read(path):
+    for piece in filter(None, (_parse(record) for record in file if record.endswith(b"\n"))):
         unfinished = not piece.text.endswith(b"\n")
         complete += not unfinished
     return complete + unfinished

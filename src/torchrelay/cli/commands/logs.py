@@ -1,3 +1,4 @@
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from datetime import datetime, timedelta, timezone
 
@@ -9,19 +10,27 @@ from torchrelay.cli.arguments import (
     add_type_flag,
     connect,
     duration,
+    positive_number,
     whole_number,
 )
 from torchrelay.cli.output import write_bytes
 from torchrelay.client import LogOptions
+from torchrelay.client.logs import LogLine
 
 
 def add_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
     add_type_flag(parser)
     parser.add_argument(
-        "-f", "--follow", action="store_true", help="wait for the container, and go on until it ends"
+        "-f", "--follow", action="store_true", help="wait for output, and go on across restarts"
     )
     add_container_flags(parser)
+    ranks = parser.add_mutually_exclusive_group()
+    ranks.add_argument("--all", action="store_true", help="every pod's lines, merged and prefixed")
+    ranks.add_argument("--rank", metavar="R", type=whole_number, help="only this rank's, from any pod")
+    parser.add_argument(
+        "--attempt", metavar="A", type=positive_number, help="only this attempt's; the first is 1"
+    )
     parser.add_argument("-t", "--tail", metavar="N", type=_line_count, help="only the last N lines")
     since = parser.add_mutually_exclusive_group()
     since.add_argument("--since", metavar="DURATION", type=_ago, help="only newer lines, such as 10m")
@@ -35,10 +44,25 @@ def execute(arguments: Namespace) -> None:
     options = LogOptions(
         follow=arguments.follow, tail=arguments.tail, since=arguments.since, timestamps=arguments.timestamps
     )
-    for output in connect(arguments).logs(
-        arguments.name, instance=arguments.instance, container=arguments.container, options=options
-    ):
-        write_bytes(output)
+    client, name = connect(arguments), arguments.name
+    where = {"instance": arguments.instance, "container": arguments.container, "options": options}
+    if not arguments.all and arguments.rank is None and arguments.attempt is None:
+        for output in client.logs(name, **where):
+            write_bytes(output)
+        return
+    write = write_bytes if options.follow else sys.stdout.buffer.write
+    for line in client.log_lines(name, rank=arguments.rank, attempt=arguments.attempt, **where):
+        write(_prefixed(line, name, stamped=options.timestamps))
+    sys.stdout.buffer.flush()
+
+
+def _prefixed(line: LogLine, job: str, *, stamped: bool) -> bytes:
+    """A progress bar would draw over the prefix, so each of its states gets one."""
+    author = f"rank {line.rank}" if line.rank is not None else line.pod.removeprefix(f"{job}-")
+    prefix = (f"[{author}, attempt {line.attempt}] " if line.attempt else f"[{author}] ").encode()
+    prefix += line.stamp if stamped else b""
+    text = line.text.rstrip(b"\r\n")
+    return prefix + text.replace(b"\r", b"\r" + prefix) + line.text[len(text) :]
 
 
 def _line_count(text: str) -> int | None:

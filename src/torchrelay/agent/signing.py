@@ -1,0 +1,102 @@
+"""Put bylines between the lines that go to the pod's log, as few as tell every line's author."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Callable
+
+from torchrelay.wire.bylines import (
+    MAX_CLAIMED_LINES,
+    SETTLE_SECONDS,
+    Author,
+    Claim,
+    Lead,
+    checksum,
+    write_byline,
+)
+
+_REMINDER_LINES = 500
+"""The lead is named again after so many, for those who read only the log's end."""
+
+
+class Signer:
+    def __init__(
+        self,
+        write: Callable[[int, bytes], None],
+        *,
+        is_ordered: bool,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """The log `is_ordered` if both streams are one file. Then no line needs a claim."""
+        self._write = write
+        self._is_ordered = is_ordered
+        self._clock = clock
+        self._lead: Author | None = None
+        self._lead_since = self._lead_wrote_at = -math.inf
+        self._told: set[int] = set()
+        """The files on which the lead has been named."""
+        self._unfinished: dict[int, Author] = {}
+        """By file, who has begun a line."""
+        self._lines = 0
+
+    def write(self, stream: int, author: Author, data: bytes) -> None:
+        if self._unfinished.get(self._file(stream)) == author:
+            end = data.find(b"\n") + 1 or len(data)
+            self._put(stream, author, data[:end])
+            data = data[end:]
+        if not data:
+            return
+        if author == self._lead:
+            self._put(stream, author, self._reminder(stream, author) + data)
+        elif self._may_lead(author):
+            byline = write_byline(Lead(author, self._lead))
+            self._lead, self._lead_since = author, self._clock()
+            self._told, self._lines = {self._file(stream)}, 0
+            self._put(stream, author, byline + data)
+        else:
+            self._put(stream, author, _claimed(stream, author, data))
+
+    def _may_lead(self, author: Author) -> bool:
+        lead = self._lead
+        if lead is None or self._is_ordered:
+            return True
+        # A runtime logs a line when it ends, so until then its author has not been silent.
+        for stream in [file for file, each in self._unfinished.items() if each == lead]:
+            if lead.attempt >= author.attempt:
+                return False
+            self._put(stream, lead, write_byline(Lead(lead, lead)))
+        return self._clock() - self._lead_wrote_at >= SETTLE_SECONDS
+
+    def _reminder(self, stream: int, lead: Author) -> bytes:
+        file = self._file(stream)
+        could_overtake = file not in self._told and self._clock() - self._lead_since < SETTLE_SECONDS
+        if not (could_overtake or file in self._unfinished or self._lines >= _REMINDER_LINES):
+            return b""
+        self._told.add(file)
+        self._lines = 0
+        return write_byline(Lead(lead, lead))
+
+    def _put(self, stream: int, author: Author, data: bytes) -> None:
+        self._write(stream, data)
+        self._lines += data.count(b"\n")
+        if self._lead in (author, self._unfinished.get(self._file(stream), author)):
+            self._lead_wrote_at = self._clock()
+        if data.endswith(b"\n"):
+            self._unfinished.pop(self._file(stream), None)
+        else:
+            self._unfinished[self._file(stream)] = author
+
+    def _file(self, stream: int) -> int:
+        return 0 if self._is_ordered else stream
+
+
+def _claimed(stream: int, author: Author, data: bytes) -> bytes:
+    *whole, rest = data.split(b"\n")
+    lines = [line + b"\n" for line in whole] + ([rest] if rest else [])
+    parts = []
+    for start in range(0, len(lines), MAX_CLAIMED_LINES):
+        some = lines[start : start + MAX_CLAIMED_LINES]
+        unfinished_bytes = 0 if some[-1].endswith(b"\n") else len(rest.rstrip(b"\r"))
+        parts += [write_byline(Claim(author, stream, list(map(checksum, some)), unfinished_bytes)), *some]
+    return b"".join(parts)

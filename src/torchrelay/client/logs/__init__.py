@@ -1,0 +1,8 @@
+"""Read jobs' logs, the same way in both places.
+
+`containers` gives a container's output as it was written, and `ranks` the lines of any ranks and attempts.
+"""
+
+from torchrelay.client.logs.line import LogLine
+
+__all__ = ["LogLine"]

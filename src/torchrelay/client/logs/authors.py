@@ -1,0 +1,110 @@
+"""Work out who wrote each line of one pod's log. `wire.bylines` has the rules."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime, timedelta
+from itertools import chain, takewhile
+from typing import NamedTuple
+
+from torchrelay.wire.bylines import MAX_CLAIMED_LINES, SETTLE_SECONDS, Author, Claim, Lead, checksum
+
+DOUBTFUL_LINES = 2 * MAX_CLAIMED_LINES
+"""At the top of a log that has lost its beginning, so many may have lost their claim."""
+
+_MAX_PREVIEW = 50_000
+_NOBODY = Author(0)
+_RESTART = re.compile(rb"torchrelay: attempt (\d{1,9}) starts")
+
+
+class Entry(NamedTuple):
+    """A line of the log."""
+
+    time: datetime
+    text: bytes
+    byline: Lead | Claim | None = None
+
+
+class Credit(NamedTuple):
+    attempt: int
+    """0 for none."""
+    ranks: range
+    """Those that may have written it: none if the agent did, and several only in a guess."""
+    is_guess: bool = False
+
+
+class Authors:
+    """`place` gives the pod's attempt and ranks by the job's status, for a log that names no lead."""
+
+    def __init__(self, place: Callable[[], Credit]) -> None:
+        self.has_lead = False
+        self.has_beginning = False
+        self._place = place
+        self._lead: Credit | None = None
+        self._claims: dict[int, Claim] = {}
+        self._doubts = 0
+        self._announced: int | None = None
+        """The attempt, by an older agent's words."""
+
+    @property
+    def awaits_claimed_lines(self) -> bool:
+        return bool(self._claims)
+
+    def preview(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """Look ahead for who wrote the first lines. Returns the same entries."""
+        rest, seen = iter(entries), []
+        leads: list[Lead] = []
+        until = None
+        for entry in rest:
+            seen.append(entry)
+            if isinstance(entry.byline, Lead):
+                leads.append(entry.byline)
+                until = until or entry.time + timedelta(seconds=SETTLE_SECONDS)
+            if len(seen) > _MAX_PREVIEW or (until and entry.time > until):
+                break
+        if leads:
+            # A reminder on one stream can overtake the change on the other.
+            same = takewhile(lambda each: each.author == leads[0].author, leads)
+            before = next((each.after for each in same if each.after != each.author), leads[0].author)
+            self._lead, self.has_lead, self.has_beginning = _credit(before or _NOBODY), True, before is None
+            if before and any(isinstance(each.byline, Claim) for each in seen):
+                self._doubts = DOUBTFUL_LINES
+        elif restart := next(filter(None, (_RESTART.search(each.text) for each in seen)), None):
+            self._announced = int(restart[1]) - 1
+        return chain(seen, rest)
+
+    def credit(self, entry: Entry) -> Credit:
+        """For its text. Call it for every entry, in order."""
+        self._doubts -= 1
+        credit = (self._claims and entry.text and self._claimant(entry.text)) or self._unclaimed(entry.text)
+        if isinstance(entry.byline, Lead):
+            self._lead = _credit(entry.byline.author)
+        elif entry.byline:
+            self._claims[entry.byline.stream] = entry.byline._replace(checksums=[*entry.byline.checksums])
+        return credit
+
+    def _claimant(self, text: bytes) -> Credit | None:
+        whole = checksum(text)
+        for stream, (author, _, checksums, unfinished_bytes) in self._claims.items():
+            if whole in checksums:
+                del checksums[: checksums.index(whole) + 1]  # Any before it were torn by the runtime.
+            elif unfinished_bytes and checksums == [checksum(text[:unfinished_bytes])]:
+                checksums.clear()
+            else:
+                continue
+            if not checksums:
+                del self._claims[stream]
+            return _credit(author)
+        return None
+
+    def _unclaimed(self, text: bytes) -> Credit:
+        if self._lead:
+            return self._lead._replace(ranks=range(0)) if self._doubts >= 0 else self._lead
+        if restart := _RESTART.search(text):
+            self._announced = int(restart[1])
+            return Credit(self._announced, range(0))
+        place = self._place()
+        return place if self._announced is None else place._replace(attempt=self._announced)
+
+
+def _credit(author: Author) -> Credit:
+    return Credit(author.attempt, range(0) if author.rank is None else range(author.rank, author.rank + 1))

@@ -1,0 +1,111 @@
+"""Containers' output as it was written."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime, timezone
+from functools import partial
+from io import BytesIO
+
+from msgspec.structs import replace
+
+from torchrelay.client.info import Instance, JobInfo
+from torchrelay.client.instances import NotStarted, find_again, find_container, find_instance
+from torchrelay.client.logs.following import despite_outages, follow, uid_of, unless_gone
+from torchrelay.client.logs.pieces import lines_of, without_bylines
+from torchrelay.client.logs.saved import last_words
+from torchrelay.client.logs.source import Source, is_whole_log
+from torchrelay.client.merging import interleave
+from torchrelay.client.place import LogOptions
+from torchrelay.wire.bylines import read_byline
+
+
+def read_one(
+    source: Source, job: JobInfo, instance: str | None, container: str | None, options: LogOptions
+) -> Iterator[bytes]:
+    if options.follow and job.supervised and not job.finished:
+        with suppress(NotStarted):
+            found = find_instance(job, instance)
+            find_container(found, container or found.container)
+            instance = found.replica
+        named = _follow_replicas(source, job, [instance or job.chief_name], container, options, iter)
+        return (output for _, output in named)
+    if not (job.instances or instance or container) and (saved := last_words(job, options, source.notify)):
+        return saved
+    return _read(source, job, lambda job: find_instance(job, instance), container, options)
+
+
+def follow_all(source: Source, job: JobInfo, instances: Iterable[str] | None) -> Iterator[tuple[str, bytes]]:
+    options = LogOptions(follow=True)
+    if job.supervised:
+        return _follow_replicas(source, job, instances, None, options, lines_of)
+
+    def named_lines(pod: str) -> Iterator[tuple[str, bytes]]:
+        return ((pod, line) for line in lines_of(read_one(source, job, pod, None, options)))
+
+    pods = dict.fromkeys(job.pod_names if instances is None else instances)
+    return interleave([unless_gone(named_lines(pod)) for pod in pods])
+
+
+def _follow_replicas(
+    source: Source,
+    job: JobInfo,
+    replicas: Iterable[str] | None,
+    container: str | None,
+    options: LogOptions,
+    split: Callable[[Iterator[bytes]], Iterator[bytes]],
+) -> Iterator[tuple[str, bytes]]:
+    names = {spelling for each in replicas or () for spelling in (each, f"{job.name}-{each}")}
+    first_pods = set(map(uid_of, job.instances))
+
+    def wanted(job: JobInfo) -> Iterator[Instance]:
+        return (
+            each for each in job.instances if (each.trains if replicas is None else each.replica in names)
+        )
+
+    def read(job: JobInfo, pod: Instance) -> Iterator[tuple[str, bytes]]:
+        rest = options if uid_of(pod) in first_pods else replace(options, tail=None)
+
+        def read_on(job: JobInfo) -> Iterator[tuple[str, bytes]]:
+            nonlocal rest
+            for output in split(_read(source, job, partial(find_again, known=pod), container, rest)):
+                rest = replace(options, tail=None, since=datetime.now(timezone.utc))
+                yield pod.replica, output
+
+        return despite_outages(source, job, read_on)
+
+    return follow(source.versions(), wanted, read)
+
+
+def _read(
+    source: Source,
+    job: JobInfo,
+    choose: Callable[[JobInfo], Instance],
+    container: str | None,
+    options: LogOptions,
+) -> Iterator[bytes]:
+    read = partial(source.read, job, choose, container)
+    if not job.supervised:
+        return read(options)
+    chunks = read(options)
+    if options.tail and not options.follow:
+        chunks = iter(_last_lines(read, options))
+    elif options.tail:
+        with suppress(NotStarted):
+            stored = _last_lines(read, replace(options, follow=False))
+            chunks = read(replace(options, tail=max(len(stored), options.tail)))
+    return without_bylines(chunks, stamped=options.timestamps)
+
+
+def _last_lines(read: Callable[[LogOptions], Iterator[bytes]], options: LogOptions) -> list[bytes]:
+    """The stored lines that make `options.tail` once the bylines are out."""
+    assert options.tail
+    asked = 2 * options.tail + 2
+    while True:
+        text = b"".join(read(replace(options, tail=asked)))
+        lines = BytesIO(text).readlines()
+        ends = [index for index, line in enumerate(lines) if not read_byline(line)[1]]
+        if len(ends) > options.tail:
+            return lines[ends[-options.tail - 1] + 1 :]
+        if is_whole_log(len(lines), len(text), tail=asked):
+            return lines
+        asked *= 8

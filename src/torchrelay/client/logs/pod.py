@@ -1,0 +1,112 @@
+"""The selected lines of one pod's log: those that it has, and then those that come."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+
+from torchrelay.client.info import Instance, JobInfo
+from torchrelay.client.instances import find_again
+from torchrelay.client.logs.authors import DOUBTFUL_LINES, Authors, Credit, Entry
+from torchrelay.client.logs.cursor import Cursor
+from torchrelay.client.logs.line import LogLine
+from torchrelay.client.logs.pieces import pieces_of
+from torchrelay.client.logs.selection import Selection
+from torchrelay.client.logs.source import Source, is_whole_log
+from torchrelay.client.place import LogOptions
+
+_FIRST_REQUEST_LINES = 1000
+"""Beyond those wanted. That mostly takes in a byline."""
+_GROWTH = 16
+_LONGEST_LINE = 1 << 20
+
+
+class PodLog:
+    def __init__(
+        self, source: Source, pod: Instance, selection: Selection, place: Callable[[], Credit]
+    ) -> None:
+        self.pod = pod
+        self.credits: set[Credit] = set()
+        """Of all the lines read, selected or not."""
+        self.is_read_whole = False
+        self._source = source
+        self._selection = selection
+        self._place = place
+        self._authors, self._cursor = Authors(place), Cursor()
+        self._size = 0
+
+    @property
+    def was_rotated(self) -> bool:
+        return self.is_read_whole and self._authors.has_lead and not self._authors.has_beginning
+
+    def so_far(self, job: JobInfo, tail: int | None, *, to_follow: bool) -> Iterator[LogLine]:
+        """For a `tail` or a `since`, ever more of the log's end is asked for until that is enough."""
+        since = self._selection.since
+        if tail is None and since is None:
+            self.is_read_whole = True
+            yield from self._selected(self._stored(job, None, to_follow))
+            return
+        asked = 2 * (tail or 0) + _FIRST_REQUEST_LINES
+        while True:
+            entries = list(self._stored(job, asked, to_follow))
+            self.is_read_whole = self._authors.has_beginning or is_whole_log(
+                len(entries), self._size, tail=asked
+            )
+            doubtful = 0 if self.is_read_whole else DOUBTFUL_LINES
+            deque(map(self._authors.credit, entries[:doubtful]), maxlen=0)
+            lines = deque(self._selected(entries[doubtful:]), maxlen=tail)
+            is_enough = len(lines) == tail or (
+                since and entries[doubtful:] and entries[doubtful].time < since
+            )
+            if self.is_read_whole or (is_enough and (self._authors.has_lead or not self._is_signed(job))):
+                yield from lines
+                return
+            asked *= _GROWTH
+
+    def from_now_on(self, job: JobInfo) -> Iterator[LogLine]:
+        """It goes on from the last whole line, also after it has failed."""
+        return self._selected(
+            self._entries(job, LogOptions(follow=True, since=self._cursor.since, timestamps=True))
+        )
+
+    def _stored(self, job: JobInfo, tail: int | None, to_follow: bool) -> Iterator[Entry]:
+        self._authors, self._cursor, self._size = Authors(self._place), Cursor(), 0
+        entries = self._entries(job, LogOptions(tail=tail, timestamps=True), with_unfinished=not to_follow)
+        return self._authors.preview(entries) if self._is_signed(job) else entries
+
+    def _entries(self, job: JobInfo, options: LogOptions, *, with_unfinished: bool = True) -> Iterator[Entry]:
+        chunks = self._source.read(
+            job, partial(find_again, known=self.pod), self._selection.container, options
+        )
+        pieces = chain.from_iterable(pieces_of(chunks, stamped=True, signed=self._is_signed(job)))
+        held = bytearray()
+        for time, piece in self._cursor.advance(pieces):
+            self._size += len(piece.text)
+            held += piece.text
+            end = len(held) if piece.ends_line or len(held) > _LONGEST_LINE else 0
+            if not end and options.follow and not self._authors.awaits_claimed_lines:
+                end = held.rfind(b"\r", 1) + 1  # So that progress bars move.
+            if end or piece.byline:
+                yield Entry(time, bytes(held[:end]), piece.byline)
+                del held[:end]
+        if held and with_unfinished:
+            yield Entry(time, bytes(held))
+
+    def _selected(self, entries: Iterable[Entry]) -> Iterator[LogLine]:
+        for entry in entries:
+            credit, text = self._authors.credit(entry), entry.text
+            if not text:
+                continue
+            self.credits.add(credit)
+            if self._selection.admits(credit, entry.time):
+                is_redrawn = text.endswith(b"\r") and not entry.byline
+                yield LogLine(
+                    text=text if is_redrawn or text.endswith(b"\n") else text + b"\n",
+                    time=entry.time,
+                    pod=self.pod.name,
+                    rank=credit.ranks[0] if len(credit.ranks) == 1 else None,
+                    attempt=credit.attempt or None,
+                )
+
+    def _is_signed(self, job: JobInfo) -> bool:
+        return job.supervised and self.pod.trains and not self._selection.container

@@ -1,0 +1,197 @@
+"""The lines of any of a job's ranks and attempts, from whichever pods wrote them."""
+
+import heapq
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from itertools import chain
+from operator import attrgetter
+
+from torchrelay.client.info import Instance, JobInfo
+from torchrelay.client.instances import NotStarted, find_instance
+from torchrelay.client.logs.authors import Credit
+from torchrelay.client.logs.following import despite_outages, follow, is_refusal, uid_of
+from torchrelay.client.logs.line import LogLine
+from torchrelay.client.logs.pod import PodLog
+from torchrelay.client.logs.saved import records_of, saved_lines
+from torchrelay.client.logs.selection import NO_PLACE, Selection, latest_attempt, places
+from torchrelay.client.logs.source import Source
+from torchrelay.client.logs.spool import Spool
+from torchrelay.client.merging import Silence, interleave
+from torchrelay.client.place import ClusterError, LogOptions
+from torchrelay.model.errors import NotFound, TorchrelayError
+from torchrelay.model.indexes import format_indexes, parse_indexes
+
+_REQUESTS_AT_ONCE = 16
+_PATIENCE_SECONDS = 5
+"""How long following waits for a pod's old lines before it begins without them."""
+
+
+def read_lines(
+    source: Source,
+    job: JobInfo,
+    *,
+    rank: int | None,
+    attempt: int | None,
+    instance: str | None,
+    container: str | None,
+    options: LogOptions,
+) -> Iterator[LogLine]:
+    if (rank is not None and rank < 0) or (attempt is not None and attempt < 1):
+        raise TorchrelayError("ranks count from 0, and attempts from 1")
+    replica = _replica(job, instance, can_wait=options.follow) if instance else None
+    if any(each.container == container for each in job.instances):
+        container = None
+    selection = Selection(rank, attempt, replica, container, options.since and options.since.astimezone())
+    follows = options.follow and not selection.is_complete(job)
+    selection.check(job, can_wait=follows and not job.finished)
+    reading = _Reading(source, job, selection, options.tail)
+    return chain(reading.so_far(to_follow=True), reading.from_now_on()) if follows else reading.so_far()
+
+
+def _replica(job: JobInfo, instance: str, *, can_wait: bool) -> str:
+    try:
+        return find_instance(job, instance).replica
+    except NotStarted:
+        if not can_wait:
+            raise
+    return instance if instance in job.pod_names else f"{job.name}-{instance}"
+
+
+class _Reading:
+    def __init__(self, source: Source, job: JobInfo, selection: Selection, tail: int | None) -> None:
+        self._source = source
+        self._job = job
+        self._selection = selection
+        self._tail = tail
+        self._places = places(job)
+        self._logs: dict[str, PodLog] = {}
+        """By pod UID, those that have been read so far."""
+
+    def so_far(self, *, to_follow: bool = False) -> Iterator[LogLine]:
+        """In time order."""
+        job, selection = self._job, self._selection
+        pods = selection.pods(job, now_only=latest_attempt(job) in (1, selection.attempt))
+        with closing(Spool()) as spool:
+            lines: dict[str, Iterator[LogLine]] = {}
+            problems: list[str] = []
+            answers = interleave(
+                [self._ask(pod, spool, to_follow) for pod in pods],
+                at_once=_REQUESTS_AT_ONCE,
+                patience=_PATIENCE_SECONDS if to_follow else None,
+            )
+            with suppress(Silence):
+                for log, answer in answers:
+                    if isinstance(answer, Exception):
+                        problems.append(f"the log of pod {log.pod.name} cannot be read: {answer}")
+                    else:
+                        self._logs[uid_of(log.pod)], lines[uid_of(log.pod)] = log, answer
+            saved = self._saved()
+            if job.finished or not to_follow:
+                self._tell_gaps(problems, has_any=bool(lines or saved))
+            self._tell_doubts()
+            in_rank_order = (lines[uid] for uid in map(uid_of, pods) if uid in lines)
+            merged: Iterable[LogLine] = heapq.merge(saved, *in_rank_order, key=attrgetter("time"))
+            yield from self._announcing_saved(merged if self._tail is None else deque(merged, self._tail))
+
+    def from_now_on(self) -> Iterator[LogLine]:
+        selection, latest = self._selection, self._job
+        first_pods = set(map(uid_of, latest.instances))
+
+        def wanted(job: JobInfo) -> list[Instance]:
+            nonlocal latest
+            # In an attempt that went by unseen, any pod may have held the rank.
+            has_seen_all = latest_attempt(job) <= latest_attempt(latest) + 1
+            latest, self._places = job, self._places | places(job)
+            return selection.pods(job, now_only=has_seen_all)
+
+        def read(job: JobInfo, pod: Instance) -> Iterator[LogLine]:
+            log = self._logs.get(uid_of(pod)) or self._log_of(pod)
+            if uid_of(pod) not in self._logs:
+                tail = self._tail if uid_of(pod) in first_pods else None
+                with suppress(NotStarted):
+                    yield from despite_outages(
+                        self._source, job, lambda job: iter([*log.so_far(job, tail, to_follow=True)])
+                    )
+            yield from despite_outages(self._source, job, log.from_now_on)
+
+        versions = chain([latest], self._source.versions(selection.is_complete))
+        yield from follow(versions, wanted, read, selection.is_complete)
+        if latest.finished or selection.is_complete(latest):
+            selection.check(latest, can_wait=False)
+
+    def _log_of(self, pod: Instance) -> PodLog:
+        def place() -> Credit:
+            return NO_PLACE if self._selection.container else self._places.get(uid_of(pod), NO_PLACE)
+
+        return PodLog(self._source, pod, self._selection, place)
+
+    def _ask(
+        self, pod: Instance, spool: Spool, to_follow: bool
+    ) -> Iterator[tuple[PodLog, Iterator[LogLine] | Exception]]:
+        log = self._log_of(pod)
+        try:
+            yield log, spool.keep(log.so_far(self._job, self._tail, to_follow=to_follow))
+        except (NotFound, ClusterError) as error:
+            if is_refusal(error):
+                raise
+            yield log, error
+
+    def _saved(self) -> list[LogLine]:
+        """For each rank and attempt of which no pod has a line left."""
+        selection, logs = self._selection, self._logs.values()
+        if selection.replica or selection.container:
+            return []
+        seen = {(each.attempt, rank) for log in logs for each in log.credits for rank in each.ranks}
+        in_part = {
+            (each.attempt, rank)
+            for log in logs
+            if not log.is_read_whole
+            for each in log.credits
+            for rank in each.ranks
+        }
+        lines = []
+        for record in records_of(self._job):
+            # A pod whose log was read only in part may have more of its other ranks further up.
+            per_pod = max(record.world_size // max(record.pods, 1), 1)
+            unread = {rank // per_pod for attempt, rank in in_part if attempt == record.number}
+            excerpts = {rank: each for each in record.tails for rank in parse_indexes(each.ranks)}
+            for rank, excerpt in sorted(excerpts.items()):
+                is_missing = (record.number, rank) not in seen and rank // per_pod not in unread
+                credit = Credit(record.number, range(rank, rank + 1))
+                if is_missing and selection.admits(credit, record.ended_at or record.started_at):
+                    lines += saved_lines(record, excerpt, rank)
+        return lines
+
+    def _announcing_saved(self, lines: Iterable[LogLine]) -> Iterator[LogLine]:
+        told = set()
+        for line in lines:
+            if line.is_saved and line.attempt not in told:
+                told.add(line.attempt)
+                self._source.notify(
+                    f"some of attempt {line.attempt}'s output is gone from the pods; "
+                    "its end comes from the job's history"
+                )
+            yield line
+
+    def _tell_gaps(self, problems: list[str], *, has_any: bool) -> None:
+        if not has_any:
+            nothing = f"no pod of job {self._job.name} has that log, and none of it was saved"
+            raise NotFound(_first_of(problems) or nothing)
+        if problems:
+            self._source.notify(_first_of(problems))
+
+    def _tell_doubts(self) -> None:
+        rotated, guessed = [], []
+        for log in self._logs.values():
+            subject = f"the log of pod {log.pod.name}"
+            if log.was_rotated:
+                rotated.append(f"{subject} has lost its beginning to the kubelet's rotation")
+            if ranks := next((format_indexes(each.ranks) for each in log.credits if each.is_guess), None):
+                guessed.append(f"{subject} does not say who wrote what, so it counts as rank {ranks}'s")
+        for notes in filter(None, (rotated, guessed)):
+            self._source.notify(_first_of(notes))
+
+
+def _first_of(notes: list[str]) -> str:
+    return f"{min(notes)} (and {len(notes) - 1} more such)" if len(notes) > 1 else "".join(notes)

@@ -1,0 +1,107 @@
+"""Which of a job's lines are asked for, and whether the job can have any such."""
+
+from datetime import datetime
+from itertools import accumulate
+from typing import NamedTuple
+
+from torchrelay.client.info import Instance, JobInfo
+from torchrelay.client.instances import find_container
+from torchrelay.client.logs.authors import Credit
+from torchrelay.client.logs.saved import records_of
+from torchrelay.model.errors import NotFound, TorchrelayError
+
+NO_PLACE = Credit(0, range(0))
+
+
+class Selection(NamedTuple):
+    """None means any."""
+
+    rank: int | None
+    attempt: int | None
+    replica: str | None
+    container: str | None
+    """None for the one that trains."""
+    since: datetime | None
+
+    def admits(self, credit: Credit, time: datetime) -> bool:
+        return (
+            (self.rank is None or self.rank in credit.ranks)
+            and self.attempt in (None, credit.attempt)
+            and (self.since is None or time >= self.since)
+        )
+
+    def pods(self, job: JobInfo, *, now_only: bool) -> list[Instance]:
+        """Those that may have such lines. With `now_only`, earlier attempts do not count."""
+        pods = [each for each in job.instances if each.trains or self.replica]
+        pods = [each for each in pods if self.replica in (None, each.replica)]
+        if self.rank is not None and (now_only or not job.supervised):
+            held = places(job)
+            return [each for each in pods if self.rank in held.get(each.pod.metadata.uid, NO_PLACE).ranks]
+        return pods
+
+    def is_complete(self, job: JobInfo) -> bool:
+        """Whether its attempt is over."""
+        latest = job.supervision and job.supervision.attempt
+        return bool(self.attempt and latest and latest.number + bool(latest.ended_at) > self.attempt)
+
+    def check(self, job: JobInfo, *, can_wait: bool) -> None:
+        if self.container and (self.rank is not None or self.attempt is not None):
+            raise TorchrelayError(f"container {self.container} has no ranks or attempts; use --all for it")
+        pods = self.pods(job, now_only=False)
+        if self.container and pods and not any(each.pod.container(self.container) for each in pods):
+            find_container(pods[0], self.container)
+        if self.attempt is not None and not job.supervised:
+            raise TorchrelayError(
+                f"job {job.name} is not supervised, so it has no attempts; use --rank or --all"
+            )
+        if self.rank is not None and not job.supervised and self.rank >= len(job.pod_names):
+            raise NotFound(
+                f"job {job.name} has no rank {self.rank}; its pods are ranks 0 to {len(job.pod_names) - 1}"
+            )
+        if not job.supervised or can_wait:
+            return
+        latest, advice = latest_attempt(job), "" if job.finished else ", or wait for it with -f"
+        if (self.attempt or self.rank is not None) and not latest:
+            raise NotFound(f"job {job.name} has had no attempt; see 'why {job.name}'{advice}")
+        if self.attempt and self.attempt > latest:
+            raise NotFound(
+                f"job {job.name} has had no attempt {self.attempt}; ask for one up to {latest}{advice}"
+            )
+        if self.rank is not None and (size := self._most_ranks(job)) and self.rank >= size:
+            whose = f"attempt {self.attempt} of job {job.name}" if self.attempt else f"job {job.name}"
+            advice = "" if self.attempt else advice
+            raise NotFound(f"{whose} has no rank {self.rank}; ask for one up to {size - 1}{advice}")
+
+    def _most_ranks(self, job: JobInfo) -> int | None:
+        """None if the history no longer tells."""
+        assert job.supervision
+        assert job.supervision.attempt
+        latest = job.supervision.attempt
+        sizes = {each.number: each.world_size for each in records_of(job)} | {
+            latest.number: latest.world_size
+        }
+        if self.attempt:
+            return sizes.get(self.attempt)
+        return max(sizes.values()) if len(sizes) == latest.number else None
+
+
+def latest_attempt(job: JobInfo) -> int:
+    return job.supervision.attempt.number if job.supervision and job.supervision.attempt else 0
+
+
+def places(job: JobInfo) -> dict[str, Credit]:
+    """By pod UID, its ranks in the latest attempt. With no agent, a pod is the one rank that it is told."""
+    if not job.supervised:
+        ranks = {name: range(rank, rank + 1) for rank, name in enumerate(job.pod_names)}
+        return {each.pod.metadata.uid: Credit(0, ranks.get(each.replica, range(0))) for each in job.instances}
+    attempt = job.supervision and job.supervision.attempt
+    if not attempt:
+        return {}
+    counts = attempt.ranks_by_member
+    held = {
+        key: Credit(attempt.number, range(end - count, end), is_guess=True)
+        for (key, count), end in zip(counts.items(), accumulate(counts.values()), strict=True)
+    }
+    length = len(next(iter(held)))
+    uids = (each.pod.metadata.uid for each in job.instances)
+    return {uid: held[uid[:length]] for uid in uids if uid[:length] in held}

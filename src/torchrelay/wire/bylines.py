@@ -1,0 +1,89 @@
+"""The agent's lines in a pod's log that tell who wrote the others. Clients take them out.
+
+    @torchrelay rank 4 attempt 2 after rank 0 attempt 1     a Lead
+    @torchrelay rank 5 attempt 2 stderr q83vEjRW            a Claim of two lines
+
+A container runtime reads stdout and stderr apart, and its log shows neither which stream a line came by nor
+their true order. So the lead changes only once the old one has been silent for SETTLE_SECONDS, and until then
+everyone else's lines are claimed by their checksums. A byline also ends a line that was left unfinished.
+"""
+
+from __future__ import annotations
+
+import binascii
+import re
+from typing import NamedTuple
+
+PREFIX = b"@torchrelay "
+MAX_BYTES = 256
+MAX_CLAIMED_LINES = 32
+SETTLE_SECONDS = 2
+
+_STREAMS = {1: b"stdout", 2: b"stderr"}
+_CHECKSUM_BYTES = 4
+_AUTHOR = rb"(?:agent|rank (\d{1,9})) attempt (\d{1,10})"
+_BYLINE = re.compile(
+    PREFIX + _AUTHOR + rb"(?: after " + _AUTHOR + rb"| (stdout|stderr) ((?:[\w+/]{4})+)(?: (\d{1,9}))?)?\n"
+)
+
+
+class Author(NamedTuple):
+    attempt: int
+    """0 before the pod's first."""
+    rank: int | None = None
+    """None for the agent, and for what it runs before the ranks."""
+
+
+class Lead(NamedTuple):
+    """From here on, the lines that no one claims are this author's."""
+
+    author: Author
+    after: Author | None
+    """Whose they were so far, for a reader who lacks the log's beginning. None at that beginning."""
+
+
+class Claim(NamedTuple):
+    """The next lines on this stream are this author's."""
+
+    author: Author
+    stream: int
+    checksums: list[bytes]
+    unfinished_bytes: int = 0
+    """If the last one is unfinished, its checksum is of only so many."""
+
+
+def checksum(line: bytes) -> bytes:
+    """Without its ending, which a runtime may rewrite."""
+    return binascii.b2a_base64(binascii.crc32(line.rstrip(b"\r\n")).to_bytes(4, "big"))[:_CHECKSUM_BYTES]
+
+
+def write_byline(byline: Lead | Claim) -> bytes:
+    words = [_name(byline.author)]
+    if isinstance(byline, Claim):
+        words += [_STREAMS[byline.stream], b"".join(byline.checksums)]
+        words += [b"%d" % byline.unfinished_bytes] if byline.unfinished_bytes else []
+    elif byline.after:
+        words += [b"after", _name(byline.after)]
+    return PREFIX + b" ".join(words) + b"\n"
+
+
+def read_byline(line: bytes) -> tuple[bytes, Lead | Claim | None]:
+    """The rest of the line, and the byline that ends it."""
+    start = line.rfind(PREFIX)
+    found = _BYLINE.fullmatch(line, start) if start >= 0 else None
+    if not found:
+        return line, None
+    rank, attempt, rank_before, attempt_before, stream, sums, unfinished = found.groups()
+    author = _author(attempt, rank)
+    if not stream:
+        return line[:start], Lead(author, _author(attempt_before, rank_before) if attempt_before else None)
+    checksums = [sums[at : at + _CHECKSUM_BYTES] for at in range(0, len(sums), _CHECKSUM_BYTES)]
+    return line[:start], Claim(author, 1 if stream == _STREAMS[1] else 2, checksums, int(unfinished or 0))
+
+
+def _name(author: Author) -> bytes:
+    return b"%s attempt %d" % (b"agent" if author.rank is None else b"rank %d" % author.rank, author.attempt)
+
+
+def _author(attempt: bytes, rank: bytes | None) -> Author:
+    return Author(int(attempt), int(rank) if rank else None)
