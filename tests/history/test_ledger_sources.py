@@ -69,6 +69,10 @@ def test_a_script_that_reports_once_an_epoch_trains_from_its_first_step(measure)
     assert measure({100: 2}).began_at == 5
 
 
+def test_a_slow_start_does_not_excuse_a_stall(measure):
+    assert measure({1: "print", 100: "print", 200: 0, 600: 1, 602: 2, 603: 3}).longest_pause == 2
+
+
 SCRIPT = """
 import os, pathlib, sys, time
 from torchrelay.wire.board import Board

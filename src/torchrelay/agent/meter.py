@@ -36,6 +36,7 @@ class Meter:
         now = time.monotonic()
         readings = [member.reading for member in members]
         steps = [each.step for each in readings if each.step is not None]
+        had_stepped = self._has_stepped
         self._note_steps(zip(before, readings, timings), now, are_reported=bool(steps))
         if self._ended_at is None and any(ending.exit_code != 0 for ending in endings):
             self._ended_at = now
@@ -46,6 +47,8 @@ class Meter:
             self._saved_at = now
         printed = [member.stdout.heard_at for member in members]
         output_at = self._latest(*printed, *(member.stderr.heard_at for member in members))
+        if self._has_stepped and not had_stepped:  # The pauses so far were start-up.
+            self._advanced_at, self._longest_pause = None, 0
         self._note_pause(max(self._latest(self._stepped_at) or 0, 0 if steps else output_at or 0))
         in_phase = max(readings, key=lambda each: (bool(each.phase), each.phase_limit), default=None)
         beginnings = self._beginnings(readings, timings, are_reported=bool(steps))
