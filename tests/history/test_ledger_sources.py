@@ -1,9 +1,11 @@
 """The times that a rank takes, and their way into the history of a real job."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 
+from tests.lab import LabError
 from tests.supervised.training import python_role, supervised
 from tests.support import manifests, until
 from torchrelay.agent import meter
@@ -113,3 +115,11 @@ def test_the_history_outlasts_its_operator_and_its_pods(cluster):
     first, second = history.attempts
     assert [(each.first_step, each.last_step) for each in history.attempts] == [(0, 15), (10, 25)]
     assert (first.cause.exit_code, first.tails[0].text, second.cause) == (3, "attempt 1 is through\n", None)
+
+    # Nobody could read such a status, and the operator reads every job's.
+    for edit in ({"bookedUntil": None}, {"attempts": [{}]}, {"activity": "napping"}):
+        patch = json.dumps({"status": {"supervision": {"history": edit}}})
+        with pytest.raises(LabError, match="history"):
+            cluster.kubectl(
+                "patch", "pytorchjob", "train", "--subresource=status", "--type=merge", "-p", patch
+            )

@@ -436,10 +436,20 @@ spec:
                           traceback:
                             type: string
                             description: The end of its traceback, stack or error output.
+                        required:
+                        - kind
+                        - message
                       endedAt:
                         type: string
                         description: When its last process in reach had gone.
                         format: date-time
+                    required:
+                    - number
+                    - members
+                    - ranksPerPod
+                    - masterHost
+                    - masterPort
+                    - startedAt
                   lastCause:
                     type: object
                     description: Why an attempt ended, or why none could start.
@@ -483,6 +493,9 @@ spec:
                       traceback:
                         type: string
                         description: The end of its traceback, stack or error output.
+                    required:
+                    - kind
+                    - message
                   retriesUsed:
                     type: integer
                     format: int32
@@ -666,6 +679,9 @@ spec:
                                 traceback:
                                   type: string
                                   description: The end of its traceback, stack or error output.
+                              required:
+                              - kind
+                              - message
                             endings:
                               type: array
                               description: How ranks ended.
@@ -679,6 +695,9 @@ spec:
                                   text:
                                     type: string
                                     description: What they have in common.
+                                required:
+                                - ranks
+                                - text
                             stacks:
                               type: array
                               description: Where ranks were in a hang.
@@ -692,6 +711,9 @@ spec:
                                   text:
                                     type: string
                                     description: What they have in common.
+                                required:
+                                - ranks
+                                - text
                             tails:
                               type: array
                               description: The end of ranks' output.
@@ -705,6 +727,14 @@ spec:
                                   text:
                                     type: string
                                     description: What they have in common.
+                                required:
+                                - ranks
+                                - text
+                          required:
+                          - number
+                          - startedAt
+                          - pods
+                          - worldSize
                       earlier:
                         type: object
                         description: The sum of what came before those.
@@ -737,12 +767,23 @@ spec:
                       activity:
                         type: string
                         description: 'What the job has been doing since bookedUntil. Default: queued.'
+                        enum:
+                        - queued
+                        - unknown
+                        - starting
+                        - restarting
+                        - redone
+                        - training
+                        - saving
+                        - hung
                       wait:
                         type: object
                         description: The time since the last attempt.
                         additionalProperties:
                           type: number
                           description: Seconds of one activity.
+                    required:
+                    - bookedUntil
         required:
         - spec
         x-kubernetes-validations:
@@ -1251,10 +1292,20 @@ spec:
                           traceback:
                             type: string
                             description: The end of its traceback, stack or error output.
+                        required:
+                        - kind
+                        - message
                       endedAt:
                         type: string
                         description: When its last process in reach had gone.
                         format: date-time
+                    required:
+                    - number
+                    - members
+                    - ranksPerPod
+                    - masterHost
+                    - masterPort
+                    - startedAt
                   lastCause:
                     type: object
                     description: Why an attempt ended, or why none could start.
@@ -1298,6 +1349,9 @@ spec:
                       traceback:
                         type: string
                         description: The end of its traceback, stack or error output.
+                    required:
+                    - kind
+                    - message
                   retriesUsed:
                     type: integer
                     format: int32
@@ -1481,6 +1535,9 @@ spec:
                                 traceback:
                                   type: string
                                   description: The end of its traceback, stack or error output.
+                              required:
+                              - kind
+                              - message
                             endings:
                               type: array
                               description: How ranks ended.
@@ -1494,6 +1551,9 @@ spec:
                                   text:
                                     type: string
                                     description: What they have in common.
+                                required:
+                                - ranks
+                                - text
                             stacks:
                               type: array
                               description: Where ranks were in a hang.
@@ -1507,6 +1567,9 @@ spec:
                                   text:
                                     type: string
                                     description: What they have in common.
+                                required:
+                                - ranks
+                                - text
                             tails:
                               type: array
                               description: The end of ranks' output.
@@ -1520,6 +1583,14 @@ spec:
                                   text:
                                     type: string
                                     description: What they have in common.
+                                required:
+                                - ranks
+                                - text
+                          required:
+                          - number
+                          - startedAt
+                          - pods
+                          - worldSize
                       earlier:
                         type: object
                         description: The sum of what came before those.
@@ -1552,12 +1623,23 @@ spec:
                       activity:
                         type: string
                         description: 'What the job has been doing since bookedUntil. Default: queued.'
+                        enum:
+                        - queued
+                        - unknown
+                        - starting
+                        - restarting
+                        - redone
+                        - training
+                        - saving
+                        - hung
                       wait:
                         type: object
                         description: The time since the last attempt.
                         additionalProperties:
                           type: number
                           description: Seconds of one activity.
+                    required:
+                    - bookedUntil
               checkpoint:
                 type: object
                 description: The newest round of the checkpoint handshake.

@@ -1,6 +1,7 @@
 """The fields of a job's status, in both dialects."""
 
 from torchrelay.dialects.schema import fields, flag, list_of, map_of, number, text, time
+from torchrelay.model.history import Times
 from torchrelay.model.schema import Schema
 
 _CONDITION = fields(
@@ -31,6 +32,7 @@ _CAUSE = fields(
         "place": text("The file and line that raised it."),
         "traceback": text("The end of its traceback, stack or error output."),
     },
+    required=["kind", "message"],
 )
 
 _ATTEMPT = fields(
@@ -53,6 +55,7 @@ _ATTEMPT = fields(
         "cause": _CAUSE,
         "endedAt": time("When its last process in reach had gone."),
     },
+    required=["number", "members", "ranksPerPod", "masterHost", "masterPort", "startedAt"],
 )
 
 
@@ -62,7 +65,7 @@ def _times(description: str) -> Schema:
 
 def _excerpts(description: str) -> Schema:
     shared = {"ranks": text("Such as 0-3,7."), "text": text("What they have in common.")}
-    return list_of(description, fields("A text of some ranks.", shared))
+    return list_of(description, fields("A text of some ranks.", shared, required=list(shared)))
 
 
 _RECORD = fields(
@@ -86,6 +89,7 @@ _RECORD = fields(
         "stacks": _excerpts("Where ranks were in a hang."),
         "tails": _excerpts("The end of ranks' output."),
     },
+    required=["number", "startedAt", "pods", "worldSize"],
 )
 
 _HISTORY = fields(
@@ -102,9 +106,13 @@ _HISTORY = fields(
                 "gpuSeconds": _times("Their time, times their GPUs."),
             },
         ),
-        "activity": text("What the job has been doing since bookedUntil. Default: queued."),
+        "activity": text(
+            "What the job has been doing since bookedUntil. Default: queued.",
+            enum=[name for name, _ in Times().items()],
+        ),
         "wait": _times("The time since the last attempt."),
     },
+    required=["bookedUntil"],
 )
 
 _SUPERVISION = fields(
