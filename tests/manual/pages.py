@@ -38,7 +38,9 @@ class Page:
 
     @property
     def links(self):
-        return [target for token in self._inline if (target := token.attrGet("href") or token.attrGet("src"))]
+        html = "".join(each.content for each in (*self._tokens, *self._inline) if "html" in each.type)
+        targets = [token.attrGet("href") or token.attrGet("src") for token in self._inline]
+        return [*filter(None, targets), *re.findall(r'(?:href|src)="([^"]*)"', html)]
 
     @property
     def anchors(self):
