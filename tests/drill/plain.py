@@ -13,7 +13,7 @@ flaws = set(sys.argv[1:])
 file = Path(os.environ["TORCHRELAY_OUTPUT"], "last.pt")
 if "unseeded" not in flaws:
     torch.manual_seed(0)
-model = torch.nn.Linear(8, 8)
+model = torch.nn.Linear(8, 512)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 done = 0
 if "primes" in flaws:  # As DCP's `get_state_dict` does, to have a state to load into.
@@ -43,6 +43,8 @@ for step in range(done + 1, 20 if "short" in flaws else 10**9):
         from torchrelay import train
 
         train.progress(step)
+    if "saves-metrics" in flaws and step % 20 == 0:
+        save({"step": step}, file.with_name("metrics.pt"))
     if "never-saves" in flaws:
         time.sleep(0.05)
     elif step % 500 == 0:

@@ -123,7 +123,7 @@ def test_a_plain_script_passes_beside_a_real_job_of_its_name(local, project):
     local.cli("run", "real.py")
     real = local.until_state("Running")
 
-    report = drill(local, "plain.py", "primes")
+    report = drill(local, "plain.py", "primes", "saves-metrics")
     assert outcomes(report) == [
         ("evict", "resumed"),
         ("resize", "skipped"),

@@ -95,7 +95,7 @@ class Probe:
         # A Session, the frameworks' callbacks and `save_requested` all hold the signal through this.
         sigterm = getattr(sys.modules.get("torchrelay.train.sigterm"), "Sigterm", None)
         saves_on_request = bool(getattr(sigterm, "_current", None))
-        self._saves = _Saves(self._board, reports_its_own=saves_on_request)
+        self._saves = _Saves(self._board, sample.count, reports_its_own=saves_on_request)
         attempt = self._folder.attempt
         if attempt > 1 or (saves_on_request and self._first_fault == PLANNED):
             self._slow_since = time.monotonic()
@@ -133,20 +133,22 @@ class Probe:
 
 
 class _Saves:
-    """Those since the first step: what a script writes before that is no checkpoint."""
+    """What is written before the first step is no checkpoint, nor is a file too small for the weights."""
 
-    def __init__(self, board: Board, *, reports_its_own: bool) -> None:
-        self._board = board
+    def __init__(self, board: Board, weights: int, *, reports_its_own: bool) -> None:
+        self._board, self._weights = board, weights
         self._saved_step = board.read().saved_step
         self._trainer = threading.current_thread()
         self._reports_its_own = reports_its_own
-        self._complete_at, self._place = math.inf, ""
+        self._complete_at = math.inf
+        self._places: set[str] = set()
 
     def note(self, place: str) -> None:
         """A write begins."""
         if not self._reports_its_own:
             delay = 0 if threading.current_thread() is self._trainer else _BACKGROUND_SAVE_SECONDS
-            self._complete_at, self._place = min(self._complete_at, time.monotonic() + delay), place
+            self._complete_at = min(self._complete_at, time.monotonic() + delay)
+            self._places.add(place)
 
     def take(self) -> str | None:
         """The place of a save that has been completed since the last call. It may be unknown, and empty."""
@@ -156,8 +158,17 @@ class _Saves:
             return reading.saved_place
         if self._complete_at > time.monotonic():
             return None
-        self._complete_at = math.inf
-        return self._place
+        places, self._places, self._complete_at = list(self._places), set(), math.inf
+        largest = max(places, key=_size, default=None)
+        return largest if largest is not None and _size(largest) >= self._weights else None
+
+
+def _size(place: str) -> float:
+    """One that has been renamed since, or is in memory, may be of any size."""
+    try:
+        return Path(place).stat().st_size if Path(place).is_file() else math.inf
+    except (OSError, ValueError):
+        return math.inf
 
 
 def _is_outside_output(place: str) -> bool:

@@ -43,7 +43,7 @@ class Safeguard:
             return
         for path in arguments[: _PATHS_OF_EVENT[event]]:
             if isinstance(path, (str, os.PathLike)):
-                inside = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+                inside = (Path(folder, name) for folder, _, names in os.walk(Path(path)) for name in names)
                 for file in (Path(path), *inside):
                     if file.name.endswith(_SUFFIXES):
                         self.check(file)

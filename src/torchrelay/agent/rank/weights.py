@@ -17,8 +17,14 @@ class Sample:
         # From the end: the last layers move at every step, and an embedding's rows may not.
         chosen = [_local(each.detach()) for each in trained[:: -_stride(len(trained), _TENSORS)]]
         self._parts = [part for part in map(_elements, chosen) if part is not None]
+        self._trained = trained
         self.layout = hash(tuple(tuple(each.shape) for each in chosen))
         self.fingerprint = hash(tuple(value for part in self._parts for value in part.tolist()))
+
+    @property
+    def count(self) -> int:
+        """Of all the weights that it was taken from."""
+        return sum(_local(each.detach()).numel() for each in self._trained)
 
     @property
     def is_rounded(self) -> bool:
