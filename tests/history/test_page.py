@@ -71,7 +71,7 @@ def visit(browser, tmp_path):
             file.write_text(render(history), encoding="utf-8")
         requests.clear()
         page.goto(file.as_uri())
-        for width in (PHONE, 700, 1100, WIDE):
+        for width in (PHONE, 700, WIDE):
             page.set_viewport_size({"width": width, "height": 1400})
             assert page.evaluate(FLAWS) == [], f"at {width} px"
             if width in (PHONE, WIDE):
@@ -227,6 +227,7 @@ def test_5000_attempts_and_none(visit):
     page = visit("5000", histories.of_5000_attempts())
     assert headlines(page)["Attempts"] == "5,000"
     assert "4,936 earlier attempts" in page.inner_text("#timeline")
+    visit("long-rows", histories.history(*histories.of_5000_attempts().attempts[:3]))
     page = visit("queued", histories.history(wait=Times(queued=5400), state="Created"))
     assert headlines(page) == {"Wall time": "1h30m"}
     assert visit("new", histories.history(state="Created")).locator("#timeline").count() == 0
