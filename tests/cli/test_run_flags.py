@@ -1,17 +1,11 @@
-"""The job that `run` makes of its flags, and what it says of a job that cannot start."""
+"""The job that `run` makes of its flags."""
 
-from datetime import datetime, timedelta, timezone
-
-import msgspec
 import pytest
 
 from tests.arena.test_builder import SAMPLES
 from torchrelay.cli.commands.run import FLAGS, build
-from torchrelay.cli.commands.staying import obstacles
 from torchrelay.cli.parser import parse
-from torchrelay.client.info import describe_all
 from torchrelay.dialects.script import script_manifest
-from torchrelay.model.pod import Pod
 
 
 @pytest.fixture(autouse=True)
@@ -64,29 +58,3 @@ def test_script_manifest_makes_the_same_job():
         "train.py", ["x"], name=None, workers=2, nproc_per_node="3", gpus=1, env={"A": "1"}
     )
     assert made == manifest("--workers=2", "--nproc-per-node=3", "--gpus=1", "-e", "A=1", arguments=["x"])
-
-
-def described(*waiting_reasons, age=0):
-    job = manifest("--name=train", "--workers=2")
-    created = datetime.now(timezone.utc) - timedelta(seconds=age)
-    job["metadata"] |= {"uid": "u", "creationTimestamp": created.isoformat()}
-    owner = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "name": "train", "uid": "u"}
-    pods = [
-        {
-            "metadata": {"name": f"train-worker-{at}", "ownerReferences": [owner | {"controller": True}]},
-            "status": {"containerStatuses": [{"name": "pytorch", "state": {"waiting": {"reason": reason}}}]},
-        }
-        for at, reason in enumerate(waiting_reasons)
-    ]
-    return describe_all([job], msgspec.convert(pods, list[Pod]))[0]
-
-
-def test_a_failing_pull_is_one_obstacle_whatever_the_kubelet_calls_it():
-    assert len(dict(obstacles(described("ErrImagePull", "ImagePullBackOff")))) == 1
-    assert not list(obstacles(described("ContainerCreating", age=60)))
-
-
-def test_a_job_that_stays_without_pods_points_to_the_operator():
-    assert not list(obstacles(described()))
-    [(_, text)] = obstacles(described(age=60))
-    assert "is an operator running?" in text

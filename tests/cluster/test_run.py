@@ -113,7 +113,7 @@ def test_ctrl_c_during_the_upload_leaves_nothing(idle_cluster, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flag", "cause"), [("--image=lab.invalid/missing:1", "ImagePull"), ("--cpu=999", "Insufficient cpu")]
+    ("flag", "cause"), [("--image=lab.invalid/missing:1", "cannot be pulled"), ("--cpu=999", "999 CPUs")]
 )
 def test_what_keeps_pods_from_starting_is_told(cluster, flag, cause):
     write({"train.py": ""})

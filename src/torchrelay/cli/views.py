@@ -43,8 +43,8 @@ def print_jobs(jobs: Sequence[JobInfo], *, with_namespace: bool, time_title: str
     print_table(header[first:], (row[first:] for row in rows))
 
 
-def print_job(job: JobInfo, *, with_gpus: bool, events: Sequence[SeenEvent] | None) -> None:
-    print_heading(job)
+def print_job(job: JobInfo, *, with_gpus: bool, events: Sequence[SeenEvent] | None, why: str = "") -> None:
+    print_heading(job, why)
     print_section(
         "Instances",
         ["NAME", "STATUS", "AGE", "IS_CHIEF", "GPU(Requested)", "NODE"],
@@ -105,7 +105,7 @@ def print_job(job: JobInfo, *, with_gpus: bool, events: Sequence[SeenEvent] | No
         )
 
 
-def print_heading(job: JobInfo) -> None:
+def print_heading(job: JobInfo, why: str = "") -> None:
     fields = {
         "Name": job.name,
         "Status": job.status,
@@ -123,6 +123,8 @@ def print_heading(job: JobInfo) -> None:
         fields |= _supervision_fields(job.supervision)
     if job.status in ("FAILED", "RESTARTING"):
         fields["Message"] = job.message
+    if why:
+        fields["Why"] = why
     print_fields(fields)
 
 

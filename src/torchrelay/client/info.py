@@ -41,6 +41,13 @@ class Instance(Record, frozen=True):
         return bool(status and status.state.running)
 
     @property
+    def is_well(self) -> bool:
+        """On a node that has fallen silent, a pod is unready while its containers still read as ready."""
+        conditions = {(each.type, each.status) for each in self.pod.status.conditions}
+        is_unheard = {("Ready", "False"), ("ContainersReady", "True")} <= conditions
+        return self.pod.phase == phases.RUNNING and not (self.problems or is_unheard)
+
+    @property
     def replica(self) -> str:
         """The place that it fills: its own name, less the suffix that a replacement may have."""
         return _replica_name_of(self.pod)
@@ -94,6 +101,18 @@ class JobInfo(Record, frozen=True):
         if self.state == states.CREATED or (self.state == states.RUNNING and waiting):
             return "PENDING"
         return self.state.upper()
+
+    @property
+    def seems_well(self) -> bool:
+        """It has succeeded, or runs with no sign of trouble. Only otherwise is `why` worth its requests."""
+        if self.state != states.RUNNING:
+            return self.succeeded
+        if self.supervision:
+            attempt = self.supervision.attempt
+            return bool(attempt and not (attempt.stalled_since or attempt.stopped_at or attempt.ended_at))
+        pods = [each for each in self.instances if not each.pod.ended]
+        is_whole = len(self.instances) >= len(self.pod_names)
+        return bool(is_whole and pods) and all(each.is_well for each in pods)
 
     @property
     def allocated_gpus(self) -> int:

@@ -3,6 +3,7 @@ from argparse import ArgumentParser, Namespace
 from torchrelay.cli import views
 from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect
 from torchrelay.cli.output import print_data
+from torchrelay.client import Client, JobInfo
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -16,8 +17,16 @@ def add_flags(parser: ArgumentParser) -> None:
 def execute(arguments: Namespace) -> None:
     client = connect(arguments)
     job = client.get(arguments.name)
+    why = "" if job.seems_well else _trouble(client, job)
     if arguments.output != "wide":
-        return print_data(views.job_data(job, arguments.output), arguments.output)
-    return views.print_job(
-        job, with_gpus=arguments.gpus, events=client.events(job) if arguments.events else None
-    )
+        data = views.job_data(job, arguments.output) | ({"why": why} if why else {})
+        return print_data(data, arguments.output)
+    events = client.events(job) if arguments.events else None
+    return views.print_job(job, with_gpus=arguments.gpus, events=events, why=why)
+
+
+def _trouble(client: Client, job: JobInfo) -> str:
+    from torchrelay.cli.troubles import diagnose
+
+    answer = diagnose(client, job)
+    return answer.summary if answer.is_trouble else ""

@@ -8,16 +8,15 @@ from contextlib import contextmanager, suppress
 
 from torchrelay.cli.commands.wait import report
 from torchrelay.cli.output import PROGRAM, complain, write_bytes
-from torchrelay.client import Client, JobInfo
+from torchrelay.cli.troubles import Lookout
+from torchrelay.client import Client
 from torchrelay.dialects import manifests
+from torchrelay.explain import diagnosis
+from torchrelay.explain.diagnosis import Diagnosis
 from torchrelay.model.errors import NotFound, TorchrelayError
-from torchrelay.model.status import CREATED, RUNNING, SUSPENDED
+from torchrelay.model.status import SUSPENDED
 
 Note = Callable[[str], None]
-
-_OPERATOR_PATIENCE_SECONDS = 10
-# The kubelet goes back and forth between these for as long as a pull fails.
-_SAME_TROUBLE = {"ImagePullBackOff": "ErrImagePull"}
 
 
 def stay_here(client: Client, name: str, *, name_pods: bool, note: Note) -> int:
@@ -41,12 +40,7 @@ def stay_here(client: Client, name: str, *, name_pods: bool, note: Note) -> int:
 
 
 def stay_on_cluster(client: Client, name: str, *, name_pods: bool, note: Note) -> int:
-    ended = threading.Event()
-    _in_background(lambda: _tell_obstacles(client, name, note, ended))
-    try:
-        return _follow(client, name, name_pods, note)
-    finally:
-        ended.set()
+    return _follow(client, name, name_pods, note)
 
 
 @contextmanager
@@ -65,22 +59,18 @@ def detaching(name: str, flags: Sequence[str]) -> Iterator[None]:
         raise
 
 
-def obstacles(job: JobInfo) -> Iterator[tuple[str, str]]:
-    """What keeps the job from starting, each after its kind: pods tend to share one."""
-    for instance in job.instances:
-        for problem in instance.problems:
-            reason = problem.partition(":")[0]
-            yield _SAME_TROUBLE.get(reason, reason), f"pod {instance.name} cannot start: {problem}"
-    yield from ((hint, hint) for hint in job.hints)
-    if job.state == CREATED and not job.instances and job.age > _OPERATOR_PATIENCE_SECONDS:
-        yield "no pods", f"job {job.name} has no pods yet; is an operator running? 'get -e' shows its events"
-
-
 def _follow(client: Client, name: str, name_pods: bool, note: Note) -> int:
     _in_background(lambda: _tell_restarts(client, name, note))
-    for pod, line in client.follow_all(name):
-        write_bytes(f"[{pod.removeprefix(f'{name}-')}] ".encode() + line if name_pods else line)
-    return report(client.wait(name))
+    with Lookout(client, lambda: [client.get(name)], note, _is_untold).keeping_watch():
+        for pod, line in client.follow_all(name):
+            write_bytes(f"[{pod.removeprefix(f'{name}-')}] ".encode() + line if name_pods else line)
+        job = client.wait(name)
+    return report(job, client)
+
+
+def _is_untold(answer: Diagnosis) -> bool:
+    """By `_tell_restarts`."""
+    return answer.verdict != diagnosis.RESTARTING and answer.kind != diagnosis.SUSPENDED
 
 
 def _in_background(tell: Callable[[], None]) -> None:
@@ -105,19 +95,3 @@ def _tell_restarts(client: Client, name: str, note: Note) -> None:
                 f"job {name} is {'suspended' if status.holds(SUSPENDED) else f'restarting: {cause.message}'}"
             )
         told = cause
-
-
-def _tell_obstacles(client: Client, name: str, note: Note, ended: threading.Event) -> None:
-    """By polling, since a pod's troubles change nothing in the job that a watch would show."""
-    told: set[str] = set()
-    pause = 1.0
-    while not ended.wait(pause):
-        pause = min(pause * 1.5, 5)
-        with suppress(TorchrelayError):
-            job = client.get(name)
-            for kind, text in obstacles(job):
-                if kind not in told:
-                    told.add(kind)
-                    note(text)
-            if job.status == RUNNING.upper():
-                pause = 15

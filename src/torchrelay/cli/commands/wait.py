@@ -1,8 +1,13 @@
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 
 from torchrelay.cli.arguments import add_job_choice, add_type_flag, chosen_selector, connect, duration
 from torchrelay.cli.output import complain
-from torchrelay.client import JobInfo
+from torchrelay.cli.troubles import Lookout, diagnose
+from torchrelay.client import Client, JobInfo
+from torchrelay.model.errors import TorchrelayError, WaitTimeout
+
+_TOLD_AT_TIME_OUT = 5
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -13,10 +18,27 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     selector, client = chosen_selector(arguments, required_by="wait"), connect(arguments)
-    if len(set(arguments.words)) == 1:
-        return report(client.wait(arguments.words[0], timeout=arguments.timeout))
-    jobs = client.wait_all(*arguments.words, selector=selector, timeout=arguments.timeout)
-    codes = {job.name: report(job) for job in jobs}
+    names = set(arguments.words)
+
+    def awaited() -> list[JobInfo]:
+        if len(names) == 1:
+            return [client.get(*names)]
+        # Not by name, as one that is deleted would hide the rest.
+        jobs = client.list(selector=selector, tensorboards=False)[::-1]
+        return [job for job in jobs if not job.finished and (job.name in names or not names)]
+
+    lookout = Lookout(client, awaited, complain, lambda _: arguments.loglevel != "error")
+    try:
+        with lookout.keeping_watch():
+            if len(names) == 1:
+                return report(client.wait(*names, timeout=arguments.timeout), client)
+            jobs = client.wait_all(*arguments.words, selector=selector, timeout=arguments.timeout)
+            codes = {job.name: report(job, client) for job in jobs}
+    except WaitTimeout:
+        with suppress(TorchrelayError):
+            for job in sorted(awaited(), key=lambda each: each.seems_well)[:_TOLD_AT_TIME_OUT]:
+                complain(diagnose(client, job).summary)
+        raise
     failed = sorted(name for name, code in codes.items() if code)
     complain(
         f"{len(codes) - len(failed)} of {len(codes)} jobs succeeded"
@@ -25,6 +47,10 @@ def execute(arguments: Namespace) -> int:
     return 1 if failed else 0
 
 
-def report(job: JobInfo) -> int:
-    complain(job.message or f"PyTorchJob {job.name}: {job.state}")
+def report(job: JobInfo, client: Client | None = None) -> int:
+    """One that was deleted first has no end to explain."""
+    if client and job.finished_at and not job.succeeded:
+        complain(diagnose(client, job).summary)
+    else:
+        complain(job.message or f"PyTorchJob {job.name}: {job.state}")
     return 0 if job.succeeded else 1

@@ -16,14 +16,14 @@ def read_events(api: Api, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
     """Two requests, however many pods there are."""
     ours = {job.uid, *(pod.metadata.uid for pod in pods)}
     return [
-        _seen(event)
+        as_seen(event)
         for selector in (f"involvedObject.uid={job.uid}", "involvedObject.kind=Pod")
         for event in api.items(EVENTS.path(job.namespace), params={"fieldSelector": selector})
         if event["involvedObject"].get("uid") in ours
     ]
 
 
-def _seen(event: Manifest) -> SeenEvent:
+def as_seen(event: Manifest) -> SeenEvent:
     subject = event["involvedObject"]
     time = event.get("lastTimestamp") or event.get("eventTime") or event["metadata"]["creationTimestamp"]
     return SeenEvent(

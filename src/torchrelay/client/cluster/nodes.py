@@ -32,7 +32,7 @@ def has_node(api: Api, labels: dict[str, str]) -> bool:
 
 def first_ready_address(api: Api) -> str | None:
     some = (peek(api, NODES.path(), limit="50") or {}).get("items", ())
-    return next((address for node in some if _is_ready(node) and (address := _address(node))), None)
+    return next((address for node in some if is_ready(node) and (address := _address(node))), None)
 
 
 def _describe(node: Manifest, users: list[GpuUser]) -> NodeInfo:
@@ -43,7 +43,7 @@ def _describe(node: Manifest, users: list[GpuUser]) -> NodeInfo:
         name=node["metadata"]["name"],
         ip=_address(node),
         role=",".join(roles) or labels.get("kubernetes.io/role") or "<none>",
-        status=("Ready" if _is_ready(node) else "NotReady") + cordoned,
+        status=("Ready" if is_ready(node) else "NotReady") + cordoned,
         total_gpus=_gpus(node, "capacity"),
         unhealthy_gpus=max(0, _gpus(node, "capacity") - _gpus(node, "allocatable")),
         users=tuple(users),
@@ -55,7 +55,7 @@ def _gpus(node: Manifest, kind: str) -> int:
     return int(amount) if amount.isdecimal() else 0
 
 
-def _is_ready(node: Manifest) -> bool:
+def is_ready(node: Manifest) -> bool:
     return any(
         (each["type"], each["status"]) == ("Ready", "True") for each in node["status"].get("conditions", ())
     )

@@ -1,0 +1,39 @@
+import shlex
+from argparse import ArgumentParser, Namespace
+
+import msgspec
+from msgspec.structs import replace
+
+from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect
+from torchrelay.cli.output import PROGRAM, print_data, printable
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_job_name(parser)
+    add_type_flag(parser)
+    add_output_flag(parser)
+
+
+def execute(arguments: Namespace) -> None:
+    answer = connect(arguments).why(arguments.name)
+    answer = replace(answer, command=_for_the_same_place(answer.command, arguments))
+    if arguments.output != "wide":
+        return print_data(msgspec.json.decode(msgspec.json.encode(answer)), arguments.output)
+    lines = [answer.summary, *(f"  {line}" for line in answer.evidence)]
+    if answer.advice:
+        lines.append(f"Next: {answer.advice}")
+    if answer.command:
+        lines.append(f"  $ {shlex.join(answer.command)}")
+    return print(*map(printable, lines), sep="\n")
+
+
+def _for_the_same_place(command: tuple[str, ...], arguments: Namespace) -> tuple[str, ...]:
+    """So that it can be pasted. kubectl's commands have their namespace already."""
+    if not command:
+        return ()
+    given = {"--kubeconfig": arguments.config, "--context": arguments.context}
+    if command[0] == "torchrelay":
+        command = (PROGRAM, *command[1:], *["--local"] * arguments.local)
+        # To `install` it would mean where the operator goes.
+        given["-n"] = command[1] != "install" and arguments.namespace
+    return *command, *(word for flag, value in given.items() if value for word in (flag, value))

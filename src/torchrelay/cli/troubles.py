@@ -1,0 +1,90 @@
+"""The first line of `why`, for the commands that show it unasked."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from torchrelay.client import Client, JobInfo
+from torchrelay.explain.diagnosis import FAILED, RESTARTING, Diagnosis
+from torchrelay.model.errors import TorchrelayError
+
+_LONGEST_PAUSE_SECONDS = 15
+_JOBS_AT_A_LOOK = 3
+_SAME_CAUSE_SECONDS = 30
+
+
+def diagnose(client: Client, job: JobInfo) -> Diagnosis:
+    from torchrelay.client import diagnosing
+
+    return diagnosing.diagnose(client.place, job)
+
+
+class Lookout:
+    """Tells each cause once, also if many jobs share it."""
+
+    def __init__(
+        self,
+        client: Client,
+        jobs: Callable[[], Sequence[JobInfo]],
+        tell: Callable[[str], None],
+        is_news: Callable[[Diagnosis], bool] = lambda _: True,
+    ) -> None:
+        self._client = client
+        self._jobs = jobs
+        self._tell = tell
+        self._is_news = is_news
+        self._told: set[tuple[object, ...]] = set()
+        self._due: dict[str, float] = {}
+        """When each job is worth another diagnosis, by its UID."""
+        self._ended = threading.Event()
+        self._telling = threading.Lock()
+
+    @contextmanager
+    def keeping_watch(self) -> Iterator[None]:
+        """By polling, since a pod's troubles change nothing in the job that a watch would show."""
+        threading.Thread(target=self._poll, daemon=True).start()
+        try:
+            yield
+        finally:
+            with self._telling:
+                self._ended.set()
+
+    def _poll(self) -> None:
+        pause = 1.0
+        while not self._ended.wait(pause):
+            pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
+            try:
+                # Whatever fails here fails in the main thread too, and is reported there.
+                with suppress(TorchrelayError, OSError):
+                    self._look()
+            except RuntimeError:  # An interpreter that is ending starts no thread.
+                if not self._ended.is_set():
+                    raise
+
+    def _look(self) -> None:
+        now = time.monotonic()
+        unwell = [
+            job
+            for job in self._jobs()
+            if not (job.finished or job.seems_well or _stall(job) in self._told)
+            if self._due.get(job.uid, 0) <= now
+        ]
+        for job in sorted(unwell, key=lambda each: self._due.get(each.uid, 0))[:_JOBS_AT_A_LOOK]:
+            answer = diagnose(self._client, job)
+            cause = _stall(job) or (answer.kind, answer.subject)
+            is_known = cause in self._told and answer.verdict != RESTARTING
+            self._due[job.uid] = now + _SAME_CAUSE_SECONDS * is_known
+            is_new = answer.is_trouble and answer.verdict != FAILED and cause not in self._told
+            with self._telling:
+                if is_new and not self._ended.is_set():
+                    self._told.add(cause)
+                    if self._is_news(answer):
+                        self._tell(answer.summary)
+
+
+def _stall(job: JobInfo) -> tuple[object, ...]:
+    """Each stall is news once, and its ranks are then left in peace."""
+    attempt = job.supervision and job.supervision.attempt
+    is_stalled = attempt and attempt.stalled_since and not (attempt.stopped_at or attempt.ended_at)
+    return (job.uid, attempt.stalled_since) if attempt and is_stalled else ()

@@ -1,0 +1,197 @@
+"""The job is not let in: it is suspended, waits in a queue or for its gang, or its pods are refused."""
+
+import re
+
+from torchrelay.dialects.kubedl.names import ANNOTATION_AI_MASTER
+from torchrelay.explain import diagnosis as kinds
+from torchrelay.explain import fitting
+from torchrelay.explain.diagnosis import WAITING, Finding
+from torchrelay.explain.facts import Facts, Ticket, latest
+from torchrelay.explain.wording import count, some
+from torchrelay.model.job import QUEUE_ANNOTATION, Role
+from torchrelay.model.quantity import format_quantity, parse_quantity
+from torchrelay.model.status import SUSPENDED
+
+KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+_GANG_LABELS = {"scheduling.x-k8s.io/pod-group", "pod-group.scheduling.sigs.k8s.io/name"}
+_VITAL = ("Pod", "Secret", "PodGroup", "NetworkPolicy")
+"""No pod is made until the others are."""
+
+
+def held(facts: Facts) -> Finding | None:
+    job = facts.job
+    if job.queued:
+        return Finding(
+            kinds.QUEUE,
+            "kube-queue has not admitted it",
+            (f"It has the annotation {QUEUE_ANNOTATION}=true, which the queue removes",),
+            "wait for its turn; if no kube-queue runs here, release it yourself",
+            facts.kubectl("annotate", _resource(facts), job.name, f"{QUEUE_ANNOTATION}-"),
+            WAITING,
+        )
+    if job.suspended and (facts.workload or KUEUE_LABEL in job.metadata.labels):
+        return _kueue(facts, facts.workload)
+    if job.suspended:
+        leaving = job.status.holds(SUSPENDED) and any(
+            each.active for each in job.status.replica_statuses.values()
+        )
+        evidence = ("Its pods are still saving" if leaving else "",)
+        return Finding(
+            kinds.SUSPENDED, "it is suspended", evidence, "resume it", facts.command("resume"), WAITING
+        )
+    return None
+
+
+def lacks_pods(facts: Facts) -> Finding | None:
+    lacking = facts.lacking_roles
+    if not lacking:
+        return None
+    if finding := _awaits_ai_master(facts) or _queued_gang(facts):
+        return finding
+    finding = _refusal(facts) or _spent_quota(facts, lacking[0])
+    made = f"Pods made: {facts.job.size - len(lacking)} of {facts.job.size}"
+    return finding.with_evidence(made) if finding else None
+
+
+def gated(facts: Facts) -> Finding:
+    gates = some(each["name"] for each in facts.spec.get("schedulingGates", ())) or "a scheduling gate"
+    advice = "wait for the controller that owns the gate to lift it"
+    return Finding(kinds.QUEUE, f"its pods are held back by {gates}", (), advice, verdict=WAITING)
+
+
+def is_in_gang(facts: Facts) -> bool:
+    return bool(facts.gangs or (facts.suspect and _GANG_LABELS & facts.suspect.metadata.labels.keys()))
+
+
+def incomplete_gang(facts: Facts) -> Finding:
+    gang = next((each for each in facts.gangs if each.phase != "Running"), None)
+    size = count(gang.fewest, "pod") if gang else "pods"
+    return Finding(
+        kinds.GANG,
+        f"its gang of {size} has not been placed, and starts whole or not at all",
+        (_remark(gang),) if gang else (),
+        "wait for room, or start it again with fewer --workers",
+        facts.kubectl("describe", gang.resource, gang.name) if gang else (),
+        WAITING,
+    )
+
+
+def _kueue(facts: Facts, workload: Ticket | None) -> Finding:
+    queue = facts.job.metadata.labels.get(KUEUE_LABEL) or (workload.queue if workload else "")
+    cause = f"Kueue has not admitted it to queue {queue}"
+    if workload is None:
+        evidence = "" if "workloads" in facts.unread else "It has no Workload, so Kueue may not be running"
+        command = facts.kubectl("get", "localqueues,workloads")
+        return Finding(kinds.QUEUE, cause, (evidence,), "check the queue", command, WAITING, queue)
+    remarks = [
+        f"{each.type}: {each.message}"
+        for each in workload.conditions
+        if each.message and (each.status == "True") == (each.type in ("Evicted", "Preempted"))
+    ]
+    advice = "wait for its turn, or ask for less"
+    command = facts.kubectl("describe", workload.resource, workload.name)
+    return Finding(kinds.QUEUE, cause, tuple(remarks[:3]), advice, command, WAITING, queue)
+
+
+def _awaits_ai_master(facts: Facts) -> Finding | None:
+    if facts.job.ai_master is None or facts.job.annotations.get(ANNOTATION_AI_MASTER) == "ready":
+        return None
+    return Finding(
+        kinds.AI_MASTER,
+        "its AIMaster has not let the trainers start",
+        (f"The job lacks the annotation {ANNOTATION_AI_MASTER}=ready",),
+        "read the AIMaster's log",
+        facts.command("logs", "-i", "aimaster-0"),
+        WAITING,
+    )
+
+
+def _queued_gang(facts: Facts) -> Finding | None:
+    """Only Volcano's groups have a queue. With no right to read them, the operator's event tells."""
+    gang = next((each for each in facts.gangs if each.queue and each.phase in ("", "Pending")), None)
+    advice = "wait for room in the queue, or ask for less"
+    if gang is None:
+        note = latest(facts.job_events, "WaitingForGang", "SuccessfulCreatePod")
+        if facts.gangs or note is None or note.reason != "WaitingForGang":
+            return None
+        return Finding(kinds.GANG, "Volcano has not admitted its gang", (note.message,), advice, (), WAITING)
+    return Finding(
+        kinds.GANG,
+        f"Volcano has not admitted its gang of {count(gang.fewest, 'pod')} to queue {gang.queue}",
+        (_remark(gang),),
+        advice if gang.phase else "ask the administrator whether Volcano runs",
+        facts.kubectl("describe", gang.resource, gang.name),
+        WAITING,
+        gang.queue,
+    )
+
+
+def _remark(gang: Ticket) -> str:
+    said = (each.message for each in reversed(gang.conditions) if each.type == "Unschedulable")
+    state = f"is {gang.phase}" if gang.phase else "has not been looked at"
+    return ": ".join(filter(None, [f"PodGroup {gang.name} {state}", next(said, "")]))
+
+
+def _refusal(facts: Facts) -> Finding | None:
+    """A refusal is over once there is what comes after it."""
+    vital = _VITAL[:1] if facts.pods else _VITAL
+    note = latest(facts.job_events, *(f"FailedCreate{kind}" for kind in vital))
+    made = latest(facts.job_events, "SuccessfulCreatePod")
+    if note is None or "already exists" in note.message or (made and made.time > note.time):
+        return None
+    refusal = re.sub(r'^\w+ "[^"]*" is forbidden: | \(HTTP \d+\).*', "", note.message)
+    if quota := re.match(r"(exceeded|failed) quota: ([\w.-]+)[,:] (.*)", refusal):
+        if quota[1] == "exceeded":
+            names = re.findall(r"([\w./-]+)=", quota[3].partition(", used")[0])
+            return _over_quota(facts, quota[2], some(names), quota[3])
+        cause = f"quota {quota[2]} takes only pods that say what they need"
+        advice = "start it again with --cpu and --memory"
+        return Finding(
+            kinds.QUOTA, cause, (quota[3],), advice, _describe_quota(facts, quota[2]), subject=quota[2]
+        )
+    noun = note.reason.removeprefix("FailedCreate")
+    if account := re.search(r'serviceaccount "([^"]+)" not found', refusal):
+        cause = f"there is no service account {account[1]}"
+        advice = "correct --service-account, or create it"
+        command = facts.kubectl("create", "serviceaccount", account[1])
+        return Finding(kinds.REFUSED, cause, (), advice, command, subject=account[1])
+    advice = "change what is objected to, or ask the administrator; the operator keeps trying"
+    cause = f"the cluster refuses its {'pods' if noun == 'Pod' else noun}: {refusal}"
+    return Finding(kinds.REFUSED, cause, (), advice, facts.command("get", "--events"), subject=noun)
+
+
+def _spent_quota(facts: Facts, role: Role) -> Finding | None:
+    """By arithmetic: the event of a refusal expires after an hour, and not everyone may read it."""
+    requests = fitting.amounts(role.pod_spec)
+    needs = {
+        **requests,
+        **{f"requests.{name}": amount for name, amount in requests.items()},
+        **{f"limits.{name}": amount for name, amount in fitting.amounts(role.pod_spec, "limits").items()},
+        **dict.fromkeys(("pods", "count/pods"), parse_quantity(1)),
+    }
+    for quota in facts.quotas:
+        for name, limit in quota.hard.items():
+            used = quota.used.get(name, "0")
+            if needs.get(name) and parse_quantity(used) + needs[name] > parse_quantity(limit):
+                figures = f"requested: {name}={format_quantity(needs[name])}, used: {name}={used}"
+                return _over_quota(facts, quota.name, name, f"{figures}, limited: {name}={limit}")
+    return None
+
+
+def _over_quota(facts: Facts, quota: str, resources: str, figures: str) -> Finding:
+    return Finding(
+        kinds.QUOTA,
+        f"quota {quota} of namespace {facts.job.namespace} has too little left of {resources}",
+        (f"For the next pod, {figures}",),
+        "end other jobs, ask for less, or have the quota raised; the operator keeps trying",
+        _describe_quota(facts, quota),
+        subject=quota,
+    )
+
+
+def _describe_quota(facts: Facts, name: str) -> tuple[str, ...]:
+    return facts.kubectl("describe", "resourcequota", name)
+
+
+def _resource(facts: Facts) -> str:
+    return f"pytorchjobs.{facts.job.api_version.partition('/')[0]}"

@@ -1,0 +1,98 @@
+"""A supervised job's fault, from the cause that the planner recorded."""
+
+import math
+
+from torchrelay.dialects.arena.marks import SYNC_CONTAINER
+from torchrelay.explain import diagnosis as kinds
+from torchrelay.explain.causes import containers, symptoms
+from torchrelay.explain.diagnosis import Finding
+from torchrelay.explain.facts import Facts
+from torchrelay.explain.wording import lines_of
+from torchrelay.model import supervision as causes
+from torchrelay.model.duration import short_duration
+from torchrelay.model.history import AttemptRecord
+from torchrelay.model.supervision import Cause
+
+_MOVED = "nothing: its pod is replaced, at no cost in retries"
+_BY_KIND = {
+    causes.NODE_LOST: (kinds.LOST_NODE, f"{_MOVED}; if the node was only slow, raise --lost-after"),
+    causes.NODE_UNHEALTHY: (kinds.LOST_NODE, _MOVED),
+    causes.EVICTED: (kinds.EVICTED, _MOVED),
+    causes.DELETED: (kinds.EVICTED, _MOVED),
+    causes.PREEMPTED: (kinds.EVICTED, f"{_MOVED}; a higher --priority would keep it"),
+    causes.TERMINATED: (kinds.STOPPED, "find out who sent the signal"),
+    causes.RESIZED: (kinds.RESIZED, ""),
+    causes.SUSPENDED: (kinds.SUSPENDED, ""),
+    causes.UNREACHABLE: (kinds.COORDINATOR_UNREACHABLE, _MOVED),
+    causes.SETUP_FAILED: (kinds.SETUP_FAILED, "correct --requirements or --output, and start it again"),
+    causes.START_DEADLINE: (kinds.START_DEADLINE, "remove what holds its pods up, or raise --start-deadline"),
+}
+
+
+def fault(facts: Facts, cause: Cause, story: str) -> Finding:
+    """`story` is the cause's message, with whatever the job's status adds to it."""
+    record = record_of(facts, cause)
+    tail = record.tails[0].text if record and record.tails else ""
+    logs = _logs_command(facts, cause)
+    if "Original Traceback" in cause.error and (inner := symptoms.last_error(cause.traceback)):
+        story = story.replace(cause.error, f"{inner}, in a worker")  # torch wraps it in a whole traceback.
+    if cause.kind in _BY_KIND:
+        kind, advice = _BY_KIND[cause.kind]
+        words = symptoms.last_words(facts.log.text) if kind == kinds.SETUP_FAILED else ()
+        news = tuple(line for line in words if line.removeprefix("| torchrelay: ") not in story)
+        finding = Finding(kind, story, news, advice)
+    elif cause.kind == causes.OUT_OF_MEMORY:
+        finding = containers.headed(symptoms.out_of_memory(facts), story)
+    elif f"container {SYNC_CONTAINER} " in cause.message:
+        finding = containers.headed(containers.failed_sync(facts), story)
+    elif known := symptoms.recognise(facts, cause.signal, tail, cause.traceback, cause.error):
+        finding = containers.headed(known, story)
+    elif cause.kind == causes.HANG:
+        advice = "see what it waits for; if that is only slow, raise --hang-after"
+        frames = symptoms.telling_frames(lines_of(cause.traceback))
+        finding = Finding(kinds.STALL, story, frames, advice, facts.command("history"))
+    else:
+        is_its_log = facts.suspect and facts.suspect.name == cause.pod and facts.suspect.ended
+        words = symptoms.last_words(cause.traceback or tail or (facts.log.text if is_its_log else ""))
+        finding = Finding(kinds.CRASH, story, words, "read its output, and mend the cause", logs)
+    finding = finding._replace(rank=cause.rank, pod=cause.pod, node=cause.node, verdict=kinds.RESTARTING)
+    return finding.with_evidence(_tally(facts, record))
+
+
+def restarting(facts: Facts) -> Finding | None:
+    """While an attempt is being stopped, and in the pause before the next."""
+    state = facts.state
+    if state.attempt and state.attempt.cause and not state.attempt.ended_at:
+        cause = state.attempt.cause
+        saving = (
+            f"Its ranks have {state.attempt.grace_seconds}s to save" if state.attempt.grace_seconds else ""
+        )
+        return fault(facts, cause, cause.message).with_evidence(saving)
+    if state.last_cause and state.not_before and state.not_before > facts.now:
+        left = short_duration(math.ceil((state.not_before - facts.now).total_seconds()))
+        pause = f"It backs off, as it has made no progress, and tries again in {left}"
+        return fault(facts, state.last_cause, state.last_cause.message).with_evidence(pause)
+    return None
+
+
+def record_of(facts: Facts, cause: Cause) -> AttemptRecord | None:
+    records = facts.state.history.attempts if facts.state.history else ()
+    return next((each for each in reversed(records) if each.number == cause.attempt), None)
+
+
+def _logs_command(facts: Facts, cause: Cause) -> tuple[str, ...]:
+    if cause.rank is not None and cause.attempt:
+        return facts.command("logs", "--rank", str(cause.rank), "--attempt", str(cause.attempt))
+    return facts.command("logs", *(("-i", cause.pod) if cause.pod else ()))
+
+
+def _tally(facts: Facts, record: AttemptRecord | None) -> str:
+    state = facts.state
+    parts = [
+        record and f"Attempt {record.number} ended {facts.ago(record.ended_at)} ago",
+        record and record.last_step is not None and f"at step {record.last_step}",
+        state.saved_step is not None and f"saved at step {state.saved_step}",
+        not facts.job.status.finished and f"retries used: {state.retries_used} of {facts.job.retry_limit}",
+    ]
+    text = ", ".join(part for part in parts if part)
+    return text[:1].upper() + text[1:]

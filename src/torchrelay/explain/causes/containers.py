@@ -1,0 +1,109 @@
+"""A fault that only a pod shows: all there is to go by in a job with no agents."""
+
+from torchrelay.dialects.arena.marks import SYNC_CONTAINER
+from torchrelay.explain import diagnosis as kinds
+from torchrelay.explain.causes import symptoms
+from torchrelay.explain.diagnosis import Finding
+from torchrelay.explain.facts import Facts
+from torchrelay.explain.suspects import failed_container, is_cut_off
+from torchrelay.explain.wording import count
+from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.pod import FAILED, Pod
+
+SUPERVISE = "'submit --supervise' or 'run' would replace the pod and go on"
+_BUS_ERROR_CODE = 135
+_SIGNALS = {134: "SIGABRT", _BUS_ERROR_CODE: "SIGBUS", 137: "SIGKILL", 139: "SIGSEGV", 143: "SIGTERM"}
+
+
+def lost_node(facts: Facts) -> Finding | None:
+    pod = facts.suspect
+    if pod is None or pod.ended:
+        return None
+    node = pod.spec.node_name
+    is_down = any(each.name == node and not each.is_ready for each in facts.nodes or ())
+    if not (is_down or is_cut_off(pod)):
+        return None
+    return Finding(
+        kinds.LOST_NODE,
+        f"node {node} has stopped answering, and pod {pod.name} is on it",
+        (
+            "Kubernetes gives such a pod up after five minutes, by default",
+            "" if facts.job.supervised else SUPERVISE,
+        ),
+        "if the node will not be back, give the pod up now",
+        facts.kubectl("delete", "pod", pod.name, "--force"),
+        subject=node,
+        pod=pod.name,
+        node=node,
+    )
+
+
+def failing(facts: Facts) -> Finding | None:
+    """Of a job that goes on."""
+    finding = facts.suspect and failure(facts, facts.suspect)
+    if not (facts.suspect and finding):
+        return None
+    policies = {role.restart_policy for role in facts.job.roles.values()}
+    if facts.suspect.ended and policies == {"Never"} and not (facts.job.supervised or facts.job.ai_master):
+        return finding._replace(verdict=kinds.FAILED)  # Its status is about to say so.
+    restarts = sum(each.restart_count for each in facts.suspect.containers)
+    again = f"It has been restarted {count(restarts, 'time')}, after ever longer pauses" if restarts else ""
+    return finding._replace(verdict=kinds.RESTARTING).with_evidence(again)
+
+
+def failure(facts: Facts, pod: Pod, story: str = "") -> Finding | None:
+    """`story` is what the job's status says of it."""
+    container = failed_container(pod)
+    if pod.phase == FAILED and pod.status.reason not in ("", "DeadlineExceeded"):
+        own = f"pod {pod.name} was ended by its node ({pod.status.reason}: {pod.status.message})"
+        finding = Finding(kinds.EVICTED, story or own, (SUPERVISE,), "start it again")
+    elif container:
+        finding = _exit(facts, pod, container.name, story)
+    else:
+        return None
+    return finding._replace(pod=pod.name, node=pod.spec.node_name)
+
+
+def failed_sync(facts: Facts) -> Finding:
+    output = facts.log.text if facts.log.container == SYNC_CONTAINER else ""
+    return Finding(
+        kinds.CODE_SYNC,
+        "its code could not be fetched",
+        symptoms.last_words(output),
+        "check --sync-source, and the branch and credentials in the GIT_SYNC_ variables",
+        facts.command("logs", "-i", facts.suspect.name, "-c", SYNC_CONTAINER)
+        if facts.suspect and output
+        else (),
+    )
+
+
+def headed(finding: Finding, story: str) -> Finding:
+    """What was recognised, and then how it showed."""
+    return finding._replace(cause=f"{finding.cause}; {story}")
+
+
+def _exit(facts: Facts, pod: Pod, container: str, story: str) -> Finding:
+    ending, output = facts.last_exit(container), facts.log.text
+    signal = _SIGNALS.get(ending.exit_code, "") if ending else ""
+    who = f"pod {pod.name}" + ("" if container == MAIN_CONTAINER else f", container {container},")
+    own = f"{who} exited with code {ending.exit_code}" if ending else f"{who} keeps failing"
+    story = "; ".join(filter(None, [story, "" if pod.name in story else own]))
+    if ending and ending.reason == "OOMKilled":
+        return headed(symptoms.out_of_memory(facts, container), story)
+    if container == SYNC_CONTAINER:
+        return headed(failed_sync(facts), story)
+    if known := symptoms.recognise(facts, signal, output):
+        return headed(known, story)
+    if ending and ending.reason in ("StartError", "ContainerCannotRun"):
+        return Finding(
+            kinds.CONTAINER_ERROR, story, (), "check the command, and that the image has its program"
+        )
+    error = symptoms.last_error(output)
+    is_init = any(each.name == container for each in pod.status.init_container_statuses)
+    return Finding(
+        kinds.SETUP_FAILED if is_init else kinds.CRASH,
+        f"{story}, after {error}" if error else story,
+        (*symptoms.last_words(output), f"That code stands for {signal}" if signal else ""),
+        "read its output, and mend the cause",
+        facts.command("logs", "-i", pod.name, *(() if container == MAIN_CONTAINER else ("-c", container))),
+    )

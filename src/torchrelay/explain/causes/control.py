@@ -1,0 +1,105 @@
+"""Nobody acts on the job: it cannot be read, no operator runs, or its agents do not reach it."""
+
+import re
+from datetime import datetime
+
+import msgspec
+
+from torchrelay.explain import diagnosis as kinds
+from torchrelay.explain.diagnosis import Finding
+from torchrelay.explain.facts import Facts, latest
+from torchrelay.model.job import Job
+
+_OPERATOR_SECONDS = 10
+_LEASE_SECONDS = 60
+"""Four times its duration, as two clocks are compared."""
+_AGENTS_WORD = re.compile(
+    r"torchrelay: (?:connected to the coordinator|cannot connect to the coordinator at (\S+), [^:]*: (.*))",
+)
+_DOCTOR = ("torchrelay", "doctor")
+
+
+def invalid(facts: Facts, problem: str = "") -> Finding | None:
+    if not (problem := problem or facts.invalid):
+        return None
+    if facts.job.status.finished or not facts.job.status.start_time:
+        advice = "correct its manifest, delete the job and apply it again"
+        return Finding(
+            kinds.INVALID_SPEC, f"its spec is invalid: {problem}", (), advice, facts.command("delete")
+        )
+    evidence = ("Its pods run on, but none is replaced and the job cannot end",)
+    return Finding(kinds.INVALID_SPEC, f"its spec was made invalid: {problem}", evidence, "undo that edit")
+
+
+def is_unseen(job: Job) -> bool:
+    """Our operator's first write gives a supervised job that part of its status, unless the CRD drops it."""
+    return not job.status.conditions or (job.supervised and job.status.supervision is None)
+
+
+def unattended(facts: Facts) -> Finding | None:
+    job = facts.job
+    if not is_unseen(job) or facts.local:
+        return None
+    if facts.seconds_since(job.metadata.creation_timestamp) < _OPERATOR_SECONDS:
+        return Finding(kinds.COMING_UP, "it has just been created", verdict=kinds.STARTING)
+    evidence = (
+        f"No operator of ours has written its status in {facts.ago(job.metadata.creation_timestamp)}",
+    )
+    if note := latest(facts.job_events, "OutdatedCRD"):
+        command = ("torchrelay", "install", "--crds-only")
+        return Finding(
+            kinds.REFUSED, "the cluster's CRD is too old for it", (note.message,), "upgrade it", command
+        )
+    if facts.manager:
+        cause = f"it is left to {facts.manager}, which has not taken it up"
+        advice = "check that controller, or create the job without runPolicy.managedBy"
+        return Finding(kinds.NO_OPERATOR, cause, evidence, advice, subject=facts.manager)
+    return _no_operator(facts, f"no operator has taken it up in namespace {job.namespace}", *evidence)
+
+
+def abandoned(facts: Facts) -> Finding | None:
+    """For a job that needs the operator's next move."""
+    if lapse(facts):
+        return _no_operator(facts, "its operator has stopped")
+    ended = facts.suspect_manifest.get("status", {}).get("containerStatuses", ())
+    times = [each["state"].get("terminated", {}).get("finishedAt") for each in ended]
+    if not (facts.pods and all(pod.ended for pod in facts.pods) and times and all(times)):
+        return None
+    if facts.seconds_since(msgspec.convert(max(times), datetime)) < _OPERATOR_SECONDS or facts.job.ai_master:
+        return None
+    return _no_operator(facts, "its pods have ended, and no operator has noticed")
+
+
+def unreachable(facts: Facts) -> Finding | None:
+    """For a job that is not training. Its agents say so at once, and the operator after a minute."""
+    pod, said = facts.suspect, _AGENTS_WORD.findall(facts.log.text)
+    if not facts.job.supervised or pod is None or facts.local:
+        return None
+    note = latest(facts.job_events, "CoordinatorUnreachable", "AttemptStarted")
+    if said and said[-1][0]:
+        address, error = said[-1]
+        cause = f"its agents cannot reach the coordinator at {address}"
+        evidence = f"Pod {pod.name} on {pod.spec.node_name}: {error}"
+    elif not said and note and note.is_warning:
+        cause, evidence = "its agents cannot reach the coordinator", note.message
+    else:
+        return None
+    advice = (
+        "check that the operator runs, that its --advertise is right, and that no NetworkPolicy blocks it"
+    )
+    return Finding(kinds.COORDINATOR_UNREACHABLE, cause, (evidence,), advice, _DOCTOR, pod=pod.name)
+
+
+def lapse(facts: Facts) -> str:
+    """In words, if the operator's Lease shows that it has stopped."""
+    lease = facts.lease
+    if lease is None or facts.seconds_since(lease.renewed_at) < _LEASE_SECONDS:
+        return ""
+    return f"The operator in {lease.namespace} last renewed its Lease {facts.ago(lease.renewed_at)} ago"
+
+
+def _no_operator(facts: Facts, cause: str, *evidence: str) -> Finding:
+    advice = "see whether one runs; 'torchrelay install' sets it up"
+    if facts.lease and not lapse(facts):
+        evidence += (f"An operator leads in {facts.lease.namespace}, so it may be for another namespace",)
+    return Finding(kinds.NO_OPERATOR, cause, (*evidence, lapse(facts)), advice, _DOCTOR)

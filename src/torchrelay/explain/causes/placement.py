@@ -1,0 +1,248 @@
+"""A pod has no node.
+
+The scheduler lists the first objection of every node, so most of its message is about nodes that were never
+meant. The nodes themselves show which objection counts. Without them, the one that it checks last does.
+"""
+
+import re
+from fractions import Fraction
+
+from torchrelay.dialects.kubeflow.names import as_selector
+from torchrelay.explain import diagnosis as kinds
+from torchrelay.explain import fitting
+from torchrelay.explain.causes import admission, startup
+from torchrelay.explain.diagnosis import Finding
+from torchrelay.explain.facts import Facts, Node, Taint, latest
+from torchrelay.explain.suspects import is_unplaced, scheduling
+from torchrelay.explain.wording import count, some
+from torchrelay.model.meta import Manifest
+from torchrelay.model.pod import Pod
+from torchrelay.model.quantity import format_quantity
+
+_SCHEDULER_SECONDS = 10
+_CORDON = "node.kubernetes.io/unschedulable"
+_AILING = re.compile(r"node\.kubernetes\.io/(not-ready|unreachable|\w+-pressure|network-unavailable)")
+_CONTROL_PLANE = re.compile(r"node-role\.kubernetes\.io/(control-plane|master)|CriticalAddonsOnly")
+_GPU = re.compile(r"[\w.-]+/(gpu|mig-)[\w.-]*")
+_FLAGS = {"cpu": "--cpu", "memory": "--memory", "nvidia.com/gpu": "--gpus"}
+_USUAL = re.compile(r"untolerated taint|node affinity/selector|were unschedulable|\[NodeAffinity]")
+
+
+def unplaced(facts: Facts) -> Finding | None:
+    pod = facts.suspect
+    if pod is None or not is_unplaced(pod) or facts.local:
+        return None
+    said = scheduling(pod)
+    if said is None:
+        return _unseen(facts, pod)
+    if said.reason == "SchedulingGated":
+        return admission.gated(facts)
+    message = said.message.partition(" preemption:")[0].removesuffix(" no new claims to deallocate,")
+    finding = (
+        startup.unusable_claim(facts, message)
+        or (_by_nodes(facts, facts.nodes, message) if facts.nodes is not None else None)
+        or _by_message(facts, message)
+    )
+    waiting, age = sum(map(is_unplaced, facts.pods)), facts.ago(pod.metadata.creation_timestamp)
+    finding = finding._replace(pod=pod.name).with_evidence(
+        f"Pods with no node: {waiting} of {len(facts.pods)}, for {age}",
+        f"The scheduler: {message}",
+    )
+    scaling = latest(facts.pod_events, "TriggeredScaleUp", "NotTriggerScaleUp", "FailedScaleUp", "Nominated")
+    if scaling and not scaling.is_warning and scaling.reason != "NotTriggerScaleUp":
+        finding = finding._replace(verdict=kinds.WAITING, advice="wait for the node that is being added")
+    return finding.with_evidence(f"The autoscaler: {scaling.message}" if scaling else "")
+
+
+def _unseen(facts: Facts, pod: Pod) -> Finding | None:
+    """A gang's scheduler says nothing while it gathers the members."""
+    if facts.seconds_since(pod.metadata.creation_timestamp) < _SCHEDULER_SECONDS:
+        return None
+    scheduler = facts.spec.get("schedulerName", "default-scheduler")
+    silence = f"Scheduler {scheduler} has said nothing of pod {pod.name} in "
+    silence += facts.ago(pod.metadata.creation_timestamp)
+    if admission.is_in_gang(facts):
+        return admission.incomplete_gang(facts).with_evidence(silence)
+    return Finding(
+        kinds.NO_SCHEDULER,
+        f"no scheduler named {scheduler} has looked at its pods",
+        (silence,),
+        "correct or drop --scheduler, or ask the administrator whether that scheduler runs",
+        subject=scheduler,
+        pod=pod.name,
+    )
+
+
+def _by_nodes(facts: Facts, nodes: tuple[Node, ...], message: str) -> Finding | None:
+    """None if some node would take the pod, were it empty."""
+    spec = facts.spec
+    labelled = [node for node in nodes if fitting.has_labels(node, spec)]
+    meant = [node for node in labelled if fitting.meets_affinity(node, spec)]
+    if not meant:
+        return _selector(spec, nodes, by_affinity=bool(labelled)) if nodes else None
+    meant = [node for node in meant if not _is_control_plane(node, spec)] or meant
+    needs = fitting.amounts(spec)
+    for resource in sorted(needs, key=lambda each: not _GPU.fullmatch(each)):
+        largest = max(fitting.room(node, resource) for node in meant)
+        if largest < needs[resource]:
+            return _too_large(resource, needs[resource], largest)
+        meant = [node for node in meant if fitting.room(node, resource) >= needs[resource]]
+    barred = {node.name: taints for node in meant if (taints := fitting.untolerated(node, spec))}
+    if len(barred) == len(meant):
+        closest = min(barred.values(), key=len)
+        finding = _tainted(closest, [name for name, taints in barred.items() if taints == closest])
+        return finding.with_evidence(f"Nodes that would fit it: {some(barred)}")
+    resource = _lacking(message) or ""
+    if not needs.get(resource):
+        return None
+    usable = [node for node in meant if node.name not in barred]
+    places = sum(fitting.room(node, resource) // needs[resource] for node in usable)
+    total = _amount(resource, sum((fitting.room(node, resource) for node in usable), Fraction()))
+    finding = _taken(facts, resource, places).with_evidence(
+        f"It may use {count(len(usable), 'node')}, with {total} in all: room for {count(places, 'such pod')}"
+    )
+    names = (_spelled(taint) for taints in barred.values() for taint in taints)
+    return finding.with_evidence(f"Taints keep it off {some(barred)}: {some(names)}" if barred else "")
+
+
+def _by_message(facts: Facts, message: str) -> Finding:
+    spec = facts.spec
+    objections = re.split(r", (?=\d+ )", message.partition("available: ")[2].rstrip(". "))
+    taints = [
+        Taint(key=key, value=value, effect="")
+        for key, value in re.findall(r"untolerated taint \{([^:]+): ?([^}]*)}", message)
+        if not _CONTROL_PLANE.fullmatch(key)
+    ]
+    resource = _lacking(message)
+    # A node that is set aside tends to have one name in its label and its taint. Newer schedulers name none.
+    wanted = {*spec.get("nodeSelector", ()), *fitting.amounts(spec)}
+    related = [each for each in taints if each.key in wanted]
+    if related and (resource is None or _GPU.fullmatch(resource)):
+        return _tainted(related[:1], [])
+    if resource:
+        hint = "Some nodes have taints that it does not tolerate; those that it needs may be among them"
+        return _taken(facts, resource, None).with_evidence(hint if taints or "taint(s)" in message else "")
+    if re.search(r"(?i)gang|pod ?group|sibling pods|can possibly be ass", message):
+        return admission.incomplete_gang(facts)
+    other = next((each for each in objections if not _USUAL.search(each)), None)
+    if other is None and re.search(r"affinity/selector|\[NodeAffinity]", message):
+        finding = _selector(spec, (), by_affinity=not spec.get("nodeSelector"))
+        if taints or "taint(s)" in message or "were unschedulable" in message:
+            advice = f"{finding.advice}; a tainted one needs --toleration"
+            return finding._replace(cause=f"{finding.cause}, unless it is tainted or cordoned", advice=advice)
+        return finding
+    if other is None and "were unschedulable" in message:
+        return _tainted([Taint(key=_CORDON, effect="")], [])
+    if other is None and taints:
+        return _tainted(taints[:1], [])
+    return Finding(
+        kinds.TAINT if other is None else kinds.UNSCHEDULABLE,
+        f"no node takes its pods: {other or message.rstrip('. ')}",
+        advice="add --toleration for the taint" if other is None else "change what the scheduler objects to",
+        command=facts.kubectl("describe", "pod", facts.suspect.name if facts.suspect else ""),
+    )
+
+
+def _lacking(message: str) -> str | None:
+    """Of several resources, GPUs: the rest are short because other jobs hold those."""
+    resources = [each.rstrip(".") for each in re.findall(r"Insufficient ([\w./-]+)", message)]
+    return min(resources, key=lambda each: not _GPU.fullmatch(each), default=None)
+
+
+def _is_control_plane(node: Node, spec: Manifest) -> bool:
+    return any(_CONTROL_PLANE.fullmatch(each.key) for each in fitting.untolerated(node, spec))
+
+
+def _selector(spec: Manifest, nodes: tuple[Node, ...], *, by_affinity: bool) -> Finding:
+    if by_affinity:
+        rules = [
+            " ".join([rule["key"], rule["operator"], ",".join(rule.get("values", ()))]).strip()
+            for term in fitting.affinity_terms(spec)
+            for rule in (*term.get("matchExpressions", ()), *term.get("matchFields", ()))
+        ]
+        cause = f"no node meets its node affinity ({some(rules)})"
+        advice = "correct affinity.nodeAffinity in its template, or label a node"
+        return Finding(kinds.SELECTOR, cause, (), advice, ("kubectl", "get", "nodes", "--show-labels"))
+    labels = spec.get("nodeSelector", {})
+    found = {key: sorted({node.labels[key] for node in nodes if key in node.labels}) for key in labels}
+    evidence = [
+        f"Nodes have {key}={some(values, 5)}" if values else f"No node has a label {key}"
+        for key, values in found.items()
+        if nodes and labels[key] not in values
+    ]
+    return Finding(
+        kinds.SELECTOR,
+        f"no node has the label{'s' * (len(labels) > 1)} {as_selector(labels)}",
+        tuple(evidence[:2]),
+        "start it again with another --selector, or label a node",
+        ("kubectl", "get", "nodes", "-L", ",".join(labels)),
+        subject=as_selector(labels),
+    )
+
+
+def _tainted(taints: list[Taint], nodes: list[str]) -> Finding:
+    """Nobody should tolerate a cordon or a node's illness."""
+    where = "the nodes that it fits"
+    if ailing := next(filter(None, (_AILING.fullmatch(each.key) for each in taints)), None):
+        advice = "wait for them, or ask the administrator"
+        command = ("kubectl", "describe", "node", nodes[0]) if nodes else ("kubectl", "get", "nodes")
+        return Finding(kinds.LOST_NODE, f"{where} are out of order ({ailing[1]})", (), advice, command)
+    if any(each.key == _CORDON for each in taints):
+        advice = "wait for the maintenance to end, or have the administrator open one"
+        command = ("kubectl", "uncordon", nodes[0]) if nodes else ("kubectl", "get", "nodes")
+        return Finding(kinds.CORDONED, f"{where} are cordoned", (), advice, command)
+    names = [_spelled(each) for each in taints]
+    return Finding(
+        kinds.TAINT,
+        f"{where} have the taint{'s' * (len(names) > 1)} {some(names)}, which it does not tolerate",
+        advice=f"if they are meant for it, start it again with --toleration {' --toleration '.join(names)}",
+        subject=names[0],
+    )
+
+
+def _too_large(resource: str, need: Fraction, largest: Fraction) -> Finding:
+    asks, flag = f"each pod asks for {_amount(resource, need)}", _FLAGS.get(resource, "--device")
+    if largest:
+        cause = f"{asks}, and the largest node that it may use has {_amount(resource, largest)}"
+        advice = f"start it again with a lower {flag}, and more --workers if need be"
+    else:
+        cause = f"{asks}, and no node that it may use has any"
+        advice = f"drop {flag}, choose other nodes with --selector, or have the device plugin checked"
+    return Finding(_kind(resource), cause, (), advice, _look_at_nodes(resource), subject=resource)
+
+
+def _taken(facts: Facts, resource: str, places: int | None) -> Finding:
+    need, job = fitting.amounts(facts.spec).get(resource), facts.job
+    asks = _amount(resource, need) if need else resource
+    fewest = job.smallest_size if job.supervised else job.size
+    if places is not None and places < fewest:
+        cause = f"it needs {fewest} pods of {asks}, and its nodes have room for only {places} even when empty"
+        advice = f"start it again with --workers {places}; 'run --workers {places}:{job.size}' can grow"
+    else:
+        cause = f"no node that it may use has {asks} free"
+        advice = f"wait for other jobs to end, or ask for less with {_FLAGS.get(resource, '--device')}"
+    return Finding(_kind(resource), cause, (), advice, _look_at_nodes(resource), subject=resource)
+
+
+def _kind(resource: str) -> str:
+    return kinds.TOO_FEW_GPUS if _GPU.fullmatch(resource) else kinds.TOO_FEW_RESOURCES
+
+
+def _look_at_nodes(resource: str) -> tuple[str, ...]:
+    if _FLAGS.get(resource) == "--gpus":
+        return "torchrelay", "top", "node", "--details"
+    return "kubectl", "describe", "nodes"
+
+
+def _amount(resource: str, amount: Fraction) -> str:
+    if resource == "memory":
+        return f"{round(float(amount / 2**30), 2):g}Gi of memory"
+    noun = {"cpu": "CPU", "nvidia.com/gpu": "GPU"}.get(resource)
+    return (
+        f"{float(amount):g} {noun}{'s' * (amount != 1)}" if noun else f"{format_quantity(amount)} {resource}"
+    )
+
+
+def _spelled(taint: Taint) -> str:
+    """As --toleration takes it."""
+    return taint.key + (taint.value and f"={taint.value}") + (taint.effect and f":{taint.effect}")

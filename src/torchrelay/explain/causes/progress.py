@@ -1,0 +1,139 @@
+"""Nothing is wrong, as far as can be seen: how far the job is."""
+
+from torchrelay.explain import diagnosis as kinds
+from torchrelay.explain.causes import attempts, control
+from torchrelay.explain.diagnosis import HEALTHY, STARTING, Finding
+from torchrelay.explain.facts import Facts, latest
+from torchrelay.explain.wording import count, lines_of, quoted
+from torchrelay.model import pod as phases
+from torchrelay.model import supervision as causes
+from torchrelay.model.duration import short_duration
+from torchrelay.model.supervision import Attempt
+
+_RECENT_SECONDS = 3600
+_RELAPSE_SECONDS = 60
+_NO_PODS_SECONDS = 60
+_SILENT_SECONDS = 600
+
+
+def succeeded(facts: Facts) -> Finding:
+    status, state = facts.job.status, facts.state
+    took = facts.seconds_since(status.start_time) - facts.seconds_since(status.finished_at)
+    parts = [
+        f"it took {short_duration(took)}",
+        state.attempt and state.attempt.number > 1 and f"in {state.attempt.number} attempts",
+        state.step is not None and f"and reached step {state.step}",
+    ]
+    return Finding(kinds.DONE, " ".join(part for part in parts if part), verdict=kinds.SUCCEEDED)
+
+
+def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Finding:
+    """`shortfall` is why an elastic job does not get more pods."""
+    pulses, state = facts.pulses or (), facts.state
+    quiet = min((each.quiet_seconds for each in pulses if each.quiet_seconds is not None), default=None)
+    turns = max((each.optimizer_steps for each in pulses), default=0)
+    kind, age = kinds.TRAINING, facts.seconds_since(attempt.started_at)
+    if any(each.step is not None for each in pulses) or turns:
+        has_step = any(each.step is not None for each in pulses)
+        cause = f"step {facts.step}" if has_step else f"optimizer step {turns} of this attempt"
+        cause += f", {short_duration(quiet)} ago" if quiet and quiet >= 1 else ""
+    elif facts.pulses is None and state.step is not None:
+        cause = f"step {state.step}, as recorded {facts.ago(state.step_recorded_at)} ago"
+    elif state.last_cause and state.idle_restarts and facts.pulses is not None and age < _RELAPSE_SECONDS:
+        relapse = attempts.fault(facts, state.last_cause, state.last_cause.message)
+        return relapse.with_evidence(f"Attempt {attempt.number} has begun, and has taken no step yet")
+    else:
+        kind, cause = kinds.RUNNING, f"it has reported no step in {short_duration(age)}"
+    cause += next((f", now in phase {each.phase}" for each in pulses if each.phase), "")
+
+    pods, wanted = len(attempt.ranks_by_member), facts.job.size
+    saved = f"; saved at step {state.saved_step}" if state.saved_step is not None else ""
+    size = f"{count(attempt.world_size, 'rank')} in {count(pods, 'pod')}"
+    finding = Finding(kind, cause, (f"Attempt {attempt.number}: {size}{saved}",), verdict=HEALTHY)
+    finding = finding.with_evidence(_recovery(facts, attempt), _lone_ranks(facts))
+    if pods < wanted:
+        finding = finding._replace(cause=f"{cause}, with {pods} of {wanted} pods")
+    if shortfall:
+        finding = finding._replace(advice=shortfall.advice, command=shortfall.command)
+        finding = finding.with_evidence(f"It does not grow: {shortfall.cause}")
+    if lapse := control.lapse(facts):
+        advice = "have the operator mended, as until then no fault is recovered from"
+        finding = finding._replace(advice=advice, command=("torchrelay", "doctor")).with_evidence(lapse)
+    return finding
+
+
+def under_way(facts: Facts) -> Finding:
+    """A job with no attempt: a plain one, or one whose pods are still gathering."""
+    job, pod = facts.job, facts.suspect
+    started = sum(each.phase != phases.PENDING for each in facts.pods)
+    if pod and pod.phase == phases.PENDING:
+        return _starting(facts, f"{started} of {job.size} pods run, and pod {pod.name} {_doing(facts, pod)}")
+    if lacking := facts.lacking_roles:
+        status = job.status
+        entered = status.current.last_transition_time if status.current else None
+        since = [
+            status.start_time,
+            facts.state.not_before,
+            entered,
+        ]
+        waited = min((facts.seconds_since(each) for each in since if each), default=0)
+        if waited < _NO_PODS_SECONDS or facts.pods or facts.local:
+            return _starting(facts, f"{job.size - len(lacking)} of {job.size} pods have been made")
+        cause = f"it has had no pods for {short_duration(waited)}, and nothing says why"
+        return Finding(kinds.UNKNOWN, cause, (), "check the operator", ("torchrelay", "doctor"))
+    if job.supervised:
+        finding = _starting(facts, "its pods run, and are installing or importing what the script needs")
+        return finding.with_evidence(*quoted(lines_of(facts.log.text)[-1:]))
+    return _running(facts)
+
+
+def _running(facts: Facts) -> Finding:
+    running = sum(each.phase == phases.RUNNING for each in facts.pods)
+    cause = f"{running} of {count(len(facts.pods), 'pod')} {'is' if running == 1 else 'are'} up"
+    finding, log = Finding(kinds.RUNNING, cause, verdict=HEALTHY), facts.log
+    if facts.suspect and log.written_at:
+        heading = f"The last output of pod {facts.suspect.name}, {facts.ago(log.written_at)} ago:"
+        finding = finding.with_evidence(heading, *quoted(lines_of(log.text)[-1:]))
+    if restarts := sum(each.restart_count for pod in facts.pods for each in pod.status.container_statuses):
+        ending = facts.last_exit(log.container)
+        last = f", one after code {ending.exit_code} ({ending.reason})" if ending else ""
+        finding = finding.with_evidence(f"Containers have been restarted {count(restarts, 'time')}{last}")
+    if facts.seconds_since(log.written_at) > _SILENT_SECONDS:
+        advice = "with no agent a stall cannot be told from quiet work; 'submit --supervise' adds one"
+        return finding._replace(
+            cause=f"{cause}, with no output for {facts.ago(log.written_at)}", advice=advice
+        )
+    return finding.with_evidence("It has no agent, so its step is not known")
+
+
+def _starting(facts: Facts, cause: str) -> Finding:
+    last = facts.state.last_cause
+    if last and last.kind != causes.SUSPENDED:
+        return attempts.fault(facts, last, last.message).with_evidence(f"Now {cause}")
+    return Finding(kinds.COMING_UP, cause, verdict=STARTING)
+
+
+def _doing(facts: Facts, pod: phases.Pod) -> str:
+    if not pod.spec.node_name:
+        return "waits for the scheduler"
+    if running := [each.name for each in pod.status.init_container_statuses if each.state.running]:
+        return f"runs its init container {running[-1]}"
+    note = latest(facts.pod_events, "Pulling", "Pulled")
+    if note and note.reason == "Pulling":
+        return f"has been pulling its image for {facts.ago(note.time)}"
+    return f"is being set up on {pod.spec.node_name}"
+
+
+def _recovery(facts: Facts, attempt: Attempt) -> str:
+    state = facts.state
+    cause = state.last_cause
+    is_planned = cause is None or cause.kind in (causes.SUSPENDED, causes.RESIZED)
+    if cause is None or is_planned or facts.seconds_since(attempt.started_at) > _RECENT_SECONDS:
+        return ""
+    cost = f" (retries used: {state.retries_used} of {facts.job.retry_limit})" if state.retries_used else ""
+    return f"It restarted {facts.ago(attempt.started_at)} ago{cost}: {cause.message}"
+
+
+def _lone_ranks(facts: Facts) -> str:
+    note = latest(facts.job_events, "NoProcessGroup")
+    return note.message if note else ""

@@ -1,0 +1,82 @@
+"""What a program's last words show, and what helps against each kind of fault."""
+
+import re
+from collections.abc import Sequence
+
+from torchrelay.explain import diagnosis as kinds
+from torchrelay.explain.diagnosis import Finding
+from torchrelay.explain.facts import Facts
+from torchrelay.explain.wording import lines_of, quoted
+from torchrelay.model.job import MAIN_CONTAINER
+
+_SHARED_MEMORY = re.compile(
+    r"[Bb]us error|SIGBUS|out of shared memory|unable to allocate shared memory"
+    r"|unable to (write to|resize) file </torch_|unable to mmap \d+ bytes from file </torch_"
+    r"|[Ee]rror while (creating|attaching to) shared memory segment"
+)
+_GPU_MEMORY = re.compile(r"(CUDA|HIP|MPS backend|XPU)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+_ERROR = re.compile(r"(\[rank\d+]: )?([\w.]*(Error|Exception)\b.*|(fatal|error|ERROR|rsync error): .*)")
+_LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+|torchrelay\.zip)/|^<")
+_SHOWN_LINES = 3
+
+
+def recognise(facts: Facts, *texts: str) -> Finding | None:
+    """The faults that look like any crash or hang, and have a fix of their own."""
+    if finding := shared_memory(facts, *texts):
+        return finding
+    # Only as the last error: a search for the largest batch catches many.
+    if found := [error for error in map(last_error, texts) if _GPU_MEMORY.search(error)]:
+        advice = "lower the batch of each rank, and keep the total with accumulation or more --workers"
+        return Finding(kinds.GPU_OUT_OF_MEMORY, "it ran out of GPU memory", quoted(found[-1:]), advice)
+    return None
+
+
+def out_of_memory(facts: Facts, container: str = MAIN_CONTAINER) -> Finding:
+    limit = facts.container_spec(container).get("resources", {}).get("limits", {}).get("memory")
+    if limit is None or facts.local:
+        evidence = "No limit holds it, so the machine itself ran short"
+    else:
+        evidence = f"Container {container} is limited to {limit}, which includes what is in /dev/shm"
+    more = "end other programs" if facts.local else "start it again with more --memory"
+    advice = f"{more}, or use fewer DataLoader workers"
+    return Finding(kinds.OUT_OF_MEMORY, "it ran out of memory", (evidence,), advice)
+
+
+def last_error(output: str) -> str:
+    """torchrun's own error, which follows its ranks', says only that one failed."""
+    errors = (_ERROR.fullmatch(line) for line in reversed(lines_of(output)))
+    return next((each[2] for each in errors if each and "ChildFailedError" not in each[2]), "")
+
+
+def last_words(output: str) -> tuple[str, ...]:
+    """The few lines that end with the last error, or else with the output."""
+    lines, error = lines_of(output), last_error(output)
+    end = max((at + 1 for at, line in enumerate(lines) if line.endswith(error)), default=0)
+    return quoted(lines[:end][-_SHOWN_LINES:])
+
+
+def telling_frames(frames: Sequence[str]) -> tuple[str, ...]:
+    """Of a stack, outermost first: the script's own last frames, and the library's at which it stands."""
+    own = [each for each in frames[:-1] if not _LIBRARY.search(each)] or list(frames[:-1])
+    return quoted([*own[1 - _SHOWN_LINES :], *frames[-1:]])
+
+
+def shared_memory(facts: Facts, *texts: str) -> Finding | None:
+    """A worker that cannot hand a batch over may also just say so, and leave its rank waiting for ever."""
+    found = [line for text in texts for line in lines_of(text) if _SHARED_MEMORY.search(line)]
+    if not found:
+        return None
+    mounts = facts.container_spec(MAIN_CONTAINER).get("volumeMounts", ())
+    names = {each["name"] for each in mounts if each["mountPath"].rstrip("/") == "/dev/shm"}
+    volume = next((each for each in facts.spec.get("volumes", ()) if each["name"] in names), None)
+    if facts.local or facts.spec.get("hostIPC"):
+        size, advice = "It shares the machine's /dev/shm", "make room in /dev/shm"
+    elif volume or facts.job.supervised:
+        limit = (volume or {}).get("emptyDir", {}).get("sizeLimit")
+        size = f"Its /dev/shm holds {limit}" if limit else ""
+        advice = "start it again with a larger --share-memory"
+    else:
+        size = "Its /dev/shm is the runtime's own, mostly of 64Mi"
+        advice = "mount an emptyDir of medium Memory at /dev/shm, as --share-memory does"
+    advice += ", or lower the DataLoader's num_workers, prefetch_factor or batch_size"
+    return Finding(kinds.SHARED_MEMORY, "it ran out of shared memory", (*quoted(found[-1:]), size), advice)

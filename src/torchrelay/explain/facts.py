@@ -1,0 +1,187 @@
+"""All that `why` goes by. Beyond the job and its pods, any part may be missing."""
+
+from datetime import datetime
+
+from torchrelay.dialects.naming import NAMES
+from torchrelay.model.duration import short_duration
+from torchrelay.model.job import Job, Role
+from torchrelay.model.meta import Manifest, Record
+from torchrelay.model.pod import Pod, PodCondition, Terminated
+from torchrelay.model.supervision import Attempt, Supervision
+
+
+class Note(Record, frozen=True):
+    """An event."""
+
+    reason: str
+    message: str
+    time: datetime
+    is_warning: bool = True
+
+
+class Taint(Record, frozen=True):
+    key: str
+    effect: str
+    value: str = ""
+
+
+class Node(Record, frozen=True):
+    name: str
+    labels: dict[str, str] = {}
+    taints: tuple[Taint, ...] = ()
+    allocatable: dict[str, str] = {}
+    is_ready: bool = True
+
+
+class Quota(Record, frozen=True):
+    name: str
+    hard: dict[str, str]
+    used: dict[str, str]
+
+
+class Ticket(Record, frozen=True):
+    """The job's place in a line: a PodGroup, or Kueue's Workload."""
+
+    resource: str
+    """As kubectl names its kind."""
+    name: str
+    queue: str = ""
+    fewest: int = 0
+    phase: str = ""
+    conditions: tuple[PodCondition, ...] = ()
+
+
+class Lease(Record, frozen=True):
+    """The one that the operator's leader renews."""
+
+    namespace: str
+    renewed_at: datetime
+
+
+class Log(Record, frozen=True):
+    """The end of one container's."""
+
+    container: str = ""
+    text: str = ""
+    written_at: datetime | None = None
+
+
+class Pulse(Record, frozen=True):
+    """How far one rank is now."""
+
+    rank: int
+    step: int | None = None
+    optimizer_steps: int = 0
+    phase: str = ""
+    quiet_seconds: float | None = None
+
+
+class Position(Record, frozen=True):
+    """Where one rank is now."""
+
+    rank: int
+    pod: str = ""
+    node: str = ""
+    frames: tuple[str, ...] = ()
+    """Innermost first."""
+    problem: str = ""
+
+
+class Facts(Record, frozen=True):
+    job: Job
+    now: datetime
+    pods: tuple[Pod, ...] = ()
+    """In rank order, less those that are being deleted."""
+    local: bool = False
+    invalid: str = ""
+    """What is wrong with its spec. `job` is then only an outline."""
+    manager: str = ""
+    """The controller that runs it, if that is not ours."""
+
+    suspect: Pod | None = None
+    """The one pod that was looked at closely."""
+    suspect_manifest: Manifest = {}
+    log: Log = Log()
+    pod_events: tuple[Note, ...] = ()
+    """Oldest first, as are the job's."""
+    job_events: tuple[Note, ...] = ()
+
+    nodes: tuple[Node, ...] | None = None
+    """All that match the suspect's selector, and perhaps others; or the one that it is on."""
+    quotas: tuple[Quota, ...] = ()
+    gangs: tuple[Ticket, ...] = ()
+    workload: Ticket | None = None
+    lease: Lease | None = None
+    pulses: tuple[Pulse, ...] | None = None
+    """Of one pod's ranks. None if its agent did not say."""
+    positions: tuple[Position, ...] = ()
+    odd: Position | None = None
+    """The one that the others wait for."""
+    unread: tuple[str, ...] = ()
+    """What was asked for in vain, such as `nodes`."""
+
+    @property
+    def state(self) -> Supervision:
+        return self.job.status.supervision or Supervision()
+
+    @property
+    def live_attempt(self) -> Attempt | None:
+        """One that runs, and has not been told to stop."""
+        attempt = self.state.attempt
+        return attempt if attempt and not (attempt.stopped_at or attempt.ended_at) else None
+
+    @property
+    def step(self) -> int | None:
+        steps = [each.step for each in self.pulses or () if each.step is not None]
+        return max(steps, default=self.state.step)
+
+    @property
+    def lacking_roles(self) -> list[Role]:
+        """One entry for each pod that is wanted and is not there."""
+        present = set(map(NAMES[self.job.api_version].replica_name_of, self.pods))
+        done = {name: self.job.status.succeeded_indexes(name) for name in self.job.roles}
+        return [
+            each.role
+            for each in self.job.replicas()
+            if each.name not in present and each.number not in done[each.role.name]
+        ]
+
+    @property
+    def spec(self) -> Manifest:
+        """The suspect's, with what admission has added; failing that, the template's."""
+        if spec := self.suspect_manifest.get("spec"):
+            return dict(spec)
+        name = NAMES[self.job.api_version].replica_name_of(self.suspect) if self.suspect else ""
+        roles = (each.role for each in self.job.replicas() if each.name == name or not name)
+        return next((role.pod_spec for role in roles), {})
+
+    def container_spec(self, name: str) -> Manifest:
+        containers = (*self.spec.get("containers", ()), *self.spec.get("initContainers", ()))
+        return next((each for each in containers if each.get("name") == name), {})
+
+    def last_exit(self, name: str) -> Terminated | None:
+        """Of one of the suspect's containers, also if it has been started again since."""
+        if ending := self.suspect and self.suspect.exit_of(name):
+            return ending
+        status = self.suspect_manifest.get("status", {})
+        for each in (*status.get("containerStatuses", ()), *status.get("initContainerStatuses", ())):
+            if each["name"] == name and (last := each.get("lastState", {}).get("terminated")):
+                return Terminated(exit_code=last.get("exitCode", 0), reason=last.get("reason", ""))
+        return None
+
+    def seconds_since(self, moment: datetime | None) -> float:
+        return max(0.0, (self.now - moment).total_seconds()) if moment else 0.0
+
+    def ago(self, moment: datetime | None) -> str:
+        return short_duration(self.seconds_since(moment))
+
+    def command(self, verb: str, *flags: str) -> tuple[str, ...]:
+        return "torchrelay", verb, self.job.name, *flags
+
+    def kubectl(self, *words: str) -> tuple[str, ...]:
+        """For what is in the job's namespace."""
+        return "kubectl", *words, "-n", self.job.namespace
+
+
+def latest(notes: tuple[Note, ...], *reasons: str) -> Note | None:
+    return next((each for each in reversed(notes) if each.reason in reasons), None)

@@ -1,0 +1,105 @@
+"""Which of a job's pods tells most. One is looked at closely, however many there are."""
+
+from collections.abc import Callable, Sequence
+
+from torchrelay.dialects.naming import NAMES
+from torchrelay.model import pod as phases
+from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.pod import ContainerStatus, Pod
+
+_FIRST_SIGNAL_CODE = 128
+_CRASH_LOOP = "CrashLoopBackOff"
+_NO_OBSTACLE = ("", "ContainerCreating", "PodInitializing", _CRASH_LOOP)
+_WAITERS = {names.WAITER_NAME for names in NAMES.values()}
+
+
+def suspects(pods: Sequence[Pod]) -> list[Pod]:
+    """The pods that share the most telling trouble, the likeliest first. All, if none has any."""
+    troubles: tuple[Callable[[Pod], object], ...] = (
+        is_cut_off,
+        blocked_container,
+        is_unplaced,
+        has_failed,
+        lambda pod: pod.phase == phases.PENDING and not _awaits_master(pod),
+        lambda pod: pod.phase == phases.PENDING,
+        lambda pod: any(each.restart_count for each in pod.containers),
+        lambda pod: not pod.ended,
+    )
+    found = next(filter(None, ([pod for pod in pods if has(pod)] for has in troubles)), pods)
+    return sorted(found, key=_vagueness)
+
+
+def failed_pods(pods: Sequence[Pod]) -> list[Pod]:
+    return sorted(filter(has_failed, pods), key=_vagueness)
+
+
+def is_cut_off(pod: Pod) -> bool:
+    """Kubernetes marks a silent node's pods unready, and leaves their containers as they were."""
+    conditions = {each.type: each for each in pod.status.conditions}
+    ready, containers = conditions.get("Ready"), conditions.get("ContainersReady")
+    if not (ready and containers) or pod.ended:
+        return False
+    return (ready.status, containers.status) == ("False", "True") and ready.reason != "ReadinessGatesNotReady"
+
+
+def is_unplaced(pod: Pod) -> bool:
+    return not (pod.spec.node_name or pod.ended)
+
+
+def has_failed(pod: Pod) -> bool:
+    return pod.phase == phases.FAILED or failed_container(pod) is not None
+
+
+def was_terminated(pod: Pod) -> bool:
+    """As the survivors of another's failure are."""
+    ending = pod.exit_of(MAIN_CONTAINER)
+    return ending is not None and ending.exit_code == _FIRST_SIGNAL_CODE + 15
+
+
+def blocked_container(pod: Pod) -> ContainerStatus | None:
+    """One that the kubelet cannot create."""
+    waiting = (each for each in pod.containers if each.state.waiting and not pod.ended)
+    return next(
+        (each for each in waiting if each.state.waiting and each.state.waiting.reason not in _NO_OBSTACLE),
+        None,
+    )
+
+
+def failed_container(pod: Pod) -> ContainerStatus | None:
+    """A wait for the Master that gives up is the Master's trouble."""
+    for container in sorted(pod.containers, key=lambda each: each.name != MAIN_CONTAINER):
+        waiting, ending = container.state.waiting, container.state.terminated
+        is_failing = (ending and ending.exit_code) or (waiting and waiting.reason == _CRASH_LOOP)
+        if is_failing and (pod.ended or container.name not in _WAITERS):
+            return container
+    return None
+
+
+def telling_container(pod: Pod) -> ContainerStatus | None:
+    """The one whose log may explain the pod."""
+    running = [each for each in pod.status.init_container_statuses if each.state.running]
+    chosen = failed_container(pod) or (running[-1] if running and pod.phase == phases.PENDING else None)
+    chosen = chosen or pod.container(MAIN_CONTAINER) or next(iter(pod.status.container_statuses), None)
+    return chosen if chosen and chosen.has_started else None
+
+
+def scheduling(pod: Pod) -> phases.PodCondition | None:
+    """What a scheduler has said of a pod that it has not placed."""
+    found = (each for each in pod.status.conditions if (each.type, each.status) == ("PodScheduled", "False"))
+    return next(found, None)
+
+
+def _awaits_master(pod: Pod) -> bool:
+    return any(each.name in _WAITERS and each.has_started for each in pod.status.init_container_statuses)
+
+
+def _vagueness(pod: Pod) -> int:
+    """A signal is a cause, where an error may be its echo. Of a gang, only some pods are told of nodes."""
+    if is_unplaced(pod):
+        said = scheduling(pod)
+        return (
+            2 if said is None else int("Insufficient" not in said.message and "node(s)" not in said.message)
+        )
+    container = failed_container(pod)
+    ending = container and container.state.terminated
+    return int(not (pod.status.reason or (ending and ending.exit_code > _FIRST_SIGNAL_CODE)))

@@ -1,0 +1,126 @@
+"""The order in which the causes get their say."""
+
+from collections.abc import Callable
+
+from torchrelay.explain import diagnosis as kinds
+from torchrelay.explain.causes import (
+    admission,
+    attempts,
+    containers,
+    control,
+    endings,
+    placement,
+    progress,
+    stalls,
+    startup,
+)
+from torchrelay.explain.diagnosis import Diagnosis, Finding
+from torchrelay.explain.facts import Facts
+from torchrelay.explain.wording import harmless
+from torchrelay.model import status as states
+from torchrelay.model import supervision as causes
+from torchrelay.model.pod import PENDING
+
+_MAX_SUMMARY = 700
+_MAX_LINE = 300
+_MAX_EVIDENCE = 7
+_PHRASES = {kinds.FAILED: "has failed", kinds.SUCCEEDED: "has succeeded"}
+
+
+def explain(facts: Facts) -> Diagnosis:
+    job, finding = facts.job, _find(facts)
+    verdict = kinds.FAILED if job.status.holds(states.FAILED) else finding.verdict
+    evidence = [line for line in finding.evidence if line][:_MAX_EVIDENCE]
+    if facts.unread:
+        evidence.append(f"Could not read: {', '.join(dict.fromkeys(facts.unread))}")
+    return Diagnosis(
+        name=job.name,
+        namespace=job.namespace,
+        state=_line(job.status.state),
+        verdict=verdict,
+        kind=finding.kind,
+        summary=harmless(f"job {job.name} {_phrase(facts, finding, verdict)}: {finding.cause}", _MAX_SUMMARY),
+        evidence=tuple(map(_line, evidence)),
+        advice=_line(finding.advice),
+        command=tuple(map(_line, finding.command)),
+        subject=_line(finding.subject),
+        step=facts.step,
+        rank=finding.rank,
+        pod=_line(finding.pod),
+        node=_line(finding.node),
+    )
+
+
+def _find(facts: Facts) -> Finding:
+    status = facts.job.status
+    if status.holds(states.FAILED):
+        return endings.failed(facts)
+    if status.finished:
+        return progress.succeeded(facts)
+    if finding := _first(facts, control.invalid, admission.held, control.unattended):
+        return finding
+    if attempt := facts.live_attempt:
+        # Status says that it runs for as long as nobody hears otherwise.
+        finding = None if facts.pulses else _first(facts, containers.lost_node, _unheard)
+        shortfall = _obstacle(facts) if len(attempt.ranks_by_member) < facts.job.size else None
+        return finding or stalls.stalled(facts) or progress.training(facts, attempt, shortfall)
+    rules = (attempts.restarting, _after_setback, control.abandoned, containers.failing, control.unreachable)
+    return _first(facts, *rules) or admission.lacks_pods(facts) or progress.under_way(facts)
+
+
+def _first(facts: Facts, *rules: Callable[[Facts], Finding | None]) -> Finding | None:
+    return next(filter(None, (rule(facts) for rule in rules)), None)
+
+
+def _unheard(facts: Facts) -> Finding | None:
+    return (
+        _first(facts, control.abandoned, control.unreachable)
+        if facts.pulses == () or _is_over(facts)
+        else None
+    )
+
+
+def _is_over(facts: Facts) -> bool:
+    return all(pod.ended for pod in facts.pods)
+
+
+def _obstacle(facts: Facts) -> Finding | None:
+    return _first(facts, _pod_obstacle, admission.lacks_pods)
+
+
+def _pod_obstacle(facts: Facts) -> Finding | None:
+    return _first(facts, containers.lost_node, placement.unplaced, startup.blocked)
+
+
+def _after_setback(facts: Facts) -> Finding | None:
+    """What holds a pod up. If that pod stands in for one that was lost, the loss is the news."""
+    finding, cause = _pod_obstacle(facts), facts.state.last_cause
+    if finding is None or cause is None or cause.kind == causes.SUSPENDED:
+        return finding
+    if cause.kind in (causes.NODE_LOST, causes.NODE_UNHEALTHY) and cause.node and not finding.node:
+        # What keeps the new pod off the lost node is an affinity of our own making.
+        obstacle = "" if finding.kind == kinds.SELECTOR else f"For the new pod, {finding.cause}"
+        return finding._replace(
+            kind=kinds.LOST_NODE,
+            cause=f"it has lost node {cause.node}, and no other node takes the pod",
+            evidence=(cause.message, obstacle, *finding.evidence),
+            advice="wait for a node; with --workers MIN:MAX a job trains on with fewer pods",
+            command=("kubectl", "get", "nodes"),
+            subject=cause.node,
+            node=cause.node,
+        )
+    return finding.with_evidence(f"Before that, {cause.message}")
+
+
+def _phrase(facts: Facts, finding: Finding, verdict: str) -> str:
+    if verdict == kinds.HEALTHY:
+        return f"is {finding.kind.lower()}"
+    # KubeDL calls a job Running as soon as its Master has a node.
+    is_pending = facts.pods and not facts.state.attempt and all(pod.phase == PENDING for pod in facts.pods)
+    if verdict == kinds.STUCK and (facts.job.status.state == states.CREATED or is_pending):
+        return "cannot start"
+    return _PHRASES.get(verdict, f"is {verdict}")
+
+
+def _line(text: str) -> str:
+    return harmless(text, _MAX_LINE)
