@@ -55,21 +55,29 @@ def browser():
         yield browser
 
 
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a page, or a history's, and checks what must hold of every one."""
+@pytest.fixture(scope="module")
+def tab(browser):
+    """With the requests and the complaints that it has seen."""
     # The page must be harmless even where its policy is ignored.
     page = browser.new_page(bypass_csp=True)
     requests, noises = [], []
     page.on("request", lambda request: requests.append(request.url))
     for event in ("console", "pageerror", "dialog"):
         page.on(event, lambda noise: noises.append(noise))
+    return page, requests, noises
+
+
+@pytest.fixture
+def visit(tab, tmp_path):
+    """Opens a page, or a history's, and checks what must hold of every one."""
+    page, requests, noises = tab
 
     def visit(name, history=None):
         file = tmp_path / f"{name}.html"
         if history:
             file.write_text(render(history), encoding="utf-8")
         requests.clear()
+        noises.clear()
         page.goto(file.as_uri())
         for width in (PHONE, 700, WIDE):
             page.set_viewport_size({"width": width, "height": 1400})
@@ -80,8 +88,7 @@ def visit(browser, tmp_path):
         assert page.locator("script, link, img, iframe, [src], [onerror], a:not([href^='#'])").count() == 0
         return page
 
-    yield visit
-    page.close()
+    return visit
 
 
 def keep_screenshots(page, name):

@@ -121,7 +121,8 @@ def test_the_page_is_written_whole_or_not_at_all(local):
     assert json.loads(local.cli("history", "train", "--html", link, "-o", "json").stdout)["name"] == "train"
     assert link.is_symlink()
     assert stat.S_IMODE(page.stat().st_mode) == 0o600
-    assert page.read_text() == local.cli("history", "train", "--html", "-").stdout
+    for output in ("-", "/dev/stdout"):
+        assert page.read_text() == local.cli("history", "train", "--html", output).stdout
     assert page.read_text().endswith("</html>")
 
 

@@ -1,4 +1,5 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
 
 from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect
 from torchrelay.cli.output import printable, write_bytes
@@ -36,7 +37,8 @@ def execute(arguments: Namespace) -> None:
     if arguments.output != "wide":
         return print(as_text(history, arguments.output))
     if arguments.html:
-        return print(f"wrote {printable(arguments.html)}")
+        # What is no file may be this very output.
+        return print(f"wrote {printable(arguments.html)}") if Path(arguments.html).is_file() else None
     return print_history(history, Screen.of_stdout())
 
 
