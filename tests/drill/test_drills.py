@@ -233,6 +233,14 @@ def test_an_interrupted_drill_removes_its_job(place, project, number):
     assert names_of_jobs(place) == []
 
 
+def test_a_job_that_cannot_start_is_explained_by_why(cluster, project):
+    project(cluster)
+    problem = drill(cluster, "--timeout=5s", "--selector=rack=none", "plain.py", code=1)["problem"]
+    assert problem.startswith("waited 5 s for optimizer steps; job plain-drill-")
+    assert "rack=none" in problem
+    assert names_of_jobs(cluster) == []
+
+
 def test_the_callers_output_is_not_written_to(local):
     Path("train.py").write_text("import os; open(os.environ['TORCHRELAY_OUTPUT'] + '/last.pt', 'w')")
     real = local.folder / "real"

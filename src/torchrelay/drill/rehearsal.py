@@ -176,7 +176,8 @@ class Rehearsal:
             self._tell(f"waiting for {awaited}{f': {obstacle}' if obstacle else ''}")
             if self._wait(holds, self._timeout - _SILENT_SECONDS):
                 return
-        fix = self._subject.obstacle() or fix
+        if obstacle := self._subject.obstacle():
+            fix = f"{obstacle}; mend that"
         raise _CutShort(f"waited {self._timeout:g} s for {awaited}; {fix}, or raise --timeout")
 
     def _check(self) -> bool:

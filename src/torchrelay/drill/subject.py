@@ -14,6 +14,7 @@ from torchrelay.dialects.manifests import read_status, to_job
 from torchrelay.drill.faults import HANG_SECONDS
 from torchrelay.drill.job import HANG_ANNOTATION
 from torchrelay.drill.journal import Journal
+from torchrelay.explain.diagnosis import HEALTHY
 from torchrelay.model.errors import JobNotFound, NotFound, TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.supervision import Attempt, Cause
@@ -57,12 +58,9 @@ class Subject:
                 self.journal.read(arrival[0].removeprefix(f"{self.name}-"), arrival[1])
 
     def obstacle(self) -> str:
-        """What keeps a pod from running, if that is known."""
-        job = self._client.get(self.name)
-        problems = [f"pod {each.name}: {problem}" for each in job.instances for problem in each.problems]
-        return next(
-            iter([*job.hints, *problems]), "" if job.instances else "it has no pods; is an operator running?"
-        )
+        """The first line of `why`, unless the job trains as far as that can tell."""
+        answer = self._client.why(self.name)
+        return "" if answer.verdict == HEALTHY else answer.summary
 
     def kill(self, attempt: Attempt) -> None:
         self._signal(attempt, "SIGKILL")
