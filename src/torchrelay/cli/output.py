@@ -60,7 +60,7 @@ def print_fields(fields: dict[str, str]) -> None:
 
 def print_data(value: object, form: str) -> None:
     if form == "json":
-        print(msgspec.json.format(msgspec.json.encode(value), indent=4).decode())
+        print(_escaped(msgspec.json.format(msgspec.json.encode(value), indent=4).decode(), _as_json_escape))
     else:
         print_documents([value])
 
@@ -68,7 +68,20 @@ def print_data(value: object, form: str) -> None:
 def print_documents(documents: Iterable[object]) -> None:
     from torchrelay.cli.yaml_output import dump_all
 
-    print(dump_all(documents), end="")
+    # The dumper puts such a text in double quotes, where Python's escapes mean the same.
+    print(_escaped(dump_all(documents), printable), end="")
+
+
+def _escaped(document: str, escape: Callable[[str], str]) -> str:
+    """JSON and YAML both allow characters that a terminal acts on, such as bidi controls."""
+    if document.replace("\n", "").isprintable():
+        return document
+    return "".join(char if char == "\n" or char.isprintable() else escape(char) for char in document)
+
+
+def _as_json_escape(char: str) -> str:
+    digits = char.encode("utf-16-be").hex()
+    return "".join(f"\\u{digits[start : start + 4]}" for start in range(0, len(digits), 4))
 
 
 def write_bytes(data: bytes) -> None:

@@ -2,7 +2,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect
-from torchrelay.cli.output import printable, write_bytes
+from torchrelay.cli.output import print_data, printable, write_bytes
 from torchrelay.model.errors import TorchrelayError
 
 
@@ -19,7 +19,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from torchrelay.cli.history.data import as_text
+    from torchrelay.cli.history.data import as_data
     from torchrelay.cli.history.screen import Screen
     from torchrelay.cli.history.terminal import print_history
 
@@ -35,7 +35,7 @@ def execute(arguments: Namespace) -> None:
             return write_bytes(page)
         save(page, arguments.html)
     if arguments.output != "wide":
-        return print(as_text(history, arguments.output))
+        return print_data(as_data(history), arguments.output)
     if arguments.html:
         # What is no file may be this very output.
         return print(f"wrote {printable(arguments.html)}") if Path(arguments.html).is_file() else None

@@ -1,28 +1,15 @@
 """A history for programs."""
 
-import json
 from typing import Any
 
 import msgspec
 
 from torchrelay.cli.history import figures
-from torchrelay.cli.output import printable
 from torchrelay.explain.ledger import JobHistory
 from torchrelay.model.history import Times
 
 
-def as_text(history: JobHistory, form: str) -> str:
-    """Both forms allow characters that a terminal acts on, such as bidi controls. Those are escaped too."""
-    if form == "json":
-        return json.dumps(_data(history), indent=4)
-    from torchrelay.cli.yaml_output import dump_all
-
-    # The dumper puts such a text in double quotes, where an escape means the same.
-    text = dump_all([_data(history)]).rstrip("\n")
-    return "".join(char if char == "\n" else printable(char) for char in text)
-
-
-def _data(history: JobHistory) -> dict[str, Any]:
+def as_data(history: JobHistory) -> dict[str, Any]:
     """A ledger has all its lines, also those at zero, so that no script need test for one."""
     data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(history))
     data["seconds"], data["gpuSeconds"] = _lines(history.seconds), _lines(history.gpu_seconds)
