@@ -10,7 +10,16 @@ import yaml
 from tests.support import until
 from tests.support.manifests import job, on_spare, role
 from tests.support.places import TORCHRELAY
-from tests.why.asking import LOADER, SUPERVISED, TRAINEE, counting_requests, expect, submit
+from tests.why.asking import (
+    LOADER,
+    SUPERVISED,
+    TRAINEE,
+    counting_requests,
+    expect,
+    newcomers_kubeconfig,
+    submit,
+)
+from torchrelay import Client
 from torchrelay.cli.main import main
 
 pytestmark = pytest.mark.slow
@@ -152,6 +161,15 @@ def test_stalls_with_and_without_hang_after(local):
             client.stop("stall", "the test is over", at_once=True)
         assert "no progress" not in attached.stderr.read(), "a cause is told once"
     expect(client, "stall", "Stopped", "has failed: it was stopped: the test is over")
+
+
+@pytest.mark.soak
+def test_a_stall_on_a_cluster_with_and_without_the_right_to_exec(cluster):
+    cluster.client.create(job(worker=role(["python", TRAINEE, "stall"], 3), annotations=SUPERVISED))
+    answer = expect(cluster.client, "train", "Stall", "in load_batch", "2 ranks at", seconds=80)
+    assert (answer.rank, answer.pod) == (2, "train-worker-2")
+    newcomer = Client(kubeconfig=newcomers_kubeconfig(cluster))
+    expect(newcomer, "train", "Stall", "is stuck: no progress", "Could not read: the live step, stacks")
 
 
 def test_a_healthy_job_says_so_and_costs_get_nothing(place):

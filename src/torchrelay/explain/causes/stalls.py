@@ -32,10 +32,10 @@ def stalled(facts: Facts) -> Finding | None:
 
     limit = facts.job.options.hang_after
     if limit:
-        advice = f"--hang-after restarts it once {short_duration(limit)} have passed; to see all ranks first"
+        advice = f"--hang-after restarts it once {short_duration(limit)} have passed; until then, look at all ranks"
     else:
         advice = (
-            "nothing ends this, as it has no --hang-after; start it again with one, after a look at all ranks"
+            "it has no --hang-after, so nothing ends this; look at all ranks, then start it again with one"
         )
     finding = Finding(kinds.STALL, pause, (), advice, facts.command("stacks"))
     odd, asked = facts.odd, len(facts.positions)
