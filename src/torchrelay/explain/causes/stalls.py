@@ -32,7 +32,7 @@ def stalled(facts: Facts) -> Finding | None:
 
     limit = facts.job.options.hang_after
     if limit:
-        advice = f"--hang-after restarts it once {short_duration(limit)} have passed; until then, look at all ranks"
+        advice = f"--hang-after restarts it after {short_duration(limit)}; until then, look at all ranks"
     else:
         advice = (
             "it has no --hang-after, so nothing ends this; look at all ranks, then start it again with one"
