@@ -62,7 +62,7 @@ def print_data(value: object, form: str) -> None:
     if form == "json":
         print(_escaped(msgspec.json.format(msgspec.json.encode(value), indent=4).decode(), _as_json_escape))
     else:
-        print_documents([value])
+        print_documents([msgspec.to_builtins(value)])
 
 
 def print_documents(documents: Iterable[object]) -> None:
