@@ -9,6 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchrelay.client import Client, Instance, JobInfo, LogOptions, NodeInfo
     from torchrelay.client.builder import BuiltJob, PyTorchJobBuilder
+    from torchrelay.explain.diagnosis import Diagnosis
+    from torchrelay.explain.ledger import JobHistory
     from torchrelay.model.errors import (
         InvalidArguments,
         InvalidJob,
@@ -22,10 +24,12 @@ if TYPE_CHECKING:
 __all__ = [
     "BuiltJob",
     "Client",
+    "Diagnosis",
     "Instance",
     "InvalidArguments",
     "InvalidJob",
     "JobExists",
+    "JobHistory",
     "JobInfo",
     "JobNotFound",
     "LogOptions",
@@ -37,8 +41,11 @@ __all__ = [
 ]
 
 
+_HOMES = ("model.errors", "client", "client.builder", "explain.diagnosis", "explain.ledger")
+
+
 def __getattr__(name: str) -> object:
-    for home in ("model.errors", "client", "client.builder") if name in __all__ else ():
+    for home in _HOMES if name in __all__ else ():
         if found := getattr(import_module(f"torchrelay.{home}"), name, None):
             return found
     raise AttributeError(f"module 'torchrelay' has no attribute {name!r}")
