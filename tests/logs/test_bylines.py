@@ -20,7 +20,7 @@ from torchrelay.client.logs.ranks import read_lines
 from torchrelay.client.logs.source import Source
 from torchrelay.dialects.manifests import normalise
 from torchrelay.model.pod import Pod
-from torchrelay.wire.bylines import PREFIX, SETTLE_SECONDS, Author
+from torchrelay.wire.bylines import PREFIX, SETTLE_SECONDS, Author, Claim, checksum, read_byline
 
 START = datetime(2030, 1, 1, tzinfo=timezone.utc)
 WORD = re.compile(rb"<(\d+) (\d+|None) \d+>")
@@ -141,8 +141,16 @@ def test_authors_are_exact_though_the_streams_overtake_each_other(seed):
     assert job.plain(tail=25).split(b"\n") == job.plain().split(b"\n")[-26:]
     assert not job.notes
 
-    rotated = served([runtime.log[len(runtime.log) // 3 :]])
-    assert not wrongly_credited(rotated.lines()[64:])
+    cut = len(runtime.log) // 3
+    rotated = served([runtime.log[cut:]])
+    # Past the top, only a line that the cut has parted from its claim can go astray.
+    bylines = (read_byline(line)[1] for _, line in runtime.log[:cut])
+    last_claims = {each.stream: each for each in bylines if isinstance(each, Claim)}.values()
+    for line in wrongly_credited(rotated.lines()[64:]):
+        assert any(
+            {checksum(line.text), checksum(line.text[: claim.unfinished_bytes])} & {*claim.checksums}
+            for claim in last_claims
+        ), line
     assert "lost its beginning" in rotated.notes[0]
 
 

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import islice
 from typing import Generic, TypeVar
@@ -58,9 +58,16 @@ class Funnel(Generic[K, T]):
 
 
 def interleave(
-    streams: Sequence[Iterator[T]], *, at_once: int | None = None, patience: float | None = None
+    streams: Sequence[Iterator[T]],
+    *,
+    at_once: int | None = None,
+    patience: float | None = None,
+    progress: Callable[[], object] = lambda: None,
 ) -> Iterator[T]:
-    """Each stream's items as they come, until all have ended or one fails."""
+    """Each stream's items as they come, until all have ended or one fails.
+
+    It raises Silence if no item comes for `patience` seconds, and `progress` has not changed either.
+    """
     waiting = enumerate(streams)
     with closing(Funnel[int, T]()) as funnel:
         while True:
@@ -68,4 +75,11 @@ def interleave(
                 funnel.add(index, stream)
             if not funnel.open:
                 return
-            yield from funnel.take(patience)
+            before = progress()
+            try:
+                items = funnel.take(patience)
+            except Silence:
+                if progress() == before:
+                    raise
+            else:
+                yield from items

@@ -62,7 +62,7 @@ def _prefixed(line: LogLine, job: str, *, stamped: bool) -> bytes:
     prefix = (f"[{author}, attempt {line.attempt}] " if line.attempt else f"[{author}] ").encode()
     prefix += line.stamp if stamped else b""
     text = line.text.rstrip(b"\r\n")
-    return prefix + text.replace(b"\r", b"\r" + prefix) + line.text[len(text) :]
+    return prefix + text.lstrip(b"\r").replace(b"\r", b"\r" + prefix) + line.text[len(text) :]
 
 
 def _line_count(text: str) -> int | None:

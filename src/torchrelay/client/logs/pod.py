@@ -33,7 +33,8 @@ class PodLog:
         self._selection = selection
         self._place = place
         self._authors, self._cursor = Authors(place), Cursor()
-        self._size = 0
+        self.size = 0
+        """The bytes of the last answer, so far."""
 
     @property
     def was_rotated(self) -> bool:
@@ -50,7 +51,7 @@ class PodLog:
         while True:
             entries = list(self._stored(job, asked, to_follow))
             self.is_read_whole = self._authors.has_beginning or is_whole_log(
-                len(entries), self._size, tail=asked
+                len(entries), self.size, tail=asked
             )
             doubtful = 0 if self.is_read_whole else DOUBTFUL_LINES
             deque(map(self._authors.credit, entries[:doubtful]), maxlen=0)
@@ -70,7 +71,7 @@ class PodLog:
         )
 
     def _stored(self, job: JobInfo, tail: int | None, to_follow: bool) -> Iterator[Entry]:
-        self._authors, self._cursor, self._size = Authors(self._place), Cursor(), 0
+        self._authors, self._cursor, self.size = Authors(self._place), Cursor(), 0
         entries = self._entries(job, LogOptions(tail=tail, timestamps=True), with_unfinished=not to_follow)
         return self._authors.preview(entries) if self._is_signed(job) else entries
 
@@ -81,7 +82,7 @@ class PodLog:
         pieces = chain.from_iterable(pieces_of(chunks, stamped=True, signed=self._is_signed(job)))
         held = bytearray()
         for time, piece in self._cursor.advance(pieces):
-            self._size += len(piece.text)
+            self.size += len(piece.text)
             held += piece.text
             end = len(held) if piece.ends_line or len(held) > _LONGEST_LINE else 0
             if not end and options.follow and not self._authors.awaits_claimed_lines:

@@ -24,7 +24,7 @@ from torchrelay.model.indexes import format_indexes, parse_indexes
 
 _REQUESTS_AT_ONCE = 16
 _PATIENCE_SECONDS = 5
-"""How long following waits for a pod's old lines before it begins without them."""
+"""For a pod that is being deleted; and for any, if following can bring its lines later."""
 
 
 def read_lines(
@@ -73,19 +73,7 @@ class _Reading:
         job, selection = self._job, self._selection
         pods = selection.pods(job, now_only=latest_attempt(job) in (1, selection.attempt))
         with closing(Spool()) as spool:
-            lines: dict[str, Iterator[LogLine]] = {}
-            problems: list[str] = []
-            answers = interleave(
-                [self._ask(pod, spool, to_follow) for pod in pods],
-                at_once=_REQUESTS_AT_ONCE,
-                patience=_PATIENCE_SECONDS if to_follow else None,
-            )
-            with suppress(Silence):
-                for log, answer in answers:
-                    if isinstance(answer, Exception):
-                        problems.append(f"the log of pod {log.pod.name} cannot be read: {answer}")
-                    else:
-                        self._logs[uid_of(log.pod)], lines[uid_of(log.pod)] = log, answer
+            lines, problems = self._gather(pods, spool, to_follow)
             saved = self._saved()
             if job.finished or not to_follow:
                 self._tell_gaps(problems, has_any=bool(lines or saved))
@@ -126,10 +114,37 @@ class _Reading:
 
         return PodLog(self._source, pod, self._selection, place)
 
+    def _gather(
+        self, pods: list[Instance], spool: Spool, to_follow: bool
+    ) -> tuple[dict[str, Iterator[LogLine]], list[str]]:
+        """Lines by pod UID, and why the other pods gave none."""
+        lines: dict[str, Iterator[LogLine]] = {}
+        reasons: dict[str, Exception] = {}
+        logs = [self._log_of(pod) for pod in pods]
+        # A pod on a dead node stays in deletion, and a request for its log fails only after half a minute.
+        for may_be_dead in (False, True):
+            some = (log for log in logs if may_be_dead == (to_follow or log.pod.pod.metadata.deleting))
+            answers = interleave(
+                [self._ask(log, spool, to_follow) for log in some],
+                at_once=_REQUESTS_AT_ONCE,
+                patience=_PATIENCE_SECONDS if may_be_dead else None,
+                progress=lambda: sum(log.size for log in logs),
+            )
+            with suppress(Silence):
+                for log, answer in answers:
+                    if isinstance(answer, Exception):
+                        reasons[uid_of(log.pod)] = answer
+                    else:
+                        self._logs[uid_of(log.pod)], lines[uid_of(log.pod)] = log, answer
+        return lines, [
+            f"the log of pod {pod.name} cannot be read: {reasons.get(uid_of(pod), 'it does not answer')}"
+            for pod in pods
+            if uid_of(pod) not in lines
+        ]
+
     def _ask(
-        self, pod: Instance, spool: Spool, to_follow: bool
+        self, log: PodLog, spool: Spool, to_follow: bool
     ) -> Iterator[tuple[PodLog, Iterator[LogLine] | Exception]]:
-        log = self._log_of(pod)
         try:
             yield log, spool.keep(log.so_far(self._job, self._tail, to_follow=to_follow))
         except (NotFound, ClusterError) as error:

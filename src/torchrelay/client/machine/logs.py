@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, timezone
+from functools import lru_cache
 
 from torchrelay.client.place import LogOptions
 from torchrelay.model.errors import JobNotFound
@@ -28,5 +29,6 @@ def read_log(folder: JobFolder, pod: Pod, container: str, options: LogOptions) -
                 starts_line = piece.text.endswith(b"\n")
 
 
+@lru_cache(maxsize=1)  # The lines of a burst share one.
 def _stamp(seconds: float) -> bytes:
     return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()
