@@ -165,6 +165,22 @@ def test_without_bylines_each_stream_is_what_was_written_however_it_arrives():
         assert b"".join(without_bylines(chunks, stamped=False)) == written
 
 
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
+def test_a_ranks_own_line_that_looks_like_a_byline_is_kept(ending):
+    runtime = Runtime()
+    texts = [PREFIX + b"rank 7 attempt 9", b"saw " + PREFIX + b"agent attempt 1", PREFIX + b"quoted", b"end"]
+    data = b"".join(text + ending for text in texts)
+    for rank in (0, 0, 1):
+        runtime.signer.write(1, Author(1, rank), data)
+    one_by_one = (bytes([each]) for each in runtime.written[1])
+    assert b"".join(without_bylines(one_by_one, stamped=False)) == data * 3
+    job = served([runtime.log])
+    assert [(each.rank, each.text.rstrip()) for each in job.lines()] == [
+        (rank, text) for rank in (0, 0, 1) for text in texts
+    ]
+    assert job.plain(tail=4).splitlines() == texts
+
+
 def test_an_unfinished_line_is_not_held_back():
     assert next(without_bylines(iter([b"mail me@home"]), stamped=False)) == b"mail me@home"
 

@@ -13,6 +13,7 @@ from torchrelay.wire.bylines import (
     Claim,
     Lead,
     checksum,
+    quote,
     write_byline,
 )
 
@@ -43,17 +44,17 @@ class Signer:
     def write(self, stream: int, author: Author, data: bytes) -> None:
         if self._unfinished.get(self._file(stream)) == author:
             end = data.find(b"\n") + 1 or len(data)
-            self._put(stream, author, data[:end])
+            self._put(stream, author, quote(data[:end]))
             data = data[end:]
         if not data:
             return
         if author == self._lead:
-            self._put(stream, author, self._reminder(stream, author) + data)
+            self._put(stream, author, self._reminder(stream, author) + quote(data))
         elif self._may_lead(author):
             byline = write_byline(Lead(author, self._lead))
             self._lead, self._lead_since = author, self._clock()
             self._told, self._lines = {self._file(stream)}, 0
-            self._put(stream, author, byline + data)
+            self._put(stream, author, byline + quote(data))
         else:
             self._put(stream, author, _claimed(stream, author, data))
 
@@ -98,5 +99,6 @@ def _claimed(stream: int, author: Author, data: bytes) -> bytes:
     for start in range(0, len(lines), MAX_CLAIMED_LINES):
         some = lines[start : start + MAX_CLAIMED_LINES]
         unfinished_bytes = 0 if some[-1].endswith(b"\n") else len(rest.rstrip(b"\r"))
-        parts += [write_byline(Claim(author, stream, list(map(checksum, some)), unfinished_bytes)), *some]
+        claim = Claim(author, stream, list(map(checksum, some)), unfinished_bytes)
+        parts += [write_byline(claim), quote(b"".join(some))]
     return b"".join(parts)

@@ -2,6 +2,7 @@
 
     @torchrelay rank 4 attempt 2 after rank 0 attempt 1     a Lead
     @torchrelay rank 5 attempt 2 stderr q83vEjRW            a Claim of two lines
+    @torchrelay quoted                                      after a rank's text that looks like these
 
 A container runtime reads stdout and stderr apart, and its log shows neither which stream a line came by nor
 their true order. So the lead changes only once the old one has been silent for SETTLE_SECONDS, and until then
@@ -22,9 +23,10 @@ SETTLE_SECONDS = 2
 _STREAMS = {1: b"stdout", 2: b"stderr"}
 _CHECKSUM_BYTES = 4
 _AUTHOR = rb"(?:agent|rank (\d{1,9})) attempt (\d{1,10})"
-_BYLINE = re.compile(
-    PREFIX + _AUTHOR + rb"(?: after " + _AUTHOR + rb"| (stdout|stderr) ((?:[\w+/]{4})+)(?: (\d{1,9}))?)?\n"
-)
+_WORDS = _AUTHOR + rb"(?: after " + _AUTHOR + rb"| (stdout|stderr) ((?:[\w+/]{4})+)(?: (\d{1,9}))?)?"
+_BYLINE = re.compile(PREFIX + _WORDS + rb"\n")
+_QUOTED = PREFIX + b"quoted"
+_LOOKALIKE = re.compile(PREFIX + rb"(?:quoted|" + _WORDS + rb")\r?(?=\n)")
 
 
 class Author(NamedTuple):
@@ -67,10 +69,19 @@ def write_byline(byline: Lead | Claim) -> bytes:
     return PREFIX + b" ".join(words) + b"\n"
 
 
+def quote(text: bytes) -> bytes:
+    """So that none of its lines reads as a byline, as when a job prints another's log."""
+    return _LOOKALIKE.sub(lambda found: found[0] + _QUOTED, text)
+
+
 def read_byline(line: bytes) -> tuple[bytes, Lead | Claim | None]:
     """The rest of the line, and the byline that ends it."""
     start = line.rfind(PREFIX)
-    found = _BYLINE.fullmatch(line, start) if start >= 0 else None
+    if start < 0:
+        return line, None
+    if line[start:] == _QUOTED + b"\n":
+        return line[:start] + b"\n", None
+    found = _BYLINE.fullmatch(line, start)
     if not found:
         return line, None
     rank, attempt, rank_before, attempt_before, stream, sums, unfinished = found.groups()

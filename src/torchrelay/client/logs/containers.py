@@ -84,7 +84,8 @@ def _read(
     options: LogOptions,
 ) -> Iterator[bytes]:
     read = partial(source.read, job, choose, container)
-    if not job.supervised:
+    has_agent = job.supervised and container in (None, *(each.container for each in job.instances))
+    if not has_agent:
         return read(options)
     chunks = read(options)
     if options.tail and not options.follow:
