@@ -1,7 +1,6 @@
 import shlex
 from argparse import ArgumentParser, Namespace
 
-import msgspec
 from msgspec.structs import replace
 
 from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect
@@ -18,7 +17,7 @@ def execute(arguments: Namespace) -> None:
     answer = connect(arguments).why(arguments.name)
     answer = replace(answer, command=_for_the_same_place(answer.command, arguments))
     if arguments.output != "wide":
-        return print_data(msgspec.json.decode(msgspec.json.encode(answer)), arguments.output)
+        return print_data(answer, arguments.output)
     lines = [answer.summary, *(f"  {line}" for line in answer.evidence)]
     if answer.advice:
         lines.append(f"Next: {answer.advice}")
