@@ -5,6 +5,7 @@ from datetime import datetime, timedelta, timezone
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from tests.support import CHECKOUT
 from tests.support.manifests import job, role
@@ -283,3 +284,10 @@ def test_the_manual_has_every_kind_and_verdict():
     page = (CHECKOUT / "docs/why.md").read_text()
     words = [value for name, value in vars(diagnosis).items() if name.isupper()]
     assert not [word for word in words if f"`{word}`" not in page]
+
+
+def test_a_success_took_as_long_as_its_history_says():
+    """Its wait in a queue included."""
+    done = read(state="Succeeded")
+    status = replace(done.status, start_time=NOW - timedelta(minutes=1), completion_time=NOW)
+    assert why(replace(done, status=status)).summary == "job train has succeeded: it took 5m"

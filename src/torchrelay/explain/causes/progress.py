@@ -4,6 +4,7 @@ from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import attempts, control
 from torchrelay.explain.diagnosis import HEALTHY, STARTING, Finding
 from torchrelay.explain.facts import Facts, latest
+from torchrelay.explain.ledger import history_of
 from torchrelay.explain.wording import count, lines_of, quoted
 from torchrelay.model import pod as phases
 from torchrelay.model import supervision as causes
@@ -17,8 +18,7 @@ _SILENT_SECONDS = 600
 
 
 def succeeded(facts: Facts) -> Finding:
-    status, state = facts.job.status, facts.state
-    took = facts.seconds_since(status.start_time) - facts.seconds_since(status.finished_at)
+    state, took = facts.state, history_of(facts.job, facts.now).seconds.total
     parts = [
         f"it took {short_duration(took)}",
         state.attempt and state.attempt.number > 1 and f"in {state.attempt.number} attempts",
