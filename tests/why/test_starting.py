@@ -243,3 +243,23 @@ def test_a_large_job_takes_no_more_requests_or_lines(cluster, size):
         counts.append((len(paths), len(answer.evidence)))
     assert counts[0] == counts[1]
     assert counts[0][0] <= 12
+
+
+def test_jobs_that_are_in_other_hands(cluster):
+    client, request = cluster.client, cluster.lab.request
+    jobs, manager = api_path("pytorchjobs", cluster.namespace), "kueue.x-k8s.io/multikueue"
+    client.create(job("gated", worker=role(SLEEP, pod={"schedulingGates": [{"name": "example.com/turn"}]})))
+    expect(client, "gated", "Queue", "is waiting: its pods are held back by example.com/turn")
+
+    request("POST", jobs, job("remote", worker=role(SLEEP), runPolicy={"managedBy": manager}))
+    request(
+        "PATCH", f"{jobs}/remote/status", {"status": {"conditions": [{"type": "Running", "status": "True"}]}}
+    )
+    expect(client, "remote", "Running", f"{manager} runs it", "the cluster that has its pods")
+
+    request("PATCH", f"{jobs}/remote", {"metadata": {"finalizers": ["example.com/hold"]}})
+    try:
+        request("DELETE", f"{jobs}/remote")
+        expect(client, "remote", "Stopped", "it is being deleted", "Finalizers hold it: example.com/hold")
+    finally:
+        request("PATCH", f"{jobs}/remote", {"metadata": {"finalizers": None}})

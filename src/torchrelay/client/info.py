@@ -107,6 +107,8 @@ class JobInfo(Record, frozen=True):
         """It has succeeded, or runs with no sign of trouble. Only otherwise is `why` worth its requests."""
         if self.state != states.RUNNING:
             return self.succeeded
+        if self.manifest["metadata"].get("deletionTimestamp"):
+            return False
         if self.supervision:
             attempt = self.supervision.attempt
             return bool(attempt and not (attempt.stalled_since or attempt.stopped_at or attempt.ended_at))

@@ -57,7 +57,14 @@ def _find(facts: Facts) -> Finding:
         return endings.failed(facts)
     if status.finished:
         return progress.succeeded(facts)
-    if finding := _first(facts, control.invalid, admission.held, control.unattended):
+    outside = (
+        control.deleted,
+        control.invalid,
+        admission.held,
+        control.managed_elsewhere,
+        control.unattended,
+    )
+    if finding := _first(facts, *outside):
         return finding
     if attempt := facts.live_attempt:
         # Status says that it runs for as long as nobody hears otherwise.

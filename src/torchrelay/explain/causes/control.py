@@ -8,7 +8,9 @@ import msgspec
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, latest
+from torchrelay.explain.wording import some
 from torchrelay.model.job import Job
+from torchrelay.model.status import RUNNING
 
 _OPERATOR_SECONDS = 10
 _LEASE_SECONDS = 60
@@ -29,6 +31,29 @@ def invalid(facts: Facts, problem: str = "") -> Finding | None:
         )
     evidence = ("Its pods run on, but none is replaced and the job cannot end",)
     return Finding(kinds.INVALID_SPEC, f"its spec was made invalid: {problem}", evidence, "undo that edit")
+
+
+def deleted(facts: Facts) -> Finding | None:
+    metadata = facts.job.metadata
+    if not metadata.deleting:
+        return None
+    evidence = (
+        f"It was deleted {facts.ago(metadata.deletion_timestamp)} ago",
+        f"Finalizers hold it: {some(metadata.finalizers)}" if metadata.finalizers else "",
+    )
+    return Finding(kinds.STOPPED, "it is being deleted", evidence, "wait for it to go", verdict=kinds.WAITING)
+
+
+def managed_elsewhere(facts: Facts) -> Finding | None:
+    """MultiKueue runs the pods on another cluster, and copies only the status."""
+    status = facts.job.status
+    if not (facts.manager and status.conditions) or facts.pods:
+        return None
+    cause = f"{facts.manager} runs it, and has no pods for it here"
+    evidence, advice = (f"Its status says {status.state}",), "ask on the cluster that has its pods"
+    if status.holds(RUNNING):
+        return Finding(kinds.RUNNING, cause, evidence, advice, verdict=kinds.HEALTHY)
+    return Finding(kinds.QUEUE, cause, evidence, advice, verdict=kinds.WAITING, subject=facts.manager)
 
 
 def is_unseen(job: Job) -> bool:
