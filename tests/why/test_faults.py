@@ -9,7 +9,7 @@ import yaml
 
 from tests.support import until
 from tests.support.manifests import job, on_spare, role
-from tests.support.places import TORCHRELAY
+from tests.support.places import TORCHRELAY, api_path
 from tests.why.asking import (
     LOADER,
     SUPERVISED,
@@ -136,6 +136,11 @@ def test_a_lost_node(cluster):
         client.delete("elastic")
         until(lambda: not cluster.job("plain").seems_well, "Kubernetes to miss the node")
         expect(client, "plain", "LostNode", f"node {node} has stopped answering", "--force", verdict="stuck")
+        # As Kubernetes does after five minutes.
+        lab.request(
+            "DELETE", f"{api_path('pods', cluster.namespace)}/plain-master-0", {"gracePeriodSeconds": 1}
+        )
+        expect(client, "plain", "LostNode", "was deleted and has not gone", "--force", verdict="stuck")
 
 
 def test_stalls_with_and_without_hang_after(local):

@@ -248,6 +248,13 @@ def test_a_large_job_takes_no_more_requests_or_lines(cluster, size):
 def test_jobs_that_are_in_other_hands(cluster):
     client, request = cluster.client, cluster.lab.request
     jobs, manager = api_path("pytorchjobs", cluster.namespace), "kueue.x-k8s.io/multikueue"
+    held = role(
+        SLEEP, 2, pod={"terminationGracePeriodSeconds": 1}, metadata={"finalizers": ["example.com/hold"]}
+    )
+    client.create(job("held", worker=held))
+    cluster.until_state("Running", "held")
+    request("DELETE", f"{api_path('pods', cluster.namespace)}/held-worker-1")
+
     client.create(job("gated", worker=role(SLEEP, pod={"schedulingGates": [{"name": "example.com/turn"}]})))
     expect(client, "gated", "Queue", "is waiting: its pods are held back by example.com/turn")
 
@@ -263,3 +270,6 @@ def test_jobs_that_are_in_other_hands(cluster):
         expect(client, "remote", "Stopped", "it is being deleted", "Finalizers hold it: example.com/hold")
     finally:
         request("PATCH", f"{jobs}/remote", {"metadata": {"finalizers": None}})
+
+    expect(client, "held", "Evicted", "held-worker-1 was deleted and has not gone", "example.com/hold")
+    assert not cluster.job("held").seems_well

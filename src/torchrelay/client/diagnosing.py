@@ -188,6 +188,7 @@ def _first_facts(info: JobInfo, *, local: bool) -> Facts:
         job=job,
         now=datetime.now(timezone.utc),
         pods=tuple(each.pod for each in info.instances if not each.pod.metadata.deleting),
+        leaving=tuple(each.pod for each in info.instances if each.pod.metadata.deleting),
         local=local,
         invalid=invalid,
         manager="" if manifests.is_ours(manifest) else manifest["spec"]["runPolicy"]["managedBy"],

@@ -113,7 +113,9 @@ class JobInfo(Record, frozen=True):
             attempt = self.supervision.attempt
             return bool(attempt and not (attempt.stalled_since or attempt.stopped_at or attempt.ended_at))
         pods = [each for each in self.instances if not each.pod.ended]
-        is_whole = len(self.instances) >= len(self.pod_names)
+        is_whole = {each.replica for each in self.instances if not each.pod.metadata.deleting} >= {
+            *self.pod_names
+        }
         return bool(is_whole and pods) and all(each.is_well for each in pods)
 
     @property

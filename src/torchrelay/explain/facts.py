@@ -92,6 +92,8 @@ class Facts(Record, frozen=True):
     now: datetime
     pods: tuple[Pod, ...] = ()
     """In rank order, less those that are being deleted."""
+    leaving: tuple[Pod, ...] = ()
+    """Those that are."""
     local: bool = False
     invalid: str = ""
     """What is wrong with its spec. `job` is then only an outline."""

@@ -71,7 +71,14 @@ def _find(facts: Facts) -> Finding:
         finding = None if facts.pulses else _first(facts, containers.lost_node, _unheard)
         shortfall = _obstacle(facts) if len(attempt.ranks_by_member) < facts.job.size else None
         return finding or stalls.stalled(facts) or progress.training(facts, attempt, shortfall)
-    rules = (attempts.restarting, _after_setback, control.abandoned, containers.failing, control.unreachable)
+    rules = (
+        attempts.restarting,
+        containers.lingering,
+        _after_setback,
+        control.abandoned,
+        containers.failing,
+        control.unreachable,
+    )
     return _first(facts, *rules) or admission.lacks_pods(facts) or progress.under_way(facts)
 
 

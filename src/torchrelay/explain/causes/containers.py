@@ -6,11 +6,13 @@ from torchrelay.explain.causes import symptoms
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts
 from torchrelay.explain.suspects import failed_container, is_cut_off
-from torchrelay.explain.wording import count
+from torchrelay.explain.wording import count, some
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import FAILED, Pod
 
 SUPERVISE = "'submit --supervise' or 'run' would replace the pod and go on"
+_GIVE_UP = "if the node will not be back, give the pod up now"
+_GOING_SECONDS = 10
 _BUS_ERROR_CODE = 135
 _SIGNALS = {134: "SIGABRT", _BUS_ERROR_CODE: "SIGBUS", 137: "SIGKILL", 139: "SIGSEGV", 143: "SIGTERM"}
 
@@ -30,11 +32,37 @@ def lost_node(facts: Facts) -> Finding | None:
             "Kubernetes gives such a pod up after five minutes, by default",
             "" if facts.job.supervised else SUPERVISE,
         ),
-        "if the node will not be back, give the pod up now",
+        _GIVE_UP,
         facts.kubectl("delete", "pod", pod.name, "--force"),
         subject=node,
         pod=pod.name,
         node=node,
+    )
+
+
+def lingering(facts: Facts) -> Finding | None:
+    """A plain job's new pod has the old one's name, and so waits for it to go."""
+    if facts.job.supervised or not facts.lacking_roles:
+        return None
+    # That time is when its grace period ends.
+    late = (
+        each
+        for each in facts.leaving
+        if facts.seconds_since(each.metadata.deletion_timestamp) > _GOING_SECONDS
+    )
+    if (pod := next(late, None)) is None:
+        return None
+    node, finalizers = pod.spec.node_name, pod.metadata.finalizers
+    cause = f"pod {pod.name} was deleted and has not gone, so it cannot be replaced"
+    finding = Finding(kinds.EVICTED, cause, subject=pod.name, pod=pod.name, node=node)
+    if finalizers and (pod.ended or not node):
+        advice = "check the controllers that own those finalizers"
+        return finding._replace(evidence=(f"Finalizers hold it: {some(finalizers)}",), advice=advice)
+    return finding._replace(
+        kind=kinds.LOST_NODE,
+        evidence=(f"Node {node} has not said that it ended", SUPERVISE),
+        advice=_GIVE_UP,
+        command=facts.kubectl("delete", "pod", pod.name, "--force"),
     )
 
 
