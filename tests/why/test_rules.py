@@ -291,3 +291,17 @@ def test_a_success_took_as_long_as_its_history_says():
     done = read(state="Succeeded")
     status = replace(done.status, start_time=NOW - timedelta(minutes=1), completion_time=NOW)
     assert why(replace(done, status=status)).summary == "job train has succeeded: it took 5m"
+
+
+@pytest.mark.parametrize(("seconds", "verdict"), [(5, "restarting"), (600, "healthy")])
+def test_a_container_that_crashed_is_well_only_once_it_has_lasted(seconds, verdict):
+    state = {"running": {"startedAt": (NOW - timedelta(seconds=seconds)).isoformat()}}
+    again = {
+        "name": "pytorch",
+        "state": state,
+        "restartCount": 4,
+        "lastState": {"terminated": {"exitCode": 3}},
+    }
+    running = pod(phase="Running", containerStatuses=[again])
+    answer = why(read(state="Running"), running, suspect_manifest={"status": {"containerStatuses": [again]}})
+    assert (answer.verdict, "code 3" in text_of(answer)) == (verdict, True)

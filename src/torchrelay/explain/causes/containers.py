@@ -11,6 +11,8 @@ from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import FAILED, Pod
 
 SUPERVISE = "'submit --supervise' or 'run' would replace the pod and go on"
+RELAPSE_SECONDS = 60
+"""How long what has crashed must run again before it counts as well."""
 _GIVE_UP = "if the node will not be back, give the pod up now"
 _GOING_SECONDS = 10
 _BUS_ERROR_CODE = 135
@@ -77,6 +79,19 @@ def failing(facts: Facts) -> Finding | None:
     restarts = sum(each.restart_count for each in facts.suspect.containers)
     again = f"It has been restarted {count(restarts, 'time')}, after ever longer pauses" if restarts else ""
     return finding._replace(verdict=kinds.RESTARTING).with_evidence(again)
+
+
+def relapsing(facts: Facts) -> Finding | None:
+    """Between two crashes of a loop, a container runs like any other."""
+    pod = facts.suspect
+    for container in pod.status.container_statuses if pod else ():
+        running, ending = container.state.running, facts.last_exit(container.name)
+        is_new = running and facts.seconds_since(running.started_at) < RELAPSE_SECONDS
+        if pod and running and is_new and ending and ending.exit_code:
+            again = f"It has been restarted {count(container.restart_count, 'time')}, last {facts.ago(running.started_at)} ago"
+            finding = _exit(facts, pod, container.name, "").with_evidence(again)
+            return finding._replace(verdict=kinds.RESTARTING, pod=pod.name, node=pod.spec.node_name)
+    return None
 
 
 def failure(facts: Facts, pod: Pod, story: str = "") -> Finding | None:

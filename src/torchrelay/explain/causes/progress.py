@@ -1,7 +1,7 @@
 """Nothing is wrong, as far as can be seen: how far the job is."""
 
 from torchrelay.explain import diagnosis as kinds
-from torchrelay.explain.causes import attempts, control
+from torchrelay.explain.causes import attempts, containers, control
 from torchrelay.explain.diagnosis import HEALTHY, STARTING, Finding
 from torchrelay.explain.facts import Facts, latest
 from torchrelay.explain.ledger import history_of
@@ -12,7 +12,6 @@ from torchrelay.model.duration import short_duration
 from torchrelay.model.supervision import Attempt
 
 _RECENT_SECONDS = 3600
-_RELAPSE_SECONDS = 60
 _NO_PODS_SECONDS = 60
 _SILENT_SECONDS = 600
 
@@ -39,7 +38,12 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
         cause += f", {short_duration(quiet)} ago" if quiet and quiet >= 1 else ""
     elif facts.pulses is None and state.step is not None:
         cause = f"step {state.step}, as recorded {facts.ago(state.step_recorded_at)} ago"
-    elif state.last_cause and state.idle_restarts and facts.pulses is not None and age < _RELAPSE_SECONDS:
+    elif (
+        state.last_cause
+        and state.idle_restarts
+        and facts.pulses is not None
+        and age < containers.RELAPSE_SECONDS
+    ):
         relapse = attempts.fault(facts, state.last_cause, state.last_cause.message)
         return relapse.with_evidence(f"Attempt {attempt.number} has begun, and has taken no step yet")
     else:
@@ -84,7 +88,7 @@ def under_way(facts: Facts) -> Finding:
     if job.supervised:
         finding = _starting(facts, "its pods run, and are installing or importing what the script needs")
         return finding.with_evidence(*quoted(lines_of(facts.log.text)[-1:]))
-    return _running(facts)
+    return containers.relapsing(facts) or _running(facts)
 
 
 def _running(facts: Facts) -> Finding:
