@@ -305,3 +305,10 @@ def test_a_container_that_crashed_is_well_only_once_it_has_lasted(seconds, verdi
     running = pod(phase="Running", containerStatuses=[again])
     answer = why(read(state="Running"), running, suspect_manifest={"status": {"containerStatuses": [again]}})
     assert (answer.verdict, "code 3" in text_of(answer)) == (verdict, True)
+
+
+def test_an_earlier_lack_of_memory_is_not_blamed_for_a_later_crash():
+    failed = read(state="Failed", message="PyTorchJob train has failed: it reached its backoff limit of 2.")
+    oom, error = (Note(reason=reason, message="", time=NOW) for reason in ("OOMKilled", "Error"))
+    kinds = [why(failed, job_events=events).kind for events in ((oom, error), (error, oom))]
+    assert kinds == ["Crash", "OutOfMemory"]

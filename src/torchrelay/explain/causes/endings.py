@@ -53,7 +53,7 @@ def _without_pod(facts: Facts, story: str) -> Finding:
     if story.endswith("was deleted"):
         cause = f"{story}, by a person, by a drain or with its node"
         return Finding(kinds.EVICTED, cause, (containers.SUPERVISE,), "start it again")
-    if "OOMKilled" in story or latest(facts.job_events, "OOMKilled"):
+    if "OOMKilled" in story or (note and note.reason == "OOMKilled"):
         finding = containers.headed(symptoms.out_of_memory(facts), story)
     elif f"container {SYNC_CONTAINER}" in story + evidence:
         finding = containers.headed(containers.failed_sync(facts), story)
