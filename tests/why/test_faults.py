@@ -177,6 +177,16 @@ def test_a_stall_on_a_cluster_with_and_without_the_right_to_exec(cluster):
     expect(newcomer, "train", "Stall", "is stuck: no progress", "Could not read: the live step, stacks")
 
 
+@pytest.mark.soak
+def test_a_stall_that_no_operator_sees(cluster):
+    cluster.client.create(job(worker=role(["python", TRAINEE, "stall"]), annotations=SUPERVISED))
+    expect(cluster.client, "train", "Training", "step 40")
+    cluster.operator.kill()
+    expect(
+        cluster.client, "train", "Stall", "no operator judges", "cannot reach the coordinator", seconds=120
+    )
+
+
 def test_a_healthy_job_says_so_and_costs_get_nothing(place):
     client = place.client
     client.create(job(worker=role(["python", TRAINEE, "stumble"]), annotations=SUPERVISED))

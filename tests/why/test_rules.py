@@ -312,3 +312,26 @@ def test_an_earlier_lack_of_memory_is_not_blamed_for_a_later_crash():
     oom, error = (Note(reason=reason, message="", time=NOW) for reason in ("OOMKilled", "Error"))
     kinds = [why(failed, job_events=events).kind for events in ((oom, error), (error, oom))]
     assert kinds == ["Crash", "OutOfMemory"]
+
+
+@pytest.mark.parametrize(
+    ("history", "facts", "verdict"),
+    [
+        (True, {}, "healthy"),
+        (False, {}, "stuck"),
+        (True, {"lease": Lease(namespace="ops", renewed_at=NOW - timedelta(hours=1))}, "stuck"),
+        (
+            True,
+            {"log": Log(text="torchrelay: cannot connect to the coordinator at h:1, and so on: no")},
+            "stuck",
+        ),
+    ],
+    ids=["the operator finds it usual", "an older operator", "a lapsed Lease", "cut off"],
+)
+def test_a_long_pause_is_healthy_only_if_an_operator_says_so(history, facts, verdict):
+    state = {"attempt": ATTEMPT} | ({"history": {"bookedUntil": EARLIER}} if history else {})
+    running = [container(number, "Running", running={}) for number in (0, 1)]
+    pulses = (Pulse(0, step=3, quiet_seconds=200),)
+    assert (
+        why(read(role(replicas=2), "Running", "", state), *running, pulses=pulses, **facts).verdict == verdict
+    )

@@ -19,7 +19,7 @@ from torchrelay.dialects import manifests
 from torchrelay.explain import suspects
 from torchrelay.explain.causes.admission import KUEUE_LABEL
 from torchrelay.explain.causes.control import is_unseen
-from torchrelay.explain.causes.stalls import is_stalled
+from torchrelay.explain.causes.stalls import is_moving, is_stalled
 from torchrelay.explain.diagnosis import Diagnosis
 from torchrelay.explain.facts import Facts, Log, Position, Pulse
 from torchrelay.explain.why import explain
@@ -85,7 +85,7 @@ class _Inquiry:
         candidates = suspects.suspects(facts.pods)
         if (odd := self._facts.odd) and (own := [pod for pod in facts.pods if pod.name == odd.pod]):
             candidates = own
-        self._look_at(candidates, with_log=not self._facts.pulses or is_stalled(self._facts))
+        self._look_at(candidates, with_log=not is_moving(self._facts))
         if cluster:
             self._ask_cluster(cluster)
 

@@ -138,6 +138,13 @@ class Facts(Record, frozen=True):
         return max(steps, default=self.state.step)
 
     @property
+    def quiet_seconds(self) -> float | None:
+        """Since the last step of any rank that was asked."""
+        return min(
+            (each.quiet_seconds for each in self.pulses or () if each.quiet_seconds is not None), default=None
+        )
+
+    @property
     def lacking_roles(self) -> list[Role]:
         """One entry for each pod that is wanted and is not there."""
         present = set(map(NAMES[self.job.api_version].replica_name_of, self.pods))

@@ -70,7 +70,8 @@ def _find(facts: Facts) -> Finding:
         # Status says that it runs for as long as nobody hears otherwise.
         finding = None if facts.pulses else _first(facts, containers.lost_node, _unheard)
         shortfall = _obstacle(facts) if len(attempt.ranks_by_member) < facts.job.size else None
-        return finding or stalls.stalled(facts) or progress.training(facts, attempt, shortfall)
+        finding = finding or _first(facts, stalls.stalled, stalls.unnoticed)
+        return finding or progress.training(facts, attempt, shortfall)
     rules = (
         attempts.restarting,
         containers.lingering,

@@ -28,8 +28,7 @@ def succeeded(facts: Facts) -> Finding:
 
 def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Finding:
     """`shortfall` is why an elastic job does not get more pods."""
-    pulses, state = facts.pulses or (), facts.state
-    quiet = min((each.quiet_seconds for each in pulses if each.quiet_seconds is not None), default=None)
+    pulses, state, quiet = facts.pulses or (), facts.state, facts.quiet_seconds
     turns = max((each.optimizer_steps for each in pulses), default=0)
     kind, age = kinds.TRAINING, facts.seconds_since(attempt.started_at)
     if any(each.step is not None for each in pulses) or turns:

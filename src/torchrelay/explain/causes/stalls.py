@@ -3,7 +3,7 @@
 from collections import Counter
 
 from torchrelay.explain import diagnosis as kinds
-from torchrelay.explain.causes import containers, symptoms
+from torchrelay.explain.causes import containers, control, symptoms
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts
 from torchrelay.explain.wording import count
@@ -11,21 +11,37 @@ from torchrelay.model.duration import short_duration
 
 _MOVING_SECONDS = 15
 """Status lags by a few seconds, and no pause as short as this counts as a stall."""
+_PAUSE_SECONDS = 60
+_PHASE_SECONDS = 600
+
+
+def is_moving(facts: Facts) -> bool:
+    return facts.quiet_seconds is not None and facts.quiet_seconds < _MOVING_SECONDS
 
 
 def is_stalled(facts: Facts) -> bool:
     attempt = facts.live_attempt
-    quiet = [each.quiet_seconds for each in facts.pulses or () if each.quiet_seconds is not None]
-    return bool(attempt and attempt.stalled_since) and min(quiet, default=_MOVING_SECONDS) >= _MOVING_SECONDS
+    return bool(attempt and attempt.stalled_since) and not is_moving(facts)
+
+
+def unnoticed(facts: Facts) -> Finding | None:
+    """Status tells of a stall only if the operator hears the agents, and is new enough to keep a history."""
+    quiet, cut_off = facts.quiet_seconds or 0, control.unreachable(facts)
+    too_old = "" if facts.state.history else "Its operator or its CRD is too old to record stalls"
+    reason = control.lapse(facts) or (cut_off.cause.capitalize() if cut_off else too_old)
+    has_phase = any(each.phase for each in facts.pulses or ())
+    if not reason or quiet < (_PHASE_SECONDS if has_phase else _PAUSE_SECONDS):
+        return None
+    cause = f"{_pause(facts, short_duration(quiet))}, and no operator judges whether that is a stall"
+    advice = "look at all ranks, and have the operator checked with 'doctor'"
+    return Finding(kinds.STALL, cause, (reason,), advice, facts.command("stacks"))
 
 
 def stalled(facts: Facts) -> Finding | None:
     attempt = facts.live_attempt
     if attempt is None or not is_stalled(facts):
         return None
-    phase = next((f" in phase {each.phase}" for each in facts.pulses or () if each.phase), "")
-    since = "" if facts.step is None else f" since step {facts.step}"
-    pause = f"no progress{since} for {facts.ago(attempt.stalled_since)}{phase}"
+    pause = _pause(facts, facts.ago(attempt.stalled_since))
     output = facts.log.text.rpartition(f"torchrelay: attempt {attempt.number} starts")[2]
     if known := symptoms.shared_memory(facts, output):
         return containers.headed(known, f"there has been {pause}")
@@ -52,3 +68,9 @@ def stalled(facts: Facts) -> Finding | None:
         cause=f"{pause}; rank {odd.rank} on {odd.node} {where}", rank=odd.rank, pod=odd.pod, node=odd.node
     )
     return finding.with_evidence(*symptoms.telling_frames(odd.frames[::-1]), *others, partly)
+
+
+def _pause(facts: Facts, length: str) -> str:
+    phase = next((f" in phase {each.phase}" for each in facts.pulses or () if each.phase), "")
+    since = "" if facts.step is None else f" since step {facts.step}"
+    return f"no progress{since} for {length}{phase}"
