@@ -4,17 +4,20 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 _FOLLOW_PAUSE_SECONDS = 0.05
 _FIRST_LOOK_BYTES = 1 << 16
+_BATCH_BYTES = 1 << 16
 
 
 class Piece(NamedTuple):
     time: float
     text: bytes
-    """Ends in a newline if it completes its line."""
+    """Lines that were written at once. The first may have begun earlier, and the last may go on."""
 
 
 def append(path: Path, output: bytes, now: float) -> None:
@@ -31,19 +34,17 @@ def read(path: Path, *, tail: int | None = None, more_may_come: Callable[[], boo
     """The log from its last `tail` lines on, for as long as `more_may_come()`."""
     with path.open("rb") as file:
         to_skip = 0 if tail is None else _seek_last_lines(file, tail)
-        record = b""
+        rest = b""
         while True:
             # Asked before reading, so that the last output is never missed.
             going_on = more_may_come() and os.fstat(file.fileno()).st_nlink > 0
-            for part in file:
-                record += part
-                if not record.endswith(b"\n"):
-                    break
-                piece, record = _parse(record), b""
-                if piece and to_skip > 0:
+            while batch := file.read(_BATCH_BYTES):
+                *records, rest = (rest + batch).split(b"\n")
+                pieces = filter(None, map(_parse, records))
+                while to_skip > 0 and (piece := next(pieces, None)):
                     to_skip -= piece.text.endswith(b"\n")
-                elif piece:
-                    yield piece
+                for moment, burst in groupby(pieces, attrgetter("time")):
+                    yield Piece(moment, b"".join(each.text for each in burst))
             if not going_on:
                 return
             time.sleep(_FOLLOW_PAUSE_SECONDS)
@@ -65,7 +66,7 @@ def _seek_last_lines(file: BinaryIO, count: int) -> int:
 
 def _count_lines(file: BinaryIO) -> int:
     complete, unfinished = 0, False
-    for piece in filter(None, (_parse(record) for record in file if record.endswith(b"\n"))):
+    for piece in filter(None, (_parse(record[:-1]) for record in file if record.endswith(b"\n"))):
         unfinished = not piece.text.endswith(b"\n")
         complete += not unfinished
     return complete + unfinished
@@ -74,6 +75,6 @@ def _count_lines(file: BinaryIO) -> int:
 def _parse(record: bytes) -> Piece | None:
     try:
         stamp, kind, text = record.split(b" ", 2)
-        return Piece(float(stamp), text if kind == b"F" else text[:-1])
+        return Piece(float(stamp), text + b"\n" if kind == b"F" else text)
     except ValueError:
         return None  # Torn by a full disk.

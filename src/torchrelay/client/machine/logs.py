@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, timezone
-from functools import lru_cache
 
 from torchrelay.client.place import LogOptions
 from torchrelay.model.errors import JobNotFound
@@ -25,10 +24,10 @@ def read_log(folder: JobFolder, pod: Pod, container: str, options: LogOptions) -
     with suppress(FileNotFoundError):  # It never got to write one, or has just been replaced.
         for piece in pieces:
             if piece.time >= since:
-                yield _stamp(piece.time) + piece.text if options.timestamps and starts_line else piece.text
+                yield _stamped(piece, starts_line=starts_line) if options.timestamps else piece.text
                 starts_line = piece.text.endswith(b"\n")
 
 
-@lru_cache(maxsize=1)  # The lines of a burst share one.
-def _stamp(seconds: float) -> bytes:
-    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()
+def _stamped(piece: logs.Piece, *, starts_line: bool) -> bytes:
+    stamp = datetime.fromtimestamp(piece.time, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()
+    return stamp * starts_line + piece.text[:-1].replace(b"\n", b"\n" + stamp) + piece.text[-1:]
