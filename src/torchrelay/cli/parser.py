@@ -30,7 +30,7 @@ COMMANDS = {
     "submit pytorchjob": Command("submit", "submit a PyTorch job", _SUBMIT_EXAMPLE, ("pytorch",)),
     "list": Command("list_jobs", "list jobs, newest first", "list -A -o json", ("ls",)),
     "get": Command("get", "show a job and its pods", "get mnist --events"),
-    "logs": Command("logs", "print the output of one of a job's pods", "logs mnist -f -i worker-0", ("log",)),
+    "logs": Command("logs", "print a job's output, by pod, rank or attempt", "logs mnist -f --all", ("log",)),
     "wait": Command(
         "wait", "wait for jobs: exit 0 on success, 1 on failure, 124 on time-out", "wait mnist --timeout 10m"
     ),
