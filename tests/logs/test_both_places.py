@@ -110,7 +110,7 @@ def test_following_a_rank_goes_on_through_a_restart_a_resize_and_another_pod(pla
 def test_the_logs_page(place, blocks, monkeypatch):
     monkeypatch.chdir(place.folder)
     script = 'echo "loading shard $RANK"; touch up-$RANK; gate up-0; '
-    script += 'test "$RANK$TORCHELASTIC_RESTART_COUNT" = 10 && echo "bad shard" >&2 && exit 3; '
+    script += 'test "$RANK$TORCHELASTIC_RESTART_COUNT" = 10 && echo "bad shard" && exit 3; '
     script += "test $TORCHELASTIC_RESTART_COUNT = 1 || gate never"
     place.apply(job(worker=place.role(script, 2), annotations=supervised(), cleanPodPolicy="None"))
     place.cli("wait", "train")
