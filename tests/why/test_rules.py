@@ -303,7 +303,8 @@ def test_a_container_that_crashed_is_well_only_once_it_has_lasted(seconds, verdi
         "lastState": {"terminated": {"exitCode": 3}},
     }
     running = pod(phase="Running", containerStatuses=[again])
-    answer = why(read(state="Running"), running, suspect_manifest={"status": {"containerStatuses": [again]}})
+    manifest, log = {"status": {"containerStatuses": [again]}}, Log(container="pytorch")
+    answer = why(read(state="Running"), running, suspect_manifest=manifest, log=log)
     assert (answer.verdict, "code 3" in text_of(answer)) == (verdict, True)
 
 

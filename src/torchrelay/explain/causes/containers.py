@@ -88,7 +88,8 @@ def relapsing(facts: Facts) -> Finding | None:
         running, ending = container.state.running, facts.last_exit(container.name)
         is_new = running and facts.seconds_since(running.started_at) < RELAPSE_SECONDS
         if pod and running and is_new and ending and ending.exit_code:
-            again = f"It has been restarted {count(container.restart_count, 'time')}, last {facts.ago(running.started_at)} ago"
+            times = count(container.restart_count, "time")
+            again = f"It has been restarted {times}, last {facts.ago(running.started_at)} ago"
             finding = _exit(facts, pod, container.name, "").with_evidence(again)
             return finding._replace(verdict=kinds.RESTARTING, pod=pod.name, node=pod.spec.node_name)
     return None
