@@ -9,15 +9,29 @@ from torchrelay.client import Client, JobInfo
 from torchrelay.explain.diagnosis import FAILED, RESTARTING, Diagnosis
 from torchrelay.model.errors import TorchrelayError
 
+_PATIENCE_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 15
 _JOBS_AT_A_LOOK = 3
 _SAME_CAUSE_SECONDS = 30
 
 
-def diagnose(client: Client, job: JobInfo) -> Diagnosis:
+def diagnose(client: Client, *jobs: JobInfo) -> dict[str, Diagnosis]:
+    """By UID, those answers that come in time: a command must neither hang nor fail for an aside."""
     from torchrelay.client import diagnosing
 
-    return diagnosing.diagnose(client.place, job)
+    answers: dict[str, Diagnosis] = {}
+
+    def ask(job: JobInfo) -> None:
+        with suppress(Exception):  # `why` itself shows what went wrong.
+            answers[job.uid] = diagnosing.diagnose(client.place, job)
+
+    threads = [threading.Thread(target=ask, args=(job,), daemon=True) for job in jobs]
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return {job.uid: answers[job.uid] for job in jobs if job.uid in answers}
 
 
 class Lookout:
@@ -70,8 +84,12 @@ class Lookout:
             if not (job.finished or job.seems_well or _stall(job) in self._told)
             if self._due.get(job.uid, 0) <= now
         ]
-        for job in sorted(unwell, key=lambda each: self._due.get(each.uid, 0))[:_JOBS_AT_A_LOOK]:
-            answer = diagnose(self._client, job)
+        chosen = sorted(unwell, key=lambda each: self._due.get(each.uid, 0))[:_JOBS_AT_A_LOOK]
+        answers = diagnose(self._client, *chosen)
+        for job in chosen:
+            if (answer := answers.get(job.uid)) is None:
+                self._due[job.uid] = now + _SAME_CAUSE_SECONDS
+                continue
             cause = _stall(job) or (answer.kind, answer.subject)
             is_known = cause in self._told and answer.verdict != RESTARTING
             self._due[job.uid] = now + _SAME_CAUSE_SECONDS * is_known

@@ -28,5 +28,5 @@ def execute(arguments: Namespace) -> None:
 def _trouble(client: Client, job: JobInfo) -> str:
     from torchrelay.cli.troubles import diagnose
 
-    answer = diagnose(client, job)
-    return answer.summary if answer.is_trouble else ""
+    answer = diagnose(client, job).get(job.uid)
+    return answer.summary if answer and answer.is_trouble else ""

@@ -36,8 +36,9 @@ def execute(arguments: Namespace) -> int:
             codes = {job.name: report(job, client) for job in jobs}
     except WaitTimeout:
         with suppress(TorchrelayError):
-            for job in sorted(awaited(), key=lambda each: each.seems_well)[:_TOLD_AT_TIME_OUT]:
-                complain(diagnose(client, job).summary)
+            left = sorted(awaited(), key=lambda each: each.seems_well)
+            for answer in diagnose(client, *left[:_TOLD_AT_TIME_OUT]).values():
+                complain(answer.summary)
         raise
     failed = sorted(name for name, code in codes.items() if code)
     complain(
@@ -49,8 +50,8 @@ def execute(arguments: Namespace) -> int:
 
 def report(job: JobInfo, client: Client | None = None) -> int:
     """One that was deleted first has no end to explain."""
-    if client and job.finished_at and not job.succeeded:
-        complain(diagnose(client, job).summary)
+    if client and job.finished_at and not job.succeeded and (answer := diagnose(client, job).get(job.uid)):
+        complain(answer.summary)
     else:
         complain(job.message or f"PyTorchJob {job.name}: {job.state}")
     return 0 if job.succeeded else 1

@@ -1,0 +1,35 @@
+"""`get`, `wait` and `run` show a line of `why`, and do their own work whatever becomes of that."""
+
+import threading
+
+import pytest
+
+from tests.support.manifests import job, role
+from torchrelay.cli import troubles
+from torchrelay.cli.main import main
+from torchrelay.client import diagnosing
+
+
+def failed(local, name, script):
+    local.client.create(job(name, master=role(["sh", "-c", script], policy="Never")))
+    return local.client.wait(name)
+
+
+@pytest.mark.parametrize("fate", ["hangs", "raises"])
+def test_commands_outlive_their_diagnosis(local, monkeypatch, capsys, fate):
+    message, over = failed(local, "train", "exit 3").message, threading.Event()
+
+    def diagnose(*_):
+        if fate == "hangs":
+            over.wait()
+        raise KeyError("odd")
+
+    monkeypatch.setattr(diagnosing, "diagnose", diagnose)
+    monkeypatch.setattr(troubles, "_PATIENCE_SECONDS", 0.05)
+    try:
+        assert (main(["get", "train"]), main(["wait", "train"])) == (0, 1)
+    finally:
+        over.set()
+    shown = capsys.readouterr()
+    assert ("FAILED" in shown.out, "Why:" in shown.out) == (True, False)
+    assert shown.err == f"torchrelay: {message}\n"
