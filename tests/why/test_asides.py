@@ -33,3 +33,14 @@ def test_commands_outlive_their_diagnosis(local, monkeypatch, capsys, fate):
     shown = capsys.readouterr()
     assert ("FAILED" in shown.out, "Why:" in shown.out) == (True, False)
     assert shown.err == f"torchrelay: {message}\n"
+
+
+def test_wait_ends_with_the_jobs_own_message_and_adds_only_news(local, capsys):
+    bare, telling = failed(local, "bare", "exit 3"), failed(local, "telling", "echo 'KeyError: lr'; exit 3")
+    assert (main(["wait", "bare"]), main(["wait", "telling"])) == (1, 1)
+    assert bare.message.startswith("PyTorchJob bare has failed: ")
+    assert [line.removeprefix("torchrelay: ") for line in capsys.readouterr().err.splitlines()] == [
+        bare.message,
+        "job telling has failed: pod telling-master-0 exited with code 3, after KeyError: lr",
+        telling.message,
+    ]

@@ -76,7 +76,8 @@ def test_crashes_and_lack_of_memory_on_a_cluster(cluster):
     expect(client, "setup", "SetupFailed", "the output /proc/output cannot be made", verdict="failed")
     expect(client, "plain-oom", "OutOfMemory", "it ran out of memory", "limited to 100Mi", "--memory")
     expect(client, "oom", "OutOfMemory", "it ran out of memory", "limited to 150Mi", verdict="failed")
-    assert cluster.cli("wait", "oom", code=1).stderr == f"torchrelay: {client.why('oom').summary}\n"
+    lines = (client.why("oom").summary, cluster.job("oom").message)
+    assert cluster.cli("wait", "oom", code=1).stderr == "".join(f"torchrelay: {line}\n" for line in lines)
 
 
 def test_too_little_shared_memory(cluster):

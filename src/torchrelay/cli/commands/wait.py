@@ -5,9 +5,13 @@ from torchrelay.cli.arguments import add_job_choice, add_type_flag, chosen_selec
 from torchrelay.cli.output import complain
 from torchrelay.cli.troubles import Lookout, diagnose
 from torchrelay.client import Client, JobInfo
+from torchrelay.explain.diagnosis import Diagnosis
+from torchrelay.explain.wording import harmless
 from torchrelay.model.errors import TorchrelayError, WaitTimeout
 
-_TOLD_AT_TIME_OUT = 5
+_MOST_EXPLAINED = 5
+"""Of the jobs that fail, and of those that are left at a time-out."""
+_LONGEST_MESSAGE = 2000
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -32,12 +36,13 @@ def execute(arguments: Namespace) -> int:
         with lookout.keeping_watch():
             if len(names) == 1:
                 return report(client.wait(*names, timeout=arguments.timeout), client)
-            jobs = client.wait_all(*arguments.words, selector=selector, timeout=arguments.timeout)
-            codes = {job.name: report(job, client) for job in jobs}
+            codes: dict[str, int] = {}
+            for job in client.wait_all(*arguments.words, selector=selector, timeout=arguments.timeout):
+                codes[job.name] = report(job, client if sum(codes.values()) < _MOST_EXPLAINED else None)
     except WaitTimeout:
         with suppress(TorchrelayError):
             left = sorted(awaited(), key=lambda each: each.seems_well)
-            for answer in diagnose(client, *left[:_TOLD_AT_TIME_OUT]).values():
+            for answer in diagnose(client, *left[:_MOST_EXPLAINED]).values():
                 complain(answer.summary)
         raise
     failed = sorted(name for name, code in codes.items() if code)
@@ -49,9 +54,15 @@ def execute(arguments: Namespace) -> int:
 
 
 def report(job: JobInfo, client: Client | None = None) -> int:
-    """One that was deleted first has no end to explain."""
-    if client and job.finished_at and not job.succeeded and (answer := diagnose(client, job).get(job.uid)):
-        complain(answer.summary)
-    else:
-        complain(job.message or f"PyTorchJob {job.name}: {job.state}")
+    """Scripts rely on the last line. A job that was deleted first has no end to explain."""
+    if client and job.finished_at and not job.succeeded:
+        answer = diagnose(client, job).get(job.uid)
+        if answer and _tells_more(answer, job.message):
+            complain(answer.summary)
+    complain(job.message or f"PyTorchJob {job.name}: {job.state}")
     return 0 if job.succeeded else 1
+
+
+def _tells_more(answer: Diagnosis, message: str) -> bool:
+    cause = answer.summary.partition(": ")[2].removeprefix("it ").removesuffix("...")
+    return cause not in harmless(message, _LONGEST_MESSAGE)
