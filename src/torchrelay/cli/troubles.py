@@ -11,6 +11,7 @@ from torchrelay.model.errors import TorchrelayError
 
 _PATIENCE_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 15
+_LONGEST_CALM_PAUSE_SECONDS = 60
 _JOBS_AT_A_LOOK = 3
 _SAME_CAUSE_SECONDS = 30
 
@@ -65,18 +66,19 @@ class Lookout:
                 self._ended.set()
 
     def _poll(self) -> None:
-        pause = 1.0
+        pause, is_calm = 1.0, False
         while not self._ended.wait(pause):
-            pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
             try:
                 # Whatever fails here fails in the main thread too, and is reported there.
                 with suppress(TorchrelayError, OSError):
-                    self._look()
+                    is_calm = self._look()
             except RuntimeError:  # An interpreter that is ending starts no thread.
                 if not self._ended.is_set():
                     raise
+            pause = min(pause * 1.3, _LONGEST_CALM_PAUSE_SECONDS if is_calm else _LONGEST_PAUSE_SECONDS)
 
-    def _look(self) -> None:
+    def _look(self) -> bool:
+        """Whether no job called for a diagnosis."""
         now = time.monotonic()
         unwell = [
             job
@@ -99,6 +101,7 @@ class Lookout:
                     self._told.add(cause)
                     if self._is_news(answer):
                         self._tell(answer.summary)
+        return not chosen
 
 
 def _stall(job: JobInfo) -> tuple[object, ...]:
