@@ -80,6 +80,27 @@ def test_crashes_and_lack_of_memory_on_a_cluster(cluster):
     assert cluster.cli("wait", "oom", code=1).stderr == "".join(f"torchrelay: {line}\n" for line in lines)
 
 
+def test_an_eviction_and_a_resize(cluster):
+    """The ranks take their time to leave, as they would to save."""
+    client = cluster.client
+    saver = cluster.role('trap "gate saved; exit" TERM; echo up >>started; sleep 600 & wait', 1)
+    client.create(
+        job("plain", master=role(["sleep", "600"], policy="Never", pod={"terminationGracePeriodSeconds": 1}))
+    )
+    client.create(job("evicted", worker=saver, annotations=SUPERVISED))
+    sizes = {"minReplicas": 1, "maxReplicas": 2}
+    client.create(job("resized", worker=saver, annotations=SUPERVISED, elasticPolicy=sizes))
+    cluster.until_state("Running", "plain")
+    until(lambda: len(cluster.lines("started")) == 2, "the ranks to start")
+    cluster.evict("plain-master-0")
+    cluster.evict("evicted-worker-0")
+    client.patch("resized", {"spec": {"pytorchReplicaSpecs": {"Worker": {"replicas": 2}}}})
+    expect(client, "plain", "Evicted", "has failed: pod plain-master-0 was deleted", "--supervise")
+    expect(client, "evicted", "Evicted", "is restarting", "evicted-worker-0", "at no cost in retries")
+    expect(client, "resized", "Resized", "is restarting", "to save")
+    cluster.open_gate("saved")
+
+
 def test_too_little_shared_memory(cluster):
     """torch raises, or hangs. Older ones only map their memory, as `bus` does, and die at the first write."""
     client, tiny = cluster.client, "--share-memory=1Mi"

@@ -21,7 +21,7 @@ _BY_KIND = {
     causes.DELETED: (kinds.EVICTED, _MOVED),
     causes.PREEMPTED: (kinds.EVICTED, f"{_MOVED}; a higher --priority would keep it"),
     causes.TERMINATED: (kinds.STOPPED, "find out who sent the signal"),
-    causes.RESIZED: (kinds.RESIZED, ""),
+    causes.RESIZED: (kinds.RESIZED, "nothing: it goes on at its new size, at no cost in retries"),
     causes.SUSPENDED: (kinds.SUSPENDED, ""),
     causes.UNREACHABLE: (kinds.COORDINATOR_UNREACHABLE, _MOVED),
     causes.SETUP_FAILED: (kinds.SETUP_FAILED, "correct --requirements or --output, and start it again"),
