@@ -1,7 +1,6 @@
 """Making jobs cheaply, and asking `why` until it has the expected answer."""
 
 import contextlib
-import json
 import shlex
 from pathlib import Path
 
@@ -91,5 +90,8 @@ def newcomers_kubeconfig(cluster):
 
 
 def establish(cluster, crd):
-    cluster.kubectl("apply", "-f", "-", input=json.dumps(crd))
-    cluster.kubectl("wait", "--for=condition=Established", f"crd/{crd['metadata']['name']}")
+    """Another test may be making the same one."""
+    request, spec = cluster.lab.request, crd["spec"]
+    request("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", crd, check=False)
+    path = f"/apis/{spec['group']}/{spec['versions'][0]['name']}/{spec['names']['plural']}"
+    until(lambda: request("GET", path, check=False), f"{path} to be served")

@@ -336,3 +336,16 @@ def test_a_long_pause_is_healthy_only_if_an_operator_says_so(history, facts, ver
     assert (
         why(read(role(replicas=2), "Running", "", state), *running, pulses=pulses, **facts).verdict == verdict
     )
+
+
+@pytest.mark.parametrize(
+    ("seconds", "reasons", "kind"),
+    [(1, [], "Starting"), (60, [], "NoOperator"), (60, ["OutdatedCRD"], "Refused")],
+)
+def test_a_supervised_job_with_no_supervision_in_its_status(seconds, reasons, kind):
+    """The tests share their cluster's CRD, so none can put an old one there."""
+    owner = read(supervision={"credential": "c"})
+    metadata = replace(owner.metadata, creation_timestamp=NOW - timedelta(seconds=seconds))
+    owner = replace(owner, metadata=metadata, status=replace(owner.status, supervision=None))
+    answer = why(owner, job_events=tuple(Note(reason=each, message="", time=NOW) for each in reasons))
+    assert (answer.kind, "--crds-only" in answer.command) == (kind, kind == "Refused")

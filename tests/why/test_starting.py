@@ -1,6 +1,7 @@
 """Jobs that do not start, each for a real reason."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.lab import SPARE
 from tests.support import until
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, on_spare, role
-from tests.support.places import OperatorProcess, api_path
+from tests.support.places import TORCHRELAY, OperatorProcess, api_path
 from tests.why.asking import (
     SUPERVISED,
     TRAINEE,
@@ -101,14 +102,15 @@ def test_pods_that_find_no_node(cluster, blocks):
     several = cluster.cli("wait", "cpu", "nobody", "--timeout=0s", code=124).stderr
     assert "job cpu cannot start: each pod asks" in several
     assert "job nobody cannot start: no scheduler" in several
+    assert "error: 2 of 2 jobs had not finished" in several.splitlines()[-1]
     line = client.why("mnist").summary
     assert f"\nWhy:         {line}\n" in cluster.arena("get", "mnist").stdout
     assert json.loads(cluster.cli("get", "mnist", "-o", "json").stdout)["why"] == line
-    told = cluster.cli("wait", "mnist", "--timeout=6s", code=124).stderr.splitlines()
-    assert told[:2] == [f"torchrelay: {line}"] * 2, "once while it waits, and once at the time-out"
-    assert told[2:] == [
-        "torchrelay: error: job mnist is still Created after 6 s; wait again, or allow more time"
-    ]
+    with subprocess.Popen([TORCHRELAY, "wait", "mnist"], stderr=subprocess.PIPE, text=True) as waiting:
+        try:
+            assert waiting.stderr.readline() == f"torchrelay: {line}\n"
+        finally:
+            waiting.kill()
 
 
 def test_pods_that_lack_something_and_jobs_that_are_not_let_in(cluster):
@@ -182,10 +184,13 @@ def test_no_operator_then_a_gang_and_a_queue(idle_cluster, tmp_path):
     """No Volcano or Kueue runs here. The operator makes the PodGroup, and the test says what they would."""
     cluster, client, request = idle_cluster, idle_cluster.client, idle_cluster.lab.request
     client.create(job("gang", worker=role(SLEEP, 2), runPolicy={"schedulingPolicy": {"queue": "research"}}))
-    expect(client, "gang", "Starting", "it has just been created")
+    manager = "kueue.x-k8s.io/multikueue"
+    remote = job("remote", worker=role(SLEEP), runPolicy={"managedBy": manager})
+    request("POST", api_path("pytorchjobs", cluster.namespace), remote)
     establish(cluster, pod_groups.VOLCANO)
     establish(cluster, WORKLOADS)
     expect(client, "gang", "NoOperator", "cannot start: no operator has taken it up", "torchrelay doctor")
+    expect(client, "remote", "NoOperator", f"it is left to {manager}", "runPolicy.managedBy")
 
     with OperatorProcess(tmp_path / "log", "--gang-scheduler-name=volcano"):
         expect(client, "gang", "Gang", "its gang of 2 pods to queue research", "whether Volcano runs")
