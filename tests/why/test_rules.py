@@ -14,7 +14,7 @@ from torchrelay.client.cluster import evidence
 from torchrelay.dialects import manifests
 from torchrelay.dialects.naming import NAMES
 from torchrelay.explain import diagnosis, suspects
-from torchrelay.explain.facts import Facts, Lease, Log, Node, Note, Position, Pulse, Taint
+from torchrelay.explain.facts import Facts, Lease, Log, Node, Note, Position, Pulse, Taint, Ticket
 from torchrelay.explain.why import explain
 from torchrelay.explain.wording import harmless
 from torchrelay.install import rights, settings
@@ -349,3 +349,9 @@ def test_a_supervised_job_with_no_supervision_in_its_status(seconds, reasons, ki
     owner = replace(owner, metadata=metadata, status=replace(owner.status, supervision=None))
     answer = why(owner, job_events=tuple(Note(reason=each, message="", time=NOW) for each in reasons))
     assert (answer.kind, "--crds-only" in answer.command) == (kind, kind == "Refused")
+
+
+@pytest.mark.parametrize(("phase", "advice"), [("", "scheduler runs"), ("Scheduling", "wait for room")])
+def test_a_gang_is_told_to_wait_only_if_its_scheduler_has_seen_it(phase, advice):
+    gang = Ticket(resource="podgroups.scheduling.x-k8s.io", name="train", fewest=1, phase=phase)
+    assert advice in why(read(), pod(node=""), gangs=(gang,)).advice

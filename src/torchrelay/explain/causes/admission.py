@@ -66,11 +66,14 @@ def is_in_gang(facts: Facts) -> bool:
 def incomplete_gang(facts: Facts) -> Finding:
     gang = next((each for each in facts.gangs if each.phase != "Running"), None)
     size = count(gang.fewest, "pod") if gang else "pods"
+    is_unseen = gang is not None and not gang.phase
     return Finding(
         kinds.GANG,
         f"its gang of {size} has not been placed, and starts whole or not at all",
         (_remark(gang),) if gang else (),
-        "wait for room, or start it again with fewer --workers",
+        "ask the administrator whether the gang's scheduler runs"
+        if is_unseen
+        else "wait for room, or start it again with fewer --workers",
         facts.kubectl("describe", gang.resource, gang.name) if gang else (),
         WAITING,
     )
