@@ -11,7 +11,7 @@ from tests.supervised.training import python_role, supervised
 from tests.support import until
 from tests.support.manifests import job, on_spare
 from tests.support.places import TORCHRELAY, refusal
-from torchrelay import LogOptions
+from torchrelay import Client, LogOptions
 
 CHATTER = Path(__file__).with_name("chatter.py")
 WORD = re.compile(rb"<(\d+) (\d+) ([12]) (\d+)>")
@@ -82,11 +82,15 @@ def test_following_a_rank_goes_on_through_a_restart_a_resize_and_another_pod(pla
         try:
             assert rank.stdout.readline() == "[rank 0, attempt 1] rank 0 of 2 in try 0\n"
             assert attempt.stdout.readline() == "[rank 1, attempt 1] rank 1 of 2 in try 0\n"
+            notes = []
+            third = Client(notify=notes.append).log_lines("train", rank=2, options=LogOptions(follow=True))
+            assert notes == ["job train has no rank 2 now; waiting for a resize that adds it"]
             place.open_gate("crash")
             assert rank.stdout.readline() == "[rank 0, attempt 2] rank 0 of 2 in try 1\n"
             assert (attempt.stdout.read(), attempt.wait()) == ("", 0)
             client.scale("train", 3)
             assert rank.stdout.readline() == "[rank 0, attempt 3] rank 0 of 3 in try 2\n"
+            assert next(third).text == b"rank 2 of 3 in try 2\n"
             first = client.get("train").instances[0].pod
             client.place.evict(first)
             assert re.fullmatch(r"\[rank 0, attempt 4] rank 0 of \d in try 3\n", rank.stdout.readline())

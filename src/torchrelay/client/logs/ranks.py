@@ -45,6 +45,9 @@ def read_lines(
     selection = Selection(rank, attempt, replica, container, options.since and options.since.astimezone())
     follows = options.follow and not selection.is_complete(job)
     selection.check(job, can_wait=follows and not job.finished)
+    latest = job.supervision and job.supervision.attempt
+    if follows and not job.finished and latest and (rank or 0) >= latest.world_size:
+        source.notify(f"job {job.name} has no rank {rank} now; waiting for a resize that adds it")
     reading = _Reading(source, job, selection, options.tail)
     return chain(reading.so_far(to_follow=True), reading.from_now_on()) if follows else reading.so_far()
 
