@@ -131,3 +131,11 @@ def test_the_odd_rank_out(ranks, odd):
     ]
     found = odd_one_out(stacks)
     assert (found and found.rank) == odd
+
+
+def test_a_cause_that_quotes_the_log_has_no_bylines():
+    world = training(retry=0)
+    pod = world.holder(1)
+    world.end_pod(pod, 1)
+    pod.exit = replace(pod.exit, message="@torchrelay rank 1 attempt 1\nloss 0.5\n")
+    assert world.settle().state.last_cause.message.endswith("exited with code 1 (loss 0.5)")

@@ -10,6 +10,7 @@ from torchrelay.model.supervision import Cause
 from torchrelay.plan.objects.supervised import COORDINATOR_LABEL, coordinator_mark
 from torchrelay.plan.supervised.causes import of_pod, one_line
 from torchrelay.plan.supervised.group import Group
+from torchrelay.wire.bylines import read_byline
 from torchrelay.wire.launch import SETUP_FAILED
 
 _FIRST_WORD_SECONDS = 60
@@ -100,4 +101,8 @@ def _never_heard(group: Group, pod: Pod) -> Cause | None:
 
 
 def _detail(text: str) -> str:
+    """A termination message may be the end of the pod's log."""
+    text = b"".join(
+        read_byline(line)[0] for line in text.encode(errors="replace").splitlines(keepends=True)
+    ).decode()
     return f" ({one_line(text)})" if text.strip() else ""
