@@ -17,11 +17,12 @@ from tests.history import histories
 from tests.history.histories import attempt, history
 from tests.history.jobs import run_stepper
 from tests.support.places import TORCHRELAY, refusal
-from torchrelay.cli.history import figures, units
+from torchrelay.cli.history import figures
 from torchrelay.cli.history.lanes import ASCII, BLOCKS, Lanes
 from torchrelay.cli.history.screen import Screen
 from torchrelay.cli.history.styled import styled_lines
 from torchrelay.cli.history.terminal import print_history
+from torchrelay.model.duration import precise_duration
 from torchrelay.model.history import Times
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b31m\x08\x7f\u202egnirts\u2066 forged\rline 学習"
@@ -30,8 +31,7 @@ OUR_COLOURS = re.compile(r"\x1b\[(?:[012]|3[1-6])m")
 
 def on_terminal(*arguments, columns=200, **env):
     """All that the command sends to a real terminal."""
-    inherited = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "NO_COLOR")}
-    env = inherited | {"TERM": "xterm", "LC_ALL": "C.UTF-8", "PYTHONIOENCODING": ""} | env
+    env = os.environ | {"TERM": "xterm", "LC_ALL": "C.UTF-8", "PYTHONIOENCODING": ""} | env
     with pexpect.spawn(TORCHRELAY, list(arguments), env=env, dimensions=(50, columns), timeout=200) as child:
         output = child.read().decode()
     assert child.exitstatus == 0, output
@@ -203,7 +203,7 @@ def test_steps_are_lost_to_the_next_attempt_that_took_any():
     ],
 )
 def test_durations(seconds, text):
-    assert units.duration(seconds) == text
+    assert precise_duration(seconds) == text
 
 
 @pytest.mark.parametrize(

@@ -290,7 +290,7 @@ def test_a_success_took_as_long_as_its_history_says():
     """Its wait in a queue included."""
     done = read(state="Succeeded")
     status = replace(done.status, start_time=NOW - timedelta(minutes=1), completion_time=NOW)
-    assert why(replace(done, status=status)).summary == "job train has succeeded: it took 5m"
+    assert why(replace(done, status=status)).summary == "job train has succeeded: it took 5m00s"
 
 
 @pytest.mark.parametrize(("seconds", "verdict"), [(5, "restarting"), (600, "healthy")])

@@ -128,7 +128,7 @@ class _Inquiry:
 
     def _log(self, pod: Pod) -> Log:
         container = suspects.telling_container(pod)
-        if container is None or suspects.is_cut_off(pod):
+        if container is None or pod.is_cut_off:
             return Log()
         output = self._cluster.log(pod, container.name, _LOG_LINES) if self._cluster else b""
         if self._cluster is None:
@@ -150,7 +150,7 @@ class _Inquiry:
             each
             for each in self._info.instances
             if each.trains and each.is_running and each.pod.metadata.uid.startswith(keys)
-            if not suspects.is_cut_off(each.pod)
+            if not each.pod.is_cut_off
         ]
         if not members:
             return

@@ -42,10 +42,7 @@ class Instance(Record, frozen=True):
 
     @property
     def is_well(self) -> bool:
-        """On a node that has fallen silent, a pod is unready while its containers still read as ready."""
-        conditions = {(each.type, each.status) for each in self.pod.status.conditions}
-        is_unheard = {("Ready", "False"), ("ContainersReady", "True")} <= conditions
-        return self.pod.phase == phases.RUNNING and not (self.problems or is_unheard)
+        return self.pod.phase == phases.RUNNING and not (self.problems or self.pod.is_cut_off)
 
     @property
     def replica(self) -> str:

@@ -16,7 +16,7 @@ _WAITERS = {names.WAITER_NAME for names in NAMES.values()}
 def suspects(pods: Sequence[Pod]) -> list[Pod]:
     """The pods that share the most telling trouble, the likeliest first. All, if none has any."""
     troubles: tuple[Callable[[Pod], object], ...] = (
-        is_cut_off,
+        lambda pod: pod.is_cut_off,
         blocked_container,
         is_unplaced,
         has_failed,
@@ -31,15 +31,6 @@ def suspects(pods: Sequence[Pod]) -> list[Pod]:
 
 def failed_pods(pods: Sequence[Pod]) -> list[Pod]:
     return sorted(filter(has_failed, pods), key=_vagueness)
-
-
-def is_cut_off(pod: Pod) -> bool:
-    """Kubernetes marks a silent node's pods unready, and leaves their containers as they were."""
-    conditions = {each.type: each for each in pod.status.conditions}
-    ready, containers = conditions.get("Ready"), conditions.get("ContainersReady")
-    if not (ready and containers) or pod.ended:
-        return False
-    return (ready.status, containers.status) == ("False", "True") and ready.reason != "ReadinessGatesNotReady"
 
 
 def is_unplaced(pod: Pod) -> bool:

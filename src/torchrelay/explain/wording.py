@@ -25,7 +25,7 @@ def quoted(lines: Iterable[str]) -> tuple[str, ...]:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def some(names: Iterable[str], most: int = 3) -> str:

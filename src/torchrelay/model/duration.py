@@ -19,3 +19,19 @@ def short_duration(seconds: float) -> str:
         if seconds >= length:
             return f"{int(seconds // length)}{unit}"
     return f"{max(0, int(seconds))}s"
+
+
+def precise_duration(seconds: float) -> str:
+    """4ms, 0.21s, 12.3s, 4m12s, 9h58m, 3d04h."""
+    if seconds <= 0:
+        return "0s"
+    if seconds < 0.0095:
+        return f"{max(1, round(seconds * 1000))}ms"
+    if seconds < 59.95:
+        return f"{seconds:.{2 if seconds < 0.995 else 1}f}s"
+    if (whole := round(seconds)) < 3600:
+        return f"{whole // 60}m{whole % 60:02}s"
+    if (minutes := round(seconds / 60)) < 48 * 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    hours = round(seconds / 3600)
+    return f"{hours // 24}d{hours % 24:02}h"

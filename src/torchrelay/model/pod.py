@@ -83,6 +83,18 @@ class Pod(Child, frozen=True):
         return self.status.phase in (SUCCEEDED, FAILED)
 
     @property
+    def is_cut_off(self) -> bool:
+        """Kubernetes marks a silent node's pods unready, and leaves their containers as they were."""
+        conditions = {each.type: each for each in self.status.conditions}
+        ready, containers = conditions.get("Ready"), conditions.get("ContainersReady")
+        if not (ready and containers) or self.ended:
+            return False
+        return (ready.status, containers.status) == (
+            "False",
+            "True",
+        ) and ready.reason != "ReadinessGatesNotReady"
+
+    @property
     def containers(self) -> tuple[ContainerStatus, ...]:
         """Init containers first, in the order they run."""
         return self.status.init_container_statuses + self.status.container_statuses

@@ -3,8 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
-from torchrelay.cli.history.units import count, duration, gpu_time, percent
+from torchrelay.cli.history.units import gpu_time, percent
 from torchrelay.explain.ledger import JobHistory
+from torchrelay.explain.wording import count
+from torchrelay.model.duration import precise_duration as duration
 from torchrelay.model.history import AttemptRecord
 from torchrelay.model.status import SUCCEEDED
 from torchrelay.plan.supervised.causes import PLANNED

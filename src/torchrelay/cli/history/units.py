@@ -1,6 +1,8 @@
-"""Times and shares in a few characters. What is not nothing never reads as nothing."""
+"""GPU times, shares and ticks in a few characters. What is not nothing never reads as nothing."""
 
 import math
+
+from torchrelay.model.duration import precise_duration
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 _ROUND_STEPS = (
@@ -10,26 +12,10 @@ _ROUND_STEPS = (
 )
 
 
-def duration(seconds: float) -> str:
-    """4ms, 0.21s, 12.3s, 4m12s, 9h58m, 3d04h."""
-    if seconds <= 0:
-        return "0s"
-    if seconds < 0.0095:
-        return f"{max(1, round(seconds * 1000))}ms"
-    if seconds < 59.95:
-        return f"{seconds:.{2 if seconds < 0.995 else 1}f}s"
-    if (whole := round(seconds)) < 3600:
-        return f"{whole // 60}m{whole % 60:02}s"
-    if (minutes := round(seconds / 60)) < 48 * 60:
-        return f"{minutes // 60}h{minutes % 60:02}m"
-    hours = round(seconds / 3600)
-    return f"{hours // 24}d{hours % 24:02}h"
-
-
 def gpu_time(seconds: float, total: float) -> str:
     """In hours, as GPUs are billed, unless all of it is less than one."""
     if total < 3600:
-        return duration(seconds)
+        return precise_duration(seconds)
     return "<0.1 h" if 0 < seconds < 180 else f"{seconds / 3600:,.1f} h"
 
 
@@ -37,10 +23,6 @@ def percent(share: float) -> str:
     if 0 < share < 0.0005:
         return "<0.1%"
     return ">99.9%" if 0.9995 <= share < 1 - 1e-9 else f"{share:.1%}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def ticks(start: float, end: float, most: int) -> list[tuple[float, str]]:

@@ -5,7 +5,7 @@ from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import symptoms
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts
-from torchrelay.explain.suspects import failed_container, is_cut_off
+from torchrelay.explain.suspects import failed_container
 from torchrelay.explain.wording import count, some
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import FAILED, Pod
@@ -25,7 +25,7 @@ def lost_node(facts: Facts) -> Finding | None:
         return None
     node = pod.spec.node_name
     is_down = any(each.name == node and not each.is_ready for each in facts.nodes or ())
-    if not (is_down or is_cut_off(pod)):
+    if not (is_down or pod.is_cut_off):
         return None
     return Finding(
         kinds.LOST_NODE,

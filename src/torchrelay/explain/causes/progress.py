@@ -8,7 +8,7 @@ from torchrelay.explain.ledger import history_of
 from torchrelay.explain.wording import count, lines_of, quoted
 from torchrelay.model import pod as phases
 from torchrelay.model import supervision as causes
-from torchrelay.model.duration import short_duration
+from torchrelay.model.duration import precise_duration, short_duration
 from torchrelay.model.supervision import Attempt
 
 _RECENT_SECONDS = 3600
@@ -19,7 +19,7 @@ _SILENT_SECONDS = 600
 def succeeded(facts: Facts) -> Finding:
     state, took = facts.state, history_of(facts.job, facts.now).seconds.total
     parts = [
-        f"it took {short_duration(took)}",
+        f"it took {precise_duration(took)}",
         state.attempt and state.attempt.number > 1 and f"in {state.attempt.number} attempts",
         state.step is not None and f"and reached step {state.step}",
     ]
