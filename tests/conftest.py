@@ -35,7 +35,9 @@ def _isolated(monkeypatch, tmp_path_factory):
     """No test reaches the developer's own cluster, jobs or GPUs."""
     home = tmp_path_factory.mktemp("home")
     for name in list(os.environ):
-        if name.startswith(("KUBE", "TORCHRELAY_", "PET_", "ARENA_")) or name.lower().endswith("_proxy"):
+        if name.startswith(
+            ("KUBE", "TORCHRELAY_", "PET_", "ARENA_", "COLUMNS", "NO_COLOR")
+        ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("TORCHRELAY_HOME", str(home / "torchrelay"))

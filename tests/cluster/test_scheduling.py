@@ -1,7 +1,5 @@
 """Gangs, autoscalers, network policies, queues and adoption, against the real API server."""
 
-import json
-
 import pytest
 
 from tests.cluster import pod_groups
@@ -34,8 +32,7 @@ def test_each_gang_form_is_accepted_and_volcanos_pods_wait(
     idle_cluster, tmp_path, scheduler, crd, own_fields
 ):
     cluster = idle_cluster
-    cluster.kubectl("apply", "-f", "-", input=json.dumps(crd))
-    cluster.kubectl("wait", "--for=condition=Established", f"crd/{crd['metadata']['name']}")
+    cluster.establish(crd)
     version = f"{crd['spec']['group']}/{crd['spec']['versions'][0]['name']}"
     groups = f"/apis/{version}/namespaces/{cluster.namespace}/podgroups"
     with OperatorProcess(tmp_path / "log", f"--gang-scheduler-name={scheduler}"):

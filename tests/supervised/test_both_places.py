@@ -37,12 +37,8 @@ def test_stacks_do_no_harm_and_a_hang_names_the_rank_that_the_others_wait_for(pl
         assert [(each["rank"], "trainee.py" in each["text"]) for each in stacks] == [
             (n, True) for n in range(4)
         ]
-    assert [each["rank"] for each in yaml.safe_load(place.cli("stacks", "train", "-oyaml").stdout)] == [
-        0,
-        1,
-        2,
-        3,
-    ]
+    as_yaml = yaml.safe_load(place.cli("stacks", "train", "-oyaml").stdout)
+    assert [each["rank"] for each in as_yaml] == [0, 1, 2, 3]
     assert "rank 3 in pod train-worker-0" in place.cli("stacks", "train", "-i", "worker-0").stdout
     training.inflict("stall")
     cause = training.assert_recovers("Hang", retries_used=1)

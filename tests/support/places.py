@@ -168,6 +168,13 @@ class ClusterPlace(Place):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
         self.lab.request("POST", f"{api_path('pods', self.namespace)}/{pod}/eviction", eviction)
 
+    def establish(self, crd):
+        """Another test may be making the same one."""
+        request, spec = self.lab.request, crd["spec"]
+        request("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", crd, check=False)
+        path = f"/apis/{spec['group']}/{spec['versions'][0]['name']}/{spec['names']['plural']}"
+        until(lambda: request("GET", path, check=False), f"{path} to be served")
+
     def event_reasons(self):
         events = self.objects("events", "--field-selector=involvedObject.kind=PyTorchJob").values()
         return {(each["type"], each["reason"]) for each in events}

@@ -87,11 +87,3 @@ def newcomers_kubeconfig(cluster):
     create(cluster, f"{rbac}/rolebindings", "reader", roleRef=role, subjects=[user])
     user = {"token": cluster.lab.token, "as": "newcomer"}
     return str(cluster.write_kubeconfig(cluster.folder / "newcomer", user))
-
-
-def establish(cluster, crd):
-    """Another test may be making the same one."""
-    request, spec = cluster.lab.request, crd["spec"]
-    request("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", crd, check=False)
-    path = f"/apis/{spec['group']}/{spec['versions'][0]['name']}/{spec['names']['plural']}"
-    until(lambda: request("GET", path, check=False), f"{path} to be served")

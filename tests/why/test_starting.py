@@ -16,7 +16,6 @@ from tests.why.asking import (
     TRAINEE,
     counting_requests,
     create,
-    establish,
     expect,
     newcomers_kubeconfig,
     submit,
@@ -187,8 +186,8 @@ def test_no_operator_then_a_gang_and_a_queue(idle_cluster, tmp_path):
     manager = "kueue.x-k8s.io/multikueue"
     remote = job("remote", worker=role(SLEEP), runPolicy={"managedBy": manager})
     request("POST", api_path("pytorchjobs", cluster.namespace), remote)
-    establish(cluster, pod_groups.VOLCANO)
-    establish(cluster, WORKLOADS)
+    cluster.establish(pod_groups.VOLCANO)
+    cluster.establish(WORKLOADS)
     expect(client, "gang", "NoOperator", "cannot start: no operator has taken it up", "torchrelay doctor")
     expect(client, "remote", "NoOperator", f"it is left to {manager}", "runPolicy.managedBy")
 
