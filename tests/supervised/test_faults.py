@@ -1,4 +1,4 @@
-"""The fault matrix, on the real cluster. A fault runs in one shape here, and in the rest in `make soak`."""
+"""The fault matrix, on the real cluster. A fault runs in at most one shape here, the rest in `make soak`."""
 
 import itertools
 import os
@@ -77,6 +77,7 @@ def test_agent_killed(train):
     assert training.assert_recovers("PodFailed", retries_used=1, replaced=True).exit_code == 137
 
 
+@pytest.mark.soak
 @in_every_shape
 def test_pod_deleted(train, cluster):
     training = train(retry=0)
@@ -91,6 +92,7 @@ def test_pod_evicted(train, cluster):
     training.assert_recovers("Evicted", retries_used=0, replaced=True)
 
 
+@pytest.mark.soak
 @in_every_shape
 def test_node_killed(train, cluster):
     with cluster.lab.spare_node() as node:
@@ -120,6 +122,7 @@ def test_node_turns_unhealthy(train, cluster):
         assert training.assert_recovers("NodeUnhealthy", retries_used=0, replaced=True).node == node
 
 
+@pytest.mark.soak
 @in_every_shape
 def test_operator_killed_before_a_restart(train, cluster):
     training = train()
@@ -141,6 +144,7 @@ def test_operator_killed_after_each_write_of_a_restart(train, cluster):
     assert training.assert_recovers("Signal", retries_used=1).signal == "SIGSEGV"
 
 
+@pytest.mark.soak
 @in_every_shape
 def test_operator_killed_after_a_restart(train, cluster):
     training = train()
