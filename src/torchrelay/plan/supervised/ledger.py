@@ -17,14 +17,12 @@ def begin(group: Group) -> None:
     """Of a job that an older operator ran, or whose history was edited, all that went before is unknown."""
     if group.state.history and _is_in_step(group, group.state.history):
         return
-    created_at, live = (
-        to_milliseconds(group.job.metadata.creation_timestamp or group.now),
-        group.live_attempt,
-    )
+    created_at = to_milliseconds(group.job.metadata.creation_timestamp or group.now)
     if group.state.attempt is None:
         activity = "starting" if group.draft.site.local else "queued"
         group.update(history=History(booked_until=created_at, activity=activity))
         return
+    live = group.live_attempt
     known_from = max(created_at, to_milliseconds(live.started_at if live else group.now))
     earlier = Earlier(
         attempts=group.state.attempt.number - bool(live),
