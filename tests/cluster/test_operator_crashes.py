@@ -72,6 +72,7 @@ def test_a_kill_after_every_write(idle_cluster, tmp_path):
     assert history.created() == {"train-master-0": 1, "train-worker-0": 2}
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_kills_at_random_moments_with_jobs_arriving_meanwhile(cluster):
     history, chance = PodHistory(cluster.namespace), random.Random(7)

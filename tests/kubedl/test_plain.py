@@ -14,6 +14,7 @@ from torchrelay.dialects.arena.sync import git_command
 from torchrelay.dialects.text import expand
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_kubedls_own_example_trains(cluster):
     manifest = yaml.safe_load(upstream_file("manifests/kubedl-mnist.yaml").read_text())

@@ -228,7 +228,7 @@ def assert_every_job_ends(seeds):
     assert min(endings["Succeeded"], endings["Failed"], endings["restarted"]) >= len(seeds) // 50
 
 
-@pytest.mark.parametrize("first_seed", range(0, 1000, 500))
+@pytest.mark.parametrize("first_seed", [0, pytest.param(500, marks=pytest.mark.soak)])
 def test_the_guarantees_hold_and_every_job_ends_once_faults_stop(first_seed):
     assert_every_job_ends(range(first_seed, first_seed + 500))
 
