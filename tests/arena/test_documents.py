@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from tests.arena.servers import commit, git_daemon
 from tests.lab import BASE_IMAGE
 from tests.support import DIGITS, until, upstream_file
+from tests.support.places import api_path
 from tests.support.training import assert_trained
 from torchrelay import Client, LogOptions, PyTorchJobBuilder
 
@@ -21,6 +23,28 @@ def repository_url(cluster, tmp_path):
     commit(tmp_path / "git/mnist-pytorch.git", {"mnist.py": DIGITS.read_text()})
     with git_daemon(cluster.host, tmp_path / "git") as address:
         yield f"git://{address}/mnist-pytorch.git"
+
+
+def until_kubelets_know_their_labels(cluster):
+    """The scheduler may learn of a label first, and the kubelet then rejects the pod for good."""
+    request, pods = cluster.lab.request, api_path("pods", cluster.namespace)
+
+    def admits(node):
+        labels = request("GET", f"{api_path('nodes')}/{node}")["metadata"]["labels"]
+        container = {"name": "probe", "image": BASE_IMAGE, "command": ["true"]}
+        spec = {"nodeName": node, "nodeSelector": labels, "restartPolicy": "Never", "containers": [container]}
+        name = request("POST", pods, {"metadata": {"generateName": "probe-"}, "spec": spec})["metadata"][
+            "name"
+        ]
+
+        def phase():
+            return request("GET", f"{pods}/{name}")["status"]["phase"]
+
+        until(lambda: phase() in ("Succeeded", "Failed"), f"{node} to judge a pod")
+        return phase() == "Succeeded"
+
+    for node in cluster.lab.node_names:
+        until(partial(admits, node), f"{node} to know its labels")
 
 
 @pytest.mark.exclusive
@@ -34,10 +58,11 @@ def test_the_node_selector_document_command_for_command(gpu_nodes, repository_ur
     assert len(commands) == 6
 
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{cluster.lab.env['PATH']}"}
-    *_, submitted, shown = (
-        subprocess.run(command, shell=True, env=env, check=True, capture_output=True, text=True)
-        for command in commands
-    )
+    run = partial(subprocess.run, shell=True, env=env, check=True, capture_output=True, text=True)
+    for command in commands[:-2]:
+        run(command)
+    until_kubelets_know_their_labels(cluster)
+    submitted, shown = map(run, commands[-2:])
     assert submitted.stdout == "pytorchjob.kubeflow.org/pytorch-selector created\n"
     assert submitted.stderr.splitlines() == [
         "INFO[0000] The Job pytorch-selector has been submitted successfully",
@@ -56,6 +81,7 @@ def test_the_node_selector_document_command_for_command(gpu_nodes, repository_ur
 @pytest.mark.exclusive
 def test_the_builder_documents_example_with_a_selector(gpu_nodes, repository_url):
     gpu_nodes.lab.kubectl("label", "node", "node3", "ssd_node=true")
+    until_kubelets_know_their_labels(gpu_nodes)
     gpu_nodes.lab.image("example.invalid/pytorch-with-tensorboard:1")
     client = Client(kubeconfig=None, namespace=gpu_nodes.namespace)
     job = (
