@@ -11,6 +11,7 @@ from torchrelay.wire.board import Board
 fate = sys.argv[1]
 is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
 is_first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
+is_fated = fate in ("stall", "raise", "gorge") or (fate == "stumble" and is_first_attempt)
 board = Board.of_this_rank()
 
 
@@ -27,11 +28,14 @@ def wait_for_peers():
 for step in itertools.count():
     if board:
         board.set_step(step)
-    if step == 40 and fate == "stall":
-        load_batch() if is_last else wait_for_peers()
-    elif step == 40 and is_last and (fate == "raise" or (fate == "stumble" and is_first_attempt)):
-        print(os.environ.get("WORDS", ""), file=sys.stderr)
-        raise ValueError(os.environ.get("WORDS", "loss is nan"))
-    elif step == 40 and is_last and fate == "gorge":
-        batch = b"x" * (300 << 20)
+    if step == 40 and is_fated:
+        if not is_last:
+            wait_for_peers()  # As in a collective: none gets past a step that another does not finish.
+        elif fate == "stall":
+            load_batch()
+        elif fate == "gorge":
+            batch = b"x" * (300 << 20)
+        else:
+            print(os.environ.get("WORDS", ""), file=sys.stderr)
+            raise ValueError(os.environ.get("WORDS", "loss is nan"))
     time.sleep(0.001 if step < 40 else 0.2)
