@@ -8,14 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 
 from torchrelay.model.meta import Manifest
+from torchrelay.model.text import printable
 
 PROGRAM = "arena" if os.path.basename(sys.argv[0]).startswith("arena") else "torchrelay"  # noqa: PTH119
-
-
-def printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def complain(message: str) -> None:

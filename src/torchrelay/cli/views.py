@@ -5,10 +5,11 @@ from datetime import datetime, timezone
 
 import msgspec
 
-from torchrelay.cli.output import print_fields, print_section, print_table, printable
+from torchrelay.cli.output import print_fields, print_section, print_table
 from torchrelay.client import Instance, JobInfo, SeenEvent
 from torchrelay.model.duration import short_duration
 from torchrelay.model.supervision import Supervision
+from torchrelay.model.text import printable
 
 NONE = "N/A"
 _TRACEBACK_LINES = 12

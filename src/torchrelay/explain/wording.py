@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable
 
+from torchrelay.model.text import printable
+
 _STYLE = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 def harmless(text: str, longest: int) -> str:
     """Colours are dropped, and any other control character is spelled out."""
-    line = " ".join(_STYLE.sub("", text[: 8 * longest]).split())
-    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+    line = printable(" ".join(_STYLE.sub("", text[: 8 * longest]).split()))
     return line if len(line) <= longest else f"{line[: longest - 3]}..."
 
 

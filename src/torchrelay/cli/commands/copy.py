@@ -2,9 +2,9 @@ import signal
 from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import add_type_flag, connect
-from torchrelay.cli.output import printable
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.names import is_dns_name
+from torchrelay.model.text import printable
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -1,8 +1,8 @@
 from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import connect_to_cluster, duration
-from torchrelay.cli.output import printable
 from torchrelay.client.cluster.access import translated_errors
+from torchrelay.model.text import printable
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -2,8 +2,9 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect
-from torchrelay.cli.output import print_data, printable, write_bytes
+from torchrelay.cli.output import print_data, write_bytes
 from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.text import printable
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from torchrelay.cli.arguments import connect, positive_number
 from torchrelay.cli.commands import job_flags
 from torchrelay.cli.commands.job_flags import Flag, Table, add_job_flags, build_job, check_refused
 from torchrelay.cli.commands.staying import detaching, stay_here, stay_on_cluster
-from torchrelay.cli.output import complain, print_documents, printable
+from torchrelay.cli.output import complain, print_documents
 from torchrelay.cli.parser import LOG_LEVELS
 from torchrelay.cli.project import Setting, project_defaults
 from torchrelay.client import Client
@@ -19,6 +19,7 @@ from torchrelay.dialects.script import WORKING_DIR
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.names import is_dns_label
+from torchrelay.model.text import printable
 
 
 def _sizes(text: str) -> tuple[int, int]:

@@ -1,7 +1,8 @@
 from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect
-from torchrelay.cli.output import print_data, printable
+from torchrelay.cli.output import print_data
+from torchrelay.model.text import printable
 
 
 def add_flags(parser: ArgumentParser) -> None:

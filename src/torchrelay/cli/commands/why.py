@@ -4,7 +4,8 @@ from argparse import ArgumentParser, Namespace
 from msgspec.structs import replace
 
 from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect
-from torchrelay.cli.output import PROGRAM, print_data, printable
+from torchrelay.cli.output import PROGRAM, print_data
+from torchrelay.model.text import printable
 
 
 def add_flags(parser: ArgumentParser) -> None:

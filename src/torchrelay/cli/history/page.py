@@ -10,12 +10,12 @@ from torchrelay.cli.history import figures
 from torchrelay.cli.history.chart import chart_of
 from torchrelay.cli.history.styled import styled_lines
 from torchrelay.cli.history.units import percent
-from torchrelay.cli.output import printable
 from torchrelay.explain.ledger import JobHistory
 from torchrelay.explain.wording import count
 from torchrelay.model.duration import precise_duration as duration
 from torchrelay.model.history import Excerpt
 from torchrelay.model.indexes import parse_indexes
+from torchrelay.model.text import printable
 
 
 class Headline(NamedTuple):

@@ -9,7 +9,7 @@ import textwrap
 import unicodedata
 from typing import NamedTuple
 
-from torchrelay.cli.output import printable
+from torchrelay.model.text import printable
 
 
 class Screen(NamedTuple):
