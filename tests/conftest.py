@@ -26,8 +26,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    # A shell's background job ignores SIGINT, and every process that the tests press Ctrl-C at would too.
+    # Under `&` or nohup these are ignored, and so would be by every child. A handler is not inherited.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
