@@ -34,6 +34,17 @@ def connect_to_cluster(arguments: argparse.Namespace) -> Cluster:
     return place
 
 
+def flags_of_the_place(arguments: argparse.Namespace, *, namespace: bool = True) -> list[str]:
+    """What another command needs in order to find the same jobs. kubectl spells a cluster's flags alike."""
+    given = {
+        "-n": namespace and arguments.namespace,
+        "--kubeconfig": arguments.config,
+        "--context": arguments.context,
+    }
+    words = [word for flag, value in given.items() if value for word in (flag, value)]
+    return words + ["--local"] * bool(arguments.local)
+
+
 def duration(text: str) -> float:
     try:
         return parse_duration(text)

@@ -3,7 +3,7 @@ from argparse import REMAINDER, SUPPRESS, ArgumentParser, ArgumentTypeError, Nam
 from functools import partial
 from pathlib import Path
 
-from torchrelay.cli.arguments import connect, positive_number
+from torchrelay.cli.arguments import connect, flags_of_the_place, positive_number
 from torchrelay.cli.commands import job_flags
 from torchrelay.cli.commands.job_flags import Flag, Table, add_job_flags, build_job, check_refused
 from torchrelay.cli.commands.staying import detaching, stay_here, stay_on_cluster
@@ -185,12 +185,6 @@ def _print_objects(manifest: Manifest, job: BuiltJob) -> None:
 def _note(arguments: Namespace, text: str) -> None:
     if arguments.loglevel != "error":
         complain(text)
-
-
-def flags_of_the_place(arguments: Namespace) -> list[str]:
-    """What another command needs in order to find this job."""
-    given = {"-n": arguments.namespace, "--config": arguments.config, "--context": arguments.context}
-    return [word for flag, value in given.items() if value for word in (flag, value)]
 
 
 def working_folder() -> Path:

@@ -3,7 +3,7 @@ from argparse import ArgumentParser, Namespace
 
 from msgspec.structs import replace
 
-from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect
+from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect, flags_of_the_place
 from torchrelay.cli.output import PROGRAM, print_data
 from torchrelay.model.text import printable
 
@@ -28,12 +28,10 @@ def execute(arguments: Namespace) -> None:
 
 
 def _for_the_same_place(command: tuple[str, ...], arguments: Namespace) -> tuple[str, ...]:
-    """So that it can be pasted. kubectl's commands have their namespace already."""
+    """So that it can be pasted."""
     if not command:
         return ()
-    given = {"--kubeconfig": arguments.config, "--context": arguments.context}
-    if command[0] == "torchrelay":
-        command = (PROGRAM, *command[1:], *["--local"] * arguments.local)
-        # To `install` it would mean where the operator goes.
-        given["-n"] = command[1] != "install" and arguments.namespace
-    return *command, *(word for flag, value in given.items() if value for word in (flag, value))
+    if command[0] != "torchrelay":  # kubectl's commands have their namespace already.
+        return *command, *flags_of_the_place(arguments, namespace=False)
+    # To `install`, -n would mean where the operator goes.
+    return PROGRAM, *command[1:], *flags_of_the_place(arguments, namespace=command[1] != "install")
