@@ -4,6 +4,7 @@ WORKERS ?= 4
 BENCHMARKS ?= cli recovery session resize throughput holding agents frameworks
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install
 
 .PHONY: chart picture demo test test-deployed bench soak lint format
 
@@ -49,8 +50,12 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "torchrelay needs Python 3.10 or later; set PYTHON to one")'
 	$(PYTHON) -m venv $(VENV)
 
+# pip fetches torch, as its settings may lead to a CPU build.
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/pip install --no-deps '$(TORCH)' uv
+
 # A stamp for each extra, so that the demo does not wait for the test tools.
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	@echo "Installing torchrelay and $(TORCH) into $(VENV). The first time takes a minute or more."
-	$(BIN)/pip install '$(TORCH)' --editable '.[$*]'
+	$(INSTALL) '$(TORCH)' --editable '.[$*]'
 	@touch $@
