@@ -17,6 +17,7 @@ def spawn_role(state, role, *arguments, log, owner, launcher=()):
     """Start one of `roles`. `owner` is the pidfd of the process whose death it follows, or None."""
     # Built from nothing, so that no proxy or other setting of the caller's reaches the daemons.
     env = {"PATH": tools.search_path(), "KUBECONFIG": str(state.kubeconfig), "HOME": str(state.folder)}
+    env["GOGC"] = "400"  # The daemons then collect garbage a quarter as often, and leave the cores to tests.
     if libraries := os.environ.get("LD_LIBRARY_PATH"):  # Some Pythons cannot start without it.
         env["LD_LIBRARY_PATH"] = libraries
     owned = [] if owner is None else [f"--owner={owner}"]
