@@ -123,6 +123,7 @@ def test_a_bad_edit_does_not_end_a_running_training(cluster):
 
 def test_a_refused_pod_is_reported_and_tried_again(cluster):
     cluster.kubectl("create", "quota", "none", "--hard=pods=0")
+    until(lambda: cluster.objects("resourcequotas")["none"].get("status"), "the quota to take effect")
     cluster.apply(job(master=role()))
     until(lambda: ("Warning", "FailedCreatePod") in cluster.event_reasons())
     cluster.kubectl("delete", "quota", "none")
