@@ -138,10 +138,14 @@ def test_the_start_deadline_frees_the_rest_of_the_group(cluster):
     manifest = job(
         master=cluster.role("gate never"),
         worker=role(image="lab.invalid/missing:1"),
-        annotations=supervised(start_deadline="10s"),
+        annotations=supervised(),
         backoffLimit=0,
     )
     cluster.apply(manifest)
+    # A deadline that was there from the start would race the kubelets.
+    until(lambda: cluster.event_reasons() & {("Warning", "ErrImagePull"), ("Warning", "ImagePullBackOff")})
+    until(lambda: cluster.status()["replicaStatuses"]["Master"].get("active"))
+    cluster.kubectl("annotate", "pytorchjob/train", "torchrelay/start-deadline=1s")
     assert "lab.invalid/missing:1" in cluster.cli("wait", "train", code=1).stderr
     cluster.until_pods({"master-0": "Error"})
 
