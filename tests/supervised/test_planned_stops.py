@@ -126,7 +126,8 @@ def test_one_training_through_every_planned_stop_on_the_cluster(cluster):
             resources={"requests": {"memory": "100Mi"}},
         )
         training = Resumable(cluster, worker, elasticPolicy=ELASTIC)
-        kept = cluster.job().chief.pod.metadata.uid
+        # Pods that are slow to warm up join one by one, so this may be attempt 2.
+        first, kept = training.attempt, cluster.job().chief.pod.metadata.uid
         with training.expect("Resized", size=3):
             cluster.cli("scale", "train", "--workers=3")
         with training.expect("Resized", size=1):
@@ -134,7 +135,8 @@ def test_one_training_through_every_planned_stop_on_the_cluster(cluster):
         with training.expect("Resized", size=2):
             edit = {"spec": {"pytorchReplicaSpecs": {"Worker": {"replicas": 2}}}}
             cluster.kubectl("patch", "pytorchjob/train", "--type=merge", "--patch", json.dumps(edit))
-        assert (training.attempt, cluster.job().chief.pod.metadata.uid) == (4, kept), "each takes one round"
+        assert training.attempt == first + 3, "each takes one round"
+        assert cluster.job().chief.pod.metadata.uid == kept
 
         with training.expect("Evicted", size=2):
             cluster.evict("train-worker-0")
