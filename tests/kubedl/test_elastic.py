@@ -120,15 +120,16 @@ def test_no_pod_stays_terminating_whatever_goes_wrong(cluster, watched):
         until(lambda: len(cluster.lines("starts")) == 2 * attempt, f"attempt {attempt}")
         until(lambda: cluster.pods() == dict.fromkeys(("aimaster-0", "master-0", "worker-0"), "Running"))
         cluster.evict("train-worker-0")
-        return watched.until_requested()
 
     watched.annotate({COMPLETED: "{not JSON"})
-    version = evict(1)
+    version = watched.metadata["generation"]  # This request is open too briefly to be sure of seeing it.
+    evict(1)
     watched.until_scaled(version, "Failed")
     watched.until_events("CheckpointFailed", "MalformedAnnotation")
 
     watched.annotate({"torchrelay/save-grace": "10m"})
-    version = evict(2)
+    evict(2)
+    version = watched.until_requested()
     cluster.operator.kill()
     watched.annotate({REQUESTED: "[]"})
     cluster.operator.start()
@@ -137,6 +138,7 @@ def test_no_pod_stays_terminating_whatever_goes_wrong(cluster, watched):
     watched.until_scaled(version)
 
     evict(3)
+    watched.until_requested()
     cluster.operator.kill()
     cluster.cli("delete", "train")
     cluster.operator.start()
