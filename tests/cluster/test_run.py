@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import re
 import signal
 import subprocess
 from contextlib import contextmanager
@@ -118,7 +119,9 @@ def test_ctrl_c_during_the_upload_leaves_nothing(idle_cluster, monkeypatch):
 def test_what_keeps_pods_from_starting_is_told(cluster, flag, cause):
     write({"train.py": ""})
     with attached(*RUN, flag, "--workers=2", "train.py") as run:
-        assert cause in next(line for line in run.stderr if "cannot start" in line)
+        # A busy kubelet fails its first mounts, and until it has got past them that is the true cause.
+        told = (line for line in run.stderr if "cannot start" in line)
+        assert cause in next(line for line in told if not re.search("cannot be mounted|ConfigMap", line))
         cluster.cli("delete", "train")
         assert run.wait(30) == 1
         assert "goes on" not in run.stderr.read()
