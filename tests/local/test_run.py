@@ -145,10 +145,22 @@ def test_only_what_the_user_gave_is_noted_as_unused(local, monkeypatch):
 
 
 def test_a_restart_is_told_on_stderr(local):
-    # The second attempt in a row with no progress backs off, so the job is seen restarting.
-    script = "import os; raise SystemExit(0 if os.environ['TORCHELASTIC_RESTART_COUNT'] == '2' else 7)"
+    # `run` tells no restart of a job that it finds finished, so the second attempt waits.
+    script = """
+import os, sys, time
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    sys.exit(7)
+while not os.path.exists("told"):
+    time.sleep(0.05)
+"""
     (local.folder / "train.py").write_text(script)
-    assert "7" in local.cli("run", "--name=train", "train.py").stderr
+    with subprocess.Popen([TORCHRELAY, "run", "train.py"], stderr=subprocess.PIPE, text=True) as run:
+        try:
+            assert "exited with code 7" in next(line for line in run.stderr if "is restarting" in line)
+        finally:
+            local.open_gate("told")
+        assert "Traceback" not in run.stderr.read()
+    assert run.returncode == 0
 
 
 def test_dry_run_prints_a_job_that_apply_runs(local):
