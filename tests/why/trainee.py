@@ -4,7 +4,6 @@ import itertools
 import os
 import sys
 import time
-from pathlib import Path
 
 from torchrelay.wire.board import Board
 
@@ -15,14 +14,13 @@ is_fated = fate in ("stall", "raise", "gorge") or (fate == "stumble" and is_firs
 board = Board.of_this_rank()
 
 
+# Each waits on one line and calls no Python, so its stack is the same whenever it is taken.
 def load_batch():
-    while not Path("thaw").exists():
-        time.sleep(0.2)
+    while not os.access("thaw", os.F_OK): time.sleep(0.2)  # noqa: E701  # fmt: skip
 
 
 def wait_for_peers():
-    while not Path("thaw").exists():
-        time.sleep(0.2)
+    while not os.access("thaw", os.F_OK): time.sleep(0.2)  # noqa: E701  # fmt: skip
 
 
 for step in itertools.count():
