@@ -16,7 +16,9 @@ from hypothesis import strategies as some
 from tests.history import histories
 from tests.history.histories import attempt, history
 from tests.history.jobs import run_stepper
+from tests.support import until
 from tests.support.places import TORCHRELAY, refusal
+from tests.why.asking import set_limit, until_ranks_are_in
 from torchrelay.cli.history import figures
 from torchrelay.cli.history.lanes import ASCII, BLOCKS, Lanes
 from torchrelay.cli.history.screen import Screen
@@ -56,8 +58,19 @@ def shown(capsys):
 
 
 def test_history(local, blocks):
-    story = {"workers": 3, "flags": ["--hang-after=3s"], "STEP_SECONDS": "0.1"}
-    recorded = run_stepper(local, "raise", "hang", "ok", name="digits", **story)
+    def until_attempt(number):
+        until(lambda: len(client.history("digits").attempts) >= number, f"attempt {number}")
+
+    client, story = local.client, {"workers": 3, "flags": ["--detach"], "STEP_SECONDS": "0.1"}
+    run_stepper(local, "raise", "hang", "ok", name="digits", **story)
+    until_attempt(2)
+    until_ranks_are_in(client, "digits", "wait_for_peers", "wait_for_peers", "load_batch")
+    set_limit(client, "digits", "hang-after", "3s")
+    until_attempt(3)
+    set_limit(client, "digits", "hang-after", None)
+    assert client.wait("digits").succeeded
+
+    recorded = client.history("digits")
     drawing = r"(?<=[a-z] )[ ·▁-█]+$|[┬─]+|^ +0 .*|^A column is .*"
     blocks.shows(blocks.run(), varying=rf"{drawing}|(?<=rank \d on )\S+|\S+\.py")
     blocks.run()

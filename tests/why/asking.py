@@ -9,6 +9,7 @@ import pytest
 from tests.lab import BASE_IMAGE
 from tests.support import until
 from tests.support.places import api_path
+from torchrelay import TorchrelayError
 from torchrelay.cli import parser
 from torchrelay.cli.main import main
 from torchrelay.kube import Api
@@ -26,6 +27,20 @@ def submit(name, *flags, command="sleep 600"):
 def create(cluster, kind, name, **fields):
     path = kind if kind.startswith("/") else api_path(kind, cluster.namespace)
     return cluster.lab.request("POST", path, {"metadata": {"name": name}} | fields)
+
+
+def set_limit(client, name, flag, duration):
+    """A short limit is set only once the job is where it should strike. None restores the default."""
+    client.patch(name, {"metadata": {"annotations": {f"torchrelay/{flag}": duration}}})
+
+
+def until_ranks_are_in(client, name, *functions):
+    def places():
+        with contextlib.suppress(TorchrelayError):  # No rank runs yet.
+            stacks = sorted((each for each in client.stacks(name) if each.frames), key=lambda each: each.rank)
+            return tuple(each.frames[0].rpartition(" in ")[2] for each in stacks)
+
+    until(lambda: places() == functions, f"the ranks to be in {functions}")
 
 
 def text_of(answer):
@@ -85,5 +100,10 @@ def newcomers_kubeconfig(cluster):
     create(cluster, f"{rbac}/roles", "reader", rules=[rule])
     role, user = {"kind": "Role", "name": "reader"}, {"kind": "User", "name": "newcomer"}
     create(cluster, f"{rbac}/rolebindings", "reader", roleRef=role, subjects=[user])
+    # The API server authorizes from a cache.
+    right = {"namespace": cluster.namespace, "verb": "list", "resource": "pods"}
+    review = {"spec": {"user": "newcomer", "resourceAttributes": right}}
+    reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+    until(lambda: cluster.lab.request("POST", reviews, review)["status"]["allowed"], "the role to count")
     user = {"token": cluster.lab.token, "as": "newcomer"}
     return str(cluster.write_kubeconfig(cluster.folder / "newcomer", user))

@@ -17,7 +17,9 @@ from tests.why.asking import (
     counting_requests,
     expect,
     newcomers_kubeconfig,
+    set_limit,
     submit,
+    until_ranks_are_in,
 )
 from torchrelay import Client
 from torchrelay.cli.main import main
@@ -129,24 +131,27 @@ def one_on_each(spare, other):
 
 def test_a_lost_node(cluster):
     client, lab = cluster.client, cluster.lab
-    train, options = ["python", TRAINEE, "train"], SUPERVISED | {"torchrelay/lost-after": "4s"}
+    train = ["python", TRAINEE, "train"]
     with lab.spare_node() as node:
-        client.create(job("pinned", worker=role(train, pod=on_spare(node)), annotations=options))
+        client.create(job("pinned", worker=role(train, pod=on_spare(node)), annotations=SUPERVISED))
         worker = role(train, 2, pod=one_on_each(node, "node1"), metadata={"labels": APART})
         sizes = {"minReplicas": 1, "maxReplicas": 2}
-        client.create(job("elastic", worker=worker, annotations=options, elasticPolicy=sizes))
+        client.create(job("elastic", worker=worker, annotations=SUPERVISED, elasticPolicy=sizes))
         client.create(job("plain", master=role(["sleep", "600"], pod=on_spare(node))))
         expect(client, "pinned", "Training", "is training")
         expect(client, "elastic", "Training", "is training", "2 ranks in 2 pods")
         cluster.until_state("Running", "plain")
 
         lab.kill(node)
+        for name in ("pinned", "elastic"):
+            set_limit(client, name, "lost-after", "4s")
         cluster.until_state("Restarting", "pinned")
         answer = expect(
             client, "pinned", "LostNode", f"it has lost node {node}", "has been silent", verdict="stuck"
         )
         assert answer.node == node
         until(lambda: cluster.job("elastic").supervision.attempt.world_size == 1, "the rest to go on")
+        set_limit(client, "elastic", "lost-after", None)
         expect(
             client,
             "elastic",
@@ -167,10 +172,13 @@ def test_a_lost_node(cluster):
 
 def test_stalls_with_and_without_hang_after(local):
     client = local.client
-    run("hang", "stall", "--nproc-per-node=3", "--hang-after=2s", "--retry=0")
+    run("hang", "stall", "--nproc-per-node=3", "--hang-after=1h", "--retry=0")
     flags = ["--name=stall", "--nproc-per-node=3", TRAINEE, "stall"]
     with subprocess.Popen([TORCHRELAY, "run", *flags], stderr=subprocess.PIPE, text=True) as attached:
         try:
+            expect(client, "hang", "Training", "step 40")
+            until_ranks_are_in(client, "hang", "wait_for_peers", "wait_for_peers", "load_batch")
+            set_limit(client, "hang", "hang-after", "2s")
             answer = expect(
                 client, "hang", "Stall", "has failed: rank 2 on", "in load_batch", "raise --hang-after"
             )

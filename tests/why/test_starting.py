@@ -18,6 +18,7 @@ from tests.why.asking import (
     create,
     expect,
     newcomers_kubeconfig,
+    set_limit,
     submit,
 )
 from torchrelay import Client
@@ -133,7 +134,7 @@ def test_pods_that_lack_something_and_jobs_that_are_not_let_in(cluster):
     ):
         client.create(manifest)
     submit("image", "--workers=2", "--supervise", f"--image={missing}")
-    submit("impatient", "--supervise", "--start-deadline=2s", "--retry=0", "--cpu=999")
+    submit("impatient", "--supervise", "--start-deadline=1h", "--retry=0", "--cpu=999")
     submit("quota", "--device=example.com/widget=2")
     submit("sync", "--sync-mode=git", "--sync-source=/missing/app.git")
     submit("resync", "--sync-mode=git", "--sync-source=/missing/app.git", "--supervise", "--retry=0")
@@ -141,6 +142,7 @@ def test_pods_that_lack_something_and_jobs_that_are_not_let_in(cluster):
     invalid = job("invalid", worker=role(), annotations=SUPERVISED | {"torchrelay/hang-after": "soon"})
     cluster.lab.request("POST", api_path("pytorchjobs", namespace), invalid)
 
+    expect(client, "impatient", "TooFewResources", "999 CPUs", "Insufficient cpu")
     expect(client, "paused", "Suspended", "is waiting: it is suspended", "torchrelay resume paused")
     expect(client, "queued", "Queue", "kube-queue has not admitted it", verdict="waiting")
     expect(client, "invalid", "InvalidSpec", "'soon' is not a duration", verdict="failed")
@@ -148,6 +150,7 @@ def test_pods_that_lack_something_and_jobs_that_are_not_let_in(cluster):
     expect(client, "overseen", "AIMaster", "its AIMaster has not let the trainers start")
     expect(client, "no-claim", "Volume", "claim corpus does not exist")
     expect(client, "unbound", "Volume", "claim unbound is not bound", f"describe pvc unbound -n {namespace}")
+    set_limit(client, "impatient", "start-deadline", "2s")
     expect(
         client, "impatient", "StartDeadline", "has failed: only 0 of 1 pods were ready", "Insufficient cpu"
     )
