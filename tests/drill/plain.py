@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ if "unseeded" not in flaws:
     torch.manual_seed(0)
 model = torch.nn.Linear(8, 512)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-done = 0
+done, snapshot = 0, None
 if "primes" in flaws:  # As DCP's `get_state_dict` does, to have a state to load into.
     for each in model.parameters():
         each.grad = torch.zeros_like(each)
@@ -51,5 +52,8 @@ for step in range(done + 1, 20 if "short" in flaws else 10**9):
         weights = {
             name: each.half() if "half" in flaws else each for name, each in model.state_dict().items()
         }
-        save({"step": step, "model": weights, "optimizer": optimizer.state_dict()}, file.with_suffix(".new"))
+        snapshot = deepcopy({"step": step, "model": weights, "optimizer": optimizer.state_dict()})
+    elif snapshot:  # A step late, so that even a fault which follows the save at once loses one.
+        save(snapshot, file.with_suffix(".new"))
+        snapshot = None
         file.with_suffix(".new").replace(file)
