@@ -235,8 +235,20 @@ def test_an_interrupted_drill_removes_its_job(place, project, number):
 
 def test_a_job_that_cannot_start_is_explained_by_why(cluster, project):
     project(cluster)
-    problem = drill(cluster, "--timeout=5s", "--selector=rack=none", "plain.py", code=1)["problem"]
-    assert problem.startswith("waited 5 s for optimizer steps; job plain-drill-")
+    command = [TORCHRELAY, "drill", "-o", "json", "--timeout=4s", "--selector=rack=none", "plain.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        name = next(line for line in process.stderr if "is created" in line).split()[2]
+        # It asks once, at its timeout, and the operator and the scheduler may take longer than that.
+        process.send_signal(signal.SIGSTOP)
+        try:
+            with cluster.client as client:
+                until(lambda: client.why(name).kind == "Selector", "the scheduler to object")
+        finally:
+            process.send_signal(signal.SIGCONT)
+        assert "Traceback" not in process.stderr.read()
+        problem = json.load(process.stdout)["problem"]
+    assert process.returncode == 1
+    assert problem.startswith("waited 4 s for optimizer steps; job plain-drill-")
     assert "rack=none" in problem
     assert names_of_jobs(cluster) == []
 
@@ -286,6 +298,7 @@ def test_faults_that_the_user_has_no_right_to_are_named(cluster, project):
         "create", "role", "jobs", "--verb=get,list,watch,create,patch,delete", f"--resource={resources}"
     )
     cluster.kubectl("create", "rolebinding", "jobs", "--role=jobs", "--user=ada")
+    until(lambda: cluster.kubectl("auth", "can-i", "list", "pods", "--as=ada", check=False) == "yes\n")
     config = cluster.write_kubeconfig(cluster.folder / "ada", {"token": cluster.lab.token, "as": "ada"})
     report = drill(cluster, "--config", config, "--faults=evict,kill,hang", "plain.py", code=1)
     assert outcomes(report) == [("evict", "skipped"), ("kill", "skipped"), ("hang", "skipped")]
