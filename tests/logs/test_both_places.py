@@ -98,7 +98,9 @@ def test_following_a_rank_goes_on_through_a_restart_a_resize_and_another_pod(pla
             place.open_gate("finish")
     assert rank.returncode == 0
 
-    # The pod that wrote these is gone.
+    # The pod that wrote these may outlast the job, and its log with it.
+    uid = first.metadata.uid
+    until(lambda: all(each.pod.metadata.uid != uid for each in place.job().instances), "the old pod to go")
     done = place.cli("logs", "train", "--rank=0", "--attempt=1")
     assert done.stdout == "[rank 0, attempt 1] rank 0 of 2 in try 0\n"
     assert "its end comes from the job's history" in done.stderr
