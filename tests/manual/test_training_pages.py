@@ -79,7 +79,8 @@ def test_the_manuals_project_on_a_cluster(blocks, cluster, project_in):  # noqa:
 
     blocks.step("kubectl create secret")
     blocks.step("torchrelay run")
-    until((project.output("tune") / "saved").exists, "the old code to run", 200)
+    saved = project.output("tune") / "saved"
+    until(lambda: saved.exists() and saved.read_text(), "the old code to run", 200)
     project.write({"train.py": prelude + new})
     blocks.run()
     assert Path("model.pt").read_text() == "made-up installed"
