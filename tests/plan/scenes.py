@@ -17,7 +17,7 @@ def at(seconds):
     return START + timedelta(seconds=seconds)
 
 
-def pod(replica, phase="Running", *, code=None, restarts=0, deleting=False, generation=0):
+def pod(replica, phase="Running", *, code=None, restarts=0, deleting=False, grace=0, generation=0):
     name = f"train-{replica}"
     ending = None if code is None else model.Terminated(exit_code=code)
     container = model.ContainerStatus(
@@ -25,7 +25,12 @@ def pod(replica, phase="Running", *, code=None, restarts=0, deleting=False, gene
     )
     uid = str(uuid.uuid5(uuid.NAMESPACE_DNS, f"{name}.{generation}"))
     return model.Pod(
-        metadata=Meta(name=name, uid=uid, deletion_timestamp=START if deleting else None),
+        metadata=Meta(
+            name=name,
+            uid=uid,
+            deletion_timestamp=START if deleting else None,
+            deletion_grace_period_seconds=grace,
+        ),
         status=model.PodStatus(phase=phase, container_statuses=(container,)),
     )
 

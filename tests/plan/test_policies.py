@@ -123,6 +123,18 @@ def test_a_deleted_master_that_exits_0_has_not_succeeded():
     assert scene.see(pod("master-0", "Succeeded", code=0, deleting=True)).state == "Restarting"
 
 
+@pytest.mark.parametrize(
+    ("grace", "state"),
+    [
+        pytest.param(30, "Restarting", id="it was deleted first"),
+        pytest.param(0, "Succeeded", id="it ended first"),
+    ],
+)
+def test_a_masters_deletion_and_its_exit_with_0_are_seen_at_once(grace, state):
+    scene = Scene(pair()).see(pod("master-0"))
+    assert scene.see(pod("master-0", "Succeeded", code=0, deleting=True, grace=grace)).state == state
+
+
 @pytest.mark.parametrize(("policy", "state"), [("Never", "Failed"), ("OnFailure", "Restarting")])
 def test_a_running_pod_that_vanishes_was_lost(policy, state):
     scene = Scene(pair(policy)).see(pod("master-0")).see()

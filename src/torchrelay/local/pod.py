@@ -91,9 +91,8 @@ class LocalPod:
     def evict_if_among(self, uids: tuple[str, ...]) -> None:
         """It shows its whole grace period, so the planner may let it train until its successor is warm."""
         if self._metadata.uid in uids and not self._metadata.deleting:
-            self._metadata = replace(
-                self._metadata, deletion_grace_period_seconds=math.ceil(self.grace_seconds)
-            )
+            grace = math.ceil(self.grace_seconds) if self.alive else 0
+            self._metadata = replace(self._metadata, deletion_grace_period_seconds=grace)
             self.delete()
 
     async def _run(self, predecessors: int, prepare: Callable[[], None]) -> None:

@@ -1,5 +1,7 @@
 """Count a job's pods, and keep one for each replica of a plain job."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from torchrelay.dialects.kubeflow.names import as_selector
@@ -18,8 +20,17 @@ def is_active(pod: Pod) -> bool:
 
 
 def is_lost(pod: Pod) -> bool:
-    """It failed, or someone is deleting it while it runs."""
+    """It failed, or someone deleted it while it ran. One that had ended by then gets no grace period."""
+    if pod.phase == phases.SUCCEEDED:
+        return pod.metadata.deleting and pod.metadata.deletion_grace_period_seconds > 0
     return pod.phase == phases.FAILED or (pod.phase == phases.RUNNING and pod.metadata.deleting)
+
+
+def _has_succeeded(draft: Draft, pod: Pod) -> bool:
+    """A script may answer SIGTERM with code 0. An agent does not, and a finished job's pods are to end."""
+    return pod.phase == phases.SUCCEEDED and (
+        draft.job.supervised or draft.status.finished or not is_lost(pod)
+    )
 
 
 def tally(draft: Draft) -> dict[str, ReplicaStatus]:
@@ -35,7 +46,7 @@ def tally(draft: Draft) -> dict[str, ReplicaStatus]:
     counts = {}
     for name, pods in members.items():
         active = {number for number, pod in pods.items() if is_active(pod)}
-        succeeded = {number for number, pod in pods.items() if pod.phase == phases.SUCCEEDED}
+        succeeded = {number for number, pod in pods.items() if _has_succeeded(draft, pod)}
         succeeded |= {
             number for number in draft.status.succeeded_indexes(name) if number < job.roles[name].replicas
         }
@@ -43,7 +54,7 @@ def tally(draft: Draft) -> dict[str, ReplicaStatus]:
         counts[name] = ReplicaStatus(
             active=len(active) + (sum(map(_is_starting, pods.values())) if job.kubedl else 0),
             succeeded=len(succeeded),
-            failed=sum(map(is_lost, present)),
+            failed=_count_failed(draft, present),
             selector=as_selector(draft.names.role_labels(job.name, name)),
             active_indexes=format_indexes(active),
             succeeded_indexes=format_indexes(succeeded),
@@ -51,10 +62,14 @@ def tally(draft: Draft) -> dict[str, ReplicaStatus]:
     if job.ai_master:
         counts[job.ai_master.name] = ReplicaStatus(
             active=sum(is_active(pod) or _is_starting(pod) for pod in draft.ai_masters),
-            succeeded=sum(pod.phase == phases.SUCCEEDED for pod in draft.ai_masters),
-            failed=sum(map(is_lost, draft.ai_masters)),
+            succeeded=sum(_has_succeeded(draft, pod) for pod in draft.ai_masters),
+            failed=_count_failed(draft, draft.ai_masters),
         )
     return counts
+
+
+def _count_failed(draft: Draft, pods: Iterable[Pod]) -> int:
+    return sum(is_lost(pod) and not _has_succeeded(draft, pod) for pod in pods)
 
 
 def _is_starting(pod: Pod) -> bool:
