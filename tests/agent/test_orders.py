@@ -10,6 +10,7 @@ import pytest
 
 from tests.agent.harness import IDLE, PYTHON, alive, is_alive
 from torchrelay.agent import processes
+from torchrelay.agent.supervisor import seconds_to_answer
 from torchrelay.wire.messages import Assignment, Ending, Order
 
 ANNOUNCE = "import os\nprint(os.getpid())\n"
@@ -178,6 +179,19 @@ def test_ranks_that_report_steps_train_on_after_sigterm_only_if_the_order_says_s
         assert (report.leaving, report.stopped) == (True, False)
         agent.stop(600)
     assert agent.lines(2)[1] == "term"
+
+
+@pytest.mark.parametrize(
+    ("grace", "is_held", "seconds"),
+    [
+        pytest.param(120, False, 1, id="ranks that save by themselves are soon told to"),
+        pytest.param(4, False, 0.5, id="and keep most of a short grace"),
+        pytest.param(120, True, 5, id="an AIMaster's outlast a busy operator"),
+        pytest.param(4, True, 2, id="but never their grace"),
+    ],
+)
+def test_how_long_the_coordinator_has_to_answer_sigterm(grace, is_held, seconds):
+    assert seconds_to_answer(grace, is_held=is_held) == seconds
 
 
 def test_a_leaving_agent_starts_nothing(script):

@@ -25,14 +25,20 @@ from torchrelay.wire.messages import VERSION, Assignment, Hello, Order, Report, 
 
 _TERMINATED = 128 + signal.SIGTERM
 _MIN_HEARTBEAT_SECONDS = 0.01
-_ANSWER_SECONDS = 1
-"""After SIGTERM, how long the coordinator has to say whether the ranks may linger."""
 _LINGER_ALONE_SECONDS = 25
-"""How long they linger with no more word from it. That outlasts a change of leader, but not a deleted job."""
+"""How long ranks linger with no more orders. That outlasts a change of leader, but not a deleted job."""
 _UNGROUPED = (
     "a rank is training with no process group, so each rank trains a model of its own; "
     "call torch.distributed.init_process_group and wrap the model, or run one rank"
 )
+
+
+def seconds_to_answer(grace: float, *, is_held: bool) -> float:
+    """After SIGTERM, how long the coordinator has to say whether the ranks may linger.
+
+    Ranks that save by themselves need their grace. If someone else has them save, haste costs the checkpoint.
+    """
+    return min(5, grace / 2) if is_held else min(1, grace / 8)
 
 
 class _MaskingOutput(Output):
@@ -110,8 +116,8 @@ class Supervisor:
         linger = min(
             self._order.linger_seconds, self._ordered_at + _LINGER_ALONE_SECONDS - self._signalled_at
         )
-        patience = max(linger, min(_ANSWER_SECONDS, grace / 8))
         is_held = self._settings.lingers and self._attempt.state is State.RUNNING
+        patience = max(linger, seconds_to_answer(grace, is_held=is_held))
         if waited < patience and (is_held or self._attempt.reports_steps):
             return patience - waited
         self._attempt.stop(max(grace - waited, 0))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tests.plan.scenes import at
 from torchrelay import plan
+from torchrelay.agent.supervisor import seconds_to_answer
 from torchrelay.dialects.manifests import read_status, to_job, write_status
 from torchrelay.model import pod as model
 from torchrelay.model.meta import KeptAnnotations, Meta
@@ -283,7 +284,8 @@ class World:
         agent.change(leaving=True)
         agent.signalled_at = self.now if agent.signalled_at is None else agent.signalled_at
         lingers = agent.report.progress.step is not None or self.job.ai_master
-        patience = max(1, agent.order.linger_seconds) if lingers else 0
+        answer = seconds_to_answer(self.job.save_grace, is_held=bool(self.job.ai_master))
+        patience = max(answer, agent.order.linger_seconds) if lingers else 0
         if self.now >= agent.signalled_at + patience:
             agent.stop(agent.signalled_at + self.job.save_grace)
 
