@@ -59,7 +59,8 @@ def test_deleting_a_running_pod_fails_never_and_restarts_on_failure(cluster):
         cluster.apply(job(name, master=cluster.role('trap "exit 0" TERM; gate never', policy=policy)))
     first = cluster.until_state("Running", "patient").chief.pod.metadata.uid
     cluster.until_state("Running", "strict")
-    cluster.kubectl("delete", "pod", "strict-master-0", "patient-master-0")
+    # kubectl's own wait can latch on to the pod that takes the name.
+    cluster.kubectl("delete", "pod", "strict-master-0", "patient-master-0", "--wait=false")
 
     assert "was deleted" in cluster.until_state("Failed", "strict").message
     until(lambda: (chief := cluster.job("patient").chief) and chief.pod.metadata.uid != first)
