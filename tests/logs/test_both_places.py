@@ -120,6 +120,7 @@ def test_the_logs_page(place, blocks, monkeypatch):
     script += "test $TORCHELASTIC_RESTART_COUNT = 1 || gate never"
     place.apply(job(worker=place.role(script, 2), annotations=supervised(), cleanPodPolicy="None"))
     place.cli("wait", "train")
+    until(lambda: "Running" not in place.pods().values(), "every pod to have printed its last")
     blocks.shows(blocks.run())
     assert blocks.python()["errors"] == [(1, 1)]
     everything = place.cli("logs", "train", "--all").stdout.splitlines()
