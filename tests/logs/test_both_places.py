@@ -96,6 +96,8 @@ def test_following_a_rank_goes_on_through_a_restart_a_resize_and_another_pod(pla
             assert re.fullmatch(r"\[rank 0, attempt 4] rank 0 of \d in try 3\n", rank.stdout.readline())
         finally:
             place.open_gate("finish")
+        # The replacement may join as one more attempt, whose line must not meet a closed pipe.
+        assert rank.stdout.read() in ("", "[rank 0, attempt 5] rank 0 of 3 in try 4\n")
     assert rank.returncode == 0
 
     # The pod that wrote these may outlast the job, and its log with it.
