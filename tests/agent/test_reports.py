@@ -11,6 +11,7 @@ import pytest
 from tests.agent.harness import IDLE, PYTHON, wait_for
 from torchrelay.agent import cgroup
 from torchrelay.agent.trimming import encode_within_limit
+from torchrelay.wire.board import Board
 from torchrelay.wire.messages import MAX_REPORT_BYTES, STOPPED, UNANSWERED, UNWATCHED, Ending, Report, Stack
 
 WAITS = """
@@ -127,6 +128,24 @@ def test_steps_and_phases_come_from_the_board(script):
     assert (progress.step, progress.saved_step, progress.phase, progress.phase_limit) == (9, 5, "eval", 60)
     assert agent.heartbeats().progress.stepped_at is not None
     assert progress.output_at is None
+
+
+def test_a_failed_save_stays_on_the_board_until_the_next_save(tmp_path):
+    board = Board.create(str(tmp_path / "board"))
+    board.set_save_failure(0, "no space\n  left" + "!" * 2000)
+    assert (board.read().failed_save_step, board.read().failed_save_reason[:14]) == (0, "no space left!")
+    board.set_saved_step(7)
+    assert (board.read().failed_save_step, board.read().failed_save_reason) == (None, "")
+
+
+def test_a_board_with_no_room_for_a_failed_save_keeps_the_rest(tmp_path):
+    (tmp_path / "board").write_bytes(bytes(2248))
+    rank, agent = Board(str(tmp_path / "board")), Board(str(tmp_path / "board"))
+    rank.set_step(9)
+    rank.set_saved_step(5, "/data")
+    rank.set_save_failure(9, "no space left")
+    assert agent.read() == (9, 5, 0, 0, "", 0, "/data", None, "")
+    assert agent.stopwatch.read().first_step == 9
 
 
 def test_lines_of_different_ranks_are_not_torn(script):

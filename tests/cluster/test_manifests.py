@@ -80,7 +80,10 @@ def test_upstreams_examples_get_the_pods_that_upstream_gives(cluster, example):
             [owner] = child["metadata"]["ownerReferences"]
             assert (owner["name"], owner["controller"], owner["blockOwnerDeletion"]) == (name, True, True)
         [container] = pod["spec"]["containers"]
-        assert list(env_of(container).items()) == list(env.items())
+        identity = {"TORCHRELAY_JOB": f"{cluster.namespace}/{name}", "TORCHRELAY_JOB_UID": owner["uid"]}
+        if env is ELASTIC_ENV:
+            identity["TORCHRELAY_ELASTIC"] = "1"
+        assert list(env_of(container).items()) == list((env | identity).items())
         assert pod["spec"]["restartPolicy"] == "OnFailure"
         waits = [(each["name"], each["image"]) for each in pod["spec"].get("initContainers", ())]
         assert waits == ([("init-pytorch", "alpine:3.10")] if rank and "master-0" in expected else [])

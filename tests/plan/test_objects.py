@@ -9,9 +9,11 @@ from torchrelay.dialects.kubeflow import to_job
 from torchrelay.plan import CLUSTER, Site
 from torchrelay.plan.objects import render_pod, render_service
 
+IDENTITY = {"TORCHRELAY_JOB": "ml/train", "TORCHRELAY_JOB_UID": "1234"}
+
 
 def pods_of(manifest, site=CLUSTER):
-    found = to_job(manifest)
+    found = to_job(manifest | {"metadata": manifest["metadata"] | {"namespace": "ml", "uid": "1234"}})
     return [render_pod(found, replica, site) for replica in found.replicas()]
 
 
@@ -32,6 +34,7 @@ def test_a_workers_environment_in_order():
         ("PET_NODE_RANK", "2"),
         ("PET_NPROC_PER_NODE", "4"),
         ("PET_NNODES", "3"),
+        *IDENTITY.items(),
     ]
 
 
@@ -40,6 +43,7 @@ def test_workers_alone_get_no_address_and_no_rank():
         "PYTHONUNBUFFERED": "1",
         "PET_NPROC_PER_NODE": "auto",
         "PET_NNODES": "2",
+        **IDENTITY,
     }
 
 
@@ -66,7 +70,14 @@ def test_every_elastic_setting():
         "PET_RDZV_ID": "run",
         "PET_RDZV_CONF": "a=1,b=2",
         "PET_STANDALONE": "1",
+        "TORCHRELAY_ELASTIC": "1",
+        **IDENTITY,
     }
+
+
+def test_a_range_of_one_size_is_not_elastic():
+    policy = {"minReplicas": 2, "maxReplicas": 2}
+    assert "TORCHRELAY_ELASTIC" not in env(job(worker=role(replicas=2), elasticPolicy=policy))
 
 
 def test_an_empty_rendezvous_configuration_sets_nothing():

@@ -83,6 +83,23 @@ def test_any_command_restarts_cold_and_status_says_so(place):
     assert "cold: " in place.cli("get", "train").stdout
 
 
+@pytest.mark.parametrize("how", ["warm", "cold", "plain"])
+def test_a_rank_knows_its_job_and_attempt(local, how):
+    script = """
+seen = [os.environ.get(f"TORCHRELAY_{name}", "-") for name in ("JOB", "JOB_UID", "ATTEMPT", "ELASTIC")]
+print(*seen, file=open("seen", "a"), flush=True)
+sys.exit(seen[2] == "1")
+"""
+    (local.folder / "train.py").write_text(f"import os, sys{script}")
+    annotations = {"warm": supervised(), "cold": supervised(no_warm_start="true"), "plain": None}[how]
+    local.apply(
+        job(master=python_role(local, "train.py"), annotations=annotations), env={"TORCHRELAY_ELASTIC": "1"}
+    )
+    local.cli("wait", "train")
+    uid = local.job().manifest["metadata"]["uid"]
+    assert local.lines("seen") == [f"default/train {uid} {n} -" for n in ("-" if how == "plain" else "12")]
+
+
 def test_variables_in_the_command_expand_and_other_text_stays(place):
     (place.folder / "train.py").write_text("import sys; print(sys.argv[1:])")
     worker = python_role(

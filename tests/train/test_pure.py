@@ -120,7 +120,7 @@ def test_ranks_and_agents_of_the_release_without_places_are_understood(tmp_path)
     agents = Board.create(str(path))
     with path.open("r+b") as ranks:
         ranks.write(struct.pack("4qd64s", 10, 6, 0, 1, 60, b"eval"))
-    assert agents.read() == (9, 5, 0, 1, "eval", 60, "")
+    assert agents.read() == (9, 5, 0, 1, "eval", 60, "", None, "")
 
     older = tmp_path / "older"
     older.write_bytes(bytes(older_size))

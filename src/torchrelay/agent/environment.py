@@ -10,6 +10,7 @@ from torchrelay.agent import cgroup
 from torchrelay.agent.command import Command
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, WATCHED_VARIABLE
 from torchrelay.wire.launch import Settings
+from torchrelay.wire.variables import ATTEMPT_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.wire.messages import Assignment
@@ -62,6 +63,7 @@ def attempt_environment(command: Command, attempt: int, place: Assignment, local
         "MASTER_PORT": place.master_port,
         "TORCHELASTIC_RESTART_COUNT": attempt - 1,
         "TORCHELASTIC_MAX_RESTARTS": place.max_restarts,
+        ATTEMPT_VARIABLE: attempt,
     }
     if command.runs_launcher:
         variables.update(

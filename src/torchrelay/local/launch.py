@@ -17,6 +17,7 @@ from torchrelay.plan.objects.pod import LOOPBACK
 from torchrelay.plan.objects.supervised import agent_settings
 from torchrelay.store import Caller, JobFolder
 from torchrelay.wire import launch
+from torchrelay.wire.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE
 
 
 def launches(
@@ -24,6 +25,8 @@ def launches(
 ) -> dict[str, Start]:
     """By container name, in the order to run them."""
     inherited = _machine_defaults(job) | dict(os.environ)
+    for name in (ATTEMPT_VARIABLE, ELASTIC_VARIABLE):  # The caller may itself run in a job.
+        inherited.pop(name, None)
     if (gpus := gpus_of(job, replica, caller.gpus)) is not None:
         inherited["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     starts = {}

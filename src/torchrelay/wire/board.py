@@ -15,13 +15,15 @@ BOARD_VARIABLE = "TORCHRELAY_BOARD"
 _COUNT = struct.Struct("q")
 _PHASE = struct.Struct("d64s")
 _STEP, _SAVED_STEP, _OPTIMIZER_STEPS, _PHASE_CHANGES, _PHASE_AT = range(0, 40, 8)
+_TEXT_BYTES = 1024
+_SLOT = struct.Struct(f"q{_TEXT_BYTES}s")
+_RECORD_BYTES = _COUNT.size + 2 * _SLOT.size
+"""A count of writes, and two slots that take turns, so that the one being read is whole."""
 # Ranks may run an older release than their agent, so fields are only ever added at the end.
 _SAVES = _PHASE_AT + _PHASE.size
-_PLACE_BYTES = 1024
-_SAVE = struct.Struct(f"q{_PLACE_BYTES}s")
-_SAVE_AT = (_SAVES + _COUNT.size, _SAVES + _COUNT.size + _SAVE.size)
-_STOPWATCH_AT = _SAVE_AT[-1] + _SAVE.size
-_SIZE = _STOPWATCH_AT + STOPWATCH_BYTES
+_STOPWATCH_AT = _SAVES + _RECORD_BYTES
+_SAVE_FAILURES = _STOPWATCH_AT + STOPWATCH_BYTES
+_SIZE = _SAVE_FAILURES + _RECORD_BYTES
 
 
 class Reading(NamedTuple):
@@ -32,6 +34,9 @@ class Reading(NamedTuple):
     phase: str
     phase_limit: float
     saved_place: str = ""
+    failed_save_step: int | None = None
+    """The step of the latest save, if that save failed."""
+    failed_save_reason: str = ""
 
 
 class Board:
@@ -42,7 +47,7 @@ class Board:
             self._memory = mmap.mmap(file.fileno(), 0)
         # An older agent's board has no room for it.
         self.stopwatch = Stopwatch(
-            self._memory if len(self._memory) >= _SIZE else bytearray(_SIZE), _STOPWATCH_AT
+            self._memory if len(self._memory) >= _SAVE_FAILURES else bytearray(_SIZE), _STOPWATCH_AT
         )
 
     @classmethod
@@ -63,13 +68,15 @@ class Board:
         _COUNT.pack_into(self._memory, _STEP, step + 1)
 
     def set_saved_step(self, step: int, place: str = "") -> None:
-        """Two records take turns, so the one being read is whole. A place that is too long is left out."""
-        if len(self._memory) >= _STOPWATCH_AT:
-            saves, text = self._count(_SAVES) + 1, place.encode(errors="replace")
-            fitting = text if len(text) <= _PLACE_BYTES else b""
-            _SAVE.pack_into(self._memory, _SAVE_AT[saves % 2], step + 1, fitting)
-            _COUNT.pack_into(self._memory, _SAVES, saves)
+        """Record a complete save, and clear any failure. A place that is too long is left out."""
+        text = place.encode(errors="replace")
+        self._write_record(_SAVES, step + 1, text if len(text) <= _TEXT_BYTES else b"")
         _COUNT.pack_into(self._memory, _SAVED_STEP, step + 1)
+        self._write_record(_SAVE_FAILURES, 0, b"")
+
+    def set_save_failure(self, step: int, reason: str) -> None:
+        """Record that the save of `step` failed. The reason is made one line, and cut if it is too long."""
+        self._write_record(_SAVE_FAILURES, step + 1, " ".join(reason.split()).encode(errors="replace"))
 
     def count_optimizer_step(self) -> None:
         self.stopwatch.on_optimizer_step()
@@ -82,9 +89,9 @@ class Board:
         _COUNT.pack_into(self._memory, _PHASE_CHANGES, self._count(_PHASE_CHANGES) + 1)
 
     def read(self) -> Reading:
-        step, saved_step, place = self._count(_STEP), self._count(_SAVED_STEP), b""
-        if len(self._memory) >= _STOPWATCH_AT and (saves := self._count(_SAVES)):
-            saved_step, place = _SAVE.unpack_from(self._memory, _SAVE_AT[saves % 2])
+        step = self._count(_STEP)
+        saved_step, place = self._read_record(_SAVES) or (self._count(_SAVED_STEP), "")
+        failed_step, reason = self._read_record(_SAVE_FAILURES) or (0, "")
         limit, name = _PHASE.unpack_from(self._memory, _PHASE_AT)
         return Reading(
             step - 1 if step > 0 else None,
@@ -93,11 +100,30 @@ class Board:
             self._count(_PHASE_CHANGES),
             name.rstrip(b"\0").decode(errors="ignore"),
             limit,
-            place.rstrip(b"\0").decode(errors="ignore"),
+            place,
+            failed_step - 1 if failed_step > 0 else None,
+            reason,
         )
 
     def close(self) -> None:
         self._memory.close()
 
+    def _write_record(self, offset: int, number: int, text: bytes) -> None:
+        """Write to the slot that is not being read, then switch. An older agent's board may have no room."""
+        if len(self._memory) >= offset + _RECORD_BYTES:
+            writes = self._count(offset) + 1
+            _SLOT.pack_into(self._memory, _slot_at(offset, writes), number, text)
+            _COUNT.pack_into(self._memory, offset, writes)
+
+    def _read_record(self, offset: int) -> tuple[int, str] | None:
+        if len(self._memory) < offset + _RECORD_BYTES or not (writes := self._count(offset)):
+            return None
+        number, text = _SLOT.unpack_from(self._memory, _slot_at(offset, writes))
+        return number, text.rstrip(b"\0").decode(errors="ignore")
+
     def _count(self, offset: int) -> int:
         return int(_COUNT.unpack_from(self._memory, offset)[0])
+
+
+def _slot_at(record: int, writes: int) -> int:
+    return record + _COUNT.size + writes % 2 * _SLOT.size

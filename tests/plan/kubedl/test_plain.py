@@ -127,6 +127,8 @@ def test_pods_have_kubedls_labels_and_environment():
             "RANK": rank,
             "PYTHONUNBUFFERED": "0",
             "WORLD_SIZE": "3",
+            "TORCHRELAY_JOB": f"{pod['metadata']['namespace']}/train",
+            "TORCHRELAY_JOB_UID": pod["metadata"]["ownerReferences"][0]["uid"],
         }
         assert container["terminationMessagePolicy"] == "FallbackToLogsOnError"
         assert ("ports" in container, "initContainers" in pod["spec"]) == (pod is master, False)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchrelay.wire.board import BOARD_VARIABLE
+from torchrelay.wire.variables import ATTEMPT_VARIABLE
 
 # Programs take real-time signals from the low end. Elsewhere SIGINFO is ignored unless it is handled.
 STACKS_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else getattr(signal, "SIGINFO", signal.SIGURG)
@@ -30,6 +31,7 @@ ATTEMPT_VARIABLES = frozenset(
         "MASTER_PORT",
         "TORCHELASTIC_RESTART_COUNT",
         "TORCHELASTIC_MAX_RESTARTS",
+        ATTEMPT_VARIABLE,
         BOARD_VARIABLE,
     }
 )

@@ -1,6 +1,7 @@
 """A replica's pod. The user's template is copied where it changes, never altered."""
 
 from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.text import literal
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.objects import gang, kubedl, kubeflow
@@ -8,6 +9,7 @@ from torchrelay.plan.objects.owned import LOOPBACK, owned_metadata
 from torchrelay.plan.objects.supervised import supervised_spec, supervision_labels
 from torchrelay.plan.restarts import pod_restart_policy
 from torchrelay.plan.types import CLUSTER, Site
+from torchrelay.wire.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
 
 __all__ = ["LOOPBACK", "render_pod"]
 
@@ -21,12 +23,26 @@ def render_pod(job: Job, replica: Replica, site: Site = CLUSTER, name: str = "")
         labels |= supervision_labels(job, site)
     metadata = owned_metadata(job, name or replica.name, labels)
     metadata |= {key: users_metadata[key] for key in ("annotations", "finalizers") if key in users_metadata}
-    spec = role.pod_spec | {"restartPolicy": pod_restart_policy(job, role)}
+    spec: Manifest = role.pod_spec | {"restartPolicy": pod_restart_policy(job, role)}
     pod: Manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
     (kubedl if job.kubedl else kubeflow).complete(job, replica, site, pod)
+    if role.name in job.roles:
+        main_name = role.main_container["name"]
+        spec["containers"] = [
+            _with_identity(job, each) if each["name"] == main_name else each for each in spec["containers"]
+        ]
     if site.gang_scheduler:
         gang.enlist(job, site, role, pod)
     if has_agent and not site.local:
         pod["spec"] = supervised_spec(job, role, site, spec)
     return pod
+
+
+def _with_identity(job: Job, container: Manifest) -> Manifest:
+    """Add the variables that tell a script which job it runs in, and so whose checkpoints are its own."""
+    variables = {JOB_VARIABLE: f"{job.namespace}/{job.name}", JOB_UID_VARIABLE: job.metadata.uid}
+    if job.elastic and job.elastic.min_replicas < job.elastic.max_replicas:
+        variables[ELASTIC_VARIABLE] = "1"
+    added = ({"name": name, "value": literal(value)} for name, value in variables.items())
+    return container | {"env": [*container.get("env", ()), *added]}
