@@ -5,7 +5,7 @@ from itertools import islice
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchrelay.train.frameworks.batches import GlobalBatches, Split
+from torchrelay.train.data.batch_samplers import GlobalBatches, Split
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)

@@ -8,8 +8,7 @@ import pytest
 
 from tests.frameworks.faults import EPOCHS, SAMPLES, samples_by_step
 from tests.support import until
-from tests.train.s3 import path_at
-from torchrelay.train.remote_claim import committed_in
+from tests.train.s3 import committed_in, path_at
 
 pytestmark = pytest.mark.xdist_group("frameworks")  # One worker pays for the imports.
 
@@ -112,8 +111,8 @@ def test_an_older_attempt_cannot_commit_over_a_newer_one(train, folder, tmp_path
 @BOTH
 def test_the_last_checkpoint_is_the_last_saved_and_not_the_furthest(train, folder, framework):
     train(framework, stop_in=9).ends_with(STOPPED)
-    anew = train(framework, resumes=False, stop_in=2).ends_with(STOPPED)
-    assert f"starting over, though {folder} has a checkpoint" in anew.log()
+    anew = train(framework, resumes=False, env={"TORCHRELAY_FRESH": 1}, job="b", stop_in=2).ends_with(STOPPED)
+    assert "resuming" not in anew.log()
     assert min(samples_by_step(train(framework, stop_in=3).ends_with(STOPPED))) == 3
 
 

@@ -175,8 +175,8 @@ def test_the_bundle_carries_the_callbacks_and_only_their_own_import_loads_them(t
         from importlib.util import find_spec
         sys.path.insert(0, "bundle.zip")
         import torchrelay.train
-        print(*{"transformers", "lightning", "torchrelay.train.frameworks"}.intersection(sys.modules))
-        import torchrelay.train.frameworks.batches, torchrelay.train.frameworks.cadence
+        print(*{"transformers", "lightning", "torchrelay.train.hf"}.intersection(sys.modules))
+        import torchrelay.train.checkpoint.framework_files
         print(*(find_spec(f"torchrelay.train.{name}").origin for name in ("hf", "lightning")))
     """
     loaded, files = subprocess.check_output(

@@ -7,7 +7,8 @@ import subprocess
 import urllib.request
 
 from tests.support import until
-from torchrelay.train.remote import Remote, RemotePath
+from torchrelay.train.storage.remote import Remote, RemotePath
+from torchrelay.wire.checkpoints import list_checkpoints
 
 KEY, SECRET = "test-key", "test-secret"
 
@@ -86,3 +87,7 @@ class Server:
                 return True
         except OSError:
             return False
+
+
+def committed_in(root):
+    return [each.name for each in list_checkpoints(root)]

@@ -21,15 +21,16 @@ from fsspec.implementations.local import LocalFileSystem
 from tests.support import CHECKOUT, until
 from tests.train import test_faults, test_resizing
 from tests.train.launcher import signal_self, wait_until_exists
-from tests.train.s3 import SECRET, path_at
+from tests.train.s3 import SECRET, committed_in, path_at
 from tests.train.scripts import counting, regression
 from tests.train.test_folders import refusal_of
-from torchrelay.train import FolderRefused, Session, Superseded, remote_holder, silence
-from torchrelay.train.launch import Attempt
-from torchrelay.train.layout import CheckpointName, checkpoints_in
-from torchrelay.train.manifest import Manifest
-from torchrelay.train.remote import RemotePath
-from torchrelay.train.remote_claim import RemoteClaim, committed_in
+from torchrelay.train import FolderRefused, Session, Superseded
+from torchrelay.train.runtime.environment import Attempt
+from torchrelay.train.storage import bucket_lease, retry
+from torchrelay.train.storage.bucket import BucketStore
+from torchrelay.train.storage.bucket_lease import BucketLease
+from torchrelay.train.storage.remote import RemotePath
+from torchrelay.wire.checkpoints import CheckpointName, Manifest, checkpoints_in
 
 pytestmark = pytest.mark.xdist_group("s3")  # One server serves them all.
 soak = partial(pytest.param, marks=pytest.mark.soak)
@@ -130,15 +131,22 @@ def test_kills_at_random_moments_of_constant_saving_lose_no_commit(launch, root,
     assert_tidy(root)
 
 
-def save(claim, root, serial, keep=1):
-    name = CheckpointName(claim.generation, serial, serial)
+def acquired(root, job, attempt):
+    store = BucketStore(str(root))
+    store.connect()
+    store.acquire(Attempt(job, attempt, supervised=True))
+    return store
+
+
+def save(store, serial):
+    name = CheckpointName(store.lease.generation, serial, serial)
     try:
-        claim.begin(name)
-        (root / str(name) / "data").write_bytes(b"data")
-        claim.commit(name, Manifest("job", 1, 1, 0, {}, {}, {}))
-        claim.prune(keep, [])
+        store.begin(name)
+        (store.draft(name) / "data").write_bytes(b"data")
+        store.commit(name, Manifest("job", 1, 1, 0, {}, {}, {}))
+        store.remove([each for each in store.checkpoints() if each.name < name])
     except Superseded:
-        claim.abandon(name)
+        store.abandon(name)
         raise
 
 
@@ -147,28 +155,28 @@ def test_an_older_attempts_late_changes_never_count(root, monkeypatch, newer_sav
     """The newer attempt takes over between the older one's look and its change."""
 
     def take_over():
-        newer = RemoteClaim(place, Attempt("job", 2, supervised=True))
+        newer = acquired(place, "job", 2)
         if newer_saves:
-            save(newer, place, 1)
-        newer.release()
-        seen.extend(newer.checkpoints())
+            save(newer, 1)
+        newer.lease.release()
+        seen.extend(committed_in(place))
 
     for number in range(6):
         place, seen = root / str(number), []
-        older = RemoteClaim(place, Attempt("job", 1, supervised=True))
-        save(older, place, 1)
+        older = acquired(place, "job", 1)
+        save(older, 1)
         with monkeypatch.context() as patch:
             before_change(number, take_over, patch.setattr)
             with pytest.raises(Superseded):
-                [save(older, place, serial) for serial in (2, 3)]
-        older.release()
+                [save(older, serial) for serial in (2, 3)]
+        older.lease.release()
 
         assert committed_in(place)[0] == seen[0]
         assert (place / str(seen[0]) / "data").read_bytes() == b"data"
         assert seen[0].step == (1 if newer_saves or number < 3 else 2)
-        heir = RemoteClaim(place, Attempt("job", 3, supervised=True))
-        heir.release()
-        assert heir.checkpoints()[0] == seen[0]
+        heir = acquired(place, "job", 3)
+        heir.lease.release()
+        assert committed_in(place)[0] == seen[0]
         assert_tidy(place)
 
 
@@ -180,22 +188,22 @@ def test_a_cut_off_group_that_keeps_saving_is_stopped_on_every_rank(launch):
 def test_of_jobs_that_start_together_one_gets_the_place_until_its_heart_stops(root, monkeypatch):
     def take(job):
         with suppress(FolderRefused):
-            return RemoteClaim(root, Attempt(job, 1, supervised=True))
+            return acquired(root, job, 1)
 
-    monkeypatch.setattr(remote_holder, "HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr(bucket_lease, "HEARTBEAT_SECONDS", 0.2)
     with ThreadPoolExecutor() as pool:
         (winner,) = filter(None, pool.map(take, "abc"))
     with pytest.raises(FolderRefused, match="is in use by job"):
-        RemoteClaim(root, Attempt("d", 1, supervised=True))
-    winner.release()
+        BucketLease(root, Attempt("d", 1, supervised=True))
+    winner.lease.release()
 
-    monkeypatch.setattr(remote_holder, "HEARTBEAT_SECONDS", 3600)
-    monkeypatch.setattr(remote_holder, "DEAD_AFTER_SECONDS", 0.5)
+    monkeypatch.setattr(bucket_lease, "HEARTBEAT_SECONDS", 3600)
+    monkeypatch.setattr(bucket_lease, "DEAD_AFTER_SECONDS", 0.5)
     silent, heir = take("e"), take("f")
     with pytest.raises(Superseded):
-        save(silent, root, 1)
-    silent.release()
-    heir.release()
+        save(silent, 1)
+    silent.lease.release()
+    heir.lease.release()
 
 
 def held_in_step(number, gate, session, step):
@@ -218,7 +226,7 @@ def test_a_store_that_goes_away_costs_neither_the_job_nor_a_checkpoint(launch, s
     attempt.ends_with(0)
     assert f"{root} does not answer (Could not connect" in attempt.log()
     assert f"{root} answers again" in attempt.log()
-    assert steps_in(root) == [4, 4, 3, 2]
+    assert steps_in(root) == [4, 3, 2, 1]
     last = attempt.boards[1].read()
     assert (last.saved_place, last.phase) == (f"{root}/{committed_in(root)[0]}", "")
     assert_tidy(root)
@@ -245,7 +253,7 @@ def test_outages_at_random_moments_of_large_saves_lose_no_save(launch, s3, root)
 
 
 def quick_to_notice_silence(folder):
-    silence.QUIET_SECONDS, silence._SLOWEST_TRANSFER_SECONDS = 1, 2
+    retry.QUIET_SECONDS, retry._SLOWEST_TRANSFER_SECONDS = 1, 2
 
 
 @pytest.mark.parametrize(("width", "rounds"), [(4, 1), soak(10_000_000, 4)])
@@ -283,8 +291,10 @@ def test_a_supervised_job_is_not_taken_for_hung_while_it_waits(local, s3, root):
 def test_patience_ends_with_a_warning_for_a_periodic_save_and_an_error_for_the_last(
     launch, s3, root, tmp_path
 ):
-    gate, impatient = tmp_path / "gate", {"TORCHRELAY_STORAGE_PATIENCE": "100ms"}
-    attempt = launch(counting, steps=2, save_every=1, each_step=partial(held_in_step, 1, gate), env=impatient)
+    gate, without_retries = tmp_path / "gate", {"TORCHRELAY_STORAGE_PATIENCE": "100ms"}
+    attempt = launch(
+        counting, steps=2, save_every=1, each_step=partial(held_in_step, 1, gate), env=without_retries
+    )
     until(lambda: attempt.boards[0].read().saved_step == 1)
     s3.kill()
     gate.touch()
@@ -314,7 +324,7 @@ def test_format_1_opens_in_a_bucket_and_a_buckets_copy_in_a_folder(launch, root,
 
 def test_damage_is_passed_over_and_never_taken_for_an_unfinished_save(folder, root, capsys):
     (root / "notes.txt").write_bytes(b"the user's")
-    train_here(folder, 2, save_every=1)
+    train_here(folder, 3, save_every=1)
     newest, middle, oldest = (root / str(name) for name in committed_in(root))
     (newest / "manifest.json").unlink()
     (middle / "__0_0.distcp").write_bytes((middle / "__0_0.distcp").read_bytes()[:-1] + b"!")

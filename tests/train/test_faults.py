@@ -18,7 +18,7 @@ import torch.distributed as dist
 from tests.support import until
 from tests.train.launcher import note, signal_self, wait_until_exists
 from tests.train.scripts import counting, regression
-from torchrelay.train.layout import checkpoints_in
+from torchrelay.wire.checkpoints import checkpoints_in
 
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"}
 
@@ -113,17 +113,17 @@ def test_a_damaged_checkpoint_is_passed_over_named_and_not_counted_as_kept(launc
 def test_with_only_damaged_checkpoints_training_does_not_quietly_start_over(launch, folder):
     launch(counting, steps=1).ends_with(0)
     flip(newest(folder) / "__0_0.distcp")
-    refusal = f"FolderRefused: every checkpoint in {folder} is damaged: empty it to start over"
+    refusal = f"FolderRefused: every checkpoint in {folder} is damaged: use --fresh to start over"
     assert launch(counting, 2).errors() == [refusal] * 2
 
 
 def test_a_newer_format_is_refused_and_left_as_it_is(launch, folder):
     launch(counting, steps=2, save_every=1).ends_with(0)
-    (newest(folder) / "manifest.json").write_text(json.dumps({"format": 2, "anything": "else"}))
+    (newest(folder) / "manifest.json").write_text(json.dumps({"format": 3, "anything": "else"}))
     before = checkpoints_in(folder)
     for error in launch(counting, 2, keep=1).errors():
         assert error.startswith(
-            f"FolderRefused: {newest(folder)} has format 2, and this torchrelay reads up to 1"
+            f"FolderRefused: {newest(folder)} has format 3, and this torchrelay reads up to 2"
         )
     assert checkpoints_in(folder) == before
 

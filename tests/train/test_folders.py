@@ -14,10 +14,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from tests.support import until
 from tests.train.launcher import note
 from tests.train.scripts import counting
-from torchrelay.train import FolderRefused, Session, Superseded, checkpoints, claim, holder
-from torchrelay.train.claim import Claim
-from torchrelay.train.launch import Attempt, require_durable
-from torchrelay.train.layout import checkpoints_in
+from torchrelay.train import FolderRefused, Session, Superseded
+from torchrelay.train.checkpoint import manager
+from torchrelay.train.runtime.environment import Attempt, require_durable
+from torchrelay.train.storage import directory_lease
+from torchrelay.train.storage.directory_lease import DirectoryLease, Heartbeat
+from torchrelay.wire.checkpoints import checkpoints_in
 
 PLAIN_TORCHRUN = {"TORCHRELAY_SAVE_GRACE": None, "TORCHRELAY_BOARD": None}
 
@@ -32,7 +34,7 @@ def refusal_of(attempt):
 def on_own_disk(folder):
     own = folder / str(dist.get_rank())
     own.mkdir(parents=True)
-    checkpoints._SECONDS_TO_APPEAR = 0.1
+    manager._SECONDS_TO_APPEAR = 0.1
     counting(own, steps=1)
 
 
@@ -112,20 +114,20 @@ def test_a_holder_on_another_machine_is_judged_by_its_heartbeat(launch, folder, 
     live.wait_for_step(1)
     record = folder / ".claim-0001/holder.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"lock_scope": "another machine"}))
-    take = partial(Claim, folder, Attempt("job-b", 1, supervised=True))
+    take = partial(DirectoryLease, folder, Attempt("job-b", 1, supervised=True))
     with pytest.raises(FolderRefused, match="in use by job job-a"):
         take()
 
     os.kill(live.processes[0].pid, signal.SIGSTOP)
-    monkeypatch.setattr(holder, "DEAD_AFTER_SECONDS", 0.2)
+    monkeypatch.setattr(directory_lease, "DEAD_AFTER_SECONDS", 0.2)
     take().release()
     assert not record.exists()
 
 
 @pytest.mark.parametrize("full", [False, True])
 def test_a_claim_is_published_before_older_work_is_deleted_unless_the_disk_is_full(folder, monkeypatch, full):
-    older, published = Claim(folder, Attempt("job", 1, supervised=True)), []
-    revoke = claim._revoke
+    older, published = DirectoryLease(folder, Attempt("job", 1, supervised=True)), []
+    revoke = directory_lease._revoke
 
     def watched_revoke(*arguments):
         published.append((folder / ".claim-0002").exists())
@@ -136,11 +138,11 @@ def test_a_claim_is_published_before_older_work_is_deleted_unless_the_disk_is_fu
     def pulse(*arguments):
         if full and not published:
             raise OSError(errno.ENOSPC, "full")
-        return holder.Pulse(*arguments)
+        return Heartbeat(*arguments)
 
-    monkeypatch.setattr(claim, "_revoke", watched_revoke)
-    monkeypatch.setattr(claim, "Pulse", pulse)
-    Claim(folder, Attempt("job", 2, supervised=True)).release()
+    monkeypatch.setattr(directory_lease, "_revoke", watched_revoke)
+    monkeypatch.setattr(directory_lease, "Heartbeat", pulse)
+    DirectoryLease(folder, Attempt("job", 2, supervised=True)).release()
     older.release()
     assert published == ([False, True] if full else [True])
 

@@ -10,11 +10,12 @@ import torch
 from torch.utils.data import ChainDataset
 
 from tests.train.launcher import note, signal_self
-from torchrelay.train import FolderRefused, Session, SessionError, reporting, saved, saver
-from torchrelay.train.layout import checkpoints_in
-from torchrelay.train.manifest import Manifest
-from torchrelay.train.state import State
+from torchrelay.train import FolderRefused, Session, SessionError, saved
+from torchrelay.train.checkpoint import saver
+from torchrelay.train.checkpoint.state import State
+from torchrelay.train.runtime import reporting
 from torchrelay.wire.board import BOARD_VARIABLE, Board
+from torchrelay.wire.checkpoints import Manifest, checkpoints_in
 
 
 @pytest.fixture
@@ -259,8 +260,8 @@ def test_a_save_or_a_phase_that_outlasts_the_grace_is_pointed_out_once(folder, m
         ({"optimizers": [(torch.optim.SGD([torch.ones(1)], 1),)]}, TypeError, r"\[0\]\[0\], a SGD"),
         ({"weights": [torch.ones(1, requires_grad=True)]}, TypeError, "keyword of its own"),
         ({"hooks": {"one": lambda: None}}, SessionError, "the state of hooks cannot be saved"),
-        ({"folder": ""}, FolderRefused, "not a folder's path"),
-        ({"folder": None}, FolderRefused, "no folder, and TORCHRELAY_OUTPUT is not set"),
+        ({"folder": ""}, FolderRefused, "not a directory's path"),
+        ({"folder": None}, FolderRefused, "no directory, and TORCHRELAY_OUTPUT is not set"),
         ({"folder": "nowhere://bucket/run"}, FolderRefused, "Protocol not known: nowhere"),
     ],
 )

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 from tests.train.launcher import note, signal_self
 from torchrelay.train import Session
-from torchrelay.train.layout import checkpoints_in
+from torchrelay.wire.checkpoints import checkpoints_in
 
 
 def problem(samples):

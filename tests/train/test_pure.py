@@ -6,13 +6,13 @@ from datetime import timedelta
 
 import pytest
 
-from torchrelay.train.agreement import Verdict, settle
-from torchrelay.train.durations import seconds
-from torchrelay.train.manifest import Damaged, Manifest
-from torchrelay.train.places import public
-from torchrelay.train.shares import global_batches, parts_of
-from torchrelay.train.state import share_out
+from torchrelay.train.checkpoint.state import share_out
+from torchrelay.train.data.shares import global_batches, parts_of
+from torchrelay.train.runtime.arguments import seconds
+from torchrelay.train.runtime.save_coordinator import SaveDecision, combine_offers
+from torchrelay.train.storage.urls import public
 from torchrelay.wire.board import Board
+from torchrelay.wire.checkpoints import Damaged, Manifest
 
 
 def test_parts_cover_a_batch_once_and_weigh_every_sample_alike():
@@ -45,15 +45,15 @@ def test_global_batches(start, samples, drop_last, beginnings):
 
 
 @pytest.mark.parametrize(
-    ("offers", "verdict"),
+    ("offers", "decision"),
     [
         pytest.param([(4, False, None), (5, False, None)], (5, False, None), id="the furthest rank decides"),
         pytest.param([(4, True, None), (5, False, None)], (5, True, None), id="one signal stops all"),
         pytest.param([(4, False, 0), (4, False, None)], (4, False, 0), id="rank 0 can desert too"),
     ],
 )
-def test_settling(offers, verdict):
-    assert settle([Verdict(*offer) for offer in offers]) == verdict
+def test_settling(offers, decision):
+    assert combine_offers([SaveDecision(*offer) for offer in offers]) == decision
 
 
 def test_tensors_are_shared_out_evenly_whatever_their_order():
@@ -79,8 +79,8 @@ def test_what_is_no_duration_is_refused(duration):
 
 def test_no_flipped_bit_in_a_manifest_is_believed_or_taken_for_a_newer_format(tmp_path):
     manifest = Manifest("job", 1, 2, 3, {"step": 10}, {"model": ["key"]}, {"file": "print"})
-    manifest.write(tmp_path)
     path = tmp_path / "manifest.json"
+    path.write_bytes(manifest.encode())
     whole = path.read_bytes()
     assert Manifest.read(tmp_path) == manifest
     for bit in range(8 * len(whole)):

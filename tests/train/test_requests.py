@@ -20,7 +20,7 @@ from tests.train.launcher import note, signal_self, wait_until_exists
 from tests.train.scripts import FOREVER, counting, dataset
 from torchrelay import train
 from torchrelay.train import Session
-from torchrelay.train.layout import checkpoints_in
+from torchrelay.wire.checkpoints import checkpoints_in
 
 
 def saved_steps(folder):

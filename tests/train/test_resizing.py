@@ -25,7 +25,7 @@ from tests.train.scripts import (
     weights_of,
 )
 from torchrelay.train import Session
-from torchrelay.train.layout import checkpoints_in
+from torchrelay.wire.checkpoints import checkpoints_in
 
 
 def difference(one, other):

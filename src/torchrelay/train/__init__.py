@@ -4,14 +4,20 @@ This runs on the image's Python, 3.8 or later. Importing it reads no rank, start
 alone, so a process may import it and fork ranks later.
 """
 
-from torchrelay.train import torch_version  # noqa: F401
-from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError, Superseded
-from torchrelay.train.own_loop import save_requested, saved
-from torchrelay.train.reporting import phase, progress
+import torch
+
+# First, so that an old torch gives this error and not one from deep inside another module.
+if tuple(int(number) for number in torch.__version__.split(".")[:2]) < (2, 3):
+    raise ImportError(f"torchrelay.train needs torch 2.3 or later, and this is {torch.__version__}")
+
+from torchrelay.train.errors import CheckpointFailed, Diverged, FolderRefused, SessionError, Superseded
+from torchrelay.train.runtime.reporting import phase, progress
+from torchrelay.train.runtime.save_requests import save_requested, saved
 from torchrelay.train.session import Session
 
 __all__ = [
     "CheckpointFailed",
+    "Diverged",
     "FolderRefused",
     "Session",
     "SessionError",

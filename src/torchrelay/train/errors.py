@@ -1,4 +1,4 @@
-"""Errors, sorted by what has to change. Each is one line, and those about the folder reach every rank."""
+"""Errors, sorted by what has to change. Each is one line, and those about checkpoints reach every rank."""
 
 
 class SessionError(Exception):
@@ -6,12 +6,20 @@ class SessionError(Exception):
 
 
 class FolderRefused(SessionError):
-    """Training cannot start from this folder, and trying again will not help."""
+    """Training cannot start from this directory, and trying again will not help."""
 
 
 class CheckpointFailed(SessionError):
     """A checkpoint could not be written or read. Those committed before it are untouched."""
 
 
+class StorageFull(CheckpointFailed):
+    """A save failed for lack of space or quota."""
+
+
+class Diverged(SessionError):
+    """Parameters that were finite are not any more, so they were not saved."""
+
+
 class Superseded(SessionError):
-    """A newer attempt has taken the folder, so this one has no more to do."""
+    """A newer attempt has taken the directory, so this one has no more to do."""

@@ -18,15 +18,14 @@ from typing import Any, Callable, Iterator
 from torch.utils.data import BatchSampler, IterableDataset
 from transformers import Trainer, TrainerCallback
 
-from torchrelay.train.arguments import positive
-from torchrelay.train.durations import seconds
+from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
+from torchrelay.train.checkpoint.selection import ResumeOptions
+from torchrelay.train.data.batch_samplers import GlobalBatches, Split, install
 from torchrelay.train.errors import SessionError
-from torchrelay.train.frameworks import shelf_at, shelved
-from torchrelay.train.frameworks.batches import GlobalBatches, Split, install
-from torchrelay.train.frameworks.bucket_shelf import BucketShelf
-from torchrelay.train.own_loop import save_requested, saved
-from torchrelay.train.places import is_url
-from torchrelay.train.reporting import phase, progress
+from torchrelay.train.runtime.arguments import positive, seconds
+from torchrelay.train.runtime.reporting import phase, progress, say_on_rank0
+from torchrelay.train.runtime.save_requests import save_requested, saved
+from torchrelay.train.storage.urls import is_url
 
 __all__ = ["RelayCallback", "last_checkpoint"]
 
@@ -46,7 +45,7 @@ def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
 
     One behind a URL is fetched, and the path is that of the copy.
     """
-    found = shelf_at(folder, _is_finished).last()
+    found = FrameworkCheckpoints(folder, _is_finished, ResumeOptions.of()).last()
     return str(found) if found else None
 
 
@@ -93,12 +92,11 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
             if keywords.get("trial") is not None:
                 raise SessionError("RelayCallback cannot resume a hyperparameter search: run a job per trial")
             folder = self._folder or trainer.args.output_dir
-            if resume_from_checkpoint is True:
-                resume_from_checkpoint = last_checkpoint(folder)
+            requested = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
             with ExitStack() as stack:
-                self._run = _Run(trainer, stack, folder, resume_from_checkpoint, self._global_batch)
+                self._run = _Run(trainer, stack, folder, requested, self._global_batch)
                 stack.callback(setattr, self, "_run", None)
-                return train(resume_from_checkpoint, *arguments, **keywords)
+                return train(self._run.resumed and str(self._run.resumed), *arguments, **keywords)
 
         trainer.train = relayed_train
         evaluating = phase("eval", self._eval_hang_after)
@@ -144,23 +142,24 @@ class _Run:
     """One call of `train`. Closing `stack` leaves the trainer as it was."""
 
     def __init__(
-        self, trainer: Any, stack: ExitStack, folder: Any, resumed: Any, global_batch: int | None
+        self, trainer: Any, stack: ExitStack, folder: Any, requested: Any, global_batch: int | None
     ) -> None:
         self._trainer, self._stack, args = trainer, stack, trainer.args
-        self._shelf = shelf_at(folder, _is_finished)
-        conflicts = {**_CONFLICTS, **(_CONFLICTS_WITH_URLS if isinstance(self._shelf, BucketShelf) else {})}
+        options = ResumeOptions.of(keep=max(0, args.save_total_limit or 0) or None)
+        self._checkpoints = FrameworkCheckpoints(folder, _is_finished, options)
+        is_remote = not isinstance(self._checkpoints.store.root, Path)
+        conflicts = {**_CONFLICTS, **(_CONFLICTS_WITH_URLS if is_remote else {})}
         for name, conflict in conflicts.items():
             if getattr(args, name, False):
                 raise SessionError(f"{name} {conflict}: turn it off to use RelayCallback")
         if args.world_size < int(os.environ.get("WORLD_SIZE") or 1):
             raise SessionError("each rank would train alone: on CPUs, set use_cpu=True in TrainingArguments")
-        self._resumed = Path(resumed) if resumed else None
-        self.place = self._shelf.place_of(resumed) if resumed else ""
-        """Of the last checkpoint."""
         self.loading = stack.enter_context(ExitStack())
         self.loading.enter_context(phase("load"))
-        stack.enter_context(self._shelf.held())
-        self._shelf.check_resume(self._resumed, "resume_from_checkpoint=last_checkpoint(...)")
+        stack.enter_context(self._checkpoints.opened())
+        self.resumed = self._checkpoints.load(requested)
+        self.place = self._checkpoints.manager.last_place
+        """Of the last checkpoint."""
         save_requested()  # Takes SIGTERM over, before any loader worker is forked.
         self._split = self._choose_split(global_batch)
         scale = self._split.ranks if args.accelerator_config.split_batches else 1
@@ -189,7 +188,7 @@ class _Run:
         if args.accelerator_config.split_batches:
             piece = max(1, piece // ranks)
         given = piece * accumulation * ranks
-        kept = self._resumed and shelved.notes_of(self._resumed).get("global_batch")
+        kept = self._checkpoints.notes.get("global_batch")
         if wanted and kept and wanted != kept and not args.ignore_data_skip:
             raise SessionError(
                 f"global_batch={wanted}, but {self.place} was trained with {kept}, so a resume would lose "
@@ -202,7 +201,7 @@ class _Run:
                     f"DeepSpeed is configured for a global batch of {given}, and not {split.global_batch}: "
                     "derive gradient_accumulation_steps from WORLD_SIZE"
                 )
-            self._shelf.say(
+            say_on_rank0(
                 f"keeping the global batch at {split.global_batch}: {ranks} ranks, "
                 f"up to {split.piece} samples at a time, accumulation {split.accumulation}"
             )
@@ -237,14 +236,15 @@ class _Run:
             with _replaced(trainer, _push_from_checkpoint=lambda _: None, **elsewhere):
                 save(*arguments, **keywords)
             if state.best_model_checkpoint == str(draft):
-                state.best_model_checkpoint = self._shelf.lasting_path(draft)
+                state.best_model_checkpoint = self._checkpoints.lasting_path(draft)
                 if args.should_save:
                     state.save_to_json(str(draft / _STATE_FILE))
 
         with phase("save"):
             notes = {"global_batch": self._split.global_batch}
-            self.place = self._shelf.save(state.global_step, write, notes)
-            self._shelf.prune(max(0, args.save_total_limit or 0), best=state.best_model_checkpoint)
+            self.place = self._checkpoints.save(
+                state.global_step, write, notes, lambda: state.best_model_checkpoint
+            )
             if args.push_to_hub:
                 trainer._push_from_checkpoint(self.place)
 

@@ -17,16 +17,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from torchrelay.train.arguments import positive
-from torchrelay.train.durations import seconds
+from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
+from torchrelay.train.checkpoint.selection import ResumeOptions
+from torchrelay.train.data.batch_samplers import RestOfEpoch, install
 from torchrelay.train.errors import SessionError
-from torchrelay.train.frameworks import shelf_at
-from torchrelay.train.frameworks.batches import RestOfEpoch, install
-from torchrelay.train.frameworks.cadence import Cadence
-from torchrelay.train.frameworks.folder_shelf import FolderShelf
-from torchrelay.train.frameworks.shelf import Shelf
-from torchrelay.train.own_loop import save_requested, saved
-from torchrelay.train.reporting import phase, progress
+from torchrelay.train.runtime.arguments import seconds
+from torchrelay.train.runtime.reporting import phase, progress
+from torchrelay.train.runtime.save_requests import save_requested, saved
+from torchrelay.train.runtime.save_schedule import SaveSchedule
 
 # Each package takes only its own callbacks, so follow the script.
 if "lightning" in sys.modules or ("pytorch_lightning" not in sys.modules and find_spec("lightning")):
@@ -55,10 +53,10 @@ def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
     One behind a URL is fetched, and the path is that of the copy. In a folder where the callback has saved
     none, it is the newest whole `.ckpt` file that Lightning itself left there.
     """
-    shelf = shelf_at(folder, _is_finished)
-    if found := shelf.last():
+    checkpoints = FrameworkCheckpoints(folder, _is_finished, ResumeOptions.of())
+    if found := checkpoints.last():
         return str(found / _FILE)
-    files = shelf.folder.glob("*.ckpt") if isinstance(shelf, FolderShelf) else ()
+    files = root.glob("*.ckpt") if isinstance(root := checkpoints.store.root, Path) else ()
     whole = filter(zipfile.is_zipfile, files)  # torch.save writes a zip's index last.
     newest = max(whole, key=lambda file: file.stat().st_mtime_ns, default=None)
     return str(newest) if newest else None
@@ -85,8 +83,8 @@ class RelayCallback(Callback):  # type: ignore[misc]
     ) -> None:
         if eval_hang_after is not None:
             seconds(eval_hang_after, "eval_hang_after")
-        self._shelf, self._keep = shelf_at(folder, _is_finished), positive("keep", keep)
-        self._cadence, self._eval_hang_after = Cadence(save_every), eval_hang_after
+        self._checkpoints = FrameworkCheckpoints(folder, _is_finished, ResumeOptions.of(keep=keep))
+        self._schedule, self._eval_hang_after = SaveSchedule(save_every), eval_hang_after
         self._fit, self._phase = ExitStack(), ExitStack()
         self._samples_at_a_time = 0
         """In one batch of every rank, or 0 if that is unknown."""
@@ -104,7 +102,7 @@ class RelayCallback(Callback):  # type: ignore[misc]
             launch = "" if topology() else ", and start the script with torchrun"
             raise SessionError(f"each rank would train alone: use Trainer(**topology()){launch}")
         self._enter_phase("load")
-        self._fit.enter_context(self._shelf.held())
+        self._fit.enter_context(self._checkpoints.opened())
         save_requested()  # Takes SIGTERM over. Lightning will call this handler after its own.
         # Its own starts a broadcast in the middle of a step, and then exits with 0.
         trainer._signal_connector._sigterm_notifier_fn = lambda *_: None
@@ -112,18 +110,18 @@ class RelayCallback(Callback):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._enter_phase("load")
         place = Path(trainer.ckpt_path) if trainer.ckpt_path else None
-        named = place.parent if place and place.name == _FILE else place
-        self._shelf.check_resume(named, "ckpt_path=last_checkpoint(...)")
+        if place and place.name == _FILE:
+            self._checkpoints.load(place.parent)
         loader = _plain_loader(trainer)
         before = self._samples_at_a_time
         self._samples_at_a_time = (getattr(loader, "batch_size", 0) or 0) * trainer.world_size
         if place:
             save_requested()  # Nothing has moved, so a request needs no new checkpoint.
-            saved(trainer.global_step, self._shelf.place_of(trainer.ckpt_path))
+            saved(trainer.global_step, f"{self._checkpoints.manager.last_place}/{_FILE}")
             _leave_finished_epoch(trainer.fit_loop)
             if loader is not None:
                 _find_place_in_epoch(trainer, loader, before, self._samples_at_a_time)
-        saver = _Saver(self._shelf, self._cadence, self._keep, trainer.global_step)
+        saver = _Saver(self._checkpoints, self._schedule, trainer.global_step)
         trainer.callbacks.append(saver)
         self._fit.callback(lambda: trainer.callbacks.remove(saver))
 
@@ -159,10 +157,10 @@ class _Saver(Checkpoint):  # type: ignore[misc]
     It joins once training starts: among the script's callbacks it would displace the default ModelCheckpoint.
     """
 
-    def __init__(self, shelf: Shelf, cadence: Cadence, keep: int, step: int) -> None:
-        self._shelf, self._cadence, self._keep = shelf, cadence, keep
+    def __init__(self, checkpoints: FrameworkCheckpoints, schedule: SaveSchedule, step: int) -> None:
+        self._checkpoints, self._schedule = checkpoints, schedule
         self._step = step
-        cadence.restart(step)
+        schedule.restart(step)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         """Not while gradients accumulate. An epoch's last step waits for its validation."""
@@ -179,17 +177,16 @@ class _Saver(Checkpoint):  # type: ignore[misc]
         self._save(trainer)
 
     def _save_if_due(self, trainer: Any) -> None:
-        if save_requested() or self._cadence.is_due(trainer.global_step, self._shelf.ranks):
+        if save_requested() or self._schedule.is_due(trainer.global_step, self._checkpoints.manager.ranks):
             self._save(trainer)
 
     def _save(self, trainer: Any) -> None:
         step = trainer.global_step
         with phase("save"):
-            place = self._shelf.save(
+            place = self._checkpoints.save(
                 step, lambda draft: trainer.save_checkpoint(draft / _FILE, weights_only=False), {}
             )
-            self._shelf.prune(self._keep)
-        self._cadence.restart(step)
+        self._schedule.restart(step)
         saved(step, f"{place}/{_FILE}")
 
 

@@ -11,17 +11,19 @@ from typing import Any, Iterator
 
 from torch import Tensor
 
-from torchrelay.train import reporting
-from torchrelay.train.arguments import positive, steps_and_seconds
+from torchrelay.train.checkpoint.manager import CheckpointManager
+from torchrelay.train.checkpoint.saver import Saver
+from torchrelay.train.checkpoint.selection import ResumeOptions
+from torchrelay.train.checkpoint.state import State
+from torchrelay.train.data.loading import Loader
+from torchrelay.train.data.shares import Part
 from torchrelay.train.errors import SessionError
-from torchrelay.train.launch import save_grace
-from torchrelay.train.loading import Loader
-from torchrelay.train.randomness import derive_seed
-from torchrelay.train.saver import Saver
-from torchrelay.train.shares import Part
-from torchrelay.train.sigterm import EXIT_CODE
-from torchrelay.train.state import State
-from torchrelay.train.storage import storage_at
+from torchrelay.train.runtime import reporting
+from torchrelay.train.runtime.arguments import steps_and_seconds
+from torchrelay.train.runtime.environment import save_grace
+from torchrelay.train.runtime.rng import derive_seed
+from torchrelay.train.runtime.sigterm import EXIT_CODE
+from torchrelay.train.storage.factory import store_at
 
 
 class Session:
@@ -42,12 +44,18 @@ class Session:
         *,
         save_every: str | timedelta | int | None = "10m",
         keep: int = 3,
+        keep_every: int | None = None,
+        fresh: bool = False,
+        resume_from: int | str | os.PathLike[str] | None = None,
         seed: int | None = None,
         **state: object,
     ) -> None:
-        self._storage = storage_at(folder)
+        options = ResumeOptions.of(fresh=fresh, resume_from=resume_from, keep=keep, keep_every=keep_every)
+        self._manager = CheckpointManager(
+            store_at(folder), options, lambda each: bool(each.damage or each.manifest.objects)
+        )
         self._every_steps, self._every_seconds = steps_and_seconds(save_every)
-        self._keep, self._seed = positive("keep", keep), seed
+        self._seed = seed
         self._state = State(state)
         self._saver: Saver | None = None
         self._open = False
@@ -66,7 +74,7 @@ class Session:
         self._saver = Saver(self._state, every_steps=self._every_steps, every_seconds=self._every_seconds)
         try:
             with reporting.phase("load"):
-                self._saver.open(self._storage, keep=self._keep, seed=self._seed)
+                self._saver.open(self._manager, seed=self._seed)
         except BaseException:
             self._saver.close()
             raise

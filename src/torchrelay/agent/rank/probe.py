@@ -93,7 +93,7 @@ class Probe:
         if is_grouped:  # A script may start ranks of its own.
             self._rank = distributed.get_rank()
         # A Session, the frameworks' callbacks and `save_requested` all hold the signal through this.
-        sigterm = getattr(sys.modules.get("torchrelay.train.sigterm"), "Sigterm", None)
+        sigterm = getattr(sys.modules.get("torchrelay.train.runtime.sigterm"), "Sigterm", None)
         saves_on_request = bool(getattr(sigterm, "_current", None))
         self._saves = _Saves(self._board, sample.count, reports_its_own=saves_on_request)
         attempt = self._folder.attempt

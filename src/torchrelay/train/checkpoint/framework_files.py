@@ -1,0 +1,275 @@
+"""Checkpoints that a framework writes and reads itself, as files. Nothing here imports a framework.
+
+Frameworks use local files, so a checkpoint behind a URL passes through a temporary directory.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Callable, Iterable, Iterator
+
+import torch
+
+from torchrelay.train.checkpoint.divergence import DivergenceCheck
+from torchrelay.train.checkpoint.manager import CheckpointManager
+from torchrelay.train.checkpoint.selection import ResumeOptions, choose_checkpoints
+from torchrelay.train.errors import FolderRefused, SessionError
+from torchrelay.train.runtime.environment import this_attempt
+from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.runtime.reporting import phase, report_save_failure, say_on_rank0
+from torchrelay.train.storage.checksums import BLOCK_BYTES, fingerprint, verify
+from torchrelay.train.storage.directory import FrameworkDirectoryStore
+from torchrelay.train.storage.factory import store_at
+from torchrelay.train.storage.remote import Location, RemotePath
+from torchrelay.wire.checkpoints import (
+    RECORD_FILE,
+    CheckpointInfo,
+    Damaged,
+    Manifest,
+    NewerFormat,
+    Origin,
+    checkpoints_in,
+    read_record,
+)
+
+Write = Callable[[Path], None]
+"""Run by every rank, on one path, which ends in `checkpoint-STEP`. Its errors are not shared with the other
+ranks, which may be waiting in the framework's own barrier."""
+Parameters = Callable[[], Iterable["tuple[str, torch.Tensor]"]]
+
+_offered: dict[Path, Location] = {}
+"""What `last` has returned in this process, and the checkpoint that each stands for."""
+
+
+class FrameworkCheckpoints:
+    """A callback's use of the `CheckpointManager`.
+
+    `is_finished` judges a checkpoint that the framework wrote without the callback, and that has no record.
+    """
+
+    manager: CheckpointManager
+    """While it is open."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None,
+        is_finished: Callable[[Path], bool],
+        options: ResumeOptions,
+    ) -> None:
+        self.store = store_at(folder, FrameworkDirectoryStore)
+        self._is_finished, self._options = is_finished, options
+        self.notes: dict[str, Any] = {}
+        """Those of the checkpoint that was loaded."""
+        self._divergence: tuple[DivergenceCheck, Parameters] | None = None
+
+    def last(self) -> Path | None:
+        """Return a local path of the checkpoint that `load` is likely to choose. Any process may ask."""
+        attempt = this_attempt()
+        origin = Origin(attempt.name, attempt.run, "", "")
+        self.store.connect()
+        try:
+            with phase("load"):
+                try:
+                    found = choose_checkpoints(self.store, self._options, origin, self._accepts)[1].candidates
+                except FolderRefused:  # To read another job's is harmless, and `load` refuses to train on it.
+                    found = [each for each in self.store.checkpoints() if self._accepts(each)]
+                for each in found:
+                    try:
+                        path = _local_path(each)
+                    except Damaged as damage:
+                        say_on_rank0(f"skipping the damaged checkpoint {each.path}: {damage}")
+                        continue
+                    _offered[path] = each.path
+                    return path
+        except NewerFormat as error:
+            raise FolderRefused(str(error)) from None
+        except OSError as error:
+            raise FolderRefused(f"cannot fetch a checkpoint from {self.store.root}: {error}") from error
+        if found:
+            raise FolderRefused(
+                f"every checkpoint in {self.store.root} is damaged: use --fresh to start over"
+            )
+        return None
+
+    @contextmanager
+    def opened(self, device: torch.device | None = None) -> Iterator[None]:
+        """Hold the lease for the block. It is a collective."""
+        self.manager = manager = CheckpointManager(self.store, self._options, self._accepts)
+        self._copy: Path | None = None
+        ranks = RankGroup(device)
+        try:
+            with manager.failing_together():
+                manager.open(ranks)
+            yield
+            if self._copy:  # After every rank has loaded, and before any can fetch again.
+                ranks.run_on_rank0(lambda: None)
+                ranks.run_on_all(partial(shutil.rmtree, self._copy.parent, ignore_errors=True))
+            ranks.exit_barrier()
+        finally:
+            manager.close()
+            ranks.close()
+
+    def load(self, requested: str | os.PathLike[str] | None = None) -> Path | None:
+        """Return a local path of the checkpoint to resume from. It is a collective.
+
+        `requested` is the directory that the script gave its framework. Unless `last` found it here, it
+        counts as `resume_from`, so a restart does not go back to it.
+        """
+        manager, options = self.manager, self._options
+        if requested and not (options.fresh or options.resume_from):
+            offered = _offered.get(Path(requested))
+            if offered is None or str(offered.parent) != str(self.store.root):
+                manager.options = replace(options, resume_from=str(offered or Path(requested).absolute()))
+        with manager.failing_together():
+            resumed = manager.load(self._check)
+        if resumed is None:
+            return None
+        path = _local_path(resumed)
+        self._copy = None if path == resumed.path else path
+        self.notes = dict(read_record(path).get("notes", {}))
+        return path
+
+    def watch_for_divergence(self, parameters: Parameters) -> None:
+        """From now on `save` raises Diverged if any of these that is finite now is not."""
+        self._divergence = (DivergenceCheck(parameters()), parameters)
+
+    def save(
+        self, step: int, write: Write, notes: dict[str, Any], best: Callable[[], str | None] = lambda: None
+    ) -> str:
+        """Commit what `write` writes, and prune. It is a collective, and returns the path or URL."""
+        manager = self.manager
+        with manager.failing_together():
+            if self._divergence:
+                check, parameters = self._divergence
+                check.require_finite(parameters(), step, manager.ranks)
+            return manager.save(step, _Files(step, write, notes), lambda: Path(best() or "").name)
+
+    def lasting_path(self, draft: Path) -> str | None:
+        """Return where this machine can read a draft once it is committed, if anywhere."""
+        return str(self.store.root / draft.name) if isinstance(self.store.root, Path) else None
+
+    def _accepts(self, checkpoint: CheckpointInfo) -> bool:
+        if checkpoint.has_record:
+            return not checkpoint.manifest.objects
+        return isinstance(checkpoint.path, Path) and self._is_finished(checkpoint.path)
+
+    def _check(self, checkpoint: CheckpointInfo) -> None:
+        _local_path(checkpoint)
+        if isinstance(checkpoint.path, Path):
+            self.manager.verify_share(checkpoint)
+
+
+class _Files:
+    """The payload of a framework's checkpoint."""
+
+    def __init__(self, step: int, write: Write, notes: dict[str, Any]) -> None:
+        self._step, self._write, self._notes = step, write, notes
+
+    def write(self, ranks: RankGroup, draft: Location) -> Manifest:
+        if isinstance(draft, Path):
+            return self._write_and_describe(ranks, draft, None)
+        # One path for all ranks, as sharded strategies use rank 0's, and another for every attempt.
+        home = _temporary_directory(draft.parent)
+        local = home / draft.name / f"checkpoint-{self._step}"
+        local.mkdir(parents=True, exist_ok=True)
+        drafts = checkpoints_in(home)
+        for name in drafts[[str(each) for each in drafts].index(draft.name) + 1 :]:  # Of killed ranks.
+            shutil.rmtree(home / str(name), ignore_errors=True)
+        try:
+            return self._write_and_describe(ranks, local, draft)
+        finally:
+            shutil.rmtree(local.parent, ignore_errors=True)
+
+    def _write_and_describe(self, ranks: RankGroup, local: Path, bucket: RemotePath | None) -> Manifest:
+        def describe() -> dict[str, str]:
+            for file in share if bucket else ():
+                assert bucket
+                (bucket / file).copy_from(local / file)
+            return {file: fingerprint(local / file) for file in share}
+
+        def merge(shares: list[dict[str, str]]) -> Manifest:
+            files = {file: value for each in shares for file, value in each.items()}
+            return Manifest(position={"step": self._step}, files=files, notes=self._notes)
+
+        if ranks.size == 1:
+            ranks.run_on_all(lambda: self._write(local))
+        else:
+            try:
+                self._write(local)
+            except Exception as error:
+                report_save_failure(self._step, " ".join(str(error).split()))
+                # The other ranks do not have it, so it must not pass for an error that they share.
+                raise RuntimeError(str(error)) if isinstance(error, SessionError) else error from None
+        record = json.dumps({"notes": self._notes})
+        ranks.run_on_rank0(lambda: bucket and (local / RECORD_FILE).write_text(record))
+        share = ranks.scatter(partial(_files_in, local), _share_out)
+        return ranks.gather_and_broadcast(describe, merge)
+
+
+def _files_in(directory: Path) -> set[str]:
+    return {path.relative_to(directory).as_posix() for path in directory.rglob("*") if path.is_file()}
+
+
+def _share_out(seen_by_rank: list[set[str]]) -> list[list[str]]:
+    """Return each rank's files to checksum and upload. The ranks that see a file take turns."""
+    shares: list[list[str]] = [[] for _ in seen_by_rank]
+    for file in sorted(set().union(*seen_by_rank)):
+        min((share for share, seen in zip(shares, seen_by_rank) if file in seen), key=len).append(file)
+    return shares
+
+
+def _local_path(checkpoint: CheckpointInfo) -> Path:
+    """Return a checkpoint's own path after a look at its sizes, or a verified copy if it is behind a URL."""
+    if checkpoint.damage:
+        raise Damaged(checkpoint.damage)
+    if not isinstance(checkpoint.path, Path):
+        with (_temporary_directory(checkpoint.path.parent) / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return _download(checkpoint.path, checkpoint.manifest)
+    for file, size in checkpoint.manifest.sizes.items():
+        try:
+            if (checkpoint.path / file).stat().st_size != size:
+                raise Damaged(f"{file} has changed its size")
+        except FileNotFoundError:
+            raise Damaged(f"{file} is missing") from None
+    return checkpoint.path
+
+
+def _download(source: RemotePath, manifest: Manifest) -> Path:
+    """The ranks of one machine share the copy."""
+    copy = _temporary_directory(source.parent) / "copies" / source.name
+    receipt = copy.with_name("fetched")
+    if copy.is_dir() and receipt.exists() and receipt.read_bytes() == manifest.encode():
+        return copy
+    shutil.rmtree(copy.parent, ignore_errors=True)
+    for file, expected in manifest.files.items():
+        if copy not in Path(os.path.normpath(copy / file)).parents:
+            raise Damaged(f"{file} lies outside it")
+        (copy / file).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with (source / file).open("rb") as remote, (copy / file).open("wb") as local:
+                shutil.copyfileobj(remote, local, BLOCK_BYTES)
+        except FileNotFoundError:
+            raise Damaged(f"{file} is missing") from None
+        verify(copy, file, expected)
+    receipt.write_bytes(manifest.encode())
+    return copy
+
+
+def _temporary_directory(root: RemotePath) -> Path:
+    """Return the local directory for a URL. It is this user's alone, since checkpoints hold pickles."""
+    key = hashlib.sha256(f"{os.getuid()} {root}".encode()).hexdigest()[:16]
+    directory = Path(tempfile.gettempdir(), f"torchrelay-{key}")
+    directory.mkdir(mode=0o700, exist_ok=True)
+    if directory.lstat().st_uid != os.getuid():
+        raise FolderRefused(f"{directory} is another user's: set TMPDIR to a directory of your own")
+    return directory

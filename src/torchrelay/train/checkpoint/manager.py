@@ -1,0 +1,259 @@
+"""`CheckpointManager`: the one load, save, commit and prune, for a Session and for both callbacks."""
+
+from __future__ import annotations
+
+import secrets
+import sys
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Callable, Iterator, Protocol
+
+from torchrelay.train.checkpoint.selection import ResumeOptions, select
+from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError, StorageFull
+from torchrelay.train.runtime.environment import arguments_digest, this_attempt
+from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.runtime.reporting import report_save_failure, say_on_rank0
+from torchrelay.train.storage.checksums import verify
+from torchrelay.train.storage.lease import work_path
+from torchrelay.train.storage.remote import Location
+from torchrelay.train.storage.store import CheckpointStore
+from torchrelay.wire.checkpoints import CheckpointInfo, CheckpointName, Damaged, Manifest, Origin, prunable
+
+_SECONDS_TO_APPEAR = 3.0  # A network file system may show another machine's file late.
+
+
+class Payload(Protocol):
+    """The content of one checkpoint: a Session's tensors, or a framework's files."""
+
+    def write(self, ranks: RankGroup, draft: Location) -> Manifest:
+        """Write it, as a collective that may be repeated. On rank 0, return what describes the content."""
+
+
+class CheckpointManager:
+    """The checkpoints of one training. Each public method but `close` is a collective.
+
+    `accepts` tells the caller's kind of checkpoint from others in the same place, which are left alone.
+    """
+
+    ranks: RankGroup
+
+    def __init__(
+        self, store: CheckpointStore, options: ResumeOptions, accepts: Callable[[CheckpointInfo], bool]
+    ) -> None:
+        self.store, self.options, self._accepts = store, options, accepts
+        self.resumed: CheckpointInfo | None = None
+        self.last_place = ""
+        """The path or URL of the checkpoint that was last loaded or saved."""
+        self._attempt = this_attempt()
+        self._holds_lease = False
+        self._serial = self._last_step = self._last_size = 0
+        self._last_is_milestone = False
+        self._damaged: list[CheckpointName] = []
+        self._best: tuple[str, ...] = ()
+
+    def open(self, ranks: RankGroup) -> None:
+        """Take the lease, and prove that every rank can write to the very place that rank 0 holds."""
+        self.ranks = ranks
+        self._generation, run, arguments, proof = ranks.gather_and_broadcast(self._connect, self._acquire)
+        self._origin = Origin(self._attempt.name, run, secrets.token_hex(8), arguments)
+        ranks.run_on_all(lambda: self._prove_shared(proof))
+
+    def close(self) -> None:
+        if self._holds_lease:
+            self._holds_lease = False
+            self.store.lease.release()
+
+    def load(self, check: Callable[[CheckpointInfo], None] | None = None) -> CheckpointInfo | None:
+        """Choose the best checkpoint that is whole, and say so. Return None if the training starts anew.
+
+        Every rank runs `check`, which raises Damaged. By default the ranks share the checksums out.
+        """
+        selection = select(self.ranks, self.store, self.options, self._origin, self._accepts)
+        for candidate in selection.candidates:
+            if damage := candidate.damage or self._damage_of(candidate, check or self.verify_share):
+                say_on_rank0(f"skipping the damaged checkpoint {candidate.path}: {damage}")
+                self._damaged += [candidate.name] if selection.continues else []
+                continue
+            self.resumed, self.last_place = candidate, str(candidate.path)
+            self._last_step, self._last_size = candidate.step, candidate.size
+            if selection.continues:
+                self._origin = replace(self._origin, lineage=candidate.lineage)
+                self._last_is_milestone = candidate.manifest.is_milestone
+            say_on_rank0(f"resuming from step {candidate.step}: {candidate.path}{_saved_by(candidate)}")
+            return candidate
+        if selection.candidates:
+            root = selection.candidates[0].path.parent
+            raise FolderRefused(f"every checkpoint in {root} is damaged: use --fresh to start over")
+        if selection.passed_over:
+            say_on_rank0(f"starting anew; the checkpoints in {self.store.root} stay")
+        return None
+
+    def verify_share(self, checkpoint: CheckpointInfo) -> None:
+        """Check this rank's share of a checkpoint's files."""
+        for file, expected in sorted(checkpoint.manifest.files.items())[self.ranks.rank :: self.ranks.size]:
+            verify(checkpoint.path, file, expected)
+
+    @property
+    def is_new_run(self) -> bool:
+        """Whether another job, or an earlier one of this name, saved the checkpoint that was loaded."""
+        if self.resumed is None:
+            return False
+        manifest = self.resumed.manifest
+        return (manifest.origin.run if manifest.origin else manifest.job) != self._origin.run
+
+    @property
+    def has_new_arguments(self) -> bool:
+        """Whether the checkpoint that was loaded is of another run, whose script had other arguments."""
+        origin = self.resumed.manifest.origin if self.resumed else None
+        return bool(origin and self.is_new_run and origin.arguments != self._origin.arguments)
+
+    def refuse_idle_rerun(self) -> None:
+        """Call it if nothing was left to train. With other arguments, the result would not be theirs."""
+        if self.has_new_arguments:
+            raise FolderRefused(
+                f"{self.last_place} has finished its training with other arguments, so these would train "
+                "nothing: use --fresh to start anew, or ask for more steps"
+            )
+
+    def is_milestone(self, step: int) -> bool:
+        """Return whether `keep_every` wants a save at `step`: the first at or past each multiple."""
+        every = self.options.keep_every
+        return bool(every and step // every > self._last_step // every)
+
+    def save(self, step: int, payload: Payload, best: Callable[[], str | None] = lambda: None) -> str:
+        """Write, commit and prune. Return the checkpoint's path or URL, once it is committed.
+
+        `best` is asked after the write, for the name of a checkpoint that must not be pruned.
+        """
+        is_milestone = self.is_milestone(step) or (step == self._last_step and self._last_is_milestone)
+
+        def commit(name: CheckpointName, content: Manifest) -> None:
+            stamp = {"origin": self._origin, "saved_at": time.time(), "is_milestone": is_milestone}
+            attempt, size = self._attempt, self.ranks.size
+            manifest = replace(content, job=attempt.job, attempt=attempt.number, world_size=size, **stamp)  # type: ignore[arg-type]
+            self.store.commit(name, manifest)
+            self._last_size, self._best = sum(manifest.sizes.values()), (best() or "",)
+            self._prune()
+
+        self._best = (*self._best, best() or "")
+        while True:
+            self._serial += 1
+            name = CheckpointName(self._generation, self._serial, step)
+            try:
+                self._write(name, payload, commit)
+                break
+            except CheckpointFailed as error:
+                self.ranks.run_on_rank0(lambda: self.store.abandon(name))  # noqa: B023
+                if not (isinstance(error, StorageFull) and self.ranks.run_on_rank0(self._prune_oldest)):
+                    report_save_failure(step, str(error))
+                    raise CheckpointFailed(
+                        f"cannot save step {step} in {self.store.root}: {error}"
+                    ) from error
+        self._last_step, self._last_is_milestone = step, is_milestone
+        self.last_place = str(self.store.destination(name))
+        return self.last_place
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Let every rank hear a SessionError of a collective in the block, before rank 0 exits with it."""
+        try:
+            yield
+        except SessionError:
+            self.ranks.exit_barrier()
+            raise
+
+    def _connect(self) -> None:
+        self.store.require_durable()
+        self.store.connect()
+
+    def _acquire(self, _: object) -> tuple[int, str, str, str]:
+        proof = f"proof-{time.time_ns()}"
+        try:
+            self.store.acquire(self._attempt)
+            self._holds_lease = True
+            (work_path(self.store.root, self.store.lease.generation) / proof).touch()
+        except OSError as error:
+            raise FolderRefused(f"cannot keep checkpoints in {self.store.root}: {error}") from error
+        return self.store.lease.generation, self.store.lease.run, arguments_digest(), proof
+
+    def _prove_shared(self, proof: str) -> None:
+        root, rank = self.store.root, self.ranks.rank
+        path = work_path(root, self._generation) / proof
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        try:
+            while not path.exists():
+                if time.monotonic() > deadline:
+                    raise FolderRefused(
+                        f"rank {rank} does not see the {root} that rank 0 sees: {self.store.how_to_share}"
+                    )
+                time.sleep(0.02)
+                with suppress(OSError):
+                    list(root.iterdir())  # A listing makes NFS forget that a name was absent.
+            path.with_name(f"{proof}-{rank}").touch()
+            path.with_name(f"{proof}-{rank}").unlink()
+        except OSError as error:
+            raise FolderRefused(f"rank {rank} cannot write to {root}: {error.strerror or error}") from error
+
+    def _damage_of(self, checkpoint: CheckpointInfo, check: Callable[[CheckpointInfo], None]) -> str:
+        def look() -> str:
+            try:
+                check(checkpoint)
+            except Damaged as damage:
+                return str(damage)
+            return ""
+
+        return self.ranks.gather_and_broadcast(look, lambda found: next(filter(None, found), ""))
+
+    def _write(
+        self, name: CheckpointName, payload: Payload, commit: Callable[[CheckpointName, Manifest], None]
+    ) -> None:
+        def begin() -> None:
+            while not self.store.has_room_for(self._last_size) and self._prune_oldest():
+                pass
+            self.store.begin(name)
+
+        self.ranks.run_on_rank0(begin)
+        try:
+            content = payload.write(self.ranks, self.store.draft(name))
+        except SessionError:
+            raise
+        except Exception:
+            if self.ranks.rank == 0:
+                self.store.lease.require_newest()  # A takeover removes the draft.
+            raise
+        self.ranks.run_on_rank0(lambda: commit(name, content))
+
+    def _lineage(self) -> tuple[list[CheckpointInfo], list[CheckpointInfo]]:
+        """Return the checkpoints that this run may prune, newest first: the whole ones, and the damaged."""
+        origin, whole, damaged = self._origin, [], []
+        for each in self.store.checkpoints():
+            is_ours = each.belongs_to(origin.job_name, origin.run) and each.lineage == origin.lineage
+            if each.name in self._damaged:
+                damaged.append(each)
+            elif is_ours and not each.damage and each.name.generation <= self._generation:
+                whole += [each] if self._accepts(each) else []
+        return whole, damaged
+
+    def _prune(self) -> None:
+        try:
+            whole, damaged = self._lineage()
+            self.store.remove([*prunable(whole, self.options.keep or sys.maxsize, self._best), *damaged])
+            self._damaged = []
+        except OSError as error:
+            say_on_rank0(f"cannot remove an old checkpoint: {error}")
+
+    def _prune_oldest(self) -> bool:
+        """Make room on a full volume. Return False if only the newest, the best and milestones are left."""
+        whole, damaged = self._lineage()
+        oldest = damaged or prunable(whole, 1, self._best)[-1:]
+        for each in oldest:
+            say_on_rank0(f"removing {each.path} to make room for the next checkpoint")
+        self.store.remove(oldest)
+        return bool(oldest)
+
+
+def _saved_by(checkpoint: CheckpointInfo) -> str:
+    origin = checkpoint.manifest.origin
+    job = origin.job_name if origin else checkpoint.manifest.job
+    return f", saved by job {job}" if job else ""

@@ -1,0 +1,92 @@
+"""Tensors to and from the files of `torch.distributed.checkpoint`, which reshards them as it reads.
+
+This drives that package's planners and storage a stage at a time. Its own `save` cannot stop after the copy,
+recreates a folder that a newer attempt has removed, and reports errors as something that is no Exception.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem
+
+from torchrelay.train.storage.checksums import fingerprint
+
+METADATA_FILE = ".metadata"
+
+
+class Shards:
+    """This rank's part of some tensors, copied to memory that training does not change."""
+
+    def __init__(self) -> None:
+        self.items: list[WriteItem] = []
+        self._copies: dict[object, torch.Tensor] = {}
+
+    def add(self, tensors: dict[str, torch.Tensor], *, copy: bool = True) -> None:
+        planner = _save_planner()
+        planner.set_up_planner(tensors, is_coordinator=False)
+        for item in planner.create_local_plan().items:
+            self.items.append(item)
+            self._copies[item.index] = planner.resolve_data(item).detach().to("cpu", copy=copy)
+
+    def resolve_data(self, item: WriteItem) -> torch.Tensor:
+        """All that a storage writer asks of a planner."""
+        return self._copies[item.index]
+
+
+class Writer:
+    def __init__(self, checkpoint: Path) -> None:
+        self._checkpoint = checkpoint
+        # Copying ahead would open a CUDA context on device 0 from every rank's thread.
+        self._storage: Any = FileSystemWriter(checkpoint, per_thread_copy_ahead=0)
+
+    def plan(self, items_by_rank: list[list[WriteItem]]) -> list[SavePlan]:
+        """On rank 0. What several ranks offer, one of them writes."""
+        plans, self._metadata = _save_planner().create_global_plan([SavePlan(each) for each in items_by_rank])
+        return list(self._storage.prepare_global_plan(plans))
+
+    def write(self, plan: SavePlan, shards: Shards) -> tuple[list[Any], set[str]]:
+        """Returns the results for `finish`, and the names of the files that they are in."""
+        try:
+            results = self._storage.write_data(plan, shards).wait() if plan.items else []
+        except RuntimeError as error:
+            # torch.save hides a full disk behind a complaint about its position in the file.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        return results, {result.storage_data.relative_path for result in results}
+
+    def finish(self, results_by_rank: list[list[Any]]) -> None:
+        """On rank 0."""
+        self._storage.finish(self._metadata, results_by_rank)
+
+    def fingerprint(self, file: str) -> str:
+        """Of a file that this rank has written."""
+        return fingerprint(self._checkpoint / file)
+
+
+class Reader:
+    def __init__(self, storage: FileSystemReader) -> None:
+        self._storage: Any = storage
+        self._metadata: Any = self._storage.read_metadata()
+        self._storage.set_up_storage_reader(self._metadata, False)
+
+    def describe(self, key: str) -> tuple[torch.Size, torch.dtype]:
+        entry = self._metadata.state_dict_metadata[key]
+        return entry.size, entry.properties.dtype
+
+    def fill(self, tensors: dict[str, torch.Tensor]) -> None:
+        planner: Any = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner.set_up_planner(tensors, self._metadata, False)
+        self._storage.read_data(planner.create_local_plan(), planner).wait()
+
+    def read_bytes(self, key: str) -> bytearray:
+        data = bytearray(self.describe(key)[0].numel())
+        self.fill({key: torch.frombuffer(data, dtype=torch.uint8)})
+        return data
+
+
+def _save_planner() -> Any:
+    return DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)

@@ -1,0 +1,62 @@
+"""The payload of a Session's checkpoint: a snapshot, written as `torch.distributed.checkpoint` files."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+from torchrelay.train.checkpoint.remote_tensor_files import RemoteFileReader, RemoteWriter
+from torchrelay.train.checkpoint.state import Snapshot
+from torchrelay.train.checkpoint.tensor_files import METADATA_FILE, Reader, Writer
+from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.storage.remote import Location
+from torchrelay.wire.checkpoints import Manifest
+
+
+def reader_of(checkpoint: Location) -> Reader:
+    return Reader(
+        FileSystemReader(checkpoint) if isinstance(checkpoint, Path) else RemoteFileReader(checkpoint)
+    )
+
+
+class TensorPayload:
+    def __init__(self, snapshot: Snapshot, position: dict[str, Any], seed: int) -> None:
+        self._snapshot, self._position, self._seed = snapshot, position, seed
+        self._keys: dict[str, str] = {}
+        for kept, data in snapshot.pickles.items():
+            # Keyed by content, so what is equal on several ranks is written once.
+            key = f"torchrelay/{hashlib.sha256(data).hexdigest()[:32]}"
+            if key not in self._keys.values():
+                snapshot.shards.add({key: torch.frombuffer(bytearray(data), dtype=torch.uint8)}, copy=False)
+            self._keys[kept] = key
+
+    def write(self, ranks: RankGroup, draft: Location) -> Manifest:
+        shards = self._snapshot.shards
+        objects: dict[str, list[str]] = {}
+        writers: list[Writer] = []
+
+        def offer() -> Any:
+            writers.append(Writer(draft) if isinstance(draft, Path) else RemoteWriter(draft))
+            return shards.items, self._keys
+
+        def assign(offers: list[tuple[Any, ...]]) -> list[Any]:
+            items, keys = zip(*offers)
+            objects.update({kept: [each[kept] for each in keys] for kept in keys[0]})
+            return writers[0].plan(list(items))
+
+        def write() -> tuple[list[Any], dict[str, str]]:
+            results, files = writers[0].write(plan, shards)
+            return results, {file: writers[0].fingerprint(file) for file in files}
+
+        def finish(written: list[tuple[list[Any], dict[str, str]]]) -> Manifest:
+            writers[0].finish([results for results, _ in written])
+            files = {file: value for _, each in written for file, value in each.items()}
+            files[METADATA_FILE] = writers[0].fingerprint(METADATA_FILE)
+            return Manifest(seed=self._seed, position=self._position, objects=objects, files=files)
+
+        plan = ranks.scatter(offer, assign)
+        return ranks.gather_and_broadcast(write, finish)

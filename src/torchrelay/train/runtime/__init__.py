@@ -1,0 +1,1 @@
+"""The process that trains: its peers, its signals, its random state and what it reports."""

@@ -1,0 +1,184 @@
+"""`RankGroup`: small collectives on Python objects, apart from the process group that the training uses."""
+
+from __future__ import annotations
+
+import errno
+import ipaddress
+import os
+import pickle
+import secrets
+import socket
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Callable, Sequence, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
+
+from torchrelay.train.errors import CheckpointFailed, SessionError, StorageFull
+
+Part = TypeVar("Part")
+Answer = TypeVar("Answer")
+
+# Only a peer that has gone silent takes this long: one that dies closes its connections.
+_TIMEOUT = timedelta(hours=1)
+_LENGTH_BYTES = 8
+
+
+class RankGroup:
+    """A gloo group, whatever the training's backend, and keys of its own in the training's store.
+
+    Every rank must make the same calls in the same order, and from one thread at a time.
+    """
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        grouped = dist.is_initialized()
+        if not grouped and int(os.environ.get("WORLD_SIZE") or 1) > 1:
+            raise SessionError("this job has several ranks: call torch.distributed.init_process_group first")
+        self.rank = dist.get_rank() if grouped else 0
+        self.size = dist.get_world_size() if grouped else 1
+        self._group: Any = None
+        self._prefix = ""
+        self._server: Any = HashStore()
+        if self.size > 1:
+            # torchrun's store outlives a restart. Under a new prefix there are no stale keys.
+            self._prefix = f"torchrelay/{_common_random_number(device)}"
+            self._server = dist.distributed_c10d._get_default_store()
+            while isinstance(self._server, PrefixStore):
+                self._server = self._server.underlying_store
+        self.store = PrefixStore(self._prefix, self._server)
+        if self.size > 1:
+            self._group = self._connect()
+
+    def store_to_wait_on(self) -> Store:
+        """Return the same keys by a new connection, since a wait blocks all else on the one that it uses."""
+        if not isinstance(self._server, TCPStore):
+            return self.store
+        client = TCPStore(self._server.host, self._server.port, wait_for_workers=False)
+        return PrefixStore(self._prefix, client)
+
+    def scatter(self, part: Callable[[], Part], decide: Callable[[list[Part]], Sequence[Answer]]) -> Answer:
+        """Run `part` on every rank and `decide` on rank 0, and give each rank its own answer.
+
+        If either raises, every rank raises the same SessionError. A lost peer is gloo's own RuntimeError.
+        """
+        own = self._outcome(part)
+        if self.rank == 0:
+            parts = [own, *(self._receive(peer) for peer in range(1, self.size))]
+            errors = [each for each in parts if isinstance(each, SessionError)]
+            answers = errors[0] if errors else self._outcome(lambda: decide(parts))
+            if isinstance(answers, SessionError):
+                answers = [answers] * self.size
+            for peer in range(1, self.size):
+                self._send(answers[peer], peer)
+            answer: Answer = answers[0]
+        else:
+            self._send(own, 0)
+            answer = self._receive(0)
+        if isinstance(answer, SessionError):
+            raise answer from getattr(own, "__cause__", None) or answer.__cause__
+        return answer
+
+    def gather_and_broadcast(
+        self, part: Callable[[], Part], decide: Callable[[list[Part]], Answer]
+    ) -> Answer:
+        """Do as `scatter` does, with one answer for all."""
+        return self.scatter(part, lambda parts: [decide(parts)] * self.size)
+
+    def run_on_all(self, work: Callable[[], object]) -> None:
+        """Return once `work` has succeeded on every rank."""
+        self.gather_and_broadcast(lambda: work() and None, lambda _: None)
+
+    def run_on_rank0(self, work: Callable[[], Answer]) -> Answer:
+        """Run `work` on rank 0 alone, and give all its result."""
+        return self.gather_and_broadcast(lambda: None, lambda _: work())
+
+    def exit_barrier(self) -> None:
+        """Keep rank 0 until the others have its last answer, which its exit could otherwise cut off."""
+        for peer in range(1, self.size) if self.rank == 0 else [0]:
+            with suppress(RuntimeError):
+                self._receive(peer) if self.rank == 0 else self._send(None, peer)
+
+    def close(self) -> None:
+        """Peers that still wait for this rank get an error."""
+        self._group = None
+
+    def _connect(self) -> Any:
+        """Bind to the address that reaches the store.
+
+        Gloo takes the host name's, which may be loopback.
+        """
+        gloo: Any = dist.ProcessGroupGloo
+        if os.environ.get("GLOO_SOCKET_IFNAME") or not isinstance(self._server, TCPStore):
+            return gloo(self.store, self.rank, self.size, _TIMEOUT)
+        # The store's own machine may know its name as loopback, and then asks the last rank.
+        peer, own = _route_to(self._server.host)
+        if self.rank == self.size - 1:
+            self.store.set("address", peer)
+        elif ipaddress.ip_address(own).is_loopback:
+            own = _route_to(self.store.get("address").decode())[1]
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname=own)], _TIMEOUT
+        return gloo(self.store, self.rank, self.size, options)
+
+    def _outcome(self, work: Callable[[], object]) -> Any:
+        try:
+            return work()
+        except SessionError as error:
+            return error
+        except Exception as error:
+            text = " ".join(str(error).split())
+            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            failure = (StorageFull if is_full else CheckpointFailed)(
+                f"{type(error).__name__} on rank {self.rank}: {text}"
+            )
+            failure.__cause__ = error
+            return failure
+
+    def _send(self, value: object, peer: int) -> None:
+        data = pickle.dumps(value)
+        for piece in (len(data).to_bytes(_LENGTH_BYTES, "big"), data):
+            self._group.send([torch.frombuffer(bytearray(piece), dtype=torch.uint8)], peer, 0).wait()
+
+    def _receive(self, peer: int) -> Any:
+        length = int.from_bytes(self._receive_bytes(_LENGTH_BYTES, peer), "big")
+        return pickle.loads(self._receive_bytes(length, peer))
+
+    def _receive_bytes(self, count: int, peer: int) -> bytearray:
+        data = bytearray(count)
+        self._group.recv([torch.frombuffer(data, dtype=torch.uint8)], peer, 0).wait()
+        return data
+
+
+def _route_to(host: str) -> tuple[str, str]:
+    """Return a host's address, and this machine's on the way to it. It sends nothing."""
+    failure = OSError(f"{host} has no address")
+    for family, kind, _, _, address in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(address)
+                return str(address[0]), probe.getsockname()[0]
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+def _collective_device(model: torch.device | None) -> torch.device:
+    """Return a device for the training's group. NCCL needs each rank on its own GPU, not all on the first."""
+    kinds = [entry.split(":")[0] for entry in dist.get_backend_config().split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    for device in (getattr(dist.group.WORLD, "bound_device_id", None), model):
+        if isinstance(device, torch.device) and device.type in kinds:
+            return device
+    module = getattr(torch, kinds[0])
+    index = module.current_device() or int(os.environ.get("LOCAL_RANK") or 0) % module.device_count()
+    return torch.device(kinds[0], index)
+
+
+def _common_random_number(device: torch.device | None) -> int:
+    """Broadcast a random number: the only use of the training's own group. `device` is the model's."""
+    number = torch.tensor([secrets.randbits(63)], device=_collective_device(device))
+    dist.broadcast(number, src=0)
+    return int(number.item())

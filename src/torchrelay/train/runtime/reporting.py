@@ -1,0 +1,105 @@
+"""Telling the agent how far this rank has come, and the user what they should know."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import lru_cache
+from typing import Iterator
+
+import torch.distributed as dist
+
+from torchrelay.train.runtime.arguments import seconds
+from torchrelay.train.storage.urls import public
+from torchrelay.wire.board import Board
+
+_STORAGE_PHASES = ("load", "save")
+_SECONDS_FOR_A_TRY = 600.0
+
+_open_phases: list[tuple[str, float]] = []
+_storage_is_away = threading.Event()
+
+
+@lru_cache(maxsize=1)
+def _board(process: int) -> Board | None:
+    """Keyed by process, so that a fork looks for its own."""
+    return Board.of_this_rank()
+
+
+def progress(step: int) -> None:
+    """Report that `step` steps are done. Does nothing in a job that is not supervised."""
+    if board := _board(os.getpid()):
+        board.set_step(step)
+
+
+def report_saved(step: int, place: str | os.PathLike[str] | None = None) -> None:
+    if board := _board(os.getpid()):
+        board.set_saved_step(step, public(place or ""))
+
+
+def report_save_failure(step: int, reason: str) -> None:
+    if board := _board(os.getpid()):
+        board.set_save_failure(step, reason)
+
+
+@contextmanager
+def phase(name: str, hang_after: str | float | timedelta | None = None) -> Iterator[None]:
+    """Declare work that takes no steps, so that it counts as a hang only after `hang_after`.
+
+    Phases nest, and a rank may have one that the others do not. A bare number is in seconds.
+    """
+    if isinstance(hang_after, (int, float)):
+        hang_after = timedelta(seconds=hang_after)
+    _open_phases.append((name, 0 if hang_after is None else seconds(hang_after, "hang_after")))
+    _report_phase()
+    try:
+        yield
+    finally:
+        _open_phases.pop()
+        _report_phase()
+
+
+@contextmanager
+def waiting_for_storage() -> Iterator[None]:
+    """Around each new try, in any thread. It excuses only a rank that is held up by a load or a save."""
+
+    def show() -> None:
+        if _current_phase()[0].partition(":")[0] in _STORAGE_PHASES:
+            _report_phase()
+
+    _storage_is_away.set()
+    show()
+    try:
+        yield
+    finally:
+        _storage_is_away.clear()
+        show()
+
+
+def _current_phase() -> tuple[str, float]:
+    name, limit = next(iter(_open_phases[-1:]), ("", 0))
+    if _storage_is_away.is_set() and name in _STORAGE_PHASES:
+        return f"{name}: waiting for storage", max(limit, _SECONDS_FOR_A_TRY)
+    return name, limit
+
+
+def _report_phase() -> None:
+    """Looks again after writing, so that of two threads the slower leaves nothing stale."""
+    shown = None
+    while (board := _board(os.getpid())) and (current := _current_phase()) != shown:
+        board.set_phase(*current)
+        shown = current
+
+
+def say_on_rank0(line: str) -> None:
+    if (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK") or 0)) == 0:
+        say(line)
+
+
+def say(line: str) -> None:
+    """Print a line in one write, so that ranks that share a pipe never split each other's lines."""
+    sys.stderr.write(f"torchrelay: {line}\n")
+    sys.stderr.flush()

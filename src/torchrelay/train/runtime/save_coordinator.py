@@ -1,0 +1,180 @@
+"""How the ranks pick one place to save at, with no collective in a step.
+
+All ranks pass the same boundaries, the places between steps, in the same order. Each has a thread that
+sleeps on a key in the store, and any rank opens a round by setting that key. Each thread then offers the
+first boundary that its rank has not passed, and holds the rank there until the highest offer is known.
+Only the threads talk, so a rank that is already inside the next step's collective delays no one's answer.
+
+The same thread then does the save's slow part. So saves never overlap, and need no second group.
+"""
+
+from __future__ import annotations
+
+import math
+import signal
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
+from typing import Callable, NamedTuple
+
+from torch._C._distributed_c10d import Store
+
+from torchrelay.train.errors import SessionError
+from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.runtime.sigterm import Sigterm
+
+_LONGEST_WAIT = timedelta(days=7)  # The store counts its timeout in 32 bits of milliseconds.
+_SECONDS_TO_WIND_UP = 2
+
+
+class SaveDecision(NamedTuple):
+    """A rank's offer, and also what the offers come to."""
+
+    boundary: int
+    stop: bool
+    exited_rank: int | None
+    """A rank that has left its loop for good, without a save."""
+
+
+def combine_offers(offers: list[SaveDecision]) -> SaveDecision:
+    return SaveDecision(
+        max(offer.boundary for offer in offers),
+        any(offer.stop for offer in offers),
+        next((offer.exited_rank for offer in offers if offer.exited_rank is not None), None),
+    )
+
+
+class SaveCoordinator:
+    def __init__(self, ranks: RankGroup, sigterm: Sigterm, interval: float = math.inf) -> None:
+        """Rank 0's clock opens a round `interval` seconds after the last, once that one's work is done."""
+        self._ranks = ranks
+        self._sigterm = sigterm
+        self._interval = interval if ranks.rank == 0 else math.inf
+        self._changed = threading.Condition()
+        self._round = 0
+        self._due_at = time.monotonic() + self._interval
+        self._next_boundary = 0
+        self._deciding = False
+        self._decision: SaveDecision | None = None
+        self._work: tuple[Callable[[], None], bool] | None = None
+        self._exiting = False
+        self._failure: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, name="torchrelay-saves", daemon=True)
+        self._thread.start()
+        sigterm.on_receipt = self._open_round
+
+    def reach(self, *, save: bool = False, last: bool = False) -> SaveDecision | None:
+        """Pass a boundary. A decision means that every rank gets it here, and must `begin` or `finish`.
+
+        `save` insists on a decision here, as does `last`, and every rank must do the same.
+        """
+        with self._changed:
+            while self._decision is None and self._failure is None:
+                if not self._deciding:
+                    if not (save or last or self._sigterm.received):
+                        break
+                    self._open_round()
+                self._changed.wait()
+            if self._failure:
+                raise self._failure
+            boundary, decision = self._next_boundary, self._decision
+            self._next_boundary += 1
+            if decision is None:
+                if time.monotonic() >= self._due_at:
+                    self._due_at = math.inf
+                    self._open_round()
+                return None
+            if decision.boundary > boundary and not last:
+                return None
+            if decision.exited_rank is not None:
+                raise ConnectionError(
+                    f"Connection closed by peer: rank {decision.exited_rank} stopped training"
+                )
+            if decision.boundary > boundary:
+                raise SessionError(f"rank {self._ranks.rank} left the Session while others took more steps")
+            self._decision = None
+            return decision
+
+    def begin(self, work: Callable[[], None]) -> None:
+        """Have the thread do `work`, which may use the ranks. An error comes out at a later boundary."""
+        self._hand_over(work, last=False)
+
+    def finish(self, work: Callable[[], None]) -> None:
+        """Do `work`, and end the thread."""
+        self._hand_over(work, last=True)
+        self._thread.join()
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        """End the thread, which could otherwise abort the interpreter by waking as that shuts down."""
+        if self._thread.is_alive():
+            with self._changed:
+                self._exiting = True
+                self._changed.notify_all()
+            self._open_round()
+            self._thread.join(_SECONDS_TO_WIND_UP)
+        if not self._thread.is_alive():
+            self._ranks.close()
+
+    def _hand_over(self, work: Callable[[], None], *, last: bool) -> None:
+        with self._changed:
+            self._work = (work, last)
+            self._changed.notify_all()
+
+    def _open_round(self) -> None:
+        """Takes no lock, for the signal handler's sake. If the store is gone, the thread reports that."""
+        with suppress(RuntimeError):
+            self._ranks.store.set(f"round/{self._round}", "")
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGCHLD])
+        try:
+            # Connecting can take seconds of DNS look-ups, which the first step need not wait for.
+            store = self._ranks.store_to_wait_on()
+            while self._take_part(store):
+                pass
+        except BaseException as error:
+            if isinstance(error, SessionError):  # Every rank has it, so every rank is leaving.
+                self._ranks.exit_barrier()
+            with self._changed:
+                self._failure = error
+                self._changed.notify_all()
+
+    def _take_part(self, store: Store) -> bool:
+        """One round. Returns whether there may be another."""
+        _wait_for(store, f"round/{self._round}")
+        with self._changed:
+            self._round += 1
+            self._deciding, self._due_at = True, math.inf
+            exited_rank = self._ranks.rank if self._exiting else None
+            offer = SaveDecision(self._next_boundary, self._sigterm.received, exited_rank)
+        decision = self._ranks.gather_and_broadcast(lambda: offer, combine_offers)
+        with self._changed:
+            self._deciding, self._decision = False, decision
+            self._changed.notify_all()
+        if decision.exited_rank is not None:
+            self._ranks.exit_barrier()
+            return False
+        with self._changed:
+            self._changed.wait_for(lambda: self._work or self._exiting)
+            if self._work is None:
+                return False
+            (work, last), self._work = self._work, None
+        began = time.monotonic()
+        work()
+        if last:
+            self._ranks.exit_barrier()
+        self._due_at = began + self._interval
+        return not last
+
+
+def _wait_for(store: Store, key: str) -> None:
+    while True:
+        began = time.monotonic()
+        try:
+            return store.wait([key], _LONGEST_WAIT)
+        except RuntimeError:
+            if time.monotonic() - began < _LONGEST_WAIT.total_seconds() - 60:
+                raise

@@ -1,0 +1,57 @@
+"""Saving on request, for a loop that writes its own checkpoints."""
+
+from __future__ import annotations
+
+import atexit
+import os
+
+from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.runtime.reporting import report_saved
+from torchrelay.train.runtime.save_coordinator import SaveCoordinator
+from torchrelay.train.runtime.sigterm import EXIT_CODE, Sigterm
+
+
+class _Requests:
+    current: _Requests | None = None
+
+    def __init__(self) -> None:
+        self.sigterm = Sigterm()
+        try:
+            self.ranks = RankGroup()
+        except BaseException:
+            self.sigterm.restore()
+            raise
+        self.coordinator = SaveCoordinator(self.ranks, self.sigterm)
+        self.pending = False
+        self._process = os.getpid()
+        atexit.register(self._close)
+
+    def _close(self) -> None:
+        if os.getpid() == self._process:
+            self.coordinator.close()
+
+
+def save_requested() -> bool:
+    """Whether to save now, and then call `saved`. Every rank must ask at the same places between steps.
+
+    It turns true at the same call on all ranks, after any of them has had SIGTERM. The first call takes
+    that signal over for the rest of the process's life.
+    """
+    requests = _Requests.current = _Requests.current or _Requests()
+    if not requests.pending:
+        requests.pending = requests.coordinator.reach() is not None
+    return requests.pending
+
+
+def saved(step: int, place: str | os.PathLike[str] | None = None) -> None:
+    """Report a complete checkpoint. If it was requested, wait for all ranks and raise SystemExit(143).
+
+    `place` is its path or URL, for `torchrelay get` to show. A URL's login and query are left out.
+    """
+    requests = _Requests.current
+    if requests is None or not requests.pending:
+        report_saved(step, place)
+        return
+    requests.coordinator.finish(lambda: requests.ranks.run_on_all(lambda: None))
+    report_saved(step, place)
+    raise SystemExit(EXIT_CODE)

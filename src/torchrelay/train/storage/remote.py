@@ -1,0 +1,292 @@
+"""Objects behind an fsspec URL, with the few methods of `Path` that checkpoints need.
+
+Nothing is answered from a cache. Every error is an OSError of one line, with no credentials in it.
+"""
+
+from __future__ import annotations
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, Callable, Iterator, TypeVar, Union
+
+from torchrelay.train.errors import FolderRefused
+from torchrelay.train.storage.retry import (
+    Unreachable,
+    concerns_credentials,
+    is_transient,
+    note_progress,
+    retry,
+    retry_seconds,
+    run_with_timeout,
+)
+from torchrelay.train.storage.urls import public, without_secrets_of
+
+Result = TypeVar("Result")
+
+_DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "az": "adlfs"}
+_READ_AHEAD_BYTES = 2 << 20
+_MOST_BYTES_A_REQUEST = 64 << 20
+_REMOVALS_AT_ONCE = 16
+_PIECE_BYTES = 8 << 20
+
+
+class Remote:
+    """The driver for one URL. It is never fsspec's cached one, which may be from before a fork."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self.place = public(url).rstrip("/")
+        self.protocol = url.partition("://")[0]
+        self._idle: list[Any] = []
+        self._shared: Any = None
+
+    def connect(self) -> None:
+        self._retry_seconds = retry_seconds()
+        if "cache::" in self.protocol:
+            raise FolderRefused(f"{self.place} would hide what other ranks write: leave out the cache")
+        try:
+            self.ask(lambda fs: None)
+        except OSError as error:
+            raise FolderRefused(f"cannot keep checkpoints in {self.place}: {error}") from None
+        if not self.root:
+            raise FolderRefused(f"{public(self._url)} names no bucket or folder")
+
+    def ask(self, work: Callable[[Any], Result], *, retries: bool = True, transfer: bool = False) -> Result:
+        """Run `work` on the file system, in a thread of its own. It may be repeated."""
+
+        def request() -> Result:
+            try:
+                with self._file_system() as fs:
+                    fs.invalidate_cache()
+                    return work(fs)
+            except Exception as error:
+                raise self._translate(error) from None
+
+        once = partial(run_with_timeout, request, self.place, transfer=transfer)
+        return retry(once, self.place, self._retry_seconds) if retries else once()
+
+    @contextmanager
+    def _file_system(self) -> Iterator[Any]:
+        """Only an asynchronous driver can be shared. Any other is lent out, and dropped if it fails."""
+        if self._shared:
+            yield self._shared
+            return
+        try:
+            fs = self._idle.pop()
+        except IndexError:
+            fs = self._new_file_system()
+        try:
+            yield fs
+        except FileNotFoundError:
+            self._idle.append(fs)
+            raise
+        self._idle.append(fs)
+
+    def _new_file_system(self) -> Any:
+        import fsspec
+
+        options: dict[str, Any] = {"skip_instance_cache": True}
+        is_s3 = _DRIVERS.get(self.protocol) == "s3fs"
+        if is_s3:  # Its two layers of retries would say nothing for minutes.
+            users = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"retries": {"mode": "standard", "total_max_attempts": 2}, **users}
+        fs, root = fsspec.core.url_to_fs(self._url, **options)
+        self.root = root.rstrip("/")
+        if is_s3:
+            fs.retries = 1
+        if fs.async_impl:
+            fs.dircache.use_listings_cache = False
+            self._shared = fs
+        return fs
+
+    def _translate(self, error: Exception) -> OSError:
+        text = " ".join(without_secrets_of(self._url, str(error)).split()) or type(error).__name__
+        if isinstance(error, ImportError):
+            package = _DRIVERS.get(self.protocol)
+            remedy = f"install {package}, as with --requirements" if package else text
+            return OSError(f"there is no driver for {self.protocol}://: {remedy}")
+        if concerns_credentials(error):
+            return PermissionError(
+                f"the credentials are missing or refused ({text}): "
+                "give the job some that can list, read, write and delete there, as with --env-from-secret"
+            )
+        if isinstance(error, FileNotFoundError):
+            return FileNotFoundError(text)
+        return Unreachable(text) if is_transient(error) else OSError(text)
+
+
+@dataclass(frozen=True)
+class RemotePath:
+    """A folder here is no more than the objects under it: one that is missing is empty."""
+
+    remote: Remote
+    parts: tuple[str, ...] = ()
+    retries: bool = True
+    """Whether to wait out an outage, here and below."""
+
+    def __str__(self) -> str:
+        return "/".join((self.remote.place, *self.parts))
+
+    def __truediv__(self, name: str) -> RemotePath:
+        return replace(self, parts=(*self.parts, name))
+
+    @property
+    def name(self) -> str:
+        return self.parts[-1]
+
+    @property
+    def parent(self) -> RemotePath:
+        return replace(self, parts=self.parts[:-1])
+
+    @property
+    def without_retries(self) -> RemotePath:
+        return replace(self, retries=False)
+
+    def with_name(self, name: str) -> RemotePath:
+        return self.parent / name
+
+    def iterdir(self) -> list[RemotePath]:
+        return [self / name for name in self._entries()]
+
+    def exists(self) -> bool:
+        try:
+            self._ask(lambda fs: fs.info(self._key))  # fsspec's own `exists` takes any error for a no.
+        except FileNotFoundError:
+            return False
+        return True
+
+    def read_bytes(self) -> bytes:
+        return bytes(self._ask(lambda fs: fs.cat_file(self._key)))
+
+    def read_range(self, start: int, end: int) -> bytes:
+        def read(fs: Any) -> bytes:
+            data: bytes = fs.cat_file(self._key, start=start, end=end)
+            if len(data) != end - start:
+                raise EOFError(f"{self.name} came cut short")
+            return data
+
+        return self.remote.ask(read, retries=self.retries, transfer=True)
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        """To read. An outage costs only the request that it hits."""
+        assert mode == "rb"
+        size = self._ask(lambda fs: fs.info(self._key)["size"])
+        return io.BufferedReader(_Ranges(self, size), _READ_AHEAD_BYTES)
+
+    def write_bytes(self, data: bytes) -> None:
+        self._ask(lambda fs: self._making_folders(fs, lambda: fs.pipe_file(self._key, data)))
+
+    def touch(self) -> None:
+        self.write_bytes(b"")
+
+    def copy_from(self, file: Path) -> None:
+        def send(fs: Any) -> None:
+            with file.open("rb") as local, self.upload(fs) as stream:
+                while piece := local.read(_PIECE_BYTES):
+                    stream.write(piece)
+                    note_progress()
+
+        self.remote.ask(send, retries=self.retries, transfer=True)
+
+    @contextmanager
+    def upload(self, fs: Any) -> Iterator[Any]:
+        """A stream to write to, inside `Remote.ask`: after a failure it has to be written from its start."""
+        stream = self._making_folders(fs, lambda: fs.open(self._key, "wb"))
+        try:
+            yield stream
+            stream.close()
+        except BaseException:
+            with suppress(Exception):
+                stream.discard()
+            with suppress(AttributeError):
+                stream.closed = True  # Or the garbage collector would publish it, over a later try's.
+            raise
+
+    def unlink(self) -> None:
+        with suppress(FileNotFoundError):
+            self._ask(lambda fs: fs.rm_file(self._key))
+
+    def remove_tree(self) -> None:
+        """fsspec's own `rm` reads names as patterns, and on S3 does not report what it failed to remove."""
+        files = []
+        for name, kind in self._entries().items():
+            if kind == "directory":
+                (self / name).remove_tree()
+            else:
+                files.append(self / name)
+        if len(files) > _REMOVALS_AT_ONCE and self._ask(lambda fs: fs.async_impl):
+            with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
+                list(pool.map(RemotePath.unlink, files))
+        else:
+            for file in files:
+                file.unlink()
+        with suppress(OSError):
+            self.without_retries._ask(lambda fs: fs.isdir(self._key) and fs.rmdir(self._key))
+
+    def abort_uploads(self) -> None:
+        """S3 keeps, and charges for, the parts of a killed upload, which no listing of objects shows."""
+
+        def abort(fs: Any) -> None:
+            if hasattr(fs, "abort_mpu"):
+                bucket, prefix = fs.split_path(self._key)[:2]
+                found = fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
+                for upload in found.get("Uploads", []):
+                    if f"{upload['Key']}/".startswith(f"{prefix}/"):
+                        fs.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+
+        with suppress(OSError):  # It takes permissions that nothing else needs.
+            self.without_retries._ask(abort)
+
+    @property
+    def _key(self) -> str:
+        return "/".join((self.remote.root, *self.parts))
+
+    def _ask(self, work: Callable[[Any], Result]) -> Result:
+        return self.remote.ask(work, retries=self.retries)
+
+    def _entries(self) -> dict[str, str]:
+        try:
+            listing = self._ask(lambda fs: fs.ls(self._key, detail=True))
+        except FileNotFoundError:
+            return {}
+        kinds = {entry["name"].strip("/"): entry["type"] for entry in listing}
+        return {key.rpartition("/")[2]: kind for key, kind in kinds.items() if key != self._key.strip("/")}
+
+    def _making_folders(self, fs: Any, create: Callable[[], Result]) -> Result:
+        """For drivers that have folders. A missing bucket is more likely a typo, and is not made."""
+        try:
+            return create()
+        except FileNotFoundError:
+            if not self._key.startswith("/") and not fs.exists(self._key.partition("/")[0]):
+                raise
+        fs.makedirs(self.parent._key, exist_ok=True)
+        return create()
+
+
+Location = Union[Path, RemotePath]
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, path: RemotePath, size: int) -> None:
+        self._path, self._size, self._position = path, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._size - self._position, _MOST_BYTES_A_REQUEST))
+        if count:
+            buffer[:count] = self._path.read_range(self._position, self._position + count)
+            self._position += count
+        return count
