@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install
 
-.PHONY: chart picture demo test test-deployed bench soak lint format
+.PHONY: chart picture demo test test-deployed test-oldest bench soak lint format
 
 demo: $(VENV)/.examples
 	@rm -rf $(VENV)/demo
@@ -22,6 +22,12 @@ test-deployed: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n $(WORKERS) --deployed -m 'cluster and not soak' $(ARGS)
 
+# test_jobs.py is left out, as pods do not see PYTHONPATH. The old huggingface_hub lacks the new one's plugin.
+test-oldest: $(VENV)/oldest/.installed
+	PYTHONPATH=$(abspath $(VENV)/oldest) PINNED_VERSIONS=$(abspath tests/frameworks/oldest.txt) \
+		$(BIN)/pytest -n $(WORKERS) -p no:huggingface_hub -m 'not cluster' \
+		tests/frameworks --ignore tests/frameworks/test_jobs.py $(ARGS)
+
 chart: $(VENV)/.dev
 	$(BIN)/python scripts/chart.py
 
@@ -32,7 +38,7 @@ bench: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q src
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
-soak: $(VENV)/.dev
+soak: $(VENV)/.dev test-oldest
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n $(WORKERS) -m soak $(ARGS)
 
@@ -58,4 +64,10 @@ $(BIN)/uv: | $(BIN)/pip
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	@echo "Installing torchrelay and $(TORCH) into $(VENV). The first time takes a minute or more."
 	$(INSTALL) '$(TORCH)' --editable '.[$*]'
+	@touch $@
+
+# Shadows the packages of $(VENV), which supplies torch and the other dependencies.
+$(VENV)/oldest/.installed: tests/frameworks/oldest.txt | $(VENV)/.dev
+	rm -rf $(@D)
+	$(BIN)/pip install --no-deps --target $(@D) --requirement $<
 	@touch $@

@@ -3,8 +3,10 @@
 import importlib
 import os
 import signal
+import sys
 import tempfile
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 
@@ -15,7 +17,19 @@ SAMPLES, GLOBAL_BATCH, EPOCHS = 44, 8, 3
 
 def run_script(framework, **arguments):
     tempfile.tempdir = None  # The imports chose one before TMPDIR was set.
-    importlib.import_module(f"tests.frameworks.{framework}_script").main(**arguments)
+    script = importlib.import_module(f"tests.frameworks.{framework}_script")
+    if pins := os.environ.get("PINNED_VERSIONS"):
+        _require_versions(Path(pins))
+    script.main(**arguments)
+
+
+def _require_versions(pins):
+    """Under `make test-oldest`, what a rank has imported must be the pinned versions."""
+    lines = [line for line in pins.read_text().splitlines() if not line.startswith("#")]
+    wanted = {name.replace("-", "_"): version for name, version in (line.split("==") for line in lines)}
+    imported = {name: sys.modules[name].__version__ for name in wanted if name in sys.modules}
+    assert imported
+    assert imported.items() <= wanted.items(), imported
 
 
 class Faults:
