@@ -158,4 +158,5 @@ def test_behind_a_wrappers_own_torchrun_the_root_failure_is_reported(pod, failur
     line = f"echo go && {TORCH_PYTHON} -m torch.distributed.run --nproc-per-node 2 t.py"
     ending = pod(["sh", "-c", line], {"t.py": text}).fail()
     assert (ending.rank, ending.error, Path(ending.place).name) == (0, error, place)
+    assert ending.error_type == ("builtins.ValueError" if place else "")
     assert not place or failure in ending.traceback

@@ -399,7 +399,7 @@ spec:
                         properties:
                           kind:
                             type: string
-                            description: Such as Exception, Signal, OutOfMemory, Hang, Evicted or NodeLost.
+                            description: Such as Exception, Diverged, Signal, OutOfMemory, Hang, Evicted or NodeLost.
                           message:
                             type: string
                             description: The cause, for people.
@@ -436,6 +436,11 @@ spec:
                           traceback:
                             type: string
                             description: The end of its traceback, stack or error output.
+                          lostSteps:
+                            type: integer
+                            format: int64
+                            description: The steps that a planned stop did not save.
+                            minimum: 0
                         required:
                         - kind
                         - message
@@ -456,7 +461,7 @@ spec:
                     properties:
                       kind:
                         type: string
-                        description: Such as Exception, Signal, OutOfMemory, Hang, Evicted or NodeLost.
+                        description: Such as Exception, Diverged, Signal, OutOfMemory, Hang, Evicted or NodeLost.
                       message:
                         type: string
                         description: The cause, for people.
@@ -493,6 +498,11 @@ spec:
                       traceback:
                         type: string
                         description: The end of its traceback, stack or error output.
+                      lostSteps:
+                        type: integer
+                        format: int64
+                        description: The steps that a planned stop did not save.
+                        minimum: 0
                     required:
                     - kind
                     - message
@@ -557,6 +567,25 @@ spec:
                     type: string
                     description: When it was reported.
                     format: date-time
+                  saveFailure:
+                    type: object
+                    description: A checkpoint that could not be saved.
+                    properties:
+                      step:
+                        type: integer
+                        format: int64
+                        description: Its step.
+                        minimum: 0
+                      reason:
+                        type: string
+                        description: Why, in the rank's words.
+                    required:
+                    - step
+                  divergedAfter:
+                    type: integer
+                    format: int64
+                    description: The saved step when the training last diverged.
+                    minimum: 0
                   stepRecordedAt:
                     type: string
                     description: When the steps were written.
@@ -627,6 +656,20 @@ spec:
                               format: int64
                               description: That of its last checkpoint.
                               minimum: 0
+                            saveFailure:
+                              type: object
+                              description: A checkpoint that could not be saved.
+                              properties:
+                                step:
+                                  type: integer
+                                  format: int64
+                                  description: Its step.
+                                  minimum: 0
+                                reason:
+                                  type: string
+                                  description: Why, in the rank's words.
+                              required:
+                              - step
                             optimizerSteps:
                               type: integer
                               format: int64
@@ -642,7 +685,7 @@ spec:
                               properties:
                                 kind:
                                   type: string
-                                  description: Such as Exception, Signal, OutOfMemory, Hang, Evicted or NodeLost.
+                                  description: Such as Exception, Diverged, Signal, OutOfMemory, Hang, Evicted or NodeLost.
                                 message:
                                   type: string
                                   description: The cause, for people.
@@ -679,6 +722,11 @@ spec:
                                 traceback:
                                   type: string
                                   description: The end of its traceback, stack or error output.
+                                lostSteps:
+                                  type: integer
+                                  format: int64
+                                  description: The steps that a planned stop did not save.
+                                  minimum: 0
                               required:
                               - kind
                               - message
@@ -1255,7 +1303,7 @@ spec:
                         properties:
                           kind:
                             type: string
-                            description: Such as Exception, Signal, OutOfMemory, Hang, Evicted or NodeLost.
+                            description: Such as Exception, Diverged, Signal, OutOfMemory, Hang, Evicted or NodeLost.
                           message:
                             type: string
                             description: The cause, for people.
@@ -1292,6 +1340,11 @@ spec:
                           traceback:
                             type: string
                             description: The end of its traceback, stack or error output.
+                          lostSteps:
+                            type: integer
+                            format: int64
+                            description: The steps that a planned stop did not save.
+                            minimum: 0
                         required:
                         - kind
                         - message
@@ -1312,7 +1365,7 @@ spec:
                     properties:
                       kind:
                         type: string
-                        description: Such as Exception, Signal, OutOfMemory, Hang, Evicted or NodeLost.
+                        description: Such as Exception, Diverged, Signal, OutOfMemory, Hang, Evicted or NodeLost.
                       message:
                         type: string
                         description: The cause, for people.
@@ -1349,6 +1402,11 @@ spec:
                       traceback:
                         type: string
                         description: The end of its traceback, stack or error output.
+                      lostSteps:
+                        type: integer
+                        format: int64
+                        description: The steps that a planned stop did not save.
+                        minimum: 0
                     required:
                     - kind
                     - message
@@ -1413,6 +1471,25 @@ spec:
                     type: string
                     description: When it was reported.
                     format: date-time
+                  saveFailure:
+                    type: object
+                    description: A checkpoint that could not be saved.
+                    properties:
+                      step:
+                        type: integer
+                        format: int64
+                        description: Its step.
+                        minimum: 0
+                      reason:
+                        type: string
+                        description: Why, in the rank's words.
+                    required:
+                    - step
+                  divergedAfter:
+                    type: integer
+                    format: int64
+                    description: The saved step when the training last diverged.
+                    minimum: 0
                   stepRecordedAt:
                     type: string
                     description: When the steps were written.
@@ -1483,6 +1560,20 @@ spec:
                               format: int64
                               description: That of its last checkpoint.
                               minimum: 0
+                            saveFailure:
+                              type: object
+                              description: A checkpoint that could not be saved.
+                              properties:
+                                step:
+                                  type: integer
+                                  format: int64
+                                  description: Its step.
+                                  minimum: 0
+                                reason:
+                                  type: string
+                                  description: Why, in the rank's words.
+                              required:
+                              - step
                             optimizerSteps:
                               type: integer
                               format: int64
@@ -1498,7 +1589,7 @@ spec:
                               properties:
                                 kind:
                                   type: string
-                                  description: Such as Exception, Signal, OutOfMemory, Hang, Evicted or NodeLost.
+                                  description: Such as Exception, Diverged, Signal, OutOfMemory, Hang, Evicted or NodeLost.
                                 message:
                                   type: string
                                   description: The cause, for people.
@@ -1535,6 +1626,11 @@ spec:
                                 traceback:
                                   type: string
                                   description: The end of its traceback, stack or error output.
+                                lostSteps:
+                                  type: integer
+                                  format: int64
+                                  description: The steps that a planned stop did not save.
+                                  minimum: 0
                               required:
                               - kind
                               - message

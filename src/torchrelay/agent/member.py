@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from torchrelay.agent import processes
 from torchrelay.agent.output import STDERR, STDOUT, Output
-from torchrelay.agent.rank import RankFolder
+from torchrelay.agent.rank import Failure, RankFolder
 from torchrelay.agent.transcript import Transcript
 from torchrelay.wire.board import Board
 from torchrelay.wire.bylines import Author
@@ -109,13 +109,12 @@ class Member:
     def _exception(self, *, only_if_certain: bool) -> Ending | None:
         """A wrapper's Python is taken to have failed the rank only if its exception was the last word."""
         try:
-            error, place, traceback, last_line, is_certain = json.loads(self.folder.exception.read_bytes())
+            described, last_line, is_certain = json.loads(self.folder.exception.read_bytes())
         except (OSError, ValueError):
             return None
         if not (is_certain if only_if_certain else self._had_the_last_word(last_line)):
             return None
-        after_stop = bool(self.signals_sent)
-        return Ending(self.folder.rank, error=error, place=place, traceback=traceback, after_stop=after_stop)
+        return Ending(self.folder.rank, **Failure(*described)._asdict(), after_stop=bool(self.signals_sent))
 
     def _had_the_last_word(self, line: str) -> bool:
         return self.folder.read_pid(self.folder.trainer) == self.pid or any(

@@ -45,6 +45,7 @@ class Meter:
         saved_step, saved_place = _last_save(readings)
         if saved_step != _last_save(before)[0]:
             self._saved_at = now
+        failed_step, failed_reason = _last_failed_save(readings, saved_step)
         printed = [member.stdout.heard_at for member in members]
         output_at = self._latest(*printed, *(member.stderr.heard_at for member in members))
         if self._has_stepped and not had_stepped:  # The pauses so far were start-up.
@@ -64,6 +65,8 @@ class Meter:
             saved_step=saved_step,
             saved_place=saved_place,
             saved_at=self._latest(self._saved_at),
+            failed_save_step=failed_step,
+            failed_save_reason=failed_reason,
             phase=in_phase.phase if in_phase else "",
             phase_limit=in_phase.phase_limit if in_phase and in_phase.phase else 0,
             began_at=self._latest(min(filter(None, beginnings), default=None)),
@@ -122,3 +125,13 @@ class Meter:
 def _last_save(readings: list[Reading]) -> tuple[int | None, str]:
     saves = [(each.saved_step, each.saved_place) for each in readings if each.saved_step is not None]
     return max(saves, default=(None, ""))
+
+
+def _last_failed_save(readings: list[Reading], saved_step: int | None) -> tuple[int | None, str]:
+    """Return the newest failure that no save has made up for, in the words of the lowest rank."""
+    failures = [
+        (each.failed_save_step, each.failed_save_reason)
+        for each in readings
+        if each.failed_save_step is not None and (saved_step is None or each.failed_save_step > saved_step)
+    ]
+    return max(failures, key=lambda each: each[0]) if failures else (None, "")

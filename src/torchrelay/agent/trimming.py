@@ -41,6 +41,7 @@ def _trim(report: Report, characters: int, ranks: int) -> Report:
             replace(
                 each,
                 error=each.error[:characters],
+                error_type=each.error_type[:characters],
                 place=each.place[-characters:],
                 traceback=each.traceback[-characters:],
             )

@@ -162,6 +162,7 @@ def _supervision_fields(state: Supervision) -> dict[str, str]:
         "Step": state.step is not None and str(state.step),
         "SavedStep": state.saved_step is not None and str(state.saved_step),
         "Checkpoint": _checkpoint(state),
+        "SaveFailure": state.save_failure and state.save_failure.message,
         "RetriesUsed": str(state.retries_used),
         "LastCause": cause and f"{cause.kind}: {cause.message}",
     }

@@ -197,7 +197,11 @@ class Client:
     def suspend(self, name: str, *, namespace: str | None = None) -> Manifest:
         """Remove the job's pods until it is resumed. They get their grace period to save."""
         manifest = self.manifest(name, namespace=namespace)
-        return self._change_running(to_job(manifest), suspend_patch(manifest, True), "suspend")
+        job = to_job(manifest)
+        changed = self._change_running(job, suspend_patch(manifest, True), "suspend")
+        if failure := job.status.supervision and job.status.supervision.save_failure:
+            self._notify(f"{name}: the stop may lose steps, as {failure.message}; 'why' tells if it did")
+        return changed
 
     def resume(self, name: str, *, namespace: str | None = None) -> Manifest:
         manifest = self.manifest(name, namespace=namespace)

@@ -108,7 +108,8 @@ class JobInfo(Record, frozen=True):
             return False
         if self.supervision:
             attempt = self.supervision.attempt
-            return bool(attempt and not (attempt.stalled_since or attempt.stopped_at or attempt.ended_at))
+            runs = attempt and not (attempt.stalled_since or attempt.stopped_at or attempt.ended_at)
+            return bool(runs and not self.supervision.save_failure)
         pods = [each for each in self.instances if not each.pod.ended]
         is_whole = {each.replica for each in self.instances if not each.pod.metadata.deleting} >= {
             *self.pod_names

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from torchrelay.client.place import Place, identity
-from torchrelay.dialects.manifests import suspend_patch, to_job
+from torchrelay.dialects.manifests import read_status, suspend_patch, to_job
 from torchrelay.model.errors import InvalidJob, JobNotFound
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.options import DEFAULT_SAVE_GRACE
@@ -40,6 +40,9 @@ def _retire(place: Place, old: Manifest, notify: Callable[[str], None]) -> None:
             try:
                 place.patch(namespace, name, suspend_patch(old, True))
                 _wait_for_pods(place, old, patience)
+                stopped = read_status(place.get(namespace, name)).supervision
+                if stopped and stopped.last_cause and stopped.last_cause.lost_steps:
+                    notify(f"{name}: {stopped.last_cause.message}")
             except KeyboardInterrupt:
                 notify(f"{name}: the old job is left suspended; resume it, or replace it again")
                 raise

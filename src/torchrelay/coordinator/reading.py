@@ -39,6 +39,7 @@ def read_report(line: bytes) -> Report:
         progress.finished_at,
     )
     spans = (progress.saving_seconds, progress.redone_seconds, progress.longest_pause)
+    steps = (progress.step, progress.saved_step, progress.first_step, progress.failed_save_step)
     if not (
         1 <= report.ranks <= 9999
         and 0 <= report.port <= 65535
@@ -46,9 +47,7 @@ def read_report(line: bytes) -> Report:
         and _are_within(
             _MAX_SECONDS, progress.elapsed, progress.phase_limit, progress.saved_at, *moments, *spans
         )
-        and _are_within(
-            2**63 - 1, progress.step, progress.saved_step, progress.first_step, progress.optimizer_steps
-        )
+        and _are_within(2**63 - 1, *steps, progress.optimizer_steps)
         and _are_within(255, *[ending.exit_code for ending in report.endings])
     ):
         raise Refused("its report has a number out of range")

@@ -237,8 +237,9 @@ def _encode(order: Order) -> bytes:
 
 
 def _news(report: Report) -> object:
-    """Of its progress, only that the start-up is over."""
-    return _all_but_progress(report), report.progress.began_at is None
+    """Of its progress, only that the start-up is over, and that saves have begun or ceased to fail."""
+    progress = report.progress
+    return _all_but_progress(report), progress.began_at is None, progress.failed_save_step is None
 
 
 def _keep_last_word(job: _Job, pod: str, contact: Contact) -> None:

@@ -20,7 +20,7 @@ _CONDITION = fields(
 _CAUSE = fields(
     "Why an attempt ended, or why none could start.",
     {
-        "kind": text("Such as Exception, Signal, OutOfMemory, Hang, Evicted or NodeLost."),
+        "kind": text("Such as Exception, Diverged, Signal, OutOfMemory, Hang, Evicted or NodeLost."),
         "message": text("The cause, for people."),
         "attempt": number("The attempt that it ended."),
         "rank": number("The rank at fault."),
@@ -31,8 +31,15 @@ _CAUSE = fields(
         "error": text("Its exception."),
         "place": text("The file and line that raised it."),
         "traceback": text("The end of its traceback, stack or error output."),
+        "lostSteps": number("The steps that a planned stop did not save.", format="int64"),
     },
     required=["kind", "message"],
+)
+
+_SAVE_FAILURE = fields(
+    "A checkpoint that could not be saved.",
+    {"step": number("Its step.", format="int64"), "reason": text("Why, in the rank's words.")},
+    required=["step"],
 )
 
 _ATTEMPT = fields(
@@ -82,6 +89,7 @@ _RECORD = fields(
         "firstStep": number("The step that it began from.", format="int64"),
         "lastStep": number("The highest that it reported.", format="int64"),
         "savedStep": number("That of its last checkpoint.", format="int64"),
+        "saveFailure": _SAVE_FAILURE,
         "optimizerSteps": number("How many it took, if it reported no steps.", format="int64"),
         "endedAt": time("When it ended."),
         "cause": _CAUSE,
@@ -134,6 +142,8 @@ _SUPERVISION = fields(
         "savedStep": number("The step of the last checkpoint reported.", format="int64"),
         "savedPlace": text("Its path or URL."),
         "savedAt": time("When it was reported."),
+        "saveFailure": _SAVE_FAILURE,
+        "divergedAfter": number("The saved step when the training last diverged.", format="int64"),
         "stepRecordedAt": time("When the steps were written."),
         "history": _HISTORY,
     },

@@ -6,6 +6,8 @@ from torchrelay.model.meta import Record
 
 # The verdicts.
 HEALTHY = "healthy"
+DEGRADED = "degraded"
+"""It trains, but its work is at risk."""
 STARTING = "starting"
 WAITING = "waiting"
 """For its turn, or for a person."""
@@ -46,7 +48,10 @@ VOLUME = "Volume"
 CONTAINER_ERROR = "ContainerError"
 CODE_SYNC = "CodeSync"
 SETUP_FAILED = "SetupFailed"
+# It trains at a risk:
+SAVE_FAILED = "SaveFailed"
 # Training broke off:
+DIVERGED = "Diverged"
 CRASH = "Crash"
 OUT_OF_MEMORY = "OutOfMemory"
 GPU_OUT_OF_MEMORY = "GPUOutOfMemory"

@@ -16,7 +16,7 @@ from torchrelay.explain.causes import (
 )
 from torchrelay.explain.diagnosis import Diagnosis, Finding
 from torchrelay.explain.facts import Facts
-from torchrelay.explain.wording import harmless
+from torchrelay.explain.wording import count, harmless
 from torchrelay.model import status as states
 from torchrelay.model import supervision as causes
 from torchrelay.model.pod import PENDING
@@ -65,7 +65,7 @@ def _find(facts: Facts) -> Finding:
         control.unattended,
     )
     if finding := _first(facts, *outside):
-        return finding
+        return _with_lost_steps(facts, finding)
     if attempt := facts.live_attempt:
         # Status says that it runs for as long as nobody hears otherwise.
         finding = None if facts.pulses else _first(facts, containers.lost_node, _unheard)
@@ -85,6 +85,15 @@ def _find(facts: Facts) -> Finding:
 
 def _first(facts: Facts, *rules: Callable[[Facts], Finding | None]) -> Finding | None:
     return next(filter(None, (rule(facts) for rule in rules)), None)
+
+
+def _with_lost_steps(facts: Facts, finding: Finding) -> Finding:
+    """A person or a queue that has suspended the job must learn that this cost work."""
+    cause, attempt = facts.state.last_cause, facts.state.attempt
+    if not (facts.job.suspended and cause and cause.lost_steps and attempt and attempt.ended_at):
+        return finding
+    loss = f"{finding.cause}, with {count(cause.lost_steps, 'step')} lost"
+    return finding._replace(cause=loss).with_evidence(f"Attempt {cause.attempt}: {cause.message}")
 
 
 def _unheard(facts: Facts) -> Finding | None:

@@ -17,3 +17,5 @@ class Cause(Record, frozen=True):
     error: str = ""
     place: str = ""
     traceback: str = ""
+    lost_steps: int = 0
+    """Of a planned stop: the steps since the last checkpoint. The message says why they were not saved."""

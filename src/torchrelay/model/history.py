@@ -52,6 +52,15 @@ class Excerpt(Record, frozen=True):
     text: str
 
 
+class SaveFailure(Record, frozen=True):
+    step: int
+    reason: str = ""
+
+    @property
+    def message(self) -> str:
+        return f"the save of step {self.step} failed{self.reason and f': {self.reason}'}"
+
+
 class AttemptRecord(Record, frozen=True):
     """Its texts get shorter as it gets older."""
 
@@ -69,6 +78,8 @@ class AttemptRecord(Record, frozen=True):
     """The one that it began from."""
     last_step: int | None = None
     saved_step: int | None = None
+    save_failure: SaveFailure | None = None
+    """Its last, even if a later save succeeded."""
     optimizer_steps: int = 0
     """How many it took, if it reported no steps."""
     ended_at: datetime | None = None

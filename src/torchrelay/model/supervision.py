@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from torchrelay.model.cause import Cause as Cause
-from torchrelay.model.history import History
+from torchrelay.model.history import History, SaveFailure
 from torchrelay.model.meta import Record
 
 # The kinds of cause. These cost no retry:
@@ -16,6 +16,7 @@ NODE_UNHEALTHY = "NodeUnhealthy"
 NODE_LOST = "NodeLost"
 UNREACHABLE = "Unreachable"
 # These cost one:
+DIVERGED = "Diverged"
 OUT_OF_MEMORY = "OutOfMemory"
 SIGNAL = "Signal"
 EXCEPTION = "Exception"
@@ -95,5 +96,9 @@ class Supervision(Record, frozen=True):
     saved_step: int | None = None
     saved_place: str = ""
     saved_at: datetime | None = None
+    save_failure: SaveFailure | None = None
+    """The newest attempt's last save, for as long as that is one that failed."""
+    diverged_after: int | None = None
+    """The saved step when the training last diverged, or 0 if it had none."""
     step_recorded_at: datetime | None = None
     history: History | None = None

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from torchrelay.wire.stopwatch import STOPWATCH_BYTES, Stopwatch
 
 BOARD_VARIABLE = "TORCHRELAY_BOARD"
+DIVERGED_TYPE = "torchrelay.train.errors.Diverged"
+"""The exception by which a rank says that its parameters are no longer finite."""
 
 _COUNT = struct.Struct("q")
 _PHASE = struct.Struct("d64s")

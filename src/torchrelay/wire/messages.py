@@ -46,6 +46,8 @@ class Ending:
     """The end of its traceback. With no exception, of what it wrote to stderr."""
     after_stop: bool = False
     """It came after the agent had signalled the rank, and so may be an answer to that."""
+    error_type: str = ""
+    """The exception's module and qualified name, such as `builtins.ValueError`."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,9 @@ class Progress:
     saved_place: str = ""
     """The path or URL of that checkpoint."""
     saved_at: float | None = None
+    failed_save_step: int | None = None
+    """The highest step beyond `saved_step` whose save a rank has reported as failed."""
+    failed_save_reason: str = ""
     phase: str = ""
     phase_limit: float = 0
     """How long the phase may go without progress. 0 if it declared no limit."""

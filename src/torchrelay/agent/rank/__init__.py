@@ -46,6 +46,15 @@ class Program(NamedTuple):
     arguments: list[str]
 
 
+class Failure(NamedTuple):
+    """An uncaught exception, in the fields of `Ending` that describe it."""
+
+    error: str
+    place: str = ""
+    traceback: str = ""
+    error_type: str = ""
+
+
 class RankFolder:
     """The files between a rank and its agent. Unlike descriptors, paths get through any wrapper."""
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
-from torchrelay.agent.rank import STACKS_SIGNAL, WATCHED_VARIABLE, RankFolder, store, workers
+from torchrelay.agent.rank import STACKS_SIGNAL, WATCHED_VARIABLE, Failure, RankFolder, store, workers
 from torchrelay.wire.board import BOARD_VARIABLE, Board
 from torchrelay.wire.variables import DRILL_VARIABLE
 
@@ -66,13 +66,13 @@ class Watch:
             if self._worker_pid:
                 self._folder.exception_of(self._worker_pid).write_text(json.dumps(described))
                 return
-            last_line = described[2].strip().rpartition("\n")[2]
+            last_line = described.traceback.strip().rpartition("\n")[2]
             described = workers.root_failure(error, self._folder) or described
             is_the_rank = self._folder.read_pid(self._folder.running) == self._rank_pid
             # A wrapper also runs Pythons that may fail, such as a check whether a package is there.
             is_certain = is_fatal and (is_the_rank or self._has_stepped or _has_process_group())
             unfinished = self._folder.exception.with_suffix(".new")
-            unfinished.write_text(json.dumps([*described, last_line, is_certain]))
+            unfinished.write_text(json.dumps([described, last_line, is_certain]))
             unfinished.replace(self._folder.exception)
             self._ring()
 
@@ -141,8 +141,7 @@ def _has_process_group() -> bool:
     return bool(is_initialized and is_initialized())
 
 
-def _describe(error: BaseException) -> tuple[str, str, str]:
-    """Its type and text, the place that raised it, and the end of its traceback."""
+def _describe(error: BaseException) -> Failure:
     described = traceback.TracebackException(type(error), error, error.__traceback__)
     # A syntax error's own lines are indented, and come before the one with its type.
     summary = "".join(line for line in described.format_exception_only() if not line.startswith("  "))
@@ -150,4 +149,9 @@ def _describe(error: BaseException) -> tuple[str, str, str]:
         place = f"{error.filename}:{error.lineno}"
     else:
         place = f"{described.stack[-1].filename}:{described.stack[-1].lineno}" if described.stack else ""
-    return summary.strip()[:_TEXT_CHARACTERS], place, "".join(described.format())[-_TEXT_CHARACTERS:]
+    return Failure(
+        error=summary.strip()[:_TEXT_CHARACTERS],
+        place=place,
+        traceback="".join(described.format())[-_TEXT_CHARACTERS:],
+        error_type=f"{type(error).__module__}.{type(error).__qualname__}",
+    )

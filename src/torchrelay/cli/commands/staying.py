@@ -91,7 +91,6 @@ def _tell_restarts(client: Client, name: str, note: Note) -> None:
             return
         cause = status.supervision and status.supervision.last_cause
         if cause and cause != told:
-            note(
-                f"job {name} is {'suspended' if status.holds(SUSPENDED) else f'restarting: {cause.message}'}"
-            )
+            suspended = f"suspended: {cause.message}" if cause.lost_steps else "suspended"
+            note(f"job {name} is {suspended if status.holds(SUSPENDED) else f'restarting: {cause.message}'}")
         told = cause

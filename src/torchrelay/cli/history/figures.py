@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torchrelay.cli.history.units import gpu_time, percent
 from torchrelay.explain.ledger import JobHistory
+from torchrelay.explain.notes import notes_on
 from torchrelay.explain.wording import count
 from torchrelay.model.duration import precise_duration as duration
 from torchrelay.model.history import AttemptRecord
@@ -47,7 +48,7 @@ class Attempt(NamedTuple):
     start: float
     """Of the wait before it, in seconds since the job was created."""
     lost_steps: int | None
-    """None until a later attempt shows where it went on from."""
+    """None until its stop, or a later attempt, shows where the job goes on from."""
     outcome: str
     """The kind of its cause, if it has one."""
 
@@ -74,6 +75,10 @@ class Attempt(NamedTuple):
         if last is None:
             return f"+{self.record.optimizer_steps}" if self.record.optimizer_steps else NOTHING
         return f"{'?' if first is None else first}-{last}"
+
+    @property
+    def notes(self) -> list[str]:
+        return notes_on(self.record)
 
     @property
     def lost(self) -> str:
@@ -135,7 +140,7 @@ def about_earlier(history: JobHistory) -> str:
 def _lost_steps(record: AttemptRecord, later: tuple[AttemptRecord, ...]) -> int | None:
     resumed_from = next((each.first_step for each in later if each.first_step is not None), None)
     if record.last_step is None or resumed_from is None:
-        return None
+        return record.cause.lost_steps if record.cause and record.cause.lost_steps else None
     return max(0, record.last_step - resumed_from)
 
 

@@ -36,11 +36,12 @@ class Screen(NamedTuple):
             text = f"\x1b[{style}m{text}\x1b[0m"
         print((label + text).rstrip())
 
-    def say(self, text: str, style: str = "") -> None:
+    def say(self, text: str, style: str = "", *, indent: str = "") -> None:
         """A paragraph."""
         text = self._safe(text)
-        for line in textwrap.wrap(text, self.columns or len(text) + 1, break_on_hyphens=False):
-            self.show(line, style)
+        width = max(1, self.columns - len(indent)) if self.columns else len(text) + 1
+        for line in textwrap.wrap(text, width, break_on_hyphens=False):
+            self.show(line, style, after=indent)
 
     def fits(self, text: str) -> bool:
         return self.columns is None or _width(self._safe(text)) <= self.columns

@@ -103,6 +103,8 @@ def _print_attempts(history: JobHistory, screen: Screen) -> None:
             screen.show(rest, _FAINT, after=indent)
         if delayed_by := attempt.record.delayed_by:
             screen.show(f"its start was delayed: {delayed_by}", _FAINT, after=indent)
+        for note in attempt.notes:
+            screen.say(note, indent=indent)
 
 
 def _print_ledger(history: JobHistory, screen: Screen) -> None:

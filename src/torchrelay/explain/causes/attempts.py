@@ -7,6 +7,7 @@ from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import containers, symptoms
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts
+from torchrelay.explain.notes import AFTER_DIVERGENCE
 from torchrelay.explain.wording import lines_of
 from torchrelay.model import supervision as causes
 from torchrelay.model.duration import short_duration
@@ -41,6 +42,10 @@ def fault(facts: Facts, cause: Cause, story: str) -> Finding:
         words = symptoms.last_words(facts.log.text) if kind == kinds.SETUP_FAILED else ()
         news = tuple(line for line in words if line.removeprefix("| torchrelay: ") not in story)
         finding = Finding(kind, story, news, advice)
+    elif cause.kind == causes.DIVERGED:
+        saved = facts.state.saved_step
+        kept = "" if saved is None else f"The checkpoint of step {saved} is the last good one, and is kept"
+        finding = Finding(kinds.DIVERGED, story, (kept,), AFTER_DIVERGENCE, logs)
     elif cause.kind == causes.OUT_OF_MEMORY:
         finding = containers.headed(symptoms.out_of_memory(facts), story)
     elif f"container {SYNC_CONTAINER} " in cause.message:

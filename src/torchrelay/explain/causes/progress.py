@@ -9,6 +9,7 @@ from torchrelay.explain.wording import count, lines_of, quoted
 from torchrelay.model import pod as phases
 from torchrelay.model import supervision as causes
 from torchrelay.model.duration import precise_duration, short_duration
+from torchrelay.model.history import SaveFailure
 from torchrelay.model.supervision import Attempt
 
 _RECENT_SECONDS = 3600
@@ -23,7 +24,10 @@ def succeeded(facts: Facts) -> Finding:
         state.attempt and state.attempt.number > 1 and f"in {state.attempt.number} attempts",
         state.step is not None and f"and reached step {state.step}",
     ]
-    return Finding(kinds.DONE, " ".join(part for part in parts if part), verdict=kinds.SUCCEEDED)
+    cause = " ".join(part for part in parts if part)
+    if state.save_failure:
+        cause += f", but {state.save_failure.message}"
+    return Finding(kinds.DONE, cause, verdict=kinds.SUCCEEDED)
 
 
 def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Finding:
@@ -62,7 +66,7 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
     if lapse := control.lapse(facts):
         advice = "have the operator mended, as until then no fault is recovered from"
         finding = finding._replace(advice=advice, command=("torchrelay", "doctor")).with_evidence(lapse)
-    return finding
+    return _with_failed_save(facts, finding, state.save_failure) if state.save_failure else finding
 
 
 def under_way(facts: Facts) -> Finding:
@@ -88,6 +92,23 @@ def under_way(facts: Facts) -> Finding:
         finding = _starting(facts, "its pods run, and are installing or importing what the script needs")
         return finding.with_evidence(*quoted(lines_of(facts.log.text)[-1:]))
     return containers.relapsing(facts) or _running(facts)
+
+
+def _with_failed_save(facts: Facts, finding: Finding, failure: SaveFailure) -> Finding:
+    saved = facts.state.saved_step
+    at_risk = "It has no checkpoint" if saved is None else f"Its last checkpoint is of step {saved}"
+    return finding._replace(
+        kind=kinds.SAVE_FAILED,
+        verdict=kinds.DEGRADED,
+        cause=failure.message,
+        evidence=(
+            f"{at_risk}, and a stop would lose all steps since",
+            f"Now: {finding.cause}",
+            *finding.evidence,
+        ),
+        advice="fix the storage, and let a save succeed before you suspend or resize the job",
+        command=facts.command("logs"),
+    )
 
 
 def _running(facts: Facts) -> Finding:
@@ -130,8 +151,8 @@ def _doing(facts: Facts, pod: phases.Pod) -> str:
 def _recovery(facts: Facts, attempt: Attempt) -> str:
     state = facts.state
     cause = state.last_cause
-    is_planned = cause is None or cause.kind in (causes.SUSPENDED, causes.RESIZED)
-    if cause is None or is_planned or facts.seconds_since(attempt.started_at) > _RECENT_SECONDS:
+    is_harmless = cause and cause.kind in (causes.SUSPENDED, causes.RESIZED) and not cause.lost_steps
+    if cause is None or is_harmless or facts.seconds_since(attempt.started_at) > _RECENT_SECONDS:
         return ""
     cost = f" (retries used: {state.retries_used} of {facts.job.retry_limit})" if state.retries_used else ""
     return f"It restarted {facts.ago(attempt.started_at)} ago{cost}: {cause.message}"

@@ -6,7 +6,7 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
-from torchrelay.plan.supervised import assembly, attempts, ledger, pods, progress, stalls
+from torchrelay.plan.supervised import assembly, attempts, ledger, pods, progress, saves, stalls
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import CreateCredential
 
@@ -29,6 +29,7 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
         return
     if attempts.has_succeeded(group):
         progress.record(group, final=True)
+        saves.record_failure(group, final=True)
         ledger.close_record(group, None)
         group.update_attempt(ended_at=group.now)
         draft.announce(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")

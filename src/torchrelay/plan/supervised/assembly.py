@@ -107,7 +107,7 @@ def _start(group: Group, ready: dict[str, _Ready]) -> None:
         cold_reason=causes.one_line(max(each.report.cold_reason for each in ready.values())),
         step_to_beat=state.step,
     )
-    group.update(attempt=attempt, waiting_since=None, not_before=None)
+    group.update(attempt=attempt, waiting_since=None, not_before=None, save_failure=None)
     ledger.open_record(group, attempt)
     if len(ready) == group.job.size:
         group.update(spare_failures=0, refill_at=None)

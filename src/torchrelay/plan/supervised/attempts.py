@@ -8,7 +8,7 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.indexes import format_indexes
 from torchrelay.model.status import NORMAL, RESTARTING, WARNING
 from torchrelay.model.supervision import Attempt, Cause
-from torchrelay.plan.supervised import causes, crashes, handover, hangs, ledger, progress, retries
+from torchrelay.plan.supervised import causes, crashes, handover, hangs, ledger, progress, retries, saves
 from torchrelay.plan.supervised.departures import departure, has_exited
 from torchrelay.plan.supervised.group import Group, Member
 
@@ -38,6 +38,7 @@ def watch(group: Group, defers: Callable[[Group, list[Cause]], bool] = handover.
     if attempt is None:
         return
     progress.record(group)
+    saves.record_failure(group)
     retries.forgive(group)
     _warn_of_lone_ranks(group)
     faults = list(_faults(group, attempt))
@@ -115,9 +116,8 @@ def _blame_without_fault(group: Group) -> Cause:
 def _cannot_save(group: Group, attempt: Attempt, faults: list[Cause]) -> bool:
     """A member has died without its say, so the others would wait out their grace in vain."""
     # An exception counts only if it came first: after SIGTERM, it may be a rank's answer.
-    fatal = (
-        (kinds.OUT_OF_MEMORY,) if attempt.stopped_at else (kinds.OUT_OF_MEMORY, kinds.SIGNAL, kinds.EXCEPTION)
-    )
+    unprompted = () if attempt.stopped_at else (kinds.SIGNAL, kinds.EXCEPTION, kinds.DIVERGED)
+    fatal = (kinds.OUT_OF_MEMORY, *unprompted)
     return any(each.kind in fatal for each in faults) or any(_has_died(group, each) for each in group.members)
 
 
@@ -152,12 +152,17 @@ def _is_over(group: Group, attempt: Attempt, member: Member) -> bool:
 
 
 def _settle(group: Group, attempt: Attempt, cause: Cause) -> None:
-    if _has_used_up_grace(group, attempt):
+    is_overdue = _has_used_up_grace(group, attempt)
+    if is_overdue:
         message = (
             f"Attempt {attempt.number} used up its {attempt.grace_seconds} s to save; raise --save-grace."
         )
         group.draft.tell(WARNING, "SaveDeadlinePassed", message)
     progress.record(group, final=True)
+    saves.record_failure(group, final=True)
+    if cause.kind in causes.GRACEFUL:
+        has_lost_member = any(_has_died(group, each) for each in group.members)
+        cause = saves.with_lost_steps(group, cause, is_overdue=is_overdue, has_lost_member=has_lost_member)
     ledger.close_record(group, cause)
     group.update_attempt(ended_at=group.now, cause=None)
     if cause.kind in causes.PLANNED:

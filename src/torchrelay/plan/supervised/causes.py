@@ -21,6 +21,7 @@ SAVED_FOR = (kinds.RESIZED, *_ANNOUNCED)
 _BLAME_ORDER = (
     *PLANNED,
     *_ANNOUNCED,
+    kinds.DIVERGED,
     kinds.OUT_OF_MEMORY,
     kinds.SIGNAL,
     kinds.EXCEPTION,

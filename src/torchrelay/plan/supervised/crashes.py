@@ -7,6 +7,7 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Cause
 from torchrelay.plan.restarts import FIRST_SIGNAL_CODE
 from torchrelay.plan.supervised.causes import of_rank, one_line
+from torchrelay.wire.board import DIVERGED_TYPE
 from torchrelay.wire.messages import Ending
 
 # Only torch's own wording: a reset connection to a data store is the rank's own trouble.
@@ -24,6 +25,8 @@ def has_failed(ending: Ending) -> bool:
 
 def is_echo(ending: Ending) -> bool:
     """NCCL's watchdog answers a lost peer by aborting, so even a signal can be an echo."""
+    if ending.error_type == DIVERGED_TYPE:
+        return False
     could_be = bool(ending.error) or ending.signal in ("", "SIGABRT", "SIGPIPE")
     return could_be and has_failed(ending) and bool(_TRANSPORT.search(f"{ending.error}\n{ending.traceback}"))
 
@@ -32,7 +35,9 @@ def describe(ending: Ending) -> tuple[str, str]:
     """The kind of cause that it would be, and what the rank did."""
     error, signal = one_line(ending.error), one_line(ending.signal)
     killed = signal == "SIGKILL" or ending.exit_code == _KILLED_CODE or "killed by signal" in error
-    if is_echo(ending):
+    if ending.error_type == DIVERGED_TYPE:
+        kind, what = kinds.DIVERGED, f"diverged{error.removeprefix(DIVERGED_TYPE)}"
+    elif is_echo(ending):
         kind, what = kinds.CONNECTION_LOST, f"lost its peers, and no rank is at fault{error and f': {error}'}"
     elif ending.out_of_memory and killed:
         kind, what = kinds.OUT_OF_MEMORY, "was killed for lack of memory"

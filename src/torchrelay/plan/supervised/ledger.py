@@ -1,6 +1,7 @@
 """Keep the job's history, in which every moment since its creation is booked to one activity."""
 
 from datetime import datetime
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -67,6 +68,11 @@ def close_record(group: Group, cause: Cause | None) -> None:
         record = replace(record, cause=replace(cause, attempt=attempt.number))
         record = evidence.with_last_words(group, _with_stacks(group, record, cause), cause.rank)
     _store(group, _history(group), record)
+
+
+def amend_record(group: Group, **fields: Any) -> None:
+    """Change the record of the live attempt."""
+    _store(group, _history(group), replace(_history(group).attempts[-1], **fields))
 
 
 def keep(group: Group) -> None:

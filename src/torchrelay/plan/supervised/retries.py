@@ -26,6 +26,8 @@ def after_attempt(group: Group, cause: Cause) -> None:
     group.update(last_cause=cause, not_before=None)
     if not advanced and previous and _is_same_exception(previous, cause):
         failure.fail(group.draft, f"{cause.message}, twice running at {cause.place}", WARNING)
+    elif cause.kind == kinds.DIVERGED:
+        _after_divergence(group, cause)
     elif cause.kind not in causes.PLANNED:
         _restart(group, cause, charged=cause.kind not in causes.FREE)
     elif not group.job.suspended:
@@ -60,6 +62,17 @@ def avoid_node(group: Group, node: str) -> None:
 
 def restart_message(group: Group, cause: Cause) -> str:
     return f"PyTorchJob {group.job.name} is restarting: {cause.message}."
+
+
+def _after_divergence(group: Group, cause: Cause) -> None:
+    """Allow one more try from each good checkpoint: a second divergence from it was no accident."""
+    saved, before = group.state.saved_step or 0, group.state.diverged_after
+    group.update(diverged_after=saved)
+    if before is not None and saved <= before:
+        origin = f"from the checkpoint of step {saved}" if saved else "before its first checkpoint"
+        failure.fail(group.draft, f"{cause.message}, for the second time {origin}", WARNING)
+    else:
+        _restart(group, cause, charged=True)
 
 
 def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float = 0) -> None:

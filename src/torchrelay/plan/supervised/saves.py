@@ -1,0 +1,72 @@
+"""Record work that is at risk or lost: saves that fail, and planned stops that did not save."""
+
+from msgspec.structs import replace
+
+from torchrelay.model.history import SaveFailure
+from torchrelay.model.status import WARNING
+from torchrelay.model.supervision import Cause
+from torchrelay.plan.supervised import causes, crashes, ledger, progress
+from torchrelay.plan.supervised.group import Group
+from torchrelay.wire.messages import Report
+
+
+def record_failure(group: Group, *, final: bool = False) -> None:
+    """Keep `save_failure` current. Only the first of a run of failures, and its end, cause a write."""
+    attempt, known, reports = group.live_attempt, group.state.save_failure, _last_reports(group)
+    assert attempt
+    saved = max(
+        (each.progress.saved_step for each in reports if each.progress.saved_step is not None), default=-1
+    )
+    failures = [
+        SaveFailure(step=step, reason=causes.one_line(each.progress.failed_save_reason))
+        for each in reports
+        if (step := each.progress.failed_save_step) is not None and step > saved
+    ]
+    failure = max(failures, key=lambda each: each.step, default=None)
+    if failure is None:
+        # A new operator may not have heard yet from the member that failed.
+        if known and (known.step <= saved or len(reports) == len(group.members)):
+            group.update(save_failure=None)
+    elif known is None or final or group.state.step_recorded_at == group.now:
+        group.update(save_failure=failure)
+        ledger.amend_record(group, save_failure=failure)
+        if known is None:
+            progress.record(group, final=True)  # So that status names the last checkpoint that it has.
+            group.draft.tell(WARNING, "SaveFailed", f"In attempt {attempt.number}, {failure.message}.")
+
+
+def with_lost_steps(group: Group, cause: Cause, *, is_overdue: bool, has_lost_member: bool) -> Cause:
+    """Add to the cause of a planned stop how many steps it left unsaved, and why."""
+    attempt, failure, reports = group.live_attempt, group.state.save_failure, _last_reports(group)
+    assert attempt
+    lost = _unsaved_steps(reports)
+    # A member that was never heard may be the one that saved.
+    if lost <= 0 or (len(reports) < len(group.members) and not failure):
+        return cause
+    failed = [each for report in reports for each in report.endings if crashes.has_failed(each)]
+    culprit = min(failed, key=crashes.is_echo, default=None)
+    if failure:
+        why = failure.message
+    elif is_overdue:
+        why = f"its {attempt.grace_seconds} s to save ran out"
+    elif culprit:
+        why = f"rank {culprit.rank} {crashes.describe(culprit)[1]}"
+    elif has_lost_member:
+        why = "a pod was lost before the ranks had saved"
+    else:
+        why = "the script reported no save after SIGTERM"
+    loss = f"lost {lost:,} step{'s' * (lost != 1)}"
+    group.draft.tell(WARNING, "StepsLost", f"Attempt {attempt.number} {loss} as it stopped: {why}.")
+    return replace(cause, message=f"{cause.message}, and the stop {loss}: {why}", lost_steps=lost)
+
+
+def _unsaved_steps(reports: list[Report]) -> int:
+    """Count the steps since the attempt's last save, or else since the step that it began from."""
+    told = [each.progress for each in reports]
+    began_from = min((each.first_step for each in told if each.first_step is not None), default=None)
+    safe = [step for step in (began_from, *(each.saved_step for each in told)) if step is not None]
+    return max(each.step or 0 for each in told) - max(safe) if safe else 0
+
+
+def _last_reports(group: Group) -> list[Report]:
+    return [member.last_word.report for member in group.members if member.last_word]
