@@ -17,7 +17,7 @@ from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionErro
 from torchrelay.train.runtime.environment import save_grace
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import phase, progress, report_saved, say
-from torchrelay.train.runtime.rng import derive_seed, reseed
+from torchrelay.train.runtime.rng import all_seeds, derive_seed, seed_globally
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
 from torchrelay.train.runtime.sigterm import EXIT_CODE, Sigterm
 from torchrelay.wire.checkpoints import CheckpointInfo
@@ -121,7 +121,7 @@ class Saver:
         for name in state.names:
             keys = manifest.objects[name]
             if resized and name == RANDOM:
-                reseed(derive_seed(manifest.seed, manifest.position["step"], rank))
+                seed_globally(all_seeds(derive_seed(manifest.seed, manifest.position["step"], rank)))
                 continue
             if resized and len(set(keys)) > 1:
                 self._say(f"{name} differed between ranks; at this new size, every rank gets rank 0's")

@@ -13,13 +13,17 @@ class Part(NamedTuple):
     """Turns the mean loss over them into their due, given that gradients are averaged over ranks."""
 
 
+WHOLE = [Part(range(1), 1.0)]
+"""The parts of a batch that the script's own loader has formed."""
+
+
 def global_batches(start: int, samples: int, global_batch: int, *, drop_last: bool) -> range:
-    """Where each one that is left begins."""
+    """Return where each one that is left begins."""
     return range(start, samples - global_batch + 1 if drop_last else samples, global_batch)
 
 
 def parts_of(samples: int, rank: int, world_size: int, micro_batch: int | None) -> list[Part]:
-    """Every rank gets equally many and none empty, since each pass may be a collective.
+    """Return a rank's parts of a batch: equally many for all and none empty, as a pass may be a collective.
 
     Where the samples do not go round, a part repeats the batch's first with a weight of zero.
     """

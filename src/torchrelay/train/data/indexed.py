@@ -1,0 +1,200 @@
+"""Readers of a dataset with indexes. They skip what is done without loading it."""
+
+from __future__ import annotations
+
+import copy
+import os
+from functools import partial
+from itertools import count, islice, tee
+from typing import Any, Callable, Iterable, Iterator
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, get_worker_info
+
+from torchrelay.train.data.attributes import generators_in
+from torchrelay.train.data.permutation import Permutation
+from torchrelay.train.data.reader import Batch, Reader, Sharing, not_reproducible, start_loader, start_worker
+from torchrelay.train.data.shares import WHOLE, Part, global_batches
+from torchrelay.train.runtime.digests import sample_digest
+from torchrelay.train.runtime.rng import all_seeds, derive_seed, seed_generator, seed_globally, seeded
+
+_PLACES_AT_ONCE = 16384
+
+_worker_generators: list[Any] = []
+
+
+class DatasetReader(Reader):
+    """Orders a dataset's samples itself. Its positions count samples, so the global batch may change."""
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        sharing: Sharing,
+        global_batch: int,
+        *,
+        shuffle: bool,
+        drop_last: bool,
+        as_table: bool,
+    ) -> None:
+        self._fetcher, self._sharing, self._global_batch = _Fetcher(loader), sharing, global_batch
+        self._shuffle, self._drop_last, self._as_table = shuffle, drop_last, as_table
+        self._dataset: Any = loader.dataset
+
+    @property
+    def length(self) -> int:
+        return len(self._dataset)
+
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[Batch]:
+        samples, size = self.length, self._global_batch
+        if start and saved and saved["shuffle"] != self._shuffle:
+            raise not_reproducible("shuffle has changed")
+        beginnings = global_batches(start, samples, size, drop_last=self._drop_last)
+        if not beginnings:
+            return
+        order = Permutation(samples, seed, as_table=self._as_table) if self._shuffle else None
+        parts = {each: self._sharing.parts_of(each) for each in (size, min(size, samples - beginnings[-1]))}
+        seed = derive_seed(seed, self._sharing.rank)
+
+        def indexes() -> Iterator[tuple[int, list[int]]]:
+            at_once = max(1, _PLACES_AT_ONCE // sum(len(part.places) for part in parts[size]))
+            for first in range(0, len(beginnings), at_once):
+                ranges = [
+                    range(beginning + places.start, beginning + places.stop, places.step)
+                    for beginning in beginnings[first : first + at_once]
+                    for places, _ in parts[min(size, samples - beginning)]
+                ]
+                flat = [place for each in ranges for place in each]
+                chosen = iter(flat if order is None else order[torch.tensor(flat, device="cpu")].tolist())
+                for each in ranges:
+                    yield seed + each.start, list(islice(chosen, len(each)))
+
+        data, state = self._fetcher.fetch(indexes()), {"shuffle": self._shuffle}
+        for beginning in beginnings:
+            yield Batch(beginning, parts[min(size, samples - beginning)], data, state)
+
+
+class SamplerReader(Reader):
+    """Takes the order from the script's sampler. Its positions count batches.
+
+    With `sharing`, each batch is global and is shared out. Without, it is this rank's own.
+    """
+
+    def __init__(
+        self, loader: DataLoader[Any], batch_sampler: Iterable[Any], sharing: Sharing | None
+    ) -> None:
+        self._fetcher, self.source, self._sharing = _Fetcher(loader), batch_sampler, sharing
+        self.is_rank_local = sharing is None
+
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[Batch]:
+        seeds = self.seeds_for(seed, saved)
+        seed = derive_seed(seeds["torch"], self._sharing.rank if self._sharing else 0)
+        ours, fetchers = tee(islice(enumerate(self._sample(seeds)), start, None))
+
+        def indexes() -> Iterator[tuple[int, list[Any]]]:
+            for number, batch in fetchers:
+                for piece, (places, _) in enumerate(self._parts(batch) if self._sharing else ()):
+                    yield derive_seed(seed, number, piece), [batch[place] for place in places]
+                if not self._sharing:
+                    yield derive_seed(seed, number), batch
+
+        data = None
+        for number, batch in ours:
+            state = {"seeds": seeds, "digest": sample_digest(batch)}
+            if data is None:
+                if saved and saved["digest"] != state["digest"]:
+                    break
+                data = self._fetcher.fetch(indexes())
+            yield Batch(number, self._parts(batch), data, state)
+        if saved and data is None:
+            raise not_reproducible("its sampler gives other indexes there")
+
+    def _parts(self, batch: list[Any]) -> list[Part]:
+        return self._sharing.parts_of(len(batch)) if self._sharing else WHOLE
+
+    def _sample(self, seeds: dict[str, int]) -> Iterator[list[Any]]:
+        with seeded(seeds, -1):
+            batches = iter(self.source)
+        for number in count():
+            with seeded(seeds, number):
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch.tolist() if isinstance(batch, torch.Tensor) else list(batch)
+
+
+def batch_sampler_of(options: dict[str, Any], global_batch: int | None, *, drop_last: bool) -> Any:
+    """Take the script's `sampler` or `batch_sampler` out of a DataLoader's options, as a batch sampler."""
+    sampler, batch_sampler = options.pop("sampler", None), options.pop("batch_sampler", None)
+    if batch_sampler is not None and (sampler is not None or global_batch is not None):
+        raise TypeError("a batch_sampler forms the global batches itself: give no sampler or global_batch")
+    if sampler is not None and global_batch is None:
+        raise TypeError("batches needs a global_batch to go with a sampler")
+    return batch_sampler if sampler is None else BatchSampler(sampler, global_batch or 1, drop_last)
+
+
+class _Fetcher:
+    """A copy of a DataLoader that loads the indexes it is given. Each list comes with a seed.
+
+    The seed is for the workers' global generators and for any that the dataset holds, so that a sample's
+    random augmentation does not depend on where the epoch was resumed.
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader, self._lists = copy.copy(loader), _Lists()
+        self._generators = [] if loader.num_workers else generators_in(loader.dataset)
+        vars(self._loader).update(  # Past DataLoader's guard.
+            batch_sampler=self._lists,
+            generator=torch.Generator(),  # Without one, it draws from the global generator.
+            worker_init_fn=partial(_start_worker, os.getpid(), loader.worker_init_fn),
+            in_order=True,
+            _iterator=None,
+        )
+
+    def fetch(self, indexes: Iterator[tuple[int, list[Any]]]) -> Iterator[Any]:
+        self._lists.lists = (self._with_seed(*each) for each in indexes)
+        return start_loader(self._loader)
+
+    def _with_seed(self, seed: int, indexes: list[Any]) -> list[Any]:
+        if self._loader.num_workers:
+            return _SeededList(indexes, seed)
+        _seed_all(self._generators, seed)
+        return indexes
+
+
+class _Lists:
+    """A batch sampler that can be pointed at another epoch, so that persistent workers last."""
+
+    lists: Iterator[list[Any]]
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return self.lists
+
+
+class _SeededList(list):  # type: ignore[type-arg]
+    """Seeds the worker that unpickles it, which a worker does just before it loads those indexes.
+
+    Wrapping the dataset instead would hide it from `get_worker_info`.
+    """
+
+    def __init__(self, indexes: list[Any], seed: int) -> None:
+        super().__init__(indexes)
+        self._seed = seed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, (list(self), self._seed)
+
+
+def _seed_worker(indexes: list[Any], seed: int) -> list[Any]:
+    seed_globally(all_seeds(seed))
+    _seed_all(_worker_generators, seed)
+    return indexes
+
+
+def _seed_all(generators: list[Any], seed: int) -> None:
+    for number, generator in enumerate(generators):
+        seed_generator(generator, derive_seed(seed, number))
+
+
+def _start_worker(rank_process: int, then: Callable[[int], None] | None, worker: int) -> None:
+    start_worker(rank_process, then, worker)
+    _worker_generators[:] = generators_in(getattr(get_worker_info(), "dataset", None))

@@ -1,0 +1,93 @@
+"""Digests that tell whether values are equal across ranks and attempts, without sending or keeping them."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import sys
+import zlib
+from itertools import islice
+from typing import Any, Mapping
+
+import torch
+
+_WORD_BYTES = 8
+_ROW_WORDS = 1021  # Prime, so that no regular pattern of a tensor lines up with the rows.
+_SAMPLED_ITEMS, _SAMPLED_ELEMENTS, _SAMPLED_DEPTH = 8, 256, 5
+
+
+def digest(value: Any) -> bytes:
+    """Return a digest of a whole value. Unlike a pickle, it does not depend on identity or a set's order."""
+    if isinstance(value, torch.Tensor) and type(value) is torch.Tensor and is_dense(value):
+        parts = [str((value.dtype, value.shape)).encode(), _bytes_of(_summary(value))]
+    elif isinstance(value, (set, frozenset)):
+        parts = sorted(map(digest, value))
+    elif isinstance(value, Mapping):
+        parts = sorted(digest(key) + digest(item) for key, item in value.items())
+    elif isinstance(value, (list, tuple)) and not set(map(type, value)) <= {int, float}:
+        parts = list(map(digest, value))
+    elif isinstance(value, torch.Tensor):
+        parts = [
+            digest(value.dequantize() if value.is_quantized else value.to_dense().as_subclass(torch.Tensor))
+        ]
+    else:
+        parts = [pickle.dumps(value, protocol=4)]
+    return hashlib.blake2b(b"".join(parts), digest_size=12).digest()
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
+
+
+def sample_digest(value: Any, depth: int = _SAMPLED_DEPTH) -> int:
+    """Return a digest of a few elements of a sample or a batch. It is cheap enough for every step."""
+    numpy = sys.modules.get("numpy")
+    if isinstance(value, torch.Tensor):
+        is_readable = value.device.type == "cpu" and is_dense(value)  # Reading from a GPU would wait for it.
+        text = _bytes_of(_thinned(value.detach().reshape(-1))) if is_readable else str(value.shape).encode()
+    elif numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and value.dtype != object:
+        text = _thinned(value.reshape(-1)).tobytes()
+    elif isinstance(value, (str, bytes, int, float)):
+        text = ascii(_thinned(value) if isinstance(value, (str, bytes)) else value).encode()
+    elif not depth:
+        text = b""
+    elif isinstance(value, (list, tuple)):
+        items = value[:: len(value) // _SAMPLED_ITEMS + 1]
+        text = str([len(value), *(sample_digest(each, depth - 1) for each in items)]).encode()
+    else:
+        fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        text = str(sorted(sample_digest(each, depth - 1) for each in islice(fields.values(), 32))).encode()
+    return zlib.crc32(text)
+
+
+def _thinned(values: Any) -> Any:
+    return values[:: len(values) // _SAMPLED_ELEMENTS | 1]
+
+
+def _summary(tensor: torch.Tensor) -> torch.Tensor:
+    """Reduce a tensor's bytes, on its own device, to the sums of their rows and columns and what is left."""
+    data = _as_bytes(tensor)
+    rows = len(data) // (_WORD_BYTES * _ROW_WORDS)
+    if rows < 4:
+        return data
+    end = rows * _WORD_BYTES * _ROW_WORDS
+    body = data[:end].clone() if data.storage_offset() % _WORD_BYTES else data[:end]
+    words = body.view(torch.int64).view(rows, _ROW_WORDS)
+    return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[end:]])
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().resolve_conj().reshape(-1)
+    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(
+        torch.uint8
+    )
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    """Return its content. NumPy would be the usual way, and need not be installed."""
+    if not tensor.numel():
+        return b""
+    data = _as_bytes(tensor)
+    buffer = bytearray(len(data))
+    torch.frombuffer(buffer, dtype=torch.uint8).copy_(data)
+    return bytes(buffer)
