@@ -581,6 +581,10 @@ spec:
                         description: Why, in the rank's words.
                     required:
                     - step
+                  trainingSince:
+                    type: string
+                    description: The job's first optimizer step.
+                    format: date-time
                   divergedAfter:
                     type: integer
                     format: int64
@@ -670,6 +674,12 @@ spec:
                                   description: Why, in the rank's words.
                               required:
                               - step
+                            keptFiles:
+                              type: array
+                              description: If it started over, where earlier checkpoints were kept.
+                              items:
+                                type: string
+                                description: A path.
                             optimizerSteps:
                               type: integer
                               format: int64
@@ -1485,6 +1495,10 @@ spec:
                         description: Why, in the rank's words.
                     required:
                     - step
+                  trainingSince:
+                    type: string
+                    description: The job's first optimizer step.
+                    format: date-time
                   divergedAfter:
                     type: integer
                     format: int64
@@ -1574,6 +1588,12 @@ spec:
                                   description: Why, in the rank's words.
                               required:
                               - step
+                            keptFiles:
+                              type: array
+                              description: If it started over, where earlier checkpoints were kept.
+                              items:
+                                type: string
+                                description: A path.
                             optimizerSteps:
                               type: integer
                               format: int64

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import shutil
@@ -16,11 +17,11 @@ from torchrelay.agent.environment import attempt_environment
 from torchrelay.agent.member import Member
 from torchrelay.agent.meter import Meter
 from torchrelay.agent.output import Output
-from torchrelay.agent.rank import GO_SIGNAL, RankFolder
+from torchrelay.agent.rank import GO_SIGNAL, EarlierAttempts, RankFolder
 from torchrelay.agent.secrets import Secrets
 from torchrelay.agent.starter import Launch, Starter
 from torchrelay.wire.board import BOARD_VARIABLE
-from torchrelay.wire.messages import Assignment, Ending, Progress, Tail
+from torchrelay.wire.messages import MAX_KEPT_FILES, Assignment, Ending, Progress, Tail
 
 _POLL_SECONDS = 0.02
 _TAIL_CHARACTERS = 4096
@@ -73,6 +74,14 @@ class Attempt:
     @property
     def endings(self) -> list[Ending]:
         return self._setup_failure or [member.ending for member in self.members if member.ending]
+
+    @property
+    def kept_files(self) -> list[str]:
+        """Leaves out what was kept before the first step, since the script may yet load a checkpoint."""
+        if self.number < 2:
+            return []
+        settled = (each for each in self.members if each.exited or each.reading.optimizer_steps)
+        return list(dict.fromkeys(path for each in settled for path in each.kept_files()))[:MAX_KEPT_FILES]
 
     def stop(self, grace_seconds: float) -> None:
         if self.state is State.WAITING:
@@ -143,6 +152,10 @@ class Attempt:
             for local_rank in range(len(self.members), self._starter.ranks):
                 folder = RankFolder.of(self._scratch, self.number, place.first_rank + local_rank)
                 self.members.append(Member(folder, self.number, self._output))
+                if self.number > 1 and place.created_at:
+                    since, took_steps = place.training_since or place.created_at, bool(place.training_since)
+                    earlier = EarlierAttempts(since, time.time(), took_steps, place.reported_saves)
+                    folder.earlier_attempts.write_text(json.dumps(earlier))
         except OSError as error:
             text = f"the agent cannot write to {self._scratch}: {error}"
             self._output.say(text)

@@ -7,6 +7,7 @@ import os
 import signal
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 from torchrelay.agent import processes
 from torchrelay.agent.output import STDERR, STDOUT, Output
@@ -14,7 +15,7 @@ from torchrelay.agent.rank import Failure, RankFolder
 from torchrelay.agent.transcript import Transcript
 from torchrelay.wire.board import Board
 from torchrelay.wire.bylines import Author
-from torchrelay.wire.messages import Ending
+from torchrelay.wire.messages import MAX_KEPT_FILES, Ending
 
 
 class Member:
@@ -44,6 +45,11 @@ class Member:
         """A shell dies of SIGTERM at once, while the trainer behind it may still be saving."""
         self._terminated = [pid for pid in self._terminated if not processes.is_ending(pid)]
         return bool(self._terminated)
+
+    def kept_files(self) -> list[str]:
+        with suppress(OSError, ValueError), self.folder.kept_files.open("rb") as record:
+            return [json.loads(line) for line in islice(record, MAX_KEPT_FILES) if line.endswith(b"\n")]
+        return []
 
     def on_start(self, pid: int) -> None:
         self.pid = pid

@@ -6,12 +6,10 @@ import time
 from typing import Iterable, Sequence
 
 from torchrelay.agent.member import Member
+from torchrelay.agent.rank import SET_UP_STEPS
 from torchrelay.wire.board import Reading
 from torchrelay.wire.messages import Ending, Progress
 from torchrelay.wire.stopwatch import Timing
-
-_SET_UP_STEPS = 10
-"""A script may step its optimizers as it loads, but not more often than this."""
 
 
 class Meter:
@@ -19,6 +17,7 @@ class Meter:
 
     def __init__(self) -> None:
         self._started_at = self._read_at = time.monotonic()
+        self._started_at_unix = time.time()
         self._stepped_at: float | None = None
         self._saved_at: float | None = None
         self._ended_at: float | None = None
@@ -53,6 +52,8 @@ class Meter:
         self._note_pause(max(self._latest(self._stepped_at) or 0, 0 if steps else output_at or 0))
         in_phase = max(readings, key=lambda each: (bool(each.phase), each.phase_limit), default=None)
         beginnings = self._beginnings(readings, timings, are_reported=bool(steps))
+        optimized_at = min(filter(None, (each.first_optimizer_step_at for each in timings)), default=None)
+        since_start = self._latest(optimized_at)
         return Progress(
             elapsed=self._latest(now) or 0,
             output_at=output_at,
@@ -74,6 +75,7 @@ class Meter:
                 (max(int(each.first_step), 0) for each in timings if each.first_reported_at), default=None
             ),
             optimizer_steps=max((each.optimizer_steps for each in readings), default=0),
+            training_since=None if since_start is None else self._started_at_unix + since_start,
             saving_seconds=self._longest(each.saving_seconds for each in timings),
             redone_seconds=self._longest(each.redone_seconds for each in timings),
             longest_pause=self._longest_pause,
@@ -101,7 +103,7 @@ class Meter:
     ) -> list[float]:
         """A script that reports once an epoch has begun long before its second report."""
         self._reports_seldom |= any(
-            reading.optimizer_steps > _SET_UP_STEPS and not timing.began_at
+            reading.optimizer_steps > SET_UP_STEPS and not timing.began_at
             for reading, timing in zip(readings, timings)
         )
         if are_reported and not self._reports_seldom:

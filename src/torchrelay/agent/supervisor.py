@@ -21,7 +21,7 @@ from torchrelay.agent.starter import Starter
 from torchrelay.agent.trimming import encode_within_limit
 from torchrelay.wire.bylines import Author
 from torchrelay.wire.launch import SETUP_FAILED, Settings
-from torchrelay.wire.messages import VERSION, Assignment, Hello, Order, Report, Stack
+from torchrelay.wire.messages import VERSION, Assignment, Hello, Order, Report, Stack, started_over
 
 _TERMINATED = 128 + signal.SIGTERM
 _MIN_HEARTBEAT_SECONDS = 0.01
@@ -190,7 +190,10 @@ class Supervisor:
             endings=endings,
             stacks=[stack for stack in self._dump[0] if stack.rank not in ended] if self._dump else None,
             ungrouped_ranks=[member.folder.rank for member in attempt.members if member.ungrouped],
+            kept_files=attempt.kept_files,
         )
+        if report.kept_files and not (self._reported and self._reported.kept_files):
+            self._output.say(f"attempt {attempt.number} {started_over(report.kept_files[:1])}")
         if report.ungrouped_ranks and not self._has_said_ungrouped:
             self._has_said_ungrouped = True
             self._output.say(_UNGROUPED)

@@ -52,6 +52,7 @@ def _trim(report: Report, characters: int, ranks: int) -> Report:
             replace(each, frames=[frame[-characters:] for frame in each.frames[:depth]], text="")
             for each in report.stacks[:ranks]
         ],
+        kept_files=[each[-_TEXT_CHARACTERS:] for each in report.kept_files],
         ungrouped_ranks=report.ungrouped_ranks[:ranks],
         progress=replace(
             report.progress, tails=[Tail(each.rank, last_lines(each.text, characters)) for each in tails]

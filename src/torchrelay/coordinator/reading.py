@@ -7,6 +7,7 @@ from torchrelay.wire.messages import VERSION, Hello, Report
 _HELLO = msgspec.json.Decoder(Hello)
 _REPORT = msgspec.json.Decoder(Report)
 _MAX_SECONDS = 10**9
+_MAX_UNIX_TIME = 10**10
 
 
 class Refused(Exception):
@@ -48,6 +49,7 @@ def read_report(line: bytes) -> Report:
             _MAX_SECONDS, progress.elapsed, progress.phase_limit, progress.saved_at, *moments, *spans
         )
         and _are_within(2**63 - 1, *steps, progress.optimizer_steps)
+        and _are_within(_MAX_UNIX_TIME, progress.training_since)
         and _are_within(255, *[ending.exit_code for ending in report.endings])
     ):
         raise Refused("its report has a number out of range")

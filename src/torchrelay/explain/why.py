@@ -20,6 +20,7 @@ from torchrelay.explain.wording import count, harmless
 from torchrelay.model import status as states
 from torchrelay.model import supervision as causes
 from torchrelay.model.pod import PENDING
+from torchrelay.wire.messages import started_over
 
 _MAX_SUMMARY = 700
 _MAX_LINE = 300
@@ -28,7 +29,7 @@ _PHRASES = {kinds.FAILED: "has failed", kinds.SUCCEEDED: "has succeeded"}
 
 
 def explain(facts: Facts) -> Diagnosis:
-    job, finding = facts.job, _find(facts)
+    job, finding = facts.job, _with_starting_over(facts, _find(facts))
     verdict = kinds.FAILED if job.status.holds(states.FAILED) else finding.verdict
     evidence = [line for line in finding.evidence if line][:_MAX_EVIDENCE]
     if facts.unread:
@@ -85,6 +86,18 @@ def _find(facts: Facts) -> Finding:
 
 def _first(facts: Facts, *rules: Callable[[Facts], Finding | None]) -> Finding | None:
     return next(filter(None, (rule(facts) for rule in rules)), None)
+
+
+def _with_starting_over(facts: Facts, finding: Finding) -> Finding:
+    """Put the last attempt that started over first in the evidence, whatever else has happened since."""
+    records = facts.state.history.attempts if facts.state.history else ()
+    record = next((each for each in reversed(records) if each.kept_files), None)
+    if record is None:
+        return finding
+    return finding._replace(
+        evidence=(f"Attempt {record.number} {started_over(record.kept_files[:1])}", *finding.evidence),
+        advice=finding.advice or "make the script load its last checkpoint as it starts, or use a Session",
+    )
 
 
 def _with_lost_steps(facts: Facts, finding: Finding) -> Finding:

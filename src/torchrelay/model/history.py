@@ -80,6 +80,8 @@ class AttemptRecord(Record, frozen=True):
     saved_step: int | None = None
     save_failure: SaveFailure | None = None
     """Its last, even if a later save succeeded."""
+    kept_files: tuple[str, ...] = ()
+    """It started over: where the first few checkpoints that it would have destroyed are now."""
     optimizer_steps: int = 0
     """How many it took, if it reported no steps."""
     ended_at: datetime | None = None

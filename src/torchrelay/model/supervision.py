@@ -98,6 +98,8 @@ class Supervision(Record, frozen=True):
     saved_at: datetime | None = None
     save_failure: SaveFailure | None = None
     """The newest attempt's last save, for as long as that is one that failed."""
+    training_since: datetime | None = None
+    """The job's first optimizer step. A file from before it is none of the job's checkpoints."""
     diverged_after: int | None = None
     """The saved step when the training last diverged, or 0 if it had none."""
     step_recorded_at: datetime | None = None

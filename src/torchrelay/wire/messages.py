@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Sequence
 
 VERSION = 2
 MAX_HELLO_BYTES = 2048
 MAX_REPORT_BYTES = 256 * 1024
+MAX_KEPT_FILES = 4
 
 # `vars` and not `asdict`, whose deep copy costs several times the encoding.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False, default=vars)
@@ -107,6 +108,8 @@ class Progress:
     """When start-up was over: the end of its first reported step, or else of its first optimizer step."""
     first_step: int | None = None
     optimizer_steps: int = 0
+    training_since: float | None = None
+    """The Unix time of its first optimizer step, by this pod's clock: it is compared with files' times."""
     saving_seconds: float = 0
     """Spent in `save` phases that have ended."""
     redone_seconds: float = 0
@@ -142,6 +145,8 @@ class Report:
     """One for each rank that has no ending, for as long as the order asks for them."""
     ungrouped_ranks: list[int] = field(default_factory=list)
     """Ranks of a many-rank attempt that took optimizer steps with no process group."""
+    kept_files: list[str] = field(default_factory=list)
+    """The attempt has started over: where the first few checkpoints that it would have destroyed are now."""
     progress: Progress = field(default_factory=Progress)
 
 
@@ -160,6 +165,12 @@ class Assignment:
     """Why the attempt before it ended, for the log."""
     step_to_beat: int | None = None
     """The highest step of the attempts before it."""
+    created_at: float = 0
+    """The job's creation, as a Unix time."""
+    training_since: float | None = None
+    """The same of its first optimizer step."""
+    reported_saves: bool = False
+    """Some attempt has reported a save."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +190,11 @@ class Order:
     exit_code: int | None = None
     """Once nothing runs, the agent is to exit with this."""
     heartbeat_seconds: float = 1
+
+
+def started_over(kept_files: Sequence[str]) -> str:
+    """Word `Report.kept_files` for the log, the event, `why` and `history`."""
+    return f"started over instead of resuming; what was saved before is kept in {', '.join(kept_files)}"
 
 
 def encode(message: Hello | Report | Order) -> bytes:

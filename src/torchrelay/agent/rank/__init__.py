@@ -15,6 +15,9 @@ STACKS_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else getattr(sign
 GO_SIGNAL = signal.SIGUSR1
 """From the agent to a fork that is waiting to become a rank."""
 
+SET_UP_STEPS = 10
+"""A script may step its optimizers as it loads, but not more often than this."""
+
 WATCHED_VARIABLE = "TORCHRELAY_WATCHED"
 """The id of the rank's outermost Python process. Those that it starts are its helpers."""
 
@@ -46,6 +49,17 @@ class Program(NamedTuple):
     arguments: list[str]
 
 
+class EarlierAttempts(NamedTuple):
+    """What a restarted rank knows of the attempts before it."""
+
+    since: float
+    """The Unix time of the job's first optimizer step, or if it has taken none, of its creation."""
+    until: float
+    """That of this attempt's start."""
+    took_steps: bool
+    reported_saves: bool
+
+
 class Failure(NamedTuple):
     """An uncaught exception, in the fields of `Ending` that describe it."""
 
@@ -72,6 +86,12 @@ class RankFolder:
         self.ungrouped = path / "ungrouped"
         self.doorbell = path / "doorbell"
         """A pipe that the rank writes to after it has changed one of the last two."""
+        self.earlier_attempts = path / "earlier-attempts"
+        """From the agent, after a restart: EarlierAttempts as JSON."""
+        self.kept_files = path / "kept-files"
+        """The new paths of the checkpoints that starting over would have destroyed, in JSON, one a line."""
+        self.resumed = path.parent / "resumed"
+        """Exists once any rank of the pod has read a checkpoint of an earlier attempt."""
 
     def exception_of(self, pid: int) -> Path:
         """Where a worker of a launcher leaves its own, for the launcher to pass on."""

@@ -12,12 +12,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
-from torchrelay.agent.rank import STACKS_SIGNAL, WATCHED_VARIABLE, Failure, RankFolder, store, workers
+from torchrelay.agent.rank import (
+    STACKS_SIGNAL,
+    WATCHED_VARIABLE,
+    EarlierAttempts,
+    Failure,
+    RankFolder,
+    store,
+    workers,
+)
 from torchrelay.wire.board import BOARD_VARIABLE, Board
 from torchrelay.wire.variables import DRILL_VARIABLE
 
 if TYPE_CHECKING:
+    from torchrelay.agent.rank.overwrites import OverwriteGuard
     from torchrelay.agent.rank.probe import Probe
+
+    _Awaited = tuple[str, str, Callable[[Any], None]]
 
 _TEXT_CHARACTERS = 8192
 
@@ -39,10 +50,23 @@ class Watch:
             from torchrelay.agent.rank import probe
 
             self._probe = probe.Probe(self._folder, self._board, first_fault)
-        _WhenImported(
+        awaited: list[_Awaited] = [
             ("torch.optim.optimizer", "register_optimizer_step_post_hook", self._count_steps),
             ("torch.distributed.rendezvous", "TCPStore", store.hasten),
-        )
+        ]
+        self._guard: OverwriteGuard | None = None
+        # What a drill's own attempts have saved is not worth keeping.
+        if self._folder.earlier_attempts.exists() and DRILL_VARIABLE not in os.environ:
+            from torchrelay.agent.rank import overwrites
+
+            earlier = EarlierAttempts(*json.loads(self._folder.earlier_attempts.read_bytes()))
+            self._guard = overwrites.OverwriteGuard(self._folder, self._board, earlier)
+            awaited += [
+                ("torch.serialization", "_open_zipfile_writer", self._guard.watch_torch),
+                ("safetensors", "serialize_file", self._guard.watch_safetensors),
+                ("safetensors.torch", "serialize_file", self._guard.watch_safetensors),
+            ]
+        _WhenImported(*awaited)
 
     def stand_for_rank(self) -> None:
         self._rank_pid = os.getpid()
@@ -98,6 +122,8 @@ class Watch:
         with suppress(OSError):
             if not self._has_stepped:
                 self._has_stepped = True
+                if self._guard:
+                    self._guard.on_first_step()
                 if self._rank_pid is None:  # This process is of more interest than the launcher above it.
                     self._offer_stacks()
             if self._is_one_of_many and not self._is_grouped and self._is_grouped != _has_process_group():
@@ -122,7 +148,7 @@ class _WhenImported:
     It looks whenever any module is searched for, and finds none itself, so no import runs through our code.
     """
 
-    def __init__(self, *awaited: tuple[str, str, Callable[[Any], None]]) -> None:
+    def __init__(self, *awaited: _Awaited) -> None:
         self._awaited = list(awaited)
         self.find_spec()
         if self._awaited:

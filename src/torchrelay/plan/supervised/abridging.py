@@ -47,6 +47,7 @@ def abridged(record: AttemptRecord, detail: _Detail = _DETAILS[0]) -> AttemptRec
             replace(each, text=_end(each.text, detail.characters)) for each in excerpts[: detail.excerpts]
         )
 
+    record = replace(record, kept_files=record.kept_files[: detail.excerpts])
     cause, tails = record.cause, cut(record.tails)
     if cause and detail == _DETAILS[-1] and tails:  # The log ends as the traceback does.
         return replace(

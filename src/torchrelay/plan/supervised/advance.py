@@ -29,7 +29,7 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
         return
     if attempts.has_succeeded(group):
         progress.record(group, final=True)
-        saves.record_failure(group, final=True)
+        saves.record(group, final=True)
         ledger.close_record(group, None)
         group.update_attempt(ended_at=group.now)
         draft.announce(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")

@@ -38,7 +38,7 @@ def watch(group: Group, defers: Callable[[Group, list[Cause]], bool] = handover.
     if attempt is None:
         return
     progress.record(group)
-    saves.record_failure(group)
+    saves.record(group)
     retries.forgive(group)
     _warn_of_lone_ranks(group)
     faults = list(_faults(group, attempt))
@@ -159,7 +159,7 @@ def _settle(group: Group, attempt: Attempt, cause: Cause) -> None:
         )
         group.draft.tell(WARNING, "SaveDeadlinePassed", message)
     progress.record(group, final=True)
-    saves.record_failure(group, final=True)
+    saves.record(group, final=True)
     if cause.kind in causes.GRACEFUL:
         has_lost_member = any(_has_died(group, each) for each in group.members)
         cause = saves.with_lost_steps(group, cause, is_overdue=is_overdue, has_lost_member=has_lost_member)

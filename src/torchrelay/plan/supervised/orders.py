@@ -47,7 +47,7 @@ def _orders_of_members(group: Group, attempt: Attempt) -> dict[str, Order]:
             if group.draft.status.checkpoint and not group.draft.status.checkpoint.published
             else 0
         )
-    found = {}
+    found, created_at, training_since = {}, job.metadata.creation_timestamp, group.state.training_since
     for pod_rank, (key, member) in enumerate(zip(members, group.members, strict=True)):
         host, port = addresses[pod_rank > 0]
         place = Assignment(
@@ -60,6 +60,9 @@ def _orders_of_members(group: Group, attempt: Attempt) -> dict[str, Order]:
             job.retry_limit,
             reason,
             attempt.step_to_beat,
+            created_at=created_at.timestamp() if created_at else 0,
+            training_since=training_since.timestamp() if training_since else None,
+            reported_saves=group.state.saved_step is not None,
         )
         found[key] = Order(
             attempt.number,

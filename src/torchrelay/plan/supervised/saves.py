@@ -1,4 +1,6 @@
-"""Record work that is at risk or lost: saves that fail, and planned stops that did not save."""
+"""Record work that is at risk or lost: failed saves, stops that did not save, and starting over."""
+
+from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
@@ -7,10 +9,34 @@ from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan.supervised import causes, crashes, ledger, progress
 from torchrelay.plan.supervised.group import Group
-from torchrelay.wire.messages import Report
+from torchrelay.wire.messages import MAX_KEPT_FILES, Report, started_over
+
+_MAX_PATH = 1000
 
 
-def record_failure(group: Group, *, final: bool = False) -> None:
+def record(group: Group, *, final: bool = False) -> None:
+    _record_failure(group, final=final)
+    _record_starting_over(group)
+
+
+def _record_starting_over(group: Group) -> None:
+    """Note when the job began to train, which ranks need to tell its checkpoints, and what they have kept."""
+    reports, history = _last_reports(group), group.state.history
+    assert history
+    if not group.state.training_since and (
+        began := [at for each in reports if (at := each.progress.training_since)]
+    ):
+        group.update(training_since=datetime.fromtimestamp(min(began), timezone.utc))
+    record = history.attempts[-1]
+    reported = (path[-_MAX_PATH:] for each in reports for path in each.kept_files)
+    kept = tuple(dict.fromkeys(reported))[:MAX_KEPT_FILES] or record.kept_files
+    if kept != record.kept_files and (len(kept) >= len(record.kept_files)):
+        ledger.amend_record(group, kept_files=kept)
+    if kept and not record.kept_files:
+        group.draft.tell(WARNING, "StartedOver", f"Attempt {record.number} {started_over(kept)}.")
+
+
+def _record_failure(group: Group, *, final: bool) -> None:
     """Keep `save_failure` current. Only the first of a run of failures, and its end, cause a write."""
     attempt, known, reports = group.live_attempt, group.state.save_failure, _last_reports(group)
     assert attempt
