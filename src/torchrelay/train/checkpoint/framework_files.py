@@ -125,10 +125,9 @@ class FrameworkCheckpoints:
         counts as `resume_from`, so a restart does not go back to it.
         """
         manager, options = self.manager, self._options
-        if requested and not (options.fresh or options.resume_from):
-            offered = _offered.get(Path(requested))
-            if offered is None or str(offered.parent) != str(self.store.root):
-                manager.options = replace(options, resume_from=str(offered or Path(requested).absolute()))
+        if requested and not (options.fresh or options.resume_from or self.has_offered(Path(requested))):
+            source = _offered.get(Path(requested)) or Path(requested).absolute()
+            manager.options = replace(options, resume_from=str(source))
         with manager.failing_together():
             resumed = manager.load(self._check)
         if resumed is None:
@@ -138,20 +137,34 @@ class FrameworkCheckpoints:
         self.notes = dict(read_record(path).get("notes", {}))
         return path
 
+    def has_offered(self, path: Path) -> bool:
+        """Return whether `last` found this checkpoint here."""
+        return path in _offered and str(_offered[path].parent) == str(self.store.root)
+
     def watch_for_divergence(self, parameters: Parameters) -> None:
         """From now on `save` raises Diverged if any of these that is finite now is not."""
         self._divergence = (DivergenceCheck(parameters()), parameters)
 
     def save(
-        self, step: int, write: Write, notes: dict[str, Any], best: Callable[[], str | None] = lambda: None
+        self,
+        step: int,
+        write: Write,
+        notes: dict[str, Any],
+        best: Callable[[], str | None] = lambda: None,
+        *,
+        has_collectives: bool = True,
     ) -> str:
-        """Commit what `write` writes, and prune. It is a collective, and returns the path or URL."""
+        """Commit what `write` writes, and prune. It is a collective, and returns the path or URL.
+
+        If `write` has no collectives, every rank hears of its failure, and a full volume is made room on.
+        """
         manager = self.manager
         with manager.failing_together():
             if self._divergence:
                 check, parameters = self._divergence
                 check.require_finite(parameters(), step, manager.ranks)
-            return manager.save(step, _Files(step, write, notes), lambda: Path(best() or "").name)
+            files = _Files(step, write, notes, has_collectives)
+            return manager.save(step, files, lambda: Path(best() or "").name)
 
     def lasting_path(self, draft: Path) -> str | None:
         """Return where this machine can read a draft once it is committed, if anywhere."""
@@ -171,8 +184,8 @@ class FrameworkCheckpoints:
 class _Files:
     """The payload of a framework's checkpoint."""
 
-    def __init__(self, step: int, write: Write, notes: dict[str, Any]) -> None:
-        self._step, self._write, self._notes = step, write, notes
+    def __init__(self, step: int, write: Write, notes: dict[str, Any], has_collectives: bool) -> None:
+        self._step, self._write, self._notes, self._has_collectives = step, write, notes, has_collectives
 
     def write(self, ranks: RankGroup, draft: Location) -> Manifest:
         if isinstance(draft, Path):
@@ -200,7 +213,7 @@ class _Files:
             files = {file: value for each in shares for file, value in each.items()}
             return Manifest(position={"step": self._step}, files=files, notes=self._notes)
 
-        if ranks.size == 1:
+        if ranks.size == 1 or not self._has_collectives:
             ranks.run_on_all(lambda: self._write(local))
         else:
             try:

@@ -108,9 +108,9 @@ class CheckpointManager:
         origin = self.resumed.manifest.origin if self.resumed else None
         return bool(origin and self.is_new_run and origin.arguments != self._origin.arguments)
 
-    def refuse_idle_rerun(self) -> None:
-        """Call it if nothing was left to train. With other arguments, the result would not be theirs."""
-        if self.has_new_arguments:
+    def refuse_idle_rerun(self, *, has_changes: bool = False) -> None:
+        """Call it if nothing was left to train. Other arguments or settings would have no effect."""
+        if self.has_new_arguments or has_changes:
             raise FolderRefused(
                 f"{self.last_place} has finished its training with other arguments, so these would train "
                 "nothing: use --fresh to start anew, or ask for more steps"
