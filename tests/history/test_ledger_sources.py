@@ -47,7 +47,7 @@ def measure(tmp_path, monkeypatch):
     """Gives the progress after happenings by their seconds: a reported step, "optimize" or "print"."""
     clock, board = SimpleNamespace(now=1000), Board.create(str(tmp_path / "board"))
     monkeypatch.setattr(stopwatch, "monotonic", lambda: clock.now)
-    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now))
     output, measuring = SimpleNamespace(heard_at=None), meter.Meter()
     rank = SimpleNamespace(board=board, reading=board.read(), stdout=output, stderr=output)
 
