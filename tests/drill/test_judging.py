@@ -8,7 +8,7 @@ from torchrelay.drill.faults import other_size
 from torchrelay.drill.journal import Journal
 from torchrelay.drill.judging import conclude, judge
 from torchrelay.drill.report import Trial
-from torchrelay.wire.marks import Save, Start, Step, write_mark
+from torchrelay.wire.marks import Save, Sketch, Start, Step, write_mark
 
 UNSEEN = 1000
 
@@ -28,6 +28,17 @@ def attempt(number, weights, steps=10, *, reports=None, layout=0, rank=0, moves=
         )
         for done in range(steps)
     ]
+
+
+def sharded(number, *shards, steps=10):
+    """An attempt in which each rank holds the elements that `shards` name by their values at its start."""
+    marks = []
+    for rank, shard in enumerate(shards):
+        for step in attempt(number, 0, steps, layout=len(shard), rank=rank):
+            before, after = ([each + done for each in shard] for done in (step.before, step.after))
+            marks.append(Sketch(number, rank, step.number, len(shards), [1], before, after))
+            marks.append(step._replace(before=hash(tuple(before)), after=hash(tuple(after))))
+    return marks
 
 
 def journal_of(*marks):
@@ -62,7 +73,7 @@ PLAIN, REPORTING = attempt(1, 0), attempt(1, 0, reports=0)
             id="with no momentum",
         ),
         pytest.param(
-            [*REPORTING, *attempt(2, UNSEEN, reports=6, layout=1)], 4, "sharded", id="sharded at another size"
+            [*REPORTING, *attempt(2, UNSEEN, reports=6, layout=1)], 4, "other shapes", id="sharded by hand"
         ),
         pytest.param(
             [*REPORTING, Start(2, is_rounded=True), *attempt(2, UNSEEN, reports=6)],
@@ -87,6 +98,12 @@ PLAIN, REPORTING = attempt(1, 0), attempt(1, 0, reports=0)
             4,
             "",
             id="each rank has its own shard",
+        ),
+        pytest.param([*sharded(1, [0], [100]), *sharded(2, [6], [106])], 4, "", id="and gets it back"),
+        pytest.param([*sharded(1, [0], [100]), *sharded(2, [6, 106])], 4, "", id="shards are joined"),
+        pytest.param([*sharded(1, [0, 100]), *sharded(2, [10], [110])], 0, "", id="shards are split"),
+        pytest.param(
+            [*sharded(1, [0], [100], [0], [100]), *sharded(2, [6, 106])], 4, "", id="replicated shards"
         ),
     ],
 )
@@ -127,6 +144,30 @@ def test_it_resumed(marks, lost, note):
             "failed",
             "rank 1 came back with other weights",
             id="only rank 0 loads",
+        ),
+        pytest.param(
+            [*sharded(1, [0, 100], [0, 200]), *sharded(2, [6, 106], [6, 106])],
+            "failed",
+            "rank 1 came back with rank 0's weights, not its own",
+            id="every rank gets rank 0's expert",
+        ),
+        pytest.param(
+            [*sharded(1, [0], [100]), *sharded(2, [6], [103])],
+            "failed",
+            "rank 1 came back with other weights than its own",
+            id="a shard from another step",
+        ),
+        pytest.param(
+            [*sharded(1, [0, 100], [0, 200]), *sharded(2, [6, 106])],
+            "failed",
+            "only part of its weights",
+            id="a resize drops an expert",
+        ),
+        pytest.param(
+            [*sharded(1, [0], [100]), *sharded(2, [106, 6 + UNSEEN])],
+            "failed",
+            "weights that it never had",
+            id="a resize loses a shard",
         ),
         pytest.param(
             [*REPORTING, *attempt(2, UNSEEN, reports=0, layout=1)], "failed", "started over", id="sharded"
@@ -175,6 +216,8 @@ def test_any_chain_of_resumes_is_traced_exactly(seed):
     [
         (["resumed", "skipped"], False, True),
         (["resumed", "skipped"], True, False),
+        (["resumed", "refused"], False, True),
+        (["resumed", "refused"], True, False),
         (["skipped", "skipped"], False, False),
         (["resumed", "unknown"], False, False),
         (["resumed", "failed"], False, False),

@@ -12,8 +12,14 @@ from torchrelay.dialects.arena.output import Output
 from torchrelay.drill import faults as kinds
 from torchrelay.model.names import as_job_name, with_random_suffix
 from torchrelay.model.options import PREFIX
-from torchrelay.wire.marks import PLANNED, SUDDEN
-from torchrelay.wire.variables import DRILL_VARIABLE, OUTPUT_VARIABLE, SAFEGUARD_VARIABLE
+from torchrelay.wire.marks import PLANNED, SUDDEN, UNDISTURBED
+from torchrelay.wire.variables import (
+    DRILL_VARIABLE,
+    FRESH_VARIABLE,
+    OUTPUT_VARIABLE,
+    RESUME_FROM_VARIABLE,
+    SAFEGUARD_VARIABLE,
+)
 
 HANG_ANNOTATION = f"{PREFIX}hang-after"
 
@@ -37,8 +43,11 @@ def for_drill(
     given = job.args
     stem = as_job_name(stem or PurePath(given.script[0]).stem)[:_STEM_CHARACTERS].rstrip("-")
     name = with_random_suffix(f"{stem}-drill-")
-    env = [each for each in given.env if each[0] not in (DRILL_VARIABLE, SAFEGUARD_VARIABLE, OUTPUT_VARIABLE)]
-    env.append((DRILL_VARIABLE, PLANNED if faults[0] in kinds.PLANNED else SUDDEN))
+    first_fault = UNDISTURBED if not faults else PLANNED if faults[0] in kinds.PLANNED else SUDDEN
+    # The last two would let it take over another job's directory. Empty, they override what it inherits.
+    own = {DRILL_VARIABLE: first_fault, FRESH_VARIABLE: "", RESUME_FROM_VARIABLE: ""}
+    env = [each for each in given.env if each[0] not in (*own, SAFEGUARD_VARIABLE, OUTPUT_VARIABLE)]
+    env += own.items()
     if not overwrite:
         env.append((SAFEGUARD_VARIABLE, f"{time.time():.3f}"))
     if not given.output and (output := dict(given.env).get(OUTPUT_VARIABLE) or inherited_output):

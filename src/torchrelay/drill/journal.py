@@ -1,8 +1,9 @@
 """What the ranks of a drill have told so far."""
 
 from collections import defaultdict, deque
+from itertools import chain
 
-from torchrelay.wire.marks import Save, Start, Step, read_mark
+from torchrelay.wire.marks import Mark, Save, Sketch, Start, Step, min_hash, read_mark
 
 _LOG_LINES = 30
 _LINE_CHARACTERS = 500
@@ -14,8 +15,9 @@ class Journal:
     def __init__(self) -> None:
         self.steps: dict[int, list[Step]] = {}
         """Rank 0's, by attempt."""
-        self.first_steps: defaultdict[int, dict[int, Step]] = defaultdict(dict)
-        """By attempt, then by rank."""
+        self._steps_by_rank: defaultdict[tuple[int, int], dict[int, Step]] = defaultdict(dict)
+        self._sketches: defaultdict[tuple[int, int], dict[int, Sketch]] = defaultdict(dict)
+        self._merged: dict[tuple[int, int], Sketch] = {}
         self.starts: dict[int, Start] = {}
         self.save: Save | None = None
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
@@ -28,15 +30,46 @@ class Journal:
         if text := own.decode(errors="replace").rstrip().rpartition("\r")[2]:
             self.log.append(f"[{source}] {text[:_LINE_CHARACTERS]}")
 
-    def add(self, mark: Step | Start | Save) -> None:
+    def add(self, mark: Mark) -> None:
         if isinstance(mark, Start):
             self.starts[mark.attempt] = mark
         elif isinstance(mark, Save):
             self.save = self.save or mark
+        elif isinstance(mark, Sketch):
+            self._sketches[mark.attempt, mark.number][mark.rank] = mark
         else:
-            self.first_steps[mark.attempt].setdefault(mark.rank, mark)
+            self._steps_by_rank[mark.attempt, mark.number].setdefault(mark.rank, mark)
             if mark.rank == 0 and mark.number > self.count(mark.attempt):
                 self.steps.setdefault(mark.attempt, []).append(mark)
+
+    def by_rank(self, attempt: int, number: int = 1) -> dict[int, Step]:
+        """Return a step of each rank that has reported it."""
+        return self._steps_by_rank[attempt, number]
+
+    def world_size(self, attempt: int) -> int | None:
+        """None if the job's agent is too old to send sketches."""
+        return next((each.world_size for each in self._sketches[attempt, 1].values()), None)
+
+    def merged(self, attempt: int, number: int) -> Sketch | None:
+        """Return the sketch of the whole model and the global batch, once all ranks have sent theirs."""
+        if known := self._merged.get((attempt, number)):
+            return known
+        parts = list(self._sketches[attempt, number].values())
+        if not parts or len(parts) < parts[0].world_size:
+            return None
+        previous = self._sketches[attempt, number - 1]
+        if any(each.before is None and each.rank not in previous for each in parts):
+            return None
+        before = (previous[each.rank].after if each.before is None else each.before for each in parts)
+        self._merged[attempt, number] = parts[0]._replace(
+            shapes=min_hash(chain.from_iterable(each.shapes for each in parts)),
+            before=min_hash(chain.from_iterable(before)),
+            after=min_hash(chain.from_iterable(each.after for each in parts)),
+            samples=min_hash(chain.from_iterable(each.samples for each in parts)),
+            begins_epoch=any(each.begins_epoch for each in parts),
+            is_synthetic=any(each.is_synthetic for each in parts),
+        )
+        return self._merged[attempt, number]
 
     def count(self, attempt: int) -> int:
         return self.steps[attempt][-1].number if attempt in self.steps else 0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torchrelay.drill.journal import Journal
-from torchrelay.drill.report import FAILED, RESUMED, SKIPPED, UNKNOWN, Report, Trial
+from torchrelay.drill.report import FAILED, REFUSED, RESUMED, SKIPPED, UNKNOWN, Report, Trial
 from torchrelay.wire.marks import Start, Step
 
 WEIGHTS, REPORTS = "weights", "reported steps"
@@ -21,6 +21,21 @@ class _Origin(NamedTuple):
     reason: str = ""
     judged_by: str = WEIGHTS
     notes: tuple[str, ...] = ()
+
+
+class _Equal(NamedTuple):
+    """Whether an attempt began with the weights from before an earlier step, and from after it."""
+
+    before: bool
+    after: bool
+
+
+class _Match(NamedTuple):
+    """The earlier step whose weights an attempt began with."""
+
+    position: int
+    step: Step
+    is_after: bool
 
 
 def judge(trial: Trial, journal: Journal) -> Trial:
@@ -49,14 +64,30 @@ def judge(trial: Trial, journal: Journal) -> Trial:
     )
 
 
+def resumed_steps(journal: Journal) -> dict[int, int | None]:
+    """Return how many of the drill's steps each attempt began with, or None where it did not resume."""
+    if not journal.steps:
+        return {}
+    lineage = _Lineage(journal)
+    return {
+        attempt: origin.step - lineage.beginning
+        if origin.outcome == RESUMED and origin.step is not None
+        else None
+        for attempt, origin in lineage.origins.items()
+    }
+
+
 def conclude(job: str, trials: Sequence[Trial], journal: Journal, problem: str, *, strict: bool) -> Report:
     """`problem` is what cut the drill short. If `strict`, a fault that could not be made fails it too."""
-    if all(each.outcome == SKIPPED for each in trials):
-        strict = True
-    wrong = [each for each in trials if each.outcome != RESUMED and (strict or each.outcome != SKIPPED)]
-    problem = problem or (f"{wrong[0].fault}: {wrong[0].reason}" if wrong else "")
-    skipped = [f"{each.fault} was skipped: {each.reason}" for each in trials if each.outcome == SKIPPED]
-    notes = [*(skipped if not strict else ()), *(note for each in trials for note in each.notes)]
+    untried = [each for each in trials if each.outcome in (SKIPPED, REFUSED)]
+    excused = [] if strict or len(untried) == len(trials) else untried
+    wrong = [each for each in trials if each.outcome != RESUMED and each not in excused]
+    # Wrong data is found afterwards, and may be why the script then ended early.
+    failed = [each for each in wrong if each.outcome == FAILED]
+    if culprits := failed or ([] if problem else wrong):
+        problem = f"{culprits[0].fault}: {culprits[0].reason}"
+    notes = [f"{each.fault} was {each.outcome}: {each.reason}" for each in excused]
+    notes += (note for each in trials for note in each.notes)
     if journal.save and journal.save.is_outside_output:
         notes.append(
             f"it saved {journal.save.place}, outside the job's output; a real run may resume from that"
@@ -79,8 +110,8 @@ class _Lineage:
         first, *later = sorted(journal.steps)
         self._first = journal.steps[first]
         # An earlier run may have left a checkpoint.
-        self._beginning = self._first[0].reported or 0
-        self.origins = {first: _Origin(self._beginning)}
+        self.beginning = self._first[0].reported or 0
+        self.origins = {first: _Origin(self.beginning)}
         for previous, attempt in pairwise([first, *later]):
             self.origins[attempt] = self._find_origin(journal.steps[previous], journal.steps[attempt])
 
@@ -91,34 +122,47 @@ class _Lineage:
         opening = new[0]
         start = self._journal.starts.get(opening.attempt, Start(opening.attempt))
         claimed = self._claimed_origin(old, new)
-        initial = next((each.before for each in self._first if each.layout == opening.layout), None)
-        if opening.before == initial and all(each.before == each.after for each in old):
+        initial = next(filter(None, (self._compare(each, opening) for each in self._first)), None)
+        if initial and initial.before and all(each.before == each.after for each in old):
             return self._go_by_reports(claimed, "its weights do not change")
-        if opening.before == initial:
-            return self._failure("the weights that it began with", claimed, self._beginning)
-        if (step := self._last_with(opening)) is not None:
-            return self._check_the_rest(step, claimed, start)
-        if all(each.layout != opening.layout for each in old):
-            return self._go_by_reports(claimed, "its weights are sharded in another way at this size")
+        if initial and initial.before:
+            return self._failure("the weights that it began with", claimed, self.beginning)
+        if match := self._last_with(opening):
+            return self._check_the_rest(match, claimed, start)
+        if not any(self._compare(each, opening) for each in old):
+            return self._go_by_reports(claimed, "its parameters have other shapes at this size")
         if start.is_rounded:
             return self._go_by_reports(claimed, "its checkpoint has a lower precision than its weights")
         if _change_between_steps(old):
             return self._go_by_reports(claimed, "its weights also change outside the optimizer")
         return self._failure("weights that it never had before", claimed, None)
 
-    def _last_with(self, opening: Step) -> int | None:
+    def _compare(self, step: Step, opening: Step) -> _Equal | None:
+        """Compare rank 0's weights or, across a resize, the whole model's. None if the shapes differ."""
+        own = None
+        if step.layout == opening.layout:
+            own = _Equal(step.before == opening.before, step.after == opening.before)
+        return own if own and any(own) else self._compare_across_sizes(step, opening.attempt) or own
+
+    def _compare_across_sizes(self, step: Step, attempt: int) -> _Equal | None:
+        old, new = self._journal.merged(step.attempt, step.number), self._journal.merged(attempt, 1)
+        if old and new and old.world_size != new.world_size and old.shapes == new.shapes:
+            return _Equal(old.before == new.before, old.after == new.before)
+        return None
+
+    def _last_with(self, opening: Step) -> _Match | None:
         """The latest step after which the optimizer had these weights. Others may have stepped meanwhile."""
         for attempt in sorted(self.origins, reverse=True):
             steps = self._journal.steps[attempt]
             until = self.position(steps[-1])
             for step in reversed(steps):
-                if step.layout != opening.layout:
+                if not (equal := self._compare(step, opening)):
                     continue
-                if step.after == opening.before:
-                    return until
+                if equal.after:
+                    return _Match(until, step, is_after=True)
                 until = self.position(step) - 1
-                if step.before == opening.before:
-                    return until
+                if equal.before:
+                    return _Match(until, step, is_after=False)
         return None
 
     def _claimed_origin(self, old: list[Step], new: list[Step]) -> int | None:
@@ -128,38 +172,52 @@ class _Lineage:
             return None
         return self.position(last) + first.reported - last.reported - first.number
 
-    def _check_the_rest(self, step: int, claimed: int | None, start: Start) -> _Origin:
-        if (rank := self._odd_rank(start.attempt)) is not None:
-            reason = (
-                f"rank {rank} came back with other weights than rank 0; load the checkpoint on every rank"
-            )
+    def _check_the_rest(self, match: _Match, claimed: int | None, start: Start) -> _Origin:
+        step = match.position
+        if reason := self._check_other_ranks(match, start.attempt):
             return _Origin(step, FAILED, reason)
         notes = []
-        if claimed is not None and claimed <= self._beginning < step:
+        if claimed is not None and claimed <= self.beginning < step:
             notes.append("it restores its weights but counts its steps from the start; save the step too")
         if start.lacks_optimizer_state:
             notes.append("its optimizer comes back with no state; save and load optimizer.state_dict() too")
         return _Origin(step, notes=tuple(notes))
 
-    def _odd_rank(self, attempt: int) -> int | None:
-        """Only where the ranks held copies of one model to begin with."""
-        at_first = self._journal.first_steps[self._first[0].attempt].values()
-        if len(at_first) < 2 or len({each.after for each in at_first}) > 1:
-            return None
-        now = self._journal.first_steps[attempt]
-        return min((rank for rank, each in now.items() if each.before != now[0].before), default=None)
+    def _check_other_ranks(self, match: _Match, attempt: int) -> str:
+        """Return what is wrong with the weights of the ranks other than 0, if anything is."""
+        journal, now = self._journal, self._journal.by_rank(attempt)
+        at_first = journal.by_rank(self._first[0].attempt).values()
+        if len(at_first) > 1 and len({each.after for each in at_first}) == 1:  # Replicas of one model.
+            for rank in sorted(rank for rank, each in now.items() if each.before != now[0].before):
+                return (
+                    f"rank {rank} came back with other weights than rank 0; load the checkpoint on every rank"
+                )
+        if journal.world_size(attempt) != journal.world_size(match.step.attempt):
+            equal = self._compare_across_sizes(match.step, attempt)
+            if equal and not any(equal):
+                return (
+                    "only part of its weights came back at this size; load every rank's own weights, "
+                    "or keep to one size"
+                )
+            return ""
+        for rank, then in sorted(journal.by_rank(match.step.attempt, match.step.number).items()):
+            saved = then.after if match.is_after else then.before
+            if rank in now and now[rank].layout == then.layout and now[rank].before != saved:
+                whose = "rank 0's weights, not" if now[rank].before == now[0].before else "other weights than"
+                return f"rank {rank} came back with {whose} its own; save and load each rank's own state"
+        return ""
 
     def _go_by_reports(self, claimed: int | None, why: str) -> _Origin:
         if claimed is None:
             reason = f"it cannot be judged, as {why}; report its steps with torchrelay.train.progress"
             return _Origin(None, UNKNOWN, reason, judged_by="")
-        if claimed <= self._beginning:
-            reason = f"it started over from step {self._beginning}; {self._how_to_load()}"
-            return _Origin(self._beginning, FAILED, reason, REPORTS)
+        if claimed <= self.beginning:
+            reason = f"it started over from step {self.beginning}; {self._how_to_load()}"
+            return _Origin(self.beginning, FAILED, reason, REPORTS)
         return _Origin(claimed, judged_by=REPORTS, notes=(f"reported steps had to be trusted, as {why}",))
 
     def _failure(self, weights: str, claimed: int | None, step: int | None) -> _Origin:
-        if claimed is not None and claimed > self._beginning:
+        if claimed is not None and claimed > self.beginning:
             reason = f"it counts on from step {claimed}, but with {weights}; load the model's state too"
         else:
             reason = f"it started over, with {weights}; {self._how_to_load()}"

@@ -7,8 +7,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from torchrelay.drill import faults as kinds
-from torchrelay.drill.judging import conclude, judge
-from torchrelay.drill.report import FAILED, RESUMED, SKIPPED, Report, Trial
+from torchrelay.drill.data import STEPS_TO_COMPARE, find_all
+from torchrelay.drill.judging import judge
+from torchrelay.drill.report import FAILED, REFUSED, RESUMED, SKIPPED, Trial
 from torchrelay.drill.subject import Subject
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.supervision import Attempt
@@ -23,14 +24,16 @@ _LATE_LINES_SECONDS = 3
 _SILENT_SECONDS = 10
 """A longer wait is explained."""
 _FREEZES = 3
+_SUSPECT_DATA_SECONDS = 30
+"""How long to watch whether samples that come again are a new epoch."""
 
 
 class _CutShort(Exception):
     """The drill cannot go on. The text says why, and what to do."""
 
-    def __init__(self, problem: str, *, by_script: bool = False) -> None:
+    def __init__(self, problem: str, *, by_script: bool = False, refusal: str = "") -> None:
         super().__init__(problem)
-        self.by_script = by_script
+        self.by_script, self.refusal = by_script, refusal
 
 
 class Rehearsal:
@@ -44,8 +47,8 @@ class Rehearsal:
         self._trials: list[Trial] = []
         self._size = subject.job.size
 
-    def run(self, faults: Sequence[str], *, strict: bool) -> Report:
-        """It ends at the first fault that the script does not resume from."""
+    def run(self, faults: Sequence[str]) -> tuple[list[Trial], str]:
+        """Return the trials up to the first that did not resume, and what cut them short, if anything did."""
         problem = ""
         try:
             for fault in faults:
@@ -54,7 +57,7 @@ class Rehearsal:
         except _CutShort as reason:
             problem = str(reason)
             self._allow_late_lines(lambda: self._subject.has_said_all)
-        return conclude(self._subject.name, self._trials, self._journal, problem, strict=strict)
+        return self._trials, problem
 
     def _resize(self) -> bool:
         attempt, job, usual = self._until_fair(kinds.RESIZE), self._subject.job, self._size
@@ -93,6 +96,9 @@ class Rehearsal:
                 self._until_hang_ends(attempt)
             self._trials[-1] = self._until_judged(trial, attempt.number)
         except _CutShort as reason:
+            if fault == kinds.RESIZE and reason.refusal:
+                self._trials[-1] = replace(trial, outcome=REFUSED, reason=reason.refusal)
+                return False
             outcome = FAILED if reason.by_script else trial.outcome
             self._trials[-1] = replace(trial, outcome=outcome, reason=str(reason))
             raise _CutShort(f"{fault}: {reason}") from None
@@ -148,12 +154,34 @@ class Rehearsal:
 
         def is_certain() -> bool:
             now, following = self._subject.attempt, self._journal.successor(attempt) or 0
-            has_all = now and len(self._journal.first_steps[following]) >= now.world_size
+            has_all = now and len(self._journal.by_rank(following)) >= now.world_size
             return bool(has_all) and judge(trial, self._journal).outcome == RESUMED
 
         self._until(is_back, "a step of the next attempt", "see its output")
         self._allow_late_lines(is_certain)
+        if judge(trial, self._journal).outcome == RESUMED:
+            self._watch_data(self._journal.successor(attempt) or 0)
         return judge(trial, self._journal)
+
+    def _watch_data(self, attempt: int) -> None:
+        """Let the attempt take enough steps for its data to be judged."""
+
+        def has_ended() -> bool:
+            now = self._subject.attempt
+            return self._subject.has_said_all or not now or now.number != attempt
+
+        def has_steps() -> bool:
+            # Without sketches there is nothing to wait for.
+            return not self._journal.merged(attempt, 1) or bool(
+                self._journal.merged(attempt, STEPS_TO_COMPARE)
+            )
+
+        def is_suspect() -> bool:
+            finding = find_all(self._journal).get(attempt)
+            return bool(finding and finding.needs_steps)
+
+        self._wait(lambda: has_ended() or has_steps(), self._timeout)
+        self._wait(lambda: has_ended() or not is_suspect(), min(self._timeout, _SUSPECT_DATA_SECONDS))
 
     @property
     def _has_checkpoint(self) -> bool:
@@ -188,7 +216,10 @@ class Rehearsal:
             if not cause.attempt:
                 raise _CutShort(f"its pods did not start: {cause.message}")
             when = "it crashed after the restart" if struck else "the script failed before any fault"
-            raise _CutShort(f"{when}: {cause.message}", by_script=True)
+            # The traceback's name for the class has its module before it.
+            refusal = cause.error.partition("FolderRefused: ")[2]
+            when = "it refused to resume" if refusal and struck else when
+            raise _CutShort(f"{when}: {cause.message}", by_script=True, refusal=refusal)
         if not status.finished:
             return False
         if status.current and status.current.type != "Succeeded":

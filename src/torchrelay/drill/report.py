@@ -2,7 +2,9 @@
 
 from msgspec import Struct
 
-RESUMED, FAILED, UNKNOWN, SKIPPED = "resumed", "failed", "unknown", "skipped"
+RESUMED, FAILED, UNKNOWN, SKIPPED, REFUSED = "resumed", "failed", "unknown", "skipped", "refused"
+CONTINUES, RESTARTS, REPEATS, SKIPS = "continues", "restarts", "repeats", "skips"
+"""What the data does after a fault, unless that is UNKNOWN."""
 
 
 class Trial(Struct, frozen=True, kw_only=True, rename="camel"):
@@ -26,6 +28,8 @@ class Trial(Struct, frozen=True, kw_only=True, rename="camel"):
     redone_seconds: float | None = None
     """The part of that which went on steps that had been taken before."""
     judged_by: str = ""
+    data: str = ""
+    """Empty unless the weights came back."""
     notes: tuple[str, ...] = ()
 
 

@@ -16,6 +16,7 @@ from torchrelay.drill.job import HANG_ANNOTATION
 from torchrelay.drill.journal import Journal
 from torchrelay.explain.diagnosis import HEALTHY
 from torchrelay.model.errors import JobNotFound, NotFound, TorchrelayError
+from torchrelay.model.job import is_within
 from torchrelay.model.meta import Manifest
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.draft import pod_key
@@ -34,6 +35,7 @@ class Subject:
         self._uid = self.job.metadata.uid
         self._lines: queue.SimpleQueue[tuple[str, bytes] | TorchrelayError | None] = queue.SimpleQueue()
         self._frozen: Attempt | None = None
+        self._output = client.place.output(manifest)
         threading.Thread(target=self._follow, daemon=True).start()
 
     @property
@@ -45,6 +47,15 @@ class Subject:
     def last_cause(self) -> Cause | None:
         state = self.job.status.supervision
         return state.last_cause if state else None
+
+    @property
+    def saves_in_output(self) -> bool:
+        """Whether its checkpoints are known to lie in its own output, where no other job finds them."""
+        state, save = self.job.status.supervision, self.journal.save
+        if save and save.place:
+            return not save.is_outside_output
+        output = self._output.removeprefix("file://")
+        return bool(state and output and is_within(state.saved_place, output))
 
     def refresh(self) -> None:
         self.job = to_job(self._manifest())

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import heapq
 import json
-from typing import NamedTuple
+from typing import Iterable, NamedTuple, Sequence, Union
 
-PLANNED, SUDDEN = "planned", "sudden"
-"""The values of DRILL_VARIABLE: how the first fault comes."""
+PLANNED, SUDDEN, UNDISTURBED = "planned", "sudden", "undisturbed"
+"""The values of DRILL_VARIABLE: how the first fault comes, or that none does."""
+SKETCH_SIZE = 48
+"""Small enough for a mark to pass through a pipe in one atomic write."""
 
 _PREFIX = b"torchrelay-drill "
 
 
 class Step(NamedTuple):
-    """One optimizer step. Rank 0 tells of each, and the other ranks of their first."""
+    """One optimizer step of one rank."""
 
     attempt: int
     rank: int
@@ -27,6 +30,29 @@ class Step(NamedTuple):
     """A fingerprint of their shapes on this rank."""
     reported: int | None = None
     """The step that the script had last reported."""
+
+
+class Sketch(NamedTuple):
+    """A rank's weights and inputs at one step, as MinHash sketches.
+
+    Merging those of all ranks gives the same sketch however the weights are sharded or the batch is dealt.
+    """
+
+    attempt: int
+    rank: int
+    number: int
+    world_size: int
+    shapes: Sequence[int] = ()
+    """Of the global shapes of the optimizer's parameters."""
+    before: Sequence[int] | None = None
+    """Of the elements at fixed global positions. None if it is the previous step's `after`."""
+    after: Sequence[int] = ()
+    samples: Sequence[int] = ()
+    """Of the rows of the inputs that the step trained on."""
+    begins_epoch: bool = False
+    """A DataLoader gave its first batch."""
+    is_synthetic: bool = False
+    """At every step so far, the inputs came from torch's random generator."""
 
 
 class Start(NamedTuple):
@@ -48,21 +74,27 @@ class Save(NamedTuple):
     is_outside_output: bool = False
 
 
-_KINDS = {kind.__name__: kind for kind in (Step, Start, Save)}
+Mark = Union[Step, Sketch, Start, Save]
+_KINDS = {kind.__name__: kind for kind in (Step, Sketch, Start, Save)}
 
 
-def write_mark(mark: Step | Start | Save) -> bytes:
+def min_hash(hashes: Iterable[int]) -> tuple[int, ...]:
+    """Return the bottom-k sketch of a set of hashes. That of several sketches is that of their union."""
+    return tuple(heapq.nsmallest(SKETCH_SIZE, set(hashes)))
+
+
+def write_mark(mark: Mark) -> bytes:
     return _PREFIX + json.dumps([type(mark).__name__, *mark], separators=(",", ":")).encode() + b"\n"
 
 
-def read_mark(line: bytes) -> tuple[bytes, Step | Start | Save | None]:
+def read_mark(line: bytes) -> tuple[bytes, Mark | None]:
     """The script's own part of a line, such as a progress bar, and the mark that follows it."""
     own, prefix, rest = line.rpartition(_PREFIX)
     if not prefix:
         return line, None
     try:
         kind, *fields = json.loads(rest)
-        mark: Step | Start | Save = _KINDS[kind](*fields)
+        mark: Mark = _KINDS[kind](*fields)
     except (ValueError, TypeError, KeyError):
         return line, None
     return own, mark

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from torchrelay.agent.rank import RankFolder
+from torchrelay.agent.rank.inputs import InputRecorder
 from torchrelay.agent.rank.safeguard import Safeguard
 from torchrelay.agent.rank.weights import Sample, is_idle_step
 from torchrelay.wire.board import Board
-from torchrelay.wire.marks import PLANNED, Save, Start, Step, write_mark
+from torchrelay.wire.marks import PLANNED, UNDISTURBED, Mark, Save, Sketch, Start, Step, write_mark
 from torchrelay.wire.variables import OUTPUT_VARIABLE, SAFEGUARD_VARIABLE
 
 _WRITERS = (("torch.serialization", "_open_zipfile_writer", 0), ("safetensors.torch", "serialize_file", 1))
@@ -33,6 +34,10 @@ class Probe:
         self._folder, self._board, self._first_fault = folder, board, first_fault
         self._saves: _Saves | None = None
         self._rank, self._start = folder.rank, Start(folder.attempt)
+        self._world_size = int(os.environ.get("WORLD_SIZE", "1"))
+        self._inputs = InputRecorder()
+        self._sketch_before: tuple[int, ...] = ()
+        self._sketch_after: tuple[int, ...] | None = None
         self._depth = self._steps = 0
         self._initial: dict[int, int] = {}
         self._before = 0
@@ -45,7 +50,8 @@ class Probe:
         self._safeguard = Safeguard(float(since)) if since else None
 
     def watch_writers(self) -> None:
-        """Those that have been imported by now."""
+        """Wrap those writers of checkpoints, and those of torch's classes, that have been imported by now."""
+        self._inputs.install()
         for writer in [each for each in self._unwatched if hasattr(sys.modules.get(each[0]), each[1])]:
             self._unwatched.remove(writer)
             self._watch(*writer)
@@ -61,13 +67,14 @@ class Probe:
         self.watch_writers()
         called_at, sample = time.monotonic(), Sample(optimizer)
         self._before, self._reported = sample.fingerprint, self._board.read().step
+        self._sketch_before = sample.sketch
         has_moved = self._initial.setdefault(sample.layout, sample.fingerprint) != sample.fingerprint
         if self._saves is None:
             self._begin(optimizer, sample)
             self._own_start_up = time.monotonic() - called_at
         elif not self._has_saved:
             self._look_for_save(self._saves, has_moved)
-        if self._steps and self._slow_since is not None:
+        if self._steps and self._slow_since is not None and self._first_fault != UNDISTURBED:
             now = time.monotonic()
             length = min(max((now - self._slow_since) / 4, _SHORTEST_STEP_SECONDS), _LONGEST_STEP_SECONDS)
             time.sleep(max(0, self._stepped_at + length - now))
@@ -82,16 +89,19 @@ class Probe:
         if self._rank == 0 and self._steps == 1:
             # Plain SGD has no state to lose.
             self._tell(self._start if optimizer.state else self._start._replace(lacks_optimizer_state=False))
-        if self._rank == 0 or self._steps == 1:
-            sample = Sample(optimizer)
-            place = (self._folder.attempt, self._rank, self._steps, round(now, 4))
-            self._tell(Step(*place, self._before, sample.fingerprint, sample.layout, self._reported))
+        sample, step = Sample(optimizer), (self._folder.attempt, self._rank, self._steps)
+        before = None if self._sketch_before == self._sketch_after else self._sketch_before
+        self._sketch_after = sample.sketch
+        self._tell(
+            Sketch(*step, self._world_size, sample.shapes, before, sample.sketch, *self._inputs.end_step()),
+            Step(*step, round(now, 4), self._before, sample.fingerprint, sample.layout, self._reported),
+        )
 
     def _begin(self, optimizer: Any, sample: Sample) -> None:
         distributed = sys.modules["torch"].distributed
         is_grouped = distributed.is_available() and distributed.is_initialized()
         if is_grouped:  # A script may start ranks of its own.
-            self._rank = distributed.get_rank()
+            self._rank, self._world_size = distributed.get_rank(), distributed.get_world_size()
         # A Session, the frameworks' callbacks and `save_requested` all hold the signal through this.
         sigterm = getattr(sys.modules.get("torchrelay.train.runtime.sigterm"), "Sigterm", None)
         saves_on_request = bool(getattr(sigterm, "_current", None))
@@ -122,12 +132,12 @@ class Probe:
 
         setattr(sys.modules[module], name, watched)
 
-    def _tell(self, mark: Step | Start | Save) -> None:
+    def _tell(self, *marks: Mark) -> None:
         """Straight to the agent: a script may have silenced or redirected its own output."""
         with suppress(OSError):
             pipe = os.open(self._folder.stdout, os.O_WRONLY)
             try:
-                os.write(pipe, write_mark(mark))
+                os.write(pipe, b"".join(map(write_mark, marks)))
             finally:
                 os.close(pipe)
 

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import math
 import sys
+from functools import lru_cache
 from typing import Any
 
-_TENSORS = 12
-_ELEMENTS = 24
+from torchrelay.wire.marks import min_hash
+
+_ELEMENTS = 16
+_HASH_MASK = 2**36 - 1
 
 
 class Sample:
-    """Python's hash of numbers is the same in every process."""
+    """The elements that this rank holds, of those at fixed positions in each whole parameter.
+
+    Python's hash of numbers is the same in every process.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
-        # From the end: the last layers move at every step, and an embedding's rows may not.
-        chosen = [_local(each.detach()) for each in trained[:: -_stride(len(trained), _TENSORS)]]
-        self._parts = [part for part in map(_elements, chosen) if part is not None]
-        self._trained = trained
-        self.layout = hash(tuple(tuple(each.shape) for each in chosen))
-        self.fingerprint = hash(tuple(value for part in self._parts for value in part.tolist()))
+        self._trained, self._parts = trained, []
+        hashes: list[int] = []
+        for keys, part in filter(None, map(_elements, trained)):
+            self._parts.append(part)
+            hashes += (hash(pair) & _HASH_MASK for pair in zip(keys, part.nan_to_num().tolist()))
+        self.layout = hash(tuple(tuple(_local(each.detach()).shape) for each in trained))
+        self.fingerprint = hash(tuple(hashes))
+        self.shapes = min_hash(hash(tuple(each.shape)) & _HASH_MASK for each in trained)
+        self.sketch = min_hash(hashes)
 
     @property
     def count(self) -> int:
@@ -49,14 +59,35 @@ def _local(tensor: Any) -> Any:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def _elements(tensor: Any) -> Any:
-    """None for a kind that cannot be read so, such as a sparse one. It must train all the same."""
+def _elements(parameter: Any) -> tuple[list[int], Any] | None:
+    """Return a key for each sampled element, and their values. A sparse tensor has none, and still trains."""
     try:
-        return tensor.reshape(-1)[:: _stride(tensor.numel(), _ELEMENTS)].cpu()
+        local = _local(parameter.detach())
+        offsets = (0,) * local.dim()
+        if hasattr(parameter, "to_local"):
+            [chunk] = parameter.__create_chunk_list__()  # Where torch.distributed.checkpoint puts the shard.
+            offsets = tuple(chunk.offsets)
+        keys, indexes = _positions(tuple(parameter.shape), offsets, tuple(local.shape))
+        return keys, local.reshape(-1)[indexes].cpu()
     except Exception:
         return None
 
 
-def _stride(length: int, wanted: int) -> int:
-    """Odd, so that it does not keep to one column of a matrix."""
-    return length // wanted | 1
+@lru_cache(maxsize=None)
+def _positions(
+    shape: tuple[int, ...], offsets: tuple[int, ...], sizes: tuple[int, ...]
+) -> tuple[list[int], list[int]]:
+    """Return the keys of the sampled positions that lie in a shard, and their indexes in its flat form."""
+    keys, indexes, length = [], [], math.prod(shape)
+    # An odd stride does not keep to one column of a matrix.
+    for position in range(0, length, length // _ELEMENTS | 1):
+        rest, index, stride = position, 0, 1
+        for whole, offset, size in reversed(list(zip(shape, offsets, sizes))):
+            rest, coordinate = divmod(rest, whole)
+            if not offset <= coordinate < offset + size:
+                break
+            index, stride = index + (coordinate - offset) * stride, stride * size
+        else:
+            keys.append(hash((shape, position)))
+            indexes.append(index)
+    return keys, indexes

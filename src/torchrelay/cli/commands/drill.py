@@ -2,8 +2,8 @@ import os
 import shlex
 import signal
 from argparse import REMAINDER, SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -106,42 +106,51 @@ def execute(arguments: Namespace) -> int:
 def _drill(client: Client, real: BuiltJob, folder: Path, arguments: Namespace) -> "Report":
     from torchrelay.client.shipping.job import ship
     from torchrelay.drill.job import for_drill, hang_after
-    from torchrelay.drill.rehearsal import Rehearsal
+    from torchrelay.drill.runner import run_drill
     from torchrelay.drill.subject import Subject
-
-    chosen = arguments.faults or faults.ALL
-    job = for_drill(
-        real,
-        chosen,
-        stem=arguments.name[-1] if arguments.name else "",
-        timeout=arguments.timeout,
-        keep=arguments.keep,
-        overwrite=arguments.overwrite,
-        inherited_output=os.environ.get(OUTPUT_VARIABLE, "") if client.is_local else "",
-    )
-    job = job if client.is_local else ship(job, folder)[0]
 
     def tell(text: str) -> None:
         if arguments.loglevel != "error":
             with suppress(OSError):  # A terminal that has gone must not keep the job from being removed.
                 complain(text)
 
+    @contextmanager
+    def start(chosen: Sequence[str]) -> Iterator[Subject]:
+        keep = arguments.keep and bool(chosen)
+        job = for_drill(
+            real,
+            chosen,
+            stem=arguments.name[-1] if arguments.name else "",
+            timeout=arguments.timeout,
+            keep=keep,
+            overwrite=arguments.overwrite,
+            inherited_output=os.environ.get(OUTPUT_VARIABLE, "") if client.is_local else "",
+        )
+        job = job if client.is_local else ship(job, folder)[0]
+        subject = Subject(client, client.submit(job, attached=True))
+        try:
+            tell(f"job {job.name} is created")
+            yield subject
+        finally:
+            _clear_up(subject, arguments, tell, keep=keep)
+
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    subject = Subject(client, client.submit(job, attached=True))
-    try:
-        tell(f"job {job.name} is created")
-        rehearsal = Rehearsal(subject, timeout=arguments.timeout, hang_after=hang_after(real), tell=tell)
-        return rehearsal.run(chosen, strict=arguments.faults is not None)
-    finally:
-        _clear_up(subject, arguments, tell)
+    return run_drill(
+        start,
+        arguments.faults or faults.ALL,
+        strict=arguments.faults is not None,
+        timeout=arguments.timeout,
+        hang_after=hang_after(real),
+        tell=tell,
+    )
 
 
-def _clear_up(subject: "Subject", arguments: Namespace, tell: Callable[[str], None]) -> None:
+def _clear_up(subject: "Subject", arguments: Namespace, tell: Callable[[str], None], *, keep: bool) -> None:
     """A failure here does not hide the drill's result."""
     job = shlex.join([subject.name, *flags_of_the_place(arguments)])
     try:
-        if arguments.keep:
+        if keep:
             subject.stop()
             tell(f"job {subject.name} is stopped and kept; see '{PROGRAM} history {job}'")
         elif output := subject.remove():
@@ -164,11 +173,12 @@ def show(report: "Report") -> None:
             each.outcome,
             *("-" if step is None else step for step in (each.last_step, each.resumed_step, each.steps_lost)),
             "-" if each.pause_seconds is None else f"{each.pause_seconds:.2f}s",
+            each.data or "-",
         )
         for each in report.trials
     ]
     if rows:
-        print_table(("FAULT", "TARGET", "OUTCOME", "AT STEP", "BACK AT", "STEPS LOST", "PAUSE"), rows)
+        print_table(("FAULT", "TARGET", "OUTCOME", "AT STEP", "BACK AT", "STEPS LOST", "PAUSE", "DATA"), rows)
     for note in report.notes:
         print(f"Note: {printable(note)}")
     print("The drill passed.\n" if report.passed else "", end="", flush=True)

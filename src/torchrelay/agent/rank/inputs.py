@@ -1,0 +1,160 @@
+"""In a drill's rank: fingerprint the samples that each optimizer step trains on."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import sys
+from contextlib import suppress
+from functools import wraps
+from typing import Any, Iterator, Mapping
+
+from torchrelay.wire.marks import min_hash
+
+_MAX_ROWS = 8192
+"""More rows are taken for the parts of one sample, such as the nodes of a graph."""
+_ELEMENTS_PER_ROW = 1024
+_MAX_DRAWS = 2**16
+
+
+class InputRecorder:
+    """Records the first input of each outermost module call whose output gets a gradient.
+
+    The model's inputs show what was trained on, whatever loader there is and however far it reads ahead.
+    Waiting for the gradient leaves out evaluation and warm-up passes.
+    """
+
+    def __init__(self) -> None:
+        self._wraps_modules = self._wraps_loaders = self._is_in_call = False
+        self._calls: list[_Call] = []
+        self._begins_epoch = self._reads_dataset = False
+        self._is_synthetic = True
+        self._random_states: list[Any] = []
+        """As the last step left them, until the next one's inputs are seen."""
+
+    def install(self) -> None:
+        """Wrap those of torch's classes that have been imported by now."""
+        module = getattr(sys.modules.get("torch.nn"), "Module", None)
+        if module and not self._wraps_modules:
+            self._wraps_modules = True
+            self._wrap_module(module)
+        iterator = getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", None)
+        if iterator and not self._wraps_loaders:
+            self._wraps_loaders = True
+            self._wrap_loader(iterator)
+
+    def end_step(self) -> tuple[tuple[int, ...], bool, bool]:
+        """Return the step's `samples`, `begins_epoch` and `is_synthetic`, as `marks.Sketch` has them."""
+        trained = [each for each in self._calls if each.has_gradient]
+        # A script may call several modules. Later ones get positions, noise or the first one's features.
+        samples = min_hash(row for each in trained if each.module == trained[0].module for row in each.rows)
+        begins_epoch, self._calls, self._begins_epoch = self._begins_epoch, [], False
+        self._random_states = _random_states() if self._is_synthetic else []
+        return samples, begins_epoch, self._is_synthetic and bool(samples)
+
+    def _wrap_module(self, module_class: Any) -> None:
+        """A global hook would miss keyword arguments, and makes torch.compile warn."""
+        torch, call = sys.modules["torch"], module_class.__call__
+        is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+        untraced = getattr(torch, "_disable_dynamo", lambda function: function)
+        record = untraced(InputRecorder._record)
+        await_gradient = untraced(_Call.await_gradient)
+
+        @wraps(call)
+        def recorded(module: Any, /, *arguments: Any, **options: Any) -> Any:
+            if is_compiling() or self._is_in_call or not torch.is_grad_enabled():
+                return call(module, *arguments, **options)
+            entry, self._is_in_call = record(self, module, (arguments, options)), True
+            try:
+                output = call(module, *arguments, **options)
+            finally:
+                self._is_in_call = False
+            if entry:
+                await_gradient(entry, output)
+            return output
+
+        module_class.__call__ = recorded
+
+    def _wrap_loader(self, iterator_class: Any) -> None:
+        fetch = iterator_class.__next__
+
+        @wraps(fetch)
+        def recorded(iterator: Any) -> Any:
+            batch = fetch(iterator)
+            self._begins_epoch |= getattr(iterator, "_num_yielded", None) == 1
+            self._reads_dataset |= hasattr(getattr(iterator, "_dataset", None), "__len__")
+            return batch
+
+        iterator_class.__next__ = recorded
+
+    def _record(self, module: Any, inputs: Any) -> _Call | None:
+        torch = sys.modules["torch"]
+        with suppress(Exception):  # A kind of tensor that cannot be read must train all the same.
+            # Copying to the host would break the capture of a CUDA graph.
+            if torch.jit.is_tracing() or (
+                torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+            ):
+                return None
+            batch = next(each for each in _tensors(inputs) if each.dim())
+            if batch.grad_fn is None:  # Otherwise it is another module's output.
+                if states := self._random_states:
+                    self._random_states = []
+                    self._is_synthetic = not self._reads_dataset and _has_drawn(batch.numel(), states)
+                self._calls.append(_Call(id(module), _hash_rows(batch.detach())))
+                return self._calls[-1]
+        return None
+
+
+class _Call:
+    def __init__(self, module: int, rows: tuple[int, ...]) -> None:
+        self.module, self.rows, self.has_gradient = module, rows, False
+
+    def await_gradient(self, output: Any) -> None:
+        with suppress(Exception):
+            for each in _tensors(output):
+                if each.grad_fn is not None:
+                    each.register_hook(self._on_gradient)
+
+    def _on_gradient(self, _: Any) -> None:
+        self.has_gradient = True
+
+
+def _tensors(value: Any) -> Iterator[Any]:
+    if isinstance(value, sys.modules["torch"].Tensor):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(each)
+
+
+def _hash_rows(batch: Any) -> tuple[int, ...]:
+    batch = batch.to_local() if hasattr(batch, "to_local") else batch
+    rows = batch.reshape(len(batch) if batch.dim() > 1 and len(batch) <= _MAX_ROWS else 1, -1)
+    rows = rows[:, :: rows.shape[1] // _ELEMENTS_PER_ROW | 1].cpu().contiguous()
+    if type(rows) is not sys.modules["torch"].Tensor:  # A subclass may have no memory of its own.
+        return ()
+    size = rows.shape[1] * rows.element_size()
+    content = ctypes.string_at(rows.data_ptr(), len(rows) * size)
+    digests = (hashlib.blake2b(content[at : at + size], digest_size=5) for at in range(0, len(content), size))
+    return min_hash(int.from_bytes(each.digest(), "big") for each in digests)
+
+
+def _random_states() -> list[Any]:
+    torch = sys.modules["torch"]
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def _has_drawn(count: int, earlier: list[Any]) -> bool:
+    """Return whether torch has generated `count` random numbers since, or any at all on the GPU.
+
+    Sampling and most augmentations take far fewer numbers than the batch has elements.
+    """
+    torch, now = sys.modules["torch"], _random_states()
+    if any(not old.equal(new) for old, new in zip(earlier[1:], now[1:])):
+        return True
+
+    def draws(state: Any, length: int) -> Any:
+        generator = torch.Generator().set_state(state)
+        return torch.empty(length, dtype=torch.int32, device="cpu").random_(generator=generator)
+
+    return not (draws(earlier[0], min(count, _MAX_DRAWS)) == draws(now[0], 1)).any()

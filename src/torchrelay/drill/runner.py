@@ -1,0 +1,70 @@
+"""The jobs of one drill: the one that meets the faults and, if the data calls for it, one that meets none."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+
+from torchrelay.drill import faults as kinds
+from torchrelay.drill.data import check_trials, find_all, is_repeatable
+from torchrelay.drill.journal import Journal
+from torchrelay.drill.judging import conclude
+from torchrelay.drill.rehearsal import Rehearsal
+from torchrelay.drill.report import FAILED, REFUSED, SKIPPED, Report, Trial
+from torchrelay.drill.subject import Subject
+from torchrelay.model.errors import TorchrelayError
+
+StartJob = Callable[[Sequence[str]], AbstractContextManager[Subject]]
+"""Starts a new job that is to meet these faults, and clears it up on exit."""
+
+_POLL_SECONDS = 0.2
+_REFERENCE_EXTRA_STEPS = 20
+
+
+def run_drill(
+    start: StartJob,
+    faults: Sequence[str],
+    *,
+    strict: bool,
+    timeout: float,
+    hang_after: str,
+    tell: Callable[[str], None],
+) -> Report:
+    """Make the faults in order, up to the first that the script's weights do not come back from."""
+    trials: list[Trial] = []
+    while True:
+        with start(faults) as subject:
+            rehearsal = Rehearsal(subject, timeout=timeout, hang_after=hang_after, tell=tell)
+            made, problem = rehearsal.run(faults)
+        # A second job would otherwise find the checkpoints of the first.
+        can_start_anew, journal, reference = subject.saves_in_output, subject.journal, None
+        if can_start_anew and any(each.needs_reference for each in find_all(journal).values()):
+            tell("running the script with no faults, to compare its data")
+            with suppress(TorchrelayError), start(()) as undisturbed:
+                reference = undisturbed.journal
+                _await_reference(undisturbed, journal, timeout)
+        trials += check_trials(made, journal, reference)
+        if not (made and made[-1].outcome == REFUSED) or any(each.outcome == FAILED for each in trials):
+            break
+        # The refusal has ended that job.
+        faults = [each for each in faults[faults.index(kinds.RESIZE) :] if each != kinds.RESIZE]
+        if not (faults and can_start_anew):
+            reason = "the refused resize ended the job; leave resize out of --faults"
+            trials += (Trial(fault=each, outcome=SKIPPED, reason=reason) for each in faults)
+            break
+    return conclude(subject.name, trials, journal, problem, strict=strict)
+
+
+def _await_reference(reference: Subject, journal: Journal, timeout: float) -> None:
+    """Wait until the run settles every finding, or can no longer do so."""
+    # A script that skips may well skip as many steps as it has taken.
+    enough = 2 * sum(map(journal.count, journal.steps)) + _REFERENCE_EXTRA_STEPS
+    deadline, own = time.monotonic() + timeout, reference.journal
+    while time.monotonic() < deadline and not (reference.has_said_all or reference.last_cause):
+        time.sleep(_POLL_SECONDS)
+        reference.refresh()
+        if (
+            own.merged(1, enough)
+            or not is_repeatable(journal, own)
+            or not any(each.needs_reference for each in find_all(journal, own).values())
+        ):
+            return
