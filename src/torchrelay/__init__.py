@@ -9,6 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchrelay.client import Client, Instance, JobInfo, LogOptions, NodeInfo
     from torchrelay.client.builder import BuiltJob, PyTorchJobBuilder
+    from torchrelay.client.checkpoints import Checkpoint
     from torchrelay.explain.diagnosis import Diagnosis
     from torchrelay.explain.ledger import JobHistory
     from torchrelay.model.errors import (
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BuiltJob",
+    "Checkpoint",
     "Client",
     "Diagnosis",
     "Instance",
@@ -41,7 +43,14 @@ __all__ = [
 ]
 
 
-_HOMES = ("model.errors", "client", "client.builder", "explain.diagnosis", "explain.ledger")
+_HOMES = (
+    "model.errors",
+    "client",
+    "client.builder",
+    "explain.diagnosis",
+    "explain.ledger",
+    "client.checkpoints",
+)
 
 
 def __getattr__(name: str) -> object:

@@ -66,6 +66,9 @@ SAMPLES = {
     "--data-dir": (["--dataDir=/h", "--data-dir=/i:/j"], lambda b: b.data_dirs({"/h": "", "/i": "/j"})),
     "--config-file": ([f"--config-file={__file__}:/c/f"], lambda b: b.config_files({__file__: "/c/f"})),
     "--output": (["--output=c:/o"], lambda b: b.output("c:/o")),
+    "--fresh": (["--fresh"], lambda b: b.fresh()),
+    "--resume-from": (["--resume-from=100"], lambda b: b.resume_from(100)),
+    "--keep-every": (["--keep-every=100"], lambda b: b.keep_every(100)),
     "--requirements": (
         ["--supervise", f"--requirements={__file__}"],
         lambda b: b.supervise().requirements(__file__),

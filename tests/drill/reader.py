@@ -51,7 +51,9 @@ if "epochs" in options:  # It saves at each epoch's end, and no random state.
 
 from torchrelay.train import Session  # noqa: E402
 
-with Session(model=model, optimizer=optimizer) as session:
+with Session(
+    model=model, optimizer=optimizer, save_every=50 if "saves-often" in options else None
+) as session:
     start = {"restarts": 0, "repeats": max(session.step - 2, 0), "skips": session.step + bool(session.step)}
     batches = stream(next((start[each] for each in options & start.keys()), session.step))
     if "reshuffles" in options:

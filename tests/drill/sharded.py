@@ -37,11 +37,14 @@ else:
     optimizer = torch.optim.AdamW(model.parameters())
 
 
+target = 1 + rank * (kind == "experts")
+
+
 def train(step):
     optimizer.zero_grad()
     inputs = torch.arange(32.0).reshape(4, 8).add(32 * step).sin()
     for part in model.values() if kind == "stages" else [model]:
-        (part(inputs[:, : getattr(part, "in_features", 8)]) - rank - 1).square().mean().backward()
+        (part(inputs[:, : getattr(part, "in_features", 8)]) - target).square().mean().backward()
     optimizer.step()
 
 

@@ -29,7 +29,7 @@ def project(tmp_path, monkeypatch):
     def enter(place, *more_defaults):
         folder = tmp_path / "project"
         shutil.copytree(CHECKOUT / "examples", folder / "examples", ignore=shutil.ignore_patterns("*.pyc"))
-        for script in ("plain.py", "sharded.py"):
+        for script in ("plain.py", "reader.py", "sharded.py"):
             shutil.copy(Path(__file__).with_name(script), folder)
         defaults = ["[tool.torchrelay]", f'output = "{place.folder}/outputs"', *more_defaults]
         if hasattr(place, "lab"):
@@ -96,6 +96,7 @@ def test_the_example_passes_and_the_ledger_agrees(place, project, blocks, capsys
     assert report["passed"]
     assert outcomes(report) == [(fault, "resumed") for fault in ALL_FAULTS]
     assert {each["judgedBy"] for each in report["trials"]} == {"weights"}
+    assert {each["data"] for each in report["trials"]} == {"continues"}
     assert [each["stepsLost"] > 0 for each in report["trials"]] == [False, False, False, True, True]
 
     causes = [each.cause.kind for each in place.client.history(report["job"]).attempts[:-1]]
@@ -179,12 +180,80 @@ def test_a_checkpoint_in_half_precision_is_judged_by_reported_steps_also_when_co
     assert (trial["judgedBy"], trial["resumedStep"]) == ("reported steps", 500)
 
 
-@soak
-def test_a_sharded_model_is_judged_by_reported_steps_only_at_another_size(local, project):
+@pytest.mark.parametrize(
+    "kind", ["fsdp", *(pytest.param(each, marks=soak) for each in ("tensor", "zero", "stages"))]
+)
+def test_a_sharded_models_weights_are_compared_at_any_size(local, project, kind):
     project(local)
-    report = drill(local, "--workers=2", "--faults=resize,kill", "sharded.py")
-    assert [each["judgedBy"] for each in report["trials"]] == ["reported steps", "reported steps", "weights"]
+    report = drill(local, "--workers=2", "--faults=resize,kill", "sharded.py", kind)
+    assert [each["judgedBy"] for each in report["trials"]] == ["weights"] * 3
     assert [each["stepsLost"] for each in report["trials"][:2]] == [0, 0]
+
+
+@soak
+def test_a_rank_that_gets_rank_0s_expert_fails(local, project):
+    project(local)
+    report = drill(local, "--workers=2", "--faults=kill", "sharded.py", "experts", "saves-rank-0", code=1)
+    assert report["problem"].startswith("kill: rank 1 came back with rank 0's weights, not its own")
+
+
+@soak
+def test_a_refused_resize_is_reported_and_the_other_faults_are_still_made(local, project):
+    project(local)
+    report = drill(local, "--workers=2", "sharded.py", "experts")
+    assert outcomes(report) == [
+        ("evict", "resumed"),
+        ("resize", "refused"),
+        ("kill", "resumed"),
+        ("hang", "resumed"),
+    ]
+    assert report["notes"][0].startswith("resize was refused: ")
+    assert names_of_jobs(local) == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "data"),
+    [
+        ("evict", "skips", "skips"),
+        pytest.param("evict", "restarts", "starts again", marks=soak),
+        pytest.param("evict", "repeats", "repeats", marks=soak),
+        pytest.param("evict", "reshuffles unseeded", "", marks=soak),
+        pytest.param("kill", "restarts saves-often", "starts again", marks=soak),
+        pytest.param("kill", "repeats saves-often", "repeats", marks=soak),
+    ],
+)
+def test_wrong_data_fails(local, project, fault, options, data):
+    project(local)
+    report = drill(local, f"--faults={fault}", "reader.py", *options.split(), code=1)
+    assert report["problem"].startswith(f"{fault}: its data {data}")
+    assert "session.batches" in report["problem"]
+    assert names_of_jobs(local) == []
+
+
+@soak
+@pytest.mark.parametrize(
+    ("options", "data"),
+    [
+        ("tiny compiled", "continues"),
+        ("augments", "continues"),
+        ("augments unseeded", "unknown"),
+        ("tiny epochs", "unknown"),
+        ("tiny epochs augments", "unknown"),
+    ],
+)
+def test_correct_data_passes(local, project, options, data):
+    project(local)
+    report = drill(local, "--faults=evict,kill", "reader.py", *options.split())
+    assert report["trials"][0]["data"] == data
+    assert any("place in the data" in note for note in report["notes"]) is (data == "unknown")
+
+
+def test_a_drill_is_not_steered_by_variables(local):
+    Path("train.py").write_text(
+        "import os; print([os.environ['TORCHRELAY_' + each] for each in ('FRESH', 'RESUME_FROM')])"
+    )
+    flags = ("-e", "TORCHRELAY_RESUME_FROM=real")
+    assert "['', '']" in local.cli("drill", *flags, "train.py", code=1, env={"TORCHRELAY_FRESH": "1"}).stdout
 
 
 @soak
@@ -313,6 +382,8 @@ def test_faults_that_the_user_has_no_right_to_are_named(cluster, project):
     [
         ("--replace", "touches no other"),
         ("--detach", "stays with its job"),
+        ("--fresh", "leaves other jobs' checkpoints alone"),
+        ("--resume-from=real", "leaves other jobs' checkpoints alone"),
         ("--faults=kil", "did you mean"),
         ("--faults=", "is unknown"),
         ("--timeout=0", "1s or more"),

@@ -38,6 +38,7 @@ COMMANDS = {
         "attach", "run a shell or a command in one of a job's pods", "attach mnist -- nvidia-smi -L"
     ),
     "cp": Command("copy", "copy a job's output, or another of its files, here", "cp mnist:model.pt ."),
+    "checkpoints": Command("checkpoints", "list a job's checkpoints, newest first", "checkpoints mnist"),
     "why": Command("why", "say why a job is not training, and what to do next", "why mnist"),
     "history": Command(
         "history", "show a job's attempts, and where its time went", "history mnist --html mnist.html"

@@ -14,7 +14,15 @@ from torchrelay.dialects.arena.marks import digest
 from torchrelay.dialects.arena.output import read_output
 from torchrelay.model.errors import InvalidArguments, InvalidJob
 from torchrelay.model.meta import Manifest
-from torchrelay.wire.variables import OUTPUT_VARIABLE, REQUIREMENTS_VARIABLE, SECRET_PREFIX, SECRETS_VARIABLE
+from torchrelay.wire.variables import (
+    FRESH_VARIABLE,
+    KEEP_EVERY_VARIABLE,
+    OUTPUT_VARIABLE,
+    REQUIREMENTS_VARIABLE,
+    RESUME_FROM_VARIABLE,
+    SECRET_PREFIX,
+    SECRETS_VARIABLE,
+)
 
 
 class BuiltJob:
@@ -66,7 +74,7 @@ class PyTorchJobBuilder:
         except (OSError, ValueError, TypeError) as error:
             problems.append(("--requirements", _unreadable(self._requirements, error)))
         if isinstance(arguments.output, str) and read_output(arguments.output).is_folder:
-            arguments.output = str(_absolute(arguments.output))
+            arguments.output = str(absolute(arguments.output))
         refuse([*problems, *checks.problems(arguments)])
         refuse(
             [
@@ -217,6 +225,20 @@ class PyTorchJobBuilder:
         """`PVC:/path`, a URL or a folder, in which the job gets a folder of its name (`--output`)."""
         return self._set("output", os.fspath(place) if isinstance(place, os.PathLike) else place)
 
+    def fresh(self) -> "PyTorchJobBuilder":
+        """Have a Session or a callback start anew, and leave older checkpoints as they are (`--fresh`)."""
+        return self._set("fresh", True)
+
+    def resume_from(self, source: int | str | os.PathLike[str]) -> "PyTorchJobBuilder":
+        """Where a Session or a callback starts: a step, a path, a URL or a job's name (`--resume-from`)."""
+        if isinstance(source, os.PathLike):
+            source = os.path.join(os.curdir, source)  # noqa: PTH118 (the slash makes it a path)
+        return self._set("resume_from", str(source) if type(source) is int else source)
+
+    def keep_every(self, steps: int) -> "PyTorchJobBuilder":
+        """Have a Session or a callback save at each multiple, and never prune that (`--keep-every`)."""
+        return self._set("keep_every", steps)
+
     def requirements(self, file: str | os.PathLike[str]) -> "PyTorchJobBuilder":
         """A local requirements file, for each pod to install. Needs `supervise` (`--requirements`)."""
         self._requirements = (
@@ -356,6 +378,9 @@ def _own_variables(arguments: Arguments) -> dict[str, str]:
     ]
     values = {
         OUTPUT_VARIABLE: arguments.output and read_output(arguments.output).of(arguments.name),
+        FRESH_VARIABLE: "1" if arguments.fresh else "",
+        RESUME_FROM_VARIABLE: arguments.resume_from,
+        KEEP_EVERY_VARIABLE: str(arguments.keep_every or ""),
         REQUIREMENTS_VARIABLE: arguments.requirements,
         SECRETS_VARIABLE: ":".join(secrets) if arguments.supervised else "",
     }
@@ -366,12 +391,12 @@ def _unreadable(source: str, error: Exception) -> str:
     return f"{source!r} cannot be read ({getattr(error, 'strerror', None) or error}); check the path"
 
 
-def _absolute(path: str) -> Path:
+def absolute(path: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (links keep their names)
 
 
 def _read_config_file(source: str, target: str) -> ConfigFile:
-    path = _absolute(source)
+    path = absolute(source)
     with path.open("rb") as file:
         content = file.read(checks.MAX_CONFIG_BYTES + 1)
     target = os.fspath(target or path)

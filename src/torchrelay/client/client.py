@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from torchrelay.client.builder import BuiltJob
+    from torchrelay.client.checkpoints import Checkpoint
     from torchrelay.client.logs import LogLine
     from torchrelay.client.logs.source import Source
     from torchrelay.client.stacks import RankStack
@@ -150,6 +151,8 @@ class Client:
             require_lasting_output(job)
         # A script's job leaves out what this machine would only call unused.
         pull_secrets = () if self.is_local and job.args.script else self._settings.image_pull_secrets
+        if job.args.resume_from:
+            job = self._resolve_resume_from(job, namespace or self.namespace, dry_run=dry_run)
         document = job.manifest(user=self.place.user(), default_pull_secrets=pull_secrets)
         manifest = self.prepare(document, job.files, namespace=namespace)
         for note in job.notes:
@@ -467,9 +470,42 @@ class Client:
             self._notify,
         )
 
+    def checkpoints(self, name: str, *, namespace: str | None = None) -> builtins.list["Checkpoint"]:
+        """The checkpoints that a Session or a callback saved where the job saves, newest first.
+
+        `name` may be a deleted local job's or, with a slash, a directory of this machine or a URL.
+        """
+        from torchrelay.client.checkpoints import listing
+
+        if "/" in name:
+            return listing.of_directory(name)
+        scope = self._key(name, namespace)[0]
+        try:
+            job = self._glance(name, scope)
+        except JobNotFound:
+            if not os.path.isdir(output := self.place.default_output(scope, name)):  # noqa: PTH112
+                raise
+            return listing.at_location(output, f"{scope}/{name}")
+        return listing.of_job(self.place, job, self._notify)
+
     def log_viewer(self, name: str, *, namespace: str | None = None) -> str:
         """Where the Kubernetes dashboard shows the chief's log."""
         return self.place.log_viewer(find_instance(self._glance(name, namespace), None).pod)
+
+    def _resolve_resume_from(self, job: "BuiltJob", namespace: str, *, dry_run: bool) -> "BuiltJob":
+        from torchrelay.client.checkpoints.resuming import ResumeResolver
+
+        manifest = job.manifest(default_pull_secrets=self._settings.image_pull_secrets)
+        manifest["metadata"]["namespace"] = namespace
+        return ResumeResolver(
+            self.place,
+            job,
+            manifest,
+            lambda name: self._glance(name, namespace),
+            self._notify,
+            is_local=self.is_local,
+            dry_run=dry_run,
+        ).resolve()
 
     def _glance(self, name: str, namespace: str | None) -> JobInfo:
         """The job and its pods, and nothing that takes further requests."""

@@ -10,8 +10,13 @@ from torchrelay.wire.variables import OUTPUT_VARIABLE
 
 def declared_output(job: Job) -> str:
     """As the chief's container sees it. Empty if it has none, or one that only its pod can work out."""
+    return declared_variables(job).get(OUTPUT_VARIABLE, "")
+
+
+def declared_variables(job: Job) -> dict[str, str]:
+    """Return the variables of the chief's container, less those that only its pod can work out."""
     if not (job.roles and job.size):
-        return ""
+        return {}
     container = job.chief.role.main_container
     variables: dict[str, str] = {}
     for entry in container.get("env", ()):
@@ -20,7 +25,7 @@ def declared_output(job: Job) -> str:
             variables.pop(entry["name"], None)
         else:
             variables[entry["name"]] = expand(value, variables)
-    return variables.get(OUTPUT_VARIABLE, "")
+    return variables
 
 
 def mount_of(role: Role, path: str) -> tuple[Manifest, Manifest] | None:

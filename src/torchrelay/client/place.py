@@ -115,6 +115,12 @@ class Place(Protocol):
     def output(self, manifest: Manifest) -> str:
         """The job's TORCHRELAY_OUTPUT, if it has one."""
 
+    def output_for(self, job: Job) -> str:
+        """The TORCHRELAY_OUTPUT that a job would get if it were created now."""
+
+    def default_output(self, namespace: str, name: str) -> str:
+        """The output of a job of that name that names none, if such a job gets one."""
+
     def send_files(
         self,
         job: "JobInfo",
@@ -122,8 +128,12 @@ class Place(Protocol):
         path: str,
         notify: Callable[[str], None],
         write: Write,
+        script: str = "",
     ) -> None:
-        """Write a file or folder as a tar stream, or raise NotFound. The instance need not be running."""
+        """Write a file or folder as a tar stream, or raise NotFound. The instance need not be running.
+
+        With `script`, write instead what that Python program prints for the path.
+        """
 
     def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]: ...
 

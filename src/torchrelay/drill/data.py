@@ -229,7 +229,7 @@ def _epochs(batches: Sequence[Batch]) -> list[list[Batch]] | None:
 
 
 def _is_wrap(batch: Batch, seen: frozenset[int] | set[int]) -> bool:
-    return len(batch.samples & seen) > len(batch.samples) / 2
+    return len(batch.samples & seen) >= max(len(batch.samples) / 2, 1)
 
 
 def _union(batches: Iterable[Batch]) -> frozenset[int]:

@@ -30,7 +30,12 @@ _ONLY_FOR_RUN = {
     "dry_run": "a drill has to start its job",
 }
 """As a project's defaults they are passed over."""
+_RESUMING = dict.fromkeys(
+    ("fresh", "resume_from"), "a drill starts anew, and leaves other jobs' checkpoints alone"
+)
 _HELP = {
+    "--fresh": SUPPRESS,
+    "--resume-from": SUPPRESS,
     "--name": "how the job's name starts (default: as the script's)",
     "--retry": "ignored: each fault gets one",
     "--hang-after": f"ignored: the drill's hang is ended after {faults.HANG_SECONDS} s",
@@ -85,11 +90,11 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> int:
-    for name, reason in _ONLY_FOR_RUN.items():
+    for name, reason in (_ONLY_FOR_RUN | _RESUMING).items():
         if getattr(arguments, name):
             raise TorchrelayError(f"--{name.replace('_', '-')} is for 'run': {reason}; drop it")
     folder = run.working_folder()
-    with project_defaults(arguments, folder, run.SETTINGS, run.REFUSED):
+    with project_defaults(arguments, folder, run.SETTINGS, run.NO_DEFAULTS):
         arguments.replace = False
         job = run.build(arguments)
         with connect(arguments) as client:

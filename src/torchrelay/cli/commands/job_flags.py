@@ -40,6 +40,12 @@ def _seconds(text: str) -> int:
     return math.ceil(duration(text))
 
 
+def _source(text: str) -> str:
+    if not text:  # As from a shell variable that is not set.
+        raise ArgumentTypeError("is empty; give a step, a path, a URL or a job's name")
+    return text
+
+
 def _entry(text: str) -> dict[str, str]:
     return dict([assignment(text)])
 
@@ -108,6 +114,23 @@ FLAGS: Table = {
         ),
         Flag(("--output",), Builder.output, "PVC:/PATH|URL", "the job's TORCHRELAY_OUTPUT is NAME below it"),
         Flag(("--requirements",), Builder.requirements, "FILE", "pip installs it in each supervised pod"),
+    ],
+    "checkpoints of a Session or a callback (other scripts ignore these)": [
+        Flag(("--fresh",), Builder.fresh, None, "start anew, and leave older checkpoints as they are"),
+        Flag(
+            ("--resume-from",),
+            Builder.resume_from,
+            "STEP|PATH|URL|JOB",
+            "start from that checkpoint",
+            _source,
+        ),
+        Flag(
+            ("--keep-every",),
+            Builder.keep_every,
+            "STEPS",
+            "save at each multiple, and never prune that",
+            positive_number,
+        ),
     ],
     "secrets, by reference": [
         Flag(("--env-from-secret",), Builder.env_from_secrets, "NAME[:KEY]", "as variables", repeats=True),

@@ -81,6 +81,10 @@ def _log_level(text: str) -> None:
         raise ArgumentTypeError(f"{text!r} is unknown; use one of {', '.join(LOG_LEVELS)}")
 
 
+NO_DEFAULTS = REFUSED | dict.fromkeys(
+    ("--fresh", "--resume-from"), "would apply to every run; give it as a flag, to one"
+)
+"""The keys that a project's table may not have, each with the reason."""
 SETTINGS = [
     *(
         Setting(
@@ -88,6 +92,7 @@ SETTINGS = [
         )
         for flags in FLAGS.values()
         for flag in flags
+        if flag.names[0] not in NO_DEFAULTS
     ),
     *(
         Setting((f"--{key}",), key.replace("-", "_"), is_switch=True)
@@ -117,7 +122,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> int:
     folder = working_folder()
-    with project_defaults(arguments, folder, SETTINGS, REFUSED):
+    with project_defaults(arguments, folder, SETTINGS, NO_DEFAULTS):
         job = build(arguments)
         with connect(arguments) as client:
             if client.is_local:

@@ -32,18 +32,26 @@ _INHERITED = ("securityContext", "serviceAccountName", "imagePullSecrets", "node
 
 
 def send_files(
-    api: Api, job: Job, instance: Instance | None, path: str, notify: Callable[[str], None], write: Write
+    api: Api,
+    job: Job,
+    instance: Instance | None,
+    path: str,
+    notify: Callable[[str], None],
+    write: Write,
+    script: str,
 ) -> None:
     if not job.roles:
         raise NotFound(f"job {job.name} is invalid, and has no files")
     roles = {each.name: each.role for each in job.replicas()}
     role = roles.get(instance.replica if instance else "", job.chief.role)
     if instance and instance.is_running:
-        ending = _pour_with_any(api, instance.pod, instance.container, role, path, write)
+        ending = _pour_with_any(api, instance.pod, instance.container, role, path, write, script)
     else:
         path = posixpath.normpath(posixpath.join(role.main_container.get("workingDir", ""), path))
         with _running(api, render_reader(job, role, path, instance.node if instance else ""), notify) as pod:
-            ending = _pour_with_any(api, pod, _READER, role, path, write)
+            ending = _pour_with_any(api, pod, _READER, role, path, write, script)
+    if script and sending.did_not_start(ending):
+        raise ClusterError(f"the job's image has no Python on its PATH, so {path} cannot be listed; use 'cp'")
     sending.judge(ending, path, notify)
 
 
@@ -51,6 +59,7 @@ def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
     """It has the job's image and identity, and only the volumes that hold `path`, read-only.
 
     The job owns it without controlling it, so it goes with the job and is never taken for a replica.
+    A job that is yet to be created cannot own it.
     """
     holder = mount_of(role, path)
     if not (holder and outlives_its_pod(holder[1])):
@@ -86,7 +95,9 @@ def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
         "metadata": {
             "name": with_random_suffix(f"{job.name}-cp-"),
             "namespace": job.namespace,
-            "ownerReferences": [owner | {"controller": False, "blockOwnerDeletion": False}],
+            "ownerReferences": [owner | {"controller": False, "blockOwnerDeletion": False}]
+            if job.metadata.uid
+            else [],
         },
         "spec": {
             "containers": [container],
@@ -126,8 +137,10 @@ def _running(api: Api, manifest: Manifest, notify: Callable[[str], None]) -> Ite
             delete_if_there(api, PODS.path(namespace, name))
 
 
-def _pour_with_any(api: Api, pod: Pod, container: str, role: Role, path: str, write: Write) -> sending.Ending:
-    for command in sending.commands(_program(role), path):
+def _pour_with_any(
+    api: Api, pod: Pod, container: str, role: Role, path: str, write: Write, script: str
+) -> sending.Ending:
+    for command in sending.commands(_program(role), path, script):
         ending = sending.Ending(*pour(api.config, pod, container, command, write))
         if not sending.did_not_start(ending):
             break

@@ -198,17 +198,29 @@ class Cluster:
             self.api.request("POST", PODS.path(pod.metadata.namespace, pod.name, "eviction"), body=eviction)
 
     def output(self, manifest: Manifest) -> str:
+        return self.output_for(outline(manifest))
+
+    def output_for(self, job: Job) -> str:
         from torchrelay.client.outputs import declared_output
 
-        return declared_output(outline(manifest))
+        return declared_output(job)
+
+    def default_output(self, namespace: str, name: str) -> str:
+        return ""
 
     def send_files(
-        self, job: JobInfo, instance: Instance | None, path: str, notify: Callable[[str], None], write: Write
+        self,
+        job: JobInfo,
+        instance: Instance | None,
+        path: str,
+        notify: Callable[[str], None],
+        write: Write,
+        script: str = "",
     ) -> None:
         from torchrelay.client.cluster.files import send_files
 
         with translated_errors():
-            send_files(self.api, outline(job.manifest), instance, path, notify, write)
+            send_files(self.api, outline(job.manifest), instance, path, notify, write, script)
 
     def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
         from torchrelay.client.cluster.events import read_events

@@ -31,14 +31,14 @@ def copy_from(
     def fetch(source: str, destination: Destination) -> None:
         if "://" in source:
             return download(source, destination.draft)
-        chosen = _choose_instance(job, instance)
+        chosen = choose_instance(job, instance)
         try:
             _receive(partial(place.send_files, job, chosen, source, notify), destination.draft, notify)
         except TorchrelayError:
             # A pod that ends takes the copy with it, but not the volume.
             if not (chosen and chosen.is_running):
                 raise
-            later = _choose_instance(glance(), instance)
+            later = choose_instance(glance(), instance)
             if later and later.is_running and later.pod.metadata.uid == chosen.pod.metadata.uid:
                 raise
             destination.start_again()
@@ -76,7 +76,7 @@ def _meanings(job_name: str, path: str, output: str) -> list[str]:
     return [output or path]
 
 
-def _choose_instance(job: JobInfo, name: str | None) -> Instance | None:
+def choose_instance(job: JobInfo, name: str | None) -> Instance | None:
     """By default the first that runs. Of one that does not, the node may matter."""
     if name:
         return find_instance(job, name)

@@ -1,6 +1,8 @@
 """Fetch a file or folder from a URL, with this machine's credentials."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from torchrelay.client.copying.unpacking import safe_parts
@@ -8,7 +10,7 @@ from torchrelay.model.errors import NotFound, TorchrelayError
 
 
 def download(url: str, draft: Path) -> None:
-    try:
+    with translated_driver_errors(url, "copy"):
         from fsspec.core import url_to_fs
 
         storage, root = url_to_fs(url, use_listings_cache=False)
@@ -24,6 +26,13 @@ def download(url: str, draft: Path) -> None:
                     shutil.copyfileobj(source, file, 1 << 24)
         if not draft.exists():
             draft.mkdir()
+
+
+@contextmanager
+def translated_driver_errors(url: str, verb: str) -> Iterator[None]:
+    """Turn whatever fsspec raises into one line."""
+    try:
+        yield
     except TorchrelayError:
         raise
     except ImportError as error:
@@ -33,5 +42,5 @@ def download(url: str, draft: Path) -> None:
     except Exception as error:  # Each driver has errors of its own.
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise TorchrelayError(
-            f"cannot copy {url} ({cause}); check this machine's credentials, and try again"
+            f"cannot {verb} {url} ({cause}); check this machine's credentials, and try again"
         ) from error

@@ -52,15 +52,17 @@ class Ending(NamedTuple):
     errors: str
 
 
-def python_command(python: str, path: str) -> list[str]:
-    return [python, "-I", "-S", "-c", _SCRIPT, path]
+def python_command(python: str, path: str, script: str = "") -> list[str]:
+    """Return the command that runs `script` on the path. By default that writes the tar stream."""
+    return [python, "-I", "-S", "-c", script or _SCRIPT, path]
 
 
-def commands(job_program: str, path: str) -> list[list[str]]:
+def commands(job_program: str, path: str, script: str = "") -> list[list[str]]:
     """An image may have any one of them. The job's own Python may be on no PATH."""
     own = [job_program] if is_python(job_program) else []
     pythons = dict.fromkeys([*own, "python3", "python"])
-    return [*(python_command(each, path) for each in pythons), ["sh", "-c", _TAR_SCRIPT, path]]
+    with_python = [python_command(each, path, script) for each in pythons]
+    return with_python if script else [*with_python, ["sh", "-c", _TAR_SCRIPT, path]]
 
 
 def is_python(program: str) -> bool:

@@ -20,6 +20,7 @@ from torchrelay.client.machine.checks import check
 from torchrelay.client.machine.logs import read_log
 from torchrelay.client.machine.outputs import choose_output, first_unwritable, holds_files
 from torchrelay.client.machine.shell import ask_agent, attach
+from torchrelay.client.outputs import declared_variables
 from torchrelay.client.place import GpuUser, LogOptions, NodeInfo, SeenEvent, Write, identity
 from torchrelay.dialects import kubeflow, manifests
 from torchrelay.dialects.naming import NAMES
@@ -34,6 +35,7 @@ from torchrelay.plan.objects.pod import LOOPBACK
 from torchrelay.store import JobFolder, State, StopRequest, Store, Submission
 from torchrelay.store.folder import Damaged
 from torchrelay.store.records import FORMAT
+from torchrelay.wire.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.dialects.arena.arguments import Arguments
@@ -57,9 +59,11 @@ class Machine:
                 "",
                 f"its output {output} cannot be made, as {blocker} is no folder to write in; {fix}",
             )
-        if holds_files(output) and not self._store.folders(job.namespace, job.name):
+        is_told = any(map(declared_variables(job).get, (FRESH_VARIABLE, RESUME_FROM_VARIABLE)))
+        if holds_files(output) and not (is_told or self._store.folders(job.namespace, job.name)):
             notes.append(
-                f"its output {output} is not empty, so training may resume; remove that to start anew"
+                f"its output {output} is not empty, so training may resume; to start anew, use another name, "
+                "or --fresh if the script has a Session or a callback"
             )
         return notes
 
@@ -210,13 +214,25 @@ class Machine:
         with self._disk_errors():
             return self._store.find(*identity(manifest)).submission().output
 
+    def output_for(self, job: Job) -> str:
+        return choose_output(job, describe_caller(), self._store)
+
+    def default_output(self, namespace: str, name: str) -> str:
+        return str(self._store.output(namespace, name))
+
     def send_files(
-        self, job: JobInfo, instance: Instance | None, path: str, notify: Callable[[str], None], write: Write
+        self,
+        job: JobInfo,
+        instance: Instance | None,
+        path: str,
+        notify: Callable[[str], None],
+        write: Write,
+        script: str = "",
     ) -> None:
         from torchrelay.client.machine.files import send_files
 
         folder = self._store.find(job.namespace, job.name)
-        send_files(folder, instance.name if instance else job.chief_name, path, notify, write)
+        send_files(folder, instance.name if instance else job.chief_name, path, notify, write, script)
 
     def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
         source = f"{kubeflow.KIND.lower()}/{job.name}"

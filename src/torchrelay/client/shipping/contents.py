@@ -62,6 +62,8 @@ def read_contents(root: Path, paths: Sequence[str]) -> Contents:
 
 
 def readable_size(size: int) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
     return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 

@@ -50,6 +50,10 @@ class Arguments(Struct, kw_only=True):
     requirements: str = ""
     """The file's path in the container."""
 
+    fresh: bool = False
+    resume_from: str = ""
+    keep_every: int = 0
+
     env_from_secret: list[str] = []
     secret: Pairs = []
     service_account: str = ""

@@ -45,7 +45,8 @@ def problems(arguments: Arguments) -> list[Problem]:
         *_placement(usable),
         *_storage(usable),
         *_secrets(usable),
-        *_output(usable),
+        *_url("--output", usable.output),
+        *_resuming(usable),
         *sync_problems(usable),
         *_supervision(usable),
     ]
@@ -59,6 +60,9 @@ def notes(arguments: Arguments) -> Iterator[str]:
         yield "--gang only labels the pods; they start together only if the scheduler reads those labels"
     if arguments.queue:
         yield f"--queue holds the job until a queue removes its annotation {QUEUE_ANNOTATION}"
+    if arguments.fresh or arguments.resume_from:
+        flag = "--fresh" if arguments.fresh else "--resume-from"
+        yield f"{flag} acts on a Session or a callback; a script that loads checkpoints by itself ignores it"
     if ignored := ignored_variables(arguments):
         yield f"{', '.join(ignored)}: only a git-sync image, named with --sync-image, honours this"
 
@@ -239,16 +243,28 @@ def _secrets(arguments: Arguments) -> Iterator[Problem]:
         yield "--secret", "takes a Secret's name, and never a value; write NAME:/path"
 
 
-def _output(arguments: Arguments) -> Iterator[Problem]:
-    output = read_output(arguments.output)
-    if not output.is_url:
-        return
-    if not re.match(r"[A-Za-z][\w+:-]*://.*[^/]", output.root):
-        yield "--output", "is not a whole URL; write one like s3://bucket/runs"
-    # A password may hold slashes, as AWS's keys do. Digits alone before the first are a port.
-    elif re.search(r"://[^/]*:(?!\d+/).*@|[?#]", output.root, re.DOTALL):
+def _resuming(arguments: Arguments) -> Iterator[Problem]:
+    source = arguments.resume_from
+    if source and arguments.fresh:
+        yield "--fresh", "starts anew, and --resume-from does not; keep one"
+    if source and not (source.isdecimal() or "/" in source or names.is_dns_name(source)):
         yield (
-            "--output",
+            "--resume-from",
+            f"{source!r} is no step and no job's name; write a path with a slash, as ./PATH",
+        )
+    yield from _url("--resume-from", source)
+    yield from _caught(checked, arguments.keep_every, {"type": "integer", "minimum": 0}, "--keep-every")
+
+
+def _url(flag: str, text: str) -> Iterator[Problem]:
+    if "://" not in text:
+        return
+    if not re.match(r"[A-Za-z][\w+:-]*://.*[^/]", text):
+        yield flag, "is not a whole URL; write one like s3://bucket/runs"
+    # A password may hold slashes, as AWS's keys do. Digits alone before the first are a port.
+    elif re.search(r"://[^/]*:(?!\d+/).*@|[?#]", text, re.DOTALL):
+        yield (
+            flag,
             "has a password or a query, which all could read; use --env-from-secret for credentials",
         )
 

@@ -1,0 +1,179 @@
+"""Read the names, sizes and records of the checkpoints under a directory or URL, in one pass."""
+
+import posixpath
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+from torchrelay.client.copying import sending
+from torchrelay.client.copying.download import translated_driver_errors
+from torchrelay.model.errors import TorchrelayError
+from torchrelay.wire.checkpoints import DISCARDED, MANIFEST_FILE, RECORD_FILE, REPLACED, UNFINISHED
+
+_PREFIXES = ("checkpoint-", REPLACED)
+_RECORDS = (MANIFEST_FILE, RECORD_FILE)
+
+# For any Python 3. A running job prunes by renaming, so a checkpoint that has gone meanwhile is left out.
+_SCRIPT = f"""\
+import json, os, sys
+def describe(checkpoint):
+    for directory, _, names in os.walk(os.path.join(root, checkpoint)):
+        for name in names:
+            path = os.path.join(directory, name)
+            if os.path.isfile(path):
+                status, text = os.stat(path), ""
+                if name in {_RECORDS!r}:
+                    with open(path, "rb") as file:
+                        text = file.read().decode("utf-8", "replace")
+                yield os.path.relpath(path, root), [status.st_size, status.st_mtime, text]
+def search(directory, depth):
+    for name in os.listdir(os.path.join(root, directory)):
+        child = os.path.join(directory, name)
+        if name.startswith(".") or not os.path.isdir(os.path.join(root, child)):
+            continue
+        try:
+            if name.startswith({_PREFIXES!r}):
+                os.listdir(os.path.join(root, child))
+                found = dict(describe(child))
+                os.stat(os.path.join(root, child))
+                files.update(found)
+            elif depth:
+                search(child, depth - 1)
+        except FileNotFoundError:
+            pass
+        except PermissionError:
+            if name.startswith({_PREFIXES!r}):
+                raise
+root, files = sys.argv[1], dict()
+try:
+    if os.path.isdir(root):
+        search("", DEPTH)
+except OSError as error:
+    sys.exit(str(error))
+json.dump(files, sys.stdout)
+"""
+
+
+class File(NamedTuple):
+    size: int
+    modified_at: float | None
+    text: str = ""
+    """Only of a record."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A path in what was read, with the methods of `Path` that `wire.checkpoints` uses."""
+
+    location: str
+    files: dict[str, File]
+    """Those at or below it, by their relative paths."""
+
+    def __str__(self) -> str:
+        return self.location
+
+    def __truediv__(self, name: str) -> "Snapshot":
+        below = {
+            path[len(name) + 1 :]: file
+            for path, file in self.files.items()
+            if path == name or path.startswith(f"{name}/")
+        }
+        return Snapshot(f"{self.location.rstrip('/')}/{name}", below)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.location)
+
+    def iterdir(self) -> list["Snapshot"]:
+        children: dict[str, dict[str, File]] = {}
+        for path, file in self.files.items():
+            name, _, rest = path.partition("/")
+            children.setdefault(name, {})[rest] = file
+        return [
+            Snapshot(f"{self.location.rstrip('/')}/{name}", files) for name, files in children.items() if name
+        ]
+
+    def read_bytes(self) -> bytes:
+        if "" not in self.files:
+            raise FileNotFoundError(self.location)
+        return self.files[""].text.encode()
+
+    def directories(self) -> Iterator["Snapshot"]:
+        """Yield this directory and those below it, but none of a checkpoint."""
+        yield self
+        for child in self.iterdir():
+            if not child.name.startswith((".", *_PREFIXES)):
+                yield from child.directories()
+
+
+def script(depth: int) -> str:
+    """Return the program that prints a snapshot. It searches `depth` levels of subdirectories."""
+    return _SCRIPT.replace("DEPTH", str(depth))
+
+
+def decode(location: str, output: bytes) -> Snapshot:
+    try:
+        return Snapshot(location, msgspec.json.decode(output, type=dict[str, File]))
+    except msgspec.DecodeError as error:
+        raise TorchrelayError(f"the listing of {location} arrived damaged ({error}); try again") from error
+
+
+def read_here(location: str, depth: int) -> Snapshot:
+    """Read a path of this machine, or a URL with this machine's credentials."""
+    if "://" in location:
+        with translated_driver_errors(location, "list"):
+            return Snapshot(location, _read_url(location, depth))
+    done = subprocess.run(
+        sending.python_command(sys.executable, location, script(depth)), capture_output=True
+    )
+    sending.judge(sending.Ending(done.returncode, done.stderr.decode(errors="replace")), location, print)
+    return decode(location, done.stdout)
+
+
+def _read_url(url: str, depth: int) -> dict[str, File]:
+    from fsspec.core import url_to_fs
+
+    storage, root = url_to_fs(url, use_listings_cache=False)
+    root = root.rstrip("/")
+    files: dict[str, File] = {}
+
+    def add(directory: str) -> None:
+        for path, info in storage.find(directory, detail=True).items():
+            with suppress(FileNotFoundError):
+                text = storage.cat_file(path) if posixpath.basename(path) in _RECORDS else b""
+                name = path.lstrip("/").removeprefix(root.lstrip("/")).lstrip("/")
+                files[name] = File(info["size"], _modified_at(info), text.decode(errors="replace"))
+
+    def search(directory: str, depth: int) -> None:
+        # A save is marked before its first file and a removal before its first deletion, so marks that are
+        # read before and after the files explain every partial checkpoint.
+        add(f"{directory}/{UNFINISHED}")
+        with suppress(FileNotFoundError):
+            for entry in storage.ls(directory, detail=True):
+                child = entry["name"].rstrip("/")
+                name = posixpath.basename(child)
+                if entry["type"] != "directory" or child == directory or name.startswith("."):
+                    continue
+                if name.startswith(_PREFIXES):
+                    add(child)
+                elif depth:
+                    search(child, depth - 1)
+        for marks in (UNFINISHED, DISCARDED):
+            add(f"{directory}/{marks}")
+
+    search(root, depth)
+    return files
+
+
+def _modified_at(info: dict[str, Any]) -> float | None:
+    """Drivers differ in the key and the type."""
+    moment = info.get("mtime") or info.get("LastModified") or info.get("last_modified")
+    return (
+        moment.timestamp() if isinstance(moment, datetime) else moment if isinstance(moment, float) else None
+    )
