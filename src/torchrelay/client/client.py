@@ -496,7 +496,7 @@ class Client:
         from torchrelay.client.checkpoints.resuming import ResumeResolver
 
         manifest = job.manifest(default_pull_secrets=self._settings.image_pull_secrets)
-        manifest["metadata"]["namespace"] = namespace
+        manifest["metadata"] |= {"namespace": namespace, "uid": ""}
         return ResumeResolver(
             self.place,
             job,
