@@ -6,7 +6,6 @@ from datetime import timedelta
 
 import pytest
 
-from torchrelay.train.checkpoint.state import share_out
 from torchrelay.train.data.shares import global_batches, parts_of
 from torchrelay.train.runtime.arguments import seconds
 from torchrelay.train.runtime.save_coordinator import SaveDecision, combine_offers
@@ -54,13 +53,6 @@ def test_global_batches(start, samples, drop_last, beginnings):
 )
 def test_settling(offers, decision):
     assert combine_offers([SaveDecision(*offer) for offer in offers]) == decision
-
-
-def test_tensors_are_shared_out_evenly_whatever_their_order():
-    sizes = {"a": 1, "b": 4, "c": 2, "d": 1}
-    assert (
-        share_out(sizes, 2) == share_out(dict(reversed(sizes.items())), 2) == {"b": 0, "c": 1, "a": 1, "d": 1}
-    )
 
 
 @pytest.mark.parametrize(

@@ -5,23 +5,25 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 from torch import Tensor
 
 from torchrelay.train.checkpoint.manager import CheckpointManager
 from torchrelay.train.checkpoint.saver import Saver
 from torchrelay.train.checkpoint.selection import ResumeOptions
-from torchrelay.train.checkpoint.state import State
-from torchrelay.train.data.loading import Loader
-from torchrelay.train.data.shares import Part
-from torchrelay.train.errors import SessionError
+from torchrelay.train.checkpoint.state import Reshard, State
+from torchrelay.train.checkpoint.tensor_payload import holds_tensors
+from torchrelay.train.data.batch_loop import BatchLoops
+from torchrelay.train.data.reader import Reader, Sharing
+from torchrelay.train.data.sources import reader_for
+from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.runtime import reporting
 from torchrelay.train.runtime.arguments import steps_and_seconds
-from torchrelay.train.runtime.environment import save_grace
-from torchrelay.train.runtime.rng import derive_seed
+from torchrelay.train.runtime.environment import is_elastic, save_grace
+from torchrelay.train.runtime.parallelism import is_data_parallel, members_of
 from torchrelay.train.runtime.sigterm import EXIT_CODE
 from torchrelay.train.storage.factory import store_at
 
@@ -33,9 +35,12 @@ class Session:
     Session, after `init_process_group`, and go through the same loops.
 
     `folder` is a path or an fsspec URL that all ranks share, and is $TORCHRELAY_OUTPUT by default.
-    `save_every` is a duration, a count of steps, or None for no periodic saves. `keep` is how many
-    checkpoints stay. `seed` orders the data, and is rank 0's `torch.initial_seed()` by default; a resumed
-    training keeps the one it began with. Every other keyword names an object to save and restore.
+    `save_every` is a duration, a count of steps, or None for no periodic saves. `keep` is how many checkpoints
+    stay, besides one for every `keep_every` steps. `fresh` starts anew, and `resume_from` starts from a step,
+    a path or another job; a restart ignores both. `seed` orders the data, and is rank 0's
+    `torch.initial_seed()` by default. `data_parallel` is the mesh or group whose ranks take different samples.
+    `reshard` has, by name, a function from all old ranks' states of an object to this rank's after a resize.
+    Every other keyword names an object to save and restore.
     """
 
     def __init__(
@@ -48,36 +53,39 @@ class Session:
         fresh: bool = False,
         resume_from: int | str | os.PathLike[str] | None = None,
         seed: int | None = None,
+        data_parallel: Any = None,
+        reshard: Mapping[str, Reshard] | None = None,
         **state: object,
     ) -> None:
         options = ResumeOptions.of(fresh=fresh, resume_from=resume_from, keep=keep, keep_every=keep_every)
-        self._manager = CheckpointManager(
-            store_at(folder), options, lambda each: bool(each.damage or each.manifest.objects)
-        )
+        self._manager = CheckpointManager(store_at(folder), options, holds_tensors)
         self._every_steps, self._every_seconds = steps_and_seconds(save_every)
-        self._seed = seed
-        self._state = State(state)
+        self._seed, self._data_parallel = seed, data_parallel
+        self._state = State(state, reshard)
         self._saver: Saver | None = None
         self._open = False
         self._totals: dict[str, int] = {}
         self._in_epoch = self._in_step = self._save_wanted = False
         self._loops_in_epoch: Counter[str] = Counter()
         self._loops_outside: Counter[str] = Counter()
-        self._persistent: tuple[Loader, dict[str, Any]] | None = None
-        self._weight: float | None = None
-        self._weighted = False
-        self._parts_left = 0
+        self._persistent: tuple[Any, dict[str, Any], Reader] | None = None
+        self._loop_end: tuple[str, object] | None = None
+        """The place just after the last loop, and a signature of the objects there."""
+        self._expects_save = True
+        self._calls_save = False
 
     def __enter__(self) -> Session:
         if self._saver:
             raise SessionError("a Session is entered once: make a new one")
-        self._saver = Saver(self._state, every_steps=self._every_steps, every_seconds=self._every_seconds)
+        every = {"every_steps": self._every_steps, "every_seconds": self._every_seconds}
+        self._saver = Saver(self._state, self._manager, lambda: self._batch_loops.state_dict(), **every)  # type: ignore[arg-type]
         try:
             with reporting.phase("load"):
-                self._saver.open(self._manager, seed=self._seed)
+                self._saver.open(self._seed, self._data_parallel)
         except BaseException:
             self._saver.close()
             raise
+        self._batch_loops = BatchLoops(self._saver, self._state, self._boundary, self._set_in_step)
         self._open = True
         return self
 
@@ -85,16 +93,14 @@ class Session:
         """After an exception nothing is saved: it may have come in the middle of a step."""
         saver = self._entered
         try:
+            if self._batch_loops.failure:
+                raise self._batch_loops.failure from None
             if kind is None:
                 self._end_step()
-                finished = saver.position.finished or {}
-                saver.position.finished = {
-                    loop: max(self._totals.get(loop, 0), finished.get(loop, 0))
-                    for loop in ("epochs", "steps")
-                }
-                saver.boundary("end", last=True)
+                saver.finish(self._totals)
         finally:
             self._open, self._persistent = False, None
+            self._batch_loops.leave()
             saver.close()
         if kind is None and saver.signalled:  # Too late for the others to hear of it, and all is saved.
             raise SystemExit(EXIT_CODE)
@@ -102,15 +108,16 @@ class Session:
     @property
     def step(self) -> int:
         """How many steps are done, over all attempts."""
-        return self._saver.position.step if self._saver else 0
+        if self._saver is None or not hasattr(self, "_batch_loops"):
+            return 0
+        return self._saver.position.step - self._batch_loops.undrained
 
     def epochs(self, total: int) -> Iterator[int]:
-        """The epochs that are left, counted from 0. One that was under way comes again, for its rest."""
-        position = self._entered.position
-        self._totals["epochs"] = max(total, self._totals.get("epochs", 0))
-        loop = self._name_next_loop(f"epochs({total})/")
-        self._boundary(loop)
+        """Yield the epochs that are left, counted from 0. One that was under way comes again, for its rest."""
+        saver, position = self._entered, self._entered.position
+        loop = self._begin_loop("epochs", total)
         while position.epoch < total and not position.has_finished(loop, "epochs", total):
+            saver.begin_work(is_epoch=True)
             self._in_epoch, self._loops_in_epoch = True, Counter()
             try:
                 yield position.epoch
@@ -118,63 +125,87 @@ class Session:
                 position.left.append(loop)
                 raise
             finally:
-                self._in_epoch = False
+                self._in_epoch, self._expects_save = False, self._calls_save
                 self._end_step()
                 position.end_epoch()
-            self._boundary(loop)
+            self._boundary_between_loops(loop)
 
     def steps(self, total: int) -> Iterator[int]:
-        """The steps that are left until `total` are done, counted from 0."""
-        position = self._entered.position
-        self._totals["steps"] = max(total, self._totals.get("steps", 0))
-        loop = self._name_next_loop(f"steps({total})/")
-        self._boundary(loop)
+        """Yield the steps that are left until `total` are done, counted from 0."""
+        saver, position, gradients = self._entered, self._entered.position, self._state.gradients
+        loop = self._begin_loop("steps", total)
         while position.step < total and not position.has_finished(loop, "steps", total):
+            saver.begin_work(is_epoch=False)
             self._in_step = True
+            gradients.begin_step()
             try:
                 yield position.step
             except GeneratorExit:
                 position.left.append(loop)
-                raise
-            finally:
                 self._end_step()
-            self._after_step(loop, last=position.step >= total)
+                self._end_loop(loop)
+                raise
+            self._end_step()
+            if position.step < total or not self._in_epoch:
+                self._boundary(loop)
+        self._end_loop(loop)
 
     def batches(
         self,
         dataset: Any,
-        global_batch: int,
+        global_batch: int | None = None,
         *,
         micro_batch: int | None = None,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         drop_last: bool = False,
+        data_parallel: Any = None,
         **loader_options: Any,
     ) -> Iterator[Any]:
-        """This rank's share of each global batch that is left in the epoch. Each is one step.
+        """Yield this rank's share of each global batch that is left in the epoch. Each is one step.
 
-        The global batches are the same at every world size. With `micro_batch`, each item is an iterator
-        over pieces of at most that many samples, and DDP exchanges gradients only in the last piece.
+        `dataset` has a length, and is then shuffled by default, or is a stream. The global batches are the same
+        at every world size. With `micro_batch`, each item is an iterator over pieces of at most that many
+        samples, and DDP exchanges gradients only in the last piece. With no `global_batch`, `dataset` is a
+        loader of this rank's own batches, which resumes at one size.
         """
-        options = dict(global_batch=global_batch, micro_batch=micro_batch, shuffle=shuffle, **loader_options)
-        loader = self._loader(dataset, {**options, "drop_last": drop_last})
-        return self._batches(loader, in_pieces=micro_batch is not None)
+        options = dict(global_batch=global_batch, shuffle=shuffle, drop_last=drop_last, **loader_options)
+        is_own = global_batch is None and "batch_sampler" not in options
+        options["sharing"] = Sharing(*((0, 1) if is_own else self._share(data_parallel)), micro_batch)
+        if self._persistent and self._persistent[0] is dataset and self._persistent[1] == options:
+            reader = self._persistent[2]
+        else:
+            reader = reader_for(dataset, as_table=self._entered.position.has_order_tables, **options)  # type: ignore[arg-type]
+        if options.get("persistent_workers") or getattr(dataset, "persistent_workers", False):
+            self._persistent = (dataset, options, reader)
+        if reader.is_rank_local and is_elastic():
+            raise FolderRefused(
+                "the script's own loader cannot go on at another size, and this job is elastic: give batches "
+                "the dataset and a global_batch, or give the job a fixed number of workers"
+            )
+        for source in (dataset, *loader_options.values()):
+            self._state.leave_to_batches(source)
+        return self._batches(reader, in_pieces=micro_batch is not None)
 
     def weighted(self, loss: Tensor) -> Tensor:
         """Scale the mean loss over the current batch or piece, so that every sample counts the same."""
-        if self._weight is None:
+        weight = self._batch_loops.weight() if self._open else None
+        if weight is None:
             raise SessionError("weighted(loss) belongs in the loop over batches, or over a batch's pieces")
-        self._weighted = True
-        return loss if self._weight == 1 else loss * self._weight
+        return loss if weight == 1 else loss * weight
 
     def save(self) -> None:
-        """Save in the background now or, inside a step, at its end. Every rank must call it.
+        """Save in the background, at the first place that a resume can return to. Every rank must call it.
 
-        Inside an epoch, a resume from here runs the epoch's code again from its top, without the steps that
-        are done. So call it straight after `batches`, before `scheduler.step()` and the like.
+        That is at once if nothing saved has changed since a loop of steps ended. Otherwise it is the end of
+        the step or the epoch, or the start of the next loop.
         """
-        self._save_wanted = True
-        if not self._in_step:
-            self._boundary(self._entered.position.place + "+")
+        saver = self._entered
+        self._save_wanted = self._calls_save = self._expects_save = True
+        if self._loop_end and not self._in_step:
+            place, signature = self._loop_end
+            is_unchanged = signature == self._state.signatures(by_content=False)
+            self._save_wanted = False
+            saver.boundary(place, is_settled=False, save=True, now=is_unchanged)
 
     @contextmanager
     def phase(self, name: str, hang_after: str | float | timedelta | None = None) -> Iterator[None]:
@@ -186,10 +217,8 @@ class Session:
         if grace is not None and took > grace:
             saver.warn_once(
                 f"slow phase {name}",
-                f"phase {name} took {took:.1f} s, and a planned stop allows {grace:g} s: "
-                "raise --save-grace, or call session.save() straight after the loop of steps, before "
-                "scheduler.step() and the like: a resume from there runs all the epoch's code again, "
-                "with that loop empty",
+                f"phase {name} took {took:.1f} s, and a planned stop allows {grace:g} s: raise --save-grace, "
+                "or call session.save() straight after the loop of steps, before scheduler.step() and the like",
             )
 
     @property
@@ -198,88 +227,75 @@ class Session:
             raise SessionError("use the Session inside its `with` block")
         return self._saver
 
-    def _boundary(self, place: str) -> None:
+    def _share(self, data_parallel: Any) -> tuple[int, int]:
+        """Return this rank's number among those that take different samples, and how many they are."""
+        saver, state = self._entered, self._state
+        if data_parallel is not None:
+            members = members_of(data_parallel)
+            return members.index(saver.ranks.rank), len(members)
+        if not saver.layout.is_given and saver.ranks.size > 1:
+            verdict = is_data_parallel(state.modules, state.named_parameters().values(), saver.ranks.size)
+            if not (saver.survey.has_one_model if verdict is None else verdict):
+                raise SessionError(
+                    "the ranks are not DDP or FSDP2 replicas of one model, so batches cannot tell which of them "
+                    'need the same samples: give Session data_parallel=, such as mesh["dp"] or a process group'
+                )
+        return saver.layout.rank, saver.layout.size
+
+    def _batches(self, reader: Reader, *, in_pieces: bool) -> Iterator[Any]:
+        self._require_between_steps()
+        loop, loops = self._name_next_loop(), self._batch_loops
+        self._totals.setdefault("batches", 0)
+        try:
+            yield from loops.run(loop, reader, in_pieces=in_pieces)
+        except GeneratorExit:
+            self._end_loop(loop)
+            raise
+        if not loops.undrained:
+            if not self._in_epoch:
+                self._boundary_between_loops(loop)
+            self._end_loop(loop)
+
+    def _begin_loop(self, kind: str, total: int) -> str:
+        self._totals[kind] = max(total, self._totals.get(kind, 0))
+        loop = self._name_next_loop(f"{kind}({total})/")
+        self._boundary_between_loops(loop)
+        return loop
+
+    def _end_loop(self, loop: str) -> None:
+        """An epoch's code may count on its loop having run, so only `save` puts a checkpoint just after it."""
+        if self._open and self._saver:
+            reporting.progress(self._saver.position.step)
+            self._saver.arrive(f"{loop}+")
+            if self._expects_save:
+                self._loop_end = (f"{loop}+", self._state.signatures(by_content=False))
+
+    def _boundary_between_loops(self, place: str) -> None:
+        self._batch_loops.leave()
+        self._boundary(place, is_settled=self._batch_loops.is_settled, is_loop_edge=True)
+
+    def _boundary(self, place: str, *, is_settled: bool = True, is_loop_edge: bool = False) -> None:
+        self._require_between_steps()
+        save, self._save_wanted, self._loop_end = self._save_wanted, False, None
+        self._entered.boundary(place, is_settled=is_settled, is_loop_edge=is_loop_edge, save=save)
+
+    def _require_between_steps(self) -> None:
         if self._in_step:
             raise SessionError("a Session's loop cannot begin inside a step of another")
-        save, self._save_wanted = self._save_wanted, False
-        self._entered.boundary(place, save=save)
 
-    def _after_step(self, loop: str, *, last: bool) -> None:
-        """An epoch's code may count on its loop having run, so no checkpoint falls just after the loop."""
-        if last and self._in_epoch:
-            reporting.progress(self.step)
-        else:
-            self._boundary(loop)
+    def _set_in_step(self, in_step: bool) -> None:
+        self._in_step = in_step
 
     def _end_step(self) -> None:
-        """Also after `break`: the script has had the step, and is taken to have done it."""
-        if self._in_step and self._open:
-            self._entered.position.end_step()
-        self._in_step, self._weight = False, None
-
-    def _loader(self, dataset: Any, options: dict[str, Any]) -> Loader:
-        if self._persistent and self._persistent[0].dataset is dataset and self._persistent[1] == options:
-            return self._persistent[0]
-        ranks = self._entered.ranks
-        loader = Loader(dataset, ranks.rank, ranks.size, **options)
-        if options.get("persistent_workers"):
-            self._persistent = (loader, options)
-        return loader
+        """Count a step that is under way. After `break` too: the script is taken to have done it."""
+        if self._in_step and self._open and self._saver:
+            self._state.gradients.end_step()
+            self._saver.position.advance_to(self._saver.position.step + 1)
+        self._in_step = False
 
     def _name_next_loop(self, kind: str = "") -> str:
-        """A resumed script comes to the same loop under the same name."""
+        """Return a name under which a resumed script comes to the same loop."""
         begun = self._loops_in_epoch if self._in_epoch else self._loops_outside
         begun[kind] += 1
         epoch = f"{self._entered.position.epoch}." if self._in_epoch else ""
         return f"{epoch}{kind}{begun[kind] - 1}"
-
-    def _samples_done(self, loop: str, length: int) -> int:
-        done, saved_length = self._entered.position.samples.get(loop, (0, length))
-        if length != saved_length:
-            raise SessionError(
-                f"this batches loop has {length} samples, and the checkpoint's had {saved_length}: a resumed "
-                "script must call batches in the same order on the same data, even for loops that are done"
-            )
-        if 0 < done == length and not self._in_epoch:
-            self._entered.warn_once(
-                "finished loop",
-                "a batches loop is empty, since the checkpoint is past it, but the code around it runs "
-                "again: to repeat it by epoch, use session.epochs(n) and not range(n)",
-            )
-        return done
-
-    def _batches(self, loader: Loader, *, in_pieces: bool) -> Iterator[Any]:
-        saver, loop = self._entered, self._name_next_loop()
-        samples, length = saver.position.samples, len(loader.dataset)
-        self._boundary(loop)
-        for end, parts, data in loader.read(self._samples_done(loop, length), derive_seed(saver.seed, loop)):
-            self._in_step, self._weighted = True, False
-            self._weight, self._parts_left = (None, len(parts)) if in_pieces else (parts[0].weight, 0)
-            try:
-                yield self._pieces(parts, data) if in_pieces else next(data)
-            except GeneratorExit:
-                end = length  # The script has left this loop, and must not resume in it.
-                raise
-            finally:
-                samples[loop] = [end, length]
-                self._end_step()
-            if self._parts_left:
-                raise SessionError("with micro_batch, a step must go through all the pieces of its batch")
-            if not self._weighted and any(part.weight != 1 for part in parts):
-                saver.warn_once(
-                    "unweighted",
-                    "a batch is in pieces or unequal shares, so results will depend on the number of ranks: "
-                    "use session.weighted(loss).backward()",
-                )
-            self._after_step(loop, last=end == length)
-
-    def _pieces(self, parts: list[Part], data: Iterator[Any]) -> Iterator[Any]:
-        for part in parts:
-            self._weight = part.weight
-            self._parts_left -= 1
-            with ExitStack() as stack:
-                for replica in self._state.replicas if self._parts_left else ():
-                    if not replica.static_graph:  # Its first backward pass fails under no_sync.
-                        stack.enter_context(replica.no_sync())
-                yield next(data)
-        self._weight = None

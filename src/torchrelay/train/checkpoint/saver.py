@@ -5,22 +5,46 @@ from __future__ import annotations
 import math
 import time
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from typing import Any, Callable, NamedTuple
 
 import torch
 
+from torchrelay.train.checkpoint.divergence import DivergenceCheck
 from torchrelay.train.checkpoint.manager import CheckpointManager
-from torchrelay.train.checkpoint.state import RANDOM, Snapshot, State, require_alike
-from torchrelay.train.checkpoint.tensor_payload import TensorPayload, reader_of
-from torchrelay.train.data.position import Position
+from torchrelay.train.checkpoint.restoring import Restorer
+from torchrelay.train.checkpoint.resume import SETTINGS, Resume
+from torchrelay.train.checkpoint.state import RANDOM, State
+from torchrelay.train.checkpoint.tensor_payload import TensorPayload
+from torchrelay.train.data.position import END, Position, is_in_epoch
 from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError
-from torchrelay.train.runtime.environment import save_grace
+from torchrelay.train.runtime.environment import is_elastic, save_grace
+from torchrelay.train.runtime.parallelism import DataParallel
 from torchrelay.train.runtime.ranks import RankGroup
-from torchrelay.train.runtime.reporting import phase, progress, report_saved, say
-from torchrelay.train.runtime.rng import all_seeds, derive_seed, seed_globally
+from torchrelay.train.runtime.reporting import phase, progress, report_saved, say_on_rank0
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
 from torchrelay.train.runtime.sigterm import EXIT_CODE, Sigterm
-from torchrelay.wire.checkpoints import CheckpointInfo
+
+_DATA = "torchrelay/data"
+_LOOP_EDGES_TO_WAIT = 3
+"""An epoch's end, the next loop's start and that epoch's end: by then no step is going to be a good place."""
+
+
+@dataclass
+class _PendingSave:
+    """A save that the ranks have agreed on, and that waits for a good place."""
+
+    since_step: int
+    is_asked_for: bool = False
+    loop_edges: int = 0
+
+
+class _Vote(NamedTuple):
+    is_ready: bool
+    stop: bool
+    is_last: bool
+    step: int
+    epoch: int
 
 
 class Saver:
@@ -28,76 +52,119 @@ class Saver:
 
     position: Position
     seed: int
+    saved_data: Any = None
+    """What `data_state` gave for the checkpoint that was loaded."""
+    is_resized = False
 
-    def __init__(self, state: State, *, every_steps: int | None, every_seconds: float = math.inf) -> None:
-        self._state = state
+    def __init__(
+        self,
+        state: State,
+        manager: CheckpointManager,
+        data_state: Callable[[], Any],
+        *,
+        every_steps: int | None,
+        every_seconds: float = math.inf,
+    ) -> None:
+        self._state, self._manager, self._data_state = state, manager, data_state
         self._every_steps, self._every_seconds = every_steps, every_seconds
-        self._checkpoints: CheckpointManager | None = None
+        self._intervals = [each for each in (every_steps, manager.options.keep_every) if each]
         self._coordinator: SaveCoordinator | None = None
+        self._resume: Resume | None = None
+        self._pending: _PendingSave | None = None
         self._warned: set[str] = set()
-        self._resumed: tuple[str, int, object] | None = None
         self.stopped = False
         self._sigterm = Sigterm()
 
-    def open(self, manager: CheckpointManager, *, seed: int | None) -> None:
-        """Meet the other ranks, take the folder and resume from it."""
-        self.ranks = RankGroup(self._state.device)
-        self._checkpoints = manager
+    def open(self, seed: int | None, data_parallel: Any) -> None:
+        """Meet the other ranks, take the lease, and resume if there is a checkpoint."""
+        state, manager = self._state, self._manager
+        self.ranks = manager.ranks = RankGroup(state.device)
         try:
-            self.ranks.gather_and_broadcast(
-                lambda: derive_seed(sorted(self._state.rehearse().items())), require_alike
-            )
-            manager.open(self.ranks)
-            found = manager.load()
-            manifest = found.manifest if found else None
-            if found:
-                self.ranks.run_on_all(lambda: self._restore(found))
+            with manager.failing_together():
+                self.layout = DataParallel.of(data_parallel, self.ranks)
+                self.survey = state.survey(self.ranks, self.layout.partitions)
+                self._require_resizable()
+                self._divergence = DivergenceCheck(state.named_parameters().items())
+                self._resume = Resume(state, manager)
+                manager.open(self.ranks)
+                self._start(seed)
         except SessionError:
-            self.ranks.exit_barrier()
             self.ranks.close()
             raise
-        if manifest:
-            self.position, self.seed = Position(**manifest.position), manifest.seed
-            report_saved(self.position.step, self._checkpoints.last_place)
-            self._resumed = (self.position.place, self.position.step, self._state.random.get())
-            self.position.place = ""
-        else:
-            self.position = Position()
-            self.seed = self.ranks.run_on_rank0(lambda: torch.initial_seed() if seed is None else seed)
         self._committed = deepcopy(self.position)
         self._tried_step = self.position.step
-        self._coordinator = SaveCoordinator(self.ranks, self._sigterm, self._every_seconds)
+        state.gradients.start()
 
-    def boundary(self, place: str, *, save: bool = False, last: bool = False) -> None:
-        """Between steps: report, and save if it is due or asked for. A request ends in SystemExit."""
-        assert self._coordinator
+    def boundary(
+        self,
+        place: str,
+        *,
+        is_settled: bool = True,
+        is_loop_edge: bool = False,
+        save: bool = False,
+        now: bool = False,
+    ) -> None:
+        """Between steps: report, and save if that is due or asked for. A request ends in SystemExit.
+
+        A save waits for a boundary at which the data `is_settled` and no gradient is pending, unless `now`.
+        """
+        assert self._resume
         if self.stopped:  # The script has caught the SystemExit.
             raise SystemExit(EXIT_CODE)
         step, self.position.place = self.position.step, place
-        if self._resumed and self._resumed[:2] == (place, step):
-            self._state.random.set(self._resumed[2])  # The code that led here has drawn a second time.
-            self._resumed = None
         progress(step)
-        due = bool(self._every_steps and step % self._every_steps == 0 and step != self._tried_step)
-        if save or due or last:
-            with phase("save"):  # The last save may still be writing.
-                decision = self._coordinator.reach(save=True, last=last)
-        else:
-            decision = self._coordinator.reach()
-        if decision:
-            with phase("save"):
-                self._save(blocking=last or decision.stop, even_if_unmoved=save)
-            if decision.stop or (last and self._any_signalled()):
-                self.stopped = True
-                self._say(f"stopping on request, with step {step} saved")
-                raise SystemExit(EXIT_CODE)
+        self._resume.at_boundary()
+        self.arrive(place)
+        if self._resume.is_under_way:  # What the script has run again must not be saved.
+            return
+        if self._pending is None and not self._is_agreed(step, save or place == END, place == END):
+            return
+        assert self._pending
+        self._pending.is_asked_for |= save
+        self._pending.loop_edges += is_loop_edge
+        now = now or (is_loop_edge and self._pending.loop_edges >= _LOOP_EDGES_TO_WAIT)
+        with phase("save"):
+            self._save_if_ready(is_settled=is_settled, now=now, last=place == END)
+
+    def arrive(self, place: str) -> None:
+        """End a resume if its checkpoint was saved at this place."""
+        assert self._resume
+        if self._resume.is_under_way and (place == END or (place, self.position.step) == self._resume_at):
+            with self._manager.failing_together():
+                self._resume.finish()
+
+    def begin_work(self, *, is_epoch: bool) -> None:
+        """End a resume before a new step or epoch, if the script has passed its place under another name."""
+        assert self._resume
+        if self._resume.is_under_way and not (is_epoch and is_in_epoch(self._resume_at[0])):
+            with self._manager.failing_together():
+                # Format 1 saved wherever the script called `save`, which may be anywhere in the code behind us.
+                self._resume.finish(restores=not self._resume_at[0].endswith("+"))
+
+    def finish(self, totals: dict[str, int]) -> None:
+        """Write the final checkpoint. `totals` are those of the script's loops, if it had any."""
+        assert self._resume
+        position, manager = self.position, self._manager
+        if self._resume.is_under_way and not totals:  # It only wanted the objects, as for an evaluation.
+            self._resume.finish(restores=False)
+        elif self._resume.is_under_way and position.finished is not None:
+            manager.refuse_idle_rerun()
+        finished = position.finished or {}
+        position.finished = {
+            loop: max(totals.get(loop, 0), finished.get(loop, 0)) for loop in ("epochs", "steps")
+        }
+        self.boundary(END)
 
     def close(self) -> None:
         try:
+            self._state.gradients.stop()
+            if self._resume:
+                self._resume.close()
             if self._coordinator:
                 self._coordinator.close()
-            if self._checkpoints:
-                self._checkpoints.close()
+            elif hasattr(self, "ranks"):
+                self.ranks.close()
+            self._manager.close()
         finally:
             self._sigterm.restore(exiting=self.stopped)
 
@@ -108,57 +175,106 @@ class Saver:
     def warn_once(self, topic: str, line: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            self._say(line)
+            say_on_rank0(line)
 
-    def _restore(self, found: CheckpointInfo) -> None:
-        checkpoint, manifest, state, rank = found.path, found.manifest, self._state, self.ranks.rank
-        reader, resized = reader_of(checkpoint), manifest.world_size != self.ranks.size
-        for name in state.names:
-            if name not in manifest.objects:
-                raise FolderRefused(f"{checkpoint} holds no {name}: leave that out, or use another folder")
-        for name in manifest.objects.keys() - state.names:
-            self._say(f"the checkpoint's {name} is not restored, and will not be saved again")
-        for name in state.names:
-            keys = manifest.objects[name]
-            if resized and name == RANDOM:
-                seed_globally(all_seeds(derive_seed(manifest.seed, manifest.position["step"], rank)))
-                continue
-            if resized and len(set(keys)) > 1:
-                self._say(f"{name} differed between ranks; at this new size, every rank gets rank 0's")
-            try:
-                state.restore(name, reader.read_bytes(keys[0 if resized else rank]), reader)
-            except (RuntimeError, ValueError, KeyError) as error:
-                reason = " ".join(str(error).split())
-                raise FolderRefused(f"{name} does not fit the one in {checkpoint}: {reason}") from error
+    def _require_resizable(self) -> None:
+        if is_elastic() and self.survey.rank_local:
+            name = self.survey.rank_local[0]
+            fix = f", or give Session reshard={{{name!r}: function}}" if name in self._state.objects else ""
+            raise FolderRefused(
+                f"each rank has its own {name}, which cannot be shared out at another size, and this job is "
+                f"elastic: give it a fixed number of workers{fix}"
+            )
 
-    def _any_signalled(self) -> bool:
-        """After the final save, during which a signal may have come to one rank alone."""
-        with phase("save"):
-            signalled = self.ranks.gather_and_broadcast(lambda: self.signalled, any)
-            self.ranks.exit_barrier()
-        return signalled
+    def _start(self, seed: int | None) -> None:
+        assert self._resume
+        manager = self._manager
+        found = manager.load()
+        if found is None:
+            self.ranks.run_on_all(self._state.rehearse)
+            self.position = Position()
+            self.seed = self.ranks.run_on_rank0(lambda: torch.initial_seed() if seed is None else seed)
+            return
+        self.position, self.seed = Position.of(found.manifest), found.manifest.seed
+        if manager.has_new_arguments and self.ranks.run_on_rank0(lambda: seed) not in (None, self.seed):
+            raise FolderRefused(
+                f"{found.path} began with seed={self.seed}, and another would lose its place in the data: "
+                "change it back, or use --fresh to start anew"
+            )
+        restorer = Restorer(self._state, found, self.ranks, self.layout, self.survey)
+        self._resume.begin(restorer)
+        self.saved_data, self.is_resized = restorer.extra(_DATA), restorer.is_resized
+        self._resume_at, self.position.place = (self.position.place, self.position.step), ""
+        report_saved(self.position.step, manager.last_place)
 
-    def _save(self, *, blocking: bool, even_if_unmoved: bool) -> None:
+    def _is_agreed(self, step: int, save: bool, last: bool) -> bool:
+        """Return whether all ranks have agreed here to save."""
+        # Its thread uses the ranks' group, which a resume needs until now.
+        self._coordinator = self._coordinator or SaveCoordinator(
+            self.ranks, self._sigterm, self._every_seconds
+        )
+        if save or any(step // each > self._tried_step // each for each in self._intervals):
+            with phase("save"):  # The last save may still be writing.
+                decision = self._coordinator.reach(save=True, last=last)
+        else:
+            decision = self._coordinator.reach()
+        if decision:
+            self._pending = _PendingSave(step)
+        return decision is not None
+
+    def _save_if_ready(self, *, is_settled: bool, now: bool, last: bool) -> None:
+        assert self._pending
+        pending, position, gradients = self._pending, self.position, self._state.gradients
+        is_needed = pending.is_asked_for or position != self._committed
+        is_overdue = now and not gradients.hides_gradients
+        is_ready = last or not is_needed or is_overdue
+        is_ready = is_ready or (is_settled and gradients.is_settled(position.step - pending.since_step))
+        own = _Vote(is_ready, self.signalled, last, position.step, position.epoch)
+        with self._manager.failing_together():
+            vote = self.ranks.gather_and_broadcast(lambda: own, _count)
+            if not vote.is_ready:
+                return
+            began, self._pending, self._tried_step = time.monotonic(), None, position.step
+            payload = self._snapshot() if is_needed else None
+        self._write(payload, began, blocking=last or vote.stop)
+        if vote.stop or (last and self._any_signalled()):
+            self.stopped = True
+            say_on_rank0(f"stopping on request, with step {position.step} saved")
+            raise SystemExit(EXIT_CODE)
+
+    def _snapshot(self) -> TensorPayload:
+        assert self._resume
+        state, position, partitions = self._state, self.position, self.layout.partitions
+        self._divergence.require_finite(state.named_parameters().items(), position.step, self.ranks)
+        extras = {
+            RANDOM: state.random.state_dict(),
+            SETTINGS: self._resume.settings,
+            _DATA: self._data_state(),
+        }
+        notes = {
+            "partitions": partitions if self.layout.is_given else [],
+            "read_by_batches": sorted(state.read_by_batches),
+        }
+        return TensorPayload(
+            state.snapshot(self.ranks, partitions, extras), asdict(position), self.seed, notes
+        )
+
+    def _write(self, payload: TensorPayload | None, began: float, *, blocking: bool) -> None:
         assert self._coordinator
-        began, position = time.monotonic(), deepcopy(self.position)
-        self._tried_step = self.position.step
-        snapshot: Snapshot | None = None
-        if even_if_unmoved or position != self._committed:
-            snapshot = self._state.snapshot(self.ranks.rank, self.ranks.size)
+        position = deepcopy(self.position)
 
         def write() -> None:
-            assert self._checkpoints
-            if snapshot is None:
+            if payload is None:
                 return
             try:
-                self._checkpoints.save(position.step, TensorPayload(snapshot, asdict(position), self.seed))
+                place = self._manager.save(position.step, payload)
             except CheckpointFailed as error:
                 if blocking:
                     raise
-                self._say(f"{error}; training goes on, and the last checkpoint stands")
+                say_on_rank0(f"{error}; training goes on, and the last checkpoint stands")
                 return
             self._committed = position
-            report_saved(position.step, self._checkpoints.last_place)
+            report_saved(position.step, place)
             self._check_duration(time.monotonic() - began, blocking=blocking)
 
         if blocking:
@@ -166,8 +282,14 @@ class Saver:
         else:
             self._coordinator.begin(write)
 
+    def _any_signalled(self) -> bool:
+        """Ask again after the final save, during which a signal may have come to one rank alone."""
+        signalled = self.ranks.gather_and_broadcast(lambda: self.signalled, any)
+        self.ranks.exit_barrier()
+        return signalled
+
     def _check_duration(self, took: float, *, blocking: bool) -> None:
-        """A request waits for a save in the background, and then makes its own."""
+        """Warn if the grace is too short. A request waits for a save in the background, and makes its own."""
         twice = not blocking or self._every_steps or self._every_seconds < math.inf
         grace, needed = save_grace(), 2 * took if twice else took
         if grace is not None and needed > grace:
@@ -177,6 +299,9 @@ class Saver:
                 f"and it is allowed {grace:g} s: raise --save-grace",
             )
 
-    def _say(self, line: str) -> None:
-        if self.ranks.rank == 0:
-            say(line)
+
+def _count(votes: list[_Vote]) -> _Vote:
+    is_ready = all(each.is_ready for each in votes)
+    if len({each.is_last for each in votes}) > 1 or (is_ready and len({each[3:] for each in votes}) > 1):
+        raise SessionError("the ranks must go through the same loops, and take the same steps")
+    return votes[0]._replace(is_ready=is_ready, stop=any(each.stop for each in votes))

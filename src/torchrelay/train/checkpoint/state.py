@@ -1,173 +1,217 @@
-"""From the script's objects to a snapshot, and back from a checkpoint.
-
-An object's state is split in two. Tensors that are sharded, or common to all ranks, are stored once under a
-key such as `model.0.weight`. The rest is pickled by each rank, with a marker where each of those was.
-"""
+"""`State`: the script's objects on this rank, how they compare with other ranks', and snapshots of them."""
 
 from __future__ import annotations
 
-import copy
-import io
-from importlib import import_module
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
-from torchrelay.train.checkpoint.stateful import Kept, Route, keep
-from torchrelay.train.checkpoint.tensor_files import Reader, Shards
+from torchrelay.train.checkpoint import skeleton
+from torchrelay.train.checkpoint.placement import Shard, place
+from torchrelay.train.checkpoint.skeleton import SplitState, is_sharded, key_of, local_of
+from torchrelay.train.checkpoint.stateful import (
+    ContainerState,
+    GeneratorState,
+    GradientState,
+    Mismatch,
+    ModuleState,
+    OptimizerState,
+    Stateful,
+    stateful_of,
+)
+from torchrelay.train.checkpoint.tensor_files import Shards, offsets_of
 from torchrelay.train.errors import SessionError
+from torchrelay.train.runtime.digests import digest
+from torchrelay.train.runtime.gradients import GradientTracker
+from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.rng import RandomState
 
+GRADIENTS = "torchrelay/gradients"
 RANDOM = "torchrelay/random"
-_MARKER = "torchrelay/tensor"
+
+Reshard = Callable[[list], Any]  # type: ignore[type-arg]
 
 
 class Snapshot(NamedTuple):
     shards: Shards
     pickles: dict[str, bytes]
-    shapes: dict[str, tuple[int, ...]]
-    """Of every tensor that has a key, whichever rank writes it."""
+
+
+class Survey(NamedTuple):
+    """How the ranks' objects compare."""
+
+    keys: set[str]
+    """Of the tensors that any rank holds."""
+    own_keys: set[str]
+    """Of those in which ranks of one partition differ."""
+    rank_local: list[str]
+    """The tensors and objects that could not be shared out at another size."""
+    has_one_model: bool
+    """Whether all ranks hold the same tensors, with equal parameters."""
 
 
 class State:
-    def __init__(self, objects: dict[str, object]) -> None:
-        self._kept = {name: keep(name, value) for name, value in objects.items() if value is not None}
-        modules = [value for value in objects.values() if isinstance(value, nn.Module)]
-        self.replicas = [
-            each for top in modules for each in top.modules() if isinstance(each, DistributedDataParallel)
-        ]
-        self.device = next((each.device for module in modules for each in module.parameters()), None)
-        # A script may put its model on a GPU without making that the current one.
-        self._gpu = self.device if self.device and self.device.type == "cuda" else torch.device("cuda")
-        self.random = self._kept[RANDOM] = Kept(RandomState(self._gpu))
-        self.names = list(self._kept)
+    def __init__(self, objects: Mapping[str, object], reshard: Mapping[str, Reshard] | None = None) -> None:
+        self._given = {name: value for name, value in objects.items() if value is not None}
+        self._modules = {
+            name: ModuleState(each) for name, each in self._given.items() if isinstance(each, nn.Module)
+        }
+        self.objects: dict[str, Stateful] = {
+            name: self._modules.get(name) or stateful_of(name, value, self.named_parameters)
+            for name, value in self._given.items()
+        }
+        self.reshard = dict(reshard or {})
+        for name in self.reshard:
+            if name not in self.objects or self.objects[name].is_by_name:
+                raise TypeError(
+                    f"reshard names {name}: it takes the Session's objects other than modules and optimizers"
+                )
+        self.modules = [each for name in self._modules for each in objects[name].modules()]  # type: ignore[attr-defined]
+        self.replicas = [each for each in self.modules if isinstance(each, DistributedDataParallel)]
+        self.optimizers = [each for each in self.objects.values() if isinstance(each, OptimizerState)]
+        self.device = next((each.device for each in self.named_parameters().values()), None)
+        self.random = RandomState(self.device)
+        self.gradients = GradientTracker([each.value for each in self.optimizers], self.named_parameters)
+        self.objects[GRADIENTS] = GradientState(self.gradients.pending_names, self.named_parameters)
+        self.read_by_batches: set[str] = set()
+        """Loaders among the objects whose place `batches` keeps, so that their own state is left out."""
 
-    def rehearse(self) -> dict[str, tuple[int, ...]]:
-        """Find what cannot be pickled now, and not when the job is evicted. Returns a snapshot's shapes."""
-        shapes = {}
-        for name in self.names:
-            skeleton, tensors = self._split(name)
-            _pickle(name, skeleton)
-            shapes.update({_key(name, route): tuple(each.shape) for route, each in tensors.items()})
-        return shapes
+    def named_parameters(self) -> dict[str, torch.Tensor]:
+        """Return the parameters of the modules, and the tensors that were given by themselves."""
+        found = {
+            key_of(name, (key,)): each
+            for name, module in self._modules.items()
+            for key, each in module.value.named_parameters()
+        }
+        return {
+            **found,
+            **{name: each for name, each in self._given.items() if isinstance(each, torch.Tensor)},
+        }
 
-    def snapshot(self, rank: int, world_size: int) -> Snapshot:
-        """Each rank copies its shards and its share of what DDP keeps equal. Rank 0 copies the rest."""
-        equal = {id(each) for replica in self.replicas for each in replica.parameters()}
-        pickles, shapes, own, shared_out = {}, {}, {}, {}
-        for name, kept in self._kept.items():
-            skeleton, tensors = self._split(name)
-            pickles[name] = _pickle(name, skeleton)
-            parameters = kept.parameters()
-            for route, tensor in tensors.items():
-                key = _key(name, route)
-                shapes[key] = tuple(tensor.shape)
-                if not _is_sharded(tensor) and id(parameters.get(route[:2])) in equal:
-                    shared_out[key] = tensor
-                elif _is_sharded(tensor) or rank == 0:
-                    own[key] = tensor
-        owners = share_out({key: each.nbytes for key, each in shared_out.items()}, world_size)
-        own.update({key: each for key, each in shared_out.items() if owners[key] == rank})
+    def trained_parameters(self) -> dict[str, torch.Tensor]:
+        return {name: each for name, each in self.named_parameters().items() if each.requires_grad}
+
+    def is_loader(self, name: str) -> bool:
+        """Return whether an object is a loader, sampler or stream: its state is a place in this rank's data."""
+        return type(self.objects[name]) is Stateful and hasattr(self.objects[name].value, "__iter__")
+
+    def statistics(self) -> set[str]:
+        return {key_of(name, (key,)) for name, module in self._modules.items() for key in module.statistics()}
+
+    def leave_to_batches(self, source: object) -> None:
+        self.read_by_batches |= {
+            name for name, each in self._given.items() if each is source and self.is_loader(name)
+        }
+
+    def rehearse(self) -> None:
+        """Save each object to memory and load it back, so that one which cannot be resumed shows at once."""
+        random = self.random.state_dict()
+        for name, stateful in self.objects.items():
+            if self.is_loader(name) or isinstance(stateful, ContainerState):
+                continue
+            bare, tensors = skeleton.split(name, stateful)
+            try:
+                chosen = stateful.select([skeleton.load(skeleton.dump(name, bare))], lambda _: False)
+                stateful.set(
+                    skeleton.join(chosen, stateful, lambda target: tensors[target.key], self.random.gpu)
+                )  # noqa: B023
+            except SessionError:
+                raise
+            except Exception as error:
+                reason = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
+                raise SessionError(
+                    f"{name} cannot load its own state, so the training could not be resumed: {' '.join(reason.split())}"
+                ) from error
+        self.random.load_state_dict(random)
+
+    def survey(self, ranks: RankGroup, partitions: Sequence[int]) -> Survey:
+        """Compare the objects across the ranks, and find what cannot be pickled. It is a collective."""
+
+        def describe() -> tuple[dict[str, Shard], dict[str, bytes], set[str]]:
+            # Asking a DataLoader for its state would start its workers.
+            names = [name for name, each in self.objects.items() if not isinstance(each.value, DataLoader)]
+            parts = {name: skeleton.split(name, self.objects[name]) for name in names}
+            for name, part in parts.items():
+                skeleton.dump(name, part.skeleton)
+            whole = {name: digest(part.skeleton) for name, part in parts.items() if self._must_be_alike(name)}
+            return _describe(parts, compare=ranks.size > 1), whole, self.statistics()
+
+        def compare(offers: list[tuple[dict[str, Shard], dict[str, bytes], set[str]]]) -> Survey:
+            shards, wholes, statistics = zip(*offers)
+            stored = [each for written in place(shards, partitions) for each in written.items()]
+            own = {key for key, where in stored if "@rank" in where[len(key) :]} - set().union(*statistics)
+            versions: dict[tuple[str, int], set[bytes]] = {}
+            for whole, partition in zip(wholes, partitions):
+                for name, version in whole.items():
+                    versions.setdefault((name, partition), set()).add(version)
+            unlike = {name for (name, _), each in versions.items() if len(each) > 1}
+            loaders = {name for name in self.objects if self.is_loader(name) and name not in self.reshard}
+            has_one_model = (
+                all(each.keys() == shards[0].keys() for each in shards)
+                and not own & self.named_parameters().keys()
+            )
+            return Survey({key for key, _ in stored}, own, sorted(own | unlike | loaders), has_one_model)
+
+        return ranks.gather_and_broadcast(describe, compare)
+
+    def snapshot(self, ranks: RankGroup, partitions: Sequence[int], extras: Mapping[str, Any]) -> Snapshot:
+        """Copy this rank's share of the state to host memory, with `extras`. It is a collective."""
+        parts: dict[str, SplitState] = {}
+        pickles: dict[str, bytes] = {}
+
+        def describe() -> dict[str, Shard]:
+            parts.update({name: skeleton.split(name, self.objects[name]) for name in self._saved_names()})
+            whole = {**{name: part.skeleton for name, part in parts.items()}, **extras}
+            pickles.update({name: skeleton.dump(name, each) for name, each in whole.items()})
+            return _describe(parts, compare=ranks.size > 1)
+
+        written = ranks.scatter(describe, lambda offers: place(offers, partitions))
+        tensors = {key: each for part in parts.values() for key, each in part.tensors.items()}
         shards = Shards()
-        shards.add(own)
-        return Snapshot(shards, pickles, shapes)
+        shards.add(
+            {
+                where: local_of(tensors[key]) if _is_own(key, where) else tensors[key]
+                for key, where in written.items()
+            }
+        )
+        return Snapshot(shards, pickles)
 
-    def restore(self, name: str, pickled: bytearray, reader: Reader) -> None:
-        live, parameters = self._split(name)[1], self._kept[name].parameters()
-        targets = {}
+    def signatures(self, *, by_content: bool) -> dict[str, bytes]:
+        """Return a digest of each object but loaders, to tell later whether the script has changed it.
 
-        def place(route: Route, value: Any) -> Any:
-            if not _is_marker(value):
-                return value
-            if "data" in value:
-                on_gpu = value["device"] == "cuda" and torch.cuda.is_available()
-                return value["data"].to(self._gpu if on_gpu else "cpu")
-            key = value[_MARKER]
-            models = [each for each in (live.get(route), parameters.get(route[:2])) if each is not None]
-            targets[key] = _target(*reader.describe(key), models, value["sharded_by"])
-            return targets[key]
+        Without `by_content` it reads no stored tensor, and sees only changes that autograd would.
+        """
+        found = {}
+        for name in (name for name in self.objects if not self.is_loader(name)):
+            bare, tensors = skeleton.split(name, self.objects[name])
+            marks = [digest(local_of(each)) if by_content else each._version for each in tensors.values()]
+            found[name] = digest([bare, marks])
+        return found
 
-        state = _map(torch.load(io.BytesIO(pickled), map_location="cpu", weights_only=False), place)
-        reader.fill(targets)
-        self._kept[name].set(state)
+    def _saved_names(self) -> list[str]:
+        return [name for name in self.objects if name not in self.read_by_batches]
 
-    def _split(self, name: str) -> tuple[Any, dict[Route, torch.Tensor]]:
-        kept, tensors = self._kept[name], {}
-
-        def lift(route: Route, value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return value
-            if _is_sharded(value) or (kept.common and value.layout == torch.strided):
-                tensors[route] = value.detach()
-                dimensions = [getattr(each, "dim", None) for each in getattr(value, "placements", ())]
-                return {_MARKER: _key(name, route), "sharded_by": dimensions}
-            # With no device index, ranks that hold equal values write equal bytes.
-            data = value.detach().to("cpu", copy=True)
-            return {_MARKER: None, "data": data, "device": "cuda" if value.is_cuda else "cpu"}
-
-        return _map(kept.get(), lift), tensors
+    def _must_be_alike(self, name: str) -> bool:
+        stateful = self.objects[name]
+        return not (stateful.is_by_name or isinstance(stateful, GeneratorState) or name in self.reshard)
 
 
-def require_alike(outlines: Sequence[object]) -> None:
-    if any(each != outlines[0] for each in outlines):
-        raise SessionError("the ranks must take the same steps, and keep objects of the same shapes")
+def _is_own(key: str, where: str) -> bool:
+    return where[len(key) :].startswith(("@rank", "@replica"))
 
 
-def share_out(sizes: dict[str, int], world_size: int) -> dict[str, int]:
-    """A rank for each key, about evenly by size. Every rank comes to the same answer by itself."""
-    loads, owners = [0] * world_size, {}
-    for key in sorted(sizes, key=lambda key: (-sizes[key], key)):
-        owners[key] = loads.index(min(loads))
-        loads[owners[key]] += sizes[key]
-    return owners
-
-
-def _target(shape: torch.Size, dtype: torch.dtype, models: list[Any], sharded_by: list[int | None]) -> Any:
-    """Where to read a tensor to: `models` are the live one and its parameter, where there are such.
-
-    A new optimizer has no state yet. Stepping it to get some would invent state for unused parameters.
-    """
-    if models and models[0].shape == shape:
-        model = models[0]
-        return torch.empty_like(model, dtype=dtype) if isinstance(model, nn.Parameter) else model
-    if models and sharded_by and _is_sharded(models[-1]):
-        dtensor = import_module("torch.distributed.tensor")
-        placements = [dtensor.Replicate() if each is None else dtensor.Shard(each) for each in sharded_by]
-        return dtensor.empty(shape, dtype=dtype, device_mesh=models[-1].device_mesh, placements=placements)
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-def _map(state: Any, change: Callable[[Route, Any], Any], route: Route = ()) -> Any:
-    """A copy of the containers, of the same types, with `change` applied to all else."""
-    if isinstance(state, (dict, list)) and not _is_marker(state):
-        changed = copy.copy(state)
-        for key in state if isinstance(state, dict) else range(len(state)):
-            changed[key] = _map(state[key], change, (*route, key))
-        return changed
-    if type(state) is tuple:
-        return tuple(_map(each, change, (*route, index)) for index, each in enumerate(state))
-    return change(route, state)
-
-
-def _pickle(name: str, skeleton: Any) -> bytes:
-    buffer = io.BytesIO()
-    try:
-        torch.save(skeleton, buffer)
-    except Exception as error:
-        raise SessionError(f"the state of {name} cannot be saved: {error}") from error
-    return buffer.getvalue()
-
-
-def _key(name: str, route: Route) -> str:
-    return ".".join(map(str, (name, *route)))
-
-
-def _is_marker(value: object) -> bool:
-    return isinstance(value, dict) and _MARKER in value
-
-
-def _is_sharded(tensor: object) -> bool:
-    """A DTensor, whose module has had two names."""
-    return hasattr(tensor, "device_mesh")
+def _describe(parts: Mapping[str, SplitState], *, compare: bool) -> dict[str, Shard]:
+    tensors: dict[str, Any] = {key: each for part in parts.values() for key, each in part.tensors.items()}
+    shards = {}
+    for key, offsets in offsets_of(tensors).items():
+        tensor, local = tensors[key], local_of(tensors[key])
+        mesh = tensor.device_mesh.mesh if is_sharded(tensor) else None
+        layout = f"{tensor.dtype} {tuple(tensor.shape)}" + (
+            "" if mesh is None else f" {mesh.shape} {tensor.placements}"
+        )
+        content = digest(local.as_subclass(torch.Tensor)) if compare else b""
+        shards[key] = Shard(layout, offsets, content, local.nbytes, None if mesh is None else int(mesh.min()))
+    return shards

@@ -6,11 +6,16 @@ recreates a folder that a newer attempt has removed, and reports errors as somet
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.default_planner import (
+    DefaultLoadPlanner,
+    DefaultSavePlanner,
+    create_default_global_save_plan,
+)
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
@@ -45,8 +50,18 @@ class Writer:
         self._storage: Any = FileSystemWriter(checkpoint, per_thread_copy_ahead=0)
 
     def plan(self, items_by_rank: list[list[WriteItem]]) -> list[SavePlan]:
-        """On rank 0. What several ranks offer, one of them writes."""
-        plans, self._metadata = _save_planner().create_global_plan([SavePlan(each) for each in items_by_rank])
+        """Return each rank's plan, on rank 0. What several ranks offer, the first of them writes.
+
+        torch's own planner would refuse a tensor with shards missing, as a model-parallel partition's may be.
+        """
+        writers = {
+            item.index: rank for rank, items in reversed(list(enumerate(items_by_rank))) for item in items
+        }
+        own = [
+            [item for item in items if writers[item.index] == rank]
+            for rank, items in enumerate(items_by_rank)
+        ]
+        plans, self._metadata = create_default_global_save_plan([SavePlan(each) for each in own])
         return list(self._storage.prepare_global_plan(plans))
 
     def write(self, plan: SavePlan, shards: Shards) -> tuple[list[Any], set[str]]:
@@ -72,6 +87,7 @@ class Reader:
         self._storage: Any = storage
         self._metadata: Any = self._storage.read_metadata()
         self._storage.set_up_storage_reader(self._metadata, False)
+        self.stored = self._metadata.state_dict_metadata.keys()
 
     def describe(self, key: str) -> tuple[torch.Size, torch.dtype]:
         entry = self._metadata.state_dict_metadata[key]
@@ -80,12 +96,30 @@ class Reader:
     def fill(self, tensors: dict[str, torch.Tensor]) -> None:
         planner: Any = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner(tensors, self._metadata, False)
-        self._storage.read_data(planner.create_local_plan(), planner).wait()
+        plan = planner.create_local_plan()
+        wanted = sum(
+            (each.to_local() if hasattr(each, "to_local") else each).numel() for each in tensors.values()
+        )
+        if (
+            sum(math.prod(item.lengths) for item in plan.items) != wanted
+        ):  # torch would leave the rest as it is.
+            raise ValueError("it lacks a part of a sharded tensor")
+        self._storage.read_data(plan, planner).wait()
 
     def read_bytes(self, key: str) -> bytearray:
         data = bytearray(self.describe(key)[0].numel())
         self.fill({key: torch.frombuffer(data, dtype=torch.uint8)})
         return data
+
+
+def offsets_of(tensors: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Return where this rank's part of each tensor begins. One that has no part here is left out."""
+    planner = _save_planner()
+    planner.set_up_planner(
+        {key: each for key, each in tensors.items() if hasattr(each, "to_local")}, is_coordinator=False
+    )
+    offsets = {item.index.fqn: tuple(item.index.offset) for item in planner.create_local_plan().items}
+    return {**{key: () for key, each in tensors.items() if not hasattr(each, "to_local")}, **offsets}
 
 
 def _save_planner() -> Any:

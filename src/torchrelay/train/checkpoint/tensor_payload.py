@@ -14,7 +14,12 @@ from torchrelay.train.checkpoint.state import Snapshot
 from torchrelay.train.checkpoint.tensor_files import METADATA_FILE, Reader, Writer
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.storage.remote import Location
-from torchrelay.wire.checkpoints import Manifest
+from torchrelay.wire.checkpoints import CheckpointInfo, Manifest
+
+
+def holds_tensors(checkpoint: CheckpointInfo) -> bool:
+    """Return whether it is a Session's, or may have been."""
+    return bool(checkpoint.name.generation and (checkpoint.damage or checkpoint.manifest.objects))
 
 
 def reader_of(checkpoint: Location) -> Reader:
@@ -24,8 +29,10 @@ def reader_of(checkpoint: Location) -> Reader:
 
 
 class TensorPayload:
-    def __init__(self, snapshot: Snapshot, position: dict[str, Any], seed: int) -> None:
-        self._snapshot, self._position, self._seed = snapshot, position, seed
+    def __init__(
+        self, snapshot: Snapshot, position: dict[str, Any], seed: int, notes: dict[str, Any]
+    ) -> None:
+        self._snapshot, self._position, self._seed, self._notes = snapshot, position, seed, notes
         self._keys: dict[str, str] = {}
         for kept, data in snapshot.pickles.items():
             # Keyed by content, so what is equal on several ranks is written once.
@@ -56,7 +63,9 @@ class TensorPayload:
             writers[0].finish([results for results, _ in written])
             files = {file: value for _, each in written for file, value in each.items()}
             files[METADATA_FILE] = writers[0].fingerprint(METADATA_FILE)
-            return Manifest(seed=self._seed, position=self._position, objects=objects, files=files)
+            return Manifest(
+                seed=self._seed, position=self._position, objects=objects, files=files, notes=self._notes
+            )
 
         plan = ranks.scatter(offer, assign)
         return ranks.gather_and_broadcast(write, finish)

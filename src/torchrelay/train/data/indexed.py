@@ -101,11 +101,11 @@ class SamplerReader(Reader):
         for number, batch in ours:
             state = {"seeds": seeds, "digest": sample_digest(batch)}
             if data is None:
-                if saved and saved["digest"] != state["digest"]:
+                if start and saved and saved["digest"] != state["digest"]:
                     break
                 data = self._fetcher.fetch(indexes())
             yield Batch(number, self._parts(batch), data, state)
-        if saved and data is None:
+        if start and data is None:
             raise not_reproducible("its sampler gives other indexes there")
 
     def _parts(self, batch: list[Any]) -> list[Part]:

@@ -39,7 +39,7 @@ class Sharing(NamedTuple):
 
 
 class Reader(ABC):
-    source: object = None
+    source: Any = None
     """The script's object that decides the order, if any."""
     is_rank_local = False
     """Whether the script shares the data out itself, so that a position holds at one size only."""

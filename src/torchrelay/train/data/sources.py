@@ -101,7 +101,9 @@ class SourceHistory:
     def state_dict(self) -> dict[str, Any]:
         if self._saved:
             return self._saved
-        in_pass = self._in_pass and {path: tuple(each) for path, each in self._in_pass.items()}
+        in_pass = (
+            None if self._in_pass is None else {path: tuple(each) for path, each in self._in_pass.items()}
+        )
         carried = {path: (tuple(first), tuple(last)) for path, (first, last) in self._carried.items()}
         return {"in_pass": in_pass, "carried": carried, "reset": list(self._reset)}
 

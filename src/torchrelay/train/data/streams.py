@@ -123,7 +123,7 @@ class LoaderReader(Reader):
         self.source = loader
 
     def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[Batch]:
-        seeds, unverified = self.seeds_for(seed, saved), saved
+        seeds, unverified = self.seeds_for(seed, saved), saved if start else None
         snapshot = _Snapshot(*saved["snapshot"]) if saved and saved["snapshot"] else None
         for chunk in _Chunks(self.source, 1, seeds).read(start, snapshot):
             if unverified and chunk.is_verifiable and chunk.digest != unverified["digest"]:
@@ -159,10 +159,10 @@ class StreamReader(Reader):
 
     def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[Batch]:
         seeds, workers = self.seeds_for(seed, saved), max(1, self._options.get("num_workers", 0))
-        shape, unverified = (self._global_batch, workers), saved
-        if saved and saved["shape"] != shape:
+        shape, unverified = (self._global_batch, workers), saved if start else None
+        if saved and start and saved["shape"] != shape:
             raise not_reproducible(f"global_batch and the number of workers were {saved['shape']}")
-        snapshots = dict(saved["snapshots"]) if saved else {}
+        snapshots = dict(saved["snapshots"]) if saved and start else {}
         shares = _Shares(self.source, partial(self._read_in_worker, start // workers, seeds, snapshots))
         loader: Any = DataLoader(shares, None, collate_fn=_same, generator=torch.Generator(), **self._options)
         for worker, samples, pieces, (number, _, digest, snapshot, is_verifiable) in start_loader(loader):
@@ -201,7 +201,8 @@ class _Shares(IterableDataset):  # type: ignore[type-arg]
         vars(self).update(_stream=stream, _read=read)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._read(self._stream))
+        items: Iterator[Any] = self._read(self._stream)
+        return items
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_stream" not in vars(self):

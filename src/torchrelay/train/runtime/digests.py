@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import pickle
+import io
 import sys
 import zlib
 from itertools import islice
@@ -11,6 +11,7 @@ from typing import Any, Mapping
 
 import torch
 
+_SCALARS = {bool, int, float, str, bytes, type(None)}
 _WORD_BYTES = 8
 _ROW_WORDS = 1021  # Prime, so that no regular pattern of a tensor lines up with the rows.
 _SAMPLED_ITEMS, _SAMPLED_ELEMENTS, _SAMPLED_DEPTH = 8, 256, 5
@@ -24,14 +25,17 @@ def digest(value: Any) -> bytes:
         parts = sorted(map(digest, value))
     elif isinstance(value, Mapping):
         parts = sorted(digest(key) + digest(item) for key, item in value.items())
-    elif isinstance(value, (list, tuple)) and not set(map(type, value)) <= {int, float}:
+    elif type(value) in _SCALARS or (isinstance(value, (list, tuple)) and set(map(type, value)) <= _SCALARS):
+        parts = [ascii(value).encode()]
+    elif isinstance(value, (list, tuple)):
         parts = list(map(digest, value))
     elif isinstance(value, torch.Tensor):
         parts = [
             digest(value.dequantize() if value.is_quantized else value.to_dense().as_subclass(torch.Tensor))
         ]
     else:
-        parts = [pickle.dumps(value, protocol=4)]
+        torch.save(value, buffer := io.BytesIO())  # A plain pickle would hold its tensors' addresses.
+        parts = [buffer.getvalue()]
     return hashlib.blake2b(b"".join(parts), digest_size=12).digest()
 
 

@@ -94,6 +94,16 @@ class RankGroup:
         """Run `work` on rank 0 alone, and give all its result."""
         return self.gather_and_broadcast(lambda: None, lambda _: work())
 
+    def is_alike(self, key: str, value: str) -> bool:
+        """Return whether `value` is as rank 0's, or on rank 0 as the last rank's. Each `key` serves once.
+
+        It goes through the store, so it may be called while another thread uses the group.
+        """
+        self.store.set(f"{key}/{self.rank}", value)
+        other = f"{key}/{0 if self.rank else self.size - 1}"
+        self.store.wait([other], _TIMEOUT)
+        return bool(self.store.get(other) == value.encode())
+
     def exit_barrier(self) -> None:
         """Keep rank 0 until the others have its last answer, which its exit could otherwise cut off."""
         for peer in range(1, self.size) if self.rank == 0 else [0]:

@@ -1,0 +1,112 @@
+"""A resumed script's way back to the place of its checkpoint.
+
+The script runs from its top, and the loops leave out what is done. The code around them runs again, on objects
+that are already restored, so they are restored once more when the script arrives.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchrelay.train.checkpoint.manager import CheckpointManager
+from torchrelay.train.checkpoint.restoring import Restorer
+from torchrelay.train.checkpoint.settings import Settings, group_settings, is_scheduler, set_in_place
+from torchrelay.train.checkpoint.state import State
+from torchrelay.train.checkpoint.stateful import OptimizerState, Stateful
+from torchrelay.train.runtime.reporting import phase, say_on_rank0
+
+SETTINGS = "torchrelay/settings"
+
+
+class Resume:
+    """Create it before anything is restored. It also keeps the settings that the script gave."""
+
+    def __init__(self, state: State, manager: CheckpointManager) -> None:
+        self._manager = manager
+        objects = {name: each for name, each in state.objects.items() if not state.is_loader(name)}
+        self._optimizers = {
+            name: each.value for name, each in objects.items() if isinstance(each, OptimizerState)
+        }
+        plain = {name: each.value for name, each in objects.items() if type(each) is Stateful}
+        schedulers = {name: plain.pop(name) for name in list(plain) if is_scheduler(plain[name])}
+        self._settings = Settings({**self._optimizers, **schedulers}, plain)
+        self.settings: dict[str, Any] = {"given": self._settings.record(), "assigned": {}}
+        """For checkpoints: those at the entry, and those that the script then assigned before its first loop."""
+        self._at_entry: dict[tuple[str, int, str], Any] | None = self._group_settings()
+        self._overrides: dict[tuple[str, int, str], Any] = {}
+        self._restorer: Restorer | None = None
+        self._has_changes = False
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._restorer is not None
+
+    def begin(self, restorer: Restorer) -> None:
+        """Restore the objects. It is a collective."""
+        self._restorer = restorer
+        restorer.restore()
+        saved = restorer.extra(SETTINGS) or {"given": None, "assigned": {}}
+        self._recorded, self.settings["assigned"] = saved["given"], saved["assigned"]
+        if not self._manager.is_new_run and self._recorded:
+            self.settings["given"] = self._recorded
+        changes = self._apply_changed_settings()
+        for change in changes:
+            say_on_rank0(change)
+        self._has_changes, self._at_entry = bool(changes), self._group_settings()
+        restorer.note_restored()
+
+    def at_boundary(self) -> None:
+        """At the first, note what the script has assigned to its optimizers since the entry."""
+        if self._at_entry is None:
+            return
+        before, self._at_entry, manager = self._at_entry, None, self._manager
+        assigned = {
+            key: value for key, value in self._group_settings().items() if before.get(key, value) != value
+        }
+        if self._restorer is None:
+            self.settings["assigned"] = assigned
+        elif manager.is_new_run:
+            # With the same arguments, what was changed there before too is the same code, such as `lr *= 0.5`.
+            old = self.settings["assigned"]
+            is_new = {
+                key: key not in old or (manager.has_new_arguments and old[key] != assigned[key])
+                for key in assigned
+            }
+            self._overrides = {key: value for key, value in assigned.items() if is_new[key]}
+            old.update(self._overrides)
+
+    def finish(self, *, restores: bool = True) -> None:
+        """End the resume, where the checkpoint was saved. It is a collective."""
+        assert self._restorer
+        if restores:
+            with phase("load"):
+                if self._restorer.restore_again(everything=self._has_changes) and self._has_changes:
+                    self._apply_changed_settings()
+            for (name, group, key), value in self._overrides.items():
+                set_in_place(self._optimizers[name].param_groups[group], key, value)
+        self.close()
+
+    def close(self) -> None:
+        if self._restorer:
+            self._restorer.close()
+        self._restorer = None
+
+    def _apply_changed_settings(self) -> list[str]:
+        manager, changes = self._manager, []
+        if manager.is_new_run:
+            has_new_arguments = manager.has_new_arguments
+            manager.ranks.run_on_all(
+                lambda: changes.extend(
+                    self._settings.apply_changes(self._recorded, to_others=has_new_arguments)
+                )
+            )
+            return manager.ranks.gather_and_broadcast(lambda: changes, lambda lists: max(lists, key=len))
+        return changes
+
+    def _group_settings(self) -> dict[tuple[str, int, str], Any]:
+        return {
+            (name, index, key): value
+            for name, optimizer in self._optimizers.items()
+            for index, group in enumerate(group_settings(optimizer))
+            for key, value in group.items()
+        }
