@@ -56,10 +56,10 @@ class Settings:
                     _merge(name, before["state"], given["state"], value.state_dict(), changes)
                 )
         if changes:
-            self._refresh_rates()
+            self.refresh_rates()
         return changes
 
-    def _refresh_rates(self) -> None:
+    def refresh_rates(self) -> None:
         """Have each scheduler that can work out the present rate from its settings alone do so."""
         schedulers = [each for each in self._objects.values() if is_scheduler(each)]
         for scheduler in schedulers:

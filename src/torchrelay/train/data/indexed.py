@@ -36,7 +36,7 @@ class DatasetReader(Reader):
         drop_last: bool,
         as_table: bool,
     ) -> None:
-        self._fetcher, self._sharing, self._global_batch = _Fetcher(loader), sharing, global_batch
+        self._fetcher, self._sharing, self._global_batch = Fetcher(loader), sharing, global_batch
         self._shuffle, self._drop_last, self._as_table = shuffle, drop_last, as_table
         self._dataset: Any = loader.dataset
 
@@ -82,7 +82,7 @@ class SamplerReader(Reader):
     def __init__(
         self, loader: DataLoader[Any], batch_sampler: Iterable[Any], sharing: Sharing | None
     ) -> None:
-        self._fetcher, self.source, self._sharing = _Fetcher(loader), batch_sampler, sharing
+        self._fetcher, self.source, self._sharing = Fetcher(loader), batch_sampler, sharing
         self.is_rank_local = sharing is None
 
     def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[Batch]:
@@ -132,7 +132,7 @@ def batch_sampler_of(options: dict[str, Any], global_batch: int | None, *, drop_
     return batch_sampler if sampler is None else BatchSampler(sampler, global_batch or 1, drop_last)
 
 
-class _Fetcher:
+class Fetcher:
     """A copy of a DataLoader that loads the indexes it is given. Each list comes with a seed.
 
     The seed is for the workers' global generators and for any that the dataset holds, so that a sample's
