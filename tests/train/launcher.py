@@ -17,7 +17,11 @@ from torchrelay.wire.board import BOARD_VARIABLE, Board
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.nn", "s3fs", "torchrelay.train"]
+    [
+        *("pytest", "s3fs", "datasets", "torchdata.stateful_dataloader", "torch._dynamo"),
+        *(f"torch.distributed.{each}" for each in ("fsdp", "nn", "optim", "tensor.parallel")),
+        "torchrelay.train.session",
+    ]
 )
 
 

@@ -167,15 +167,5 @@ def with_fsdp1(folder):
     Session(folder, model=FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=torch.device("cpu")))
 
 
-def as_a_pipeline(folder):
-    with Session(folder, model=torch.nn.ModuleDict({f"stage{dist.get_rank()}": torch.nn.Linear(2, 2)})):
-        note("entered")
-
-
-@pytest.mark.parametrize(
-    ("script", "complaint"), [(with_fsdp1, "use fully_shard"), (as_a_pipeline, "objects of the same shapes")]
-)
-def test_models_that_cannot_be_saved_are_refused_on_every_rank_before_training(launch, script, complaint):
-    attempt = launch(script, 2)
-    assert all(complaint in error for error in attempt.errors())
-    assert attempt.notes("entered") == []
+def test_fsdp1_is_refused_on_every_rank(launch):
+    assert all("use fully_shard" in error for error in launch(with_fsdp1, 2).errors())

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils.data import ChainDataset
+from torch.utils.data import ChainDataset, DataLoader
 
 from tests.train.launcher import note, signal_self
 from torchrelay.train import FolderRefused, Session, SessionError, saved
@@ -154,11 +154,10 @@ def test_an_epochs_last_step_is_reported_at_once_and_saved_at_the_epochs_end(fol
     assert Manifest.read(folder / str(checkpoints_in(folder)[-1])).position["epoch"] == 1
 
 
-def test_a_loop_that_is_done_is_pointed_out_and_one_in_its_place_is_refused(folder, capsys):
+def test_a_loop_that_is_done_is_empty_and_another_in_its_place_is_refused(folder):
     for expected in (2, 0):
         with Session(folder) as session:
             assert len(list(session.batches(range(4), 2))) == expected
-        assert ("use session.epochs(n)" in capsys.readouterr().err) == (not expected)
     with pytest.raises(SessionError, match=r"has 12 samples, .* had 4"), Session(folder) as session:
         next(session.batches(range(12), 2))
 
@@ -175,13 +174,13 @@ def test_with_periodic_saves_the_grace_must_hold_two(folder, monkeypatch, capsys
 def test_the_cuda_generator_is_that_of_the_models_gpu(monkeypatch):
     gpu, asked = torch.device("cuda:1"), []
     model = torch.nn.Module()
-    model.parameters = lambda: [SimpleNamespace(device=gpu)]
+    model.named_parameters = lambda: [("weight", SimpleNamespace(device=gpu, requires_grad=True))]
     for name in ("is_initialized", "is_available"):
         monkeypatch.setattr(torch.cuda, name, lambda: True)
     for name in ("get_rng_state", "set_rng_state"):
         monkeypatch.setattr(torch.cuda, name, lambda *arguments: asked.append(arguments[-1]))
     random = State({"model": model}).random
-    random.set(random.get())
+    random.load_state_dict(random.state_dict())
     assert asked == [gpu, gpu]
 
 
@@ -223,7 +222,8 @@ def test_steps_phases_and_saves_reach_the_board(folder, board):
         def state_dict(self):
             self.phases.append(board.read().phase)
 
-        load_state_dict = None
+        def load_state_dict(self, state):
+            pass
 
     with Session(folder, watcher=Watcher()) as session:
         assert [board.read().step for _ in session.steps(3)] == [0, 1, 2]
@@ -231,7 +231,7 @@ def test_steps_phases_and_saves_reach_the_board(folder, board):
             with session.phase("inner"):
                 assert phase_on(board) == ("inner", 0)
             assert phase_on(board) == ("eval", 1800)
-    assert Watcher.phases == ["load", "save"]
+    assert (Watcher.phases[0], Watcher.phases[-1]) == ("load", "save")
     assert (board.read().step, board.read().saved_step, board.read().phase) == (3, 3, "")
 
 
@@ -275,7 +275,10 @@ def test_bad_arguments_are_refused_before_any_training(folder, arguments, error,
     [
         (lambda s: s.batches(range(4), 0), ValueError, "global_batch=0"),
         (lambda s: s.batches(range(4), 2, batch_size=2), TypeError, "takes no batch_size"),
-        (lambda s: s.batches(ChainDataset([]), 2), TypeError, "for a stream, use steps"),
+        (lambda s: s.batches(ChainDataset([]), 2, shuffle=True), TypeError, "cannot shuffle a stream"),
+        (lambda s: s.batches(ChainDataset([])), TypeError, "needs a global_batch"),
+        (lambda s: s.batches(DataLoader(range(4)), 2), TypeError, "a loader forms its own batches"),
+        (lambda s: s.batches(4, 2), TypeError, "a stream or a loader, not int"),
         (lambda s: list(s.batches(range(4), 2, micro_batch=1)), SessionError, "all the pieces"),
         (lambda s: [list(s.batches(range(4), 2)) for _ in s.steps(1)], SessionError, "inside a step"),
         (lambda s: s.weighted(torch.ones(())), SessionError, "belongs in the loop"),

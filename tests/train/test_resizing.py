@@ -55,7 +55,6 @@ def test_two_three_one_two_ranks_train_as_one_does(launch, tmp_path, options):
         assert sorted(joined(indexes for when, indexes in seen if when == epoch)) == list(range(SAMPLES))
     assert [each.notes("weights") for each in attempts[:-1]] == [[], [], []]
     assert difference(*attempts[-1].notes("weights"), *undisturbed.ends_with(0).notes("weights")) < 1e-5
-    assert not any("differed" in each.log() for each in attempts)
 
 
 def test_at_one_size_a_model_with_dropout_resumes_bit_for_bit(launch, tmp_path):
@@ -69,9 +68,11 @@ def draw():
     return [random.random(), numpy.random.random(), torch.rand(()).item()]
 
 
-def own_state(folder):
+def own_state(folder, **options):
     own, common, generator = {}, [], torch.Generator()
-    with Session(folder, own=own, common=common, generator=generator, absent=None, seed=5) as session:
+    with Session(
+        folder, own=own, common=common, generator=generator, absent=None, seed=5, **options
+    ) as session:
         note("restored", [own.get("rank"), common, generator.initial_seed(), draw()])
         for _ in session.steps(1):
             own.update(rank=dist.get_rank(), tensor=torch.ones(2))
@@ -82,19 +83,25 @@ def own_state(folder):
     note("next", draw())
 
 
-def test_each_rank_gets_its_own_state_back_and_a_resize_says_when_it_cannot(launch):
+def summed(states):
+    return {"rank": sum(each["rank"] for each in states)}
+
+
+def test_each_rank_gets_its_own_state_back_and_another_size_needs_reshard(launch):
     first = launch(own_state, 2).ends_with(0)
     same_size = launch(own_state, 2).ends_with(0)
     for rank in range(2):
         assert same_size.notes("restored", rank) == [[rank, ["same"], 7, *first.notes("next", rank)]]
 
-    resized, again = launch(own_state, 3).ends_with(0), launch(own_state, 3).ends_with(0)
+    for error in launch(own_state, 3).errors():
+        assert error.startswith("FolderRefused: each rank has its own own")
+        assert "reshard={'own': function}" in error
+
+    resized, again = (launch(own_state, 3, reshard={"own": summed}).ends_with(0) for _ in range(2))
     restored = joined(resized.notes("restored", rank) for rank in range(3))
-    assert [each[:3] for each in restored] == [[0, ["same"], 7]] * 3
+    assert [each[:3] for each in restored] == [[1, ["same"], 7]] * 3
     assert len(set(joined(each[3] for each in restored))) == 9
     assert restored == joined(again.notes("restored", rank) for rank in range(3))
-    assert resized.log().count("differed") == 1
-    assert "own differed between ranks" in resized.log()
 
 
 class RowWise(torch.optim.SGD):

@@ -35,12 +35,12 @@ class Session:
     Session, after `init_process_group`, and go through the same loops.
 
     `folder` is a path or an fsspec URL that all ranks share, and is $TORCHRELAY_OUTPUT by default.
-    `save_every` is a duration, a count of steps, or None for no periodic saves. `keep` is how many checkpoints
-    stay, besides one for every `keep_every` steps. `fresh` starts anew, and `resume_from` starts from a step,
-    a path or another job; a restart ignores both. `seed` orders the data, and is rank 0's
-    `torch.initial_seed()` by default. `data_parallel` is the mesh or group whose ranks take different samples.
-    `reshard` has, by name, a function from all old ranks' states of an object to this rank's after a resize.
-    Every other keyword names an object to save and restore.
+    `save_every` is a duration, a count of steps, or None for no periodic saves. `keep` is how many
+    checkpoints stay, besides one for every `keep_every` steps. `fresh` starts anew, and `resume_from` starts
+    from a step, a path or another job; a restart ignores both. `seed` orders the data, and is rank 0's
+    `torch.initial_seed()` by default. `data_parallel` is the mesh or group whose ranks take different
+    samples. `reshard` has, by name, a function from all old ranks' states of an object to this rank's after
+    a resize. Every other keyword names an object to save and restore.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class Session:
         return self._saver.position.step - self._batch_loops.undrained
 
     def epochs(self, total: int) -> Iterator[int]:
-        """Yield the epochs that are left, counted from 0. One that was under way comes again, for its rest."""
+        """Yield the epochs that are left, counted from 0. One that was under way comes again."""
         saver, position = self._entered, self._entered.position
         loop = self._begin_loop("epochs", total)
         while position.epoch < total and not position.has_finished(loop, "epochs", total):
@@ -163,10 +163,10 @@ class Session:
     ) -> Iterator[Any]:
         """Yield this rank's share of each global batch that is left in the epoch. Each is one step.
 
-        `dataset` has a length, and is then shuffled by default, or is a stream. The global batches are the same
-        at every world size. With `micro_batch`, each item is an iterator over pieces of at most that many
-        samples, and DDP exchanges gradients only in the last piece. With no `global_batch`, `dataset` is a
-        loader of this rank's own batches, which resumes at one size.
+        `dataset` has a length, and is then shuffled by default, or is a stream. The global batches are the
+        same at every world size. With `micro_batch`, each item is an iterator over pieces of at most that
+        many samples, and DDP exchanges gradients only in the last piece. With no `global_batch`, `dataset` is
+        a loader of this rank's own batches, which resumes at one size.
         """
         options = dict(global_batch=global_batch, shuffle=shuffle, drop_last=drop_last, **loader_options)
         is_own = global_batch is None and "batch_sampler" not in options
@@ -174,7 +174,7 @@ class Session:
         if self._persistent and self._persistent[0] is dataset and self._persistent[1] == options:
             reader = self._persistent[2]
         else:
-            reader = reader_for(dataset, as_table=self._entered.position.has_order_tables, **options)  # type: ignore[arg-type]
+            reader = reader_for(dataset, as_table=self._entered.position.has_order_tables, **options)
         if options.get("persistent_workers") or getattr(dataset, "persistent_workers", False):
             self._persistent = (dataset, options, reader)
         if reader.is_rank_local and is_elastic():
@@ -218,7 +218,7 @@ class Session:
             saver.warn_once(
                 f"slow phase {name}",
                 f"phase {name} took {took:.1f} s, and a planned stop allows {grace:g} s: raise --save-grace, "
-                "or call session.save() straight after the loop of steps, before scheduler.step() and the like",
+                "or call session.save() straight after the loop, before scheduler.step() and the like",
             )
 
     @property
@@ -237,8 +237,8 @@ class Session:
             verdict = is_data_parallel(state.modules, state.named_parameters().values(), saver.ranks.size)
             if not (saver.survey.has_one_model if verdict is None else verdict):
                 raise SessionError(
-                    "the ranks are not DDP or FSDP2 replicas of one model, so batches cannot tell which of them "
-                    'need the same samples: give Session data_parallel=, such as mesh["dp"] or a process group'
+                    "the ranks are not DDP or FSDP2 replicas of one model, so batches cannot tell which "
+                    'need the same samples: give Session data_parallel=, such as mesh["dp"] or a group'
                 )
         return saver.layout.rank, saver.layout.size
 
@@ -263,7 +263,7 @@ class Session:
         return loop
 
     def _end_loop(self, loop: str) -> None:
-        """An epoch's code may count on its loop having run, so only `save` puts a checkpoint just after it."""
+        """Mark a loop's end. The code after it may count on its having run, so only `save` saves here."""
         if self._open and self._saver:
             reporting.progress(self._saver.position.step)
             self._saver.arrive(f"{loop}+")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any, Collection, Sequence
 
 import torch
@@ -22,7 +23,7 @@ from torchrelay.wire.checkpoints import CheckpointInfo
 
 
 class Restorer:
-    """Restores on entry, and again at the place of the resume whatever the script has changed on its way there."""
+    """Restores on entry, and again at the place of the resume whatever the script has changed since."""
 
     def __init__(
         self, state: State, checkpoint: CheckpointInfo, ranks: RankGroup, layout: DataParallel, survey: Survey
@@ -80,7 +81,7 @@ class Restorer:
         names = [name for name in now if name in self._manifest.objects]
         changed = [name for name in names if now[name] != self._signatures[name]]
         # Some rank's `load_state_dict` may be a collective.
-        everyones = self._ranks.gather_and_broadcast(lambda: changed, lambda lists: set().union(*lists))
+        everyones = set(chain(*self._ranks.gather_and_broadcast(lambda: changed, list)))
         if everyones:
             self._ranks.run_on_all(
                 lambda: self._restore([name for name in names if everything or name in everyones])
@@ -162,7 +163,7 @@ class Restorer:
         return self.is_resized and (key in self._survey.keys or key not in self._reader.stored)
 
     def _stored_key(self, key: str, statistics: set[str]) -> tuple[str, bool]:
-        """Return the key that this rank's tensor is stored under, and whether that holds its local part alone."""
+        """Return the key of this rank's tensor in the files, and whether that holds its local part alone."""
         stored, rank = self._reader.stored, self._ranks.rank
         if not self.is_resized:
             if own := next((each for each in own_keys(key, rank) if each in stored), None):

@@ -1,7 +1,7 @@
 """A resumed script's way back to the place of its checkpoint.
 
-The script runs from its top, and the loops leave out what is done. The code around them runs again, on objects
-that are already restored, so they are restored once more when the script arrives.
+The script runs from its top, and the loops leave out what is done. The code around them runs again, on
+objects that are already restored, so they are restored once more when the script arrives.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Resume:
         schedulers = {name: plain.pop(name) for name in list(plain) if is_scheduler(plain[name])}
         self._settings = Settings({**self._optimizers, **schedulers}, plain)
         self.settings: dict[str, Any] = {"given": self._settings.record(), "assigned": {}}
-        """For checkpoints: those at the entry, and those that the script then assigned before its first loop."""
+        """For checkpoints: those at the entry, and those assigned between that and the first loop."""
         self._at_entry: dict[tuple[str, int, str], Any] | None = self._group_settings()
         self._overrides: dict[tuple[str, int, str], Any] = {}
         self._restorer: Restorer | None = None
@@ -66,7 +66,7 @@ class Resume:
         if self._restorer is None:
             self.settings["assigned"] = assigned
         elif manager.is_new_run:
-            # With the same arguments, what was changed there before too is the same code, such as `lr *= 0.5`.
+            # With the same arguments, what was assigned before too is the same code, such as `lr *= 0.5`.
             old = self.settings["assigned"]
             is_new = {
                 key: key not in old or (manager.has_new_arguments and old[key] != assigned[key])

@@ -138,7 +138,7 @@ class Saver:
         assert self._resume
         if self._resume.is_under_way and not (is_epoch and is_in_epoch(self._resume_at[0])):
             with self._manager.failing_together():
-                # Format 1 saved wherever the script called `save`, which may be anywhere in the code behind us.
+                # Format 1 saved wherever the script called `save`, which may be anywhere behind us.
                 self._resume.finish(restores=not self._resume_at[0].endswith("+"))
 
     def finish(self, totals: dict[str, int]) -> None:

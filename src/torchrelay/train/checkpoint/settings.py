@@ -37,7 +37,7 @@ class Settings:
         """Set what differs from the loaded checkpoint's record, and return a line about each change.
 
         It raises FolderRefused for a change that cannot take effect. Call it only for a new run: a job that
-        restarts must go on as it was. A checkpoint of format 1 has no record, and shows only its initial rates.
+        restarts must go on as it was. Format 1 has no record, and shows only its initial rates.
         """
         changes: list[str] = []
         for name, value in {**self._objects, **(self._others if to_others else {})}.items():

@@ -61,7 +61,7 @@ def split(name: str, stateful: Stateful) -> SplitState:
     def lift(route: Route, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        if isinstance(value, nn.parameter.UninitializedTensorMixin) or value.is_meta:
+        if nn.parameter.is_lazy(value) or value.is_meta:
             raise SessionError(f"{key_of(name, route)} has no data yet: initialise it before the Session")
         if inner := _inner_tensors(value):
             return {

@@ -95,7 +95,7 @@ class State:
         return {name: each for name, each in self.named_parameters().items() if each.requires_grad}
 
     def is_loader(self, name: str) -> bool:
-        """Return whether an object is a loader, sampler or stream: its state is a place in this rank's data."""
+        """Return whether an object is a loader, sampler or stream, whose state is a place in the data."""
         return type(self.objects[name]) is Stateful and hasattr(self.objects[name].value, "__iter__")
 
     def statistics(self) -> set[str]:
@@ -112,18 +112,15 @@ class State:
         for name, stateful in self.objects.items():
             if self.is_loader(name) or isinstance(stateful, ContainerState):
                 continue
-            bare, tensors = skeleton.split(name, stateful)
             try:
-                chosen = stateful.select([skeleton.load(skeleton.dump(name, bare))], lambda _: False)
-                stateful.set(
-                    skeleton.join(chosen, stateful, lambda target: tensors[target.key], self.random.gpu)
-                )  # noqa: B023
+                self._reload(name, stateful)
             except SessionError:
                 raise
             except Exception as error:
                 reason = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
                 raise SessionError(
-                    f"{name} cannot load its own state, so the training could not be resumed: {' '.join(reason.split())}"
+                    f"{name} cannot load its own state, so the training could not be resumed: "
+                    + " ".join(reason.split())
                 ) from error
         self.random.load_state_dict(random)
 
@@ -190,6 +187,11 @@ class State:
             marks = [digest(local_of(each)) if by_content else each._version for each in tensors.values()]
             found[name] = digest([bare, marks])
         return found
+
+    def _reload(self, name: str, stateful: Stateful) -> None:
+        bare, tensors = skeleton.split(name, stateful)
+        chosen = stateful.select([skeleton.load(skeleton.dump(name, bare))], lambda _: False)
+        stateful.set(skeleton.join(chosen, stateful, lambda target: tensors[target.key], self.random.gpu))
 
     def _saved_names(self) -> list[str]:
         return [name for name in self.objects if name not in self.read_by_batches]

@@ -108,8 +108,8 @@ class ModuleState(Stateful):
     def parameters(self) -> dict[Route, torch.Tensor]:
         return {(name,): each for name, each in self.value.named_parameters(remove_duplicate=False)}
 
-    def statistics(self) -> set[str]:
-        """Return the buffers for which rank 0's will do: DDP broadcasts those, and running means are estimates."""
+    def statistics(self) -> list[str]:
+        """Return the buffers for which rank 0's will do: those that DDP broadcasts, and running means."""
         broadcast = {
             id(buffer)
             for each in self._wrapped.modules()
@@ -119,7 +119,7 @@ class ModuleState(Stateful):
         }
         norms = (each for each in self.value.modules() if hasattr(each, "track_running_stats"))
         chosen = broadcast | {id(buffer) for each in norms for buffer in each.buffers()}
-        return {name for name, each in self.value.named_buffers(remove_duplicate=False) if id(each) in chosen}
+        return [name for name, each in self.value.named_buffers(remove_duplicate=False) if id(each) in chosen]
 
     def _mode_owners(self) -> Iterator[tuple[tuple[str, str], object]]:
         yield from (((name, "training"), each) for name, each in self.value.named_modules())
@@ -227,7 +227,7 @@ class OptimizerState(Stateful):
         }
 
     def tolerate_added_groups(self, tolerates: bool) -> None:
-        """Have `add_param_group` pass over a restored group, while the code that first added it runs again."""
+        """Have `add_param_group` pass over a restored group, while the code that added it runs again."""
         optimizer = self.value
         vars(optimizer).pop("add_param_group", None)
 
@@ -265,7 +265,7 @@ class OptimizerState(Stateful):
                     type(self.value).add_param_group(self.value, {"params": added})
 
     def _undo_casts(self, state: Any) -> None:
-        """torch casts the state to each parameter's type, which would round float32 moments of 16-bit weights."""
+        """Undo torch's cast to each parameter's type, which rounds the float32 moments of 16-bit weights."""
         for name, parameter in zip(self._names(self._local), _parameters_of(self._local)):
             saved = state["state"].get(name)
             if isinstance(saved, dict) and state[_DTYPES].get(name) == str(parameter.dtype):
@@ -385,7 +385,7 @@ def _has_state(value: object) -> bool:
 
 
 def _require_plain_items(name: str, container: object) -> None:
-    """Refuse a container that holds live objects: it is refilled with copies, and the originals would go on."""
+    """Refuse a container of live objects: it is refilled with copies, and the originals would go on."""
     if not isinstance(container, (dict, list, tuple)):
         return
     for key, item in container.items() if isinstance(container, dict) else enumerate(container):

@@ -1,4 +1,4 @@
-"""`BatchLoops`: the loops of `Session.batches`, which keep the position in the data exact at every boundary."""
+"""`BatchLoops`: the loops of `Session.batches`, which keep the position in the data exact."""
 
 from __future__ import annotations
 
@@ -214,8 +214,8 @@ class BatchLoops:
         ):
             self._saver.warn_once(
                 "unweighted",
-                "a batch is in pieces or unequal shares: use session.weighted(loss).backward(), so that every "
-                "sample counts the same",
+                "a batch is in pieces or unequal shares: use session.weighted(loss).backward(), so that "
+                "every sample counts the same",
             )
 
     def _start_of(self, loop: str, reader: Reader) -> int | None:
@@ -242,8 +242,8 @@ class BatchLoops:
         if reader.is_rank_local and self._saver.is_resized:
             if start:
                 raise FolderRefused(
-                    "the script's own loader was saved in the middle of its data, and shares that out by rank, "
-                    "so it cannot go on at another size: run it as it was saved until the epoch ends"
+                    "the script's own loader was saved in the middle of its data, and shares that out by "
+                    "rank, so it cannot go on at another size: run it as it was saved until the epoch ends"
                 )
             return {}
         return dict(saved)
@@ -263,20 +263,22 @@ class BatchLoops:
         return self._histories.setdefault(name, SourceHistory())
 
     def _require_same_order(self, loop: str, reader: Reader, first: Batch | None) -> None:
-        """Refuse a sampler or stream that differs by rank, since each rank takes only a share of what it gives."""
-        if reader.source is not None and not reader.is_rank_local:
-            if not self._saver.ranks.is_alike(f"order/{loop}", str(first and first.state["digest"])):
-                raise SessionError(
-                    "the ranks get different samples from this stream or sampler, and batches shares those out: "
-                    "have it give all the data, in one seeded order, or give batches your own DataLoader over it"
-                )
+        """Refuse a sampler or stream that differs by rank, since each takes only a share of what it gives."""
+        is_shared = reader.source is not None and not reader.is_rank_local
+        if is_shared and not self._saver.ranks.is_alike(
+            f"order/{loop}", str(first and first.state["digest"])
+        ):
+            raise SessionError(
+                "the ranks get different samples from this stream or sampler, and batches shares those out: "
+                "have it give all the data, in one seeded order, or give batches your own DataLoader over it"
+            )
 
     def _require_main_thread(self) -> None:
         main = threading.main_thread()
         if threading.current_thread() is not main:
             self.failure = SessionError(
-                "batches is read by another thread, so it cannot tell which batch is done: use num_workers, or "
-                "give batches the loader that has the thread inside it"
+                "batches is read by another thread, so it cannot tell which batch is done: use num_workers, "
+                "or give batches the loader that has the thread inside it"
             )
             signal.pthread_kill(main.ident or 0, signal.SIGINT)  # It may be waiting for this one.
             raise self.failure

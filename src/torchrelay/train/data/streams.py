@@ -1,8 +1,8 @@
 """Readers of data that can only be iterated: a stream of samples, or a loader of the script's own.
 
-A resume loads the source's own `state_dict` if it has one, and otherwise reads again from the start and skips.
-Either way a digest of the next batch proves that it is back at the right place. The source runs under seeds of
-its own for each batch, so that it draws the same numbers again.
+A resume loads the source's own `state_dict` if it has one, and otherwise reads again from the start and
+skips. Either way a digest of the next batch proves that it is back at the right place. The source runs under
+seeds of its own for each batch, so that it draws the same numbers again.
 """
 
 from __future__ import annotations

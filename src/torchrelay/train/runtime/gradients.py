@@ -41,7 +41,7 @@ class GradientTracker:
         self._hook: Any = None
 
     def start(self) -> None:
-        # torch.compile must call the hook and not trace it. That wrapper costs time, and so is used only then.
+        # torch.compile must call the hook and not trace it. That wrapper is slow, so only then is it used.
         untraced = torch._disable_dynamo(self._on_step)  # type: ignore[attr-defined]
 
         def hook(optimizer: Any, *_: Any) -> None:
@@ -86,7 +86,7 @@ class GradientTracker:
 
     @property
     def hides_gradients(self) -> bool:
-        """Whether FSDP2 may be accumulating gradients that it has not reduced yet, and that cannot be saved."""
+        """Whether FSDP2 may be accumulating gradients that it has not reduced, which cannot be saved."""
         if not self._is_accumulating:
             return False
         sharded = [

@@ -20,7 +20,7 @@ class DataParallel(NamedTuple):
     rank: int
     size: int
     partitions: list[int]
-    """For each rank of the world, the number of its group. A group holds replicas of one part of the model."""
+    """For each rank of the world, the number of its group. A group replicates one part of the model."""
     is_given: bool
 
     @property
@@ -32,10 +32,8 @@ class DataParallel(NamedTuple):
         """Describe a mesh or a process group, by default the world. It is a collective."""
         if given is None:
             return cls(ranks.rank, ranks.size, [0] * ranks.size, is_given=False)
-        members: list[int] = []
-        groups = ranks.gather_and_broadcast(
-            lambda: members.extend(members_of(given)) or members, _number_groups
-        )  # type: ignore[func-returns-value]
+        groups = ranks.gather_and_broadcast(lambda: members_of(given), _number_groups)
+        members = members_of(given)
         return cls(members.index(ranks.rank), len(members), groups, is_given=True)
 
 
@@ -57,7 +55,7 @@ def members_of(data_parallel: Any) -> list[int]:
 def is_data_parallel(
     modules: Sequence[nn.Module], parameters: Iterable[torch.Tensor], size: int
 ) -> bool | None:
-    """Return whether DDP or FSDP2 makes all ranks replicas of one model, or None if the model uses neither."""
+    """Return whether DDP or FSDP2 makes all ranks replicas of one model, or None if it uses neither."""
     fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard") or sys.modules.get(
         "torch.distributed._composable.fsdp"
     )
