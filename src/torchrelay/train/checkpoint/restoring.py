@@ -45,11 +45,11 @@ class Restorer:
                 rank for rank, each in enumerate(old) if each == own or not self._keeps_partitions
             ]
         self._seed = derive_seed(self._manifest.seed, checkpoint.step)
+        ranks.run_on_all(self._open)
 
     def restore(self) -> None:
         """It is a collective."""
         state, ranks = self._state, self._ranks
-        ranks.run_on_all(self._open)
         names = [name for name in state.objects if name in self._manifest.objects]
         generators = {
             name: state.objects[name] for name in names if isinstance(state.objects[name], GeneratorState)

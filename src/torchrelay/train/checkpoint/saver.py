@@ -25,7 +25,7 @@ from torchrelay.train.runtime.reporting import phase, progress, report_saved, sa
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
 from torchrelay.train.runtime.sigterm import EXIT_CODE, Sigterm
 
-_DATA = "torchrelay/data"
+_DATA, _BUCKETS = "torchrelay/data", "torchrelay/buckets"
 _LOOP_EDGES_TO_WAIT = 3
 """An epoch's end, the next loop's start and that epoch's end: by then no step is going to be a good place."""
 
@@ -93,7 +93,8 @@ class Saver:
             raise
         self._committed = deepcopy(self.position)
         self._tried_step = self.position.step
-        state.gradients.start()
+        for each in (state.gradients, *state.bucket_orders):
+            each.start()
 
     def boundary(
         self,
@@ -157,7 +158,8 @@ class Saver:
 
     def close(self) -> None:
         try:
-            self._state.gradients.stop()
+            for each in (self._state.gradients, *self._state.bucket_orders):
+                each.stop()
             if self._resume:
                 self._resume.close()
             if self._coordinator:
@@ -202,6 +204,9 @@ class Saver:
                 "change it back, or use --fresh to start anew"
             )
         restorer = Restorer(self._state, found, self.ranks, self.layout, self.survey)
+        if not restorer.is_resized:
+            for order, passes in zip(self._state.bucket_orders, restorer.extra(_BUCKETS) or ()):
+                order.load_state_dict(passes)
         self._resume.begin(restorer)
         self.saved_data, self.is_resized = restorer.extra(_DATA), restorer.is_resized
         self._resume_at, self.position.place = (self.position.place, self.position.step), ""
@@ -250,6 +255,7 @@ class Saver:
             RANDOM: state.random.state_dict(),
             SETTINGS: self._resume.settings,
             _DATA: self._data_state(),
+            _BUCKETS: [each.state_dict() for each in state.bucket_orders],
         }
         notes = {
             "partitions": partitions if self.layout.is_given else [],

@@ -24,6 +24,7 @@ from torchrelay.train.checkpoint.stateful import (
 )
 from torchrelay.train.checkpoint.tensor_files import Shards, offsets_of
 from torchrelay.train.errors import SessionError
+from torchrelay.train.runtime.ddp_buckets import BucketOrder
 from torchrelay.train.runtime.digests import digest
 from torchrelay.train.runtime.gradients import GradientTracker
 from torchrelay.train.runtime.ranks import RankGroup
@@ -71,6 +72,7 @@ class State:
                 )
         self.modules = [each for name in self._modules for each in objects[name].modules()]  # type: ignore[attr-defined]
         self.replicas = [each for each in self.modules if isinstance(each, DistributedDataParallel)]
+        self.bucket_orders = [BucketOrder(each) for each in self.replicas]
         self.optimizers = [each for each in self.objects.values() if isinstance(each, OptimizerState)]
         self.device = next((each.device for each in self.named_parameters().values()), None)
         self.random = RandomState(self.device)

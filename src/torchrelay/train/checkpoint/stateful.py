@@ -204,7 +204,7 @@ class OptimizerState(Stateful):
             loadable = {key: each for key, each in state.items() if key not in (_ADDED, _DTYPES)}
             loadable["state"] = {places.get(key, key): each for key, each in state["state"].items()}
             loadable["param_groups"] = [
-                {**each, "params": [places[name] for name in each["params"] if name in places]}
+                {**each, "params": sorted(places[name] for name in each["params"] if name in places)}
                 for each in state["param_groups"]
             ]
         groups = local.param_groups
