@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from tests.support import until
-from tests.train.launcher import note
 from tests.train.scripts import counting
 from torchrelay.train import FolderRefused, Session, Superseded
 from torchrelay.train.checkpoint import manager

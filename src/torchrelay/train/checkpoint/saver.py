@@ -93,8 +93,7 @@ class Saver:
             raise
         self._committed = deepcopy(self.position)
         self._tried_step = self.position.step
-        for each in (state.gradients, *state.bucket_orders):
-            each.start()
+        state.start_watching()
 
     def boundary(
         self,
@@ -158,8 +157,7 @@ class Saver:
 
     def close(self) -> None:
         try:
-            for each in (self._state.gradients, *self._state.bucket_orders):
-                each.stop()
+            self._state.stop_watching()
             if self._resume:
                 self._resume.close()
             if self._coordinator:

@@ -81,6 +81,17 @@ class State:
         self.read_by_batches: set[str] = set()
         """Loaders among the objects whose place `batches` keeps, so that their own state is left out."""
 
+    def start_watching(self) -> None:
+        """Hook into the optimizers and DDP, for what their `state_dict` does not tell."""
+        self.gradients.start()
+        for each in self.bucket_orders:
+            each.start()
+
+    def stop_watching(self) -> None:
+        self.gradients.stop()
+        for each in self.bucket_orders:
+            each.stop()
+
     def named_parameters(self) -> dict[str, torch.Tensor]:
         """Return the parameters of the modules, and the tensors that were given by themselves."""
         found = {

@@ -41,7 +41,7 @@ class BucketOrder:
     def start(self) -> None:
         """Record the passes that DDP has yet to learn from."""
         if self._parameters and len(self._passes) < self._needed:
-            untraced = torch._disable_dynamo(self._on_forward)  # type: ignore[attr-defined]
+            untraced = torch._disable_dynamo(partial(self._on_forward))  # type: ignore[attr-defined]
             self._hooks = [self._replica.register_forward_hook(untraced)]
             self._hooks += [
                 each.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
@@ -83,7 +83,7 @@ class BucketOrder:
             parameters[index].grad = zeros.to_sparse(1) if self._is_sparse[index] else zeros
         reducer.prepare_for_backward([])
         # The reducer finishes in a callback of autograd, so it has to run inside a backward pass.
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             root = torch.zeros((), device=parameters[0].device, requires_grad=True)
             root.register_hook(report_gradients)  # type: ignore[no-untyped-call]
             root.backward()  # type: ignore[no-untyped-call]

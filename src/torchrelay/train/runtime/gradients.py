@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
@@ -42,7 +43,7 @@ class GradientTracker:
 
     def start(self) -> None:
         # torch.compile must call the hook and not trace it. That wrapper is slow, so only then is it used.
-        untraced = torch._disable_dynamo(self._on_step)  # type: ignore[attr-defined]
+        untraced = torch._disable_dynamo(partial(self._on_step))  # type: ignore[attr-defined]
 
         def hook(optimizer: Any, *_: Any) -> None:
             (untraced if torch.compiler.is_compiling() else self._on_step)(optimizer)
