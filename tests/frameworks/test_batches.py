@@ -1,31 +1,24 @@
 """The split of a global batch, at every size."""
 
-from itertools import islice
-
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchrelay.train.data.batch_samplers import GlobalBatches, Split
+from torchrelay.train.data.split import RankShare, Split
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
-@given(st.integers(1, 90), st.integers(0, 30), st.integers(1, 7), st.integers(1, 9), st.booleans())
-def test_every_split_gives_the_same_steps(samples, spare, ranks, largest_piece, drop_last):
-    global_batch = ranks + spare
-    split = Split.of(global_batch, ranks, largest_piece=largest_piece)
+@given(st.integers(1, 40), st.integers(0, 30), st.integers(1, 7), st.integers(1, 9), st.booleans())
+def test_every_sample_of_a_step_counts_once_under_every_split(left, spare, ranks, largest_piece, pads):
+    split = Split.of(ranks + spare, ranks, largest_piece=largest_piece)
     assert split.piece <= max(largest_piece, 1 if split.is_even else 2)
-    samplers = [GlobalBatches(range(samples), split, rank, drop_last=drop_last) for rank in range(ranks)]
-    assert {len(list(each)) for each in samplers} == {len(samplers[0])}
+    samples = min(left, split.global_batch)
+    shares = [RankShare(split, rank, pads).parts_of(samples) for rank in range(ranks)]
+    assert set(map(len, shares)) == {split.accumulation if pads else split.pieces_for(samples)}
 
-    readers = list(map(iter, samplers))
-    for start in range(0, samples, global_batch):
-        wanted = list(range(samples))[start : start + global_batch]
-        pieces = [piece for each in readers for piece in islice(each, split.accumulation)]
-        seen = sorted(number for piece in pieces for number in piece)
-        assert all(0 < len(piece) <= split.piece for piece in pieces)
-        if len(wanted) == global_batch:
-            assert seen == wanted
-        elif drop_last:
-            assert not seen
-        else:
-            assert (sorted(set(seen)), len(seen)) == (wanted, max(len(wanted), len(pieces)))
+    pieces, counts = [piece for share in shares for piece in share], [0] * samples
+    for places, weight in pieces:
+        assert 0 < len(places) <= split.piece
+        for place in places:
+            counts[place] += weight / len(places) / len(pieces)
+    assert counts == pytest.approx([1 / samples] * samples)

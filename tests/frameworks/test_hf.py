@@ -10,11 +10,10 @@ from tests.frameworks.test_callbacks import STOPPED, names_in, saved_step
 pytestmark = pytest.mark.xdist_group("frameworks")
 
 
-def test_hugging_face_resumes_a_stream_at_any_size_that_divides_the_batch(train):
+def test_hugging_face_resumes_a_stream_at_any_size(train):
     arguments = {"streams": True, "options": {"max_steps": 5, "dataloader_num_workers": 1}}
     first = train("hf", 2, stop_in=2, **arguments).ends_with(STOPPED)
-    assert "use a number of ranks that divides it" in train("hf", 3, **arguments).errors()[0]
-    second = train("hf", **arguments).ends_with(0)
+    second = train("hf", 3, **arguments).ends_with(0)
     steps = [*samples_by_step(first).items(), *samples_by_step(second).items()]
     assert steps == [(step + 1, list(range(8 * step, 8 * step + 8))) for step in range(5)]
 

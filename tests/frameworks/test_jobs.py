@@ -184,6 +184,6 @@ def test_the_bundle_carries_the_callbacks_and_only_their_own_import_loads_them(t
     ).splitlines()
     assert loaded == ""
     assert [each.partition("bundle.zip/")[2] for each in files.split()] == [
-        "torchrelay/train/hf.py",
+        "torchrelay/train/hf/__init__.py",
         "torchrelay/train/lightning.py",
     ]

@@ -1,0 +1,108 @@
+"""`RelayCallback` and `last_checkpoint`."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from dataclasses import replace
+from datetime import timedelta
+from functools import wraps
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
+from torchrelay.train.checkpoint.selection import ResumeOptions
+from torchrelay.train.errors import SessionError
+from torchrelay.train.hf.patching import Patches
+from torchrelay.train.hf.state import is_complete
+from torchrelay.train.hf.training import Training
+from torchrelay.train.runtime.arguments import positive, seconds
+from torchrelay.train.runtime.reporting import phase
+from torchrelay.train.storage.urls import is_url
+
+_used_folders: set[str] = set()
+"""Those in which this process has trained."""
+
+
+def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
+    """Return the last complete checkpoint in `folder`, by default the job's output.
+
+    One behind a URL is fetched, and the path is that of the copy.
+    """
+    found = FrameworkCheckpoints(folder, is_complete, ResumeOptions.of()).last()
+    return str(found) if found else None
+
+
+class RelayCallback(TrainerCallback):  # type: ignore[misc]
+    """Resumes the training, commits every save whole, and on SIGTERM saves and raises SystemExit(143).
+
+    `folder` is a path or URL for the checkpoints, by default `output_dir`. `global_batch` is the samples in a
+    step at every size: by default the checkpoint's, and without one what the arguments come to.
+    `eval_hang_after` is `--hang-after` for evaluation and prediction. The others are as for a Session.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        global_batch: int | None = None,
+        eval_hang_after: str | timedelta | None = None,
+        fresh: bool = False,
+        resume_from: int | str | os.PathLike[str] | None = None,
+        keep_every: int | None = None,
+    ) -> None:
+        if global_batch is not None:
+            positive("global_batch", global_batch)
+        if eval_hang_after is not None:
+            seconds(eval_hang_after, "eval_hang_after")
+        self._folder, self._global_batch, self._eval_hang_after = folder, global_batch, eval_hang_after
+        self._options = ResumeOptions.of(fresh=fresh, resume_from=resume_from, keep_every=keep_every)
+        self._is_training = False
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if is_url(os.fspath(args.output_dir)):
+            raise SessionError("output_dir cannot be a URL: make it a folder, and use RelayCallback(URL)")
+        trainer = _calling_trainer()
+        train = trainer.train
+
+        @wraps(train)
+        def relayed_train(resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+            if keywords.get("trial") is not None:
+                raise SessionError("RelayCallback cannot resume a hyperparameter search: run a job per trial")
+            checkpoints = self._checkpoints_for(trainer.args, resume_from_checkpoint)
+            requested = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
+            with Patches() as patches:
+                patches.set(self, _is_training=True)
+                training = Training(trainer, patches, checkpoints, requested, self._global_batch)
+                return training.run(train, *arguments, **keywords)
+
+        trainer.train = relayed_train
+        evaluating = phase("eval", self._eval_hang_after)
+        trainer.evaluate, trainer.predict = evaluating(trainer.evaluate), evaluating(trainer.predict)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not self._is_training:
+            raise SessionError("RelayCallback was added too late: pass it in Trainer(callbacks=[...])")
+
+    def _checkpoints_for(self, args: Any, resume_from_checkpoint: Any) -> FrameworkCheckpoints:
+        options = replace(self._options, keep=max(0, args.save_total_limit or 0) or None)
+        checkpoints = FrameworkCheckpoints(self._folder or args.output_dir, is_complete, options)
+        root = str(checkpoints.store.root)
+        if root in _used_folders and not resume_from_checkpoint:
+            raise SessionError(
+                f"this script has already trained in {root}, and would resume that training: give each "
+                "training a folder of its own, or go on with train(resume_from_checkpoint=True)"
+            )
+        _used_folders.add(root)
+        return checkpoints
+
+
+def _calling_trainer() -> Any:
+    """Return the Trainer up the stack. Callbacks are given everything but the trainer itself."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    if frame is None:
+        raise SessionError("RelayCallback belongs in transformers.Trainer(callbacks=[...])")
+    return frame.f_locals["self"]

@@ -1,0 +1,162 @@
+"""What a training has that the Trainer's own checkpoint leaves out, or holds but does not restore."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+from transformers import TrainerCallback
+from transformers.trainer_callback import ExportableState
+
+from torchrelay.train.data.attributes import Attribute, changed_attributes, read_attributes, write_attributes
+from torchrelay.train.hf.loader import ResumableLoader
+from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.runtime.rng import RandomState, derive_seed
+
+TRAINER_STATE_FILE = "trainer_state.json"
+_RANK_FILE = "torchrelay_state_{}.pt"
+_GENERATED = ("_step", "_buffered_inputs")
+"""Where TRL's online trainers keep the completions that serve several steps."""
+
+
+def is_complete(checkpoint: Path) -> bool:
+    """Judge one that a Trainer wrote without the callback, by the last file that rank 0 writes."""
+    try:
+        json.loads((checkpoint / TRAINER_STATE_FILE).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def world_size_of(checkpoint: Path) -> int | None:
+    return len(list(checkpoint.glob("rng_state*.pth"))) or None
+
+
+class RankState:
+    """One file for each rank: its place in the data, random state, running loss and callbacks' attributes."""
+
+    def __init__(self, trainer: Any, ranks: RankGroup, checkpoint: Path | None) -> None:
+        self._trainer, self._ranks, self._checkpoint = trainer, ranks, checkpoint
+        self._random = RandomState(trainer.args.device)
+        self._load_trainers_random_state: Callable[[str], None] = trainer._load_rng_state
+        size = len(list(checkpoint.glob(_RANK_FILE.format("*")))) if checkpoint else 0
+        self._is_resized = size not in (0, ranks.size)
+        numbers = [ranks.rank] if size == ranks.size else range(size)
+        self._saved = [self._read(number) for number in numbers]
+        self._unlogged_loss = sum(each["unlogged_loss"] for each in self._saved) / max(1, len(self._saved))
+        self._exported: dict[str, Any] = {}
+        self._first: dict[str, dict[Any, Attribute]] = {}
+
+    @property
+    def has_whole_loss(self) -> bool:
+        """Whether the running loss covers every step since the first."""
+        return bool(self._saved and self._saved[0]["has_whole_loss"]) or not self._checkpoint
+
+    def write(self, draft: Path, loader: ResumableLoader, unlogged_loss: float) -> None:
+        trainer = self._trainer
+        generated = {name: vars(trainer)[name] for name in _GENERATED if name in vars(trainer)}
+        state = {
+            "loader": loader.state_dict(),
+            "random": self._random.state_dict(),
+            "unlogged_loss": unlogged_loss,
+            "logged_loss": (trainer._total_loss_scalar, trainer._globalstep_last_logged),
+            "has_whole_loss": self.has_whole_loss,
+            "callbacks": {
+                name: {path: tuple(each) for path, each in self._changed(name, callback).items()}
+                for name, callback in self._plain_callbacks().items()
+            },
+            "generated": generated if len(generated) == len(_GENERATED) else {},
+        }
+        torch.save(state, draft / _RANK_FILE.format(self._ranks.rank))
+
+    def restore_data(self, loader: ResumableLoader) -> bool:
+        """Return False if the checkpoint has no such state."""
+        if self._saved:
+            loader.load_state_dict(self._saved[0]["loader"])
+            vars(self._trainer).update(self._saved[0].pop("generated"))
+        return bool(self._saved)
+
+    def restore_logged_loss(self) -> None:
+        if self._saved:
+            trainer = self._trainer
+            trainer._total_loss_scalar, trainer._globalstep_last_logged = self._saved[0]["logged_loss"]
+
+    def take_unlogged_loss(self) -> float:
+        """Return the sum of the losses between the last log and the checkpoint, and from then on zero."""
+        loss, self._unlogged_loss = self._unlogged_loss, 0.0
+        return float(loss)
+
+    def restore_random(self) -> None:
+        """It is a collective."""
+        if self._is_resized:
+            seed = derive_seed(self._trainer.args.seed, self._trainer.state.global_step)
+            self._random.load_resized([each["random"] for each in self._saved], self._ranks, seed)
+        else:
+            self._load_trainers_random_state(str(self._checkpoint))
+
+    def take_exported(self) -> None:
+        """Restore the exportable callbacks in place. Their settings stay as this script gives them."""
+        state, trainer = self._trainer.state, self._trainer
+        self._exported = state.stateful_callbacks
+        self._restore_exported()
+        live = [*trainer.callback_handler.callbacks, trainer.control]
+        exportable = [each for each in live if isinstance(each, ExportableState)]
+        state.stateful_callbacks = type(state)(stateful_callbacks=exportable).stateful_callbacks
+
+    @property
+    def had_stopped(self) -> bool:
+        """Whether the training was to end at the checkpoint."""
+        return bool(self._exported.get("TrainerControl", {}).get("args", {}).get("should_training_stop"))
+
+    def note_callbacks(self) -> None:
+        """Call it after `on_train_begin`. What a callback sets up there belongs to this process."""
+        self._first = {name: _own_attributes(each) for name, each in self._plain_callbacks().items()}
+
+    def restore_callbacks(self) -> None:
+        self._restore_exported()
+        for name, callback in self._plain_callbacks().items() if self._saved else ():
+            saved = {
+                path: Attribute(*each) for path, each in self._saved[0]["callbacks"].get(name, {}).items()
+            }
+            for (attribute,), (kind, value) in saved.items():
+                if kind == "value":  # It may make an attribute at its first use.
+                    vars(callback).setdefault(attribute, value)
+            write_attributes(callback, saved)
+
+    def _restore_exported(self) -> None:
+        callbacks = self._trainer.callback_handler.callbacks
+        for name, states in self._exported.items():
+            namesakes = [each for each in callbacks if type(each).__name__ == name]
+            # With several of one class, every save appends their states to the list.
+            latest = states[-len(namesakes) :] if isinstance(states, list) else [states]
+            for callback, state in zip(namesakes, latest):
+                for attribute, value in state.get("attributes", {}).items():
+                    setattr(callback, attribute, value)
+
+    def _plain_callbacks(self) -> dict[str, TrainerCallback]:
+        """Return those that export no state, by a lasting name. The loggers of transformers are left out."""
+        found: dict[str, TrainerCallback] = {}
+        for each in self._trainer.callback_handler.callbacks:
+            classes = [kind for kind in type(each).__mro__ if kind not in (TrainerCallback, object)]
+            if not any(kind.__module__.startswith(("transformers.", "torchrelay.")) for kind in classes):
+                name = type(each).__name__
+                found[f"{name}/{sum(key.startswith(f'{name}/') for key in found)}"] = each
+        return found
+
+    def _changed(self, name: str, callback: TrainerCallback) -> dict[Any, Attribute]:
+        return changed_attributes(self._first.get(name, {}), _own_attributes(callback))
+
+    def _read(self, rank: int) -> dict[str, Any]:
+        assert self._checkpoint
+
+        def place(storage: Any, device: str) -> Any:
+            return storage if device == "cpu" else storage.to(device=self._trainer.args.device)
+
+        return dict(torch.load(self._checkpoint / _RANK_FILE.format(rank), place, weights_only=False))
+
+
+def _own_attributes(callback: TrainerCallback) -> dict[Any, Attribute]:
+    """Return its numbers, strings, generators and the like, but not those of a model that it refers to."""
+    return {path: each for path, each in read_attributes(callback).items() if len(path) == 1}
