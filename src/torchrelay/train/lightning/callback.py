@@ -1,0 +1,159 @@
+"""`RelayCallback`, and the two functions that a script uses with it."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
+from torchrelay.train.checkpoint.selection import ResumeOptions
+from torchrelay.train.errors import SessionError
+from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, is_finished
+from torchrelay.train.lightning.fit import Fit
+from torchrelay.train.lightning.internals import pl, requested_checkpoint, require_private_names
+from torchrelay.train.runtime.arguments import seconds
+from torchrelay.train.runtime.environment import default_folder
+from torchrelay.train.runtime.reporting import phase, progress
+from torchrelay.train.runtime.save_requests import save_requested
+from torchrelay.train.runtime.save_schedule import SaveSchedule
+
+_finished_fits: Counter[str] = Counter()
+"""In this process, by folder."""
+
+
+def topology() -> dict[str, int]:
+    """This attempt's `num_nodes` and `devices`, for the Trainer. Empty without a launcher."""
+    if "WORLD_SIZE" not in os.environ or "LOCAL_WORLD_SIZE" not in os.environ:
+        return {}
+    size, devices = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    if size % devices:
+        raise SessionError(f"{size} ranks are not {devices} a pod: Lightning needs the same number in each")
+    return {"num_nodes": size // devices, "devices": devices}
+
+
+def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
+    """Return the last complete checkpoint in `folder`, by default the job's output, for a `ckpt_path`.
+
+    One behind a URL is fetched, and the path is that of the copy. In a folder where the callback has saved
+    none, it is the newest whole `.ckpt` file that Lightning itself left there.
+    """
+    checkpoints = FrameworkCheckpoints(folder, is_finished, ResumeOptions.of())
+    if found := checkpoints.last():
+        return str(found / FILE)
+    files = root.glob("*.ckpt") if isinstance(root := checkpoints.store.root, Path) else ()
+    whole = filter(zipfile.is_zipfile, files)  # torch.save writes a zip's index last.
+    newest = max(whole, key=lambda file: file.stat().st_mtime_ns, default=None)
+    return str(newest) if newest else None
+
+
+class RelayCallback(pl.Callback):  # type: ignore[misc]
+    """Resumes `fit`, saves now and then and at the end, and on SIGTERM saves and exits with 143.
+
+    `folder` is by default the job's output. `save_every` is a duration, a count of steps or None. `keep`,
+    `keep_every`, `fresh` and `resume_from` are as for a Session. `eval_hang_after` is `--hang-after` for
+    validation, tests and prediction.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        save_every: str | timedelta | int | None = "10m",
+        keep: int = 3,
+        keep_every: int | None = None,
+        fresh: bool = False,
+        resume_from: int | str | os.PathLike[str] | None = None,
+        eval_hang_after: str | timedelta | None = None,
+    ) -> None:
+        if eval_hang_after is not None:
+            seconds(eval_hang_after, "eval_hang_after")
+        self._folder = default_folder() if folder is None else os.fspath(folder)
+        self._options = ResumeOptions.of(
+            fresh=fresh, resume_from=resume_from, keep=keep, keep_every=keep_every
+        )
+        self._root = str(FrameworkCheckpoints(self._folder, is_finished, self._options).store.root)
+        self._schedule, self._eval_hang_after = SaveSchedule(save_every), eval_hang_after
+        self._stack, self._phase = ExitStack(), ExitStack()
+        self._fit: Fit | None = None
+        self.loaded_samples_at_a_time = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what keeps the place in the data for a checkpoint that `ModelCheckpoint` writes."""
+        return {"samples_at_a_time": self._fit.data.samples_at_a_time if self._fit else 0}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.loaded_samples_at_a_time = state_dict["samples_at_a_time"]
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        is_tuner = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
+        if stage != "fit" or is_tuner:
+            return
+        require_private_names(trainer)
+        _require_supported(trainer)
+        self.enter_phase("load")
+        checkpoints = self._checkpoints_of_this_fit()
+        self._stack.enter_context(checkpoints.opened(trainer.strategy.root_device))
+        save_requested()  # Takes SIGTERM over. Lightning will call this handler after its own.
+        # Its own starts a broadcast in the middle of a step, and then exits with 0.
+        trainer._signal_connector._sigterm_notifier_fn = lambda *_: None
+        source = SavedCheckpoint.choose(checkpoints, requested_checkpoint(trainer))
+        self._fit = Fit(self, trainer, checkpoints, self._schedule, source, self._stack)
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self._phase.close()
+        progress(trainer.global_step)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if self._fit and (weight := self._fit.data.weight) != 1:
+            loss.register_hook(lambda gradient: gradient * weight)
+
+    def on_validation_start(self, *_: Any) -> None:
+        self.enter_phase("eval", self._eval_hang_after)
+
+    def on_validation_end(self, *_: Any) -> None:
+        self._phase.close()
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        _finished_fits[self._root] += self._fit is not None
+        self._fit = None
+        self._phase.close()
+        self._stack.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._fit = None
+        self._phase.close()
+        self._stack.__exit__(type(exception), exception, exception.__traceback__)
+
+    def enter_phase(self, name: str, hang_after: str | timedelta | None = None) -> None:
+        """Report a phase that lasts until the next one, or the next batch."""
+        self._phase.close()
+        self._phase.enter_context(phase(name, hang_after))
+
+    def _checkpoints_of_this_fit(self) -> FrameworkCheckpoints:
+        """Give each later `fit` of a script a folder of its own, so that a restart finds each as it was."""
+        folder, options = self._folder, self._options
+        if earlier := _finished_fits[self._root]:
+            folder = f"{folder.rstrip('/')}/fit-{earlier + 1}"
+            options = replace(options, fresh=options.fresh or bool(options.resume_from), resume_from="")
+        return FrameworkCheckpoints(folder, is_finished, options)
+
+
+def _require_supported(trainer: Any) -> None:
+    if trainer.world_size < int(os.environ.get("WORLD_SIZE") or 1):
+        launch = "" if topology() else ", and start the script with torchrun"
+        raise SessionError(f"each rank would train alone: use Trainer(**topology()){launch}")
+    if isinstance(trainer.strategy.launcher, pl.strategies.launchers._MultiProcessingLauncher):
+        raise SessionError('ranks that Lightning spawns or forks do not hear a stop: use strategy="ddp"')
+    if isinstance(trainer.strategy.checkpoint_io, pl.plugins.AsyncCheckpointIO):
+        raise SessionError(
+            "AsyncCheckpointIO does not tell when a checkpoint is whole: leave that plugin out"
+        )

@@ -1,0 +1,101 @@
+"""A checkpoint's files: Lightning's own, and one for each rank with all that Lightning leaves out."""
+
+from __future__ import annotations
+
+import inspect
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+
+from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
+from torchrelay.train.lightning.internals import wrapped
+from torchrelay.train.lightning.rank_state import own_entries, own_parameters, put_back
+from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.runtime.reporting import say_on_rank0
+
+FILE = "lightning.ckpt"
+
+
+def is_finished(checkpoint: Path) -> bool:
+    return zipfile.is_zipfile(checkpoint / FILE)  # torch.save writes a zip's index last.
+
+
+def write_checkpoint(trainer: Any, draft: Path, state: dict[str, Any], ranks: RankGroup) -> None:
+    """Write Lightning's checkpoint and this rank's `state`. It is a collective."""
+    entries = {}
+
+    def dump(method: Callable[..., Any], *arguments: Any) -> Any:
+        checkpoint = method(*arguments)
+        entries.update(own_entries(trainer, checkpoint, ranks))
+        return checkpoint
+
+    with wrapped(trainer._checkpoint_connector, "dump_checkpoint", dump):
+        trainer.save_checkpoint(draft / FILE, weights_only=False)
+    own = ranks.gather_and_broadcast(
+        lambda: own_parameters(trainer.lightning_module, entries), lambda lists: max(lists, key=len)
+    )
+    whole = {**state, "ranks": ranks.size, "entries": entries, "own_parameters": own}
+    ranks.run_on_all(lambda: torch.save(whole, _rank_file(draft, ranks.rank)))
+
+
+class SavedCheckpoint:
+    """The checkpoint that a `fit` resumes from."""
+
+    def __init__(self, path: str, place: str, ranks: RankGroup, *, is_committed: bool) -> None:
+        self.path, self.place, self._ranks, self._is_committed = path, place, ranks, is_committed
+        self.directory = Path(path).parent
+        self.state: dict[str, Any] = {}
+        """This rank's, or after a resize rank 0's. Empty if Lightning's file is all there is."""
+        self.saved_ranks: int | None = None
+        """The size that it was saved at, if that is not the present one."""
+        if is_committed and ranks.run_on_rank0(_rank_file(self.directory, 0).exists):
+            size = ranks.run_on_rank0(lambda: self._read(0)["ranks"])
+            self.saved_ranks = None if size == ranks.size else size
+            self.state = self._read(0 if self.saved_ranks else ranks.rank)
+
+    @classmethod
+    def choose(cls, checkpoints: FrameworkCheckpoints, requested: Any) -> SavedCheckpoint | None:
+        """Have the manager choose. It is a collective.
+
+        `requested` is the script's `ckpt_path`, which holds only until the run has a checkpoint of its own.
+        """
+        manager, path = checkpoints.manager, Path(requested or "")
+        is_file = bool(requested) and not (path.name == FILE and path.parent.name.startswith("checkpoint-"))
+        is_file = is_file and not (manager.options.fresh or manager.options.resume_from)
+        # What `last_checkpoint` or "last" has found is a mere fallback. Any other file begins a new training.
+        if is_file and path.parent != checkpoints.store.root and not path.name.startswith("last"):
+            manager.options = replace(manager.options, fresh=True)
+        if directory := checkpoints.load(path.parent if path.name == FILE and not is_file else None):
+            return cls(
+                str(directory / FILE), f"{manager.last_place}/{FILE}", manager.ranks, is_committed=True
+            )
+        return cls(str(requested), str(requested), manager.ranks, is_committed=False) if is_file else None
+
+    def load(self, connector: Any, weights_only: bool | None) -> None:
+        """Have Lightning read its file, and put this rank's own entries in."""
+        options = {}
+        if "weights_only" in inspect.signature(connector.resume_start).parameters:
+            # From 2.6 on Lightning would save hyperparameters, such as a Path, that it then refuses to load.
+            options["weights_only"] = False if weights_only is None and self._is_committed else weights_only
+        connector.resume_start(self.path, **options)
+        put_back(connector._loaded_checkpoint, self.state.get("entries", {}))
+
+    def announce(self, step: int) -> None:
+        if not self._is_committed:  # The manager announces its own.
+            say_on_rank0(f"resuming from step {step}: {self.path}")
+
+    def of_all_ranks(self, key: str) -> list[Any]:
+        """Return a part of every saved rank's state. It is a collective."""
+        return self._ranks.run_on_rank0(
+            lambda: [self._read(rank)[key] for rank in range(self.state["ranks"])]
+        )
+
+    def _read(self, rank: int) -> dict[str, Any]:
+        return dict(torch.load(_rank_file(self.directory, rank), map_location="cpu", weights_only=False))
+
+
+def _rank_file(checkpoint: Path, rank: int) -> Path:
+    return checkpoint / f"rank-{rank}.pt"
