@@ -16,8 +16,8 @@ from torchrelay.plan.local import containers_to_run, gpus_of
 from torchrelay.plan.objects.pod import LOOPBACK
 from torchrelay.plan.objects.supervised import agent_settings
 from torchrelay.store import Caller, JobFolder
-from torchrelay.wire import launch
-from torchrelay.wire.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE
+from torchrelay.wire import bundle, launch
+from torchrelay.wire.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCES_VARIABLE
 
 
 def launches(
@@ -25,7 +25,7 @@ def launches(
 ) -> dict[str, Start]:
     """By container name, in the order to run them."""
     inherited = _machine_defaults(job) | dict(os.environ)
-    for name in (ATTEMPT_VARIABLE, ELASTIC_VARIABLE):  # The caller may itself run in a job.
+    for name in (ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCES_VARIABLE):  # The caller may itself run in a job.
         inherited.pop(name, None)
     if (gpus := gpus_of(job, replica, caller.gpus)) is not None:
         inherited["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -58,6 +58,19 @@ def under_agent(
     agent = [sys.executable, str(folder.agent / launch.BUNDLE_FILE), "supervise", settings.as_argument()]
     ours = {launch.POD_UID_VARIABLE: pod["metadata"]["uid"], launch.SAVE_GRACE_VARIABLE: str(job.save_grace)}
     return Start([*agent, *start.command], start.env | ours, start.folder)
+
+
+def with_snapshot(start: Start, job: Job, folder: JobFolder) -> Start:
+    """Have the command's Pythons run the job's snapshot of its sources, if it has one."""
+    if not folder.sources.is_dir():
+        return start
+    ours = {SOURCES_VARIABLE: str(folder.sources)}
+    if not job.supervised:  # No agent puts the bundle's hooks on the path.
+        file = folder.path / launch.BUNDLE_FILE
+        if not file.exists():
+            file.write_bytes(bundle.build())
+        ours["PYTHONPATH"] = os.pathsep.join(filter(None, [str(file / "site"), start.env.get("PYTHONPATH")]))
+    return start._replace(env=start.env | ours)
 
 
 def _machine_defaults(job: Job) -> dict[str, str]:

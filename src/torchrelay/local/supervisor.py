@@ -16,7 +16,7 @@ from torchrelay import plan
 from torchrelay.coordinator import Coordinator, new_credential
 from torchrelay.dialects import manifests
 from torchrelay.local.descriptors import SpareDescriptor
-from torchrelay.local.launch import launches, under_agent
+from torchrelay.local.launch import launches, under_agent, with_snapshot
 from torchrelay.local.pod import LocalPod
 from torchrelay.local.ports import reserve_port
 from torchrelay.local.tensorboard import TensorBoard
@@ -185,9 +185,10 @@ class Supervisor:
         layout = self._volumes.layout(job, replica, submission)
         starts = launches(job, replica, manifest, caller, layout, submission.output)
         main = starts[MAIN_CONTAINER]
+        starts[MAIN_CONTAINER] = with_snapshot(main, job, self._folder)
         if job.supervised:
             starts[MAIN_CONTAINER] = under_agent(
-                main, job, replica, manifest, caller, self._site, self._folder
+                starts[MAIN_CONTAINER], job, replica, manifest, caller, self._site, self._folder
             )
             # As on a cluster, a new pod has a new log.
             self._folder.log(name, MAIN_CONTAINER).unlink(missing_ok=True)

@@ -34,6 +34,7 @@ class JobFolder:
         self.supervisor_log = path / "supervisor.log"
         self.volumes = path / "volumes"
         self.agent = path / "agent"
+        self.sources = path / "sources"
         self._lock = path / "lock"
 
     def lay_out(self, submission: Submission) -> int:

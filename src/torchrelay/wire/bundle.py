@@ -11,6 +11,7 @@ _PARTS = ("wire", "agent", "train")
 _ENTRY_POINTS = {
     "__main__.py": "agent/__main__.py",
     "site/sitecustomize.py": "agent/rank/sitecustomize.py",
+    "site/torchrelay_sources.py": "agent/rank/sources.py",
 }
 
 

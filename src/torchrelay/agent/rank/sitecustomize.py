@@ -3,20 +3,37 @@
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
 _SITE = __file__.rpartition("/")[0]
 _BUNDLE = _SITE.rpartition("/")[0]
 
 
-def _watch_this_rank() -> None:
-    usual_path, loaded = sys.path[:], set(sys.modules)
+def _import(name: str) -> "ModuleType":
+    usual_path = sys.path[:]
     # PYTHONPATH may name the project's folder, and a struct.py there is not ours to import.
     library = os.__file__.rpartition("/")[0]
-    sys.path[:0] = [_BUNDLE, library, *(entry for entry in usual_path if entry.endswith("lib-dynload"))]
+    sys.path[:0] = [
+        _SITE,
+        _BUNDLE,
+        library,
+        *(entry for entry in usual_path if entry.endswith("lib-dynload")),
+    ]
     try:
-        from torchrelay.agent.rank.cold import watch
+        __import__(name)
     finally:
         sys.path[:] = usual_path
-    watch(loaded)
+    return sys.modules[name]
+
+
+def _install_hooks() -> None:
+    loaded = set(sys.modules)
+    if os.environ.get("TORCHRELAY_SOURCES"):
+        _import("torchrelay_sources").install(os.environ["TORCHRELAY_SOURCES"])
+    if "TORCHRELAY_BOARD" in os.environ:
+        _import("torchrelay.agent.rank.cold").watch(loaded)
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -32,8 +49,8 @@ def _run_the_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if entry != _SITE]
-    if "TORCHRELAY_BOARD" in os.environ and sys.version_info[:2] >= (3, 8):
-        _watch_this_rank()
+    if sys.version_info[:2] >= (3, 8):  # noqa: UP036 (a wrapper may run any Python)
+        _install_hooks()
     # Last, so that an installed torchrelay comes first, whole.
     sys.path.append(_BUNDLE)
     _run_the_hidden_sitecustomize()

@@ -79,6 +79,8 @@ class Machine:
         self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
     ) -> Manifest:
         """An `attached` job stops when this place is closed, or when this process ends in any way."""
+        from torchrelay.client.machine.sources import take_snapshot
+
         if dry_run:
             return manifest
         stamp = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -87,13 +89,13 @@ class Machine:
             "creationTimestamp": stamp,
             "generation": 1,
         }
-        caller = describe_caller()
+        job, caller = manifests.to_job(manifest), describe_caller()
         submission = Submission(
             format=FORMAT,
             manifest=manifest | {"metadata": metadata},
             caller=caller,
             files=files or {},
-            output=choose_output(manifests.to_job(manifest), caller, self._store),
+            output=choose_output(job, caller, self._store),
         )
         with self._editing():
             with suppress(JobNotFound, Damaged):
@@ -101,6 +103,7 @@ class Machine:
             folder, lock = self._store.add(submission)
             lifeline = None
             try:
+                take_snapshot(folder.sources, job, caller, self._store.home)
                 if attached:
                     lifeline, held_end = os.pipe()
                     self._lifelines.append(held_end)
