@@ -6,9 +6,11 @@ Run it with `make bench`. Two ranks on loopback, on CPU, with a board as under a
 import io
 import multiprocessing
 import os
+import resource
 import signal
 import socket
 import statistics
+import sys
 import tempfile
 import time
 from contextlib import redirect_stderr, suppress
@@ -19,7 +21,7 @@ import torch.distributed as dist
 import torch.distributed.nn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from torchrelay.train import Session
 from torchrelay.wire.board import BOARD_VARIABLE, Board
@@ -27,14 +29,23 @@ from torchrelay.wire.board import BOARD_VARIABLE, Board
 RANKS = 2
 ROUNDS = 15
 STEPS = 2000
+LARGE = 10**8
 WIDTHS = (128, 100_000)
 
 
-def seconds_a_step(loop):
+class Numbers(IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(range(self.count))
+
+
+def seconds_a_step(loop, step):
     """Of processor time, in all threads. Nothing here waits, and a busy machine then matters less."""
     started = time.process_time()
     for _ in loop:
-        pass
+        step()
     return (time.process_time() - started) / STEPS
 
 
@@ -48,20 +59,59 @@ def heading(text):
         print(f"\n{text}, median of {ROUNDS}:")
 
 
-def compare_steps(folder):
-    """The steps are empty, since a real one's noise would drown the difference. The loops take turns."""
-    share = 8
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def time_first_batch(folder):
+    """It runs first, before memory has had a higher peak. The baseline is the table of a sampler."""
     with Session(folder) as session:
-        loops = {
-            "range": lambda: range(STEPS),
-            "session.steps": lambda: session.steps(session.step + STEPS),
-            "DataLoader": lambda: DataLoader(range(STEPS * share), batch_size=share, shuffle=True),
-            "session.batches": lambda: session.batches(range(STEPS * share * RANKS), share * RANKS),
-        }
-        rounds = [{label: seconds_a_step(loop()) for label, loop in loops.items()} for _ in range(ROUNDS)]
-    heading("An empty step")
-    for label in loops:
-        show(label, [each[label] for each in rounds], "µs")
+        ways = {"session.batches": lambda: next(session.batches(range(LARGE), 64))}
+        ways["torch.randperm"] = lambda: torch.randperm(LARGE)
+        if dist.get_rank() == 0:
+            print(f"The first batch of {LARGE:,} shuffled samples:")
+        for label, way in ways.items():
+            before, started = peak_bytes(), time.perf_counter()
+            way()
+            took, grew = time.perf_counter() - started, peak_bytes() - before
+            if dist.get_rank() == 0:
+                print(f"  {label:<44}{took * 1e3:8.1f} ms{grew / 1e6:8.1f} MB")
+
+
+def compare_steps(folder):
+    """A step updates one weight, as a real one's noise would drown the difference. The loops take turns."""
+    share, weight = 8, torch.zeros(1, requires_grad=True)
+    samples, optimizer = STEPS * share, torch.optim.SGD([weight], lr=0.1)
+
+    def step():
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+
+    def loader():
+        return DataLoader(range(samples), share, shuffle=True)
+
+    pairs = {
+        "steps": (lambda: range(STEPS), lambda: session.steps(session.step + STEPS)),
+        "a dataset": (loader, lambda: session.batches(range(samples * RANKS), share * RANKS)),
+        "a stream": (
+            lambda: DataLoader(Numbers(samples), share),
+            lambda: session.batches(Numbers(samples * RANKS), share * RANKS),
+        ),
+        "the script's loader": (loader, lambda: session.batches(loader())),
+    }
+    heading("A step, without a Session and then how much more with one")
+    for label, (bare, ours) in pairs.items():
+        without, more = [], []
+        for _ in range(ROUNDS):
+            without.append(seconds_a_step(bare(), step))
+            with (
+                redirect_stderr(io.StringIO()),
+                Session(folder, weight=weight, sgd=optimizer, fresh=True) as session,
+            ):
+                more.append(seconds_a_step(ours(), step) - without[-1])
+        show(label, without, "µs")
+        show("  more", more, "µs")
 
 
 def time_saves(folder, width):
@@ -99,6 +149,7 @@ def rank_main(rank, port, scratch):
     os.environ |= {BOARD_VARIABLE: str(scratch / f"board-{rank}"), "GLOO_SOCKET_IFNAME": "lo"}
     Board.create(os.environ[BOARD_VARIABLE])
     dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=RANKS)
+    time_first_batch(scratch / "large")
     compare_steps(scratch / "steps")
     for width in WIDTHS:
         with redirect_stderr(io.StringIO()):  # Each stop says so.

@@ -1,6 +1,8 @@
 """The trainings that the tests run as ranks."""
 
 import itertools
+from contextlib import suppress
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -86,6 +88,34 @@ def counting(folder, *, steps=FOREVER, width=4, each_step=None, before=None, col
             for each in model:
                 each.data += 1
     note("finished", session.step)
+
+
+def undisturbed_and_stopped(folder, script, **options):
+    """Run `script` once whole, and then anew with a planned stop wherever it calls its second argument."""
+    note("result", script(folder / "undisturbed", lambda: None, **options))
+    for stops in itertools.count():
+        with suppress(SystemExit):
+            note("result", script(folder / "stopped", signal_self, **options))
+            return note("stops", stops)
+    return None
+
+
+def assert_stops_change_nothing(launch, script, size=1, **options):
+    """Return rank 0's result."""
+    attempt = launch(partial(undisturbed_and_stopped, script=script), size, **options).ends_with(0)
+    for rank in reversed(range(size)):
+        undisturbed, stopped = attempt.notes("result", rank)
+        assert stopped == undisturbed
+    assert attempt.notes("stops")[0] > 1
+    return undisturbed
+
+
+def refusal_of(attempt, kind="FolderRefused"):
+    """Return the one line that every rank has raised."""
+    (error,) = set(attempt.errors())
+    assert error.startswith(f"{kind}: "), attempt.log()
+    assert "\n" not in error
+    return error
 
 
 def joined(lists):

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import json
+import os
 import random
 import shutil
 import signal
@@ -20,6 +21,7 @@ from tests.train.launcher import note, signal_self, wait_until_exists
 from tests.train.scripts import counting, regression
 from torchrelay.wire.checkpoints import checkpoints_in
 
+LARGE = 100_000
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"}
 
 
@@ -138,13 +140,37 @@ def test_format_1_is_still_read(launch, folder):
     assert attempt.notes("weights")[0] == pytest.approx(expected, abs=1e-5)
 
 
-def filling_the_disk(folder):
-    """On a tmpfs that only this process sees. It holds two checkpoints and a little more."""
+def mount_small_volume(folder):
+    """Mount a tmpfs that only this process sees. It holds two checkpoints of `LARGE` and a little more."""
     clone_newns = 0x20000
     folder.mkdir()
     libc = ctypes.CDLL(None)
     private = libc.unshare(clone_newns) == 0 and subprocess.call(["mount", "--make-rprivate", "/"]) == 0
-    if not private or subprocess.call(["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", folder]):
+    return private and subprocess.call(["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", folder]) == 0
+
+
+def on_small_volume(launch, script):
+    attempt = launch(script).ends_with(0)
+    if attempt.notes("no mounts") and os.environ.get("CI") != "true":
+        pytest.skip("a mount namespace needs root")
+    return attempt
+
+
+def keeping_all_that_fits(folder):
+    if not mount_small_volume(folder):
+        return note("no mounts")
+    counting(folder, steps=7, width=LARGE, save_every=2, keep=2)
+    return note("kept", [each.step for each in checkpoints_in(folder)])
+
+
+def test_a_volume_with_room_for_just_keep_checkpoints_is_pruned_to_make_room(launch):
+    attempt = on_small_volume(launch, keeping_all_that_fits)
+    assert attempt.notes("kept") == [[7, 6]]
+    assert "cannot save" not in attempt.log()
+
+
+def filling_the_disk(folder):
+    if not mount_small_volume(folder):
         return note("no mounts")
 
     def each_step(session, step):
@@ -152,7 +178,7 @@ def filling_the_disk(folder):
             until(lambda: checkpoints_in(folder))
             (folder / "filler").write_bytes(bytes(1_200_000))
 
-    train = partial(counting, folder, width=100_000, save_every=1, keep=1)
+    train = partial(counting, folder, width=LARGE, save_every=1, keep=1)
     with pytest.raises(Exception, match=r"cannot save step 4 .* No space left on device") as caught:
         train(steps=4, each_step=each_step)
     note("failed", caught.typename)
@@ -161,9 +187,7 @@ def filling_the_disk(folder):
 
 
 def test_a_full_disk_warns_at_periodic_saves_fails_the_last_and_costs_no_checkpoint(launch):
-    attempt = launch(filling_the_disk).ends_with(0)
-    if attempt.notes("no mounts"):
-        pytest.skip("a mount namespace needs root")
+    attempt = on_small_volume(launch, filling_the_disk)
     assert "No space left on device; training goes on" in attempt.log()
     assert attempt.notes("failed") == ["CheckpointFailed"]
     assert (attempt.notes("resumed"), attempt.notes("finished")) == ([0, 1], [4])

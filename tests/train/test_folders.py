@@ -12,22 +12,15 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from tests.support import until
-from tests.train.scripts import counting
+from tests.train.scripts import counting, refusal_of
 from torchrelay.train import FolderRefused, Session, Superseded
 from torchrelay.train.checkpoint import manager
 from torchrelay.train.runtime.environment import Attempt, require_durable
-from torchrelay.train.storage import directory_lease
+from torchrelay.train.storage import directory, directory_lease
 from torchrelay.train.storage.directory_lease import DirectoryLease, Heartbeat
 from torchrelay.wire.checkpoints import checkpoints_in
 
 PLAIN_TORCHRUN = {"TORCHRELAY_SAVE_GRACE": None, "TORCHRELAY_BOARD": None}
-
-
-def refusal_of(attempt):
-    (error,) = set(attempt.errors())
-    assert error.startswith("FolderRefused: ")
-    assert "\n" not in error
-    return error
 
 
 def on_own_disk(folder):
@@ -168,3 +161,21 @@ def with_fsdp1(folder):
 
 def test_fsdp1_is_refused_on_every_rank(launch):
     assert all("use fully_shard" in error for error in launch(with_fsdp1, 2).errors())
+
+
+@pytest.mark.parametrize(
+    ("mount", "url"),
+    [
+        ("my-bucket {} fuse.gcsfuse rw 0 0", "gs://my-bucket/run"),
+        ("mountpoint-s3 {} fuse rw 0 0", "s3://BUCKET/run"),
+    ],
+)
+def test_a_mounted_bucket_that_cannot_rename_a_directory_names_the_url(tmp_path, monkeypatch, mount, url):
+    def rename(*_, **__):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    (tmp_path / "mounts").write_text(f"/dev/root / ext4 rw 0 0\n{mount.format(tmp_path.resolve())}\n")
+    monkeypatch.setattr(directory, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(os, "rename", rename)
+    with pytest.raises(FolderRefused, match=f"cannot rename a directory .* use the URL {url} "):
+        Session(tmp_path / "run").__enter__()

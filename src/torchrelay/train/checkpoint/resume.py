@@ -23,7 +23,7 @@ class Resume:
 
     def __init__(self, state: State, manager: CheckpointManager) -> None:
         self._manager = manager
-        objects = {name: each for name, each in state.objects.items() if not state.is_loader(name)}
+        objects = state.objects
         self._optimizers = {
             name: each.value for name, each in objects.items() if isinstance(each, OptimizerState)
         }
@@ -35,7 +35,7 @@ class Resume:
         self._at_entry: dict[tuple[str, int, str], Any] | None = self._group_settings()
         self._overrides: dict[tuple[str, int, str], Any] = {}
         self._restorer: Restorer | None = None
-        self._has_changes = False
+        self.has_changes = False
 
     @property
     def is_under_way(self) -> bool:
@@ -52,7 +52,7 @@ class Resume:
         changes = self._apply_changed_settings()
         for change in changes:
             say_on_rank0(change)
-        self._has_changes, self._at_entry = bool(changes), self._group_settings()
+        self.has_changes, self._at_entry = bool(changes), self._group_settings()
         restorer.note_restored()
 
     def at_boundary(self) -> None:
@@ -80,7 +80,7 @@ class Resume:
         assert self._restorer
         if restores:
             with phase("load"):
-                if self._restorer.restore_again(everything=self._has_changes) and self._has_changes:
+                if self._restorer.restore_again(everything=self.has_changes) and self.has_changes:
                     self._apply_changed_settings()
             for (name, group, key), value in self._overrides.items():
                 set_in_place(self._optimizers[name].param_groups[group], key, value)

@@ -148,7 +148,7 @@ class Saver:
         if self._resume.is_under_way and not totals:  # It only wanted the objects, as for an evaluation.
             self._resume.finish(restores=False)
         elif self._resume.is_under_way and position.finished is not None:
-            manager.refuse_idle_rerun()
+            manager.refuse_idle_rerun(has_changes=self._resume.has_changes)
         finished = position.finished or {}
         position.finished = {
             loop: max(totals.get(loop, 0), finished.get(loop, 0)) for loop in ("epochs", "steps")

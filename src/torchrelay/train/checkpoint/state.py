@@ -16,6 +16,7 @@ from torchrelay.train.checkpoint.stateful import (
     ContainerState,
     GeneratorState,
     GradientState,
+    LoaderState,
     Mismatch,
     ModuleState,
     OptimizerState,
@@ -108,8 +109,7 @@ class State:
         return {name: each for name, each in self.named_parameters().items() if each.requires_grad}
 
     def is_loader(self, name: str) -> bool:
-        """Return whether an object is a loader, sampler or stream, whose state is a place in the data."""
-        return type(self.objects[name]) is Stateful and hasattr(self.objects[name].value, "__iter__")
+        return isinstance(self.objects[name], LoaderState)
 
     def statistics(self) -> set[str]:
         return {key_of(name, (key,)) for name, module in self._modules.items() for key in module.statistics()}

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import copy
 import sys
+from collections import deque
+from functools import partial
+from itertools import islice
 from typing import Any, Callable, Iterator, Sequence, Tuple
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from torchrelay.train.checkpoint.settings import set_in_place
 from torchrelay.train.errors import SessionError
@@ -304,6 +308,27 @@ class GradientState(Stateful):
         return {(name,): each for name, each in self._named_parameters().items()}
 
 
+class LoaderState(Stateful):
+    """A loader, sampler or stream, whose state is a place in this rank's data."""
+
+    def set(self, state: Any) -> None:
+        self.value.load_state_dict(state)
+        if isinstance(self.value, DataLoader) and getattr(self.value, "next_iter_state", None):
+            vars(self.value)["_get_iterator"] = partial(self._resumed_iterator, state)
+
+    def _resumed_iterator(self, state: dict[str, Any]) -> Any:
+        """Make torchdata's iterator, which counts twice what it skips, and so would spoil the next resume."""
+        loader, snapshot = self.value, state.get("_snapshot", {})
+        done = state.get("_num_yielded") or snapshot.get("_snapshot_step", 0)
+        done += state.get("_steps_since_snapshot", 0)
+        del loader._get_iterator
+        iterator = loader._get_iterator()
+        if done and iterator._num_yielded >= 2 * done and not iterator._finished:
+            iterator = loader._get_iterator()
+            deque(islice(iterator, done), maxlen=0)
+        return iterator
+
+
 class GeneratorState(Stateful):
     def get(self) -> Any:
         return generator_state(self.value)
@@ -331,7 +356,7 @@ def stateful_of(name: str, value: object, named_parameters: NamedParameters) -> 
     if isinstance(value, torch.optim.Optimizer):
         return OptimizerState(value, named_parameters)
     if _has_state(value):
-        return Stateful(value)
+        return LoaderState(value) if hasattr(value, "__iter__") else Stateful(value)
     if is_generator(value):
         return GeneratorState(value)
     if isinstance(value, (dict, list, torch.Tensor)):
