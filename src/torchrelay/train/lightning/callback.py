@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import zipfile
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,7 +13,7 @@ from typing import Any
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.checkpoint.selection import ResumeOptions
 from torchrelay.train.errors import SessionError
-from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, is_finished
+from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, is_finished, newest_file_in
 from torchrelay.train.lightning.fit import Fit
 from torchrelay.train.lightning.internals import pl, requested_checkpoint, require_private_names
 from torchrelay.train.runtime.arguments import seconds
@@ -46,10 +45,7 @@ def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
     checkpoints = FrameworkCheckpoints(folder, is_finished, ResumeOptions.of())
     if found := checkpoints.last():
         return str(found / FILE)
-    files = root.glob("*.ckpt") if isinstance(root := checkpoints.store.root, Path) else ()
-    whole = filter(zipfile.is_zipfile, files)  # torch.save writes a zip's index last.
-    newest = max(whole, key=lambda file: file.stat().st_mtime_ns, default=None)
-    return str(newest) if newest else None
+    return newest_file_in(root) if isinstance(root := checkpoints.store.root, Path) else None
 
 
 class RelayCallback(pl.Callback):  # type: ignore[misc]
@@ -102,7 +98,9 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
         save_requested()  # Takes SIGTERM over. Lightning will call this handler after its own.
         # Its own starts a broadcast in the middle of a step, and then exits with 0.
         trainer._signal_connector._sigterm_notifier_fn = lambda *_: None
-        source = SavedCheckpoint.choose(checkpoints, requested_checkpoint(trainer))
+        source = SavedCheckpoint.choose(
+            checkpoints, requested_checkpoint(trainer), trainer.strategy.root_device
+        )
         self._fit = Fit(self, trainer, checkpoints, self._schedule, source, self._stack)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 import torch
+from torch.serialization import default_restore_location
 
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.lightning.internals import wrapped
@@ -18,9 +19,19 @@ from torchrelay.train.runtime.reporting import say_on_rank0
 
 FILE = "lightning.ckpt"
 
+_found_files: set[Path] = set()
+
 
 def is_finished(checkpoint: Path) -> bool:
     return zipfile.is_zipfile(checkpoint / FILE)  # torch.save writes a zip's index last.
+
+
+def newest_file_in(folder: Path) -> str | None:
+    """Return the newest whole `.ckpt` file that Lightning itself has left in a folder."""
+    whole = filter(zipfile.is_zipfile, folder.glob("*.ckpt"))
+    if newest := max(whole, key=lambda file: file.stat().st_mtime_ns, default=None):
+        _found_files.add(newest)
+    return str(newest) if newest else None
 
 
 def write_checkpoint(trainer: Any, draft: Path, state: dict[str, Any], ranks: RankGroup) -> None:
@@ -44,7 +55,9 @@ def write_checkpoint(trainer: Any, draft: Path, state: dict[str, Any], ranks: Ra
 class SavedCheckpoint:
     """The checkpoint that a `fit` resumes from."""
 
-    def __init__(self, path: str, place: str, ranks: RankGroup, *, is_committed: bool) -> None:
+    def __init__(
+        self, path: str, place: str, ranks: RankGroup, device: torch.device, *, is_committed: bool
+    ) -> None:
         self.path, self.place, self._ranks, self._is_committed = path, place, ranks, is_committed
         self.directory = Path(path).parent
         self.state: dict[str, Any] = {}
@@ -54,10 +67,12 @@ class SavedCheckpoint:
         if is_committed and ranks.run_on_rank0(_rank_file(self.directory, 0).exists):
             size = ranks.run_on_rank0(lambda: self._read(0)["ranks"])
             self.saved_ranks = None if size == ranks.size else size
-            self.state = self._read(0 if self.saved_ranks else ranks.rank)
+            self.state = self._read(0 if self.saved_ranks else ranks.rank, str(device))
 
     @classmethod
-    def choose(cls, checkpoints: FrameworkCheckpoints, requested: Any) -> SavedCheckpoint | None:
+    def choose(
+        cls, checkpoints: FrameworkCheckpoints, requested: Any, device: torch.device
+    ) -> SavedCheckpoint | None:
         """Have the manager choose. It is a collective.
 
         `requested` is the script's `ckpt_path`, which holds only until the run has a checkpoint of its own.
@@ -66,13 +81,21 @@ class SavedCheckpoint:
         is_file = bool(requested) and not (path.name == FILE and path.parent.name.startswith("checkpoint-"))
         is_file = is_file and not (manager.options.fresh or manager.options.resume_from)
         # What `last_checkpoint` or "last" has found is a mere fallback. Any other file begins a new training.
-        if is_file and path.parent != checkpoints.store.root and not path.name.startswith("last"):
+        if is_file and path not in _found_files and not path.name.startswith("last"):
             manager.options = replace(manager.options, fresh=True)
         if directory := checkpoints.load(path.parent if path.name == FILE and not is_file else None):
             return cls(
-                str(directory / FILE), f"{manager.last_place}/{FILE}", manager.ranks, is_committed=True
+                str(directory / FILE),
+                f"{manager.last_place}/{FILE}",
+                manager.ranks,
+                device,
+                is_committed=True,
             )
-        return cls(str(requested), str(requested), manager.ranks, is_committed=False) if is_file else None
+        return (
+            cls(str(requested), str(requested), manager.ranks, device, is_committed=False)
+            if is_file
+            else None
+        )
 
     def load(self, connector: Any, weights_only: bool | None) -> None:
         """Have Lightning read its file, and put this rank's own entries in."""
@@ -93,8 +116,11 @@ class SavedCheckpoint:
             lambda: [self._read(rank)[key] for rank in range(self.state["ranks"])]
         )
 
-    def _read(self, rank: int) -> dict[str, Any]:
-        return dict(torch.load(_rank_file(self.directory, rank), map_location="cpu", weights_only=False))
+    def _read(self, rank: int, device: str = "cpu") -> dict[str, Any]:
+        def place(storage: Any, saved_on: str) -> Any:
+            return default_restore_location(storage, "cpu" if saved_on == "cpu" else device)  # type: ignore[no-untyped-call]
+
+        return dict(torch.load(_rank_file(self.directory, rank), map_location=place, weights_only=False))
 
 
 def _rank_file(checkpoint: Path, rank: int) -> Path:

@@ -23,6 +23,7 @@ from torchrelay.train.runtime.environment import is_elastic
 from torchrelay.train.runtime.reporting import say_on_rank0
 from torchrelay.train.runtime.rng import RandomState, all_seeds, derive_seed, draw_seeds
 
+_FIXED_SIZE = "only a single DataLoader over a dataset with indexes, sharded by Lightning, can be resized"
 _BATCHES_TO_A_SNAPSHOT = 2
 """A reader first takes a loader's `state_dict` before the second batch of a pass."""
 
@@ -77,7 +78,8 @@ class TrainingData:
         has_read_ahead = getattr(self._loop._data_fetcher, "batches", None)
         places = self._before_fetch if has_read_ahead else [each.place for each in self._loaders]
         state = {**self._state, "places": [tuple(each) for each in places] if in_epoch else None}
-        return {**state, "samples_at_a_time": self.samples_at_a_time}
+        after = [] if in_epoch else [each.state_after_epoch() for each in self._loaders]
+        return {**state, "samples_at_a_time": self.samples_at_a_time, "after_epoch": after}
 
     def setup(self, setup_data: Callable[[], None]) -> None:
         """Run Lightning's `setup_data`, and if that builds loaders, put this between them and its fetcher."""
@@ -112,6 +114,9 @@ class TrainingData:
         """
         epoch, state = self._trainer.current_epoch, self._state
         places = [Place()] * len(self._loaders)
+        after = state.pop("after_epoch", [])
+        for loader, saved in zip(self._loaders, after) if self._batches or not self._saved_ranks else ():
+            loader.load_state_after_epoch(saved)
         if done is None or not self._saved:
             state.update(seeds=draw_seeds(), samples_done=0)
         if done is not None:
@@ -173,7 +178,10 @@ class TrainingData:
         first, original = loaders[0], originals.get(id(loaders[0]), loaders[0])
         self._batches = self._global_batches(first, original) if len(loaders) == 1 else None
         if self._batches is None:
-            self._require_fixed_size()
+            if is_elastic():
+                raise FolderRefused(
+                    f"{_FIXED_SIZE}, and this job is elastic: give it a fixed number of workers"
+                )
             self._loaders = [
                 ResumableLoader(each, own_reader(each, self.rank), self.rank, source=each, sized=each)
                 for each in loaders
@@ -225,19 +233,12 @@ class TrainingData:
             sampler = self._idle_sampler = original.batch_sampler.sampler
         return GlobalBatchSampler(sampler, layout, drop_last=loader.batch_sampler.drop_last)
 
-    def _require_fixed_size(self) -> None:
-        cause = (
-            "only one DataLoader over a dataset with indexes, with Lightning's own sharding, can be resized"
-        )
-        if is_elastic():
-            raise FolderRefused(f"{cause}, and this job is elastic: give it a fixed number of workers")
-        if self._saved_ranks and self._saved and self._saved["places"]:
-            raise FolderRefused(
-                f"{cause}: run it with {self._saved_ranks} ranks, or use --fresh to start anew"
-            )
-
     def _saved_places(self) -> list[Place]:
         assert self._saved
+        if self._saved_ranks and not self._batches:
+            raise FolderRefused(
+                f"{_FIXED_SIZE}: run it with {self._saved_ranks} ranks, or use --fresh to start anew"
+            )
         if len(self._saved["places"]) != len(self._loaders):
             raise not_reproducible(f"it had {len(self._saved['places'])} loaders")
         if bool(self._saved["samples_at_a_time"]) != bool(self._batches):

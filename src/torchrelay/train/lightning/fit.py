@@ -21,6 +21,7 @@ from torchrelay.train.lightning.internals import pl, wrapped
 from torchrelay.train.lightning.metrics import RunningMetrics
 from torchrelay.train.lightning.monitors import Monitors
 from torchrelay.train.lightning.optimization import Optimization
+from torchrelay.train.lightning.plain_state import PlainState
 from torchrelay.train.lightning.progress import LoopProgress
 from torchrelay.train.lightning.rank_state import require_resizable
 from torchrelay.train.runtime.gradients import GradientTracker
@@ -100,6 +101,7 @@ class Fit:
         with self._manager.failing_together():
             require_resizable(trainer, self._saved_ranks, self._saved.get("own_parameters", []))
         setup(trainer)
+        self._attributes = PlainState(trainer)
         saved_state = self._saved.get("optimization")
         self._optimization = Optimization(trainer, self._manager, saved_state, is_new_run=self._is_new_run)
 
@@ -127,7 +129,10 @@ class Fit:
     def _restore_training_state(self, restore: Method) -> None:
         assert self._optimization
         trainer = self._trainer
-        if self._source and trainer.ckpt_path != self._source.path:  # A finder has loaded another since.
+        is_loaded = trainer._checkpoint_connector._loaded_checkpoint
+        if self._source and not (
+            is_loaded and trainer.ckpt_path == self._source.path
+        ):  # After a finder's own.
             self._load_modules()
         self._optimization.add_groups()
         restore()
@@ -143,12 +148,13 @@ class Fit:
             return
         self._callback.enter_phase("load")
         self._schedule.restart(trainer.global_step)
-        if source:
-            self._resume = LoopProgress(loop)
         if source and self._saved:
             self._monitors.load_decision(self._saved["monitors"])
             self._metrics.load_last_values(self._saved["metrics"])
             self._manager.ranks.run_on_all(lambda: self._monitors.restore_best(source.directory))
+        if source:
+            reopens = self._saved.get("is_cut_short", False) and not _must_stop(trainer)
+            self._resume = LoopProgress(loop, reopens=reopens)
         with self._manager.failing_together():
             loop.setup_data()
         run()
@@ -217,6 +223,9 @@ class Fit:
             ranks.run_on_all(self._optimization.restore)
         if self._saved:
             self._monitors.load_state_dict(self._saved["monitors"])
+            self._attributes.load_state_dict(
+                self._saved["attributes"], has_new_arguments=self._manager.has_new_arguments
+            )
         if self._saved_ranks:
             metrics = source.of_all_ranks("metrics")
             self._metrics.load(metrics[ranks.rank :: ranks.size], metrics[0])
@@ -231,7 +240,7 @@ class Fit:
     def _train_batch(self, advance: Method, fetcher: Any) -> None:
         self._metrics.add_carried()
         if self._has_unsaved_work and self._is_time_to_save():
-            self._save(in_epoch=True)
+            self._save(is_last=False)
         if self._gradients:
             self._gradients.begin_step()
         advance(fetcher)
@@ -253,7 +262,8 @@ class Fit:
     def _end_training(self, run_hooks: Method) -> None:
         """Save, since a stop may still come before the script ends, and it then runs again."""
         run_hooks()
-        self._save(in_epoch=False)
+        save_requested()
+        self._save(is_last=True)
 
     def _is_time_to_save(self) -> bool:
         """Return whether a save is wanted here, and no gradient is pending. It is a collective."""
@@ -269,15 +279,19 @@ class Fit:
         )
         return not gradients or manager.ranks.gather_and_broadcast(lambda: gradients.is_settled(waited), all)
 
-    def _save(self, *, in_epoch: bool) -> None:
+    def _save(self, *, is_last: bool) -> None:
         assert self._optimization
         trainer, step, ranks = self._trainer, self._trainer.global_step, self._manager.ranks
+        has_batches_left = not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+        is_cut_short = is_last and has_batches_left and _must_stop(trainer)
         with phase("save"):
             state: dict[str, Any] = {
                 "seed": self._seed,
                 "random": self._random.state_dict(),
                 "random_at_epoch_start": self._random_at_epoch_start,
-                "data": self.data.state_dict(in_epoch=in_epoch),
+                "data": self.data.state_dict(in_epoch=is_cut_short or not is_last),
+                "is_cut_short": is_cut_short,
+                "attributes": self._attributes.state_dict(),
                 "metrics": self._metrics.state_dict(),
                 "monitors": self._monitors.state_dict(),
                 "optimization": self._optimization.state_dict(),
@@ -292,6 +306,10 @@ class Fit:
         self._has_unsaved_work, self._batches_waited = False, 0
         self._schedule.restart(step)
         saved(step, f"{place}/{FILE}")
+
+
+def _must_stop(trainer: Any) -> bool:
+    return bool(trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
 
 
 def _has_start_hooks(trainer: Any) -> bool:

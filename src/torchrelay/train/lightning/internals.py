@@ -32,6 +32,7 @@ _OF_TRAINER = {
     "_load_combined_loader_states epoch_progress on_advance_end on_advance_start on_iteration_done "
     "on_run_end on_run_start run setup_data",
     "fit_loop.epoch_loop": "_accumulated_batches_reached _batches_that_stepped _results advance "
+    "_num_ready_batches_reached "
     "automatic_optimization.optim_progress batch_progress on_run_start scheduler_progress "
     "val_loop._restarting",
 }

@@ -78,6 +78,16 @@ class ResumableLoader:
         if place.history:
             self._history = SourceHistory(place.history)
 
+    def state_after_epoch(self) -> dict[str, Any]:
+        """Return what the next epoch may depend on. A DataLoader's own state is of one pass only."""
+        goes_on = has_state(self.loader) and not isinstance(self.loader, DataLoader)
+        return {"history": self._history.state_dict(), "own": self.loader.state_dict() if goes_on else None}
+
+    def load_state_after_epoch(self, state: dict[str, Any]) -> None:
+        self._history = SourceHistory(state["history"])
+        if state["own"] is not None:
+            self.loader.load_state_dict(state["own"])
+
     def close(self) -> None:
         """End the epoch."""
         self._next = None

@@ -73,6 +73,10 @@ class RunningMetrics:
             meta.sync = module._Sync(self._trainer.strategy.reduce, **saved["sync"])
             self._results[key] = module._ResultMetric(meta, True).to(self._trainer.strategy.root_device)
             _set_sum(self._results[key], saved)
+        for each in self._results.values():
+            # Lightning averages the ranks' counts in their own type, and an integer would be rounded down.
+            if each.is_tensor and each.meta.is_mean_reduction:
+                each.cumulated_batch_size = each.cumulated_batch_size.to(each.value.dtype)
         yield
         for key in carried:
             del self._results[key]

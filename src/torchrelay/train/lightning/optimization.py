@@ -87,7 +87,8 @@ class Optimization:
     def restore(self) -> None:
         """Call it after the last load. It raises FolderRefused for a setting that cannot take effect."""
         for name, parameter in self._module.named_parameters():
-            parameter.requires_grad = self._saved["flags"].get(("grad", name), parameter.requires_grad)
+            if ("grad", name) in self._saved["flags"]:
+                parameter.requires_grad = self._saved["flags"]["grad", name]
         for name, module in self._module.named_modules():
             module.training = self._saved["flags"].get(("training", name), module.training)
         changes = self._settings.apply_changes(self._saved["settings"]) if self._is_new_run else []

@@ -10,11 +10,14 @@ from typing import Any
 
 
 class LoopProgress:
-    """Create it once the loops' state is loaded."""
+    """Create it once the loops' state is loaded. `reopens` an epoch that the training's end had cut short."""
 
-    def __init__(self, loop: Any) -> None:
+    def __init__(self, loop: Any, *, reopens: bool) -> None:
         inner, epochs = loop.epoch_loop, loop.epoch_progress
         self._batches = batches = inner.batch_progress
+        if reopens:
+            epochs.total.processed -= 1
+            epochs.current.processed -= 1
         self.is_in_epoch = epochs.current.ready > epochs.current.processed
         has_begun = epochs.current.started == epochs.current.ready
         # Only a checkpoint that was saved from inside a hook has counters that disagree.
