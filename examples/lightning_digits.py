@@ -11,7 +11,7 @@ from digits import accuracy, load_split
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchrelay.train.lightning import RelayCallback, last_checkpoint, topology
+from torchrelay.train.lightning import RelayCallback, topology
 
 GLOBAL_BATCH = 96
 
@@ -50,7 +50,7 @@ def main() -> None:
     images, held_out_images, labels, held_out_labels = load_split(torch.device("cpu"))
     trainer = lightning.Trainer(
         **topology(),
-        strategy="ddp",  # Also for one rank, so that the data has the same order at every size.
+        strategy="ddp",  # Also for one rank, so that the data has the same order whichever size comes first.
         max_epochs=args.epochs,
         callbacks=[RelayCallback(args.output, save_every=args.save_every)],
         enable_checkpointing=False,
@@ -60,7 +60,7 @@ def main() -> None:
     )
     model = Classifier()
     loader = DataLoader(TensorDataset(images, labels), GLOBAL_BATCH // trainer.world_size, shuffle=True)
-    trainer.fit(model, loader, ckpt_path=last_checkpoint(args.output))
+    trainer.fit(model, loader)
 
     if trainer.is_global_zero:
         print(f"held-out accuracy: {accuracy(model, held_out_images, held_out_labels):.1%}", flush=True)
