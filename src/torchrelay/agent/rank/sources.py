@@ -154,7 +154,9 @@ class _Open:
 
     def __call__(self, file: Any, mode: str = "r", *others: Any, **options: Any) -> Any:
         try:
-            is_plain_read = mode in ("r", "rt", "rb") and len(others) < 6 and "opener" not in options
+            # Before Python 3.10, pathlib gives an opener that only opens the path.
+            has_opener = len(others) > 5 or (options.get("opener") and _caller() != "pathlib")
+            is_plain_read = mode in ("r", "rt", "rb") and not has_opener
             copy = self._snapshot.copy_of(file) if is_plain_read else None
             # tarfile reads as many bytes as the file on the disk has.
             if copy and _caller() != "tarfile" and self._snapshot.is_edited(os.fspath(file), copy):
