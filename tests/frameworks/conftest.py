@@ -5,7 +5,7 @@ import pytest
 from tests.frameworks.faults import run_script
 from tests.train.conftest import folder, launch, s3, s3_server  # noqa: F401
 
-_SCRIPTS = ("tests.frameworks.hf_script", "tests.frameworks.lightning_script")
+_SCRIPTS = [f"tests.frameworks.{name}_script" for name in ("hf", "hf_llama", "lightning")]
 
 
 @pytest.fixture(scope="session")

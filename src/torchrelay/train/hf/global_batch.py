@@ -105,7 +105,7 @@ class GlobalBatch:
             )
         # TRL loads the prompts of several steps at once.
         expected = self.batch_size * (getattr(args, "steps_per_generation", None) or 1)
-        actual = getattr(batch_sampler_of(loader) or loader, "batch_size", None)
+        actual = getattr(batch_sampler_of(loader), "batch_size", None)
         if (self._wanted or split.global_batch != self._given) and actual not in (None, expected):
             raise SessionError(
                 f"a global batch of {split.global_batch} needs batches of {expected}, but this loader's have "

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from torchrelay.train.data.attributes import Attribute, changed_attributes, read_attributes, write_attributes
 from torchrelay.train.hf.loader import ResumableLoader
+from torchrelay.train.runtime.ddp_buckets import BucketOrder
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.rng import RandomState, derive_seed
 
@@ -47,6 +50,7 @@ class RankState:
         self._saved = [self._read(number) for number in numbers]
         self._unlogged_loss = sum(each["unlogged_loss"] for each in self._saved) / max(1, len(self._saved))
         self._exported: dict[str, Any] = {}
+        self._buckets: list[BucketOrder] = []
         self._first: dict[str, dict[Any, Attribute]] = {}
 
     @property
@@ -60,6 +64,7 @@ class RankState:
         state = {
             "loader": loader.state_dict(),
             "random": self._random.state_dict(),
+            "buckets": [each.state_dict() for each in self._buckets],
             "unlogged_loss": unlogged_loss,
             "logged_loss": (trainer._total_loss_scalar, trainer._globalstep_last_logged),
             "has_whole_loss": self.has_whole_loss,
@@ -77,6 +82,22 @@ class RankState:
             loader.load_state_dict(self._saved[0]["loader"])
             vars(self._trainer).update(self._saved[0].pop("generated"))
         return bool(self._saved)
+
+    @contextmanager
+    def keeping_buckets(self) -> Iterator[None]:
+        """Restore DDP's gradient buckets, and record them during the block. It is a collective."""
+        modules = self._trainer.model_wrapped.modules()
+        self._buckets = [BucketOrder(each) for each in modules if isinstance(each, DistributedDataParallel)]
+        saved = self._saved[0]["buckets"] if self._saved and not self._is_resized else ()
+        for order, passes in zip(self._buckets, saved):
+            order.load_state_dict(passes)
+        for order in self._buckets:
+            order.start()
+        try:
+            yield
+        finally:
+            for order in self._buckets:
+                order.stop()
 
     def restore_logged_loss(self) -> None:
         if self._saved:

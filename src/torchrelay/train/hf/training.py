@@ -198,12 +198,14 @@ class Training:
             self._settings = TrainerSettings(trainer, self._checkpoints, self._max_steps)
         if self._resumed:
             self._apply_changed_settings()
+        self._patches.enter_context(self._state.keeping_buckets())
         self._checkpoints.watch_for_divergence(trainer.model.named_parameters)
         with self._settings.preserved() if self._resumed and not manager.is_new_run else nullcontext():
             control = original(args, state, control)
         self._state.note_callbacks()
         if self._resumed:
             self._state.restore_logged_loss()
+            self._patches.wrap(trainer, training_step=self._train_on)
             if self._repeats_epoch_hooks:
                 self._state.restore_callbacks()
                 self._loader.on_arrival = self._arrive
@@ -237,6 +239,11 @@ class Training:
         self._has_gradients, self._follows_epoch = True, False
         progress(state.global_step)
         return original(args, state, control)
+
+    def _train_on(self, original: Method, *arguments: Any, **keywords: Any) -> Any:
+        """Carry the loss since the last log over. It comes first in the Trainer's sum, to round alike."""
+        loss, unlogged = original(*arguments, **keywords), self._state.take_unlogged_loss()
+        return loss.float() + unlogged if unlogged else loss
 
     def _end_step(self, original: Method, args: Any, state: Any, control: Any) -> Any:
         self._has_gradients = False
@@ -274,7 +281,7 @@ class Training:
         self, original: Method, loss: Any, grad_norm: Any, model: Any, trial: Any, *rest: Any, **keywords: Any
     ) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
-        if unlogged := self._state.take_unlogged_loss():
+        if unlogged := self._state.take_unlogged_loss():  # The resumed epoch had no step left.
             loss += unlogged
 
         def postpone(*_: Any, **__: Any) -> None:
@@ -328,5 +335,10 @@ def _check_trainer(trainer: Any, *, is_remote: bool) -> None:
     for name, conflict in {**_CONFLICTS, **(_CONFLICTS_WITH_URLS if is_remote else {})}.items():
         if getattr(trainer.args, name, False):
             raise SessionError(f"{name} {conflict}: turn it off to use RelayCallback")
+    if getattr(trainer, "is_distributed_loading_by_transformers", False):
+        raise SessionError(
+            "the Trainer cannot resume a model that was sharded as it was loaded: shard it with fsdp= in "
+            "TrainingArguments, in place of distributed_config"
+        )
     if trainer.args.world_size < int(os.environ.get("WORLD_SIZE") or 1):
         raise SessionError("each rank would train alone: on CPUs, set use_cpu=True in TrainingArguments")
