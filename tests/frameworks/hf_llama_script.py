@@ -52,6 +52,10 @@ def lora(settings, faults):
 def grpo(settings, faults):
     words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, unk_token="pad"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
+    names = ["input_ids", "attention_mask"]
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="pad", eos_token="end", model_input_names=names
+    )
 
     def reward(completions, **_):
         return [float(len(each)) for each in completions]
@@ -61,7 +65,7 @@ def grpo(settings, faults):
         reward,
         GRPOConfig(num_generations=2, max_completion_length=3, gradient_checkpointing=False, **settings),
         train_dataset=Dataset.from_dict({"prompt": WORDS[2:6]}),
-        processing_class=PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end"),
+        processing_class=tokenizer,
         callbacks=[RelayCallback()],
     )
 

@@ -154,7 +154,6 @@ def test_checkpoints_from_before_the_callback_are_resumed_if_whole(train, folder
         ("hf", 1, {"is_late": True}, "pass it in Trainer(callbacks="),
         ("hf", 1, {"options": {"save_only_model": True}}, "turn it off"),
         ("hf", 2, {"relay": {"global_batch": 1}}, "use fewer workers"),
-        ("hf", 2, {"options": {"use_cpu": False}}, "set use_cpu=True"),
         ("lightning", 2, {"options": {"num_nodes": 1, "strategy": "auto"}}, "topology()"),
         ("lightning", 2, {"env": {"LOCAL_WORLD_SIZE": None}, "options": {"strategy": "auto"}}, "torchrun"),
         ("lightning", 1, {"env": {"TORCHRELAY_DURABLE": "/data"}}, "would die with the pod"),

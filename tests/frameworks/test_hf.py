@@ -217,6 +217,15 @@ def test_what_could_not_resume_is_refused_on_entry(train, size, arguments, advic
     assert_refused(train("hf", size, **arguments), advice)
 
 
+def test_ranks_on_cpus_never_train_alone(train):
+    """Without `use_cpu`, an old Accelerate joins them all the same, and a new one does not."""
+    attempt = train("hf", 2, options={"use_cpu": False, "max_steps": 1})
+    if any(attempt.errors()):
+        assert_refused(attempt, "set use_cpu=True")
+    else:
+        assert len(set(samples_by_step(attempt)[1])) == 8
+
+
 def test_a_second_training_does_not_pass_for_a_resume_of_the_first(train):
     [error] = train("hf", options={"max_steps": 1}, trains_twice=True).errors()
     assert "give each training a folder of its own" in error

@@ -19,7 +19,7 @@ from torchrelay.train.data.split import RankShare, Split
 from torchrelay.train.data.streams import LoaderReader, StreamReader
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.ranks import RankGroup
-from torchrelay.train.runtime.rng import all_seeds, derive_seed
+from torchrelay.train.runtime.rng import derive_seed
 
 _STREAM_OPTIONS = (
     "collate_fn",
@@ -157,10 +157,7 @@ class ResumableLoader:
         self._pass.enter_context(
             self._history.one_pass(loader.base_dataloader if isinstance(source, _Stateless) else source)
         )
-        seed = derive_seed(self._seed, self.epoch)
-        if is_prepared and not start:  # Accelerate takes each rank's share of one order.
-            saved = saved or {"seeds": all_seeds(seed)}
-        self._batches = self._reader.read(start, seed, saved)
+        self._batches = self._reader.read(start, derive_seed(self._seed, self.epoch), saved)
         if self._last and (done := next(self._batches, None)):
             for _ in done.parts:
                 next(done.data)
@@ -196,9 +193,12 @@ def _reader_of(loader: Any, share: RankShare | None) -> Reader:
     base = loader.base_dataloader
     if share is None:
         is_indexed = isinstance(loader, DataLoaderShard) and not isinstance(base.dataset, IterableDataset)
-        if is_indexed and _is_plain(loader) and base.batch_sampler is not None:
-            return SamplerReader(base, base.batch_sampler, None)
-        return LoaderReader(_Stateless(loader))
+        has_indexes = is_indexed and _is_plain(loader) and base.batch_sampler is not None
+        reader = (
+            SamplerReader(base, base.batch_sampler, None) if has_indexes else LoaderReader(_Stateless(loader))
+        )
+        reader.is_rank_local = False  # Accelerate takes each rank's share of one order, so all need one seed.
+        return reader
     sharing, global_batch = cast(Sharing, share), share.split.global_batch
     if isinstance(base.dataset, IterableDataset):
         options = {name: getattr(base, name) for name in _STREAM_OPTIONS}

@@ -11,6 +11,7 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, Callable
 
+import torch
 import transformers.trainer
 from transformers import EarlyStoppingCallback, TrainerState
 from transformers.trainer_utils import TrainOutput, has_length
@@ -29,6 +30,7 @@ from torchrelay.train.runtime.save_requests import save_requested, saved
 
 Method = Callable[..., Any]
 
+_AFTER_TORCHS_OWN = 1009
 _TRAINER_NAMES = (
     "_evaluate",
     "_get_num_items_in_batch",
@@ -51,6 +53,11 @@ _CONFLICTS = {
 }
 _CONFLICTS_WITH_URLS = dict.fromkeys(
     ("load_best_model_at_end", "push_to_hub"), "needs checkpoints in a folder"
+)
+
+# Older Trainers load the optimizer of several CPU ranks to `cpu:0`, a place that torch does not know.
+torch.serialization.register_package(
+    _AFTER_TORCHS_OWN, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None
 )
 
 
