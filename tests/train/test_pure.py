@@ -4,10 +4,12 @@ import random
 import struct
 from datetime import timedelta
 
+import numpy
 import pytest
 
 from torchrelay.train.data.shares import global_batches, parts_of
 from torchrelay.train.runtime.arguments import seconds
+from torchrelay.train.runtime.rng import RandomState, all_seeds, seeded
 from torchrelay.train.runtime.save_coordinator import SaveDecision, combine_offers
 from torchrelay.train.storage.urls import public
 from torchrelay.wire.board import Board
@@ -67,6 +69,16 @@ def test_durations(duration, expected):
 def test_what_is_no_duration_is_refused(duration):
     with pytest.raises(ValueError, match="is not a duration"):
         seconds(duration, "limit")
+
+
+@pytest.mark.parametrize("normals", [0, 1, 2, 1001])
+def test_a_seeded_block_leaves_numpys_generator_as_it_was(normals):
+    numpy.random.seed(1)
+    numpy.random.standard_normal(normals)
+    kind, keys, *rest = numpy.random.get_state()
+    with seeded(all_seeds(0), 0):
+        numpy.random.standard_normal()
+    assert RandomState().state_dict()["numpy"] == (kind, keys.tolist(), *rest)
 
 
 def test_no_flipped_bit_in_a_manifest_is_believed_or_taken_for_a_newer_format(tmp_path):

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import copy
 import os
+from contextlib import nullcontext
 from functools import partial
 from itertools import count, islice, tee
 from typing import Any, Callable, Iterable, Iterator
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, get_worker_info
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    get_worker_info,
+)
 
 from torchrelay.train.data.attributes import generators_in
 from torchrelay.train.data.permutation import Permutation
@@ -19,6 +27,7 @@ from torchrelay.train.runtime.digests import sample_digest
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seed_generator, seed_globally, seeded
 
 _PLACES_AT_ONCE = 16384
+_TORCH_SAMPLERS = (DistributedSampler, RandomSampler, SequentialSampler)
 
 _worker_generators: list[Any] = []
 
@@ -114,8 +123,10 @@ class SamplerReader(Reader):
     def _sample(self, seeds: dict[str, int]) -> Iterator[list[Any]]:
         with seeded(seeds, -1):
             batches = iter(self.source)
+        # torch's own samplers draw at their start alone, which spares every later step the seeding.
+        is_torchs = type(self.source) is BatchSampler and type(self.source.sampler) in _TORCH_SAMPLERS
         for number in count():
-            with seeded(seeds, number):
+            with nullcontext() if number and is_torchs else seeded(seeds, number):
                 batch = next(batches, None)
             if batch is None:
                 return

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import pickle
 import time
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, Callable, Iterator, NamedTuple
@@ -165,7 +166,8 @@ class StreamReader(Reader):
         snapshots = dict(saved["snapshots"]) if saved and start else {}
         shares = _Shares(self.source, partial(self._read_in_worker, start // workers, seeds, snapshots))
         loader: Any = DataLoader(shares, None, collate_fn=_same, generator=torch.Generator(), **self._options)
-        for worker, samples, pieces, (number, _, digest, snapshot, is_verifiable) in start_loader(loader):
+        turns = start_loader(loader) if loader.num_workers or loader.pin_memory else shares
+        for worker, samples, pieces, (number, _, digest, snapshot, is_verifiable) in turns:
             position = number * workers + worker
             if position < start:
                 continue
@@ -188,7 +190,7 @@ class StreamReader(Reader):
             samples = chunk.items
             if self._drop_last and len(samples) < self._global_batch:
                 return
-            with seeded(own, chunk.number):
+            with nullcontext() if self._collate is default_collate else seeded(own, chunk.number):
                 parts = self._sharing.parts_of(len(samples))
                 pieces = [self._collate([samples[place] for place in places]) for places, _ in parts]
             yield worker, len(samples), pieces, chunk._replace(items=[])

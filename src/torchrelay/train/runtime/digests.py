@@ -57,7 +57,8 @@ def sample_digest(value: Any, depth: int = _SAMPLED_DEPTH) -> int:
         text = b""
     elif isinstance(value, (list, tuple)):
         items = value[:: len(value) // _SAMPLED_ITEMS + 1]
-        text = str([len(value), *(sample_digest(each, depth - 1) for each in items)]).encode()
+        digests = (each if type(each) is int else sample_digest(each, depth - 1) for each in items)
+        text = str([len(value), *digests]).encode()
     else:
         fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
         text = str(sorted(sample_digest(each, depth - 1) for each in islice(fields.values(), 32))).encode()

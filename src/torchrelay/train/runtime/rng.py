@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import random
 import sys
 from contextlib import contextmanager
-from typing import Any, Iterator, Sequence
+from functools import partial
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 
@@ -14,6 +16,7 @@ from torchrelay.train.runtime.digests import digest
 from torchrelay.train.runtime.ranks import RankGroup
 
 _STREAMS = ("python", "torch", "numpy", "cuda")
+_MT19937_BYTES = 625 * 4  # The keys and the position.
 
 
 def derive_seed(*parts: object) -> int:
@@ -110,7 +113,7 @@ def seeded(seeds: dict[str, int], offset: int) -> Iterator[None]:
     """Seed the global generators for the block, and then put them back as they were."""
     numpy, has_cuda = sys.modules.get("numpy"), torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     python, cpu = random.getstate(), torch.get_rng_state()
-    legacy = numpy.random.get_state() if numpy else None
+    restore_numpy = _fork_numpy(numpy) if numpy else None
     gpu = torch.cuda.get_rng_state() if has_cuda else None
     seed_globally(seeds, offset)
     try:
@@ -118,10 +121,30 @@ def seeded(seeds: dict[str, int], offset: int) -> Iterator[None]:
     finally:
         random.setstate(python)
         torch.set_rng_state(cpu)
-        if numpy and legacy:
-            numpy.random.set_state(legacy)
+        if restore_numpy:
+            restore_numpy()
         if gpu is not None:
             torch.cuda.set_rng_state(gpu)
+
+
+def _fork_numpy(numpy: Any) -> Callable[[], None]:
+    """Return what puts NumPy's global generator back as it is now. It must be seeded meanwhile.
+
+    It copies the memory, since `get_state` and `set_state` take 25 µs each, which is too much for every step.
+    """
+    generator = numpy.random.mtrand._rand._bit_generator
+    if type(generator) is not numpy.random.MT19937:
+        return partial(numpy.random.set_state, numpy.random.get_state(legacy=False))
+    address = generator.ctypes.state_address
+    memory, normal = ctypes.string_at(address, _MT19937_BYTES), numpy.random.standard_normal()
+    if ctypes.string_at(address, _MT19937_BYTES) == memory:  # It was the second of a pair, kept elsewhere.
+        return partial(numpy.random.set_state, (*numpy.random.get_state()[:3], 1, normal))
+
+    def restore() -> None:
+        numpy.random.seed(0)  # To forget half a pair.
+        ctypes.memmove(address, memory, _MT19937_BYTES)
+
+    return restore
 
 
 def is_generator(value: object) -> bool:
