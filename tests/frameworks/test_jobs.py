@@ -185,5 +185,5 @@ def test_the_bundle_carries_the_callbacks_and_only_their_own_import_loads_them(t
     assert loaded == ""
     assert [each.partition("bundle.zip/")[2] for each in files.split()] == [
         "torchrelay/train/hf/__init__.py",
-        "torchrelay/train/lightning.py",
+        "torchrelay/train/lightning/__init__.py",
     ]
