@@ -9,6 +9,7 @@ from torch.optim import lr_scheduler
 
 from tests.train.scripts import assert_stops_change_nothing, dataset, network, weights_of
 from torchrelay.train import Session, SessionError
+from torchrelay.wire.checkpoints import checkpoints_in
 
 
 def learn(session, model, optimizer, stop):
@@ -74,6 +75,27 @@ def quantised_lora(folder, stop):
 
 def test_lora_on_a_four_bit_base_resumes(launch):
     assert_stops_change_nothing(launch, quantised_lora)
+
+
+def test_frozen_parameters_are_written_twice_and_then_only_when_they_change(folder):
+    def model_and_files():
+        model = network()
+        model[0].requires_grad_(False)
+        return model, [next((folder / str(each)).glob("*frozen*")) for each in checkpoints_in(folder)[::-1]]
+
+    model, _ = model_and_files()
+    with Session(folder, model=model, save_every=1, keep=9) as session:
+        for step in session.steps(7):
+            model[0].bias.data += step == 5
+    restored, files = model_and_files()
+    inodes = [each.stat().st_ino for each in files]
+    assert [inodes.index(each) for each in inodes[:6]] == [0, 1, 0, 1, 0, 5]
+    assert not list(folder.glob(".claim-*/*frozen*"))
+
+    with Session(folder, model=restored, resume_from=5) as session:
+        assert weights_of(restored) == weights_of(network())
+    with Session(folder, model=restored, resume_from=7):
+        assert weights_of(restored) == weights_of(model) != weights_of(network())
 
 
 def half_precision(folder, stop):

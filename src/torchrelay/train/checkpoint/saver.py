@@ -11,6 +11,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 
 from torchrelay.train.checkpoint.divergence import DivergenceCheck
+from torchrelay.train.checkpoint.frozen import FrozenFile
 from torchrelay.train.checkpoint.manager import CheckpointManager
 from torchrelay.train.checkpoint.restoring import Restorer
 from torchrelay.train.checkpoint.resume import SETTINGS, Resume
@@ -68,6 +69,9 @@ class Saver:
         self._state, self._manager, self._data_state = state, manager, data_state
         self._every_steps, self._every_seconds = every_steps, every_seconds
         self._intervals = [each for each in (every_steps, manager.options.keep_every) if each]
+        self._frozen_files = {
+            name: FrozenFile(number, manager.options.keep) for number, name in enumerate(state.module_names)
+        }
         self._coordinator: SaveCoordinator | None = None
         self._resume: Resume | None = None
         self._pending: _PendingSave | None = None
@@ -164,6 +168,8 @@ class Saver:
                 self._coordinator.close()
             elif hasattr(self, "ranks"):
                 self.ranks.close()
+            for each in self._frozen_files.values():
+                each.close()
             self._manager.close()
         finally:
             self._sigterm.restore(exiting=self.stopped)
@@ -260,7 +266,10 @@ class Saver:
             "read_by_batches": sorted(state.read_by_batches),
         }
         return TensorPayload(
-            state.snapshot(self.ranks, partitions, extras), asdict(position), self.seed, notes
+            state.snapshot(self.ranks, partitions, extras, self._frozen_files),
+            asdict(position),
+            self.seed,
+            notes,
         )
 
     def _write(self, payload: TensorPayload | None, began: float, *, blocking: bool) -> None:

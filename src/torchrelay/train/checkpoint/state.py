@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from itertools import accumulate
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from torchrelay.train.checkpoint import skeleton
+from torchrelay.train.checkpoint.frozen import FrozenFile
 from torchrelay.train.checkpoint.placement import Shard, place
 from torchrelay.train.checkpoint.skeleton import SplitState, is_sharded, key_of, local_of
 from torchrelay.train.checkpoint.stateful import (
@@ -40,6 +42,7 @@ Reshard = Callable[[list], Any]  # type: ignore[type-arg]
 class Snapshot(NamedTuple):
     shards: Shards
     pickles: dict[str, bytes]
+    frozen: dict[FrozenFile, Shards]
 
 
 class Survey(NamedTuple):
@@ -72,6 +75,7 @@ class State:
                     f"reshard names {name}: it takes the Session's objects other than modules and optimizers"
                 )
         self.modules = [each for name in self._modules for each in objects[name].modules()]  # type: ignore[attr-defined]
+        self.module_names = list(self._modules)
         self.replicas = [each for each in self.modules if isinstance(each, DistributedDataParallel)]
         self.bucket_orders = [BucketOrder(each) for each in self.replicas]
         self.optimizers = [each for each in self.objects.values() if isinstance(each, OptimizerState)]
@@ -167,7 +171,13 @@ class State:
 
         return ranks.gather_and_broadcast(describe, compare)
 
-    def snapshot(self, ranks: RankGroup, partitions: Sequence[int], extras: Mapping[str, Any]) -> Snapshot:
+    def snapshot(
+        self,
+        ranks: RankGroup,
+        partitions: Sequence[int],
+        extras: Mapping[str, Any],
+        frozen_files: Mapping[str, FrozenFile],
+    ) -> Snapshot:
         """Copy this rank's share of the state to host memory, with `extras`. It is a collective."""
         parts: dict[str, SplitState] = {}
         pickles: dict[str, bytes] = {}
@@ -180,14 +190,18 @@ class State:
 
         written = ranks.scatter(describe, lambda offers: place(offers, partitions))
         tensors = {key: each for part in parts.values() for key, each in part.tensors.items()}
-        shards = Shards()
-        shards.add(
-            {
+
+        def take(keys: Iterable[str]) -> dict[str, torch.Tensor]:
+            taken = {key: written.pop(key) for key in keys if key in written}
+            return {
                 where: local_of(tensors[key]) if _is_own(key, where) else tensors[key]
-                for key, where in written.items()
+                for key, where in taken.items()
             }
-        )
-        return Snapshot(shards, pickles)
+
+        frozen = {file: take(self._frozen_keys(name, parts[name])) for name, file in frozen_files.items()}
+        shards = Shards()
+        shards.add(take(list(written)))
+        return Snapshot(shards, pickles, {file: file.snapshot(each) for file, each in frozen.items() if each})
 
     def signatures(self, *, by_content: bool) -> dict[str, bytes]:
         """Return a digest of each object but loaders, to tell later whether the script has changed it.
@@ -205,6 +219,14 @@ class State:
         bare, tensors = skeleton.split(name, stateful)
         chosen = stateful.select([skeleton.load(skeleton.dump(name, bare))], lambda _: False)
         stateful.set(skeleton.join(chosen, stateful, lambda target: tensors[target.key], self.random.gpu))
+
+    def _frozen_keys(self, name: str, part: SplitState) -> list[str]:
+        """Return those of a module's frozen parameters, with what is stored under them, such as scales."""
+        parameters = self.objects[name].parameters().items()
+        frozen = {key_of(name, route) for route, each in parameters if not each.requires_grad}
+        return [
+            key for key in part.tensors if not frozen.isdisjoint(accumulate(key.split("."), "{}.{}".format))
+        ]
 
     def _saved_names(self) -> list[str]:
         return [name for name in self.objects if name not in self.read_by_batches]

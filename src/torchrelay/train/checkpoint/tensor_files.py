@@ -31,12 +31,13 @@ class Shards:
         self.items: list[WriteItem] = []
         self._copies: dict[object, torch.Tensor] = {}
 
-    def add(self, tensors: dict[str, torch.Tensor], *, copy: bool = True) -> None:
+    def add(self, tensors: dict[str, torch.Tensor], *, copy: bool = True, with_data: bool = True) -> None:
         planner = _save_planner()
         planner.set_up_planner(tensors, is_coordinator=False)
         for item in planner.create_local_plan().items:
             self.items.append(item)
-            self._copies[item.index] = planner.resolve_data(item).detach().to("cpu", copy=copy)
+            if with_data:
+                self._copies[item.index] = planner.resolve_data(item).detach().to("cpu", copy=copy)
 
     def resolve_data(self, item: WriteItem) -> torch.Tensor:
         """All that a storage writer asks of a planner."""

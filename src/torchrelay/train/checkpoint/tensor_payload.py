@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.planner import SavePlan
 
 from torchrelay.train.checkpoint.remote_tensor_files import RemoteFileReader, RemoteWriter
 from torchrelay.train.checkpoint.state import Snapshot
-from torchrelay.train.checkpoint.tensor_files import METADATA_FILE, Reader, Writer
+from torchrelay.train.checkpoint.tensor_files import METADATA_FILE, Reader, Shards, Writer
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.storage.remote import Location
 from torchrelay.wire.checkpoints import CheckpointInfo, Manifest
@@ -42,13 +44,13 @@ class TensorPayload:
             self._keys[kept] = key
 
     def write(self, ranks: RankGroup, draft: Location) -> Manifest:
-        shards = self._snapshot.shards
+        shards, _, frozen = self._snapshot
         objects: dict[str, list[str]] = {}
         writers: list[Writer] = []
 
         def offer() -> Any:
             writers.append(Writer(draft) if isinstance(draft, Path) else RemoteWriter(draft))
-            return shards.items, self._keys
+            return [item for each in (shards, *frozen.values()) for item in each.items], self._keys
 
         def assign(offers: list[tuple[Any, ...]]) -> list[Any]:
             items, keys = zip(*offers)
@@ -56,8 +58,12 @@ class TensorPayload:
             return writers[0].plan(list(items))
 
         def write() -> tuple[list[Any], dict[str, str]]:
-            results, files = writers[0].write(plan, shards)
-            return results, {file: writers[0].fingerprint(file) for file in files}
+            results, files = writers[0].write(_part_of(plan, shards), shards)
+            fingerprints = {file: writers[0].fingerprint(file) for file in files}
+            for file, each in frozen.items():
+                more, fingerprint = file.write(writers[0], _part_of(plan, each), each, draft)
+                results, fingerprints = results + more, {**fingerprints, **fingerprint}
+            return results, fingerprints
 
         def finish(written: list[tuple[list[Any], dict[str, str]]]) -> Manifest:
             writers[0].finish([results for results, _ in written])
@@ -69,3 +75,8 @@ class TensorPayload:
 
         plan = ranks.scatter(offer, assign)
         return ranks.gather_and_broadcast(write, finish)
+
+
+def _part_of(plan: SavePlan, shards: Shards) -> SavePlan:
+    indexes = {item.index for item in shards.items}
+    return replace(plan, items=[item for item in plan.items if item.index in indexes])
