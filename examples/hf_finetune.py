@@ -20,7 +20,7 @@ from transformers import (
     default_data_collator,
 )
 
-from torchrelay.train.hf import RelayCallback, last_checkpoint
+from torchrelay.train.hf import RelayCallback
 
 
 def passages(tokenizer, text: str, length: int, count: int) -> list[dict[str, list[int]]]:
@@ -70,7 +70,7 @@ def main() -> None:
         data_collator=default_data_collator,
         callbacks=[RelayCallback(args.output, global_batch=args.global_batch)],
     )
-    trainer.train(resume_from_checkpoint=last_checkpoint(args.output))
+    trainer.train()
 
     loss = trainer.evaluate()["eval_loss"]
     if trainer.is_world_process_zero():

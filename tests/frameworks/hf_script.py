@@ -106,6 +106,13 @@ class Grouping(Trainer):
         return LengthGroupedSampler(size, lengths=[n % 7 for n in range(SAMPLES)])
 
 
+class Gathering(Trainer):
+    def compute_loss(self, model, inputs, *rest, **options):
+        if model.training:
+            note("gathered", [self.state.global_step + 1, self.accelerator.gather(inputs["number"]).tolist()])
+        return super().compute_loss(model, inputs, *rest, **options)
+
+
 class OwnLoader(Trainer):
     def get_train_dataloader(self):
         sampler = DistributedSampler(self.train_dataset)
@@ -120,7 +127,7 @@ DATA = {
     "hub stream": hub_stream,
     "sharded stream": lambda items: Stream(items[torch.distributed.get_rank() :: 2]),
 }
-TRAINERS = {"plain": Trainer, "grouping": Grouping, "own loader": OwnLoader}
+TRAINERS = {"plain": Trainer, "gathering": Gathering, "grouping": Grouping, "own loader": OwnLoader}
 CALLBACKS = {"meddling": Meddling, "poisoning": Poisoning, "early stopping": lambda: EarlyStoppingCallback(2)}
 
 
@@ -137,7 +144,7 @@ def main(
     has_mean_loss=False,
     is_late=False,
     resumes=True,
-    trains_twice=False,
+    second_training=None,
     missing=None,
     **faults,
 ):
@@ -180,7 +187,8 @@ def main(
     if is_late:
         trainer.add_callback(callback)
     output = trainer.train(resume_from_checkpoint=last_checkpoint(folder) if resumes else None)
-    if trains_twice:
+    if second_training is not None:
+        faults = Faults(**second_training)
         trainer.train()
     logs = [
         [each["step"], each["epoch"], each["loss"]] for each in trainer.state.log_history if "loss" in each

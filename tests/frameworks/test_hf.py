@@ -226,9 +226,20 @@ def test_ranks_on_cpus_never_train_alone(train):
         assert len(set(samples_by_step(attempt)[1])) == 8
 
 
-def test_a_second_training_does_not_pass_for_a_resume_of_the_first(train):
-    [error] = train("hf", options={"max_steps": 1}, trains_twice=True).errors()
-    assert "give each training a folder of its own" in error
+def test_a_trainer_can_gather_unequal_pieces(train):
+    attempt = train("hf", 2, kind="gathering", relay={"global_batch": 7}, options={"max_steps": 1})
+    [(step, gathered)] = attempt.ends_with(0).notes("gathered")
+    assert sorted(gathered) == samples_by_step(attempt)[step]
+
+
+def test_a_scripts_second_training_has_a_folder_of_its_own(train, folder, tmp_path):
+    arguments = {"options": {"max_steps": 3}, "second_training": {}, "noise": 0.3}
+    calm = train("hf", job="calm", folder=tmp_path / "calm", **arguments).ends_with(0)
+    first = train("hf", **arguments | {"second_training": {"stop_in": 2}}).ends_with(STOPPED)
+    second = train("hf", **arguments).ends_with(0)
+    assert first.notes("samples") + second.notes("samples") == calm.notes("samples")
+    assert second.notes("weights") == calm.notes("weights")
+    assert names_in(folder / "train-2") == ["checkpoint-2", "checkpoint-3"]
 
 
 @pytest.mark.parametrize(

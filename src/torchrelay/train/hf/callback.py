@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections import Counter
 from dataclasses import replace
 from datetime import timedelta
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
@@ -21,8 +23,8 @@ from torchrelay.train.runtime.arguments import positive, seconds
 from torchrelay.train.runtime.reporting import phase
 from torchrelay.train.storage.urls import is_url
 
-_used_folders: set[str] = set()
-"""Those in which this process has trained."""
+_trainings: Counter[str] = Counter()
+"""How many this process has begun, by folder."""
 
 
 def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
@@ -86,16 +88,19 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
             raise SessionError("RelayCallback was added too late: pass it in Trainer(callbacks=[...])")
 
     def _checkpoints_for(self, args: Any, resume_from_checkpoint: Any) -> FrameworkCheckpoints:
+        """Give each later training of a script a folder of its own, unless it resumes the first."""
         options = replace(self._options, keep=max(0, args.save_total_limit or 0) or None)
-        checkpoints = FrameworkCheckpoints(self._folder or args.output_dir, is_complete, options)
-        root = str(checkpoints.store.root)
-        if root in _used_folders and not resume_from_checkpoint:
-            raise SessionError(
-                f"this script has already trained in {root}, and would resume that training: give each "
-                "training a folder of its own, or go on with train(resume_from_checkpoint=True)"
-            )
-        _used_folders.add(root)
-        return checkpoints
+        folder = os.fspath(self._folder or args.output_dir)
+        first = FrameworkCheckpoints(folder, is_complete, options)
+        root = str(first.store.root)
+        goes_on = resume_from_checkpoint is True or first.has_offered(Path(resume_from_checkpoint or ""))
+        if _trainings[root] and goes_on:
+            return first
+        _trainings[root] += 1
+        if _trainings[root] == 1:
+            return first
+        options = replace(options, fresh=options.fresh or bool(options.resume_from), resume_from="")
+        return FrameworkCheckpoints(f"{folder.rstrip('/')}/train-{_trainings[root]}", is_complete, options)
 
 
 def _calling_trainer() -> Any:

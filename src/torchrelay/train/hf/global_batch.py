@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import deque
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable
 
 import torch
+from accelerate.utils import recursively_apply
 from torch.utils.data import IterableDataset
 
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.data.split import Split
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.hf.loader import ResumableLoader, batch_sampler_of, share_of
-from torchrelay.train.hf.patching import Patches, replaced
+from torchrelay.train.hf.patching import Patches
 from torchrelay.train.hf.state import world_size_of
 from torchrelay.train.runtime.environment import is_elastic
 from torchrelay.train.runtime.reporting import say_on_rank0
@@ -138,9 +140,12 @@ class _WeightedLosses:
 
     def __init__(self, trainer: Any, weights: deque[float]) -> None:
         self._trainer, self._weights, self._rank_weight = trainer, weights, 1.0
+        self._is_equal = True
+        """Whether the present step's pieces are of one size. Every rank finds the same."""
 
     def count_items(self, count: Callable[..., Any], pieces: list[Any], device: Any) -> Any:
         weights, is_global = self._weights, self._trainer.args.average_tokens_across_devices
+        self._is_equal = all(weight == 1 for weight in weights)
         self._rank_weight = 1.0 if is_global else sum(weights) / max(1, len(weights))
         if 0 in weights and self._rank_weight:
             pieces = [piece if weight else _without_labels(piece) for piece, weight in zip(pieces, weights)]
@@ -148,12 +153,16 @@ class _WeightedLosses:
 
     def train_on(self, step: Callable[..., Any], model: Any, inputs: Any, items: Any = None) -> Any:
         weight, accelerator = self._weights.popleft() if self._weights else 1.0, self._trainer.accelerator
+        if self._is_equal:
+            return step(model, inputs, items)
         if weight and self._is_summed(items):
             weight = self._rank_weight
-        if weight == 1:
-            return step(model, inputs, items)
-        backward = accelerator.backward
-        with replaced(accelerator, backward=lambda loss, **options: backward(loss * weight, **options)):
+        with Patches() as patches:
+            patches.wrap(
+                accelerator,
+                backward=lambda original, loss, **options: original(loss * weight, **options),
+                gather=lambda original, data: recursively_apply(partial(_gather_unequal, original), data),
+            )
             return step(model, inputs, items) * weight
 
     def _is_summed(self, items: Any) -> bool:
@@ -164,6 +173,14 @@ class _WeightedLosses:
         return trainer.compute_loss_func is not None or (
             trainer.model_accepts_loss_kwargs and items is not None
         )
+
+
+def _gather_unequal(gather: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """Gather tensors of different lengths, such as the reward of each sample that TRL's DPO logs."""
+    rows = tensor.reshape(1) if tensor.ndim == 0 else tensor
+    lengths = gather(torch.tensor([len(rows)], device=rows.device)).tolist()
+    padded = torch.cat([rows, rows.new_zeros(max(lengths) - len(rows), *rows.shape[1:])])
+    return torch.cat([each[:length] for each, length in zip(gather(padded).chunk(len(lengths)), lengths)])
 
 
 def _without_labels(piece: Any) -> Any:
