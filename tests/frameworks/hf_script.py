@@ -1,4 +1,4 @@
-"""A Trainer on a linear model. Without `noise`, its loss counts every sample the same however they are split."""
+"""A Trainer on a linear model. Without `noise`, every sample counts the same however they are split."""
 
 import math
 import random
