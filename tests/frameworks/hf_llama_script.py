@@ -1,11 +1,13 @@
-"""A tiny Llama, trained with LoRA or by TRL's GRPO."""
+"""A tiny Llama, trained with LoRA, under FSDP2 or by TRL's GRPO."""
 
-import hashlib
+import os
 
 import torch
+from accelerate import DistributedType, PartialState
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.distributed.tensor import DTensor
 from transformers import (
     LlamaConfig,
     LlamaForCausalLM,
@@ -38,8 +40,7 @@ def noting(base, faults, key):
     return Noting
 
 
-def lora(settings, faults):
-    model = get_peft_model(llama(), LoraConfig(r=2, lora_dropout=0.3, task_type="CAUSAL_LM"))
+def on_texts(model, settings, faults):
     texts = [[first, 3, first, 5] for first in range(2, len(WORDS))]
     return noting(Trainer, faults, "input_ids")(
         model,
@@ -47,6 +48,24 @@ def lora(settings, faults):
         train_dataset=[{"input_ids": each, "labels": each} for each in texts],
         callbacks=[RelayCallback()],
     )
+
+
+def lora(settings, faults):
+    config = LoraConfig(r=2, lora_dropout=0.3, task_type="CAUSAL_LM")
+    return on_texts(get_peft_model(llama(), config), settings, faults)
+
+
+def fsdp(settings, faults):
+    """Accelerate turns FSDP on only for accelerators, so these CPUs pass for GPUs."""
+    PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
+    config = {"version": 2, "cpu_ram_efficient_loading": False, "state_dict_type": "SHARDED_STATE_DICT"}
+    sharding = {
+        "fsdp": "full_shard",
+        "fsdp_config": config,
+        "accelerator_config": {"use_configured_state": True},
+    }
+    os.environ.update(FSDP_VERSION="2", FSDP_STATE_DICT_TYPE="SHARDED_STATE_DICT")  # Where 4.57 looks.
+    return on_texts(llama(), settings | sharding | {"use_cpu": False}, faults)
 
 
 def grpo(settings, faults):
@@ -83,7 +102,9 @@ def main(folder, method, options=None, **faults):
         "report_to": [],
         **(options or {}),
     }
-    trainer = {"lora": lora, "grpo": grpo}[method](settings, Faults(**faults))
+    trainer = {"lora": lora, "fsdp": fsdp, "grpo": grpo}[method](settings, Faults(**faults))
     trainer.train()
-    weights = torch.cat([each.detach().flatten() for each in trainer.model.parameters()])
-    note("weights", hashlib.sha256(weights.numpy().tobytes()).hexdigest())
+    parameters = list(trainer.model.parameters())
+    whole = [each.full_tensor() if isinstance(each, DTensor) else each for each in parameters]
+    note("is sharded", all(isinstance(each, DTensor) for each in parameters))
+    note("weights", torch.cat([each.detach().flatten() for each in whole]).tolist())

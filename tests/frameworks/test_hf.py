@@ -265,6 +265,18 @@ def test_a_language_model_resumes_exactly(train, tmp_path, method, size, options
     assert attempts[-1].notes("weights") == calm.notes("weights")
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize(("size", "tolerance"), [(2, 0), (3, 1e-5)])
+def test_fsdp_resumes_after_a_stop_and_a_kill(train, tmp_path, size, tolerance):
+    arguments = {"method": "fsdp", "options": {"save_steps": 3}}
+    calm = train("hf_llama", 2, job="calm", folder=tmp_path / "calm", **arguments).ends_with(0)
+    train("hf_llama", 2, stop_in=1, **arguments).ends_with(STOPPED)
+    assert train("hf_llama", 2, die_saving=6, **arguments).exit_codes()[0] == -signal.SIGKILL
+    last = train("hf_llama", size, **arguments).ends_with(0)
+    assert (steps_of(last), last.notes("is sharded")) == (steps_of(calm)[3:], [True])
+    assert last.notes("weights")[0] == pytest.approx(calm.notes("weights")[0], abs=tolerance, rel=0)
+
+
 def test_grpo_is_refused_at_another_size(train):
     assert_refused(train("hf_llama", method="grpo", env=ELASTIC), "cannot be elastic")
     train("hf_llama", method="grpo", stop_in=1).ends_with(STOPPED)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Callable, Iterator
 
 import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict_loader import load
 from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
@@ -35,6 +37,18 @@ def is_complete(checkpoint: Path) -> bool:
 
 def world_size_of(checkpoint: Path) -> int | None:
     return len(list(checkpoint.glob("rng_state*.pth"))) or None
+
+
+def reload_sharded_optimizer(trainer: Any, checkpoint: Path, ranks: RankGroup) -> None:
+    """Load FSDP's optimizer if that has come back empty. It is a collective.
+
+    Older versions of Accelerate ask a sharded checkpoint only for the state that a new optimizer has.
+    """
+    shards, optimizer = checkpoint / "optimizer_0", trainer.optimizer.optimizer
+    if shards.is_dir() and not ranks.gather_and_broadcast(lambda: bool(optimizer.state), any):
+        state = {"optimizer": get_optimizer_state_dict(trainer.model, optimizer)}
+        load(state, checkpoint_id=shards)
+        set_optimizer_state_dict(trainer.model, optimizer, state["optimizer"])
 
 
 class RankState:

@@ -23,7 +23,7 @@ from torchrelay.train.hf.global_batch import GlobalBatch
 from torchrelay.train.hf.loader import ResumableLoader
 from torchrelay.train.hf.patching import Patches, replaced, require_names, unsupported
 from torchrelay.train.hf.settings import TrainerSettings
-from torchrelay.train.hf.state import TRAINER_STATE_FILE, RankState
+from torchrelay.train.hf.state import TRAINER_STATE_FILE, RankState, reload_sharded_optimizer
 from torchrelay.train.runtime.reporting import phase, progress, say_on_rank0
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seeded
 from torchrelay.train.runtime.save_requests import save_requested, saved
@@ -142,6 +142,8 @@ class Training:
     def _load_optimizer(self, original: Method, checkpoint: str | None) -> None:
         self._settings = TrainerSettings(self._trainer, self._checkpoints, self._max_steps)
         original(checkpoint)
+        if checkpoint and self._trainer.is_fsdp_enabled:
+            reload_sharded_optimizer(self._trainer, Path(checkpoint), self._manager.ranks)
 
     def _resume(self) -> None:
         """Steer the Trainer to the saved place. It calls this just after it has loaded its state."""
