@@ -31,10 +31,11 @@ def run_drill(
 ) -> Report:
     """Make the faults in order, up to the first that the script's weights do not come back from."""
     trials: list[Trial] = []
+    prelude: list[str] = []
     while True:
-        with start(faults) as subject:
+        with start([*prelude, *faults]) as subject:
             rehearsal = Rehearsal(subject, timeout=timeout, hang_after=hang_after, tell=tell)
-            made, problem = rehearsal.run(faults)
+            made, problem = rehearsal.run([*prelude, *faults])
         # A second job would otherwise find the checkpoints of the first.
         can_start_anew, journal, reference = subject.saves_in_output, subject.journal, None
         if can_start_anew and any(each.needs_reference for each in find_all(journal).values()):
@@ -42,7 +43,8 @@ def run_drill(
             with suppress(TorchrelayError), start(()) as undisturbed:
                 reference = undisturbed.journal
                 _await_reference(undisturbed, journal, timeout)
-        trials += check_trials(made, journal, reference)
+        checked = check_trials(made, journal, reference)
+        trials += (each for each in checked if each.fault not in prelude or each.outcome == FAILED)
         if not (made and made[-1].outcome == REFUSED) or any(each.outcome == FAILED for each in trials):
             break
         # The refusal has ended that job.
@@ -51,6 +53,9 @@ def run_drill(
             reason = "the refused resize ended the job; leave resize out of --faults"
             trials += (Trial(fault=each, outcome=SKIPPED, reason=reason) for each in faults)
             break
+        # The new job has no checkpoint. An eviction's save spares a kill the wait for a periodic one.
+        if faults[0] not in kinds.PLANNED and any(each.saves_on_request for each in journal.starts.values()):
+            prelude = [kinds.EVICT] * (kinds.EVICT not in faults)
     return conclude(subject.name, trials, journal, problem, strict=strict)
 
 
