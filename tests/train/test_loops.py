@@ -47,6 +47,18 @@ def short_epochs(session):
                 break
 
 
+def leaving_loops_that_are_kept(session):
+    """As with a progress bar in a variable."""
+    kept = []
+    for epoch in session.epochs(3):
+        kept.append(session.steps(99) if epoch == 1 else session.batches(range(9), 2))
+        for item in kept[-1]:
+            yield epoch, session.step, torch.as_tensor(item).tolist()
+            if session.step % 2:
+                break
+        del kept[:-2]
+
+
 def warm_up_then_epochs(session):
     yield from session.steps(2)
     yield from (batch.tolist() for batch in session.batches(range(3), 2))
@@ -99,6 +111,7 @@ def drawing_everywhere(session):
         two_datasets,
         own_epochs,
         short_epochs,
+        leaving_loops_that_are_kept,
         warm_up_then_epochs,
         stopping_early,
         stages_that_stop_early,
@@ -281,6 +294,11 @@ def test_bad_arguments_are_refused_before_any_training(folder, arguments, error,
         (lambda s: s.batches(4, 2), TypeError, "a stream or a loader, not int"),
         (lambda s: list(s.batches(range(4), 2, micro_batch=1)), SessionError, "all the pieces"),
         (lambda s: [list(s.batches(range(4), 2)) for _ in s.steps(1)], SessionError, "inside a step"),
+        (
+            lambda s: [next(it) for it in [s.batches(range(9), 2)] for _ in s.epochs(2)],
+            SessionError,
+            "its epoch",
+        ),
         (lambda s: s.weighted(torch.ones(())), SessionError, "belongs in the loop"),
         (lambda s: Session("other").__enter__(), SessionError, "one at a time"),
         (lambda s: list(Session("other").steps(1)), SessionError, "inside its `with` block"),

@@ -8,9 +8,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import TensorDataset
+from torch.utils.data import IterableDataset, TensorDataset, get_worker_info
 
 from tests.train.launcher import note, signal_self
+from tests.train.scripts import assert_stops_change_nothing
 from torchrelay.train import Session
 from torchrelay.wire.checkpoints import checkpoints_in
 
@@ -55,6 +56,33 @@ def test_the_manuals_loop_stops_resumes_and_can_be_read_by_torch(blocks, launch,
     model, _ = problem(1)
     blocks.python(torch=torch, model=model, path=folder / str(checkpoints_in(folder)[0]))
     assert weights_of(model) == pytest.approx(undisturbed, abs=1e-5)
+
+
+class Rows(IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        worker = get_worker_info()
+        return (self.dataset[index] for index in range(worker.id, len(self.dataset), worker.num_workers))
+
+
+def in_a_session(folder, stop, block):
+    def stopping(*arguments):
+        if session.step % 5 == 1:
+            stop()
+        return cross_entropy(*arguments)
+
+    model, dataset = problem(200)
+    names = names_for(model, dataset) | {"stream": Rows(dataset), "cross_entropy": stopping, "torch": torch}
+    with Session(folder, model=names["model"], optimizer=names["optimizer"]) as session:
+        exec(block, names | {"session": session})
+    return weights_of(model)
+
+
+def test_the_manuals_steps_and_stream_resume_exactly(blocks, launch, tmp_path):
+    for name in ("steps", "stream"):
+        assert_stops_change_nothing(launch, in_a_session, 2, block=blocks.take(), folder=tmp_path / name)
 
 
 def pieces_loop(folder, block):

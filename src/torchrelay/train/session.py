@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Iterator, Mapping
+from typing import Any, Generator, Iterator, Mapping
 
 from torch import Tensor
 
@@ -73,6 +73,8 @@ class Session:
         """The place just after the last loop, and a signature of the objects there."""
         self._expects_save = True
         self._calls_save = False
+        self._step_loop: Generator[Any, None, None] | None = None
+        """The `steps` or `batches` loop that was last begun."""
 
     def __enter__(self) -> Session:
         if self._saver:
@@ -96,7 +98,7 @@ class Session:
             if self._batch_loops.failure:
                 raise self._batch_loops.failure from None
             if kind is None:
-                self._end_step()
+                self._leave_step_loop()
                 saver.finish(self._totals)
         finally:
             self._open, self._persistent = False, None
@@ -125,30 +127,14 @@ class Session:
                 position.left.append(loop)
                 raise
             finally:
+                self._leave_step_loop()
                 self._in_epoch, self._expects_save = False, self._calls_save
-                self._end_step()
                 position.end_epoch()
             self._boundary_between_loops(loop)
 
     def steps(self, total: int) -> Iterator[int]:
         """Yield the steps that are left until `total` are done, counted from 0."""
-        saver, position, gradients = self._entered, self._entered.position, self._state.gradients
-        loop = self._begin_loop("steps", total)
-        while position.step < total and not position.has_finished(loop, "steps", total):
-            saver.begin_work(is_epoch=False)
-            self._in_step = True
-            gradients.begin_step()
-            try:
-                yield position.step
-            except GeneratorExit:
-                position.left.append(loop)
-                self._end_step()
-                self._end_loop(loop)
-                raise
-            self._end_step()
-            if position.step < total or not self._in_epoch:
-                self._boundary(loop)
-        self._end_loop(loop)
+        return self._tracked(self._steps(total))
 
     def batches(
         self,
@@ -184,7 +170,7 @@ class Session:
             )
         for source in (dataset, *loader_options.values()):
             self._state.leave_to_batches(source)
-        return self._batches(reader, in_pieces=micro_batch is not None)
+        return self._tracked(self._batches(reader, in_pieces=micro_batch is not None))
 
     def weighted(self, loss: Tensor) -> Tensor:
         """Scale the mean loss over the current batch or piece, so that every sample counts the same."""
@@ -242,8 +228,26 @@ class Session:
                 )
         return saver.layout.rank, saver.layout.size
 
-    def _batches(self, reader: Reader, *, in_pieces: bool) -> Iterator[Any]:
-        self._require_between_steps()
+    def _steps(self, total: int) -> Generator[int, None, None]:
+        saver, position, gradients = self._entered, self._entered.position, self._state.gradients
+        loop = self._begin_loop("steps", total)
+        while position.step < total and not position.has_finished(loop, "steps", total):
+            saver.begin_work(is_epoch=False)
+            self._in_step = True
+            gradients.begin_step()
+            try:
+                yield position.step
+            except GeneratorExit:
+                position.left.append(loop)
+                self._end_step()
+                self._end_loop(loop)
+                raise
+            self._end_step()
+            if position.step < total or not self._in_epoch:
+                self._boundary(loop)
+        self._end_loop(loop)
+
+    def _batches(self, reader: Reader, *, in_pieces: bool) -> Generator[Any, None, None]:
         loop, loops = self._name_next_loop(), self._batch_loops
         self._totals.setdefault("batches", 0)
         try:
@@ -255,6 +259,19 @@ class Session:
             if not self._in_epoch:
                 self._boundary_between_loops(loop)
             self._end_loop(loop)
+
+    def _tracked(self, loop: Generator[Any, None, None]) -> Iterator[Any]:
+        """Pass a loop's items on. It ends with its epoch, even if the script has kept it after a `break`."""
+        self._require_between_steps()
+        self._step_loop = loop
+        yield from loop
+        if self._step_loop is not loop:
+            raise SessionError("a loop of steps ends with its epoch: call batches or steps in each epoch")
+
+    def _leave_step_loop(self) -> None:
+        loop, self._step_loop = self._step_loop, None
+        if loop:
+            loop.close()
 
     def _begin_loop(self, kind: str, total: int) -> str:
         self._totals[kind] = max(total, self._totals.get(kind, 0))
