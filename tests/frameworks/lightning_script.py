@@ -327,6 +327,7 @@ def fit_twice(folder, **faults):
         trainer = lightning.Trainer(callbacks=[callback], max_epochs=epochs, **topology(), **_QUIET)
         trainer.fit(module, DATA["plain"](GLOBAL_BATCH, 0))
         _note_weights(module)
+        note("last", os.path.relpath(last_checkpoint(folder), folder))
 
 
 class Configured(Model):

@@ -265,6 +265,7 @@ def test_each_fit_of_a_script_resumes_its_own_training(train, tmp_path):
     first = train("lightning", entry="twice", stop_in=8).ends_with(STOPPED)
     second = train("lightning", entry="twice").ends_with(0)
     assert notes_of([first, second], "samples") == expected.notes("samples")
+    assert second.notes("last") == ["checkpoint-6/lightning.ckpt", "fit-2/checkpoint-12/lightning.ckpt"]
     assert second.notes("weights") == expected.notes("weights")
 
 

@@ -43,6 +43,8 @@ def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
     none, it is the newest whole `.ckpt` file that Lightning itself left there.
     """
     checkpoints = FrameworkCheckpoints(folder, is_finished, ResumeOptions.of())
+    if (finished := _finished_fits[str(checkpoints.store.root)]) > 1:
+        checkpoints = FrameworkCheckpoints(_folder_of_fit(folder, finished), is_finished, ResumeOptions())
     if found := checkpoints.last():
         return str(found / FILE)
     return newest_file_in(root) if isinstance(root := checkpoints.store.root, Path) else None
@@ -140,9 +142,13 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
         """Give each later `fit` of a script a folder of its own, so that a restart finds each as it was."""
         folder, options = self._folder, self._options
         if earlier := _finished_fits[self._root]:
-            folder = f"{folder.rstrip('/')}/fit-{earlier + 1}"
+            folder = _folder_of_fit(folder, earlier + 1)
             options = replace(options, fresh=options.fresh or bool(options.resume_from), resume_from="")
         return FrameworkCheckpoints(folder, is_finished, options)
+
+
+def _folder_of_fit(folder: str | os.PathLike[str] | None, number: int) -> str:
+    return f"{(default_folder() if folder is None else os.fspath(folder)).rstrip('/')}/fit-{number}"
 
 
 def _require_supported(trainer: Any) -> None:
