@@ -188,6 +188,14 @@ def test_a_released_checkpoint_goes_on_in_its_order(train, folder):
     assert attempts[-1].notes("weights")[0] == pytest.approx(result["weights"], abs=1e-5)
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_another_order_than_the_checkpoints_is_refused(train, step):
+    train("hf", stop_in=step).ends_with(STOPPED)
+    assert_refused(
+        train("hf", job="b", options={"seed": 7}), "cannot be resumed where the checkpoint left it"
+    )
+
+
 def test_another_global_batch_than_the_checkpoints_is_refused(train, folder):
     train("hf", stop_in=2).ends_with(STOPPED)
     assert_refused(train("hf", relay={"global_batch": 6}), "was trained with 4")

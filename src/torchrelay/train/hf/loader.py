@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from torchrelay.train.data.indexed import SamplerReader
-from torchrelay.train.data.reader import Batch, Reader, Sharing
+from torchrelay.train.data.reader import Batch, Reader, Sharing, not_reproducible
 from torchrelay.train.data.sources import SourceHistory, own_loader_reader
 from torchrelay.train.data.split import RankShare, Split
 from torchrelay.train.data.streams import LoaderReader, StreamReader
@@ -158,7 +158,11 @@ class ResumableLoader:
             self._history.one_pass(loader.base_dataloader if isinstance(source, _Stateless) else source)
         )
         self._batches = self._reader.read(start, derive_seed(self._seed, self.epoch), saved)
-        if self._last and (done := next(self._batches, None)):
+        if self._last:
+            done = next(self._batches, None)
+            # A reader takes position 0 for a new pass, and does not check it.
+            if done is None or (saved and not start and saved["digest"] != done.state["digest"]):
+                raise not_reproducible("it has another batch there, or none")
             for _ in done.parts:
                 next(done.data)
 
