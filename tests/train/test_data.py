@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
+from tqdm import tqdm
 
 from tests.train import grid
 from tests.train.launcher import note, signal_self
@@ -99,7 +100,7 @@ def wrapped(folder, stop, wrapper, every):
             ):
                 stop()
                 model(inputs + torch.rand(())).square().sum().backward()
-                trained.append(inputs.item())
+                trained.append([inputs.item(), index])
                 if index % every == every - 1:
                     optimizer.step()
                     optimizer.zero_grad()
@@ -121,8 +122,38 @@ WRAPPERS = {"none": iter, "three ahead": buffered(3), "prefetcher": Prefetcher, 
     ],
 )
 def test_a_batch_is_done_when_the_optimizer_has_stepped_on_it(launch, wrapper, every):
-    samples, *_ = assert_stops_change_nothing(launch, wrapped, wrapper=wrapper, every=every)
-    assert samples == sorted([*range(12)] * 2)
+    trained, *_ = assert_stops_change_nothing(launch, wrapped, wrapper=wrapper, every=every)
+    assert [sample for sample, _ in trained] == sorted([*range(12)] * 2)
+
+
+def counting_batches(folder, stop, wrap):
+    seen = []
+    with Session(folder, seen=seen, seed=0) as session:
+        for _ in session.epochs(2):
+            for number, batch in wrap(session.batches(range(9), 1)):
+                seen.append([number, batch.item()])
+                stop()
+                if number == 4:
+                    break
+    return seen
+
+
+def from_one(batches):
+    return enumerate(batches, 1)
+
+
+def around_a_bar(batches):
+    yield from enumerate(tqdm(batches), 1)
+
+
+def inside_a_bar(batches):
+    return tqdm(enumerate(batches, 1))
+
+
+@pytest.mark.parametrize("wrap", [from_one, around_a_bar, inside_a_bar])
+def test_the_count_of_enumerate_goes_on(launch, wrap):
+    seen = assert_stops_change_nothing(launch, counting_batches, wrap=wrap)
+    assert [number for number, _ in seen] == [1, 2, 3, 4] * 2
 
 
 def weighing_behind_a_prefetcher(folder):

@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler
 
 from torchrelay.train.checkpoint.saver import Saver
 from torchrelay.train.checkpoint.state import State
+from torchrelay.train.data.enumeration import restore_counts, waiting_counts
 from torchrelay.train.data.position import is_in_epoch
 from torchrelay.train.data.read_ahead import DEEPEST, ReadAhead
 from torchrelay.train.data.reader import Batch, Reader, not_reproducible
@@ -45,11 +46,18 @@ class _Pass:
         self.drain_began_at: int | None = None
         """The count of optimizer steps when the data ended, if a wrapper still held batches then."""
         self._recent_weighings = 0
+        self._may_be_enumerated = True
 
     @property
     def held(self) -> list[_Issued]:
         """The batches that were issued and are not done."""
         return [self.issued[index] for index in range(self.read_ahead.done - self.count, 0)]
+
+    def counts(self) -> list[int]:
+        """Return those of the script's `enumerate`. The search is slow, and is not repeated in vain."""
+        counts = waiting_counts() if self._may_be_enumerated else []
+        self._may_be_enumerated = bool(counts) or self.count <= self.read_ahead.depth
+        return counts
 
     def weigh(self) -> float:
         """Return the weight of the batch in training. Where no request marks the next, the calls do."""
@@ -93,6 +101,7 @@ class BatchLoops:
                 "state": (held[0] if held else current.upcoming).state,
                 "read_ahead": current.read_ahead.shape,
                 "random": [each.random for each in held],
+                "counts": current.counts(),
             }
         return {
             "pass": saved_pass,
@@ -148,12 +157,13 @@ class BatchLoops:
                 if first is None:
                     self._boundary(loop, is_loop_edge=True)
                 else:
-                    yield from self._issue(self._pass, chain([first], batches), saved.get("random", []))
+                    yield from self._issue(self._pass, chain([first], batches), saved)
             finally:  # Also after `break`: the script has left this loop, and must not resume in it.
                 position.samples[loop] = [reader.length, reader.length]
 
-    def _issue(self, current: _Pass, batches: Iterator[Batch], replayed: list[Any]) -> Iterator[Any]:
-        """`replayed` has the random state for each batch that a wrapper held at the checkpoint."""
+    def _issue(self, current: _Pass, batches: Iterator[Batch], saved: dict[str, Any]) -> Iterator[Any]:
+        replayed = saved.get("random", [])  # The random state for each batch that a wrapper held.
+        counts = saved.get("counts", [])
         saver, state, read_ahead = self._saver, self._state, current.read_ahead
         position, first_step, length = saver.position, saver.position.step, current.reader.length
         for batch in batches:
@@ -166,6 +176,8 @@ class BatchLoops:
                 current.upcoming = None
             elif replayed[current.count] and not saver.is_resized:
                 state.random.load_state_dict(replayed[current.count])
+            if counts and current.count <= read_ahead.depth:  # A wrapper may read before it is enumerated.
+                counts = restore_counts(counts)
             random = state.random.state_dict() if read_ahead.is_filling or read_ahead.depth else None
             current.issued.append(_Issued(batch.position, batch.parts, batch.state, random))
             current.count += 1
