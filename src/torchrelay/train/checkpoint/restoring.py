@@ -66,8 +66,6 @@ class Restorer:
             self.random = self.extra(RANDOM)
         ranks.run_on_all(lambda: self._restore(names))
         state.random.load_state_dict(self.random)
-        for each in state.optimizers:
-            each.tolerate_added_groups(True)
 
     def note_restored(self) -> None:
         self._signatures = self._state.signatures(by_content=True)
@@ -88,10 +86,6 @@ class Restorer:
             )
         state.random.load_state_dict(self.random)
         return bool(everyones)
-
-    def close(self) -> None:
-        for each in self._state.optimizers:
-            each.tolerate_added_groups(False)
 
     def extra(self, name: str) -> Any:
         """Return this rank's part of what the Session saved for itself, or None if there is none."""

@@ -6,11 +6,20 @@ objects that are already restored, so they are restored once more when the scrip
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 from torchrelay.train.checkpoint.manager import CheckpointManager
 from torchrelay.train.checkpoint.restoring import Restorer
-from torchrelay.train.checkpoint.settings import Settings, group_settings, is_scheduler, set_in_place
+from torchrelay.train.checkpoint.settings import (
+    SettingKey,
+    Settings,
+    adding_only_new_groups,
+    is_scheduler,
+    new_assignments,
+    set_in_place,
+    settings_by_key,
+)
 from torchrelay.train.checkpoint.state import State
 from torchrelay.train.checkpoint.stateful import OptimizerState, Stateful
 from torchrelay.train.runtime.reporting import phase, say_on_rank0
@@ -22,7 +31,7 @@ class Resume:
     """Create it before anything is restored. It also keeps the settings that the script gave."""
 
     def __init__(self, state: State, manager: CheckpointManager) -> None:
-        self._manager = manager
+        self._state, self._manager, self._patches = state, manager, ExitStack()
         objects = state.objects
         self._optimizers = {
             name: each.value for name, each in objects.items() if isinstance(each, OptimizerState)
@@ -32,8 +41,8 @@ class Resume:
         self._settings = Settings({**self._optimizers, **schedulers}, plain)
         self.settings: dict[str, Any] = {"given": self._settings.record(), "assigned": {}}
         """For checkpoints: those at the entry, and those assigned between that and the first loop."""
-        self._at_entry: dict[tuple[str, int, str], Any] | None = self._group_settings()
-        self._overrides: dict[tuple[str, int, str], Any] = {}
+        self._at_entry: dict[SettingKey, Any] | None = settings_by_key(self._optimizers)
+        self._overrides: dict[SettingKey, Any] = {}
         self._restorer: Restorer | None = None
         self.has_changes = False
 
@@ -45,6 +54,9 @@ class Resume:
         """Restore the objects. It is a collective."""
         self._restorer = restorer
         restorer.restore()
+        for each in self._state.optimizers:
+            if each.has_added_groups:
+                self._patches.enter_context(adding_only_new_groups(each.value))
         saved = restorer.extra(SETTINGS) or {"given": None, "assigned": {}}
         self._recorded, self.settings["assigned"] = saved["given"], saved["assigned"]
         if not self._manager.is_new_run and self._recorded:
@@ -52,7 +64,7 @@ class Resume:
         changes = self._apply_changed_settings()
         for change in changes:
             say_on_rank0(change)
-        self.has_changes, self._at_entry = bool(changes), self._group_settings()
+        self.has_changes, self._at_entry = bool(changes), settings_by_key(self._optimizers)
         restorer.note_restored()
 
     def at_boundary(self) -> None:
@@ -60,20 +72,12 @@ class Resume:
         if self._at_entry is None:
             return
         before, self._at_entry, manager = self._at_entry, None, self._manager
-        assigned = {
-            key: value for key, value in self._group_settings().items() if before.get(key, value) != value
-        }
-        if self._restorer is None:
-            self.settings["assigned"] = assigned
-        elif manager.is_new_run:
-            # With the same arguments, what was assigned before too is the same code, such as `lr *= 0.5`.
-            old = self.settings["assigned"]
-            is_new = {
-                key: key not in old or (manager.has_new_arguments and old[key] != assigned[key])
-                for key in assigned
-            }
-            self._overrides = {key: value for key, value in assigned.items() if is_new[key]}
-            old.update(self._overrides)
+        if self._restorer is None or manager.is_new_run:
+            after, recorded = settings_by_key(self._optimizers), self.settings["assigned"]
+            self._overrides = new_assignments(
+                before, after, recorded, has_new_arguments=manager.has_new_arguments
+            )
+            recorded.update(self._overrides)
 
     def finish(self, *, restores: bool = True) -> None:
         """End the resume, where the checkpoint was saved. It is a collective."""
@@ -87,8 +91,7 @@ class Resume:
         self.close()
 
     def close(self) -> None:
-        if self._restorer:
-            self._restorer.close()
+        self._patches.close()
         self._restorer = None
 
     def _apply_changed_settings(self) -> list[str]:
@@ -102,11 +105,3 @@ class Resume:
             )
             return manager.ranks.gather_and_broadcast(lambda: changes, lambda lists: max(lists, key=len))
         return changes
-
-    def _group_settings(self) -> dict[tuple[str, int, str], Any]:
-        return {
-            (name, index, key): value
-            for name, optimizer in self._optimizers.items()
-            for index, group in enumerate(group_settings(optimizer))
-            for key, value in group.items()
-        }

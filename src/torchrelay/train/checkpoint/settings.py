@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import copy
 import warnings
-from typing import Any, Mapping
+from typing import Any, ContextManager, Mapping, Tuple
 
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
 from torchrelay.train.errors import FolderRefused
+from torchrelay.train.runtime.patching import replaced
+
+SettingKey = Tuple[str, int, str]
+"""An optimizer's name, a parameter group's index, and a key in that group."""
 
 _NOT_SETTINGS = ("params", "param_names", "_last_lr")
 
@@ -91,9 +95,51 @@ def set_in_place(group: dict[str, Any], key: str, value: Any) -> None:
         group[key] = value
 
 
-def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+def _group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
     """Return each parameter group's settings as plain values."""
     return list(_plain(_state_of(optimizer)["groups"]))
+
+
+def settings_by_key(optimizers: Mapping[str, Optimizer]) -> dict[SettingKey, Any]:
+    return {
+        (name, index, key): value
+        for name, optimizer in optimizers.items()
+        for index, group in enumerate(_group_settings(optimizer))
+        for key, value in group.items()
+    }
+
+
+def new_assignments(
+    before: Mapping[SettingKey, Any],
+    after: Mapping[SettingKey, Any],
+    recorded: Mapping[SettingKey, Any],
+    *,
+    has_new_arguments: bool,
+) -> dict[SettingKey, Any]:
+    """Return the settings that a script has assigned before its first step, and its checkpoint's had not.
+
+    With the same arguments, one that both assigned is the same code, such as `lr *= 0.5`.
+    """
+    assigned = {key: value for key, value in after.items() if before.get(key, value) != value}
+    return {
+        key: value
+        for key, value in assigned.items()
+        if key not in recorded or (has_new_arguments and recorded[key] != value)
+    }
+
+
+def adding_only_new_groups(optimizer: Optimizer) -> ContextManager[None]:
+    """Have `add_param_group` pass over a restored group, while the code that added it runs again."""
+    add = optimizer.add_param_group
+
+    def add_param_group(param_group: dict[str, Any]) -> None:
+        given = param_group["params"]
+        parameters = [given] if isinstance(given, torch.Tensor) else list(given)
+        present = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        if not all(id(each[-1] if isinstance(each, tuple) else each) in present for each in parameters):
+            add({**param_group, "params": parameters})
+
+    return replaced(optimizer, add_param_group=add_param_group)
 
 
 def _state_of(value: Any) -> dict[str, Any]:
@@ -115,7 +161,7 @@ def _inferred(value: Any, given: dict[str, Any]) -> dict[str, Any] | None:
     """Return the settings that a checkpoint with no record must have begun with, as far as it shows them."""
     before: dict[str, Any] = _plain(given)
     if isinstance(value, Optimizer):
-        for old, loaded in zip(before["groups"], group_settings(value)):
+        for old, loaded in zip(before["groups"], _group_settings(value)):
             old.update({key: loaded[key] for key in ("initial_lr",) if key in old and key in loaded})
     elif "base_lrs" in before.get("state", ()):
         before["state"]["base_lrs"] = _plain(value.base_lrs)

@@ -230,19 +230,9 @@ class OptimizerState(Stateful):
             for key, each in zip(keys, parameters)
         }
 
-    def tolerate_added_groups(self, tolerates: bool) -> None:
-        """Have `add_param_group` pass over a restored group, while the code that added it runs again."""
-        optimizer = self.value
-        vars(optimizer).pop("add_param_group", None)
-
-        def add_param_group(group: dict[str, Any]) -> None:
-            given = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
-            present = set(map(id, _parameters_of(optimizer)))
-            if not all(id(each[1] if isinstance(each, tuple) else each) in present for each in given):
-                type(optimizer).add_param_group(optimizer, {**group, "params": given})
-
-        if tolerates and set(self._names(optimizer)) - self._initial:
-            optimizer.add_param_group = add_param_group
+    @property
+    def has_added_groups(self) -> bool:
+        return not self._initial.issuperset(self._names(self.value))
 
     @property
     def _local(self) -> Any:

@@ -16,10 +16,10 @@ from transformers import Trainer, TrainerCallback
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.checkpoint.selection import ResumeOptions
 from torchrelay.train.errors import SessionError
-from torchrelay.train.hf.patching import Patches
 from torchrelay.train.hf.state import is_complete
 from torchrelay.train.hf.training import Training
 from torchrelay.train.runtime.arguments import positive, seconds
+from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import phase
 from torchrelay.train.storage.urls import is_url
 

@@ -15,9 +15,9 @@ from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.data.split import Split
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.hf.loader import ResumableLoader, batch_sampler_of, share_of
-from torchrelay.train.hf.patching import Patches
 from torchrelay.train.hf.state import world_size_of
 from torchrelay.train.runtime.environment import is_elastic
+from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import say_on_rank0
 
 _IGNORED_LABEL = -100

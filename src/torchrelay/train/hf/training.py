@@ -21,9 +21,10 @@ from torchrelay.train.data.reader import not_reproducible
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.hf.global_batch import GlobalBatch
 from torchrelay.train.hf.loader import ResumableLoader
-from torchrelay.train.hf.patching import Patches, replaced, require_names, unsupported
 from torchrelay.train.hf.settings import TrainerSettings
 from torchrelay.train.hf.state import TRAINER_STATE_FILE, RankState, reload_sharded_optimizer
+from torchrelay.train.hf.versions import require_names, unsupported
+from torchrelay.train.runtime.patching import Patches, replaced
 from torchrelay.train.runtime.reporting import phase, progress, say_on_rank0
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seeded
 from torchrelay.train.runtime.save_requests import save_requested, saved

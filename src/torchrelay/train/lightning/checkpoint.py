@@ -12,8 +12,8 @@ import torch
 from torch.serialization import default_restore_location
 
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
-from torchrelay.train.lightning.internals import wrapped
 from torchrelay.train.lightning.rank_state import own_entries, own_parameters, put_back
+from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import say_on_rank0
 
@@ -43,7 +43,8 @@ def write_checkpoint(trainer: Any, draft: Path, state: dict[str, Any], ranks: Ra
         entries.update(own_entries(trainer, checkpoint, ranks))
         return checkpoint
 
-    with wrapped(trainer._checkpoint_connector, "dump_checkpoint", dump):
+    with Patches() as patches:
+        patches.wrap(trainer._checkpoint_connector, dump_checkpoint=dump)
         trainer.save_checkpoint(draft / FILE, weights_only=False)
     own = ranks.gather_and_broadcast(
         lambda: own_parameters(trainer.lightning_module, entries), lambda lists: max(lists, key=len)

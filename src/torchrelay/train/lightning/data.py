@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, Callable, Iterator, Sized
 
 from torch.utils.data import BatchSampler, DistributedSampler
@@ -17,9 +17,10 @@ from torchrelay.train.lightning.global_batches import (
     is_standard_shard,
     layout_to_use,
 )
-from torchrelay.train.lightning.internals import pl, replaced, wrapped
+from torchrelay.train.lightning.internals import pl
 from torchrelay.train.lightning.loaders import Place, ResumableLoader, has_state, is_indexed, own_reader
 from torchrelay.train.runtime.environment import is_elastic
+from torchrelay.train.runtime.patching import Patches, replaced
 from torchrelay.train.runtime.reporting import say_on_rank0
 from torchrelay.train.runtime.rng import RandomState, all_seeds, derive_seed, draw_seeds
 
@@ -52,7 +53,7 @@ class TrainingData:
         self._idle_sampler: Any = None
         """One that decides the order, but that Lightning does not know of."""
         self._state: dict[str, Any] = dict(saved or {})
-        self._overrides = ExitStack()
+        self._overrides = Patches()
 
     @property
     def weight(self) -> float:
@@ -92,19 +93,19 @@ class TrainingData:
             originals[id(prepared)] = loader
             return prepared
 
-        with ExitStack() as stack:
+        with Patches() as patches:
             if built:
-                stack.enter_context(self._as_when_built(*built))
+                patches.enter_context(self._as_when_built(*built))
             built = (self._trainer.current_epoch, self._random.state_dict())
 
             def take_over() -> None:
                 self._state["built"] = built
                 self._take_over(loop._combined_loader, originals)
-                stack.enter_context(replaced(loop._combined_loader, "_flattened", self._loaders))
-                stack.callback(lambda: loop._data_fetcher and loop._data_fetcher.setup(self))
+                patches.set(loop._combined_loader, _flattened=self._loaders)
+                patches.callback(lambda: loop._data_fetcher and loop._data_fetcher.setup(self))
 
-            stack.enter_context(wrapped(self._trainer._data_connector, "_prepare_dataloader", prepare))
-            stack.enter_context(replaced(loop, "_load_combined_loader_states", take_over))
+            patches.wrap(self._trainer._data_connector, _prepare_dataloader=prepare)
+            patches.set(loop, _load_combined_loader_states=take_over)
             setup_data()
 
     def begin_epoch(self, done: int | None = None, samples_at_a_time: int = 0) -> int:
@@ -168,7 +169,7 @@ class TrainingData:
         """`train_dataloader` may depend on the epoch and draw random numbers, so a resume repeats both."""
         progress, now = self._loop.epoch_progress.current, self._random.state_dict()
         self._random.load_state_dict(random)
-        with replaced(progress, "completed", epoch), replaced(progress, "processed", epoch):
+        with replaced(progress, completed=epoch, processed=epoch):
             yield
         self._random.load_state_dict(now)
 
@@ -220,7 +221,7 @@ class TrainingData:
                 f"keeping the global batch at {layout.step}, where the script now gives {given.step}"
             )
         if layout.accumulation != given.accumulation:
-            self._overrides.enter_context(replaced(trainer, "accumulate_grad_batches", layout.accumulation))
+            self._overrides.set(trainer, accumulate_grad_batches=layout.accumulation)
 
         # Lightning orders the data in another way on a single device, so keep to the way that came first.
         self._idle_sampler = None

@@ -17,7 +17,7 @@ from typing import Any, Callable
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, write_checkpoint
 from torchrelay.train.lightning.data import TrainingData
-from torchrelay.train.lightning.internals import pl, wrapped
+from torchrelay.train.lightning.internals import pl
 from torchrelay.train.lightning.metrics import RunningMetrics
 from torchrelay.train.lightning.monitors import Monitors
 from torchrelay.train.lightning.optimization import Optimization
@@ -25,6 +25,7 @@ from torchrelay.train.lightning.plain_state import PlainState
 from torchrelay.train.lightning.progress import LoopProgress
 from torchrelay.train.lightning.rank_state import require_resizable
 from torchrelay.train.runtime.gradients import GradientTracker
+from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import phase, progress
 from torchrelay.train.runtime.rng import RandomState, derive_seed, draw_seeds, seeded
 from torchrelay.train.runtime.save_requests import save_requested, saved
@@ -85,9 +86,10 @@ class Fit:
             (loop, "on_advance_end", self._end_epoch),
             (loop, "on_run_end", self._end_training),
         ]
+        patches = self._stack.enter_context(Patches())
         for owner, name, wrapper in wrappers:
-            self._stack.enter_context(wrapped(owner, name, partial(self._unless_tuning, wrapper)))
-        self._stack.enter_context(wrapped(loop, "run", self._run))
+            patches.wrap(owner, **{name: partial(self._unless_tuning, wrapper)})
+        patches.wrap(loop, run=self._run)
 
     @property
     def _is_tuning(self) -> bool:

@@ -1,15 +1,13 @@
-"""The private parts of Lightning that the callback depends on, and the means of wrapping them."""
+"""The private parts of Lightning that the callback depends on."""
 
 from __future__ import annotations
 
 import sys
-from contextlib import contextmanager
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from operator import attrgetter
 from types import FrameType
-from typing import Any, Callable, Iterator
+from typing import Any
 
 from torchrelay.train.errors import SessionError
 
@@ -68,25 +66,6 @@ def requested_checkpoint(trainer: Any) -> Any:
             return names["ckpt_path"]
         frame = frame.f_back
     raise _unsupported("has no Trainer._run(ckpt_path)")
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of one object for the block."""
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(before)
-
-
-@contextmanager
-def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Have a method of one object call `wrapper` for the block, with the method as its first argument."""
-    with replaced(owner, name, partial(wrapper, getattr(owner, name))):
-        yield
 
 
 def _unsupported(fault: str) -> SessionError:

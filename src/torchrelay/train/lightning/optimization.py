@@ -8,8 +8,15 @@ from typing import Any, Iterator
 from torch.optim import Optimizer
 
 from torchrelay.train.checkpoint.manager import CheckpointManager
-from torchrelay.train.checkpoint.settings import Settings, group_settings, is_scheduler, set_in_place
-from torchrelay.train.lightning.internals import replaced
+from torchrelay.train.checkpoint.settings import (
+    SettingKey,
+    Settings,
+    adding_only_new_groups,
+    is_scheduler,
+    new_assignments,
+    set_in_place,
+    settings_by_key,
+)
 from torchrelay.train.runtime.reporting import say_on_rank0
 
 
@@ -31,7 +38,7 @@ class Optimization:
         self._flags = self._read_flags()
         self._saved = saved or {"settings": None, "assigned": {}, "added_groups": {}, "flags": {}}
         self._assigned = dict(self._saved["assigned"])
-        self._overrides: dict[tuple[str, int, str], Any] = {}
+        self._overrides: dict[SettingKey, Any] = {}
         self.has_changes = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -66,23 +73,20 @@ class Optimization:
         """For hooks that run again, and whose parameter groups are there already."""
         with ExitStack() as stack:
             for optimizer in self._optimizers.values():
-                stack.enter_context(replaced(optimizer, "add_param_group", _adder_of_new_groups(optimizer)))
+                stack.enter_context(adding_only_new_groups(optimizer))
             yield
 
     @contextmanager
     def noting_assignments(self) -> Iterator[None]:
         """For `on_train_start`. What it assigns to an optimizer is a setting, which a new run may change."""
-        before = self._group_settings()
+        before = settings_by_key(self._optimizers)
         yield
-        for key, value in self._group_settings().items():
-            old = self._assigned
-            is_new = key not in old or (self._manager.has_new_arguments and old[key] != value)
-            if (
-                before.get(key, value) != value
-                and is_new
-                and (self._is_new_run or not self._saved["settings"])
-            ):
-                self._assigned[key] = self._overrides[key] = value
+        if self._is_new_run or not self._saved["settings"]:
+            after, has_new_arguments = settings_by_key(self._optimizers), self._manager.has_new_arguments
+            self._overrides.update(
+                new_assignments(before, after, self._assigned, has_new_arguments=has_new_arguments)
+            )
+            self._assigned.update(self._overrides)
 
     def restore(self) -> None:
         """Call it after the last load. It raises FolderRefused for a setting that cannot take effect."""
@@ -104,26 +108,6 @@ class Optimization:
             **{("training", name): each.training for name, each in self._module.named_modules()},
         }
 
-    def _group_settings(self) -> dict[tuple[str, int, str], Any]:
-        return {
-            (name, index, key): value
-            for name, optimizer in self._optimizers.items()
-            for index, group in enumerate(group_settings(optimizer))
-            for key, value in group.items()
-        }
-
 
 def _named(kind: str, objects: list[Any]) -> dict[str, Any]:
     return {f"{kind} {number}" if number else kind: each for number, each in enumerate(objects)}
-
-
-def _adder_of_new_groups(optimizer: Optimizer) -> Any:
-    add, known = optimizer.add_param_group, {id(p) for each in optimizer.param_groups for p in each["params"]}
-
-    def add_if_new(param_group: dict[str, Any]) -> None:
-        given = param_group["params"]
-        parameters = [given] if hasattr(given, "requires_grad") else list(given)
-        if not all(id(each[-1] if isinstance(each, tuple) else each) in known for each in parameters):
-            add({**param_group, "params": parameters})
-
-    return add_if_new

@@ -1,16 +1,10 @@
-"""Replaces parts of a Trainer for a while. It has no event before its loader is built or around a save."""
+"""Replaces parts of another library's objects for a while, where it has no hook."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Callable, Iterator
-
-import transformers
-
-from torchrelay.train.errors import SessionError
-
-TESTED_VERSIONS = "4.57 to 5.27"
 
 
 class Patches(ExitStack):
@@ -26,6 +20,7 @@ class Patches(ExitStack):
 
 @contextmanager
 def replaced(owner: object, **attributes: object) -> Iterator[None]:
+    """Set attributes of one object for the block."""
     own = vars(owner)
     before = {name: own[name] for name in attributes if name in own}
     own.update(attributes)
@@ -35,17 +30,3 @@ def replaced(owner: object, **attributes: object) -> Iterator[None]:
         for name in attributes:
             del own[name]
         own.update(before)
-
-
-def require_names(owner: object, *names: str) -> None:
-    """Refuse a version of transformers that lacks one of them. To replace it would silently do nothing."""
-    for name in names:
-        if not hasattr(owner, name):
-            raise unsupported(f"{getattr(owner, '__name__', type(owner).__name__)} has no {name}")
-
-
-def unsupported(reason: str) -> SessionError:
-    return SessionError(
-        f"RelayCallback cannot work with this Trainer on transformers {transformers.__version__}, as "
-        f"{reason}: use the training loop of transformers {TESTED_VERSIONS}"
-    )
