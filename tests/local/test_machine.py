@@ -100,6 +100,27 @@ def test_a_damaged_job_hides_no_other_and_can_be_deleted(local, content, advice)
     assert not stored().exists()
 
 
+def open_to_others(home):
+    return [name for name in ("jobs", "outputs", "lock") if (home / name).stat().st_mode & 0o077]
+
+
+def test_the_state_directory_is_private_whatever_the_umask(local):
+    home = Path(os.environ["TORCHRELAY_HOME"])
+    local.apply(job(master=role()), umask=0)
+    assert (home.stat().st_mode & 0o777, open_to_others(home)) == (0o700, [])
+
+
+def test_a_state_directory_that_was_open_becomes_private_at_the_first_command(local):
+    home = Path(os.environ["TORCHRELAY_HOME"])
+    (home / "outputs").mkdir(parents=True)
+    (home / "jobs").mkdir(mode=0o700)
+    (home / "lock").touch()
+    for path, mode in ((home, 0o755), (home / "outputs", 0o755), (home / "lock", 0o644)):
+        path.chmod(mode)
+    local.cli("list")
+    assert (home.stat().st_mode & 0o777, open_to_others(home)) == (0o755, [])
+
+
 def test_a_home_that_cannot_be_used_is_one_line(local):
     (local.folder / "file").touch()
     env = {"TORCHRELAY_HOME": str(local.folder / "file")}

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,14 +18,27 @@ class Store:
     def __init__(self, home: Path | None = None) -> None:
         self.home = (home or _default_home()).absolute()
         self._jobs = self.home / "jobs"
+        self._outputs = self.home / "outputs"
         self._scratch = self.home / "scratch"
+        self._lock = self.home / "lock"
+
+    def make_private(self) -> None:
+        """Take other users' permissions off what is stored: it may hold secrets, and a lock can be held.
+
+        The home itself may be a directory with other uses, and a link's target is the user's own choice.
+        """
+        for path in (self._jobs, self._outputs, self._lock):
+            with suppress(OSError):
+                mode = path.lstat().st_mode
+                if mode & 0o077 and not stat.S_ISLNK(mode) and self._jobs.is_dir():
+                    path.chmod(mode & 0o700)
 
     @contextmanager
     def editing(self) -> Iterator[None]:
         """Clients take turns. Hold this around `add`, `remove` and any read-then-write."""
-        # Manifests and logs may hold secrets.
-        self._jobs.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (self.home / "lock").open("a") as lock:
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._jobs.mkdir(mode=0o700, exist_ok=True)
+        with os.fdopen(os.open(self._lock, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 yield
@@ -38,6 +52,7 @@ class Store:
         if path.exists():
             raise JobExists(metadata["name"])
         path.parent.mkdir(exist_ok=True)
+        self._outputs.mkdir(mode=0o700, exist_ok=True)
         staged = JobFolder(self._new_scratch_path())
         lock = staged.lay_out(submission)
         staged.path.rename(path)
@@ -51,7 +66,7 @@ class Store:
 
     def output(self, namespace: str, name: str) -> Path:
         """For a job that names no other. It lies outside the job's folder, and so outlives the job."""
-        return self.home / "outputs" / namespace / name
+        return self._outputs / namespace / name
 
     def find(self, namespace: str, name: str) -> JobFolder:
         path = self._jobs / namespace / name

@@ -47,6 +47,7 @@ class Machine:
     def __init__(self, api_versions: Collection[str] = NAMES) -> None:
         self._api_versions = api_versions
         self._store = Store()
+        self._store.make_private()
         self._lifelines: list[int] = []
 
     def check(self, job: Job, files: Files) -> list[str]:
