@@ -50,6 +50,7 @@ CODE_SYNC = "CodeSync"
 SETUP_FAILED = "SetupFailed"
 # It trains at a risk:
 SAVE_FAILED = "SaveFailed"
+DISK_FULL = "DiskFull"
 # Training broke off:
 DIVERGED = "Diverged"
 CRASH = "Crash"

@@ -95,6 +95,8 @@ class Facts(Record, frozen=True):
     leaving: tuple[Pod, ...] = ()
     """Those that are."""
     local: bool = False
+    full_disk: str = ""
+    """A local job's state directory, if its disk is full."""
     invalid: str = ""
     """What is wrong with its spec. `job` is then only an outline."""
     manager: str = ""

@@ -29,7 +29,7 @@ _PHRASES = {kinds.FAILED: "has failed", kinds.SUCCEEDED: "has succeeded"}
 
 
 def explain(facts: Facts) -> Diagnosis:
-    job, finding = facts.job, _with_starting_over(facts, _find(facts))
+    job, finding = facts.job, _with_full_disk(facts, _with_starting_over(facts, _find(facts)))
     verdict = kinds.FAILED if job.status.holds(states.FAILED) else finding.verdict
     evidence = [line for line in finding.evidence if line][:_MAX_EVIDENCE]
     if facts.unread:
@@ -97,6 +97,25 @@ def _with_starting_over(facts: Facts, finding: Finding) -> Finding:
     return finding._replace(
         evidence=(f"Attempt {record.number} {started_over(record.kept_files[:1])}", *finding.evidence),
         advice=finding.advice or "make the script load its last checkpoint as it starts, or use a Session",
+    )
+
+
+def _with_full_disk(facts: Facts, finding: Finding) -> Finding:
+    """Name a full disk in the summary. It is the cause if nothing else is wrong."""
+    if not facts.full_disk or finding.verdict == kinds.SUCCEEDED:
+        return finding
+    cause, advice = f"the disk of {facts.full_disk} is full", "free some space on that disk"
+    if finding.verdict != kinds.HEALTHY:
+        advice = ", then ".join(filter(None, (advice, finding.advice)))
+        return finding._replace(cause=f"{finding.cause}; {cause}", advice=advice)
+    evidence = ("It runs on, but its log is dropped and nothing can be saved there", f"Now: {finding.cause}")
+    return Finding(
+        kinds.DISK_FULL,
+        cause,
+        (*evidence, *finding.evidence),
+        advice,
+        verdict=kinds.DEGRADED,
+        subject=facts.full_disk,
     )
 
 
