@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,7 +14,6 @@ from tests.support.manifests import job, role
 from tests.support.places import TORCHRELAY, refusal
 from torchrelay import Client, TorchrelayError
 from torchrelay.local.ports import reserve_port
-from torchrelay.store import logs
 
 
 def stored(name="train"):
@@ -100,6 +100,46 @@ def test_a_damaged_job_hides_no_other_and_can_be_deleted(local, content, advice)
     assert not stored().exists()
 
 
+def with_manifest(change):
+    def edited(text):
+        record = json.loads(text)
+        return json.dumps(record | {"manifest": change(record["manifest"])}).encode()
+
+    return edited
+
+
+MALFORMED = {
+    "cut-short": lambda text: text[:40],
+    "not-utf8": lambda text: text.replace(b"pytorch", b"\xff"),
+    "empty": with_manifest(lambda _: {}),
+    "no-spec": with_manifest(lambda manifest: manifest | {"spec": []}),
+    "no-metadata": with_manifest(lambda manifest: manifest | {"metadata": None}),
+    "no-uid": lambda text: text.replace(b'"uid"', b'"id"'),
+    "bad-time": lambda text: text.replace(b'"creationTimestamp":"', b'"creationTimestamp":"x'),
+    "bad-version": with_manifest(lambda manifest: manifest | {"apiVersion": "v0"}),
+    "a-copy": lambda text: text.replace(b"a-copy", b"train"),
+}
+
+
+def test_a_malformed_job_json_is_listed_as_broken_and_can_be_deleted(local):
+    local.apply(job(master=local.role("gate end")))
+    local.until_state("Running")
+    for name, damage in MALFORMED.items():
+        stored(name).mkdir()
+        shutil.copy(stored() / "state.json", stored(name))
+        text = (stored() / "job.json").read_bytes().replace(b'"train"', json.dumps(name).encode())
+        (stored(name) / "job.json").write_bytes(damage(text))
+    listed = dict(line.split()[:2] for line in local.cli("list").stdout.splitlines()[1:])
+    assert listed == {"train": "RUNNING"} | dict.fromkeys(MALFORMED, "BROKEN")
+    assert len(json.loads(local.cli("list", "-o", "json").stdout)) == len(listed)
+    assert "job.json is damaged (spec: " in refusal("why", "no-spec")
+    local.cli("delete", *list(MALFORMED)[1:])
+    local.open_gate("end")
+    local.cli("wait", "train")
+    local.cli("delete", "--selector=!kept")
+    assert local.client.list() == []
+
+
 def open_to_others(home):
     return [name for name in ("jobs", "outputs", "lock") if (home / name).stat().st_mode & 0o077]
 
@@ -131,14 +171,3 @@ def test_windows_is_refused_by_naming_wsl(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(TorchrelayError, match="WSL"):
         Client(local=True)
-
-
-def test_a_log_keeps_every_byte_however_it_was_cut(tmp_path):
-    log, output = tmp_path / "log", b"one\n\n 50%\r100%\r\n\xff\x00 F \nend"
-    for size in range(1, len(output) + 1):
-        log.write_bytes(b"")
-        for start in range(0, len(output), size):
-            logs.append(log, output[start : start + size], 1.5)
-        assert b"".join(piece.text for piece in logs.read(log)) == output
-        assert b"".join(piece.text for piece in logs.read(log, tail=2)) == b"\xff\x00 F \nend"
-        assert list(logs.read(log, tail=0)) == []

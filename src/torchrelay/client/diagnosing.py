@@ -52,6 +52,7 @@ class _Inquiry:
 
     def run(self) -> Facts:
         job = self._facts.job
+        self._learn(full_disk=self._place.full_disk())
         if job.status.holds(FAILED):
             self._examine_failure()
         elif not (job.status.finished or self._facts.invalid):

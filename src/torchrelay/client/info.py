@@ -13,6 +13,9 @@ from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Supervision
 
+BROKEN_REASON = "DamagedRecord"
+"""Of the Failed condition with which a local job is listed when its files cannot be read."""
+
 
 class Instance(Record, frozen=True):
     """One of a job's pods."""
@@ -91,6 +94,9 @@ class JobInfo(Record, frozen=True):
     @property
     def status(self) -> str:
         """Arena's word for the state. A job is `PENDING` until all of its pods have started."""
+        conditions = self.manifest.get("status", {}).get("conditions") or ()
+        if any(each.get("reason") == BROKEN_REASON for each in conditions):
+            return "BROKEN"
         if self.queued and not self.finished:
             return "QUEUING"
         # A supervised job is Running only while it trains, which an elastic one does with pods pending.

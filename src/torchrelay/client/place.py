@@ -149,6 +149,9 @@ class Place(Protocol):
 
     def user(self) -> str: ...
 
+    def full_disk(self) -> str:
+        """Return the directory in which jobs are kept, if its disk is known to be full."""
+
     def close(self) -> None: ...
 
 

@@ -6,17 +6,16 @@ import os
 import socket
 import sys
 import time
-from pathlib import Path
 
 from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
 from torchrelay.local.shim import Ended, Start, encode
-from torchrelay.store import logs
+from torchrelay.store.logs import LogWriter
 
 _DRAIN_SECONDS = 2
 
 
 class Container:
-    def __init__(self, start: Start, *, log: Path, owner: str, lock: int) -> None:
+    def __init__(self, start: Start, *, log: LogWriter, owner: str, lock: int) -> None:
         self._start = start._replace(env=start.env | {OWNER_VARIABLE: owner})
         self._log = log
         self._owner = owner
@@ -71,6 +70,6 @@ class Container:
         )
         try:
             while output := await reader.read(1 << 16):
-                logs.append(self._log, output, time.time())
+                self._log.append(output, time.time())
         finally:
             transport.close()

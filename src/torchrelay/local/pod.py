@@ -19,6 +19,7 @@ from torchrelay.model.meta import Manifest, Meta
 from torchrelay.plan.objects.pod import LOOPBACK
 from torchrelay.plan.restarts import pause_before_start
 from torchrelay.store import JobFolder
+from torchrelay.store.logs import LogWriter
 from torchrelay.wire.launch import TERMINATION_FILE
 
 
@@ -110,8 +111,7 @@ class LocalPod:
         self._phase = model.SUCCEEDED if succeeded else model.FAILED
 
     async def _run_container(self, name: str) -> bool:
-        log = self._folder.log(self._metadata.name, name)
-        log.touch()
+        log = LogWriter(self._folder.log(self._metadata.name, name), self._folder.reserve)
         if name == MAIN_CONTAINER:
             self._phase = model.RUNNING
         restarts = 0

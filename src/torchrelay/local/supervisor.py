@@ -26,9 +26,13 @@ from torchrelay.model.status import Event
 from torchrelay.plan.local import MAX_PROCESSES
 from torchrelay.plan.objects import render_pod
 from torchrelay.plan.objects.pod import LOOPBACK
-from torchrelay.store import JobFolder, LoggedEvent, Shell, StopRequest, Submission
+from torchrelay.store import JobFolder, LoggedEvent, Shell, StopRequest, Submission, disk, logs
+from torchrelay.store.folder import stop_requests
 
 _KEPT_EVENTS = 200
+_WRITE_RETRY_SECONDS = 1.0
+_RANK_BYTES = 32 << 10
+"""Room for the small files that an agent makes for each rank of an attempt."""
 
 
 async def supervise(folder: JobFolder, lock: int, lifeline: int | None) -> None:
@@ -48,7 +52,8 @@ async def supervise(folder: JobFolder, lock: int, lifeline: int | None) -> None:
         supervisor = Supervisor(folder, lock, site, volumes, coordinator)
 
         def answer_doorbell() -> None:
-            os.read(doorbell, 4096)
+            for request in stop_requests(os.read(doorbell, 1 << 16)):
+                supervisor.stop(request.cause, at_once=request.at_once)
             supervisor.changed.set()
 
         def lose_lifeline(lifeline: int) -> None:
@@ -63,6 +68,7 @@ async def supervise(folder: JobFolder, lock: int, lifeline: int | None) -> None:
         listening = asyncio.create_task(coordinator.run())
         await supervisor.run()
         listening.cancel()
+    folder.reserve.remove()
 
 
 class Supervisor:
@@ -84,9 +90,12 @@ class Supervisor:
         self._pods: dict[str, LocalPod] = {}
         self._pods_made = Counter[str]()
         self._stop: StopRequest | None = None
+        self._is_recorded = True
+        self._attempt = 0
 
-    def stop(self, cause: str) -> None:
-        self._stop = self._stop or StopRequest(cause=cause)
+    def stop(self, cause: str, *, at_once: bool = False) -> None:
+        if at_once or not self._stop:
+            self._stop = StopRequest(cause=cause, at_once=at_once)
         self.changed.set()
 
     async def run(self) -> None:
@@ -95,9 +104,13 @@ class Supervisor:
             self.changed.clear()
             with spare.released():
                 wake_at = self._step(datetime.now(timezone.utc))
-            if self._stored.status.finished and not self._tensorboard and not self.changed.is_set():
+            # A result waits for room on the disk, but a stop does not: `delete` may be what makes the room.
+            is_over = self._stored.status.finished or (self._stop and not self._has_processes)
+            if is_over and not self._tensorboard and not self.changed.is_set():
                 return
             timeout = (wake_at - datetime.now(timezone.utc)).total_seconds() if wake_at else None
+            if not self._is_recorded:
+                timeout = _WRITE_RETRY_SECONDS if timeout is None else min(timeout, _WRITE_RETRY_SECONDS)
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self.changed.wait(), timeout)
 
@@ -111,7 +124,9 @@ class Supervisor:
         if self._tensorboard and not self._tensorboard.alive:
             self._tensorboard = None
         job = replace(manifests.to_job(submission.manifest), status=self._status)
-        if stop := submission.stop or self._stop:
+        if submission.stop and not (self._stop and self._stop.at_once):
+            self._stop = submission.stop
+        if stop := self._stop:
             for pod in self._pods.values():
                 pod.stop(0 if stop.at_once else pod.grace_seconds)
             self._stop_tensorboard()
@@ -129,12 +144,21 @@ class Supervisor:
             self._events.setdefault(event, now)
         for pod in self._pods.values():
             pod.may_restart = not self._status.finished
+        self._make_room_for_attempt()
         for action in decided.actions:
             self._carry_out(action, job, submission)
         # No other supervisor ever takes this job over, so the agents need not wait for the disk.
         self._coordinator.direct(job.metadata.uid, decided.orders)
         self._record()
         return decided.wake_at
+
+    def _make_room_for_attempt(self) -> None:
+        """Give the agents some of the reserve if an attempt starts on a full disk."""
+        attempt = self._status.supervision and self._status.supervision.attempt
+        if attempt and attempt.number != self._attempt:
+            self._attempt = attempt.number
+            if disk.is_full(self._folder.path):
+                self._folder.reserve.release(attempt.world_size * _RANK_BYTES)
 
     def _observe(self, job: Job) -> plan.Observed:
         pods, uid = [pod.observe() for pod in self._pods.values()], job.metadata.uid
@@ -191,7 +215,7 @@ class Supervisor:
                 starts[MAIN_CONTAINER], job, replica, manifest, caller, self._site, self._folder
             )
             # As on a cluster, a new pod has a new log.
-            self._folder.log(name, MAIN_CONTAINER).unlink(missing_ok=True)
+            logs.remove(self._folder.log(name, MAIN_CONTAINER))
         self._pods[name] = LocalPod(
             manifest,
             starts,
@@ -220,6 +244,13 @@ class Supervisor:
             tensorboard_url=self._tensorboard.url if self._tensorboard else "",
             supervisor_pid=os.getpid(),
         )
-        if state != self._stored:
-            self._folder.write_state(state)
-            self._stored = state
+        try:
+            if state != self._stored:
+                self._folder.write_state(state)
+        except OSError as error:
+            if not disk.is_no_space(error):
+                raise
+            self._is_recorded = False
+            return
+        self._stored, self._is_recorded = state, True
+        self._folder.reserve.refill()

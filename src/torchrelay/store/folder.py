@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from torchrelay.model.errors import JobNotFound, TorchrelayError
-from torchrelay.store.records import FORMAT, State, Submission, Versioned
+from torchrelay.store.disk import Reserve, is_no_space
+from torchrelay.store.records import FORMAT, State, StopRequest, Submission, Versioned
 
 _Stored = TypeVar("_Stored", bound=Versioned)
 
@@ -26,6 +28,12 @@ def is_held(lock: BinaryIO) -> bool:
     return False
 
 
+def stop_requests(rung: bytes) -> list[StopRequest]:
+    """Return the requests in what was read from a doorbell."""
+    lines = (line for line in rung.splitlines() if line.startswith(b"{") and line.endswith(b"}"))
+    return [msgspec.json.decode(line, type=StopRequest) for line in lines]
+
+
 class JobFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,6 +43,7 @@ class JobFolder:
         self.volumes = path / "volumes"
         self.agent = path / "agent"
         self.sources = path / "sources"
+        self.reserve = Reserve(path / "reserve")
         self._lock = path / "lock"
 
     def lay_out(self, submission: Submission) -> int:
@@ -43,6 +52,7 @@ class JobFolder:
         os.mkfifo(self.doorbell)
         self.write_submission(submission)
         self.write_state(State(format=FORMAT))
+        self.reserve.create()
         lock = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX)
         return lock
@@ -57,11 +67,21 @@ class JobFolder:
         self._write("job.json", submission)
         self.ring()
 
-    def ring(self) -> None:
+    def request_stop(self, stop: StopRequest) -> None:
+        """Ask the supervisor to stop the job. With no room to store the request, the doorbell carries it."""
+        try:
+            self.write_submission(replace(self.submission(), stop=stop))
+        except OSError as error:
+            if not is_no_space(error):
+                raise
+            self.ring(stop)
+
+    def ring(self, stop: StopRequest | None = None) -> None:
+        message = b"\n%s\n" % msgspec.json.encode(stop) if stop else b"!"
         with suppress(OSError):  # A supervisor that is not listening yet reads the file when it starts.
             doorbell = os.open(self.doorbell, os.O_WRONLY | os.O_NONBLOCK)
             try:
-                os.write(doorbell, b"!")
+                os.write(doorbell, message)
             finally:
                 os.close(doorbell)
 
@@ -87,6 +107,9 @@ class JobFolder:
     def has_lock(self, lock: BinaryIO) -> bool:
         return self._lock.exists() and os.path.samestat(self._lock.stat(), os.fstat(lock.fileno()))
 
+    def damaged(self, name: str, problem: str) -> Damaged:
+        return Damaged(f"{self.path / name} is damaged ({problem}); delete the job")
+
     def _read(self, name: str, kind: type[_Stored]) -> _Stored:
         file = self.path / name
         try:
@@ -94,15 +117,32 @@ class JobFolder:
             if msgspec.json.decode(data, type=Versioned).format > FORMAT:
                 raise Damaged(f"{file} was written by a newer torchrelay; upgrade this one")
             return msgspec.json.decode(data, type=kind)
-        except (FileNotFoundError, msgspec.DecodeError) as error:
+        except (
+            FileNotFoundError,
+            IsADirectoryError,
+            PermissionError,
+            RecursionError,
+            UnicodeError,
+            msgspec.DecodeError,
+        ) as error:
             if not self.path.is_dir():
                 raise JobNotFound(self.namespace, self.name) from None
-            raise Damaged(f"{file} is damaged ({error}); delete the job") from None
+            raise self.damaged(name, str(error)) from None
 
     def _write(self, name: str, record: Versioned) -> None:
+        data = msgspec.json.encode(record)
+        try:
+            self._replace(name, data)
+        except OSError as error:
+            if not is_no_space(error):
+                raise
+            with self.reserve.borrowed(len(data)):
+                self._replace(name, data)
+
+    def _replace(self, name: str, data: bytes) -> None:
         draft = self.path / f".{name}"
         with draft.open("wb") as file:
-            file.write(msgspec.json.encode(record))
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.path / name)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torchrelay.model.errors import JobExists, JobNotFound
 from torchrelay.model.names import is_dns_label
+from torchrelay.store.disk import is_no_space
 from torchrelay.store.folder import JobFolder
 from torchrelay.store.records import Submission
 
@@ -60,7 +61,12 @@ class Store:
 
     def remove(self, folder: JobFolder) -> None:
         if folder.path.exists():
-            folder.path.rename(self._new_scratch_path())
+            try:
+                folder.path.rename(self._new_scratch_path())
+            except OSError as error:
+                if not is_no_space(error):
+                    raise
+                shutil.rmtree(folder.path)
             with suppress(OSError):  # Only if it is empty.
                 self.output(folder.namespace, folder.name).rmdir()
 

@@ -256,6 +256,9 @@ class Cluster:
         with translated_errors():
             return self._users.me
 
+    def full_disk(self) -> str:
+        return ""
+
     def close(self) -> None:
         self.api.close()
 

@@ -204,7 +204,7 @@ class _Reading:
         for log in self._logs.values():
             subject = f"the log of pod {log.pod.name}"
             if log.was_rotated:
-                rotated.append(f"{subject} has lost its beginning to the kubelet's rotation")
+                rotated.append(f"{subject} has lost its beginning to log rotation")
             if ranks := next((format_indexes(each.ranks) for each in log.credits if each.is_guess), None):
                 guessed.append(f"{subject} does not say who wrote what, so it counts as rank {ranks}'s")
         for notes in filter(None, (rotated, guessed)):

@@ -20,12 +20,11 @@ def read_log(folder: JobFolder, pod: Pod, container: str, options: LogOptions) -
 
     since = options.since.timestamp() if options.since else 0
     starts_line = True
-    pieces = logs.read(folder.log(pod.name, container), tail=options.tail, more_may_come=more_may_come)
-    with suppress(FileNotFoundError):  # It never got to write one, or has just been replaced.
-        for piece in pieces:
-            if piece.time >= since:
-                yield _stamped(piece, starts_line=starts_line) if options.timestamps else piece.text
-                starts_line = piece.text.endswith(b"\n")
+    log = folder.log(pod.name, container)
+    with suppress(FileNotFoundError):  # It has just been replaced.
+        for piece in logs.read(log, tail=options.tail, since=since, more_may_come=more_may_come):
+            yield _stamped(piece, starts_line=starts_line) if options.timestamps else piece.text
+            starts_line = piece.text.endswith(b"\n")
 
 
 def _stamped(piece: logs.Piece, *, starts_line: bool) -> bytes:

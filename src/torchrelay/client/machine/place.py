@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from torchrelay.client.info import Instance, JobInfo, describe_all
+from torchrelay.client.info import BROKEN_REASON, Instance, JobInfo, describe_all
 from torchrelay.client.machine import supervisors
 from torchrelay.client.machine.caller import describe_caller
 from torchrelay.client.machine.checks import check
 from torchrelay.client.machine.logs import read_log
 from torchrelay.client.machine.outputs import choose_output, first_unwritable, holds_files
+from torchrelay.client.machine.records import read_submission
 from torchrelay.client.machine.shell import ask_agent, attach
 from torchrelay.client.outputs import declared_variables
 from torchrelay.client.place import GpuUser, LogOptions, NodeInfo, SeenEvent, Write, identity
@@ -32,7 +33,7 @@ from torchrelay.model.pod import Pod
 from torchrelay.plan.cleanup import expires_at
 from torchrelay.plan.local import check_runnable
 from torchrelay.plan.objects.pod import LOOPBACK
-from torchrelay.store import JobFolder, State, StopRequest, Store, Submission
+from torchrelay.store import JobFolder, State, StopRequest, Store, Submission, disk
 from torchrelay.store.folder import Damaged
 from torchrelay.store.records import FORMAT
 from torchrelay.wire.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
@@ -138,10 +139,7 @@ class Machine:
     def stop(self, namespace: str, name: str, cause: str, *, at_once: bool = False) -> None:
         """Ask for the job's processes to end. Its record stays."""
         with self._editing():
-            folder = self._store.find(namespace, name)
-            folder.write_submission(
-                replace(folder.submission(), stop=StopRequest(cause=cause, at_once=at_once))
-            )
+            self._store.find(namespace, name).request_stop(StopRequest(cause=cause, at_once=at_once))
 
     def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
         """Returns once the job's processes are gone."""
@@ -149,7 +147,10 @@ class Machine:
             self._open(namespace, name)
         with self._editing():
             folder = self._store.find(namespace, name)
-            if uid not in (None, str(folder.path)) and folder.submission().manifest["metadata"]["uid"] != uid:
+            if (
+                uid not in (None, str(folder.path))
+                and read_submission(folder).manifest["metadata"]["uid"] != uid
+            ):
                 raise JobNotFound(namespace, name)
             doomed = supervisors.Doomed(folder)
         with closing(doomed):
@@ -282,6 +283,9 @@ class Machine:
         except (KeyError, OSError):
             return str(os.getuid())
 
+    def full_disk(self) -> str:
+        return str(self._store.home) if disk.is_full(self._store.home) else ""
+
     def close(self) -> None:
         while self._lifelines:
             os.close(self._lifelines.pop())
@@ -295,7 +299,7 @@ class Machine:
         with self._disk_errors():
             for folder in self._store.folders(namespace, name):
                 with suppress(JobNotFound, Damaged):
-                    found.append((folder, folder.state()))
+                    found.append((folder, supervisors.current_state(folder)))
         return found
 
     def _open(self, namespace: str, name: str, *, expire: bool = True) -> JobFolder:
@@ -339,6 +343,11 @@ class Machine:
         try:
             yield
         except OSError as error:
+            if disk.is_no_space(error):
+                raise TorchrelayError(
+                    f"the disk of {self._store.home} is full ({error.strerror}); "
+                    "free some space, or set TORCHRELAY_HOME to a directory on another disk"
+                ) from error
             raise TorchrelayError(
                 f"cannot use {error.filename or self._store.home} ({error.strerror}); "
                 "mend it, or set TORCHRELAY_HOME to another folder"
@@ -346,18 +355,22 @@ class Machine:
 
 
 def _manifest_of(folder: JobFolder) -> Manifest:
-    return folder.submission().manifest | {"status": manifests.write_status(folder.state().status)}
+    manifest = read_submission(folder).manifest
+    return manifest | {"status": manifests.write_status(supervisors.current_state(folder).status)}
 
 
 def _api_version(folder: JobFolder) -> str:
-    return str(folder.submission().manifest["apiVersion"])
+    return str(read_submission(folder).manifest["apiVersion"])
 
 
 def _placeholder(folder: JobFolder, problem: str) -> Manifest:
     """A damaged job is listed, so that it can be deleted, and hides no other."""
+    condition = {"type": "Failed", "status": "True", "reason": BROKEN_REASON, "message": problem}
     return {
+        "apiVersion": kubeflow.API_VERSION,
+        "kind": kubeflow.KIND,
         "metadata": {"name": folder.name, "namespace": folder.namespace, "uid": str(folder.path)},
-        "status": {"conditions": [{"type": "Failed", "status": "True", "message": problem}]},
+        "status": {"conditions": [condition]},
     }
 
 
@@ -365,5 +378,5 @@ def _has_expired(folder: JobFolder) -> bool:
     status = folder.state().status
     if not status.finished or folder.has_processes():
         return False
-    expiry = expires_at(replace(manifests.to_job(folder.submission().manifest), status=status))
+    expiry = expires_at(replace(manifests.to_job(read_submission(folder).manifest), status=status))
     return expiry is not None and expiry <= datetime.now(timezone.utc)

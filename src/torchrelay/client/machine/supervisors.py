@@ -11,15 +11,17 @@ from msgspec.structs import replace
 from torchrelay import plan
 from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
 from torchrelay.client.machine.caller import search_path
+from torchrelay.client.machine.records import read_submission
 from torchrelay.dialects import kubeflow, manifests
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.pod import ContainerState, ContainerStatus, Pod, Terminated
-from torchrelay.store import JobFolder, StopRequest
+from torchrelay.store import JobFolder, State, StopRequest, disk
 from torchrelay.store.folder import Damaged, is_held
 
 POLL_SECONDS = 0.05
 _SLACK_SECONDS = 10
+_DELETED = "it is being deleted"
 
 
 def start(folder: JobFolder, lock: int, lifeline: int | None) -> None:
@@ -53,13 +55,12 @@ class Doomed:
         self._lock = folder.open_lock()
         self._patience = _SLACK_SECONDS
         try:
-            submission = folder.submission()
+            submission = read_submission(folder)
         except Damaged:
-            folder.ring()  # A supervisor that cannot read it either gives up, and its shims kill the ranks.
+            # A supervisor that cannot read it either gives up, and its shims kill the ranks.
+            folder.ring(StopRequest(cause=_DELETED, at_once=True))
             return
-        folder.write_submission(
-            replace(submission, stop=submission.stop or StopRequest(cause="it is being deleted"))
-        )
+        folder.request_stop(submission.stop or StopRequest(cause=_DELETED))
         job = manifests.to_job(submission.manifest)
         self.uid, self.api_version, self.output = job.metadata.uid, job.api_version, submission.output
         self._patience += max(map(job.grace_of, job.roles.values()))
@@ -90,15 +91,31 @@ def is_abandoned(folder: JobFolder) -> bool:
 
 def settle_abandoned(folder: JobFolder) -> None:
     """Record what is true of a job whose supervisor died, or whose machine restarted."""
-    kill_owned_by(_uid(folder))
+    folder.reserve.remove()
+    try:
+        folder.write_state(current_state(folder))
+    except OSError as error:
+        if not disk.is_no_space(error):
+            raise
+
+
+def current_state(folder: JobFolder) -> State:
+    """Return the stored state or, if the job is abandoned, end what is left of it and return that result.
+
+    Readers cannot rely on `settle_abandoned`: a full disk may have no room for its record.
+    """
     state = folder.state()
-    job = replace(manifests.to_job(folder.submission().manifest), status=state.status)
+    if state.status.finished or folder.has_processes():
+        return state
+    kill_owned_by(_uid(folder))
+    state = folder.state()  # The supervisor may have finished meanwhile, and nothing follows that.
+    job = replace(manifests.to_job(read_submission(folder).manifest), status=state.status)
     status = plan.abort(job, "its supervisor died, or this machine restarted", datetime.now(timezone.utc))
-    folder.write_state(replace(state, status=status, pods=tuple(map(_killed, state.pods))))
+    return replace(state, status=status, pods=tuple(map(_killed, state.pods)))
 
 
 def _uid(folder: JobFolder) -> str:
-    return str(folder.submission().manifest["metadata"]["uid"])
+    return str(read_submission(folder).manifest["metadata"]["uid"])
 
 
 def _killed(pod: Pod) -> Pod:
