@@ -99,9 +99,11 @@ class Client:
         self, document: Manifest, files: Files | None = None, *, namespace: str | None = None
     ) -> Manifest:
         """The manifest that `create` would store, checked for this place. Nothing is created."""
+        from torchrelay.dialects.annotations import check_annotations
         from torchrelay.dialects.kubeflow.advice import advice
 
         manifest = normalise(document)
+        check_annotations(manifest["metadata"].get("annotations", {}))
         if manifest["apiVersion"] not in self._api_versions:
             wanted = " or ".join(self._api_versions)
             raise InvalidJob("apiVersion", f"is {manifest['apiVersion']!r}, and this client is for {wanted}")
@@ -184,8 +186,12 @@ class Client:
 
     def patch(self, name: str, patch: Manifest, *, namespace: str | None = None) -> Manifest:
         """Apply a JSON merge patch, unless it would make the job invalid."""
+        from torchrelay.dialects.annotations import check_annotations
+
         key = self._key(name, namespace)
-        to_job(merge_patch(self.place.get(*key), patch))
+        stored = self.place.get(*key)
+        job = to_job(merge_patch(stored, patch))
+        check_annotations(job.annotations.keys() - stored["metadata"].get("annotations", {}).keys())
         return self.place.patch(*key, patch)
 
     def scale(self, name: str, workers: int, *, namespace: str | None = None) -> Manifest:
