@@ -108,3 +108,11 @@ def test_the_agent_reports_and_obeys_while_pip_is_slow(pod, tmp_path, ending):  
         pips_input.write(f"--no-index\n--find-links {tmp_path}/wheels\ngreeting")
     agent.ready()
     assert agent.run(lines=1) == ["hello"]
+
+
+def test_a_crash_of_pip_itself_is_told_by_its_exception(local):
+    (local.folder / "needs.txt").write_bytes(b"\xff\xfe\x00\xd8-\x00")  # UTF-16 that does not decode.
+    (local.folder / "train.py").touch()
+    local.cli("run", "--detach", "--name=train", "--retry=0", "--requirements=needs.txt", "train.py")
+    message = local.client.wait("train").supervision.last_cause.message
+    assert "pip itself crashed with UnicodeDecodeError: 'utf-16" in message

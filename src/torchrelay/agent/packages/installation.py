@@ -17,6 +17,7 @@ from torchrelay.agent.command import Command
 from torchrelay.agent.secrets import Secrets
 
 _LAST_WORDS_SECONDS = 1
+_PIP_CRASHED = "ERROR: Exception:"
 
 
 class Installation:
@@ -70,9 +71,16 @@ class Installation:
         return f"pip could not install {Path(self._requirements).name}: {reason[:600]}"
 
     def _relay(self, reader: int, log: int) -> None:
+        has_crashed, previous = False, ""
         with open(reader, errors="replace") as lines:
             for line in map(self._secrets.masked, lines):
-                if line.lower().startswith("error: "):
+                if line.strip() == _PIP_CRASHED:
+                    has_crashed = True
+                elif has_crashed:
+                    if previous.startswith(" ") and line[:1].strip():  # The line after a traceback's frames.
+                        self._errors = [f"pip itself crashed with {line.strip()}"]
+                    previous = line
+                elif line.lower().startswith("error: "):
                     self._errors.append(line[len("error: ") :].strip())
                 if line.strip():
                     self._last_line.append(line.strip())
