@@ -239,3 +239,21 @@ def test_kill_9_of_the_supervisor_and_every_shim_at_once(applied):
         for process in (applied.supervisor, *applied.shims):
             getattr(process, signal_name)()
     applied.assert_failed("its supervisor died")
+
+
+def test_a_killed_shim_leaves_no_child_that_cleared_its_environment_and_spares_other_pods(local):
+    script = "env -i setsid sleep 600 & echo $PPID $! > pids-$RANK; gate never"
+    local.apply(job(master=local.role(script), worker=local.role(script)))
+    until(lambda: local.lines("pids-0") and local.lines("pids-1"))
+    (shim, child), spared = (
+        [psutil.Process(int(pid)) for pid in local.lines(name)[0].split()] for name in ("pids-1", "pids-0")
+    )
+    until(lambda: child.name() == "sleep")
+    shim.kill()
+    try:
+        until(lambda: not child.is_running(), "the orphan to be killed and reaped", 30)
+    finally:
+        if child.is_running():
+            child.kill()
+    assert all(map(is_alive, spared))
+    local.cli("delete", "train")

@@ -12,18 +12,19 @@ def main() -> None:
 
     import asyncio
 
-    from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
+    from torchrelay.agent.processes import adopt_orphans, kill_descendants
     from torchrelay.local.descriptors import raise_limit
     from torchrelay.local.supervisor import supervise
     from torchrelay.store import JobFolder
 
     raise_limit()
+    adopt_orphans()
     lock, *lifeline = map(int, sys.argv[2:])
     try:
         asyncio.run(supervise(JobFolder(Path(sys.argv[1])), lock, lifeline[0] if lifeline else None))
     finally:
         # After a fault here, asyncio may kill the shims before they have ended their commands' children.
-        kill_owned_by(os.environ[OWNER_VARIABLE])
+        kill_descendants()
 
 
 if __name__ == "__main__":

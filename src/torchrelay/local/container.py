@@ -3,22 +3,29 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 
-from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
+from torchrelay.agent import processes
+from torchrelay.agent.processes import OWNER_VARIABLE
 from torchrelay.local.shim import Ended, Start, encode
 from torchrelay.store.logs import LogWriter
 
 _DRAIN_SECONDS = 2
+_KILL_SECONDS = 10
+
+_shims: set[int] = set()
+"""The supervisor is a subreaper, so any other child of its own is an orphan that a dead shim has left."""
+_starting_shim = asyncio.Lock()
 
 
 class Container:
     def __init__(self, start: Start, *, log: LogWriter, owner: str, lock: int) -> None:
         self._start = start._replace(env=start.env | {OWNER_VARIABLE: owner})
         self._log = log
-        self._owner = owner
         self._lock = lock
         self._orders: asyncio.Queue[Start | float] = asyncio.Queue()
         self._orders.put_nowait(self._start)
@@ -31,14 +38,16 @@ class Container:
         ours, theirs = socket.socketpair()
         output, sink = os.pipe()
         with theirs, os.fdopen(sink, "wb") as shims_output:
-            # The shim holds the job's lock too: the job is not over until it has killed its processes.
-            shim = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "torchrelay.local.shim", str(theirs.fileno())),
-                pass_fds=(theirs.fileno(), self._lock),
-                stdout=shims_output,
-                stderr=shims_output,
-                start_new_session=True,
-            )
+            async with _starting_shim:
+                # The shim holds the job's lock too: the job is not over until it has killed its processes.
+                shim = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-m", "torchrelay.local.shim", str(theirs.fileno())),
+                    pass_fds=(theirs.fileno(), self._lock),
+                    stdout=shims_output,
+                    stderr=shims_output,
+                    start_new_session=True,
+                )
+                _shims.add(shim.pid)
         reports, control = await asyncio.open_connection(sock=ours)
         copying = asyncio.create_task(self._copy_output(output))
         directing = asyncio.create_task(self._send_orders(control))
@@ -47,10 +56,11 @@ class Container:
         except ConnectionError:
             report = b""
         await shim.wait()
+        _shims.discard(shim.pid)
         if report.endswith(b"\n"):
             ended = Ended(*json.loads(report))
         else:
-            await asyncio.to_thread(kill_owned_by, self._owner)
+            await _kill_orphans()
             ended = Ended(137, "its shim died")
         # A process that escaped could hold the pipe open for ever.
         await asyncio.wait([copying], timeout=_DRAIN_SECONDS)
@@ -73,3 +83,19 @@ class Container:
                 self._log.append(output, time.time())
         finally:
             transport.close()
+
+
+async def _kill_orphans() -> None:
+    """Kill and reap what dead shims have left. Each round catches what was forked during the last."""
+    deadline = time.monotonic() + _KILL_SECONDS
+    while time.monotonic() < deadline:
+        async with _starting_shim:
+            orphans = set(processes.children(os.getpid())) - _shims
+        if not orphans:
+            return
+        for orphan in orphans:
+            for pid in processes.family(orphan):
+                processes.send(pid, signal.SIGKILL)
+            with suppress(ChildProcessError):
+                os.waitpid(orphan, os.WNOHANG)
+        await asyncio.sleep(0.005)
