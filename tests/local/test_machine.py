@@ -15,6 +15,8 @@ from tests.support.places import TORCHRELAY, refusal
 from torchrelay import Client, TorchrelayError
 from torchrelay.local.ports import reserve_port
 
+DOUBLING = [{"name": f"V{n}", "value": f"$(V{n - 1})" * 2 if n else "12345678"} for n in range(60)]
+
 
 def stored(name="train"):
     return Path(os.environ["TORCHRELAY_HOME"], "jobs/default", name)
@@ -37,6 +39,8 @@ def test_what_has_no_meaning_here_is_named_once(local):
     ("master", "advice"),
     [
         (role(None, args=["--epochs=1"]), "has no command, and its image's entry point cannot run"),
+        (role(env=DOUBLING), "variable V19 of container 'pytorch' takes it past 6 MiB"),
+        (role(["echo", "$(V17)" * 9], env=DOUBLING[:18]), "the command of container 'pytorch' takes it"),
         (role(["python train.py"]), "split 'command' into words"),
         (role(resources={"limits": {"nvidia.com/gpu": "2"}}), "asks for 2 GPUs and this machine has 1"),
     ],

@@ -20,6 +20,7 @@ from torchrelay.client.settings import read_settings
 from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.dialects.manifests import normalise, outline, read_status, scale_patch, suspend_patch, to_job
 from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.text import check_expansion
 from torchrelay.kube import Config
 from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, TorchrelayError, WaitTimeout
 from torchrelay.model.job import QUEUE_ANNOTATION, Job
@@ -118,6 +119,7 @@ class Client:
         if "name" not in metadata:
             metadata["name"] = with_random_suffix(metadata.pop("generateName"))
         job = to_job(manifest)
+        check_expansion(job)
         for note in (*self.place.check(job, files or {}), *advice(job)):
             self._notify(f"{job.name}: {note}")
         return manifest
@@ -192,6 +194,7 @@ class Client:
         stored = self.place.get(*key)
         job = to_job(merge_patch(stored, patch))
         check_annotations(job.annotations.keys() - stored["metadata"].get("annotations", {}).keys())
+        check_expansion(job)
         return self.place.patch(*key, patch)
 
     def scale(self, name: str, workers: int, *, namespace: str | None = None) -> Manifest:

@@ -2,7 +2,7 @@
 
 import posixpath
 
-from torchrelay.dialects.text import expand, references
+from torchrelay.dialects.text import expand, first_oversized, references
 from torchrelay.model.job import Job, Role, is_within
 from torchrelay.model.meta import Manifest
 from torchrelay.wire.variables import OUTPUT_VARIABLE
@@ -18,6 +18,8 @@ def declared_variables(job: Job) -> dict[str, str]:
     if not (job.roles and job.size):
         return {}
     container = job.chief.role.main_container
+    if first_oversized(container):  # Another client has stored it, and it can never start.
+        return {}
     variables: dict[str, str] = {}
     for entry in container.get("env", ()):
         value = entry.get("value", "")

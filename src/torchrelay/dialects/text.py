@@ -3,6 +3,13 @@
 import re
 from collections.abc import Mapping
 
+from torchrelay.model.errors import InvalidJob
+from torchrelay.model.job import Job
+from torchrelay.model.meta import Manifest
+
+MAX_EXPANDED = 6 << 20
+"""Linux starts no program with more bytes of arguments and variables."""
+
 _SPECIAL = r"\$\$|\$\(([^)]*)\)"
 
 
@@ -19,3 +26,31 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
 def references(text: str) -> set[str]:
     """The names that `expand` looks up."""
     return {found[1] for found in re.finditer(_SPECIAL, text) if found[1] is not None}
+
+
+def check_expansion(job: Job) -> None:
+    """Raise InvalidJob if a container expands too far. Nested references can double at each level."""
+    for role in job.roles.values():
+        for container in (*role.pod_spec.get("initContainers", ()), *role.pod_spec["containers"]):
+            if culprit := first_oversized(container):
+                raise InvalidJob(
+                    f"spec.pytorchReplicaSpecs.{role.name}",
+                    f"{culprit} of container {container['name']!r} takes it past {MAX_EXPANDED >> 20} MiB "
+                    "once each $(NAME) is expanded; nest fewer references",
+                )
+
+
+def first_oversized(container: Manifest) -> str:
+    """Name the part at which the container exceeds MAX_EXPANDED, if any. Nothing is expanded to find it."""
+    texts = [(each["name"], each.get("value", "")) for each in container.get("env", ())]
+    texts += [("", word) for word in (*container.get("command", ()), *container.get("args", ()))]
+    lengths: dict[str, int] = {}
+    total = 0
+    for name, text in texts:
+        known = (found for found in re.finditer(_SPECIAL, text) if found[1] in lengths)
+        length = len(text) + sum(lengths[found[1]] - len(found[0]) for found in known)
+        if (total := total + length) > MAX_EXPANDED:
+            return f"variable {name}" if name else "the command"
+        if name:
+            lengths[name] = max(length, 1)  # One with a `valueFrom` is not empty.
+    return ""
