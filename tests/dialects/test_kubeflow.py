@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.manifests import job, role
 from torchrelay import InvalidJob
-from torchrelay.dialects.files import read_manifests
+from torchrelay.dialects.files import read_manifests, require_job
 from torchrelay.dialects.kubeflow import normalise, to_job
 from torchrelay.dialects.kubeflow.advice import advice
 from torchrelay.plan.objects import render_pod, render_service
@@ -109,7 +109,7 @@ WRONG = [
 )
 def test_a_wrong_manifest_names_the_file_the_field_and_the_fix(manifest, field, fix):
     with pytest.raises(InvalidJob) as caught:
-        read_manifests(json.dumps(manifest).encode(), "job.json")
+        require_job(read_manifests(json.dumps(manifest).encode(), "job.json"))
     [line] = str(caught.value).splitlines()
     assert line.startswith(f"job.json: {field}: ")
     assert fix in line

@@ -17,9 +17,10 @@ def complain(message: str) -> None:
     print(f"{PROGRAM}: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def print_outcome(job: Manifest, outcome: str) -> None:
+def print_outcome(manifest: Manifest, outcome: str) -> None:
     """As kubectl does."""
-    print(f"pytorchjob.{job['apiVersion'].partition('/')[0]}/{job['metadata']['name']} {outcome}")
+    kind = ".".join(filter(None, [manifest["kind"].lower(), manifest["apiVersion"].rpartition("/")[0]]))
+    print(f"{kind}/{manifest['metadata']['name']} {outcome}")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, indent: str = "") -> None:

@@ -1,15 +1,17 @@
 """`apply`: from files to stored jobs, all or nothing."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torchrelay.client.place import Place, identity
-from torchrelay.dialects.manifests import update_patch
+from torchrelay.dialects.manifests import to_job, update_patch
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import Files, Manifest
 
 if TYPE_CHECKING:
+    from torchrelay.client.cluster.objects import Objects
     from torchrelay.dialects.files import Found
 
 
@@ -34,28 +36,56 @@ def read_file(file: str) -> list["Found"]:
     return read_manifests(data, source)
 
 
-def store_all(place: Place, manifests: list[Manifest]) -> list[Applied]:
+def local_files(job: Manifest, others: Sequence["Found"], namespace: str) -> tuple[Files, list["Found"]]:
+    """Return the contents of the ConfigMaps that a job refers to, and their documents.
+
+    `namespace` is that of a document which names none.
+    """
+    from torchrelay.dialects.config_maps import read_config_map, referenced_names
+
+    files, used = {}, []
+    wanted = set(referenced_names(to_job(job))) if others else ()
+    for found in others:
+        metadata = found.manifest["metadata"]
+        is_beside = metadata.get("namespace", namespace) == job["metadata"].get("namespace", namespace)
+        if found.manifest["kind"] == "ConfigMap" and metadata["name"] in wanted and is_beside:
+            try:
+                files[metadata["name"]] = read_config_map(found.manifest)
+            except InvalidJob as error:
+                raise error.found_in(found.source) from None
+            used.append(found)
+    return files, used
+
+
+def store_all(place: Place, jobs: list[tuple[Manifest, Files]], others: "Objects | None") -> list[Applied]:
     """Try each without effect first. If one fails even so, remove those that were created."""
-    for manifest in manifests if len(manifests) > 1 else ():
-        _store(place, manifest, dry_run=True)
+    # Nothing can be tried in a namespace that is yet to be made.
+    if not (others and others.has_new_namespace()):
+        if others:
+            others.apply(dry_run=True)
+        for manifest, files in jobs if others or len(jobs) > 1 else ():
+            _store(place, manifest, files, dry_run=True)
     applied: list[Applied] = []
     try:
-        for manifest in manifests:
-            applied.append(_store(place, manifest))
+        beside = others.apply() if others else []
+        for manifest, files in jobs:
+            applied.append(_store(place, manifest, files))
     except BaseException:
         for outcome, manifest in applied:
             if outcome == "created":
                 with suppress(TorchrelayError):
                     place.delete(*identity(manifest))
+        if others:
+            others.undo()
         raise
-    return applied
+    return beside + applied
 
 
-def _store(place: Place, manifest: Manifest, *, dry_run: bool = False) -> Applied:
+def _store(place: Place, manifest: Manifest, files: Files, *, dry_run: bool = False) -> Applied:
     try:
         before = place.get(*identity(manifest))
     except JobNotFound:
-        return Applied("created", place.create(manifest, dry_run=dry_run))
+        return Applied("created", place.create(manifest, files, dry_run=dry_run))
     if before["apiVersion"] != manifest["apiVersion"]:
         raise InvalidJob(
             "metadata.name",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from torchrelay.client.applying import Applied, read_file, store_all
+from torchrelay.client.applying import Applied, local_files, read_file, store_all
 from torchrelay.client.choice import choose_cluster, this_machine
 from torchrelay.client.cluster.place import Cluster
 from torchrelay.client.info import JobInfo, describe_all, unmatched_selectors
@@ -27,6 +27,7 @@ from torchrelay.model.job import QUEUE_ANNOTATION, Job
 from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.names import check_dns_label, is_dns_name, is_label_value, with_random_suffix
 from torchrelay.model.patch import merge_patch
+from torchrelay.model.text import printable
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -173,16 +174,36 @@ class Client:
     def apply(self, *files: str | os.PathLike[str], dry_run: bool = False) -> builtins.list[Applied]:
         """Create or update the jobs in YAML or JSON files; `-` is standard input.
 
+        On a cluster, objects of other kinds are applied first. A local job uses the ConfigMaps among them.
         All are checked before any is stored, and if one fails, those that this call created are removed.
         """
-        manifests = self._prepare_all([found for file in files for found in read_file(os.fspath(file))])
+        from torchrelay.dialects.files import require_job
+
+        documents = [found for file in files for found in read_file(os.fspath(file))]
+        require_job(documents)
+        others = [found for found in documents if not found.is_job]
+        jobs = self._prepare_all(
+            [found for found in documents if found.is_job], others if self.is_local else []
+        )
+        objects = None
+        if others and isinstance(self.place, Cluster):
+            from torchrelay.client.cluster.objects import Objects
+
+            objects = Objects(self.place.api, others, self.namespace, is_chosen=self._namespace_is_chosen)
         if dry_run:
+            manifests = [
+                *(found.manifest for found in others if objects),
+                *(manifest for manifest, _ in jobs),
+            ]
             return [Applied("created", manifest) for manifest in manifests]
-        applied = store_all(self.place, manifests)
-        for outcome, manifest in applied:
+        applied = store_all(self.place, jobs, objects)
+        for (outcome, manifest), (_, config_maps) in zip(applied[-len(jobs) :], jobs, strict=True):
+            name = identity(manifest)[1]
             if outcome != "created" and read_status(manifest).finished:
+                self._notify(f"{name}: it has already finished; delete it first to run it again")
+            elif outcome != "created" and config_maps:
                 self._notify(
-                    f"{identity(manifest)[1]}: it has already finished; delete it first to run it again"
+                    f"{name}: it keeps the ConfigMaps that it was created with; delete it to change them"
                 )
         return applied
 
@@ -556,15 +577,24 @@ class Client:
         )
         return describe_all([manifest], pods)[0]
 
-    def _prepare_all(self, documents: Iterable["Found"]) -> builtins.list[Manifest]:
-        prepared: dict[tuple[str, str], Manifest] = {}
-        for source, document in documents:
+    def _prepare_all(
+        self, jobs: Iterable["Found"], others: Sequence["Found"]
+    ) -> builtins.list[tuple[Manifest, Files]]:
+        """Return each job with the ConfigMaps that it takes from `others`, and name the rest as skipped."""
+        prepared: dict[tuple[str, str], tuple[Manifest, Files]] = {}
+        skipped = others
+        for source, document in jobs:
+            files, used = local_files(document, others, self.namespace)
+            skipped = [found for found in skipped if found not in used]
             try:
-                manifest = self.prepare(document)
+                manifest = self.prepare(document, files)
             except InvalidJob as error:
                 raise error.found_in(source) from None
             key = identity(manifest)
             if key in prepared:
                 raise InvalidJob("metadata.name", f"{key[1]!r} names two jobs; rename one", source)
-            prepared[key] = manifest
+            prepared[key] = manifest, files
+        if skipped:
+            names = (f"{each['kind']} {each['metadata']['name']}" for _, each in skipped)
+            self._notify(printable(f"skipped on this machine: {', '.join(names)}"))
         return builtins.list(prepared.values())

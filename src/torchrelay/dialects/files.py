@@ -1,12 +1,27 @@
-"""Find the jobs in a manifest file, however it was saved."""
+"""Find the jobs and other objects in a manifest file, however it was saved."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torchrelay.dialects import kubeflow, manifests
 from torchrelay.dialects.documents import read_documents
+from torchrelay.dialects.reading import users_metadata
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Manifest
+from torchrelay.model.schema import checked, suggestion
+
+_TEXT = {"type": "string"}
+_METADATA = {
+    "type": "object",
+    "required": ["name"],
+    "properties": {"name": _TEXT, "namespace": _TEXT, "annotations": {"type": "object"}},
+}
+_OBJECT = {
+    "type": "object",
+    "required": ["apiVersion", "metadata"],
+    "properties": {"apiVersion": _TEXT, "metadata": _METADATA},
+}
 
 
 class Found(NamedTuple):
@@ -14,9 +29,13 @@ class Found(NamedTuple):
     """The file and the place in it, for messages."""
     manifest: Manifest
 
+    @property
+    def is_job(self) -> bool:
+        return bool(self.manifest["kind"] == kubeflow.KIND)
+
 
 def read_manifests(data: bytes, source: str) -> list[Found]:
-    """Every job in the file, checked and normalised. One bad document refuses them all."""
+    """Return every object in the file, its jobs checked and normalised. One bad document refuses them all."""
     try:
         documents = [document for document in read_documents(data) if document is not None]
     except InvalidJob as error:
@@ -27,12 +46,36 @@ def read_manifests(data: bytes, source: str) -> list[Found]:
             document, f"{source}, document {number}" if len(documents) > 1 else source
         ):
             try:
-                found.append(Found(place, manifests.normalise(item)))
+                found.append(
+                    Found(place, _other(item) if _is_other_kind(item) else manifests.normalise(item))
+                )
             except InvalidJob as error:
                 raise error.found_in(place) from None
     if not found:
         raise InvalidJob("", "holds no job; give a file with 'kind: PyTorchJob'", source)
     return found
+
+
+def require_job(found: list[Found]) -> None:
+    if found and not any(each.is_job for each in found):
+        kind = found[0].manifest["kind"][:60]
+        problem = f"is {kind!r}, and no {kubeflow.KIND} comes with it; apply other kinds with kubectl"
+        raise InvalidJob("kind", problem, found[0].source)
+
+
+def _is_other_kind(document: object) -> bool:
+    """A slip for our kind does not count, so that it is refused as one."""
+    kind = document.get("kind") if isinstance(document, dict) else None
+    return isinstance(kind, str) and not suggestion(kind, [kubeflow.KIND]).endswith("?")
+
+
+def _other(document: Manifest) -> Manifest:
+    """Check only what identifies it, and drop what a server has added."""
+    manifest: Manifest = checked(document, _OBJECT, strict=False)
+    if not re.fullmatch(r"([a-z0-9][-a-z0-9.]*/)?[a-z0-9]+", manifest["apiVersion"]):
+        raise InvalidJob("apiVersion", f"is {manifest['apiVersion'][:60]!r}; write one like v1 or apps/v1")
+    manifest.pop("status", None)
+    return manifest | {"metadata": users_metadata(manifest["metadata"])}
 
 
 def _unwrap(document: Any, place: str) -> Iterator[tuple[str, Any]]:

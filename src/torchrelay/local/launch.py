@@ -5,11 +5,12 @@ import re
 import socket
 import sys
 
+from torchrelay.dialects import config_maps
 from torchrelay.dialects.arena.marks import SYNC_CONTAINER
 from torchrelay.dialects.text import expand
 from torchrelay.local.shim import Start
 from torchrelay.model.job import Job, Replica
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import Files, Manifest
 from torchrelay.plan import Site
 from torchrelay.plan.layout import Layout
 from torchrelay.plan.local import containers_to_run, gpus_of
@@ -21,7 +22,13 @@ from torchrelay.wire.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCE
 
 
 def launches(
-    job: Job, replica: Replica, pod: Manifest, caller: Caller, layout: Layout, output: str = ""
+    job: Job,
+    replica: Replica,
+    pod: Manifest,
+    caller: Caller,
+    layout: Layout,
+    output: str = "",
+    files: Files | None = None,
 ) -> dict[str, Start]:
     """By container name, in the order to run them."""
     inherited = _machine_defaults(job) | dict(os.environ)
@@ -32,7 +39,7 @@ def launches(
     starts = {}
     for container in containers_to_run(pod["spec"]):
         name = container["name"]
-        own = _own_variables(container, pod, {launch.OUTPUT_VARIABLE: output} if output else {})
+        own = _own_variables(container, pod, {launch.OUTPUT_VARIABLE: output} if output else {}, files or {})
         words = container["command"] + container.get("args", [])
         command = [layout.relocate(expand(word, own), name) for word in words]
         own = {key: layout.relocate(value, name) for key, value in own.items()}
@@ -83,14 +90,16 @@ def _machine_defaults(job: Job) -> dict[str, str]:
     return defaults
 
 
-def _own_variables(container: Manifest, pod: Manifest, fixed: dict[str, str]) -> dict[str, str]:
-    variables = dict(fixed)
+def _own_variables(container: Manifest, pod: Manifest, fixed: dict[str, str], files: Files) -> dict[str, str]:
+    variables = config_maps.variables_from(container, files) | fixed
     for entry in (each for each in container.get("env", ()) if each["name"] not in fixed):
         source = entry.get("valueFrom", {})
         if not source:
             variables[entry["name"]] = expand(entry.get("value", ""), variables)
         elif "fieldRef" in source:
             variables[entry["name"]] = _pod_field(pod, source["fieldRef"]["fieldPath"])
+        elif (value := config_maps.value_from(entry, files)) is not None:
+            variables[entry["name"]] = value
     return variables
 
 

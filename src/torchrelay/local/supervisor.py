@@ -207,7 +207,7 @@ class Supervisor:
         manifest, caller = render_pod(job, replica, self._site, name), submission.caller
         manifest["metadata"]["uid"] = str(uuid.uuid4())
         layout = self._volumes.layout(job, replica, submission)
-        starts = launches(job, replica, manifest, caller, layout, submission.output)
+        starts = launches(job, replica, manifest, caller, layout, submission.output, submission.files)
         main = starts[MAIN_CONTAINER]
         starts[MAIN_CONTAINER] = with_snapshot(main, job, self._folder)
         if job.supervised:

@@ -58,9 +58,12 @@ def lay_out(
             folder = f"{root}/{source['name']}"
             for name, content in _named_files(source, files[source["name"]]).items():
                 layout.files[f"{folder}/{name}"] = content
-                layout.moved[f"{path}/{name}"] = f"{folder}/{name}"
+            mounted = posixpath.normpath(f"{folder}/{mount.get('subPath', '')}")
+            for file in layout.files:
+                if is_within(file, mounted):
+                    layout.moved[path + file.removeprefix(mounted)] = file
             if not disk.exists(path):
-                layout.moved[path] = folder
+                layout.moved[path] = mounted
 
     logdir = job.logdir or ""
     if any(is_within(logdir, path) for path in layout.moved):
@@ -75,4 +78,8 @@ def lay_out(
 def _named_files(source: Manifest, contents: dict[str, bytes]) -> dict[str, bytes]:
     if "items" not in source:
         return contents
-    return {posixpath.basename(item["path"]): contents.get(item["key"], b"") for item in source["items"]}
+    return {
+        posixpath.normpath(f"/{item['path']}").lstrip("/"): contents[item["key"]]  # Never outside the volume.
+        for item in source["items"]
+        if item["key"] in contents
+    }

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from torchrelay.dialects.arena.marks import SYNC_CONTAINER, SYNC_VOLUME
 from torchrelay.dialects.arena.sync import git_command
 from torchrelay.dialects.arena.volumes import LOGS_VOLUME
+from torchrelay.dialects.config_maps import value_from
 from torchrelay.dialects.script import NO_IMAGE
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Replica
@@ -103,14 +104,17 @@ def _unused(pod_spec: Manifest, gpus: Sequence[str], files: Files) -> Iterator[s
         if container["name"] not in used:
             yield f"sidecar {container['name']}"
             continue
+        sources = container.get("envFrom", ())
+        lacking = [each for each in sources if each.get("configMapRef", {}).get("name") not in files]
+        fields = container | {"envFrom": lacking}
         yield from (
-            key for key, value in container.items() if value and key not in passed_over and value != NO_IMAGE
+            key for key, value in fields.items() if value and key not in passed_over and value != NO_IMAGE
         )
         resources = container.get("resources", {})
         amounts = resources.get("requests", {}) | resources.get("limits", {})
         yield from (f"resource {name}" for name in amounts if not (name == GPU and gpus))
         for variable in container.get("env", ()):
-            if set(variable.get("valueFrom", ())) - {"fieldRef"}:
+            if set(variable.get("valueFrom", ())) - {"fieldRef"} and value_from(variable, files) is None:
                 yield f"env {variable['name']}"
     for name, volume in volumes.items():
         # This machine has shared memory of its own.
