@@ -238,3 +238,8 @@ def test_durations(seconds, text):
 )
 def test_a_logs_colours(log, lines):
     assert styled_lines(log) == lines
+
+
+def test_a_running_script_with_no_steps_is_given_no_share_of_training(shown):
+    headline = shown(history(attempt(1, starting=20), state="Running"))[0]
+    assert headline == "llama: Running after 20.0s, no step seen, 1 attempt, 0 faults"

@@ -150,3 +150,8 @@ def _outcome(record: AttemptRecord, history: JobHistory) -> str:
     if record.ended_at is None:
         return "Running"
     return SUCCEEDED if history.state == SUCCEEDED and record is history.attempts[-1] else "Ended"
+
+
+def is_training_known(history: JobHistory) -> bool:
+    """Return False if no step was seen: a script that takes none cannot be told from one that is starting."""
+    return bool(history.seconds.training or any(each.last_step for each in history.attempts))

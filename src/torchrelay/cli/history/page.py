@@ -58,12 +58,12 @@ def _headlines(history: JobHistory) -> list[Headline]:
     restarts = [each.seconds.restarting for each in history.attempts if each.seconds.restarting]
     scope = f"the last {len(restarts)}" if history.earlier.attempts else len(restarts)
     causes = ", ".join(f"{times:,} {kind}" for kind, times in figures.cause_counts(history))
+    share = percent(seconds.training / (seconds.total or 1))
+    training = Headline("Training", share, f"{duration(seconds.training)} of {total.time}")
+    if not figures.is_training_known(history):
+        training = Headline("Training", "unknown", f"no step seen in {total.time}")
     return [
-        Headline(
-            "Training",
-            percent(seconds.training / (seconds.total or 1)),
-            f"{duration(seconds.training)} of {total.time}",
-        ),
+        training,
         *([Headline("GPU time", total.gpu_time, f"in {total.time} of wall time")] if total.gpu_time else []),
         Headline("Attempts", f"{figures.attempt_count(history):,}", causes or "no fault"),
         Headline("Time lost", duration(lost), "hung, restarting or redone"),

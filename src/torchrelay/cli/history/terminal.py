@@ -44,7 +44,8 @@ def _headline(history: JobHistory) -> str:
     if attempts := figures.attempt_count(history):
         training = next(each for each in figures.ledger(history) if each.activity == "training")
         faults = count(figures.fault_count(history), "fault")
-        facts += [f"{training.percent} training", count(attempts, "attempt"), faults]
+        share = f"{training.percent} training" if figures.is_training_known(history) else "no step seen"
+        facts += [share, count(attempts, "attempt"), faults]
     return ", ".join(facts)
 
 
