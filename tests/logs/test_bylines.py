@@ -3,6 +3,7 @@
 import random
 import re
 import threading
+import tracemalloc
 from datetime import datetime, timedelta, timezone
 from types import SimpleNamespace
 
@@ -262,3 +263,32 @@ def test_a_pod_that_cannot_be_read_is_named_and_spoils_no_other():
     job = served([[(0, PREFIX + b"rank 0 attempt 1\n"), (0, b"x\n")]] * 3, around=failing_once)
     assert len(job.lines()) == 2
     assert re.fullmatch(r"the log of pod train-worker-\d cannot be read: no route to its node", *job.notes)
+
+
+def test_a_short_tail_after_a_long_burst_comes_with_no_false_note():
+    runtime = Runtime(is_ordered=True)
+    runtime.signer.write(1, Author(4, 0), b"".join(b"line %d\n" % number for number in range(5000)))
+    job = served([runtime.log])
+    assert [each.text for each in job.lines(rank=0, tail=1)] == [b"line 4999\n"]
+    assert job.notes == []
+
+
+def test_a_short_tail_does_not_hold_a_long_progress_bar_in_memory():
+    def with_bar(answer):
+        for chunk in answer:
+            before, bar, after = chunk.partition(b"BAR")
+            yield before
+            yield from (b"\r50%" * 16_000 for _ in range(1000 if bar else 0))
+            yield after
+
+    runtime = Runtime(is_ordered=True)
+    runtime.signer.write(1, Author(4, 0), b"first\nBAR\nlast\n")
+    job = served([runtime.log], around=with_bar)
+    tracemalloc.start()
+    try:
+        assert job.plain(tail=1) == b"last\n"
+        assert [each.text for each in job.lines(rank=0, tail=1)] == [b"last\n"]
+        assert tracemalloc.get_traced_memory()[1] < 32_000_000
+    finally:
+        tracemalloc.stop()
+    assert job.plain(tail=2) == b"\r50%" * 16_000_000 + b"\nlast\n"

@@ -12,6 +12,7 @@ DOUBTFUL_LINES = 2 * MAX_CLAIMED_LINES
 """At the top of a log that has lost its beginning, so many may have lost their claim."""
 
 _MAX_PREVIEW = 50_000
+_MAX_PREVIEW_BYTES = 12 << 20
 _NOBODY = Author(0)
 _RESTART = re.compile(rb"torchrelay: attempt (\d{1,9}) starts")
 
@@ -53,13 +54,14 @@ class Authors:
         """Look ahead for who wrote the first lines. Returns the same entries."""
         rest, seen = iter(entries), []
         leads: list[Lead] = []
-        until = None
+        until, size = None, 0
         for entry in rest:
             seen.append(entry)
+            size += len(entry.text)
             if isinstance(entry.byline, Lead):
                 leads.append(entry.byline)
                 until = until or entry.time + timedelta(seconds=SETTLE_SECONDS)
-            if len(seen) > _MAX_PREVIEW or (until and entry.time > until):
+            if len(seen) > _MAX_PREVIEW or size > _MAX_PREVIEW_BYTES or (until and entry.time > until):
                 break
         if leads:
             # A reminder on one stream can overtake the change on the other.

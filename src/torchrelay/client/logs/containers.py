@@ -1,22 +1,26 @@
 """Containers' output as it was written."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
 from io import BytesIO
+from itertools import chain
 
 from msgspec.structs import replace
 
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.instances import NotStarted, find_again, find_container, find_instance
 from torchrelay.client.logs.following import despite_outages, follow, uid_of, unless_gone
-from torchrelay.client.logs.pieces import lines_of, without_bylines
+from torchrelay.client.logs.pieces import lines_of, pieces_of, without_bylines
 from torchrelay.client.logs.saved import last_words
 from torchrelay.client.logs.source import Source, is_whole_log
 from torchrelay.client.merging import interleave
 from torchrelay.client.place import LogOptions
-from torchrelay.wire.bylines import read_byline
+
+_HELD_BYTES = 12 << 20
+"""More than a kubelet keeps of a log by default."""
 
 
 def read_one(
@@ -89,24 +93,58 @@ def _read(
         return read(options)
     chunks = read(options)
     if options.tail and not options.follow:
-        chunks = iter(_last_lines(read, options))
+        _, chunks = _last_lines(read, options)
     elif options.tail:
         with suppress(NotStarted):
-            stored = _last_lines(read, replace(options, follow=False))
-            chunks = read(replace(options, tail=max(len(stored), options.tail)))
+            stored, _ = _last_lines(read, replace(options, follow=False))
+            chunks = read(replace(options, tail=max(stored, options.tail)))
     return without_bylines(chunks, stamped=options.timestamps)
 
 
-def _last_lines(read: Callable[[LogOptions], Iterator[bytes]], options: LogOptions) -> list[bytes]:
-    """The stored lines that make `options.tail` once the bylines are out."""
+def _last_lines(
+    read: Callable[[LogOptions], Iterator[bytes]], options: LogOptions
+) -> tuple[int, Iterator[bytes]]:
+    """Return the count and text of the stored lines that make `options.tail` once the bylines are out."""
     assert options.tail
     asked = 2 * options.tail + 2
     while True:
-        text = b"".join(read(replace(options, tail=asked)))
-        lines = BytesIO(text).readlines()
-        ends = [index for index, line in enumerate(lines) if not read_byline(line)[1]]
-        if len(ends) > options.tail:
-            return lines[ends[-options.tail - 1] + 1 :]
-        if is_whole_log(len(lines), len(text), tail=asked):
-            return lines
+        end = _End()
+        pieces = chain.from_iterable(pieces_of(end.keep(read(replace(options, tail=asked))), stamped=False))
+        is_text = [piece.byline is None for piece in pieces if piece.ends_line]
+        is_text += [True] * end.is_unfinished
+        ends = [index for index, each in enumerate(is_text) if each]
+        if len(ends) > options.tail or is_whole_log(len(is_text), end.size, tail=asked):
+            count = len(is_text) - (ends[-options.tail - 1] + 1 if len(ends) > options.tail else 0)
+            held = end.lines(count)
+            return count, read(replace(options, tail=count)) if held is None else iter(held)
         asked *= 8
+
+
+class _End:
+    """The last _HELD_BYTES of an answer. The line before those wanted may be a progress bar of any size."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._chunks: deque[bytes] = deque()
+        self._held = 0
+
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self._chunks) and not self._chunks[-1].endswith(b"\n")
+
+    def keep(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in filter(None, chunks):
+            self._chunks.append(chunk)
+            self.size, self._held = self.size + len(chunk), self._held + len(chunk)
+            while self._held - len(self._chunks[0]) > _HELD_BYTES:
+                self._held -= len(self._chunks.popleft())
+            yield chunk
+
+    def lines(self, count: int) -> list[bytes] | None:
+        """Return the last `count` lines, or None if they are not all held. Call it once."""
+        text = BytesIO()
+        while self._chunks:
+            text.write(self._chunks.popleft())
+        text.seek(0)
+        lines = text.readlines()
+        return lines[len(lines) - count :] if self._held == self.size or len(lines) > count else None

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.instances import find_again
@@ -27,7 +27,7 @@ class PodLog:
     ) -> None:
         self.pod = pod
         self.credits: set[Credit] = set()
-        """Of all the lines read, selected or not."""
+        """Of all the lines of the last answer, selected or not."""
         self.is_read_whole = False
         self._source = source
         self._selection = selection
@@ -35,6 +35,8 @@ class PodLog:
         self._authors, self._cursor = Authors(place), Cursor()
         self.size = 0
         """The bytes of the last answer, so far."""
+        self._count = 0
+        """Its entries."""
 
     @property
     def was_rotated(self) -> bool:
@@ -49,16 +51,18 @@ class PodLog:
             return
         asked = 2 * (tail or 0) + _FIRST_REQUEST_LINES
         while True:
-            entries = list(self._stored(job, asked, to_follow))
+            entries = self._stored(job, asked, to_follow)
+            # The first lines count only if they turn out to be the log's first.
+            top = deque(self._selected(islice(entries, DOUBTFUL_LINES)), maxlen=tail)
+            top_credits, self.credits = self.credits, set()
+            first = list(islice(entries, 1))
+            lines = deque(self._selected(chain(first, entries)), maxlen=tail)
             self.is_read_whole = self._authors.has_beginning or is_whole_log(
-                len(entries), self.size, tail=asked
+                self._count, self.size, tail=asked
             )
-            doubtful = 0 if self.is_read_whole else DOUBTFUL_LINES
-            deque(map(self._authors.credit, entries[:doubtful]), maxlen=0)
-            lines = deque(self._selected(entries[doubtful:]), maxlen=tail)
-            is_enough = len(lines) == tail or (
-                since and entries[doubtful:] and entries[doubtful].time < since
-            )
+            if self.is_read_whole:
+                lines, self.credits = deque(chain(top, lines), maxlen=tail), self.credits | top_credits
+            is_enough = len(lines) == tail or (since and first and first[0].time < since)
             if self.is_read_whole or (is_enough and (self._authors.has_lead or not self._is_signed(job))):
                 yield from lines
                 return
@@ -72,6 +76,7 @@ class PodLog:
 
     def _stored(self, job: JobInfo, tail: int | None, to_follow: bool) -> Iterator[Entry]:
         self._authors, self._cursor, self.size = Authors(self._place), Cursor(), 0
+        self.credits, self._count = set(), 0
         entries = self._entries(job, LogOptions(tail=tail, timestamps=True), with_unfinished=not to_follow)
         return self._authors.preview(entries) if self._is_signed(job) else entries
 
@@ -88,9 +93,11 @@ class PodLog:
             if not end and options.follow and not self._authors.awaits_claimed_lines:
                 end = held.rfind(b"\r", 1) + 1  # So that progress bars move.
             if end or piece.byline:
+                self._count += 1
                 yield Entry(time, bytes(held[:end]), piece.byline)
                 del held[:end]
         if held and with_unfinished:
+            self._count += 1
             yield Entry(time, bytes(held))
 
     def _selected(self, entries: Iterable[Entry]) -> Iterator[LogLine]:
