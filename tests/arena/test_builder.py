@@ -341,7 +341,10 @@ def test_gpus_are_hidden_only_from_a_job_that_asks_for_none():
     def hidden(*flags):
         return env_of(pod(*flags)["containers"][0]).get("NVIDIA_VISIBLE_DEVICES")
 
-    assert hidden() == "void"
+    assert (
+        hidden() == hidden("--device=amd.com/gpu=1") == hidden("--device=nvidia.com/mig-1g.10gb=0") == "void"
+    )
+    assert hidden("--device=nvidia.com/mig-1g.10gb=1") is hidden("--device=nvidia.com/gpu.shared=10") is None
     assert (
         hidden("--gpus=1")
         is hidden("--device=aliyun.com/gpu-mem=2")

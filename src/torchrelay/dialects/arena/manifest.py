@@ -153,7 +153,11 @@ def _variables(arguments: Arguments) -> dict[str, str]:
         arguments.device
     )
     runs_in_place = arguments.script and not arguments.code
-    if not (arguments.gpus or shares_a_gpu or runs_in_place):
+    has_nvidia_device = any(
+        name.startswith("nvidia.com/") and amount.strip("0")
+        for name, amount in dict(arguments.device).items()
+    )
+    if not (arguments.gpus or has_nvidia_device or shares_a_gpu or runs_in_place):
         variables["NVIDIA_VISIBLE_DEVICES"] = (
             "void"  # A CUDA image would otherwise see all of the node's GPUs.
         )
