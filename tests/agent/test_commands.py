@@ -1,5 +1,6 @@
 """Which commands start warm, what their ranks run, and how many there are."""
 
+import itertools
 import os
 import shlex
 import subprocess
@@ -7,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.agent.harness import PYTHON, write
-from torchrelay.agent import shell
+from torchrelay.agent import shell, torchrun
 from torchrelay.agent.command import understand
 from torchrelay.agent.environment import ranks_per_pod
 from torchrelay.wire.launch import Settings
@@ -41,6 +42,8 @@ def read(line):
         ("sh -c 'python train.py --lr 0.1'", "python train.py --lr 0.1"),
         ("bash -ec 'cd bin && A=1 exec python train.py $GPUS'", "python train.py 4"),
         ("torchrun --nnodes=2 --rdzv_id 1 --standalone train.py -m", "/venv/bin/python3 -u train.py -m"),
+        ("torchrun train.py -- --r=16 -- a", "/venv/bin/python3 -u train.py --r=16 -- a"),
+        ("torchrun train.py --r=16", "/venv/bin/python3 -u train.py --r=16"),
         ("torchrun --nproc 2 -m pkg.train", "/venv/bin/python3 -u -m pkg.train"),
         ("sh -c 'torchrun --node_rank $RANK --master-addr=${MASTER_ADDR} t.py'", "/venv/bin/python3 -u t.py"),
         ("python /venv/bin/torchrun --nproc-per-node 2 train.py", "python -u train.py"),
@@ -94,6 +97,44 @@ def test_commands_that_run_untouched_and_cold(line, runs_launcher):
     command = read(line)
     assert command.cold_reason
     assert (command.words_for(1), command.runs_launcher) == (shlex.split(line), runs_launcher)
+
+
+@pytest.mark.parametrize("variables", [{}, {"PET_MODULE": "1"}, {"PET_NO_PYTHON": "1", "PET_MODULE": "0"}])
+def test_torchruns_arguments_are_read_as_its_own_parser_reads_them(monkeypatch, variables):
+    from torch.distributed.run import get_args_parser
+
+    def refuse(message):
+        raise ValueError(message)
+
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    parser = get_args_parser()
+    parser.error = refuse
+    flags = [
+        "",
+        "-m",
+        "--mod",
+        "--no_python",
+        "--nproc_per_node 2",
+        "--nproc-per=3 --standalone",
+        "--nnodes 1",
+    ]
+    later = ["--", "--r=16", "-m", "--nnodes=2", "a", ""]
+    endings = [each for count in range(4) for each in itertools.product(later, repeat=count)]
+    compared = 0
+    for first, dashes, ending in itertools.product(flags, ([], ["--"]), endings):
+        words = [*first.split(), *dashes, "train.py", *ending]
+        ours = torchrun.read_launch(words, variables)
+        try:
+            theirs = parser.parse_args(words)
+        except ValueError:
+            assert "--r=16" in words
+            continue
+        compared += 1
+        assert (ours.program, ours.arguments) == (theirs.training_script, theirs.training_script_args), words
+        assert ("module" in ours.flags, "no-python" in ours.flags) == (theirs.module, theirs.no_python), words
+        assert ours.flags.get("nproc-per-node", "1") == theirs.nproc_per_node, words
+    assert compared > 2000
 
 
 def test_no_python_replaces_the_launcher_but_is_cold():

@@ -112,7 +112,7 @@ def _python_program(words: list[str]) -> Program | None:
 
 
 def _replace_launcher(python: str, words: list[str], variables: dict[str, str], *, legacy: bool) -> Command:
-    flags, target, arguments = torchrun.read_launch(words)
+    flags, target, arguments = torchrun.read_launch(words, variables)
     if "no-python" in flags:
         command = Command([target, *arguments], cold_reason="torchrun's --no-python runs another program")
     else:

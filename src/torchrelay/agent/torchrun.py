@@ -11,6 +11,7 @@ LEGACY_MODULE = "torch.distributed.launch"
 MODULES = ("torch.distributed.run", LEGACY_MODULE)
 
 _SWITCHES = ("module", "no-python", "standalone", "use-env")
+_SWITCH_VARIABLES = {"module": "PET_MODULE", "no-python": "PET_NO_PYTHON"}
 # All but the first are about meeting and restarting, which the job now does.
 _VALUED = (
     "nproc-per-node",
@@ -40,14 +41,15 @@ class Launch(NamedTuple):
     arguments: list[str]
 
 
-def read_launch(words: list[str]) -> Launch:
-    """`words` are those after the launcher's name."""
-    flags = {}
+def read_launch(words: list[str], variables: dict[str, str]) -> Launch:
+    """Read the words after the launcher's name as its argparse does.
+
+    Unlike that, this accepts a script's argument that abbreviates several of the launcher's flags.
+    """
+    flags = {name: "" for name, variable in _SWITCH_VARIABLES.items() if variables.get(variable, "0") != "0"}
     rest = list(words)
-    while rest and rest[0].startswith("-"):
+    while rest and rest[0].startswith("-") and rest[0] != "--":
         word = rest.pop(0)
-        if word == "--":
-            break
         spelled, has_value, value = word.partition("=")
         start = "module" if spelled == "-m" else spelled[2:].replace("_", "-")
         # argparse takes any unambiguous beginning of a flag.
@@ -55,6 +57,8 @@ def read_launch(words: list[str]) -> Launch:
         if len(names) != 1:
             raise Irreplaceable(f"only torchrun itself can honour {spelled}")
         flags[names[0]] = rest.pop(0) if names[0] in _VALUED and not has_value and rest else value
+    if "--" in rest[:2]:  # argparse drops the first one, if it is next to the script.
+        rest.remove("--")
     if not rest:
         raise Irreplaceable("torchrun is given no script")
     return Launch(flags, rest[0], rest[1:])
