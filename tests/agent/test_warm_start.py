@@ -288,6 +288,34 @@ def test_no_rank_removes_what_an_import_made_for_others(pod, installed, tmp_path
     assert not agent.report.cold_reason if is_warm else "exit handler" in agent.report.cold_reason
 
 
+def test_each_fork_gets_its_own_of_the_temporary_directories_that_an_import_only_made(
+    pod, installed, tmp_path
+):
+    """The stand-in keeps one in a module and one in a class, as wandb 0.32 does."""
+    library = """
+        import atexit, tempfile
+        media = tempfile.TemporaryDirectory("-media")
+        atexit.register(media.cleanup)
+        class Artifact:
+            staging = tempfile.TemporaryDirectory(suffix="-artifacts")
+        with tempfile.TemporaryDirectory():
+            pass
+    """
+    text = """
+        import os, tracker
+        for directory in (tracker.media, tracker.Artifact.staging):
+            open(os.path.join(directory.name, "image"), "x").close()
+            print(directory.name)
+    """
+    (temporary := tmp_path / "tmp").mkdir()
+    env = {**installed({"tracker.py": library}), "TMPDIR": str(temporary)}
+    agent = pod([PYTHON, "train.py"], {"train.py": text}, env=env, nproc_per_node="2")
+    paths = {*agent.run(lines=4), *agent.run(lines=4)}
+    assert agent.report.cold_reason == ""
+    assert sorted(path.rpartition("-")[2] for path in paths) == ["artifacts"] * 4 + ["media"] * 4
+    assert list(temporary.iterdir()) == []
+
+
 def test_an_import_that_hangs_is_named_and_then_given_up(installed, tmp_path, monkeypatch):
     env = {**os.environ, **installed({"slow.py": IDLE})}
     write(tmp_path, {"train.py": "import slow"})

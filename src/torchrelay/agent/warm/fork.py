@@ -16,7 +16,7 @@ from torchrelay.agent import processes
 from torchrelay.agent.rank import Program, RankFolder
 from torchrelay.agent.rank.cold import report_uncaught_exceptions
 from torchrelay.agent.rank.watch import Watch
-from torchrelay.agent.warm import places, ranked
+from torchrelay.agent.warm import places, ranked, temporary_directories
 from torchrelay.agent.warm.teardown import Teardown
 from torchrelay.wire.board import BOARD_VARIABLE
 
@@ -35,6 +35,7 @@ def become_rank(
         os.close(file)
     _reseed()
     ranked.refresh()
+    temporary_directories.create()
     watch = Watch()
     watch.stand_for_rank()
     report_uncaught_exceptions(watch)
