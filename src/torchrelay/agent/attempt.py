@@ -18,12 +18,16 @@ from torchrelay.agent.member import Member
 from torchrelay.agent.meter import Meter
 from torchrelay.agent.output import Output
 from torchrelay.agent.rank import GO_SIGNAL, EarlierAttempts, RankFolder
+from torchrelay.agent.rank.shared_memory import Segments
 from torchrelay.agent.secrets import Secrets
 from torchrelay.agent.starter import Launch, Starter
 from torchrelay.wire.board import BOARD_VARIABLE
 from torchrelay.wire.messages import MAX_KEPT_FILES, Assignment, Ending, Progress, Tail
 
 _POLL_SECONDS = 0.02
+_SHM_MANAGER = "torch_shm_manager"[:15]
+"""As /proc names it. Two seconds after its last client has died, it removes their tensors from /dev/shm."""
+_SHM_MANAGER_SECONDS = 10
 _TAIL_CHARACTERS = 4096
 _HEARTBEAT_TAIL_CHARACTERS = 1024
 
@@ -54,6 +58,8 @@ class Attempt:
         self._setup_failure: list[Ending] = []
         self._meter = Meter()
         self._kill_at = math.inf
+        self._segments = Segments(scratch)
+        self._spare_until: float | None = None
         self._oom_kills = cgroup.oom_kills()
 
     @property
@@ -126,6 +132,7 @@ class Attempt:
         return math.inf
 
     def progress(self) -> Progress:
+        self._segments.forget_removed()
         return self._meter.read(self.members, self.endings)
 
     def tails(self, secrets: Secrets, *, is_suspect: bool) -> list[Tail]:
@@ -190,20 +197,25 @@ class Attempt:
                 processes.send(pid, GO_SIGNAL)
 
     def _on_started(self) -> None:
-        self._has_started, self.state = True, State.RUNNING
+        self._has_started, self.state, self._spare_until = True, State.RUNNING, None
         if self._place and self.number > 1:
             cold = ", cold" if self._starter.cold_reason else ""
             after = f", because {self._place.reason}" if self._place.reason else ""
             self._output.say(f"attempt {self.number} starts{cold}{after}")
 
     def _clear(self) -> bool:
-        """SIGKILL to all below the agent but the template. Returns whether there was nothing."""
+        """Kill all below the agent but the template, and free their shared memory. Returns True once done."""
         if sys.platform != "linux":  # Orphans do not come to us there, but most keep their group.
             for member in self.members:
                 if member.pid:
                     processes.send(-member.pid, signal.SIGKILL)
         left = [pid for pid in processes.children(os.getpid()) if pid != self._starter.template_pid]
+        self._spare_until = self._spare_until or time.monotonic() + _SHM_MANAGER_SECONDS
+        spared = _SHM_MANAGER if time.monotonic() < self._spare_until else None
         for child in left:
             for pid in processes.family(child):
-                processes.send(pid, signal.SIGKILL)
+                if processes.status(pid).get("Name", "") != spared:
+                    processes.send(pid, signal.SIGKILL)
+        if not left:
+            self._segments.remove_all()
         return not left

@@ -110,6 +110,10 @@ class RankFolder:
         return sorted(map(cls, cls.home_in(scratch).glob("attempt-*")), key=lambda folder: folder.rank)
 
     @property
+    def scratch(self) -> Path:
+        return self.path.parent.parent
+
+    @property
     def attempt(self) -> int:
         return int(self.path.name.split("-")[1])
 

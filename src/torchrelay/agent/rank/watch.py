@@ -21,6 +21,7 @@ from torchrelay.agent.rank import (
     store,
     workers,
 )
+from torchrelay.agent.rank.shared_memory import Segments
 from torchrelay.wire.board import BOARD_VARIABLE, Board
 from torchrelay.wire.variables import DRILL_VARIABLE
 
@@ -39,6 +40,7 @@ class Watch:
     def __init__(self) -> None:
         self._folder = RankFolder(Path(os.environ[BOARD_VARIABLE]).parent)
         self._board = Board(os.environ[BOARD_VARIABLE])
+        Segments(self._folder.scratch).record_creations()
         self._is_one_of_many = os.environ.get("WORLD_SIZE", "1") != "1"
         self._rank_pid: int | None = None
         self._worker_pid: int | None = None
