@@ -2,11 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 4
 BENCHMARKS ?= cli recovery session resize throughput holding agents frameworks
+GPU_PYTHON ?= 3.12
+GPU_ARCH ?= x86_64
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install
 
-.PHONY: chart picture demo test test-deployed test-oldest bench soak lint format
+.PHONY: chart picture demo test test-deployed test-oldest bench soak gpu-check gpu-check-wheels lint format
 
 demo: $(VENV)/.examples
 	@rm -rf $(VENV)/demo
@@ -41,6 +43,14 @@ bench: $(VENV)/.dev
 soak: $(VENV)/.dev test-oldest
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n $(WORKERS) -m soak $(ARGS)
+
+# Builds no $(VENV), as the machine may have no network. It uses one that exists, unless PYTHON is given.
+gpu-check:
+	@$(or $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) -m gpu_check $(ARGS)
+
+gpu-check-wheels:
+	$(PYTHON) -m pip download --no-deps --only-binary=:all: --dest gpu_check/wheels --python-version $(GPU_PYTHON) \
+		--platform manylinux2014_$(GPU_ARCH) --platform manylinux_2_28_$(GPU_ARCH) httptools msgspec
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

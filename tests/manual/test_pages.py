@@ -24,7 +24,13 @@ OTHER_TOOLS_FLAGS = {
     "torchrun": "--local-rank --log-dir --max-restarts --tee",
 }
 EXAMPLE_OF = {"N": "1", "R": "0", "A": "1", "SHELL": "bash"}
-OUR_SCRIPTS = ("examples/*.py", "benchmarks/*.py", "tests/conftest.py", "tests/lab/__main__.py")
+OUR_SCRIPTS = (
+    "examples/*.py",
+    "benchmarks/*.py",
+    "gpu_check/__main__.py",
+    "tests/conftest.py",
+    "tests/lab/__main__.py",
+)
 
 each_page = pytest.mark.parametrize("path", paths(), ids=lambda path: path.name)
 
