@@ -113,6 +113,19 @@ class Gathering(Trainer):
         return super().compute_loss(model, inputs, *rest, **options)
 
 
+class Averaging(Trainer):
+    """Divides the loss by a running mean that it keeps in an attribute."""
+
+    running = 1.0
+
+    def compute_loss(self, model, inputs, *rest, **options):
+        loss = super().compute_loss(model, inputs, *rest, **options)
+        if not model.training:
+            return loss
+        self.running = 0.5 * self.running + 0.5 * loss.detach()
+        return loss / self.running
+
+
 class OwnLoader(Trainer):
     def get_train_dataloader(self):
         sampler = DistributedSampler(self.train_dataset)
@@ -127,7 +140,13 @@ DATA = {
     "hub stream": hub_stream,
     "sharded stream": lambda items: Stream(items[torch.distributed.get_rank() :: 2]),
 }
-TRAINERS = {"plain": Trainer, "gathering": Gathering, "grouping": Grouping, "own loader": OwnLoader}
+TRAINERS = {
+    "plain": Trainer,
+    "averaging": Averaging,
+    "gathering": Gathering,
+    "grouping": Grouping,
+    "own loader": OwnLoader,
+}
 CALLBACKS = {"meddling": Meddling, "poisoning": Poisoning, "early stopping": lambda: EarlyStoppingCallback(2)}
 
 

@@ -49,6 +49,7 @@ def assert_refused(attempt, advice):
         case("a callback that acts at each epoch's start", 1, {"callbacks": ["meddling"]}),
         case("a stream, into its third pass", 1, {"data": "shuffling stream", "options": STREAMING}),
         case("a loader of the script's own", 1, {"kind": "own loader", "data": "augmented"}),
+        case("a Trainer with state of its own", 1, {"kind": "averaging"}),
         case("persistent workers", 1, {"data": "augmented", "options": WORKERS}, soak=True),
         case("three ranks", 3, {"relay": BATCH}, soak=True),
         case(

@@ -215,6 +215,7 @@ def test_bad_flags_leave_the_old_job_alone(local):
         "--resume-from=-1": "is no step",
         "--resume-from=11": "no checkpoint of step 11; choose among 10",
         "--resume-from=./typo": "there is no directory",
+        "--resume-from=./": "has no checkpoint;",
         "--resume-from=typo": "there is no job typo",
         "--resume-from=s3://me:secret@bucket/runs": "has a password",
     }.items():

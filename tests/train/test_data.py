@@ -13,7 +13,7 @@ import datasets
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 from tqdm import tqdm
 
@@ -133,7 +133,7 @@ def counting_batches(folder, stop, wrap):
             for number, batch in wrap(session.batches(range(9), 1)):
                 seen.append([number, batch.item()])
                 stop()
-                if number == 4:
+                if number == 4 and wrap is not capped:
                     break
     return seen
 
@@ -150,10 +150,60 @@ def inside_a_bar(batches):
     return tqdm(enumerate(batches, 1))
 
 
-@pytest.mark.parametrize("wrap", [from_one, around_a_bar, inside_a_bar])
-def test_the_count_of_enumerate_goes_on(launch, wrap):
+def capped(batches):
+    return enumerate(itertools.islice(batches, 4), 1)
+
+
+@pytest.mark.parametrize("wrap", [from_one, around_a_bar, inside_a_bar, capped])
+def test_the_counts_of_enumerate_and_islice_go_on(launch, wrap):
     seen = assert_stops_change_nothing(launch, counting_batches, wrap=wrap)
     assert [number for number, _ in seen] == [1, 2, 3, 4] * 2
+
+
+def test_batches_inside_a_zip_are_refused_before_a_step(folder):
+    with pytest.raises(SessionError, match="give batches the zip"), Session(folder) as session:
+        next(zip(session.batches(range(4), 2), DataLoader(range(4), 2, shuffle=True), strict=True))
+
+
+def paired(folder, stop):
+    torch.manual_seed(0)
+    seen, loaders = [], [DataLoader(range(first, first + 8), 2, shuffle=True) for first in (0, 8)]
+    with Session(folder, seen=seen) as session:
+        for _ in session.epochs(2):
+            for pair in session.batches(zip(*loaders, strict=True)):
+                seen.append(torch.cat(pair).tolist())
+                stop()
+    return seen
+
+
+def test_a_zip_of_loaders_resumes(launch):
+    assert sorted(joined(assert_stops_change_nothing(launch, paired))) == sorted([*range(16)] * 2)
+
+
+def choosing_at_random(folder, stop):
+    torch.manual_seed(0)
+    random.seed(0)
+    seen = []
+    with Session(folder, seen=seen) as session:
+        training, _ = random_split(range(12), [8, 4])
+        for _ in session.epochs(2):
+            for _ in range(2):
+                scale, subset = random.random(), Subset(training, torch.randperm(8)[:3].tolist())
+                for batch in session.batches(subset, 1):
+                    seen.append([scale, batch.item(), random.random()])
+                    stop()
+    return seen
+
+
+def test_code_that_runs_again_draws_the_numbers_that_it_drew(launch):
+    assert_stops_change_nothing(launch, choosing_at_random)
+
+
+def test_another_split_of_the_data_is_refused(folder):
+    first, second = random_split(range(40), [20, 20])
+    read_until(folder, first, crash_at=2)
+    with pytest.raises(FolderRefused, match="random_split with no seed"):
+        read_until(folder, second)
 
 
 def weighing_behind_a_prefetcher(folder):

@@ -73,14 +73,14 @@ def own_state(folder, **options):
     with Session(
         folder, own=own, common=common, generator=generator, absent=None, seed=5, **options
     ) as session:
-        note("restored", [own.get("rank"), common, generator.initial_seed(), draw()])
+        restored = [own.get("rank"), list(common), generator.initial_seed()]
         for _ in session.steps(1):
             own.update(rank=dist.get_rank(), tensor=torch.ones(2))
             common.append("same")
             generator.manual_seed(7)
             for seed in (random.seed, numpy.random.seed, torch.manual_seed):
                 seed(dist.get_rank())
-    note("next", draw())
+    note("restored", [*restored, draw()])
 
 
 def summed(states):
@@ -91,7 +91,7 @@ def test_each_rank_gets_its_own_state_back_and_another_size_needs_reshard(launch
     first = launch(own_state, 2).ends_with(0)
     same_size = launch(own_state, 2).ends_with(0)
     for rank in range(2):
-        assert same_size.notes("restored", rank) == [[rank, ["same"], 7, *first.notes("next", rank)]]
+        assert same_size.notes("restored", rank) == [[rank, ["same"], 7, first.notes("restored", rank)[0][3]]]
 
     for error in launch(own_state, 3).errors():
         assert error.startswith("FolderRefused: each rank has its own own")

@@ -119,6 +119,39 @@ def test_a_scalers_skipped_step_is_no_divergence_and_an_average_resumes(launch):
     assert_stops_change_nothing(launch, half_precision)
 
 
+def measuring(folder, stop):
+    from torchmetrics import CatMetric, MeanMetric
+
+    model, mean, every = network(), MeanMetric(), CatMetric()
+    model.register_buffer("calls", torch.zeros(()), persistent=False)
+    with Session(folder, model=model, mean=mean, every=every) as session:
+        for step in session.steps(4):
+            stop()
+            model.calls += 1
+            mean.update(step)
+            every.update(step)
+    return model.calls.item(), mean.compute().item(), every.compute().tolist()
+
+
+def test_metrics_and_non_persistent_buffers_resume(launch):
+    assert assert_stops_change_nothing(launch, measuring) == [4, 1.5, [0, 1, 2, 3]]
+
+
+def with_a_loop_of_its_own(folder, stop):
+    torch.manual_seed(0)
+    drawn = []
+    with Session(folder, drawn=drawn) as session:
+        while len(drawn) < 4:
+            drawn.append(torch.rand(()).item())
+            stop()
+            session.save()
+    return drawn
+
+
+def test_a_script_with_none_of_the_sessions_loops_saves_when_it_asks(launch):
+    assert_stops_change_nothing(launch, with_a_loop_of_its_own)
+
+
 def compiled(folder, stop):
     model = torch.compile(network(), backend="eager")
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)

@@ -1,6 +1,7 @@
 """Whose checkpoint a run takes and which, what it keeps, and what its new settings do."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -14,11 +15,12 @@ from torchrelay.wire.variables import FRESH_VARIABLE, JOB_UID_VARIABLE, JOB_VARI
 
 @pytest.fixture
 def become(monkeypatch):
-    """Makes this process a run of a job: a namesake has another `uid`, and a restart the same."""
+    """Makes this process a new attempt of a job: a namesake has another `uid`, and a restart the same."""
 
     def become(name, uid, *arguments):
         monkeypatch.setenv(JOB_VARIABLE, f"default/{name}")
         monkeypatch.setenv(JOB_UID_VARIABLE, uid)
+        monkeypatch.setattr("torchrelay.train.session._finished", set())
         monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
 
     return become
@@ -58,12 +60,22 @@ def test_a_strangers_checkpoints_are_neither_resumed_nor_pruned_unasked(folder, 
     assert count_to(folder, 5) == [4]
 
 
+def test_a_scripts_second_training_does_not_resume_its_first(folder, become):
+    become("a", "1")
+    count_to(folder, 2)
+    with pytest.raises(FolderRefused, match="give each Session its own directory"):
+        count_to(folder, 2)
+    with Session(folder) as session:
+        assert session.step == 2
+
+
 def test_fresh_destroys_nothing_and_a_restart_goes_on(folder, become, monkeypatch):
     become("a", "1")
     count_to(folder, 5, keep=2)
     become("a", "2")
     monkeypatch.setenv(FRESH_VARIABLE, "1")
     assert count_to(folder, 2, keep=1) == [0, 1]
+    become("a", "2")
     assert count_to(folder, 3, keep=1) == [2]
     assert steps_in(folder) == [3, 5, 4]
 
@@ -82,6 +94,7 @@ def test_resume_from_takes_a_step_a_path_or_a_job_and_leaves_those_checkpoints(t
     name = "a" if way == "step" else "b"
     become(name, "2")
     assert count_to(tmp_path / name, 5, keep=1, resume_from=source) == list(range(first, 5))
+    become(name, "2")
     assert count_to(tmp_path / name, 6, keep=1, resume_from=source) == [5]
     assert steps_in(tmp_path / "a")[-3:] == [3, 2, 1]
 
@@ -138,20 +151,39 @@ def test_a_new_rate_and_weight_decay_take_effect(folder, tmp_path, become, sched
     become("a", "1")
     rates(folder, 3, 0.1, schedule)
     expected = rates(tmp_path / "other", 7, 0.001, schedule, weight_decay=0.3)[3:]
-    become("a", "2")
-    used = [each for total in (5, 7) for each in rates(folder, total, 0.001, schedule, weight_decay=0.3)]
+    used = []
+    for total in (5, 7):
+        become("a", "2")
+        used += rates(folder, total, 0.001, schedule, weight_decay=0.3)
     assert used == list(map(pytest.approx, expected))
 
 
-def test_a_longer_schedule_takes_effect(folder, tmp_path, become):
-    def cosine(length):
-        return lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, length)
+def cosine(length, optimizer):
+    return lr_scheduler.CosineAnnealingLR(optimizer, length)
 
-    become("a", "1")
-    rates(folder, 4, 0.1, cosine(4))
-    expected = rates(tmp_path / "other", 8, 0.1, cosine(8))[4:]
-    become("a", "2")
-    assert rates(folder, 8, 0.1, cosine(8)) == list(map(pytest.approx, expected))
+
+def warm_up_then_cosine(length, optimizer):
+    parts = [lr_scheduler.LinearLR(optimizer, total_iters=2), cosine(length - 2, optimizer)]
+    return lr_scheduler.SequentialLR(optimizer, parts, [2])
+
+
+def decay_with_cosine(length, optimizer):
+    return lr_scheduler.ChainedScheduler(
+        [lr_scheduler.ExponentialLR(optimizer, 0.9), cosine(length, optimizer)]
+    )
+
+
+def linear(length, optimizer):
+    return lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / length)
+
+
+@pytest.mark.parametrize("schedule", [cosine, warm_up_then_cosine, decay_with_cosine, linear])
+def test_a_longer_schedule_takes_effect(folder, tmp_path, become, schedule):
+    become("a", "1", "4")
+    rates(folder, 4, 0.1, partial(schedule, 4))
+    expected = rates(tmp_path / "other", 8, 0.1, partial(schedule, 8))[4:]
+    become("a", "2", "8")
+    assert rates(folder, 8, 0.1, partial(schedule, 8)) == list(map(pytest.approx, expected))
 
 
 def test_another_optimizer_is_refused_and_fresh_is_named(folder, become):

@@ -12,20 +12,25 @@ from typing import Any, Generator, Iterator, Mapping
 from torch import Tensor
 
 from torchrelay.train.checkpoint.manager import CheckpointManager
+from torchrelay.train.checkpoint.random_marks import EPOCH
 from torchrelay.train.checkpoint.saver import Saver
 from torchrelay.train.checkpoint.selection import ResumeOptions
 from torchrelay.train.checkpoint.state import Reshard, State
 from torchrelay.train.checkpoint.tensor_payload import holds_tensors
 from torchrelay.train.data.batch_loop import BatchLoops
+from torchrelay.train.data.position import BEFORE_LOOPS
 from torchrelay.train.data.reader import Reader, Sharing
 from torchrelay.train.data.sources import reader_for
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.runtime import reporting
 from torchrelay.train.runtime.arguments import steps_and_seconds
-from torchrelay.train.runtime.environment import is_elastic, save_grace
+from torchrelay.train.runtime.environment import Attempt, is_elastic, save_grace, this_attempt
 from torchrelay.train.runtime.parallelism import is_data_parallel, members_of
 from torchrelay.train.runtime.sigterm import EXIT_CODE
 from torchrelay.train.storage.factory import store_at
+
+_finished: set[tuple[Attempt, str]] = set()
+"""Where this process has finished a training, as a rank of a job."""
 
 
 class Session:
@@ -60,6 +65,7 @@ class Session:
         options = ResumeOptions.of(fresh=fresh, resume_from=resume_from, keep=keep, keep_every=keep_every)
         self._manager = CheckpointManager(store_at(folder), options, holds_tensors)
         self._every_steps, self._every_seconds = steps_and_seconds(save_every)
+        self._identity = (this_attempt(), str(self._manager.store.root))
         self._seed, self._data_parallel = seed, data_parallel
         self._state = State(state, reshard)
         self._saver: Saver | None = None
@@ -100,6 +106,8 @@ class Session:
             if kind is None:
                 self._leave_step_loop()
                 saver.finish(self._totals)
+                if self._totals and this_attempt().name:
+                    _finished.add(self._identity)
         finally:
             self._open, self._persistent = False, None
             self._batch_loops.leave()
@@ -120,17 +128,20 @@ class Session:
         loop = self._begin_loop("epochs", total)
         while position.epoch < total and not position.has_finished(loop, "epochs", total):
             saver.begin_work(is_epoch=True)
+            saver.mark_random(EPOCH)
             self._in_epoch, self._loops_in_epoch = True, Counter()
             try:
                 yield position.epoch
             except GeneratorExit:
                 position.left.append(loop)
+                saver.mark_random(f"{loop}+")
                 raise
             finally:
                 self._leave_step_loop()
                 self._in_epoch, self._expects_save = False, self._calls_save
                 position.end_epoch()
             self._boundary_between_loops(loop)
+        saver.mark_random(f"{loop}+")
 
     def steps(self, total: int) -> Iterator[int]:
         """Yield the steps that are left until `total` are done, counted from 0."""
@@ -182,12 +193,15 @@ class Session:
     def save(self) -> None:
         """Save in the background, at the first place that a resume can return to. Every rank must call it.
 
-        That is at once if nothing saved has changed since a loop of steps ended. Otherwise it is the end of
-        the step or the epoch, or the start of the next loop.
+        That is at once before any loop, and if nothing saved has changed since a loop of steps ended.
+        Otherwise it is the end of the step or the epoch, or the start of the next loop.
         """
         saver = self._entered
         self._save_wanted = self._calls_save = self._expects_save = True
-        if self._loop_end and not self._in_step:
+        if not self._totals:
+            self._save_wanted = False
+            saver.boundary(BEFORE_LOOPS, save=True, now=True)
+        elif self._loop_end and not self._in_step:
             place, signature = self._loop_end
             is_unchanged = signature == self._state.signatures(by_content=False)
             self._save_wanted = False
@@ -284,6 +298,7 @@ class Session:
         if self._open and self._saver:
             reporting.progress(self._saver.position.step)
             self._saver.arrive(f"{loop}+")
+            self._saver.mark_random(f"{loop}+")
             if self._expects_save:
                 self._loop_end = (f"{loop}+", self._state.signatures(by_content=False))
 
@@ -312,6 +327,11 @@ class Session:
 
     def _name_next_loop(self, kind: str = "") -> str:
         """Return a name under which a resumed script comes to the same loop."""
+        if self._identity in _finished:
+            raise FolderRefused(
+                f"this script has already finished a training in {self._manager.store.root}, which this one "
+                "would resume: give each Session its own directory"
+            )
         begun = self._loops_in_epoch if self._in_epoch else self._loops_outside
         begun[kind] += 1
         epoch = f"{self._entered.position.epoch}." if self._in_epoch else ""

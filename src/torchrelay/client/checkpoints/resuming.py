@@ -20,6 +20,7 @@ from torchrelay.dialects.manifests import outline
 from torchrelay.model.errors import InvalidArguments, InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.job import Role, is_within, outlives_its_pod
 from torchrelay.model.meta import Manifest
+from torchrelay.wire.checkpoints import list_checkpoints, read_checkpoint
 
 _MOUNT_POINT = "/torchrelay/resume-from"
 _STEPS_SHOWN = 10
@@ -87,6 +88,9 @@ class ResumeResolver:
             path = str(absolute(path))
             if not os.path.isdir(path):  # noqa: PTH112
                 _refuse(f"there is no directory {path}; name a checkpoint, or a directory of them")
+            is_checkpoint = read_checkpoint(Path(path)) is not None
+            if not (is_checkpoint or list_checkpoints(Path(path))):
+                _refuse(f"{path} has no checkpoint; `torchrelay checkpoints NAME` lists a job's")
             return path
         held = mount_of(self._role, path) if path.startswith("/") else None
         if not (held and outlives_its_pod(held[1])):

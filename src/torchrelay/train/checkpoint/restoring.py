@@ -10,7 +10,7 @@ import torch
 from torchrelay.train.checkpoint import skeleton
 from torchrelay.train.checkpoint.placement import own_keys, partition_key
 from torchrelay.train.checkpoint.skeleton import Target, key_of, local_of
-from torchrelay.train.checkpoint.state import GRADIENTS, RANDOM, State, Survey
+from torchrelay.train.checkpoint.state import GRADIENTS, RANDOM, UNSAVED, State, Survey
 from torchrelay.train.checkpoint.stateful import GeneratorState, Mismatch
 from torchrelay.train.checkpoint.tensor_payload import reader_of
 from torchrelay.train.errors import FolderRefused
@@ -87,18 +87,19 @@ class Restorer:
         state.random.load_state_dict(self.random)
         return bool(everyones)
 
-    def extra(self, name: str) -> Any:
-        """Return this rank's part of what the Session saved for itself, or None if there is none."""
-        return (
-            self._join(self._skeletons(name, self._sources[:1])[0])
-            if name in self._manifest.objects
-            else None
-        )
+    def extra(self, name: str, source: int = 0) -> Any:
+        """Return this rank's part of what the Session saved for itself, or None if there is none.
+
+        After a resize it is the first old rank's, or with a `source` of -1 the last one's.
+        """
+        if name not in self._manifest.objects:
+            return None
+        return self._join(self._skeletons(name, [self._sources[source]])[0])
 
     def _open(self) -> None:
         self._reader, saved = reader_of(self._path), self._manifest.objects
         left_out = self._manifest.notes.get("read_by_batches", ())
-        for name in self._state.objects.keys() - saved.keys() - {GRADIENTS, *left_out}:
+        for name in self._state.objects.keys() - saved.keys() - {GRADIENTS, UNSAVED, *left_out}:
             raise FolderRefused(f"{self._path} holds no {name}: leave that out, or use --fresh to start anew")
         for name in saved.keys() - self._state.objects.keys():
             if not name.startswith("torchrelay/"):
@@ -129,8 +130,10 @@ class Restorer:
                 tensor = targets[stored] = target.allocate(shape, dtype)
             return tensor
 
-        saved = self._skeletons(name, self._sources, distinct=stateful.is_by_name)
-        if self.is_resized and not stateful.is_by_name:
+        saved = self._skeletons(
+            name, self._sources[:1] if name == UNSAVED else self._sources, distinct=stateful.is_by_name
+        )
+        if self.is_resized and not stateful.is_by_name and name != UNSAVED:
             if isinstance(stateful, GeneratorState):
                 return self._restore_generator(name, stateful)
             if name in self._state.reshard:

@@ -84,7 +84,8 @@ class Resume:
         assert self._restorer
         if restores:
             with phase("load"):
-                if self._restorer.restore_again(everything=self.has_changes) and self.has_changes:
+                is_new_run = self._manager.is_new_run
+                if self._restorer.restore_again(everything=is_new_run) and is_new_run:
                     self._apply_changed_settings()
             for (name, group, key), value in self._overrides.items():
                 set_in_place(self._optimizers[name].param_groups[group], key, value)

@@ -13,6 +13,7 @@ import torch
 from torchrelay.train.checkpoint.divergence import DivergenceCheck
 from torchrelay.train.checkpoint.frozen import FrozenFile
 from torchrelay.train.checkpoint.manager import CheckpointManager
+from torchrelay.train.checkpoint.random_marks import ENTRY, RandomMarks
 from torchrelay.train.checkpoint.restoring import Restorer
 from torchrelay.train.checkpoint.resume import SETTINGS, Resume
 from torchrelay.train.checkpoint.state import RANDOM, State
@@ -26,7 +27,7 @@ from torchrelay.train.runtime.reporting import phase, progress, report_saved, sa
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
 from torchrelay.train.runtime.sigterm import EXIT_CODE, Sigterm
 
-_DATA, _BUCKETS = "torchrelay/data", "torchrelay/buckets"
+_DATA, _BUCKETS, _MARKS = "torchrelay/data", "torchrelay/buckets", "torchrelay/marks"
 _LOOP_EDGES_TO_WAIT = 3
 """An epoch's end, the next loop's start and that epoch's end: by then no step is going to be a good place."""
 
@@ -75,6 +76,7 @@ class Saver:
         self._coordinator: SaveCoordinator | None = None
         self._resume: Resume | None = None
         self._pending: _PendingSave | None = None
+        self._marks = RandomMarks(state.random)
         self._warned: set[str] = set()
         self.stopped = False
         self._sigterm = Sigterm()
@@ -97,6 +99,7 @@ class Saver:
             raise
         self._committed = deepcopy(self.position)
         self._tried_step = self.position.step
+        self.mark_random(ENTRY)
         state.start_watching()
 
     def boundary(
@@ -129,6 +132,11 @@ class Saver:
         now = now or (is_loop_edge and self._pending.loop_edges >= _LOOP_EDGES_TO_WAIT)
         with phase("save"):
             self._save_if_ready(is_settled=is_settled, now=now, last=place == END)
+
+    def mark_random(self, place: str) -> None:
+        """Note the random state here, or on a resume's way past, put it back as it was."""
+        assert self._resume
+        (self._marks.replay if self._resume.is_under_way else self._marks.record)(place)
 
     def arrive(self, place: str) -> None:
         """End a resume if its checkpoint was saved at this place."""
@@ -214,6 +222,11 @@ class Saver:
         self._resume.begin(restorer)
         self.saved_data, self.is_resized = restorer.extra(_DATA), restorer.is_resized
         self._resume_at, self.position.place = (self.position.place, self.position.step), ""
+        self._marks.load(
+            restorer.extra(_MARKS) or {}, restorer.extra(_MARKS, -1) if self.is_resized else None
+        )
+        if self._resume_at[0].rstrip("+") in ("", END) and not (self.position.step or self.position.epoch):
+            self._resume.finish(restores=False)  # The script may have loops of its own, and none of ours.
         report_saved(self.position.step, manager.last_place)
 
     def _is_agreed(self, step: int, save: bool, last: bool) -> bool:
@@ -259,6 +272,7 @@ class Saver:
             RANDOM: state.random.state_dict(),
             SETTINGS: self._resume.settings,
             _DATA: self._data_state(),
+            _MARKS: self._marks.states,
             _BUCKETS: [each.state_dict() for each in state.bucket_orders],
         }
         notes = {

@@ -7,7 +7,9 @@ same, the loaded value stands. Where it gives another and the training had not c
 from __future__ import annotations
 
 import copy
+import math
 import warnings
+from bisect import bisect_right
 from typing import Any, ContextManager, Mapping, Tuple
 
 import torch
@@ -20,6 +22,11 @@ SettingKey = Tuple[str, int, str]
 """An optimizer's name, a parameter group's index, and a key in that group."""
 
 _NOT_SETTINGS = ("params", "param_names", "_last_lr")
+_STATELESS_SCHEDULERS = (
+    lr_scheduler.LambdaLR,
+    lr_scheduler.OneCycleLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+)
 
 
 class Settings:
@@ -59,7 +66,8 @@ class Settings:
                 value.load_state_dict(
                     _merge(name, before["state"], given["state"], value.state_dict(), changes)
                 )
-        if changes:
+        # No record shows whether a function has changed.
+        if changes or (to_others and any(map(_has_function, self._objects.values()))):
             self.refresh_rates()
         return changes
 
@@ -67,19 +75,29 @@ class Settings:
         """Have each scheduler that can work out the present rate from its settings alone do so."""
         schedulers = [each for each in self._objects.values() if is_scheduler(each)]
         for scheduler in schedulers:
-            groups, compute = (
-                scheduler.optimizer.param_groups,
-                getattr(scheduler, "_get_closed_form_lr", None),
-            )
-            if isinstance(scheduler, (lr_scheduler.LambdaLR, lr_scheduler.OneCycleLR)):
-                compute = scheduler.get_lr
-            if compute and sum(each.optimizer is scheduler.optimizer for each in schedulers) == 1:
+            groups = scheduler.optimizer.param_groups
+            if sum(each.optimizer is scheduler.optimizer for each in schedulers) == 1:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # `get_lr` warns outside `step`.
-                    for group, rate in zip(groups, compute()):
+                    for group, rate in zip(groups, _closed_form_rates(scheduler)):
                         set_in_place(group, "lr", rate)
             if hasattr(scheduler, "_last_lr"):
                 scheduler._last_lr = [copy.deepcopy(group["lr"]) for group in groups]
+
+
+def _closed_form_rates(scheduler: Any) -> list[Any]:
+    """Return the present rates, or none if they depend on the earlier ones."""
+    if isinstance(scheduler, lr_scheduler.SequentialLR):
+        return _closed_form_rates(
+            scheduler._schedulers[bisect_right(scheduler._milestones, scheduler.last_epoch)]
+        )
+    if isinstance(scheduler, lr_scheduler.ChainedScheduler):
+        parts = [(_closed_form_rates(each), getattr(each, "base_lrs", [])) for each in scheduler._schedulers]
+        factors = [[rate / (base or 1) for rate, base in zip(*each)] for each in parts]
+        return [base * math.prod(each) for base, *each in zip(parts[0][1], *factors)]
+    if isinstance(scheduler, _STATELESS_SCHEDULERS):
+        return list(scheduler.get_lr())
+    return list(getattr(scheduler, "_get_closed_form_lr", list)())
 
 
 def is_scheduler(value: object) -> bool:
@@ -140,6 +158,11 @@ def adding_only_new_groups(optimizer: Optimizer) -> ContextManager[None]:
             add({**param_group, "params": parameters})
 
     return replaced(optimizer, add_param_group=add_param_group)
+
+
+def _has_function(scheduler: Any) -> bool:
+    inner = getattr(scheduler, "_schedulers", ())
+    return isinstance(scheduler, lr_scheduler.LambdaLR) or any(map(_has_function, inner))
 
 
 def _state_of(value: Any) -> dict[str, Any]:

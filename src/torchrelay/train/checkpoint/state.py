@@ -23,6 +23,7 @@ from torchrelay.train.checkpoint.stateful import (
     ModuleState,
     OptimizerState,
     Stateful,
+    UnsavedState,
     stateful_of,
 )
 from torchrelay.train.checkpoint.tensor_files import Shards, offsets_of
@@ -35,6 +36,7 @@ from torchrelay.train.runtime.rng import RandomState
 
 GRADIENTS = "torchrelay/gradients"
 RANDOM = "torchrelay/random"
+UNSAVED = "torchrelay/unsaved"
 
 Reshard = Callable[[list], Any]  # type: ignore[type-arg]
 
@@ -83,6 +85,13 @@ class State:
         self.random = RandomState(self.device)
         self.gradients = GradientTracker([each.value for each in self.optimizers], self.named_parameters)
         self.objects[GRADIENTS] = GradientState(self.gradients.pending_names, self.named_parameters)
+        self.objects[UNSAVED] = UnsavedState(
+            {
+                f"{name}.{path}": each
+                for name, top in self._modules.items()
+                for path, each in top.value.named_modules()
+            }
+        )
         self.read_by_batches: set[str] = set()
         """Loaders among the objects whose place `batches` keeps, so that their own state is left out."""
 
@@ -233,7 +242,11 @@ class State:
 
     def _must_be_alike(self, name: str) -> bool:
         stateful = self.objects[name]
-        return not (stateful.is_by_name or isinstance(stateful, GeneratorState) or name in self.reshard)
+        return not (
+            stateful.is_by_name
+            or isinstance(stateful, (GeneratorState, UnsavedState))
+            or name in self.reshard
+        )
 
 
 def _is_own(key: str, where: str) -> bool:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from torchrelay.train.checkpoint.settings import set_in_place
 from torchrelay.train.errors import SessionError
-from torchrelay.train.runtime.digests import digest
+from torchrelay.train.runtime.digests import digest, is_dense
 from torchrelay.train.runtime.rng import generator_state, is_generator, set_generator_state
 
 Route = Tuple[Any, ...]
@@ -296,6 +296,42 @@ class GradientState(Stateful):
 
     def parameters(self) -> dict[Route, torch.Tensor]:
         return {(name,): each for name, each in self._named_parameters().items()}
+
+
+class UnsavedState(Stateful):
+    """What `state_dict` leaves out: non-persistent buffers that have changed, and TorchMetrics' sums.
+
+    `value` has the modules by name.
+    """
+
+    def __init__(self, value: dict[str, nn.Module]) -> None:
+        super().__init__(value)
+        self._initial = {key: digest(each) for key, each in self._buffers().items()}
+
+    def get(self) -> Any:
+        state = {key: each for key, each in self._buffers().items() if digest(each) != self._initial.get(key)}
+        for name, module in self.value.items():
+            is_metric = hasattr(module, "add_state") and "_update_count" in vars(module)
+            for key in (*vars(module)["_defaults"], "_update_count", "_computed") if is_metric else ():
+                state[name, key] = getattr(module, key)
+        return state
+
+    def set(self, state: Any) -> None:
+        buffers = self._buffers()
+        for (name, key), saved in state.items():
+            live = buffers.get((name, key))
+            if live is not None and (live.shape, live.dtype) == (saved.shape, saved.dtype):
+                live.detach().copy_(saved)
+            elif name in self.value:
+                setattr(self.value[name], key, saved)
+
+    def _buffers(self) -> dict[tuple[str, str], Any]:
+        return {
+            (name, key): buffer
+            for name, module in self.value.items()
+            for key, buffer in module._buffers.items()
+            if key in module._non_persistent_buffers_set and type(buffer) is torch.Tensor and is_dense(buffer)
+        }
 
 
 class LoaderState(Stateful):

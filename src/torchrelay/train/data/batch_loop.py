@@ -14,12 +14,12 @@ from torch.utils.data import BatchSampler
 
 from torchrelay.train.checkpoint.saver import Saver
 from torchrelay.train.checkpoint.state import State
-from torchrelay.train.data.enumeration import restore_counts, waiting_counts
 from torchrelay.train.data.position import is_in_epoch
 from torchrelay.train.data.read_ahead import DEEPEST, ReadAhead
 from torchrelay.train.data.reader import Batch, Reader, not_reproducible
 from torchrelay.train.data.shares import Part
 from torchrelay.train.data.sources import SourceHistory
+from torchrelay.train.data.wrappers import Counts, require_no_zip, restore_counts, waiting_counts
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.runtime.reporting import phase, progress
 from torchrelay.train.runtime.rng import derive_seed
@@ -46,17 +46,17 @@ class _Pass:
         self.drain_began_at: int | None = None
         """The count of optimizer steps when the data ended, if a wrapper still held batches then."""
         self._recent_weighings = 0
-        self._may_be_enumerated = True
+        self._may_be_counted = True
 
     @property
     def held(self) -> list[_Issued]:
         """The batches that were issued and are not done."""
         return [self.issued[index] for index in range(self.read_ahead.done - self.count, 0)]
 
-    def counts(self) -> list[int]:
-        """Return those of the script's `enumerate`. The search is slow, and is not repeated in vain."""
-        counts = waiting_counts() if self._may_be_enumerated else []
-        self._may_be_enumerated = bool(counts) or self.count <= self.read_ahead.depth
+    def counts(self) -> Counts:
+        """Return those of `enumerate` and `islice`. The search is slow, and is not repeated in vain."""
+        counts = waiting_counts() if self._may_be_counted else {}
+        self._may_be_counted = bool(counts) or self.count <= self.read_ahead.depth
         return counts
 
     def weigh(self) -> float:
@@ -134,6 +134,7 @@ class BatchLoops:
     def run(self, loop: str, reader: Reader, *, in_pieces: bool) -> Generator[Any, None, None]:
         """Yield what is left of a loop. Its last step is followed by no boundary."""
         self._require_main_thread()
+        require_no_zip()
         saver, position, self._pass = self._saver, self._saver.position, None
         start, history = self._start_of(loop, reader), self._history_of(loop, reader)
         if start is None:
@@ -163,7 +164,7 @@ class BatchLoops:
 
     def _issue(self, current: _Pass, batches: Iterator[Batch], saved: dict[str, Any]) -> Iterator[Any]:
         replayed = saved.get("random", [])  # The random state for each batch that a wrapper held.
-        counts = saved.get("counts", [])
+        counts = saved.get("counts", {})
         saver, state, read_ahead = self._saver, self._state, current.read_ahead
         position, first_step, length = saver.position, saver.position.step, current.reader.length
         for batch in batches:

@@ -16,6 +16,7 @@ from torch.utils.data import (
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
+    Subset,
     get_worker_info,
 )
 
@@ -57,6 +58,7 @@ class DatasetReader(Reader):
         samples, size = self.length, self._global_batch
         if start and saved and saved["shuffle"] != self._shuffle:
             raise not_reproducible("shuffle has changed")
+        subset = self._fetcher.identify_subset(saved if start else None)
         beginnings = global_batches(start, samples, size, drop_last=self._drop_last)
         if not beginnings:
             return
@@ -77,7 +79,7 @@ class DatasetReader(Reader):
                 for each in ranges:
                     yield seed + each.start, list(islice(chosen, len(each)))
 
-        data, state = self._fetcher.fetch(indexes()), {"shuffle": self._shuffle}
+        data, state = self._fetcher.fetch(indexes()), {"shuffle": self._shuffle, "subset": subset}
         for beginning in beginnings:
             yield Batch(beginning, parts[min(size, samples - beginning)], data, state)
 
@@ -95,7 +97,7 @@ class SamplerReader(Reader):
         self.is_rank_local = sharing is None
 
     def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[Batch]:
-        seeds = self.seeds_for(seed, saved)
+        seeds, subset = self.seeds_for(seed, saved), self._fetcher.identify_subset(saved if start else None)
         seed = derive_seed(seeds["torch"], self._sharing.rank if self._sharing else 0)
         ours, fetchers = tee(islice(enumerate(self._sample(seeds)), start, None))
 
@@ -108,7 +110,7 @@ class SamplerReader(Reader):
 
         data = None
         for number, batch in ours:
-            state = {"seeds": seeds, "digest": sample_digest(batch)}
+            state = {"seeds": seeds, "digest": sample_digest(batch), "subset": subset}
             if data is None:
                 if start and saved and saved["digest"] != state["digest"]:
                     break
@@ -160,6 +162,17 @@ class Fetcher:
             in_order=True,
             _iterator=None,
         )
+
+    def identify_subset(self, saved: dict[str, Any] | None) -> list[int]:
+        """Return a digest of a `Subset`'s indexes, and refuse others than `saved` has."""
+        dataset: Any = self._loader.dataset
+        digests: list[int] = []
+        while isinstance(dataset, Subset):
+            digests.append(sample_digest(dataset.indices))
+            dataset = dataset.dataset
+        if saved and saved.get("subset", digests) != digests:
+            raise not_reproducible("its Subset has other samples, as after a random_split with no seed")
+        return digests
 
     def fetch(self, indexes: Iterator[tuple[int, list[Any]]]) -> Iterator[Any]:
         self._lists.lists = (self._with_seed(*each) for each in indexes)

@@ -9,6 +9,8 @@ from torchrelay.wire.checkpoints import Manifest
 
 END = "end"
 """The place of the final checkpoint."""
+BEFORE_LOOPS = "+"
+"""That of a `save()` before any loop."""
 
 
 @dataclass

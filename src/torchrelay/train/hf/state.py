@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from torchrelay.train.data.attributes import Attribute, changed_attributes, read_attributes, write_attributes
+from torchrelay.train.checkpoint.plain_state import Owners, PlainState
 from torchrelay.train.hf.loader import ResumableLoader
 from torchrelay.train.runtime.ddp_buckets import BucketOrder
 from torchrelay.train.runtime.ranks import RankGroup
@@ -65,7 +66,7 @@ class RankState:
         self._unlogged_loss = sum(each["unlogged_loss"] for each in self._saved) / max(1, len(self._saved))
         self._exported: dict[str, Any] = {}
         self._buckets: list[BucketOrder] = []
-        self._first: dict[str, dict[Any, Attribute]] = {}
+        self._attributes = PlainState({})
 
     @property
     def has_whole_loss(self) -> bool:
@@ -82,10 +83,7 @@ class RankState:
             "unlogged_loss": unlogged_loss,
             "logged_loss": (trainer._total_loss_scalar, trainer._globalstep_last_logged),
             "has_whole_loss": self.has_whole_loss,
-            "callbacks": {
-                name: {path: tuple(each) for path, each in self._changed(name, callback).items()}
-                for name, callback in self._plain_callbacks().items()
-            },
+            "attributes": self._attributes.state_dict(),
             "generated": generated if len(generated) == len(_GENERATED) else {},
         }
         torch.save(state, draft / _RANK_FILE.format(self._ranks.rank))
@@ -147,18 +145,13 @@ class RankState:
 
     def note_callbacks(self) -> None:
         """Call it after `on_train_begin`. What a callback sets up there belongs to this process."""
-        self._first = {name: _own_attributes(each) for name, each in self._plain_callbacks().items()}
+        owners: Owners = {name: (each, bool) for name, each in self._plain_callbacks().items()}
+        self._attributes = PlainState({**owners, "": (self._trainer, _own_names(self._trainer).__contains__)})
 
     def restore_callbacks(self) -> None:
         self._restore_exported()
-        for name, callback in self._plain_callbacks().items() if self._saved else ():
-            saved = {
-                path: Attribute(*each) for path, each in self._saved[0]["callbacks"].get(name, {}).items()
-            }
-            for (attribute,), (kind, value) in saved.items():
-                if kind == "value":  # It may make an attribute at its first use.
-                    vars(callback).setdefault(attribute, value)
-            write_attributes(callback, saved)
+        if self._saved:
+            self._attributes.load_state_dict(self._saved[0]["attributes"], has_new_arguments=False)
 
     def _restore_exported(self) -> None:
         callbacks = self._trainer.callback_handler.callbacks
@@ -180,9 +173,6 @@ class RankState:
                 found[f"{name}/{sum(key.startswith(f'{name}/') for key in found)}"] = each
         return found
 
-    def _changed(self, name: str, callback: TrainerCallback) -> dict[Any, Attribute]:
-        return changed_attributes(self._first.get(name, {}), _own_attributes(callback))
-
     def _read(self, rank: int) -> dict[str, Any]:
         assert self._checkpoint
 
@@ -192,6 +182,12 @@ class RankState:
         return dict(torch.load(self._checkpoint / _RANK_FILE.format(rank), place, weights_only=False))
 
 
-def _own_attributes(callback: TrainerCallback) -> dict[Any, Attribute]:
-    """Return its numbers, strings, generators and the like, but not those of a model that it refers to."""
-    return {path: each for path, each in read_attributes(callback).items() if len(path) == 1}
+def _own_names(trainer: Any) -> set[str]:
+    """Return the names that the script's subclass of a Trainer uses, and the libraries' classes do not."""
+    own: set[str] = set()
+    libraries: set[str] = set()
+    for kind in type(trainer).__mro__:
+        functions = [inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each)]
+        names = {name for each in functions if inspect.isfunction(each) for name in each.__code__.co_names}
+        (libraries if kind.__module__.startswith(("transformers.", "trl.")) else own).update(names)
+    return own - libraries

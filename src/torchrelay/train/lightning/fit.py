@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any, Callable
 
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
+from torchrelay.train.checkpoint.plain_state import PlainState
 from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, write_checkpoint
 from torchrelay.train.lightning.data import TrainingData
-from torchrelay.train.lightning.internals import pl
+from torchrelay.train.lightning.internals import pl, unsaved_objects
 from torchrelay.train.lightning.metrics import RunningMetrics
 from torchrelay.train.lightning.monitors import Monitors
 from torchrelay.train.lightning.optimization import Optimization
-from torchrelay.train.lightning.plain_state import PlainState
 from torchrelay.train.lightning.progress import LoopProgress
 from torchrelay.train.lightning.rank_state import require_resizable
 from torchrelay.train.runtime.gradients import GradientTracker
@@ -103,7 +103,7 @@ class Fit:
         with self._manager.failing_together():
             require_resizable(trainer, self._saved_ranks, self._saved.get("own_parameters", []))
         setup(trainer)
-        self._attributes = PlainState(trainer)
+        self._attributes = PlainState(unsaved_objects(trainer))
         saved_state = self._saved.get("optimization")
         self._optimization = Optimization(trainer, self._manager, saved_state, is_new_run=self._is_new_run)
 

@@ -9,6 +9,7 @@ from operator import attrgetter
 from types import FrameType
 from typing import Any
 
+from torchrelay.train.checkpoint.plain_state import Owners
 from torchrelay.train.errors import SessionError
 
 # Each package takes only its own callbacks, so follow the script.
@@ -66,6 +67,20 @@ def requested_checkpoint(trainer: Any) -> Any:
             return names["ckpt_path"]
         frame = frame.f_back
     raise _unsupported("has no Trainer._run(ckpt_path)")
+
+
+def unsaved_objects(trainer: Any) -> Owners:
+    """Return for a `PlainState` the module, and the script's callbacks that have no `state_dict`."""
+    inherited = {*vars(pl.LightningModule()), "_hparams", "_hparams_initial"}
+    module = (trainer.lightning_module, lambda name: name not in inherited)
+    callbacks = enumerate(filter(_is_unsaved, trainer.callbacks))
+    return {"": module, **{f"{each.state_key} {number}": (each, bool) for number, each in callbacks}}
+
+
+def _is_unsaved(callback: Any) -> bool:
+    classes = [each for each in type(callback).__mro__ if each is not pl.Callback]
+    is_lightnings = any(each.__module__.startswith(f"{pl.__name__}.") for each in classes)
+    return not is_lightnings and type(callback).state_dict is pl.Callback.state_dict
 
 
 def _unsupported(fault: str) -> SessionError:

@@ -1,19 +1,20 @@
-"""State that a module or a script's callback keeps in plain attributes, such as a list of an epoch's outputs.
+"""State that a script's object keeps in plain attributes, such as a list of an epoch's outputs.
 
-Lightning saves none of it. What has changed since the training began is saved, and put back.
+The frameworks save none of it. What has changed since the training began is saved, and put back.
 """
 
 from __future__ import annotations
 
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from typing import Any
+from typing import Any, Callable, Dict, Tuple
 
 import torch
 
-from torchrelay.train.lightning.internals import pl
 from torchrelay.train.runtime.digests import digest
 from torchrelay.train.runtime.rng import generator_state, is_generator, set_generator_state
+
+Owners = Dict[str, Tuple[object, Callable[[str], bool]]]
 
 _SCALARS = (bool, int, float, str, bytes, type(None))
 _MAPPINGS, _SEQUENCES = (dict, OrderedDict, defaultdict, Counter), (list, tuple, set, deque)
@@ -21,13 +22,11 @@ _DEPTH, _MOST_ITEMS = 6, 100_000
 
 
 class PlainState:
-    """Create it before the training's first hook. A callback with a `state_dict` looks after itself."""
+    """`owners` has, by a lasting name, each object and what tells the script's own attributes of it."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._owners = {"": trainer.lightning_module}
-        for number, each in enumerate(each for each in trainer.callbacks if _is_unsaved(each)):
-            self._owners[f"{each.state_key} {number}"] = each
-        self._inherited = {*vars(pl.LightningModule()), "_hparams", "_hparams_initial"}
+    def __init__(self, owners: Owners) -> None:
+        self._owners = {name: owner for name, (owner, _) in owners.items()}
+        self._is_own = {name: is_own for name, (_, is_own) in owners.items()}
         self._small_at_start = {key: _copy(each) for key, each in self._read().items() if _is_small(each)}
         """For those that a hook changes when it runs again, but that were back at this value when saved."""
         self._at_start = {key: _digest(value) for key, value in self._read().items()}
@@ -67,17 +66,8 @@ class PlainState:
             (owner, name): value
             for owner, each in self._owners.items()
             for name, value in vars(each).items()
-            if (owner or name not in self._inherited) and (is_generator(value) or _is_plain(value))
+            if self._is_own[owner](name) and (is_generator(value) or _is_plain(value))
         }
-
-
-def _is_unsaved(callback: Any) -> bool:
-    is_lightnings = any(
-        each.__module__.startswith(f"{pl.__name__}.")
-        for each in type(callback).__mro__
-        if each is not pl.Callback
-    )
-    return not is_lightnings and type(callback).state_dict is pl.Callback.state_dict
 
 
 def _is_plain(value: Any, depth: int = _DEPTH) -> bool:
