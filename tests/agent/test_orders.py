@@ -47,7 +47,7 @@ def test_one_ranks_failure_is_only_reported(script):
     agent = script(f"{ANNOUNCE}if os.environ['RANK'] == '1': exit('bad data')\n{IDLE}", nproc_per_node="2")
     agent.start()
     report = agent.until(lambda report: report.endings)
-    assert report.endings == [Ending(1, exit_code=1, traceback="bad data\n")]
+    assert report.endings == [Ending(1, exit_code=1, traceback="bad data\n", reason="Own")]
     assert report.progress.ended_at is not None
     assert agent.heartbeats().running
     assert len(alive(agent.lines(2))) == 1
@@ -60,7 +60,10 @@ def test_a_kill_from_outside_is_not_put_down_to_the_stop_that_follows(script):
     agent.start()
     os.kill(int(agent.lines(1)[0]), signal.SIGKILL)
     agent.stop()
-    assert (agent.over().endings, agent.report.stopped) == ([Ending(0, signal="SIGKILL")], False)
+    assert (agent.over().endings, agent.report.stopped) == (
+        [Ending(0, signal="SIGKILL", reason="Own")],
+        False,
+    )
 
 
 def test_a_stop_after_success_changes_nothing_and_the_agent_waits_for_its_exit_code(script):

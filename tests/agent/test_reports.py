@@ -55,7 +55,17 @@ def test_an_exception_is_reported_though_the_script_has_its_own_hook(script):
 
 
 def test_a_signal_is_named(script):
-    assert script("import os\nos.abort()").fail() == Ending(0, signal="SIGABRT")
+    assert script("import os\nos.abort()").fail() == Ending(0, signal="SIGABRT", reason="Own")
+
+
+def test_an_abort_is_explained_by_a_line_far_from_the_end_of_stderr(script):
+    words = "  what():  CUDA error: uncorrectable ECC error encountered\n"
+    ending = script(f"import os\nos.write(2, {words.encode()} + b'frame\\n' * 9000)\nos.abort()").fail()
+    assert "ECC" not in ending.traceback
+    assert (ending.reason, ending.detail) == (
+        "DeviceFault",
+        "CUDA error: uncorrectable ECC error encountered",
+    )
 
 
 def test_a_helpers_exception_is_not_the_ranks(script):
@@ -92,7 +102,7 @@ def test_an_oom_kill_is_recognised(pod):
         (group / "memory.swappiness").write_text("0")
         enter = ["sh", "-c", f'echo $$ > {group}/cgroup.procs; exec "$@"', "sh"]
         agent = pod([PYTHON, "train.py"], {"train.py": "data = b'x' * 400_000_000"}, prefix=enter)
-        assert agent.fail() == Ending(0, signal="SIGKILL", out_of_memory=True)
+        assert agent.fail() == Ending(0, signal="SIGKILL", out_of_memory=True, reason="Own")
         assert not agent.fail({"train.py": "exit(1)"}).out_of_memory
         agent.close()
     finally:
@@ -113,7 +123,7 @@ def test_cgroup_v2_files_are_read(monkeypatch):
 def test_a_report_fits_whatever_the_ranks_say(ranks):
     text = "\N{COLLISION SYMBOL}" * 9000
     ended = f"{text} end"
-    endings = [Ending(rank, 1, error=text, place=text, traceback=ended) for rank in range(ranks)]
+    endings = [Ending(rank, 1, error=text, place=text, detail=text, traceback=ended) for rank in range(ranks)]
     stacks = [Stack(rank, [text] * 100, text=text) for rank in range(min(ranks, 64))]
     line = encode_within_limit(Report(ranks=ranks, endings=endings, stacks=stacks))
     assert len(line) < MAX_REPORT_BYTES

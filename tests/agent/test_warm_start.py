@@ -196,7 +196,7 @@ def test_a_ranks_exit_finishes_what_the_interpreters_would(script, last_line):
 
 def test_exit_codes_are_the_interpreters(script):
     agent = script("")
-    assert agent.fail({"train.py": "raise SystemExit(259)"}) == Ending(0, 3)
+    assert agent.fail({"train.py": "raise SystemExit(259)"}) == Ending(0, 3, reason="Own")
     assert agent.fail({"train.py": "raise SystemExit"}) == Ending(0, 0)
     assert agent.fail({"train.py": "raise KeyboardInterrupt"}).signal == "SIGINT"
 

@@ -133,7 +133,10 @@ class Attempt:
 
     def progress(self) -> Progress:
         self._segments.forget_removed()
-        return self._meter.read(self.members, self.endings)
+        progress = self._meter.read(self.members, self.endings)
+        for member in self.members:
+            member.stderr.scanner.note_progress((member.reading.step, member.reading.optimizer_steps))
+        return progress
 
     def tails(self, secrets: Secrets, *, is_suspect: bool) -> list[Tail]:
         """While all is well only a little of one rank's, so that a pod which vanishes has left something."""

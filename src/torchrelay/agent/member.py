@@ -13,6 +13,7 @@ from torchrelay.agent import processes
 from torchrelay.agent.output import STDERR, STDOUT, Output
 from torchrelay.agent.rank import Failure, RankFolder
 from torchrelay.agent.transcript import Transcript
+from torchrelay.wire import failures
 from torchrelay.wire.board import Board
 from torchrelay.wire.bylines import Author
 from torchrelay.wire.messages import MAX_KEPT_FILES, Ending
@@ -73,7 +74,8 @@ class Member:
             self.ungrouped = self.folder.ungrouped.exists()
             if not self.ending and (raised := self._exception(only_if_certain=True)):
                 self._output.catch_up(self.stdout)
-                self.ending = raised
+                self._output.catch_up(self.stderr)
+                self.ending = failures.classified(raised, self.stderr.scanner.text)
 
     def on_exit(self, code: int, *, out_of_memory: bool) -> None:
         """`code` is minus the signal if one killed it."""
@@ -91,12 +93,13 @@ class Member:
             return
         tail = self.stderr.tail.decode(errors="replace")
         raised = self.ending or self._exception(only_if_certain=False)
-        self.ending = replace(
+        ending = replace(
             raised or Ending(self.folder.rank, traceback=tail, after_stop=after_stop),
             exit_code=code if code > 0 else None,
             signal=processes.signal_name(-code) if code < 0 else "",
             out_of_memory=out_of_memory,
         )
+        self.ending = failures.classified(ending, self.stderr.scanner.text)
 
     def close(self) -> None:
         self._output.remove(self.stdout)

@@ -15,6 +15,7 @@ from torchrelay.agent.bell import Bell
 from torchrelay.agent.signing import Signer
 from torchrelay.agent.transcript import Transcript
 from torchrelay.wire.bylines import Author
+from torchrelay.wire.failures import Scanner
 
 STDOUT, STDERR = 1, 2
 
@@ -42,6 +43,7 @@ class Source:
         self.stream = stream
         self.heard_at: float | None = None
         self.tail = b""
+        self.scanner = Scanner()
         self.unfinished = b""
         self.unfinished_since = 0.0
 
@@ -138,6 +140,8 @@ class Output:
             data = _OUR_OWN_DOING.sub(b"", data)
         if data:
             source.heard_at, source.tail = now, (source.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            if source.stream == STDERR:
+                source.scanner.add(data)
             if source.transcript is not None:
                 source.transcript.add(source.stream, data)
         held = source.unfinished + data

@@ -42,6 +42,7 @@ def _trim(report: Report, characters: int, ranks: int) -> Report:
                 each,
                 error=each.error[:characters],
                 error_type=each.error_type[:characters],
+                detail=each.detail[:characters],
                 place=each.place[-characters:],
                 traceback=each.traceback[-characters:],
             )

@@ -27,8 +27,8 @@ from torchrelay.model import pod as phases
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import FAILED
-from torchrelay.plan.supervised.crashes import is_echo
 from torchrelay.plan.supervised.hangs import odd_one_out
+from torchrelay.wire.failures import is_secondary_failure
 from torchrelay.wire.messages import Ending, Stack
 
 _LOG_LINES = 100
@@ -197,4 +197,4 @@ def _first_facts(info: JobInfo, *, local: bool) -> Facts:
 
 
 def _is_echo(log: Log) -> bool:
-    return is_echo(Ending(rank=0, exit_code=1, traceback=log.text[-2000:]))
+    return is_secondary_failure(Ending(rank=0, exit_code=1, traceback=log.text[-2000:]))

@@ -49,6 +49,10 @@ class Ending:
     """It came after the agent had signalled the rank, and so may be an answer to that."""
     error_type: str = ""
     """The exception's module and qualified name, such as `builtins.ValueError`."""
+    reason: str = ""
+    """Of a failure: one of the codes in `failures`. Older agents send none."""
+    detail: str = ""
+    """The line that explains the failure, if `error` does not hold it: a C++ exception's, for one."""
 
 
 @dataclass(frozen=True)

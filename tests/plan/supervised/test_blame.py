@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from tests.plan.supervised.jobs import training
 from tests.plan.supervised.world import ECHO, IN_COLLECTIVE
+from tests.wire.test_failures import NCCL_SYSTEM, NO_SHM
 from torchrelay.plan.supervised.hangs import odd_one_out
 from torchrelay.wire.messages import STOPPED, UNANSWERED, UNWATCHED, Stack
 
@@ -32,6 +33,30 @@ NCCL_ABORT = {"signal": "SIGABRT", "traceback": "[Rank 0] Watchdog caught collec
             id="the OOM killer's victim and not its neighbour",
         ),
         pytest.param(NCCL_ABORT, bug, "Exception", "ValueError", id="a watchdog's abort is an echo"),
+        pytest.param(
+            {"signal": "SIGABRT", "traceback": "  what():  CUDA error: Invalid access of peer GPU memory"},
+            bug,
+            "Exception",
+            "ValueError",
+            id="so is an abort over a dead peer's memory",
+        ),
+        pytest.param(
+            {"signal": "SIGABRT", "reason": "CollectiveTimeout"},
+            bug,
+            "Exception",
+            "ValueError",
+            id="the agent's reason needs no text",
+        ),
+        pytest.param(
+            echo, {"error": NCCL_SYSTEM + NO_SHM}, "Exception", NO_SHM, id="NCCL's local failure, in full"
+        ),
+        pytest.param(
+            echo,
+            {"signal": "SIGABRT", "traceback": "  what():  CUDA error: device-side assert triggered\nframe"},
+            "Signal",
+            "SIGABRT: CUDA error: device-side assert triggered",
+            id="an abort with its C++ exception",
+        ),
         pytest.param(echo, bug | {"signal": "SIGABRT"}, "Exception", "ValueError", id="an abort in teardown"),
         pytest.param(
             echo,
@@ -95,6 +120,14 @@ def test_with_only_echoes_the_error_is_shown_and_no_rank_is_accused():
     world.end_ranks(**echo)
     cause = world.settle().state.last_cause
     assert (cause.kind, "no rank is at fault" in cause.message, cause.error) == ("ConnectionLost", True, ECHO)
+
+
+def test_when_every_rank_timed_out_the_cause_says_so_and_names_none():
+    world = training()
+    world.end_ranks(**NCCL_ABORT)
+    cause = world.settle().state.last_cause
+    assert (cause.kind, cause.rank) == ("ConnectionLost", None)
+    assert cause.message.startswith("every rank timed out in a collective")
 
 
 def test_a_rank_that_its_peers_gave_up_on_is_named_without_hang_after():

@@ -67,6 +67,7 @@ class Failure(NamedTuple):
     place: str = ""
     traceback: str = ""
     error_type: str = ""
+    reason: str = ""
 
 
 class RankFolder:

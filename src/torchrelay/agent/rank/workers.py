@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import json
-import re
 import signal
 from contextlib import suppress
 from typing import Any
 
 from torchrelay.agent.rank import Failure, RankFolder
-from torchrelay.wire.board import DIVERGED_TYPE
 
-_LOST_A_PEER = r"(?i)connection (closed|reset)|broken pipe|DistNetworkError|remote process exited"
-# Blame goes by kind, in this order. torchrun itself sends SIGTERM, to the survivors.
-_DIVERGED, _SIGNAL, _EXCEPTION, _EXIT, _TRANSPORT, _TERMINATED = range(6)
+# Blame goes by kind, in this order. NCCL aborts a worker whose peer has gone, and torchrun itself sends
+# SIGTERM to the survivors.
+_DIVERGED, _DEVICE_FAULT, _SIGNAL, _EXCEPTION, _EXIT, _ABORTED, _SECONDARY, _TERMINATED = range(8)
 
 
 def root_failure(error: Any, folder: RankFolder) -> Failure | None:
@@ -25,15 +23,25 @@ def root_failure(error: Any, folder: RankFolder) -> Failure | None:
 
 
 def _judge(rank: int, failure: Any, folder: RankFolder) -> tuple[int, float, Failure]:
-    """The kind of failure, its time and its description."""
+    """Return the kind of failure, its time and its description."""
+    # Every rank imports this module, and few get here.
+    from torchrelay.wire import failures
+    from torchrelay.wire.messages import Ending
+
     with suppress(OSError, ValueError):
         file = folder.exception_of(failure.pid)
         raised = Failure(*json.loads(file.read_bytes()))
         first_line, newline, rest = raised.error.partition("\n")
         described = raised._replace(error=f"{first_line} (in torchrun's rank {rank}){newline}{rest}")
-        kind = _TRANSPORT if re.search(_LOST_A_PEER, raised.error) else _EXCEPTION
-        return _DIVERGED if raised.error_type == DIVERGED_TYPE else kind, file.stat().st_mtime, described
+        reason = failures.classified(Ending(rank, **raised._asdict())).reason
+        kinds = {failures.DIVERGED: _DIVERGED, failures.DEVICE_FAULT: _DEVICE_FAULT, failures.OWN: _EXCEPTION}
+        return kinds.get(reason, _SECONDARY), file.stat().st_mtime, described
+    # The workers share one stderr, so their peers' errors in it must not be taken for theirs.
     if failure.exitcode >= 0:
-        return _EXIT, 0, Failure(f"torchrun's rank {rank} exited with code {failure.exitcode}")
+        exited = f"torchrun's rank {rank} exited with code {failure.exitcode}"
+        return _EXIT, 0, Failure(exited, reason=failures.OWN)
+    killed = f"torchrun's rank {rank} was killed by {failure.signal_name()}"
+    if failure.exitcode == -signal.SIGABRT:
+        return _ABORTED, 0, Failure(killed)  # Only stderr can tell why.
     kind = _TERMINATED if failure.exitcode == -signal.SIGTERM else _SIGNAL
-    return kind, 0, Failure(f"torchrun's rank {rank} was killed by {failure.signal_name()}")
+    return kind, 0, Failure(killed, reason=failures.OWN)

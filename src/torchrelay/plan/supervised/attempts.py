@@ -11,6 +11,7 @@ from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.supervised import causes, crashes, handover, hangs, ledger, progress, retries, saves
 from torchrelay.plan.supervised.departures import departure, has_exited
 from torchrelay.plan.supervised.group import Group, Member
+from torchrelay.wire import failures
 
 _UNKILLABLE_SECONDS = 60
 """A process that outlives SIGKILL by this long is stuck in its node's kernel, as after a GPU fault."""
@@ -80,7 +81,9 @@ def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
     for member in group.members:
         pod = member.pod
         for ending in member.endings:
-            if crashes.has_failed(ending) and not (ending.after_stop or crashes.is_echo(ending)):
+            if failures.has_failed(ending) and not (
+                ending.after_stop or failures.is_secondary_failure(ending)
+            ):
                 yield crashes.explain(ending, pod)
         if member.has_succeeded or (pod and group.draft.is_dismissed(pod)):
             continue
@@ -106,8 +109,13 @@ def _unexplained_end(group: Group) -> Cause | None:
 
 def _blame_without_fault(group: Group) -> Cause:
     endings = [(ending, member.pod) for member in group.members for ending in member.endings]
-    echoes = [crashes.explain(ending, pod) for ending, pod in endings if crashes.is_echo(ending)]
-    leavers = [crashes.explain_early_exit(*each) for each in endings if not crashes.has_failed(each[0])]
+    echoes = [
+        crashes.explain(ending, pod) for ending, pod in endings if failures.is_secondary_failure(ending)
+    ]
+    leavers = [crashes.explain_early_exit(*each) for each in endings if not failures.has_failed(each[0])]
+    timeouts = [ending for ending, _ in endings if ending.reason == failures.COLLECTIVE_TIMEOUT]
+    if len(timeouts) == sum(len(member.ranks) for member in group.members) > 1:
+        return crashes.explain_timeout(timeouts[0])
     if echoes:
         return (leavers or echoes)[0]
     return Cause(kind=kinds.TERMINATED, message="an agent stopped its ranks")

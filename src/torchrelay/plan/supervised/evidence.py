@@ -9,6 +9,7 @@ from torchrelay.model.indexes import format_indexes
 from torchrelay.plan.supervised import crashes
 from torchrelay.plan.supervised.abridging import abridged
 from torchrelay.plan.supervised.group import Group
+from torchrelay.wire import failures
 from torchrelay.wire.messages import Report
 
 _MAX_RANKS_TEXT = 200
@@ -28,7 +29,10 @@ def with_stacks(group: Group, record: AttemptRecord, culprit: int | None) -> Att
 def with_last_words(group: Group, record: AttemptRecord, culprit: int | None) -> AttemptRecord:
     reports = list(_reports(group))
     endings = (
-        (ending.rank, "lost its peers" if crashes.is_echo(ending) else crashes.describe(ending)[1])
+        (
+            ending.rank,
+            "lost its peers" if failures.is_secondary_failure(ending) else crashes.describe(ending)[1],
+        )
         for ranks, report in reports
         for ending in report.endings
         if ending.rank in ranks

@@ -9,6 +9,7 @@ from torchrelay.model.indexes import parse_indexes
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Attempt, Supervision
 from torchrelay.plan.draft import Draft, pod_key, uid_key
+from torchrelay.wire import failures
 from torchrelay.wire.contact import Contact
 from torchrelay.wire.messages import Ending, Report
 
@@ -32,7 +33,7 @@ class Member(NamedTuple):
     @property
     def endings(self) -> list[Ending]:
         given = self.report.endings if self.report else []
-        return given and [each for each in given if each.rank in self.ranks]
+        return given and [failures.classified(each) for each in given if each.rank in self.ranks]
 
     @property
     def is_idle(self) -> bool:

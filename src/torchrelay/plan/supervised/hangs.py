@@ -8,6 +8,7 @@ from torchrelay.model.supervision import Cause
 from torchrelay.plan.supervised import crashes
 from torchrelay.plan.supervised.causes import of_rank, one_line
 from torchrelay.plan.supervised.group import Group, Member
+from torchrelay.wire import failures
 from torchrelay.wire.contact import last_advance
 from torchrelay.wire.messages import STOPPED, UNANSWERED, Progress, Stack
 
@@ -57,9 +58,9 @@ def explain(group: Group, symptom: str) -> Cause | None:
     if stacks and all(map(_is_in_collective, stacks)):
         for member in group.members:
             for ending in member.endings:
-                if not crashes.has_failed(ending):
+                if not failures.has_failed(ending):
                     return crashes.explain_early_exit(ending, member.pod)
-    if any(crashes.is_echo(ending) for member in group.members for ending in member.endings):
+    if any(failures.is_secondary_failure(ending) for member in group.members for ending in member.endings):
         return Cause(kind=kinds.CONNECTION_LOST, message="the ranks lost each other")
     frames = next((stack.frames for stack in stacks if stack.frames), [])
     message = f"{symptom}, and no rank stands out" + (f"; one is at {one_line(frames[0])}" if frames else "")

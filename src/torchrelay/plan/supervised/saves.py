@@ -9,6 +9,7 @@ from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan.supervised import causes, crashes, ledger, progress
 from torchrelay.plan.supervised.group import Group
+from torchrelay.wire import failures
 from torchrelay.wire.messages import MAX_KEPT_FILES, Report, started_over
 
 _MAX_PATH = 1000
@@ -43,12 +44,12 @@ def _record_failure(group: Group, *, final: bool) -> None:
     saved = max(
         (each.progress.saved_step for each in reports if each.progress.saved_step is not None), default=-1
     )
-    failures = [
+    failed = [
         SaveFailure(step=step, reason=causes.one_line(each.progress.failed_save_reason))
         for each in reports
         if (step := each.progress.failed_save_step) is not None and step > saved
     ]
-    failure = max(failures, key=lambda each: each.step, default=None)
+    failure = max(failed, key=lambda each: each.step, default=None)
     if failure is None:
         # A new operator may not have heard yet from the member that failed.
         if known and (known.step <= saved or len(reports) == len(group.members)):
@@ -69,8 +70,8 @@ def with_lost_steps(group: Group, cause: Cause, *, is_overdue: bool, has_lost_me
     # A member that was never heard may be the one that saved.
     if lost <= 0 or (len(reports) < len(group.members) and not failure):
         return cause
-    failed = [each for report in reports for each in report.endings if crashes.has_failed(each)]
-    culprit = min(failed, key=crashes.is_echo, default=None)
+    failed = [each for report in reports for each in report.endings if failures.has_failed(each)]
+    culprit = min(failed, key=failures.is_secondary_failure, default=None)
     if failure:
         why = failure.message
     elif is_overdue:
