@@ -123,6 +123,15 @@ def test_node_turns_unhealthy(train, cluster):
 
 
 @pytest.mark.soak
+def test_a_crash_on_a_cordoned_node(cluster):
+    with cluster.lab.spare_node() as node:
+        training = Training(cluster, victims={"pod": on_spare(node, only=False)})
+        cluster.kubectl("cordon", node)
+        training.inflict("segfault")
+        assert training.assert_recovers("Signal", retries_used=1, replaced=True).node == node
+
+
+@pytest.mark.soak
 @in_every_shape
 def test_operator_killed_before_a_restart(train, cluster):
     training = train()

@@ -22,6 +22,8 @@ def note(text):
 def suffer(fault):
     if fault == "exception":
         raise ValueError("a bad batch")
+    if fault == "ecc":
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     if fault == "segfault":
         ctypes.string_at(0)
     hoard = []

@@ -370,6 +370,11 @@ spec:
                         format: int64
                         description: The highest step of earlier attempts.
                         minimum: 0
+                      savedBefore:
+                        type: integer
+                        format: int64
+                        description: The step of the last checkpoint when it started.
+                        minimum: 0
                       succeeded:
                         type: string
                         description: The members whose ranks have all exited 0, such as 0-3,7.
@@ -550,6 +555,18 @@ spec:
                       type: string
                       description: Until when.
                       format: date-time
+                  faultyNodes:
+                    type: object
+                    description: Nodes with a device fault, which the job keeps off.
+                    additionalProperties:
+                      type: string
+                      description: When it came.
+                      format: date-time
+                  nodeFaults:
+                    type: integer
+                    format: int32
+                    description: Faults of nodes since the last lasting progress. The first few cost no retry.
+                    minimum: 0
                   step:
                     type: integer
                     format: int64
@@ -1284,6 +1301,11 @@ spec:
                         format: int64
                         description: The highest step of earlier attempts.
                         minimum: 0
+                      savedBefore:
+                        type: integer
+                        format: int64
+                        description: The step of the last checkpoint when it started.
+                        minimum: 0
                       succeeded:
                         type: string
                         description: The members whose ranks have all exited 0, such as 0-3,7.
@@ -1464,6 +1486,18 @@ spec:
                       type: string
                       description: Until when.
                       format: date-time
+                  faultyNodes:
+                    type: object
+                    description: Nodes with a device fault, which the job keeps off.
+                    additionalProperties:
+                      type: string
+                      description: When it came.
+                      format: date-time
+                  nodeFaults:
+                    type: integer
+                    format: int32
+                    description: Faults of nodes since the last lasting progress. The first few cost no retry.
+                    minimum: 0
                   step:
                     type: integer
                     format: int64

@@ -29,7 +29,9 @@ _PHRASES = {kinds.FAILED: "has failed", kinds.SUCCEEDED: "has succeeded"}
 
 
 def explain(facts: Facts) -> Diagnosis:
-    job, finding = facts.job, _with_full_disk(facts, _with_starting_over(facts, _find(facts)))
+
+    job, finding = facts.job, _with_faulty_nodes(facts, _find(facts))
+    finding = _with_full_disk(facts, _with_starting_over(facts, finding))
     verdict = kinds.FAILED if job.status.holds(states.FAILED) else finding.verdict
     evidence = [line for line in finding.evidence if line][:_MAX_EVIDENCE]
     if facts.unread:
@@ -119,6 +121,15 @@ def _with_full_disk(facts: Facts, finding: Finding) -> Finding:
     )
 
 
+def _with_faulty_nodes(facts: Facts, finding: Finding) -> Finding:
+    """Name the nodes that had a device fault, even after the job has succeeded without them."""
+    nodes = sorted(facts.state.faulty_nodes)
+    if not nodes:
+        return finding
+    what = f"{'Node' if len(nodes) == 1 else 'Nodes'} with a device fault, which the job has left"
+    return finding._replace(evidence=(f"{what}: {', '.join(nodes)}", *finding.evidence))
+
+
 def _with_lost_steps(facts: Facts, finding: Finding) -> Finding:
     """A person or a queue that has suspended the job must learn that this cost work."""
     cause, attempt = facts.state.last_cause, facts.state.attempt
@@ -153,11 +164,13 @@ def _after_setback(facts: Facts) -> Finding | None:
     finding, cause = _pod_obstacle(facts), facts.state.last_cause
     if finding is None or cause is None or cause.kind == causes.SUSPENDED:
         return finding
-    if cause.kind in (causes.NODE_LOST, causes.NODE_UNHEALTHY) and cause.node and not finding.node:
+    is_banned = cause.node in (*facts.state.avoided_nodes, *facts.state.faulty_nodes)
+    is_lost = cause.kind in (causes.NODE_LOST, causes.NODE_UNHEALTHY)
+    if cause.node and (is_banned or is_lost) and not finding.node:
         # What keeps the new pod off the lost node is an affinity of our own making.
         obstacle = "" if finding.kind == kinds.SELECTOR else f"For the new pod, {finding.cause}"
         return finding._replace(
-            kind=kinds.LOST_NODE,
+            kind=kinds.DEVICE_FAULT if cause.kind == causes.DEVICE_FAULT else kinds.LOST_NODE,
             cause=f"it has lost node {cause.node}, and no other node takes the pod",
             evidence=(cause.message, obstacle, *finding.evidence),
             advice="wait for a node; with --workers MIN:MAX a job trains on with fewer pods",

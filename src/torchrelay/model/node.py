@@ -7,8 +7,24 @@ from torchrelay.model.pod import PodCondition
 
 UNHEALTHY_LABEL = "torchrelay/unhealthy"
 
-BAD_CONDITIONS = ("KernelDeadlock=True", "ReadonlyFilesystem=True", "AcceleratedHardwareReady=False")
-"""node-problem-detector's defaults, and EKS's node monitor's. No rule tells the bad from the rest."""
+BAD_CONDITIONS = (
+    # node-problem-detector's defaults
+    "KernelDeadlock=True",
+    "ReadonlyFilesystem=True",
+    "XfsShutdown=True",
+    "CperHardwareErrorFatal=True",
+    # EKS's node monitoring agent's
+    "AcceleratedHardwareReady=False",
+    "ContainerRuntimeReady=False",
+    "KernelReady=False",
+    "NetworkingReady=False",
+    "StorageReady=False",
+)
+"""No rule tells the bad from the rest."""
+
+
+class NodeSpec(Record, frozen=True):
+    unschedulable: bool = False
 
 
 class NodeStatus(Record, frozen=True):
@@ -16,6 +32,7 @@ class NodeStatus(Record, frozen=True):
 
 
 class Node(Child, frozen=True):
+    spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
 
     def problem(self, bad_conditions: Collection[str]) -> str | None:

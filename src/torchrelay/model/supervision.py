@@ -15,6 +15,10 @@ DELETED = "Deleted"
 NODE_UNHEALTHY = "NodeUnhealthy"
 NODE_LOST = "NodeLost"
 UNREACHABLE = "Unreachable"
+# These cost one only if nodes keep failing the job:
+DEVICE_FAULT = "DeviceFault"
+REJECTED = "Rejected"
+NODE_PRESSURE = "NodePressure"
 # These cost one:
 DIVERGED = "Diverged"
 OUT_OF_MEMORY = "OutOfMemory"
@@ -45,6 +49,8 @@ class Attempt(Record, frozen=True):
     cold_reason: str = ""
     step_to_beat: int | None = None
     """The highest step of the attempts before it."""
+    saved_before: int | None = None
+    """The step of the job's last checkpoint when it started."""
     succeeded: str = ""
     """The members whose ranks have all exited 0, by index, as `0-3,7`. Their pods are no longer needed."""
     released: str = ""
@@ -91,6 +97,10 @@ class Supervision(Record, frozen=True):
     waiting_since: datetime | None = None
     avoided_nodes: dict[str, datetime] = {}
     """Until when new pods keep off each."""
+    faulty_nodes: dict[str, datetime] = {}
+    """When each had a device fault. New pods keep off them for the rest of the job."""
+    node_faults: int = 0
+    """Device faults, rejections and evictions for node pressure since the job last made lasting progress."""
     step: int | None = None
     """The highest that any attempt has reported."""
     saved_step: int | None = None

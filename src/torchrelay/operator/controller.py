@@ -54,7 +54,7 @@ class Controller:
             site,
             self._jobs,
             self._family,
-            self._nodes.problems,
+            self._nodes,
             coordinator,
             observer or Unobserved(),
             may_write,

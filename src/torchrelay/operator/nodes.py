@@ -1,4 +1,4 @@
-"""Which nodes are unhealthy, if the operator may look."""
+"""Which nodes are unhealthy or cordoned, if the operator may look."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 class NodeHealth:
     def __init__(self, api: AsyncApi, bad_conditions: Collection[str], on_change: Callable[[], None]) -> None:
         self.problems: dict[str, str] = {}
+        self.cordoned: set[str] = set()
         self._bad_conditions = bad_conditions
         self._on_change = on_change
         decode = msgspec.json.Decoder(Node).decode
@@ -26,6 +27,10 @@ class NodeHealth:
     def _on_node_change(self, old: Node | None, new: Node | None) -> None:
         node = new or old
         assert node
+        if new and new.spec.unschedulable:  # It matters only at a fault, so it wakes no job.
+            self.cordoned.add(node.name)
+        else:
+            self.cordoned.discard(node.name)
         before = self.problems.pop(node.name, None)
         if problem := new and new.problem(self._bad_conditions):
             self.problems[node.name] = problem

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from functools import partial
 from itertools import chain, count
@@ -23,6 +23,7 @@ from torchrelay.model.status import WARNING, Event
 from torchrelay.operator.children import NO_OWNER
 from torchrelay.operator.family import Family
 from torchrelay.operator.jobs import JobKey, Jobs, Outdated, Stored, key_of
+from torchrelay.operator.nodes import NodeHealth
 from torchrelay.operator.observer import Observer
 from torchrelay.operator.queue import KeyedQueue
 from torchrelay.operator.recorder import Recorder
@@ -48,7 +49,7 @@ class Reconciler:
         site: plan.Site,
         jobs: Jobs,
         family: Family,
-        unhealthy_nodes: Mapping[str, str],
+        nodes: NodeHealth,
         coordinator: Coordinator,
         observer: Observer,
         may_write: Callable[[], bool],
@@ -62,7 +63,7 @@ class Reconciler:
         self._site = site
         self._jobs = jobs
         self._family = family
-        self._unhealthy_nodes = unhealthy_nodes
+        self._nodes = nodes
         self._coordinator = coordinator
         self._observer = observer
         self._may_write = may_write
@@ -225,7 +226,8 @@ class Reconciler:
             departed=self._coordinator.departed(uid),
             listening_since=self._coordinator.listening_since(uid),
             credential=self._credentials.get(uid, ""),
-            unhealthy_nodes=self._unhealthy_nodes,
+            unhealthy_nodes=self._nodes.problems,
+            cordoned_nodes=self._nodes.cordoned,
             companions=[each for kind in family.companions for each in kind.owned_by(key, uid).values()],
         )
 

@@ -1,6 +1,6 @@
 """What the planner is told, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TypeAlias
@@ -78,6 +78,7 @@ class Observed:
     companions: Sequence[Companion] = ()
     departed: Mapping[str, Contact] = field(default_factory=dict)
     """The agents of pods that have gone, by pod UID. They have a say only in the history."""
+    cordoned_nodes: Collection[str] = ()
 
 
 @dataclass(frozen=True)

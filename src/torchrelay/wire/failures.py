@@ -79,6 +79,17 @@ _NCCL_LOST_A_SOCKET = re.compile(
 _SECONDARY_SIGNALS = ("", "SIGABRT", "SIGPIPE")
 """NCCL's watchdog answers a lost peer by aborting."""
 
+_PERMANENT_TYPES = (
+    *("ModuleNotFoundError", "ImportError", "SyntaxError", "IndentationError", "TabError", "NameError"),
+    *("UnboundLocalError", "AttributeError", "TypeError", "ValueError", "KeyError", "IndexError"),
+    *("AssertionError", "NotImplementedError", "ZeroDivisionError", "RecursionError"),
+    *("FileNotFoundError", "IsADirectoryError", "NotADirectoryError"),
+)
+_WRONG_TENSOR = re.compile(
+    r"RuntimeError: .*(shapes? |size mismatch|[Ss]izes? of tensor|in loading state_dict|same (dtype|device)"
+    r"|[Ee]xpected (input|scalar type)|does not require grad)"
+)
+
 _SCANNED = [each.encode() for phrases in (*_PHRASES.values(), (_WHAT, _LAST_ERROR)) for each in phrases]
 _LINE_BYTES = 4096
 _FIRST_LINE_CHARACTERS = 140
@@ -90,6 +101,11 @@ def has_failed(ending: Ending) -> bool:
 
 def is_secondary_failure(ending: Ending) -> bool:
     return classified(ending).reason in SECONDARY
+
+
+def is_permanent(error: str) -> bool:
+    """Return whether waiting cannot help against an exception, given as its type and text."""
+    return error.partition(":")[0] in _PERMANENT_TYPES or bool(_WRONG_TENSOR.match(error))
 
 
 def classified(ending: Ending, stderr: str | None = None) -> Ending:

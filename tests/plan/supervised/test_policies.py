@@ -3,7 +3,7 @@
 import pytest
 
 from tests.plan.supervised.jobs import supervised, training
-from tests.plan.supervised.world import World
+from tests.plan.supervised.world import World, avoided_by
 from torchrelay import plan
 from torchrelay.dialects.kubeflow import to_job
 from torchrelay.model.errors import InvalidJob
@@ -20,12 +20,6 @@ def uids(world):
 def crash(world, **how):
     world.end_rank(0, **(how or {"signal": "SIGKILL"}))
     return world.settle()
-
-
-def avoided_by(pod):
-    rule = pod.manifest["spec"].get("affinity", {}).get("nodeAffinity", {})
-    terms = rule.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
-    return [node for term in terms for field in term["matchFields"] for node in field["values"]]
 
 
 def test_success_needs_every_rank_and_pods_are_active_until_they_end():
@@ -225,6 +219,7 @@ def test_the_same_exception_twice_with_no_progress_between_fails_at_once():
         pytest.param(BUG, (None, None), "Running", id="optimizer steps between"),
         pytest.param(BUG, (50, 51), "Running", id="a reported step beyond the last"),
         pytest.param(BUG, (50, 50), "Failed", id="the same steps again"),
+        pytest.param(BUG, (50, 40), "Running", id="an earlier step"),
         pytest.param(BUG | {"place": "train.py:8"}, (50, 50), "Running", id="another place"),
         pytest.param(BUG | {"error": "KeyError: 1"}, (50, 50), "Running", id="another type"),
     ],
@@ -235,6 +230,45 @@ def test_what_makes_an_exception_a_repeat(second, steps, state):
         world.train(step)
         crash(world, **how)
     assert world.status.state == state
+
+
+@pytest.mark.parametrize(
+    ("error", "attempts"),
+    [
+        ("TimeoutError: the data store timed out", 4),
+        ("OSError: [Errno 5] Input/output error", 4),
+        ("FileNotFoundError: [Errno 2] No such file or directory: 'data'", 2),
+        ("ModuleNotFoundError: No module named 'timm'", 2),
+        ("RuntimeError: mat1 and mat2 shapes cannot be multiplied (2x3 and 4x5)", 2),
+    ],
+)
+def test_only_what_waiting_cannot_fix_fails_early_whatever_was_printed(error, attempts):
+    world = World(supervised()).settle()
+    while not world.status.finished:
+        world.holder(0).agent.progress(printed_at=3)
+        crash(world, error=error, place="train.py:7").settle(4)
+    assert world.state.attempt.number == attempts
+
+
+@pytest.mark.parametrize(
+    ("retry", "saves", "used"),
+    [(None, (10, 20, 30), 0), (None, (10, 10, 10), 2), (9, (10, 20, 30), 3)],
+    ids=["new checkpoints", "the same one", "--retry counts all"],
+)
+def test_a_crash_after_a_new_checkpoint_is_free_by_default(retry, saves, used):
+    world = training(retry=retry)
+    for step in saves:
+        world.train(step + 5)
+        world.holder(0).agent.progress(saved_step=step)
+        crash(world).settle(2)
+    assert (world.status.state, world.state.retries_used) == ("Running", used)
+
+
+def test_sigterm_and_then_silence_is_a_lost_node():
+    world = training(retry=0)
+    world.terminate(world.holder(1))
+    world.settle().holder(1).cut_off = True
+    assert (world.settle(16).state.last_cause.kind, world.status.state) == ("NodeLost", "Running")
 
 
 def test_output_is_no_progress_in_a_script_that_has_reported_steps():

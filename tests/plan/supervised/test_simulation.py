@@ -8,7 +8,7 @@ import pytest
 
 from tests.plan.scenes import at
 from tests.plan.supervised.jobs import supervised
-from tests.plan.supervised.world import ECHO, World
+from tests.plan.supervised.world import ECC, ECHO, World
 from torchrelay.wire.messages import STOPPED, Stack
 
 
@@ -27,7 +27,7 @@ class Storm(World):
         super().__init__(self.manifest(), ranks_per_pod=chance.randint(1, 2))
         self.reports_steps = chance.random() < 0.5
         self.last_news = self.wake_at = None
-        self.crashes = 0
+        self.crashes = self.node_faults = 0
         self.charged = Counter()
         self.completed = set()
         """The ranks that really finished their training, with their attempts."""
@@ -35,6 +35,10 @@ class Storm(World):
 
     def manifest(self, suspend=False):
         return supervised(self.workers, policy=self.policy | {"suspend": suspend}, **self.settings)
+
+    @property
+    def chargeable(self):
+        return self.crashes + max(0, self.node_faults - 5)
 
     def step(self, *, faults):
         chance, pods = self.chance, list(self.pods.values())
@@ -117,7 +121,7 @@ class Storm(World):
         if before and before.number == attempt.number:
             assert (before.members, before.master_port) == (attempt.members, attempt.master_port)
             assert before.stopped_at in (None, attempt.stopped_at)
-        assert state.retries_used <= min(self.job.retry_limit, self.crashes)
+        assert state.retries_used <= min(self.job.retry_limit, self.chargeable)
         assert state.retries_used >= was.supervision.retries_used
         if state.retries_used > was.supervision.retries_used and state.last_cause.attempt:
             self.charged[state.last_cause.attempt] += 1
@@ -128,7 +132,7 @@ class Storm(World):
             assert attempt.stopped_at is None
             assert all((attempt.number, rank) in self.completed for rank in range(attempt.world_size))
         if status.holds("Failed"):
-            assert self.crashes > self.job.retry_limit or "twice running" in status.current.message
+            assert self.chargeable > self.job.retry_limit or "twice running" in status.current.message
 
     def check_history(self, history, attempt):
         booked = history.wait.total + sum(each.seconds.total for each in history.attempts)
@@ -149,7 +153,21 @@ class Storm(World):
     def evict_for_pressure(self, pod):
         if pod.node and not pod.exit:
             self.end_pod(pod, 137)
+            self.node_faults += 1
             pod.reason = "Evicted"
+
+    def break_device(self, pod):
+        if pod.agent and pod.agent.running:
+            self.node_faults += 1
+            pod.agent.end(self.chance.choice(pod.agent.running), self.now, **ECC)
+
+    def reject_at_admission(self, pod):
+        if pod.node and pod.phase == "Pending":
+            self.node_faults += 1
+            self.reject(pod)
+
+    def cordon(self, pod):
+        self.cordoned_nodes.add(pod.node or "elsewhere")
 
     def cut_off(self, pod):
         pod.cut_off = bool(pod.node) and not pod.cut_off
@@ -189,6 +207,9 @@ DISRUPTIONS = [
     Storm.evict,
     Storm.force_delete,
     Storm.evict_for_pressure,
+    Storm.break_device,
+    Storm.reject_at_admission,
+    Storm.cordon,
     Storm.cut_off,
     Storm.sicken_node,
     Storm.kill_operator,
@@ -203,7 +224,9 @@ def weather(storm):
     storm.edit(storm.manifest())
     # A node that is cut off stays so: nothing may depend on its return.
     for tick in range(1500):
-        if storm.status.finished and all(pod.exit or pod.cut_off for pod in storm.pods.values()):
+        if storm.status.finished and all(
+            pod.exit or pod.reason or pod.cut_off for pod in storm.pods.values()
+        ):
             return storm
         storm.now += 1
         for pod in list(storm.pods.values()):

@@ -17,6 +17,7 @@ from torchrelay.wire.contact import Contact
 from torchrelay.wire.messages import Ending, Order, Progress, Report, Stack
 
 ECHO = "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+ECC = {"error": "RuntimeError: CUDA error: uncorrectable ECC error encountered", "place": "train.py:9"}
 IN_COLLECTIVE = ["/lib/torch/distributed/distributed_c10d.py:2 in all_reduce", "train.py:9 in main"]
 WAITER = model.ContainerStatus(name="master-waiter", state=model.ContainerState(running=model.Started()))
 
@@ -143,6 +144,12 @@ class Pod:
         )
 
 
+def avoided_by(pod):
+    rule = pod.manifest["spec"].get("affinity", {}).get("nodeAffinity", {})
+    terms = rule.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
+    return [node for term in terms for field in term["matchFields"] for node in field["values"]]
+
+
 def _created(manifest):
     job = to_job(manifest)
     return replace(job, metadata=replace(job.metadata, creation_timestamp=at(0)))
@@ -159,6 +166,10 @@ class World:
         self.room = 99
         """How many pods the nodes can hold."""
         self.unhealthy_nodes = {}
+        self.cordoned_nodes = set()
+        self.nodes = None
+        """Their names, if there are only these. Each holds one pod."""
+        self.rejecting_nodes = set()
         self.events = []
         self.views = [[]]
         """The states of the pods that the watch has yet to show, the one that it shows first."""
@@ -217,6 +228,7 @@ class World:
             listening_since=at(self.listening_since),
             credential=self.credential,
             unhealthy_nodes=self.unhealthy_nodes,
+            cordoned_nodes=self.cordoned_nodes,
         )
         return plan.plan(self.job, observed, at(self.now), self.site)
 
@@ -250,7 +262,7 @@ class World:
     def delete(self, pod, disruption=""):
         pod.deleted = pod.deleted if pod.deleting else self.now
         pod.deleting, pod.disruption = True, pod.disruption or disruption
-        if pod.exit or not pod.node:
+        if pod.exit or pod.phase == "Failed" or not pod.node:
             self.remove(pod)
 
     def remove(self, pod):
@@ -267,17 +279,28 @@ class World:
     def kubelet(self, pod):
         if pod.cut_off:
             return
-        if not pod.node:
+        if not pod.node and self.nodes is not None:
+            taken = {each.node for each in self.pods.values() if not each.exit and each.phase != "Failed"}
+            closed = {*taken, *self.cordoned_nodes, *avoided_by(pod)}
+            pod.node = next((node for node in self.nodes if node not in closed), "")
+            pod.no_node = "" if pod.node else "Unschedulable"
+        elif not pod.node:
             fits = sum(bool(each.node and not each.exit) for each in self.pods.values()) < self.room
             pod.node, pod.no_node = (f"node{self.made}-{pod.uid[:2]}", "") if fits else ("", "Unschedulable")
         elif pod.deleting and not pod.agent:
             self.remove(pod)
         elif pod.deleting:
             self.terminate(pod)
+        elif pod.phase == "Pending" and pod.node in self.rejecting_nodes:
+            self.reject(pod)
         elif pod.phase == "Pending":
             pod.phase, pod.started, pod.agent = "Running", self.now, Agent(self.ranks_per_pod)
         elif pod.agent:
             pod.agent.change(ready=True)
+
+    def reject(self, pod):
+        pod.phase, pod.reason = "Failed", "UnexpectedAdmissionError"
+        pod.message = "Pod was rejected: Allocate failed due to no healthy devices present"
 
     def terminate(self, pod):
         agent = pod.agent

@@ -19,6 +19,8 @@ _BY_KIND = {
     causes.NODE_LOST: (kinds.LOST_NODE, f"{_MOVED}; if the node was only slow, raise --lost-after"),
     causes.NODE_UNHEALTHY: (kinds.LOST_NODE, _MOVED),
     causes.EVICTED: (kinds.EVICTED, _MOVED),
+    causes.REJECTED: (kinds.EVICTED, "have the node's kubelet and device plugin checked, if this recurs"),
+    causes.NODE_PRESSURE: (kinds.EVICTED, "if this recurs, request the memory and disk that the job uses"),
     causes.DELETED: (kinds.EVICTED, _MOVED),
     causes.PREEMPTED: (kinds.EVICTED, f"{_MOVED}; a higher --priority would keep it"),
     causes.TERMINATED: (kinds.STOPPED, "find out who sent the signal"),
@@ -42,6 +44,10 @@ def fault(facts: Facts, cause: Cause, story: str) -> Finding:
         words = symptoms.last_words(facts.log.text) if kind == kinds.SETUP_FAILED else ()
         news = tuple(line for line in words if line.removeprefix("| torchrelay: ") not in story)
         finding = Finding(kind, story, news, advice)
+    elif cause.kind == causes.DEVICE_FAULT:
+        where = "this machine" if facts.local else f"node {cause.node}"
+        advice = f"have the GPUs of {where} checked, as with 'nvidia-smi -q'"
+        finding = Finding(kinds.DEVICE_FAULT, story, (), advice, subject=cause.node)
     elif cause.kind == causes.DIVERGED:
         saved = facts.state.saved_step
         kept = "" if saved is None else f"The checkpoint of step {saved} is the last good one, and is kept"
@@ -61,7 +67,7 @@ def fault(facts: Facts, cause: Cause, story: str) -> Finding:
         words = symptoms.last_words(cause.traceback or tail or (facts.log.text if is_its_log else ""))
         finding = Finding(kinds.CRASH, story, words, "read its output, and mend the cause", logs)
     finding = finding._replace(rank=cause.rank, pod=cause.pod, node=cause.node, verdict=kinds.RESTARTING)
-    return finding.with_evidence(_tally(facts, record))
+    return finding.with_evidence(_tally(facts, record), _more_retries(facts, story))
 
 
 def restarting(facts: Facts) -> Finding | None:
@@ -89,6 +95,12 @@ def _logs_command(facts: Facts, cause: Cause) -> tuple[str, ...]:
     if cause.rank is not None and cause.attempt:
         return facts.command("logs", "--rank", str(cause.rank), "--attempt", str(cause.attempt))
     return facts.command("logs", *(("-i", cause.pod) if cause.pod else ()))
+
+
+def _more_retries(facts: Facts, story: str) -> str:
+    if "retries are used up" not in story:
+        return ""
+    return f"If the fault may pass, start it again with a --retry above {facts.job.retry_limit}"
 
 
 def _tally(facts: Facts, record: AttemptRecord | None) -> str:

@@ -101,7 +101,8 @@ def supervised_spec(job: Job, role: Role, site: Site, spec: Manifest) -> Manifes
         "volumes": [*volumes, *(volume for volume, _ in added)],
         "terminationGracePeriodSeconds": job.save_grace,
     }
-    avoided = _state(job).avoided_nodes
+    # A kubelet would reject a pod that is both pinned to its node and kept off it.
+    avoided = () if spec.get("nodeName") else {*_state(job).avoided_nodes, *_state(job).faulty_nodes}
     return spec | {"affinity": _avoiding(spec.get("affinity", {}), avoided)} if avoided else spec
 
 

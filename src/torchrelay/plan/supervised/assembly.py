@@ -106,6 +106,7 @@ def _start(group: Group, ready: dict[str, _Ready]) -> None:
         started_at=group.now,
         cold_reason=causes.one_line(max(each.report.cold_reason for each in ready.values())),
         step_to_beat=state.step,
+        saved_before=state.saved_step,
     )
     group.update(attempt=attempt, waiting_since=None, not_before=None, save_failure=None)
     ledger.open_record(group, attempt)

@@ -8,7 +8,17 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.indexes import format_indexes
 from torchrelay.model.status import NORMAL, RESTARTING, WARNING
 from torchrelay.model.supervision import Attempt, Cause
-from torchrelay.plan.supervised import causes, crashes, handover, hangs, ledger, progress, retries, saves
+from torchrelay.plan.supervised import (
+    causes,
+    crashes,
+    handover,
+    hangs,
+    ledger,
+    nodes,
+    progress,
+    retries,
+    saves,
+)
 from torchrelay.plan.supervised.departures import departure, has_exited
 from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.wire import failures
@@ -124,7 +134,9 @@ def _blame_without_fault(group: Group) -> Cause:
 def _cannot_save(group: Group, attempt: Attempt, faults: list[Cause]) -> bool:
     """A member has died without its say, so the others would wait out their grace in vain."""
     # An exception counts only if it came first: after SIGTERM, it may be a rank's answer.
-    unprompted = () if attempt.stopped_at else (kinds.SIGNAL, kinds.EXCEPTION, kinds.DIVERGED)
+    unprompted = (
+        () if attempt.stopped_at else (kinds.SIGNAL, kinds.EXCEPTION, kinds.DIVERGED, kinds.DEVICE_FAULT)
+    )
     fatal = (kinds.OUT_OF_MEMORY, *unprompted)
     return any(each.kind in fatal for each in faults) or any(_has_died(group, each) for each in group.members)
 
@@ -153,7 +165,7 @@ def _is_over(group: Group, attempt: Attempt, member: Member) -> bool:
     if not group.has_waited(attempt.grace_seconds + _UNKILLABLE_SECONDS, attempt.stopped_at):
         return False
     group.draft.dismiss(pod)
-    retries.avoid_node(group, pod.spec.node_name)
+    nodes.avoid(group, pod.spec.node_name)
     message = f"Pod {pod.name} cannot end its ranks, and is replaced."
     group.draft.tell(WARNING, "Unkillable", message, pod.metadata.uid)
     return True
@@ -177,6 +189,8 @@ def _settle(group: Group, attempt: Attempt, cause: Cause) -> None:
         message = f"Attempt {attempt.number} has ended: {cause.message}."
         group.draft.tell(NORMAL, cause.kind, message)
     retries.after_attempt(group, replace(cause, attempt=attempt.number))
+    if not group.draft.status.finished:
+        nodes.leave_after(group, cause)
 
 
 def _has_used_up_grace(group: Group, attempt: Attempt) -> bool:

@@ -7,10 +7,20 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Cause
 
 PLANNED = (kinds.DEADLINE, kinds.SUSPENDED, kinds.RESIZED)
-_ANNOUNCED = (kinds.PREEMPTED, kinds.EVICTED, kinds.DELETED, kinds.NODE_UNHEALTHY)
+_ANNOUNCED = (
+    kinds.PREEMPTED,
+    kinds.EVICTED,
+    kinds.DELETED,
+    kinds.NODE_UNHEALTHY,
+    kinds.NODE_PRESSURE,
+    kinds.REJECTED,
+)
 
-FREE = (*PLANNED, *_ANNOUNCED, kinds.NODE_LOST, kinds.UNREACHABLE)
+FREE = (*PLANNED, *_ANNOUNCED, kinds.DEVICE_FAULT, kinds.NODE_LOST, kinds.UNREACHABLE)
 """Nothing that the training did, so they cost no retry."""
+
+NODE_FAULTS = (kinds.DEVICE_FAULT, kinds.REJECTED, kinds.NODE_PRESSURE)
+"""Of those, the ones that the job may bring about on any node, and that are free only a few times."""
 
 GRACEFUL = (*PLANNED, *_ANNOUNCED, kinds.TERMINATED)
 """Every rank is still there, so they get SIGTERM and the time to save."""
@@ -21,6 +31,7 @@ SAVED_FOR = (kinds.RESIZED, *_ANNOUNCED)
 _BLAME_ORDER = (
     *PLANNED,
     *_ANNOUNCED,
+    kinds.DEVICE_FAULT,
     kinds.DIVERGED,
     kinds.OUT_OF_MEMORY,
     kinds.SIGNAL,
@@ -28,8 +39,8 @@ _BLAME_ORDER = (
     kinds.SETUP_FAILED,
     kinds.POD_FAILED,
     kinds.EXIT,
+    kinds.NODE_LOST,  # A node that powers off sends SIGTERM first.
     kinds.TERMINATED,
-    kinds.NODE_LOST,
     kinds.UNREACHABLE,
     kinds.HANG,
     kinds.CONNECTION_LOST,

@@ -20,6 +20,8 @@ def describe(ending: Ending) -> tuple[str, str]:
     killed = signal == "SIGKILL" or ending.exit_code == _KILLED_CODE or "killed by signal" in error
     if ending.reason == failures.DIVERGED:
         kind, what = kinds.DIVERGED, f"diverged{error.removeprefix(DIVERGED_TYPE)}"
+    elif ending.reason == failures.DEVICE_FAULT:
+        kind, what = kinds.DEVICE_FAULT, f"had a device fault{quoted}"
     elif ending.reason in failures.SECONDARY:
         kind, what = kinds.CONNECTION_LOST, f"lost its peers, and no rank is at fault{quoted}"
     elif ending.out_of_memory and killed:

@@ -18,6 +18,8 @@ _FIRST_WORD_SECONDS = 60
 
 _OVER_OWN_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral storage limit")
 
+_REJECTIONS = re.compile(r"UnexpectedAdmissionError|TopologyAffinityError|NodeAffinity|OutOf\S+")
+
 _DISRUPTIONS = {
     "PreemptionByScheduler": (kinds.PREEMPTED, "was preempted"),
     "PreemptionByKubeScheduler": (kinds.PREEMPTED, "was preempted"),
@@ -57,9 +59,17 @@ def _disruption(group: Group, pod: Pod) -> Cause | None:
     is_own_fault = pod.status.reason == "DeadlineExceeded" or _OVER_OWN_LIMIT.search(pod.status.message)
     reason = next((each.reason for each in marks), "") or ("" if is_own_fault else pod.status.reason)
     if reason and not group.draft.site.local:
-        kind, what = _DISRUPTIONS.get(reason, (kinds.EVICTED, "was evicted"))
+        kind, what = _DISRUPTIONS.get(reason) or _ended_by_kubelet(pod)
         return of_pod(kind, pod, what + _detail(pod.status.message))
     return of_pod(kinds.DELETED, pod, "was deleted") if pod.metadata.deleting else None
+
+
+def _ended_by_kubelet(pod: Pod) -> tuple[str, str]:
+    if pod.status.message.startswith("Pod was rejected") or _REJECTIONS.fullmatch(pod.status.reason):
+        return kinds.REJECTED, f"was rejected by its kubelet, with {pod.status.reason}"
+    if pod.status.reason == "Evicted":
+        return kinds.NODE_PRESSURE, "was evicted for node pressure"
+    return kinds.EVICTED, "was evicted"
 
 
 def _failure(pod: Pod) -> Cause:

@@ -4,10 +4,9 @@ from torchrelay.dialects.kubedl.names import FINALIZER
 from torchrelay.model import supervision as kinds
 from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import Pod
-from torchrelay.model.status import WARNING
 from torchrelay.plan.draft import pod_key
 from torchrelay.plan.objects.supervised import ROUND_LABEL
-from torchrelay.plan.supervised import causes, retries
+from torchrelay.plan.supervised import causes, nodes, retries
 from torchrelay.plan.supervised.departures import departure, has_exited
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import StopPod
@@ -28,7 +27,7 @@ def dismiss_unfit(group: Group) -> None:
     has_enough = group.live_attempt or len(wanted) - len(unfit) >= group.job.smallest_size
     for key, cause in unfit.items():
         pod = wanted[key]
-        if key in members and group.live_attempt and cause.kind not in causes.FREE:
+        if key in members and group.live_attempt and retries.may_cost_a_retry(group, cause):
             continue  # It may yet fail the job, and then stays for its log.
         if key not in members and not pod.metadata.deleting:
             if has_enough:
@@ -37,12 +36,10 @@ def dismiss_unfit(group: Group) -> None:
                 retries.after_failed_start(group, cause)
         if draft.status.finished:
             return
-        draft.dismiss(pod)
-        if cause.kind in (kinds.NODE_LOST, kinds.NODE_UNHEALTHY):
-            retries.avoid_node(group, pod.spec.node_name)
-        message = f"A pod is replaced: {cause.message}."
-        draft.tell(WARNING, "PodReplaced", message, key)
-    _stop_avoiding_nodes(group)
+        nodes.replace_pod(group, pod, cause.message)
+        if cause.kind in (kinds.NODE_LOST, kinds.NODE_UNHEALTHY, *causes.NODE_FAULTS):
+            nodes.avoid(group, pod.spec.node_name)
+    nodes.lift_bans(group)
 
 
 def converge(group: Group) -> None:
@@ -100,15 +97,3 @@ def _free_name(group: Group, replica: Replica, by_name: dict[str, Pod]) -> str |
             return None
         name = f"{replica.name}-{pod_key(old)[:5]}"
     return name
-
-
-def _stop_avoiding_nodes(group: Group) -> None:
-    """A pod cannot be told that a node is good again, so one that has found no other node is made anew."""
-    draft, avoided = group.draft, group.state.avoided_nodes
-    unhealthy = draft.observed.unhealthy_nodes
-    still = {node: until for node, until in avoided.items() if not draft.due(until) or node in unhealthy}
-    if still != avoided:
-        group.update(avoided_nodes=still)
-        for _, pod in draft.members:
-            if not pod.spec.node_name:
-                draft.dismiss(pod)

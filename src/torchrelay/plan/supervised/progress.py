@@ -9,6 +9,8 @@ RECORD_EVERY = timedelta(seconds=30)
 _MAX_PLACE = 1000
 _BANNER_SECONDS = 1
 """What a script prints as it starts, it would print in a crash loop too."""
+_START_UP_SECONDS = 60
+"""A script that takes no steps and prints for longer than this may be doing work of another kind."""
 
 
 def of_members(group: Group) -> list[Progress]:
@@ -30,6 +32,21 @@ def has_advanced(group: Group) -> bool:
     if step is None:
         return to_beat is None and seconds_made(group) > 0
     return step > (to_beat or 0)
+
+
+def has_saved(group: Group) -> bool:
+    """Return whether the attempt has reported a checkpoint beyond the one that it started from."""
+    attempt = group.state.attempt
+    return bool(attempt and (group.state.saved_step or 0) > (attempt.saved_before or 0))
+
+
+def ended_as_before(group: Group) -> bool:
+    """Return whether the attempt that has just ended did so in its start-up, or at the last one's step."""
+    reports, step = of_members(group), _highest_step(group)
+    if not any(each.has_stepped for each in reports):
+        return step is not None or not has_advanced(group) or seconds_made(group) < _START_UP_SECONDS
+    records = group.state.history.attempts if group.state.history else ()
+    return step is not None and len(records) > 1 and records[-2].last_step == step
 
 
 def record(group: Group, *, final: bool = False) -> None:

@@ -9,11 +9,10 @@ from torchrelay.plan import failure
 from torchrelay.plan.restarts import pause_before_start
 from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group
+from torchrelay.wire import failures
 
 _FORGIVING_SECONDS = 3600
-_AVOID_FOR = timedelta(minutes=2)
-"""By then Kubernetes has marked a dead node itself."""
-_MAX_AVOIDED = 64
+_FREE_NODE_FAULTS = 5
 
 
 def after_attempt(group: Group, cause: Cause) -> None:
@@ -24,12 +23,16 @@ def after_attempt(group: Group, cause: Cause) -> None:
     elif cause.kind not in causes.PLANNED:
         group.update(idle_restarts=group.state.idle_restarts + 1)
     group.update(last_cause=cause, not_before=None)
-    if not advanced and previous and _is_same_exception(previous, cause):
+    has_saved = progress.has_saved(group)
+    if has_saved or (advanced and progress.seconds_made(group) >= _FORGIVING_SECONDS):
+        group.update(node_faults=0)
+    if previous and _will_recur(group, previous, cause):
         failure.fail(group.draft, f"{cause.message}, twice running at {cause.place}", WARNING)
     elif cause.kind == kinds.DIVERGED:
         _after_divergence(group, cause)
     elif cause.kind not in causes.PLANNED:
-        _restart(group, cause, charged=cause.kind not in causes.FREE)
+        is_earned = has_saved and group.job.policy.backoff_limit is None
+        _restart(group, cause, charged=may_cost_a_retry(group, cause) and not is_earned)
     elif not group.job.suspended:
         group.draft.restate(RESTARTING, restart_message(group, cause))
 
@@ -38,7 +41,7 @@ def after_failed_start(group: Group, cause: Cause, *, pause_at_least: float = 0)
     """For pods that were in no attempt, and that the job needs."""
     state = group.state
     group.update(pod_round=state.pod_round + 1, idle_restarts=state.idle_restarts + 1, last_cause=cause)
-    _restart(group, cause, charged=cause.kind not in causes.FREE, pause_at_least=pause_at_least)
+    _restart(group, cause, charged=may_cost_a_retry(group, cause), pause_at_least=pause_at_least)
 
 
 def after_failed_spare(group: Group) -> None:
@@ -54,10 +57,11 @@ def forgive(group: Group) -> None:
         group.update(retries_used=0)
 
 
-def avoid_node(group: Group, node: str) -> None:
-    avoided = group.state.avoided_nodes
-    if node and not group.draft.site.local and len(avoided) < _MAX_AVOIDED:
-        group.update(avoided_nodes=avoided | {node: group.now + _AVOID_FOR})
+def may_cost_a_retry(group: Group, cause: Cause) -> bool:
+    if cause.kind in causes.NODE_FAULTS:
+        # A local job has no other node to go to.
+        return group.draft.site.local or group.state.node_faults >= _FREE_NODE_FAULTS
+    return cause.kind not in causes.FREE
 
 
 def restart_message(group: Group, cause: Cause) -> str:
@@ -77,6 +81,8 @@ def _after_divergence(group: Group, cause: Cause) -> None:
 
 def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float = 0) -> None:
     used, limit = group.state.retries_used, group.job.retry_limit
+    if cause.kind in causes.NODE_FAULTS:
+        group.update(node_faults=group.state.node_faults + 1)
     if charged and used >= limit:
         spent = f", and its retries are used up ({used} of {limit})" if limit else ""
         failure.fail(group.draft, cause.message + spent, WARNING)
@@ -94,10 +100,11 @@ def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float
     group.draft.tell(WARNING, cause.kind, message, subject)
 
 
-def _is_same_exception(one: Cause, other: Cause) -> bool:
-    """By type and place: its text may hold an address or a time."""
+def _will_recur(group: Group, previous: Cause, cause: Cause) -> bool:
+    """Return whether an exception that waiting cannot fix has come twice running at one line and step."""
 
-    def mark(cause: Cause) -> tuple[str, str, str]:
-        return cause.kind, cause.error.partition(":")[0], cause.place
+    def mark(each: Cause) -> tuple[str, str, str]:
+        return each.kind, each.error.partition(":")[0], each.place  # Its text may hold an address or a time.
 
-    return other.kind == kinds.EXCEPTION and bool(other.place) and mark(one) == mark(other)
+    is_repeat = cause.kind == kinds.EXCEPTION and bool(cause.place) and mark(previous) == mark(cause)
+    return is_repeat and failures.is_permanent(cause.error) and progress.ended_as_before(group)
