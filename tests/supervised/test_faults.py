@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 
+from tests.lab.network import ip
 from tests.supervised.training import Training
 from tests.support import until
 from tests.support.manifests import on_spare
@@ -163,6 +164,25 @@ def test_operator_killed_after_a_restart(train, cluster):
     training.until_training(2)
     cluster.operator.start()
     training.assert_recovers("Signal", retries_used=1)
+
+
+@pytest.mark.soak
+def test_operator_cut_off_from_every_agent_for_a_minute_and_then_a_node_lost(cluster):
+    port = cluster.operator.arguments[0].rpartition(":")[2]
+    rule = ("ipproto", "tcp", "sport", port, "blackhole")
+    with cluster.lab.spare_node() as node:
+        training = Training(cluster, retry=0, victims={"pod": on_spare(node, only=False)})
+        with cluster.lab.network():
+            ip("rule", "add", *rule)
+            try:
+                time.sleep(60)  # The length of the fault.
+                assert training.state.cut_off_since
+            finally:
+                ip("rule", "delete", *rule)
+        until(lambda: not training.state.cut_off_since, "the agents to be heard again")
+        assert (training.state.attempt.number, training.state.attempt.stopped_at) == (1, None)
+        cluster.lab.kill(node)
+        assert training.assert_recovers("NodeLost", retries_used=0, replaced=True).node == node
 
 
 @pytest.mark.exclusive

@@ -567,6 +567,14 @@ spec:
                     format: int32
                     description: Faults of nodes since the last lasting progress. The first few cost no retry.
                     minimum: 0
+                  cutOffSince:
+                    type: string
+                    description: Since when most agents are out of the operator's reach.
+                    format: date-time
+                  reconnectedAt:
+                    type: string
+                    description: When that last ended.
+                    format: date-time
                   step:
                     type: integer
                     format: int64
@@ -1498,6 +1506,14 @@ spec:
                     format: int32
                     description: Faults of nodes since the last lasting progress. The first few cost no retry.
                     minimum: 0
+                  cutOffSince:
+                    type: string
+                    description: Since when most agents are out of the operator's reach.
+                    format: date-time
+                  reconnectedAt:
+                    type: string
+                    description: When that last ended.
+                    format: date-time
                   step:
                     type: integer
                     format: int64

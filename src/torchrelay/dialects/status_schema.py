@@ -142,6 +142,8 @@ _SUPERVISION = fields(
         "avoidedNodes": map_of("Nodes that new pods keep off.", time("Until when.")),
         "faultyNodes": map_of("Nodes with a device fault, which the job keeps off.", time("When it came.")),
         "nodeFaults": number("Faults of nodes since the last lasting progress. The first few cost no retry."),
+        "cutOffSince": time("Since when most agents are out of the operator's reach."),
+        "reconnectedAt": time("When that last ended."),
         "step": number("The highest step reported.", format="int64"),
         "savedStep": number("The step of the last checkpoint reported.", format="int64"),
         "savedPlace": text("Its path or URL."),

@@ -101,6 +101,10 @@ class Supervision(Record, frozen=True):
     """When each had a device fault. New pods keep off them for the rest of the job."""
     node_faults: int = 0
     """Device faults, rejections and evictions for node pressure since the job last made lasting progress."""
+    cut_off_since: datetime | None = None
+    """Most agents are silent, which is taken for a fault of the network between them and the operator."""
+    reconnected_at: datetime | None = None
+    """When that last ended. Agents come back one by one, so their silence counts from here."""
     step: int | None = None
     """The highest that any attempt has reported."""
     saved_step: int | None = None

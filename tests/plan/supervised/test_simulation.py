@@ -28,6 +28,7 @@ class Storm(World):
         self.reports_steps = chance.random() < 0.5
         self.last_news = self.wake_at = None
         self.crashes = self.node_faults = 0
+        self.partitioned, self.heals_at = [], 0
         self.charged = Counter()
         self.completed = set()
         """The ranks that really finished their training, with their attempts."""
@@ -43,6 +44,7 @@ class Storm(World):
     def step(self, *, faults):
         chance, pods = self.chance, list(self.pods.values())
         self.now += chance.choice([0, 0, 0.01, 0.1, 1])
+        self.heal_if_due()
         if faults and pods and chance.random() < 0.06:
             chance.choice(self.faults)(self, chance.choice(pods))
         elif pods and chance.random() < 0.75:
@@ -173,6 +175,18 @@ class Storm(World):
         pod.cut_off = bool(pod.node) and not pod.cut_off
         pod.inbox.clear()
 
+    def cut_off_operator(self, _):
+        """The path heals by itself, unlike a node."""
+        self.partitioned += [pod for pod in self.pods.values() if pod.node and not pod.cut_off]
+        self.heals_at = self.now + self.chance.choice([5, 28, 60])
+        for pod in self.partitioned:
+            pod.cut_off = True
+            pod.inbox.clear()
+
+    def heal_if_due(self):
+        while self.partitioned and self.now >= self.heals_at:
+            self.partitioned.pop().cut_off = False
+
     def sicken_node(self, pod):
         self.unhealthy_nodes[pod.node or "elsewhere"] = "the condition KernelDeadlock=True"
 
@@ -211,6 +225,7 @@ DISRUPTIONS = [
     Storm.reject_at_admission,
     Storm.cordon,
     Storm.cut_off,
+    Storm.cut_off_operator,
     Storm.sicken_node,
     Storm.kill_operator,
     Storm.scale,
@@ -229,7 +244,9 @@ def weather(storm):
         ):
             return storm
         storm.now += 1
+        storm.heal_if_due()
         for pod in list(storm.pods.values()):
+            pod.is_node_ready = not (tick >= 50 and pod.cut_off and pod not in storm.partitioned)
             # Of a pod whose agent was never heard, only Kubernetes can tell that its node is dead.
             if tick >= 300 and pod.cut_off and pod.uid not in storm.contacts:
                 pod.deleting, pod.disruption = True, "DeletionByTaintManager"

@@ -95,6 +95,7 @@ class Pod:
     deleting: bool = False
     deleted: float = 0
     cut_off: bool = False
+    is_node_ready: bool = True
     is_waiting: bool = False
     started_with: str = ""
     """The world size that a pod with no agent read as it started."""
@@ -117,6 +118,8 @@ class Pod:
         running = model.Started(started_at=at(self.started)) if self.phase == "Running" else None
         state = model.ContainerState(running=running, terminated=self.exit)
         marks = [("DisruptionTarget", "True", self.disruption), ("PodScheduled", "False", self.no_node)]
+        if not self.is_node_ready:
+            marks += [("Ready", "False", "NodeNotReady"), ("ContainersReady", "True", "as before")]
         grace = self.manifest["spec"].get("terminationGracePeriodSeconds", 30)
         return model.Pod(
             metadata=Meta(

@@ -32,6 +32,7 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
         saves.record(group, final=True)
         ledger.close_record(group, None)
         group.update_attempt(ended_at=group.now)
+        group.update(cut_off_since=None)
         draft.announce(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")
         return
     if overrun := failure.overrun(draft):

@@ -15,6 +15,7 @@ from torchrelay.plan.supervised import (
     hangs,
     ledger,
     nodes,
+    partitions,
     progress,
     retries,
     saves,
@@ -41,6 +42,7 @@ def stop(group: Group, cause: Cause) -> None:
         grace = group.job.save_grace if cause.kind in causes.GRACEFUL else 0
         group.update_attempt(stopped_at=group.now, grace_seconds=grace)
     group.update_attempt(cause=causes.likeliest(attempt.cause, cause))
+    partitions.observe(group)
 
 
 def watch(group: Group, defers: Callable[[Group, list[Cause]], bool] = handover.defers) -> None:
@@ -48,6 +50,7 @@ def watch(group: Group, defers: Callable[[Group, list[Cause]], bool] = handover.
     attempt = group.live_attempt
     if attempt is None:
         return
+    partitions.observe(group)
     progress.record(group)
     saves.record(group)
     retries.forgive(group)

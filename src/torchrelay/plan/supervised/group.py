@@ -96,9 +96,18 @@ class Group:
         start = max(since, self._listening_since) if since else self._listening_since
         return self.draft.due(start + timedelta(seconds=seconds))
 
-    def is_silent(self, pod: Pod) -> bool:
+    def last_heard(self, pod: Pod) -> datetime:
+        """Return when the pod's agent last spoke, or else since when it could have been heard."""
         contact = self.contact(pod)
-        since = max(contact.heard_at, self._listening_since) if contact else self._listening_since
+        return max(contact.heard_at, self._listening_since) if contact else self._listening_since
+
+    def is_silent(self, pod: Pod) -> bool:
+        """Return whether its agent counts as lost. In a partition, that takes a node that is not Ready."""
+        since, state = self.last_heard(pod), self.state
+        if (state.cut_off_since or state.reconnected_at) and not pod.is_cut_off:
+            if state.cut_off_since:
+                return False
+            since = max(since, state.reconnected_at or since)
         return self.draft.due(since + self._lost_after)
 
     def _find_members(self, attempt: Attempt) -> list[Member]:

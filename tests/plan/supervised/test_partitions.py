@@ -1,0 +1,44 @@
+"""Silence that is the network's, and silence that is a node's."""
+
+from tests.plan.supervised.jobs import training
+from tests.plan.supervised.world import ECHO
+
+
+def cut_off(world, *ranks):
+    for rank in ranks:
+        world.holder(rank).cut_off = True
+    return world
+
+
+def test_no_attempt_ends_while_all_agents_are_cut_off_nor_as_they_come_back_one_by_one():
+    world = cut_off(training(3), 0, 1, 2).settle(600, 5)
+    assert "CoordinatorUnreachable" in world.reasons()
+    for rank in range(3):
+        world.holder(rank).cut_off = False
+        world.settle(4)
+    assert (world.settle(60).state.last_cause, world.state.cut_off_since) == (None, None)
+
+
+def test_an_agent_that_does_not_come_back_with_the_others_is_lost():
+    world = cut_off(training(), 0, 1).settle(60)
+    world.holder(0).cut_off = False
+    cause = world.settle(16).state.last_cause
+    assert (cause.kind, cause.rank) == ("NodeLost", 1)
+
+
+def test_nodes_that_die_together_are_replaced_once_one_is_not_ready():
+    world = cut_off(training(retry=0), 0, 1).settle(50)
+    world.holder(1).is_node_ready = False
+    assert (world.settle().state.last_cause.kind, world.state.attempt.number) == ("NodeLost", 2)
+
+
+def test_or_once_a_rank_in_reach_has_lost_them():
+    world = cut_off(training(3, retry=0), 0, 1).settle(20)
+    world.end_rank(2, error=ECHO)
+    assert (world.settle().state.last_cause.kind, world.state.attempt.number) == ("NodeLost", 2)
+
+
+def test_the_silence_of_a_single_node_is_its_loss():
+    world = training()
+    world.holder(1).node = world.holder(0).node
+    assert cut_off(world, 0, 1).settle(16).state.last_cause.kind == "NodeLost"
