@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tests.plan.scenes import Scene, at, pod, service
 from tests.support.manifests import job, role
-from torchrelay.model.pod import ContainerStatus
+from torchrelay.model.pod import ContainerStatus, PodCondition
 from torchrelay.plan import (
     CreatePod,
     CreateService,
@@ -123,16 +123,27 @@ def test_a_deleted_master_that_exits_0_has_not_succeeded():
     assert scene.see(pod("master-0", "Succeeded", code=0, deleting=True)).state == "Restarting"
 
 
-@pytest.mark.parametrize(
-    ("grace", "state"),
-    [
-        pytest.param(30, "Restarting", id="it was deleted first"),
-        pytest.param(0, "Succeeded", id="it ended first"),
-    ],
-)
-def test_a_masters_deletion_and_its_exit_with_0_are_seen_at_once(grace, state):
+@pytest.mark.parametrize("grace", [30, 0], ids=["as it ends", "after the kubelet's own deletion"])
+def test_a_masters_deletion_and_its_exit_with_0_are_seen_at_once(grace):
     scene = Scene(pair()).see(pod("master-0"))
-    assert scene.see(pod("master-0", "Succeeded", code=0, deleting=True, grace=grace)).state == state
+    assert scene.see(pod("master-0", "Succeeded", code=0, deleting=True, grace=grace)).state == "Restarting"
+
+
+def test_a_pod_that_was_seen_to_succeed_may_be_deleted():
+    scene = Scene(job(worker=TWO_WORKERS)).see(*ONE_DONE)
+    scene.see(pod("worker-0"), pod("worker-1", "Succeeded", code=0, deleting=True))
+    assert (scene.state, scene.job.status.retries.pod_failures) == ("Running", 0)
+
+
+@pytest.mark.parametrize(
+    ("policy", "state"), [("Never", "Failed"), ("OnFailure", "Restarting"), ("ExitCode", "Restarting")]
+)
+def test_an_exit_with_0_at_a_nodes_shutdown_is_no_success(policy, state):
+    ended = pod("master-0", "Succeeded", code=0)
+    mark = PodCondition(type="DisruptionTarget", status="True", reason="TerminationByKubelet")
+    ended = replace(ended, status=replace(ended.status, conditions=(mark,)))
+    scene = Scene(pair(policy)).see(pod("master-0")).see(ended)
+    assert (scene.state, "was ended by its node" in scene.job.status.current.message) == (state, True)
 
 
 @pytest.mark.parametrize(("policy", "state"), [("Never", "Failed"), ("OnFailure", "Restarting")])

@@ -22,7 +22,7 @@ class _Loss(NamedTuple):
     @property
     def exit_code(self) -> int | None:
         ending = self.pod.exit_of(MAIN_CONTAINER) if self.pod else None
-        return ending.exit_code if ending else None
+        return (ending.exit_code or None) if ending else None  # A lost pod's 0 is only an answer to SIGTERM.
 
     def __str__(self) -> str:
         return describe(self.pod) if self.pod else f"pod {self.replica.name} was deleted"
@@ -31,7 +31,7 @@ class _Loss(NamedTuple):
 def conclude(draft: Draft, vanished: list[Replica]) -> bool:
     """Fail the job, or dismiss the pods to replace. A pod that fails the job is kept, for its logs."""
     losses = [_Loss(replica, None) for replica in vanished]
-    losses += [_Loss(replica, pod) for replica, pod in draft.members if is_lost(pod)]
+    losses += [_Loss(replica, pod) for replica, pod in draft.members if is_lost(draft, pod)]
     kubedl = draft.job.kubedl
     if kubedl:
         losses = [
@@ -90,7 +90,8 @@ def describe(pod: Pod) -> str:
                 "" if container.name == MAIN_CONTAINER else f", container {container.name},"
             )
             return f"{who} exited with code {ending.exit_code}{_detail(ending.reason, ending.message)}"
-    return f"pod {pod.name} failed{_detail(pod.status.reason, pod.status.message)}"
+    outcome = "was ended by its node" if pod.phase == phases.SUCCEEDED else "failed"
+    return f"pod {pod.name} {outcome}{_detail(pod.status.reason, pod.status.message)}"
 
 
 def _detail(reason: str, message: str) -> str:

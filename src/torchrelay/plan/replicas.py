@@ -19,17 +19,28 @@ def is_active(pod: Pod) -> bool:
     return pod.status.phase == phases.RUNNING and not pod.metadata.deleting
 
 
-def is_lost(pod: Pod) -> bool:
-    """It failed, or someone deleted it while it ran. One that had ended by then gets no grace period."""
+def is_lost(draft: Draft, pod: Pod) -> bool:
+    """Return whether the pod failed, or was deleted or disrupted before it was seen to succeed.
+
+    Nothing on a deleted pod tells which came first: the kubelet clears its grace period once it has ended.
+    """
     if pod.phase == phases.SUCCEEDED:
-        return pod.metadata.deleting and pod.metadata.deletion_grace_period_seconds > 0
+        replica = draft.replicas.get(draft.names.replica_name_of(pod))
+        if replica is None:  # Status keeps no index for it.
+            return pod.metadata.deleting and pod.metadata.deletion_grace_period_seconds > 0
+        is_disrupted = any(
+            (each.type, each.status) == ("DisruptionTarget", "True") for each in pod.status.conditions
+        )
+        return (pod.metadata.deleting or is_disrupted) and (
+            replica.number not in draft.job.status.succeeded_indexes(replica.role.name)
+        )
     return pod.phase == phases.FAILED or (pod.phase == phases.RUNNING and pod.metadata.deleting)
 
 
 def _has_succeeded(draft: Draft, pod: Pod) -> bool:
     """A script may answer SIGTERM with code 0. An agent does not, and a finished job's pods are to end."""
     return pod.phase == phases.SUCCEEDED and (
-        draft.job.supervised or draft.status.finished or not is_lost(pod)
+        draft.job.supervised or draft.status.finished or not is_lost(draft, pod)
     )
 
 
@@ -69,7 +80,7 @@ def tally(draft: Draft) -> dict[str, ReplicaStatus]:
 
 
 def _count_failed(draft: Draft, pods: Iterable[Pod]) -> int:
-    return sum(is_lost(pod) and not _has_succeeded(draft, pod) for pod in pods)
+    return sum(is_lost(draft, pod) and not _has_succeeded(draft, pod) for pod in pods)
 
 
 def _is_starting(pod: Pod) -> bool:
