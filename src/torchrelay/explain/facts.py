@@ -151,11 +151,14 @@ class Facts(Record, frozen=True):
         """One entry for each pod that is wanted and is not there."""
         present = set(map(NAMES[self.job.api_version].replica_name_of, self.pods))
         done = {name: self.job.status.succeeded_indexes(name) for name in self.job.roles}
-        return [
+        lacking = [
             each.role
             for each in self.job.replicas()
             if each.name not in present and each.number not in done[each.role.name]
         ]
+        # A scale-down keeps the pods that train, whatever their numbers.
+        surplus = present - {each.name for each in self.job.replicas()} if self.job.supervised else ()
+        return lacking[: max(0, len(lacking) - len(surplus))]
 
     @property
     def spec(self) -> Manifest:

@@ -87,8 +87,23 @@ class Draft:
                     pods[name] = (
                         max(pod, twin, key=lambda each: (pod_key(each) in in_use, each.name)) if twin else pod
                     )
+            if in_use and not self.job.kubedl:
+                self._keep_training_pods(pods, in_use)
             self._members = [(replica, pods[name]) for name, replica in self.replicas.items() if name in pods]
         return self._members
+
+    def _keep_training_pods(self, pods: dict[str, Pod], in_use: str) -> None:
+        """After a scale-down, give a surplus pod that trains the replica of a pod that does not."""
+        for name in sorted(pods.keys() - self.replicas.keys()):
+            pod, role = pods[name], name.rpartition("-")[0]
+            if pod_key(pod) not in in_use or pod.metadata.deleting or pod.ended:
+                continue
+            for other in self.replicas:
+                if other.rpartition("-")[0] == role and not (
+                    other in pods and pod_key(pods[other]) in in_use
+                ):
+                    pods[other] = pod
+                    break
 
     def update(self, **fields: Any) -> None:
         self.status = replace(self.status, **fields)

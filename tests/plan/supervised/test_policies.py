@@ -440,6 +440,21 @@ def test_an_elastic_job_goes_on_without_rank_0s_pod():
     assert world.state.attempt.master_host == second.observe().status.pod_ip
 
 
+def test_a_scale_down_removes_the_pods_that_are_not_training_first():
+    world = World(supervised(3, fewest=1))
+    kubelet = world.kubelet
+    world.kubelet = lambda pod: (pod.name == "train-worker-1" and not pod.deleting) or kubelet(pod)
+    assert world.settle(31).state.attempt.world_size == 2
+    world.edit(supervised(2, fewest=1, most=3))
+    assert (world.settle(60).state.attempt.number, world.state.attempt.stopped_at) == (1, None)
+    assert sorted(crash(world).pods) == ["train-worker-0", "train-worker-2"]
+    assert (world.state.attempt.number, world.state.attempt.world_size) == (2, 2)
+    world.kubelet = kubelet
+    world.edit(supervised(3, fewest=1))
+    world.settle().end_ranks(exit_code=143)
+    assert (world.settle().state.attempt.world_size, len(world.pods)) == (3, 3)
+
+
 def test_a_spare_pod_that_keeps_failing_does_not_end_the_training():
     world = training(2, fewest=1, most=3, retry=0)
     world.edit(supervised(3, fewest=1, retry=0))
