@@ -32,7 +32,7 @@ TEXTS = [
     ("CUDA error: an illegal memory access was encountered", "Own"),
     ("CUDA out of memory. Tried to allocate 2.00 GiB", "Own"),
     ("[Errno 104] Connection reset by peer", "Own"),
-    ("[Errno 16] Device or resource busy", "Own"),
+    ("503: the server is busy or unavailable", "Own"),
     (NCCL_SYSTEM + NO_SHM, "Own"),
     (NCCL_SYSTEM + "socketProgress: Connection closed by remote peer node2<40212>", "PeerLost"),
     ("ncclRemoteError: A call failed possibly due to a network error", "PeerLost"),

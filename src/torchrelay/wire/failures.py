@@ -28,7 +28,8 @@ _PHRASES = {
     DEVICE_FAULT: (
         "uncorrectable ECC error encountered",
         "uncorrectable NVLink error detected",
-        "busy or unavailable",
+        "device(s) is/are busy or unavailable",
+        "CUDA-capable devices are busy or unavailable",
         "system not yet initialized",
         "system has unsupported display driver / cuda driver combination",
         "CUDA error: unknown error",
@@ -207,5 +208,5 @@ def _with_last_error(message: str, text: str) -> str:
 def _first_line(text: str) -> str:
     line = text.partition("\n")[0]
     if len(line) > _FIRST_LINE_CHARACTERS:
-        return line[:_FIRST_LINE_CHARACTERS].rpartition(" ")[0] + " ..."  # No cut leaves a part of a secret.
+        return line[:_FIRST_LINE_CHARACTERS].rpartition(" ")[0] + " ..."
     return line
