@@ -7,7 +7,7 @@ import socket
 import ssl
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 
 import pytest
 
@@ -285,3 +285,21 @@ def test_a_port_that_is_taken_is_named(tmp_path):
 def test_a_host_that_cannot_be_a_name_is_named():
     with pytest.raises(TorchrelayError, match="give --metrics-bind-address another"):
         bind_as_told("--metrics-bind-address", ("é..x", 8080))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "heard", "is_cut_off"),
+    [("xxyy", [], True), ("xxxx", [], False), ("xxyy", ["a0"], False), ("wxyz", ["a0"], True)],
+    ids=["two nodes", "a single node", "one of two", "three of four"],
+)
+def test_it_is_cut_off_when_most_nodes_of_all_jobs_are_silent(play, monkeypatch, nodes, heard, is_cut_off):
+    async def story(scene):
+        scene.coordinator.locate("a", {"a0": nodes[0], "a1": nodes[1]})
+        scene.coordinator.locate("b", {"b0": nodes[2], "b1": nodes[3]})
+        later = datetime.now(timezone.utc) + timedelta(seconds=15)
+        monkeypatch.setattr("torchrelay.coordinator.server._now", lambda: later)
+        for pod in heard:
+            await scene.agent("a", pod)
+        assert scene.coordinator.is_cut_off() == is_cut_off
+
+    play(story)

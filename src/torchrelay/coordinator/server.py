@@ -32,6 +32,8 @@ _MAX_STRANGERS = 256
 _IDLE_SECONDS = 120
 _DETOUR = timedelta(seconds=60)
 """By then Kubernetes has taken a frozen pod, or that of a dead node, out of its Service."""
+_QUIET = timedelta(seconds=5)
+"""Several heartbeats."""
 _NO_ORDER = encode(Order())
 
 _all_but_progress = attrgetter(*(each.name for each in fields(Report) if each.name != "progress"))
@@ -43,6 +45,8 @@ class _Job:
     on_change: Callable[[], None]
     admitted_at: datetime
     pods: Collection[str] = ()
+    nodes: Mapping[str, str] = field(default_factory=dict)
+    """Of the pods whose agents should be running."""
     contacts: dict[str, Contact] = field(default_factory=dict)
     departed: dict[str, Contact] = field(default_factory=dict)
     """Those of pods that have gone, of one attempt."""
@@ -79,6 +83,8 @@ class Coordinator:
         self._ticked_at = _now()
         self._listening_since = _now()
         self._detours_from: datetime | None = None
+        self._is_cut_off: bool | None = None
+        """Worked out at most once a tick."""
 
     def listening_since(self, job_uid: str) -> datetime:
         """Since when the job's agents would have been heard."""
@@ -90,6 +96,18 @@ class Coordinator:
         if self._detours_from and not _has_heard_all(job, self._detours_from):
             return max(since, min(_now(), self._detours_from + _DETOUR))
         return since
+
+    def is_cut_off(self) -> bool:
+        """Return whether the agents of most nodes are silent, over all jobs."""
+        if self._is_cut_off is None:
+            since, nodes, heard = _now() - _QUIET, set(), set()
+            for job in self._jobs.values():
+                for pod, node in job.nodes.items():
+                    nodes.add(node)
+                    if (job.contacts[pod].heard_at if pod in job.contacts else job.admitted_at) > since:
+                        heard.add(node)
+            self._is_cut_off = len(nodes - heard) > max(len(heard), 1)
+        return self._is_cut_off
 
     def doubt_silence(self) -> None:
         """For when it may be this process that is cut off."""
@@ -112,6 +130,10 @@ class Coordinator:
             _keep_last_word(job, pod, job.contacts.pop(pod))
             if connection := job.connections.pop(pod, None):
                 connection.close("its pod is gone")
+
+    def locate(self, job_uid: str, nodes: Mapping[str, str]) -> None:
+        """Note the node of each of an admitted job's pods whose agent should be running."""
+        self._jobs[job_uid].nodes = nodes
 
     def forget(self, job_uid: str) -> None:
         if job := self._jobs.pop(job_uid, None):
@@ -148,6 +170,7 @@ class Coordinator:
 
     async def _tick(self) -> None:
         while True:
+            self._is_cut_off = None
             self._notice_freezes()
             _close_silent(self._strangers, _HELLO_SECONDS)
             _close_silent(self._agents, _IDLE_SECONDS)

@@ -30,6 +30,7 @@ from torchrelay.operator.recorder import Recorder
 from torchrelay.operator.tasks import run_together
 from torchrelay.operator.writer import EXPECTATION_SECONDS, Writer
 from torchrelay.operator.writes import JOB, Writes
+from torchrelay.plan.replicas import is_active
 
 log = logging.getLogger(__name__)
 
@@ -218,6 +219,8 @@ class Reconciler:
             self._supervised[uid] = key
             uids = {pod.metadata.uid for pod in pods}
             self._coordinator.admit(uid, state.credential, uids, partial(self.queue.add, key))
+            running = (pod for pod in pods if is_active(pod) and not pod.is_cut_off)
+            self._coordinator.locate(uid, {pod.metadata.uid: pod.spec.node_name for pod in running})
         return plan.Observed(
             pods,
             list(family.services.owned_by(key, uid).values()),
@@ -227,6 +230,7 @@ class Reconciler:
             listening_since=self._coordinator.listening_since(uid),
             credential=self._credentials.get(uid, ""),
             unhealthy_nodes=self._nodes.problems,
+            is_cut_off=self._coordinator.is_cut_off(),
             cordoned_nodes=self._nodes.cordoned,
             companions=[each for kind in family.companions for each in kind.owned_by(key, uid).values()],
         )

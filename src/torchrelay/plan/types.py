@@ -79,6 +79,8 @@ class Observed:
     departed: Mapping[str, Contact] = field(default_factory=dict)
     """The agents of pods that have gone, by pod UID. They have a say only in the history."""
     cordoned_nodes: Collection[str] = ()
+    is_cut_off: bool = False
+    """The agents of most nodes are silent, over all of the operator's jobs."""
 
 
 @dataclass(frozen=True)

@@ -42,3 +42,12 @@ def test_the_silence_of_a_single_node_is_its_loss():
     world = training()
     world.holder(1).node = world.holder(0).node
     assert cut_off(world, 0, 1).settle(16).state.last_cause.kind == "NodeLost"
+
+
+def test_but_not_while_other_jobs_nodes_are_silent_too():
+    world = cut_off(training(1), 0)
+    world.is_cut_off = True
+    assert world.settle(60).state.last_cause is None
+    world.is_cut_off = False
+    world.settle(4).holder(0).cut_off = False
+    assert world.settle(60).state.last_cause is None

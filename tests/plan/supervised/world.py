@@ -170,6 +170,7 @@ class World:
         """How many pods the nodes can hold."""
         self.unhealthy_nodes = {}
         self.cordoned_nodes = set()
+        self.is_cut_off = False
         self.nodes = None
         """Their names, if there are only these. Each holds one pod."""
         self.rejecting_nodes = set()
@@ -231,6 +232,7 @@ class World:
             listening_since=at(self.listening_since),
             credential=self.credential,
             unhealthy_nodes=self.unhealthy_nodes,
+            is_cut_off=self.is_cut_off,
             cordoned_nodes=self.cordoned_nodes,
         )
         return plan.plan(self.job, observed, at(self.now), self.site)

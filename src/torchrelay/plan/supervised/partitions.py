@@ -32,7 +32,7 @@ def observe(group: Group) -> None:
 
 
 def _are_most_silent(group: Group) -> bool:
-    """The silence of one node's agents is no sign of a partition, however many they are."""
+    """The silence of one node's agents is no sign of a partition, unless other jobs' are silent too."""
     mark = coordinator_mark(group.draft.site)
     pods = [
         pod
@@ -44,6 +44,5 @@ def _are_most_silent(group: Group) -> bool:
     since = group.now - timedelta(seconds=group.options.lost_after / 2)
     silent = [pod for pod in pods if group.last_heard(pod) <= since]
     is_overdue = group.state.cut_off_since or any(map(group.is_silent, silent))
-    return (
-        bool(is_overdue) and 2 * len(silent) > len(pods) and len({pod.spec.node_name for pod in silent}) > 1
-    )
+    is_widespread = group.draft.observed.is_cut_off or len({pod.spec.node_name for pod in silent}) > 1
+    return bool(is_overdue) and is_widespread and 2 * len(silent) > len(pods)
