@@ -8,7 +8,10 @@ from tests.support import manifests, until
 SCRIPT = """
 import os, time
 from pathlib import Path
+from torchrelay.wire.board import Board
+board, step = Board.of_this_rank(), 0
 while not Path("finish").exists():
+    board.set_step(step := step + 1)
     if Path("broken-" + os.environ["NODE"]).exists():
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     time.sleep(0.1)
@@ -49,8 +52,8 @@ def test_an_elastic_job_shrinks_meanwhile(cluster):
     node = cluster.job().instances[0].node
     (cluster.folder / f"broken-{node}").touch()
     until(lambda: world_size() == size - 1)
-    shown = cluster.cli("why", "train").stdout
-    assert f"with {size - 1} of {size} pods" in shown
+    smaller = f"with {size - 1} of {size} pods"
+    shown = until(lambda: smaller in (text := cluster.cli("why", "train").stdout) and text)
     assert f"on {node} had a device fault" in shown
     cluster.open_gate("finish")
     assert cluster.client.wait("train", timeout=60).succeeded
