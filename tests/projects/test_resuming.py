@@ -227,7 +227,7 @@ def test_the_builder_has_the_same_options(local):
     def builder():
         return PyTorchJobBuilder().name("train").image("image").command("true")
 
-    Path("runs").mkdir()
+    store("runs", 1, 10)
     for source, expected in ((0, "0"), (Path("runs"), str(Path("runs").absolute()))):
         job = builder().resume_from(source).keep_every(5).build()
         variables = declared_variables(outline(Client(notify=lambda _: None).submit(job, dry_run=True)))
