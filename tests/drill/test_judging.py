@@ -55,6 +55,11 @@ def verdict(*marks, struck=1):
 PLAIN, REPORTING = attempt(1, 0), attempt(1, 0, reports=0)
 
 
+def test_a_step_that_rank_0_had_no_time_to_tell_of_is_lost_too():
+    trial = verdict(*PLAIN, *attempt(1, 0, 11, rank=1), *attempt(2, 5))
+    assert (trial.steps_lost, trial.pause_seconds) == (6, 90)
+
+
 @pytest.mark.parametrize(
     ("marks", "lost", "note"),
     [

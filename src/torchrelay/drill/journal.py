@@ -74,6 +74,13 @@ class Journal:
     def count(self, attempt: int) -> int:
         return self.steps[attempt][-1].number if attempt in self.steps else 0
 
+    def furthest(self, attempt: int) -> Step:
+        """Return the attempt's last step on any rank. A fault may end rank 0 before it has told of that."""
+        step = self.steps[attempt][-1]
+        while later := self.by_rank(attempt, step.number + 1):
+            step = later[min(later)]
+        return step
+
     def successor(self, attempt: int) -> int | None:
         """The next one that took a step."""
         return min((each for each in self.steps if each > attempt), default=None)

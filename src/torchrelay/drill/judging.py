@@ -45,7 +45,8 @@ def judge(trial: Trial, journal: Journal) -> Trial:
         return trial
     lineage = _Lineage(journal)
     origin, ended = lineage.origins[following], journal.steps[trial.attempt]
-    last_step = lineage.position(ended[-1])
+    last = journal.furthest(trial.attempt)
+    last_step = lineage.position(last)
     earlier = (steps[-1] for attempt, steps in journal.steps.items() if attempt < ended[0].attempt)
     to_beat = max(map(lineage.position, earlier), default=0)
     redone = [each for each in ended if lineage.position(each) <= to_beat] or ended[:1]
@@ -56,8 +57,8 @@ def judge(trial: Trial, journal: Journal) -> Trial:
         last_step=last_step,
         resumed_step=origin.step,
         steps_lost=None if origin.step is None else max(last_step - origin.step, 0),
-        pause_seconds=round(journal.steps[following][0].at - ended[-1].at, 3),
-        stepping_seconds=round(ended[-1].at - ended[0].at, 3),
+        pause_seconds=round(journal.steps[following][0].at - last.at, 3),
+        stepping_seconds=round(last.at - ended[0].at, 3),
         redone_seconds=round(redone[-1].at - ended[0].at, 3),
         judged_by=origin.judged_by,
         notes=(*trial.notes, *origin.notes),
