@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from torchrelay.train.checkpoint.settings import set_in_place
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.digests import digest, is_dense
+from torchrelay.train.runtime.gradients import parameters_of
 from torchrelay.train.runtime.rng import generator_state, is_generator, set_generator_state
 
 Route = Tuple[Any, ...]
@@ -167,7 +168,7 @@ class OptimizerState(Stateful):
             },
             "param_groups": groups,
             _ADDED: added,
-            _DTYPES: {name: str(each.dtype) for name, each in zip(names, _parameters_of(self._local))},
+            _DTYPES: {name: str(each.dtype) for name, each in zip(names, parameters_of(self._local))},
         }
 
     def select(self, saved: Sequence[Any], is_elsewhere: Callable[[Any], bool]) -> Any:
@@ -223,7 +224,7 @@ class OptimizerState(Stateful):
             self._undo_casts(state)
 
     def parameters(self) -> dict[Route, torch.Tensor]:
-        parameters = _parameters_of(self._local)
+        parameters = parameters_of(self._local)
         return {
             ("state", key): each
             for keys in (range(len(parameters)), self._names(self._local))
@@ -241,8 +242,8 @@ class OptimizerState(Stateful):
 
     def _names(self, optimizer: Any) -> list[str | int]:
         known = {id(each): name for name, each in reversed(list(self._named_parameters().items()))}
-        places = {id(each): index for index, each in enumerate(_parameters_of(self.value))}
-        return [known.get(id(each), places.get(id(each), -1)) for each in _parameters_of(optimizer)]
+        places = {id(each): index for index, each in enumerate(parameters_of(self.value))}
+        return [known.get(id(each), places.get(id(each), -1)) for each in parameters_of(optimizer)]
 
     def _add_groups(self, saved: Sequence[Any]) -> None:
         """Give the optimizer the parameters that it gained during the training."""
@@ -260,7 +261,7 @@ class OptimizerState(Stateful):
 
     def _undo_casts(self, state: Any) -> None:
         """Undo torch's cast to each parameter's type, which rounds the float32 moments of 16-bit weights."""
-        for name, parameter in zip(self._names(self._local), _parameters_of(self._local)):
+        for name, parameter in zip(self._names(self._local), parameters_of(self._local)):
             saved = state["state"].get(name)
             if isinstance(saved, dict) and state[_DTYPES].get(name) == str(parameter.dtype):
                 loaded = self._local.state[parameter]
@@ -417,10 +418,6 @@ def _the_one(key: object, versions: list[Any]) -> Any:
     if len(versions) > 1 and len(set(map(digest, versions))) > 1:
         raise Mismatch(f"its {key} differed between the ranks, and cannot be shared out at another size")
     return versions[0]
-
-
-def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def _is_standard(state: Any, parameters: int) -> bool:

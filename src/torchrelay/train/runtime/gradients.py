@@ -79,8 +79,8 @@ class GradientTracker:
         youngest = min(ages.values(), default=LONGEST_ACCUMULATION)
         if self.hides_gradients and youngest < LONGEST_ACCUMULATION:
             return False
-        pending = {id(each) for each in self._pending([p for each in ages for p in _parameters_of(each)])}
-        waiting = [age for each, age in ages.items() if any(id(p) in pending for p in _parameters_of(each))]
+        pending = {id(each) for each in self._pending([p for each in ages for p in parameters_of(each)])}
+        waiting = [age for each, age in ages.items() if any(id(p) in pending for p in parameters_of(each))]
         if youngest == 0:
             return all(age < max(waited, 1) or age > _LONGEST_TURN for age in waiting)
         return all(age >= LONGEST_ACCUMULATION for age in waiting)
@@ -90,16 +90,14 @@ class GradientTracker:
         """Whether FSDP2 may be accumulating gradients that it has not reduced, which cannot be saved."""
         if not self._is_accumulating:
             return False
-        sharded = [
-            p for each in self._optimizers() for p in _parameters_of(each) if hasattr(p, "device_mesh")
-        ]
+        sharded = [p for each in self._optimizers() for p in parameters_of(each) if hasattr(p, "device_mesh")]
         return bool(sharded) and not self._pending(sharded)
 
     @property
     def ends_in_backward(self) -> bool:
         """Whether a backward pass has followed the last optimizer step."""
         latest = self._latest()
-        return latest is not None and bool(self._pending(_parameters_of(latest)))
+        return latest is not None and bool(self._pending(parameters_of(latest)))
 
     def pending_names(self) -> list[str]:
         """Return the parameters that have a gradient which no optimizer has stepped on."""
@@ -112,10 +110,7 @@ class GradientTracker:
 
     def _pending(self, parameters: list[Any]) -> list[Any]:
         used = {
-            id(p)
-            for each, last in self._last_steps.items()
-            if _is_as_left(last)
-            for p in _parameters_of(each)
+            id(p) for each, last in self._last_steps.items() if _is_as_left(last) for p in parameters_of(each)
         }
         unused = (
             each for each in parameters if each.is_leaf and each.grad is not None and id(each) not in used
@@ -152,7 +147,7 @@ def _is_nonzero(gradient: Any) -> bool:
     return bool((local.coalesce().values() if local.is_sparse else local).any())
 
 
-def _parameters_of(optimizer: Any) -> list[Any]:
+def parameters_of(optimizer: Any) -> list[Any]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
