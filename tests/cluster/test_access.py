@@ -6,9 +6,11 @@ import sys
 
 import pytest
 
+from tests.lab import BASE_IMAGE
 from tests.support import until
 from tests.support.manifests import job, role
 from tests.support.places import refusal
+from torchrelay.install.rights import TO_EDIT
 
 
 def list_as(cluster, user, **options):
@@ -60,6 +62,24 @@ def test_in_a_pod_the_service_account_and_its_namespace_are_used(cluster):
     cluster.apply(job(master=cluster.role(f'torchrelay list && {sys.executable} -c "{sdk}"', policy="Never")))
     *_, listed, namespace = cluster.cli("logs", "train", "-f").stdout.splitlines()
     assert (listed.split()[0], namespace) == ("train", cluster.namespace)
+
+
+def test_the_edit_role_suffices_to_create_a_jobs_files_which_go_with_the_job(idle_cluster):
+    """It has no permission on finalizers, which OpenShift demands for `blockOwnerDeletion`."""
+    cluster = idle_cluster
+    config = cluster.user_with(*(right.rule for right in TO_EDIT), cluster_role="edit")
+    (project := cluster.folder / "project").mkdir()
+    (project / "train.py").write_text("print(1)\n")
+    flags = ("--name=train", f"--image={BASE_IMAGE}", "--detach")
+    cluster.cli("--config", config, "run", *flags, "train.py", cwd=project)
+
+    def owned():
+        files = cluster.objects("configmaps,secrets").values()
+        return [each for each in files if each["metadata"].get("ownerReferences")]
+
+    assert owned()
+    cluster.kubectl("delete", "pytorchjobs.kubeflow.org/train")
+    until(lambda: not owned(), "the garbage collector")
 
 
 def test_a_missing_namespace_creates_no_job_at_all(idle_cluster):

@@ -1,5 +1,6 @@
 """The faults that the test cluster offers are real ones."""
 
+import json
 import os
 import signal
 import socket
@@ -8,16 +9,19 @@ from pathlib import Path
 import pytest
 
 from tests.lab import SPARE, Cluster, LabError
-from tests.lab.network import address
+from tests.lab.network import SWITCH, address, ip
 from tests.lab.node import number_of
 from tests.support import until
 from tests.support.manifests import job, on_spare
+from torchrelay.model.meta import controller_reference
 
 
 @pytest.mark.slow
 def test_a_spare_node_is_cut_off_killed_and_removed(cluster):
     lab = cluster.lab
+    gateway = gateways_mac()
     with lab.spare_node() as node:
+        assert gateways_mac() == gateway == "02:00:0a:58:00:01"
         taints = lab.request("GET", f"/api/v1/nodes/{node}")["spec"]["taints"]
         assert {"key": SPARE, "value": node, "effect": "NoSchedule"} in taints
         assert node not in lab.node_names
@@ -39,6 +43,11 @@ def test_a_spare_node_is_cut_off_killed_and_removed(cluster):
         assert lab.pids_of(uid) == []
     assert lab.request("GET", f"/api/v1/nodes/{node}", check=False) is None
     assert cluster.objects("pods", f"--field-selector=spec.nodeName={node}") == {}
+
+
+def gateways_mac():
+    [link] = json.loads(ip("-json", "link", "show", SWITCH))
+    return link["address"]
 
 
 def kubelet_answers(node):
@@ -66,3 +75,21 @@ def test_the_api_server_goes_and_comes_back_with_its_objects(idle_cluster):
     with idle_cluster.lab.api_server_away(), pytest.raises(LabError, match="refused"):
         idle_cluster.objects("configmaps")
     assert "kept" in idle_cluster.objects("configmaps")
+
+
+def test_the_admission_plug_ins_of_hardened_clusters_are_on(idle_cluster):
+    cluster = idle_cluster
+    node = ("--as=system:node:node1", "--as-group=system:nodes")
+    with pytest.raises(LabError, match="is not allowed to modify labels"):
+        cluster.kubectl(
+            *node, "label", "node/node1", "node-restriction.kubernetes.io/a=b", "--dry-run=server"
+        )
+
+    cluster.kubectl("create", "rolebinding", "ada", "--clusterrole=edit", "--user=ada")
+    owner = controller_reference("v1", "Pod", "owner", "uid")
+    child = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a", "ownerReferences": [owner]}}
+    until(
+        lambda: cluster.kubectl("auth", "can-i", "create", "configmaps", "--as=ada", check=False) == "yes\n"
+    )
+    with pytest.raises(LabError, match="cannot set blockOwnerDeletion"):
+        cluster.kubectl("create", "--as=ada", "-f", "-", input=json.dumps(child))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.lab import NON_ROOT
 from tests.support import CHECKOUT
 from tests.test_installed import PIP_ENV
 from torchrelay.install.objects import render
@@ -24,10 +25,11 @@ COPIED = [
 POD = render(Settings(image="any"), "ops")[-1]["spec"]["template"]["spec"]
 
 
-def test_the_build_sees_what_it_copies_and_has_the_deployments_user():
+def test_the_build_sees_what_it_copies_and_names_the_user_that_the_deployment_leaves_open():
     lines = (CHECKOUT / ".dockerignore").read_text().split()
     assert sorted(line[1:] for line in lines if line.startswith("!")) == sorted(COPIED)
-    assert dict(STEPS)["USER"] == "{runAsUser}:{runAsGroup}".format_map(POD["securityContext"])
+    assert dict(STEPS)["USER"] == NON_ROOT
+    assert POD["securityContext"].keys() == {"runAsNonRoot", "seccompProfile"}
 
 
 @pytest.mark.soak

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from scripts.chart import CHART
-from tests.lab import BASE_IMAGE
+from tests.lab import NON_ROOT, OPERATOR_IMAGE
 from tests.supervised.training import Training
 from tests.support import until
 from tests.support.deployed import NAME, DeployedOperator
@@ -140,8 +140,8 @@ def kubeflows_operator(idle_cluster):
 def test_replace_train_upgrade_and_uninstall(idle_cluster, kubeflows_operator, blocks):
     cluster, operator = idle_cluster, DeployedOperator(idle_cluster)
     home = operator.namespace
-    blocks.fill({"ml-ops": home}, research=cluster.namespace, IMAGE=BASE_IMAGE, NEW_IMAGE=NEWER_IMAGE)
-    refused = operator.install(f"--image={BASE_IMAGE}", code=1)
+    blocks.fill({"ml-ops": home}, research=cluster.namespace, IMAGE=OPERATOR_IMAGE, NEW_IMAGE=NEWER_IMAGE)
+    refused = operator.install(f"--image={OPERATOR_IMAGE}", code=1)
     assert ("training-operator runs the same jobs" in refused.stderr, refused.stdout) == (True, "")
     before = doctor(cluster, "-n", cluster.namespace, code=1)
     assert [verdict for verdict, _ in before.values()] == ["ok", "FAIL", "FAIL"]
@@ -162,7 +162,7 @@ def test_replace_train_upgrade_and_uninstall(idle_cluster, kubeflows_operator, b
 
     older = {pod["metadata"]["name"] for pod in operator.pods}
     operator.log.read_text()
-    cluster.lab.image(NEWER_IMAGE)
+    cluster.lab.image(NEWER_IMAGE, user=NON_ROOT)
     upgraded = blocks.step("torchrelay install")
     assert upgraded.endswith(f"for {cluster.namespace}.\n"), "it keeps the settings"
     until(lambda: not older & {pod["metadata"]["name"] for pod in operator.pods}, "the old replicas to go")
@@ -183,7 +183,7 @@ def test_replace_train_upgrade_and_uninstall(idle_cluster, kubeflows_operator, b
     assert cluster.job().state == "Running"
     assert "no operator is installed" in refusal("uninstall", "-n", home)
 
-    operator.install(f"--image={BASE_IMAGE}", "--replicas=1")
+    operator.install(f"--image={OPERATOR_IMAGE}", "--replicas=1")
     cluster.open_gate("finish")
     cluster.cli("wait", "train")
     assert training.state.attempt.number == 2
@@ -192,7 +192,7 @@ def test_replace_train_upgrade_and_uninstall(idle_cluster, kubeflows_operator, b
 
 
 def test_an_install_that_cannot_work_makes_nothing(idle_cluster):
-    operator, image = DeployedOperator(idle_cluster), f"--image={BASE_IMAGE}"
+    operator, image = DeployedOperator(idle_cluster), f"--image={OPERATOR_IMAGE}"
     values = idle_cluster.folder / "values.yaml"
     values.write_text("tolerations: [{operator: Sometimes}]")
     cases = {
@@ -213,7 +213,7 @@ def test_who_may_see_one_namespace_is_told_what_was_not_checked(idle_cluster):
     config = cluster.write_kubeconfig(cluster.folder / "ada", {"token": cluster.lab.token, "as": "ada"})
     findings = doctor(cluster, "--config", config, code=1)
     assert [verdict for verdict, _ in findings.values()] == ["skipped", "FAIL", "skipped"]
-    flags = [f"--config={config}", f"--image={BASE_IMAGE}", f"--watch-namespace={cluster.namespace}"]
+    flags = [f"--config={config}", f"--image={OPERATOR_IMAGE}", f"--watch-namespace={cluster.namespace}"]
     assert "add --no-crds" in cluster.cli("install", *flags, code=1).stderr
     assert left_behind(cluster, cluster.namespace) == []
 
@@ -228,7 +228,7 @@ def test_doctor_names_each_fault(idle_cluster):
     assert (findings["operator"][0], findings["coordinator"][0]) == ("FAIL", "skipped")
     assert "lab.invalid/missing:1" in findings["operator"][1]
 
-    operator.install(f"--image={BASE_IMAGE}")
+    operator.install(f"--image={OPERATOR_IMAGE}")
     cluster.kubectl("patch", "role", NAME, "--type=json", "-p", '[{"op": "remove", "path": "/rules/1"}]')
     cluster.lab.request(
         "PATCH", f"{api_path('services', home)}/{NAME}", {"spec": {"selector": {"no": "pod"}}}
@@ -254,11 +254,13 @@ def test_cluster_wide_by_default_and_then_narrowed(idle_cluster, blocks):
     def may(verb, user):
         return cluster.kubectl("auth", "can-i", verb, "pytorchjobs", f"--as={user}", check=False) == "yes\n"
 
-    blocks.fill(IMAGE=BASE_IMAGE)
+    blocks.fill(IMAGE=OPERATOR_IMAGE)
     blocks.step("torchrelay install")
     try:
         assert verdicts(findings_in(blocks.step("torchrelay doctor"))) == {"ok"}
-        assert "another torchrelay" in refusal("install", f"--image={BASE_IMAGE}", "-n", cluster.namespace)
+        assert "another torchrelay" in refusal(
+            "install", f"--image={OPERATOR_IMAGE}", "-n", cluster.namespace
+        )
         cluster.apply(job(master=role()))
         cluster.cli("wait", "train")
         for level in ("view", "edit"):
@@ -286,7 +288,7 @@ def test_moving_from(tool, idle_cluster, blocks, tmp_path):
         cluster.until_state("Running")
     pod = cluster.objects("pods")["train-master-0"]["metadata"]["uid"]
 
-    blocks.fill(IMAGE=BASE_IMAGE)
+    blocks.fill(IMAGE=OPERATOR_IMAGE)
     with ExitStack() as stack:
         stack.callback(cluster.cli, "uninstall", code=None)
         if tool == "kubeflow":
@@ -298,7 +300,9 @@ def test_moving_from(tool, idle_cluster, blocks, tmp_path):
         else:
             home = start_rival(cluster, "kubedl")
             blocks.fill({"kubedl-system": home})
-            assert f"kubectl scale -n {home} deployment/kubedl" in refusal("install", f"--image={BASE_IMAGE}")
+            assert f"kubectl scale -n {home} deployment/kubedl" in refusal(
+                "install", f"--image={OPERATOR_IMAGE}"
+            )
             blocks.step("kubectl scale")
         blocks.step("torchrelay install")
         assert verdicts(findings_in(blocks.step("torchrelay doctor"))) == {"ok"}
@@ -312,7 +316,7 @@ def test_moving_from(tool, idle_cluster, blocks, tmp_path):
 def test_helm_installs_upgrades_and_leaves_no_finalizer(idle_cluster, blocks):
     cluster, home = idle_cluster, DeployedOperator(idle_cluster).namespace
     Path("charts").symlink_to(CHART.parent)
-    blocks.fill({"ml-ops": home}, research=cluster.namespace, IMAGE=BASE_IMAGE)
+    blocks.fill({"ml-ops": home}, research=cluster.namespace, IMAGE=OPERATOR_IMAGE)
     blocks.write("values.yaml")
     blocks.run()
     assert verdicts(doctor(cluster, "-n", home, code=0)) == {"ok"}

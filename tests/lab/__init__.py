@@ -5,9 +5,9 @@
 
 `python -m tests.lab --help` lists the commands for use by hand. It needs Linux, root and cgroup v1.
 
-Nodes pull from a mirror that holds `lab.invalid/base:1`, `alpine:3.10` and what `Cluster.image` made; any
-other pull fails. Each image is busybox, and every container sees the host's /usr, the chosen Python and each
-mounted folder, read-only.
+Nodes pull from a mirror that holds BASE_IMAGE, OPERATOR_IMAGE, `alpine:3.10` and what `Cluster.image` made;
+any other pull fails. Each image is busybox, and every container sees the host's /usr, the chosen Python and
+each mounted folder, read-only.
 
 Unlike a production cluster:
 - An OOM kills one process and not the container, as cgroup v1 does.
@@ -17,10 +17,19 @@ Unlike a production cluster:
 """
 
 from .cluster import Cluster
-from .images import BASE_IMAGE
+from .images import BASE_IMAGE, NON_ROOT, OPERATOR_IMAGE
 from .network import GATEWAY
 from .node import SPARE
 from .processes import LabError
 from .requirements import why_unavailable
 
-__all__ = ["BASE_IMAGE", "GATEWAY", "SPARE", "Cluster", "LabError", "why_unavailable"]
+__all__ = [
+    "BASE_IMAGE",
+    "GATEWAY",
+    "NON_ROOT",
+    "OPERATOR_IMAGE",
+    "SPARE",
+    "Cluster",
+    "LabError",
+    "why_unavailable",
+]

@@ -111,9 +111,9 @@ class Cluster:
             return api.request(self._state, method, path, body, params)
         return None
 
-    def image(self, name, *entrypoint):
+    def image(self, name, *entrypoint, user=""):
         """Publish an image with this entry point; with none, it idles until it is stopped."""
-        images.write_image(self._state, name, entrypoint)
+        images.write_image(self._state, name, entrypoint, user)
 
     def client_certificate(self, user, groups=()):
         """Return the paths of a certificate and a key that the API server accepts as `user`."""

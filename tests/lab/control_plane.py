@@ -1,17 +1,18 @@
 """What runs in the control plane's sandbox: etcd, the Kubernetes daemons, DNS and the registry."""
 
-import json
 import signal
 import socket
 import threading
 
 from . import certificates, images, network
-from .network import API_SERVER, GATEWAY
+from .network import GATEWAY
 from .processes import run, spawn, succeeds, wait_until
 
 ETCD = "http://127.0.0.1:2379"
 # Sent to the sandbox's first process, as only a process inside can start another there.
 START_API_SERVER = signal.SIGUSR1
+# Besides the default ones. OpenShift turns on the first, and the CIS benchmark asks for the others.
+ADMISSION_PLUGINS = ("OwnerReferencesPermissionEnforcement", "NodeRestriction", "DenyServiceExternalIPs")
 COREFILE = f"""\
 cluster.local in-addr.arpa {{
     bind {GATEWAY}
@@ -39,7 +40,7 @@ def start(state):
     run("openssl", "genrsa", "-out", state / "service-accounts.key", "2048")
     (state / "tokens.csv").write_text(f'{state.settings["token"]},admin,1,"system:masters"\n')
     (state / "Corefile").write_text(COREFILE)
-    _write_kubeconfig(state)
+    state.write_kubeconfig(state.kubeconfig, "admin", {"token": state.settings["token"]})
 
     addresses = (f"--listen-client-urls={ETCD}", f"--advertise-client-urls={ETCD}")
     daemon("etcd", "--data-dir=etcd", "--unsafe-no-fsync", *addresses)
@@ -54,7 +55,8 @@ def start(state):
         "--service-account-issuer=https://lab.invalid",
         "--token-auth-file=tokens.csv",
         f"--client-ca-file={certificates.create_authority(state)}",
-        "--authorization-mode=RBAC",
+        "--authorization-mode=Node,RBAC",
+        f"--enable-admission-plugins={','.join(ADMISSION_PLUGINS)}",
         "--kubelet-preferred-address-types=InternalIP",
     )
     daemon(*api_server)
@@ -81,17 +83,3 @@ def start(state):
 def _dns_listens():
     with socket.socket() as probe:
         return probe.connect_ex((GATEWAY, 53)) == 0
-
-
-def _write_kubeconfig(state):
-    cluster = {"server": API_SERVER, "certificate-authority": str(state.server_ca)}
-    context = {"cluster": "lab", "user": "admin", "namespace": "default"}
-    config = {
-        "apiVersion": "v1",
-        "kind": "Config",
-        "current-context": "lab",
-        "clusters": [{"name": "lab", "cluster": cluster}],
-        "users": [{"name": "admin", "user": {"token": state.settings["token"]}}],
-        "contexts": [{"name": "lab", "context": context}],
-    }
-    state.kubeconfig.write_text(json.dumps(config))

@@ -14,6 +14,9 @@ from .network import GATEWAY, REGISTRY_PORT
 from .processes import run
 
 BASE_IMAGE = "lab.invalid/base:1"
+# The same, with the user that the operator's real image has.
+OPERATOR_IMAGE = "lab.invalid/torchrelay:1"
+NON_ROOT = "65532:65532"
 OCI = "application/vnd.oci.image"
 MANIFEST_TYPE = f"{OCI}.manifest.v1+json"
 IDLE_UNTIL_STOPPED = ["/bin/sh", "-c", "trap exit TERM; sleep 9999999 & wait"]
@@ -24,10 +27,12 @@ NSLOOKUP = b'#!/bin/sh\nexec getent hosts "$1"\n'
 def write_stock_images(state):
     for name in (BASE_IMAGE, "alpine:3.10"):
         write_image(state, name)
+    write_image(state, OPERATOR_IMAGE, user=NON_ROOT)
 
 
-def write_image(state, name, entrypoint=()):
+def write_image(state, name, entrypoint=(), user=""):
     config = {"Entrypoint": [str(part) for part in entrypoint]} if entrypoint else {"Cmd": IDLE_UNTIL_STOPPED}
+    config["User"] = user
     config["Env"] = [f"PATH={state.settings['python_prefix']}/bin:/usr/bin:/bin", "OMP_NUM_THREADS=1"]
     layer = _write_blob(state, _busybox_layer(), f"{OCI}.layer.v1.tar")
     image = {

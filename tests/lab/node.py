@@ -5,7 +5,7 @@ import re
 import socket
 from pathlib import Path
 
-from . import cgroups, namespaces, network, tools
+from . import certificates, cgroups, namespaces, network, tools
 from .images import BASE_IMAGE
 from .network import GATEWAY, ip
 from .processes import LabError, run, spawn, succeeds, wait_until
@@ -72,18 +72,21 @@ def start(state, name, boot_id):
     wait_until("containerd", lambda: succeeds("ctr", "--address", RUNTIME_SOCKET, "version"))
 
     (disk / "kubelet.json").write_text(json.dumps(KUBELET_CONFIG))
-    credentials = f"--kubeconfig={state.kubeconfig}"
+    # NodeRestriction holds only a kubelet that signs in as its node.
+    certificate, key = certificates.issue(state, f"system:node:{name}", ["system:nodes"])
+    identity = {"client-certificate": str(certificate), "client-key": str(key)}
+    state.write_kubeconfig(disk / "kubeconfig", name, identity)
     marks = [f"--node-labels={SPARE}={name}", f"--register-with-taints={SPARE}={name}:NoSchedule"]
     daemon(
         "kubelet",
-        credentials,
+        f"--kubeconfig={disk / 'kubeconfig'}",
         "--config=kubelet.json",
         f"--node-ip={network.address(number)}",
         *(marks if state.spare_claim(name).exists() else ()),
     )
     daemon(
         "kube-proxy",
-        credentials,
+        f"--kubeconfig={state.kubeconfig}",
         "--masquerade-all",
         # Zeroes leave the machine's own settings alone.
         "--oom-score-adj=0",

@@ -6,6 +6,7 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
+from .network import API_SERVER
 from .processes import LabError, run
 
 PRINT_PREFIXES = "import sys; print(sys.prefix); print(sys.base_prefix)"
@@ -43,6 +44,19 @@ class State:
     @property
     def kubeconfig(self):
         return self / "kubeconfig"
+
+    def write_kubeconfig(self, file, name, credentials):
+        cluster = {"server": API_SERVER, "certificate-authority": str(self.server_ca)}
+        context = {"cluster": "lab", "user": name, "namespace": "default"}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "lab",
+            "clusters": [{"name": "lab", "cluster": cluster}],
+            "users": [{"name": name, "user": credentials}],
+            "contexts": [{"name": "lab", "context": context}],
+        }
+        file.write_text(json.dumps(config))
 
     @property
     def server_ca(self):

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.lab import BASE_IMAGE
+from tests.lab import OPERATOR_IMAGE
 from tests.support import until
 from tests.support.places import api_path
 from torchrelay.install.rights import OVER_JOBS
@@ -29,7 +29,7 @@ class DeployedOperator:
     def __enter__(self):
         self._let_it_see_nodes()
         # Another test's stand-in for a rival is none of this one's business.
-        self.install(f"--image={BASE_IMAGE}", "--no-crds", "--ignore-rivals")
+        self.install(f"--image={OPERATOR_IMAGE}", "--no-crds", "--ignore-rivals")
         return self
 
     def __exit__(self, *_):

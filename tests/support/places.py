@@ -199,6 +199,28 @@ class ClusterPlace(Place):
         path.write_text(json.dumps(config))
         return path
 
+    def user_with(self, *rules, cluster_role=None):
+        """Return the kubeconfig of a new user who has these RBAC rules and that role in the namespace."""
+        name = f"user-{uuid.uuid4().hex[:8]}"
+        rbac = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{self.namespace}"
+        self.lab.request("POST", f"{rbac}/roles", {"metadata": {"name": name}, "rules": rules})
+        for kind, role in {"ClusterRole": cluster_role, "Role": name}.items():
+            if role:
+                binding = {
+                    "metadata": {"generateName": f"{name}-"},
+                    "roleRef": {"kind": kind, "name": role},
+                    "subjects": [{"kind": "User", "name": name}],
+                }
+                self.lab.request("POST", f"{rbac}/rolebindings", binding)
+        # The authorizer learns of roles and bindings through a watch.
+        group, resource, verb = (rules[0][key][0] for key in ("apiGroups", "resources", "verbs"))
+        resource, _, subresource = resource.partition("/")
+        action = {"group": group, "resource": resource, "subresource": subresource, "verb": verb}
+        review = {"spec": {"user": name, "resourceAttributes": action | {"namespace": self.namespace}}}
+        reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        until(lambda: self.lab.request("POST", reviews, review)["status"]["allowed"], f"{name}'s role")
+        return self.write_kubeconfig(self.folder / name, {"token": self.lab.token, "as": name})
+
     def clean_up(self):
         for client in self._pollers.values():
             client.close()

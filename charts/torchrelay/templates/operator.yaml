@@ -62,13 +62,13 @@ spec:
         app.kubernetes.io/name: torchrelay
         app.kubernetes.io/component: operator
         sidecar.istio.io/inject: 'false'
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes: tmp
     spec:
       serviceAccountName: torchrelay-operator
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile:
           type: RuntimeDefault
       containers:

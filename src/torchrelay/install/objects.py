@@ -18,10 +18,11 @@ VALUES_ANNOTATION = "torchrelay/values"
 """On the Deployment: its settings, for an upgrade, `doctor` and `uninstall`."""
 COORDINATOR_PORT = 23450
 _NO_SIDECAR = {"sidecar.istio.io/inject": "false"}
+_EVICTABLE = {"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": "tmp"}
+"""The cluster autoscaler otherwise never removes a node that has a pod with an `emptyDir`."""
 
 _METRICS_PORT = 8080
 _HEALTH_PORT = 8081
-_USER = 65532
 _RBAC = "rbac.authorization.k8s.io"
 _HOME = blank("namespace")
 _WATCHED = blank("watchNamespace")
@@ -90,12 +91,8 @@ def restricted(container: Manifest) -> Manifest:
     }
     return {
         "enableServiceLinks": False,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        # The user is the image's. OpenShift assigns its own, and refuses a pod that names another.
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [
             container | {"securityContext": limits, "terminationMessagePolicy": "FallbackToLogsOnError"}
         ],
@@ -179,7 +176,7 @@ def _deployment() -> Manifest:
         "selector": {"matchLabels": SELECTOR},
         # No old replica goes before a new one is ready, so a bad image leaves the old leader at work.
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
-        "template": {"metadata": {"labels": SELECTOR | _NO_SIDECAR}, "spec": pod},
+        "template": {"metadata": {"labels": SELECTOR | _NO_SIDECAR, "annotations": _EVICTABLE}, "spec": pod},
     }
     record = {VALUES_ANNOTATION: blank("values")}
     return _object("apps/v1", "Deployment", NAME, _HOME, labels=SELECTOR, annotations=record) | {"spec": spec}

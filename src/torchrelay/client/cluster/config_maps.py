@@ -21,7 +21,9 @@ def render(job: Manifest, files: Files) -> list[Manifest]:
     namespace, job_name = identity(job)
     metadata: Manifest = {"namespace": namespace, "labels": release_labels(job_name)}
     if uid := job["metadata"].get("uid"):
-        metadata["ownerReferences"] = [NAMES[job["apiVersion"]].owner_reference(job_name, uid)]
+        owner = NAMES[job["apiVersion"]].owner_reference(job_name, uid)
+        # To block its deletion takes a permission on the job's finalizers, which users lack.
+        metadata["ownerReferences"] = [owner | {"blockOwnerDeletion": False}]
     return [
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, **metadata}, "immutable": True}
         | _contents(contents)
