@@ -330,6 +330,9 @@ spec:
                   credential:
                     type: string
                     description: The SHA-256 of its agents' token.
+                  argumentsInVariables:
+                    type: boolean
+                    description: Whether its agents take their arguments from variables.
                   attempt:
                     type: object
                     description: 'The newest attempt: one membership of the group.'
@@ -1269,6 +1272,9 @@ spec:
                   credential:
                     type: string
                     description: The SHA-256 of its agents' token.
+                  argumentsInVariables:
+                    type: boolean
+                    description: Whether its agents take their arguments from variables.
                   attempt:
                     type: object
                     description: 'The newest attempt: one membership of the group.'

@@ -13,8 +13,12 @@ def main() -> None:
     verb, *arguments = sys.argv[1:] or [""]
     if verb == "supervise" and len(arguments) > 1:
         from torchrelay.agent.startup import supervise
+        from torchrelay.wire.launch import ARGUMENT_PREFIX
 
-        supervise(bundle, arguments[0], arguments[1:])
+        settings, *command = (
+            os.environ.pop(word, word) if word.startswith(ARGUMENT_PREFIX) else word for word in arguments
+        )
+        supervise(bundle, settings, command)
     elif verb == "template":
         from torchrelay.agent.warm.server import serve
 

@@ -129,6 +129,7 @@ _SUPERVISION = fields(
     "A supervised job's attempts.",
     {
         "credential": text("The SHA-256 of its agents' token."),
+        "argumentsInVariables": flag("Whether its agents take their arguments from variables."),
         "attempt": _ATTEMPT,
         "lastCause": _CAUSE,
         "retriesUsed": number("What counts against backoffLimit. An hour of progress clears it."),

@@ -81,6 +81,8 @@ class Attempt(Record, frozen=True):
 class Supervision(Record, frozen=True):
     credential: str = ""
     """The SHA-256 of the token that the job's agents hold."""
+    arguments_in_variables: bool = False
+    """Whether the job's agent can take them so. A job keeps its agent, which may be an older release's."""
     attempt: Attempt | None = None
     last_cause: Cause | None = None
     retries_used: int = 0

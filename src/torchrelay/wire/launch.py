@@ -4,6 +4,8 @@ PYTHON BUNDLE supervise SETTINGS COMMAND...      with the pod's UID in POD_UID_V
 PYTHON BUNDLE stacks SCRATCH                     prints the running ranks' Stacks as a JSON list
 PYTHON BUNDLE pulse SCRATCH                      the same of their steps and phases
 PYTHON BUNDLE strike SCRATCH ATTEMPT SIGNAL      sends SIGKILL, SIGSTOP or SIGCONT to the last of them
+
+An argument of `supervise` that starts with ARGUMENT_PREFIX stands for the value of the variable of that name.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ TERMINATION_FILE = "termination-log"
 """In the scratch folder: why the agent gave up, for a place that has no kubelet to tell."""
 
 POD_UID_VARIABLE = "TORCHRELAY_POD_UID"
+ARGUMENT_PREFIX = "TORCHRELAY_ARGUMENT_"
 SAVE_GRACE_VARIABLE = "TORCHRELAY_SAVE_GRACE"
 DURABLE_VARIABLE = "TORCHRELAY_DURABLE"
 """In a pod, the mount points of the volumes that outlive it, joined by colons."""

@@ -136,7 +136,11 @@ class Evidence:
 
 def operators_home(pod: Manifest) -> str | None:
     """The namespace of the Service at which a supervised pod's agent looks for the operator."""
-    words = (word for each in pod.get("spec", {}).get("containers", ()) for word in each.get("command", ()))
+    words = (
+        word
+        for each in pod.get("spec", {}).get("containers", ())
+        for word in (*each.get("command", ()), *(entry.get("value", "") for entry in each.get("env", ())))
+    )
     found = re.search(r'"host":"[a-z0-9-]+\.([a-z0-9-]+)\.svc"', " ".join(words))
     return found[1] if found else None
 

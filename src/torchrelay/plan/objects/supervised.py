@@ -1,6 +1,7 @@
 """What supervision adds to a pod, and the Secret that brings the agent into it."""
 
 import re
+import shlex
 from base64 import b64encode
 from collections.abc import Iterable
 from functools import lru_cache
@@ -23,10 +24,14 @@ SCRATCH_FOLDER = "/torchrelay/run"
 
 _SHARED_MEMORY = "2Gi"
 _FIND_PYTHON = """\
-for python in python3 python; do command -v $python >/dev/null && exec $python "$@"; done
-echo "the image has no python3 or python on its PATH; add one of 3.8 or later" | tee /dev/termination-log >&2
-exit 127
-"""
+for python in python3 python ""; do command -v "$python" >/dev/null && break; done
+if [ -z "$python" ]; then
+  echo "the image has no python3 or python on its PATH; add one of 3.8 or later" |
+    tee /dev/termination-log >&2
+  exit 127
+fi
+${1+exec} "$python" "$@\""""
+"""Katib appends the arguments to this script, and then a command of its own, which `exec` would skip."""
 
 
 @lru_cache(maxsize=4)
@@ -65,12 +70,12 @@ def agent_command(role: Role) -> list[str]:
     """Runs the bundle in a role's pod. The command's own Python needs no shell to be found."""
     program = role.main_container["command"][0]
     is_python = re.fullmatch(r"([-./\w]*/)?python[0-9.]*", program)
-    python = [program] if is_python else ["sh", "-c", _FIND_PYTHON, "sh"]
+    python = [program] if is_python else ["sh", "-c", _FIND_PYTHON, ""]
     return [*python, f"{AGENT_FOLDER}/{launch.BUNDLE_FILE}"]
 
 
 def supervised_spec(job: Job, role: Role, site: Site, spec: Manifest) -> Manifest:
-    """For a cluster. The user's words stay words of the container's, so the kubelet still expands them."""
+    """For a cluster. The user's words stay in the container's spec, so the kubelet still expands them."""
     main = next(each for each in spec["containers"] if each["name"] == MAIN_CONTAINER)
     mounts = main.get("volumeMounts", [])
     secret = {"secretName": _secret_name(job, _state(job).credential)}
@@ -86,13 +91,16 @@ def supervised_spec(job: Job, role: Role, site: Site, spec: Manifest) -> Manifes
     lasting = {each["name"] for each in volumes if outlives_its_pod(each)}
     durable = ":".join(each["mountPath"] for each in mounts if each["name"] in lasting)
     settings = agent_settings(job, site, scratch=SCRATCH_FOLDER, gpus=role.gpus)
-    wrapped = main | {
-        "command": [*agent_command(role), "supervise", literal(settings.as_argument()), *main["command"]],
+    words = [literal(settings.as_argument()), *main["command"], *main.get("args", ())]
+    words, carriers = _in_variables(words) if _state(job).arguments_in_variables else (words, [])
+    wrapped = {key: value for key, value in main.items() if key != "args"} | {
+        "command": [*agent_command(role), "supervise", *words],
         "env": [
             *main.get("env", ()),
             {"name": launch.POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
             {"name": launch.SAVE_GRACE_VARIABLE, "value": str(job.save_grace)},
             {"name": launch.DURABLE_VARIABLE, "value": literal(durable)},
+            *carriers,
         ],
         "volumeMounts": [*mounts, *({"name": volume["name"], "mountPath": path} for volume, path in added)],
     }
@@ -115,6 +123,21 @@ def render_secret(job: Job, credential: str, files: dict[str, bytes]) -> Manifes
         "immutable": True,
         "data": {name: b64encode(content).decode() for name, content in files.items()},
     }
+
+
+def _in_variables(words: list[str]) -> tuple[list[str], list[Manifest]]:
+    """Replace each word that needs quoting by the name of a variable, and return those variables too.
+
+    Katib's webhook joins a container's command with spaces, unquoted, and hands it to a shell.
+    A `$(NAME)` alone is left in the command, where it also sees the variables that a webhook appends.
+    """
+    names = {
+        index: f"{launch.ARGUMENT_PREFIX}{index}"
+        for index, word in enumerate(words)
+        if shlex.quote(bare := re.sub(r"\$\(\w+\)", "x", word)) != bare
+    }
+    variables = [{"name": name, "value": words[index]} for index, name in names.items()]
+    return [names.get(index, word) for index, word in enumerate(words)], variables
 
 
 def _secret_name(job: Job, credential: str) -> str:

@@ -50,7 +50,7 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
 def _has_credential(group: Group) -> bool:
     """The Secret is made first and recorded afterwards, so status never names one that does not exist."""
     if not group.state.credential and group.draft.observed.credential:
-        group.update(credential=group.draft.observed.credential)
+        group.update(credential=group.draft.observed.credential, arguments_in_variables=True)
     if not group.state.credential:
         group.draft.actions.append(CreateCredential())
     return bool(group.state.credential)
