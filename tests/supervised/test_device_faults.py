@@ -29,6 +29,35 @@ def test_a_job_finishes_on_the_other_nodes_and_why_names_the_broken_one(cluster)
         assert f"device fault, which the job has left: {node}" in cluster.cli("why", "train").stdout
 
 
+@pytest.mark.slow
+def test_the_next_job_keeps_off_that_node_until_an_administrator_clears_it(cluster):
+    cluster.operator.kill()
+    cluster.operator.arguments.append("--device-fault-ttl=2h")
+    cluster.operator.start()
+    script = cluster.folder / "train.py"
+    script.write_text(SCRIPT)
+
+    def start(name):
+        role = python_role(cluster, script, env=[NODE], pod=manifests.on_spare(node, only=False))
+        cluster.apply(manifests.job(name, worker=role, annotations=supervised()))
+        return cluster.until_state("Running", name).instances[0].node
+
+    with cluster.lab.spare_node() as node:
+        assert start("first") == node
+        (cluster.folder / f"broken-{node}").touch()
+        until(lambda: "ago, avoided for 1h more" in cluster.cli("top", "node", node).stdout)
+        cluster.cli("delete", "first")
+        cluster.operator.kill()
+        cluster.operator.start()
+        assert start("second") != node
+        assert "matchFields" not in str(cluster.objects("pods")["second-worker-0"]["spec"]["affinity"])
+
+        (cluster.folder / f"broken-{node}").unlink()
+        cluster.kubectl("annotate", "node", node, "torchrelay/avoid-until-")
+        assert "DEVICE FAULT" not in cluster.cli("top", "node", node).stdout
+        assert start("third") == node
+
+
 def test_an_elastic_job_shrinks_meanwhile(cluster):
     script, size = cluster.folder / "train.py", len(cluster.lab.node_names)
     script.write_text(SCRIPT)

@@ -167,11 +167,14 @@ def test_operator_killed_after_a_restart(train, cluster):
 
 
 @pytest.mark.soak
-def test_operator_cut_off_from_every_agent_for_a_minute_and_then_a_node_lost(cluster):
+@pytest.mark.parametrize("spare_pods", [1, 2], ids=["on two nodes", "on one node"])
+def test_operator_cut_off_from_every_agent_for_a_minute_and_then_a_node_lost(cluster, spare_pods):
     port = cluster.operator.arguments[0].rpartition(":")[2]
     rule = ("ipproto", "tcp", "sport", port, "blackhole")
     with cluster.lab.spare_node() as node:
-        training = Training(cluster, retry=0, victims={"pod": on_spare(node, only=False)})
+        there = {"pod": on_spare(node, only=False)}
+        training = Training(cluster, retry=0, victims=there, others=there if spare_pods == 2 else None)
+        assert [each.node for each in training.pods.values()].count(node) == spare_pods
         with cluster.lab.network():
             ip("rule", "add", *rule)
             try:
@@ -182,7 +185,9 @@ def test_operator_cut_off_from_every_agent_for_a_minute_and_then_a_node_lost(clu
         until(lambda: not training.state.cut_off_since, "the agents to be heard again")
         assert (training.state.attempt.number, training.state.attempt.stopped_at) == (1, None)
         cluster.lab.kill(node)
-        assert training.assert_recovers("NodeLost", retries_used=0, replaced=True).node == node
+        cause = until(lambda: training.state.last_cause)
+        assert (cause.kind, cause.node) == ("NodeLost", node)
+        training.until_training(2)
 
 
 @pytest.mark.exclusive

@@ -32,12 +32,17 @@ def supervised(**flags):
 class Training:
     """trainee.py in two pods, past its checkpoint. The victim is rank 0, or else the last rank."""
 
-    def __init__(self, place, *, first=False, ranks_per_pod=1, retry=None, victims=None, **flags):
+    def __init__(
+        self, place, *, first=False, ranks_per_pod=1, retry=None, victims=None, others=None, **flags
+    ):
         self.place = place
         self.ranks = range(2 * ranks_per_pod)
         self.victim = self.ranks[0 if first else -1]
         self.victim_pod, self.other_pod = ("train-master-0", "train-worker-0")[:: 1 if first else -1]
-        roles = [python_role(place, TRAINEE, **(victims or {})), python_role(place, TRAINEE)]
+        roles = [
+            python_role(place, TRAINEE, **(victims or {})),
+            python_role(place, TRAINEE, **(others or {})),
+        ]
         master, worker = roles[:: 1 if first else -1]
         place.apply(
             manifests.job(

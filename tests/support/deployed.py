@@ -9,7 +9,7 @@ import pytest
 
 from tests.lab import OPERATOR_IMAGE
 from tests.support import until
-from tests.support.places import api_path
+from tests.support.places import FORGET_DEVICE_FAULTS, api_path
 from torchrelay.install.rights import OVER_JOBS
 
 NAME = "torchrelay-operator"
@@ -28,8 +28,10 @@ class DeployedOperator:
 
     def __enter__(self):
         self._let_it_see_nodes()
+        values = self.cluster.folder / ".operator-values.yaml"
+        values.write_text(f"extraArgs: [{FORGET_DEVICE_FAULTS}]")
         # Another test's stand-in for a rival is none of this one's business.
-        self.install(f"--image={OPERATOR_IMAGE}", "--no-crds", "--ignore-rivals")
+        self.install(f"--image={OPERATOR_IMAGE}", "--no-crds", "--ignore-rivals", f"--values={values}")
         return self
 
     def __exit__(self, *_):
@@ -86,7 +88,7 @@ class DeployedOperator:
             "/apis/rbac.authorization.k8s.io/v1/clusterrole",
             {"name": f"nodes-{self.namespace}"},
         )
-        rules = [right.rule for right in OVER_JOBS if right.resources == "nodes"]
+        rules = [right.rule for right in OVER_JOBS if right.optional]
         subject = {"kind": "ServiceAccount", "name": NAME, "namespace": self.namespace}
         binding = {"roleRef": {"kind": "ClusterRole", **metadata}, "subjects": [subject]}
         self.cluster.lab.request("POST", f"{roles}s", {"metadata": metadata, "rules": rules})

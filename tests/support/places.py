@@ -27,6 +27,8 @@ API_OF = {
 }
 JOB_KINDS = ("pytorchjobs", "kubedljobs")
 PARAMETER_OF = {"--selector": "labelSelector", "--field-selector": "fieldSelector"}
+FORGET_DEVICE_FAULTS = "--device-fault-ttl=0"
+"""Tests side by side share the nodes, so one's device fault must not steer another's pods."""
 
 
 def run_cli(*arguments, code=0, input=None, env=None, program=TORCHRELAY, **options):
@@ -251,7 +253,11 @@ class OperatorProcess:
         self.log = log
         self._command = command
         self._port = reserve_port(GATEWAY)  # Agents must find the operator again after a restart.
-        self.arguments = [f"--advertise={GATEWAY}:{self._port.getsockname()[1]}", *arguments]
+        self.arguments = [
+            f"--advertise={GATEWAY}:{self._port.getsockname()[1]}",
+            FORGET_DEVICE_FAULTS,
+            *arguments,
+        ]
 
     def __enter__(self):
         self.start()

@@ -565,6 +565,13 @@ spec:
                       type: string
                       description: When it came.
                       format: date-time
+                  allowedNodes:
+                    type: object
+                    description: Nodes that it needs in spite of earlier device faults.
+                    additionalProperties:
+                      type: string
+                      description: Since when.
+                      format: date-time
                   nodeFaults:
                     type: integer
                     format: int32
@@ -1506,6 +1513,13 @@ spec:
                     additionalProperties:
                       type: string
                       description: When it came.
+                      format: date-time
+                  allowedNodes:
+                    type: object
+                    description: Nodes that it needs in spite of earlier device faults.
+                    additionalProperties:
+                      type: string
+                      description: Since when.
                       format: date-time
                   nodeFaults:
                     type: integer

@@ -146,6 +146,16 @@ rules:
   verbs:
   - list
   - watch
+  - patch
+{{- end }}
+{{- if not .Values.watchNamespace }}
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - list
+  - watch
 {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -302,6 +312,16 @@ rules:
   - ""
   resources:
   - nodes
+  verbs:
+  - list
+  - watch
+  - patch
+{{- end }}
+{{- if not .Values.watchNamespace }}
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
   verbs:
   - list
   - watch

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.job import Job, Role
 from torchrelay.model.meta import Files, Manifest, Meta, Record
+from torchrelay.model.node import DeviceFault
 from torchrelay.model.pod import Pod
 
 if TYPE_CHECKING:
@@ -55,6 +56,8 @@ class NodeInfo(Record, frozen=True):
     total_gpus: int = 0
     unhealthy_gpus: int = 0
     users: tuple[GpuUser, ...] = ()
+    device_fault: DeviceFault | None = None
+    """Its last one, for as long as jobs keep off it."""
 
     @property
     def allocated_gpus(self) -> int:

@@ -142,6 +142,7 @@ _SUPERVISION = fields(
         "waitingSince": time("Since when the group has been assembling."),
         "avoidedNodes": map_of("Nodes that new pods keep off.", time("Until when.")),
         "faultyNodes": map_of("Nodes with a device fault, which the job keeps off.", time("When it came.")),
+        "allowedNodes": map_of("Nodes that it needs in spite of earlier device faults.", time("Since when.")),
         "nodeFaults": number("Faults of nodes since the last lasting progress. The first few cost no retry."),
         "cutOffSince": time("Since when most agents are out of the operator's reach."),
         "reconnectedAt": time("When that last ended."),

@@ -14,6 +14,7 @@ from torchrelay.install.objects import COORDINATOR_PORT, NAME, coordinator_host
 from torchrelay.install.probe import NotProbed, why_unreachable
 from torchrelay.install.rivals import find_rivals
 from torchrelay.kube import Api, ApiError, Resource
+from torchrelay.kube.resources import LEASES
 from torchrelay.model.meta import Manifest
 
 OK = "ok"
@@ -21,7 +22,6 @@ WARN = "warn"
 FAIL = "FAIL"
 SKIPPED = "skipped"
 
-_LEASES = Resource("coordination.k8s.io/v1", "leases")
 _REVIEWS = Resource("authorization.k8s.io/v1", "subjectaccessreviews")
 _LOCAL_REVIEWS = Resource("authorization.k8s.io/v1", "localsubjectaccessreviews")
 _ELECTION_SECONDS = 25
@@ -167,7 +167,7 @@ def _leader(api: Api, namespace: str, seconds: float) -> str | None:
     """Who is seen to renew the lease. No two clocks have to agree for that."""
     synced = False
     watch = api.watch(
-        _LEASES.path(namespace), params={"fieldSelector": f"metadata.name={rights.LEASE}"}, timeout=seconds
+        LEASES.path(namespace), params={"fieldSelector": f"metadata.name={rights.LEASE}"}, timeout=seconds
     )
     with closing(watch):
         for change, lease in watch:

@@ -67,8 +67,16 @@ OVER_JOBS = (
     Right(
         "",
         "nodes",
+        "list watch patch",
+        "Node health, and device faults. Only cluster-wide, and it runs without",
+        conditions=(CLUSTER_WIDE,),
+        optional=True,
+    ),
+    Right(
+        "coordination.k8s.io",
+        "leases",
         "list watch",
-        "Node health. Only cluster-wide, and it runs without",
+        "The kubelets' heartbeats. Only cluster-wide, and it runs without",
         conditions=(CLUSTER_WIDE,),
         optional=True,
     ),

@@ -1,11 +1,23 @@
-"""The part of a node that tells whether training should leave it."""
+"""The part of a node that tells whether training should leave it, and what the operator writes on it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import NamedTuple
+from zlib import crc32
 
-from torchrelay.model.meta import Child, Record
+import msgspec
+
+from torchrelay.model.meta import Record
 from torchrelay.model.pod import PodCondition
 
 UNHEALTHY_LABEL = "torchrelay/unhealthy"
+NAME_LABEL = "torchrelay/node"
+"""Names a node that pods keep off. Karpenter ignores a pod whose affinity names one in any other way."""
+DEVICE_FAULT_ANNOTATION = "torchrelay/device-fault"
+AVOID_UNTIL_ANNOTATION = "torchrelay/avoid-until"
+DEFAULT_DEVICE_FAULT_TTL = 86400
+
+_MAX_LABEL_VALUE = 63
 
 BAD_CONDITIONS = (
     # node-problem-detector's defaults
@@ -23,6 +35,39 @@ BAD_CONDITIONS = (
 """No rule tells the bad from the rest."""
 
 
+def name_label(node: str) -> str:
+    """Return the value of NAME_LABEL for a node, whose name may be too long for a label."""
+    return node if len(node) <= _MAX_LABEL_VALUE else f"{node[:54]}-{crc32(node.encode()):08x}"
+
+
+class DeviceFault(NamedTuple):
+    """A node's last device fault, in any job."""
+
+    at: datetime
+    avoid_until: datetime
+    """An administrator ends the ban by removing its annotation, and this is then `at`."""
+
+
+def device_fault(annotations: Mapping[str, str]) -> DeviceFault | None:
+    at = _read_time(annotations.get(DEVICE_FAULT_ANNOTATION))
+    return DeviceFault(at, _read_time(annotations.get(AVOID_UNTIL_ANNOTATION)) or at) if at else None
+
+
+def _read_time(text: str | None) -> datetime | None:
+    try:
+        moment = msgspec.convert(text, datetime)
+    except msgspec.ValidationError:
+        return None
+    return moment if moment.tzinfo else None
+
+
+class NodeMeta(Record, frozen=True):
+    name: str
+    creation_timestamp: datetime | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
 class NodeSpec(Record, frozen=True):
     unschedulable: bool = False
 
@@ -31,7 +76,8 @@ class NodeStatus(Record, frozen=True):
     conditions: tuple[PodCondition, ...] = ()
 
 
-class Node(Child, frozen=True):
+class Node(Record, frozen=True):
+    metadata: NodeMeta
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
 

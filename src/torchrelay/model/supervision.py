@@ -101,6 +101,8 @@ class Supervision(Record, frozen=True):
     """Until when new pods keep off each."""
     faulty_nodes: dict[str, datetime] = {}
     """When each had a device fault. New pods keep off them for the rest of the job."""
+    allowed_nodes: dict[str, datetime] = {}
+    """Since when the job may use each, in spite of the device faults that it had until then."""
     node_faults: int = 0
     """Device faults, rejections and evictions for node pressure since the job last made lasting progress."""
     cut_off_since: datetime | None = None

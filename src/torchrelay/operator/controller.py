@@ -14,7 +14,7 @@ from torchrelay.model.meta import Child
 from torchrelay.model.node import BAD_CONDITIONS
 from torchrelay.operator.family import Family
 from torchrelay.operator.jobs import JobKey, Jobs, Stored
-from torchrelay.operator.nodes import NodeHealth
+from torchrelay.operator.nodes import NodeInformer
 from torchrelay.operator.observer import Observer, Unobserved
 from torchrelay.operator.reconciler import Reconciler
 from torchrelay.operator.tasks import run_together
@@ -47,7 +47,7 @@ class Controller:
         self._coordinator = coordinator
         self._jobs = Jobs(api, namespace, may_write, self._on_job_change)
         self._family = Family(api, namespace, site.gang_scheduler, self._on_child_change, self._on_new_kind)
-        self._nodes = NodeHealth(api, bad_conditions, self._on_node_change)
+        self._nodes = NodeInformer(api, bad_conditions, may_write, self._on_node_change)
         self._new_term = partial(
             Reconciler,
             api,
@@ -73,7 +73,7 @@ class Controller:
 
     async def watch(self) -> None:
         """Keep the caches until cancelled. This writes nothing."""
-        caches: list[Cache[Any]] = [*self._jobs.caches.values(), self._nodes.cache]
+        caches: list[Cache[Any]] = [*self._jobs.caches.values(), *self._nodes.caches]
         caches += [cache for children in self._family for cache in children.caches]
 
         async def announce() -> None:

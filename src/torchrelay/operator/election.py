@@ -14,15 +14,15 @@ from contextlib import suppress
 from datetime import datetime, timezone
 
 from torchrelay.coordinator.relay import Address
-from torchrelay.kube import Api, ApiError, KubeError, Resource
+from torchrelay.kube import Api, ApiError, KubeError
 from torchrelay.kube.aio import AsyncApi
 from torchrelay.kube.protocol import decode_answer
+from torchrelay.kube.resources import LEASES
 from torchrelay.model.meta import Manifest
 from torchrelay.operator.settings import Lease
 
 log = logging.getLogger(__name__)
 
-LEASES = Resource("coordination.k8s.io/v1", "leases")
 
 LEASE_SECONDS = 15
 TERM_SECONDS = 10

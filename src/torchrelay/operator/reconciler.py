@@ -23,7 +23,7 @@ from torchrelay.model.status import WARNING, Event
 from torchrelay.operator.children import NO_OWNER
 from torchrelay.operator.family import Family
 from torchrelay.operator.jobs import JobKey, Jobs, Outdated, Stored, key_of
-from torchrelay.operator.nodes import NodeHealth
+from torchrelay.operator.nodes import NodeInformer
 from torchrelay.operator.observer import Observer
 from torchrelay.operator.queue import KeyedQueue
 from torchrelay.operator.recorder import Recorder
@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 _REST_PER_PLANNING = 2
 """After planning, a job waits this many times as long. So none takes over a third of the processor."""
 _SHORTEST_REST_SECONDS = 0.004
+_NOT_CHILDREN = (plan.CreateCredential, plan.PatchNode)
+"""No watch of the job's children shows these writes, so the writer could not follow them."""
 _OLD_CRD = "the cluster's CRD drops a supervised job's status; run 'torchrelay install --crds-only'"
 _NO_HISTORY = "the cluster's CRD drops the job's history; run 'torchrelay install --crds-only'"
 
@@ -50,7 +52,7 @@ class Reconciler:
         site: plan.Site,
         jobs: Jobs,
         family: Family,
-        nodes: NodeHealth,
+        nodes: NodeInformer,
         coordinator: Coordinator,
         observer: Observer,
         may_write: Callable[[], bool],
@@ -161,9 +163,9 @@ class Reconciler:
             self._writer.submit(key, None, self._writer.prepare(key, writes))
             return
 
-        started, credential = time.thread_time(), plan.CreateCredential()
+        started = time.thread_time()
         job, decided = self._plan(stored)
-        actions = [*orphans, *(each for each in decided.actions if each != credential)]
+        actions = [*orphans, *(each for each in decided.actions if not isinstance(each, _NOT_CHILDREN))]
         planned = replace(job, status=decided.status)  # Pods are rendered from what this plan records.
         chains = self._writer.prepare(key, (self._writes.of(planned, action) for action in actions))
         self._planning_seconds[key] = time.thread_time() - started
@@ -178,8 +180,11 @@ class Reconciler:
             self.queue.add_after(key, (decided.wake_at - datetime.now(timezone.utc)).total_seconds())
         if actions:
             self.queue.add_after(key, EXPECTATION_SECONDS)
-        if credential in decided.actions:
-            await self._create_credential(job)
+        for action in decided.actions:
+            if isinstance(action, plan.CreateCredential):
+                await self._create_credential(job)
+            elif isinstance(action, plan.PatchNode):
+                await self._nodes.patch(action)
 
     async def _plan_orphans(self, key: JobKey) -> tuple[plan.Action, ...]:
         stored, owners = self._jobs.get(key), self._family.pods.by_owner(key)
@@ -229,9 +234,8 @@ class Reconciler:
             departed=self._coordinator.departed(uid),
             listening_since=self._coordinator.listening_since(uid),
             credential=self._credentials.get(uid, ""),
-            unhealthy_nodes=self._nodes.problems,
+            nodes=self._nodes.observe(),
             is_cut_off=self._coordinator.is_cut_off(),
-            cordoned_nodes=self._nodes.cordoned,
             companions=[each for kind in family.companions for each in kind.owned_by(key, uid).values()],
         )
 

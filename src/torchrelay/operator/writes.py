@@ -55,8 +55,8 @@ class Writes:
     def of(self, job: Job | None, action: plan.Action) -> Write:
         """An orphan's action has no job."""
         match action:
-            case plan.CreatePod(replica, name) if job:
-                render = partial(objects.render_pod, job, replica, self._site, name)
+            case plan.CreatePod(replica, name, bans) if job:
+                render = partial(objects.render_pod, job, replica, self._site, name, bans)
                 return self._creation("Pod", job, name, render)
             case plan.CreateService(replica) if job:
                 render = partial(objects.render_service, job, replica)

@@ -19,6 +19,7 @@ from torchrelay.plan.types import (
     DeletePod,
     DeleteService,
     DeleteTensorBoard,
+    NodeBans,
     Observed,
     PatchJob,
     Plan,
@@ -133,9 +134,9 @@ class Draft:
             self._dismissed.add(key)
             self._members = None
 
-    def create(self, replica: Replica, name: str) -> None:
+    def create(self, replica: Replica, name: str, bans: NodeBans) -> None:
         if replica.role.name not in self.held_roles:
-            self.actions.append(CreatePod(replica, name))
+            self.actions.append(CreatePod(replica, name, bans))
 
     def is_deleted(self, child: Pod | Service | Deployment) -> bool:
         """By this plan, or already."""

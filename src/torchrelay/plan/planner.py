@@ -21,6 +21,7 @@ from torchrelay.plan import (
     gang,
     health,
     isolation,
+    node_bans,
     replicas,
     success,
     supervised,
@@ -136,6 +137,7 @@ def _finish(draft: Draft) -> Plan:
     tensorboard.converge(draft)
     autoscaling.converge(draft)
     gang.disband(draft)
+    node_bans.record(draft)
     if draft.job.kubedl:
         kubedl.conclude(draft)
     draft.forget_departed()

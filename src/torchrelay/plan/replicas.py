@@ -10,7 +10,7 @@ from torchrelay.model.indexes import format_indexes, parse_indexes
 from torchrelay.model.job import Replica
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, WARNING, ReplicaStatus
-from torchrelay.plan import services
+from torchrelay.plan import node_bans, services
 from torchrelay.plan.draft import Draft, pod_key
 from torchrelay.plan.types import CreateService
 
@@ -124,12 +124,13 @@ def converge(draft: Draft) -> None:
 
     pods = {pod.name for pod in observed.pods}
     succeeded = {role: draft.status.succeeded_indexes(role) for role in job.roles}
-    unserved = services.missing(draft)
+    unserved, wanted = services.missing(draft), []
     for name, replica in draft.replicas.items():
         if name in unserved:
             draft.actions.append(CreateService(replica))
         if name not in pods and replica.number not in succeeded[replica.role.name]:
-            draft.create(replica, name)
+            wanted.append((replica, name))
+    node_bans.create_pods(draft, wanted)
     services.remove_surplus(draft)
     _warn_of_overwritten_policy(draft)
 

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from torchrelay.model.companion import Companion
 from torchrelay.model.job import Replica
 from torchrelay.model.meta import Manifest
+from torchrelay.model.node import DEFAULT_DEVICE_FAULT_TTL, DeviceFault
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import Event, JobStatus
 from torchrelay.wire.contact import Contact
@@ -51,6 +52,8 @@ class Site:
     waiter: Waiter = Waiter()
     host_ports: range = range(20000, 30000)
     """For KubeDL's jobs on the host's network."""
+    device_fault_ttl: float = DEFAULT_DEVICE_FAULT_TTL
+    """For how many seconds all jobs keep off a node on which one had a device fault."""
 
     @property
     def local(self) -> bool:
@@ -58,6 +61,23 @@ class Site:
 
 
 CLUSTER = Site()
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """What is known of the cluster's nodes, by name. Nothing, if the operator may not see them."""
+
+    created_at: Mapping[str, datetime] = field(default_factory=dict)
+    """Has every node."""
+    unhealthy: Mapping[str, str] = field(default_factory=dict)
+    """What is wrong with each."""
+    cordoned: Collection[str] = ()
+    labelled: Collection[str] = ()
+    """Those with NAME_LABEL."""
+    device_faults: Mapping[str, DeviceFault] = field(default_factory=dict)
+    heartbeats: Mapping[str, datetime] = field(default_factory=dict)
+    """When each kubelet was last seen to renew its Lease, by the operator's clock."""
+    may_patch: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,12 +93,10 @@ class Observed:
     """Since when an agent that spoke would have been heard."""
     credential: str = ""
     """The hash of a token that CreateCredential has stored for the job."""
-    unhealthy_nodes: Mapping[str, str] = field(default_factory=dict)
-    """What is wrong, by the node's name."""
+    nodes: Nodes = Nodes()
     companions: Sequence[Companion] = ()
     departed: Mapping[str, Contact] = field(default_factory=dict)
     """The agents of pods that have gone, by pod UID. They have a say only in the history."""
-    cordoned_nodes: Collection[str] = ()
     is_cut_off: bool = False
     """The agents of most nodes are silent, over all of the operator's jobs."""
 
@@ -89,11 +107,24 @@ class CreateCredential:
 
 
 @dataclass(frozen=True)
+class NodeBans:
+    """The nodes that a new pod keeps off."""
+
+    by_label: tuple[str, ...] = ()
+    by_name: tuple[str, ...] = ()
+    """Those that lack NAME_LABEL."""
+
+
+NO_BANS = NodeBans()
+
+
+@dataclass(frozen=True)
 class CreatePod:
     """`objects.render_pod` gives the manifest. The name is fixed, so a repeat makes no second pod."""
 
     replica: Replica
     name: str
+    bans: NodeBans = NO_BANS
 
 
 @dataclass(frozen=True)
@@ -141,6 +172,15 @@ class MarkPod:
     pod: Pod
     labels: Mapping[str, str]
     annotations: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PatchNode:
+    """Add these to the node's own."""
+
+    name: str
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -193,6 +233,7 @@ Action: TypeAlias = (
     | StopPod
     | MarkPod
     | ReleasePod
+    | PatchNode
     | PatchService
     | PutCompanion
     | DeleteCompanion

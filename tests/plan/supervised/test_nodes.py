@@ -1,11 +1,21 @@
 """Which nodes a job leaves, and when it goes back."""
 
+import dataclasses
+
 import msgspec
 import pytest
 
 from tests.plan.supervised.jobs import supervised
-from tests.plan.supervised.world import ECC, ECHO, World, avoided_by
-from torchrelay.model.node import BAD_CONDITIONS, Node
+from tests.plan.supervised.world import ECC, ECHO, World, avoided_by, required_terms
+from tests.support import manifests
+from torchrelay.model.node import (
+    AVOID_UNTIL_ANNOTATION,
+    BAD_CONDITIONS,
+    DEVICE_FAULT_ANNOTATION,
+    Node,
+    device_fault,
+    name_label,
+)
 
 
 def on_nodes(nodes, workers=2, rejecting="", **settings):
@@ -62,6 +72,90 @@ def test_a_new_checkpoint_makes_them_free_again():
         world.holder(0).agent.progress(saved_step=step)
         break_gpu(world, world.holder(0).node).settle()
     assert (world.status.state, nodes_in_use(world)) == ("Running", "i")
+
+
+def next_job(earlier, manifest=None, ttl=86400):
+    """Start another job on the same nodes, as the earlier one left them."""
+    world = World(manifest or supervised(1))
+    world.site = dataclasses.replace(world.site, device_fault_ttl=ttl)
+    for name in ("now", "nodes", "labelled_nodes", "node_annotations"):
+        setattr(world, name, getattr(earlier, name))
+    return world.settle()
+
+
+def test_the_next_job_keeps_off_a_node_with_a_device_fault_for_a_day():
+    first = break_gpu(on_nodes("abc", 1), "a").settle()
+    second = next_job(first)
+    assert (nodes_in_use(second), "NodeAvoided" in second.reasons()) == ("b", True)
+    first.now += 86400
+    assert nodes_in_use(next_job(first)) == "a"
+
+
+def test_a_shorter_time_to_live_holds_for_earlier_faults_too():
+    first = break_gpu(on_nodes("abc", 1), "a").settle(60, 5)
+    assert [nodes_in_use(next_job(first, ttl=ttl)) for ttl in (0, 59, 61)] == ["a", "a", "b"]
+
+
+def test_an_administrator_ends_the_ban_even_while_the_first_job_runs():
+    first = break_gpu(on_nodes("abc", 1), "a").settle()
+    del first.node_annotations["a"][AVOID_UNTIL_ANNOTATION]
+    assert nodes_in_use(next_job(first.settle(60, 5))) == "a"
+
+
+def test_a_new_machine_of_the_same_name_does_not_inherit_the_fault():
+    world = break_gpu(on_nodes("abc", 1), "a").settle(60, 5)
+    world.node_annotations, world.nodes_created = {}, world.now
+    assert nodes_in_use(next_job(world.settle())) == "a"
+
+
+def test_a_job_that_needs_a_remembered_node_gets_it_after_a_wait():
+    second = next_job(break_gpu(on_nodes("ab", 1), "a").settle(), supervised(2))
+    assert second.settle(25, 5).state.attempt is None
+    assert nodes_in_use(second.settle(10, 5)) == "ab"
+
+
+def test_at_most_half_of_the_nodes_are_remembered():
+    first = on_nodes("abcde", 1)
+    for node in "abcd":
+        break_gpu(first, node).settle(20, 5)
+    assert avoided_by(next_job(first).holder(0)) == ["c", "d"]
+
+
+def test_a_plain_job_only_prefers_other_nodes():
+    plain = World(manifests.job(master=manifests.role()))
+    first = break_gpu(on_nodes("ab", 1), "a").settle()
+    plain.nodes, plain.node_annotations, plain.labelled_nodes = first.nodes, first.node_annotations, {"a"}
+    plain.operate()
+    rule = {"key": "torchrelay/node", "operator": "NotIn", "values": ["a"]}
+    assert plain.pod(0).manifest["spec"]["affinity"]["nodeAffinity"] == {
+        "preferredDuringSchedulingIgnoredDuringExecution": [
+            {"weight": 100, "preference": {"matchExpressions": [rule]}}
+        ]
+    }
+
+
+def test_a_pod_that_waits_for_a_new_node_has_an_affinity_that_karpenter_takes():
+    """Karpenter ignores a pod with a required `matchFields`, or a rule on kubernetes.io/hostname."""
+    world = break_gpu(on_nodes("ab"), "b").settle()
+    rule = {"key": "torchrelay/node", "operator": "NotIn", "values": ["b"]}
+    assert (world.pod(1).node, required_terms(world.pod(1))) == ("", [{"matchExpressions": [rule]}])
+
+
+def test_without_the_permission_to_patch_nodes_a_ban_names_the_node():
+    world = on_nodes("ab")
+    world.may_patch_nodes = False
+    rule = {"key": "metadata.name", "operator": "NotIn", "values": ["b"]}
+    assert required_terms(break_gpu(world, "b").settle().pod(1)) == [{"matchFields": [rule]}]
+
+
+def test_long_node_names_give_distinct_labels_that_fit():
+    labels = {name_label("n" * 200 + last) for last in "ab"}
+    assert [len(each) for each in labels] == [63, 63]
+
+
+@pytest.mark.parametrize("text", ["", "yesterday", "2027-01-01T00:00:00"])
+def test_an_annotation_that_is_no_time_bans_nothing(text):
+    assert device_fault({DEVICE_FAULT_ANNOTATION: text, AVOID_UNTIL_ANNOTATION: text}) is None
 
 
 def test_a_pod_that_is_pinned_to_its_node_is_not_kept_off_it():

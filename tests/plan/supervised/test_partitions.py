@@ -1,5 +1,7 @@
 """Silence that is the network's, and silence that is a node's."""
 
+import pytest
+
 from tests.plan.supervised.jobs import training
 from tests.plan.supervised.world import ECHO
 
@@ -51,3 +53,37 @@ def test_but_not_while_other_jobs_nodes_are_silent_too():
     world.is_cut_off = False
     world.settle(4).holder(0).cut_off = False
     assert world.settle(60).state.last_cause is None
+
+
+def with_leases(world, seconds, *nodes):
+    return world.settle(seconds, 1, lambda: world.renew_leases(*nodes))
+
+
+def test_nor_while_its_kubelet_renews_its_lease():
+    world = training(1)
+    node = world.holder(0).node
+    with_leases(cut_off(with_leases(world, 9, node), 0), 60, node).holder(0).cut_off = False
+    assert with_leases(world, 60, node).state.last_cause is None
+
+
+def test_but_an_agent_that_stays_silent_on_a_live_node_is_lost_in_the_end():
+    world = cut_off(training(1), 0)
+    node = world.holder(0).node
+    assert with_leases(world, 295, node).state.last_cause is None
+    assert with_leases(world, 25, node).state.last_cause.kind == "NodeLost"
+
+
+@pytest.mark.parametrize("dies_at", [10, 11, 19])
+@pytest.mark.parametrize(("pods", "seconds"), [(1, 16), (2, 31)])
+def test_nodes_whose_leases_stop_are_lost_before_kubernetes_says_so(pods, seconds, dies_at):
+    world = training(pods)
+    with_leases(world, dies_at, *(world.holder(rank).node for rank in range(pods)))
+    assert cut_off(world, *range(pods)).settle(seconds, 1).state.last_cause.kind == "NodeLost"
+
+
+def test_so_is_a_node_that_dies_during_a_partition():
+    world = cut_off(training(), 0, 1)
+    nodes = [world.holder(rank).node for rank in range(2)]
+    assert with_leases(world, 60, *nodes).state.last_cause is None
+    cause = with_leases(world, 31, nodes[0]).state.last_cause
+    assert (cause.kind, cause.node) == ("NodeLost", nodes[1])

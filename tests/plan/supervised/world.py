@@ -12,6 +12,7 @@ from torchrelay.agent.supervisor import seconds_to_answer
 from torchrelay.dialects.manifests import read_status, to_job, write_status
 from torchrelay.model import pod as model
 from torchrelay.model.meta import KeptAnnotations, Meta
+from torchrelay.model.node import device_fault
 from torchrelay.plan.objects import render_pod
 from torchrelay.wire.contact import Contact
 from torchrelay.wire.messages import Ending, Order, Progress, Report, Stack
@@ -147,10 +148,19 @@ class Pod:
         )
 
 
-def avoided_by(pod):
+def required_terms(pod):
     rule = pod.manifest["spec"].get("affinity", {}).get("nodeAffinity", {})
-    terms = rule.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
-    return [node for term in terms for field in term["matchFields"] for node in field["values"]]
+    return rule.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
+
+
+def avoided_by(pod):
+    return [
+        node
+        for term in required_terms(pod)
+        for rules in term.values()
+        for rule in rules
+        for node in rule["values"]
+    ]
 
 
 def _created(manifest):
@@ -170,6 +180,11 @@ class World:
         """How many pods the nodes can hold."""
         self.unhealthy_nodes = {}
         self.cordoned_nodes = set()
+        self.labelled_nodes = set()
+        self.node_annotations = {}
+        self.nodes_created = 0
+        self.may_patch_nodes = True
+        self.heartbeats = {}
         self.is_cut_off = False
         self.nodes = None
         """Their names, if there are only these. Each holds one pod."""
@@ -231,11 +246,26 @@ class World:
             departed=self.departed,
             listening_since=at(self.listening_since),
             credential=self.credential,
-            unhealthy_nodes=self.unhealthy_nodes,
+            nodes=self.observe_nodes(),
             is_cut_off=self.is_cut_off,
-            cordoned_nodes=self.cordoned_nodes,
         )
         return plan.plan(self.job, observed, at(self.now), self.site)
+
+    def observe_nodes(self):
+        faults = {node: device_fault(marks) for node, marks in self.node_annotations.items()}
+        return plan.Nodes(
+            created_at=dict.fromkeys(self.nodes or (), at(self.nodes_created)),
+            unhealthy=self.unhealthy_nodes,
+            cordoned=self.cordoned_nodes,
+            labelled=self.labelled_nodes,
+            device_faults={node: fault for node, fault in faults.items() if fault},
+            heartbeats=self.heartbeats,
+            may_patch=self.may_patch_nodes,
+        )
+
+    def renew_leases(self, *nodes):
+        """As their kubelets do, every ten seconds."""
+        self.heartbeats |= dict.fromkeys(nodes, at(self.now // 10 * 10))
 
     def services(self):
         return []
@@ -254,10 +284,13 @@ class World:
         match action:
             case plan.CreateCredential():
                 self.credential = "0123456789"
-            case plan.CreatePod(replica, name) if name not in self.pods:
+            case plan.CreatePod(replica, name, bans) if name not in self.pods:
                 self.made += 1
                 uid = str(uuid.uuid5(uuid.NAMESPACE_DNS, str(self.made)))
-                self.pods[name] = Pod(render_pod(self.job, replica, self.site, name), uid, self.now)
+                self.pods[name] = Pod(render_pod(self.job, replica, self.site, name, bans), uid, self.now)
+            case plan.PatchNode(node, labels, annotations):
+                self.labelled_nodes |= set(labels.values())
+                self.node_annotations.setdefault(node, {}).update(annotations)
             case plan.DeletePod(seen) if (pod := self.pods.get(seen.name)) and pod.uid == seen.metadata.uid:
                 self.delete(pod)
             case plan.StopPod(seen) if (pod := self.pods.get(seen.name)) and not pod.cut_off:

@@ -73,6 +73,7 @@ def site_of(arguments: Namespace) -> "Site":
         gang_scheduler=arguments.gang_scheduler_name,
         network_policies=arguments.network_policies,
         host_ports=arguments.hostnetwork_port_range or default.host_ports,
+        device_fault_ttl=arguments.device_fault_ttl,
         waiter=plan.Waiter(
             arguments.pytorch_init_container_image or default.waiter.image,
             arguments.pytorch_init_container_max_tries or default.waiter.max_tries,

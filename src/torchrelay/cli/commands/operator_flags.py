@@ -5,9 +5,9 @@ import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
-from torchrelay.cli.arguments import positive_number
+from torchrelay.cli.arguments import duration, positive_number
 from torchrelay.model.names import is_dns_name
-from torchrelay.model.node import BAD_CONDITIONS
+from torchrelay.model.node import BAD_CONDITIONS, DEFAULT_DEVICE_FAULT_TTL
 
 OFF = ("", 0)
 DEFAULT_TEMPLATE_FILE = Path("/etc/config/initContainer.yaml")
@@ -100,6 +100,13 @@ def _add_job_flags(parser: ArgumentParser) -> None:
         help=f"supervised jobs leave a node with it, as with {', '.join(BAD_CONDITIONS)} (repeatable)",
     )
     add(
+        "--device-fault-ttl",
+        metavar="DURATION",
+        type=_ttl,
+        default=DEFAULT_DEVICE_FAULT_TTL,
+        help="for how long all jobs keep off a node with a device fault, or 0 for not at all (default: 24h)",
+    )
+    add(
         "--pytorch-init-container-image",
         metavar="IMAGE",
         help="of the container in which a plain Worker waits for its Master (default: alpine:3.10)",
@@ -168,6 +175,12 @@ def _rate(text: str) -> float:
     if not 0 < rate < math.inf:
         raise ArgumentTypeError(f"{text!r} is not a number above 0; for no limit, leave the flag out")
     return rate
+
+
+def _ttl(text: str) -> float:
+    if (seconds := duration(text)) > duration("365d"):
+        raise ArgumentTypeError(f"{text!r} is too long; use at most 365d")
+    return seconds
 
 
 def _name(text: str) -> str:

@@ -1,9 +1,11 @@
 from argparse import ArgumentParser, Namespace
+from datetime import datetime, timezone
 
 from torchrelay.cli.arguments import add_output_flag, connect
 from torchrelay.cli.output import keep_showing, print_data, print_fields, print_section, print_table
 from torchrelay.cli.views import NONE
 from torchrelay.client import NodeInfo
+from torchrelay.model.duration import short_duration
 
 _MODES = ("none", "exclusive", "topology", "share")
 _RULE = "-" * 99
@@ -46,6 +48,14 @@ def _mode(node: NodeInfo) -> str:
     return "exclusive" if node.total_gpus else "none"
 
 
+def _device_fault(node: NodeInfo) -> str:
+    if node.device_fault is None:
+        return "<none>"
+    (at, until), now = node.device_fault, datetime.now(timezone.utc)
+    ago, left = (short_duration(each.total_seconds()) for each in (now - at, until - now))
+    return f"{ago} ago, avoided for {left} more"
+
+
 def _print_summary(nodes: list[NodeInfo]) -> None:
     columns: dict[str, list[object]] = {
         "NAME": [node.name for node in nodes],
@@ -59,12 +69,15 @@ def _print_summary(nodes: list[NodeInfo]) -> None:
         columns["GPU(Mode)"] = [_mode(node) for node in nodes]
     if any(node.unhealthy_gpus for node in nodes):
         columns["UNHEALTHY"] = [node.unhealthy_gpus for node in nodes]
+    if any(node.device_fault for node in nodes):
+        columns["DEVICE FAULT"] = [_device_fault(node) for node in nodes]
     print_table(list(columns), zip(*columns.values(), strict=True))
 
 
 def _print_details(node: NodeInfo, *, with_usage: bool) -> None:
     print_fields(
         {"Name": node.name, "Status": node.status, "Role": node.role, "Type": _type(node), "Address": node.ip}
+        | ({"DeviceFault": _device_fault(node)} if node.device_fault else {})
     )
     if node.total_gpus:
         print_section(
@@ -95,6 +108,8 @@ def _type(node: NodeInfo) -> str:
 
 def _data(nodes: list[NodeInfo]) -> dict[str, list[dict[str, object]]]:
     def common(node: NodeInfo) -> dict[str, object]:
+        fault = node.device_fault
+        times = fault and {"at": fault.at.isoformat(), "avoidUntil": fault.avoid_until.isoformat()}
         return {
             "name": node.name,
             "description": "",
@@ -102,6 +117,7 @@ def _data(nodes: list[NodeInfo]) -> dict[str, list[dict[str, object]]]:
             "status": node.status,
             "role": node.role,
             "type": _type(node),
+            **({"deviceFault": times} if times else {}),
         }
 
     def gpus(node: NodeInfo) -> dict[str, object]:

@@ -12,7 +12,7 @@ from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.dialects.naming import NAMES
 from torchrelay.explain.facts import Lease, Node, Note, Quota, Taint, Ticket
 from torchrelay.kube import Api, ApiError, KubeError, Resource
-from torchrelay.kube.resources import EVENTS, NODES, PODS
+from torchrelay.kube.resources import EVENTS, LEASES, NODES, PODS
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Pod, PodCondition
@@ -22,7 +22,6 @@ from torchrelay.plan.objects import gang
 LEASE = "torchrelay"
 USUAL_HOME = "torchrelay-system"
 
-_LEASES = Resource("coordination.k8s.io/v1", "leases")
 _POD_GROUPS = [Resource(gang.api_version(scheduler), "podgroups") for scheduler in (gang.VOLCANO, "other")]
 _QUOTAS = Resource("v1", "resourcequotas")
 _WORKLOADS = [Resource(f"kueue.x-k8s.io/{version}", "workloads") for version in ("v1beta2", "v1beta1")]
@@ -116,7 +115,7 @@ class Evidence:
         found = [
             Lease(namespace=home, renewed_at=msgspec.convert(renewed, datetime))
             for home in dict.fromkeys(homes)
-            if (lease := self._get("", _LEASES.path(home, LEASE)))
+            if (lease := self._get("", LEASES.path(home, LEASE)))
             and (renewed := lease["spec"].get("renewTime"))
         ]
         return max(found, key=lambda each: each.renewed_at, default=None)

@@ -1,5 +1,7 @@
 """The cluster's nodes, and who holds their GPUs."""
 
+from datetime import datetime, timezone
+
 from torchrelay.client.cluster.access import peek
 from torchrelay.client.place import GpuUser, NodeInfo
 from torchrelay.dialects.kubeflow.names import as_selector
@@ -7,6 +9,7 @@ from torchrelay.kube import Api
 from torchrelay.kube.resources import NODES, PODS
 from torchrelay.model.job import GPU, requested_gpus
 from torchrelay.model.meta import Manifest
+from torchrelay.model.node import device_fault
 
 _ROLE_PREFIX = "node-role.kubernetes.io/"
 _HOLDING = {"fieldSelector": "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"}
@@ -39,6 +42,7 @@ def _describe(node: Manifest, users: list[GpuUser]) -> NodeInfo:
     labels = node["metadata"].get("labels", {})
     roles = sorted(key.removeprefix(_ROLE_PREFIX) for key in labels if key.startswith(_ROLE_PREFIX))
     cordoned = ",SchedulingDisabled" if node["spec"].get("unschedulable") else ""
+    fault = device_fault(node["metadata"].get("annotations", {}))
     return NodeInfo(
         name=node["metadata"]["name"],
         ip=_address(node),
@@ -47,6 +51,7 @@ def _describe(node: Manifest, users: list[GpuUser]) -> NodeInfo:
         total_gpus=_gpus(node, "capacity"),
         unhealthy_gpus=max(0, _gpus(node, "capacity") - _gpus(node, "allocatable")),
         users=tuple(users),
+        device_fault=fault if fault and fault.avoid_until > datetime.now(timezone.utc) else None,
     )
 
 

@@ -4,17 +4,19 @@ from torchrelay.dialects.naming import NAMES
 from torchrelay.dialects.text import literal
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.objects import gang, kubedl, kubeflow
+from torchrelay.plan.objects import affinity, gang, kubedl, kubeflow
 from torchrelay.plan.objects.owned import LOOPBACK, owned_metadata
 from torchrelay.plan.objects.supervised import supervised_spec, supervision_labels
 from torchrelay.plan.restarts import pod_restart_policy
-from torchrelay.plan.types import CLUSTER, Site
+from torchrelay.plan.types import CLUSTER, NO_BANS, NodeBans, Site
 from torchrelay.wire.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
 
 __all__ = ["LOOPBACK", "render_pod"]
 
 
-def render_pod(job: Job, replica: Replica, site: Site = CLUSTER, name: str = "") -> Manifest:
+def render_pod(
+    job: Job, replica: Replica, site: Site = CLUSTER, name: str = "", bans: NodeBans = NO_BANS
+) -> Manifest:
     role = replica.role
     has_agent = job.supervised and role.name in job.roles
     users_metadata = role.template.get("metadata", {})
@@ -36,6 +38,7 @@ def render_pod(job: Job, replica: Replica, site: Site = CLUSTER, name: str = "")
         gang.enlist(job, site, role, pod)
     if has_agent and not site.local:
         pod["spec"] = supervised_spec(job, role, site, spec)
+    affinity.keep_off(pod, bans, is_required=has_agent)
     return pod
 
 

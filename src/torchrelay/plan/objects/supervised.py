@@ -3,7 +3,6 @@
 import re
 import shlex
 from base64 import b64encode
-from collections.abc import Iterable
 from functools import lru_cache
 from zlib import crc32
 
@@ -104,14 +103,11 @@ def supervised_spec(job: Job, role: Role, site: Site, spec: Manifest) -> Manifes
         ],
         "volumeMounts": [*mounts, *({"name": volume["name"], "mountPath": path} for volume, path in added)],
     }
-    spec = spec | {
+    return spec | {
         "containers": [wrapped if each is main else each for each in spec["containers"]],
         "volumes": [*volumes, *(volume for volume, _ in added)],
         "terminationGracePeriodSeconds": job.save_grace,
     }
-    # A kubelet would reject a pod that is both pinned to its node and kept off it.
-    avoided = () if spec.get("nodeName") else {*_state(job).avoided_nodes, *_state(job).faulty_nodes}
-    return spec | {"affinity": _avoiding(spec.get("affinity", {}), avoided)} if avoided else spec
 
 
 def render_secret(job: Job, credential: str, files: dict[str, bytes]) -> Manifest:
@@ -146,15 +142,3 @@ def _secret_name(job: Job, credential: str) -> str:
 
 def _state(job: Job) -> Supervision:
     return job.status.supervision or Supervision()
-
-
-def _avoiding(affinity: Manifest, nodes: Iterable[str]) -> Manifest:
-    """Terms are alternatives, so each of the user's gets the rule. A field's rule can name only one node."""
-    key = "requiredDuringSchedulingIgnoredDuringExecution"
-    of_nodes = affinity.get("nodeAffinity", {})
-    rules = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in sorted(nodes)]
-    terms = [
-        term | {"matchFields": [*term.get("matchFields", ()), *rules]}
-        for term in of_nodes.get(key, {}).get("nodeSelectorTerms") or [{}]
-    ]
-    return affinity | {"nodeAffinity": of_nodes | {key: {"nodeSelectorTerms": terms}}}

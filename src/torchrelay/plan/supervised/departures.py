@@ -38,7 +38,7 @@ def has_exited(pod: Pod) -> bool:
 def departure(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
     if pod.metadata.deleting or has_exited(pod):
         return _disruption(group, pod) or _failure(pod)
-    if problem := group.draft.observed.unhealthy_nodes.get(pod.spec.node_name):
+    if problem := group.draft.observed.nodes.unhealthy.get(pod.spec.node_name):
         return of_pod(kinds.NODE_UNHEALTHY, pod, f"must leave its node, which has {one_line(problem)}")
     if group.contact(pod) is None:
         if pod.metadata.labels.get(COORDINATOR_LABEL) != coordinator_mark(group.draft.site):

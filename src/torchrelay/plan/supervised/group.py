@@ -14,6 +14,8 @@ from torchrelay.wire.contact import Contact
 from torchrelay.wire.messages import Ending, Report
 
 _UNBEGUN = Supervision()
+_SILENT_NODE = timedelta(seconds=30)
+"""Three missed renewals of a node's Lease. Kubernetes itself waits 40 to 50 s."""
 
 
 class Member(NamedTuple):
@@ -102,11 +104,14 @@ class Group:
         return max(contact.heard_at, self._listening_since) if contact else self._listening_since
 
     def is_silent(self, pod: Pod) -> bool:
-        """Return whether its agent counts as lost. In a partition, that takes a node that is not Ready."""
+        """Return whether its agent counts as lost. In a partition, its node must be silent too."""
         since, state = self.last_heard(pod), self.state
         if (state.cut_off_since or state.reconnected_at) and not pod.is_cut_off:
             if state.cut_off_since:
-                return False
+                heartbeat = self.draft.observed.nodes.heartbeats.get(pod.spec.node_name)
+                return heartbeat is not None and self.draft.due(
+                    max(since + self._lost_after, max(since, heartbeat) + _SILENT_NODE)
+                )
             since = max(since, state.reconnected_at or since)
         return self.draft.due(since + self._lost_after)
 

@@ -2,15 +2,18 @@
 
 from datetime import timedelta
 
+from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
 from torchrelay.plan.objects.supervised import COORDINATOR_LABEL, coordinator_mark
 from torchrelay.plan.supervised.departures import has_exited
 from torchrelay.plan.supervised.group import Group
 from torchrelay.wire import failures
 
+_LONGEST_DOUBT = timedelta(minutes=5)
+
 
 def observe(group: Group) -> None:
-    """Record whether the job is cut off. While it is, silence counts only for a node that is not Ready."""
+    """Record whether the job is cut off. While it is, silence counts only if the node is silent too."""
     state, attempt = group.state, group.live_attempt
     # Once the training has broken off, there is nothing left to spare.
     is_training = (
@@ -23,7 +26,7 @@ def observe(group: Group) -> None:
         # An agent that is back with no news wakes no one.
         group.draft.due(group.now + timedelta(seconds=group.options.lost_after / 2))
         message = (
-            "Most agents have fallen silent together, so training is left alone while their nodes are Ready; "
+            "Most agents have fallen silent together, so training is left alone while their nodes are alive; "
             f"check the network between the pods and {group.draft.site.coordinator}."
         )
         group.draft.tell(WARNING, "CoordinatorUnreachable", message, str(group.state.cut_off_since))
@@ -32,7 +35,7 @@ def observe(group: Group) -> None:
 
 
 def _are_most_silent(group: Group) -> bool:
-    """The silence of one node's agents is no sign of a partition, unless other jobs' are silent too."""
+    """Return whether most agents are silent in a way that the loss of one node does not explain."""
     mark = coordinator_mark(group.draft.site)
     pods = [
         pod
@@ -44,5 +47,17 @@ def _are_most_silent(group: Group) -> bool:
     since = group.now - timedelta(seconds=group.options.lost_after / 2)
     silent = [pod for pod in pods if group.last_heard(pod) <= since]
     is_overdue = group.state.cut_off_since or any(map(group.is_silent, silent))
+    if not is_overdue or 2 * len(silent) <= len(pods):
+        return False
     is_widespread = group.draft.observed.is_cut_off or len({pod.spec.node_name for pod in silent}) > 1
-    return bool(is_overdue) and is_widespread and 2 * len(silent) > len(pods)
+    return is_widespread or _is_node_alive(group, silent[0])
+
+
+def _is_node_alive(group: Group, pod: Pod) -> bool:
+    """Return whether the pod's kubelet has renewed its Lease since the agent fell silent, not long ago.
+
+    The agent itself may be stuck, so one node does not get the benefit of the doubt for ever.
+    """
+    heartbeat, since = group.draft.observed.nodes.heartbeats.get(pod.spec.node_name), group.last_heard(pod)
+    missed_at = since + timedelta(seconds=2 * group.heartbeat_seconds)
+    return heartbeat is not None and heartbeat > missed_at and not group.draft.due(since + _LONGEST_DOUBT)

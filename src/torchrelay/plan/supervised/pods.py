@@ -4,6 +4,7 @@ from torchrelay.dialects.kubedl.names import FINALIZER
 from torchrelay.model import supervision as kinds
 from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import Pod
+from torchrelay.plan import node_bans
 from torchrelay.plan.draft import pod_key
 from torchrelay.plan.objects.supervised import ROUND_LABEL
 from torchrelay.plan.supervised import causes, nodes, retries
@@ -40,6 +41,7 @@ def dismiss_unfit(group: Group) -> None:
         if cause.kind in (kinds.NODE_LOST, kinds.NODE_UNHEALTHY, *causes.NODE_FAULTS):
             nodes.avoid(group, pod.spec.node_name)
     nodes.lift_bans(group)
+    nodes.remake_unplaced(group)
 
 
 def converge(group: Group) -> None:
@@ -52,9 +54,12 @@ def converge(group: Group) -> None:
         return
     filled = {replica.name for replica, _ in draft.members}
     by_name = {pod.name: pod for pod in group.pods}
-    for replica in draft.replicas.values():
-        if replica.name not in filled and (name := _free_name(group, replica, by_name)):
-            draft.create(replica, name)
+    wanted = [
+        (replica, name)
+        for replica in draft.replicas.values()
+        if replica.name not in filled and (name := _free_name(group, replica, by_name))
+    ]
+    node_bans.create_pods(draft, wanted)
 
 
 def release(group: Group) -> set[str]:

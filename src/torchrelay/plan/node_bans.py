@@ -1,0 +1,91 @@
+"""Which nodes a job's new pods keep off: those that it has left, and those that failed other jobs.
+
+A device fault is remembered on the Node, so it outlasts the job and the operator, and goes with the machine.
+"""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from torchrelay.model.job import Replica
+from torchrelay.model.node import AVOID_UNTIL_ANNOTATION, DEVICE_FAULT_ANNOTATION, NAME_LABEL, name_label
+from torchrelay.model.status import NORMAL
+from torchrelay.model.supervision import Supervision
+from torchrelay.plan.draft import Draft
+from torchrelay.plan.types import NodeBans, PatchNode
+
+MAX_NODES = 64
+"""Of each kind of ban, so that a status and a pod stay small."""
+
+_NO_STATE = Supervision()
+
+
+def banned_nodes(draft: Draft) -> list[str]:
+    """Return the nodes that the job keeps off, with the one to go back to first at the front."""
+    state = draft.status.supervision or _NO_STATE
+    own_faults = sorted(state.faulty_nodes, key=state.faulty_nodes.__getitem__)
+    return list(dict.fromkeys([*sorted(state.avoided_nodes), *_remembered(draft), *own_faults]))
+
+
+def current(draft: Draft) -> NodeBans:
+    banned, labelled = sorted(banned_nodes(draft)), draft.observed.nodes.labelled
+    return NodeBans(
+        by_label=tuple(node for node in banned if node in labelled),
+        by_name=tuple(node for node in banned if node not in labelled),
+    )
+
+
+def create_pods(draft: Draft, wanted: Sequence[tuple[Replica, str]]) -> None:
+    """Create a pod of each name under the bans, and tell the job of those that it has no other record of."""
+    if not wanted:
+        return
+    bans = current(draft)
+    for replica, name in wanted:
+        draft.create(replica, name, bans)
+    if nodes := _remembered(draft):
+        message = f"New pods keep off nodes on which another job had a device fault: {', '.join(nodes)}."
+        draft.tell(NORMAL, "NodeAvoided", message)
+
+
+def record(draft: Draft) -> None:
+    """Label the nodes that the job has left, and note its device faults on them for other jobs."""
+    state, nodes = draft.status.supervision, draft.observed.nodes
+    if not (state and nodes.may_patch):
+        return
+    for node in sorted({*state.avoided_nodes, *state.faulty_nodes} & nodes.created_at.keys()):
+        labels = {} if node in nodes.labelled else {NAME_LABEL: name_label(node)}
+        annotations = _unrecorded_fault(draft, node, state.faulty_nodes.get(node))
+        if annotations or (labels and not draft.status.finished):
+            draft.actions.append(PatchNode(node, labels, annotations))
+
+
+def _remembered(draft: Draft) -> list[str]:
+    """Return the nodes with another job's recent device fault, oldest first.
+
+    They are at most half of the nodes: any script can report a fault, and a bad image does so everywhere.
+    """
+    state, nodes = draft.status.supervision or _NO_STATE, draft.observed.nodes
+    ttl = timedelta(seconds=draft.site.device_fault_ttl)
+    recent = sorted(
+        (fault.at, node)
+        for node, fault in nodes.device_faults.items()
+        if not draft.due(min(fault.avoid_until, fault.at + ttl))
+    )
+    limit = min(len(nodes.created_at) // 2, MAX_NODES)
+    return [
+        node
+        for at, node in recent[max(len(recent) - limit, 0) :]
+        if node not in state.faulty_nodes
+        and not (node in state.allowed_nodes and state.allowed_nodes[node] >= at)
+    ]
+
+
+def _unrecorded_fault(draft: Draft, node: str, at: datetime | None) -> dict[str, str]:
+    """Return the annotations that the node lacks for the job's fault. A newer namesake gets none."""
+    if at is None:
+        return {}
+    nodes, at = draft.observed.nodes, at.replace(microsecond=0)
+    until, known = at + timedelta(seconds=draft.site.device_fault_ttl), nodes.device_faults.get(node)
+    if until <= draft.now or nodes.created_at[node] > at or (known and known.at >= at):
+        return {}
+    times = {DEVICE_FAULT_ANNOTATION: at, AVOID_UNTIL_ANNOTATION: until}
+    return {key: moment.strftime("%Y-%m-%dT%H:%M:%SZ") for key, moment in times.items()}
