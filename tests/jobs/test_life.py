@@ -96,10 +96,23 @@ def test_the_deadline_fires_while_nothing_else_happens(place):
 def test_clean_pod_policy(place, policy, left):
     manifest = job(master=place.role("gate started"), worker=place.role("touch started; gate never"))
     manifest["spec"]["cleanPodPolicy"] = policy
+    manifest["metadata"]["annotations"] = {"torchrelay/wait-for-workers": "1s"}
     place.apply(manifest)
-    place.cli("wait", "train")
+    assert "had not finished: train-worker-0" in place.cli("wait", "train").stderr
     place.until_pods(left)
     assert place.job().state == "Succeeded"
+
+
+def test_a_worker_that_outlasts_the_master_finishes_its_output(place):
+    worker = place.role("gate go; echo part >parts")
+    place.apply(job(master=place.role("gate end"), worker=worker, cleanPodPolicy="Running"))
+    place.until_pods({"master-0": "Running", "worker-0": "Running"})
+    place.open_gate("end")
+    until(lambda: place.status()["replicaStatuses"]["Master"].get("succeeded"))
+    assert place.job().state == "Running"
+    place.open_gate("go")
+    assert place.cli("wait", "train").stderr.endswith("has succeeded.\n")
+    assert place.lines("parts") == ["part"]
 
 
 def test_the_ttl_removes_a_finished_job(place):

@@ -75,7 +75,7 @@ def run(local):
 @pytest.fixture
 def applied(local):
     trainer = role(["python", FAMILY], policy="Never", pod={"terminationGracePeriodSeconds": 1})
-    local.apply(job(master=trainer, worker=trainer))
+    local.apply(job(master=trainer, worker=trainer, annotations={"torchrelay/wait-for-workers": "1s"}))
     return Training(local)
 
 

@@ -17,9 +17,19 @@ def at(seconds):
     return START + timedelta(seconds=seconds)
 
 
-def pod(replica, phase="Running", *, code=None, restarts=0, deleting=False, grace=0, generation=0):
+def pod(
+    replica,
+    phase="Running",
+    *,
+    code=None,
+    restarts=0,
+    deleting=False,
+    grace=0,
+    generation=0,
+    finished_at=None,
+):
     name = f"train-{replica}"
-    ending = None if code is None else model.Terminated(exit_code=code)
+    ending = None if code is None else model.Terminated(exit_code=code, finished_at=finished_at)
     container = model.ContainerStatus(
         name="pytorch", restart_count=restarts, state=model.ContainerState(terminated=ending)
     )

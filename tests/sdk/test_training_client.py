@@ -31,7 +31,7 @@ def test_a_job_from_a_model_is_created_listed_read_updated_and_deleted(sdk, clus
 
     roles = {
         "Master": replicas("echo rank $RANK; gate end"),
-        "Worker": replicas("echo rank $RANK; gate never"),
+        "Worker": replicas("echo rank $RANK; gate end"),
     }
     model = KubeflowOrgV1PyTorchJob(
         api_version="kubeflow.org/v1",

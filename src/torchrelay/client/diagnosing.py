@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from torchrelay import plan
 from torchrelay.client.cluster.evidence import USUAL_HOME, Evidence, operators_home
 from torchrelay.client.cluster.place import Cluster
 from torchrelay.client.info import Instance, JobInfo
@@ -81,6 +82,8 @@ class _Inquiry:
             if cluster and not job.queued:
                 self._learn(workload=cluster.workload(expected=KUEUE_LABEL in job.metadata.labels))
             return
+        if not job.supervised and any(map(suspects.has_failed, facts.pods)):
+            self._learn(is_about_to_fail=plan.will_fail(job, (*facts.pods, *facts.leaving), facts.now))
         if facts.live_attempt:
             self._ask_agents()
         candidates = suspects.suspects(facts.pods)

@@ -13,7 +13,7 @@ from torchrelay.model.schema import subfield, suggestion
 
 KNOWN = (
     job.SUPERVISE_ANNOTATION,
-    *(PREFIX + flag for flag in options.FLAGS),
+    *(PREFIX + name for name in options.NAMES),
     output.ANNOTATION,
     job.LOGDIR_ANNOTATION,
     job.TENSORBOARD_IMAGE_ANNOTATION,

@@ -101,6 +101,8 @@ class Facts(Record, frozen=True):
     """What is wrong with its spec. `job` is then only an outline."""
     manager: str = ""
     """The controller that runs it, if that is not ours."""
+    is_about_to_fail: bool = False
+    """A plain job's pods have failed it, and its status has yet to say so."""
 
     suspect: Pod | None = None
     """The one pod that was looked at closely."""

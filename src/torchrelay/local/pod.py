@@ -127,7 +127,9 @@ class LocalPod:
             Segments(self._folder.scratch(self._metadata.name)).remove_all()  # A killed agent has not.
             reason = "Error" if ended.exit_code else "Completed"
             message = ended.detail or self._termination_log()
-            ending = model.Terminated(exit_code=ended.exit_code, reason=reason, message=message)
+            ending = model.Terminated(
+                exit_code=ended.exit_code, reason=reason, message=message, finished_at=_now()
+            )
             if self.may_restart and model.restarts_in_place(
                 self._policy, ended.exit_code, init=name != MAIN_CONTAINER
             ):

@@ -1,4 +1,4 @@
-"""A supervised job's options. Each is a flag and the annotation `torchrelay/<flag>`, never a spec field."""
+"""A job's options. Each is the annotation `torchrelay/<name>`, never a spec field, and most are flags too."""
 
 import re
 from collections.abc import Mapping
@@ -11,9 +11,18 @@ PREFIX = "torchrelay/"
 DEFAULT_RETRIES = 3
 DEFAULT_SAVE_GRACE = 120
 
-_SHORTEST_SECONDS = {"lost-after": 2, "hang-after": 1, "save-grace": 0, "start-deadline": 1}
+FLAGS = ("lost-after", "hang-after", "save-grace", "start-deadline", "preload", "no-warm-start")
+"""Those of a supervised job."""
+NAMES = (*FLAGS, "wait-for-workers")
+
+_SHORTEST_SECONDS = {
+    "lost-after": 2,
+    "hang-after": 1,
+    "save-grace": 0,
+    "start-deadline": 1,
+    "wait-for-workers": 0,
+}
 _LONGEST_SECONDS = 365 * 86400
-FLAGS = (*_SHORTEST_SECONDS, "preload", "no-warm-start")
 
 
 class Options(Record, frozen=True):
@@ -26,12 +35,14 @@ class Options(Record, frozen=True):
     start_deadline: float | None = None
     preload: tuple[str, ...] = ()
     no_warm_start: bool = False
+    wait_for_workers: float = 300
+    """How long a plain job's Workers may run on after its Master has succeeded."""
 
 
 def read_options(annotations: Mapping[str, str]) -> Options:
     values = {
         flag.replace("-", "_"): read_option(f"metadata.annotations.{PREFIX}{flag}", flag, text)
-        for flag in FLAGS
+        for flag in NAMES
         if (text := annotations.get(PREFIX + flag)) is not None
     }
     return Options(**values)  # type: ignore[arg-type]

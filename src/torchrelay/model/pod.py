@@ -28,6 +28,7 @@ class Terminated(Record, frozen=True):
     exit_code: int = 0
     reason: str = ""
     message: str = ""
+    finished_at: datetime | None = None
 
 
 class ContainerState(Record, frozen=True):

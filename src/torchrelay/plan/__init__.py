@@ -1,6 +1,6 @@
 """Every decision about a job, as pure functions: no I/O and no clock."""
 
-from torchrelay.plan.planner import abort, plan, plan_invalid, plan_orphans, plan_refused
+from torchrelay.plan.planner import abort, plan, plan_invalid, plan_orphans, plan_refused, will_fail
 from torchrelay.plan.types import (
     CLUSTER,
     Action,
@@ -62,4 +62,5 @@ __all__ = [
     "plan_invalid",
     "plan_orphans",
     "plan_refused",
+    "will_fail",
 ]

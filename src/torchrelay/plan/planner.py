@@ -7,6 +7,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from torchrelay.dialects.naming import NAMES
+from torchrelay.model import pod as phases
 from torchrelay.model import supervision as kinds
 from torchrelay.model.job import Job
 from torchrelay.model.pod import Pod
@@ -51,6 +52,20 @@ def plan(job: Job, observed: Observed, now: datetime, site: Site = CLUSTER) -> P
     if draft.status.finished:
         cleanup.clean_up(draft)
     return _finish(draft)
+
+
+def will_fail(job: Job, pods: Iterable[Pod], now: datetime) -> bool:
+    """Return whether these pods fail a plain job, once each one's phase has followed its containers' ends."""
+    return plan(job, Observed([_settled(pod) for pod in pods]), now).status.holds(FAILED)
+
+
+def _settled(pod: Pod) -> Pod:
+    endings = [each.state.terminated for each in pod.status.container_statuses]
+    inits = [each.state.terminated for each in pod.status.init_container_statuses]
+    has_failed = any(each and each.exit_code for each in (*inits, *(endings if all(endings) else ())))
+    if has_failed and pod.spec.restart_policy == "Never":
+        return replace(pod, status=replace(pod.status, phase=phases.FAILED))
+    return pod
 
 
 def plan_invalid(outline: Job, problem: str, now: datetime, observed: Observed | None = None) -> Plan:

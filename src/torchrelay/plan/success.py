@@ -1,13 +1,21 @@
-"""When a job has succeeded."""
+"""When a plain job has succeeded."""
+
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from torchrelay.model.job import MASTER, WORKER
-from torchrelay.model.status import SUCCEEDED
+from torchrelay.model import pod as phases
+from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER
+from torchrelay.model.pod import Pod
+from torchrelay.model.status import RUNNING, SUCCEEDED, WARNING
+from torchrelay.plan import failure
 from torchrelay.plan.draft import Draft
+
+_MOST_NAMED = 5
 
 
 def conclude(draft: Draft) -> bool:
+    """Return whether the job's success is certain. It is announced once no Worker is left to wait for."""
     job, counts = draft.job, draft.status.replica_statuses
     if job.kubedl:
         succeeded = all(counts[name].succeeded >= role.replicas for name, role in job.roles.items())
@@ -15,12 +23,61 @@ def conclude(draft: Draft) -> bool:
         succeeded = counts[MASTER].succeeded > 0
     else:
         succeeded = counts[WORKER].succeeded >= (1 if job.elastic else job.size)
-    if succeeded:
-        draft.announce(SUCCEEDED, f"PyTorchJob {job.name} has succeeded.")
-        draft.update(
-            replica_statuses={
-                role: replace(each.idle(), succeeded=each.succeeded + each.active)
-                for role, each in counts.items()
-            }
-        )
-    return succeeded
+    if not succeeded:
+        return False
+    if _awaits_workers(draft):
+        draft.restate(RUNNING, f"PyTorchJob {job.name} will succeed once its other pods have ended.")
+    else:
+        _succeed(draft)
+    return True
+
+
+def _awaits_workers(draft: Draft) -> bool:
+    """Return whether a Worker may still be writing results, which the job's end would cut short."""
+    endings = (
+        pod.exit_of(MAIN_CONTAINER)
+        for replica, pod in draft.members
+        if pod.phase == phases.SUCCEEDED and replica.role.name == draft.job.chief.role.name
+    )
+    since = min((each.finished_at for each in endings if each and each.finished_at), default=None)
+    return (
+        since is not None
+        and any(_is_working(draft, pod, since) for _, pod in draft.members)
+        and not draft.due(since + timedelta(seconds=draft.job.options.wait_for_workers))
+        and not failure.overrun(draft)
+    )
+
+
+def _is_working(draft: Draft, pod: Pod, since: datetime) -> bool:
+    """One that has yet to find its Master, or has been restarted without it, never will."""
+    if pod.ended or pod.metadata.deleting or pod.exit_of(MAIN_CONTAINER) or any(pod.troubles()):
+        return False
+    main, waiter = pod.container(MAIN_CONTAINER), pod.container(draft.names.WAITER_NAME)
+    if main and main.restart_count and main.state.running:
+        return (main.state.running.started_at or since) < since
+    return waiter is None or waiter.state.terminated is not None
+
+
+def _succeed(draft: Draft) -> None:
+    counts, message = draft.status.replica_statuses, f"PyTorchJob {draft.job.name} has succeeded."
+    done = {role: draft.status.succeeded_indexes(role) for role in counts}
+    done_pods = {
+        pod.name for pod in draft.observed.pods if (end := pod.exit_of(MAIN_CONTAINER)) and not end.exit_code
+    }
+    left = [
+        name
+        for name, replica in draft.replicas.items()
+        if replica.number not in done[replica.role.name] and name not in done_pods
+    ]
+    if left:
+        more = f" and {len(left) - _MOST_NAMED} more" if len(left) > _MOST_NAMED else ""
+        unfinished = f"These pods had not finished: {', '.join(left[:_MOST_NAMED])}{more}."
+        draft.tell(WARNING, "WorkersUnfinished", unfinished)
+        message += f" {unfinished}"
+    draft.announce(SUCCEEDED, message)
+    draft.update(
+        replica_statuses={
+            role: replace(each.idle(), succeeded=each.succeeded + each.active)
+            for role, each in counts.items()
+        }
+    )

@@ -73,9 +73,8 @@ def failing(facts: Facts) -> Finding | None:
     finding = facts.suspect and failure(facts, facts.suspect)
     if not (facts.suspect and finding):
         return None
-    policies = {role.restart_policy for role in facts.job.roles.values()}
-    if facts.suspect.ended and policies == {"Never"} and not (facts.job.supervised or facts.job.ai_master):
-        return finding._replace(verdict=kinds.FAILED)  # Its status is about to say so.
+    if facts.is_about_to_fail:
+        return finding._replace(verdict=kinds.FAILED)
     restarts = sum(each.restart_count for each in facts.suspect.containers)
     again = f"It has been restarted {count(restarts, 'time')}, after ever longer pauses" if restarts else ""
     return finding._replace(verdict=kinds.RESTARTING).with_evidence(again)
