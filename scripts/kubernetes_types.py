@@ -11,10 +11,16 @@ import kubernetes.client
 
 ROOTS = ("V1PodTemplateSpec", "V2MetricSpec")
 TARGET = Path(__file__).parents[1] / "src/torchrelay/model/kubernetes_types.json"
-SCALARS = {"str": "string", "datetime": "string", "int": "integer", "bool": "boolean"}
+SCALARS = {"str": "string", "bool": "boolean"}
 # The client's models give these as plain strings or objects.
 QUANTITIES = {"limits", "requests", "overhead", "sizeLimit", "divisor", "averageValue", "MetricTarget.value"}
 INTS_OR_STRINGS = {"port"}
+# Nor do they give an integer's width. All others have 32 bits.
+INT64 = {
+    *("activeDeadlineSeconds", "deletionGracePeriodSeconds", "terminationGracePeriodSeconds"),
+    *("expirationSeconds", "tolerationSeconds", "seconds", "generation"),
+    *("runAsUser", "runAsGroup", "fsGroup", "supplementalGroups", "user", "defaultUser"),
+}
 
 types = {}
 
@@ -28,6 +34,10 @@ def schema_of(type_name, owner="", field=""):
         return {"format": "quantity"}
     if type_name == "object":
         return {"x-kubernetes-int-or-string": True} if field in INTS_OR_STRINGS else {}
+    if type_name == "int":
+        return {"type": "integer", "format": "int64" if field in INT64 else "int32"}
+    if type_name == "datetime":
+        return {"type": "string", "format": "date-time"}
     if type_name in SCALARS:
         return {"type": SCALARS[type_name]}
     return {"$ref": define(type_name)}

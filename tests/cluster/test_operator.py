@@ -78,7 +78,7 @@ def test_a_failed_job_counts_its_survivors_as_active(cluster):
 
 def test_invalid_jobs_fail_by_name_and_harm_no_other(cluster):
     broken = {
-        "no-list": (job(master=role(pod={"containers": "pytorch"})), "template.spec.containers"),
+        "no-name": (job(master=role(pod={"containers": [{}]})), "template.spec.containers[0].name"),
         "no-template": (job(master={"template": {}}), "has no container"),
         "bad-pod": (job(master=role(pod={"dnsPolicy": "Sometimes"})), "dnsPolicy"),
         "bad-option": (job(master=role(), annotations={"torchrelay/hang-after": "soon"}), "hang-after"),
@@ -105,7 +105,6 @@ def test_an_invalid_job_expires_too(cluster):
 
 def test_apply_takes_over_a_job_that_kubectl_made(idle_cluster):
     manifest = job(worker=role(), activeDeadlineSeconds=500, runPolicy={"suspend": True})
-    manifest["spec"]["pytorchReplicaSpecs"] = {"worker": role()}
     kubectl_apply(idle_cluster, manifest)
     assert "configured" in idle_cluster.apply(job(worker=role())).stdout
     assert idle_cluster.job().manifest["spec"] == job(worker=role(), runPolicy={"suspend": True})["spec"]

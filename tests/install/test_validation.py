@@ -3,6 +3,7 @@
 import copy
 import json
 import uuid
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +14,7 @@ from tests.support.places import api_path
 from torchrelay.dialects.manifests import normalise
 from torchrelay.install import render_crds
 from torchrelay.install.access import apply, path_of, read
-from torchrelay.install.crds import in_place_of
+from torchrelay.install.crds import crds_for, in_place_of
 from torchrelay.kube import Api, find_config
 from torchrelay.model.errors import InvalidJob
 
@@ -34,14 +35,30 @@ ACCEPTED = [
     job(master=role(), worker=role()),
     job("a" * 54, master=role(replicas=1)),
     job(worker=role(), nprocPerNode="auto", elasticPolicy={"minReplicas": 2, "maxReplicas": 2}),
-    job(worker=role(), nprocPerNode=8),
+    job(worker=role(resources={"limits": {"cpu": 0.5, "memory": "1Gi", "nvidia.com/gpu": 1}})),
+    job(worker=role(securityContext={"runAsUser": 2**31}, livenessProbe={"tcpSocket": {"port": "web"}})),
     job(worker=role(replicas=9), elasticPolicy={"maxReplicas": 3, "nProcPerNode": 2}),
     job(master=role(), backoffLimit=2, cleanPodPolicy="All", runPolicy={"backoffLimit": 2}),
     job(master=role()) | {"metadata": {"generateName": "train-"}},
-    with_roles(master=role(), WORKER=role(), spec={"elasticPolicy": {}}),
     kubedl(AIMaster=role(), master=role(), Worker=role(replicas=0)),
 ]
+CORRECTED = [
+    (job(worker=role(), nprocPerNode=8), "spec.nprocPerNode"),
+    (with_roles(Master=role(), worker=role()), ROLES),
+    (with_roles(master=role(), WORKER=role(), spec={"elasticPolicy": {}}), ROLES),
+]
+TRAINER = f"{ROLES}.Worker.template.spec.containers[0]"
 REFUSED = [
+    (job(worker=role(env=[{"name": "A", "value": 10}])), f"{TRAINER}.env[0].value"),
+    (job(worker=role(args="--fast")), f"{TRAINER}.args"),
+    (job(worker=role(ports=[{"containerPort": 2**31}])), f"{TRAINER}.ports[0].containerPort"),
+    *(
+        (job(worker=role(resources={"limits": {"cpu": amount}})), f"{TRAINER}.resources.limits.cpu")
+        for amount in ("2 cores", [1], [], {})
+    ),
+    (job(worker=role(metadata={"labels": {"a": 1}})), f"{ROLES}.Worker.template.metadata.labels.a"),
+    (job(worker=role(), runPolicy={"backoffLimit": 2**31}), "spec.runPolicy.backoffLimit"),
+    (kubedl(Worker=role(env=[{"name": "A", "value": True}])), f"{TRAINER}.env[0].value"),
     (job("1st", master=role()), "metadata.name"),
     (job("a.b", master=role()), "metadata.name"),
     (job("a" * 55, master=role()), "metadata.name"),
@@ -98,6 +115,28 @@ def test_the_server_refuses_what_the_reader_does_and_names_the_field(idle_cluste
         with pytest.raises(InvalidJob):
             normalise(manifest)
         assert field in refusals(manifest), manifest
+    for manifest, field in CORRECTED:
+        assert field in refusals(manifest), manifest
+        assert refusals(normalise(manifest)) == {}
+    assert refusals(job(worker=role(resources={"limits": {"cpu": True}})))
+
+
+def test_the_server_keeps_a_templates_unknown_fields(idle_cluster):
+    novel = {"novel": {"a": [1]}}
+    manifest = job(worker=role(pod=novel, metadata=novel, env=[{"name": "A", **novel}], resources=novel))
+    path = jobs_path(idle_cluster, manifest)
+    stored = idle_cluster.lab.request("POST", path, manifest, dryRun="All", fieldValidation="Strict")
+    assert stored["spec"]["pytorchReplicaSpecs"] == manifest["spec"]["pytorchReplicaSpecs"]
+
+
+def test_kubectl_apply_can_record_each_crd_in_an_annotation():
+    assert all(len(json.dumps(crd)) < 256 * 1024 for crd in render_crds())
+
+
+@pytest.mark.parametrize(("release", "is_strict"), [("v1.29.8-eks-1", False), ("v1.30.0", True)])
+def test_only_a_server_that_spares_stored_jobs_gets_the_strict_crd(release, is_strict):
+    text = json.dumps(crds_for(SimpleNamespace(request=lambda *_: {"gitVersion": release})))
+    assert ("optionalOldSelf" in text, "nodeSelector" in text) == (is_strict, is_strict)
 
 
 def test_the_manager_and_the_queue_are_fixed(idle_cluster):
@@ -155,7 +194,7 @@ def test_over_a_lax_crd_stored_jobs_take_a_status_an_edit_and_deletion(idle_clus
         metadata = {"name": f"{name}{number}", "finalizers": ["lab.invalid/held"]}
         return manifest | {"apiVersion": f"{group}/{version['name']}", "kind": "Copy", "metadata": metadata}
 
-    manifests = [*ACCEPTED, *(each for each, _ in REFUSED)]
+    manifests = [*ACCEPTED, *(each for each, _ in (*CORRECTED, *REFUSED))]
     copies = [as_copy(each, number) for number, each in enumerate(manifests) if each["apiVersion"] == real]
     hollow = [as_copy({"metadata": {}} | rest, f"-hollow{len(rest)}") for rest in ({}, {"spec": {}})]
     for each in hollow:
@@ -190,12 +229,47 @@ def test_over_a_lax_crd_stored_jobs_take_a_status_an_edit_and_deletion(idle_clus
         api.close()
 
 
+@pytest.mark.exclusive
+def test_jobs_that_an_earlier_release_stored_are_run_suspended_scaled_and_deleted(cluster):
+    lab, api, [ours, _] = cluster.lab, Api(find_config(None, None)), render_crds()
+    earlier = render_crds(typed_templates=False)[0]
+    del earlier["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["x-kubernetes-validations"]
+    trainer = cluster.role("echo >>starts; gate finish", resources={"requests": {"cpu": 0.01}})
+    loose = with_roles(master=trainer, worker=trainer, spec={"nprocPerNode": 1})
+    mistyped = job("mistyped", worker=role(env=[{"name": "A", "value": 10}]))
+    path = jobs_path(cluster, loose)
+    cluster.operator.kill()
+    try:
+        apply(api, earlier)
+        for each in (loose, mistyped):
+            until(lambda each=each: lab.request("POST", path, each, check=False), "the earlier CRD")
+    finally:
+        apply(api, ours)
+        api.close()
+    probe = mistyped | {"metadata": {"name": "probe"}}
+    until(lambda: not lab.request("POST", path, probe, check=False, dryRun="All"), "today's CRD")
+
+    cluster.operator.start()
+    until(lambda: len(cluster.lines("starts")) == 2, "both roles to run")
+    cluster.cli("suspend", "train")
+    cluster.until_pods({})
+    cluster.cli("scale", "train", "--workers=3")
+    cluster.cli("resume", "train")
+    cluster.until_pods(dict.fromkeys(("master-0", "worker-0", "worker-1"), "Running"))
+
+    assert "put it in quotes" in cluster.until_state("Failed", "mistyped").message
+    lab.request("PATCH", f"{path}/mistyped", {"spec": {"runPolicy": {"suspend": True}}})
+    cluster.kubectl("scale", "pytorchjob/mistyped", "--replicas=2")
+    cluster.cli("delete", "train", "mistyped")
+    until(lambda: not cluster.objects("pytorchjobs"), "both to go")
+
+
 def test_kubectl_explains_every_field(idle_cluster):
     def undescribed(schema, path):
         for name, field in schema.get("properties", {}).items():
             if name != "metadata" and not field.get("description"):
                 yield f"{path}.{name}"
-            if name != "metadata":
+            if name not in ("metadata", "template", "metrics"):  # kubectl explains those types itself.
                 yield from undescribed(field.get("items") or field.get("additionalProperties") or field, name)
 
     for crd in render_crds():

@@ -41,11 +41,11 @@ spec:
                   description: The pods of one role.
                   properties:
                     replicas:
+                      minimum: 1
+                      maximum: 10000
                       type: integer
                       format: int32
                       description: 'How many pods. Default: 1.'
-                      minimum: 1
-                      maximum: 10000
                     restartPolicy:
                       type: string
                       description: 'What follows a container''s exit. Default: OnFailure.'
@@ -57,11 +57,3849 @@ spec:
                     template:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        metadata:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            annotations:
+                              type: object
+                              additionalProperties:
+                                type: string
+                            creationTimestamp:
+                              type: string
+                              format: date-time
+                            deletionGracePeriodSeconds:
+                              type: integer
+                              format: int64
+                            deletionTimestamp:
+                              type: string
+                              format: date-time
+                            finalizers:
+                              type: array
+                              items:
+                                type: string
+                            generateName:
+                              type: string
+                            generation:
+                              type: integer
+                              format: int64
+                            labels:
+                              type: object
+                              additionalProperties:
+                                type: string
+                            managedFields:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  apiVersion:
+                                    type: string
+                                  fieldsType:
+                                    type: string
+                                  fieldsV1:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  manager:
+                                    type: string
+                                  operation:
+                                    type: string
+                                  subresource:
+                                    type: string
+                                  time:
+                                    type: string
+                                    format: date-time
+                            name:
+                              type: string
+                            namespace:
+                              type: string
+                            ownerReferences:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  apiVersion:
+                                    type: string
+                                  blockOwnerDeletion:
+                                    type: boolean
+                                  controller:
+                                    type: boolean
+                                  kind:
+                                    type: string
+                                  name:
+                                    type: string
+                                  uid:
+                                    type: string
+                            resourceVersion:
+                              type: string
+                            selfLink:
+                              type: string
+                            uid:
+                              type: string
+                        spec:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            activeDeadlineSeconds:
+                              type: integer
+                              format: int64
+                            affinity:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                nodeAffinity:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    preferredDuringSchedulingIgnoredDuringExecution:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          preference:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchFields:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                          weight:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                    requiredDuringSchedulingIgnoredDuringExecution:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        nodeSelectorTerms:
+                                          type: array
+                                          items:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchFields:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                podAffinity:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    preferredDuringSchedulingIgnoredDuringExecution:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          podAffinityTerm:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              labelSelector:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  matchExpressions:
+                                                    type: array
+                                                    items:
+                                                      type: object
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      properties:
+                                                        key:
+                                                          type: string
+                                                        operator:
+                                                          type: string
+                                                        values:
+                                                          type: array
+                                                          items:
+                                                            type: string
+                                                  matchLabels:
+                                                    type: object
+                                                    additionalProperties:
+                                                      type: string
+                                              matchLabelKeys:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              mismatchLabelKeys:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              namespaceSelector:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  matchExpressions:
+                                                    type: array
+                                                    items:
+                                                      type: object
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      properties:
+                                                        key:
+                                                          type: string
+                                                        operator:
+                                                          type: string
+                                                        values:
+                                                          type: array
+                                                          items:
+                                                            type: string
+                                                  matchLabels:
+                                                    type: object
+                                                    additionalProperties:
+                                                      type: string
+                                              namespaces:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              topologyKey:
+                                                type: string
+                                          weight:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                    requiredDuringSchedulingIgnoredDuringExecution:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          labelSelector:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchLabels:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                          matchLabelKeys:
+                                            type: array
+                                            items:
+                                              type: string
+                                          mismatchLabelKeys:
+                                            type: array
+                                            items:
+                                              type: string
+                                          namespaceSelector:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchLabels:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                          namespaces:
+                                            type: array
+                                            items:
+                                              type: string
+                                          topologyKey:
+                                            type: string
+                                podAntiAffinity:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    preferredDuringSchedulingIgnoredDuringExecution:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          podAffinityTerm:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              labelSelector:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  matchExpressions:
+                                                    type: array
+                                                    items:
+                                                      type: object
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      properties:
+                                                        key:
+                                                          type: string
+                                                        operator:
+                                                          type: string
+                                                        values:
+                                                          type: array
+                                                          items:
+                                                            type: string
+                                                  matchLabels:
+                                                    type: object
+                                                    additionalProperties:
+                                                      type: string
+                                              matchLabelKeys:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              mismatchLabelKeys:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              namespaceSelector:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  matchExpressions:
+                                                    type: array
+                                                    items:
+                                                      type: object
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      properties:
+                                                        key:
+                                                          type: string
+                                                        operator:
+                                                          type: string
+                                                        values:
+                                                          type: array
+                                                          items:
+                                                            type: string
+                                                  matchLabels:
+                                                    type: object
+                                                    additionalProperties:
+                                                      type: string
+                                              namespaces:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              topologyKey:
+                                                type: string
+                                          weight:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                    requiredDuringSchedulingIgnoredDuringExecution:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          labelSelector:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchLabels:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                          matchLabelKeys:
+                                            type: array
+                                            items:
+                                              type: string
+                                          mismatchLabelKeys:
+                                            type: array
+                                            items:
+                                              type: string
+                                          namespaceSelector:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchLabels:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                          namespaces:
+                                            type: array
+                                            items:
+                                              type: string
+                                          topologyKey:
+                                            type: string
+                            automountServiceAccountToken:
+                              type: boolean
+                            containers:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  args:
+                                    type: array
+                                    items:
+                                      type: string
+                                  command:
+                                    type: array
+                                    items:
+                                      type: string
+                                  env:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        name:
+                                          type: string
+                                        value:
+                                          type: string
+                                        valueFrom:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            configMapKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                            fieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                apiVersion:
+                                                  type: string
+                                                fieldPath:
+                                                  type: string
+                                            fileKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                                path:
+                                                  type: string
+                                                volumeName:
+                                                  type: string
+                                            resourceFieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                containerName:
+                                                  type: string
+                                                divisor:
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                  minProperties: 1
+                                                  maxProperties: 0
+                                                  minItems: 1
+                                                  maxItems: 0
+                                                  not:
+                                                    enum:
+                                                    - true
+                                                    - false
+                                                resource:
+                                                  type: string
+                                            secretKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                  envFrom:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        configMapRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                        prefix:
+                                          type: string
+                                        secretRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                  image:
+                                    type: string
+                                  imagePullPolicy:
+                                    type: string
+                                  lifecycle:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      postStart:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      preStop:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      stopSignal:
+                                        type: string
+                                  livenessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  name:
+                                    type: string
+                                  ports:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        containerPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        hostIP:
+                                          type: string
+                                        hostPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        name:
+                                          type: string
+                                        protocol:
+                                          type: string
+                                  readinessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  resizePolicy:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        resourceName:
+                                          type: string
+                                        restartPolicy:
+                                          type: string
+                                  resources:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      claims:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            request:
+                                              type: string
+                                      limits:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                      requests:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                  restartPolicy:
+                                    type: string
+                                  restartPolicyRules:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        action:
+                                          type: string
+                                        exitCodes:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            operator:
+                                              type: string
+                                            values:
+                                              type: array
+                                              items:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                type: integer
+                                                format: int32
+                                  securityContext:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      allowPrivilegeEscalation:
+                                        type: boolean
+                                      appArmorProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      capabilities:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          add:
+                                            type: array
+                                            items:
+                                              type: string
+                                          drop:
+                                            type: array
+                                            items:
+                                              type: string
+                                      privileged:
+                                        type: boolean
+                                      procMount:
+                                        type: string
+                                      readOnlyRootFilesystem:
+                                        type: boolean
+                                      runAsGroup:
+                                        type: integer
+                                        format: int64
+                                      runAsNonRoot:
+                                        type: boolean
+                                      runAsUser:
+                                        type: integer
+                                        format: int64
+                                      seLinuxOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          level:
+                                            type: string
+                                          role:
+                                            type: string
+                                          type:
+                                            type: string
+                                          user:
+                                            type: string
+                                      seccompProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      windowsOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          gmsaCredentialSpec:
+                                            type: string
+                                          gmsaCredentialSpecName:
+                                            type: string
+                                          hostProcess:
+                                            type: boolean
+                                          runAsUserName:
+                                            type: string
+                                  startupProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  stdin:
+                                    type: boolean
+                                  stdinOnce:
+                                    type: boolean
+                                  terminationMessagePath:
+                                    type: string
+                                  terminationMessagePolicy:
+                                    type: string
+                                  tty:
+                                    type: boolean
+                                  volumeDevices:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        devicePath:
+                                          type: string
+                                        name:
+                                          type: string
+                                  volumeMounts:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        bindMountOptions:
+                                          type: array
+                                          items:
+                                            type: string
+                                        mountPath:
+                                          type: string
+                                        mountPropagation:
+                                          type: string
+                                        name:
+                                          type: string
+                                        readOnly:
+                                          type: boolean
+                                        recursiveReadOnly:
+                                          type: string
+                                        subPath:
+                                          type: string
+                                        subPathExpr:
+                                          type: string
+                                  workingDir:
+                                    type: string
+                            dnsConfig:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                nameservers:
+                                  type: array
+                                  items:
+                                    type: string
+                                options:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      name:
+                                        type: string
+                                      value:
+                                        type: string
+                                searches:
+                                  type: array
+                                  items:
+                                    type: string
+                            dnsPolicy:
+                              type: string
+                            enableServiceLinks:
+                              type: boolean
+                            ephemeralContainers:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  args:
+                                    type: array
+                                    items:
+                                      type: string
+                                  command:
+                                    type: array
+                                    items:
+                                      type: string
+                                  env:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        name:
+                                          type: string
+                                        value:
+                                          type: string
+                                        valueFrom:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            configMapKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                            fieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                apiVersion:
+                                                  type: string
+                                                fieldPath:
+                                                  type: string
+                                            fileKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                                path:
+                                                  type: string
+                                                volumeName:
+                                                  type: string
+                                            resourceFieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                containerName:
+                                                  type: string
+                                                divisor:
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                  minProperties: 1
+                                                  maxProperties: 0
+                                                  minItems: 1
+                                                  maxItems: 0
+                                                  not:
+                                                    enum:
+                                                    - true
+                                                    - false
+                                                resource:
+                                                  type: string
+                                            secretKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                  envFrom:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        configMapRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                        prefix:
+                                          type: string
+                                        secretRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                  image:
+                                    type: string
+                                  imagePullPolicy:
+                                    type: string
+                                  lifecycle:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      postStart:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      preStop:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      stopSignal:
+                                        type: string
+                                  livenessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  name:
+                                    type: string
+                                  ports:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        containerPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        hostIP:
+                                          type: string
+                                        hostPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        name:
+                                          type: string
+                                        protocol:
+                                          type: string
+                                  readinessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  resizePolicy:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        resourceName:
+                                          type: string
+                                        restartPolicy:
+                                          type: string
+                                  resources:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      claims:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            request:
+                                              type: string
+                                      limits:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                      requests:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                  restartPolicy:
+                                    type: string
+                                  restartPolicyRules:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        action:
+                                          type: string
+                                        exitCodes:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            operator:
+                                              type: string
+                                            values:
+                                              type: array
+                                              items:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                type: integer
+                                                format: int32
+                                  securityContext:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      allowPrivilegeEscalation:
+                                        type: boolean
+                                      appArmorProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      capabilities:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          add:
+                                            type: array
+                                            items:
+                                              type: string
+                                          drop:
+                                            type: array
+                                            items:
+                                              type: string
+                                      privileged:
+                                        type: boolean
+                                      procMount:
+                                        type: string
+                                      readOnlyRootFilesystem:
+                                        type: boolean
+                                      runAsGroup:
+                                        type: integer
+                                        format: int64
+                                      runAsNonRoot:
+                                        type: boolean
+                                      runAsUser:
+                                        type: integer
+                                        format: int64
+                                      seLinuxOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          level:
+                                            type: string
+                                          role:
+                                            type: string
+                                          type:
+                                            type: string
+                                          user:
+                                            type: string
+                                      seccompProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      windowsOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          gmsaCredentialSpec:
+                                            type: string
+                                          gmsaCredentialSpecName:
+                                            type: string
+                                          hostProcess:
+                                            type: boolean
+                                          runAsUserName:
+                                            type: string
+                                  startupProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  stdin:
+                                    type: boolean
+                                  stdinOnce:
+                                    type: boolean
+                                  targetContainerName:
+                                    type: string
+                                  terminationMessagePath:
+                                    type: string
+                                  terminationMessagePolicy:
+                                    type: string
+                                  tty:
+                                    type: boolean
+                                  volumeDevices:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        devicePath:
+                                          type: string
+                                        name:
+                                          type: string
+                                  volumeMounts:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        bindMountOptions:
+                                          type: array
+                                          items:
+                                            type: string
+                                        mountPath:
+                                          type: string
+                                        mountPropagation:
+                                          type: string
+                                        name:
+                                          type: string
+                                        readOnly:
+                                          type: boolean
+                                        recursiveReadOnly:
+                                          type: string
+                                        subPath:
+                                          type: string
+                                        subPathExpr:
+                                          type: string
+                                  workingDir:
+                                    type: string
+                            evictionResponders:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  name:
+                                    type: string
+                                  priority:
+                                    minimum: -2147483648
+                                    maximum: 2147483647
+                                    type: integer
+                                    format: int32
+                            hostAliases:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  hostnames:
+                                    type: array
+                                    items:
+                                      type: string
+                                  ip:
+                                    type: string
+                            hostIPC:
+                              type: boolean
+                            hostNetwork:
+                              type: boolean
+                            hostPID:
+                              type: boolean
+                            hostUsers:
+                              type: boolean
+                            hostname:
+                              type: string
+                            hostnameOverride:
+                              type: string
+                            imagePullSecrets:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  name:
+                                    type: string
+                            initContainers:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  args:
+                                    type: array
+                                    items:
+                                      type: string
+                                  command:
+                                    type: array
+                                    items:
+                                      type: string
+                                  env:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        name:
+                                          type: string
+                                        value:
+                                          type: string
+                                        valueFrom:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            configMapKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                            fieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                apiVersion:
+                                                  type: string
+                                                fieldPath:
+                                                  type: string
+                                            fileKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                                path:
+                                                  type: string
+                                                volumeName:
+                                                  type: string
+                                            resourceFieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                containerName:
+                                                  type: string
+                                                divisor:
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                  minProperties: 1
+                                                  maxProperties: 0
+                                                  minItems: 1
+                                                  maxItems: 0
+                                                  not:
+                                                    enum:
+                                                    - true
+                                                    - false
+                                                resource:
+                                                  type: string
+                                            secretKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                  envFrom:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        configMapRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                        prefix:
+                                          type: string
+                                        secretRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                  image:
+                                    type: string
+                                  imagePullPolicy:
+                                    type: string
+                                  lifecycle:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      postStart:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      preStop:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      stopSignal:
+                                        type: string
+                                  livenessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  name:
+                                    type: string
+                                  ports:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        containerPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        hostIP:
+                                          type: string
+                                        hostPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        name:
+                                          type: string
+                                        protocol:
+                                          type: string
+                                  readinessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  resizePolicy:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        resourceName:
+                                          type: string
+                                        restartPolicy:
+                                          type: string
+                                  resources:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      claims:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            request:
+                                              type: string
+                                      limits:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                      requests:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                  restartPolicy:
+                                    type: string
+                                  restartPolicyRules:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        action:
+                                          type: string
+                                        exitCodes:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            operator:
+                                              type: string
+                                            values:
+                                              type: array
+                                              items:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                type: integer
+                                                format: int32
+                                  securityContext:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      allowPrivilegeEscalation:
+                                        type: boolean
+                                      appArmorProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      capabilities:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          add:
+                                            type: array
+                                            items:
+                                              type: string
+                                          drop:
+                                            type: array
+                                            items:
+                                              type: string
+                                      privileged:
+                                        type: boolean
+                                      procMount:
+                                        type: string
+                                      readOnlyRootFilesystem:
+                                        type: boolean
+                                      runAsGroup:
+                                        type: integer
+                                        format: int64
+                                      runAsNonRoot:
+                                        type: boolean
+                                      runAsUser:
+                                        type: integer
+                                        format: int64
+                                      seLinuxOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          level:
+                                            type: string
+                                          role:
+                                            type: string
+                                          type:
+                                            type: string
+                                          user:
+                                            type: string
+                                      seccompProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      windowsOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          gmsaCredentialSpec:
+                                            type: string
+                                          gmsaCredentialSpecName:
+                                            type: string
+                                          hostProcess:
+                                            type: boolean
+                                          runAsUserName:
+                                            type: string
+                                  startupProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  stdin:
+                                    type: boolean
+                                  stdinOnce:
+                                    type: boolean
+                                  terminationMessagePath:
+                                    type: string
+                                  terminationMessagePolicy:
+                                    type: string
+                                  tty:
+                                    type: boolean
+                                  volumeDevices:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        devicePath:
+                                          type: string
+                                        name:
+                                          type: string
+                                  volumeMounts:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        bindMountOptions:
+                                          type: array
+                                          items:
+                                            type: string
+                                        mountPath:
+                                          type: string
+                                        mountPropagation:
+                                          type: string
+                                        name:
+                                          type: string
+                                        readOnly:
+                                          type: boolean
+                                        recursiveReadOnly:
+                                          type: string
+                                        subPath:
+                                          type: string
+                                        subPathExpr:
+                                          type: string
+                                  workingDir:
+                                    type: string
+                            nodeName:
+                              type: string
+                            nodeSelector:
+                              type: object
+                              additionalProperties:
+                                type: string
+                            os:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                name:
+                                  type: string
+                            overhead:
+                              type: object
+                              additionalProperties:
+                                x-kubernetes-preserve-unknown-fields: true
+                                pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                minProperties: 1
+                                maxProperties: 0
+                                minItems: 1
+                                maxItems: 0
+                                not:
+                                  enum:
+                                  - true
+                                  - false
+                            preemptionPolicy:
+                              type: string
+                            priority:
+                              minimum: -2147483648
+                              maximum: 2147483647
+                              type: integer
+                              format: int32
+                            priorityClassName:
+                              type: string
+                            readinessGates:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  conditionType:
+                                    type: string
+                            resourceClaims:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  name:
+                                    type: string
+                                  resourceClaimName:
+                                    type: string
+                                  resourceClaimTemplateName:
+                                    type: string
+                            resources:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                claims:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      name:
+                                        type: string
+                                      request:
+                                        type: string
+                                limits:
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                    minProperties: 1
+                                    maxProperties: 0
+                                    minItems: 1
+                                    maxItems: 0
+                                    not:
+                                      enum:
+                                      - true
+                                      - false
+                                requests:
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                    minProperties: 1
+                                    maxProperties: 0
+                                    minItems: 1
+                                    maxItems: 0
+                                    not:
+                                      enum:
+                                      - true
+                                      - false
+                            restartPolicy:
+                              type: string
+                            runtimeClassName:
+                              type: string
+                            schedulerName:
+                              type: string
+                            schedulingGates:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  name:
+                                    type: string
+                            schedulingGroup:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                podGroupName:
+                                  type: string
+                            securityContext:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                appArmorProfile:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    localhostProfile:
+                                      type: string
+                                    type:
+                                      type: string
+                                fsGroup:
+                                  type: integer
+                                  format: int64
+                                fsGroupChangePolicy:
+                                  type: string
+                                runAsGroup:
+                                  type: integer
+                                  format: int64
+                                runAsNonRoot:
+                                  type: boolean
+                                runAsUser:
+                                  type: integer
+                                  format: int64
+                                seLinuxChangePolicy:
+                                  type: string
+                                seLinuxOptions:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    level:
+                                      type: string
+                                    role:
+                                      type: string
+                                    type:
+                                      type: string
+                                    user:
+                                      type: string
+                                seccompProfile:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    localhostProfile:
+                                      type: string
+                                    type:
+                                      type: string
+                                supplementalGroups:
+                                  type: array
+                                  items:
+                                    type: integer
+                                    format: int64
+                                supplementalGroupsPolicy:
+                                  type: string
+                                sysctls:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      name:
+                                        type: string
+                                      value:
+                                        type: string
+                                windowsOptions:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    gmsaCredentialSpec:
+                                      type: string
+                                    gmsaCredentialSpecName:
+                                      type: string
+                                    hostProcess:
+                                      type: boolean
+                                    runAsUserName:
+                                      type: string
+                            serviceAccount:
+                              type: string
+                            serviceAccountName:
+                              type: string
+                            setHostnameAsFQDN:
+                              type: boolean
+                            shareProcessNamespace:
+                              type: boolean
+                            subdomain:
+                              type: string
+                            terminationGracePeriodSeconds:
+                              type: integer
+                              format: int64
+                            tolerations:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  effect:
+                                    type: string
+                                  key:
+                                    type: string
+                                  operator:
+                                    type: string
+                                  tolerationSeconds:
+                                    type: integer
+                                    format: int64
+                                  value:
+                                    type: string
+                            topologySpreadConstraints:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  labelSelector:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      matchExpressions:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            key:
+                                              type: string
+                                            operator:
+                                              type: string
+                                            values:
+                                              type: array
+                                              items:
+                                                type: string
+                                      matchLabels:
+                                        type: object
+                                        additionalProperties:
+                                          type: string
+                                  matchLabelKeys:
+                                    type: array
+                                    items:
+                                      type: string
+                                  maxSkew:
+                                    minimum: -2147483648
+                                    maximum: 2147483647
+                                    type: integer
+                                    format: int32
+                                  minDomains:
+                                    minimum: -2147483648
+                                    maximum: 2147483647
+                                    type: integer
+                                    format: int32
+                                  nodeAffinityPolicy:
+                                    type: string
+                                  nodeTaintsPolicy:
+                                    type: string
+                                  topologyKey:
+                                    type: string
+                                  whenUnsatisfiable:
+                                    type: string
+                            volumes:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  awsElasticBlockStore:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      partition:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      readOnly:
+                                        type: boolean
+                                      volumeID:
+                                        type: string
+                                  azureDisk:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      cachingMode:
+                                        type: string
+                                      diskName:
+                                        type: string
+                                      diskURI:
+                                        type: string
+                                      fsType:
+                                        type: string
+                                      kind:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                  azureFile:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      readOnly:
+                                        type: boolean
+                                      secretName:
+                                        type: string
+                                      shareName:
+                                        type: string
+                                  cephfs:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      monitors:
+                                        type: array
+                                        items:
+                                          type: string
+                                      path:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretFile:
+                                        type: string
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      user:
+                                        type: string
+                                  cinder:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      volumeID:
+                                        type: string
+                                  configMap:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      defaultMode:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      defaultUser:
+                                        type: integer
+                                        format: int64
+                                      items:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            key:
+                                              type: string
+                                            mode:
+                                              minimum: -2147483648
+                                              maximum: 2147483647
+                                              type: integer
+                                              format: int32
+                                            path:
+                                              type: string
+                                            user:
+                                              type: integer
+                                              format: int64
+                                      name:
+                                        type: string
+                                      optional:
+                                        type: boolean
+                                  csi:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      driver:
+                                        type: string
+                                      fsType:
+                                        type: string
+                                      nodePublishSecretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      readOnly:
+                                        type: boolean
+                                      volumeAttributes:
+                                        type: object
+                                        additionalProperties:
+                                          type: string
+                                  downwardAPI:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      defaultMode:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      defaultUser:
+                                        type: integer
+                                        format: int64
+                                      items:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            fieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                apiVersion:
+                                                  type: string
+                                                fieldPath:
+                                                  type: string
+                                            mode:
+                                              minimum: -2147483648
+                                              maximum: 2147483647
+                                              type: integer
+                                              format: int32
+                                            path:
+                                              type: string
+                                            resourceFieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                containerName:
+                                                  type: string
+                                                divisor:
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                  minProperties: 1
+                                                  maxProperties: 0
+                                                  minItems: 1
+                                                  maxItems: 0
+                                                  not:
+                                                    enum:
+                                                    - true
+                                                    - false
+                                                resource:
+                                                  type: string
+                                            user:
+                                              type: integer
+                                              format: int64
+                                  emptyDir:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      medium:
+                                        type: string
+                                      mode:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      sizeLimit:
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                        minProperties: 1
+                                        maxProperties: 0
+                                        minItems: 1
+                                        maxItems: 0
+                                        not:
+                                          enum:
+                                          - true
+                                          - false
+                                  ephemeral:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      volumeClaimTemplate:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          metadata:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              annotations:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                              creationTimestamp:
+                                                type: string
+                                                format: date-time
+                                              deletionGracePeriodSeconds:
+                                                type: integer
+                                                format: int64
+                                              deletionTimestamp:
+                                                type: string
+                                                format: date-time
+                                              finalizers:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              generateName:
+                                                type: string
+                                              generation:
+                                                type: integer
+                                                format: int64
+                                              labels:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                              managedFields:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    apiVersion:
+                                                      type: string
+                                                    fieldsType:
+                                                      type: string
+                                                    fieldsV1:
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                    manager:
+                                                      type: string
+                                                    operation:
+                                                      type: string
+                                                    subresource:
+                                                      type: string
+                                                    time:
+                                                      type: string
+                                                      format: date-time
+                                              name:
+                                                type: string
+                                              namespace:
+                                                type: string
+                                              ownerReferences:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    apiVersion:
+                                                      type: string
+                                                    blockOwnerDeletion:
+                                                      type: boolean
+                                                    controller:
+                                                      type: boolean
+                                                    kind:
+                                                      type: string
+                                                    name:
+                                                      type: string
+                                                    uid:
+                                                      type: string
+                                              resourceVersion:
+                                                type: string
+                                              selfLink:
+                                                type: string
+                                              uid:
+                                                type: string
+                                          spec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              accessModes:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              dataSource:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  apiGroup:
+                                                    type: string
+                                                  kind:
+                                                    type: string
+                                                  name:
+                                                    type: string
+                                              dataSourceRef:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  apiGroup:
+                                                    type: string
+                                                  kind:
+                                                    type: string
+                                                  name:
+                                                    type: string
+                                                  namespace:
+                                                    type: string
+                                              resources:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  limits:
+                                                    type: object
+                                                    additionalProperties:
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                      minProperties: 1
+                                                      maxProperties: 0
+                                                      minItems: 1
+                                                      maxItems: 0
+                                                      not:
+                                                        enum:
+                                                        - true
+                                                        - false
+                                                  requests:
+                                                    type: object
+                                                    additionalProperties:
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                      minProperties: 1
+                                                      maxProperties: 0
+                                                      minItems: 1
+                                                      maxItems: 0
+                                                      not:
+                                                        enum:
+                                                        - true
+                                                        - false
+                                              selector:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  matchExpressions:
+                                                    type: array
+                                                    items:
+                                                      type: object
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      properties:
+                                                        key:
+                                                          type: string
+                                                        operator:
+                                                          type: string
+                                                        values:
+                                                          type: array
+                                                          items:
+                                                            type: string
+                                                  matchLabels:
+                                                    type: object
+                                                    additionalProperties:
+                                                      type: string
+                                              storageClassName:
+                                                type: string
+                                              volumeAttributesClassName:
+                                                type: string
+                                              volumeMode:
+                                                type: string
+                                              volumeName:
+                                                type: string
+                                  fc:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      lun:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      readOnly:
+                                        type: boolean
+                                      targetWWNs:
+                                        type: array
+                                        items:
+                                          type: string
+                                      wwids:
+                                        type: array
+                                        items:
+                                          type: string
+                                  flexVolume:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      driver:
+                                        type: string
+                                      fsType:
+                                        type: string
+                                      options:
+                                        type: object
+                                        additionalProperties:
+                                          type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                  flocker:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      datasetName:
+                                        type: string
+                                      datasetUUID:
+                                        type: string
+                                  gcePersistentDisk:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      partition:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      pdName:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                  gitRepo:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      directory:
+                                        type: string
+                                      repository:
+                                        type: string
+                                      revision:
+                                        type: string
+                                  glusterfs:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      endpoints:
+                                        type: string
+                                      path:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                  hostPath:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      path:
+                                        type: string
+                                      type:
+                                        type: string
+                                  image:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      pullPolicy:
+                                        type: string
+                                      reference:
+                                        type: string
+                                  iscsi:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      chapAuthDiscovery:
+                                        type: boolean
+                                      chapAuthSession:
+                                        type: boolean
+                                      fsType:
+                                        type: string
+                                      initiatorName:
+                                        type: string
+                                      iqn:
+                                        type: string
+                                      iscsiInterface:
+                                        type: string
+                                      lun:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      portals:
+                                        type: array
+                                        items:
+                                          type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      targetPortal:
+                                        type: string
+                                  name:
+                                    type: string
+                                  nfs:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      path:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      server:
+                                        type: string
+                                  persistentVolumeClaim:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      claimName:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                  photonPersistentDisk:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      pdID:
+                                        type: string
+                                  portworxVolume:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      volumeID:
+                                        type: string
+                                  projected:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      defaultMode:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      defaultUser:
+                                        type: integer
+                                        format: int64
+                                      sources:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            clusterTrustBundle:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                labelSelector:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    matchExpressions:
+                                                      type: array
+                                                      items:
+                                                        type: object
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                        properties:
+                                                          key:
+                                                            type: string
+                                                          operator:
+                                                            type: string
+                                                          values:
+                                                            type: array
+                                                            items:
+                                                              type: string
+                                                    matchLabels:
+                                                      type: object
+                                                      additionalProperties:
+                                                        type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                                path:
+                                                  type: string
+                                                signerName:
+                                                  type: string
+                                                user:
+                                                  type: integer
+                                                  format: int64
+                                            configMap:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                items:
+                                                  type: array
+                                                  items:
+                                                    type: object
+                                                    x-kubernetes-preserve-unknown-fields: true
+                                                    properties:
+                                                      key:
+                                                        type: string
+                                                      mode:
+                                                        minimum: -2147483648
+                                                        maximum: 2147483647
+                                                        type: integer
+                                                        format: int32
+                                                      path:
+                                                        type: string
+                                                      user:
+                                                        type: integer
+                                                        format: int64
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                            downwardAPI:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                items:
+                                                  type: array
+                                                  items:
+                                                    type: object
+                                                    x-kubernetes-preserve-unknown-fields: true
+                                                    properties:
+                                                      fieldRef:
+                                                        type: object
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                        properties:
+                                                          apiVersion:
+                                                            type: string
+                                                          fieldPath:
+                                                            type: string
+                                                      mode:
+                                                        minimum: -2147483648
+                                                        maximum: 2147483647
+                                                        type: integer
+                                                        format: int32
+                                                      path:
+                                                        type: string
+                                                      resourceFieldRef:
+                                                        type: object
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                        properties:
+                                                          containerName:
+                                                            type: string
+                                                          divisor:
+                                                            x-kubernetes-preserve-unknown-fields: true
+                                                            pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                            minProperties: 1
+                                                            maxProperties: 0
+                                                            minItems: 1
+                                                            maxItems: 0
+                                                            not:
+                                                              enum:
+                                                              - true
+                                                              - false
+                                                          resource:
+                                                            type: string
+                                                      user:
+                                                        type: integer
+                                                        format: int64
+                                            podCertificate:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                certificateChainPath:
+                                                  type: string
+                                                credentialBundlePath:
+                                                  type: string
+                                                keyPath:
+                                                  type: string
+                                                keyType:
+                                                  type: string
+                                                maxExpirationSeconds:
+                                                  minimum: -2147483648
+                                                  maximum: 2147483647
+                                                  type: integer
+                                                  format: int32
+                                                signerName:
+                                                  type: string
+                                                user:
+                                                  type: integer
+                                                  format: int64
+                                                userAnnotations:
+                                                  type: object
+                                                  additionalProperties:
+                                                    type: string
+                                            secret:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                items:
+                                                  type: array
+                                                  items:
+                                                    type: object
+                                                    x-kubernetes-preserve-unknown-fields: true
+                                                    properties:
+                                                      key:
+                                                        type: string
+                                                      mode:
+                                                        minimum: -2147483648
+                                                        maximum: 2147483647
+                                                        type: integer
+                                                        format: int32
+                                                      path:
+                                                        type: string
+                                                      user:
+                                                        type: integer
+                                                        format: int64
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                            serviceAccountToken:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                audience:
+                                                  type: string
+                                                expirationSeconds:
+                                                  type: integer
+                                                  format: int64
+                                                path:
+                                                  type: string
+                                                user:
+                                                  type: integer
+                                                  format: int64
+                                  quobyte:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      group:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      registry:
+                                        type: string
+                                      tenant:
+                                        type: string
+                                      user:
+                                        type: string
+                                      volume:
+                                        type: string
+                                  rbd:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      image:
+                                        type: string
+                                      keyring:
+                                        type: string
+                                      monitors:
+                                        type: array
+                                        items:
+                                          type: string
+                                      pool:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      user:
+                                        type: string
+                                  scaleIO:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      gateway:
+                                        type: string
+                                      protectionDomain:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      sslEnabled:
+                                        type: boolean
+                                      storageMode:
+                                        type: string
+                                      storagePool:
+                                        type: string
+                                      system:
+                                        type: string
+                                      volumeName:
+                                        type: string
+                                  secret:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      defaultMode:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      defaultUser:
+                                        type: integer
+                                        format: int64
+                                      items:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            key:
+                                              type: string
+                                            mode:
+                                              minimum: -2147483648
+                                              maximum: 2147483647
+                                              type: integer
+                                              format: int32
+                                            path:
+                                              type: string
+                                            user:
+                                              type: integer
+                                              format: int64
+                                      optional:
+                                        type: boolean
+                                      secretName:
+                                        type: string
+                                  storageos:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      volumeName:
+                                        type: string
+                                      volumeNamespace:
+                                        type: string
+                                  vsphereVolume:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      storagePolicyID:
+                                        type: string
+                                      storagePolicyName:
+                                        type: string
+                                      volumePath:
+                                        type: string
                       description: The pod. Container 'pytorch' trains. See 'kubectl explain podtemplate.template'.
                   required:
                   - template
                 maxProperties: 8
               nprocPerNode:
+                minimum: -2147483648
+                maximum: 2147483647
                 x-kubernetes-int-or-string: true
                 description: 'Processes in each pod, for torchrun: a number, auto, cpu or gpu. Default: auto.'
               runPolicy:
@@ -76,10 +3914,11 @@ spec:
                     - Running
                     - All
                   ttlSecondsAfterFinished:
+                    minimum: 0
+                    maximum: 2147483647
                     type: integer
                     format: int32
                     description: 'Delete the job this long after it finishes. Default: keep it.'
-                    minimum: 0
                   activeDeadlineSeconds:
                     type: integer
                     format: int64
@@ -87,10 +3926,11 @@ spec:
                     minimum: 0
                     maximum: 2147483647
                   backoffLimit:
+                    minimum: 0
+                    maximum: 2147483647
                     type: integer
                     format: int32
                     description: 'Container restarts and pod failures to allow. Default: no limit.'
-                    minimum: 0
                   suspend:
                     type: boolean
                     description: While true, the job has no pods.
@@ -106,10 +3946,11 @@ spec:
                     description: Settings for a gang scheduler.
                     properties:
                       minAvailable:
+                        minimum: 0
+                        maximum: 2147483647
                         type: integer
                         format: int32
                         description: 'Pods that must be placed together. Default: all.'
-                        minimum: 0
                       queue:
                         type: string
                         description: The scheduler's queue. Once set, it cannot be changed.
@@ -117,30 +3958,42 @@ spec:
                         type: object
                         description: Resources that the gang needs to start.
                         additionalProperties:
-                          x-kubernetes-int-or-string: true
+                          x-kubernetes-preserve-unknown-fields: true
+                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                          minProperties: 1
+                          maxProperties: 0
+                          minItems: 1
+                          maxItems: 0
+                          not:
+                            enum:
+                            - true
+                            - false
                       priorityClass:
                         type: string
                         description: The gang's priority class.
                       scheduleTimeoutSeconds:
+                        minimum: 0
+                        maximum: 2147483647
                         type: integer
                         format: int32
                         description: How long the scheduler waits for the whole gang.
-                        minimum: 0
                 default: {}
               elasticPolicy:
                 type: object
                 description: Settings for torchrun's elastic mode, passed as PET_* variables.
                 properties:
                   minReplicas:
+                    minimum: 1
+                    maximum: 2147483647
                     type: integer
                     format: int32
                     description: 'Fewest Workers to train with. Default: maxReplicas.'
-                    minimum: 1
                   maxReplicas:
+                    minimum: 1
+                    maximum: 2147483647
                     type: integer
                     format: int32
                     description: 'Most Workers to train with. Default: minReplicas, or the Workers.'
-                    minimum: 1
                   rdzvBackend:
                     type: string
                     description: 'The rendezvous backend. Default: c10d.'
@@ -152,11 +4005,11 @@ spec:
                     type: string
                     description: 'The rendezvous host. Default: Worker 0.'
                   rdzvPort:
+                    minimum: 1
+                    maximum: 65535
                     type: integer
                     format: int32
                     description: 'The rendezvous port. Default: the Worker''s pytorchjob-port.'
-                    minimum: 1
-                    maximum: 65535
                   rdzvId:
                     type: string
                     description: The rendezvous id.
@@ -177,21 +4030,311 @@ spec:
                     type: boolean
                     description: Let each pod hold its own rendezvous.
                   nProcPerNode:
+                    minimum: 1
+                    maximum: 2147483647
                     type: integer
                     format: int32
                     description: 'Deprecated: use spec.nprocPerNode.'
-                    minimum: 1
                   maxRestarts:
+                    minimum: 0
+                    maximum: 2147483647
                     type: integer
                     format: int32
                     description: How often torchrun restarts its processes.
-                    minimum: 0
                   metrics:
                     type: array
                     description: autoscaling/v2 metrics to scale the Workers by.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        containerResource:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            container:
+                              type: string
+                            name:
+                              type: string
+                            target:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                averageUtilization:
+                                  minimum: -2147483648
+                                  maximum: 2147483647
+                                  type: integer
+                                  format: int32
+                                averageValue:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                  minProperties: 1
+                                  maxProperties: 0
+                                  minItems: 1
+                                  maxItems: 0
+                                  not:
+                                    enum:
+                                    - true
+                                    - false
+                                type:
+                                  type: string
+                                value:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                  minProperties: 1
+                                  maxProperties: 0
+                                  minItems: 1
+                                  maxItems: 0
+                                  not:
+                                    enum:
+                                    - true
+                                    - false
+                        external:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            metric:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                name:
+                                  type: string
+                                selector:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    matchExpressions:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          key:
+                                            type: string
+                                          operator:
+                                            type: string
+                                          values:
+                                            type: array
+                                            items:
+                                              type: string
+                                    matchLabels:
+                                      type: object
+                                      additionalProperties:
+                                        type: string
+                            target:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                averageUtilization:
+                                  minimum: -2147483648
+                                  maximum: 2147483647
+                                  type: integer
+                                  format: int32
+                                averageValue:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                  minProperties: 1
+                                  maxProperties: 0
+                                  minItems: 1
+                                  maxItems: 0
+                                  not:
+                                    enum:
+                                    - true
+                                    - false
+                                type:
+                                  type: string
+                                value:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                  minProperties: 1
+                                  maxProperties: 0
+                                  minItems: 1
+                                  maxItems: 0
+                                  not:
+                                    enum:
+                                    - true
+                                    - false
+                        object:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            describedObject:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                apiVersion:
+                                  type: string
+                                kind:
+                                  type: string
+                                name:
+                                  type: string
+                            metric:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                name:
+                                  type: string
+                                selector:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    matchExpressions:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          key:
+                                            type: string
+                                          operator:
+                                            type: string
+                                          values:
+                                            type: array
+                                            items:
+                                              type: string
+                                    matchLabels:
+                                      type: object
+                                      additionalProperties:
+                                        type: string
+                            target:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                averageUtilization:
+                                  minimum: -2147483648
+                                  maximum: 2147483647
+                                  type: integer
+                                  format: int32
+                                averageValue:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                  minProperties: 1
+                                  maxProperties: 0
+                                  minItems: 1
+                                  maxItems: 0
+                                  not:
+                                    enum:
+                                    - true
+                                    - false
+                                type:
+                                  type: string
+                                value:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                  minProperties: 1
+                                  maxProperties: 0
+                                  minItems: 1
+                                  maxItems: 0
+                                  not:
+                                    enum:
+                                    - true
+                                    - false
+                        pods:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            metric:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                name:
+                                  type: string
+                                selector:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    matchExpressions:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          key:
+                                            type: string
+                                          operator:
+                                            type: string
+                                          values:
+                                            type: array
+                                            items:
+                                              type: string
+                                    matchLabels:
+                                      type: object
+                                      additionalProperties:
+                                        type: string
+                            target:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                averageUtilization:
+                                  minimum: -2147483648
+                                  maximum: 2147483647
+                                  type: integer
+                                  format: int32
+                                averageValue:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                  minProperties: 1
+                                  maxProperties: 0
+                                  minItems: 1
+                                  maxItems: 0
+                                  not:
+                                    enum:
+                                    - true
+                                    - false
+                                type:
+                                  type: string
+                                value:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                  minProperties: 1
+                                  maxProperties: 0
+                                  minItems: 1
+                                  maxItems: 0
+                                  not:
+                                    enum:
+                                    - true
+                                    - false
+                        resource:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            name:
+                              type: string
+                            target:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                averageUtilization:
+                                  minimum: -2147483648
+                                  maximum: 2147483647
+                                  type: integer
+                                  format: int32
+                                averageValue:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                  minProperties: 1
+                                  maxProperties: 0
+                                  minItems: 1
+                                  maxItems: 0
+                                  not:
+                                    enum:
+                                    - true
+                                    - false
+                                type:
+                                  type: string
+                                value:
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                  minProperties: 1
+                                  maxProperties: 0
+                                  minItems: 1
+                                  maxItems: 0
+                                  not:
+                                    enum:
+                                    - true
+                                    - false
+                        type:
+                          type: string
                       description: See 'kubectl explain hpa.spec.metrics'.
               cleanPodPolicy:
                 type: string
@@ -201,10 +4344,11 @@ spec:
                 - Running
                 - All
               ttlSecondsAfterFinished:
+                minimum: 0
+                maximum: 2147483647
                 type: integer
                 format: int32
                 description: The older spelling of runPolicy.ttlSecondsAfterFinished. Give one or the other.
-                minimum: 0
               activeDeadlineSeconds:
                 type: integer
                 format: int64
@@ -212,10 +4356,11 @@ spec:
                 minimum: 0
                 maximum: 2147483647
               backoffLimit:
+                minimum: 0
+                maximum: 2147483647
                 type: integer
                 format: int32
                 description: The older spelling of runPolicy.backoffLimit. Give one or the other.
-                minimum: 0
             required:
             - pytorchReplicaSpecs
           status:
@@ -908,6 +5053,20 @@ spec:
         - rule: '!(has(oldSelf.spec) && has(oldSelf.spec.pytorchReplicaSpecs)) || (self.spec.pytorchReplicaSpecs.all(role, !role.matches(''^(?i:Master)$'') || !has(self.spec.pytorchReplicaSpecs[role].replicas) || self.spec.pytorchReplicaSpecs[role].replicas == 1)) || !(oldSelf.spec.pytorchReplicaSpecs.all(role, !role.matches(''^(?i:Master)$'') || !has(oldSelf.spec.pytorchReplicaSpecs[role].replicas) || oldSelf.spec.pytorchReplicaSpecs[role].replicas == 1))'
           message: 'a job has one Master at most; use ''replicas: 1'', and add Workers'
           fieldPath: ".spec.pytorchReplicaSpecs"
+        - rule: oldSelf.hasValue() || (self.spec.pytorchReplicaSpecs.all(role, role in ['Master', 'Worker']))
+          optionalOldSelf: true
+          message: write the roles exactly as Master and Worker; a queue does not count the pods of any other
+          fieldPath: ".spec.pytorchReplicaSpecs"
+        - rule: '!(has(oldSelf.spec) && has(oldSelf.spec.pytorchReplicaSpecs)) || (self.spec.pytorchReplicaSpecs.all(role, role in [''Master'', ''Worker''])) || !(oldSelf.spec.pytorchReplicaSpecs.all(role, role in [''Master'', ''Worker'']))'
+          message: write the roles exactly as Master and Worker; a queue does not count the pods of any other
+          fieldPath: ".spec.pytorchReplicaSpecs"
+        - rule: oldSelf.hasValue() || (!has(self.spec.nprocPerNode) || type(self.spec.nprocPerNode) == string)
+          optionalOldSelf: true
+          message: must be a string; put it in quotes
+          fieldPath: ".spec.nprocPerNode"
+        - rule: '!(has(oldSelf.spec) && has(oldSelf.spec.pytorchReplicaSpecs)) || (!has(self.spec.nprocPerNode) || type(self.spec.nprocPerNode) == string) || !(!has(oldSelf.spec.nprocPerNode) || type(oldSelf.spec.nprocPerNode) == string)'
+          message: must be a string; put it in quotes
+          fieldPath: ".spec.nprocPerNode"
         - rule: oldSelf.hasValue() || (!has(self.spec.cleanPodPolicy) || !has(self.spec.runPolicy) || !has(self.spec.runPolicy.cleanPodPolicy) || self.spec.cleanPodPolicy == self.spec.runPolicy.cleanPodPolicy)
           optionalOldSelf: true
           message: differs from spec.runPolicy.cleanPodPolicy; keep one
@@ -1024,11 +5183,11 @@ spec:
                   description: The pods of one role.
                   properties:
                     replicas:
+                      minimum: 0
+                      maximum: 10000
                       type: integer
                       format: int32
                       description: 'How many pods. Default: 1.'
-                      minimum: 0
-                      maximum: 10000
                     restartPolicy:
                       type: string
                       description: 'Default: ExitCode for the Master, OnFailure for Workers, else Always.'
@@ -1040,16 +5199,3853 @@ spec:
                     template:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        metadata:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            annotations:
+                              type: object
+                              additionalProperties:
+                                type: string
+                            creationTimestamp:
+                              type: string
+                              format: date-time
+                            deletionGracePeriodSeconds:
+                              type: integer
+                              format: int64
+                            deletionTimestamp:
+                              type: string
+                              format: date-time
+                            finalizers:
+                              type: array
+                              items:
+                                type: string
+                            generateName:
+                              type: string
+                            generation:
+                              type: integer
+                              format: int64
+                            labels:
+                              type: object
+                              additionalProperties:
+                                type: string
+                            managedFields:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  apiVersion:
+                                    type: string
+                                  fieldsType:
+                                    type: string
+                                  fieldsV1:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  manager:
+                                    type: string
+                                  operation:
+                                    type: string
+                                  subresource:
+                                    type: string
+                                  time:
+                                    type: string
+                                    format: date-time
+                            name:
+                              type: string
+                            namespace:
+                              type: string
+                            ownerReferences:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  apiVersion:
+                                    type: string
+                                  blockOwnerDeletion:
+                                    type: boolean
+                                  controller:
+                                    type: boolean
+                                  kind:
+                                    type: string
+                                  name:
+                                    type: string
+                                  uid:
+                                    type: string
+                            resourceVersion:
+                              type: string
+                            selfLink:
+                              type: string
+                            uid:
+                              type: string
+                        spec:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            activeDeadlineSeconds:
+                              type: integer
+                              format: int64
+                            affinity:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                nodeAffinity:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    preferredDuringSchedulingIgnoredDuringExecution:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          preference:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchFields:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                          weight:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                    requiredDuringSchedulingIgnoredDuringExecution:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        nodeSelectorTerms:
+                                          type: array
+                                          items:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchFields:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                podAffinity:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    preferredDuringSchedulingIgnoredDuringExecution:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          podAffinityTerm:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              labelSelector:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  matchExpressions:
+                                                    type: array
+                                                    items:
+                                                      type: object
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      properties:
+                                                        key:
+                                                          type: string
+                                                        operator:
+                                                          type: string
+                                                        values:
+                                                          type: array
+                                                          items:
+                                                            type: string
+                                                  matchLabels:
+                                                    type: object
+                                                    additionalProperties:
+                                                      type: string
+                                              matchLabelKeys:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              mismatchLabelKeys:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              namespaceSelector:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  matchExpressions:
+                                                    type: array
+                                                    items:
+                                                      type: object
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      properties:
+                                                        key:
+                                                          type: string
+                                                        operator:
+                                                          type: string
+                                                        values:
+                                                          type: array
+                                                          items:
+                                                            type: string
+                                                  matchLabels:
+                                                    type: object
+                                                    additionalProperties:
+                                                      type: string
+                                              namespaces:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              topologyKey:
+                                                type: string
+                                          weight:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                    requiredDuringSchedulingIgnoredDuringExecution:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          labelSelector:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchLabels:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                          matchLabelKeys:
+                                            type: array
+                                            items:
+                                              type: string
+                                          mismatchLabelKeys:
+                                            type: array
+                                            items:
+                                              type: string
+                                          namespaceSelector:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchLabels:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                          namespaces:
+                                            type: array
+                                            items:
+                                              type: string
+                                          topologyKey:
+                                            type: string
+                                podAntiAffinity:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    preferredDuringSchedulingIgnoredDuringExecution:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          podAffinityTerm:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              labelSelector:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  matchExpressions:
+                                                    type: array
+                                                    items:
+                                                      type: object
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      properties:
+                                                        key:
+                                                          type: string
+                                                        operator:
+                                                          type: string
+                                                        values:
+                                                          type: array
+                                                          items:
+                                                            type: string
+                                                  matchLabels:
+                                                    type: object
+                                                    additionalProperties:
+                                                      type: string
+                                              matchLabelKeys:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              mismatchLabelKeys:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              namespaceSelector:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  matchExpressions:
+                                                    type: array
+                                                    items:
+                                                      type: object
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      properties:
+                                                        key:
+                                                          type: string
+                                                        operator:
+                                                          type: string
+                                                        values:
+                                                          type: array
+                                                          items:
+                                                            type: string
+                                                  matchLabels:
+                                                    type: object
+                                                    additionalProperties:
+                                                      type: string
+                                              namespaces:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              topologyKey:
+                                                type: string
+                                          weight:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                    requiredDuringSchedulingIgnoredDuringExecution:
+                                      type: array
+                                      items:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          labelSelector:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchLabels:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                          matchLabelKeys:
+                                            type: array
+                                            items:
+                                              type: string
+                                          mismatchLabelKeys:
+                                            type: array
+                                            items:
+                                              type: string
+                                          namespaceSelector:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    key:
+                                                      type: string
+                                                    operator:
+                                                      type: string
+                                                    values:
+                                                      type: array
+                                                      items:
+                                                        type: string
+                                              matchLabels:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                          namespaces:
+                                            type: array
+                                            items:
+                                              type: string
+                                          topologyKey:
+                                            type: string
+                            automountServiceAccountToken:
+                              type: boolean
+                            containers:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  args:
+                                    type: array
+                                    items:
+                                      type: string
+                                  command:
+                                    type: array
+                                    items:
+                                      type: string
+                                  env:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        name:
+                                          type: string
+                                        value:
+                                          type: string
+                                        valueFrom:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            configMapKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                            fieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                apiVersion:
+                                                  type: string
+                                                fieldPath:
+                                                  type: string
+                                            fileKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                                path:
+                                                  type: string
+                                                volumeName:
+                                                  type: string
+                                            resourceFieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                containerName:
+                                                  type: string
+                                                divisor:
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                  minProperties: 1
+                                                  maxProperties: 0
+                                                  minItems: 1
+                                                  maxItems: 0
+                                                  not:
+                                                    enum:
+                                                    - true
+                                                    - false
+                                                resource:
+                                                  type: string
+                                            secretKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                  envFrom:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        configMapRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                        prefix:
+                                          type: string
+                                        secretRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                  image:
+                                    type: string
+                                  imagePullPolicy:
+                                    type: string
+                                  lifecycle:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      postStart:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      preStop:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      stopSignal:
+                                        type: string
+                                  livenessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  name:
+                                    type: string
+                                  ports:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        containerPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        hostIP:
+                                          type: string
+                                        hostPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        name:
+                                          type: string
+                                        protocol:
+                                          type: string
+                                  readinessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  resizePolicy:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        resourceName:
+                                          type: string
+                                        restartPolicy:
+                                          type: string
+                                  resources:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      claims:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            request:
+                                              type: string
+                                      limits:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                      requests:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                  restartPolicy:
+                                    type: string
+                                  restartPolicyRules:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        action:
+                                          type: string
+                                        exitCodes:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            operator:
+                                              type: string
+                                            values:
+                                              type: array
+                                              items:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                type: integer
+                                                format: int32
+                                  securityContext:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      allowPrivilegeEscalation:
+                                        type: boolean
+                                      appArmorProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      capabilities:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          add:
+                                            type: array
+                                            items:
+                                              type: string
+                                          drop:
+                                            type: array
+                                            items:
+                                              type: string
+                                      privileged:
+                                        type: boolean
+                                      procMount:
+                                        type: string
+                                      readOnlyRootFilesystem:
+                                        type: boolean
+                                      runAsGroup:
+                                        type: integer
+                                        format: int64
+                                      runAsNonRoot:
+                                        type: boolean
+                                      runAsUser:
+                                        type: integer
+                                        format: int64
+                                      seLinuxOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          level:
+                                            type: string
+                                          role:
+                                            type: string
+                                          type:
+                                            type: string
+                                          user:
+                                            type: string
+                                      seccompProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      windowsOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          gmsaCredentialSpec:
+                                            type: string
+                                          gmsaCredentialSpecName:
+                                            type: string
+                                          hostProcess:
+                                            type: boolean
+                                          runAsUserName:
+                                            type: string
+                                  startupProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  stdin:
+                                    type: boolean
+                                  stdinOnce:
+                                    type: boolean
+                                  terminationMessagePath:
+                                    type: string
+                                  terminationMessagePolicy:
+                                    type: string
+                                  tty:
+                                    type: boolean
+                                  volumeDevices:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        devicePath:
+                                          type: string
+                                        name:
+                                          type: string
+                                  volumeMounts:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        bindMountOptions:
+                                          type: array
+                                          items:
+                                            type: string
+                                        mountPath:
+                                          type: string
+                                        mountPropagation:
+                                          type: string
+                                        name:
+                                          type: string
+                                        readOnly:
+                                          type: boolean
+                                        recursiveReadOnly:
+                                          type: string
+                                        subPath:
+                                          type: string
+                                        subPathExpr:
+                                          type: string
+                                  workingDir:
+                                    type: string
+                            dnsConfig:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                nameservers:
+                                  type: array
+                                  items:
+                                    type: string
+                                options:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      name:
+                                        type: string
+                                      value:
+                                        type: string
+                                searches:
+                                  type: array
+                                  items:
+                                    type: string
+                            dnsPolicy:
+                              type: string
+                            enableServiceLinks:
+                              type: boolean
+                            ephemeralContainers:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  args:
+                                    type: array
+                                    items:
+                                      type: string
+                                  command:
+                                    type: array
+                                    items:
+                                      type: string
+                                  env:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        name:
+                                          type: string
+                                        value:
+                                          type: string
+                                        valueFrom:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            configMapKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                            fieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                apiVersion:
+                                                  type: string
+                                                fieldPath:
+                                                  type: string
+                                            fileKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                                path:
+                                                  type: string
+                                                volumeName:
+                                                  type: string
+                                            resourceFieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                containerName:
+                                                  type: string
+                                                divisor:
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                  minProperties: 1
+                                                  maxProperties: 0
+                                                  minItems: 1
+                                                  maxItems: 0
+                                                  not:
+                                                    enum:
+                                                    - true
+                                                    - false
+                                                resource:
+                                                  type: string
+                                            secretKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                  envFrom:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        configMapRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                        prefix:
+                                          type: string
+                                        secretRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                  image:
+                                    type: string
+                                  imagePullPolicy:
+                                    type: string
+                                  lifecycle:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      postStart:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      preStop:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      stopSignal:
+                                        type: string
+                                  livenessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  name:
+                                    type: string
+                                  ports:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        containerPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        hostIP:
+                                          type: string
+                                        hostPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        name:
+                                          type: string
+                                        protocol:
+                                          type: string
+                                  readinessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  resizePolicy:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        resourceName:
+                                          type: string
+                                        restartPolicy:
+                                          type: string
+                                  resources:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      claims:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            request:
+                                              type: string
+                                      limits:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                      requests:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                  restartPolicy:
+                                    type: string
+                                  restartPolicyRules:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        action:
+                                          type: string
+                                        exitCodes:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            operator:
+                                              type: string
+                                            values:
+                                              type: array
+                                              items:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                type: integer
+                                                format: int32
+                                  securityContext:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      allowPrivilegeEscalation:
+                                        type: boolean
+                                      appArmorProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      capabilities:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          add:
+                                            type: array
+                                            items:
+                                              type: string
+                                          drop:
+                                            type: array
+                                            items:
+                                              type: string
+                                      privileged:
+                                        type: boolean
+                                      procMount:
+                                        type: string
+                                      readOnlyRootFilesystem:
+                                        type: boolean
+                                      runAsGroup:
+                                        type: integer
+                                        format: int64
+                                      runAsNonRoot:
+                                        type: boolean
+                                      runAsUser:
+                                        type: integer
+                                        format: int64
+                                      seLinuxOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          level:
+                                            type: string
+                                          role:
+                                            type: string
+                                          type:
+                                            type: string
+                                          user:
+                                            type: string
+                                      seccompProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      windowsOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          gmsaCredentialSpec:
+                                            type: string
+                                          gmsaCredentialSpecName:
+                                            type: string
+                                          hostProcess:
+                                            type: boolean
+                                          runAsUserName:
+                                            type: string
+                                  startupProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  stdin:
+                                    type: boolean
+                                  stdinOnce:
+                                    type: boolean
+                                  targetContainerName:
+                                    type: string
+                                  terminationMessagePath:
+                                    type: string
+                                  terminationMessagePolicy:
+                                    type: string
+                                  tty:
+                                    type: boolean
+                                  volumeDevices:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        devicePath:
+                                          type: string
+                                        name:
+                                          type: string
+                                  volumeMounts:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        bindMountOptions:
+                                          type: array
+                                          items:
+                                            type: string
+                                        mountPath:
+                                          type: string
+                                        mountPropagation:
+                                          type: string
+                                        name:
+                                          type: string
+                                        readOnly:
+                                          type: boolean
+                                        recursiveReadOnly:
+                                          type: string
+                                        subPath:
+                                          type: string
+                                        subPathExpr:
+                                          type: string
+                                  workingDir:
+                                    type: string
+                            evictionResponders:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  name:
+                                    type: string
+                                  priority:
+                                    minimum: -2147483648
+                                    maximum: 2147483647
+                                    type: integer
+                                    format: int32
+                            hostAliases:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  hostnames:
+                                    type: array
+                                    items:
+                                      type: string
+                                  ip:
+                                    type: string
+                            hostIPC:
+                              type: boolean
+                            hostNetwork:
+                              type: boolean
+                            hostPID:
+                              type: boolean
+                            hostUsers:
+                              type: boolean
+                            hostname:
+                              type: string
+                            hostnameOverride:
+                              type: string
+                            imagePullSecrets:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  name:
+                                    type: string
+                            initContainers:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  args:
+                                    type: array
+                                    items:
+                                      type: string
+                                  command:
+                                    type: array
+                                    items:
+                                      type: string
+                                  env:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        name:
+                                          type: string
+                                        value:
+                                          type: string
+                                        valueFrom:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            configMapKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                            fieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                apiVersion:
+                                                  type: string
+                                                fieldPath:
+                                                  type: string
+                                            fileKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                                path:
+                                                  type: string
+                                                volumeName:
+                                                  type: string
+                                            resourceFieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                containerName:
+                                                  type: string
+                                                divisor:
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                  minProperties: 1
+                                                  maxProperties: 0
+                                                  minItems: 1
+                                                  maxItems: 0
+                                                  not:
+                                                    enum:
+                                                    - true
+                                                    - false
+                                                resource:
+                                                  type: string
+                                            secretKeyRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                key:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                  envFrom:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        configMapRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                        prefix:
+                                          type: string
+                                        secretRef:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            optional:
+                                              type: boolean
+                                  image:
+                                    type: string
+                                  imagePullPolicy:
+                                    type: string
+                                  lifecycle:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      postStart:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      preStop:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          exec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              command:
+                                                type: array
+                                                items:
+                                                  type: string
+                                          httpGet:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              httpHeaders:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    name:
+                                                      type: string
+                                                    value:
+                                                      type: string
+                                              path:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                              protocol:
+                                                type: string
+                                              scheme:
+                                                type: string
+                                          sleep:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              seconds:
+                                                type: integer
+                                                format: int64
+                                          tcpSocket:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              host:
+                                                type: string
+                                              port:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                x-kubernetes-int-or-string: true
+                                      stopSignal:
+                                        type: string
+                                  livenessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  name:
+                                    type: string
+                                  ports:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        containerPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        hostIP:
+                                          type: string
+                                        hostPort:
+                                          minimum: -2147483648
+                                          maximum: 2147483647
+                                          type: integer
+                                          format: int32
+                                        name:
+                                          type: string
+                                        protocol:
+                                          type: string
+                                  readinessProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  resizePolicy:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        resourceName:
+                                          type: string
+                                        restartPolicy:
+                                          type: string
+                                  resources:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      claims:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            name:
+                                              type: string
+                                            request:
+                                              type: string
+                                      limits:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                      requests:
+                                        type: object
+                                        additionalProperties:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                          minProperties: 1
+                                          maxProperties: 0
+                                          minItems: 1
+                                          maxItems: 0
+                                          not:
+                                            enum:
+                                            - true
+                                            - false
+                                  restartPolicy:
+                                    type: string
+                                  restartPolicyRules:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        action:
+                                          type: string
+                                        exitCodes:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            operator:
+                                              type: string
+                                            values:
+                                              type: array
+                                              items:
+                                                minimum: -2147483648
+                                                maximum: 2147483647
+                                                type: integer
+                                                format: int32
+                                  securityContext:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      allowPrivilegeEscalation:
+                                        type: boolean
+                                      appArmorProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      capabilities:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          add:
+                                            type: array
+                                            items:
+                                              type: string
+                                          drop:
+                                            type: array
+                                            items:
+                                              type: string
+                                      privileged:
+                                        type: boolean
+                                      procMount:
+                                        type: string
+                                      readOnlyRootFilesystem:
+                                        type: boolean
+                                      runAsGroup:
+                                        type: integer
+                                        format: int64
+                                      runAsNonRoot:
+                                        type: boolean
+                                      runAsUser:
+                                        type: integer
+                                        format: int64
+                                      seLinuxOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          level:
+                                            type: string
+                                          role:
+                                            type: string
+                                          type:
+                                            type: string
+                                          user:
+                                            type: string
+                                      seccompProfile:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          localhostProfile:
+                                            type: string
+                                          type:
+                                            type: string
+                                      windowsOptions:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          gmsaCredentialSpec:
+                                            type: string
+                                          gmsaCredentialSpecName:
+                                            type: string
+                                          hostProcess:
+                                            type: boolean
+                                          runAsUserName:
+                                            type: string
+                                  startupProbe:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      exec:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          command:
+                                            type: array
+                                            items:
+                                              type: string
+                                      failureThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      grpc:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          mode:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            type: integer
+                                            format: int32
+                                          service:
+                                            type: string
+                                      httpGet:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          httpHeaders:
+                                            type: array
+                                            items:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                name:
+                                                  type: string
+                                                value:
+                                                  type: string
+                                          path:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                          protocol:
+                                            type: string
+                                          scheme:
+                                            type: string
+                                      initialDelaySeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      periodSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      successThreshold:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      tcpSocket:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          host:
+                                            type: string
+                                          port:
+                                            minimum: -2147483648
+                                            maximum: 2147483647
+                                            x-kubernetes-int-or-string: true
+                                      terminationGracePeriodSeconds:
+                                        type: integer
+                                        format: int64
+                                      timeoutSeconds:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                  stdin:
+                                    type: boolean
+                                  stdinOnce:
+                                    type: boolean
+                                  terminationMessagePath:
+                                    type: string
+                                  terminationMessagePolicy:
+                                    type: string
+                                  tty:
+                                    type: boolean
+                                  volumeDevices:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        devicePath:
+                                          type: string
+                                        name:
+                                          type: string
+                                  volumeMounts:
+                                    type: array
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      properties:
+                                        bindMountOptions:
+                                          type: array
+                                          items:
+                                            type: string
+                                        mountPath:
+                                          type: string
+                                        mountPropagation:
+                                          type: string
+                                        name:
+                                          type: string
+                                        readOnly:
+                                          type: boolean
+                                        recursiveReadOnly:
+                                          type: string
+                                        subPath:
+                                          type: string
+                                        subPathExpr:
+                                          type: string
+                                  workingDir:
+                                    type: string
+                            nodeName:
+                              type: string
+                            nodeSelector:
+                              type: object
+                              additionalProperties:
+                                type: string
+                            os:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                name:
+                                  type: string
+                            overhead:
+                              type: object
+                              additionalProperties:
+                                x-kubernetes-preserve-unknown-fields: true
+                                pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                minProperties: 1
+                                maxProperties: 0
+                                minItems: 1
+                                maxItems: 0
+                                not:
+                                  enum:
+                                  - true
+                                  - false
+                            preemptionPolicy:
+                              type: string
+                            priority:
+                              minimum: -2147483648
+                              maximum: 2147483647
+                              type: integer
+                              format: int32
+                            priorityClassName:
+                              type: string
+                            readinessGates:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  conditionType:
+                                    type: string
+                            resourceClaims:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  name:
+                                    type: string
+                                  resourceClaimName:
+                                    type: string
+                                  resourceClaimTemplateName:
+                                    type: string
+                            resources:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                claims:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      name:
+                                        type: string
+                                      request:
+                                        type: string
+                                limits:
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                    minProperties: 1
+                                    maxProperties: 0
+                                    minItems: 1
+                                    maxItems: 0
+                                    not:
+                                      enum:
+                                      - true
+                                      - false
+                                requests:
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                    minProperties: 1
+                                    maxProperties: 0
+                                    minItems: 1
+                                    maxItems: 0
+                                    not:
+                                      enum:
+                                      - true
+                                      - false
+                            restartPolicy:
+                              type: string
+                            runtimeClassName:
+                              type: string
+                            schedulerName:
+                              type: string
+                            schedulingGates:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  name:
+                                    type: string
+                            schedulingGroup:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                podGroupName:
+                                  type: string
+                            securityContext:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                appArmorProfile:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    localhostProfile:
+                                      type: string
+                                    type:
+                                      type: string
+                                fsGroup:
+                                  type: integer
+                                  format: int64
+                                fsGroupChangePolicy:
+                                  type: string
+                                runAsGroup:
+                                  type: integer
+                                  format: int64
+                                runAsNonRoot:
+                                  type: boolean
+                                runAsUser:
+                                  type: integer
+                                  format: int64
+                                seLinuxChangePolicy:
+                                  type: string
+                                seLinuxOptions:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    level:
+                                      type: string
+                                    role:
+                                      type: string
+                                    type:
+                                      type: string
+                                    user:
+                                      type: string
+                                seccompProfile:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    localhostProfile:
+                                      type: string
+                                    type:
+                                      type: string
+                                supplementalGroups:
+                                  type: array
+                                  items:
+                                    type: integer
+                                    format: int64
+                                supplementalGroupsPolicy:
+                                  type: string
+                                sysctls:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      name:
+                                        type: string
+                                      value:
+                                        type: string
+                                windowsOptions:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    gmsaCredentialSpec:
+                                      type: string
+                                    gmsaCredentialSpecName:
+                                      type: string
+                                    hostProcess:
+                                      type: boolean
+                                    runAsUserName:
+                                      type: string
+                            serviceAccount:
+                              type: string
+                            serviceAccountName:
+                              type: string
+                            setHostnameAsFQDN:
+                              type: boolean
+                            shareProcessNamespace:
+                              type: boolean
+                            subdomain:
+                              type: string
+                            terminationGracePeriodSeconds:
+                              type: integer
+                              format: int64
+                            tolerations:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  effect:
+                                    type: string
+                                  key:
+                                    type: string
+                                  operator:
+                                    type: string
+                                  tolerationSeconds:
+                                    type: integer
+                                    format: int64
+                                  value:
+                                    type: string
+                            topologySpreadConstraints:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  labelSelector:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      matchExpressions:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            key:
+                                              type: string
+                                            operator:
+                                              type: string
+                                            values:
+                                              type: array
+                                              items:
+                                                type: string
+                                      matchLabels:
+                                        type: object
+                                        additionalProperties:
+                                          type: string
+                                  matchLabelKeys:
+                                    type: array
+                                    items:
+                                      type: string
+                                  maxSkew:
+                                    minimum: -2147483648
+                                    maximum: 2147483647
+                                    type: integer
+                                    format: int32
+                                  minDomains:
+                                    minimum: -2147483648
+                                    maximum: 2147483647
+                                    type: integer
+                                    format: int32
+                                  nodeAffinityPolicy:
+                                    type: string
+                                  nodeTaintsPolicy:
+                                    type: string
+                                  topologyKey:
+                                    type: string
+                                  whenUnsatisfiable:
+                                    type: string
+                            volumes:
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  awsElasticBlockStore:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      partition:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      readOnly:
+                                        type: boolean
+                                      volumeID:
+                                        type: string
+                                  azureDisk:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      cachingMode:
+                                        type: string
+                                      diskName:
+                                        type: string
+                                      diskURI:
+                                        type: string
+                                      fsType:
+                                        type: string
+                                      kind:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                  azureFile:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      readOnly:
+                                        type: boolean
+                                      secretName:
+                                        type: string
+                                      shareName:
+                                        type: string
+                                  cephfs:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      monitors:
+                                        type: array
+                                        items:
+                                          type: string
+                                      path:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretFile:
+                                        type: string
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      user:
+                                        type: string
+                                  cinder:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      volumeID:
+                                        type: string
+                                  configMap:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      defaultMode:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      defaultUser:
+                                        type: integer
+                                        format: int64
+                                      items:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            key:
+                                              type: string
+                                            mode:
+                                              minimum: -2147483648
+                                              maximum: 2147483647
+                                              type: integer
+                                              format: int32
+                                            path:
+                                              type: string
+                                            user:
+                                              type: integer
+                                              format: int64
+                                      name:
+                                        type: string
+                                      optional:
+                                        type: boolean
+                                  csi:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      driver:
+                                        type: string
+                                      fsType:
+                                        type: string
+                                      nodePublishSecretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      readOnly:
+                                        type: boolean
+                                      volumeAttributes:
+                                        type: object
+                                        additionalProperties:
+                                          type: string
+                                  downwardAPI:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      defaultMode:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      defaultUser:
+                                        type: integer
+                                        format: int64
+                                      items:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            fieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                apiVersion:
+                                                  type: string
+                                                fieldPath:
+                                                  type: string
+                                            mode:
+                                              minimum: -2147483648
+                                              maximum: 2147483647
+                                              type: integer
+                                              format: int32
+                                            path:
+                                              type: string
+                                            resourceFieldRef:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                containerName:
+                                                  type: string
+                                                divisor:
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                  minProperties: 1
+                                                  maxProperties: 0
+                                                  minItems: 1
+                                                  maxItems: 0
+                                                  not:
+                                                    enum:
+                                                    - true
+                                                    - false
+                                                resource:
+                                                  type: string
+                                            user:
+                                              type: integer
+                                              format: int64
+                                  emptyDir:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      medium:
+                                        type: string
+                                      mode:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      sizeLimit:
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                        minProperties: 1
+                                        maxProperties: 0
+                                        minItems: 1
+                                        maxItems: 0
+                                        not:
+                                          enum:
+                                          - true
+                                          - false
+                                  ephemeral:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      volumeClaimTemplate:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          metadata:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              annotations:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                              creationTimestamp:
+                                                type: string
+                                                format: date-time
+                                              deletionGracePeriodSeconds:
+                                                type: integer
+                                                format: int64
+                                              deletionTimestamp:
+                                                type: string
+                                                format: date-time
+                                              finalizers:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              generateName:
+                                                type: string
+                                              generation:
+                                                type: integer
+                                                format: int64
+                                              labels:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                              managedFields:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    apiVersion:
+                                                      type: string
+                                                    fieldsType:
+                                                      type: string
+                                                    fieldsV1:
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                    manager:
+                                                      type: string
+                                                    operation:
+                                                      type: string
+                                                    subresource:
+                                                      type: string
+                                                    time:
+                                                      type: string
+                                                      format: date-time
+                                              name:
+                                                type: string
+                                              namespace:
+                                                type: string
+                                              ownerReferences:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    apiVersion:
+                                                      type: string
+                                                    blockOwnerDeletion:
+                                                      type: boolean
+                                                    controller:
+                                                      type: boolean
+                                                    kind:
+                                                      type: string
+                                                    name:
+                                                      type: string
+                                                    uid:
+                                                      type: string
+                                              resourceVersion:
+                                                type: string
+                                              selfLink:
+                                                type: string
+                                              uid:
+                                                type: string
+                                          spec:
+                                            type: object
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            properties:
+                                              accessModes:
+                                                type: array
+                                                items:
+                                                  type: string
+                                              dataSource:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  apiGroup:
+                                                    type: string
+                                                  kind:
+                                                    type: string
+                                                  name:
+                                                    type: string
+                                              dataSourceRef:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  apiGroup:
+                                                    type: string
+                                                  kind:
+                                                    type: string
+                                                  name:
+                                                    type: string
+                                                  namespace:
+                                                    type: string
+                                              resources:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  limits:
+                                                    type: object
+                                                    additionalProperties:
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                      minProperties: 1
+                                                      maxProperties: 0
+                                                      minItems: 1
+                                                      maxItems: 0
+                                                      not:
+                                                        enum:
+                                                        - true
+                                                        - false
+                                                  requests:
+                                                    type: object
+                                                    additionalProperties:
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                      minProperties: 1
+                                                      maxProperties: 0
+                                                      minItems: 1
+                                                      maxItems: 0
+                                                      not:
+                                                        enum:
+                                                        - true
+                                                        - false
+                                              selector:
+                                                type: object
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  matchExpressions:
+                                                    type: array
+                                                    items:
+                                                      type: object
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                      properties:
+                                                        key:
+                                                          type: string
+                                                        operator:
+                                                          type: string
+                                                        values:
+                                                          type: array
+                                                          items:
+                                                            type: string
+                                                  matchLabels:
+                                                    type: object
+                                                    additionalProperties:
+                                                      type: string
+                                              storageClassName:
+                                                type: string
+                                              volumeAttributesClassName:
+                                                type: string
+                                              volumeMode:
+                                                type: string
+                                              volumeName:
+                                                type: string
+                                  fc:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      lun:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      readOnly:
+                                        type: boolean
+                                      targetWWNs:
+                                        type: array
+                                        items:
+                                          type: string
+                                      wwids:
+                                        type: array
+                                        items:
+                                          type: string
+                                  flexVolume:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      driver:
+                                        type: string
+                                      fsType:
+                                        type: string
+                                      options:
+                                        type: object
+                                        additionalProperties:
+                                          type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                  flocker:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      datasetName:
+                                        type: string
+                                      datasetUUID:
+                                        type: string
+                                  gcePersistentDisk:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      partition:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      pdName:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                  gitRepo:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      directory:
+                                        type: string
+                                      repository:
+                                        type: string
+                                      revision:
+                                        type: string
+                                  glusterfs:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      endpoints:
+                                        type: string
+                                      path:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                  hostPath:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      path:
+                                        type: string
+                                      type:
+                                        type: string
+                                  image:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      pullPolicy:
+                                        type: string
+                                      reference:
+                                        type: string
+                                  iscsi:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      chapAuthDiscovery:
+                                        type: boolean
+                                      chapAuthSession:
+                                        type: boolean
+                                      fsType:
+                                        type: string
+                                      initiatorName:
+                                        type: string
+                                      iqn:
+                                        type: string
+                                      iscsiInterface:
+                                        type: string
+                                      lun:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      portals:
+                                        type: array
+                                        items:
+                                          type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      targetPortal:
+                                        type: string
+                                  name:
+                                    type: string
+                                  nfs:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      path:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      server:
+                                        type: string
+                                  persistentVolumeClaim:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      claimName:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                  photonPersistentDisk:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      pdID:
+                                        type: string
+                                  portworxVolume:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      volumeID:
+                                        type: string
+                                  projected:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      defaultMode:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      defaultUser:
+                                        type: integer
+                                        format: int64
+                                      sources:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            clusterTrustBundle:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                labelSelector:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    matchExpressions:
+                                                      type: array
+                                                      items:
+                                                        type: object
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                        properties:
+                                                          key:
+                                                            type: string
+                                                          operator:
+                                                            type: string
+                                                          values:
+                                                            type: array
+                                                            items:
+                                                              type: string
+                                                    matchLabels:
+                                                      type: object
+                                                      additionalProperties:
+                                                        type: string
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                                path:
+                                                  type: string
+                                                signerName:
+                                                  type: string
+                                                user:
+                                                  type: integer
+                                                  format: int64
+                                            configMap:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                items:
+                                                  type: array
+                                                  items:
+                                                    type: object
+                                                    x-kubernetes-preserve-unknown-fields: true
+                                                    properties:
+                                                      key:
+                                                        type: string
+                                                      mode:
+                                                        minimum: -2147483648
+                                                        maximum: 2147483647
+                                                        type: integer
+                                                        format: int32
+                                                      path:
+                                                        type: string
+                                                      user:
+                                                        type: integer
+                                                        format: int64
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                            downwardAPI:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                items:
+                                                  type: array
+                                                  items:
+                                                    type: object
+                                                    x-kubernetes-preserve-unknown-fields: true
+                                                    properties:
+                                                      fieldRef:
+                                                        type: object
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                        properties:
+                                                          apiVersion:
+                                                            type: string
+                                                          fieldPath:
+                                                            type: string
+                                                      mode:
+                                                        minimum: -2147483648
+                                                        maximum: 2147483647
+                                                        type: integer
+                                                        format: int32
+                                                      path:
+                                                        type: string
+                                                      resourceFieldRef:
+                                                        type: object
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                        properties:
+                                                          containerName:
+                                                            type: string
+                                                          divisor:
+                                                            x-kubernetes-preserve-unknown-fields: true
+                                                            pattern: ^[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?$
+                                                            minProperties: 1
+                                                            maxProperties: 0
+                                                            minItems: 1
+                                                            maxItems: 0
+                                                            not:
+                                                              enum:
+                                                              - true
+                                                              - false
+                                                          resource:
+                                                            type: string
+                                                      user:
+                                                        type: integer
+                                                        format: int64
+                                            podCertificate:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                certificateChainPath:
+                                                  type: string
+                                                credentialBundlePath:
+                                                  type: string
+                                                keyPath:
+                                                  type: string
+                                                keyType:
+                                                  type: string
+                                                maxExpirationSeconds:
+                                                  minimum: -2147483648
+                                                  maximum: 2147483647
+                                                  type: integer
+                                                  format: int32
+                                                signerName:
+                                                  type: string
+                                                user:
+                                                  type: integer
+                                                  format: int64
+                                                userAnnotations:
+                                                  type: object
+                                                  additionalProperties:
+                                                    type: string
+                                            secret:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                items:
+                                                  type: array
+                                                  items:
+                                                    type: object
+                                                    x-kubernetes-preserve-unknown-fields: true
+                                                    properties:
+                                                      key:
+                                                        type: string
+                                                      mode:
+                                                        minimum: -2147483648
+                                                        maximum: 2147483647
+                                                        type: integer
+                                                        format: int32
+                                                      path:
+                                                        type: string
+                                                      user:
+                                                        type: integer
+                                                        format: int64
+                                                name:
+                                                  type: string
+                                                optional:
+                                                  type: boolean
+                                            serviceAccountToken:
+                                              type: object
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                audience:
+                                                  type: string
+                                                expirationSeconds:
+                                                  type: integer
+                                                  format: int64
+                                                path:
+                                                  type: string
+                                                user:
+                                                  type: integer
+                                                  format: int64
+                                  quobyte:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      group:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      registry:
+                                        type: string
+                                      tenant:
+                                        type: string
+                                      user:
+                                        type: string
+                                      volume:
+                                        type: string
+                                  rbd:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      image:
+                                        type: string
+                                      keyring:
+                                        type: string
+                                      monitors:
+                                        type: array
+                                        items:
+                                          type: string
+                                      pool:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      user:
+                                        type: string
+                                  scaleIO:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      gateway:
+                                        type: string
+                                      protectionDomain:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      sslEnabled:
+                                        type: boolean
+                                      storageMode:
+                                        type: string
+                                      storagePool:
+                                        type: string
+                                      system:
+                                        type: string
+                                      volumeName:
+                                        type: string
+                                  secret:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      defaultMode:
+                                        minimum: -2147483648
+                                        maximum: 2147483647
+                                        type: integer
+                                        format: int32
+                                      defaultUser:
+                                        type: integer
+                                        format: int64
+                                      items:
+                                        type: array
+                                        items:
+                                          type: object
+                                          x-kubernetes-preserve-unknown-fields: true
+                                          properties:
+                                            key:
+                                              type: string
+                                            mode:
+                                              minimum: -2147483648
+                                              maximum: 2147483647
+                                              type: integer
+                                              format: int32
+                                            path:
+                                              type: string
+                                            user:
+                                              type: integer
+                                              format: int64
+                                      optional:
+                                        type: boolean
+                                      secretName:
+                                        type: string
+                                  storageos:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      readOnly:
+                                        type: boolean
+                                      secretRef:
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        properties:
+                                          name:
+                                            type: string
+                                      volumeName:
+                                        type: string
+                                      volumeNamespace:
+                                        type: string
+                                  vsphereVolume:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    properties:
+                                      fsType:
+                                        type: string
+                                      storagePolicyID:
+                                        type: string
+                                      storagePolicyName:
+                                        type: string
+                                      volumePath:
+                                        type: string
                       description: The pod. Container 'pytorch' trains. See 'kubectl explain podtemplate.template'.
                     spotReplicaSpec:
                       type: object
                       description: Settings for the role's highest indexes.
                       properties:
                         spotReplicaNumber:
+                          minimum: 0
+                          maximum: 2147483647
                           type: integer
                           format: int32
                           description: How many of them.
-                          minimum: 0
                         priorityClassName:
                           type: string
                           description: Their priority class.
@@ -1070,10 +9066,11 @@ spec:
                 - Running
                 - All
               ttlSecondsAfterFinished:
+                minimum: 0
+                maximum: 2147483647
                 type: integer
                 format: int32
                 description: 'Delete the job this long after it finishes. Default: keep it.'
-                minimum: 0
               activeDeadlineSeconds:
                 type: integer
                 format: int64
@@ -1081,24 +9078,27 @@ spec:
                 minimum: 0
                 maximum: 2147483647
               backoffLimit:
+                minimum: 0
+                maximum: 2147483647
                 type: integer
                 format: int32
                 description: 'Container restarts and pod failures to allow. Default: no limit.'
-                minimum: 0
               schedulingPolicy:
                 type: object
                 description: Settings for a gang scheduler.
                 properties:
                   minAvailable:
+                    minimum: 0
+                    maximum: 2147483647
                     type: integer
                     format: int32
                     description: 'Pods that must be placed together. Default: all.'
-                    minimum: 0
                   priority:
+                    minimum: -2147483648
+                    maximum: 2147483647
                     type: integer
                     format: int32
                     description: For KubeDL's own queue, and so unused.
-                    minimum: -2147483648
                   priorityClassName:
                     type: string
                     description: The gang's priority class.

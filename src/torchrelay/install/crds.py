@@ -17,11 +17,24 @@ from torchrelay.kube import Api
 from torchrelay.kube.resources import CRDS
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.meta import Manifest
-from torchrelay.model.schema import Schema
+from torchrelay.model.schema import QUANTITY, Schema, kubernetes_types
 
 _ESTABLISH_SECONDS = 60
 _RULES = "x-kubernetes-validations"
-_OPEN: Schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+_KEEP_UNKNOWN: Schema = {"x-kubernetes-preserve-unknown-fields": True}
+_OPEN: Schema = {"type": "object", **_KEEP_UNKNOWN}
+_INT32: Schema = {"minimum": -(2**31), "maximum": 2**31 - 1}
+# Go reads a quantity from a string or any number, as in `cpu: 0.5`. A CRD has no type for that, so this
+# has none, and rules out mappings, lists and booleans.
+_QUANTITY: Schema = {
+    **_KEEP_UNKNOWN,
+    "pattern": f"^{QUANTITY.pattern}$",
+    "minProperties": 1,
+    "maxProperties": 0,
+    "minItems": 1,
+    "maxItems": 0,
+    "not": {"enum": [True, False]},
+}
 _EXPLAINED_AT = {"PodTemplateSpec": "podtemplate.template", "MetricSpec": "hpa.spec.metrics"}
 
 _STATE = {"name": "State", "type": "string", "jsonPath": ".status.conditions[-1:].type"}
@@ -39,17 +52,17 @@ _SCALE = {
 }
 
 
-def render_crds() -> list[Manifest]:
+def render_crds(*, typed_templates: bool = True) -> list[Manifest]:
     return [
         _crd(
             kubeflow,
-            _root(kubeflow_schema.MANIFEST, STATUS, validation.kubeflow_rules()),
+            _root(kubeflow_schema.MANIFEST, STATUS, validation.kubeflow_rules(), typed_templates),
             subresources={"status": {}, "scale": _SCALE},
             additionalPrinterColumns=[_STATE, _AGE],
         ),
         _crd(
             kubedl,
-            _root(kubedl_schema.MANIFEST, kubedl_schema.STATUS, validation.kubedl_rules()),
+            _root(kubedl_schema.MANIFEST, kubedl_schema.STATUS, validation.kubedl_rules(), typed_templates),
             subresources={"status": {}},
             additionalPrinterColumns=[_STATE, _AGE, *_KUBEDL_COLUMNS],
         ),
@@ -57,13 +70,18 @@ def render_crds() -> list[Manifest]:
 
 
 def crds_for(api: Api) -> list[Manifest]:
-    """As this cluster can take them. Before 1.30 no rule can tell a creation, so most of them go."""
-    crds = render_crds()
+    """Return the CRDs as this cluster can take them.
+
+    Before 1.30 no rule can tell a creation, and a stored job with a mistyped field could not be edited at
+    all. So most rules go, and the templates' types.
+    """
     release = re.findall(r"\d+", api.request("GET", "/version")["gitVersion"])
-    if [int(number) for number in release[:2]] < [1, 30]:
-        for crd in crds:
-            root = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
-            root[_RULES] = [rule for rule in root[_RULES] if "fieldPath" not in rule]
+    if [int(number) for number in release[:2]] >= [1, 30]:
+        return render_crds()
+    crds = render_crds(typed_templates=False)
+    for crd in crds:
+        root = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+        root[_RULES] = [rule for rule in root[_RULES] if "fieldPath" not in rule]
     return crds
 
 
@@ -126,8 +144,8 @@ def _crd(dialect: Names, root: Schema, **version: Any) -> Manifest:
     }
 
 
-def _root(manifest: Schema, status: Schema, rules: list[Manifest]) -> Schema:
-    spec = _for_server(manifest["properties"]["spec"])
+def _root(manifest: Schema, status: Schema, rules: list[Manifest], typed_templates: bool) -> Schema:
+    spec = _for_server(manifest["properties"]["spec"], typed_templates)
     spec["properties"]["pytorchReplicaSpecs"]["maxProperties"] = validation.MAX_ROLES
     # The name is declared so that a rule can point at it.
     metadata = {"type": "object", "properties": {"name": {"type": "string"}}}
@@ -140,14 +158,31 @@ def _root(manifest: Schema, status: Schema, rules: list[Manifest]) -> Schema:
     }
 
 
-def _for_server(part: Any) -> Any:
-    """Kubernetes' own types stay open in the CRD, so that fields newer than this release survive."""
-    if not isinstance(part, dict):
-        return part
+def _for_server(part: Schema, typed_templates: bool) -> Schema:
+    """Return the schema with Kubernetes' own types spelled out.
+
+    One job that a Go client cannot decode stops that client's watch of all jobs, so every known field has
+    its type. Unknown fields are kept, for a newer Kubernetes, and what is required is left to the operator.
+    """
     if "$ref" in part:
-        place = _EXPLAINED_AT.get(part["$ref"])
-        words = [part.get("description"), place and f"See 'kubectl explain {place}'."]
-        return _OPEN | {"description": " ".join(filter(None, words)) or f"A {part['$ref']}."}
+        own = {"description": part["description"]} if "description" in part else {}
+        if place := _EXPLAINED_AT.get(part["$ref"]):
+            own = {"description": " ".join([*own.values(), f"See 'kubectl explain {place}'."])}
+        known = {"properties": kubernetes_types()[part["$ref"]]["properties"]} if typed_templates else {}
+        part = _OPEN | known | own
     if part.get("format") == "quantity":
-        return {"x-kubernetes-int-or-string": True}
-    return {key: _for_server(value) for key, value in part.items()}
+        return _QUANTITY
+    if not part:
+        return _KEEP_UNKNOWN
+    if part.get("format") == "int32" or part.get("x-kubernetes-int-or-string"):
+        return _INT32 | part  # Not every API server checks the format.
+    part = part | {
+        key: _for_server(part[key], typed_templates)
+        for key in ("items", "additionalProperties")
+        if key in part
+    }
+    if "properties" in part:
+        part["properties"] = {
+            key: _for_server(each, typed_templates) for key, each in part["properties"].items()
+        }
+    return part

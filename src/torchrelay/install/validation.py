@@ -1,6 +1,6 @@
 """The CRDs' CEL rules: what a job's own fields must agree on, refused before the job is stored.
 
-They ask no more than the manifest readers do, which check the rest: templates and annotations.
+They ask no more than the manifest readers check or correct. Those check the rest, templates and annotations.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,17 @@ _NPROC = "JOB.spec.nprocPerNode"
 def kubeflow_rules() -> list[Manifest]:
     return [
         *_rules_of_both((MASTER, WORKER)),
+        *_rules(
+            f"{_ROLES}.all(role, role in ['{MASTER}', '{WORKER}'])",
+            ROLES_FIELD,
+            f"write the roles exactly as {MASTER} and {WORKER}; a queue does not count the pods of any other",
+        ),
+        # Not by its type: the other rules could then not read the number that a stored job has.
+        *_rules(
+            f"!has({_NPROC}) || type({_NPROC}) == string",
+            "spec.nprocPerNode",
+            "must be a string; put it in quotes",
+        ),
         *(
             rule
             for field in POLICY_FIELDS

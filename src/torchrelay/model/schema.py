@@ -12,7 +12,7 @@ from torchrelay.model.errors import InvalidJob
 
 Schema: TypeAlias = dict[str, Any]
 
-_QUANTITY = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?", re.ASCII)
+QUANTITY = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?", re.ASCII)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PYTHON_TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool}
 _WANTED = {
@@ -33,7 +33,7 @@ def kubernetes_types() -> dict[str, Schema]:
 
 
 def is_quantity(text: str) -> bool:
-    return _QUANTITY.fullmatch(text) is not None
+    return QUANTITY.fullmatch(text) is not None
 
 
 def checked(value: object, schema: Schema, field: str = "", *, strict: bool = True) -> Any:

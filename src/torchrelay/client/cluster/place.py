@@ -12,7 +12,7 @@ from torchrelay.client.cluster.users import Users
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.place import ClusterError, LogOptions, NodeInfo, SeenEvent, Write, identity
 from torchrelay.dialects.kubeflow import names
-from torchrelay.dialects.manifests import outline
+from torchrelay.dialects.manifests import outline, to_job
 from torchrelay.dialects.naming import NAMES
 from torchrelay.kube import Api, ApiError, Config, KubeError
 from torchrelay.kube.resources import CONFIG_MAPS, MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
@@ -198,7 +198,10 @@ class Cluster:
             self.api.request("POST", PODS.path(pod.metadata.namespace, pod.name, "eviction"), body=eviction)
 
     def output(self, manifest: Manifest) -> str:
-        return self.output_for(outline(manifest))
+        try:
+            return self.output_for(to_job(manifest))
+        except InvalidJob:
+            return ""
 
     def output_for(self, job: Job) -> str:
         from torchrelay.client.outputs import declared_output
