@@ -68,6 +68,13 @@ def test_an_abort_is_explained_by_a_line_far_from_the_end_of_stderr(script):
     )
 
 
+def test_an_abort_is_explained_though_a_wrapper_sends_stderr_to_stdout(pod):
+    error = "CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"
+    text = f"import os\nos.write(2, b'  what():  {error}\\n' + b'frame\\n' * 5000)\nos.abort()"
+    ending = pod(["sh", "-c", f"exec {PYTHON} t.py 2>&1"], {"t.py": text}).fail()
+    assert (ending.signal, ending.reason, ending.detail) == ("SIGABRT", "PeerLost", error)
+
+
 def test_a_helpers_exception_is_not_the_ranks(script):
     helpers = "subprocess.run([sys.executable, '-c', '1/0'])\nif not os.fork(): 1/0\nos.wait()\nsys.exit(3)"
     ending = script(f"import os, subprocess, sys\n{helpers}").fail()

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from torchrelay.agent.rank import Failure, RankFolder, workers
+from torchrelay.train.errors import PeerExited
 from torchrelay.wire.failures import Scanner, classified, summary
 from torchrelay.wire.messages import Ending
 
@@ -77,6 +78,11 @@ def test_stderr_explains_only_an_exception_that_is_secondary():
     assert classified(raised("bad batch"), ECC).reason == "Own"
     ending = classified(raised("NCCL communicator was aborted"), ECC)
     assert (ending.reason, summary(ending).endswith(ECC)) == ("DeviceFault", True)
+
+
+def test_a_peers_exit_from_its_session_is_secondary_whatever_the_message():
+    name = f"{PeerExited.__module__}.{PeerExited.__qualname__}"
+    assert classified(Ending(0, error=f"{name}: any words", error_type=name)).reason == "PeerLost"
 
 
 def test_a_kill_is_never_secondary():

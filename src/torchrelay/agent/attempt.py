@@ -135,7 +135,8 @@ class Attempt:
         self._segments.forget_removed()
         progress = self._meter.read(self.members, self.endings)
         for member in self.members:
-            member.stderr.scanner.note_progress((member.reading.step, member.reading.optimizer_steps))
+            for source in (member.stdout, member.stderr):
+                source.scanner.note_progress((member.reading.step, member.reading.optimizer_steps))
         return progress
 
     def tails(self, secrets: Secrets, *, is_suspect: bool) -> list[Tail]:

@@ -75,7 +75,7 @@ class Member:
             if not self.ending and (raised := self._exception(only_if_certain=True)):
                 self._output.catch_up(self.stdout)
                 self._output.catch_up(self.stderr)
-                self.ending = failures.classified(raised, self.stderr.scanner.text)
+                self.ending = failures.classified(raised, self._scanned())
 
     def on_exit(self, code: int, *, out_of_memory: bool) -> None:
         """`code` is minus the signal if one killed it."""
@@ -99,13 +99,17 @@ class Member:
             signal=processes.signal_name(-code) if code < 0 else "",
             out_of_memory=out_of_memory,
         )
-        self.ending = failures.classified(ending, self.stderr.scanner.text)
+        self.ending = failures.classified(ending, self._scanned())
 
     def close(self) -> None:
         self._output.remove(self.stdout)
         self._output.remove(self.stderr)
         os.close(self.doorbell)
         self.board.close()
+
+    def _scanned(self) -> str:
+        """Return the telling lines of both streams: a wrapper's `2>&1` puts every error on stdout."""
+        return f"{self.stdout.scanner.text}\n{self.stderr.scanner.text}".strip()
 
     def _can_be_signalled(self, number: int) -> bool:
         """Notes the signal as sent if so. What had already befallen the rank must not be put down to it."""

@@ -140,8 +140,7 @@ class Output:
             data = _OUR_OWN_DOING.sub(b"", data)
         if data:
             source.heard_at, source.tail = now, (source.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-            if source.stream == STDERR:
-                source.scanner.add(data)
+            source.scanner.add(data)
             if source.transcript is not None:
                 source.transcript.add(source.stream, data)
         held = source.unfinished + data

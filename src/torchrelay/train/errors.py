@@ -23,3 +23,7 @@ class Diverged(SessionError):
 
 class Superseded(SessionError):
     """A newer attempt has taken the directory, so this one has no more to do."""
+
+
+class PeerExited(ConnectionError):
+    """Another rank has left its training loop. That rank's own failure is the cause, and not this."""

@@ -1,6 +1,6 @@
 """Classify a rank's failure: its own, its device's, or only the result of a peer's.
 
-The agent does this with all that the rank wrote to stderr, and reports a reason code. The planner does it for
+The agent does this with all that the rank wrote, and reports a reason code. The planner does it for
 older agents, with the text that they send. The phrases are those of torch, gloo, NCCL and the CUDA runtime.
 """
 
@@ -19,6 +19,9 @@ DEVICE_FAULT = "DeviceFault"
 PEER_LOST = "PeerLost"
 COLLECTIVE_TIMEOUT = "CollectiveTimeout"
 OWN = "Own"
+
+PEER_EXITED_TYPE = "torchrelay.train.errors.PeerExited"
+"""The exception by which a rank says that another has left the training."""
 
 SECONDARY = (PEER_LOST, COLLECTIVE_TIMEOUT)
 """The reasons that point at another rank."""
@@ -56,6 +59,7 @@ _PHRASES = {
     ),
     # Only these libraries' own wording: a reset connection to a data store is the rank's own trouble.
     PEER_LOST: (
+        PEER_EXITED_TYPE,
         "gloo/transport",
         "gloo::IoException",
         "Gloo connectFullMesh",
@@ -109,8 +113,8 @@ def is_permanent(error: str) -> bool:
     return error.partition(":")[0] in _PERMANENT_TYPES or bool(_WRONG_TENSOR.match(error))
 
 
-def classified(ending: Ending, stderr: str | None = None) -> Ending:
-    """Return the ending with its `reason` and `detail`. `stderr` is a Scanner's text.
+def classified(ending: Ending, output: str | None = None) -> Ending:
+    """Return the ending with its `reason` and `detail`. `output` is a Scanner's text.
 
     An exception speaks for itself, unless all it says is that the process group broke.
     """
@@ -119,10 +123,10 @@ def classified(ending: Ending, stderr: str | None = None) -> Ending:
     if ending.error_type == DIVERGED_TYPE:
         return replace(ending, reason=DIVERGED)
     text = f"{ending.error}\n{ending.traceback}"
-    if stderr is not None and not ending.error_type:
-        text = stderr
-    elif stderr and _match(text)[0] in SECONDARY:
-        text = f"{stderr}\n{text}"
+    if output is not None and not ending.error_type:
+        text = output
+    elif output and _match(text)[0] in SECONDARY:
+        text = f"{output}\n{text}"
     reason, line = _match(text)
     if reason in SECONDARY and not ending.error and ending.signal not in _SECONDARY_SIGNALS:
         return replace(ending, reason=OWN)

@@ -130,6 +130,15 @@ def test_when_every_rank_timed_out_the_cause_says_so_and_names_none():
     assert cause.message.startswith("every rank timed out in a collective")
 
 
+def test_a_timeout_is_the_cause_though_it_made_the_others_lose_their_connections():
+    world = training()
+    world.end_rank(0, **echo)
+    world.end_rank(1, **NCCL_ABORT)
+    cause = world.settle().state.last_cause
+    assert (cause.kind, cause.rank) == ("ConnectionLost", None)
+    assert cause.message.startswith("1 of 2 ranks timed out in a collective")
+
+
 def test_a_rank_that_its_peers_gave_up_on_is_named_without_hang_after():
     world = training()
     world.holder(1).agent.frames[1] = Stack(1, ["data.py:3 in read"])

@@ -127,8 +127,9 @@ def _blame_without_fault(group: Group) -> Cause:
     ]
     leavers = [crashes.explain_early_exit(*each) for each in endings if not failures.has_failed(each[0])]
     timeouts = [ending for ending, _ in endings if ending.reason == failures.COLLECTIVE_TIMEOUT]
-    if len(timeouts) == sum(len(member.ranks) for member in group.members) > 1:
-        return crashes.explain_timeout(timeouts[0])
+    world_size = sum(len(member.ranks) for member in group.members)
+    if timeouts and not leavers and world_size > 1:
+        return crashes.explain_timeout(timeouts, world_size)
     if echoes:
         return (leavers or echoes)[0]
     return Cause(kind=kinds.TERMINATED, message="an agent stopped its ranks")

@@ -58,11 +58,14 @@ def explain_early_exit(ending: Ending, pod: Pod | None) -> Cause:
     return of_rank(kinds.EXIT, ending.rank, pod, "exited with code 0 while its peers needed it", exit_code=0)
 
 
-def explain_timeout(ending: Ending) -> Cause:
-    """Return the cause for an attempt in which every rank timed out, as this one did."""
-    error = one_line(failures.summary(ending))
-    return Cause(
-        kind=kinds.CONNECTION_LOST,
-        message=f"every rank timed out in a collective, so their calls differ or the network failed: {error}",
-        error=error,
-    )
+def explain_timeout(timeouts: list[Ending], world_size: int) -> Cause:
+    """Return the cause for an attempt in which these ranks timed out, and none has a failure of its own.
+
+    The first to time out closes its connections, so the others may report that instead.
+    """
+    error = one_line(failures.summary(timeouts[0]))
+    if len(timeouts) == world_size:
+        what = "every rank timed out in a collective, so their calls differ or the network failed"
+    else:
+        what = f"{len(timeouts)} of {world_size} ranks timed out in a collective, and no rank stands out"
+    return Cause(kind=kinds.CONNECTION_LOST, message=f"{what}: {error}", error=error)

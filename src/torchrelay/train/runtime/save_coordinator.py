@@ -20,7 +20,7 @@ from typing import Callable, NamedTuple
 
 from torch._C._distributed_c10d import Store
 
-from torchrelay.train.errors import SessionError
+from torchrelay.train.errors import PeerExited, SessionError
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.sigterm import Sigterm
 
@@ -88,9 +88,7 @@ class SaveCoordinator:
             if decision.boundary > boundary and not last:
                 return None
             if decision.exited_rank is not None:
-                raise ConnectionError(
-                    f"Connection closed by peer: rank {decision.exited_rank} stopped training"
-                )
+                raise PeerExited(f"rank {decision.exited_rank} stopped training")
             if decision.boundary > boundary:
                 raise SessionError(f"rank {self._ranks.rank} left the Session while others took more steps")
             self._decision = None
