@@ -1,7 +1,6 @@
 """A real agent, started from its bundle, and a coordinator on loopback that does as the test says."""
 
 import io
-import json
 import os
 import re
 import shutil
@@ -260,7 +259,7 @@ class Pod:
     def stacks(self):
         command = [self.python, self.bundle, "stacks", self.scratch]
         printed = subprocess.run(command, capture_output=True, check=True, cwd=self.folder).stdout
-        return [Stack(**each) for each in json.loads(printed)]
+        return msgspec.json.decode(printed, type=list[Stack])
 
     def _written(self, stream):
         data = b"".join(without_bylines([(self.home / stream).read_bytes()], stamped=False))

@@ -12,7 +12,17 @@ from tests.agent.harness import IDLE, PYTHON, wait_for
 from torchrelay.agent import cgroup
 from torchrelay.agent.trimming import encode_within_limit
 from torchrelay.wire.board import Board
-from torchrelay.wire.messages import MAX_REPORT_BYTES, STOPPED, UNANSWERED, UNWATCHED, Ending, Report, Stack
+from torchrelay.wire.messages import (
+    MAX_REPORT_BYTES,
+    STOPPED,
+    UNANSWERED,
+    UNWATCHED,
+    Ending,
+    Progress,
+    RankProgress,
+    Report,
+    Stack,
+)
 
 WAITS = """
 import os, threading, time
@@ -131,8 +141,10 @@ def test_a_report_fits_whatever_the_ranks_say(ranks):
     text = "\N{COLLISION SYMBOL}" * 9000
     ended = f"{text} end"
     endings = [Ending(rank, 1, error=text, place=text, detail=text, traceback=ended) for rank in range(ranks)]
-    stacks = [Stack(rank, [text] * 100, text=text) for rank in range(min(ranks, 64))]
-    line = encode_within_limit(Report(ranks=ranks, endings=endings, stacks=stacks))
+    counts = {f"{group:040}": 10**9 for group in range(999)}
+    progress = Progress(ranks=[RankProgress(rank, 10**9, 10**9) for rank in range(ranks)])
+    stacks = [Stack(rank, [text] * 100, text=text, collectives=counts) for rank in range(min(ranks, 64))]
+    line = encode_within_limit(Report(ranks=ranks, endings=endings, stacks=stacks, progress=progress))
     assert len(line) < MAX_REPORT_BYTES
     assert b' end"' in line
 
@@ -161,7 +173,8 @@ def test_a_board_with_no_room_for_a_failed_save_keeps_the_rest(tmp_path):
     rank.set_step(9)
     rank.set_saved_step(5, "/data")
     rank.set_save_failure(9, "no space left")
-    assert agent.read() == (9, 5, 0, 0, "", 0, "/data", None, "")
+    rank.set_collective_timeout(600)
+    assert agent.read() == (9, 5, 0, 0, "", 0, "/data", None, "", 0)
     assert agent.stopwatch.read().first_step == 9
 
 
@@ -197,7 +210,7 @@ def test_stacks_are_dumped_once_and_a_stopped_rank_is_marked(script):
     agent.amend(dump_stacks=True)
     running, stopped = agent.until(lambda report: report.stacks).stacks
     assert [frame.rpartition("/")[2] for frame in running.frames] == ["train.py:5 in <module>"]
-    assert (running.text, stopped) == ("", Stack(1, problem=STOPPED))
+    assert (running.text, stopped) == ("", Stack(1, problem=STOPPED, progress=RankProgress(1)))
     agent.heartbeats()
     agent.amend(dump_stacks=False)
     assert agent.until(lambda report: report.stacks is None).endings == []
@@ -233,5 +246,5 @@ def test_asking_for_stacks_harms_no_rank_that_cannot_answer(script, text, proble
     agent = script(f"import os, signal\n{text}\n{IDLE}")
     agent.start()
     agent.lines(1)
-    assert agent.stacks() == [Stack(0, problem=problem)]
+    assert agent.stacks() == [Stack(0, problem=problem, progress=RankProgress(0))]
     assert agent.heartbeats().endings == []

@@ -1,5 +1,6 @@
 """With the real torch. Its import is slow, so tests share an agent, and keep their script's imports alike."""
 
+import subprocess
 import textwrap
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from tests.agent.harness import TORCH_PYTHON, Pod, write
 from tests.support import CHECKOUT
+from torchrelay.plan.supervised.stragglers import find_culprit
 
 pytestmark = [pytest.mark.xdist_group("agent-torch"), pytest.mark.slow]
 
@@ -144,6 +146,48 @@ def test_stacks_show_who_is_missing_from_a_collective_and_harm_no_one(pair):
         assert not any("all_reduce" in frame or ".zip" in frame for frame in pair.stacks()[1].frames[-2:])
     write(pair.folder, {"release": ""})
     assert [ending.exit_code for ending in pair.over().endings] == [0, 0]
+
+
+ASYNC_WAIT = """
+    import datetime, threading
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=777))
+    alone, both = dist.new_group([0]), dist.new_group([0, 1])
+    value = torch.ones(1)
+    dist.all_reduce(value)
+    dist.barrier(both)
+    for _ in range(3):
+        dist.send(value, 0) if rank else dist.recv(value, 1)
+    for _ in range(1 + rank):
+        step()
+    work = dist.all_reduce(value, async_op=True) if rank == 0 else None
+    print(threading.active_count())
+    work.wait() if work else time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    "warm_start", [True, pytest.param(False, marks=pytest.mark.soak)], ids=["warm", "cold"]
+)
+def test_a_rank_is_blamed_by_its_collectives_though_its_peer_waits_outside_torch(pod, tmp_path, warm_start):
+    options = {"nproc_per_node": "2", "warm_start": warm_start, "env": {"TORCHRELAY_OUTPUT": str(tmp_path)}}
+    agent = pod([TORCH_PYTHON, "train.py"], program(ASYNC_WAIT), **options)
+    agent.start()
+    assert agent.lines(2) == ["1", "1"]
+    assert not any("collectives.py" in each.text for each in agent.stacks())
+    assert not list(tmp_path.iterdir())
+
+    agent.amend(dump_stacks=True, warning="mind the timeout")
+    report = agent.until(lambda report: report.stacks)
+    waiting, late = report.stacks
+    assert "train.py" in waiting.frames[0]
+    assert (waiting.collectives, waiting.in_flight) == ({"0": 2, "1": 0, "2": 1}, True)
+    assert (late.collectives, late.in_flight) == ({"0": 1, "2": 1}, False)
+    assert find_culprit(report.stacks) == late
+    assert [each.optimizer_steps for each in report.progress.ranks] == [1, 2]
+    assert report.progress.collective_timeout == 777
+    command = [Path(TORCH_PYTHON).with_name("torchfrtrace"), tmp_path / "flight-recorder/attempt-1"]
+    assert "missing ranks: {1}" in subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    agent.wait(lambda: "torchfrtrace" in agent.stderr and "mind the timeout" in agent.stderr)
 
 
 @pytest.mark.parametrize(

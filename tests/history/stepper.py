@@ -35,8 +35,10 @@ def meet_peers():
 
 
 meet_peers()
-for step in range(restarts * SAVE_EVERY, (restarts + 1) * SAVE_EVERY + LOST_STEPS + 1):
-    board.set_step(step)
+is_fated, last_step = rank == (restarts + 1) % size, (restarts + 1) * SAVE_EVERY + LOST_STEPS
+for step in range(restarts * SAVE_EVERY, last_step + 1):
+    if not (is_fated and fate == "hang" and step == last_step):  # It hangs before it has finished that one.
+        board.set_step(step)
     time.sleep(float(os.environ.get("STEP_SECONDS", "0.004")))
     if step == (restarts + 1) * SAVE_EVERY:
         board.set_phase("save")
@@ -45,7 +47,7 @@ for step in range(restarts * SAVE_EVERY, (restarts + 1) * SAVE_EVERY + LOST_STEP
         board.set_phase("")
 print(f"step {step}: {words}", flush=True)
 
-if fate != "ok" and rank != (restarts + 1) % size:
+if fate != "ok" and not is_fated:
     wait_for_peers()
 elif fate == "raise":
     raise ValueError(words)

@@ -49,7 +49,9 @@ def measure(tmp_path, monkeypatch):
     monkeypatch.setattr(stopwatch, "monotonic", lambda: clock.now)
     monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now))
     output, measuring = SimpleNamespace(heard_at=None), meter.Meter()
-    rank = SimpleNamespace(board=board, reading=board.read(), stdout=output, stderr=output)
+    rank = SimpleNamespace(
+        folder=SimpleNamespace(rank=0), board=board, reading=board.read(), stdout=output, stderr=output
+    )
 
     def run(happenings):
         for second, happening in happenings.items():

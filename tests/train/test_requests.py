@@ -185,7 +185,7 @@ def fail_on_rank_one(session, step):
 def test_an_exception_saves_nothing_and_is_a_lost_connection_to_the_others(launch, folder):
     peer, culprit = launch(counting, 2, each_step=fail_on_rank_one, collective=False).errors()
     assert culprit == "ValueError: bad batch"
-    assert peer == "torchrelay.train.errors.PeerExited: rank 1 stopped training"
+    assert peer == "PeerExited: rank 1 stopped training"
     assert saved_steps(folder) == []
 
 

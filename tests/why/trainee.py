@@ -24,7 +24,9 @@ def wait_for_peers():
 
 
 for step in itertools.count():
-    if board:
+    if board and not (
+        step == 40 and is_last and fate == "stall"
+    ):  # It hangs before it has finished that step.
         board.set_step(step)
     if step == 40 and is_fated:
         if not is_last:

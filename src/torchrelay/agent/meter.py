@@ -8,7 +8,7 @@ from typing import Iterable, Sequence
 from torchrelay.agent.member import Member
 from torchrelay.agent.rank import SET_UP_STEPS
 from torchrelay.wire.board import Reading
-from torchrelay.wire.messages import Ending, Progress
+from torchrelay.wire.messages import Ending, Progress, RankProgress
 from torchrelay.wire.stopwatch import Timing
 
 
@@ -79,6 +79,13 @@ class Meter:
             saving_seconds=self._longest(each.saving_seconds for each in timings),
             redone_seconds=self._longest(each.redone_seconds for each in timings),
             longest_pause=self._longest_pause,
+            ranks=[
+                RankProgress(each.folder.rank, each.reading.step, each.reading.optimizer_steps)
+                for each in members
+            ],
+            collective_timeout=min(
+                (each.collective_timeout for each in readings if each.collective_timeout > 0), default=0
+            ),
         )
 
     def _note_steps(

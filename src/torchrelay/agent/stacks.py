@@ -1,28 +1,37 @@
-"""Ask running ranks where they are. The agent does, and so does the bundle's `stacks` command."""
+"""Ask running ranks where they are, and how far, for the agent and for the bundle's `stacks` command."""
 
 from __future__ import annotations
 
 import fcntl
 import json
+import os
 import re
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any, Callable, Iterable
 
 from torchrelay.agent import processes
 from torchrelay.agent.rank import STACKS_SIGNAL, RankFolder
+from torchrelay.wire.board import Board
 from torchrelay.wire.launch import BUNDLE_FILE
-from torchrelay.wire.messages import STOPPED, UNANSWERED, UNWATCHED, Stack
+from torchrelay.wire.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack
+from torchrelay.wire.variables import OUTPUT_VARIABLE
 
 _ANSWER_SECONDS = 2
+_SAVE_SECONDS = 10
 _POLL_SECONDS = 0.02
+_TORCH_DUMP_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
 # What lies under a warm rank's script: the template's own frames, down to the interpreter's start.
 _TEMPLATE_FRAMES = re.compile(
     rf'^  File ".*{re.escape(BUNDLE_FILE)}/torchrelay/agent/warm/.*\n(?:  .*\n)*', re.MULTILINE
+)
+_MONITOR_THREAD = re.compile(
+    r'^.*hread 0x.*\n(?:  .*\n)*  File ".*/agent/rank/collectives\.py", line \S+ in _serve\n\n', re.MULTILINE
 )
 
 
@@ -31,54 +40,123 @@ def print_stacks(scratch: str) -> None:
     print(json.dumps([asdict(stack) for stack in dump(running)]))
 
 
-def dump(folders: list[RankFolder]) -> list[Stack]:
+def flight_recorder_prefix(scratch: Path, attempt: int) -> str:
+    """Return the path of each rank's flight recorder dump, less the rank. torch's own setting comes first."""
+    output = os.environ.get(OUTPUT_VARIABLE, "")
+    home = Path(output) if output.startswith("/") else scratch
+    chosen = next(filter(None, map(os.environ.get, _TORCH_DUMP_VARIABLES)), "")
+    return chosen or str(home / "flight-recorder" / f"attempt-{attempt}" / "rank_")
+
+
+def dump(
+    folders: list[RankFolder], save_prefix: str = "", on_saved: Callable[[], None] = lambda: None
+) -> list[Stack]:
+    """Return the ranks' stacks. With a `save_prefix`, also have them save their flight recorders.
+
+    That makes CUDA calls, so it is only for ranks that are about to be killed.
+    """
     if not folders:
         return []
     try:
         with (folders[0].path.parent / "stacks.lock").open("a") as lock:
             # Two askers at once would each read both dumps.
-            deadline = time.monotonic() + 2 * _ANSWER_SECONDS
+            deadline = time.monotonic() + 3 * _ANSWER_SECONDS
             while time.monotonic() < deadline:
                 with suppress(BlockingIOError):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 time.sleep(_POLL_SECONDS)
             questions = [_Question(folder) for folder in folders]
-            deadline = time.monotonic() + _ANSWER_SECONDS
-            while sum(not each.is_settled() for each in questions) and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
-            return [question.answer() for question in questions]
+            _wait_for(questions, _ANSWER_SECONDS)
+            # Only now, as faulthandler is not safe with a thread that runs.
+            counts = [_Request(each.folder, each.pid if each.has_answered else 0) for each in questions]
+            _wait_for(counts, _ANSWER_SECONDS)
+            stacks = [question.answer(count.answer) for question, count in zip(questions, counts)]
+            if save_prefix:
+                saves = [
+                    _Request(each.folder, each.pid, f"{save_prefix}{each.folder.rank}")
+                    for each, count in zip(questions, counts)
+                    if count.answer
+                ]
+                _wait_for(saves, _SAVE_SECONDS)
+                if any(each.answer for each in saves):
+                    on_saved()
+            return stacks
     except OSError:  # The attempt ended meanwhile, and took its files along.
         return [Stack(folder.rank, problem=UNANSWERED) for folder in folders]
 
 
+def _wait_for(questions: Iterable[_Question | _Request], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while sum(not each.is_settled() for each in questions) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+class _Request:
+    """A request to a rank's `CollectiveMonitor`. With no process group, a rank has none."""
+
+    def __init__(self, folder: RankFolder, pid: int, line: str = "") -> None:
+        self.answer: dict[str, Any] = {}
+        self._file = folder.answer_of(pid)
+        self._is_pending = False
+        with suppress(OSError):
+            self._file.unlink(missing_ok=True)
+            pipe = os.open(folder.requests_to(pid), os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                self._is_pending = bool(os.write(pipe, os.fsencode(line) + b"\n"))
+            finally:
+                os.close(pipe)
+
+    def is_settled(self) -> bool:
+        if self._is_pending:
+            with suppress(OSError, ValueError):
+                self.answer, self._is_pending = json.loads(self._file.read_bytes()), False
+        return not self._is_pending
+
+
 class _Question:
+    """A request for a rank's stack, by a signal."""
+
     def __init__(self, folder: RankFolder) -> None:
-        self._folder = folder
-        self._pid = folder.read_pid(folder.trainer) or 0
+        self.folder = folder
+        self.pid = folder.read_pid(folder.trainer) or 0
         self._text = ""
         self._problem = ""
-        if any(pid and _is_stopped(pid) for pid in (self._pid, folder.read_pid(folder.running))):
+        if any(pid and _is_stopped(pid) for pid in (self.pid, folder.read_pid(folder.running))):
             self._problem = STOPPED
-        elif not self._pid or not _has_handler(self._pid, folder):
+        elif not self.pid or not _has_handler(self.pid, folder):
             self._problem = UNWATCHED
         else:
             folder.stacks.write_bytes(b"")
-            processes.send(self._pid, STACKS_SIGNAL)
+            processes.send(self.pid, STACKS_SIGNAL)
 
     def is_settled(self) -> bool:
         if self._problem:
             return True
-        before, self._text = self._text, self._folder.stacks.read_text(errors="replace")
+        before, self._text = self._text, self.folder.stacks.read_text(errors="replace")
         # The signal is blocked for as long as its handler is writing.
-        is_writing = processes.in_mask(processes.status(self._pid), "SigBlk", STACKS_SIGNAL)
+        is_writing = processes.in_mask(processes.status(self.pid), "SigBlk", STACKS_SIGNAL)
         return bool(before) and before == self._text and not is_writing
 
-    def answer(self) -> Stack:
-        text = _TEMPLATE_FRAMES.sub("", self._text)
+    @property
+    def has_answered(self) -> bool:
+        return bool(self._text)
+
+    def answer(self, counts: dict[str, Any]) -> Stack:
+        text = _TEMPLATE_FRAMES.sub("", _MONITOR_THREAD.sub("", self._text))
         main_thread = text.strip().rpartition("\n\n")[2]  # The oldest comes last.
         frames = [f"{file}:{line} in {function}" for file, line, function in _FRAME.findall(main_thread)]
-        return Stack(self._folder.rank, frames, self._problem or ("" if frames else UNANSWERED), text)
+        with closing(Board(str(self.folder.board))) as board:
+            reading = board.read()
+        return Stack(
+            self.folder.rank,
+            frames,
+            self._problem or ("" if frames else UNANSWERED),
+            text,
+            RankProgress(self.folder.rank, reading.step, reading.optimizer_steps),
+            counts.get("collectives", {}),
+            counts.get("in_flight"),
+        )
 
 
 def _is_stopped(pid: int) -> bool:

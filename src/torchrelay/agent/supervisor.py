@@ -69,7 +69,7 @@ class Supervisor:
         self._order, self._ordered_at = Order(), 0.0
         self._signalled_at: float | None = None
         self._is_leaving = False
-        self._has_said_ungrouped = False
+        self._warnings: set[str] = set()
         self._dump: list[list[Stack]] | None = None
         """While stacks are asked for: where the thread that dumps them puts its result."""
         self._reported: Report | None = None
@@ -148,6 +148,8 @@ class Supervisor:
                 self._ports.renew()
             self._attempt.is_stop_ordered = True
             self._attempt.stop(order.grace_seconds)
+        if order.warning:
+            self._warn(order.warning)
         if not order.dump_stacks:
             self._dump = None
         elif self._dump is None:
@@ -156,6 +158,11 @@ class Supervisor:
             threading.Thread(
                 target=self._dump_stacks, args=(order.attempt, running, self._dump), daemon=True
             ).start()
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self._output.say(text)
 
     def _begin(self, number: int, place: Assignment | None) -> None:
         self._attempt.close()
@@ -166,7 +173,9 @@ class Supervisor:
         self._dump = None
 
     def _dump_stacks(self, attempt: int, folders: list[RankFolder], result: list[list[Stack]]) -> None:
-        dumped = stacks.dump(folders)
+        prefix = stacks.flight_recorder_prefix(self._scratch, attempt)
+        saved = f"the flight recorder is saved as {prefix}RANK; torchfrtrace reads it"
+        dumped = stacks.dump(folders, prefix, lambda: self._output.say(saved))
         for stack in dumped:
             state = stack.problem or f"is here:\n{stack.text.rstrip()}"
             self._output.say(f"rank {stack.rank} {state}", Author(attempt, stack.rank))
@@ -194,9 +203,8 @@ class Supervisor:
         )
         if report.kept_files and not (self._reported and self._reported.kept_files):
             self._output.say(f"attempt {attempt.number} {started_over(report.kept_files[:1])}")
-        if report.ungrouped_ranks and not self._has_said_ungrouped:
-            self._has_said_ungrouped = True
-            self._output.say(_UNGROUPED)
+        if report.ungrouped_ranks:
+            self._warn(_UNGROUPED)
         now, interval = time.monotonic(), max(self._order.heartbeat_seconds, _MIN_HEARTBEAT_SECONDS)
         if report != self._reported or now >= self._reported_at + interval:
             self._reported, self._reported_at = report, now

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import islice
 
 from torchrelay.agent.transcript import last_lines
 from torchrelay.wire.messages import MAX_REPORT_BYTES, Report, Tail, encode
 
 _TEXT_CHARACTERS = 4096
 _CHARACTERS_PER_FRAME = 64
+_CHARACTERS_PER_GROUP = 16
 _MIN_CHARACTERS = 64
 
 
@@ -50,12 +52,19 @@ def _trim(report: Report, characters: int, ranks: int) -> Report:
         ],
         stacks=report.stacks
         and [
-            replace(each, frames=[frame[-characters:] for frame in each.frames[:depth]], text="")
+            replace(
+                each,
+                frames=[frame[-characters:] for frame in each.frames[:depth]],
+                text="",
+                collectives=dict(islice(each.collectives.items(), characters // _CHARACTERS_PER_GROUP)),
+            )
             for each in report.stacks[:ranks]
         ],
         kept_files=[each[-_TEXT_CHARACTERS:] for each in report.kept_files],
         ungrouped_ranks=report.ungrouped_ranks[:ranks],
         progress=replace(
-            report.progress, tails=[Tail(each.rank, last_lines(each.text, characters)) for each in tails]
+            report.progress,
+            ranks=report.progress.ranks[:ranks],
+            tails=[Tail(each.rank, last_lines(each.text, characters)) for each in tails],
         ),
     )

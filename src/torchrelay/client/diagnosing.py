@@ -28,9 +28,9 @@ from torchrelay.model import pod as phases
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import FAILED
-from torchrelay.plan.supervised.hangs import odd_one_out
+from torchrelay.plan.supervised.stragglers import find_culprit
 from torchrelay.wire.failures import is_secondary_failure
-from torchrelay.wire.messages import Ending, Stack
+from torchrelay.wire.messages import Ending
 
 _LOG_LINES = 100
 _LOG_BYTES = 32_000
@@ -176,7 +176,7 @@ class _Inquiry:
             for each in answers
             if each.rank is not None
         }
-        odd = odd_one_out([Stack(each.rank, list(each.frames), each.problem) for each in positions.values()])
+        odd = find_culprit([each.as_stack() for each in answers if each.rank is not None])
         self._learn(positions=tuple(positions.values()), odd=positions[odd.rank] if odd else None)
         if not positions:
             self._unread.append("stacks")

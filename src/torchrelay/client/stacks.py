@@ -9,6 +9,7 @@ from torchrelay.client.place import Place
 from torchrelay.dialects import manifests
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.meta import Record
+from torchrelay.wire.messages import RankProgress, Stack
 
 _AT_ONCE = 16
 
@@ -24,6 +25,19 @@ class RankStack(Record, frozen=True):
     text: str = ""
     """All threads."""
     problem: str = ""
+    step: int | None = None
+    optimizer_steps: int = 0
+    collectives: dict[str, int] = {}
+    """How many it has started in each of its process groups, by the group's name."""
+    in_flight: bool | None = None
+    """Whether one of them has not finished. None if that is unknown."""
+
+    def as_stack(self) -> Stack:
+        assert self.rank is not None
+        progress = RankProgress(self.rank, self.step, self.optimizer_steps)
+        return Stack(
+            self.rank, list(self.frames), self.problem, self.text, progress, self.collectives, self.in_flight
+        )
 
 
 def read_stacks(place: Place, info: JobInfo, instances: list[Instance]) -> list[RankStack]:
@@ -35,10 +49,9 @@ def read_stacks(place: Place, info: JobInfo, instances: list[Instance]) -> list[
     roles = {replica.name: replica.role for replica in job.replicas()}
 
     def ask(instance: Instance) -> list[RankStack]:
-        where = {"pod": instance.name, "node": instance.node}
         try:
             answer = place.ask_agent(instance.pod, roles.get(instance.replica, job.chief.role), "stacks")
-            return [msgspec.convert(each | where, RankStack) for each in msgspec.json.decode(answer)]
+            return [_located(each, instance) for each in msgspec.json.decode(answer, type=list[Stack])]
         except (TorchrelayError, msgspec.DecodeError) as error:
             return [RankStack(pod=instance.name, node=instance.node, problem=f"cannot be asked: {error}")]
 
@@ -50,3 +63,19 @@ def read_stacks(place: Place, info: JobInfo, instances: list[Instance]) -> list[
             f"no rank of job {job.name} is running (it is {info.state}); see 'get {job.name}'"
         )
     return stacks
+
+
+def _located(stack: Stack, instance: Instance) -> RankStack:
+    progress = stack.progress or RankProgress(stack.rank)
+    return RankStack(
+        pod=instance.name,
+        node=instance.node,
+        rank=stack.rank,
+        frames=tuple(stack.frames),
+        text=stack.text,
+        problem=stack.problem,
+        step=progress.step,
+        optimizer_steps=progress.optimizer_steps,
+        collectives=stack.collectives,
+        in_flight=stack.in_flight,
+    )

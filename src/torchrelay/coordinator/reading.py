@@ -49,6 +49,7 @@ def read_report(line: bytes) -> Report:
             _MAX_SECONDS, progress.elapsed, progress.phase_limit, progress.saved_at, *moments, *spans
         )
         and _are_within(2**63 - 1, *steps, progress.optimizer_steps)
+        and _are_within(2**63 / 1000, progress.collective_timeout)
         and _are_within(_MAX_UNIX_TIME, progress.training_since)
         and _are_within(255, *[ending.exit_code for ending in report.endings])
     ):
@@ -56,7 +57,7 @@ def read_report(line: bytes) -> Report:
     return report
 
 
-def _are_within(highest: int, *values: float | None) -> bool:
+def _are_within(highest: float, *values: float | None) -> bool:
     for value in values:  # noqa: SIM110 (every heartbeat comes here, and a generator is slow)
         if value and not 0 <= value <= highest:
             return False

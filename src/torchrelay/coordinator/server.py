@@ -260,9 +260,11 @@ def _encode(order: Order) -> bytes:
 
 
 def _news(report: Report) -> object:
-    """Of its progress, only that the start-up is over, and that saves have begun or ceased to fail."""
+    """Of its progress, only the end of start-up, the start or end of failing saves, and a clash of limits."""
     progress = report.progress
-    return _all_but_progress(report), progress.began_at is None, progress.failed_save_step is None
+    timeout = progress.collective_timeout
+    changes = (progress.began_at is None, progress.failed_save_step is None)
+    return _all_but_progress(report), changes, timeout, 0 < timeout < progress.phase_limit
 
 
 def _keep_last_word(job: _Job, pod: str, contact: Contact) -> None:

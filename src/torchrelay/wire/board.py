@@ -25,7 +25,8 @@ _RECORD_BYTES = _COUNT.size + 2 * _SLOT.size
 _SAVES = _PHASE_AT + _PHASE.size
 _STOPWATCH_AT = _SAVES + _RECORD_BYTES
 _SAVE_FAILURES = _STOPWATCH_AT + STOPWATCH_BYTES
-_SIZE = _SAVE_FAILURES + _RECORD_BYTES
+_COLLECTIVE_TIMEOUT = _SAVE_FAILURES + _RECORD_BYTES
+_SIZE = _COLLECTIVE_TIMEOUT + _COUNT.size
 
 
 class Reading(NamedTuple):
@@ -39,6 +40,8 @@ class Reading(NamedTuple):
     failed_save_step: int | None = None
     """The step of the latest save, if that save failed."""
     failed_save_reason: str = ""
+    collective_timeout: float = 0
+    """That of the default process group, in seconds. 0 if it has none."""
 
 
 class Board:
@@ -90,6 +93,10 @@ class Board:
         _PHASE.pack_into(self._memory, _PHASE_AT, limit_seconds, name.encode(errors="replace"))
         _COUNT.pack_into(self._memory, _PHASE_CHANGES, self._count(_PHASE_CHANGES) + 1)
 
+    def set_collective_timeout(self, seconds: float) -> None:
+        if len(self._memory) >= _SIZE:
+            _COUNT.pack_into(self._memory, _COLLECTIVE_TIMEOUT, round(seconds * 1000))
+
     def read(self) -> Reading:
         step = self._count(_STEP)
         saved_step, place = self._read_record(_SAVES) or (self._count(_SAVED_STEP), "")
@@ -105,6 +112,7 @@ class Board:
             place,
             failed_step - 1 if failed_step > 0 else None,
             reason,
+            self._count(_COLLECTIVE_TIMEOUT) / 1000 if len(self._memory) >= _SIZE else 0,
         )
 
     def close(self) -> None:

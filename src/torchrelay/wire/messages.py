@@ -56,6 +56,16 @@ class Ending:
 
 
 @dataclass(frozen=True)
+class RankProgress:
+    """How far one rank is."""
+
+    rank: int
+    step: int | None = None
+    """The last that it has reported."""
+    optimizer_steps: int = 0
+
+
+@dataclass(frozen=True)
 class Stack:
     """Where a running rank is."""
 
@@ -66,6 +76,11 @@ class Stack:
     """Why there are no frames: STOPPED, UNANSWERED or UNWATCHED."""
     text: str = ""
     """All threads, as faulthandler wrote them. Only for `stacks` and the log: a Report leaves it out."""
+    progress: RankProgress | None = None
+    collectives: dict[str, int] = field(default_factory=dict)
+    """How many it has started in each of its process groups, by name. Empty if that is unknown."""
+    in_flight: bool | None = None
+    """Whether one of them has not finished. None if that is unknown."""
 
 
 STOPPED = "is stopped by a signal or a debugger"
@@ -123,6 +138,10 @@ class Progress:
     finished_at: float | None = None
     """When the last of its ranks ended."""
     tails: list[Tail] = field(default_factory=list)
+    ranks: list[RankProgress] = field(default_factory=list)
+    """Older agents send only the highest steps of the pod."""
+    collective_timeout: float = 0
+    """The shortest timeout of its ranks' default process group. 0 if that is unknown."""
 
 
 @dataclass(frozen=True)
@@ -194,6 +213,8 @@ class Order:
     exit_code: int | None = None
     """Once nothing runs, the agent is to exit with this."""
     heartbeat_seconds: float = 1
+    warning: str = ""
+    """A line for the log. The agent writes each one once."""
 
 
 def started_over(kept_files: Sequence[str]) -> str:

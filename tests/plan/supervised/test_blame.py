@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from tests.plan.supervised.jobs import training
 from tests.plan.supervised.world import ECHO, IN_COLLECTIVE
 from tests.wire.test_failures import NCCL_SYSTEM, NO_SHM
-from torchrelay.plan.supervised.hangs import odd_one_out
-from torchrelay.wire.messages import STOPPED, UNANSWERED, UNWATCHED, Stack
+from torchrelay.plan.supervised.stragglers import find_culprit
+from torchrelay.wire.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack
 
 echo = {"error": ECHO, "place": "distributed_c10d.py:1"}
 bug = {
@@ -156,23 +156,110 @@ BACKWARD = ["/lib/torch/autograd/graph.py:8 in _engine_run_backward"]
     [
         pytest.param([IN_COLLECTIVE, READING], 1, id="of two the one outside the collective"),
         pytest.param([READING, BACKWARD], 0, id="a backward pass waits for peers too"),
-        pytest.param([READING, READING, LOGGING], 2, id="the rarest place"),
-        pytest.param([BACKWARD, IN_COLLECTIVE, BACKWARD], 1, id="the one in another collective"),
+        pytest.param([LOGGING, READING, READING], None, id="a rare place proves nothing"),
+        pytest.param([BACKWARD, READING, LOGGING], None, id="none of two that are outside"),
         pytest.param([READING, STOPPED, UNANSWERED], 1, id="a stopped process first"),
         pytest.param([READING, UNANSWERED], 1, id="one that does not answer"),
+        pytest.param([IN_COLLECTIVE], None, id="not the last rank if it waits"),
         pytest.param([READING], 0, id="the only rank"),
         pytest.param([IN_COLLECTIVE, IN_COLLECTIVE], None, id="none if all agree"),
         pytest.param([READING, LOGGING], None, id="none in a tie"),
         pytest.param([UNWATCHED, UNWATCHED], None, id="none if none can be asked"),
     ],
 )
-def test_the_odd_rank_out(ranks, odd):
+def test_the_culprit_by_stacks_alone_as_from_an_older_agent(ranks, odd):
     stacks = [
         Stack(rank, problem=each) if isinstance(each, str) else Stack(rank, each)
         for rank, each in enumerate(ranks)
     ]
-    found = odd_one_out(stacks)
+    found = find_culprit(stacks)
     assert (found and found.rank) == odd
+
+
+ITEM, TO_DEVICE = ["train.py:9 in log_loss"], ["train.py:4 in to_device"]
+RECEIVING = ["/lib/torch/distributed/distributed_c10d.py:9 in recv"]
+
+
+def at(frames, step=None, *, in_flight=False, optimizer_steps=0, **collectives):
+    return lambda rank: Stack(
+        rank, frames, "", "", RankProgress(rank, step, optimizer_steps), collectives, in_flight
+    )
+
+
+def waits(frames, step=None, **collectives):
+    return at(frames, step, in_flight=True, **collectives)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "culprit"),
+    [
+        pytest.param(
+            [waits(ITEM, 7, world=9), *[waits(TO_DEVICE, 8, world=9)] * 4, at(TO_DEVICE, 8, world=8)],
+            5,
+            id="the fewest collectives, wherever the others wait",
+        ),
+        pytest.param(
+            [waits(ITEM, 7, world=9), waits(TO_DEVICE, 8, world=9), waits(BACKWARD, 8, world=9)],
+            None,
+            id="none if all have joined, though one reads its loss before its step",
+        ),
+        pytest.param(
+            [waits(ITEM, a=4, c=3), waits(ITEM, a=4, d=3), waits(ITEM, b=4, c=2), at(ITEM, b=3, d=2)],
+            3,
+            id="not one that is late in a group because it waits in another",
+        ),
+        pytest.param(
+            [at(ITEM, 7, in_flight=None, a=9), at(BACKWARD, 8, in_flight=None, a=9)],
+            None,
+            id="nor if the flight recorder is off",
+        ),
+        pytest.param([waits(ITEM, a=2, b=1), waits(READING, a=1, b=2)], None, id="none in a deadlock"),
+        pytest.param(
+            [waits(ITEM, a=2), at(READING, a=1), at(LOGGING, a=1)], None, id="none of two late ones"
+        ),
+        pytest.param(
+            [waits(ITEM, 1, a=2), at(ITEM, 5, a=1), at(ITEM, 4, a=1)], 2, id="of those the fewest steps"
+        ),
+        pytest.param([at(RECEIVING, 1, a=1), at(READING, 2, a=1)], 1, id="the one that does not send"),
+        pytest.param([waits(ITEM, a=2), waits(ITEM, a=2), at(READING)], 2, id="the one that holds the GIL"),
+        pytest.param([at(ITEM, 8), at(READING, 8), at(READING, 7)], 2, id="steps with no process group"),
+        pytest.param([at(ITEM, optimizer_steps=3), at(ITEM, optimizer_steps=2)], 1, id="optimizer steps"),
+        pytest.param([at(ITEM, optimizer_steps=3), at(ITEM)], None, id="not one that never takes steps"),
+    ],
+)
+def test_the_culprit_by_its_counts(ranks, culprit):
+    found = find_culprit([make(rank) for rank, make in enumerate(ranks)])
+    assert (found and found.rank) == culprit
+
+
+def test_a_tie_names_no_rank_and_says_who_is_missing():
+    world = training(3, hang_after="10s")
+    for rank, make in enumerate([waits(ITEM, a=2), at(READING, a=1), at(LOGGING, a=1)]):
+        world.holder(rank).agent.frames[rank] = make(rank)
+    cause = world.settle(13).state.last_cause
+    assert (cause.kind, cause.rank, cause.node) == ("Hang", None, "")
+    assert "ranks 1-2 are missing from a collective" in cause.message
+
+
+def test_a_stall_names_the_ranks_with_the_fewest_steps():
+    world = training(ranks_per_pod=2)
+    for first in (0, 2):
+        ranks = [RankProgress(rank, 6 if rank == 3 else 7) for rank in (first, first + 1)]
+        world.holder(first).agent.progress(ranks=ranks)
+    [stalled] = [event for event in world.settle(40).events if event.reason == "Stalled"]
+    assert stalled.message.endswith("Ranks with the fewest steps: 3.")
+
+
+@pytest.mark.parametrize(
+    ("hang_after", "phase_limit", "words"),
+    [("10m", 600, None), ("20m", 0, "--hang-after of 1200 s"), ("1m", 3600, "hang_after of 3600 s")],
+)
+def test_a_limit_beyond_the_process_groups_timeout_gets_a_warning(hang_after, phase_limit, words):
+    world = training(hang_after=hang_after)
+    world.holder(1).agent.progress(collective_timeout=600, phase="eval", phase_limit=phase_limit)
+    assert ("CollectiveTimeoutTooShort" in world.settle(2).reasons()) == bool(words)
+    first, second = (world.holder(rank).agent.order.warning for rank in (0, 1))
+    assert (words in first if words else not first, second) == (True, "")
 
 
 def test_a_cause_that_quotes_the_log_has_no_bylines():

@@ -98,6 +98,14 @@ class RankFolder:
         """Where a worker of a launcher leaves its own, for the launcher to pass on."""
         return self.path / f"exception-{pid}"
 
+    def requests_to(self, pid: int) -> Path:
+        """Return the pipe on which a process with a process group takes requests about its collectives."""
+        return self.path / f"requests-{pid}"
+
+    def answer_of(self, pid: int) -> Path:
+        """Return the file in which it answers the last one, in JSON."""
+        return self.path / f"answer-{pid}"
+
     @staticmethod
     def home_in(scratch: Path) -> Path:
         return scratch / "ranks"

@@ -21,6 +21,7 @@ from torchrelay.agent.rank import (
     store,
     workers,
 )
+from torchrelay.agent.rank.collectives import CollectiveMonitor
 from torchrelay.agent.rank.shared_memory import Segments
 from torchrelay.wire.board import BOARD_VARIABLE, Board
 from torchrelay.wire.variables import DRILL_VARIABLE
@@ -55,6 +56,12 @@ class Watch:
         awaited: list[_Awaited] = [
             ("torch.optim.optimizer", "register_optimizer_step_post_hook", self._count_steps),
             ("torch.distributed.rendezvous", "TCPStore", store.hasten),
+            # The module defines this name after the functions that are hooked.
+            (
+                "torch.distributed.distributed_c10d",
+                "new_group",
+                CollectiveMonitor(self._folder, self._board).install,
+            ),
         ]
         self._guard: OverwriteGuard | None = None
         # What a drill's own attempts have saved is not worth keeping.

@@ -57,7 +57,7 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
     saved = f"; saved at step {state.saved_step}" if state.saved_step is not None else ""
     size = f"{count(attempt.world_size, 'rank')} in {count(pods, 'pod')}"
     finding = Finding(kind, cause, (f"Attempt {attempt.number}: {size}{saved}",), verdict=HEALTHY)
-    finding = finding.with_evidence(_recovery(facts, attempt), _lone_ranks(facts))
+    finding = finding.with_evidence(_recovery(facts, attempt), *_warnings(facts))
     if pods < wanted:
         finding = finding._replace(cause=f"{cause}, with {pods} of {wanted} pods")
     if shortfall:
@@ -158,6 +158,6 @@ def _recovery(facts: Facts, attempt: Attempt) -> str:
     return f"It restarted {facts.ago(attempt.started_at)} ago{cost}: {cause.message}"
 
 
-def _lone_ranks(facts: Facts) -> str:
-    note = latest(facts.job_events, "NoProcessGroup")
-    return note.message if note else ""
+def _warnings(facts: Facts) -> list[str]:
+    notes = (latest(facts.job_events, reason) for reason in ("NoProcessGroup", "CollectiveTimeoutTooShort"))
+    return [note.message for note in notes if note]

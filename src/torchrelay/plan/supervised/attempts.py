@@ -55,6 +55,8 @@ def watch(group: Group, defers: Callable[[Group, list[Cause]], bool] = handover.
     saves.record(group)
     retries.forgive(group)
     _warn_of_lone_ranks(group)
+    if warning := hangs.timeout_warning(group):
+        group.draft.tell(WARNING, "CollectiveTimeoutTooShort", f"{warning[0].upper()}{warning[1:]}.")
     faults = list(_faults(group, attempt))
     cause = causes.likeliest(*faults, attempt.cause)
     if attempt.stopped_at is None:

@@ -1,24 +1,22 @@
 """When an attempt has stalled, and which rank the others are waiting for."""
 
-import re
 from datetime import datetime, timedelta
 
 from torchrelay.model import supervision as kinds
+from torchrelay.model.indexes import format_indexes
 from torchrelay.model.supervision import Cause
-from torchrelay.plan.supervised import crashes
+from torchrelay.plan.supervised import crashes, progress, stragglers
 from torchrelay.plan.supervised.causes import of_rank, one_line
 from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.wire import failures
 from torchrelay.wire.contact import last_advance
-from torchrelay.wire.messages import STOPPED, UNANSWERED, Progress, Stack
+from torchrelay.wire.messages import Progress, Stack
 
 _SLOW_FACTOR = 5
 """Start-up, and a phase that declares no limit, get this many times `--hang-after`."""
 
 _ECHO_SECONDS = 5
 """How long after its peers' errors a culprit may take to report its own, or to exit."""
-
-_COLLECTIVE = re.compile(r"torch/(distributed|autograd|nn/parallel)/")
 
 
 def stall(group: Group) -> str | None:
@@ -29,6 +27,10 @@ def stall(group: Group) -> str | None:
         return None
     echoes = [each.moment(at) for each in heard if (at := each.report.progress.ended_at) is not None]
     if echoes and have_all_outlasted(group, running, min(echoes) + timedelta(seconds=_ECHO_SECONDS)):
+        timeout = _collective_timeout(group)
+        endings = (ending for member in group.members for ending in member.endings)
+        if timeout and any(ending.reason == failures.COLLECTIVE_TIMEOUT for ending in endings):
+            return f"its peers gave up waiting, as the process group's timeout is {timeout:g} s"
         return "its peers gave up waiting"
     if hang_after := group.options.hang_after:
         last = last_advance(heard)
@@ -51,11 +53,11 @@ def explain(group: Group, symptom: str) -> Cause | None:
         if stack.rank in member.ranks
     }
     stacks = [stack for stack, _ in found.values()]
-    if odd := odd_one_out(stacks):
+    if odd := stragglers.find_culprit(stacks):
         where = one_line(odd.problem or f"is at {odd.frames[0]}")
         traceback = "\n".join(reversed(odd.frames))
         return of_rank(kinds.HANG, odd.rank, found[odd.rank][1], f"{where}, and {symptom}", traceback)
-    if stacks and all(map(_is_in_collective, stacks)):
+    if stacks and all(map(stragglers.is_waiting, stacks)):
         for member in group.members:
             for ending in member.endings:
                 if not failures.has_failed(ending):
@@ -63,24 +65,39 @@ def explain(group: Group, symptom: str) -> Cause | None:
     if any(failures.is_secondary_failure(ending) for member in group.members for ending in member.endings):
         return Cause(kind=kinds.CONNECTION_LOST, message="the ranks lost each other")
     frames = next((stack.frames for stack in stacks if stack.frames), [])
-    message = f"{symptom}, and no rank stands out" + (f"; one is at {one_line(frames[0])}" if frames else "")
+    message = f"{symptom}, and {describe_tie(stacks)}" + (
+        f"; one is at {one_line(frames[0])}" if frames else ""
+    )
     return Cause(kind=kinds.HANG, message=message, traceback="\n".join(map(one_line, frames[11::-1])))
 
 
-def odd_one_out(stacks: list[Stack]) -> Stack | None:
-    """One that cannot run; else one that is outside the collective that others wait in; else the rarest."""
-    for problem in (STOPPED, UNANSWERED):
-        if stuck := next((stack for stack in stacks if stack.problem == problem), None):
-            return stuck
-    known = [stack for stack in stacks if stack.frames]
-    outside = [stack for stack in known if not _is_in_collective(stack)]
-    places: dict[tuple[str, ...], list[Stack]] = {}
-    for stack in outside or known:
-        places.setdefault(tuple(stack.frames), []).append(stack)
-    rarest, *others = sorted(places.values(), key=len) or [[]]
-    if outside and (len(outside) < len(known) or len(stacks) == 1):
-        return rarest[0]
-    return rarest[0] if others and len(rarest) < len(others[-1]) else None
+def describe_tie(stacks: list[Stack]) -> str:
+    """Return what can be said of a hang in which no single rank is at fault."""
+    if len(late := stragglers.late_ranks(stacks)) > 1:
+        return (
+            f"no rank stands out: {one_line(f'ranks {format_indexes(late)}')} are missing from a collective"
+        )
+    if stragglers.are_all_in_one_collective(stacks):
+        return "no rank stands out: all have started the same number of collectives"
+    return "no rank stands out"
+
+
+def timeout_warning(group: Group) -> str:
+    """Return a warning if the process group would time out before a limit that the user has set."""
+    timeout, attempt = _collective_timeout(group), group.live_attempt
+    if not (timeout and attempt and attempt.world_size > 1):
+        return ""
+    limits = {
+        "a phase's hang_after": max(each.phase_limit for each in progress.of_members(group)),
+        "--hang-after": group.options.hang_after or 0,
+    }
+    name = max(limits, key=lambda each: limits[each])
+    if limits[name] <= timeout:
+        return ""
+    return (
+        f"{name} of {limits[name]:g} s exceeds the process group's timeout of {timeout:g} s, so a rank that "
+        "waits in a collective fails first; pass a longer timeout to init_process_group"
+    )
 
 
 def limit(reports: list[Progress], hang_after: float, save_grace: float) -> float:
@@ -102,5 +119,5 @@ def have_all_outlasted(group: Group, members: list[Member], deadline: datetime) 
     return False
 
 
-def _is_in_collective(stack: Stack) -> bool:
-    return bool(stack.frames and _COLLECTIVE.search(stack.frames[0]))
+def _collective_timeout(group: Group) -> float:
+    return min(filter(None, (each.collective_timeout for each in progress.of_members(group))), default=0)

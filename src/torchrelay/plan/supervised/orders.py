@@ -6,7 +6,7 @@ from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Attempt
 from torchrelay.plan.draft import pod_key
 from torchrelay.plan.objects.kubedl import master_address
-from torchrelay.plan.supervised import handover
+from torchrelay.plan.supervised import handover, hangs
 from torchrelay.plan.supervised.group import Group
 from torchrelay.wire.messages import Assignment, Order
 
@@ -70,5 +70,6 @@ def _orders_of_members(group: Group, attempt: Attempt) -> dict[str, Order]:
             dump_stacks=group.draft.wants_stacks,
             linger_seconds=linger,
             heartbeat_seconds=beat,
+            warning="" if pod_rank else hangs.timeout_warning(group),
         )
     return found

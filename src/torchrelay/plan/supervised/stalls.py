@@ -2,8 +2,9 @@
 
 from datetime import timedelta
 
+from torchrelay.model.indexes import format_indexes
 from torchrelay.model.status import WARNING
-from torchrelay.plan.supervised import hangs
+from torchrelay.plan.supervised import hangs, stragglers
 from torchrelay.plan.supervised.group import Group
 from torchrelay.wire.contact import last_advance
 
@@ -26,6 +27,9 @@ def notice(group: Group) -> None:
     if not attempt.stalled_since and hangs.have_all_outlasted(group, running, deadline):
         group.update_attempt(stalled_since=last)
         message = f"Attempt {attempt.number} has made no progress for {limit:.0f} s."
+        ranks = [rank for each in reports for rank in each.ranks]
+        if slowest := stragglers.with_fewest_steps(ranks, attempt.world_size):
+            message += f" Ranks with the fewest steps: {format_indexes(slowest)}."
         group.draft.tell(WARNING, "Stalled", message)
     elif attempt.stalled_since and last > attempt.stalled_since + _LOOK_AGAIN:
         group.update_attempt(stalled_since=None)
