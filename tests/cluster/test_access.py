@@ -82,6 +82,28 @@ def test_the_edit_role_suffices_to_create_a_jobs_files_which_go_with_the_job(idl
     until(lambda: not owned(), "the garbage collector")
 
 
+def test_a_refused_exec_names_the_permissions_that_make_it_work(cluster):
+    cluster.apply(job(master=cluster.role("gate never")))
+    cluster.until_pods({"master-0": "Running"})
+
+    def attach_with(*verbs, **options):
+        rule = {"apiGroups": [""], "resources": ["pods/exec"], "verbs": verbs}
+        config = cluster.user_with(rule, *(right.rule for right in TO_EDIT), cluster_role="view")
+        return cluster.cli("--config", config, "attach", "train", "echo", "hello", input="", **options)
+
+    assert "'get' and 'create' on pods/exec" in attach_with("create", code=1).stderr
+    assert attach_with("get", "create").stdout == "hello\n"
+
+
+def test_the_servers_warning_is_shown_once(idle_cluster):
+    idle_cluster.kubectl(
+        "label", "namespace", idle_cluster.namespace, "pod-security.kubernetes.io/warn=restricted"
+    )
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": role()["template"]["spec"]}
+    [line] = idle_cluster.apply([pod, job(master=role())]).stderr.splitlines()
+    assert 'the cluster warns: would violate PodSecurity "restricted:latest"' in line
+
+
 def test_a_missing_namespace_creates_no_job_at_all(idle_cluster):
     second = job("second", master=role())
     second["metadata"]["namespace"] = "missing"

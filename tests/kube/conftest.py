@@ -52,12 +52,12 @@ def api(configure):
 def send(request):
     """Makes one request with each client in turn, as both must behave alike."""
 
-    def blocking(config, method="GET", path="/api", **options):
-        with closing(Api(config)) as api:
+    def blocking(config, method="GET", path="/api", notify=None, **options):
+        with closing(Api(config, notify=notify)) as api:
             return api.request(method, path, **options)
 
-    async def concurrent(config, method="GET", path="/api", **options):
-        async with AsyncApi(config) as api:
+    async def concurrent(config, method="GET", path="/api", notify=None, **options):
+        async with AsyncApi(config, notify=notify) as api:
             return json.loads(await api.request(method, path, **options))
 
     if request.param == "blocking":

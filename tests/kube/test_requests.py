@@ -88,9 +88,38 @@ def test_a_body_that_is_not_json(configure, send):
         send(configure(), "POST", body={"a": object()})
 
 
-def test_throttling_is_waited_out(server, configure, send):
-    server.will(refuse(429, headers={"Retry-After": "0"}), reply({"ok": True}))
-    assert send(configure(), "POST", body={}) == {"ok": True}
+@pytest.mark.parametrize(("code", "method"), [(429, "POST"), (503, "POST"), (500, "PUT"), (504, "GET")])
+def test_retry_after_is_waited_out(server, configure, send, code, method):
+    server.will(refuse(code, headers={"Retry-After": "0"}), reply({"ok": True}))
+    assert send(configure(), method, body={}) == {"ok": True}
+
+
+@pytest.mark.parametrize(
+    ("code", "method", "headers"),
+    [
+        pytest.param(504, "POST", {"Retry-After": "0"}, id="it may have been applied"),
+        pytest.param(503, "GET", {}, id="the server does not ask for it"),
+        pytest.param(403, "GET", {"Retry-After": "0"}, id="the fault is the request's"),
+    ],
+)
+def test_a_refusal_is_not_retried(server, configure, send, code, method, headers):
+    server.will(refuse(code, headers=headers))
+    with pytest.raises(ApiError, match=f"HTTP {code}"):
+        send(configure(), method, body={})
+
+
+def test_each_warning_is_passed_on_once(server, configure, send):
+    warnings = {
+        "Warning": r'299 - "would violate \"restricted\", twice", 110 cache "is stale"',
+        "warning": '299 - "caf\xc3\xa9\tis deprecated", 299 - ""',
+    }
+    server.will(refuse(429, headers={"Retry-After": "0", **warnings}), reply({}, headers=warnings))
+    told = []
+    send(configure(), notify=told.append)
+    assert told == [
+        'the cluster warns: would violate "restricted", twice',
+        "the cluster warns: café is deprecated",
+    ]
 
 
 @pytest.mark.parametrize(("retry_after", "attempts"), [(0, 6), (3600, 1)])

@@ -76,7 +76,9 @@ class Client:
                 check_dns_label(field, value)
         config = choose_cluster(local, kubeconfig, context, notify)
         self.place: Place = (
-            Cluster(config, arena_namespace, isolate_users=isolate_users, api_versions=api_versions)
+            Cluster(
+                config, arena_namespace, isolate_users=isolate_users, api_versions=api_versions, notify=notify
+            )
             if config
             else this_machine(api_versions)
         )

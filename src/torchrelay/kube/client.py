@@ -1,7 +1,7 @@
 """The blocking client."""
 
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,17 +11,18 @@ from .errors import ApiError
 from .listing import Pager
 from .protocol import ANY_JSON, DEFAULT_TIMEOUT, JSON, Call, Params, decode_answer
 from .transport import Transport
+from .warning_headers import WarningHandler
 
 if TYPE_CHECKING:
     from .watch import Notice
 
 
 class Api:
-    """Safe to use from several threads. Every failure is a KubeError."""
+    """Safe to use from several threads. Every failure is a KubeError. `notify` gets the server's warnings."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, notify: Callable[[str], None] | None = None) -> None:
         self.config = config
-        self._transport = Transport(config)
+        self._transport = Transport(config, WarningHandler(notify))
 
     def close(self) -> None:
         """Close the idle connections. A stream or watch ends when its generator is closed."""

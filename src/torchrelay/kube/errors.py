@@ -10,9 +10,13 @@ _ADVICE = {
 }
 
 
+def one_line(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
 class KubeError(Exception):
     def __str__(self) -> str:
-        return " ".join("".join(c if c.isprintable() else " " for c in super().__str__()).split())
+        return one_line(super().__str__())
 
 
 class ConfigError(KubeError):

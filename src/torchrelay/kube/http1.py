@@ -92,7 +92,8 @@ class Reading:
             raise BadAnswer("a second answer came")  # This stops the parser.
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value
+        earlier = self._headers.get(name := name.lower())
+        self._headers[name] = earlier + b", " + value if earlier and name == b"warning" else value
 
     def on_headers_complete(self) -> None:
         assert self._parser

@@ -79,8 +79,12 @@ class Call:
         return True
 
     def throttle_delay(self, error: ApiError) -> float | None:
-        """How long to wait before trying again, or None to give up. A 429 means that nothing was applied."""
-        if error.status != 429 or error.retry_after is None:
+        """Return how long to wait before trying again, or None to give up.
+
+        A 429 or a 503 turns a request away. After any other 5xx, it may have been applied.
+        """
+        is_safe = error.status in (429, 503) or (error.status >= 500 and self.repeatable)
+        if not is_safe or error.retry_after is None:
             return None
         self._throttled += 1
         worthwhile = self._throttled <= THROTTLED_RETRIES and error.retry_after < self.seconds_left()

@@ -9,11 +9,13 @@ from .connection import TRANSPORT_ERRORS, Connection, Pool
 from .credentials import Credential
 from .http1 import Answer
 from .protocol import Call, refusal
+from .warning_headers import WarningHandler
 
 
 class Transport:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, warnings: WarningHandler) -> None:
         self._config = config
+        self._warnings = warnings
         self._pool = Pool()
 
     def close(self) -> None:
@@ -43,6 +45,7 @@ class Transport:
         credential = self._config.credentials.current()
         while True:
             connection, response = self._attempt(call, credential, streaming=streaming)
+            self._warnings.handle(response.header(b"warning"))
             if 200 <= response.status < 300:
                 return connection, response
             body = self._read_all(call, connection, response)

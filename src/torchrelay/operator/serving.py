@@ -67,7 +67,10 @@ async def _run(
     bad_conditions: Collection[str],
     settings: Settings,
 ) -> None:
-    async with AsyncApi(config, settings.qps, settings.burst) as api, AsyncApi(config) as lease_api:
+    async with (
+        AsyncApi(config, settings.qps, settings.burst, notify=partial(log.warning, "%s")) as api,
+        AsyncApi(config) as lease_api,
+    ):
         election = settings.lease and Election(lease_api, settings.lease, _identity(config, listener))
         leads = election.leads if election else lambda: True
         coordinator = Coordinator(

@@ -35,8 +35,9 @@ class Cluster:
         *,
         isolate_users: bool,
         api_versions: Collection[str] = NAMES,
+        notify: Callable[[str], None],
     ) -> None:
-        self.api = Api(config)
+        self.api = Api(config, notify=notify)
         self._kinds = Kinds(self.api, api_versions)
         self.default_namespace = config.namespace
         self._arena_namespace = arena_namespace

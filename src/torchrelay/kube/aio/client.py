@@ -12,6 +12,7 @@ from ..connection import TRANSPORT_ERRORS
 from ..credentials import Credential
 from ..errors import KubeError
 from ..protocol import ANY_JSON, DEFAULT_TIMEOUT, JSON, Call, Params, not_the_api, refusal
+from ..warning_headers import WarningHandler
 from .connection import Connection, Pool
 from .pacing import RateLimit, wait_until
 
@@ -24,13 +25,21 @@ def _always() -> bool:
 
 
 class AsyncApi:
-    """Use it in `async with`. Every failure is a KubeError.
+    """Use it in `async with`. Every failure is a KubeError. `notify` gets the server's warnings.
 
     With `qps`, that many requests leave in a second, after a first `burst`. Streams do not count.
     """
 
-    def __init__(self, config: Config, qps: float | None = None, burst: int | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        qps: float | None = None,
+        burst: int | None = None,
+        *,
+        notify: Callable[[str], None] | None = None,
+    ) -> None:
         self.config = config
+        self._warnings = WarningHandler(notify)
         self._limit = RateLimit(qps, burst or math.ceil(qps)) if qps else None
         self._pool: Pool | None = None
         self._renewing = asyncio.Lock()
@@ -114,6 +123,7 @@ class AsyncApi:
             if self._limit and not streaming:
                 await self._limit.wait()
             connection = await self._attempt(call, credential, streaming, allowed)
+            self._warnings.handle(connection.header(b"warning"))
             status = connection.status
             if 200 <= status < 300:
                 return connection

@@ -1,17 +1,19 @@
 """Run a command in a container, over the WebSocket channel protocol."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import aiohttp
 import msgspec
 
-from ..errors import KubeError, Unreachable
+from ..errors import ApiError, KubeError, Unreachable
 from .client import AsyncApi
 
 STDIN, STDOUT, STDERR, _RESULT, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _CAN_CLOSE_INPUT = "v5.channel.k8s.io"
 _PROTOCOLS = (_CAN_CLOSE_INPUT, "v4.channel.k8s.io")
+PING_SECONDS = 5.0
 
 
 class Execution:
@@ -51,8 +53,28 @@ async def execute(
     """`path` is the pod's `exec` subresource. A terminal has one stream for output and errors."""
     params = [("container", container), *(("command", word) for word in command)]
     params += [(stream, "true") for stream in ("stdin", "stdout", "tty" if tty else "stderr")]
-    async with api.websocket(path, params=params, protocols=_PROTOCOLS) as socket:
+    async with AsyncExitStack() as stack:
+        try:
+            socket = await stack.enter_async_context(api.websocket(path, params=params, protocols=_PROTOCOLS))
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            # A WebSocket opens with a GET. kubectl can do with `create` alone, by falling back to SPDY.
+            message = f"{error.message}, which takes the permissions 'get' and 'create' on pods/exec"
+            raise ApiError(403, "Forbidden", message) from error
+        stack.callback(asyncio.create_task(_keep_alive(socket)).cancel)
         yield Execution(socket)
+
+
+async def _keep_alive(socket: aiohttp.ClientWebSocketResponse) -> None:
+    """Ping, so that no load balancer drops an idle connection.
+
+    aiohttp's own heartbeat hangs up on a late pong, and pongs are late while a command reads no input.
+    """
+    with suppress(ConnectionError):
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            await socket.ping()
 
 
 def _exit_code(report: bytes) -> int:

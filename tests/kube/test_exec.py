@@ -1,0 +1,34 @@
+"""A command in a container, against a WebSocket server on loopback."""
+
+import json
+
+import pytest
+from aiohttp import WSMsgType, web
+from aiohttp.test_utils import TestServer
+
+from torchrelay.kube import static_config
+from torchrelay.kube.aio import AsyncApi, exec
+
+
+@pytest.mark.timeout(60)
+async def test_an_idle_command_is_kept_alive_by_pings_that_need_no_answer(monkeypatch):
+    monkeypatch.setattr(exec, "PING_SECONDS", 0.01)
+    received = []
+
+    async def end_after_three_frames(request):
+        socket = web.WebSocketResponse(autoping=False, protocols=["v5.channel.k8s.io"])
+        await socket.prepare(request)
+        received.extend([(await socket.receive()).type for _ in range(3)])
+        await socket.send_bytes(b"\3" + json.dumps({"status": "Success"}).encode())
+        await socket.close()
+        return socket
+
+    application = web.Application()
+    application.router.add_get("/exec", end_after_three_frames)
+    async with (
+        TestServer(application) as server,
+        AsyncApi(static_config(str(server.make_url("/")))) as api,
+        exec.execute(api, "/exec", "pytorch", ["sh"], tty=False) as execution,
+    ):
+        assert await execution.result(print) == 0
+    assert received == [WSMsgType.PING] * 3
