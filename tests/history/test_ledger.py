@@ -200,6 +200,44 @@ def test_a_script_with_no_steps_is_said_to_have_none():
     assert (ledger(world.settle()), history(world).note) == ({"training": 20}, "")
 
 
+def printing(seconds):
+    world = World(supervised()).settle()
+    return world.settle(
+        seconds, step=1, each_step=lambda: tell(world, printed_at=world.now, output_at=world.now)
+    )
+
+
+def test_a_script_that_only_prints_is_training_while_it_runs():
+    world = printing(20)
+    assert (ledger(world), "the script prints" in history(world).note) == ({"training": 20}, True)
+    assert ledger(printing(1).settle(19)) == {"starting": 20}, "a banner is no work"
+
+
+@pytest.mark.parametrize("is_reported", [True, False])
+def test_the_first_step_shows_that_its_output_was_start_up(is_reported):
+    world = printing(20)
+    if is_reported:
+        train(world, 5)
+    else:
+        tell(world, began_at=20, optimizer_steps=1)
+        world.settle().settle(5)
+    assert (ledger(world), history(world).note) == ({"starting": 20, "training": 5}, "")
+
+
+@pytest.mark.parametrize(("seconds", "activity"), [(20, "starting"), (90, "training")])
+def test_output_before_a_crash_was_work_if_it_outlasted_a_start_up(seconds, activity):
+    world = printing(seconds)
+    world.end_rank(0, signal="SIGSEGV")
+    assert ledger(world.settle()) == {activity: seconds}
+
+
+def test_a_script_that_has_taken_steps_prints_its_way_through_a_restart():
+    world = train(World(supervised()).settle(), 10)
+    world.end_rank(0, signal="SIGSEGV")
+    tell(world.settle().settle(8), printed_at=7)
+    assert ledger(world.settle()) == {"training": 10, "restarting": 8}
+
+
 @pytest.mark.parametrize("alphabet", ["loss 0.25 ", "<&\x1b\U0001f525"], ids=["plain", "dear to store"])
 def test_the_history_is_bounded_and_still_adds_up(alphabet):
     chance, world = random.Random(0), World(supervised(ranks := 2, retry=1000)).settle()

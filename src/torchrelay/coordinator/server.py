@@ -263,7 +263,8 @@ def _news(report: Report) -> object:
     """Of its progress, only the end of start-up, the start or end of failing saves, and a clash of limits."""
     progress = report.progress
     timeout = progress.collective_timeout
-    changes = (progress.began_at is None, progress.failed_save_step is None)
+    start_up = (progress.has_printed,) if progress.began_at is None else None
+    changes = (start_up, progress.failed_save_step is None)
     return _all_but_progress(report), changes, timeout, 0 < timeout < progress.phase_limit
 
 

@@ -112,6 +112,9 @@ def _note(job: Job, attempts: tuple[AttemptRecord, ...], *, is_recorded: bool) -
         return "no history was kept; upgrade the operator and its CRDs with 'install'"
     if attempts and not any(each.seconds.training or each.last_step for each in attempts):
         return "no step has been seen, so all that the script has done counts as its start-up"
+    has_steps = any(each.last_step is not None or each.optimizer_steps for each in attempts)
+    if attempts and attempts[-1].ended_at is None and not has_steps:
+        return "no step has been seen, but the script prints, so its time counts as training for now"
     if len(attempts) > 1 and all(each.last_step is None for each in attempts):
         return "the script reports no steps, so what it did twice counts as training"
     return ""

@@ -16,6 +16,7 @@ VERSION = 2
 MAX_HELLO_BYTES = 2048
 MAX_REPORT_BYTES = 256 * 1024
 MAX_KEPT_FILES = 4
+_BANNER_SECONDS = 1
 
 # `vars` and not `asdict`, whose deep copy costs several times the encoding.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False, default=vars)
@@ -142,6 +143,11 @@ class Progress:
     """Older agents send only the highest steps of the pod."""
     collective_timeout: float = 0
     """The shortest timeout of its ranks' default process group. 0 if that is unknown."""
+
+    @property
+    def has_printed(self) -> bool:
+        """Whether it has printed more than a banner, which a script would print in a crash loop too."""
+        return (self.printed_at or 0) > _BANNER_SECONDS
 
 
 @dataclass(frozen=True)

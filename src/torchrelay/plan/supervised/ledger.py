@@ -59,6 +59,7 @@ def close_record(group: Group, cause: Cause | None) -> None:
         history = replace(history, activity="unknown") if history.activity == "training" else history
         group.update(history=_book_wait(history, attempt.stopped_at or group.now, "restarting"))
     elif cause:
+        heard = _heard_with_output(group, progress.START_UP_SECONDS)
         _book_work(group, heard, timekeeping.of_stopped(attempt, heard, group.now, cause), "restarting")
     else:
         work = timekeeping.of_success(attempt, heard, group.now)
@@ -101,7 +102,7 @@ def _is_in_step(group: Group, history: History) -> bool:
 def _follow_attempt(group: Group, attempt: Attempt) -> None:
     if not all(member.report or member.had_succeeded for member in group.members):
         return
-    history, heard = _history(group), _heard(group)
+    history, heard = _history(group), _heard_with_output(group)
     working = "training" if timekeeping.has_begun(heard) else _start_up(group)
     activity = "hung" if attempt.stalled_since else working
     if activity != history.activity or _is_due(group, heard):
@@ -113,8 +114,10 @@ def _is_due(group: Group, heard: list[Contact]) -> bool:
     history, stored = _history(group), group.job.status.supervision
     if stored and stored.step_recorded_at != group.state.step_recorded_at:
         return True
-    has_moved = _unreported_steps(heard) > history.attempts[-1].optimizer_steps
-    return has_moved and group.draft.due(history.booked_until + progress.RECORD_EVERY)
+    booked = history.attempts[-1].optimizer_steps
+    if _unreported_steps(heard) <= booked:
+        return False
+    return not booked or group.draft.due(history.booked_until + progress.RECORD_EVERY)
 
 
 def _waiting_activity(group: Group) -> str:
@@ -177,6 +180,13 @@ def _booked_attempt(group: Group) -> Attempt:
 
 def _heard(group: Group) -> list[Contact]:
     return [member.last_word for member in group.members if member.last_word]
+
+
+def _heard_with_output(group: Group, start_up_seconds: float = 0) -> list[Contact]:
+    """Return `_heard`, with output counted as work if no attempt has taken a step. A first step undoes it."""
+    if group.state.step is not None or any(each.optimizer_steps for each in _history(group).attempts):
+        return _heard(group)
+    return timekeeping.with_output_as_work(_heard(group), start_up_seconds)
 
 
 def _history(group: Group) -> History:

@@ -7,9 +7,7 @@ from torchrelay.wire.messages import Progress
 
 RECORD_EVERY = timedelta(seconds=30)
 _MAX_PLACE = 1000
-_BANNER_SECONDS = 1
-"""What a script prints as it starts, it would print in a crash loop too."""
-_START_UP_SECONDS = 60
+START_UP_SECONDS = 60
 """A script that takes no steps and prints for longer than this may be doing work of another kind."""
 
 
@@ -21,7 +19,7 @@ def seconds_made(group: Group) -> float:
     """How long into the attempt its last progress came: a step, or in a script that takes none, output."""
     reports = of_members(group)
     steps = [each.stepped_at for each in reports if each.has_stepped]
-    output = [each.printed_at for each in reports if (each.printed_at or 0) > _BANNER_SECONDS]
+    output = [each.printed_at for each in reports if each.has_printed]
     return max(filter(None, steps or output), default=0)
 
 
@@ -44,7 +42,7 @@ def ended_as_before(group: Group) -> bool:
     """Return whether the attempt that has just ended did so in its start-up, or at the last one's step."""
     reports, step = of_members(group), _highest_step(group)
     if not any(each.has_stepped for each in reports):
-        return step is not None or not has_advanced(group) or seconds_made(group) < _START_UP_SECONDS
+        return step is not None or not has_advanced(group) or seconds_made(group) < START_UP_SECONDS
     records = group.state.history.attempts if group.state.history else ()
     return step is not None and len(records) > 1 and records[-2].last_step == step
 

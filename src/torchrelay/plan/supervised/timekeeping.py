@@ -1,5 +1,6 @@
 """How an attempt has spent its time, by its agents' reports."""
 
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -33,6 +34,19 @@ def has_begun(heard: list[Contact]) -> bool:
     return any(
         each.began_at is not None or (each.has_stepped and each.first_step is None) for each in reports
     )
+
+
+def with_output_as_work(heard: list[Contact], start_up_seconds: float) -> list[Contact]:
+    """Return the reports, as if a script that has only printed, and for that long, had begun at once."""
+    reports = [each.report.progress for each in heard]
+    if has_begun(heard) or any(each.step is not None or each.phase for each in reports):
+        return heard
+    if not any(each.has_printed and (each.printed_at or 0) >= start_up_seconds for each in reports):
+        return heard
+    return [
+        each._replace(report=replace(each.report, progress=replace(each.report.progress, began_at=0)))
+        for each in heard
+    ]
 
 
 def so_far(attempt: Attempt, heard: list[Contact], now: datetime) -> Work:
