@@ -1,5 +1,6 @@
 """What the agent finds out about its ranks, and what it passes on of their output."""
 
+import math
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 from tests.agent.harness import IDLE, PYTHON, wait_for
 from torchrelay.agent import cgroup
+from torchrelay.agent.memory import MemoryMonitor, largest_process_bytes
 from torchrelay.agent.trimming import encode_within_limit
 from torchrelay.wire.board import Board
 from torchrelay.wire.messages import (
@@ -131,9 +133,33 @@ def test_cgroup_v2_files_are_read(monkeypatch):
         "/proc/self/cgroup": "0::/pod\n",
         "/sys/fs/cgroup/memory.events": "oom 5\noom_kill 2\noom_group_kill 0\n",
         "/sys/fs/cgroup/cpu.max": "50000 100000\n",
+        "/sys/fs/cgroup/memory.max": "1000\n",
+        "/sys/fs/cgroup/memory.stat": "anon 600\nfile 390\nshmem 100\nanon_thp 200\ninactive_anon 50\n",
     }
     monkeypatch.setattr(cgroup, "_text", lambda file: files.get(str(file), ""))
-    assert (cgroup.oom_kills(), cgroup.usable_cores()) == (2, 1)
+    assert (cgroup.oom_kills(), cgroup.usable_cores(), cgroup.memory_left()) == (2, 1, 300)
+    files["/sys/fs/cgroup/memory.max"] = "max\n"
+    assert cgroup.memory_left() == math.inf
+
+
+def test_a_report_is_due_whenever_the_memory_left_has_halved(monkeypatch):
+    monitor, due = MemoryMonitor(), []
+    for left in (100, 90, 51, 49, 30, 20, 80, 0, 0):
+        monkeypatch.setattr(cgroup, "memory_left", lambda left=left: left)
+        if monitor.poll():
+            monitor.on_report()
+            due.append(left)
+    assert due == [100, 49, 20, 0]
+
+
+def test_a_ranks_size_is_that_of_its_largest_process():
+    script = "data = b'x' * (64 << 20); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", '"$0" -c "$1"; exit', PYTHON, script], **pipes) as shell:
+        shell.stdout.readline()
+        assert 64 <= largest_process_bytes(shell.pid) >> 20 < 128
+        shell.communicate(b"\n")
+    assert largest_process_bytes(shell.pid) == 0
 
 
 @pytest.mark.parametrize("ranks", [1, 64, 5000])

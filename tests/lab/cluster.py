@@ -172,6 +172,10 @@ class Cluster:
         """
         return containers.pids_of(self._state, pod_uid, container)
 
+    def oom_kills_all(self, pod_uid, container=None):
+        """End a `with` block once the container has run out of memory, and been killed as on cgroup v2."""
+        return containers.oom_kills_all(self.pids_of(pod_uid, container)[0])
+
     def up(self, *, nodes, python, mounts):
         """Replace any cluster in the folder with a new one. Return once it accepts pods."""
         if not 0 <= nodes <= MAX_NODES:

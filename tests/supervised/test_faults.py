@@ -63,6 +63,15 @@ def test_oom_kill(train):
     assert training.assert_recovers("OutOfMemory", retries_used=1).rank == training.victim
 
 
+def test_an_oom_kill_that_takes_the_agent_too(cluster):
+    training = Training(cluster, ranks_per_pod=2, victims={"resources": {"limits": {"memory": "900Mi"}}})
+    with cluster.lab.oom_kills_all(training.pods[training.victim_pod].pod.metadata.uid):
+        training.inflict("oom")
+    assert training.assert_recovers("OutOfMemory", retries_used=1, replaced=True).rank == 3
+    assert "its largest process was rank 3's" in cluster.cli("history", "train").stdout
+    assert "caching the whole data set" in cluster.cli("logs", "train", "--rank=3", "--attempt=1").stdout
+
+
 @in_every_shape
 def test_sigstop(train):
     training = train(hang_after="8s")

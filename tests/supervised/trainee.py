@@ -27,6 +27,8 @@ def suffer(fault):
     if fault == "segfault":
         ctypes.string_at(0)
     hoard = []
+    if fault == "oom":
+        print("caching the whole data set", flush=True)
     while fault == "oom":
         hoard.append(b"x" * (64 << 20))
     while fault == "stall":

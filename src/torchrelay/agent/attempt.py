@@ -9,10 +9,11 @@ import shutil
 import signal
 import sys
 import time
+from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
 
-from torchrelay.agent import cgroup, processes
+from torchrelay.agent import cgroup, memory, processes
 from torchrelay.agent.environment import attempt_environment
 from torchrelay.agent.member import Member
 from torchrelay.agent.meter import Meter
@@ -61,6 +62,7 @@ class Attempt:
         self._segments = Segments(scratch)
         self._spare_until: float | None = None
         self._oom_kills = cgroup.oom_kills()
+        self._largest_rank: int | None = None
 
     @property
     def stopped(self) -> bool:
@@ -137,15 +139,23 @@ class Attempt:
         for member in self.members:
             for source in (member.stdout, member.stderr):
                 source.scanner.note_progress((member.reading.step, member.reading.optimizer_steps))
-        return progress
+        running = (each for each in self.members if not each.exited)
+        sizes = [(memory.largest_process_bytes(each.pid), each.folder.rank) for each in running if each.pid]
+        size, rank = max(sizes, default=(0, 0))
+        self._largest_rank = rank if size else None
+        return replace(progress, largest_rank=self._largest_rank, largest_bytes=size)
 
     def tails(self, secrets: Secrets, *, is_suspect: bool) -> list[Tail]:
-        """While all is well only a little of one rank's, so that a pod which vanishes has left something."""
+        """Return the ends of the ranks' output.
+
+        While all is well, a little of the first rank's and of the largest's, in case the pod vanishes.
+        """
         printing = [member for member in self.members if member.transcript]
         characters = _TAIL_CHARACTERS
         has_failed = any(ending.exit_code != 0 for ending in self.endings)
         if not (is_suspect or has_failed or self.is_stop_ordered or self.stopped):
-            printing, characters = printing[:1], _HEARTBEAT_TAIL_CHARACTERS
+            largest = [each for each in printing[1:] if each.folder.rank == self._largest_rank]
+            printing, characters = printing[:1] + largest, _HEARTBEAT_TAIL_CHARACTERS
         return [Tail(member.folder.rank, member.transcript.end(characters, secrets)) for member in printing]
 
     def close(self) -> None:

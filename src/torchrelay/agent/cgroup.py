@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from pathlib import Path
 
 _ROOT = Path("/sys/fs/cgroup")
+_NO_LIMIT = 1 << 62
+"""v1 has a number near 2**63 where v2 says `max`."""
 
 
 def oom_kills() -> int:
@@ -14,6 +17,16 @@ def oom_kills() -> int:
         r"^oom_kill (\d+)", _read("memory", "memory.oom_control", "memory.events"), re.MULTILINE
     )
     return int(found.group(1)) if found else 0
+
+
+def memory_left() -> float:
+    """Return the bytes under the memory limit that are free or only cache. With no limit, infinity."""
+    limit = _read("memory", "memory.limit_in_bytes", "memory.max").strip()
+    if not limit.isdecimal() or int(limit) > _NO_LIMIT:
+        return math.inf
+    stat = _read("memory", "memory.stat", "memory.stat")
+    used = re.findall(r"^(?:rss|anon|shmem) (\d+)", stat, re.MULTILINE)
+    return max(0, int(limit) - sum(map(int, used)))
 
 
 def usable_cores() -> int:

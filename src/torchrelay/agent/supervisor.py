@@ -13,6 +13,7 @@ from torchrelay.agent import processes, stacks
 from torchrelay.agent.attempt import Attempt, State
 from torchrelay.agent.bell import Bell
 from torchrelay.agent.link import Link
+from torchrelay.agent.memory import MemoryMonitor
 from torchrelay.agent.output import STDERR, Output
 from torchrelay.agent.ports import Ports
 from torchrelay.agent.rank import RankFolder
@@ -59,6 +60,7 @@ class Supervisor:
         self._scratch = scratch
         self._starter = starter
         self._bell = Bell()
+        self._memory = MemoryMonitor()
         self._ports = Ports("" if settings.fingerprint else "127.0.0.1")
         self._output = _MaskingOutput(secrets)
         self._output.add(starter.template_output, STDERR)
@@ -206,9 +208,11 @@ class Supervisor:
         if report.ungrouped_ranks:
             self._warn(_UNGROUPED)
         now, interval = time.monotonic(), max(self._order.heartbeat_seconds, _MIN_HEARTBEAT_SECONDS)
-        if report != self._reported or now >= self._reported_at + interval:
+        if self._memory.poll() or report != self._reported or now >= self._reported_at + interval:
             self._reported, self._reported_at = report, now
+            self._memory.on_report()
+            progress = self._secrets.masked(attempt.progress())
             tails = attempt.tails(self._secrets, is_suspect=self._is_leaving or self._dump is not None)
-            progress = replace(self._secrets.masked(attempt.progress()), tails=tails)
+            progress = replace(progress, tails=tails)
             self._link.send(encode_within_limit(replace(self._secrets.masked(report), progress=progress)))
-        return self._reported_at + interval - now
+        return min(self._reported_at + interval - now, self._memory.poll_seconds)

@@ -143,6 +143,10 @@ class Progress:
     """Older agents send only the highest steps of the pod."""
     collective_timeout: float = 0
     """The shortest timeout of its ranks' default process group. 0 if that is unknown."""
+    largest_rank: int | None = None
+    """The running rank that has the pod's largest process."""
+    largest_bytes: int = 0
+    """That process's anonymous memory."""
 
     @property
     def has_printed(self) -> bool:

@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.plan.supervised.jobs import training
-from tests.plan.supervised.world import ECHO, IN_COLLECTIVE
+from tests.plan.supervised.jobs import supervised, training
+from tests.plan.supervised.world import ECHO, IN_COLLECTIVE, World
 from tests.wire.test_failures import NCCL_SYSTEM, NO_SHM
 from torchrelay.plan.supervised.stragglers import find_culprit
-from torchrelay.wire.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack
+from torchrelay.wire.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack, Tail
 
 echo = {"error": ECHO, "place": "distributed_c10d.py:1"}
 bug = {
@@ -105,6 +105,26 @@ def test_a_container_that_ended_oom_killed_is_the_cause():
     world.end_rank(0, **echo)
     world.end_pod(world.holder(1), 137, "OOMKilled")
     assert (world.settle().state.last_cause.kind, world.state.retries_used) == ("OutOfMemory", 1)
+
+
+@pytest.mark.parametrize(
+    ("largest", "rank", "suffix"),
+    [
+        pytest.param(3, 3, "; its largest process was rank 3's, last seen at 7,168 MiB", id="as reported"),
+        pytest.param(None, 2, "", id="an older agent names none"),
+        pytest.param(0, 2, "", id="not one of the pod's"),
+    ],
+)
+def test_an_oom_kill_of_the_whole_container_names_its_largest_rank(largest, rank, suffix):
+    world = World(supervised(), ranks_per_pod=2).settle()
+    pod = world.holder(3)
+    tails = [Tail(2, "step 5\n"), Tail(3, "loading a huge shard\n")]
+    pod.agent.progress(largest_rank=largest, largest_bytes=7 << 30, tails=tails)
+    world.settle().end_pod(pod, 137, "OOMKilled")
+    record = world.settle().state.history.attempts[0]
+    assert record.cause.message == f"pod {pod.name} on {pod.node} was killed for lack of memory{suffix}"
+    assert (record.cause.rank, record.tails[0].text) == (rank, tails[rank - 2].text)
+    assert pod not in world.pods.values()
 
 
 def test_echoes_wait_for_a_silent_member_which_costs_nothing():

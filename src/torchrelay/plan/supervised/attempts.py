@@ -11,6 +11,7 @@ from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.supervised import (
     causes,
     crashes,
+    evidence,
     handover,
     hangs,
     ledger,
@@ -107,7 +108,7 @@ def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
                 rank = member.ranks[0]
                 yield Cause(kind=kinds.DELETED, message=f"the pod of rank {rank} was deleted", rank=rank)
         elif cause := departure(group, pod, is_member=True):
-            yield replace(cause, rank=member.ranks[0])
+            yield evidence.with_rank(cause, member)
         elif member.contact and member.contact.report.leaving:
             yield causes.of_pod(kinds.TERMINATED, pod, "got SIGTERM", rank=member.ranks[0])
 

@@ -4,15 +4,36 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from torchrelay.model import supervision as kinds
 from torchrelay.model.history import AttemptRecord, Excerpt
 from torchrelay.model.indexes import format_indexes
+from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.supervision import Cause
 from torchrelay.plan.supervised import crashes
 from torchrelay.plan.supervised.abridging import abridged
-from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.wire import failures
 from torchrelay.wire.messages import Report
 
 _MAX_RANKS_TEXT = 200
+
+
+def with_rank(cause: Cause, member: Member) -> Cause:
+    """Return the cause of a pod's departure, with a rank: the largest after an OOM kill, else the first.
+
+    On cgroup v2 the kill takes the agent too, so this is by its last report.
+    """
+    main = member.pod.container(MAIN_CONTAINER) if member.pod else None
+    ending = main and main.state.terminated
+    if cause.kind == kinds.OUT_OF_MEMORY and ending and ending.reason == "OOMKilled" and member.last_word:
+        told = member.last_word.report.progress
+        if told.largest_rank in member.ranks:
+            size = f"{told.largest_bytes >> 20:,} MiB"
+            message = (
+                f"{cause.message}; its largest process was rank {told.largest_rank}'s, last seen at {size}"
+            )
+            return replace(cause, rank=told.largest_rank, message=message)
+    return replace(cause, rank=member.ranks[0])
 
 
 def with_stacks(group: Group, record: AttemptRecord, culprit: int | None) -> AttemptRecord:
