@@ -137,7 +137,7 @@ class PyTorchJobBuilder:
         return self._set("memory", value)
 
     def share_memory(self, value: str) -> "PyTorchJobBuilder":
-        """The size of `/dev/shm`, by default `2Gi` (`--share-memory`)."""
+        """The size of `/dev/shm`, by default `2Gi`, for each rank if supervised (`--share-memory`)."""
         return self._set("share_memory", value)
 
     def priority(self, value: str) -> "PyTorchJobBuilder":

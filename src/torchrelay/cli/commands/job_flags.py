@@ -82,7 +82,12 @@ FLAGS: Table = {
         Flag(("--gpus",), Builder.gpu_count, "N", "default: 0", whole_number),
         Flag(("--cpu",), Builder.cpu, "AMOUNT", "such as 4 or 500m"),
         Flag(("--memory",), Builder.memory, "AMOUNT", "such as 8Gi"),
-        Flag(("--share-memory",), Builder.share_memory, "AMOUNT", "the size of /dev/shm (default: 2Gi)"),
+        Flag(
+            ("--share-memory",),
+            Builder.share_memory,
+            "AMOUNT",
+            "the size of /dev/shm (default: 2Gi, for each rank if supervised)",
+        ),
         Flag(("--device",), Builder.devices, "RESOURCE=N", "such as amd.com/gpu=1", _entry, repeats=True),
         Flag(("--rdma",), Builder.enable_rdma, None, "request an RDMA device"),
     ],

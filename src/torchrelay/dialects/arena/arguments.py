@@ -39,7 +39,8 @@ class Arguments(Struct, kw_only=True):
     gpus: int = 0
     cpu: str = ""
     memory: str = ""
-    share_memory: str = "2Gi"
+    share_memory: str | None = None
+    """None is Arena's 2Gi, or in a supervised job the size that the operator chooses."""
     device: Pairs = []
     rdma: bool = False
 

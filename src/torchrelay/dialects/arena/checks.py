@@ -141,7 +141,9 @@ def _resources(arguments: Arguments) -> Iterator[Problem]:
         yield from _caught(checked, getattr(arguments, field) or 0, rule, flag_of(field))
     if arguments.min_workers > arguments.workers:
         yield "--workers", f"has MIN above MAX; write {arguments.workers}:{arguments.min_workers}"
-    amounts = [(flag_of(field), getattr(arguments, field)) for field in ("cpu", "memory", "share_memory")]
+    amounts = [
+        (flag_of(field), getattr(arguments, field) or "") for field in ("cpu", "memory", "share_memory")
+    ]
     for flag, amount in amounts:
         if amount.startswith("-"):
             yield flag, f"{amount!r} is negative; write an amount like 2, 500m or 4Gi"

@@ -89,8 +89,8 @@ def _users_mounts(arguments: Arguments) -> Iterator[Mount]:
         yield Mount(
             "--secret", path, {"name": f"torchrelay-secret-{number}", "secret": {"secretName": name}}, True
         )
-    if arguments.share_memory:
-        memory = {"medium": "Memory", "sizeLimit": arguments.share_memory}
+    if arguments.share_memory or (arguments.share_memory is None and not arguments.supervised):
+        memory = {"medium": "Memory", "sizeLimit": arguments.share_memory or "2Gi"}
         yield Mount("--share-memory", "/dev/shm", {"name": "dshm", "emptyDir": memory})
     for number, (on_node, path) in enumerate(arguments.data_dir):
         yield Mount(

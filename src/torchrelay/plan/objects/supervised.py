@@ -21,7 +21,7 @@ ROUND_LABEL = "torchrelay/round"
 AGENT_FOLDER = "/torchrelay/agent"
 SCRATCH_FOLDER = "/torchrelay/run"
 
-_SHARED_MEMORY = "2Gi"
+_SHARED_GIB_PER_RANK = 2
 _FIND_PYTHON = """\
 for python in python3 python ""; do command -v "$python" >/dev/null && break; done
 if [ -z "$python" ]; then
@@ -83,7 +83,7 @@ def supervised_spec(job: Job, role: Role, site: Site, spec: Manifest) -> Manifes
         ({"name": "torchrelay-run", "emptyDir": {}}, SCRATCH_FOLDER),
     ]
     if not spec.get("hostIPC") and all(each["mountPath"].rstrip("/") != "/dev/shm" for each in mounts):
-        memory = {"medium": "Memory", "sizeLimit": _SHARED_MEMORY}
+        memory = {"medium": "Memory", "sizeLimit": shared_memory_size(job, role)}
         added.append(({"name": "torchrelay-shm", "emptyDir": memory}, "/dev/shm"))
 
     volumes = spec.get("volumes", [])
@@ -108,6 +108,14 @@ def supervised_spec(job: Job, role: Role, site: Site, spec: Manifest) -> Manifes
         "volumes": [*volumes, *(volume for volume, _ in added)],
         "terminationGracePeriodSeconds": job.save_grace,
     }
+
+
+def shared_memory_size(job: Job, role: Role) -> str:
+    """Return the default size of a pod's /dev/shm. Each rank's DataLoader passes its batches through it."""
+    variables = {each["name"]: each.get("value") for each in role.main_container.get("env", ())}
+    wanted = str(job.nproc_per_node or variables.get("PET_NPROC_PER_NODE"))
+    ranks = int(wanted) if re.fullmatch(r"[0-9]{1,4}", wanted) else role.gpus
+    return f"{_SHARED_GIB_PER_RANK * max(ranks, 1)}Gi"
 
 
 def render_secret(job: Job, credential: str, files: dict[str, bytes]) -> Manifest:
