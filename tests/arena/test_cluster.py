@@ -166,6 +166,20 @@ def test_a_job_that_arena_and_the_older_operator_made_is_seen_and_deleted(idle_c
     until(lambda: leftovers(cluster) == {"unrelated"})
 
 
+def test_arenas_own_delete_finds_the_job_in_its_record(idle_cluster):
+    """By the steps of Arena v0.15.2's workflow.DeleteJob, and after a namesake has left its record behind."""
+    cluster = idle_cluster
+    cluster.kubectl("create", "configmap", "train-pytorchjob")
+    cluster.kubectl("label", "configmap", "train-pytorchjob", "createdBy=arena")
+    cluster.submit("true")
+    labels = cluster.objects("configmaps")["train-pytorchjob"]["metadata"]["labels"]
+    assert labels == {"createdBy": "arena", "arena.kubeflow.org/uid": digest("admin")}
+    listed = cluster.kubectl("get", "configmap", "train-pytorchjob", "-o=jsonpath={.data.app}")
+    for line in listed.split("\n"):
+        cluster.kubectl("delete", line)
+    until(lambda: not leftovers(cluster))
+
+
 def test_an_isolating_namespace_hides_other_users_jobs(idle_cluster):
     cluster = idle_cluster
     certificate, key = cluster.lab.client_certificate("ada", ["system:masters"])

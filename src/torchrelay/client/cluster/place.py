@@ -81,7 +81,7 @@ class Cluster:
         self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
     ) -> Manifest:
         """The job and its files, or neither. A cluster's job outlives its submitter, `attached` or not."""
-        from torchrelay.client.cluster import config_maps
+        from torchrelay.client.cluster import arena_records, config_maps
 
         namespace, name = identity(manifest)
         kind = kind_of(manifest)
@@ -98,6 +98,8 @@ class Cluster:
                     "POST", kind.path(namespace), params=params, body=manifest
                 )
                 config_maps.create(self.api, created, {} if dry_run else files or {})
+                if not dry_run:
+                    arena_records.create(self.api, created)
             except BaseException:
                 self._undo_create(kind.path(namespace, name), writer)
                 raise
