@@ -1,8 +1,8 @@
 """A command in a container, against a WebSocket server on loopback."""
 
+import asyncio
 import json
 
-import pytest
 from aiohttp import WSMsgType, web
 from aiohttp.test_utils import TestServer
 
@@ -10,8 +10,7 @@ from torchrelay.kube import static_config
 from torchrelay.kube.aio import AsyncApi, exec
 
 
-@pytest.mark.timeout(60)
-async def test_an_idle_command_is_kept_alive_by_pings_that_need_no_answer(monkeypatch):
+def test_an_idle_command_is_kept_alive_by_pings_that_need_no_answer(monkeypatch):
     monkeypatch.setattr(exec, "PING_SECONDS", 0.01)
     received = []
 
@@ -23,12 +22,15 @@ async def test_an_idle_command_is_kept_alive_by_pings_that_need_no_answer(monkey
         await socket.close()
         return socket
 
-    application = web.Application()
-    application.router.add_get("/exec", end_after_three_frames)
-    async with (
-        TestServer(application) as server,
-        AsyncApi(static_config(str(server.make_url("/")))) as api,
-        exec.execute(api, "/exec", "pytorch", ["sh"], tty=False) as execution,
-    ):
-        assert await execution.result(print) == 0
+    async def run_command():
+        application = web.Application()
+        application.router.add_get("/exec", end_after_three_frames)
+        async with (
+            TestServer(application) as server,
+            AsyncApi(static_config(str(server.make_url("/")))) as api,
+            exec.execute(api, "/exec", "pytorch", ["sh"], tty=False) as execution,
+        ):
+            return await asyncio.wait_for(execution.result(print), 60)
+
+    assert asyncio.run(run_command()) == 0
     assert received == [WSMsgType.PING] * 3

@@ -4,7 +4,7 @@ import pytest
 
 from tests.plan.supervised.jobs import supervised, training
 from tests.plan.supervised.world import World, avoided_by
-from torchrelay import plan
+from torchrelay import PyTorchJobBuilder, plan
 from torchrelay.dialects.kubeflow import to_job
 from torchrelay.model.errors import InvalidJob
 from torchrelay.plan.objects import render_pod
@@ -498,6 +498,23 @@ def test_a_supervised_pod():
     assert {"name": "TORCHRELAY_DURABLE", "value": "/data"} in main["env"]
     assert "/dev/shm" in [each["mountPath"] for each in main["volumeMounts"]]
     assert "initContainers" not in spec
+
+
+@pytest.mark.parametrize(
+    ("build", "size"),
+    [
+        pytest.param(lambda job: job, "2Gi", id="one rank"),
+        pytest.param(lambda job: job.gpus(8), "16Gi", id="a rank for each GPU"),
+        pytest.param(lambda job: job.gpus(8).nproc_per_node(3), "6Gi", id="as many as it asks for"),
+        pytest.param(lambda job: job.envs({"PET_NPROC_PER_NODE": "4"}), "8Gi", id="by torchrun's variable"),
+        pytest.param(lambda job: job.gpus(8).share_memory("2Gi"), "2Gi", id="the user's own size"),
+    ],
+)
+def test_shared_memory_grows_with_the_ranks(build, size):
+    built = build(PyTorchJobBuilder().name("train").image("x").command("python train.py").supervise()).build()
+    job = to_job(built.manifest())
+    volumes = [each.get("emptyDir") for each in render_pod(job, job.chief)["spec"]["volumes"]]
+    assert [each for each in volumes if each] == [{"medium": "Memory", "sizeLimit": size}]
 
 
 @pytest.mark.parametrize(
