@@ -115,6 +115,10 @@ class Cluster:
         """Publish an image with this entry point; with none, it idles until it is stopped."""
         images.write_image(self._state, name, entrypoint, user)
 
+    def load_image(self, name, layout):
+        """Publish the image that a builder has written to an OCI layout directory."""
+        images.load_image(self._state, name, layout)
+
     def client_certificate(self, user, groups=()):
         """Return the paths of a certificate and a key that the API server accepts as `user`."""
         return certificates.issue(self._state, user, groups)

@@ -34,7 +34,7 @@ def write_image(state, name, entrypoint=(), user=""):
     config = {"Entrypoint": [str(part) for part in entrypoint]} if entrypoint else {"Cmd": IDLE_UNTIL_STOPPED}
     config["User"] = user
     config["Env"] = [f"PATH={state.settings['python_prefix']}/bin:/usr/bin:/bin", "OMP_NUM_THREADS=1"]
-    layer = _write_blob(state, _busybox_layer(), f"{OCI}.layer.v1.tar")
+    layer = _write_blob(state, busybox_layer(), f"{OCI}.layer.v1.tar")
     image = {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine],
         "os": "linux",
@@ -52,7 +52,15 @@ def write_image(state, name, entrypoint=(), user=""):
     _write_whole(_tag_file(state, name), encoded)
 
 
-def _busybox_layer():
+def load_image(state, name, layout):
+    """Publish the one image in an OCI layout directory."""
+    for blob in (layout / "blobs/sha256").iterdir():
+        _write_whole(state.registry / f"sha256:{blob.name}", blob.read_bytes())
+    [manifest] = json.loads((layout / "index.json").read_text())["manifests"]
+    _write_whole(_tag_file(state, name), (state.registry / manifest["digest"]).read_bytes())
+
+
+def busybox_layer():
     """A root file system whose /lib and /lib64 point into /usr, as Debian's do."""
     busybox = tools.find("busybox")
     layer = io.BytesIO()
@@ -95,7 +103,7 @@ def _tag_file(state, name):
 
 
 class Registry(ThreadingHTTPServer):
-    """The nodes' mirror of every registry. It holds only what `write_image` made."""
+    """The nodes' mirror of every registry. It holds only what was published here."""
 
     def __init__(self, state):
         super().__init__((GATEWAY, REGISTRY_PORT), _PullHandler)

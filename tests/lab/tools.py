@@ -42,8 +42,9 @@ def find(program):
     return shutil.which(program, path=search_path())
 
 
-def missing_debian_packages():
-    return sorted({package for program, package in DEBIAN_PACKAGE_OF.items() if not find(program)})
+def missing_debian_packages(extra=()):
+    wanted = DEBIAN_PACKAGE_OF | {program: program for program in extra}
+    return sorted({package for program, package in wanted.items() if not find(program)})
 
 
 def missing_conda_packages():
@@ -52,12 +53,12 @@ def missing_conda_packages():
     )
 
 
-def install():
-    """Install whatever is missing. Concurrent callers take turns."""
+def install(*extra):
+    """Install whatever is missing, and the Debian programs in `extra`. Concurrent callers take turns."""
     FOLDER.parent.mkdir(parents=True, exist_ok=True)
     with FOLDER.with_name(f"{FOLDER.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if packages := missing_debian_packages():
+        if packages := missing_debian_packages(extra):
             unattended = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
             run("apt-get", "update", "-q")
             run("apt-get", "install", "-yq", "--no-install-recommends", *packages, env=unattended)

@@ -18,8 +18,9 @@ NAME = "torchrelay-operator"
 class DeployedOperator:
     """Stands in for OperatorProcess. In a namespace of its own, it is never taken for a job's pod."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, image=OPERATOR_IMAGE):
         self.cluster = cluster
+        self._image = image
         self.namespace = cluster.create_namespace()
         self.log = _PodLogs(self)
         self._deployment = f"{api_path('deployments', self.namespace)}/{NAME}"
@@ -31,7 +32,7 @@ class DeployedOperator:
         values = self.cluster.folder / ".operator-values.yaml"
         values.write_text(f"extraArgs: [{FORGET_DEVICE_FAULTS}]")
         # Another test's stand-in for a rival is none of this one's business.
-        self.install(f"--image={OPERATOR_IMAGE}", "--no-crds", "--ignore-rivals", f"--values={values}")
+        self.install(f"--image={self._image}", "--no-crds", "--ignore-rivals", f"--values={values}")
         return self
 
     def __exit__(self, *_):

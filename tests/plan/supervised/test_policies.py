@@ -504,10 +504,10 @@ def test_a_supervised_pod():
     ("build", "size"),
     [
         pytest.param(lambda job: job, "2Gi", id="one rank"),
-        pytest.param(lambda job: job.gpus(8), "16Gi", id="a rank for each GPU"),
-        pytest.param(lambda job: job.gpus(8).nproc_per_node(3), "6Gi", id="as many as it asks for"),
+        pytest.param(lambda job: job.gpu_count(8), "16Gi", id="a rank for each GPU"),
+        pytest.param(lambda job: job.gpu_count(8).nproc_per_node(3), "6Gi", id="as many as it asks for"),
         pytest.param(lambda job: job.envs({"PET_NPROC_PER_NODE": "4"}), "8Gi", id="by torchrun's variable"),
-        pytest.param(lambda job: job.gpus(8).share_memory("2Gi"), "2Gi", id="the user's own size"),
+        pytest.param(lambda job: job.gpu_count(8).share_memory("2Gi"), "2Gi", id="the user's own size"),
     ],
 )
 def test_shared_memory_grows_with_the_ranks(build, size):
