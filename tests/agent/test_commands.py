@@ -10,7 +10,7 @@ import pytest
 from tests.agent.harness import PYTHON, write
 from torchrelay.agent import shell, torchrun
 from torchrelay.agent.command import understand
-from torchrelay.agent.environment import ranks_per_pod
+from torchrelay.agent.environment import ranks_to_start
 from torchrelay.wire.launch import Settings
 
 
@@ -165,7 +165,47 @@ def test_words_are_read_as_the_shell_reads_them(words):
 )
 def test_ranks_per_pod(monkeypatch, line, settings, variable, ranks):
     monkeypatch.setenv("PET_NPROC_PER_NODE", variable)
-    assert ranks_per_pod(read(line), Settings("", "", 0, "", **settings)) == ranks
+    assert ranks_to_start(read(line), Settings("", "", 0, "", **settings)) == ranks
+
+
+def torch_with(cuda, others):
+    """A stand-in that notes who asked it."""
+    return f"""
+        import os, types
+        def counter(count):
+            return types.SimpleNamespace(device_count=lambda: os.environ.update(ASKED="yes") or count)
+        cuda, accelerator = counter({cuda}), counter({others})
+    """
+
+
+@pytest.mark.parametrize(
+    ("torch", "settings", "ranks"),
+    [
+        pytest.param(torch_with(3, 3), {}, 3, id="CUDA or ROCm"),
+        pytest.param(torch_with(0, 2), {"warm_start": False}, 2, id="another accelerator"),
+        pytest.param(torch_with(0, 0), {}, 1, id="the resource is no accelerator"),
+        pytest.param(torch_with(3, 3), {"nproc_per_node": "2"}, 2, id="a number comes first"),
+    ],
+)
+def test_a_child_counts_the_devices_that_the_spec_does_not_tell(pod, installed, torch, settings, ranks):
+    text = "import os, torch\nprint(os.environ['LOCAL_WORLD_SIZE'], os.environ.get('ASKED'))"
+    agent = pod(
+        [PYTHON, "t.py"], {"t.py": text}, env=installed({"torch.py": torch}), counts_gpus=True, **settings
+    )
+    assert agent.run(lines=ranks) == [f"{ranks} None"] * ranks
+    assert {report.ranks for report in agent.coordinator.reports if report.ready} == {ranks}
+
+
+def test_a_launcher_is_told_the_counted_devices(pod, installed):
+    env = installed({"torch.py": torch_with(3, 3)})
+    agent = pod(["sh", "torchrun"], {"torchrun": "echo $PET_NPROC_PER_NODE"}, env=env, counts_gpus=True)
+    assert agent.run(lines=1) == ["3"]
+
+
+def test_a_pod_whose_devices_cannot_be_counted_says_so(pod, installed):
+    agent = pod(["true"], env=installed({"torch.py": "raise OSError('no libcuda')"}), counts_gpus=True)
+    assert agent.ready().ranks == 1
+    agent.wait(lambda: "no libcuda" in agent.stderr and "set --nproc-per-node" in agent.stderr)
 
 
 def test_a_bad_rank_count_is_refused_in_one_line(pod):

@@ -61,11 +61,14 @@ def pair(tmp_path_factory):
 
 
 def test_a_seeded_script_gives_the_same_weights_warm_and_cold_with_all_threads(single, pod):
-    cold = pod([TORCH_PYTHON, "train.py"], warm_start=False)
+    cold = pod(
+        [TORCH_PYTHON, "train.py"], warm_start=False, counts_gpus=True, env={"CUDA_VISIBLE_DEVICES": ""}
+    )
     warm_weights = single.run(program(SEEDED), lines=1)
     assert warm_weights == single.run(lines=1) == cold.run(program(SEEDED), lines=1, world_size=2)
     assert (cold.report.ungrouped_ranks, single.report.ungrouped_ranks) == ([0], [])
     cold.wait(lambda: cold.stderr.count("no process group") == 1)
+    assert (cold.scratch / "devices").read_text() == "0"
     assert None not in (cold.report.progress.stepped_at, single.report.progress.stepped_at)
 
 

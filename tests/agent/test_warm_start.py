@@ -323,7 +323,9 @@ def test_an_import_that_hangs_is_named_and_then_given_up(installed, tmp_path, mo
     clock = SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr("torchrelay.agent.starter.time", clock)
     command = understand([PYTHON, str(tmp_path / "train.py")], env)
-    starter = Starter(command, 1, env, tmp_path / "agent.zip", Settings("", "", 0, ""))
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    starter = Starter(command, tmp_path / "agent.zip", Settings("", "", 0, ""))
     template = starter.template_pid
     try:
         wait_for(lambda: starter.receive() or "slow" in starter._awaited)

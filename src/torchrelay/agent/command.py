@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import shutil
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -31,6 +33,14 @@ class Command:
     """The legacy launcher puts this before them."""
     runs_launcher: bool = False
     """It starts the pod's ranks itself, so it is run once."""
+
+    def python(self, environment: dict[str, str]) -> str:
+        """Return the Python that trains, which on a user's own machine need not be the agent's."""
+        if self.program:
+            python = self.program.interpreter[0]
+            return str(Path(self.folder, python).absolute()) if "/" in python else python
+        found = (shutil.which(name, path=environment.get("PATH")) for name in ("python", "python3"))
+        return next(filter(None, found), sys.executable)
 
     def words_for(self, local_rank: int) -> list[str]:
         return [*self.words[: len(self.words) - len(self.arguments)], *self.arguments_for(local_rank)]

@@ -10,14 +10,19 @@ from torchrelay.agent import cgroup
 from torchrelay.agent.command import Command
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, WATCHED_VARIABLE
 from torchrelay.wire.launch import Settings
+from torchrelay.wire.ranks import PER_DEVICE, ranks_per_pod
 from torchrelay.wire.variables import ATTEMPT_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.wire.messages import Assignment
 
 
-def ranks_per_pod(command: Command, settings: Settings) -> int:
-    """A launcher that the command runs itself counts as one."""
+def needs_device_count(command: Command, settings: Settings) -> bool:
+    return settings.counts_gpus and _nproc_per_node(command, settings) in PER_DEVICE
+
+
+def ranks_to_start(command: Command, settings: Settings) -> int:
+    """Return how many processes the agent starts. A launcher that the command runs itself counts as one."""
     return 1 if command.runs_launcher else _processes_wanted(command, settings)
 
 
@@ -79,13 +84,11 @@ def attempt_environment(command: Command, attempt: int, place: Assignment, local
     return {name: str(value) for name, value in variables.items()}
 
 
+def _nproc_per_node(command: Command, settings: Settings) -> str:
+    inherited = {**os.environ, **command.assigned}.get("PET_NPROC_PER_NODE", "")
+    return command.nproc_per_node or settings.nproc_per_node or inherited
+
+
 def _processes_wanted(command: Command, settings: Settings) -> int:
-    inherited = {**os.environ, **command.assigned}.get("PET_NPROC_PER_NODE")
-    wanted = command.nproc_per_node or settings.nproc_per_node or inherited or "auto"
-    if wanted in ("auto", "gpu"):
-        return max(settings.gpus, 1)
-    if wanted == "cpu":
-        return settings.cores or cgroup.usable_cores()
-    if not wanted.isdecimal() or int(wanted) < 1:
-        raise ValueError(f"nproc-per-node is {wanted!r}; give a positive number, auto, cpu or gpu")
-    return int(wanted)
+    cores = settings.cores or cgroup.usable_cores()
+    return ranks_per_pod(_nproc_per_node(command, settings), devices=settings.gpus, cores=cores)

@@ -10,11 +10,14 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
 from torchrelay.agent import processes
 from torchrelay.agent.command import Command
+from torchrelay.agent.devices import DeviceCounter
+from torchrelay.agent.environment import needs_device_count, pod_environment, ranks_to_start
 from torchrelay.agent.rank import RankFolder
 from torchrelay.wire.launch import Settings
 
@@ -40,18 +43,15 @@ class Starter:
     def __init__(
         self,
         command: Command,
-        ranks: int,
-        environment: dict[str, str],
         bundle: Path,
         settings: Settings,
         installation: Installation | None = None,
     ) -> None:
         self.command = command
-        self.ranks = ranks
         self.cold_reason = command.cold_reason
         self.ready = True
         self.template_pid: int | None = None
-        """Until packages are installed, the installer holds the template's place."""
+        """Before the template, the installer and then the device counter hold its place."""
         self.setup_problem = ""
         """Why this pod will never be ready."""
         self.channel: socket.socket | None = None
@@ -59,11 +59,13 @@ class Starter:
         """For the log. The reader empties it."""
         # Every template writes to this one pipe what its imports print.
         self.template_output, self._output_writer = os.pipe()
-        self._environment = installation.visible_in(environment) if installation else environment
-        self._installation = installation
+        self._settings = settings
+        self._packages = self._installation = installation
+        self._counter: DeviceCounter | None = None
         self._expands = settings.expands
         self._bundle = bundle
         self._preload = settings.preload
+        self._size_for(settings.gpus)
         self._received = b""
         self._unsent = b""
         self._fruitless_templates = 0
@@ -78,8 +80,8 @@ class Starter:
         if installation:
             self.ready = False
             self.template_pid = installation.start(command, self._output_writer)
-        elif not self.cold_reason:
-            self._start_template()
+        else:
+            self._count_devices()
 
     @property
     def forking(self) -> bool:
@@ -113,7 +115,9 @@ class Starter:
 
     def receive(self) -> None:
         """Take in what the template has said. Must come before ranks' exits are looked at."""
-        if self._installation:
+        if self._counter and self.template_pid and time.monotonic() > self._import_deadline:
+            processes.send(self.template_pid, signal.SIGKILL)
+        if self._installation or self._counter:
             return
         self._flush()
         with suppress(OSError):
@@ -133,7 +137,10 @@ class Starter:
         self.template_pid = None
         if self._installation:
             self.setup_problem, self._installation = self._installation.problem(code), None
-            self._after_installation()
+            if not self.setup_problem:
+                self._count_devices()
+        elif self._counter:
+            self._on_counted(self._counter.result())
         elif self._fruitless_templates < _MAX_FRUITLESS_TEMPLATES:
             self._start_template()
         else:
@@ -144,9 +151,35 @@ class Starter:
     def has_unsent(self) -> bool:
         return bool(self._unsent and self.channel)
 
-    def _after_installation(self) -> None:
-        if self.setup_problem:
+    def _size_for(self, devices: int) -> None:
+        """Set the number of ranks, and the environment that follows from it."""
+        settings = replace(self._settings, gpus=devices)
+        self.ranks: int = ranks_to_start(self.command, settings)
+        environment = pod_environment(self.command, settings, self.ranks, self._bundle)
+        self._environment = self._packages.visible_in(environment) if self._packages else environment
+
+    def _count_devices(self) -> None:
+        """Count them if that is needed. It comes after the installation, which may bring torch."""
+        if not needs_device_count(self.command, self._settings):
+            self._get_ready()
             return
+        self.ready, self._counter = False, DeviceCounter(Path(self._settings.scratch).absolute())
+        self._import_deadline = time.monotonic() + _IMPORT_SECONDS
+        try:
+            self.template_pid = self._counter.start(self.command, self._environment, self._output_writer)
+        except OSError:
+            self._on_counted(None)
+
+    def _on_counted(self, devices: int | None) -> None:
+        if devices is None:
+            self.notes.append(
+                "torch could not count this pod's devices, so it runs one rank; set --nproc-per-node"
+            )
+        self._counter = None
+        self._size_for(devices or 0)
+        self._get_ready()
+
+    def _get_ready(self) -> None:
         if self.cold_reason:
             self.ready = True
         else:

@@ -12,7 +12,6 @@ from typing import NoReturn
 
 from torchrelay.agent import processes
 from torchrelay.agent.command import understand
-from torchrelay.agent.environment import pod_environment, ranks_per_pod
 from torchrelay.agent.secrets import Secrets
 from torchrelay.agent.starter import Starter
 from torchrelay.wire.launch import (
@@ -58,15 +57,7 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
 
             installation = Installation(requirements, scratch, secrets)
         command = understand(words, dict(os.environ))
-        ranks = ranks_per_pod(command, settings)
-        starter = Starter(
-            command,
-            ranks,
-            pod_environment(command, settings, ranks, location),
-            location,
-            settings,
-            installation,
-        )
+        starter = Starter(command, location, settings, installation)
 
         # The template is importing by now, so these imports delay nothing.
         from torchrelay.agent.supervisor import Supervisor

@@ -13,7 +13,7 @@ from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.plan import Site
 from torchrelay.plan.layout import Layout
-from torchrelay.plan.local import containers_to_run, gpus_of
+from torchrelay.plan.local import containers_to_run, cores_per_pod, gpus_of
 from torchrelay.plan.objects.pod import LOOPBACK
 from torchrelay.plan.objects.supervised import agent_settings
 from torchrelay.store import Caller, JobFolder
@@ -60,7 +60,7 @@ def under_agent(
         site,
         scratch=str(folder.scratch(pod["metadata"]["name"])),
         gpus=len(gpus_of(job, replica, caller.gpus) or ()),
-        cores=max(1, (os.cpu_count() or 1) // job.size),
+        cores=cores_per_pod(job, os.cpu_count() or 1),
     )
     agent = [sys.executable, str(folder.agent / launch.BUNDLE_FILE), "supervise", settings.as_argument()]
     ours = {launch.POD_UID_VARIABLE: pod["metadata"]["uid"], launch.SAVE_GRACE_VARIABLE: str(job.save_grace)}

@@ -8,8 +8,9 @@ from torchrelay.dialects.arena.volumes import LOGS_VOLUME
 from torchrelay.dialects.config_maps import value_from
 from torchrelay.dialects.script import NO_IMAGE
 from torchrelay.model.errors import InvalidJob
-from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Replica
+from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Replica, Role, requested_gpus
 from torchrelay.model.meta import Files, Manifest
+from torchrelay.wire.ranks import ranks_per_pod
 
 MAX_PROCESSES = 256
 
@@ -52,33 +53,39 @@ def check_runnable(job: Job, gpus: Sequence[str], cores: int) -> None:
                     f"container {container['name']!r} has no command, and its image's entry point cannot run "
                     "on this machine; add 'command', or use a cluster",
                 )
-    if gpus and job.gpus > len(gpus):
+    requested = sum(_requested_gpus(role) * role.replicas for role in job.roles.values())
+    if gpus and requested > len(gpus):
         raise InvalidJob(
-            "", f"the job asks for {job.gpus} GPUs and this machine has {len(gpus)}; ask for fewer"
+            "", f"the job asks for {requested} GPUs and this machine has {len(gpus)}; ask for fewer"
         )
     if job.supervised and job.nproc_per_node == "gpu" and not gpus:
         raise InvalidJob("spec.nprocPerNode", "is 'gpu' and this machine has none; give a number")
-    processes = job.size * (ranks_per_pod(job, gpus, cores) if job.supervised else 1)
+    processes = job.size
+    if job.supervised:
+        devices = len(gpus_of(job, job.chief, gpus) or ())
+        processes *= ranks_per_pod(job.nproc_per_node or "", devices=devices, cores=cores_per_pod(job, cores))
     if processes > MAX_PROCESSES:
         raise InvalidJob("", f"{processes} ranks are too many for one machine; use at most {MAX_PROCESSES}")
 
 
 def gpus_of(job: Job, replica: Replica, gpus: Sequence[str]) -> Sequence[str] | None:
     """Pods get what they request, or else equal shares. None means all of them: too few to share out."""
-    if gpus and job.gpus:
-        first = sum(earlier.role.gpus for earlier in job.replicas() if earlier.rank < replica.rank)
-        return gpus[first : first + replica.role.gpus]
+    if gpus and any(map(_requested_gpus, job.roles.values())):
+        first = sum(
+            _requested_gpus(earlier.role) for earlier in job.replicas() if earlier.rank < replica.rank
+        )
+        return gpus[first : first + _requested_gpus(replica.role)]
     share = len(gpus) // job.size
     return gpus[replica.rank * share : (replica.rank + 1) * share] if share else None
 
 
-def ranks_per_pod(job: Job, gpus: Sequence[str], cores: int) -> int:
-    """For a supervised job: by default one rank for each of a pod's GPUs."""
-    if job.nproc_per_node and job.nproc_per_node.isdecimal():
-        return int(job.nproc_per_node)
-    if job.nproc_per_node == "cpu":
-        return max(1, cores // job.size)
-    return max(1, len(gpus_of(job, job.chief, gpus) or ()))
+def cores_per_pod(job: Job, cores: int) -> int:
+    return max(1, cores // job.size)
+
+
+def _requested_gpus(role: Role) -> int:
+    """Return the trainer's own, since sidecars do not run here."""
+    return requested_gpus({"containers": [role.main_container]})
 
 
 def unused_fields(job: Job, gpus: Sequence[str], files: Files) -> list[str]:

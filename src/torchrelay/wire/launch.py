@@ -45,7 +45,9 @@ class Settings:
     nproc_per_node: str = ""
     """What the job asks for: a number, `auto`, `cpu` or `gpu`. A torchrun command's own flag comes first."""
     gpus: int = 0
-    """The pod's."""
+    """The trainer's accelerators, of any make."""
+    counts_gpus: bool = False
+    """The pod's spec does not tell their number, so the agent is to count them."""
     cores: int = 0
     """The pod's share, if the agent cannot find that out by itself."""
     grace_seconds: float = 120

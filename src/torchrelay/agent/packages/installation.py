@@ -6,7 +6,6 @@ import os
 import pkgutil
 import shutil
 import subprocess
-import sys
 import threading
 from collections import deque
 from contextlib import suppress
@@ -48,7 +47,7 @@ class Installation:
         reader, writer = os.pipe()
         try:
             pid = processes.spawn(
-                [_python_of(command, environment), str(self._folder / "installer.py"), self._requirements],
+                [command.python(environment), str(self._folder / "installer.py"), self._requirements],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=writer,
@@ -86,12 +85,3 @@ class Installation:
                     self._last_line.append(line.strip())
                 with suppress(OSError):
                     os.write(log, line.encode(errors="replace"))
-
-
-def _python_of(command: Command, environment: dict[str, str]) -> str:
-    """The one that trains, which on a user's own machine need not be the agent's."""
-    if command.program:
-        python = command.program.interpreter[0]
-        return str(Path(command.folder, python).absolute()) if "/" in python else python
-    found = (shutil.which(name, path=environment.get("PATH")) for name in ("python", "python3"))
-    return next(filter(None, found), sys.executable)

@@ -11,6 +11,7 @@ from torchrelay.dialects.text import literal
 from torchrelay.model.job import MAIN_CONTAINER, Job, Role, outlives_its_pod
 from torchrelay.model.meta import Manifest
 from torchrelay.model.supervision import Supervision
+from torchrelay.plan.devices import trainer_devices
 from torchrelay.plan.objects.owned import owned_metadata
 from torchrelay.plan.types import Endpoint, Site
 from torchrelay.wire import launch
@@ -47,7 +48,9 @@ def supervision_labels(job: Job, site: Site) -> dict[str, str]:
     return {COORDINATOR_LABEL: coordinator_mark(site), ROUND_LABEL: str(_state(job).pod_round)}
 
 
-def agent_settings(job: Job, site: Site, *, scratch: str, gpus: int, cores: int = 0) -> launch.Settings:
+def agent_settings(
+    job: Job, site: Site, *, scratch: str, gpus: int | None, cores: int = 0
+) -> launch.Settings:
     return launch.Settings(
         job_uid=job.metadata.uid,
         host=site.coordinator.host,
@@ -55,7 +58,8 @@ def agent_settings(job: Job, site: Site, *, scratch: str, gpus: int, cores: int 
         fingerprint=site.coordinator.fingerprint,
         scratch=scratch,
         nproc_per_node="1" if job.ai_master else job.nproc_per_node or "",
-        gpus=gpus,
+        gpus=gpus or 0,
+        counts_gpus=gpus is None,
         cores=cores,
         grace_seconds=job.save_grace,
         warm_start=not job.options.no_warm_start,
@@ -89,7 +93,7 @@ def supervised_spec(job: Job, role: Role, site: Site, spec: Manifest) -> Manifes
     volumes = spec.get("volumes", [])
     lasting = {each["name"] for each in volumes if outlives_its_pod(each)}
     durable = ":".join(each["mountPath"] for each in mounts if each["name"] in lasting)
-    settings = agent_settings(job, site, scratch=SCRATCH_FOLDER, gpus=role.gpus)
+    settings = agent_settings(job, site, scratch=SCRATCH_FOLDER, gpus=trainer_devices(role))
     words = [literal(settings.as_argument()), *main["command"], *main.get("args", ())]
     words, carriers = _in_variables(words) if _state(job).arguments_in_variables else (words, [])
     wrapped = {key: value for key, value in main.items() if key != "args"} | {
