@@ -126,8 +126,15 @@ def test_a_refused_pod_is_reported_and_tried_again(cluster):
     until(lambda: cluster.objects("resourcequotas")["none"].get("status"), "the quota to take effect")
     cluster.apply(job(master=role()))
     until(lambda: ("Warning", "FailedCreatePod") in cluster.event_reasons())
+    until(lambda: len(cluster.status()["conditions"]) == 2)
+    failure, state = cluster.status()["conditions"]
+    assert (failure["type"], failure["status"], state["type"]) == ("ReplicaFailure", "True", "Created")
+    assert failure["message"].startswith("exceeded quota: none")
+    assert "the cluster refuses its pods: exceeded quota: none" in cluster.cli("get", "train").stdout
+    assert "quota none" in cluster.cli("wait", "train", "--timeout=1s", code=124).stderr
     cluster.kubectl("delete", "quota", "none")
     cluster.cli("wait", "train")
+    assert "ReplicaFailure" not in [each["type"] for each in cluster.status()["conditions"]]
 
 
 def test_a_job_of_another_manager_or_namespace_is_left_alone(idle_cluster, tmp_path, monkeypatch):

@@ -4376,7 +4376,7 @@ spec:
                   properties:
                     type:
                       type: string
-                      description: Created, Running, Restarting, Suspended, Succeeded or Failed.
+                      description: Created, Running, Restarting, Suspended, Succeeded or Failed; or ReplicaFailure.
                     status:
                       type: string
                       description: True or False.
@@ -9180,7 +9180,7 @@ spec:
                   properties:
                     type:
                       type: string
-                      description: Created, Running, Restarting, Suspended, Succeeded or Failed.
+                      description: Created, Running, Restarting, Suspended, Succeeded or Failed; or ReplicaFailure.
                     status:
                       type: string
                       description: True or False.

@@ -281,6 +281,8 @@ class Client:
             for labels in unmatched_selectors(job)
             if not self.place.has_node(labels)
         }
+        if failure := read_status(job.manifest).replica_failure:
+            hints[f"the cluster refuses its pods: {failure.message}"] = None
         urls = self.place.tensorboards(job.namespace, job.name) if is_label_value(job.name) else {}
         return replace(
             job,

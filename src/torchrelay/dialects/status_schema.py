@@ -7,7 +7,7 @@ from torchrelay.model.schema import Schema
 _CONDITION = fields(
     "One state that the job is or was in.",
     {
-        "type": text("Created, Running, Restarting, Suspended, Succeeded or Failed."),
+        "type": text("Created, Running, Restarting, Suspended, Succeeded or Failed; or ReplicaFailure."),
         "status": text("True or False."),
         "reason": text("The cause, for programs."),
         "message": text("The cause, for people."),

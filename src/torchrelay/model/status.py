@@ -15,6 +15,8 @@ RESTARTING = "Restarting"
 SUSPENDED = "Suspended"
 SUCCEEDED = "Succeeded"
 FAILED = "Failed"
+REPLICA_FAILURE = "ReplicaFailure"
+"""No state, but a condition beside it, as on a Deployment: the API server refuses the job's pods."""
 
 NORMAL = "Normal"
 WARNING = "Warning"
@@ -74,6 +76,10 @@ class JobStatus(Record, frozen=True):
     def current(self) -> Condition | None:
         """The condition that names the job's state. Another operator may have left a false one last."""
         return next((each for each in reversed(self.conditions) if each.status == "True"), None)
+
+    @property
+    def replica_failure(self) -> Condition | None:
+        return next((each for each in self.conditions if each.type == REPLICA_FAILURE), None)
 
     @property
     def state(self) -> str:

@@ -8,7 +8,7 @@ from torchrelay.kube import ApiError
 from torchrelay.kube.backoff import asked_delay
 from torchrelay.model.job import Job
 from torchrelay.model.status import NORMAL, WARNING, Event
-from torchrelay.operator.writes import JOB, PATCH, Write
+from torchrelay.operator.writes import CREATE, JOB, PATCH, Write
 
 _NAMES_IN_AN_EVENT = 12
 _FAILURES_OF_A_KIND = 16
@@ -18,6 +18,8 @@ class Tally:
     def __init__(self) -> None:
         self.refusal: str | None = None
         """Why Kubernetes calls a child invalid. Trying again will not help."""
+        self.pod_refusal: str | None = None
+        """Why the API server refused a replica's pod. Empty if it took all, and None if it judged none."""
         self.retry_after = 0.0
         """The longest wait that the server asked for."""
         self._done: dict[tuple[str, str], list[str]] = {}
@@ -30,6 +32,8 @@ class Tally:
 
     def succeeded(self, write: Write) -> None:
         self._done.setdefault((write.verb, write.kind), []).append(write.name)
+        if _creates_a_replica(write):
+            self.pod_refusal = self.pod_refusal or ""
 
     def failed(self, write: Write, error: Exception) -> None:
         self._problems.setdefault((write.verb, write.kind), error)
@@ -37,6 +41,11 @@ class Tally:
         self.retry_after = max(self.retry_after, asked_delay(error))
         if write.is_vital and isinstance(error, ApiError) and _blames_the_object(error):
             self.refusal = self.refusal or error.message
+        # A namesake that is on its way out, or a server that sheds load, says nothing about the pod.
+        if _creates_a_replica(write) and isinstance(error, ApiError) and error.status not in (409, 429):
+            self.pod_refusal = self.pod_refusal or error.message.removeprefix(
+                f'pods "{write.name}" is forbidden: '
+            )
 
     def is_hopeless(self, write: Write) -> bool:
         """A spent quota, or a server that sheds load, refuses each of a thousand pods alike."""
@@ -58,6 +67,10 @@ class Tally:
                 yield Event(type=NORMAL, reason=f"Successful{verb}{noun}", message=message, subject=subject)
         for (verb, kind), error in self._problems.items():
             yield Event(type=WARNING, reason=f"Failed{verb}{kind}", message=str(error))
+
+
+def _creates_a_replica(write: Write) -> bool:
+    return (write.verb, write.kind) == (CREATE, "Pod") and write.is_vital
 
 
 def _blames_the_object(error: ApiError) -> bool:

@@ -60,6 +60,7 @@ class _Outbox:
     """What a Retry-After asked for."""
     refusal: tuple[int, str] | None = None
     """With the generation that it is about."""
+    pod_refusal: str | None = None
 
 
 class Writer:
@@ -134,6 +135,11 @@ class Writer:
         (refused, problem), box.refusal = box.refusal, None
         return problem if refused == generation else None
 
+    def pod_refusal(self, key: JobKey) -> str | None:
+        """Return why the job's last pods were refused: empty if they were not, and None if unknown."""
+        box = self._outboxes.get(key)
+        return box.pod_refusal if box else None
+
     def forget(self, key: JobKey) -> None:
         if box := self._outboxes.pop(key, None):
             box.waiting.clear()
@@ -198,6 +204,8 @@ class Writer:
         box.failures = box.failures + 1 if problem else 0
         if box.job and tally.refusal:
             box.refusal = (box.job.metadata.generation, tally.refusal)
+        if tally.pod_refusal is not None:
+            box.pod_refusal = tally.pod_refusal
         if box.wants_plan and not box.unborn:
             self._queue.add(box.key)
         elif not (box.job or problem):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torchrelay.model.status import (
     CREATED,
     FAILED,
+    REPLICA_FAILURE,
     RESTARTING,
     RUNNING,
     SUCCEEDED,
@@ -31,7 +32,9 @@ def enter(status: JobStatus, state: str, message: str, now: datetime, reason: st
         others = [each for each in others if each.type not in _UNDER_WAY]
     elif state != CREATED:
         others = [
-            _ended(each, state, reason, message, now) if each.type != CREATED else each for each in others
+            _ended(each, state, reason, message, now) if each.type != CREATED else each
+            for each in others
+            if each.type != REPLICA_FAILURE
         ]
     entry = Condition(
         type=state,
@@ -43,6 +46,23 @@ def enter(status: JobStatus, state: str, message: str, now: datetime, reason: st
     )
     status = replace(status, conditions=(*others, entry))
     return replace(status, completion_time=now) if state in (SUCCEEDED, FAILED) else status
+
+
+def set_replica_failure(status: JobStatus, message: str, now: datetime) -> JobStatus:
+    """Record why pods are refused, or with no message remove that entry. It goes first, being no state."""
+    old, now = status.replica_failure, now.replace(microsecond=0)
+    others = tuple(each for each in status.conditions if each is not old)
+    if not message:
+        return replace(status, conditions=others)
+    entry = Condition(
+        type=REPLICA_FAILURE,
+        status="True",
+        reason="FailedCreate",
+        message=message,
+        last_update_time=now,
+        last_transition_time=old.last_transition_time if old else now,
+    )
+    return replace(status, conditions=(entry, *others))
 
 
 def reword(status: JobStatus, state: str, message: str) -> JobStatus:

@@ -1,9 +1,33 @@
 """Repeat on the job what its pods report, so that `kubectl describe` of the job tells why it is stuck."""
 
+from datetime import timedelta
+
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, WARNING
+from torchrelay.plan import conditions
 from torchrelay.plan.draft import Draft
+from torchrelay.plan.types import CreatePod
+
+_REWORD_AFTER = timedelta(seconds=30)
+"""A refusal's text may differ at each try, and each write of the status leads to another try."""
+_LONGEST_REFUSAL = 2000
+
+
+def report_refusal(draft: Draft) -> None:
+    """Keep the ReplicaFailure condition for as long as pods are wanted and the API server refuses them."""
+    refusal, entry = draft.observed.pod_refusal, draft.status.replica_failure
+    if not (refusal or entry):
+        return
+    is_wanted = any(isinstance(action, CreatePod) for action in draft.actions)
+    if refusal is None and is_wanted:
+        return
+    message = (refusal or "")[:_LONGEST_REFUSAL] if is_wanted else ""
+    if entry and message:
+        is_recent = entry.last_update_time and draft.now < entry.last_update_time + _REWORD_AFTER
+        if is_recent or entry.message == message:
+            return
+    draft.status = conditions.set_replica_failure(draft.status, message, draft.now)
 
 
 def report(draft: Draft) -> None:

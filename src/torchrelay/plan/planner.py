@@ -155,5 +155,6 @@ def _finish(draft: Draft) -> Plan:
     node_bans.record(draft)
     if draft.job.kubedl:
         kubedl.conclude(draft)
+    health.report_refusal(draft)
     draft.forget_departed()
     return draft.finish()

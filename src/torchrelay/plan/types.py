@@ -99,6 +99,8 @@ class Observed:
     """The agents of pods that have gone, by pod UID. They have a say only in the history."""
     is_cut_off: bool = False
     """The agents of most nodes are silent, over all of the operator's jobs."""
+    pod_refusal: str | None = None
+    """Why the API server refused the last pods. Empty if it took them, and None if none was sent yet."""
 
 
 @dataclass(frozen=True)

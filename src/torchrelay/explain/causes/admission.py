@@ -140,9 +140,13 @@ def _refusal(facts: Facts) -> Finding | None:
     vital = _VITAL[:1] if facts.pods else _VITAL
     note = latest(facts.job_events, *(f"FailedCreate{kind}" for kind in vital))
     made = latest(facts.job_events, "SuccessfulCreatePod")
-    if note is None or "already exists" in note.message or (made and made.time > note.time):
+    if failure := facts.job.status.replica_failure:
+        noun, refusal = "Pod", failure.message
+    elif note is None or "already exists" in note.message or (made and made.time > note.time):
         return None
-    refusal = re.sub(r'^\w+ "[^"]*" is forbidden: | \(HTTP \d+\).*', "", note.message)
+    else:
+        noun = note.reason.removeprefix("FailedCreate")
+        refusal = re.sub(r'^\w+ "[^"]*" is forbidden: | \(HTTP \d+\).*', "", note.message)
     if quota := re.match(r"(exceeded|failed) quota: ([\w.-]+)[,:] (.*)", refusal):
         if quota[1] == "exceeded":
             names = re.findall(r"([\w./-]+)=", quota[3].partition(", used")[0])
@@ -152,7 +156,6 @@ def _refusal(facts: Facts) -> Finding | None:
         return Finding(
             kinds.QUOTA, cause, (quota[3],), advice, _describe_quota(facts, quota[2]), subject=quota[2]
         )
-    noun = note.reason.removeprefix("FailedCreate")
     if account := re.search(r'serviceaccount "([^"]+)" not found', refusal):
         cause = f"there is no service account {account[1]}"
         advice = "correct --service-account, or create it"
