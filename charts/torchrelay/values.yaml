@@ -12,8 +12,11 @@ replicas: 2
 # volcano, or the name of a scheduler-plugins scheduler.
 gangSchedulerName: ""
 
-# Give each job a NetworkPolicy.
+# Give every job a NetworkPolicy, plain ones too.
 networkPolicies: false
+
+# Give each supervised job a NetworkPolicy.
+supervisedNetworkPolicies: true
 
 # Add a ServiceMonitor and a PrometheusRule, for the Prometheus Operator.
 monitoring: false

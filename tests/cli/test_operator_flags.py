@@ -28,6 +28,7 @@ def test_each_of_kubeflows_flags_takes_effect_or_says_why_not():
     assert operator.site_of(arguments) == plan.Site(
         gang_scheduler="volcano",
         network_policies=True,
+        supervised_network_policies=True,
         waiter=plan.Waiter("busybox", 7),
         host_ports=range(100, 200),
     )
@@ -42,8 +43,10 @@ def test_the_older_operators_flags():
     assert (arguments.metrics_bind_address, warned_of(arguments)) == (("", 8443), ["--alsologtostderr", "-v"])
 
 
-def test_with_no_flags_nothing_is_said_or_changed():
-    assert (operator.site_of(parsed()), warned_of(parsed("--leader-elect=false"))) == (plan.CLUSTER, [])
+def test_with_no_flags_nothing_is_said_and_supervised_jobs_are_isolated():
+    assert operator.site_of(parsed()) == plan.Site(supervised_network_policies=True)
+    assert operator.site_of(parsed("--no-supervised-network-policies")) == plan.CLUSTER
+    assert warned_of(parsed("--leader-elect=false")) == []
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ EVERYTHING = {
     "replicas": 3,
     "gangSchedulerName": "volcano",
     "networkPolicies": True,
+    "supervisedNetworkPolicies": False,
     "monitoring": True,
     "extraArgs": ["--bad-node-condition=GpuFault=True", '"{{ .x }}" <<image>>: #\né'],
     "resources": {"limits": {"memory": None, "cpu": "2"}},

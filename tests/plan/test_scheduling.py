@@ -15,7 +15,7 @@ from torchrelay.dialects.manifests import to_job
 from torchrelay.model.companion import Companion
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.quantity import format_quantity, parse_quantity
-from torchrelay.plan.objects import render_pod
+from torchrelay.plan.objects import render_pod, render_tensorboard
 
 VOLCANO = plan.Site(gang_scheduler="volcano")
 PLUGINS = plan.Site(gang_scheduler="coscheduler")
@@ -179,6 +179,26 @@ def test_a_network_policy_comes_before_the_pods_and_opens_only_other_declared_po
         {"ports": [{"port": 9090, "protocol": "TCP"}]},
     ]
     assert [len(actions(each, plan.CreatePod)) for each in (first, decide(manifest, site, policy))] == [0, 1]
+
+
+def test_by_default_only_a_supervised_job_gets_a_policy_and_none_that_would_stop_it():
+    site, annotations = plan.Site(supervised_network_policies=True), {"torchrelay/supervise": "true"}
+    exporter = {"name": "a", "image": "a", "restartPolicy": "Always", "ports": [{"containerPort": 9400}]}
+    worker = role(pod={"initContainers": [exporter]}, metadata={"annotations": {"prometheus.io/port": "80"}})
+    [policy] = put(decide(job(worker=worker, annotations=annotations), site))
+    assert [each["port"] for each in policy["spec"]["ingress"][1]["ports"]] == [80, 9400]
+    assert policy["spec"]["policyTypes"] == ["Ingress"]  # Agents call the operator, never the reverse.
+
+    board = to_job(job(worker=worker, annotations=annotations | {"torchrelay/tensorboard-logdir": "/logs"}))
+    labels = render_tensorboard(board)["spec"]["template"]["metadata"]["labels"]
+    assert not policy["spec"]["podSelector"]["matchLabels"].items() <= labels.items()
+
+    assert put(decide(job(worker=worker), site)) == []
+    assert put(decide(job(worker=role(pod={"hostNetwork": True}), annotations=annotations), site)) == []
+    observed = plan.Observed(credential="c", unavailable_kinds=["NetworkPolicy"])
+    without = plan.plan(to_job(supervised()), observed, at(0), site)
+    assert (put(without), len(actions(without, plan.CreatePod))) == ([], 2)
+    assert "NoNetworkPolicy" in [each.reason for each in without.events]
 
 
 def test_the_older_operators_pods_are_labelled_and_kept():

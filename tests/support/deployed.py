@@ -42,12 +42,12 @@ class DeployedOperator:
             self.cluster.cli("uninstall", "-n", self.namespace, "--config", self.cluster.lab.kubeconfig)
 
     def check_log(self):
-        """Nothing crashed, and no right was missing but that to a kind which is not turned on."""
+        """Nothing crashed, and no right was missing."""
         text = self.log.read_text()
         print(text)
         assert "Traceback" not in text
         denied = re.findall(rf':{NAME}\\" cannot (\w+) resource \\"([\w/]+)', text)
-        assert set(denied) <= {("list", "networkpolicies")}
+        assert not denied
 
     def install(self, *flags, **options):
         scope = "" if self.cluster.exclusive else self.cluster.namespace

@@ -93,6 +93,9 @@ spec:
         {{- if .Values.networkPolicies }}
         - --network-policies
         {{- end }}
+        {{- if not .Values.supervisedNetworkPolicies }}
+        - --no-supervised-network-policies
+        {{- end }}
         {{- range .Values.extraArgs }}
         - {{ toJson . }}
         {{- end }}

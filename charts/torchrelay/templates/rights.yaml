@@ -97,7 +97,7 @@ rules:
   - secrets
   verbs:
   - create
-{{- if .Values.networkPolicies }}
+{{- if .Values.supervisedNetworkPolicies }}
 - apiGroups:
   - networking.k8s.io
   resources:
@@ -109,6 +109,21 @@ rules:
   - create
   - patch
   - delete
+{{- end }}
+{{- if .Values.networkPolicies }}
+{{- if not .Values.supervisedNetworkPolicies }}
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - networkpolicies
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+{{- end }}
 {{- end }}
 {{- if eq .Values.gangSchedulerName "volcano" }}
 - apiGroups:
@@ -266,7 +281,7 @@ rules:
   - secrets
   verbs:
   - create
-{{- if .Values.networkPolicies }}
+{{- if .Values.supervisedNetworkPolicies }}
 - apiGroups:
   - networking.k8s.io
   resources:
@@ -278,6 +293,21 @@ rules:
   - create
   - patch
   - delete
+{{- end }}
+{{- if .Values.networkPolicies }}
+{{- if not .Values.supervisedNetworkPolicies }}
+- apiGroups:
+  - networking.k8s.io
+  resources:
+  - networkpolicies
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+{{- end }}
 {{- end }}
 {{- if eq .Values.gangSchedulerName "volcano" }}
 - apiGroups:

@@ -6,7 +6,14 @@ from typing import Any
 from torchrelay.install import rights
 from torchrelay.install.alerts import alert_groups
 from torchrelay.install.crds import render_crds
-from torchrelay.install.rights import CLUSTER_WIDE, GANG, NETWORK_POLICIES, Right, rules_of
+from torchrelay.install.rights import (
+    CLUSTER_WIDE,
+    GANG,
+    NETWORK_POLICIES,
+    SUPERVISED_POLICIES,
+    Right,
+    rules_of,
+)
 from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
 from torchrelay.install.template import Condition, When, blank, fill
 from torchrelay.model.meta import Manifest
@@ -201,6 +208,7 @@ def _operator_container() -> Manifest:
             When(~CLUSTER_WIDE, f"--namespace={_WATCHED}"),
             When(GANG, f"--gang-scheduler-name={blank('gangSchedulerName')}"),
             When(NETWORK_POLICIES, "--network-policies"),
+            When(~SUPERVISED_POLICIES, "--no-supervised-network-policies"),
             blank("extraArgs"),
         ],
         "env": [

@@ -12,6 +12,7 @@ KEY_SECRET = "torchrelay-operator-key"
 CLUSTER_WIDE = ~Condition("watchNamespace")
 GANG = Condition("gangSchedulerName")
 NETWORK_POLICIES = Condition("networkPolicies")
+SUPERVISED_POLICIES = Condition("supervisedNetworkPolicies")
 _VOLCANO = Condition("gangSchedulerName", equals="volcano")
 
 _JOB_GROUPS = " ".join(names.GROUP for names in NAMES.values())
@@ -53,8 +54,15 @@ OVER_JOBS = (
         "networking.k8s.io",
         "networkpolicies",
         _OWNS,
-        "Only with `--network-policies`",
-        conditions=(NETWORK_POLICIES,),
+        "Supervised jobs' policies, unless those are turned off",
+        conditions=(SUPERVISED_POLICIES,),
+    ),
+    Right(
+        "networking.k8s.io",
+        "networkpolicies",
+        _OWNS,
+        "All jobs' policies, with `--network-policies`",
+        conditions=(NETWORK_POLICIES, ~SUPERVISED_POLICIES),
     ),
     Right("scheduling.volcano.sh", "podgroups", _OWNS, "Only with Volcano", conditions=(_VOLCANO,)),
     Right(

@@ -34,7 +34,12 @@ class Settings(msgspec.Struct, frozen=True, rename="camel"):
     gang_scheduler_name: Annotated[
         str, Meta(pattern=_DOTTED_NAME, description="volcano, or the name of a scheduler-plugins scheduler.")
     ] = ""
-    network_policies: Annotated[bool, Meta(description="Give each job a NetworkPolicy.")] = False
+    network_policies: Annotated[bool, Meta(description="Give every job a NetworkPolicy, plain ones too.")] = (
+        False
+    )
+    supervised_network_policies: Annotated[
+        bool, Meta(description="Give each supervised job a NetworkPolicy.")
+    ] = True
     monitoring: Annotated[
         bool, Meta(description="Add a ServiceMonitor and a PrometheusRule, for the Prometheus Operator.")
     ] = False

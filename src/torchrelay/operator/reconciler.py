@@ -235,6 +235,7 @@ class Reconciler:
             listening_since=self._coordinator.listening_since(uid),
             credential=self._credentials.get(uid, ""),
             nodes=self._nodes.observe(),
+            unavailable_kinds=[each.kind for each in family.companions if each.refusal],
             pod_refusal=self._writer.pod_refusal(key),
             is_cut_off=self._coordinator.is_cut_off(),
             companions=[each for kind in family.companions for each in kind.owned_by(key, uid).values()],

@@ -49,6 +49,8 @@ class Site:
     """`volcano`, or the name under which scheduler-plugins runs."""
     network_policies: bool = False
     """Whether each job gets one."""
+    supervised_network_policies: bool = False
+    """Whether a supervised job gets one even so. The operator turns this on unless it is told not to."""
     waiter: Waiter = Waiter()
     host_ports: range = range(20000, 30000)
     """For KubeDL's jobs on the host's network."""
@@ -99,6 +101,8 @@ class Observed:
     """The agents of pods that have gone, by pod UID. They have a say only in the history."""
     is_cut_off: bool = False
     """The agents of most nodes are silent, over all of the operator's jobs."""
+    unavailable_kinds: Collection[str] = ()
+    """The kinds of companion that the cluster lacks, or that the operator may not list."""
     pod_refusal: str | None = None
     """Why the API server refused the last pods. Empty if it took them, and None if none was sent yet."""
 

@@ -18,6 +18,7 @@ _VALUES_BY_FLAG = {
     "replicas": "replicas",
     "gang_scheduler_name": "gangSchedulerName",
     "network_policies": "networkPolicies",
+    "supervised_network_policies": "supervisedNetworkPolicies",
     "monitoring": "monitoring",
     "crds": "crds",
 }
@@ -40,7 +41,12 @@ def add_flags(parser: ArgumentParser) -> None:
     group.add_argument("--watch-namespace", metavar="NAME", help="run only its jobs (default, or '': all)")
     group.add_argument("--replicas", metavar="N", type=positive_number, help="default: 2")
     group.add_argument("--gang-scheduler-name", metavar="NAME", help="volcano, or one of scheduler-plugins")
-    group.add_argument("--network-policies", action=BooleanOptionalAction, help="one for each job")
+    group.add_argument("--network-policies", action=BooleanOptionalAction, help="one for plain jobs too")
+    group.add_argument(
+        "--supervised-network-policies",
+        action=BooleanOptionalAction,
+        help="one for each supervised job (default: yes)",
+    )
     group.add_argument("--monitoring", action=BooleanOptionalAction, help="for the Prometheus Operator")
     group.add_argument("--crds", action=BooleanOptionalAction, help="install them too (default: yes)")
     group.add_argument("--values", metavar="FILE", type=Path, help="any of the Helm chart's values")

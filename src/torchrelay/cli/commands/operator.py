@@ -72,6 +72,7 @@ def site_of(arguments: Namespace) -> "Site":
     return plan.Site(
         gang_scheduler=arguments.gang_scheduler_name,
         network_policies=arguments.network_policies,
+        supervised_network_policies=not arguments.no_supervised_network_policies,
         host_ports=arguments.hostnetwork_port_range or default.host_ports,
         device_fault_ttl=arguments.device_fault_ttl,
         waiter=plan.Waiter(

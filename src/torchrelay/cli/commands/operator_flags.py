@@ -90,7 +90,12 @@ def _add_job_flags(parser: ArgumentParser) -> None:
         default="",
         help="volcano, or the name under which scheduler-plugins runs",
     )
-    add("--network-policies", action="store_true", help="give each job a NetworkPolicy")
+    add("--network-policies", action="store_true", help="give plain jobs a NetworkPolicy too")
+    add(
+        "--no-supervised-network-policies",
+        action="store_true",
+        help="give supervised jobs none, unless all jobs get one",
+    )
     add(
         "--bad-node-condition",
         metavar="TYPE=STATUS",
