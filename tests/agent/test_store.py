@@ -1,12 +1,9 @@
 """The store's creation asks no name server, and a local job's store stays on loopback."""
 
-import os
 import subprocess
 import sys
 
 import pytest
-
-from torchrelay.local.ports import reserve_port
 
 PROGRAM = """
 import contextlib, ctypes, socket, types
@@ -40,20 +37,33 @@ def test_only_the_stores_reverse_look_up_is_cut_short(tmp_path):
 
 
 LISTENING = """
-import sys, psutil, torch.distributed as dist
-from torchrelay.agent.rank import store
+import os, psutil, torch.distributed as dist
 
-store.hasten(sys.modules["torch.distributed.rendezvous"])
-for _ in range(2):
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[1]}", rank=0, world_size=1)
-    listeners = [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
-    print(*(ip for ip, port in listeners if port == int(sys.argv[1])))
+for _ in range(1 if "TORCHELASTIC_RUN_ID" in os.environ else 2):
+    dist.init_process_group("gloo")
+    own = dist.TCPStore("localhost", 0, is_master=True)
+    own.set("key", "value")
+    assert dist.TCPStore("localhost", own.port).get("key") == b"value"
+    connections = psutil.Process().net_connections() + psutil.Process().parent().net_connections()
+    sockets = [each.laddr for each in connections if each.status == "LISTEN"]
+    assert {own.port, int(os.environ["MASTER_PORT"])} <= {port for _, port in sockets}
+    print("listening on", *{ip for ip, _ in sockets})
     dist.destroy_process_group()
 """
 
 
-def test_a_local_jobs_store_listens_on_loopback_alone_each_time_it_is_made():
-    with reserve_port() as reserved:
-        command = [sys.executable, "-c", LISTENING, str(reserved.getsockname()[1])]
-        printed = subprocess.check_output(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True)
-    assert printed == "127.0.0.1\n" * 2
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["python train.py"],
+        ["--supervise", "python train.py"],
+        pytest.param(["torchrun train.py"], marks=pytest.mark.soak),
+        pytest.param(["torchrun --standalone train.py"], marks=pytest.mark.soak),
+    ],
+)
+def test_a_local_jobs_stores_listen_on_loopback_alone(local, flags):
+    (local.folder / "train.py").write_text(LISTENING)
+    local.submit(*flags)
+    log = local.cli("logs", "train", "-f").stdout
+    assert {line for line in log.splitlines() if "listening" in line} == {"listening on 127.0.0.1"}, log
+    local.cli("wait", "train")

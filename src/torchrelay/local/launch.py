@@ -67,11 +67,9 @@ def under_agent(
     return Start([*agent, *start.command], start.env | ours, start.folder)
 
 
-def with_snapshot(start: Start, job: Job, folder: JobFolder) -> Start:
-    """Have the command's Pythons run the job's snapshot of its sources, if it has one."""
-    if not folder.sources.is_dir():
-        return start
-    ours = {SOURCES_VARIABLE: str(folder.sources)}
+def with_hooks(start: Start, job: Job, folder: JobFolder) -> Start:
+    """Have the command's Pythons stay on loopback, and run the job's snapshot of its sources, if any."""
+    ours = {SOURCES_VARIABLE: str(folder.sources)} if folder.sources.is_dir() else {}
     if not job.supervised:  # No agent puts the bundle's hooks on the path.
         file = folder.path / launch.BUNDLE_FILE
         if not file.exists():
@@ -82,9 +80,7 @@ def with_snapshot(start: Start, job: Job, folder: JobFolder) -> Start:
 
 def _machine_defaults(job: Job) -> dict[str, str]:
     interface = "lo" if sys.platform == "linux" else "lo0"
-    defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-    if job.elastic:
-        defaults["PET_LOCAL_ADDR"] = LOOPBACK
+    defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface, "PET_LOCAL_ADDR": LOOPBACK}
     if job.size > 1 or job.elastic:
         defaults["OMP_NUM_THREADS"] = "1"  # torchrun's default, whenever ranks share a machine's cores.
     return defaults

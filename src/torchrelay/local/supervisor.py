@@ -16,7 +16,7 @@ from torchrelay import plan
 from torchrelay.coordinator import Coordinator, new_credential
 from torchrelay.dialects import manifests
 from torchrelay.local.descriptors import SpareDescriptor
-from torchrelay.local.launch import launches, under_agent, with_snapshot
+from torchrelay.local.launch import launches, under_agent, with_hooks
 from torchrelay.local.pod import LocalPod
 from torchrelay.local.ports import reserve_port
 from torchrelay.local.tensorboard import TensorBoard
@@ -209,7 +209,7 @@ class Supervisor:
         layout = self._volumes.layout(job, replica, submission)
         starts = launches(job, replica, manifest, caller, layout, submission.output, submission.files)
         main = starts[MAIN_CONTAINER]
-        starts[MAIN_CONTAINER] = with_snapshot(main, job, self._folder)
+        starts[MAIN_CONTAINER] = with_hooks(main, job, self._folder)
         if job.supervised:
             starts[MAIN_CONTAINER] = under_agent(
                 starts[MAIN_CONTAINER], job, replica, manifest, caller, self._site, self._folder

@@ -12,6 +12,7 @@ _ENTRY_POINTS = {
     "__main__.py": "agent/__main__.py",
     "site/sitecustomize.py": "agent/rank/sitecustomize.py",
     "site/torchrelay_sources.py": "agent/rank/sources.py",
+    "site/torchrelay_loopback.py": "agent/rank/loopback.py",
 }
 
 

@@ -32,6 +32,8 @@ def _install_hooks() -> None:
     loaded = set(sys.modules)
     if os.environ.get("TORCHRELAY_SOURCES"):
         _import("torchrelay_sources").install(os.environ["TORCHRELAY_SOURCES"])
+    if os.environ.get("GLOO_SOCKET_IFNAME") in ("lo", "lo0"):
+        _import("torchrelay_loopback").install()
     if "TORCHRELAY_BOARD" in os.environ:
         _import("torchrelay.agent.rank.cold").watch(loaded)
 

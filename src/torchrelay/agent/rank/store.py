@@ -1,15 +1,13 @@
-"""Take two waits out of the creation of torch's store, and keep a local job's store off the network."""
+"""Take two waits out of the creation of torch's store."""
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 from contextlib import contextmanager, suppress
 from typing import Any, Iterator
 
 _PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout")
-_BACKLOG = 1024
 _PROBE_SECONDS = 60
 _FIRST_PAUSE_SECONDS = 0.002
 _LONGEST_PAUSE_SECONDS = 0.1
@@ -26,11 +24,6 @@ def hasten(rendezvous_module: Any) -> None:
         if not given.get("is_master", True):
             with suppress(KeyError, AttributeError, TypeError, ValueError, OverflowError):
                 _wait_for_listener(host, given["port"], min(given["timeout"].total_seconds(), _PROBE_SECONDS))
-        elif _stays_on_loopback(host) and "master_listen_fd" in (real_store.__init__.__doc__ or ""):
-            # If the port is taken, torch shares a store that this process has there, or reports it.
-            with suppress(OSError):
-                if given.get("port") and given.get("master_listen_fd") is None:
-                    keywords["master_listen_fd"] = _listen(host, given["port"])
         try:
             with _without_name_servers(host):
                 return real_store(*arguments, **keywords)
@@ -39,16 +32,6 @@ def hasten(rendezvous_module: Any) -> None:
             raise
 
     rendezvous_module.TCPStore = create_store
-
-
-def _stays_on_loopback(host: str) -> bool:
-    """torch's store listens on every address. With gloo on loopback, no peer needs that."""
-    return host == "127.0.0.1" and os.environ.get("GLOO_SOCKET_IFNAME") in ("lo", "lo0")
-
-
-def _listen(host: str, port: int) -> int:
-    descriptor: int = sys.modules["socket"].create_server((host, port), backlog=_BACKLOG).detach()
-    return descriptor
 
 
 def _wait_for_listener(host: str, port: int, seconds: float) -> None:
