@@ -34,8 +34,8 @@ def write(files):
         Path(path).write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
-def code_maps(cluster):
-    return cluster.objects("configmaps", "--selector=release=train")
+def code_secrets(cluster):
+    return cluster.objects("secrets", "--selector=release=train")
 
 
 @contextmanager
@@ -68,9 +68,10 @@ def test_a_folder_of_several_chunks_arrives_whole_and_goes_with_the_job(cluster)
     script = "import hashlib; print(hashlib.sha256(open('noise', 'rb').read()).hexdigest())"
     write({"train.py": script, "noise": NOISE})
     assert hashlib.sha256(NOISE).hexdigest() in cluster.cli(*RUN, "train.py").stdout
-    assert [each["immutable"] for each in code_maps(cluster).values()] == [True] * 4
+    assert [each["immutable"] for each in code_secrets(cluster).values()] == [True] * 4
+    assert list(cluster.objects("configmaps")) == ["kube-root-ca.crt"]
     cluster.cli("delete", "train")
-    until(lambda: not code_maps(cluster))
+    until(lambda: not code_secrets(cluster))
 
 
 def test_a_new_job_of_the_same_name_gets_the_new_code_and_its_failure_is_exit_1(cluster):
@@ -102,7 +103,7 @@ def test_ctrl_c_during_the_upload_leaves_nothing(idle_cluster, monkeypatch):
 
     def interrupt_at_a_chunk(self, method, path, **options):
         answer = real_request(self, method, path, **options)
-        if method == "POST" and "params" not in options and "002" in options["body"].get("binaryData", ()):
+        if method == "POST" and "params" not in options and "002" in options["body"].get("data", ()):
             signal.raise_signal(signal.SIGINT)
         return answer
 
@@ -110,7 +111,7 @@ def test_ctrl_c_during_the_upload_leaves_nothing(idle_cluster, monkeypatch):
     monkeypatch.setattr(Api, "request", interrupt_at_a_chunk)
     assert main([*RUN, "--detach", "train.py"]) == 130
     assert idle_cluster.objects("pytorchjobs") == {}
-    until(lambda: not code_maps(idle_cluster))
+    until(lambda: not code_secrets(idle_cluster))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_what_keeps_pods_from_starting_is_told(cluster, flag, cause):
     with attached(*RUN, flag, "--workers=2", "train.py") as run:
         # A busy kubelet fails its first mounts, and until it has got past them that is the true cause.
         told = (line for line in run.stderr if "cannot start" in line)
-        assert cause in next(line for line in told if not re.search("cannot be mounted|ConfigMap", line))
+        assert cause in next(line for line in told if not re.search("cannot be mounted|Secret", line))
         cluster.cli("delete", "train")
         assert run.wait(30) == 1
         assert "goes on" not in run.stderr.read()
@@ -133,4 +134,4 @@ def test_a_dry_run_lists_the_code_and_creates_nothing(idle_cluster):
     assert yaml.safe_load(done.stdout)["kind"] == "PyTorchJob"
     assert "#   noise\n#   train.py\n" in done.stdout
     assert "its pods never start" in done.stderr
-    assert not idle_cluster.objects("pytorchjobs") | code_maps(idle_cluster)
+    assert not idle_cluster.objects("pytorchjobs") | code_secrets(idle_cluster)

@@ -49,7 +49,7 @@ def archive(job):
     """As the agent reads it: the projected volume's files, joined in the order of their names."""
     [volume] = [each["projected"] for each in pod(job)["volumes"] if "projected" in each]
     chunks = sorted(
-        each for source in volume["sources"] for each in job.files[source["configMap"]["name"]].items()
+        each for source in volume["sources"] for each in job.files[source["secret"]["name"]].items()
     )
     return tarfile.open(fileobj=io.BytesIO(b"".join(chunk for _, chunk in chunks)))
 

@@ -33,7 +33,7 @@ class BuiltJob:
     def __init__(self, args: Arguments) -> None:
         self.args = args
         self.name = args.name
-        self.files = volumes.config_maps(args) | volumes.code_maps(args)
+        self.files = volumes.config_files(args) | volumes.code_files(args)
         self.notes = list(checks.notes(args))
 
     def manifest(self, *, user: str = "", default_pull_secrets: Sequence[str] = ()) -> Manifest:

@@ -53,6 +53,13 @@ def referenced_names(job: Job) -> Iterator[str]:
         yield from (source.get("name", "") for source in sources if source)
 
 
+def mounted_source(volume: Manifest) -> Manifest:
+    """Return the `name` and `items` of the ConfigMap or Secret that a volume mounts, if it mounts one."""
+    if secret := volume.get("secret"):
+        return {**secret, "name": secret.get("secretName")}
+    return dict(volume.get("configMap", {}))
+
+
 def variables_from(container: Manifest, files: Files) -> dict[str, str]:
     """Return the variables that `envFrom` takes from the ConfigMaps in `files`."""
     return {

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from torchrelay.dialects.arena.marks import SYNC_CONTAINER, SYNC_ROOT, SYNC_VOLUME
+from torchrelay.dialects.config_maps import mounted_source
 from torchrelay.model.job import MAIN_CONTAINER, Job, Replica, is_within
 from torchrelay.model.meta import Files, Manifest
 
@@ -50,7 +51,7 @@ def lay_out(
     layout = Layout(callers_folder)
     volumes = {volume["name"]: volume for volume in replica.role.pod_spec.get("volumes", ())}
     for mount in replica.role.main_container.get("volumeMounts", ()):
-        path, source = posixpath.normpath(mount["mountPath"]), volumes[mount["name"]].get("configMap", {})
+        path, source = posixpath.normpath(mount["mountPath"]), mounted_source(volumes[mount["name"]])
         if mount["name"] == SYNC_VOLUME:
             layout.folder = f"{root}/{replica.name}"
             layout.code = layout.moved[path] = f"{layout.folder}/code"

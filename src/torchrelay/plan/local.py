@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from torchrelay.dialects.arena.marks import SYNC_CONTAINER, SYNC_VOLUME
 from torchrelay.dialects.arena.sync import git_command
 from torchrelay.dialects.arena.volumes import LOGS_VOLUME
-from torchrelay.dialects.config_maps import value_from
+from torchrelay.dialects.config_maps import mounted_source, value_from
 from torchrelay.dialects.script import NO_IMAGE
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Replica, Role, requested_gpus
@@ -125,9 +125,6 @@ def _unused(pod_spec: Manifest, gpus: Sequence[str], files: Files) -> Iterator[s
                 yield f"env {variable['name']}"
     for name, volume in volumes.items():
         # This machine has shared memory of its own.
-        if (
-            name not in (SYNC_VOLUME, LOGS_VOLUME, "dshm")
-            and volume.get("configMap", {}).get("name") not in files
-        ):
+        if name not in (SYNC_VOLUME, LOGS_VOLUME, "dshm") and mounted_source(volume).get("name") not in files:
             yield f"volume {name}"
     yield from (key for key, value in pod_spec.items() if value and key not in _USED_POD_FIELDS)

@@ -12,7 +12,7 @@ from torchrelay.cli.parser import LOG_LEVELS
 from torchrelay.cli.project import Setting, project_defaults
 from torchrelay.client import Client
 from torchrelay.client.builder import BuiltJob
-from torchrelay.client.cluster import config_maps
+from torchrelay.client.cluster import job_files
 from torchrelay.client.script_builder import ScriptJobBuilder
 from torchrelay.dialects.arena import volumes
 from torchrelay.dialects.script import WORKING_DIR
@@ -164,7 +164,7 @@ def _run_on_cluster(client: Client, job: BuiltJob, folder: Path, arguments: Name
     code = f"{len(paths)} file{'s' * (len(paths) != 1)}, {size}"
     if arguments.dry_run:
         manifest = client.submit(job, dry_run=True, replace=arguments.replace)
-        warning = "the code's ConfigMaps are left out, so if this is applied its pods never start"
+        warning = "the code's Secrets are left out, so if this is applied its pods never start"
         print(f"# For reading only: {warning}.\n# The code ({code}):")
         print(*(f"#   {printable(path)}" for path in paths), sep="\n")
         _print_objects(manifest, job)
@@ -184,7 +184,7 @@ def _run_on_cluster(client: Client, job: BuiltJob, folder: Path, arguments: Name
 
 
 def _print_objects(manifest: Manifest, job: BuiltJob) -> None:
-    print_documents([manifest, *config_maps.render(manifest, volumes.config_maps(job.args))])
+    print_documents([manifest, *job_files.render(manifest, volumes.config_files(job.args))])
 
 
 def _note(arguments: Namespace, text: str) -> None:

@@ -6,7 +6,7 @@ from torchrelay.cli.arguments import connect
 from torchrelay.cli.commands.job_flags import FLAGS, REFUSED, add_job_flags, build_job, check_refused
 from torchrelay.cli.output import print_documents
 from torchrelay.client.builder import BuiltJob, PyTorchJobBuilder
-from torchrelay.client.cluster import config_maps
+from torchrelay.client.cluster import job_files
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -21,12 +21,13 @@ def execute(arguments: Namespace) -> None:
     job = build(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what is half-made is removed.
     manifest = connect(arguments).submit(job, dry_run=arguments.dry_run)
+    files = job_files.render(manifest, job.files)
     if arguments.dry_run:
-        print_documents([manifest, *config_maps.render(manifest, job.files)])
+        print_documents([manifest, *files])
         return
     print(
         f"pytorchjob.kubeflow.org/{job.name} created",
-        *(f"configmap/{name} created" for name in job.files),
+        *(f"{each['kind'].lower()}/{each['metadata']['name']} created" for each in files),
         sep="\n",
     )
     if arguments.loglevel not in ("warn", "error"):

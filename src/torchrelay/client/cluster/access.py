@@ -6,6 +6,7 @@ from typing import Any
 
 from torchrelay.client.place import ClusterError
 from torchrelay.kube import Api, ApiError, KubeError
+from torchrelay.kube.protocol import ANY_JSON
 from torchrelay.kube.resources import JOBS, delete_options
 from torchrelay.model.errors import JobExists, JobNotFound
 
@@ -32,10 +33,10 @@ def translated_errors(namespace: str = "", job_name: str = "") -> Iterator[None]
         raise ClusterError(str(error)) from error
 
 
-def peek(api: Api, path: str, **params: str) -> Any:
+def peek(api: Api, path: str, *, accept: str = ANY_JSON, **params: str) -> Any:
     """What is at `path`, or None if it is not there or not ours to see. For what a command can do without."""
     try:
-        return api.request("GET", path, params=params)
+        return api.request("GET", path, params=params, accept=accept)
     except ApiError as error:
         if error.status in (403, 404):
             return None

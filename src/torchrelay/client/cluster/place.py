@@ -15,7 +15,7 @@ from torchrelay.dialects.kubeflow import names
 from torchrelay.dialects.manifests import outline, to_job
 from torchrelay.dialects.naming import NAMES
 from torchrelay.kube import Api, ApiError, Config, KubeError
-from torchrelay.kube.resources import CONFIG_MAPS, MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
+from torchrelay.kube.resources import MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
 from torchrelay.model.errors import InvalidJob, JobExists, JobNotFound
 from torchrelay.model.job import MAIN_CONTAINER, Job, Role
 from torchrelay.model.meta import Files, Manifest, Meta
@@ -62,12 +62,12 @@ class Cluster:
             return list(missing(self.api, namespace, arguments, with_data=with_data))
 
     def rehearse(self, manifest: Manifest, files: Files) -> None:
-        from torchrelay.client.cluster import config_maps
+        from torchrelay.client.cluster import job_files
 
         namespace, _ = identity(manifest)
         objects = [
             (kind_of(manifest), manifest),
-            *((CONFIG_MAPS, each) for each in config_maps.trials(manifest, files)),
+            *((job_files.resource_of(each), each) for each in job_files.trials(manifest, files)),
         ]
         with translated_errors():
             for kind, each in objects:
@@ -81,7 +81,7 @@ class Cluster:
         self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
     ) -> Manifest:
         """The job and its files, or neither. A cluster's job outlives its submitter, `attached` or not."""
-        from torchrelay.client.cluster import arena_records, config_maps
+        from torchrelay.client.cluster import arena_records, job_files
 
         namespace, name = identity(manifest)
         kind = kind_of(manifest)
@@ -89,7 +89,7 @@ class Cluster:
             # Their pods would have the same names.
             if any(peek(self.api, other.path(namespace, name)) for other in KINDS.values() if other != kind):
                 raise JobExists(name)
-            config_maps.make_room(self.api, manifest, files or {})
+            job_files.make_room(self.api, manifest, files or {})
             # The server records who wrote the job. That tells ours from a namesake if no answer comes.
             writer = f"torchrelay-{os.urandom(4).hex()}"
             params = _writing(dry_run) | {"fieldManager": writer}
@@ -97,7 +97,7 @@ class Cluster:
                 created: Manifest = self.api.request(
                     "POST", kind.path(namespace), params=params, body=manifest
                 )
-                config_maps.create(self.api, created, {} if dry_run else files or {})
+                job_files.create(self.api, created, {} if dry_run else files or {})
                 if not dry_run:
                     arena_records.create(self.api, created)
             except BaseException:
@@ -269,7 +269,7 @@ class Cluster:
         self.api.close()
 
     def _undo_create(self, path: str, writer: str) -> None:
-        """What the job owns goes with it, also a ConfigMap whose creation was never confirmed."""
+        """What the job owns goes with it, also a file whose creation was never confirmed."""
         with suppress(KubeError):
             metadata = self.api.request("GET", path, timeout=_UNDO_SECONDS)["metadata"]
             if any(entry.get("manager") == writer for entry in metadata.get("managedFields", ())):

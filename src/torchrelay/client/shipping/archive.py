@@ -7,7 +7,7 @@ import tarfile
 from torchrelay.client.shipping.contents import Contents
 
 CHUNK_BYTES = 1_000_000
-"""A ConfigMap holds 1 MiB, counted before base64."""
+"""A Secret holds 1 MiB, counted before base64."""
 
 _TIME = 946684800  # Any fixed time would do, but zipfile refuses files from before 1980.
 

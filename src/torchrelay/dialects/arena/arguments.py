@@ -22,7 +22,7 @@ class Arguments(Struct, kw_only=True):
     script: list[str] = []
     """`run`'s script and its arguments. They take the command's place, and the job has Workers only."""
     code: list[bytes] = []
-    """The packed working folder that goes with a script, a chunk for each ConfigMap."""
+    """The packed working folder that goes with a script, a chunk for each Secret."""
     shell: str = "sh"
     working_dir: str = "/root"
     image: str = ""

@@ -1,4 +1,4 @@
-"""A submission's volumes, and the ConfigMaps behind its config files and shipped code."""
+"""A submission's volumes, and the ConfigMaps and Secrets behind its config files and shipped code."""
 
 import posixpath
 import re
@@ -50,15 +50,15 @@ def holder(path: str, among: list[Mount]) -> Mount | None:
     return max(holding, key=lambda each: len(each.path), default=None)
 
 
-def config_maps(arguments: Arguments) -> Files:
+def config_files(arguments: Arguments) -> Files:
     return {
-        _config_map_name(arguments, folder): {_key(file): file.content for file in files}
+        _object_name(arguments, folder): {_key(file): file.content for file in files}
         for folder, files in config_folders(arguments).items()
     }
 
 
-def code_maps(arguments: Arguments) -> Files:
-    """Named by content: a kubelet would serve a deleted namesake's immutable ConfigMap from its cache."""
+def code_files(arguments: Arguments) -> Files:
+    """Named by content: a kubelet would serve a deleted namesake's immutable Secret from its cache."""
     return {
         f"{arguments.name}-code-{number}-{digest(chunk)[:10]}": {f"{number:03}": chunk}
         for number, chunk in enumerate(arguments.code)
@@ -74,7 +74,7 @@ def config_folders(arguments: Arguments) -> dict[str, list[ConfigFile]]:
 
 def _code_mounts(arguments: Arguments) -> Iterator[Mount]:
     if arguments.code:
-        chunks = {"sources": [{"configMap": {"name": name}} for name in code_maps(arguments)]}
+        chunks = {"sources": [{"secret": {"name": name}} for name in code_files(arguments)]}
         yield Mount(SHIPPED_CODE, CODE_FOLDER, {"name": "torchrelay-code", "projected": chunks}, True)
         yield Mount("--working-dir", arguments.working_dir, {"name": "torchrelay-work", "emptyDir": {}})
 
@@ -97,10 +97,14 @@ def _users_mounts(arguments: Arguments) -> Iterator[Mount]:
             "--data-dir", path or on_node, {"name": f"training-data-{number}", "hostPath": {"path": on_node}}
         )
     for folder, files in config_folders(arguments).items():
-        source: Manifest = {"name": _config_map_name(arguments, folder)}
+        # Requirements may name a private index, and Kubernetes' `view` role reads ConfigMaps.
+        kind, key = (
+            ("secret", "secretName") if is_within(folder, REQUIREMENTS_FOLDER) else ("configMap", "name")
+        )
+        source: Manifest = {key: _object_name(arguments, folder)}
         if any(_key(file) != posixpath.basename(file.target) for file in files):
             source["items"] = [{"key": _key(file), "path": posixpath.basename(file.target)} for file in files]
-        yield Mount("--config-file", folder, {"name": digest(folder)[:15], "configMap": source})
+        yield Mount("--config-file", folder, {"name": digest(folder)[:15], kind: source})
 
 
 def _output_mounts(arguments: Arguments, others: list[Mount]) -> list[Mount]:
@@ -128,7 +132,7 @@ def _claim_volume(claim: str) -> Manifest:
     return {"name": name, "persistentVolumeClaim": {"claimName": claim}}
 
 
-def _config_map_name(arguments: Arguments, folder: str) -> str:
+def _object_name(arguments: Arguments, folder: str) -> str:
     return f"{arguments.name}-{digest(folder)[:15]}"
 
 
