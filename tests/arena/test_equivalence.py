@@ -81,10 +81,12 @@ def check_tensorboard(cluster, their_deployment, their_service):
 
     [beside] = deployment["spec"]["template"]["spec"].pop("affinity")["podAffinity"].popitem()[1]
     their_deployment["spec"]["template"]["spec"].pop("affinity")
+    their_deployment["spec"]["template"]["spec"]["containers"][0]["command"][-1] = "127.0.0.1"
     assert deployment["spec"] == their_deployment["spec"]
     selector = ",".join(f"{key}={value}" for key, value in beside["labelSelector"]["matchLabels"].items())
     assert list(cluster.objects("pods", f"--selector={selector}")) == ["tensorboard-master-0"]
 
-    for each in (service, their_service):
-        del each["spec"]["ports"][0]["nodePort"]
+    del their_service["spec"]["ports"][0]["nodePort"]
+    their_service["spec"].pop("externalTrafficPolicy", None)
+    their_service["spec"]["type"] = "ClusterIP"
     assert service["spec"].items() >= their_service["spec"].items()

@@ -5,7 +5,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import pytest
 from tests.arena.servers import commit, git, git_daemon, rsync_daemon
 from tests.support import until
 from tests.support.places import ARENA, refusal
+from tests.support.tensorboard import WRITE_SCALARS, forwarded_tensorboard, scalars
 
 AWKWARD = "a \"b\" 'c', d=e: f #g $(HOME) $(gpus) $$ ${X} `y` \\n\n\tsecond line é😀 "
 
@@ -96,27 +96,6 @@ def test_rsync_fetches_code(place, tmp_path):
         assert place.arena("logs", "train", "-f").stdout == "synced\n"
 
 
-WRITE_SCALARS = """
-import sys, time
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
-writer = EventFileWriter(sys.argv[1])
-for step in range(3):
-    summary = Summary(value=[Summary.Value(tag="loss", simple_value=8 >> step)])
-    writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
-writer.close()
-"""
-
-
-def scalars(url):
-    try:
-        with urllib.request.urlopen(f"{url}/data/plugin/scalars/scalars?run=.&tag=loss", timeout=5) as answer:
-            return [point[1:] for point in json.load(answer)]
-    except OSError:
-        return None
-
-
 def test_tensorboard_serves_the_scalars_until_the_job_is_deleted(place):
     wait = f"until test -e {place.folder}/end; do sleep 0.05; done"
     place.submit(
@@ -126,15 +105,17 @@ def test_tensorboard_serves_the_scalars_until_the_job_is_deleted(place):
     on_node = Path(volumes[-1]["hostPath"]["path"])
     try:
         until(lambda: place.job().tensorboard)
-        url = re.search(r"\nTensorboard:\n.*\n  (http://\S+)\n", place.arena("get", "train").stdout)[1]
-        until(lambda: scalars(url) == [[0, 8], [1, 4], [2, 2]], "the scalars")
-        place.open_gate("end")
-        place.arena("wait", "train")
-        assert scalars(url)
-        assert json.loads(place.arena("list", "-o", "json").stdout)[0]["tensorboard"] == url
+        shown = re.search(r"\nTensorboard:\n.*\n  (http://\S+)\n", place.arena("get", "train").stdout)[1]
+        with forwarded_tensorboard() as url:
+            assert shown in (url, "http://localhost:6006")
+            until(lambda: scalars(url) == [[0, 8], [1, 4], [2, 2]], "the scalars")
+            place.open_gate("end")
+            place.arena("wait", "train")
+            assert scalars(url)
+            assert json.loads(place.arena("list", "-o", "json").stdout)[0]["tensorboard"] == shown
 
-        place.arena("delete", "train")
-        until(lambda: scalars(url) is None)
+            place.arena("delete", "train")
+            until(lambda: scalars(url) is None)
     finally:
         # The test cluster's nodes share this machine's disk.
         shutil.rmtree(on_node, ignore_errors=True)

@@ -94,7 +94,7 @@ def test_an_ai_master_is_shown_and_reached_and_a_tensorboard_is_no_instance(clus
     cluster.apply(manifest)
     cluster.until_pods({"master-0": "Running", "aimaster-0": "Running"})
 
-    assert "train-tensorboard-0" in until(lambda: cluster.job().tensorboard)
+    assert until(lambda: cluster.job().tensorboard) == "http://localhost:6006"
     assert cluster.cli("logs", "train", "-i", "aimaster-0").stdout == "leading\n"
     entered = cluster.cli("attach", "train", "-i", "aimaster-0", "hostname", input="")
     assert entered.stdout == "train-aimaster-0\n"

@@ -58,8 +58,10 @@ def test_code_sync_the_model_folder_the_hosts_network_and_tensorboard(cluster, t
     pods = cluster.objects("pods")
     assert cluster.status()["modelOutputNode"] == pods["train-master-0"]["spec"]["nodeName"]
     assert pods["train-worker-0"]["spec"]["hostNetwork"]
-    for kind in ("pods", "services", "ingresses"):
+    for kind in ("pods", "services"):
         assert "train-tensorboard-0" in cluster.objects(kind)
+    assert cluster.objects("ingresses") == {}
+    assert ("Warning", "IngressNotAllowed") in cluster.event_reasons()
 
 
 def test_with_no_command_a_resize_replaces_the_pods_after_the_checkpoint(cluster, watched):

@@ -44,6 +44,9 @@ COMMANDS = {
         "history", "show a job's attempts, and where its time went", "history mnist --html mnist.html"
     ),
     "stacks": Command("stacks", "print where each rank of a supervised job is", "stacks mnist"),
+    "tensorboard": Command(
+        "tensorboard", "port-forward a job's TensorBoard until Ctrl-C, and print its URL", "tensorboard mnist"
+    ),
     "scale": Command("scale", "change the number of a job's pods", "scale mnist --workers 4"),
     "suspend": Command("suspend", "remove a job's pods until it is resumed", "suspend mnist"),
     "resume": Command("resume", "let a suspended job go on", "resume mnist"),

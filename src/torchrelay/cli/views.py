@@ -7,6 +7,7 @@ import msgspec
 
 from torchrelay.cli.output import print_fields, print_section, print_table
 from torchrelay.client import Instance, JobInfo, SeenEvent
+from torchrelay.client.info import FORWARDED_TENSORBOARD
 from torchrelay.model.duration import short_duration
 from torchrelay.model.supervision import Supervision
 from torchrelay.model.text import printable
@@ -89,6 +90,8 @@ def print_job(job: JobInfo, *, with_gpus: bool, events: Sequence[SeenEvent] | No
             f"  {printable(job.tensorboard)}",
             sep="\n",
         )
+    if job.tensorboard.startswith(FORWARDED_TENSORBOARD):
+        print(f"  while 'torchrelay tensorboard {job.name} -n {job.namespace}' runs")
     if events is not None:
         now = datetime.now(timezone.utc)
         print_section(

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torchrelay.client.applying import Applied, local_files, read_file, store_all
 from torchrelay.client.choice import choose_cluster, this_machine
 from torchrelay.client.cluster.place import Cluster
-from torchrelay.client.info import JobInfo, describe_all, unmatched_selectors
+from torchrelay.client.info import FORWARDED_TENSORBOARD, JobInfo, describe_all, unmatched_selectors
 from torchrelay.client.instances import find_container, find_instance
 from torchrelay.client.place import LogOptions, NodeInfo, Place, SeenEvent, identity
 from torchrelay.client.settings import read_settings
@@ -521,6 +521,36 @@ class Client:
                 raise
             return listing.at_location(output, f"{scope}/{name}")
         return listing.of_job(self.place, job, self._notify)
+
+    def forward_tensorboard(
+        self,
+        name: str,
+        on_ready: Callable[[str], None],
+        *,
+        namespace: str | None = None,
+        port: int | None = None,
+    ) -> None:
+        """Serve the job's TensorBoard on loopback until interrupted, and give `on_ready` its URL.
+
+        A local job's is there already, so for one this returns at once.
+        """
+        from torchrelay.client.cluster.access import translated_errors
+        from torchrelay.client.cluster.forwarding import serve_tensorboard
+
+        if not isinstance(self.place, Cluster):
+            if not (url := self.get(name, namespace=namespace).tensorboard):
+                raise NotFound(f"job {name} has no TensorBoard; start it with --tensorboard")
+            return on_ready(url)
+        job = self._glance(name, namespace)
+        path = job.tensorboard.removeprefix(FORWARDED_TENSORBOARD)
+        with translated_errors():
+            return serve_tensorboard(
+                self.place.api,
+                outline(job.manifest),
+                port,
+                lambda bound: on_ready(f"http://localhost:{bound}{path}"),
+                self._notify,
+            )
 
     def log_viewer(self, name: str, *, namespace: str | None = None) -> str:
         """Where the Kubernetes dashboard shows the chief's log."""

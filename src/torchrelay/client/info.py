@@ -15,6 +15,9 @@ from torchrelay.model.supervision import Supervision
 
 BROKEN_REASON = "DamagedRecord"
 """Of the Failed condition with which a local job is listed when its files cannot be read."""
+TENSORBOARD_PORT = 6006
+FORWARDED_TENSORBOARD = f"http://localhost:{TENSORBOARD_PORT}"
+"""The URL of a TensorBoard that only a port-forward reaches."""
 
 
 class Instance(Record, frozen=True):
@@ -72,7 +75,7 @@ class JobInfo(Record, frozen=True):
     manifest: Manifest
     queued: bool = False
     tensorboard: str = ""
-    """Its URL, if the job has one."""
+    """Its URL, if the job has one. One on `localhost` works while `torchrelay tensorboard` runs."""
     hints: tuple[str, ...] = ()
     """What is known of why the job is stuck, beyond what its pods report."""
     supervised: bool = False
@@ -204,9 +207,10 @@ def _replica_name_of(pod: Pod) -> str:
 def _kubedl_tensorboard(job: Job) -> str:
     ingress = job.kubedl and job.kubedl.tensorboard and job.kubedl.tensorboard.ingress_spec
     if not ingress:
-        return f"http://{job.tensorboard_name}.{job.namespace}.svc:6006"
-    host = ingress.host or f"{job.tensorboard_name}.{job.namespace}.svc:6006"
-    return "/".join(filter(None, [f"http://{host}", ingress.path_prefix.strip("/"), job.namespace, job.name]))
+        return FORWARDED_TENSORBOARD
+    return "/".join(
+        filter(None, [FORWARDED_TENSORBOARD, ingress.path_prefix.strip("/"), job.namespace, job.name])
+    )
 
 
 def pod_status(pod: Pod) -> str:

@@ -129,8 +129,12 @@ class Pod(Child, frozen=True):
                 )
 
 
+class ServiceSpec(Record, frozen=True):
+    type: str = "ClusterIP"
+
+
 class Service(Child, frozen=True):
-    pass
+    spec: ServiceSpec = ServiceSpec()
 
 
 class Deployment(Child, frozen=True):

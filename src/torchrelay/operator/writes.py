@@ -62,10 +62,10 @@ class Writes:
                 render = partial(objects.render_service, job, replica)
                 return self._creation("Service", job, replica.name, render)
             case plan.CreateTensorBoard() if job:
-                manifest = objects.render_tensorboard(job)
+                manifest = objects.render_tensorboard(job, self._site)
                 return self._creation(manifest["kind"], job, job.tensorboard_name, lambda: manifest)
             case plan.CreateTensorBoardService() if job:
-                render = partial(objects.render_tensorboard_service, job)
+                render = partial(objects.render_tensorboard_service, job, self._site)
                 return self._creation("Service", job, job.tensorboard_name, render)
             case plan.PutCompanion(manifest) if job:
                 kind, name = manifest["kind"], manifest["metadata"]["name"]

@@ -4,10 +4,16 @@ from datetime import timedelta
 
 from torchrelay.dialects.kubedl.names import ANNOTATION_TENSORBOARD
 from torchrelay.model.pod import Pod
+from torchrelay.model.status import WARNING
 from torchrelay.plan import companions
 from torchrelay.plan.draft import Draft
 from torchrelay.plan.objects.kubedl_tensorboard import render_ingress
-from torchrelay.plan.types import CreateTensorBoard, CreateTensorBoardService
+from torchrelay.plan.types import CreateTensorBoard, CreateTensorBoardService, PatchService
+
+_NO_INGRESS = (
+    "TensorBoard gets no Ingress, as the operator lacks --expose-tensorboard=ingress; "
+    "reach it with 'torchrelay tensorboard'"
+)
 
 
 def converge(draft: Draft) -> None:
@@ -19,14 +25,29 @@ def converge(draft: Draft) -> None:
         if draft.tensorboard_service:
             draft.delete(draft.tensorboard_service)
         companions.converge(draft, "Ingress", [])
-    elif not (draft.status.finished or job.suspended):
+        return
+    _close_what_is_not_allowed(draft)
+    if not (draft.status.finished or job.suspended):
         if server is None:
             draft.actions.append(CreateTensorBoard())
         elif isinstance(server, Pod) and server.ended:
             draft.delete(server)
         if draft.tensorboard_service is None and not draft.site.local:
             draft.actions.append(CreateTensorBoardService())
-        companions.converge(draft, "Ingress", [*filter(None, [render_ingress(job)])])
+        ingress = render_ingress(job)
+        if draft.site.tensorboard_ingresses:
+            companions.converge(draft, "Ingress", [ingress] if ingress else [])
+        elif ingress and not draft.site.local:
+            draft.tell(WARNING, "IngressNotAllowed", _NO_INGRESS)
+
+
+def _close_what_is_not_allowed(draft: Draft) -> None:
+    """Undo what an operator with other flags has opened, for finished jobs too."""
+    service = draft.tensorboard_service
+    if service and service.spec.type == "NodePort" and not draft.site.tensorboard_node_ports:
+        draft.actions.append(PatchService(service, {"spec": {"type": "ClusterIP"}}))
+    if not draft.site.tensorboard_ingresses:
+        companions.converge(draft, "Ingress", [])
 
 
 def _has_expired(draft: Draft) -> bool:

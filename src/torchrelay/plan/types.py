@@ -51,6 +51,10 @@ class Site:
     """Whether each job gets one."""
     supervised_network_policies: bool = False
     """Whether a supervised job gets one even so. The operator turns this on unless it is told not to."""
+    tensorboard_node_ports: bool = False
+    """Whether TensorBoard's Service may be a NodePort. Otherwise only a port-forward reaches it."""
+    tensorboard_ingresses: bool = False
+    """Whether a KubeDL job gets the Ingress that it asks for."""
     waiter: Waiter = Waiter()
     host_ports: range = range(20000, 30000)
     """For KubeDL's jobs on the host's network."""

@@ -203,7 +203,10 @@ def test_tensorboard_reads_what_the_master_does_without_its_gpus_and_goes_after_
     [container] = pod["spec"]["containers"]
     assert (pod["kind"], pod["metadata"]["name"]) == ("Pod", "train-tensorboard-0")
     assert (container["volumeMounts"][0]["name"], "resources" in container) == ("logs", False)
-    [ingress] = (each.manifest for each in world.decide().actions if isinstance(each, plan.PutCompanion))
+    assert "127.0.0.1" in container["command"]
+    assert not any(isinstance(each, plan.PutCompanion) for each in world.decide().actions)
+    allowed = plan.plan(world.job, plan.Observed(), world.now, plan.Site(tensorboard_ingresses=True))
+    [ingress] = (each.manifest for each in allowed.actions if isinstance(each, plan.PutCompanion))
     assert (
         ingress["spec"]["rules"][0]["http"]["paths"][0]["path"]
         == container["command"][-1]

@@ -73,6 +73,8 @@ def site_of(arguments: Namespace) -> "Site":
         gang_scheduler=arguments.gang_scheduler_name,
         network_policies=arguments.network_policies,
         supervised_network_policies=not arguments.no_supervised_network_policies,
+        tensorboard_node_ports="node-port" in arguments.expose_tensorboard,
+        tensorboard_ingresses="ingress" in arguments.expose_tensorboard,
         host_ports=arguments.hostnetwork_port_range or default.host_ports,
         device_fault_ttl=arguments.device_fault_ttl,
         waiter=plan.Waiter(

@@ -97,6 +97,13 @@ def _add_job_flags(parser: ArgumentParser) -> None:
         help="give supervised jobs none, unless all jobs get one",
     )
     add(
+        "--expose-tensorboard",
+        choices=["node-port", "ingress"],
+        action="append",
+        default=[],
+        help="let jobs open TensorBoard that way, with no login (repeatable; default: port-forward only)",
+    )
+    add(
         "--bad-node-condition",
         metavar="TYPE=STATUS",
         type=_condition,

@@ -6,7 +6,8 @@ from torchrelay.dialects.kubedl import names
 from torchrelay.dialects.text import literal
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.objects.owned import owned_metadata, owned_object
+from torchrelay.plan.objects.owned import LOOPBACK, owned_metadata, owned_object
+from torchrelay.plan.types import Site
 
 PORT = 6006
 
@@ -21,11 +22,12 @@ _OF_THE_POD = (
 _OF_THE_CONTAINER = ("env", "envFrom", "volumeMounts", "workingDir", "securityContext", "imagePullPolicy")
 
 
-def render_pod(job: Job) -> Manifest:
+def render_pod(job: Job, site: Site) -> Manifest:
     """It can read what the Master can, but asks for none of its hardware."""
     role, board = job.chief.role, job.kubedl and job.kubedl.tensorboard
     main = role.main_container
-    command = ["tensorboard", "--logdir", literal(job.logdir or ""), "--host", "0.0.0.0", "--port", str(PORT)]
+    host = "0.0.0.0" if site.tensorboard_ingresses and board and board.ingress_spec else LOOPBACK
+    command = ["tensorboard", "--logdir", literal(job.logdir or ""), "--host", host, "--port", str(PORT)]
     if board and board.ingress_spec:
         command += ["--path_prefix", literal(_path(job, board.ingress_spec.path_prefix))]
     container = {key: main[key] for key in _OF_THE_CONTAINER if key in main} | {
