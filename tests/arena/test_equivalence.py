@@ -82,6 +82,7 @@ def check_tensorboard(cluster, their_deployment, their_service):
     [beside] = deployment["spec"]["template"]["spec"].pop("affinity")["podAffinity"].popitem()[1]
     their_deployment["spec"]["template"]["spec"].pop("affinity")
     their_deployment["spec"]["template"]["spec"]["containers"][0]["command"][-1] = "127.0.0.1"
+    assert deployment["spec"]["template"]["spec"]["containers"][0]["resources"].pop("requests")
     assert deployment["spec"] == their_deployment["spec"]
     selector = ",".join(f"{key}={value}" for key, value in beside["labelSelector"]["matchLabels"].items())
     assert list(cluster.objects("pods", f"--selector={selector}")) == ["tensorboard-master-0"]

@@ -69,7 +69,7 @@ def test_a_folder_of_several_chunks_arrives_whole_and_goes_with_the_job(cluster)
     write({"train.py": script, "noise": NOISE})
     assert hashlib.sha256(NOISE).hexdigest() in cluster.cli(*RUN, "train.py").stdout
     assert [each["immutable"] for each in code_secrets(cluster).values()] == [True] * 4
-    assert list(cluster.objects("configmaps")) == ["kube-root-ca.crt"]
+    assert cluster.objects("configmaps", "--selector=release") == {}
     cluster.cli("delete", "train")
     until(lambda: not code_secrets(cluster))
 

@@ -23,6 +23,10 @@ def main() -> None:
         from torchrelay.agent.warm.server import serve
 
         serve(int(arguments[0]), usual_path)
+    elif verb == "receive-logs" and len(arguments) == 1:
+        from torchrelay.agent.log_mirror import receive
+
+        receive(bundle, arguments[0])
     elif verb == "stacks" and len(arguments) == 1:
         from torchrelay.agent.stacks import print_stacks
 

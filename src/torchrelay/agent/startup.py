@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import pwd
 import signal
 from contextlib import suppress
 from dataclasses import fields
@@ -45,6 +46,7 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
         scratch.mkdir(parents=True, exist_ok=True)
         logs.append(scratch / TERMINATION_FILE)
         logs[-1].write_bytes(b"")
+        _provide_a_home(scratch)
         if code_folder := os.environ.pop(CODE_VARIABLE, ""):
             from torchrelay.agent.code import unpack
 
@@ -67,11 +69,31 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
         )
     except (OSError, ValueError, TypeError) as error:
         _give_up(secrets.masked(f"cannot start: {error}"), 1, logs)
+    sender = None
+    if settings.log_receiver:
+        from torchrelay.agent.log_mirror import Sender
+
+        sender = Sender(settings.logdir, settings.log_receiver, token)
     code = supervisor.run()
+    if sender and (problem := sender.finish()):
+        with suppress(OSError):
+            os.write(2, f"torchrelay: the last logs did not reach TensorBoard's pod: {problem}\n".encode())
     if starter.setup_problem:
         _give_up(starter.setup_problem, code, logs)
     # Not a normal exit, which would wait for a thread that is blocked on stdout or in the resolver.
     os._exit(code)
+
+
+def _provide_a_home(scratch: Path) -> None:
+    """Give a user whom the image does not know a name and a home. torch and most caches need them."""
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        os.environ.setdefault("USER", str(os.getuid()))
+    # What a container runtime gives such a user.
+    if os.environ.get("HOME", "/") == "/" and not os.access("/", os.W_OK):
+        (scratch / "home").mkdir(exist_ok=True)
+        os.environ["HOME"] = str(scratch / "home")
 
 
 def _make_output() -> str:

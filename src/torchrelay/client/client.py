@@ -148,14 +148,20 @@ class Client:
         With `replace`, a job of that name saves and goes first, once the new one has passed every check.
         The new one takes over its output, unless it names another. For `attached`, see `create`.
         """
-        from torchrelay.client.submitting import check_references, require_lasting_output, with_output_of
+        from torchrelay.client.submitting import (
+            check_references,
+            fitted_to_namespace,
+            require_lasting_output,
+            with_output_of,
+        )
 
         old = None
         with suppress(JobNotFound):
             old = self.manifest(job.name, namespace=namespace) if replace else None
         job = with_output_of(old, job) if old else job
-        if not self.is_local:
+        if isinstance(self.place, Cluster):
             require_lasting_output(job)
+            job = fitted_to_namespace(self.place.api, namespace or self.namespace, job)
         # A script's job leaves out what this machine would only call unused.
         pull_secrets = () if self.is_local and job.args.script else self._settings.image_pull_secrets
         if job.args.resume_from:

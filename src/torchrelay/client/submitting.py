@@ -5,8 +5,11 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from torchrelay.client.builder import BuiltJob, refuse
+from torchrelay.client.cluster.access import translated_errors
+from torchrelay.client.cluster.pod_security import required_standard
 from torchrelay.client.place import Place
 from torchrelay.dialects.arena import checks, output, volumes
+from torchrelay.kube import Api
 from torchrelay.model.meta import Manifest
 from torchrelay.wire.variables import OUTPUT_VARIABLE
 
@@ -28,6 +31,19 @@ def require_lasting_output(job: BuiltJob) -> None:
         mount = volumes.holder(named.root, volumes.mounts(job.args, token=""))
         if not (mount and mount.flag in volumes.LASTING):
             refuse([("--output", f"{named.root} would be lost with its pod; give PVC:/path or a URL")])
+
+
+def fitted_to_namespace(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
+    """Return the job with what the namespace's Pod Security Standard asks of its pods."""
+    role, *_ = job.manifest()["spec"]["pytorchReplicaSpecs"].values()
+    with translated_errors():
+        standard = required_standard(api, namespace, role["template"])
+    if not standard:
+        return job
+    fitted = BuiltJob(replace(job.args, pod_security=standard))
+    refuse(checks.problems(fitted.args))
+    fitted.notes = job.notes
+    return fitted
 
 
 def check_references(

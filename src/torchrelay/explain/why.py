@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from torchrelay.dialects.hardening import ISTIO_INJECT, ISTIO_SIDECAR
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import (
     admission,
@@ -32,6 +33,7 @@ def explain(facts: Facts) -> Diagnosis:
 
     job, finding = facts.job, _with_faulty_nodes(facts, _find(facts))
     finding = _with_full_disk(facts, _with_starting_over(facts, finding))
+    finding = _with_mesh_sidecar(facts, finding)
     verdict = kinds.FAILED if job.status.holds(states.FAILED) else finding.verdict
     evidence = [line for line in finding.evidence if line][:_MAX_EVIDENCE]
     if facts.unread:
@@ -128,6 +130,18 @@ def _with_faulty_nodes(facts: Facts, finding: Finding) -> Finding:
         return finding
     what = f"{'Node' if len(nodes) == 1 else 'Nodes'} with a device fault, which the job has left"
     return finding._replace(evidence=(f"{what}: {', '.join(nodes)}", *finding.evidence))
+
+
+def _with_mesh_sidecar(facts: Facts, finding: Finding) -> Finding:
+    """Name Istio's proxy unless the job is known to train: a plain job that it blocks seems to run."""
+    pod = next((each for each in facts.pods if each.container(ISTIO_SIDECAR)), None)
+    if pod is None or finding.kind in (kinds.TRAINING, kinds.SUCCEEDED):
+        return finding
+    note = (
+        f"Pod {pod.name} has Istio's {ISTIO_SIDECAR}, which can break the connections between ranks; "
+        f"annotate the pod template with {ISTIO_INJECT}=false"
+    )
+    return finding._replace(evidence=(note, *finding.evidence))
 
 
 def _with_lost_steps(facts: Facts, finding: Finding) -> Finding:

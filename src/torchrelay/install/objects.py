@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from torchrelay.dialects.hardening import NO_SIDECAR
 from torchrelay.install import rights
 from torchrelay.install.alerts import alert_groups
 from torchrelay.install.crds import render_crds
@@ -24,7 +25,6 @@ SELECTOR = LABELS | {"app.kubernetes.io/component": "operator"}
 VALUES_ANNOTATION = "torchrelay/values"
 """On the Deployment: its settings, for an upgrade, `doctor` and `uninstall`."""
 COORDINATOR_PORT = 23450
-_NO_SIDECAR = {"sidecar.istio.io/inject": "false"}
 _EVICTABLE = {"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": "tmp"}
 """The cluster autoscaler otherwise never removes a node that has a pod with an `emptyDir`."""
 
@@ -76,7 +76,7 @@ def uninstall_hook() -> list[Any]:
     pod = _pod_spec(name, {"name": "uninstall", "command": ["torchrelay"], "args": arguments})
     job = {
         "activeDeadlineSeconds": 240,
-        "template": {"metadata": {"labels": LABELS | _NO_SIDECAR}, "spec": pod | {"restartPolicy": "Never"}},
+        "template": {"metadata": {"labels": LABELS | NO_SIDECAR}, "spec": pod | {"restartPolicy": "Never"}},
     }
     return [
         *_account(name, rights.TO_RELEASE_PODS, annotations=marks),
@@ -183,7 +183,7 @@ def _deployment() -> Manifest:
         "selector": {"matchLabels": SELECTOR},
         # No old replica goes before a new one is ready, so a bad image leaves the old leader at work.
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
-        "template": {"metadata": {"labels": SELECTOR | _NO_SIDECAR, "annotations": _EVICTABLE}, "spec": pod},
+        "template": {"metadata": {"labels": SELECTOR | NO_SIDECAR, "annotations": _EVICTABLE}, "spec": pod},
     }
     record = {VALUES_ANNOTATION: blank("values")}
     return _object("apps/v1", "Deployment", NAME, _HOME, labels=SELECTOR, annotations=record) | {"spec": spec}

@@ -27,7 +27,9 @@ def converge(draft: Draft) -> None:
         companions.converge(draft, "Ingress", [])
         return
     _close_what_is_not_allowed(draft)
-    if not (draft.status.finished or job.suspended):
+    # Its pod may need the agent's Secret.
+    awaits_agent = job.supervised and not (draft.status.supervision and draft.status.supervision.credential)
+    if not (draft.status.finished or job.suspended or awaits_agent):
         if server is None:
             draft.actions.append(CreateTensorBoard())
         elif isinstance(server, Pod) and server.ended:

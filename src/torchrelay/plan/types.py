@@ -55,6 +55,8 @@ class Site:
     """Whether TensorBoard's Service may be a NodePort. Otherwise only a port-forward reaches it."""
     tensorboard_ingresses: bool = False
     """Whether a KubeDL job gets the Ingress that it asks for."""
+    assigns_user_ids: bool = False
+    """The cluster gives each pod a user and refuses any other, as OpenShift does."""
     waiter: Waiter = Waiter()
     host_ports: range = range(20000, 30000)
     """For KubeDL's jobs on the host's network."""

@@ -4,6 +4,7 @@ PYTHON BUNDLE supervise SETTINGS COMMAND...      with the pod's UID in POD_UID_V
 PYTHON BUNDLE stacks SCRATCH                     prints the running ranks' Stacks as a JSON list
 PYTHON BUNDLE pulse SCRATCH                      the same of their steps and phases
 PYTHON BUNDLE strike SCRATCH ATTEMPT SIGNAL      sends SIGKILL, SIGSTOP or SIGCONT to the last of them
+PYTHON BUNDLE receive-logs LOGDIR                in TensorBoard's pod, stores what the job's agents send
 
 An argument of `supervise` that starts with ARGUMENT_PREFIX stands for the value of the variable of that name.
 """
@@ -28,6 +29,8 @@ DURABLE_VARIABLE = "TORCHRELAY_DURABLE"
 """In a pod, the mount points of the volumes that outlive it, joined by colons."""
 CODE_VARIABLE = "TORCHRELAY_CODE"
 """Names a folder whose files, joined in the order of their names, are a .tar.gz of the working folder."""
+
+LOG_RECEIVER_PORT = 6007
 
 SETUP_FAILED = 78
 """The agent's exit code if it could not prepare the pod, and so never began to train."""
@@ -58,6 +61,9 @@ class Settings:
     """Someone else has the ranks save, so an order can hold back SIGTERM even if they report no steps."""
     expands: bool = False
     """`$(WORLD_SIZE)` and its like in the command are filled in at each attempt, as a new container's are."""
+    logdir: str = ""
+    log_receiver: str = ""
+    """The host to which TensorBoard's files in `logdir` are copied, if any."""
 
     def as_argument(self) -> str:
         return json.dumps(vars(self), separators=(",", ":"))

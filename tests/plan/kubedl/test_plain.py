@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.plan.kubedl.world import KubeDLWorld, elastic
+from tests.plan.scenes import at
 from tests.support.kubedl import MONITORED, READY, RESTART_PODS, kubedl_job
 from tests.support.manifests import env_of, role
 from torchrelay import plan
@@ -202,10 +203,10 @@ def test_tensorboard_reads_what_the_master_does_without_its_gpus_and_goes_after_
     pod = render_tensorboard(world.job)
     [container] = pod["spec"]["containers"]
     assert (pod["kind"], pod["metadata"]["name"]) == ("Pod", "train-tensorboard-0")
-    assert (container["volumeMounts"][0]["name"], "resources" in container) == ("logs", False)
+    assert (container["volumeMounts"][0]["name"], "gpu" in str(container["resources"])) == ("logs", False)
     assert "127.0.0.1" in container["command"]
     assert not any(isinstance(each, plan.PutCompanion) for each in world.decide().actions)
-    allowed = plan.plan(world.job, plan.Observed(), world.now, plan.Site(tensorboard_ingresses=True))
+    allowed = plan.plan(world.job, plan.Observed(), at(0), plan.Site(tensorboard_ingresses=True))
     [ingress] = (each.manifest for each in allowed.actions if isinstance(each, plan.PutCompanion))
     assert (
         ingress["spec"]["rules"][0]["http"]["paths"][0]["path"]

@@ -1,11 +1,12 @@
 import os
 from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torchrelay.cli.arguments import connect_to_cluster
 from torchrelay.cli.commands.operator_flags import DEFAULT_TEMPLATE_FILE, OFF, WITHOUT_EFFECT, add_flags
-from torchrelay.client.cluster.access import translated_errors
+from torchrelay.client.cluster.access import peek, translated_errors
 from torchrelay.kube import Api
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.node import BAD_CONDITIONS
@@ -46,6 +47,7 @@ def execute(arguments: Namespace) -> None:
         if lease:
             check_lease(api, lease)
         key = _key(arguments, api, own_namespace)
+        site = replace(site, assigns_user_ids=peek(api, "/apis/security.openshift.io") is not None)
         cluster.close()
         listener = listen(config, arguments.advertise, key, arguments.coordinator_bind_address)
         probes, metrics = _http_sockets(arguments)

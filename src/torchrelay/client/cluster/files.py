@@ -13,6 +13,7 @@ from torchrelay.client.copying import sending
 from torchrelay.client.info import Instance
 from torchrelay.client.outputs import mount_of
 from torchrelay.client.place import ClusterError, Write
+from torchrelay.dialects.hardening import NO_SIDECAR
 from torchrelay.dialects.naming import NAMES
 from torchrelay.kube import Api, KubeError
 from torchrelay.kube.resources import PODS
@@ -95,6 +96,7 @@ def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
         "metadata": {
             "name": with_random_suffix(f"{job.name}-cp-"),
             "namespace": job.namespace,
+            "annotations": NO_SIDECAR,
             "ownerReferences": [owner | {"controller": False, "blockOwnerDeletion": False}]
             if job.metadata.uid
             else [],

@@ -58,6 +58,8 @@ class Arguments(Struct, kw_only=True):
     env_from_secret: list[str] = []
     secret: Pairs = []
     service_account: str = ""
+    pod_security: str = ""
+    """No flag: the Pod Security Standard that the namespace was found to enforce."""
 
     selector: Pairs = []
     toleration: list[str] = []

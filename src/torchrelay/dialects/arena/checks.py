@@ -13,6 +13,7 @@ from torchrelay.dialects.arena.arguments import Arguments, ConfigFile
 from torchrelay.dialects.arena.output import read_output
 from torchrelay.dialects.arena.sync import ignored_variables, sync_problems
 from torchrelay.dialects.arena.tolerations import parse_toleration
+from torchrelay.dialects.hardening import RESTRICTED
 from torchrelay.dialects.kubeflow.manifest import check_nproc_per_node
 from torchrelay.dialects.schema import MAX_REPLICAS, MAX_SECONDS, POLICY_FIELDS
 from torchrelay.model import names
@@ -49,6 +50,7 @@ def problems(arguments: Arguments) -> list[Problem]:
         *_resuming(usable),
         *sync_problems(usable),
         *_supervision(usable),
+        *_pod_security(usable),
     ]
     by_flag = {flag_of(field): problem for field, problem in unusable.items()}
     return [*by_flag.items(), *(problem for problem in found if problem[0] not in by_flag)]
@@ -292,6 +294,20 @@ def _supervision(arguments: Arguments) -> Iterator[Problem]:
             yield flag, "does nothing with --no-warm-start; keep one"
         elif name in options.FLAGS:
             yield from _caught(options.read_option, flag, name, text)
+
+
+def _pod_security(arguments: Arguments) -> Iterator[Problem]:
+    """Yield what the standard would admit, but keep from working. The API server names what it refuses."""
+    if not arguments.pod_security:
+        return
+    mounts = volumes.mounts(arguments, token="")
+    if not arguments.supervised and any(each.flag == "--logdir" for each in mounts):
+        yield (
+            "--logdir",
+            "needs a node's folder, which the namespace forbids; put it on a claim, or add --supervise",
+        )
+    if arguments.pod_security == RESTRICTED and arguments.sync_mode == "rsync" and not arguments.sync_image:
+        yield "--sync-image", "is needed where the namespace forbids root; name an image that has rsync"
 
 
 def _config_files(arguments: Arguments) -> Iterator[Problem]:

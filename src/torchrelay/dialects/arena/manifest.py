@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from torchrelay.dialects import kubeflow
+from torchrelay.dialects import hardening, kubeflow
 from torchrelay.dialects.arena import marks, output, sync, volumes
 from torchrelay.dialects.arena.arguments import Arguments
 from torchrelay.dialects.arena.tolerations import parse_toleration
@@ -39,7 +39,9 @@ def job_manifest(
 
     def role(replicas: int, policy: str, own_labels: dict[str, str]) -> Manifest:
         pod_labels = labels | own_labels | (gang if arguments.gang else {}) | dict(arguments.label)
-        metadata = {"name": arguments.name, "labels": pod_labels, "annotations": annotations}
+        # Istio's proxy breaks the connections between ranks, which go by pod IP to undeclared ports.
+        pod_annotations = (hardening.NO_SIDECAR if arguments.script else {}) | annotations
+        metadata = {"name": arguments.name, "labels": pod_labels, "annotations": pod_annotations}
         return {
             "replicas": replicas,
             "restartPolicy": "Never" if arguments.supervised else policy,
@@ -104,7 +106,7 @@ def _pod_spec(arguments: Arguments, pull_secrets: Sequence[str], token: str) -> 
         "env": [*_env(_variables(arguments)), *_secret_keys(arguments)] or None,
         "envFrom": _whole_secrets(arguments) or None,
         "resources": _resources(_trainer_amounts(arguments)),
-        "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}} if arguments.rdma else None,
+        "securityContext": _trainer_context(arguments) or None,
         "volumeMounts": [_volume_mount(each) for each in mounts] or None,
     }
     spec = {
@@ -122,7 +124,19 @@ def _pod_spec(arguments: Arguments, pull_secrets: Sequence[str], token: str) -> 
         "hostIPC": arguments.host_ipc,
         "hostPID": arguments.host_pid,
     }
+    if arguments.pod_security == hardening.RESTRICTED:
+        has_claims = any("persistentVolumeClaim" in each.volume for each in mounts)
+        spec["securityContext"] = hardening.restricted_pod_context(has_claims=has_claims)
     return {key: value for key, value in spec.items() if value}
+
+
+def _trainer_context(arguments: Arguments) -> Manifest:
+    context = (
+        hardening.restricted_container_context() if arguments.pod_security == hardening.RESTRICTED else {}
+    )
+    if arguments.rdma:
+        context["capabilities"] = context.get("capabilities", {}) | {"add": ["IPC_LOCK"]}
+    return context
 
 
 def _volume_mount(mount: volumes.Mount) -> Manifest:

@@ -39,8 +39,10 @@ def mounts(arguments: Arguments, token: str) -> list[Mount]:
     if arguments.tensorboard and "://" not in folder:
         shared = (each for each in found if each.flag in LASTING)
         if not any(is_within(folder, each.path) for each in shared):
-            on_node = {"path": f"/arena_logs/training{token}"}
-            found.append(Mount("--logdir", folder, {"name": LOGS_VOLUME, "hostPath": on_node}))
+            on_node = {"hostPath": {"path": f"/arena_logs/training{token}"}}
+            # No standard allows a node's folder. The agents then copy the logs to TensorBoard's pod.
+            source = {"emptyDir": {}} if arguments.pod_security else on_node
+            found.append(Mount("--logdir", folder, {"name": LOGS_VOLUME, **source}))
     return found
 
 

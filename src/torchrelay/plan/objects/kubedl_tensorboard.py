@@ -6,10 +6,18 @@ from torchrelay.dialects.kubedl import names
 from torchrelay.dialects.text import literal
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
+from torchrelay.plan.objects.helpers import (
+    as_helper,
+    helper_resources,
+    with_mesh_choice,
+    with_temporary_folder,
+)
 from torchrelay.plan.objects.owned import LOOPBACK, owned_metadata, owned_object
 from torchrelay.plan.types import Site
 
 PORT = 6006
+MEMORY = ("256Mi", "4Gi")
+"""TensorBoard's request and limit."""
 
 _OF_THE_POD = (
     "volumes",
@@ -19,7 +27,7 @@ _OF_THE_POD = (
     "tolerations",
     "nodeSelector",
 )
-_OF_THE_CONTAINER = ("env", "envFrom", "volumeMounts", "workingDir", "securityContext", "imagePullPolicy")
+_OF_THE_CONTAINER = ("env", "envFrom", "volumeMounts", "workingDir", "imagePullPolicy")
 
 
 def render_pod(job: Job, site: Site) -> Manifest:
@@ -37,11 +45,13 @@ def render_pod(job: Job, site: Site) -> Manifest:
         or main["image"],
         "command": command,
         "ports": [{"name": "tensorboard", "containerPort": PORT}],
+        "resources": helper_resources(role, *MEMORY),
     }
     spec = {key: role.pod_spec[key] for key in _OF_THE_POD if key in role.pod_spec} | {
-        "containers": [container]
+        "containers": [as_helper(container, role, site)]
     }
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job), "spec": spec}
+    metadata = with_mesh_choice(_metadata(job), role)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": with_temporary_folder(spec)}
 
 
 def render_service(job: Job) -> Manifest:

@@ -1,10 +1,12 @@
 """A replica's pod. The user's template is copied where it changes, never altered."""
 
+from torchrelay.dialects.kubedl.names import WARMUP_NAME
 from torchrelay.dialects.naming import NAMES
 from torchrelay.dialects.text import literal
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.objects import affinity, gang, kubedl, kubeflow
+from torchrelay.plan.objects.helpers import SYNC_CONTAINERS, as_helper
 from torchrelay.plan.objects.owned import LOOPBACK, owned_metadata
 from torchrelay.plan.objects.supervised import supervised_spec, supervision_labels
 from torchrelay.plan.restarts import pod_restart_policy
@@ -33,6 +35,12 @@ def render_pod(
         main_name = role.main_container["name"]
         spec["containers"] = [
             _with_identity(job, each) if each["name"] == main_name else each for each in spec["containers"]
+        ]
+    if "initContainers" in spec and not site.local:
+        users = {each["name"] for each in role.pod_spec.get("initContainers", ())} - {*SYNC_CONTAINERS}
+        users.add(WARMUP_NAME)  # It is a copy of the trainer.
+        spec["initContainers"] = [
+            each if each["name"] in users else as_helper(each, role, site) for each in spec["initContainers"]
         ]
     if site.gang_scheduler:
         gang.enlist(job, site, role, pod)

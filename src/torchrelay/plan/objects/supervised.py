@@ -3,6 +3,7 @@
 import re
 import shlex
 from base64 import b64encode
+from dataclasses import replace
 from functools import lru_cache
 from zlib import crc32
 
@@ -12,6 +13,7 @@ from torchrelay.model.job import MAIN_CONTAINER, Job, Role, outlives_its_pod
 from torchrelay.model.meta import Manifest
 from torchrelay.model.supervision import Supervision
 from torchrelay.plan.devices import trainer_devices
+from torchrelay.plan.objects.log_mirror import log_location, mirrors_logs
 from torchrelay.plan.objects.owned import owned_metadata
 from torchrelay.plan.types import Endpoint, Site
 from torchrelay.wire import launch
@@ -69,21 +71,24 @@ def agent_settings(
     )
 
 
-def agent_command(role: Role) -> list[str]:
-    """Runs the bundle in a role's pod. The command's own Python needs no shell to be found."""
-    program = role.main_container["command"][0]
+def agent_command(role: Role | None) -> list[str]:
+    """Runs the bundle in a role's pod, or in any. The command's own Python needs no shell to be found."""
+    program = role.main_container["command"][0] if role else ""
     is_python = re.fullmatch(r"([-./\w]*/)?python[0-9.]*", program)
     python = [program] if is_python else ["sh", "-c", _FIND_PYTHON, ""]
     return [*python, f"{AGENT_FOLDER}/{launch.BUNDLE_FILE}"]
+
+
+def agent_volume(job: Job) -> Manifest:
+    return {"name": "torchrelay-agent", "secret": {"secretName": _secret_name(job, _state(job).credential)}}
 
 
 def supervised_spec(job: Job, role: Role, site: Site, spec: Manifest) -> Manifest:
     """For a cluster. The user's words stay in the container's spec, so the kubelet still expands them."""
     main = next(each for each in spec["containers"] if each["name"] == MAIN_CONTAINER)
     mounts = main.get("volumeMounts", [])
-    secret = {"secretName": _secret_name(job, _state(job).credential)}
     added = [
-        ({"name": "torchrelay-agent", "secret": secret}, AGENT_FOLDER),
+        (agent_volume(job), AGENT_FOLDER),
         ({"name": "torchrelay-run", "emptyDir": {}}, SCRATCH_FOLDER),
     ]
     if not spec.get("hostIPC") and all(each["mountPath"].rstrip("/") != "/dev/shm" for each in mounts):
@@ -94,6 +99,8 @@ def supervised_spec(job: Job, role: Role, site: Site, spec: Manifest) -> Manifes
     lasting = {each["name"] for each in volumes if outlives_its_pod(each)}
     durable = ":".join(each["mountPath"] for each in mounts if each["name"] in lasting)
     settings = agent_settings(job, site, scratch=SCRATCH_FOLDER, gpus=trainer_devices(role))
+    if mirrors_logs(job):
+        settings = replace(settings, logdir=log_location(job)[0], log_receiver=job.tensorboard_name)
     words = [literal(settings.as_argument()), *main["command"], *main.get("args", ())]
     words, carriers = _in_variables(words) if _state(job).arguments_in_variables else (words, [])
     wrapped = {key: value for key, value in main.items() if key != "args"} | {

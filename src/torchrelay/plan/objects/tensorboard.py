@@ -6,29 +6,32 @@ TensorBoard has no login, so unless the administrator exposes it, it listens on 
 from torchrelay.dialects.arena.marks import release_labels
 from torchrelay.dialects.kubeflow.names import JOB_LABEL, OPERATOR_LABEL, OPERATOR_NAME, replica_labels
 from torchrelay.dialects.text import literal
-from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job, is_within, resolve_logdir
+from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.objects import kubedl_tensorboard
-from torchrelay.plan.objects.kubedl_tensorboard import PORT
+from torchrelay.plan.objects.helpers import (
+    as_helper,
+    helper_resources,
+    with_mesh_choice,
+    with_temporary_folder,
+)
+from torchrelay.plan.objects.kubedl_tensorboard import MEMORY, PORT
+from torchrelay.plan.objects.log_mirror import log_location, mirrors_logs
 from torchrelay.plan.objects.owned import LOOPBACK, owned_metadata
+from torchrelay.plan.objects.supervised import AGENT_FOLDER, agent_command, agent_volume
 from torchrelay.plan.types import CLUSTER, Site
+from torchrelay.wire.launch import LOG_RECEIVER_PORT
 
 DEFAULT_IMAGE = "docker.io/tensorflow/tensorflow:2.19.0"
-_INHERITED = ("priorityClassName", "tolerations", "imagePullSecrets")
+_INHERITED = ("priorityClassName", "tolerations", "imagePullSecrets", "securityContext")
 
 
 def render_tensorboard(job: Job, site: Site = CLUSTER) -> Manifest:
-    """It runs on the chief's node, where a host folder or a ReadWriteOnce claim can be shared."""
+    """Unless it is sent the logs, it runs on the chief's node, to share a host folder or a claim."""
     if job.kubedl:
         return kubedl_tensorboard.render_pod(job, site)
     trainer = job.chief.role
-    logdir = resolve_logdir(job.logdir or "", trainer.main_container.get("workingDir", "/"))
-    mounts = [
-        each
-        for each in trainer.main_container.get("volumeMounts", ())
-        if is_within(logdir, each["mountPath"])
-    ]
-    mounts = sorted(mounts, key=lambda each: len(each["mountPath"]))[-1:]
+    logdir, mounts = log_location(job)
     host = "0.0.0.0" if site.tensorboard_node_ports else LOOPBACK
     container = {
         "name": "tensorboard",
@@ -36,6 +39,7 @@ def render_tensorboard(job: Job, site: Site = CLUSTER) -> Manifest:
         "imagePullPolicy": trainer.main_container.get("imagePullPolicy", "IfNotPresent"),
         "command": ["tensorboard", "--logdir", literal(logdir), "--host", host],
         "ports": [{"containerPort": PORT, "protocol": "TCP"}],
+        "resources": helper_resources(trainer, *MEMORY),
         "volumeMounts": mounts,
     }
     beside_chief = {
@@ -44,11 +48,22 @@ def render_tensorboard(job: Job, site: Site = CLUSTER) -> Manifest:
     }
     mounted = {each["name"] for each in mounts}
     pod = {
-        "containers": [container],
+        "containers": [as_helper(container, trainer, site)],
         "volumes": [each for each in trainer.pod_spec.get("volumes", ()) if each["name"] in mounted],
-        "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [beside_chief]}},
         **{key: trainer.pod_spec[key] for key in _INHERITED if key in trainer.pod_spec},
     }
+    if mirrors_logs(job):
+        receiver = {key: container[key] for key in ("image", "imagePullPolicy")} | {
+            "name": "log-receiver",
+            "command": [*agent_command(None), "receive-logs", literal(logdir)],
+            "resources": helper_resources(trainer, "32Mi", "256Mi"),
+            "volumeMounts": [*mounts, {"name": agent_volume(job)["name"], "mountPath": AGENT_FOLDER}],
+        }
+        pod["containers"].append(as_helper(receiver, trainer, site))
+        pod["volumes"].append(agent_volume(job))
+    else:
+        pod["affinity"] = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [beside_chief]}}
+    metadata = with_mesh_choice({"labels": _pod_labels(job)}, trainer)
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
@@ -56,7 +71,7 @@ def render_tensorboard(job: Job, site: Site = CLUSTER) -> Manifest:
         "spec": {
             "replicas": 1,
             "selector": {"matchLabels": _pod_labels(job)},
-            "template": {"metadata": {"labels": _pod_labels(job)}, "spec": pod},
+            "template": {"metadata": metadata, "spec": with_temporary_folder(pod)},
         },
     }
 
@@ -64,13 +79,16 @@ def render_tensorboard(job: Job, site: Site = CLUSTER) -> Manifest:
 def render_tensorboard_service(job: Job, site: Site = CLUSTER) -> Manifest:
     if job.kubedl:
         return kubedl_tensorboard.render_service(job)
-    port = {"name": "tensorboard", "port": PORT, "targetPort": PORT, "protocol": "TCP"}
+    numbers = {"tensorboard": PORT} | ({"log-receiver": LOG_RECEIVER_PORT} if mirrors_logs(job) else {})
+    ports = [
+        {"name": name, "port": port, "targetPort": port, "protocol": "TCP"} for name, port in numbers.items()
+    ]
     kind = "NodePort" if site.tensorboard_node_ports else "ClusterIP"
     return {
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": _metadata(job),
-        "spec": {"type": kind, "selector": _pod_labels(job), "ports": [port]},
+        "spec": {"type": kind, "selector": _pod_labels(job), "ports": ports},
     }
 
 
