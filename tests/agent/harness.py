@@ -27,9 +27,7 @@ from torchrelay.wire.messages import Assignment, Hello, Order, Report, Stack, en
 PATIENCE_SECONDS = 120
 HEARTBEAT_SECONDS = 0.1
 TORCH_PYTHON = sys.executable
-_PAUSE_NOTES = (
-    r"torchrelay: cannot connect .*: it does not answer\n|torchrelay: connected to the coordinator\n"
-)
+_PAUSE_NOTES = r"torchrelay: cannot connect .*: it does not answer]\n|torchrelay: .*\[CoordinatorConnected]\n"
 IDLE = "import time\nwhile True: time.sleep(0.01)\n"
 
 

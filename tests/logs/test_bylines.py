@@ -15,6 +15,7 @@ from tests.support import manifests
 from torchrelay.agent.signing import Signer
 from torchrelay.client import ClusterError, LogOptions
 from torchrelay.client.info import describe_all
+from torchrelay.client.logs.authors import since_attempt
 from torchrelay.client.logs.containers import read_one
 from torchrelay.client.logs.pieces import without_bylines
 from torchrelay.client.logs.ranks import read_lines
@@ -196,10 +197,18 @@ def test_a_lone_writer_gains_next_to_no_noise_and_keeps_its_lines():
     assert all(line.startswith((b"{", PREFIX)) for _, line in runtime.log)
 
 
-def test_an_older_agents_log_is_credited_by_its_words_and_the_status():
-    log = list(enumerate([b"one\n", b"torchrelay: attempt 2 starts, because\n", b"two\n"]))
+def test_the_end_of_a_log_can_leave_out_the_ranks_of_earlier_attempts():
+    runtime = Runtime()
+    for author, line in [(Author(1, 0), b"old\n"), (Author(1), b"agent\n"), (Author(2, 0), b"new\n")]:
+        runtime.signer.write(1, author, line)
+    log = runtime.written[1]
+    assert (since_attempt(log, 0), since_attempt(log, 2)) == (b"old\nagent\nnew\n", b"agent\nnew\n")
+
+
+def test_a_log_with_no_markers_is_credited_by_the_status():
+    log = list(enumerate([b"one\n"]))
     job = served([log, log], ranks_per_pod=1, attempt=2)
-    assert [(each.text, each.attempt) for each in job.lines(rank=1)] == [(b"one\n", 1), (b"two\n", 2)]
+    assert [(each.text, each.attempt) for each in job.lines(rank=1)] == [(b"one\n", 2)]
     job = served([log, log], ranks_per_pod=4, attempt=2)
     assert [(each.pod, each.rank) for each in job.lines(rank=5, attempt=2)] == [("train-worker-1", None)]
     assert "counts as rank 4-7's" in job.notes[0]

@@ -19,10 +19,12 @@ from torchrelay.explain.why import explain
 from torchrelay.explain.wording import harmless
 from torchrelay.install import rights, settings
 from torchrelay.install.objects import coordinator_host
+from torchrelay.model.failure import Failure
 from torchrelay.model.pod import Pod
 from torchrelay.plan import Site
 from torchrelay.plan.objects import render_pod
 from torchrelay.plan.types import Endpoint
+from torchrelay.wire.connection_log import CONNECTED, unreachable
 
 NOW = datetime(2026, 1, 1, tzinfo=timezone.utc)
 EARLIER = (NOW - timedelta(minutes=5)).isoformat()
@@ -316,6 +318,53 @@ def test_an_earlier_lack_of_memory_is_not_blamed_for_a_later_crash():
 
 
 @pytest.mark.parametrize(
+    ("failure", "older_message", "kind", "words"),
+    [
+        (Failure("Stopped", "x"), "was stopped: by hand", "Stopped", "start it again"),
+        (
+            Failure("DeadlineExceeded", "x"),
+            "has failed: it ran past its deadline of 1 s",
+            "Deadline",
+            "longer",
+        ),
+        (
+            Failure("RetriesUsedUp", "x"),
+            "has failed: boom, and its retries are used up",
+            "Crash",
+            "--retry above",
+        ),
+        (
+            Failure("PodFailed", "x", "a", pod_reason="Deleted"),
+            "has failed: pod a was deleted",
+            "Evicted",
+            "drain",
+        ),
+        (
+            Failure("PodFailed", "x", "a", pod_reason="Evicted"),
+            "has failed: pod a failed (Evicted)",
+            "Evicted",
+            "again",
+        ),
+        (
+            Failure("PodFailed", "x", "a", "pytorch", 137, "OOMKilled"),
+            "has failed: pod a exited with code 137 (OOMKilled)",
+            "OutOfMemory",
+            "--memory",
+        ),
+    ],
+)
+def test_a_failure_is_read_from_its_code_or_else_from_an_older_operators_words(
+    failure, older_message, kind, words
+):
+    state = {"lastCause": {"kind": "Exception", "message": "boom"}}
+    older = read(None, "Failed", f"PyTorchJob train {older_message}.", state)
+    reworded = read(None, "Failed", "Any other words.", state)
+    for owner in (older, replace(reworded, status=replace(reworded.status, failure=failure))):
+        answer = why(owner)
+        assert (answer.kind, words in text_of(answer)) == (kind, True), text_of(answer)
+
+
+@pytest.mark.parametrize(
     ("history", "facts", "verdict"),
     [
         (True, {}, "healthy"),
@@ -326,8 +375,10 @@ def test_an_earlier_lack_of_memory_is_not_blamed_for_a_later_crash():
             {"log": Log(text="torchrelay: cannot connect to the coordinator at h:1, and so on: no")},
             "stuck",
         ),
+        (True, {"log": Log(text=unreachable("[::1]:1", "[Errno 111] refused"))}, "stuck"),
+        (True, {"log": Log(text=f"{unreachable('h:1', 'no')}\n{CONNECTED}\n")}, "healthy"),
     ],
-    ids=["the operator finds it usual", "an older operator", "a lapsed Lease", "cut off"],
+    ids=["usual", "an older operator", "a lapsed Lease", "an older agent is cut off", "cut off", "back"],
 )
 def test_a_long_pause_is_healthy_only_if_an_operator_says_so(history, facts, verdict):
     state = {"attempt": ATTEMPT} | ({"history": {"bookedUntil": EARLIER}} if history else {})

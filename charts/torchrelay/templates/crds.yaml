@@ -4468,6 +4468,33 @@ spec:
                 items:
                   type: string
                   description: A UID prefix.
+              failure:
+                type: object
+                description: Why the job has failed.
+                properties:
+                  reason:
+                    type: string
+                    description: Stopped, DeadlineExceeded, BackoffLimitExceeded, PodFailed, Fault or RetriesUsedUp.
+                  message:
+                    type: string
+                    description: The cause, for people.
+                  pod:
+                    type: string
+                    description: The pod at fault, in a job that is not supervised.
+                  container:
+                    type: string
+                    description: Its container that failed.
+                  exitCode:
+                    type: integer
+                    format: int32
+                    description: That container's exit code.
+                    minimum: -2147483648
+                  podReason:
+                    type: string
+                    description: Such as OOMKilled, Evicted or Deleted.
+                required:
+                - reason
+                - message
               supervision:
                 type: object
                 description: A supervised job's attempts.
@@ -4572,6 +4599,9 @@ spec:
                           node:
                             type: string
                             description: Its node.
+                          container:
+                            type: string
+                            description: The container that failed the pod.
                           exitCode:
                             type: integer
                             format: int32
@@ -4634,6 +4664,9 @@ spec:
                       node:
                         type: string
                         description: Its node.
+                      container:
+                        type: string
+                        description: The container that failed the pod.
                       exitCode:
                         type: integer
                         format: int32
@@ -4895,6 +4928,9 @@ spec:
                                 node:
                                   type: string
                                   description: Its node.
+                                container:
+                                  type: string
+                                  description: The container that failed the pod.
                                 exitCode:
                                   type: integer
                                   format: int32
@@ -9272,6 +9308,33 @@ spec:
                 items:
                   type: string
                   description: A UID prefix.
+              failure:
+                type: object
+                description: Why the job has failed.
+                properties:
+                  reason:
+                    type: string
+                    description: Stopped, DeadlineExceeded, BackoffLimitExceeded, PodFailed, Fault or RetriesUsedUp.
+                  message:
+                    type: string
+                    description: The cause, for people.
+                  pod:
+                    type: string
+                    description: The pod at fault, in a job that is not supervised.
+                  container:
+                    type: string
+                    description: Its container that failed.
+                  exitCode:
+                    type: integer
+                    format: int32
+                    description: That container's exit code.
+                    minimum: -2147483648
+                  podReason:
+                    type: string
+                    description: Such as OOMKilled, Evicted or Deleted.
+                required:
+                - reason
+                - message
               supervision:
                 type: object
                 description: A supervised job's attempts.
@@ -9376,6 +9439,9 @@ spec:
                           node:
                             type: string
                             description: Its node.
+                          container:
+                            type: string
+                            description: The container that failed the pod.
                           exitCode:
                             type: integer
                             format: int32
@@ -9438,6 +9504,9 @@ spec:
                       node:
                         type: string
                         description: Its node.
+                      container:
+                        type: string
+                        description: The container that failed the pod.
                       exitCode:
                         type: integer
                         format: int32
@@ -9699,6 +9768,9 @@ spec:
                                 node:
                                   type: string
                                   description: Its node.
+                                container:
+                                  type: string
+                                  description: The container that failed the pod.
                                 exitCode:
                                   type: integer
                                   format: int32

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Callable
 
 from torchrelay.agent.bell import Bell
+from torchrelay.wire import connection_log
 from torchrelay.wire.launch import Settings
 from torchrelay.wire.messages import Hello, Order, decode_order, encode
 
@@ -67,9 +68,7 @@ class Link:
                 if not self._complained and time.monotonic() - self._answered_at > _COMPLAIN_AFTER_SECONDS:
                     self._complained = True
                     address = f"{self._settings.host}:{self._settings.port}"
-                    self._say(
-                        f"cannot connect to the coordinator at {address}, and will keep trying: {error}"
-                    )
+                    self._say(connection_log.unreachable(address, str(error)))
             time.sleep(self._pause * random.uniform(0.5, 1))
             self._pause = min(self._pause * 1.5, _LONGEST_PAUSE_SECONDS)
 
@@ -139,7 +138,7 @@ class Link:
         self._answered_at, self._pause = time.monotonic(), _FIRST_PAUSE_SECONDS
         if self._complained:
             self._complained = False
-            self._say("connected to the coordinator")
+            self._say(connection_log.CONNECTED)
         if order != self._last_order:
             self._last_order = order
             self.orders.append(order)

@@ -13,7 +13,7 @@ from torchrelay import plan
 from torchrelay.client.cluster.evidence import USUAL_HOME, Evidence, operators_home
 from torchrelay.client.cluster.place import Cluster
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.pieces import without_bylines
+from torchrelay.client.logs.authors import since_attempt
 from torchrelay.client.place import LogOptions, Place
 from torchrelay.client.stacks import read_stacks
 from torchrelay.dialects import manifests
@@ -23,6 +23,7 @@ from torchrelay.explain.causes.control import is_unseen
 from torchrelay.explain.causes.stalls import is_moving, is_stalled
 from torchrelay.explain.diagnosis import Diagnosis
 from torchrelay.explain.facts import Facts, Log, Position, Pulse
+from torchrelay.explain.failure import failure_of
 from torchrelay.explain.why import explain
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import InvalidJob, TorchrelayError
@@ -68,11 +69,11 @@ class _Inquiry:
         cause, failed = facts.state.last_cause, suspects.failed_pods(facts.pods)
         if cause:  # Status has the ranks' last words, and the other pods were merely told to end.
             failed = [pod for pod in failed if pod.name == cause.pod and not cause.attempt]
-        named = re.search(r"\bpod ([a-z0-9.-]*[a-z0-9])", self._info.message)
-        if named and not any(pod.name == named[1] for pod in failed):
+        failure = failure_of(facts.job.status)
+        if failure.pod and not any(pod.name == failure.pod for pod in failed):
             failed = []
-        self._look_at(sorted(failed, key=lambda pod: not (named and pod.name == named[1])))
-        if self._cluster and not (cause and cause.message in self._info.message):
+        self._look_at(sorted(failed, key=lambda pod: pod.name != failure.pod))
+        if self._cluster and not failure.is_last_cause:
             self._learn(job_events=self._cluster.events(facts.job.metadata.uid))
 
     def _examine_life(self) -> None:
@@ -139,7 +140,8 @@ class _Inquiry:
             with suppress(TorchrelayError):
                 options = LogOptions(tail=_LOG_LINES, timestamps=True)
                 output = b"".join(self._place.read_log(pod, container.name, options))
-        text = b"".join(without_bylines([output[-_LOG_BYTES:]], stamped=True)).decode(errors="replace")
+        attempt = self._facts.live_attempt
+        text = since_attempt(output[-_LOG_BYTES:], attempt.number if attempt else 0).decode(errors="replace")
         # A progress bar's line keeps the time of its start, however long it is redrawn.
         stamps = [] if "\r" in text.rstrip().rpartition("\n")[2] else _STAMP.findall(text)
         written_at = None
@@ -177,6 +179,8 @@ class _Inquiry:
             if each.rank is not None
         }
         odd = find_culprit([each.as_stack() for each in answers if each.rank is not None])
+        if odd and odd.in_flight and len(members) > _PODS_ASKED:
+            odd = None  # It may be waiting for a rank that was not asked.
         self._learn(positions=tuple(positions.values()), odd=positions[odd.rank] if odd else None)
         if not positions:
             self._unread.append("stacks")

@@ -26,6 +26,7 @@ _CAUSE = fields(
         "rank": number("The rank at fault."),
         "pod": text("Its pod."),
         "node": text("Its node."),
+        "container": text("The container that failed the pod."),
         "exitCode": number("Its exit code.", -(2**31)),
         "signal": text("The signal that killed it."),
         "error": text("Its exception."),
@@ -34,6 +35,19 @@ _CAUSE = fields(
         "lostSteps": number("The steps that a planned stop did not save.", format="int64"),
     },
     required=["kind", "message"],
+)
+
+_FAILURE = fields(
+    "Why the job has failed.",
+    {
+        "reason": text("Stopped, DeadlineExceeded, BackoffLimitExceeded, PodFailed, Fault or RetriesUsedUp."),
+        "message": text("The cause, for people."),
+        "pod": text("The pod at fault, in a job that is not supervised."),
+        "container": text("Its container that failed."),
+        "exitCode": number("That container's exit code.", -(2**31)),
+        "podReason": text("Such as OOMKilled, Evicted or Deleted."),
+    },
+    required=["reason", "message"],
 )
 
 _SAVE_FAILURE = fields(
@@ -188,6 +202,7 @@ STATUS = fields(
             },
         ),
         "dismissedPods": list_of("Pods being removed, whose end changes nothing.", text("A UID prefix.")),
+        "failure": _FAILURE,
         "supervision": _SUPERVISION,
     },
 )

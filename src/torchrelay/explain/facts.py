@@ -59,7 +59,7 @@ class Lease(Record, frozen=True):
 
 
 class Log(Record, frozen=True):
-    """The end of one container's."""
+    """The end of one container's. While an attempt runs, less what the ranks of earlier ones wrote."""
 
     container: str = ""
     text: str = ""

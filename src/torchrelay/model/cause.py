@@ -12,6 +12,8 @@ class Cause(Record, frozen=True):
     rank: int | None = None
     pod: str = ""
     node: str = ""
+    container: str = ""
+    """The one that failed the pod."""
     exit_code: int | None = None
     signal: str = ""
     error: str = ""

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from torchrelay.model.failure import Failure
 from torchrelay.model.indexes import parse_indexes
 from torchrelay.model.kubedl import Checkpoint
 from torchrelay.model.meta import Record
@@ -62,6 +63,7 @@ class JobStatus(Record, frozen=True):
     retries: Retries = Retries()
     dismissed_pods: tuple[str, ...] = ()
     """Pods on their way out, by the start of their UID. How they end no longer affects the job."""
+    failure: Failure | None = None
     supervision: Supervision | None = None
     checkpoint: Checkpoint | None = None
     model_output_node: str = ""

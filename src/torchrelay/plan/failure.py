@@ -3,8 +3,12 @@
 from datetime import timedelta
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from torchrelay.dialects.kubedl.names import ANNOTATION_LAST_FAILOVER
+from torchrelay.model import failure as reasons
 from torchrelay.model import pod as phases
+from torchrelay.model.failure import Failure
 from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import FAILED, NORMAL, RESTARTING, WARNING, Retries
@@ -24,8 +28,12 @@ class _Loss(NamedTuple):
         ending = self.pod.exit_of(MAIN_CONTAINER) if self.pod else None
         return (ending.exit_code or None) if ending else None  # A lost pod's 0 is only an answer to SIGTERM.
 
+    @property
+    def failure(self) -> Failure:
+        return of_pod(self.pod) if self.pod else _deletion(self.replica.name)
+
     def __str__(self) -> str:
-        return describe(self.pod) if self.pod else f"pod {self.replica.name} was deleted"
+        return self.failure.message
 
 
 def conclude(draft: Draft, vanished: list[Replica]) -> bool:
@@ -44,11 +52,13 @@ def conclude(draft: Draft, vanished: list[Replica]) -> bool:
     for loss in losses:
         policy = loss.replica.role.restart_policy
         if not (fails_over(policy, loss.pod) if kubedl else is_replaceable(policy, loss.exit_code)):
-            return fail(draft, str(loss), WARNING if policy == "ExitCode" else NORMAL)
+            return fail(draft, loss.failure, WARNING if policy == "ExitCode" else NORMAL)
     if cause := _past_backoff_limit(draft):
-        return fail(draft, f"{cause}; {losses[0]}" if losses else cause)
-    if cause := overrun(draft):
-        return fail(draft, cause)
+        last = losses[0].failure if losses else Failure("", "")
+        message = f"{cause}; {last.message}" if losses else cause
+        return fail(draft, replace(last, reason=reasons.BACKOFF_LIMIT_EXCEEDED, message=message))
+    if late := overrun(draft):
+        return fail(draft, late)
 
     for loss in losses:
         if loss.pod:
@@ -76,22 +86,33 @@ def _is_left_to_ai_master(draft: Draft, loss: _Loss, *, monitored: bool) -> bool
     return monitored
 
 
-def fail(draft: Draft, cause: str, event_type: str = NORMAL) -> bool:
-    draft.announce(FAILED, f"PyTorchJob {draft.job.name} has failed: {cause}.", event_type)
+def fail(draft: Draft, failure: Failure, event_type: str = NORMAL) -> bool:
+    if not draft.status.finished:
+        draft.update(failure=failure)
+    draft.announce(FAILED, f"PyTorchJob {draft.job.name} has failed: {failure.message}.", event_type)
     return True
 
 
-def describe(pod: Pod) -> str:
+def of_pod(pod: Pod) -> Failure:
+    """Return what has become of a pod that is lost."""
     if pod.metadata.deleting:
-        return f"pod {pod.name} was deleted"
+        return _deletion(pod.name)
     for container in sorted(pod.containers, key=lambda each: each.name != MAIN_CONTAINER):
         if (ending := container.state.terminated) and ending.exit_code and not pod.status.reason:
             who = f"pod {pod.name}" + (
                 "" if container.name == MAIN_CONTAINER else f", container {container.name},"
             )
-            return f"{who} exited with code {ending.exit_code}{_detail(ending.reason, ending.message)}"
+            message = f"{who} exited with code {ending.exit_code}{_detail(ending.reason, ending.message)}"
+            return Failure(
+                reasons.POD_FAILED, message, pod.name, container.name, ending.exit_code, ending.reason
+            )
     outcome = "was ended by its node" if pod.phase == phases.SUCCEEDED else "failed"
-    return f"pod {pod.name} {outcome}{_detail(pod.status.reason, pod.status.message)}"
+    message = f"pod {pod.name} {outcome}{_detail(pod.status.reason, pod.status.message)}"
+    return Failure(reasons.POD_FAILED, message, pod.name, pod_reason=pod.status.reason)
+
+
+def _deletion(pod: str) -> Failure:
+    return Failure(reasons.POD_FAILED, f"pod {pod} was deleted", pod, pod_reason=reasons.POD_DELETED)
 
 
 def _detail(reason: str, message: str) -> str:
@@ -138,8 +159,8 @@ def _past_backoff_limit(draft: Draft) -> str | None:
     )
 
 
-def overrun(draft: Draft) -> str | None:
+def overrun(draft: Draft) -> Failure | None:
     seconds, started = draft.job.policy.active_deadline_seconds, draft.status.start_time
     if seconds is None or started is None or not draft.due(started + timedelta(seconds=seconds)):
         return None
-    return f"it ran past its deadline of {seconds} s"
+    return Failure(reasons.DEADLINE_EXCEEDED, f"it ran past its deadline of {seconds} s")

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torchrelay.dialects.naming import NAMES
 from torchrelay.model import pod as phases
 from torchrelay.model import supervision as kinds
+from torchrelay.model.failure import STOPPED, Failure
 from torchrelay.model.job import Job
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import CREATED, FAILED, WARNING, JobStatus
@@ -96,7 +97,8 @@ def abort(job: Job, cause: str, now: datetime) -> JobStatus:
     reason = NAMES[job.api_version].condition_reason(FAILED)
     status = conditions.enter(job.status, FAILED, f"PyTorchJob {job.name} was stopped: {cause}.", now, reason)
     idle = {name: counts.idle() for name, counts in status.replica_statuses.items()}
-    return replace(status, replica_statuses=idle)
+    recorded = job.status.failure if job.status.finished else Failure(STOPPED, cause)
+    return replace(status, replica_statuses=idle, failure=recorded)
 
 
 def _advance(draft: Draft) -> None:

@@ -100,6 +100,19 @@ def test_status_holds_the_end_of_the_traceback_and_stays_small():
     assert len(repr(world.state.history)) < 10_000
 
 
+@pytest.mark.parametrize(("retry", "reason"), [(0, "Fault"), (1, "RetriesUsedUp")])
+def test_a_failed_job_has_a_reason_code(retry, reason):
+    world = training(retry=retry)
+    for _ in range(retry + 1):
+        assert world.status.failure is None
+        world.end_rank(1, exit_code=3)
+        world.settle(3)
+    assert (world.status.failure.reason, world.status.failure.message in world.status.current.message) == (
+        reason,
+        True,
+    )
+
+
 def test_a_container_that_ended_oom_killed_is_the_cause():
     world = training()
     world.end_rank(0, **echo)

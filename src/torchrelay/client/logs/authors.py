@@ -1,11 +1,11 @@
 """Work out who wrote each line of one pod's log. `wire.bylines` has the rules."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
 from itertools import chain, takewhile
 from typing import NamedTuple
 
+from torchrelay.client.logs.pieces import pieces_of
 from torchrelay.wire.bylines import MAX_CLAIMED_LINES, SETTLE_SECONDS, Author, Claim, Lead, checksum
 
 DOUBTFUL_LINES = 2 * MAX_CLAIMED_LINES
@@ -14,7 +14,6 @@ DOUBTFUL_LINES = 2 * MAX_CLAIMED_LINES
 _MAX_PREVIEW = 50_000
 _MAX_PREVIEW_BYTES = 12 << 20
 _NOBODY = Author(0)
-_RESTART = re.compile(rb"torchrelay: attempt (\d{1,9}) starts")
 
 
 class Entry(NamedTuple):
@@ -43,8 +42,6 @@ class Authors:
         self._lead: Credit | None = None
         self._claims: dict[int, Claim] = {}
         self._doubts = 0
-        self._announced: int | None = None
-        """The attempt, by an older agent's words."""
 
     @property
     def awaits_claimed_lines(self) -> bool:
@@ -70,14 +67,12 @@ class Authors:
             self._lead, self.has_lead, self.has_beginning = _credit(before or _NOBODY), True, before is None
             if before and any(isinstance(each.byline, Claim) for each in seen):
                 self._doubts = DOUBTFUL_LINES
-        elif restart := next(filter(None, (_RESTART.search(each.text) for each in seen)), None):
-            self._announced = int(restart[1]) - 1
         return chain(seen, rest)
 
     def credit(self, entry: Entry) -> Credit:
         """For its text. Call it for every entry, in order."""
         self._doubts -= 1
-        credit = (self._claims and entry.text and self._claimant(entry.text)) or self._unclaimed(entry.text)
+        credit = (self._claims and entry.text and self._claimant(entry.text)) or self._unclaimed()
         if isinstance(entry.byline, Lead):
             self._lead = _credit(entry.byline.author)
         elif entry.byline:
@@ -98,14 +93,24 @@ class Authors:
             return _credit(author)
         return None
 
-    def _unclaimed(self, text: bytes) -> Credit:
+    def _unclaimed(self) -> Credit:
         if self._lead:
             return self._lead._replace(ranks=range(0)) if self._doubts >= 0 else self._lead
-        if restart := _RESTART.search(text):
-            self._announced = int(restart[1])
-            return Credit(self._announced, range(0))
-        place = self._place()
-        return place if self._announced is None else place._replace(attempt=self._announced)
+        return self._place()
+
+
+def since_attempt(log: bytes, attempt: int) -> bytes:
+    """Return a timestamped log without its markers, and without what earlier attempts' ranks wrote."""
+    pieces = list(chain.from_iterable(pieces_of([log], stamped=True)))
+    authors = Authors(lambda: Credit(attempt, range(0)))
+    # Equal times make the preview read to the end.
+    entries = authors.preview(Entry(datetime.min, each.text, each.byline) for each in pieces)
+    parts, starts_line = [], True
+    for piece, credit in zip(pieces, map(authors.credit, entries), strict=True):
+        if piece.text and not (credit.ranks and credit.attempt < attempt):
+            parts.append(piece.stamp + piece.text if starts_line else piece.text)
+            starts_line = piece.text.endswith(b"\n")
+    return b"".join(parts)
 
 
 def _credit(author: Author) -> Credit:

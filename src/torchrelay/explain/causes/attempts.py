@@ -54,7 +54,7 @@ def fault(facts: Facts, cause: Cause, story: str) -> Finding:
         finding = Finding(kinds.DIVERGED, story, (kept,), AFTER_DIVERGENCE, logs)
     elif cause.kind == causes.OUT_OF_MEMORY:
         finding = containers.headed(symptoms.out_of_memory(facts), story)
-    elif f"container {SYNC_CONTAINER} " in cause.message:
+    elif cause.container == SYNC_CONTAINER:
         finding = containers.headed(containers.failed_sync(facts), story)
     elif known := symptoms.recognise(facts, cause.signal, tail, cause.traceback, cause.error):
         finding = containers.headed(known, story)
@@ -67,7 +67,7 @@ def fault(facts: Facts, cause: Cause, story: str) -> Finding:
         words = symptoms.last_words(cause.traceback or tail or (facts.log.text if is_its_log else ""))
         finding = Finding(kinds.CRASH, story, words, "read its output, and mend the cause", logs)
     finding = finding._replace(rank=cause.rank, pod=cause.pod, node=cause.node, verdict=kinds.RESTARTING)
-    return finding.with_evidence(_tally(facts, record), _more_retries(facts, story))
+    return finding.with_evidence(_tally(facts, record))
 
 
 def restarting(facts: Facts) -> Finding | None:
@@ -95,12 +95,6 @@ def _logs_command(facts: Facts, cause: Cause) -> tuple[str, ...]:
     if cause.rank is not None and cause.attempt:
         return facts.command("logs", "--rank", str(cause.rank), "--attempt", str(cause.attempt))
     return facts.command("logs", *(("-i", cause.pod) if cause.pod else ()))
-
-
-def _more_retries(facts: Facts, story: str) -> str:
-    if "retries are used up" not in story:
-        return ""
-    return f"If the fault may pass, start it again with a --retry above {facts.job.retry_limit}"
 
 
 def _tally(facts: Facts, record: AttemptRecord | None) -> str:

@@ -1,6 +1,5 @@
 """Nobody acts on the job: it cannot be read, no operator runs, or its agents do not reach it."""
 
-import re
 from datetime import datetime
 
 import msgspec
@@ -11,13 +10,11 @@ from torchrelay.explain.facts import Facts, latest
 from torchrelay.explain.wording import some
 from torchrelay.model.job import Job
 from torchrelay.model.status import RUNNING
+from torchrelay.wire import connection_log
 
 _OPERATOR_SECONDS = 10
 _LEASE_SECONDS = 60
 """Four times its duration, as two clocks are compared."""
-_AGENTS_WORD = re.compile(
-    r"torchrelay: (?:connected to the coordinator|cannot connect to the coordinator at (\S+), [^:]*: (.*))",
-)
 _DOCTOR = ("torchrelay", "doctor")
 
 
@@ -97,14 +94,13 @@ def abandoned(facts: Facts) -> Finding | None:
 
 def unreachable(facts: Facts) -> Finding | None:
     """For a job that is not training. Its agents say so at once, and the operator after a minute."""
-    pod, said = facts.suspect, _AGENTS_WORD.findall(facts.log.text)
+    pod, said = facts.suspect, connection_log.last_state(facts.log.text)
     if not facts.job.supervised or pod is None or facts.local:
         return None
     note = latest(facts.job_events, "CoordinatorUnreachable", "AttemptStarted")
-    if said and said[-1][0]:
-        address, error = said[-1]
-        cause = f"its agents cannot reach the coordinator at {address}"
-        evidence = f"Pod {pod.name} on {pod.spec.node_name}: {error}"
+    if said and not said.is_up:
+        cause = f"its agents cannot reach the coordinator at {said.address}"
+        evidence = f"Pod {pod.name} on {pod.spec.node_name}: {said.error}"
     elif not said and note and note.is_warning:
         cause, evidence = "its agents cannot reach the coordinator", note.message
     else:

@@ -1,34 +1,34 @@
 """Why a job has failed. Its status tells the story; the rest says what lay behind it."""
 
-import re
-
 from torchrelay.dialects.arena.marks import SYNC_CONTAINER
 from torchrelay.dialects.naming import NAMES
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import attempts, containers, control, symptoms
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, latest
+from torchrelay.explain.failure import failure_of
+from torchrelay.model import failure as reasons
+from torchrelay.model.failure import Failure
 
 _ROUTINE = ("PodReplaced", "PyTorchJobFailed", "JobFailed")
 
 
 def failed(facts: Facts) -> Finding:
-    condition = facts.job.status.current
-    message = condition.message if condition else ""
-    told = re.fullmatch(r"(?s)PyTorchJob \S+ (has failed|was stopped): (.*?)\.?", message)
-    story = told[2] if told else message.removesuffix(".") or "its status gives no reason"
+    condition, failure = facts.job.status.current, failure_of(facts.job.status)
+    story, cause = failure.message, facts.state.last_cause
     is_invalid = condition and condition.reason == NAMES[facts.job.api_version].INVALID_REASON
-    if is_invalid and not told and (finding := control.invalid(facts, story)):
+    if is_invalid and not failure.reason and (finding := control.invalid(facts, story)):
         return finding
-    if told and told[1] == "was stopped":
+    if failure.reason == reasons.STOPPED:
         return Finding(kinds.STOPPED, f"it was stopped: {story}", (), "start it again; its output is kept")
-    if story.startswith("it ran past its deadline") or "than specified deadline" in story:
+    if failure.reason == reasons.DEADLINE_EXCEEDED:
         return _deadline(facts, story)
-    cause = facts.state.last_cause
-    if cause and cause.message in message:
-        return attempts.fault(facts, cause, story)
+    if cause and failure.is_last_cause:
+        more = f"If the fault may pass, start it again with a --retry above {facts.job.retry_limit}"
+        is_spent = failure.reason == reasons.RETRIES_USED_UP
+        return attempts.fault(facts, cause, story).with_evidence(more if is_spent else "")
     finding = containers.failure(facts, facts.suspect, story) if facts.suspect else None
-    return finding or _without_pod(facts, story)
+    return finding or _without_pod(facts, failure)
 
 
 def _deadline(facts: Facts, story: str) -> Finding:
@@ -46,21 +46,21 @@ def _deadline(facts: Facts, story: str) -> Finding:
     return Finding(kinds.DEADLINE, story, evidence, advice)
 
 
-def _without_pod(facts: Facts, story: str) -> Finding:
+def _without_pod(facts: Facts, failure: Failure) -> Finding:
     """What the operator repeated on the job outlives the pod, for as long as events do."""
     note = latest(facts.job_events, "OOMKilled", "Error", "CrashLoopBackOff")
-    evidence = note.message if note else ""
-    if story.endswith("was deleted"):
+    story, evidence = failure.message, note.message if note else ""
+    if failure.pod_reason == reasons.POD_DELETED:
         cause = f"{story}, by a person, by a drain or with its node"
         return Finding(kinds.EVICTED, cause, (containers.SUPERVISE,), "start it again")
-    if "OOMKilled" in story or (note and note.reason == "OOMKilled"):
+    if failure.pod_reason == "OOMKilled" or (note and note.reason == "OOMKilled"):
         finding = containers.headed(symptoms.out_of_memory(facts), story)
-    elif f"container {SYNC_CONTAINER}" in story + evidence:
+    elif failure.container == SYNC_CONTAINER or f"container {SYNC_CONTAINER}" in evidence:
         finding = containers.headed(containers.failed_sync(facts), story)
-    elif "(Evicted" in story:
+    elif failure.pod_reason == "Evicted":
         finding = Finding(kinds.EVICTED, story, (containers.SUPERVISE,), "start it again")
     else:
         advice = "start it again with --clean-task-policy None, which keeps the pods and their logs"
-        is_crash = "exited with code" in story or "backoff limit" in story
+        is_crash = failure.exit_code is not None or failure.reason == reasons.BACKOFF_LIMIT_EXCEEDED
         finding = Finding(kinds.CRASH if is_crash else kinds.UNKNOWN, story, (), advice)
     return finding.with_evidence(evidence)

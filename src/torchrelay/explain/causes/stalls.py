@@ -42,8 +42,7 @@ def stalled(facts: Facts) -> Finding | None:
     if attempt is None or not is_stalled(facts):
         return None
     pause = _pause(facts, facts.ago(attempt.stalled_since))
-    output = facts.log.text.rpartition(f"torchrelay: attempt {attempt.number} starts")[2]
-    if known := symptoms.shared_memory(facts, output):
+    if known := symptoms.shared_memory(facts, facts.log.text):
         return containers.headed(known, f"there has been {pause}")
 
     limit = facts.job.options.hang_after

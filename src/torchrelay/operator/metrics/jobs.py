@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from torchrelay.explain.failure import failure_of
 from torchrelay.model.job import Job
 from torchrelay.model.status import FAILED
 from torchrelay.model.supervision import Supervision
@@ -108,5 +109,5 @@ def _failure_of(job: Job) -> _Failure | None:
         return None
     last = status.supervision.last_cause if status.supervision else None
     # The last setback may be long past, as when a deadline ends a job that waits.
-    cause = last.kind if last and last.message in status.current.message else status.current.reason
+    cause = last.kind if last and failure_of(status).is_last_cause else status.current.reason
     return _Failure(status.finished_at, job.namespace, job.name, cause)

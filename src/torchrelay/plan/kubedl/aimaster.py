@@ -30,7 +30,7 @@ def oversee(draft: Draft) -> None:
         if pod.phase == phases.SUCCEEDED:
             draft.announce(SUCCEEDED, f"PyTorchJob {job.name} has succeeded.")
         elif pod.phase == phases.FAILED:
-            failure.fail(draft, failure.describe(pod), WARNING)
+            failure.fail(draft, failure.of_pod(pod), WARNING)
     if job.annotations.get(names.ANNOTATION_AI_MASTER) != "ready":
         draft.held_roles.update(job.roles)
         message = "The trainers wait until the job has the annotation 'aimaster: ready'."

@@ -36,7 +36,7 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
         draft.announce(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")
         return
     if overrun := failure.overrun(draft):
-        attempts.stop(group, Cause(kind=kinds.DEADLINE, message=overrun))
+        attempts.stop(group, Cause(kind=kinds.DEADLINE, message=overrun.message))
         failure.fail(draft, overrun)
         return
     for policy in (watch, stalls.notice, pods.dismiss_unfit, assembly.assemble):

@@ -87,7 +87,7 @@ def _failure(pod: Pod) -> Cause:
             return of_pod(kinds.SETUP_FAILED, pod, what, exit_code=ending.exit_code)
         who = "its agent" if container.name == MAIN_CONTAINER else f"container {container.name}"
         what = f"failed: {who} exited with code {ending.exit_code}{_detail(ending.message)}"
-        return of_pod(kinds.POD_FAILED, pod, what, exit_code=ending.exit_code)
+        return of_pod(kinds.POD_FAILED, pod, what, container=container.name, exit_code=ending.exit_code)
     return of_pod(kinds.POD_FAILED, pod, f"failed{_detail(pod.status.message)}")
 
 

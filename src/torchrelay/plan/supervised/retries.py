@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from torchrelay.model import supervision as kinds
+from torchrelay.model.failure import FAULT, RETRIES_USED_UP, Failure
 from torchrelay.model.status import RESTARTING, WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
@@ -27,7 +28,7 @@ def after_attempt(group: Group, cause: Cause) -> None:
     if has_saved or (advanced and progress.seconds_made(group) >= _FORGIVING_SECONDS):
         group.update(node_faults=0)
     if previous and _will_recur(group, previous, cause):
-        failure.fail(group.draft, f"{cause.message}, twice running at {cause.place}", WARNING)
+        _fail(group, f"{cause.message}, twice running at {cause.place}")
     elif cause.kind == kinds.DIVERGED:
         _after_divergence(group, cause)
     elif cause.kind not in causes.PLANNED:
@@ -74,7 +75,7 @@ def _after_divergence(group: Group, cause: Cause) -> None:
     group.update(diverged_after=saved)
     if before is not None and saved <= before:
         origin = f"from the checkpoint of step {saved}" if saved else "before its first checkpoint"
-        failure.fail(group.draft, f"{cause.message}, for the second time {origin}", WARNING)
+        _fail(group, f"{cause.message}, for the second time {origin}")
     else:
         _restart(group, cause, charged=True)
 
@@ -85,7 +86,7 @@ def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float
         group.update(node_faults=group.state.node_faults + 1)
     if charged and used >= limit:
         spent = f", and its retries are used up ({used} of {limit})" if limit else ""
-        failure.fail(group.draft, cause.message + spent, WARNING)
+        _fail(group, cause.message + spent, RETRIES_USED_UP if limit else FAULT)
         return
     if charged:
         group.update(retries_used=used + 1, progress_seconds=0)
@@ -98,6 +99,10 @@ def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float
     group.draft.restate(RESTARTING, message)
     subject = f"{cause.attempt}/{group.state.pod_round}"
     group.draft.tell(WARNING, cause.kind, message, subject)
+
+
+def _fail(group: Group, message: str, reason: str = FAULT) -> None:
+    failure.fail(group.draft, Failure(reason, message), WARNING)
 
 
 def _will_recur(group: Group, previous: Cause, cause: Cause) -> bool:
