@@ -1,8 +1,11 @@
 """The checks. Each raises `Failed` or returns what it saw. They judge outcomes, and only report times."""
 
+import json
+import pickle
 import statistics
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpu_check.jobs import Event, Job, expect
@@ -87,6 +90,20 @@ def stacks(job: Job) -> str:
     return "showed a rank that waits for its device, which then finished"
 
 
+def flight_recorder(job: Job) -> str:
+    job.start("hang.py", hang_after="5s")
+    job.wait_for("reduced")
+    [rank] = json.loads(job.command("stacks", "-o", "json"))
+    expect(rank["collectives"] == {"0": 2}, f"two collectives were counted as {rank['collectives']}")
+    (job.directory / "release").touch()
+    _expect_causes(job.finish(), "Hang")
+    dump = Path(job.environment["TORCH_FR_DUMP_TEMP_FILE"] + "0")
+    expect(dump.exists(), f"{dump} was not saved before the kill")
+    calls = [each["profiling_name"] for each in pickle.loads(dump.read_bytes())["entries"]]
+    expect(calls == [f"{'nccl' if job.on_gpu else 'gloo'}:all_reduce"] * 2, f"the dump holds {calls}")
+    return "counted a rank's collectives, and saved them before it was killed for a hang"
+
+
 CHECKS = (
     Check("warm-start", warm_start),
     Check("memory", memory),
@@ -95,6 +112,7 @@ CHECKS = (
     Check("lightning", partial(resumption, "with_lightning.py"), ("lightning",)),
     Check("device-assert", device_assert),
     Check("stacks", stacks),
+    Check("hang", flight_recorder),
     Check("timeout", collective_timeout),  # Last, since it kills a rank whose kernel is still running.
 )
 

@@ -38,8 +38,9 @@ class Job:
     def on_gpu(self) -> bool:
         return self.environment["GPU_CHECK_DEVICE"] == "cuda"
 
-    def start(self, script: str, *arguments: str, ranks: int = 1) -> None:
+    def start(self, script: str, *arguments: str, ranks: int = 1, hang_after: str = "") -> None:
         flags = [f"--name={self.name}", f"--nproc-per-node={ranks}", "--retry=5", "--detach"]
+        flags += [f"--hang-after={hang_after}"] if hang_after else []
         self._torchrelay("run", *flags, str(_SCRIPTS / script), *arguments)
 
     def command(self, verb: str, *flags: str) -> str:
