@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.agent.harness import IDLE, PYTHON, is_alive, wait_for, write
+from tests.agent.harness import IDLE, PYTHON, TORCH_PYTHON, is_alive, wait_for, write
 from torchrelay.agent.command import understand
 from torchrelay.agent.starter import Starter
 from torchrelay.wire import bundle
@@ -120,6 +120,31 @@ def test_in_doubt_ranks_start_cold_and_the_report_says_why(pod, installed, libra
     agent = pod([PYTHON, "train.py"], {"train.py": "import lib", **files}, env=env)
     agent.run()
     assert reason in agent.report.cold_reason
+
+
+@pytest.mark.parametrize(("module", "first"), [("random", "0.84442"), ("numpy.random", "0.54881")])
+def test_a_seed_that_a_library_sets_at_import_holds(pod, installed, module, first):
+    env = installed({"lib.py": f"import {module} as rng\nrng.seed(0)"})
+    agent = pod(
+        [TORCH_PYTHON, "train.py"], {"train.py": "import lib\nprint(f'{lib.rng.random():.5f}')"}, env=env
+    )
+    assert agent.run(lines=1) == [first]
+    assert "an import seeds" in agent.report.cold_reason
+
+
+def test_a_librarys_own_generators_differ_by_rank_unless_it_seeded_them(pod, installed):
+    library = """
+        import random, numpy.random as np
+        free = random, random.Random(), np, np.default_rng(), np.RandomState()
+        seeded = random.Random(1), np.default_rng(1), np.RandomState(1)
+    """
+    text = "import lib\nprint(*(each.random() for each in (*lib.free, *lib.seeded)))"
+    agent = pod(
+        [TORCH_PYTHON, "train.py"], {"train.py": text}, env=installed({"lib.py": library}), nproc_per_node="2"
+    )
+    first, second = (line.split() for line in agent.run(lines=2, world_size=2))
+    assert [a == b for a, b in zip(first, second, strict=True)] == [False] * 5 + [True] * 3
+    assert agent.report.cold_reason == ""
 
 
 def test_a_variable_that_is_set_after_torch_is_imported_still_reaches_its_lazy_parts(pod, installed):

@@ -66,6 +66,23 @@ def test_git_code_is_at_its_absolute_and_its_relative_path_in_every_pod(place, t
     assert place.arena("logs", "train", "-i", "worker-0").stdout == "topic 1 3\n" * 2
 
 
+def test_a_later_pod_gets_the_commit_that_the_first_one_got(place, tmp_path):
+    repository, seen = tmp_path / "git/app.git", place.folder / "seen"
+    commit(repository, {"version": "first\n"})
+    with git_daemon(place.host, tmp_path / "git") as address:
+        sync = ["--sync-mode=git", f"--sync-source=git://{address}/app.git", "--env=GIT_SYNC_DEPTH=1"]
+        script = f"cat code/app/version >>{seen}; trap exit TERM; sleep 600 & wait"
+        place.submit(*sync, f"--data-dir={place.folder}", script)
+        until(lambda: place.lines("seen"))
+        place.until_state("Running")
+        commit(repository, {"version": "second\n"})
+        place.cli("suspend", "train")
+        place.until_pods({})
+        place.cli("resume", "train")
+        until(lambda: len(place.lines("seen")) == 2)
+    assert place.lines("seen") == ["first", "first"]
+
+
 def test_a_failed_sync_fails_the_job_and_logs_shows_why(place):
     place.submit("--sync-mode=git", f"--sync-source=/missing/$(touch {place.folder}/pwned); x", "true")
     assert "container init-code" in place.arena("wait", "train", code=1).stderr

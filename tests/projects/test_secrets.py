@@ -6,6 +6,8 @@ import json
 import pytest
 
 from tests.arena.test_builder import BASE, built
+from tests.supervised.training import python_role, supervised
+from tests.support.manifests import job
 from torchrelay import InvalidArguments
 from torchrelay.agent.secrets import Secrets
 
@@ -46,6 +48,24 @@ def test_a_secrets_value_appears_nowhere_not_even_when_the_script_raises_it(clus
         cluster.operator.log.read_text(),
     ]
     assert [value for value in VALUES.values() if value in "".join(seen)] == []
+
+
+def test_so_it_is_with_a_manifests_secrets(cluster):
+    for name, key in (("whole", "WHOLE"), ("one", "ONE"), ("keys", "file")):
+        cluster.kubectl("create", "secret", "generic", name, f"--from-literal={key}={VALUES[key]}")
+    (script := cluster.folder / "train.py").write_text(SCRIPT)
+    one = {"name": "ONE", "valueFrom": {"secretKeyRef": {"name": "one", "key": "ONE"}}}
+    role = python_role(cluster, script, env=[one], envFrom=[{"secretRef": {"name": "whole"}}])
+    spec = role["template"]["spec"]
+    spec["volumes"].append({"name": "keys", "projected": {"sources": [{"secret": {"name": "keys"}}]}})
+    spec["containers"][0]["volumeMounts"].append(
+        {"name": "keys", "mountPath": "/keys/file", "subPath": "file"}
+    )
+    cluster.apply(job(worker=role, annotations=supervised()))
+    cluster.cli("wait", "train")
+    assert "refused: ['***', '***', '***']" in cluster.job().supervision.last_cause.message
+    stored = json.dumps(cluster.objects("pytorchjobs,events"))
+    assert [value for value in VALUES.values() if value in stored] == []
 
 
 @pytest.mark.parametrize(

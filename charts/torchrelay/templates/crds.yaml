@@ -4495,6 +4495,9 @@ spec:
                 required:
                 - reason
                 - message
+              codeCommit:
+                type: string
+                description: The commit that the first git sync fetched, and that later pods get too.
               supervision:
                 type: object
                 description: A supervised job's attempts.
@@ -9335,6 +9338,9 @@ spec:
                 required:
                 - reason
                 - message
+              codeCommit:
+                type: string
+                description: The commit that the first git sync fetched, and that later pods get too.
               supervision:
                 type: object
                 description: A supervised job's attempts.

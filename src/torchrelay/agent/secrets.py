@@ -88,10 +88,10 @@ def _without_opening(text: str, forms: Iterable[str]) -> str:
     return text[:end] + _MASK if end < len(text) else text
 
 
-def _contents(folder: Path) -> list[str]:
+def _contents(mount: Path) -> list[str]:
     found = []
     with suppress(OSError):
-        for file in folder.iterdir():
+        for file in mount.iterdir() if mount.is_dir() else [mount]:
             with suppress(OSError):
                 if file.is_file() and file.stat().st_size <= _LARGEST_FILE_BYTES:
                     found.append(file.read_text(errors="replace"))

@@ -41,6 +41,7 @@ class BuiltJob:
         manifest = job_manifest(
             arguments, user=user, default_pull_secrets=default_pull_secrets, token=os.urandom(5).hex()
         )
+        # The planner names a job's secrets too, but an operator that is not yet upgraded does not.
         for role in manifest["spec"]["pytorchReplicaSpecs"].values() if arguments.supervised else ():
             [trainer] = role["template"]["spec"]["containers"]
             if whole := [each for each in trainer.get("envFrom", ()) if "prefix" not in each]:

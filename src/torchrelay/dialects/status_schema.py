@@ -203,6 +203,7 @@ STATUS = fields(
         ),
         "dismissedPods": list_of("Pods being removed, whose end changes nothing.", text("A UID prefix.")),
         "failure": _FAILURE,
+        "codeCommit": text("The commit that the first git sync fetched, and that later pods get too."),
         "supervision": _SUPERVISION,
     },
 )

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timezone
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -120,13 +121,13 @@ class LocalPod:
             owner = self._metadata.controller
             assert owner
             self._current = Container(
-                self._starts[name], log=log, owner=f"{owner.uid}/{self._metadata.uid}", lock=self._lock
+                self._start_of(name), log=log, owner=f"{owner.uid}/{self._metadata.uid}", lock=self._lock
             )
             self._report(name, restarts, running=model.Started(started_at=_now()))
             ended = await self._current.run()
             Segments(self._folder.scratch(self._metadata.name)).remove_all()  # A killed agent has not.
             reason = "Error" if ended.exit_code else "Completed"
-            message = ended.detail or self._termination_log()
+            message = ended.detail or self._termination_log(name)
             ending = model.Terminated(
                 exit_code=ended.exit_code, reason=reason, message=message, finished_at=_now()
             )
@@ -145,9 +146,23 @@ class LocalPod:
             self._report(name, restarts, terminated=ending)
             return ended.exit_code == 0
 
-    def _termination_log(self) -> str:
+    def _start_of(self, name: str) -> Start:
+        """An init container is told of a file that stands in for /dev/termination-log."""
+        start, file = self._starts[name], self._termination_file(name)
+        if name == MAIN_CONTAINER:
+            return start
+        with suppress(OSError):  # On a full disk it goes without.
+            file.write_bytes(b"")
+        return start._replace(env=start.env | {"TORCHRELAY_TERMINATION_LOG": str(file)})
+
+    def _termination_file(self, name: str) -> Path:
+        if name == MAIN_CONTAINER:
+            return self._folder.scratch(self._metadata.name) / TERMINATION_FILE
+        return self._folder.volumes / f"{self._metadata.name}.{TERMINATION_FILE}"
+
+    def _termination_log(self, name: str) -> str:
         try:
-            return (self._folder.scratch(self._metadata.name) / TERMINATION_FILE).read_text(errors="replace")
+            return self._termination_file(name).read_text(errors="replace")
         except OSError:
             return ""
 

@@ -67,6 +67,8 @@ class JobStatus(Record, frozen=True):
     supervision: Supervision | None = None
     checkpoint: Checkpoint | None = None
     model_output_node: str = ""
+    code_commit: str = ""
+    """What the first git sync fetched."""
 
     def holds(self, condition_type: str) -> bool:
         return any(each.type == condition_type and each.status == "True" for each in self.conditions)

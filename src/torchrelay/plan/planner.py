@@ -18,6 +18,7 @@ from torchrelay.plan import (
     adoption,
     autoscaling,
     cleanup,
+    code_sync,
     conditions,
     failure,
     gang,
@@ -44,6 +45,7 @@ def plan(job: Job, observed: Observed, now: datetime, site: Site = CLUSTER) -> P
     draft = Draft(job, observed, now, site)
     draft.enter(CREATED, f"PyTorchJob {job.name} is created.")
     handshake.observe(draft)
+    code_sync.record_commit(draft)
     gang.admit(draft)
     isolation.converge(draft)
     if job.supervised:

@@ -16,7 +16,7 @@ from torchrelay.agent import processes
 from torchrelay.agent.rank import Program, RankFolder
 from torchrelay.agent.rank.cold import report_uncaught_exceptions
 from torchrelay.agent.rank.watch import Watch
-from torchrelay.agent.warm import places, ranked, temporary_directories
+from torchrelay.agent.warm import generators, places, ranked, temporary_directories
 from torchrelay.agent.warm.teardown import Teardown
 from torchrelay.wire.board import BOARD_VARIABLE
 
@@ -33,7 +33,7 @@ def become_rank(
         file = os.open(pipe, os.O_WRONLY)
         os.dup2(file, stream)
         os.close(file)
-    _reseed()
+    generators.reseed()
     ranked.refresh()
     temporary_directories.create()
     watch = Watch()
@@ -52,14 +52,6 @@ def _run_to_its_end(program: Program, watch: Watch) -> int:
         return _exit_code(request)
     watch.report_exception(error)
     return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-
-
-def _reseed() -> None:
-    """`random` does so by itself, and CUDA's generators do not exist yet."""
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
 
 
 def _replace_main(program: Program, words: list[str], arguments: list[str]) -> None:

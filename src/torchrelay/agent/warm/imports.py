@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Callable, Iterator
 
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program, modules
-from torchrelay.agent.warm import MustStartCold, first_use, places, ranked, temporary_directories
+from torchrelay.agent.warm import MustStartCold, first_use, generators, places, ranked, temporary_directories
 from torchrelay.agent.warm.scan import Import, Scan
 
 _FORK_SAFE_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -26,7 +26,7 @@ class Imports:
         if findings.early_write:
             raise MustStartCold(f"{findings.early_write} sets the environment before torch is imported")
         self._refuse_shadows()
-        with temporary_directories.deferred(), _watching_environment() as reads:
+        with generators.watched(), temporary_directories.deferred(), _watching_environment() as reads:
             for each in findings.leading:
                 self._make(each)
             leading_reads = len(reads)

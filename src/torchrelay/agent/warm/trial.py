@@ -16,8 +16,6 @@ from torchrelay.agent.warm import MustStartCold
 _TRIAL_SECONDS = 5
 _CUDA_IN_USE = "an import initialises CUDA, which a fork cannot use"
 _FINE = "fine"
-_CHOSEN_SEEDS = range(2**24)
-"""torch's own is either random in 64 bits, or a larger constant."""
 _REMOVALS = ("os.remove", "os.rmdir", "os.rename", "os.truncate", "shutil.rmtree")
 _OUTWARD_EVENTS = {*_REMOVALS, "os.kill", "os.killpg", "os.system", "subprocess.Popen", "socket.connect"}
 
@@ -25,8 +23,6 @@ _OUTWARD_EVENTS = {*_REMOVALS, "os.kill", "os.killpg", "os.system", "subprocess.
 def prove_forks_work() -> None:
     if _has_initialised_cuda():
         raise MustStartCold(_CUDA_IN_USE)
-    if (torch := sys.modules.get("torch")) and torch.initial_seed() in _CHOSEN_SEEDS:
-        raise MustStartCold("an import seeds torch, which a fork would undo")
     if threading := sys.modules.get("threading"):
         for thread in threading.enumerate():
             if thread is not threading.main_thread():

@@ -3,7 +3,7 @@ set -eu
 unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
 export GIT_TERMINAL_PROMPT=0
 target=$GIT_SYNC_ROOT/$GIT_SYNC_DEST
-revision=${GIT_SYNC_REV:-HEAD}
+revision=${GIT_SYNC_PINNED:-${GIT_SYNC_REV:-HEAD}}
 depth=${GIT_SYNC_DEPTH:-0}
 
 if [ "${GIT_SYNC_SSH:-}" = true ]; then
@@ -54,4 +54,7 @@ until fetch "$@"; do
   sleep "${GIT_SYNC_WAIT:-1}"
 done
 [ -z "${GIT_SYNC_PERMISSIONS:-}" ] || chmod -R -- "$GIT_SYNC_PERMISSIONS" "$target"
+# The operator reads this, and gives it to the job's later pods as GIT_SYNC_PINNED.
+report=${TORCHRELAY_TERMINATION_LOG:-/dev/termination-log}
+[ ! -w "$report" ] || git -C "$target" --no-pager log -1 --format='commit %H' >"$report"
 git -C "$target" --no-pager log -1 --format='Synced %H: %s'

@@ -5,9 +5,11 @@ from torchrelay.dialects.naming import NAMES
 from torchrelay.dialects.text import literal
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
+from torchrelay.plan import code_sync
 from torchrelay.plan.objects import affinity, gang, kubedl, kubeflow
 from torchrelay.plan.objects.helpers import SYNC_CONTAINERS, as_helper
 from torchrelay.plan.objects.owned import LOOPBACK, owned_metadata
+from torchrelay.plan.objects.secrets import naming_its_secrets
 from torchrelay.plan.objects.supervised import supervised_spec, supervision_labels
 from torchrelay.plan.restarts import pod_restart_policy
 from torchrelay.plan.types import CLUSTER, NO_BANS, NodeBans, Site
@@ -34,7 +36,7 @@ def render_pod(
     if role.name in job.roles:
         main_name = role.main_container["name"]
         spec["containers"] = [
-            _with_identity(job, each) if each["name"] == main_name else each for each in spec["containers"]
+            _as_trainer(job, each, spec) if each["name"] == main_name else each for each in spec["containers"]
         ]
     if "initContainers" in spec and not site.local:
         users = {each["name"] for each in role.pod_spec.get("initContainers", ())} - {*SYNC_CONTAINERS}
@@ -42,12 +44,17 @@ def render_pod(
         spec["initContainers"] = [
             each if each["name"] in users else as_helper(each, role, site) for each in spec["initContainers"]
         ]
+    code_sync.pin_commit(job, spec)
     if site.gang_scheduler:
         gang.enlist(job, site, role, pod)
     if has_agent and not site.local:
         pod["spec"] = supervised_spec(job, role, site, spec)
     affinity.keep_off(pod, bans, is_required=has_agent)
     return pod
+
+
+def _as_trainer(job: Job, container: Manifest, spec: Manifest) -> Manifest:
+    return _with_identity(job, naming_its_secrets(container, spec) if job.supervised else container)
 
 
 def _with_identity(job: Job, container: Manifest) -> Manifest:
