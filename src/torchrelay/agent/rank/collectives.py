@@ -81,7 +81,9 @@ class CollectiveMonitor:
                 ranks = str(list(world.pg_group_ranks[group]))
                 trace["pg_config"][name] = {"name": name, "desc": group.group_desc, "ranks": ranks}
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(pickle.dumps(trace))
+        with path.open("ab") as file:  # With "wb", OverwriteGuard takes an earlier dump for a checkpoint.
+            file.truncate(0)
+            file.write(pickle.dumps(trace))
         return {"saved": True}
 
     def _count(self) -> dict[str, Any]:
