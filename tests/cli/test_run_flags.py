@@ -40,6 +40,8 @@ def test_a_range_of_workers_is_elastic_and_asks_for_the_most():
     worker = spec["pytorchReplicaSpecs"]["Worker"]
     assert (spec["elasticPolicy"], worker["replicas"]) == ({"minReplicas": 2, "maxReplicas": 5}, 5)
     assert worker["template"]["metadata"]["labels"]["pod-group.scheduling.sigs.k8s.io/min-available"] == "2"
+    labels = worker["template"]["metadata"]["labels"]
+    assert labels["scheduling.x-k8s.io/pod-group"] == labels["release"], "the name of the operator's PodGroup"
 
 
 def test_no_retries_can_be_asked_for():

@@ -14,6 +14,7 @@ from torchrelay import plan
 from torchrelay.dialects.manifests import to_job
 from torchrelay.model.companion import Companion
 from torchrelay.model.patch import merge_patch
+from torchrelay.model.pod import PodSpec
 from torchrelay.model.quantity import format_quantity, parse_quantity
 from torchrelay.plan.objects import render_pod, render_tensorboard
 
@@ -243,3 +244,23 @@ def test_the_operators_template_replaces_the_waiter():
 def test_quantities(written, amount, sum_of_two):
     assert parse_quantity(written) == amount
     assert format_quantity(2 * parse_quantity(written)) == sum_of_two
+
+
+@pytest.mark.parametrize(
+    ("policy", "whole", "lacking"),
+    [
+        ({}, {"cpu": "6500m", "nvidia.com/gpu": "1", "memory": "4608Mi"}, {"cpu": "2", "memory": "1536Mi"}),
+        ({"minResources": {"cpu": 5}}, {"cpu": "5"}, {"cpu": "500m"}),
+        ({"minResources": {"cpu": 4}}, {"cpu": "4"}, None),
+    ],
+)
+def test_a_gang_that_volcano_sends_back_to_pending_asks_only_for_what_it_lacks(policy, whole, lacking):
+    manifest, placed = gang_job(**policy), PodSpec(node_name="node")
+    survivors = [replace(pod(name), spec=placed) for name in ("master-0", "worker-0", "worker-1")]
+    pods = [*survivors, replace(pod("worker-2", deleting=True), spec=placed)]
+    [group] = put(decide(manifest, VOLCANO))
+    assert not put(decide(manifest, VOLCANO, group | {"status": {"phase": "Running"}}, pods=pods))
+    [lowered] = put(decide(manifest, VOLCANO, group | {"status": {"phase": "Pending"}}, pods=pods))
+    assert (lowered["spec"]["minMember"], lowered["spec"].get("minResources")) == (4, lacking)
+    [restored] = put(decide(manifest, VOLCANO, lowered | {"status": {"phase": "Inqueue"}}, pods=survivors))
+    assert restored["spec"]["minResources"] == whole

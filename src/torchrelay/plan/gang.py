@@ -1,9 +1,10 @@
 """All of a job's pods are placed, or none. Where that cannot hold, the job says so."""
 
+from torchrelay.model.job import Role
 from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.plan import companions
 from torchrelay.plan.draft import Draft
-from torchrelay.plan.objects.gang import KIND, VOLCANO, gangs, render_pod_group
+from torchrelay.plan.objects.gang import KIND, VOLCANO, Gang, gangs, render_pod_group
 
 _NOT_IN_EFFECT = "GangNotInEffect"
 
@@ -25,8 +26,9 @@ def admit(draft: Draft) -> None:
     found, wanted = companions.existing(draft, KIND), []
     for gang in gangs(job):
         group = found.get(gang.name)
-        wanted.append(render_pod_group(job, draft.site, gang, group.spec.get("queue") if group else None))
         is_queued = group and scheduler == VOLCANO and group.status.get("phase", "") in ("", "Pending")
+        queue, placed = group.spec.get("queue") if group else None, _placed(draft, gang) if is_queued else []
+        wanted.append(render_pod_group(job, draft.site, gang, queue, placed))
         if group is None or group.metadata.deleting or is_queued:
             draft.held_roles.update(role.name for role in gang.roles)
         if group and is_queued:
@@ -43,6 +45,20 @@ def disband(draft: Draft) -> None:
         companions.converge(draft, KIND, [])
         if draft.status.finished:
             draft.tell(NORMAL, "JobTerminated", "The job has finished, and its PodGroup is deleted.")
+
+
+def _placed(draft: Draft, gang: Gang) -> list[Role]:
+    """Return the role of each pod that holds a node.
+
+    A group that loses a pod can fall back to Pending. Volcano then counts its `minResources` on top of what
+    these pods hold, so a job that needs over half of its queue would never be admitted again.
+    """
+    names = {role.name for role in gang.roles}
+    return [
+        replica.role
+        for replica, pod in draft.members
+        if replica.role.name in names and pod.spec.node_name and not (pod.ended or pod.metadata.deleting)
+    ]
 
 
 def _warn_of_other_schedulers(draft: Draft, scheduler: str) -> None:

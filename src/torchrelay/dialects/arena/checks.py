@@ -59,7 +59,10 @@ def problems(arguments: Arguments) -> list[Problem]:
 def notes(arguments: Arguments) -> Iterator[str]:
     """What is allowed, but may not do what the user expects."""
     if arguments.gang:
-        yield "--gang only labels the pods; they start together only if the scheduler reads those labels"
+        yield (
+            f"--gang only labels the pods; scheduler-plugins holds them until there is a "
+            f"PodGroup {arguments.name}, which an operator with --gang-scheduler-name makes"
+        )
     if arguments.queue:
         yield f"--queue holds the job until a queue removes its annotation {QUEUE_ANNOTATION}"
     if arguments.fresh or arguments.resume_from:

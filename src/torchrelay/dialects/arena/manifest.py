@@ -12,6 +12,7 @@ from torchrelay.model.job import (
     LOGDIR_ANNOTATION,
     MAIN_CONTAINER,
     MASTER,
+    POD_GROUP_LABEL,
     QUEUE_ANNOTATION,
     TENSORBOARD_IMAGE_ANNOTATION,
     WORKER,
@@ -20,6 +21,7 @@ from torchrelay.model.job import (
 from torchrelay.model.meta import Manifest
 
 _GANG = "pod-group.scheduling.sigs.k8s.io"
+"""Arena's labels, which older coschedulers read."""
 
 
 def job_manifest(
@@ -35,7 +37,11 @@ def job_manifest(
     annotations |= dict(arguments.annotation)
     pod = _pod_spec(arguments, arguments.image_pull_secret or default_pull_secrets, token)
     fewest = arguments.min_workers or arguments.workers
-    gang = {f"{_GANG}/name": f"pytorchjob-{arguments.name}", f"{_GANG}/min-available": str(fewest)}
+    gang = {
+        POD_GROUP_LABEL: arguments.name,
+        f"{_GANG}/name": f"pytorchjob-{arguments.name}",
+        f"{_GANG}/min-available": str(fewest),
+    }
 
     def role(replicas: int, policy: str, own_labels: dict[str, str]) -> Manifest:
         pod_labels = labels | own_labels | (gang if arguments.gang else {}) | dict(arguments.label)

@@ -1,11 +1,13 @@
 """PodGroups for Volcano and scheduler-plugins, and how a pod joins one."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from itertools import islice
 from typing import NamedTuple
 
 from torchrelay.dialects.reading import LAST_APPLIED
-from torchrelay.model.job import Job, Role
+from torchrelay.model.job import POD_GROUP_LABEL, Job, Role
 from torchrelay.model.meta import Manifest
 from torchrelay.model.quantity import format_quantity, parse_quantity
 from torchrelay.plan.objects.owned import owned_object
@@ -41,10 +43,20 @@ def gangs(job: Job) -> list[Gang]:
     return found
 
 
-def render_pod_group(job: Job, site: Site, gang: Gang, present_queue: str | None) -> Manifest:
+def render_pod_group(
+    job: Job, site: Site, gang: Gang, present_queue: str | None, placed: Sequence[Role]
+) -> Manifest:
+    """`placed` has the role of each pod whose requests are left out of `minResources`."""
     policy = job.policy.scheduling_policy
-    resources = {name: str(amount) for name, amount in policy.get("minResources", {}).items()}
-    spec: Manifest = {"minMember": gang.fewest, "minResources": resources or _resources(gang)}
+    first_pods = islice((role for role in gang.roles for _ in range(role.replicas)), gang.fewest)
+    given_resources = {name: parse_quantity(each) for name, each in policy.get("minResources", {}).items()}
+    held = _requests(placed)
+    resources = {
+        name: format_quantity(amount - held[name])
+        for name, amount in (given_resources or _requests(first_pods)).items()
+        if amount > held[name]
+    }
+    spec: Manifest = {"minMember": gang.fewest, "minResources": resources}
     if site.gang_scheduler == VOLCANO:
         spec["queue"] = present_queue or policy.get("queue") or "default"
         spec["priorityClassName"] = policy.get("priorityClass")
@@ -71,17 +83,16 @@ def enlist(job: Job, site: Site, role: Role, pod: Manifest) -> None:
         marks = {"scheduling.k8s.io/group-name": name, "volcano.sh/task-spec": role.name.lower()}
         metadata["annotations"] = metadata.get("annotations", {}) | marks
     else:
-        metadata["labels"] = metadata["labels"] | {"scheduling.x-k8s.io/pod-group": name}
+        metadata["labels"] = metadata["labels"] | {POD_GROUP_LABEL: name}
 
 
-def _resources(gang: Gang) -> dict[str, str]:
-    """Of its first pods. As in a pod, a limit stands in for a missing request."""
-    total, left = defaultdict[str, Fraction](Fraction), gang.fewest
-    for role in gang.roles:
-        pods = min(left, role.replicas)
-        left -= pods
-        for container in role.pod_spec["containers"] if pods else ():
+def _requests(pods: Iterable[Role]) -> defaultdict[str, Fraction]:
+    """Return the sum over one pod of each. As in a pod, a limit stands in for a missing request."""
+    pods = list(pods)
+    counts, total = Counter(role.name for role in pods), defaultdict[str, Fraction](Fraction)
+    for role in {role.name: role for role in pods}.values():
+        for container in role.pod_spec["containers"]:
             given = container.get("resources", {})
             for name, amount in (given.get("limits", {}) | given.get("requests", {})).items():
-                total[name] += parse_quantity(amount) * pods
-    return {name: format_quantity(amount) for name, amount in total.items()}
+                total[name] += parse_quantity(amount) * counts[role.name]
+    return total
