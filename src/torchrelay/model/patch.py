@@ -17,7 +17,10 @@ def merge_patch(target: Any, patch: Any) -> Any:
 
 
 def replacing_patch(old: Any, new: Any) -> Any:
-    """The merge patch that turns `old` into `new`."""
+    """The merge patch that turns `old` into `new`. It names no field that stays, as another may change it."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
-    return dict.fromkeys(old) | {key: replacing_patch(old.get(key), value) for key, value in new.items()}
+    changed = {
+        key: replacing_patch(old.get(key), value) for key, value in new.items() if old.get(key) != value
+    }
+    return dict.fromkeys(old.keys() - new.keys()) | changed

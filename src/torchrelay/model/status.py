@@ -19,6 +19,9 @@ FAILED = "Failed"
 REPLICA_FAILURE = "ReplicaFailure"
 """No state, but a condition beside it, as on a Deployment: the API server refuses the job's pods."""
 
+SUSPENDED_WITH = " Before that, "
+"""In the Suspended condition's message, this precedes what kept a pod from starting."""
+
 NORMAL = "Normal"
 WARNING = "Warning"
 

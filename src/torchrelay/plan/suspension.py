@@ -2,10 +2,12 @@
 
 from msgspec.structs import replace
 
-from torchrelay.model.pod import RUNNING, Pod
-from torchrelay.model.status import NORMAL, SUSPENDED
+from torchrelay.model.pod import PENDING, RUNNING, Pod
+from torchrelay.model.status import NORMAL, SUSPENDED, SUSPENDED_WITH
 from torchrelay.plan import conditions
 from torchrelay.plan.draft import Draft
+
+_MAX_TROUBLE = 400
 
 
 def hold(draft: Draft) -> bool:
@@ -13,7 +15,7 @@ def hold(draft: Draft) -> bool:
     job = draft.job
     moment = draft.now.isoformat()
     if job.suspended and not draft.status.holds(SUSPENDED):
-        draft.announce(SUSPENDED, f"PyTorchJob {job.name} is suspended.", subject=moment)
+        draft.announce(SUSPENDED, f"PyTorchJob {job.name} is suspended.{_trouble(draft)}", subject=moment)
     if not draft.status.holds(SUSPENDED):
         return False
 
@@ -36,17 +38,25 @@ def hold(draft: Draft) -> bool:
     return False
 
 
+def _trouble(draft: Draft) -> str:
+    """Say why a pod has not started, since a queue evicts a job for that."""
+    for _, pod in draft.members:
+        for reason, message in pod.troubles() if pod.phase == PENDING else ():
+            return f"{SUSPENDED_WITH}pod {pod.name}: {reason}: {' '.join(message.split())[:_MAX_TROUBLE]}"
+    return ""
+
+
 def _still_saving(draft: Draft, role_name: str) -> int:
     """A queue hands the quota on when no pod is active, and a supervised job may use its whole grace."""
     if not (draft.job.supervised and role_name in draft.job.roles):
         return 0
     labels = draft.names.role_labels(draft.job.name, role_name).items()
     return sum(
-        pod.phase == RUNNING and labels <= pod.metadata.labels.items() and not _is_overdue(draft, pod)
+        pod.phase == RUNNING and labels <= pod.metadata.labels.items() and not is_overdue(draft, pod)
         for pod in draft.observed.pods
     )
 
 
-def _is_overdue(draft: Draft, pod: Pod) -> bool:
+def is_overdue(draft: Draft, pod: Pod) -> bool:
     """A pod on a dead node never ends. Its deletionTimestamp is the end of its grace."""
     return pod.metadata.deletion_timestamp is not None and draft.due(pod.metadata.deletion_timestamp)

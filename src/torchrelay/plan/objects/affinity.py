@@ -2,11 +2,16 @@
 
 from zlib import crc32
 
+from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest
 from torchrelay.model.node import NAME_LABEL, name_label
+from torchrelay.model.patch import merge_patch
 from torchrelay.plan.types import NO_BANS, NodeBans
 
 BANS_LABEL = "torchrelay/node-bans"
+BANS_VARIABLE = "TORCHRELAY_AVOIDED_NODES"
+"""Names the nodes that were banned in the job's own templates, for a queue to see."""
+TEMPLATE_BANS_LABEL = "torchrelay/template-bans"
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
@@ -15,6 +20,39 @@ _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 def bans_mark(bans: NodeBans) -> str:
     """Return the value of BANS_LABEL, which tells whether a pod was made under these bans."""
     return "" if bans == NO_BANS else format(crc32(f"{bans.by_label}{bans.by_name}".encode()), "08x")
+
+
+def template_bans(job: Job) -> list[str]:
+    variables = job.chief.role.main_container.get("env", ())
+    return [
+        node
+        for each in variables
+        if each["name"] == BANS_VARIABLE
+        for node in each.get("value", "").split(",")
+    ]
+
+
+def template_bans_mark(job: Job) -> str:
+    """Return the value of TEMPLATE_BANS_LABEL, which tells whether a pod was made from today's template."""
+    return bans_mark(NodeBans(by_name=tuple(template_bans(job))))
+
+
+def without_bans(spec: Manifest, nodes: list[str]) -> Manifest:
+    """Return a pod's spec less the required rules that `keep_off` added for these nodes."""
+    of_nodes = spec.get("affinity", {}).get("nodeAffinity", {})
+    if not (nodes and _REQUIRED in of_nodes):
+        return spec
+    by_name = _with_bans({}, NodeBans(by_name=tuple(nodes)))["matchFields"]
+    terms = []
+    for term in of_nodes[_REQUIRED]["nodeSelectorTerms"]:
+        own = {
+            kind: [rule for rule in rules if rule["key"] != NAME_LABEL and rule not in by_name]
+            for kind, rules in term.items()
+        }
+        if any(own.values()):
+            terms.append({kind: rules for kind, rules in own.items() if rules})
+    required = {"nodeSelectorTerms": terms} if terms else None
+    return dict(merge_patch(spec, {"affinity": {"nodeAffinity": {_REQUIRED: required}}}))
 
 
 def keep_off(pod: Manifest, bans: NodeBans, *, is_required: bool) -> None:

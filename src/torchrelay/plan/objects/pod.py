@@ -27,6 +27,8 @@ def render_pod(
     labels = users_metadata.get("labels", {}) | NAMES[job.api_version].pod_labels(job.name, replica)
     if has_agent:
         labels |= supervision_labels(job, site)
+        if mark := affinity.template_bans_mark(job):
+            labels[affinity.TEMPLATE_BANS_LABEL] = mark
     metadata = owned_metadata(job, name or replica.name, labels)
     metadata |= {key: users_metadata[key] for key in ("annotations", "finalizers") if key in users_metadata}
     spec: Manifest = role.pod_spec | {"restartPolicy": pod_restart_policy(job, role)}

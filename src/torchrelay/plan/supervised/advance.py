@@ -6,7 +6,7 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
-from torchrelay.plan.supervised import assembly, attempts, ledger, pods, progress, saves, stalls
+from torchrelay.plan.supervised import assembly, attempts, ledger, pods, progress, saves, stalls, topology
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import CreateCredential
 
@@ -26,6 +26,7 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
             draft.dismiss(pod)
         attempts.remember_members(group)
         group.update(waiting_since=None)
+        topology.lift_bans_while_queued(group)
         return
     if attempts.has_succeeded(group):
         progress.record(group, final=True)
@@ -39,7 +40,13 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
         attempts.stop(group, Cause(kind=kinds.DEADLINE, message=overrun.message))
         failure.fail(draft, overrun)
         return
-    for policy in (watch, stalls.notice, pods.dismiss_unfit, assembly.assemble):
+    for policy in (
+        watch,
+        stalls.notice,
+        pods.dismiss_unfit,
+        topology.requeue_if_pinned_to_ban,
+        assembly.assemble,
+    ):
         if not draft.status.finished:
             policy(group)
     attempts.remember_members(group)

@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 
+from torchrelay.model import kueue
 from torchrelay.model import supervision as kinds
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.draft import pod_key
@@ -25,7 +26,7 @@ def defers(group: Group, faults: list[Cause]) -> bool:
     """Whether the running attempt goes on in spite of these. If so, their cause is kept for its end.
 
     Never for a preemption, where someone waits for that very node, nor for a script that does not report its
-    steps, which is promised the whole grace period.
+    steps, which is promised the whole grace period. Nor under Kueue, whose quota has no room for both pods.
     """
     attempt = group.live_attempt
     assert attempt
@@ -53,6 +54,7 @@ def _can_go_on(group: Group) -> bool:
     )
     return (
         is_intact(group)
+        and not kueue.is_admitted(group.job)
         and not is_hurried
         and any(each.step is not None for each in progress.of_members(group))
     )

@@ -72,20 +72,31 @@ def lift_bans(group: Group) -> None:
     lifted = {node for node, until in state.avoided_nodes.items() if draft.due(until)} - unhealthy.keys()
     group.update(avoided_nodes={k: v for k, v in state.avoided_nodes.items() if k not in lifted})
     if needed := [] if lifted else _needed_nodes(group):
-        had_faults = (node for node in needed if node in draft.observed.nodes.device_faults)
-        group.update(
-            avoided_nodes={k: v for k, v in state.avoided_nodes.items() if k not in needed},
-            faulty_nodes={k: v for k, v in state.faulty_nodes.items() if k not in needed},
-            allowed_nodes=_newest(state.allowed_nodes | dict.fromkeys(had_faults, group.now)),
-        )
-        names = causes.one_line(", ".join(needed))
-        message = f"No other node takes the job's pods, so they may use {names} again."
-        draft.tell(NORMAL, "NodeAllowed", message, str(state.node_faults))
+        allow(group, needed)
+
+
+def allow(group: Group, nodes: list[str]) -> None:
+    """Lift the bans on nodes without which the job cannot run."""
+    draft, state = group.draft, group.state
+    had_faults = (node for node in nodes if node in draft.observed.nodes.device_faults)
+    group.update(
+        avoided_nodes={k: v for k, v in state.avoided_nodes.items() if k not in nodes},
+        faulty_nodes={k: v for k, v in state.faulty_nodes.items() if k not in nodes},
+        allowed_nodes=_newest(state.allowed_nodes | dict.fromkeys(had_faults, group.now)),
+    )
+    names = causes.one_line(", ".join(nodes))
+    message = f"No other node takes the job's pods, so they may use {names} again."
+    draft.tell(NORMAL, "NodeAllowed", message, str(state.node_faults))
+
+
+def wait_for_other_nodes(group: Group) -> timedelta:
+    """Return how long the job waits before it goes back to a banned node."""
+    return _FIRST_WAIT * (1 << min(group.state.node_faults, _MAX_DOUBLINGS))
 
 
 def remake_unplaced(group: Group) -> None:
     """Replace each pod that waits for a node under outdated bans, as its affinity cannot be changed."""
-    waiting = [pod for _, pod in group.draft.members if _is_unschedulable(pod)]
+    waiting = [pod for _, pod in group.draft.members if is_unschedulable(pod)]
     mark = bans_mark(node_bans.current(group.draft)) if waiting else ""
     for pod in waiting:
         if pod.metadata.labels.get(BANS_LABEL, "") != mark:
@@ -98,14 +109,14 @@ def _needed_nodes(group: Group) -> list[str]:
     The wait doubles with each fault of a node, so that a broken one does not use up the job's retries while
     a good one is busy or booting.
     """
-    draft, state = group.draft, group.state
+    draft = group.draft
     if group.live_attempt or not (banned := node_bans.banned_nodes(draft)):
         return []
-    wait = _FIRST_WAIT * 2 ** min(state.node_faults, _MAX_DOUBLINGS)
+    wait = wait_for_other_nodes(group)
     waiting = sum(
         draft.due(pod.metadata.creation_timestamp + wait)
         for _, pod in draft.members
-        if pod.metadata.creation_timestamp and _is_unschedulable(pod)
+        if pod.metadata.creation_timestamp and is_unschedulable(pod)
     )
     lacking = waiting - (group.job.size - group.job.smallest_size)
     # A node that has yet to end a deleted pod is not back.
@@ -114,7 +125,7 @@ def _needed_nodes(group: Group) -> list[str]:
     return usable[: max(lacking, 0)]
 
 
-def _is_unschedulable(pod: Pod) -> bool:
+def is_unschedulable(pod: Pod) -> bool:
     return not pod.spec.node_name and any(reason == "Unschedulable" for reason, _ in pod.troubles())
 
 

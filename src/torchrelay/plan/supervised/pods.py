@@ -1,6 +1,7 @@
 """Keep one fit pod for each replica. A healthy pod is never replaced because of another."""
 
 from torchrelay.dialects.kubedl.names import FINALIZER
+from torchrelay.model import kueue
 from torchrelay.model import supervision as kinds
 from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import Pod
@@ -10,6 +11,7 @@ from torchrelay.plan.objects.supervised import ROUND_LABEL
 from torchrelay.plan.supervised import causes, nodes, retries
 from torchrelay.plan.supervised.departures import departure, has_exited
 from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.suspension import is_overdue
 from torchrelay.plan.types import StopPod
 
 
@@ -59,7 +61,7 @@ def converge(group: Group) -> None:
         for replica in draft.replicas.values()
         if replica.name not in filled and (name := _free_name(group, replica, by_name))
     ]
-    node_bans.create_pods(draft, wanted)
+    node_bans.create_pods(draft, _within_quota(group, wanted) if kueue.is_admitted(group.job) else wanted)
 
 
 def release(group: Group) -> set[str]:
@@ -84,6 +86,28 @@ def release(group: Group) -> set[str]:
         elif draft.site.local or group.job.policy.clean_pod_policy == "None":
             draft.actions.append(StopPod(pod, 0))
     return leaving
+
+
+def _within_quota(group: Group, wanted: list[tuple[Replica, str]]) -> list[tuple[Replica, str]]:
+    """Return the new pods that fit beside the old, as a queue admits a role's replicas and no more.
+
+    A leaving pod counts until it has ended, unless it is on a lost node, where it never would.
+    """
+    draft = group.draft
+    room = {name: role.replicas for name, role in group.job.roles.items()}
+    for pod in group.pods:
+        is_lost = pod.is_cut_off or is_overdue(draft, pod) or (group.contact(pod) and group.is_silent(pod))
+        if not (pod.ended or (is_lost and draft.is_dismissed(pod))):
+            for name in room:
+                room[name] -= (
+                    draft.names.role_labels(group.job.name, name).items() <= pod.metadata.labels.items()
+                )
+    fitting = []
+    for replica, name in wanted:
+        if room[replica.role.name] > 0:
+            room[replica.role.name] -= 1
+            fitting.append((replica, name))
+    return fitting
 
 
 def _free_name(group: Group, replica: Replica, by_name: dict[str, Pod]) -> str | None:

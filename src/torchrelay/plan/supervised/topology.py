@@ -1,0 +1,92 @@
+"""Requeue a job that Kueue's topology-aware scheduling has pinned to a banned node.
+
+Kueue chooses nodes by the templates in its Workload, and knows nothing of a pod's bans. So the bans go into
+the job's templates. It makes a new Workload only if a container changes, so they go into a variable too.
+"""
+
+from datetime import datetime, timedelta
+
+import msgspec
+
+from torchrelay.model import kueue
+from torchrelay.model.job import Role
+from torchrelay.model.meta import Manifest
+from torchrelay.model.patch import merge_patch, replacing_patch
+from torchrelay.model.status import SUSPENDED, WARNING
+from torchrelay.plan import node_bans
+from torchrelay.plan.objects import affinity
+from torchrelay.plan.supervised import causes, nodes
+from torchrelay.plan.supervised.group import Group
+
+_REQUEUED_AT = "torchrelay/requeued-at"
+"""On the templates, from which Kueue removes it as it stops the job."""
+_STOP_TIMEOUT = timedelta(minutes=1)
+
+
+def requeue_if_pinned_to_ban(group: Group) -> None:
+    """Give up the admission if the job cannot run on it. An elastic job that can train keeps it."""
+    draft, job = group.draft, group.job
+    if group.live_attempt or not kueue.is_pinned(job):
+        return
+    # Kueue can stop the job and admit it again between two plans, so this waits for no suspension.
+    for pod in group.pods:
+        if pod.metadata.labels.get(affinity.TEMPLATE_BANS_LABEL, "") != affinity.template_bans_mark(job):
+            draft.dismiss(pod)
+    if _awaits_stop(group):
+        draft.held_roles.update(job.roles)
+        return
+    waiting = sum(nodes.is_unschedulable(pod) for _, pod in draft.members)
+    unknown = sorted({*node_bans.banned_nodes(draft)} - {*affinity.template_bans(job)})
+    if unknown and waiting > job.size - job.smallest_size:
+        _write_bans(group, requeued_at=group.now.isoformat())
+        message = (
+            f"The job goes back to its queue, for nodes other than {causes.one_line(', '.join(unknown))}."
+        )
+        draft.tell(WARNING, "Requeued", message, str(job.metadata.generation))
+
+
+def lift_bans_while_queued(group: Group) -> None:
+    """End the bans that may be what keeps the job from being admitted, after the usual wait."""
+    draft, state = group.draft, group.draft.status.current
+    # Until the pods have gone, an edit would release the quota that they still use.
+    if group.pods or not (affinity.template_bans(group.job) and state and state.type == SUSPENDED):
+        return
+    if draft.due((state.last_transition_time or group.now) + nodes.wait_for_other_nodes(group)):
+        unhealthy = draft.observed.nodes.unhealthy
+        if usable := [node for node in node_bans.banned_nodes(draft) if node not in unhealthy]:
+            nodes.allow(group, usable)
+    if sorted(node_bans.banned_nodes(draft)) != affinity.template_bans(group.job):
+        _write_bans(group, requeued_at=None)
+
+
+def _awaits_stop(group: Group) -> bool:
+    """Return whether a new pod would still be pinned by the old admission."""
+    annotations = group.job.chief.role.template.get("metadata", {}).get("annotations", {})
+    try:
+        return not group.draft.due(msgspec.convert(annotations.get(_REQUEUED_AT), datetime) + _STOP_TIMEOUT)
+    except (msgspec.ValidationError, TypeError):
+        return False
+
+
+def _write_bans(group: Group, requeued_at: str | None) -> None:
+    mark = {"metadata": {"annotations": {_REQUEUED_AT: requeued_at}}}
+    roles = {
+        role.key: {"template": mark | {"spec": replacing_patch(role.pod_spec, _with_bans(group, role))}}
+        for role in group.job.roles.values()
+    }
+    group.draft.change_spec({"pytorchReplicaSpecs": roles})
+
+
+def _with_bans(group: Group, role: Role) -> Manifest:
+    """Return the role's pod spec with today's bans in place of the earlier ones."""
+    banned, main = sorted(node_bans.banned_nodes(group.draft)), role.main_container
+    env = [each for each in main.get("env", ()) if each["name"] != affinity.BANS_VARIABLE]
+    env += [{"name": affinity.BANS_VARIABLE, "value": ",".join(banned)}] if banned else []
+    containers = [
+        merge_patch(each, {"env": env or None}) if each is main else each
+        for each in role.pod_spec["containers"]
+    ]
+    spec = affinity.without_bans(role.pod_spec, affinity.template_bans(group.job))
+    pod: Manifest = {"metadata": {"labels": {}}, "spec": spec | {"containers": containers}}
+    affinity.keep_off(pod, node_bans.current(group.draft), is_required=True)
+    return dict(pod["spec"])
