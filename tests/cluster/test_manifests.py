@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import until, upstream_file
 from tests.support.manifests import env_of, job, role
+from torchrelay.model.errors import InvalidJob
 from torchrelay.model.schema import kubernetes_types
 
 
@@ -103,7 +104,8 @@ def test_kubectls_output_of_a_finished_job_gives_the_same_job(cluster):
     after = cluster.job()
     assert after.uid != before.uid
     assert after.manifest["spec"] == before.manifest["spec"]
-    assert "annotations" not in after.manifest["metadata"]
+    [record] = after.manifest["metadata"]["annotations"].values()
+    assert json.loads(record)["metadata"] == {"name": "train", "namespace": cluster.namespace}
 
 
 def test_the_offline_schema_knows_every_field_that_the_server_does(lab):
@@ -126,3 +128,29 @@ def test_the_offline_schema_knows_every_field_that_the_server_does(lab):
 
     compare({"$ref": "PodTemplateSpec"}, theirs["io.k8s.api.core.v1.PodTemplateSpec"], "template")
     compare({"$ref": "MetricSpec"}, theirs["io.k8s.api.autoscaling.v2.MetricSpec"], "metric")
+
+
+def test_a_field_that_only_the_cluster_knows_is_checked_and_accepted(idle_cluster, tmp_path, monkeypatch):
+    """As 1.35's workloadRef is, which 1.36 replaced. Here the client forgets fields that this cluster has."""
+    known = kubernetes_types()
+    for type_name, field in (
+        ("PodSpec", "hostAliases"),
+        ("Container", "resources"),
+        ("Container", "startupProbe"),
+    ):
+        monkeypatch.delitem(known[type_name]["properties"], field)
+    file, client = tmp_path / "job.json", idle_cluster.client
+
+    def apply(**pod):
+        probe = {"tcpSocket": {"port": 80}}
+        file.write_text(
+            json.dumps(job(master=role(pod=pod, startupProbe=probe, resources={"limits": {"cpu": 1}})))
+        )
+        return client.apply(file)[0].manifest["spec"]["pytorchReplicaSpecs"]["Master"]["template"]["spec"]
+
+    aliases = [{"ip": "127.0.0.1", "hostnames": ["store"]}]
+    assert apply(hostAliases=aliases)["hostAliases"] == aliases
+    with pytest.raises(InvalidJob, match=r"hostAliases\[0\].ip: must be text"):
+        apply(hostAliases=[{"ip": 1}])
+    with pytest.raises(InvalidJob, match="did you mean 'hostNetwork'"):
+        apply(hostNetwrok=True)

@@ -42,7 +42,7 @@ def test_both_dialects_share_the_commands_and_the_names(storing):
     assert client.get("train").pod_names == ("train-master-0", "train-worker-0", "train-worker-1")
     client.resume("train")
     assert "torchrelay/suspend" not in client.manifest("train")["metadata"].get("annotations", {})
-    assert client.suspend("train")["metadata"]["annotations"] == held
+    assert client.suspend("train")["metadata"]["annotations"].items() >= held.items()
 
     with pytest.raises(JobExists):
         client.create(job(master=role()))

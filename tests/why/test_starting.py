@@ -7,7 +7,7 @@ import pytest
 
 from tests.cluster import pod_groups
 from tests.lab import SPARE
-from tests.support import until
+from tests.support import kueue, until
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, on_spare, role
 from tests.support.places import TORCHRELAY, OperatorProcess, api_path
@@ -26,27 +26,6 @@ from torchrelay import Client
 pytestmark = pytest.mark.slow
 
 SLEEP = ["sleep", "600"]
-# Kueue's own has a schema; `why` reads a label, the queue's name and the conditions.
-WORKLOADS = {
-    "apiVersion": "apiextensions.k8s.io/v1",
-    "kind": "CustomResourceDefinition",
-    "metadata": {"name": "workloads.kueue.x-k8s.io"},
-    "spec": {
-        "group": "kueue.x-k8s.io",
-        "scope": "Namespaced",
-        "names": {"kind": "Workload", "plural": "workloads"},
-        "versions": [
-            {
-                "name": "v1beta1",
-                "served": True,
-                "storage": True,
-                "schema": {
-                    "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-                },
-            }
-        ],
-    },
-}
 
 
 def mounting(name, **source):
@@ -190,7 +169,7 @@ def test_no_operator_then_a_gang_and_a_queue(idle_cluster, tmp_path):
     remote = job("remote", worker=role(SLEEP), runPolicy={"managedBy": manager})
     request("POST", api_path("pytorchjobs", cluster.namespace), remote)
     cluster.establish(pod_groups.VOLCANO)
-    cluster.establish(WORKLOADS)
+    cluster.establish(kueue.WORKLOADS)
     expect(client, "gang", "NoOperator", "cannot start: no operator has taken it up", "torchrelay doctor")
     expect(client, "remote", "NoOperator", f"it is left to {manager}", "runPolicy.managedBy")
 
@@ -201,19 +180,10 @@ def test_no_operator_then_a_gang_and_a_queue(idle_cluster, tmp_path):
         expect(client, "gang", "Gang", "is waiting: Volcano has not admitted", "PodGroup gang is Pending")
         request("PATCH", group, {"status": {"phase": "Inqueue"}})
 
-        queued = job("queued", worker=role(SLEEP), runPolicy={"suspend": True})
-        queued["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "team"}
-        uid = client.create(queued)["metadata"]["uid"]
+        client.create(kueue.submitted(job("queued", worker=role(SLEEP))))
         expect(client, "queued", "Queue", "Kueue has not admitted it to queue team", "It has no Workload")
-        shortage = "couldn't assign flavors to pod set worker: insufficient unused quota for cpu"
-        workload = {
-            "apiVersion": "kueue.x-k8s.io/v1beta1",
-            "kind": "Workload",
-            "metadata": {"name": "pytorchjob-queued-1", "labels": {"kueue.x-k8s.io/job-uid": uid}},
-            "status": {"conditions": [{"type": "QuotaReserved", "status": "False", "message": shortage}]},
-        }
-        request("POST", f"/apis/kueue.x-k8s.io/v1beta1/namespaces/{cluster.namespace}/workloads", workload)
-        expect(client, "queued", "Queue", "Kueue has not admitted it", shortage, "pytorchjob-queued-1")
+        workload = kueue.Workload(cluster, "queued")
+        expect(client, "queued", "Queue", "Kueue has not admitted it", kueue.SHORTAGE, workload.name)
 
         expect(client, "gang", "Gang", "its gang of 2 pods has not been placed", "PodGroup gang is Inqueue")
 

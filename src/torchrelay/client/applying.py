@@ -5,10 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from torchrelay.client.cluster.place import Cluster
 from torchrelay.client.place import Place, identity
-from torchrelay.dialects.manifests import to_job, update_patch
+from torchrelay.dialects.manifests import outline, to_job, update_patch
+from torchrelay.dialects.reading import LAST_APPLIED
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.meta import Files, Manifest
+from torchrelay.model.schema import FindField
 
 if TYPE_CHECKING:
     from torchrelay.client.cluster.objects import Objects
@@ -20,7 +23,7 @@ class Applied(NamedTuple):
     manifest: Manifest
 
 
-def read_file(file: str) -> list["Found"]:
+def read_file(file: str, find_field: FindField | None) -> list["Found"]:
     # Loaded here: the YAML parser would slow the start of every other command.
     from torchrelay.dialects.documents import MAX_BYTES
     from torchrelay.dialects.files import read_manifests
@@ -33,7 +36,7 @@ def read_file(file: str) -> list["Found"]:
         raise InvalidJob(
             "", f"cannot be read ({error.strerror}); give a YAML or JSON file", source
         ) from error
-    return read_manifests(data, source)
+    return read_manifests(data, source, find_field)
 
 
 def local_files(job: Manifest, others: Sequence["Found"], namespace: str) -> tuple[Files, list["Found"]]:
@@ -82,18 +85,24 @@ def store_all(place: Place, jobs: list[tuple[Manifest, Files]], others: "Objects
 
 
 def _store(place: Place, manifest: Manifest, files: Files, *, dry_run: bool = False) -> Applied:
+    from torchrelay.dialects import last_applied
+
+    is_shared = isinstance(place, Cluster)  # On this machine no other program adds to a job.
     try:
         before = place.get(*identity(manifest))
     except JobNotFound:
-        return Applied("created", place.create(manifest, files, dry_run=dry_run))
+        new = last_applied.with_record(manifest) if is_shared else manifest
+        return Applied("created", place.create(new, files, dry_run=dry_run))
     if before["apiVersion"] != manifest["apiVersion"]:
         raise InvalidJob(
             "metadata.name",
             f"{identity(manifest)[1]!r} names a job of {before['apiVersion']}; delete that, or rename this",
         )
-    after = place.patch(*identity(manifest), update_patch(before, manifest), dry_run=dry_run)
+    wanted = last_applied.merged(before, outline(before), manifest) if is_shared else manifest
+    after = place.patch(*identity(manifest), update_patch(before, wanted), dry_run=dry_run)
     return Applied("unchanged" if _users_part(before) == _users_part(after) else "configured", after)
 
 
 def _users_part(manifest: Manifest) -> tuple[object, ...]:
-    return manifest["spec"], manifest["metadata"].get("labels"), manifest["metadata"].get("annotations")
+    annotations = manifest["metadata"].get("annotations", {}) | {LAST_APPLIED: ""}
+    return manifest["spec"], manifest["metadata"].get("labels", {}), annotations

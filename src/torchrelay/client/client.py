@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from torchrelay.client.applying import Applied, local_files, read_file, store_all
 from torchrelay.client.choice import choose_cluster, this_machine
+from torchrelay.client.cluster import kueue
+from torchrelay.client.cluster.openapi import ClusterFields
 from torchrelay.client.cluster.place import Cluster
 from torchrelay.client.info import FORWARDED_TENSORBOARD, JobInfo, describe_all, unmatched_selectors
 from torchrelay.client.instances import find_container, find_instance
@@ -24,6 +26,7 @@ from torchrelay.dialects.text import check_expansion
 from torchrelay.kube import Config
 from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, TorchrelayError, WaitTimeout
 from torchrelay.model.job import QUEUE_ANNOTATION, Job
+from torchrelay.model.kueue import is_submitted
 from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.names import check_dns_label, is_dns_name, is_label_value, with_random_suffix
 from torchrelay.model.patch import merge_patch
@@ -44,6 +47,11 @@ if TYPE_CHECKING:
 
 def tell_stderr(note: str) -> None:
     print(f"torchrelay: {note}", file=sys.stderr)
+
+
+def _require_unfinished(job: Job, verb: str) -> None:
+    if job.status.finished:
+        raise TorchrelayError(f"job {job.name} has finished, so there is nothing to {verb}")
 
 
 class Client:
@@ -85,6 +93,8 @@ class Client:
         self.namespace = namespace or self._settings.namespace or self.place.default_namespace
         self._namespace_is_chosen = namespace is not None
         self._notify = notify
+        self._api = self.place.api if isinstance(self.place, Cluster) else None
+        self._find_field = ClusterFields(self._api).find if self._api else None
 
     def __enter__(self) -> "Client":
         return self
@@ -106,7 +116,7 @@ class Client:
         from torchrelay.dialects.annotations import check_annotations
         from torchrelay.dialects.kubeflow.advice import advice
 
-        manifest = normalise(document)
+        manifest = normalise(document, self._find_field)
         check_annotations(manifest["metadata"].get("annotations", {}))
         if manifest["apiVersion"] not in self._api_versions:
             wanted = " or ".join(self._api_versions)
@@ -132,7 +142,7 @@ class Client:
 
         A local job that is `attached` stops when this client is closed or this process dies.
         """
-        return self.place.create(self.prepare(document, namespace=namespace), attached=attached)
+        return self._noted(self.place.create(self.prepare(document, namespace=namespace), attached=attached))
 
     def submit(
         self,
@@ -174,10 +184,10 @@ class Client:
             return manifest
         check_references(self.place, identity(manifest)[0], job, self._notify, strictly=old is not None)
         if old is None:
-            return self.place.create(manifest, job.files, attached=attached)
+            return self._noted(self.place.create(manifest, job.files, attached=attached))
         from torchrelay.client.replacing import replace_job
 
-        return replace_job(self.place, old, manifest, job.files, self._notify, attached=attached)
+        return self._noted(replace_job(self.place, old, manifest, job.files, self._notify, attached=attached))
 
     def apply(self, *files: str | os.PathLike[str], dry_run: bool = False) -> builtins.list[Applied]:
         """Create or update the jobs in YAML or JSON files; `-` is standard input.
@@ -187,7 +197,7 @@ class Client:
         """
         from torchrelay.dialects.files import require_job
 
-        documents = [found for file in files for found in read_file(os.fspath(file))]
+        documents = [found for file in files for found in read_file(os.fspath(file), self._find_field)]
         require_job(documents)
         others = [found for found in documents if not found.is_job]
         jobs = self._prepare_all(
@@ -207,9 +217,11 @@ class Client:
         applied = store_all(self.place, jobs, objects)
         for (outcome, manifest), (_, config_maps) in zip(applied[-len(jobs) :], jobs, strict=True):
             name = identity(manifest)[1]
-            if outcome != "created" and read_status(manifest).finished:
+            if outcome == "created":
+                self._noted(manifest)
+            elif read_status(manifest).finished:
                 self._notify(f"{name}: it has already finished; delete it first to run it again")
-            elif outcome != "created" and config_maps:
+            elif config_maps:
                 self._notify(
                     f"{name}: it keeps the ConfigMaps that it was created with; delete it to change them"
                 )
@@ -230,7 +242,11 @@ class Client:
         """Ask for this many pods, a Master included. A supervised job saves, and goes on at the new size."""
         manifest = self.manifest(name, namespace=namespace)
         job = to_job(manifest)
-        scaled = self._change_running(job, {"spec": scale_patch(manifest, job, workers)}, "scale")
+        _require_unfinished(job, "scale")
+        patch = {"spec": scale_patch(manifest, job, workers)}
+        if self._api and workers != job.size and kueue.allow_resize(self._api, job, self._notify):
+            self._notify(f"{name}: it runs only once Kueue admits it at this size; 'why' tells if it fits")
+        scaled = self.patch(name, patch, namespace=job.namespace)
         if not (job.supervised or job.elastic or job.suspended or workers == job.size):
             self._notify(f"{name}: pods that exist keep the old world size; suspend and resume the job")
         return scaled
@@ -239,7 +255,7 @@ class Client:
         """Remove the job's pods until it is resumed. They get their grace period to save."""
         manifest = self.manifest(name, namespace=namespace)
         job = to_job(manifest)
-        changed = self._change_running(job, suspend_patch(manifest, True), "suspend")
+        changed = self._set_suspended(manifest, job, True)
         if failure := job.status.supervision and job.status.supervision.save_failure:
             self._notify(f"{name}: the stop may lose steps, as {failure.message}; 'why' tells if it did")
         return changed
@@ -249,7 +265,7 @@ class Client:
         job = to_job(manifest)
         if job.queued:
             self._notify(f"{name}: it still waits for its queue, which holds it by {QUEUE_ANNOTATION}")
-        return self._change_running(job, suspend_patch(manifest, False), "resume")
+        return self._set_suspended(manifest, job, False)
 
     def stop(self, name: str, cause: str, *, namespace: str | None = None, at_once: bool = False) -> None:
         """End a local job's processes, with SIGTERM first unless `at_once`. It fails, and its logs stay."""
@@ -282,6 +298,7 @@ class Client:
 
     def get(self, name: str, *, namespace: str | None = None) -> JobInfo:
         job = self._glance(name, namespace)
+        [job] = self._with_queuing(job.namespace, [job])
         hints = {
             f"no node has the labels {as_selector(labels)}; label one, or change the selector": None
             for labels in unmatched_selectors(job)
@@ -329,7 +346,7 @@ class Client:
         urls = self.place.tensorboards(scope, None) if tensorboards else {}
         return [
             replace(job, tensorboard=url) if (url := urls.get((job.namespace, job.name))) else job
-            for job in describe_all(manifests, self.place.pods(scope, None))
+            for job in self._with_queuing(scope, describe_all(manifests, self.place.pods(scope, None)))
         ]
 
     def events(self, job: JobInfo) -> builtins.list[SeenEvent]:
@@ -596,10 +613,26 @@ class Client:
             self._notify(f"{name}: {status['message']}")
         return status
 
-    def _change_running(self, job: Job, patch: Manifest, verb: str) -> Manifest:
-        if job.status.finished:
-            raise TorchrelayError(f"job {job.name} has finished, so there is nothing to {verb}")
-        return self.patch(job.name, patch, namespace=job.namespace)
+    def _set_suspended(self, manifest: Manifest, job: Job, suspend: bool) -> Manifest:
+        _require_unfinished(job, "suspend" if suspend else "resume")
+        if not (self._api and kueue.set_active(self._api, job, not suspend)):
+            return self.patch(job.name, suspend_patch(manifest, suspend), namespace=job.namespace)
+        if job.suspended and not suspend:
+            self._notify(f"{job.name}: it is in its queue, and runs once Kueue admits it")
+        return manifest
+
+    def _with_queuing(self, namespace: str | None, jobs: builtins.list[JobInfo]) -> builtins.list[JobInfo]:
+        return kueue.with_queuing(self._api, namespace, jobs) if self._api else jobs
+
+    def _noted(self, created: Manifest) -> Manifest:
+        """Say what only the stored job shows: Kueue's webhook may have given it a default queue."""
+        job = to_job(created) if self._api and is_submitted(outline(created)) else None
+        if job and job.smallest_size < job.size:
+            self._notify(
+                f"{job.name}: Kueue admits it only when all {job.size} pods fit, "
+                f"though it can train with {job.smallest_size}; ask for fewer to start sooner"
+            )
+        return created
 
     def _key(self, name: str, namespace: str | None) -> tuple[str, str]:
         namespace = namespace or self.namespace

@@ -18,13 +18,13 @@ from torchrelay.client.place import LogOptions, Place
 from torchrelay.client.stacks import read_stacks
 from torchrelay.dialects import manifests
 from torchrelay.explain import suspects
-from torchrelay.explain.causes.admission import KUEUE_LABEL
 from torchrelay.explain.causes.control import is_unseen
 from torchrelay.explain.causes.stalls import is_moving, is_stalled
 from torchrelay.explain.diagnosis import Diagnosis
 from torchrelay.explain.facts import Facts, Log, Position, Pulse
 from torchrelay.explain.failure import failure_of
 from torchrelay.explain.why import explain
+from torchrelay.model import kueue
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.pod import Pod
@@ -81,7 +81,7 @@ class _Inquiry:
         job = facts.job
         if job.suspended:
             if cluster and not job.queued:
-                self._learn(workload=cluster.workload(expected=KUEUE_LABEL in job.metadata.labels))
+                self._learn(workload=cluster.workload(expected=kueue.is_submitted(job)))
             return
         if not job.supervised and any(map(suspects.has_failed, facts.pods)):
             self._learn(is_about_to_fail=plan.will_fail(job, (*facts.pods, *facts.leaving), facts.now))

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from torchrelay.client.cluster import kueue
+from torchrelay.client.cluster.place import Cluster
 from torchrelay.client.place import Place, identity
 from torchrelay.dialects.manifests import read_status, suspend_patch, to_job
 from torchrelay.model.errors import InvalidJob, JobNotFound
@@ -29,16 +31,18 @@ def _retire(place: Place, old: Manifest, notify: Callable[[str], None]) -> None:
     """Returns once the job and its processes are gone.
 
     It is suspended first. Its ranks then save at one step, and an interruption leaves a job to resume.
+    One that Kueue will not let this user suspend saves as its pods are deleted.
     """
     namespace, name = identity(old)
     patience = _SLACK_SECONDS + DEFAULT_SAVE_GRACE
-    with suppress(InvalidJob, JobNotFound):
+    with suppress(InvalidJob, JobNotFound, kueue.Forbidden, kueue.NoWorkload):
         job = to_job(old)
         patience = _SLACK_SECONDS + max(map(job.grace_of, job.roles.values()))
         if not job.status.finished:
             notify(f"{name}: waiting for the old job to save and stop")
             try:
-                place.patch(namespace, name, suspend_patch(old, True))
+                if not (isinstance(place, Cluster) and kueue.set_active(place.api, job, False)):
+                    place.patch(namespace, name, suspend_patch(old, True))
                 _wait_for_pods(place, old, patience)
                 stopped = read_status(place.get(namespace, name)).supervision
                 if stopped and stopped.last_cause and stopped.last_cause.lost_steps:

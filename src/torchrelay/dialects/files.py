@@ -9,7 +9,7 @@ from torchrelay.dialects.documents import read_documents
 from torchrelay.dialects.reading import users_metadata
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Manifest
-from torchrelay.model.schema import checked, suggestion
+from torchrelay.model.schema import FindField, checked, suggestion
 
 _TEXT = {"type": "string"}
 _METADATA = {
@@ -34,7 +34,7 @@ class Found(NamedTuple):
         return bool(self.manifest["kind"] == kubeflow.KIND)
 
 
-def read_manifests(data: bytes, source: str) -> list[Found]:
+def read_manifests(data: bytes, source: str, find_field: FindField | None = None) -> list[Found]:
     """Return every object in the file, its jobs checked and normalised. One bad document refuses them all."""
     try:
         documents = [document for document in read_documents(data) if document is not None]
@@ -47,7 +47,9 @@ def read_manifests(data: bytes, source: str) -> list[Found]:
         ):
             try:
                 found.append(
-                    Found(place, _other(item) if _is_other_kind(item) else manifests.normalise(item))
+                    Found(
+                        place, _other(item) if _is_other_kind(item) else manifests.normalise(item, find_field)
+                    )
                 )
             except InvalidJob as error:
                 raise error.found_in(place) from None

@@ -7,6 +7,7 @@ from torchrelay.dialects.kubeflow import manifest as kubeflow
 from torchrelay.dialects.reading import read_status, scale_patch, write_status
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest
+from torchrelay.model.schema import FindField
 
 __all__ = [
     "is_ours",
@@ -22,7 +23,7 @@ __all__ = [
 
 
 class _Reader(Protocol):
-    def normalise(self, document: object) -> Manifest: ...
+    def normalise(self, document: object, find_field: FindField | None) -> Manifest: ...
 
     def to_job(self, manifest: Manifest) -> Job: ...
 
@@ -35,9 +36,9 @@ class _Reader(Protocol):
     def is_ours(self, manifest: Manifest) -> bool: ...
 
 
-def normalise(document: object) -> Manifest:
+def normalise(document: object, find_field: FindField | None = None) -> Manifest:
     """What to store for a user's document: checked strictly, less what a server added, with no defaults."""
-    return _reader(document).normalise(document)
+    return _reader(document).normalise(document, find_field)
 
 
 def to_job(manifest: Manifest) -> Job:

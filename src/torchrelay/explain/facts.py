@@ -48,6 +48,8 @@ class Ticket(Record, frozen=True):
     queue: str = ""
     fewest: int = 0
     phase: str = ""
+    is_active: bool = True
+    """False for a Workload that has been taken out of its queue."""
     conditions: tuple[PodCondition, ...] = ()
 
 

@@ -1,7 +1,7 @@
 """Check a value against the subset of OpenAPI that CRDs use, and say how to fix it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,6 +11,8 @@ import msgspec
 from torchrelay.model.errors import InvalidJob
 
 Schema: TypeAlias = dict[str, Any]
+FindField: TypeAlias = Callable[[str, str], Schema | None]
+"""Looks up a field that `kubernetes_types` lacks, by the names of its type and itself."""
 
 QUANTITY = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d+)?", re.ASCII)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -36,13 +38,20 @@ def is_quantity(text: str) -> bool:
     return QUANTITY.fullmatch(text) is not None
 
 
-def checked(value: object, schema: Schema, field: str = "", *, strict: bool = True) -> Any:
+def checked(
+    value: object,
+    schema: Schema,
+    field: str = "",
+    *,
+    strict: bool = True,
+    find_field: FindField | None = None,
+) -> Any:
     """A copy of `value` without its null fields, or InvalidJob for the first thing wrong with it.
 
     Unless `strict`, unknown fields are kept: a newer Kubernetes may know them.
     """
     if "$ref" in schema:
-        schema = kubernetes_types()[schema["$ref"]]
+        schema = _with_other_fields(schema["$ref"], value, find_field)
     if isinstance(value, str) and _SURROGATE.search(value):
         raise InvalidJob(field, "holds bytes that are not text; write it as UTF-8")
     if schema.get("format") == "quantity":
@@ -56,10 +65,11 @@ def checked(value: object, schema: Schema, field: str = "", *, strict: bool = Tr
     if type(value) is not _PYTHON_TYPES[schema["type"]]:
         raise InvalidJob(field, _wrong_type(value, schema["type"]))
     if isinstance(value, dict):
-        return _checked_mapping(value, schema, field, strict)
+        return _checked_mapping(value, schema, field, strict, find_field)
     if isinstance(value, list):
         return [
-            checked(item, schema["items"], f"{field}[{n}]", strict=strict) for n, item in enumerate(value)
+            checked(item, schema["items"], f"{field}[{n}]", strict=strict, find_field=find_field)
+            for n, item in enumerate(value)
         ]
     if "enum" in schema and value not in schema["enum"]:
         raise InvalidJob(field, f"{_brief(value)} is not allowed; {suggestion(str(value), schema['enum'])}")
@@ -84,17 +94,33 @@ def subfield(field: str, key: str) -> str:
     return f"{field}.{shown}" if field else shown
 
 
-def _checked_mapping(value: dict[str, Any], schema: Schema, field: str, strict: bool) -> dict[str, Any]:
+def _with_other_fields(type_name: str, value: object, find_field: FindField | None) -> Schema:
+    """Return the type's schema, with the fields of `value` that only another release of Kubernetes has."""
+    schema = kubernetes_types()[type_name]
+    if not (find_field and isinstance(value, dict)):
+        return schema
+    known = schema["properties"]
+    others = {
+        key: found for key in value if key not in known and (found := find_field(type_name, key)) is not None
+    }
+    return schema | {"properties": known | others}
+
+
+def _checked_mapping(
+    value: dict[str, Any], schema: Schema, field: str, strict: bool, find_field: FindField | None
+) -> dict[str, Any]:
     known = schema.get("properties", {})
     result = {}
     for key, item in value.items():
         path = subfield(field, key)
         if "additionalProperties" in schema:
-            result[key] = checked(item, schema["additionalProperties"], path, strict=strict)
+            result[key] = checked(
+                item, schema["additionalProperties"], path, strict=strict, find_field=find_field
+            )
         elif key not in known and strict:
             raise InvalidJob(path, f"unknown field; {_advice_for_unknown(key, known)}")
         elif item is not None:
-            result[key] = checked(item, known.get(key, {}), path, strict=strict)
+            result[key] = checked(item, known.get(key, {}), path, strict=strict, find_field=find_field)
     for key in schema.get("required", ()):
         if key not in result:
             raise InvalidJob(subfield(field, key), "is missing; add it")

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from torchrelay.client.cluster.events import as_seen
+from torchrelay.client.cluster.kueue import WORKLOADS, is_active
 from torchrelay.client.cluster.nodes import is_ready
 from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.dialects.naming import NAMES
@@ -14,6 +15,7 @@ from torchrelay.explain.facts import Lease, Node, Note, Quota, Taint, Ticket
 from torchrelay.kube import Api, ApiError, KubeError, Resource
 from torchrelay.kube.resources import EVENTS, LEASES, NODES, PODS
 from torchrelay.model.job import Job
+from torchrelay.model.kueue import JOB_UID_LABEL
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Pod, PodCondition
 from torchrelay.model.status import WARNING
@@ -24,7 +26,6 @@ USUAL_HOME = "torchrelay-system"
 
 _POD_GROUPS = [Resource(gang.api_version(scheduler), "podgroups") for scheduler in (gang.VOLCANO, "other")]
 _QUOTAS = Resource("v1", "resourcequotas")
-_WORKLOADS = [Resource(f"kueue.x-k8s.io/{version}", "workloads") for version in ("v1beta2", "v1beta1")]
 _PATIENCE_SECONDS = 5
 _MAX_NODES = 1000
 _MAX_EVENTS = 2000
@@ -103,8 +104,8 @@ class Evidence:
         )
 
     def workload(self, *, expected: bool) -> Ticket | None:
-        selector = f"kueue.x-k8s.io/job-uid={self._job.metadata.uid}"
-        for resource in _WORKLOADS:
+        selector = f"{JOB_UID_LABEL}={self._job.metadata.uid}"
+        for resource in WORKLOADS:
             path = resource.path(self._job.namespace)
             if found := self._items("workloads" if expected else "", path, labelSelector=selector):
                 return _ticket(resource, found[-1])
@@ -163,9 +164,13 @@ def _ticket(resource: Resource, stored: Manifest) -> Ticket:
         queue=spec.get("queue") or spec.get("queueName", ""),
         fewest=spec.get("minMember", 0),
         phase=status.get("phase", ""),
+        is_active=is_active(stored),
         conditions=tuple(
             PodCondition(
-                type=each.get("type", ""), status=each.get("status", ""), message=each.get("message", "")
+                type=each.get("type", ""),
+                status=each.get("status", ""),
+                reason=each.get("reason", ""),
+                message=each.get("message", ""),
             )
             for each in status.get("conditions") or ()
         ),

@@ -17,7 +17,7 @@ from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.names import check_labels
 from torchrelay.model.options import read_options, read_switch
 from torchrelay.model.patch import merge_patch, replacing_patch
-from torchrelay.model.schema import checked
+from torchrelay.model.schema import FindField, checked
 from torchrelay.model.status import JobStatus
 from torchrelay.model.template import check_metadata, check_template
 
@@ -30,10 +30,10 @@ _OTHER_CONTROLLERS = {
 }
 
 
-def normalise(document: object) -> Manifest:
+def normalise(document: object, find_field: FindField | None = None) -> Manifest:
     """What to store for a user's document: checked strictly, less what a server added, with no defaults."""
     reading.check_kind(document, names.KIND, names.API_VERSION)
-    manifest = checked(document, schema.MANIFEST)
+    manifest = checked(document, schema.MANIFEST, find_field=find_field)
     metadata, spec = reading.users_metadata(manifest["metadata"]), manifest["spec"]
     specs = spec["pytorchReplicaSpecs"]
     spec["pytorchReplicaSpecs"] = {

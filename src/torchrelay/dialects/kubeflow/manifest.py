@@ -13,17 +13,17 @@ from torchrelay.model.job import MASTER, WORKER, ElasticPolicy, Job, Role, RunPo
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.options import read_options
 from torchrelay.model.patch import merge_patch, replacing_patch
-from torchrelay.model.schema import checked
+from torchrelay.model.schema import FindField, checked
 from torchrelay.model.status import JobStatus
 from torchrelay.model.template import check_metadata, check_template
 
 _RESTART_POLICIES = {MASTER: "OnFailure", WORKER: "OnFailure"}
 
 
-def normalise(document: object) -> Manifest:
+def normalise(document: object, find_field: FindField | None = None) -> Manifest:
     """What to store for a user's document: checked strictly, less what a server added, with no defaults."""
     reading.check_kind(document, names.KIND, names.API_VERSION)
-    manifest = checked(document, schema.MANIFEST)
+    manifest = checked(document, schema.MANIFEST, find_field=find_field)
     metadata, spec = reading.users_metadata(manifest["metadata"]), manifest["spec"]
     spec["pytorchReplicaSpecs"] = {
         role.name: spec["pytorchReplicaSpecs"][role.key]

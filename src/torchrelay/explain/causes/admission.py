@@ -8,12 +8,14 @@ from torchrelay.explain import fitting
 from torchrelay.explain.diagnosis import WAITING, Finding
 from torchrelay.explain.facts import Facts, Ticket, latest
 from torchrelay.explain.wording import count, some
-from torchrelay.model.job import QUEUE_ANNOTATION, Role
+from torchrelay.model import kueue
+from torchrelay.model.job import POD_GROUP_LABEL, QUEUE_ANNOTATION, Role
 from torchrelay.model.quantity import format_quantity, parse_quantity
-from torchrelay.model.status import SUSPENDED
+from torchrelay.model.status import SUSPENDED, SUSPENDED_WITH
 
-KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-_GANG_LABELS = {"scheduling.x-k8s.io/pod-group", "pod-group.scheduling.sigs.k8s.io/name"}
+_GANG_LABELS = {POD_GROUP_LABEL, "pod-group.scheduling.sigs.k8s.io/name"}
+_NOT_READY = ("PodsReadyTimeout", "RequeuingLimitExceeded")
+"""How the reasons end for which Kueue evicts a job that does not start."""
 _VITAL = ("Pod", "Secret", "PodGroup", "NetworkPolicy")
 """No pod is made until the others are."""
 
@@ -29,7 +31,7 @@ def held(facts: Facts) -> Finding | None:
             facts.kubectl("annotate", _resource(facts), job.name, f"{QUEUE_ANNOTATION}-"),
             WAITING,
         )
-    if job.suspended and (facts.workload or KUEUE_LABEL in job.metadata.labels):
+    if job.suspended and not facts.local and (facts.workload or kueue.is_submitted(job)):
         return _kueue(facts, facts.workload)
     if job.suspended:
         leaving = job.status.holds(SUSPENDED) and any(
@@ -80,20 +82,36 @@ def incomplete_gang(facts: Facts) -> Finding:
 
 
 def _kueue(facts: Facts, workload: Ticket | None) -> Finding:
-    queue = facts.job.metadata.labels.get(KUEUE_LABEL) or (workload.queue if workload else "")
+    queue = facts.job.metadata.labels.get(kueue.QUEUE_LABEL) or (workload.queue if workload else "")
     cause = f"Kueue has not admitted it to queue {queue}"
     if workload is None:
-        evidence = "" if "workloads" in facts.unread else "It has no Workload, so Kueue may not be running"
+        note = "" if "workloads" in facts.unread else "It has no Workload, so Kueue may not be running"
         command = facts.kubectl("get", "localqueues,workloads")
-        return Finding(kinds.QUEUE, cause, (evidence,), "check the queue", command, WAITING, queue)
+        return Finding(kinds.QUEUE, cause, (note,), "check the queue", command, WAITING, queue)
     remarks = [
         f"{each.type}: {each.message}"
         for each in workload.conditions
-        if each.message and (each.status == "True") == (each.type in ("Evicted", "Preempted"))
+        if each.message and each.type not in ("Admitted", "PodsReady")  # These add nothing.
+        if (each.status == "True") == (each.type in ("Evicted", "Preempted"))
     ]
-    advice = "wait for its turn, or ask for less"
+    evidence = tuple({line.partition(": ")[2]: line for line in remarks}.values())[:3]
     command = facts.kubectl("describe", workload.resource, workload.name)
-    return Finding(kinds.QUEUE, cause, tuple(remarks[:3]), advice, command, WAITING, queue)
+    reasons = {each.reason for each in workload.conditions if each.type in ("Evicted", "Requeued")}
+    if any(reason.endswith(_NOT_READY) for reason in reasons):
+        said = facts.job.status.current.message if facts.job.status.current else ""
+        trouble = said.partition(SUSPENDED_WITH)[2]
+        cause = ": ".join(filter(None, ["Kueue has evicted it, as its pods were not ready in time", trouble]))
+        advice = "fix what keeps them from starting" + (
+            "; Kueue tries it again" if workload.is_active else ", then resume it"
+        )
+        return Finding(kinds.QUEUE, cause, evidence, advice, command, subject=_NOT_READY[0])
+    if not workload.is_active:
+        cause = f"it is suspended, and out of Kueue's queue {queue}"
+        return Finding(kinds.SUSPENDED, cause, evidence, "resume it", facts.command("resume"), WAITING)
+    job, advice = facts.job, "wait for its turn, or ask for less"
+    if job.smallest_size < job.size:
+        evidence += (f"It can train with fewer pods, but Kueue admits all {job.size} or none",)
+    return Finding(kinds.QUEUE, cause, evidence, advice, command, WAITING, queue)
 
 
 def _awaits_ai_master(facts: Facts) -> Finding | None:
