@@ -12,7 +12,7 @@ from tests.projects.test_requirements import OFFLINE, build_wheel
 from tests.support import until
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, role
-from tests.support.places import OperatorProcess
+from tests.support.places import OperatorProcess, refusal
 from tests.support.tensorboard import WRITE_SCALARS, forwarded_tensorboard, scalars
 from torchrelay.install.objects import render
 from torchrelay.install.settings import Settings
@@ -107,6 +107,8 @@ def test_tensorboard_is_exposed_only_while_the_administrator_allows_it(idle_clus
     )
     cluster.apply(kubedl_job(master=waiting, annotations={"kubedl.io/tensorboard-config": json.dumps(board)}))
 
+    assert "once the job runs" in refusal("tensorboard", "arena")
+
     def urls():
         return cluster.job("arena").tensorboard, cluster.job().tensorboard
 
@@ -122,3 +124,4 @@ def test_tensorboard_is_exposed_only_while_the_administrator_allows_it(idle_clus
         until(lambda: urls() == ("http://localhost:6006", f"http://localhost:6006{path}"))
     assert "nodePort" not in cluster.objects("services")["arena-tensorboard"]["spec"]["ports"][0]
     assert cluster.objects("ingresses") == {}
+    assert "is not running yet" in refusal("tensorboard", "arena")

@@ -1,6 +1,7 @@
 """Write scalars, and read them back from a job's TensorBoard."""
 
 import json
+import signal
 import subprocess
 import urllib.request
 from contextlib import ExitStack, contextmanager
@@ -30,14 +31,20 @@ def scalars(url):
 
 
 @contextmanager
-def forwarded_tensorboard(*flags):
+def forwarded_tensorboard():
     """Yield the URL that `torchrelay tensorboard train` prints, once its pod runs."""
-    command = [TORCHRELAY, "tensorboard", "train", "--port=0", *map(str, flags)]
+    command = [TORCHRELAY, "tensorboard", "train", "--port=0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with ExitStack() as stack:
 
         def start():
-            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+            process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
             stack.callback(process.kill)
-            return process.stdout.readline().strip()
+            return (url := process.stdout.readline().strip()) and (url, process)
 
-        yield until(start, "TensorBoard's pod to run")
+        url, process = until(start, "TensorBoard's pod to run")
+        yield url
+        if "localhost" in url:  # A local job's needs no forwarding.
+            process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+        assert process.returncode == (130 if "localhost" in url else 0)

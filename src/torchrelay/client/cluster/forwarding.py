@@ -57,7 +57,8 @@ def _forwarding_path(api: Api, job: Job) -> str:
     except ApiError as error:
         if error.status != 404:
             raise
-        raise NotFound(f"job {job.name} has no TensorBoard; start it with --tensorboard") from None
+        fix = "see 'why', or try again once the job runs" if job.logdir else "start it with --tensorboard"
+        raise NotFound(f"job {job.name} has no TensorBoard; {fix}") from None
     listed = api.items(PODS.path(job.namespace), params={"labelSelector": as_selector(selector)}, shape=Pod)
     pods = [pod for pod in listed if not pod.metadata.deleting]
     for pod in pods:
