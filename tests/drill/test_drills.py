@@ -362,7 +362,7 @@ def test_a_checkpoint_from_before_the_drill_is_left_alone(local):
 
 def test_faults_that_the_user_has_no_right_to_are_named(cluster, project):
     project(cluster)
-    resources = "pytorchjobs.kubeflow.org,configmaps,pods,pods/log"
+    resources = "pytorchjobs.kubeflow.org,secrets,pods,pods/log"
     cluster.kubectl(
         "create", "role", "jobs", "--verb=get,list,watch,create,patch,delete", f"--resource={resources}"
     )
