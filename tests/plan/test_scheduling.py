@@ -187,7 +187,9 @@ def test_by_default_only_a_supervised_job_gets_a_policy_and_none_that_would_stop
     exporter = {"name": "a", "image": "a", "restartPolicy": "Always", "ports": [{"containerPort": 9400}]}
     worker = role(pod={"initContainers": [exporter]}, metadata={"annotations": {"prometheus.io/port": "80"}})
     [policy] = put(decide(job(worker=worker, annotations=annotations), site))
-    assert [each["port"] for each in policy["spec"]["ingress"][1]["ports"]] == [80, 9400]
+    assert policy["spec"]["ingress"] == [{"from": [{"podSelector": policy["spec"]["podSelector"]}]}]
+    [asked_for] = put(decide(job(worker=worker, annotations=annotations), plan.Site(network_policies=True)))
+    assert [each["port"] for each in asked_for["spec"]["ingress"][1]["ports"]] == [80, 9400]
     assert policy["spec"]["policyTypes"] == ["Ingress"]  # Agents call the operator, never the reverse.
 
     board = to_job(job(worker=worker, annotations=annotations | {"torchrelay/tensorboard-logdir": "/logs"}))

@@ -64,7 +64,8 @@ def _spec(draft: Draft) -> Manifest:
     declared = {
         port for role in job.roles.values() for port in _declared_ports(role) if port[0] not in closed
     }
-    if declared:
+    # Policies add up, so opening one would undo a namespace's default deny. That takes the administrator.
+    if declared and draft.site.network_policies:
         rules.append(
             {"ports": [{"port": number, "protocol": protocol} for number, protocol in sorted(declared)]}
         )
