@@ -18,6 +18,10 @@ def expected_job(theirs, case):
     roles = theirs["spec"]["pytorchReplicaSpecs"]
     if case == "policy":
         roles["Master"]["restartPolicy"] = "OnFailure"
+        for role in roles.values():
+            role["template"]["metadata"]["labels"]["scheduling.x-k8s.io/pod-group"] = theirs["metadata"][
+                "name"
+            ]
     if case == "tensorboard":
         theirs["metadata"]["annotations"] |= {
             "torchrelay/tensorboard-logdir": "/data/logs",
