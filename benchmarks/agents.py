@@ -31,7 +31,7 @@ from tests.support.places import api_path
 from tests.support.replicas import Replica
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.resources import MERGE_PATCH, PODS
-from torchrelay.wire.messages import VERSION, Ending, Hello, Order, Progress, Report, encode
+from torchrelay.protocol.messages import VERSION, Ending, Hello, Order, Progress, Report, encode
 
 FAILURES = 7
 CALM_SECONDS = 2

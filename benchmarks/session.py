@@ -23,8 +23,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
+from torchrelay.protocol.shared_progress import BOARD_VARIABLE, Board
 from torchrelay.train import Session
-from torchrelay.wire.board import BOARD_VARIABLE, Board
 
 RANKS = 2
 ROUNDS = 15

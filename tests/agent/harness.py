@@ -20,9 +20,9 @@ import msgspec
 import psutil
 
 from torchrelay.client.logs.pieces import without_bylines
-from torchrelay.wire import bundle
-from torchrelay.wire.launch import BUNDLE_FILE, POD_UID_VARIABLE, TOKEN_FILE, Settings
-from torchrelay.wire.messages import Assignment, Hello, Order, Report, Stack, encode
+from torchrelay.protocol import bundle
+from torchrelay.protocol.launch import BUNDLE_FILE, POD_UID_VARIABLE, TOKEN_FILE, Settings
+from torchrelay.protocol.messages import Assignment, Hello, Order, Report, Stack, encode
 
 PATIENCE_SECONDS = 120
 HEARTBEAT_SECONDS = 0.1

@@ -11,7 +11,7 @@ from tests.agent.harness import PYTHON, write
 from torchrelay.agent import shell, torchrun
 from torchrelay.agent.command import understand
 from torchrelay.agent.environment import ranks_to_start
-from torchrelay.wire.launch import Settings
+from torchrelay.protocol.launch import Settings
 
 
 @pytest.fixture(autouse=True)

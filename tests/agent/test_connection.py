@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.agent.harness import IDLE, PYTHON
-from torchrelay.wire.messages import VERSION, Hello
+from torchrelay.protocol.messages import VERSION, Hello
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import pytest
 from tests.agent.harness import IDLE, PYTHON, alive, is_alive
 from torchrelay.agent import processes
 from torchrelay.agent.supervisor import seconds_to_answer
-from torchrelay.wire.messages import Assignment, Ending, Order
+from torchrelay.protocol.messages import Assignment, Ending, Order
 
 ANNOUNCE = "import os\nprint(os.getpid())\n"
 SAVES_ON_TERM = """
@@ -170,7 +170,7 @@ def test_leaving_kills_after_the_grace_even_with_no_coordinator(script, number):
 
 @pytest.mark.parametrize("linger_seconds", [0, 600])
 def test_ranks_that_report_steps_train_on_after_sigterm_only_if_the_order_says_so(script, linger_seconds):
-    reports = "from torchrelay.wire.board import Board\nBoard.of_this_rank().set_step(1)\n"
+    reports = "from torchrelay.protocol.shared_progress import Board\nBoard.of_this_rank().set_step(1)\n"
     agent = script(reports + textwrap.dedent(SAVES_ON_TERM))
     agent.start()
     agent.lines(1)

@@ -13,8 +13,7 @@ from tests.agent.harness import IDLE, PYTHON, wait_for
 from torchrelay.agent import cgroup
 from torchrelay.agent.memory import MemoryMonitor, largest_process_bytes
 from torchrelay.agent.trimming import encode_within_limit
-from torchrelay.wire.board import Board
-from torchrelay.wire.messages import (
+from torchrelay.protocol.messages import (
     MAX_REPORT_BYTES,
     STOPPED,
     UNANSWERED,
@@ -25,6 +24,7 @@ from torchrelay.wire.messages import (
     Report,
     Stack,
 )
+from torchrelay.protocol.shared_progress import Board
 
 WAITS = """
 import os, threading, time
@@ -176,7 +176,7 @@ def test_a_report_fits_whatever_the_ranks_say(ranks):
 
 
 def test_steps_and_phases_come_from_the_board(script):
-    board = "from torchrelay.wire.board import Board\nboard = Board.of_this_rank()\n"
+    board = "from torchrelay.protocol.shared_progress import Board\nboard = Board.of_this_rank()\n"
     agent = script(f"{board}board.set_step(9); board.set_saved_step(5); board.set_phase('eval', 60)\n{IDLE}")
     agent.start()
     progress = agent.until(lambda report: report.progress.phase).progress

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from tests.agent.harness import PYTHON, TORCH_PYTHON, Pod
-from torchrelay.wire import bundle
-from torchrelay.wire.launch import CODE_VARIABLE
+from torchrelay.protocol import bundle
+from torchrelay.protocol.launch import CODE_VARIABLE
 
 
 def ship(folder, members):
@@ -41,7 +41,7 @@ def test_the_bundle_is_always_the_same_and_holds_only_what_a_pod_needs():
     with zipfile.ZipFile(io.BytesIO(bundle.build())) as archive:
         assert {member.date_time[0] for member in archive.infolist()} == {1980}
         parts = {name.split("/")[1] for name in archive.namelist() if name.startswith("torchrelay/")}
-    assert parts == {"__init__.py", "agent", "train", "wire"}
+    assert parts == {"__init__.py", "agent", "train", "protocol"}
 
 
 def test_shipped_code_is_unpacked_before_it_runs(pod, tmp_path):

@@ -9,8 +9,8 @@ from torchrelay.agent.secrets import Secrets
 from torchrelay.agent.transcript import Transcript
 from torchrelay.agent.trimming import encode_within_limit
 from torchrelay.coordinator.reading import read_report
-from torchrelay.wire.messages import MAX_REPORT_BYTES, Ending, Progress, Report, Tail
-from torchrelay.wire.variables import SECRET_PREFIX
+from torchrelay.protocol.messages import MAX_REPORT_BYTES, Ending, Progress, Report, Tail
+from torchrelay.protocol.variables import SECRET_PREFIX
 
 SECRET = "hunter2 is ä passphrase"
 CHATTY = """

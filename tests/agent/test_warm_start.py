@@ -11,9 +11,9 @@ import pytest
 from tests.agent.harness import IDLE, PYTHON, TORCH_PYTHON, is_alive, wait_for, write
 from torchrelay.agent.command import understand
 from torchrelay.agent.starter import Starter
-from torchrelay.wire import bundle
-from torchrelay.wire.launch import Settings
-from torchrelay.wire.messages import Ending
+from torchrelay.protocol import bundle
+from torchrelay.protocol.launch import Settings
+from torchrelay.protocol.messages import Ending
 
 MARKED = "import os\nimported_by = os.getpid()\n"
 """A module that remembers which process imported it."""

@@ -19,7 +19,7 @@ from torchrelay.kube import static_config
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.operator import listen
 from torchrelay.operator.listener import bind_as_told
-from torchrelay.wire.messages import (
+from torchrelay.protocol.messages import (
     VERSION,
     Assignment,
     Ending,

@@ -9,7 +9,7 @@ import pytest
 from torchrelay.drill.data import Batch, check_trials, compare, find_all, is_repeatable
 from torchrelay.drill.journal import Journal
 from torchrelay.drill.report import Trial
-from torchrelay.wire.marks import Sketch, Step, min_hash, write_mark
+from torchrelay.protocol.drill_markers import Sketch, Step, min_hash, write_mark
 
 
 @cache

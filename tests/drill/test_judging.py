@@ -8,7 +8,7 @@ from torchrelay.drill.faults import other_size
 from torchrelay.drill.journal import Journal
 from torchrelay.drill.judging import conclude, judge
 from torchrelay.drill.report import Trial
-from torchrelay.wire.marks import Save, Sketch, Start, Step, write_mark
+from torchrelay.protocol.drill_markers import Save, Sketch, Start, Step, write_mark
 
 UNSEEN = 1000
 

@@ -13,8 +13,8 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from tests.frameworks.faults import EPOCHS, GLOBAL_BATCH, SAMPLES, Faults
 from tests.train.launcher import note
+from torchrelay.protocol.shared_progress import Board
 from torchrelay.train.hf import RelayCallback, last_checkpoint
-from torchrelay.wire.board import Board
 
 
 class Model(nn.Module):

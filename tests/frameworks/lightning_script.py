@@ -21,8 +21,8 @@ from torchmetrics import MeanMetric
 
 from tests.frameworks.faults import EPOCHS, GLOBAL_BATCH, SAMPLES, Faults
 from tests.train.launcher import note
+from torchrelay.protocol.shared_progress import Board
 from torchrelay.train.lightning import RelayCallback, last_checkpoint, topology
-from torchrelay.wire.board import Board
 
 
 class Model(lightning.LightningModule):

@@ -17,7 +17,7 @@ from tests.frameworks.models import write_tiny_gpt2
 from tests.supervised.training import python_role, supervised
 from tests.support import CHECKOUT
 from tests.support.manifests import job, role
-from torchrelay.wire import bundle
+from torchrelay.protocol import bundle
 
 UNCHANGED = Path(__file__).with_name("unchanged")
 HF_EXAMPLE = CHECKOUT / "examples/hf_finetune.py"

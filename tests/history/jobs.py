@@ -9,7 +9,7 @@ from tests.plan.scenes import at
 from tests.plan.supervised.jobs import supervised
 from tests.plan.supervised.world import ECHO, World
 from torchrelay.explain.ledger import history_of
-from torchrelay.wire.messages import Stack
+from torchrelay.protocol.messages import Stack
 
 STEPPER = Path(__file__).with_name("stepper.py")
 

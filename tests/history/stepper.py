@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from torchrelay.wire.board import Board
+from torchrelay.protocol.shared_progress import Board
 
 SAVE_EVERY, LOST_STEPS = 10, 3
 

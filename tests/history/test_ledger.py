@@ -12,7 +12,7 @@ from tests.plan.supervised.world import ECHO, World
 from torchrelay.dialects.manifests import write_status
 from torchrelay.explain.ledger import history_of
 from torchrelay.model.history import Excerpt
-from torchrelay.wire.messages import Stack, Tail
+from torchrelay.protocol.messages import Stack, Tail
 
 
 def history(world):

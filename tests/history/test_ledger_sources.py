@@ -9,8 +9,8 @@ from tests.lab import LabError
 from tests.supervised.training import python_role, supervised
 from tests.support import manifests, until
 from torchrelay.agent import meter
-from torchrelay.wire import stopwatch
-from torchrelay.wire.board import Board
+from torchrelay.protocol import step_timer
+from torchrelay.protocol.shared_progress import Board
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_a_rank_times_its_steps_and_saves(tmp_path, monkeypatch, to_beat, happen
     agents.stopwatch.set_step_to_beat(to_beat)
     ranks = Board(str(tmp_path / "board"))
     for second, happening in enumerate(happenings, start=1):
-        monkeypatch.setattr(stopwatch, "monotonic", lambda second=second: second)
+        monkeypatch.setattr(step_timer, "monotonic", lambda second=second: second)
         (ranks.set_phase if isinstance(happening, str) else ranks.set_step)(happening)
     timing = agents.stopwatch.read()
     assert (timing.began_at, timing.first_step, timing.saving_seconds, timing.redone_seconds) == expected
@@ -46,7 +46,7 @@ def test_a_rank_times_its_steps_and_saves(tmp_path, monkeypatch, to_beat, happen
 def measure(tmp_path, monkeypatch):
     """Gives the progress after happenings by their seconds: a reported step, "optimize" or "print"."""
     clock, board = SimpleNamespace(now=1000), Board.create(str(tmp_path / "board"))
-    monkeypatch.setattr(stopwatch, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(step_timer, "monotonic", lambda: clock.now)
     monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now))
     output, measuring = SimpleNamespace(heard_at=None), meter.Meter()
     rank = SimpleNamespace(
@@ -79,7 +79,7 @@ def test_a_slow_start_does_not_excuse_a_stall(measure):
 
 SCRIPT = """
 import os, pathlib, sys, time
-from torchrelay.wire.board import Board
+from torchrelay.protocol.shared_progress import Board
 
 board, attempt = Board.of_this_rank(), int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
 for step in range(10 * attempt - 10, 10 * attempt + 6):

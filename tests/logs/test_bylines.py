@@ -22,7 +22,7 @@ from torchrelay.client.logs.ranks import read_lines
 from torchrelay.client.logs.source import Source
 from torchrelay.dialects.manifests import normalise
 from torchrelay.model.pod import Pod
-from torchrelay.wire.bylines import PREFIX, SETTLE_SECONDS, Author, Claim, checksum, read_byline
+from torchrelay.protocol.log_markers import PREFIX, SETTLE_SECONDS, Author, Claim, checksum, read_byline
 
 START = datetime(2030, 1, 1, tzinfo=timezone.utc)
 WORD = re.compile(rb"<(\d+) (\d+|None) \d+>")

@@ -14,7 +14,7 @@ from tests.lab import BASE_IMAGE
 from tests.support import until
 from torchrelay.client.script_builder import ScriptJobBuilder
 from torchrelay.client.shipping.job import ship
-from torchrelay.wire.variables import REQUIREMENTS_VARIABLE
+from torchrelay.protocol.variables import REQUIREMENTS_VARIABLE
 
 OFFLINE = "--no-index\n--find-links wheels\n"
 SCRIPT = """

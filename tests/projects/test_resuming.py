@@ -16,7 +16,7 @@ from tests.support.places import refusal
 from torchrelay import Client, InvalidArguments, PyTorchJobBuilder
 from torchrelay.client.outputs import declared_variables
 from torchrelay.dialects.manifests import outline
-from torchrelay.wire.checkpoints import CheckpointName, Manifest, Origin
+from torchrelay.protocol.checkpoints import CheckpointName, Manifest, Origin
 
 OUTPUT = "--output=results:/results"
 SESSION = """

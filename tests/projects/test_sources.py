@@ -15,8 +15,8 @@ from torchrelay.agent.rank.sources import Snapshot
 from torchrelay.client.machine import sources
 from torchrelay.dialects.manifests import to_job
 from torchrelay.dialects.script import script_manifest
+from torchrelay.protocol import bundle
 from torchrelay.store import Caller
-from torchrelay.wire import bundle
 
 TRAIN = """
 import multiprocessing, os, sys, time

@@ -8,7 +8,7 @@ from tests.support import manifests, until
 SCRIPT = """
 import os, time
 from pathlib import Path
-from torchrelay.wire.board import Board
+from torchrelay.protocol.shared_progress import Board
 board, step = Board.of_this_rank(), 0
 while not Path("finish").exists():
     board.set_step(step := step + 1)

@@ -6,7 +6,7 @@ from tests.support import until
 
 FULL_VOLUME = """
 import os, signal, sys, time
-from torchrelay.wire.board import Board
+from torchrelay.protocol.shared_progress import Board
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 board = Board.of_this_rank()

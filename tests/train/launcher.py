@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import until
-from torchrelay.wire.board import BOARD_VARIABLE, Board
+from torchrelay.protocol.shared_progress import BOARD_VARIABLE, Board
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(

@@ -7,8 +7,8 @@ import subprocess
 import urllib.request
 
 from tests.support import until
+from torchrelay.protocol.checkpoints import list_checkpoints
 from torchrelay.train.storage.remote import Remote, RemotePath
-from torchrelay.wire.checkpoints import list_checkpoints
 
 KEY, SECRET = "test-key", "test-secret"
 

@@ -24,13 +24,13 @@ from tests.train.launcher import signal_self, wait_until_exists
 from tests.train.s3 import SECRET, committed_in, path_at
 from tests.train.scripts import counting, regression
 from tests.train.test_folders import refusal_of
+from torchrelay.protocol.checkpoints import CheckpointName, Manifest, checkpoints_in
 from torchrelay.train import FolderRefused, Session, Superseded
 from torchrelay.train.runtime.environment import Attempt
 from torchrelay.train.storage import bucket_lease, retry
 from torchrelay.train.storage.bucket import BucketStore
 from torchrelay.train.storage.bucket_lease import BucketLease
 from torchrelay.train.storage.remote import RemotePath
-from torchrelay.wire.checkpoints import CheckpointName, Manifest, checkpoints_in
 
 pytestmark = pytest.mark.xdist_group("s3")  # One server serves them all.
 soak = partial(pytest.param, marks=pytest.mark.soak)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support import CHECKOUT, until
-from torchrelay.wire.checkpoints import checkpoints_in
+from torchrelay.protocol.checkpoints import checkpoints_in
 
 IMPORTING = """
 import os, signal, threading, torch, torch.distributed.checkpoint

@@ -20,10 +20,10 @@ from tqdm import tqdm
 from tests.train import grid
 from tests.train.launcher import note, signal_self
 from tests.train.scripts import assert_stops_change_nothing, joined, refusal_of
+from torchrelay.protocol.variables import ELASTIC_VARIABLE
 from torchrelay.train import FolderRefused, Session, SessionError
 from torchrelay.train.data import permutation
 from torchrelay.train.data.permutation import LARGEST_TABLE, Permutation
-from torchrelay.wire.variables import ELASTIC_VARIABLE
 
 
 @pytest.mark.parametrize("size", [20_000, 2**14, 2**14 + 1])

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from tests.support import until
 from tests.train.launcher import note, signal_self, wait_until_exists
 from tests.train.scripts import counting, regression
-from torchrelay.wire.checkpoints import checkpoints_in
+from torchrelay.protocol.checkpoints import checkpoints_in
 
 LARGE = 100_000
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"}

@@ -13,12 +13,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from tests.support import until
 from tests.train.scripts import counting, refusal_of
+from torchrelay.protocol.checkpoints import checkpoints_in
 from torchrelay.train import FolderRefused, Session, Superseded
 from torchrelay.train.checkpoint import manager
 from torchrelay.train.runtime.environment import Attempt, require_durable
 from torchrelay.train.storage import directory, directory_lease
 from torchrelay.train.storage.directory_lease import DirectoryLease, Heartbeat
-from torchrelay.wire.checkpoints import checkpoints_in
 
 PLAIN_TORCHRUN = {"TORCHRELAY_SAVE_GRACE": None, "TORCHRELAY_BOARD": None}
 

@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import ChainDataset, DataLoader
 
 from tests.train.launcher import note, signal_self
+from torchrelay.protocol.checkpoints import Manifest, checkpoints_in
+from torchrelay.protocol.shared_progress import BOARD_VARIABLE, Board
 from torchrelay.train import FolderRefused, Session, SessionError, saved
 from torchrelay.train.checkpoint import saver
 from torchrelay.train.checkpoint.state import State
 from torchrelay.train.runtime import reporting
-from torchrelay.wire.board import BOARD_VARIABLE, Board
-from torchrelay.wire.checkpoints import Manifest, checkpoints_in
 
 
 @pytest.fixture

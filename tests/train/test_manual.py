@@ -12,8 +12,8 @@ from torch.utils.data import IterableDataset, TensorDataset, get_worker_info
 
 from tests.train.launcher import note, signal_self
 from tests.train.scripts import assert_stops_change_nothing
+from torchrelay.protocol.checkpoints import checkpoints_in
 from torchrelay.train import Session
-from torchrelay.wire.checkpoints import checkpoints_in
 
 
 def problem(samples):

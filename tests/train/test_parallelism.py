@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from tests.train import grid
 from tests.train.launcher import note
 from tests.train.scripts import assert_stops_change_nothing, dataset, network, refusal_of, weights_of
+from torchrelay.protocol.variables import ELASTIC_VARIABLE
 from torchrelay.train import Session
 from torchrelay.train.checkpoint.placement import Shard, place
-from torchrelay.wire.variables import ELASTIC_VARIABLE
 
 
 def whole(content, size=1):

@@ -7,13 +7,13 @@ from datetime import timedelta
 import numpy
 import pytest
 
+from torchrelay.protocol.checkpoints import Damaged, Manifest
+from torchrelay.protocol.shared_progress import Board
 from torchrelay.train.data.shares import global_batches, parts_of
 from torchrelay.train.runtime.arguments import seconds
 from torchrelay.train.runtime.rng import RandomState, all_seeds, seeded
 from torchrelay.train.runtime.save_coordinator import SaveDecision, combine_offers
 from torchrelay.train.storage.urls import public
-from torchrelay.wire.board import Board
-from torchrelay.wire.checkpoints import Damaged, Manifest
 
 
 def test_parts_cover_a_batch_once_and_weigh_every_sample_alike():

@@ -19,8 +19,8 @@ from tests.support import until
 from tests.train.launcher import note, signal_self, wait_until_exists
 from tests.train.scripts import FOREVER, counting, dataset
 from torchrelay import train
+from torchrelay.protocol.checkpoints import checkpoints_in
 from torchrelay.train import Session
-from torchrelay.wire.checkpoints import checkpoints_in
 
 
 def saved_steps(folder):

@@ -24,8 +24,8 @@ from tests.train.scripts import (
     regression,
     weights_of,
 )
+from torchrelay.protocol.checkpoints import checkpoints_in
 from torchrelay.train import Session
-from torchrelay.wire.checkpoints import checkpoints_in
 
 
 def difference(one, other):

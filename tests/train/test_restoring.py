@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from tests.train.scripts import assert_stops_change_nothing, dataset, network, weights_of
+from torchrelay.protocol.checkpoints import checkpoints_in
 from torchrelay.train import Session, SessionError
-from torchrelay.wire.checkpoints import checkpoints_in
 
 
 def learn(session, model, optimizer, stop):

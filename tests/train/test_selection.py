@@ -8,9 +8,9 @@ import torch
 from torch.optim import lr_scheduler
 
 from tests.train.scripts import counting, network, refusal_of
+from torchrelay.protocol.checkpoints import checkpoints_in, list_checkpoints
+from torchrelay.protocol.variables import FRESH_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE, KEEP_EVERY_VARIABLE
 from torchrelay.train import Diverged, FolderRefused, Session
-from torchrelay.wire.checkpoints import checkpoints_in, list_checkpoints
-from torchrelay.wire.variables import FRESH_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE, KEEP_EVERY_VARIABLE
 
 
 @pytest.fixture

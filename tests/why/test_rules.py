@@ -24,7 +24,7 @@ from torchrelay.model.pod import Pod
 from torchrelay.plan import Site
 from torchrelay.plan.objects import render_pod
 from torchrelay.plan.types import Endpoint
-from torchrelay.wire.connection_log import CONNECTED, unreachable
+from torchrelay.protocol.connection_log import CONNECTED, unreachable
 
 NOW = datetime(2026, 1, 1, tzinfo=timezone.utc)
 EARLIER = (NOW - timedelta(minutes=5)).isoformat()

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from torchrelay.wire.board import Board
+from torchrelay.protocol.shared_progress import Board
 
 fate = sys.argv[1]
 is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1

@@ -1,4 +1,4 @@
-"""The bundle's entry point. `wire.launch` lists its commands; `template` is the agent's own."""
+"""The bundle's entry point. `protocol.launch` lists its commands; `template` is the agent's own."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ def main() -> None:
     verb, *arguments = sys.argv[1:] or [""]
     if verb == "supervise" and len(arguments) > 1:
         from torchrelay.agent.startup import supervise
-        from torchrelay.wire.launch import ARGUMENT_PREFIX
+        from torchrelay.protocol.launch import ARGUMENT_PREFIX
 
         settings, *command = (
             os.environ.pop(word, word) if word.startswith(ARGUMENT_PREFIX) else word for word in arguments

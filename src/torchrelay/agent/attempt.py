@@ -22,8 +22,8 @@ from torchrelay.agent.rank import GO_SIGNAL, EarlierAttempts, RankFolder
 from torchrelay.agent.rank.shared_memory import Segments
 from torchrelay.agent.secrets import Secrets
 from torchrelay.agent.starter import Launch, Starter
-from torchrelay.wire.board import BOARD_VARIABLE
-from torchrelay.wire.messages import MAX_KEPT_FILES, Assignment, Ending, Progress, Tail
+from torchrelay.protocol.messages import MAX_KEPT_FILES, Assignment, Ending, Progress, Tail
+from torchrelay.protocol.shared_progress import BOARD_VARIABLE
 
 _POLL_SECONDS = 0.02
 _SHM_MANAGER = "torch_shm_manager"[:15]

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from torchrelay.agent import cgroup
 from torchrelay.agent.command import Command
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, WATCHED_VARIABLE
-from torchrelay.wire.launch import Settings
-from torchrelay.wire.ranks import PER_DEVICE, ranks_per_pod
-from torchrelay.wire.variables import ATTEMPT_VARIABLE
+from torchrelay.protocol.launch import Settings
+from torchrelay.protocol.ranks import PER_DEVICE, ranks_per_pod
+from torchrelay.protocol.variables import ATTEMPT_VARIABLE
 
 if TYPE_CHECKING:
-    from torchrelay.wire.messages import Assignment
+    from torchrelay.protocol.messages import Assignment
 
 
 def needs_device_count(command: Command, settings: Settings) -> bool:

@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import Callable
 
 from torchrelay.agent.bell import Bell
-from torchrelay.wire import connection_log
-from torchrelay.wire.launch import Settings
-from torchrelay.wire.messages import Hello, Order, decode_order, encode
+from torchrelay.protocol import connection_log
+from torchrelay.protocol.launch import Settings
+from torchrelay.protocol.messages import Hello, Order, decode_order, encode
 
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 1

@@ -21,7 +21,7 @@ from pathlib import Path
 from socketserver import TCPServer
 from urllib.parse import quote, unquote
 
-from torchrelay.wire.launch import LOG_RECEIVER_PORT, TOKEN_FILE
+from torchrelay.protocol.launch import LOG_RECEIVER_PORT, TOKEN_FILE
 
 _EVENTS = "tfevents"
 _SHOWN = re.compile(rf"{_EVENTS}|\.(pbtxt|tsv|png|trace\.json(\.gz)?)$")

@@ -13,10 +13,10 @@ from torchrelay.agent import processes
 from torchrelay.agent.output import STDERR, STDOUT, Output
 from torchrelay.agent.rank import Failure, RankFolder
 from torchrelay.agent.transcript import Transcript
-from torchrelay.wire import failures
-from torchrelay.wire.board import Board
-from torchrelay.wire.bylines import Author
-from torchrelay.wire.messages import MAX_KEPT_FILES, Ending
+from torchrelay.protocol import failures
+from torchrelay.protocol.log_markers import Author
+from torchrelay.protocol.messages import MAX_KEPT_FILES, Ending
+from torchrelay.protocol.shared_progress import Board
 
 
 class Member:

@@ -7,9 +7,9 @@ from typing import Iterable, Sequence
 
 from torchrelay.agent.member import Member
 from torchrelay.agent.rank import SET_UP_STEPS
-from torchrelay.wire.board import Reading
-from torchrelay.wire.messages import Ending, Progress, RankProgress
-from torchrelay.wire.stopwatch import Timing
+from torchrelay.protocol.messages import Ending, Progress, RankProgress
+from torchrelay.protocol.shared_progress import Reading
+from torchrelay.protocol.step_timer import Timing
 
 
 class Meter:

@@ -14,8 +14,8 @@ from contextlib import suppress
 from torchrelay.agent.bell import Bell
 from torchrelay.agent.signing import Signer
 from torchrelay.agent.transcript import Transcript
-from torchrelay.wire.bylines import Author
-from torchrelay.wire.failures import Scanner
+from torchrelay.protocol.failures import Scanner
+from torchrelay.protocol.log_markers import Author
 
 STDOUT, STDERR = 1, 2
 

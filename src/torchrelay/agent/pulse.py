@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from torchrelay.agent.rank import RankFolder
-from torchrelay.wire.board import Board
+from torchrelay.protocol.shared_progress import Board
 
 
 def print_pulses(scratch: str) -> None:

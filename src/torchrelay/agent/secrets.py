@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Iterable, Iterator, TypeVar
 from urllib.parse import quote
 
-from torchrelay.wire.variables import SECRET_PREFIX, SECRETS_VARIABLE
+from torchrelay.protocol.variables import SECRET_PREFIX, SECRETS_VARIABLE
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import math
 import time
 from typing import Callable
 
-from torchrelay.wire.bylines import (
+from torchrelay.protocol.log_markers import (
     MAX_CLAIMED_LINES,
     SETTLE_SECONDS,
     Author,

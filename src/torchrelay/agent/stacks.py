@@ -16,10 +16,10 @@ from typing import Any, Callable, Iterable
 
 from torchrelay.agent import processes
 from torchrelay.agent.rank import STACKS_SIGNAL, RankFolder
-from torchrelay.wire.board import Board
-from torchrelay.wire.launch import BUNDLE_FILE
-from torchrelay.wire.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack
-from torchrelay.wire.variables import OUTPUT_VARIABLE
+from torchrelay.protocol.launch import BUNDLE_FILE
+from torchrelay.protocol.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack
+from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 _ANSWER_SECONDS = 2
 _SAVE_SECONDS = 10

@@ -19,7 +19,7 @@ from torchrelay.agent.command import Command
 from torchrelay.agent.devices import DeviceCounter
 from torchrelay.agent.environment import needs_device_count, pod_environment, ranks_to_start
 from torchrelay.agent.rank import RankFolder
-from torchrelay.wire.launch import Settings
+from torchrelay.protocol.launch import Settings
 
 if TYPE_CHECKING:
     from torchrelay.agent.packages.installation import Installation

@@ -15,7 +15,7 @@ from torchrelay.agent import processes
 from torchrelay.agent.command import understand
 from torchrelay.agent.secrets import Secrets
 from torchrelay.agent.starter import Starter
-from torchrelay.wire.launch import (
+from torchrelay.protocol.launch import (
     CODE_VARIABLE,
     POD_UID_VARIABLE,
     SETUP_FAILED,
@@ -23,7 +23,7 @@ from torchrelay.wire.launch import (
     TOKEN_FILE,
     Settings,
 )
-from torchrelay.wire.variables import OUTPUT_VARIABLE, REQUIREMENTS_VARIABLE
+from torchrelay.protocol.variables import OUTPUT_VARIABLE, REQUIREMENTS_VARIABLE
 
 _TERMINATION_LOG = "/dev/termination-log"
 

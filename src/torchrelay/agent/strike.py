@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torchrelay.agent import processes
 from torchrelay.agent.rank import RankFolder
-from torchrelay.wire.board import Board
+from torchrelay.protocol.shared_progress import Board
 
 _STEP_PATIENCE_SECONDS = 5
 _POLL_SECONDS = 0.01

@@ -20,9 +20,9 @@ from torchrelay.agent.rank import RankFolder
 from torchrelay.agent.secrets import Secrets
 from torchrelay.agent.starter import Starter
 from torchrelay.agent.trimming import encode_within_limit
-from torchrelay.wire.bylines import Author
-from torchrelay.wire.launch import SETUP_FAILED, Settings
-from torchrelay.wire.messages import VERSION, Assignment, Hello, Order, Report, Stack, started_over
+from torchrelay.protocol.launch import SETUP_FAILED, Settings
+from torchrelay.protocol.log_markers import Author
+from torchrelay.protocol.messages import VERSION, Assignment, Hello, Order, Report, Stack, started_over
 
 _TERMINATED = 128 + signal.SIGTERM
 _MIN_HEARTBEAT_SECONDS = 0.01

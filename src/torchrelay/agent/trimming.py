@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from torchrelay.agent.transcript import last_lines
-from torchrelay.wire.messages import MAX_REPORT_BYTES, Report, Tail, encode
+from torchrelay.protocol.messages import MAX_REPORT_BYTES, Report, Tail, encode
 
 _TEXT_CHARACTERS = 4096
 _CHARACTERS_PER_FRAME = 64

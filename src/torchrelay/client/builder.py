@@ -14,7 +14,7 @@ from torchrelay.dialects.arena.marks import digest
 from torchrelay.dialects.arena.output import read_output
 from torchrelay.model.errors import InvalidArguments, InvalidJob
 from torchrelay.model.meta import Manifest
-from torchrelay.wire.variables import (
+from torchrelay.protocol.variables import (
     FRESH_VARIABLE,
     KEEP_EVERY_VARIABLE,
     OUTPUT_VARIABLE,

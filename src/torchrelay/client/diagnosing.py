@@ -30,8 +30,8 @@ from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import FAILED
 from torchrelay.plan.supervised.stragglers import find_culprit
-from torchrelay.wire.failures import is_secondary_failure
-from torchrelay.wire.messages import Ending
+from torchrelay.protocol.failures import is_secondary_failure
+from torchrelay.protocol.messages import Ending
 
 _LOG_LINES = 100
 _LOG_BYTES = 32_000

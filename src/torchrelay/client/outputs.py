@@ -5,7 +5,7 @@ import posixpath
 from torchrelay.dialects.text import expand, first_oversized, references
 from torchrelay.model.job import Job, Role, is_within
 from torchrelay.model.meta import Manifest
-from torchrelay.wire.variables import OUTPUT_VARIABLE
+from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 
 def declared_output(job: Job) -> str:

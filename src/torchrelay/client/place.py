@@ -110,7 +110,7 @@ class Place(Protocol):
         """Run a command in the container, on this process's terminal or pipes. Returns its exit code."""
 
     def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
-        """The output of one of the bundle's commands, in a supervised job's pod. `wire.launch` lists them."""
+        """The output of one of the bundle's commands, in a supervised job's pod. `protocol.launch` lists them."""
 
     def evict(self, pod: Pod) -> None:
         """Have that very pod leave, with its grace period, as a drain would."""

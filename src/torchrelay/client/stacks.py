@@ -9,7 +9,7 @@ from torchrelay.client.place import Place
 from torchrelay.dialects import manifests
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.meta import Record
-from torchrelay.wire.messages import RankProgress, Stack
+from torchrelay.protocol.messages import RankProgress, Stack
 
 _AT_ONCE = 16
 

@@ -11,7 +11,7 @@ from torchrelay.client.place import Place
 from torchrelay.dialects.arena import checks, output, volumes
 from torchrelay.kube import Api
 from torchrelay.model.meta import Manifest
-from torchrelay.wire.variables import OUTPUT_VARIABLE
+from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 
 def with_output_of(old: Manifest, job: BuiltJob) -> BuiltJob:

@@ -5,7 +5,7 @@ import hmac
 import secrets
 from functools import cache
 
-from torchrelay.wire import bundle, launch
+from torchrelay.protocol import bundle, launch
 
 _bundle = cache(bundle.build)
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from torchrelay.wire.messages import VERSION, Hello, Report
+from torchrelay.protocol.messages import VERSION, Hello, Report
 
 _HELLO = msgspec.json.Decoder(Hello)
 _REPORT = msgspec.json.Decoder(Report)

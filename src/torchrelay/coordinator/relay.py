@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 
 from torchrelay.coordinator.accepting import accept_all
 from torchrelay.coordinator.server import STANDBY, TICK_SECONDS
-from torchrelay.wire.messages import VERSION, Hello, encode
+from torchrelay.protocol.messages import VERSION, Hello, encode
 
 log = logging.getLogger(__name__)
 

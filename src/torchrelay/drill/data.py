@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torchrelay.drill.journal import Journal
 from torchrelay.drill.judging import resumed_steps
 from torchrelay.drill.report import CONTINUES, FAILED, REPEATS, RESTARTS, RESUMED, SKIPS, UNKNOWN, Trial
-from torchrelay.wire.marks import SKETCH_SIZE, Sketch
+from torchrelay.protocol.drill_markers import SKETCH_SIZE, Sketch
 
 STEPS_TO_COMPARE = 4
 _SAMPLES_TO_MATCH = 4

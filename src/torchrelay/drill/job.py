@@ -12,8 +12,8 @@ from torchrelay.dialects.arena.output import Output
 from torchrelay.drill import faults as kinds
 from torchrelay.model.names import as_job_name, with_random_suffix
 from torchrelay.model.options import PREFIX
-from torchrelay.wire.marks import PLANNED, SUDDEN, UNDISTURBED
-from torchrelay.wire.variables import (
+from torchrelay.protocol.drill_markers import PLANNED, SUDDEN, UNDISTURBED
+from torchrelay.protocol.variables import (
     DRILL_VARIABLE,
     FRESH_VARIABLE,
     OUTPUT_VARIABLE,

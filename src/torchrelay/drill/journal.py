@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from itertools import chain
 
-from torchrelay.wire.marks import Mark, Save, Sketch, Start, Step, min_hash, read_mark
+from torchrelay.protocol.drill_markers import Mark, Save, Sketch, Start, Step, min_hash, read_mark
 
 _LOG_LINES = 30
 _LINE_CHARACTERS = 500

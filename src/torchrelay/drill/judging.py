@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from torchrelay.drill.journal import Journal
 from torchrelay.drill.report import FAILED, REFUSED, RESUMED, SKIPPED, UNKNOWN, Report, Trial
-from torchrelay.wire.marks import Start, Step
+from torchrelay.protocol.drill_markers import Start, Step
 
 WEIGHTS, REPORTS = "weights", "reported steps"
 

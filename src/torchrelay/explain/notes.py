@@ -2,7 +2,7 @@
 
 from torchrelay.model.history import AttemptRecord
 from torchrelay.model.supervision import DIVERGED
-from torchrelay.wire.messages import started_over
+from torchrelay.protocol.messages import started_over
 
 AFTER_DIVERGENCE = "lower the learning rate or clip the gradients, and --resume-from an earlier step"
 

@@ -21,7 +21,7 @@ from torchrelay.explain.wording import count, harmless
 from torchrelay.model import status as states
 from torchrelay.model import supervision as causes
 from torchrelay.model.pod import PENDING
-from torchrelay.wire.messages import started_over
+from torchrelay.protocol.messages import started_over
 
 _MAX_SUMMARY = 700
 _MAX_LINE = 300

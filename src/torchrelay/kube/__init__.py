@@ -1,10 +1,10 @@
 """A thin Kubernetes client. Everything here blocks; `torchrelay.kube.aio` has the asyncio side."""
 
-from .client import Api
-from .config import Config, static_config
-from .discovery import find_config
-from .errors import ApiError, ConfigError, KubeError, Unreachable
-from .paths import Resource
+from torchrelay.kube.client import Api
+from torchrelay.kube.config import Config, static_config
+from torchrelay.kube.discovery import find_config
+from torchrelay.kube.errors import ApiError, ConfigError, KubeError, Unreachable
+from torchrelay.kube.paths import Resource
 
 __all__ = [
     "Api",

@@ -5,7 +5,7 @@ import re
 from base64 import b64encode
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from .errors import ConfigError
+from torchrelay.kube.errors import ConfigError
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 

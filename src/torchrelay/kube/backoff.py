@@ -2,7 +2,7 @@
 
 import time
 
-from .errors import ApiError, KubeError
+from torchrelay.kube.errors import ApiError, KubeError
 
 FIRST_DELAY_SECONDS = 0.2
 MAX_DELAY_SECONDS = 10.0

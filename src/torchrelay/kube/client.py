@@ -6,15 +6,15 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .config import Config
-from .errors import ApiError
-from .listing import Pager
-from .protocol import ANY_JSON, DEFAULT_TIMEOUT, JSON, Call, Params, decode_answer
-from .transport import Transport
-from .warning_headers import WarningHandler
+from torchrelay.kube.config import Config
+from torchrelay.kube.errors import ApiError
+from torchrelay.kube.listing import Pager
+from torchrelay.kube.protocol import ANY_JSON, DEFAULT_TIMEOUT, JSON, Call, Params, decode_answer
+from torchrelay.kube.transport import Transport
+from torchrelay.kube.warning_headers import WarningHandler
 
 if TYPE_CHECKING:
-    from .watch import Notice
+    from torchrelay.kube.watch import Notice
 
 
 class Api:
@@ -80,7 +80,7 @@ class Api:
         A failure of the first list raises. Later outages are ridden out for two minutes.
         With `until`, another thread can end the watch, at the server's next sign of life.
         """
-        from .watch import Watch
+        from torchrelay.kube.watch import Watch
 
         list_all = partial(self._list, path, params)
         yield from Watch(self.config, self._transport, path, params, timeout, list_all, until).notices()

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .address import Address, choose_proxy
-from .credentials import Credential, Credentials, KeyPair, header_value, read_file, rereading
-from .errors import ConfigError, KubeError
-from .tls import Trust, build_context
+from torchrelay.kube.address import Address, choose_proxy
+from torchrelay.kube.credentials import Credential, Credentials, KeyPair, header_value, read_file, rereading
+from torchrelay.kube.errors import ConfigError, KubeError
+from torchrelay.kube.tls import Trust, build_context
 
 
 class Config:

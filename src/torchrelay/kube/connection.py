@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from .address import Address
-from .config import Config
-from .http1 import Answer, request, tunnel_request
-from .protocol import Call, ProxyRefused
+from torchrelay.kube.address import Address
+from torchrelay.kube.config import Config
+from torchrelay.kube.http1 import Answer, request, tunnel_request
+from torchrelay.kube.protocol import Call, ProxyRefused
 
 TRANSPORT_ERRORS = (OSError, ValueError)
 MAX_IDLE_CONNECTIONS = 16

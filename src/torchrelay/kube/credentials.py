@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from .errors import ConfigError
+from torchrelay.kube.errors import ConfigError
 
 FILE_REREAD_SECONDS = 60
 

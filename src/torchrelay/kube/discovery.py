@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from .address import Address, choose_proxy
-from .config import Config
-from .credentials import Credential, Credentials, bearer_from_file, read_file, rereading
-from .errors import ConfigError
-from .kubeconfig import Kubeconfig
-from .tls import Trust
+from torchrelay.kube.address import Address, choose_proxy
+from torchrelay.kube.config import Config
+from torchrelay.kube.credentials import Credential, Credentials, bearer_from_file, read_file, rereading
+from torchrelay.kube.errors import ConfigError
+from torchrelay.kube.kubeconfig import Kubeconfig
+from torchrelay.kube.tls import Trust
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 

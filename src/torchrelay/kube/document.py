@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from .credentials import read_file
-from .errors import ConfigError
-from .plain_yaml import read_plain_yaml
+from torchrelay.kube.credentials import read_file
+from torchrelay.kube.errors import ConfigError
+from torchrelay.kube.plain_yaml import read_plain_yaml
 
 
 class Unquoted(str):

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from .address import Address, choose_proxy
-from .config import Config
-from .credentials import Credential, Credentials
-from .document import Section, read_document
-from .errors import ConfigError
-from .tls import Trust
-from .users import impersonation_headers, plugin_credentials, stored_credentials
+from torchrelay.kube.address import Address, choose_proxy
+from torchrelay.kube.config import Config
+from torchrelay.kube.credentials import Credential, Credentials
+from torchrelay.kube.document import Section, read_document
+from torchrelay.kube.errors import ConfigError
+from torchrelay.kube.tls import Trust
+from torchrelay.kube.users import impersonation_headers, plugin_credentials, stored_credentials
 
 
 class Kubeconfig:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from .protocol import Params, decode_answer
+from torchrelay.kube.protocol import Params, decode_answer
 
 PAGE_SIZE = 500
 

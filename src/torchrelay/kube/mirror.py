@@ -5,8 +5,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from .errors import ApiError, KubeError
-from .protocol import UNDECODABLE, Params, decode_answer, refusal
+from torchrelay.kube.errors import ApiError, KubeError
+from torchrelay.kube.protocol import UNDECODABLE, Params, decode_answer, refusal
 
 T = TypeVar("T")
 Key = tuple[str, str]

@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from .errors import KubeError
+from torchrelay.kube.errors import KubeError
 
 
 class Resource(msgspec.Struct, frozen=True):

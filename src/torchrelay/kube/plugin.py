@@ -7,10 +7,10 @@ from datetime import datetime
 
 import msgspec
 
-from .credentials import Credential, KeyPair, bearer
-from .document import Section
-from .errors import ConfigError
-from .tls import Trust
+from torchrelay.kube.credentials import Credential, KeyPair, bearer
+from torchrelay.kube.document import Section
+from torchrelay.kube.errors import ConfigError
+from torchrelay.kube.tls import Trust
 
 API_VERSIONS = ("client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1")
 UNATTENDED_TIMEOUT_SECONDS = 120.0

@@ -9,9 +9,9 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
-from .config import Config
-from .credentials import Credential
-from .errors import ApiError, KubeError, Unreachable
+from torchrelay.kube.config import Config
+from torchrelay.kube.credentials import Credential
+from torchrelay.kube.errors import ApiError, KubeError, Unreachable
 
 T = TypeVar("T")
 Params = Mapping[str, str]

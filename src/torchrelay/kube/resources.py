@@ -1,6 +1,6 @@
 """The API resources that torchrelay reads or writes."""
 
-from .paths import Resource
+from torchrelay.kube.paths import Resource
 
 AUTOSCALERS = Resource("autoscaling/v2", "horizontalpodautoscalers")
 CONFIG_MAPS = Resource("v1", "configmaps")

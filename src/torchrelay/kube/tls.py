@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from .credentials import KeyPair
-from .errors import ConfigError
+from torchrelay.kube.credentials import KeyPair
+from torchrelay.kube.errors import ConfigError
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
 

@@ -4,12 +4,12 @@ import time
 import zlib
 from collections.abc import Callable, Generator
 
-from .config import Config
-from .connection import TRANSPORT_ERRORS, Connection, Pool
-from .credentials import Credential
-from .http1 import Answer
-from .protocol import Call, refusal
-from .warning_headers import WarningHandler
+from torchrelay.kube.config import Config
+from torchrelay.kube.connection import TRANSPORT_ERRORS, Connection, Pool
+from torchrelay.kube.credentials import Credential
+from torchrelay.kube.http1 import Answer
+from torchrelay.kube.protocol import Call, refusal
+from torchrelay.kube.warning_headers import WarningHandler
 
 
 class Transport:

@@ -2,11 +2,19 @@
 
 from urllib.parse import quote
 
-from .address import basic_authorization
-from .credentials import Credential, Credentials, KeyPair, bearer, bearer_from_file, header_value, rereading
-from .document import Section
-from .errors import ConfigError
-from .tls import Trust
+from torchrelay.kube.address import basic_authorization
+from torchrelay.kube.credentials import (
+    Credential,
+    Credentials,
+    KeyPair,
+    bearer,
+    bearer_from_file,
+    header_value,
+    rereading,
+)
+from torchrelay.kube.document import Section
+from torchrelay.kube.errors import ConfigError
+from torchrelay.kube.tls import Trust
 
 _STORED = ("token", "tokenFile", "username", "client-certificate", "client-certificate-data")
 
@@ -19,7 +27,7 @@ def stored_credentials(user: Section) -> Credentials | None:
 
 
 def plugin_credentials(user: Section, cluster: Section, trust: Trust) -> Credentials:
-    from .plugin import Plugin
+    from torchrelay.kube.plugin import Plugin
 
     return Credentials(Plugin(user.section("exec"), cluster, trust).run)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from .errors import one_line
+from torchrelay.kube.errors import one_line
 
 _WARNING = re.compile(r'(\d{3}) \S+ "((?:[^"\\]|\\.)*)"')
 _FROM_KUBERNETES = "299"

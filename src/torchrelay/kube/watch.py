@@ -7,13 +7,13 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from . import mirror
-from .backoff import Backoff
-from .config import Config
-from .errors import ApiError, Unreachable
-from .mirror import Change, EventReader, Mirror, needs_new_list
-from .protocol import DEFAULT_TIMEOUT, Call, Params, decode_answer, not_the_api
-from .transport import Transport
+from torchrelay.kube import mirror
+from torchrelay.kube.backoff import Backoff
+from torchrelay.kube.config import Config
+from torchrelay.kube.errors import ApiError, Unreachable
+from torchrelay.kube.mirror import Change, EventReader, Mirror, needs_new_list
+from torchrelay.kube.protocol import DEFAULT_TIMEOUT, Call, Params, decode_answer, not_the_api
+from torchrelay.kube.transport import Transport
 
 Object = dict[str, Any]
 Notice = tuple[str, Object]

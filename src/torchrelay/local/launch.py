@@ -16,9 +16,9 @@ from torchrelay.plan.layout import Layout
 from torchrelay.plan.local import containers_to_run, cores_per_pod, gpus_of
 from torchrelay.plan.objects.pod import LOOPBACK
 from torchrelay.plan.objects.supervised import agent_settings
+from torchrelay.protocol import bundle, launch
+from torchrelay.protocol.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCES_VARIABLE
 from torchrelay.store import Caller, JobFolder
-from torchrelay.wire import bundle, launch
-from torchrelay.wire.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCES_VARIABLE
 
 
 def launches(

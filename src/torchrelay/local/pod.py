@@ -20,9 +20,9 @@ from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.plan.objects.pod import LOOPBACK
 from torchrelay.plan.restarts import pause_before_start
+from torchrelay.protocol.launch import TERMINATION_FILE
 from torchrelay.store import JobFolder
 from torchrelay.store.logs import LogWriter
-from torchrelay.wire.launch import TERMINATION_FILE
 
 
 class LocalPod:

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from tests.plan.supervised.jobs import supervised, training
 from tests.plan.supervised.world import ECHO, IN_COLLECTIVE, World
-from tests.wire.test_failures import NCCL_SYSTEM, NO_SHM
+from tests.protocol.test_failures import NCCL_SYSTEM, NO_SHM
 from torchrelay.plan.supervised.stragglers import find_culprit
-from torchrelay.wire.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack, Tail
+from torchrelay.protocol.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack, Tail
 
 echo = {"error": ECHO, "place": "distributed_c10d.py:1"}
 bug = {

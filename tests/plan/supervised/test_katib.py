@@ -15,7 +15,7 @@ from tests.support.manifests import env_of, job, role
 from torchrelay.dialects.text import expand
 from torchrelay.plan.objects import render_pod
 from torchrelay.plan.objects.supervised import AGENT_FOLDER
-from torchrelay.wire.launch import BUNDLE_FILE
+from torchrelay.protocol.launch import BUNDLE_FILE
 
 SPY = """
 import json, os
@@ -53,9 +53,9 @@ def test_the_agent_gets_its_settings_and_the_users_words_whole(tmp_path, katib, 
     source = CHECKOUT / "src/torchrelay"
     with zipfile.ZipFile(tmp_path / BUNDLE_FILE, "w") as bundle:
         bundle.write(source / "agent/__main__.py", "__main__.py")
-        for name in ("wire/launch.py", "wire/variables.py"):
+        for name in ("protocol/launch.py", "protocol/variables.py"):
             bundle.write(source / name, f"torchrelay/{name}")
-        for package in ("torchrelay", "torchrelay/agent", "torchrelay/wire"):
+        for package in ("torchrelay", "torchrelay/agent", "torchrelay/protocol"):
             bundle.writestr(f"{package}/__init__.py", "")
         bundle.writestr("torchrelay/agent/startup.py", SPY)
     container = trainer(started(command, args))

@@ -9,7 +9,7 @@ import pytest
 from tests.plan.scenes import at
 from tests.plan.supervised.jobs import supervised
 from tests.plan.supervised.world import ECC, ECHO, World
-from torchrelay.wire.messages import STOPPED, Stack
+from torchrelay.protocol.messages import STOPPED, Stack
 
 
 class Storm(World):

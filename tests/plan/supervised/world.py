@@ -14,8 +14,8 @@ from torchrelay.model import pod as model
 from torchrelay.model.meta import KeptAnnotations, Meta
 from torchrelay.model.node import device_fault
 from torchrelay.plan.objects import render_pod
-from torchrelay.wire.contact import Contact
-from torchrelay.wire.messages import Ending, Order, Progress, Report, Stack
+from torchrelay.protocol.contact import Contact
+from torchrelay.protocol.messages import Ending, Order, Progress, Report, Stack
 
 ECHO = "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 ECC = {"error": "RuntimeError: CUDA error: uncorrectable ECC error encountered", "place": "train.py:9"}
@@ -24,7 +24,7 @@ WAITER = model.ContainerStatus(name="master-waiter", state=model.ContainerState(
 
 
 class Agent:
-    """Keeps the promises of wire.messages, and nothing more."""
+    """Keeps the promises of protocol.messages, and nothing more."""
 
     def __init__(self, ranks):
         self.report = Report(ranks=ranks, port=1000)

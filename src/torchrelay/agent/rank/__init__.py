@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from torchrelay.wire.board import BOARD_VARIABLE
-from torchrelay.wire.variables import ATTEMPT_VARIABLE
+from torchrelay.protocol.shared_progress import BOARD_VARIABLE
+from torchrelay.protocol.variables import ATTEMPT_VARIABLE
 
 # Programs take real-time signals from the low end. Elsewhere SIGINFO is ignored unless it is handled.
 STACKS_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else getattr(signal, "SIGINFO", signal.SIGURG)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from torchrelay.agent.rank import RankFolder
-from torchrelay.wire.board import Board
+from torchrelay.protocol.shared_progress import Board
 
 _NCCL_RECORDER, _GLOO_RECORDER = "_dump_nccl_trace", "_dump_fr_trace"
 _REQUEST_BYTES = 8192

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any, Iterator, Mapping
 
-from torchrelay.wire.marks import min_hash
+from torchrelay.protocol.drill_markers import min_hash
 
 _MAX_ROWS = 8192
 """More rows are taken for the parts of one sample, such as the nodes of a graph."""

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from torchrelay.agent.rank import SET_UP_STEPS, EarlierAttempts, RankFolder
-from torchrelay.wire.board import Board
+from torchrelay.protocol.shared_progress import Board
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".bin", ".pkl", ".msgpack")
 _MAGIC = re.compile(rb'PK\x03\x04|\x80[\x02-\x05]|\x89HDF|.{4}\0{4}\{"', re.DOTALL)

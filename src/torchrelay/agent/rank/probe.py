@@ -15,9 +15,18 @@ from torchrelay.agent.rank import RankFolder
 from torchrelay.agent.rank.inputs import InputRecorder
 from torchrelay.agent.rank.safeguard import Safeguard
 from torchrelay.agent.rank.weights import Sample, is_idle_step
-from torchrelay.wire.board import Board
-from torchrelay.wire.marks import PLANNED, UNDISTURBED, Mark, Save, Sketch, Start, Step, write_mark
-from torchrelay.wire.variables import OUTPUT_VARIABLE, SAFEGUARD_VARIABLE
+from torchrelay.protocol.drill_markers import (
+    PLANNED,
+    UNDISTURBED,
+    Mark,
+    Save,
+    Sketch,
+    Start,
+    Step,
+    write_mark,
+)
+from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.variables import OUTPUT_VARIABLE, SAFEGUARD_VARIABLE
 
 _WRITERS = (("torch.serialization", "_open_zipfile_writer", 0), ("safetensors.torch", "serialize_file", 1))
 """What `torch.save` and `save_file` call, however they were imported, and which argument is the file."""

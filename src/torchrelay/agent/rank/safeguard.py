@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchrelay.wire.variables import OUTPUT_VARIABLE
+from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 _SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".distcp")
 _PATHS_OF_EVENT = {"open": 1, "os.remove": 1, "os.rename": 2, "shutil.rmtree": 1}

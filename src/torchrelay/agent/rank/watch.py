@@ -23,8 +23,8 @@ from torchrelay.agent.rank import (
 )
 from torchrelay.agent.rank.collectives import CollectiveMonitor
 from torchrelay.agent.rank.shared_memory import Segments
-from torchrelay.wire.board import BOARD_VARIABLE, Board
-from torchrelay.wire.variables import DRILL_VARIABLE
+from torchrelay.protocol.shared_progress import BOARD_VARIABLE, Board
+from torchrelay.protocol.variables import DRILL_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.agent.rank.overwrites import OverwriteGuard

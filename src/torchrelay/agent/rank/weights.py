@@ -7,7 +7,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-from torchrelay.wire.marks import min_hash
+from torchrelay.protocol.drill_markers import min_hash
 
 _ELEMENTS = 16
 _HASH_MASK = 2**36 - 1

@@ -25,8 +25,8 @@ def root_failure(error: Any, folder: RankFolder) -> Failure | None:
 def _judge(rank: int, failure: Any, folder: RankFolder) -> tuple[int, float, Failure]:
     """Return the kind of failure, its time and its description."""
     # Every rank imports this module, and few get here.
-    from torchrelay.wire import failures
-    from torchrelay.wire.messages import Ending
+    from torchrelay.protocol import failures
+    from torchrelay.protocol.messages import Ending
 
     with suppress(OSError, ValueError):
         file = folder.exception_of(failure.pid)

@@ -18,7 +18,7 @@ from torchrelay.agent.rank.cold import report_uncaught_exceptions
 from torchrelay.agent.rank.watch import Watch
 from torchrelay.agent.warm import generators, places, ranked, temporary_directories
 from torchrelay.agent.warm.teardown import Teardown
-from torchrelay.wire.board import BOARD_VARIABLE
+from torchrelay.protocol.shared_progress import BOARD_VARIABLE
 
 
 def become_rank(

@@ -18,7 +18,7 @@ from torchrelay.drill import faults
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.schema import suggestion
 from torchrelay.model.text import printable
-from torchrelay.wire.variables import OUTPUT_VARIABLE
+from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.drill.report import Report

@@ -18,8 +18,8 @@ from torchrelay.client.place import Place
 from torchrelay.dialects.manifests import outline
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.job import is_within
-from torchrelay.wire.checkpoints import CheckpointInfo, NewerFormat, list_checkpoints, resume_candidates
-from torchrelay.wire.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
+from torchrelay.protocol.checkpoints import CheckpointInfo, NewerFormat, list_checkpoints, resume_candidates
+from torchrelay.protocol.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
 
 SEARCH_DEPTH = 2
 """How far below its output a script's own directory for checkpoints is found."""

@@ -20,7 +20,7 @@ from torchrelay.dialects.manifests import outline
 from torchrelay.model.errors import InvalidArguments, InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.job import Role, is_within, outlives_its_pod
 from torchrelay.model.meta import Manifest
-from torchrelay.wire.checkpoints import list_checkpoints, read_checkpoint
+from torchrelay.protocol.checkpoints import list_checkpoints, read_checkpoint
 
 _MOUNT_POINT = "/torchrelay/resume-from"
 _STEPS_SHOWN = 10

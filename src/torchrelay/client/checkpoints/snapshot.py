@@ -14,7 +14,7 @@ import msgspec
 from torchrelay.client.copying import sending
 from torchrelay.client.copying.download import translated_driver_errors
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.wire.checkpoints import DISCARDED, MANIFEST_FILE, RECORD_FILE, REPLACED, UNFINISHED
+from torchrelay.protocol.checkpoints import DISCARDED, MANIFEST_FILE, RECORD_FILE, REPLACED, UNFINISHED
 
 _PREFIXES = ("checkpoint-", REPLACED)
 _RECORDS = (MANIFEST_FILE, RECORD_FILE)
@@ -69,7 +69,7 @@ class File(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A path in what was read, with the methods of `Path` that `wire.checkpoints` uses."""
+    """A path in what was read, with the methods of `Path` that `protocol.checkpoints` uses."""
 
     location: str
     files: dict[str, File]

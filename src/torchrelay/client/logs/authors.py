@@ -1,4 +1,4 @@
-"""Work out who wrote each line of one pod's log. `wire.bylines` has the rules."""
+"""Work out who wrote each line of one pod's log. `protocol.log_markers` has the rules."""
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
@@ -6,7 +6,7 @@ from itertools import chain, takewhile
 from typing import NamedTuple
 
 from torchrelay.client.logs.pieces import pieces_of
-from torchrelay.wire.bylines import MAX_CLAIMED_LINES, SETTLE_SECONDS, Author, Claim, Lead, checksum
+from torchrelay.protocol.log_markers import MAX_CLAIMED_LINES, SETTLE_SECONDS, Author, Claim, Lead, checksum
 
 DOUBTFUL_LINES = 2 * MAX_CLAIMED_LINES
 """At the top of a log that has lost its beginning, so many may have lost their claim."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torchrelay.wire.bylines import MAX_BYTES, PREFIX, Claim, Lead, read_byline
+from torchrelay.protocol.log_markers import MAX_BYTES, PREFIX, Claim, Lead, read_byline
 
 _STAMP = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d) ")
 _LONGEST_STAMP = 36

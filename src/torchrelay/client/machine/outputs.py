@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torchrelay.client.outputs import declared_output, mount_of
 from torchrelay.model.job import Job
+from torchrelay.protocol.variables import OUTPUT_VARIABLE
 from torchrelay.store import Caller, Store
-from torchrelay.wire.variables import OUTPUT_VARIABLE
 
 
 def choose_output(job: Job, caller: Caller, store: Store) -> str:

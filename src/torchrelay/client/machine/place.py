@@ -33,10 +33,10 @@ from torchrelay.model.pod import Pod
 from torchrelay.plan.cleanup import expires_at
 from torchrelay.plan.local import check_runnable
 from torchrelay.plan.objects.pod import LOOPBACK
+from torchrelay.protocol.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
 from torchrelay.store import JobFolder, State, StopRequest, Store, Submission, disk
 from torchrelay.store.folder import Damaged
 from torchrelay.store.records import FORMAT
-from torchrelay.wire.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.dialects.arena.arguments import Arguments

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from torchrelay.client.machine.caller import search_path
 from torchrelay.model.errors import TorchrelayError
+from torchrelay.protocol.launch import BUNDLE_FILE
 from torchrelay.store import Caller, JobFolder, Shell
-from torchrelay.wire.launch import BUNDLE_FILE
 
 
 def attach(shell: Shell, caller: Caller, command: Sequence[str]) -> int:

@@ -12,8 +12,8 @@ from pathlib import Path
 from torchrelay.agent.rank.sources import Snapshot, is_installed
 from torchrelay.client.outputs import declared_variables
 from torchrelay.model.job import Job
+from torchrelay.protocol.variables import SOURCES_VARIABLE
 from torchrelay.store import Caller
-from torchrelay.wire.variables import SOURCES_VARIABLE
 
 # A project may hold a dataset. Beyond these limits, a module is copied when the job first imports it.
 MAX_ENTRIES = 100_000

@@ -16,7 +16,7 @@ from torchrelay.dialects.arena.arguments import Arguments
 from torchrelay.dialects.script import NO_IMAGE, WORKING_DIR, script_words
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.job import is_within
-from torchrelay.wire.launch import CODE_VARIABLE
+from torchrelay.protocol.launch import CODE_VARIABLE
 
 
 def ship(job: BuiltJob, folder: Path) -> tuple[BuiltJob, Contents]:

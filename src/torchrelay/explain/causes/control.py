@@ -10,7 +10,7 @@ from torchrelay.explain.facts import Facts, latest
 from torchrelay.explain.wording import some
 from torchrelay.model.job import Job
 from torchrelay.model.status import RUNNING
-from torchrelay.wire import connection_log
+from torchrelay.protocol import connection_log
 
 _OPERATOR_SECONDS = 10
 _LEASE_SECONDS = 60

@@ -1,6 +1,6 @@
 """The asyncio side of the Kubernetes client."""
 
-from .cache import Cache
-from .client import AsyncApi
+from torchrelay.kube.aio.cache import Cache
+from torchrelay.kube.aio.client import AsyncApi
 
 __all__ = ["AsyncApi", "Cache"]

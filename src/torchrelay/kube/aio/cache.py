@@ -9,13 +9,13 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from .. import mirror
-from ..backoff import Backoff
-from ..errors import ApiError, KubeError
-from ..listing import Pager
-from ..mirror import Change, Entries, EventReader, Mirror, needs_new_list
-from ..protocol import Params
-from .client import AsyncApi
+from torchrelay.kube import mirror
+from torchrelay.kube.aio.client import AsyncApi
+from torchrelay.kube.backoff import Backoff
+from torchrelay.kube.errors import ApiError, KubeError
+from torchrelay.kube.listing import Pager
+from torchrelay.kube.mirror import Change, Entries, EventReader, Mirror, needs_new_list
+from torchrelay.kube.protocol import Params
 
 T = TypeVar("T")
 

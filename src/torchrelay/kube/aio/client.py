@@ -7,14 +7,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from ..config import Config
-from ..connection import TRANSPORT_ERRORS
-from ..credentials import Credential
-from ..errors import KubeError
-from ..protocol import ANY_JSON, DEFAULT_TIMEOUT, JSON, Call, Params, not_the_api, refusal
-from ..warning_headers import WarningHandler
-from .connection import Connection, Pool
-from .pacing import RateLimit, wait_until
+from torchrelay.kube.aio.connection import Connection, Pool
+from torchrelay.kube.aio.pacing import RateLimit, wait_until
+from torchrelay.kube.config import Config
+from torchrelay.kube.connection import TRANSPORT_ERRORS
+from torchrelay.kube.credentials import Credential
+from torchrelay.kube.errors import KubeError
+from torchrelay.kube.protocol import ANY_JSON, DEFAULT_TIMEOUT, JSON, Call, Params, not_the_api, refusal
+from torchrelay.kube.warning_headers import WarningHandler
 
 if TYPE_CHECKING:
     from aiohttp import ClientWebSocketResponse
@@ -110,7 +110,7 @@ class AsyncApi:
     async def websocket(
         self, path: str, *, params: Sequence[tuple[str, str]], protocols: Sequence[str]
     ) -> AsyncIterator["ClientWebSocketResponse"]:
-        from .websocket import connect  # Loads aiohttp, which is slow and large.
+        from torchrelay.kube.aio.websocket import connect  # Loads aiohttp, which is slow and large.
 
         call = Call(self.config, "GET", path, params=params)
         async with connect(self.config, call, await self._credential(), protocols) as socket:

@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterable
 from typing import cast
 
-from ..config import Config
-from ..http1 import BadAnswer, Reading, request, tunnel_request
-from ..protocol import Call, ProxyRefused
+from torchrelay.kube.config import Config
+from torchrelay.kube.http1 import BadAnswer, Reading, request, tunnel_request
+from torchrelay.kube.protocol import Call, ProxyRefused
 
 _MAX_UNREAD_BYTES = 1 << 20
 _MAX_IDLE_CONNECTIONS = 100

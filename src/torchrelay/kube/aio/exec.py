@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import aiohttp
 import msgspec
 
-from ..errors import ApiError, KubeError, Unreachable
-from .client import AsyncApi
+from torchrelay.kube.aio.client import AsyncApi
+from torchrelay.kube.errors import ApiError, KubeError, Unreachable
 
 STDIN, STDOUT, STDERR, _RESULT, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255
 _CAN_CLOSE_INPUT = "v5.channel.k8s.io"

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import aiohttp
 
-from ..errors import ApiError, KubeError
-from .client import AsyncApi
+from torchrelay.kube.aio.client import AsyncApi
+from torchrelay.kube.errors import ApiError, KubeError
 
 _DATA, _ERROR = 0, 1
 _PROTOCOLS = ("v4.channel.k8s.io",)

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager, contextmanager
 import aiohttp
 from yarl import URL
 
-from ..config import Config
-from ..credentials import Credential
-from ..errors import ApiError
-from ..protocol import Call, ProxyRefused
+from torchrelay.kube.config import Config
+from torchrelay.kube.credentials import Credential
+from torchrelay.kube.errors import ApiError
+from torchrelay.kube.protocol import Call, ProxyRefused
 
 
 @asynccontextmanager

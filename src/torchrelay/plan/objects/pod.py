@@ -13,7 +13,7 @@ from torchrelay.plan.objects.secrets import naming_its_secrets
 from torchrelay.plan.objects.supervised import supervised_spec, supervision_labels
 from torchrelay.plan.restarts import pod_restart_policy
 from torchrelay.plan.types import CLUSTER, NO_BANS, NodeBans, Site
-from torchrelay.wire.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
+from torchrelay.protocol.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
 
 __all__ = ["LOOPBACK", "render_pod"]
 

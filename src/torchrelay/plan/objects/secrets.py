@@ -2,7 +2,7 @@
 
 from torchrelay.dialects.text import literal
 from torchrelay.model.meta import Manifest
-from torchrelay.wire.variables import SECRET_PREFIX, SECRETS_VARIABLE
+from torchrelay.protocol.variables import SECRET_PREFIX, SECRETS_VARIABLE
 
 _OWN_MOUNTS = "/torchrelay/"
 """Shipped code lies in Secrets too, and a traceback must show it."""

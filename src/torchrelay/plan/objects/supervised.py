@@ -16,7 +16,7 @@ from torchrelay.plan.devices import trainer_devices
 from torchrelay.plan.objects.log_mirror import log_location, mirrors_logs
 from torchrelay.plan.objects.owned import owned_metadata
 from torchrelay.plan.types import Endpoint, Site
-from torchrelay.wire import launch
+from torchrelay.protocol import launch
 
 COORDINATOR_LABEL = "torchrelay/coordinator"
 ROUND_LABEL = "torchrelay/round"

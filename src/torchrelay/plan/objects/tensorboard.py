@@ -20,7 +20,7 @@ from torchrelay.plan.objects.log_mirror import log_location, mirrors_logs
 from torchrelay.plan.objects.owned import LOOPBACK, owned_metadata
 from torchrelay.plan.objects.supervised import AGENT_FOLDER, agent_command, agent_volume
 from torchrelay.plan.types import CLUSTER, Site
-from torchrelay.wire.launch import LOG_RECEIVER_PORT
+from torchrelay.protocol.launch import LOG_RECEIVER_PORT
 
 DEFAULT_IMAGE = "docker.io/tensorflow/tensorflow:2.19.0"
 _INHERITED = ("priorityClassName", "tolerations", "imagePullSecrets", "securityContext")

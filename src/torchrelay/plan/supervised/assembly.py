@@ -11,7 +11,7 @@ from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.draft import pod_key
 from torchrelay.plan.supervised import attempts, causes, ledger, retries
 from torchrelay.plan.supervised.group import Group
-from torchrelay.wire.messages import Report
+from torchrelay.protocol.messages import Report
 
 _WARMING = timedelta(seconds=30)
 """How long a new pod that shows no trouble is waited for, so that pods which start together join together."""

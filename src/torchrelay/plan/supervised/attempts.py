@@ -23,7 +23,7 @@ from torchrelay.plan.supervised import (
 )
 from torchrelay.plan.supervised.departures import departure, has_exited
 from torchrelay.plan.supervised.group import Group, Member
-from torchrelay.wire import failures
+from torchrelay.protocol import failures
 
 _UNKILLABLE_SECONDS = 60
 """A process that outlives SIGKILL by this long is stuck in its node's kernel, as after a GPU fault."""

@@ -5,9 +5,9 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Cause
 from torchrelay.plan.restarts import FIRST_SIGNAL_CODE
 from torchrelay.plan.supervised.causes import of_rank, one_line
-from torchrelay.wire import failures
-from torchrelay.wire.board import DIVERGED_TYPE
-from torchrelay.wire.messages import Ending
+from torchrelay.protocol import failures
+from torchrelay.protocol.messages import Ending
+from torchrelay.protocol.shared_progress import DIVERGED_TYPE
 
 _KILLED_CODE = FIRST_SIGNAL_CODE + 9
 

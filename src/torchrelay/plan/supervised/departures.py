@@ -10,8 +10,8 @@ from torchrelay.model.supervision import Cause
 from torchrelay.plan.objects.supervised import COORDINATOR_LABEL, coordinator_mark
 from torchrelay.plan.supervised.causes import of_pod, one_line
 from torchrelay.plan.supervised.group import Group
-from torchrelay.wire.bylines import read_byline
-from torchrelay.wire.launch import SETUP_FAILED
+from torchrelay.protocol.launch import SETUP_FAILED
+from torchrelay.protocol.log_markers import read_byline
 
 _FIRST_WORD_SECONDS = 60
 """What a new agent gets to connect. The start of its container is known only by its node's clock."""

@@ -12,8 +12,8 @@ from torchrelay.model.supervision import Cause
 from torchrelay.plan.supervised import crashes
 from torchrelay.plan.supervised.abridging import abridged
 from torchrelay.plan.supervised.group import Group, Member
-from torchrelay.wire import failures
-from torchrelay.wire.messages import Report
+from torchrelay.protocol import failures
+from torchrelay.protocol.messages import Report
 
 _MAX_RANKS_TEXT = 200
 

@@ -9,9 +9,9 @@ from torchrelay.model.indexes import parse_indexes
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Attempt, Supervision
 from torchrelay.plan.draft import Draft, pod_key, uid_key
-from torchrelay.wire import failures
-from torchrelay.wire.contact import Contact
-from torchrelay.wire.messages import Ending, Report
+from torchrelay.protocol import failures
+from torchrelay.protocol.contact import Contact
+from torchrelay.protocol.messages import Ending, Report
 
 _UNBEGUN = Supervision()
 _SILENT_NODE = timedelta(seconds=30)

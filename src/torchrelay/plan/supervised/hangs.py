@@ -8,9 +8,9 @@ from torchrelay.model.supervision import Cause
 from torchrelay.plan.supervised import crashes, progress, stragglers
 from torchrelay.plan.supervised.causes import of_rank, one_line
 from torchrelay.plan.supervised.group import Group, Member
-from torchrelay.wire import failures
-from torchrelay.wire.contact import last_advance
-from torchrelay.wire.messages import Progress, Stack
+from torchrelay.protocol import failures
+from torchrelay.protocol.contact import last_advance
+from torchrelay.protocol.messages import Progress, Stack
 
 _SLOW_FACTOR = 5
 """Start-up, and a phase that declares no limit, get this many times `--hang-after`."""

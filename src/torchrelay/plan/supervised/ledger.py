@@ -11,7 +11,7 @@ from torchrelay.plan.draft import pod_key
 from torchrelay.plan.supervised import abridging, evidence, progress, timekeeping
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.supervised.timekeeping import Work, to_milliseconds
-from torchrelay.wire.contact import Contact
+from torchrelay.protocol.contact import Contact
 
 
 def begin(group: Group) -> None:

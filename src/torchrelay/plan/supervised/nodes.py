@@ -11,7 +11,7 @@ from torchrelay.plan.draft import pod_key
 from torchrelay.plan.objects.affinity import BANS_LABEL, bans_mark
 from torchrelay.plan.supervised import causes
 from torchrelay.plan.supervised.group import Group
-from torchrelay.wire import failures
+from torchrelay.protocol import failures
 
 _AVOID_FOR = timedelta(minutes=2)
 """By then Kubernetes has marked a dead node itself."""

@@ -8,7 +8,7 @@ from torchrelay.plan.draft import pod_key
 from torchrelay.plan.objects.kubedl import master_address
 from torchrelay.plan.supervised import handover, hangs
 from torchrelay.plan.supervised.group import Group
-from torchrelay.wire.messages import Assignment, Order
+from torchrelay.protocol.messages import Assignment, Order
 
 _DISMISSED_CODE = 143
 

@@ -7,7 +7,7 @@ from torchrelay.model.status import WARNING
 from torchrelay.plan.objects.supervised import COORDINATOR_LABEL, coordinator_mark
 from torchrelay.plan.supervised.departures import has_exited
 from torchrelay.plan.supervised.group import Group
-from torchrelay.wire import failures
+from torchrelay.protocol import failures
 
 _LONGEST_DOUBT = timedelta(minutes=5)
 

@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from torchrelay.plan.supervised.group import Group
-from torchrelay.wire.messages import Progress
+from torchrelay.protocol.messages import Progress
 
 RECORD_EVERY = timedelta(seconds=30)
 _MAX_PLACE = 1000

@@ -10,7 +10,7 @@ from torchrelay.plan import failure
 from torchrelay.plan.restarts import pause_before_start
 from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group
-from torchrelay.wire import failures
+from torchrelay.protocol import failures
 
 _FORGIVING_SECONDS = 3600
 _FREE_NODE_FAULTS = 5

@@ -9,8 +9,8 @@ from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan.supervised import causes, crashes, ledger, progress
 from torchrelay.plan.supervised.group import Group
-from torchrelay.wire import failures
-from torchrelay.wire.messages import MAX_KEPT_FILES, Report, started_over
+from torchrelay.protocol import failures
+from torchrelay.protocol.messages import MAX_KEPT_FILES, Report, started_over
 
 _MAX_PATH = 1000
 

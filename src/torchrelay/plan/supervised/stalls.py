@@ -6,7 +6,7 @@ from torchrelay.model.indexes import format_indexes
 from torchrelay.model.status import WARNING
 from torchrelay.plan.supervised import hangs, stragglers
 from torchrelay.plan.supervised.group import Group
-from torchrelay.wire.contact import last_advance
+from torchrelay.protocol.contact import last_advance
 
 _LEAST_SECONDS = 30
 _TIMES_LONGEST_PAUSE = 5

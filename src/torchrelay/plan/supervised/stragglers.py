@@ -8,7 +8,7 @@ wait, the counts of steps do.
 import re
 from collections.abc import Sequence
 
-from torchrelay.wire.messages import STOPPED, UNANSWERED, RankProgress, Stack
+from torchrelay.protocol.messages import STOPPED, UNANSWERED, RankProgress, Stack
 
 _IN_TORCH_DISTRIBUTED = re.compile(r"torch/(distributed|autograd|nn/parallel)/")
 

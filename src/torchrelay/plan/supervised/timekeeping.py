@@ -8,8 +8,8 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.history import Times
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.supervised import causes
-from torchrelay.wire.contact import Contact
-from torchrelay.wire.stopwatch import is_saving
+from torchrelay.protocol.contact import Contact
+from torchrelay.protocol.step_timer import is_saving
 
 _UNNOTICED = (kinds.HANG, kinds.NODE_LOST, kinds.UNREACHABLE, kinds.CONNECTION_LOST)
 """These show only as a wait."""

@@ -19,6 +19,16 @@ from typing import Any, Callable, Iterable, Iterator
 
 import torch
 
+from torchrelay.protocol.checkpoints import (
+    RECORD_FILE,
+    CheckpointInfo,
+    Damaged,
+    Manifest,
+    NewerFormat,
+    Origin,
+    checkpoints_in,
+    read_record,
+)
 from torchrelay.train.checkpoint.divergence import DivergenceCheck
 from torchrelay.train.checkpoint.manager import CheckpointManager
 from torchrelay.train.checkpoint.selection import ResumeOptions, choose_checkpoints
@@ -30,16 +40,6 @@ from torchrelay.train.storage.checksums import BLOCK_BYTES, fingerprint, verify
 from torchrelay.train.storage.directory import FrameworkDirectoryStore
 from torchrelay.train.storage.factory import store_at
 from torchrelay.train.storage.remote import Location, RemotePath
-from torchrelay.wire.checkpoints import (
-    RECORD_FILE,
-    CheckpointInfo,
-    Damaged,
-    Manifest,
-    NewerFormat,
-    Origin,
-    checkpoints_in,
-    read_record,
-)
 
 Write = Callable[[Path], None]
 """Run by every rank, on one path, which ends in `checkpoint-STEP`. Its errors are not shared with the other

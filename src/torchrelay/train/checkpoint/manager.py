@@ -9,6 +9,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Callable, Iterator, Protocol
 
+from torchrelay.protocol.checkpoints import (
+    CheckpointInfo,
+    CheckpointName,
+    Damaged,
+    Manifest,
+    Origin,
+    prunable,
+)
 from torchrelay.train.checkpoint.selection import ResumeOptions, select
 from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError, StorageFull
 from torchrelay.train.runtime.environment import arguments_digest, this_attempt
@@ -18,7 +26,6 @@ from torchrelay.train.storage.checksums import verify
 from torchrelay.train.storage.lease import work_path
 from torchrelay.train.storage.remote import Location
 from torchrelay.train.storage.store import CheckpointStore
-from torchrelay.wire.checkpoints import CheckpointInfo, CheckpointName, Damaged, Manifest, Origin, prunable
 
 _SECONDS_TO_APPEAR = 3.0  # A network file system may show another machine's file late.
 

@@ -7,6 +7,7 @@ from typing import Any, Collection, Sequence
 
 import torch
 
+from torchrelay.protocol.checkpoints import CheckpointInfo
 from torchrelay.train.checkpoint import skeleton
 from torchrelay.train.checkpoint.placement import own_keys, partition_key
 from torchrelay.train.checkpoint.skeleton import Target, key_of, local_of
@@ -19,7 +20,6 @@ from torchrelay.train.runtime.parallelism import DataParallel
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import say_on_rank0
 from torchrelay.train.runtime.rng import derive_seed, group_to_reseed, seed_generator
-from torchrelay.wire.checkpoints import CheckpointInfo
 
 
 class Restorer:

@@ -7,13 +7,7 @@ import posixpath
 from dataclasses import dataclass, replace
 from typing import Callable, NamedTuple
 
-from torchrelay.train.errors import FolderRefused
-from torchrelay.train.runtime.arguments import positive
-from torchrelay.train.runtime.ranks import RankGroup
-from torchrelay.train.storage.factory import store_at
-from torchrelay.train.storage.store import CheckpointStore
-from torchrelay.train.storage.urls import public
-from torchrelay.wire.checkpoints import (
+from torchrelay.protocol.checkpoints import (
     CheckpointInfo,
     NewerFormat,
     Origin,
@@ -21,7 +15,13 @@ from torchrelay.wire.checkpoints import (
     read_checkpoint,
     resume_candidates,
 )
-from torchrelay.wire.variables import FRESH_VARIABLE, KEEP_EVERY_VARIABLE, RESUME_FROM_VARIABLE
+from torchrelay.protocol.variables import FRESH_VARIABLE, KEEP_EVERY_VARIABLE, RESUME_FROM_VARIABLE
+from torchrelay.train.errors import FolderRefused
+from torchrelay.train.runtime.arguments import positive
+from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.storage.factory import store_at
+from torchrelay.train.storage.store import CheckpointStore
+from torchrelay.train.storage.urls import public
 
 Accepts = Callable[[CheckpointInfo], bool]
 

@@ -11,12 +11,12 @@ import torch
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.planner import SavePlan
 
+from torchrelay.protocol.checkpoints import CheckpointInfo, Manifest
 from torchrelay.train.checkpoint.remote_tensor_files import RemoteFileReader, RemoteWriter
 from torchrelay.train.checkpoint.state import Snapshot
 from torchrelay.train.checkpoint.tensor_files import METADATA_FILE, Reader, Shards, Writer
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.storage.remote import Location
-from torchrelay.wire.checkpoints import CheckpointInfo, Manifest
 
 
 def holds_tensors(checkpoint: CheckpointInfo) -> bool:

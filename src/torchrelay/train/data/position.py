@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchrelay.wire.checkpoints import Manifest
+from torchrelay.protocol.checkpoints import Manifest
 
 END = "end"
 """The place of the final checkpoint."""

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from torchrelay.protocol.launch import DURABLE_VARIABLE, OUTPUT_VARIABLE, SAVE_GRACE_VARIABLE
+from torchrelay.protocol.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
 from torchrelay.train.errors import FolderRefused
-from torchrelay.wire.launch import DURABLE_VARIABLE, OUTPUT_VARIABLE, SAVE_GRACE_VARIABLE
-from torchrelay.wire.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
 
 
 class Attempt(NamedTuple):

@@ -12,9 +12,9 @@ from typing import Iterator
 
 import torch.distributed as dist
 
+from torchrelay.protocol.shared_progress import Board
 from torchrelay.train.runtime.arguments import seconds
 from torchrelay.train.storage.urls import public
-from torchrelay.wire.board import Board
 
 _STORAGE_PHASES = ("load", "save")
 _SECONDS_FOR_A_TRY = 600.0

@@ -18,13 +18,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Sequence
 
-from torchrelay.train.errors import FolderRefused
-from torchrelay.train.runtime.environment import Attempt
-from torchrelay.train.storage.bucket_lease import BucketLease
-from torchrelay.train.storage.lease import lease_path, leases_in, say_discarding
-from torchrelay.train.storage.remote import Remote, RemotePath
-from torchrelay.train.storage.store import CheckpointStore
-from torchrelay.wire.checkpoints import (
+from torchrelay.protocol.checkpoints import (
     DISCARDED,
     MANIFEST_FILE,
     UNFINISHED,
@@ -35,7 +29,13 @@ from torchrelay.wire.checkpoints import (
     checkpoints_in,
     list_checkpoints,
 )
-from torchrelay.wire.launch import DURABLE_VARIABLE
+from torchrelay.protocol.launch import DURABLE_VARIABLE
+from torchrelay.train.errors import FolderRefused
+from torchrelay.train.runtime.environment import Attempt
+from torchrelay.train.storage.bucket_lease import BucketLease
+from torchrelay.train.storage.lease import lease_path, leases_in, say_discarding
+from torchrelay.train.storage.remote import Remote, RemotePath
+from torchrelay.train.storage.store import CheckpointStore
 
 
 class BucketStore(CheckpointStore):

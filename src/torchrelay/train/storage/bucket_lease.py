@@ -13,6 +13,7 @@ import threading
 import time
 from contextlib import suppress
 
+from torchrelay.protocol.checkpoints import DISCARDED, checkpoints_in
 from torchrelay.train.runtime.environment import Attempt
 from torchrelay.train.runtime.reporting import say
 from torchrelay.train.storage.lease import (
@@ -24,7 +25,6 @@ from torchrelay.train.storage.lease import (
     superseded,
 )
 from torchrelay.train.storage.remote import RemotePath
-from torchrelay.wire.checkpoints import DISCARDED, checkpoints_in
 
 HEARTBEAT_SECONDS = 3.0  # Every write costs money, and some stores allow an object only one a second.
 _LOOK_SECONDS = 0.5

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import zlib
 
+from torchrelay.protocol.checkpoints import Damaged
 from torchrelay.train.storage.remote import Location
-from torchrelay.wire.checkpoints import Damaged
 
 BLOCK_BYTES = 16 << 20  # Behind a URL, each is a request.
 

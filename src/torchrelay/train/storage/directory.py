@@ -10,12 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Sequence
 
-from torchrelay.train.errors import FolderRefused
-from torchrelay.train.runtime.environment import Attempt, require_durable
-from torchrelay.train.storage.directory_lease import DirectoryLease
-from torchrelay.train.storage.lease import work_path
-from torchrelay.train.storage.store import CheckpointStore
-from torchrelay.wire.checkpoints import (
+from torchrelay.protocol.checkpoints import (
     MANIFEST_FILE,
     RECORD_FILE,
     REPLACED,
@@ -24,6 +19,11 @@ from torchrelay.wire.checkpoints import (
     Manifest,
     list_checkpoints,
 )
+from torchrelay.train.errors import FolderRefused
+from torchrelay.train.runtime.environment import Attempt, require_durable
+from torchrelay.train.storage.directory_lease import DirectoryLease
+from torchrelay.train.storage.lease import work_path
+from torchrelay.train.storage.store import CheckpointStore
 
 _MOUNTS = Path("/proc/self/mounts")
 _SPARE_ROOM = 1.05  # Files take whole blocks, and a checkpoint may grow a little.

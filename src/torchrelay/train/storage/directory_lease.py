@@ -26,6 +26,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from torchrelay.protocol.checkpoints import checkpoints_in
 from torchrelay.train.runtime.environment import Attempt
 from torchrelay.train.storage.lease import (
     DEAD_AFTER_SECONDS,
@@ -37,7 +38,6 @@ from torchrelay.train.storage.lease import (
     superseded,
     work_path,
 )
-from torchrelay.wire.checkpoints import checkpoints_in
 
 HEARTBEAT_SECONDS = 1.0
 _SECONDS_TO_DIE = 1.0  # A killed process keeps its locks until its memory is freed.

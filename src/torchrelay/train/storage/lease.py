@@ -11,11 +11,11 @@ import secrets
 import socket
 from typing import Callable, NamedTuple, Protocol, TypeVar, cast
 
+from torchrelay.protocol.checkpoints import CheckpointName
 from torchrelay.train.errors import FolderRefused, Superseded
 from torchrelay.train.runtime.environment import Attempt
 from torchrelay.train.runtime.reporting import say
 from torchrelay.train.storage.remote import Location
-from torchrelay.wire.checkpoints import CheckpointName
 
 AnyPath = TypeVar("AnyPath", bound=Location)
 

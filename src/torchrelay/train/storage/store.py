@@ -5,10 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Sequence
 
+from torchrelay.protocol.checkpoints import CheckpointInfo, CheckpointName, Manifest
 from torchrelay.train.runtime.environment import Attempt
 from torchrelay.train.storage.lease import CheckpointLease
 from torchrelay.train.storage.remote import Location
-from torchrelay.wire.checkpoints import CheckpointInfo, CheckpointName, Manifest
 
 
 class CheckpointStore(ABC):

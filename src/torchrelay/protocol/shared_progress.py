@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from torchrelay.wire.stopwatch import STOPWATCH_BYTES, Stopwatch
+from torchrelay.protocol.step_timer import STOPWATCH_BYTES, Stopwatch
 
 BOARD_VARIABLE = "TORCHRELAY_BOARD"
 DIVERGED_TYPE = "torchrelay.train.errors.Diverged"

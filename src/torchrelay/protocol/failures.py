@@ -10,8 +10,8 @@ import re
 import threading
 from dataclasses import replace
 
-from torchrelay.wire.board import DIVERGED_TYPE
-from torchrelay.wire.messages import Ending
+from torchrelay.protocol.messages import Ending
+from torchrelay.protocol.shared_progress import DIVERGED_TYPE
 
 # The values of `Ending.reason`.
 DIVERGED = "Diverged"

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
-_PARTS = ("wire", "agent", "train")
+_PARTS = ("protocol", "agent", "train")
 _ENTRY_POINTS = {
     "__main__.py": "agent/__main__.py",
     "site/sitecustomize.py": "agent/rank/sitecustomize.py",

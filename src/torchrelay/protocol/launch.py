@@ -14,7 +14,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field
 
-from torchrelay.wire.variables import OUTPUT_VARIABLE as OUTPUT_VARIABLE
+from torchrelay.protocol.variables import OUTPUT_VARIABLE as OUTPUT_VARIABLE
 
 BUNDLE_FILE = "torchrelay.zip"
 TOKEN_FILE = "token"

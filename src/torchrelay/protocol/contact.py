@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime, timedelta
 from typing import NamedTuple, Sequence
 
-from torchrelay.wire.messages import Report
+from torchrelay.protocol.messages import Report
 
 
 class Contact(NamedTuple):

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from torchrelay.agent.rank import Failure, RankFolder, workers
+from torchrelay.protocol.failures import Scanner, classified, summary
+from torchrelay.protocol.messages import Ending
 from torchrelay.train.errors import PeerExited
-from torchrelay.wire.failures import Scanner, classified, summary
-from torchrelay.wire.messages import Ending
 
 ECC = "CUDA error: uncorrectable ECC error encountered"
 NCCL_SYSTEM = (
