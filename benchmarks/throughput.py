@@ -15,7 +15,7 @@ from tests.supervised.training import supervised
 from tests.support.places import api_path
 from torchrelay.dialects import manifests
 from torchrelay.dialects.kubeflow.names import JOB_LABEL
-from torchrelay.plan import objects
+from torchrelay.plan import render
 
 ROUNDS = 3
 PLAIN_JOBS = 250
@@ -35,8 +35,8 @@ def children_of(manifest):
     stored = manifests.to_job(manifest)
     for replica in stored.replicas():
         if not stored.supervised:
-            yield objects.render_service(stored, replica)
-        yield objects.render_pod(stored, replica)
+            yield render.render_service(stored, replica)
+        yield render.render_pod(stored, replica)
 
 
 def post_bare(plane, jobs):

@@ -12,7 +12,7 @@ from tests.support.deployed import DeployedOperator
 from tests.support.places import ClusterPlace, LocalPlace, OperatorProcess, run_cli
 from tests.support.sharing import SHARED_LAB, is_exclusive
 from torchrelay.dialects.arena.sync import GIT_IMAGE, RSYNC_IMAGE
-from torchrelay.plan.objects.tensorboard import DEFAULT_IMAGE as TENSORBOARD_IMAGE
+from torchrelay.plan.render.tensorboard import DEFAULT_IMAGE as TENSORBOARD_IMAGE
 
 pytest_plugins = ["tests.manual.plugin", "tests.support.sharing"]
 

@@ -12,7 +12,7 @@ from torchrelay import InvalidJob
 from torchrelay.dialects.files import read_manifests, require_job
 from torchrelay.dialects.kubeflow import normalise, to_job
 from torchrelay.dialects.kubeflow.advice import advice
-from torchrelay.plan.objects import render_pod, render_service
+from torchrelay.plan.render import render_pod, render_service
 
 MASTER = "spec.pytorchReplicaSpecs.Master"
 POD = f"{MASTER}.template.spec"

@@ -16,7 +16,7 @@ from torchrelay.explain.facts import Facts
 from torchrelay.explain.why import explain
 from torchrelay.model.pod import Pod
 from torchrelay.plan import CLUSTER, Site
-from torchrelay.plan.objects import render_pod, render_tensorboard
+from torchrelay.plan.render import render_pod, render_tensorboard
 
 LIMITED = {
     "allowPrivilegeEscalation": False,

@@ -7,7 +7,7 @@ import pytest
 from tests.support.manifests import env_of, job, role
 from torchrelay.dialects.kubeflow import to_job
 from torchrelay.plan import CLUSTER, Site
-from torchrelay.plan.objects import render_pod, render_service
+from torchrelay.plan.render import render_pod, render_service
 
 IDENTITY = {"TORCHRELAY_JOB": "ml/train", "TORCHRELAY_JOB_UID": "1234"}
 

@@ -16,7 +16,7 @@ from torchrelay.model.companion import Companion
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.pod import PodSpec
 from torchrelay.model.quantity import format_quantity, parse_quantity
-from torchrelay.plan.objects import render_pod, render_tensorboard
+from torchrelay.plan.render import render_pod, render_tensorboard
 
 VOLCANO = plan.Site(gang_scheduler="volcano")
 PLUGINS = plan.Site(gang_scheduler="coscheduler")

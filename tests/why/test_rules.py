@@ -22,7 +22,7 @@ from torchrelay.install.objects import coordinator_host
 from torchrelay.model.failure import Failure
 from torchrelay.model.pod import Pod
 from torchrelay.plan import Site
-from torchrelay.plan.objects import render_pod
+from torchrelay.plan.render import render_pod
 from torchrelay.plan.types import Endpoint
 from torchrelay.protocol.connection_log import CONNECTED, unreachable
 

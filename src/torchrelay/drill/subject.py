@@ -19,7 +19,7 @@ from torchrelay.model.errors import JobNotFound, NotFound, TorchrelayError
 from torchrelay.model.job import is_within
 from torchrelay.model.meta import Manifest
 from torchrelay.model.supervision import Attempt, Cause
-from torchrelay.plan.draft import pod_key
+from torchrelay.plan.builder import pod_key
 
 _ENDING_SECONDS = 30
 _HEARTBEATS_SECONDS = 5

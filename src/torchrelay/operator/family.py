@@ -10,7 +10,7 @@ from torchrelay.model.meta import Child
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.operator.children import Children
 from torchrelay.operator.jobs import JobKey
-from torchrelay.plan.objects import gang
+from torchrelay.plan.render import gang
 
 
 class Family:

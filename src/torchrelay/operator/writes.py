@@ -25,7 +25,7 @@ from torchrelay.model.job import Job
 from torchrelay.model.meta import Child, Manifest
 from torchrelay.operator.family import Family
 from torchrelay.operator.jobs import Jobs, key_of
-from torchrelay.plan import objects
+from torchrelay.plan import render as objects
 
 CREATE, DELETE, TERMINATE, PATCH = "Create", "Delete", "Terminate", "Patch"
 JOB = "Job"

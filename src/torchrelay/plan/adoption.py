@@ -1,7 +1,7 @@
 """Pods that the older Kubeflow operator made get the newer labels, by which our services select them."""
 
 from torchrelay.dialects.kubeflow import names
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 from torchrelay.plan.types import MarkPod
 
 

@@ -1,8 +1,8 @@
 """A job whose elasticPolicy has metrics gets a HorizontalPodAutoscaler, for as long as it may run."""
 
 from torchrelay.plan import companions
-from torchrelay.plan.draft import Draft
-from torchrelay.plan.objects.owned import owned_object
+from torchrelay.plan.builder import Draft
+from torchrelay.plan.render.owned import owned_object
 
 _KIND = "HorizontalPodAutoscaler"
 

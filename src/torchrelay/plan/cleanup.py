@@ -9,7 +9,7 @@ from torchrelay.model.job import Job
 from torchrelay.model.pod import RUNNING, Pod
 from torchrelay.model.status import FAILED
 from torchrelay.plan import replicas
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 from torchrelay.plan.types import DeleteJob, StopPod
 
 

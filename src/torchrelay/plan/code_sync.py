@@ -5,7 +5,7 @@ import re
 from torchrelay.dialects.arena.marks import SYNC_CONTAINER
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 
 _REPORT = re.compile(r"commit ([0-9a-f]{40,64})")
 """The termination message of git_sync.sh."""

@@ -6,7 +6,7 @@ import msgspec
 
 from torchrelay.model.companion import Companion
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 from torchrelay.plan.types import DeleteCompanion, PutCompanion
 
 _DIGEST_LABEL = "torchrelay/digest"

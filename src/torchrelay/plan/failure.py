@@ -12,7 +12,7 @@ from torchrelay.model.failure import Failure
 from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import FAILED, NORMAL, RESTARTING, WARNING, Retries
-from torchrelay.plan.draft import Draft, pod_key
+from torchrelay.plan.builder import Draft, pod_key
 from torchrelay.plan.replicas import is_lost
 from torchrelay.plan.restarts import FIRST_SIGNAL_CODE, fails_over, is_replaceable
 

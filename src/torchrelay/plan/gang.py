@@ -3,8 +3,8 @@
 from torchrelay.model.job import Role
 from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.plan import companions
-from torchrelay.plan.draft import Draft
-from torchrelay.plan.objects.gang import KIND, VOLCANO, Gang, gangs, render_pod_group
+from torchrelay.plan.builder import Draft
+from torchrelay.plan.render.gang import KIND, VOLCANO, Gang, gangs, render_pod_group
 
 _NOT_IN_EFFECT = "GangNotInEffect"
 

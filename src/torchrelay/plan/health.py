@@ -6,7 +6,7 @@ from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.plan import conditions
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 from torchrelay.plan.types import CreatePod
 
 _REWORD_AFTER = timedelta(seconds=30)

@@ -8,8 +8,8 @@ from torchrelay.model.job import Role
 from torchrelay.model.meta import Manifest
 from torchrelay.model.status import WARNING
 from torchrelay.plan import companions
-from torchrelay.plan.draft import Draft
-from torchrelay.plan.objects.owned import owned_object
+from torchrelay.plan.builder import Draft
+from torchrelay.plan.render.owned import owned_object
 
 _KIND = "NetworkPolicy"
 _NO_PERMISSION = (

@@ -10,7 +10,7 @@ from torchrelay.model.job import Replica
 from torchrelay.model.node import AVOID_UNTIL_ANNOTATION, DEVICE_FAULT_ANNOTATION, NAME_LABEL, name_label
 from torchrelay.model.status import NORMAL
 from torchrelay.model.supervision import Supervision
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 from torchrelay.plan.types import NodeBans, PatchNode
 
 MAX_NODES = 64

@@ -31,7 +31,7 @@ from torchrelay.plan import (
     suspension,
     tensorboard,
 )
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 from torchrelay.plan.kubedl import advance as kubedl
 from torchrelay.plan.kubedl import handshake, in_place
 from torchrelay.plan.kubedl.upkeep import releases

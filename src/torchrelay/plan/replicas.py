@@ -11,7 +11,7 @@ from torchrelay.model.job import Replica
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, WARNING, ReplicaStatus
 from torchrelay.plan import node_bans, services
-from torchrelay.plan.draft import Draft, pod_key
+from torchrelay.plan.builder import Draft, pod_key
 from torchrelay.plan.types import CreateService
 
 

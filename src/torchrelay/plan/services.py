@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 
 
 def missing(draft: Draft) -> set[str]:

@@ -9,7 +9,7 @@ from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, SUCCEEDED, WARNING
 from torchrelay.plan import failure
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 
 _MOST_NAMED = 5
 

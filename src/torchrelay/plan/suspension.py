@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from torchrelay.model.pod import PENDING, RUNNING, Pod
 from torchrelay.model.status import NORMAL, SUSPENDED, SUSPENDED_WITH
 from torchrelay.plan import conditions
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 
 _MAX_TROUBLE = 400
 

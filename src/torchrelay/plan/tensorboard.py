@@ -6,8 +6,8 @@ from torchrelay.dialects.kubedl.names import ANNOTATION_TENSORBOARD
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
 from torchrelay.plan import companions
-from torchrelay.plan.draft import Draft
-from torchrelay.plan.objects.kubedl_tensorboard import render_ingress
+from torchrelay.plan.builder import Draft
+from torchrelay.plan.render.kubedl_tensorboard import render_ingress
 from torchrelay.plan.types import CreateTensorBoard, CreateTensorBoardService, PatchService
 
 _NO_INGRESS = (

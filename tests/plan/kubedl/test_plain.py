@@ -10,7 +10,7 @@ from tests.support.kubedl import MONITORED, READY, RESTART_PODS, kubedl_job
 from tests.support.manifests import env_of, role
 from torchrelay import plan
 from torchrelay.dialects.manifests import to_job
-from torchrelay.plan.objects import render_pod, render_service, render_tensorboard
+from torchrelay.plan.render import render_pod, render_service, render_tensorboard
 
 HOST = {"kubedl.io/network-mode": "host"}
 

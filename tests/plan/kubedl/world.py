@@ -7,7 +7,7 @@ from torchrelay import plan
 from torchrelay.model.meta import Meta
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.pod import Service
-from torchrelay.plan.objects import render_service
+from torchrelay.plan.render import render_service
 
 
 def elastic(workers=2, *, ai_master=True, agents=True, annotations=None, **spec):

@@ -7,7 +7,7 @@ import pytest
 from tests.plan.supervised.world import World
 from tests.support.manifests import job, role
 from torchrelay.plan.local import gpus_of
-from torchrelay.plan.objects import render_pod
+from torchrelay.plan.render import render_pod
 
 
 def with_sidecar(resources):

@@ -13,8 +13,8 @@ from tests.plan.supervised.world import World
 from tests.support import CHECKOUT
 from tests.support.manifests import env_of, job, role
 from torchrelay.dialects.text import expand
-from torchrelay.plan.objects import render_pod
-from torchrelay.plan.objects.supervised import AGENT_FOLDER
+from torchrelay.plan.render import render_pod
+from torchrelay.plan.render.supervised import AGENT_FOLDER
 from torchrelay.protocol.launch import BUNDLE_FILE
 
 SPY = """

@@ -7,7 +7,7 @@ from tests.plan.supervised.world import World, avoided_by
 from torchrelay import PyTorchJobBuilder, plan
 from torchrelay.dialects.kubeflow import to_job
 from torchrelay.model.errors import InvalidJob
-from torchrelay.plan.objects import render_pod
+from torchrelay.plan.render import render_pod
 
 STEPPED = {"stepped_at": 0.1, "has_stepped": True}
 BUG = {"error": "ValueError: bad batch", "place": "train.py:7"}

@@ -13,7 +13,7 @@ from torchrelay.dialects.manifests import read_status, to_job, write_status
 from torchrelay.model import pod as model
 from torchrelay.model.meta import KeptAnnotations, Meta
 from torchrelay.model.node import device_fault
-from torchrelay.plan.objects import render_pod
+from torchrelay.plan.render import render_pod
 from torchrelay.protocol.contact import Contact
 from torchrelay.protocol.messages import Ending, Order, Progress, Report, Stack
 

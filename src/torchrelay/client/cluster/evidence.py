@@ -19,7 +19,7 @@ from torchrelay.model.kueue import JOB_UID_LABEL
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Pod, PodCondition
 from torchrelay.model.status import WARNING
-from torchrelay.plan.objects import gang
+from torchrelay.plan.render import gang
 
 LEASE = "torchrelay"
 USUAL_HOME = "torchrelay-system"

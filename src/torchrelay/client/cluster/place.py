@@ -183,7 +183,7 @@ class Cluster:
 
     def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
         from torchrelay.client.cluster.terminal import capture
-        from torchrelay.plan.objects.supervised import SCRATCH_FOLDER, agent_command
+        from torchrelay.plan.render.supervised import SCRATCH_FOLDER, agent_command
 
         with translated_errors():
             return capture(

@@ -1,6 +1,6 @@
 """Where KubeDL's policies come in, before and after those that every job has."""
 
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 from torchrelay.plan.kubedl import aimaster, handshake, replacing, scaling, upkeep
 
 

@@ -7,7 +7,7 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Replica, replica_name
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
 from torchrelay.plan import failure, health, replicas
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 from torchrelay.plan.kubedl import scaling
 from torchrelay.plan.types import CreatePod
 

@@ -15,7 +15,7 @@ from torchrelay.dialects.kubedl.manifest import generation_patch
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.kubedl import FAILED, IN_PROGRESS, SUCCEEDED, Checkpoint
 from torchrelay.model.status import NORMAL, WARNING
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 
 _REQUESTED = names.ANNOTATION_CHECKPOINT_REQUESTED_VERSION
 _COMPLETED = names.ANNOTATION_CHECKPOINT_COMPLETED_VERSION

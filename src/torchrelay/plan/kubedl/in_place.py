@@ -4,9 +4,9 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.kubedl import FAILED, SUCCEEDED
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan import supervised
-from torchrelay.plan.draft import pod_key
+from torchrelay.plan.builder import pod_key
 from torchrelay.plan.kubedl import handshake, scaling
-from torchrelay.plan.supervised import assembly, attempts, causes, handover, progress
+from torchrelay.plan.supervised import attempts, causes, handover, membership, progress
 from torchrelay.plan.supervised.group import Group
 
 
@@ -59,7 +59,7 @@ def _awaits_ai_master(group: Group, faults: list[Cause]) -> bool:
 def _resize(group: Group, attempt: Attempt) -> None:
     draft = group.draft
     pods = [member.pod for member in group.members if member.pod]
-    cause = assembly.new_size(group)
+    cause = membership.new_size(group)
     if _is_restarting(group):
         message = f"its pods move on to generation {group.job.metadata.generation}"
         attempts.stop(group, cause or Cause(kind=kinds.RESIZED, message=message))

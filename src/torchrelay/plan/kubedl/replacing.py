@@ -4,7 +4,7 @@ from torchrelay.dialects.kubedl.names import ANNOTATION_IMMEDIATELY_START_WORKER
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import RUNNING, SUCCEEDED, Pod
 from torchrelay.plan import replicas
-from torchrelay.plan.draft import Draft, pod_key
+from torchrelay.plan.builder import Draft, pod_key
 from torchrelay.plan.kubedl import handshake, scaling
 
 

@@ -3,7 +3,7 @@
 from torchrelay.dialects.kubedl import names
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 from torchrelay.plan.kubedl import handshake
 from torchrelay.plan.types import MarkPod
 

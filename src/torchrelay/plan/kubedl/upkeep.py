@@ -7,9 +7,9 @@ from torchrelay.model.job import MASTER, WORKER
 from torchrelay.model.pod import RUNNING, Pod
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
 from torchrelay.plan import services
-from torchrelay.plan.draft import Draft
+from torchrelay.plan.builder import Draft
 from torchrelay.plan.kubedl import handshake, scaling
-from torchrelay.plan.objects import render_service
+from torchrelay.plan.render import render_service
 from torchrelay.plan.types import Action, CreateService, PatchService, ReleasePod
 
 

@@ -1,6 +1,6 @@
 """The policies of a supervised job: a series of attempts, each run by the agents of the pods that exist."""
 
-from torchrelay.plan.supervised import ledger
+from torchrelay.plan.history import ledger
 from torchrelay.plan.supervised.advance import advance, watch
 from torchrelay.plan.supervised.attempts import stop
 from torchrelay.plan.supervised.group import Group

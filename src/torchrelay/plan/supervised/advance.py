@@ -6,13 +6,14 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
-from torchrelay.plan.supervised import assembly, attempts, ledger, pods, progress, saves, stalls, topology
+from torchrelay.plan.history import ledger
+from torchrelay.plan.supervised import attempts, membership, pods, progress, saves, stalls, topology
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import CreateCredential
 
 
 def watch(group: Group) -> None:
-    assembly.resize(group)
+    membership.resize(group)
     attempts.watch(group)
 
 
@@ -45,7 +46,7 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
         stalls.notice,
         pods.dismiss_unfit,
         topology.requeue_if_pinned_to_ban,
-        assembly.assemble,
+        membership.assemble,
     ):
         if not draft.status.finished:
             policy(group)

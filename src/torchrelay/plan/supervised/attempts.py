@@ -8,20 +8,19 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.indexes import format_indexes
 from torchrelay.model.status import NORMAL, RESTARTING, WARNING
 from torchrelay.model.supervision import Attempt, Cause
+from torchrelay.plan.history import excerpts, ledger
 from torchrelay.plan.supervised import (
     causes,
     crashes,
-    evidence,
     handover,
     hangs,
-    ledger,
     nodes,
     partitions,
     progress,
     retries,
     saves,
 )
-from torchrelay.plan.supervised.departures import departure, has_exited
+from torchrelay.plan.supervised.disruptions import departure, has_exited
 from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.protocol import failures
 
@@ -108,7 +107,7 @@ def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
                 rank = member.ranks[0]
                 yield Cause(kind=kinds.DELETED, message=f"the pod of rank {rank} was deleted", rank=rank)
         elif cause := departure(group, pod, is_member=True):
-            yield evidence.with_rank(cause, member)
+            yield excerpts.with_rank(cause, member)
         elif member.contact and member.contact.report.leaving:
             yield causes.of_pod(kinds.TERMINATED, pod, "got SIGTERM", rank=member.ranks[0])
 

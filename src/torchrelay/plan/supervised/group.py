@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torchrelay.model.indexes import parse_indexes
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Attempt, Supervision
-from torchrelay.plan.draft import Draft, pod_key, uid_key
+from torchrelay.plan.builder import Draft, pod_key, uid_key
 from torchrelay.protocol import failures
 from torchrelay.protocol.contact import Contact
 from torchrelay.protocol.messages import Ending, Report

@@ -5,9 +5,9 @@ from datetime import datetime, timedelta
 from torchrelay.model import kueue
 from torchrelay.model import supervision as kinds
 from torchrelay.model.supervision import Attempt, Cause
-from torchrelay.plan.draft import pod_key
+from torchrelay.plan.builder import pod_key
 from torchrelay.plan.supervised import progress
-from torchrelay.plan.supervised.departures import has_exited
+from torchrelay.plan.supervised.disruptions import has_exited
 from torchrelay.plan.supervised.group import Group
 
 _SHARE_OF_GRACE = 1 / 8

@@ -7,8 +7,8 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import node_bans
-from torchrelay.plan.draft import pod_key
-from torchrelay.plan.objects.affinity import BANS_LABEL, bans_mark
+from torchrelay.plan.builder import pod_key
+from torchrelay.plan.render.affinity import BANS_LABEL, bans_mark
 from torchrelay.plan.supervised import causes
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Attempt
-from torchrelay.plan.draft import pod_key
-from torchrelay.plan.objects.kubedl import master_address
+from torchrelay.plan.builder import pod_key
+from torchrelay.plan.render.kubedl import master_address
 from torchrelay.plan.supervised import handover, hangs
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol.messages import Assignment, Order

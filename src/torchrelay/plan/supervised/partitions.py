@@ -4,8 +4,8 @@ from datetime import timedelta
 
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
-from torchrelay.plan.objects.supervised import COORDINATOR_LABEL, coordinator_mark
-from torchrelay.plan.supervised.departures import has_exited
+from torchrelay.plan.render.supervised import COORDINATOR_LABEL, coordinator_mark
+from torchrelay.plan.supervised.disruptions import has_exited
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
 

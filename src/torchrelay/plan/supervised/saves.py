@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from torchrelay.model.history import SaveFailure
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
-from torchrelay.plan.supervised import causes, crashes, ledger, progress
+from torchrelay.plan.history import ledger
+from torchrelay.plan.supervised import causes, crashes, progress
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
 from torchrelay.protocol.messages import MAX_KEPT_FILES, Report, started_over

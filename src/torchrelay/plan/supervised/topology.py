@@ -14,7 +14,7 @@ from torchrelay.model.meta import Manifest
 from torchrelay.model.patch import merge_patch, replacing_patch
 from torchrelay.model.status import SUSPENDED, WARNING
 from torchrelay.plan import node_bans
-from torchrelay.plan.objects import affinity
+from torchrelay.plan.render import affinity
 from torchrelay.plan.supervised import causes, nodes
 from torchrelay.plan.supervised.group import Group
 

@@ -9,8 +9,8 @@ from torchrelay.model.history import AttemptRecord, Excerpt
 from torchrelay.model.indexes import format_indexes
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.supervision import Cause
+from torchrelay.plan.history.compaction import abridged
 from torchrelay.plan.supervised import crashes
-from torchrelay.plan.supervised.abridging import abridged
 from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.protocol import failures
 from torchrelay.protocol.messages import Report

@@ -8,17 +8,17 @@ from torchrelay.dialects.kubeflow.names import JOB_LABEL, OPERATOR_LABEL, OPERAT
 from torchrelay.dialects.text import literal
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.objects import kubedl_tensorboard
-from torchrelay.plan.objects.helpers import (
+from torchrelay.plan.render import kubedl_tensorboard
+from torchrelay.plan.render.helpers import (
     as_helper,
     helper_resources,
     with_mesh_choice,
     with_temporary_folder,
 )
-from torchrelay.plan.objects.kubedl_tensorboard import MEMORY, PORT
-from torchrelay.plan.objects.log_mirror import log_location, mirrors_logs
-from torchrelay.plan.objects.owned import LOOPBACK, owned_metadata
-from torchrelay.plan.objects.supervised import AGENT_FOLDER, agent_command, agent_volume
+from torchrelay.plan.render.kubedl_tensorboard import MEMORY, PORT
+from torchrelay.plan.render.log_mirror import log_location, mirrors_logs
+from torchrelay.plan.render.owned import LOOPBACK, owned_metadata
+from torchrelay.plan.render.supervised import AGENT_FOLDER, agent_command, agent_volume
 from torchrelay.plan.types import CLUSTER, Site
 from torchrelay.protocol.launch import LOG_RECEIVER_PORT
 

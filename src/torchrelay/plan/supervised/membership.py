@@ -8,8 +8,9 @@ from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, RUNNING
 from torchrelay.model.supervision import Attempt, Cause
-from torchrelay.plan.draft import pod_key
-from torchrelay.plan.supervised import attempts, causes, ledger, retries
+from torchrelay.plan.builder import pod_key
+from torchrelay.plan.history import ledger
+from torchrelay.plan.supervised import attempts, causes, retries
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol.messages import Report
 

@@ -6,11 +6,11 @@ from torchrelay.dialects.text import literal
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan import code_sync
-from torchrelay.plan.objects import affinity, gang, kubedl, kubeflow
-from torchrelay.plan.objects.helpers import SYNC_CONTAINERS, as_helper
-from torchrelay.plan.objects.owned import LOOPBACK, owned_metadata
-from torchrelay.plan.objects.secrets import naming_its_secrets
-from torchrelay.plan.objects.supervised import supervised_spec, supervision_labels
+from torchrelay.plan.render import affinity, gang, kubedl, kubeflow
+from torchrelay.plan.render.helpers import SYNC_CONTAINERS, as_helper
+from torchrelay.plan.render.owned import LOOPBACK, owned_metadata
+from torchrelay.plan.render.secrets import naming_its_secrets
+from torchrelay.plan.render.supervised import supervised_spec, supervision_labels
 from torchrelay.plan.restarts import pod_restart_policy
 from torchrelay.plan.types import CLUSTER, NO_BANS, NodeBans, Site
 from torchrelay.protocol.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE

@@ -7,7 +7,7 @@ from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
-from torchrelay.plan.objects.supervised import COORDINATOR_LABEL, coordinator_mark
+from torchrelay.plan.render.supervised import COORDINATOR_LABEL, coordinator_mark
 from torchrelay.plan.supervised.causes import of_pod, one_line
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol.launch import SETUP_FAILED

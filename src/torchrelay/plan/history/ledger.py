@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from torchrelay.model.history import AttemptRecord, Earlier, History, Times
 from torchrelay.model.supervision import SUSPENDED, Attempt, Cause
-from torchrelay.plan.draft import pod_key
-from torchrelay.plan.supervised import abridging, evidence, progress, timekeeping
+from torchrelay.plan.builder import pod_key
+from torchrelay.plan.history import accounting, compaction, excerpts
+from torchrelay.plan.history.accounting import Work, to_milliseconds
+from torchrelay.plan.supervised import progress
 from torchrelay.plan.supervised.group import Group
-from torchrelay.plan.supervised.timekeeping import Work, to_milliseconds
 from torchrelay.protocol.contact import Contact
 
 
@@ -60,14 +61,14 @@ def close_record(group: Group, cause: Cause | None) -> None:
         group.update(history=_book_wait(history, attempt.stopped_at or group.now, "restarting"))
     elif cause:
         heard = _heard_with_output(group, progress.START_UP_SECONDS)
-        _book_work(group, heard, timekeeping.of_stopped(attempt, heard, group.now, cause), "restarting")
+        _book_work(group, heard, accounting.of_stopped(attempt, heard, group.now, cause), "restarting")
     else:
-        work = timekeeping.of_success(attempt, heard, group.now)
+        work = accounting.of_success(attempt, heard, group.now)
         _book_work(group, heard, work, "unknown" if work.until < group.now else "training")
     record = replace(_history(group).attempts[-1], ended_at=to_milliseconds(group.now))
     if cause:
         record = replace(record, cause=replace(cause, attempt=attempt.number))
-        record = evidence.with_last_words(group, _with_stacks(group, record, cause), cause.rank)
+        record = excerpts.with_last_words(group, _with_stacks(group, record, cause), cause.rank)
     _store(group, _history(group), record)
 
 
@@ -89,7 +90,7 @@ def keep(group: Group) -> None:
         group.update(history=_book_wait(_history(group), group.now, activity))
     group.draft.forget_departed()  # Their list takes room too.
     if group.draft.status != group.job.status:
-        group.update(history=abridging.fit(_history(group), group.draft.status))
+        group.update(history=compaction.fit(_history(group), group.draft.status))
 
 
 def _is_in_step(group: Group, history: History) -> bool:
@@ -103,10 +104,10 @@ def _follow_attempt(group: Group, attempt: Attempt) -> None:
     if not all(member.report or member.had_succeeded for member in group.members):
         return
     history, heard = _history(group), _heard_with_output(group)
-    working = "training" if timekeeping.has_begun(heard) else _start_up(group)
+    working = "training" if accounting.has_begun(heard) else _start_up(group)
     activity = "hung" if attempt.stalled_since else working
     if activity != history.activity or _is_due(group, heard):
-        _book_work(group, heard, timekeeping.so_far(_booked_attempt(group), heard, group.now), activity)
+        _book_work(group, heard, accounting.so_far(_booked_attempt(group), heard, group.now), activity)
 
 
 def _is_due(group: Group, heard: list[Contact]) -> bool:
@@ -163,7 +164,7 @@ def _book_work(group: Group, heard: list[Contact], work: Work, next_activity: st
 
 def _with_stacks(group: Group, record: AttemptRecord, cause: Cause | None) -> AttemptRecord:
     was_stopped = (stored := group.job.status.supervision) and stored.attempt and stored.attempt.stopped_at
-    return record if was_stopped else evidence.with_stacks(group, record, cause.rank if cause else None)
+    return record if was_stopped else excerpts.with_stacks(group, record, cause.rank if cause else None)
 
 
 def _unreported_steps(heard: list[Contact]) -> int:
@@ -186,7 +187,7 @@ def _heard_with_output(group: Group, start_up_seconds: float = 0) -> list[Contac
     """Return `_heard`, with output counted as work if no attempt has taken a step. A first step undoes it."""
     if group.state.step is not None or any(each.optimizer_steps for each in _history(group).attempts):
         return _heard(group)
-    return timekeeping.with_output_as_work(_heard(group), start_up_seconds)
+    return accounting.with_output_as_work(_heard(group), start_up_seconds)
 
 
 def _history(group: Group) -> History:

@@ -5,7 +5,7 @@ from torchrelay.dialects.kubeflow.names import PORT_NAME
 from torchrelay.dialects.naming import NAMES
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.objects.owned import main_ports, owned_metadata
+from torchrelay.plan.render.owned import main_ports, owned_metadata
 
 
 def render_service(job: Job, replica: Replica, generation: str = "") -> Manifest:

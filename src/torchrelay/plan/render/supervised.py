@@ -13,8 +13,8 @@ from torchrelay.model.job import MAIN_CONTAINER, Job, Role, outlives_its_pod
 from torchrelay.model.meta import Manifest
 from torchrelay.model.supervision import Supervision
 from torchrelay.plan.devices import trainer_devices
-from torchrelay.plan.objects.log_mirror import log_location, mirrors_logs
-from torchrelay.plan.objects.owned import owned_metadata
+from torchrelay.plan.render.log_mirror import log_location, mirrors_logs
+from torchrelay.plan.render.owned import owned_metadata
 from torchrelay.plan.types import Endpoint, Site
 from torchrelay.protocol import launch
 

@@ -6,13 +6,13 @@ from torchrelay.dialects.kubedl import names
 from torchrelay.dialects.text import literal
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.objects.helpers import (
+from torchrelay.plan.render.helpers import (
     as_helper,
     helper_resources,
     with_mesh_choice,
     with_temporary_folder,
 )
-from torchrelay.plan.objects.owned import LOOPBACK, owned_metadata, owned_object
+from torchrelay.plan.render.owned import LOOPBACK, owned_metadata, owned_object
 from torchrelay.plan.types import Site
 
 PORT = 6006

@@ -1,0 +1,14 @@
+"""The manifest of every child that a job has."""
+
+from torchrelay.plan.render.pod import render_pod
+from torchrelay.plan.render.service import render_service
+from torchrelay.plan.render.supervised import render_secret
+from torchrelay.plan.render.tensorboard import render_tensorboard, render_tensorboard_service
+
+__all__ = [
+    "render_pod",
+    "render_secret",
+    "render_service",
+    "render_tensorboard",
+    "render_tensorboard_service",
+]
