@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from torchrelay.cli.yaml_output import dump_all
-from torchrelay.install import objects, rights
+from torchrelay.install import objects, rbac
 from torchrelay.install.settings import Settings
 from torchrelay.install.template import BLANK, When, is_blank
 
@@ -121,7 +121,7 @@ def expression_of(name):
 def with_rights(manual):
     """The manual, with its table of rights made afresh."""
     rows = ["| Where | Resource | Verbs | For |", "|---|---|---|---|"]
-    for where, granted in (("Jobs' namespaces", rights.OVER_JOBS), ("Its own", rights.AT_HOME)):
+    for where, granted in (("Jobs' namespaces", rbac.OVER_JOBS), ("Its own", rbac.AT_HOME)):
         for right in granted:
             groups = right.rule["apiGroups"]
             suffix = f".{groups[0]}" if len(groups) == 1 and groups[0] else ""

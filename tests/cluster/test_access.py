@@ -10,7 +10,7 @@ from tests.lab import BASE_IMAGE
 from tests.support import until
 from tests.support.manifests import job, role
 from tests.support.places import refusal
-from torchrelay.install.rights import TO_EDIT
+from torchrelay.install.rbac import TO_EDIT
 
 
 def list_as(cluster, user, **options):

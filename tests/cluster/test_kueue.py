@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.explain.asking import SUPERVISED, expect
 from tests.lab import BASE_IMAGE
 from tests.support import kueue, until
 from tests.support.manifests import job, role
-from tests.why.asking import SUPERVISED, expect
 from torchrelay import Client, PyTorchJobBuilder, TorchrelayError
 
 MINE = {"key": "mine", "operator": "Exists"}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.manifests import job, role
 from tests.support.places import refusal
-from torchrelay.client.machine.place import Machine
+from torchrelay.client.local.backend import Machine
 from torchrelay.dialects.annotations import KNOWN, check_annotations
 from torchrelay.model.errors import InvalidJob
 

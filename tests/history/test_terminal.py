@@ -13,12 +13,12 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
+from tests.explain.asking import set_limit, until_ranks_are_in
 from tests.history import histories
 from tests.history.histories import attempt, history
 from tests.history.jobs import run_stepper
 from tests.support import until
 from tests.support.places import TORCHRELAY, refusal
-from tests.why.asking import set_limit, until_ranks_are_in
 from torchrelay.cli.history import figures
 from torchrelay.cli.history.lanes import ASCII, BLOCKS, Lanes
 from torchrelay.cli.history.screen import Screen

@@ -2,8 +2,8 @@
 
 import pytest
 
+from torchrelay.install.conflicts import rivals_in
 from torchrelay.install.objects import render
-from torchrelay.install.rivals import rivals_in
 from torchrelay.install.settings import Settings
 
 TRAINING = "ghcr.io/kubeflow/training-v1/training-operator:v1-5170a36"

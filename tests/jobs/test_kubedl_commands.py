@@ -9,7 +9,7 @@ from tests.support import until
 from tests.support.manifests import job, role
 from tests.support.places import refusal
 from torchrelay import JobExists, JobNotFound
-from torchrelay.client.cluster.kinds import KINDS
+from torchrelay.client.kubernetes.kinds import KINDS
 from torchrelay.kube import Resource
 
 KUBEDL = "training.kubedl.io"

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from tests.kube.servers import PATIENCE, chunks, event, hang_up, page, pod, refuse, reply, status, stay_silent
-from torchrelay.kube import mirror
+from torchrelay.kube import store
 from torchrelay.kube.aio import AsyncApi, Cache
 
 LAST = chunks(event("ADDED", pod("last", 99, phase="last")), then=stay_silent)
@@ -77,7 +77,7 @@ def test_follows_a_paged_list_and_its_events(server, play):
     ids=["dropped", "silent", "no headers", "garbage", "refused"],
 )
 def test_resumes_without_listing_again(server, play, monkeypatch, caplog, trouble):
-    monkeypatch.setattr(mirror, "SILENCE_SECONDS", 0.3)
+    monkeypatch.setattr(store, "SILENCE_SECONDS", 0.3)
     play(page(5), trouble)
     assert [request.query.get("resourceVersion") for request in server.requests] == [None, "5", "5"]
     assert "cache interrupted" in caplog.text
@@ -137,7 +137,7 @@ def test_a_throttled_watch_waits_as_long_as_it_is_asked_to(server, play, monkeyp
 
 
 def test_an_optional_collection_comes_and_goes_with_its_crd(play, monkeypatch, caplog):
-    monkeypatch.setattr("torchrelay.kube.aio.cache.REFUSED_SECONDS", 0)
+    monkeypatch.setattr("torchrelay.kube.aio.informer.REFUSED_SECONDS", 0)
     told = []
     _, changes = play(
         refuse(404),

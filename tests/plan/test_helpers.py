@@ -9,7 +9,7 @@ from tests.plan.scenes import at
 from tests.plan.supervised.world import World
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, role
-from torchrelay.client.cluster.files import render_reader
+from torchrelay.client.kubernetes.files import render_reader
 from torchrelay.client.script_builder import ScriptJobBuilder
 from torchrelay.dialects.manifests import to_job
 from torchrelay.explain.facts import Facts

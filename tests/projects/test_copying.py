@@ -8,9 +8,9 @@ import pytest
 
 from tests.projects import names_in
 from torchrelay import TorchrelayError
-from torchrelay.client.copying.destination import Destination
-from torchrelay.client.copying.download import download
-from torchrelay.client.copying.unpacking import unpack
+from torchrelay.client.transfer.destination import Destination
+from torchrelay.client.transfer.download import download
+from torchrelay.client.transfer.unpacking import unpack
 
 FILE, FOLDER, LINK, HARD_LINK = tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
 

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import manifests, until
 from torchrelay.agent.rank.sources import Snapshot
-from torchrelay.client.machine import sources
+from torchrelay.client.local import sources
 from torchrelay.dialects.manifests import to_job
 from torchrelay.dialects.script import script_manifest
 from torchrelay.protocol import bundle

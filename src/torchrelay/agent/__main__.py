@@ -20,7 +20,7 @@ def main() -> None:
         )
         supervise(bundle, settings, command)
     elif verb == "template":
-        from torchrelay.agent.warm.server import serve
+        from torchrelay.agent.forkserver.server import serve
 
         serve(int(arguments[0]), usual_path)
     elif verb == "receive-logs" and len(arguments) == 1:

@@ -28,7 +28,7 @@ _TORCH_DUMP_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
 # What lies under a warm rank's script: the template's own frames, down to the interpreter's start.
 _TEMPLATE_FRAMES = re.compile(
-    rf'^  File ".*{re.escape(BUNDLE_FILE)}/torchrelay/agent/warm/.*\n(?:  .*\n)*', re.MULTILINE
+    rf'^  File ".*{re.escape(BUNDLE_FILE)}/torchrelay/agent/forkserver/.*\n(?:  .*\n)*', re.MULTILINE
 )
 _MONITOR_THREAD = re.compile(
     r'^.*hread 0x.*\n(?:  .*\n)*  File ".*/agent/rank/collectives\.py", line \S+ in _serve\n\n', re.MULTILINE

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchrelay.cli.output import PROGRAM, complain
 from torchrelay.client import Client
-from torchrelay.client.cluster.place import Cluster
+from torchrelay.client.kubernetes.backend import Cluster
 from torchrelay.model.duration import parse_duration
 from torchrelay.model.errors import TorchrelayError
 

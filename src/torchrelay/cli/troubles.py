@@ -18,13 +18,13 @@ _SAME_CAUSE_SECONDS = 30
 
 def diagnose(client: Client, *jobs: JobInfo) -> dict[str, Diagnosis]:
     """By UID, those answers that come in time: a command must neither hang nor fail for an aside."""
-    from torchrelay.client import diagnosing
+    from torchrelay.client import diagnosis
 
     answers: dict[str, Diagnosis] = {}
 
     def ask(job: JobInfo) -> None:
         with suppress(Exception):  # `why` itself shows what went wrong.
-            answers[job.uid] = diagnosing.diagnose(client.place, job)
+            answers[job.uid] = diagnosis.diagnose(client.place, job)
 
     threads = [threading.Thread(target=ask, args=(job,), daemon=True) for job in jobs]
     deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from torchrelay.client.cluster.place import Cluster
-from torchrelay.client.place import Place, identity
+from torchrelay.client.backend import Place, identity
+from torchrelay.client.kubernetes.backend import Cluster
 from torchrelay.dialects.manifests import outline, to_job, update_patch
 from torchrelay.dialects.reading import LAST_APPLIED
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
@@ -14,7 +14,7 @@ from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.schema import FindField
 
 if TYPE_CHECKING:
-    from torchrelay.client.cluster.objects import Objects
+    from torchrelay.client.kubernetes.objects import Objects
     from torchrelay.dialects.files import Found
 
 

@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Callable, Collection
 
-from torchrelay.client.cluster.access import translated_errors
-from torchrelay.client.place import Place
+from torchrelay.client.backend import Place
+from torchrelay.client.kubernetes.access import translated_errors
 from torchrelay.dialects.naming import NAMES
 from torchrelay.kube import Config, find_config
 from torchrelay.model.errors import TorchrelayError
@@ -38,6 +38,6 @@ def choose_cluster(
 def this_machine(api_versions: Collection[str] = NAMES) -> Place:
     if sys.platform == "win32":
         raise TorchrelayError("jobs cannot run on Windows itself; use WSL, or configure a cluster")
-    from torchrelay.client.machine.place import Machine
+    from torchrelay.client.local.backend import Machine
 
     return Machine(api_versions)

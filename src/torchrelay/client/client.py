@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from torchrelay.client.applying import Applied, local_files, read_file, store_all
+from torchrelay.client.backend import LogOptions, NodeInfo, Place, SeenEvent, identity
 from torchrelay.client.choice import choose_cluster, this_machine
-from torchrelay.client.cluster import kueue
-from torchrelay.client.cluster.openapi import ClusterFields
-from torchrelay.client.cluster.place import Cluster
 from torchrelay.client.info import FORWARDED_TENSORBOARD, JobInfo, describe_all, unmatched_selectors
 from torchrelay.client.instances import find_container, find_instance
-from torchrelay.client.place import LogOptions, NodeInfo, Place, SeenEvent, identity
+from torchrelay.client.kubernetes import kueue
+from torchrelay.client.kubernetes.backend import Cluster
+from torchrelay.client.kubernetes.openapi import ClusterFields
 from torchrelay.client.settings import read_settings
 from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.dialects.manifests import normalise, outline, read_status, scale_patch, suspend_patch, to_job
@@ -205,7 +205,7 @@ class Client:
         )
         objects = None
         if others and isinstance(self.place, Cluster):
-            from torchrelay.client.cluster.objects import Objects
+            from torchrelay.client.kubernetes.objects import Objects
 
             objects = Objects(self.place.api, others, self.namespace, is_chosen=self._namespace_is_chosen)
         if dry_run:
@@ -483,7 +483,7 @@ class Client:
 
     def why(self, name: str, *, namespace: str | None = None) -> "Diagnosis":
         """Why the job is not training, or that it is: the cause, the evidence and what to do next."""
-        from torchrelay.client.diagnosing import diagnose
+        from torchrelay.client.diagnosis import diagnose
 
         return diagnose(self.place, self._glance(name, namespace))
 
@@ -516,7 +516,7 @@ class Client:
 
         An empty `path` means the job's output. A relative one is tried there, then in the working folder.
         """
-        from torchrelay.client.copying.copy import copy_from
+        from torchrelay.client.transfer.copy import copy_from
 
         return copy_from(
             self.place,
@@ -557,8 +557,8 @@ class Client:
 
         A local job's is there already, so for one this returns at once.
         """
-        from torchrelay.client.cluster.access import translated_errors
-        from torchrelay.client.cluster.forwarding import serve_tensorboard
+        from torchrelay.client.kubernetes.access import translated_errors
+        from torchrelay.client.kubernetes.forwarding import serve_tensorboard
 
         if not isinstance(self.place, Cluster):
             if not (url := self.get(name, namespace=namespace).tensorboard):

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from torchrelay.client.cluster import kueue
-from torchrelay.client.cluster.place import Cluster
-from torchrelay.client.place import Place, identity
+from torchrelay.client.backend import Place, identity
+from torchrelay.client.kubernetes import kueue
+from torchrelay.client.kubernetes.backend import Cluster
 from torchrelay.dialects.manifests import read_status, suspend_patch, to_job
 from torchrelay.model.errors import InvalidJob, JobNotFound
 from torchrelay.model.meta import Files, Manifest

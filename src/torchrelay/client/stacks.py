@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
+from torchrelay.client.backend import Place
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.place import Place
 from torchrelay.dialects import manifests
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.meta import Record

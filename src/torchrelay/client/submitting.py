@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from torchrelay.client.backend import Place
 from torchrelay.client.builder import BuiltJob, refuse
-from torchrelay.client.cluster.access import translated_errors
-from torchrelay.client.cluster.pod_security import required_standard
-from torchrelay.client.place import Place
+from torchrelay.client.kubernetes.access import translated_errors
+from torchrelay.client.kubernetes.pod_security import required_standard
 from torchrelay.dialects.arena import checks, output, volumes
 from torchrelay.kube import Api
 from torchrelay.model.meta import Manifest

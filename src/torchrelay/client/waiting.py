@@ -5,8 +5,8 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
+from torchrelay.client.backend import Place
 from torchrelay.client.info import JobInfo
-from torchrelay.client.place import Place
 from torchrelay.dialects.manifests import read_status
 from torchrelay.model.errors import WaitTimeout
 from torchrelay.model.meta import Manifest

@@ -6,13 +6,13 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from torchrelay.install import rights
+from torchrelay.install import rbac
 from torchrelay.install.access import read
+from torchrelay.install.conflicts import find_rivals
 from torchrelay.install.crds import crds_for, is_established
 from torchrelay.install.installation import Installation, installations, the_only
 from torchrelay.install.objects import COORDINATOR_PORT, NAME, coordinator_host
 from torchrelay.install.probe import NotProbed, why_unreachable
-from torchrelay.install.rivals import find_rivals
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.kube.resources import LEASES
 from torchrelay.model.meta import Manifest
@@ -106,7 +106,7 @@ def _check_rights(api: Api, installation: Installation) -> Finding:
     settings, home = installation.settings, installation.namespace
     needed = [
         (right, place)
-        for granted, place in ((rights.OVER_JOBS, settings.watch_namespace), (rights.AT_HOME, home))
+        for granted, place in ((rbac.OVER_JOBS, settings.watch_namespace), (rbac.AT_HOME, home))
         for right in granted
         if all(condition.holds(settings.values) for condition in right.conditions)
     ]
@@ -121,7 +121,7 @@ def _check_rights(api: Api, installation: Installation) -> Finding:
     )
 
 
-def _denied(api: Api, home: str, right: rights.Right, namespace: str) -> Iterator[str]:
+def _denied(api: Api, home: str, right: rbac.Right, namespace: str) -> Iterator[str]:
     """A namespace's own administrator may ask the local form of the question."""
     rule = right.rule
     path = _LOCAL_REVIEWS.path(namespace) if namespace else _REVIEWS.path()
@@ -167,7 +167,7 @@ def _leader(api: Api, namespace: str, seconds: float) -> str | None:
     """Who is seen to renew the lease. No two clocks have to agree for that."""
     synced = False
     watch = api.watch(
-        LEASES.path(namespace), params={"fieldSelector": f"metadata.name={rights.LEASE}"}, timeout=seconds
+        LEASES.path(namespace), params={"fieldSelector": f"metadata.name={rbac.LEASE}"}, timeout=seconds
     )
     with closing(watch):
         for change, lease in watch:

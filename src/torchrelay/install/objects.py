@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from torchrelay.dialects.hardening import NO_SIDECAR
-from torchrelay.install import rights
+from torchrelay.install import rbac
 from torchrelay.install.alerts import alert_groups
 from torchrelay.install.crds import render_crds
-from torchrelay.install.rights import (
+from torchrelay.install.rbac import (
     CLUSTER_WIDE,
     GANG,
     NETWORK_POLICIES,
@@ -56,9 +56,9 @@ def templates() -> dict[str, list[Any]]:
     return {
         "crds": [When(Condition("crds"), *render_crds())],
         "rights": [
-            *_account(NAME, rights.OVER_JOBS),
-            *_grant(f"{NAME}-election", NAME, rights.AT_HOME, _HOME),
-            When(CLUSTER_WIDE, _user_role("view", rights.TO_VIEW), _user_role("edit", rights.TO_EDIT)),
+            *_account(NAME, rbac.OVER_JOBS),
+            *_grant(f"{NAME}-election", NAME, rbac.AT_HOME, _HOME),
+            When(CLUSTER_WIDE, _user_role("view", rbac.TO_VIEW), _user_role("edit", rbac.TO_EDIT)),
         ],
         "operator": [_service(), _disruption_budget(), _deployment()],
         "monitoring": [When(Condition("monitoring"), _service_monitor(), _alert_rules())],
@@ -79,7 +79,7 @@ def uninstall_hook() -> list[Any]:
         "template": {"metadata": {"labels": LABELS | NO_SIDECAR}, "spec": pod | {"restartPolicy": "Never"}},
     }
     return [
-        *_account(name, rights.TO_RELEASE_PODS, annotations=marks),
+        *_account(name, rbac.TO_RELEASE_PODS, annotations=marks),
         _object("batch/v1", "Job", name, _HOME, annotations=marks | {"helm.sh/hook-weight": "1"})
         | {"spec": job},
     ]
@@ -198,10 +198,10 @@ def _operator_container() -> Manifest:
         "args": [
             "operator",
             "--leader-elect",
-            f"--leader-election-id={rights.LEASE}",
+            f"--leader-election-id={rbac.LEASE}",
             # A name and a key that outlast every replica: running agents know no other.
             f"--advertise={coordinator_host(_HOME)}:{COORDINATOR_PORT}",
-            f"--key-secret={rights.KEY_SECRET}",
+            f"--key-secret={rbac.KEY_SECRET}",
             f"--metrics-bind-address=:{_METRICS_PORT}",
             f"--health-probe-bind-address=:{_HEALTH_PORT}",
             "--log-format=json",

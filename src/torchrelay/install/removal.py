@@ -9,7 +9,7 @@ from torchrelay.dialects.kubedl import names as kubedl
 from torchrelay.install.access import delete, title_of, unless_missing
 from torchrelay.install.installation import OUR_PODS, Installation
 from torchrelay.install.objects import NAME
-from torchrelay.install.rights import LEASE
+from torchrelay.install.rbac import LEASE
 from torchrelay.kube import Api
 from torchrelay.kube.resources import DEPLOYMENTS, MERGE_PATCH, PODS, STRATEGIC_PATCH
 

@@ -9,7 +9,7 @@ import kubernetes
 
 from kubeflow.pytorchjob import utils
 from torchrelay import Client
-from torchrelay.client.cluster.access import translated_errors
+from torchrelay.client.kubernetes.access import translated_errors
 from torchrelay.dialects.kubeflow import API_VERSION
 from torchrelay.kube import Config, static_config
 from torchrelay.kube.discovery import in_cluster_config

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torchrelay.cli.arguments import connect_to_cluster, duration, positive_number
 from torchrelay.cli.output import complain, print_documents
-from torchrelay.client.cluster.access import translated_errors
+from torchrelay.client.kubernetes.access import translated_errors
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.names import check_dns_label
@@ -96,8 +96,8 @@ def _install_crds(arguments: Namespace) -> None:
 
 def _install(api: "Api", namespace: str, values: Manifest, arguments: Namespace) -> None:
     from torchrelay.install.applying import install, wait_for_rollout
+    from torchrelay.install.conflicts import find_rivals
     from torchrelay.install.installation import installed_in
-    from torchrelay.install.rivals import find_rivals
     from torchrelay.install.settings import Settings
 
     if previous := installed_in(api, namespace):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torchrelay.cli.arguments import connect_to_cluster
 from torchrelay.cli.commands.operator_flags import DEFAULT_TEMPLATE_FILE, OFF, WITHOUT_EFFECT, add_flags
-from torchrelay.client.cluster.access import peek, translated_errors
+from torchrelay.client.kubernetes.access import peek, translated_errors
 from torchrelay.kube import Api
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.node import BAD_CONDITIONS

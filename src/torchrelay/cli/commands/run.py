@@ -12,7 +12,7 @@ from torchrelay.cli.parser import LOG_LEVELS
 from torchrelay.cli.project import Setting, project_defaults
 from torchrelay.client import Client
 from torchrelay.client.builder import BuiltJob
-from torchrelay.client.cluster import job_files
+from torchrelay.client.kubernetes import job_files
 from torchrelay.client.script_builder import ScriptJobBuilder
 from torchrelay.dialects.arena import volumes
 from torchrelay.dialects.script import WORKING_DIR

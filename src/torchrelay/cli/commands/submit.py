@@ -6,7 +6,7 @@ from torchrelay.cli.arguments import connect
 from torchrelay.cli.commands.job_flags import FLAGS, REFUSED, add_job_flags, build_job, check_refused
 from torchrelay.cli.output import print_documents
 from torchrelay.client.builder import BuiltJob, PyTorchJobBuilder
-from torchrelay.client.cluster import job_files
+from torchrelay.client.kubernetes import job_files
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -10,12 +10,12 @@ from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
+from torchrelay.client.backend import Place
 from torchrelay.client.builder import BuiltJob, absolute
 from torchrelay.client.checkpoints import listing
 from torchrelay.client.checkpoints.listing import Checkpoint, as_location
 from torchrelay.client.info import JobInfo, describe_all
 from torchrelay.client.outputs import mount_of
-from torchrelay.client.place import Place
 from torchrelay.dialects.manifests import outline
 from torchrelay.model.errors import InvalidArguments, InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.job import Role, is_within, outlives_its_pod

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from typing import TypeVar
 
+from torchrelay.client.backend import ClusterError
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.logs.source import Source
 from torchrelay.client.merging import Funnel, Silence
-from torchrelay.client.place import ClusterError
 from torchrelay.kube import ApiError
 from torchrelay.model.errors import NotFound
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 
+from torchrelay.client.backend import LogOptions
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.instances import find_again
 from torchrelay.client.logs.authors import DOUBTFUL_LINES, Authors, Credit, Entry
@@ -13,7 +14,6 @@ from torchrelay.client.logs.line import LogLine
 from torchrelay.client.logs.pieces import pieces_of
 from torchrelay.client.logs.selection import Selection
 from torchrelay.client.logs.source import Source, is_whole_log
-from torchrelay.client.place import LogOptions
 
 _FIRST_REQUEST_LINES = 1000
 """Beyond those wanted. That mostly takes in a byline."""

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from itertools import chain
 from operator import attrgetter
 
+from torchrelay.client.backend import ClusterError, LogOptions
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.instances import NotStarted, find_instance
 from torchrelay.client.logs.authors import Credit
@@ -18,7 +19,6 @@ from torchrelay.client.logs.selection import NO_PLACE, Selection, latest_attempt
 from torchrelay.client.logs.source import Source
 from torchrelay.client.logs.spool import Spool
 from torchrelay.client.merging import Silence, interleave
-from torchrelay.client.place import ClusterError, LogOptions
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.indexes import format_indexes, parse_indexes
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
+from torchrelay.client.backend import LogOptions
 from torchrelay.client.info import JobInfo
 from torchrelay.client.logs.line import LogLine
-from torchrelay.client.place import LogOptions
 from torchrelay.model.history import AttemptRecord, Excerpt
 from torchrelay.model.indexes import parse_indexes
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
+from torchrelay.client.backend import LogOptions, Place
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.instances import NotStarted, locate
-from torchrelay.client.place import LogOptions, Place
 from torchrelay.model.pod import FAILED
 
 _SHORTEST_FRAGMENT = 4096

@@ -1,6 +1,6 @@
 """The asyncio side of the Kubernetes client."""
 
-from torchrelay.kube.aio.cache import Cache
 from torchrelay.kube.aio.client import AsyncApi
+from torchrelay.kube.aio.informer import Cache
 
 __all__ = ["AsyncApi", "Cache"]

@@ -1,0 +1,157 @@
+"""Make a program's slow imports, and notice when they no longer are what a cold start would get."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator
+
+from torchrelay.agent.forkserver import (
+    MustStartCold,
+    first_use,
+    generators,
+    places,
+    ranked,
+    temporary_directories,
+)
+from torchrelay.agent.forkserver.scan import Import, Scan
+from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program, modules
+
+_FORK_SAFE_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+class Imports:
+    def __init__(self, program: Program, preload: list[str], tell: Callable[[str, str], None]) -> None:
+        self._program = program
+        self._tell = tell
+        self._first_entries = places.first_path_entries(program)
+        self._scan = Scan(program)
+        self._sources = _stamps(self._scan.files)
+        findings = self._scan.findings
+        if findings.early_write:
+            raise MustStartCold(f"{findings.early_write} sets the environment before torch is imported")
+        self._refuse_shadows()
+        with generators.watched(), temporary_directories.deferred(), _watching_environment() as reads:
+            for each in findings.leading:
+                self._make(each)
+            leading_reads = len(reads)
+            if findings.imports_torch:
+                self._make(Import("torch", is_optional=True))
+            for each in findings.lazy:
+                self._make(each)
+            for name in preload:
+                self._preload(name)
+            for name in first_use.later_imports():
+                self._make(Import(name, is_optional=True))
+            first_use.fill_caches()
+        for variable, reader in reads:
+            if (
+                variable in ATTEMPT_VARIABLES
+                and variable not in os.environ
+                and not ranked.is_harmless(reader)
+            ):
+                raise MustStartCold(f"{reader} reads {variable} as it is imported")
+        self._early_reads = dict(reads[leading_reads:])
+        """By imports that a cold start would make later, when the script may have set the variable."""
+        self._refuse_early_reads()
+        self._refuse_shadows()
+        files = (places.file_of(module) for module in list(sys.modules.values()))
+        self._installed = _stamps([file for file in files if file and places.is_installed_file(file)])
+
+    def what_changed(self) -> str:
+        """Empty while a fork is as good as a cold start."""
+        importlib.invalidate_caches()
+        for file, stamp in self._installed.items():
+            if _stamp(file) != stamp:
+                return f"{file} has changed"
+        try:
+            self._refuse_shadows()
+            if places.first_path_entries(self._program) != self._first_entries:
+                return f"{self._program.target} has moved"
+            if _stamps(list(self._sources)) != self._sources:
+                scan = Scan(self._program)
+                if scan.findings != self._scan.findings:
+                    return f"the imports of {self._program.target} have changed"
+                self._scan, self._sources = scan, _stamps(scan.files)
+                self._refuse_early_reads()
+        except MustStartCold as reason:
+            return str(reason)
+        return ""
+
+    def _preload(self, name: str) -> None:
+        found = places.find(name, self._first_entries)
+        if found and not places.is_installed(found[0]):
+            self._tell(
+                "note",
+                f"{name} is not preloaded: it is the project's own code, which every rank imports afresh",
+            )
+        elif problem := self._make(Import(name, is_optional=True)):
+            self._tell("note", f"{name} is not preloaded: {problem}")
+
+    def _refuse_early_reads(self) -> None:
+        for variable in sorted(self._scan.variables_set.intersection(self._early_reads)):
+            reader = self._early_reads[variable]
+            raise MustStartCold(f"the script sets {variable}, which {reader} reads as it is imported")
+
+    def _refuse_shadows(self) -> None:
+        folders = [*self._scan.findings.inserted, *self._first_entries, *modules.pythonpath()]
+        for name, file in modules.shadowed(sys.modules, folders).items():
+            raise MustStartCold(f"{file} hides the installed module {name}")
+
+    def _make(self, wanted: Import) -> str:
+        """Returns why an optional import failed."""
+        self._tell("importing", wanted.module)
+        try:
+            __import__(wanted.module, fromlist=wanted.names)
+        except BaseException as error:
+            if not (wanted.is_optional and isinstance(error, ImportError)):
+                raise MustStartCold(f"importing {wanted.module} raised {error!r}") from error
+            return str(error)
+        return ""
+
+
+@contextmanager
+def _watching_environment() -> Iterator[list[tuple[str, str]]]:
+    """Collects each variable that is asked for by name, with the module that asked."""
+    reads: list[tuple[str, str]] = []
+    environ_class: Any = type(os.environ)
+    look_up = environ_class.__getitem__
+
+    def noting_look_up(environ: Any, name: Any) -> Any:
+        frame = sys._getframe(1)
+        is_by_name = True
+        while frame.f_back and frame.f_globals.get("__name__") in (
+            "os",
+            "collections.abc",
+            "_collections_abc",
+        ):
+            is_by_name = is_by_name and frame.f_code.co_name not in ("__iter__", "copy")
+            frame = frame.f_back
+        if is_by_name:
+            reads.append((name, frame.f_globals.get("__name__", "a module")))
+        return look_up(environ, name)
+
+    # With this, an import's `torch.cuda.is_available()` leaves CUDA usable in forks.
+    is_ours = _FORK_SAFE_CUDA_CHECK not in os.environ
+    os.environ.setdefault(_FORK_SAFE_CUDA_CHECK, "1")
+    environ_class.__getitem__ = noting_look_up
+    try:
+        yield reads
+    finally:
+        environ_class.__getitem__ = look_up
+        if is_ours:
+            os.environ.pop(_FORK_SAFE_CUDA_CHECK, None)
+
+
+def _stamps(files: list[str]) -> dict[str, tuple[int, int] | None]:
+    return {file: _stamp(file) for file in files}
+
+
+def _stamp(file: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(file)  # noqa: PTH116  # Thousands for each attempt, and a Path triples the time.
+    except OSError:
+        return None
+    return found.st_mtime_ns, found.st_size

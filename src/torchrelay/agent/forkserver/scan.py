@@ -1,0 +1,221 @@
+"""Read a program, without running it, for the installed modules that it imports before it does anything."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Iterator, NamedTuple
+
+from torchrelay.agent.forkserver import MustStartCold, insertions, places
+from torchrelay.agent.rank import Program
+
+_BRING_TORCH = {"torch", "torchvision", "lightning", "pytorch_lightning", "transformers", "accelerate"}
+_LAZY_PACKAGES = {"transformers"}
+_ENVIRON_WRITERS = {"setdefault", "update", "pop", "clear"}
+_ENVIRONMENT_FUNCTIONS = {"putenv", "unsetenv", "load_dotenv"}
+# Calls that are common among imports, and cannot change what a later import does.
+_HARMLESS_CALLS = {"print", "filterwarnings", "simplefilter", "setLevel"}
+
+
+class Import(NamedTuple):
+    module: str
+    names: tuple[str, ...] = ()
+    is_optional: bool = False
+
+
+class Findings(NamedTuple):
+    leading: list[Import]
+    imports_torch: bool
+    """Anywhere, also after the leading imports."""
+    early_write: str
+    """The place that sets the environment before torch is imported, if one does."""
+    inserted: list[str]
+    """The folders that it puts before others in `sys.path`."""
+    lazy: list[Import]
+    """What it uses of a leading import that loads its parts on first use, as `transformers.Trainer`."""
+
+
+class Scan:
+    """Follows the project's own modules, in the order in which they would run."""
+
+    def __init__(self, program: Program) -> None:
+        self.files: list[str] = []
+        self._main_file = program.target
+        self._first_entries = places.first_path_entries(program)
+        self._leading: list[Import] = []
+        self._inserted: list[str] = []
+        self._trees: dict[str, ast.AST] = {}
+        self._is_leading = True
+        self._imports_torch = False
+        self._first_write = ""
+        self._early_write = ""
+        self.variables_set: set[str] = set()
+        self._functions: dict[str, list[tuple[ast.AST, str, str]]] = {}
+        """By name, those that no call has led to yet."""
+        if program.is_module:
+            self._read_main_module(program.target)
+        elif Path(program.target).is_file() and not program.target.endswith((".pyc", ".zip", ".pyz")):
+            self._read_file(program.target, "")
+        else:
+            raise MustStartCold(f"{program.target} is not a Python source file")
+        self._is_leading = False
+        self._read_functions()
+        lazy = [
+            Import(each.module, (name,), is_optional=True)
+            for each in self._leading
+            if each.module in _LAZY_PACKAGES and not each.names
+            for name in sorted(
+                {name for tree in self._trees.values() for name in _used_of(each.module, tree)}
+            )
+        ]
+        self.findings = Findings(self._leading, self._imports_torch, self._early_write, self._inserted, lazy)
+
+    def _read_main_module(self, name: str) -> None:
+        """Even an installed one is only read: it has to run as `__main__`, in the rank."""
+        specs = places.find(f"{name}.__main__", self._first_entries)
+        self._main_file = specs[-1].origin or "" if specs else ""
+        for spec in specs:
+            self._read_module(spec)
+
+    def _read_module(self, spec: ModuleSpec) -> None:
+        if spec.origin and spec.origin.endswith(".py"):
+            self._read_file(spec.origin, spec.parent or "")
+
+    def _read_file(self, file: str, package: str) -> None:
+        if file in self.files:
+            return
+        self.files.append(file)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # The rank will give them.
+                tree = self._trees[file] = ast.parse(Path(file).read_bytes())
+        except (OSError, SyntaxError, ValueError, RecursionError):
+            self._is_leading = False
+            return
+        self._read_block(tree.body, file, package, is_optional=False)
+
+    def _read_block(self, block: list[ast.stmt], file: str, package: str, *, is_optional: bool) -> None:
+        for statement in block:
+            if isinstance(statement, (ast.Import, ast.ImportFrom)):
+                for each in _imports_in(statement, package):
+                    self._follow(each._replace(is_optional=is_optional))
+            elif isinstance(statement, ast.Try):
+                self._read_block(statement.body, file, package, is_optional=True)
+                for rest in (*statement.handlers, *statement.orelse, *statement.finalbody):
+                    self._read_other(rest, file, package)
+            elif not _is_skipped(statement, is_main=file == self._main_file):
+                self._read_other(statement, file, package)
+
+    def _read_other(self, statement: ast.AST, file: str, package: str) -> None:
+        """Imports in here may never run, so they are followed but not made."""
+        waiting = [statement]
+        while waiting:
+            node = waiting.pop()
+            if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+                self._functions.setdefault(node.name, []).append((node, file, package))
+                continue
+            if isinstance(node, ast.Call):
+                for function, its_file, its_package in self._functions.pop(_name_of(node.func), []):
+                    for inner in ast.iter_child_nodes(function):
+                        self._read_other(inner, its_file, its_package)
+            self._note_write(node, file)
+            if _may_affect_imports(node):
+                self._is_leading = False
+            for each in _imports_in(node, package):
+                self._follow(each, is_certain=False)
+            waiting += reversed(list(ast.iter_child_nodes(node)))
+
+    def _read_functions(self) -> None:
+        """They run in any order, so each one's writes count as coming before each one's imports."""
+        while self._functions:
+            functions = [each for named in self._functions.values() for each in named]
+            nodes = [(node, file, package) for body, file, package in functions for node in ast.walk(body)]
+            self._functions = {}
+            for node, file, _ in nodes:
+                self._note_write(node, file)
+            for node, _, package in nodes:
+                for each in _imports_in(node, package):
+                    self._follow(each, is_certain=False)
+
+    def _follow(self, wanted: Import, *, is_certain: bool = True) -> None:
+        top = wanted.module.partition(".")[0]
+        outermost = places.find(top, self._first_entries)
+        if top == "torchrelay":
+            self._note_torch(wanted.module.startswith("torchrelay.train") or "train" in wanted.names)
+        elif outermost and places.is_installed(outermost[0]):
+            self._note_torch(top in _BRING_TORCH)
+            if self._is_leading and is_certain and wanted not in self._leading:
+                self._leading.append(wanted)
+        elif outermost:
+            was_leading, self._is_leading = self._is_leading, self._is_leading and is_certain
+            for name in (wanted.module, *(f"{wanted.module}.{name}" for name in wanted.names)):
+                for spec in places.find(name, self._first_entries):
+                    self._read_module(spec)
+            if not is_certain:
+                self._is_leading = was_leading and not self._first_write
+
+    def _note_torch(self, is_imported: bool) -> None:
+        if is_imported and not self._imports_torch:
+            self._imports_torch, self._early_write = True, self._first_write
+
+    def _note_write(self, node: ast.AST, file: str) -> None:
+        for folder in insertions.folders(node, self._trees[file], file):
+            self._is_leading = False
+            self._inserted.insert(0, folder)
+            self._first_entries.insert(0, folder)
+        if _writes_environment(node):
+            self._is_leading = False
+            self._first_write = self._first_write or f"{Path(file).name}:{getattr(node, 'lineno', 0)}"
+            for part in ast.walk(node):
+                name = part.value if isinstance(part, ast.Constant) else getattr(part, "arg", None)
+                if isinstance(name, str):
+                    self.variables_set.add(name)
+
+
+def _imports_in(node: ast.AST, package: str) -> Iterator[Import]:
+    if isinstance(node, ast.Import):
+        yield from (Import(alias.name) for alias in node.names)
+    elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+        base = package.rsplit(".", node.level - 1)[0] if node.level else ""
+        yield Import(".".join(filter(None, [base, node.module])), tuple(alias.name for alias in node.names))
+
+
+def _used_of(package: str, tree: ast.AST) -> set[str]:
+    nodes = list(ast.walk(tree))
+    aliases = {
+        node.asname or package for node in nodes if isinstance(node, ast.alias) and node.name == package
+    }
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+    return {each.attr for each in attributes if isinstance(each.value, ast.Name) and each.value.id in aliases}
+
+
+def _is_skipped(statement: ast.stmt, *, is_main: bool) -> bool:
+    if not isinstance(statement, ast.If) or statement.orelse:
+        return False
+    is_main_guard = isinstance(statement.test, ast.Compare) and _name_of(statement.test.left) == "__name__"
+    return _name_of(statement.test) == "TYPE_CHECKING" or (is_main_guard and not is_main)
+
+
+def _name_of(node: ast.AST) -> str:
+    """The last part of a dotted name."""
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
+
+
+def _writes_environment(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript):
+        return _name_of(node.value) == "environ" and not isinstance(node.ctx, ast.Load)
+    if isinstance(node, ast.AugAssign):
+        return _name_of(node.target) == "environ"
+    if not isinstance(node, ast.Call):
+        return False
+    is_on_environ = isinstance(node.func, ast.Attribute) and _name_of(node.func.value) == "environ"
+    return _name_of(node.func) in (_ENVIRON_WRITERS if is_on_environ else _ENVIRONMENT_FUNCTIONS)
+
+
+def _may_affect_imports(node: ast.AST) -> bool:
+    """Such as `sys.path.insert(...)`, `matplotlib.use(...)` or `sys.modules[...] = ...`."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return _name_of(node.value.func) not in _HARMLESS_CALLS
+    return isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load)

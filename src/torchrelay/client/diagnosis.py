@@ -1,0 +1,207 @@
+"""Gather what `why` goes by: what the job's state calls for, in as few requests at any size."""
+
+import math
+import re
+from contextlib import suppress
+from datetime import datetime, timezone
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from torchrelay import plan
+from torchrelay.client.backend import LogOptions, Place
+from torchrelay.client.info import Instance, JobInfo
+from torchrelay.client.kubernetes.backend import Cluster
+from torchrelay.client.kubernetes.evidence import USUAL_HOME, Evidence, operators_home
+from torchrelay.client.logs.authors import since_attempt
+from torchrelay.client.stacks import read_stacks
+from torchrelay.dialects import manifests
+from torchrelay.explain import suspects
+from torchrelay.explain.causes.control import is_unseen
+from torchrelay.explain.causes.stalls import is_moving, is_stalled
+from torchrelay.explain.diagnosis import Diagnosis
+from torchrelay.explain.facts import Facts, Log, Position, Pulse
+from torchrelay.explain.failure import failure_of
+from torchrelay.explain.why import explain
+from torchrelay.model import kueue
+from torchrelay.model import pod as phases
+from torchrelay.model.errors import InvalidJob, TorchrelayError
+from torchrelay.model.pod import Pod
+from torchrelay.model.status import FAILED
+from torchrelay.plan.supervised.stragglers import find_culprit
+from torchrelay.protocol.failures import is_secondary_failure
+from torchrelay.protocol.messages import Ending
+
+_LOG_LINES = 100
+_LOG_BYTES = 32_000
+_OTHER_LOGS = 3
+_PODS_ASKED = 32
+_STAMP = re.compile(r"^(\d{4}-\d\d-\d\dT[\d:]{8})[\d.]*(Z|[-+][\d:]{5}) ", re.MULTILINE)
+
+
+def diagnose(place: Place, info: JobInfo) -> Diagnosis:
+    return explain(_Inquiry(place, info).run())
+
+
+class _Inquiry:
+    def __init__(self, place: Place, info: JobInfo) -> None:
+        self._place = place
+        self._info = info
+        self._facts = _first_facts(info, local=not isinstance(place, Cluster))
+        self._cluster = Evidence(place.api, self._facts.job) if isinstance(place, Cluster) else None
+        self._unread = self._cluster.unread if self._cluster else []
+
+    def run(self) -> Facts:
+        job = self._facts.job
+        self._learn(full_disk=self._place.full_disk())
+        if job.status.holds(FAILED):
+            self._examine_failure()
+        elif not (job.status.finished or self._facts.invalid):
+            self._examine_life()
+        return replace(self._facts, unread=tuple(self._unread), now=datetime.now(timezone.utc))
+
+    def _learn(self, **fields: Any) -> None:
+        self._facts = replace(self._facts, **fields)
+
+    def _examine_failure(self) -> None:
+        facts = self._facts
+        cause, failed = facts.state.last_cause, suspects.failed_pods(facts.pods)
+        if cause:  # Status has the ranks' last words, and the other pods were merely told to end.
+            failed = [pod for pod in failed if pod.name == cause.pod and not cause.attempt]
+        failure = failure_of(facts.job.status)
+        if failure.pod and not any(pod.name == failure.pod for pod in failed):
+            failed = []
+        self._look_at(sorted(failed, key=lambda pod: pod.name != failure.pod))
+        if self._cluster and not failure.is_last_cause:
+            self._learn(job_events=self._cluster.events(facts.job.metadata.uid))
+
+    def _examine_life(self) -> None:
+        facts, cluster = self._facts, self._cluster
+        job = facts.job
+        if job.suspended:
+            if cluster and not job.queued:
+                self._learn(workload=cluster.workload(expected=kueue.is_submitted(job)))
+            return
+        if not job.supervised and any(map(suspects.has_failed, facts.pods)):
+            self._learn(is_about_to_fail=plan.will_fail(job, (*facts.pods, *facts.leaving), facts.now))
+        if facts.live_attempt:
+            self._ask_agents()
+        candidates = suspects.suspects(facts.pods)
+        if (odd := self._facts.odd) and (own := [pod for pod in facts.pods if pod.name == odd.pod]):
+            candidates = own
+        self._look_at(candidates, with_log=not is_moving(self._facts))
+        if cluster:
+            self._ask_cluster(cluster)
+
+    def _ask_cluster(self, cluster: Evidence) -> None:
+        facts = self._facts
+        job, pod = facts.job, facts.suspect
+        if is_unseen(job):
+            lease = cluster.lease(job.namespace, USUAL_HOME)
+            self._learn(lease=lease, job_events=cluster.events(job.metadata.uid))
+            return
+        if home := operators_home(facts.suspect_manifest):
+            self._learn(lease=cluster.lease(home))
+        is_unplaced, lacks_pods = pod is not None and suspects.is_unplaced(pod), bool(facts.lacking_roles)
+        if lacks_pods or job.supervised:
+            self._learn(job_events=cluster.events(job.metadata.uid))
+        if lacks_pods:
+            self._learn(quotas=cluster.quotas())
+        if lacks_pods or is_unplaced:
+            self._learn(gangs=cluster.gangs())
+        if pod and pod.phase == phases.PENDING:
+            nodes = (
+                cluster.nodes(facts.spec.get("nodeSelector", {}))
+                if is_unplaced
+                else cluster.node(pod.spec.node_name)
+            )
+            self._learn(nodes=nodes, pod_events=cluster.events(pod.metadata.uid))
+
+    def _look_at(self, candidates: list[Pod], *, with_log: bool = True) -> None:
+        """At the first whose failure is not just the echo of a peer's."""
+        if not candidates:
+            return
+        first = pod, log = candidates[0], self._log(candidates[0]) if with_log else Log()
+        failed = [each for each in candidates[1:] if suspects.has_failed(each)]
+        others = [each for each in failed if not suspects.was_terminated(each)][:_OTHER_LOGS]
+        while others and _is_echo(log):
+            pod = others.pop(0)
+            log = self._log(pod)
+        pod, log = first if _is_echo(log) else (pod, log)
+        self._learn(suspect=pod, log=log, suspect_manifest=self._cluster.pod(pod) if self._cluster else {})
+
+    def _log(self, pod: Pod) -> Log:
+        container = suspects.telling_container(pod)
+        if container is None or pod.is_cut_off:
+            return Log()
+        output = self._cluster.log(pod, container.name, _LOG_LINES) if self._cluster else b""
+        if self._cluster is None:
+            with suppress(TorchrelayError):
+                options = LogOptions(tail=_LOG_LINES, timestamps=True)
+                output = b"".join(self._place.read_log(pod, container.name, options))
+        attempt = self._facts.live_attempt
+        text = since_attempt(output[-_LOG_BYTES:], attempt.number if attempt else 0).decode(errors="replace")
+        # A progress bar's line keeps the time of its start, however long it is redrawn.
+        stamps = [] if "\r" in text.rstrip().rpartition("\n")[2] else _STAMP.findall(text)
+        written_at = None
+        with suppress(IndexError, msgspec.ValidationError):
+            written_at = msgspec.convert("".join(stamps[-1]), datetime)
+        return Log(container=container.name, text=_STAMP.sub("", text), written_at=written_at)
+
+    def _ask_agents(self) -> None:
+        job, attempt = self._facts.job, self._facts.live_attempt
+        keys = tuple(attempt.ranks_by_member) if attempt else ()
+        members = [
+            each
+            for each in self._info.instances
+            if each.trains and each.is_running and each.pod.metadata.uid.startswith(keys)
+            if not each.pod.is_cut_off
+        ]
+        if not members:
+            return
+        role = next((each.role for each in job.replicas() if each.name == members[0].replica), job.chief.role)
+        try:
+            answer = self._place.ask_agent(members[0].pod, role, "pulse")
+            self._learn(pulses=msgspec.json.decode(answer, type=tuple[Pulse, ...]))
+        except (TorchrelayError, msgspec.DecodeError):
+            self._unread.append("the live step")
+        if is_stalled(self._facts):
+            self._locate_ranks(members)
+
+    def _locate_ranks(self, members: list[Instance]) -> None:
+        answers = []
+        with suppress(TorchrelayError):  # The attempt may have ended meanwhile.
+            answers = read_stacks(self._place, self._info, members[:: math.ceil(len(members) / _PODS_ASKED)])
+        positions = {
+            each.rank: Position(each.rank, each.pod, each.node, each.frames, each.problem)
+            for each in answers
+            if each.rank is not None
+        }
+        odd = find_culprit([each.as_stack() for each in answers if each.rank is not None])
+        if odd and odd.in_flight and len(members) > _PODS_ASKED:
+            odd = None  # It may be waiting for a rank that was not asked.
+        self._learn(positions=tuple(positions.values()), odd=positions[odd.rank] if odd else None)
+        if not positions:
+            self._unread.append("stacks")
+
+
+def _first_facts(info: JobInfo, *, local: bool) -> Facts:
+    manifest, invalid = info.manifest, ""
+    try:
+        job = manifests.to_job(manifest)
+    except InvalidJob as error:
+        job, invalid = manifests.outline(manifest), str(error)
+    return Facts(
+        job=job,
+        now=datetime.now(timezone.utc),
+        pods=tuple(each.pod for each in info.instances if not each.pod.metadata.deleting),
+        leaving=tuple(each.pod for each in info.instances if each.pod.metadata.deleting),
+        local=local,
+        invalid=invalid,
+        manager="" if manifests.is_ours(manifest) else manifest["spec"]["runPolicy"]["managedBy"],
+    )
+
+
+def _is_echo(log: Log) -> bool:
+    return is_secondary_failure(Ending(rank=0, exit_code=1, traceback=log.text[-2000:]))

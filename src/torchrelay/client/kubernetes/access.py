@@ -1,0 +1,63 @@
+"""What the API's refusals mean to the client."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torchrelay.client.backend import ClusterError
+from torchrelay.kube import Api, ApiError, KubeError
+from torchrelay.kube.protocol import ANY_JSON
+from torchrelay.kube.resources import JOBS, delete_options
+from torchrelay.model.errors import JobExists, JobNotFound
+
+
+@contextmanager
+def translated_errors(namespace: str = "", job_name: str = "") -> Iterator[None]:
+    """Turn the API's errors into the client's, by status code and never by text."""
+    try:
+        yield
+    except ApiError as error:
+        kind = error.details.get("kind")
+        if error.status == 404 and kind is None:
+            raise ClusterError(
+                "the cluster does not know PyTorchJobs; run 'torchrelay install --crds-only'"
+            ) from error
+        if error.status == 404 and kind == "namespaces":
+            raise ClusterError(f"{error.message}; create it with kubectl, or choose another") from error
+        if job_name and kind == JOBS.plural and error.status == 404:
+            raise JobNotFound(namespace, job_name) from error
+        if job_name and kind == JOBS.plural and error.reason == "AlreadyExists":
+            raise JobExists(job_name) from error
+        raise ClusterError(str(error)) from error
+    except KubeError as error:
+        raise ClusterError(str(error)) from error
+
+
+def peek(api: Api, path: str, *, accept: str = ANY_JSON, **params: str) -> Any:
+    """What is at `path`, or None if it is not there or not ours to see. For what a command can do without."""
+    try:
+        return api.request("GET", path, params=params, accept=accept)
+    except ApiError as error:
+        if error.status in (403, 404):
+            return None
+        raise
+
+
+def is_missing(api: Api, path: str) -> bool:
+    """False also if we may not look."""
+    try:
+        api.request("GET", path)
+    except ApiError as error:
+        if error.status not in (403, 404):
+            raise
+        return error.status == 404
+    return False
+
+
+def delete_if_there(api: Api, path: str, *, uid: str | None = None) -> None:
+    """With `uid`, only that very object."""
+    try:
+        api.request("DELETE", path, body=delete_options(uid))
+    except ApiError as error:
+        if error.status not in (404, 409):
+            raise

@@ -1,0 +1,70 @@
+"""Where a browser finds a job's TensorBoard, and the Kubernetes dashboard."""
+
+from torchrelay.client.info import FORWARDED_TENSORBOARD, TENSORBOARD_PORT
+from torchrelay.client.kubernetes.access import peek
+from torchrelay.client.kubernetes.nodes import first_ready_address
+from torchrelay.dialects.kubedl.names import GROUP, GROUP_LABEL, JOB_LABEL
+from torchrelay.kube import Api
+from torchrelay.kube.resources import INGRESSES, SERVICES
+from torchrelay.model.errors import NotFound
+from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.meta import Manifest
+from torchrelay.model.pod import Pod
+
+_DASHBOARD = "kubernetes-dashboard"
+
+
+def tensorboards(api: Api, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
+    return _of_services(api, namespace, job_name) | _of_ingresses(api, namespace, job_name)
+
+
+def _of_services(api: Api, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
+    selector = "role=tensorboard," + (f"release={job_name}" if job_name else "release")
+    services = (peek(api, SERVICES.path(namespace), labelSelector=selector) or {}).get("items", ())
+    exposed = [each for each in services if each["spec"]["type"] != "ClusterIP"]
+    node = first_ready_address(api) if exposed else None
+    return {
+        (each["metadata"]["namespace"], each["metadata"]["labels"]["release"]): (
+            FORWARDED_TENSORBOARD if each["spec"]["type"] == "ClusterIP" else f"http://{_address(each, node)}"
+        )
+        for each in services
+        if each["spec"].get("ports")
+    }
+
+
+def _of_ingresses(api: Api, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
+    """KubeDL's. A job that asks for one gets it only if the administrator allows that."""
+    selector = f"{GROUP_LABEL}={GROUP}," + (f"{JOB_LABEL}={job_name}" if job_name else JOB_LABEL)
+    found = {}
+    for each in (peek(api, INGRESSES.path(namespace), labelSelector=selector) or {}).get("items", ()):
+        metadata = each["metadata"]
+        for rule in each["spec"].get("rules", ()):
+            host = rule.get("host") or f"{metadata['name']}.{metadata['namespace']}.svc:{TENSORBOARD_PORT}"
+            for route in rule.get("http", {}).get("paths", ()):
+                url = f"http://{host}{route.get('path', '')}"
+                found[metadata["namespace"], metadata["labels"][JOB_LABEL]] = url
+    return found
+
+
+def log_viewer(api: Api, pod: Pod, arena_namespace: str) -> str:
+    namespace = pod.metadata.namespace
+    for home in dict.fromkeys((namespace, arena_namespace, "kube-system", _DASHBOARD)):
+        service = peek(api, SERVICES.path(home, _DASHBOARD))
+        if service and service["spec"].get("ports"):
+            address = _address(service, first_ready_address(api))
+            return f"{address}/#!/log/{namespace}/{pod.name}/{MAIN_CONTAINER}?namespace={namespace}"
+    raise NotFound(
+        f"no service {_DASHBOARD} was found; install the dashboard, or read the output with 'logs'"
+    )
+
+
+def _address(service: Manifest, node: str | None) -> str:
+    """The most public one that is known: a load balancer's, a node's, or the service's own."""
+    port = service["spec"]["ports"][0]
+    if balancers := service.get("status", {}).get("loadBalancer", {}).get("ingress"):
+        host, number = balancers[0].get("ip") or balancers[0]["hostname"], port["port"]
+    elif node and "nodePort" in port:
+        host, number = node, port["nodePort"]
+    else:
+        host, number = "{name}.{namespace}.svc".format_map(service["metadata"]), port["port"]
+    return f"[{host}]:{number}" if ":" in host else f"{host}:{number}"

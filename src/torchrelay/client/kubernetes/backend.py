@@ -1,0 +1,284 @@
+"""The cluster as a Place. What `list` does not need is imported where it is used."""
+
+import os
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torchrelay.client.backend import ClusterError, LogOptions, NodeInfo, SeenEvent, Write, identity
+from torchrelay.client.info import Instance, JobInfo
+from torchrelay.client.kubernetes.access import delete_if_there, is_missing, peek, translated_errors
+from torchrelay.client.kubernetes.kinds import KINDS, Kinds, kind_of
+from torchrelay.client.kubernetes.users import Users
+from torchrelay.dialects.kubeflow import names
+from torchrelay.dialects.manifests import outline, to_job
+from torchrelay.dialects.naming import NAMES
+from torchrelay.kube import Api, ApiError, Config, KubeError
+from torchrelay.kube.resources import MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
+from torchrelay.model.errors import InvalidJob, JobExists, JobNotFound
+from torchrelay.model.job import MAIN_CONTAINER, Job, Role
+from torchrelay.model.meta import Files, Manifest, Meta
+from torchrelay.model.pod import Pod
+
+if TYPE_CHECKING:
+    from torchrelay.dialects.arena.arguments import Arguments
+
+_UNDO_SECONDS = 5
+
+
+class Cluster:
+    def __init__(
+        self,
+        config: Config,
+        arena_namespace: str,
+        *,
+        isolate_users: bool,
+        api_versions: Collection[str] = NAMES,
+        notify: Callable[[str], None],
+    ) -> None:
+        self.api = Api(config, notify=notify)
+        self._kinds = Kinds(self.api, api_versions)
+        self.default_namespace = config.namespace
+        self._arena_namespace = arena_namespace
+        self._users = Users(self.api, arena_namespace)
+        self._isolate_users = isolate_users
+
+    def check(self, job: Job, files: Files) -> list[str]:
+        for priority in {role.pod_spec.get("priorityClassName", "") for role in job.roles.values()} - {""}:
+            with translated_errors():
+                if is_missing(self.api, PRIORITY_CLASSES.path(None, priority)):
+                    raise InvalidJob(
+                        "", f"there is no priority class {priority!r}; see 'kubectl get priorityclasses'"
+                    )
+        return []
+
+    def missing_references(
+        self, namespace: str, arguments: "Arguments", *, with_data: bool
+    ) -> list[tuple[str, str]]:
+        from torchrelay.client.kubernetes.references import missing
+
+        with translated_errors():
+            return list(missing(self.api, namespace, arguments, with_data=with_data))
+
+    def rehearse(self, manifest: Manifest, files: Files) -> None:
+        from torchrelay.client.kubernetes import job_files
+
+        namespace, _ = identity(manifest)
+        objects = [
+            (kind_of(manifest), manifest),
+            *((job_files.resource_of(each), each) for each in job_files.trials(manifest, files)),
+        ]
+        with translated_errors():
+            for kind, each in objects:
+                try:
+                    self.api.request("POST", kind.path(namespace), params=_writing(True), body=each)
+                except ApiError as error:
+                    if error.reason != "AlreadyExists":  # Said only of what has passed every other check.
+                        raise
+
+    def create(
+        self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
+    ) -> Manifest:
+        """The job and its files, or neither. A cluster's job outlives its submitter, `attached` or not."""
+        from torchrelay.client.kubernetes import arena_records, job_files
+
+        namespace, name = identity(manifest)
+        kind = kind_of(manifest)
+        with translated_errors(namespace, name):
+            # Their pods would have the same names.
+            if any(peek(self.api, other.path(namespace, name)) for other in KINDS.values() if other != kind):
+                raise JobExists(name)
+            job_files.make_room(self.api, manifest, files or {})
+            # The server records who wrote the job. That tells ours from a namesake if no answer comes.
+            writer = f"torchrelay-{os.urandom(4).hex()}"
+            params = _writing(dry_run) | {"fieldManager": writer}
+            try:
+                created: Manifest = self.api.request(
+                    "POST", kind.path(namespace), params=params, body=manifest
+                )
+                job_files.create(self.api, created, {} if dry_run else files or {})
+                if not dry_run:
+                    arena_records.create(self.api, created)
+            except BaseException:
+                self._undo_create(kind.path(namespace, name), writer)
+                raise
+        return created
+
+    def patch(self, namespace: str, name: str, patch: Manifest, *, dry_run: bool = False) -> Manifest:
+        send = partial(
+            self.api.request, "PATCH", params=_writing(dry_run), body=patch, content_type=MERGE_PATCH
+        )
+        with translated_errors(namespace, name):
+            # Of the job that was read: a refusal to change it is no sign that it is of the other kind.
+            kind = self._kinds.holding(namespace, name)
+            patched: Manifest = (
+                send(kind.path(namespace, name)) if kind else self._kinds.ask(namespace, name, send)
+            )
+        return patched
+
+    def stop(self, namespace: str, name: str, cause: str, *, at_once: bool = False) -> None:
+        raise ClusterError("only a local job can be stopped; on a cluster, delete the job")
+
+    def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
+        from torchrelay.client.kubernetes import arena_records
+
+        with translated_errors(namespace, name):
+            if job := self._kinds.peek(namespace, name):
+                if not self._visible([job]) or uid not in (None, job["metadata"]["uid"]):
+                    raise JobNotFound(namespace, name)
+                uid = job["metadata"]["uid"]
+            # Also when the job is gone: Arena refuses its name for as long as its record is there.
+            arena_records.delete(self.api, namespace, name)
+            send = partial(self.api.request, "DELETE", body=delete_options(uid))
+            status: Manifest = (
+                send(kind_of(job).path(namespace, name)) if job else self._kinds.ask(namespace, name, send)
+            )
+        return status
+
+    def get(self, namespace: str, name: str) -> Manifest:
+        with translated_errors(namespace, name):
+            visible = self._visible([self._kinds.ask(namespace, name, partial(self.api.request, "GET"))])
+        if not visible:
+            raise JobNotFound(namespace, name)
+        return visible[0]
+
+    def jobs(self, namespace: str | None, selector: str = "") -> list[Manifest]:
+        with translated_errors():
+            return self._visible(
+                self._kinds.items(namespace, {"labelSelector": selector} if selector else None)
+            )
+
+    def watch(
+        self, namespace: str, name: str | None, timeout: float | None
+    ) -> Generator[tuple[str, Manifest], None, None]:
+        params = {"fieldSelector": f"metadata.name={name}"} if name else {}
+        with translated_errors():
+            yield from self._kinds.watch(namespace, name, params, timeout)
+
+    def pods(self, namespace: str | None, job_name: str | None) -> list[Pod]:
+        # KubeDL labels its pods as the older Kubeflow operator did.
+        groups = ",".join(each.GROUP for each in NAMES.values())
+        newer, older = names.CHILDREN_SELECTOR, f"group-name in ({groups}),!{names.OPERATOR_LABEL}"
+        if job_name:
+            newer, older = f"{newer},{names.JOB_LABEL}={job_name}", f"{older},job-name={job_name}"
+        with translated_errors():
+            return [
+                pod
+                for selector in (newer, older)
+                for pod in self.api.items(PODS.path(namespace), params={"labelSelector": selector}, shape=Pod)
+            ]
+
+    def read_log(self, pod: Pod, container: str, options: LogOptions) -> Generator[bytes, None, None]:
+        from torchrelay.client.kubernetes.logs import read_log
+
+        with translated_errors():
+            yield from read_log(self.api, pod, container, options)
+
+    def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
+        from torchrelay.client.kubernetes.terminal import attach
+
+        with translated_errors():
+            return attach(self.api.config, pod, container, command)
+
+    def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
+        from torchrelay.client.kubernetes.terminal import capture
+        from torchrelay.plan.render.supervised import SCRATCH_FOLDER, agent_command
+
+        with translated_errors():
+            return capture(
+                self.api.config, pod, MAIN_CONTAINER, [*agent_command(role), verb, SCRATCH_FOLDER, *arguments]
+            )
+
+    def evict(self, pod: Pod) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.name},
+            "deleteOptions": delete_options(pod.metadata.uid),
+        }
+        with translated_errors():
+            self.api.request("POST", PODS.path(pod.metadata.namespace, pod.name, "eviction"), body=eviction)
+
+    def output(self, manifest: Manifest) -> str:
+        try:
+            return self.output_for(to_job(manifest))
+        except InvalidJob:
+            return ""
+
+    def output_for(self, job: Job) -> str:
+        from torchrelay.client.outputs import declared_output
+
+        return declared_output(job)
+
+    def default_output(self, namespace: str, name: str) -> str:
+        return ""
+
+    def send_files(
+        self,
+        job: JobInfo,
+        instance: Instance | None,
+        path: str,
+        notify: Callable[[str], None],
+        write: Write,
+        script: str = "",
+    ) -> None:
+        from torchrelay.client.kubernetes.files import send_files
+
+        with translated_errors():
+            send_files(self.api, outline(job.manifest), instance, path, notify, write, script)
+
+    def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
+        from torchrelay.client.kubernetes.events import read_events
+
+        with translated_errors():
+            return read_events(self.api, job, pods)
+
+    def tensorboards(self, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
+        from torchrelay.client.kubernetes import addresses
+
+        with translated_errors():
+            return addresses.tensorboards(self.api, namespace, job_name)
+
+    def nodes(self) -> list[NodeInfo]:
+        from torchrelay.client.kubernetes import nodes
+
+        with translated_errors():
+            return nodes.read_nodes(self.api)
+
+    def has_node(self, labels: dict[str, str]) -> bool:
+        from torchrelay.client.kubernetes import nodes
+
+        with translated_errors():
+            return nodes.has_node(self.api, labels)
+
+    def log_viewer(self, pod: Pod) -> str:
+        from torchrelay.client.kubernetes import addresses
+
+        with translated_errors():
+            return addresses.log_viewer(self.api, pod, self._arena_namespace)
+
+    def user(self) -> str:
+        with translated_errors():
+            return self._users.me
+
+    def full_disk(self) -> str:
+        return ""
+
+    def close(self) -> None:
+        self.api.close()
+
+    def _undo_create(self, path: str, writer: str) -> None:
+        """What the job owns goes with it, also a file whose creation was never confirmed."""
+        with suppress(KubeError):
+            metadata = self.api.request("GET", path, timeout=_UNDO_SECONDS)["metadata"]
+            if any(entry.get("manager") == writer for entry in metadata.get("managedFields", ())):
+                delete_if_there(self.api, path, uid=metadata["uid"])
+
+    def _visible(self, manifests: list[Manifest]) -> list[Manifest]:
+        return self._users.visible(manifests) if self._isolate_users else manifests
+
+
+def _writing(dry_run: bool) -> dict[str, str]:
+    """Strict, since another operator's CRD would drop the fields that it lacks in silence."""
+    return {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})

@@ -1,0 +1,153 @@
+"""Read a job's files: in a pod that runs, or else in one that is made for the purpose."""
+
+import posixpath
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from torchrelay.client.backend import ClusterError, Write
+from torchrelay.client.info import Instance
+from torchrelay.client.kubernetes.access import delete_if_there
+from torchrelay.client.kubernetes.terminal import pour
+from torchrelay.client.outputs import mount_of
+from torchrelay.client.transfer import sending
+from torchrelay.dialects.hardening import NO_SIDECAR
+from torchrelay.dialects.naming import NAMES
+from torchrelay.kube import Api, KubeError
+from torchrelay.kube.resources import PODS
+from torchrelay.model.errors import NotFound
+from torchrelay.model.job import Job, Role, is_within, outlives_its_pod
+from torchrelay.model.meta import Manifest
+from torchrelay.model.names import with_random_suffix
+from torchrelay.model.pod import RUNNING, Pod
+
+_READER = "reader"
+_START_SECONDS = 600
+"""A node may have to pull a training image first."""
+_LIFE_SECONDS = 4 * 3600
+"""Only matters if the client is killed, or the copy takes this long."""
+_HOPELESS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError"}
+_INHERITED = ("securityContext", "serviceAccountName", "imagePullSecrets", "nodeSelector", "tolerations")
+
+
+def send_files(
+    api: Api,
+    job: Job,
+    instance: Instance | None,
+    path: str,
+    notify: Callable[[str], None],
+    write: Write,
+    script: str,
+) -> None:
+    if not job.roles:
+        raise NotFound(f"job {job.name} is invalid, and has no files")
+    roles = {each.name: each.role for each in job.replicas()}
+    role = roles.get(instance.replica if instance else "", job.chief.role)
+    if instance and instance.is_running:
+        ending = _pour_with_any(api, instance.pod, instance.container, role, path, write, script)
+    else:
+        path = posixpath.normpath(posixpath.join(role.main_container.get("workingDir", ""), path))
+        with _running(api, render_reader(job, role, path, instance.node if instance else ""), notify) as pod:
+            ending = _pour_with_any(api, pod, _READER, role, path, write, script)
+    if script and sending.did_not_start(ending):
+        raise ClusterError(f"the job's image has no Python on its PATH, so {path} cannot be listed; use 'cp'")
+    sending.judge(ending, path, notify)
+
+
+def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
+    """It has the job's image and identity, and only the volumes that hold `path`, read-only.
+
+    The job owns it without controlling it, so it goes with the job and is never taken for a replica.
+    A job that is yet to be created cannot own it.
+    """
+    holder = mount_of(role, path)
+    if not (holder and outlives_its_pod(holder[1])):
+        raise NotFound(f"{path} is on no volume, so it can be read only while a pod runs")
+    trainer = role.main_container
+    lasting = {each["name"]: each for each in role.pod_spec["volumes"] if outlives_its_pod(each)}
+    mounts = [
+        each | {"readOnly": True}
+        for each in trainer["volumeMounts"]
+        if each["name"] in lasting and (each is holder[0] or is_within(each["mountPath"], path))
+    ]
+    volumes = [lasting[name] for name in dict.fromkeys(each["name"] for each in mounts)]
+    program = _program(role)
+    container = {
+        "name": _READER,
+        "image": trainer["image"],
+        "imagePullPolicy": "IfNotPresent",
+        "command": [program, "-c", f"import time; time.sleep({_LIFE_SECONDS})"]
+        if sending.is_python(program)
+        else ["sleep", str(_LIFE_SECONDS)],
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
+        "resources": {
+            "requests": {"cpu": "100m", "memory": "64Mi"},
+            "limits": {"cpu": "1", "memory": "512Mi"},
+        },
+        "securityContext": trainer.get("securityContext"),
+        "volumeMounts": mounts,
+    }
+    owner = NAMES[job.api_version].owner_reference(job.name, job.metadata.uid)
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": with_random_suffix(f"{job.name}-cp-"),
+            "namespace": job.namespace,
+            "annotations": NO_SIDECAR,
+            "ownerReferences": [owner | {"controller": False, "blockOwnerDeletion": False}]
+            if job.metadata.uid
+            else [],
+        },
+        "spec": {
+            "containers": [container],
+            "volumes": volumes,
+            # A node's folder differs from node to node. A claim tells the scheduler where it is.
+            "nodeName": node if any("hostPath" in each for each in volumes) else "",
+            "restartPolicy": "Never",
+            "activeDeadlineSeconds": _LIFE_SECONDS,
+            "terminationGracePeriodSeconds": 0,
+            "automountServiceAccountToken": False,
+            **{key: role.pod_spec[key] for key in _INHERITED if key in role.pod_spec},
+        },
+    }
+
+
+@contextmanager
+def _running(api: Api, manifest: Manifest, notify: Callable[[str], None]) -> Iterator[Pod]:
+    namespace, name = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
+    try:
+        pod = msgspec.convert(api.request("POST", PODS.path(namespace), body=manifest), Pod)
+        deadline, pause = time.monotonic() + _START_SECONDS, 0.1
+        told: set[str] = set()
+        while pod.phase != RUNNING:
+            troubles = dict(pod.troubles())
+            if pod.ended or troubles.keys() & _HOPELESS or time.monotonic() > deadline:
+                why = next(iter(troubles.values()), pod.status.message or f"it is {pod.phase}")
+                raise ClusterError(f"the pod that was to read the volume did not start ({why}); try again")
+            for reason in troubles.keys() - told:
+                told.add(reason)
+                notify(f"waiting for pod {name}, which is to read the volume: {troubles[reason]}")
+            time.sleep(pause)
+            pause = min(pause * 1.2, 2)
+            pod = msgspec.convert(api.request("GET", PODS.path(namespace, name)), Pod)
+        yield pod
+    finally:
+        with suppress(KubeError):
+            delete_if_there(api, PODS.path(namespace, name))
+
+
+def _pour_with_any(
+    api: Api, pod: Pod, container: str, role: Role, path: str, write: Write, script: str
+) -> sending.Ending:
+    for command in sending.commands(_program(role), path, script):
+        ending = sending.Ending(*pour(api.config, pod, container, command, write))
+        if not sending.did_not_start(ending):
+            break
+    return ending
+
+
+def _program(role: Role) -> str:
+    return str((role.main_container.get("command") or [""])[0])

@@ -1,0 +1,125 @@
+"""A job's files, as immutable objects that it owns: Secrets where it mounts them so, or else ConfigMaps."""
+
+from base64 import b64encode
+from collections.abc import Callable, Iterator
+
+from torchrelay.client.backend import ClusterError, identity
+from torchrelay.client.kubernetes.access import delete_if_there, is_missing, peek
+from torchrelay.client.kubernetes.kinds import kind_of
+from torchrelay.dialects.arena.marks import release_labels
+from torchrelay.dialects.naming import NAMES
+from torchrelay.kube import Api, Resource
+from torchrelay.kube.resources import CONFIG_MAPS, METADATA_ONLY, SECRETS
+from torchrelay.model.errors import JobExists
+from torchrelay.model.meta import Files, Manifest
+
+_LARGE_BYTES = 1 << 18
+_UPLOADS_AT_ONCE = 6
+
+
+def render(job: Manifest, files: Files) -> list[Manifest]:
+    namespace, job_name = identity(job)
+    metadata: Manifest = {"namespace": namespace, "labels": release_labels(job_name)}
+    if uid := job["metadata"].get("uid"):
+        owner = NAMES[job["apiVersion"]].owner_reference(job_name, uid)
+        # To block its deletion takes a permission on the job's finalizers, which users lack.
+        metadata["ownerReferences"] = [owner | {"blockOwnerDeletion": False}]
+    secrets = set(_mounted_secrets(job)) if files else ()
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "Secret" if name in secrets else "ConfigMap",
+            "metadata": {"name": name, **metadata},
+            "immutable": True,
+            **(_secret_data(contents) if name in secrets else _config_map_data(contents)),
+        }
+        for name, contents in files.items()
+    ]
+
+
+def resource_of(rendered: Manifest) -> Resource:
+    return SECRETS if rendered["kind"] == "Secret" else CONFIG_MAPS
+
+
+def make_room(api: Api, job: Manifest, files: Files) -> None:
+    """Before the job exists: clear away a deleted namesake's files, and see that ours would be accepted."""
+    namespace, job_name = identity(job)
+
+    def clear_for(rendered: Manifest) -> None:
+        resource, name = resource_of(rendered), rendered["metadata"]["name"]
+        path = resource.path(namespace, name)
+        if existing := peek(api, path, accept=METADATA_ONLY):
+            # Files are made after their job, so with no job now, these are a deleted one's.
+            if not is_missing(api, kind_of(job).path(namespace, job_name)):
+                raise JobExists(job_name)
+            owners = existing["metadata"].get("ownerReferences", ())
+            if not any((owner["kind"], owner["name"]) == (job["kind"], job_name) for owner in owners):
+                raise ClusterError(f"{rendered['kind']} {name} is in the way; choose another job name")
+            delete_if_there(api, path, uid=existing["metadata"]["uid"])
+        api.request("POST", resource.path(namespace), params={"dryRun": "All"}, body=rendered)
+
+    _for_each(clear_for, trials(job, files), at_once=_are_large(files))
+
+
+def trials(job: Manifest, files: Files) -> list[Manifest]:
+    """Rights and quotas are judged as well without large contents, which would otherwise travel twice."""
+    return render(job, {name: {} if _size(each) > _LARGE_BYTES else each for name, each in files.items()})
+
+
+def create(api: Api, job: Manifest, files: Files) -> None:
+    """The job's pods are already on their way, and a kubelet that misses a file waits ever longer for it."""
+    namespace = job["metadata"]["namespace"]
+    _for_each(
+        lambda each: api.request("POST", resource_of(each).path(namespace), body=each),
+        render(job, files),
+        at_once=_are_large(files),
+    )
+
+
+def _for_each(send: Callable[[Manifest], object], objects: list[Manifest], *, at_once: bool) -> None:
+    if not at_once:
+        for each in objects:
+            send(each)
+        return
+    from concurrent.futures import ThreadPoolExecutor, as_completed
+
+    pool = ThreadPoolExecutor(_UPLOADS_AT_ONCE)
+    try:
+        for sent in as_completed([pool.submit(send, each) for each in objects]):
+            sent.result()
+    finally:
+        # Undoing need not wait: an upload that arrives later names a deleted owner, and is collected.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _are_large(files: Files) -> bool:
+    return len(files) > 1 and sum(map(_size, files.values())) > _LARGE_BYTES
+
+
+def _size(contents: dict[str, bytes]) -> int:
+    return sum(map(len, contents.values()))
+
+
+def _mounted_secrets(job: Manifest) -> Iterator[str]:
+    for role in job["spec"]["pytorchReplicaSpecs"].values():
+        for volume in role["template"]["spec"].get("volumes", ()):
+            yield volume.get("secret", {}).get("secretName", "")
+            for source in volume.get("projected", {}).get("sources", ()):
+                yield source.get("secret", {}).get("name", "")
+
+
+def _secret_data(files: dict[str, bytes]) -> Manifest:
+    return {"data": {key: b64encode(content).decode() for key, content in files.items()}}
+
+
+def _config_map_data(files: dict[str, bytes]) -> Manifest:
+    """Text stays readable in `kubectl get`. Anything else is kept byte for byte."""
+    fields: Manifest = {}
+    for key, content in files.items():
+        try:
+            text = content.decode()
+        except UnicodeDecodeError:
+            fields.setdefault("binaryData", {})[key] = b64encode(content).decode()
+        else:
+            fields.setdefault("data", {})[key] = text
+    return fields

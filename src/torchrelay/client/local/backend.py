@@ -1,0 +1,382 @@
+"""This machine as a Place."""
+
+import getpass
+import math
+import os
+import socket
+import time
+import uuid
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from torchrelay.client.backend import GpuUser, LogOptions, NodeInfo, SeenEvent, Write, identity
+from torchrelay.client.info import BROKEN_REASON, Instance, JobInfo, describe_all
+from torchrelay.client.local import supervisors
+from torchrelay.client.local.caller import describe_caller
+from torchrelay.client.local.checks import check
+from torchrelay.client.local.logs import read_log
+from torchrelay.client.local.outputs import choose_output, first_unwritable, holds_files
+from torchrelay.client.local.records import read_submission
+from torchrelay.client.local.shell import ask_agent, attach
+from torchrelay.client.outputs import declared_variables
+from torchrelay.dialects import kubeflow, manifests
+from torchrelay.dialects.naming import NAMES
+from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
+from torchrelay.model.job import Job, Role, is_within
+from torchrelay.model.meta import Files, Manifest, Meta
+from torchrelay.model.patch import merge_patch
+from torchrelay.model.pod import Pod
+from torchrelay.plan.cleanup import expires_at
+from torchrelay.plan.local import check_runnable
+from torchrelay.plan.render.pod import LOOPBACK
+from torchrelay.protocol.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
+from torchrelay.store import JobFolder, State, StopRequest, Store, Submission, disk
+from torchrelay.store.folder import Damaged
+from torchrelay.store.records import FORMAT
+
+if TYPE_CHECKING:
+    from torchrelay.dialects.arena.arguments import Arguments
+
+
+class Machine:
+    default_namespace = "default"
+
+    def __init__(self, api_versions: Collection[str] = NAMES) -> None:
+        self._api_versions = api_versions
+        self._store = Store()
+        self._store.make_private()
+        self._lifelines: list[int] = []
+
+    def check(self, job: Job, files: Files) -> list[str]:
+        caller = describe_caller()
+        notes, output = check(job, files, caller), choose_output(job, caller, self._store)
+        if "://" not in output and (blocker := first_unwritable(output)):
+            is_default = is_within(output, str(self._store.home))
+            fix = "set TORCHRELAY_HOME to another folder" if is_default else "choose another"
+            raise InvalidJob(
+                "",
+                f"its output {output} cannot be made, as {blocker} is no folder to write in; {fix}",
+            )
+        is_told = any(map(declared_variables(job).get, (FRESH_VARIABLE, RESUME_FROM_VARIABLE)))
+        if holds_files(output) and not (is_told or self._store.folders(job.namespace, job.name)):
+            notes.append(
+                f"its output {output} is not empty, so training may resume; to start anew, use another name, "
+                "or --fresh if the script has a Session or a callback"
+            )
+        return notes
+
+    def missing_references(
+        self, namespace: str, arguments: "Arguments", *, with_data: bool
+    ) -> list[tuple[str, str]]:
+        return []
+
+    def rehearse(self, manifest: Manifest, files: Files) -> None:
+        """`check` has said all that there is to say."""
+
+    def create(
+        self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
+    ) -> Manifest:
+        """An `attached` job stops when this place is closed, or when this process ends in any way."""
+        from torchrelay.client.local.sources import take_snapshot
+
+        if dry_run:
+            return manifest
+        stamp = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+        metadata = manifest["metadata"] | {
+            "uid": str(uuid.uuid4()),
+            "creationTimestamp": stamp,
+            "generation": 1,
+        }
+        job, caller = manifests.to_job(manifest), describe_caller()
+        submission = Submission(
+            format=FORMAT,
+            manifest=manifest | {"metadata": metadata},
+            caller=caller,
+            files=files or {},
+            output=choose_output(job, caller, self._store),
+        )
+        with self._editing():
+            with suppress(JobNotFound, Damaged):
+                self._expire(self._store.find(*identity(manifest)))
+            folder, lock = self._store.add(submission)
+            lifeline = None
+            try:
+                take_snapshot(folder.sources, job, caller, self._store.home)
+                if attached:
+                    lifeline, held_end = os.pipe()
+                    self._lifelines.append(held_end)
+                supervisors.start(folder, lock, lifeline)
+            except BaseException:
+                self._store.remove(folder)
+                raise
+            finally:
+                os.close(lock)
+                if lifeline is not None:
+                    os.close(lifeline)
+            return _manifest_of(folder)
+
+    def patch(self, namespace: str, name: str, patch: Manifest, *, dry_run: bool = False) -> Manifest:
+        folder = self._open(namespace, name)
+        with self._editing():
+            submission = folder.submission()
+            old = submission.manifest
+            new = manifests.normalise(merge_patch(old, patch))
+            if new["apiVersion"] != old["apiVersion"]:
+                raise InvalidJob("apiVersion", "a job's dialect cannot change; create a new job")
+            if (new["metadata"].get("namespace"), new["metadata"].get("name")) != (namespace, name):
+                raise InvalidJob("metadata", "a job's name and namespace cannot change; create a new job")
+            check_runnable(manifests.to_job(new), submission.caller.gpus, os.cpu_count() or 1)
+            new["metadata"] |= {key: old["metadata"][key] for key in ("uid", "creationTimestamp")}
+            new["metadata"]["generation"] = old["metadata"]["generation"] + (new["spec"] != old["spec"])
+            if not dry_run:
+                folder.write_submission(replace(submission, manifest=new))
+            return _manifest_of(folder)
+
+    def stop(self, namespace: str, name: str, cause: str, *, at_once: bool = False) -> None:
+        """Ask for the job's processes to end. Its record stays."""
+        with self._editing():
+            self._store.find(namespace, name).request_stop(StopRequest(cause=cause, at_once=at_once))
+
+    def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
+        """Returns once the job's processes are gone."""
+        with suppress(Damaged):
+            self._open(namespace, name)
+        with self._editing():
+            folder = self._store.find(namespace, name)
+            if (
+                uid not in (None, str(folder.path))
+                and read_submission(folder).manifest["metadata"]["uid"] != uid
+            ):
+                raise JobNotFound(namespace, name)
+            doomed = supervisors.Doomed(folder)
+        with closing(doomed):
+            doomed.wait()
+            with self._editing():
+                # Meanwhile someone else may have deleted the job, and made another of its name.
+                if doomed.is_in_its_folder():
+                    self._store.remove(folder)
+        names = NAMES[doomed.api_version]
+        details = {"name": name, "group": names.GROUP, "kind": names.PLURAL, "uid": doomed.uid}
+        kept = {"message": f"its output stays in {doomed.output}"} if holds_files(doomed.output) else {}
+        return {
+            "apiVersion": "v1",
+            "kind": "Status",
+            "metadata": {},
+            "status": "Success",
+            "details": details,
+            **kept,
+        }
+
+    def get(self, namespace: str, name: str) -> Manifest:
+        with self._disk_errors():
+            return _manifest_of(self._open(namespace, name))
+
+    def jobs(self, namespace: str | None, selector: str = "") -> list[Manifest]:
+        return self._snapshot(namespace, None, expire=True)
+
+    def watch(
+        self, namespace: str, name: str | None, timeout: float | None
+    ) -> Generator[tuple[str, Manifest], None, None]:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        known = {job["metadata"]["uid"]: job for job in self._snapshot(namespace, name, expire=False)}
+        yield from (("ADDED", job) for job in known.values())
+        yield "SYNCED", {}
+        while time.monotonic() < deadline:
+            # Watching a sweep must not take a core from it.
+            time.sleep(min(supervisors.POLL_SECONDS * (1 + len(known) // 5), 1))
+            latest = {job["metadata"]["uid"]: job for job in self._snapshot(namespace, name, expire=False)}
+            yield from (("DELETED", job) for uid, job in known.items() if uid not in latest)
+            for uid, job in latest.items():
+                if job != known.get(uid):
+                    yield "MODIFIED" if uid in known else "ADDED", job
+            known = latest
+
+    def pods(self, namespace: str | None, job_name: str | None) -> list[Pod]:
+        return [pod for _, state in self._states(namespace, job_name) for pod in state.pods]
+
+    def read_log(self, pod: Pod, container: str, options: LogOptions) -> Generator[bytes, None, None]:
+        with self._disk_errors():
+            yield from read_log(self._folder_of(pod), pod, container, options)
+
+    def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
+        folder = self._folder_of(pod)
+        return attach(folder.state().shells[pod.name], folder.submission().caller, command)
+
+    def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
+        return ask_agent(self._folder_of(pod), pod.name, verb, *arguments)
+
+    def evict(self, pod: Pod) -> None:
+        with self._editing():
+            folder = self._folder_of(pod)
+            submission = folder.submission()
+            folder.write_submission(replace(submission, evicted=(*submission.evicted, pod.metadata.uid)))
+
+    def output(self, manifest: Manifest) -> str:
+        with self._disk_errors():
+            return self._store.find(*identity(manifest)).submission().output
+
+    def output_for(self, job: Job) -> str:
+        return choose_output(job, describe_caller(), self._store)
+
+    def default_output(self, namespace: str, name: str) -> str:
+        return str(self._store.output(namespace, name))
+
+    def send_files(
+        self,
+        job: JobInfo,
+        instance: Instance | None,
+        path: str,
+        notify: Callable[[str], None],
+        write: Write,
+        script: str = "",
+    ) -> None:
+        from torchrelay.client.local.files import send_files
+
+        folder = self._store.find(job.namespace, job.name)
+        send_files(folder, instance.name if instance else job.chief_name, path, notify, write, script)
+
+    def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
+        source = f"{kubeflow.KIND.lower()}/{job.name}"
+        return [
+            SeenEvent(
+                source=source,
+                type=each.event.type,
+                reason=each.event.reason,
+                message=each.event.message,
+                time=each.time,
+            )
+            for _, state in self._states(job.namespace, job.name)
+            for each in state.events
+        ]
+
+    def tensorboards(self, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
+        return {
+            (folder.namespace, folder.name): state.tensorboard_url
+            for folder, state in self._states(namespace, job_name)
+            if state.tensorboard_url and folder.has_processes()
+        }
+
+    def nodes(self) -> list[NodeInfo]:
+        gpus = len(describe_caller().gpus)
+        jobs = describe_all(self.jobs(None), self.pods(None, None)) if gpus else []
+        users = tuple(
+            GpuUser(name=each.name, namespace=job.namespace, status=each.status, gpus=each.gpus)
+            for job in jobs
+            for each in job.instances
+            if each.gpus and not each.pod.ended
+        )
+        return [NodeInfo(name=socket.gethostname(), ip=LOOPBACK, total_gpus=gpus, users=users)]
+
+    def has_node(self, labels: dict[str, str]) -> bool:
+        return True
+
+    def log_viewer(self, pod: Pod) -> str:
+        raise TorchrelayError("this machine has no Kubernetes dashboard; read the job's output with 'logs'")
+
+    def user(self) -> str:
+        try:
+            return getpass.getuser()
+        except (KeyError, OSError):
+            return str(os.getuid())
+
+    def full_disk(self) -> str:
+        return str(self._store.home) if disk.is_full(self._store.home) else ""
+
+    def close(self) -> None:
+        while self._lifelines:
+            os.close(self._lifelines.pop())
+
+    def _folder_of(self, pod: Pod) -> JobFolder:
+        assert pod.metadata.controller
+        return self._store.find(pod.metadata.namespace, pod.metadata.controller.name)
+
+    def _states(self, namespace: str | None, name: str | None) -> list[tuple[JobFolder, State]]:
+        found = []
+        with self._disk_errors():
+            for folder in self._store.folders(namespace, name):
+                with suppress(JobNotFound, Damaged):
+                    found.append((folder, supervisors.current_state(folder)))
+        return found
+
+    def _open(self, namespace: str, name: str, *, expire: bool = True) -> JobFolder:
+        """The job's folder, brought up to date with what happened while no process of its own was there."""
+        with self._disk_errors():
+            folder = self._store.find(namespace, name)
+            if len(self._api_versions) < len(NAMES) and _api_version(folder) not in self._api_versions:
+                raise JobNotFound(namespace, name)
+            if supervisors.is_abandoned(folder):
+                with self._store.editing():
+                    if supervisors.is_abandoned(folder):
+                        supervisors.settle_abandoned(folder)
+            if expire and _has_expired(folder):
+                with self._store.editing():
+                    self._expire(folder)
+            return self._store.find(namespace, name)
+
+    def _expire(self, folder: JobFolder) -> None:
+        if _has_expired(folder):
+            self._store.remove(folder)
+
+    def _snapshot(self, namespace: str | None, name: str | None, *, expire: bool) -> list[Manifest]:
+        found = []
+        with self._disk_errors():
+            for folder in self._store.folders(namespace, name):
+                try:
+                    found.append(_manifest_of(self._open(folder.namespace, folder.name, expire=expire)))
+                except JobNotFound:
+                    continue
+                except Damaged as error:
+                    found.append(_placeholder(folder, str(error)))
+        return found
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        with self._disk_errors(), self._store.editing():
+            yield
+
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if disk.is_no_space(error):
+                raise TorchrelayError(
+                    f"the disk of {self._store.home} is full ({error.strerror}); "
+                    "free some space, or set TORCHRELAY_HOME to a directory on another disk"
+                ) from error
+            raise TorchrelayError(
+                f"cannot use {error.filename or self._store.home} ({error.strerror}); "
+                "mend it, or set TORCHRELAY_HOME to another folder"
+            ) from error
+
+
+def _manifest_of(folder: JobFolder) -> Manifest:
+    manifest = read_submission(folder).manifest
+    return manifest | {"status": manifests.write_status(supervisors.current_state(folder).status)}
+
+
+def _api_version(folder: JobFolder) -> str:
+    return str(read_submission(folder).manifest["apiVersion"])
+
+
+def _placeholder(folder: JobFolder, problem: str) -> Manifest:
+    """A damaged job is listed, so that it can be deleted, and hides no other."""
+    condition = {"type": "Failed", "status": "True", "reason": BROKEN_REASON, "message": problem}
+    return {
+        "apiVersion": kubeflow.API_VERSION,
+        "kind": kubeflow.KIND,
+        "metadata": {"name": folder.name, "namespace": folder.namespace, "uid": str(folder.path)},
+        "status": {"conditions": [condition]},
+    }
+
+
+def _has_expired(folder: JobFolder) -> bool:
+    status = folder.state().status
+    if not status.finished or folder.has_processes():
+        return False
+    expiry = expires_at(replace(manifests.to_job(read_submission(folder).manifest), status=status))
+    return expiry is not None and expiry <= datetime.now(timezone.utc)

@@ -1,0 +1,49 @@
+"""Whether a job can run on this machine, and what its author should know."""
+
+import os
+import shutil
+
+from torchrelay.client.local.caller import search_path
+from torchrelay.dialects.arena.marks import SYNC_CONTAINER, SYNC_VOLUME
+from torchrelay.model.errors import InvalidJob
+from torchrelay.model.job import Job
+from torchrelay.model.meta import Files, Manifest
+from torchrelay.plan.local import check_runnable, containers_to_run, unused_fields
+from torchrelay.store import Caller
+
+
+def check(job: Job, files: Files, caller: Caller) -> list[str]:
+    check_runnable(job, caller.gpus, os.cpu_count() or 1)
+    path = search_path(caller)
+    for role in job.roles.values():
+        for program in filter(None, map(_program, containers_to_run(role.pod_spec))):
+            if not shutil.which(program, path=path):
+                raise InvalidJob(
+                    f"spec.pytorchReplicaSpecs.{role.name}",
+                    f"no program {program!r} is on PATH; install it, or split 'command' into words",
+                )
+    if job.logdir and not shutil.which("tensorboard", path=path):
+        raise InvalidJob("", "no program 'tensorboard' is on PATH; run 'pip install tensorboard'")
+
+    notes = []
+    if unused := unused_fields(job, caller.gpus, files):
+        notes.append(f"unused on this machine: {', '.join(unused)}")
+    if (
+        files
+        or job.logdir
+        or any(each["name"] == SYNC_VOLUME for each in job.chief.role.pod_spec.get("volumes", ()))
+    ):
+        notes.append(
+            "paths of synced code, config files and logs are mapped in the command and variables only"
+        )
+    return notes
+
+
+def _program(container: Manifest) -> str | None:
+    """What must be on PATH. A program with a path of its own may yet be fetched by an init container."""
+    variables = {each["name"] for each in container.get("env", ())}
+    program: str = container["command"][0]
+    if container["name"] == SYNC_CONTAINER and program == "sh":
+        return "git" if "GIT_SYNC_REPO" in variables else "rsync"
+    unknowable = "PATH" in variables or "/" in program or "$(" in program or program in ("python", "python3")
+    return None if unknowable else program

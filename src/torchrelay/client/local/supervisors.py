@@ -1,0 +1,136 @@
+"""Start a local job's supervisor, stop it, and clear up after one that died."""
+
+import os
+import subprocess
+import sys
+import time
+from datetime import datetime, timezone
+
+from msgspec.structs import replace
+
+from torchrelay import plan
+from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
+from torchrelay.client.local.caller import search_path
+from torchrelay.client.local.records import read_submission
+from torchrelay.dialects import kubeflow, manifests
+from torchrelay.model import pod as phases
+from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.pod import ContainerState, ContainerStatus, Pod, Terminated
+from torchrelay.store import JobFolder, State, StopRequest, disk
+from torchrelay.store.folder import Damaged, is_held
+
+POLL_SECONDS = 0.05
+_SLACK_SECONDS = 10
+_DELETED = "it is being deleted"
+
+
+def start(folder: JobFolder, lock: int, lifeline: int | None) -> None:
+    submission = folder.submission()
+    kept = [lock] if lifeline is None else [lock, lifeline]
+    env = os.environ | {"PATH": search_path(submission.caller), OWNER_VARIABLE: _uid(folder)}
+    with folder.supervisor_log.open("ab") as log:
+        # From the job's own folder, so that no file of the user's can shadow a module of ours.
+        started = subprocess.run(
+            [sys.executable, "-m", "torchrelay.local", str(folder.path), *map(str, kept)],
+            cwd=folder.path,
+            env=env,
+            pass_fds=kept,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            check=False,
+        )
+    if started.returncode:
+        said = folder.supervisor_log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise TorchrelayError(f"the job's supervisor did not start ({said}); reinstall torchrelay with pip")
+
+
+class Doomed:
+    """A job that has been told to stop for deletion, known by its lock and not by its name."""
+
+    def __init__(self, folder: JobFolder) -> None:
+        self.uid, self.api_version, self.output = "", kubeflow.API_VERSION, ""
+        self._folder = folder
+        self._lock = folder.open_lock()
+        self._patience = _SLACK_SECONDS
+        try:
+            submission = read_submission(folder)
+        except Damaged:
+            # A supervisor that cannot read it either gives up, and its shims kill the ranks.
+            folder.ring(StopRequest(cause=_DELETED, at_once=True))
+            return
+        folder.request_stop(submission.stop or StopRequest(cause=_DELETED))
+        job = manifests.to_job(submission.manifest)
+        self.uid, self.api_version, self.output = job.metadata.uid, job.api_version, submission.output
+        self._patience += max(map(job.grace_of, job.roles.values()))
+
+    def wait(self) -> None:
+        """Until its processes are gone. A supervisor that hangs is killed along with the rest."""
+        deadline = time.monotonic() + self._patience
+        while is_held(self._lock) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        if self.uid:
+            kill_owned_by(self.uid)
+        elif is_held(self._lock):
+            raise TorchrelayError(
+                f"job {self._folder.name} is still running; stop it with the torchrelay that made it"
+            )
+
+    def is_in_its_folder(self) -> bool:
+        return self._folder.has_lock(self._lock)
+
+    def close(self) -> None:
+        self._lock.close()
+
+
+def is_abandoned(folder: JobFolder) -> bool:
+    """The lock is tested first: a supervisor writes its final state before it lets go."""
+    return not folder.has_processes() and not folder.state().status.finished
+
+
+def settle_abandoned(folder: JobFolder) -> None:
+    """Record what is true of a job whose supervisor died, or whose machine restarted."""
+    folder.reserve.remove()
+    try:
+        folder.write_state(current_state(folder))
+    except OSError as error:
+        if not disk.is_no_space(error):
+            raise
+
+
+def current_state(folder: JobFolder) -> State:
+    """Return the stored state or, if the job is abandoned, end what is left of it and return that result.
+
+    Readers cannot rely on `settle_abandoned`: a full disk may have no room for its record.
+    """
+    state = folder.state()
+    if state.status.finished or folder.has_processes():
+        return state
+    kill_owned_by(_uid(folder))
+    state = folder.state()  # The supervisor may have finished meanwhile, and nothing follows that.
+    job = replace(manifests.to_job(read_submission(folder).manifest), status=state.status)
+    status = plan.abort(job, "its supervisor died, or this machine restarted", datetime.now(timezone.utc))
+    return replace(state, status=status, pods=tuple(map(_killed, state.pods)))
+
+
+def _uid(folder: JobFolder) -> str:
+    return str(read_submission(folder).manifest["metadata"]["uid"])
+
+
+def _killed(pod: Pod) -> Pod:
+    if pod.ended:
+        return pod
+    status = replace(
+        pod.status,
+        phase=phases.FAILED,
+        init_container_statuses=tuple(map(_killed_container, pod.status.init_container_statuses)),
+        container_statuses=tuple(map(_killed_container, pod.status.container_statuses)),
+    )
+    return replace(pod, status=status)
+
+
+def _killed_container(container: ContainerStatus) -> ContainerStatus:
+    if not (container.state.running or container.state.waiting):
+        return container
+    return replace(container, state=ContainerState(terminated=Terminated(exit_code=137, reason="Error")))

@@ -1,0 +1,122 @@
+"""Find what a path means, and fetch it."""
+
+import os
+import posixpath
+import tarfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from torchrelay.client.backend import Place, Write
+from torchrelay.client.info import Instance, JobInfo
+from torchrelay.client.instances import find_instance
+from torchrelay.client.transfer.destination import Destination
+from torchrelay.client.transfer.download import download
+from torchrelay.client.transfer.unpacking import unpack
+from torchrelay.model.errors import NotFound, TorchrelayError
+
+Notify = Callable[[str], None]
+
+
+def copy_from(
+    place: Place, glance: Callable[[], JobInfo], instance: str | None, path: str, target: str, notify: Notify
+) -> Path:
+    """`glance` gives the job as it is now."""
+    job = glance()
+    if "\0" in path + target or not target:
+        raise TorchrelayError("PATH or DEST cannot be a file's name; check them")
+
+    def fetch(source: str, destination: Destination) -> None:
+        if "://" in source:
+            return download(source, destination.draft)
+        chosen = choose_instance(job, instance)
+        try:
+            _receive(partial(place.send_files, job, chosen, source, notify), destination.draft, notify)
+        except TorchrelayError:
+            # A pod that ends takes the copy with it, but not the volume.
+            if not (chosen and chosen.is_running):
+                raise
+            later = choose_instance(glance(), instance)
+            if later and later.is_running and later.pod.metadata.uid == chosen.pod.metadata.uid:
+                raise
+            destination.start_again()
+            _receive(partial(place.send_files, job, later, source, notify), destination.draft, notify)
+        return None
+
+    missing = []
+    try:
+        with Destination(target) as destination:
+            for source in _meanings(job.name, path, place.output(job.manifest)):
+                try:
+                    fetch(source, destination)
+                except NotFound as error:
+                    missing.append(str(error))
+                    destination.start_again()
+                else:
+                    name = posixpath.basename(posixpath.normpath(source))
+                    return destination.settle(job.name if name in ("", ".", "..") else name)
+    except OSError as error:
+        raise TorchrelayError(
+            f"cannot write {target} ({error.strerror}); mend that, or choose another"
+        ) from error
+    raise NotFound(f"{', and '.join(missing)}; 'get {job.name}' shows its output and last checkpoint")
+
+
+def _meanings(job_name: str, path: str, output: str) -> list[str]:
+    """In the order to try them. One that stays relative starts at the working folder."""
+    path, output = path.removeprefix("file://"), output.removeprefix("file://")
+    if path.startswith("/") or "://" in path:
+        return [path]
+    if posixpath.normpath(path) != ".":
+        return [f"{output}/{path}", path] if output else [path]
+    if not (output or path):
+        raise TorchrelayError(f"job {job_name} has no --output; name what to copy, as in {job_name}:/path")
+    return [output or path]
+
+
+def choose_instance(job: JobInfo, name: str | None) -> Instance | None:
+    """By default the first that runs. Of one that does not, the node may matter."""
+    if name:
+        return find_instance(job, name)
+    trainers = [each for each in job.instances if each.trains]
+    return next((each for each in trainers if each.is_running), trainers[0] if trainers else None)
+
+
+def _receive(send: Callable[[Write], None], draft: Path, notify: Notify) -> None:
+    """Unpack the archive as it arrives, so that its size costs neither memory nor more disk."""
+    reader, writer = os.pipe()
+
+    def read() -> list[str]:
+        with os.fdopen(reader, "rb") as stream:
+            return unpack(stream, draft)
+
+    def write(data: bytes) -> None:
+        rest = memoryview(data)
+        try:
+            while rest:
+                rest = rest[os.write(writer, rest) :]
+        except BrokenPipeError:
+            raise _Refused from None
+
+    with ThreadPoolExecutor(1) as pool:
+        unpacking = pool.submit(read)
+        try:
+            with suppress(_Refused):
+                send(write)
+        finally:
+            os.close(writer)
+    try:
+        left_out = unpacking.result()
+    except tarfile.TarError as error:
+        raise TorchrelayError(
+            f"the copy arrived damaged ({error}), and nothing was kept; try again"
+        ) from error
+    if left_out:
+        more = f" and {len(left_out) - 3} more" if len(left_out) > 3 else ""
+        notify(f"special files and links to elsewhere are left out: {', '.join(left_out[:3])}{more}")
+
+
+class _Refused(Exception):
+    """The reader has given up, and will say why."""

@@ -1,0 +1,90 @@
+"""The commands that write a path as a tar stream, and what their endings mean."""
+
+import posixpath
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torchrelay.client.transfer import DRAFT_PREFIX
+from torchrelay.model.errors import NotFound, TorchrelayError
+
+_MISSING = 44
+_CANNOT_START = (126, 127)
+
+# For any Python 3. A running job prunes its checkpoints, so what vanishes on the way is passed over.
+_SCRIPT = f"""\
+import os, sys, tarfile
+root = os.path.realpath(sys.argv[1])
+if not os.path.exists(root):
+    sys.exit({_MISSING})
+if not (os.path.isfile(root) or os.path.isdir(root)):
+    sys.exit("it is neither a file nor a folder")
+def add(path, name):
+    try:
+        archive.inodes.clear()
+        entry = archive.gettarinfo(path, name)
+        content = open(path, "rb") if entry and entry.isreg() else None
+        children = sorted(os.listdir(path)) if entry and entry.isdir() else []
+    except FileNotFoundError:
+        return print(path, "vanished during the copy", file=sys.stderr)
+    if entry:
+        archive.addfile(entry, content)
+    if content:
+        content.close()
+    for child in children:
+        if not child.startswith({DRAFT_PREFIX!r}):
+            add(os.path.join(path, child), name + "/" + child)
+try:
+    with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", bufsize=1 << 16) as archive:
+        archive.copybufsize = 1 << 16
+        add(root, "copy")
+    os.stat(root)
+except OSError as error:
+    sys.exit(str(error))
+"""
+_TAR_SCRIPT = f"""\
+test -e "$0" || exit {_MISSING}
+real=$(readlink -f -- "$0") && cd "${{real%/*}}/" && exec tar cf - "./${{real##*/}}"
+"""
+
+
+class Ending(NamedTuple):
+    code: int
+    errors: str
+
+
+def python_command(python: str, path: str, script: str = "") -> list[str]:
+    """Return the command that runs `script` on the path. By default that writes the tar stream."""
+    return [python, "-I", "-S", "-c", script or _SCRIPT, path]
+
+
+def commands(job_program: str, path: str, script: str = "") -> list[list[str]]:
+    """An image may have any one of them. The job's own Python may be on no PATH."""
+    own = [job_program] if is_python(job_program) else []
+    pythons = dict.fromkeys([*own, "python3", "python"])
+    with_python = [python_command(each, path, script) for each in pythons]
+    return with_python if script else [*with_python, ["sh", "-c", _TAR_SCRIPT, path]]
+
+
+def is_python(program: str) -> bool:
+    return posixpath.basename(program).rstrip("0123456789.") == "python"
+
+
+def did_not_start(ending: Ending) -> bool:
+    return ending.code in _CANNOT_START
+
+
+def judge(ending: Ending, path: str, notify: Callable[[str], None]) -> None:
+    lines = ending.errors.strip().splitlines()
+    if ending.code == _MISSING:
+        raise NotFound(f"there is no {path}" + ("" if path.startswith("/") else " in the working folder"))
+    if did_not_start(ending):
+        raise TorchrelayError(
+            "the job's image has neither Python nor sh and tar, so nothing can read its files"
+        )
+    if ending.code:
+        cause = lines[-1][:300] if lines else f"exit code {ending.code}"
+        raise TorchrelayError(
+            f"cannot read {path} ({cause}), and nothing was kept; if it was changing, try again"
+        )
+    if lines:
+        notify(lines[0][:300] + (f", and {len(lines) - 1} more like it" if len(lines) > 1 else ""))
