@@ -31,7 +31,7 @@ from tests.support.places import api_path
 from tests.support.replicas import Replica
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.resources import MERGE_PATCH, PODS
-from torchrelay.protocol.messages import VERSION, Ending, Hello, Order, Progress, Report, encode
+from torchrelay.protocol.messages import VERSION, Hello, Order, Progress, RankExit, Report, encode
 
 FAILURES = 7
 CALM_SECONDS = 2
@@ -79,7 +79,7 @@ class Agent:
         self.socket.sendall(msgspec.json.encode(report) + b"\n")
 
     def crash(self):
-        self.running, self.endings = False, [Ending(self.rank, signal="SIGKILL")]
+        self.running, self.endings = False, [RankExit(self.rank, signal="SIGKILL")]
         self.report()
 
     def obey(self):

@@ -23,7 +23,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
-from torchrelay.protocol.shared_progress import BOARD_VARIABLE, Board
+from torchrelay.protocol.shared_progress import BOARD_VARIABLE, SharedProgress
 from torchrelay.train import Session
 
 RANKS = 2
@@ -120,7 +120,7 @@ def time_saves(folder, width):
     model(torch.ones(1, 64)).sum().backward()
     optimizer.step()
     starts, pauses, stops = [], [], []
-    board = Board.of_this_rank()
+    board = SharedProgress.of_this_rank()
     for _ in range(ROUNDS):
         dist.barrier()
         started = time.perf_counter()
@@ -147,7 +147,7 @@ def time_saves(folder, width):
 def rank_main(rank, port, scratch):
     torch.set_num_threads(1)
     os.environ |= {BOARD_VARIABLE: str(scratch / f"board-{rank}"), "GLOO_SOCKET_IFNAME": "lo"}
-    Board.create(os.environ[BOARD_VARIABLE])
+    SharedProgress.create(os.environ[BOARD_VARIABLE])
     dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=RANKS)
     time_first_batch(scratch / "large")
     compare_steps(scratch / "steps")

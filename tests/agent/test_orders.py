@@ -11,7 +11,7 @@ import pytest
 from tests.agent.harness import IDLE, PYTHON, alive, is_alive
 from torchrelay.agent import processes
 from torchrelay.agent.supervisor import seconds_to_answer
-from torchrelay.protocol.messages import Assignment, Ending, Order
+from torchrelay.protocol.messages import Assignment, Order, RankExit
 
 ANNOUNCE = "import os\nprint(os.getpid())\n"
 SAVES_ON_TERM = """
@@ -47,7 +47,7 @@ def test_one_ranks_failure_is_only_reported(script):
     agent = script(f"{ANNOUNCE}if os.environ['RANK'] == '1': exit('bad data')\n{IDLE}", nproc_per_node="2")
     agent.start()
     report = agent.until(lambda report: report.endings)
-    assert report.endings == [Ending(1, exit_code=1, traceback="bad data\n", reason="Own")]
+    assert report.endings == [RankExit(1, exit_code=1, traceback="bad data\n", reason="Own")]
     assert report.progress.ended_at is not None
     assert agent.heartbeats().running
     assert len(alive(agent.lines(2))) == 1
@@ -61,7 +61,7 @@ def test_a_kill_from_outside_is_not_put_down_to_the_stop_that_follows(script):
     os.kill(int(agent.lines(1)[0]), signal.SIGKILL)
     agent.stop()
     assert (agent.over().endings, agent.report.stopped) == (
-        [Ending(0, signal="SIGKILL", reason="Own")],
+        [RankExit(0, signal="SIGKILL", reason="Own")],
         False,
     )
 
@@ -145,7 +145,11 @@ def test_a_graceful_stop_and_the_agents_own_sigterm_signal_a_rank_once(script):
     assert agent.process.wait() == 143
     assert agent.stdout.split()[1:] == ["term", "done"]
     report = agent.report
-    assert (report.running, report.stopped, report.endings) == (False, True, [Ending(0, 0, after_stop=True)])
+    assert (report.running, report.stopped, report.endings) == (
+        False,
+        True,
+        [RankExit(0, 0, after_stop=True)],
+    )
 
 
 def test_a_later_order_brings_the_kill_forward(script):
@@ -170,7 +174,9 @@ def test_leaving_kills_after_the_grace_even_with_no_coordinator(script, number):
 
 @pytest.mark.parametrize("linger_seconds", [0, 600])
 def test_ranks_that_report_steps_train_on_after_sigterm_only_if_the_order_says_so(script, linger_seconds):
-    reports = "from torchrelay.protocol.shared_progress import Board\nBoard.of_this_rank().set_step(1)\n"
+    reports = (
+        "from torchrelay.protocol.shared_progress import SharedProgress\nBoard.of_this_rank().set_step(1)\n"
+    )
     agent = script(reports + textwrap.dedent(SAVES_ON_TERM))
     agent.start()
     agent.lines(1)

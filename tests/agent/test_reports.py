@@ -18,13 +18,13 @@ from torchrelay.protocol.messages import (
     STOPPED,
     UNANSWERED,
     UNWATCHED,
-    Ending,
     Progress,
+    RankExit,
     RankProgress,
     Report,
     Stack,
 )
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 
 WAITS = """
 import os, threading, time
@@ -67,7 +67,7 @@ def test_an_exception_is_reported_though_the_script_has_its_own_hook(script):
 
 
 def test_a_signal_is_named(script):
-    assert script("import os\nos.abort()").fail() == Ending(0, signal="SIGABRT", reason="Own")
+    assert script("import os\nos.abort()").fail() == RankExit(0, signal="SIGABRT", reason="Own")
 
 
 def test_an_abort_is_explained_by_a_line_far_from_the_end_of_stderr(script):
@@ -121,7 +121,7 @@ def test_an_oom_kill_is_recognised(pod):
         (group / "memory.swappiness").write_text("0")
         enter = ["sh", "-c", f'echo $$ > {group}/cgroup.procs; exec "$@"', "sh"]
         agent = pod([PYTHON, "train.py"], {"train.py": "data = b'x' * 400_000_000"}, prefix=enter)
-        assert agent.fail() == Ending(0, signal="SIGKILL", out_of_memory=True, reason="Own")
+        assert agent.fail() == RankExit(0, signal="SIGKILL", out_of_memory=True, reason="Own")
         assert not agent.fail({"train.py": "exit(1)"}).out_of_memory
         agent.close()
     finally:
@@ -166,7 +166,9 @@ def test_a_ranks_size_is_that_of_its_largest_process():
 def test_a_report_fits_whatever_the_ranks_say(ranks):
     text = "\N{COLLISION SYMBOL}" * 9000
     ended = f"{text} end"
-    endings = [Ending(rank, 1, error=text, place=text, detail=text, traceback=ended) for rank in range(ranks)]
+    endings = [
+        RankExit(rank, 1, error=text, place=text, detail=text, traceback=ended) for rank in range(ranks)
+    ]
     counts = {f"{group:040}": 10**9 for group in range(999)}
     progress = Progress(ranks=[RankProgress(rank, 10**9, 10**9) for rank in range(ranks)])
     stacks = [Stack(rank, [text] * 100, text=text, collectives=counts) for rank in range(min(ranks, 64))]
@@ -176,7 +178,7 @@ def test_a_report_fits_whatever_the_ranks_say(ranks):
 
 
 def test_steps_and_phases_come_from_the_board(script):
-    board = "from torchrelay.protocol.shared_progress import Board\nboard = Board.of_this_rank()\n"
+    board = "from torchrelay.protocol.shared_progress import SharedProgress\nboard = SharedProgress.of_this_rank()\n"
     agent = script(f"{board}board.set_step(9); board.set_saved_step(5); board.set_phase('eval', 60)\n{IDLE}")
     agent.start()
     progress = agent.until(lambda report: report.progress.phase).progress
@@ -186,7 +188,7 @@ def test_steps_and_phases_come_from_the_board(script):
 
 
 def test_a_failed_save_stays_on_the_board_until_the_next_save(tmp_path):
-    board = Board.create(str(tmp_path / "board"))
+    board = SharedProgress.create(str(tmp_path / "board"))
     board.set_save_failure(0, "no space\n  left" + "!" * 2000)
     assert (board.read().failed_save_step, board.read().failed_save_reason[:14]) == (0, "no space left!")
     board.set_saved_step(7)
@@ -195,7 +197,7 @@ def test_a_failed_save_stays_on_the_board_until_the_next_save(tmp_path):
 
 def test_a_board_with_no_room_for_a_failed_save_keeps_the_rest(tmp_path):
     (tmp_path / "board").write_bytes(bytes(2248))
-    rank, agent = Board(str(tmp_path / "board")), Board(str(tmp_path / "board"))
+    rank, agent = SharedProgress(str(tmp_path / "board")), SharedProgress(str(tmp_path / "board"))
     rank.set_step(9)
     rank.set_saved_step(5, "/data")
     rank.set_save_failure(9, "no space left")

@@ -9,7 +9,7 @@ from torchrelay.agent.secrets import Secrets
 from torchrelay.agent.transcript import Transcript
 from torchrelay.agent.trimming import encode_within_limit
 from torchrelay.coordinator.reading import read_report
-from torchrelay.protocol.messages import MAX_REPORT_BYTES, Ending, Progress, Report, Tail
+from torchrelay.protocol.messages import MAX_REPORT_BYTES, Progress, RankExit, Report, Tail
 from torchrelay.protocol.variables import SECRET_PREFIX
 
 SECRET = "hunter2 is ä passphrase"
@@ -83,6 +83,8 @@ def test_no_cut_leaves_a_part_of_a_secret():
 
 def test_a_report_too_large_keeps_the_tail_of_the_rank_that_failed():
     tails = [*(Tail(rank, "\0" * 4096) for rank in range(9998)), Tail(9998, "x" * 4000 + "\nlast\n")]
-    line = encode_within_limit(Report(ranks=9999, endings=[Ending(9998, 1)], progress=Progress(tails=tails)))
+    line = encode_within_limit(
+        Report(ranks=9999, endings=[RankExit(9998, 1)], progress=Progress(tails=tails))
+    )
     assert len(line) < MAX_REPORT_BYTES
     assert read_report(line).progress.tails[0] == Tail(9998, "last\n")

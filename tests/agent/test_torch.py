@@ -126,8 +126,8 @@ def test_a_compiled_optimizer_step_is_left_whole(single):
         compiled = torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(graph) or graph)
         for _ in range(4):
             compiled()
-        from torchrelay.protocol.shared_progress import Board
-        print(len(graphs), Board.of_this_rank().read().optimizer_steps)
+        from torchrelay.protocol.shared_progress import SharedProgress
+        print(len(graphs), SharedProgress.of_this_rank().read().optimizer_steps)
     """
     assert single.run(program(body), lines=1) == ["1 5"]
 

@@ -13,7 +13,7 @@ from torchrelay.agent.command import understand
 from torchrelay.agent.starter import Starter
 from torchrelay.protocol import bundle
 from torchrelay.protocol.launch import Settings
-from torchrelay.protocol.messages import Ending
+from torchrelay.protocol.messages import RankExit
 
 MARKED = "import os\nimported_by = os.getpid()\n"
 """A module that remembers which process imported it."""
@@ -221,8 +221,8 @@ def test_a_ranks_exit_finishes_what_the_interpreters_would(script, last_line):
 
 def test_exit_codes_are_the_interpreters(script):
     agent = script("")
-    assert agent.fail({"train.py": "raise SystemExit(259)"}) == Ending(0, 3, reason="Own")
-    assert agent.fail({"train.py": "raise SystemExit"}) == Ending(0, 0)
+    assert agent.fail({"train.py": "raise SystemExit(259)"}) == RankExit(0, 3, reason="Own")
+    assert agent.fail({"train.py": "raise SystemExit"}) == RankExit(0, 0)
     assert agent.fail({"train.py": "raise KeyboardInterrupt"}).signal == "SIGINT"
 
 

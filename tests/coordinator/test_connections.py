@@ -22,16 +22,16 @@ from torchrelay.operator.listener import bind_as_told
 from torchrelay.protocol.messages import (
     VERSION,
     Assignment,
-    Ending,
     Hello,
     Order,
     Progress,
+    RankExit,
     Report,
     decode_order,
     encode,
 )
 
-CRASHED = Report(ready=True, attempt=1, endings=[Ending(0, signal="SIGKILL")])
+CRASHED = Report(ready=True, attempt=1, endings=[RankExit(0, signal="SIGKILL")])
 
 
 def listener(key_file):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.manifests import job, role
 from tests.support.places import refusal
-from torchrelay.client.local.backend import Machine
+from torchrelay.client.local.backend import LocalBackend
 from torchrelay.dialects.annotations import KNOWN, check_annotations
 from torchrelay.model.errors import InvalidJob
 
@@ -32,7 +32,7 @@ def test_a_new_one_is_refused_and_a_stored_one_changes_nothing(local):
     assert "'torchrelay/hang-after'?" in refusal("apply", "-f", "-", input=json.dumps(manifest))
 
     manifest["metadata"]["namespace"] = "default"
-    Machine().create(manifest)
+    LocalBackend().create(manifest)
     local.until_state("Running")
     with pytest.raises(InvalidJob, match="torchrelay/preload"):
         local.client.patch("train", {"metadata": {"annotations": {"torchrelay/prelod": "timm"}}})

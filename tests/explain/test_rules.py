@@ -21,7 +21,7 @@ from torchrelay.install import rbac, settings
 from torchrelay.install.objects import coordinator_host
 from torchrelay.model.failure import Failure
 from torchrelay.model.pod import Pod
-from torchrelay.plan import Site
+from torchrelay.plan import PlannerConfig
 from torchrelay.plan.render import render_pod
 from torchrelay.plan.types import Endpoint
 from torchrelay.protocol.connection_log import CONNECTED, unreachable
@@ -269,7 +269,7 @@ def test_a_lapsed_lease_is_a_warning_until_the_ranks_need_the_operator(pulses, v
 def test_the_lease_is_looked_for_where_install_puts_it():
     assert (evidence.LEASE, evidence.USUAL_HOME) == (rbac.LEASE, settings.DEFAULT_NAMESPACE)
     owner = read(supervision={"credential": "c"})
-    site = Site(coordinator=Endpoint(coordinator_host("ops"), 7000))
+    site = PlannerConfig(coordinator=Endpoint(coordinator_host("ops"), 7000))
     assert evidence.operators_home(render_pod(owner, owner.chief, site)) == "ops"
 
 

@@ -5,13 +5,13 @@ import os
 import sys
 import time
 
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 
 fate = sys.argv[1]
 is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
 is_first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
 is_fated = fate in ("stall", "raise", "gorge") or (fate == "stumble" and is_first_attempt)
-board = Board.of_this_rank()
+board = SharedProgress.of_this_rank()
 
 
 # Each waits on one line and calls no Python, so its stack is the same whenever it is taken.

@@ -13,7 +13,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from tests.frameworks.faults import EPOCHS, GLOBAL_BATCH, SAMPLES, Faults
 from tests.train.launcher import note
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 from torchrelay.train.hf import RelayCallback, last_checkpoint
 
 
@@ -28,7 +28,7 @@ class Model(nn.Module):
         if self.training:
             self._on_samples(number)
         else:
-            note("phase", Board.of_this_rank().read().phase)
+            note("phase", SharedProgress.of_this_rank().read().phase)
         inputs = nn.functional.dropout(number[:, None] / SAMPLES, self._noise, self.training)
         return {
             "loss": (self.line(inputs)[:, 0] - labels).square().sum() / (num_items_in_batch or len(labels))

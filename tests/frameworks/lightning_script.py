@@ -21,7 +21,7 @@ from torchmetrics import MeanMetric
 
 from tests.frameworks.faults import EPOCHS, GLOBAL_BATCH, SAMPLES, Faults
 from tests.train.launcher import note
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 from torchrelay.train.lightning import RelayCallback, last_checkpoint, topology
 
 
@@ -43,7 +43,7 @@ class Model(lightning.LightningModule):
         return self.loss(batch)
 
     def validation_step(self, _):
-        note("phase", Board.of_this_rank().read().phase)
+        note("phase", SharedProgress.of_this_rank().read().phase)
 
     def on_train_epoch_end(self):
         note("evaluated", self.global_step)

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 
 SAVE_EVERY, LOST_STEPS = 10, 3
 
@@ -17,7 +17,7 @@ restarts, rank, size = (
     int(os.environ[name]) for name in ("TORCHELASTIC_RESTART_COUNT", "RANK", "WORLD_SIZE")
 )
 fate, words = sys.argv[1 + restarts], os.environ.get("WORDS", "loss is nan")
-board = Board.of_this_rank()
+board = SharedProgress.of_this_rank()
 
 
 def load_batch():

@@ -10,7 +10,7 @@ from tests.supervised.training import python_role, supervised
 from tests.support import manifests, until
 from torchrelay.agent import meter
 from torchrelay.protocol import step_timer
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 
 
 @pytest.mark.parametrize(
@@ -31,9 +31,9 @@ from torchrelay.protocol.shared_progress import Board
 )
 def test_a_rank_times_its_steps_and_saves(tmp_path, monkeypatch, to_beat, happenings, expected):
     """Each step or phase comes a second after the last."""
-    agents = Board.create(str(tmp_path / "board"))
+    agents = SharedProgress.create(str(tmp_path / "board"))
     agents.stopwatch.set_step_to_beat(to_beat)
-    ranks = Board(str(tmp_path / "board"))
+    ranks = SharedProgress(str(tmp_path / "board"))
     for second, happening in enumerate(happenings, start=1):
         monkeypatch.setattr(step_timer, "monotonic", lambda second=second: second)
         (ranks.set_phase if isinstance(happening, str) else ranks.set_step)(happening)
@@ -45,7 +45,7 @@ def test_a_rank_times_its_steps_and_saves(tmp_path, monkeypatch, to_beat, happen
 @pytest.fixture
 def measure(tmp_path, monkeypatch):
     """Gives the progress after happenings by their seconds: a reported step, "optimize" or "print"."""
-    clock, board = SimpleNamespace(now=1000), Board.create(str(tmp_path / "board"))
+    clock, board = SimpleNamespace(now=1000), SharedProgress.create(str(tmp_path / "board"))
     monkeypatch.setattr(step_timer, "monotonic", lambda: clock.now)
     monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now))
     output, measuring = SimpleNamespace(heard_at=None), meter.Meter()
@@ -79,9 +79,9 @@ def test_a_slow_start_does_not_excuse_a_stall(measure):
 
 SCRIPT = """
 import os, pathlib, sys, time
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 
-board, attempt = Board.of_this_rank(), int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
+board, attempt = SharedProgress.of_this_rank(), int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
 for step in range(10 * attempt - 10, 10 * attempt + 6):
     board.set_step(step)
     time.sleep(0.01)

@@ -138,7 +138,7 @@ def test_a_controller_writes_only_while_it_leads_and_may(idle_cluster):
     async def scenario(listener):
         nonlocal allowed
         async with AsyncApi(find_config()) as api:
-            parts = (api, cluster.namespace, plan.Site(), Coordinator(listener))
+            parts = (api, cluster.namespace, plan.PlannerConfig(), Coordinator(listener))
             controller = Controller(*parts, observer=Heard(), may_write=may_write)
             watching = asyncio.create_task(controller.watch())
             for name in ("first", "second"):
@@ -178,7 +178,7 @@ def test_a_write_made_for_an_older_view_changes_nothing_and_is_no_error(idle_clu
                 await cache.synced.wait()
                 listing.cancel()  # The view stays as it is now.
             [stored], [pod] = jobs, family.pods.caches[1].values()
-            seen, writes = jobs.job(stored), Writes(api, plan.Site(), jobs, family, lambda: True)
+            seen, writes = jobs.job(stored), Writes(api, plan.PlannerConfig(), jobs, family, lambda: True)
 
             for value in ("applied", "too late"):
                 await writes.of(seen, plan.PatchJob({"metadata": {"annotations": {"a": value}}})).send()

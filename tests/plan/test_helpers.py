@@ -15,7 +15,7 @@ from torchrelay.dialects.manifests import to_job
 from torchrelay.explain.facts import Facts
 from torchrelay.explain.why import explain
 from torchrelay.model.pod import Pod
-from torchrelay.plan import CLUSTER, Site
+from torchrelay.plan import CLUSTER, PlannerConfig
 from torchrelay.plan.render import render_pod, render_tensorboard
 
 LIMITED = {
@@ -63,7 +63,7 @@ def added(site, context):
     [
         pytest.param(CLUSTER, {"runAsUser": 7}, 7, id="the trainer names its user"),
         pytest.param(CLUSTER, {}, 1000, id="only the trainer's image does"),
-        pytest.param(Site(assigns_user_ids=True), {}, None, id="OpenShift does"),
+        pytest.param(PlannerConfig(assigns_user_ids=True), {}, None, id="OpenShift does"),
     ],
 )
 def test_each_has_the_trainers_security_context_and_requests(site, user, expected):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.manifests import env_of, job, role
 from torchrelay.dialects.kubeflow import to_job
-from torchrelay.plan import CLUSTER, Site
+from torchrelay.plan import CLUSTER, PlannerConfig
 from torchrelay.plan.render import render_pod, render_service
 
 IDENTITY = {"TORCHRELAY_JOB": "ml/train", "TORCHRELAY_JOB_UID": "1234"}
@@ -91,7 +91,10 @@ def test_the_users_process_count_beats_the_default_and_not_the_spec(spec, expect
 
 
 def test_locally_peers_meet_on_loopback_with_no_wait_for_dns():
-    site, manifest = Site(loopback_ports=(4001, 4002)), job(master=role(), worker=role(), elasticPolicy={})
+    site, manifest = (
+        PlannerConfig(loopback_ports=(4001, 4002)),
+        job(master=role(), worker=role(), elasticPolicy={}),
+    )
     found = env(manifest, 1, site)
     assert (found["MASTER_ADDR"], found["MASTER_PORT"], found["PET_RDZV_ENDPOINT"]) == (
         "127.0.0.1",

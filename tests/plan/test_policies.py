@@ -14,12 +14,12 @@ from torchrelay.plan import (
     DeleteJob,
     DeletePod,
     DeleteService,
-    Site,
+    PlannerConfig,
     StopPod,
 )
 from torchrelay.plan.restarts import pause_before_start
 
-LOCAL = Site(loopback_ports=(1, 2))
+LOCAL = PlannerConfig(loopback_ports=(1, 2))
 
 
 def pair(policy=None, **spec):

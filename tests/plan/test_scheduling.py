@@ -18,8 +18,8 @@ from torchrelay.model.pod import PodSpec
 from torchrelay.model.quantity import format_quantity, parse_quantity
 from torchrelay.plan.render import render_pod, render_tensorboard
 
-VOLCANO = plan.Site(gang_scheduler="volcano")
-PLUGINS = plan.Site(gang_scheduler="coscheduler")
+VOLCANO = plan.PlannerConfig(gang_scheduler="volcano")
+PLUGINS = plan.PlannerConfig(gang_scheduler="coscheduler")
 METRICS = {"minReplicas": 1, "maxReplicas": 4, "metrics": [{"type": "Resource"}]}
 
 
@@ -167,7 +167,7 @@ def test_they_go_when_the_job_has_no_more_use_for_them(change, gone):
 
 def test_a_network_policy_comes_before_the_pods_and_opens_only_other_declared_ports():
     ports = [{"name": "pytorchjob-port", "containerPort": 29500}, {"containerPort": 9090}]
-    manifest, site = job(master=role(ports=ports)), plan.Site(network_policies=True)
+    manifest, site = job(master=role(ports=ports)), plan.PlannerConfig(network_policies=True)
     first = decide(manifest, site)
     [policy] = put(first)
     own = policy["spec"]["podSelector"]
@@ -183,12 +183,14 @@ def test_a_network_policy_comes_before_the_pods_and_opens_only_other_declared_po
 
 
 def test_by_default_only_a_supervised_job_gets_a_policy_and_none_that_would_stop_it():
-    site, annotations = plan.Site(supervised_network_policies=True), {"torchrelay/supervise": "true"}
+    site, annotations = plan.PlannerConfig(supervised_network_policies=True), {"torchrelay/supervise": "true"}
     exporter = {"name": "a", "image": "a", "restartPolicy": "Always", "ports": [{"containerPort": 9400}]}
     worker = role(pod={"initContainers": [exporter]}, metadata={"annotations": {"prometheus.io/port": "80"}})
     [policy] = put(decide(job(worker=worker, annotations=annotations), site))
     assert policy["spec"]["ingress"] == [{"from": [{"podSelector": policy["spec"]["podSelector"]}]}]
-    [asked_for] = put(decide(job(worker=worker, annotations=annotations), plan.Site(network_policies=True)))
+    [asked_for] = put(
+        decide(job(worker=worker, annotations=annotations), plan.PlannerConfig(network_policies=True))
+    )
     assert [each["port"] for each in asked_for["spec"]["ingress"][1]["ports"]] == [80, 9400]
     assert policy["spec"]["policyTypes"] == ["Ingress"]  # Agents call the operator, never the reverse.
 
@@ -226,7 +228,9 @@ def test_the_operators_template_replaces_the_waiter():
         {"name": "wait", "image": "{{.InitContainerImage}}", "args": ["{{.MasterAddr}}", "x{{.MaxTries}}"]}
     ]
     ours = to_job(job(master=role(), worker=role()))
-    worker = render_pod(ours, list(ours.replicas())[1], plan.Site(waiter=plan.Waiter("tools:1", 7, template)))
+    worker = render_pod(
+        ours, list(ours.replicas())[1], plan.PlannerConfig(waiter=plan.Waiter("tools:1", 7, template))
+    )
     assert worker["spec"]["initContainers"][0].pop("resources")["requests"]
     assert worker["spec"]["initContainers"] == [
         {"name": "wait", "image": "tools:1", "args": ["train-master-0", "x7"]}

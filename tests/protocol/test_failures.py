@@ -8,7 +8,7 @@ import pytest
 
 from torchrelay.agent.rank import Failure, RankFolder, workers
 from torchrelay.protocol.failures import Scanner, classified, summary
-from torchrelay.protocol.messages import Ending
+from torchrelay.protocol.messages import RankExit
 from torchrelay.train.errors import PeerExited
 
 ECC = "CUDA error: uncorrectable ECC error encountered"
@@ -57,19 +57,19 @@ def scanned(text, chunk=7):
 
 
 def raised(text):
-    return Ending(0, error=f"RuntimeError: {text}", error_type="builtins.RuntimeError")
+    return RankExit(0, error=f"RuntimeError: {text}", error_type="builtins.RuntimeError")
 
 
 @pytest.mark.parametrize(("text", "reason"), TEXTS)
 def test_an_exception_an_abort_and_an_older_agents_report_agree(text, reason):
     stderr = f"{WATCHDOG}{text}\nframe #0\n"
     assert classified(raised(text), "").reason == reason
-    assert classified(Ending(0, signal="SIGABRT"), scanned(stderr).text).reason == reason
-    assert classified(Ending(0, signal="SIGABRT", traceback=stderr)).reason == reason
+    assert classified(RankExit(0, signal="SIGABRT"), scanned(stderr).text).reason == reason
+    assert classified(RankExit(0, signal="SIGABRT", traceback=stderr)).reason == reason
 
 
 def test_an_abort_keeps_what_and_nccls_last_error():
-    ending = classified(Ending(0, signal="SIGABRT"), scanned(f"{WATCHDOG}{NCCL_SYSTEM}{NO_SHM}\n").text)
+    ending = classified(RankExit(0, signal="SIGABRT"), scanned(f"{WATCHDOG}{NCCL_SYSTEM}{NO_SHM}\n").text)
     assert "watchdog thread terminated" in summary(ending)
     assert summary(ending).endswith(f"Last error: {NO_SHM}")
 
@@ -82,11 +82,11 @@ def test_stderr_explains_only_an_exception_that_is_secondary():
 
 def test_a_peers_exit_from_its_session_is_secondary_whatever_the_message():
     name = f"{PeerExited.__module__}.{PeerExited.__qualname__}"
-    assert classified(Ending(0, error=f"{name}: any words", error_type=name)).reason == "PeerLost"
+    assert classified(RankExit(0, error=f"{name}: any words", error_type=name)).reason == "PeerLost"
 
 
 def test_a_kill_is_never_secondary():
-    assert classified(Ending(0, signal="SIGKILL"), "Connection closed by peer").reason == "Own"
+    assert classified(RankExit(0, signal="SIGKILL"), "Connection closed by peer").reason == "Own"
 
 
 def test_an_error_counts_until_the_rank_has_trained_on_after_it():

@@ -8,8 +8,8 @@ from tests.support import manifests, until
 SCRIPT = """
 import os, time
 from pathlib import Path
-from torchrelay.protocol.shared_progress import Board
-board, step = Board.of_this_rank(), 0
+from torchrelay.protocol.shared_progress import SharedProgress
+board, step = SharedProgress.of_this_rank(), 0
 while not Path("finish").exists():
     board.set_step(step := step + 1)
     if Path("broken-" + os.environ["NODE"]).exists():

@@ -6,10 +6,10 @@ from tests.support import until
 
 FULL_VOLUME = """
 import os, signal, sys, time
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-board = Board.of_this_rank()
+board = SharedProgress.of_this_rank()
 board.set_step(0)
 board.set_saved_step(40, "/data/step-40")
 board.set_step(735)

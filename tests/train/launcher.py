@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import until
-from torchrelay.protocol.shared_progress import BOARD_VARIABLE, Board
+from torchrelay.protocol.shared_progress import BOARD_VARIABLE, SharedProgress
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
@@ -52,7 +52,7 @@ class Attempt:
     def __init__(self, home, script, size, arguments, *, port, job, attempt, env):
         home.mkdir()
         self._home = home
-        self.boards = [Board.create(str(home / f"{rank}.board")) for rank in range(size)]
+        self.boards = [SharedProgress.create(str(home / f"{rank}.board")) for rank in range(size)]
         self.processes = []
         for rank in range(size):
             (home / f"{rank}.notes").touch()

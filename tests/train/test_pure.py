@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 from torchrelay.protocol.checkpoints import Damaged, Manifest
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 from torchrelay.train.data.shares import global_batches, parts_of
 from torchrelay.train.runtime.arguments import seconds
 from torchrelay.train.runtime.rng import RandomState, all_seeds, seeded
@@ -113,7 +113,7 @@ def test_a_place_is_shown_without_credentials(place, shown):
 
 
 def test_a_board_gives_each_saved_step_its_own_place_or_none(tmp_path):
-    board = Board.create(str(tmp_path / "board"))
+    board = SharedProgress.create(str(tmp_path / "board"))
     for step, (place, read) in enumerate([("/long/é", "/long/é"), ("", ""), ("/b", "/b"), ("/" * 2000, "")]):
         board.set_saved_step(step, place)
         assert (board.read().saved_step, board.read().saved_place) == (step, read)
@@ -121,12 +121,12 @@ def test_a_board_gives_each_saved_step_its_own_place_or_none(tmp_path):
 
 def test_ranks_and_agents_of_the_release_without_places_are_understood(tmp_path):
     path, older_size = tmp_path / "board", 104
-    agents = Board.create(str(path))
+    agents = SharedProgress.create(str(path))
     with path.open("r+b") as ranks:
         ranks.write(struct.pack("4qd64s", 10, 6, 0, 1, 60, b"eval"))
     assert agents.read() == (9, 5, 0, 1, "eval", 60, "", None, "")
 
     older = tmp_path / "older"
     older.write_bytes(bytes(older_size))
-    Board(str(older)).set_saved_step(5, "/data")
+    SharedProgress(str(older)).set_saved_step(5, "/data")
     assert struct.unpack_from("2q", older.read_bytes()) == (0, 6)

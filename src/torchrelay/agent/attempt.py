@@ -22,7 +22,7 @@ from torchrelay.agent.rank import GO_SIGNAL, EarlierAttempts, RankFolder
 from torchrelay.agent.rank.shared_memory import Segments
 from torchrelay.agent.secrets import Secrets
 from torchrelay.agent.starter import Launch, Starter
-from torchrelay.protocol.messages import MAX_KEPT_FILES, Assignment, Ending, Progress, Tail
+from torchrelay.protocol.messages import MAX_KEPT_FILES, Assignment, Progress, RankExit, Tail
 from torchrelay.protocol.shared_progress import BOARD_VARIABLE
 
 _POLL_SECONDS = 0.02
@@ -56,7 +56,7 @@ class Attempt:
         self._starter = starter
         self._output = output
         self._has_started = False
-        self._setup_failure: list[Ending] = []
+        self._setup_failure: list[RankExit] = []
         self._meter = Meter()
         self._kill_at = math.inf
         self._segments = Segments(scratch)
@@ -80,7 +80,7 @@ class Attempt:
         return any(member.reading.step is not None for member in self.members)
 
     @property
-    def endings(self) -> list[Ending]:
+    def endings(self) -> list[RankExit]:
         return self._setup_failure or [member.ending for member in self.members if member.ending]
 
     @property
@@ -180,7 +180,7 @@ class Attempt:
         except OSError as error:
             text = f"the agent cannot write to {self._scratch}: {error}"
             self._output.say(text)
-            self._setup_failure = [Ending(place.first_rank, exit_code=1, traceback=text)]
+            self._setup_failure = [RankExit(place.first_rank, exit_code=1, traceback=text)]
             self._has_started, self.state = True, State.CLEARING
             return
         launches = []

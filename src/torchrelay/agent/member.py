@@ -15,8 +15,8 @@ from torchrelay.agent.rank import Failure, RankFolder
 from torchrelay.agent.transcript import Transcript
 from torchrelay.protocol import failures
 from torchrelay.protocol.log_markers import Author
-from torchrelay.protocol.messages import MAX_KEPT_FILES, Ending
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.messages import MAX_KEPT_FILES, RankExit
+from torchrelay.protocol.shared_progress import SharedProgress
 
 
 class Member:
@@ -24,14 +24,14 @@ class Member:
         self.folder = folder
         self.pid: int | None = None
         self.exited = False
-        self.ending: Ending | None = None
+        self.ending: RankExit | None = None
         self.signals_sent: set[int] = set()
         self.ungrouped = False
         self.transcript = Transcript()
         self._output = output
         self._terminated: list[int] = []
         folder.path.mkdir(parents=True)
-        self.board = Board.create(str(folder.board))
+        self.board = SharedProgress.create(str(folder.board))
         self.reading = self.board.read()
         for pipe in (folder.stdout, folder.stderr, folder.doorbell):
             os.mkfifo(pipe)
@@ -89,12 +89,12 @@ class Member:
             return
         after_stop = bool(self.signals_sent)
         if code == 0:  # Whatever was raised, a wrapper has dealt with it.
-            self.ending = Ending(self.folder.rank, exit_code=0, after_stop=after_stop)
+            self.ending = RankExit(self.folder.rank, exit_code=0, after_stop=after_stop)
             return
         tail = self.stderr.tail.decode(errors="replace")
         raised = self.ending or self._exception(only_if_certain=False)
         ending = replace(
-            raised or Ending(self.folder.rank, traceback=tail, after_stop=after_stop),
+            raised or RankExit(self.folder.rank, traceback=tail, after_stop=after_stop),
             exit_code=code if code > 0 else None,
             signal=processes.signal_name(-code) if code < 0 else "",
             out_of_memory=out_of_memory,
@@ -119,7 +119,7 @@ class Member:
         self.signals_sent.add(number)
         return True
 
-    def _exception(self, *, only_if_certain: bool) -> Ending | None:
+    def _exception(self, *, only_if_certain: bool) -> RankExit | None:
         """A wrapper's Python is taken to have failed the rank only if its exception was the last word."""
         try:
             described, last_line, is_certain = json.loads(self.folder.exception.read_bytes())
@@ -127,7 +127,7 @@ class Member:
             return None
         if not (is_certain if only_if_certain else self._had_the_last_word(last_line)):
             return None
-        return Ending(self.folder.rank, **Failure(*described)._asdict(), after_stop=bool(self.signals_sent))
+        return RankExit(self.folder.rank, **Failure(*described)._asdict(), after_stop=bool(self.signals_sent))
 
     def _had_the_last_word(self, line: str) -> bool:
         return self.folder.read_pid(self.folder.trainer) == self.pid or any(

@@ -7,7 +7,7 @@ from typing import Iterable, Sequence
 
 from torchrelay.agent.member import Member
 from torchrelay.agent.rank import SET_UP_STEPS
-from torchrelay.protocol.messages import Ending, Progress, RankProgress
+from torchrelay.protocol.messages import Progress, RankExit, RankProgress
 from torchrelay.protocol.shared_progress import Reading
 from torchrelay.protocol.step_timer import Timing
 
@@ -26,7 +26,7 @@ class Meter:
         self._has_stepped = self._reports_seldom = False
         self._longest_pause = 0.0
 
-    def read(self, members: Sequence[Member], endings: Sequence[Ending]) -> Progress:
+    def read(self, members: Sequence[Member], endings: Sequence[RankExit]) -> Progress:
         before = [member.reading for member in members]
         for member in members:
             member.reading = member.board.read()

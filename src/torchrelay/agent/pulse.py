@@ -8,14 +8,14 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from torchrelay.agent.rank import RankFolder
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 
 
 def print_pulses(scratch: str) -> None:
     pulses = []
     for folder in RankFolder.all_in(Path(scratch)):
         with suppress(OSError, ValueError), closing(
-            Board(str(folder.board))
+            SharedProgress(str(folder.board))
         ) as board:  # The attempt may end.
             reading, timing = board.read(), board.stopwatch.read()
             last = max(timing.advanced_at, timing.last_optimizer_step_at)

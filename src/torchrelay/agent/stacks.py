@@ -18,7 +18,7 @@ from torchrelay.agent import processes
 from torchrelay.agent.rank import STACKS_SIGNAL, RankFolder
 from torchrelay.protocol.launch import BUNDLE_FILE
 from torchrelay.protocol.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 _ANSWER_SECONDS = 2
@@ -146,7 +146,7 @@ class _Question:
         text = _TEMPLATE_FRAMES.sub("", _MONITOR_THREAD.sub("", self._text))
         main_thread = text.strip().rpartition("\n\n")[2]  # The oldest comes last.
         frames = [f"{file}:{line} in {function}" for file, line, function in _FRAME.findall(main_thread)]
-        with closing(Board(str(self.folder.board))) as board:
+        with closing(SharedProgress(str(self.folder.board))) as board:
             reading = board.read()
         return Stack(
             self.folder.rank,

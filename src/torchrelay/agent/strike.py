@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torchrelay.agent import processes
 from torchrelay.agent.rank import RankFolder
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 
 _STEP_PATIENCE_SECONDS = 5
 _POLL_SECONDS = 0.01
@@ -33,7 +33,7 @@ def _wait_for_step(folder: RankFolder) -> None:
     """A drill holds each step back. A fault that came late in that wait would add it to the pause."""
     deadline = time.monotonic() + _STEP_PATIENCE_SECONDS
     try:
-        with closing(Board(str(folder.board))) as board:
+        with closing(SharedProgress(str(folder.board))) as board:
             steps = board.read().optimizer_steps
             while board.read().optimizer_steps == steps and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)

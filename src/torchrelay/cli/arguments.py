@@ -5,7 +5,7 @@ from typing import Any
 
 from torchrelay.cli.output import PROGRAM, complain
 from torchrelay.client import Client
-from torchrelay.client.kubernetes.backend import Cluster
+from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.model.duration import parse_duration
 from torchrelay.model.errors import TorchrelayError
 
@@ -26,11 +26,11 @@ def connect(arguments: argparse.Namespace, *, local: bool | None = None) -> Clie
     )
 
 
-def connect_to_cluster(arguments: argparse.Namespace) -> Cluster:
+def connect_to_cluster(arguments: argparse.Namespace) -> KubernetesBackend:
     if arguments.local:
         raise TorchrelayError("this command is for a cluster, and local jobs do not need it; drop --local")
     place = connect(arguments, local=False).place
-    assert isinstance(place, Cluster)
+    assert isinstance(place, KubernetesBackend)
     return place
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from torchrelay.client.backend import Place, identity
-from torchrelay.client.kubernetes.backend import Cluster
+from torchrelay.client.backend import Backend, identity
+from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.dialects.manifests import outline, to_job, update_patch
 from torchrelay.dialects.reading import LAST_APPLIED
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
@@ -60,7 +60,7 @@ def local_files(job: Manifest, others: Sequence["Found"], namespace: str) -> tup
     return files, used
 
 
-def store_all(place: Place, jobs: list[tuple[Manifest, Files]], others: "Objects | None") -> list[Applied]:
+def store_all(place: Backend, jobs: list[tuple[Manifest, Files]], others: "Objects | None") -> list[Applied]:
     """Try each without effect first. If one fails even so, remove those that were created."""
     # Nothing can be tried in a namespace that is yet to be made.
     if not (others and others.has_new_namespace()):
@@ -84,10 +84,10 @@ def store_all(place: Place, jobs: list[tuple[Manifest, Files]], others: "Objects
     return beside + applied
 
 
-def _store(place: Place, manifest: Manifest, files: Files, *, dry_run: bool = False) -> Applied:
+def _store(place: Backend, manifest: Manifest, files: Files, *, dry_run: bool = False) -> Applied:
     from torchrelay.dialects import last_applied
 
-    is_shared = isinstance(place, Cluster)  # On this machine no other program adds to a job.
+    is_shared = isinstance(place, KubernetesBackend)  # On this machine no other program adds to a job.
     try:
         before = place.get(*identity(manifest))
     except JobNotFound:

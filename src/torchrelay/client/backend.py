@@ -64,7 +64,7 @@ class NodeInfo(Record, frozen=True):
         return sum(user.gpus for user in self.users)
 
 
-class Place(Protocol):
+class Backend(Protocol):
     """Manifests come normalised, with name and namespace. Every failure is a TorchrelayError."""
 
     default_namespace: str

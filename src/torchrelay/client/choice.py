@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Collection
 
-from torchrelay.client.backend import Place
+from torchrelay.client.backend import Backend
 from torchrelay.client.kubernetes.access import translated_errors
 from torchrelay.dialects.naming import NAMES
 from torchrelay.kube import Config, find_config
@@ -35,9 +35,9 @@ def choose_cluster(
     return config
 
 
-def this_machine(api_versions: Collection[str] = NAMES) -> Place:
+def this_machine(api_versions: Collection[str] = NAMES) -> Backend:
     if sys.platform == "win32":
         raise TorchrelayError("jobs cannot run on Windows itself; use WSL, or configure a cluster")
-    from torchrelay.client.local.backend import Machine
+    from torchrelay.client.local.backend import LocalBackend
 
-    return Machine(api_versions)
+    return LocalBackend(api_versions)

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from torchrelay.client.applying import Applied, local_files, read_file, store_all
-from torchrelay.client.backend import LogOptions, NodeInfo, Place, SeenEvent, identity
+from torchrelay.client.backend import Backend, LogOptions, NodeInfo, SeenEvent, identity
 from torchrelay.client.choice import choose_cluster, this_machine
 from torchrelay.client.info import FORWARDED_TENSORBOARD, JobInfo, describe_all, unmatched_selectors
 from torchrelay.client.instances import find_container, find_instance
 from torchrelay.client.kubernetes import kueue
-from torchrelay.client.kubernetes.backend import Cluster
+from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.client.kubernetes.openapi import ClusterFields
 from torchrelay.client.settings import read_settings
 from torchrelay.dialects.kubeflow.names import as_selector
@@ -83,8 +83,8 @@ class Client:
             if value is not None:
                 check_dns_label(field, value)
         config = choose_cluster(local, kubeconfig, context, notify)
-        self.place: Place = (
-            Cluster(
+        self.place: Backend = (
+            KubernetesBackend(
                 config, arena_namespace, isolate_users=isolate_users, api_versions=api_versions, notify=notify
             )
             if config
@@ -93,7 +93,7 @@ class Client:
         self.namespace = namespace or self._settings.namespace or self.place.default_namespace
         self._namespace_is_chosen = namespace is not None
         self._notify = notify
-        self._api = self.place.api if isinstance(self.place, Cluster) else None
+        self._api = self.place.api if isinstance(self.place, KubernetesBackend) else None
         self._find_field = ClusterFields(self._api).find if self._api else None
 
     def __enter__(self) -> "Client":
@@ -107,7 +107,7 @@ class Client:
 
     @property
     def is_local(self) -> bool:
-        return not isinstance(self.place, Cluster)
+        return not isinstance(self.place, KubernetesBackend)
 
     def prepare(
         self, document: Manifest, files: Files | None = None, *, namespace: str | None = None
@@ -169,7 +169,7 @@ class Client:
         with suppress(JobNotFound):
             old = self.manifest(job.name, namespace=namespace) if replace else None
         job = with_output_of(old, job) if old else job
-        if isinstance(self.place, Cluster):
+        if isinstance(self.place, KubernetesBackend):
             require_lasting_output(job)
             job = fitted_to_namespace(self.place.api, namespace or self.namespace, job)
         # A script's job leaves out what this machine would only call unused.
@@ -204,7 +204,7 @@ class Client:
             [found for found in documents if found.is_job], others if self.is_local else []
         )
         objects = None
-        if others and isinstance(self.place, Cluster):
+        if others and isinstance(self.place, KubernetesBackend):
             from torchrelay.client.kubernetes.objects import Objects
 
             objects = Objects(self.place.api, others, self.namespace, is_chosen=self._namespace_is_chosen)
@@ -560,7 +560,7 @@ class Client:
         from torchrelay.client.kubernetes.access import translated_errors
         from torchrelay.client.kubernetes.forwarding import serve_tensorboard
 
-        if not isinstance(self.place, Cluster):
+        if not isinstance(self.place, KubernetesBackend):
             if not (url := self.get(name, namespace=namespace).tensorboard):
                 raise NotFound(f"job {name} has no TensorBoard; start it with --tensorboard")
             return on_ready(url)

@@ -10,9 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from torchrelay import plan
-from torchrelay.client.backend import LogOptions, Place
+from torchrelay.client.backend import Backend, LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.kubernetes.backend import Cluster
+from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.client.kubernetes.evidence import USUAL_HOME, Evidence, operators_home
 from torchrelay.client.logs.authors import since_attempt
 from torchrelay.client.stacks import read_stacks
@@ -31,7 +31,7 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.status import FAILED
 from torchrelay.plan.supervised.stragglers import find_culprit
 from torchrelay.protocol.failures import is_secondary_failure
-from torchrelay.protocol.messages import Ending
+from torchrelay.protocol.messages import RankExit
 
 _LOG_LINES = 100
 _LOG_BYTES = 32_000
@@ -40,16 +40,16 @@ _PODS_ASKED = 32
 _STAMP = re.compile(r"^(\d{4}-\d\d-\d\dT[\d:]{8})[\d.]*(Z|[-+][\d:]{5}) ", re.MULTILINE)
 
 
-def diagnose(place: Place, info: JobInfo) -> Diagnosis:
+def diagnose(place: Backend, info: JobInfo) -> Diagnosis:
     return explain(_Inquiry(place, info).run())
 
 
 class _Inquiry:
-    def __init__(self, place: Place, info: JobInfo) -> None:
+    def __init__(self, place: Backend, info: JobInfo) -> None:
         self._place = place
         self._info = info
-        self._facts = _first_facts(info, local=not isinstance(place, Cluster))
-        self._cluster = Evidence(place.api, self._facts.job) if isinstance(place, Cluster) else None
+        self._facts = _first_facts(info, local=not isinstance(place, KubernetesBackend))
+        self._cluster = Evidence(place.api, self._facts.job) if isinstance(place, KubernetesBackend) else None
         self._unread = self._cluster.unread if self._cluster else []
 
     def run(self) -> Facts:
@@ -204,4 +204,4 @@ def _first_facts(info: JobInfo, *, local: bool) -> Facts:
 
 
 def _is_echo(log: Log) -> bool:
-    return is_secondary_failure(Ending(rank=0, exit_code=1, traceback=log.text[-2000:]))
+    return is_secondary_failure(RankExit(rank=0, exit_code=1, traceback=log.text[-2000:]))

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from torchrelay.client.backend import Place, identity
+from torchrelay.client.backend import Backend, identity
 from torchrelay.client.kubernetes import kueue
-from torchrelay.client.kubernetes.backend import Cluster
+from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.dialects.manifests import read_status, suspend_patch, to_job
 from torchrelay.model.errors import InvalidJob, JobNotFound
 from torchrelay.model.meta import Files, Manifest
@@ -16,7 +16,13 @@ _SLACK_SECONDS = 15
 
 
 def replace_job(
-    place: Place, old: Manifest, new: Manifest, files: Files, notify: Callable[[str], None], *, attached: bool
+    place: Backend,
+    old: Manifest,
+    new: Manifest,
+    files: Files,
+    notify: Callable[[str], None],
+    *,
+    attached: bool,
 ) -> Manifest:
     place.rehearse(new, files)
     old_output = place.output(old)
@@ -27,7 +33,7 @@ def replace_job(
     return created
 
 
-def _retire(place: Place, old: Manifest, notify: Callable[[str], None]) -> None:
+def _retire(place: Backend, old: Manifest, notify: Callable[[str], None]) -> None:
     """Returns once the job and its processes are gone.
 
     It is suspended first. Its ranks then save at one step, and an interruption leaves a job to resume.
@@ -41,7 +47,7 @@ def _retire(place: Place, old: Manifest, notify: Callable[[str], None]) -> None:
         if not job.status.finished:
             notify(f"{name}: waiting for the old job to save and stop")
             try:
-                if not (isinstance(place, Cluster) and kueue.set_active(place.api, job, False)):
+                if not (isinstance(place, KubernetesBackend) and kueue.set_active(place.api, job, False)):
                     place.patch(namespace, name, suspend_patch(old, True))
                 _wait_for_pods(place, old, patience)
                 stopped = read_status(place.get(namespace, name)).supervision
@@ -58,7 +64,7 @@ def _retire(place: Place, old: Manifest, notify: Callable[[str], None]) -> None:
         )
 
 
-def _wait_for_pods(place: Place, job: Manifest, patience: float) -> list[str]:
+def _wait_for_pods(place: Backend, job: Manifest, patience: float) -> list[str]:
     """Returns the names of those that are still there when the time is up."""
     deadline, pause = time.monotonic() + patience, 0.05
     while True:

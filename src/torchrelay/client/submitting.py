@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from torchrelay.client.backend import Place
+from torchrelay.client.backend import Backend
 from torchrelay.client.builder import BuiltJob, refuse
 from torchrelay.client.kubernetes.access import translated_errors
 from torchrelay.client.kubernetes.pod_security import required_standard
@@ -47,7 +47,7 @@ def fitted_to_namespace(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
 
 
 def check_references(
-    place: Place, namespace: str, job: BuiltJob, notify: Callable[[str], None], *, strictly: bool
+    place: Backend, namespace: str, job: BuiltJob, notify: Callable[[str], None], *, strictly: bool
 ) -> None:
     """A missing object may yet come, as from a secrets operator. No running job is given up in that hope."""
     missing = place.missing_references(namespace, job.args, with_data=strictly)

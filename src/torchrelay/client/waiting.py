@@ -5,7 +5,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from torchrelay.client.backend import Place
+from torchrelay.client.backend import Backend
 from torchrelay.client.info import JobInfo
 from torchrelay.dialects.manifests import read_status
 from torchrelay.model.errors import WaitTimeout
@@ -14,7 +14,7 @@ from torchrelay.model.status import FAILED
 
 
 def wait_all(
-    place: Place, jobs: Sequence[JobInfo], timeout: float | None, describe: Callable[[Manifest], JobInfo]
+    place: Backend, jobs: Sequence[JobInfo], timeout: float | None, describe: Callable[[Manifest], JobInfo]
 ) -> Iterator[JobInfo]:
     yield from (job for job in jobs if job.finished)
     awaited = {job.uid: job for job in jobs if not job.finished}

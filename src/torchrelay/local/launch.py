@@ -11,7 +11,7 @@ from torchrelay.dialects.text import expand
 from torchrelay.local.shim import Start
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Files, Manifest
-from torchrelay.plan import Site
+from torchrelay.plan import PlannerConfig
 from torchrelay.plan.layout import Layout
 from torchrelay.plan.local import containers_to_run, cores_per_pod, gpus_of
 from torchrelay.plan.render.pod import LOOPBACK
@@ -52,7 +52,13 @@ def launches(
 
 
 def under_agent(
-    start: Start, job: Job, replica: Replica, pod: Manifest, caller: Caller, site: Site, folder: JobFolder
+    start: Start,
+    job: Job,
+    replica: Replica,
+    pod: Manifest,
+    caller: Caller,
+    site: PlannerConfig,
+    folder: JobFolder,
 ) -> Start:
     """The same bundle runs here as in a pod, so the Python that trains needs no torchrelay."""
     settings = agent_settings(

@@ -47,7 +47,7 @@ async def supervise(folder: JobFolder, lock: int, lifeline: int | None) -> None:
         Volumes(folder) as volumes,
     ):
         ports = (store_port.getsockname()[1], rendezvous_port.getsockname()[1])
-        site = plan.Site(ports, plan.Endpoint(LOOPBACK, listener.getsockname()[1]))
+        site = plan.PlannerConfig(ports, plan.Endpoint(LOOPBACK, listener.getsockname()[1]))
         coordinator = Coordinator(listener)
         supervisor = Supervisor(folder, lock, site, volumes, coordinator)
 
@@ -73,7 +73,12 @@ async def supervise(folder: JobFolder, lock: int, lifeline: int | None) -> None:
 
 class Supervisor:
     def __init__(
-        self, folder: JobFolder, lock: int, site: plan.Site, volumes: Volumes, coordinator: Coordinator
+        self,
+        folder: JobFolder,
+        lock: int,
+        site: plan.PlannerConfig,
+        volumes: Volumes,
+        coordinator: Coordinator,
     ) -> None:
         self.changed = asyncio.Event()
         self._folder = folder

@@ -31,7 +31,7 @@ class Controller:
         self,
         api: AsyncApi,
         namespace: str | None,
-        site: plan.Site,
+        site: plan.PlannerConfig,
         coordinator: Coordinator,
         *,
         bad_conditions: Collection[str] = BAD_CONDITIONS,

@@ -49,7 +49,7 @@ class Reconciler:
     def __init__(
         self,
         api: AsyncApi,
-        site: plan.Site,
+        site: plan.PlannerConfig,
         jobs: Jobs,
         family: Family,
         nodes: NodeInformer,

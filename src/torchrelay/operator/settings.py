@@ -14,7 +14,7 @@ class Lease(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    site: plan.Site = plan.CLUSTER
+    site: plan.PlannerConfig = plan.CLUSTER
     """The listener fills in its coordinator."""
     workers: int | None = None
     qps: float | None = None

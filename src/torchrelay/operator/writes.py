@@ -45,7 +45,12 @@ class Write(NamedTuple):
 
 class Writes:
     def __init__(
-        self, api: AsyncApi, site: plan.Site, jobs: Jobs, family: Family, may_write: Callable[[], bool]
+        self,
+        api: AsyncApi,
+        site: plan.PlannerConfig,
+        jobs: Jobs,
+        family: Family,
+        may_write: Callable[[], bool],
     ) -> None:
         self._request = partial(api.request, accept=METADATA_ONLY, allowed=may_write)
         self._site = site

@@ -1,11 +1,11 @@
 """Pods that the older Kubeflow operator made get the newer labels, by which our services select them."""
 
 from torchrelay.dialects.kubeflow import names
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.types import MarkPod
 
 
-def adopt(draft: Draft) -> None:
+def adopt(draft: PlanBuilder) -> None:
     for replica, pod in draft.members:
         labels = pod.metadata.labels
         if (

@@ -1,13 +1,13 @@
 """A job whose elasticPolicy has metrics gets a HorizontalPodAutoscaler, for as long as it may run."""
 
 from torchrelay.plan import companions
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.owned import owned_object
 
 _KIND = "HorizontalPodAutoscaler"
 
 
-def converge(draft: Draft) -> None:
+def converge(draft: PlanBuilder) -> None:
     job, wanted = draft.job, []
     if job.elastic and job.elastic.metrics and not (draft.status.finished or job.suspended):
         spec = {

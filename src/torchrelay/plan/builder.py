@@ -23,7 +23,7 @@ from torchrelay.plan.types import (
     Observed,
     PatchJob,
     Plan,
-    Site,
+    PlannerConfig,
 )
 
 
@@ -36,8 +36,8 @@ def uid_key(uid: str) -> str:
     return uid[:8]
 
 
-class Draft:
-    def __init__(self, job: Job, observed: Observed, now: datetime, site: Site) -> None:
+class PlanBuilder:
+    def __init__(self, job: Job, observed: Observed, now: datetime, site: PlannerConfig) -> None:
         self.job = job
         self.names = NAMES[job.api_version]
         services = {service.name: service for service in observed.services}

@@ -9,11 +9,11 @@ from torchrelay.model.job import Job
 from torchrelay.model.pod import RUNNING, Pod
 from torchrelay.model.status import FAILED
 from torchrelay.plan import replicas
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.types import DeleteJob, StopPod
 
 
-def clean_up(draft: Draft, spared: Collection[str] = ()) -> None:
+def clean_up(draft: PlanBuilder, spared: Collection[str] = ()) -> None:
     """`spared` names pods that are about to end by themselves."""
     policy, observed = draft.job.policy.clean_pod_policy, draft.observed
     kept = {pod.name for pod in (*observed.pods, *draft.ai_masters) if _is_kept(draft.job, pod)}
@@ -32,7 +32,7 @@ def clean_up(draft: Draft, spared: Collection[str] = ()) -> None:
     expire(draft)
 
 
-def expire(draft: Draft) -> None:
+def expire(draft: PlanBuilder) -> None:
     if (expiry := expires_at(replace(draft.job, status=draft.status))) and draft.due(expiry):
         draft.actions.append(DeleteJob())
 
@@ -47,7 +47,7 @@ def _is_kept(job: Job, pod: Pod) -> bool:
     return policy == "None" or (policy == "Running" and (pod.phase != RUNNING if job.kubedl else pod.ended))
 
 
-def _stop_survivor(draft: Draft, pod: Pod) -> None:
+def _stop_survivor(draft: PlanBuilder, pod: Pod) -> None:
     """A finished job leaves no process on this machine. After a success, one may finish its output first."""
     replica = draft.replicas.get(pod.name, draft.job.chief)
     grace = replica.role.grace_seconds
@@ -57,7 +57,7 @@ def _stop_survivor(draft: Draft, pod: Pod) -> None:
         draft.actions.append(StopPod(pod, grace))
 
 
-def _recount_active(draft: Draft) -> None:
+def _recount_active(draft: PlanBuilder) -> None:
     """The other counts stay as they were at the failure, but `active` tells who still holds hardware."""
     now = replicas.tally(draft)
     draft.update(

@@ -5,13 +5,13 @@ import re
 from torchrelay.dialects.arena.marks import SYNC_CONTAINER
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 
 _REPORT = re.compile(r"commit ([0-9a-f]{40,64})")
 """The termination message of git_sync.sh."""
 
 
-def record_commit(draft: Draft) -> None:
+def record_commit(draft: PlanBuilder) -> None:
     roles = draft.job.roles.values()
     if draft.status.code_commit or not any(_syncs(role.pod_spec) for role in roles):
         return

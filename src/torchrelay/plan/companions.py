@@ -6,17 +6,17 @@ import msgspec
 
 from torchrelay.model.companion import Companion
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.types import DeleteCompanion, PutCompanion
 
 _DIGEST_LABEL = "torchrelay/digest"
 
 
-def existing(draft: Draft, kind: str) -> dict[str, Companion]:
+def existing(draft: PlanBuilder, kind: str) -> dict[str, Companion]:
     return {each.name: each for each in draft.observed.companions if each.kind == kind}
 
 
-def converge(draft: Draft, kind: str, wanted: list[Manifest]) -> None:
+def converge(draft: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:
     if draft.site.local:
         return
     found = existing(draft, kind)

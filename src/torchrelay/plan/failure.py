@@ -12,7 +12,7 @@ from torchrelay.model.failure import Failure
 from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import FAILED, NORMAL, RESTARTING, WARNING, Retries
-from torchrelay.plan.builder import Draft, pod_key
+from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.replicas import is_lost
 from torchrelay.plan.restarts import FIRST_SIGNAL_CODE, fails_over, is_replaceable
 
@@ -36,7 +36,7 @@ class _Loss(NamedTuple):
         return self.failure.message
 
 
-def conclude(draft: Draft, vanished: list[Replica]) -> bool:
+def conclude(draft: PlanBuilder, vanished: list[Replica]) -> bool:
     """Fail the job, or dismiss the pods to replace. A pod that fails the job is kept, for its logs."""
     losses = [_Loss(replica, None) for replica in vanished]
     losses += [_Loss(replica, pod) for replica, pod in draft.members if is_lost(draft, pod)]
@@ -72,11 +72,11 @@ def conclude(draft: Draft, vanished: list[Replica]) -> bool:
     return False
 
 
-def note_failover(draft: Draft) -> None:
+def note_failover(draft: PlanBuilder) -> None:
     draft.annotate({ANNOTATION_LAST_FAILOVER: draft.now.strftime("%Y-%m-%dT%H:%M:%SZ")})
 
 
-def _is_left_to_ai_master(draft: Draft, loss: _Loss, *, monitored: bool) -> bool:
+def _is_left_to_ai_master(draft: PlanBuilder, loss: _Loss, *, monitored: bool) -> bool:
     if loss.pod is None or loss.pod.metadata.deleting:
         return False
     draft.tell(WARNING, "PodFailed", f"The job's {loss}.", loss.pod.metadata.uid)
@@ -86,7 +86,7 @@ def _is_left_to_ai_master(draft: Draft, loss: _Loss, *, monitored: bool) -> bool
     return monitored
 
 
-def fail(draft: Draft, failure: Failure, event_type: str = NORMAL) -> bool:
+def fail(draft: PlanBuilder, failure: Failure, event_type: str = NORMAL) -> bool:
     if not draft.status.finished:
         draft.update(failure=failure)
     draft.announce(FAILED, f"PyTorchJob {draft.job.name} has failed: {failure.message}.", event_type)
@@ -120,7 +120,7 @@ def _detail(reason: str, message: str) -> str:
     return f" ({': '.join(parts)})" if parts else ""
 
 
-def _count_retries(draft: Draft, newly_lost: int) -> None:
+def _count_retries(draft: PlanBuilder, newly_lost: int) -> None:
     before = draft.status.retries
     restarts, counted = before.container_restarts, {}
     for replica, pod in draft.members:
@@ -148,7 +148,7 @@ def _restarts_of(pod: Pod, waiter: str) -> int:
     return sum(each.restart_count for each in pod.containers if not (waiting and each.name == waiter))
 
 
-def _past_backoff_limit(draft: Draft) -> str | None:
+def _past_backoff_limit(draft: PlanBuilder) -> str | None:
     """As for a batch Job: the restart that reaches the limit fails it, and so does a failure past it."""
     limit, retries = draft.job.policy.backoff_limit, draft.status.retries
     restarts, failures = retries.container_restarts, retries.pod_failures
@@ -159,7 +159,7 @@ def _past_backoff_limit(draft: Draft) -> str | None:
     )
 
 
-def overrun(draft: Draft) -> Failure | None:
+def overrun(draft: PlanBuilder) -> Failure | None:
     seconds, started = draft.job.policy.active_deadline_seconds, draft.status.start_time
     if seconds is None or started is None or not draft.due(started + timedelta(seconds=seconds)):
         return None

@@ -3,13 +3,13 @@
 from torchrelay.model.job import Role
 from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.plan import companions
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.gang import KIND, VOLCANO, Gang, gangs, render_pod_group
 
 _NOT_IN_EFFECT = "GangNotInEffect"
 
 
-def admit(draft: Draft) -> None:
+def admit(draft: PlanBuilder) -> None:
     """Pods wait until their group exists, and under Volcano until its queue has let it in."""
     job, scheduler = draft.job, draft.site.gang_scheduler
     if draft.site.local or draft.status.finished or job.suspended:
@@ -39,7 +39,7 @@ def admit(draft: Draft) -> None:
     companions.converge(draft, KIND, wanted)
 
 
-def disband(draft: Draft) -> None:
+def disband(draft: PlanBuilder) -> None:
     """Its place in the scheduler's queue is for the next job."""
     if (draft.status.finished or draft.job.suspended) and companions.existing(draft, KIND):
         companions.converge(draft, KIND, [])
@@ -47,7 +47,7 @@ def disband(draft: Draft) -> None:
             draft.tell(NORMAL, "JobTerminated", "The job has finished, and its PodGroup is deleted.")
 
 
-def _placed(draft: Draft, gang: Gang) -> list[Role]:
+def _placed(draft: PlanBuilder, gang: Gang) -> list[Role]:
     """Return the role of each pod that holds a node.
 
     A group that loses a pod can fall back to Pending. Volcano then counts its `minResources` on top of what
@@ -61,7 +61,7 @@ def _placed(draft: Draft, gang: Gang) -> list[Role]:
     ]
 
 
-def _warn_of_other_schedulers(draft: Draft, scheduler: str) -> None:
+def _warn_of_other_schedulers(draft: PlanBuilder, scheduler: str) -> None:
     for role in draft.job.roles.values():
         if (own := role.pod_spec.get("schedulerName")) and own != scheduler:
             message = (

@@ -6,7 +6,7 @@ from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.plan import conditions
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.types import CreatePod
 
 _REWORD_AFTER = timedelta(seconds=30)
@@ -14,7 +14,7 @@ _REWORD_AFTER = timedelta(seconds=30)
 _LONGEST_REFUSAL = 2000
 
 
-def report_refusal(draft: Draft) -> None:
+def report_refusal(draft: PlanBuilder) -> None:
     """Keep the ReplicaFailure condition for as long as pods are wanted and the API server refuses them."""
     refusal, entry = draft.observed.pod_refusal, draft.status.replica_failure
     if not (refusal or entry):
@@ -30,12 +30,12 @@ def report_refusal(draft: Draft) -> None:
     draft.status = conditions.set_replica_failure(draft.status, message, draft.now)
 
 
-def report(draft: Draft) -> None:
+def report(draft: PlanBuilder) -> None:
     for _, pod in draft.members:
         report_pod(draft, pod)
 
 
-def report_pod(draft: Draft, pod: Pod) -> None:
+def report_pod(draft: PlanBuilder, pod: Pod) -> None:
     for reason, message in pod.troubles():
         draft.tell(WARNING, reason, f"Pod {pod.name}: {message}", pod.metadata.uid)
     if ending := pod.exit_of(MAIN_CONTAINER):

@@ -8,7 +8,7 @@ from torchrelay.model.job import Role
 from torchrelay.model.meta import Manifest
 from torchrelay.model.status import WARNING
 from torchrelay.plan import companions
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.owned import owned_object
 
 _KIND = "NetworkPolicy"
@@ -18,7 +18,7 @@ _NO_PERMISSION = (
 )
 
 
-def converge(draft: Draft) -> None:
+def converge(draft: PlanBuilder) -> None:
     """No pod starts before it is there. It stays as long as the job, since pods may outlast the training."""
     job = draft.job
     if draft.status.finished or job.suspended or not _is_wanted(draft):
@@ -30,7 +30,7 @@ def converge(draft: Draft) -> None:
         draft.held_roles.update(job.roles)
 
 
-def _is_wanted(draft: Draft) -> bool:
+def _is_wanted(draft: PlanBuilder) -> bool:
     """Return whether the job gets one. The default gives way where it would stop the job."""
     job, site = draft.job, draft.site
     if site.network_policies or not (site.supervised_network_policies and job.supervised):
@@ -55,7 +55,7 @@ def _declared_ports(role: Role) -> Iterator[tuple[int, str]]:
         yield int(scraped[:6]), "TCP"
 
 
-def _spec(draft: Draft) -> Manifest:
+def _spec(draft: PlanBuilder) -> Manifest:
     job = draft.job
     own = {"matchLabels": draft.names.job_labels(job.name)}
     rules: list[Manifest] = [{"from": [{"podSelector": own}]}]

@@ -10,7 +10,7 @@ from torchrelay.model.job import Replica
 from torchrelay.model.node import AVOID_UNTIL_ANNOTATION, DEVICE_FAULT_ANNOTATION, NAME_LABEL, name_label
 from torchrelay.model.status import NORMAL
 from torchrelay.model.supervision import Supervision
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.types import NodeBans, PatchNode
 
 MAX_NODES = 64
@@ -19,14 +19,14 @@ MAX_NODES = 64
 _NO_STATE = Supervision()
 
 
-def banned_nodes(draft: Draft) -> list[str]:
+def banned_nodes(draft: PlanBuilder) -> list[str]:
     """Return the nodes that the job keeps off, with the one to go back to first at the front."""
     state = draft.status.supervision or _NO_STATE
     own_faults = sorted(state.faulty_nodes, key=state.faulty_nodes.__getitem__)
     return list(dict.fromkeys([*sorted(state.avoided_nodes), *_remembered(draft), *own_faults]))
 
 
-def current(draft: Draft) -> NodeBans:
+def current(draft: PlanBuilder) -> NodeBans:
     banned, labelled = sorted(banned_nodes(draft)), draft.observed.nodes.labelled
     return NodeBans(
         by_label=tuple(node for node in banned if node in labelled),
@@ -34,7 +34,7 @@ def current(draft: Draft) -> NodeBans:
     )
 
 
-def create_pods(draft: Draft, wanted: Sequence[tuple[Replica, str]]) -> None:
+def create_pods(draft: PlanBuilder, wanted: Sequence[tuple[Replica, str]]) -> None:
     """Create a pod of each name under the bans, and tell the job of those that it has no other record of."""
     if not wanted:
         return
@@ -46,7 +46,7 @@ def create_pods(draft: Draft, wanted: Sequence[tuple[Replica, str]]) -> None:
         draft.tell(NORMAL, "NodeAvoided", message)
 
 
-def record(draft: Draft) -> None:
+def record(draft: PlanBuilder) -> None:
     """Label the nodes that the job has left, and note its device faults on them for other jobs."""
     state, nodes = draft.status.supervision, draft.observed.nodes
     if not (state and nodes.may_patch):
@@ -58,7 +58,7 @@ def record(draft: Draft) -> None:
             draft.actions.append(PatchNode(node, labels, annotations))
 
 
-def _remembered(draft: Draft) -> list[str]:
+def _remembered(draft: PlanBuilder) -> list[str]:
     """Return the nodes with another job's recent device fault, oldest first.
 
     They are at most half of the nodes: any script can report a fault, and a bad image does so everywhere.
@@ -79,7 +79,7 @@ def _remembered(draft: Draft) -> list[str]:
     ]
 
 
-def _unrecorded_fault(draft: Draft, node: str, at: datetime | None) -> dict[str, str]:
+def _unrecorded_fault(draft: PlanBuilder, node: str, at: datetime | None) -> dict[str, str]:
     """Return the annotations that the node lacks for the job's fault. A newer namesake gets none."""
     if at is None:
         return {}

@@ -31,18 +31,18 @@ from torchrelay.plan import (
     suspension,
     tensorboard,
 )
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import advance as kubedl
 from torchrelay.plan.kubedl import handshake, in_place
 from torchrelay.plan.kubedl.upkeep import releases
-from torchrelay.plan.types import CLUSTER, Action, Observed, Plan, Site
+from torchrelay.plan.types import CLUSTER, Action, Observed, Plan, PlannerConfig
 
 
-def plan(job: Job, observed: Observed, now: datetime, site: Site = CLUSTER) -> Plan:
+def plan(job: Job, observed: Observed, now: datetime, site: PlannerConfig = CLUSTER) -> Plan:
     """What to record and do next. Planning again on the same view changes nothing more."""
     if job.metadata.deleting:
         return Plan(job.status, plan_orphans(observed.pods))
-    draft = Draft(job, observed, now, site)
+    draft = PlanBuilder(job, observed, now, site)
     draft.enter(CREATED, f"PyTorchJob {job.name} is created.")
     handshake.observe(draft)
     code_sync.record_commit(draft)
@@ -73,7 +73,7 @@ def _settled(pod: Pod) -> Pod:
 
 def plan_invalid(outline: Job, problem: str, now: datetime, observed: Observed | None = None) -> Plan:
     """For a stored job that cannot be read. A bad edit does not end a training that has started."""
-    draft = Draft(outline, observed or Observed(), now, CLUSTER)
+    draft = PlanBuilder(outline, observed or Observed(), now, CLUSTER)
     draft.tell(WARNING, draft.names.INVALID_REASON, problem)
     if draft.status.start_time is None:
         draft.enter(FAILED, problem, draft.names.INVALID_REASON)
@@ -103,7 +103,7 @@ def abort(job: Job, cause: str, now: datetime) -> JobStatus:
     return replace(status, replica_statuses=idle, failure=recorded)
 
 
-def _advance(draft: Draft) -> None:
+def _advance(draft: PlanBuilder) -> None:
     vanished = replicas.vanished(draft)
     if draft.job.kubedl:
         kubedl.prepare(draft)
@@ -114,7 +114,7 @@ def _advance(draft: Draft) -> None:
         adoption.adopt(draft)
 
 
-def _plan_supervised(draft: Draft) -> Plan:
+def _plan_supervised(draft: PlanBuilder) -> Plan:
     group = supervised.Group(draft)
     if not draft.status.finished:
         supervised.ledger.begin(group)
@@ -141,18 +141,18 @@ def _heed_ai_master(group: supervised.Group) -> None:
         supervised.stop(group, Cause(kind=kinds.TERMINATED, message="the AIMaster has ended"))
 
 
-def _start_clock(draft: Draft) -> None:
+def _start_clock(draft: PlanBuilder) -> None:
     if draft.status.start_time is None:
         draft.update(start_time=draft.now.replace(microsecond=0))
 
 
-def _take_stock(draft: Draft) -> None:
+def _take_stock(draft: PlanBuilder) -> None:
     _start_clock(draft)
     draft.update(replica_statuses=replicas.tally(draft))
     health.report(draft)
 
 
-def _finish(draft: Draft) -> Plan:
+def _finish(draft: PlanBuilder) -> Plan:
     tensorboard.converge(draft)
     autoscaling.converge(draft)
     gang.disband(draft)

@@ -11,7 +11,7 @@ from torchrelay.model.job import Replica
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, WARNING, ReplicaStatus
 from torchrelay.plan import node_bans, services
-from torchrelay.plan.builder import Draft, pod_key
+from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.types import CreateService
 
 
@@ -19,7 +19,7 @@ def is_active(pod: Pod) -> bool:
     return pod.status.phase == phases.RUNNING and not pod.metadata.deleting
 
 
-def is_lost(draft: Draft, pod: Pod) -> bool:
+def is_lost(draft: PlanBuilder, pod: Pod) -> bool:
     """Return whether the pod failed, or was deleted or disrupted before it was seen to succeed.
 
     Nothing on a deleted pod tells which came first: the kubelet clears its grace period once it has ended.
@@ -37,14 +37,14 @@ def is_lost(draft: Draft, pod: Pod) -> bool:
     return pod.phase == phases.FAILED or (pod.phase == phases.RUNNING and pod.metadata.deleting)
 
 
-def _has_succeeded(draft: Draft, pod: Pod) -> bool:
+def _has_succeeded(draft: PlanBuilder, pod: Pod) -> bool:
     """A script may answer SIGTERM with code 0. An agent does not, and a finished job's pods are to end."""
     return pod.phase == phases.SUCCEEDED and (
         draft.job.supervised or draft.status.finished or not is_lost(draft, pod)
     )
 
 
-def tally(draft: Draft) -> dict[str, ReplicaStatus]:
+def tally(draft: PlanBuilder) -> dict[str, ReplicaStatus]:
     job, name_of = draft.job, draft.names.replica_name_of
     members: dict[str, dict[int, Pod]] = {name: {} for name in job.roles}
     for replica, pod in draft.members:
@@ -79,7 +79,7 @@ def tally(draft: Draft) -> dict[str, ReplicaStatus]:
     return counts
 
 
-def _count_failed(draft: Draft, pods: Iterable[Pod]) -> int:
+def _count_failed(draft: PlanBuilder, pods: Iterable[Pod]) -> int:
     return sum(is_lost(draft, pod) and not _has_succeeded(draft, pod) for pod in pods)
 
 
@@ -90,7 +90,7 @@ def _is_starting(pod: Pod) -> bool:
     return not any(each.state.waiting for each in pod.status.init_container_statuses)
 
 
-def vanished(draft: Draft) -> list[Replica]:
+def vanished(draft: PlanBuilder) -> list[Replica]:
     """Those that ran when status was last written and have no pod now: forced out, or lost unobserved."""
     were_active = {
         role: parse_indexes(each.active_indexes) for role, each in draft.status.replica_statuses.items()
@@ -103,7 +103,7 @@ def vanished(draft: Draft) -> list[Replica]:
     ]
 
 
-def run_again(draft: Draft, replica: Replica, pod: Pod) -> None:
+def run_again(draft: PlanBuilder, replica: Replica, pod: Pod) -> None:
     """Give the replica a new pod, even if it has succeeded."""
     draft.dismiss(pod)
     counts, role = draft.status.replica_statuses, replica.role.name
@@ -112,7 +112,7 @@ def run_again(draft: Draft, replica: Replica, pod: Pod) -> None:
         draft.update(replica_statuses=counts | {role: replace(counts[role], succeeded_indexes=others)})
 
 
-def converge(draft: Draft) -> None:
+def converge(draft: PlanBuilder) -> None:
     job, observed = draft.job, draft.observed
     replacing = False
     for pod in observed.pods:
@@ -142,7 +142,7 @@ def converge(draft: Draft) -> None:
         draft.enter(RUNNING, f"PyTorchJob {job.name} is running.")
 
 
-def _warn_of_overwritten_policy(draft: Draft) -> None:
+def _warn_of_overwritten_policy(draft: PlanBuilder) -> None:
     for role in draft.job.roles.values():
         if "restartPolicy" in role.pod_spec:
             message = f"The restartPolicy in the {role.name}'s pod template is overwritten by the role's own."

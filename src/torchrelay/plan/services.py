@@ -2,21 +2,21 @@
 
 from collections.abc import Collection
 
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 
 
-def missing(draft: Draft) -> set[str]:
+def missing(draft: PlanBuilder) -> set[str]:
     return set(_wanted(draft)) - {service.name for service in draft.observed.services}
 
 
-def remove_surplus(draft: Draft) -> None:
+def remove_surplus(draft: PlanBuilder) -> None:
     wanted = _wanted(draft)
     for service in draft.observed.services:
         if service.name not in wanted:
             draft.delete(service)
 
 
-def _wanted(draft: Draft) -> Collection[str]:
+def _wanted(draft: PlanBuilder) -> Collection[str]:
     """Supervised ranks meet by address, unless an AIMaster keeps them to KubeDL's ways."""
     job = draft.job
     if draft.site.local or (job.supervised and not job.ai_master):

@@ -9,12 +9,12 @@ from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, SUCCEEDED, WARNING
 from torchrelay.plan import failure
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 
 _MOST_NAMED = 5
 
 
-def conclude(draft: Draft) -> bool:
+def conclude(draft: PlanBuilder) -> bool:
     """Return whether the job's success is certain. It is announced once no Worker is left to wait for."""
     job, counts = draft.job, draft.status.replica_statuses
     if job.kubedl:
@@ -32,7 +32,7 @@ def conclude(draft: Draft) -> bool:
     return True
 
 
-def _awaits_workers(draft: Draft) -> bool:
+def _awaits_workers(draft: PlanBuilder) -> bool:
     """Return whether a Worker may still be writing results, which the job's end would cut short."""
     endings = (
         pod.exit_of(MAIN_CONTAINER)
@@ -48,7 +48,7 @@ def _awaits_workers(draft: Draft) -> bool:
     )
 
 
-def _is_working(draft: Draft, pod: Pod, since: datetime) -> bool:
+def _is_working(draft: PlanBuilder, pod: Pod, since: datetime) -> bool:
     """One that has yet to find its Master, or has been restarted without it, never will."""
     if pod.ended or pod.metadata.deleting or pod.exit_of(MAIN_CONTAINER) or any(pod.troubles()):
         return False
@@ -58,7 +58,7 @@ def _is_working(draft: Draft, pod: Pod, since: datetime) -> bool:
     return waiter is None or waiter.state.terminated is not None
 
 
-def _succeed(draft: Draft) -> None:
+def _succeed(draft: PlanBuilder) -> None:
     counts, message = draft.status.replica_statuses, f"PyTorchJob {draft.job.name} has succeeded."
     done = {role: draft.status.succeeded_indexes(role) for role in counts}
     done_pods = {

@@ -5,12 +5,12 @@ from msgspec.structs import replace
 from torchrelay.model.pod import PENDING, RUNNING, Pod
 from torchrelay.model.status import NORMAL, SUSPENDED, SUSPENDED_WITH
 from torchrelay.plan import conditions
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 
 _MAX_TROUBLE = 400
 
 
-def hold(draft: Draft) -> bool:
+def hold(draft: PlanBuilder) -> bool:
     """Whether the job must stay without pods."""
     job = draft.job
     moment = draft.now.isoformat()
@@ -38,7 +38,7 @@ def hold(draft: Draft) -> bool:
     return False
 
 
-def _trouble(draft: Draft) -> str:
+def _trouble(draft: PlanBuilder) -> str:
     """Say why a pod has not started, since a queue evicts a job for that."""
     for _, pod in draft.members:
         for reason, message in pod.troubles() if pod.phase == PENDING else ():
@@ -46,7 +46,7 @@ def _trouble(draft: Draft) -> str:
     return ""
 
 
-def _still_saving(draft: Draft, role_name: str) -> int:
+def _still_saving(draft: PlanBuilder, role_name: str) -> int:
     """A queue hands the quota on when no pod is active, and a supervised job may use its whole grace."""
     if not (draft.job.supervised and role_name in draft.job.roles):
         return 0
@@ -57,6 +57,6 @@ def _still_saving(draft: Draft, role_name: str) -> int:
     )
 
 
-def is_overdue(draft: Draft, pod: Pod) -> bool:
+def is_overdue(draft: PlanBuilder, pod: Pod) -> bool:
     """A pod on a dead node never ends. Its deletionTimestamp is the end of its grace."""
     return pod.metadata.deletion_timestamp is not None and draft.due(pod.metadata.deletion_timestamp)

@@ -6,7 +6,7 @@ from torchrelay.dialects.kubedl.names import ANNOTATION_TENSORBOARD
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
 from torchrelay.plan import companions
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.kubedl_tensorboard import render_ingress
 from torchrelay.plan.types import CreateTensorBoard, CreateTensorBoardService, PatchService
 
@@ -16,7 +16,7 @@ _NO_INGRESS = (
 )
 
 
-def converge(draft: Draft) -> None:
+def converge(draft: PlanBuilder) -> None:
     """Nothing is made for a finished job, so one that is deleted by hand to free its node stays deleted."""
     job, server = draft.job, draft.tensorboard
     if job.logdir is None or _has_expired(draft):
@@ -43,7 +43,7 @@ def converge(draft: Draft) -> None:
             draft.tell(WARNING, "IngressNotAllowed", _NO_INGRESS)
 
 
-def _close_what_is_not_allowed(draft: Draft) -> None:
+def _close_what_is_not_allowed(draft: PlanBuilder) -> None:
     """Undo what an operator with other flags has opened, for finished jobs too."""
     service = draft.tensorboard_service
     if service and service.spec.type == "NodePort" and not draft.site.tensorboard_node_ports:
@@ -52,7 +52,7 @@ def _close_what_is_not_allowed(draft: Draft) -> None:
         companions.converge(draft, "Ingress", [])
 
 
-def _has_expired(draft: Draft) -> bool:
+def _has_expired(draft: PlanBuilder) -> bool:
     board, finished_at = draft.job.kubedl and draft.job.kubedl.tensorboard, draft.status.finished_at
     if not (
         board

@@ -39,7 +39,7 @@ class Waiter:
 
 
 @dataclass(frozen=True)
-class Site:
+class PlannerConfig:
     """Where the job runs."""
 
     loopback_ports: tuple[int, int] | None = None
@@ -68,7 +68,7 @@ class Site:
         return self.loopback_ports is not None
 
 
-CLUSTER = Site()
+CLUSTER = PlannerConfig()
 
 
 @dataclass(frozen=True)

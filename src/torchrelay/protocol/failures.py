@@ -10,10 +10,10 @@ import re
 import threading
 from dataclasses import replace
 
-from torchrelay.protocol.messages import Ending
+from torchrelay.protocol.messages import RankExit
 from torchrelay.protocol.shared_progress import DIVERGED_TYPE
 
-# The values of `Ending.reason`.
+# The values of `RankExit.reason`.
 DIVERGED = "Diverged"
 DEVICE_FAULT = "DeviceFault"
 PEER_LOST = "PeerLost"
@@ -100,11 +100,11 @@ _LINE_BYTES = 4096
 _FIRST_LINE_CHARACTERS = 140
 
 
-def has_failed(ending: Ending) -> bool:
+def has_failed(ending: RankExit) -> bool:
     return bool(ending.error or ending.signal or ending.exit_code)
 
 
-def is_secondary_failure(ending: Ending) -> bool:
+def is_secondary_failure(ending: RankExit) -> bool:
     return classified(ending).reason in SECONDARY
 
 
@@ -113,7 +113,7 @@ def is_permanent(error: str) -> bool:
     return error.partition(":")[0] in _PERMANENT_TYPES or bool(_WRONG_TENSOR.match(error))
 
 
-def classified(ending: Ending, output: str | None = None) -> Ending:
+def classified(ending: RankExit, output: str | None = None) -> RankExit:
     """Return the ending with its `reason` and `detail`. `output` is a Scanner's text.
 
     An exception speaks for itself, unless all it says is that the process group broke.
@@ -136,7 +136,7 @@ def classified(ending: Ending, output: str | None = None) -> Ending:
     return replace(ending, reason=reason, detail=_with_last_error(line or what, text))
 
 
-def summary(ending: Ending) -> str:
+def summary(ending: RankExit) -> str:
     """Return what a classified ending's error says, with the decisive part early enough to survive a cut."""
     error = _with_last_error(ending.error, ending.error)
     if not ending.detail or ending.detail in error:

@@ -31,7 +31,7 @@ class Hello:
 
 
 @dataclass(frozen=True)
-class Ending:
+class RankExit:
     """A rank that has exited, or has raised an exception and may still be tearing down."""
 
     rank: int
@@ -172,7 +172,7 @@ class Report:
     """Some process of the attempt is left."""
     stopped: bool = False
     """It signalled a rank of the attempt, or never started them."""
-    endings: list[Ending] = field(default_factory=list)
+    endings: list[RankExit] = field(default_factory=list)
     """Ranks that died of the agent's own signal are left out."""
     stacks: list[Stack] | None = None
     """One for each rank that has no ending, for as long as the order asks for them."""

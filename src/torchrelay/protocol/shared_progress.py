@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from torchrelay.protocol.step_timer import STOPWATCH_BYTES, Stopwatch
+from torchrelay.protocol.step_timer import STOPWATCH_BYTES, StepTimer
 
 BOARD_VARIABLE = "TORCHRELAY_BOARD"
 DIVERGED_TYPE = "torchrelay.train.errors.Diverged"
@@ -44,24 +44,24 @@ class Reading(NamedTuple):
     """That of the default process group, in seconds. 0 if it has none."""
 
 
-class Board:
+class SharedProgress:
     """The rank writes and the agent reads. Steps are stored plus one, so that zeroes mean "none yet"."""
 
     def __init__(self, path: str) -> None:
         with Path(path).open("r+b") as file:
             self._memory = mmap.mmap(file.fileno(), 0)
         # An older agent's board has no room for it.
-        self.stopwatch = Stopwatch(
+        self.stopwatch = StepTimer(
             self._memory if len(self._memory) >= _SAVE_FAILURES else bytearray(_SIZE), _STOPWATCH_AT
         )
 
     @classmethod
-    def create(cls, path: str) -> Board:
+    def create(cls, path: str) -> SharedProgress:
         Path(path).write_bytes(bytes(_SIZE))
         return cls(path)
 
     @classmethod
-    def of_this_rank(cls) -> Board | None:
+    def of_this_rank(cls) -> SharedProgress | None:
         """None when no agent is watching."""
         try:
             return cls(os.environ[BOARD_VARIABLE])

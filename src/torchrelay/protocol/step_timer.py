@@ -32,7 +32,7 @@ _PLACES = {name: index * _NUMBER.size for index, name in enumerate(Timing._field
 STOPWATCH_BYTES = _ALL.size
 
 
-class Stopwatch:
+class StepTimer:
     def __init__(self, memory: mmap.mmap | bytearray, offset: int) -> None:
         self._memory, self._offset = memory, offset
         self._step: int | None = None

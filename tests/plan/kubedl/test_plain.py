@@ -206,7 +206,7 @@ def test_tensorboard_reads_what_the_master_does_without_its_gpus_and_goes_after_
     assert (container["volumeMounts"][0]["name"], "gpu" in str(container["resources"])) == ("logs", False)
     assert "127.0.0.1" in container["command"]
     assert not any(isinstance(each, plan.PutCompanion) for each in world.decide().actions)
-    allowed = plan.plan(world.job, plan.Observed(), at(0), plan.Site(tensorboard_ingresses=True))
+    allowed = plan.plan(world.job, plan.Observed(), at(0), plan.PlannerConfig(tensorboard_ingresses=True))
     [ingress] = (each.manifest for each in allowed.actions if isinstance(each, plan.PutCompanion))
     assert (
         ingress["spec"]["rules"][0]["http"]["paths"][0]["path"]

@@ -15,7 +15,7 @@ from torchrelay.model.meta import KeptAnnotations, Meta
 from torchrelay.model.node import device_fault
 from torchrelay.plan.render import render_pod
 from torchrelay.protocol.contact import Contact
-from torchrelay.protocol.messages import Ending, Order, Progress, Report, Stack
+from torchrelay.protocol.messages import Order, Progress, RankExit, Report, Stack
 
 ECHO = "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 ECC = {"error": "RuntimeError: CUDA error: uncorrectable ECC error encountered", "place": "train.py:9"}
@@ -63,7 +63,7 @@ class Agent:
 
     def end(self, rank, now, **how):
         self.running.remove(rank)
-        ending = Ending(rank, **how, after_stop=self.report.stopped)
+        ending = RankExit(rank, **how, after_stop=self.report.stopped)
         self.change(endings=[*self.report.endings, ending])
         if how != {"exit_code": 0} and self.report.progress.ended_at is None:
             self.progress(ended_at=now - self.began_at)
@@ -171,7 +171,7 @@ def _created(manifest):
 class World:
     def __init__(self, manifest, ranks_per_pod=1):
         self.job = _created(manifest)
-        self.site = plan.Site(coordinator=plan.Endpoint("operator", 1, "ab"))
+        self.site = plan.PlannerConfig(coordinator=plan.Endpoint("operator", 1, "ab"))
         self.ranks_per_pod = ranks_per_pod
         self.now = 0
         self.pods = {}

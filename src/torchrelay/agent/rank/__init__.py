@@ -61,7 +61,7 @@ class EarlierAttempts(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """An uncaught exception, in the fields of `Ending` that describe it."""
+    """An uncaught exception, in the fields of `RankExit` that describe it."""
 
     error: str
     place: str = ""

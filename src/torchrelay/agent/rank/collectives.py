@@ -17,14 +17,14 @@ from pathlib import Path
 from typing import Any, Callable
 
 from torchrelay.agent.rank import RankFolder
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 
 _NCCL_RECORDER, _GLOO_RECORDER = "_dump_nccl_trace", "_dump_fr_trace"
 _REQUEST_BYTES = 8192
 
 
 class CollectiveMonitor:
-    def __init__(self, folder: RankFolder, board: Board) -> None:
+    def __init__(self, folder: RankFolder, board: SharedProgress) -> None:
         self._folder = folder
         self._board = board
         self._serving_pid: int | None = None

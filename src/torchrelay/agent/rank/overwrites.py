@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from torchrelay.agent.rank import SET_UP_STEPS, EarlierAttempts, RankFolder
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".bin", ".pkl", ".msgpack")
 _MAGIC = re.compile(rb'PK\x03\x04|\x80[\x02-\x05]|\x89HDF|.{4}\0{4}\{"', re.DOTALL)
@@ -39,7 +39,7 @@ _COARSEST_MTIME_SECONDS = 2
 class OverwriteGuard:
     """Watches one process. Nothing that goes wrong here reaches the script."""
 
-    def __init__(self, folder: RankFolder, board: Board, earlier: EarlierAttempts) -> None:
+    def __init__(self, folder: RankFolder, board: SharedProgress, earlier: EarlierAttempts) -> None:
         self._folder, self._board, self._earlier = folder, board, earlier
         self._is_watching = self._has_resumed = False
         self._may_resume = True

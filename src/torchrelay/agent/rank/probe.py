@@ -25,7 +25,7 @@ from torchrelay.protocol.drill_markers import (
     Step,
     write_mark,
 )
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 from torchrelay.protocol.variables import OUTPUT_VARIABLE, SAFEGUARD_VARIABLE
 
 _WRITERS = (("torch.serialization", "_open_zipfile_writer", 0), ("safetensors.torch", "serialize_file", 1))
@@ -39,7 +39,7 @@ _PLACE_CHARACTERS = 300
 class Probe:
     """Once a fault would be fair, steps come ever more slowly, so that a short script outlasts the drill."""
 
-    def __init__(self, folder: RankFolder, board: Board, first_fault: str) -> None:
+    def __init__(self, folder: RankFolder, board: SharedProgress, first_fault: str) -> None:
         self._folder, self._board, self._first_fault = folder, board, first_fault
         self._saves: _Saves | None = None
         self._rank, self._start = folder.rank, Start(folder.attempt)
@@ -154,7 +154,7 @@ class Probe:
 class _Saves:
     """What is written before the first step is no checkpoint, nor is a file too small for the weights."""
 
-    def __init__(self, board: Board, weights: int, *, reports_its_own: bool) -> None:
+    def __init__(self, board: SharedProgress, weights: int, *, reports_its_own: bool) -> None:
         self._board, self._weights = board, weights
         self._saved_step = board.read().saved_step
         self._trainer = threading.current_thread()

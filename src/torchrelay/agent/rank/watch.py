@@ -23,7 +23,7 @@ from torchrelay.agent.rank import (
 )
 from torchrelay.agent.rank.collectives import CollectiveMonitor
 from torchrelay.agent.rank.shared_memory import Segments
-from torchrelay.protocol.shared_progress import BOARD_VARIABLE, Board
+from torchrelay.protocol.shared_progress import BOARD_VARIABLE, SharedProgress
 from torchrelay.protocol.variables import DRILL_VARIABLE
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Watch:
 
     def __init__(self) -> None:
         self._folder = RankFolder(Path(os.environ[BOARD_VARIABLE]).parent)
-        self._board = Board(os.environ[BOARD_VARIABLE])
+        self._board = SharedProgress(os.environ[BOARD_VARIABLE])
         Segments(self._folder.scratch).record_creations()
         self._is_one_of_many = os.environ.get("WORLD_SIZE", "1") != "1"
         self._rank_pid: int | None = None

@@ -26,14 +26,14 @@ def _judge(rank: int, failure: Any, folder: RankFolder) -> tuple[int, float, Fai
     """Return the kind of failure, its time and its description."""
     # Every rank imports this module, and few get here.
     from torchrelay.protocol import failures
-    from torchrelay.protocol.messages import Ending
+    from torchrelay.protocol.messages import RankExit
 
     with suppress(OSError, ValueError):
         file = folder.exception_of(failure.pid)
         raised = Failure(*json.loads(file.read_bytes()))
         first_line, newline, rest = raised.error.partition("\n")
         described = raised._replace(error=f"{first_line} (in torchrun's rank {rank}){newline}{rest}")
-        reason = failures.classified(Ending(rank, **raised._asdict())).reason
+        reason = failures.classified(RankExit(rank, **raised._asdict())).reason
         kinds = {failures.DIVERGED: _DIVERGED, failures.DEVICE_FAULT: _DEVICE_FAULT, failures.OWN: _EXCEPTION}
         return kinds.get(reason, _SECONDARY), file.stat().st_mtime, described
     # The workers share one stderr, so their peers' errors in it must not be taken for theirs.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from socket import socket
 
     from torchrelay.operator.listener import Key
-    from torchrelay.plan import Site
+    from torchrelay.plan import PlannerConfig
 
 __all__ = ["add_flags", "execute"]
 
@@ -65,13 +65,13 @@ def execute(arguments: Namespace) -> None:
         serve(config, namespace, listener, {*BAD_CONDITIONS, *arguments.bad_node_condition}, settings)
 
 
-def site_of(arguments: Namespace) -> "Site":
+def site_of(arguments: Namespace) -> "PlannerConfig":
     from torchrelay import plan
     from torchrelay.operator.waiter_template import read_waiter_template
 
     file, default = arguments.pytorch_init_container_template_file, plan.CLUSTER
     has_template = file != DEFAULT_TEMPLATE_FILE or os.path.exists(file)  # noqa: PTH110 (pathlib's can raise)
-    return plan.Site(
+    return plan.PlannerConfig(
         gang_scheduler=arguments.gang_scheduler_name,
         network_policies=arguments.network_policies,
         supervised_network_policies=not arguments.no_supervised_network_policies,

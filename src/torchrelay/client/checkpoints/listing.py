@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from torchrelay.client.backend import Place
+from torchrelay.client.backend import Backend
 from torchrelay.client.builder import absolute
 from torchrelay.client.checkpoints import snapshot
 from torchrelay.client.checkpoints.snapshot import Snapshot
@@ -47,7 +47,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True, rename="camel"):
     """What is wrong with its record or its files' sizes. Checksums are verified only by a resume."""
 
 
-def of_job(place: Place, job: JobInfo, notify: Callable[[str], None]) -> list[Checkpoint]:
+def of_job(place: Backend, job: JobInfo, notify: Callable[[str], None]) -> list[Checkpoint]:
     """List what is where the job last saved and, unless that holds its own, in its output."""
     output, saved = as_location(place.output(job.manifest)), saved_directory(job)
     locations = {saved: 0, output: SEARCH_DEPTH}
@@ -78,7 +78,9 @@ def at_location(location: str, owner: str = "") -> list[Checkpoint]:
     return describe(snapshot.read_here(as_location(location), SEARCH_DEPTH), partial(candidates_for, owner))
 
 
-def read_as(place: Place, job: JobInfo, location: str, depth: int, notify: Callable[[str], None]) -> Snapshot:
+def read_as(
+    place: Backend, job: JobInfo, location: str, depth: int, notify: Callable[[str], None]
+) -> Snapshot:
     """Read a path as the job sees it, or a URL."""
     if "://" in location:
         return snapshot.read_here(location, depth)

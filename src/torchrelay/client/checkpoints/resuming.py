@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from torchrelay.client.backend import Place
+from torchrelay.client.backend import Backend
 from torchrelay.client.builder import BuiltJob, absolute
 from torchrelay.client.checkpoints import listing
 from torchrelay.client.checkpoints.listing import Checkpoint, as_location
@@ -39,7 +39,7 @@ class ResumeResolver:
 
     def __init__(
         self,
-        place: Place,
+        place: Backend,
         job: BuiltJob,
         manifest: Manifest,
         get_job: Callable[[str], JobInfo],

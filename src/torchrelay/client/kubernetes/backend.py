@@ -1,4 +1,4 @@
-"""The cluster as a Place. What `list` does not need is imported where it is used."""
+"""The cluster as a Backend. What `list` does not need is imported where it is used."""
 
 import os
 from collections.abc import Callable, Collection, Generator, Sequence
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _UNDO_SECONDS = 5
 
 
-class Cluster:
+class KubernetesBackend:
     def __init__(
         self,
         config: Config,

@@ -1,4 +1,4 @@
-"""This machine as a Place."""
+"""This machine as a Backend."""
 
 import getpass
 import math
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from torchrelay.dialects.arena.arguments import Arguments
 
 
-class Machine:
+class LocalBackend:
     default_namespace = "default"
 
     def __init__(self, api_versions: Collection[str] = NAMES) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from torchrelay.client.backend import LogOptions, Place
+from torchrelay.client.backend import Backend, LogOptions
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.instances import NotStarted, locate
 from torchrelay.model.pod import FAILED
@@ -15,7 +15,7 @@ _SHORTEST_FRAGMENT = 4096
 
 
 class Source(NamedTuple):
-    place: Place
+    place: Backend
     glance: Callable[[], JobInfo]
     """The job and its pods now."""
     watch: Callable[[], Generator[JobInfo, None, None]]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from torchrelay.client.backend import Place, Write
+from torchrelay.client.backend import Backend, Write
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.instances import find_instance
 from torchrelay.client.transfer.destination import Destination
@@ -21,7 +21,12 @@ Notify = Callable[[str], None]
 
 
 def copy_from(
-    place: Place, glance: Callable[[], JobInfo], instance: str | None, path: str, target: str, notify: Notify
+    place: Backend,
+    glance: Callable[[], JobInfo],
+    instance: str | None,
+    path: str,
+    target: str,
+    notify: Notify,
 ) -> Path:
     """`glance` gives the job as it is now."""
     job = glance()

@@ -1,10 +1,10 @@
 """Where KubeDL's policies come in, before and after those that every job has."""
 
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import aimaster, handshake, replacing, scaling, upkeep
 
 
-def prepare(draft: Draft) -> bool:
+def prepare(draft: PlanBuilder) -> bool:
     """For a job that is to run. True if its AIMaster has had pods dismissed."""
     aimaster.oversee(draft)
     if draft.status.finished:
@@ -16,7 +16,7 @@ def prepare(draft: Draft) -> bool:
     return has_dismissed
 
 
-def conclude(draft: Draft) -> None:
+def conclude(draft: PlanBuilder) -> None:
     """For a job in any state."""
     if not (draft.status.finished or draft.job.suspended or draft.site.local):
         upkeep.keep_service(draft)
@@ -27,6 +27,6 @@ def conclude(draft: Draft) -> None:
     upkeep.release_pods(draft)
 
 
-def is_elastic(draft: Draft) -> bool:
+def is_elastic(draft: PlanBuilder) -> bool:
     """On this machine no one reads the annotations, and the job is a supervised one like any other."""
     return bool(draft.job.kubedl and draft.job.kubedl.elastic and not draft.site.local)

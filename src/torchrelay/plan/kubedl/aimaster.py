@@ -7,14 +7,14 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Replica, replica_name
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
 from torchrelay.plan import failure, health, replicas
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import scaling
 from torchrelay.plan.types import CreatePod
 
 _NO_RANK = -1
 
 
-def oversee(draft: Draft) -> None:
+def oversee(draft: PlanBuilder) -> None:
     job, role = draft.job, draft.job.ai_master
     if role is None:
         for pod in draft.ai_masters:
@@ -39,7 +39,7 @@ def oversee(draft: Draft) -> None:
         draft.held_roles.update(job.roles)
 
 
-def obey(draft: Draft) -> bool:
+def obey(draft: PlanBuilder) -> bool:
     """Whether it has pods replaced. None is made until the order is cleared, so no successor is hit."""
     job = draft.job
     if job.ai_master is None:
@@ -65,7 +65,7 @@ def obey(draft: Draft) -> bool:
     return bool(chosen)
 
 
-def _wants_all_restarted(draft: Draft) -> bool:
+def _wants_all_restarted(draft: PlanBuilder) -> bool:
     """While pods are stale, the same annotation opens the scale step instead."""
     job = draft.job
     return bool(
@@ -76,7 +76,7 @@ def _wants_all_restarted(draft: Draft) -> bool:
     )
 
 
-def _listed(draft: Draft) -> dict[str, list[int]] | None:
+def _listed(draft: PlanBuilder) -> dict[str, list[int]] | None:
     try:
         listed = read_json(draft.job.annotations, names.ANNOTATION_RESTART_PODS, dict[str, list[int]])
     except InvalidJob as error:

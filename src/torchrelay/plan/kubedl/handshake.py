@@ -15,25 +15,25 @@ from torchrelay.dialects.kubedl.manifest import generation_patch
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.kubedl import FAILED, IN_PROGRESS, SUCCEEDED, Checkpoint
 from torchrelay.model.status import NORMAL, WARNING
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 
 _REQUESTED = names.ANNOTATION_CHECKPOINT_REQUESTED_VERSION
 _COMPLETED = names.ANNOTATION_CHECKPOINT_COMPLETED_VERSION
 _MAX_CONTEXT = 300
 
 
-def is_open(draft: Draft) -> bool:
+def is_open(draft: PlanBuilder) -> bool:
     checkpoint = draft.status.checkpoint
     return checkpoint is not None and checkpoint.outcome == IN_PROGRESS
 
 
-def is_pending(draft: Draft) -> bool:
+def is_pending(draft: PlanBuilder) -> bool:
     """Until the generation has risen, no other round begins and no pod is restarted."""
     checkpoint = draft.status.checkpoint
     return checkpoint is not None and not checkpoint.published
 
 
-def request(draft: Draft, why: str, attempt: int = 0) -> None:
+def request(draft: PlanBuilder, why: str, attempt: int = 0) -> None:
     """Whatever else happens before the round ends joins it."""
     if not is_pending(draft):
         version = draft.job.metadata.generation
@@ -43,7 +43,7 @@ def request(draft: Draft, why: str, attempt: int = 0) -> None:
         draft.tell(NORMAL, names.CHECKPOINT_START_REASON, f"Checkpoint {version} is requested: {why}.")
 
 
-def close(draft: Draft, outcome: str, detail: str) -> None:
+def close(draft: PlanBuilder, outcome: str, detail: str) -> None:
     checkpoint = draft.status.checkpoint
     if checkpoint is None or not is_open(draft):
         return
@@ -59,13 +59,13 @@ def close(draft: Draft, outcome: str, detail: str) -> None:
         )
 
 
-def observe(draft: Draft) -> None:
+def observe(draft: PlanBuilder) -> None:
     checkpoint = draft.status.checkpoint
     if checkpoint and is_pending(draft) and not is_open(draft) and _is_shown(draft, checkpoint):
         draft.update(checkpoint=replace(checkpoint, published=True))
 
 
-def conclude(draft: Draft) -> None:
+def conclude(draft: PlanBuilder) -> None:
     """End an open round if its time has come, and bring the annotations up to date."""
     if (checkpoint := draft.status.checkpoint) and is_open(draft):
         _close_if_due(draft, checkpoint)
@@ -85,14 +85,14 @@ def conclude(draft: Draft) -> None:
         draft.annotate({_COMPLETED: _text(checkpoint)})
 
 
-def _raise_generation(draft: Draft) -> None:
+def _raise_generation(draft: PlanBuilder) -> None:
     """The mark must change. A manifest that was exported from another job may hold the very next number."""
     role, following = draft.job.chief.role, draft.job.metadata.generation + 1
     mark = role.template.get("metadata", {}).get("annotations", {}).get(names.ANNOTATION_NEXT_GENERATION)
     draft.change_spec(generation_patch(role.key, following + (mark == str(following))))
 
 
-def _close_if_due(draft: Draft, checkpoint: Checkpoint) -> None:
+def _close_if_due(draft: PlanBuilder, checkpoint: Checkpoint) -> None:
     job = draft.job
     answer = _completion(draft) if job.ai_master and _is_shown(draft, checkpoint) else None
     if answer and answer.version == checkpoint.version:
@@ -105,7 +105,7 @@ def _close_if_due(draft: Draft, checkpoint: Checkpoint) -> None:
         close(draft, FAILED, f"{who} did not complete it within {job.save_grace} s; see --save-grace")
 
 
-def _completion(draft: Draft) -> Version | None:
+def _completion(draft: PlanBuilder) -> Version | None:
     try:
         return read_json(draft.job.annotations, _COMPLETED, Version)
     except InvalidJob as error:
@@ -113,7 +113,7 @@ def _completion(draft: Draft) -> Version | None:
         return None
 
 
-def _is_shown(draft: Draft, checkpoint: Checkpoint) -> bool:
+def _is_shown(draft: PlanBuilder, checkpoint: Checkpoint) -> bool:
     """By its meaning, since an AIMaster may write back what it has read in a spelling of its own."""
     try:
         shown = read_json(draft.job.annotations, _REQUESTED, Version)

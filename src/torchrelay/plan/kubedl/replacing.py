@@ -4,11 +4,11 @@ from torchrelay.dialects.kubedl.names import ANNOTATION_IMMEDIATELY_START_WORKER
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import RUNNING, SUCCEEDED, Pod
 from torchrelay.plan import replicas
-from torchrelay.plan.builder import Draft, pod_key
+from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.kubedl import handshake, scaling
 
 
-def advance(draft: Draft) -> None:
+def advance(draft: PlanBuilder) -> None:
     pods = [pod for pod in draft.observed.pods if not draft.is_dismissed(pod)]
     victims = [pod for pod in pods if pod.metadata.deleting]
     surplus = [pod for pod in pods if pod.name not in draft.replicas and pod not in victims]
@@ -34,7 +34,7 @@ def advance(draft: Draft) -> None:
         draft.retained.update(pod_key(pod) for pod in surplus if pod.phase == RUNNING and pod in resized)
 
 
-def _end_vain_waits(draft: Draft) -> None:
+def _end_vain_waits(draft: PlanBuilder) -> None:
     """A Master that has succeeded has no address. A pod that is made from now on does not look for it."""
     if 0 in draft.status.succeeded_indexes(draft.job.chief.role.name):
         for _, pod in draft.members:
@@ -42,7 +42,7 @@ def _end_vain_waits(draft: Draft) -> None:
                 draft.dismiss(pod)
 
 
-def _replace(draft: Draft) -> None:
+def _replace(draft: PlanBuilder) -> None:
     """One that still waits for its Master, and knows the size, loses nothing by staying."""
     reruns_finished = draft.job.annotations.get(ANNOTATION_IMMEDIATELY_START_WORKER) == "true"
     for replica, pod in draft.members:
@@ -57,6 +57,6 @@ def _has_started(pod: Pod) -> bool:
     return pod.phase == RUNNING or bool(main and main.has_started)
 
 
-def _all_have_nodes(draft: Draft) -> bool:
+def _all_have_nodes(draft: PlanBuilder) -> bool:
     """Until the new pods have room, the old ones train on."""
     return sum(bool(pod.spec.node_name) for _, pod in draft.members) == draft.job.size

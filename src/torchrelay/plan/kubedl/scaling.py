@@ -3,35 +3,35 @@
 from torchrelay.dialects.kubedl import names
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import handshake
 from torchrelay.plan.types import MarkPod
 
 _IN_FLIGHT = "inflight"
 
 
-def stale(draft: Draft) -> list[Pod]:
+def stale(draft: PlanBuilder) -> list[Pod]:
     return [pod for _, pod in draft.members if is_stale(draft, pod) and not pod.metadata.deleting]
 
 
-def is_stale(draft: Draft, pod: Pod) -> bool:
+def is_stale(draft: PlanBuilder, pod: Pod) -> bool:
     label = pod.metadata.labels.get(names.GENERATION_LABEL, "")
     return not label.isdecimal() or int(label) < draft.job.metadata.generation
 
 
-def is_resized(draft: Draft, pod: Pod) -> bool:
+def is_resized(draft: PlanBuilder, pod: Pod) -> bool:
     """Any edit makes a pod stale, but only a new size is a reason to stop it."""
     return pod.metadata.annotations.world_size != str(draft.job.size)
 
 
-def is_in_flight(draft: Draft) -> bool:
+def is_in_flight(draft: PlanBuilder) -> bool:
     """Stale pods may be restarted."""
     return draft.job.annotations.get(names.ANNOTATION_SCALE_STATE) == _IN_FLIGHT and not handshake.is_pending(
         draft
     )
 
 
-def is_invited(draft: Draft, *, shrinks: bool) -> bool:
+def is_invited(draft: PlanBuilder, *, shrinks: bool) -> bool:
     """By the AIMaster, which has then seen to a checkpoint itself. A scale-in asks for one even so."""
     annotations = draft.job.annotations
     return annotations.get(names.ANNOTATION_IMMEDIATELY_START_WORKER) == "true" or (
@@ -39,12 +39,12 @@ def is_invited(draft: Draft, *, shrinks: bool) -> bool:
     )
 
 
-def begin(draft: Draft) -> None:
+def begin(draft: PlanBuilder) -> None:
     if not handshake.is_pending(draft):
         draft.annotate({names.ANNOTATION_SCALE_STATE: _IN_FLIGHT})
 
 
-def refresh(draft: Draft, pods: list[Pod]) -> None:
+def refresh(draft: PlanBuilder, pods: list[Pod]) -> None:
     """For pods in which nothing of an older generation runs."""
     job, generation = draft.job, str(draft.job.metadata.generation)
     size = {names.ANNOTATION_WORLD_SIZE: str(job.size)}
@@ -55,7 +55,7 @@ def refresh(draft: Draft, pods: list[Pod]) -> None:
         )
 
 
-def conclude(draft: Draft) -> None:
+def conclude(draft: PlanBuilder) -> None:
     if not is_in_flight(draft) or stale(draft):
         return
     job, generation = draft.job, str(draft.job.metadata.generation)

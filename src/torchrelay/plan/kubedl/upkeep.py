@@ -7,13 +7,13 @@ from torchrelay.model.job import MASTER, WORKER
 from torchrelay.model.pod import RUNNING, Pod
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
 from torchrelay.plan import services
-from torchrelay.plan.builder import Draft
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import handshake, scaling
 from torchrelay.plan.render import render_service
 from torchrelay.plan.types import Action, CreateService, PatchService, ReleasePod
 
 
-def hold_workers(draft: Draft) -> None:
+def hold_workers(draft: PlanBuilder) -> None:
     """Until their Master runs or has ended."""
     job = draft.job
     if not (job.starts_in_order and MASTER in job.roles):
@@ -23,7 +23,7 @@ def hold_workers(draft: Draft) -> None:
         draft.held_roles.add(WORKER)
 
 
-def keep_service(draft: Draft) -> None:
+def keep_service(draft: PlanBuilder) -> None:
     """An elastic job's follows the Master's generation, and leaves that Master only for a new size."""
     job = draft.job
     if job.supervised:
@@ -43,7 +43,7 @@ def keep_service(draft: Draft) -> None:
             draft.tell(NORMAL, "RefreshServiceSucceed", message)
 
 
-def record_model(draft: Draft) -> None:
+def record_model(draft: PlanBuilder) -> None:
     features = draft.job.kubedl
     if not (features and features.has_model):
         return
@@ -62,7 +62,7 @@ def record_model(draft: Draft) -> None:
         draft.update(model_output_node=master.spec.node_name)
 
 
-def release_pods(draft: Draft) -> None:
+def release_pods(draft: PlanBuilder) -> None:
     """A pod is held only while a checkpoint is being taken, and a finished job needs no operator to go."""
     if not handshake.is_open(draft):
         pods = (pod for pod in draft.observed.pods if draft.status.finished or draft.is_deleted(pod))
@@ -73,5 +73,5 @@ def releases(pods: Iterable[Pod]) -> list[Action]:
     return [ReleasePod(pod) for pod in pods if FINALIZER in pod.metadata.finalizers]
 
 
-def _chief(draft: Draft) -> Pod | None:
+def _chief(draft: PlanBuilder) -> Pod | None:
     return next((pod for replica, pod in draft.members[:1] if replica.rank == 0), None)

@@ -11,7 +11,7 @@ from torchrelay.model.job import POD_GROUP_LABEL, Job, Role
 from torchrelay.model.meta import Manifest
 from torchrelay.model.quantity import format_quantity, parse_quantity
 from torchrelay.plan.render.owned import owned_object
-from torchrelay.plan.types import Site
+from torchrelay.plan.types import PlannerConfig
 
 KIND = "PodGroup"
 VOLCANO = "volcano"
@@ -44,7 +44,7 @@ def gangs(job: Job) -> list[Gang]:
 
 
 def render_pod_group(
-    job: Job, site: Site, gang: Gang, present_queue: str | None, placed: Sequence[Role]
+    job: Job, site: PlannerConfig, gang: Gang, present_queue: str | None, placed: Sequence[Role]
 ) -> Manifest:
     """`placed` has the role of each pod whose requests are left out of `minResources`."""
     policy = job.policy.scheduling_policy
@@ -70,7 +70,7 @@ def render_pod_group(
     return group
 
 
-def enlist(job: Job, site: Site, role: Role, pod: Manifest) -> None:
+def enlist(job: Job, site: PlannerConfig, role: Role, pod: Manifest) -> None:
     """Changes `pod`, which has its own metadata and spec."""
     name = next(
         (gang.name for gang in gangs(job) if any(each.name == role.name for each in gang.roles)), None

@@ -5,14 +5,14 @@ from torchrelay.dialects.hardening import ISTIO_INJECT, NON_ROOT_ID
 from torchrelay.dialects.kubedl import additions
 from torchrelay.model.job import Role
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.types import Site
+from torchrelay.plan.types import PlannerConfig
 
 SYNC_CONTAINERS = (SYNC_CONTAINER, additions.SYNC_CONTAINER)
 
 _REQUESTS = {"cpu": "100m", "memory": "64Mi"}
 
 
-def as_helper(container: Manifest, role: Role, site: Site) -> Manifest:
+def as_helper(container: Manifest, role: Role, site: PlannerConfig) -> Manifest:
     """Return the container with the trainer's security context and with requests, unless it has its own."""
     resources = container.get("resources", {})
     # A limit is its own request by default.
@@ -50,7 +50,7 @@ def with_temporary_folder(spec: Manifest) -> Manifest:
     return spec | {"containers": [first, *others], "volumes": volumes}
 
 
-def _inherited_context(role: Role, site: Site) -> Manifest:
+def _inherited_context(role: Role, site: PlannerConfig) -> Manifest:
     """The trainer's restrictions and user, but none of its privileges."""
     context = dict(role.main_container.get("securityContext", {}))
     context.pop("privileged", None)

@@ -9,12 +9,12 @@ from torchrelay.dialects.kubeflow.names import PORT_NAME
 from torchrelay.model.job import GPU, WORKER, Job, Replica, Role
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.render.owned import LOOPBACK, main_ports, waiter_container
-from torchrelay.plan.types import Site
+from torchrelay.plan.types import PlannerConfig
 
 _PER_ATTEMPT = re.compile(r"\$\$|(\$\((?:WORLD_SIZE|RANK|MASTER_ADDR|MASTER_PORT)\))")
 
 
-def complete(job: Job, replica: Replica, site: Site, pod: Manifest) -> None:
+def complete(job: Job, replica: Replica, site: PlannerConfig, pod: Manifest) -> None:
     """Changes `pod`, which has its own metadata and spec."""
     assert job.kubedl
     role, metadata, spec = replica.role, pod["metadata"], pod["spec"]
@@ -49,7 +49,7 @@ def has_handshake(job: Job) -> bool:
     return bool(job.kubedl and job.kubedl.elastic and (job.ai_master or job.supervised))
 
 
-def master_address(job: Job, replica: Replica, site: Site) -> Address:
+def master_address(job: Job, replica: Replica, site: PlannerConfig) -> Address:
     """Where `replica` finds rank 0's store."""
     if site.loopback_ports:
         return Address(LOOPBACK, site.loopback_ports[0])
@@ -59,7 +59,7 @@ def master_address(job: Job, replica: Replica, site: Site) -> Address:
     return Address("localhost", _host_port(job, replica, site) or address.port)
 
 
-def _host_port(job: Job, replica: Replica, site: Site) -> int | None:
+def _host_port(job: Job, replica: Replica, site: PlannerConfig) -> int | None:
     """Each of a job's pods has its own. They change after a failure, which a taken port may have caused."""
     if site.local or not (job.kubedl and job.kubedl.host_network):
         return None
@@ -67,7 +67,7 @@ def _host_port(job: Job, replica: Replica, site: Site) -> int | None:
     return site.host_ports[(first + replica.rank) % len(site.host_ports)]
 
 
-def _container(job: Job, replica: Replica, site: Site, container: Manifest) -> Manifest:
+def _container(job: Job, replica: Replica, site: PlannerConfig, container: Manifest) -> Manifest:
     is_main = container is replica.role.main_container
     container = {"terminationMessagePolicy": "FallbackToLogsOnError"} | container
     container["env"] = [*container.get("env", ()), *_environment(job, replica, site)]
@@ -87,7 +87,7 @@ def _container(job: Job, replica: Replica, site: Site, container: Manifest) -> M
     return container
 
 
-def _environment(job: Job, replica: Replica, site: Site) -> list[Manifest]:
+def _environment(job: Job, replica: Replica, site: PlannerConfig) -> list[Manifest]:
     is_ranked = replica.role.name in job.roles
     size: Manifest = {"name": "WORLD_SIZE", "value": str(job.size)}
     if job.kubedl and job.kubedl.elastic and is_ranked:
@@ -125,7 +125,7 @@ def _warmup(role: Role) -> Manifest:
     return container
 
 
-def _master_waiter(job: Job, site: Site) -> Manifest:
+def _master_waiter(job: Job, site: PlannerConfig) -> Manifest:
     """A headless name resolves once the Master runs. A ClusterIP's always does, so there the port is tried.
 
     Not under agents, whose store opens only when all Workers are there.

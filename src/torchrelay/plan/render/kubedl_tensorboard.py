@@ -13,7 +13,7 @@ from torchrelay.plan.render.helpers import (
     with_temporary_folder,
 )
 from torchrelay.plan.render.owned import LOOPBACK, owned_metadata, owned_object
-from torchrelay.plan.types import Site
+from torchrelay.plan.types import PlannerConfig
 
 PORT = 6006
 MEMORY = ("256Mi", "4Gi")
@@ -30,7 +30,7 @@ _OF_THE_POD = (
 _OF_THE_CONTAINER = ("env", "envFrom", "volumeMounts", "workingDir", "imagePullPolicy")
 
 
-def render_pod(job: Job, site: Site) -> Manifest:
+def render_pod(job: Job, site: PlannerConfig) -> Manifest:
     """It can read what the Master can, but asks for none of its hardware."""
     role, board = job.chief.role, job.kubedl and job.kubedl.tensorboard
     main = role.main_container

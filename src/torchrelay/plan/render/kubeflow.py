@@ -8,7 +8,7 @@ from torchrelay.dialects.kubeflow.names import WAITER_NAME
 from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER, Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.render.owned import LOOPBACK, main_ports, waiter_container
-from torchrelay.plan.types import Site, Waiter
+from torchrelay.plan.types import PlannerConfig, Waiter
 
 _WAITER_SCRIPT = """\
 for try in $(seq {tries}); do
@@ -20,7 +20,7 @@ exit 1
 """
 
 
-def complete(job: Job, replica: Replica, site: Site, pod: Manifest) -> None:
+def complete(job: Job, replica: Replica, site: PlannerConfig, pod: Manifest) -> None:
     """Changes `pod`, which has its own metadata and spec."""
     spec = pod["spec"]
     spec["containers"] = [_container(job, replica, site, each) for each in spec["containers"]]
@@ -31,7 +31,7 @@ def complete(job: Job, replica: Replica, site: Site, pod: Manifest) -> None:
         spec["initContainers"] = [*own, *(each for each in waiters if each.get("name") not in taken)]
 
 
-def _addresses(job: Job, site: Site) -> tuple[Address, Address]:
+def _addresses(job: Job, site: PlannerConfig) -> tuple[Address, Address]:
     """Where rank 0's store listens, and where an elastic job meets."""
     if site.loopback_ports:
         store_port, rendezvous_port = site.loopback_ports
@@ -40,7 +40,7 @@ def _addresses(job: Job, site: Site) -> tuple[Address, Address]:
     return service_address(job, chief_role), service_address(job, job.roles.get(WORKER, chief_role))
 
 
-def _container(job: Job, replica: Replica, site: Site, container: Manifest) -> Manifest:
+def _container(job: Job, replica: Replica, site: PlannerConfig, container: Manifest) -> Manifest:
     if container["name"] == MAIN_CONTAINER:
         container = container | {"ports": main_ports(replica.role)}
     if job.supervised:

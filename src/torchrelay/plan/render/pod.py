@@ -12,14 +12,14 @@ from torchrelay.plan.render.owned import LOOPBACK, owned_metadata
 from torchrelay.plan.render.secrets import naming_its_secrets
 from torchrelay.plan.render.supervised import supervised_spec, supervision_labels
 from torchrelay.plan.restarts import pod_restart_policy
-from torchrelay.plan.types import CLUSTER, NO_BANS, NodeBans, Site
+from torchrelay.plan.types import CLUSTER, NO_BANS, NodeBans, PlannerConfig
 from torchrelay.protocol.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
 
 __all__ = ["LOOPBACK", "render_pod"]
 
 
 def render_pod(
-    job: Job, replica: Replica, site: Site = CLUSTER, name: str = "", bans: NodeBans = NO_BANS
+    job: Job, replica: Replica, site: PlannerConfig = CLUSTER, name: str = "", bans: NodeBans = NO_BANS
 ) -> Manifest:
     role = replica.role
     has_agent = job.supervised and role.name in job.roles

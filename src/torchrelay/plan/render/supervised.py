@@ -15,7 +15,7 @@ from torchrelay.model.supervision import Supervision
 from torchrelay.plan.devices import trainer_devices
 from torchrelay.plan.render.log_mirror import log_location, mirrors_logs
 from torchrelay.plan.render.owned import owned_metadata
-from torchrelay.plan.types import Endpoint, Site
+from torchrelay.plan.types import Endpoint, PlannerConfig
 from torchrelay.protocol import launch
 
 COORDINATOR_LABEL = "torchrelay/coordinator"
@@ -41,17 +41,17 @@ def _mark(coordinator: Endpoint) -> str:
     return format(crc32(f"{coordinator}/{coordinator.fingerprint}".encode()), "08x")
 
 
-def coordinator_mark(site: Site) -> str:
+def coordinator_mark(site: PlannerConfig) -> str:
     """Differs if a pod that was made for `site` could not reach the coordinator that is there now."""
     return _mark(site.coordinator)
 
 
-def supervision_labels(job: Job, site: Site) -> dict[str, str]:
+def supervision_labels(job: Job, site: PlannerConfig) -> dict[str, str]:
     return {COORDINATOR_LABEL: coordinator_mark(site), ROUND_LABEL: str(_state(job).pod_round)}
 
 
 def agent_settings(
-    job: Job, site: Site, *, scratch: str, gpus: int | None, cores: int = 0
+    job: Job, site: PlannerConfig, *, scratch: str, gpus: int | None, cores: int = 0
 ) -> launch.Settings:
     return launch.Settings(
         job_uid=job.metadata.uid,
@@ -83,7 +83,7 @@ def agent_volume(job: Job) -> Manifest:
     return {"name": "torchrelay-agent", "secret": {"secretName": _secret_name(job, _state(job).credential)}}
 
 
-def supervised_spec(job: Job, role: Role, site: Site, spec: Manifest) -> Manifest:
+def supervised_spec(job: Job, role: Role, site: PlannerConfig, spec: Manifest) -> Manifest:
     """For a cluster. The user's words stay in the container's spec, so the kubelet still expands them."""
     main = next(each for each in spec["containers"] if each["name"] == MAIN_CONTAINER)
     mounts = main.get("volumeMounts", [])

@@ -19,14 +19,14 @@ from torchrelay.plan.render.kubedl_tensorboard import MEMORY, PORT
 from torchrelay.plan.render.log_mirror import log_location, mirrors_logs
 from torchrelay.plan.render.owned import LOOPBACK, owned_metadata
 from torchrelay.plan.render.supervised import AGENT_FOLDER, agent_command, agent_volume
-from torchrelay.plan.types import CLUSTER, Site
+from torchrelay.plan.types import CLUSTER, PlannerConfig
 from torchrelay.protocol.launch import LOG_RECEIVER_PORT
 
 DEFAULT_IMAGE = "docker.io/tensorflow/tensorflow:2.19.0"
 _INHERITED = ("priorityClassName", "tolerations", "imagePullSecrets", "securityContext")
 
 
-def render_tensorboard(job: Job, site: Site = CLUSTER) -> Manifest:
+def render_tensorboard(job: Job, site: PlannerConfig = CLUSTER) -> Manifest:
     """Unless it is sent the logs, it runs on the chief's node, to share a host folder or a claim."""
     if job.kubedl:
         return kubedl_tensorboard.render_pod(job, site)
@@ -76,7 +76,7 @@ def render_tensorboard(job: Job, site: Site = CLUSTER) -> Manifest:
     }
 
 
-def render_tensorboard_service(job: Job, site: Site = CLUSTER) -> Manifest:
+def render_tensorboard_service(job: Job, site: PlannerConfig = CLUSTER) -> Manifest:
     if job.kubedl:
         return kubedl_tensorboard.render_service(job)
     numbers = {"tensorboard": PORT} | ({"log-receiver": LOG_RECEIVER_PORT} if mirrors_logs(job) else {})

@@ -6,13 +6,13 @@ from torchrelay.model.supervision import Cause
 from torchrelay.plan.restarts import FIRST_SIGNAL_CODE
 from torchrelay.plan.supervised.causes import of_rank, one_line
 from torchrelay.protocol import failures
-from torchrelay.protocol.messages import Ending
+from torchrelay.protocol.messages import RankExit
 from torchrelay.protocol.shared_progress import DIVERGED_TYPE
 
 _KILLED_CODE = FIRST_SIGNAL_CODE + 9
 
 
-def describe(ending: Ending) -> tuple[str, str]:
+def describe(ending: RankExit) -> tuple[str, str]:
     """Return the kind of cause that it would be, and what the rank did."""
     ending = failures.classified(ending)
     error, signal = one_line(failures.summary(ending)), one_line(ending.signal)
@@ -35,7 +35,7 @@ def describe(ending: Ending) -> tuple[str, str]:
     return kind, what
 
 
-def explain(ending: Ending, pod: Pod | None) -> Cause:
+def explain(ending: RankExit, pod: Pod | None) -> Cause:
     """Return the cause for an ending that has failed."""
     ending = failures.classified(ending)
     signal = one_line(ending.signal)
@@ -54,11 +54,11 @@ def explain(ending: Ending, pod: Pod | None) -> Cause:
     )
 
 
-def explain_early_exit(ending: Ending, pod: Pod | None) -> Cause:
+def explain_early_exit(ending: RankExit, pod: Pod | None) -> Cause:
     return of_rank(kinds.EXIT, ending.rank, pod, "exited with code 0 while its peers needed it", exit_code=0)
 
 
-def explain_timeout(timeouts: list[Ending], world_size: int) -> Cause:
+def explain_timeout(timeouts: list[RankExit], world_size: int) -> Cause:
     """Return the cause for an attempt in which these ranks timed out, and none has a failure of its own.
 
     The first to time out closes its connections, so the others may report that instead.

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from torchrelay.model.indexes import parse_indexes
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Attempt, Supervision
-from torchrelay.plan.builder import Draft, pod_key, uid_key
+from torchrelay.plan.builder import PlanBuilder, pod_key, uid_key
 from torchrelay.protocol import failures
 from torchrelay.protocol.contact import Contact
-from torchrelay.protocol.messages import Ending, Report
+from torchrelay.protocol.messages import RankExit, Report
 
 _UNBEGUN = Supervision()
 _SILENT_NODE = timedelta(seconds=30)
@@ -33,7 +33,7 @@ class Member(NamedTuple):
     """What its agent last said of this attempt, even if its pod has gone since."""
 
     @property
-    def endings(self) -> list[Ending]:
+    def endings(self) -> list[RankExit]:
         given = self.report.endings if self.report else []
         return given and [failures.classified(each) for each in given if each.rank in self.ranks]
 
@@ -50,7 +50,7 @@ class Member(NamedTuple):
 
 
 class Group:
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: PlanBuilder) -> None:
         self.draft = draft
         self.job = draft.job
         self.options = draft.job.options

@@ -12,7 +12,7 @@ from typing import Iterator
 
 import torch.distributed as dist
 
-from torchrelay.protocol.shared_progress import Board
+from torchrelay.protocol.shared_progress import SharedProgress
 from torchrelay.train.runtime.arguments import seconds
 from torchrelay.train.storage.urls import public
 
@@ -24,9 +24,9 @@ _storage_is_away = threading.Event()
 
 
 @lru_cache(maxsize=1)
-def _board(process: int) -> Board | None:
+def _board(process: int) -> SharedProgress | None:
     """Keyed by process, so that a fork looks for its own."""
-    return Board.of_this_rank()
+    return SharedProgress.of_this_rank()
 
 
 def progress(step: int) -> None:
