@@ -27,7 +27,7 @@ from benchmarks.steps import show
 from tests.lab import GATEWAY
 from tests.supervised.training import supervised
 from tests.support import manifests, until
-from tests.support.places import api_path
+from tests.support.backends import api_path
 from tests.support.replicas import Replica
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.resources import MERGE_PATCH, PODS
@@ -219,10 +219,10 @@ def main(size):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with control_plane() as plane, plane.namespace() as namespace:
         flags = [f"--namespace={namespace}", "--leader-elect", "--key-secret=key", "--loglevel=warn"]
-        with Replica(plane.place.folder / "first.log", *flags) as leader:
+        with Replica(plane.backend.folder / "first.log", *flags) as leader:
             leader.until_ready()
             until(lambda: leader.leads, "the first replica to lead")
-            with Replica(plane.place.folder / "second.log", *flags) as standby:
+            with Replica(plane.backend.folder / "second.log", *flags) as standby:
                 standby.until_ready()
                 with closing(Fleet(create_job(plane, namespace, size))) as fleet:
                     fleet.connect([leader.port])

@@ -19,7 +19,7 @@ import aiohttp
 
 from tests.lab import Cluster
 from tests.support import manifests, until
-from tests.support.places import ClusterPlace, OperatorProcess, api_path, run_cli
+from tests.support.backends import ClusterFixture, OperatorProcess, api_path, run_cli
 from torchrelay.kube import Api, find_config
 
 CONCURRENCY = 32
@@ -43,14 +43,14 @@ class ControlPlane:
     def __init__(self, lab, folder, *, is_shared):
         self.lab = lab
         self.is_shared = is_shared
-        self.place = ClusterPlace(lab, folder, exclusive=False)
-        self.kubeconfig = self.place.write_kubeconfig(folder / "kubeconfig")
+        self.backend = ClusterFixture(lab, folder, exclusive=False)
+        self.kubeconfig = self.backend.write_kubeconfig(folder / "kubeconfig")
         self.api = Api(find_config(str(self.kubeconfig)))
         """For looking on. It keeps its connection, as a handshake costs the server as much as a pod."""
 
     @contextmanager
     def namespace(self):
-        name = self.place.create_namespace()
+        name = self.backend.create_namespace()
         try:
             yield name
         finally:
@@ -66,7 +66,7 @@ class ControlPlane:
     @contextmanager
     def operator(self, namespace):
         """One that has filled its caches. On a cluster of our own it sees all namespaces."""
-        log = self.place.folder / f"operator-{time.time_ns()}.log"
+        log = self.backend.folder / f"operator-{time.time_ns()}.log"
         scope = [f"--namespace={namespace}"] if self.is_shared else []
         operator = Operator(log, *scope)
         operator.start()
@@ -159,4 +159,4 @@ def control_plane():
         try:
             yield plane
         finally:
-            lab.request("DELETE", f"{api_path('namespaces')}/{plane.place.namespace}")
+            lab.request("DELETE", f"{api_path('namespaces')}/{plane.backend.namespace}")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from benchmarks.control_plane import CONCURRENCY, control_plane, job
 from tests.supervised.training import supervised
-from tests.support.places import api_path
+from tests.support.backends import api_path
 from torchrelay.dialects import manifests
 from torchrelay.dialects.kubeflow.names import JOB_LABEL
 from torchrelay.plan import render

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.lab import why_unavailable
+from tests.support.backends import ClusterFixture, LocalFixture, OperatorProcess, run_cli
 from tests.support.deployed import DeployedOperator
-from tests.support.places import ClusterPlace, LocalPlace, OperatorProcess, run_cli
 from tests.support.sharing import SHARED_LAB, is_exclusive
 from torchrelay.dialects.arena.sync import GIT_IMAGE, RSYNC_IMAGE
 from torchrelay.plan.render.tensorboard import DEFAULT_IMAGE as TENSORBOARD_IMAGE
@@ -66,14 +66,14 @@ def lab(pytestconfig):
 def idle_cluster(lab, request, monkeypatch):
     """A namespace of its own, with no operator running. Only an exclusive test's operators see any other."""
     with lab.network(), tempfile.TemporaryDirectory(prefix="torchrelay-") as folder:
-        place = ClusterPlace(lab, Path(folder), exclusive=is_exclusive(request.node))
-        monkeypatch.setenv("KUBECONFIG", str(place.write_kubeconfig(Path(folder, ".kubeconfig"))))
-        if not place.exclusive:
-            monkeypatch.setenv("KUBEFLOW_NAMESPACE", place.namespace)
+        backend = ClusterFixture(lab, Path(folder), exclusive=is_exclusive(request.node))
+        monkeypatch.setenv("KUBECONFIG", str(backend.write_kubeconfig(Path(folder, ".kubeconfig"))))
+        if not backend.exclusive:
+            monkeypatch.setenv("KUBEFLOW_NAMESPACE", backend.namespace)
         try:
-            yield place
+            yield backend
         finally:
-            place.clean_up()
+            backend.clean_up()
 
 
 @pytest.fixture
@@ -90,11 +90,11 @@ def cluster(idle_cluster, tmp_path, pytestconfig):
 def local(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHRELAY_LOCAL", "1")
     monkeypatch.chdir(tmp_path)
-    place = LocalPlace(tmp_path)
-    yield place
-    place.clean_up()
+    backend = LocalFixture(tmp_path)
+    yield backend
+    backend.clean_up()
 
 
 @pytest.fixture(params=["local", "cluster"])
-def place(request):
+def backend(request):
     return request.getfixturevalue(request.param)

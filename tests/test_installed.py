@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import CHECKOUT, DIGITS
-from tests.support.places import run_cli
+from tests.support.backends import run_cli
 from tests.support.training import assert_trained
 
 # Taken before the tests' own isolation: pip needs the user's settings and proxies.

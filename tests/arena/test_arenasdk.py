@@ -18,9 +18,9 @@ PYTORCH = TrainingJobType.PytorchTrainingJob
 
 
 @pytest.mark.exclusive  # Counts the nodes.
-def test_it_submits_gets_streams_logs_and_deletes(place, monkeypatch, tmp_path):
+def test_it_submits_gets_streams_logs_and_deletes(backend, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    arena = ArenaClient(os.environ.get("KUBECONFIG", ""), place.namespace, "info", "arena-system")
+    arena = ArenaClient(os.environ.get("KUBECONFIG", ""), backend.namespace, "info", "arena-system")
     training = arena.training()
     job = (
         PytorchJobBuilder()
@@ -28,9 +28,11 @@ def test_it_submits_gets_streams_logs_and_deletes(place, monkeypatch, tmp_path):
         .with_image(BASE_IMAGE)
         .with_workers(2)
         .with_envs({"WORD": "hello"})
-        .with_data_dirs({str(place.folder): str(place.folder)})
+        .with_data_dirs({str(backend.folder): str(backend.folder)})
         .with_clean_task_policy("None")
-        .with_command(f"'echo $WORD $RANK; until test -e {place.folder}/end; do sleep 0.05; done; echo end'")
+        .with_command(
+            f"'echo $WORD $RANK; until test -e {backend.folder}/end; do sleep 0.05; done; echo end'"
+        )
         .build()
     )
     assert training.get("train", PYTORCH) is None
@@ -42,12 +44,12 @@ def test_it_submits_gets_streams_logs_and_deletes(place, monkeypatch, tmp_path):
     until(lambda: training.get("train", PYTORCH).get_status() == TrainingJobStatus.TrainingJobRunning)
     info = training.get("train", PYTORCH)
     assert (info.get_type(), info.get_chief_name()) == (PYTORCH, "train-master-0")
-    place.open_gate("end")
+    backend.open_gate("end")
     with (tmp_path / "log").open("w") as log:
         info.get_instances()[1].get_logs(LoggerBuilder().with_follow().with_tail(10).with_accepter(log))
     assert (tmp_path / "log").read_text() == "hello 1\nend\n"
     nodes = arena.nodes().all()
-    assert len(nodes.get_normal_nodes()) == len(place.client.nodes())
+    assert len(nodes.get_normal_nodes()) == len(backend.client.nodes())
 
     training.delete("train", PYTORCH)
     assert training.get("train", PYTORCH) is None

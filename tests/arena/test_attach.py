@@ -5,14 +5,14 @@ import termios
 import pexpect
 import pytest
 
-from tests.support.places import ARENA
+from tests.support.backends import ARENA
 
 
 @pytest.fixture
-def running(place):
-    place.submit("--workers=2", "-e", "GREETING=hello", "trap exit TERM; sleep 600 & wait")
-    place.until_pods({"master-0": "Running", "worker-0": "Running"})
-    return place
+def running(backend):
+    backend.submit("--workers=2", "-e", "GREETING=hello", "trap exit TERM; sleep 600 & wait")
+    backend.until_pods({"master-0": "Running", "worker-0": "Running"})
+    return backend
 
 
 def test_a_terminal_has_its_size_follows_resizes_and_passes_ctrl_c(running):

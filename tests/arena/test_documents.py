@@ -13,7 +13,7 @@ import pytest
 from tests.arena.servers import commit, git_daemon
 from tests.lab import BASE_IMAGE
 from tests.support import DIGITS, until, upstream_file
-from tests.support.places import api_path
+from tests.support.backends import api_path
 from tests.support.training import assert_trained
 from torchrelay import Client, LogOptions, PyTorchJobBuilder
 

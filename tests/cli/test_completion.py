@@ -7,7 +7,7 @@ from pathlib import Path
 import pexpect
 import pytest
 
-from tests.support.places import ARENA
+from tests.support.backends import ARENA
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")

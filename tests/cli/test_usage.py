@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from tests.support.places import TORCHRELAY, refusal, run_cli
+from tests.support.backends import TORCHRELAY, refusal, run_cli
 from torchrelay.cli.output import print_table
 from torchrelay.cli.parser import COMMANDS
 

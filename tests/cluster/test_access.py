@@ -8,8 +8,8 @@ import pytest
 
 from tests.lab import BASE_IMAGE
 from tests.support import until
+from tests.support.backends import refusal
 from tests.support.manifests import job, role
-from tests.support.places import refusal
 from torchrelay.install.rbac import TO_EDIT
 
 

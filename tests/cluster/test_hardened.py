@@ -10,9 +10,9 @@ from tests.lab import BASE_IMAGE
 from tests.projects.conftest import Project
 from tests.projects.test_requirements import OFFLINE, build_wheel
 from tests.support import until
+from tests.support.backends import OperatorProcess, refusal
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, role
-from tests.support.places import OperatorProcess, refusal
 from tests.support.tensorboard import WRITE_SCALARS, forwarded_tensorboard, scalars
 from torchrelay.install.objects import render
 from torchrelay.install.settings import Settings

@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from tests.support import until
+from tests.support.backends import OperatorProcess
 from tests.support.manifests import job, role
-from tests.support.places import OperatorProcess
 
 
 def kubectl_apply(cluster, manifest):

@@ -9,8 +9,8 @@ from collections import Counter
 import pytest
 
 from tests.support import until
+from tests.support.backends import OperatorProcess
 from tests.support.manifests import job
-from tests.support.places import OperatorProcess
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.resources import PODS
 

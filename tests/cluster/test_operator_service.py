@@ -17,8 +17,8 @@ import yaml
 from tests.lab import GATEWAY
 from tests.supervised.training import supervised
 from tests.support import CHECKOUT, until
+from tests.support.backends import OperatorProcess, api_path, refusal
 from tests.support.manifests import job, role
-from tests.support.places import OperatorProcess, api_path, refusal
 from tests.support.replicas import Replica
 from torchrelay.install.alerts import alert_groups
 from torchrelay.kube import Api, find_config

@@ -13,7 +13,7 @@ import yaml
 
 from tests.lab import BASE_IMAGE
 from tests.support import until
-from tests.support.places import TORCHRELAY
+from tests.support.backends import TORCHRELAY
 from torchrelay.cli.main import main
 from torchrelay.kube import Api
 

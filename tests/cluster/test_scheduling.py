@@ -4,8 +4,8 @@ import pytest
 
 from tests.cluster import pod_groups
 from tests.support import until
+from tests.support.backends import OperatorProcess, api_path
 from tests.support.manifests import job, role
-from tests.support.places import OperatorProcess, api_path
 from torchrelay.model.patch import merge_patch
 
 POLICY = {"queue": "research", "priorityClass": "high", "scheduleTimeoutSeconds": 30}

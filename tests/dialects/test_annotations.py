@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.support.backends import refusal
 from tests.support.manifests import job, role
-from tests.support.places import refusal
 from torchrelay.client.local.backend import LocalBackend
 from torchrelay.dialects.annotations import KNOWN, check_annotations
 from torchrelay.model.errors import InvalidJob

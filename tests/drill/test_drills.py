@@ -13,7 +13,7 @@ from msgspec import convert
 from tests.frameworks.models import write_tiny_gpt2
 from tests.lab import BASE_IMAGE
 from tests.support import CHECKOUT, until
-from tests.support.places import TORCHRELAY, refusal
+from tests.support.backends import TORCHRELAY, refusal
 from torchrelay.cli.commands.drill import show
 from torchrelay.drill.report import Report
 from torchrelay.model.history import Times
@@ -26,36 +26,36 @@ soak = pytest.mark.soak
 def project(tmp_path, monkeypatch):
     """Enters a folder with the scripts, whose defaults give a place's jobs an image and an output."""
 
-    def enter(place, *more_defaults):
+    def enter(backend, *more_defaults):
         folder = tmp_path / "project"
         shutil.copytree(CHECKOUT / "examples", folder / "examples", ignore=shutil.ignore_patterns("*.pyc"))
         for script in ("plain.py", "reader.py", "sharded.py"):
             shutil.copy(Path(__file__).with_name(script), folder)
-        defaults = ["[tool.torchrelay]", f'output = "{place.folder}/outputs"', *more_defaults]
-        if hasattr(place, "lab"):
-            defaults += [f'image = "{BASE_IMAGE}"', f'data-dir = ["{place.folder}"]']
+        defaults = ["[tool.torchrelay]", f'output = "{backend.folder}/outputs"', *more_defaults]
+        if hasattr(backend, "lab"):
+            defaults += [f'image = "{BASE_IMAGE}"', f'data-dir = ["{backend.folder}"]']
         (folder / "pyproject.toml").write_text("\n".join(defaults))
         monkeypatch.chdir(folder)
 
     return enter
 
 
-def drill(place, *arguments, code=0):
-    return json.loads(place.cli("drill", "-o", "json", *arguments, code=code).stdout)
+def drill(backend, *arguments, code=0):
+    return json.loads(backend.cli("drill", "-o", "json", *arguments, code=code).stdout)
 
 
 def outcomes(report):
     return [(each["fault"], each["outcome"]) for each in report["trials"]]
 
 
-def names_of_jobs(place):
-    return [job.name for job in place.client.list()]
+def names_of_jobs(backend):
+    return [job.name for job in backend.client.list()]
 
 
-def assert_ledger_agrees(place, report):
+def assert_ledger_agrees(backend, report):
     """Over the time from the first step of the first attempt to the first step of the last."""
-    trials, job = report["trials"], place.job(report["job"])
-    history = place.client.history(job.name)
+    trials, job = report["trials"], backend.job(report["job"])
+    history = backend.client.history(job.name)
     # A job's own times are in whole seconds.
     assert history.seconds.total == pytest.approx((job.finished_at - job.created_at).total_seconds(), abs=1)
     assert history.seconds.total == pytest.approx((history.until - history.created_at).total_seconds())
@@ -87,9 +87,9 @@ def assert_ledger_agrees(place, report):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["cluster", pytest.param("local", marks=soak)], indirect=True)
-def test_the_example_passes_and_the_ledger_agrees(place, project, blocks, capsys):
-    project(place, "retry = 0", 'hang-after = "1s"')
+@pytest.mark.parametrize("backend", ["cluster", pytest.param("local", marks=soak)], indirect=True)
+def test_the_example_passes_and_the_ledger_agrees(backend, project, blocks, capsys):
+    project(backend, "retry = 0", 'hang-after = "1s"')
     blocks.fill({"--keep": "--keep -o json"})
     output = blocks.run()
     report = json.loads(output[output.index("{") :])
@@ -99,20 +99,20 @@ def test_the_example_passes_and_the_ledger_agrees(place, project, blocks, capsys
     assert {each["data"] for each in report["trials"]} == {"continues"}
     assert [each["stepsLost"] > 0 for each in report["trials"]] == [False, False, False, True, True]
 
-    causes = [each.cause.kind for each in place.client.history(report["job"]).attempts[:-1]]
+    causes = [each.cause.kind for each in backend.client.history(report["job"]).attempts[:-1]]
     assert causes == [
-        "Evicted" if hasattr(place, "lab") else "Deleted",
+        "Evicted" if hasattr(backend, "lab") else "Deleted",
         "Resized",
         "Resized",
         "Signal",
         "Hang",
     ]
-    assert "resumed from step" in place.cli("logs", report["job"]).stdout
-    until(lambda: "Running" not in place.pods(report["job"]).values(), "the kept job's pods to end")
+    assert "resumed from step" in backend.cli("logs", report["job"]).stdout
+    until(lambda: "Running" not in backend.pods(report["job"]).values(), "the kept job's pods to end")
 
     show(convert(report, Report))
     blocks.shows(capsys.readouterr().out, varying="a real one would last .*")
-    assert_ledger_agrees(place, report)
+    assert_ledger_agrees(backend, report)
 
 
 def test_a_plain_script_passes_beside_a_real_job_of_its_name(local, project):
@@ -288,18 +288,18 @@ def test_a_script_that_does_not_train_is_told_apart(local, script, reason, shown
 
 
 @pytest.mark.parametrize(
-    ("place", "number"), [("local", signal.SIGINT), ("cluster", signal.SIGTERM)], indirect=["place"]
+    ("backend", "number"), [("local", signal.SIGINT), ("cluster", signal.SIGTERM)], indirect=["backend"]
 )
-def test_an_interrupted_drill_removes_its_job(place, project, number):
-    project(place)
+def test_an_interrupted_drill_removes_its_job(backend, project, number):
+    project(backend)
     Path("idle.py").write_text("import time; time.sleep(600)")
     with subprocess.Popen([TORCHRELAY, "drill", "idle.py"], stderr=subprocess.PIPE, text=True) as process:
         name = next(line for line in process.stderr if "is created" in line).split()[2]
-        place.until_state("Running", name)
+        backend.until_state("Running", name)
         process.send_signal(number)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130
-    assert names_of_jobs(place) == []
+    assert names_of_jobs(backend) == []
 
 
 def test_a_job_that_cannot_start_is_explained_by_why(cluster, project):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.lab import BASE_IMAGE
 from tests.support import until
-from tests.support.places import api_path
+from tests.support.backends import api_path
 from torchrelay import TorchrelayError
 from torchrelay.cli import parser
 from torchrelay.cli.main import main

@@ -19,8 +19,8 @@ from tests.explain.asking import (
     until_ranks_are_in,
 )
 from tests.support import until
+from tests.support.backends import TORCHRELAY, api_path
 from tests.support.manifests import job, on_spare, role
-from tests.support.places import TORCHRELAY, api_path
 from torchrelay import Client
 from torchrelay.cli.main import main
 
@@ -217,12 +217,12 @@ def test_a_stall_that_no_operator_sees(cluster):
     )
 
 
-def test_a_healthy_job_says_so_and_costs_get_nothing(place):
-    client = place.client
+def test_a_healthy_job_says_so_and_costs_get_nothing(backend):
+    client = backend.client
     client.create(job(worker=role(["python", TRAINEE, "stumble"]), annotations=SUPERVISED))
     expect(client, "train", "Training", "is training: step", "(retries used: 1 of 3)", "raised ValueError")
     until(lambda: client.why("train").step > 40)
-    answer = json.loads(place.cli("why", "train", "-o", "json").stdout)
+    answer = json.loads(backend.cli("why", "train", "-o", "json").stdout)
     assert (answer["verdict"], answer["kind"], answer["advice"], answer["rank"]) == (
         "healthy",
         "Training",
@@ -234,7 +234,7 @@ def test_a_healthy_job_says_so_and_costs_get_nothing(place):
     with counting_requests() as by_the_command:
         assert main(["get", "train"]) == 0
     with counting_requests() as by_the_client:
-        place.client.get("train")
+        backend.client.get("train")
     assert by_the_command == by_the_client
     script = "import sys; from torchrelay.cli.main import main; main(['get', 'train']); print(*sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", script], text=True)

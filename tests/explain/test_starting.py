@@ -18,9 +18,9 @@ from tests.explain.asking import (
 )
 from tests.lab import SPARE
 from tests.support import kueue, until
+from tests.support.backends import TORCHRELAY, OperatorProcess, api_path
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, on_spare, role
-from tests.support.places import TORCHRELAY, OperatorProcess, api_path
 from torchrelay import Client
 
 pytestmark = pytest.mark.slow

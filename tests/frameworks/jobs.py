@@ -41,29 +41,29 @@ probe({home!r})
 """
 
 
-def probed(place, script, step_seconds=0):
+def probed(backend, script, step_seconds=0):
     """A copy of the script in the place's folder. Its steps take that long until the gate `hurry` opens."""
-    code = place.folder / "code"
+    code = backend.folder / "code"
     shutil.copytree(CHECKOUT / "examples", code, dirs_exist_ok=True)
     source = script.read_text()
     assert _MAIN in source
-    probe = _PROBE.format(home=str(place.folder), step_seconds=step_seconds)
+    probe = _PROBE.format(home=str(backend.folder), step_seconds=step_seconds)
     (code / script.name).write_text(source.replace(_MAIN, probe + _MAIN))
     return code / script.name
 
 
-def steps_of(place):
+def steps_of(backend):
     """Rank 0's: the attempt, the world size, the optimizer's count and the time."""
-    return [(*map(int, line.split()[:3]), float(line.split()[3])) for line in place.lines("steps")]
+    return [(*map(int, line.split()[:3]), float(line.split()[3])) for line in backend.lines("steps")]
 
 
-def until_training(place, *, after, size, steps=2):
+def until_training(backend, *, after, size, steps=2):
     """The number of the first attempt after that one to take so many steps at that size."""
 
     def look():
-        job = place.job()
-        assert not job.finished, f"{job.message}\n{place.cli('logs', 'train', '--tail=40').stdout}"
-        attempts = [attempt for attempt, ranks, *_ in steps_of(place) if attempt > after and ranks == size]
+        job = backend.job()
+        assert not job.finished, f"{job.message}\n{backend.cli('logs', 'train', '--tail=40').stdout}"
+        attempts = [attempt for attempt, ranks, *_ in steps_of(backend) if attempt > after and ranks == size]
         return next((each for each in attempts if attempts.count(each) >= steps), None)
 
     return until(look, f"{size} ranks to train", 200)

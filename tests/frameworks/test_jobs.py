@@ -24,18 +24,22 @@ HF_EXAMPLE = CHECKOUT / "examples/hf_finetune.py"
 LIGHTNING_EXAMPLE = CHECKOUT / "examples/lightning_digits.py"
 
 
-def start(place, script, *arguments, pods=2, **spec):
-    variables = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "TORCHRELAY_OUTPUT": f"{place.folder}/output"}
+def start(backend, script, *arguments, pods=2, **spec):
+    variables = {
+        "OMP_NUM_THREADS": "1",
+        "HF_HUB_OFFLINE": "1",
+        "TORCHRELAY_OUTPUT": f"{backend.folder}/output",
+    }
     env = [{"name": name, "value": value} for name, value in variables.items()]
-    worker = python_role(place, script, *map(str, arguments), replicas=pods, env=env)
-    place.apply(job(worker=worker, annotations=supervised(), backoffLimit=1, **spec))
+    worker = python_role(backend, script, *map(str, arguments), replicas=pods, env=env)
+    backend.apply(job(worker=worker, annotations=supervised(), backoffLimit=1, **spec))
 
 
-def finish(place):
+def finish(backend):
     """Returns the job's state and its output."""
-    place.open_gate("hurry")
-    ended = place.client.wait("train", timeout=600)
-    output = place.cli("logs", "train").stdout
+    backend.open_gate("hurry")
+    ended = backend.client.wait("train", timeout=600)
+    output = backend.cli("logs", "train").stdout
     assert ended.succeeded, f"{ended.message}\n{output}"
     return ended.supervision, output
 

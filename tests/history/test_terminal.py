@@ -18,7 +18,7 @@ from tests.history import histories
 from tests.history.histories import attempt, history
 from tests.history.jobs import run_stepper
 from tests.support import until
-from tests.support.places import TORCHRELAY, refusal
+from tests.support.backends import TORCHRELAY, refusal
 from torchrelay.cli.history import figures
 from torchrelay.cli.history.lanes import ASCII, BLOCKS, Lanes
 from torchrelay.cli.history.screen import Screen

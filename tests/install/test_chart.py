@@ -9,7 +9,7 @@ import yaml
 
 from scripts import chart
 from tests.lab import tools
-from tests.support.places import refusal, run_cli
+from tests.support.backends import refusal, run_cli
 from torchrelay.install.objects import VALUES_ANNOTATION, render
 from torchrelay.install.settings import Settings
 

@@ -9,8 +9,8 @@ import pytest
 
 from tests.lab import LabError
 from tests.support import until
+from tests.support.backends import api_path
 from tests.support.manifests import job, role
-from tests.support.places import api_path
 from torchrelay.dialects.manifests import normalise
 from torchrelay.install import render_crds
 from torchrelay.install.access import apply, path_of, read

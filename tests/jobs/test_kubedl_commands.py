@@ -6,8 +6,8 @@ import pytest
 
 from kubeflow.pytorchjob import PyTorchJobClient
 from tests.support import until
+from tests.support.backends import refusal
 from tests.support.manifests import job, role
-from tests.support.places import refusal
 from torchrelay import JobExists, JobNotFound
 from torchrelay.client.kubernetes.kinds import KINDS
 from torchrelay.kube import Resource
@@ -22,9 +22,9 @@ def kubedl(name="train", **fields):
 @pytest.fixture(params=["local", pytest.param("idle_cluster", marks=pytest.mark.cluster)])
 def storing(request):
     """A place that need not run the jobs."""
-    place = request.getfixturevalue(request.param)
-    yield place
-    with place.client as client:
+    backend = request.getfixturevalue(request.param)
+    yield backend
+    with backend.client as client:
         for each in client.list():
             client.delete(each.name)
 

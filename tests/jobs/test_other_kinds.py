@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
+from tests.support.backends import refusal
 from tests.support.manifests import job, role
-from tests.support.places import refusal
 
 
 def other(kind, name, api_version="v1", **fields):
@@ -34,13 +34,13 @@ def reader():
     return job(master=trainer, cleanPodPolicy="None")
 
 
-def apply(place, *documents, **options):
-    return place.cli("apply", "-f", "-", input=yaml.safe_dump_all(documents), **options)
+def apply(backend, *documents, **options):
+    return backend.cli("apply", "-f", "-", input=yaml.safe_dump_all(documents), **options)
 
 
-def output_of(place):
-    place.cli("wait", "train")
-    return place.cli("logs", "train").stdout
+def output_of(backend):
+    backend.cli("wait", "train")
+    return backend.cli("logs", "train").stdout
 
 
 def test_a_local_job_uses_its_config_map_and_the_rest_is_named(local):

@@ -11,12 +11,12 @@ from tests.support.training import assert_trained
 TORCHRUN = ["torchrun", str(DIGITS), "--backend", "gloo"]
 
 
-def test_torchrun_needs_no_flags(place):
+def test_torchrun_needs_no_flags(backend):
     trainer = role(TORCHRUN, policy="Never")
-    place.apply(job(master=trainer, worker=trainer, nprocPerNode=1))
-    place.cli("wait", "train")
+    backend.apply(job(master=trainer, worker=trainer, nprocPerNode=1))
+    backend.cli("wait", "train")
     assert_trained(
-        place.cli("logs", "train").stdout + place.cli("logs", "train", "-i", "worker-0", "-f").stdout, 2
+        backend.cli("logs", "train").stdout + backend.cli("logs", "train", "-i", "worker-0", "-f").stdout, 2
     )
 
 
@@ -28,9 +28,9 @@ def test_torchrun_needs_no_flags(place):
     ],
     ids=["c10d", "standalone"],
 )
-def test_an_elastic_policy_is_all_that_torchrun_needs(place, workers, policy, world):
+def test_an_elastic_policy_is_all_that_torchrun_needs(backend, workers, policy, world):
     report = role(["torchrun", "--no-python", "sh", "-c", 'echo "rank $RANK/$WORLD_SIZE"'], workers)
-    place.apply(job(worker=report, elasticPolicy={"nProcPerNode": 2, **policy}))
-    place.cli("wait", "train")
-    logs = "".join(place.cli("logs", "train", "-f", "-i", f"worker-{n}").stdout for n in range(workers))
+    backend.apply(job(worker=report, elasticPolicy={"nProcPerNode": 2, **policy}))
+    backend.cli("wait", "train")
+    logs = "".join(backend.cli("logs", "train", "-f", "-i", f"worker-{n}").stdout for n in range(workers))
     assert sorted(re.findall(r"rank \d/\d", logs)) == [f"rank {rank}/{world}" for rank in range(world)]

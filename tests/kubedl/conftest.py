@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.support import until
+from tests.support.backends import api_path
 from tests.support.kubedl import REQUESTED, SCALE_STATE, open_request
-from tests.support.places import api_path
 
 
 class Watched:

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import until
+from tests.support.backends import TORCHRELAY, run_cli
 from tests.support.manifests import job, role
-from tests.support.places import TORCHRELAY, run_cli
 from torchrelay.agent.processes import kill_owned_by
 
 # Each step is noted outside the full disk. The files `crash` and `end` are the test's orders.

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.backends import TORCHRELAY, refusal
 from tests.support.manifests import job, role
-from tests.support.places import TORCHRELAY, refusal
 from torchrelay import Client, TorchrelayError
 from torchrelay.local.ports import reserve_port
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from tests.support import until
+from tests.support.backends import TORCHRELAY
 from tests.support.manifests import job, role
-from tests.support.places import TORCHRELAY
 from torchrelay.store import Store
 
 FAMILY = str(Path(__file__).with_name("family.py"))

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from tests.support import DIGITS
-from tests.support.places import TORCHRELAY, refusal
+from tests.support.backends import TORCHRELAY, refusal
 from tests.support.training import assert_trained
 
 SHOW = """

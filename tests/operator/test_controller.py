@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from tests.support import until
+from tests.support.backends import OperatorProcess, api_path
 from tests.support.manifests import job, role
-from tests.support.places import OperatorProcess, api_path
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator
 from torchrelay.dialects.kubedl import names as kubedl

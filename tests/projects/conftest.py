@@ -3,17 +3,17 @@ from pathlib import Path
 import pytest
 
 from tests.lab import BASE_IMAGE
-from tests.support.places import api_path
+from tests.support.backends import api_path
 
 
 class Project:
     """A working folder, which a cluster's pods cannot see, and a claim `results` that they can."""
 
-    def __init__(self, place, folder):
-        self.place = place
+    def __init__(self, backend, folder):
+        self.backend = backend
         self.folder = folder
-        self.is_local = not hasattr(place, "lab")
-        self.volume = place.folder / "volume"
+        self.is_local = not hasattr(backend, "lab")
+        self.volume = backend.folder / "volume"
 
     def write(self, files):
         for name, text in files.items():
@@ -21,14 +21,16 @@ class Project:
             (self.folder / name).write_text(text)
 
     def run(self, *flags, name="train", **options):
-        return self.place.cli("run", f"--name={name}", f"--image={BASE_IMAGE}", *flags, "train.py", **options)
+        return self.backend.cli(
+            "run", f"--name={name}", f"--image={BASE_IMAGE}", *flags, "train.py", **options
+        )
 
     def output(self, name="train"):
         """As the test sees it."""
-        return Path(self.place.job(name).output) if self.is_local else self.volume / name
+        return Path(self.backend.job(name).output) if self.is_local else self.volume / name
 
     def claim_the_volume(self):
-        lab, namespace = self.place.lab, self.place.namespace
+        lab, namespace = self.backend.lab, self.backend.namespace
         self.volume.mkdir()
         storage = {"accessModes": ["ReadWriteMany"], "storageClassName": namespace}
         volume = storage | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(self.volume)}}
@@ -44,10 +46,10 @@ class Project:
 
 @pytest.fixture
 def project_in(tmp_path, monkeypatch):
-    def make(place):
+    def make(backend):
         (tmp_path / "project").mkdir()
         monkeypatch.chdir(tmp_path / "project")
-        project = Project(place, tmp_path / "project")
+        project = Project(backend, tmp_path / "project")
         if not project.is_local:
             project.claim_the_volume()
         return project

@@ -10,8 +10,8 @@ import pytest
 from tests.lab import BASE_IMAGE
 from tests.projects import names_in
 from tests.support import until
+from tests.support.backends import refusal
 from tests.support.manifests import job
-from tests.support.places import refusal
 from torchrelay.client.outputs import declared_output
 from torchrelay.dialects.manifests import normalise, to_job
 
@@ -49,17 +49,17 @@ with Session(model=torch.nn.Linear(1, 1)) as session:
 """
 
 
-def test_an_output_outlives_new_code_and_the_job_and_can_be_copied_all_along(place, project_in, tmp_path):
-    project, here = project_in(place), tmp_path / "here"
+def test_an_output_outlives_new_code_and_the_job_and_can_be_copied_all_along(backend, project_in, tmp_path):
+    project, here = project_in(backend), tmp_path / "here"
     project.write({"train.py": SAVES_WHEN_STOPPED})
     assert project.run(OUTPUT, "--detach").stdout == "train\n"
-    output, first = project.output(), place.job().uid
+    output, first = project.output(), backend.job().uid
     until((output / "started").exists)
-    assert f"{place.job().output}\n" in place.cli("get", "train").stdout
+    assert f"{backend.job().output}\n" in backend.cli("get", "train").stdout
 
-    place.cli("cp", "train:latest", f"{here}/")
+    backend.cli("cp", "train:latest", f"{here}/")
     assert (here / "latest/model.pt").read_bytes() == bytes(range(256)) * 20000
-    assert place.client.copy("train", "scratch.txt", here).read_text() == "in the working folder"
+    assert backend.client.copy("train", "scratch.txt", here).read_text() == "in the working folder"
     assert "there is no" in refusal("cp", "train:nothing", here)
     assert names_in(here) == ["latest", "scratch.txt"]
 
@@ -67,28 +67,28 @@ def test_an_output_outlives_new_code_and_the_job_and_can_be_copied_all_along(pla
     project.run("--replace", "--cpu=much", code=1)
     if not project.is_local:
         assert "no Secret 'typo'" in project.run("--replace", "--env-from-secret=typo", code=1).stderr
-    assert (place.job().uid, place.job().state) == (first, "Running")
+    assert (backend.job().uid, backend.job().state) == (first, "Running")
     assert project.run("--replace").stdout == "found the last step\n"
 
-    until(lambda: not place.job().chief.is_running)
-    assert place.cli("cp", "train", here).stdout == f"{here}/train\n"
+    until(lambda: not backend.job().chief.is_running)
+    assert backend.cli("cp", "train", here).stdout == f"{here}/train\n"
     assert (here / "train/saved").read_text() == "the last step"
     assert (here / "train/latest").readlink() == Path("weights")
     if not project.is_local:
-        until(lambda: list(place.objects("pods")) == ["train-worker-0"])
+        until(lambda: list(backend.objects("pods")) == ["train-worker-0"])
         assert "only while a pod runs" in refusal("cp", "train:/etc/hosts", here)
 
-    deleted = place.cli("delete", "train")
+    deleted = backend.cli("delete", "train")
     assert (output / "saved").exists()
     if project.is_local:
         assert f"its output stays in {output}" in deleted.stderr
         assert "may resume" in project.run().stderr
 
 
-def test_a_plain_job_has_its_output_folder_too(place, project_in):
-    project = project_in(place)
-    place.submit(OUTPUT, "--data=results:/all", "echo done > $TORCHRELAY_OUTPUT/result")
-    place.cli("wait", "train")
+def test_a_plain_job_has_its_output_folder_too(backend, project_in):
+    project = project_in(backend)
+    backend.submit(OUTPUT, "--data=results:/all", "echo done > $TORCHRELAY_OUTPUT/result")
+    backend.cli("wait", "train")
     assert (project.output() / "result").read_text() == "done\n"
 
 
@@ -123,8 +123,8 @@ def test_an_output_is_unknown_only_if_it_refers_to_what_the_pod_alone_knows(valu
 
 
 @pytest.mark.soak
-def test_a_session_loses_no_step_to_new_code_and_get_shows_its_checkpoint(place, project_in):
-    project = project_in(place)
+def test_a_session_loses_no_step_to_new_code_and_get_shows_its_checkpoint(backend, project_in):
+    project = project_in(backend)
     project.write({"train.py": SESSION.format(last=10**6)})
     project.run(OUTPUT, "--workers=2", "--detach")
     steps = project.output() / "steps"
@@ -134,8 +134,8 @@ def test_a_session_loses_no_step_to_new_code_and_get_shows_its_checkpoint(place,
 
     done = [int(step) for step in steps.read_text().split()]
     assert done == list(range(done[0], done[-1] + 1))
-    shown = place.cli("get", "train").stdout
-    assert re.search(rf"Checkpoint: +{place.job().output}/checkpoint-\S+, step \d+, \d+[sm] ago", shown), (
+    shown = backend.cli("get", "train").stdout
+    assert re.search(rf"Checkpoint: +{backend.job().output}/checkpoint-\S+, step \d+, \d+[sm] ago", shown), (
         shown
     )
 
@@ -163,18 +163,18 @@ def test_either_python_or_tar_is_enough_for_cp(cluster, tmp_path, hidden):
     assert [(copied / name).read_text() for name in ("inner/file", "twin")] == ["content"] * 2
 
 
-@pytest.mark.parametrize("place", ["local", pytest.param("cluster", marks=pytest.mark.soak)], indirect=True)
-def test_a_sweep_from_a_shell_loop_is_awaited_by_one_command(place, project_in):
-    project = project_in(place)
+@pytest.mark.parametrize("backend", ["local", pytest.param("cluster", marks=pytest.mark.soak)], indirect=True)
+def test_a_sweep_from_a_shell_loop_is_awaited_by_one_command(backend, project_in):
+    project = project_in(backend)
     script = 'import os, sys; open(os.environ["TORCHRELAY_OUTPUT"] + "/seed", "x").write(sys.argv[1])'
     defaults = (
         f'image = "{BASE_IMAGE}"\noutput = "results:/results"\nno-warm-start = true\nlabel.sweep = "seeds"'
     )
     project.write({"train.py": script, "pyproject.toml": f"[tool.torchrelay]\n{defaults}"})
     loop = 'set -e; for seed in $(seq 20); do "$0" run --detach train.py $seed; done'
-    names = place.cli("-c", loop, Path(sys.executable).with_name("torchrelay"), program="sh").stdout.split()
+    names = backend.cli("-c", loop, Path(sys.executable).with_name("torchrelay"), program="sh").stdout.split()
 
-    assert "20 of 20 jobs succeeded" in place.cli("wait", "-l", "sweep=seeds").stderr
+    assert "20 of 20 jobs succeeded" in backend.cli("wait", "-l", "sweep=seeds").stderr
     assert [(project.output(name) / "seed").read_text() for name in names] == [str(n + 1) for n in range(20)]
-    assert len(place.cli("delete", "-l", "sweep").stdout.splitlines()) == 20
-    assert place.client.list() == []
+    assert len(backend.cli("delete", "-l", "sweep").stdout.splitlines()) == 20
+    assert backend.client.list() == []

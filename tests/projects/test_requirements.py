@@ -40,8 +40,8 @@ def build_wheel(folder, name, number, files, requires=(), entry_points=""):
         wheel.writestr(f"{info}/RECORD", "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"]))
 
 
-def test_what_the_image_lacks_is_installed_beside_it(place, project_in):
-    project, before = project_in(place), version("iniconfig")
+def test_what_the_image_lacks_is_installed_beside_it(backend, project_in):
+    project, before = project_in(backend), version("iniconfig")
     wheels = project.folder / "wheels"
     files = {
         "greeting.py": "WORD = 'hello'\ndef main(): print(WORD)",
@@ -61,30 +61,30 @@ def test_what_the_image_lacks_is_installed_beside_it(place, project_in):
             ScriptJobBuilder("train.py").name("train").image(BASE_IMAGE).requirements("needs.txt").build(),
             project.folder,
         )
-        manifest = place.client.submit(built, dry_run=True)
+        manifest = backend.client.submit(built, dry_run=True)
         [trainer] = manifest["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]["spec"]["containers"]
         trainer["securityContext"] = {"runAsUser": 1234, "readOnlyRootFilesystem": True}
-        place.client.place.create(manifest, built.files)
-    log = place.cli("logs", "train", "-f").stdout
+        backend.client.place.create(manifest, built.files)
+    log = backend.cli("logs", "train", "-f").stdout
 
     assert "Successfully installed greeting-1 iniconfig-99\n" in log, log
     assert "hello hello hello newer 1\n" in log
     assert "/packages/" not in log.partition("torch is at")[2]
-    assert place.client.wait("train").supervision.attempt.cold_reason == ""
+    assert backend.client.wait("train").supervision.attempt.cold_reason == ""
     assert version("iniconfig") == before
 
 
-@pytest.mark.parametrize("place", ["local", pytest.param("cluster", marks=pytest.mark.soak)], indirect=True)
-def test_a_failure_is_one_of_set_up_and_a_second_torch_is_one(place, project_in):
-    project = project_in(place)
-    build_wheel(place.folder / "wheels", "torch", 99, {"torch.py": ""})
-    project.write({"needs.txt": f"--no-index\n--find-links {place.folder}/wheels\ntorch==99"})
-    flags = ["--supervise", "--retry=0", "--requirements=needs.txt", f"--data-dir={place.folder}"]
-    place.submit(*flags, "--clean-task-policy=None", "echo training")
+@pytest.mark.parametrize("backend", ["local", pytest.param("cluster", marks=pytest.mark.soak)], indirect=True)
+def test_a_failure_is_one_of_set_up_and_a_second_torch_is_one(backend, project_in):
+    project = project_in(backend)
+    build_wheel(backend.folder / "wheels", "torch", 99, {"torch.py": ""})
+    project.write({"needs.txt": f"--no-index\n--find-links {backend.folder}/wheels\ntorch==99"})
+    flags = ["--supervise", "--retry=0", "--requirements=needs.txt", f"--data-dir={backend.folder}"]
+    backend.submit(*flags, "--clean-task-policy=None", "echo training")
 
-    cause = place.client.wait("train").supervision.last_cause
+    cause = backend.client.wait("train").supervision.last_cause
     assert (cause.kind, "pip could not install" in cause.message) == ("SetupFailed", True)
-    log = place.cli("logs", "train").stdout
+    log = backend.cli("logs", "train").stdout
     assert ("is never replaced" in log, "training" in log) == (True, False)
 
 

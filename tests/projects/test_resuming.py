@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.support import CHECKOUT, until
-from tests.support.places import refusal
+from tests.support.backends import refusal
 from torchrelay import Client, InvalidArguments, PyTorchJobBuilder
 from torchrelay.client.outputs import declared_variables
 from torchrelay.dialects.manifests import outline
@@ -32,15 +32,15 @@ with Session(os.environ.get("WHERE"), model=torch.nn.Linear(1, 1), save_every=2,
 """
 
 
-def listed(place, name="train"):
-    return json.loads(place.cli("checkpoints", name, "-o", "json").stdout)
+def listed(backend, name="train"):
+    return json.loads(backend.cli("checkpoints", name, "-o", "json").stdout)
 
 
-def summary(place, name="train"):
+def summary(backend, name="train"):
     """Each step, with `*` if a resume would take it, `m` for a milestone and `!` for damage."""
     marks = {"resumes": "*", "milestone": "m", "damage": "!"}
     return [
-        f"{each['step']}{''.join(marks[key] for key in marks if each[key])}" for each in listed(place, name)
+        f"{each['step']}{''.join(marks[key] for key in marks if each[key])}" for each in listed(backend, name)
     ]
 
 
@@ -58,8 +58,8 @@ def store(directory, serial, step, job="default/train", lineage="first"):
     return path
 
 
-def variables_of(place, *flags):
-    [manifest] = yaml.safe_load_all(place.cli("run", "--dry-run", *flags, "train.py").stdout)
+def variables_of(backend, *flags):
+    [manifest] = yaml.safe_load_all(backend.cli("run", "--dry-run", *flags, "train.py").stdout)
     return declared_variables(outline(manifest))
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.support.backends import refusal
 from tests.support.manifests import job
-from tests.support.places import refusal
 from torchrelay import TorchrelayError
 from torchrelay.client.selectors import read_selector
 
@@ -34,28 +34,28 @@ def test_a_bad_or_empty_selector_selects_nothing(selector):
         read_selector(selector)
 
 
-def test_one_wait_outlasts_a_failure_and_a_deletion(place):
+def test_one_wait_outlasts_a_failure_and_a_deletion(backend):
     scripts = {"good": "gate end", "bad": "exit 3", "gone": "gate never", "other": "gate never"}
-    jobs = [job(name, master=place.role(script, policy="Never")) for name, script in scripts.items()]
+    jobs = [job(name, master=backend.role(script, policy="Never")) for name, script in scripts.items()]
     for each in jobs[:3]:
         each["metadata"]["labels"] = {"sweep": "lr"}
-    place.apply(jobs)
+    backend.apply(jobs)
 
-    listed = place.cli("list", "-l", "sweep=lr").stdout.splitlines()[1:]
+    listed = backend.cli("list", "-l", "sweep=lr").stdout.splitlines()[1:]
     assert {line.split()[0] for line in listed} == {"good", "bad", "gone"}
-    assert {each.name for each in place.client.list("good", "other")} == {"good", "other"}
-    assert "(good, other)" in place.cli("wait", "good", "other", "--timeout=0s", code=124).stderr
+    assert {each.name for each in backend.client.list("good", "other")} == {"good", "other"}
+    assert "(good, other)" in backend.cli("wait", "good", "other", "--timeout=0s", code=124).stderr
     assert "Not found training job typo" in refusal("wait", "good", "typo")
     assert "not a label selector" in refusal("delete", "-l", "")
     assert "no job" in refusal("wait", "-l", "sweep=typo")
 
-    ending = place.client.wait_all(selector="sweep=lr")
+    ending = backend.client.wait_all(selector="sweep=lr")
     assert next(ending).name == "bad"
-    place.client.delete("gone")
+    backend.client.delete("gone")
     assert next(ending).message == "job gone was deleted before it finished"
-    place.open_gate("end")
+    backend.open_gate("end")
     assert [(each.name, each.state) for each in ending] == [("good", "Succeeded")]
-    assert "1 of 2 jobs succeeded; failed: bad" in place.cli("wait", "good", "bad", code=1).stderr
+    assert "1 of 2 jobs succeeded; failed: bad" in backend.cli("wait", "good", "bad", code=1).stderr
 
-    place.cli("delete", "-l", "sweep=lr")
-    assert [each.name for each in place.client.list()] == ["other"]
+    backend.cli("delete", "-l", "sweep=lr")
+    assert [each.name for each in backend.client.list()] == ["other"]

@@ -53,10 +53,10 @@ def write(project, version):
     project.write({name: text.replace("VERSION", version) for name, text in FILES.items()})
 
 
-def versions(place, count):
+def versions(backend, count):
     """The versions of the sources that the first `count` ranks ran."""
-    until(lambda: len(place.lines("ran")) >= count, f"{count} ranks to have run")
-    return [line.split()[0] for line in place.lines("ran")]
+    until(lambda: len(backend.lines("ran")) >= count, f"{count} ranks to have run")
+    return [line.split()[0] for line in backend.lines("ran")]
 
 
 @pytest.mark.parametrize("start", ["warm", "cold"])

@@ -12,12 +12,12 @@ from tests.support.manifests import job, role
 
 
 @pytest.fixture
-def sdk(place):
+def sdk(backend):
     return PyTorchJobClient()
 
 
-def test_create_get_patch_and_delete(sdk, place):
-    namespace, manifest = place.namespace, job(master=place.role("gate end"))
+def test_create_get_patch_and_delete(sdk, backend):
+    namespace, manifest = backend.namespace, job(master=backend.role("gate end"))
     manifest["metadata"]["namespace"] = namespace
     created = sdk.create(manifest)
     assert sdk.get("train", namespace)["metadata"]["uid"] == created["metadata"]["uid"]
@@ -30,20 +30,20 @@ def test_create_get_patch_and_delete(sdk, place):
     assert sdk.get(namespace=namespace)["items"] == []
 
 
-def test_errors_read_as_the_api_servers(sdk, place):
-    sdk.create(job(master=role()), place.namespace)
+def test_errors_read_as_the_api_servers(sdk, backend):
+    sdk.create(job(master=role()), backend.namespace)
     with pytest.raises(RuntimeError, match=r'(?s)\(409\)\nReason: Conflict.*"reason":"AlreadyExists"'):
-        sdk.create(job(master=role()), place.namespace)
+        sdk.create(job(master=role()), backend.namespace)
     with pytest.raises(RuntimeError, match=r"(?s)Master\.replicas.*\(422\)"):
-        sdk.patch("train", {"spec": {"pytorchReplicaSpecs": {"Master": {"replicas": 2}}}}, place.namespace)
+        sdk.patch("train", {"spec": {"pytorchReplicaSpecs": {"Master": {"replicas": 2}}}}, backend.namespace)
     for call in (sdk.get, sdk.delete, sdk.get_job_status, sdk.wait_for_job):
         with pytest.raises(RuntimeError, match=r"\(404\)\nReason: Not Found"):
-            call("missing", place.namespace)
+            call("missing", backend.namespace)
 
 
-def test_waiting(sdk, place):
-    namespace, seen = place.namespace, []
-    sdk.create(job(master=place.role("gate end; exit 1", policy="Never")), namespace)
+def test_waiting(sdk, backend):
+    namespace, seen = backend.namespace, []
+    sdk.create(job(master=backend.role("gate end; exit 1", policy="Never")), namespace)
     sdk.wait_for_condition("train", ["Running"], namespace)
     assert (sdk.is_job_running("train", namespace), sdk.is_job_succeeded("train", namespace)) == (True, False)
 
@@ -53,31 +53,31 @@ def test_waiting(sdk, place):
         )
     assert timeout.value.args[1] == seen[-1]
 
-    place.open_gate("end")
+    backend.open_gate("end")
     assert sdk.wait_for_job("train", namespace)["status"]["conditions"][-1]["type"] == "Failed"
     assert sdk.get_job_status("train", namespace) == "Failed"
 
 
-def test_the_watch_table_ends_at_its_time_limit(sdk, place, capsys):
-    sdk.create(job(master=role(), runPolicy={"suspend": True}), place.namespace)
-    stamp = sdk.wait_for_condition("train", ["Suspended"], place.namespace)["status"]["conditions"][-1][
+def test_the_watch_table_ends_at_its_time_limit(sdk, backend, capsys):
+    sdk.create(job(master=role(), runPolicy={"suspend": True}), backend.namespace)
+    stamp = sdk.wait_for_condition("train", ["Suspended"], backend.namespace)["status"]["conditions"][-1][
         "lastTransitionTime"
     ]
-    assert sdk.get(namespace=place.namespace, watch=True, timeout_seconds=0.2) is None
+    assert sdk.get(namespace=backend.namespace, watch=True, timeout_seconds=0.2) is None
     assert capsys.readouterr().out.splitlines() == [
         f"{'NAME':30} {'STATE':20} {'TIME':30}",
         f"{'train':30} {'Suspended':20} {stamp:30}",
     ]
 
 
-def test_pods_and_their_logs(sdk, place, caplog):
+def test_pods_and_their_logs(sdk, backend, caplog):
     caplog.set_level(logging.INFO)
-    namespace, master = place.namespace, place.role("echo rank $RANK; gate end")
+    namespace, master = backend.namespace, backend.role("echo rank $RANK; gate end")
     master["template"]["spec"]["containers"].append(
         role(None, name="sidecar")["template"]["spec"]["containers"][0]
     )
-    sdk.create(job(master=master, worker=place.role("echo rank $RANK", 2)), namespace)
-    place.until_pods({"master-0": "Running", "worker-0": "Completed", "worker-1": "Completed"})
+    sdk.create(job(master=master, worker=backend.role("echo rank $RANK", 2)), namespace)
+    backend.until_pods({"master-0": "Running", "worker-0": "Completed", "worker-1": "Completed"})
 
     assert sdk.get_pod_names("train", namespace) == {"train-master-0", "train-worker-0", "train-worker-1"}
     assert sdk.get_pod_names("train", namespace, master=True) == {"train-master-0"}
@@ -91,13 +91,13 @@ def test_pods_and_their_logs(sdk, place, caplog):
     with ThreadPoolExecutor() as threads:
         following = threads.submit(sdk.get_logs, "train", namespace, follow=True)
         until(lambda: "The logs of Pod train-master-0:\n rank 0" in caplog.messages)
-        place.open_gate("end")
+        backend.open_gate("end")
         assert following.result() == "rank 0\n"
 
 
-def test_following_logs_straight_after_create(sdk, place):
-    sdk.create(job(master=place.role("echo started")), place.namespace)
-    assert sdk.get_logs("train", place.namespace, follow=True) == "started\n"
+def test_following_logs_straight_after_create(sdk, backend):
+    sdk.create(job(master=backend.role("echo started")), backend.namespace)
+    assert sdk.get_logs("train", backend.namespace, follow=True) == "started\n"
 
 
 def test_a_job_with_no_condition_yet_is_created(idle_cluster):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.lab import BASE_IMAGE
-from tests.support.places import LocalPlace
+from tests.support.backends import LocalFixture
 
 SCRIPT = "import os; print('rank {RANK} of {WORLD_SIZE}'.format_map(os.environ))"
 
@@ -20,7 +20,7 @@ def test_a_manifest_through_kubectl_and_both_clients(cluster, blocks, capsys):
     try:
         blocks.python()
     finally:
-        LocalPlace(Path.cwd()).clean_up()
+        LocalFixture(Path.cwd()).clean_up()
     printed = capsys.readouterr().out
     assert "train-master-0 rank 0 of 2\n" in printed
     assert printed.endswith("Succeeded\n")

@@ -12,8 +12,8 @@ import pytest
 from tests.lab import LabError
 from tests.supervised.training import python_role, supervised
 from tests.support import until
+from tests.support.backends import refusal
 from tests.support.manifests import job, on_spare, role
-from tests.support.places import refusal
 
 TRAINEE = Path(__file__).with_name("session_trainee.py")
 STEPS = 1500
@@ -21,17 +21,17 @@ ELASTIC = {"minReplicas": 1, "maxReplicas": 3}
 
 
 class Resumable:
-    def __init__(self, place, worker, **spec):
-        self.place = place
+    def __init__(self, backend, worker, **spec):
+        self.backend = backend
         self.attempt = 0
         with self.expect(None, size=2):
-            place.apply(job(worker=worker, annotations=supervised(), backoffLimit=0, **spec))
+            backend.apply(job(worker=worker, annotations=supervised(), backoffLimit=0, **spec))
 
     def steps(self):
-        return [tuple(map(int, line.split())) for line in self.place.lines("steps")]
+        return [tuple(map(int, line.split())) for line in self.backend.lines("steps")]
 
     def count_events(self, reason):
-        with self.place.client as client:
+        with self.backend.client as client:
             return sum(each.reason == reason for each in client.events(client.get("train")))
 
     @contextmanager
@@ -41,7 +41,7 @@ class Resumable:
         yield
 
         def has_settled():
-            found = self.place.job()
+            found = self.backend.job()
             assert not found.finished, found.message
             attempt = found.supervision and found.supervision.attempt
             is_new = attempt and attempt.number > self.attempt and not (attempt.cause or attempt.ended_at)
@@ -53,23 +53,25 @@ class Resumable:
 
     def suspend_and_resume(self):
         with self.expect("Suspended", size=2):
-            self.place.cli("suspend", "train")
-            self.place.until_pods({})
-            assert self.place.job().status == "SUSPENDED"
-            self.place.cli("resume", "train")
+            self.backend.cli("suspend", "train")
+            self.backend.until_pods({})
+            assert self.backend.job().status == "SUSPENDED"
+            self.backend.cli("resume", "train")
 
     def assert_undisturbed(self):
-        self.place.open_gate("hurry")
-        self.place.cli("wait", "train")
+        self.backend.open_gate("hurry")
+        self.backend.cli("wait", "train")
         assert [step for step, _ in self.steps()] == list(range(STEPS))
-        calm = self.place.folder / "calm"
+        calm = self.backend.folder / "calm"
         calm.mkdir()
         (calm / "hurry").touch()
         alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
         subprocess.run(
             [sys.executable, TRAINEE, calm], env=os.environ | alone | {"GLOO_SOCKET_IFNAME": "lo"}, check=True
         )
-        ours, theirs = (json.loads((folder / "weights").read_text()) for folder in (self.place.folder, calm))
+        ours, theirs = (
+            json.loads((folder / "weights").read_text()) for folder in (self.backend.folder, calm)
+        )
         assert ours == pytest.approx(theirs, abs=1e-5, rel=0)
 
 
@@ -219,25 +221,25 @@ def test_an_elastic_job_trains_with_the_pods_that_can_start(cluster):
         assert cluster.job().status == "RUNNING"
 
 
-def test_a_size_out_of_range_is_refused(place):
-    place.apply(job(worker=place.role("gate never", 2), annotations=supervised(), elasticPolicy=ELASTIC))
+def test_a_size_out_of_range_is_refused(backend):
+    backend.apply(job(worker=backend.role("gate never", 2), annotations=supervised(), elasticPolicy=ELASTIC))
     assert "use from 1 to 3" in refusal("scale", "train", "--workers=4")
-    if hasattr(place, "kubectl"):
+    if hasattr(backend, "kubectl"):
         with pytest.raises(LabError, match="must be from elasticPolicy"):
-            place.kubectl("scale", "pytorchjob/train", "--replicas=4")
-    assert len(place.job().pod_names) == 2
+            backend.kubectl("scale", "pytorchjob/train", "--replicas=4")
+    assert len(backend.job().pod_names) == 2
 
 
-def test_a_plain_job_is_suspended_scaled_and_resumed(place):
-    trainer = place.role('echo "$WORLD_SIZE" >> sizes; gate end')
-    place.apply(job(master=trainer, worker=trainer, backoffLimit=0))
-    until(lambda: len(place.lines("sizes")) == 2)
-    place.cli("suspend", "train")
-    place.until_pods({})
-    place.cli("scale", "train", "--workers=3")
-    place.cli("resume", "train")
-    until(lambda: place.lines("sizes") == ["2", "2", "3", "3", "3"])
-    assert "keep the old world size" in place.cli("scale", "train", "--workers=2").stderr
-    place.open_gate("end")
-    place.cli("wait", "train")
+def test_a_plain_job_is_suspended_scaled_and_resumed(backend):
+    trainer = backend.role('echo "$WORLD_SIZE" >> sizes; gate end')
+    backend.apply(job(master=trainer, worker=trainer, backoffLimit=0))
+    until(lambda: len(backend.lines("sizes")) == 2)
+    backend.cli("suspend", "train")
+    backend.until_pods({})
+    backend.cli("scale", "train", "--workers=3")
+    backend.cli("resume", "train")
+    until(lambda: backend.lines("sizes") == ["2", "2", "3", "3", "3"])
+    assert "keep the old world size" in backend.cli("scale", "train", "--workers=2").stderr
+    backend.open_gate("end")
+    backend.cli("wait", "train")
     assert "has finished" in refusal("suspend", "train")

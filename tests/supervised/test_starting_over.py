@@ -140,19 +140,23 @@ time.sleep(600 if attempt == 1 else 0)
 """
 
 
-def test_new_pods_keep_what_the_old_ones_saved_and_replace_no_other_file(place):
-    (place.folder / "train.py").write_text(WITHOUT_TORCH)
-    (place.folder / "ckpt.attempt-1.pkl").write_text("of another job")
-    place.apply(job(worker=python_role(place, "train.py", replicas=2), annotations=supervised()))
-    until(lambda: len(list(place.folder.glob("saved-1-*"))) == 2, "both ranks to save")
-    first = (place.folder / "ckpt.pkl").stat()
-    place.cli("suspend", "train")
-    place.until_pods({})
-    place.cli("resume", "train")
-    place.cli("wait", "train")
+def test_new_pods_keep_what_the_old_ones_saved_and_replace_no_other_file(backend):
+    (backend.folder / "train.py").write_text(WITHOUT_TORCH)
+    (backend.folder / "ckpt.attempt-1.pkl").write_text("of another job")
+    backend.apply(job(worker=python_role(backend, "train.py", replicas=2), annotations=supervised()))
+    until(lambda: len(list(backend.folder.glob("saved-1-*"))) == 2, "both ranks to save")
+    first = (backend.folder / "ckpt.pkl").stat()
+    backend.cli("suspend", "train")
+    backend.until_pods({})
+    backend.cli("resume", "train")
+    backend.cli("wait", "train")
 
-    kept = place.folder / "ckpt.attempt-1-2.pkl"
-    assert {file.name for file in place.folder.glob("ckpt*")} == {"ckpt.pkl", "ckpt.attempt-1.pkl", kept.name}
+    kept = backend.folder / "ckpt.attempt-1-2.pkl"
+    assert {file.name for file in backend.folder.glob("ckpt*")} == {
+        "ckpt.pkl",
+        "ckpt.attempt-1.pkl",
+        kept.name,
+    }
     assert (pickle.loads(kept.read_bytes()), os.path.samestat(kept.stat(), first)) == (1, True)
-    assert (place.folder / "ckpt.attempt-1.pkl").read_text() == "of another job"
-    assert place.job().supervision.history.attempts[-1].kept_files == (str(kept),)
+    assert (backend.folder / "ckpt.attempt-1.pkl").read_text() == "of another job"
+    assert backend.job().supervision.history.attempts[-1].kept_files == (str(kept),)

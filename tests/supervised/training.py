@@ -11,15 +11,15 @@ TRAINEE = Path(__file__).with_name("trainee.py")
 SAVED_STEP = 10
 
 
-def python_role(place, script, *arguments, replicas=None, python="python", pod=None, **container):
+def python_role(backend, script, *arguments, replicas=None, python="python", pod=None, **container):
     """A role that runs a script in the place's folder."""
-    volume = {"name": "shared", "hostPath": {"path": str(place.folder)}}
+    volume = {"name": "shared", "hostPath": {"path": str(backend.folder)}}
     return manifests.role(
         [python, str(script), *arguments],
         replicas,
         pod={"volumes": [volume], **(pod or {})},
-        volumeMounts=[{"name": "shared", "mountPath": str(place.folder)}],
-        workingDir=str(place.folder),
+        volumeMounts=[{"name": "shared", "mountPath": str(backend.folder)}],
+        workingDir=str(backend.folder),
         **container,
     )
 
@@ -33,18 +33,18 @@ class Training:
     """trainee.py in two pods, past its checkpoint. The victim is rank 0, or else the last rank."""
 
     def __init__(
-        self, place, *, first=False, ranks_per_pod=1, retry=None, victims=None, others=None, **flags
+        self, backend, *, first=False, ranks_per_pod=1, retry=None, victims=None, others=None, **flags
     ):
-        self.place = place
+        self.backend = backend
         self.ranks = range(2 * ranks_per_pod)
         self.victim = self.ranks[0 if first else -1]
         self.victim_pod, self.other_pod = ("train-master-0", "train-worker-0")[:: 1 if first else -1]
         roles = [
-            python_role(place, TRAINEE, **(victims or {})),
-            python_role(place, TRAINEE, **(others or {})),
+            python_role(backend, TRAINEE, **(victims or {})),
+            python_role(backend, TRAINEE, **(others or {})),
         ]
         master, worker = roles[:: 1 if first else -1]
-        place.apply(
+        backend.apply(
             manifests.job(
                 master=master,
                 worker=worker,
@@ -54,15 +54,15 @@ class Training:
             )
         )
         self.until_training(1)
-        self.pods = {each.name: each for each in place.job().instances}
+        self.pods = {each.name: each for each in backend.job().instances}
 
     @property
     def state(self):
-        return self.place.job().supervision
+        return self.backend.job().supervision
 
     def journal(self, attempt, word):
         """What each rank noted, by rank."""
-        entries = (line.split() for line in self.place.lines("journal"))
+        entries = (line.split() for line in self.backend.lines("journal"))
         return {
             int(rank): rest for number, rank, said, *rest in entries if (int(number), said) == (attempt, word)
         }
@@ -71,9 +71,9 @@ class Training:
         until(lambda: len(self.journal(attempt, "trains")) == len(self.ranks), f"attempt {attempt}", 200)
 
     def inflict(self, fault):
-        draft = self.place.folder / "fault"
+        draft = self.backend.folder / "fault"
         draft.write_text(fault)
-        draft.rename(self.place.folder / f"fault-{self.victim}")
+        draft.rename(self.backend.folder / f"fault-{self.victim}")
 
     def signal_victim(self, number, attempt=1):
         inside = self.journal(attempt, "from")[self.victim][-1]
@@ -82,21 +82,21 @@ class Training:
     def victims_pids(self):
         """The agent first."""
         uid = self.pods[self.victim_pod].pod.metadata.uid
-        if hasattr(self.place, "lab"):
-            return self.place.lab.pids_of(uid)
+        if hasattr(self.backend, "lab"):
+            return self.backend.lab.pids_of(uid)
         ours = (
             each for each in psutil.process_iter(["cmdline"]) if "supervise" in (each.info["cmdline"] or ())
         )
         agent = next(
-            each for each in ours if str(self.place.folder) in each.cwd() and uid in each.environ().values()
+            each for each in ours if str(self.backend.folder) in each.cwd() and uid in each.environ().values()
         )
         return [each.pid for each in (agent, *agent.children(recursive=True))]
 
     def assert_recovers(self, kind, *, retries_used, replaced=False):
         """One restart, from the checkpoint, with the victim blamed and every healthy pod kept."""
         self.until_training(2)
-        self.place.open_gate("finish")
-        job = self.place.client.wait("train", timeout=120)
+        self.backend.open_gate("finish")
+        job = self.backend.client.wait("train", timeout=120)
         assert job.succeeded, job.message
         assert [entry[0] for entry in self.journal(2, "from").values()] == [str(SAVED_STEP)] * len(self.ranks)
         assert sorted(self.journal(2, "finished")) == list(self.ranks)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.lab import OPERATOR_IMAGE
 from tests.support import until
-from tests.support.places import FORGET_DEVICE_FAULTS, api_path
+from tests.support.backends import FORGET_DEVICE_FAULTS, api_path
 from torchrelay.install.rbac import OVER_JOBS
 
 NAME = "torchrelay-operator"

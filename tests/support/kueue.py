@@ -2,7 +2,7 @@
 
 import copy
 
-from tests.support.places import api_path
+from tests.support.backends import api_path
 from torchrelay.model.patch import merge_patch, replacing_patch
 
 VERSION = "kueue.x-k8s.io/v1beta2"

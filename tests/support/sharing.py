@@ -107,8 +107,8 @@ def pytest_collection():
 @pytest.hookimpl(tryfirst=True)  # Before `-m` and xdist read the markers.
 def pytest_collection_modifyitems(items):
     for item in items:
-        place = getattr(item, "callspec", None) and item.callspec.params.get("place")
-        if "lab" in item.fixturenames or place == "cluster":
+        backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+        if "lab" in item.fixturenames or backend == "cluster":
             item.add_marker(pytest.mark.cluster)
         if is_exclusive(item):
             item.add_marker(pytest.mark.xdist_group("exclusive"))

@@ -7,7 +7,7 @@ import urllib.request
 from contextlib import ExitStack, contextmanager
 
 from tests.support import until
-from tests.support.places import TORCHRELAY
+from tests.support.backends import TORCHRELAY
 
 WRITE_SCALARS = """
 import sys, time

@@ -9,7 +9,7 @@ from unittest import mock
 from tests.lab import Cluster
 from tests.supervised.training import python_role
 from tests.support import CHECKOUT, manifests, until
-from tests.support.places import ClusterPlace, LocalPlace, OperatorProcess, run_cli
+from tests.support.backends import ClusterFixture, LocalFixture, OperatorProcess, run_cli
 
 _LABELS = {"benchmark": "trainer"}
 _ONE_A_NODE = {
@@ -33,10 +33,10 @@ def cluster_place():
         mock.patch.dict(os.environ, TORCHRELAY_HOME=folder, NO_PROXY="*", CUDA_VISIBLE_DEVICES=""),
     ):
         run_cli("install", "--crds-only", "--config", lab.kubeconfig)
-        place = ClusterPlace(lab, Path(folder), exclusive=True)
-        os.environ["KUBECONFIG"] = str(place.write_kubeconfig(Path(folder, "kubeconfig")))
+        backend = ClusterFixture(lab, Path(folder), exclusive=True)
+        os.environ["KUBECONFIG"] = str(backend.write_kubeconfig(Path(folder, "kubeconfig")))
         with OperatorProcess(Path(folder, "operator.log"), "--loglevel=error"):
-            yield place
+            yield backend
 
 
 @contextmanager
@@ -45,33 +45,35 @@ def local_place():
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, TORCHRELAY_HOME=folder, TORCHRELAY_LOCAL="1", CUDA_VISIBLE_DEVICES=""),
     ):
-        yield LocalPlace(Path(folder))
+        yield LocalFixture(Path(folder))
 
 
-def trainer(place, *words, program="python", replicas=None, **container):
+def trainer(backend, *words, program="python", replicas=None, **container):
     role = python_role(
-        place, *map(str, words), python=program, replicas=replicas, pod=_ONE_A_NODE, **container
+        backend, *map(str, words), python=program, replicas=replicas, pod=_ONE_A_NODE, **container
     )
     role["template"]["metadata"] = {"labels": _LABELS}
     return role
 
 
 @contextmanager
-def running(place, **fields):
-    place.apply(manifests.job(**fields))
+def running(backend, **fields):
+    backend.apply(manifests.job(**fields))
     try:
         yield
     except AssertionError:
-        print(place.cli("get", "train", "--events").stdout, place.cli("logs", "train", "--tail=30").stdout)
+        print(
+            backend.cli("get", "train", "--events").stdout, backend.cli("logs", "train", "--tail=30").stdout
+        )
         raise
     finally:
-        clear(place)
+        clear(backend)
 
 
-def clear(place):
-    if isinstance(place, ClusterPlace):
-        place.clean_up()
-        until(lambda: not place.objects("pods,services"), "the pods to go")
+def clear(backend):
+    if isinstance(backend, ClusterFixture):
+        backend.clean_up()
+        until(lambda: not backend.objects("pods,services"), "the pods to go")
     else:
-        place.client.stop("train", "it has been measured", at_once=True)
-        place.cli("delete", "train")
+        backend.client.stop("train", "it has been measured", at_once=True)
+        backend.cli("delete", "train")

@@ -10,8 +10,8 @@ import yaml
 from tests.lab import BASE_IMAGE
 from tests.supervised.training import Training, python_role, supervised
 from tests.support import until
+from tests.support.backends import TORCHRELAY, refusal
 from tests.support.manifests import job, role
-from tests.support.places import TORCHRELAY, refusal
 
 PRELUDE = """
 import os, sys, time
@@ -23,27 +23,27 @@ def gate(name):
 """
 
 
-def start(place, script, *, workers=2, retry=None, role=None, **flags):
-    (place.folder / "train.py").write_text(PRELUDE + script)
-    worker = python_role(place, "train.py", replicas=workers, **(role or {}))
-    place.apply(job(worker=worker, annotations=supervised(**flags), backoffLimit=retry))
+def start(backend, script, *, workers=2, retry=None, role=None, **flags):
+    (backend.folder / "train.py").write_text(PRELUDE + script)
+    worker = python_role(backend, "train.py", replicas=workers, **(role or {}))
+    backend.apply(job(worker=worker, annotations=supervised(**flags), backoffLimit=retry))
 
 
 @pytest.mark.slow
-def test_stacks_do_no_harm_and_a_hang_names_the_rank_that_the_others_wait_for(place):
-    training = Training(place, ranks_per_pod=2, hang_after="10s")
+def test_stacks_do_no_harm_and_a_hang_names_the_rank_that_the_others_wait_for(backend):
+    training = Training(backend, ranks_per_pod=2, hang_after="10s")
     for _ in range(3):
-        stacks = json.loads(place.cli("stacks", "train", "-o", "json").stdout)
+        stacks = json.loads(backend.cli("stacks", "train", "-o", "json").stdout)
         assert [(each["rank"], "trainee.py" in each["text"]) for each in stacks] == [
             (n, True) for n in range(4)
         ]
-    as_yaml = yaml.safe_load(place.cli("stacks", "train", "-oyaml").stdout)
+    as_yaml = yaml.safe_load(backend.cli("stacks", "train", "-oyaml").stdout)
     assert [each["rank"] for each in as_yaml] == [0, 1, 2, 3]
-    assert "rank 3 in pod train-worker-0" in place.cli("stacks", "train", "-i", "worker-0").stdout
+    assert "rank 3 in pod train-worker-0" in backend.cli("stacks", "train", "-i", "worker-0").stdout
     training.inflict("stall")
     cause = training.assert_recovers("Hang", retries_used=1)
     assert (cause.rank, "in suffer" in cause.message) == (3, True)
-    assert "in suffer" in place.cli("logs", "train", "-i", "worker-0").stdout
+    assert "in suffer" in backend.cli("logs", "train", "-i", "worker-0").stdout
 
 
 @pytest.mark.slow
@@ -53,34 +53,36 @@ def test_a_killed_rank_on_this_machine(local):
     assert training.assert_recovers("Signal", retries_used=1).rank == 0
 
 
-def test_the_same_exception_twice_fails_the_job_and_get_shows_it(place):
-    start(place, "def load(): raise KeyError('no such split')\nload() if rank else gate('never')", retry=9)
-    place.cli("wait", "train", code=1)
-    shown = place.cli("get", "train").stdout
+def test_the_same_exception_twice_fails_the_job_and_get_shows_it(backend):
+    start(backend, "def load(): raise KeyError('no such split')\nload() if rank else gate('never')", retry=9)
+    backend.cli("wait", "train", code=1)
+    shown = backend.cli("get", "train").stdout
     assert "raised KeyError: 'no such split', twice running at" in shown
     assert "in load" in shown.partition("Last failure:")[2]
-    assert place.job().supervision.attempt.number == 2
-    place.until_pods({"worker-0": "Error", "worker-1": "Error"})
-    assert "no such split" in place.cli("logs", "train", "-i", "worker-1").stdout
+    assert backend.job().supervision.attempt.number == 2
+    backend.until_pods({"worker-0": "Error", "worker-1": "Error"})
+    assert "no such split" in backend.cli("logs", "train", "-i", "worker-1").stdout
 
 
-def test_success_waits_for_every_rank_and_keeps_the_logs(place):
-    start(place, "Path(f'reached-{rank}').touch()\nrank and gate('done')\nprint('written')")
-    until((place.folder / "reached-1").exists)
-    assert "rank 1" in until(lambda: (out := place.cli("stacks", "train").stdout).count("rank ") == 1 and out)
-    assert place.job().state == "Running"
-    place.open_gate("done")
-    place.cli("wait", "train")
-    place.until_pods({"worker-0": "Completed", "worker-1": "Completed"})
-    assert place.cli("logs", "train", "-i", "worker-1").stdout == "written\n"
+def test_success_waits_for_every_rank_and_keeps_the_logs(backend):
+    start(backend, "Path(f'reached-{rank}').touch()\nrank and gate('done')\nprint('written')")
+    until((backend.folder / "reached-1").exists)
+    assert "rank 1" in until(
+        lambda: (out := backend.cli("stacks", "train").stdout).count("rank ") == 1 and out
+    )
+    assert backend.job().state == "Running"
+    backend.open_gate("done")
+    backend.cli("wait", "train")
+    backend.until_pods({"worker-0": "Completed", "worker-1": "Completed"})
+    assert backend.cli("logs", "train", "-i", "worker-1").stdout == "written\n"
 
 
-def test_any_command_restarts_cold_and_status_says_so(place):
+def test_any_command_restarts_cold_and_status_says_so(backend):
     script = 'echo "attempt $TORCHELASTIC_RESTART_COUNT" >> seen; test "$TORCHELASTIC_RESTART_COUNT" = 1'
-    place.apply(job(worker=place.role(script), annotations=supervised()))
-    place.cli("wait", "train")
-    assert place.lines("seen") == ["attempt 0", "attempt 1"]
-    assert "cold: " in place.cli("get", "train").stdout
+    backend.apply(job(worker=backend.role(script), annotations=supervised()))
+    backend.cli("wait", "train")
+    assert backend.lines("seen") == ["attempt 0", "attempt 1"]
+    assert "cold: " in backend.cli("get", "train").stdout
 
 
 @pytest.mark.parametrize("how", ["warm", "cold", "plain"])
@@ -100,13 +102,13 @@ sys.exit(seen[2] == "1")
     assert local.lines("seen") == [f"default/train {uid} {n} -" for n in ("-" if how == "plain" else "12")]
 
 
-def test_variables_in_the_command_expand_and_other_text_stays(place):
-    (place.folder / "train.py").write_text("import sys; print(sys.argv[1:])")
+def test_variables_in_the_command_expand_and_other_text_stays(backend):
+    (backend.folder / "train.py").write_text("import sys; print(sys.argv[1:])")
     worker = python_role(
-        place, "train.py", "$(RATE)", "$$(RATE)", "a b", env=[{"name": "RATE", "value": "0.1"}]
+        backend, "train.py", "$(RATE)", "$$(RATE)", "a b", env=[{"name": "RATE", "value": "0.1"}]
     )
-    place.apply(job(worker=worker, annotations=supervised()))
-    assert place.cli("logs", "train", "-f").stdout == "['0.1', '$(RATE)', 'a b']\n"
+    backend.apply(job(worker=worker, annotations=supervised()))
+    assert backend.cli("logs", "train", "-f").stdout == "['0.1', '$(RATE)', 'a b']\n"
 
 
 @pytest.mark.slow
@@ -117,7 +119,7 @@ def test_ranks_that_train_with_no_process_group_get_a_warning(local):
     until(lambda: "[NoProcessGroup]" in local.cli("get", "train", "--events").stdout)
 
 
-def test_a_job_with_no_command_cannot_be_supervised(place):
+def test_a_job_with_no_command_cannot_be_supervised(backend):
     manifest = json.dumps(job(worker=role(command=None), annotations=supervised()))
     assert "add 'command'" in refusal("apply", "-f", "-", input=manifest)
 

@@ -9,8 +9,8 @@ import pytest
 
 from tests.supervised.training import python_role, supervised
 from tests.support import until
+from tests.support.backends import TORCHRELAY, refusal
 from tests.support.manifests import job, on_spare
-from tests.support.places import TORCHRELAY, refusal
 from torchrelay import Client, LogOptions
 
 CHATTER = Path(__file__).with_name("chatter.py")
@@ -30,17 +30,17 @@ def words_in(lines):
 
 
 @pytest.mark.parametrize("rounds", [8, pytest.param(150, marks=pytest.mark.soak)])
-def test_every_line_is_credited_to_the_rank_and_attempt_that_wrote_it(place, rounds):
-    worker = python_role(place, CHATTER, str(rounds), replicas=2)
-    place.apply(job(worker=worker, annotations=supervised(), nprocPerNode="3"))
-    client = place.client
+def test_every_line_is_credited_to_the_rank_and_attempt_that_wrote_it(backend, rounds):
+    worker = python_role(backend, CHATTER, str(rounds), replicas=2)
+    backend.apply(job(worker=worker, annotations=supervised(), nprocPerNode="3"))
+    client = backend.client
     followed = words_in(client.log_lines("train", options=LogOptions(follow=True)))
     assert client.wait("train").succeeded
 
     lines = list(client.log_lines("train"))
     words = words_in(lines)
     written = {
-        (attempt, rank): int(place.lines(f"wrote-{attempt}-{rank}")[0])
+        (attempt, rank): int(backend.lines(f"wrote-{attempt}-{rank}")[0])
         for attempt in (1, 2)
         for rank in range(6)
     }
@@ -66,12 +66,12 @@ def test_every_line_is_credited_to_the_rank_and_attempt_that_wrote_it(place, rou
     assert [line.partition(b" ")[2] for line in stamped] == plain
 
 
-def test_following_a_rank_goes_on_through_a_restart_a_resize_and_another_pod(place):
+def test_following_a_rank_goes_on_through_a_restart_a_resize_and_another_pod(backend):
     script = f'exec 2>&-; echo "{WHO}"; '
     script += 'test "$TORCHELASTIC_RESTART_COUNT$RANK" = 01 && gate crash && exit 3; gate finish'
     sizes = {"minReplicas": 1, "maxReplicas": 3}
-    place.apply(job(worker=place.role(script, 2), annotations=supervised(), elasticPolicy=sizes))
-    client = place.client
+    backend.apply(job(worker=backend.role(script, 2), annotations=supervised(), elasticPolicy=sizes))
+    client = backend.client
 
     def start(*flags):
         return subprocess.Popen(
@@ -85,7 +85,7 @@ def test_following_a_rank_goes_on_through_a_restart_a_resize_and_another_pod(pla
             notes = []
             third = Client(notify=notes.append).log_lines("train", rank=2, options=LogOptions(follow=True))
             assert notes == ["job train has no rank 2 now; waiting for a resize that adds it"]
-            place.open_gate("crash")
+            backend.open_gate("crash")
             assert rank.stdout.readline() == "[rank 0, attempt 2] rank 0 of 2 in try 1\n"
             assert (attempt.stdout.read(), attempt.wait()) == ("", 0)
             client.scale("train", 3)
@@ -95,15 +95,15 @@ def test_following_a_rank_goes_on_through_a_restart_a_resize_and_another_pod(pla
             client.place.evict(first)
             assert re.fullmatch(r"\[rank 0, attempt 4] rank 0 of \d in try 3\n", rank.stdout.readline())
         finally:
-            place.open_gate("finish")
+            backend.open_gate("finish")
         # The replacement may join as one more attempt, whose line must not meet a closed pipe.
         assert rank.stdout.read() in ("", "[rank 0, attempt 5] rank 0 of 3 in try 4\n")
     assert rank.returncode == 0
 
     # The pod that wrote these may outlast the job, and its log with it.
     uid = first.metadata.uid
-    until(lambda: all(each.pod.metadata.uid != uid for each in place.job().instances), "the old pod to go")
-    done = place.cli("logs", "train", "--rank=0", "--attempt=1")
+    until(lambda: all(each.pod.metadata.uid != uid for each in backend.job().instances), "the old pod to go")
+    done = backend.cli("logs", "train", "--rank=0", "--attempt=1")
     assert done.stdout == "[rank 0, attempt 1] rank 0 of 2 in try 0\n"
     assert "its end comes from the job's history" in done.stderr
     lines = list(client.log_lines("train", rank=0))
@@ -115,56 +115,58 @@ def test_following_a_rank_goes_on_through_a_restart_a_resize_and_another_pod(pla
     ]
 
 
-def test_the_logs_page(place, blocks, monkeypatch):
-    monkeypatch.chdir(place.folder)
+def test_the_logs_page(backend, blocks, monkeypatch):
+    monkeypatch.chdir(backend.folder)
     script = 'echo "loading shard $RANK"; touch up-$RANK; gate up-0; '
     script += 'test "$RANK$TORCHELASTIC_RESTART_COUNT" = 10 && echo "bad shard" && exit 3; '
     script += "test $TORCHELASTIC_RESTART_COUNT = 1 || gate never"
-    place.apply(job(worker=place.role(script, 2), annotations=supervised(), cleanPodPolicy="None"))
-    place.cli("wait", "train")
-    until(lambda: "Running" not in place.pods().values(), "every pod to have printed its last")
+    backend.apply(job(worker=backend.role(script, 2), annotations=supervised(), cleanPodPolicy="None"))
+    backend.cli("wait", "train")
+    until(lambda: "Running" not in backend.pods().values(), "every pod to have printed its last")
     blocks.shows(blocks.run())
     assert blocks.python()["errors"] == [(1, 1)]
-    everything = place.cli("logs", "train", "--all").stdout.splitlines()
+    everything = backend.cli("logs", "train", "--all").stdout.splitlines()
     assert "[worker-0, attempt 2] torchrelay: attempt 2 starts, cold, because " in "\n".join(everything)
-    assert place.cli("logs", "train", "--all", "--tail=3").stdout.splitlines() == everything[-3:]
-    stamped = place.cli("logs", "train", "--attempt=1", "-i", "worker-1", "--timestamps").stdout
+    assert backend.cli("logs", "train", "--all", "--tail=3").stdout.splitlines() == everything[-3:]
+    stamped = backend.cli("logs", "train", "--attempt=1", "-i", "worker-1", "--timestamps").stdout
     assert re.fullmatch(r"(\[rank 1, attempt 1] 20\S+Z [a-z 1]+\n){2}", stamped)
     assert "has had no attempt 3; ask for one up to 2" in refusal("logs", "train", "--attempt=3", "-f")
     assert "has no rank 2; ask for one up to 1" in refusal("logs", "train", "--rank=2")
     assert "has no ranks or attempts" in refusal("logs", "train", "--rank=0", "-c", "other")
 
 
-def test_a_failed_jobs_last_words_outlive_all_its_pods(place):
+def test_a_failed_jobs_last_words_outlive_all_its_pods(backend):
     script = (
         "touch up-$RANK; test $RANK = 0 && gate never; gate up-0; printf '1%%\\r99%%\\nno disk\\n'; exit 3"
     )
-    place.apply(
-        job(worker=place.role(script, 2), annotations=supervised(), backoffLimit=0, cleanPodPolicy="All")
+    backend.apply(
+        job(worker=backend.role(script, 2), annotations=supervised(), backoffLimit=0, cleanPodPolicy="All")
     )
-    place.cli("wait", "train", code=1)
-    place.until_pods({})
-    done = place.cli("logs", "train")
+    backend.cli("wait", "train", code=1)
+    backend.until_pods({})
+    done = backend.cli("logs", "train")
     assert done.stdout == "99%\nno disk\n"
     assert "the saved end of rank 1's output in attempt 1" in done.stderr
-    assert place.cli("logs", "train", "--all", "-t", "1").stdout == "[rank 1, attempt 1] no disk\n"
+    assert backend.cli("logs", "train", "--all", "-t", "1").stdout == "[rank 1, attempt 1] no disk\n"
     assert "none of it was saved" in refusal("logs", "train", "--rank=0")
 
 
-def test_a_plain_jobs_pods_are_merged_and_each_is_a_rank(place):
-    master = place.role("echo one; gate two; gate three; echo three")
-    place.apply(job(master=master, worker=place.role("gate go; echo two; touch two"), cleanPodPolicy="None"))
+def test_a_plain_jobs_pods_are_merged_and_each_is_a_rank(backend):
+    master = backend.role("echo one; gate two; gate three; echo three")
+    backend.apply(
+        job(master=master, worker=backend.role("gate go; echo two; touch two"), cleanPodPolicy="None")
+    )
     with subprocess.Popen([TORCHRELAY, "logs", "train", "--all", "-f"], stdout=subprocess.PIPE) as following:
         try:
             assert following.stdout.readline() == b"[rank 0] one\n"
-            place.open_gate("go")
+            backend.open_gate("go")
             assert following.stdout.readline() == b"[rank 1] two\n"
         finally:
-            place.open_gate("go")
-            place.open_gate("three")
+            backend.open_gate("go")
+            backend.open_gate("three")
         assert following.stdout.read() == b"[rank 0] three\n"
-    assert place.cli("logs", "train", "--all").stdout == "[rank 0] one\n[rank 1] two\n[rank 0] three\n"
-    assert place.cli("logs", "train", "--rank=1").stdout == "[rank 1] two\n"
+    assert backend.cli("logs", "train", "--all").stdout == "[rank 0] one\n[rank 1] two\n[rank 0] three\n"
+    assert backend.cli("logs", "train", "--rank=1").stdout == "[rank 1] two\n"
     assert "is not supervised, so it has no attempts" in refusal("logs", "train", "--attempt=1")
 
 

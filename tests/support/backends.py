@@ -54,7 +54,7 @@ def refusal(*arguments, **options):
     return line
 
 
-class Place:
+class BackendFixture:
     """`folder` is seen by the test and by the job's containers, at the same path."""
 
     namespace = "default"
@@ -116,7 +116,7 @@ class Place:
         until(lambda: self.pods(name) == pods, f"the pods {pods}")
 
 
-class LocalPlace(Place):
+class LocalFixture(BackendFixture):
     host = "127.0.0.1"
     """Where the job's containers reach a server that the test starts."""
 
@@ -132,7 +132,7 @@ def api_path(kind, namespace=None):
     return f"/{API_OF.get(kind, 'api/v1')}{scope}/{plural}"
 
 
-class ClusterPlace(Place):
+class ClusterFixture(BackendFixture):
     host = GATEWAY
 
     def __init__(self, lab, folder, *, exclusive):

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.support.places import refusal, run_cli
+from tests.support.backends import refusal, run_cli
 
 
 @pytest.fixture
