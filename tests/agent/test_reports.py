@@ -178,7 +178,8 @@ def test_a_report_fits_whatever_the_ranks_say(ranks):
 
 
 def test_steps_and_phases_come_from_the_board(script):
-    board = "from torchrelay.protocol.shared_progress import SharedProgress\nboard = SharedProgress.of_this_rank()\n"
+    board = "from torchrelay.protocol.shared_progress import SharedProgress\n"
+    board += "board = SharedProgress.of_this_rank()\n"
     agent = script(f"{board}board.set_step(9); board.set_saved_step(5); board.set_phase('eval', 60)\n{IDLE}")
     agent.start()
     progress = agent.until(lambda report: report.progress.phase).progress

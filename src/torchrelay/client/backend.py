@@ -110,7 +110,7 @@ class Backend(Protocol):
         """Run a command in the container, on this process's terminal or pipes. Returns its exit code."""
 
     def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
-        """The output of one of the bundle's commands, in a supervised job's pod. `protocol.launch` lists them."""
+        """Return the output of an agent's command in a supervised pod. `protocol.launch` lists them."""
 
     def evict(self, pod: Pod) -> None:
         """Have that very pod leave, with its grace period, as a drain would."""

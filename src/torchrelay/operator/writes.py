@@ -25,7 +25,7 @@ from torchrelay.model.job import Job
 from torchrelay.model.meta import Child, Manifest
 from torchrelay.operator.family import Family
 from torchrelay.operator.jobs import Jobs, key_of
-from torchrelay.plan import render as objects
+from torchrelay.plan import render
 
 CREATE, DELETE, TERMINATE, PATCH = "Create", "Delete", "Terminate", "Patch"
 JOB = "Job"
@@ -61,17 +61,17 @@ class Writes:
         """An orphan's action has no job."""
         match action:
             case plan.CreatePod(replica, name, bans) if job:
-                render = partial(objects.render_pod, job, replica, self._site, name, bans)
-                return self._creation("Pod", job, name, render)
+                build = partial(render.render_pod, job, replica, self._site, name, bans)
+                return self._creation("Pod", job, name, build)
             case plan.CreateService(replica) if job:
-                render = partial(objects.render_service, job, replica)
-                return self._creation("Service", job, replica.name, render)
+                build = partial(render.render_service, job, replica)
+                return self._creation("Service", job, replica.name, build)
             case plan.CreateTensorBoard() if job:
-                manifest = objects.render_tensorboard(job, self._site)
+                manifest = render.render_tensorboard(job, self._site)
                 return self._creation(manifest["kind"], job, job.tensorboard_name, lambda: manifest)
             case plan.CreateTensorBoardService() if job:
-                render = partial(objects.render_tensorboard_service, job, self._site)
-                return self._creation("Service", job, job.tensorboard_name, render)
+                build = partial(render.render_tensorboard_service, job, self._site)
+                return self._creation("Service", job, job.tensorboard_name, build)
             case plan.PutCompanion(manifest) if job:
                 kind, name = manifest["kind"], manifest["metadata"]["name"]
                 exists = name in self._family[kind].owned_by(key_of(job), job.metadata.uid)
@@ -107,12 +107,12 @@ class Writes:
     async def create_credential(self, job: Job) -> str:
         """Gives the hash of the new token."""
         credential, files = await asyncio.to_thread(new_credential)  # It packs the agent's code.
-        secret = objects.render_secret(job, credential, files)
+        secret = render.render_secret(job, credential, files)
         await self._request("POST", SECRETS.path(job.namespace), body=secret)
         return credential
 
-    def _creation(self, kind: str, job: Job, name: str, render: Callable[[], Manifest]) -> Write:
-        send = partial(self._create, kind, job.namespace, render)
+    def _creation(self, kind: str, job: Job, name: str, build: Callable[[], Manifest]) -> Write:
+        send = partial(self._create, kind, job.namespace, build)
         return Write(CREATE, kind, name, send, is_vital=name != job.tensorboard_name)
 
     def _deletion(self, kind: str, child: Child) -> Write:
@@ -131,8 +131,8 @@ class Writes:
     def _path(self, kind: str, child: Child) -> str:
         return self._family[kind].resource.path(child.metadata.namespace, child.name)
 
-    async def _create(self, kind: str, namespace: str, render: Callable[[], Manifest]) -> None:
-        await self._request("POST", self._family[kind].resource.path(namespace), body=render())
+    async def _create(self, kind: str, namespace: str, build: Callable[[], Manifest]) -> None:
+        await self._request("POST", self._family[kind].resource.path(namespace), body=build())
 
     async def _put(self, job: Job, manifest: Manifest, *, is_ours: bool) -> None:
         children = self._family[manifest["kind"]]
