@@ -15,7 +15,7 @@ from torchrelay.install.template import BLANK, When, is_blank
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 CHART = CHECKOUT / "charts/torchrelay"
-MANUAL = CHECKOUT / "docs/operator.md"
+MANUAL = CHECKOUT / "docs/guides/install.md"
 
 NOTICE = "Written by scripts/chart.py from src/torchrelay/install. Change that, and run 'make chart'."
 # Values that are not left out when they are empty.

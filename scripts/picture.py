@@ -1,4 +1,4 @@
-"""Write docs/history.png: the page of a real training on this machine, through a crash, a hang and a resize.
+"""Write docs/guides/history.png from a real local training, through a crash, a hang and a resize.
 
 Run it with `make picture`. It needs `chromium` on PATH, and looks best with the font Inter.
 """
@@ -18,7 +18,7 @@ from PIL import Image
 from tests.history.browser import CHROMIUM, chromium
 from tests.support import CHECKOUT, DIGITS, until
 
-PICTURE = CHECKOUT / "docs/history.png"
+PICTURE = CHECKOUT / "docs/guides/history.png"
 WIDTH, MARGIN, MOST_BYTES = 1180, 13, 200_000
 
 TRAINING = '''

@@ -141,7 +141,7 @@ def test_applying_the_same_manifest_again_keeps_the_generation():
 
 
 def test_the_manual_places_every_name_that_kubedl_exports_in_a_file_that_exists():
-    manual = (CHECKOUT / "docs/kubedl.md").read_text()
+    manual = (CHECKOUT / "docs/guides/migrate-from-kubedl.md").read_text()
     assert all(
         (CHECKOUT / "src/torchrelay" / file).exists() for file in re.findall(r"`(\w+/[\w/]+\.py)`", manual)
     )

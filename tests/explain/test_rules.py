@@ -283,7 +283,7 @@ def test_any_text_becomes_one_short_printable_line():
 
 
 def test_the_manual_has_every_kind_and_verdict():
-    page = (CHECKOUT / "docs/why.md").read_text()
+    page = (CHECKOUT / "docs/guides/troubleshooting.md").read_text()
     words = [value for name, value in vars(diagnosis).items() if name.isupper()]
     assert not [word for word in words if f"`{word}`" not in page]
 

@@ -1,4 +1,4 @@
-"""The harness that runs README.md and docs/*.md.
+"""The harness that runs README.md and the pages under docs/.
 
 Every fenced block names the test that runs it, after its language:
 
@@ -24,8 +24,8 @@ Commands run as written in bash, in the test's working folder (a temporary one u
 with this environment's programs and the lab's on PATH. Variables and `cd` carry over to the next command.
 Their output is what a terminal would show: both streams, as one string.
 
-Blocks come from README.md first, then from the pages by name; `blocks.turn_to("local.md")` chooses another
-order. Each case of a parametrized test must use them all, unless they name one: `test=test_life[cluster]`.
-A block may name several tests, and each of them must use it.
+Blocks come from README.md first, then from the pages by file name; `blocks.turn_to("local.md")` chooses
+another order. Each case of a parametrized test must use them all, unless they name one:
+`test=test_life[cluster]`. A block may name several tests, and each of them must use it.
 `matching.py` has the rules for shown output, and `test_pages.py` the checks on prose and links.
 """

@@ -66,7 +66,7 @@ class Page:
 
 
 def paths():
-    return [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+    return [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"), key=lambda path: path.name)]
 
 
 @cache

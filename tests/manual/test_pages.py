@@ -113,11 +113,11 @@ def test_every_link_resolves(path):
 
 def test_the_readme_leads_to_every_page():
     readme, *others = paths()
-    assert not {f"docs/{path.name}" for path in others} - set(page(readme).links)
+    assert not {str(path.relative_to(CHECKOUT)) for path in others} - set(page(readme).links)
 
 
 def test_the_reference_has_every_command():
-    code = page(CHECKOUT / "docs/commands.md").inline_code
+    code = page(CHECKOUT / "docs/reference/commands.md").inline_code
     assert not [
         name for name in parser.COMMANDS if not any(f"{each} ".startswith(f"{name} ") for each in code)
     ]

@@ -1,4 +1,4 @@
-"""The loops of docs/checkpoints.md, on two ranks."""
+"""The loops of docs/guides/checkpoints.md, on two ranks."""
 
 from pathlib import Path
 

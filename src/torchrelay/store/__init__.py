@@ -1,4 +1,4 @@
-"""Local jobs and their logs on disk. docs/local.md gives the layout."""
+"""Local jobs and their logs on disk. docs/reference/local.md gives the layout."""
 
 from torchrelay.store.folder import JobFolder
 from torchrelay.store.home import Store

@@ -1,4 +1,4 @@
-"""The PyTorchJob for checked arguments. docs/arena.md lists where it differs from Arena's own."""
+"""Build the PyTorchJob for checked arguments. docs/guides/migrate-from-arena.md lists the differences."""
 
 from collections.abc import Mapping, Sequence
 
