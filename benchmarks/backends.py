@@ -1,4 +1,4 @@
-"""The two places, set up as for the tests, and the jobs that the benchmarks run in them."""
+"""The two backends, set up as for the tests, and the jobs that the benchmarks run on them."""
 
 import os
 import tempfile
@@ -25,7 +25,7 @@ _ONE_A_NODE = {
 
 
 @contextmanager
-def cluster_place():
+def cluster_backend():
     with (
         Cluster.start(nodes=3, mounts=[CHECKOUT]) as lab,
         lab.network(),
@@ -40,7 +40,7 @@ def cluster_place():
 
 
 @contextmanager
-def local_place():
+def local_backend():
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, TORCHRELAY_HOME=folder, TORCHRELAY_LOCAL="1", CUDA_VISIBLE_DEVICES=""),

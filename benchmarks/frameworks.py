@@ -6,7 +6,7 @@ Arguments: `hf`, `lightning` or both, and `cluster` to run on two nodes, as root
 import sys
 import time
 
-from benchmarks.backends import cluster_place, local_place, running, trainer
+from benchmarks.backends import cluster_backend, local_backend, running, trainer
 from benchmarks.steps import show
 from tests.frameworks.jobs import probed, steps_of
 from tests.frameworks.models import write_tiny_gpt2
@@ -49,7 +49,7 @@ def restart_times(backend, framework, **options):
 
 
 def main(words):
-    with cluster_place() if "cluster" in words else local_place() as backend:
+    with cluster_backend() if "cluster" in words else local_backend() as backend:
         for framework in [each for each in EXAMPLES if each in words] or EXAMPLES:
             print(f"\nFrom kill -9 of a rank to the next step, {EXAMPLES[framework]} on two ranks:")
             warm = show("warm", restart_times(backend, framework))

@@ -6,7 +6,7 @@ import time
 
 import psutil
 
-from benchmarks.backends import clear, cluster_place, local_place, running, trainer
+from benchmarks.backends import clear, cluster_backend, local_backend, running, trainer
 from benchmarks.steps import ENDLESS, Steps, show
 from tests.lab import BASE_IMAGE
 from tests.supervised.training import supervised
@@ -138,14 +138,14 @@ def compare_cpu(backend):
 
 
 def main(parts):
-    with cluster_place() as backend:
+    with cluster_backend() as backend:
         if "restart" in parts:
             compare_restarts(backend, "on two nodes")
         if "start" in parts:
             compare_starts(backend)
             compare_cpu(backend)
     if "local" in parts:
-        with local_place() as backend:
+        with local_backend() as backend:
             compare_restarts(backend, "on this machine")
 
 

@@ -4,7 +4,7 @@ import itertools
 import sys
 import time
 
-from benchmarks.backends import cluster_place, running, trainer
+from benchmarks.backends import cluster_backend, running, trainer
 from benchmarks.steps import ENDLESS, Steps, show
 from tests.supervised.training import supervised
 from tests.support import until
@@ -91,7 +91,7 @@ def compare_goodput(backend, label, device_seconds):
 
 
 def main(parts):
-    with cluster_place() as backend:
+    with cluster_backend() as backend:
         if "resize" in parts:
             compare_resizes(backend)
         if "goodput" in parts:

@@ -1,4 +1,4 @@
-"""Fixtures. `local` and `cluster` are the two places, and `place` runs a test in each."""
+"""Fixtures. `local` and `cluster` are the two backends, and `backend` runs a test on each."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""`attach`, from a real terminal and from pipes, in both places."""
+"""`attach`, from a real terminal and from pipes, on both backends."""
 
 import termios
 

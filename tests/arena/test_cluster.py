@@ -259,11 +259,11 @@ def test_listing_a_thousand_jobs_takes_no_more_requests_than_one(idle_cluster, m
         return [target for target in requests if "continue=" not in target]
 
     manifest = client.submit(PyTorchJobBuilder().name("job").image("i").command("true").build(), dry_run=True)
-    client.place.create(manifest)
+    client.backend.create(manifest)
     for_one = first_pages(1)
     for number in range(999):
-        client.place.create(manifest | {"metadata": manifest["metadata"] | {"name": f"job{number}"}})
+        client.backend.create(manifest | {"metadata": manifest["metadata"] | {"name": f"job{number}"}})
     try:
         assert first_pages(1000) == for_one
     finally:
-        client.place.api.request("DELETE", JOBS.path(idle_cluster.namespace), timeout=200)
+        client.backend.api.request("DELETE", JOBS.path(idle_cluster.namespace), timeout=200)

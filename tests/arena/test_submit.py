@@ -1,4 +1,4 @@
-"""What a submitted job gets, in both places."""
+"""What a submitted job gets, on both backends."""
 
 import json
 import re

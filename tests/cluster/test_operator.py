@@ -161,7 +161,7 @@ def test_a_large_job_gets_each_child_with_one_write_and_nothing_is_polled(cluste
     cluster.apply(job(worker=role(replicas=70, pod={"schedulerName": "nobody"}), runPolicy={"suspend": True}))
     counted = [("POST", "pods"), ("POST", "services"), ("GET", "pytorchjobs"), ("LIST", "pytorchjobs")]
     before = [requests(*each) for each in counted]
-    cluster.client.place.patch(cluster.namespace, "train", {"spec": {"runPolicy": {"suspend": False}}})
+    cluster.client.backend.patch(cluster.namespace, "train", {"spec": {"runPolicy": {"suspend": False}}})
     until(lambda: len(cluster.objects("pods")) == len(cluster.objects("services")) == 70)
     assert [requests(*each) - count for each, count in zip(counted, before, strict=True)] == [70, 70, 0, 0]
 

@@ -1,4 +1,4 @@
-"""Drills of real scripts, in both places."""
+"""Drills of real scripts, on both backends."""
 
 import json
 import os
@@ -24,7 +24,7 @@ soak = pytest.mark.soak
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    """Enters a folder with the scripts, whose defaults give a place's jobs an image and an output."""
+    """Enters a folder with the scripts, whose defaults give a backend's jobs an image and an output."""
 
     def enter(backend, *more_defaults):
         folder = tmp_path / "project"

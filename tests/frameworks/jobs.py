@@ -42,7 +42,7 @@ probe({home!r})
 
 
 def probed(backend, script, step_seconds=0):
-    """A copy of the script in the place's folder. Its steps take that long until the gate `hurry` opens."""
+    """A copy of the script in the backend's folder. Its steps take that long until the gate `hurry` opens."""
     code = backend.folder / "code"
     shutil.copytree(CHECKOUT / "examples", code, dirs_exist_ok=True)
     source = script.read_text()

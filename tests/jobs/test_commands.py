@@ -1,4 +1,4 @@
-"""`apply`, `list`, `get`, `logs`, `wait` and `delete`, the same in both places."""
+"""`apply`, `list`, `get`, `logs`, `wait` and `delete`, the same on both backends."""
 
 import json
 import re

@@ -21,7 +21,7 @@ def kubedl(name="train", **fields):
 
 @pytest.fixture(params=["local", pytest.param("idle_cluster", marks=pytest.mark.cluster)])
 def storing(request):
-    """A place that need not run the jobs."""
+    """A backend that need not run the jobs."""
     backend = request.getfixturevalue(request.param)
     yield backend
     with backend.client as client:

@@ -1,4 +1,4 @@
-"""The life of a job, the same in both places."""
+"""The life of a job, the same on both backends."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Real training from a manifest, in both places."""
+"""Real training from a manifest, on both backends."""
 
 import re
 

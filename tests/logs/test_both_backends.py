@@ -92,7 +92,7 @@ def test_following_a_rank_goes_on_through_a_restart_a_resize_and_another_pod(bac
             assert rank.stdout.readline() == "[rank 0, attempt 3] rank 0 of 3 in try 2\n"
             assert next(third).text == b"rank 2 of 3 in try 2\n"
             first = client.get("train").instances[0].pod
-            client.place.evict(first)
+            client.backend.evict(first)
             assert re.fullmatch(r"\[rank 0, attempt 4] rank 0 of \d in try 3\n", rank.stdout.readline())
         finally:
             backend.open_gate("finish")

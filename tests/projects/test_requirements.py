@@ -64,7 +64,7 @@ def test_what_the_image_lacks_is_installed_beside_it(backend, project_in):
         manifest = backend.client.submit(built, dry_run=True)
         [trainer] = manifest["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]["spec"]["containers"]
         trainer["securityContext"] = {"runAsUser": 1234, "readOnlyRootFilesystem": True}
-        backend.client.place.create(manifest, built.files)
+        backend.client.backend.create(manifest, built.files)
     log = backend.cli("logs", "train", "-f").stdout
 
     assert "Successfully installed greeting-1 iniconfig-99\n" in log, log

@@ -141,7 +141,7 @@ def test_a_session_resumes_from_another_job_on_a_cluster(cluster, project_in):
 
 def test_a_deleted_jobs_checkpoints_are_listed_without_torch(local):
     with local.client as client:
-        output = Path(client.place.default_output("default", "train"))
+        output = Path(client.backend.default_output("default", "train"))
     store(output / "phase", 1, 30, lineage="abandoned")
     store(output / "phase", 2, 10)
     (store(output / "phase", 3, 20) / "tensors").write_text("cut")
@@ -194,7 +194,7 @@ def test_what_the_flags_set(local):
     )
 
     with local.client as client:
-        left = store(client.place.default_output("default", "gone"), 1, 10, "default/gone").parent
+        left = store(client.backend.default_output("default", "gone"), 1, 10, "default/gone").parent
     assert variables_of(local, "--resume-from=gone")["TORCHRELAY_RESUME_FROM"] == str(left)
     assert variables_of(local, "--resume-from=gone", "--output=new")["TORCHRELAY_RESUME_FROM"] == str(left)
 

@@ -1,4 +1,4 @@
-"""PyTorchJobClient, in both places."""
+"""PyTorchJobClient, on both backends."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor

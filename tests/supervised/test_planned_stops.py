@@ -88,7 +88,7 @@ def test_resizes_and_a_suspension_on_this_machine(local):
 
 
 def claim(cluster):
-    """A volume that binds to the place's folder."""
+    """A volume that binds to the backend's folder."""
     size = {"accessModes": ["ReadWriteMany"], "storageClassName": cluster.namespace}
     objects = [
         (

@@ -12,7 +12,7 @@ SAVED_STEP = 10
 
 
 def python_role(backend, script, *arguments, replicas=None, python="python", pod=None, **container):
-    """A role that runs a script in the place's folder."""
+    """A role that runs a script in the backend's folder."""
     volume = {"name": "shared", "hostPath": {"path": str(backend.folder)}}
     return manifests.role(
         [python, str(script), *arguments],

@@ -1,4 +1,4 @@
-"""The two places behind one interface, driven as users drive them."""
+"""The two backends behind one interface, driven as users drive them."""
 
 import json
 import os

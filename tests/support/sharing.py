@@ -72,7 +72,7 @@ def needs_cluster(item):
 
 
 def is_exclusive(item):
-    """The local half of a test that takes `place` never is."""
+    """The local half of a test that takes `backend` never is."""
     return item is not None and needs_cluster(item) and item.get_closest_marker("exclusive") is not None
 
 

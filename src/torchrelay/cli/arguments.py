@@ -29,12 +29,12 @@ def connect(arguments: argparse.Namespace, *, local: bool | None = None) -> Clie
 def connect_to_cluster(arguments: argparse.Namespace) -> KubernetesBackend:
     if arguments.local:
         raise TorchrelayError("this command is for a cluster, and local jobs do not need it; drop --local")
-    place = connect(arguments, local=False).place
-    assert isinstance(place, KubernetesBackend)
-    return place
+    backend = connect(arguments, local=False).backend
+    assert isinstance(backend, KubernetesBackend)
+    return backend
 
 
-def flags_of_the_place(arguments: argparse.Namespace, *, namespace: bool = True) -> list[str]:
+def backend_flags(arguments: argparse.Namespace, *, namespace: bool = True) -> list[str]:
     """What another command needs in order to find the same jobs. kubectl spells a cluster's flags alike."""
     given = {
         "-n": namespace and arguments.namespace,

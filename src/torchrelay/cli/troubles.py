@@ -24,7 +24,7 @@ def diagnose(client: Client, *jobs: JobInfo) -> dict[str, Diagnosis]:
 
     def ask(job: JobInfo) -> None:
         with suppress(Exception):  # `why` itself shows what went wrong.
-            answers[job.uid] = diagnosis.diagnose(client.place, job)
+            answers[job.uid] = diagnosis.diagnose(client.backend, job)
 
     threads = [threading.Thread(target=ask, args=(job,), daemon=True) for job in jobs]
     deadline = time.monotonic() + _PATIENCE_SECONDS

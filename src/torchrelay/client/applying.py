@@ -60,46 +60,48 @@ def local_files(job: Manifest, others: Sequence["Found"], namespace: str) -> tup
     return files, used
 
 
-def store_all(place: Backend, jobs: list[tuple[Manifest, Files]], others: "Objects | None") -> list[Applied]:
+def store_all(
+    backend: Backend, jobs: list[tuple[Manifest, Files]], others: "Objects | None"
+) -> list[Applied]:
     """Try each without effect first. If one fails even so, remove those that were created."""
     # Nothing can be tried in a namespace that is yet to be made.
     if not (others and others.has_new_namespace()):
         if others:
             others.apply(dry_run=True)
         for manifest, files in jobs if others or len(jobs) > 1 else ():
-            _store(place, manifest, files, dry_run=True)
+            _store(backend, manifest, files, dry_run=True)
     applied: list[Applied] = []
     try:
         beside = others.apply() if others else []
         for manifest, files in jobs:
-            applied.append(_store(place, manifest, files))
+            applied.append(_store(backend, manifest, files))
     except BaseException:
         for outcome, manifest in applied:
             if outcome == "created":
                 with suppress(TorchrelayError):
-                    place.delete(*identity(manifest))
+                    backend.delete(*identity(manifest))
         if others:
             others.undo()
         raise
     return beside + applied
 
 
-def _store(place: Backend, manifest: Manifest, files: Files, *, dry_run: bool = False) -> Applied:
+def _store(backend: Backend, manifest: Manifest, files: Files, *, dry_run: bool = False) -> Applied:
     from torchrelay.dialects import last_applied
 
-    is_shared = isinstance(place, KubernetesBackend)  # On this machine no other program adds to a job.
+    is_shared = isinstance(backend, KubernetesBackend)  # On this machine no other program adds to a job.
     try:
-        before = place.get(*identity(manifest))
+        before = backend.get(*identity(manifest))
     except JobNotFound:
         new = last_applied.with_record(manifest) if is_shared else manifest
-        return Applied("created", place.create(new, files, dry_run=dry_run))
+        return Applied("created", backend.create(new, files, dry_run=dry_run))
     if before["apiVersion"] != manifest["apiVersion"]:
         raise InvalidJob(
             "metadata.name",
             f"{identity(manifest)[1]!r} names a job of {before['apiVersion']}; delete that, or rename this",
         )
     wanted = last_applied.merged(before, outline(before), manifest) if is_shared else manifest
-    after = place.patch(*identity(manifest), update_patch(before, wanted), dry_run=dry_run)
+    after = backend.patch(*identity(manifest), update_patch(before, wanted), dry_run=dry_run)
     return Applied("unchanged" if _users_part(before) == _users_part(after) else "configured", after)
 
 

@@ -83,17 +83,17 @@ class Client:
             if value is not None:
                 check_dns_label(field, value)
         config = choose_cluster(local, kubeconfig, context, notify)
-        self.place: Backend = (
+        self.backend: Backend = (
             KubernetesBackend(
                 config, arena_namespace, isolate_users=isolate_users, api_versions=api_versions, notify=notify
             )
             if config
             else this_machine(api_versions)
         )
-        self.namespace = namespace or self._settings.namespace or self.place.default_namespace
+        self.namespace = namespace or self._settings.namespace or self.backend.default_namespace
         self._namespace_is_chosen = namespace is not None
         self._notify = notify
-        self._api = self.place.api if isinstance(self.place, KubernetesBackend) else None
+        self._api = self.backend.api if isinstance(self.backend, KubernetesBackend) else None
         self._find_field = ClusterFields(self._api).find if self._api else None
 
     def __enter__(self) -> "Client":
@@ -103,16 +103,16 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self.place.close()
+        self.backend.close()
 
     @property
     def is_local(self) -> bool:
-        return not isinstance(self.place, KubernetesBackend)
+        return not isinstance(self.backend, KubernetesBackend)
 
     def prepare(
         self, document: Manifest, files: Files | None = None, *, namespace: str | None = None
     ) -> Manifest:
-        """The manifest that `create` would store, checked for this place. Nothing is created."""
+        """The manifest that `create` would store, checked for this backend. Nothing is created."""
         from torchrelay.dialects.annotations import check_annotations
         from torchrelay.dialects.kubeflow.advice import advice
 
@@ -133,7 +133,7 @@ class Client:
             metadata["name"] = with_random_suffix(metadata.pop("generateName"))
         job = to_job(manifest)
         check_expansion(job)
-        for note in (*self.place.check(job, files or {}), *advice(job)):
+        for note in (*self.backend.check(job, files or {}), *advice(job)):
             self._notify(f"{job.name}: {note}")
         return manifest
 
@@ -142,7 +142,9 @@ class Client:
 
         A local job that is `attached` stops when this client is closed or this process dies.
         """
-        return self._noted(self.place.create(self.prepare(document, namespace=namespace), attached=attached))
+        return self._noted(
+            self.backend.create(self.prepare(document, namespace=namespace), attached=attached)
+        )
 
     def submit(
         self,
@@ -169,25 +171,27 @@ class Client:
         with suppress(JobNotFound):
             old = self.manifest(job.name, namespace=namespace) if replace else None
         job = with_output_of(old, job) if old else job
-        if isinstance(self.place, KubernetesBackend):
+        if isinstance(self.backend, KubernetesBackend):
             require_lasting_output(job)
-            job = fitted_to_namespace(self.place.api, namespace or self.namespace, job)
+            job = fitted_to_namespace(self.backend.api, namespace or self.namespace, job)
         # A script's job leaves out what this machine would only call unused.
         pull_secrets = () if self.is_local and job.args.script else self._settings.image_pull_secrets
         if job.args.resume_from:
             job = self._resolve_resume_from(job, namespace or self.namespace, dry_run=dry_run)
-        document = job.manifest(user=self.place.user(), default_pull_secrets=pull_secrets)
+        document = job.manifest(user=self.backend.user(), default_pull_secrets=pull_secrets)
         manifest = self.prepare(document, job.files, namespace=namespace)
         for note in job.notes:
             self._notify(f"{job.name}: {note}")
         if dry_run:
             return manifest
-        check_references(self.place, identity(manifest)[0], job, self._notify, strictly=old is not None)
+        check_references(self.backend, identity(manifest)[0], job, self._notify, strictly=old is not None)
         if old is None:
-            return self._noted(self.place.create(manifest, job.files, attached=attached))
+            return self._noted(self.backend.create(manifest, job.files, attached=attached))
         from torchrelay.client.replacing import replace_job
 
-        return self._noted(replace_job(self.place, old, manifest, job.files, self._notify, attached=attached))
+        return self._noted(
+            replace_job(self.backend, old, manifest, job.files, self._notify, attached=attached)
+        )
 
     def apply(self, *files: str | os.PathLike[str], dry_run: bool = False) -> builtins.list[Applied]:
         """Create or update the jobs in YAML or JSON files; `-` is standard input.
@@ -204,17 +208,17 @@ class Client:
             [found for found in documents if found.is_job], others if self.is_local else []
         )
         objects = None
-        if others and isinstance(self.place, KubernetesBackend):
+        if others and isinstance(self.backend, KubernetesBackend):
             from torchrelay.client.kubernetes.objects import Objects
 
-            objects = Objects(self.place.api, others, self.namespace, is_chosen=self._namespace_is_chosen)
+            objects = Objects(self.backend.api, others, self.namespace, is_chosen=self._namespace_is_chosen)
         if dry_run:
             manifests = [
                 *(found.manifest for found in others if objects),
                 *(manifest for manifest, _ in jobs),
             ]
             return [Applied("created", manifest) for manifest in manifests]
-        applied = store_all(self.place, jobs, objects)
+        applied = store_all(self.backend, jobs, objects)
         for (outcome, manifest), (_, config_maps) in zip(applied[-len(jobs) :], jobs, strict=True):
             name = identity(manifest)[1]
             if outcome == "created":
@@ -232,11 +236,11 @@ class Client:
         from torchrelay.dialects.annotations import check_annotations
 
         key = self._key(name, namespace)
-        stored = self.place.get(*key)
+        stored = self.backend.get(*key)
         job = to_job(merge_patch(stored, patch))
         check_annotations(job.annotations.keys() - stored["metadata"].get("annotations", {}).keys())
         check_expansion(job)
-        return self.place.patch(*key, patch)
+        return self.backend.patch(*key, patch)
 
     def scale(self, name: str, workers: int, *, namespace: str | None = None) -> Manifest:
         """Ask for this many pods, a Master included. A supervised job saves, and goes on at the new size."""
@@ -269,7 +273,7 @@ class Client:
 
     def stop(self, name: str, cause: str, *, namespace: str | None = None, at_once: bool = False) -> None:
         """End a local job's processes, with SIGTERM first unless `at_once`. It fails, and its logs stay."""
-        self.place.stop(*self._key(name, namespace), cause, at_once=at_once)
+        self.backend.stop(*self._key(name, namespace), cause, at_once=at_once)
 
     def delete(self, name: str, *, namespace: str | None = None) -> Manifest:
         """Remove the job and all that was made for it, but for its output. Returns a Kubernetes Status."""
@@ -294,7 +298,7 @@ class Client:
 
     def manifest(self, name: str, *, namespace: str | None = None) -> Manifest:
         """The job as stored, with its status."""
-        return self.place.get(*self._key(name, namespace))
+        return self.backend.get(*self._key(name, namespace))
 
     def get(self, name: str, *, namespace: str | None = None) -> JobInfo:
         job = self._glance(name, namespace)
@@ -302,16 +306,16 @@ class Client:
         hints = {
             f"no node has the labels {as_selector(labels)}; label one, or change the selector": None
             for labels in unmatched_selectors(job)
-            if not self.place.has_node(labels)
+            if not self.backend.has_node(labels)
         }
         if failure := read_status(job.manifest).replica_failure:
             hints[f"the cluster refuses its pods: {failure.message}"] = None
-        urls = self.place.tensorboards(job.namespace, job.name) if is_label_value(job.name) else {}
+        urls = self.backend.tensorboards(job.namespace, job.name) if is_label_value(job.name) else {}
         return replace(
             job,
             hints=tuple(hints),
             tensorboard=urls.get((job.namespace, job.name), job.tensorboard),
-            output=self.place.output(job.manifest),
+            output=self.backend.output(job.manifest),
         )
 
     def list(
@@ -332,7 +336,7 @@ class Client:
             from torchrelay.client.selectors import read_selector
 
             matches = read_selector(selector)
-        manifests = self.place.jobs(scope, selector or "")
+        manifests = self.backend.jobs(scope, selector or "")
         if matches:
             manifests = [each for each in manifests if matches(each["metadata"].get("labels", {}))]
         if names:
@@ -343,22 +347,22 @@ class Client:
         if not manifests:
             return []
         manifests.sort(key=lambda each: each["metadata"].get("creationTimestamp", ""), reverse=True)
-        urls = self.place.tensorboards(scope, None) if tensorboards else {}
+        urls = self.backend.tensorboards(scope, None) if tensorboards else {}
         return [
             replace(job, tensorboard=url) if (url := urls.get((job.namespace, job.name))) else job
-            for job in self._with_queuing(scope, describe_all(manifests, self.place.pods(scope, None)))
+            for job in self._with_queuing(scope, describe_all(manifests, self.backend.pods(scope, None)))
         ]
 
     def events(self, job: JobInfo) -> builtins.list[SeenEvent]:
         """Those of the job and of its pods, oldest first."""
         metadata = Meta(name=job.name, namespace=job.namespace, uid=job.uid)
         return sorted(
-            self.place.events(metadata, [each.pod for each in job.instances]), key=lambda each: each.time
+            self.backend.events(metadata, [each.pod for each in job.instances]), key=lambda each: each.time
         )
 
     def nodes(self, *names: str) -> builtins.list[NodeInfo]:
         """With no names, all of them."""
-        known = {node.name: node for node in self.place.nodes()}
+        known = {node.name: node for node in self.backend.nodes()}
         if unknown := [name for name in names if name not in known]:
             raise NotFound(f"there is no node {unknown[0]!r}; 'top node' lists them")
         return [known[name] for name in names or known]
@@ -372,7 +376,7 @@ class Client:
         """
         scope = self._key(name, namespace)[0] if name is not None else namespace or self.namespace
         seen = False
-        with closing(self.place.watch(scope, name, timeout)) as changes:
+        with closing(self.backend.watch(scope, name, timeout)) as changes:
             for change, manifest in changes:
                 if change != "SYNCED":
                     seen = True
@@ -411,7 +415,7 @@ class Client:
             raise NotFound(
                 f"no job in namespace {namespace or self.namespace} matches; 'list' shows those there are"
             )
-        return wait_all(self.place, jobs[::-1], timeout, self._with_pods)
+        return wait_all(self.backend, jobs[::-1], timeout, self._with_pods)
 
     def logs(
         self,
@@ -473,7 +477,9 @@ class Client:
         from torchrelay.client.stacks import read_stacks
 
         job = self._glance(name, namespace)
-        return read_stacks(self.place, job, [find_instance(job, instance)] if instance else [*job.instances])
+        return read_stacks(
+            self.backend, job, [find_instance(job, instance)] if instance else [*job.instances]
+        )
 
     def history(self, name: str, *, namespace: str | None = None) -> "JobHistory":
         """The job's attempts, and where its time went."""
@@ -485,7 +491,7 @@ class Client:
         """Why the job is not training, or that it is: the cause, the evidence and what to do next."""
         from torchrelay.client.diagnosis import diagnose
 
-        return diagnose(self.place, self._glance(name, namespace))
+        return diagnose(self.backend, self._glance(name, namespace))
 
     def attach(
         self,
@@ -501,7 +507,7 @@ class Client:
         status = find_container(found, container or found.container)
         if not (status and status.state.running):
             raise NotFound(f"pod {found.name} is {found.status}, and only a running container can be entered")
-        return self.place.attach(found.pod, status.name, command)
+        return self.backend.attach(found.pod, status.name, command)
 
     def copy(
         self,
@@ -519,7 +525,7 @@ class Client:
         from torchrelay.client.transfer.copy import copy_from
 
         return copy_from(
-            self.place,
+            self.backend,
             lambda: self._glance(name, namespace),
             instance,
             path,
@@ -540,10 +546,10 @@ class Client:
         try:
             job = self._glance(name, scope)
         except JobNotFound:
-            if not os.path.isdir(output := self.place.default_output(scope, name)):  # noqa: PTH112
+            if not os.path.isdir(output := self.backend.default_output(scope, name)):  # noqa: PTH112
                 raise
             return listing.at_location(output, f"{scope}/{name}")
-        return listing.of_job(self.place, job, self._notify)
+        return listing.of_job(self.backend, job, self._notify)
 
     def forward_tensorboard(
         self,
@@ -560,7 +566,7 @@ class Client:
         from torchrelay.client.kubernetes.access import translated_errors
         from torchrelay.client.kubernetes.forwarding import serve_tensorboard
 
-        if not isinstance(self.place, KubernetesBackend):
+        if not isinstance(self.backend, KubernetesBackend):
             if not (url := self.get(name, namespace=namespace).tensorboard):
                 raise NotFound(f"job {name} has no TensorBoard; start it with --tensorboard")
             return on_ready(url)
@@ -568,7 +574,7 @@ class Client:
         path = job.tensorboard.removeprefix(FORWARDED_TENSORBOARD)
         with translated_errors():
             return serve_tensorboard(
-                self.place.api,
+                self.backend.api,
                 outline(job.manifest),
                 port,
                 lambda bound: on_ready(f"http://localhost:{bound}{path}"),
@@ -577,7 +583,7 @@ class Client:
 
     def log_viewer(self, name: str, *, namespace: str | None = None) -> str:
         """Where the Kubernetes dashboard shows the chief's log."""
-        return self.place.log_viewer(find_instance(self._glance(name, namespace), None).pod)
+        return self.backend.log_viewer(find_instance(self._glance(name, namespace), None).pod)
 
     def _resolve_resume_from(self, job: "BuiltJob", namespace: str, *, dry_run: bool) -> "BuiltJob":
         from torchrelay.client.checkpoints.resuming import ResumeResolver
@@ -585,7 +591,7 @@ class Client:
         manifest = job.manifest(default_pull_secrets=self._settings.image_pull_secrets)
         manifest["metadata"] |= {"namespace": namespace, "uid": ""}
         return ResumeResolver(
-            self.place,
+            self.backend,
             job,
             manifest,
             lambda name: self._glance(name, namespace),
@@ -605,10 +611,10 @@ class Client:
             with closing(self.watch(job.name, namespace=job.namespace)) as manifests:
                 yield from map(self._with_pods, manifests)
 
-        return Source(self.place, lambda: self._glance(job.name, job.namespace), watch, self._notify)
+        return Source(self.backend, lambda: self._glance(job.name, job.namespace), watch, self._notify)
 
     def _delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
-        status = self.place.delete(namespace, name, uid)
+        status = self.backend.delete(namespace, name, uid)
         if "message" in status:
             self._notify(f"{name}: {status['message']}")
         return status
@@ -644,7 +650,7 @@ class Client:
         metadata = manifest["metadata"]
         # A longer name cannot be a label's value, so such a job has no pods.
         pods = (
-            self.place.pods(metadata["namespace"], metadata["name"])
+            self.backend.pods(metadata["namespace"], metadata["name"])
             if is_label_value(metadata["name"])
             else []
         )

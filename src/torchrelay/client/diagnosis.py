@@ -40,21 +40,23 @@ _PODS_ASKED = 32
 _STAMP = re.compile(r"^(\d{4}-\d\d-\d\dT[\d:]{8})[\d.]*(Z|[-+][\d:]{5}) ", re.MULTILINE)
 
 
-def diagnose(place: Backend, info: JobInfo) -> Diagnosis:
-    return explain(_Inquiry(place, info).run())
+def diagnose(backend: Backend, info: JobInfo) -> Diagnosis:
+    return explain(_Inquiry(backend, info).run())
 
 
 class _Inquiry:
-    def __init__(self, place: Backend, info: JobInfo) -> None:
-        self._place = place
+    def __init__(self, backend: Backend, info: JobInfo) -> None:
+        self._backend = backend
         self._info = info
-        self._facts = _first_facts(info, local=not isinstance(place, KubernetesBackend))
-        self._cluster = Evidence(place.api, self._facts.job) if isinstance(place, KubernetesBackend) else None
+        self._facts = _first_facts(info, local=not isinstance(backend, KubernetesBackend))
+        self._cluster = (
+            Evidence(backend.api, self._facts.job) if isinstance(backend, KubernetesBackend) else None
+        )
         self._unread = self._cluster.unread if self._cluster else []
 
     def run(self) -> Facts:
         job = self._facts.job
-        self._learn(full_disk=self._place.full_disk())
+        self._learn(full_disk=self._backend.full_disk())
         if job.status.holds(FAILED):
             self._examine_failure()
         elif not (job.status.finished or self._facts.invalid):
@@ -139,7 +141,7 @@ class _Inquiry:
         if self._cluster is None:
             with suppress(TorchrelayError):
                 options = LogOptions(tail=_LOG_LINES, timestamps=True)
-                output = b"".join(self._place.read_log(pod, container.name, options))
+                output = b"".join(self._backend.read_log(pod, container.name, options))
         attempt = self._facts.live_attempt
         text = since_attempt(output[-_LOG_BYTES:], attempt.number if attempt else 0).decode(errors="replace")
         # A progress bar's line keeps the time of its start, however long it is redrawn.
@@ -162,7 +164,7 @@ class _Inquiry:
             return
         role = next((each.role for each in job.replicas() if each.name == members[0].replica), job.chief.role)
         try:
-            answer = self._place.ask_agent(members[0].pod, role, "pulse")
+            answer = self._backend.ask_agent(members[0].pod, role, "pulse")
             self._learn(pulses=msgspec.json.decode(answer, type=tuple[Pulse, ...]))
         except (TorchrelayError, msgspec.DecodeError):
             self._unread.append("the live step")
@@ -172,7 +174,9 @@ class _Inquiry:
     def _locate_ranks(self, members: list[Instance]) -> None:
         answers = []
         with suppress(TorchrelayError):  # The attempt may have ended meanwhile.
-            answers = read_stacks(self._place, self._info, members[:: math.ceil(len(members) / _PODS_ASKED)])
+            answers = read_stacks(
+                self._backend, self._info, members[:: math.ceil(len(members) / _PODS_ASKED)]
+            )
         positions = {
             each.rank: Position(each.rank, each.pod, each.node, each.frames, each.problem)
             for each in answers

@@ -40,7 +40,7 @@ class RankStack(Record, frozen=True):
         )
 
 
-def read_stacks(place: Backend, info: JobInfo, instances: list[Instance]) -> list[RankStack]:
+def read_stacks(backend: Backend, info: JobInfo, instances: list[Instance]) -> list[RankStack]:
     job = manifests.to_job(info.manifest)
     if not job.supervised:
         raise TorchrelayError(
@@ -50,7 +50,7 @@ def read_stacks(place: Backend, info: JobInfo, instances: list[Instance]) -> lis
 
     def ask(instance: Instance) -> list[RankStack]:
         try:
-            answer = place.ask_agent(instance.pod, roles.get(instance.replica, job.chief.role), "stacks")
+            answer = backend.ask_agent(instance.pod, roles.get(instance.replica, job.chief.role), "stacks")
             return [_located(each, instance) for each in msgspec.json.decode(answer, type=list[Stack])]
         except (TorchrelayError, msgspec.DecodeError) as error:
             return [RankStack(pod=instance.name, node=instance.node, problem=f"cannot be asked: {error}")]

@@ -47,10 +47,10 @@ def fitted_to_namespace(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
 
 
 def check_references(
-    place: Backend, namespace: str, job: BuiltJob, notify: Callable[[str], None], *, strictly: bool
+    backend: Backend, namespace: str, job: BuiltJob, notify: Callable[[str], None], *, strictly: bool
 ) -> None:
     """A missing object may yet come, as from a secrets operator. No running job is given up in that hope."""
-    missing = place.missing_references(namespace, job.args, with_data=strictly)
+    missing = backend.missing_references(namespace, job.args, with_data=strictly)
     if strictly:
         refuse([(flag, f"{problem}; create it first") for flag, problem in missing])
     for flag, problem in missing:

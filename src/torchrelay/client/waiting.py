@@ -14,14 +14,14 @@ from torchrelay.model.status import FAILED
 
 
 def wait_all(
-    place: Backend, jobs: Sequence[JobInfo], timeout: float | None, describe: Callable[[Manifest], JobInfo]
+    backend: Backend, jobs: Sequence[JobInfo], timeout: float | None, describe: Callable[[Manifest], JobInfo]
 ) -> Iterator[JobInfo]:
     yield from (job for job in jobs if job.finished)
     awaited = {job.uid: job for job in jobs if not job.finished}
     if not awaited:
         return
     unseen = set(awaited)
-    with closing(place.watch(jobs[0].namespace, None, timeout)) as changes:
+    with closing(backend.watch(jobs[0].namespace, None, timeout)) as changes:
         for change, manifest in changes:
             uid = manifest.get("metadata", {}).get("uid")
             unseen.discard(uid)

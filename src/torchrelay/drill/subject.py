@@ -35,7 +35,7 @@ class Subject:
         self._uid = self.job.metadata.uid
         self._lines: queue.SimpleQueue[tuple[str, bytes] | TorchrelayError | None] = queue.SimpleQueue()
         self._frozen: Attempt | None = None
-        self._output = client.place.output(manifest)
+        self._output = client.backend.output(manifest)
         threading.Thread(target=self._follow, daemon=True).start()
 
     @property
@@ -100,7 +100,7 @@ class Subject:
 
     def evict(self, attempt: Attempt) -> None:
         """Rank 0's pod, so that a checkpoint on its own disk is lost."""
-        self._client.place.evict(self._members(attempt)[0].pod)
+        self._client.backend.evict(self._members(attempt)[0].pod)
 
     def resize(self, size: int) -> None:
         self._manifest()
@@ -121,10 +121,10 @@ class Subject:
         """Returns where its output stays: only a folder on this machine is removed with it."""
         with suppress(TorchrelayError):
             self.end_freeze()
-        output = self._client.place.output(self._manifest())
+        output = self._client.backend.output(self._manifest())
         if self._client.is_local:
             self._client.stop(self.name, "its drill is over", at_once=True)
-        self._client.place.delete(self.job.namespace, self.name, self._uid)
+        self._client.backend.delete(self.job.namespace, self.name, self._uid)
         if self._client.is_local and "://" not in output and Path(output).name == self.name:
             shutil.rmtree(output, ignore_errors=True)
             return ""
@@ -157,7 +157,7 @@ class Subject:
         self._ask(self._members(attempt)[-1], "strike", str(attempt.number), name)
 
     def _ask(self, instance: Instance, verb: str, *arguments: str) -> bytes:
-        return self._client.place.ask_agent(instance.pod, self.job.chief.role, verb, *arguments)
+        return self._client.backend.ask_agent(instance.pod, self.job.chief.role, verb, *arguments)
 
     def _set_hang_after(self, text: str | None) -> None:
         self._manifest()

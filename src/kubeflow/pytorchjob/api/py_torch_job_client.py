@@ -76,7 +76,7 @@ class PyTorchJobClient:
                 return self._print_changes(name, _or_default(namespace), timeout_seconds)
             if name:
                 return self._client.manifest(name, namespace=_or_default(namespace))
-            items = self._client.place.jobs(_or_default(namespace))
+            items = self._client.backend.jobs(_or_default(namespace))
         return {
             "apiVersion": kubeflow.API_VERSION,
             "kind": f"{kubeflow.KIND}List",
@@ -240,7 +240,7 @@ class PyTorchJobClient:
 
     def _print_changes(self, name: str | None, namespace: str, timeout_seconds: float) -> None:
         _print_row("NAME", "STATE", "TIME")
-        with closing(self._client.place.watch(namespace, name or None, timeout_seconds)) as changes:
+        with closing(self._client.backend.watch(namespace, name or None, timeout_seconds)) as changes:
             for change, job in changes:
                 if change == "SYNCED":
                     continue

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchrelay.cli.arguments import connect, duration, flags_of_the_place
+from torchrelay.cli.arguments import backend_flags, connect, duration
 from torchrelay.cli.commands import run
 from torchrelay.cli.commands.job_flags import add_job_flags
 from torchrelay.cli.output import PROGRAM, complain, print_data, print_table
@@ -153,7 +153,7 @@ def _drill(client: Client, real: BuiltJob, folder: Path, arguments: Namespace) -
 
 def _clear_up(subject: "Subject", arguments: Namespace, tell: Callable[[str], None], *, keep: bool) -> None:
     """A failure here does not hide the drill's result."""
-    job = shlex.join([subject.name, *flags_of_the_place(arguments)])
+    job = shlex.join([subject.name, *backend_flags(arguments)])
     try:
         if keep:
             subject.stop()

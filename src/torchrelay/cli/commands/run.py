@@ -3,7 +3,7 @@ from argparse import REMAINDER, SUPPRESS, ArgumentParser, ArgumentTypeError, Nam
 from functools import partial
 from pathlib import Path
 
-from torchrelay.cli.arguments import connect, flags_of_the_place, positive_number
+from torchrelay.cli.arguments import backend_flags, connect, positive_number
 from torchrelay.cli.commands import job_flags
 from torchrelay.cli.commands.job_flags import Flag, Table, add_job_flags, build_job, check_refused
 from torchrelay.cli.commands.staying import detaching, stay_here, stay_on_cluster
@@ -177,7 +177,7 @@ def _run_on_cluster(client: Client, job: BuiltJob, folder: Path, arguments: Name
         print(job.name)
         return 0
     note = partial(_note, arguments)
-    with detaching(job.name, flags_of_the_place(arguments)):
+    with detaching(job.name, backend_flags(arguments)):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         note(f"job {job.name} is created in namespace {client.namespace}, with its code ({code})")
         return stay_on_cluster(client, job.name, name_pods=job.args.workers > 1, note=note)

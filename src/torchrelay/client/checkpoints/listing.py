@@ -47,9 +47,9 @@ class Checkpoint(Struct, frozen=True, kw_only=True, rename="camel"):
     """What is wrong with its record or its files' sizes. Checksums are verified only by a resume."""
 
 
-def of_job(place: Backend, job: JobInfo, notify: Callable[[str], None]) -> list[Checkpoint]:
+def of_job(backend: Backend, job: JobInfo, notify: Callable[[str], None]) -> list[Checkpoint]:
     """List what is where the job last saved and, unless that holds its own, in its output."""
-    output, saved = as_location(place.output(job.manifest)), saved_directory(job)
+    output, saved = as_location(backend.output(job.manifest)), saved_directory(job)
     locations = {saved: 0, output: SEARCH_DEPTH}
     if output and is_within(saved, output):
         locations = {output: max(SEARCH_DEPTH, saved.removeprefix(output).count("/"))}
@@ -58,7 +58,7 @@ def of_job(place: Backend, job: JobInfo, notify: Callable[[str], None]) -> list[
         raise NotFound(f"job {job.name} has no --output and has reported no save, so it has no checkpoints")
     owner, found = f"{job.namespace}/{job.name}", []
     for location, depth in locations.items():
-        tree = read_as(place, job, location, depth, notify)
+        tree = read_as(backend, job, location, depth, notify)
         found += describe(tree, partial(_candidates_of, job))
         if any(each.job in (owner, "") for each in found):
             break
@@ -79,13 +79,15 @@ def at_location(location: str, owner: str = "") -> list[Checkpoint]:
 
 
 def read_as(
-    place: Backend, job: JobInfo, location: str, depth: int, notify: Callable[[str], None]
+    backend: Backend, job: JobInfo, location: str, depth: int, notify: Callable[[str], None]
 ) -> Snapshot:
     """Read a path as the job sees it, or a URL."""
     if "://" in location:
         return snapshot.read_here(location, depth)
     output = bytearray()
-    place.send_files(job, choose_instance(job, None), location, notify, output.extend, snapshot.script(depth))
+    backend.send_files(
+        job, choose_instance(job, None), location, notify, output.extend, snapshot.script(depth)
+    )
     return snapshot.decode(location, bytes(output))
 
 

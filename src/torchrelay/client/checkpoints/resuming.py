@@ -39,7 +39,7 @@ class ResumeResolver:
 
     def __init__(
         self,
-        place: Backend,
+        backend: Backend,
         job: BuiltJob,
         manifest: Manifest,
         get_job: Callable[[str], JobInfo],
@@ -48,12 +48,12 @@ class ResumeResolver:
         is_local: bool,
         dry_run: bool,
     ) -> None:
-        self._place, self._job, self._manifest = place, job, manifest
+        self._backend, self._job, self._manifest = backend, job, manifest
         self._get_job, self._notify, self._is_local = get_job, notify, is_local
         self._can_list = is_local or not dry_run
         self._namespace: str = manifest["metadata"]["namespace"]
         self._role = outline(manifest).chief.role
-        self._output = as_location(place.output_for(outline(manifest)))
+        self._output = as_location(backend.output_for(outline(manifest)))
 
     def resolve(self) -> BuiltJob:
         """Return the job with the source as its ranks need it, or raise InvalidArguments."""
@@ -99,7 +99,7 @@ class ResumeResolver:
 
     def _from_job(self, other: JobInfo) -> BuiltJob:
         """Give the ranks a path: by the name they would find it only beside their own directory."""
-        location, output = listing.saved_directory(other), as_location(self._place.output(other.manifest))
+        location, output = listing.saved_directory(other), as_location(self._backend.output(other.manifest))
         if not location or location != output:  # Other jobs may save there too.
             found = self._checkpoints_of(other)
             owner = f"{other.namespace}/{other.name}"
@@ -123,7 +123,7 @@ class ResumeResolver:
         """Its output outlives it."""
         sibling, owner = self._sibling(name), f"{self._namespace}/{name}"
         for location in dict.fromkeys(
-            filter(None, (sibling, self._place.default_output(self._namespace, name)))
+            filter(None, (sibling, self._backend.default_output(self._namespace, name)))
         ):
             found = self._checkpoints_at(location, owner)
             if found is None:
@@ -147,11 +147,11 @@ class ResumeResolver:
 
     def _checkpoints_of(self, job: JobInfo) -> list[Checkpoint] | None:
         """None if they cannot be listed, as for lack of a permission that the job itself does not need."""
-        if not (self._place.output(job.manifest) or listing.saved_directory(job)):
+        if not (self._backend.output(job.manifest) or listing.saved_directory(job)):
             return []
         with suppress(TorchrelayError):
             if self._can_list:
-                return listing.of_job(self._place, job, self._notify)
+                return listing.of_job(self._backend, job, self._notify)
         return None
 
     def _checkpoints_at(self, location: str, owner: str) -> list[Checkpoint] | None:
@@ -160,11 +160,11 @@ class ResumeResolver:
             if self._is_local or "://" in location:
                 return listing.at_location(location, owner)
             # A pod would wait for a claim that does not exist.
-            if self._can_list and not self._place.missing_references(
+            if self._can_list and not self._backend.missing_references(
                 self._namespace, self._job.args, with_data=True
             ):
                 [job] = describe_all([self._manifest], [])
-                tree = listing.read_as(self._place, job, location, listing.SEARCH_DEPTH, self._notify)
+                tree = listing.read_as(self._backend, job, location, listing.SEARCH_DEPTH, self._notify)
                 return listing.describe(tree, partial(listing.candidates_for, owner))
         return None
 

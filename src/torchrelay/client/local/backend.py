@@ -80,7 +80,7 @@ class LocalBackend:
     def create(
         self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
     ) -> Manifest:
-        """An `attached` job stops when this place is closed, or when this process ends in any way."""
+        """An `attached` job stops when this backend is closed, or when this process ends in any way."""
         from torchrelay.client.local.sources import take_snapshot
 
         if dry_run:

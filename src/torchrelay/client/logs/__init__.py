@@ -1,4 +1,4 @@
-"""Read jobs' logs, the same way in both places.
+"""Read jobs' logs, the same way on both backends.
 
 `containers` gives a container's output as it was written, and `ranks` the lines of any ranks and attempts.
 """

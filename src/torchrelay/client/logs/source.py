@@ -15,7 +15,7 @@ _SHORTEST_FRAGMENT = 4096
 
 
 class Source(NamedTuple):
-    place: Backend
+    backend: Backend
     glance: Callable[[], JobInfo]
     """The job and its pods now."""
     watch: Callable[[], Generator[JobInfo, None, None]]
@@ -43,7 +43,7 @@ class Source(NamedTuple):
                 if not options.follow:
                     raise
             else:
-                yield from self.place.read_log(found.pod, shown, options)
+                yield from self.backend.read_log(found.pod, shown, options)
                 # A code sync that was shown for its failures may yet succeed.
                 if not options.follow or shown == (container or found.container):
                     return

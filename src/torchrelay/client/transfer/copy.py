@@ -21,7 +21,7 @@ Notify = Callable[[str], None]
 
 
 def copy_from(
-    place: Backend,
+    backend: Backend,
     glance: Callable[[], JobInfo],
     instance: str | None,
     path: str,
@@ -38,7 +38,7 @@ def copy_from(
             return download(source, destination.draft)
         chosen = choose_instance(job, instance)
         try:
-            _receive(partial(place.send_files, job, chosen, source, notify), destination.draft, notify)
+            _receive(partial(backend.send_files, job, chosen, source, notify), destination.draft, notify)
         except TorchrelayError:
             # A pod that ends takes the copy with it, but not the volume.
             if not (chosen and chosen.is_running):
@@ -47,13 +47,13 @@ def copy_from(
             if later and later.is_running and later.pod.metadata.uid == chosen.pod.metadata.uid:
                 raise
             destination.start_again()
-            _receive(partial(place.send_files, job, later, source, notify), destination.draft, notify)
+            _receive(partial(backend.send_files, job, later, source, notify), destination.draft, notify)
         return None
 
     missing = []
     try:
         with Destination(target) as destination:
-            for source in _meanings(job.name, path, place.output(job.manifest)):
+            for source in _meanings(job.name, path, backend.output(job.manifest)):
                 try:
                     fetch(source, destination)
                 except NotFound as error:
