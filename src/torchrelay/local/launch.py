@@ -14,7 +14,7 @@ from torchrelay.model.meta import Files, Manifest
 from torchrelay.plan import PlannerConfig
 from torchrelay.plan.layout import Layout
 from torchrelay.plan.local import containers_to_run, cores_per_pod, gpus_of
-from torchrelay.plan.render.pod import LOOPBACK
+from torchrelay.plan.render.common import LOOPBACK
 from torchrelay.plan.render.supervised import agent_settings
 from torchrelay.protocol import bundle, launch
 from torchrelay.protocol.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCES_VARIABLE

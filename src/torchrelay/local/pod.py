@@ -18,7 +18,7 @@ from torchrelay.local.shim import Start
 from torchrelay.model import pod as model
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Manifest, Meta
-from torchrelay.plan.render.pod import LOOPBACK
+from torchrelay.plan.render.common import LOOPBACK
 from torchrelay.plan.restarts import pause_before_start
 from torchrelay.protocol.launch import TERMINATION_FILE
 from torchrelay.store import JobFolder

@@ -25,7 +25,7 @@ from torchrelay.model.job import MAIN_CONTAINER, Job, Replica
 from torchrelay.model.status import Event
 from torchrelay.plan.local import MAX_PROCESSES
 from torchrelay.plan.render import render_pod
-from torchrelay.plan.render.pod import LOOPBACK
+from torchrelay.plan.render.common import LOOPBACK
 from torchrelay.store import JobFolder, LoggedEvent, Shell, StopRequest, Submission, disk, logs
 from torchrelay.store.folder import stop_requests
 

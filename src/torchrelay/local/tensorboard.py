@@ -9,8 +9,7 @@ from torchrelay.local.ports import reserve_port
 from torchrelay.local.shim import Start
 from torchrelay.model.job import MAIN_CONTAINER, Job
 from torchrelay.model.pod import Deployment
-from torchrelay.plan.render.owned import owned_metadata
-from torchrelay.plan.render.pod import LOOPBACK
+from torchrelay.plan.render.common import LOOPBACK, owned_metadata
 from torchrelay.store import JobFolder
 
 

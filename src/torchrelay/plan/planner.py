@@ -15,20 +15,17 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.status import CREATED, FAILED, WARNING, JobStatus
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import (
+    addons,
     adoption,
-    autoscaling,
-    cleanup,
     code_sync,
     conditions,
     failure,
-    gang,
-    health,
-    isolation,
+    lifecycle,
     node_bans,
+    pod_status,
     replicas,
     success,
     supervised,
-    suspension,
     tensorboard,
 )
 from torchrelay.plan.builder import PlanBuilder
@@ -46,14 +43,14 @@ def plan(job: Job, observed: Observed, now: datetime, site: PlannerConfig = CLUS
     draft.enter(CREATED, f"PyTorchJob {job.name} is created.")
     handshake.observe(draft)
     code_sync.record_commit(draft)
-    gang.admit(draft)
-    isolation.converge(draft)
+    addons.admit(draft)
+    addons.sync_network_policy(draft)
     if job.supervised:
         return _plan_supervised(draft)
-    if not draft.status.finished and not suspension.hold(draft):
+    if not draft.status.finished and not lifecycle.hold(draft):
         _advance(draft)
     if draft.status.finished:
-        cleanup.clean_up(draft)
+        lifecycle.clean_up(draft)
     return _finish(draft)
 
 
@@ -78,7 +75,7 @@ def plan_invalid(outline: Job, problem: str, now: datetime, observed: Observed |
     if draft.status.start_time is None:
         draft.enter(FAILED, problem, draft.names.INVALID_REASON)
     draft.actions += releases(pod for pod in draft.observed.pods if pod.metadata.deleting)
-    cleanup.expire(draft)
+    lifecycle.expire(draft)
     return draft.finish()
 
 
@@ -118,7 +115,7 @@ def _plan_supervised(draft: PlanBuilder) -> Plan:
     group = supervised.Group(draft)
     if not draft.status.finished:
         supervised.ledger.begin(group)
-        suspended = suspension.hold(draft)
+        suspended = lifecycle.hold(draft)
         if not suspended:
             _start_clock(draft)
             _heed_ai_master(group)
@@ -129,7 +126,7 @@ def _plan_supervised(draft: PlanBuilder) -> Plan:
             _take_stock(draft)
         supervised.ledger.keep(group)
     if draft.status.finished:
-        cleanup.clean_up(draft, spared=supervised.release(group))
+        lifecycle.clean_up(draft, spared=supervised.release(group))
     orders = supervised.orders(group)
     return dataclasses.replace(_finish(draft), orders=orders)
 
@@ -149,16 +146,16 @@ def _start_clock(draft: PlanBuilder) -> None:
 def _take_stock(draft: PlanBuilder) -> None:
     _start_clock(draft)
     draft.update(replica_statuses=replicas.tally(draft))
-    health.report(draft)
+    pod_status.report(draft)
 
 
 def _finish(draft: PlanBuilder) -> Plan:
     tensorboard.converge(draft)
-    autoscaling.converge(draft)
-    gang.disband(draft)
+    addons.sync_autoscaler(draft)
+    addons.disband(draft)
     node_bans.record(draft)
     if draft.job.kubedl:
         kubedl.conclude(draft)
-    health.report_refusal(draft)
+    pod_status.report_refusal(draft)
     draft.forget_departed()
     return draft.finish()

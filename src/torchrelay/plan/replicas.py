@@ -1,6 +1,6 @@
 """Count a job's pods, and keep one for each replica of a plain job."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -10,7 +10,7 @@ from torchrelay.model.indexes import format_indexes, parse_indexes
 from torchrelay.model.job import Replica
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, WARNING, ReplicaStatus
-from torchrelay.plan import node_bans, services
+from torchrelay.plan import node_bans
 from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.types import CreateService
 
@@ -124,14 +124,14 @@ def converge(draft: PlanBuilder) -> None:
 
     pods = {pod.name for pod in observed.pods}
     succeeded = {role: draft.status.succeeded_indexes(role) for role in job.roles}
-    unserved, wanted = services.missing(draft), []
+    unserved, wanted = missing(draft), []
     for name, replica in draft.replicas.items():
         if name in unserved:
             draft.actions.append(CreateService(replica))
         if name not in pods and replica.number not in succeeded[replica.role.name]:
             wanted.append((replica, name))
     node_bans.create_pods(draft, wanted)
-    services.remove_surplus(draft)
+    remove_surplus(draft)
     _warn_of_overwritten_policy(draft)
 
     counts = draft.status.replica_statuses
@@ -147,3 +147,22 @@ def _warn_of_overwritten_policy(draft: PlanBuilder) -> None:
         if "restartPolicy" in role.pod_spec:
             message = f"The restartPolicy in the {role.name}'s pod template is overwritten by the role's own."
             draft.tell(WARNING, draft.names.OVERWRITTEN_POLICY_REASON, message)
+
+
+def missing(draft: PlanBuilder) -> set[str]:
+    return set(_wanted(draft)) - {service.name for service in draft.observed.services}
+
+
+def remove_surplus(draft: PlanBuilder) -> None:
+    wanted = _wanted(draft)
+    for service in draft.observed.services:
+        if service.name not in wanted:
+            draft.delete(service)
+
+
+def _wanted(draft: PlanBuilder) -> Collection[str]:
+    """Supervised ranks meet by address, unless an AIMaster keeps them to KubeDL's ways."""
+    job = draft.job
+    if draft.site.local or (job.supervised and not job.ai_master):
+        return ()
+    return [job.chief.name] if job.kubedl else draft.replicas

@@ -5,7 +5,7 @@ from datetime import timedelta
 from torchrelay.dialects.kubedl.names import ANNOTATION_TENSORBOARD
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
-from torchrelay.plan import companions
+from torchrelay.plan import addons
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.kubedl_tensorboard import render_ingress
 from torchrelay.plan.types import CreateTensorBoard, CreateTensorBoardService, PatchService
@@ -24,7 +24,7 @@ def converge(draft: PlanBuilder) -> None:
             draft.delete(server)
         if draft.tensorboard_service:
             draft.delete(draft.tensorboard_service)
-        companions.converge(draft, "Ingress", [])
+        addons.converge(draft, "Ingress", [])
         return
     _close_what_is_not_allowed(draft)
     # Its pod may need the agent's Secret.
@@ -38,7 +38,7 @@ def converge(draft: PlanBuilder) -> None:
             draft.actions.append(CreateTensorBoardService())
         ingress = render_ingress(job)
         if draft.site.tensorboard_ingresses:
-            companions.converge(draft, "Ingress", [ingress] if ingress else [])
+            addons.converge(draft, "Ingress", [ingress] if ingress else [])
         elif ingress and not draft.site.local:
             draft.tell(WARNING, "IngressNotAllowed", _NO_INGRESS)
 
@@ -49,7 +49,7 @@ def _close_what_is_not_allowed(draft: PlanBuilder) -> None:
     if service and service.spec.type == "NodePort" and not draft.site.tensorboard_node_ports:
         draft.actions.append(PatchService(service, {"spec": {"type": "ClusterIP"}}))
     if not draft.site.tensorboard_ingresses:
-        companions.converge(draft, "Ingress", [])
+        addons.converge(draft, "Ingress", [])
 
 
 def _has_expired(draft: PlanBuilder) -> bool:

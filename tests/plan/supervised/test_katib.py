@@ -14,7 +14,7 @@ from tests.support import CHECKOUT
 from tests.support.manifests import env_of, job, role
 from torchrelay.dialects.text import expand
 from torchrelay.plan.render import render_pod
-from torchrelay.plan.render.supervised import AGENT_FOLDER
+from torchrelay.plan.render.supervised import AGENT_DIR
 from torchrelay.protocol.launch import BUNDLE_FILE
 
 SPY = """
@@ -62,7 +62,7 @@ def test_the_agent_gets_its_settings_and_the_users_words_whole(tmp_path, katib, 
     variables = {name: expand(value or "", {}) for name, value in env_of(container).items()}
     words = [*container["command"], *container.get("args", ())]
     words = [
-        expand(word, variables).replace(AGENT_FOLDER, str(tmp_path))
+        expand(word, variables).replace(AGENT_DIR, str(tmp_path))
         for word in (as_katib_wraps(words) if katib else words)
     ]
 

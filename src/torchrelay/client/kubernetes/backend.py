@@ -183,11 +183,11 @@ class KubernetesBackend:
 
     def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
         from torchrelay.client.kubernetes.terminal import capture
-        from torchrelay.plan.render.supervised import SCRATCH_FOLDER, agent_command
+        from torchrelay.plan.render.supervised import SCRATCH_DIR, agent_command
 
         with translated_errors():
             return capture(
-                self.api.config, pod, MAIN_CONTAINER, [*agent_command(role), verb, SCRATCH_FOLDER, *arguments]
+                self.api.config, pod, MAIN_CONTAINER, [*agent_command(role), verb, SCRATCH_DIR, *arguments]
             )
 
     def evict(self, pod: Pod) -> None:

@@ -30,9 +30,9 @@ from torchrelay.model.job import Job, Role, is_within
 from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.pod import Pod
-from torchrelay.plan.cleanup import expires_at
+from torchrelay.plan.lifecycle import expires_at
 from torchrelay.plan.local import check_runnable
-from torchrelay.plan.render.pod import LOOPBACK
+from torchrelay.plan.render.common import LOOPBACK
 from torchrelay.protocol.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
 from torchrelay.store import JobFolder, State, StopRequest, Store, Submission, disk
 from torchrelay.store.folder import Damaged

@@ -10,7 +10,7 @@ from torchrelay.model.indexes import format_indexes
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.supervision import Cause
 from torchrelay.plan.history.compaction import abridged
-from torchrelay.plan.supervised import crashes
+from torchrelay.plan.supervised import causes
 from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.protocol import failures
 from torchrelay.protocol.messages import Report
@@ -52,7 +52,7 @@ def with_last_words(group: Group, record: AttemptRecord, culprit: int | None) ->
     endings = (
         (
             ending.rank,
-            "lost its peers" if failures.is_secondary_failure(ending) else crashes.describe(ending)[1],
+            "lost its peers" if failures.is_secondary_failure(ending) else causes.describe(ending)[1],
         )
         for ranks, report in reports
         for ending in report.endings

@@ -1,7 +1,7 @@
 """Where KubeDL's policies come in, before and after those that every job has."""
 
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.kubedl import aimaster, handshake, replacing, scaling, upkeep
+from torchrelay.plan.kubedl import aimaster, handshake, recreate, scaling, upkeep
 
 
 def prepare(draft: PlanBuilder) -> bool:
@@ -11,7 +11,7 @@ def prepare(draft: PlanBuilder) -> bool:
         return False
     has_dismissed = aimaster.obey(draft)
     if is_elastic(draft) and not draft.job.supervised:
-        replacing.advance(draft)
+        recreate.advance(draft)
     upkeep.hold_workers(draft)
     return has_dismissed
 

@@ -6,7 +6,7 @@ from torchrelay.model import pod as phases
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Replica, replica_name
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
-from torchrelay.plan import failure, health, replicas
+from torchrelay.plan import failure, pod_status, replicas
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import scaling
 from torchrelay.plan.types import CreatePod
@@ -24,7 +24,7 @@ def oversee(draft: PlanBuilder) -> None:
         name = replica_name(job.name, role.name, 0)
         draft.actions.append(CreatePod(Replica(name, role, 0, _NO_RANK), name))
     for pod in draft.ai_masters:
-        health.report_pod(draft, pod)
+        pod_status.report_pod(draft, pod)
         if pod.metadata.deleting:
             continue
         if pod.phase == phases.SUCCEEDED:

@@ -6,7 +6,7 @@ from torchrelay.dialects.kubedl.names import FINALIZER, GENERATION_LABEL
 from torchrelay.model.job import MASTER, WORKER
 from torchrelay.model.pod import RUNNING, Pod
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
-from torchrelay.plan import services
+from torchrelay.plan import replicas
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import handshake, scaling
 from torchrelay.plan.render import render_service
@@ -27,7 +27,7 @@ def keep_service(draft: PlanBuilder) -> None:
     """An elastic job's follows the Master's generation, and leaves that Master only for a new size."""
     job = draft.job
     if job.supervised:
-        draft.actions += [CreateService(job.chief) for _ in services.missing(draft)]
+        draft.actions += [CreateService(job.chief) for _ in replicas.missing(draft)]
     if not (job.kubedl and job.kubedl.elastic):
         return
     master, generation = _chief(draft), ""

@@ -1,7 +1,6 @@
 """The manifest of every child that a job has."""
 
-from torchrelay.plan.render.pod import render_pod
-from torchrelay.plan.render.service import render_service
+from torchrelay.plan.render.replica import render_pod, render_service
 from torchrelay.plan.render.supervised import render_secret
 from torchrelay.plan.render.tensorboard import render_tensorboard, render_tensorboard_service
 

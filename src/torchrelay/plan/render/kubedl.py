@@ -8,7 +8,7 @@ from torchrelay.dialects.kubeflow.environment import Address, service_address
 from torchrelay.dialects.kubeflow.names import PORT_NAME
 from torchrelay.model.job import GPU, WORKER, Job, Replica, Role
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.render.owned import LOOPBACK, main_ports, waiter_container
+from torchrelay.plan.render.common import LOOPBACK, main_ports, waiter_container
 from torchrelay.plan.types import PlannerConfig
 
 _PER_ATTEMPT = re.compile(r"\$\$|(\$\((?:WORLD_SIZE|RANK|MASTER_ADDR|MASTER_PORT)\))")

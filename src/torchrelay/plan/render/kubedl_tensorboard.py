@@ -6,13 +6,15 @@ from torchrelay.dialects.kubedl import names
 from torchrelay.dialects.text import literal
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.render.helpers import (
+from torchrelay.plan.render.common import (
+    LOOPBACK,
     as_helper,
     helper_resources,
+    owned_metadata,
+    owned_object,
     with_mesh_choice,
     with_temporary_folder,
 )
-from torchrelay.plan.render.owned import LOOPBACK, owned_metadata, owned_object
 from torchrelay.plan.types import PlannerConfig
 
 PORT = 6006

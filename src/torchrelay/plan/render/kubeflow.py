@@ -7,7 +7,7 @@ from torchrelay.dialects.kubeflow.environment import Address, rank_environment, 
 from torchrelay.dialects.kubeflow.names import WAITER_NAME
 from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER, Job, Replica
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.render.owned import LOOPBACK, main_ports, waiter_container
+from torchrelay.plan.render.common import LOOPBACK, main_ports, waiter_container
 from torchrelay.plan.types import PlannerConfig, Waiter
 
 _WAITER_SCRIPT = """\

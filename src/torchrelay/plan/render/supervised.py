@@ -9,20 +9,19 @@ from zlib import crc32
 
 from torchrelay.dialects.naming import NAMES
 from torchrelay.dialects.text import literal
-from torchrelay.model.job import MAIN_CONTAINER, Job, Role, outlives_its_pod
+from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Role, is_within, outlives_its_pod, resolve_logdir
 from torchrelay.model.meta import Manifest
 from torchrelay.model.supervision import Supervision
-from torchrelay.plan.devices import trainer_devices
-from torchrelay.plan.render.log_mirror import log_location, mirrors_logs
-from torchrelay.plan.render.owned import owned_metadata
+from torchrelay.plan.render.common import owned_metadata
 from torchrelay.plan.types import Endpoint, PlannerConfig
 from torchrelay.protocol import launch
+from torchrelay.protocol.variables import SECRET_PREFIX, SECRETS_VARIABLE
 
 COORDINATOR_LABEL = "torchrelay/coordinator"
 ROUND_LABEL = "torchrelay/round"
 
-AGENT_FOLDER = "/torchrelay/agent"
-SCRATCH_FOLDER = "/torchrelay/run"
+AGENT_DIR = "/torchrelay/agent"
+SCRATCH_DIR = "/torchrelay/run"
 
 _SHARED_GIB_PER_RANK = 2
 _FIND_PYTHON = """\
@@ -76,7 +75,7 @@ def agent_command(role: Role | None) -> list[str]:
     program = role.main_container["command"][0] if role else ""
     is_python = re.fullmatch(r"([-./\w]*/)?python[0-9.]*", program)
     python = [program] if is_python else ["sh", "-c", _FIND_PYTHON, ""]
-    return [*python, f"{AGENT_FOLDER}/{launch.BUNDLE_FILE}"]
+    return [*python, f"{AGENT_DIR}/{launch.BUNDLE_FILE}"]
 
 
 def agent_volume(job: Job) -> Manifest:
@@ -88,8 +87,8 @@ def supervised_spec(job: Job, role: Role, site: PlannerConfig, spec: Manifest) -
     main = next(each for each in spec["containers"] if each["name"] == MAIN_CONTAINER)
     mounts = main.get("volumeMounts", [])
     added = [
-        (agent_volume(job), AGENT_FOLDER),
-        ({"name": "torchrelay-run", "emptyDir": {}}, SCRATCH_FOLDER),
+        (agent_volume(job), AGENT_DIR),
+        ({"name": "torchrelay-run", "emptyDir": {}}, SCRATCH_DIR),
     ]
     if not spec.get("hostIPC") and all(each["mountPath"].rstrip("/") != "/dev/shm" for each in mounts):
         memory = {"medium": "Memory", "sizeLimit": shared_memory_size(job, role)}
@@ -98,7 +97,7 @@ def supervised_spec(job: Job, role: Role, site: PlannerConfig, spec: Manifest) -
     volumes = spec.get("volumes", [])
     lasting = {each["name"] for each in volumes if outlives_its_pod(each)}
     durable = ":".join(each["mountPath"] for each in mounts if each["name"] in lasting)
-    settings = agent_settings(job, site, scratch=SCRATCH_FOLDER, gpus=trainer_devices(role))
+    settings = agent_settings(job, site, scratch=SCRATCH_DIR, gpus=trainer_devices(role))
     if mirrors_logs(job):
         settings = replace(settings, logdir=log_location(job)[0], log_receiver=job.tensorboard_name)
     words = [literal(settings.as_argument()), *main["command"], *main.get("args", ())]
@@ -161,3 +160,83 @@ def _secret_name(job: Job, credential: str) -> str:
 
 def _state(job: Job) -> Supervision:
     return job.status.supervision or Supervision()
+
+
+def log_location(job: Job) -> tuple[str, list[Manifest]]:
+    """Return the log directory, and the one mount of the chief's that holds it, if any does."""
+    trainer = job.chief.role.main_container
+    logdir = resolve_logdir(job.logdir or "", trainer.get("workingDir", "/"))
+    mounts = [each for each in trainer.get("volumeMounts", ()) if is_within(logdir, each["mountPath"])]
+    return logdir, sorted(mounts, key=lambda each: len(each["mountPath"]))[-1:]
+
+
+def mirrors_logs(job: Job) -> bool:
+    """Return whether a supervised job writes them to an emptyDir, which no other pod can mount."""
+    state = job.status.supervision
+    # An agent too old for its arguments to be in variables has no receiver either.
+    if job.logdir is None or job.kubedl or not (state and state.arguments_in_variables):
+        return False
+    mounted = {each["name"] for each in log_location(job)[1]}
+    volumes = job.chief.role.pod_spec.get("volumes", ())
+    return any(each["name"] in mounted and "emptyDir" in each for each in volumes)
+
+
+_OWN_MOUNTS = "/torchrelay/"
+"""Shipped code lies in Secrets too, and a traceback must show it."""
+
+
+def naming_its_secrets(container: Manifest, pod_spec: Manifest) -> Manifest:
+    """Return the container with all that it takes from Secrets named for the agent. Twice changes no more.
+
+    A whole Secret's keys are not known, so it is taken a second time, under a prefix.
+    """
+    variables, sources = container.get("env", []), container.get("envFrom", [])
+    volumes = {each["name"] for each in pod_spec.get("volumes", ()) if _holds_secrets(each)}
+    names = [
+        *(
+            name
+            for each in variables
+            if each["name"] == SECRETS_VARIABLE
+            for name in each.get("value", "").split(":")
+        ),
+        *(literal(each["name"]) for each in variables if "secretKeyRef" in each.get("valueFrom", ())),
+        *(
+            literal(each["mountPath"])
+            for each in container.get("volumeMounts", ())
+            if each["name"] in volumes and not each["mountPath"].startswith(_OWN_MOUNTS)
+        ),
+    ]
+    if listed := ":".join(dict.fromkeys(filter(None, names))):
+        others = (each for each in variables if each["name"] != SECRETS_VARIABLE)
+        container = container | {"env": [*others, {"name": SECRETS_VARIABLE, "value": listed}]}
+    again = (each | {"prefix": SECRET_PREFIX} for each in sources if "secretRef" in each)
+    if added := [each for each in again if each not in sources]:
+        container = container | {"envFrom": [*sources, *added]}
+    return container
+
+
+def _holds_secrets(volume: Manifest) -> bool:
+    return "secret" in volume or any(
+        "secret" in each for each in volume.get("projected", {}).get("sources", ())
+    )
+
+
+_WHOLE_DEVICES = (GPU, "amd.com/gpu", "habana.ai/gaudi")
+"""The resources whose unit is one device."""
+_NO_ACCELERATOR = re.compile(r"[^/]*|(rdma|vpc\.amazonaws\.com|([^/]*\.)?kubernetes\.io)/(?!.*gpu).*")
+"""Kubernetes' own resources, and the usual network adapters."""
+
+
+def trainer_devices(role: Role) -> int | None:
+    """Return the number of devices of the container that trains, or None if only its node can tell.
+
+    A claim, or a resource of another name, may stand for any number of devices, a share of one, or none.
+    """
+    resources = role.main_container.get("resources", {})
+    amounts = resources.get("requests", {}) | resources.get("limits", {})
+    requested = {name: str(amount) for name, amount in amounts.items() if str(amount) != "0"}
+    for name in _WHOLE_DEVICES:
+        if requested.get(name, "").isdecimal():
+            return int(requested[name])
+    is_unclear = resources.get("claims") or not all(map(_NO_ACCELERATOR.fullmatch, requested))
+    return None if is_unclear else 0

@@ -9,16 +9,22 @@ from torchrelay.dialects.text import literal
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.render import kubedl_tensorboard
-from torchrelay.plan.render.helpers import (
+from torchrelay.plan.render.common import (
+    LOOPBACK,
     as_helper,
     helper_resources,
+    owned_metadata,
     with_mesh_choice,
     with_temporary_folder,
 )
 from torchrelay.plan.render.kubedl_tensorboard import MEMORY, PORT
-from torchrelay.plan.render.log_mirror import log_location, mirrors_logs
-from torchrelay.plan.render.owned import LOOPBACK, owned_metadata
-from torchrelay.plan.render.supervised import AGENT_FOLDER, agent_command, agent_volume
+from torchrelay.plan.render.supervised import (
+    AGENT_DIR,
+    agent_command,
+    agent_volume,
+    log_location,
+    mirrors_logs,
+)
 from torchrelay.plan.types import CLUSTER, PlannerConfig
 from torchrelay.protocol.launch import LOG_RECEIVER_PORT
 
@@ -57,7 +63,7 @@ def render_tensorboard(job: Job, site: PlannerConfig = CLUSTER) -> Manifest:
             "name": "log-receiver",
             "command": [*agent_command(None), "receive-logs", literal(logdir)],
             "resources": helper_resources(trainer, "32Mi", "256Mi"),
-            "volumeMounts": [*mounts, {"name": agent_volume(job)["name"], "mountPath": AGENT_FOLDER}],
+            "volumeMounts": [*mounts, {"name": agent_volume(job)["name"], "mountPath": AGENT_DIR}],
         }
         pod["containers"].append(as_helper(receiver, trainer, site))
         pod["volumes"].append(agent_volume(job))

@@ -7,7 +7,7 @@ from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
 from torchrelay.plan.history import ledger
-from torchrelay.plan.supervised import attempts, membership, pods, progress, saves, stalls, topology
+from torchrelay.plan.supervised import attempts, hangs, membership, pods, progress, saves, topology
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import CreateCredential
 
@@ -43,7 +43,7 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
         return
     for policy in (
         watch,
-        stalls.notice,
+        hangs.notice,
         pods.dismiss_unfit,
         topology.requeue_if_pinned_to_ban,
         membership.assemble,

@@ -9,17 +9,7 @@ from torchrelay.model.indexes import format_indexes
 from torchrelay.model.status import NORMAL, RESTARTING, WARNING
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.history import excerpts, ledger
-from torchrelay.plan.supervised import (
-    causes,
-    crashes,
-    handover,
-    hangs,
-    nodes,
-    partitions,
-    progress,
-    retries,
-    saves,
-)
+from torchrelay.plan.supervised import causes, handover, hangs, nodes, partitions, progress, retries, saves
 from torchrelay.plan.supervised.disruptions import departure, has_exited
 from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.protocol import failures
@@ -99,7 +89,7 @@ def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
             if failures.has_failed(ending) and not (
                 ending.after_stop or failures.is_secondary_failure(ending)
             ):
-                yield crashes.explain(ending, pod)
+                yield causes.explain(ending, pod)
         if member.has_succeeded or (pod and group.draft.is_dismissed(pod)):
             continue
         if pod is None:
@@ -124,14 +114,12 @@ def _unexplained_end(group: Group) -> Cause | None:
 
 def _blame_without_fault(group: Group) -> Cause:
     endings = [(ending, member.pod) for member in group.members for ending in member.endings]
-    echoes = [
-        crashes.explain(ending, pod) for ending, pod in endings if failures.is_secondary_failure(ending)
-    ]
-    leavers = [crashes.explain_early_exit(*each) for each in endings if not failures.has_failed(each[0])]
+    echoes = [causes.explain(ending, pod) for ending, pod in endings if failures.is_secondary_failure(ending)]
+    leavers = [causes.explain_early_exit(*each) for each in endings if not failures.has_failed(each[0])]
     timeouts = [ending for ending, _ in endings if ending.reason == failures.COLLECTIVE_TIMEOUT]
     world_size = sum(len(member.ranks) for member in group.members)
     if timeouts and not leavers and world_size > 1:
-        return crashes.explain_timeout(timeouts, world_size)
+        return causes.explain_timeout(timeouts, world_size)
     if echoes:
         return (leavers or echoes)[0]
     return Cause(kind=kinds.TERMINATED, message="an agent stopped its ranks")

@@ -4,8 +4,9 @@ from datetime import datetime, timedelta
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.indexes import format_indexes
+from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
-from torchrelay.plan.supervised import crashes, progress, stragglers
+from torchrelay.plan.supervised import causes, progress, stragglers
 from torchrelay.plan.supervised.causes import of_rank, one_line
 from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.protocol import failures
@@ -61,7 +62,7 @@ def explain(group: Group, symptom: str) -> Cause | None:
         for member in group.members:
             for ending in member.endings:
                 if not failures.has_failed(ending):
-                    return crashes.explain_early_exit(ending, member.pod)
+                    return causes.explain_early_exit(ending, member.pod)
     if any(failures.is_secondary_failure(ending) for member in group.members for ending in member.endings):
         return Cause(kind=kinds.CONNECTION_LOST, message="the ranks lost each other")
     frames = next((stack.frames for stack in stacks if stack.frames), [])
@@ -121,3 +122,33 @@ def have_all_outlasted(group: Group, members: list[Member], deadline: datetime) 
 
 def _collective_timeout(group: Group) -> float:
     return min(filter(None, (each.collective_timeout for each in progress.of_members(group))), default=0)
+
+
+_LEAST_SECONDS = 30
+_TIMES_LONGEST_PAUSE = 5
+"""So a script whose evaluation is slow is suspected once, and not at each epoch."""
+_LOOK_AGAIN = timedelta(seconds=5)
+
+
+def notice(group: Group) -> None:
+    attempt = group.live_attempt
+    running = [member for member in group.members if not member.is_idle]
+    if not (attempt and running) or attempt.stopped_at or not all(member.report for member in running):
+        return
+    heard = [member.contact for member in group.members if member.contact and member.report]
+    reports = [each.report.progress for each in heard]
+    patience = max(_LEAST_SECONDS, _TIMES_LONGEST_PAUSE * max(each.longest_pause for each in reports))
+    last, seconds = last_advance(heard), limit(reports, patience, group.job.save_grace)
+    deadline = last + timedelta(seconds=seconds)
+    if not attempt.stalled_since and have_all_outlasted(group, running, deadline):
+        group.update_attempt(stalled_since=last)
+        message = f"Attempt {attempt.number} has made no progress for {seconds:.0f} s."
+        ranks = [rank for each in reports for rank in each.ranks]
+        if slowest := stragglers.with_fewest_steps(ranks, attempt.world_size):
+            message += f" Ranks with the fewest steps: {format_indexes(slowest)}."
+        group.draft.tell(WARNING, "Stalled", message)
+    elif attempt.stalled_since and last > attempt.stalled_since + _LOOK_AGAIN:
+        group.update_attempt(stalled_since=None)
+        notice(group)
+    if group.state.attempt and group.state.attempt.stalled_since:
+        group.draft.due(group.now + _LOOK_AGAIN)  # A step wakes no one.

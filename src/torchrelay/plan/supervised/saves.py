@@ -8,7 +8,7 @@ from torchrelay.model.history import SaveFailure
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan.history import ledger
-from torchrelay.plan.supervised import causes, crashes, progress
+from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
 from torchrelay.protocol.messages import MAX_KEPT_FILES, Report, started_over
@@ -78,7 +78,7 @@ def with_lost_steps(group: Group, cause: Cause, *, is_overdue: bool, has_lost_me
     elif is_overdue:
         why = f"its {attempt.grace_seconds} s to save ran out"
     elif culprit:
-        why = f"rank {culprit.rank} {crashes.describe(culprit)[1]}"
+        why = f"rank {culprit.rank} {causes.describe(culprit)[1]}"
     elif has_lost_member:
         why = "a pod was lost before the ranks had saved"
     else:

@@ -1,21 +1,18 @@
 """A replica's pod. The user's template is copied where it changes, never altered."""
 
-from torchrelay.dialects.kubedl.names import WARMUP_NAME
+from torchrelay.dialects.kubedl.names import GENERATION_LABEL, WARMUP_NAME
+from torchrelay.dialects.kubeflow.names import PORT_NAME
 from torchrelay.dialects.naming import NAMES
 from torchrelay.dialects.text import literal
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan import code_sync
 from torchrelay.plan.render import affinity, gang, kubedl, kubeflow
-from torchrelay.plan.render.helpers import SYNC_CONTAINERS, as_helper
-from torchrelay.plan.render.owned import LOOPBACK, owned_metadata
-from torchrelay.plan.render.secrets import naming_its_secrets
-from torchrelay.plan.render.supervised import supervised_spec, supervision_labels
+from torchrelay.plan.render.common import SYNC_CONTAINERS, as_helper, main_ports, owned_metadata
+from torchrelay.plan.render.supervised import naming_its_secrets, supervised_spec, supervision_labels
 from torchrelay.plan.restarts import pod_restart_policy
 from torchrelay.plan.types import CLUSTER, NO_BANS, NodeBans, PlannerConfig
 from torchrelay.protocol.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
-
-__all__ = ["LOOPBACK", "render_pod"]
 
 
 def render_pod(
@@ -66,3 +63,32 @@ def _with_identity(job: Job, container: Manifest) -> Manifest:
         variables[ELASTIC_VARIABLE] = "1"
     added = ({"name": name, "value": literal(value)} for name, value in variables.items())
     return container | {"env": [*container.get("env", ()), *added]}
+
+
+def render_service(job: Job, replica: Replica, generation: str = "") -> Manifest:
+    """`generation` is that of the Master that a KubeDL job's service is for. By default, the job's."""
+    labels = selector = NAMES[job.api_version].replica_labels(job.name, replica)
+    ports = {}
+    # A service needs every port named and none twice. The training port comes last, so its name stays.
+    for port in main_ports(replica.role):
+        number, protocol = port["containerPort"], port.get("protocol", "TCP")
+        name = port.get("name") or f"{protocol.lower()}-{number}"
+        ports[number, protocol] = {"name": name, "port": number, "protocol": protocol}
+    spec: Manifest = {"clusterIP": "None"}
+    if job.kubedl and job.kubedl.elastic:
+        labels = labels | {GENERATION_LABEL: generation or str(job.metadata.generation)}
+        # That keeps new Workers from an old Master. Agents do so without a gap in the DNS.
+        selector = selector if job.supervised else labels
+    if job.kubedl and job.kubedl.host_network:
+        # By name, the port follows the Master from pod to pod.
+        spec = {}
+        ports = {
+            key: port | {"targetPort": PORT_NAME} if port["name"] == PORT_NAME else port
+            for key, port in ports.items()
+        }
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": owned_metadata(job, replica.name, labels),
+        "spec": spec | {"selector": selector, "ports": list(ports.values())},
+    }

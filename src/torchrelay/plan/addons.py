@@ -1,0 +1,191 @@
+"""Keep the objects of one kind that a job has for other controllers."""
+
+from collections.abc import Iterator
+from zlib import crc32
+
+import msgspec
+
+from torchrelay.dialects.kubedl.names import ROLE_LABEL
+from torchrelay.dialects.kubeflow.environment import port_of
+from torchrelay.model.companion import Companion
+from torchrelay.model.job import Role
+from torchrelay.model.meta import Manifest
+from torchrelay.model.status import NORMAL, WARNING
+from torchrelay.plan.builder import PlanBuilder
+from torchrelay.plan.render.common import owned_object
+from torchrelay.plan.render.gang import KIND, VOLCANO, Gang, gangs, render_pod_group
+from torchrelay.plan.types import DeleteCompanion, PutCompanion
+
+_DIGEST_LABEL = "torchrelay/digest"
+
+
+def existing(draft: PlanBuilder, kind: str) -> dict[str, Companion]:
+    return {each.name: each for each in draft.observed.companions if each.kind == kind}
+
+
+def converge(draft: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:
+    if draft.site.local:
+        return
+    found = existing(draft, kind)
+    for manifest in wanted:
+        metadata, spec = manifest["metadata"], manifest["spec"]
+        digest = format(crc32(msgspec.json.encode(spec, order="sorted")), "08x")
+        there = found.pop(metadata["name"], None)
+        if there is None or _has_drifted(there, spec, digest):
+            labels = metadata["labels"] | {_DIGEST_LABEL: digest}
+            draft.actions.append(PutCompanion(manifest | {"metadata": metadata | {"labels": labels}}))
+    draft.actions += [DeleteCompanion(each) for each in found.values() if not each.metadata.deleting]
+
+
+def _has_drifted(there: Companion, spec: Manifest, digest: str) -> bool:
+    """A server adds defaults and respells quantities, so nested fields are compared through their digest."""
+    plain = ((key, value) for key, value in spec.items() if value and not isinstance(value, dict | list))
+    return there.metadata.labels.get(_DIGEST_LABEL) != digest or any(
+        there.spec.get(key) != value for key, value in plain
+    )
+
+
+_NOT_IN_EFFECT = "GangNotInEffect"
+
+
+def admit(draft: PlanBuilder) -> None:
+    """Pods wait until their group exists, and under Volcano until its queue has let it in."""
+    job, scheduler = draft.job, draft.site.gang_scheduler
+    if draft.site.local or draft.status.finished or job.suspended:
+        return
+    if not scheduler:
+        if job.policy.scheduling_policy:
+            message = (
+                "The schedulingPolicy has no effect, and pods are placed one by one; "
+                "start the operator with --gang-scheduler-name."
+            )
+            draft.tell(WARNING, _NOT_IN_EFFECT, message)
+        return
+    _warn_of_other_schedulers(draft, scheduler)
+    found, wanted = existing(draft, KIND), []
+    for gang in gangs(job):
+        group = found.get(gang.name)
+        is_queued = group and scheduler == VOLCANO and group.status.get("phase", "") in ("", "Pending")
+        queue, placed = group.spec.get("queue") if group else None, _placed(draft, gang) if is_queued else []
+        wanted.append(render_pod_group(job, draft.site, gang, queue, placed))
+        if group is None or group.metadata.deleting or is_queued:
+            draft.held_roles.update(role.name for role in gang.roles)
+        if group and is_queued:
+            message = (
+                f"Pods wait until Volcano admits PodGroup {gang.name} to queue {group.spec.get('queue')}."
+            )
+            draft.tell(NORMAL, "WaitingForGang", message, group.metadata.uid)
+    converge(draft, KIND, wanted)
+
+
+def disband(draft: PlanBuilder) -> None:
+    """Its place in the scheduler's queue is for the next job."""
+    if (draft.status.finished or draft.job.suspended) and existing(draft, KIND):
+        converge(draft, KIND, [])
+        if draft.status.finished:
+            draft.tell(NORMAL, "JobTerminated", "The job has finished, and its PodGroup is deleted.")
+
+
+def _placed(draft: PlanBuilder, gang: Gang) -> list[Role]:
+    """Return the role of each pod that holds a node.
+
+    A group that loses a pod can fall back to Pending. Volcano then counts its `minResources` on top of what
+    these pods hold, so a job that needs over half of its queue would never be admitted again.
+    """
+    names = {role.name for role in gang.roles}
+    return [
+        replica.role
+        for replica, pod in draft.members
+        if replica.role.name in names and pod.spec.node_name and not (pod.ended or pod.metadata.deleting)
+    ]
+
+
+def _warn_of_other_schedulers(draft: PlanBuilder, scheduler: str) -> None:
+    for role in draft.job.roles.values():
+        if (own := role.pod_spec.get("schedulerName")) and own != scheduler:
+            message = (
+                f"The {role.name}'s pods name scheduler {own}, so {scheduler} cannot place them as a gang; "
+                "remove schedulerName from their template."
+            )
+            draft.tell(WARNING, "SetPodTemplateSchedulerName", message)
+
+
+_NETWORK_POLICY = "NetworkPolicy"
+_NO_PERMISSION = (
+    "The job has no NetworkPolicy, as the operator may not list networkpolicies.networking.k8s.io; "
+    "give it the permissions that 'torchrelay install' does"
+)
+
+
+def sync_network_policy(draft: PlanBuilder) -> None:
+    """No pod starts before it is there. It stays as long as the job, since pods may outlast the training."""
+    job = draft.job
+    if draft.status.finished or job.suspended or not _wants_network_policy(draft):
+        return
+    converge(
+        draft,
+        _NETWORK_POLICY,
+        [owned_object(job, "networking.k8s.io/v1", _NETWORK_POLICY, job.name, _network_policy_spec(draft))],
+    )
+    if job.name not in existing(draft, _NETWORK_POLICY):
+        draft.held_roles.update(job.roles)
+
+
+def _wants_network_policy(draft: PlanBuilder) -> bool:
+    """Return whether the job gets one. The default gives way where it would stop the job."""
+    job, site = draft.job, draft.site
+    if site.network_policies or not (site.supervised_network_policies and job.supervised):
+        return site.network_policies
+    # A pod on the host's network calls from its node's address, which no pod selector matches.
+    roles = [*job.roles.values(), *filter(None, [job.ai_master])]
+    if (job.kubedl and job.kubedl.host_network) or any(role.pod_spec.get("hostNetwork") for role in roles):
+        return False
+    if _NETWORK_POLICY in draft.observed.unavailable_kinds:
+        draft.tell(WARNING, "NoNetworkPolicy", _NO_PERMISSION)
+        return False
+    return True
+
+
+def _declared_ports(role: Role) -> Iterator[tuple[int, str]]:
+    """Yield the ports of the role's containers and sidecars, and the one that Prometheus scrapes."""
+    for container in (*role.pod_spec.get("initContainers", ()), *role.pod_spec["containers"]):
+        for port in container.get("ports", ()):
+            yield port["containerPort"], port.get("protocol", "TCP")
+    scraped = role.template.get("metadata", {}).get("annotations", {}).get("prometheus.io/port", "")
+    if scraped.isdecimal() and 0 < int(scraped[:6]) < 65536:
+        yield int(scraped[:6]), "TCP"
+
+
+def _network_policy_spec(draft: PlanBuilder) -> Manifest:
+    job = draft.job
+    own = {"matchLabels": draft.names.job_labels(job.name)}
+    rules: list[Manifest] = [{"from": [{"podSelector": own}]}]
+    closed = {*map(port_of, job.roles.values()), job.elastic and job.elastic.rdzv_port}
+    # Any other port that a container declares is there to be reached, as for metrics.
+    declared = {
+        port for role in job.roles.values() for port in _declared_ports(role) if port[0] not in closed
+    }
+    # Policies add up, so opening one would undo a namespace's default deny. That takes the administrator.
+    if declared and draft.site.network_policies:
+        rules.append(
+            {"ports": [{"port": number, "protocol": protocol} for number, protocol in sorted(declared)]}
+        )
+    trainers = {"key": ROLE_LABEL, "operator": "NotIn", "values": ["aimaster", "tensorboard"]}
+    selector = own | {"matchExpressions": [trainers]} if job.kubedl else own
+    return {"podSelector": selector, "policyTypes": ["Ingress"], "ingress": rules}
+
+
+_AUTOSCALER = "HorizontalPodAutoscaler"
+
+
+def sync_autoscaler(draft: PlanBuilder) -> None:
+    job, wanted = draft.job, []
+    if job.elastic and job.elastic.metrics and not (draft.status.finished or job.suspended):
+        spec = {
+            "scaleTargetRef": {"apiVersion": job.api_version, "kind": draft.names.KIND, "name": job.name},
+            "minReplicas": job.elastic.min_replicas,
+            "maxReplicas": job.elastic.max_replicas,
+            "metrics": list(job.elastic.metrics),
+        }
+        wanted.append(owned_object(job, "autoscaling/v2", _AUTOSCALER, job.name, spec))
+    converge(draft, _AUTOSCALER, wanted)
