@@ -23,7 +23,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
-from torchrelay.protocol.shared_progress import BOARD_VARIABLE, SharedProgress
+from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE, SharedProgress
 from torchrelay.train import Session
 
 RANKS = 2
@@ -146,8 +146,8 @@ def time_saves(folder, width):
 
 def rank_main(rank, port, scratch):
     torch.set_num_threads(1)
-    os.environ |= {BOARD_VARIABLE: str(scratch / f"board-{rank}"), "GLOO_SOCKET_IFNAME": "lo"}
-    SharedProgress.create(os.environ[BOARD_VARIABLE])
+    os.environ |= {PROGRESS_VARIABLE: str(scratch / f"board-{rank}"), "GLOO_SOCKET_IFNAME": "lo"}
+    SharedProgress.create(os.environ[PROGRESS_VARIABLE])
     dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=RANKS)
     time_first_batch(scratch / "large")
     compare_steps(scratch / "steps")

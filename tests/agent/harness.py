@@ -21,7 +21,7 @@ import psutil
 
 from torchrelay.client.logs.pieces import without_bylines
 from torchrelay.protocol import bundle
-from torchrelay.protocol.launch import BUNDLE_FILE, POD_UID_VARIABLE, TOKEN_FILE, Settings
+from torchrelay.protocol.launch import BUNDLE_FILE, POD_UID_VARIABLE, TOKEN_FILE, AgentSettings
 from torchrelay.protocol.messages import Assignment, Hello, Order, Report, Stack, encode
 
 PATIENCE_SECONDS = 120
@@ -145,7 +145,7 @@ class Pod:
         self.coordinator = Coordinator(tls)
         self.attempt = 0
         self._printed_before = 0
-        given = Settings("job-uid", "127.0.0.1", self.coordinator.port, str(self.scratch), **settings)
+        given = AgentSettings("job-uid", "127.0.0.1", self.coordinator.port, str(self.scratch), **settings)
         inherited = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
         self.env = {
             **inherited,

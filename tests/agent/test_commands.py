@@ -8,10 +8,10 @@ import subprocess
 import pytest
 
 from tests.agent.harness import PYTHON, write
-from torchrelay.agent import shell, torchrun
-from torchrelay.agent.command import understand
-from torchrelay.agent.environment import ranks_to_start
-from torchrelay.protocol.launch import Settings
+from torchrelay.agent.command import shell, torchrun
+from torchrelay.agent.command.environment import ranks_to_start
+from torchrelay.agent.command.parser import understand
+from torchrelay.protocol.launch import AgentSettings
 
 
 @pytest.fixture(autouse=True)
@@ -165,7 +165,7 @@ def test_words_are_read_as_the_shell_reads_them(words):
 )
 def test_ranks_per_pod(monkeypatch, line, settings, variable, ranks):
     monkeypatch.setenv("PET_NPROC_PER_NODE", variable)
-    assert ranks_to_start(read(line), Settings("", "", 0, "", **settings)) == ranks
+    assert ranks_to_start(read(line), AgentSettings("", "", 0, "", **settings)) == ranks
 
 
 def torch_with(cuda, others):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.agent.harness import IDLE, PYTHON, alive, is_alive
 from torchrelay.agent import processes
-from torchrelay.agent.supervisor import seconds_to_answer
+from torchrelay.agent.main import seconds_to_answer
 from torchrelay.protocol.messages import Assignment, Order, RankExit
 
 ANNOUNCE = "import os\nprint(os.getpid())\n"

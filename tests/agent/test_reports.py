@@ -11,8 +11,8 @@ import pytest
 
 from tests.agent.harness import IDLE, PYTHON, wait_for
 from torchrelay.agent import cgroup
+from torchrelay.agent.connection import encode_within_limit
 from torchrelay.agent.memory import MemoryMonitor, largest_process_bytes
-from torchrelay.agent.trimming import encode_within_limit
 from torchrelay.protocol.messages import (
     MAX_REPORT_BYTES,
     STOPPED,
@@ -204,7 +204,7 @@ def test_a_board_with_no_room_for_a_failed_save_keeps_the_rest(tmp_path):
     rank.set_save_failure(9, "no space left")
     rank.set_collective_timeout(600)
     assert agent.read() == (9, 5, 0, 0, "", 0, "/data", None, "", 0)
-    assert agent.stopwatch.read().first_step == 9
+    assert agent.timer.read().first_step == 9
 
 
 def test_lines_of_different_ranks_are_not_torn(script):

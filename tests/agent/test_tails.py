@@ -5,9 +5,9 @@ import random
 import pytest
 
 from tests.agent.harness import PYTHON
-from torchrelay.agent.secrets import Secrets
-from torchrelay.agent.transcript import Transcript
-from torchrelay.agent.trimming import encode_within_limit
+from torchrelay.agent.connection import encode_within_limit
+from torchrelay.agent.logs.tail import Transcript
+from torchrelay.agent.secrets import SecretMasker
 from torchrelay.coordinator.reading import read_report
 from torchrelay.protocol.messages import MAX_REPORT_BYTES, Progress, RankExit, Report, Tail
 from torchrelay.protocol.variables import SECRET_PREFIX
@@ -30,7 +30,7 @@ def end_of(*writes, characters=4096, secrets=()):
     transcript = Transcript()
     for stream, data in writes:
         transcript.add(stream, data)
-    return transcript.end(characters, Secrets(secrets))
+    return transcript.end(characters, SecretMasker(secrets))
 
 
 def test_heartbeats_carry_a_little_and_the_last_report_every_ranks_last_words(pod):

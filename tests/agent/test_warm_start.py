@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.agent.harness import IDLE, PYTHON, TORCH_PYTHON, is_alive, wait_for, write
-from torchrelay.agent.command import understand
-from torchrelay.agent.starter import Starter
+from torchrelay.agent.command.parser import understand
+from torchrelay.agent.spawner import Starter
 from torchrelay.protocol import bundle
-from torchrelay.protocol.launch import Settings
+from torchrelay.protocol.launch import AgentSettings
 from torchrelay.protocol.messages import RankExit
 
 MARKED = "import os\nimported_by = os.getpid()\n"
@@ -346,11 +346,11 @@ def test_an_import_that_hangs_is_named_and_then_given_up(installed, tmp_path, mo
     write(tmp_path, {"train.py": "import slow"})
     (tmp_path / "agent.zip").write_bytes(bundle.build())
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr("torchrelay.agent.starter.time", clock)
+    monkeypatch.setattr("torchrelay.agent.spawner.time", clock)
     command = understand([PYTHON, str(tmp_path / "train.py")], env)
     for name, value in env.items():
         monkeypatch.setenv(name, value)
-    starter = Starter(command, tmp_path / "agent.zip", Settings("", "", 0, ""))
+    starter = Starter(command, tmp_path / "agent.zip", AgentSettings("", "", 0, ""))
     template = starter.template_pid
     try:
         wait_for(lambda: starter.receive() or "slow" in starter._awaited)

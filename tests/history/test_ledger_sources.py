@@ -8,7 +8,7 @@ import pytest
 from tests.lab import LabError
 from tests.supervised.training import python_role, supervised
 from tests.support import manifests, until
-from torchrelay.agent import meter
+from torchrelay.agent import progress as meter
 from torchrelay.protocol import step_timer
 from torchrelay.protocol.shared_progress import SharedProgress
 
@@ -32,12 +32,12 @@ from torchrelay.protocol.shared_progress import SharedProgress
 def test_a_rank_times_its_steps_and_saves(tmp_path, monkeypatch, to_beat, happenings, expected):
     """Each step or phase comes a second after the last."""
     agents = SharedProgress.create(str(tmp_path / "board"))
-    agents.stopwatch.set_step_to_beat(to_beat)
+    agents.timer.set_step_to_beat(to_beat)
     ranks = SharedProgress(str(tmp_path / "board"))
     for second, happening in enumerate(happenings, start=1):
         monkeypatch.setattr(step_timer, "monotonic", lambda second=second: second)
         (ranks.set_phase if isinstance(happening, str) else ranks.set_step)(happening)
-    timing = agents.stopwatch.read()
+    timing = agents.timer.read()
     assert (timing.began_at, timing.first_step, timing.saving_seconds, timing.redone_seconds) == expected
     assert timing.advanced_at == len(happenings)
 

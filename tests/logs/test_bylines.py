@@ -12,7 +12,7 @@ import pytest
 
 from tests.supervised.training import supervised
 from tests.support import manifests
-from torchrelay.agent.signing import Signer
+from torchrelay.agent.logs.marker_writer import MarkerWriter
 from torchrelay.client import ClusterError, LogOptions
 from torchrelay.client.info import describe_all
 from torchrelay.client.logs.authors import since_attempt
@@ -22,7 +22,14 @@ from torchrelay.client.logs.ranks import read_lines
 from torchrelay.client.logs.source import Source
 from torchrelay.dialects.manifests import normalise
 from torchrelay.model.pod import Pod
-from torchrelay.protocol.log_markers import PREFIX, SETTLE_SECONDS, Author, Claim, checksum, read_byline
+from torchrelay.protocol.log_markers import (
+    PREFIX,
+    SETTLE_SECONDS,
+    LinesMarker,
+    LogSource,
+    checksum,
+    parse_marker,
+)
 
 START = datetime(2030, 1, 1, tzinfo=timezone.utc)
 WORD = re.compile(rb"<(\d+) (\d+|None) \d+>")
@@ -33,7 +40,7 @@ class Runtime:
 
     def __init__(self, chance=None, *, is_ordered=False):
         self.now = 0.0
-        self.signer = Signer(self._take, is_ordered=is_ordered, clock=lambda: self.now)
+        self.signer = MarkerWriter(self._take, is_ordered=is_ordered, clock=lambda: self.now)
         self.written = {1: b"", 2: b""}
         self._chance, self._is_ordered = chance, is_ordered
         self._held, self._read_at, self._lines = {1: b"", 2: b""}, {1: 0, 2: 0}, []
@@ -60,14 +67,14 @@ def chatter(seed, *, is_ordered=False):
     for attempt in range(1, 5):
         ranks = [None, *chance.sample(range(8), chance.choice((1, 3)))]
         for _ in range(60):
-            author, data = Author(attempt, chance.choice(ranks)), b""
+            author, data = LogSource(attempt, chance.choice(ranks)), b""
             for _ in range(chance.choice((1, 1, 2, 50))):
                 words.append(f"<{attempt} {author.rank} {len(words)}>".encode())
                 data += words[-1] + chance.choice((b"\n", b"\n", b"\n", b"\r\n", b"\r", b" @"))
             runtime.signer.write(chance.choice((1, 2)), author, data)
             runtime.now += chance.choice((0, 0, 0.1, 1, 3))
     for stream in (1, 2):
-        runtime.signer.write(stream, Author(5), b"\n")
+        runtime.signer.write(stream, LogSource(5), b"\n")
     return runtime, words
 
 
@@ -146,8 +153,8 @@ def test_authors_are_exact_though_the_streams_overtake_each_other(seed):
     cut = len(runtime.log) // 3
     rotated = served([runtime.log[cut:]])
     # Past the top, only a line that the cut has parted from its claim can go astray.
-    bylines = (read_byline(line)[1] for _, line in runtime.log[:cut])
-    last_claims = {each.stream: each for each in bylines if isinstance(each, Claim)}.values()
+    bylines = (parse_marker(line)[1] for _, line in runtime.log[:cut])
+    last_claims = {each.stream: each for each in bylines if isinstance(each, LinesMarker)}.values()
     for line in wrongly_credited(rotated.lines()[64:]):
         assert any(
             {checksum(line.text), checksum(line.text[: claim.unfinished_bytes])} & {*claim.checksums}
@@ -160,7 +167,7 @@ def test_without_bylines_each_stream_is_what_was_written_however_it_arrives():
     chance, runtime, written = random.Random(0), Runtime(), b""
     for _ in range(300):
         data = b"".join(chance.choices([b"a", b"\n", b"\r", b"@", PREFIX, b"\xff"], k=5))
-        runtime.signer.write(1, Author(1, chance.randrange(3)), data)
+        runtime.signer.write(1, LogSource(1, chance.randrange(3)), data)
         written += data
     for size in (1, 7, 10**6):
         chunks = (runtime.written[1][at : at + size] for at in range(0, len(runtime.written[1]), size))
@@ -173,7 +180,7 @@ def test_a_ranks_own_line_that_looks_like_a_byline_is_kept(ending):
     texts = [PREFIX + b"rank 7 attempt 9", b"saw " + PREFIX + b"agent attempt 1", PREFIX + b"quoted", b"end"]
     data = b"".join(text + ending for text in texts)
     for rank in (0, 0, 1):
-        runtime.signer.write(1, Author(1, rank), data)
+        runtime.signer.write(1, LogSource(1, rank), data)
     one_by_one = (bytes([each]) for each in runtime.written[1])
     assert b"".join(without_bylines(one_by_one, stamped=False)) == data * 3
     job = served([runtime.log])
@@ -190,8 +197,8 @@ def test_an_unfinished_line_is_not_held_back():
 def test_a_lone_writer_gains_next_to_no_noise_and_keeps_its_lines():
     runtime = Runtime()
     for step in range(1000):
-        runtime.signer.write(1, Author(1, 7), b'{"step": %d}\n' % step)
-        runtime.signer.write(2, Author(1, 7), b"\r%d%%" % step)
+        runtime.signer.write(1, LogSource(1, 7), b'{"step": %d}\n' % step)
+        runtime.signer.write(2, LogSource(1, 7), b"\r%d%%" % step)
         runtime.now += 0.1
     assert [text.count(PREFIX) for text in runtime.written.values()] == [3, 1]
     assert all(line.startswith((b"{", PREFIX)) for _, line in runtime.log)
@@ -199,7 +206,11 @@ def test_a_lone_writer_gains_next_to_no_noise_and_keeps_its_lines():
 
 def test_the_end_of_a_log_can_leave_out_the_ranks_of_earlier_attempts():
     runtime = Runtime()
-    for author, line in [(Author(1, 0), b"old\n"), (Author(1), b"agent\n"), (Author(2, 0), b"new\n")]:
+    for author, line in [
+        (LogSource(1, 0), b"old\n"),
+        (LogSource(1), b"agent\n"),
+        (LogSource(2, 0), b"new\n"),
+    ]:
         runtime.signer.write(1, author, line)
     log = runtime.written[1]
     assert (since_attempt(log, 0), since_attempt(log, 2)) == (b"old\nagent\nnew\n", b"agent\nnew\n")
@@ -276,7 +287,7 @@ def test_a_pod_that_cannot_be_read_is_named_and_spoils_no_other():
 
 def test_a_short_tail_after_a_long_burst_comes_with_no_false_note():
     runtime = Runtime(is_ordered=True)
-    runtime.signer.write(1, Author(4, 0), b"".join(b"line %d\n" % number for number in range(5000)))
+    runtime.signer.write(1, LogSource(4, 0), b"".join(b"line %d\n" % number for number in range(5000)))
     job = served([runtime.log])
     assert [each.text for each in job.lines(rank=0, tail=1)] == [b"line 4999\n"]
     assert job.notes == []
@@ -291,7 +302,7 @@ def test_a_short_tail_does_not_hold_a_long_progress_bar_in_memory():
             yield after
 
     runtime = Runtime(is_ordered=True)
-    runtime.signer.write(1, Author(4, 0), b"first\nBAR\nlast\n")
+    runtime.signer.write(1, LogSource(4, 0), b"first\nBAR\nlast\n")
     job = served([runtime.log], around=with_bar)
     tracemalloc.start()
     try:

@@ -13,8 +13,7 @@ from torchrelay.model.status import Condition, JobStatus, ReplicaStatus
 from torchrelay.model.supervision import Attempt, Cause, Supervision
 from torchrelay.operator.metrics.inherited import MAX_EMPTY_NAMESPACES, Inherited, happenings
 from torchrelay.operator.metrics.jobs import MAX_JOBS, JobGauges
-from torchrelay.protocol.contact import Contact
-from torchrelay.protocol.messages import Progress, Report
+from torchrelay.protocol.messages import Contact, Progress, Report
 
 NOW = datetime(2030, 1, 1, tzinfo=timezone.utc)
 ATTEMPT = Attempt(number=2, members="", ranks_per_pod=(1,), master_host="", master_port=0, started_at=NOW)

@@ -9,7 +9,7 @@ from tests.arena.test_builder import BASE, built
 from tests.supervised.training import python_role, supervised
 from tests.support.manifests import job
 from torchrelay import InvalidArguments
-from torchrelay.agent.secrets import Secrets
+from torchrelay.agent.secrets import SecretMasker
 
 VALUES = {"WHOLE": "hf_whole+0123/456789", "ONE": "wandb-one-0123456789", "file": "key-file-0123456789"}
 SCRIPT = """
@@ -78,7 +78,7 @@ def test_so_it_is_with_a_manifests_secrets(cluster):
 )
 def test_a_key_inside_a_file_of_credentials_is_masked(content):
     key = "made/up+Key0123456789abcdef"
-    secrets = Secrets([content.replace("KEY", key)])
+    secrets = SecretMasker([content.replace("KEY", key)])
     assert secrets.masked(f"bad aws_secret_access_key '{key}'") == "bad aws_secret_access_key '***'"
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import manifests, until
-from torchrelay.agent.rank.sources import Snapshot
+from torchrelay.agent.rank.sources import SourceSnapshot
 from torchrelay.client.local import sources
 from torchrelay.dialects.manifests import to_job
 from torchrelay.dialects.script import script_manifest
@@ -153,7 +153,7 @@ class Frozen:
         sources.take_snapshot(self.job / "sources", job, caller, self.job)
 
     def has(self, name):
-        return bool(Snapshot(str(self.job / "sources")).copy_of(self.folder / name))
+        return bool(SourceSnapshot(str(self.job / "sources")).copy_of(self.folder / name))
 
     def python(self, *words, hooked=True):
         hooks = {"PYTHONPATH": f"{self.job}/agent.zip/site", "TORCHRELAY_SOURCES": f"{self.job}/sources"}
@@ -209,7 +209,7 @@ def test_a_program_cannot_tell_that_its_files_have_changed(frozen, words, inner)
 
 def test_two_versions_of_one_size_and_time_share_no_bytecode(frozen):
     frozen.start({"train.py": "import model", "model.py": "print('A')"})
-    copy = Snapshot(str(frozen.job / "sources")).copy_of(frozen.folder / "model.py")
+    copy = SourceSnapshot(str(frozen.job / "sources")).copy_of(frozen.folder / "model.py")
     frozen.write({"model.py": "print('B')"})
     shutil.copystat(copy, frozen.folder / "model.py")
     assert [frozen.python("train.py", hooked=each)[1] for each in (False, True, False)] == [

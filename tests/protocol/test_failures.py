@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from torchrelay.agent.rank import Failure, RankFolder, workers
+from torchrelay.agent.rank import Failure, RankDirectory, exceptions
 from torchrelay.protocol.failures import Scanner, classified, summary
 from torchrelay.protocol.messages import RankExit
 from torchrelay.train.errors import PeerExited
@@ -100,7 +100,7 @@ def test_an_error_counts_until_the_rank_has_trained_on_after_it():
 
 @pytest.mark.parametrize("peer", ["Connection closed by peer", "timed out in blocking wait.", None])
 def test_behind_torchrun_the_culprit_is_the_same(tmp_path, peer):
-    folder = RankFolder(tmp_path)
+    folder = RankDirectory(tmp_path)
     for pid, error in enumerate([peer, "ConnectionResetError: Connection reset by peer"]):
         if error:
             folder.exception_of(pid).write_text(json.dumps(Failure(error)))
@@ -108,4 +108,4 @@ def test_behind_torchrun_the_culprit_is_the_same(tmp_path, peer):
         SimpleNamespace(pid=pid, exitcode=-signal.SIGABRT, signal_name=lambda: "SIGABRT") for pid in (0, 1)
     ]
     error = type("ChildFailedError", (), {"failures": dict(enumerate(ends))})()
-    assert workers.root_failure(error, folder).error.endswith("(in torchrun's rank 1)")
+    assert exceptions.root_failure(error, folder).error.endswith("(in torchrun's rank 1)")

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import until
-from torchrelay.protocol.shared_progress import BOARD_VARIABLE, SharedProgress
+from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE, SharedProgress
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
@@ -67,7 +67,7 @@ class Attempt:
                 "TORCHELASTIC_RUN_ID": job,
                 "TORCHELASTIC_RESTART_COUNT": attempt - 1,
                 "TORCHRELAY_SAVE_GRACE": 120,
-                BOARD_VARIABLE: home / f"{rank}.board",
+                PROGRESS_VARIABLE: home / f"{rank}.board",
                 "NOTES": home / f"{rank}.notes",
                 **env,
             }

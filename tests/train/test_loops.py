@@ -11,7 +11,7 @@ from torch.utils.data import ChainDataset, DataLoader
 
 from tests.train.launcher import note, signal_self
 from torchrelay.protocol.checkpoints import Manifest, checkpoints_in
-from torchrelay.protocol.shared_progress import BOARD_VARIABLE, SharedProgress
+from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE, SharedProgress
 from torchrelay.train import FolderRefused, Session, SessionError, saved
 from torchrelay.train.checkpoint import saver
 from torchrelay.train.checkpoint.state import State
@@ -20,9 +20,9 @@ from torchrelay.train.runtime import reporting
 
 @pytest.fixture
 def board(tmp_path, monkeypatch):
-    monkeypatch.setenv(BOARD_VARIABLE, str(tmp_path / "board"))
+    monkeypatch.setenv(PROGRESS_VARIABLE, str(tmp_path / "board"))
     reporting._board.cache_clear()
-    yield SharedProgress.create(os.environ[BOARD_VARIABLE])
+    yield SharedProgress.create(os.environ[PROGRESS_VARIABLE])
     reporting._board.cache_clear()
 
 

@@ -24,19 +24,19 @@ def main() -> None:
 
         serve(int(arguments[0]), usual_path)
     elif verb == "receive-logs" and len(arguments) == 1:
-        from torchrelay.agent.log_mirror import receive
+        from torchrelay.agent.logs.tensorboard import receive
 
         receive(bundle, arguments[0])
     elif verb == "stacks" and len(arguments) == 1:
-        from torchrelay.agent.stacks import print_stacks
+        from torchrelay.agent.debug import print_stacks
 
         print_stacks(arguments[0])
     elif verb == "pulse" and len(arguments) == 1:
-        from torchrelay.agent.pulse import print_pulses
+        from torchrelay.agent.debug import print_pulses
 
         print_pulses(arguments[0])
     elif verb == "strike" and len(arguments) == 3 and arguments[2] in ("SIGKILL", "SIGSTOP", "SIGCONT"):
-        from torchrelay.agent.strike import strike
+        from torchrelay.agent.drill.faults import strike
 
         strike(*arguments)
     else:

@@ -14,16 +14,16 @@ from enum import Enum, auto
 from pathlib import Path
 
 from torchrelay.agent import cgroup, memory, processes
-from torchrelay.agent.environment import attempt_environment
-from torchrelay.agent.member import Member
-from torchrelay.agent.meter import Meter
-from torchrelay.agent.output import Output
-from torchrelay.agent.rank import GO_SIGNAL, EarlierAttempts, RankFolder
-from torchrelay.agent.rank.shared_memory import Segments
-from torchrelay.agent.secrets import Secrets
-from torchrelay.agent.starter import Launch, Starter
+from torchrelay.agent.command.environment import attempt_environment
+from torchrelay.agent.logs.forwarder import Output
+from torchrelay.agent.progress import Meter
+from torchrelay.agent.rank import GO_SIGNAL, EarlierAttempts, RankDirectory
+from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
+from torchrelay.agent.rank_process import Member
+from torchrelay.agent.secrets import SecretMasker
+from torchrelay.agent.spawner import Launch, Starter
 from torchrelay.protocol.messages import MAX_KEPT_FILES, Assignment, Progress, RankExit, Tail
-from torchrelay.protocol.shared_progress import BOARD_VARIABLE
+from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
 
 _POLL_SECONDS = 0.02
 _SHM_MANAGER = "torch_shm_manager"[:15]
@@ -59,7 +59,7 @@ class Attempt:
         self._setup_failure: list[RankExit] = []
         self._meter = Meter()
         self._kill_at = math.inf
-        self._segments = Segments(scratch)
+        self._segments = SharedMemoryTracker(scratch)
         self._spare_until: float | None = None
         self._oom_kills = cgroup.oom_kills()
         self._largest_rank: int | None = None
@@ -145,7 +145,7 @@ class Attempt:
         self._largest_rank = rank if size else None
         return replace(progress, largest_rank=self._largest_rank, largest_bytes=size)
 
-    def tails(self, secrets: Secrets, *, is_suspect: bool) -> list[Tail]:
+    def tails(self, secrets: SecretMasker, *, is_suspect: bool) -> list[Tail]:
         """Return the ends of the ranks' output.
 
         While all is well, a little of the first rank's and of the largest's, in case the pod vanishes.
@@ -164,14 +164,14 @@ class Attempt:
             member.kill()
             member.close()
         self.members, self.state = [], State.OVER
-        shutil.rmtree(RankFolder.home_in(self._scratch), ignore_errors=True)
+        shutil.rmtree(RankDirectory.home_in(self._scratch), ignore_errors=True)
 
     def _start(self) -> None:
         place = self._place
         assert place
         try:
             for local_rank in range(len(self.members), self._starter.ranks):
-                folder = RankFolder.of(self._scratch, self.number, place.first_rank + local_rank)
+                folder = RankDirectory.of(self._scratch, self.number, place.first_rank + local_rank)
                 self.members.append(Member(folder, self.number, self._output))
                 if self.number > 1 and place.created_at:
                     since, took_steps = place.training_since or place.created_at, bool(place.training_since)
@@ -185,10 +185,10 @@ class Attempt:
             return
         launches = []
         for local_rank, member in enumerate(self.members):
-            member.board.stopwatch.set_step_to_beat(place.step_to_beat or 0)
+            member.board.timer.set_step_to_beat(place.step_to_beat or 0)
             variables = attempt_environment(self._starter.command, self.number, place, local_rank)
             launches.append(
-                Launch(local_rank, member.folder, {**variables, BOARD_VARIABLE: str(member.folder.board)})
+                Launch(local_rank, member.folder, {**variables, PROGRESS_VARIABLE: str(member.folder.board)})
             )
         if not self._starter.cold_reason:
             self._starter.fork(launches, self._on_forked)

@@ -23,13 +23,13 @@ _LONG_WORD = r"[\w+/-]{20,}"
 _SETTINGS_NAME = r"[a-z_-]+|[A-Z_]+"
 
 
-class Secrets:
+class SecretMasker:
     def __init__(self, values: Iterable[str] = ()) -> None:
         forms = {form for value in values for form in _forms(value) if len(form) >= _SHORTEST}
         self._forms = sorted(forms, key=len, reverse=True)
 
     @classmethod
-    def take_from_environment(cls) -> Secrets:
+    def take_from_environment(cls) -> SecretMasker:
         """What is there only to tell the agent is removed, and so reaches no rank."""
         values = [os.environ.pop(name) for name in list(os.environ) if name.startswith(SECRET_PREFIX)]
         for source in filter(None, os.environ.pop(SECRETS_VARIABLE, "").split(":")):

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchrelay.agent import processes
-from torchrelay.agent.command import understand
-from torchrelay.agent.secrets import Secrets
-from torchrelay.agent.starter import Starter
+from torchrelay.agent.command.parser import understand
+from torchrelay.agent.secrets import SecretMasker
+from torchrelay.agent.spawner import Starter
 from torchrelay.protocol.launch import (
     CODE_VARIABLE,
     POD_UID_VARIABLE,
     SETUP_FAILED,
     TERMINATION_FILE,
     TOKEN_FILE,
-    Settings,
+    AgentSettings,
 )
 from torchrelay.protocol.variables import OUTPUT_VARIABLE, REQUIREMENTS_VARIABLE
 
@@ -34,11 +34,11 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
     if os.getpid() == 1:
         _leave_an_init_behind()
     processes.adopt_orphans()
-    secrets, logs = Secrets.take_from_environment(), [Path(_TERMINATION_LOG)]
+    secrets, logs = SecretMasker.take_from_environment(), [Path(_TERMINATION_LOG)]
     try:
         given = json.loads(settings_text)
-        settings = Settings(
-            **{each.name: given[each.name] for each in fields(Settings) if each.name in given}
+        settings = AgentSettings(
+            **{each.name: given[each.name] for each in fields(AgentSettings) if each.name in given}
         )
         location = Path(bundle).absolute()
         token = location.with_name(TOKEN_FILE).read_text().strip()
@@ -48,7 +48,7 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
         logs[-1].write_bytes(b"")
         _provide_a_home(scratch)
         if code_folder := os.environ.pop(CODE_VARIABLE, ""):
-            from torchrelay.agent.code import unpack
+            from torchrelay.agent.code_archive import unpack
 
             unpack(Path(code_folder), Path.cwd())
         if problem := _make_output():
@@ -62,7 +62,7 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
         starter = Starter(command, location, settings, installation)
 
         # The template is importing by now, so these imports delay nothing.
-        from torchrelay.agent.supervisor import Supervisor
+        from torchrelay.agent.main import Supervisor
 
         supervisor = Supervisor(
             settings, os.environ.get(POD_UID_VARIABLE, ""), token, scratch, starter, secrets
@@ -71,7 +71,7 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
         _give_up(secrets.masked(f"cannot start: {error}"), 1, logs)
     sender = None
     if settings.log_receiver:
-        from torchrelay.agent.log_mirror import Sender
+        from torchrelay.agent.logs.tensorboard import Sender
 
         sender = Sender(settings.logdir, settings.log_receiver, token)
     code = supervisor.run()

@@ -17,8 +17,7 @@ from torchrelay.coordinator.accepting import accept_all
 from torchrelay.coordinator.connection import Connection
 from torchrelay.coordinator.credentials import digest, proves
 from torchrelay.coordinator.reading import Refused, read_hello, read_report
-from torchrelay.protocol.contact import Contact
-from torchrelay.protocol.messages import MAX_HELLO_BYTES, MAX_REPORT_BYTES, Order, Report, encode
+from torchrelay.protocol.messages import MAX_HELLO_BYTES, MAX_REPORT_BYTES, Contact, Order, Report, encode
 
 log = logging.getLogger(__name__)
 

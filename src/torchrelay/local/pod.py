@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.agent.rank.shared_memory import Segments
+from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
 from torchrelay.local.container import Container
 from torchrelay.local.shim import Start
 from torchrelay.model import pod as model
@@ -125,7 +125,9 @@ class LocalPod:
             )
             self._report(name, restarts, running=model.Started(started_at=_now()))
             ended = await self._current.run()
-            Segments(self._folder.scratch(self._metadata.name)).remove_all()  # A killed agent has not.
+            SharedMemoryTracker(
+                self._folder.scratch(self._metadata.name)
+            ).remove_all()  # A killed agent has not.
             reason = "Error" if ended.exit_code else "Completed"
             message = ended.detail or self._termination_log(name)
             ending = model.Terminated(

@@ -10,7 +10,7 @@ from torchrelay.dialects.script import NO_IMAGE
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Replica, Role, requested_gpus
 from torchrelay.model.meta import Files, Manifest
-from torchrelay.protocol.ranks import ranks_per_pod
+from torchrelay.protocol.launch import ranks_per_pod
 
 MAX_PROCESSES = 256
 

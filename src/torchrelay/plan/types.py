@@ -11,8 +11,7 @@ from torchrelay.model.meta import Manifest
 from torchrelay.model.node import DEFAULT_DEVICE_FAULT_TTL, DeviceFault
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import Event, JobStatus
-from torchrelay.protocol.contact import Contact
-from torchrelay.protocol.messages import Order
+from torchrelay.protocol.messages import Contact, Order
 
 
 @dataclass(frozen=True)

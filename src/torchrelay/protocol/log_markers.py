@@ -17,37 +17,37 @@ from typing import NamedTuple
 
 PREFIX = b"@torchrelay "
 MAX_BYTES = 256
-MAX_CLAIMED_LINES = 32
+MAX_MARKED_LINES = 32
 SETTLE_SECONDS = 2
 
 _STREAMS = {1: b"stdout", 2: b"stderr"}
 _CHECKSUM_BYTES = 4
-_AUTHOR = rb"(?:agent|rank (\d{1,9})) attempt (\d{1,10})"
-_WORDS = _AUTHOR + rb"(?: after " + _AUTHOR + rb"| (stdout|stderr) ((?:[\w+/]{4})+)(?: (\d{1,9}))?)?"
-_BYLINE = re.compile(PREFIX + _WORDS + rb"\n")
+_SOURCE = rb"(?:agent|rank (\d{1,9})) attempt (\d{1,10})"
+_WORDS = _SOURCE + rb"(?: after " + _SOURCE + rb"| (stdout|stderr) ((?:[\w+/]{4})+)(?: (\d{1,9}))?)?"
+_MARKER = re.compile(PREFIX + _WORDS + rb"\n")
 _QUOTED = PREFIX + b"quoted"
 _LOOKALIKE = re.compile(PREFIX + rb"(?:quoted|" + _WORDS + rb")\r?(?=\n)")
 
 
-class Author(NamedTuple):
+class LogSource(NamedTuple):
     attempt: int
     """0 before the pod's first."""
     rank: int | None = None
     """None for the agent, and for what it runs before the ranks."""
 
 
-class Lead(NamedTuple):
+class SourceMarker(NamedTuple):
     """From here on, the lines that no one claims are this author's."""
 
-    author: Author
-    after: Author | None
+    source: LogSource
+    after: LogSource | None
     """Whose they were so far, for a reader who lacks the log's beginning. None at that beginning."""
 
 
-class Claim(NamedTuple):
+class LinesMarker(NamedTuple):
     """The next lines on this stream are this author's."""
 
-    author: Author
+    source: LogSource
     stream: int
     checksums: list[bytes]
     unfinished_bytes: int = 0
@@ -59,13 +59,13 @@ def checksum(line: bytes) -> bytes:
     return binascii.b2a_base64(binascii.crc32(line.rstrip(b"\r\n")).to_bytes(4, "big"))[:_CHECKSUM_BYTES]
 
 
-def write_byline(byline: Lead | Claim) -> bytes:
-    words = [_name(byline.author)]
-    if isinstance(byline, Claim):
-        words += [_STREAMS[byline.stream], b"".join(byline.checksums)]
-        words += [b"%d" % byline.unfinished_bytes] if byline.unfinished_bytes else []
-    elif byline.after:
-        words += [b"after", _name(byline.after)]
+def format_marker(marker: SourceMarker | LinesMarker) -> bytes:
+    words = [_name(marker.source)]
+    if isinstance(marker, LinesMarker):
+        words += [_STREAMS[marker.stream], b"".join(marker.checksums)]
+        words += [b"%d" % marker.unfinished_bytes] if marker.unfinished_bytes else []
+    elif marker.after:
+        words += [b"after", _name(marker.after)]
     return PREFIX + b" ".join(words) + b"\n"
 
 
@@ -74,27 +74,31 @@ def quote(text: bytes) -> bytes:
     return _LOOKALIKE.sub(lambda found: found[0] + _QUOTED, text)
 
 
-def read_byline(line: bytes) -> tuple[bytes, Lead | Claim | None]:
+def parse_marker(line: bytes) -> tuple[bytes, SourceMarker | LinesMarker | None]:
     """The rest of the line, and the byline that ends it."""
     start = line.rfind(PREFIX)
     if start < 0:
         return line, None
     if line[start:] == _QUOTED + b"\n":
         return line[:start] + b"\n", None
-    found = _BYLINE.fullmatch(line, start)
+    found = _MARKER.fullmatch(line, start)
     if not found:
         return line, None
     rank, attempt, rank_before, attempt_before, stream, sums, unfinished = found.groups()
-    author = _author(attempt, rank)
+    source = _source(attempt, rank)
     if not stream:
-        return line[:start], Lead(author, _author(attempt_before, rank_before) if attempt_before else None)
+        return line[:start], SourceMarker(
+            source, _source(attempt_before, rank_before) if attempt_before else None
+        )
     checksums = [sums[at : at + _CHECKSUM_BYTES] for at in range(0, len(sums), _CHECKSUM_BYTES)]
-    return line[:start], Claim(author, 1 if stream == _STREAMS[1] else 2, checksums, int(unfinished or 0))
+    return line[:start], LinesMarker(
+        source, 1 if stream == _STREAMS[1] else 2, checksums, int(unfinished or 0)
+    )
 
 
-def _name(author: Author) -> bytes:
-    return b"%s attempt %d" % (b"agent" if author.rank is None else b"rank %d" % author.rank, author.attempt)
+def _name(source: LogSource) -> bytes:
+    return b"%s attempt %d" % (b"agent" if source.rank is None else b"rank %d" % source.rank, source.attempt)
 
 
-def _author(attempt: bytes, rank: bytes | None) -> Author:
-    return Author(int(attempt), int(rank) if rank else None)
+def _source(attempt: bytes, rank: bytes | None) -> LogSource:
+    return LogSource(int(attempt), int(rank) if rank else None)

@@ -8,9 +8,9 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from torchrelay.protocol.step_timer import STOPWATCH_BYTES, StepTimer
+from torchrelay.protocol.step_timer import TIMER_BYTES, StepTimer
 
-BOARD_VARIABLE = "TORCHRELAY_BOARD"
+PROGRESS_VARIABLE = "TORCHRELAY_BOARD"
 DIVERGED_TYPE = "torchrelay.train.errors.Diverged"
 """The exception by which a rank says that its parameters are no longer finite."""
 
@@ -24,7 +24,7 @@ _RECORD_BYTES = _COUNT.size + 2 * _SLOT.size
 # Ranks may run an older release than their agent, so fields are only ever added at the end.
 _SAVES = _PHASE_AT + _PHASE.size
 _STOPWATCH_AT = _SAVES + _RECORD_BYTES
-_SAVE_FAILURES = _STOPWATCH_AT + STOPWATCH_BYTES
+_SAVE_FAILURES = _STOPWATCH_AT + TIMER_BYTES
 _COLLECTIVE_TIMEOUT = _SAVE_FAILURES + _RECORD_BYTES
 _SIZE = _COLLECTIVE_TIMEOUT + _COUNT.size
 
@@ -51,7 +51,7 @@ class SharedProgress:
         with Path(path).open("r+b") as file:
             self._memory = mmap.mmap(file.fileno(), 0)
         # An older agent's board has no room for it.
-        self.stopwatch = StepTimer(
+        self.timer = StepTimer(
             self._memory if len(self._memory) >= _SAVE_FAILURES else bytearray(_SIZE), _STOPWATCH_AT
         )
 
@@ -64,12 +64,12 @@ class SharedProgress:
     def of_this_rank(cls) -> SharedProgress | None:
         """None when no agent is watching."""
         try:
-            return cls(os.environ[BOARD_VARIABLE])
+            return cls(os.environ[PROGRESS_VARIABLE])
         except (KeyError, OSError, ValueError):
             return None
 
     def set_step(self, step: int) -> None:
-        self.stopwatch.on_step(int(step))  # It may be a tensor that changes in place.
+        self.timer.on_step(int(step))  # It may be a tensor that changes in place.
         _COUNT.pack_into(self._memory, _STEP, step + 1)
 
     def set_saved_step(self, step: int, place: str = "") -> None:
@@ -84,12 +84,12 @@ class SharedProgress:
         self._write_record(_SAVE_FAILURES, step + 1, " ".join(reason.split()).encode(errors="replace"))
 
     def count_optimizer_step(self) -> None:
-        self.stopwatch.on_optimizer_step()
+        self.timer.on_optimizer_step()
         _COUNT.pack_into(self._memory, _OPTIMIZER_STEPS, self._count(_OPTIMIZER_STEPS) + 1)
 
     def set_phase(self, name: str, limit_seconds: float = 0) -> None:
         """An empty name ends the phase."""
-        self.stopwatch.on_phase(name)
+        self.timer.on_phase(name)
         _PHASE.pack_into(self._memory, _PHASE_AT, limit_seconds, name.encode(errors="replace"))
         _COUNT.pack_into(self._memory, _PHASE_CHANGES, self._count(_PHASE_CHANGES) + 1)
 

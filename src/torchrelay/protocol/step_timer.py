@@ -29,7 +29,7 @@ class Timing(NamedTuple):
 
 _ALL = struct.Struct("d" * len(Timing._fields))
 _PLACES = {name: index * _NUMBER.size for index, name in enumerate(Timing._fields)}
-STOPWATCH_BYTES = _ALL.size
+TIMER_BYTES = _ALL.size
 
 
 class StepTimer:

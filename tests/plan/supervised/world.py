@@ -8,14 +8,13 @@ from msgspec.structs import replace
 
 from tests.plan.scenes import at
 from torchrelay import plan
-from torchrelay.agent.supervisor import seconds_to_answer
+from torchrelay.agent.main import seconds_to_answer
 from torchrelay.dialects.manifests import read_status, to_job, write_status
 from torchrelay.model import pod as model
 from torchrelay.model.meta import KeptAnnotations, Meta
 from torchrelay.model.node import device_fault
 from torchrelay.plan.render import render_pod
-from torchrelay.protocol.contact import Contact
-from torchrelay.protocol.messages import Order, Progress, RankExit, Report, Stack
+from torchrelay.protocol.messages import Contact, Order, Progress, RankExit, Report, Stack
 
 ECHO = "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 ECC = {"error": "RuntimeError: CUDA error: uncorrectable ECC error encountered", "place": "train.py:9"}

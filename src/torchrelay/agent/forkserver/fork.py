@@ -13,12 +13,11 @@ from types import ModuleType
 from typing import NoReturn
 
 from torchrelay.agent import processes
-from torchrelay.agent.forkserver import generators, places, ranked, temporary_directories
+from torchrelay.agent.forkserver import finder, generators, ranked, temporary_directories
 from torchrelay.agent.forkserver.teardown import Teardown
-from torchrelay.agent.rank import Program, RankFolder
-from torchrelay.agent.rank.cold import report_uncaught_exceptions
-from torchrelay.agent.rank.watch import Watch
-from torchrelay.protocol.shared_progress import BOARD_VARIABLE
+from torchrelay.agent.rank import Program, RankDirectory
+from torchrelay.agent.rank.hooks import Watch, report_uncaught_exceptions
+from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
 
 
 def become_rank(
@@ -28,7 +27,7 @@ def become_rank(
     processes.die_with_parent()
     teardown = Teardown()
     os.environ.update(variables)
-    folder = RankFolder(Path(variables[BOARD_VARIABLE]).parent)
+    folder = RankDirectory(Path(variables[PROGRESS_VARIABLE]).parent)
     for stream, pipe in ((1, folder.stdout), (2, folder.stderr)):
         file = os.open(pipe, os.O_WRONLY)
         os.dup2(file, stream)
@@ -58,7 +57,7 @@ def _replace_main(program: Program, words: list[str], arguments: list[str]) -> N
     sys.argv[1:] = arguments
     if hasattr(sys, "orig_argv"):
         sys.orig_argv = words
-    sys.path[:0] = places.first_path_entries(program)
+    sys.path[:0] = finder.first_path_entries(program)
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     for name in ("__main__", "__mp_main__"):  # The second is multiprocessing's alias.

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
-from torchrelay.agent.forkserver import MustStartCold, insertions, places
+from torchrelay.agent.forkserver import MustStartCold, finder, sys_path
 from torchrelay.agent.rank import Program
 
 _BRING_TORCH = {"torch", "torchvision", "lightning", "pytorch_lightning", "transformers", "accelerate"}
@@ -43,7 +43,7 @@ class Scan:
     def __init__(self, program: Program) -> None:
         self.files: list[str] = []
         self._main_file = program.target
-        self._first_entries = places.first_path_entries(program)
+        self._first_entries = finder.first_path_entries(program)
         self._leading: list[Import] = []
         self._inserted: list[str] = []
         self._trees: dict[str, ast.AST] = {}
@@ -74,7 +74,7 @@ class Scan:
 
     def _read_main_module(self, name: str) -> None:
         """Even an installed one is only read: it has to run as `__main__`, in the rank."""
-        specs = places.find(f"{name}.__main__", self._first_entries)
+        specs = finder.find(f"{name}.__main__", self._first_entries)
         self._main_file = specs[-1].origin or "" if specs else ""
         for spec in specs:
             self._read_module(spec)
@@ -141,17 +141,17 @@ class Scan:
 
     def _follow(self, wanted: Import, *, is_certain: bool = True) -> None:
         top = wanted.module.partition(".")[0]
-        outermost = places.find(top, self._first_entries)
+        outermost = finder.find(top, self._first_entries)
         if top == "torchrelay":
             self._note_torch(wanted.module.startswith("torchrelay.train") or "train" in wanted.names)
-        elif outermost and places.is_installed(outermost[0]):
+        elif outermost and finder.is_installed(outermost[0]):
             self._note_torch(top in _BRING_TORCH)
             if self._is_leading and is_certain and wanted not in self._leading:
                 self._leading.append(wanted)
         elif outermost:
             was_leading, self._is_leading = self._is_leading, self._is_leading and is_certain
             for name in (wanted.module, *(f"{wanted.module}.{name}" for name in wanted.names)):
-                for spec in places.find(name, self._first_entries):
+                for spec in finder.find(name, self._first_entries):
                     self._read_module(spec)
             if not is_certain:
                 self._is_leading = was_leading and not self._first_write
@@ -161,7 +161,7 @@ class Scan:
             self._imports_torch, self._early_write = True, self._first_write
 
     def _note_write(self, node: ast.AST, file: str) -> None:
-        for folder in insertions.folders(node, self._trees[file], file):
+        for folder in sys_path.folders(node, self._trees[file], file):
             self._is_leading = False
             self._inserted.insert(0, folder)
             self._first_entries.insert(0, folder)

@@ -17,8 +17,8 @@ from typing import NoReturn
 
 from torchrelay.agent.forkserver import MustStartCold
 from torchrelay.agent.forkserver.fork import become_rank
-from torchrelay.agent.forkserver.imports import Imports
-from torchrelay.agent.forkserver.trial import prove_forks_work
+from torchrelay.agent.forkserver.preload import Imports
+from torchrelay.agent.forkserver.safety import prove_forks_work
 from torchrelay.agent.rank import GO_SIGNAL, Program, modules
 
 _GO_SECONDS = 120

@@ -13,7 +13,7 @@ from itertools import takewhile
 from types import FunctionType, GeneratorType
 from typing import Any, Callable, NoReturn
 
-from torchrelay.agent.forkserver import places
+from torchrelay.agent.forkserver import finder
 
 _FLUSH_FAILED = 120
 
@@ -77,8 +77,8 @@ class Teardown:
 
     def _let_go_of_the_program(self) -> None:
         sys.last_type = sys.last_value = sys.last_traceback = None
-        files = {name: places.file_of(sys.modules.get(name)) for name in set(sys.modules) - self._inherited}
-        own = [name for name, file in files.items() if file and not places.is_installed_file(file)]
+        files = {name: finder.file_of(sys.modules.get(name)) for name in set(sys.modules) - self._inherited}
+        own = [name for name, file in files.items() if file and not finder.is_installed_file(file)]
         for name in ("__main__", "__mp_main__", *own):
             sys.modules.pop(name, None)
 

@@ -12,15 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchrelay.agent import processes
-from torchrelay.agent.command import Command
-from torchrelay.agent.secrets import Secrets
+from torchrelay.agent.command.parser import Command
+from torchrelay.agent.secrets import SecretMasker
 
 _LAST_WORDS_SECONDS = 1
 _PIP_CRASHED = "ERROR: Exception:"
 
 
 class Installation:
-    def __init__(self, requirements: str, scratch: Path, secrets: Secrets) -> None:
+    def __init__(self, requirements: str, scratch: Path, secrets: SecretMasker) -> None:
         self._requirements = requirements
         self._folder = scratch / "packages"
         self._secrets = secrets

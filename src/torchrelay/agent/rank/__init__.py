@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from torchrelay.protocol.shared_progress import BOARD_VARIABLE
+from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
 from torchrelay.protocol.variables import ATTEMPT_VARIABLE
 
 # Programs take real-time signals from the low end. Elsewhere SIGINFO is ignored unless it is handled.
@@ -35,7 +35,7 @@ ATTEMPT_VARIABLES = frozenset(
         "TORCHELASTIC_RESTART_COUNT",
         "TORCHELASTIC_MAX_RESTARTS",
         ATTEMPT_VARIABLE,
-        BOARD_VARIABLE,
+        PROGRESS_VARIABLE,
     }
 )
 """Those that differ between ranks or attempts, and that a template therefore cannot have."""
@@ -70,7 +70,7 @@ class Failure(NamedTuple):
     reason: str = ""
 
 
-class RankFolder:
+class RankDirectory:
     """The files between a rank and its agent. Unlike descriptors, paths get through any wrapper."""
 
     def __init__(self, path: Path) -> None:
@@ -111,11 +111,11 @@ class RankFolder:
         return scratch / "ranks"
 
     @classmethod
-    def of(cls, scratch: Path, attempt: int, rank: int) -> RankFolder:
+    def of(cls, scratch: Path, attempt: int, rank: int) -> RankDirectory:
         return cls(cls.home_in(scratch) / f"attempt-{attempt}-rank-{rank}")
 
     @classmethod
-    def all_in(cls, scratch: Path) -> list[RankFolder]:
+    def all_in(cls, scratch: Path) -> list[RankDirectory]:
         return sorted(map(cls, cls.home_in(scratch).glob("attempt-*")), key=lambda folder: folder.rank)
 
     @property

@@ -16,7 +16,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, Callable
 
-from torchrelay.agent.rank import RankFolder
+from torchrelay.agent.rank import RankDirectory
 from torchrelay.protocol.shared_progress import SharedProgress
 
 _NCCL_RECORDER, _GLOO_RECORDER = "_dump_nccl_trace", "_dump_fr_trace"
@@ -24,7 +24,7 @@ _REQUEST_BYTES = 8192
 
 
 class CollectiveMonitor:
-    def __init__(self, folder: RankFolder, board: SharedProgress) -> None:
+    def __init__(self, folder: RankDirectory, board: SharedProgress) -> None:
         self._folder = folder
         self._board = board
         self._serving_pid: int | None = None

@@ -23,7 +23,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable
 
-from torchrelay.agent.rank import SET_UP_STEPS, EarlierAttempts, RankFolder
+from torchrelay.agent.rank import SET_UP_STEPS, EarlierAttempts, RankDirectory
 from torchrelay.protocol.shared_progress import SharedProgress
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".bin", ".pkl", ".msgpack")
@@ -39,7 +39,7 @@ _COARSEST_MTIME_SECONDS = 2
 class OverwriteGuard:
     """Watches one process. Nothing that goes wrong here reaches the script."""
 
-    def __init__(self, folder: RankFolder, board: SharedProgress, earlier: EarlierAttempts) -> None:
+    def __init__(self, folder: RankDirectory, board: SharedProgress, earlier: EarlierAttempts) -> None:
         self._folder, self._board, self._earlier = folder, board, earlier
         self._is_watching = self._has_resumed = False
         self._may_resume = True
@@ -173,7 +173,7 @@ class OverwriteGuard:
         return not (self._has_resumed or any(map(sys.modules.get, _CALLBACKS)) or _is_called_by_session())
 
     def _reports_resume(self) -> bool:
-        return self._board.stopwatch.read().first_step > 1
+        return self._board.timer.read().first_step > 1
 
     def _is_earlier_checkpoint(self, file: Path) -> bool:
         return self._is_earlier(file) and _is_checkpoint(file)

@@ -16,7 +16,7 @@ _SHM = Path("/dev/shm")
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
 
 
-class Segments:
+class SharedMemoryTracker:
     """A pod's records. Each is a link to the file, named by its inode, as another may later take its path."""
 
     def __init__(self, scratch: Path) -> None:

@@ -35,7 +35,7 @@ def _install_hooks() -> None:
     if os.environ.get("GLOO_SOCKET_IFNAME") in ("lo", "lo0"):
         _import("torchrelay_loopback").install()
     if "TORCHRELAY_BOARD" in os.environ:
-        _import("torchrelay.agent.rank.cold").watch(loaded)
+        _import("torchrelay.agent.rank.hooks").watch(loaded)
 
 
 def _run_the_hidden_sitecustomize() -> None:

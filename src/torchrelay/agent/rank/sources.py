@@ -43,7 +43,7 @@ def is_installed(path: str) -> bool:
     return path.startswith(f"{_LIBRARY}/") or any(part in path for part in _INSTALLED)
 
 
-class Snapshot:
+class SourceSnapshot:
     """The copies in `root`, which lies in the job's folder. All processes of the job share them."""
 
     def __init__(self, root: str) -> None:
@@ -125,7 +125,7 @@ class Snapshot:
 
 def install(root: str) -> None:
     """Redirect this process to the snapshot in `root`."""
-    snapshot = Snapshot(root)
+    snapshot = SourceSnapshot(root)
     _redirect_open(snapshot)
     _redirect_loaders(snapshot)
     _redirect_finders(snapshot)
@@ -143,7 +143,7 @@ def install(root: str) -> None:
 class _Open:
     """Stands for `open`. Like the builtin, it pickles by name and does not bind as a method."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: SourceSnapshot) -> None:
         self._snapshot = snapshot
         self.__wrapped__ = _open
         self.__name__ = self.__qualname__ = "open"
@@ -167,7 +167,7 @@ class _Open:
             raise
 
 
-def _redirect_open(snapshot: Snapshot) -> None:
+def _redirect_open(snapshot: SourceSnapshot) -> None:
     """Cover tracebacks, `inspect`, `runpy`, and config files that a script reads and executes."""
     redirected, open_code = _Open(snapshot), io.open_code
     vars(builtins)["open"] = vars(io)["open"] = redirected
@@ -176,7 +176,7 @@ def _redirect_open(snapshot: Snapshot) -> None:
         vars(tokenize)["_builtin_open"] = redirected
 
 
-def _redirect_loaders(snapshot: Snapshot) -> None:
+def _redirect_loaders(snapshot: SourceSnapshot) -> None:
     """Load modules from their copies. One that has none, as in a folder added to `sys.path`, gets it now.
 
     Bytecode goes beside the copies too: Python takes two versions of one size and second for the same.
@@ -227,7 +227,7 @@ class _Finder(FileFinder):
         return found
 
 
-def _redirect_finders(snapshot: Snapshot) -> None:
+def _redirect_finders(snapshot: SourceSnapshot) -> None:
     def finder_for(path: str) -> _Finder:
         mirror = snapshot.mirror(path)
         if not mirror or not os.path.isdir(mirror):
@@ -239,7 +239,7 @@ def _redirect_finders(snapshot: Snapshot) -> None:
         del sys.path_importer_cache[path]
 
 
-def _redirect_script(snapshot: Snapshot) -> None:
+def _redirect_script(snapshot: SourceSnapshot) -> None:
     """Run the copy of an edited script, which the interpreter would read past `open`.
 
     Given a path that has an importer, the interpreter puts it first in `sys.path` and calls runpy instead.

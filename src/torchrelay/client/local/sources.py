@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from torchrelay.agent.rank.sources import Snapshot, is_installed
+from torchrelay.agent.rank.sources import SourceSnapshot, is_installed
 from torchrelay.client.outputs import declared_variables
 from torchrelay.model.job import Job
 from torchrelay.protocol.variables import SOURCES_VARIABLE
@@ -30,7 +30,7 @@ def take_snapshot(root: Path, job: Job, caller: Caller, home: Path) -> None:
     if {**os.environ, **declared_variables(job)}.get(SOURCES_VARIABLE) == "":
         return
     root.mkdir(mode=0o700)
-    snapshot, room = Snapshot(str(root)), MAX_BYTES
+    snapshot, room = SourceSnapshot(str(root)), MAX_BYTES
     named = list(_named_sources(job, caller))
     for file in named:
         snapshot.add(str(file))

@@ -6,14 +6,21 @@ from itertools import chain, takewhile
 from typing import NamedTuple
 
 from torchrelay.client.logs.pieces import pieces_of
-from torchrelay.protocol.log_markers import MAX_CLAIMED_LINES, SETTLE_SECONDS, Author, Claim, Lead, checksum
+from torchrelay.protocol.log_markers import (
+    MAX_MARKED_LINES,
+    SETTLE_SECONDS,
+    LinesMarker,
+    LogSource,
+    SourceMarker,
+    checksum,
+)
 
-DOUBTFUL_LINES = 2 * MAX_CLAIMED_LINES
+DOUBTFUL_LINES = 2 * MAX_MARKED_LINES
 """At the top of a log that has lost its beginning, so many may have lost their claim."""
 
 _MAX_PREVIEW = 50_000
 _MAX_PREVIEW_BYTES = 12 << 20
-_NOBODY = Author(0)
+_NOBODY = LogSource(0)
 
 
 class Entry(NamedTuple):
@@ -21,7 +28,7 @@ class Entry(NamedTuple):
 
     time: datetime
     text: bytes
-    byline: Lead | Claim | None = None
+    byline: SourceMarker | LinesMarker | None = None
 
 
 class Credit(NamedTuple):
@@ -40,7 +47,7 @@ class Authors:
         self.has_beginning = False
         self._place = place
         self._lead: Credit | None = None
-        self._claims: dict[int, Claim] = {}
+        self._claims: dict[int, LinesMarker] = {}
         self._doubts = 0
 
     @property
@@ -50,22 +57,22 @@ class Authors:
     def preview(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         """Look ahead for who wrote the first lines. Returns the same entries."""
         rest, seen = iter(entries), []
-        leads: list[Lead] = []
+        leads: list[SourceMarker] = []
         until, size = None, 0
         for entry in rest:
             seen.append(entry)
             size += len(entry.text)
-            if isinstance(entry.byline, Lead):
+            if isinstance(entry.byline, SourceMarker):
                 leads.append(entry.byline)
                 until = until or entry.time + timedelta(seconds=SETTLE_SECONDS)
             if len(seen) > _MAX_PREVIEW or size > _MAX_PREVIEW_BYTES or (until and entry.time > until):
                 break
         if leads:
             # A reminder on one stream can overtake the change on the other.
-            same = takewhile(lambda each: each.author == leads[0].author, leads)
-            before = next((each.after for each in same if each.after != each.author), leads[0].author)
+            same = takewhile(lambda each: each.source == leads[0].source, leads)
+            before = next((each.after for each in same if each.after != each.source), leads[0].source)
             self._lead, self.has_lead, self.has_beginning = _credit(before or _NOBODY), True, before is None
-            if before and any(isinstance(each.byline, Claim) for each in seen):
+            if before and any(isinstance(each.byline, LinesMarker) for each in seen):
                 self._doubts = DOUBTFUL_LINES
         return chain(seen, rest)
 
@@ -73,8 +80,8 @@ class Authors:
         """For its text. Call it for every entry, in order."""
         self._doubts -= 1
         credit = (self._claims and entry.text and self._claimant(entry.text)) or self._unclaimed()
-        if isinstance(entry.byline, Lead):
-            self._lead = _credit(entry.byline.author)
+        if isinstance(entry.byline, SourceMarker):
+            self._lead = _credit(entry.byline.source)
         elif entry.byline:
             self._claims[entry.byline.stream] = entry.byline._replace(checksums=[*entry.byline.checksums])
         return credit
@@ -113,5 +120,5 @@ def since_attempt(log: bytes, attempt: int) -> bytes:
     return b"".join(parts)
 
 
-def _credit(author: Author) -> Credit:
+def _credit(author: LogSource) -> Credit:
     return Credit(author.attempt, range(0) if author.rank is None else range(author.rank, author.rank + 1))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torchrelay.protocol.log_markers import MAX_BYTES, PREFIX, Claim, Lead, read_byline
+from torchrelay.protocol.log_markers import MAX_BYTES, PREFIX, LinesMarker, SourceMarker, parse_marker
 
 _STAMP = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d) ")
 _LONGEST_STAMP = 36
@@ -18,7 +18,7 @@ class Piece(NamedTuple):
     stamp: bytes
     """With its space. Only a line's first piece has one."""
     text: bytes
-    byline: Lead | Claim | None = None
+    byline: SourceMarker | LinesMarker | None = None
 
     @property
     def ends_line(self) -> bool:
@@ -38,7 +38,7 @@ def pieces_of(chunks: Iterable[bytes], *, stamped: bool, signed: bool = True) ->
         pieces = []
         for line in lines:
             stamp, text = split(line + b"\n")
-            pieces.append(Piece(stamp, *read_byline(text)) if signed else Piece(stamp, text))
+            pieces.append(Piece(stamp, *parse_marker(text)) if signed else Piece(stamp, text))
             starts_line = True
         stamp, text = split(held)
         end = _start_of_byline(text) if signed else len(text)

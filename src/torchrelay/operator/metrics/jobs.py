@@ -12,7 +12,7 @@ from torchrelay.explain.failure import failure_of
 from torchrelay.model.job import Job
 from torchrelay.model.status import FAILED
 from torchrelay.model.supervision import Supervision
-from torchrelay.protocol.contact import Contact, last_advance
+from torchrelay.protocol.messages import Contact, last_advance
 
 MAX_JOBS = 1000
 """How many jobs that run get series of their own, and how many that failed."""

@@ -11,7 +11,7 @@ from torchrelay.operator.controller import Controller
 from torchrelay.operator.metrics.inherited import Inherited
 from torchrelay.operator.metrics.jobs import JobGauges
 from torchrelay.operator.observer import Observer
-from torchrelay.protocol.contact import Contact
+from torchrelay.protocol.messages import Contact
 
 _BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 

@@ -8,7 +8,7 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.history import Times
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.supervised import causes
-from torchrelay.protocol.contact import Contact
+from torchrelay.protocol.messages import Contact
 from torchrelay.protocol.step_timer import is_saving
 
 _UNNOTICED = (kinds.HANG, kinds.NODE_LOST, kinds.UNREACHABLE, kinds.CONNECTION_LOST)

@@ -12,7 +12,7 @@ from torchrelay.plan.history import accounting, compaction, excerpts
 from torchrelay.plan.history.accounting import Work, to_milliseconds
 from torchrelay.plan.supervised import progress
 from torchrelay.plan.supervised.group import Group
-from torchrelay.protocol.contact import Contact
+from torchrelay.protocol.messages import Contact
 
 
 def begin(group: Group) -> None:

@@ -51,8 +51,8 @@ def supervision_labels(job: Job, site: PlannerConfig) -> dict[str, str]:
 
 def agent_settings(
     job: Job, site: PlannerConfig, *, scratch: str, gpus: int | None, cores: int = 0
-) -> launch.Settings:
-    return launch.Settings(
+) -> launch.AgentSettings:
+    return launch.AgentSettings(
         job_uid=job.metadata.uid,
         host=site.coordinator.host,
         port=site.coordinator.port,

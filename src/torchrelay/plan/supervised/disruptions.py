@@ -11,7 +11,7 @@ from torchrelay.plan.render.supervised import COORDINATOR_LABEL, coordinator_mar
 from torchrelay.plan.supervised.causes import of_pod, one_line
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol.launch import SETUP_FAILED
-from torchrelay.protocol.log_markers import read_byline
+from torchrelay.protocol.log_markers import parse_marker
 
 _FIRST_WORD_SECONDS = 60
 """What a new agent gets to connect. The start of its container is known only by its node's clock."""
@@ -113,6 +113,6 @@ def _never_heard(group: Group, pod: Pod) -> Cause | None:
 def _detail(text: str) -> str:
     """A termination message may be the end of the pod's log."""
     text = b"".join(
-        read_byline(line)[0] for line in text.encode(errors="replace").splitlines(keepends=True)
+        parse_marker(line)[0] for line in text.encode(errors="replace").splitlines(keepends=True)
     ).decode()
     return f" ({one_line(text)})" if text.strip() else ""

@@ -10,8 +10,7 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Attempt, Supervision
 from torchrelay.plan.builder import PlanBuilder, pod_key, uid_key
 from torchrelay.protocol import failures
-from torchrelay.protocol.contact import Contact
-from torchrelay.protocol.messages import RankExit, Report
+from torchrelay.protocol.messages import Contact, RankExit, Report
 
 _UNBEGUN = Supervision()
 _SILENT_NODE = timedelta(seconds=30)

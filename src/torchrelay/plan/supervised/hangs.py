@@ -10,8 +10,7 @@ from torchrelay.plan.supervised import causes, progress, stragglers
 from torchrelay.plan.supervised.causes import of_rank, one_line
 from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.protocol import failures
-from torchrelay.protocol.contact import last_advance
-from torchrelay.protocol.messages import Progress, Stack
+from torchrelay.protocol.messages import Progress, Stack, last_advance
 
 _SLOW_FACTOR = 5
 """Start-up, and a phase that declares no limit, get this many times `--hang-after`."""

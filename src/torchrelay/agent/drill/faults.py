@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from torchrelay.agent import processes
-from torchrelay.agent.rank import RankFolder
+from torchrelay.agent.rank import RankDirectory
 from torchrelay.protocol.shared_progress import SharedProgress
 
 _STEP_PATIENCE_SECONDS = 5
@@ -18,10 +18,10 @@ _POLL_SECONDS = 0.01
 
 def strike(scratch: str, attempt: str, name: str) -> None:
     """A rank of another attempt is never hit."""
-    folders = [each for each in RankFolder.all_in(Path(scratch)) if str(each.attempt) == attempt]
+    folders = [each for each in RankDirectory.all_in(Path(scratch)) if str(each.attempt) == attempt]
     if folders and name != "SIGCONT":
         _wait_for_step(folders[-1])
-    pid = folders and RankFolder.read_pid(folders[-1].running)
+    pid = folders and RankDirectory.read_pid(folders[-1].running)
     if not pid:
         sys.exit(f"no rank of attempt {attempt} is running")
     # Its helpers too: one of them may be the process that trains.
@@ -29,7 +29,7 @@ def strike(scratch: str, attempt: str, name: str) -> None:
         processes.send(each, signal.Signals[name])
 
 
-def _wait_for_step(folder: RankFolder) -> None:
+def _wait_for_step(folder: RankDirectory) -> None:
     """A drill holds each step back. A fault that came late in that wait would add it to the pause."""
     deadline = time.monotonic() + _STEP_PATIENCE_SECONDS
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import json
 import os
@@ -10,6 +11,7 @@ import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, Callable
 
 from torchrelay.agent.rank import (
@@ -17,18 +19,19 @@ from torchrelay.agent.rank import (
     WATCHED_VARIABLE,
     EarlierAttempts,
     Failure,
-    RankFolder,
+    RankDirectory,
+    exceptions,
+    modules,
     store,
-    workers,
 )
 from torchrelay.agent.rank.collectives import CollectiveMonitor
-from torchrelay.agent.rank.shared_memory import Segments
-from torchrelay.protocol.shared_progress import BOARD_VARIABLE, SharedProgress
+from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
+from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE, SharedProgress
 from torchrelay.protocol.variables import DRILL_VARIABLE
 
 if TYPE_CHECKING:
+    from torchrelay.agent.drill.probe import Probe
     from torchrelay.agent.rank.overwrites import OverwriteGuard
-    from torchrelay.agent.rank.probe import Probe
 
     _Awaited = tuple[str, str, Callable[[Any], None]]
 
@@ -39,9 +42,9 @@ class Watch:
     """Helpers have one too, since the steps of an `mp.spawn` child are its rank's progress."""
 
     def __init__(self) -> None:
-        self._folder = RankFolder(Path(os.environ[BOARD_VARIABLE]).parent)
-        self._board = SharedProgress(os.environ[BOARD_VARIABLE])
-        Segments(self._folder.scratch).record_creations()
+        self._folder = RankDirectory(Path(os.environ[PROGRESS_VARIABLE]).parent)
+        self._board = SharedProgress(os.environ[PROGRESS_VARIABLE])
+        SharedMemoryTracker(self._folder.scratch).record_creations()
         self._is_one_of_many = os.environ.get("WORLD_SIZE", "1") != "1"
         self._rank_pid: int | None = None
         self._worker_pid: int | None = None
@@ -50,7 +53,7 @@ class Watch:
         self._is_grouped: bool | None = None
         self._probe: Probe | None = None
         if first_fault := os.environ.get(DRILL_VARIABLE):
-            from torchrelay.agent.rank import probe
+            from torchrelay.agent.drill import probe
 
             self._probe = probe.Probe(self._folder, self._board, first_fault)
         awaited: list[_Awaited] = [
@@ -100,7 +103,7 @@ class Watch:
                 self._folder.exception_of(self._worker_pid).write_text(json.dumps(described))
                 return
             last_line = described.traceback.strip().rpartition("\n")[2]
-            described = workers.root_failure(error, self._folder) or described
+            described = exceptions.root_failure(error, self._folder) or described
             is_the_rank = self._folder.read_pid(self._folder.running) == self._rank_pid
             # A wrapper also runs Pythons that may fail, such as a check whether a package is there.
             is_certain = is_fatal and (is_the_rank or self._has_stepped or _has_process_group())
@@ -190,3 +193,39 @@ def _describe(error: BaseException) -> Failure:
         traceback="".join(described.format())[-_TEXT_CHARACTERS:],
         error_type=f"{type(error).__module__}.{type(error).__qualname__}",
     )
+
+
+def watch(loaded_before: set[str]) -> None:
+    is_outermost = os.environ.get(WATCHED_VARIABLE, str(os.getpid())) == str(os.getpid())
+    try:
+        watcher = Watch()
+        if is_outermost:
+            watcher.stand_for_rank()
+            report_uncaught_exceptions(watcher)
+        elif "TORCHELASTIC_ERROR_FILE" in os.environ:  # torchrun sets it for its workers.
+            watcher.stand_for_worker()
+            report_uncaught_exceptions(watcher)
+    except (OSError, ValueError):
+        pass  # The attempt is over, or this process runs as a user who may not write there.
+    first = (getattr(sys, "argv", None) or [""])[0]
+    script_folder = "" if first in ("", "-", "-c", "-m") else str(Path(first).resolve().parent)
+    ours = set(sys.modules) - loaded_before
+    modules.forget(["torchrelay", *modules.shadowed(ours, [script_folder, *modules.pythonpath()])])
+
+
+def report_uncaught_exceptions(watcher: Watch) -> None:
+    print_exception = sys.excepthook
+
+    def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        # Others call the hook too, for exceptions that they survive. The interpreter sets this first.
+        if getattr(sys, "last_value", None) is error:
+            watcher.report_exception(error)
+        print_exception(kind, error, trace)
+
+    def at_exit() -> None:
+        """The script may have replaced the hook. The agent then uses this, should the rank exit badly."""
+        if error := getattr(sys, "last_value", None):
+            watcher.report_exception(error, is_fatal=False)
+
+    sys.excepthook = on_exception
+    atexit.register(at_exit)

@@ -11,11 +11,11 @@ import threading
 import time
 from contextlib import suppress
 
-from torchrelay.agent.bell import Bell
-from torchrelay.agent.signing import Signer
-from torchrelay.agent.transcript import Transcript
+from torchrelay.agent.logs.marker_writer import MarkerWriter
+from torchrelay.agent.logs.tail import Transcript
+from torchrelay.agent.wakeup import Bell
 from torchrelay.protocol.failures import Scanner
-from torchrelay.protocol.log_markers import Author
+from torchrelay.protocol.log_markers import LogSource
 
 STDOUT, STDERR = 1, 2
 
@@ -36,7 +36,9 @@ _OUR_OWN_DOING = re.compile(
 class Source:
     """The reading end of one process's stdout or stderr."""
 
-    def __init__(self, file: int, stream: int, author: Author | None, transcript: Transcript | None) -> None:
+    def __init__(
+        self, file: int, stream: int, author: LogSource | None, transcript: Transcript | None
+    ) -> None:
         self.file = file
         self.author = author
         self.transcript = transcript
@@ -52,24 +54,24 @@ class Output:
     def __init__(self) -> None:
         self.attempt = 0
         """The one that the agent's own lines belong to."""
-        self._signer = Signer(self._write, is_ordered=_are_one_file(STDOUT, STDERR))
+        self._signer = MarkerWriter(self._write, is_ordered=_are_one_file(STDOUT, STDERR))
         self._bell = Bell()
         self._lock = threading.Lock()  # Never held while writing.
         self._sources: list[Source] = []
-        self._queued: list[tuple[int, Author, bytes]] = []
+        self._queued: list[tuple[int, LogSource, bytes]] = []
         self._written_at = 0.0
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="output", daemon=True)
         self._thread.start()
 
-    def say(self, text: str, author: Author | None = None) -> None:
+    def say(self, text: str, author: LogSource | None = None) -> None:
         """A line of the agent's own, or one on behalf of `author`."""
         with self._lock:
             self._queue(STDERR, author, f"torchrelay: {text}\n".encode(errors="replace"))
         self._bell.ring()
 
     def add(
-        self, file: int, stream: int, author: Author | None = None, transcript: Transcript | None = None
+        self, file: int, stream: int, author: LogSource | None = None, transcript: Transcript | None = None
     ) -> Source:
         """Takes the pipe over. Someone must hold its writing end open for as long as it is a source."""
         os.set_blocking(file, False)
@@ -154,8 +156,8 @@ class Output:
         source.unfinished = held[end:]
         return len(data)
 
-    def _queue(self, stream: int, author: Author | None, data: bytes) -> None:
-        self._queued.append((stream, author or Author(self.attempt), data))
+    def _queue(self, stream: int, author: LogSource | None, data: bytes) -> None:
+        self._queued.append((stream, author or LogSource(self.attempt), data))
 
     def _write(self, stream: int, data: bytes) -> None:
         rest = memoryview(data)

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import os
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchrelay.agent import cgroup
-from torchrelay.agent.command import Command
+from torchrelay.agent import cgroup, processes
+from torchrelay.agent.command.parser import Command
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, WATCHED_VARIABLE
-from torchrelay.protocol.launch import Settings
-from torchrelay.protocol.ranks import PER_DEVICE, ranks_per_pod
+from torchrelay.protocol.launch import PER_DEVICE, AgentSettings, ranks_per_pod
 from torchrelay.protocol.variables import ATTEMPT_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.protocol.messages import Assignment
 
 
-def needs_device_count(command: Command, settings: Settings) -> bool:
+def needs_device_count(command: Command, settings: AgentSettings) -> bool:
     return settings.counts_gpus and _nproc_per_node(command, settings) in PER_DEVICE
 
 
-def ranks_to_start(command: Command, settings: Settings) -> int:
+def ranks_to_start(command: Command, settings: AgentSettings) -> int:
     """Return how many processes the agent starts. A launcher that the command runs itself counts as one."""
     return 1 if command.runs_launcher else _processes_wanted(command, settings)
 
 
-def pod_environment(command: Command, settings: Settings, ranks: int, bundle: Path) -> dict[str, str]:
+def pod_environment(command: Command, settings: AgentSettings, ranks: int, bundle: Path) -> dict[str, str]:
     """What all ranks of all attempts share. The template has it too, for libraries that read it at import."""
     defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if ranks > 1:
@@ -84,11 +85,42 @@ def attempt_environment(command: Command, attempt: int, place: Assignment, local
     return {name: str(value) for name, value in variables.items()}
 
 
-def _nproc_per_node(command: Command, settings: Settings) -> str:
+def _nproc_per_node(command: Command, settings: AgentSettings) -> str:
     inherited = {**os.environ, **command.assigned}.get("PET_NPROC_PER_NODE", "")
     return command.nproc_per_node or settings.nproc_per_node or inherited
 
 
-def _processes_wanted(command: Command, settings: Settings) -> int:
+def _processes_wanted(command: Command, settings: AgentSettings) -> int:
     cores = settings.cores or cgroup.usable_cores()
     return ranks_per_pod(_nproc_per_node(command, settings), devices=settings.gpus, cores=cores)
+
+
+_PROGRAM = """
+import sys, torch
+count = torch.cuda.device_count() or getattr(torch, "accelerator", torch.cuda).device_count()
+with open(sys.argv[1], "w") as file:
+    file.write(str(count))
+"""
+
+
+class DeviceCounter:
+    def __init__(self, scratch: Path) -> None:
+        self._file = scratch / "devices"
+
+    def start(self, command: Command, environment: dict[str, str], log: int) -> int:
+        """Start the child and return its id. Its output goes to the file `log`."""
+        self._file.write_bytes(b"")
+        return processes.spawn(
+            [command.python(environment), "-c", _PROGRAM, str(self._file)],
+            env=environment,
+            cwd=command.folder or None,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+
+    def result(self) -> int | None:
+        """Return the count once the child has ended, or None if it failed."""
+        with suppress(OSError, ValueError):
+            return int(self._file.read_text())
+        return None

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torchrelay.agent import launchers, shell, torchrun
+from torchrelay.agent.command import launchers, shell, torchrun
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program
 
 _PYTHON = re.compile(r"python[\d.]*")

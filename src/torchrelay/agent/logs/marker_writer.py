@@ -7,21 +7,21 @@ import time
 from typing import Callable
 
 from torchrelay.protocol.log_markers import (
-    MAX_CLAIMED_LINES,
+    MAX_MARKED_LINES,
     SETTLE_SECONDS,
-    Author,
-    Claim,
-    Lead,
+    LinesMarker,
+    LogSource,
+    SourceMarker,
     checksum,
+    format_marker,
     quote,
-    write_byline,
 )
 
 _REMINDER_LINES = 500
 """The lead is named again after so many, for those who read only the log's end."""
 
 
-class Signer:
+class MarkerWriter:
     def __init__(
         self,
         write: Callable[[int, bytes], None],
@@ -33,15 +33,15 @@ class Signer:
         self._write = write
         self._is_ordered = is_ordered
         self._clock = clock
-        self._lead: Author | None = None
+        self._lead: LogSource | None = None
         self._lead_since = self._lead_wrote_at = -math.inf
         self._told: set[int] = set()
         """The files on which the lead has been named."""
-        self._unfinished: dict[int, Author] = {}
+        self._unfinished: dict[int, LogSource] = {}
         """By file, who has begun a line."""
         self._lines = 0
 
-    def write(self, stream: int, author: Author, data: bytes) -> None:
+    def write(self, stream: int, author: LogSource, data: bytes) -> None:
         if self._unfinished.get(self._file(stream)) == author:
             end = data.find(b"\n") + 1 or len(data)
             self._put(stream, author, quote(data[:end]))
@@ -51,14 +51,14 @@ class Signer:
         if author == self._lead:
             self._put(stream, author, self._reminder(stream, author) + quote(data))
         elif self._may_lead(author):
-            byline = write_byline(Lead(author, self._lead))
+            byline = format_marker(SourceMarker(author, self._lead))
             self._lead, self._lead_since = author, self._clock()
             self._told, self._lines = {self._file(stream)}, 0
             self._put(stream, author, byline + quote(data))
         else:
             self._put(stream, author, _claimed(stream, author, data))
 
-    def _may_lead(self, author: Author) -> bool:
+    def _may_lead(self, author: LogSource) -> bool:
         lead = self._lead
         if lead is None or self._is_ordered:
             return True
@@ -66,19 +66,19 @@ class Signer:
         for stream in [file for file, each in self._unfinished.items() if each == lead]:
             if lead.attempt >= author.attempt:
                 return False
-            self._put(stream, lead, write_byline(Lead(lead, lead)))
+            self._put(stream, lead, format_marker(SourceMarker(lead, lead)))
         return self._clock() - self._lead_wrote_at >= SETTLE_SECONDS
 
-    def _reminder(self, stream: int, lead: Author) -> bytes:
+    def _reminder(self, stream: int, lead: LogSource) -> bytes:
         file = self._file(stream)
         could_overtake = file not in self._told and self._clock() - self._lead_since < SETTLE_SECONDS
         if not (could_overtake or file in self._unfinished or self._lines >= _REMINDER_LINES):
             return b""
         self._told.add(file)
         self._lines = 0
-        return write_byline(Lead(lead, lead))
+        return format_marker(SourceMarker(lead, lead))
 
-    def _put(self, stream: int, author: Author, data: bytes) -> None:
+    def _put(self, stream: int, author: LogSource, data: bytes) -> None:
         self._write(stream, data)
         self._lines += data.count(b"\n")
         if self._lead in (author, self._unfinished.get(self._file(stream), author)):
@@ -92,13 +92,13 @@ class Signer:
         return 0 if self._is_ordered else stream
 
 
-def _claimed(stream: int, author: Author, data: bytes) -> bytes:
+def _claimed(stream: int, author: LogSource, data: bytes) -> bytes:
     *whole, rest = data.split(b"\n")
     lines = [line + b"\n" for line in whole] + ([rest] if rest else [])
     parts = []
-    for start in range(0, len(lines), MAX_CLAIMED_LINES):
-        some = lines[start : start + MAX_CLAIMED_LINES]
+    for start in range(0, len(lines), MAX_MARKED_LINES):
+        some = lines[start : start + MAX_MARKED_LINES]
         unfinished_bytes = 0 if some[-1].endswith(b"\n") else len(rest.rstrip(b"\r"))
-        claim = Claim(author, stream, list(map(checksum, some)), unfinished_bytes)
-        parts += [write_byline(claim), quote(b"".join(some))]
+        claim = LinesMarker(author, stream, list(map(checksum, some)), unfinished_bytes)
+        parts += [format_marker(claim), quote(b"".join(some))]
     return b"".join(parts)

@@ -10,17 +10,17 @@ from dataclasses import replace
 from itertools import islice
 
 from torchrelay.agent import processes
-from torchrelay.agent.output import STDERR, STDOUT, Output
-from torchrelay.agent.rank import Failure, RankFolder
-from torchrelay.agent.transcript import Transcript
+from torchrelay.agent.logs.forwarder import STDERR, STDOUT, Output
+from torchrelay.agent.logs.tail import Transcript
+from torchrelay.agent.rank import Failure, RankDirectory
 from torchrelay.protocol import failures
-from torchrelay.protocol.log_markers import Author
+from torchrelay.protocol.log_markers import LogSource
 from torchrelay.protocol.messages import MAX_KEPT_FILES, RankExit
 from torchrelay.protocol.shared_progress import SharedProgress
 
 
 class Member:
-    def __init__(self, folder: RankFolder, attempt: int, output: Output) -> None:
+    def __init__(self, folder: RankDirectory, attempt: int, output: Output) -> None:
         self.folder = folder
         self.pid: int | None = None
         self.exited = False
@@ -35,7 +35,7 @@ class Member:
         self.reading = self.board.read()
         for pipe in (folder.stdout, folder.stderr, folder.doorbell):
             os.mkfifo(pipe)
-        author = Author(attempt, folder.rank)
+        author = LogSource(attempt, folder.rank)
         # Open for writing too, so that they never read as closed.
         self.stdout = output.add(os.open(folder.stdout, os.O_RDWR), STDOUT, author, self.transcript)
         self.stderr = output.add(os.open(folder.stderr, os.O_RDWR), STDERR, author, self.transcript)

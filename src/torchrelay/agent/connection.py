@@ -8,12 +8,15 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from typing import Callable
 
-from torchrelay.agent.bell import Bell
+from torchrelay.agent.logs.tail import last_lines
+from torchrelay.agent.wakeup import Bell
 from torchrelay.protocol import connection_log
-from torchrelay.protocol.launch import Settings
-from torchrelay.protocol.messages import Hello, Order, decode_order, encode
+from torchrelay.protocol.launch import AgentSettings
+from torchrelay.protocol.messages import MAX_REPORT_BYTES, Hello, Order, Report, Tail, decode_order, encode
 
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 1
@@ -27,7 +30,7 @@ _FAREWELL_SECONDS = 1
 
 class Link:
     def __init__(
-        self, settings: Settings, hello: Hello, on_order: Callable[[], None], say: Callable[[str], None]
+        self, settings: AgentSettings, hello: Hello, on_order: Callable[[], None], say: Callable[[str], None]
     ) -> None:
         self.orders: deque[Order] = deque()
         """Each one that differed from the one before. The reader empties it."""
@@ -143,3 +146,65 @@ class Link:
             self._last_order = order
             self.orders.append(order)
             self._on_order()
+
+
+_TEXT_CHARACTERS = 4096
+_CHARACTERS_PER_FRAME = 64
+_CHARACTERS_PER_GROUP = 16
+_MIN_CHARACTERS = 64
+
+
+def encode_within_limit(report: Report) -> bytes:
+    """Texts get shorter first. Only then are ranks left out, those that ended well before the others."""
+    # Starting near the answer keeps a large report from holding up the agent's loop.
+    ranks = min(report.ranks, MAX_REPORT_BYTES // _MIN_CHARACTERS)
+    characters = min(_TEXT_CHARACTERS, MAX_REPORT_BYTES // ranks)
+    while len(line := encode(_trim(report, characters, ranks))) >= MAX_REPORT_BYTES:
+        if characters > _MIN_CHARACTERS:
+            characters //= 2
+        else:
+            ranks //= 2
+    return line
+
+
+def _trim(report: Report, characters: int, ranks: int) -> Report:
+    endings = report.endings
+    if len(endings) > ranks:
+        endings = sorted(endings, key=lambda each: (each.exit_code == 0, not each.signal))[:ranks]
+    tails = report.progress.tails
+    if len(tails) > ranks:
+        failed = {each.rank for each in endings if each.exit_code != 0}
+        tails = sorted(tails, key=lambda each: each.rank not in failed)[:ranks]
+    depth = characters // _CHARACTERS_PER_FRAME
+    return replace(
+        report,
+        cold_reason=report.cold_reason[:_TEXT_CHARACTERS],
+        endings=[
+            replace(
+                each,
+                error=each.error[:characters],
+                error_type=each.error_type[:characters],
+                detail=each.detail[:characters],
+                place=each.place[-characters:],
+                traceback=each.traceback[-characters:],
+            )
+            for each in endings
+        ],
+        stacks=report.stacks
+        and [
+            replace(
+                each,
+                frames=[frame[-characters:] for frame in each.frames[:depth]],
+                text="",
+                collectives=dict(islice(each.collectives.items(), characters // _CHARACTERS_PER_GROUP)),
+            )
+            for each in report.stacks[:ranks]
+        ],
+        kept_files=[each[-_TEXT_CHARACTERS:] for each in report.kept_files],
+        ungrouped_ranks=report.ungrouped_ranks[:ranks],
+        progress=replace(
+            report.progress,
+            ranks=report.progress.ranks[:ranks],
+            tails=[Tail(each.rank, last_lines(each.text, characters)) for each in tails],
+        ),
+    )

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterable
 
 from torchrelay.agent import processes
-from torchrelay.agent.rank import STACKS_SIGNAL, RankFolder
+from torchrelay.agent.rank import STACKS_SIGNAL, RankDirectory
 from torchrelay.protocol.launch import BUNDLE_FILE
 from torchrelay.protocol.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack
 from torchrelay.protocol.shared_progress import SharedProgress
@@ -36,7 +36,7 @@ _MONITOR_THREAD = re.compile(
 
 
 def print_stacks(scratch: str) -> None:
-    running = [folder for folder in RankFolder.all_in(Path(scratch)) if folder.running.exists()]
+    running = [folder for folder in RankDirectory.all_in(Path(scratch)) if folder.running.exists()]
     print(json.dumps([asdict(stack) for stack in dump(running)]))
 
 
@@ -49,7 +49,7 @@ def flight_recorder_prefix(scratch: Path, attempt: int) -> str:
 
 
 def dump(
-    folders: list[RankFolder], save_prefix: str = "", on_saved: Callable[[], None] = lambda: None
+    folders: list[RankDirectory], save_prefix: str = "", on_saved: Callable[[], None] = lambda: None
 ) -> list[Stack]:
     """Return the ranks' stacks. With a `save_prefix`, also have them save their flight recorders.
 
@@ -95,7 +95,7 @@ def _wait_for(questions: Iterable[_Question | _Request], seconds: float) -> None
 class _Request:
     """A request to a rank's `CollectiveMonitor`. With no process group, a rank has none."""
 
-    def __init__(self, folder: RankFolder, pid: int, line: str = "") -> None:
+    def __init__(self, folder: RankDirectory, pid: int, line: str = "") -> None:
         self.answer: dict[str, Any] = {}
         self._file = folder.answer_of(pid)
         self._is_pending = False
@@ -117,7 +117,7 @@ class _Request:
 class _Question:
     """A request for a rank's stack, by a signal."""
 
-    def __init__(self, folder: RankFolder) -> None:
+    def __init__(self, folder: RankDirectory) -> None:
         self.folder = folder
         self.pid = folder.read_pid(folder.trainer) or 0
         self._text = ""
@@ -167,9 +167,30 @@ def _is_stopped(pid: int) -> bool:
     return state.strip().startswith(("T", "t"))
 
 
-def _has_handler(pid: int, folder: RankFolder) -> bool:
+def _has_handler(pid: int, folder: RankDirectory) -> bool:
     """The process may have ended, or have become another program, which the signal would kill."""
     rank_pid = folder.read_pid(folder.running)
     if not rank_pid or pid not in processes.family(rank_pid):
         return False
     return sys.platform != "linux" or processes.in_mask(processes.status(pid), "SigCgt", STACKS_SIGNAL)
+
+
+def print_pulses(scratch: str) -> None:
+    pulses = []
+    for folder in RankDirectory.all_in(Path(scratch)):
+        with suppress(OSError, ValueError), closing(
+            SharedProgress(str(folder.board))
+        ) as board:  # The attempt may end.
+            reading, timing = board.read(), board.timer.read()
+            last = max(timing.advanced_at, timing.last_optimizer_step_at)
+            if folder.running.exists():
+                pulses.append(
+                    {
+                        "rank": folder.rank,
+                        "step": reading.step,
+                        "optimizerSteps": reading.optimizer_steps,
+                        "phase": reading.phase,
+                        "quietSeconds": round(time.monotonic() - last, 3) if last else None,
+                    }
+                )
+    print(json.dumps(pulses))

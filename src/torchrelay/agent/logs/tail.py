@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torchrelay.agent.secrets import Secrets
+from torchrelay.agent.secrets import SecretMasker
 
 _KEPT_BYTES = 8 * 1024
 _SCANNED_BYTES = 128 * 1024
@@ -40,7 +40,7 @@ class Transcript:
             {**unfinished, stream: _last_bytes(text[end:], _KEPT_BYTES)},
         )
 
-    def end(self, characters: int, secrets: Secrets) -> str:
+    def end(self, characters: int, secrets: SecretMasker) -> str:
         """It is masked before it is cut, so that no cut leaves a part of a secret."""
         state = self._state
         if self._last_answer[:2] != (state, characters):
@@ -70,7 +70,7 @@ def _last_drawn(line: bytes) -> bytes:
     return line[line.rstrip(b"\r").rfind(b"\r") + 1 :].rstrip(b"\r") + b"\r" * line.endswith(b"\r")
 
 
-def _readable(part: bytes, secrets: Secrets) -> str:
+def _readable(part: bytes, secrets: SecretMasker) -> str:
     lines = secrets.masked(part.replace(b"\r", b"").decode(errors="replace")).split("\n")
     cut = _CUT.decode()
     lines = [secrets.masked_at_start(line[1:]) if line.startswith(cut) else line for line in lines]

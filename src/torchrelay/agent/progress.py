@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from typing import Iterable, Sequence
 
-from torchrelay.agent.member import Member
 from torchrelay.agent.rank import SET_UP_STEPS
+from torchrelay.agent.rank_process import Member
 from torchrelay.protocol.messages import Progress, RankExit, RankProgress
 from torchrelay.protocol.shared_progress import Reading
 from torchrelay.protocol.step_timer import Timing
@@ -31,7 +31,7 @@ class Meter:
         for member in members:
             member.reading = member.board.read()
         # Ranks write these first, so they are never older than the readings.
-        timings = [member.board.stopwatch.read() for member in members]
+        timings = [member.board.timer.read() for member in members]
         now = time.monotonic()
         readings = [member.reading for member in members]
         steps = [each.step for each in readings if each.step is not None]

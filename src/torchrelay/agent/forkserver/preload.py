@@ -10,9 +10,9 @@ from typing import Any, Callable, Iterator
 
 from torchrelay.agent.forkserver import (
     MustStartCold,
+    finder,
     first_use,
     generators,
-    places,
     ranked,
     temporary_directories,
 )
@@ -26,7 +26,7 @@ class Imports:
     def __init__(self, program: Program, preload: list[str], tell: Callable[[str, str], None]) -> None:
         self._program = program
         self._tell = tell
-        self._first_entries = places.first_path_entries(program)
+        self._first_entries = finder.first_path_entries(program)
         self._scan = Scan(program)
         self._sources = _stamps(self._scan.files)
         findings = self._scan.findings
@@ -57,8 +57,8 @@ class Imports:
         """By imports that a cold start would make later, when the script may have set the variable."""
         self._refuse_early_reads()
         self._refuse_shadows()
-        files = (places.file_of(module) for module in list(sys.modules.values()))
-        self._installed = _stamps([file for file in files if file and places.is_installed_file(file)])
+        files = (finder.file_of(module) for module in list(sys.modules.values()))
+        self._installed = _stamps([file for file in files if file and finder.is_installed_file(file)])
 
     def what_changed(self) -> str:
         """Empty while a fork is as good as a cold start."""
@@ -68,7 +68,7 @@ class Imports:
                 return f"{file} has changed"
         try:
             self._refuse_shadows()
-            if places.first_path_entries(self._program) != self._first_entries:
+            if finder.first_path_entries(self._program) != self._first_entries:
                 return f"{self._program.target} has moved"
             if _stamps(list(self._sources)) != self._sources:
                 scan = Scan(self._program)
@@ -81,8 +81,8 @@ class Imports:
         return ""
 
     def _preload(self, name: str) -> None:
-        found = places.find(name, self._first_entries)
-        if found and not places.is_installed(found[0]):
+        found = finder.find(name, self._first_entries)
+        if found and not finder.is_installed(found[0]):
             self._tell(
                 "note",
                 f"{name} is not preloaded: it is the project's own code, which every rank imports afresh",

@@ -8,15 +8,15 @@ from http.client import HTTPConnection
 import pytest
 
 from tests.support import until
-from torchrelay.agent import log_mirror
-from torchrelay.agent.log_mirror import Receiver, Sender
+from torchrelay.agent.logs import tensorboard
+from torchrelay.agent.logs.tensorboard import Receiver, Sender
 
 EVENTS = "run 1/events.out.tfevents.1.é"
 
 
 @pytest.fixture
 def receiver(tmp_path, monkeypatch):
-    monkeypatch.setattr(log_mirror, "_PAUSE_SECONDS", 0.02)
+    monkeypatch.setattr(tensorboard, "_PAUSE_SECONDS", 0.02)
     (tmp_path / "pod/run 1").mkdir(parents=True)
     with Receiver(str(tmp_path / "board"), "sesame", ("127.0.0.1", 0)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -49,7 +49,7 @@ def test_files_arrive_as_they_grow_and_again_at_a_new_receiver_but_checkpoints_d
 def test_only_the_job_may_write_and_only_below_the_log_directory(receiver, tmp_path):
     def status(target, token):
         with closing(HTTPConnection(*receiver.server_address)) as connection:
-            connection.request("PUT", target, b"x", {"Authorization": log_mirror._password(token)})
+            connection.request("PUT", target, b"x", {"Authorization": tensorboard._password(token)})
             return connection.getresponse().status
 
     assert status("/a.tfevents?0", "another") == 401

@@ -7,14 +7,14 @@ import signal
 from contextlib import suppress
 from typing import Any
 
-from torchrelay.agent.rank import Failure, RankFolder
+from torchrelay.agent.rank import Failure, RankDirectory
 
 # Blame goes by kind, in this order. NCCL aborts a worker whose peer has gone, and torchrun itself sends
 # SIGTERM to the survivors.
 _DIVERGED, _DEVICE_FAULT, _SIGNAL, _EXCEPTION, _EXIT, _ABORTED, _SECONDARY, _TERMINATED = range(8)
 
 
-def root_failure(error: Any, folder: RankFolder) -> Failure | None:
+def root_failure(error: Any, folder: RankDirectory) -> Failure | None:
     """Return the failure of the worker at fault, if `error` is torchrun's word that workers have failed."""
     with suppress(Exception):
         if type(error).__name__ == "ChildFailedError":
@@ -22,7 +22,7 @@ def root_failure(error: Any, folder: RankFolder) -> Failure | None:
     return None
 
 
-def _judge(rank: int, failure: Any, folder: RankFolder) -> tuple[int, float, Failure]:
+def _judge(rank: int, failure: Any, folder: RankDirectory) -> tuple[int, float, Failure]:
     """Return the kind of failure, its time and its description."""
     # Every rank imports this module, and few get here.
     from torchrelay.protocol import failures

@@ -9,19 +9,18 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from torchrelay.agent import processes, stacks
+from torchrelay.agent import debug, processes
 from torchrelay.agent.attempt import Attempt, State
-from torchrelay.agent.bell import Bell
-from torchrelay.agent.link import Link
+from torchrelay.agent.connection import Link, encode_within_limit
+from torchrelay.agent.logs.forwarder import STDERR, Output
 from torchrelay.agent.memory import MemoryMonitor
-from torchrelay.agent.output import STDERR, Output
 from torchrelay.agent.ports import Ports
-from torchrelay.agent.rank import RankFolder
-from torchrelay.agent.secrets import Secrets
-from torchrelay.agent.starter import Starter
-from torchrelay.agent.trimming import encode_within_limit
-from torchrelay.protocol.launch import SETUP_FAILED, Settings
-from torchrelay.protocol.log_markers import Author
+from torchrelay.agent.rank import RankDirectory
+from torchrelay.agent.secrets import SecretMasker
+from torchrelay.agent.spawner import Starter
+from torchrelay.agent.wakeup import Bell
+from torchrelay.protocol.launch import SETUP_FAILED, AgentSettings
+from torchrelay.protocol.log_markers import LogSource
 from torchrelay.protocol.messages import VERSION, Assignment, Hello, Order, Report, Stack, started_over
 
 _TERMINATED = 128 + signal.SIGTERM
@@ -43,17 +42,23 @@ def seconds_to_answer(grace: float, *, is_held: bool) -> float:
 
 
 class _MaskingOutput(Output):
-    def __init__(self, secrets: Secrets) -> None:
+    def __init__(self, secrets: SecretMasker) -> None:
         self._secrets = secrets
         super().__init__()
 
-    def say(self, text: str, author: Author | None = None) -> None:
+    def say(self, text: str, author: LogSource | None = None) -> None:
         super().say(self._secrets.masked(text), author)
 
 
 class Supervisor:
     def __init__(
-        self, settings: Settings, pod_uid: str, token: str, scratch: Path, starter: Starter, secrets: Secrets
+        self,
+        settings: AgentSettings,
+        pod_uid: str,
+        token: str,
+        scratch: Path,
+        starter: Starter,
+        secrets: SecretMasker,
     ) -> None:
         self._secrets = secrets
         self._settings = settings
@@ -174,13 +179,13 @@ class Supervisor:
         self._ports.renew()
         self._dump = None
 
-    def _dump_stacks(self, attempt: int, folders: list[RankFolder], result: list[list[Stack]]) -> None:
-        prefix = stacks.flight_recorder_prefix(self._scratch, attempt)
+    def _dump_stacks(self, attempt: int, folders: list[RankDirectory], result: list[list[Stack]]) -> None:
+        prefix = debug.flight_recorder_prefix(self._scratch, attempt)
         saved = f"the flight recorder is saved as {prefix}RANK; torchfrtrace reads it"
-        dumped = stacks.dump(folders, prefix, lambda: self._output.say(saved))
+        dumped = debug.dump(folders, prefix, lambda: self._output.say(saved))
         for stack in dumped:
             state = stack.problem or f"is here:\n{stack.text.rstrip()}"
-            self._output.say(f"rank {stack.rank} {state}", Author(attempt, stack.rank))
+            self._output.say(f"rank {stack.rank} {state}", LogSource(attempt, stack.rank))
         result.append(dumped)
         self._bell.ring()
 

@@ -15,11 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
 from torchrelay.agent import processes
-from torchrelay.agent.command import Command
-from torchrelay.agent.devices import DeviceCounter
-from torchrelay.agent.environment import needs_device_count, pod_environment, ranks_to_start
-from torchrelay.agent.rank import RankFolder
-from torchrelay.protocol.launch import Settings
+from torchrelay.agent.command.environment import (
+    DeviceCounter,
+    needs_device_count,
+    pod_environment,
+    ranks_to_start,
+)
+from torchrelay.agent.command.parser import Command
+from torchrelay.agent.rank import RankDirectory
+from torchrelay.protocol.launch import AgentSettings
 
 if TYPE_CHECKING:
     from torchrelay.agent.packages.installation import Installation
@@ -33,7 +37,7 @@ _MAX_FRUITLESS_TEMPLATES = 3
 
 class Launch(NamedTuple):
     local_rank: int
-    folder: RankFolder
+    folder: RankDirectory
     variables: dict[str, str]
 
 
@@ -44,7 +48,7 @@ class Starter:
         self,
         command: Command,
         bundle: Path,
-        settings: Settings,
+        settings: AgentSettings,
         installation: Installation | None = None,
     ) -> None:
         self.command = command

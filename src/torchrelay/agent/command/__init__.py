@@ -1,0 +1,1 @@
+"""Parses the job's command into the command line and environment of each rank."""
