@@ -13,7 +13,7 @@ from typing import NamedTuple
 from benchmarks.control_plane import CONCURRENCY, control_plane, job
 from tests.supervised.training import supervised
 from tests.support.backends import api_path
-from torchrelay.dialects import manifests
+from torchrelay.dialects import registry
 from torchrelay.dialects.kubeflow.names import JOB_LABEL
 from torchrelay.plan import render
 
@@ -32,7 +32,7 @@ class Round(NamedTuple):
 
 
 def children_of(manifest):
-    stored = manifests.to_job(manifest)
+    stored = registry.to_job(manifest)
     for replica in stored.replicas():
         if not stored.supervised:
             yield render.render_service(stored, replica)

@@ -11,7 +11,7 @@ from tests.lab import why_unavailable
 from tests.support.backends import ClusterFixture, LocalFixture, OperatorProcess, run_cli
 from tests.support.deployed import DeployedOperator
 from tests.support.sharing import SHARED_LAB, is_exclusive
-from torchrelay.dialects.arena.sync import GIT_IMAGE, RSYNC_IMAGE
+from torchrelay.jobspec.sync import GIT_IMAGE, RSYNC_IMAGE
 from torchrelay.plan.render.tensorboard import DEFAULT_IMAGE as TENSORBOARD_IMAGE
 
 pytest_plugins = ["tests.manual.plugin", "tests.support.sharing"]

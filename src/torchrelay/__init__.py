@@ -8,10 +8,10 @@ from importlib import import_module
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchrelay.client import Client, Instance, JobInfo, LogOptions, NodeInfo
-    from torchrelay.client.builder import BuiltJob, PyTorchJobBuilder
     from torchrelay.client.checkpoints import Checkpoint
     from torchrelay.explain.diagnosis import Diagnosis
     from torchrelay.explain.ledger import JobHistory
+    from torchrelay.jobspec.builder import BuiltJob, PyTorchJobBuilder
     from torchrelay.model.errors import (
         InvalidArguments,
         InvalidJob,
@@ -46,7 +46,7 @@ __all__ = [
 _HOMES = (
     "model.errors",
     "client",
-    "client.builder",
+    "jobspec.builder",
     "explain.diagnosis",
     "explain.ledger",
     "client.checkpoints",

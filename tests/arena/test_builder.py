@@ -10,7 +10,7 @@ from torchrelay import InvalidArguments, PyTorchJobBuilder, TorchrelayError
 from torchrelay.cli.commands.job_flags import FLAGS
 from torchrelay.cli.commands.submit import build
 from torchrelay.cli.parser import parse
-from torchrelay.dialects.arena.tolerations import parse_toleration
+from torchrelay.jobspec.arena import parse_toleration
 
 BASE = ["--name=a", "--image=i"]
 GIT, RSYNC = ["--sync-mode=git", "--sync-source=https://h/r.git"], ["--sync-mode=rsync", "--sync-source=h::m"]

@@ -9,7 +9,7 @@ from tests.lab import BASE_IMAGE
 from tests.support import until
 from tests.support.manifests import job, role
 from torchrelay import Client, PyTorchJobBuilder, TorchrelayError
-from torchrelay.dialects.arena.marks import digest
+from torchrelay.jobspec.arena import digest
 from torchrelay.kube import Api, Unreachable
 from torchrelay.kube.resources import JOBS
 from torchrelay.kube.transport import Transport

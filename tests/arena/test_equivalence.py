@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support import until, upstream_file
-from torchrelay.dialects.arena.sync import GIT_IMAGE, RSYNC_IMAGE
+from torchrelay.jobspec.sync import GIT_IMAGE, RSYNC_IMAGE
 
 
 def as_text(value):

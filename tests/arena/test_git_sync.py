@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from tests.arena.servers import commit, git, guarded_http
-from torchrelay.dialects.arena.sync import git_command
-from torchrelay.dialects.text import expand
+from torchrelay.dialects.expansion import expand
+from torchrelay.jobspec.sync import git_command
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from tests.arena.test_builder import SAMPLES
 from torchrelay.cli.commands.run import FLAGS, build
 from torchrelay.cli.parser import parse
-from torchrelay.dialects.script import script_manifest
+from torchrelay.jobspec.builder import script_manifest
 
 
 @pytest.fixture(autouse=True)

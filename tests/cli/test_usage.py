@@ -76,7 +76,7 @@ def test_escape_codes_in_a_table_stay_text(capsys):
 def test_submit_loads_nothing_of_run():
     script = "import sys, torchrelay.cli.commands.submit; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert "torchrelay.client.builder" in loaded
+    assert "torchrelay.jobspec.builder" in loaded
     assert not loaded & {"concurrent.futures", "tarfile", "torchrelay.client.shipping"}
 
 

@@ -11,7 +11,7 @@ from tests.support.kubedl import kubedl_job
 from tests.support.manifests import env_of, role
 from torchrelay.dialects import kubedl
 from torchrelay.dialects.kubeflow.advice import advice
-from torchrelay.dialects.manifests import normalise, outline, to_job, update_patch
+from torchrelay.dialects.registry import normalise, outline, to_job, update_patch
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.patch import merge_patch
 

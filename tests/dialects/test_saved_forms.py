@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from torchrelay import InvalidJob
-from torchrelay.dialects.documents import MAX_BYTES, MAX_DEPTH, MAX_VALUES, read_documents
 from torchrelay.dialects.files import read_manifests
+from torchrelay.dialects.yaml import MAX_BYTES, MAX_DEPTH, MAX_VALUES, read_documents
 
 POD = {
     "spec": {"containers": [{"name": "pytorch", "image": "train:1", "args": ["é😀", "2026-01-02", "1:30"]}]}

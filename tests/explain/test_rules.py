@@ -11,16 +11,26 @@ from tests.explain.asking import SUPERVISED, text_of
 from tests.support import CHECKOUT
 from tests.support.manifests import job, role
 from torchrelay.client.kubernetes import evidence
-from torchrelay.dialects import manifests
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects import registry
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.explain import diagnosis, suspects
-from torchrelay.explain.facts import Facts, Lease, Log, Node, Note, Position, Pulse, Taint, Ticket
+from torchrelay.explain.facts import (
+    Facts,
+    LogTail,
+    ObservedEvent,
+    ObservedNode,
+    ObservedProgress,
+    ObservedStack,
+    OperatorLease,
+    QueueEntry,
+    Taint,
+)
 from torchrelay.explain.why import explain
-from torchrelay.explain.wording import harmless
 from torchrelay.install import rbac, settings
 from torchrelay.install.objects import coordinator_host
-from torchrelay.model.failure import Failure
 from torchrelay.model.pod import Pod
+from torchrelay.model.status import JobFailure
+from torchrelay.model.text import harmless
 from torchrelay.plan import PlannerConfig
 from torchrelay.plan.render import render_pod
 from torchrelay.plan.types import Endpoint
@@ -45,10 +55,10 @@ IN_A_LOADER = ("/lib/python3.11/a.py:1 in f", *["/site-packages/b.py:2 in g"] * 
 
 
 def read(worker=None, state="Created", message="", supervision=None):
-    manifest = manifests.normalise(job(worker=worker or role(), annotations=supervision and SUPERVISED))
+    manifest = registry.normalise(job(worker=worker or role(), annotations=supervision and SUPERVISED))
     manifest["metadata"] |= {"namespace": "team", "creationTimestamp": EARLIER}
     status = {"conditions": [{"type": state, "status": "True", "message": message}], "startTime": EARLIER}
-    return manifests.to_job(
+    return registry.to_job(
         manifest | {"status": status | ({"supervision": supervision} if supervision else {})}
     )
 
@@ -56,7 +66,7 @@ def read(worker=None, state="Created", message="", supervision=None):
 def pod(number=0, node="n1", **status):
     owner = read()
     replica = owner.chief._replace(name=f"train-worker-{number}", number=number)
-    labels = NAMES[owner.api_version].pod_labels("train", replica)
+    labels = DIALECTS[owner.api_version].pod_labels("train", replica)
     metadata = {"name": replica.name, "labels": labels, "creationTimestamp": EARLIER}
     return msgspec.convert({"metadata": metadata, "spec": {"nodeName": node}, "status": status}, Pod)
 
@@ -78,7 +88,9 @@ def why(owner, *pods, **facts):
 
 def node(name, gpus=0, taint="", pool="cpu", cpu="8"):
     taints = (Taint(key=taint, effect="NoSchedule"),) if taint else ()
-    return Node(name=name, labels={"pool": pool}, taints=taints, allocatable={GPU: str(gpus), "cpu": cpu})
+    return ObservedNode(
+        name=name, labels={"pool": pool}, taints=taints, allocatable={GPU: str(gpus), "cpu": cpu}
+    )
 
 
 @pytest.mark.parametrize(
@@ -145,7 +157,9 @@ def test_of_a_gang_the_pod_that_does_not_fit_is_heard():
 
 
 def test_a_node_on_its_way_makes_it_a_wait():
-    note = Note(reason="TriggeredScaleUp", message="pod triggered scale-up", time=NOW, is_warning=False)
+    note = ObservedEvent(
+        reason="TriggeredScaleUp", message="pod triggered scale-up", time=NOW, is_warning=False
+    )
     answer = why(read(role(**ONE_GPU)), unplaced(f"3 Insufficient {GPU}."), pod_events=(note,))
     assert (answer.verdict, answer.kind) == ("waiting", "TooFewGPUs")
 
@@ -173,8 +187,8 @@ def test_a_waiting_container(reason, message, kind, words):
 
 
 def test_a_failed_mount_is_over_once_the_pull_begins():
-    mount = Note(reason="FailedMount", message='configmap "code" not found', time=NOW)
-    pull = Note(reason="Pulling", message="", time=NOW, is_warning=False)
+    mount = ObservedEvent(reason="FailedMount", message='configmap "code" not found', time=NOW)
+    pull = ObservedEvent(reason="Pulling", message="", time=NOW, is_warning=False)
     kinds = [why(read(), pod(), pod_events=events).kind for events in ((mount,), (mount, pull))]
     assert kinds == ["MissingConfigMap", "Starting"]
 
@@ -205,7 +219,7 @@ def test_last_words(output, kind):
         state="Failed", message="PyTorchJob train has failed: pod train-worker-0 exited with code 1."
     )
     ended = container(phase="Failed", terminated={"exitCode": 1})
-    assert why(failed, ended, log=Log(container="pytorch", text=output)).kind == kind
+    assert why(failed, ended, log=LogTail(container="pytorch", text=output)).kind == kind
 
 
 def test_a_workers_error_is_unwrapped():
@@ -236,15 +250,23 @@ def test_an_oom_shows_through_a_crash_loop():
 @pytest.mark.parametrize(
     ("facts", "kind", "words"),
     [
-        ({"pulses": (Pulse(0, step=9, quiet_seconds=0.1),)}, "Training", "step 9"),
-        ({"pulses": (Pulse(0, step=9, phase="eval", quiet_seconds=300),)}, "Stall", "for 5m in phase eval"),
+        ({"pulses": (ObservedProgress(0, step=9, quiet_seconds=0.1),)}, "Training", "step 9"),
         (
-            {"odd": Position(5, frames=IN_A_LOADER)},
+            {"pulses": (ObservedProgress(0, step=9, phase="eval", quiet_seconds=300),)},
+            "Stall",
+            "for 5m in phase eval",
+        ),
+        (
+            {"odd": ObservedStack(5, frames=IN_A_LOADER)},
             "Stall",
             "\n| train.py:8 in <module>\n| /lib/python3.11/a.py",
         ),
         ({"unread": ("stacks",)}, "Stall", "since step 7 for 5m"),
-        ({"positions": (Position(0, frames=("a.py:1",)),) * 4}, "Stall", "Only 4 of its 8 ranks were asked"),
+        (
+            {"positions": (ObservedStack(0, frames=("a.py:1",)),) * 4},
+            "Stall",
+            "Only 4 of its 8 ranks were asked",
+        ),
     ],
     ids=["status lags", "a phase", "the script's own line", "no exec", "a sample"],
 )
@@ -256,10 +278,11 @@ def test_a_stall(facts, kind, words):
 
 
 @pytest.mark.parametrize(
-    ("pulses", "verdict", "kind"), [((Pulse(0, step=3),), "healthy", "Training"), ((), "stuck", "NoOperator")]
+    ("pulses", "verdict", "kind"),
+    [((ObservedProgress(0, step=3),), "healthy", "Training"), ((), "stuck", "NoOperator")],
 )
 def test_a_lapsed_lease_is_a_warning_until_the_ranks_need_the_operator(pulses, verdict, kind):
-    lease = Lease(namespace="ops", renewed_at=NOW - timedelta(hours=1))
+    lease = OperatorLease(namespace="ops", renewed_at=NOW - timedelta(hours=1))
     training = read(role(replicas=2), "Running", "", {"attempt": ATTEMPT})
     answer = why(training, container(phase="Running", running={}), pulses=pulses, lease=lease)
     assert (answer.verdict, answer.kind) == (verdict, kind)
@@ -305,14 +328,14 @@ def test_a_container_that_crashed_is_well_only_once_it_has_lasted(seconds, verdi
         "lastState": {"terminated": {"exitCode": 3}},
     }
     running = pod(phase="Running", containerStatuses=[again])
-    manifest, log = {"status": {"containerStatuses": [again]}}, Log(container="pytorch")
+    manifest, log = {"status": {"containerStatuses": [again]}}, LogTail(container="pytorch")
     answer = why(read(state="Running"), running, suspect_manifest=manifest, log=log)
     assert (answer.verdict, "code 3" in text_of(answer)) == (verdict, True)
 
 
 def test_an_earlier_lack_of_memory_is_not_blamed_for_a_later_crash():
     failed = read(state="Failed", message="PyTorchJob train has failed: it reached its backoff limit of 2.")
-    oom, error = (Note(reason=reason, message="", time=NOW) for reason in ("OOMKilled", "Error"))
+    oom, error = (ObservedEvent(reason=reason, message="", time=NOW) for reason in ("OOMKilled", "Error"))
     kinds = [why(failed, job_events=events).kind for events in ((oom, error), (error, oom))]
     assert kinds == ["Crash", "OutOfMemory"]
 
@@ -320,33 +343,33 @@ def test_an_earlier_lack_of_memory_is_not_blamed_for_a_later_crash():
 @pytest.mark.parametrize(
     ("failure", "older_message", "kind", "words"),
     [
-        (Failure("Stopped", "x"), "was stopped: by hand", "Stopped", "start it again"),
+        (JobFailure("Stopped", "x"), "was stopped: by hand", "Stopped", "start it again"),
         (
-            Failure("DeadlineExceeded", "x"),
+            JobFailure("DeadlineExceeded", "x"),
             "has failed: it ran past its deadline of 1 s",
             "Deadline",
             "longer",
         ),
         (
-            Failure("RetriesUsedUp", "x"),
+            JobFailure("RetriesUsedUp", "x"),
             "has failed: boom, and its retries are used up",
             "Crash",
             "--retry above",
         ),
         (
-            Failure("PodFailed", "x", "a", pod_reason="Deleted"),
+            JobFailure("PodFailed", "x", "a", pod_reason="Deleted"),
             "has failed: pod a was deleted",
             "Evicted",
             "drain",
         ),
         (
-            Failure("PodFailed", "x", "a", pod_reason="Evicted"),
+            JobFailure("PodFailed", "x", "a", pod_reason="Evicted"),
             "has failed: pod a failed (Evicted)",
             "Evicted",
             "again",
         ),
         (
-            Failure("PodFailed", "x", "a", "pytorch", 137, "OOMKilled"),
+            JobFailure("PodFailed", "x", "a", "pytorch", 137, "OOMKilled"),
             "has failed: pod a exited with code 137 (OOMKilled)",
             "OutOfMemory",
             "--memory",
@@ -369,21 +392,21 @@ def test_a_failure_is_read_from_its_code_or_else_from_an_older_operators_words(
     [
         (True, {}, "healthy"),
         (False, {}, "stuck"),
-        (True, {"lease": Lease(namespace="ops", renewed_at=NOW - timedelta(hours=1))}, "stuck"),
+        (True, {"lease": OperatorLease(namespace="ops", renewed_at=NOW - timedelta(hours=1))}, "stuck"),
         (
             True,
-            {"log": Log(text="torchrelay: cannot connect to the coordinator at h:1, and so on: no")},
+            {"log": LogTail(text="torchrelay: cannot connect to the coordinator at h:1, and so on: no")},
             "stuck",
         ),
-        (True, {"log": Log(text=unreachable("[::1]:1", "[Errno 111] refused"))}, "stuck"),
-        (True, {"log": Log(text=f"{unreachable('h:1', 'no')}\n{CONNECTED}\n")}, "healthy"),
+        (True, {"log": LogTail(text=unreachable("[::1]:1", "[Errno 111] refused"))}, "stuck"),
+        (True, {"log": LogTail(text=f"{unreachable('h:1', 'no')}\n{CONNECTED}\n")}, "healthy"),
     ],
     ids=["usual", "an older operator", "a lapsed Lease", "an older agent is cut off", "cut off", "back"],
 )
 def test_a_long_pause_is_healthy_only_if_an_operator_says_so(history, facts, verdict):
     state = {"attempt": ATTEMPT} | ({"history": {"bookedUntil": EARLIER}} if history else {})
     running = [container(number, "Running", running={}) for number in (0, 1)]
-    pulses = (Pulse(0, step=3, quiet_seconds=200),)
+    pulses = (ObservedProgress(0, step=3, quiet_seconds=200),)
     assert (
         why(read(role(replicas=2), "Running", "", state), *running, pulses=pulses, **facts).verdict == verdict
     )
@@ -398,11 +421,13 @@ def test_a_supervised_job_with_no_supervision_in_its_status(seconds, reasons, ki
     owner = read(supervision={"credential": "c"})
     metadata = replace(owner.metadata, creation_timestamp=NOW - timedelta(seconds=seconds))
     owner = replace(owner, metadata=metadata, status=replace(owner.status, supervision=None))
-    answer = why(owner, job_events=tuple(Note(reason=each, message="", time=NOW) for each in reasons))
+    answer = why(
+        owner, job_events=tuple(ObservedEvent(reason=each, message="", time=NOW) for each in reasons)
+    )
     assert (answer.kind, "--crds-only" in answer.command) == (kind, kind == "Refused")
 
 
 @pytest.mark.parametrize(("phase", "advice"), [("", "scheduler runs"), ("Scheduling", "wait for room")])
 def test_a_gang_is_told_to_wait_only_if_its_scheduler_has_seen_it(phase, advice):
-    gang = Ticket(resource="podgroups.scheduling.x-k8s.io", name="train", fewest=1, phase=phase)
+    gang = QueueEntry(resource="podgroups.scheduling.x-k8s.io", name="train", fewest=1, phase=phase)
     assert advice in why(read(), pod(node=""), gangs=(gang,)).advice

@@ -4,8 +4,7 @@ from datetime import timedelta
 
 from tests.plan.scenes import at
 from torchrelay.explain.ledger import JobHistory
-from torchrelay.model.cause import Cause
-from torchrelay.model.history import AttemptRecord, Earlier, Times
+from torchrelay.model.history import AttemptRecord, Cause, Earlier, Times
 
 HOUR = 3600
 NO_TIME, NOTHING_EARLIER = Times(), Earlier()

@@ -10,8 +10,7 @@ from tests.history import histories
 from tests.history.browser import CHROMIUM, chromium
 from tests.history.jobs import of_512_ranks, run_stepper
 from torchrelay.cli.history.page import render
-from torchrelay.model.cause import Cause
-from torchrelay.model.history import Earlier, Excerpt, Times
+from torchrelay.model.history import Cause, Earlier, Excerpt, Times
 
 pytestmark = pytest.mark.xdist_group("chromium")
 

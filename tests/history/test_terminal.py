@@ -24,8 +24,8 @@ from torchrelay.cli.history.lanes import ASCII, BLOCKS, Lanes
 from torchrelay.cli.history.screen import Screen
 from torchrelay.cli.history.styled import styled_lines
 from torchrelay.cli.history.terminal import print_history
-from torchrelay.model.duration import precise_duration
 from torchrelay.model.history import Times
+from torchrelay.model.units import precise_duration
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b31m\x08\x7f\u202egnirts\u2066 forged\rline 学習"
 OUR_COLOURS = re.compile(r"\x1b\[(?:[012]|3[1-6])m")

@@ -11,7 +11,7 @@ from tests.lab import LabError
 from tests.support import until
 from tests.support.backends import api_path
 from tests.support.manifests import job, role
-from torchrelay.dialects.manifests import normalise
+from torchrelay.dialects.registry import normalise
 from torchrelay.install import render_crds
 from torchrelay.install.access import apply, path_of, read
 from torchrelay.install.crds import crds_for, in_place_of

@@ -10,8 +10,8 @@ from tests.support import DIGITS, until, upstream_file
 from tests.support.kubedl import ELASTIC, READY, completion, kubedl_job
 from tests.support.manifests import role
 from tests.support.training import assert_trained
-from torchrelay.dialects.arena.sync import git_command
-from torchrelay.dialects.text import expand
+from torchrelay.dialects.expansion import expand
+from torchrelay.jobspec.sync import git_command
 
 
 @pytest.mark.soak

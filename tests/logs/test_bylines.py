@@ -20,7 +20,7 @@ from torchrelay.client.logs.containers import read_one
 from torchrelay.client.logs.pieces import without_bylines
 from torchrelay.client.logs.ranks import read_lines
 from torchrelay.client.logs.source import Source
-from torchrelay.dialects.manifests import normalise
+from torchrelay.dialects.registry import normalise
 from torchrelay.model.pod import Pod
 from torchrelay.protocol.log_markers import (
     PREFIX,

@@ -2,9 +2,8 @@
 
 import pytest
 
-from torchrelay.model.duration import parse_duration, short_duration
-from torchrelay.model.indexes import format_indexes, parse_indexes
 from torchrelay.model.patch import merge_patch, replacing_patch
+from torchrelay.model.units import format_indexes, parse_duration, parse_indexes, short_duration
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,14 @@
 import asyncio
 
 from tests.support.manifests import job, role
-from torchrelay.dialects import manifests
+from torchrelay.dialects import registry
 from torchrelay.kube import ApiError
 from torchrelay.operator.jobs import JobKey
 from torchrelay.operator.queue import KeyedQueue
 from torchrelay.operator.writer import Writer
 from torchrelay.operator.writes import CREATE, DELETE, JOB, PATCH, Write
 
-ANY_JOB = manifests.to_job(job(master=role()))
+ANY_JOB = registry.to_job(job(master=role()))
 
 
 def key(name, namespace="ns"):

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 from msgspec.structs import replace
 
 from torchrelay import plan
-from torchrelay.dialects.manifests import to_job
+from torchrelay.dialects.registry import to_job
 from torchrelay.model import pod as model
 from torchrelay.model.meta import Meta
 

@@ -10,10 +10,10 @@ from tests.plan.supervised.world import World
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, role
 from torchrelay.client.kubernetes.files import render_reader
-from torchrelay.client.script_builder import ScriptJobBuilder
-from torchrelay.dialects.manifests import to_job
+from torchrelay.dialects.registry import to_job
 from torchrelay.explain.facts import Facts
 from torchrelay.explain.why import explain
+from torchrelay.jobspec.builder import ScriptJobBuilder
 from torchrelay.model.pod import Pod
 from torchrelay.plan import CLUSTER, PlannerConfig
 from torchrelay.plan.render import render_pod, render_tensorboard

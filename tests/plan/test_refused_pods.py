@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from tests.plan.scenes import at, pod
 from tests.support.manifests import job, role
 from torchrelay import plan
-from torchrelay.dialects.manifests import to_job
+from torchrelay.dialects.registry import to_job
 from torchrelay.explain.facts import Facts
 from torchrelay.explain.why import explain
 

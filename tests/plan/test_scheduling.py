@@ -11,11 +11,11 @@ from tests.plan.supervised.jobs import supervised, training
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, role
 from torchrelay import plan
-from torchrelay.dialects.manifests import to_job
-from torchrelay.model.companion import Companion
+from torchrelay.dialects.registry import to_job
+from torchrelay.model.meta import AuxiliaryResource
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.pod import PodSpec
-from torchrelay.model.quantity import format_quantity, parse_quantity
+from torchrelay.model.units import format_quantity, parse_quantity
 from torchrelay.plan.render import render_pod, render_tensorboard
 
 VOLCANO = plan.PlannerConfig(gang_scheduler="volcano")
@@ -24,7 +24,7 @@ METRICS = {"minReplicas": 1, "maxReplicas": 4, "metrics": [{"type": "Resource"}]
 
 
 def decide(manifest, site=plan.CLUSTER, *companions, pods=()):
-    seen = [msgspec.convert(each, Companion) for each in companions]
+    seen = [msgspec.convert(each, AuxiliaryResource) for each in companions]
     return plan.plan(to_job(manifest), plan.Observed(pods, companions=seen), at(0), site)
 
 

@@ -13,7 +13,7 @@ from tests.support import until
 from tests.support.backends import refusal
 from tests.support.manifests import job
 from torchrelay.client.outputs import declared_output
-from torchrelay.dialects.manifests import normalise, to_job
+from torchrelay.dialects.registry import normalise, to_job
 
 OUTPUT = "--output=results:/results"
 SAVES_WHEN_STOPPED = """

@@ -12,8 +12,8 @@ from tests.agent.conftest import pod  # noqa: F401
 from tests.agent.harness import PYTHON, alive, wait_for
 from tests.lab import BASE_IMAGE
 from tests.support import until
-from torchrelay.client.script_builder import ScriptJobBuilder
 from torchrelay.client.shipping.job import ship
+from torchrelay.jobspec.builder import ScriptJobBuilder
 from torchrelay.protocol.variables import REQUIREMENTS_VARIABLE
 
 OFFLINE = "--no-index\n--find-links wheels\n"

@@ -15,7 +15,7 @@ from tests.support import CHECKOUT, until
 from tests.support.backends import refusal
 from torchrelay import Client, InvalidArguments, PyTorchJobBuilder
 from torchrelay.client.outputs import declared_variables
-from torchrelay.dialects.manifests import outline
+from torchrelay.dialects.registry import outline
 from torchrelay.protocol.checkpoints import CheckpointName, Manifest, Origin
 
 OUTPUT = "--output=results:/results"

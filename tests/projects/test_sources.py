@@ -13,8 +13,8 @@ import pytest
 from tests.support import manifests, until
 from torchrelay.agent.rank.sources import SourceSnapshot
 from torchrelay.client.local import sources
-from torchrelay.dialects.manifests import to_job
-from torchrelay.dialects.script import script_manifest
+from torchrelay.dialects.registry import to_job
+from torchrelay.jobspec.builder import script_manifest
 from torchrelay.protocol import bundle
 from torchrelay.store import Caller
 

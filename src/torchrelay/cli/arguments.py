@@ -6,8 +6,8 @@ from typing import Any
 from torchrelay.cli.output import PROGRAM, complain
 from torchrelay.client import Client
 from torchrelay.client.kubernetes.backend import KubernetesBackend
-from torchrelay.model.duration import parse_duration
 from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.units import parse_duration
 
 
 def connect(arguments: argparse.Namespace, *, local: bool | None = None) -> Client:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchrelay.dialects.arena.output import read_output
+from torchrelay.jobspec.options import read_output
 from torchrelay.model.errors import InvalidArguments, InvalidJob
 from torchrelay.model.schema import subfield, suggestion
 

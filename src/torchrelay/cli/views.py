@@ -8,9 +8,9 @@ import msgspec
 from torchrelay.cli.output import print_fields, print_section, print_table
 from torchrelay.client import Instance, JobInfo, SeenEvent
 from torchrelay.client.info import FORWARDED_TENSORBOARD
-from torchrelay.model.duration import short_duration
 from torchrelay.model.supervision import Supervision
 from torchrelay.model.text import printable
+from torchrelay.model.units import short_duration
 
 NONE = "N/A"
 _TRACEBACK_LINES = 12

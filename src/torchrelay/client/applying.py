@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torchrelay.client.backend import Backend, identity
 from torchrelay.client.kubernetes.backend import KubernetesBackend
-from torchrelay.dialects.manifests import outline, to_job, update_patch
-from torchrelay.dialects.reading import LAST_APPLIED
+from torchrelay.dialects.registry import outline, to_job, update_patch
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.meta import Files, Manifest
+from torchrelay.model.patch import LAST_APPLIED
 from torchrelay.model.schema import FindField
 
 if TYPE_CHECKING:
     from torchrelay.client.kubernetes.objects import Objects
-    from torchrelay.dialects.files import Found
+    from torchrelay.dialects.files import ManifestDocument
 
 
 class Applied(NamedTuple):
@@ -23,10 +23,10 @@ class Applied(NamedTuple):
     manifest: Manifest
 
 
-def read_file(file: str, find_field: FindField | None) -> list["Found"]:
+def read_file(file: str, find_field: FindField | None) -> list["ManifestDocument"]:
     # Loaded here: the YAML parser would slow the start of every other command.
-    from torchrelay.dialects.documents import MAX_BYTES
     from torchrelay.dialects.files import read_manifests
+    from torchrelay.dialects.yaml import MAX_BYTES
 
     source = "standard input" if file == "-" else file
     try:
@@ -39,7 +39,9 @@ def read_file(file: str, find_field: FindField | None) -> list["Found"]:
     return read_manifests(data, source, find_field)
 
 
-def local_files(job: Manifest, others: Sequence["Found"], namespace: str) -> tuple[Files, list["Found"]]:
+def local_files(
+    job: Manifest, others: Sequence["ManifestDocument"], namespace: str
+) -> tuple[Files, list["ManifestDocument"]]:
     """Return the contents of the ConfigMaps that a job refers to, and their documents.
 
     `namespace` is that of a document which names none.
@@ -87,20 +89,20 @@ def store_all(
 
 
 def _store(backend: Backend, manifest: Manifest, files: Files, *, dry_run: bool = False) -> Applied:
-    from torchrelay.dialects import last_applied
+    from torchrelay.model import patch
 
     is_shared = isinstance(backend, KubernetesBackend)  # On this machine no other program adds to a job.
     try:
         before = backend.get(*identity(manifest))
     except JobNotFound:
-        new = last_applied.with_record(manifest) if is_shared else manifest
+        new = patch.with_last_applied(manifest) if is_shared else manifest
         return Applied("created", backend.create(new, files, dry_run=dry_run))
     if before["apiVersion"] != manifest["apiVersion"]:
         raise InvalidJob(
             "metadata.name",
             f"{identity(manifest)[1]!r} names a job of {before['apiVersion']}; delete that, or rename this",
         )
-    wanted = last_applied.merged(before, outline(before), manifest) if is_shared else manifest
+    wanted = patch.three_way_merge(before, outline(before), manifest) if is_shared else manifest
     after = backend.patch(*identity(manifest), update_patch(before, wanted), dry_run=dry_run)
     return Applied("unchanged" if _users_part(before) == _users_part(after) else "configured", after)
 

@@ -12,7 +12,7 @@ from torchrelay.model.pod import Pod
 
 if TYPE_CHECKING:
     from torchrelay.client.info import Instance, JobInfo
-    from torchrelay.dialects.arena.arguments import Arguments
+    from torchrelay.jobspec.options import JobOptions
 
 Write = Callable[[bytes], None]
 
@@ -73,7 +73,7 @@ class Backend(Protocol):
         """Raise InvalidJob if the job cannot run here. Returns what its author should know."""
 
     def missing_references(
-        self, namespace: str, arguments: "Arguments", *, with_data: bool
+        self, namespace: str, arguments: "JobOptions", *, with_data: bool
     ) -> list[tuple[str, str]]:
         """Each flag that names an object which is known not to exist, with a few words on that."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from torchrelay.client.backend import Backend
 from torchrelay.client.kubernetes.access import translated_errors
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Config, find_config
 from torchrelay.model.errors import TorchrelayError
 
@@ -35,7 +35,7 @@ def choose_cluster(
     return config
 
 
-def this_machine(api_versions: Collection[str] = NAMES) -> Backend:
+def this_machine(api_versions: Collection[str] = DIALECTS) -> Backend:
     if sys.platform == "win32":
         raise TorchrelayError("jobs cannot run on Windows itself; use WSL, or configure a cluster")
     from torchrelay.client.local.backend import LocalBackend

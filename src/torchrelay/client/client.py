@@ -19,30 +19,37 @@ from torchrelay.client.kubernetes import kueue
 from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.client.kubernetes.openapi import ClusterFields
 from torchrelay.client.settings import read_settings
+from torchrelay.dialects.expansion import check_expansion
 from torchrelay.dialects.kubeflow.names import as_selector
-from torchrelay.dialects.manifests import normalise, outline, read_status, scale_patch, suspend_patch, to_job
-from torchrelay.dialects.naming import NAMES
-from torchrelay.dialects.text import check_expansion
+from torchrelay.dialects.registry import (
+    DIALECTS,
+    normalise,
+    outline,
+    read_status,
+    scale_patch,
+    suspend_patch,
+    to_job,
+)
 from torchrelay.kube import Config
 from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, TorchrelayError, WaitTimeout
 from torchrelay.model.job import QUEUE_ANNOTATION, Job
 from torchrelay.model.kueue import is_submitted
 from torchrelay.model.meta import Files, Manifest, Meta
-from torchrelay.model.names import check_dns_label, is_dns_name, is_label_value, with_random_suffix
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.text import printable
+from torchrelay.model.validation import check_dns_label, is_dns_name, is_label_value, with_random_suffix
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from torchrelay.client.builder import BuiltJob
     from torchrelay.client.checkpoints import Checkpoint
     from torchrelay.client.logs import LogLine
     from torchrelay.client.logs.source import Source
     from torchrelay.client.stacks import RankStack
-    from torchrelay.dialects.files import Found
+    from torchrelay.dialects.files import ManifestDocument
     from torchrelay.explain.diagnosis import Diagnosis
     from torchrelay.explain.ledger import JobHistory
+    from torchrelay.jobspec.builder import BuiltJob
 
 
 def tell_stderr(note: str) -> None:
@@ -73,10 +80,10 @@ class Client:
         arena_namespace: str = "arena-system",
         isolate_users: bool = True,
         notify: Callable[[str], None] = tell_stderr,
-        api_versions: Collection[str] = tuple(NAMES),
+        api_versions: Collection[str] = tuple(DIALECTS),
     ) -> None:
-        if not api_versions or not set(api_versions) <= NAMES.keys():
-            raise TorchrelayError(f"api_versions is {api_versions!r}; choose among {', '.join(NAMES)}")
+        if not api_versions or not set(api_versions) <= DIALECTS.keys():
+            raise TorchrelayError(f"api_versions is {api_versions!r}; choose among {', '.join(DIALECTS)}")
         self._api_versions = api_versions
         self._settings = read_settings()
         for field, value in (("namespace", namespace), ("arena namespace", arena_namespace)):
@@ -657,7 +664,7 @@ class Client:
         return describe_all([manifest], pods)[0]
 
     def _prepare_all(
-        self, jobs: Iterable["Found"], others: Sequence["Found"]
+        self, jobs: Iterable["ManifestDocument"], others: Sequence["ManifestDocument"]
     ) -> builtins.list[tuple[Manifest, Files]]:
         """Return each job with the ConfigMaps that it takes from `others`, and name the rest as skipped."""
         prepared: dict[tuple[str, str], tuple[Manifest, Files]] = {}

@@ -16,12 +16,12 @@ from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.client.kubernetes.evidence import USUAL_HOME, Evidence, operators_home
 from torchrelay.client.logs.authors import since_attempt
 from torchrelay.client.stacks import read_stacks
-from torchrelay.dialects import manifests
+from torchrelay.dialects import registry
 from torchrelay.explain import suspects
 from torchrelay.explain.causes.control import is_unseen
 from torchrelay.explain.causes.stalls import is_moving, is_stalled
 from torchrelay.explain.diagnosis import Diagnosis
-from torchrelay.explain.facts import Facts, Log, Position, Pulse
+from torchrelay.explain.facts import Facts, LogTail, ObservedProgress, ObservedStack
 from torchrelay.explain.failure import failure_of
 from torchrelay.explain.why import explain
 from torchrelay.model import kueue
@@ -124,7 +124,7 @@ class _Inquiry:
         """At the first whose failure is not just the echo of a peer's."""
         if not candidates:
             return
-        first = pod, log = candidates[0], self._log(candidates[0]) if with_log else Log()
+        first = pod, log = candidates[0], self._log(candidates[0]) if with_log else LogTail()
         failed = [each for each in candidates[1:] if suspects.has_failed(each)]
         others = [each for each in failed if not suspects.was_terminated(each)][:_OTHER_LOGS]
         while others and _is_echo(log):
@@ -133,10 +133,10 @@ class _Inquiry:
         pod, log = first if _is_echo(log) else (pod, log)
         self._learn(suspect=pod, log=log, suspect_manifest=self._cluster.pod(pod) if self._cluster else {})
 
-    def _log(self, pod: Pod) -> Log:
+    def _log(self, pod: Pod) -> LogTail:
         container = suspects.telling_container(pod)
         if container is None or pod.is_cut_off:
-            return Log()
+            return LogTail()
         output = self._cluster.log(pod, container.name, _LOG_LINES) if self._cluster else b""
         if self._cluster is None:
             with suppress(TorchrelayError):
@@ -149,7 +149,7 @@ class _Inquiry:
         written_at = None
         with suppress(IndexError, msgspec.ValidationError):
             written_at = msgspec.convert("".join(stamps[-1]), datetime)
-        return Log(container=container.name, text=_STAMP.sub("", text), written_at=written_at)
+        return LogTail(container=container.name, text=_STAMP.sub("", text), written_at=written_at)
 
     def _ask_agents(self) -> None:
         job, attempt = self._facts.job, self._facts.live_attempt
@@ -165,7 +165,7 @@ class _Inquiry:
         role = next((each.role for each in job.replicas() if each.name == members[0].replica), job.chief.role)
         try:
             answer = self._backend.ask_agent(members[0].pod, role, "pulse")
-            self._learn(pulses=msgspec.json.decode(answer, type=tuple[Pulse, ...]))
+            self._learn(pulses=msgspec.json.decode(answer, type=tuple[ObservedProgress, ...]))
         except (TorchrelayError, msgspec.DecodeError):
             self._unread.append("the live step")
         if is_stalled(self._facts):
@@ -178,7 +178,7 @@ class _Inquiry:
                 self._backend, self._info, members[:: math.ceil(len(members) / _PODS_ASKED)]
             )
         positions = {
-            each.rank: Position(each.rank, each.pod, each.node, each.frames, each.problem)
+            each.rank: ObservedStack(each.rank, each.pod, each.node, each.frames, each.problem)
             for each in answers
             if each.rank is not None
         }
@@ -193,9 +193,9 @@ class _Inquiry:
 def _first_facts(info: JobInfo, *, local: bool) -> Facts:
     manifest, invalid = info.manifest, ""
     try:
-        job = manifests.to_job(manifest)
+        job = registry.to_job(manifest)
     except InvalidJob as error:
-        job, invalid = manifests.outline(manifest), str(error)
+        job, invalid = registry.outline(manifest), str(error)
     return Facts(
         job=job,
         now=datetime.now(timezone.utc),
@@ -203,9 +203,9 @@ def _first_facts(info: JobInfo, *, local: bool) -> Facts:
         leaving=tuple(each.pod for each in info.instances if each.pod.metadata.deleting),
         local=local,
         invalid=invalid,
-        manager="" if manifests.is_ours(manifest) else manifest["spec"]["runPolicy"]["managedBy"],
+        manager="" if registry.is_ours(manifest) else manifest["spec"]["runPolicy"]["managedBy"],
     )
 
 
-def _is_echo(log: Log) -> bool:
+def _is_echo(log: LogTail) -> bool:
     return is_secondary_failure(RankExit(rank=0, exit_code=1, traceback=log.text[-2000:]))

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 
 from torchrelay.dialects.kubedl.names import ROLE_LABEL
-from torchrelay.dialects.manifests import outline
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS, outline
 from torchrelay.model import pod as phases
 from torchrelay.model import status as states
 from torchrelay.model.job import MAIN_CONTAINER, Job, Replica, replica_name
@@ -200,7 +199,7 @@ def _replicas(job: Job) -> list[Replica]:
 
 def _replica_name_of(pod: Pod) -> str:
     owner = pod.metadata.controller
-    names = NAMES.get(owner.api_version) if owner else None
+    names = DIALECTS.get(owner.api_version) if owner else None
     return names.replica_name_of(pod) if names else pod.name
 
 

@@ -1,7 +1,7 @@
 """Choose the pod and container that a command means."""
 
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.dialects.arena.marks import SYNC_CONTAINER
+from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.errors import NotFound
 from torchrelay.model.pod import ContainerStatus
 

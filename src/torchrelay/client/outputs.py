@@ -2,7 +2,7 @@
 
 import posixpath
 
-from torchrelay.dialects.text import expand, first_oversized, references
+from torchrelay.dialects.expansion import expand, first_oversized, references
 from torchrelay.model.job import Job, Role, is_within
 from torchrelay.model.meta import Manifest
 from torchrelay.protocol.variables import OUTPUT_VARIABLE

@@ -7,7 +7,7 @@ from contextlib import suppress
 from torchrelay.client.backend import Backend, identity
 from torchrelay.client.kubernetes import kueue
 from torchrelay.client.kubernetes.backend import KubernetesBackend
-from torchrelay.dialects.manifests import read_status, suspend_patch, to_job
+from torchrelay.dialects.registry import read_status, suspend_patch, to_job
 from torchrelay.model.errors import InvalidJob, JobNotFound
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.options import DEFAULT_SAVE_GRACE

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.model.names import is_label_value, is_qualified_name
+from torchrelay.model.validation import is_label_value, is_qualified_name
 
 Test = Callable[[Mapping[str, str]], bool]
 

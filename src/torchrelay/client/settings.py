@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.model.names import check_dns_label
+from torchrelay.model.validation import check_dns_label
 
 
 class Settings(NamedTuple):

@@ -6,7 +6,7 @@ import msgspec
 
 from torchrelay.client.backend import Backend
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.dialects import manifests
+from torchrelay.dialects import registry
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.meta import Record
 from torchrelay.protocol.messages import RankProgress, Stack
@@ -41,7 +41,7 @@ class RankStack(Record, frozen=True):
 
 
 def read_stacks(backend: Backend, info: JobInfo, instances: list[Instance]) -> list[RankStack]:
-    job = manifests.to_job(info.manifest)
+    job = registry.to_job(info.manifest)
     if not job.supervised:
         raise TorchrelayError(
             f"job {job.name} has no agent to ask; start it with 'run' or 'submit --supervise'"

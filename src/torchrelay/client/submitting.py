@@ -5,17 +5,18 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from torchrelay.client.backend import Backend
-from torchrelay.client.builder import BuiltJob, refuse
 from torchrelay.client.kubernetes.access import translated_errors
 from torchrelay.client.kubernetes.pod_security import required_standard
-from torchrelay.dialects.arena import checks, output, volumes
+from torchrelay.jobspec import checks, options, volumes
+from torchrelay.jobspec.builder import BuiltJob, refuse
 from torchrelay.kube import Api
+from torchrelay.model.job import OUTPUT_ANNOTATION
 from torchrelay.model.meta import Manifest
 from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 
 def with_output_of(old: Manifest, job: BuiltJob) -> BuiltJob:
-    inherited = old["metadata"].get("annotations", {}).get(output.ANNOTATION)
+    inherited = old["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION)
     if job.args.output or not inherited or OUTPUT_VARIABLE in dict(job.args.env):
         return job
     heir = BuiltJob(replace(job.args, output=inherited))
@@ -26,7 +27,7 @@ def with_output_of(old: Manifest, job: BuiltJob) -> BuiltJob:
 
 def require_lasting_output(job: BuiltJob) -> None:
     """For a cluster."""
-    named = output.read_output(job.args.output.removeprefix("file://"))
+    named = options.read_output(job.args.output.removeprefix("file://"))
     if named.is_folder:
         mount = volumes.holder(named.root, volumes.mounts(job.args, token=""))
         if not (mount and mount.flag in volumes.LASTING):

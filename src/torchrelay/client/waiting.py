@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from torchrelay.client.backend import Backend
 from torchrelay.client.info import JobInfo
-from torchrelay.dialects.manifests import read_status
+from torchrelay.dialects.registry import read_status
 from torchrelay.model.errors import WaitTimeout
 from torchrelay.model.meta import Manifest
 from torchrelay.model.status import FAILED

@@ -5,7 +5,6 @@ Only clients check this. A stored job may carry a newer release's annotation, an
 
 from collections.abc import Iterable
 
-from torchrelay.dialects.arena import output
 from torchrelay.model import job, options
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.options import PREFIX
@@ -14,7 +13,7 @@ from torchrelay.model.schema import subfield, suggestion
 KNOWN = (
     job.SUPERVISE_ANNOTATION,
     *(PREFIX + name for name in options.NAMES),
-    output.ANNOTATION,
+    job.OUTPUT_ANNOTATION,
     job.LOGDIR_ANNOTATION,
     job.TENSORBOARD_IMAGE_ANNOTATION,
     job.SUSPEND_ANNOTATION,

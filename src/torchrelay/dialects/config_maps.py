@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Files, Manifest
-from torchrelay.model.names import is_dns_name
 from torchrelay.model.schema import checked, subfield
+from torchrelay.model.validation import is_dns_name
 
 _TEXTS = {"type": "object", "additionalProperties": {"type": "string"}}
 _FIELDS = {

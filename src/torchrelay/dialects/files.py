@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torchrelay.dialects import kubeflow, manifests
-from torchrelay.dialects.documents import read_documents
-from torchrelay.dialects.reading import users_metadata
+from torchrelay.dialects import kubeflow, registry
+from torchrelay.dialects.common import users_metadata
+from torchrelay.dialects.yaml import read_documents
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Manifest
 from torchrelay.model.schema import FindField, checked, suggestion
@@ -24,7 +24,7 @@ _OBJECT = {
 }
 
 
-class Found(NamedTuple):
+class ManifestDocument(NamedTuple):
     source: str
     """The file and the place in it, for messages."""
     manifest: Manifest
@@ -34,7 +34,7 @@ class Found(NamedTuple):
         return bool(self.manifest["kind"] == kubeflow.KIND)
 
 
-def read_manifests(data: bytes, source: str, find_field: FindField | None = None) -> list[Found]:
+def read_manifests(data: bytes, source: str, find_field: FindField | None = None) -> list[ManifestDocument]:
     """Return every object in the file, its jobs checked and normalised. One bad document refuses them all."""
     try:
         documents = [document for document in read_documents(data) if document is not None]
@@ -47,8 +47,8 @@ def read_manifests(data: bytes, source: str, find_field: FindField | None = None
         ):
             try:
                 found.append(
-                    Found(
-                        place, _other(item) if _is_other_kind(item) else manifests.normalise(item, find_field)
+                    ManifestDocument(
+                        place, _other(item) if _is_other_kind(item) else registry.normalise(item, find_field)
                     )
                 )
             except InvalidJob as error:
@@ -58,7 +58,7 @@ def read_manifests(data: bytes, source: str, find_field: FindField | None = None
     return found
 
 
-def require_job(found: list[Found]) -> None:
+def require_job(found: list[ManifestDocument]) -> None:
     if found and not any(each.is_job for each in found):
         kind = found[0].manifest["kind"][:60]
         problem = f"is {kind!r}, and no {kubeflow.KIND} comes with it; apply other kinds with kubectl"

@@ -7,11 +7,11 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from torchrelay.client.builder import BuiltJob
-from torchrelay.dialects.arena.output import Output
 from torchrelay.drill import faults as kinds
-from torchrelay.model.names import as_job_name, with_random_suffix
+from torchrelay.jobspec.builder import BuiltJob
+from torchrelay.jobspec.options import OutputLocation
 from torchrelay.model.options import PREFIX
+from torchrelay.model.validation import as_job_name, with_random_suffix
 from torchrelay.protocol.drill_markers import PLANNED, SUDDEN, UNDISTURBED
 from torchrelay.protocol.variables import (
     DRILL_VARIABLE,
@@ -51,7 +51,7 @@ def for_drill(
     if not overwrite:
         env.append((SAFEGUARD_VARIABLE, f"{time.time():.3f}"))
     if not given.output and (output := dict(given.env).get(OUTPUT_VARIABLE) or inherited_output):
-        env.append((OUTPUT_VARIABLE, Output("", output).of(name)))
+        env.append((OUTPUT_VARIABLE, OutputLocation("", output).of(name)))
     return BuiltJob(
         replace(
             given,

@@ -10,7 +10,7 @@ import msgspec
 
 from torchrelay.client import Client
 from torchrelay.client.info import Instance
-from torchrelay.dialects.manifests import read_status, to_job
+from torchrelay.dialects.registry import read_status, to_job
 from torchrelay.drill.faults import HANG_SECONDS
 from torchrelay.drill.job import HANG_ANNOTATION
 from torchrelay.drill.journal import Journal

@@ -2,15 +2,15 @@
 
 from datetime import datetime
 
-from torchrelay.dialects.naming import NAMES
-from torchrelay.model.duration import short_duration
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.job import Job, Role
 from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.pod import Pod, PodCondition, Terminated
 from torchrelay.model.supervision import Attempt, Supervision
+from torchrelay.model.units import short_duration
 
 
-class Note(Record, frozen=True):
+class ObservedEvent(Record, frozen=True):
     """An event."""
 
     reason: str
@@ -25,7 +25,7 @@ class Taint(Record, frozen=True):
     value: str = ""
 
 
-class Node(Record, frozen=True):
+class ObservedNode(Record, frozen=True):
     name: str
     labels: dict[str, str] = {}
     taints: tuple[Taint, ...] = ()
@@ -39,7 +39,7 @@ class Quota(Record, frozen=True):
     used: dict[str, str]
 
 
-class Ticket(Record, frozen=True):
+class QueueEntry(Record, frozen=True):
     """The job's place in a line: a PodGroup, or Kueue's Workload."""
 
     resource: str
@@ -53,14 +53,14 @@ class Ticket(Record, frozen=True):
     conditions: tuple[PodCondition, ...] = ()
 
 
-class Lease(Record, frozen=True):
+class OperatorLease(Record, frozen=True):
     """The one that the operator's leader renews."""
 
     namespace: str
     renewed_at: datetime
 
 
-class Log(Record, frozen=True):
+class LogTail(Record, frozen=True):
     """The end of one container's. While an attempt runs, less what the ranks of earlier ones wrote."""
 
     container: str = ""
@@ -68,7 +68,7 @@ class Log(Record, frozen=True):
     written_at: datetime | None = None
 
 
-class Pulse(Record, frozen=True):
+class ObservedProgress(Record, frozen=True):
     """How far one rank is now."""
 
     rank: int
@@ -78,7 +78,7 @@ class Pulse(Record, frozen=True):
     quiet_seconds: float | None = None
 
 
-class Position(Record, frozen=True):
+class ObservedStack(Record, frozen=True):
     """Where one rank is now."""
 
     rank: int
@@ -109,21 +109,21 @@ class Facts(Record, frozen=True):
     suspect: Pod | None = None
     """The one pod that was looked at closely."""
     suspect_manifest: Manifest = {}
-    log: Log = Log()
-    pod_events: tuple[Note, ...] = ()
+    log: LogTail = LogTail()
+    pod_events: tuple[ObservedEvent, ...] = ()
     """Oldest first, as are the job's."""
-    job_events: tuple[Note, ...] = ()
+    job_events: tuple[ObservedEvent, ...] = ()
 
-    nodes: tuple[Node, ...] | None = None
+    nodes: tuple[ObservedNode, ...] | None = None
     """All that match the suspect's selector, and perhaps others; or the one that it is on."""
     quotas: tuple[Quota, ...] = ()
-    gangs: tuple[Ticket, ...] = ()
-    workload: Ticket | None = None
-    lease: Lease | None = None
-    pulses: tuple[Pulse, ...] | None = None
+    gangs: tuple[QueueEntry, ...] = ()
+    workload: QueueEntry | None = None
+    lease: OperatorLease | None = None
+    pulses: tuple[ObservedProgress, ...] | None = None
     """Of one pod's ranks. None if its agent did not say."""
-    positions: tuple[Position, ...] = ()
-    odd: Position | None = None
+    positions: tuple[ObservedStack, ...] = ()
+    odd: ObservedStack | None = None
     """The one that the others wait for."""
     unread: tuple[str, ...] = ()
     """What was asked for in vain, such as `nodes`."""
@@ -153,7 +153,7 @@ class Facts(Record, frozen=True):
     @property
     def lacking_roles(self) -> list[Role]:
         """One entry for each pod that is wanted and is not there."""
-        present = set(map(NAMES[self.job.api_version].replica_name_of, self.pods))
+        present = set(map(DIALECTS[self.job.api_version].replica_name_of, self.pods))
         done = {name: self.job.status.succeeded_indexes(name) for name in self.job.roles}
         lacking = [
             each.role
@@ -169,7 +169,7 @@ class Facts(Record, frozen=True):
         """The suspect's, with what admission has added; failing that, the template's."""
         if spec := self.suspect_manifest.get("spec"):
             return dict(spec)
-        name = NAMES[self.job.api_version].replica_name_of(self.suspect) if self.suspect else ""
+        name = DIALECTS[self.job.api_version].replica_name_of(self.suspect) if self.suspect else ""
         roles = (each.role for each in self.job.replicas() if each.name == name or not name)
         return next((role.pod_spec for role in roles), {})
 
@@ -201,5 +201,5 @@ class Facts(Record, frozen=True):
         return "kubectl", *words, "-n", self.job.namespace
 
 
-def latest(notes: tuple[Note, ...], *reasons: str) -> Note | None:
+def latest(notes: tuple[ObservedEvent, ...], *reasons: str) -> ObservedEvent | None:
     return next((each for each in reversed(notes) if each.reason in reasons), None)

@@ -6,9 +6,8 @@ The patterns here are for those fixed texts, so they do not follow a change of o
 
 import re
 
-from torchrelay.model import failure as reasons
-from torchrelay.model.failure import Failure
-from torchrelay.model.status import JobStatus
+from torchrelay.model import status as reasons
+from torchrelay.model.status import JobFailure, JobStatus
 
 _SENTENCE = re.compile(r"(?s)PyTorchJob \S+ (has failed|was stopped): (.*?)\.?")
 _POD = re.compile(r"\bpod ([a-z0-9.-]*[a-z0-9])(?:, container ([a-z0-9-]+),)?")
@@ -16,7 +15,7 @@ _EXIT_CODE = re.compile(r"exited with code (-?\d+)")
 _POD_REASON = re.compile(r"OOMKilled|(?<=\()Evicted")
 
 
-def failure_of(status: JobStatus) -> Failure:
+def failure_of(status: JobStatus) -> JobFailure:
     """Return the failure of a job that has failed. Its reason is empty if nothing tells it."""
     if status.failure:
         return status.failure
@@ -25,14 +24,14 @@ def failure_of(status: JobStatus) -> Failure:
     story = sentence[2] if sentence else message.removesuffix(".") or "its status gives no reason"
     cause = status.supervision.last_cause if status.supervision else None
     if sentence and sentence[1] == "was stopped":
-        return Failure(reasons.STOPPED, story)
+        return JobFailure(reasons.STOPPED, story)
     if story.startswith("it ran past its deadline") or "than specified deadline" in story:
-        return Failure(reasons.DEADLINE_EXCEEDED, story)
+        return JobFailure(reasons.DEADLINE_EXCEEDED, story)
     if cause and cause.message in message:
-        return Failure(reasons.RETRIES_USED_UP if "retries are used up" in story else reasons.FAULT, story)
+        return JobFailure(reasons.RETRIES_USED_UP if "retries are used up" in story else reasons.FAULT, story)
     pod, code, kubelets = _POD.search(story), _EXIT_CODE.search(story), _POD_REASON.search(story)
     reason = reasons.POD_FAILED if sentence else ""
-    return Failure(
+    return JobFailure(
         reasons.BACKOFF_LIMIT_EXCEEDED if "backoff limit" in story else reason,
         story,
         pod=pod[1] if pod else "",

@@ -9,7 +9,8 @@ from torchrelay.model.history import AttemptRecord, Earlier, History, Times
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Record
 from torchrelay.model.status import RUNNING
-from torchrelay.model.supervision import TERMINATED, Cause
+from torchrelay.model.supervision import DIVERGED, TERMINATED, Cause
+from torchrelay.protocol.messages import started_over
 
 
 class Span(NamedTuple):
@@ -118,3 +119,18 @@ def _note(job: Job, attempts: tuple[AttemptRecord, ...], *, is_recorded: bool) -
     if len(attempts) > 1 and all(each.last_step is None for each in attempts):
         return "the script reports no steps, so what it did twice counts as training"
     return ""
+
+
+AFTER_DIVERGENCE = "lower the learning rate or clip the gradients, and --resume-from an earlier step"
+
+
+def notes_on(record: AttemptRecord) -> list[str]:
+    """Return clauses that can follow the attempt's number."""
+    cause, failure, notes = record.cause, record.save_failure, []
+    if record.kept_files:
+        notes.append(f"it {started_over(record.kept_files)}")
+    if failure and not (cause and cause.lost_steps and failure.step > (record.saved_step or 0)):
+        notes.append(failure.message)
+    if cause and cause.kind == DIVERGED:
+        notes.append(f"if it diverges again, {AFTER_DIVERGENCE}")
+    return notes

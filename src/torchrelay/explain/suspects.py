@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model import pod as phases
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import ContainerStatus, Pod
@@ -10,7 +10,7 @@ from torchrelay.model.pod import ContainerStatus, Pod
 _FIRST_SIGNAL_CODE = 128
 _CRASH_LOOP = "CrashLoopBackOff"
 _NO_OBSTACLE = ("", "ContainerCreating", "PodInitializing", _CRASH_LOOP)
-_WAITERS = {names.WAITER_NAME for names in NAMES.values()}
+_WAITERS = {names.WAITER_NAME for names in DIALECTS.values()}
 
 
 def suspects(pods: Sequence[Pod]) -> list[Pod]:

@@ -9,18 +9,18 @@ from torchrelay.explain.causes import (
     attempts,
     containers,
     control,
-    endings,
-    placement,
+    failed,
     progress,
+    scheduling,
     stalls,
     startup,
 )
 from torchrelay.explain.diagnosis import Diagnosis, Finding
 from torchrelay.explain.facts import Facts
-from torchrelay.explain.wording import count, harmless
 from torchrelay.model import status as states
 from torchrelay.model import supervision as causes
 from torchrelay.model.pod import PENDING
+from torchrelay.model.text import count, harmless
 from torchrelay.protocol.messages import started_over
 
 _MAX_SUMMARY = 700
@@ -59,7 +59,7 @@ def explain(facts: Facts) -> Diagnosis:
 def _find(facts: Facts) -> Finding:
     status = facts.job.status
     if status.holds(states.FAILED):
-        return endings.failed(facts)
+        return failed.failed(facts)
     if status.finished:
         return progress.succeeded(facts)
     outside = (
@@ -170,7 +170,7 @@ def _obstacle(facts: Facts) -> Finding | None:
 
 
 def _pod_obstacle(facts: Facts) -> Finding | None:
-    return _first(facts, containers.lost_node, placement.unplaced, startup.blocked)
+    return _first(facts, containers.lost_node, scheduling.unplaced, startup.blocked)
 
 
 def _after_setback(facts: Facts) -> Finding | None:

@@ -9,7 +9,7 @@ from torchrelay.dialects.kubedl import names as kubedl
 from torchrelay.dialects.kubedl import schema as kubedl_schema
 from torchrelay.dialects.kubeflow import names as kubeflow
 from torchrelay.dialects.kubeflow import schema as kubeflow_schema
-from torchrelay.dialects.naming import Names
+from torchrelay.dialects.registry import Dialect
 from torchrelay.dialects.status_schema import STATUS
 from torchrelay.install import validation
 from torchrelay.install.access import apply, read
@@ -120,7 +120,7 @@ def is_established(crd: Manifest) -> bool:
     return any(each["type"] == "Established" and each["status"] == "True" for each in conditions)
 
 
-def _crd(dialect: Names, root: Schema, **version: Any) -> Manifest:
+def _crd(dialect: Dialect, root: Schema, **version: Any) -> Manifest:
     served = {"name": dialect.VERSION, "served": True, "storage": True, "schema": {"openAPIV3Schema": root}}
     names = {
         "kind": dialect.KIND,

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.install.template import Condition, When
 from torchrelay.model.meta import Manifest
 
@@ -15,7 +15,7 @@ NETWORK_POLICIES = Condition("networkPolicies")
 SUPERVISED_POLICIES = Condition("supervisedNetworkPolicies")
 _VOLCANO = Condition("gangSchedulerName", equals="volcano")
 
-_JOB_GROUPS = " ".join(names.GROUP for names in NAMES.values())
+_JOB_GROUPS = " ".join(names.GROUP for names in DIALECTS.values())
 _OWNS = "get list watch create patch delete"
 
 

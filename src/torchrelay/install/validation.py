@@ -5,12 +5,12 @@ They ask no more than the manifest readers check or correct. Those check the res
 
 from collections.abc import Sequence
 
+from torchrelay.dialects.common import ROLE_NAMES, ROLES_FIELD
 from torchrelay.dialects.kubeflow.names import OUR_MANAGER
-from torchrelay.dialects.reading import ROLE_NAMES, ROLES_FIELD
 from torchrelay.dialects.schema import POLICY_FIELDS
 from torchrelay.model.job import MASTER, WORKER, replica_name
 from torchrelay.model.meta import Manifest
-from torchrelay.model.names import MAX_LABEL_LENGTH
+from torchrelay.model.validation import MAX_LABEL_LENGTH
 
 MAX_ROLES = 8
 """More than any job has. The API server prices a rule by the largest input that the schema allows."""

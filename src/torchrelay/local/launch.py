@@ -6,8 +6,8 @@ import socket
 import sys
 
 from torchrelay.dialects import config_maps
-from torchrelay.dialects.arena.marks import SYNC_CONTAINER
-from torchrelay.dialects.text import expand
+from torchrelay.dialects.expansion import expand
+from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.local.shim import Start
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Files, Manifest

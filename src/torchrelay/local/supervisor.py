@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator, new_credential
-from torchrelay.dialects import manifests
+from torchrelay.dialects import registry
 from torchrelay.local.descriptors import SpareDescriptor
 from torchrelay.local.launch import launches, under_agent, with_hooks
 from torchrelay.local.pod import LocalPod
@@ -128,7 +128,7 @@ class Supervisor:
         self._pods = {name: pod for name, pod in self._pods.items() if not pod.gone}
         if self._tensorboard and not self._tensorboard.alive:
             self._tensorboard = None
-        job = replace(manifests.to_job(submission.manifest), status=self._status)
+        job = replace(registry.to_job(submission.manifest), status=self._status)
         if submission.stop and not (self._stop and self._stop.at_once):
             self._stop = submission.stop
         if stop := self._stop:

@@ -17,6 +17,8 @@ GPU = "nvidia.com/gpu"
 SUPERVISE_ANNOTATION = "torchrelay/supervise"
 LOGDIR_ANNOTATION = "torchrelay/tensorboard-logdir"
 TENSORBOARD_IMAGE_ANNOTATION = "torchrelay/tensorboard-image"
+OUTPUT_ANNOTATION = "torchrelay/output"
+"""The value of `--output`, for the job that replaces this one."""
 POD_GROUP_LABEL = "scheduling.x-k8s.io/pod-group"
 """By which a pod joins a PodGroup of scheduler-plugins."""
 QUEUE_ANNOTATION = "scheduling.x-k8s.io/suspend"
@@ -62,7 +64,7 @@ class RunPolicy(Record, frozen=True):
     scheduling_policy: Manifest = {}
 
 
-class Setting(Record, frozen=True):
+class RendezvousSetting(Record, frozen=True):
     key: str = ""
     value: str = ""
 
@@ -74,7 +76,7 @@ class ElasticPolicy(Record, frozen=True):
     rdzv_host: str | None = None
     rdzv_port: int | None = None
     rdzv_id: str | None = None
-    rdzv_conf: tuple[Setting, ...] = ()
+    rdzv_conf: tuple[RendezvousSetting, ...] = ()
     standalone: bool = False
     max_restarts: int | None = None
     metrics: tuple[Manifest, ...] = ()

@@ -25,7 +25,7 @@ class Ingress(Record, frozen=True):
     annotations: dict[str, str] = {}
 
 
-class TensorBoard(Record, frozen=True):
+class TensorBoardConfig(Record, frozen=True):
     log_dir: str
     image: str = ""
     ttl_seconds_after_job_finished: int = 0
@@ -37,12 +37,12 @@ class Features(Record, frozen=True):
     monitored: bool = False
     """Its AIMaster decides what follows a failure."""
     host_network: bool = False
-    tensorboard: TensorBoard | None = None
+    tensorboard: TensorBoardConfig | None = None
     has_model: bool = False
     wants_model_image: bool = False
 
 
-class Checkpoint(Record, frozen=True):
+class CheckpointRequest(Record, frozen=True):
     """The handshake's newest round. The request's annotation is a copy, so no edit of that can stall it."""
 
     version: int

@@ -24,7 +24,7 @@ class Owner(Record, frozen=True):
     controller: bool = False
 
 
-class KeptAnnotations(Record, frozen=True):
+class PodAnnotations(Record, frozen=True):
     """The few that a decision needs. All of them would multiply the size of a cached pod."""
 
     world_size: str = field(default="", name="kubedl.io/world-size")
@@ -37,7 +37,7 @@ class Meta(Record, frozen=True):
     resource_version: str = ""
     generation: int = 0
     labels: dict[str, str] = {}
-    annotations: KeptAnnotations = KeptAnnotations()
+    annotations: PodAnnotations = PodAnnotations()
     finalizers: tuple[str, ...] = ()
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
@@ -72,3 +72,12 @@ def controller_reference(api_version: str, kind: str, name: str, uid: str) -> Ma
         "controller": True,
         "blockOwnerDeletion": True,
     }
+
+
+class AuxiliaryResource(Child, frozen=True):
+    """A PodGroup, HorizontalPodAutoscaler, NetworkPolicy or Ingress."""
+
+    api_version: str = ""
+    kind: str = ""
+    spec: Manifest = {}
+    status: Manifest = {}

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from torchrelay.model.duration import parse_duration
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Record
+from torchrelay.model.units import parse_duration
 
 PREFIX = "torchrelay/"
 DEFAULT_RETRIES = 3

@@ -2,6 +2,12 @@
 
 from typing import Any
 
+import msgspec
+
+from torchrelay.model import kueue
+from torchrelay.model.job import Job
+from torchrelay.model.meta import Manifest
+
 
 def merge_patch(target: Any, patch: Any) -> Any:
     """Mappings merge, null removes, and anything else replaces. Neither argument is changed."""
@@ -24,3 +30,81 @@ def replacing_patch(old: Any, new: Any) -> Any:
         key: replacing_patch(old.get(key), value) for key, value in new.items() if old.get(key) != value
     }
     return dict.fromkeys(old.keys() - new.keys()) | changed
+
+
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_MAX_ANNOTATIONS_BYTES = 200 * 1024
+"""The API server takes 256 KiB in all."""
+_SHARED = ("metadata", "labels", "annotations", "nodeSelector", "tolerations", "schedulingGates")
+"""When the file drops one of these, others' entries in it stay. Any other field goes whole."""
+
+
+def with_last_applied(manifest: Manifest) -> Manifest:
+    """Return the manifest with the record, unless that is too large for an annotation."""
+    record = msgspec.json.encode(manifest, order="sorted").decode()
+    annotations = manifest["metadata"].get("annotations", {}) | {LAST_APPLIED: record}
+    if len(msgspec.json.encode(annotations)) > _MAX_ANNOTATIONS_BYTES:
+        return manifest
+    return manifest | {"metadata": manifest["metadata"] | {"annotations": annotations}}
+
+
+def three_way_merge(stored: Manifest, job: Job, wanted: Manifest) -> Manifest:
+    """Return `wanted` with what others added to `stored`, and None for each label or annotation that goes.
+
+    `job` is the outline of `stored`. With no record its whole spec is taken for the file's, unless Kueue
+    has written to it.
+    """
+    is_suspended = stored["spec"].get("runPolicy", {}).get("suspend", False)
+    is_admitted = not is_suspended and kueue.is_admitted(job)
+    previous = _record(stored) or {"metadata": {}, "spec": {} if is_admitted else stored["spec"]}
+    spec = _merge(previous["spec"], stored["spec"], wanted["spec"])
+    if is_admitted or kueue.is_submitted(job):
+        spec = merge_patch(spec, {"runPolicy": {"suspend": is_suspended}})
+    given = with_last_applied(wanted)["metadata"]
+    metadata = {
+        key: dict.fromkeys(previous["metadata"].get(key) or ()) | given.get(key, {})
+        for key in ("labels", "annotations")
+    }
+    metadata["annotations"].setdefault(LAST_APPLIED, None)
+    return wanted | {"metadata": metadata, "spec": spec}
+
+
+def _record(stored: Manifest) -> Manifest | None:
+    try:
+        text = stored["metadata"].get("annotations", {}).get(LAST_APPLIED, "")
+        record = msgspec.json.decode(text, type=dict[str, Any])
+    except msgspec.DecodeError:
+        return None
+    return record if all(isinstance(record.get(key), dict) for key in ("metadata", "spec")) else None
+
+
+def _merge(previous: Any, stored: Any, wanted: Any, field: str = "") -> Any:
+    """Return `wanted`, with whatever `stored` has that `previous` had not."""
+    if isinstance(stored, dict) and isinstance(wanted, dict):
+        previous = previous if isinstance(previous, dict) else {}
+        merged = {
+            key: _merge(previous.get(key), stored.get(key), value, key) for key, value in wanted.items()
+        }
+        for key in stored.keys() - wanted.keys():
+            if key not in previous:
+                merged[key] = stored[key]
+            elif key in _SHARED and (rest := _merge(previous[key], stored[key], type(stored[key])(), key)):
+                merged[key] = rest
+        return merged
+    if isinstance(stored, list) and isinstance(wanted, list):
+        old, now, new = (_by_identity(each, field) for each in (previous or [], stored, wanted))
+        if old is not None and now is not None and new is not None:
+            theirs = [item for key, item in now.items() if key not in old and key not in new]
+            return [_merge(old.get(key), now.get(key), item) for key, item in new.items()] + theirs
+    return wanted
+
+
+def _by_identity(items: Any, field: str) -> dict[bytes, Any] | None:
+    """Return a list's items by what tells them apart, or None for a list that is replaced whole."""
+    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
+        return None
+    key = {"volumeMounts": "mountPath"}.get(field, "name")
+    if field != "tolerations" and any(key not in item for item in items):
+        return None
+    found = {msgspec.json.encode(item.get(key, item), order="sorted"): item for item in items}
+    return found if len(found) == len(items) else None

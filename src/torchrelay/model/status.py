@@ -4,11 +4,10 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from torchrelay.model.failure import Failure
-from torchrelay.model.indexes import parse_indexes
-from torchrelay.model.kubedl import Checkpoint
+from torchrelay.model.kubedl import CheckpointRequest
 from torchrelay.model.meta import Record
 from torchrelay.model.supervision import Supervision
+from torchrelay.model.units import parse_indexes
 
 CREATED = "Created"
 RUNNING = "Running"
@@ -58,6 +57,37 @@ class Retries(Record, frozen=True):
     """How many of each existing pod's restarts the total holds, by the start of the pod's UID."""
 
 
+# The values of `Failure.reason`.
+STOPPED = "Stopped"
+"""A local job's processes were ended from outside."""
+DEADLINE_EXCEEDED = "DeadlineExceeded"
+BACKOFF_LIMIT_EXCEEDED = "BackoffLimitExceeded"
+POD_FAILED = "PodFailed"
+FAULT = "Fault"
+"""A supervised job's last cause has ended it, with no retry to use or in spite of those left."""
+RETRIES_USED_UP = "RetriesUsedUp"
+"""The same, after its last retry."""
+
+POD_DELETED = "Deleted"
+"""A value of `Failure.pod_reason`. The others are the kubelet's."""
+
+
+class JobFailure(Record, frozen=True):
+    reason: str
+    message: str
+    """The cause as a clause, with no mention of the job."""
+    pod: str = ""
+    container: str = ""
+    exit_code: int | None = None
+    pod_reason: str = ""
+    """Such as `OOMKilled`, `Evicted` or `Deleted`."""
+
+    @property
+    def is_last_cause(self) -> bool:
+        """Return whether `status.supervision.lastCause` tells more of it."""
+        return self.reason in (FAULT, RETRIES_USED_UP)
+
+
 class JobStatus(Record, frozen=True):
     conditions: tuple[Condition, ...] = ()
     replica_statuses: dict[str, ReplicaStatus] = {}
@@ -66,9 +96,9 @@ class JobStatus(Record, frozen=True):
     retries: Retries = Retries()
     dismissed_pods: tuple[str, ...] = ()
     """Pods on their way out, by the start of their UID. How they end no longer affects the job."""
-    failure: Failure | None = None
+    failure: JobFailure | None = None
     supervision: Supervision | None = None
-    checkpoint: Checkpoint | None = None
+    checkpoint: CheckpointRequest | None = None
     model_output_node: str = ""
     code_commit: str = ""
     """What the first git sync fetched."""

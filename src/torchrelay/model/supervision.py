@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from torchrelay.model.cause import Cause as Cause
+from torchrelay.model.history import Cause as Cause
 from torchrelay.model.history import History, SaveFailure
 from torchrelay.model.meta import Record
 

@@ -11,12 +11,11 @@ from msgspec.structs import replace
 
 from torchrelay.dialects.kubedl import names as kubedl
 from torchrelay.dialects.kubeflow import names as kubeflow
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import ApiError, KubeError, Resource
 from torchrelay.kube.aio import AsyncApi, Cache
 from torchrelay.kube.listing import Pager
-from torchrelay.model.companion import Companion
-from torchrelay.model.meta import Child, Meta
+from torchrelay.model.meta import AuxiliaryResource, Child, Meta
 from torchrelay.model.pod import Pod
 from torchrelay.operator.jobs import JobKey
 from torchrelay.operator.sharing import sharing_equal_parts
@@ -115,7 +114,7 @@ class Children(Generic[AnyChild]):
 
     def _decode(self, data: bytes | msgspec.Raw) -> AnyChild:
         child = sharing_equal_parts(self._decoder.decode(data))
-        if isinstance(child, Companion):  # The items of a list do not say.
+        if isinstance(child, AuxiliaryResource):  # The items of a list do not say.
             return replace(child, api_version=self.resource.api_version, kind=self.kind)
         return child
 
@@ -159,7 +158,7 @@ class Children(Generic[AnyChild]):
 def _owner(metadata: Meta) -> tuple[JobKey, str] | None:
     labels = metadata.labels
     if owner := metadata.controller:
-        if owner.kind == kubeflow.KIND and owner.api_version in NAMES:
+        if owner.kind == kubeflow.KIND and owner.api_version in DIALECTS:
             return JobKey(owner.api_version, metadata.namespace, owner.name), owner.uid
     elif labels.get(kubedl.GROUP_LABEL) == kubedl.GROUP:
         return JobKey(kubedl.API_VERSION, metadata.namespace, labels.get(kubedl.JOB_LABEL, "")), NO_OWNER

@@ -5,8 +5,7 @@ from typing import Any
 
 from torchrelay.kube import Resource, resources
 from torchrelay.kube.aio import AsyncApi
-from torchrelay.model.companion import Companion
-from torchrelay.model.meta import Child
+from torchrelay.model.meta import AuxiliaryResource, Child
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.operator.children import Children
 from torchrelay.operator.jobs import JobKey
@@ -35,7 +34,7 @@ class Family:
         if gang_scheduler:
             kinds[gang.KIND] = Resource(gang.api_version(gang_scheduler), "podgroups")
         self.companions = [
-            Children(api, resource, kind, Companion, namespace, on_change, on_available)
+            Children(api, resource, kind, AuxiliaryResource, namespace, on_change, on_available)
             for kind, resource in kinds.items()
         ]
         everyone: list[Children[Any]] = [self.pods, self.services, self.deployments, *self.companions]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.dialects import manifests
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects import registry
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import ApiError, Resource
 from torchrelay.kube.aio import AsyncApi, Cache
 from torchrelay.kube.resources import JOBS, MERGE_PATCH
@@ -82,7 +82,7 @@ class Jobs:
                 on_change=self._on_change,
                 on_refusal=None if api_version == JOBS.api_version else partial(_log_refusal, api_version),
             )
-            for api_version in NAMES
+            for api_version in DIALECTS
         }
 
     def __iter__(self) -> Iterator[Stored]:
@@ -104,12 +104,12 @@ class Jobs:
     def job(self, stored: Stored) -> Job:
         """Or InvalidJob. A spec is checked once, however often its status changes."""
         if (job := self._recall(stored)) is None:
-            job = manifests.to_job(stored.manifest())
+            job = registry.to_job(stored.manifest())
         self._checked[stored.key] = job
         return job
 
     def outline(self, stored: Stored) -> Job:
-        return self._recall(stored) or manifests.outline(stored.manifest())
+        return self._recall(stored) or registry.outline(stored.manifest())
 
     async def uid_of(self, key: JobKey) -> str | None:
         """By the server's word, not the cache's. None if there is no such job."""
@@ -126,9 +126,9 @@ class Jobs:
         key, version = key_of(job), job.metadata.resource_version
         body = {
             "apiVersion": job.api_version,
-            "kind": NAMES[job.api_version].KIND,
+            "kind": DIALECTS[job.api_version].KIND,
             "metadata": {"name": job.name, "namespace": job.namespace, "resourceVersion": version},
-            "status": manifests.write_status(status),
+            "status": registry.write_status(status),
         }
         try:
             answer = await self._api.request("PUT", key.path("status"), body=body, allowed=self._may_write)
@@ -192,7 +192,7 @@ def key_of(job: Job) -> JobKey:
 
 
 def _resource(api_version: str) -> Resource:
-    return Resource(api_version, NAMES[api_version].PLURAL)
+    return Resource(api_version, DIALECTS[api_version].PLURAL)
 
 
 def _what_is_checked(job: Job | Stored) -> object:
@@ -207,8 +207,8 @@ def _decode(data: bytes | msgspec.Raw) -> Stored:
         key=JobKey(manifest["apiVersion"], metadata.namespace, metadata.name),
         metadata=metadata,
         annotations=manifest["metadata"].get("annotations", {}),
-        status=manifests.read_status(manifest),
-        is_ours=manifests.is_ours(manifest),
+        status=registry.read_status(manifest),
+        is_ours=registry.is_ours(manifest),
         # The encoder's own buffer has room to spare.
         document=bytes(memoryview(msgspec.json.encode(manifest))),
     )

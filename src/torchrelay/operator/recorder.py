@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from typing import NamedTuple
 
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import ApiError, KubeError, Unreachable
 from torchrelay.kube.aio import AsyncApi
 from torchrelay.kube.backoff import Backoff
@@ -101,7 +101,7 @@ def _render(note: _Note) -> Manifest:
         "metadata": {"name": f"{job.name[:200].rstrip('.-')}.{digest}", "namespace": job.namespace},
         "involvedObject": {
             "apiVersion": job.api_version,
-            "kind": NAMES[job.api_version].KIND,
+            "kind": DIALECTS[job.api_version].KIND,
             "name": job.name,
             "namespace": job.namespace,
             "uid": note.uid,

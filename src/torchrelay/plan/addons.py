@@ -7,9 +7,8 @@ import msgspec
 
 from torchrelay.dialects.kubedl.names import ROLE_LABEL
 from torchrelay.dialects.kubeflow.environment import port_of
-from torchrelay.model.companion import Companion
 from torchrelay.model.job import Role
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import AuxiliaryResource, Manifest
 from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.common import owned_object
@@ -19,7 +18,7 @@ from torchrelay.plan.types import DeleteCompanion, PutCompanion
 _DIGEST_LABEL = "torchrelay/digest"
 
 
-def existing(draft: PlanBuilder, kind: str) -> dict[str, Companion]:
+def existing(draft: PlanBuilder, kind: str) -> dict[str, AuxiliaryResource]:
     return {each.name: each for each in draft.observed.companions if each.kind == kind}
 
 
@@ -37,7 +36,7 @@ def converge(draft: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:
     draft.actions += [DeleteCompanion(each) for each in found.values() if not each.metadata.deleting]
 
 
-def _has_drifted(there: Companion, spec: Manifest, digest: str) -> bool:
+def _has_drifted(there: AuxiliaryResource, spec: Manifest, digest: str) -> bool:
     """A server adds defaults and respells quantities, so nested fields are compared through their digest."""
     plain = ((key, value) for key, value in spec.items() if value and not isinstance(value, dict | list))
     return there.metadata.labels.get(_DIGEST_LABEL) != digest or any(

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from torchrelay.dialects.kubedl.names import ROLE_LABEL
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Deployment, Pod, Service
@@ -39,7 +39,7 @@ def uid_key(uid: str) -> str:
 class PlanBuilder:
     def __init__(self, job: Job, observed: Observed, now: datetime, site: PlannerConfig) -> None:
         self.job = job
-        self.names = NAMES[job.api_version]
+        self.names = DIALECTS[job.api_version]
         services = {service.name: service for service in observed.services}
         self.tensorboard_service = services.pop(job.tensorboard_name, None)
         unranked: dict[str, list[Pod]] = {"aimaster": [], "tensorboard": []}

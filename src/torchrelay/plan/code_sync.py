@@ -2,7 +2,7 @@
 
 import re
 
-from torchrelay.dialects.arena.marks import SYNC_CONTAINER
+from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.builder import PlanBuilder

@@ -6,12 +6,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torchrelay.dialects.kubedl.names import ANNOTATION_LAST_FAILOVER
-from torchrelay.model import failure as reasons
 from torchrelay.model import pod as phases
-from torchrelay.model.failure import Failure
+from torchrelay.model import status as reasons
 from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import Pod
-from torchrelay.model.status import FAILED, NORMAL, RESTARTING, WARNING, Retries
+from torchrelay.model.status import FAILED, NORMAL, RESTARTING, WARNING, JobFailure, Retries
 from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.replicas import is_lost
 from torchrelay.plan.restarts import FIRST_SIGNAL_CODE, fails_over, is_replaceable
@@ -29,7 +28,7 @@ class _Loss(NamedTuple):
         return (ending.exit_code or None) if ending else None  # A lost pod's 0 is only an answer to SIGTERM.
 
     @property
-    def failure(self) -> Failure:
+    def failure(self) -> JobFailure:
         return of_pod(self.pod) if self.pod else _deletion(self.replica.name)
 
     def __str__(self) -> str:
@@ -54,7 +53,7 @@ def conclude(draft: PlanBuilder, vanished: list[Replica]) -> bool:
         if not (fails_over(policy, loss.pod) if kubedl else is_replaceable(policy, loss.exit_code)):
             return fail(draft, loss.failure, WARNING if policy == "ExitCode" else NORMAL)
     if cause := _past_backoff_limit(draft):
-        last = losses[0].failure if losses else Failure("", "")
+        last = losses[0].failure if losses else JobFailure("", "")
         message = f"{cause}; {last.message}" if losses else cause
         return fail(draft, replace(last, reason=reasons.BACKOFF_LIMIT_EXCEEDED, message=message))
     if late := overrun(draft):
@@ -86,14 +85,14 @@ def _is_left_to_ai_master(draft: PlanBuilder, loss: _Loss, *, monitored: bool) -
     return monitored
 
 
-def fail(draft: PlanBuilder, failure: Failure, event_type: str = NORMAL) -> bool:
+def fail(draft: PlanBuilder, failure: JobFailure, event_type: str = NORMAL) -> bool:
     if not draft.status.finished:
         draft.update(failure=failure)
     draft.announce(FAILED, f"PyTorchJob {draft.job.name} has failed: {failure.message}.", event_type)
     return True
 
 
-def of_pod(pod: Pod) -> Failure:
+def of_pod(pod: Pod) -> JobFailure:
     """Return what has become of a pod that is lost."""
     if pod.metadata.deleting:
         return _deletion(pod.name)
@@ -103,16 +102,16 @@ def of_pod(pod: Pod) -> Failure:
                 "" if container.name == MAIN_CONTAINER else f", container {container.name},"
             )
             message = f"{who} exited with code {ending.exit_code}{_detail(ending.reason, ending.message)}"
-            return Failure(
+            return JobFailure(
                 reasons.POD_FAILED, message, pod.name, container.name, ending.exit_code, ending.reason
             )
     outcome = "was ended by its node" if pod.phase == phases.SUCCEEDED else "failed"
     message = f"pod {pod.name} {outcome}{_detail(pod.status.reason, pod.status.message)}"
-    return Failure(reasons.POD_FAILED, message, pod.name, pod_reason=pod.status.reason)
+    return JobFailure(reasons.POD_FAILED, message, pod.name, pod_reason=pod.status.reason)
 
 
-def _deletion(pod: str) -> Failure:
-    return Failure(reasons.POD_FAILED, f"pod {pod} was deleted", pod, pod_reason=reasons.POD_DELETED)
+def _deletion(pod: str) -> JobFailure:
+    return JobFailure(reasons.POD_FAILED, f"pod {pod} was deleted", pod, pod_reason=reasons.POD_DELETED)
 
 
 def _detail(reason: str, message: str) -> str:
@@ -159,8 +158,8 @@ def _past_backoff_limit(draft: PlanBuilder) -> str | None:
     )
 
 
-def overrun(draft: PlanBuilder) -> Failure | None:
+def overrun(draft: PlanBuilder) -> JobFailure | None:
     seconds, started = draft.job.policy.active_deadline_seconds, draft.status.start_time
     if seconds is None or started is None or not draft.due(started + timedelta(seconds=seconds)):
         return None
-    return Failure(reasons.DEADLINE_EXCEEDED, f"it ran past its deadline of {seconds} s")
+    return JobFailure(reasons.DEADLINE_EXCEEDED, f"it ran past its deadline of {seconds} s")

@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from torchrelay.dialects.arena.marks import SYNC_CONTAINER, SYNC_ROOT, SYNC_VOLUME
 from torchrelay.dialects.config_maps import mounted_source
+from torchrelay.jobspec.arena import SYNC_CONTAINER, SYNC_ROOT, SYNC_VOLUME
 from torchrelay.model.job import MAIN_CONTAINER, Job, Replica, is_within
 from torchrelay.model.meta import Files, Manifest
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from torchrelay.dialects.arena.marks import SYNC_CONTAINER, SYNC_VOLUME
-from torchrelay.dialects.arena.sync import git_command
-from torchrelay.dialects.arena.volumes import LOGS_VOLUME
 from torchrelay.dialects.config_maps import mounted_source, value_from
-from torchrelay.dialects.script import NO_IMAGE
+from torchrelay.jobspec.arena import SYNC_CONTAINER, SYNC_VOLUME
+from torchrelay.jobspec.builder import NO_IMAGE
+from torchrelay.jobspec.sync import git_command
+from torchrelay.jobspec.volumes import LOGS_VOLUME
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Replica, Role, requested_gpus
 from torchrelay.model.meta import Files, Manifest

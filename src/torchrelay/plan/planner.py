@@ -6,13 +6,12 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model import pod as phases
 from torchrelay.model import supervision as kinds
-from torchrelay.model.failure import STOPPED, Failure
 from torchrelay.model.job import Job
 from torchrelay.model.pod import Pod
-from torchrelay.model.status import CREATED, FAILED, WARNING, JobStatus
+from torchrelay.model.status import CREATED, FAILED, STOPPED, WARNING, JobFailure, JobStatus
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import (
     addons,
@@ -88,15 +87,15 @@ def plan_refused(job: Job, problem: str, now: datetime) -> Plan:
     """For a job with a child that Kubernetes calls invalid. While a pod trains, an edit may mend it."""
     if any(counts.active for role, counts in job.status.replica_statuses.items() if role in job.roles):
         return Plan(job.status)
-    return Plan(conditions.enter(job.status, FAILED, problem, now, NAMES[job.api_version].INVALID_REASON))
+    return Plan(conditions.enter(job.status, FAILED, problem, now, DIALECTS[job.api_version].INVALID_REASON))
 
 
 def abort(job: Job, cause: str, now: datetime) -> JobStatus:
     """The status of a local job whose processes were ended from outside."""
-    reason = NAMES[job.api_version].condition_reason(FAILED)
+    reason = DIALECTS[job.api_version].condition_reason(FAILED)
     status = conditions.enter(job.status, FAILED, f"PyTorchJob {job.name} was stopped: {cause}.", now, reason)
     idle = {name: counts.idle() for name, counts in status.replica_statuses.items()}
-    recorded = job.status.failure if job.status.finished else Failure(STOPPED, cause)
+    recorded = job.status.failure if job.status.finished else JobFailure(STOPPED, cause)
     return replace(status, replica_statuses=idle, failure=recorded)
 
 

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.model import pod as phases
-from torchrelay.model.indexes import format_indexes, parse_indexes
 from torchrelay.model.job import Replica
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, WARNING, ReplicaStatus
+from torchrelay.model.units import format_indexes, parse_indexes
 from torchrelay.plan import node_bans
 from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.types import CreateService

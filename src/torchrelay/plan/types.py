@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TypeAlias
 
-from torchrelay.model.companion import Companion
 from torchrelay.model.job import Replica
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import AuxiliaryResource, Manifest
 from torchrelay.model.node import DEFAULT_DEVICE_FAULT_TTL, DeviceFault
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import Event, JobStatus
@@ -101,7 +100,7 @@ class Observed:
     credential: str = ""
     """The hash of a token that CreateCredential has stored for the job."""
     nodes: Nodes = Nodes()
-    companions: Sequence[Companion] = ()
+    companions: Sequence[AuxiliaryResource] = ()
     departed: Mapping[str, Contact] = field(default_factory=dict)
     """The agents of pods that have gone, by pod UID. They have a say only in the history."""
     is_cut_off: bool = False
@@ -217,7 +216,7 @@ class PutCompanion:
 
 @dataclass(frozen=True)
 class DeleteCompanion:
-    companion: Companion
+    companion: AuxiliaryResource
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchrelay.model.errors import JobExists, JobNotFound
-from torchrelay.model.names import is_dns_label
+from torchrelay.model.validation import is_dns_label
 from torchrelay.store.disk import is_no_space
 from torchrelay.store.folder import JobFolder
 from torchrelay.store.records import Submission

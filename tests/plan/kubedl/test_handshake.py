@@ -19,7 +19,7 @@ from tests.support.kubedl import (
     open_request,
 )
 from torchrelay import plan
-from torchrelay.dialects.manifests import outline, to_job
+from torchrelay.dialects.registry import outline, to_job
 from torchrelay.model.patch import merge_patch
 
 BOTH_WAYS = pytest.mark.parametrize("agents", [True, False], ids=["in place", "by replacing pods"])

@@ -9,7 +9,7 @@ from tests.plan.scenes import at
 from tests.support.kubedl import MONITORED, READY, RESTART_PODS, kubedl_job
 from tests.support.manifests import env_of, role
 from torchrelay import plan
-from torchrelay.dialects.manifests import to_job
+from torchrelay.dialects.registry import to_job
 from torchrelay.plan.render import render_pod, render_service, render_tensorboard
 
 HOST = {"kubedl.io/network-mode": "host"}

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tests.plan.supervised.world import World
 from tests.support import CHECKOUT
 from tests.support.manifests import env_of, job, role
-from torchrelay.dialects.text import expand
+from torchrelay.dialects.expansion import expand
 from torchrelay.plan.render import render_pod
 from torchrelay.plan.render.supervised import AGENT_DIR
 from torchrelay.protocol.launch import BUNDLE_FILE

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from tests.plan.scenes import at
 from torchrelay import plan
 from torchrelay.agent.main import seconds_to_answer
-from torchrelay.dialects.manifests import read_status, to_job, write_status
+from torchrelay.dialects.registry import read_status, to_job, write_status
 from torchrelay.model import pod as model
-from torchrelay.model.meta import KeptAnnotations, Meta
+from torchrelay.model.meta import Meta, PodAnnotations
 from torchrelay.model.node import device_fault
 from torchrelay.plan.render import render_pod
 from torchrelay.protocol.messages import Contact, Order, Progress, RankExit, Report, Stack
@@ -126,7 +126,7 @@ class Pod:
                 name=self.name,
                 uid=self.uid,
                 labels=self.manifest["metadata"]["labels"],
-                annotations=KeptAnnotations(world_size=self.world_size),
+                annotations=PodAnnotations(world_size=self.world_size),
                 finalizers=self.finalizers,
                 creation_timestamp=at(self.created),
                 deletion_timestamp=at(self.deleted + grace) if self.deleting else None,

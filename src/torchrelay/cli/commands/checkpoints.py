@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, connect
 from torchrelay.cli.output import complain, print_data, print_table
-from torchrelay.model.duration import short_duration
+from torchrelay.model.units import short_duration
 
 if TYPE_CHECKING:
     from torchrelay.client.checkpoints import Checkpoint

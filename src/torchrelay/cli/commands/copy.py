@@ -3,8 +3,8 @@ from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import add_type_flag, connect
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.model.names import is_dns_name
 from torchrelay.model.text import printable
+from torchrelay.model.validation import is_dns_name
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -13,8 +13,8 @@ from torchrelay.cli.commands.job_flags import add_job_flags
 from torchrelay.cli.output import PROGRAM, complain, print_data, print_table
 from torchrelay.cli.project import project_defaults
 from torchrelay.client import Client
-from torchrelay.client.builder import BuiltJob
 from torchrelay.drill import faults
+from torchrelay.jobspec.builder import BuiltJob
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.schema import suggestion
 from torchrelay.model.text import printable

@@ -7,7 +7,7 @@ from torchrelay.cli.output import complain, print_documents
 from torchrelay.client.kubernetes.access import translated_errors
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.meta import Manifest
-from torchrelay.model.names import check_dns_label
+from torchrelay.model.validation import check_dns_label
 
 if TYPE_CHECKING:
     from torchrelay.kube import Api
@@ -118,7 +118,7 @@ def _install(api: "Api", namespace: str, values: Manifest, arguments: Namespace)
 
 
 def _read_values(file: Path) -> Manifest:
-    from torchrelay.dialects.documents import MAX_BYTES, read_documents
+    from torchrelay.dialects.yaml import MAX_BYTES, read_documents
 
     try:
         with file.open("rb") as stream:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torchrelay.cli.arguments import assignment, duration, positive_number, whole_number
-from torchrelay.client.builder import BuiltJob
-from torchrelay.client.builder import PyTorchJobBuilder as Builder
+from torchrelay.jobspec.builder import BuiltJob
+from torchrelay.jobspec.builder import PyTorchJobBuilder as Builder
 from torchrelay.model.errors import InvalidArguments, InvalidJob, TorchrelayError
 
 

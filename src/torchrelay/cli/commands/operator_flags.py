@@ -6,8 +6,8 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
 from torchrelay.cli.arguments import duration, positive_number
-from torchrelay.model.names import is_dns_name
 from torchrelay.model.node import BAD_CONDITIONS, DEFAULT_DEVICE_FAULT_TTL
+from torchrelay.model.validation import is_dns_name
 
 OFF = ("", 0)
 DEFAULT_TEMPLATE_FILE = Path("/etc/config/initContainer.yaml")

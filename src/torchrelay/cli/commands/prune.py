@@ -1,7 +1,7 @@
 from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import add_all_namespaces_flag, connect, duration
-from torchrelay.model.duration import short_duration
+from torchrelay.model.units import short_duration
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -11,15 +11,13 @@ from torchrelay.cli.output import complain, print_documents
 from torchrelay.cli.parser import LOG_LEVELS
 from torchrelay.cli.project import Setting, project_defaults
 from torchrelay.client import Client
-from torchrelay.client.builder import BuiltJob
 from torchrelay.client.kubernetes import job_files
-from torchrelay.client.script_builder import ScriptJobBuilder
-from torchrelay.dialects.arena import volumes
-from torchrelay.dialects.script import WORKING_DIR
+from torchrelay.jobspec import volumes
+from torchrelay.jobspec.builder import WORKING_DIR, BuiltJob, ScriptJobBuilder
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.meta import Manifest
-from torchrelay.model.names import is_dns_label
 from torchrelay.model.text import printable
+from torchrelay.model.validation import is_dns_label
 
 
 def _sizes(text: str) -> tuple[int, int]:

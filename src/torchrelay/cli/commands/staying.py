@@ -10,7 +10,7 @@ from torchrelay.cli.commands.wait import report
 from torchrelay.cli.output import PROGRAM, complain, write_bytes
 from torchrelay.cli.troubles import Lookout
 from torchrelay.client import Client
-from torchrelay.dialects import manifests
+from torchrelay.dialects import registry
 from torchrelay.explain import diagnosis
 from torchrelay.explain.diagnosis import Diagnosis
 from torchrelay.model.errors import NotFound, TorchrelayError
@@ -86,7 +86,7 @@ def _tell_restarts(client: Client, name: str, note: Note) -> None:
     """By the recorded cause: a restart is over too soon for its condition to be seen."""
     told = None
     for manifest in client.watch(name):
-        status = manifests.read_status(manifest)
+        status = registry.read_status(manifest)
         if status.finished:
             return
         cause = status.supervision and status.supervision.last_cause

@@ -5,8 +5,8 @@ from argparse import ArgumentParser, Namespace
 from torchrelay.cli.arguments import connect
 from torchrelay.cli.commands.job_flags import FLAGS, REFUSED, add_job_flags, build_job, check_refused
 from torchrelay.cli.output import print_documents
-from torchrelay.client.builder import BuiltJob, PyTorchJobBuilder
 from torchrelay.client.kubernetes import job_files
+from torchrelay.jobspec.builder import BuiltJob, PyTorchJobBuilder
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from torchrelay.cli.arguments import add_output_flag, connect
 from torchrelay.cli.output import keep_showing, print_data, print_fields, print_section, print_table
 from torchrelay.cli.views import NONE
 from torchrelay.client import NodeInfo
-from torchrelay.model.duration import short_duration
+from torchrelay.model.units import short_duration
 
 _MODES = ("none", "exclusive", "topology", "share")
 _RULE = "-" * 99

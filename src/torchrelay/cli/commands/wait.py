@@ -6,8 +6,8 @@ from torchrelay.cli.output import complain
 from torchrelay.cli.troubles import Lookout, diagnose
 from torchrelay.client import Client, JobInfo
 from torchrelay.explain.diagnosis import Diagnosis
-from torchrelay.explain.wording import harmless
 from torchrelay.model.errors import TorchrelayError, WaitTimeout
+from torchrelay.model.text import harmless
 
 _MOST_EXPLAINED = 5
 """Of the jobs that fail, and of those that are left at a time-out."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torchrelay.cli.history import figures
 from torchrelay.cli.history.units import ticks
 from torchrelay.explain.ledger import JobHistory
-from torchrelay.model.duration import precise_duration as duration
+from torchrelay.model.units import precise_duration as duration
 
 _MOST_LANES = 16
 _MOST_TICKS = 8

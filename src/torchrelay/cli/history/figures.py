@@ -4,12 +4,11 @@ from collections import Counter
 from typing import NamedTuple
 
 from torchrelay.cli.history.units import gpu_time, percent
-from torchrelay.explain.ledger import JobHistory
-from torchrelay.explain.notes import notes_on
-from torchrelay.explain.wording import count
-from torchrelay.model.duration import precise_duration as duration
+from torchrelay.explain.ledger import JobHistory, notes_on
 from torchrelay.model.history import AttemptRecord
 from torchrelay.model.status import SUCCEEDED
+from torchrelay.model.text import count
+from torchrelay.model.units import precise_duration as duration
 from torchrelay.plan.supervised.causes import PLANNED
 
 MEANINGS = {

@@ -11,11 +11,10 @@ from torchrelay.cli.history.chart import chart_of
 from torchrelay.cli.history.styled import styled_lines
 from torchrelay.cli.history.units import percent
 from torchrelay.explain.ledger import JobHistory
-from torchrelay.explain.wording import count
-from torchrelay.model.duration import precise_duration as duration
 from torchrelay.model.history import Excerpt
-from torchrelay.model.indexes import parse_indexes
-from torchrelay.model.text import printable
+from torchrelay.model.text import count, printable
+from torchrelay.model.units import parse_indexes
+from torchrelay.model.units import precise_duration as duration
 
 
 class Headline(NamedTuple):

@@ -6,8 +6,8 @@ from torchrelay.cli.history import figures
 from torchrelay.cli.history.lanes import ASCII, BLOCKS, FAULT, MANY, PLANNED_STOP, Lanes
 from torchrelay.cli.history.screen import Screen
 from torchrelay.explain.ledger import JobHistory
-from torchrelay.explain.wording import count
-from torchrelay.model.duration import precise_duration as duration
+from torchrelay.model.text import count
+from torchrelay.model.units import precise_duration as duration
 
 _BOLD, _FAINT = "1", "2"
 _STYLES = {

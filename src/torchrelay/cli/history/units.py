@@ -2,7 +2,7 @@
 
 import math
 
-from torchrelay.model.duration import precise_duration
+from torchrelay.model.units import precise_duration
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 _ROUND_STEPS = (

@@ -9,13 +9,13 @@ from functools import partial
 from msgspec import Struct
 
 from torchrelay.client.backend import Backend
-from torchrelay.client.builder import absolute
 from torchrelay.client.checkpoints import snapshot
 from torchrelay.client.checkpoints.snapshot import Snapshot
 from torchrelay.client.info import JobInfo
 from torchrelay.client.outputs import declared_variables
 from torchrelay.client.transfer.copy import choose_instance
-from torchrelay.dialects.manifests import outline
+from torchrelay.dialects.registry import outline
+from torchrelay.jobspec.builder import absolute
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.job import is_within
 from torchrelay.protocol.checkpoints import CheckpointInfo, NewerFormat, list_checkpoints, resume_candidates

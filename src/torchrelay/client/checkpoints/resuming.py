@@ -11,12 +11,12 @@ from typing import NamedTuple, NoReturn
 from msgspec.structs import replace
 
 from torchrelay.client.backend import Backend
-from torchrelay.client.builder import BuiltJob, absolute
 from torchrelay.client.checkpoints import listing
 from torchrelay.client.checkpoints.listing import Checkpoint, as_location
 from torchrelay.client.info import JobInfo, describe_all
 from torchrelay.client.outputs import mount_of
-from torchrelay.dialects.manifests import outline
+from torchrelay.dialects.registry import outline
+from torchrelay.jobspec.builder import BuiltJob, absolute
 from torchrelay.model.errors import InvalidArguments, InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.job import Role, is_within, outlives_its_pod
 from torchrelay.model.meta import Manifest

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from torchrelay.client.backend import identity
 from torchrelay.client.kubernetes.access import delete_if_there, peek
-from torchrelay.dialects.arena.marks import USER_LABEL
 from torchrelay.dialects.kubeflow import names
+from torchrelay.jobspec.arena import USER_LABEL
 from torchrelay.kube import Api, ApiError, KubeError
 from torchrelay.kube.resources import CONFIG_MAPS, DEPLOYMENTS, SERVICES
 from torchrelay.model.meta import Manifest

@@ -12,8 +12,7 @@ from torchrelay.client.kubernetes.access import delete_if_there, is_missing, pee
 from torchrelay.client.kubernetes.kinds import KINDS, Kinds, kind_of
 from torchrelay.client.kubernetes.users import Users
 from torchrelay.dialects.kubeflow import names
-from torchrelay.dialects.manifests import outline, to_job
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS, outline, to_job
 from torchrelay.kube import Api, ApiError, Config, KubeError
 from torchrelay.kube.resources import MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
 from torchrelay.model.errors import InvalidJob, JobExists, JobNotFound
@@ -22,7 +21,7 @@ from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.pod import Pod
 
 if TYPE_CHECKING:
-    from torchrelay.dialects.arena.arguments import Arguments
+    from torchrelay.jobspec.options import JobOptions
 
 _UNDO_SECONDS = 5
 
@@ -34,7 +33,7 @@ class KubernetesBackend:
         arena_namespace: str,
         *,
         isolate_users: bool,
-        api_versions: Collection[str] = NAMES,
+        api_versions: Collection[str] = DIALECTS,
         notify: Callable[[str], None],
     ) -> None:
         self.api = Api(config, notify=notify)
@@ -54,7 +53,7 @@ class KubernetesBackend:
         return []
 
     def missing_references(
-        self, namespace: str, arguments: "Arguments", *, with_data: bool
+        self, namespace: str, arguments: "JobOptions", *, with_data: bool
     ) -> list[tuple[str, str]]:
         from torchrelay.client.kubernetes.references import missing
 
@@ -158,7 +157,7 @@ class KubernetesBackend:
 
     def pods(self, namespace: str | None, job_name: str | None) -> list[Pod]:
         # KubeDL labels its pods as the older Kubeflow operator did.
-        groups = ",".join(each.GROUP for each in NAMES.values())
+        groups = ",".join(each.GROUP for each in DIALECTS.values())
         newer, older = names.CHILDREN_SELECTOR, f"group-name in ({groups}),!{names.OPERATOR_LABEL}"
         if job_name:
             newer, older = f"{newer},{names.JOB_LABEL}={job_name}", f"{older},job-name={job_name}"

@@ -10,8 +10,8 @@ from torchrelay.client.kubernetes.events import as_seen
 from torchrelay.client.kubernetes.kueue import WORKLOADS, is_active
 from torchrelay.client.kubernetes.nodes import is_ready
 from torchrelay.dialects.kubeflow.names import as_selector
-from torchrelay.dialects.naming import NAMES
-from torchrelay.explain.facts import Lease, Node, Note, Quota, Taint, Ticket
+from torchrelay.dialects.registry import DIALECTS
+from torchrelay.explain.facts import ObservedEvent, ObservedNode, OperatorLease, QueueEntry, Quota, Taint
 from torchrelay.kube import Api, ApiError, KubeError, Resource
 from torchrelay.kube.resources import EVENTS, LEASES, NODES, PODS
 from torchrelay.model.job import Job
@@ -63,17 +63,19 @@ class Evidence:
                 self.unread.append("logs")
             return b""
 
-    def events(self, uid: str) -> tuple[Note, ...]:
+    def events(self, uid: str) -> tuple[ObservedEvent, ...]:
         path = EVENTS.path(self._job.namespace)
         found = self._items("events", path, fieldSelector=f"involvedObject.uid={uid}", limit=str(_MAX_EVENTS))
         # Times are in whole seconds, and versions tell the order within one.
         found.sort(key=lambda each: each["metadata"]["resourceVersion"].zfill(20))
         return tuple(
-            Note(reason=each.reason, message=each.message, time=each.time, is_warning=each.type == WARNING)
+            ObservedEvent(
+                reason=each.reason, message=each.message, time=each.time, is_warning=each.type == WARNING
+            )
             for each in sorted(map(as_seen, found), key=lambda each: each.time)
         )
 
-    def nodes(self, labels: dict[str, str]) -> tuple[Node, ...] | None:
+    def nodes(self, labels: dict[str, str]) -> tuple[ObservedNode, ...] | None:
         """All that have the labels. If none has, some of the others, to show what they have instead."""
         page = self._get("nodes", NODES.path(), labelSelector=as_selector(labels), limit=str(_MAX_NODES))
         if page is None or page["metadata"].get("continue"):
@@ -81,7 +83,7 @@ class Evidence:
         found = page["items"] or (self._items("nodes", NODES.path(), limit="100") if labels else [])
         return tuple(map(_node, found))
 
-    def node(self, name: str) -> tuple[Node, ...] | None:
+    def node(self, name: str) -> tuple[ObservedNode, ...] | None:
         found = self._get("", NODES.path(None, name))
         return (_node(found),) if found else None
 
@@ -93,9 +95,9 @@ class Evidence:
             if (status := each.get("status")) and not each["spec"].keys() & {"scopes", "scopeSelector"}
         )
 
-    def gangs(self) -> tuple[Ticket, ...]:
+    def gangs(self) -> tuple[QueueEntry, ...]:
         job = self._job
-        selector = as_selector(NAMES[job.api_version].job_labels(job.name))
+        selector = as_selector(DIALECTS[job.api_version].job_labels(job.name))
         return tuple(
             _ticket(resource, each)
             for resource in _POD_GROUPS
@@ -103,7 +105,7 @@ class Evidence:
             if any(owner["uid"] == job.metadata.uid for owner in each["metadata"].get("ownerReferences", ()))
         )
 
-    def workload(self, *, expected: bool) -> Ticket | None:
+    def workload(self, *, expected: bool) -> QueueEntry | None:
         selector = f"{JOB_UID_LABEL}={self._job.metadata.uid}"
         for resource in WORKLOADS:
             path = resource.path(self._job.namespace)
@@ -111,10 +113,10 @@ class Evidence:
                 return _ticket(resource, found[-1])
         return None
 
-    def lease(self, *homes: str) -> Lease | None:
+    def lease(self, *homes: str) -> OperatorLease | None:
         """The freshest in those namespaces. Few users may read it, so its absence goes unremarked."""
         found = [
-            Lease(namespace=home, renewed_at=msgspec.convert(renewed, datetime))
+            OperatorLease(namespace=home, renewed_at=msgspec.convert(renewed, datetime))
             for home in dict.fromkeys(homes)
             if (lease := self._get("", LEASES.path(home, LEASE)))
             and (renewed := lease["spec"].get("renewTime"))
@@ -145,9 +147,9 @@ def operators_home(pod: Manifest) -> str | None:
     return found[1] if found else None
 
 
-def _node(node: Manifest) -> Node:
+def _node(node: Manifest) -> ObservedNode:
     status = node.get("status", {})
-    return Node(
+    return ObservedNode(
         name=node["metadata"]["name"],
         labels=node["metadata"].get("labels", {}),
         taints=msgspec.convert(node["spec"].get("taints", ()), tuple[Taint, ...]),
@@ -156,9 +158,9 @@ def _node(node: Manifest) -> Node:
     )
 
 
-def _ticket(resource: Resource, stored: Manifest) -> Ticket:
+def _ticket(resource: Resource, stored: Manifest) -> QueueEntry:
     spec, status = stored.get("spec", {}), stored.get("status", {})
-    return Ticket(
+    return QueueEntry(
         resource=f"{resource.plural}.{resource.api_version.partition('/')[0]}",
         name=stored["metadata"]["name"],
         queue=spec.get("queue") or spec.get("queueName", ""),

@@ -14,14 +14,14 @@ from torchrelay.client.kubernetes.terminal import pour
 from torchrelay.client.outputs import mount_of
 from torchrelay.client.transfer import sending
 from torchrelay.dialects.hardening import NO_SIDECAR
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Api, KubeError
 from torchrelay.kube.resources import PODS
 from torchrelay.model.errors import NotFound
 from torchrelay.model.job import Job, Role, is_within, outlives_its_pod
 from torchrelay.model.meta import Manifest
-from torchrelay.model.names import with_random_suffix
 from torchrelay.model.pod import RUNNING, Pod
+from torchrelay.model.validation import with_random_suffix
 
 _READER = "reader"
 _START_SECONDS = 600
@@ -89,7 +89,7 @@ def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
         "securityContext": trainer.get("securityContext"),
         "volumeMounts": mounts,
     }
-    owner = NAMES[job.api_version].owner_reference(job.name, job.metadata.uid)
+    owner = DIALECTS[job.api_version].owner_reference(job.name, job.metadata.uid)
     return {
         "apiVersion": "v1",
         "kind": "Pod",

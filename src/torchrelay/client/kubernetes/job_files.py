@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from torchrelay.client.backend import ClusterError, identity
 from torchrelay.client.kubernetes.access import delete_if_there, is_missing, peek
 from torchrelay.client.kubernetes.kinds import kind_of
-from torchrelay.dialects.arena.marks import release_labels
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
+from torchrelay.jobspec.arena import release_labels
 from torchrelay.kube import Api, Resource
 from torchrelay.kube.resources import CONFIG_MAPS, METADATA_ONLY, SECRETS
 from torchrelay.model.errors import JobExists
@@ -21,7 +21,7 @@ def render(job: Manifest, files: Files) -> list[Manifest]:
     namespace, job_name = identity(job)
     metadata: Manifest = {"namespace": namespace, "labels": release_labels(job_name)}
     if uid := job["metadata"].get("uid"):
-        owner = NAMES[job["apiVersion"]].owner_reference(job_name, uid)
+        owner = DIALECTS[job["apiVersion"]].owner_reference(job_name, uid)
         # To block its deletion takes a permission on the job's finalizers, which users lack.
         metadata["ownerReferences"] = [owner | {"blockOwnerDeletion": False}]
     secrets = set(_mounted_secrets(job)) if files else ()

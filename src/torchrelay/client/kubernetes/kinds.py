@@ -7,14 +7,14 @@ from itertools import takewhile
 from typing import TypeVar
 
 from torchrelay.client.kubernetes.access import peek
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.model.meta import Manifest
 
 T = TypeVar("T")
 Notice = tuple[str, Manifest]
 
-KINDS = {api_version: Resource(api_version, names.PLURAL) for api_version, names in NAMES.items()}
+KINDS = {api_version: Resource(api_version, names.PLURAL) for api_version, names in DIALECTS.items()}
 
 
 def kind_of(manifest: Manifest) -> Resource:

@@ -7,7 +7,7 @@ from typing import Any
 from torchrelay.client.applying import Applied
 from torchrelay.client.backend import ClusterError
 from torchrelay.client.kubernetes.access import delete_if_there, is_missing, peek
-from torchrelay.dialects.files import Found
+from torchrelay.dialects.files import ManifestDocument
 from torchrelay.kube import Api, KubeError
 from torchrelay.kube.paths import Resource
 from torchrelay.kube.resources import APPLY_PATCH, AS_TORCHRELAY
@@ -18,7 +18,9 @@ from torchrelay.model.meta import Manifest
 class Objects:
     """`namespace` is for those that name none. If it `is_chosen`, none may name another."""
 
-    def __init__(self, api: Api, documents: Sequence[Found], namespace: str, *, is_chosen: bool) -> None:
+    def __init__(
+        self, api: Api, documents: Sequence[ManifestDocument], namespace: str, *, is_chosen: bool
+    ) -> None:
         self._api = api
         self._resources: dict[str, list[Manifest]] = {}
         self._created: list[tuple[str, str]] = []

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from torchrelay.dialects.arena.output import read_output
+from torchrelay.jobspec.options import read_output
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.kube.resources import SECRETS
 
 if TYPE_CHECKING:
-    from torchrelay.dialects.arena.arguments import Arguments
+    from torchrelay.jobspec.options import JobOptions
 
 _CLAIMS = Resource("v1", "persistentvolumeclaims")
 _SERVICE_ACCOUNTS = Resource("v1", "serviceaccounts")
@@ -16,7 +16,7 @@ _ONLY_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 
 
 def missing(
-    api: Api, namespace: str, arguments: "Arguments", *, with_data: bool
+    api: Api, namespace: str, arguments: "JobOptions", *, with_data: bool
 ) -> Iterator[tuple[str, str]]:
     """Each flag with what it lacks. What the user may not look at is taken to be there."""
     named = [

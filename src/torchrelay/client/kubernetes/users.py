@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from torchrelay.client.kubernetes.access import peek
-from torchrelay.dialects.arena.marks import ISOLATION_LABEL, USER_LABEL, digest
+from torchrelay.jobspec.arena import ISOLATION_LABEL, USER_LABEL, digest
 from torchrelay.kube import Api, ApiError
 from torchrelay.kube.resources import CONFIG_MAPS, NAMESPACES, SELF_REVIEWS
 from torchrelay.model.meta import Manifest

@@ -23,8 +23,8 @@ from torchrelay.client.local.outputs import choose_output, first_unwritable, hol
 from torchrelay.client.local.records import read_submission
 from torchrelay.client.local.shell import ask_agent, attach
 from torchrelay.client.outputs import declared_variables
-from torchrelay.dialects import kubeflow, manifests
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects import kubeflow, registry
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.job import Job, Role, is_within
 from torchrelay.model.meta import Files, Manifest, Meta
@@ -39,13 +39,13 @@ from torchrelay.store.folder import Damaged
 from torchrelay.store.records import FORMAT
 
 if TYPE_CHECKING:
-    from torchrelay.dialects.arena.arguments import Arguments
+    from torchrelay.jobspec.options import JobOptions
 
 
 class LocalBackend:
     default_namespace = "default"
 
-    def __init__(self, api_versions: Collection[str] = NAMES) -> None:
+    def __init__(self, api_versions: Collection[str] = DIALECTS) -> None:
         self._api_versions = api_versions
         self._store = Store()
         self._store.make_private()
@@ -70,7 +70,7 @@ class LocalBackend:
         return notes
 
     def missing_references(
-        self, namespace: str, arguments: "Arguments", *, with_data: bool
+        self, namespace: str, arguments: "JobOptions", *, with_data: bool
     ) -> list[tuple[str, str]]:
         return []
 
@@ -91,7 +91,7 @@ class LocalBackend:
             "creationTimestamp": stamp,
             "generation": 1,
         }
-        job, caller = manifests.to_job(manifest), describe_caller()
+        job, caller = registry.to_job(manifest), describe_caller()
         submission = Submission(
             format=FORMAT,
             manifest=manifest | {"metadata": metadata},
@@ -124,12 +124,12 @@ class LocalBackend:
         with self._editing():
             submission = folder.submission()
             old = submission.manifest
-            new = manifests.normalise(merge_patch(old, patch))
+            new = registry.normalise(merge_patch(old, patch))
             if new["apiVersion"] != old["apiVersion"]:
                 raise InvalidJob("apiVersion", "a job's dialect cannot change; create a new job")
             if (new["metadata"].get("namespace"), new["metadata"].get("name")) != (namespace, name):
                 raise InvalidJob("metadata", "a job's name and namespace cannot change; create a new job")
-            check_runnable(manifests.to_job(new), submission.caller.gpus, os.cpu_count() or 1)
+            check_runnable(registry.to_job(new), submission.caller.gpus, os.cpu_count() or 1)
             new["metadata"] |= {key: old["metadata"][key] for key in ("uid", "creationTimestamp")}
             new["metadata"]["generation"] = old["metadata"]["generation"] + (new["spec"] != old["spec"])
             if not dry_run:
@@ -159,7 +159,7 @@ class LocalBackend:
                 # Meanwhile someone else may have deleted the job, and made another of its name.
                 if doomed.is_in_its_folder():
                     self._store.remove(folder)
-        names = NAMES[doomed.api_version]
+        names = DIALECTS[doomed.api_version]
         details = {"name": name, "group": names.GROUP, "kind": names.PLURAL, "uid": doomed.uid}
         kept = {"message": f"its output stays in {doomed.output}"} if holds_files(doomed.output) else {}
         return {
@@ -306,7 +306,7 @@ class LocalBackend:
         """The job's folder, brought up to date with what happened while no process of its own was there."""
         with self._disk_errors():
             folder = self._store.find(namespace, name)
-            if len(self._api_versions) < len(NAMES) and _api_version(folder) not in self._api_versions:
+            if len(self._api_versions) < len(DIALECTS) and _api_version(folder) not in self._api_versions:
                 raise JobNotFound(namespace, name)
             if supervisors.is_abandoned(folder):
                 with self._store.editing():
@@ -356,7 +356,7 @@ class LocalBackend:
 
 def _manifest_of(folder: JobFolder) -> Manifest:
     manifest = read_submission(folder).manifest
-    return manifest | {"status": manifests.write_status(supervisors.current_state(folder).status)}
+    return manifest | {"status": registry.write_status(supervisors.current_state(folder).status)}
 
 
 def _api_version(folder: JobFolder) -> str:
@@ -378,5 +378,5 @@ def _has_expired(folder: JobFolder) -> bool:
     status = folder.state().status
     if not status.finished or folder.has_processes():
         return False
-    expiry = expires_at(replace(manifests.to_job(read_submission(folder).manifest), status=status))
+    expiry = expires_at(replace(registry.to_job(read_submission(folder).manifest), status=status))
     return expiry is not None and expiry <= datetime.now(timezone.utc)

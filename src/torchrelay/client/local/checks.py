@@ -4,7 +4,7 @@ import os
 import shutil
 
 from torchrelay.client.local.caller import search_path
-from torchrelay.dialects.arena.marks import SYNC_CONTAINER, SYNC_VOLUME
+from torchrelay.jobspec.arena import SYNC_CONTAINER, SYNC_VOLUME
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Files, Manifest

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from torchrelay.client.backend import Write
 from torchrelay.client.outputs import declared_output
 from torchrelay.client.transfer import sending
-from torchrelay.dialects.manifests import outline
+from torchrelay.dialects.registry import outline
 from torchrelay.model.job import is_within
 from torchrelay.store import JobFolder
 

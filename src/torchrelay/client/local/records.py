@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import msgspec
 
-from torchrelay.dialects import manifests
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects import registry
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.errors import InvalidJob
 from torchrelay.store import JobFolder, Submission
 
@@ -21,10 +21,10 @@ def read_submission(folder: JobFolder) -> Submission:
 @lru_cache(maxsize=256)  # A watch reads the same ones many times a second.
 def _problem(manifest: bytes, namespace: str, name: str) -> str:
     document = msgspec.json.decode(manifest)
-    if str(document.get("apiVersion")) not in NAMES:
+    if str(document.get("apiVersion")) not in DIALECTS:
         return "its apiVersion is not a job's"
     try:
-        job = manifests.to_job(document)
+        job = registry.to_job(document)
     except (InvalidJob, msgspec.ValidationError) as error:
         return str(error)
     if (job.namespace, job.name) != (namespace, name):

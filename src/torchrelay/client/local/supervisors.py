@@ -12,7 +12,7 @@ from torchrelay import plan
 from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
 from torchrelay.client.local.caller import search_path
 from torchrelay.client.local.records import read_submission
-from torchrelay.dialects import kubeflow, manifests
+from torchrelay.dialects import kubeflow, registry
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.pod import ContainerState, ContainerStatus, Pod, Terminated
@@ -61,7 +61,7 @@ class Doomed:
             folder.ring(StopRequest(cause=_DELETED, at_once=True))
             return
         folder.request_stop(submission.stop or StopRequest(cause=_DELETED))
-        job = manifests.to_job(submission.manifest)
+        job = registry.to_job(submission.manifest)
         self.uid, self.api_version, self.output = job.metadata.uid, job.api_version, submission.output
         self._patience += max(map(job.grace_of, job.roles.values()))
 
@@ -109,7 +109,7 @@ def current_state(folder: JobFolder) -> State:
         return state
     kill_owned_by(_uid(folder))
     state = folder.state()  # The supervisor may have finished meanwhile, and nothing follows that.
-    job = replace(manifests.to_job(read_submission(folder).manifest), status=state.status)
+    job = replace(registry.to_job(read_submission(folder).manifest), status=state.status)
     status = plan.abort(job, "its supervisor died, or this machine restarted", datetime.now(timezone.utc))
     return replace(state, status=status, pods=tuple(map(_killed, state.pods)))
 

@@ -20,7 +20,7 @@ from torchrelay.client.logs.source import Source
 from torchrelay.client.logs.spool import Spool
 from torchrelay.client.merging import Silence, interleave
 from torchrelay.model.errors import NotFound, TorchrelayError
-from torchrelay.model.indexes import format_indexes, parse_indexes
+from torchrelay.model.units import format_indexes, parse_indexes
 
 _REQUESTS_AT_ONCE = 16
 _PATIENCE_SECONDS = 5

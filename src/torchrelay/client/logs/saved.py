@@ -6,7 +6,7 @@ from torchrelay.client.backend import LogOptions
 from torchrelay.client.info import JobInfo
 from torchrelay.client.logs.line import LogLine
 from torchrelay.model.history import AttemptRecord, Excerpt
-from torchrelay.model.indexes import parse_indexes
+from torchrelay.model.units import parse_indexes
 
 
 def records_of(job: JobInfo) -> tuple[AttemptRecord, ...]:

@@ -7,13 +7,19 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from torchrelay.client.builder import BuiltJob, carrying_requirements, refuse
 from torchrelay.client.shipping.archive import pack
 from torchrelay.client.shipping.contents import Contents, read_contents
 from torchrelay.client.shipping.listing import Listing
-from torchrelay.dialects.arena import checks, volumes
-from torchrelay.dialects.arena.arguments import Arguments
-from torchrelay.dialects.script import NO_IMAGE, WORKING_DIR, script_words
+from torchrelay.jobspec import checks, volumes
+from torchrelay.jobspec.builder import (
+    NO_IMAGE,
+    WORKING_DIR,
+    BuiltJob,
+    carrying_requirements,
+    refuse,
+    script_words,
+)
+from torchrelay.jobspec.options import JobOptions
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.job import is_within
 from torchrelay.protocol.launch import CODE_VARIABLE
@@ -41,7 +47,7 @@ def ship(job: BuiltJob, folder: Path) -> tuple[BuiltJob, Contents]:
     return shipped, contents
 
 
-def _for_a_cluster(given: Arguments, root: Path) -> Arguments:
+def _for_a_cluster(given: JobOptions, root: Path) -> JobOptions:
     """With a stand-in for the code, so that its mounts are checked before the folder is read."""
     if given.image == NO_IMAGE:
         refuse(
@@ -60,7 +66,7 @@ def _for_a_cluster(given: Arguments, root: Path) -> Arguments:
     return arguments
 
 
-def _with_shipped_requirements(arguments: Arguments, root: Path, contents: Contents) -> Arguments:
+def _with_shipped_requirements(arguments: JobOptions, root: Path, contents: Contents) -> JobOptions:
     """A file that is not part of the code goes along by itself."""
     file = Path(arguments.requirements).resolve()
     if file.is_relative_to(root) and (path := file.relative_to(root).as_posix()) in contents.files:
@@ -79,7 +85,7 @@ def _relative(script: str, root: Path) -> str:
     return path.relative_to(root).as_posix()
 
 
-def _under_mounts(paths: Sequence[str], arguments: Arguments) -> set[str]:
+def _under_mounts(paths: Sequence[str], arguments: JobOptions) -> set[str]:
     home = posixpath.normpath(arguments.working_dir)
     points = [posixpath.normpath(mount.path) for mount in volumes.mounts(arguments, token="")]
     inside = [point for point in points if point != home and is_within(point, home)]

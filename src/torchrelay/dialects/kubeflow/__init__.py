@@ -1,6 +1,7 @@
 """`kubeflow.org/v1` PyTorchJob: the schemas of both Kubeflow operators, with v1.9.4's behaviour."""
 
-from torchrelay.dialects.kubeflow.manifest import (
+from torchrelay.dialects.common import read_status, scale_patch, write_status
+from torchrelay.dialects.kubeflow.dialect import (
     is_ours,
     normalise,
     outline,
@@ -9,7 +10,6 @@ from torchrelay.dialects.kubeflow.manifest import (
     update_patch,
 )
 from torchrelay.dialects.kubeflow.names import API_VERSION, GROUP, KIND, PLURAL, VERSION
-from torchrelay.dialects.reading import read_status, scale_patch, write_status
 
 __all__ = [
     "API_VERSION",

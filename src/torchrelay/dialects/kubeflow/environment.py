@@ -6,7 +6,7 @@ from torchrelay.dialects.kubeflow.names import DEFAULT_PORT, PORT_NAME
 from torchrelay.model.job import MASTER, ElasticPolicy, Job, Replica, Role, replica_name
 
 
-class Address(NamedTuple):
+class Endpoint(NamedTuple):
     host: str
     port: int
 
@@ -16,13 +16,13 @@ def port_of(role: Role) -> int:
     return next((port["containerPort"] for port in ports if port.get("name") == PORT_NAME), DEFAULT_PORT)
 
 
-def service_address(job: Job, role: Role) -> Address:
+def service_address(job: Job, role: Role) -> Endpoint:
     """Where the role's first pod is on a cluster."""
-    return Address(replica_name(job.name, role.name, 0), port_of(role))
+    return Endpoint(replica_name(job.name, role.name, 0), port_of(role))
 
 
 def rank_environment(
-    job: Job, replica: Replica, *, master: Address, rendezvous: Address, users_variables: set[str]
+    job: Job, replica: Replica, *, master: Endpoint, rendezvous: Endpoint, users_variables: set[str]
 ) -> dict[str, str]:
     """What to append to a container's own variables, in order."""
     variables = {"PYTHONUNBUFFERED": "1"}
@@ -45,7 +45,7 @@ def rank_environment(
     return variables | {"PET_NNODES": str(job.size)}
 
 
-def _elastic_environment(policy: ElasticPolicy, default: Address) -> dict[str, str]:
+def _elastic_environment(policy: ElasticPolicy, default: Endpoint) -> dict[str, str]:
     optional = {
         "PET_MAX_RESTARTS": None if policy.max_restarts is None else str(policy.max_restarts),
         "PET_RDZV_ID": policy.rdzv_id,

@@ -4,14 +4,14 @@ import re
 
 from torchrelay.dialects.kubedl.names import ANNOTATION_AI_MASTER
 from torchrelay.explain import diagnosis as kinds
-from torchrelay.explain import fitting
+from torchrelay.explain import node_fit
 from torchrelay.explain.diagnosis import WAITING, Finding
-from torchrelay.explain.facts import Facts, Ticket, latest
-from torchrelay.explain.wording import count, some
+from torchrelay.explain.facts import Facts, QueueEntry, latest
 from torchrelay.model import kueue
 from torchrelay.model.job import POD_GROUP_LABEL, QUEUE_ANNOTATION, Role
-from torchrelay.model.quantity import format_quantity, parse_quantity
 from torchrelay.model.status import SUSPENDED, SUSPENDED_WITH
+from torchrelay.model.text import count, some
+from torchrelay.model.units import format_quantity, parse_quantity
 
 _GANG_LABELS = {POD_GROUP_LABEL, "pod-group.scheduling.sigs.k8s.io/name"}
 _NOT_READY = ("PodsReadyTimeout", "RequeuingLimitExceeded")
@@ -81,7 +81,7 @@ def incomplete_gang(facts: Facts) -> Finding:
     )
 
 
-def _kueue(facts: Facts, workload: Ticket | None) -> Finding:
+def _kueue(facts: Facts, workload: QueueEntry | None) -> Finding:
     queue = facts.job.metadata.labels.get(kueue.QUEUE_LABEL) or (workload.queue if workload else "")
     cause = f"Kueue has not admitted it to queue {queue}"
     if workload is None:
@@ -147,7 +147,7 @@ def _queued_gang(facts: Facts) -> Finding | None:
     )
 
 
-def _remark(gang: Ticket) -> str:
+def _remark(gang: QueueEntry) -> str:
     said = (each.message for each in reversed(gang.conditions) if each.type == "Unschedulable")
     state = f"is {gang.phase}" if gang.phase else "has not been looked at"
     return ": ".join(filter(None, [f"PodGroup {gang.name} {state}", next(said, "")]))
@@ -186,11 +186,11 @@ def _refusal(facts: Facts) -> Finding | None:
 
 def _spent_quota(facts: Facts, role: Role) -> Finding | None:
     """By arithmetic: the event of a refusal expires after an hour, and not everyone may read it."""
-    requests = fitting.amounts(role.pod_spec)
+    requests = node_fit.amounts(role.pod_spec)
     needs = {
         **requests,
         **{f"requests.{name}": amount for name, amount in requests.items()},
-        **{f"limits.{name}": amount for name, amount in fitting.amounts(role.pod_spec, "limits").items()},
+        **{f"limits.{name}": amount for name, amount in node_fit.amounts(role.pod_spec, "limits").items()},
         **dict.fromkeys(("pods", "count/pods"), parse_quantity(1)),
     }
     for quota in facts.quotas:

@@ -2,17 +2,17 @@
 
 import math
 
-from torchrelay.dialects.arena.marks import SYNC_CONTAINER
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import containers, symptoms
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts
-from torchrelay.explain.notes import AFTER_DIVERGENCE
-from torchrelay.explain.wording import lines_of
+from torchrelay.explain.ledger import AFTER_DIVERGENCE
+from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model import supervision as causes
-from torchrelay.model.duration import short_duration
 from torchrelay.model.history import AttemptRecord
 from torchrelay.model.supervision import Cause
+from torchrelay.model.text import lines_of
+from torchrelay.model.units import short_duration
 
 _MOVED = "nothing: its pod is replaced, at no cost in retries"
 _BY_KIND = {

@@ -1,14 +1,14 @@
 """A fault that only a pod shows: all there is to go by in a job with no agents."""
 
-from torchrelay.dialects.arena.marks import SYNC_CONTAINER
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import symptoms
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts
 from torchrelay.explain.suspects import failed_container
-from torchrelay.explain.wording import count, some
+from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import FAILED, Pod
+from torchrelay.model.text import count, some
 
 SUPERVISE = "'submit --supervise' or 'run' would replace the pod and go on"
 RELAPSE_SECONDS = 60

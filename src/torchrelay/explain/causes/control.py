@@ -7,9 +7,9 @@ import msgspec
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, latest
-from torchrelay.explain.wording import some
 from torchrelay.model.job import Job
 from torchrelay.model.status import RUNNING
+from torchrelay.model.text import some
 from torchrelay.protocol import connection_log
 
 _OPERATOR_SECONDS = 10

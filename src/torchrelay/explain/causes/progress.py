@@ -5,12 +5,12 @@ from torchrelay.explain.causes import attempts, containers, control
 from torchrelay.explain.diagnosis import HEALTHY, STARTING, Finding
 from torchrelay.explain.facts import Facts, latest
 from torchrelay.explain.ledger import history_of
-from torchrelay.explain.wording import count, lines_of, quoted
 from torchrelay.model import pod as phases
 from torchrelay.model import supervision as causes
-from torchrelay.model.duration import precise_duration, short_duration
 from torchrelay.model.history import SaveFailure
 from torchrelay.model.supervision import Attempt
+from torchrelay.model.text import count, lines_of, quoted
+from torchrelay.model.units import precise_duration, short_duration
 
 _RECENT_SECONDS = 3600
 _NO_PODS_SECONDS = 60

@@ -6,8 +6,8 @@ from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import containers, control, symptoms
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts
-from torchrelay.explain.wording import count
-from torchrelay.model.duration import short_duration
+from torchrelay.model.text import count
+from torchrelay.model.units import short_duration
 
 _MOVING_SECONDS = 15
 """Status lags by a few seconds, and no pause as short as this counts as a stall."""

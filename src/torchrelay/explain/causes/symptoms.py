@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts
-from torchrelay.explain.wording import lines_of, quoted
 from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.text import lines_of, quoted
 
 _SHARED_MEMORY = re.compile(
     r"[Bb]us error|SIGBUS|out of shared memory|unable to allocate shared memory"

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.history import AttemptRecord, Excerpt
-from torchrelay.model.indexes import format_indexes
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.supervision import Cause
+from torchrelay.model.units import format_indexes
 from torchrelay.plan.history.compaction import abridged
 from torchrelay.plan.supervised import causes
 from torchrelay.plan.supervised.group import Group, Member

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from torchrelay.dialects.kubedl import names
 from torchrelay.dialects.kubedl.annotations import Version, read_json, write_version
-from torchrelay.dialects.kubedl.manifest import generation_patch
+from torchrelay.dialects.kubedl.dialect import generation_patch
 from torchrelay.model.errors import InvalidJob
-from torchrelay.model.kubedl import FAILED, IN_PROGRESS, SUCCEEDED, Checkpoint
+from torchrelay.model.kubedl import FAILED, IN_PROGRESS, SUCCEEDED, CheckpointRequest
 from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.plan.builder import PlanBuilder
 
@@ -38,7 +38,9 @@ def request(draft: PlanBuilder, why: str, attempt: int = 0) -> None:
     if not is_pending(draft):
         version = draft.job.metadata.generation
         draft.update(
-            checkpoint=Checkpoint(version=version, requested_at=draft.now, context=why, attempt=attempt)
+            checkpoint=CheckpointRequest(
+                version=version, requested_at=draft.now, context=why, attempt=attempt
+            )
         )
         draft.tell(NORMAL, names.CHECKPOINT_START_REASON, f"Checkpoint {version} is requested: {why}.")
 
@@ -92,7 +94,7 @@ def _raise_generation(draft: PlanBuilder) -> None:
     draft.change_spec(generation_patch(role.key, following + (mark == str(following))))
 
 
-def _close_if_due(draft: PlanBuilder, checkpoint: Checkpoint) -> None:
+def _close_if_due(draft: PlanBuilder, checkpoint: CheckpointRequest) -> None:
     job = draft.job
     answer = _completion(draft) if job.ai_master and _is_shown(draft, checkpoint) else None
     if answer and answer.version == checkpoint.version:
@@ -113,7 +115,7 @@ def _completion(draft: PlanBuilder) -> Version | None:
         return None
 
 
-def _is_shown(draft: PlanBuilder, checkpoint: Checkpoint) -> bool:
+def _is_shown(draft: PlanBuilder, checkpoint: CheckpointRequest) -> bool:
     """By its meaning, since an AIMaster may write back what it has read in a spelling of its own."""
     try:
         shown = read_json(draft.job.annotations, _REQUESTED, Version)
@@ -124,5 +126,5 @@ def _is_shown(draft: PlanBuilder, checkpoint: Checkpoint) -> bool:
     return checkpoint.outcome == IN_PROGRESS or draft.job.metadata.generation > checkpoint.version
 
 
-def _text(checkpoint: Checkpoint) -> str:
+def _text(checkpoint: CheckpointRequest) -> str:
     return write_version(checkpoint.version, checkpoint.outcome, checkpoint.context, checkpoint.requested_at)

@@ -1,10 +1,10 @@
 """What all of a job's children share."""
 
-from torchrelay.dialects.arena.marks import SYNC_CONTAINER
 from torchrelay.dialects.hardening import ISTIO_INJECT, NON_ROOT_ID
 from torchrelay.dialects.kubedl import additions
 from torchrelay.dialects.kubeflow.names import DEFAULT_PORT, PORT_NAME
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
+from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.job import Job, Role
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.types import PlannerConfig
@@ -13,12 +13,12 @@ LOOPBACK = "127.0.0.1"
 
 
 def owned_metadata(job: Job, name: str, labels: dict[str, str]) -> Manifest:
-    owner = NAMES[job.api_version].owner_reference(job.name, job.metadata.uid)
+    owner = DIALECTS[job.api_version].owner_reference(job.name, job.metadata.uid)
     return {"name": name, "namespace": job.namespace, "labels": labels, "ownerReferences": [owner]}
 
 
 def owned_object(job: Job, api_version: str, kind: str, name: str, spec: Manifest) -> Manifest:
-    metadata = owned_metadata(job, name, NAMES[job.api_version].job_labels(job.name))
+    metadata = owned_metadata(job, name, DIALECTS[job.api_version].job_labels(job.name))
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}
 
 

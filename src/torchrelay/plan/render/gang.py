@@ -6,10 +6,10 @@ from fractions import Fraction
 from itertools import islice
 from typing import NamedTuple
 
-from torchrelay.dialects.reading import LAST_APPLIED
 from torchrelay.model.job import POD_GROUP_LABEL, Job, Role
 from torchrelay.model.meta import Manifest
-from torchrelay.model.quantity import format_quantity, parse_quantity
+from torchrelay.model.patch import LAST_APPLIED
+from torchrelay.model.units import format_quantity, parse_quantity
 from torchrelay.plan.render.common import owned_object
 from torchrelay.plan.types import PlannerConfig
 

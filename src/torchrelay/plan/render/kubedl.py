@@ -4,7 +4,7 @@ import re
 from zlib import crc32
 
 from torchrelay.dialects.kubedl import names
-from torchrelay.dialects.kubeflow.environment import Address, service_address
+from torchrelay.dialects.kubeflow.environment import Endpoint, service_address
 from torchrelay.dialects.kubeflow.names import PORT_NAME
 from torchrelay.model.job import GPU, WORKER, Job, Replica, Role
 from torchrelay.model.meta import Manifest
@@ -49,14 +49,14 @@ def has_handshake(job: Job) -> bool:
     return bool(job.kubedl and job.kubedl.elastic and (job.ai_master or job.supervised))
 
 
-def master_address(job: Job, replica: Replica, site: PlannerConfig) -> Address:
+def master_address(job: Job, replica: Replica, site: PlannerConfig) -> Endpoint:
     """Where `replica` finds rank 0's store."""
     if site.loopback_ports:
-        return Address(LOOPBACK, site.loopback_ports[0])
+        return Endpoint(LOOPBACK, site.loopback_ports[0])
     address = service_address(job, job.chief.role)
     if replica.rank:
         return address
-    return Address("localhost", _host_port(job, replica, site) or address.port)
+    return Endpoint("localhost", _host_port(job, replica, site) or address.port)
 
 
 def _host_port(job: Job, replica: Replica, site: PlannerConfig) -> int | None:

@@ -2,8 +2,8 @@
 
 import posixpath
 
+from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.kubedl import names
-from torchrelay.dialects.text import literal
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.render.common import (

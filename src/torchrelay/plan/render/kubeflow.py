@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from torchrelay.dialects.kubeflow.environment import Address, rank_environment, service_address
+from torchrelay.dialects.kubeflow.environment import Endpoint, rank_environment, service_address
 from torchrelay.dialects.kubeflow.names import WAITER_NAME
 from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER, Job, Replica
 from torchrelay.model.meta import Manifest
@@ -31,11 +31,11 @@ def complete(job: Job, replica: Replica, site: PlannerConfig, pod: Manifest) -> 
         spec["initContainers"] = [*own, *(each for each in waiters if each.get("name") not in taken)]
 
 
-def _addresses(job: Job, site: PlannerConfig) -> tuple[Address, Address]:
+def _addresses(job: Job, site: PlannerConfig) -> tuple[Endpoint, Endpoint]:
     """Where rank 0's store listens, and where an elastic job meets."""
     if site.loopback_ports:
         store_port, rendezvous_port = site.loopback_ports
-        return Address(LOOPBACK, store_port), Address(LOOPBACK, rendezvous_port)
+        return Endpoint(LOOPBACK, store_port), Endpoint(LOOPBACK, rendezvous_port)
     chief_role = job.chief.role
     return service_address(job, chief_role), service_address(job, job.roles.get(WORKER, chief_role))
 

@@ -1,9 +1,9 @@
 """A replica's pod. The user's template is copied where it changes, never altered."""
 
+from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.kubedl.names import GENERATION_LABEL, WARMUP_NAME
 from torchrelay.dialects.kubeflow.names import PORT_NAME
-from torchrelay.dialects.naming import NAMES
-from torchrelay.dialects.text import literal
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan import code_sync
@@ -21,7 +21,7 @@ def render_pod(
     role = replica.role
     has_agent = job.supervised and role.name in job.roles
     users_metadata = role.template.get("metadata", {})
-    labels = users_metadata.get("labels", {}) | NAMES[job.api_version].pod_labels(job.name, replica)
+    labels = users_metadata.get("labels", {}) | DIALECTS[job.api_version].pod_labels(job.name, replica)
     if has_agent:
         labels |= supervision_labels(job, site)
         if mark := affinity.template_bans_mark(job):
@@ -67,7 +67,7 @@ def _with_identity(job: Job, container: Manifest) -> Manifest:
 
 def render_service(job: Job, replica: Replica, generation: str = "") -> Manifest:
     """`generation` is that of the Master that a KubeDL job's service is for. By default, the job's."""
-    labels = selector = NAMES[job.api_version].replica_labels(job.name, replica)
+    labels = selector = DIALECTS[job.api_version].replica_labels(job.name, replica)
     ports = {}
     # A service needs every port named and none twice. The training port comes last, so its name stays.
     for port in main_ports(replica.role):

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import lru_cache
 from zlib import crc32
 
-from torchrelay.dialects.naming import NAMES
-from torchrelay.dialects.text import literal
+from torchrelay.dialects.expansion import literal
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Role, is_within, outlives_its_pod, resolve_logdir
 from torchrelay.model.meta import Manifest
 from torchrelay.model.supervision import Supervision
@@ -129,7 +129,7 @@ def shared_memory_size(job: Job, role: Role) -> str:
 
 
 def render_secret(job: Job, credential: str, files: dict[str, bytes]) -> Manifest:
-    labels = NAMES[job.api_version].job_labels(job.name)
+    labels = DIALECTS[job.api_version].job_labels(job.name)
     return {
         "apiVersion": "v1",
         "kind": "Secret",

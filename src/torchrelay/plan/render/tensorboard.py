@@ -3,9 +3,9 @@
 TensorBoard has no login, so unless the administrator exposes it, it listens on loopback, for a port-forward.
 """
 
-from torchrelay.dialects.arena.marks import release_labels
+from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.kubeflow.names import JOB_LABEL, OPERATOR_LABEL, OPERATOR_NAME, replica_labels
-from torchrelay.dialects.text import literal
+from torchrelay.jobspec.arena import release_labels
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.render import kubedl_tensorboard

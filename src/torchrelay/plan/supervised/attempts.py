@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from torchrelay.model import supervision as kinds
-from torchrelay.model.indexes import format_indexes
 from torchrelay.model.status import NORMAL, RESTARTING, WARNING
 from torchrelay.model.supervision import Attempt, Cause
+from torchrelay.model.units import format_indexes
 from torchrelay.plan.history import excerpts, ledger
 from torchrelay.plan.supervised import causes, handover, hangs, nodes, partitions, progress, retries, saves
 from torchrelay.plan.supervised.disruptions import departure, has_exited

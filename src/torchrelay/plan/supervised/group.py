@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from torchrelay.model.indexes import parse_indexes
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Attempt, Supervision
+from torchrelay.model.units import parse_indexes
 from torchrelay.plan.builder import PlanBuilder, pod_key, uid_key
 from torchrelay.protocol import failures
 from torchrelay.protocol.messages import Contact, RankExit, Report

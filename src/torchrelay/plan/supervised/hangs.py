@@ -3,9 +3,9 @@
 from datetime import datetime, timedelta
 
 from torchrelay.model import supervision as kinds
-from torchrelay.model.indexes import format_indexes
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
+from torchrelay.model.units import format_indexes
 from torchrelay.plan.supervised import causes, progress, stragglers
 from torchrelay.plan.supervised.causes import of_rank, one_line
 from torchrelay.plan.supervised.group import Group, Member

@@ -3,8 +3,7 @@
 from datetime import timedelta
 
 from torchrelay.model import supervision as kinds
-from torchrelay.model.failure import FAULT, RETRIES_USED_UP, Failure
-from torchrelay.model.status import RESTARTING, WARNING
+from torchrelay.model.status import FAULT, RESTARTING, RETRIES_USED_UP, WARNING, JobFailure
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
 from torchrelay.plan.restarts import pause_before_start
@@ -102,7 +101,7 @@ def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float
 
 
 def _fail(group: Group, message: str, reason: str = FAULT) -> None:
-    failure.fail(group.draft, Failure(reason, message), WARNING)
+    failure.fail(group.draft, JobFailure(reason, message), WARNING)
 
 
 def _will_recur(group: Group, previous: Cause, cause: Cause) -> bool:

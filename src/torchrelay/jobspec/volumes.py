@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchrelay.dialects.arena.arguments import Arguments, ConfigFile
-from torchrelay.dialects.arena.marks import SYNC_VOLUME, digest
-from torchrelay.dialects.arena.output import read_output
+from torchrelay.jobspec.arena import SYNC_VOLUME, digest
+from torchrelay.jobspec.options import ConfigFile, JobOptions, read_output
 from torchrelay.model.job import is_within, resolve_logdir
 from torchrelay.model.meta import Files, Manifest
-from torchrelay.model.names import is_dns_label
+from torchrelay.model.validation import is_dns_label
 
 DEFAULT_LOGDIR = "/training_logs"
 LOGS_VOLUME = "training-logs-volume"
@@ -31,7 +30,7 @@ class Mount(NamedTuple):
     sub_path: str = ""
 
 
-def mounts(arguments: Arguments, token: str) -> list[Mount]:
+def mounts(arguments: JobOptions, token: str) -> list[Mount]:
     """In Arena's order. `token` keeps this job's logs apart from others' on the node."""
     found = [*_code_mounts(arguments), *_users_mounts(arguments)]
     found += _output_mounts(arguments, found)
@@ -52,14 +51,14 @@ def holder(path: str, among: list[Mount]) -> Mount | None:
     return max(holding, key=lambda each: len(each.path), default=None)
 
 
-def config_files(arguments: Arguments) -> Files:
+def config_files(arguments: JobOptions) -> Files:
     return {
         _object_name(arguments, folder): {_key(file): file.content for file in files}
         for folder, files in config_folders(arguments).items()
     }
 
 
-def code_files(arguments: Arguments) -> Files:
+def code_files(arguments: JobOptions) -> Files:
     """Named by content: a kubelet would serve a deleted namesake's immutable Secret from its cache."""
     return {
         f"{arguments.name}-code-{number}-{digest(chunk)[:10]}": {f"{number:03}": chunk}
@@ -67,21 +66,21 @@ def code_files(arguments: Arguments) -> Files:
     }
 
 
-def config_folders(arguments: Arguments) -> dict[str, list[ConfigFile]]:
+def config_folders(arguments: JobOptions) -> dict[str, list[ConfigFile]]:
     folders: dict[str, list[ConfigFile]] = {}
     for file in arguments.config_file:
         folders.setdefault(posixpath.dirname(posixpath.normpath(file.target)), []).append(file)
     return folders
 
 
-def _code_mounts(arguments: Arguments) -> Iterator[Mount]:
+def _code_mounts(arguments: JobOptions) -> Iterator[Mount]:
     if arguments.code:
         chunks = {"sources": [{"secret": {"name": name}} for name in code_files(arguments)]}
         yield Mount(SHIPPED_CODE, CODE_FOLDER, {"name": "torchrelay-code", "projected": chunks}, True)
         yield Mount("--working-dir", arguments.working_dir, {"name": "torchrelay-work", "emptyDir": {}})
 
 
-def _users_mounts(arguments: Arguments) -> Iterator[Mount]:
+def _users_mounts(arguments: JobOptions) -> Iterator[Mount]:
     if arguments.sync_mode:
         path = posixpath.join(arguments.working_dir, "code")
         yield Mount("--sync-mode", path, {"name": SYNC_VOLUME, "emptyDir": {}})
@@ -109,7 +108,7 @@ def _users_mounts(arguments: Arguments) -> Iterator[Mount]:
         yield Mount("--config-file", folder, {"name": digest(folder)[:15], kind: source})
 
 
-def _output_mounts(arguments: Arguments, others: list[Mount]) -> list[Mount]:
+def _output_mounts(arguments: JobOptions, others: list[Mount]) -> list[Mount]:
     """A claim that `--data` already mounts there is not mounted again."""
     output = read_output(arguments.output)
     if not arguments.output or output.is_url:
@@ -134,7 +133,7 @@ def _claim_volume(claim: str) -> Manifest:
     return {"name": name, "persistentVolumeClaim": {"claimName": claim}}
 
 
-def _object_name(arguments: Arguments, folder: str) -> str:
+def _object_name(arguments: JobOptions, folder: str) -> str:
     return f"{arguments.name}-{digest(folder)[:15]}"
 
 

@@ -10,10 +10,10 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MASTER, WORKER, Job, Role, replica_name
 from torchrelay.model.kubedl import AI_MASTER
 from torchrelay.model.meta import Manifest
-from torchrelay.model.names import MAX_LABEL_LENGTH, check_dns_label, check_job_name
+from torchrelay.model.patch import LAST_APPLIED
 from torchrelay.model.schema import subfield, suggestion
 from torchrelay.model.status import JobStatus
-from torchrelay.model.template import PodOutline
+from torchrelay.model.validation import MAX_LABEL_LENGTH, PodOutline, check_dns_label, check_job_name
 
 ROLES_FIELD = "spec.pytorchReplicaSpecs"
 ROLE_NAMES = (AI_MASTER, MASTER, WORKER)
@@ -27,7 +27,6 @@ _USERS_METADATA = (
     "ownerReferences",
     "finalizers",
 )
-LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def check_kind(document: object, kind: str, api_version: str) -> None:

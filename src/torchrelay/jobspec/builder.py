@@ -3,17 +3,17 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from msgspec.structs import replace
 
-from torchrelay.dialects.arena import checks, volumes
-from torchrelay.dialects.arena.arguments import Arguments, ConfigFile
-from torchrelay.dialects.arena.manifest import job_manifest
-from torchrelay.dialects.arena.marks import digest
-from torchrelay.dialects.arena.output import read_output
+from torchrelay.jobspec import checks, volumes
+from torchrelay.jobspec.arena import digest
+from torchrelay.jobspec.manifest import job_manifest
+from torchrelay.jobspec.options import ConfigFile, JobOptions, read_output
 from torchrelay.model.errors import InvalidArguments, InvalidJob
 from torchrelay.model.meta import Manifest
+from torchrelay.model.validation import as_job_name, with_random_suffix
 from torchrelay.protocol.variables import (
     FRESH_VARIABLE,
     KEEP_EVERY_VARIABLE,
@@ -30,7 +30,7 @@ class BuiltJob:
 
     type = "pytorchjob"
 
-    def __init__(self, args: Arguments) -> None:
+    def __init__(self, args: JobOptions) -> None:
         self.args = args
         self.name = args.name
         self.files = volumes.config_files(args) | volumes.code_files(args)
@@ -57,7 +57,7 @@ class PyTorchJobBuilder:
     """
 
     def __init__(self) -> None:
-        self._arguments = Arguments()
+        self._arguments = JobOptions()
         self._config_files: list[tuple[str, str]] = []
         self._requirements = ""
         self._problems: list[checks.Problem] = []
@@ -356,7 +356,7 @@ def _listed(items: Iterable[str]) -> list[str]:
     return list(items)
 
 
-def carrying_requirements(arguments: Arguments, source: str) -> Arguments:
+def carrying_requirements(arguments: JobOptions, source: str) -> JobOptions:
     """With the file among the job's own. Its folder is named by content, as a kubelet caches by name."""
     file = _read_config_file(source, "")
     target = f"{volumes.REQUIREMENTS_FOLDER}/{digest(file.content)[:10]}/requirements.txt"
@@ -365,14 +365,14 @@ def carrying_requirements(arguments: Arguments, source: str) -> Arguments:
     )
 
 
-def _with_requirements(arguments: Arguments, source: str) -> Arguments:
+def _with_requirements(arguments: JobOptions, source: str) -> JobOptions:
     """A script's job reads the file where it lies, beside whatever it refers to."""
     if arguments.script:
         return replace(arguments, requirements=_read_config_file(source, "").source)
     return carrying_requirements(arguments, source)
 
 
-def _own_variables(arguments: Arguments) -> dict[str, str]:
+def _own_variables(arguments: JobOptions) -> dict[str, str]:
     secrets = [
         *(key for _, key in arguments.secret_references if key),
         *(path for _, path in arguments.secret),
@@ -402,3 +402,62 @@ def _read_config_file(source: str, target: str) -> ConfigFile:
         content = file.read(checks.MAX_CONFIG_BYTES + 1)
     target = os.fspath(target or path)
     return ConfigFile(str(path), target + path.name if target.endswith("/") else target, content)
+
+
+class ScriptJobBuilder(PyTorchJobBuilder):
+    """What it builds runs on this machine. `shipping.job.ship` makes that fit for a cluster."""
+
+    def __init__(self, script: str, arguments: Sequence[str] = ()) -> None:
+        super().__init__()
+        self._arguments = script_arguments(script, arguments)
+
+    def worker_range(self, sizes: tuple[int, int]) -> "ScriptJobBuilder":
+        """The fewest and the most pods (`--workers MIN:MAX`). A fewest of zero means a fixed size."""
+        self._arguments.min_workers, self._arguments.workers = sizes
+        return self
+
+
+NO_IMAGE = "none"
+"""Stands where the schema wants an image, in a job that is only meant for this machine."""
+WORKING_DIR = "/torchrelay/work"
+
+
+def script_arguments(script: str, arguments: Sequence[str]) -> JobOptions:
+    """`run`'s defaults. They hold nothing that this machine would have to call unused."""
+    return JobOptions(
+        name=with_random_suffix(f"{as_job_name(PurePath(script).stem)}-"),
+        script=script_words(script, arguments),
+        image=NO_IMAGE,
+        image_pull_policy="",  # Kubernetes' default spares a tagged image the trip to its registry.
+        working_dir="",
+        clean_task_policy="None",
+        supervise=True,
+    )
+
+
+def script_words(script: str, arguments: Sequence[str]) -> list[str]:
+    """What follows `python`, which must not take the script for an option."""
+    return [f"./{script}" if script.startswith("-") else script, *arguments]
+
+
+def script_manifest(
+    script: str,
+    arguments: Sequence[str],
+    *,
+    name: str | None,
+    workers: int,
+    nproc_per_node: str | None,
+    gpus: int,
+    env: Mapping[str, str],
+) -> Manifest:
+    """The job for this machine, from the most common settings."""
+    defaults = script_arguments(script, arguments)
+    settings = replace(
+        defaults,
+        name=defaults.name if name is None else name,
+        workers=workers,
+        nproc_per_node=nproc_per_node or "",
+        gpus=gpus,
+        env=list(env.items()),
+    )
+    return job_manifest(settings, user="", default_pull_secrets=(), token="")

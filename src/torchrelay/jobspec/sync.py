@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrelay.dialects.arena.arguments import Arguments
-from torchrelay.dialects.arena.marks import SYNC_ROOT
-from torchrelay.dialects.text import literal
+from torchrelay.dialects.expansion import literal
+from torchrelay.jobspec.arena import SYNC_ROOT
+from torchrelay.jobspec.options import JobOptions
 
 GIT_IMAGE = "registry.k8s.io/git-sync/git-sync:v4.4.0"
 RSYNC_IMAGE = "docker.io/library/alpine:3.21"
@@ -41,7 +41,7 @@ def git_command() -> list[str]:
     ]
 
 
-def sync_command(arguments: Arguments) -> list[str] | None:
+def sync_command(arguments: JobOptions) -> list[str] | None:
     """A git image of the user's own is a git-sync, as under Arena, and runs its own entry point."""
     if arguments.sync_mode == "git":
         return None if arguments.sync_image else git_command()
@@ -52,11 +52,11 @@ def sync_command(arguments: Arguments) -> list[str] | None:
     return [*program, "-avP", *protection, "--", literal(source), SYNC_ROOT]
 
 
-def sync_image(arguments: Arguments) -> str:
+def sync_image(arguments: JobOptions) -> str:
     return arguments.sync_image or (GIT_IMAGE if arguments.sync_mode == "git" else RSYNC_IMAGE)
 
 
-def sync_variables(arguments: Arguments) -> dict[str, str]:
+def sync_variables(arguments: JobOptions) -> dict[str, str]:
     if arguments.sync_mode != "git":
         return {}
     last_segment = re.split("[/:]", arguments.sync_source.removesuffix("/").removesuffix("/.git"))[-1]
@@ -68,7 +68,7 @@ def sync_variables(arguments: Arguments) -> dict[str, str]:
     }
 
 
-def sync_problems(arguments: Arguments) -> Iterator[tuple[str, str]]:
+def sync_problems(arguments: JobOptions) -> Iterator[tuple[str, str]]:
     mode, source = arguments.sync_mode, arguments.sync_source
     if not mode:
         for flag, value in (("--sync-source", source), ("--sync-image", arguments.sync_image)):
@@ -86,7 +86,7 @@ def sync_problems(arguments: Arguments) -> Iterator[tuple[str, str]]:
         yield from _git_problems(arguments)
 
 
-def ignored_variables(arguments: Arguments) -> list[str]:
+def ignored_variables(arguments: JobOptions) -> list[str]:
     """The user's git-sync variables that the default container has no use for."""
     if arguments.sync_mode != "git" or arguments.sync_image:
         return []
@@ -94,7 +94,7 @@ def ignored_variables(arguments: Arguments) -> list[str]:
     return [name for name, _ in arguments.env if name.startswith("GIT_SYNC_") and name not in known]
 
 
-def _git_problems(arguments: Arguments) -> Iterator[tuple[str, str]]:
+def _git_problems(arguments: JobOptions) -> Iterator[tuple[str, str]]:
     ours, users = sync_variables(arguments), dict(arguments.env)
     if "GIT_SYNC_DEST" not in users and ours["GIT_SYNC_DEST"] in ("", ".", ".."):
         yield "--sync-source", "ends in no repository's name; add --env GIT_SYNC_DEST=NAME"

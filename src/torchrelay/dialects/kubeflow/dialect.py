@@ -4,9 +4,9 @@ import re
 
 import msgspec
 
-from torchrelay.dialects import reading
+from torchrelay.dialects import common
+from torchrelay.dialects.common import ROLES_FIELD, read_status
 from torchrelay.dialects.kubeflow import names, schema
-from torchrelay.dialects.reading import ROLES_FIELD, read_status
 from torchrelay.dialects.schema import POLICY_FIELDS
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MASTER, WORKER, ElasticPolicy, Job, Role, RunPolicy
@@ -15,23 +15,23 @@ from torchrelay.model.options import read_options
 from torchrelay.model.patch import merge_patch, replacing_patch
 from torchrelay.model.schema import FindField, checked
 from torchrelay.model.status import JobStatus
-from torchrelay.model.template import check_metadata, check_template
+from torchrelay.model.validation import check_metadata, check_template
 
 _RESTART_POLICIES = {MASTER: "OnFailure", WORKER: "OnFailure"}
 
 
 def normalise(document: object, find_field: FindField | None = None) -> Manifest:
     """What to store for a user's document: checked strictly, less what a server added, with no defaults."""
-    reading.check_kind(document, names.KIND, names.API_VERSION)
+    common.check_kind(document, names.KIND, names.API_VERSION)
     manifest = checked(document, schema.MANIFEST, find_field=find_field)
-    metadata, spec = reading.users_metadata(manifest["metadata"]), manifest["spec"]
+    metadata, spec = common.users_metadata(manifest["metadata"]), manifest["spec"]
     spec["pytorchReplicaSpecs"] = {
         role.name: spec["pytorchReplicaSpecs"][role.key]
-        for role in reading.read_roles(spec, _RESTART_POLICIES).values()
+        for role in common.read_roles(spec, _RESTART_POLICIES).values()
     }
     if "nprocPerNode" in spec:
         spec["nprocPerNode"] = str(spec["nprocPerNode"])
-    _build({"metadata": reading.with_some_name(metadata), "spec": spec}, JobStatus())
+    _build({"metadata": common.with_some_name(metadata), "spec": spec}, JobStatus())
     return {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "spec": spec}
 
 
@@ -43,7 +43,7 @@ def to_job(manifest: Manifest) -> Job:
 def outline(manifest: Manifest) -> Job:
     """What can be said of any stored job without checking it. Unreadable roles are left out."""
     spec = manifest.get("spec", {})
-    roles = reading.readable_roles(spec, _RESTART_POLICIES)
+    roles = common.readable_roles(spec, _RESTART_POLICIES)
     ttl = (spec | spec.get("runPolicy", {})).get("ttlSecondsAfterFinished")
     return Job(
         metadata=msgspec.convert(manifest["metadata"], Meta),
@@ -77,10 +77,10 @@ def is_ours(manifest: Manifest) -> bool:
 
 def _build(manifest: Manifest, status: JobStatus) -> Job:
     spec = manifest["spec"]
-    roles = reading.read_roles(spec, _RESTART_POLICIES)
+    roles = common.read_roles(spec, _RESTART_POLICIES)
     for role in roles.values():
         if role.name == MASTER:
-            reading.check_single(role)
+            common.check_single(role)
         check_template(f"{ROLES_FIELD}.{role.name}.template", role.template)
     job = Job(
         metadata=msgspec.convert(manifest["metadata"], Meta),
@@ -93,14 +93,14 @@ def _build(manifest: Manifest, status: JobStatus) -> Job:
         status=status,
     )
     check_metadata("metadata", manifest["metadata"])
-    reading.check_names(job)
+    common.check_names(job)
     if job.supervised:
         _check_supervised(job)
     return job
 
 
 def _check_supervised(job: Job) -> None:
-    reading.check_commands(job)
+    common.check_commands(job)
     elastic, workers = job.elastic, job.roles.get(WORKER)
     if elastic and workers and not elastic.min_replicas <= workers.replicas <= elastic.max_replicas:
         raise InvalidJob(

@@ -9,15 +9,15 @@ from fractions import Fraction
 
 from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.explain import diagnosis as kinds
-from torchrelay.explain import fitting
+from torchrelay.explain import node_fit
 from torchrelay.explain.causes import admission, startup
 from torchrelay.explain.diagnosis import Finding
-from torchrelay.explain.facts import Facts, Node, Taint, latest
+from torchrelay.explain.facts import Facts, ObservedNode, Taint, latest
 from torchrelay.explain.suspects import is_unplaced, scheduling
-from torchrelay.explain.wording import count, some
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Pod
-from torchrelay.model.quantity import format_quantity
+from torchrelay.model.text import count, some
+from torchrelay.model.units import format_quantity
 
 _SCHEDULER_SECONDS = 10
 _CORDON = "node.kubernetes.io/unschedulable"
@@ -73,21 +73,21 @@ def _unseen(facts: Facts, pod: Pod) -> Finding | None:
     )
 
 
-def _by_nodes(facts: Facts, nodes: tuple[Node, ...], message: str) -> Finding | None:
+def _by_nodes(facts: Facts, nodes: tuple[ObservedNode, ...], message: str) -> Finding | None:
     """None if some node would take the pod, were it empty."""
     spec = facts.spec
-    labelled = [node for node in nodes if fitting.has_labels(node, spec)]
-    meant = [node for node in labelled if fitting.meets_affinity(node, spec)]
+    labelled = [node for node in nodes if node_fit.has_labels(node, spec)]
+    meant = [node for node in labelled if node_fit.meets_affinity(node, spec)]
     if not meant:
         return _selector(spec, nodes, by_affinity=bool(labelled)) if nodes else None
     meant = [node for node in meant if not _is_control_plane(node, spec)] or meant
-    needs = fitting.amounts(spec)
+    needs = node_fit.amounts(spec)
     for resource in sorted(needs, key=lambda each: not _GPU.fullmatch(each)):
-        largest = max(fitting.room(node, resource) for node in meant)
+        largest = max(node_fit.room(node, resource) for node in meant)
         if largest < needs[resource]:
             return _too_large(resource, needs[resource], largest)
-        meant = [node for node in meant if fitting.room(node, resource) >= needs[resource]]
-    barred = {node.name: taints for node in meant if (taints := fitting.untolerated(node, spec))}
+        meant = [node for node in meant if node_fit.room(node, resource) >= needs[resource]]
+    barred = {node.name: taints for node in meant if (taints := node_fit.untolerated(node, spec))}
     if len(barred) == len(meant):
         closest = min(barred.values(), key=len)
         finding = _tainted(closest, [name for name, taints in barred.items() if taints == closest])
@@ -96,8 +96,8 @@ def _by_nodes(facts: Facts, nodes: tuple[Node, ...], message: str) -> Finding | 
     if not needs.get(resource):
         return None
     usable = [node for node in meant if node.name not in barred]
-    places = sum(fitting.room(node, resource) // needs[resource] for node in usable)
-    total = _amount(resource, sum((fitting.room(node, resource) for node in usable), Fraction()))
+    places = sum(node_fit.room(node, resource) // needs[resource] for node in usable)
+    total = _amount(resource, sum((node_fit.room(node, resource) for node in usable), Fraction()))
     finding = _taken(facts, resource, places).with_evidence(
         f"It may use {count(len(usable), 'node')}, with {total} in all: room for {count(places, 'such pod')}"
     )
@@ -115,7 +115,7 @@ def _by_message(facts: Facts, message: str) -> Finding:
     ]
     resource = _lacking(message)
     # A node that is set aside tends to have one name in its label and its taint. Newer schedulers name none.
-    wanted = {*spec.get("nodeSelector", ()), *fitting.amounts(spec)}
+    wanted = {*spec.get("nodeSelector", ()), *node_fit.amounts(spec)}
     related = [each for each in taints if each.key in wanted]
     if related and (resource is None or _GPU.fullmatch(resource)):
         return _tainted(related[:1], [])
@@ -149,15 +149,15 @@ def _lacking(message: str) -> str | None:
     return min(resources, key=lambda each: not _GPU.fullmatch(each), default=None)
 
 
-def _is_control_plane(node: Node, spec: Manifest) -> bool:
-    return any(_CONTROL_PLANE.fullmatch(each.key) for each in fitting.untolerated(node, spec))
+def _is_control_plane(node: ObservedNode, spec: Manifest) -> bool:
+    return any(_CONTROL_PLANE.fullmatch(each.key) for each in node_fit.untolerated(node, spec))
 
 
-def _selector(spec: Manifest, nodes: tuple[Node, ...], *, by_affinity: bool) -> Finding:
+def _selector(spec: Manifest, nodes: tuple[ObservedNode, ...], *, by_affinity: bool) -> Finding:
     if by_affinity:
         rules = [
             " ".join([rule["key"], rule["operator"], ",".join(rule.get("values", ()))]).strip()
-            for term in fitting.affinity_terms(spec)
+            for term in node_fit.affinity_terms(spec)
             for rule in (*term.get("matchExpressions", ()), *term.get("matchFields", ()))
         ]
         cause = f"no node meets its node affinity ({some(rules)})"
@@ -212,7 +212,7 @@ def _too_large(resource: str, need: Fraction, largest: Fraction) -> Finding:
 
 
 def _taken(facts: Facts, resource: str, places: int | None) -> Finding:
-    need, job = fitting.amounts(facts.spec).get(resource), facts.job
+    need, job = node_fit.amounts(facts.spec).get(resource), facts.job
     asks = _amount(resource, need) if need else resource
     fewest = job.smallest_size if job.supervised else job.size
     if places is not None and places < fewest:

@@ -2,14 +2,19 @@
 
 from typing import Protocol
 
+from torchrelay.dialects.common import read_status, scale_patch, write_status
+from torchrelay.dialects.kubedl import names as kubedl_names
 from torchrelay.dialects.kubedl.names import GROUP as KUBEDL_GROUP
-from torchrelay.dialects.kubeflow import manifest as kubeflow
-from torchrelay.dialects.reading import read_status, scale_patch, write_status
-from torchrelay.model.job import Job
+from torchrelay.dialects.kubeflow import dialect as kubeflow
+from torchrelay.dialects.kubeflow import names as kubeflow_names
+from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
+from torchrelay.model.pod import Pod
 from torchrelay.model.schema import FindField
 
 __all__ = [
+    "DIALECTS",
+    "Dialect",
     "is_ours",
     "normalise",
     "outline",
@@ -68,7 +73,42 @@ def is_ours(manifest: Manifest) -> bool:
 def _reader(document: object) -> _Reader:
     if isinstance(document, dict) and str(document.get("apiVersion")).startswith(KUBEDL_GROUP):
         # Loaded here, so that only its users wait for it.
-        from torchrelay.dialects.kubedl import manifest as kubedl
+        from torchrelay.dialects.kubedl import dialect as kubedl
 
         return kubedl
     return kubeflow
+
+
+class Dialect(Protocol):
+    GROUP: str
+    VERSION: str
+    API_VERSION: str
+    KIND: str
+    PLURAL: str
+    JOB_LABEL: str
+    CHILDREN_SELECTOR: str
+    WAITER_NAME: str
+    RESUMED_REASON: str
+    INVALID_REASON: str
+    OVERWRITTEN_POLICY_REASON: str
+
+    def condition_reason(self, condition_type: str) -> str: ...
+
+    def owner_reference(self, job_name: str, uid: str) -> Manifest: ...
+
+    def job_labels(self, job_name: str) -> dict[str, str]: ...
+
+    def role_labels(self, job_name: str, role_name: str) -> dict[str, str]: ...
+
+    def replica_labels(self, job_name: str, replica: Replica) -> dict[str, str]: ...
+
+    def pod_labels(self, job_name: str, replica: Replica) -> dict[str, str]: ...
+
+    def replica_name_of(self, pod: Pod) -> str: ...
+
+
+DIALECTS: dict[str, Dialect] = {
+    kubeflow_names.API_VERSION: kubeflow_names,
+    kubedl_names.API_VERSION: kubedl_names,
+}
+"""By apiVersion."""

@@ -1,5 +1,9 @@
 """The arguments of a submission, as given and not yet checked."""
 
+import posixpath
+import re
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from torchrelay.model.job import SUPERVISE_ANNOTATION
@@ -14,7 +18,7 @@ class ConfigFile(Struct, frozen=True):
     content: bytes
 
 
-class Arguments(Struct, kw_only=True):
+class JobOptions(Struct, kw_only=True):
     """Each field is named after its flag. Empty text and zero mean that it was not given."""
 
     name: str = ""
@@ -115,3 +119,27 @@ class Arguments(Struct, kw_only=True):
             "no-warm-start": "true" if self.no_warm_start else None,
         }
         return {flag: text for flag, text in texts.items() if text is not None}
+
+
+class OutputLocation(NamedTuple):
+    claim: str
+    root: str
+    """A URL, or a path in the container. Each job gets a folder of its name below it."""
+
+    @property
+    def is_url(self) -> bool:
+        return "://" in self.root
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.root) and not (self.claim or self.is_url)
+
+    def of(self, job_name: str) -> str:
+        root = self.root if self.is_url else posixpath.normpath(self.root)
+        return f"{root.removesuffix('/')}/{job_name}"
+
+
+def read_output(text: str) -> OutputLocation:
+    if "://" not in text and (claim := re.fullmatch(r"([^/:]+):(.*)", text, re.DOTALL)):
+        return OutputLocation(claim[1], claim[2])
+    return OutputLocation("", text)

@@ -8,19 +8,18 @@ from typing import Any
 
 import msgspec
 
-from torchrelay.dialects.arena import volumes
-from torchrelay.dialects.arena.arguments import Arguments, ConfigFile
-from torchrelay.dialects.arena.output import read_output
-from torchrelay.dialects.arena.sync import ignored_variables, sync_problems
-from torchrelay.dialects.arena.tolerations import parse_toleration
 from torchrelay.dialects.hardening import RESTRICTED
-from torchrelay.dialects.kubeflow.manifest import check_nproc_per_node
+from torchrelay.dialects.kubeflow.dialect import check_nproc_per_node
 from torchrelay.dialects.schema import MAX_REPLICAS, MAX_SECONDS, POLICY_FIELDS
-from torchrelay.model import names
+from torchrelay.jobspec import volumes
+from torchrelay.jobspec.arena import parse_toleration
+from torchrelay.jobspec.options import ConfigFile, JobOptions, read_output
+from torchrelay.jobspec.sync import ignored_variables, sync_problems
+from torchrelay.model import validation
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import GPU, QUEUE_ANNOTATION, is_within
 from torchrelay.model.schema import checked
-from torchrelay.model.template import PULL_POLICY
+from torchrelay.model.validation import PULL_POLICY
 
 Problem = tuple[str, str]
 
@@ -36,10 +35,10 @@ _LARGEST = {
 }
 
 
-def problems(arguments: Arguments) -> list[Problem]:
+def problems(arguments: JobOptions) -> list[Problem]:
     unusable = dict(_unusable_values(arguments))
     # The other checks take each value's type for granted, so they see the default in such a value's place.
-    usable = msgspec.structs.replace(arguments, **{field: getattr(Arguments(), field) for field in unusable})
+    usable = msgspec.structs.replace(arguments, **{field: getattr(JobOptions(), field) for field in unusable})
     found = [
         *_identity(usable),
         *_resources(usable),
@@ -56,7 +55,7 @@ def problems(arguments: Arguments) -> list[Problem]:
     return [*by_flag.items(), *(problem for problem in found if problem[0] not in by_flag)]
 
 
-def notes(arguments: Arguments) -> Iterator[str]:
+def notes(arguments: JobOptions) -> Iterator[str]:
     """What is allowed, but may not do what the user expects."""
     if arguments.gang:
         yield (
@@ -84,9 +83,9 @@ def _caught(check: Callable[..., object], *values: Any) -> Iterator[Problem]:
         yield error.field, error.problem
 
 
-def _unusable_values(arguments: Arguments) -> Iterator[tuple[str, str]]:
+def _unusable_values(arguments: JobOptions) -> Iterator[tuple[str, str]]:
     """By field, not by flag."""
-    for field in msgspec.structs.fields(Arguments):
+    for field in msgspec.structs.fields(JobOptions):
         value = getattr(arguments, field.name)
         if any(re.search("[\0\ud800-\udfff]", text) for text in _texts(value)):
             yield field.name, "holds bytes that are not text; write it as UTF-8"
@@ -107,7 +106,7 @@ def _texts(value: object) -> Iterator[str]:
             yield from _texts(item)
 
 
-def _identity(arguments: Arguments) -> Iterator[Problem]:
+def _identity(arguments: JobOptions) -> Iterator[Problem]:
     for field, example in (
         ("name", "--name=mnist"),
         ("image", "--image=IMAGE"),
@@ -119,7 +118,7 @@ def _identity(arguments: Arguments) -> Iterator[Problem]:
     if len(arguments.name) > MAX_NAME_LENGTH and not arguments.script:
         yield "--name", f"has {len(arguments.name)} characters; use at most {MAX_NAME_LENGTH}"
     elif arguments.name.strip():
-        yield from _caught(names.check_job_name, "--name", arguments.name)
+        yield from _caught(validation.check_job_name, "--name", arguments.name)
     for field in ("image", "sync_image", "tensorboard_image"):
         if re.search(r"\s", getattr(arguments, field)):
             yield flag_of(field), "has white space in it; remove that"
@@ -129,18 +128,18 @@ def _identity(arguments: Arguments) -> Iterator[Problem]:
         checked, arguments.clean_task_policy, POLICY_FIELDS["cleanPodPolicy"], "--clean-task-policy"
     )
     for name, _ in arguments.env:
-        yield from _caught(names.check_variable_name, "--env", name)
+        yield from _caught(validation.check_variable_name, "--env", name)
     for key, value in arguments.label:
-        yield from _caught(names.check_label, "--label", key, value)
+        yield from _caught(validation.check_label, "--label", key, value)
     for key, _ in arguments.annotation:
-        yield from _caught(names.check_keys, "--annotation", [key])
+        yield from _caught(validation.check_keys, "--annotation", [key])
     if not arguments.tensorboard:
         for field in ("logdir", "tensorboard_image"):
             if getattr(arguments, field):
                 yield flag_of(field), "does nothing without --tensorboard; add that, or drop this"
 
 
-def _resources(arguments: Arguments) -> Iterator[Problem]:
+def _resources(arguments: JobOptions) -> Iterator[Problem]:
     for field, largest in _LARGEST.items():
         rule = {"type": "integer", "minimum": 0, "maximum": largest}
         yield from _caught(checked, getattr(arguments, field) or 0, rule, flag_of(field))
@@ -158,7 +157,8 @@ def _resources(arguments: Arguments) -> Iterator[Problem]:
         if resource == GPU:
             yield "--device", f"{GPU} has a flag of its own; use --gpus"
         elif not (
-            names.is_qualified_name(resource) and re.search("/|^hugepages-|^ephemeral-storage$", resource)
+            validation.is_qualified_name(resource)
+            and re.search("/|^hugepages-|^ephemeral-storage$", resource)
         ):
             yield "--device", f"{resource!r} is not a device's name; write one like amd.com/gpu"
         if not re.fullmatch("[0-9]+([KMGTPE]i|[kMGTPE])?", amount):
@@ -172,9 +172,9 @@ def _resources(arguments: Arguments) -> Iterator[Problem]:
             yield "--nproc-per-node", "differs from --env PET_NPROC_PER_NODE; keep one"
 
 
-def _placement(arguments: Arguments) -> Iterator[Problem]:
+def _placement(arguments: JobOptions) -> Iterator[Problem]:
     for key, value in arguments.selector:
-        yield from _caught(names.check_label, "--selector", key, value)
+        yield from _caught(validation.check_label, "--selector", key, value)
     for key, count in Counter(key for key, _ in set(arguments.selector)).items():
         if count > 1:
             yield "--selector", f"{key} has {count} values, and a node has one; keep one"
@@ -192,13 +192,13 @@ def _placement(arguments: Arguments) -> Iterator[Problem]:
     objects += [("--image-pull-secret", name) for name in arguments.image_pull_secret]
     objects += [("--data", claim) for claim, _ in arguments.data]
     for flag, name in objects:
-        if not names.is_dns_name(name):
+        if not validation.is_dns_name(name):
             yield flag, f"{name!r} cannot be an object's name; use lower-case letters, digits, '-' and '.'"
     if arguments.host_network and ("k8s.aliyun.com/eni", "true") in arguments.annotation:
         yield "--hostNetwork", "does nothing with the annotation k8s.aliyun.com/eni=true; keep one"
 
 
-def _storage(arguments: Arguments) -> Iterator[Problem]:
+def _storage(arguments: JobOptions) -> Iterator[Problem]:
     paths = [("--working-dir", arguments.working_dir)] if arguments.working_dir else []
     paths += [("--data", path) for _, path in arguments.data]
     paths += [
@@ -206,7 +206,7 @@ def _storage(arguments: Arguments) -> Iterator[Problem]:
         for on_node, inside in arguments.data_dir
         for path in {on_node, inside or on_node}
     ]
-    paths += [("--secret", path) for name, path in arguments.secret if names.is_dns_name(name)]
+    paths += [("--secret", path) for name, path in arguments.secret if validation.is_dns_name(name)]
     if (output := read_output(arguments.output)).claim:
         paths.append(("--output", output.root))
     paths += [("--config-file", file.target) for file in arguments.config_file]
@@ -230,11 +230,12 @@ def _storage(arguments: Arguments) -> Iterator[Problem]:
         taken[path] = flag
 
 
-def _secrets(arguments: Arguments) -> Iterator[Problem]:
+def _secrets(arguments: JobOptions) -> Iterator[Problem]:
     """What was typed is not repeated: by mistake, it may be the secret itself."""
     keys = Counter(key for _, key in arguments.secret_references if key)
     if not all(
-        names.is_dns_name(name) and re.fullmatch(r"(:(?!\.\.?$)[-.\w]{1,253})?", text[len(name) :], re.ASCII)
+        validation.is_dns_name(name)
+        and re.fullmatch(r"(:(?!\.\.?$)[-.\w]{1,253})?", text[len(name) :], re.ASCII)
         for text in arguments.env_from_secret
         for name in text.split(":")[:1]
     ):
@@ -246,15 +247,15 @@ def _secrets(arguments: Arguments) -> Iterator[Problem]:
                     "--env-from-secret",
                     f"{key} is also set by {'another Secret' if count > 1 else '--env'}; keep one",
                 )
-    if not all(names.is_dns_name(name) and ":" not in path for name, path in arguments.secret):
+    if not all(validation.is_dns_name(name) and ":" not in path for name, path in arguments.secret):
         yield "--secret", "takes a Secret's name, and never a value; write NAME:/path"
 
 
-def _resuming(arguments: Arguments) -> Iterator[Problem]:
+def _resuming(arguments: JobOptions) -> Iterator[Problem]:
     source = arguments.resume_from
     if source and arguments.fresh:
         yield "--fresh", "starts anew, and --resume-from does not; keep one"
-    if source and not (source.isdecimal() or "/" in source or names.is_dns_name(source)):
+    if source and not (source.isdecimal() or "/" in source or validation.is_dns_name(source)):
         yield (
             "--resume-from",
             f"{source!r} is no step and no job's name; write a path with a slash, as ./PATH",
@@ -280,7 +281,7 @@ def _is_in_the_agents_way(path: str) -> bool:
     return any(is_within(path, own) or is_within(own, path) for own in volumes.SUPERVISION_FOLDERS)
 
 
-def _supervision(arguments: Arguments) -> Iterator[Problem]:
+def _supervision(arguments: JobOptions) -> Iterator[Problem]:
     if arguments.requirements and not arguments.supervised:
         yield "--requirements", "is installed by a supervised job's agent; add --supervise"
     if not arguments.supervision:
@@ -299,7 +300,7 @@ def _supervision(arguments: Arguments) -> Iterator[Problem]:
             yield from _caught(options.read_option, flag, name, text)
 
 
-def _pod_security(arguments: Arguments) -> Iterator[Problem]:
+def _pod_security(arguments: JobOptions) -> Iterator[Problem]:
     """Yield what the standard would admit, but keep from working. The API server names what it refuses."""
     if not arguments.pod_security:
         return
@@ -313,7 +314,7 @@ def _pod_security(arguments: Arguments) -> Iterator[Problem]:
         yield "--sync-image", "is needed where the namespace forbids root; name an image that has rsync"
 
 
-def _config_files(arguments: Arguments) -> Iterator[Problem]:
+def _config_files(arguments: JobOptions) -> Iterator[Problem]:
     for target, count in Counter(posixpath.normpath(file.target) for file in arguments.config_file).items():
         if count > 1:
             yield "--config-file", f"{count} files would be {target}; give each its own path"

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from fractions import Fraction
 
-from torchrelay.explain.facts import Node, Taint
+from torchrelay.explain.facts import ObservedNode, Taint
 from torchrelay.model.meta import Manifest
-from torchrelay.model.quantity import parse_quantity
+from torchrelay.model.units import parse_quantity
 
 
 def amounts(spec: Manifest, side: str = "requests") -> dict[str, Fraction]:
@@ -22,11 +22,11 @@ def amounts(spec: Manifest, side: str = "requests") -> dict[str, Fraction]:
     return {name: max(lasting[name], peak[name]) for name in sorted({*lasting, *peak})}
 
 
-def room(node: Node, resource: str) -> Fraction:
+def room(node: ObservedNode, resource: str) -> Fraction:
     return parse_quantity(node.allocatable.get(resource, "0"))
 
 
-def has_labels(node: Node, spec: Manifest) -> bool:
+def has_labels(node: ObservedNode, spec: Manifest) -> bool:
     return bool(spec.get("nodeSelector", {}).items() <= node.labels.items())
 
 
@@ -37,7 +37,7 @@ def affinity_terms(spec: Manifest) -> list[Manifest]:
     )
 
 
-def meets_affinity(node: Node, spec: Manifest) -> bool:
+def meets_affinity(node: ObservedNode, spec: Manifest) -> bool:
     terms = affinity_terms(spec)
     return not terms or any(
         all(_holds(rule, node.labels) for rule in term.get("matchExpressions", ()))
@@ -46,7 +46,7 @@ def meets_affinity(node: Node, spec: Manifest) -> bool:
     )
 
 
-def untolerated(node: Node, spec: Manifest) -> list[Taint]:
+def untolerated(node: ObservedNode, spec: Manifest) -> list[Taint]:
     tolerations = spec.get("tolerations", ())
     return [
         taint

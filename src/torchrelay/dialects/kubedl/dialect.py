@@ -5,21 +5,20 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.dialects import reading
+from torchrelay.dialects import common
+from torchrelay.dialects.common import ROLE_NAMES, ROLES_FIELD, read_status
 from torchrelay.dialects.kubedl import additions, names, schema
 from torchrelay.dialects.kubedl.annotations import read_json
-from torchrelay.dialects.reading import ROLE_NAMES, ROLES_FIELD, read_status
 from torchrelay.dialects.schema import MAX_SECONDS, POLICY_FIELDS
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MASTER, SUSPEND_ANNOTATION, WORKER, Job, Role, RunPolicy
-from torchrelay.model.kubedl import AI_MASTER, Features, Spot, TensorBoard
+from torchrelay.model.kubedl import AI_MASTER, Features, Spot, TensorBoardConfig
 from torchrelay.model.meta import Manifest, Meta
-from torchrelay.model.names import check_labels
 from torchrelay.model.options import read_options, read_switch
 from torchrelay.model.patch import merge_patch, replacing_patch
 from torchrelay.model.schema import FindField, checked
 from torchrelay.model.status import JobStatus
-from torchrelay.model.template import check_metadata, check_template
+from torchrelay.model.validation import check_labels, check_metadata, check_template
 
 _RESTART_POLICIES = {AI_MASTER: "Always", MASTER: "ExitCode", WORKER: "OnFailure"}
 _OTHER_CONTROLLERS = {
@@ -32,14 +31,14 @@ _OTHER_CONTROLLERS = {
 
 def normalise(document: object, find_field: FindField | None = None) -> Manifest:
     """What to store for a user's document: checked strictly, less what a server added, with no defaults."""
-    reading.check_kind(document, names.KIND, names.API_VERSION)
+    common.check_kind(document, names.KIND, names.API_VERSION)
     manifest = checked(document, schema.MANIFEST, find_field=find_field)
-    metadata, spec = reading.users_metadata(manifest["metadata"]), manifest["spec"]
+    metadata, spec = common.users_metadata(manifest["metadata"]), manifest["spec"]
     specs = spec["pytorchReplicaSpecs"]
     spec["pytorchReplicaSpecs"] = {
-        name: specs[key] for name, key in reading.role_keys(specs, ROLE_NAMES).items()
+        name: specs[key] for name, key in common.role_keys(specs, ROLE_NAMES).items()
     }
-    _build({"metadata": reading.with_some_name(metadata), "spec": spec}, JobStatus())
+    _build({"metadata": common.with_some_name(metadata), "spec": spec}, JobStatus())
     return {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "spec": spec}
 
 
@@ -50,7 +49,7 @@ def to_job(manifest: Manifest) -> Job:
 def outline(manifest: Manifest) -> Job:
     """What can be said of any stored job without checking it. Unreadable roles are left out."""
     spec, annotations = manifest.get("spec", {}), manifest["metadata"].get("annotations", {})
-    roles = reading.readable_roles(spec, _RESTART_POLICIES)
+    roles = common.readable_roles(spec, _RESTART_POLICIES)
     features = Features()
     with suppress(InvalidJob):
         features = _features(spec, annotations, roles)
@@ -103,7 +102,7 @@ def _build(manifest: Manifest, status: JobStatus) -> Job:
             raise InvalidJob(f"spec.{field}", f"belongs to KubeDL's {owner}")
     roles = {
         name: _completed(role, spec, annotations)
-        for name, role in reading.read_roles(spec, _RESTART_POLICIES).items()
+        for name, role in common.read_roles(spec, _RESTART_POLICIES).items()
     }
     features = _features(spec, annotations, roles)
     ai_master = roles.pop(AI_MASTER, None)
@@ -129,16 +128,16 @@ def _build(manifest: Manifest, status: JobStatus) -> Job:
         status=status,
     )
     check_metadata("metadata", manifest["metadata"])
-    reading.check_names(job)
+    common.check_names(job)
     if job.supervised:
-        reading.check_commands(job)
+        common.check_commands(job)
     return job
 
 
 def _completed(role: Role, spec: Manifest, annotations: dict[str, str]) -> Role:
     field = f"{ROLES_FIELD}.{role.name}"
     if role.name != WORKER:
-        reading.check_single(role)
+        common.check_single(role)
     if spot := msgspec.convert(spec["pytorchReplicaSpecs"][role.key].get("spotReplicaSpec"), Spot | None):
         check_labels(f"{field}.spotReplicaSpec.labels", spot.labels)
     check_template(f"{field}.template", role.template, trains=role.name != AI_MASTER)
@@ -148,7 +147,7 @@ def _completed(role: Role, spec: Manifest, annotations: dict[str, str]) -> Role:
 
 
 def _features(spec: Manifest, annotations: dict[str, str], roles: dict[str, Role]) -> Features:
-    board = read_json(annotations, names.ANNOTATION_TENSORBOARD, TensorBoard)
+    board = read_json(annotations, names.ANNOTATION_TENSORBOARD, TensorBoardConfig)
     field = f"metadata.annotations.{names.ANNOTATION_TENSORBOARD}"
     if board and not board.log_dir:
         raise InvalidJob(f"{field}.logDir", "is empty; give the folder to show")

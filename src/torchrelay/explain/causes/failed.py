@@ -1,14 +1,14 @@
 """Why a job has failed. Its status tells the story; the rest says what lay behind it."""
 
-from torchrelay.dialects.arena.marks import SYNC_CONTAINER
-from torchrelay.dialects.naming import NAMES
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import attempts, containers, control, symptoms
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, latest
 from torchrelay.explain.failure import failure_of
-from torchrelay.model import failure as reasons
-from torchrelay.model.failure import Failure
+from torchrelay.jobspec.arena import SYNC_CONTAINER
+from torchrelay.model import status as reasons
+from torchrelay.model.status import JobFailure
 
 _ROUTINE = ("PodReplaced", "PyTorchJobFailed", "JobFailed")
 
@@ -16,7 +16,7 @@ _ROUTINE = ("PodReplaced", "PyTorchJobFailed", "JobFailed")
 def failed(facts: Facts) -> Finding:
     condition, failure = facts.job.status.current, failure_of(facts.job.status)
     story, cause = failure.message, facts.state.last_cause
-    is_invalid = condition and condition.reason == NAMES[facts.job.api_version].INVALID_REASON
+    is_invalid = condition and condition.reason == DIALECTS[facts.job.api_version].INVALID_REASON
     if is_invalid and not failure.reason and (finding := control.invalid(facts, story)):
         return finding
     if failure.reason == reasons.STOPPED:
@@ -46,7 +46,7 @@ def _deadline(facts: Facts, story: str) -> Finding:
     return Finding(kinds.DEADLINE, story, evidence, advice)
 
 
-def _without_pod(facts: Facts, failure: Failure) -> Finding:
+def _without_pod(facts: Facts, failure: JobFailure) -> Finding:
     """What the operator repeated on the job outlives the pod, for as long as events do."""
     note = latest(facts.job_events, "OOMKilled", "Error", "CrashLoopBackOff")
     story, evidence = failure.message, note.message if note else ""

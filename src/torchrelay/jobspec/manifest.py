@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from torchrelay.dialects import hardening, kubeflow
-from torchrelay.dialects.arena import marks, output, sync, volumes
-from torchrelay.dialects.arena.arguments import Arguments
-from torchrelay.dialects.arena.tolerations import parse_toleration
-from torchrelay.dialects.text import literal
+from torchrelay.dialects.expansion import literal
+from torchrelay.jobspec import arena, sync, volumes
+from torchrelay.jobspec.arena import parse_toleration
+from torchrelay.jobspec.options import JobOptions
 from torchrelay.model.job import (
     GPU,
     LOGDIR_ANNOTATION,
     MAIN_CONTAINER,
     MASTER,
+    OUTPUT_ANNOTATION,
     POD_GROUP_LABEL,
     QUEUE_ANNOTATION,
     TENSORBOARD_IMAGE_ANNOTATION,
@@ -25,13 +26,13 @@ _GANG = "pod-group.scheduling.sigs.k8s.io"
 
 
 def job_manifest(
-    arguments: Arguments, *, user: str, default_pull_secrets: Sequence[str], token: str
+    arguments: JobOptions, *, user: str, default_pull_secrets: Sequence[str], token: str
 ) -> Manifest:
     labels = (
-        marks.release_labels(arguments.name) | {marks.USER_LABEL: marks.digest(user)} | dict(arguments.label)
+        arena.release_labels(arguments.name) | {arena.USER_LABEL: arena.digest(user)} | dict(arguments.label)
     )
     annotations = {
-        marks.USER_ANNOTATION: user,
+        arena.USER_ANNOTATION: user,
         "requestGPUsOfJobOwner": str(arguments.workers * arguments.gpus),
     }
     annotations |= dict(arguments.annotation)
@@ -87,18 +88,18 @@ def job_manifest(
     )
 
 
-def _requests(arguments: Arguments) -> dict[str, str]:
+def _requests(arguments: JobOptions) -> dict[str, str]:
     """The annotations that are for the job alone, and not for its pods."""
     wanted = {
         QUEUE_ANNOTATION: "true" if arguments.queue else "",
         LOGDIR_ANNOTATION: (arguments.logdir or volumes.DEFAULT_LOGDIR) if arguments.tensorboard else "",
         TENSORBOARD_IMAGE_ANNOTATION: arguments.tensorboard_image,
-        output.ANNOTATION: arguments.output,
+        OUTPUT_ANNOTATION: arguments.output,
     } | {f"torchrelay/{flag}": text for flag, text in arguments.supervision.items()}
     return {key: value for key, value in wanted.items() if value}
 
 
-def _pod_spec(arguments: Arguments, pull_secrets: Sequence[str], token: str) -> Manifest:
+def _pod_spec(arguments: JobOptions, pull_secrets: Sequence[str], token: str) -> Manifest:
     mounts = volumes.mounts(arguments, token)
     command = (
         ["python", *arguments.script] if arguments.script else [arguments.shell, "-c", arguments.command]
@@ -136,7 +137,7 @@ def _pod_spec(arguments: Arguments, pull_secrets: Sequence[str], token: str) -> 
     return {key: value for key, value in spec.items() if value}
 
 
-def _trainer_context(arguments: Arguments) -> Manifest:
+def _trainer_context(arguments: JobOptions) -> Manifest:
     context = (
         hardening.restricted_container_context() if arguments.pod_security == hardening.RESTRICTED else {}
     )
@@ -154,20 +155,20 @@ def _volume_mount(mount: volumes.Mount) -> Manifest:
     }
 
 
-def _sync_container(arguments: Arguments) -> Manifest:
+def _sync_container(arguments: JobOptions) -> Manifest:
     return {
-        "name": marks.SYNC_CONTAINER,
+        "name": arena.SYNC_CONTAINER,
         "image": sync.sync_image(arguments),
         "imagePullPolicy": arguments.image_pull_policy,
         "command": sync.sync_command(arguments),
         "env": [*_env(_variables(arguments) | sync.sync_variables(arguments)), *_secret_keys(arguments)],
         "envFrom": _whole_secrets(arguments) or None,
         "resources": _resources({"cpu": arguments.cpu, "memory": arguments.memory}),
-        "volumeMounts": [{"name": marks.SYNC_VOLUME, "mountPath": marks.SYNC_ROOT}],
+        "volumeMounts": [{"name": arena.SYNC_VOLUME, "mountPath": arena.SYNC_ROOT}],
     }
 
 
-def _variables(arguments: Arguments) -> dict[str, str]:
+def _variables(arguments: JobOptions) -> dict[str, str]:
     variables = {} if arguments.script else {"workers": str(arguments.workers), "gpus": str(arguments.gpus)}
     shares_a_gpu = "aliyun.com/gpu-count" in dict(arguments.label) or "aliyun.com/gpu-mem" in dict(
         arguments.device
@@ -194,7 +195,7 @@ def _env(variables: Mapping[str, str]) -> list[Manifest]:
     return [{"name": name, "value": literal(value)} for name, value in variables.items()]
 
 
-def _secret_keys(arguments: Arguments) -> list[Manifest]:
+def _secret_keys(arguments: JobOptions) -> list[Manifest]:
     return [
         {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}
         for name, key in arguments.secret_references
@@ -202,11 +203,11 @@ def _secret_keys(arguments: Arguments) -> list[Manifest]:
     ]
 
 
-def _whole_secrets(arguments: Arguments) -> list[Manifest]:
+def _whole_secrets(arguments: JobOptions) -> list[Manifest]:
     return [{"secretRef": {"name": name}} for name, key in arguments.secret_references if not key]
 
 
-def _trainer_amounts(arguments: Arguments) -> dict[str, str]:
+def _trainer_amounts(arguments: JobOptions) -> dict[str, str]:
     return {
         "cpu": arguments.cpu,
         "memory": arguments.memory,

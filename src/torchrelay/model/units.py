@@ -1,0 +1,80 @@
+"""Durations in Go's syntax, which kubectl and Arena users know."""
+
+import math
+import re
+from collections.abc import Iterable
+from fractions import Fraction
+from itertools import groupby
+
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = rf"(\d{{1,12}}(?:\.\d*)?|\.\d+)({'|'.join(_SECONDS)})"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in `90s`, `10m` or `2h22m`. Only zero may go without a unit."""
+    if text != "0" and not re.fullmatch(f"(?:{_PART})+", text):
+        raise ValueError(f"{text!r} is not a duration; write one like 30s, 10m or 2h30m")
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_PART, text))
+
+
+def short_duration(seconds: float) -> str:
+    """The largest whole unit only: 14s, 3m, 2h, 5d, 1y."""
+    for unit, length in (("y", 365 * 86400), ("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= length:
+            return f"{int(seconds // length)}{unit}"
+    return f"{max(0, int(seconds))}s"
+
+
+def precise_duration(seconds: float) -> str:
+    """4ms, 0.21s, 12.3s, 4m12s, 9h58m, 3d04h."""
+    if seconds <= 0:
+        return "0s"
+    if seconds < 0.0095:
+        return f"{max(1, round(seconds * 1000))}ms"
+    if seconds < 59.95:
+        return f"{seconds:.{2 if seconds < 0.995 else 1}f}s"
+    if (whole := round(seconds)) < 3600:
+        return f"{whole // 60}m{whole % 60:02}s"
+    if (minutes := round(seconds / 60)) < 48 * 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    hours = round(seconds / 3600)
+    return f"{hours // 24}d{hours % 24:02}h"
+
+
+_DECIMAL = {"n": -3, "u": -2, "m": -1, "k": 1, "M": 2, "G": 3, "T": 4, "P": 5, "E": 6}
+_BINARY = ("Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
+_UNITS = {
+    "": Fraction(1),
+    **{suffix: Fraction(1000) ** power for suffix, power in _DECIMAL.items()},
+    **{suffix: Fraction(1024) ** power for power, suffix in enumerate(_BINARY, start=1)},
+}
+_MAX_EXPONENT = 30
+
+
+def parse_quantity(quantity: str | float) -> Fraction:
+    """For one that the schema has accepted."""
+    parts = re.fullmatch(r"([-+.\d]+)(?:[eE]([-+]?\d+)|(.*))", str(quantity))
+    assert parts, quantity
+    number, exponent, suffix = parts.groups()
+    power = max(-_MAX_EXPONENT, min(_MAX_EXPONENT, float(exponent or 0)))
+    return Fraction(number[:40]) * Fraction(10) ** int(power) * _UNITS[suffix or ""]
+
+
+def format_quantity(amount: Fraction) -> str:
+    if amount.denominator != 1:
+        return f"{math.ceil(amount * 1000)}m"
+    suffix = next((each for each in reversed(_BINARY[1:]) if amount and not amount % _UNITS[each]), "")
+    return f"{amount / _UNITS[suffix]}{suffix}"
+
+
+def format_indexes(indexes: Iterable[int]) -> str:
+    runs = (
+        [index for _, index in run]
+        for _, run in groupby(enumerate(sorted(indexes)), lambda at: at[1] - at[0])
+    )
+    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def parse_indexes(text: str) -> set[int]:
+    runs = re.findall(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
+    return {index for first, last in runs for index in range(int(first), int(last or first) + 1)}
