@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from torchrelay.cli.yaml_output import dump_all
-from torchrelay.install import objects, rbac
+from torchrelay.install import manifests, rbac
 from torchrelay.install.settings import Settings
 from torchrelay.install.template import BLANK, When, is_blank
 
@@ -54,7 +54,7 @@ def chart_files():
         "properties": schema["properties"] | {"global": {}},
         "additionalProperties": False,
     }
-    templates = objects.templates() | {"uninstall": objects.uninstall_hook()}
+    templates = manifests.templates() | {"uninstall": manifests.uninstall_hook()}
     return {
         "Chart.yaml": f"# {NOTICE}\n{dump_all([about])}",
         "values.yaml": f"# {NOTICE}\n{values}",

@@ -8,7 +8,7 @@ from tests.agent.harness import PYTHON
 from torchrelay.agent.connection import encode_within_limit
 from torchrelay.agent.logs.tail import Transcript
 from torchrelay.agent.secrets import SecretMasker
-from torchrelay.coordinator.reading import read_report
+from torchrelay.coordinator.connection import read_report
 from torchrelay.protocol.messages import MAX_REPORT_BYTES, Progress, RankExit, Report, Tail
 from torchrelay.protocol.variables import SECRET_PREFIX
 

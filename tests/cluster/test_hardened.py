@@ -14,7 +14,7 @@ from tests.support.backends import OperatorProcess, refusal
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, role
 from tests.support.tensorboard import WRITE_SCALARS, forwarded_tensorboard, scalars
-from torchrelay.install.objects import render
+from torchrelay.install.manifests import render
 from torchrelay.install.settings import Settings
 
 TRAIN = f"""

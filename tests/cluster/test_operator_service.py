@@ -22,7 +22,7 @@ from tests.support.manifests import job, role
 from tests.support.replicas import Replica
 from torchrelay.install.alerts import alert_groups
 from torchrelay.kube import Api, find_config
-from torchrelay.kube.aio import AsyncApi
+from torchrelay.kube.async_client import AsyncApi
 from torchrelay.local.ports import reserve_port
 from torchrelay.operator.election import LEASE_SECONDS, TERM_SECONDS, Election
 from torchrelay.operator.listener import key_in_secret, new_key

@@ -27,7 +27,7 @@ from torchrelay.explain.facts import (
 )
 from torchrelay.explain.why import explain
 from torchrelay.install import rbac, settings
-from torchrelay.install.objects import coordinator_host
+from torchrelay.install.manifests import coordinator_host
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import JobFailure
 from torchrelay.model.text import harmless

@@ -10,7 +10,7 @@ import yaml
 from scripts import chart
 from tests.lab import tools
 from tests.support.backends import refusal, run_cli
-from torchrelay.install.objects import VALUES_ANNOTATION, render
+from torchrelay.install.manifests import VALUES_ANNOTATION, render
 from torchrelay.install.settings import Settings
 
 IMAGE = "lab.invalid/torchrelay@sha256:0f"

@@ -14,7 +14,7 @@ from tests.supervised.training import Training
 from tests.support import CHECKOUT
 from tests.support.deployed import DeployedOperator
 from tests.test_installed import call
-from torchrelay.install.objects import render
+from torchrelay.install.manifests import render
 from torchrelay.install.settings import Settings
 
 if sys.version_info >= (3, 11):

@@ -13,8 +13,8 @@ from tests.support.backends import api_path
 from tests.support.manifests import job, role
 from torchrelay.dialects.registry import normalise
 from torchrelay.install import render_crds
-from torchrelay.install.access import apply, path_of, read
 from torchrelay.install.crds import crds_for, in_place_of
+from torchrelay.install.dynamic import apply, path_of, read
 from torchrelay.kube import Api, find_config
 from torchrelay.model.errors import InvalidJob
 

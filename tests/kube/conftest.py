@@ -6,8 +6,9 @@ import pytest
 
 from tests.kube.kubeconfigs import kubeconfig, save
 from tests.kube.servers import Server
-from torchrelay.kube import Api, backoff, discovery, find_config
-from torchrelay.kube.aio import AsyncApi
+from torchrelay.kube import Api, backoff, find_config
+from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.config import discovery
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,8 @@ import pytest
 from tests.kube.certificates import AUTHORITY, Authority
 from tests.kube.kubeconfigs import encoded, save
 from tests.kube.servers import Server, refuse, reply, tunnel_to
-from torchrelay.kube import ApiError, ConfigError, Unreachable, credentials, find_config, static_config
+from torchrelay.kube import ApiError, ConfigError, Unreachable, find_config, static_config
+from torchrelay.kube.config import credentials
 
 NO_CA = {"certificate-authority-data": None}
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.kube.servers import PATIENCE, chunks, hang_up, in_turn, page, pod, refuse, reply, stay_silent
 from torchrelay.kube import ApiError, Unreachable
-from torchrelay.kube.aio import AsyncApi
+from torchrelay.kube.async_client import AsyncApi
 
 
 def test_one_connection_serves_many_requests(server, api):

@@ -6,8 +6,8 @@ import json
 from aiohttp import WSMsgType, web
 from aiohttp.test_utils import TestServer
 
-from torchrelay.kube import static_config
-from torchrelay.kube.aio import AsyncApi, exec
+from torchrelay.kube import exec, static_config
+from torchrelay.kube.async_client import AsyncApi
 
 
 def test_an_idle_command_is_kept_alive_by_pings_that_need_no_answer(monkeypatch):

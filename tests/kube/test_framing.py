@@ -8,7 +8,7 @@ import pytest
 
 from tests.kube.servers import Server
 from torchrelay.kube import Api, Unreachable, static_config
-from torchrelay.kube.aio import AsyncApi
+from torchrelay.kube.async_client import AsyncApi
 
 EMPTY = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 

@@ -4,7 +4,8 @@ import asyncio
 from types import SimpleNamespace
 
 from tests.kube.servers import chunks, refuse, reply
-from torchrelay.kube.aio import AsyncApi, pacing
+from torchrelay.kube import pacing
+from torchrelay.kube.async_client import AsyncApi
 
 
 def test_a_burst_leaves_at_once_and_the_rest_at_the_rate_but_watches_never_wait(

@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from torchrelay.kube.document import parse_yaml
+from torchrelay.kube.config.document import parse_yaml
 from torchrelay.kube.plain_yaml import read_plain_yaml
 
 AS_KUBECTL_WRITES = """\

@@ -8,11 +8,11 @@ import pytest
 from tests.kube.servers import PATIENCE, Server, chunks, event, hang_up, page, pod, refuse
 from torchrelay.dialects.kubeflow.names import API_VERSION, job_labels, owner_reference
 from torchrelay.kube import static_config
-from torchrelay.kube.aio import AsyncApi
+from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.resources import PODS
 from torchrelay.model.pod import Pod
-from torchrelay.operator.children import Children
-from torchrelay.operator.jobs import JobKey
+from torchrelay.operator.informers.children import Children
+from torchrelay.operator.informers.jobs import JobKey
 from torchrelay.operator.tasks import run_together
 
 JOB = JobKey(API_VERSION, "ns", "train")

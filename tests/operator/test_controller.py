@@ -12,11 +12,11 @@ from torchrelay import plan
 from torchrelay.coordinator import Coordinator
 from torchrelay.dialects.kubedl import names as kubedl
 from torchrelay.kube import find_config
-from torchrelay.kube.aio import AsyncApi
+from torchrelay.kube.async_client import AsyncApi
 from torchrelay.model.meta import controller_reference
 from torchrelay.operator.controller import Controller
-from torchrelay.operator.family import Family
-from torchrelay.operator.jobs import Jobs, Outdated
+from torchrelay.operator.informers import Family
+from torchrelay.operator.informers.jobs import Jobs, Outdated
 from torchrelay.operator.observer import Unobserved
 from torchrelay.operator.writes import Writes
 

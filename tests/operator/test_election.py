@@ -4,7 +4,7 @@ import asyncio
 
 from tests.kube.servers import Server, in_turn, refuse, reply
 from torchrelay.kube import static_config
-from torchrelay.kube.aio import AsyncApi
+from torchrelay.kube.async_client import AsyncApi
 from torchrelay.operator.election import Election
 from torchrelay.operator.settings import Lease
 

@@ -5,8 +5,8 @@ import asyncio
 from tests.support.manifests import job, role
 from torchrelay.dialects import registry
 from torchrelay.kube import ApiError
-from torchrelay.operator.jobs import JobKey
-from torchrelay.operator.queue import KeyedQueue
+from torchrelay.operator.informers.jobs import JobKey
+from torchrelay.operator.workqueue import KeyedQueue
 from torchrelay.operator.writer import Writer
 from torchrelay.operator.writes import CREATE, DELETE, JOB, PATCH, Write
 

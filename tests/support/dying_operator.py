@@ -4,7 +4,7 @@ import os
 import signal
 
 from torchrelay.cli import start
-from torchrelay.kube.aio import AsyncApi
+from torchrelay.kube.async_client import AsyncApi
 
 real_request = AsyncApi.request
 

@@ -3,7 +3,7 @@
 import logging
 
 from torchrelay.cli import start
-from torchrelay.kube.aio import AsyncApi
+from torchrelay.kube.async_client import AsyncApi
 
 real_attempt = AsyncApi._attempt
 

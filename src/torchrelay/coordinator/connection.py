@@ -4,11 +4,14 @@ Not asyncio's streams: under TLS they hold 256 KiB for each connection, and wake
 """
 
 import asyncio
+import logging
 import socket
 import ssl
 from collections.abc import Callable
 
-from torchrelay.coordinator.reading import Refused
+import msgspec
+
+from torchrelay.protocol.messages import VERSION, Hello, Report
 
 _READ_BYTES = 1 << 16
 """More than a TLS record, so that none is left half-read where the event loop cannot see it."""
@@ -89,3 +92,91 @@ class Connection:
         if not self._closed:
             self._loop.add_reader(self._socket.fileno(), self._read)
             self._hand_on_lines()
+
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 0.5
+
+
+async def accept_all(listener: socket.socket, on_peer: Callable[[socket.socket, str], None]) -> None:
+    """Until cancelled, which leaves the socket listening. `on_peer` is given each peer and its address."""
+    listener.setblocking(False)
+    loop, knock = asyncio.get_running_loop(), asyncio.Event()
+    while True:
+        try:
+            peer, (address, *_) = listener.accept()
+        except BlockingIOError:
+            # Not sock_accept: cancelled at the wrong moment, that drops a peer and logs a traceback.
+            knock.clear()
+            loop.add_reader(descriptor := listener.fileno(), knock.set)
+            try:
+                await knock.wait()
+            finally:
+                loop.remove_reader(descriptor)
+        except OSError as error:
+            log.warning("cannot accept an agent: error=%s", error)
+            await asyncio.sleep(_PAUSE_SECONDS)
+        else:
+            on_peer(peer, address)
+            await asyncio.sleep(0)
+
+
+_HELLO = msgspec.json.Decoder(Hello)
+_REPORT = msgspec.json.Decoder(Report)
+_MAX_SECONDS = 10**9
+_MAX_UNIX_TIME = 10**10
+
+
+class Refused(Exception):
+    """The connection is closed, and what it sent changes nothing."""
+
+
+def read_hello(line: bytes) -> Hello:
+    try:
+        hello = _HELLO.decode(line)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Refused("it sent no hello") from error
+    if hello.version > VERSION:
+        raise Refused(f"it speaks version {hello.version}; upgrade the operator")
+    return hello
+
+
+def read_report(line: bytes) -> Report:
+    """Every number in the result fits the status and the clock."""
+    try:
+        report = _REPORT.decode(line)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Refused("it sent no report") from error
+    progress = report.progress
+    moments = (
+        progress.output_at,
+        progress.printed_at,
+        progress.stepped_at,
+        progress.ended_at,
+        progress.began_at,
+        progress.finished_at,
+    )
+    spans = (progress.saving_seconds, progress.redone_seconds, progress.longest_pause)
+    steps = (progress.step, progress.saved_step, progress.first_step, progress.failed_save_step)
+    if not (
+        1 <= report.ranks <= 9999
+        and 0 <= report.port <= 65535
+        and 0 <= report.attempt < 2**31
+        and _are_within(
+            _MAX_SECONDS, progress.elapsed, progress.phase_limit, progress.saved_at, *moments, *spans
+        )
+        and _are_within(2**63 - 1, *steps, progress.optimizer_steps, progress.largest_bytes)
+        and _are_within(2**63 / 1000, progress.collective_timeout)
+        and _are_within(_MAX_UNIX_TIME, progress.training_since)
+        and _are_within(255, *[ending.exit_code for ending in report.endings])
+    ):
+        raise Refused("its report has a number out of range")
+    return report
+
+
+def _are_within(highest: float, *values: float | None) -> bool:
+    for value in values:  # noqa: SIM110 (every heartbeat comes here, and a generator is slow)
+        if value and not 0 <= value <= highest:
+            return False
+    return True

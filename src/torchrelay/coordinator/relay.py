@@ -10,7 +10,7 @@ import socket
 import ssl
 from contextlib import closing, suppress
 
-from torchrelay.coordinator.accepting import accept_all
+from torchrelay.coordinator.connection import accept_all
 from torchrelay.coordinator.server import STANDBY, TICK_SECONDS
 from torchrelay.protocol.messages import VERSION, Hello, encode
 

@@ -1,22 +1,23 @@
 """Accept agents, keep the last report of each, and hand them their orders."""
 
 import asyncio
+import hashlib
+import hmac
 import logging
+import secrets
 import socket
 import ssl
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta, timezone
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 
 import msgspec
 
-from torchrelay.coordinator.accepting import accept_all
-from torchrelay.coordinator.connection import Connection
-from torchrelay.coordinator.credentials import digest, proves
-from torchrelay.coordinator.reading import Refused, read_hello, read_report
+from torchrelay.coordinator.connection import Connection, Refused, accept_all, read_hello, read_report
+from torchrelay.protocol import bundle, launch
 from torchrelay.protocol.messages import MAX_HELLO_BYTES, MAX_REPORT_BYTES, Contact, Order, Report, encode
 
 log = logging.getLogger(__name__)
@@ -293,3 +294,20 @@ def _close_silent(connections: Collection[Connection], seconds: float) -> None:
 
 def _now() -> datetime:
     return datetime.now(timezone.utc)
+
+
+_bundle = cache(bundle.build)
+
+
+def new_credential() -> tuple[str, dict[str, bytes]]:
+    """The hash, and the files that an agent needs: the token and its own code."""
+    token = secrets.token_hex(32)
+    return digest(token), {launch.TOKEN_FILE: token.encode(), launch.BUNDLE_FILE: _bundle()}
+
+
+def proves(token: str, credential: str) -> bool:
+    return hmac.compare_digest(digest(token).encode(), credential.encode())
+
+
+def digest(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()

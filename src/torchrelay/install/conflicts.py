@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchrelay.install.objects import NAME, SELECTOR
+from torchrelay.install.manifests import NAME, SELECTOR
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.kube.resources import DEPLOYMENTS
 from torchrelay.model.meta import Manifest

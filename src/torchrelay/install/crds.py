@@ -12,7 +12,7 @@ from torchrelay.dialects.kubeflow import schema as kubeflow_schema
 from torchrelay.dialects.registry import Dialect
 from torchrelay.dialects.status_schema import STATUS
 from torchrelay.install import validation
-from torchrelay.install.access import apply, read
+from torchrelay.install.dynamic import apply, read
 from torchrelay.kube import Api
 from torchrelay.kube.resources import CRDS
 from torchrelay.model.errors import TorchrelayError

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import msgspec
 
 from torchrelay.dialects.kubeflow.names import as_selector
-from torchrelay.install.access import unless_missing
-from torchrelay.install.objects import NAME, SELECTOR, VALUES_ANNOTATION, render
+from torchrelay.install.dynamic import unless_missing
+from torchrelay.install.manifests import NAME, SELECTOR, VALUES_ANNOTATION, render
 from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
 from torchrelay.kube import Api, ApiError
 from torchrelay.kube.resources import DEPLOYMENTS, PODS

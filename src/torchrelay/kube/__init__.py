@@ -2,9 +2,9 @@
 
 from torchrelay.kube.client import Api
 from torchrelay.kube.config import Config, static_config
-from torchrelay.kube.discovery import find_config
+from torchrelay.kube.config.discovery import find_config
 from torchrelay.kube.errors import ApiError, ConfigError, KubeError, Unreachable
-from torchrelay.kube.paths import Resource
+from torchrelay.kube.resources import Resource
 
 __all__ = [
     "Api",

@@ -8,10 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from torchrelay.kube.config import Config
 from torchrelay.kube.errors import ApiError
-from torchrelay.kube.listing import Pager
-from torchrelay.kube.protocol import ANY_JSON, DEFAULT_TIMEOUT, JSON, Call, Params, decode_answer
+from torchrelay.kube.list_watch import Pager
+from torchrelay.kube.request import (
+    ANY_JSON,
+    DEFAULT_TIMEOUT,
+    JSON,
+    Call,
+    Params,
+    WarningHandler,
+    decode_answer,
+)
 from torchrelay.kube.transport import Transport
-from torchrelay.kube.warning_headers import WarningHandler
 
 if TYPE_CHECKING:
     from torchrelay.kube.watch import Notice

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from torchrelay.kube.address import Address
 from torchrelay.kube.config import Config
+from torchrelay.kube.config.address import Address
 from torchrelay.kube.http1 import Answer, request, tunnel_request
-from torchrelay.kube.protocol import Call, ProxyRefused
+from torchrelay.kube.request import Call, ProxyRefused
 
 TRANSPORT_ERRORS = (OSError, ValueError)
 MAX_IDLE_CONNECTIONS = 16

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 
 import httptools
 
-from torchrelay.kube.address import Address
 from torchrelay.kube.config import Config
-from torchrelay.kube.protocol import Call
+from torchrelay.kube.config.address import Address
+from torchrelay.kube.request import Call
 
 _MAX_HEADER_BYTES = 1 << 20
 

@@ -5,11 +5,10 @@ import zlib
 from collections.abc import Callable, Generator
 
 from torchrelay.kube.config import Config
+from torchrelay.kube.config.credentials import Credential
 from torchrelay.kube.connection import TRANSPORT_ERRORS, Connection, Pool
-from torchrelay.kube.credentials import Credential
 from torchrelay.kube.http1 import Answer
-from torchrelay.kube.protocol import Call, refusal
-from torchrelay.kube.warning_headers import WarningHandler
+from torchrelay.kube.request import Call, WarningHandler, refusal
 
 
 class Transport:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from torchrelay.kube import store
+from torchrelay.kube import list_watch
 from torchrelay.kube.backoff import Backoff
 from torchrelay.kube.config import Config
 from torchrelay.kube.errors import ApiError, Unreachable
-from torchrelay.kube.protocol import DEFAULT_TIMEOUT, Call, Params, decode_answer, not_the_api
-from torchrelay.kube.store import Change, EventReader, Mirror, needs_new_list
+from torchrelay.kube.list_watch import Change, EventReader, Mirror, needs_new_list
+from torchrelay.kube.request import DEFAULT_TIMEOUT, Call, Params, decode_answer, not_the_api
 from torchrelay.kube.transport import Transport
 
 Object = dict[str, Any]
@@ -76,7 +76,9 @@ class Watch:
         params = self._mirror.watch_params(self._params)
         call = Call(self._config, "GET", self._path, params=params, timeout=self._within(DEFAULT_TIMEOUT))
         reader = EventReader(self._config.server)
-        with closing(self._transport.stream(call, lambda: self._within(store.SILENCE_SECONDS))) as chunks:
+        with closing(
+            self._transport.stream(call, lambda: self._within(list_watch.SILENCE_SECONDS))
+        ) as chunks:
             next(chunks)
             self._was_accepted = True
             self._backoff.stream_opened()

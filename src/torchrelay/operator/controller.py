@@ -8,13 +8,14 @@ from typing import Any
 
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator
-from torchrelay.kube.aio import AsyncApi, Cache
+from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.informer import Cache
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Child
 from torchrelay.model.node import BAD_CONDITIONS
-from torchrelay.operator.family import Family
-from torchrelay.operator.jobs import JobKey, Jobs, Stored
-from torchrelay.operator.nodes import NodeInformer
+from torchrelay.operator.informers import Family
+from torchrelay.operator.informers.jobs import JobKey, Jobs, Stored
+from torchrelay.operator.informers.nodes import NodeInformer
 from torchrelay.operator.observer import Observer, Unobserved
 from torchrelay.operator.reconciler import Reconciler
 from torchrelay.operator.tasks import run_together

@@ -15,8 +15,8 @@ from datetime import datetime, timezone
 
 from torchrelay.coordinator.relay import Address
 from torchrelay.kube import Api, ApiError, KubeError
-from torchrelay.kube.aio import AsyncApi
-from torchrelay.kube.protocol import decode_answer
+from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.request import decode_answer
 from torchrelay.kube.resources import LEASES
 from torchrelay.model.meta import Manifest
 from torchrelay.operator.settings import Lease

@@ -21,8 +21,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from torchrelay.kube import Api, ApiError, Config
+from torchrelay.kube.config.tls import private_file
 from torchrelay.kube.resources import SECRETS
-from torchrelay.kube.tls import private_file
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.plan import Endpoint
 

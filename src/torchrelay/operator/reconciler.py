@@ -13,21 +13,21 @@ from msgspec.structs import replace
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator
 from torchrelay.kube import ApiError, KubeError, Unreachable
-from torchrelay.kube.aio import AsyncApi
-from torchrelay.kube.aio.pacing import wait_until
+from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.backoff import asked_delay
+from torchrelay.kube.pacing import wait_until
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Child
 from torchrelay.model.status import WARNING, Event
-from torchrelay.operator.children import NO_OWNER
-from torchrelay.operator.family import Family
-from torchrelay.operator.jobs import JobKey, Jobs, Outdated, Stored, key_of
-from torchrelay.operator.nodes import NodeInformer
+from torchrelay.operator.events import Recorder
+from torchrelay.operator.informers import Family
+from torchrelay.operator.informers.children import NO_OWNER
+from torchrelay.operator.informers.jobs import JobKey, Jobs, Outdated, Stored, key_of
+from torchrelay.operator.informers.nodes import NodeInformer
 from torchrelay.operator.observer import Observer
-from torchrelay.operator.queue import KeyedQueue
-from torchrelay.operator.recorder import Recorder
 from torchrelay.operator.tasks import run_together
+from torchrelay.operator.workqueue import KeyedQueue
 from torchrelay.operator.writer import EXPECTATION_SECONDS, Writer
 from torchrelay.operator.writes import JOB, Writes
 from torchrelay.plan.replicas import is_active

@@ -11,11 +11,9 @@ from typing import TypeAlias
 from torchrelay.kube import KubeError, Unreachable
 from torchrelay.model.job import Job
 from torchrelay.model.status import Event
-from torchrelay.operator.jobs import JobKey
-from torchrelay.operator.queue import KeyedQueue, retry_delay
-from torchrelay.operator.tally import Tally
-from torchrelay.operator.turns import Turns
-from torchrelay.operator.writes import CREATE, JOB, PATCH, Write
+from torchrelay.operator.informers.jobs import JobKey
+from torchrelay.operator.workqueue import KeyedQueue, Turns, retry_delay
+from torchrelay.operator.writes import CREATE, JOB, PATCH, Tally, Write
 
 log = logging.getLogger(__name__)
 

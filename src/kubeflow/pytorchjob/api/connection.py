@@ -12,7 +12,7 @@ from torchrelay import Client
 from torchrelay.client.kubernetes.access import translated_errors
 from torchrelay.dialects.kubeflow import API_VERSION
 from torchrelay.kube import Config, static_config
-from torchrelay.kube.discovery import in_cluster_config
+from torchrelay.kube.config.discovery import in_cluster_config
 
 _UNSET_HOST = "http://localhost"
 

@@ -53,7 +53,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from torchrelay.install.objects import render
+    from torchrelay.install.manifests import render
     from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
 
     values = _read_values(arguments.values) if arguments.values else {}
@@ -95,9 +95,9 @@ def _install_crds(arguments: Namespace) -> None:
 
 
 def _install(api: "Api", namespace: str, values: Manifest, arguments: Namespace) -> None:
-    from torchrelay.install.applying import install, wait_for_rollout
     from torchrelay.install.conflicts import find_rivals
     from torchrelay.install.installation import installed_in
+    from torchrelay.install.lifecycle import install, wait_for_rollout
     from torchrelay.install.settings import Settings
 
     if previous := installed_in(api, namespace):

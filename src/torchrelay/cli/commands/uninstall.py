@@ -16,7 +16,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def execute(arguments: Namespace) -> None:
     from torchrelay.install.installation import installations, installed_in, the_only
-    from torchrelay.install.removal import release_pods, uninstall
+    from torchrelay.install.lifecycle import release_pods, uninstall
 
     if arguments.watch_namespace and not arguments.finalizers_only:
         raise TorchrelayError(

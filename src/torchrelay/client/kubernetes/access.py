@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrelay.client.backend import ClusterError
 from torchrelay.kube import Api, ApiError, KubeError
-from torchrelay.kube.protocol import ANY_JSON
+from torchrelay.kube.request import ANY_JSON
 from torchrelay.kube.resources import JOBS, delete_options
 from torchrelay.model.errors import JobExists, JobNotFound
 

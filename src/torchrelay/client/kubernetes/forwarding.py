@@ -8,8 +8,8 @@ from contextlib import closing, suppress
 from torchrelay.client.info import TENSORBOARD_PORT
 from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.kube import Api, ApiError, KubeError
-from torchrelay.kube.aio import AsyncApi
-from torchrelay.kube.aio.port_forward import forward
+from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.port_forward import forward
 from torchrelay.kube.resources import PODS, SERVICES
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.job import Job

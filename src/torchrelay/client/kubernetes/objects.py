@@ -9,8 +9,7 @@ from torchrelay.client.backend import ClusterError
 from torchrelay.client.kubernetes.access import delete_if_there, is_missing, peek
 from torchrelay.dialects.files import ManifestDocument
 from torchrelay.kube import Api, KubeError
-from torchrelay.kube.paths import Resource
-from torchrelay.kube.resources import APPLY_PATCH, AS_TORCHRELAY
+from torchrelay.kube.resources import APPLY_PATCH, AS_TORCHRELAY, Resource
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Manifest
 

@@ -11,8 +11,8 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, nullcontext, suppress
 
 from torchrelay.kube import Config, KubeError
-from torchrelay.kube.aio import AsyncApi
-from torchrelay.kube.aio.exec import STDERR, STDOUT, Execution, execute
+from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.exec import STDERR, STDOUT, Execution, execute
 from torchrelay.kube.resources import PODS
 from torchrelay.model.pod import Pod
 

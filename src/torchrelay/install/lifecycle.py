@@ -1,0 +1,146 @@
+"""Install the operator, or bring an installed one to new settings."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import msgspec
+
+from torchrelay.dialects.kubedl import names as kubedl
+from torchrelay.install.crds import crds_for, in_place_of, install_crds
+from torchrelay.install.dynamic import apply, delete, path_of, read, title_of, unless_missing
+from torchrelay.install.installation import OUR_PODS, Installation
+from torchrelay.install.manifests import NAME, render
+from torchrelay.install.rbac import LEASE
+from torchrelay.install.settings import Settings
+from torchrelay.kube import Api, ApiError
+from torchrelay.kube.resources import DEPLOYMENTS, MERGE_PATCH, PODS, STRATEGIC_PATCH
+from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.meta import Manifest
+
+
+def install(api: Api, settings: Settings, namespace: str, previous: Installation | None) -> Iterator[str]:
+    """Gives a line for each change. The server tries all the objects before any is stored."""
+    objects = render(settings.changed({"crds": False}), namespace)
+    if settings.crds:
+        _rehearse_crds(api)
+    _rehearse(api, objects)
+    for name in install_crds(api) if settings.crds else ():
+        yield f"customresourcedefinition.apiextensions.k8s.io/{name} applied"
+    for each in objects:
+        apply(api, each)
+        yield f"{title_of(each)} applied"
+    kept = set(map(path_of, objects))
+    for each in previous.objects() if previous else ():
+        if path_of(each) not in kept and delete(api, each):
+            yield f"{title_of(each)} deleted"
+
+
+def wait_for_rollout(api: Api, namespace: str, seconds: float) -> None:
+    latest = None
+    only_ours = {"fieldSelector": f"metadata.name={NAME}"}
+    with closing(api.watch(DEPLOYMENTS.path(namespace), params=only_ours, timeout=seconds)) as watch:
+        for _, deployment in watch:
+            latest = Installation(deployment) if deployment else latest
+            if latest and latest.is_rolled_out:
+                return
+    trouble = latest and latest.trouble(api)
+    raise TorchrelayError(
+        f"the operator is installed, but not ready after {seconds:g} s{f' ({trouble})' if trouble else ''}; "
+        f"see 'torchrelay doctor -n {namespace}'"
+    )
+
+
+def _rehearse_crds(api: Api) -> None:
+    try:
+        for crd in crds_for(api):
+            apply(api, in_place_of(read(api, crd), crd), dry_run=True)
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        raise TorchrelayError(
+            "you may not change CRDs; have an administrator run 'torchrelay install --crds-only', "
+            "and add --no-crds"
+        ) from error
+
+
+def _rehearse(api: Api, objects: list[Manifest]) -> None:
+    names = {each["metadata"]["name"] for each in objects}
+    for each in objects:
+        try:
+            apply(api, each, dry_run=True)
+        except ApiError as error:
+            missing = error.details.get("name")
+            if error.status == 404 and missing is None:
+                raise TorchrelayError(
+                    f"the cluster does not know {each['kind']}; "
+                    "install the Prometheus Operator, or add --no-monitoring"
+                ) from error
+            # A namespace or a role that is only yet to be made.
+            if not (error.status == 404 and missing in names):
+                raise
+
+
+_STOP_SECONDS = 45
+
+
+class _Owner(msgspec.Struct):
+    kind: str
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    name: str
+    namespace: str
+    finalizers: list[str] = []
+    owner_references: list[_Owner] = []
+
+
+class _Pod(msgspec.Struct):
+    metadata: _Metadata
+
+
+def uninstall(api: Api, installation: Installation) -> Iterator[str]:
+    """Gives a line for each change. The Deployment goes last, so that a second run can finish a first.
+
+    The key's Secret stays: with it, a later installation takes over supervised jobs with no restart.
+    """
+    *objects, deployment = installation.objects()
+    lease = {
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": {"name": LEASE, "namespace": installation.namespace},
+    }
+    _stop(api, installation.namespace)
+    yield from (f"{title_of(each)} deleted" for each in reversed(objects) if delete(api, each))
+    yield from release_pods(api, installation.settings.watch_namespace or None)
+    yield from (f"{title_of(each)} deleted" for each in (lease, deployment) if delete(api, each))
+
+
+def release_pods(api: Api, namespace: str | None) -> Iterator[str]:
+    """Take KubeDL's finalizer off the pods of PyTorchJobs. Other finalizers, and other kinds' pods, stay."""
+    patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [kubedl.FINALIZER]}}
+    selector = {"labelSelector": kubedl.CHILDREN_SELECTOR}
+    for pod in api.items(PODS.path(namespace), params=selector, shape=_Pod):
+        metadata = pod.metadata
+        is_ours = all(owner.kind == kubedl.KIND for owner in metadata.owner_references)
+        if is_ours and kubedl.FINALIZER in metadata.finalizers:
+            path = PODS.path(metadata.namespace, metadata.name)
+            unless_missing(api, "PATCH", path, body=patch, content_type=STRATEGIC_PATCH)
+            yield f"pod/{metadata.name} released in {metadata.namespace}"
+
+
+def _stop(api: Api, namespace: str) -> None:
+    """A replica that outlasts the wait, such as on a lost node, is harmless once its rights are gone."""
+    path = DEPLOYMENTS.path(namespace, NAME)
+    api.request("PATCH", path, body={"spec": {"replicas": 0}}, content_type=MERGE_PATCH)
+    left: set[str] = set()
+    synced = False
+    with closing(api.watch(PODS.path(namespace), params=OUR_PODS, timeout=_STOP_SECONDS)) as watch:
+        for change, pod in watch:
+            if change == "SYNCED":
+                synced = True
+            elif change == "DELETED" or pod["status"]["phase"] in ("Succeeded", "Failed"):
+                left.discard(pod["metadata"]["uid"])
+            else:
+                left.add(pod["metadata"]["uid"])
+            if synced and not left:
+                return

@@ -1,0 +1,116 @@
+"""Writes events in the background, each once, so that they never hold up a job."""
+
+import asyncio
+import hashlib
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable
+from datetime import datetime, timezone
+from typing import NamedTuple
+
+from torchrelay.dialects.registry import DIALECTS
+from torchrelay.kube import ApiError, KubeError, Unreachable
+from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.backoff import Backoff
+from torchrelay.kube.resources import EVENTS
+from torchrelay.model.job import Job
+from torchrelay.model.meta import Manifest
+from torchrelay.model.status import Event
+from torchrelay.operator.informers.jobs import JobKey, key_of
+
+log = logging.getLogger("torchrelay.operator.recorder")  # Users filter on this documented name.
+
+_BACKLOG_PER_JOB = 2000
+_REMEMBERED_PER_JOB = 50_000
+_MAX_MESSAGE = 1024
+_SENDERS = 2
+"""Few, so that pods come before the events that tell of them."""
+_ATTEMPTS = 12
+
+
+class _Note(NamedTuple):
+    job: JobKey
+    uid: str
+    event: Event
+    moment: datetime
+
+
+class Recorder:
+    """Jobs take turns, and each one's events keep their order."""
+
+    def __init__(self, api: AsyncApi, may_write: Callable[[], bool]) -> None:
+        self._api = api
+        self._may_write = may_write
+        self._turns: asyncio.Queue[str] = asyncio.Queue()
+        self._backlogs: dict[str, deque[_Note]] = {}
+        self._recorded: dict[str, set[int]] = {}
+
+    def record(self, job: Job, events: Iterable[Event]) -> None:
+        uid = job.metadata.uid
+        for event in events:
+            recorded = self._recorded.setdefault(uid, set())
+            if hash(event) in recorded or len(self._backlogs.get(uid, ())) >= _BACKLOG_PER_JOB:
+                continue
+            if len(recorded) >= _REMEMBERED_PER_JOB:
+                recorded.clear()
+            recorded.add(hash(event))
+            if uid not in self._backlogs:
+                self._backlogs[uid] = deque()
+                self._turns.put_nowait(uid)
+            key = key_of(job)
+            self._backlogs[uid].append(_Note(key, uid, event, datetime.now(timezone.utc)))
+            log.info("event: job=%s reason=%s message=%r", key, event.reason, event.message)
+
+    def forget(self, job_uid: str) -> None:
+        self._recorded.pop(job_uid, None)
+
+    async def run(self) -> None:
+        await asyncio.gather(*(self._send_in_turns() for _ in range(_SENDERS)))
+
+    async def _send_in_turns(self) -> None:
+        while True:
+            uid = await self._turns.get()
+            await self._send(_render(self._backlogs[uid].popleft()))
+            if self._backlogs[uid]:
+                self._turns.put_nowait(uid)
+            else:
+                del self._backlogs[uid]
+
+    async def _send(self, event: Manifest) -> None:
+        path, backoff = EVENTS.path(event["metadata"]["namespace"]), Backoff()
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                await self._api.request("POST", path, body=event, allowed=self._may_write)
+                return
+            except KubeError as error:
+                status = error.status if isinstance(error, ApiError) else None
+                if not (attempts_left and (isinstance(error, Unreachable) or status in (429, 503))):
+                    if status != 409:
+                        log.warning("event lost: name=%s error=%s", event["metadata"]["name"], error)
+                    return
+                await asyncio.sleep(backoff.next_delay(error))
+
+
+def _render(note: _Note) -> Manifest:
+    job, event, moment = note.job, note.event, note.moment.replace(microsecond=0)
+    # The name comes from the content, so neither a retry nor a restarted operator repeats anything.
+    digest = hashlib.sha256(repr((note.uid, event)).encode()).hexdigest()[:16]
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"name": f"{job.name[:200].rstrip('.-')}.{digest}", "namespace": job.namespace},
+        "involvedObject": {
+            "apiVersion": job.api_version,
+            "kind": DIALECTS[job.api_version].KIND,
+            "name": job.name,
+            "namespace": job.namespace,
+            "uid": note.uid,
+        },
+        "type": event.type,
+        "reason": event.reason,
+        "message": event.message[:_MAX_MESSAGE],
+        "source": {"component": "torchrelay"},
+        "firstTimestamp": moment,
+        "lastTimestamp": moment,
+        "count": 1,
+    }

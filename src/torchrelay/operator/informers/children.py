@@ -1,0 +1,216 @@
+"""The children of one kind, of all jobs."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from torchrelay.dialects.kubedl import names as kubedl
+from torchrelay.dialects.kubeflow import names as kubeflow
+from torchrelay.dialects.registry import DIALECTS
+from torchrelay.kube import ApiError, KubeError, Resource
+from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.informer import Cache
+from torchrelay.kube.list_watch import Pager
+from torchrelay.model.meta import AuxiliaryResource, Child, Meta
+from torchrelay.model.pod import Pod
+from torchrelay.operator.informers.jobs import JobKey
+
+log = logging.getLogger(__name__)
+
+AnyChild = TypeVar("AnyChild", bound=Child)
+
+NO_OWNER = ""
+"""In place of a UID, for what a KubeDL job has orphaned."""
+
+_GROUPS = (kubeflow.GROUP, kubedl.GROUP)
+_SELECTORS = (
+    kubeflow.CHILDREN_SELECTOR,
+    f"{kubedl.GROUP_LABEL} in ({','.join(_GROUPS)}),!{kubeflow.OPERATOR_LABEL}",
+)
+"""Ours and Kubeflow v1.9.4's; then the older Kubeflow operator's and KubeDL's. Nothing matches both."""
+
+_ASK_AGAIN_SECONDS = 1
+
+
+class Children(Generic[AnyChild]):
+    """Two watches as one. A child whose labels move it from one to the other is never absent in between.
+
+    `on_change(job, kind, old, new)` runs after the change. With `on_available`, the kind is optional:
+    it may have no CRD, or be forbidden to us, and that is called when this ends.
+    """
+
+    def __init__(
+        self,
+        api: AsyncApi,
+        resource: Resource,
+        kind: str,
+        shape: type[AnyChild],
+        namespace: str | None,
+        on_change: Callable[[JobKey, str, AnyChild | None, AnyChild | None], None],
+        on_available: Callable[[], None] | None = None,
+    ) -> None:
+        self.resource = resource
+        self.kind = kind
+        self.refusal: ApiError | None = None
+        """Why an optional kind cannot be listed."""
+        self._api = api
+        self._decoder = msgspec.json.Decoder(shape)
+        self._announce = on_change
+        self._on_available = on_available
+        self._by_job: dict[JobKey, dict[str, dict[str, AnyChild]]] = {}
+        """Then by their owner's UID, then by name."""
+        self._doubted: dict[tuple[str, str], AnyChild] = {}
+        """Those that have left one watch, and may be on their way to the other."""
+        self._has_doubts = asyncio.Event()
+        self.caches = [
+            Cache(
+                api,
+                resource.path(namespace),
+                decode=self._decode,
+                on_change=partial(self._on_change, other=1 - index),
+                params={"labelSelector": selector},
+                on_refusal=self._on_refusal if on_available else None,
+            )
+            for index, selector in enumerate(_SELECTORS)
+        ]
+
+    def owned_by(self, job: JobKey, uid: str) -> Mapping[str, AnyChild]:
+        """By name."""
+        return self.by_owner(job).get(uid, {})
+
+    def by_owner(self, job: JobKey) -> Mapping[str, Mapping[str, AnyChild]]:
+        """The children of every job that has had this name."""
+        return self._by_job.get(job, {})
+
+    def jobs(self) -> list[JobKey]:
+        return list(self._by_job)
+
+    async def resolve_doubts(self) -> None:
+        """A watch tells a deletion and a change of labels alike, so the server is asked which it was."""
+        while await self._has_doubts.wait():
+            self._has_doubts.clear()
+            for place, child in list(self._doubted.items()):
+                has_left = self._doubted.get(place) is child and await self._has_left(child)
+                if has_left and self._doubted.get(place) is child:
+                    self._show(self._doubted.pop(place), None)
+            if self._doubted and not self._has_doubts.is_set():
+                asyncio.get_running_loop().call_later(_ASK_AGAIN_SECONDS, self._has_doubts.set)
+
+    async def _has_left(self, child: AnyChild) -> bool:
+        """Asks by a list, as whoever has the cache has that right."""
+        path = self.resource.path(child.metadata.namespace)
+        pager = Pager(self._api.config.server, {"fieldSelector": f"metadata.name={child.name}"})
+        try:
+            listed = pager.read(await self._api.request("GET", path, params=pager.params))
+            found = [msgspec.json.decode(each, type=Child).metadata for each in listed]
+        except (KubeError, msgspec.DecodeError) as error:
+            return isinstance(error, ApiError) and error.status in (403, 404)
+        return not any(now.uid == child.metadata.uid and _is_selected(now.labels) for now in found)
+
+    def _decode(self, data: bytes | msgspec.Raw) -> AnyChild:
+        child = sharing_equal_parts(self._decoder.decode(data))
+        if isinstance(child, AuxiliaryResource):  # The items of a list do not say.
+            return replace(child, api_version=self.resource.api_version, kind=self.kind)
+        return child
+
+    def _on_refusal(self, refusal: ApiError | None) -> None:
+        was_refused, self.refusal = bool(self.refusal), refusal
+        if refusal and not was_refused:
+            log.info("not watched until it can be listed: kind=%s error=%s", self.kind, refusal)
+        elif was_refused and not refusal and self._on_available:
+            log.info("now watched: kind=%s", self.kind)
+            self._on_available()
+
+    def _on_change(self, old: AnyChild | None, new: AnyChild | None, *, other: int) -> None:
+        changed = new or old
+        assert changed
+        place = (changed.metadata.namespace, changed.name)
+        twin = self.caches[other].get(*place)
+        shown, newest = self._doubted.pop(place, None) or _newer(old, twin), _newer(new, twin)
+        if newest is None and _may_have_moved(changed):
+            self._doubted[place] = changed
+            self._has_doubts.set()
+        elif newest is not shown:
+            self._show(shown, newest)
+
+    def _show(self, old: AnyChild | None, new: AnyChild | None) -> None:
+        was, now = old and _owner(old.metadata), new and _owner(new.metadata)
+        if old and was and was != now:
+            job, uid = was
+            owners = self._by_job[job]
+            del owners[uid][old.name]
+            if not owners[uid]:
+                del owners[uid]
+            if not owners:
+                del self._by_job[job]
+            self._announce(job, self.kind, old, None)
+        if new and now:
+            job, uid = now
+            self._by_job.setdefault(job, {}).setdefault(uid, {})[new.name] = new
+            self._announce(job, self.kind, old if was == now else None, new)
+
+
+def _owner(metadata: Meta) -> tuple[JobKey, str] | None:
+    labels = metadata.labels
+    if owner := metadata.controller:
+        if owner.kind == kubeflow.KIND and owner.api_version in DIALECTS:
+            return JobKey(owner.api_version, metadata.namespace, owner.name), owner.uid
+    elif labels.get(kubedl.GROUP_LABEL) == kubedl.GROUP:
+        return JobKey(kubedl.API_VERSION, metadata.namespace, labels.get(kubedl.JOB_LABEL, "")), NO_OWNER
+    return None
+
+
+def _is_selected(labels: Mapping[str, str]) -> bool:
+    if kubeflow.OPERATOR_LABEL in labels:
+        return labels[kubeflow.OPERATOR_LABEL] == kubeflow.OPERATOR_NAME
+    return labels.get(kubedl.GROUP_LABEL) in _GROUPS
+
+
+def _may_have_moved(child: Child) -> bool:
+    """The older operator's children move when they are adopted. A pod that really goes is marked first."""
+    labels = child.metadata.labels
+    is_older = labels.get(kubedl.GROUP_LABEL) == kubeflow.GROUP and kubeflow.OPERATOR_LABEL not in labels
+    may_have = is_older or (isinstance(child, Pod) and not child.metadata.deleting)
+    return may_have and _owner(child.metadata) is not None
+
+
+def _newer(one: AnyChild | None, other: AnyChild | None) -> AnyChild | None:
+    """Both watches are of one resource, whose versions are whole numbers that only grow."""
+    if one is None or other is None:
+        return one or other
+    return max(one, other, key=lambda each: (len(version := each.metadata.resource_version), version))
+
+
+AnyChild = TypeVar("AnyChild", bound=Child)
+
+
+def sharing_equal_parts(child: AnyChild) -> AnyChild:
+    """An equal object."""
+    own = child.metadata
+    metadata = replace(
+        own,
+        namespace=_shared(own.namespace),
+        labels={_shared(key): _shared(value) for key, value in own.labels.items()},
+        owner_references=_shared(own.owner_references),
+    )
+    if not isinstance(child, Pod):
+        return replace(child, metadata=metadata)
+    status = replace(
+        child.status,
+        phase=_shared(child.status.phase),
+        conditions=_shared(child.status.conditions),
+        init_container_statuses=_shared(child.status.init_container_statuses),
+        container_statuses=_shared(child.status.container_statuses),
+    )
+    return replace(child, metadata=metadata, status=status)
+
+
+@lru_cache(maxsize=4096)
+def _shared(value: object) -> Any:
+    """The first equal value among the recent ones. `sys.intern` takes only text, and may keep it for ever."""
+    return value

@@ -1,0 +1,222 @@
+"""The jobs of both dialects, as last seen or last written."""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from torchrelay.dialects import registry
+from torchrelay.dialects.registry import DIALECTS
+from torchrelay.kube import ApiError, Resource
+from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.informer import Cache
+from torchrelay.kube.resources import JOBS, MERGE_PATCH
+from torchrelay.model.job import Job
+from torchrelay.model.meta import Manifest, Meta
+from torchrelay.model.status import JobStatus
+
+log = logging.getLogger(__name__)
+
+
+class JobKey(NamedTuple):
+    api_version: str
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    def path(self, subresource: str | None = None) -> str:
+        return _resource(self.api_version).path(self.namespace, self.name, subresource)
+
+
+class Stored(msgspec.Struct, frozen=True, gc=False):
+    """One version of a job. What only a check needs stays JSON, which is far smaller than dicts."""
+
+    key: JobKey
+    metadata: Meta
+    annotations: dict[str, str]
+    status: JobStatus
+    is_ours: bool
+    document: bytes
+
+    @property
+    def version(self) -> str:
+        return self.metadata.resource_version
+
+    def manifest(self) -> Manifest:
+        manifest: Manifest = msgspec.json.decode(self.document)
+        return manifest
+
+
+class Outdated(Exception):
+    """The job has changed or gone since it was read. The watch will bring it back."""
+
+
+class Jobs:
+    """`on_change(old, new, is_echo)` follows the watch. An echo shows a status that `store_status` wrote."""
+
+    def __init__(
+        self,
+        api: AsyncApi,
+        namespace: str | None,
+        may_write: Callable[[], bool],
+        on_change: Callable[[Stored | None, Stored | None, bool], None],
+    ) -> None:
+        self._api = api
+        self._may_write = may_write
+        self._announce = on_change
+        self._checked: dict[JobKey, Job] = {}
+        self._successors: dict[JobKey, dict[str, Stored | None]] = {}
+        """What our own writes made of each version that they replaced, until the watch shows it.
+
+        None if that is not known yet.
+        """
+        self.caches = {
+            api_version: Cache(
+                api,
+                _resource(api_version).path(namespace),
+                decode=_decode,
+                on_change=self._on_change,
+                on_refusal=None if api_version == JOBS.api_version else partial(_log_refusal, api_version),
+            )
+            for api_version in DIALECTS
+        }
+
+    def __iter__(self) -> Iterator[Stored]:
+        return (stored for cache in self.caches.values() for stored in cache.values())
+
+    def get(self, key: JobKey) -> Stored | None:
+        """Never a version that we have replaced: planning from one could remake a finished job's pods."""
+        stored = self.caches[key.api_version].get(key.namespace, key.name)
+        successors = self._successors.get(key, {})
+        while stored and stored.version in successors:
+            if (stored := successors[stored.version]) is None:
+                raise Outdated
+        return stored
+
+    def has(self, job: Job) -> bool:
+        stored = self.caches[job.api_version].get(job.namespace, job.name)
+        return stored is not None and stored.metadata.uid == job.metadata.uid
+
+    def job(self, stored: Stored) -> Job:
+        """Or InvalidJob. A spec is checked once, however often its status changes."""
+        if (job := self._recall(stored)) is None:
+            job = registry.to_job(stored.manifest())
+        self._checked[stored.key] = job
+        return job
+
+    def outline(self, stored: Stored) -> Job:
+        return self._recall(stored) or registry.outline(stored.manifest())
+
+    async def uid_of(self, key: JobKey) -> str | None:
+        """By the server's word, not the cache's. None if there is no such job."""
+        try:
+            answer = await self._api.request("GET", key.path())
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+        return str(msgspec.json.decode(answer)["metadata"]["uid"])
+
+    async def store_status(self, job: Job, status: JobStatus) -> Stored:
+        """Only if no one has changed the job meanwhile."""
+        key, version = key_of(job), job.metadata.resource_version
+        body = {
+            "apiVersion": job.api_version,
+            "kind": DIALECTS[job.api_version].KIND,
+            "metadata": {"name": job.name, "namespace": job.namespace, "resourceVersion": version},
+            "status": registry.write_status(status),
+        }
+        try:
+            answer = await self._api.request("PUT", key.path("status"), body=body, allowed=self._may_write)
+        except ApiError as error:
+            if error.status in (404, 409):
+                raise Outdated from error
+            raise
+        stored = _decode(answer)
+        if stored.version != version:
+            self._note_successor(key, version, stored)
+        return stored
+
+    async def patch(self, job: Job, patch: Manifest) -> None:
+        """Does nothing if anyone has changed the job meanwhile. Either way, the watch shows what is next."""
+        key, version = key_of(job), job.metadata.resource_version
+        body = patch | {"metadata": patch.get("metadata", {}) | {"resourceVersion": version}}
+        self._note_successor(key, version, None)
+        is_replaced = False
+        try:
+            answer = await self._api.request(
+                "PATCH", key.path(), body=body, content_type=MERGE_PATCH, allowed=self._may_write
+            )
+            is_replaced = _decode(answer).version != version
+        except ApiError as error:
+            is_replaced = error.status in (404, 409)
+            if not is_replaced:
+                raise
+        finally:
+            if not is_replaced:
+                self._successors.get(key, {}).pop(version, None)
+
+    def _note_successor(self, key: JobKey, version: str, successor: Stored | None) -> None:
+        seen = self.caches[key.api_version].get(key.namespace, key.name)
+        if seen and not (successor and successor.version == seen.version):
+            self._successors.setdefault(key, {})[version] = successor
+
+    def _recall(self, stored: Stored) -> Job | None:
+        known = self._checked.get(stored.key)
+        if known is None or _what_is_checked(known) != _what_is_checked(stored):
+            return None
+        job = replace(known, metadata=stored.metadata, status=stored.status)
+        # The status has a say in that, and a supervised job has more to pass.
+        return job if job.supervised == known.supervised else None
+
+    def _on_change(self, old: Stored | None, new: Stored | None) -> None:
+        changed = new or old
+        assert changed
+        successors = self._successors.get(changed.key, {})
+        is_echo = bool(new and any(each and each.version == new.version for each in successors.values()))
+        if old:
+            successors.pop(old.version, None)
+        if new is None or new.version not in successors:
+            self._successors.pop(changed.key, None)
+        if new is None:
+            self._checked.pop(changed.key, None)
+        self._announce(old, new, is_echo)
+
+
+def key_of(job: Job) -> JobKey:
+    return JobKey(job.api_version, job.namespace, job.name)
+
+
+def _resource(api_version: str) -> Resource:
+    return Resource(api_version, DIALECTS[api_version].PLURAL)
+
+
+def _what_is_checked(job: Job | Stored) -> object:
+    return job.metadata.uid, job.metadata.generation, job.metadata.labels, job.annotations
+
+
+def _decode(data: bytes | msgspec.Raw) -> Stored:
+    manifest: Manifest = msgspec.json.decode(data)
+    manifest["metadata"].pop("managedFields", None)
+    metadata = msgspec.convert(manifest["metadata"], Meta)
+    return Stored(
+        key=JobKey(manifest["apiVersion"], metadata.namespace, metadata.name),
+        metadata=metadata,
+        annotations=manifest["metadata"].get("annotations", {}),
+        status=registry.read_status(manifest),
+        is_ours=registry.is_ours(manifest),
+        # The encoder's own buffer has room to spare.
+        document=bytes(memoryview(msgspec.json.encode(manifest))),
+    )
+
+
+def _log_refusal(api_version: str, refusal: ApiError | None) -> None:
+    if refusal:
+        log.info("jobs are not run until they can be listed: api=%s error=%s", api_version, refusal)
+    else:
+        log.info("jobs can now be listed, and are run: api=%s", api_version)

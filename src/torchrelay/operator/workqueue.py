@@ -1,0 +1,174 @@
+"""Whose turn it is, when more wait than can be served."""
+
+import asyncio
+import heapq
+import itertools
+import math
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class _Line(Generic[Item]):
+    def __init__(self) -> None:
+        self.being_served = 0
+        self.waiting = OrderedDict[int, Item]()
+        """By ticket."""
+        self._tickets = itertools.count()
+        self._by_rank: list[tuple[int, int]] = []
+        """A heap, which may still hold tickets that were served for their age."""
+        self._serves_by_rank = itertools.cycle((False, True))
+
+    def add(self, item: Item, rank: int) -> None:
+        if len(self._by_rank) > 2 * len(self.waiting):
+            self._by_rank = sorted(each for each in self._by_rank if each[1] in self.waiting)
+        ticket = next(self._tickets)
+        self.waiting[ticket] = item
+        heapq.heappush(self._by_rank, (-rank, ticket))
+
+    def take(self) -> Item:
+        if not next(self._serves_by_rank):
+            return self.waiting.popitem(last=False)[1]
+        while (ticket := heapq.heappop(self._by_rank)[1]) not in self.waiting:
+            pass
+        return self.waiting.pop(ticket)
+
+
+class Turns(Generic[Item]):
+    """Groups are served in rotation. Within one, every other turn goes to whoever has waited longest, so
+    that none starves, and the rest to the highest rank, so that a new job does not wait for a whole sweep.
+    """
+
+    def __init__(self, most_per_group: float = math.inf) -> None:
+        self._most_per_group = most_per_group
+        self._lines: dict[Hashable, _Line[Item]] = {}
+        self._rotation = OrderedDict[Hashable, None]()
+
+    def __bool__(self) -> bool:
+        """Whether `take` has anything to give."""
+        return bool(self._rotation)
+
+    def add(self, item: Item, group: Hashable, rank: int) -> None:
+        if group not in self._lines:
+            self._lines[group] = _Line()
+        self._lines[group].add(item, rank)
+        self._review(group)
+
+    def take(self) -> Item:
+        """It counts against its group's limit until `finish`."""
+        group, _ = self._rotation.popitem(last=False)
+        line = self._lines[group]
+        line.being_served += 1
+        item = line.take()
+        self._review(group)
+        return item
+
+    def finish(self, group: Hashable) -> None:
+        self._lines[group].being_served -= 1
+        self._review(group)
+
+    def _review(self, group: Hashable) -> None:
+        line = self._lines[group]
+        if line.waiting and line.being_served < self._most_per_group:
+            self._rotation.setdefault(group)
+        elif not (line.waiting or line.being_served):
+            del self._lines[group]
+
+
+Key = TypeVar("Key", bound=Hashable)
+
+_FIRST_RETRY_SECONDS = 0.1
+_LAST_RETRY_SECONDS = 60
+
+
+def retry_delay(earlier_failures: int) -> float:
+    return min(_FIRST_RETRY_SECONDS * (1 << min(earlier_failures, 20)), _LAST_RETRY_SECONDS)
+
+
+class KeyedQueue(Generic[Key]):
+    """A key waits at most once, and never runs twice at a time. The order is that of `Turns`.
+
+    `on_taken` is told how many seconds a key was ready before it was taken. Of one group, at most
+    `most_per_group` run at a time.
+    """
+
+    def __init__(
+        self,
+        group_of: Callable[[Key], Hashable] = lambda key: None,
+        rank_of: Callable[[Key], int] = lambda key: 0,
+        on_taken: Callable[[float], None] = lambda seconds: None,
+        most_per_group: float = math.inf,
+    ) -> None:
+        self._group_of = group_of
+        self._on_taken = on_taken
+        self._rank_of = rank_of
+        self._ready = Turns[tuple[Key, float]](most_per_group)
+        self._has_ready = asyncio.Event()
+        self._wanted: set[Key] = set()
+        self._held: set[Key] = set()
+        """Running, or resting afterwards."""
+        self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._failures = Counter[Key]()
+
+    def __len__(self) -> int:
+        return len(self._wanted)
+
+    def add(self, key: Key) -> None:
+        """Schedule `key`. If it is running, it runs once more afterwards."""
+        if key not in self._wanted:
+            self._wanted.add(key)
+            if key not in self._held:
+                self._make_ready(key)
+
+    def add_after(self, key: Key, seconds: float) -> None:
+        """Of several delays the shortest counts. The key's next run cancels it, and may ask again."""
+        loop = asyncio.get_running_loop()
+        moment = loop.time() + seconds
+        if key not in self._timers or moment < self._timers[key].when():
+            self._cancel_timer(key)
+            self._timers[key] = loop.call_at(moment, self.add, key)
+
+    async def take(self) -> Key:
+        while not self._ready:
+            self._has_ready.clear()
+            await self._has_ready.wait()
+        key, ready_at = self._ready.take()
+        self._wanted.remove(key)
+        self._held.add(key)
+        self._cancel_timer(key)
+        self._on_taken(time.monotonic() - ready_at)
+        return key
+
+    def done(self, key: Key, *, failed: bool = False, rest: float = 0) -> None:
+        """A failed key comes back by itself, later each time. None is taken again for `rest` seconds."""
+        self._ready.finish(self._group_of(key))
+        self._wake_takers()
+        if failed:
+            self.add_after(key, retry_delay(self._failures[key]))
+            self._failures[key] += 1
+        else:
+            del self._failures[key]
+        if rest:
+            asyncio.get_running_loop().call_later(rest, self._release, key)
+        else:
+            self._release(key)
+
+    def _release(self, key: Key) -> None:
+        self._held.remove(key)
+        if key in self._wanted:
+            self._make_ready(key)
+
+    def _make_ready(self, key: Key) -> None:
+        self._ready.add((key, time.monotonic()), self._group_of(key), self._rank_of(key))
+        self._wake_takers()
+
+    def _wake_takers(self) -> None:
+        if self._ready:
+            self._has_ready.set()
+
+    def _cancel_timer(self, key: Key) -> None:
+        if timer := self._timers.pop(key, None):
+            timer.cancel()

@@ -1,0 +1,40 @@
+"""Events reach the server, once, whatever it first says."""
+
+import asyncio
+import json
+
+from msgspec.structs import replace
+from torchrelay.operator.recorder import Recorder
+
+from tests.kube.servers import PATIENCE, Server, hang_up, refuse, reply
+from tests.support.manifests import job, role
+from torchrelay.dialects import registry
+from torchrelay.kube import backoff, static_config
+from torchrelay.kube.async_client import AsyncApi
+from torchrelay.model.status import NORMAL, Event
+
+
+def test_an_event_outlasts_throttling_and_an_outage_under_one_name(monkeypatch):
+    monkeypatch.setattr(backoff, "FIRST_DELAY_SECONDS", 0.001)
+    manifest = job(master=role())
+    manifest["metadata"]["namespace"] = "ns"
+    subject = replace(registry.to_job(manifest), api_version="training.kubedl.io/v1alpha1")
+    first, second = (Event(type=NORMAL, reason=reason, message="") for reason in ("First", "Second"))
+
+    async def scenario(server):
+        async with AsyncApi(static_config(server.url)) as api:
+            recorder = Recorder(api, lambda: True)
+            recorder.record(subject, [first, first, second])
+            running = asyncio.create_task(recorder.run())
+            while server.script:
+                await asyncio.sleep(0.002)
+            running.cancel()
+
+    with Server() as server:
+        throttled = refuse(429, headers={"Retry-After": "0"})
+        server.will(*[throttled] * 7, refuse(429), hang_up, refuse(409), reply({}))
+        asyncio.run(asyncio.wait_for(scenario(server), PATIENCE))
+    sent = [json.loads(request.body) for request in server.requests]
+    assert [each["reason"] for each in sent] == ["First"] * 10 + ["Second"]
+    assert len({each["metadata"]["name"] for each in sent}) == 2
+    assert sent[0]["involvedObject"]["apiVersion"] == subject.api_version
