@@ -11,7 +11,7 @@ import msgspec
 from torchrelay.cli.yaml_output import dump_all
 from torchrelay.install import manifests, rbac
 from torchrelay.install.settings import Settings
-from torchrelay.install.template import BLANK, When, is_blank
+from torchrelay.install.template import PLACEHOLDER, When, is_placeholder
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 CHART = CHECKOUT / "charts/torchrelay"
@@ -101,13 +101,13 @@ def in_helms_words(line):
     indent, lead, value = re.fullmatch(r"( *)((?:- )?(?:[\w./-]+: )?)(.*)", line).groups()
     if mark := re.fullmatch(r"<<(if .*|end) ?>>", value):
         return f"{indent}{{{{- {mark[1]} }}}}"
-    if not BLANK.search(value):
+    if not PLACEHOLDER.search(value):
         return line
-    if not is_blank(value):
+    if not is_placeholder(value):
         # values.schema.json keeps quotes out of the values that texts hold.
-        text = BLANK.sub(lambda found: f"{{{{ {expression_of(found[1])} }}}}", value)
+        text = PLACEHOLDER.sub(lambda found: f"{{{{ {expression_of(found[1])} }}}}", value)
         return f'{indent}{lead}"{text}"'
-    name = BLANK.fullmatch(value)[1]
+    name = PLACEHOLDER.fullmatch(value)[1]
     if name in ALWAYS:
         return f"{indent}{lead}{{{{ {ALWAYS[name]} }}}}"
     opening = f"{'range' if lead == '- ' else 'with'} {expression_of(name)}"
@@ -118,17 +118,20 @@ def expression_of(name):
     return ".Release.Namespace" if name == "namespace" else f".Values.{name}"
 
 
-def with_rights(manual):
+def with_rbac_table(manual):
     """The manual, with its table of rights made afresh."""
     rows = ["| Where | Resource | Verbs | For |", "|---|---|---|---|"]
-    for where, granted in (("Jobs' namespaces", rbac.OVER_JOBS), ("Its own", rbac.AT_HOME)):
-        for right in granted:
-            groups = right.rule["apiGroups"]
+    for where, permissions in (
+        ("Jobs' namespaces", rbac.JOB_PERMISSIONS),
+        ("Its own", rbac.OWN_NAMESPACE_PERMISSIONS),
+    ):
+        for each in permissions:
+            groups = each.rule["apiGroups"]
             suffix = f".{groups[0]}" if len(groups) == 1 and groups[0] else ""
-            resources = ", ".join(f"`{resource}{suffix}`" for resource in right.rule["resources"])
-            scope = f" named `{right.name}`" if right.name else " of both groups" * (len(groups) > 1)
+            resources = ", ".join(f"`{resource}{suffix}`" for resource in each.rule["resources"])
+            scope = f" named `{each.name}`" if each.name else " of both groups" * (len(groups) > 1)
             rows.append(
-                f"| {where} | {resources}{scope} | {', '.join(right.rule['verbs'])} | {right.purpose} |"
+                f"| {where} | {resources}{scope} | {', '.join(each.rule['verbs'])} | {each.purpose} |"
             )
     text, count = re.subn(rf"(?m)^{re.escape(rows[0])}\n(\|.*\n)*", "\n".join([*rows, ""]), manual)
     assert count == 1, f"{MANUAL} has no table of rights"
@@ -141,7 +144,7 @@ def main():
     for name, text in files.items():
         (CHART / name).parent.mkdir(parents=True, exist_ok=True)
         (CHART / name).write_text(text)
-    MANUAL.write_text(with_rights(MANUAL.read_text()))
+    MANUAL.write_text(with_rbac_table(MANUAL.read_text()))
 
 
 if __name__ == "__main__":

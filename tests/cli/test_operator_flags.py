@@ -25,7 +25,7 @@ def warned_of(arguments):
 
 def test_each_of_kubeflows_flags_takes_effect_or_says_why_not():
     arguments = parsed(*KUBEFLOWS.split(), "--hostnetwork-port-range=100-200", "--network-policies")
-    assert operator.site_of(arguments) == plan.PlannerConfig(
+    assert operator.planner_config(arguments) == plan.PlannerConfig(
         gang_scheduler="volcano",
         network_policies=True,
         supervised_network_policies=True,
@@ -44,8 +44,8 @@ def test_the_older_operators_flags():
 
 
 def test_with_no_flags_nothing_is_said_and_supervised_jobs_are_isolated():
-    assert operator.site_of(parsed()) == plan.PlannerConfig(supervised_network_policies=True)
-    assert operator.site_of(parsed("--no-supervised-network-policies")) == plan.CLUSTER
+    assert operator.planner_config(parsed()) == plan.PlannerConfig(supervised_network_policies=True)
+    assert operator.planner_config(parsed("--no-supervised-network-policies")) == plan.CLUSTER
     assert warned_of(parsed("--leader-elect=false")) == []
 
 
@@ -71,7 +71,7 @@ def test_a_bad_value_is_refused_by_its_flag(flag):
 
 
 def template_in(file):
-    return operator.site_of(parsed("--pytorch-init-container-template-file", file)).waiter.template
+    return operator.planner_config(parsed("--pytorch-init-container-template-file", file)).waiter.template
 
 
 def test_a_templates_variables_survive_the_parse_quoted_or_not(tmp_path):

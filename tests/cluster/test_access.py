@@ -10,7 +10,7 @@ from tests.lab import BASE_IMAGE
 from tests.support import until
 from tests.support.backends import refusal
 from tests.support.manifests import job, role
-from torchrelay.install.rbac import TO_EDIT
+from torchrelay.install.rbac import EDITOR_PERMISSIONS
 
 
 def list_as(cluster, user, **options):
@@ -67,7 +67,7 @@ def test_in_a_pod_the_service_account_and_its_namespace_are_used(cluster):
 def test_the_edit_role_suffices_to_create_a_jobs_files_which_go_with_the_job(idle_cluster):
     """It has no permission on finalizers, which OpenShift demands for `blockOwnerDeletion`."""
     cluster = idle_cluster
-    config = cluster.user_with(*(right.rule for right in TO_EDIT), cluster_role="edit")
+    config = cluster.user_with(*(right.rule for right in EDITOR_PERMISSIONS), cluster_role="edit")
     (project := cluster.folder / "project").mkdir()
     (project / "train.py").write_text("print(1)\n")
     flags = ("--name=train", f"--image={BASE_IMAGE}", "--detach")
@@ -88,7 +88,7 @@ def test_a_refused_exec_names_the_permissions_that_make_it_work(cluster):
 
     def attach_with(*verbs, **options):
         rule = {"apiGroups": [""], "resources": ["pods/exec"], "verbs": verbs}
-        config = cluster.user_with(rule, *(right.rule for right in TO_EDIT), cluster_role="view")
+        config = cluster.user_with(rule, *(right.rule for right in EDITOR_PERMISSIONS), cluster_role="view")
         return cluster.cli("--config", config, "attach", "train", "echo", "hello", input="", **options)
 
     assert "'get' and 'create' on pods/exec" in attach_with("create", code=1).stderr

@@ -24,9 +24,9 @@ from torchrelay.install.alerts import alert_groups
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.local.ports import reserve_port
-from torchrelay.operator.election import LEASE_SECONDS, TERM_SECONDS, Election
+from torchrelay.operator.election import LEASE_SECONDS, RENEW_DEADLINE_SECONDS, LeaderElector
 from torchrelay.operator.listener import key_in_secret, new_key
-from torchrelay.operator.settings import Lease
+from torchrelay.operator.settings import LeaseName
 
 
 def test_metrics_follow_the_jobs_and_feed_every_alert(idle_cluster, tmp_path):
@@ -155,16 +155,16 @@ def test_replicas_that_start_together_get_one_key(idle_cluster):
         assert len(set(pool.map(start, range(3)))) == 1
 
 
-class Candidate(Election):
+class Candidate(LeaderElector):
     """Its clock stands still until the test moves it, and agrees with no other."""
 
     def __init__(self, api, namespace, name, now):
         self.now = now
-        super().__init__(api, Lease(namespace, "lease"), name, lambda: self.now)
+        super().__init__(api, LeaseName(namespace, "lease"), name, lambda: self.now)
 
     async def after(self, seconds):
         self.now += seconds
-        await self.take_part()
+        await self.try_acquire_or_renew()
         return self.leads()
 
 
@@ -189,11 +189,11 @@ def test_a_lease_changes_hands_only_after_its_holders_term(elect, idle_cluster):
         assert await a.after(0)
         for _ in range(3):  # However fast the standby's clock runs, a renewal that it sees counts.
             assert not await b.after(1000)
-            assert await a.after(TERM_SECONDS - 1)
+            assert await a.after(RENEW_DEADLINE_SECONDS - 1)
 
         assert not await b.after(0)
         assert not await b.after(LEASE_SECONDS - 1)
-        a.now += TERM_SECONDS
+        a.now += RENEW_DEADLINE_SECONDS
         assert not a.leads()
         assert await b.after(1)
         assert not await a.after(1000)

@@ -18,7 +18,7 @@ from torchrelay.coordinator.server import STANDBY
 from torchrelay.kube import static_config
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.operator import listen
-from torchrelay.operator.listener import bind_as_told
+from torchrelay.operator.listener import bind_address
 from torchrelay.protocol.messages import (
     VERSION,
     Assignment,
@@ -47,7 +47,7 @@ class Scene:
         self.coordinator = Coordinator(
             self.listener.socket,
             self.listener.tls,
-            may_direct=lambda: self.leads,
+            may_send_orders=lambda: self.leads,
             standby_token=self.listener.standby_token,
         )
         self.port = self.listener.endpoint.port
@@ -284,7 +284,7 @@ def test_a_port_that_is_taken_is_named(tmp_path):
 
 def test_a_host_that_cannot_be_a_name_is_named():
     with pytest.raises(TorchrelayError, match="give --metrics-bind-address another"):
-        bind_as_told("--metrics-bind-address", ("é..x", 8080))
+        bind_address("--metrics-bind-address", ("é..x", 8080))
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_the_chart_and_the_manuals_rights_are_current():
     files = (file for file in chart.CHART.rglob("*") if file.is_file())
     written = {str(file.relative_to(chart.CHART)): file.read_text() for file in files}
     assert written == chart.chart_files(), "run 'make chart'"
-    assert chart.MANUAL.read_text() == chart.with_rights(chart.MANUAL.read_text()), "run 'make chart'"
+    assert chart.MANUAL.read_text() == chart.with_rbac_table(chart.MANUAL.read_text()), "run 'make chart'"
 
 
 @pytest.mark.parametrize(

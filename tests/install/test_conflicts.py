@@ -2,7 +2,7 @@
 
 import pytest
 
-from torchrelay.install.conflicts import rivals_in
+from torchrelay.install.conflicts import conflicts_in
 from torchrelay.install.manifests import render
 from torchrelay.install.settings import Settings
 
@@ -45,4 +45,4 @@ def ours(namespace, watched):
     ],
 )
 def test_rivals(candidate, is_rival):
-    assert bool(list(rivals_in(candidate, "deployment", "ops", "research"))) is is_rival
+    assert bool(list(conflicts_in(candidate, "deployment", "ops", "research"))) is is_rival

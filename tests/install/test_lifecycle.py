@@ -30,11 +30,11 @@ def doctor(cluster, *flags, code):
 def findings_in(output):
     """Each check's verdict and text."""
     lines = (line.split(None, 2) for line in output.splitlines())
-    return {name: (verdict, text) for verdict, name, text in lines}
+    return {name: (status, text) for status, name, text in lines}
 
 
-def verdicts(findings):
-    return {verdict for verdict, _ in findings.values()}
+def verdicts(results):
+    return {status for status, _ in results.values()}
 
 
 def follow(cluster, advice):
@@ -144,7 +144,7 @@ def test_replace_train_upgrade_and_uninstall(idle_cluster, kubeflows_operator, b
     refused = operator.install(f"--image={OPERATOR_IMAGE}", code=1)
     assert ("training-operator runs the same jobs" in refused.stderr, refused.stdout) == (True, "")
     before = doctor(cluster, "-n", cluster.namespace, code=1)
-    assert [verdict for verdict, _ in before.values()] == ["ok", "FAIL", "FAIL"]
+    assert [status for status, _ in before.values()] == ["ok", "FAIL", "FAIL"]
     follow(cluster, before["rivals"][1])
     [kept] = cluster.lab.request("GET", kubeflows_operator)["webhooks"]
     assert "tfjob" in kept["name"]
@@ -211,8 +211,8 @@ def test_who_may_see_one_namespace_is_told_what_was_not_checked(idle_cluster):
     cluster.kubectl("create", "rolebinding", "ada", "--clusterrole=admin", "--user=ada")
     until(lambda: cluster.kubectl("auth", "can-i", "list", "pods", "--as=ada", check=False) == "yes\n")
     config = cluster.write_kubeconfig(cluster.folder / "ada", {"token": cluster.lab.token, "as": "ada"})
-    findings = doctor(cluster, "--config", config, code=1)
-    assert [verdict for verdict, _ in findings.values()] == ["skipped", "FAIL", "skipped"]
+    results = doctor(cluster, "--config", config, code=1)
+    assert [status for status, _ in results.values()] == ["skipped", "FAIL", "skipped"]
     flags = [f"--config={config}", f"--image={OPERATOR_IMAGE}", f"--watch-namespace={cluster.namespace}"]
     assert "add --no-crds" in cluster.cli("install", *flags, code=1).stderr
     assert left_behind(cluster, cluster.namespace) == []
@@ -224,21 +224,21 @@ def test_doctor_names_each_fault(idle_cluster):
     home = operator.namespace
     stuck = operator.install("--image=lab.invalid/missing:1", "--no-crds", "--timeout=15s", code=1)
     assert "lab.invalid/missing:1" in stuck.stderr
-    findings = doctor(cluster, "-n", home, code=1)
-    assert (findings["operator"][0], findings["coordinator"][0]) == ("FAIL", "skipped")
-    assert "lab.invalid/missing:1" in findings["operator"][1]
+    results = doctor(cluster, "-n", home, code=1)
+    assert (results["operator"][0], results["coordinator"][0]) == ("FAIL", "skipped")
+    assert "lab.invalid/missing:1" in results["operator"][1]
 
     operator.install(f"--image={OPERATOR_IMAGE}")
     cluster.kubectl("patch", "role", NAME, "--type=json", "-p", '[{"op": "remove", "path": "/rules/1"}]')
     cluster.lab.request(
         "PATCH", f"{api_path('services', home)}/{NAME}", {"spec": {"selector": {"no": "pod"}}}
     )
-    findings = doctor(cluster, "-n", home, code=1)
-    assert [name for name, (verdict, _) in findings.items() if verdict == "FAIL"] == ["rights", "coordinator"]
-    assert "may not update pytorchjobs.kubeflow.org/status" in findings["rights"][1]
-    assert "cannot reach" in findings["coordinator"][1]
+    results = doctor(cluster, "-n", home, code=1)
+    assert [name for name, (status, _) in results.items() if status == "FAIL"] == ["rights", "coordinator"]
+    assert "may not update pytorchjobs.kubeflow.org/status" in results["rights"][1]
+    assert "cannot reach" in results["coordinator"][1]
 
-    cluster.cli(*findings["rights"][1].split("'")[1].split()[1:])
+    cluster.cli(*results["rights"][1].split("'")[1].split()[1:])
     assert verdicts(doctor(cluster, "-n", home, code=0)) == {"ok"}
 
 
@@ -294,8 +294,8 @@ def test_moving_from(tool, idle_cluster, blocks, tmp_path):
         if tool == "kubeflow":
             home = stack.enter_context(kubeflows_operator_in(cluster))
             blocks.fill({"-n kubeflow": f"-n {home}", "validator.training-operator.kubeflow.org": home})
-            verdict, advice = findings_in(blocks.step("torchrelay doctor", code=1))["rivals"]
-            assert (verdict, advice.count("kubectl")) == ("FAIL", 2)
+            status, advice = findings_in(blocks.step("torchrelay doctor", code=1))["rivals"]
+            assert (status, advice.count("kubectl")) == ("FAIL", 2)
             blocks.run()
         else:
             home = start_rival(cluster, "kubedl")

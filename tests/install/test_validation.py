@@ -13,7 +13,7 @@ from tests.support.backends import api_path
 from tests.support.manifests import job, role
 from torchrelay.dialects.registry import normalise
 from torchrelay.install import render_crds
-from torchrelay.install.crds import crds_for, in_place_of
+from torchrelay.install.crds import as_replacement, crds_for
 from torchrelay.install.dynamic import apply, path_of, read
 from torchrelay.kube import Api, find_config
 from torchrelay.model.errors import InvalidJob
@@ -207,7 +207,7 @@ def test_over_a_lax_crd_stored_jobs_take_a_status_an_edit_and_deletion(idle_clus
             lab.request("POST", path, each)
         lab.request("PATCH", path_of(ours), {"spec": {"versions": lax(version["name"])}})
 
-        apply(api, in_place_of(read(api, ours), ours))
+        apply(api, as_replacement(read(api, ours), ours))
         until(lambda: not lab.request("POST", path, as_copy(job(), "new"), check=False, dryRun="All"))
         conditions = [{"type": "Failed", "status": "True"}]
         for each in (*copies, *hollow):

@@ -6,7 +6,7 @@ import pytest
 from tests.kube.servers import PATIENCE, chunks, event, hang_up, page, pod, refuse, reply, status, stay_silent
 from torchrelay.kube import list_watch
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.informer import Cache
+from torchrelay.kube.informer import Informer
 
 LAST = chunks(event("ADDED", pod("last", 99, phase="last")), then=stay_silent)
 
@@ -23,7 +23,7 @@ def phase_of(raw):
 def play(server, configure):
     """Runs a cache through the server's answers. Gives the cache and its changes."""
 
-    async def scenario(on_change, on_refusal):
+    async def scenario(on_change, on_unavailable):
         changes, finished = [], asyncio.Event()
 
         def record(old, new):
@@ -34,7 +34,7 @@ def play(server, configure):
                 on_change(cache)
 
         async with AsyncApi(configure()) as api:
-            cache = Cache(api, "/pods", decode=phase_of, on_change=record, on_refusal=on_refusal)
+            cache = Informer(api, "/pods", decode=phase_of, on_change=record, on_unavailable=on_unavailable)
             assert not cache.synced.is_set()
             task = asyncio.create_task(cache.run())
             await asyncio.wait_for(finished.wait(), PATIENCE / 2)
@@ -44,9 +44,9 @@ def play(server, configure):
         assert cache.synced.is_set()
         return cache, changes
 
-    def play(*answers, on_change=lambda cache: None, on_refusal=None):
+    def play(*answers, on_change=lambda cache: None, on_unavailable=None):
         server.will(*answers, LAST)
-        return asyncio.run(scenario(on_change, on_refusal))
+        return asyncio.run(scenario(on_change, on_unavailable))
 
     return play
 
@@ -138,7 +138,7 @@ def test_a_throttled_watch_waits_as_long_as_it_is_asked_to(server, play, monkeyp
 
 
 def test_an_optional_collection_comes_and_goes_with_its_crd(play, monkeypatch, caplog):
-    monkeypatch.setattr("torchrelay.kube.informer.REFUSED_SECONDS", 0)
+    monkeypatch.setattr("torchrelay.kube.informer.UNAVAILABLE_RETRY_SECONDS", 0)
     told = []
     _, changes = play(
         refuse(404),
@@ -147,7 +147,7 @@ def test_an_optional_collection_comes_and_goes_with_its_crd(play, monkeypatch, c
         chunks(),
         refuse(404),
         page(2),
-        on_refusal=lambda refusal: told.append(refusal and refusal.status),
+        on_unavailable=lambda refusal: told.append(refusal and refusal.status),
     )
     assert (told, changes) == ([404, None, 404, None], [(None, "a1"), ("a1", None)])
     assert "interrupted" not in caplog.text
@@ -156,11 +156,11 @@ def test_an_optional_collection_comes_and_goes_with_its_crd(play, monkeypatch, c
 def test_catching_up_shows_what_a_silent_watch_has_missed(server, configure):
     async def scenario():
         async with AsyncApi(configure()) as api:
-            cache = Cache(api, "/pods", decode=phase_of, on_change=lambda *_: None)
+            cache = Informer(api, "/pods", decode=phase_of, on_change=lambda *_: None)
             running = asyncio.create_task(cache.run())
             while len(server.script) > 2:
                 await asyncio.sleep(0.002)
-            await cache.catch_up()
+            await cache.relist()
             running.cancel()
             return cache.get("ns", "missed")
 
@@ -172,11 +172,13 @@ def test_catching_up_shows_what_a_silent_watch_has_missed(server, configure):
 def test_an_optional_collection_that_cannot_catch_up_shows_nothing_outdated(server, configure):
     async def scenario():
         async with AsyncApi(configure()) as api:
-            cache = Cache(api, "/pods", decode=phase_of, on_change=lambda *_: None, on_refusal=lambda _: None)
+            cache = Informer(
+                api, "/pods", decode=phase_of, on_change=lambda *_: None, on_unavailable=lambda _: None
+            )
             running = asyncio.create_task(cache.run())
             while len(server.script) > 1:
                 await asyncio.sleep(0.002)
-            await cache.catch_up()
+            await cache.relist()
             running.cancel()
             return cache.values()
 

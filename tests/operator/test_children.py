@@ -11,7 +11,7 @@ from torchrelay.kube import static_config
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.resources import PODS
 from torchrelay.model.pod import Pod
-from torchrelay.operator.informers.children import Children
+from torchrelay.operator.informers.children import ChildInformer
 from torchrelay.operator.informers.jobs import JobKey
 from torchrelay.operator.tasks import run_together
 
@@ -62,8 +62,8 @@ def play():
                 versions.append(shown and int(shown.metadata.resource_version))
 
         async with AsyncApi(static_config(server.url)) as api:
-            children = Children(api, PODS, "Pod", Pod, "ns", on_change)
-            parts = (*(cache.run() for cache in children.caches), children.resolve_doubts())
+            children = ChildInformer(api, PODS, "Pod", Pod, "ns", on_change)
+            parts = (*(cache.run() for cache in children.informers), children.confirm_deletions())
             running = asyncio.create_task(run_together(*parts))
             await until(lambda: versions)
             for number, step in enumerate(steps):

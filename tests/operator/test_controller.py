@@ -15,10 +15,10 @@ from torchrelay.kube import find_config
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.model.meta import controller_reference
 from torchrelay.operator.controller import Controller
-from torchrelay.operator.informers import Family
-from torchrelay.operator.informers.jobs import Jobs, Outdated
+from torchrelay.operator.informers import OwnedInformers
+from torchrelay.operator.informers.jobs import JobInformer, StaleJob
 from torchrelay.operator.observer import Unobserved
-from torchrelay.operator.writes import Writes
+from torchrelay.operator.writes import WriteFactory
 
 UNSCHEDULED = role(pod={"schedulerName": "nobody"})
 THEIRS = "example.com/theirs"
@@ -171,18 +171,21 @@ def test_a_write_made_for_an_older_view_changes_nothing_and_is_no_error(idle_clu
 
     async def scenario():
         async with AsyncApi(find_config()) as api:
-            jobs = Jobs(api, cluster.namespace, lambda: True, lambda *_: None)
-            family = Family(api, cluster.namespace, "", lambda *_: None, lambda: None)
-            for cache in (*jobs.caches.values(), *family.pods.caches):
+            jobs = JobInformer(api, cluster.namespace, lambda: True, lambda *_: None)
+            owned = OwnedInformers(api, cluster.namespace, "", lambda *_: None, lambda: None)
+            for cache in (*jobs.informers.values(), *owned.pods.informers):
                 listing = asyncio.create_task(cache.run())
                 await cache.synced.wait()
                 listing.cancel()  # The view stays as it is now.
-            [stored], [pod] = jobs, family.pods.caches[1].values()
-            seen, writes = jobs.job(stored), Writes(api, plan.PlannerConfig(), jobs, family, lambda: True)
+            [stored], [pod] = jobs, owned.pods.informers[1].values()
+            seen, writes = (
+                jobs.job(stored),
+                WriteFactory(api, plan.PlannerConfig(), jobs, owned, lambda: True),
+            )
 
             for value in ("applied", "too late"):
                 await writes.of(seen, plan.PatchJob({"metadata": {"annotations": {"a": value}}})).send()
-                with pytest.raises(Outdated):
+                with pytest.raises(StaleJob):
                     jobs.get(stored.key)
 
             actions = [plan.ReleasePod(pod), plan.DeletePod(pod), plan.MarkPod(pod, {"b": "c"})]

@@ -5,8 +5,8 @@ import asyncio
 from tests.kube.servers import Server, in_turn, refuse, reply
 from torchrelay.kube import static_config
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.operator.election import Election
-from torchrelay.operator.settings import Lease
+from torchrelay.operator.election import LeaderElector
+from torchrelay.operator.settings import LeaseName
 
 
 def held_by(holder):
@@ -19,7 +19,7 @@ def test_a_term_that_has_lapsed_is_over_even_if_the_lease_is_free_again():
 
     async def scenario(server):
         async with AsyncApi(static_config(server.url)) as api:
-            election, leads = Election(api, Lease("ns", "lease"), "me", lambda: moments[-1]), []
+            election, leads = LeaderElector(api, LeaseName("ns", "lease"), "me", lambda: moments[-1]), []
             for answers in (
                 [refuse(404), held_by("me")],
                 [refuse(500)],
@@ -27,7 +27,7 @@ def test_a_term_that_has_lapsed_is_over_even_if_the_lease_is_free_again():
                 [held_by("")],
             ):
                 server.will(*answers)
-                await election.take_part()
+                await election.try_acquire_or_renew()
                 leads.append(election.leads())
             return leads
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 
 from msgspec.structs import replace
-from torchrelay.operator.recorder import Recorder
 
 from tests.kube.servers import PATIENCE, Server, hang_up, refuse, reply
 from tests.support.manifests import job, role
@@ -12,6 +11,7 @@ from torchrelay.dialects import registry
 from torchrelay.kube import backoff, static_config
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.model.status import NORMAL, Event
+from torchrelay.operator.events import EventRecorder
 
 
 def test_an_event_outlasts_throttling_and_an_outage_under_one_name(monkeypatch):
@@ -23,7 +23,7 @@ def test_an_event_outlasts_throttling_and_an_outage_under_one_name(monkeypatch):
 
     async def scenario(server):
         async with AsyncApi(static_config(server.url)) as api:
-            recorder = Recorder(api, lambda: True)
+            recorder = EventRecorder(api, lambda: True)
             recorder.record(subject, [first, first, second])
             running = asyncio.create_task(recorder.run())
             while server.script:

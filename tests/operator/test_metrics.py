@@ -11,7 +11,7 @@ from torchrelay.model.kubedl import Features
 from torchrelay.model.meta import Meta
 from torchrelay.model.status import Condition, JobStatus, ReplicaStatus
 from torchrelay.model.supervision import Attempt, Cause, Supervision
-from torchrelay.operator.metrics.inherited import MAX_EMPTY_NAMESPACES, Inherited, happenings
+from torchrelay.operator.metrics.inherited import MAX_EMPTY_NAMESPACES, LegacyMetrics, counters_to_increment
 from torchrelay.operator.metrics.jobs import MAX_JOBS, JobGauges
 from torchrelay.protocol.messages import Contact, Progress, Report
 
@@ -83,11 +83,11 @@ def ended_by(kind, attempt=1):
     ],
 )
 def test_counters(before, after, counted):
-    assert happenings(before, after) == counted
+    assert counters_to_increment(before, after) == counted
 
 
 def test_kubedls_jobs_count_under_kubedls_names_until_they_are_deleted():
-    inherited = Inherited()
+    inherited = LegacyMetrics()
     steps = [status(), status("Created"), *(status("Created", "Running", active=n) for n in (1, 2, 1, 2))]
     jobs = [job("theirs", each, kubedl=Features()) for each in steps]
     for seconds, (before, after) in enumerate(pairwise(jobs)):
@@ -145,7 +145,7 @@ def test_past_the_limit_the_smallest_jobs_have_no_series():
 
 
 def test_namespaces_that_come_and_go_leave_a_bounded_number_of_series():
-    inherited, staying = Inherited(), job("staying", status())
+    inherited, staying = LegacyMetrics(), job("staying", status())
     inherited.deleted(staying)
     for number in range(MAX_EMPTY_NAMESPACES + 5):
         inherited.deleted(replace(staying, metadata=Meta(name="gone", namespace=f"ci-{number}")))

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from torchrelay.operator.workqueue import KeyedQueue, Turns
+from torchrelay.operator.workqueue import FairQueue, WorkQueue
 
 
 def run(scenario):
-    return asyncio.run(scenario(KeyedQueue()))
+    return asyncio.run(scenario(WorkQueue()))
 
 
 def test_a_key_waits_once_and_in_its_turn():
@@ -55,7 +55,7 @@ def test_a_failed_key_comes_back_by_itself_after_the_others():
 
 def test_a_group_whose_keys_never_end_leaves_room_for_the_others():
     async def scenario():
-        queue = KeyedQueue(lambda key: key[0], most_per_group=2)
+        queue = WorkQueue(lambda key: key[0], max_per_group=2)
         for key in ("a1", "a2", "a3"):
             queue.add(key)
         takers = [asyncio.create_task(queue.take()) for _ in range(4)]
@@ -81,14 +81,14 @@ def drain(turns):
     ],
 )
 def test_the_order(waiting, order):
-    turns = Turns()
+    turns = FairQueue()
     for name, rank in waiting.split():
         turns.add(name, name.isupper(), int(rank))
     assert "".join(drain(turns)) == order
 
 
 def test_a_group_at_its_limit_waits_while_others_are_served():
-    turns = Turns(most_per_group=2)
+    turns = FairQueue(max_per_group=2)
     for name in "abcX":
         turns.add(name, name.isupper(), 0)
     assert drain(turns) == ["a", "X", "b"]
@@ -98,7 +98,7 @@ def test_a_group_at_its_limit_waits_while_others_are_served():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_each_is_served_once_and_none_waits_over_twice_its_place_in_line(seed):
-    chance, turns, due, served = random.Random(seed), Turns(), {}, 0
+    chance, turns, due, served = random.Random(seed), FairQueue(), {}, 0
     for number in range(2000):
         turns.add(number, "group", chance.choice([0, number]))
         due[number] = served + 2 * (len(due) + 1)

@@ -6,7 +6,7 @@ from tests.support.manifests import job, role
 from torchrelay.dialects import registry
 from torchrelay.kube import ApiError
 from torchrelay.operator.informers.jobs import JobKey
-from torchrelay.operator.workqueue import KeyedQueue
+from torchrelay.operator.workqueue import WorkQueue
 from torchrelay.operator.writer import Writer
 from torchrelay.operator.writes import CREATE, DELETE, JOB, PATCH, Write
 
@@ -19,7 +19,7 @@ def key(name, namespace="ns"):
 
 class Scene:
     def __init__(self):
-        self.queue, self.events, self.sent, self.under_way = KeyedQueue(), [], [], {}
+        self.queue, self.events, self.sent, self.under_way = WorkQueue(), [], [], {}
         self.writer = Writer(
             self.queue, lambda _: 0, lambda _, events: self.events.extend(events), lambda: None
         )
@@ -32,7 +32,7 @@ class Scene:
             self.under_way[label] = asyncio.get_running_loop().create_future()
             await self.under_way[label]
 
-        return Write(verb, kind, name, send, is_vital=verb == CREATE)
+        return Write(verb, kind, name, send, is_required=verb == CREATE)
 
     async def plan(self, key, *writes):
         self.writer.submit(key, ANY_JOB, self.writer.prepare(key, writes))

@@ -10,7 +10,7 @@ import pytest
 from tests.lab import OPERATOR_IMAGE
 from tests.support import until
 from tests.support.backends import FORGET_DEVICE_FAULTS, api_path
-from torchrelay.install.rbac import OVER_JOBS
+from torchrelay.install.rbac import JOB_PERMISSIONS
 
 NAME = "torchrelay-operator"
 
@@ -89,7 +89,7 @@ class DeployedOperator:
             "/apis/rbac.authorization.k8s.io/v1/clusterrole",
             {"name": f"nodes-{self.namespace}"},
         )
-        rules = [right.rule for right in OVER_JOBS if right.optional]
+        rules = [right.rule for right in JOB_PERMISSIONS if right.optional]
         subject = {"kind": "ServiceAccount", "name": NAME, "namespace": self.namespace}
         binding = {"roleRef": {"kind": "ClusterRole", **metadata}, "subjects": [subject]}
         self.cluster.lab.request("POST", f"{roles}s", {"metadata": metadata, "rules": rules})

@@ -18,14 +18,17 @@ _READ_BYTES = 1 << 16
 _BURST_SECONDS = 0.02
 
 
-class Connection:
+class LineConnection:
     """Its owner sets `on_line`, which may raise Refused, and `max_line_bytes`. `on_close` runs once."""
 
     on_line: Callable[[bytes], None]
     max_line_bytes: int
 
     def __init__(
-        self, peer: socket.socket, tls: ssl.SSLContext | None, on_close: Callable[["Connection", str], None]
+        self,
+        peer: socket.socket,
+        tls: ssl.SSLContext | None,
+        on_close: Callable[["LineConnection", str], None],
     ) -> None:
         peer.setblocking(False)
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -69,9 +72,9 @@ class Connection:
             return
         self._unread += data
         if b"\n" in data or len(self._unread) >= self.max_line_bytes:
-            self._hand_on_lines()
+            self._dispatch_lines()
 
-    def _hand_on_lines(self) -> None:
+    def _dispatch_lines(self) -> None:
         while not self._closed and (length := self._unread.find(b"\n", 0, self.max_line_bytes) + 1):
             now = self._loop.time()
             if self._busy_until - now > _BURST_SECONDS:  # No one peer can have much of the loop.
@@ -83,15 +86,15 @@ class Connection:
             del self._unread[:length]
             try:
                 self.on_line(line)
-            except Refused as refusal:
-                self.close(str(refusal))
+            except ProtocolError as error:
+                self.close(str(error))
         if len(self._unread) >= self.max_line_bytes:
             self.close("its line is too long")
 
     def _resume(self) -> None:
         if not self._closed:
             self._loop.add_reader(self._socket.fileno(), self._read)
-            self._hand_on_lines()
+            self._dispatch_lines()
 
 
 log = logging.getLogger(__name__)
@@ -102,16 +105,16 @@ _PAUSE_SECONDS = 0.5
 async def accept_all(listener: socket.socket, on_peer: Callable[[socket.socket, str], None]) -> None:
     """Until cancelled, which leaves the socket listening. `on_peer` is given each peer and its address."""
     listener.setblocking(False)
-    loop, knock = asyncio.get_running_loop(), asyncio.Event()
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
     while True:
         try:
             peer, (address, *_) = listener.accept()
         except BlockingIOError:
             # Not sock_accept: cancelled at the wrong moment, that drops a peer and logs a traceback.
-            knock.clear()
-            loop.add_reader(descriptor := listener.fileno(), knock.set)
+            readable.clear()
+            loop.add_reader(descriptor := listener.fileno(), readable.set)
             try:
-                await knock.wait()
+                await readable.wait()
             finally:
                 loop.remove_reader(descriptor)
         except OSError as error:
@@ -128,7 +131,7 @@ _MAX_SECONDS = 10**9
 _MAX_UNIX_TIME = 10**10
 
 
-class Refused(Exception):
+class ProtocolError(Exception):
     """The connection is closed, and what it sent changes nothing."""
 
 
@@ -136,9 +139,9 @@ def read_hello(line: bytes) -> Hello:
     try:
         hello = _HELLO.decode(line)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise Refused("it sent no hello") from error
+        raise ProtocolError("it sent no hello") from error
     if hello.version > VERSION:
-        raise Refused(f"it speaks version {hello.version}; upgrade the operator")
+        raise ProtocolError(f"it speaks version {hello.version}; upgrade the operator")
     return hello
 
 
@@ -147,7 +150,7 @@ def read_report(line: bytes) -> Report:
     try:
         report = _REPORT.decode(line)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise Refused("it sent no report") from error
+        raise ProtocolError("it sent no report") from error
     progress = report.progress
     moments = (
         progress.output_at,
@@ -171,7 +174,7 @@ def read_report(line: bytes) -> Report:
         and _are_within(_MAX_UNIX_TIME, progress.training_since)
         and _are_within(255, *[ending.exit_code for ending in report.endings])
     ):
-        raise Refused("its report has a number out of range")
+        raise ProtocolError("its report has a number out of range")
     return report
 
 

@@ -33,15 +33,15 @@ class Relay:
         self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE  # The pin stands in for both.
         self._leader: Address | None = None
         self._forwardings: set[asyncio.Task[None]] = set()
-        self._presence: asyncio.Task[None] | None = None
+        self._heartbeats: asyncio.Task[None] | None = None
 
     def follow(self, leader: Address | None) -> None:
         """Agents that were sent to another are cut off, and connect again. With None, all are turned away."""
         if leader != self._leader:
-            for task in filter(None, [*self._forwardings, self._presence]):
+            for task in filter(None, [*self._forwardings, self._heartbeats]):
                 task.cancel()
             self._leader = leader
-            self._presence = asyncio.create_task(self._stay_in_touch(leader)) if leader else None
+            self._heartbeats = asyncio.create_task(self._send_heartbeats(leader)) if leader else None
 
     async def run(self) -> None:
         """Until cancelled, which ends all forwarding. It can run again."""
@@ -59,9 +59,11 @@ class Relay:
         forwarding.add_done_callback(self._forwardings.discard)
         forwarding.add_done_callback(lambda _: agent.close())
 
-    async def _stay_in_touch(self, leader: Address) -> None:
+    async def _send_heartbeats(self, leader: Address) -> None:
         """Were this process to freeze unnoticed, the leader would take the agents behind it for lost."""
-        while self._presence is asyncio.current_task():  # Before Python 3.12, wait_for can swallow a cancel.
+        while (
+            self._heartbeats is asyncio.current_task()
+        ):  # Before Python 3.12, wait_for can swallow a cancel.
             with suppress(OSError, asyncio.TimeoutError):
                 opening = asyncio.open_connection(*leader, ssl=self._tls)
                 _, writer = await asyncio.wait_for(opening, _CONNECT_SECONDS)
@@ -72,7 +74,7 @@ class Relay:
                         )
                         return
                     line = self._hello
-                    while self._presence is asyncio.current_task() and not writer.is_closing():
+                    while self._heartbeats is asyncio.current_task() and not writer.is_closing():
                         writer.write(line)
                         await writer.drain()
                         await asyncio.sleep(TICK_SECONDS)

@@ -16,7 +16,13 @@ from operator import attrgetter
 
 import msgspec
 
-from torchrelay.coordinator.connection import Connection, Refused, accept_all, read_hello, read_report
+from torchrelay.coordinator.connection import (
+    LineConnection,
+    ProtocolError,
+    accept_all,
+    read_hello,
+    read_report,
+)
 from torchrelay.protocol import bundle, launch
 from torchrelay.protocol.messages import MAX_HELLO_BYTES, MAX_REPORT_BYTES, Contact, Order, Report, encode
 
@@ -28,9 +34,9 @@ TICK_SECONDS = 0.5
 
 _STALL_SECONDS = 1.5
 _HELLO_SECONDS = 10
-_MAX_STRANGERS = 256
+_MAX_UNAUTHENTICATED = 256
 _IDLE_SECONDS = 120
-_DETOUR = timedelta(seconds=60)
+_RECONNECT_GRACE = timedelta(seconds=60)
 """By then Kubernetes has taken a frozen pod, or that of a dead node, out of its Service."""
 _QUIET = timedelta(seconds=5)
 """Several heartbeats."""
@@ -40,7 +46,7 @@ _all_but_progress = attrgetter(*(each.name for each in fields(Report) if each.na
 
 
 @dataclass
-class _Job:
+class _JobState:
     credential: str
     on_change: Callable[[], None]
     admitted_at: datetime
@@ -52,15 +58,15 @@ class _Job:
     """Those of pods that have gone, of one attempt."""
     orders: dict[str, bytes] = field(default_factory=dict)
     """As they are sent, since each heartbeat is answered with one."""
-    connections: dict[str, Connection] = field(default_factory=dict)
-    newcomers: dict[str, Connection] = field(default_factory=dict)
+    connections: dict[str, LineConnection] = field(default_factory=dict)
+    unreported: dict[str, LineConnection] = field(default_factory=dict)
     """Those that have yet to report. One for each pod, or a job could take every socket that there is."""
 
 
 class Coordinator:
     """Jobs and pods are known by their UIDs. An agent can affect only the job whose token it holds.
 
-    No order goes out unless `may_direct` holds at that moment.
+    No order goes out unless `may_send_orders` holds at that moment.
     """
 
     def __init__(
@@ -68,33 +74,33 @@ class Coordinator:
         listener: socket.socket,
         tls: ssl.SSLContext | None = None,
         *,
-        may_direct: Callable[[], bool] = lambda: True,
+        may_send_orders: Callable[[], bool] = lambda: True,
         standby_token: str = "",
     ) -> None:
         self._listener = listener
         self._tls = tls
-        self._may_direct = may_direct
+        self._may_send_orders = may_send_orders
         self._standby_credential = standby_token and digest(standby_token)
-        self._jobs: dict[str, _Job] = {}
-        self._strangers: dict[Connection, str] = {}
+        self._jobs: dict[str, _JobState] = {}
+        self._unauthenticated: dict[LineConnection, str] = {}
         """Connections that have proved nothing yet, oldest first, with their addresses."""
-        self._agents: dict[Connection, tuple[_Job, str]] = {}
-        self._standbys: set[Connection] = set()
+        self._agents: dict[LineConnection, tuple[_JobState, str]] = {}
+        self._standbys: set[LineConnection] = set()
         self._ticked_at = _now()
         self._listening_since = _now()
-        self._detours_from: datetime | None = None
+        self._reconnects_from: datetime | None = None
         self._is_cut_off: bool | None = None
         """Worked out at most once a tick."""
 
     def listening_since(self, job_uid: str) -> datetime:
         """Since when the job's agents would have been heard."""
-        self._notice_freezes()
+        self._detect_pauses()
         job = self._jobs.get(job_uid)
         if job is None:
             return _now()
         since = max(self._listening_since, job.admitted_at)
-        if self._detours_from and not _has_heard_all(job, self._detours_from):
-            return max(since, min(_now(), self._detours_from + _DETOUR))
+        if self._reconnects_from and not _has_heard_all(job, self._reconnects_from):
+            return max(since, min(_now(), self._reconnects_from + _RECONNECT_GRACE))
         return since
 
     def is_cut_off(self) -> bool:
@@ -109,25 +115,25 @@ class Coordinator:
             self._is_cut_off = len(nodes - heard) > max(len(heard), 1)
         return self._is_cut_off
 
-    def doubt_silence(self) -> None:
+    def reset_silence(self) -> None:
         """For when it may be this process that is cut off."""
         self._listening_since = _now()
 
-    def expect_detours(self) -> None:
+    def expect_reconnects(self) -> None:
         """For when agents may be knocking at another replica that does not answer, seconds a try.
 
         A job's silence counts again once all its pods have been heard, or after a minute.
         """
-        self._detours_from = _now()
+        self._reconnects_from = _now()
 
     def admit(
         self, job_uid: str, credential: str, pods: Collection[str], on_change: Callable[[], None]
     ) -> None:
         """`on_change` runs when an agent comes, goes or has news, and never for a heartbeat."""
-        job = self._jobs.setdefault(job_uid, _Job(credential, on_change, _now()))
+        job = self._jobs.setdefault(job_uid, _JobState(credential, on_change, _now()))
         job.credential, job.pods = credential, pods
         for pod in [pod for pod in job.contacts if pod not in pods]:
-            _keep_last_word(job, pod, job.contacts.pop(pod))
+            _keep_final_report(job, pod, job.contacts.pop(pod))
             if connection := job.connections.pop(pod, None):
                 connection.close("its pod is gone")
 
@@ -138,7 +144,7 @@ class Coordinator:
     def forget(self, job_uid: str) -> None:
         if job := self._jobs.pop(job_uid, None):
             job.pods = ()
-            for connections in (job.connections, job.newcomers):
+            for connections in (job.connections, job.unreported):
                 while connections:
                     connections.popitem()[1].close("its job is gone")
 
@@ -157,7 +163,7 @@ class Coordinator:
 
     async def run(self) -> None:
         """Until cancelled. It then forgets all, as another replica may give newer orders. Can run again."""
-        self.doubt_silence()
+        self.reset_silence()
         ticking = asyncio.create_task(self._tick())
         try:
             await accept_all(self._listener, self._on_peer)
@@ -165,93 +171,95 @@ class Coordinator:
             ticking.cancel()
             for job_uid in list(self._jobs):
                 self.forget(job_uid)
-            for connection in [*self._strangers, *self._agents, *self._standbys]:
+            for connection in [*self._unauthenticated, *self._agents, *self._standbys]:
                 connection.close("the coordinator has stopped")
 
     async def _tick(self) -> None:
         while True:
             self._is_cut_off = None
-            self._notice_freezes()
-            _close_silent(self._strangers, _HELLO_SECONDS)
+            self._detect_pauses()
+            _close_silent(self._unauthenticated, _HELLO_SECONDS)
             _close_silent(self._agents, _IDLE_SECONDS)
             await asyncio.sleep(TICK_SECONDS)
 
-    def _notice_freezes(self) -> None:
+    def _detect_pauses(self) -> None:
         """Our own is seen by the clock that silence is measured on, so that a laptop's sleep counts too."""
         if abs((_now() - self._ticked_at).total_seconds()) > _STALL_SECONDS:
-            self.doubt_silence()
+            self.reset_silence()
         self._ticked_at = _now()
         if self._standbys:
             _close_silent(self._standbys, _STALL_SECONDS)
 
     def _on_peer(self, peer: socket.socket, address: str) -> None:
         try:
-            connection = Connection(peer, self._tls, self._on_close)
+            connection = LineConnection(peer, self._tls, self._on_close)
         except OSError:
             peer.close()  # It has gone already.
             return
         connection.on_line, connection.max_line_bytes = partial(self._on_hello, connection), MAX_HELLO_BYTES
-        self._strangers[connection] = address
-        if len(self._strangers) > _MAX_STRANGERS:
+        self._unauthenticated[connection] = address
+        if len(self._unauthenticated) > _MAX_UNAUTHENTICATED:
             # The address with the most pays, so that a flood crowds out only those who share it.
-            [(busiest, _)] = Counter(self._strangers.values()).most_common(1)
-            oldest = next(each for each, source in self._strangers.items() if source == busiest)
+            [(busiest, _)] = Counter(self._unauthenticated.values()).most_common(1)
+            oldest = next(each for each, source in self._unauthenticated.items() if source == busiest)
             oldest.close("too many have not said hello")
 
-    def _on_hello(self, connection: Connection, line: bytes) -> None:
+    def _on_hello(self, connection: LineConnection, line: bytes) -> None:
         hello = read_hello(line)
         job = self._jobs.get(hello.job_uid)
-        if hello.job_uid == STANDBY and proves(hello.token, self._standby_credential):
+        if hello.job_uid == STANDBY and token_matches(hello.token, self._standby_credential):
             self._standbys.add(connection)
             connection.on_line = lambda _: None
-        elif job and proves(hello.token, job.credential):
+        elif job and token_matches(hello.token, job.credential):
             _check_membership(job, hello.pod_uid)
-            if older := job.newcomers.get(hello.pod_uid):
+            if older := job.unreported.get(hello.pod_uid):
                 older.close("its agent has connected again")
-            job.newcomers[hello.pod_uid] = connection
+            job.unreported[hello.pod_uid] = connection
             self._agents[connection] = job, hello.pod_uid
             connection.on_line = partial(self._on_report, connection, job, hello.pod_uid)
             connection.max_line_bytes = MAX_REPORT_BYTES
         else:
-            raise Refused("it lacks the credential of a job that runs")
-        del self._strangers[connection]
+            raise ProtocolError("it lacks the credential of a job that runs")
+        del self._unauthenticated[connection]
 
-    def _on_report(self, connection: Connection, job: _Job, pod: str, line: bytes) -> None:
+    def _on_report(self, connection: LineConnection, job: _JobState, pod: str, line: bytes) -> None:
         report = read_report(line)
         _check_membership(job, pod)
-        if job.newcomers.get(pod) is connection:
+        if job.unreported.get(pod) is connection:
             # Only now, so that garbage cannot displace the agent's real connection.
-            older, job.connections[pod] = job.connections.get(pod), job.newcomers.pop(pod)
+            older, job.connections[pod] = job.connections.get(pod), job.unreported.pop(pod)
             if older:
                 older.close("its agent has connected again")
         before, job.contacts[pod] = job.contacts.get(pod), Contact(report, _now())
-        if not (before and before.connected and _news(before.report) == _news(report)):
+        if not (
+            before and before.connected and _significant_fields(before.report) == _significant_fields(report)
+        ):
             job.on_change()
         self._send(connection, job.orders.get(pod, _NO_ORDER))
 
-    def _send(self, connection: Connection, order: bytes) -> None:
-        if self._may_direct():
+    def _send(self, connection: LineConnection, order: bytes) -> None:
+        if self._may_send_orders():
             connection.send(order)
         else:
             connection.close("this replica no longer leads")
 
-    def _on_close(self, connection: Connection, cause: str) -> None:
+    def _on_close(self, connection: LineConnection, cause: str) -> None:
         if connection in self._standbys:
             # The agents that it was forwarding have lost their way too.
             self._standbys.remove(connection)
-            self.expect_detours()
+            self.expect_reconnects()
             log.info("lost touch with a standby: cause=%s", cause)
         elif connection in self._agents:
             job, pod = self._agents.pop(connection)
             log.debug("connection closed: pod_uid=%r cause=%s", pod, cause)
-            if job.newcomers.get(pod) is connection:
-                del job.newcomers[pod]
+            if job.unreported.get(pod) is connection:
+                del job.unreported[pod]
             elif job.connections.get(pod) is connection:
                 del job.connections[pod]
                 job.contacts[pod] = job.contacts[pod]._replace(connected=False)
                 job.on_change()
         else:
-            log.debug("connection closed: address=%s cause=%s", self._strangers.pop(connection), cause)
+            log.debug("connection closed: address=%s cause=%s", self._unauthenticated.pop(connection), cause)
 
 
 def _encode(order: Order) -> bytes:
@@ -259,7 +267,7 @@ def _encode(order: Order) -> bytes:
     return msgspec.json.encode(order) + b"\n"
 
 
-def _news(report: Report) -> object:
+def _significant_fields(report: Report) -> object:
     """Of its progress, only the end of start-up, the start or end of failing saves, and a clash of limits."""
     progress = report.progress
     timeout = progress.collective_timeout
@@ -268,7 +276,7 @@ def _news(report: Report) -> object:
     return _all_but_progress(report), changes, timeout, 0 < timeout < progress.phase_limit
 
 
-def _keep_last_word(job: _Job, pod: str, contact: Contact) -> None:
+def _keep_final_report(job: _JobState, pod: str, contact: Contact) -> None:
     kept = next((each.report.attempt for each in job.departed.values()), 1)
     if contact.report.attempt > kept:
         job.departed.clear()
@@ -276,17 +284,17 @@ def _keep_last_word(job: _Job, pod: str, contact: Contact) -> None:
         job.departed[pod] = contact
 
 
-def _check_membership(job: _Job, pod: str) -> None:
+def _check_membership(job: _JobState, pod: str) -> None:
     if pod not in job.pods:
         # It is gone, and its kubelet will end it; or not yet seen, and it will try again.
-        raise Refused("its pod is not the job's")
+        raise ProtocolError("its pod is not the job's")
 
 
-def _has_heard_all(job: _Job, since: datetime) -> bool:
+def _has_heard_all(job: _JobState, since: datetime) -> bool:
     return all(pod in job.contacts and job.contacts[pod].heard_at > since for pod in job.pods)
 
 
-def _close_silent(connections: Collection[Connection], seconds: float) -> None:
+def _close_silent(connections: Collection[LineConnection], seconds: float) -> None:
     cutoff = asyncio.get_running_loop().time() - seconds
     for connection in [each for each in connections if each.heard_at < cutoff]:
         connection.close("it is silent")
@@ -305,7 +313,7 @@ def new_credential() -> tuple[str, dict[str, bytes]]:
     return digest(token), {launch.TOKEN_FILE: token.encode(), launch.BUNDLE_FILE: _bundle()}
 
 
-def proves(token: str, credential: str) -> bool:
+def token_matches(token: str, credential: str) -> bool:
     return hmac.compare_digest(digest(token).encode(), credential.encode())
 
 

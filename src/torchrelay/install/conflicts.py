@@ -20,12 +20,12 @@ _TITLES_BY_IMAGE = {
 }
 
 
-class Rival(NamedTuple):
+class Conflict(NamedTuple):
     problem: str
     fix: str
 
 
-def find_rivals(api: Api, home: str, watched: str) -> list[Rival] | None:
+def find_conflicts(api: Api, home: str, watched: str) -> list[Conflict] | None:
     """Those of an operator in `home` that runs the jobs of `watched`, or all. None if we may not look."""
     try:
         workloads = {kind.plural: api.items(kind.path()) for kind in (DEPLOYMENTS, _STATEFUL_SETS)}
@@ -35,15 +35,15 @@ def find_rivals(api: Api, home: str, watched: str) -> list[Rival] | None:
             raise
         return None
     operators = (
-        rival
+        conflict
         for plural, listed in workloads.items()
         for workload in listed
-        for rival in rivals_in(workload, plural.removesuffix("s"), home, watched)
+        for conflict in conflicts_in(workload, plural.removesuffix("s"), home, watched)
     )
-    return [*operators, *(rival for each in configurations for rival in _webhooks_in(each))]
+    return [*operators, *(conflict for each in configurations for conflict in _webhooks_in(each))]
 
 
-def rivals_in(workload: Manifest, kind: str, home: str, watched: str) -> Iterator[Rival]:
+def conflicts_in(workload: Manifest, kind: str, home: str, watched: str) -> Iterator[Conflict]:
     """The replaced operators are known by the last part of their images' names, which mirrors keep."""
     namespace, name = workload["metadata"]["namespace"], workload["metadata"]["name"]
     if not workload["spec"].get("replicas", 1) or (namespace, name) == (home, NAME):
@@ -57,13 +57,13 @@ def rivals_in(workload: Manifest, kind: str, home: str, watched: str) -> Iterato
         if watched and scopes[-1] not in ("", watched):
             continue
         if is_ours:
-            yield Rival(
+            yield Conflict(
                 f"another torchrelay, in {namespace}, runs the same jobs",
                 f"upgrade it with 'install -n {namespace}', or remove it with 'uninstall -n {namespace}'",
             )
             return
         if image in _TITLES_BY_IMAGE and _runs_pytorch(words, variables):
-            yield Rival(
+            yield Conflict(
                 f"{_TITLES_BY_IMAGE[image]} runs the same jobs",
                 f"stop it, which stops no job: kubectl scale -n {namespace} {kind}/{name} --replicas=0",
             )
@@ -95,11 +95,11 @@ def _value(variable: Manifest, namespace: str) -> str:
     return namespace if is_namespace else str(variable.get("value", ""))
 
 
-def _webhooks_in(configuration: Manifest) -> Iterator[Rival]:
+def _webhooks_in(configuration: Manifest) -> Iterator[Conflict]:
     if any(each["name"] == _KUBEFLOW_WEBHOOK for each in configuration.get("webhooks", ())):
         name = configuration["metadata"]["name"]
         patch = json.dumps({"webhooks": [{"name": _KUBEFLOW_WEBHOOK, "$patch": "delete"}]})
-        yield Rival(
+        yield Conflict(
             "Kubeflow's webhook judges jobs, and refuses them all once its operator stops",
             f"remove it: kubectl patch validatingwebhookconfiguration {name} -p '{patch}'",
         )

@@ -89,7 +89,7 @@ def install_crds(api: Api) -> Iterator[str]:
     """Create or update each CRD, and give its name once the server accepts its kind."""
     for crd in crds_for(api):
         name = crd["metadata"]["name"]
-        if not is_established(apply(api, in_place_of(read(api, crd), crd))):
+        if not is_established(apply(api, as_replacement(read(api, crd), crd))):
             watch = api.watch(
                 CRDS.path(), params={"fieldSelector": f"metadata.name={name}"}, timeout=_ESTABLISH_SECONDS
             )
@@ -101,7 +101,7 @@ def install_crds(api: Api) -> Iterator[str]:
         yield name
 
 
-def in_place_of(stored: Manifest | None, crd: Manifest) -> Manifest:
+def as_replacement(stored: Manifest | None, crd: Manifest) -> Manifest:
     """`crd`, with what it takes to replace one that dates from Kubeflow's first operator."""
     if stored is None:
         return crd

@@ -7,10 +7,10 @@ from itertools import product
 from typing import NamedTuple
 
 from torchrelay.install import rbac
-from torchrelay.install.conflicts import find_rivals
+from torchrelay.install.conflicts import find_conflicts
 from torchrelay.install.crds import crds_for, is_established
-from torchrelay.install.dynamic import read, unless_missing
-from torchrelay.install.installation import Installation, installations, the_only, troubles_of
+from torchrelay.install.dynamic import read, request_or_none
+from torchrelay.install.installation import Installation, at_most_one, installations, pod_problems
 from torchrelay.install.manifests import COORDINATOR_PORT, LABELS, NAME, coordinator_host, restricted
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.kube.resources import LEASES, PODS
@@ -24,64 +24,71 @@ SKIPPED = "skipped"
 _REVIEWS = Resource("authorization.k8s.io/v1", "subjectaccessreviews")
 _LOCAL_REVIEWS = Resource("authorization.k8s.io/v1", "localsubjectaccessreviews")
 _ELECTION_SECONDS = 25
-_SHOWN_RIGHTS = 4
+_SHOWN_PERMISSIONS = 4
 
 
-class Finding(NamedTuple):
-    verdict: str
+class CheckResult(NamedTuple):
+    status: str
     text: str
     """What holds; or what is wrong, and then the fix."""
 
 
-def examine(api: Api, namespace: str | None, default: str, seconds: float) -> Iterator[tuple[str, Finding]]:
+def run_checks(
+    api: Api, namespace: str | None, default: str, seconds: float
+) -> Iterator[tuple[str, CheckResult]]:
     """Each check's name and finding, for the operator that is in `namespace` or runs its jobs.
 
     `default` is the caller's own namespace, and `seconds` bounds each wait.
     """
-    yield "crds", _guarded(partial(_check_crds, api))
+    yield "crds", _run_check(partial(_check_crds, api))
     try:
         found = _choose(installations(api, namespace or default), namespace)
     except ApiError as error:
-        yield "operator", _refused(error)
+        yield "operator", _result_of_error(error)
         return
     home, watched = (found.namespace, found.settings.watch_namespace) if found else ("", namespace or "")
     if found is None:
         where = f" for {namespace}" if namespace else ""
-        yield "operator", Finding(FAIL, f"none is installed{where}; run 'torchrelay install --image IMAGE'")
-        yield "rivals", _check_rivals(api, home, watched)
+        yield (
+            "operator",
+            CheckResult(FAIL, f"none is installed{where}; run 'torchrelay install --image IMAGE'"),
+        )
+        yield "rivals", _check_conflicts(api, home, watched)
         return
-    yield "rights", _guarded(partial(_check_rights, api, found))
-    operator = _guarded(partial(_check_operator, api, found, seconds))
+    yield "rights", _run_check(partial(_check_rbac, api, found))
+    operator = _run_check(partial(_check_operator, api, found, seconds))
     yield "operator", operator
-    yield "rivals", _check_rivals(api, home, watched)
-    if operator.verdict == FAIL:
-        yield "coordinator", Finding(SKIPPED, "mend the operator first")
+    yield "rivals", _check_conflicts(api, home, watched)
+    if operator.status == FAIL:
+        yield "coordinator", CheckResult(SKIPPED, "mend the operator first")
     else:
         source = watched or (namespace if namespace and namespace != home else default)
-        yield "coordinator", _guarded(partial(_check_coordinator, api, found, source, seconds))
+        yield "coordinator", _run_check(partial(_check_coordinator, api, found, source, seconds))
 
 
 def _choose(found: list[Installation], namespace: str | None) -> Installation | None:
     if namespace is None:
-        return the_only(found)
+        return at_most_one(found)
     at_home = [each for each in found if each.namespace == namespace]
-    return the_only(at_home or [each for each in found if each.settings.watch_namespace in ("", namespace)])
+    return at_most_one(
+        at_home or [each for each in found if each.settings.watch_namespace in ("", namespace)]
+    )
 
 
-def _guarded(check: Callable[[], Finding]) -> Finding:
+def _run_check(check: Callable[[], CheckResult]) -> CheckResult:
     try:
         return check()
     except ApiError as error:
-        return _refused(error)
+        return _result_of_error(error)
 
 
-def _refused(error: ApiError) -> Finding:
+def _result_of_error(error: ApiError) -> CheckResult:
     if error.status == 401:
         raise error
-    return Finding(SKIPPED if error.status == 403 else FAIL, str(error))
+    return CheckResult(SKIPPED if error.status == 403 else FAIL, str(error))
 
 
-def _check_crds(api: Api) -> Finding:
+def _check_crds(api: Api) -> CheckResult:
     wanted = crds_for(api)
     problems = [
         f"{crd['metadata']['name']} {problem}"
@@ -89,8 +96,8 @@ def _check_crds(api: Api) -> Finding:
         if (problem := _crd_problem(read(api, crd), crd))
     ]
     if problems:
-        return Finding(FAIL, f"{', and '.join(problems)}; run 'torchrelay install --crds-only'")
-    return Finding(OK, f"{' and '.join(crd['metadata']['name'] for crd in wanted)} are current")
+        return CheckResult(FAIL, f"{', and '.join(problems)}; run 'torchrelay install --crds-only'")
+    return CheckResult(OK, f"{' and '.join(crd['metadata']['name'] for crd in wanted)} are current")
 
 
 def _crd_problem(stored: Manifest | None, wanted: Manifest) -> str | None:
@@ -101,28 +108,33 @@ def _crd_problem(stored: Manifest | None, wanted: Manifest) -> str | None:
     return None if is_established(stored) else "is not established"
 
 
-def _check_rights(api: Api, installation: Installation) -> Finding:
+def _check_rbac(api: Api, installation: Installation) -> CheckResult:
     settings, home = installation.settings, installation.namespace
     needed = [
-        (right, place)
-        for granted, place in ((rbac.OVER_JOBS, settings.watch_namespace), (rbac.AT_HOME, home))
-        for right in granted
-        if all(condition.holds(settings.values) for condition in right.conditions)
+        (permission, place)
+        for permissions, place in (
+            (rbac.JOB_PERMISSIONS, settings.watch_namespace),
+            (rbac.OWN_NAMESPACE_PERMISSIONS, home),
+        )
+        for permission in permissions
+        if all(condition.holds(settings.values) for condition in permission.conditions)
     ]
-    lacking = {what: right for right, place in needed for what in _denied(api, home, right, place)}
+    lacking = {
+        what: permission for permission, place in needed for what in _denied(api, home, permission, place)
+    }
     if not lacking:
-        return Finding(OK, f"service account {home}/{NAME} has all that it needs")
-    shown, more = ", ".join(list(lacking)[:_SHOWN_RIGHTS]), len(lacking) - _SHOWN_RIGHTS
-    return Finding(
-        WARN if all(right.optional for right in lacking.values()) else FAIL,
+        return CheckResult(OK, f"service account {home}/{NAME} has all that it needs")
+    shown, more = ", ".join(list(lacking)[:_SHOWN_PERMISSIONS]), len(lacking) - _SHOWN_PERMISSIONS
+    return CheckResult(
+        WARN if all(permission.optional for permission in lacking.values()) else FAIL,
         f"the operator may not {shown}{f' or do {more} more things' if more > 0 else ''}; "
         f"{_reinstall(installation)}",
     )
 
 
-def _denied(api: Api, home: str, right: rbac.Right, namespace: str) -> Iterator[str]:
+def _denied(api: Api, home: str, permission: rbac.Permission, namespace: str) -> Iterator[str]:
     """A namespace's own administrator may ask the local form of the question."""
-    rule = right.rule
+    rule = permission.rule
     path = _LOCAL_REVIEWS.path(namespace) if namespace else _REVIEWS.path()
     subject = {
         "user": f"system:serviceaccount:{home}:{NAME}",
@@ -131,33 +143,33 @@ def _denied(api: Api, home: str, right: rbac.Right, namespace: str) -> Iterator[
     for group, target, verb in product(rule["apiGroups"], rule["resources"], rule["verbs"]):
         resource, slash, subresource = target.partition("/")
         act = {"group": group, "resource": resource, "subresource": subresource, "verb": verb}
-        question = subject | {"resourceAttributes": act | {"namespace": namespace, "name": right.name}}
+        question = subject | {"resourceAttributes": act | {"namespace": namespace, "name": permission.name}}
         if not api.request("POST", path, body={"spec": question})["status"]["allowed"]:
             yield f"{verb} {resource}{group and '.'}{group}{slash}{subresource}"
 
 
-def _check_operator(api: Api, installation: Installation, seconds: float) -> Finding:
+def _check_operator(api: Api, installation: Installation, seconds: float) -> CheckResult:
     home, deployment = installation.namespace, installation.deployment
     wanted, ready = deployment["spec"]["replicas"], deployment.get("status", {}).get("readyReplicas", 0)
     if not wanted:
-        return Finding(
+        return CheckResult(
             FAIL, f"it has no replicas; run 'kubectl scale -n {home} deployment/{NAME} --replicas=2'"
         )
     count, logs = f"{ready} of {wanted} replicas are ready", f"see 'kubectl logs -n {home} deployment/{NAME}'"
-    trouble = "" if installation.is_rolled_out else installation.trouble(api)
+    problem = "" if installation.is_rolled_out else installation.problem(api)
     if not ready:
-        return Finding(FAIL, f"{count}{trouble and f' ({trouble})'}; mend that, or {logs}")
+        return CheckResult(FAIL, f"{count}{problem and f' ({problem})'}; mend that, or {logs}")
     leader = _leader(api, home, min(seconds, _ELECTION_SECONDS))
     if leader is None:
-        return Finding(FAIL, f"{count}, but none leads; {logs}")
+        return CheckResult(FAIL, f"{count}, but none leads; {logs}")
     text = (
         f"{count} in {home}, for {installation.settings.watch_namespace or 'all namespaces'}; {leader} leads"
     )
     if installation.is_rolled_out:
-        return Finding(OK, text)
-    return Finding(
+        return CheckResult(OK, text)
+    return CheckResult(
         WARN,
-        f"{text}, but a rollout is unfinished{trouble and f' ({trouble})'}; "
+        f"{text}, but a rollout is unfinished{problem and f' ({problem})'}; "
         f"see 'kubectl rollout status -n {home} deployment/{NAME}'",
     )
 
@@ -176,32 +188,32 @@ def _leader(api: Api, namespace: str, seconds: float) -> str | None:
     return None
 
 
-def _check_rivals(api: Api, home: str, watched: str) -> Finding:
-    rivals = find_rivals(api, home, watched)
-    if rivals is None:
-        return Finding(SKIPPED, "you may not list the whole cluster's workloads and webhooks")
-    if rivals:
-        return Finding(FAIL, ". Also, ".join("; ".join(rival) for rival in rivals))
-    return Finding(OK, "no other operator runs the same jobs")
+def _check_conflicts(api: Api, home: str, watched: str) -> CheckResult:
+    conflicts = find_conflicts(api, home, watched)
+    if conflicts is None:
+        return CheckResult(SKIPPED, "you may not list the whole cluster's workloads and webhooks")
+    if conflicts:
+        return CheckResult(FAIL, ". Also, ".join("; ".join(conflict) for conflict in conflicts))
+    return CheckResult(OK, "no other operator runs the same jobs")
 
 
-def _check_coordinator(api: Api, installation: Installation, source: str, seconds: float) -> Finding:
+def _check_coordinator(api: Api, installation: Installation, source: str, seconds: float) -> CheckResult:
     home = installation.namespace
     address = f"{coordinator_host(home)}:{COORDINATOR_PORT}"
     try:
         problem = why_unreachable(api, installation, source, seconds)
-    except NotProbed as error:
-        return Finding(
+    except ProbeNotRun as error:
+        return CheckResult(
             FAIL,
             f"no pod with the operator's image could run in {source} ({error}); mend that, and try again",
         )
     if problem:
-        return Finding(
+        return CheckResult(
             FAIL,
             f"a pod in {source} cannot reach {address} ({problem}); "
             f"check the Service, DNS, and the NetworkPolicies of {source} and {home}",
         )
-    return Finding(OK, f"a pod in {source} reached {address}")
+    return CheckResult(OK, f"a pod in {source} reached {address}")
 
 
 def _reinstall(installation: Installation) -> str:
@@ -210,7 +222,7 @@ def _reinstall(installation: Installation) -> str:
     return f"run 'torchrelay install -n {installation.namespace}'"
 
 
-_HOPELESS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError")
+_FATAL_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError")
 _SIZE = {"cpu": "100m", "memory": "64Mi"}
 # A whole handshake, since a mesh or a standby accepts a connection that leads nowhere. It sends no secret.
 _SCRIPT = """\
@@ -226,7 +238,7 @@ for tries_left in (2, 1, 0):
 """
 
 
-class NotProbed(Exception):
+class ProbeNotRun(Exception):
     """The pod never ran."""
 
 
@@ -254,23 +266,23 @@ def why_unreachable(api: Api, installation: Installation, namespace: str, second
     try:
         return _outcome(api, namespace, name, seconds)
     finally:
-        unless_missing(api, "DELETE", PODS.path(namespace, name))
+        request_or_none(api, "DELETE", PODS.path(namespace, name))
 
 
 def _outcome(api: Api, namespace: str, name: str, seconds: float) -> str | None:
-    trouble = f"it has not run within {seconds:g} s"
+    problem = f"it has not run within {seconds:g} s"
     watch = api.watch(
         PODS.path(namespace), params={"fieldSelector": f"metadata.name={name}"}, timeout=seconds
     )
     with closing(watch):
         for pod in (pod for _, pod in watch if pod):
-            trouble = next(troubles_of(pod), trouble)
+            problem = next(pod_problems(pod), problem)
             # By container, as an injected sidecar keeps the pod running.
             for container in pod["status"].get("containerStatuses", ()):
                 if container["name"] == "probe" and (ending := container["state"].get("terminated")):
                     if ending["exitCode"] not in (0, 1):
-                        raise NotProbed(trouble)
-                    return trouble if ending["exitCode"] else None
-                if container["state"].get("waiting", {}).get("reason") in _HOPELESS:
-                    raise NotProbed(trouble)
-    raise NotProbed(trouble)
+                        raise ProbeNotRun(problem)
+                    return problem if ending["exitCode"] else None
+                if container["state"].get("waiting", {}).get("reason") in _FATAL_REASONS:
+                    raise ProbeNotRun(problem)
+    raise ProbeNotRun(problem)

@@ -13,14 +13,14 @@ def path_of(manifest: Manifest) -> str:
     return resource.path(manifest["metadata"].get("namespace"), manifest["metadata"]["name"])
 
 
-def title_of(manifest: Manifest) -> str:
+def kubectl_name(manifest: Manifest) -> str:
     """As kubectl prints it."""
     group = manifest["apiVersion"].rpartition("/")[0]
     return f"{manifest['kind'].lower()}{group and '.'}{group}/{manifest['metadata']['name']}"
 
 
 def read(api: Api, manifest: Manifest) -> Manifest | None:
-    stored: Manifest | None = unless_missing(api, "GET", path_of(manifest))
+    stored: Manifest | None = request_or_none(api, "GET", path_of(manifest))
     return stored
 
 
@@ -34,10 +34,10 @@ def apply(api: Api, manifest: Manifest, *, dry_run: bool = False) -> Manifest:
 
 def delete(api: Api, manifest: Manifest) -> bool:
     """Whether it was there."""
-    return unless_missing(api, "DELETE", path_of(manifest), body=delete_options(None)) is not None
+    return request_or_none(api, "DELETE", path_of(manifest), body=delete_options(None)) is not None
 
 
-def unless_missing(api: Api, method: str, path: str, **options: Any) -> Any:
+def request_or_none(api: Api, method: str, path: str, **options: Any) -> Any:
     try:
         return api.request(method, path, **options)
     except ApiError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from torchrelay.dialects.kubeflow.names import as_selector
-from torchrelay.install.dynamic import unless_missing
+from torchrelay.install.dynamic import request_or_none
 from torchrelay.install.manifests import NAME, SELECTOR, VALUES_ANNOTATION, render
 from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
 from torchrelay.kube import Api, ApiError
@@ -15,7 +15,7 @@ from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Pod
 
-OUR_PODS = {"labelSelector": as_selector(SELECTOR)}
+OPERATOR_SELECTOR = {"labelSelector": as_selector(SELECTOR)}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Installation:
     def helm_release(self) -> str | None:
         return self._annotations.get("meta.helm.sh/release-name")
 
-    def refuse_if_helms(self, verb: str) -> None:
+    def check_not_helm_managed(self, verb: str) -> None:
         if self.helm_release:
             raise TorchrelayError(
                 f"the operator in {self.namespace} belongs to the Helm release {self.helm_release}; "
@@ -65,20 +65,20 @@ class Installation:
         own = (each for each in rendered if each["kind"] != "Namespace")
         return sorted(own, key=lambda each: each["kind"] == "Deployment")
 
-    def trouble(self, api: Api) -> str:
+    def problem(self, api: Api) -> str:
         """Why a replica is not ready, if Kubernetes says."""
-        return next(self._troubles(api), "")
+        return next(self._problems(api), "")
 
-    def _troubles(self, api: Api) -> Iterator[str]:
+    def _problems(self, api: Api) -> Iterator[str]:
         for condition in self.deployment.get("status", {}).get("conditions", ()):
             if condition["type"] == "ReplicaFailure":
                 yield condition["message"]
-        for pod in api.items(PODS.path(self.namespace), params=OUR_PODS):
+        for pod in api.items(PODS.path(self.namespace), params=OPERATOR_SELECTOR):
             if "deletionTimestamp" not in pod["metadata"]:
-                yield from troubles_of(pod)
+                yield from pod_problems(pod)
 
 
-def troubles_of(pod: Manifest) -> Iterator[str]:
+def pod_problems(pod: Manifest) -> Iterator[str]:
     """A crashed container's last words come first."""
     for container in pod["status"].get("containerStatuses", ()):
         ending = container["state"].get("terminated") or container.get("lastState", {}).get("terminated", {})
@@ -88,7 +88,7 @@ def troubles_of(pod: Manifest) -> Iterator[str]:
 
 
 def installed_in(api: Api, namespace: str) -> Installation | None:
-    deployment = unless_missing(api, "GET", DEPLOYMENTS.path(namespace, NAME))
+    deployment = request_or_none(api, "GET", DEPLOYMENTS.path(namespace, NAME))
     return Installation(deployment) if deployment else None
 
 
@@ -96,7 +96,7 @@ def installations(api: Api, namespace: str) -> list[Installation]:
     """All of them; or for who may not look everywhere, those in `namespace` and in the default one."""
     for places in ([None], {namespace, DEFAULT_NAMESPACE}, [namespace]):
         try:
-            lists = [api.items(DEPLOYMENTS.path(place), params=OUR_PODS) for place in places]
+            lists = [api.items(DEPLOYMENTS.path(place), params=OPERATOR_SELECTOR) for place in places]
         except ApiError as error:
             if error.status != 403:
                 raise
@@ -106,7 +106,7 @@ def installations(api: Api, namespace: str) -> list[Installation]:
     raise refusal
 
 
-def the_only(found: list[Installation]) -> Installation | None:
+def at_most_one(found: list[Installation]) -> Installation | None:
     if len(found) > 1:
         places = ", ".join(sorted(each.namespace for each in found))
         raise TorchrelayError(f"there are operators in {places}; choose one with --namespace")

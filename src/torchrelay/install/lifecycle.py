@@ -6,9 +6,9 @@ from contextlib import closing
 import msgspec
 
 from torchrelay.dialects.kubedl import names as kubedl
-from torchrelay.install.crds import crds_for, in_place_of, install_crds
-from torchrelay.install.dynamic import apply, delete, path_of, read, title_of, unless_missing
-from torchrelay.install.installation import OUR_PODS, Installation
+from torchrelay.install.crds import as_replacement, crds_for, install_crds
+from torchrelay.install.dynamic import apply, delete, kubectl_name, path_of, read, request_or_none
+from torchrelay.install.installation import OPERATOR_SELECTOR, Installation
 from torchrelay.install.manifests import NAME, render
 from torchrelay.install.rbac import LEASE
 from torchrelay.install.settings import Settings
@@ -22,17 +22,17 @@ def install(api: Api, settings: Settings, namespace: str, previous: Installation
     """Gives a line for each change. The server tries all the objects before any is stored."""
     objects = render(settings.changed({"crds": False}), namespace)
     if settings.crds:
-        _rehearse_crds(api)
-    _rehearse(api, objects)
+        _dry_run_crds(api)
+    _dry_run(api, objects)
     for name in install_crds(api) if settings.crds else ():
         yield f"customresourcedefinition.apiextensions.k8s.io/{name} applied"
     for each in objects:
         apply(api, each)
-        yield f"{title_of(each)} applied"
+        yield f"{kubectl_name(each)} applied"
     kept = set(map(path_of, objects))
     for each in previous.objects() if previous else ():
         if path_of(each) not in kept and delete(api, each):
-            yield f"{title_of(each)} deleted"
+            yield f"{kubectl_name(each)} deleted"
 
 
 def wait_for_rollout(api: Api, namespace: str, seconds: float) -> None:
@@ -43,17 +43,17 @@ def wait_for_rollout(api: Api, namespace: str, seconds: float) -> None:
             latest = Installation(deployment) if deployment else latest
             if latest and latest.is_rolled_out:
                 return
-    trouble = latest and latest.trouble(api)
+    problem = latest and latest.problem(api)
     raise TorchrelayError(
-        f"the operator is installed, but not ready after {seconds:g} s{f' ({trouble})' if trouble else ''}; "
+        f"the operator is installed, but not ready after {seconds:g} s{f' ({problem})' if problem else ''}; "
         f"see 'torchrelay doctor -n {namespace}'"
     )
 
 
-def _rehearse_crds(api: Api) -> None:
+def _dry_run_crds(api: Api) -> None:
     try:
         for crd in crds_for(api):
-            apply(api, in_place_of(read(api, crd), crd), dry_run=True)
+            apply(api, as_replacement(read(api, crd), crd), dry_run=True)
     except ApiError as error:
         if error.status != 403:
             raise
@@ -63,7 +63,7 @@ def _rehearse_crds(api: Api) -> None:
         ) from error
 
 
-def _rehearse(api: Api, objects: list[Manifest]) -> None:
+def _dry_run(api: Api, objects: list[Manifest]) -> None:
     names = {each["metadata"]["name"] for each in objects}
     for each in objects:
         try:
@@ -110,9 +110,9 @@ def uninstall(api: Api, installation: Installation) -> Iterator[str]:
         "metadata": {"name": LEASE, "namespace": installation.namespace},
     }
     _stop(api, installation.namespace)
-    yield from (f"{title_of(each)} deleted" for each in reversed(objects) if delete(api, each))
+    yield from (f"{kubectl_name(each)} deleted" for each in reversed(objects) if delete(api, each))
     yield from release_pods(api, installation.settings.watch_namespace or None)
-    yield from (f"{title_of(each)} deleted" for each in (lease, deployment) if delete(api, each))
+    yield from (f"{kubectl_name(each)} deleted" for each in (lease, deployment) if delete(api, each))
 
 
 def release_pods(api: Api, namespace: str | None) -> Iterator[str]:
@@ -124,7 +124,7 @@ def release_pods(api: Api, namespace: str | None) -> Iterator[str]:
         is_ours = all(owner.kind == kubedl.KIND for owner in metadata.owner_references)
         if is_ours and kubedl.FINALIZER in metadata.finalizers:
             path = PODS.path(metadata.namespace, metadata.name)
-            unless_missing(api, "PATCH", path, body=patch, content_type=STRATEGIC_PATCH)
+            request_or_none(api, "PATCH", path, body=patch, content_type=STRATEGIC_PATCH)
             yield f"pod/{metadata.name} released in {metadata.namespace}"
 
 
@@ -134,7 +134,7 @@ def _stop(api: Api, namespace: str) -> None:
     api.request("PATCH", path, body={"spec": {"replicas": 0}}, content_type=MERGE_PATCH)
     left: set[str] = set()
     synced = False
-    with closing(api.watch(PODS.path(namespace), params=OUR_PODS, timeout=_STOP_SECONDS)) as watch:
+    with closing(api.watch(PODS.path(namespace), params=OPERATOR_SELECTOR, timeout=_STOP_SECONDS)) as watch:
         for change, pod in watch:
             if change == "SYNCED":
                 synced = True

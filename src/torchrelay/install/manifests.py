@@ -12,11 +12,11 @@ from torchrelay.install.rbac import (
     GANG,
     NETWORK_POLICIES,
     SUPERVISED_POLICIES,
-    Right,
+    Permission,
     rules_of,
 )
 from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
-from torchrelay.install.template import Condition, When, blank, fill
+from torchrelay.install.template import ValueTest, When, fill, placeholder
 from torchrelay.model.meta import Manifest
 
 NAME = "torchrelay-operator"
@@ -31,8 +31,8 @@ _EVICTABLE = {"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": "t
 _METRICS_PORT = 8080
 _HEALTH_PORT = 8081
 _RBAC = "rbac.authorization.k8s.io"
-_HOME = blank("namespace")
-_WATCHED = blank("watchNamespace")
+_HOME = placeholder("namespace")
+_WATCHED = placeholder("watchNamespace")
 _SCRATCH = "/run/torchrelay"
 """The one folder that the operator can write to. It hides nothing that an image holds."""
 
@@ -41,10 +41,10 @@ def render(settings: Settings, namespace: str) -> list[Manifest]:
     """In the order to apply them."""
     home = [_default_namespace()] if namespace == DEFAULT_NAMESPACE else []
     objects = [item for items in templates().values() for item in items]
-    return home + completed(objects, settings, namespace)
+    return home + fill_values(objects, settings, namespace)
 
 
-def completed(objects: list[Any], settings: Settings, namespace: str) -> list[Manifest]:
+def fill_values(objects: list[Any], settings: Settings, namespace: str) -> list[Manifest]:
     values = settings.values
     record = json.dumps(values, sort_keys=True, separators=(",", ":"))
     manifests: list[Manifest] = fill(objects, values | {"namespace": namespace, "values": record})
@@ -54,14 +54,18 @@ def completed(objects: list[Any], settings: Settings, namespace: str) -> list[Ma
 def templates() -> dict[str, list[Any]]:
     """By the name of their file in the chart."""
     return {
-        "crds": [When(Condition("crds"), *render_crds())],
+        "crds": [When(ValueTest("crds"), *render_crds())],
         "rights": [
-            *_account(NAME, rbac.OVER_JOBS),
-            *_grant(f"{NAME}-election", NAME, rbac.AT_HOME, _HOME),
-            When(CLUSTER_WIDE, _user_role("view", rbac.TO_VIEW), _user_role("edit", rbac.TO_EDIT)),
+            *_account(NAME, rbac.JOB_PERMISSIONS),
+            *_grant(f"{NAME}-election", NAME, rbac.OWN_NAMESPACE_PERMISSIONS, _HOME),
+            When(
+                CLUSTER_WIDE,
+                _user_role("view", rbac.VIEWER_PERMISSIONS),
+                _user_role("edit", rbac.EDITOR_PERMISSIONS),
+            ),
         ],
         "operator": [_service(), _disruption_budget(), _deployment()],
-        "monitoring": [When(Condition("monitoring"), _service_monitor(), _alert_rules())],
+        "monitoring": [When(ValueTest("monitoring"), _service_monitor(), _alert_rules())],
     }
 
 
@@ -79,7 +83,7 @@ def uninstall_hook() -> list[Any]:
         "template": {"metadata": {"labels": LABELS | NO_SIDECAR}, "spec": pod | {"restartPolicy": "Never"}},
     }
     return [
-        *_account(name, rbac.TO_RELEASE_PODS, annotations=marks),
+        *_account(name, rbac.UNINSTALL_PERMISSIONS, annotations=marks),
         _object("batch/v1", "Job", name, _HOME, annotations=marks | {"helm.sh/hook-weight": "1"})
         | {"spec": job},
     ]
@@ -120,16 +124,16 @@ def _default_namespace() -> Manifest:
     return _object("v1", "Namespace", DEFAULT_NAMESPACE, None, labels=labels)
 
 
-def _account(name: str, over_jobs: tuple[Right, ...], **metadata: Any) -> list[Any]:
+def _account(name: str, permissions: tuple[Permission, ...], **metadata: Any) -> list[Any]:
     return [
         _object("v1", "ServiceAccount", name, _HOME, **metadata),
-        When(CLUSTER_WIDE, *_grant(name, name, over_jobs, None, **metadata)),
-        When(~CLUSTER_WIDE, *_grant(name, name, over_jobs, _WATCHED, **metadata)),
+        When(CLUSTER_WIDE, *_grant(name, name, permissions, None, **metadata)),
+        When(~CLUSTER_WIDE, *_grant(name, name, permissions, _WATCHED, **metadata)),
     ]
 
 
 def _grant(
-    name: str, account: str, granted: tuple[Right, ...], namespace: str | None, **metadata: Any
+    name: str, account: str, permissions: tuple[Permission, ...], namespace: str | None, **metadata: Any
 ) -> list[Manifest]:
     kind = "Role" if namespace else "ClusterRole"
     binding = {
@@ -137,19 +141,19 @@ def _grant(
         "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": _HOME}],
     }
     return [
-        _object(f"{_RBAC}/v1", kind, name, namespace, **metadata) | {"rules": rules_of(granted)},
+        _object(f"{_RBAC}/v1", kind, name, namespace, **metadata) | {"rules": rules_of(permissions)},
         _object(f"{_RBAC}/v1", f"{kind}Binding", name, namespace, **metadata) | binding,
     ]
 
 
-def _user_role(level: str, granted: tuple[Right, ...]) -> Manifest:
+def _user_role(level: str, permissions: tuple[Permission, ...]) -> Manifest:
     """Part of Kubernetes' and Kubeflow's roles of that name. Their `admin` roles include `edit`."""
     labels = LABELS | {
         f"{_RBAC}/aggregate-to-{level}": "true",
         f"rbac.authorization.kubeflow.org/aggregate-to-kubeflow-{level}": "true",
     }
     role = _object(f"{_RBAC}/v1", "ClusterRole", f"torchrelay-{level}", None, labels=labels)
-    return role | {"rules": rules_of(granted)}
+    return role | {"rules": rules_of(permissions)}
 
 
 def _service() -> Manifest:
@@ -179,13 +183,13 @@ def _deployment() -> Manifest:
         "volumes": [{"name": "tmp", "emptyDir": {"sizeLimit": "16Mi"}}],
     }
     spec = {
-        "replicas": blank("replicas"),
+        "replicas": placeholder("replicas"),
         "selector": {"matchLabels": SELECTOR},
         # No old replica goes before a new one is ready, so a bad image leaves the old leader at work.
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
         "template": {"metadata": {"labels": SELECTOR | NO_SIDECAR, "annotations": _EVICTABLE}, "spec": pod},
     }
-    record = {VALUES_ANNOTATION: blank("values")}
+    record = {VALUES_ANNOTATION: placeholder("values")}
     return _object("apps/v1", "Deployment", NAME, _HOME, labels=SELECTOR, annotations=record) | {"spec": spec}
 
 
@@ -206,10 +210,10 @@ def _operator_container() -> Manifest:
             f"--health-probe-bind-address=:{_HEALTH_PORT}",
             "--log-format=json",
             When(~CLUSTER_WIDE, f"--namespace={_WATCHED}"),
-            When(GANG, f"--gang-scheduler-name={blank('gangSchedulerName')}"),
+            When(GANG, f"--gang-scheduler-name={placeholder('gangSchedulerName')}"),
             When(NETWORK_POLICIES, "--network-policies"),
             When(~SUPERVISED_POLICIES, "--no-supervised-network-policies"),
-            blank("extraArgs"),
+            placeholder("extraArgs"),
         ],
         "env": [
             {"name": "HOME", "value": _SCRATCH},
@@ -232,8 +236,8 @@ def _pod_spec(account: str, container: Manifest) -> Manifest:
     placement = ("imagePullSecrets", "nodeSelector", "tolerations", "priorityClassName")
     return {
         "serviceAccountName": account,
-        **restricted(container | {"image": blank("image"), "resources": blank("resources")}),
-        **{name: blank(name) for name in placement},
+        **restricted(container | {"image": placeholder("image"), "resources": placeholder("resources")}),
+        **{name: placeholder(name) for name in placement},
     }
 
 

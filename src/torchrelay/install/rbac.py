@@ -3,23 +3,23 @@
 from typing import Any, NamedTuple
 
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.install.template import Condition, When
+from torchrelay.install.template import ValueTest, When
 from torchrelay.model.meta import Manifest
 
 LEASE = "torchrelay"
 KEY_SECRET = "torchrelay-operator-key"
 
-CLUSTER_WIDE = ~Condition("watchNamespace")
-GANG = Condition("gangSchedulerName")
-NETWORK_POLICIES = Condition("networkPolicies")
-SUPERVISED_POLICIES = Condition("supervisedNetworkPolicies")
-_VOLCANO = Condition("gangSchedulerName", equals="volcano")
+CLUSTER_WIDE = ~ValueTest("watchNamespace")
+GANG = ValueTest("gangSchedulerName")
+NETWORK_POLICIES = ValueTest("networkPolicies")
+SUPERVISED_POLICIES = ValueTest("supervisedNetworkPolicies")
+_VOLCANO = ValueTest("gangSchedulerName", equals="volcano")
 
 _JOB_GROUPS = " ".join(names.GROUP for names in DIALECTS.values())
 _OWNS = "get list watch create patch delete"
 
 
-class Right(NamedTuple):
+class Permission(NamedTuple):
     """Groups, resources and verbs are words with spaces between."""
 
     groups: str
@@ -27,7 +27,7 @@ class Right(NamedTuple):
     verbs: str
     purpose: str
     name: str = ""
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[ValueTest, ...] = ()
     optional: bool = False
 
     @property
@@ -40,39 +40,41 @@ class Right(NamedTuple):
         }
 
 
-OVER_JOBS = (
-    Right(_JOB_GROUPS, "pytorchjobs", "get list watch patch delete", "Jobs, their handshakes and their TTL"),
-    Right(_JOB_GROUPS, "pytorchjobs/status", "update", "Their status"),
-    Right(_JOB_GROUPS, "pytorchjobs/finalizers", "update", "`blockOwnerDeletion` on their children"),
-    Right("", "pods services", _OWNS, "Replicas"),
-    Right("apps", "deployments", "get list watch create delete", "TensorBoard"),
-    Right("networking.k8s.io", "ingresses", _OWNS, "KubeDL's TensorBoard"),
-    Right("autoscaling", "horizontalpodautoscalers", _OWNS, "`elasticPolicy.metrics`"),
-    Right("", "events", "create", "Events on jobs"),
-    Right("", "secrets", "create", "Each supervised job's token. It reads none"),
-    Right(
+JOB_PERMISSIONS = (
+    Permission(
+        _JOB_GROUPS, "pytorchjobs", "get list watch patch delete", "Jobs, their handshakes and their TTL"
+    ),
+    Permission(_JOB_GROUPS, "pytorchjobs/status", "update", "Their status"),
+    Permission(_JOB_GROUPS, "pytorchjobs/finalizers", "update", "`blockOwnerDeletion` on their children"),
+    Permission("", "pods services", _OWNS, "Replicas"),
+    Permission("apps", "deployments", "get list watch create delete", "TensorBoard"),
+    Permission("networking.k8s.io", "ingresses", _OWNS, "KubeDL's TensorBoard"),
+    Permission("autoscaling", "horizontalpodautoscalers", _OWNS, "`elasticPolicy.metrics`"),
+    Permission("", "events", "create", "Events on jobs"),
+    Permission("", "secrets", "create", "Each supervised job's token. It reads none"),
+    Permission(
         "networking.k8s.io",
         "networkpolicies",
         _OWNS,
         "Supervised jobs' policies, unless those are turned off",
         conditions=(SUPERVISED_POLICIES,),
     ),
-    Right(
+    Permission(
         "networking.k8s.io",
         "networkpolicies",
         _OWNS,
         "All jobs' policies, with `--network-policies`",
         conditions=(NETWORK_POLICIES, ~SUPERVISED_POLICIES),
     ),
-    Right("scheduling.volcano.sh", "podgroups", _OWNS, "Only with Volcano", conditions=(_VOLCANO,)),
-    Right(
+    Permission("scheduling.volcano.sh", "podgroups", _OWNS, "Only with Volcano", conditions=(_VOLCANO,)),
+    Permission(
         "scheduling.x-k8s.io",
         "podgroups",
         _OWNS,
         "Only with another gang scheduler",
         conditions=(GANG, ~_VOLCANO),
     ),
-    Right(
+    Permission(
         "",
         "nodes",
         "list watch patch",
@@ -80,7 +82,7 @@ OVER_JOBS = (
         conditions=(CLUSTER_WIDE,),
         optional=True,
     ),
-    Right(
+    Permission(
         "coordination.k8s.io",
         "leases",
         "list watch",
@@ -91,30 +93,32 @@ OVER_JOBS = (
 )
 """In the namespaces whose jobs it runs."""
 
-AT_HOME = (
-    Right("coordination.k8s.io", "leases", "create", "Election"),
-    Right("coordination.k8s.io", "leases", "get update", "Election", name=LEASE),
-    Right("", "secrets", "create", "Its TLS key"),
-    Right("", "secrets", "get", "Its TLS key", name=KEY_SECRET),
+OWN_NAMESPACE_PERMISSIONS = (
+    Permission("coordination.k8s.io", "leases", "create", "Election"),
+    Permission("coordination.k8s.io", "leases", "get update", "Election", name=LEASE),
+    Permission("", "secrets", "create", "Its TLS key"),
+    Permission("", "secrets", "get", "Its TLS key", name=KEY_SECRET),
 )
 """In its own namespace."""
 
-TO_RELEASE_PODS = (Right("", "pods", "list patch", "Finalizers, after 'helm uninstall'"),)
+UNINSTALL_PERMISSIONS = (Permission("", "pods", "list patch", "Finalizers, after 'helm uninstall'"),)
 
-TO_VIEW = (Right(_JOB_GROUPS, "pytorchjobs pytorchjobs/status pytorchjobs/scale", "get list watch", "Users"),)
-TO_EDIT = (
-    *TO_VIEW,
-    Right(_JOB_GROUPS, "pytorchjobs", "create update patch delete deletecollection", "Users"),
-    Right(_JOB_GROUPS, "pytorchjobs/scale", "update patch", "Users"),
+VIEWER_PERMISSIONS = (
+    Permission(_JOB_GROUPS, "pytorchjobs pytorchjobs/status pytorchjobs/scale", "get list watch", "Users"),
+)
+EDITOR_PERMISSIONS = (
+    *VIEWER_PERMISSIONS,
+    Permission(_JOB_GROUPS, "pytorchjobs", "create update patch delete deletecollection", "Users"),
+    Permission(_JOB_GROUPS, "pytorchjobs/scale", "update patch", "Users"),
 )
 
 
-def rules_of(rights: tuple[Right, ...]) -> list[Any]:
+def rules_of(permissions: tuple[Permission, ...]) -> list[Any]:
     """As a template."""
     rules = []
-    for right in rights:
-        rule: object = right.rule
-        for condition in reversed(right.conditions):
+    for permission in permissions:
+        rule: object = permission.rule
+        for condition in reversed(permission.conditions):
             rule = When(condition, rule)
         rules.append(rule)
     return rules

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-BLANK = re.compile(r"<<(\w+)>>")
+PLACEHOLDER = re.compile(r"<<(\w+)>>")
 
 
-def blank(name: str) -> str:
+def placeholder(name: str) -> str:
     """Within a text it gives text. Alone, it gives any value: an empty one leaves its key out of a mapping,
     and a list within a list gives its items.
     """
@@ -16,15 +16,15 @@ def blank(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Condition:
+class ValueTest:
     """That a value is not empty, or that it is `equals`."""
 
     name: str
     equals: str | None = None
     negated: bool = False
 
-    def __invert__(self) -> "Condition":
-        return Condition(self.name, self.equals, not self.negated)
+    def __invert__(self) -> "ValueTest":
+        return ValueTest(self.name, self.equals, not self.negated)
 
     def holds(self, values: Mapping[str, Any]) -> bool:
         value = values[self.name]
@@ -34,7 +34,7 @@ class Condition:
 class When:
     """Items of a list that are there only under a condition."""
 
-    def __init__(self, condition: Condition, *items: object) -> None:
+    def __init__(self, condition: ValueTest, *items: object) -> None:
         self.condition = condition
         self.items = list(items)
 
@@ -42,22 +42,26 @@ class When:
 def fill(part: Any, values: Mapping[str, Any]) -> Any:
     if isinstance(part, dict):
         filled = {key: fill(value, values) for key, value in part.items()}
-        return {key: value for key, value in filled.items() if not (is_blank(part[key]) and _is_empty(value))}
+        return {
+            key: value
+            for key, value in filled.items()
+            if not (is_placeholder(part[key]) and _is_empty(value))
+        }
     if isinstance(part, list):
         return list(_fill_items(part, values))
-    if is_blank(part):
+    if is_placeholder(part):
         return values[part[2:-2]]
-    return BLANK.sub(lambda found: str(values[found[1]]), part) if isinstance(part, str) else part
+    return PLACEHOLDER.sub(lambda found: str(values[found[1]]), part) if isinstance(part, str) else part
 
 
-def is_blank(part: object) -> bool:
-    return isinstance(part, str) and BLANK.fullmatch(part) is not None
+def is_placeholder(part: object) -> bool:
+    return isinstance(part, str) and PLACEHOLDER.fullmatch(part) is not None
 
 
 def _fill_items(items: list[Any], values: Mapping[str, Any]) -> Iterator[Any]:
     for item in items:
         if not isinstance(item, When):
-            yield from fill(item, values) if is_blank(item) else [fill(item, values)]
+            yield from fill(item, values) if is_placeholder(item) else [fill(item, values)]
         elif item.condition.holds(values):
             yield from _fill_items(item.items, values)
 

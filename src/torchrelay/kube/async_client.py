@@ -17,11 +17,11 @@ from torchrelay.kube.request import (
     ANY_JSON,
     DEFAULT_TIMEOUT,
     JSON,
-    Call,
     Params,
+    Request,
     WarningHandler,
+    api_error,
     not_the_api,
-    refusal,
 )
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class AsyncApi:
 
         The request is held back for as long as `allowed` is false.
         """
-        call = Call(
+        request = Request(
             self.config,
             method,
             path,
@@ -88,9 +88,9 @@ class AsyncApi:
             timeout=timeout,
             accept=accept,
         )
-        connection = await self._open(call, streaming=False, allowed=allowed)
+        connection = await self._open(request, streaming=False, allowed=allowed)
         is_page = connection.header(b"content-type").startswith("text/html")
-        answer = await self._read_all(call, connection)
+        answer = await self._read_all(request, connection)
         if is_page:
             raise not_the_api(self.config.server)
         return answer
@@ -99,8 +99,8 @@ class AsyncApi:
         self, path: str, *, params: Params | None = None, timeout: float
     ) -> AsyncGenerator[bytes, None]:
         """An empty chunk once the server accepts, then the body. `timeout` limits each silence."""
-        call = Call(self.config, "GET", path, params=params, timeout=min(timeout, DEFAULT_TIMEOUT))
-        connection = await self._open(call, streaming=True, allowed=_always)
+        request = Request(self.config, "GET", path, params=params, timeout=min(timeout, DEFAULT_TIMEOUT))
+        connection = await self._open(request, streaming=True, allowed=_always)
         has_ended = False
         try:
             chunk = b""
@@ -109,7 +109,7 @@ class AsyncApi:
                 try:
                     chunk = await connection.read(timeout)
                 except TRANSPORT_ERRORS as error:
-                    raise call.unreachable(error) from error
+                    raise request.unreachable(error) from error
                 has_ended = not chunk
         finally:
             self._release(connection, reuse=has_ended)
@@ -120,69 +120,69 @@ class AsyncApi:
     ) -> AsyncIterator["ClientWebSocketResponse"]:
         from torchrelay.kube.websocket import connect  # Loads aiohttp, which is slow and large.
 
-        call = Call(self.config, "GET", path, params=params)
-        async with connect(self.config, call, await self._credential(), protocols) as socket:
+        request = Request(self.config, "GET", path, params=params)
+        async with connect(self.config, request, await self._credential(), protocols) as socket:
             yield socket
 
-    async def _open(self, call: Call, *, streaming: bool, allowed: Callable[[], bool]) -> Connection:
+    async def _open(self, request: Request, *, streaming: bool, allowed: Callable[[], bool]) -> Connection:
         """A connection on which the server has accepted the call."""
         credential = await self._credential()
         while True:
             if self._limit and not streaming:
                 await self._limit.wait()
-            connection = await self._attempt(call, credential, streaming, allowed)
+            connection = await self._attempt(request, credential, streaming, allowed)
             self._warnings.handle(connection.header(b"warning"))
             status = connection.status
             if 200 <= status < 300:
                 return connection
             retry_after = connection.header(b"retry-after")
-            error = refusal(await self._read_all(call, connection), status, retry_after)
-            if call.should_renew(error):
+            error = api_error(await self._read_all(request, connection), status, retry_after)
+            if request.should_renew(error):
                 rejected, credential = credential, await self._credential(rejected=credential)
-                if credential.proves_the_same_as(rejected):
+                if credential.has_same_identity(rejected):
                     raise error
-            elif (delay := call.throttle_delay(error)) is not None:
+            elif (delay := request.throttle_delay(error)) is not None:
                 await asyncio.sleep(delay)
             else:
                 raise error
 
     async def _attempt(
-        self, call: Call, credential: Credential, streaming: bool, allowed: Callable[[], bool]
+        self, request: Request, credential: Credential, streaming: bool, allowed: Callable[[], bool]
     ) -> Connection:
         if self._pool is None:
             raise KubeError("this AsyncApi is not open; use it inside `async with`")
         tls = self.config.tls_context(credential.key_pair)
-        headers = [*call.headers(credential), ("Accept-Encoding", "identity" if streaming else "gzip")]
+        headers = [*request.headers(credential), ("Accept-Encoding", "identity" if streaming else "gzip")]
         kept_alive = self._pool.take(tls)
         while True:
             connection, sent = kept_alive or Connection(self.config, tls), False
             try:
                 if not kept_alive:
-                    await connection.open(call.seconds_left())
+                    await connection.open(request.seconds_left())
                 await wait_until(allowed)
-                connection.send(call, headers)
+                connection.send(request, headers)
                 sent = True
-                await connection.receive(call.seconds_left())
+                await connection.receive(request.seconds_left())
                 return connection
             except BaseException as error:
                 connection.close()
                 if not isinstance(error, TRANSPORT_ERRORS):
                     raise
-                if not call.should_resend(error, kept_alive=kept_alive is not None, sent=sent):
-                    raise call.unreachable(error, sent=sent) from error
+                if not request.should_resend(error, kept_alive=kept_alive is not None, sent=sent):
+                    raise request.unreachable(error, sent=sent) from error
                 kept_alive = None
 
-    async def _read_all(self, call: Call, connection: Connection) -> bytes:
+    async def _read_all(self, request: Request, connection: Connection) -> bytes:
         try:
             chunks = []
-            while chunk := await connection.read(call.seconds_left()):
+            while chunk := await connection.read(request.seconds_left()):
                 chunks.append(chunk)
             body = b"".join(chunks)
             if body and connection.header(b"content-encoding") == "gzip":
                 body = zlib.decompress(body, wbits=zlib.MAX_WBITS | 16)
             return body
         except (*TRANSPORT_ERRORS, zlib.error) as error:
-            raise call.unreachable(error, sent=True) from error
+            raise request.unreachable(error, sent=True) from error
         finally:
             self._release(connection)
 

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from typing import cast
 
 from torchrelay.kube.config import Config
-from torchrelay.kube.http1 import BadAnswer, Reading, request, tunnel_request
-from torchrelay.kube.request import Call, ProxyRefused
+from torchrelay.kube.http1 import BadAnswer, Reading, tunnel_request
+from torchrelay.kube.http1 import request as encode
+from torchrelay.kube.request import ProxyRefused, Request
 
 _MAX_UNREAD_BYTES = 1 << 20
 _MAX_IDLE_CONNECTIONS = 100
@@ -69,8 +70,8 @@ class Connection(asyncio.Protocol):
                 self._live_transport(), self, self.tls, server_hostname=name
             )
 
-    def send(self, call: Call, headers: Iterable[tuple[str, str]]) -> None:
-        self._write(request(self._config, call, headers, has_tls=bool(self.tls)))
+    def send(self, request: Request, headers: Iterable[tuple[str, str]]) -> None:
+        self._write(encode(self._config, request, headers, has_tls=bool(self.tls)))
 
     async def receive(self, timeout: float | None) -> None:
         """Wait for the answer's head."""

@@ -6,14 +6,14 @@ from torchrelay.kube.errors import ApiError, KubeError
 
 FIRST_DELAY_SECONDS = 0.2
 MAX_DELAY_SECONDS = 10.0
-MAX_ASKED_SECONDS = 120.0
+MAX_RETRY_AFTER_SECONDS = 120.0
 """Of a Retry-After. One that is longer is taken for a proxy's mistake."""
 STEADY_SECONDS = 5.0
 
 
-def asked_delay(error: Exception | None) -> float:
+def retry_after_of(error: Exception | None) -> float:
     """How long the server said to wait, if it did."""
-    return min(error.retry_after or 0, MAX_ASKED_SECONDS) if isinstance(error, ApiError) else 0
+    return min(error.retry_after or 0, MAX_RETRY_AFTER_SECONDS) if isinstance(error, ApiError) else 0
 
 
 class Backoff:
@@ -42,7 +42,7 @@ class Backoff:
             self._failing_since = now
         delay = self._ceiling * random.uniform(0.5, 1)
         self._ceiling = min(max(self._ceiling * 2, FIRST_DELAY_SECONDS), MAX_DELAY_SECONDS)
-        return max(delay, asked_delay(error))
+        return max(delay, retry_after_of(error))
 
     def seconds_failing(self) -> float:
         return 0.0 if self._failing_since is None else time.monotonic() - self._failing_since

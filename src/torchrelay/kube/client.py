@@ -13,15 +13,15 @@ from torchrelay.kube.request import (
     ANY_JSON,
     DEFAULT_TIMEOUT,
     JSON,
-    Call,
     Params,
+    Request,
     WarningHandler,
-    decode_answer,
+    decode_response,
 )
 from torchrelay.kube.transport import Transport
 
 if TYPE_CHECKING:
-    from torchrelay.kube.watch import Notice
+    from torchrelay.kube.watch import Notification
 
 
 class Api:
@@ -47,7 +47,7 @@ class Api:
         accept: str = ANY_JSON,
     ) -> Any:
         """The decoded answer, or None if empty. A POST or PATCH that may have arrived is not resent."""
-        call = Call(
+        request = Request(
             self.config,
             method,
             path,
@@ -57,21 +57,21 @@ class Api:
             timeout=timeout,
             accept=accept,
         )
-        answer = self._transport.fetch(call)
-        return decode_answer(answer, object, self.config.server) if answer else None
+        answer = self._transport.fetch(request)
+        return decode_response(answer, object, self.config.server) if answer else None
 
     def items(self, path: str, *, params: Params | None = None, shape: Any = dict) -> list[Any]:
         """Every object of a list, from one consistent snapshot. A slim struct as `shape` decodes faster."""
         objects, _ = self._list(path, params, DEFAULT_TIMEOUT)
-        return [decode_answer(raw, shape, self.config.server) for raw in objects]
+        return [decode_response(raw, shape, self.config.server) for raw in objects]
 
     def stream(
         self, path: str, *, params: Params | None = None, timeout: float | None = None
     ) -> Generator[bytes, None, None]:
         """The body's chunks as they arrive. A silence longer than `timeout` raises Unreachable."""
         patience = None if timeout is None else max(timeout, 0.001)
-        call = Call(self.config, "GET", path, params=params, timeout=patience or DEFAULT_TIMEOUT)
-        with closing(self._transport.stream(call, lambda: patience)) as chunks:
+        request = Request(self.config, "GET", path, params=params, timeout=patience or DEFAULT_TIMEOUT)
+        with closing(self._transport.stream(request, lambda: patience)) as chunks:
             yield from filter(None, chunks)
 
     def watch(
@@ -81,7 +81,7 @@ class Api:
         params: Params | None = None,
         timeout: float | None = None,
         until: threading.Event | None = None,
-    ) -> Generator["Notice", None, None]:
+    ) -> Generator["Notification", None, None]:
         """ADDED for each object, SYNCED once, then ADDED, MODIFIED and DELETED until `timeout` has passed.
 
         A failure of the first list raises. Later outages are ridden out for two minutes.
@@ -90,7 +90,7 @@ class Api:
         from torchrelay.kube.watch import Watch
 
         list_all = partial(self._list, path, params)
-        yield from Watch(self.config, self._transport, path, params, timeout, list_all, until).notices()
+        yield from Watch(self.config, self._transport, path, params, timeout, list_all, until).notifications()
 
     def _list(self, path: str, params: Params | None, timeout: float) -> tuple[list[bytes], str]:
         try:
@@ -104,6 +104,6 @@ class Api:
         pager = Pager(self.config.server, params)
         objects: list[bytes] = []
         while not pager.done:
-            call = Call(self.config, "GET", path, params=pager.params, timeout=timeout)
-            objects += pager.read(self._transport.fetch(call))
+            request = Request(self.config, "GET", path, params=pager.params, timeout=timeout)
+            objects += pager.read(self._transport.fetch(request))
         return objects, pager.resource_version

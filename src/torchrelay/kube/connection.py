@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchrelay.kube.config import Config
-from torchrelay.kube.config.address import Address
-from torchrelay.kube.http1 import Answer, request, tunnel_request
-from torchrelay.kube.request import Call, ProxyRefused
+from torchrelay.kube.config.address import ServerUrl
+from torchrelay.kube.http1 import Answer, tunnel_request
+from torchrelay.kube.http1 import request as encode
+from torchrelay.kube.request import ProxyRefused, Request
 
 TRANSPORT_ERRORS = (OSError, ValueError)
 MAX_IDLE_CONNECTIONS = 16
@@ -28,10 +29,10 @@ class Connection:
         self._socket = _connect(config, tls, timeout)
         self._answer: Answer | None = None
 
-    def send(self, call: Call, headers: Iterable[tuple[str, str]]) -> None:
+    def send(self, request: Request, headers: Iterable[tuple[str, str]]) -> None:
         self._answer = None
-        self._socket.settimeout(call.seconds_left())
-        self._socket.sendall(request(self._config, call, headers, has_tls=bool(self.tls)))
+        self._socket.settimeout(request.seconds_left())
+        self._socket.sendall(encode(self._config, request, headers, has_tls=bool(self.tls)))
 
     def receive(self, timeout: float) -> Answer:
         self._socket.settimeout(timeout)
@@ -62,8 +63,8 @@ class Pool:
         self._lock = threading.Lock()
         self._idle: list[Connection] = []
 
-    def take(self, tls: ssl.SSLContext | None, *, repeatable: bool) -> Connection | None:
-        oldest = time.monotonic() - (MAX_IDLE_SECONDS if repeatable else MAX_IDLE_SECONDS_IF_UNREPEATABLE)
+    def take(self, tls: ssl.SSLContext | None, *, idempotent: bool) -> Connection | None:
+        oldest = time.monotonic() - (MAX_IDLE_SECONDS if idempotent else MAX_IDLE_SECONDS_IF_UNREPEATABLE)
         with self._lock:
             while self._idle:
                 connection = self._idle.pop()
@@ -114,7 +115,7 @@ def _enable_keepalive(connection: socket.socket) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def _open_tunnel(connection: socket.socket, proxy: Address, server: Address) -> None:
+def _open_tunnel(connection: socket.socket, proxy: ServerUrl, server: ServerUrl) -> None:
     connection.sendall(tunnel_request(proxy, server))
     if (status := _await_answer(connection).status) != 200:
         raise ProxyRefused(status)

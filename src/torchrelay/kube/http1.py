@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import httptools
 
 from torchrelay.kube.config import Config
-from torchrelay.kube.config.address import Address
-from torchrelay.kube.request import Call
+from torchrelay.kube.config.address import ServerUrl
+from torchrelay.kube.request import Request
 
 _MAX_HEADER_BYTES = 1 << 20
 
@@ -16,16 +16,16 @@ class BadAnswer(OSError):
     """What came is not HTTP, or stops short."""
 
 
-def request(config: Config, call: Call, headers: Iterable[tuple[str, str]], *, has_tls: bool) -> bytes:
+def request(config: Config, request: Request, headers: Iterable[tuple[str, str]], *, has_tls: bool) -> bytes:
     origin = config.address.origin
     headers = [("Host", origin.partition("://")[2]), *headers]
-    if call.body is not None or call.method in ("POST", "PUT", "PATCH"):
-        headers.append(("Content-Length", str(len(call.body or b""))))
-    target = origin + call.target if config.proxy and not has_tls else call.target
-    return _head(call.method, target, headers) + (call.body or b"")
+    if request.body is not None or request.method in ("POST", "PUT", "PATCH"):
+        headers.append(("Content-Length", str(len(request.body or b""))))
+    target = origin + request.target if config.proxy and not has_tls else request.target
+    return _head(request.method, target, headers) + (request.body or b"")
 
 
-def tunnel_request(proxy: Address, server: Address) -> bytes:
+def tunnel_request(proxy: ServerUrl, server: ServerUrl) -> bytes:
     headers = [("Host", server.host_and_port)]
     if proxy.authorization:
         headers.append(("Proxy-Authorization", proxy.authorization))

@@ -6,11 +6,11 @@ from typing import Generic, TypeVar
 import msgspec
 
 from torchrelay.kube.errors import ApiError, KubeError
-from torchrelay.kube.request import UNDECODABLE, Params, decode_answer, refusal
+from torchrelay.kube.request import UNDECODABLE, Params, api_error, decode_response
 
 T = TypeVar("T")
-Key = tuple[str, str]
-Entries = dict[Key, tuple[str, T]]
+ObjectKey = tuple[str, str]
+Entries = dict[ObjectKey, tuple[str, T]]
 Change = tuple[T | None, T | None]
 
 # The server ends every watch after WATCH_SECONDS, so a longer silence means a dead connection.
@@ -18,7 +18,7 @@ WATCH_SECONDS = 60
 SILENCE_SECONDS = 75.0
 
 
-class Event(msgspec.Struct):
+class WatchEvent(msgspec.Struct):
     type: str
     object: msgspec.Raw
 
@@ -43,14 +43,14 @@ class EventReader:
         self._server = server
         self._unfinished: list[bytes] = []
 
-    def feed(self, chunk: bytes) -> Iterable[Event]:
+    def feed(self, chunk: bytes) -> Iterable[WatchEvent]:
         *endings, rest = chunk.split(b"\n")
         for ending in endings:
             line, self._unfinished = b"".join([*self._unfinished, ending]), []
             if line.strip():
-                event = decode_answer(line, Event, self._server)
+                event = decode_response(line, WatchEvent, self._server)
                 if event.type == "ERROR":
-                    raise refusal(bytes(event.object))
+                    raise api_error(bytes(event.object))
                 yield event
         self._unfinished.append(rest)
 
@@ -60,7 +60,7 @@ def needs_new_list(error: KubeError) -> bool:
     return isinstance(error, ApiError) and (error.status == 410 or "ResourceVersionTooLarge" in error.body)
 
 
-class Mirror(Generic[T]):
+class ObjectCache(Generic[T]):
     """An object that `decode` rejects goes to `on_rejected`, and its last good version stays."""
 
     def __init__(self, decode: Callable[[bytes], T], on_rejected: Callable[[str, Exception], None]) -> None:
@@ -69,7 +69,7 @@ class Mirror(Generic[T]):
         self._entries: Entries[T] = {}
         self._resource_version = ""
 
-    def get(self, key: Key) -> T | None:
+    def get(self, key: ObjectKey) -> T | None:
         entry = self._entries.get(key)
         return entry[1] if entry else None
 
@@ -108,7 +108,7 @@ class Mirror(Generic[T]):
                 changes.append((old[1] if old else None, entry[1]))
         return changes
 
-    def apply(self, event: Event) -> Change[T] | None:
+    def apply(self, event: WatchEvent) -> Change[T] | None:
         raw = bytes(event.object)
         if (metadata := self._metadata(raw)) is None:
             return None
@@ -131,7 +131,7 @@ class Mirror(Generic[T]):
             self._on_rejected("(no metadata)", error)
             return None
 
-    def _entry(self, key: Key, resource_version: str, raw: bytes) -> tuple[str, T] | None:
+    def _entry(self, key: ObjectKey, resource_version: str, raw: bytes) -> tuple[str, T] | None:
         """The very entry already held, if this version is the same or cannot be decoded."""
         held = self._entries.get(key)
         if held and resource_version and held[0] == resource_version:
@@ -167,7 +167,7 @@ class Pager:
 
     def read(self, body: bytes) -> list[bytes]:
         """The page's objects, still as JSON. They are copies, so keeping one does not keep the page."""
-        page = decode_answer(body, _Page, self._server)
+        page = decode_response(body, _Page, self._server)
         self.resource_version = page.metadata.resource_version
         self.done = not page.metadata.next_page
         # The token fixes the version, and the server refuses to be given both.

@@ -23,7 +23,7 @@ THROTTLED_RETRIES = 5
 UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
-class Call:
+class Request:
     """One request through all its attempts, which share `timeout`."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Call:
         accept: str = ANY_JSON,
     ) -> None:
         self.method = method.upper()
-        self.repeatable = self.method in ("GET", "HEAD", "PUT", "DELETE")
+        self.idempotent = self.method in ("GET", "HEAD", "PUT", "DELETE")
         try:
             self.target = quote(f"{config.address.prefix}/{path.removeprefix('/')}", safe="/%:@")
             self.target += f"?{urlencode(params)}" if params else ""
@@ -83,7 +83,7 @@ class Call:
 
         A 429 or a 503 turns a request away. After any other 5xx, it may have been applied.
         """
-        is_safe = error.status in (429, 503) or (error.status >= 500 and self.repeatable)
+        is_safe = error.status in (429, 503) or (error.status >= 500 and self.idempotent)
         if not is_safe or error.retry_after is None:
             return None
         self._throttled += 1
@@ -93,11 +93,11 @@ class Call:
     def should_resend(self, error: BaseException, *, kept_alive: bool, sent: bool) -> bool:
         """True if the server had closed a kept-alive connection, and nothing can be applied twice."""
         was_stale = kept_alive and not isinstance(error, TimeoutError)
-        return was_stale and (self.repeatable or not sent)
+        return was_stale and (self.idempotent or not sent)
 
     def unreachable(self, cause: BaseException, *, sent: bool = False) -> Unreachable:
         problem, advice = _diagnose(cause)
-        if sent and not self.repeatable:
+        if sent and not self.idempotent:
             advice = f"the {self.method} may have been applied, so check before you repeat it"
         proxy = self._config.proxy
         route = f" through the proxy {proxy.origin}" if proxy else ""
@@ -131,7 +131,7 @@ def _diagnose(cause: BaseException) -> tuple[str, str]:
     return problem, "check that the cluster is up, and your network or VPN"
 
 
-def decode_answer(body: bytes, shape: type[T], server: str) -> T:
+def decode_response(body: bytes, shape: type[T], server: str) -> T:
     try:
         return msgspec.json.decode(body, type=shape)
     except UNDECODABLE as error:
@@ -152,13 +152,13 @@ class _Status(msgspec.Struct):
     details: dict[str, Any] | None = None
 
 
-def refusal(body: bytes, http_status: int | None = None, retry_after: str | None = None) -> ApiError:
+def api_error(body: bytes, http_status: int | None = None, retry_after: str | None = None) -> ApiError:
     """The error for a failed answer or, without `http_status`, for a watch's ERROR event."""
     text = body.decode(errors="replace")
     try:
         status = msgspec.json.decode(body, type=_Status)
     except UNDECODABLE:
-        status = _Status(message=_describe_foreign(text.strip()))
+        status = _Status(message=_describe_non_json(text.strip()))
     details = status.details or {}
     delay = retry_after or str(details.get("retryAfterSeconds"))
     return ApiError(
@@ -171,7 +171,7 @@ def refusal(body: bytes, http_status: int | None = None, retry_after: str | None
     )
 
 
-def _describe_foreign(text: str) -> str:
+def _describe_non_json(text: str) -> str:
     # Short plain text is the API server's own, as in "404 page not found". A page may echo our headers.
     if 0 < len(text) < 200 and not re.search(r"[<\n]|Bearer|Basic", text):
         return text

@@ -11,12 +11,12 @@ from torchrelay.kube import list_watch
 from torchrelay.kube.backoff import Backoff
 from torchrelay.kube.config import Config
 from torchrelay.kube.errors import ApiError, Unreachable
-from torchrelay.kube.list_watch import Change, EventReader, Mirror, needs_new_list
-from torchrelay.kube.request import DEFAULT_TIMEOUT, Call, Params, decode_answer, not_the_api
+from torchrelay.kube.list_watch import Change, EventReader, ObjectCache, needs_new_list
+from torchrelay.kube.request import DEFAULT_TIMEOUT, Params, Request, decode_response, not_the_api
 from torchrelay.kube.transport import Transport
 
 Object = dict[str, Any]
-Notice = tuple[str, Object]
+Notification = tuple[str, Object]
 
 OUTAGE_SECONDS = 120.0
 
@@ -41,11 +41,11 @@ class Watch:
         self._list_all = list_all
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._until = until
-        self._mirror = Mirror(self._decode, self._reject)
+        self._cache = ObjectCache(self._decode, self._reject)
         self._backoff = Backoff()
         self._was_accepted = False
 
-    def notices(self) -> Generator[Notice, None, None]:
+    def notifications(self) -> Generator[Notification, None, None]:
         yield from self._list(DEFAULT_TIMEOUT)
         yield "SYNCED", {}
         must_list = False
@@ -67,17 +67,19 @@ class Watch:
                 )
             time.sleep(self._within(delay))
 
-    def _list(self, timeout: float) -> Iterator[Notice]:
+    def _list(self, timeout: float) -> Iterator[Notification]:
         objects, resource_version = self._list_all(timeout)
-        for change in self._mirror.replace(self._mirror.stage(objects), resource_version):
+        for change in self._cache.replace(self._cache.stage(objects), resource_version):
             yield from _describe(change)
 
-    def _follow(self) -> Iterator[Notice]:
-        params = self._mirror.watch_params(self._params)
-        call = Call(self._config, "GET", self._path, params=params, timeout=self._within(DEFAULT_TIMEOUT))
+    def _follow(self) -> Iterator[Notification]:
+        params = self._cache.watch_params(self._params)
+        request = Request(
+            self._config, "GET", self._path, params=params, timeout=self._within(DEFAULT_TIMEOUT)
+        )
         reader = EventReader(self._config.server)
         with closing(
-            self._transport.stream(call, lambda: self._within(list_watch.SILENCE_SECONDS))
+            self._transport.stream(request, lambda: self._within(list_watch.SILENCE_SECONDS))
         ) as chunks:
             next(chunks)
             self._was_accepted = True
@@ -85,7 +87,7 @@ class Watch:
             for chunk in chunks:
                 for event in reader.feed(chunk):
                     self._backoff.reset()
-                    change = self._mirror.apply(event)
+                    change = self._cache.apply(event)
                     if change and event.type == "DELETED":
                         yield (
                             "DELETED",
@@ -108,13 +110,13 @@ class Watch:
         return max(min(seconds, self._seconds_left()), 0.001)
 
     def _decode(self, raw: bytes) -> Object:
-        return decode_answer(raw, Object, self._config.server)
+        return decode_response(raw, Object, self._config.server)
 
     def _reject(self, name: str, error: Exception) -> None:
         raise not_the_api(self._config.server) from error
 
 
-def _describe(change: Change[Object]) -> Iterator[Notice]:
+def _describe(change: Change[Object]) -> Iterator[Notification]:
     old, new = change
     if old and new and _uid(old) == _uid(new):
         yield "MODIFIED", new

@@ -9,12 +9,12 @@ from typing import Any
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.informer import Cache
+from torchrelay.kube.informer import Informer
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Child
 from torchrelay.model.node import BAD_CONDITIONS
-from torchrelay.operator.informers import Family
-from torchrelay.operator.informers.jobs import JobKey, Jobs, Stored
+from torchrelay.operator.informers import OwnedInformers
+from torchrelay.operator.informers.jobs import JobInformer, JobKey, StoredJob
 from torchrelay.operator.informers.nodes import NodeInformer
 from torchrelay.operator.observer import Observer, Unobserved
 from torchrelay.operator.reconciler import Reconciler
@@ -32,7 +32,7 @@ class Controller:
         self,
         api: AsyncApi,
         namespace: str | None,
-        site: plan.PlannerConfig,
+        planner_config: plan.PlannerConfig,
         coordinator: Coordinator,
         *,
         bad_conditions: Collection[str] = BAD_CONDITIONS,
@@ -44,17 +44,19 @@ class Controller:
         """Set once `watch` has listed every kind that the cluster has and lets us see."""
         self._server = api.config.server
         self._namespace = namespace
-        self._site = site
+        self._planner_config = planner_config
         self._coordinator = coordinator
-        self._jobs = Jobs(api, namespace, may_write, self._on_job_change)
-        self._family = Family(api, namespace, site.gang_scheduler, self._on_child_change, self._on_new_kind)
+        self._jobs = JobInformer(api, namespace, may_write, self._on_job_change)
+        self._owned = OwnedInformers(
+            api, namespace, planner_config.gang_scheduler, self._on_child_change, self._on_new_kind
+        )
         self._nodes = NodeInformer(api, bad_conditions, may_write, self._on_node_change)
         self._new_term = partial(
             Reconciler,
             api,
-            site,
+            planner_config,
             self._jobs,
-            self._family,
+            self._owned,
             self._nodes,
             coordinator,
             observer or Unobserved(),
@@ -74,31 +76,31 @@ class Controller:
 
     async def watch(self) -> None:
         """Keep the caches until cancelled. This writes nothing."""
-        caches: list[Cache[Any]] = [*self._jobs.caches.values(), *self._nodes.caches]
-        caches += [cache for children in self._family for cache in children.caches]
+        informers: list[Informer[Any]] = [*self._jobs.informers.values(), *self._nodes.informers]
+        informers += [cache for children in self._owned for cache in children.informers]
 
         async def announce() -> None:
-            for cache in caches:
-                await cache.answered.wait()
+            for cache in informers:
+                await cache.settled.wait()
             self.synced.set()
 
         await run_together(
-            *(cache.run() for cache in caches),
-            *(children.resolve_doubts() for children in self._family),
+            *(cache.run() for cache in informers),
+            *(children.confirm_deletions() for children in self._owned),
             announce(),
         )
 
     async def lead(self) -> None:
         """Run the coordinator, plan and act, until cancelled. It may be called again afterwards."""
         # A standby's watch may lag, and a pod that the last leader counted would then look lost.
-        caches: list[Cache[Any]] = [*self._jobs.caches.values(), *self._family.pods.caches]
-        await run_together(*(cache.catch_up() for cache in caches))
+        informers: list[Informer[Any]] = [*self._jobs.informers.values(), *self._owned.pods.informers]
+        await run_together(*(cache.relist() for cache in informers))
         await self.synced.wait()
         log.info(
             "watching: server=%s namespace=%s coordinator=%s",
             self._server,
             self._namespace or "(all)",
-            self._site.coordinator,
+            self._planner_config.coordinator,
         )
         self._term = self._new_term()
         try:
@@ -106,7 +108,7 @@ class Controller:
         finally:
             self._term = None
 
-    def _on_job_change(self, old: Stored | None, new: Stored | None, is_echo: bool) -> None:
+    def _on_job_change(self, old: StoredJob | None, new: StoredJob | None, is_echo: bool) -> None:
         if self._term:
             self._term.on_job_change(old, new, is_echo)
 

@@ -16,23 +16,23 @@ from datetime import datetime, timezone
 from torchrelay.coordinator.relay import Address
 from torchrelay.kube import Api, ApiError, KubeError
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.request import decode_answer
+from torchrelay.kube.request import decode_response
 from torchrelay.kube.resources import LEASES
 from torchrelay.model.meta import Manifest
-from torchrelay.operator.settings import Lease
+from torchrelay.operator.settings import LeaseName
 
 log = logging.getLogger(__name__)
 
 
 LEASE_SECONDS = 15
-TERM_SECONDS = 10
+RENEW_DEADLINE_SECONDS = 10
 """How long a leader acts after it sent its last renewal that was accepted."""
 _RENEW_SECONDS = 2
 _POLL_SECONDS = 1
 _REQUEST_SECONDS = 4
 
 
-def check_lease(api: Api, lease: Lease) -> None:
+def check_lease(api: Api, lease: LeaseName) -> None:
     """Fail at start if the Lease could never be had. It changes nothing."""
     namespace, name = lease
     try:
@@ -73,13 +73,13 @@ def _boot_time() -> float:
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
-class Election:
+class LeaderElector:
     """Give it an `api` of its own, so that a renewal never queues behind the writes for jobs."""
 
     def __init__(
         self,
         api: AsyncApi,
-        lease: Lease,
+        lease: LeaseName,
         identity: str,
         clock: Callable[[], float] = _boot_time,
     ) -> None:
@@ -101,24 +101,24 @@ class Election:
         """Ask just before each act: a process that was frozen learns of it here."""
         return self._clock() < self._leads_until
 
-    async def win(self, on_leader: Callable[[Address | None], None]) -> None:
+    async def acquire(self, on_leader: Callable[[Address | None], None]) -> None:
         """Returns once this replica leads. Until then, `on_leader` is told where the one that does is."""
         while True:
-            await self.take_part()
+            await self.try_acquire_or_renew()
             if self.leads():
                 return
             on_leader(self._address_of_other())
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def keep(self) -> None:
+    async def renew(self) -> None:
         """Returns once this replica no longer leads."""
         while self.leads():
             pause = _POLL_SECONDS / 2 if self._last_error else _RENEW_SECONDS
             await asyncio.sleep(min(pause, self._leads_until - self._clock()))
             if self.leads():
-                await self.take_part()
+                await self.try_acquire_or_renew()
 
-    async def take_part(self) -> None:
+    async def try_acquire_or_renew(self) -> None:
         """One round: renew the Lease, or take it if it is free."""
         try:
             led = self.leads()
@@ -127,7 +127,7 @@ class Election:
                 if led and not self.leads():
                     return  # Another may have led meanwhile, so this term must end before a new one starts.
             if self.holder in ("", self.identity) or self._has_expired():
-                await self._claim()
+                await self._take_or_renew()
             self._last_error = ""
         except KubeError as error:
             if not (_is_lost_race(error) or str(error) == self._last_error):
@@ -158,7 +158,7 @@ class Election:
         address = address_in(self.holder)
         return None if address == address_in(self.identity) else address
 
-    async def _claim(self) -> None:
+    async def _take_or_renew(self) -> None:
         now = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = self._spec | {"leaseDurationSeconds": LEASE_SECONDS, "renewTime": now}
         if self._spec.get("holderIdentity") != self.identity:
@@ -167,11 +167,11 @@ class Election:
         # If the answer is lost, the others may be sending agents here, and none must be sent back.
         self.holder, sent_at = self.identity, self._clock()
         await self._write(spec)
-        self._leads_until = sent_at + TERM_SECONDS
+        self._leads_until = sent_at + RENEW_DEADLINE_SECONDS
 
     async def _read(self) -> None:
         try:
-            self._note(await self._request("GET", self._name))
+            self._observe(await self._request("GET", self._name))
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -182,9 +182,9 @@ class Election:
     async def _write(self, spec: Manifest) -> None:
         """By compare-and-swap: the Lease as last read carries its version."""
         if self._lease is None:
-            self._note(await self._request("POST", None, {"metadata": {"name": self._name}, "spec": spec}))
+            self._observe(await self._request("POST", None, {"metadata": {"name": self._name}, "spec": spec}))
         else:
-            self._note(await self._request("PUT", self._name, self._lease | {"spec": spec}))
+            self._observe(await self._request("PUT", self._name, self._lease | {"spec": spec}))
 
     async def _request(self, method: str, name: str | None, body: Manifest | None = None) -> Manifest:
         left = self._leads_until - self._clock()
@@ -192,9 +192,9 @@ class Election:
         answer = await self._api.request(
             method, LEASES.path(self._namespace, name), body=body, timeout=timeout
         )
-        return decode_answer(answer, Manifest, self._api.config.server)
+        return decode_response(answer, Manifest, self._api.config.server)
 
-    def _note(self, lease: Manifest) -> None:
+    def _observe(self, lease: Manifest) -> None:
         spec = lease.get("spec", {})
         holder = spec.get("holderIdentity", "")
         if holder not in ("", self.identity, self._spec.get("holderIdentity")):

@@ -28,21 +28,21 @@ _SENDERS = 2
 _ATTEMPTS = 12
 
 
-class _Note(NamedTuple):
+class _PendingEvent(NamedTuple):
     job: JobKey
     uid: str
     event: Event
     moment: datetime
 
 
-class Recorder:
+class EventRecorder:
     """Jobs take turns, and each one's events keep their order."""
 
     def __init__(self, api: AsyncApi, may_write: Callable[[], bool]) -> None:
         self._api = api
         self._may_write = may_write
         self._turns: asyncio.Queue[str] = asyncio.Queue()
-        self._backlogs: dict[str, deque[_Note]] = {}
+        self._backlogs: dict[str, deque[_PendingEvent]] = {}
         self._recorded: dict[str, set[int]] = {}
 
     def record(self, job: Job, events: Iterable[Event]) -> None:
@@ -58,7 +58,7 @@ class Recorder:
                 self._backlogs[uid] = deque()
                 self._turns.put_nowait(uid)
             key = key_of(job)
-            self._backlogs[uid].append(_Note(key, uid, event, datetime.now(timezone.utc)))
+            self._backlogs[uid].append(_PendingEvent(key, uid, event, datetime.now(timezone.utc)))
             log.info("event: job=%s reason=%s message=%r", key, event.reason, event.message)
 
     def forget(self, job_uid: str) -> None:
@@ -91,7 +91,7 @@ class Recorder:
                 await asyncio.sleep(backoff.next_delay(error))
 
 
-def _render(note: _Note) -> Manifest:
+def _render(note: _PendingEvent) -> Manifest:
     job, event, moment = note.job, note.event, note.moment.replace(microsecond=0)
     # The name comes from the content, so neither a retry nor a restarted operator repeats anything.
     digest = hashlib.sha256(repr((note.uid, event)).encode()).hexdigest()[:16]

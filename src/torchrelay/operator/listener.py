@@ -32,7 +32,7 @@ DEFAULT_PORT = 23450
 WILDCARDS = ("0.0.0.0", "::")
 _BACKLOG = 4096
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----\s*", re.DOTALL)
-_FORGETFUL = "so the pods of supervised jobs will be replaced when the operator restarts"
+_RESTART_WARNING = "so the pods of supervised jobs will be replaced when the operator restarts"
 
 
 class Listener(NamedTuple):
@@ -43,7 +43,7 @@ class Listener(NamedTuple):
     """Known to whoever has the key. With none, no standby is believed."""
 
 
-class Key(NamedTuple):
+class TlsKey(NamedTuple):
     """Both parts are PEM."""
 
     private: bytes
@@ -55,7 +55,7 @@ class Key(NamedTuple):
 def listen(
     config: Config,
     advertise: tuple[str, int] | None,
-    key_file: Path | Key,
+    key_file: Path | TlsKey,
     bind: tuple[str, int] | None = None,
 ) -> Listener:
     """By default pods are given the address from which this machine reaches the API server."""
@@ -63,7 +63,7 @@ def listen(
     tls, fingerprint, standby_token = _load(key)
     host, port = advertise or (own_address(config), DEFAULT_PORT)
     if bind:
-        listener = bind_as_told("--coordinator-bind-address", bind)
+        listener = bind_address("--coordinator-bind-address", bind)
         if not advertise:
             host, port = host if bind[0] in ("", *WILDCARDS) else bind[0], bind[1]
         return Listener(listener, tls, Endpoint(host, port, fingerprint), standby_token)
@@ -75,11 +75,11 @@ def listen(
                 f"cannot listen on port {port} ({error.strerror}); give --advertise another"
             ) from error
         listener = _bind(host, 0)
-        log.warning("port %d is taken, %s; give --advertise a free one", port, _FORGETFUL)
+        log.warning("port %d is taken, %s; give --advertise a free one", port, _RESTART_WARNING)
     return Listener(listener, tls, Endpoint(host, listener.getsockname()[1], fingerprint), standby_token)
 
 
-def bind_as_told(flag: str, address: tuple[str, int]) -> socket.socket:
+def bind_address(flag: str, address: tuple[str, int]) -> socket.socket:
     """On that host and no other. An empty one means all."""
     host, port = address
     try:
@@ -113,23 +113,23 @@ def _bind(host: str, port: int) -> socket.socket:
     return socket.create_server(("", port), backlog=_BACKLOG)
 
 
-def key_in_file(key_file: Path) -> Key:
+def key_in_file(key_file: Path) -> TlsKey:
     """Made if it is missing."""
     try:
         if not key_file.exists():
             _write_key(key_file)
     except OSError as error:
-        log.warning("cannot write %s (%s), %s; give --key-file", key_file, error.strerror, _FORGETFUL)
+        log.warning("cannot write %s (%s), %s; give --key-file", key_file, error.strerror, _RESTART_WARNING)
         return new_key()
     try:
         text = key_file.read_bytes()
     except OSError as error:
         raise _unusable(str(key_file)) from error
     certificates = b"".join(_CERTIFICATE.findall(text))
-    return Key(_CERTIFICATE.sub(b"", text), certificates, str(key_file))
+    return TlsKey(_CERTIFICATE.sub(b"", text), certificates, str(key_file))
 
 
-def key_in_secret(api: Api, namespace: str, name: str, make: Callable[[], Key]) -> Key:
+def key_in_secret(api: Api, namespace: str, name: str, make: Callable[[], TlsKey]) -> TlsKey:
     """Of replicas that find it missing together, one stores what `make` gives, and all use that."""
     source = f"Secret {namespace}/{name}"
     try:
@@ -149,10 +149,10 @@ def key_in_secret(api: Api, namespace: str, name: str, make: Callable[[], Key]) 
                 raise
             secret = api.request("GET", SECRETS.path(namespace, name))
     stored = secret.get("data", {})
-    return Key(b64decode(stored.get("tls.key", "")), b64decode(stored.get("tls.crt", "")), source)
+    return TlsKey(b64decode(stored.get("tls.key", "")), b64decode(stored.get("tls.crt", "")), source)
 
 
-def new_key() -> Key:
+def new_key() -> TlsKey:
     """Agents check the certificate's hash and nothing else, so its name and dates do not matter."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(timezone.utc)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "torchrelay")])
@@ -160,10 +160,10 @@ def new_key() -> Key:
         name, name, key.public_key(), x509.random_serial_number(), now, now + timedelta(days=36500)
     ).sign(key, hashes.SHA256())
     private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    return Key(private, certificate.public_bytes(Encoding.PEM), "the new key")
+    return TlsKey(private, certificate.public_bytes(Encoding.PEM), "the new key")
 
 
-def _load(key: Key) -> tuple[ssl.SSLContext, str, str]:
+def _load(key: TlsKey) -> tuple[ssl.SSLContext, str, str]:
     """The server's context, the certificate's fingerprint, and the standbys' token."""
     try:
         tls = _server_context(key)
@@ -174,7 +174,7 @@ def _load(key: Key) -> tuple[ssl.SSLContext, str, str]:
     return tls, hashlib.sha256(certificate.public_bytes(Encoding.DER)).hexdigest(), token
 
 
-def _server_context(key: Key) -> ssl.SSLContext:
+def _server_context(key: TlsKey) -> ssl.SSLContext:
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.num_tickets = 0  # No agent resumes a session.
     with private_file(key.certificate + b"\n" + key.private) as path:

@@ -19,7 +19,7 @@ _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @asynccontextmanager
-async def answering(
+async def serve_http(
     probes: socket.socket | None,
     metrics: socket.socket | None,
     *,

@@ -14,22 +14,22 @@ from torchrelay import plan
 from torchrelay.coordinator import Coordinator
 from torchrelay.kube import ApiError, KubeError, Unreachable
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.backoff import asked_delay
+from torchrelay.kube.backoff import retry_after_of
 from torchrelay.kube.pacing import wait_until
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Child
 from torchrelay.model.status import WARNING, Event
-from torchrelay.operator.events import Recorder
-from torchrelay.operator.informers import Family
+from torchrelay.operator.events import EventRecorder
+from torchrelay.operator.informers import OwnedInformers
 from torchrelay.operator.informers.children import NO_OWNER
-from torchrelay.operator.informers.jobs import JobKey, Jobs, Outdated, Stored, key_of
+from torchrelay.operator.informers.jobs import JobInformer, JobKey, StaleJob, StoredJob, key_of
 from torchrelay.operator.informers.nodes import NodeInformer
 from torchrelay.operator.observer import Observer
 from torchrelay.operator.tasks import run_together
-from torchrelay.operator.workqueue import KeyedQueue
+from torchrelay.operator.workqueue import WorkQueue
 from torchrelay.operator.writer import EXPECTATION_SECONDS, Writer
-from torchrelay.operator.writes import JOB, Writes
+from torchrelay.operator.writes import JOB, WriteFactory
 from torchrelay.plan.replicas import is_active
 
 log = logging.getLogger(__name__)
@@ -49,30 +49,30 @@ class Reconciler:
     def __init__(
         self,
         api: AsyncApi,
-        site: plan.PlannerConfig,
-        jobs: Jobs,
-        family: Family,
+        planner_config: plan.PlannerConfig,
+        jobs: JobInformer,
+        owned: OwnedInformers,
         nodes: NodeInformer,
         coordinator: Coordinator,
         observer: Observer,
         may_write: Callable[[], bool],
         workers_per_namespace: int,
     ) -> None:
-        self.queue = KeyedQueue[JobKey](
-            lambda key: key.namespace, self._rank_of, observer.queue_delay, workers_per_namespace
+        self.queue = WorkQueue[JobKey](
+            lambda key: key.namespace, self._priority_of, observer.queue_delay, workers_per_namespace
         )
         # A namespace whose passes hang, as on a dead webhook, leaves room for the rest.
         self._workers = 2 * workers_per_namespace
-        self._site = site
+        self._planner_config = planner_config
         self._jobs = jobs
-        self._family = family
+        self._owned = owned
         self._nodes = nodes
         self._coordinator = coordinator
         self._observer = observer
         self._may_write = may_write
-        self._writes = Writes(api, site, jobs, family, may_write)
-        self._recorder = Recorder(api, may_write)
-        self._writer = Writer(self.queue, self._rank_of, self._emit, coordinator.doubt_silence)
+        self._writes = WriteFactory(api, planner_config, jobs, owned, may_write)
+        self._recorder = EventRecorder(api, may_write)
+        self._writer = Writer(self.queue, self._priority_of, self._emit, coordinator.reset_silence)
         self._supervised: dict[str, JobKey] = {}
         """By the job's UID."""
         self._credentials: dict[str, str] = {}
@@ -93,14 +93,14 @@ class Reconciler:
 
     def wake_all(self) -> None:
         """Pods count too: their job may have gone while no operator ran."""
-        for key in chain((stored.key for stored in self._jobs), self._family.pods.jobs()):
+        for key in chain((stored.key for stored in self._jobs), self._owned.pods.jobs()):
             self.queue.add(key)
 
     def wake_supervised(self) -> None:
         for key in self._supervised.values():
             self.queue.add(key)
 
-    def on_job_change(self, old: Stored | None, new: Stored | None, is_echo: bool) -> None:
+    def on_job_change(self, old: StoredJob | None, new: StoredJob | None, is_echo: bool) -> None:
         changed = new or old
         assert changed
         if old is None:
@@ -122,7 +122,7 @@ class Reconciler:
         else:
             self.queue.add(key)
 
-    def _rank_of(self, key: JobKey) -> int:
+    def _priority_of(self, key: JobKey) -> int:
         return self._arrivals.get(key, 0)
 
     def _forget(self, key: JobKey, uid: str) -> None:
@@ -141,13 +141,13 @@ class Reconciler:
             try:
                 await self._reconcile(key)
                 done, failed = True, False
-            except Outdated:
+            except StaleJob:
                 failed = False
             except KubeError as error:
                 log.warning("will retry: job=%s error=%s", key, error)
                 if isinstance(error, Unreachable):
-                    self._coordinator.doubt_silence()
-                asked = asked_delay(error)
+                    self._coordinator.reset_silence()
+                asked = retry_after_of(error)
             except Exception:
                 log.exception("will retry: job=%s", key)
             rest = max(asked, _REST_PER_PLANNING * self._planning_seconds.pop(key, 0))
@@ -187,7 +187,7 @@ class Reconciler:
                 await self._nodes.patch(action)
 
     async def _plan_orphans(self, key: JobKey) -> tuple[plan.Action, ...]:
-        stored, owners = self._jobs.get(key), self._family.pods.by_owner(key)
+        stored, owners = self._jobs.get(key), self._owned.pods.by_owner(key)
         suspects = {
             uid: actions
             for uid, pods in owners.items()
@@ -204,22 +204,22 @@ class Reconciler:
                 return suspects.get(NO_OWNER, ())
         return tuple(chain.from_iterable(suspects.values()))
 
-    def _plan(self, stored: Stored) -> tuple[Job, plan.Plan]:
+    def _plan(self, stored: StoredJob) -> tuple[Job, plan.Plan]:
         now = datetime.now(timezone.utc)
         try:
             job = self._jobs.job(stored)
         except InvalidJob as error:
             job = self._jobs.outline(stored)
             return job, plan.plan_invalid(job, str(error), now, self._observe(job))
-        if refusal := self._writer.take_refusal(stored.key, job.metadata.generation):
+        if refusal := self._writer.take_rejection(stored.key, job.metadata.generation):
             decided = plan.plan_refused(job, refusal, now)
             if decided.status != job.status:
                 return job, decided
-        return job, plan.plan(job, self._observe(job), now, self._site)
+        return job, plan.plan(job, self._observe(job), now, self._planner_config)
 
     def _observe(self, job: Job) -> plan.Observed:
-        key, uid, family = key_of(job), job.metadata.uid, self._family
-        pods = list(family.pods.owned_by(key, uid).values())
+        key, uid, owned = key_of(job), job.metadata.uid, self._owned
+        pods = list(owned.pods.owned_by(key, uid).values())
         if state := job.status.supervision:
             self._supervised[uid] = key
             uids = {pod.metadata.uid for pod in pods}
@@ -228,17 +228,17 @@ class Reconciler:
             self._coordinator.locate(uid, {pod.metadata.uid: pod.spec.node_name for pod in running})
         return plan.Observed(
             pods,
-            list(family.services.owned_by(key, uid).values()),
-            family.deployments.owned_by(key, uid).get(job.tensorboard_name),
+            list(owned.services.owned_by(key, uid).values()),
+            owned.deployments.owned_by(key, uid).get(job.tensorboard_name),
             agents=self._coordinator.contacts(uid),
             departed=self._coordinator.departed(uid),
             listening_since=self._coordinator.listening_since(uid),
             credential=self._credentials.get(uid, ""),
             nodes=self._nodes.observe(),
-            unavailable_kinds=[each.kind for each in family.companions if each.refusal],
+            unavailable_kinds=[each.kind for each in owned.companions if each.refusal],
             pod_refusal=self._writer.pod_refusal(key),
             is_cut_off=self._coordinator.is_cut_off(),
-            companions=[each for kind in family.companions for each in kind.owned_by(key, uid).values()],
+            companions=[each for kind in owned.companions for each in kind.owned_by(key, uid).values()],
         )
 
     async def _record(self, job: Job, decided: plan.Plan) -> Job:

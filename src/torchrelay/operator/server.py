@@ -19,10 +19,10 @@ from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.resources import DEPLOYMENTS, JOBS, PODS, SERVICES
 from torchrelay.model.node import BAD_CONDITIONS
 from torchrelay.operator.controller import DEFAULT_WORKERS, Controller
-from torchrelay.operator.election import Election, identity_of
+from torchrelay.operator.election import LeaderElector, identity_of
 from torchrelay.operator.listener import WILDCARDS, Listener, listen, new_key, own_address
 from torchrelay.operator.metrics import Metrics
-from torchrelay.operator.settings import Settings
+from torchrelay.operator.settings import OperatorOptions
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def serve(
     namespace: str | None,
     listener: Listener | None = None,
     bad_conditions: Collection[str] = BAD_CONDITIONS,
-    settings: Settings | None = None,
+    settings: OperatorOptions | None = None,
 ) -> None:
     """Run the jobs of one namespace, or of all, until SIGTERM or SIGINT.
 
@@ -49,7 +49,7 @@ def serve(
 
     async def until_signalled() -> None:
         running = asyncio.create_task(
-            _run(config, namespace, listener, bad_conditions, settings or Settings())
+            _run(config, namespace, listener, bad_conditions, settings or OperatorOptions())
         )
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, running.cancel)
@@ -65,22 +65,22 @@ async def _run(
     namespace: str | None,
     listener: Listener,
     bad_conditions: Collection[str],
-    settings: Settings,
+    settings: OperatorOptions,
 ) -> None:
     async with (
         AsyncApi(config, settings.qps, settings.burst, notify=partial(log.warning, "%s")) as api,
         AsyncApi(config) as lease_api,
     ):
-        election = settings.lease and Election(lease_api, settings.lease, _identity(config, listener))
+        election = settings.lease and LeaderElector(lease_api, settings.lease, _identity(config, listener))
         leads = election.leads if election else lambda: True
         coordinator = Coordinator(
-            listener.socket, listener.tls, may_direct=leads, standby_token=listener.standby_token
+            listener.socket, listener.tls, may_send_orders=leads, standby_token=listener.standby_token
         )
         metrics = Metrics(coordinator.contacts, leads)
         controller = Controller(
             api,
             namespace,
-            replace(settings.site, coordinator=listener.endpoint),
+            replace(settings.planner_config, coordinator=listener.endpoint),
             coordinator,
             bad_conditions=bad_conditions,
             workers=settings.workers or DEFAULT_WORKERS,
@@ -89,9 +89,9 @@ async def _run(
         )
         async with AsyncExitStack() as stack:
             if settings.probes or settings.metrics:
-                from torchrelay.operator.probes import answering  # Loads aiohttp, which is slow and large.
+                from torchrelay.operator.probes import serve_http  # Loads aiohttp, which is slow and large.
 
-                http = answering(
+                http = serve_http(
                     settings.probes,
                     settings.metrics,
                     is_ready=controller.synced.is_set,
@@ -99,23 +99,25 @@ async def _run(
                 )
                 await stack.enter_async_context(http)
             acting = (
-                _take_turns(election, controller, coordinator, listener) if election else controller.lead()
+                _lead_or_stand_by(election, controller, coordinator, listener)
+                if election
+                else controller.lead()
             )
             await _until_one_ends(controller.watch(), acting)
 
 
-async def _take_turns(
-    election: Election, controller: Controller, coordinator: Coordinator, listener: Listener
+async def _lead_or_stand_by(
+    election: LeaderElector, controller: Controller, coordinator: Coordinator, listener: Listener
 ) -> None:
     """The agents' port belongs to the relay and to the coordinator by turns."""
     relay = Relay(listener.socket, listener.endpoint.fingerprint, listener.standby_token)
     await controller.synced.wait()  # A replica that could not act must not keep another from it.
     try:
         while True:
-            await _until_one_ends(election.win(relay.follow), relay.run())
+            await _until_one_ends(election.acquire(relay.follow), relay.run())
             log.info("leading: identity=%s", election.identity)
-            coordinator.expect_detours()
-            await _until_one_ends(election.keep(), controller.lead())
+            coordinator.expect_reconnects()
+            await _until_one_ends(election.renew(), controller.lead())
             log.warning("no longer leading: identity=%s", election.identity)
     finally:
         await election.release()

@@ -7,19 +7,19 @@ from typing import NamedTuple
 from torchrelay import plan
 
 
-class Lease(NamedTuple):
+class LeaseName(NamedTuple):
     namespace: str
     name: str
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    site: plan.PlannerConfig = plan.CLUSTER
+class OperatorOptions:
+    planner_config: plan.PlannerConfig = plan.CLUSTER
     """The listener fills in its coordinator."""
     workers: int | None = None
     qps: float | None = None
     burst: int | None = None
-    lease: Lease | None = None
+    lease: LeaseName | None = None
     """With none, this is the only replica."""
     probes: socket.socket | None = None
     metrics: socket.socket | None = None

@@ -12,70 +12,70 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 
 
-class _Line(Generic[Item]):
+class _Group(Generic[Item]):
     def __init__(self) -> None:
-        self.being_served = 0
+        self.in_progress = 0
         self.waiting = OrderedDict[int, Item]()
         """By ticket."""
         self._tickets = itertools.count()
-        self._by_rank: list[tuple[int, int]] = []
+        self._by_priority: list[tuple[int, int]] = []
         """A heap, which may still hold tickets that were served for their age."""
-        self._serves_by_rank = itertools.cycle((False, True))
+        self._serves_by_priority = itertools.cycle((False, True))
 
-    def add(self, item: Item, rank: int) -> None:
-        if len(self._by_rank) > 2 * len(self.waiting):
-            self._by_rank = sorted(each for each in self._by_rank if each[1] in self.waiting)
+    def add(self, item: Item, priority: int) -> None:
+        if len(self._by_priority) > 2 * len(self.waiting):
+            self._by_priority = sorted(each for each in self._by_priority if each[1] in self.waiting)
         ticket = next(self._tickets)
         self.waiting[ticket] = item
-        heapq.heappush(self._by_rank, (-rank, ticket))
+        heapq.heappush(self._by_priority, (-priority, ticket))
 
     def take(self) -> Item:
-        if not next(self._serves_by_rank):
+        if not next(self._serves_by_priority):
             return self.waiting.popitem(last=False)[1]
-        while (ticket := heapq.heappop(self._by_rank)[1]) not in self.waiting:
+        while (ticket := heapq.heappop(self._by_priority)[1]) not in self.waiting:
             pass
         return self.waiting.pop(ticket)
 
 
-class Turns(Generic[Item]):
+class FairQueue(Generic[Item]):
     """Groups are served in rotation. Within one, every other turn goes to whoever has waited longest, so
     that none starves, and the rest to the highest rank, so that a new job does not wait for a whole sweep.
     """
 
-    def __init__(self, most_per_group: float = math.inf) -> None:
-        self._most_per_group = most_per_group
-        self._lines: dict[Hashable, _Line[Item]] = {}
+    def __init__(self, max_per_group: float = math.inf) -> None:
+        self._max_per_group = max_per_group
+        self._groups: dict[Hashable, _Group[Item]] = {}
         self._rotation = OrderedDict[Hashable, None]()
 
     def __bool__(self) -> bool:
         """Whether `take` has anything to give."""
         return bool(self._rotation)
 
-    def add(self, item: Item, group: Hashable, rank: int) -> None:
-        if group not in self._lines:
-            self._lines[group] = _Line()
-        self._lines[group].add(item, rank)
+    def add(self, item: Item, group: Hashable, priority: int) -> None:
+        if group not in self._groups:
+            self._groups[group] = _Group()
+        self._groups[group].add(item, priority)
         self._review(group)
 
     def take(self) -> Item:
         """It counts against its group's limit until `finish`."""
         group, _ = self._rotation.popitem(last=False)
-        line = self._lines[group]
-        line.being_served += 1
-        item = line.take()
+        state = self._groups[group]
+        state.in_progress += 1
+        item = state.take()
         self._review(group)
         return item
 
     def finish(self, group: Hashable) -> None:
-        self._lines[group].being_served -= 1
+        self._groups[group].in_progress -= 1
         self._review(group)
 
     def _review(self, group: Hashable) -> None:
-        line = self._lines[group]
-        if line.waiting and line.being_served < self._most_per_group:
+        state = self._groups[group]
+        if state.waiting and state.in_progress < self._max_per_group:
             self._rotation.setdefault(group)
-        elif not (line.waiting or line.being_served):
-            del self._lines[group]
+        elif not (state.waiting or state.in_progress):
+            del self._groups[group]
 
 
 Key = TypeVar("Key", bound=Hashable)
@@ -88,24 +88,24 @@ def retry_delay(earlier_failures: int) -> float:
     return min(_FIRST_RETRY_SECONDS * (1 << min(earlier_failures, 20)), _LAST_RETRY_SECONDS)
 
 
-class KeyedQueue(Generic[Key]):
-    """A key waits at most once, and never runs twice at a time. The order is that of `Turns`.
+class WorkQueue(Generic[Key]):
+    """A key waits at most once, and never runs twice at a time. The order is that of `FairQueue`.
 
     `on_taken` is told how many seconds a key was ready before it was taken. Of one group, at most
-    `most_per_group` run at a time.
+    `max_per_group` run at a time.
     """
 
     def __init__(
         self,
         group_of: Callable[[Key], Hashable] = lambda key: None,
-        rank_of: Callable[[Key], int] = lambda key: 0,
+        priority_of: Callable[[Key], int] = lambda key: 0,
         on_taken: Callable[[float], None] = lambda seconds: None,
-        most_per_group: float = math.inf,
+        max_per_group: float = math.inf,
     ) -> None:
         self._group_of = group_of
         self._on_taken = on_taken
-        self._rank_of = rank_of
-        self._ready = Turns[tuple[Key, float]](most_per_group)
+        self._priority_of = priority_of
+        self._ready = FairQueue[tuple[Key, float]](max_per_group)
         self._has_ready = asyncio.Event()
         self._wanted: set[Key] = set()
         self._held: set[Key] = set()
@@ -162,7 +162,7 @@ class KeyedQueue(Generic[Key]):
             self._make_ready(key)
 
     def _make_ready(self, key: Key) -> None:
-        self._ready.add((key, time.monotonic()), self._group_of(key), self._rank_of(key))
+        self._ready.add((key, time.monotonic()), self._group_of(key), self._priority_of(key))
         self._wake_takers()
 
     def _wake_takers(self) -> None:

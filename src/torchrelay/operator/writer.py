@@ -12,8 +12,8 @@ from torchrelay.kube import KubeError, Unreachable
 from torchrelay.model.job import Job
 from torchrelay.model.status import Event
 from torchrelay.operator.informers.jobs import JobKey
-from torchrelay.operator.workqueue import KeyedQueue, Turns, retry_delay
-from torchrelay.operator.writes import CREATE, JOB, PATCH, Tally, Write
+from torchrelay.operator.workqueue import FairQueue, WorkQueue, retry_delay
+from torchrelay.operator.writes import CREATE, JOB, PATCH, Write, WriteResults
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ EXPECTATION_SECONDS = 60
 # Writes under way. A job or a namespace whose writes hang, as on a dead webhook, leaves room for the rest.
 _PER_JOB = 16
 _PER_NAMESPACE = 32
-_IN_ALL = 64
+_IN_TOTAL = 64
 
 _Target: TypeAlias = tuple[str, str]
 """A kind and a name."""
@@ -32,7 +32,7 @@ Chains: TypeAlias = dict[_Target, list[Write]]
 
 
 @dataclass(slots=True)
-class _Sent:
+class _Expectation:
     until: float
     writes: list[tuple[str, object]] = field(default_factory=list)
 
@@ -47,11 +47,11 @@ class _Outbox:
     turns: int = 0
     """Asked for, or in use."""
     sending: set[_Target] = field(default_factory=set)
-    unseen: dict[_Target, _Sent] = field(default_factory=dict)
+    expectations: dict[_Target, _Expectation] = field(default_factory=dict)
     """What was sent, until the watch shows a change to its object."""
-    unborn: set[_Target] = field(default_factory=set)
+    pending_creates: set[_Target] = field(default_factory=set)
     """The pods and services among those."""
-    tally: Tally = field(default_factory=Tally)
+    results: WriteResults = field(default_factory=WriteResults)
     wants_plan: bool = False
     failures: int = 0
     not_before: float = 0
@@ -66,25 +66,25 @@ class Writer:
 
     def __init__(
         self,
-        queue: KeyedQueue[JobKey],
-        rank_of: Callable[[JobKey], int],
+        queue: WorkQueue[JobKey],
+        priority_of: Callable[[JobKey], int],
         emit: Callable[[Job, Iterable[Event]], None],
         on_unreachable: Callable[[], None],
     ) -> None:
         self._queue = queue
-        self._rank_of = rank_of
+        self._priority_of = priority_of
         self._emit = emit
         self._on_unreachable = on_unreachable
         self._outboxes: dict[JobKey, _Outbox] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._turns = Turns[_Outbox](_PER_NAMESPACE)
+        self._turns = FairQueue[_Outbox](_PER_NAMESPACE)
 
     def prepare(self, key: JobKey, writes: Iterable[Write]) -> Chains:
         """Withdraw what is left of the last plan. Gives those of `writes` that were not sent already."""
         box, now = self._outboxes.get(key) or _Outbox(key), time.monotonic()
         box.waiting.clear()
         box.last, box.wants_plan = None, False
-        for target in [target for target, sent in box.unseen.items() if sent.until <= now]:
+        for target in [target for target, sent in box.expectations.items() if sent.until <= now]:
             _stop_expecting(box, target)
         if now < box.not_before:
             self._queue.add_after(key, box.not_before - now)
@@ -92,7 +92,7 @@ class Writer:
         chains: Chains = {}
         for write in writes:
             target = (write.kind, write.name)
-            if target in box.unseen and (write.verb, write.content) in box.unseen[target].writes:
+            if target in box.expectations and (write.verb, write.content) in box.expectations[target].writes:
                 continue
             if target in box.sending:
                 box.wants_plan = True
@@ -107,26 +107,26 @@ class Writer:
             box.job, box.last = job, chains.pop((JOB, key.name), None)
             box.waiting.extend(chains.values())
             self._advance(box)
-        elif box and not (box.turns or box.unseen or box.refusal or time.monotonic() < box.not_before):
+        elif box and not (box.turns or box.expectations or box.refusal or time.monotonic() < box.not_before):
             del self._outboxes[key]
 
     def saw(self, key: JobKey, kind: str, name: str) -> bool:
         """The watch has shown a change to a child. True if we were waiting for it to appear."""
         if (box := self._outboxes.get(key)) is None:
             return False
-        was_unborn = (kind, name) in box.unborn
+        was_pending = (kind, name) in box.pending_creates
         _stop_expecting(box, (kind, name))
-        return was_unborn
+        return was_pending
 
     def plan_when_settled(self, key: JobKey) -> None:
         """For the echo of a write, which is no news: a job is planned for once, not once for each pod."""
         box = self._outboxes.get(key)
-        if box and (box.turns or box.unborn):
+        if box and (box.turns or box.pending_creates):
             box.wants_plan = True
         else:
             self._queue.add(key)
 
-    def take_refusal(self, key: JobKey, generation: int) -> str | None:
+    def take_rejection(self, key: JobKey, generation: int) -> str | None:
         """Why Kubernetes has called a child of this spec invalid."""
         if (box := self._outboxes.get(key)) is None or box.refusal is None:
             return None
@@ -155,10 +155,10 @@ class Writer:
             box.last = None
         while box.turns < min(_PER_JOB, len(box.sending) + len(box.waiting)):
             box.turns += 1
-            self._turns.add(box, box.key.namespace, self._rank_of(box.key))
+            self._turns.add(box, box.key.namespace, self._priority_of(box.key))
         if not box.turns:
-            self._conclude(box)
-        while self._turns and len(self._tasks) < _IN_ALL:
+            self._finish_batch(box)
+        while self._turns and len(self._tasks) < _IN_TOTAL:
             self._tasks.add(asyncio.create_task(self._use_turn(self._turns.take())))
 
     async def _use_turn(self, box: _Outbox) -> None:
@@ -174,37 +174,37 @@ class Writer:
         target = (chain[0].kind, chain[0].name)
         box.sending.add(target)
         for write in chain:
-            if box.tally.is_hopeless(write) or box.tally.is_premature(write):
+            if box.results.should_give_up(write) or box.results.is_blocked(write):
                 break
             _expect(box, target, write)
             try:
                 await write.send()
             except Exception as error:
                 _stop_expecting(box, target)
-                box.tally.failed(write, error)
+                box.results.failed(write, error)
                 break
-            box.tally.succeeded(write)
+            box.results.succeeded(write)
         box.sending.remove(target)
 
-    def _conclude(self, box: _Outbox) -> None:
-        tally, box.tally = box.tally, Tally()
+    def _finish_batch(self, box: _Outbox) -> None:
+        results, box.results = box.results, WriteResults()
         if box.job:
-            self._emit(box.job, tally.events(box.job, subject=str(time.time_ns())))
+            self._emit(box.job, results.events(box.job, subject=str(time.time_ns())))
         if self._outboxes.get(box.key) is not box:
             return
-        if problem := tally.problem:
+        if problem := results.problem:
             is_bug = not isinstance(problem, KubeError)
             log.warning("will retry: job=%s error=%s", box.key, problem, exc_info=problem if is_bug else None)
             if isinstance(problem, Unreachable):
                 self._on_unreachable()
-            box.not_before = time.monotonic() + tally.retry_after
+            box.not_before = time.monotonic() + results.retry_after
             self._queue.add_after(box.key, retry_delay(box.failures))
         box.failures = box.failures + 1 if problem else 0
-        if box.job and tally.refusal:
-            box.refusal = (box.job.metadata.generation, tally.refusal)
-        if tally.pod_refusal is not None:
-            box.pod_refusal = tally.pod_refusal
-        if box.wants_plan and not box.unborn:
+        if box.job and results.refusal:
+            box.refusal = (box.job.metadata.generation, results.refusal)
+        if results.pod_refusal is not None:
+            box.pod_refusal = results.pod_refusal
+        if box.wants_plan and not box.pending_creates:
             self._queue.add(box.key)
         elif not (box.job or problem):
             del self._outboxes[box.key]
@@ -213,12 +213,12 @@ class Writer:
 def _expect(box: _Outbox, target: _Target, write: Write) -> None:
     """Before the write, as its echo may come before its answer."""
     if (write.verb, write.kind) != (PATCH, JOB):  # That one names a version, and so cannot be applied twice.
-        sent = box.unseen.setdefault(target, _Sent(time.monotonic() + EXPECTATION_SECONDS))
+        sent = box.expectations.setdefault(target, _Expectation(time.monotonic() + EXPECTATION_SECONDS))
         sent.writes.append((write.verb, write.content))
-        if write.verb == CREATE and write.is_vital:
-            box.unborn.add(target)
+        if write.verb == CREATE and write.is_required:
+            box.pending_creates.add(target)
 
 
 def _stop_expecting(box: _Outbox, target: _Target) -> None:
-    box.unseen.pop(target, None)
-    box.unborn.discard(target)
+    box.expectations.pop(target, None)
+    box.pending_creates.discard(target)

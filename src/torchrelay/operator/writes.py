@@ -14,7 +14,7 @@ from torchrelay.dialects.kubedl.names import FINALIZER
 from torchrelay.dialects.kubeflow.names import API_VERSION
 from torchrelay.kube import ApiError, KubeError
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.backoff import asked_delay
+from torchrelay.kube.backoff import retry_after_of
 from torchrelay.kube.resources import (
     APPLY_PATCH,
     AS_TORCHRELAY,
@@ -27,8 +27,8 @@ from torchrelay.kube.resources import (
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Child, Manifest
 from torchrelay.model.status import NORMAL, WARNING, Event
-from torchrelay.operator.informers import Family
-from torchrelay.operator.informers.jobs import Jobs, key_of
+from torchrelay.operator.informers import OwnedInformers
+from torchrelay.operator.informers.jobs import JobInformer, key_of
 from torchrelay.plan import render
 
 CREATE, DELETE, TERMINATE, PATCH = "Create", "Delete", "Terminate", "Patch"
@@ -43,42 +43,42 @@ class Write(NamedTuple):
     """Nothing is rendered before this is called."""
     content: object = None
     """Tells apart two writes of one verb to one object."""
-    is_vital: bool = False
+    is_required: bool = False
     """The job cannot run without what it creates."""
 
 
-class Writes:
+class WriteFactory:
     def __init__(
         self,
         api: AsyncApi,
-        site: plan.PlannerConfig,
-        jobs: Jobs,
-        family: Family,
+        planner_config: plan.PlannerConfig,
+        jobs: JobInformer,
+        owned: OwnedInformers,
         may_write: Callable[[], bool],
     ) -> None:
         self._request = partial(api.request, accept=METADATA_ONLY, allowed=may_write)
-        self._site = site
+        self._planner_config = planner_config
         self._jobs = jobs
-        self._family = family
+        self._owned = owned
 
     def of(self, job: Job | None, action: plan.Action) -> Write:
         """An orphan's action has no job."""
         match action:
             case plan.CreatePod(replica, name, bans) if job:
-                build = partial(render.render_pod, job, replica, self._site, name, bans)
+                build = partial(render.render_pod, job, replica, self._planner_config, name, bans)
                 return self._creation("Pod", job, name, build)
             case plan.CreateService(replica) if job:
                 build = partial(render.render_service, job, replica)
                 return self._creation("Service", job, replica.name, build)
             case plan.CreateTensorBoard() if job:
-                manifest = render.render_tensorboard(job, self._site)
+                manifest = render.render_tensorboard(job, self._planner_config)
                 return self._creation(manifest["kind"], job, job.tensorboard_name, lambda: manifest)
             case plan.CreateTensorBoardService() if job:
-                build = partial(render.render_tensorboard_service, job, self._site)
+                build = partial(render.render_tensorboard_service, job, self._planner_config)
                 return self._creation("Service", job, job.tensorboard_name, build)
             case plan.PutCompanion(manifest) if job:
                 kind, name = manifest["kind"], manifest["metadata"]["name"]
-                exists = name in self._family[kind].owned_by(key_of(job), job.metadata.uid)
+                exists = name in self._owned[kind].owned_by(key_of(job), job.metadata.uid)
                 send = partial(self._put, job, manifest, is_ours=exists)
                 return Write(PATCH if exists else CREATE, kind, name, send, manifest)
             case plan.DeletePod(pod):
@@ -117,7 +117,7 @@ class Writes:
 
     def _creation(self, kind: str, job: Job, name: str, build: Callable[[], Manifest]) -> Write:
         send = partial(self._create, kind, job.namespace, build)
-        return Write(CREATE, kind, name, send, is_vital=name != job.tensorboard_name)
+        return Write(CREATE, kind, name, send, is_required=name != job.tensorboard_name)
 
     def _deletion(self, kind: str, child: Child) -> Write:
         uid = child.metadata.uid
@@ -133,19 +133,19 @@ class Writes:
         )
 
     def _path(self, kind: str, child: Child) -> str:
-        return self._family[kind].resource.path(child.metadata.namespace, child.name)
+        return self._owned[kind].resource.path(child.metadata.namespace, child.name)
 
     async def _create(self, kind: str, namespace: str, build: Callable[[], Manifest]) -> None:
-        await self._request("POST", self._family[kind].resource.path(namespace), body=build())
+        await self._request("POST", self._owned[kind].resource.path(namespace), body=build())
 
     async def _put(self, job: Job, manifest: Manifest, *, is_ours: bool) -> None:
-        children = self._family[manifest["kind"]]
+        children = self._owned[manifest["kind"]]
         path = children.resource.path(job.namespace, manifest["metadata"]["name"])
         what = f"{children.resource.plural}.{children.resource.api_version.partition('/')[0]}"
         # One that could not be watched would be put again for ever.
         if not (error := children.refusal):
             try:
-                if not is_ours and await self._is_anothers(path, job):
+                if not is_ours and await self._has_other_owner(path, job):
                     raise KubeError(
                         f"The job's {children.kind} is not in effect: one of that name is there, "
                         "which the job does not own; rename either"
@@ -164,7 +164,7 @@ class Writes:
             cause = str(error)
         raise KubeError(f"The job's {children.kind} is not in effect: {cause}") from error
 
-    async def _is_anothers(self, path: str, job: Job) -> bool:
+    async def _has_other_owner(self, path: str, job: Job) -> bool:
         """One that an earlier operator made for the job lacks our labels, and is taken over."""
         try:
             owner = msgspec.json.decode(await self._request("GET", path), type=Child).metadata.controller
@@ -195,7 +195,7 @@ _NAMES_IN_AN_EVENT = 12
 _FAILURES_OF_A_KIND = 16
 
 
-class Tally:
+class WriteResults:
     def __init__(self) -> None:
         self.refusal: str | None = None
         """Why Kubernetes calls a child invalid. Trying again will not help."""
@@ -219,8 +219,8 @@ class Tally:
     def failed(self, write: Write, error: Exception) -> None:
         self._problems.setdefault((write.verb, write.kind), error)
         self._failures[write.verb, write.kind] += 1
-        self.retry_after = max(self.retry_after, asked_delay(error))
-        if write.is_vital and isinstance(error, ApiError) and _blames_the_object(error):
+        self.retry_after = max(self.retry_after, retry_after_of(error))
+        if write.is_required and isinstance(error, ApiError) and _blames_the_object(error):
             self.refusal = self.refusal or error.message
         # A namesake that is on its way out, or a server that sheds load, says nothing about the pod.
         if _creates_a_replica(write) and isinstance(error, ApiError) and error.status not in (409, 429):
@@ -228,11 +228,11 @@ class Tally:
                 f'pods "{write.name}" is forbidden: '
             )
 
-    def is_hopeless(self, write: Write) -> bool:
+    def should_give_up(self, write: Write) -> bool:
         """A spent quota, or a server that sheds load, refuses each of a thousand pods alike."""
         return bool(self.retry_after) or self._failures[write.verb, write.kind] >= _FAILURES_OF_A_KIND
 
-    def is_premature(self, write: Write) -> bool:
+    def is_blocked(self, write: Write) -> bool:
         """A job's annotations may say that its pods are marked, and no later plan would then mark them."""
         return (write.verb, write.kind) == (PATCH, JOB) and (PATCH, "Pod") in self._problems
 
@@ -251,7 +251,7 @@ class Tally:
 
 
 def _creates_a_replica(write: Write) -> bool:
-    return (write.verb, write.kind) == (CREATE, "Pod") and write.is_vital
+    return (write.verb, write.kind) == (CREATE, "Pod") and write.is_required
 
 
 def _blames_the_object(error: ApiError) -> bool:

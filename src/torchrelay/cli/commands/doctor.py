@@ -15,14 +15,14 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> int:
-    from torchrelay.install.doctor import FAIL, examine
+    from torchrelay.install.doctor import FAIL, run_checks
 
     cluster, failed = connect_to_cluster(arguments), False
     with translated_errors():
-        findings = examine(
+        results = run_checks(
             cluster.api, arguments.namespace or None, cluster.default_namespace, arguments.timeout
         )
-        for name, finding in findings:
-            print(f"{finding.verdict:<8}{name:<12} {printable(finding.text)}", flush=True)
-            failed |= finding.verdict == FAIL
+        for name, result in results:
+            print(f"{result.status:<8}{name:<12} {printable(result.text)}", flush=True)
+            failed |= result.status == FAIL
     return int(failed)

@@ -95,20 +95,20 @@ def _install_crds(arguments: Namespace) -> None:
 
 
 def _install(api: "Api", namespace: str, values: Manifest, arguments: Namespace) -> None:
-    from torchrelay.install.conflicts import find_rivals
+    from torchrelay.install.conflicts import find_conflicts
     from torchrelay.install.installation import installed_in
     from torchrelay.install.lifecycle import install, wait_for_rollout
     from torchrelay.install.settings import Settings
 
     if previous := installed_in(api, namespace):
-        previous.refuse_if_helms("upgrade")
+        previous.check_not_helm_managed("upgrade")
     settings = (previous.settings if previous else Settings()).changed(values)
     if not settings.image:
         raise TorchrelayError(_NO_IMAGE)
-    rivals = [] if arguments.ignore_rivals else find_rivals(api, namespace, settings.watch_namespace)
-    if rivals:
-        raise TorchrelayError("; ".join(rivals[0]))
-    if rivals is None:
+    conflicts = [] if arguments.ignore_rivals else find_conflicts(api, namespace, settings.watch_namespace)
+    if conflicts:
+        raise TorchrelayError("; ".join(conflicts[0]))
+    if conflicts is None:
         complain("you may not look for other operators of the same jobs; make sure that none runs")
     for line in install(api, settings, namespace, previous):
         print(line, flush=True)

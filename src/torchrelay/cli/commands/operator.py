@@ -14,7 +14,7 @@ from torchrelay.model.node import BAD_CONDITIONS
 if TYPE_CHECKING:
     from socket import socket
 
-    from torchrelay.operator.listener import Key
+    from torchrelay.operator.listener import TlsKey
     from torchrelay.plan import PlannerConfig
 
 __all__ = ["add_flags", "execute"]
@@ -31,30 +31,32 @@ def execute(arguments: Namespace) -> None:
     from torchrelay.operator import check_access, listen, serve
     from torchrelay.operator.election import check_lease
     from torchrelay.operator.logs import configure_logs
-    from torchrelay.operator.settings import Lease, Settings
+    from torchrelay.operator.settings import LeaseName, OperatorOptions
 
     configure_logs(_LEVELS[arguments.loglevel or "info"], arguments.log_format)
-    site = site_of(arguments)
+    planner = planner_config(arguments)
     cluster = connect_to_cluster(arguments)
     api, config = cluster.api, cluster.api.config
     namespace = arguments.namespace or os.environ.get("KUBEFLOW_NAMESPACE") or None
     own_namespace = os.environ.get("POD_NAMESPACE") or config.namespace
     lease = (
-        Lease(own_namespace, arguments.leader_election_id or "torchrelay") if arguments.leader_elect else None
+        LeaseName(own_namespace, arguments.leader_election_id or "torchrelay")
+        if arguments.leader_elect
+        else None
     )
     with translated_errors():
         check_access(api, namespace)
         if lease:
             check_lease(api, lease)
         key = _key(arguments, api, own_namespace)
-        site = replace(site, assigns_user_ids=peek(api, "/apis/security.openshift.io") is not None)
+        planner = replace(planner, assigns_user_ids=peek(api, "/apis/security.openshift.io") is not None)
         cluster.close()
         listener = listen(config, arguments.advertise, key, arguments.coordinator_bind_address)
         probes, metrics = _http_sockets(arguments)
         for warning in warnings(arguments):
             _warn(warning)
-        settings = Settings(
-            site=site,
+        settings = OperatorOptions(
+            planner_config=planner,
             workers=arguments.controller_threads,
             qps=arguments.kube_api_qps,
             burst=arguments.kube_api_burst,
@@ -65,7 +67,7 @@ def execute(arguments: Namespace) -> None:
         serve(config, namespace, listener, {*BAD_CONDITIONS, *arguments.bad_node_condition}, settings)
 
 
-def site_of(arguments: Namespace) -> "PlannerConfig":
+def planner_config(arguments: Namespace) -> "PlannerConfig":
     from torchrelay import plan
     from torchrelay.operator.waiter_template import read_waiter_template
 
@@ -105,7 +107,7 @@ def warnings(arguments: Namespace) -> Iterator[str]:
         )
 
 
-def _key(arguments: Namespace, api: Api, own_namespace: str) -> "Key":
+def _key(arguments: Namespace, api: Api, own_namespace: str) -> "TlsKey":
     """With both flags a new Secret starts from the file, so the pods that pin that key carry on."""
     from torchrelay.operator.listener import key_in_file, key_in_secret, new_key
     from torchrelay.store import Store
@@ -129,11 +131,11 @@ def _http_sockets(arguments: Namespace) -> "tuple[socket | None, socket | None]"
 
 def _http_socket(flag: str, given: tuple[str, int] | None, port_in_a_pod: int) -> "socket | None":
     """Only a pod's ports are the operator's to take unasked, and even there it can do without."""
-    from torchrelay.operator.listener import bind_as_told
+    from torchrelay.operator.listener import bind_address
 
     address = given or (("", port_in_a_pod) if os.environ.get("KUBERNETES_SERVICE_HOST") else OFF)
     try:
-        return None if address == OFF else bind_as_told(flag, address)
+        return None if address == OFF else bind_address(flag, address)
     except TorchrelayError as error:
         if given:
             raise

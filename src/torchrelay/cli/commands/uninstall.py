@@ -15,7 +15,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from torchrelay.install.installation import installations, installed_in, the_only
+    from torchrelay.install.installation import at_most_one, installations, installed_in
     from torchrelay.install.lifecycle import release_pods, uninstall
 
     if arguments.watch_namespace and not arguments.finalizers_only:
@@ -31,13 +31,13 @@ def execute(arguments: Namespace) -> None:
         if namespace:
             found = installed_in(cluster.api, namespace)
         else:
-            found = the_only(installations(cluster.api, cluster.default_namespace))
+            found = at_most_one(installations(cluster.api, cluster.default_namespace))
         if found is None:
             raise TorchrelayError(
                 f"no operator is installed{f' in {namespace}' if namespace else ''}; "
                 "to release the pods of one that ran in another way, add --finalizers-only"
             )
-        found.refuse_if_helms("uninstall")
+        found.check_not_helm_managed("uninstall")
         for line in uninstall(cluster.api, found):
             print(line, flush=True)
     print("The jobs, their pods, the CRDs and the operator's key are kept.")

@@ -5,16 +5,16 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from torchrelay.kube.config.address import Address, choose_proxy
+from torchrelay.kube.config.address import ServerUrl, choose_proxy
 from torchrelay.kube.config.credentials import (
     Credential,
-    Credentials,
+    CredentialCache,
     KeyPair,
     header_value,
     read_file,
     rereading,
 )
-from torchrelay.kube.config.tls import Trust, build_context
+from torchrelay.kube.config.tls import ServerTrust, build_context
 from torchrelay.kube.errors import ConfigError, KubeError
 
 
@@ -23,11 +23,11 @@ class Config:
 
     def __init__(
         self,
-        address: Address,
+        address: ServerUrl,
         *,
-        trust: Trust,
-        proxy: Address | None,
-        credentials: Credentials,
+        trust: ServerTrust,
+        proxy: ServerUrl | None,
+        credentials: CredentialCache,
         impersonation: Sequence[tuple[str, str]] = (),
         namespace: str = "default",
         user: str = "",
@@ -76,7 +76,7 @@ def static_config(
         key = read_file(Path(key_file), "key_file") if key_file else b""
         return Credential(key_pair=KeyPair(certificate, key, f"cert_file {cert_file}"))
 
-    files = Credentials(rereading(read_key_pair))
+    files = CredentialCache(rereading(read_key_pair))
 
     def ask() -> Credential:
         try:
@@ -90,11 +90,11 @@ def static_config(
         header = header_value(value, "the Authorization header") if value else None
         return Credential(header, files.current().key_pair, expires_at=0)
 
-    address = Address(server if "://" in server else f"https://{server}", "the server's address")
+    address = ServerUrl(server if "://" in server else f"https://{server}", "the server's address")
     authority = read_file(Path(ca_file), "ca_file") if ca_file and verify else None
     return Config(
         address,
-        trust=Trust(authority, f"ca_file {ca_file}", verify, tls_server_name or None),
+        trust=ServerTrust(authority, f"ca_file {ca_file}", verify, tls_server_name or None),
         proxy=choose_proxy(address, proxy, "the proxy setting"),
-        credentials=Credentials(ask) if authorization else files,
+        credentials=CredentialCache(ask) if authorization else files,
     )

@@ -10,7 +10,7 @@ from torchrelay.kube.errors import ConfigError
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-class Address:
+class ServerUrl:
     """A checked http(s) URL. `source` names the setting in errors, which never repeat the URL's password."""
 
     def __init__(self, url: str, source: str) -> None:
@@ -38,7 +38,7 @@ def basic_authorization(user: str, password: str) -> str:
     return "Basic " + b64encode(f"{user}:{password}".encode(errors="replace")).decode()
 
 
-def choose_proxy(server: Address, url: str | None, source: str) -> Address | None:
+def choose_proxy(server: ServerUrl, url: str | None, source: str) -> ServerUrl | None:
     """The proxy at `url` if one is given, else the environment's, by Go's rules as in kubectl."""
     if not url:
         source = "HTTPS_PROXY" if server.secure else "HTTP_PROXY"
@@ -52,7 +52,7 @@ def choose_proxy(server: Address, url: str | None, source: str) -> Address | Non
             f"{source} names {named} proxy, and only http:// proxies are supported; "
             "use one of those, or run `kubectl proxy` and point a kubeconfig at it"
         )
-    return Address(url if separator else f"http://{url.strip()}", source)
+    return ServerUrl(url if separator else f"http://{url.strip()}", source)
 
 
 def _authorization_in(parts: SplitResult) -> str | None:
@@ -65,12 +65,12 @@ def _variable(name: str) -> str:
     return os.environ.get(name) or os.environ.get(name.lower(), "")
 
 
-def _is_exempt(server: Address) -> bool:
+def _is_exempt(server: ServerUrl) -> bool:
     rules = ["127.0.0.0/8", "::1", *_variable("NO_PROXY").lower().replace(",", " ").split()]
     return server.host == "localhost" or any(_matches(rule, server) for rule in rules)
 
 
-def _matches(rule: str, server: Address) -> bool:
+def _matches(rule: str, server: ServerUrl) -> bool:
     import ipaddress
 
     if rule == "*":

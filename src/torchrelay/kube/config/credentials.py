@@ -32,11 +32,11 @@ class Credential(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         return "<Credential>"
 
-    def proves_the_same_as(self, other: "Credential") -> bool:
+    def has_same_identity(self, other: "Credential") -> bool:
         return (self.authorization, self.key_pair) == (other.authorization, other.key_pair)
 
 
-class Credentials:
+class CredentialCache:
     """Keeps what `fetch` returns until it expires. Threads that need a new one share a single fetch."""
 
     def __init__(self, fetch: Callable[[], Credential]) -> None:

@@ -4,10 +4,16 @@ import os
 from pathlib import Path
 
 from torchrelay.kube.config import Config
-from torchrelay.kube.config.address import Address, choose_proxy
-from torchrelay.kube.config.credentials import Credential, Credentials, bearer_from_file, read_file, rereading
+from torchrelay.kube.config.address import ServerUrl, choose_proxy
+from torchrelay.kube.config.credentials import (
+    Credential,
+    CredentialCache,
+    bearer_from_file,
+    read_file,
+    rereading,
+)
 from torchrelay.kube.config.kubeconfig import Kubeconfig
-from torchrelay.kube.config.tls import Trust
+from torchrelay.kube.config.tls import ServerTrust
 from torchrelay.kube.errors import ConfigError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -63,13 +69,13 @@ def in_cluster_config() -> Config | None:
     source = "the pod's service account"
     host = f"[{host}]" if ":" in host else host
     port = os.environ.get("KUBERNETES_SERVICE_PORT") or "443"
-    address = Address(f"https://{host}:{port}", "KUBERNETES_SERVICE_HOST with KUBERNETES_SERVICE_PORT")
+    address = ServerUrl(f"https://{host}:{port}", "KUBERNETES_SERVICE_HOST with KUBERNETES_SERVICE_PORT")
     own_namespace = read_file(namespace, source).decode(errors="replace") if _exists(namespace) else ""
     config = Config(
         address,
-        trust=Trust(read_file(authority, source) if _exists(authority) else None, str(authority)),
+        trust=ServerTrust(read_file(authority, source) if _exists(authority) else None, str(authority)),
         proxy=choose_proxy(address, None, source),
-        credentials=Credentials(rereading(lambda: Credential(bearer_from_file(token, source)))),
+        credentials=CredentialCache(rereading(lambda: Credential(bearer_from_file(token, source)))),
         namespace=own_namespace.strip() or "default",
     )
     config.tls_context(config.credentials.current().key_pair)  # Reports a broken file now, not at first use.

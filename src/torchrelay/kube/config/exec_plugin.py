@@ -9,7 +9,7 @@ import msgspec
 
 from torchrelay.kube.config.credentials import Credential, KeyPair, bearer
 from torchrelay.kube.config.document import Section
-from torchrelay.kube.config.tls import Trust
+from torchrelay.kube.config.tls import ServerTrust
 from torchrelay.kube.errors import ConfigError
 
 API_VERSIONS = ("client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1")
@@ -28,8 +28,8 @@ class _ExecCredential(msgspec.Struct, rename="camel"):
     status: _Status
 
 
-class Plugin:
-    def __init__(self, settings: Section, cluster: Section, trust: Trust) -> None:
+class ExecPlugin:
+    def __init__(self, settings: Section, cluster: Section, trust: ServerTrust) -> None:
         self._api_version = settings.text("apiVersion")
         if self._api_version not in API_VERSIONS:
             raise settings.error("apiVersion", f"must be {' or '.join(API_VERSIONS)}; get a newer kubeconfig")
@@ -69,14 +69,14 @@ class Plugin:
             raise self._error(f"cannot be run ({cause}); check the command") from None
         if finished.returncode:
             raise self._error(f"exited with code {finished.returncode}; see its output, or log in again")
-        return self._read_answer(finished.stdout)
+        return self._parse_output(finished.stdout)
 
     def _exec_info(self, interactive: bool) -> str:
         spec = {"interactive": interactive, **({"cluster": self._cluster} if self._cluster else {})}
         info = {"apiVersion": self._api_version, "kind": "ExecCredential", "spec": spec}
         return msgspec.json.encode(info, enc_hook=_typed_scalar).decode()
 
-    def _read_answer(self, output: bytes) -> Credential:
+    def _parse_output(self, output: bytes) -> Credential:
         try:
             answer = msgspec.json.decode(output.decode("utf-8-sig"), type=_ExecCredential)
         except (msgspec.DecodeError, ValueError, RecursionError):
@@ -100,7 +100,7 @@ class Plugin:
         return ConfigError(f"{self._source} {problem}")
 
 
-def _cluster_info(cluster: Section, trust: Trust) -> dict[str, object]:
+def _cluster_info(cluster: Section, trust: ServerTrust) -> dict[str, object]:
     extensions = {each.text("name"): each.fields.get("extension") for each in cluster.sections("extensions")}
     info = {
         "server": cluster.text("server"),

@@ -5,10 +5,10 @@ from pathlib import Path
 from urllib.parse import quote
 
 from torchrelay.kube.config import Config
-from torchrelay.kube.config.address import Address, basic_authorization, choose_proxy
+from torchrelay.kube.config.address import ServerUrl, basic_authorization, choose_proxy
 from torchrelay.kube.config.credentials import (
     Credential,
-    Credentials,
+    CredentialCache,
     KeyPair,
     bearer,
     bearer_from_file,
@@ -16,7 +16,7 @@ from torchrelay.kube.config.credentials import (
     rereading,
 )
 from torchrelay.kube.config.document import Section, read_document
-from torchrelay.kube.config.tls import Trust
+from torchrelay.kube.config.tls import ServerTrust
 from torchrelay.kube.errors import ConfigError
 
 
@@ -50,7 +50,7 @@ class Kubeconfig:
         trust = _trust(cluster)
         address = _address(cluster, secure_by_default=trust.authority is not None or bool(user.fields))
         # Like kubectl, never send credentials in clear text.
-        stored = stored_credentials(user) if address.secure else Credentials(Credential)
+        stored = stored_credentials(user) if address.secure else CredentialCache(Credential)
         config = Config(
             address,
             trust=trust,
@@ -96,37 +96,39 @@ class Kubeconfig:
 _TOP_LEVEL_FIELDS = {"apiVersion", "kind", "preferences", "clusters", "contexts", "users", "current-context"}
 
 
-def _address(cluster: Section, *, secure_by_default: bool) -> Address:
+def _address(cluster: Section, *, secure_by_default: bool) -> ServerUrl:
     url = cluster.required_text("server").strip()
     if "://" not in url:
         secure = secure_by_default or cluster.flag("insecure-skip-tls-verify")
         url = f"https://{url}" if secure else f"http://{url}"
-    return Address(url, cluster.source("server"))
+    return ServerUrl(url, cluster.source("server"))
 
 
-def _trust(cluster: Section) -> Trust:
+def _trust(cluster: Section) -> ServerTrust:
     authority = cluster.content("certificate-authority")
     insecure = cluster.flag("insecure-skip-tls-verify")
     if insecure and authority is not None:
         raise cluster.error("insecure-skip-tls-verify", "contradicts certificate-authority; remove one")
     field = "certificate-authority" + ("-data" if cluster.text("certificate-authority-data") else "")
-    return Trust(authority, cluster.source(field), not insecure, cluster.text("tls-server-name") or None)
+    return ServerTrust(
+        authority, cluster.source(field), not insecure, cluster.text("tls-server-name") or None
+    )
 
 
 _STORED = ("token", "tokenFile", "username", "client-certificate", "client-certificate-data")
 
 
-def stored_credentials(user: Section) -> Credentials | None:
+def stored_credentials(user: Section) -> CredentialCache | None:
     """None if a plug-in must supply them. As in kubectl, stored credentials win over a plug-in."""
     if user.section("exec").fields and not any(user.text(field) for field in _STORED):
         return None
-    return Credentials(rereading(lambda: Credential(_authorization(user), _key_pair(user))))
+    return CredentialCache(rereading(lambda: Credential(_authorization(user), _key_pair(user))))
 
 
-def plugin_credentials(user: Section, cluster: Section, trust: Trust) -> Credentials:
-    from torchrelay.kube.config.exec_plugin import Plugin
+def plugin_credentials(user: Section, cluster: Section, trust: ServerTrust) -> CredentialCache:
+    from torchrelay.kube.config.exec_plugin import ExecPlugin
 
-    return Credentials(Plugin(user.section("exec"), cluster, trust).run)
+    return CredentialCache(ExecPlugin(user.section("exec"), cluster, trust).run)
 
 
 def impersonation_headers(user: Section) -> list[tuple[str, str]]:

@@ -16,7 +16,7 @@ from torchrelay.kube.errors import ConfigError
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
 
 
-class Trust(msgspec.Struct, frozen=True):
+class ServerTrust(msgspec.Struct, frozen=True):
     """How the server is checked. Without an `authority` (PEM), the system's CAs apply."""
 
     authority: bytes | None = None
@@ -25,7 +25,7 @@ class Trust(msgspec.Struct, frozen=True):
     server_name: str | None = None
 
 
-def build_context(trust: Trust, key_pair: KeyPair | None) -> ssl.SSLContext:
+def build_context(trust: ServerTrust, key_pair: KeyPair | None) -> ssl.SSLContext:
     # Not create_default_context: since Python 3.13 its strict mode refuses many clusters' CAs.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As in Go, an intermediate CA may be the anchor.

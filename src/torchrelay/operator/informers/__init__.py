@@ -7,12 +7,12 @@ from torchrelay.kube import Resource, resources
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.model.meta import AuxiliaryResource, Child
 from torchrelay.model.pod import Deployment, Pod, Service
-from torchrelay.operator.informers.children import Children
+from torchrelay.operator.informers.children import ChildInformer
 from torchrelay.operator.informers.jobs import JobKey
 from torchrelay.plan.render import gang
 
 
-class Family:
+class OwnedInformers:
     def __init__(
         self,
         api: AsyncApi,
@@ -21,9 +21,9 @@ class Family:
         on_change: Callable[[JobKey, str, Child | None, Child | None], None],
         on_available: Callable[[], None],
     ) -> None:
-        self.pods = Children(api, resources.PODS, "Pod", Pod, namespace, on_change)
-        self.services = Children(api, resources.SERVICES, "Service", Service, namespace, on_change)
-        self.deployments = Children(
+        self.pods = ChildInformer(api, resources.PODS, "Pod", Pod, namespace, on_change)
+        self.services = ChildInformer(api, resources.SERVICES, "Service", Service, namespace, on_change)
+        self.deployments = ChildInformer(
             api, resources.DEPLOYMENTS, "Deployment", Deployment, namespace, on_change
         )
         kinds = {
@@ -34,14 +34,14 @@ class Family:
         if gang_scheduler:
             kinds[gang.KIND] = Resource(gang.api_version(gang_scheduler), "podgroups")
         self.companions = [
-            Children(api, resource, kind, AuxiliaryResource, namespace, on_change, on_available)
+            ChildInformer(api, resource, kind, AuxiliaryResource, namespace, on_change, on_available)
             for kind, resource in kinds.items()
         ]
-        everyone: list[Children[Any]] = [self.pods, self.services, self.deployments, *self.companions]
+        everyone: list[ChildInformer[Any]] = [self.pods, self.services, self.deployments, *self.companions]
         self._by_kind = {children.kind: children for children in everyone}
 
-    def __iter__(self) -> Iterator[Children[Any]]:
+    def __iter__(self) -> Iterator[ChildInformer[Any]]:
         return iter(self._by_kind.values())
 
-    def __getitem__(self, kind: str) -> Children[Any]:
+    def __getitem__(self, kind: str) -> ChildInformer[Any]:
         return self._by_kind[kind]

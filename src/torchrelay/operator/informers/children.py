@@ -14,7 +14,7 @@ from torchrelay.dialects.kubeflow import names as kubeflow
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import ApiError, KubeError, Resource
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.informer import Cache
+from torchrelay.kube.informer import Informer
 from torchrelay.kube.list_watch import Pager
 from torchrelay.model.meta import AuxiliaryResource, Child, Meta
 from torchrelay.model.pod import Pod
@@ -37,7 +37,7 @@ _SELECTORS = (
 _ASK_AGAIN_SECONDS = 1
 
 
-class Children(Generic[AnyChild]):
+class ChildInformer(Generic[AnyChild]):
     """Two watches as one. A child whose labels move it from one to the other is never absent in between.
 
     `on_change(job, kind, old, new)` runs after the change. With `on_available`, the kind is optional:
@@ -60,21 +60,21 @@ class Children(Generic[AnyChild]):
         """Why an optional kind cannot be listed."""
         self._api = api
         self._decoder = msgspec.json.Decoder(shape)
-        self._announce = on_change
+        self._notify = on_change
         self._on_available = on_available
         self._by_job: dict[JobKey, dict[str, dict[str, AnyChild]]] = {}
         """Then by their owner's UID, then by name."""
-        self._doubted: dict[tuple[str, str], AnyChild] = {}
+        self._unconfirmed: dict[tuple[str, str], AnyChild] = {}
         """Those that have left one watch, and may be on their way to the other."""
-        self._has_doubts = asyncio.Event()
-        self.caches = [
-            Cache(
+        self._has_unconfirmed = asyncio.Event()
+        self.informers = [
+            Informer(
                 api,
                 resource.path(namespace),
                 decode=self._decode,
                 on_change=partial(self._on_change, other=1 - index),
                 params={"labelSelector": selector},
-                on_refusal=self._on_refusal if on_available else None,
+                on_unavailable=self._on_unavailable if on_available else None,
             )
             for index, selector in enumerate(_SELECTORS)
         ]
@@ -90,16 +90,16 @@ class Children(Generic[AnyChild]):
     def jobs(self) -> list[JobKey]:
         return list(self._by_job)
 
-    async def resolve_doubts(self) -> None:
+    async def confirm_deletions(self) -> None:
         """A watch tells a deletion and a change of labels alike, so the server is asked which it was."""
-        while await self._has_doubts.wait():
-            self._has_doubts.clear()
-            for place, child in list(self._doubted.items()):
-                has_left = self._doubted.get(place) is child and await self._has_left(child)
-                if has_left and self._doubted.get(place) is child:
-                    self._show(self._doubted.pop(place), None)
-            if self._doubted and not self._has_doubts.is_set():
-                asyncio.get_running_loop().call_later(_ASK_AGAIN_SECONDS, self._has_doubts.set)
+        while await self._has_unconfirmed.wait():
+            self._has_unconfirmed.clear()
+            for key, child in list(self._unconfirmed.items()):
+                has_left = self._unconfirmed.get(key) is child and await self._has_left(child)
+                if has_left and self._unconfirmed.get(key) is child:
+                    self._show(self._unconfirmed.pop(key), None)
+            if self._unconfirmed and not self._has_unconfirmed.is_set():
+                asyncio.get_running_loop().call_later(_ASK_AGAIN_SECONDS, self._has_unconfirmed.set)
 
     async def _has_left(self, child: AnyChild) -> bool:
         """Asks by a list, as whoever has the cache has that right."""
@@ -113,12 +113,12 @@ class Children(Generic[AnyChild]):
         return not any(now.uid == child.metadata.uid and _is_selected(now.labels) for now in found)
 
     def _decode(self, data: bytes | msgspec.Raw) -> AnyChild:
-        child = sharing_equal_parts(self._decoder.decode(data))
+        child = intern_fields(self._decoder.decode(data))
         if isinstance(child, AuxiliaryResource):  # The items of a list do not say.
             return replace(child, api_version=self.resource.api_version, kind=self.kind)
         return child
 
-    def _on_refusal(self, refusal: ApiError | None) -> None:
+    def _on_unavailable(self, refusal: ApiError | None) -> None:
         was_refused, self.refusal = bool(self.refusal), refusal
         if refusal and not was_refused:
             log.info("not watched until it can be listed: kind=%s error=%s", self.kind, refusal)
@@ -129,12 +129,12 @@ class Children(Generic[AnyChild]):
     def _on_change(self, old: AnyChild | None, new: AnyChild | None, *, other: int) -> None:
         changed = new or old
         assert changed
-        place = (changed.metadata.namespace, changed.name)
-        twin = self.caches[other].get(*place)
-        shown, newest = self._doubted.pop(place, None) or _newer(old, twin), _newer(new, twin)
+        key = (changed.metadata.namespace, changed.name)
+        twin = self.informers[other].get(*key)
+        shown, newest = self._unconfirmed.pop(key, None) or _newer(old, twin), _newer(new, twin)
         if newest is None and _may_have_moved(changed):
-            self._doubted[place] = changed
-            self._has_doubts.set()
+            self._unconfirmed[key] = changed
+            self._has_unconfirmed.set()
         elif newest is not shown:
             self._show(shown, newest)
 
@@ -148,11 +148,11 @@ class Children(Generic[AnyChild]):
                 del owners[uid]
             if not owners:
                 del self._by_job[job]
-            self._announce(job, self.kind, old, None)
+            self._notify(job, self.kind, old, None)
         if new and now:
             job, uid = now
             self._by_job.setdefault(job, {}).setdefault(uid, {})[new.name] = new
-            self._announce(job, self.kind, old if was == now else None, new)
+            self._notify(job, self.kind, old if was == now else None, new)
 
 
 def _owner(metadata: Meta) -> tuple[JobKey, str] | None:
@@ -186,31 +186,28 @@ def _newer(one: AnyChild | None, other: AnyChild | None) -> AnyChild | None:
     return max(one, other, key=lambda each: (len(version := each.metadata.resource_version), version))
 
 
-AnyChild = TypeVar("AnyChild", bound=Child)
-
-
-def sharing_equal_parts(child: AnyChild) -> AnyChild:
+def intern_fields(child: AnyChild) -> AnyChild:
     """An equal object."""
     own = child.metadata
     metadata = replace(
         own,
-        namespace=_shared(own.namespace),
-        labels={_shared(key): _shared(value) for key, value in own.labels.items()},
-        owner_references=_shared(own.owner_references),
+        namespace=_intern(own.namespace),
+        labels={_intern(key): _intern(value) for key, value in own.labels.items()},
+        owner_references=_intern(own.owner_references),
     )
     if not isinstance(child, Pod):
         return replace(child, metadata=metadata)
     status = replace(
         child.status,
-        phase=_shared(child.status.phase),
-        conditions=_shared(child.status.conditions),
-        init_container_statuses=_shared(child.status.init_container_statuses),
-        container_statuses=_shared(child.status.container_statuses),
+        phase=_intern(child.status.phase),
+        conditions=_intern(child.status.conditions),
+        init_container_statuses=_intern(child.status.init_container_statuses),
+        container_statuses=_intern(child.status.container_statuses),
     )
     return replace(child, metadata=metadata, status=status)
 
 
 @lru_cache(maxsize=4096)
-def _shared(value: object) -> Any:
+def _intern(value: object) -> Any:
     """The first equal value among the recent ones. `sys.intern` takes only text, and may keep it for ever."""
     return value

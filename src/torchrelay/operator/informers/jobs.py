@@ -12,7 +12,7 @@ from torchrelay.dialects import registry
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import ApiError, Resource
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.informer import Cache
+from torchrelay.kube.informer import Informer
 from torchrelay.kube.resources import JOBS, MERGE_PATCH
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest, Meta
@@ -33,7 +33,7 @@ class JobKey(NamedTuple):
         return _resource(self.api_version).path(self.namespace, self.name, subresource)
 
 
-class Stored(msgspec.Struct, frozen=True, gc=False):
+class StoredJob(msgspec.Struct, frozen=True, gc=False):
     """One version of a job. What only a check needs stays JSON, which is far smaller than dicts."""
 
     key: JobKey
@@ -52,11 +52,11 @@ class Stored(msgspec.Struct, frozen=True, gc=False):
         return manifest
 
 
-class Outdated(Exception):
+class StaleJob(Exception):
     """The job has changed or gone since it was read. The watch will bring it back."""
 
 
-class Jobs:
+class JobInformer:
     """`on_change(old, new, is_echo)` follows the watch. An echo shows a status that `store_status` wrote."""
 
     def __init__(
@@ -64,52 +64,54 @@ class Jobs:
         api: AsyncApi,
         namespace: str | None,
         may_write: Callable[[], bool],
-        on_change: Callable[[Stored | None, Stored | None, bool], None],
+        on_change: Callable[[StoredJob | None, StoredJob | None, bool], None],
     ) -> None:
         self._api = api
         self._may_write = may_write
-        self._announce = on_change
+        self._notify = on_change
         self._checked: dict[JobKey, Job] = {}
-        self._successors: dict[JobKey, dict[str, Stored | None]] = {}
+        self._successors: dict[JobKey, dict[str, StoredJob | None]] = {}
         """What our own writes made of each version that they replaced, until the watch shows it.
 
         None if that is not known yet.
         """
-        self.caches = {
-            api_version: Cache(
+        self.informers = {
+            api_version: Informer(
                 api,
                 _resource(api_version).path(namespace),
                 decode=_decode,
                 on_change=self._on_change,
-                on_refusal=None if api_version == JOBS.api_version else partial(_log_refusal, api_version),
+                on_unavailable=None
+                if api_version == JOBS.api_version
+                else partial(_log_availability, api_version),
             )
             for api_version in DIALECTS
         }
 
-    def __iter__(self) -> Iterator[Stored]:
-        return (stored for cache in self.caches.values() for stored in cache.values())
+    def __iter__(self) -> Iterator[StoredJob]:
+        return (stored for cache in self.informers.values() for stored in cache.values())
 
-    def get(self, key: JobKey) -> Stored | None:
+    def get(self, key: JobKey) -> StoredJob | None:
         """Never a version that we have replaced: planning from one could remake a finished job's pods."""
-        stored = self.caches[key.api_version].get(key.namespace, key.name)
+        stored = self.informers[key.api_version].get(key.namespace, key.name)
         successors = self._successors.get(key, {})
         while stored and stored.version in successors:
             if (stored := successors[stored.version]) is None:
-                raise Outdated
+                raise StaleJob
         return stored
 
     def has(self, job: Job) -> bool:
-        stored = self.caches[job.api_version].get(job.namespace, job.name)
+        stored = self.informers[job.api_version].get(job.namespace, job.name)
         return stored is not None and stored.metadata.uid == job.metadata.uid
 
-    def job(self, stored: Stored) -> Job:
+    def job(self, stored: StoredJob) -> Job:
         """Or InvalidJob. A spec is checked once, however often its status changes."""
         if (job := self._recall(stored)) is None:
             job = registry.to_job(stored.manifest())
         self._checked[stored.key] = job
         return job
 
-    def outline(self, stored: Stored) -> Job:
+    def outline(self, stored: StoredJob) -> Job:
         return self._recall(stored) or registry.outline(stored.manifest())
 
     async def uid_of(self, key: JobKey) -> str | None:
@@ -122,7 +124,7 @@ class Jobs:
             return None
         return str(msgspec.json.decode(answer)["metadata"]["uid"])
 
-    async def store_status(self, job: Job, status: JobStatus) -> Stored:
+    async def store_status(self, job: Job, status: JobStatus) -> StoredJob:
         """Only if no one has changed the job meanwhile."""
         key, version = key_of(job), job.metadata.resource_version
         body = {
@@ -135,7 +137,7 @@ class Jobs:
             answer = await self._api.request("PUT", key.path("status"), body=body, allowed=self._may_write)
         except ApiError as error:
             if error.status in (404, 409):
-                raise Outdated from error
+                raise StaleJob from error
             raise
         stored = _decode(answer)
         if stored.version != version:
@@ -161,12 +163,12 @@ class Jobs:
             if not is_replaced:
                 self._successors.get(key, {}).pop(version, None)
 
-    def _note_successor(self, key: JobKey, version: str, successor: Stored | None) -> None:
-        seen = self.caches[key.api_version].get(key.namespace, key.name)
+    def _note_successor(self, key: JobKey, version: str, successor: StoredJob | None) -> None:
+        seen = self.informers[key.api_version].get(key.namespace, key.name)
         if seen and not (successor and successor.version == seen.version):
             self._successors.setdefault(key, {})[version] = successor
 
-    def _recall(self, stored: Stored) -> Job | None:
+    def _recall(self, stored: StoredJob) -> Job | None:
         known = self._checked.get(stored.key)
         if known is None or _what_is_checked(known) != _what_is_checked(stored):
             return None
@@ -174,7 +176,7 @@ class Jobs:
         # The status has a say in that, and a supervised job has more to pass.
         return job if job.supervised == known.supervised else None
 
-    def _on_change(self, old: Stored | None, new: Stored | None) -> None:
+    def _on_change(self, old: StoredJob | None, new: StoredJob | None) -> None:
         changed = new or old
         assert changed
         successors = self._successors.get(changed.key, {})
@@ -185,7 +187,7 @@ class Jobs:
             self._successors.pop(changed.key, None)
         if new is None:
             self._checked.pop(changed.key, None)
-        self._announce(old, new, is_echo)
+        self._notify(old, new, is_echo)
 
 
 def key_of(job: Job) -> JobKey:
@@ -196,15 +198,15 @@ def _resource(api_version: str) -> Resource:
     return Resource(api_version, DIALECTS[api_version].PLURAL)
 
 
-def _what_is_checked(job: Job | Stored) -> object:
+def _what_is_checked(job: Job | StoredJob) -> object:
     return job.metadata.uid, job.metadata.generation, job.metadata.labels, job.annotations
 
 
-def _decode(data: bytes | msgspec.Raw) -> Stored:
+def _decode(data: bytes | msgspec.Raw) -> StoredJob:
     manifest: Manifest = msgspec.json.decode(data)
     manifest["metadata"].pop("managedFields", None)
     metadata = msgspec.convert(manifest["metadata"], Meta)
-    return Stored(
+    return StoredJob(
         key=JobKey(manifest["apiVersion"], metadata.namespace, metadata.name),
         metadata=metadata,
         annotations=manifest["metadata"].get("annotations", {}),
@@ -215,7 +217,7 @@ def _decode(data: bytes | msgspec.Raw) -> Stored:
     )
 
 
-def _log_refusal(api_version: str, refusal: ApiError | None) -> None:
+def _log_availability(api_version: str, refusal: ApiError | None) -> None:
     if refusal:
         log.info("jobs are not run until they can be listed: api=%s error=%s", api_version, refusal)
     else:

@@ -11,7 +11,7 @@ import msgspec
 from torchrelay import plan
 from torchrelay.kube import ApiError
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.informer import Cache
+from torchrelay.kube.informer import Informer
 from torchrelay.kube.resources import LEASES, MERGE_PATCH, METADATA_ONLY, NODES
 from torchrelay.model.meta import Child
 from torchrelay.model.node import NAME_LABEL, DeviceFault, Node, NodeMeta, device_fault, name_label
@@ -47,20 +47,20 @@ class NodeInformer:
         self._heartbeats: dict[str, datetime] = {}
         self._last_heartbeat = _now()
         self._refused_at: datetime | None = None
-        self.caches = (
-            Cache(
+        self.informers = (
+            Informer(
                 api,
                 NODES.path(),
                 decode=msgspec.json.Decoder(Node).decode,
                 on_change=self._on_node_change,
-                on_refusal=partial(_log_refusal, "node health", "nodes"),
+                on_unavailable=partial(_log_availability, "node health", "nodes"),
             ),
-            Cache(
+            Informer(
                 api,
                 LEASES.path(_LEASE_NAMESPACE),
                 decode=msgspec.json.Decoder(Child).decode,
                 on_change=self._on_lease_change,
-                on_refusal=partial(_log_refusal, "node liveness", f"leases in {_LEASE_NAMESPACE}"),
+                on_unavailable=partial(_log_availability, "node liveness", f"leases in {_LEASE_NAMESPACE}"),
             ),
         )
 
@@ -120,7 +120,7 @@ def _put(facts: dict[str, T], node: str, value: T | None) -> bool:
     return facts.get(node) != before
 
 
-def _log_refusal(what: str, resource: str, refusal: ApiError | None) -> None:
+def _log_availability(what: str, resource: str, refusal: ApiError | None) -> None:
     if refusal is None:
         log.info("%s is now watched", what)
     else:

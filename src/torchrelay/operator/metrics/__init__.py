@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from torchrelay.model.job import Job
 from torchrelay.operator.controller import Controller
-from torchrelay.operator.metrics.inherited import Inherited
+from torchrelay.operator.metrics.inherited import LegacyMetrics
 from torchrelay.operator.metrics.jobs import JobGauges
 from torchrelay.operator.observer import Observer
 from torchrelay.protocol.messages import Contact
@@ -32,7 +32,7 @@ class Metrics(Observer):
         )
         self._errors = Counter("torchrelay_reconcile_errors", "Passes that will be retried.", registry=None)
         self._process = ProcessCollector(registry=None)
-        self._inherited = Inherited()
+        self._legacy = LegacyMetrics()
         self._jobs = JobGauges(contacts_of)
 
     def queue_delay(self, seconds: float) -> None:
@@ -44,10 +44,10 @@ class Metrics(Observer):
             self._errors.inc()
 
     def recorded(self, before: Job, after: Job) -> None:
-        self._inherited.recorded(before, after, datetime.now(timezone.utc))
+        self._legacy.recorded(before, after, datetime.now(timezone.utc))
 
     def job_deleted(self, outline: Job) -> None:
-        self._inherited.deleted(outline)
+        self._legacy.deleted(outline)
         self._jobs.deleted(outline)
 
     def render(self, controller: Controller) -> bytes:
@@ -62,7 +62,7 @@ class Metrics(Observer):
         depth = controller.queue_depth if leads else 0
         yield GaugeMetricFamily("torchrelay_queue_depth", "Jobs that wait for a pass.", depth)
         jobs = list(controller.outlines()) if leads else []
-        yield from self._inherited.families(jobs)
+        yield from self._legacy.families(jobs)
         if leads:
             yield from self._jobs.families(jobs, datetime.now(timezone.utc))
 

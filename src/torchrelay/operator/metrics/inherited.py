@@ -26,7 +26,7 @@ MAX_EMPTY_NAMESPACES = 200
 """How many keep their counters once they have no jobs. A CI system may make one for each run."""
 
 
-def happenings(before: JobStatus, after: JobStatus) -> list[str]:
+def counters_to_increment(before: JobStatus, after: JobStatus) -> list[str]:
     """Which counters one write of a status raises."""
     found = [name for state, name in _ON_ENTERING.items() if after.holds(state) and not before.holds(state)]
     return [*found, "restarted"] if _has_restarted(before, after) else found
@@ -42,16 +42,16 @@ def _has_restarted(before: JobStatus, after: JobStatus) -> bool:
     return bool(is_new and cause and cause.kind not in PLANNED and not after.finished)
 
 
-class Inherited:
+class LegacyMetrics:
     def __init__(self) -> None:
         self._kubeflow: dict[str, Counter[str]] = {}
         """By namespace, the last used last."""
         self._kubedl = Counter[str]()
-        self._first_pod = _Launches("first_pod")
-        self._all_pods = _Launches("all_pods")
+        self._first_pod = _LaunchDelays("first_pod")
+        self._all_pods = _LaunchDelays("all_pods")
 
     def recorded(self, before: Job, after: Job, now: datetime) -> None:
-        self._counts(after).update(happenings(before.status, after.status))
+        self._counts(after).update(counters_to_increment(before.status, after.status))
         if after.kubedl and not before.status.holds(RESTARTING):
             for launches, needed in (
                 (self._first_pod, 1),
@@ -99,7 +99,7 @@ class Inherited:
         return counts
 
 
-class _Launches:
+class _LaunchDelays:
     """Each job is observed once."""
 
     def __init__(self, which: str) -> None:

@@ -64,11 +64,11 @@ class JobGauges:
         yield failed
 
         under_way = [job for job in jobs if job.status.supervision and not job.status.finished]
-        yield from self._of_each(under_way, now)
+        yield from self._per_job(under_way, now)
         omitted = sum(max(len(each) - MAX_JOBS, 0) for each in (recent, under_way))
         yield GaugeMetricFamily("torchrelay_jobs_omitted", "Jobs left without series of their own.", omitted)
 
-    def _of_each(self, jobs: Sequence[Job], now: datetime) -> Iterator[Metric]:
+    def _per_job(self, jobs: Sequence[Job], now: datetime) -> Iterator[Metric]:
         gauges = {
             name: GaugeMetricFamily(f"torchrelay_job_{name}", text, labels=["job_namespace", "job_name"])
             for name, text in _HELP.items()
@@ -79,7 +79,7 @@ class JobGauges:
         )
         for labels, job in {(job.namespace, job.name): job for job in reversed(largest)}.items():
             assert job.status.supervision
-            for name, value in _figures(
+            for name, value in _gauge_values(
                 job.status.supervision, self._contacts_of(job.metadata.uid), now
             ).items():
                 if value is not None:
@@ -87,7 +87,9 @@ class JobGauges:
         yield from gauges.values()
 
 
-def _figures(state: Supervision, contacts: Mapping[str, Contact], now: datetime) -> dict[str, float | None]:
+def _gauge_values(
+    state: Supervision, contacts: Mapping[str, Contact], now: datetime
+) -> dict[str, float | None]:
     attempt = state.attempt
     figures: dict[str, float | None] = {
         "attempt": attempt.number if attempt else 0,
