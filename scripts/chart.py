@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from torchrelay.cli.yaml_output import dump_all
+from torchrelay.cli.render.output import dump_all
 from torchrelay.install import manifests, rbac
 from torchrelay.install.settings import Settings
 from torchrelay.install.template import PLACEHOLDER, When, is_placeholder

@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from torchrelay.client.logs.pieces import without_bylines
+from torchrelay.client.logs.lines import without_bylines
 from torchrelay.protocol import bundle
 from torchrelay.protocol.launch import BUNDLE_FILE, POD_UID_VARIABLE, TOKEN_FILE, AgentSettings
 from torchrelay.protocol.messages import Assignment, Hello, Order, Report, Stack, encode

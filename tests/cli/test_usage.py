@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from tests.support.backends import TORCHRELAY, refusal, run_cli
-from torchrelay.cli.output import print_table
-from torchrelay.cli.parser import COMMANDS
+from torchrelay.cli.commands import COMMANDS
+from torchrelay.cli.render.output import print_table
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -81,9 +81,7 @@ def test_submit_loads_nothing_of_run():
 
 
 def test_the_command_line_loads_no_heavy_module():
-    script = (
-        "import sys; from torchrelay.cli.main import main; main(['list', '--local']); print(*sys.modules)"
-    )
+    script = "import sys; from torchrelay.cli import main; main(['list', '--local']); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "torchrelay.client" in loaded
     assert not loaded & {"aiohttp", "argcomplete", "asyncio", "http.client", "kubernetes", "torch", "yaml"}

@@ -23,7 +23,7 @@ from tests.support.replicas import Replica
 from torchrelay.install.alerts import alert_groups
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.local.ports import reserve_port
+from torchrelay.local.host import reserve_port
 from torchrelay.operator.election import LEASE_SECONDS, RENEW_DEADLINE_SECONDS, LeaderElector
 from torchrelay.operator.listener import key_in_secret, new_key
 from torchrelay.operator.settings import LeaseName

@@ -14,7 +14,7 @@ import yaml
 from tests.lab import BASE_IMAGE
 from tests.support import until
 from tests.support.backends import TORCHRELAY
-from torchrelay.cli.main import main
+from torchrelay.cli import main
 from torchrelay.kube import Api
 
 RUN = ("run", "--name=train", f"--image={BASE_IMAGE}")

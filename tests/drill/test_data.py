@@ -8,7 +8,7 @@ import pytest
 
 from torchrelay.drill.data import Batch, check_trials, compare, find_all, is_repeatable
 from torchrelay.drill.journal import Journal
-from torchrelay.drill.report import Trial
+from torchrelay.drill.trials import Trial
 from torchrelay.protocol.drill_markers import Sketch, Step, min_hash, write_mark
 
 

@@ -15,7 +15,7 @@ from tests.lab import BASE_IMAGE
 from tests.support import CHECKOUT, until
 from tests.support.backends import TORCHRELAY, refusal
 from torchrelay.cli.commands.drill import show
-from torchrelay.drill.report import Report
+from torchrelay.drill.trials import Report
 from torchrelay.model.history import Times
 
 ALL_FAULTS = ["evict", "resize", "resize", "kill", "hang"]

@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from torchrelay.drill.faults import other_size
 from torchrelay.drill.journal import Journal
-from torchrelay.drill.judging import conclude, judge
-from torchrelay.drill.report import Trial
+from torchrelay.drill.trials import Trial, other_size
+from torchrelay.drill.verdict import conclude, judge
 from torchrelay.protocol.drill_markers import Save, Sketch, Start, Step, write_mark
 
 UNSEEN = 1000

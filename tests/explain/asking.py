@@ -10,8 +10,7 @@ from tests.lab import BASE_IMAGE
 from tests.support import until
 from tests.support.backends import api_path
 from torchrelay import TorchrelayError
-from torchrelay.cli import parser
-from torchrelay.cli.main import main
+from torchrelay.cli import main, parser
 from torchrelay.kube import Api
 
 TRAINEE = str(Path(__file__).with_name("trainee.py"))

@@ -5,8 +5,7 @@ import threading
 import pytest
 
 from tests.support.manifests import job, role
-from torchrelay.cli import troubles
-from torchrelay.cli.main import main
+from torchrelay.cli import main, problems
 from torchrelay.client import diagnosis
 
 
@@ -25,7 +24,7 @@ def test_commands_outlive_their_diagnosis(local, monkeypatch, capsys, fate):
         raise KeyError("odd")
 
     monkeypatch.setattr(diagnosis, "diagnose", diagnose)
-    monkeypatch.setattr(troubles, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(problems, "_PATIENCE_SECONDS", 0.05)
     try:
         assert (main(["get", "train"]), main(["wait", "train"])) == (0, 1)
     finally:

@@ -22,7 +22,7 @@ from tests.support import until
 from tests.support.backends import TORCHRELAY, api_path
 from tests.support.manifests import job, on_spare, role
 from torchrelay import Client
-from torchrelay.cli.main import main
+from torchrelay.cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -236,9 +236,9 @@ def test_a_healthy_job_says_so_and_costs_get_nothing(backend):
     with counting_requests() as by_the_client:
         backend.client.get("train")
     assert by_the_command == by_the_client
-    script = "import sys; from torchrelay.cli.main import main; main(['get', 'train']); print(*sys.modules)"
+    script = "import sys; from torchrelay.cli import main; main(['get', 'train']); print(*sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert not [word for word in ("Why:", "torchrelay.explain", "troubles") if word in output]
+    assert not [word for word in ("Why:", "torchrelay.explain", "cli.problems") if word in output]
 
 
 def test_a_back_off_names_the_crash(local):

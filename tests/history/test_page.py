@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tests.history import histories
 from tests.history.browser import CHROMIUM, chromium
 from tests.history.jobs import of_512_ranks, run_stepper
-from torchrelay.cli.history.page import render
+from torchrelay.cli.render.history_page import render
 from torchrelay.model.history import Cause, Earlier, Excerpt, Times
 
 pytestmark = pytest.mark.xdist_group("chromium")

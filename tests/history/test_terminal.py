@@ -19,11 +19,9 @@ from tests.history.histories import attempt, history
 from tests.history.jobs import run_stepper
 from tests.support import until
 from tests.support.backends import TORCHRELAY, refusal
-from torchrelay.cli.history import figures
-from torchrelay.cli.history.lanes import ASCII, BLOCKS, Lanes
-from torchrelay.cli.history.screen import Screen
-from torchrelay.cli.history.styled import styled_lines
-from torchrelay.cli.history.terminal import print_history
+from torchrelay.cli.render.history_page import styled_lines
+from torchrelay.cli.render.history_text import ASCII, BLOCKS, Lanes, Screen, print_history
+from torchrelay.explain import history_view
 from torchrelay.model.history import Times
 from torchrelay.model.units import precise_duration
 
@@ -180,7 +178,7 @@ def test_every_line_fits(shown, columns):
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(
     some.lists(
-        some.dictionaries(some.sampled_from([*figures.MEANINGS]), some.floats(0.001, 1e6), min_size=1),
+        some.dictionaries(some.sampled_from([*history_view.MEANINGS]), some.floats(0.001, 1e6), min_size=1),
         min_size=1,
         max_size=8,
     ),
@@ -199,7 +197,7 @@ def test_each_lane_is_to_scale_and_none_is_blank(times, cells):
 def test_steps_are_lost_to_the_next_attempt_that_took_any():
     steps = [(0, 130), (None, None), (100, 150), (150, 170), (0, 20)]
     job = history(*(attempt(number, "Signal", steps=each) for number, each in enumerate(steps, 1)))
-    assert [each.lost_steps for each in figures.attempts(job)] == [30, None, 0, 170, None]
+    assert [each.lost_steps for each in history_view.attempts(job)] == [30, None, 0, 170, None]
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from torchrelay.store import logs
-from torchrelay.store.disk import Reserve
+from torchrelay.local.store import logs
+from torchrelay.local.store.disk import Reserve
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import pytest
 from tests.support import until
 from tests.support.backends import TORCHRELAY
 from tests.support.manifests import job, role
-from torchrelay.store import Store
+from torchrelay.local.store import Store
 
 FAMILY = str(Path(__file__).with_name("family.py"))
 PROCESSES_PER_RANK = 3

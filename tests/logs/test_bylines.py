@@ -15,9 +15,9 @@ from tests.support import manifests
 from torchrelay.agent.logs.marker_writer import MarkerWriter
 from torchrelay.client import ClusterError, LogOptions
 from torchrelay.client.info import describe_all
-from torchrelay.client.logs.authors import since_attempt
+from torchrelay.client.logs.attribution import since_attempt
 from torchrelay.client.logs.containers import read_one
-from torchrelay.client.logs.pieces import without_bylines
+from torchrelay.client.logs.lines import without_bylines
 from torchrelay.client.logs.ranks import read_lines
 from torchrelay.client.logs.source import Source
 from torchrelay.dialects.registry import normalise

@@ -8,8 +8,8 @@ import pytest
 
 from tests.projects import names_in
 from torchrelay import TorchrelayError
+from torchrelay.client.transfer.copy import download
 from torchrelay.client.transfer.destination import Destination
-from torchrelay.client.transfer.download import download
 from torchrelay.client.transfer.unpacking import unpack
 
 FILE, FOLDER, LINK, HARD_LINK = tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from tests.support.manifests import env_of
-from torchrelay.cli.main import main
+from torchrelay.cli import main
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tests.agent.conftest import pod  # noqa: F401
 from tests.agent.harness import PYTHON, alive, wait_for
 from tests.lab import BASE_IMAGE
 from tests.support import until
-from torchrelay.client.shipping.job import ship
+from torchrelay.client.shipping import ship
 from torchrelay.jobspec.builder import ScriptJobBuilder
 from torchrelay.protocol.variables import REQUIREMENTS_VARIABLE
 

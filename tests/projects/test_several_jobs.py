@@ -5,7 +5,7 @@ import pytest
 from tests.support.backends import refusal
 from tests.support.manifests import job
 from torchrelay import TorchrelayError
-from torchrelay.client.selectors import read_selector
+from torchrelay.client.lookup import read_selector
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from torchrelay.agent.rank.sources import SourceSnapshot
 from torchrelay.client.local import sources
 from torchrelay.dialects.registry import to_job
 from torchrelay.jobspec.builder import script_manifest
+from torchrelay.local.store import Caller
 from torchrelay.protocol import bundle
-from torchrelay.store import Caller
 
 TRAIN = """
 import multiprocessing, os, sys, time

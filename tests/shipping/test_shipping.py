@@ -15,7 +15,7 @@ from tests.support.manifests import env_of
 from torchrelay import TorchrelayError
 from torchrelay.cli.commands.run import build
 from torchrelay.cli.parser import parse
-from torchrelay.client.shipping.job import ship
+from torchrelay.client.shipping import ship
 
 
 @pytest.fixture(autouse=True)
@@ -188,8 +188,8 @@ def test_ten_mebibytes_fit_and_one_more_byte_names_the_largest_files():
 @pytest.mark.parametrize(
     ("limit", "value", "advice"),
     [
-        ("contents.MAX_FILES", 2, r"most are in data/ \(2\)"),
-        ("listing.PATIENCE_SECONDS", 0, "too large to ship"),
+        ("MAX_FILES", 2, r"most are in data/ \(2\)"),
+        ("LISTING_SECONDS", 0, "too large to ship"),
     ],
 )
 def test_a_huge_folder_is_refused_before_it_is_read(monkeypatch, limit, value, advice):

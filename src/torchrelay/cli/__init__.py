@@ -4,7 +4,16 @@ import gc
 import io
 import os
 import sys
+from collections.abc import Sequence
 from types import SimpleNamespace
+
+from torchrelay.cli.parser import parse
+from torchrelay.cli.render.output import complain
+from torchrelay.model.errors import InvalidArguments, TorchrelayError, WaitTimeout
+
+TIMED_OUT = 124
+INTERRUPTED = 130
+_READER_GONE = 141
 
 
 def start() -> None:
@@ -30,8 +39,32 @@ def start() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
 
-    from torchrelay.cli.main import main
-
     code = main(sys.argv[1:])
     # Output is flushed and nothing else is held, so there is no need to take the interpreter apart.
     os._exit(code)
+
+
+def main(argv: Sequence[str]) -> int:
+    try:
+        try:
+            arguments = parse(argv)
+            code: int = arguments.execute(arguments) or 0
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except TorchrelayError as error:
+        for problem in error.problems if isinstance(error, InvalidArguments) else [error]:
+            complain(f"error: {problem}")
+        return TIMED_OUT if isinstance(error, WaitTimeout) else 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except OSError as error:
+        # Python flushes once more at exit, and would fail again then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return _READER_GONE
+        complain(
+            f"error: cannot use {error.filename or 'the output'} ({error.strerror}); mend that and try again"
+        )
+        return 1
+    return code

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from torchrelay.cli.output import PROGRAM, complain
+from torchrelay.cli.render.output import PROGRAM, complain
 from torchrelay.client import Client
 from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.model.errors import TorchrelayError

@@ -1,78 +1,21 @@
-"""The list of commands, and the flags that all of them take."""
+"""argparse, taught to read flags as Arena does and to fail in one line."""
 
 import argparse
+import copy
 import os
 from collections.abc import Sequence
-from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
-from torchrelay.cli.flags import Parser
-from torchrelay.cli.output import PROGRAM
-
-
-class Command(NamedTuple):
-    module: str
-    summary: str
-    example: str
-    aliases: tuple[str, ...] = ()
-
-
-_SUBMIT_EXAMPLE = 'submit pytorch --name=mnist --workers=2 --gpus=1 --image=IMAGE "python train.py"'
-COMMANDS = {
-    "run": Command(
-        "run", "train a script across ranks, and keep it running", "run --workers 2 train.py --lr 0.1"
-    ),
-    "drill": Command(
-        "drill", "put a script through faults: exit 1 unless it resumes", "drill --workers 2 train.py"
-    ),
-    "apply": Command("apply", "create or update the jobs in a manifest", "apply -f job.yaml"),
-    "submit": Command("", "submit a job from flags", _SUBMIT_EXAMPLE),
-    "submit pytorchjob": Command("submit", "submit a PyTorch job", _SUBMIT_EXAMPLE, ("pytorch",)),
-    "list": Command("list_jobs", "list jobs, newest first", "list -A -o json", ("ls",)),
-    "get": Command("get", "show a job and its pods", "get mnist --events"),
-    "logs": Command("logs", "print a job's output, by pod, rank or attempt", "logs mnist -f --all", ("log",)),
-    "wait": Command(
-        "wait", "wait for jobs: exit 0 on success, 1 on failure, 124 on time-out", "wait mnist --timeout 10m"
-    ),
-    "attach": Command(
-        "attach", "run a shell or a command in one of a job's pods", "attach mnist -- nvidia-smi -L"
-    ),
-    "cp": Command("copy", "copy a job's output, or another of its files, here", "cp mnist:model.pt ."),
-    "checkpoints": Command("checkpoints", "list a job's checkpoints, newest first", "checkpoints mnist"),
-    "why": Command("why", "say why a job is not training, and what to do next", "why mnist"),
-    "history": Command(
-        "history", "show a job's attempts, and where its time went", "history mnist --html mnist.html"
-    ),
-    "stacks": Command("stacks", "print where each rank of a supervised job is", "stacks mnist"),
-    "tensorboard": Command(
-        "tensorboard", "port-forward a job's TensorBoard until Ctrl-C, and print its URL", "tensorboard mnist"
-    ),
-    "scale": Command("scale", "change the number of a job's pods", "scale mnist --workers 4"),
-    "suspend": Command("suspend", "remove a job's pods until it is resumed", "suspend mnist"),
-    "resume": Command("resume", "let a suspended job go on", "resume mnist"),
-    "delete": Command("delete", "stop jobs, and remove all that was made for them", "delete mnist", ("del",)),
-    "prune": Command("prune", "delete finished jobs that are old", "prune --since 72h"),
-    "top": Command("", "show who holds the GPUs", "top node"),
-    "top job": Command("top_job", "show the GPUs of jobs", "top job -A"),
-    "top node": Command("top_node", "show the GPUs of nodes", "top node --details"),
-    "logviewer": Command("logviewer", "print the address of a job's log in the dashboard", "logviewer mnist"),
-    "operator": Command(
-        "operator", "run a cluster's jobs: those of --namespace, or all", "operator -n research"
-    ),
-    "install": Command("install", "install or upgrade the CRDs and the operator", "install --image IMAGE"),
-    "uninstall": Command("uninstall", "remove the operator, and keep its jobs and the CRDs", "uninstall"),
-    "doctor": Command("doctor", "check a cluster's installation, and say how to mend it", "doctor"),
-    "completion": Command("completion", "print a shell's completion script", "completion bash >> ~/.bashrc"),
-    "version": Command("version", "print the version", "version"),
-}
-"""By the words that name them. One with no module is a group."""
+from torchrelay.cli.commands import COMMANDS
+from torchrelay.cli.render.output import PROGRAM
+from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.schema import suggestion
 
 _PATHS_BY_SPELLING = {path: path for path in COMMANDS} | {
     f"{path.rpartition(' ')[0]} {alias}".lstrip(): path
     for path, command in COMMANDS.items()
     for alias in command.aliases
 }
-
 LOG_LEVELS = ["debug", "info", "warn", "error"]
 _GLOBAL_FLAGS: dict[tuple[str, ...], dict[str, Any]] = {
     ("--local",): {"action": "store_true", "help": "use this machine, even if a cluster is configured"},
@@ -85,6 +28,88 @@ _GLOBAL_FLAGS: dict[tuple[str, ...], dict[str, Any]] = {
     ("--trace",): {"action": "store_true", "help": argparse.SUPPRESS},
     ("--helm-binary",): {"action": "store_true", "help": argparse.SUPPRESS},
 }
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        # argparse makes one for every flag, and to learn the terminal's width would load shutil.
+        super().__init__(prog, max_help_position=36, width=100)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=_Formatter, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise TorchrelayError(f"{message}; see '{self.prog} --help'")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """As Arena does, take flags anywhere among a command's `words`, and all after `--` as words."""
+        # A group's parser leaves its arguments to the command's, and a script's arguments are never touched.
+        kinds = {action.nargs for action in self._actions}
+        if args is None or argparse.PARSER in kinds:
+            return super().parse_known_args(args, namespace)
+        if argparse.REMAINDER in kinds:
+            cut = self._end_of_flags(args)
+            flagged, _ = self._without_switch_values(args[:cut], loose=False)
+            found, rest = super().parse_known_args(flagged + args[cut:], namespace)
+            # A switch that is turned off overrules a project's default.
+            found.switched_off = {word.partition("=")[0] for word in args[:cut] if word not in flagged}
+            return found, rest
+        cut = args.index("--") if "--" in args else len(args)
+        takes_words = any(action.dest == "words" for action in self._actions)
+        flagged, loose_values = self._without_switch_values(args[:cut], loose=takes_words)
+        if not takes_words:
+            return super().parse_known_args(flagged + args[cut:], namespace)
+        found, rest = super().parse_known_args(flagged, copy.copy(namespace))
+        if loose_values and not (found.words or rest or args[cut + 1 :]):
+            # With no other word, `true` was the command.
+            found, rest = super().parse_known_args(
+                self._without_switch_values(args[:cut], loose=False)[0], namespace
+            )
+        if unknown := [word for word in rest if word.startswith("-") and " " not in word.partition("=")[0]]:
+            flag = unknown[0].partition("=")[0]
+            advice = suggestion(flag, self._option_string_actions)
+            advice = advice if advice.endswith("?") else "if it is the command's own, quote the command"
+            self.error(f"{flag} is unknown: {advice}")
+        found.words = [*(found.words or ()), *rest, *args[cut + 1 :]]
+        return found, []
+
+    def _end_of_flags(self, args: list[str]) -> int:
+        at = 0
+        while at < len(args) and args[at].startswith("-") and args[at] != "--":
+            action = self._option_string_actions.get(args[at])
+            at += 2 if action and action.nargs != 0 else 1
+        return at
+
+    def _without_switch_values(self, args: list[str], *, loose: bool) -> tuple[list[str], bool]:
+        """Go's switches take `--rdma=true`. Arena's help also shows `--rdma true`, which is the `loose` form.
+
+        Also tells whether that form was met.
+        """
+        kept: list[str] = []
+        rest, met = list(args), False
+        while rest:
+            word = rest.pop(0)
+            flag, equals, value = word.partition("=")
+            is_switch = getattr(self._option_string_actions.get(flag), "nargs", None) == 0
+            if (
+                is_switch
+                and loose
+                and not equals
+                and flag.startswith("--")
+                and rest[:1] in (["true"], ["false"])
+            ):
+                value, met = rest.pop(0), True
+            if is_switch and value.lower() in ("false", "f", "0"):
+                kept = [each for each in kept if each != flag]
+            else:
+                kept.append(flag if is_switch and value.lower() in ("true", "t", "1") else word)
+        return kept, met
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices:
+            raise argparse.ArgumentError(action, f"{value!r} is unknown; {suggestion(value, action.choices)}")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -131,9 +156,7 @@ def _build(only: set[str] | None) -> Parser:
             epilog=f"example:\n  {PROGRAM} {command.example}",
         )
         if command.module:
-            module = import_module(f"torchrelay.cli.commands.{command.module}")
-            module.add_flags(parser)
-            parser.set_defaults(execute=module.execute)
+            command.configure(parser)
         else:
             groups[path] = parser.add_subparsers(
                 title="kinds", metavar="KIND", required=True, prog=parser.prog

@@ -1,6 +1,6 @@
 """One client for both backends. The command line and the Kubeflow SDK are thin layers over it."""
 
-from torchrelay.client.applying import Applied
+from torchrelay.client.apply import Applied
 from torchrelay.client.backend import ClusterError, LogOptions, NodeInfo, SeenEvent
 from torchrelay.client.client import Client
 from torchrelay.client.info import Instance, JobInfo

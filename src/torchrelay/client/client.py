@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from torchrelay.client.applying import Applied, local_files, read_file, store_all
+from torchrelay.client.apply import Applied, local_files, read_file, store_all
 from torchrelay.client.backend import Backend, LogOptions, NodeInfo, SeenEvent, identity
-from torchrelay.client.choice import choose_cluster, this_machine
+from torchrelay.client.config import choose_cluster, read_settings, this_machine
 from torchrelay.client.info import FORWARDED_TENSORBOARD, JobInfo, describe_all, unmatched_selectors
-from torchrelay.client.instances import find_container, find_instance
 from torchrelay.client.kubernetes import kueue
 from torchrelay.client.kubernetes.backend import KubernetesBackend
-from torchrelay.client.kubernetes.openapi import ClusterFields
-from torchrelay.client.settings import read_settings
+from torchrelay.client.kubernetes.preflight import ClusterFields
+from torchrelay.client.lookup import find_container, find_instance
 from torchrelay.dialects.expansion import check_expansion
 from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.dialects.registry import (
@@ -36,6 +35,7 @@ from torchrelay.model.job import QUEUE_ANNOTATION, Job
 from torchrelay.model.kueue import is_submitted
 from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.patch import merge_patch
+from torchrelay.model.status import FAILED
 from torchrelay.model.text import printable
 from torchrelay.model.validation import check_dns_label, is_dns_name, is_label_value, with_random_suffix
 
@@ -167,7 +167,7 @@ class Client:
         With `replace`, a job of that name saves and goes first, once the new one has passed every check.
         The new one takes over its output, unless it names another. For `attached`, see `create`.
         """
-        from torchrelay.client.submitting import (
+        from torchrelay.client.submit import (
             check_references,
             fitted_to_namespace,
             require_lasting_output,
@@ -194,7 +194,7 @@ class Client:
         check_references(self.backend, identity(manifest)[0], job, self._notify, strictly=old is not None)
         if old is None:
             return self._noted(self.backend.create(manifest, job.files, attached=attached))
-        from torchrelay.client.replacing import replace_job
+        from torchrelay.client.submit import replace_job
 
         return self._noted(
             replace_job(self.backend, old, manifest, job.files, self._notify, attached=attached)
@@ -340,7 +340,7 @@ class Client:
         scope = None if all_namespaces else namespace or self.namespace
         matches = None
         if selector is not None:
-            from torchrelay.client.selectors import read_selector
+            from torchrelay.client.lookup import read_selector
 
             matches = read_selector(selector)
         manifests = self.backend.jobs(scope, selector or "")
@@ -415,14 +415,12 @@ class Client:
 
         One watch serves them all. WaitTimeout names those that are left.
         """
-        from torchrelay.client.waiting import wait_all
-
         jobs = self.list(*names, selector=selector, namespace=namespace, tensorboards=False)
         if not jobs:
             raise NotFound(
                 f"no job in namespace {namespace or self.namespace} matches; 'list' shows those there are"
             )
-        return wait_all(self.backend, jobs[::-1], timeout, self._with_pods)
+        return _wait_all(self.backend, jobs[::-1], timeout, self._with_pods)
 
     def logs(
         self,
@@ -684,3 +682,36 @@ class Client:
             names = (f"{each['kind']} {each['metadata']['name']}" for _, each in skipped)
             self._notify(printable(f"skipped on this machine: {', '.join(names)}"))
         return builtins.list(prepared.values())
+
+
+def _wait_all(
+    backend: Backend, jobs: Sequence[JobInfo], timeout: float | None, describe: Callable[[Manifest], JobInfo]
+) -> Iterator[JobInfo]:
+    yield from (job for job in jobs if job.finished)
+    awaited = {job.uid: job for job in jobs if not job.finished}
+    if not awaited:
+        return
+    unseen = set(awaited)
+    with closing(backend.watch(jobs[0].namespace, None, timeout)) as changes:
+        for change, manifest in changes:
+            uid = manifest.get("metadata", {}).get("uid")
+            unseen.discard(uid)
+            if change == "SYNCED":
+                yield from (_deleted(awaited.pop(each)) for each in unseen)
+            elif uid in awaited and read_status(manifest).finished:
+                del awaited[uid]
+                yield describe(manifest)
+            elif uid in awaited and change == "DELETED":
+                yield _deleted(awaited.pop(uid))
+            if not awaited:
+                return
+    left = sorted(job.name for job in awaited.values())
+    some = ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
+    raise WaitTimeout(
+        f"{len(left)} of {len(jobs)} jobs had not finished after {timeout:g} s ({some}); "
+        "wait again, or allow more time"
+    )
+
+
+def _deleted(job: JobInfo) -> JobInfo:
+    return replace(job, state=FAILED, message=f"job {job.name} was deleted before it finished", instances=())

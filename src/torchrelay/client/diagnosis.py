@@ -14,7 +14,7 @@ from torchrelay.client.backend import Backend, LogOptions
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.client.kubernetes.evidence import USUAL_HOME, Evidence, operators_home
-from torchrelay.client.logs.authors import since_attempt
+from torchrelay.client.logs.attribution import since_attempt
 from torchrelay.client.stacks import read_stacks
 from torchrelay.dialects import registry
 from torchrelay.explain import suspects

@@ -1,16 +1,19 @@
 """A job and its pods as people see them."""
 
+import posixpath
 from collections.abc import Iterable
 from datetime import datetime, timezone
 
+from torchrelay.dialects.expansion import expand, first_oversized, references
 from torchrelay.dialects.kubedl.names import ROLE_LABEL
 from torchrelay.dialects.registry import DIALECTS, outline
 from torchrelay.model import pod as phases
 from torchrelay.model import status as states
-from torchrelay.model.job import MAIN_CONTAINER, Job, Replica, replica_name
+from torchrelay.model.job import MAIN_CONTAINER, Job, Replica, Role, is_within, replica_name
 from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Supervision
+from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 BROKEN_REASON = "DamagedRecord"
 """Of the Failed condition with which a local job is listed when its files cannot be read."""
@@ -251,3 +254,39 @@ def _instance(job: Job, pod: Pod, replica: Replica | None, now: datetime) -> Ins
 
 def _seconds_between(start: datetime | None, end: datetime) -> float:
     return max(0.0, (end - start).total_seconds()) if start else 0.0
+
+
+def declared_output(job: Job) -> str:
+    """As the chief's container sees it. Empty if it has none, or one that only its pod can work out."""
+    return declared_variables(job).get(OUTPUT_VARIABLE, "")
+
+
+def declared_variables(job: Job) -> dict[str, str]:
+    """Return the variables of the chief's container, less those that only its pod can work out."""
+    if not (job.roles and job.size):
+        return {}
+    container = job.chief.role.main_container
+    if first_oversized(container):  # Another client has stored it, and it can never start.
+        return {}
+    variables: dict[str, str] = {}
+    for entry in container.get("env", ()):
+        value = entry.get("value", "")
+        if "valueFrom" in entry or references(value) - variables.keys():
+            variables.pop(entry["name"], None)
+        else:
+            variables[entry["name"]] = expand(value, variables)
+    return variables
+
+
+def mount_of(role: Role, path: str) -> tuple[Manifest, Manifest] | None:
+    """The mount that holds a path of the main container, and its volume."""
+    mounts = [
+        each
+        for each in role.main_container.get("volumeMounts", ())
+        if is_within(posixpath.normpath(path), each["mountPath"])
+    ]
+    if not mounts:
+        return None
+    mount = max(mounts, key=lambda each: len(each["mountPath"]))
+    volumes = (each for each in role.pod_spec.get("volumes", ()) if each["name"] == mount["name"])
+    return mount, next(volumes, {})

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torchrelay.drill.journal import Journal
-from torchrelay.drill.judging import resumed_steps
-from torchrelay.drill.report import CONTINUES, FAILED, REPEATS, RESTARTS, RESUMED, SKIPS, UNKNOWN, Trial
+from torchrelay.drill.trials import CONTINUES, FAILED, REPEATS, RESTARTS, RESUMED, SKIPS, UNKNOWN, Trial
+from torchrelay.drill.verdict import resumed_steps
 from torchrelay.protocol.drill_markers import SKETCH_SIZE, Sketch
 
 STEPS_TO_COMPARE = 4

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from torchrelay.drill import faults as kinds
+from torchrelay.drill.trials import PLANNED_FAULTS
 from torchrelay.jobspec.builder import BuiltJob
 from torchrelay.jobspec.options import OutputLocation
 from torchrelay.model.options import PREFIX
@@ -43,7 +43,7 @@ def for_drill(
     given = job.args
     stem = as_job_name(stem or PurePath(given.script[0]).stem)[:_STEM_CHARACTERS].rstrip("-")
     name = with_random_suffix(f"{stem}-drill-")
-    first_fault = UNDISTURBED if not faults else PLANNED if faults[0] in kinds.PLANNED else SUDDEN
+    first_fault = UNDISTURBED if not faults else PLANNED if faults[0] in PLANNED_FAULTS else SUDDEN
     # The last two would let it take over another job's directory. Empty, they override what it inherits.
     own = {DRILL_VARIABLE: first_fault, FRESH_VARIABLE: "", RESUME_FROM_VARIABLE: ""}
     env = [each for each in given.env if each[0] not in (*own, SAFEGUARD_VARIABLE, OUTPUT_VARIABLE)]

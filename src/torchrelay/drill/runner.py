@@ -4,13 +4,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 
-from torchrelay.drill import faults as kinds
 from torchrelay.drill.data import check_trials, find_all, is_repeatable
+from torchrelay.drill.injector import Rehearsal
 from torchrelay.drill.journal import Journal
-from torchrelay.drill.judging import conclude
-from torchrelay.drill.rehearsal import Rehearsal
-from torchrelay.drill.report import FAILED, REFUSED, SKIPPED, Report, Trial
-from torchrelay.drill.subject import Subject
+from torchrelay.drill.target import Subject
+from torchrelay.drill.trials import EVICT, FAILED, PLANNED_FAULTS, REFUSED, RESIZE, SKIPPED, Report, Trial
+from torchrelay.drill.verdict import conclude
 from torchrelay.model.errors import TorchrelayError
 
 StartJob = Callable[[Sequence[str]], AbstractContextManager[Subject]]
@@ -48,14 +47,14 @@ def run_drill(
         if not (made and made[-1].outcome == REFUSED) or any(each.outcome == FAILED for each in trials):
             break
         # The refusal has ended that job.
-        faults = [each for each in faults[faults.index(kinds.RESIZE) :] if each != kinds.RESIZE]
+        faults = [each for each in faults[faults.index(RESIZE) :] if each != RESIZE]
         if not (faults and can_start_anew):
             reason = "the refused resize ended the job; leave resize out of --faults"
             trials += (Trial(fault=each, outcome=SKIPPED, reason=reason) for each in faults)
             break
         # The new job has no checkpoint. An eviction's save spares a kill the wait for a periodic one.
-        if faults[0] not in kinds.PLANNED and any(each.saves_on_request for each in journal.starts.values()):
-            prelude = [kinds.EVICT] * (kinds.EVICT not in faults)
+        if faults[0] not in PLANNED_FAULTS and any(each.saves_on_request for each in journal.starts.values()):
+            prelude = [EVICT] * (EVICT not in faults)
     return conclude(subject.name, trials, journal, problem, strict=strict)
 
 

@@ -13,9 +13,9 @@ def main() -> None:
     import asyncio
 
     from torchrelay.agent.processes import adopt_orphans, kill_descendants
-    from torchrelay.local.descriptors import raise_limit
+    from torchrelay.local.host import raise_limit
+    from torchrelay.local.store import JobFolder
     from torchrelay.local.supervisor import supervise
-    from torchrelay.store import JobFolder
 
     raise_limit()
     adopt_orphans()

@@ -12,7 +12,7 @@ from contextlib import suppress
 from torchrelay.agent import processes
 from torchrelay.agent.processes import OWNER_VARIABLE
 from torchrelay.local.shim import Ended, Start, encode
-from torchrelay.store.logs import LogWriter
+from torchrelay.local.store.logs import LogWriter
 
 _DRAIN_SECONDS = 2
 _KILL_SECONDS = 10

@@ -9,6 +9,7 @@ from torchrelay.dialects import config_maps
 from torchrelay.dialects.expansion import expand
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.local.shim import Start
+from torchrelay.local.store import Caller, JobFolder
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.plan import PlannerConfig
@@ -18,7 +19,6 @@ from torchrelay.plan.render.common import LOOPBACK
 from torchrelay.plan.render.supervised import agent_settings
 from torchrelay.protocol import bundle, launch
 from torchrelay.protocol.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCES_VARIABLE
-from torchrelay.store import Caller, JobFolder
 
 
 def launches(

@@ -15,14 +15,14 @@ from msgspec.structs import replace
 from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
 from torchrelay.local.container import Container
 from torchrelay.local.shim import Start
+from torchrelay.local.store import JobFolder
+from torchrelay.local.store.logs import LogWriter
 from torchrelay.model import pod as model
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.plan.render.common import LOOPBACK
 from torchrelay.plan.restarts import pause_before_start
 from torchrelay.protocol.launch import TERMINATION_FILE
-from torchrelay.store import JobFolder
-from torchrelay.store.logs import LogWriter
 
 
 class LocalPod:

@@ -15,19 +15,17 @@ from msgspec.structs import replace
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator, new_credential
 from torchrelay.dialects import registry
-from torchrelay.local.descriptors import SpareDescriptor
+from torchrelay.local.host import SpareDescriptor, Volumes, provide, reserve_port
 from torchrelay.local.launch import launches, under_agent, with_hooks
 from torchrelay.local.pod import LocalPod
-from torchrelay.local.ports import reserve_port
+from torchrelay.local.store import JobFolder, LoggedEvent, Shell, StopRequest, Submission, disk, logs
+from torchrelay.local.store.directory import stop_requests
 from torchrelay.local.tensorboard import TensorBoard
-from torchrelay.local.volumes import Volumes, provide
 from torchrelay.model.job import MAIN_CONTAINER, Job, Replica
 from torchrelay.model.status import Event
 from torchrelay.plan.local import MAX_PROCESSES
 from torchrelay.plan.render import render_pod
 from torchrelay.plan.render.common import LOOPBACK
-from torchrelay.store import JobFolder, LoggedEvent, Shell, StopRequest, Submission, disk, logs
-from torchrelay.store.folder import stop_requests
 
 _KEPT_EVENTS = 200
 _WRITE_RETRY_SECONDS = 1.0

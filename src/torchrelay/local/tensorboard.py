@@ -4,13 +4,13 @@ import os
 import uuid
 from collections.abc import Callable
 
+from torchrelay.local.host import reserve_port
 from torchrelay.local.pod import LocalPod
-from torchrelay.local.ports import reserve_port
 from torchrelay.local.shim import Start
+from torchrelay.local.store import JobFolder
 from torchrelay.model.job import MAIN_CONTAINER, Job
 from torchrelay.model.pod import Deployment
 from torchrelay.plan.render.common import LOOPBACK, owned_metadata
-from torchrelay.store import JobFolder
 
 
 class TensorBoard:

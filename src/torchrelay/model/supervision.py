@@ -34,6 +34,9 @@ START_DEADLINE = "StartDeadline"
 # This ends the job:
 DEADLINE = "Deadline"
 
+PLANNED_CAUSES = (DEADLINE, SUSPENDED, RESIZED)
+"""The causes that the user asked for. They are not faults."""
+
 
 class Attempt(Record, frozen=True):
     """One membership. It is stored before any agent hears of it, and its members never change."""

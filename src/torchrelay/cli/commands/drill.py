@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from torchrelay.cli.arguments import backend_flags, connect, duration
 from torchrelay.cli.commands import run
 from torchrelay.cli.commands.job_flags import add_job_flags
-from torchrelay.cli.output import PROGRAM, complain, print_data, print_table
-from torchrelay.cli.project import project_defaults
+from torchrelay.cli.config import project_defaults
+from torchrelay.cli.render.output import PROGRAM, complain, print_data, print_table
 from torchrelay.client import Client
-from torchrelay.drill import faults
+from torchrelay.drill.trials import FAULTS, HANG_SECONDS
 from torchrelay.jobspec.builder import BuiltJob
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.schema import suggestion
@@ -21,8 +21,8 @@ from torchrelay.model.text import printable
 from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 if TYPE_CHECKING:
-    from torchrelay.drill.report import Report
-    from torchrelay.drill.subject import Subject
+    from torchrelay.drill.target import Subject
+    from torchrelay.drill.trials import Report
 
 _ONLY_FOR_RUN = {
     "replace": "a drill makes a job of its own, and touches no other",
@@ -38,7 +38,7 @@ _HELP = {
     "--resume-from": SUPPRESS,
     "--name": "how the job's name starts (default: as the script's)",
     "--retry": "ignored: each fault gets one",
-    "--hang-after": f"ignored: the drill's hang is ended after {faults.HANG_SECONDS} s",
+    "--hang-after": f"ignored: the drill's hang is ended after {HANG_SECONDS} s",
     "--running-timeout": "ignored: see --timeout",
     "--ttl-after-finished": "ignored: see --keep",
     "--clean-task-policy": "ignored: see --keep",
@@ -47,8 +47,8 @@ _HELP = {
 
 def _faults(text: str) -> list[str]:
     names = [each.strip() for each in text.split(",")]
-    if unknown := [each for each in names if each not in faults.ALL]:
-        raise ArgumentTypeError(f"{unknown[0]!r} is unknown; {suggestion(unknown[0], faults.ALL)}")
+    if unknown := [each for each in names if each not in FAULTS]:
+        raise ArgumentTypeError(f"{unknown[0]!r} is unknown; {suggestion(unknown[0], FAULTS)}")
     return names
 
 
@@ -61,7 +61,7 @@ def _timeout(text: str) -> float:
 def add_flags(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [flags] SCRIPT [ARG...]"
     parser.add_argument(
-        "--faults", type=_faults, metavar="A,B", help=f"in this order (default: {','.join(faults.ALL)})"
+        "--faults", type=_faults, metavar="A,B", help=f"in this order (default: {','.join(FAULTS)})"
     )
     parser.add_argument(
         "--timeout",
@@ -109,10 +109,10 @@ def execute(arguments: Namespace) -> int:
 
 
 def _drill(client: Client, real: BuiltJob, folder: Path, arguments: Namespace) -> "Report":
-    from torchrelay.client.shipping.job import ship
+    from torchrelay.client.shipping import ship
     from torchrelay.drill.job import for_drill, hang_after
     from torchrelay.drill.runner import run_drill
-    from torchrelay.drill.subject import Subject
+    from torchrelay.drill.target import Subject
 
     def tell(text: str) -> None:
         if arguments.loglevel != "error":
@@ -143,7 +143,7 @@ def _drill(client: Client, real: BuiltJob, folder: Path, arguments: Namespace) -
         signal.signal(number, signal.default_int_handler)
     return run_drill(
         start,
-        arguments.faults or faults.ALL,
+        arguments.faults or FAULTS,
         strict=arguments.faults is not None,
         timeout=arguments.timeout,
         hang_after=hang_after(real),

@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchrelay.cli.arguments import connect_to_cluster, duration, positive_number
-from torchrelay.cli.output import complain, print_documents
+from torchrelay.cli.render.output import complain, print_documents
 from torchrelay.client.kubernetes.access import translated_errors
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.meta import Manifest

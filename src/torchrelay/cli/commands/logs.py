@@ -13,7 +13,7 @@ from torchrelay.cli.arguments import (
     positive_number,
     whole_number,
 )
-from torchrelay.cli.output import write_bytes
+from torchrelay.cli.render.output import write_bytes
 from torchrelay.client import LogOptions
 from torchrelay.client.logs import LogLine
 

@@ -109,8 +109,8 @@ def warnings(arguments: Namespace) -> Iterator[str]:
 
 def _key(arguments: Namespace, api: Api, own_namespace: str) -> "TlsKey":
     """With both flags a new Secret starts from the file, so the pods that pin that key carry on."""
+    from torchrelay.local.store import Store
     from torchrelay.operator.listener import key_in_file, key_in_secret, new_key
-    from torchrelay.store import Store
 
     file = arguments.key_file
     if not arguments.key_secret:

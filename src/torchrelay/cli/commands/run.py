@@ -6,10 +6,10 @@ from pathlib import Path
 from torchrelay.cli.arguments import backend_flags, connect, positive_number
 from torchrelay.cli.commands import job_flags
 from torchrelay.cli.commands.job_flags import Flag, Table, add_job_flags, build_job, check_refused
-from torchrelay.cli.commands.staying import detaching, stay_here, stay_on_cluster
-from torchrelay.cli.output import complain, print_documents
+from torchrelay.cli.config import Setting, project_defaults
+from torchrelay.cli.follow import detaching, stay_here, stay_on_cluster
 from torchrelay.cli.parser import LOG_LEVELS
-from torchrelay.cli.project import Setting, project_defaults
+from torchrelay.cli.render.output import complain, print_documents
 from torchrelay.client import Client
 from torchrelay.client.kubernetes import job_files
 from torchrelay.jobspec import volumes
@@ -153,8 +153,7 @@ def _run_here(client: Client, job: BuiltJob, arguments: Namespace) -> int:
 
 
 def _run_on_cluster(client: Client, job: BuiltJob, folder: Path, arguments: Namespace) -> int:
-    from torchrelay.client.shipping.contents import readable_size
-    from torchrelay.client.shipping.job import ship
+    from torchrelay.client.shipping import readable_size, ship
 
     job, contents = ship(job, folder)
     paths = sorted([*contents.files, *contents.links])

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import connect
 from torchrelay.cli.commands.job_flags import FLAGS, REFUSED, add_job_flags, build_job, check_refused
-from torchrelay.cli.output import print_documents
+from torchrelay.cli.render.output import print_documents
 from torchrelay.client.kubernetes import job_files
 from torchrelay.jobspec.builder import BuiltJob, PyTorchJobBuilder
 

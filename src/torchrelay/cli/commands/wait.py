@@ -2,8 +2,8 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from torchrelay.cli.arguments import add_job_choice, add_type_flag, chosen_selector, connect, duration
-from torchrelay.cli.output import complain
-from torchrelay.cli.troubles import Lookout, diagnose
+from torchrelay.cli.problems import Lookout, diagnose
+from torchrelay.cli.render.output import complain
 from torchrelay.client import Client, JobInfo
 from torchrelay.explain.diagnosis import Diagnosis
 from torchrelay.model.errors import TorchrelayError, WaitTimeout

@@ -11,8 +11,7 @@ from msgspec import Struct
 from torchrelay.client.backend import Backend
 from torchrelay.client.checkpoints import snapshot
 from torchrelay.client.checkpoints.snapshot import Snapshot
-from torchrelay.client.info import JobInfo
-from torchrelay.client.outputs import declared_variables
+from torchrelay.client.info import JobInfo, declared_variables
 from torchrelay.client.transfer.copy import choose_instance
 from torchrelay.dialects.registry import outline
 from torchrelay.jobspec.builder import absolute

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from torchrelay.client.transfer import sending
-from torchrelay.client.transfer.download import translated_driver_errors
+from torchrelay.client.transfer.copy import translated_driver_errors
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.protocol.checkpoints import DISCARDED, MANIFEST_FILE, RECORD_FILE, REPLACED, UNFINISHED
 

@@ -3,8 +3,11 @@
 import os
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from torchrelay.client.backend import ClusterError, LogOptions, NodeInfo, SeenEvent, Write, identity
 from torchrelay.client.info import Instance, JobInfo
@@ -14,7 +17,7 @@ from torchrelay.client.kubernetes.users import Users
 from torchrelay.dialects.kubeflow import names
 from torchrelay.dialects.registry import DIALECTS, outline, to_job
 from torchrelay.kube import Api, ApiError, Config, KubeError
-from torchrelay.kube.resources import MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
+from torchrelay.kube.resources import EVENTS, MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
 from torchrelay.model.errors import InvalidJob, JobExists, JobNotFound
 from torchrelay.model.job import MAIN_CONTAINER, Job, Role
 from torchrelay.model.meta import Files, Manifest, Meta
@@ -55,7 +58,7 @@ class KubernetesBackend:
     def missing_references(
         self, namespace: str, arguments: "JobOptions", *, with_data: bool
     ) -> list[tuple[str, str]]:
-        from torchrelay.client.kubernetes.references import missing
+        from torchrelay.client.kubernetes.preflight import missing
 
         with translated_errors():
             return list(missing(self.api, namespace, arguments, with_data=with_data))
@@ -175,13 +178,13 @@ class KubernetesBackend:
             yield from read_log(self.api, pod, container, options)
 
     def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
-        from torchrelay.client.kubernetes.terminal import attach
+        from torchrelay.client.kubernetes.exec import attach
 
         with translated_errors():
             return attach(self.api.config, pod, container, command)
 
     def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
-        from torchrelay.client.kubernetes.terminal import capture
+        from torchrelay.client.kubernetes.exec import capture
         from torchrelay.plan.render.supervised import SCRATCH_DIR, agent_command
 
         with translated_errors():
@@ -206,7 +209,7 @@ class KubernetesBackend:
             return ""
 
     def output_for(self, job: Job) -> str:
-        from torchrelay.client.outputs import declared_output
+        from torchrelay.client.info import declared_output
 
         return declared_output(job)
 
@@ -228,7 +231,6 @@ class KubernetesBackend:
             send_files(self.api, outline(job.manifest), instance, path, notify, write, script)
 
     def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
-        from torchrelay.client.kubernetes.events import read_events
 
         with translated_errors():
             return read_events(self.api, job, pods)
@@ -281,3 +283,26 @@ class KubernetesBackend:
 def _writing(dry_run: bool) -> dict[str, str]:
     """Strict, since another operator's CRD would drop the fields that it lacks in silence."""
     return {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+
+
+def read_events(api: Api, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
+    """Two requests, however many pods there are."""
+    ours = {job.uid, *(pod.metadata.uid for pod in pods)}
+    return [
+        as_seen(event)
+        for selector in (f"involvedObject.uid={job.uid}", "involvedObject.kind=Pod")
+        for event in api.items(EVENTS.path(job.namespace), params={"fieldSelector": selector})
+        if event["involvedObject"].get("uid") in ours
+    ]
+
+
+def as_seen(event: Manifest) -> SeenEvent:
+    subject = event["involvedObject"]
+    time = event.get("lastTimestamp") or event.get("eventTime") or event["metadata"]["creationTimestamp"]
+    return SeenEvent(
+        source=f"{subject['kind'].lower()}/{subject['name']}",
+        type=event.get("type", ""),
+        reason=event.get("reason", ""),
+        message=event.get("message", ""),
+        time=msgspec.convert(time, datetime),
+    )

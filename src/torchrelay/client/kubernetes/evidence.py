@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from torchrelay.client.kubernetes.events import as_seen
+from torchrelay.client.kubernetes.backend import as_seen
 from torchrelay.client.kubernetes.kueue import WORKLOADS, is_active
 from torchrelay.client.kubernetes.nodes import is_ready
 from torchrelay.dialects.kubeflow.names import as_selector

@@ -8,10 +8,9 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from torchrelay.client.backend import ClusterError, Write
-from torchrelay.client.info import Instance
+from torchrelay.client.info import Instance, mount_of
 from torchrelay.client.kubernetes.access import delete_if_there
-from torchrelay.client.kubernetes.terminal import pour
-from torchrelay.client.outputs import mount_of
+from torchrelay.client.kubernetes.exec import pour
 from torchrelay.client.transfer import sending
 from torchrelay.dialects.hardening import NO_SIDECAR
 from torchrelay.dialects.registry import DIALECTS

@@ -88,7 +88,7 @@ class Kinds:
             if len(watches) == 1:
                 yield from watches[0]
             else:
-                from torchrelay.client.merging import interleave
+                from torchrelay.client.streams import interleave
 
                 yield from interleave(watches)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from torchrelay.client.applying import Applied
+from torchrelay.client.apply import Applied
 from torchrelay.client.backend import ClusterError
 from torchrelay.client.kubernetes.access import delete_if_there, is_missing, peek
 from torchrelay.dialects.files import ManifestDocument

@@ -14,17 +14,16 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from torchrelay.client.backend import GpuUser, LogOptions, NodeInfo, SeenEvent, Write, identity
-from torchrelay.client.info import BROKEN_REASON, Instance, JobInfo, describe_all
+from torchrelay.client.info import BROKEN_REASON, Instance, JobInfo, declared_variables, describe_all
 from torchrelay.client.local import supervisors
-from torchrelay.client.local.caller import describe_caller
-from torchrelay.client.local.checks import check
-from torchrelay.client.local.logs import read_log
-from torchrelay.client.local.outputs import choose_output, first_unwritable, holds_files
-from torchrelay.client.local.records import read_submission
-from torchrelay.client.local.shell import ask_agent, attach
-from torchrelay.client.outputs import declared_variables
+from torchrelay.client.local.caller import choose_output, describe_caller, first_unwritable, holds_files
+from torchrelay.client.local.checks import check, read_submission
+from torchrelay.client.local.pod_access import ask_agent, attach, read_log
 from torchrelay.dialects import kubeflow, registry
 from torchrelay.dialects.registry import DIALECTS
+from torchrelay.local.store import JobFolder, State, StopRequest, Store, Submission, disk
+from torchrelay.local.store.directory import Damaged
+from torchrelay.local.store.records import FORMAT
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.job import Job, Role, is_within
 from torchrelay.model.meta import Files, Manifest, Meta
@@ -34,9 +33,6 @@ from torchrelay.plan.lifecycle import expires_at
 from torchrelay.plan.local import check_runnable
 from torchrelay.plan.render.common import LOOPBACK
 from torchrelay.protocol.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
-from torchrelay.store import JobFolder, State, StopRequest, Store, Submission, disk
-from torchrelay.store.folder import Damaged
-from torchrelay.store.records import FORMAT
 
 if TYPE_CHECKING:
     from torchrelay.jobspec.options import JobOptions
@@ -234,7 +230,7 @@ class LocalBackend:
         write: Write,
         script: str = "",
     ) -> None:
-        from torchrelay.client.local.files import send_files
+        from torchrelay.client.local.pod_access import send_files
 
         folder = self._store.find(job.namespace, job.name)
         send_files(folder, instance.name if instance else job.chief_name, path, notify, write, script)

@@ -2,14 +2,19 @@
 
 import os
 import shutil
+from functools import lru_cache
+
+import msgspec
 
 from torchrelay.client.local.caller import search_path
+from torchrelay.dialects import registry
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.jobspec.arena import SYNC_CONTAINER, SYNC_VOLUME
+from torchrelay.local.store import Caller, JobFolder, Submission
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.plan.local import check_runnable, containers_to_run, unused_fields
-from torchrelay.store import Caller
 
 
 def check(job: Job, files: Files, caller: Caller) -> list[str]:
@@ -47,3 +52,27 @@ def _program(container: Manifest) -> str | None:
         return "git" if "GIT_SYNC_REPO" in variables else "rsync"
     unknowable = "PATH" in variables or "/" in program or "$(" in program or program in ("python", "python3")
     return None if unknowable else program
+
+
+def read_submission(folder: JobFolder) -> Submission:
+    """Return the submission, or raise Damaged unless it holds a valid job of the folder's name."""
+    submission = folder.submission()
+    if problem := _problem(msgspec.json.encode(submission.manifest), folder.namespace, folder.name):
+        raise folder.damaged("job.json", problem)
+    return submission
+
+
+@lru_cache(maxsize=256)  # A watch reads the same ones many times a second.
+def _problem(manifest: bytes, namespace: str, name: str) -> str:
+    document = msgspec.json.decode(manifest)
+    if str(document.get("apiVersion")) not in DIALECTS:
+        return "its apiVersion is not a job's"
+    try:
+        job = registry.to_job(document)
+    except (InvalidJob, msgspec.ValidationError) as error:
+        return str(error)
+    if (job.namespace, job.name) != (namespace, name):
+        return f"it holds job {job.namespace}/{job.name}"
+    if not (job.metadata.uid and job.metadata.generation and job.metadata.creation_timestamp):
+        return "its metadata lacks the uid, generation or creationTimestamp"
+    return ""

@@ -10,10 +10,10 @@ from itertools import islice
 from pathlib import Path
 
 from torchrelay.agent.rank.sources import SourceSnapshot, is_installed
-from torchrelay.client.outputs import declared_variables
+from torchrelay.client.info import declared_variables
+from torchrelay.local.store import Caller
 from torchrelay.model.job import Job
 from torchrelay.protocol.variables import SOURCES_VARIABLE
-from torchrelay.store import Caller
 
 # A project may hold a dataset. Beyond these limits, a module is copied when the job first imports it.
 MAX_ENTRIES = 100_000

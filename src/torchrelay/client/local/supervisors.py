@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from torchrelay import plan
 from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
 from torchrelay.client.local.caller import search_path
-from torchrelay.client.local.records import read_submission
+from torchrelay.client.local.checks import read_submission
 from torchrelay.dialects import kubeflow, registry
+from torchrelay.local.store import JobFolder, State, StopRequest, disk
+from torchrelay.local.store.directory import Damaged, is_held
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.pod import ContainerState, ContainerStatus, Pod, Terminated
-from torchrelay.store import JobFolder, State, StopRequest, disk
-from torchrelay.store.folder import Damaged, is_held
 
 POLL_SECONDS = 0.05
 _SLACK_SECONDS = 10

@@ -3,6 +3,6 @@
 `containers` gives a container's output as it was written, and `ranks` the lines of any ranks and attempts.
 """
 
-from torchrelay.client.logs.line import LogLine
+from torchrelay.client.logs.lines import LogLine
 
 __all__ = ["LogLine"]

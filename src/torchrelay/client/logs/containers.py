@@ -12,12 +12,11 @@ from msgspec.structs import replace
 
 from torchrelay.client.backend import LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.instances import NotStarted, find_again, find_container, find_instance
 from torchrelay.client.logs.following import despite_outages, follow, uid_of, unless_gone
-from torchrelay.client.logs.pieces import lines_of, pieces_of, without_bylines
-from torchrelay.client.logs.saved import last_words
-from torchrelay.client.logs.source import Source, is_whole_log
-from torchrelay.client.merging import interleave
+from torchrelay.client.logs.lines import lines_of, pieces_of, without_bylines
+from torchrelay.client.logs.source import Source, is_whole_log, last_words
+from torchrelay.client.lookup import NotStarted, find_again, find_container, find_instance
+from torchrelay.client.streams import interleave
 
 _HELD_BYTES = 12 << 20
 """More than a kubelet keeps of a log by default."""

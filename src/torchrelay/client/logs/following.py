@@ -8,7 +8,7 @@ from typing import TypeVar
 from torchrelay.client.backend import ClusterError
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.logs.source import Source
-from torchrelay.client.merging import Funnel, Silence
+from torchrelay.client.streams import Funnel, Silence
 from torchrelay.kube import ApiError
 from torchrelay.model.errors import NotFound
 

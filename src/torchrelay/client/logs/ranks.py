@@ -1,30 +1,67 @@
-"""The lines of any of a job's ranks and attempts, from whichever pods wrote them."""
+"""Hold many pods' lines until they can be merged. Together they may not fit in memory."""
 
 import heapq
+import tempfile
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from itertools import chain
+from itertools import chain, islice
 from operator import attrgetter
+
+import msgspec
 
 from torchrelay.client.backend import ClusterError, LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.instances import NotStarted, find_instance
-from torchrelay.client.logs.authors import Credit
+from torchrelay.client.logs.attribution import Credit
 from torchrelay.client.logs.following import despite_outages, follow, is_refusal, uid_of
-from torchrelay.client.logs.line import LogLine
+from torchrelay.client.logs.lines import LogLine
 from torchrelay.client.logs.pod import PodLog
-from torchrelay.client.logs.saved import records_of, saved_lines
 from torchrelay.client.logs.selection import NO_PLACE, Selection, latest_attempt, places
-from torchrelay.client.logs.source import Source
-from torchrelay.client.logs.spool import Spool
-from torchrelay.client.merging import Silence, interleave
+from torchrelay.client.logs.source import Source, records_of, saved_lines
+from torchrelay.client.lookup import NotStarted, find_instance
+from torchrelay.client.streams import Silence, interleave
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.units import format_indexes, parse_indexes
+
+_MEMORY_BYTES = 64 << 20
+_BLOCK_LINES = 256
+_BLOCK = msgspec.msgpack.Decoder(list[LogLine])
 
 _REQUESTS_AT_ONCE = 16
 _PATIENCE_SECONDS = 5
 """For a pod that is being deleted; and for any, if following can bring its lines later."""
+
+
+class Spool:
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115 (see `close`)
+        self._lock = threading.Lock()
+
+    def keep(self, lines: Iterable[LogLine]) -> Iterator[LogLine]:
+        """Takes them all now, in any thread, and gives them back on demand."""
+        rest, blocks = iter(lines), []
+        while block := list(islice(rest, _BLOCK_LINES)):
+            blocks.append(self._write(msgspec.msgpack.encode(block)))
+        return (line for start, size in blocks for line in _BLOCK.decode(self._read(start, size)))
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+    def _write(self, data: bytes) -> tuple[int, int]:
+        try:
+            with self._lock:
+                return self._file.seek(0, 2), self._file.write(data)
+        except OSError as error:
+            raise TorchrelayError(
+                f"cannot hold the logs in {tempfile.gettempdir()} ({error.strerror}); try --tail or TMPDIR"
+            ) from error
+
+    def _read(self, start: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(size)
 
 
 def read_lines(

@@ -5,9 +5,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.instances import find_container
-from torchrelay.client.logs.authors import Credit
-from torchrelay.client.logs.saved import records_of
+from torchrelay.client.logs.attribution import Credit
+from torchrelay.client.logs.source import records_of
+from torchrelay.client.lookup import find_container
 from torchrelay.model.errors import NotFound, TorchrelayError
 
 NO_PLACE = Credit(0, range(0))

@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 from torchrelay.client.backend import Backend, LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.instances import NotStarted, locate
+from torchrelay.client.logs.lines import LogLine
+from torchrelay.client.lookup import NotStarted, locate
+from torchrelay.model.history import AttemptRecord, Excerpt
 from torchrelay.model.pod import FAILED
+from torchrelay.model.units import parse_indexes
 
 _SHORTEST_FRAGMENT = 4096
 """A runtime stores a long line in parts of at least this size, and `tail` counts those."""
@@ -56,3 +59,32 @@ class Source(NamedTuple):
 def is_whole_log(lines: int, size: int, *, tail: int | None) -> bool:
     """Whether an answer of so many lines and bytes shows that the log has no more than `tail`."""
     return tail is None or lines + size // _SHORTEST_FRAGMENT < tail
+
+
+def records_of(job: JobInfo) -> tuple[AttemptRecord, ...]:
+    return job.supervision.history.attempts if job.supervision and job.supervision.history else ()
+
+
+def saved_lines(record: AttemptRecord, excerpt: Excerpt, rank: int) -> list[LogLine]:
+    time = record.ended_at or record.started_at
+    lines = excerpt.text.encode().splitlines()
+    return [
+        LogLine(text=each + b"\n", time=time, pod="", rank=rank, attempt=record.number, is_saved=True)
+        for each in lines
+    ]
+
+
+def last_words(job: JobInfo, options: LogOptions, notify: Callable[[str], None]) -> Iterator[bytes] | None:
+    """In place of the log of a job that has no pods: those of the rank that was last at fault."""
+    record = next((each for each in reversed(records_of(job)) if each.tails), None)
+    if record is None or job.succeeded:
+        return None
+    rank = min(parse_indexes(record.tails[0].ranks), default=0)
+    notify(
+        f"the pods of job {job.name} are gone; this is the saved end of rank {rank}'s output "
+        f"in attempt {record.number}, and 'logs {job.name} --all' shows all that was saved"
+    )
+    lines = saved_lines(record, record.tails[0], rank)
+    lines = [each for each in lines if not options.since or each.time >= options.since.astimezone()]
+    shown = lines if options.tail is None else lines[max(len(lines) - options.tail, 0) :]
+    return (each.stamp + each.text if options.timestamps else each.text for each in shown)

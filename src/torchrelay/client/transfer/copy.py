@@ -2,19 +2,19 @@
 
 import os
 import posixpath
+import shutil
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from torchrelay.client.backend import Backend, Write
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.instances import find_instance
+from torchrelay.client.lookup import find_instance
 from torchrelay.client.transfer.destination import Destination
-from torchrelay.client.transfer.download import download
-from torchrelay.client.transfer.unpacking import unpack
+from torchrelay.client.transfer.unpacking import safe_parts, unpack
 from torchrelay.model.errors import NotFound, TorchrelayError
 
 Notify = Callable[[str], None]
@@ -125,3 +125,40 @@ def _receive(send: Callable[[Write], None], draft: Path, notify: Notify) -> None
 
 class _Refused(Exception):
     """The reader has given up, and will say why."""
+
+
+def download(url: str, draft: Path) -> None:
+    with translated_driver_errors(url, "copy"):
+        from fsspec.core import url_to_fs
+
+        storage, root = url_to_fs(url, use_listings_cache=False)
+        root = root.rstrip("/")
+        names = [root] if storage.isfile(root) else storage.find(root)
+        if not names:
+            raise NotFound(f"there is no {url}")
+        for name in names:
+            if not name.endswith("/"):  # Some tools mark a folder with an empty object.
+                path = draft.joinpath(*safe_parts(name.removeprefix(root).lstrip("/")))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with storage.open(name, "rb") as source, path.open("wb") as file:
+                    shutil.copyfileobj(source, file, 1 << 24)
+        if not draft.exists():
+            draft.mkdir()
+
+
+@contextmanager
+def translated_driver_errors(url: str, verb: str) -> Iterator[None]:
+    """Turn whatever fsspec raises into one line."""
+    try:
+        yield
+    except TorchrelayError:
+        raise
+    except ImportError as error:
+        raise TorchrelayError(
+            f"cannot read {url} ({error}); install fsspec and its driver, as with 'pip install s3fs'"
+        ) from error
+    except Exception as error:  # Each driver has errors of its own.
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise TorchrelayError(
+            f"cannot {verb} {url} ({cause}); check this machine's credentials, and try again"
+        ) from error

@@ -10,7 +10,7 @@ from torchrelay.protocol import failures
 from torchrelay.protocol.messages import RankExit
 from torchrelay.protocol.shared_progress import DIVERGED_TYPE
 
-PLANNED = (kinds.DEADLINE, kinds.SUSPENDED, kinds.RESIZED)
+PLANNED = kinds.PLANNED_CAUSES
 _ANNOUNCED = (
     kinds.PREEMPTED,
     kinds.EVICTED,

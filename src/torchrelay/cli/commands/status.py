@@ -1,0 +1,60 @@
+from argparse import ArgumentParser, Namespace
+
+from torchrelay.cli.arguments import (
+    add_all_namespaces_flag,
+    add_job_choice,
+    add_job_name,
+    add_output_flag,
+    add_type_flag,
+    chosen_selector,
+    connect,
+)
+from torchrelay.cli.render import jobs as views
+from torchrelay.cli.render.output import print_data
+from torchrelay.client import Client, JobInfo
+
+
+def add_list_flags(parser: ArgumentParser) -> None:
+    add_job_choice(parser)
+    add_all_namespaces_flag(parser)
+    add_type_flag(parser)
+    add_output_flag(parser)
+
+
+def execute_list(arguments: Namespace) -> None:
+    jobs = connect(arguments).list(
+        *arguments.words,
+        selector=chosen_selector(arguments),
+        all_namespaces=arguments.all_namespaces,
+        tensorboards=arguments.output != "wide",
+    )
+    if arguments.output == "wide":
+        views.print_jobs(jobs, with_namespace=arguments.all_namespaces)
+    else:
+        print_data([views.job_data(job, arguments.output) for job in jobs], arguments.output)
+
+
+def add_get_flags(parser: ArgumentParser) -> None:
+    add_job_name(parser)
+    add_type_flag(parser)
+    add_output_flag(parser)
+    parser.add_argument("-e", "--events", action="store_true", help="add the events of the job and its pods")
+    parser.add_argument("-g", "--gpus", action="store_true", help="add each pod's GPUs")
+
+
+def execute_get(arguments: Namespace) -> None:
+    client = connect(arguments)
+    job = client.get(arguments.name)
+    why = "" if job.seems_well else _trouble(client, job)
+    if arguments.output != "wide":
+        data = views.job_data(job, arguments.output) | ({"why": why} if why else {})
+        return print_data(data, arguments.output)
+    events = client.events(job) if arguments.events else None
+    return views.print_job(job, with_gpus=arguments.gpus, events=events, why=why)
+
+
+def _trouble(client: Client, job: JobInfo) -> str:
+    from torchrelay.cli.problems import diagnose
+
+    answer = diagnose(client, job).get(job.uid)
+    return answer.summary if answer and answer.is_trouble else ""

@@ -1,0 +1,214 @@
+from argparse import ArgumentParser, Namespace
+from datetime import datetime, timezone
+
+from msgspec.structs import replace
+
+from torchrelay.cli.arguments import (
+    add_all_namespaces_flag,
+    add_job_name,
+    add_output_flag,
+    add_type_flag,
+    connect,
+)
+from torchrelay.cli.render import jobs as views
+from torchrelay.cli.render.jobs import NONE
+from torchrelay.cli.render.output import keep_showing, print_data, print_fields, print_section, print_table
+from torchrelay.client import JobInfo, NodeInfo
+from torchrelay.client.lookup import find_instance
+from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.units import short_duration
+
+_MODES = ("none", "exclusive", "topology", "share")
+_RULE = "-" * 99
+
+
+def add_job_flags(parser: ArgumentParser) -> None:
+    add_job_name(parser, nargs="?")
+    add_all_namespaces_flag(parser)
+    add_type_flag(parser)
+    add_output_flag(parser)
+    parser.add_argument("-i", "--instance", metavar="POD", help="only this pod of the job")
+    parser.add_argument("-r", "--refresh", action="store_true", help="show the job again every 2 s")
+
+
+def execute_job(arguments: Namespace) -> None:
+    if not arguments.name and (arguments.refresh or arguments.instance):
+        raise TorchrelayError("--refresh and --instance are for one job; give its name")
+    client = connect(arguments)
+
+    def show() -> None:
+        jobs = (
+            [client.get(arguments.name)]
+            if arguments.name
+            else client.list(all_namespaces=arguments.all_namespaces, tensorboards=arguments.output != "wide")
+        )
+        jobs.sort(key=lambda job: job.requested_gpus, reverse=True)
+        if arguments.instance and arguments.output != "wide":
+            jobs = [replace(jobs[0], instances=(find_instance(jobs[0], arguments.instance),))]
+        if arguments.output != "wide":
+            print_data([views.job_data(job, arguments.output) for job in jobs], arguments.output)
+        elif arguments.name:
+            _print_one(jobs[0], arguments.instance)
+        else:
+            views.print_jobs(jobs, with_namespace=arguments.all_namespaces, time_title="AGE")
+            running = [job for job in jobs if job.status == "RUNNING"]
+            print(f"\nTotal Allocated/Requested GPUs of Training Jobs: {_share(running)}")
+
+    keep_showing(show, refresh=arguments.refresh)
+
+
+def _print_one(job: JobInfo, instance: str | None) -> None:
+    instances = [find_instance(job, instance)] if instance else job.instances
+    views.print_heading(job)
+    print_section(
+        "Instances",
+        [
+            "NAME",
+            "STATUS",
+            "GPU(Request)",
+            "NODE",
+            "GPU(DeviceIndex)",
+            "GPU(DutyCycle)",
+            "GPU_MEMORY(Used/Total)",
+        ],
+        ([each.name, each.status, each.gpus, each.node_ip or NONE, NONE, NONE, NONE] for each in instances),
+    )
+    print(f"\nGPUs:\n  Allocated/Requested GPUs of Job: {_share([job])}")
+
+
+def _share(jobs: list[JobInfo]) -> str:
+    return f"{sum(job.allocated_gpus for job in jobs)}/{sum(job.requested_gpus for job in jobs)}"
+
+
+def add_node_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("words", metavar="NODE", nargs="*", default=[], help="default: all")
+    parser.add_argument("-d", "--details", action="store_true", help="add the pods that hold GPUs")
+    parser.add_argument(
+        "-m",
+        "--gpu-mode",
+        type=lambda text: next((mode for mode in _MODES if mode[0] == text), text),
+        choices=_MODES,
+        help="only nodes of this mode; its first letter will do",
+    )
+    add_output_flag(parser)
+    parser.add_argument("-r", "--refresh", action="store_true", help="show them again every 2 s")
+    parser.add_argument("--metric", action="store_true", help="add GPU usage to the details; it reads N/A")
+
+
+def execute_node(arguments: Namespace) -> None:
+    client = connect(arguments)
+
+    def show() -> None:
+        nodes = [node for node in client.nodes(*arguments.words) if arguments.gpu_mode in (None, _mode(node))]
+        if arguments.output != "wide":
+            return print_data(_data(nodes), arguments.output)
+        if arguments.details or arguments.metric:
+            for node in nodes:
+                _print_details(node, with_usage=arguments.metric)
+        else:
+            _print_summary(nodes)
+            print(_RULE)
+        return _print_totals(nodes)
+
+    keep_showing(show, refresh=arguments.refresh)
+
+
+def _mode(node: NodeInfo) -> str:
+    return "exclusive" if node.total_gpus else "none"
+
+
+def _device_fault(node: NodeInfo) -> str:
+    if node.device_fault is None:
+        return "<none>"
+    (at, until), now = node.device_fault, datetime.now(timezone.utc)
+    ago, left = (short_duration(each.total_seconds()) for each in (now - at, until - now))
+    return f"{ago} ago, avoided for {left} more"
+
+
+def _print_summary(nodes: list[NodeInfo]) -> None:
+    columns: dict[str, list[object]] = {
+        "NAME": [node.name for node in nodes],
+        "IPADDRESS": [node.ip for node in nodes],
+        "ROLE": [node.role for node in nodes],
+        "STATUS": [node.status for node in nodes],
+        "GPU(Total)": [node.total_gpus for node in nodes],
+        "GPU(Allocated)": [node.allocated_gpus for node in nodes],
+    }
+    if len(set(map(_mode, nodes))) > 1:
+        columns["GPU(Mode)"] = [_mode(node) for node in nodes]
+    if any(node.unhealthy_gpus for node in nodes):
+        columns["UNHEALTHY"] = [node.unhealthy_gpus for node in nodes]
+    if any(node.device_fault for node in nodes):
+        columns["DEVICE FAULT"] = [_device_fault(node) for node in nodes]
+    print_table(list(columns), zip(*columns.values(), strict=True))
+
+
+def _print_details(node: NodeInfo, *, with_usage: bool) -> None:
+    print_fields(
+        {"Name": node.name, "Status": node.status, "Role": node.role, "Type": _type(node), "Address": node.ip}
+        | ({"DeviceFault": _device_fault(node)} if node.device_fault else {})
+    )
+    if node.total_gpus:
+        print_section(
+            "Instances",
+            ["NAMESPACE", "NAME", "STATUS", "GPU(Requested)"],
+            ([user.namespace, user.name, user.status, user.gpus] for user in node.users),
+        )
+        print(f"\nGPU Summary:\n  Total GPUs:     {node.total_gpus}\n  Allocated GPUs: {node.allocated_gpus}")
+        print(
+            f"  Unhealthy GPUs: {node.unhealthy_gpus}" + (f"\n  GPU usage:      {NONE}" if with_usage else "")
+        )
+    print(_RULE)
+
+
+def _print_totals(nodes: list[NodeInfo]) -> None:
+    total = sum(node.total_gpus for node in nodes)
+    scope = " of nodes which own resource nvidia.com/gpu" if set(map(_mode, nodes)) == {"exclusive"} else ""
+    counts = {"Allocated": sum(node.allocated_gpus for node in nodes)}
+    if unhealthy := sum(node.unhealthy_gpus for node in nodes):
+        counts["Unhealthy"] = unhealthy
+    for title, count in counts.items():
+        print(f"{title}/Total GPUs{scope} In Cluster:\n{count}/{total} ({count / (total or 1):.1%})")
+
+
+def _type(node: NodeInfo) -> str:
+    return "GPUExclusive" if node.total_gpus else "Normal"
+
+
+def _data(nodes: list[NodeInfo]) -> dict[str, list[dict[str, object]]]:
+    def common(node: NodeInfo) -> dict[str, object]:
+        fault = node.device_fault
+        times = fault and {"at": fault.at.isoformat(), "avoidUntil": fault.avoid_until.isoformat()}
+        return {
+            "name": node.name,
+            "description": "",
+            "ip": node.ip,
+            "status": node.status,
+            "role": node.role,
+            "type": _type(node),
+            **({"deviceFault": times} if times else {}),
+        }
+
+    def gpus(node: NodeInfo) -> dict[str, object]:
+        return {
+            "totalGPUs": node.total_gpus,
+            "allocatedGPUs": node.allocated_gpus,
+            "unhealthyGPUs": node.unhealthy_gpus,
+            "gpuMetrics": [],
+            "instances": [
+                {
+                    "name": user.name,
+                    "namespace": user.namespace,
+                    "status": user.status,
+                    "requestGPUs": user.gpus,
+                }
+                for user in node.users
+            ],
+        }
+
+    return {
+        "normalNodes": [common(node) for node in nodes if not node.total_gpus],
+        "gpuExclusiveNodes": [common(node) | gpus(node) for node in nodes if node.total_gpus],
+        "gpuShareNodes": [],
+        "gpuTopologyNodes": [],
+    }

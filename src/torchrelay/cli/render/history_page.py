@@ -1,0 +1,268 @@
+"""A log as pieces of plain text, each with the colour that a terminal would have given it."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime, timezone
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from torchrelay.explain import history_view
+from torchrelay.explain.history_view import percent, ticks
+from torchrelay.explain.ledger import JobHistory
+from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.history import Excerpt
+from torchrelay.model.text import count, printable
+from torchrelay.model.units import parse_indexes
+from torchrelay.model.units import precise_duration as duration
+
+_COLOUR_CODE = re.compile(r"\x1b\[([0-9;:]{0,64})m")
+_LINE_END = re.compile(r"\r*\n|\r")
+_COLOURS = {
+    base + offset: name
+    for base in (30, 90)
+    for offset, name in enumerate(("", "red", "green", "yellow", "blue", "magenta", "cyan", ""))
+} | {39: ""}
+_WITH_ARGUMENTS = (38, 48, 58)
+
+_MOST_LANES = 16
+_MOST_TICKS = 8
+_CROWD = 12
+"""With more attempts than this, short ones share a heading."""
+
+
+class Piece(NamedTuple):
+    text: str
+    style: str
+    """Class names of ours. None of them can hide text."""
+
+
+def styled_lines(text: str) -> list[list[Piece]]:
+    """A carriage return ends a line, so nothing is overwritten. Other codes stay in the text."""
+    lines, colour, is_bold = [], "", False
+    for line in _LINE_END.split(text.rstrip("\r\n")):
+        pieces = []
+        for index, part in enumerate(_COLOUR_CODE.split(line.expandtabs())):
+            if index % 2 == 0:
+                pieces += [Piece(part, f"{colour} {'bold' * is_bold}".strip())] if part else []
+                continue
+            for code in _codes(part):
+                colour = _COLOURS.get(code, "" if code in (0, 38) else colour)
+                is_bold = code == 1 or (is_bold and code not in (0, 22))
+        lines.append(pieces)
+    return lines
+
+
+def _codes(parameters: str) -> Iterator[int]:
+    words = iter(parameters.split(";"))
+    for word in words:
+        code = int(word.partition(":")[0] or 0)
+        if code in _WITH_ARGUMENTS and ":" not in word:
+            for _ in range(3 if next(words, "") == "2" else 1):
+                next(words, None)
+        yield code
+
+
+class Box(NamedTuple):
+    left: float
+    width: float
+    height: float
+
+
+class Bar(NamedTuple):
+    box: Box
+    activity: str
+    title: str
+
+
+class Column(NamedTuple):
+    """An attempt, with the wait before it."""
+
+    box: Box
+    attempt: history_view.Attempt
+    culprit_top: float | None
+
+
+class Heading(NamedTuple):
+    left: float
+    width: float
+    attempts: list[history_view.Attempt]
+
+
+class Chart(NamedTuple):
+    lanes: list[str]
+    """Their ranks. A lane holds several once there are too many to tell apart."""
+    bars: list[Bar]
+    columns: list[Column]
+    ticks: list[tuple[float, str]]
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self.columns) > _CROWD
+
+    @property
+    def headings(self) -> list[Heading]:
+        least = 100 / _MOST_TICKS if self.is_crowded else 0
+        headings: list[Heading] = []
+        for box, attempt, _ in self.columns:
+            if headings and max(headings[-1].width, box.width) < least:
+                left, width, attempts = headings[-1]
+                headings[-1] = Heading(left, round(width + box.width, 4), [*attempts, attempt])
+            else:
+                headings.append(Heading(box.left, box.width, [attempt]))
+        return headings
+
+
+def chart_of(history: JobHistory) -> Chart | None:
+    """To scale, with no least width: a line and a mark, which have no length, show each attempt's end."""
+    if not history.spans:
+        return None
+    start, end = history.earlier.seconds.total, history.seconds.total
+    sizes = {record.number: record.world_size for record in history.attempts}
+    lanes, room = _lanes(max(sizes.values(), default=0))
+    sizes[0] = history.attempts[-1].world_size if history.attempts else room
+
+    def place(moment: float) -> float:
+        return round(100 * (moment - start) / (end - start), 4)
+
+    def box(moment: float, seconds: float, number: int) -> Box:
+        return Box(place(moment), place(start + seconds), round(100 * sizes[number] / room, 4))
+
+    def column(attempt: history_view.Attempt) -> Column:
+        record = attempt.record
+        rank = record.cause.rank if record.cause else None
+        lane = None if rank is None else min(rank, room - 1) * len(lanes) // room
+        top = None if lane is None else round(100 * (lane + 0.5) / len(lanes), 4)
+        return Column(box(attempt.start, record.seconds.total, record.number), attempt, top)
+
+    return Chart(
+        lanes,
+        [
+            Bar(
+                box(span.start, span.seconds, span.attempt),
+                span.activity,
+                f"{span.activity} {duration(span.seconds)}"
+                + f", attempt {span.attempt}" * bool(span.attempt),
+            )
+            for span in history.spans
+        ],
+        [column(attempt) for attempt in history_view.attempts(history)],
+        [(place(moment), label) for moment, label in _chart_ticks(start, end)],
+    )
+
+
+def _chart_ticks(start: float, end: float) -> list[tuple[float, str]]:
+    """Every other label fits a phone."""
+    many = ticks(start, end, _MOST_TICKS)
+    return (
+        many if all(len(label) <= len("1m30s") for _, label in many) else ticks(start, end, _MOST_TICKS // 2)
+    )
+
+
+def _lanes(ranks: int) -> tuple[list[str], int]:
+    """Their labels, and how many ranks they have room for."""
+    if not ranks:
+        return ["job"], 1
+    size = 1
+    while size * _MOST_LANES < ranks:
+        size *= 2
+    ends = [(first, min(first + size, ranks) - 1) for first in range(0, ranks, size)]
+    return [f"{first}-{last}" if last > first else str(first) for first, last in ends], size * len(ends)
+
+
+class Headline(NamedTuple):
+    title: str
+    figure: str
+    detail: str
+
+
+def render(history: JobHistory) -> str:
+    """Every value is made printable and then escaped, and the template exempts none."""
+    environment = Environment(
+        loader=PackageLoader(__package__, "templates"),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        counted=count, duration=duration, styled_lines=styled_lines, utc=_utc, whose=_whose
+    )
+    return environment.get_template("page.html").render(
+        history=history,
+        headlines=_headlines(history),
+        chart=chart_of(history),
+        about_earlier=history_view.about_earlier(history),
+        ledger=history_view.ledger(history),
+        total=history_view.ledger_total(history),
+        meanings=history_view.MEANINGS,
+        attempts=history_view.attempts(history),
+    )
+
+
+def _headlines(history: JobHistory) -> list[Headline]:
+    seconds, total = history.seconds, history_view.ledger_total(history)
+    wall_time = Headline("Wall time", total.time, total.gpu_time and f"{total.gpu_time} of GPU time")
+    if not history.attempts:
+        return [wall_time]
+    lost = seconds.hung + seconds.restarting + seconds.redone
+    restarts = [each.seconds.restarting for each in history.attempts if each.seconds.restarting]
+    scope = f"the last {len(restarts)}" if history.earlier.attempts else len(restarts)
+    causes = ", ".join(f"{times:,} {kind}" for kind, times in history_view.cause_counts(history))
+    share = percent(seconds.training / (seconds.total or 1))
+    training = Headline("Training", share, f"{duration(seconds.training)} of {total.time}")
+    if not history_view.is_training_known(history):
+        training = Headline("Training", "unknown", f"no step seen in {total.time}")
+    return [
+        training,
+        *([Headline("GPU time", total.gpu_time, f"in {total.time} of wall time")] if total.gpu_time else []),
+        Headline("Attempts", f"{history_view.attempt_count(history):,}", causes or "no fault"),
+        Headline("Time lost", duration(lost), "hung, restarting or redone"),
+        Headline(
+            "Restart",
+            duration(median(restarts)) if restarts else "none",
+            f"median of {scope}; longest {duration(max(restarts))}" if len(restarts) > 1 else "",
+        ),
+    ]
+
+
+def _utc(moment: datetime) -> str:
+    return moment.astimezone(timezone.utc).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def _whose(excerpt: Excerpt) -> str:
+    ranks = len(parse_indexes(excerpt.ranks))
+    return f"ranks {excerpt.ranks}" if ranks > 1 else f"rank {excerpt.ranks}" if ranks else "the pod"
+
+
+def save(page: bytes, name: str) -> None:
+    """Whole or not at all: a file of that name stays as it was until the new one is complete."""
+    try:
+        path = Path(name)
+        if path.exists() and not path.is_file():
+            path.write_bytes(page)  # A pipe or a device is not to be replaced, and a folder refuses.
+        elif name.endswith(("/", os.sep)):
+            raise TorchrelayError(f"{name} names a folder; give --html a file, such as {name}history.html")
+        else:
+            _replace(Path(os.path.realpath(path)), page)
+    except OSError as error:
+        raise TorchrelayError(f"cannot write {name} ({error.strerror}); give --html another file") from None
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".torchrelay-history-{os.urandom(4).hex()}")
+    try:
+        with draft.open("xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
+            file.write(content)
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()

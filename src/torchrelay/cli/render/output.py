@@ -1,0 +1,113 @@
+"""Writing to the terminal. Text from jobs and clusters cannot move the cursor or break a line."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import msgspec
+import yaml
+
+from torchrelay.model.meta import Manifest
+from torchrelay.model.text import printable
+
+PROGRAM = "arena" if os.path.basename(sys.argv[0]).startswith("arena") else "torchrelay"  # noqa: PTH119
+
+
+def complain(message: str) -> None:
+    print(f"{PROGRAM}: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def print_outcome(manifest: Manifest, outcome: str) -> None:
+    """As kubectl does."""
+    kind = ".".join(filter(None, [manifest["kind"].lower(), manifest["apiVersion"].rpartition("/")[0]]))
+    print(f"{kind}/{manifest['metadata']['name']} {outcome}")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, indent: str = "") -> None:
+    """Left-aligned, two spaces apart. An indented table is a section's, and has a rule under its header."""
+    rule = [["-" * len(title) for title in header]] if indent else []
+    lines = [header, *rule, *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print(
+            indent + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+        )
+
+
+def print_section(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n{title}:")
+    print_table(header, rows, indent="  ")
+
+
+def keep_showing(show: Callable[[], None], *, refresh: bool) -> None:
+    """With `refresh`, again every two seconds until Ctrl-C."""
+    show()
+    while refresh:
+        print(flush=True)
+        time.sleep(2)
+        show()
+
+
+def print_fields(fields: dict[str, str]) -> None:
+    width = max(map(len, fields)) + 3
+    for name, value in fields.items():
+        print(f"{name + ':':<{width}}{printable(value)}".rstrip())
+
+
+def print_data(value: object, form: str) -> None:
+    if form == "json":
+        print(_escaped(msgspec.json.format(msgspec.json.encode(value), indent=4).decode(), _as_json_escape))
+    else:
+        print_documents([msgspec.to_builtins(value)])
+
+
+def print_documents(documents: Iterable[object]) -> None:
+
+    # The dumper puts such a text in double quotes, where Python's escapes mean the same.
+    print(_escaped(dump_all(documents), printable), end="")
+
+
+def _escaped(document: str, escape: Callable[[str], str]) -> str:
+    """JSON and YAML both allow characters that a terminal acts on, such as bidi controls."""
+    if document.replace("\n", "").isprintable():
+        return document
+    return "".join(char if char == "\n" or char.isprintable() else escape(char) for char in document)
+
+
+def _as_json_escape(char: str) -> str:
+    digits = char.encode("utf-16-be").hex()
+    return "".join(f"\\u{digits[start : start + 4]}" for start in range(0, len(digits), 4))
+
+
+def write_bytes(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def dump_all(documents: Iterable[object]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # kubectl reads `y`, `n` and `1e3` as a flag or a number, where PyYAML sees no need for quotes.
+        ambiguous = data in ("y", "Y", "n", "N") or data[:1].isdigit() or data[:1] in "+-."
+        # Only double quotes keep YAML's other line breaks, such as U+0085.
+        exotic = not data.replace("\n", "").isprintable()
+        style = (
+            '"'
+            if exotic
+            else "|"
+            if "\n" in data
+            else '"'
+            if ambiguous and not data.startswith("--")
+            else None
+        )
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

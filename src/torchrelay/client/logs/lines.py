@@ -1,0 +1,105 @@
+"""A line of a job's output."""
+
+import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timezone
+from typing import NamedTuple
+
+from torchrelay.model.meta import Record
+from torchrelay.protocol.log_markers import MAX_BYTES, PREFIX, LinesMarker, SourceMarker, parse_marker
+
+_STAMP = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d) ")
+_LONGEST_STAMP = 36
+_LONGEST_LINE = 1 << 16
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
+
+
+class LogLine(Record, frozen=True):
+    text: bytes
+    """With its newline. While following, a state of a progress bar ends in a carriage return instead."""
+    time: datetime
+    """When it was logged, by its node's clock."""
+    pod: str
+    rank: int | None = None
+    """None for the agent's own lines, and where the log does not tell."""
+    attempt: int | None = None
+    """None before the pod's first, and in a job that is not supervised."""
+    is_saved: bool = False
+    """It comes from the job's history. It has no pod then, and its time is that of the attempt's end."""
+
+    @property
+    def stamp(self) -> bytes:
+        """What `--timestamps` puts before it."""
+        return self.time.astimezone(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()
+
+
+class Piece(NamedTuple):
+    """A line of the log, or as much of it as has come."""
+
+    stamp: bytes
+    """With its space. Only a line's first piece has one."""
+    text: bytes
+    byline: SourceMarker | LinesMarker | None = None
+
+    @property
+    def ends_line(self) -> bool:
+        return self.byline is not None or self.text.endswith(b"\n")
+
+
+def pieces_of(chunks: Iterable[bytes], *, stamped: bool, signed: bool = True) -> Iterator[list[Piece]]:
+    """Those of each chunk. Only what may turn out to be a stamp or a byline waits for the next."""
+    held, starts_line = b"", True
+
+    def split(raw: bytes) -> tuple[bytes, bytes]:
+        found = _STAMP.match(raw) if stamped and starts_line else None
+        return (found[0], raw[found.end() :]) if found else (b"", raw)
+
+    for chunk in chunks:
+        *lines, held = (held + chunk).split(b"\n")
+        pieces = []
+        for line in lines:
+            stamp, text = split(line + b"\n")
+            pieces.append(Piece(stamp, *parse_marker(text)) if signed else Piece(stamp, text))
+            starts_line = True
+        stamp, text = split(held)
+        end = _start_of_byline(text) if signed else len(text)
+        if end and (stamp or not (stamped and starts_line) or len(text) > _LONGEST_STAMP):
+            pieces.append(Piece(stamp, text[:end]))
+            held, starts_line = text[end:], False
+        yield pieces
+    if held:
+        yield [Piece(*split(held))]
+
+
+def without_bylines(chunks: Iterable[bytes], *, stamped: bool) -> Iterator[bytes]:
+    """The log as it would be had the agent written none."""
+    starts_line = True
+    for pieces in pieces_of(chunks, stamped=stamped):
+        parts = []
+        for stamp, text, _ in pieces:
+            if text:
+                parts.append(stamp + text if starts_line else text)
+                starts_line = text.endswith(b"\n")
+        if parts:
+            yield b"".join(parts)
+
+
+def lines_of(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Whole lines with their endings. A carriage return ends one too, so that progress bars move."""
+    rest = b""
+    for chunk in chunks:
+        rest += chunk
+        end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
+        yield from _LINE.findall(rest[:end])
+        rest = rest[end:]
+        if len(rest) > _LONGEST_LINE:
+            yield rest + b"\n"
+            rest = b""
+    if rest:
+        yield rest + b"\n"
+
+
+def _start_of_byline(text: bytes) -> int:
+    """Of one that the unfinished `text` may end in. Otherwise its length."""
+    start = text.rfind(PREFIX[:1], -MAX_BYTES)
+    return start if start >= 0 and PREFIX.startswith(text[start : start + len(PREFIX)]) else len(text)

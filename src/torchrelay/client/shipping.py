@@ -1,0 +1,383 @@
+"""The paths in a folder that may be shipped: what git does not ignore, less what never leaves the machine."""
+
+import gzip
+import io
+import os
+import posixpath
+import re
+import shutil
+import stat
+import subprocess
+import tarfile
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from torchrelay.jobspec import checks, volumes
+from torchrelay.jobspec.builder import (
+    NO_IMAGE,
+    WORKING_DIR,
+    BuiltJob,
+    carrying_requirements,
+    refuse,
+    script_words,
+)
+from torchrelay.jobspec.options import JobOptions
+from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.job import is_within
+from torchrelay.protocol.launch import CODE_VARIABLE
+
+LISTING_SECONDS = 15
+
+_LS_FILES = ("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--exclude=__pycache__")
+# A hook or an alias sets these for its own repository, and they would misdirect git in a nested one.
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+_CREDENTIALS = re.compile(
+    r"\.env([._-].*)?|.*\.env|\.envrc|[._]netrc|\.git-credentials|\.(pypirc|npmrc|pgpass|s3cfg|boto|vault-token)"
+    r"|\.(ssh|kube|aws|azure|docker|gnupg|kaggle|huggingface)|id_(rsa|dsa|ecdsa|ed25519)|kubeconfig"
+    r"|kaggle\.json|application_default_credentials\.json"
+)
+
+MAX_BYTES = 10 * 2**20
+MAX_FILES = 20_000
+_FIX = "name them in .gitignore (and 'git rm --cached' those that are tracked), and mount data with --data"
+CHUNK_BYTES = 1_000_000
+"""A Secret holds 1 MiB, counted before base64."""
+_TIME = 946684800  # Any fixed time would do, but zipfile refuses files from before 1980.
+
+
+def is_never_shipped(name: str) -> bool:
+    """For a file or a folder, at any depth. Case is ignored, as some disks ignore it."""
+    name = name.lower()
+    return name in (".git", "__pycache__") or bool(_CREDENTIALS.fullmatch(name))
+
+
+class Listing:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.warnings: list[str] = []
+        self._deadline = time.monotonic() + LISTING_SECONDS
+        self._entered = {"": True}
+
+    def paths(self) -> list[str]:
+        """Sorted, relative, and none a folder. One that git tracks may no longer exist."""
+        if self.root in (Path("/"), Path(os.path.realpath(os.path.expanduser("~")))):  # noqa: PTH111 (Path's may raise)
+            raise TorchrelayError(
+                f"{self.root} is your home or the root folder, and all of it would be shipped; "
+                "run from the project's own folder"
+            )
+        paths = set(self._from_git("") if shutil.which("git") else self._walk(""))
+        secret = tuple(self._linked_credentials())
+        return sorted(path for path in paths if not f"{path}/".startswith(secret))
+
+    def _linked_credentials(self) -> Iterator[str]:
+        """What links such as `.env` lead to, each with a final slash. Git may well ignore the link itself."""
+        for folder in (folder for folder, is_entered in self._entered.items() if is_entered):
+            with suppress(OSError), os.scandir(self.root / folder) as entries:
+                for entry in entries:
+                    if entry.is_symlink() and is_never_shipped(entry.name):
+                        yield os.path.relpath(os.path.realpath(entry), self.root) + "/"
+
+    def _from_git(self, folder: str) -> Iterator[str]:
+        for entry in self._ls_files(self.root / folder):
+            self._seconds_left()
+            path = f"{folder}/{entry}".strip("/")
+            parent, _, name = path.rpartition("/")
+            if is_never_shipped(name) or name == "." or not self._enters(parent):
+                continue
+            if not _is_folder(f"{self.root}/{path}"):
+                yield path
+            elif self._enters(path) and os.path.lexists(self.root / path / ".git"):
+                yield from self._from_git(
+                    path
+                )  # Of a submodule or a nested repository git lists the name only.
+
+    def _walk(self, folder: str) -> Iterator[str]:
+        self._seconds_left()
+        try:
+            names = [each.name for each in (self.root / folder).iterdir()]
+        except OSError as error:
+            self.warnings.append(f"could not open directory {folder!r}: {error.strerror}")
+            return
+        if {".git", ".gitignore"} & set(names):
+            raise TorchrelayError(
+                f"without git, what it ignores in {self.root / folder} would be shipped too; install git"
+            )
+        for name in names:
+            path = f"{folder}/{name}".lstrip("/")
+            if _is_folder(f"{self.root}/{path}"):
+                yield from self._walk(path) if self._enters(path) else ()
+            elif not is_never_shipped(name):
+                yield path
+
+    def _enters(self, folder: str) -> bool:
+        """Not a link either: git still lists the files of a tracked folder that one has replaced."""
+        if folder not in self._entered:
+            parent, _, name = folder.rpartition("/")
+            path = f"{self.root}/{folder}"
+            self._entered[folder] = (
+                self._enters(parent)
+                and not is_never_shipped(name)
+                and _is_folder(path)
+                and not any(os.path.lexists(f"{path}/{mark}") for mark in ("pyvenv.cfg", "conda-meta"))
+            )
+        return self._entered[folder]
+
+    def _ls_files(self, folder: Path) -> list[str]:
+        done = self._git(folder, *_LS_FILES)
+        if done.returncode and b"not a git repository" in done.stderr:
+            # With an empty repository elsewhere, git reads the folder's .gitignore files all the same.
+            with tempfile.TemporaryDirectory(prefix="torchrelay-") as empty:
+                self._git(Path(empty), "init", "--quiet", "--bare", "--template=")
+                done = self._git(folder, f"--git-dir={empty}", "--work-tree=.", *_LS_FILES)
+        said = done.stderr.decode(errors="replace").splitlines()
+        if done.returncode:
+            cause = said[0] if said else f"exit {done.returncode}"
+            raise TorchrelayError(
+                f"git cannot list the files to ship ({cause}); mend what 'git status' says in {folder}"
+            )
+        self.warnings += [line.removeprefix("warning: ") for line in said]
+        return [os.fsdecode(entry) for entry in done.stdout.split(b"\0") if entry]
+
+    def _git(self, folder: Path, *arguments: str) -> "subprocess.CompletedProcess[bytes]":
+        env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+        try:
+            return subprocess.run(
+                ["git", "-c", "core.fsmonitor=", *arguments],  # A repository's settings start no program.
+                cwd=folder,
+                env=env | {"LC_ALL": "C"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=self._seconds_left(),
+            )
+        except subprocess.TimeoutExpired:
+            raise self._too_slow() from None
+
+    def _seconds_left(self) -> float:
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            raise self._too_slow()
+        return left
+
+    def _too_slow(self) -> TorchrelayError:
+        return TorchrelayError(
+            f"{self.root} is too large to ship: listing it took over {LISTING_SECONDS} s; "
+            "run from the project's own folder, and name its data in .gitignore"
+        )
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)  # noqa: PTH112, PTH114 (Path's raise if denied)
+
+
+class File(NamedTuple):
+    content: bytes
+    executable: bool
+
+
+@dataclass
+class Contents:
+    """All by path, relative to the working folder."""
+
+    files: dict[str, File] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    """Each leads straight to a shipped file or folder, by a relative path."""
+    stray_links: list[str] = field(default_factory=list)
+    """Left out, since what they lead to is not shipped."""
+
+    @property
+    def folders(self) -> set[str]:
+        return _folders_of([*self.files, *self.links])
+
+
+def read_contents(root: Path, paths: Sequence[str]) -> Contents:
+    """`root` has no link in it. Sockets, pipes and devices are passed over, as git does."""
+    _check_count(root, paths)
+    found = {path: status for path in paths if (status := _status(root, path))}
+    sizes = {path: status.st_size for path, status in found.items() if stat.S_ISREG(status.st_mode)}
+    _check_size(root, sizes)
+
+    contents, room = Contents(), MAX_BYTES
+    for path in sizes:
+        content = _read(root, path, room + 1)
+        contents.files[path] = File(content, bool(found[path].st_mode & stat.S_IXUSR))
+        sizes[path], room = len(content), room - len(content)
+        if room < 0:  # It has grown meanwhile.
+            _check_size(root, sizes)
+
+    targets = {root / path: path for path in (".", *sizes, *_folders_of(sizes))}
+    for path in (path for path, status in found.items() if stat.S_ISLNK(status.st_mode)):
+        if target := targets.get(Path(os.path.realpath(root / path))):
+            contents.links[path] = posixpath.relpath(f"/{target}", posixpath.dirname(f"/{path}"))
+        else:
+            contents.stray_links.append(path)
+    return contents
+
+
+def readable_size(size: int) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
+
+
+def _folders_of(paths: Iterable[str]) -> set[str]:
+    return {str(folder) for path in paths for folder in PurePosixPath(path).parents} - {"."}
+
+
+def _status(root: Path, path: str) -> os.stat_result | None:
+    try:
+        return (root / path).lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
+def _read(root: Path, path: str, most: int) -> bytes:
+    try:
+        with (root / path).open("rb") as file:
+            return file.read(min(most, os.fstat(file.fileno()).st_size))
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: str, error: OSError) -> TorchrelayError:
+    return TorchrelayError(
+        f"{path!r} cannot be shipped ({error.strerror}); mend that, or name it in .gitignore"
+    )
+
+
+def _check_count(root: Path, paths: Sequence[str]) -> None:
+    if len(paths) > MAX_FILES:
+        counts = Counter(path.partition("/")[0] if "/" in path else "." for path in paths)
+        fullest = ", ".join(f"{folder}/ ({count})" for folder, count in counts.most_common(3))
+        raise TorchrelayError(
+            f"{root} has {len(paths)} files to ship and the limit is {MAX_FILES}; "
+            f"most are in {fullest}; {_FIX}"
+        )
+
+
+def _check_size(root: Path, sizes: Mapping[str, int]) -> None:
+    if (total := sum(sizes.values())) > MAX_BYTES:
+        largest = ", ".join(f"{path} ({readable_size(size)})" for path, size in Counter(sizes).most_common(5))
+        raise TorchrelayError(
+            f"{root} has {readable_size(total)} to ship, over the limit of {MAX_BYTES >> 20} MiB; "
+            f"the largest files are {largest}; {_FIX}"
+        )
+
+
+def pack(contents: Contents) -> list[bytes]:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT, encoding="utf-8") as archive:
+        for path in sorted(contents.folders):
+            archive.addfile(_entry(path, tarfile.DIRTYPE, 0o755))
+        for path, file in sorted(contents.files.items()):
+            entry = _entry(path, tarfile.REGTYPE, 0o755 if file.executable else 0o644)
+            entry.size = len(file.content)
+            archive.addfile(entry, io.BytesIO(file.content))
+        # Last, so that nothing is ever unpacked through a link.
+        for path, target in sorted(contents.links.items()):
+            entry = _entry(path, tarfile.SYMTYPE, 0o777)
+            entry.linkname = target
+            archive.addfile(entry)
+    packed = gzip.compress(buffer.getvalue(), compresslevel=6, mtime=0)
+    return [packed[start : start + CHUNK_BYTES] for start in range(0, len(packed), CHUNK_BYTES)]
+
+
+def _entry(path: str, kind: bytes, mode: int) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(path)
+    entry.type, entry.mode, entry.mtime = kind, mode, _TIME
+    return entry
+
+
+def ship(job: BuiltJob, folder: Path) -> tuple[BuiltJob, Contents]:
+    """The job with `folder` among its files, and what was taken from there."""
+    root = folder.resolve()
+    arguments = _for_a_cluster(job.args, root)
+    listing = Listing(root)
+    paths = listing.paths()
+    # Unpacking them would overwrite files on the user's volume, or fail on a read-only one.
+    covered = _under_mounts(paths, arguments)
+    contents = read_contents(root, [path for path in paths if path not in covered])
+    _check_script(posixpath.normpath(arguments.script[0]), contents, covered)
+    if arguments.requirements:
+        arguments = _with_shipped_requirements(arguments, root, contents)
+
+    shipped = BuiltJob(replace(arguments, code=pack(contents)))
+    shipped.notes += [f"while listing the files to ship: {warning}" for warning in listing.warnings[:3]]
+    if contents.stray_links:
+        shipped.notes.append(f"links to what is not shipped are left out: {_some(contents.stray_links)}")
+    if covered:
+        shipped.notes.append(f"files under a volume's mount point are left out: {_some(sorted(covered))}")
+    return shipped, contents
+
+
+def _for_a_cluster(given: JobOptions, root: Path) -> JobOptions:
+    """With a stand-in for the code, so that its mounts are checked before the folder is read."""
+    if given.image == NO_IMAGE:
+        refuse(
+            [("--image", "is needed on a cluster; name one that has PyTorch, or use --local to train here")]
+        )
+    if CODE_VARIABLE in dict(given.env):
+        refuse([("--env", f"{CODE_VARIABLE} is set by 'run'; drop it")])
+    arguments = replace(
+        given,
+        script=script_words(_relative(given.script[0], root), given.script[1:]),
+        code=[b""],
+        working_dir=given.working_dir or WORKING_DIR,
+        env=[*given.env, (CODE_VARIABLE, volumes.CODE_FOLDER)],
+    )
+    refuse(checks.problems(arguments))
+    return arguments
+
+
+def _with_shipped_requirements(arguments: JobOptions, root: Path, contents: Contents) -> JobOptions:
+    """A file that is not part of the code goes along by itself."""
+    file = Path(arguments.requirements).resolve()
+    if file.is_relative_to(root) and (path := file.relative_to(root).as_posix()) in contents.files:
+        return replace(arguments, requirements=posixpath.join(arguments.working_dir, path))
+    return carrying_requirements(arguments, arguments.requirements)
+
+
+def _relative(script: str, root: Path) -> str:
+    """A script that is itself a link keeps its name."""
+    path = Path(os.path.realpath((root / script).parent), Path(script).name)
+    if not path.is_relative_to(root):
+        raise TorchrelayError(
+            f"{script!r} is outside the working folder, which is all that is shipped; "
+            "run from a folder that holds it"
+        )
+    return path.relative_to(root).as_posix()
+
+
+def _under_mounts(paths: Sequence[str], arguments: JobOptions) -> set[str]:
+    home = posixpath.normpath(arguments.working_dir)
+    points = [posixpath.normpath(mount.path) for mount in volumes.mounts(arguments, token="")]
+    inside = [point for point in points if point != home and is_within(point, home)]
+    return {path for path in paths for point in inside if is_within(f"{home}/{path}", point)}
+
+
+def _check_script(script: str, contents: Contents, covered: set[str]) -> None:
+    if script in contents.files or script in contents.links:
+        return
+    if script in covered:
+        why = "a volume is mounted over it; mount that elsewhere"
+    elif script in contents.stray_links:
+        why = "it is a link to a file that is not; put a copy in its place"
+    else:
+        why = (
+            "git ignores it, or it is in a virtual environment or named like a credential; "
+            "move it, or take it out of .gitignore"
+        )
+    raise TorchrelayError(f"{script!r} would not be shipped, as {why}")
+
+
+def _some(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")

@@ -1,1 +1,0 @@
-"""The working folder, sent with a job so that no image has to be built."""

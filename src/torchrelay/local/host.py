@@ -1,0 +1,109 @@
+"""The folders and files that stand in for a local pod's volumes."""
+
+import os
+import resource
+import shlex
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from torchrelay.local.store import JobFolder, Submission
+from torchrelay.model.job import Job, Replica, is_within
+from torchrelay.plan.layout import Layout, lay_out
+
+_WANTED = 2048
+
+
+class ThisDisk:
+    def exists(self, path: str) -> bool:
+        return os.path.isdir(path)  # noqa: PTH112 (pathlib's raises for a folder that is out of reach)
+
+    def can_write(self, path: str) -> bool:
+        """A new folder directly under `/` does not count, though root could make it."""
+        nearest = next(each for each in (Path(path), *Path(path).parents) if self.exists(str(each)))
+        return nearest != nearest.parent and os.access(nearest, os.W_OK)
+
+
+class Volumes(ExitStack):
+    def __init__(self, folder: JobFolder) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def layout(self, job: Job, replica: Replica, submission: Submission) -> Layout:
+        return lay_out(
+            job,
+            replica,
+            submission.files,
+            root=self._root,
+            callers_folder=submission.caller.folder,
+            disk=ThisDisk(),
+        )
+
+    @cached_property
+    def _root(self) -> str:
+        """It is written into shell commands, so it must need no quoting. macOS's state folder has a space."""
+        real = self._folder.volumes
+        real.mkdir(exist_ok=True)
+        if shlex.quote(str(real)) == str(real):
+            return str(real)
+        link = Path(
+            self.enter_context(tempfile.TemporaryDirectory(prefix="torchrelay-", dir="/tmp")), "volumes"
+        )
+        link.symlink_to(real)
+        return str(link)
+
+
+def provide(layout: Layout, scratch: Path | None, output: str = "") -> None:
+    if output.startswith("/"):
+        Path(output).mkdir(parents=True, exist_ok=True)
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+    if layout.code:
+        shutil.rmtree(layout.code, ignore_errors=True)  # Each new pod starts with an empty one.
+        Path(layout.code).mkdir(parents=True, exist_ok=True)
+    # A sync needs its target empty, and TensorBoard waits for a folder that is not there yet.
+    if layout.logdir.startswith("/") and not (layout.code and is_within(layout.logdir, layout.code)):
+        Path(layout.logdir).mkdir(parents=True, exist_ok=True)
+    for name, content in layout.files.items():
+        path = Path(name)
+        if not path.exists():  # The pods share them, and another may be reading.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+
+def reserve_port(host: str = "127.0.0.1") -> socket.socket:
+    """A socket that is bound but never listens.
+
+    While it is open, the kernel gives its port to no one who asks for a free one, yet torch's store,
+    which also sets SO_REUSEADDR, can listen there, again after each restart.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    return holder
+
+
+def raise_limit() -> None:
+    """macOS allows 256 by default."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _WANTED:
+        allowed = _WANTED if hard == resource.RLIM_INFINITY else min(hard, _WANTED)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+
+
+class SpareDescriptor:
+    """Held while pods and agents may take all that are left, so that their failure can still be recorded."""
+
+    def __init__(self) -> None:
+        self._held = os.open(os.devnull, os.O_RDONLY)
+
+    @contextmanager
+    def released(self) -> Iterator[None]:
+        os.close(self._held)
+        yield
+        self._held = os.open(os.devnull, os.O_RDONLY)

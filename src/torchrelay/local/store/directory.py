@@ -1,0 +1,148 @@
+"""One local job's folder. Files are replaced whole, so readers need no lock."""
+
+import fcntl
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from torchrelay.local.store.disk import Reserve, is_no_space
+from torchrelay.local.store.records import FORMAT, State, StopRequest, Submission, Versioned
+from torchrelay.model.errors import JobNotFound, TorchrelayError
+
+_Stored = TypeVar("_Stored", bound=Versioned)
+
+
+class Damaged(TorchrelayError):
+    """A job's files cannot be read."""
+
+
+def is_held(lock: BinaryIO) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
+def stop_requests(rung: bytes) -> list[StopRequest]:
+    """Return the requests in what was read from a doorbell."""
+    lines = (line for line in rung.splitlines() if line.startswith(b"{") and line.endswith(b"}"))
+    return [msgspec.json.decode(line, type=StopRequest) for line in lines]
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.namespace, self.name = path.parent.name, path.name
+        self.doorbell = path / "doorbell"
+        self.supervisor_log = path / "supervisor.log"
+        self.volumes = path / "volumes"
+        self.agent = path / "agent"
+        self.sources = path / "sources"
+        self.reserve = Reserve(path / "reserve")
+        self._lock = path / "lock"
+
+    def lay_out(self, submission: Submission) -> int:
+        """Make the folder. Returns its lock, held: the job has processes until every copy is closed."""
+        (self.path / "logs").mkdir(parents=True)
+        os.mkfifo(self.doorbell)
+        self.write_submission(submission)
+        self.write_state(State(format=FORMAT))
+        self.reserve.create()
+        lock = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return lock
+
+    def submission(self) -> Submission:
+        return self._read("job.json", Submission)
+
+    def state(self) -> State:
+        return self._read("state.json", State)
+
+    def write_submission(self, submission: Submission) -> None:
+        self._write("job.json", submission)
+        self.ring()
+
+    def request_stop(self, stop: StopRequest) -> None:
+        """Ask the supervisor to stop the job. With no room to store the request, the doorbell carries it."""
+        try:
+            self.write_submission(replace(self.submission(), stop=stop))
+        except OSError as error:
+            if not is_no_space(error):
+                raise
+            self.ring(stop)
+
+    def ring(self, stop: StopRequest | None = None) -> None:
+        message = b"\n%s\n" % msgspec.json.encode(stop) if stop else b"!"
+        with suppress(OSError):  # A supervisor that is not listening yet reads the file when it starts.
+            doorbell = os.open(self.doorbell, os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(doorbell, message)
+            finally:
+                os.close(doorbell)
+
+    def write_state(self, state: State) -> None:
+        self._write("state.json", state)
+
+    def log(self, pod: str, container: str) -> Path:
+        return self.path / "logs" / f"{pod}.{container}.log"
+
+    def scratch(self, pod: str) -> Path:
+        """For the agent of a supervised job's pod."""
+        return self.agent / pod
+
+    def has_processes(self) -> bool:
+        """Whether the supervisor or one of its shims lives. The kernel keeps this true after `kill -9`."""
+        with suppress(FileNotFoundError), self._lock.open("rb") as lock:
+            return is_held(lock)
+        return False
+
+    def open_lock(self) -> BinaryIO:
+        return self._lock.open("ab")
+
+    def has_lock(self, lock: BinaryIO) -> bool:
+        return self._lock.exists() and os.path.samestat(self._lock.stat(), os.fstat(lock.fileno()))
+
+    def damaged(self, name: str, problem: str) -> Damaged:
+        return Damaged(f"{self.path / name} is damaged ({problem}); delete the job")
+
+    def _read(self, name: str, kind: type[_Stored]) -> _Stored:
+        file = self.path / name
+        try:
+            data = file.read_bytes()
+            if msgspec.json.decode(data, type=Versioned).format > FORMAT:
+                raise Damaged(f"{file} was written by a newer torchrelay; upgrade this one")
+            return msgspec.json.decode(data, type=kind)
+        except (
+            FileNotFoundError,
+            IsADirectoryError,
+            PermissionError,
+            RecursionError,
+            UnicodeError,
+            msgspec.DecodeError,
+        ) as error:
+            if not self.path.is_dir():
+                raise JobNotFound(self.namespace, self.name) from None
+            raise self.damaged(name, str(error)) from None
+
+    def _write(self, name: str, record: Versioned) -> None:
+        data = msgspec.json.encode(record)
+        try:
+            self._replace(name, data)
+        except OSError as error:
+            if not is_no_space(error):
+                raise
+            with self.reserve.borrowed(len(data)):
+                self._replace(name, data)
+
+    def _replace(self, name: str, data: bytes) -> None:
+        draft = self.path / f".{name}"
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path / name)
