@@ -188,8 +188,12 @@ def test_a_write_made_for_an_older_view_changes_nothing_and_is_no_error(idle_clu
                 with pytest.raises(StaleJob):
                     jobs.get(stored.key)
 
-            actions = [plan.ReleasePod(pod), plan.DeletePod(pod), plan.MarkPod(pod, {"b": "c"})]
-            for action in [*actions, plan.ReleasePod(pod)]:
+            actions = [
+                plan.RemoveFinalizer(pod, kubedl.FINALIZER),
+                plan.DeleteChild(pod),
+                plan.PatchChild(pod, {"metadata": {"labels": {"b": "c"}}}),
+            ]
+            for action in [*actions, plan.RemoveFinalizer(pod, kubedl.FINALIZER)]:
                 await writes.of(seen, action).send()
             create_held_pod(cluster, "pod", {"name": "left"})
             for action in actions:

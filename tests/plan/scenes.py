@@ -81,3 +81,7 @@ class Scene:
             next(iter(vars(action).values())) for action in self.plan.actions if isinstance(action, kind)
         ]
         return [each.name.removeprefix("train-") for each in found]
+
+    def deleted(self, kind):
+        deletions = (each for each in self.plan.actions if isinstance(each, plan.DeleteChild))
+        return [each.child.name.removeprefix("train-") for each in deletions if each.kind == kind]

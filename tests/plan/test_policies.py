@@ -11,9 +11,8 @@ from torchrelay.plan import (
     CreateService,
     CreateTensorBoard,
     CreateTensorBoardService,
+    DeleteChild,
     DeleteJob,
-    DeletePod,
-    DeleteService,
     PlannerConfig,
     StopPod,
 )
@@ -107,7 +106,7 @@ def test_running_and_success(manifest, pods, state):
 def test_restart_policies(policy, lost, state):
     scene = Scene(pair(policy)).see(pod("master-0"), pod("worker-0", **lost))
     assert scene.state == state
-    assert scene.targets(DeletePod) == (["worker-0"] if state == "Restarting" and "phase" in lost else [])
+    assert scene.deleted("Pod") == (["worker-0"] if state == "Restarting" and "phase" in lost else [])
     assert (scene.job.status.completion_time is not None) == (state == "Failed")
 
 
@@ -185,7 +184,7 @@ def test_backoff_limit_on_replaced_pods(limit):
     for generation in range(limit):
         assert scene.see(pod("worker-0", "Failed", code=137, generation=generation)).state == "Restarting"
     assert scene.see(pod("worker-0", "Failed", code=137, generation=limit)).state == "Failed"
-    assert scene.targets(DeletePod) == []
+    assert scene.deleted("Pod") == []
 
 
 @pytest.mark.parametrize(("name", "state"), [("init-code", "Failed"), ("init-pytorch", "Created")])
@@ -216,7 +215,7 @@ def test_clean_pod_policy(policy, deleted, ending):
     scene = Scene(job(master=role(policy="Never"), worker=role(replicas=2), cleanPodPolicy=policy))
     pods = [pod("master-0", ending), pod("worker-0"), pod("worker-1", "Pending")]
     scene.see(*pods, services=[service(name) for name in ("master-0", "worker-0", "worker-1")])
-    assert scene.targets(DeletePod) == scene.targets(DeleteService) == deleted
+    assert scene.deleted("Pod") == scene.deleted("Service") == deleted
 
 
 def test_the_ttl_counts_from_completion():
@@ -237,7 +236,7 @@ def test_locally_survivors_stop_at_a_failure_and_soon_after_a_success():
 def test_scaling_in_and_out_again_is_no_failure():
     scene = Scene(job(worker=role(replicas=1, policy="Never")))
     scene.see(pod("worker-0"), pod("worker-1"), services=[service("worker-0"), service("worker-1")])
-    assert scene.targets(DeletePod) == scene.targets(DeleteService) == ["worker-1"]
+    assert scene.deleted("Pod") == scene.deleted("Service") == ["worker-1"]
     scene.edit(job(worker=TWO_WORKERS))
     assert scene.see(pod("worker-0"), pod("worker-1", "Failed", deleting=True)).state == "Running"
     assert scene.see(pod("worker-0")).targets(CreatePod) == ["worker-1"]
@@ -251,7 +250,7 @@ def test_suspension():
     scene = Scene(manifest(False)).see(pod("master-0"))
     scene.edit(manifest(True))
     scene.see(pod("master-0"), services=[service("master-0")], seconds=100)
-    assert scene.targets(DeletePod) == scene.targets(DeleteService) == ["master-0"]
+    assert scene.deleted("Pod") == scene.deleted("Service") == ["master-0"]
     assert scene.conditions == [("Created", "True"), ("Running", "False"), ("Suspended", "True")]
     assert scene.job.status.replica_statuses["Master"].active == 0
 
@@ -272,11 +271,11 @@ def test_a_queues_annotation_holds_the_job_until_it_is_removed():
 def test_tensorboard_comes_with_the_job_and_outlasts_its_clean_up():
     scene = Scene(pair(annotations={"torchrelay/tensorboard-logdir": "/logs"}, cleanPodPolicy="All"))
     assert scene.see().plan.actions[-2:] == (CreateTensorBoard(), CreateTensorBoardService())
-    assert scene.see(services=[service("tensorboard")]).targets(DeleteService) == []
+    assert scene.see(services=[service("tensorboard")]).deleted("Service") == []
     scene.see(pod("master-0", "Succeeded"), services=[service("tensorboard")])
-    assert scene.plan.actions == (DeletePod(pod("master-0", "Succeeded")),)
+    assert scene.plan.actions == (DeleteChild(pod("master-0", "Succeeded")),)
     scene.edit(pair())
-    assert scene.see(services=[service("tensorboard")]).targets(DeleteService) == ["tensorboard"]
+    assert scene.see(services=[service("tensorboard")]).deleted("Service") == ["tensorboard"]
 
 
 def test_a_local_crash_loop_slows_down_to_a_minute():

@@ -33,7 +33,7 @@ def actions(decided, kind):
 
 
 def put(decided):
-    return [each.manifest for each in actions(decided, plan.PutCompanion)]
+    return [each.manifest for each in actions(decided, plan.ApplyChild)]
 
 
 def gang_job(**policy):
@@ -159,7 +159,7 @@ def test_an_autoscaler_targets_the_job_and_is_put_right_when_it_drifts():
 def test_they_go_when_the_job_has_no_more_use_for_them(change, gone):
     manifest = job(worker=role(), elasticPolicy=METRICS)
     decided = decide(merge_patch(manifest, change), VOLCANO, *put(decide(manifest, VOLCANO)))
-    assert ({each.companion.kind for each in actions(decided, plan.DeleteCompanion)}, put(decided)) == (
+    assert ({each.kind for each in actions(decided, plan.DeleteChild)}, put(decided)) == (
         gone,
         [],
     )
@@ -210,9 +210,9 @@ def test_the_older_operators_pods_are_labelled_and_kept():
     older = pod("master-0")
     older = replace(older, metadata=replace(older.metadata, labels={"group-name": "kubeflow.org"}))
     decided = decide(job(master=role()), pods=[older])
-    [mark] = actions(decided, plan.MarkPod)
-    assert mark.labels["training.kubeflow.org/replica-type"] == "master"
-    assert (actions(decided, plan.CreatePod | plan.DeletePod), decided.status.state) == ([], "Running")
+    [mark] = actions(decided, plan.PatchChild)
+    assert mark.patch["metadata"]["labels"]["training.kubeflow.org/replica-type"] == "master"
+    assert (actions(decided, plan.CreatePod | plan.DeleteChild), decided.status.state) == ([], "Running")
 
 
 def test_a_suspended_job_is_active_for_its_queue_until_its_pods_have_saved():

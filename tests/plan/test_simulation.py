@@ -71,11 +71,11 @@ class World:
             if replica not in self.pods:
                 self.made += 1
                 self.change(replica, phase="Pending", generation=self.made)
-        elif isinstance(action, plan.DeletePod):
-            replica = action.pod.name.removeprefix("train-")
+        elif isinstance(action, plan.DeleteChild):
+            replica = action.child.name.removeprefix("train-")
             if (
                 replica in self.pods
-                and pod(replica, **self.pods[replica]).metadata.uid == action.pod.metadata.uid
+                and pod(replica, **self.pods[replica]).metadata.uid == action.child.metadata.uid
             ):
                 self.change(replica, deleting=True)
 

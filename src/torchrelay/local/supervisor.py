@@ -184,14 +184,14 @@ class Supervisor:
                 self._create_credential()
             case plan.CreatePod(replica, name):
                 self._create_pod(job, replica, name, submission)
-            case plan.DeletePod(pod):
+            case plan.DeleteChild(pod) if action.kind == "Pod":
                 self._pods[pod.name].delete()
             case plan.StopPod(pod, grace_seconds):
                 self._pods[pod.name].stop(grace_seconds)
             case plan.CreateTensorBoard():
                 logdir = self._volumes.layout(job, job.chief, submission).logdir
                 self._tensorboard = TensorBoard(job, logdir, self._folder, self._lock, self.changed.set)
-            case plan.DeleteTensorBoard() | plan.DeleteJob():
+            case plan.DeleteChild() | plan.DeleteJob():
                 # The folder falls to the first client that reads it, so that no process waits out a TTL.
                 self._stop_tensorboard()
 

@@ -10,7 +10,6 @@ import msgspec
 
 from torchrelay import plan
 from torchrelay.coordinator import new_credential
-from torchrelay.dialects.kubedl.names import FINALIZER
 from torchrelay.dialects.kubeflow.names import API_VERSION
 from torchrelay.kube import ApiError, KubeError
 from torchrelay.kube.async_client import AsyncApi
@@ -76,30 +75,21 @@ class WriteFactory:
             case plan.CreateTensorBoardService() if job:
                 build = partial(render.render_tensorboard_service, job, self._planner_config)
                 return self._creation("Service", job, job.tensorboard_name, build)
-            case plan.PutCompanion(manifest) if job:
+            case plan.ApplyChild(manifest) if job:
                 kind, name = manifest["kind"], manifest["metadata"]["name"]
                 exists = name in self._owned[kind].owned_by(key_of(job), job.metadata.uid)
                 send = partial(self._put, job, manifest, is_ours=exists)
                 return Write(PATCH if exists else CREATE, kind, name, send, manifest)
-            case plan.DeletePod(pod):
-                return self._deletion("Pod", pod)
-            case plan.DeleteService(service):
-                return self._deletion("Service", service)
-            case plan.DeleteTensorBoard(deployment):
-                return self._deletion("Deployment", deployment)
-            case plan.DeleteCompanion(companion):
-                return self._deletion(companion.kind, companion)
+            case plan.DeleteChild(child):
+                return self._deletion(action.kind, child)
             case plan.StopPod(pod):
                 # Past its deadline, a kubelet ends a pod and leaves it.
                 return self._change("Pod", pod, {"spec": {"activeDeadlineSeconds": 1}}, verb=TERMINATE)
-            case plan.MarkPod(pod, labels, annotations):
-                marks = {"labels": dict(labels), "annotations": dict(annotations)}
-                return self._change("Pod", pod, {"metadata": marks})
-            case plan.ReleasePod(pod):
-                patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}}
+            case plan.RemoveFinalizer(pod, finalizer):
+                patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [finalizer]}}
                 return self._change("Pod", pod, patch, STRATEGIC_PATCH)
-            case plan.PatchService(service, patch):
-                return self._change("Service", service, patch)
+            case plan.PatchChild(child, patch):
+                return self._change(action.kind, child, patch)
             case plan.PatchJob(patch) if job:
                 return Write(PATCH, JOB, job.name, partial(self._jobs.patch, job, patch))
             case plan.DeleteJob() if job:

@@ -10,10 +10,10 @@ from torchrelay.dialects.kubeflow.environment import port_of
 from torchrelay.model.job import Role
 from torchrelay.model.meta import AuxiliaryResource, Manifest
 from torchrelay.model.status import NORMAL, WARNING
+from torchrelay.plan.actions import ApplyChild, DeleteChild
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.common import owned_object
 from torchrelay.plan.render.gang import KIND, VOLCANO, Gang, gangs, render_pod_group
-from torchrelay.plan.types import DeleteCompanion, PutCompanion
 
 _DIGEST_LABEL = "torchrelay/digest"
 
@@ -32,8 +32,8 @@ def converge(draft: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:
         there = found.pop(metadata["name"], None)
         if there is None or _has_drifted(there, spec, digest):
             labels = metadata["labels"] | {_DIGEST_LABEL: digest}
-            draft.actions.append(PutCompanion(manifest | {"metadata": metadata | {"labels": labels}}))
-    draft.actions += [DeleteCompanion(each) for each in found.values() if not each.metadata.deleting]
+            draft.actions.append(ApplyChild(manifest | {"metadata": metadata | {"labels": labels}}))
+    draft.actions += [DeleteChild(each) for each in found.values() if not each.metadata.deleting]
 
 
 def _has_drifted(there: AuxiliaryResource, spec: Manifest, digest: str) -> bool:

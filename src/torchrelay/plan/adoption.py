@@ -1,8 +1,8 @@
 """Pods that the older Kubeflow operator made get the newer labels, by which our services select them."""
 
 from torchrelay.dialects.kubeflow import names
+from torchrelay.plan.actions import label_pod
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.types import MarkPod
 
 
 def adopt(draft: PlanBuilder) -> None:
@@ -13,4 +13,4 @@ def adopt(draft: PlanBuilder) -> None:
             and labels.get("group-name") == names.GROUP
             and not draft.is_deleted(pod)
         ):
-            draft.actions.append(MarkPod(pod, names.pod_labels(draft.job.name, replica)))
+            draft.actions.append(label_pod(pod, names.pod_labels(draft.job.name, replica)))

@@ -13,18 +13,8 @@ from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import NORMAL, Event
 from torchrelay.plan import conditions
-from torchrelay.plan.types import (
-    Action,
-    CreatePod,
-    DeletePod,
-    DeleteService,
-    DeleteTensorBoard,
-    NodeBans,
-    Observed,
-    PatchJob,
-    Plan,
-    PlannerConfig,
-)
+from torchrelay.plan.actions import Action, CreatePod, DeleteChild, NodeBans, PatchJob
+from torchrelay.plan.types import Observed, Plan, PlannerConfig
 
 
 def pod_key(pod: Pod) -> str:
@@ -146,10 +136,7 @@ class PlanBuilder:
         if self.is_deleted(child):
             return
         self._deleted.add((type(child), child.name))
-        if isinstance(child, Deployment):
-            self.actions.append(DeleteTensorBoard(child))
-        else:
-            self.actions.append(DeletePod(child) if isinstance(child, Pod) else DeleteService(child))
+        self.actions.append(DeleteChild(child))
 
     def annotate(self, wanted: dict[str, str | None]) -> None:
         """None removes one. All of a plan's changes to the job are one write, and show in a later plan."""

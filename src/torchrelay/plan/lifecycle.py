@@ -9,8 +9,8 @@ from torchrelay.model.job import Job
 from torchrelay.model.pod import PENDING, RUNNING, Pod
 from torchrelay.model.status import FAILED, NORMAL, SUSPENDED, SUSPENDED_WITH
 from torchrelay.plan import conditions, replicas
+from torchrelay.plan.actions import DeleteJob, StopPod
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.types import DeleteJob, StopPod
 
 _MAX_TROUBLE = 400
 

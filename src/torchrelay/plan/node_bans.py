@@ -10,8 +10,8 @@ from torchrelay.model.job import Replica
 from torchrelay.model.node import AVOID_UNTIL_ANNOTATION, DEVICE_FAULT_ANNOTATION, NAME_LABEL, name_label
 from torchrelay.model.status import NORMAL
 from torchrelay.model.supervision import Supervision
+from torchrelay.plan.actions import NodeBans, PatchNode
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.types import NodeBans, PatchNode
 
 MAX_NODES = 64
 """Of each kind of ban, so that a status and a pod stay small."""

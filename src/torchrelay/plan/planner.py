@@ -27,11 +27,12 @@ from torchrelay.plan import (
     supervised,
     tensorboard,
 )
+from torchrelay.plan.actions import Action
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import advance as kubedl
 from torchrelay.plan.kubedl import handshake, in_place
 from torchrelay.plan.kubedl.upkeep import releases
-from torchrelay.plan.types import CLUSTER, Action, Observed, Plan, PlannerConfig
+from torchrelay.plan.types import CLUSTER, Observed, Plan, PlannerConfig
 
 
 def plan(job: Job, observed: Observed, now: datetime, site: PlannerConfig = CLUSTER) -> Plan:

@@ -6,8 +6,8 @@ from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.plan import conditions
+from torchrelay.plan.actions import CreatePod
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.types import CreatePod
 
 _REWORD_AFTER = timedelta(seconds=30)
 """A refusal's text may differ at each try, and each write of the status leads to another try."""

@@ -11,8 +11,8 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, WARNING, ReplicaStatus
 from torchrelay.model.units import format_indexes, parse_indexes
 from torchrelay.plan import node_bans
+from torchrelay.plan.actions import CreateService
 from torchrelay.plan.builder import PlanBuilder, pod_key
-from torchrelay.plan.types import CreateService
 
 
 def is_active(pod: Pod) -> bool:

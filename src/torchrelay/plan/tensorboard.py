@@ -6,9 +6,9 @@ from torchrelay.dialects.kubedl.names import ANNOTATION_TENSORBOARD
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
 from torchrelay.plan import addons
+from torchrelay.plan.actions import CreateTensorBoard, CreateTensorBoardService, PatchChild
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.kubedl_tensorboard import render_ingress
-from torchrelay.plan.types import CreateTensorBoard, CreateTensorBoardService, PatchService
 
 _NO_INGRESS = (
     "TensorBoard gets no Ingress, as the operator lacks --expose-tensorboard=ingress; "
@@ -47,7 +47,7 @@ def _close_what_is_not_allowed(draft: PlanBuilder) -> None:
     """Undo what an operator with other flags has opened, for finished jobs too."""
     service = draft.tensorboard_service
     if service and service.spec.type == "NodePort" and not draft.site.tensorboard_node_ports:
-        draft.actions.append(PatchService(service, {"spec": {"type": "ClusterIP"}}))
+        draft.actions.append(PatchChild(service, {"spec": {"type": "ClusterIP"}}))
     if not draft.site.tensorboard_ingresses:
         addons.converge(draft, "Ingress", [])
 

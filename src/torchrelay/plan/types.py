@@ -3,13 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TypeAlias
 
-from torchrelay.model.job import Replica
 from torchrelay.model.meta import AuxiliaryResource, Manifest
 from torchrelay.model.node import DEFAULT_DEVICE_FAULT_TTL, DeviceFault
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import Event, JobStatus
+from torchrelay.plan.actions import Action
 from torchrelay.protocol.messages import Contact, Order
 
 
@@ -109,147 +108,6 @@ class Observed:
     """The kinds of companion that the cluster lacks, or that the operator may not list."""
     pod_refusal: str | None = None
     """Why the API server refused the last pods. Empty if it took them, and None if none was sent yet."""
-
-
-@dataclass(frozen=True)
-class CreateCredential:
-    """Store a new token, and the agent's code, where the job's pods will find them."""
-
-
-@dataclass(frozen=True)
-class NodeBans:
-    """The nodes that a new pod keeps off."""
-
-    by_label: tuple[str, ...] = ()
-    by_name: tuple[str, ...] = ()
-    """Those that lack NAME_LABEL."""
-
-
-NO_BANS = NodeBans()
-
-
-@dataclass(frozen=True)
-class CreatePod:
-    """`objects.render_pod` gives the manifest. The name is fixed, so a repeat makes no second pod."""
-
-    replica: Replica
-    name: str
-    bans: NodeBans = NO_BANS
-
-
-@dataclass(frozen=True)
-class CreateService:
-    replica: Replica
-
-
-@dataclass(frozen=True)
-class DeletePod:
-    pod: Pod
-
-
-@dataclass(frozen=True)
-class DeleteService:
-    service: Service
-
-
-@dataclass(frozen=True)
-class CreateTensorBoard:
-    """`objects.render_tensorboard` gives a Deployment, or for a KubeDL job a Pod."""
-
-
-@dataclass(frozen=True)
-class CreateTensorBoardService:
-    pass
-
-
-@dataclass(frozen=True)
-class DeleteTensorBoard:
-    deployment: Deployment
-
-
-@dataclass(frozen=True)
-class StopPod:
-    """End a pod's processes and keep its record. On a cluster the grace is the pod's own."""
-
-    pod: Pod
-    grace_seconds: float
-
-
-@dataclass(frozen=True)
-class MarkPod:
-    """Add these to the pod's own."""
-
-    pod: Pod
-    labels: Mapping[str, str]
-    annotations: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class PatchNode:
-    """Add these to the node's own."""
-
-    name: str
-    labels: Mapping[str, str]
-    annotations: Mapping[str, str]
-
-
-@dataclass(frozen=True)
-class ReleasePod:
-    """Take KubeDL's finalizer off the pod, and no other."""
-
-    pod: Pod
-
-
-@dataclass(frozen=True)
-class PatchService:
-    service: Service
-    patch: Manifest
-    """A JSON merge patch."""
-
-
-@dataclass(frozen=True)
-class PutCompanion:
-    """Create it, or make it so: a server-side apply."""
-
-    manifest: Manifest
-
-
-@dataclass(frozen=True)
-class DeleteCompanion:
-    companion: AuxiliaryResource
-
-
-@dataclass(frozen=True)
-class PatchJob:
-    """A JSON merge patch, which must fail if anyone else has changed the job since it was planned for."""
-
-    patch: Manifest
-
-
-@dataclass(frozen=True)
-class DeleteJob:
-    pass
-
-
-Action: TypeAlias = (
-    CreateCredential
-    | CreatePod
-    | CreateService
-    | DeletePod
-    | DeleteService
-    | CreateTensorBoard
-    | CreateTensorBoardService
-    | DeleteTensorBoard
-    | StopPod
-    | MarkPod
-    | ReleasePod
-    | PatchNode
-    | PatchService
-    | PutCompanion
-    | DeleteCompanion
-    | PatchJob
-    | DeleteJob
-)
 
 
 @dataclass(frozen=True)

@@ -205,9 +205,9 @@ def test_tensorboard_reads_what_the_master_does_without_its_gpus_and_goes_after_
     assert (pod["kind"], pod["metadata"]["name"]) == ("Pod", "train-tensorboard-0")
     assert (container["volumeMounts"][0]["name"], "gpu" in str(container["resources"])) == ("logs", False)
     assert "127.0.0.1" in container["command"]
-    assert not any(isinstance(each, plan.PutCompanion) for each in world.decide().actions)
+    assert not any(isinstance(each, plan.ApplyChild) for each in world.decide().actions)
     allowed = plan.plan(world.job, plan.Observed(), at(0), plan.PlannerConfig(tensorboard_ingresses=True))
-    [ingress] = (each.manifest for each in allowed.actions if isinstance(each, plan.PutCompanion))
+    [ingress] = (each.manifest for each in allowed.actions if isinstance(each, plan.ApplyChild))
     assert (
         ingress["spec"]["rules"][0]["http"]["paths"][0]["path"]
         == container["command"][-1]

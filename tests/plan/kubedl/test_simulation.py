@@ -84,7 +84,7 @@ class KubeDLStorm(Storm, KubeDLWorld):
 
     def carry_out(self, action):
         checkpoint = self.status.checkpoint
-        if isinstance(action, plan.ReleasePod):
+        if isinstance(action, plan.RemoveFinalizer):
             assert not checkpoint or checkpoint.outcome != "InProgress", "no pod leaves during a round"
         if isinstance(action, plan.PatchJob) and (
             text := action.patch["metadata"]["annotations"].get(kubedl.REQUESTED)

@@ -1,12 +1,12 @@
 """The miniature cluster, with what KubeDL's jobs need: generations, finalizers, services and plain pods."""
 
 from tests.plan.supervised.world import World
-from tests.support.kubedl import ELASTIC, FINALIZER, READY, completion, kubedl_job, open_request
+from tests.support.kubedl import ELASTIC, READY, completion, kubedl_job, open_request
 from tests.support.manifests import role
 from torchrelay import plan
 from torchrelay.model.meta import Meta
 from torchrelay.model.patch import merge_patch
-from torchrelay.model.pod import Service
+from torchrelay.model.pod import Pod, Service
 from torchrelay.plan.render import render_service
 
 
@@ -77,17 +77,15 @@ class KubeDLWorld(World):
                 self.patch(patch)
             case plan.CreateService(replica):
                 self.service = render_service(self.job, replica)
-            case plan.PatchService(_, patch) if self.service:
+            case plan.PatchChild(Service(), patch) if self.service:
                 self.service = merge_patch(self.service, patch)
-            case plan.DeleteService():
+            case plan.DeleteChild(Service()):
                 self.service = None
-            case plan.MarkPod(seen, labels, annotations) if pod := self._find(seen):
+            case plan.PatchChild(Pod() as seen, patch) if pod := self._find(seen):
+                pod.manifest = merge_patch(pod.manifest, patch)
+            case plan.RemoveFinalizer(seen, finalizer) if pod := self._find(seen):
                 pod.manifest = merge_patch(
-                    pod.manifest, {"metadata": {"labels": labels, "annotations": annotations}}
-                )
-            case plan.ReleasePod(seen) if pod := self._find(seen):
-                pod.manifest = merge_patch(
-                    pod.manifest, {"metadata": {"finalizers": [*set(pod.finalizers) - {FINALIZER}]}}
+                    pod.manifest, {"metadata": {"finalizers": [*set(pod.finalizers) - {finalizer}]}}
                 )
                 if pod.deleting and (pod.exit or not pod.node):
                     self.remove(pod)

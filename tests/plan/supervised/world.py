@@ -290,7 +290,9 @@ class World:
             case plan.PatchNode(node, labels, annotations):
                 self.labelled_nodes |= set(labels.values())
                 self.node_annotations.setdefault(node, {}).update(annotations)
-            case plan.DeletePod(seen) if (pod := self.pods.get(seen.name)) and pod.uid == seen.metadata.uid:
+            case plan.DeleteChild(model.Pod() as seen) if (
+                pod := self.pods.get(seen.name)
+            ) and pod.uid == seen.metadata.uid:
                 self.delete(pod)
             case plan.StopPod(seen) if (pod := self.pods.get(seen.name)) and not pod.cut_off:
                 self.end_pod(pod, 137)

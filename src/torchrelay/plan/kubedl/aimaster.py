@@ -7,9 +7,9 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Replica, replica_name
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
 from torchrelay.plan import failure, pod_status, replicas
+from torchrelay.plan.actions import CreatePod
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import scaling
-from torchrelay.plan.types import CreatePod
 
 _NO_RANK = -1
 

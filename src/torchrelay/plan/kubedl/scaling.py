@@ -3,9 +3,9 @@
 from torchrelay.dialects.kubedl import names
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL
+from torchrelay.plan.actions import label_pod
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import handshake
-from torchrelay.plan.types import MarkPod
 
 _IN_FLIGHT = "inflight"
 
@@ -48,7 +48,7 @@ def refresh(draft: PlanBuilder, pods: list[Pod]) -> None:
     """For pods in which nothing of an older generation runs."""
     job, generation = draft.job, str(draft.job.metadata.generation)
     size = {names.ANNOTATION_WORLD_SIZE: str(job.size)}
-    draft.actions += [MarkPod(pod, {names.GENERATION_LABEL: generation}, size) for pod in pods]
+    draft.actions += [label_pod(pod, {names.GENERATION_LABEL: generation}, size) for pod in pods]
     if pods:
         draft.tell(
             NORMAL, "RefreshPodSucceed", f"Pods stay for generation {generation}, of world size {job.size}."
@@ -64,5 +64,5 @@ def conclude(draft: PlanBuilder) -> None:
         draft.annotate({names.ANNOTATION_IMMEDIATELY_START_WORKER: "false"})
     for pod in draft.ai_masters:
         if is_stale(draft, pod) and not draft.is_deleted(pod):
-            draft.actions.append(MarkPod(pod, {names.GENERATION_LABEL: generation}))
+            draft.actions.append(label_pod(pod, {names.GENERATION_LABEL: generation}))
     draft.tell(NORMAL, "ScaleSucceed", f"Generation {generation} has {job.size} trainers' pods.")

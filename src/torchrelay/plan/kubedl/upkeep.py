@@ -7,10 +7,10 @@ from torchrelay.model.job import MASTER, WORKER
 from torchrelay.model.pod import RUNNING, Pod
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
 from torchrelay.plan import replicas
+from torchrelay.plan.actions import Action, CreateService, PatchChild, RemoveFinalizer
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import handshake, scaling
 from torchrelay.plan.render import render_service
-from torchrelay.plan.types import Action, CreateService, PatchService, ReleasePod
 
 
 def hold_workers(draft: PlanBuilder) -> None:
@@ -38,7 +38,7 @@ def keep_service(draft: PlanBuilder) -> None:
     for service in draft.observed.services:
         if service.name == job.chief.name and not labels.items() <= service.metadata.labels.items():
             patch = {"metadata": {"labels": labels}, "spec": {"selector": wanted["spec"]["selector"]}}
-            draft.actions.append(PatchService(service, patch))
+            draft.actions.append(PatchChild(service, patch))
             message = f"Service {service.name} is for generation {labels.get(GENERATION_LABEL)}."
             draft.tell(NORMAL, "RefreshServiceSucceed", message)
 
@@ -70,7 +70,7 @@ def release_pods(draft: PlanBuilder) -> None:
 
 
 def releases(pods: Iterable[Pod]) -> list[Action]:
-    return [ReleasePod(pod) for pod in pods if FINALIZER in pod.metadata.finalizers]
+    return [RemoveFinalizer(pod, FINALIZER) for pod in pods if FINALIZER in pod.metadata.finalizers]
 
 
 def _chief(draft: PlanBuilder) -> Pod | None:

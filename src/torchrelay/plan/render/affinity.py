@@ -6,7 +6,7 @@ from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest
 from torchrelay.model.node import NAME_LABEL, name_label
 from torchrelay.model.patch import merge_patch
-from torchrelay.plan.types import NO_BANS, NodeBans
+from torchrelay.plan.actions import NO_BANS, NodeBans
 
 BANS_LABEL = "torchrelay/node-bans"
 BANS_VARIABLE = "TORCHRELAY_AVOIDED_NODES"

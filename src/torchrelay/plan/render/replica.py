@@ -7,11 +7,12 @@ from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan import code_sync
+from torchrelay.plan.actions import NO_BANS, NodeBans
 from torchrelay.plan.render import affinity, gang, kubedl, kubeflow
 from torchrelay.plan.render.common import SYNC_CONTAINERS, as_helper, main_ports, owned_metadata
 from torchrelay.plan.render.supervised import naming_its_secrets, supervised_spec, supervision_labels
 from torchrelay.plan.restarts import pod_restart_policy
-from torchrelay.plan.types import CLUSTER, NO_BANS, NodeBans, PlannerConfig
+from torchrelay.plan.types import CLUSTER, PlannerConfig
 from torchrelay.protocol.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
 
 

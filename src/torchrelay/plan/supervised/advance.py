@@ -6,10 +6,10 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
+from torchrelay.plan.actions import CreateCredential
 from torchrelay.plan.history import ledger
 from torchrelay.plan.supervised import attempts, hangs, membership, pods, progress, saves, topology
 from torchrelay.plan.supervised.group import Group
-from torchrelay.plan.types import CreateCredential
 
 
 def watch(group: Group) -> None:

@@ -6,13 +6,13 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import Pod
 from torchrelay.plan import node_bans
+from torchrelay.plan.actions import StopPod
 from torchrelay.plan.builder import pod_key
 from torchrelay.plan.lifecycle import is_overdue
 from torchrelay.plan.render.supervised import ROUND_LABEL
 from torchrelay.plan.supervised import causes, nodes, retries
 from torchrelay.plan.supervised.disruptions import departure, has_exited
 from torchrelay.plan.supervised.group import Group
-from torchrelay.plan.types import StopPod
 
 
 def dismiss_unfit(group: Group) -> None:
