@@ -15,7 +15,7 @@ from torchrelay.install.template import PLACEHOLDER, When, is_placeholder
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 CHART = CHECKOUT / "charts/torchrelay"
-MANUAL = CHECKOUT / "docs/guides/install.md"
+MANUAL = CHECKOUT / "docs/guides/rbac.md"
 
 NOTICE = "Written by scripts/chart.py from src/torchrelay/install. Change that, and run 'make chart'."
 # Values that are not left out when they are empty.

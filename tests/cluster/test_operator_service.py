@@ -94,7 +94,7 @@ def test_the_operator_started_by_hand(idle_cluster, blocks):
 def test_the_rule_file_has_the_manuals_alerts(blocks):
     blocks.run()
     groups = yaml.safe_load(Path("torchrelay.rules.yml").read_text())["groups"]
-    listed = re.findall(r"(?m)^\| `(Torchrelay\w+)`", (CHECKOUT / "docs/reference/operator.md").read_text())
+    listed = re.findall(r"(?m)^\| `(Torchrelay\w+)`", (CHECKOUT / "docs/guides/monitoring.md").read_text())
     assert groups == alert_groups()
     assert [rule["alert"] for group in groups for rule in group["rules"]] == listed
 

@@ -101,5 +101,5 @@ def test_for_one_namespace_nothing_is_cluster_wide_and_no_users_secret_is_read()
 
 
 def test_the_manual_names_every_setting():
-    named = set(re.findall(r"`(\w+)`", chart.MANUAL.read_text()))
+    named = set(re.findall(r"`(\w+)`", (chart.CHECKOUT / "docs/guides/install.md").read_text()))
     assert named >= Settings().values.keys()

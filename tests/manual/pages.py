@@ -43,13 +43,17 @@ class Page:
         return [*filter(None, targets), *re.findall(r'(?:href|src)="([^"]*)"', html)]
 
     @property
+    def headings(self):
+        return [
+            "".join(child.content for child in heading.children)
+            for opening, heading in zip(self._tokens, self._tokens[1:], strict=False)
+            if opening.type == "heading_open"
+        ]
+
+    @property
     def anchors(self):
-        """As GitHub makes them from the headings."""
-        found = []
-        for opening, heading in zip(self._tokens, self._tokens[1:], strict=False):
-            if opening.type == "heading_open":
-                title = "".join(child.content for child in heading.children)
-                found.append(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-"))
+        """Return the anchors that GitHub makes from the headings."""
+        found = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in self.headings]
         return {
             f"{anchor}-{repeats}" if (repeats := found[:at].count(anchor)) else anchor
             for at, anchor in enumerate(found)

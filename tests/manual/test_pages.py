@@ -1,4 +1,4 @@
-"""Every page: its blocks have tests, and its prose names real commands, flags and places."""
+"""Every page: its blocks have tests, and its prose names real commands, flags and link targets."""
 
 import argparse
 import ast
@@ -121,3 +121,25 @@ def test_the_reference_has_every_command():
     assert not [
         name for name in parser.COMMANDS if not any(f"{each} ".startswith(f"{name} ") for each in code)
     ]
+
+
+@pytest.mark.parametrize(
+    ("term", "name"),
+    [
+        ("fault tolerance", "fault-tolerance.md"),
+        ("spot", "spot-nodes.md"),
+        ("NCCL timeout", "hangs.md"),
+        ("RBAC", "rbac.md"),
+        ("rolling upgrade", "upgrading.md"),
+        ("leader election", "operator.md"),
+        ("goodput", "history.md"),
+        ("environment variable", "environment.md"),
+        ("gradient accumulation", "checkpoints.md"),
+        ("ImagePullBackOff", "troubleshooting.md"),
+        ("out of memory", "troubleshooting.md"),
+    ],
+)
+def test_a_common_search_finds_a_heading_or_a_table_row(term, name):
+    [path] = [path for path in paths() if path.name == name]
+    rows = re.findall(r"(?m)^\| (.*?) \|", path.read_text())
+    assert any(term.lower() in text.lower() for text in (*page(path).headings, *rows))
