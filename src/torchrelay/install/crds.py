@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+from torchrelay.dialects import cel
 from torchrelay.dialects.kubedl import names as kubedl
 from torchrelay.dialects.kubedl import schema as kubedl_schema
 from torchrelay.dialects.kubeflow import names as kubeflow
 from torchrelay.dialects.kubeflow import schema as kubeflow_schema
 from torchrelay.dialects.registry import Dialect
 from torchrelay.dialects.status_schema import STATUS
-from torchrelay.install import validation
 from torchrelay.install.dynamic import apply, read
 from torchrelay.kube import Api
 from torchrelay.kube.resources import CRDS
@@ -56,13 +56,13 @@ def render_crds(*, typed_templates: bool = True) -> list[Manifest]:
     return [
         _crd(
             kubeflow,
-            _root(kubeflow_schema.MANIFEST, STATUS, validation.kubeflow_rules(), typed_templates),
+            _root(kubeflow_schema.MANIFEST, STATUS, cel.kubeflow_rules(), typed_templates),
             subresources={"status": {}, "scale": _SCALE},
             additionalPrinterColumns=[_STATE, _AGE],
         ),
         _crd(
             kubedl,
-            _root(kubedl_schema.MANIFEST, kubedl_schema.STATUS, validation.kubedl_rules(), typed_templates),
+            _root(kubedl_schema.MANIFEST, kubedl_schema.STATUS, cel.kubedl_rules(), typed_templates),
             subresources={"status": {}},
             additionalPrinterColumns=[_STATE, _AGE, *_KUBEDL_COLUMNS],
         ),
@@ -146,7 +146,7 @@ def _crd(dialect: Dialect, root: Schema, **version: Any) -> Manifest:
 
 def _root(manifest: Schema, status: Schema, rules: list[Manifest], typed_templates: bool) -> Schema:
     spec = _for_server(manifest["properties"]["spec"], typed_templates)
-    spec["properties"]["pytorchReplicaSpecs"]["maxProperties"] = validation.MAX_ROLES
+    spec["properties"]["pytorchReplicaSpecs"]["maxProperties"] = cel.MAX_ROLES
     # The name is declared so that a rule can point at it.
     metadata = {"type": "object", "properties": {"name": {"type": "string"}}}
     return {
