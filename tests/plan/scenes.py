@@ -52,18 +52,18 @@ def service(replica):
 class Scene:
     """A job whose status carries over from one plan to the next."""
 
-    def __init__(self, manifest, site=plan.CLUSTER):
+    def __init__(self, manifest, config=plan.CLUSTER):
         self.job = to_job(manifest)
-        self.site = site
+        self.config = config
 
     def edit(self, manifest):
         self.job = replace(to_job(manifest), status=self.job.status)
 
     def see(self, *pods, services=(), seconds=0):
         observed = plan.Observed(pods, services)
-        self.plan = plan.plan(self.job, observed, at(seconds), self.site)
+        self.plan = plan.plan(self.job, observed, at(seconds), self.config)
         self.job = replace(self.job, status=self.plan.status)
-        again = plan.plan(self.job, observed, at(seconds), self.site)
+        again = plan.plan(self.job, observed, at(seconds), self.config)
         assert again.status == self.plan.status, "planning twice on one view must change nothing more"
         return self
 

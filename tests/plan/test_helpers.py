@@ -37,7 +37,7 @@ def trainer(context, **volume):
     )
 
 
-def added(site, context):
+def added(config, context):
     """Each added container with its pod, for both kinds of job."""
     both = dict.fromkeys(("master", "worker"), trainer(context, persistentVolumeClaim={"claimName": "c"}))
     kubedl = {
@@ -48,9 +48,9 @@ def added(site, context):
     mirrored = job(worker=trainer(context, emptyDir={}), annotations=BOARD | {"torchrelay/supervise": "true"})
     jobs = [to_job(job(**both, annotations=BOARD)), to_job(kubedl_job(**both, annotations=kubedl))]
     for found in (*jobs, World(mirrored).settle().job):
-        board = render_tensorboard(found, site)
+        board = render_tensorboard(found, config)
         for pod in (
-            render_pod(found, list(found.replicas())[-1], site),
+            render_pod(found, list(found.replicas())[-1], config),
             board["spec"].get("template", board),
         ):
             for container in (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]):
@@ -59,16 +59,16 @@ def added(site, context):
 
 
 @pytest.mark.parametrize(
-    ("site", "user", "expected"),
+    ("config", "user", "expected"),
     [
         pytest.param(CLUSTER, {"runAsUser": 7}, 7, id="the trainer names its user"),
         pytest.param(CLUSTER, {}, 1000, id="only the trainer's image does"),
         pytest.param(PlannerConfig(assigns_user_ids=True), {}, None, id="OpenShift does"),
     ],
 )
-def test_each_has_the_trainers_security_context_and_requests(site, user, expected):
+def test_each_has_the_trainers_security_context_and_requests(config, user, expected):
     names = set()
-    for container, pod in added(site, LIMITED | user):
+    for container, pod in added(config, LIMITED | user):
         names.add(container["name"])
         assert container["securityContext"].items() >= LIMITED.items()
         assert pod["spec"]["securityContext"] == {"runAsNonRoot": True}

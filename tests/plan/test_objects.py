@@ -12,13 +12,13 @@ from torchrelay.plan.render import render_pod, render_service
 IDENTITY = {"TORCHRELAY_JOB": "ml/train", "TORCHRELAY_JOB_UID": "1234"}
 
 
-def pods_of(manifest, site=CLUSTER):
+def pods_of(manifest, config=CLUSTER):
     found = to_job(manifest | {"metadata": manifest["metadata"] | {"namespace": "ml", "uid": "1234"}})
-    return [render_pod(found, replica, site) for replica in found.replicas()]
+    return [render_pod(found, replica, config) for replica in found.replicas()]
 
 
-def env(manifest, rank=0, site=CLUSTER):
-    return env_of(pods_of(manifest, site)[rank]["spec"]["containers"][0])
+def env(manifest, rank=0, config=CLUSTER):
+    return env_of(pods_of(manifest, config)[rank]["spec"]["containers"][0])
 
 
 def test_a_workers_environment_in_order():
@@ -91,17 +91,17 @@ def test_the_users_process_count_beats_the_default_and_not_the_spec(spec, expect
 
 
 def test_locally_peers_meet_on_loopback_with_no_wait_for_dns():
-    site, manifest = (
+    config, manifest = (
         PlannerConfig(loopback_ports=(4001, 4002)),
         job(master=role(), worker=role(), elasticPolicy={}),
     )
-    found = env(manifest, 1, site)
+    found = env(manifest, 1, config)
     assert (found["MASTER_ADDR"], found["MASTER_PORT"], found["PET_RDZV_ENDPOINT"]) == (
         "127.0.0.1",
         "4001",
         "127.0.0.1:4002",
     )
-    assert "initContainers" not in pods_of(manifest, site)[1]["spec"]
+    assert "initContainers" not in pods_of(manifest, config)[1]["spec"]
 
 
 def test_the_template_reaches_the_pod_and_stays_as_it_was():

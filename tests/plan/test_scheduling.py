@@ -23,9 +23,9 @@ PLUGINS = plan.PlannerConfig(gang_scheduler="coscheduler")
 METRICS = {"minReplicas": 1, "maxReplicas": 4, "metrics": [{"type": "Resource"}]}
 
 
-def decide(manifest, site=plan.CLUSTER, *companions, pods=()):
+def decide(manifest, config=plan.CLUSTER, *companions, pods=()):
     seen = [msgspec.convert(each, AuxiliaryResource) for each in companions]
-    return plan.plan(to_job(manifest), plan.Observed(pods, companions=seen), at(0), site)
+    return plan.plan(to_job(manifest), plan.Observed(pods, companions=seen), at(0), config)
 
 
 def actions(decided, kind):
@@ -45,7 +45,7 @@ def gang_job(**policy):
 
 
 @pytest.mark.parametrize(
-    ("site", "policy", "spec"),
+    ("config", "policy", "spec"),
     [
         (
             VOLCANO,
@@ -73,8 +73,8 @@ def gang_job(**policy):
         ),
     ],
 )
-def test_the_pod_group_of_each_scheduler(site, policy, spec):
-    [group] = put(decide(gang_job(**policy), site))
+def test_the_pod_group_of_each_scheduler(config, policy, spec):
+    [group] = put(decide(gang_job(**policy), config))
     assert (group["metadata"]["name"], group["metadata"]["annotations"], group["spec"]) == (
         "train",
         {"team": "a"},
@@ -83,7 +83,7 @@ def test_the_pod_group_of_each_scheduler(site, policy, spec):
 
 
 @pytest.mark.parametrize(
-    ("site", "phase", "pods"),
+    ("config", "phase", "pods"),
     [
         (VOLCANO, None, 0),
         (VOLCANO, "", 0),
@@ -93,9 +93,9 @@ def test_the_pod_group_of_each_scheduler(site, policy, spec):
         (PLUGINS, "", 4),
     ],
 )
-def test_no_pod_is_made_without_its_group_or_before_volcano_admits_it(site, phase, pods):
-    [group] = put(decide(gang_job(), site))
-    decided = decide(gang_job(), site, *([] if phase is None else [group | {"status": {"phase": phase}}]))
+def test_no_pod_is_made_without_its_group_or_before_volcano_admits_it(config, phase, pods):
+    [group] = put(decide(gang_job(), config))
+    decided = decide(gang_job(), config, *([] if phase is None else [group | {"status": {"phase": phase}}]))
     assert (len(actions(decided, plan.CreatePod)), len(put(decided))) == (pods, phase is None)
 
 
@@ -167,8 +167,8 @@ def test_they_go_when_the_job_has_no_more_use_for_them(change, gone):
 
 def test_a_network_policy_comes_before_the_pods_and_opens_only_other_declared_ports():
     ports = [{"name": "pytorchjob-port", "containerPort": 29500}, {"containerPort": 9090}]
-    manifest, site = job(master=role(ports=ports)), plan.PlannerConfig(network_policies=True)
-    first = decide(manifest, site)
+    manifest, config = job(master=role(ports=ports)), plan.PlannerConfig(network_policies=True)
+    first = decide(manifest, config)
     [policy] = put(first)
     own = policy["spec"]["podSelector"]
     assert (
@@ -179,14 +179,20 @@ def test_a_network_policy_comes_before_the_pods_and_opens_only_other_declared_po
         {"from": [{"podSelector": own}]},
         {"ports": [{"port": 9090, "protocol": "TCP"}]},
     ]
-    assert [len(actions(each, plan.CreatePod)) for each in (first, decide(manifest, site, policy))] == [0, 1]
+    assert [len(actions(each, plan.CreatePod)) for each in (first, decide(manifest, config, policy))] == [
+        0,
+        1,
+    ]
 
 
 def test_by_default_only_a_supervised_job_gets_a_policy_and_none_that_would_stop_it():
-    site, annotations = plan.PlannerConfig(supervised_network_policies=True), {"torchrelay/supervise": "true"}
+    config, annotations = (
+        plan.PlannerConfig(supervised_network_policies=True),
+        {"torchrelay/supervise": "true"},
+    )
     exporter = {"name": "a", "image": "a", "restartPolicy": "Always", "ports": [{"containerPort": 9400}]}
     worker = role(pod={"initContainers": [exporter]}, metadata={"annotations": {"prometheus.io/port": "80"}})
-    [policy] = put(decide(job(worker=worker, annotations=annotations), site))
+    [policy] = put(decide(job(worker=worker, annotations=annotations), config))
     assert policy["spec"]["ingress"] == [{"from": [{"podSelector": policy["spec"]["podSelector"]}]}]
     [asked_for] = put(
         decide(job(worker=worker, annotations=annotations), plan.PlannerConfig(network_policies=True))
@@ -198,10 +204,10 @@ def test_by_default_only_a_supervised_job_gets_a_policy_and_none_that_would_stop
     labels = render_tensorboard(board)["spec"]["template"]["metadata"]["labels"]
     assert not policy["spec"]["podSelector"]["matchLabels"].items() <= labels.items()
 
-    assert put(decide(job(worker=worker), site)) == []
-    assert put(decide(job(worker=role(pod={"hostNetwork": True}), annotations=annotations), site)) == []
+    assert put(decide(job(worker=worker), config)) == []
+    assert put(decide(job(worker=role(pod={"hostNetwork": True}), annotations=annotations), config)) == []
     observed = plan.Observed(credential="c", unavailable_kinds=["NetworkPolicy"])
-    without = plan.plan(to_job(supervised()), observed, at(0), site)
+    without = plan.plan(to_job(supervised()), observed, at(0), config)
     assert (put(without), len(actions(without, plan.CreatePod))) == ([], 2)
     assert "NoNetworkPolicy" in [each.reason for each in without.events]
 

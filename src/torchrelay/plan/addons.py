@@ -18,22 +18,22 @@ from torchrelay.plan.render.gang import KIND, VOLCANO, Gang, gangs, render_pod_g
 _DIGEST_LABEL = "torchrelay/digest"
 
 
-def existing(draft: PlanBuilder, kind: str) -> dict[str, AuxiliaryResource]:
-    return {each.name: each for each in draft.observed.companions if each.kind == kind}
+def existing(builder: PlanBuilder, kind: str) -> dict[str, AuxiliaryResource]:
+    return {each.name: each for each in builder.observed.companions if each.kind == kind}
 
 
-def converge(draft: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:
-    if draft.site.local:
+def sync_kind(builder: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:
+    if builder.config.local:
         return
-    found = existing(draft, kind)
+    found = existing(builder, kind)
     for manifest in wanted:
         metadata, spec = manifest["metadata"], manifest["spec"]
         digest = format(crc32(msgspec.json.encode(spec, order="sorted")), "08x")
         there = found.pop(metadata["name"], None)
         if there is None or _has_drifted(there, spec, digest):
             labels = metadata["labels"] | {_DIGEST_LABEL: digest}
-            draft.actions.append(ApplyChild(manifest | {"metadata": metadata | {"labels": labels}}))
-    draft.actions += [DeleteChild(each) for each in found.values() if not each.metadata.deleting]
+            builder.actions.append(ApplyChild(manifest | {"metadata": metadata | {"labels": labels}}))
+    builder.actions += [DeleteChild(each) for each in found.values() if not each.metadata.deleting]
 
 
 def _has_drifted(there: AuxiliaryResource, spec: Manifest, digest: str) -> bool:
@@ -47,10 +47,10 @@ def _has_drifted(there: AuxiliaryResource, spec: Manifest, digest: str) -> bool:
 _NOT_IN_EFFECT = "GangNotInEffect"
 
 
-def admit(draft: PlanBuilder) -> None:
+def sync_pod_groups(builder: PlanBuilder) -> None:
     """Pods wait until their group exists, and under Volcano until its queue has let it in."""
-    job, scheduler = draft.job, draft.site.gang_scheduler
-    if draft.site.local or draft.status.finished or job.suspended:
+    job, scheduler = builder.job, builder.config.gang_scheduler
+    if builder.config.local or builder.status.finished or job.suspended:
         return
     if not scheduler:
         if job.policy.scheduling_policy:
@@ -58,34 +58,39 @@ def admit(draft: PlanBuilder) -> None:
                 "The schedulingPolicy has no effect, and pods are placed one by one; "
                 "start the operator with --gang-scheduler-name."
             )
-            draft.tell(WARNING, _NOT_IN_EFFECT, message)
+            builder.record_event(WARNING, _NOT_IN_EFFECT, message)
         return
-    _warn_of_other_schedulers(draft, scheduler)
-    found, wanted = existing(draft, KIND), []
+    _warn_of_other_schedulers(builder, scheduler)
+    found, wanted = existing(builder, KIND), []
     for gang in gangs(job):
         group = found.get(gang.name)
         is_queued = group and scheduler == VOLCANO and group.status.get("phase", "") in ("", "Pending")
-        queue, placed = group.spec.get("queue") if group else None, _placed(draft, gang) if is_queued else []
-        wanted.append(render_pod_group(job, draft.site, gang, queue, placed))
+        queue, placed = (
+            group.spec.get("queue") if group else None,
+            _placed(builder, gang) if is_queued else [],
+        )
+        wanted.append(render_pod_group(job, builder.config, gang, queue, placed))
         if group is None or group.metadata.deleting or is_queued:
-            draft.held_roles.update(role.name for role in gang.roles)
+            builder.held_roles.update(role.name for role in gang.roles)
         if group and is_queued:
             message = (
                 f"Pods wait until Volcano admits PodGroup {gang.name} to queue {group.spec.get('queue')}."
             )
-            draft.tell(NORMAL, "WaitingForGang", message, group.metadata.uid)
-    converge(draft, KIND, wanted)
+            builder.record_event(NORMAL, "WaitingForGang", message, group.metadata.uid)
+    sync_kind(builder, KIND, wanted)
 
 
-def disband(draft: PlanBuilder) -> None:
+def delete_pod_groups(builder: PlanBuilder) -> None:
     """Its place in the scheduler's queue is for the next job."""
-    if (draft.status.finished or draft.job.suspended) and existing(draft, KIND):
-        converge(draft, KIND, [])
-        if draft.status.finished:
-            draft.tell(NORMAL, "JobTerminated", "The job has finished, and its PodGroup is deleted.")
+    if (builder.status.finished or builder.job.suspended) and existing(builder, KIND):
+        sync_kind(builder, KIND, [])
+        if builder.status.finished:
+            builder.record_event(
+                NORMAL, "JobTerminated", "The job has finished, and its PodGroup is deleted."
+            )
 
 
-def _placed(draft: PlanBuilder, gang: Gang) -> list[Role]:
+def _placed(builder: PlanBuilder, gang: Gang) -> list[Role]:
     """Return the role of each pod that holds a node.
 
     A group that loses a pod can fall back to Pending. Volcano then counts its `minResources` on top of what
@@ -94,19 +99,19 @@ def _placed(draft: PlanBuilder, gang: Gang) -> list[Role]:
     names = {role.name for role in gang.roles}
     return [
         replica.role
-        for replica, pod in draft.members
+        for replica, pod in builder.members
         if replica.role.name in names and pod.spec.node_name and not (pod.ended or pod.metadata.deleting)
     ]
 
 
-def _warn_of_other_schedulers(draft: PlanBuilder, scheduler: str) -> None:
-    for role in draft.job.roles.values():
+def _warn_of_other_schedulers(builder: PlanBuilder, scheduler: str) -> None:
+    for role in builder.job.roles.values():
         if (own := role.pod_spec.get("schedulerName")) and own != scheduler:
             message = (
                 f"The {role.name}'s pods name scheduler {own}, so {scheduler} cannot place them as a gang; "
                 "remove schedulerName from their template."
             )
-            draft.tell(WARNING, "SetPodTemplateSchedulerName", message)
+            builder.record_event(WARNING, "SetPodTemplateSchedulerName", message)
 
 
 _NETWORK_POLICY = "NetworkPolicy"
@@ -116,31 +121,31 @@ _NO_PERMISSION = (
 )
 
 
-def sync_network_policy(draft: PlanBuilder) -> None:
+def sync_network_policy(builder: PlanBuilder) -> None:
     """No pod starts before it is there. It stays as long as the job, since pods may outlast the training."""
-    job = draft.job
-    if draft.status.finished or job.suspended or not _wants_network_policy(draft):
+    job = builder.job
+    if builder.status.finished or job.suspended or not _wants_network_policy(builder):
         return
-    converge(
-        draft,
+    sync_kind(
+        builder,
         _NETWORK_POLICY,
-        [owned_object(job, "networking.k8s.io/v1", _NETWORK_POLICY, job.name, _network_policy_spec(draft))],
+        [owned_object(job, "networking.k8s.io/v1", _NETWORK_POLICY, job.name, _network_policy_spec(builder))],
     )
-    if job.name not in existing(draft, _NETWORK_POLICY):
-        draft.held_roles.update(job.roles)
+    if job.name not in existing(builder, _NETWORK_POLICY):
+        builder.held_roles.update(job.roles)
 
 
-def _wants_network_policy(draft: PlanBuilder) -> bool:
+def _wants_network_policy(builder: PlanBuilder) -> bool:
     """Return whether the job gets one. The default gives way where it would stop the job."""
-    job, site = draft.job, draft.site
-    if site.network_policies or not (site.supervised_network_policies and job.supervised):
-        return site.network_policies
+    job, config = builder.job, builder.config
+    if config.network_policies or not (config.supervised_network_policies and job.supervised):
+        return config.network_policies
     # A pod on the host's network calls from its node's address, which no pod selector matches.
     roles = [*job.roles.values(), *filter(None, [job.ai_master])]
     if (job.kubedl and job.kubedl.host_network) or any(role.pod_spec.get("hostNetwork") for role in roles):
         return False
-    if _NETWORK_POLICY in draft.observed.unavailable_kinds:
-        draft.tell(WARNING, "NoNetworkPolicy", _NO_PERMISSION)
+    if _NETWORK_POLICY in builder.observed.unavailable_kinds:
+        builder.record_event(WARNING, "NoNetworkPolicy", _NO_PERMISSION)
         return False
     return True
 
@@ -155,9 +160,9 @@ def _declared_ports(role: Role) -> Iterator[tuple[int, str]]:
         yield int(scraped[:6]), "TCP"
 
 
-def _network_policy_spec(draft: PlanBuilder) -> Manifest:
-    job = draft.job
-    own = {"matchLabels": draft.names.job_labels(job.name)}
+def _network_policy_spec(builder: PlanBuilder) -> Manifest:
+    job = builder.job
+    own = {"matchLabels": builder.names.job_labels(job.name)}
     rules: list[Manifest] = [{"from": [{"podSelector": own}]}]
     closed = {*map(port_of, job.roles.values()), job.elastic and job.elastic.rdzv_port}
     # Any other port that a container declares is there to be reached, as for metrics.
@@ -165,7 +170,7 @@ def _network_policy_spec(draft: PlanBuilder) -> Manifest:
         port for role in job.roles.values() for port in _declared_ports(role) if port[0] not in closed
     }
     # Policies add up, so opening one would undo a namespace's default deny. That takes the administrator.
-    if declared and draft.site.network_policies:
+    if declared and builder.config.network_policies:
         rules.append(
             {"ports": [{"port": number, "protocol": protocol} for number, protocol in sorted(declared)]}
         )
@@ -177,14 +182,14 @@ def _network_policy_spec(draft: PlanBuilder) -> Manifest:
 _AUTOSCALER = "HorizontalPodAutoscaler"
 
 
-def sync_autoscaler(draft: PlanBuilder) -> None:
-    job, wanted = draft.job, []
-    if job.elastic and job.elastic.metrics and not (draft.status.finished or job.suspended):
+def sync_autoscaler(builder: PlanBuilder) -> None:
+    job, wanted = builder.job, []
+    if job.elastic and job.elastic.metrics and not (builder.status.finished or job.suspended):
         spec = {
-            "scaleTargetRef": {"apiVersion": job.api_version, "kind": draft.names.KIND, "name": job.name},
+            "scaleTargetRef": {"apiVersion": job.api_version, "kind": builder.names.KIND, "name": job.name},
             "minReplicas": job.elastic.min_replicas,
             "maxReplicas": job.elastic.max_replicas,
             "metrics": list(job.elastic.metrics),
         }
         wanted.append(owned_object(job, "autoscaling/v2", _AUTOSCALER, job.name, spec))
-    converge(draft, _AUTOSCALER, wanted)
+    sync_kind(builder, _AUTOSCALER, wanted)

@@ -5,12 +5,12 @@ from torchrelay.plan.actions import label_pod
 from torchrelay.plan.builder import PlanBuilder
 
 
-def adopt(draft: PlanBuilder) -> None:
-    for replica, pod in draft.members:
+def adopt(builder: PlanBuilder) -> None:
+    for replica, pod in builder.members:
         labels = pod.metadata.labels
         if (
             names.OPERATOR_LABEL not in labels
             and labels.get("group-name") == names.GROUP
-            and not draft.is_deleted(pod)
+            and not builder.is_deleted(pod)
         ):
-            draft.actions.append(label_pod(pod, names.pod_labels(draft.job.name, replica)))
+            builder.actions.append(label_pod(pod, names.pod_labels(builder.job.name, replica)))

@@ -27,7 +27,7 @@ def uid_key(uid: str) -> str:
 
 
 class PlanBuilder:
-    def __init__(self, job: Job, observed: Observed, now: datetime, site: PlannerConfig) -> None:
+    def __init__(self, job: Job, observed: Observed, now: datetime, config: PlannerConfig) -> None:
         self.job = job
         self.names = DIALECTS[job.api_version]
         services = {service.name: service for service in observed.services}
@@ -43,7 +43,7 @@ class PlanBuilder:
         self.observed = dataclasses.replace(observed, pods=pods, services=list(services.values()))
         """Its pods and services are the replicas' alone: the others follow rules of their own."""
         self.now = now
-        self.site = site
+        self.config = config
         self.status = job.status
         self.replicas = {replica.name: replica for replica in job.replicas()}
         self.actions: list[Action] = []
@@ -53,7 +53,7 @@ class PlanBuilder:
         """They get no new pods for now."""
         self.retained: set[str] = set()
         """The keys of pods that are to go, but not before a checkpoint."""
-        self._dismissed = set(job.status.dismissed_pods)
+        self._marked = set(job.status.dismissed_pods)
         self._deleted: set[tuple[type, str]] = set()
         self._members: list[tuple[Replica, Pod]] | None = None
         self._patch: Manifest = {}
@@ -72,7 +72,7 @@ class PlanBuilder:
             in_use = attempt.members if attempt else ""
             pods: dict[str, Pod] = {}
             for pod in self.observed.pods:
-                if not self.is_dismissed(pod):
+                if not self.is_marked(pod):
                     name = self.names.replica_name_of(pod)
                     twin = pods.get(name)
                     pods[name] = (
@@ -96,32 +96,32 @@ class PlanBuilder:
                     pods[other] = pod
                     break
 
-    def update(self, **fields: Any) -> None:
+    def update_status(self, **fields: Any) -> None:
         self.status = replace(self.status, **fields)
 
-    def enter(self, state: str, message: str, reason: str = "") -> None:
+    def set_condition(self, state: str, message: str, reason: str = "") -> None:
         reason = reason or self.names.condition_reason(state)
-        self.status = conditions.enter(self.status, state, message, self.now, reason)
+        self.status = conditions.set_condition(self.status, state, message, self.now, reason)
 
-    def restate(self, state: str, message: str) -> None:
+    def update_condition(self, state: str, message: str) -> None:
         """Enter `state`, or if the job is in it already, say something newer about it."""
-        self.enter(state, message)
-        self.status = conditions.reword(self.status, state, message)
+        self.set_condition(state, message)
+        self.status = conditions.set_message(self.status, state, message)
 
-    def announce(self, state: str, message: str, event_type: str = NORMAL, subject: str = "") -> None:
-        self.enter(state, message)
-        self.tell(event_type, self.names.condition_reason(state), message, subject)
+    def transition(self, state: str, message: str, event_type: str = NORMAL, subject: str = "") -> None:
+        self.set_condition(state, message)
+        self.record_event(event_type, self.names.condition_reason(state), message, subject)
 
-    def tell(self, event_type: str, reason: str, message: str, subject: str = "") -> None:
+    def record_event(self, event_type: str, reason: str, message: str, subject: str = "") -> None:
         self.events.append(Event(type=event_type, reason=reason, message=message, subject=subject))
 
-    def is_dismissed(self, pod: Pod) -> bool:
-        return pod_key(pod) in self._dismissed
+    def is_marked(self, pod: Pod) -> bool:
+        return pod_key(pod) in self._marked
 
-    def dismiss(self, pod: Pod) -> None:
+    def mark_for_deletion(self, pod: Pod) -> None:
         """Record that the pod is leaving, so its end is never taken for a result or counted again."""
-        if (key := pod_key(pod)) not in self._dismissed:
-            self._dismissed.add(key)
+        if (key := pod_key(pod)) not in self._marked:
+            self._marked.add(key)
             self._members = None
 
     def create(self, replica: Replica, name: str, bans: NodeBans) -> None:
@@ -144,7 +144,7 @@ class PlanBuilder:
             key: value for key, value in wanted.items() if self.job.annotations.get(key) != value
         }
 
-    def change_spec(self, patch: Manifest) -> None:
+    def patch_spec(self, patch: Manifest) -> None:
         self._patch = {"spec": patch}
 
     def due(self, moment: datetime) -> bool:
@@ -155,12 +155,12 @@ class PlanBuilder:
             self._wake_at = moment
         return False
 
-    def forget_departed(self) -> None:
-        present = self._dismissed and self._dismissed.intersection(map(pod_key, self.observed.pods))
-        self.update(dismissed_pods=tuple(sorted(present)))
+    def prune_marked_pods(self) -> None:
+        present = self._marked and self._marked.intersection(map(pod_key, self.observed.pods))
+        self.update_status(dismissed_pods=tuple(sorted(present)))
 
-    def finish(self) -> Plan:
+    def build(self) -> Plan:
         patch = self._patch | ({"metadata": {"annotations": self._annotations}} if self._annotations else {})
-        if patch and not self.site.local:
+        if patch and not self.config.local:
             self.actions.append(PatchJob(patch))
         return Plan(self.status, tuple(self.actions), tuple(self.events), self._wake_at)

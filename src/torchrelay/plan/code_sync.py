@@ -11,13 +11,13 @@ _REPORT = re.compile(r"commit ([0-9a-f]{40,64})")
 """The termination message of git_sync.sh."""
 
 
-def record_commit(draft: PlanBuilder) -> None:
-    roles = draft.job.roles.values()
-    if draft.status.code_commit or not any(_syncs(role.pod_spec) for role in roles):
+def record_commit(builder: PlanBuilder) -> None:
+    roles = builder.job.roles.values()
+    if builder.status.code_commit or not any(_syncs(role.pod_spec) for role in roles):
         return
-    for pod in draft.observed.pods:
+    for pod in builder.observed.pods:
         if (ending := pod.exit_of(SYNC_CONTAINER)) and (found := _REPORT.fullmatch(ending.message.strip())):
-            draft.update(code_commit=found[1])
+            builder.update_status(code_commit=found[1])
             return
 
 

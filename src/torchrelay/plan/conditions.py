@@ -19,17 +19,17 @@ from torchrelay.model.status import (
     JobStatus,
 )
 
-_UNDER_WAY = (RUNNING, RESTARTING)
+_ACTIVE_STATES = (RUNNING, RESTARTING)
 
 
-def enter(status: JobStatus, state: str, message: str, now: datetime, reason: str) -> JobStatus:
+def set_condition(status: JobStatus, state: str, message: str, now: datetime, reason: str) -> JobStatus:
     """Make `state` the job's state. Nothing follows a final one."""
     if status.finished or status.holds(state):
         return status
     now = now.replace(microsecond=0)
     others = [each for each in status.conditions if each.type != state]
-    if state in _UNDER_WAY:
-        others = [each for each in others if each.type not in _UNDER_WAY]
+    if state in _ACTIVE_STATES:
+        others = [each for each in others if each.type not in _ACTIVE_STATES]
     elif state != CREATED:
         others = [
             _ended(each, state, reason, message, now) if each.type != CREATED else each
@@ -65,7 +65,7 @@ def set_replica_failure(status: JobStatus, message: str, now: datetime) -> JobSt
     return replace(status, conditions=(entry, *others))
 
 
-def reword(status: JobStatus, state: str, message: str) -> JobStatus:
+def set_message(status: JobStatus, state: str, message: str) -> JobStatus:
     entries = (replace(each, message=message) if each.type == state else each for each in status.conditions)
     return replace(status, conditions=tuple(entries))
 
@@ -74,7 +74,7 @@ def leave_suspension(status: JobStatus, reason: str, message: str, now: datetime
     """Until its pods run the job is `Created` again, so that entry moves to the end."""
     now = now.replace(microsecond=0)
     entries = [
-        _falsified(each, now, reason, message) if each.type == SUSPENDED else each
+        _set_false(each, now, reason, message) if each.type == SUSPENDED else each
         for each in status.conditions
     ]
     return replace(status, conditions=tuple(sorted(entries, key=lambda each: each.type == CREATED)))
@@ -84,11 +84,11 @@ def _ended(entry: Condition, by_state: str, reason: str, message: str, now: date
     if entry.status != "True":
         return entry
     if by_state == SUSPENDED:
-        return _falsified(entry, now, reason, message)
-    return _falsified(entry, now, entry.reason, entry.message)
+        return _set_false(entry, now, reason, message)
+    return _set_false(entry, now, entry.reason, entry.message)
 
 
-def _falsified(entry: Condition, now: datetime, reason: str, message: str) -> Condition:
+def _set_false(entry: Condition, now: datetime, reason: str, message: str) -> Condition:
     return replace(
         entry, status="False", reason=reason, message=message, last_update_time=now, last_transition_time=now
     )

@@ -29,70 +29,72 @@ class _Loss(NamedTuple):
 
     @property
     def failure(self) -> JobFailure:
-        return of_pod(self.pod) if self.pod else _deletion(self.replica.name)
+        return pod_failure(self.pod) if self.pod else _deletion(self.replica.name)
 
     def __str__(self) -> str:
         return self.failure.message
 
 
-def conclude(draft: PlanBuilder, vanished: list[Replica]) -> bool:
+def conclude(builder: PlanBuilder, vanished: list[Replica]) -> bool:
     """Fail the job, or dismiss the pods to replace. A pod that fails the job is kept, for its logs."""
     losses = [_Loss(replica, None) for replica in vanished]
-    losses += [_Loss(replica, pod) for replica, pod in draft.members if is_lost(draft, pod)]
-    kubedl = draft.job.kubedl
+    losses += [_Loss(replica, pod) for replica, pod in builder.members if is_lost(builder, pod)]
+    kubedl = builder.job.kubedl
     if kubedl:
         losses = [
-            loss for loss in losses if not _is_left_to_ai_master(draft, loss, monitored=kubedl.monitored)
+            loss for loss in losses if not _is_left_to_ai_master(builder, loss, monitored=kubedl.monitored)
         ]
     # A deletion or a signal is a cause, while a peer's error is often its echo.
     losses.sort(key=lambda loss: loss.exit_code is not None and loss.exit_code < FIRST_SIGNAL_CODE)
-    _count_retries(draft, newly_lost=len(losses))
+    _count_retries(builder, newly_lost=len(losses))
 
     for loss in losses:
         policy = loss.replica.role.restart_policy
         if not (fails_over(policy, loss.pod) if kubedl else is_replaceable(policy, loss.exit_code)):
-            return fail(draft, loss.failure, WARNING if policy == "ExitCode" else NORMAL)
-    if cause := _past_backoff_limit(draft):
+            return fail(builder, loss.failure, WARNING if policy == "ExitCode" else NORMAL)
+    if cause := _past_backoff_limit(builder):
         last = losses[0].failure if losses else JobFailure("", "")
         message = f"{cause}; {last.message}" if losses else cause
-        return fail(draft, replace(last, reason=reasons.BACKOFF_LIMIT_EXCEEDED, message=message))
-    if late := overrun(draft):
-        return fail(draft, late)
+        return fail(builder, replace(last, reason=reasons.BACKOFF_LIMIT_EXCEEDED, message=message))
+    if late := deadline_exceeded(builder):
+        return fail(builder, late)
 
     for loss in losses:
         if loss.pod:
-            draft.dismiss(loss.pod)
-        message = f"PyTorchJob {draft.job.name} is restarting: {loss}."
-        draft.announce(RESTARTING, message, WARNING, subject=str(draft.status.retries.pod_failures))
+            builder.mark_for_deletion(loss.pod)
+        message = f"PyTorchJob {builder.job.name} is restarting: {loss}."
+        builder.transition(RESTARTING, message, WARNING, subject=str(builder.status.retries.pod_failures))
         if kubedl:
-            subject = str(draft.status.retries.pod_failures)
-            draft.tell(NORMAL, "FailOverSucceeded", f"Pod {loss.replica.name} is replaced.", subject)
-            note_failover(draft)
+            subject = str(builder.status.retries.pod_failures)
+            builder.record_event(
+                NORMAL, "FailOverSucceeded", f"Pod {loss.replica.name} is replaced.", subject
+            )
+            record_failover(builder)
     return False
 
 
-def note_failover(draft: PlanBuilder) -> None:
-    draft.annotate({ANNOTATION_LAST_FAILOVER: draft.now.strftime("%Y-%m-%dT%H:%M:%SZ")})
+def record_failover(builder: PlanBuilder) -> None:
+    builder.annotate({ANNOTATION_LAST_FAILOVER: builder.now.strftime("%Y-%m-%dT%H:%M:%SZ")})
 
 
-def _is_left_to_ai_master(draft: PlanBuilder, loss: _Loss, *, monitored: bool) -> bool:
+def _is_left_to_ai_master(builder: PlanBuilder, loss: _Loss, *, monitored: bool) -> bool:
     if loss.pod is None or loss.pod.metadata.deleting:
         return False
-    draft.tell(WARNING, "PodFailed", f"The job's {loss}.", loss.pod.metadata.uid)
+    builder.record_event(WARNING, "PodFailed", f"The job's {loss}.", loss.pod.metadata.uid)
     if monitored:
-        message = f"PyTorchJob {draft.job.name} waits for its AIMaster: {loss}."
-        draft.announce(RESTARTING, message, WARNING, loss.pod.metadata.uid)
+        message = f"PyTorchJob {builder.job.name} waits for its AIMaster: {loss}."
+        builder.transition(RESTARTING, message, WARNING, loss.pod.metadata.uid)
     return monitored
 
 
-def fail(draft: PlanBuilder, failure: JobFailure, event_type: str = NORMAL) -> bool:
-    if not draft.status.finished:
-        draft.update(failure=failure)
-    draft.announce(FAILED, f"PyTorchJob {draft.job.name} has failed: {failure.message}.", event_type)
+def fail(builder: PlanBuilder, failure: JobFailure, event_type: str = NORMAL) -> bool:
+    if not builder.status.finished:
+        builder.update_status(failure=failure)
+    builder.transition(FAILED, f"PyTorchJob {builder.job.name} has failed: {failure.message}.", event_type)
     return True
 
 
-def of_pod(pod: Pod) -> JobFailure:
+def pod_failure(pod: Pod) -> JobFailure:
     """Return what has become of a pod that is lost."""
     if pod.metadata.deleting:
         return _deletion(pod.name)
@@ -119,20 +121,20 @@ def _detail(reason: str, message: str) -> str:
     return f" ({': '.join(parts)})" if parts else ""
 
 
-def _count_retries(draft: PlanBuilder, newly_lost: int) -> None:
-    before = draft.status.retries
+def _count_retries(builder: PlanBuilder, newly_lost: int) -> None:
+    before = builder.status.retries
     restarts, counted = before.container_restarts, {}
-    for replica, pod in draft.members:
+    for replica, pod in builder.members:
         already = before.counted.get(pod_key(pod), 0)
         seen = (
-            max(already, _restarts_of(pod, draft.names.WAITER_NAME))
+            max(already, _restarts_of(pod, builder.names.WAITER_NAME))
             if replica.role.restart_policy != "Never"
             else already
         )
         restarts += seen - already
         if seen:
             counted[pod_key(pod)] = seen
-    draft.update(
+    builder.update_status(
         retries=Retries(
             container_restarts=restarts, pod_failures=before.pod_failures + newly_lost, counted=counted
         )
@@ -147,9 +149,9 @@ def _restarts_of(pod: Pod, waiter: str) -> int:
     return sum(each.restart_count for each in pod.containers if not (waiting and each.name == waiter))
 
 
-def _past_backoff_limit(draft: PlanBuilder) -> str | None:
+def _past_backoff_limit(builder: PlanBuilder) -> str | None:
     """As for a batch Job: the restart that reaches the limit fails it, and so does a failure past it."""
-    limit, retries = draft.job.policy.backoff_limit, draft.status.retries
+    limit, retries = builder.job.policy.backoff_limit, builder.status.retries
     restarts, failures = retries.container_restarts, retries.pod_failures
     if limit is None or (restarts < max(limit, 1) and restarts + failures <= limit):
         return None
@@ -158,8 +160,8 @@ def _past_backoff_limit(draft: PlanBuilder) -> str | None:
     )
 
 
-def overrun(draft: PlanBuilder) -> JobFailure | None:
-    seconds, started = draft.job.policy.active_deadline_seconds, draft.status.start_time
-    if seconds is None or started is None or not draft.due(started + timedelta(seconds=seconds)):
+def deadline_exceeded(builder: PlanBuilder) -> JobFailure | None:
+    seconds, started = builder.job.policy.active_deadline_seconds, builder.status.start_time
+    if seconds is None or started is None or not builder.due(started + timedelta(seconds=seconds)):
         return None
     return JobFailure(reasons.DEADLINE_EXCEEDED, f"it ran past its deadline of {seconds} s")

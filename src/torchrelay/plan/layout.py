@@ -1,6 +1,6 @@
 """Where a local pod's synced code, config files and logs go.
 
-Nothing can be mounted on this machine, so they get other paths, and the command and variables are told.
+Nothing can be mounted on this machine, so they get other paths, and the command and variables are reported.
 """
 
 import posixpath

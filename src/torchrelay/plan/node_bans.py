@@ -19,56 +19,56 @@ MAX_NODES = 64
 _NO_STATE = Supervision()
 
 
-def banned_nodes(draft: PlanBuilder) -> list[str]:
+def banned_nodes(builder: PlanBuilder) -> list[str]:
     """Return the nodes that the job keeps off, with the one to go back to first at the front."""
-    state = draft.status.supervision or _NO_STATE
+    state = builder.status.supervision or _NO_STATE
     own_faults = sorted(state.faulty_nodes, key=state.faulty_nodes.__getitem__)
-    return list(dict.fromkeys([*sorted(state.avoided_nodes), *_remembered(draft), *own_faults]))
+    return list(dict.fromkeys([*sorted(state.avoided_nodes), *_faulty_for_other_jobs(builder), *own_faults]))
 
 
-def current(draft: PlanBuilder) -> NodeBans:
-    banned, labelled = sorted(banned_nodes(draft)), draft.observed.nodes.labelled
+def current(builder: PlanBuilder) -> NodeBans:
+    banned, labelled = sorted(banned_nodes(builder)), builder.observed.nodes.labelled
     return NodeBans(
         by_label=tuple(node for node in banned if node in labelled),
         by_name=tuple(node for node in banned if node not in labelled),
     )
 
 
-def create_pods(draft: PlanBuilder, wanted: Sequence[tuple[Replica, str]]) -> None:
+def create_pods(builder: PlanBuilder, wanted: Sequence[tuple[Replica, str]]) -> None:
     """Create a pod of each name under the bans, and tell the job of those that it has no other record of."""
     if not wanted:
         return
-    bans = current(draft)
+    bans = current(builder)
     for replica, name in wanted:
-        draft.create(replica, name, bans)
-    if nodes := _remembered(draft):
+        builder.create(replica, name, bans)
+    if nodes := _faulty_for_other_jobs(builder):
         message = f"New pods keep off nodes on which another job had a device fault: {', '.join(nodes)}."
-        draft.tell(NORMAL, "NodeAvoided", message)
+        builder.record_event(NORMAL, "NodeAvoided", message)
 
 
-def record(draft: PlanBuilder) -> None:
+def record(builder: PlanBuilder) -> None:
     """Label the nodes that the job has left, and note its device faults on them for other jobs."""
-    state, nodes = draft.status.supervision, draft.observed.nodes
+    state, nodes = builder.status.supervision, builder.observed.nodes
     if not (state and nodes.may_patch):
         return
     for node in sorted({*state.avoided_nodes, *state.faulty_nodes} & nodes.created_at.keys()):
         labels = {} if node in nodes.labelled else {NAME_LABEL: name_label(node)}
-        annotations = _unrecorded_fault(draft, node, state.faulty_nodes.get(node))
-        if annotations or (labels and not draft.status.finished):
-            draft.actions.append(PatchNode(node, labels, annotations))
+        annotations = _unrecorded_fault(builder, node, state.faulty_nodes.get(node))
+        if annotations or (labels and not builder.status.finished):
+            builder.actions.append(PatchNode(node, labels, annotations))
 
 
-def _remembered(draft: PlanBuilder) -> list[str]:
+def _faulty_for_other_jobs(builder: PlanBuilder) -> list[str]:
     """Return the nodes with another job's recent device fault, oldest first.
 
     They are at most half of the nodes: any script can report a fault, and a bad image does so everywhere.
     """
-    state, nodes = draft.status.supervision or _NO_STATE, draft.observed.nodes
-    ttl = timedelta(seconds=draft.site.device_fault_ttl)
+    state, nodes = builder.status.supervision or _NO_STATE, builder.observed.nodes
+    ttl = timedelta(seconds=builder.config.device_fault_ttl)
     recent = sorted(
         (fault.at, node)
         for node, fault in nodes.device_faults.items()
-        if not draft.due(min(fault.avoid_until, fault.at + ttl))
+        if not builder.due(min(fault.avoid_until, fault.at + ttl))
     )
     limit = min(len(nodes.created_at) // 2, MAX_NODES)
     return [
@@ -79,13 +79,13 @@ def _remembered(draft: PlanBuilder) -> list[str]:
     ]
 
 
-def _unrecorded_fault(draft: PlanBuilder, node: str, at: datetime | None) -> dict[str, str]:
+def _unrecorded_fault(builder: PlanBuilder, node: str, at: datetime | None) -> dict[str, str]:
     """Return the annotations that the node lacks for the job's fault. A newer namesake gets none."""
     if at is None:
         return {}
-    nodes, at = draft.observed.nodes, at.replace(microsecond=0)
-    until, known = at + timedelta(seconds=draft.site.device_fault_ttl), nodes.device_faults.get(node)
-    if until <= draft.now or nodes.created_at[node] > at or (known and known.at >= at):
+    nodes, at = builder.observed.nodes, at.replace(microsecond=0)
+    until, known = at + timedelta(seconds=builder.config.device_fault_ttl), nodes.device_faults.get(node)
+    if until <= builder.now or nodes.created_at[node] > at or (known and known.at >= at):
         return {}
     times = {DEVICE_FAULT_ANNOTATION: at, AVOID_UNTIL_ANNOTATION: until}
     return {key: moment.strftime("%Y-%m-%dT%H:%M:%SZ") for key, moment in times.items()}

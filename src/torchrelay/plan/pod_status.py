@@ -11,33 +11,33 @@ from torchrelay.plan.builder import PlanBuilder
 
 _REWORD_AFTER = timedelta(seconds=30)
 """A refusal's text may differ at each try, and each write of the status leads to another try."""
-_LONGEST_REFUSAL = 2000
+_MAX_REFUSAL_LENGTH = 2000
 
 
-def report_refusal(draft: PlanBuilder) -> None:
+def report_refusal(builder: PlanBuilder) -> None:
     """Keep the ReplicaFailure condition for as long as pods are wanted and the API server refuses them."""
-    refusal, entry = draft.observed.pod_refusal, draft.status.replica_failure
+    refusal, entry = builder.observed.pod_refusal, builder.status.replica_failure
     if not (refusal or entry):
         return
-    is_wanted = any(isinstance(action, CreatePod) for action in draft.actions)
+    is_wanted = any(isinstance(action, CreatePod) for action in builder.actions)
     if refusal is None and is_wanted:
         return
-    message = (refusal or "")[:_LONGEST_REFUSAL] if is_wanted else ""
+    message = (refusal or "")[:_MAX_REFUSAL_LENGTH] if is_wanted else ""
     if entry and message:
-        is_recent = entry.last_update_time and draft.now < entry.last_update_time + _REWORD_AFTER
+        is_recent = entry.last_update_time and builder.now < entry.last_update_time + _REWORD_AFTER
         if is_recent or entry.message == message:
             return
-    draft.status = conditions.set_replica_failure(draft.status, message, draft.now)
+    builder.status = conditions.set_replica_failure(builder.status, message, builder.now)
 
 
-def report(draft: PlanBuilder) -> None:
-    for _, pod in draft.members:
-        report_pod(draft, pod)
+def report(builder: PlanBuilder) -> None:
+    for _, pod in builder.members:
+        report_pod(builder, pod)
 
 
-def report_pod(draft: PlanBuilder, pod: Pod) -> None:
+def report_pod(builder: PlanBuilder, pod: Pod) -> None:
     for reason, message in pod.troubles():
-        draft.tell(WARNING, reason, f"Pod {pod.name}: {message}", pod.metadata.uid)
+        builder.record_event(WARNING, reason, f"Pod {pod.name}: {message}", pod.metadata.uid)
     if ending := pod.exit_of(MAIN_CONTAINER):
-        message = f"Pod: {draft.job.namespace}.{pod.name} exited with code {ending.exit_code}"
-        draft.tell(NORMAL, "ExitedWithCode", message, pod.metadata.uid)
+        message = f"Pod: {builder.job.namespace}.{pod.name} exited with code {ending.exit_code}"
+        builder.record_event(NORMAL, "ExitedWithCode", message, pod.metadata.uid)

@@ -7,7 +7,7 @@ from torchrelay.model.pod import Pod, Terminated
 FIRST_SIGNAL_CODE = 128
 _FAILOVER_CODES = (130, 137, 138, 143)
 _FAILOVER_REASONS = {"OOMKilled", "Killed", "Evicted", "UnexpectedAdmissionError"}
-_LONGEST_PAUSE_SECONDS = 60
+_MAX_BACKOFF_SECONDS = 60
 
 
 def pod_restart_policy(job: Job, role: Role) -> str:
@@ -38,4 +38,4 @@ def fails_over(policy: str, pod: Pod | None) -> bool:
 
 def pause_before_start(earlier_starts: int) -> float:
     """Seconds to hold back a local container, so that a crash loop does not spin. One restart is free."""
-    return 0 if earlier_starts < 2 else min(1 << min(earlier_starts - 2, 10), _LONGEST_PAUSE_SECONDS)
+    return 0 if earlier_starts < 2 else min(1 << min(earlier_starts - 2, 10), _MAX_BACKOFF_SECONDS)

@@ -11,12 +11,12 @@ from torchrelay.model.status import RUNNING, SUCCEEDED, WARNING
 from torchrelay.plan import failure
 from torchrelay.plan.builder import PlanBuilder
 
-_MOST_NAMED = 5
+_MAX_NAMED_PODS = 5
 
 
-def conclude(draft: PlanBuilder) -> bool:
+def conclude(builder: PlanBuilder) -> bool:
     """Return whether the job's success is certain. It is announced once no Worker is left to wait for."""
-    job, counts = draft.job, draft.status.replica_statuses
+    job, counts = builder.job, builder.status.replica_statuses
     if job.kubedl:
         succeeded = all(counts[name].succeeded >= role.replicas for name, role in job.roles.items())
     elif MASTER in job.roles:
@@ -25,57 +25,61 @@ def conclude(draft: PlanBuilder) -> bool:
         succeeded = counts[WORKER].succeeded >= (1 if job.elastic else job.size)
     if not succeeded:
         return False
-    if _awaits_workers(draft):
-        draft.restate(RUNNING, f"PyTorchJob {job.name} will succeed once its other pods have ended.")
+    if _awaits_workers(builder):
+        builder.update_condition(
+            RUNNING, f"PyTorchJob {job.name} will succeed once its other pods have ended."
+        )
     else:
-        _succeed(draft)
+        _succeed(builder)
     return True
 
 
-def _awaits_workers(draft: PlanBuilder) -> bool:
+def _awaits_workers(builder: PlanBuilder) -> bool:
     """Return whether a Worker may still be writing results, which the job's end would cut short."""
     endings = (
         pod.exit_of(MAIN_CONTAINER)
-        for replica, pod in draft.members
-        if pod.phase == phases.SUCCEEDED and replica.role.name == draft.job.chief.role.name
+        for replica, pod in builder.members
+        if pod.phase == phases.SUCCEEDED and replica.role.name == builder.job.chief.role.name
     )
     since = min((each.finished_at for each in endings if each and each.finished_at), default=None)
     return (
         since is not None
-        and any(_is_working(draft, pod, since) for _, pod in draft.members)
-        and not draft.due(since + timedelta(seconds=draft.job.options.wait_for_workers))
-        and not failure.overrun(draft)
+        and any(_is_working(builder, pod, since) for _, pod in builder.members)
+        and not builder.due(since + timedelta(seconds=builder.job.options.wait_for_workers))
+        and not failure.deadline_exceeded(builder)
     )
 
 
-def _is_working(draft: PlanBuilder, pod: Pod, since: datetime) -> bool:
+def _is_working(builder: PlanBuilder, pod: Pod, since: datetime) -> bool:
     """One that has yet to find its Master, or has been restarted without it, never will."""
     if pod.ended or pod.metadata.deleting or pod.exit_of(MAIN_CONTAINER) or any(pod.troubles()):
         return False
-    main, waiter = pod.container(MAIN_CONTAINER), pod.container(draft.names.WAITER_NAME)
+    main, waiter = pod.container(MAIN_CONTAINER), pod.container(builder.names.WAITER_NAME)
     if main and main.restart_count and main.state.running:
         return (main.state.running.started_at or since) < since
     return waiter is None or waiter.state.terminated is not None
 
 
-def _succeed(draft: PlanBuilder) -> None:
-    counts, message = draft.status.replica_statuses, f"PyTorchJob {draft.job.name} has succeeded."
-    done = {role: draft.status.succeeded_indexes(role) for role in counts}
+def _succeed(builder: PlanBuilder) -> None:
+    counts, message = builder.status.replica_statuses, f"PyTorchJob {builder.job.name} has succeeded."
+    done = {role: builder.status.succeeded_indexes(role) for role in counts}
     done_pods = {
-        pod.name for pod in draft.observed.pods if (end := pod.exit_of(MAIN_CONTAINER)) and not end.exit_code
+        pod.name
+        for pod in builder.observed.pods
+        if (end := pod.exit_of(MAIN_CONTAINER)) and not end.exit_code
     }
     left = [
         name
-        for name, replica in draft.replicas.items()
+        for name, replica in builder.replicas.items()
         if replica.number not in done[replica.role.name] and name not in done_pods
     ]
     if left:
-        more = f" and {len(left) - _MOST_NAMED} more" if len(left) > _MOST_NAMED else ""
-        unfinished = f"These pods had not finished: {', '.join(left[:_MOST_NAMED])}{more}."
-        draft.tell(WARNING, "WorkersUnfinished", unfinished)
+        more = f" and {len(left) - _MAX_NAMED_PODS} more" if len(left) > _MAX_NAMED_PODS else ""
+        unfinished = f"These pods had not finished: {', '.join(left[:_MAX_NAMED_PODS])}{more}."
+        builder.record_event(WARNING, "WorkersUnfinished", unfinished)
         message += f" {unfinished}"
-    draft.announce(SUCCEEDED, message)
-    draft.update(
+    builder.transition(SUCCEEDED, message)
+    builder.update_status(
         replica_statuses={
             role: replace(each.idle(), succeeded=each.succeeded + each.active)
             for role, each in counts.items()

@@ -16,49 +16,51 @@ _NO_INGRESS = (
 )
 
 
-def converge(draft: PlanBuilder) -> None:
+def sync(builder: PlanBuilder) -> None:
     """Nothing is made for a finished job, so one that is deleted by hand to free its node stays deleted."""
-    job, server = draft.job, draft.tensorboard
-    if job.logdir is None or _has_expired(draft):
+    job, server = builder.job, builder.tensorboard
+    if job.logdir is None or _has_expired(builder):
         if server:
-            draft.delete(server)
-        if draft.tensorboard_service:
-            draft.delete(draft.tensorboard_service)
-        addons.converge(draft, "Ingress", [])
+            builder.delete(server)
+        if builder.tensorboard_service:
+            builder.delete(builder.tensorboard_service)
+        addons.sync_kind(builder, "Ingress", [])
         return
-    _close_what_is_not_allowed(draft)
+    _remove_forbidden_exposure(builder)
     # Its pod may need the agent's Secret.
-    awaits_agent = job.supervised and not (draft.status.supervision and draft.status.supervision.credential)
-    if not (draft.status.finished or job.suspended or awaits_agent):
+    awaits_agent = job.supervised and not (
+        builder.status.supervision and builder.status.supervision.credential
+    )
+    if not (builder.status.finished or job.suspended or awaits_agent):
         if server is None:
-            draft.actions.append(CreateTensorBoard())
+            builder.actions.append(CreateTensorBoard())
         elif isinstance(server, Pod) and server.ended:
-            draft.delete(server)
-        if draft.tensorboard_service is None and not draft.site.local:
-            draft.actions.append(CreateTensorBoardService())
+            builder.delete(server)
+        if builder.tensorboard_service is None and not builder.config.local:
+            builder.actions.append(CreateTensorBoardService())
         ingress = render_ingress(job)
-        if draft.site.tensorboard_ingresses:
-            addons.converge(draft, "Ingress", [ingress] if ingress else [])
-        elif ingress and not draft.site.local:
-            draft.tell(WARNING, "IngressNotAllowed", _NO_INGRESS)
+        if builder.config.tensorboard_ingresses:
+            addons.sync_kind(builder, "Ingress", [ingress] if ingress else [])
+        elif ingress and not builder.config.local:
+            builder.record_event(WARNING, "IngressNotAllowed", _NO_INGRESS)
 
 
-def _close_what_is_not_allowed(draft: PlanBuilder) -> None:
+def _remove_forbidden_exposure(builder: PlanBuilder) -> None:
     """Undo what an operator with other flags has opened, for finished jobs too."""
-    service = draft.tensorboard_service
-    if service and service.spec.type == "NodePort" and not draft.site.tensorboard_node_ports:
-        draft.actions.append(PatchChild(service, {"spec": {"type": "ClusterIP"}}))
-    if not draft.site.tensorboard_ingresses:
-        addons.converge(draft, "Ingress", [])
+    service = builder.tensorboard_service
+    if service and service.spec.type == "NodePort" and not builder.config.tensorboard_node_ports:
+        builder.actions.append(PatchChild(service, {"spec": {"type": "ClusterIP"}}))
+    if not builder.config.tensorboard_ingresses:
+        addons.sync_kind(builder, "Ingress", [])
 
 
-def _has_expired(draft: PlanBuilder) -> bool:
-    board, finished_at = draft.job.kubedl and draft.job.kubedl.tensorboard, draft.status.finished_at
+def _has_expired(builder: PlanBuilder) -> bool:
+    board, finished_at = builder.job.kubedl and builder.job.kubedl.tensorboard, builder.status.finished_at
     if not (
         board
         and finished_at
-        and draft.due(finished_at + timedelta(seconds=board.ttl_seconds_after_job_finished))
+        and builder.due(finished_at + timedelta(seconds=board.ttl_seconds_after_job_finished))
     ):
         return False
-    draft.annotate({ANNOTATION_TENSORBOARD: None})
+    builder.annotate({ANNOTATION_TENSORBOARD: None})
     return True

@@ -1,4 +1,4 @@
-"""What the planner is told, and what it answers."""
+"""What the planner is reported, and what it answers."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ class PlannerConfig:
     network_policies: bool = False
     """Whether each job gets one."""
     supervised_network_policies: bool = False
-    """Whether a supervised job gets one even so. The operator turns this on unless it is told not to."""
+    """Whether a supervised job gets one even so. The operator turns this on unless it is reported not to."""
     tensorboard_node_ports: bool = False
     """Whether TensorBoard's Service may be a NodePort. Otherwise only a port-forward reaches it."""
     tensorboard_ingresses: bool = False

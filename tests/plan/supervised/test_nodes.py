@@ -77,7 +77,7 @@ def test_a_new_checkpoint_makes_them_free_again():
 def next_job(earlier, manifest=None, ttl=86400):
     """Start another job on the same nodes, as the earlier one left them."""
     world = World(manifest or supervised(1))
-    world.site = dataclasses.replace(world.site, device_fault_ttl=ttl)
+    world.config = dataclasses.replace(world.config, device_fault_ttl=ttl)
     for name in ("now", "nodes", "labelled_nodes", "node_annotations"):
         setattr(world, name, getattr(earlier, name))
     return world.settle()

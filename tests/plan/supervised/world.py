@@ -170,7 +170,7 @@ def _created(manifest):
 class World:
     def __init__(self, manifest, ranks_per_pod=1):
         self.job = _created(manifest)
-        self.site = plan.PlannerConfig(coordinator=plan.Endpoint("operator", 1, "ab"))
+        self.config = plan.PlannerConfig(coordinator=plan.Endpoint("operator", 1, "ab"))
         self.ranks_per_pod = ranks_per_pod
         self.now = 0
         self.pods = {}
@@ -248,7 +248,7 @@ class World:
             nodes=self.observe_nodes(),
             is_cut_off=self.is_cut_off,
         )
-        return plan.plan(self.job, observed, at(self.now), self.site)
+        return plan.plan(self.job, observed, at(self.now), self.config)
 
     def observe_nodes(self):
         faults = {node: device_fault(marks) for node, marks in self.node_annotations.items()}
@@ -286,7 +286,7 @@ class World:
             case plan.CreatePod(replica, name, bans) if name not in self.pods:
                 self.made += 1
                 uid = str(uuid.uuid5(uuid.NAMESPACE_DNS, str(self.made)))
-                self.pods[name] = Pod(render_pod(self.job, replica, self.site, name, bans), uid, self.now)
+                self.pods[name] = Pod(render_pod(self.job, replica, self.config, name, bans), uid, self.now)
             case plan.PatchNode(node, labels, annotations):
                 self.labelled_nodes |= set(labels.values())
                 self.node_annotations.setdefault(node, {}).update(annotations)

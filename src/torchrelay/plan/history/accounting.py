@@ -11,7 +11,7 @@ from torchrelay.plan.supervised import causes
 from torchrelay.protocol.messages import Contact
 from torchrelay.protocol.step_timer import is_saving
 
-_UNNOTICED = (kinds.HANG, kinds.NODE_LOST, kinds.UNREACHABLE, kinds.CONNECTION_LOST)
+_FOUND_BY_TIMEOUT = (kinds.HANG, kinds.NODE_LOST, kinds.UNREACHABLE, kinds.CONNECTION_LOST)
 """These show only as a wait."""
 _LATE = timedelta(seconds=5)
 """A success that is seen this long after the last rank's end had no operator to see it."""
@@ -49,7 +49,7 @@ def with_output_as_work(heard: list[Contact], start_up_seconds: float) -> list[C
     ]
 
 
-def so_far(attempt: Attempt, heard: list[Contact], now: datetime) -> Work:
+def of_running(attempt: Attempt, heard: list[Contact], now: datetime) -> Work:
     return _divide(attempt, heard, now, hung_since=attempt.stalled_since)
 
 
@@ -66,7 +66,7 @@ def of_stopped(attempt: Attempt, heard: list[Contact], now: datetime, cause: Cau
     """The ranks' exits come after `until`, and so count towards the restart."""
     stopped_at, reports = attempt.stopped_at or now, [each.report.progress for each in heard]
     stepped_at = max(_moments(heard, "stepped_at"), default=None)
-    if cause.kind in _UNNOTICED or attempt.stalled_since:
+    if cause.kind in _FOUND_BY_TIMEOUT or attempt.stalled_since:
         last = stepped_at or max(_moments(heard, "printed_at"), default=attempt.started_at)
         return _divide(attempt, heard, stopped_at, hung_since=min(attempt.stalled_since or last, last))
     until = min(now, max(min([stopped_at, *_moments(heard, "ended_at")]), stepped_at or attempt.started_at))
@@ -103,8 +103,8 @@ def _divide(
 
 
 def _moments(heard: list[Contact], field: str) -> list[datetime]:
-    told = ((each, getattr(each.report.progress, field)) for each in heard)
-    return [contact.moment(seconds) for contact, seconds in told if seconds is not None]
+    reported = ((each, getattr(each.report.progress, field)) for each in heard)
+    return [contact.moment(seconds) for contact, seconds in reported if seconds is not None]
 
 
 def _seconds(start: datetime, end: datetime) -> float:

@@ -41,7 +41,7 @@ def fit(history: History, status: JobStatus) -> History:
     return _fold(_shorten(history, room, slice(None)), room, 1)
 
 
-def abridged(record: AttemptRecord, detail: _Detail = _DETAILS[0]) -> AttemptRecord:
+def truncated(record: AttemptRecord, detail: _Detail = _DETAILS[0]) -> AttemptRecord:
     def cut(excerpts: tuple[Excerpt, ...]) -> tuple[Excerpt, ...]:
         return tuple(
             replace(each, text=_end(each.text, detail.characters)) for each in excerpts[: detail.excerpts]
@@ -71,7 +71,7 @@ def _shorten(history: History, room: int, which: slice, details: Sequence[_Detai
     for detail, index in product(details, range(len(records))[which]):
         if excess <= 0:
             break
-        shorter = abridged(records[index], detail)
+        shorter = truncated(records[index], detail)
         excess -= _size(records[index]) - _size(shorter)
         records[index] = shorter
     return replace(history, attempts=tuple(records))

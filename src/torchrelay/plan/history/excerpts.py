@@ -9,7 +9,7 @@ from torchrelay.model.history import AttemptRecord, Excerpt
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.supervision import Cause
 from torchrelay.model.units import format_indexes
-from torchrelay.plan.history.compaction import abridged
+from torchrelay.plan.history.compaction import truncated
 from torchrelay.plan.supervised import causes
 from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.protocol import failures
@@ -19,20 +19,20 @@ _MAX_RANKS_TEXT = 200
 
 
 def with_rank(cause: Cause, member: Member) -> Cause:
-    """Return the cause of a pod's departure, with a rank: the largest after an OOM kill, else the first.
+    """Return a pod's disruption with a rank: the largest after an OOM kill, else the first.
 
     On cgroup v2 the kill takes the agent too, so this is by its last report.
     """
     main = member.pod.container(MAIN_CONTAINER) if member.pod else None
     ending = main and main.state.terminated
-    if cause.kind == kinds.OUT_OF_MEMORY and ending and ending.reason == "OOMKilled" and member.last_word:
-        told = member.last_word.report.progress
-        if told.largest_rank in member.ranks:
-            size = f"{told.largest_bytes >> 20:,} MiB"
+    if cause.kind == kinds.OUT_OF_MEMORY and ending and ending.reason == "OOMKilled" and member.last_contact:
+        last = member.last_contact.report.progress
+        if last.largest_rank in member.ranks:
+            size = f"{last.largest_bytes >> 20:,} MiB"
             message = (
-                f"{cause.message}; its largest process was rank {told.largest_rank}'s, last seen at {size}"
+                f"{cause.message}; its largest process was rank {last.largest_rank}'s, last seen at {size}"
             )
-            return replace(cause, rank=told.largest_rank, message=message)
+            return replace(cause, rank=last.largest_rank, message=message)
     return replace(cause, rank=member.ranks[0])
 
 
@@ -44,10 +44,10 @@ def with_stacks(group: Group, record: AttemptRecord, culprit: int | None) -> Att
         for stack in report.stacks or ()
         if stack.rank in ranks
     ]
-    return abridged(replace(record, stacks=_excerpts(stacks, culprit))) if stacks else record
+    return truncated(replace(record, stacks=_excerpts(stacks, culprit))) if stacks else record
 
 
-def with_last_words(group: Group, record: AttemptRecord, culprit: int | None) -> AttemptRecord:
+def with_exits_and_logs(group: Group, record: AttemptRecord, culprit: int | None) -> AttemptRecord:
     reports = list(_reports(group))
     endings = (
         (
@@ -64,11 +64,11 @@ def with_last_words(group: Group, record: AttemptRecord, culprit: int | None) ->
         for tail in report.progress.tails
         if tail.rank in ranks and tail.text
     )
-    return abridged(replace(record, endings=_excerpts(endings, culprit), tails=_excerpts(tails, culprit)))
+    return truncated(replace(record, endings=_excerpts(endings, culprit), tails=_excerpts(tails, culprit)))
 
 
 def _reports(group: Group) -> Iterator[tuple[range, Report]]:
-    return ((member.ranks, member.last_word.report) for member in group.members if member.last_word)
+    return ((member.ranks, member.last_contact.report) for member in group.members if member.last_contact)
 
 
 def _excerpts(texts: Iterable[tuple[int, str]], culprit: int | None) -> tuple[Excerpt, ...]:

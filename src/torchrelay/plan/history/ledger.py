@@ -15,13 +15,13 @@ from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol.messages import Contact
 
 
-def begin(group: Group) -> None:
+def initialize(group: Group) -> None:
     """Of a job that an older operator ran, or whose history was edited, all that went before is unknown."""
     if group.state.history and _is_in_step(group, group.state.history):
         return
     created_at = to_milliseconds(group.job.metadata.creation_timestamp or group.now)
     if group.state.attempt is None:
-        activity = "starting" if group.draft.site.local else "queued"
+        activity = "starting" if group.builder.config.local else "queued"
         group.update(history=History(booked_until=created_at, activity=activity))
         return
     live = group.live_attempt
@@ -30,21 +30,23 @@ def begin(group: Group) -> None:
         attempts=group.state.attempt.number - bool(live),
         seconds=Times(unknown=(known_from - created_at).total_seconds()),
     )
-    group.update(history=History(booked_until=known_from, earlier=earlier, activity=_start_up(group)))
+    group.update(
+        history=History(booked_until=known_from, earlier=earlier, activity=_start_up_activity(group))
+    )
     if live:
         open_record(group, live)
 
 
 def open_record(group: Group, attempt: Attempt) -> None:
     """A clock that lags the last operator's, or the API server's, books nothing until it has caught up."""
-    history = _book_wait(_history(group), attempt.started_at, _start_up(group))
+    history = _book_wait(_history(group), attempt.started_at, _start_up_activity(group))
     members, cause = attempt.ranks_by_member, group.state.last_cause
     record = AttemptRecord(
         number=attempt.number,
         started_at=history.booked_until,
         pods=len(members),
         world_size=attempt.world_size,
-        gpus=sum(replica.role.gpus for replica, pod in group.draft.members if pod_key(pod) in members),
+        gpus=sum(replica.role.gpus for replica, pod in group.builder.members if pod_key(pod) in members),
         cold=bool(attempt.cold_reason),
         seconds=history.wait,
         delayed_by=cause.message if cause and not cause.attempt else "",
@@ -68,7 +70,7 @@ def close_record(group: Group, cause: Cause | None) -> None:
     record = replace(_history(group).attempts[-1], ended_at=to_milliseconds(group.now))
     if cause:
         record = replace(record, cause=replace(cause, attempt=attempt.number))
-        record = excerpts.with_last_words(group, _with_stacks(group, record, cause), cause.rank)
+        record = excerpts.with_exits_and_logs(group, _with_stacks(group, record, cause), cause.rank)
     _store(group, _history(group), record)
 
 
@@ -77,9 +79,9 @@ def amend_record(group: Group, **fields: Any) -> None:
     _store(group, _history(group), replace(_history(group).attempts[-1], **fields))
 
 
-def keep(group: Group) -> None:
+def update(group: Group) -> None:
     """After the policies have had their say. It causes a write of its own only when the activity changes."""
-    attempt, status = group.live_attempt, group.draft.status
+    attempt, status = group.live_attempt, group.builder.status
     if attempt and status.finished:
         close_record(group, attempt.cause)
     elif attempt and attempt.stopped_at:
@@ -88,9 +90,9 @@ def keep(group: Group) -> None:
         _follow_attempt(group, attempt)
     elif not status.finished and (activity := _waiting_activity(group)) != _history(group).activity:
         group.update(history=_book_wait(_history(group), group.now, activity))
-    group.draft.forget_departed()  # Their list takes room too.
-    if group.draft.status != group.job.status:
-        group.update(history=compaction.fit(_history(group), group.draft.status))
+    group.builder.prune_marked_pods()  # Their list takes room too.
+    if group.builder.status != group.job.status:
+        group.update(history=compaction.fit(_history(group), group.builder.status))
 
 
 def _is_in_step(group: Group, history: History) -> bool:
@@ -104,10 +106,10 @@ def _follow_attempt(group: Group, attempt: Attempt) -> None:
     if not all(member.report or member.had_succeeded for member in group.members):
         return
     history, heard = _history(group), _heard_with_output(group)
-    working = "training" if accounting.has_begun(heard) else _start_up(group)
+    working = "training" if accounting.has_begun(heard) else _start_up_activity(group)
     activity = "hung" if attempt.stalled_since else working
     if activity != history.activity or _is_due(group, heard):
-        _book_work(group, heard, accounting.so_far(_booked_attempt(group), heard, group.now), activity)
+        _book_work(group, heard, accounting.of_running(_booked_attempt(group), heard, group.now), activity)
 
 
 def _is_due(group: Group, heard: list[Contact]) -> bool:
@@ -118,16 +120,16 @@ def _is_due(group: Group, heard: list[Contact]) -> bool:
     booked = history.attempts[-1].optimizer_steps
     if _unreported_steps(heard) <= booked:
         return False
-    return not booked or group.draft.due(history.booked_until + progress.RECORD_EVERY)
+    return not booked or group.builder.due(history.booked_until + progress.RECORD_EVERY)
 
 
 def _waiting_activity(group: Group) -> str:
-    placed = sum(bool(pod.spec.node_name) for _, pod in group.draft.members)
-    lacks_nodes = placed < group.job.smallest_size and not group.draft.site.local
-    return "queued" if group.job.suspended or lacks_nodes else _start_up(group)
+    placed = sum(bool(pod.spec.node_name) for _, pod in group.builder.members)
+    lacks_nodes = placed < group.job.smallest_size and not group.builder.config.local
+    return "queued" if group.job.suspended or lacks_nodes else _start_up_activity(group)
 
 
-def _start_up(group: Group) -> str:
+def _start_up_activity(group: Group) -> str:
     """It stays the same for as long as an attempt is live."""
     attempt, cause = group.live_attempt, group.state.last_cause
     is_first = attempt.number == 1 if attempt else group.state.attempt is None
@@ -149,7 +151,7 @@ def _book_work(group: Group, heard: list[Contact], work: Work, next_activity: st
     until = to_milliseconds(work.until)
     total = record.seconds.total + (until - history.booked_until).total_seconds()
     seconds = replace(record.seconds, redone=0, training=0, saving=0, hung=0) + work.seconds
-    seconds += Times(**{_start_up(group): total - seconds.total})
+    seconds += Times(**{_start_up_activity(group): total - seconds.total})
     reports = [each.report.progress for each in heard]
     record = replace(
         record,
@@ -180,7 +182,7 @@ def _booked_attempt(group: Group) -> Attempt:
 
 
 def _heard(group: Group) -> list[Contact]:
-    return [member.last_word for member in group.members if member.last_word]
+    return [member.last_contact for member in group.members if member.last_contact]
 
 
 def _heard_with_output(group: Group, start_up_seconds: float = 0) -> list[Contact]:

@@ -4,29 +4,29 @@ from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import aimaster, handshake, recreate, scaling, upkeep
 
 
-def prepare(draft: PlanBuilder) -> bool:
+def prepare(builder: PlanBuilder) -> bool:
     """For a job that is to run. True if its AIMaster has had pods dismissed."""
-    aimaster.oversee(draft)
-    if draft.status.finished:
+    aimaster.oversee(builder)
+    if builder.status.finished:
         return False
-    has_dismissed = aimaster.obey(draft)
-    if is_elastic(draft) and not draft.job.supervised:
-        recreate.advance(draft)
-    upkeep.hold_workers(draft)
+    has_dismissed = aimaster.obey(builder)
+    if is_elastic(builder) and not builder.job.supervised:
+        recreate.advance(builder)
+    upkeep.hold_workers(builder)
     return has_dismissed
 
 
-def conclude(draft: PlanBuilder) -> None:
+def conclude(builder: PlanBuilder) -> None:
     """For a job in any state."""
-    if not (draft.status.finished or draft.job.suspended or draft.site.local):
-        upkeep.keep_service(draft)
-    handshake.conclude(draft)
-    if is_elastic(draft):
-        scaling.conclude(draft)
-    upkeep.record_model(draft)
-    upkeep.release_pods(draft)
+    if not (builder.status.finished or builder.job.suspended or builder.config.local):
+        upkeep.keep_service(builder)
+    handshake.conclude(builder)
+    if is_elastic(builder):
+        scaling.conclude(builder)
+    upkeep.record_model(builder)
+    upkeep.release_pods(builder)
 
 
-def is_elastic(draft: PlanBuilder) -> bool:
+def is_elastic(builder: PlanBuilder) -> bool:
     """On this machine no one reads the annotations, and the job is a supervised one like any other."""
-    return bool(draft.job.kubedl and draft.job.kubedl.elastic and not draft.site.local)
+    return bool(builder.job.kubedl and builder.job.kubedl.elastic and not builder.config.local)

@@ -14,72 +14,72 @@ from torchrelay.plan.kubedl import scaling
 _NO_RANK = -1
 
 
-def oversee(draft: PlanBuilder) -> None:
-    job, role = draft.job, draft.job.ai_master
+def oversee(builder: PlanBuilder) -> None:
+    job, role = builder.job, builder.job.ai_master
     if role is None:
-        for pod in draft.ai_masters:
-            draft.delete(pod)
+        for pod in builder.ai_masters:
+            builder.delete(pod)
         return
-    if not draft.ai_masters:
+    if not builder.ai_masters:
         name = replica_name(job.name, role.name, 0)
-        draft.actions.append(CreatePod(Replica(name, role, 0, _NO_RANK), name))
-    for pod in draft.ai_masters:
-        pod_status.report_pod(draft, pod)
+        builder.actions.append(CreatePod(Replica(name, role, 0, _NO_RANK), name))
+    for pod in builder.ai_masters:
+        pod_status.report_pod(builder, pod)
         if pod.metadata.deleting:
             continue
         if pod.phase == phases.SUCCEEDED:
-            draft.announce(SUCCEEDED, f"PyTorchJob {job.name} has succeeded.")
+            builder.transition(SUCCEEDED, f"PyTorchJob {job.name} has succeeded.")
         elif pod.phase == phases.FAILED:
-            failure.fail(draft, failure.of_pod(pod), WARNING)
+            failure.fail(builder, failure.pod_failure(pod), WARNING)
     if job.annotations.get(names.ANNOTATION_AI_MASTER) != "ready":
-        draft.held_roles.update(job.roles)
+        builder.held_roles.update(job.roles)
         message = "The trainers wait until the job has the annotation 'aimaster: ready'."
-        draft.tell(NORMAL, "WaitingForAIMaster", message)
-    elif not any(map(replicas.is_active, draft.ai_masters)):
-        draft.held_roles.update(job.roles)
+        builder.record_event(NORMAL, "WaitingForAIMaster", message)
+    elif not any(map(replicas.is_active, builder.ai_masters)):
+        builder.held_roles.update(job.roles)
 
 
-def obey(draft: PlanBuilder) -> bool:
+def obey(builder: PlanBuilder) -> bool:
     """Whether it has pods replaced. None is made until the order is cleared, so no successor is hit."""
-    job = draft.job
+    job = builder.job
     if job.ai_master is None:
         return False
-    if _wants_all_restarted(draft):
-        chosen, reason = draft.members, "RestartAllPods"
-        draft.annotate({names.ANNOTATION_IMMEDIATELY_START_WORKER: "false"})
-    elif (indexes := _listed(draft)) is not None:
+    if _wants_all_restarted(builder):
+        chosen, reason = builder.members, "RestartAllPods"
+        builder.annotate({names.ANNOTATION_IMMEDIATELY_START_WORKER: "false"})
+    elif (indexes := _listed(builder)) is not None:
         chosen = [
-            each for each in draft.members if each[0].number in indexes.get(each[0].role.name.lower(), ())
+            each for each in builder.members if each[0].number in indexes.get(each[0].role.name.lower(), ())
         ]
         reason = "SucceedRestartPods"
-        draft.annotate({names.ANNOTATION_RESTART_PODS: None})
+        builder.annotate({names.ANNOTATION_RESTART_PODS: None})
     else:
         return False
-    draft.held_roles.update(job.roles)
-    failure.note_failover(draft)
+    builder.held_roles.update(job.roles)
+    failure.record_failover(builder)
     for replica, pod in chosen:
-        replicas.run_again(draft, replica, pod)
+        replicas.rerun(builder, replica, pod)
     if chosen:
         message = f"The AIMaster has these pods replaced: {', '.join(pod.name for _, pod in chosen)}."
-        draft.tell(NORMAL, reason, message, chosen[0][1].metadata.uid)
+        builder.record_event(NORMAL, reason, message, chosen[0][1].metadata.uid)
     return bool(chosen)
 
 
-def _wants_all_restarted(draft: PlanBuilder) -> bool:
+def _wants_all_restarted(builder: PlanBuilder) -> bool:
     """While pods are stale, the same annotation opens the scale step instead."""
-    job = draft.job
+    job = builder.job
     return bool(
         job.kubedl
         and job.kubedl.monitored
         and job.annotations.get(names.ANNOTATION_IMMEDIATELY_START_WORKER) == "true"
-        and not (job.kubedl.elastic and (scaling.is_in_flight(draft) or scaling.stale(draft)))
+        and not (job.kubedl.elastic and (scaling.is_in_flight(builder) or scaling.stale(builder)))
     )
 
 
-def _listed(draft: PlanBuilder) -> dict[str, list[int]] | None:
+def _listed(builder: PlanBuilder) -> dict[str, list[int]] | None:
     try:
-        listed = read_json(draft.job.annotations, names.ANNOTATION_RESTART_PODS, dict[str, list[int]])
+        listed = read_json(builder.job.annotations, names.ANNOTATION_RESTART_PODS, dict[str, list[int]])
     except InvalidJob as error:
-        draft.tell(WARNING, "MalformedAnnotation", str(error))
+        builder.record_event(WARNING, "MalformedAnnotation", str(error))
         return None
     return None if listed is None else {role.lower(): indexes for role, indexes in listed.items()}

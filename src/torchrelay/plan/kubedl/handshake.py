@@ -22,108 +22,112 @@ _COMPLETED = names.ANNOTATION_CHECKPOINT_COMPLETED_VERSION
 _MAX_CONTEXT = 300
 
 
-def is_open(draft: PlanBuilder) -> bool:
-    checkpoint = draft.status.checkpoint
+def is_open(builder: PlanBuilder) -> bool:
+    checkpoint = builder.status.checkpoint
     return checkpoint is not None and checkpoint.outcome == IN_PROGRESS
 
 
-def is_pending(draft: PlanBuilder) -> bool:
+def is_pending(builder: PlanBuilder) -> bool:
     """Until the generation has risen, no other round begins and no pod is restarted."""
-    checkpoint = draft.status.checkpoint
+    checkpoint = builder.status.checkpoint
     return checkpoint is not None and not checkpoint.published
 
 
-def request(draft: PlanBuilder, why: str, attempt: int = 0) -> None:
+def request(builder: PlanBuilder, why: str, attempt: int = 0) -> None:
     """Whatever else happens before the round ends joins it."""
-    if not is_pending(draft):
-        version = draft.job.metadata.generation
-        draft.update(
+    if not is_pending(builder):
+        version = builder.job.metadata.generation
+        builder.update_status(
             checkpoint=CheckpointRequest(
-                version=version, requested_at=draft.now, context=why, attempt=attempt
+                version=version, requested_at=builder.now, context=why, attempt=attempt
             )
         )
-        draft.tell(NORMAL, names.CHECKPOINT_START_REASON, f"Checkpoint {version} is requested: {why}.")
+        builder.record_event(
+            NORMAL, names.CHECKPOINT_START_REASON, f"Checkpoint {version} is requested: {why}."
+        )
 
 
-def close(draft: PlanBuilder, outcome: str, detail: str) -> None:
-    checkpoint = draft.status.checkpoint
-    if checkpoint is None or not is_open(draft):
+def close(builder: PlanBuilder, outcome: str, detail: str) -> None:
+    checkpoint = builder.status.checkpoint
+    if checkpoint is None or not is_open(builder):
         return
-    draft.update(checkpoint=replace(checkpoint, outcome=outcome))
+    builder.update_status(checkpoint=replace(checkpoint, outcome=outcome))
     detail = f": {detail}" if detail else ""
     if outcome == SUCCEEDED:
-        draft.tell(
+        builder.record_event(
             NORMAL, names.CHECKPOINT_FINISHED_REASON, f"Checkpoint {checkpoint.version} is complete{detail}."
         )
     else:
-        draft.tell(
+        builder.record_event(
             WARNING, names.CHECKPOINT_FAILED_REASON, f"Checkpoint {checkpoint.version} has failed{detail}."
         )
 
 
-def observe(draft: PlanBuilder) -> None:
-    checkpoint = draft.status.checkpoint
-    if checkpoint and is_pending(draft) and not is_open(draft) and _is_shown(draft, checkpoint):
-        draft.update(checkpoint=replace(checkpoint, published=True))
+def observe(builder: PlanBuilder) -> None:
+    checkpoint = builder.status.checkpoint
+    if checkpoint and is_pending(builder) and not is_open(builder) and _is_shown(builder, checkpoint):
+        builder.update_status(checkpoint=replace(checkpoint, published=True))
 
 
-def conclude(draft: PlanBuilder) -> None:
+def conclude(builder: PlanBuilder) -> None:
     """End an open round if its time has come, and bring the annotations up to date."""
-    if (checkpoint := draft.status.checkpoint) and is_open(draft):
-        _close_if_due(draft, checkpoint)
-    checkpoint = draft.status.checkpoint
-    if checkpoint is None or checkpoint.published or _is_shown(draft, checkpoint):
+    if (checkpoint := builder.status.checkpoint) and is_open(builder):
+        _close_if_due(builder, checkpoint)
+    checkpoint = builder.status.checkpoint
+    if checkpoint is None or checkpoint.published or _is_shown(builder, checkpoint):
         return
-    job = draft.job
-    draft.annotate({_REQUESTED: _text(checkpoint)})
-    if is_open(draft):
+    job = builder.job
+    builder.annotate({_REQUESTED: _text(checkpoint)})
+    if is_open(builder):
         # One that is left from a copied manifest would complete this round at once.
-        if (early := _completion(draft)) and early.version >= checkpoint.version:
-            draft.annotate({_COMPLETED: None})
+        if (early := _completion(builder)) and early.version >= checkpoint.version:
+            builder.annotate({_COMPLETED: None})
         return
-    _raise_generation(draft)
-    draft.annotate({names.ANNOTATION_READY_TO_START_WORKER: "true", names.ANNOTATION_SCALE_STATE: "inflight"})
+    _raise_generation(builder)
+    builder.annotate(
+        {names.ANNOTATION_READY_TO_START_WORKER: "true", names.ANNOTATION_SCALE_STATE: "inflight"}
+    )
     if job.ai_master is None:
-        draft.annotate({_COMPLETED: _text(checkpoint)})
+        builder.annotate({_COMPLETED: _text(checkpoint)})
 
 
-def _raise_generation(draft: PlanBuilder) -> None:
+def _raise_generation(builder: PlanBuilder) -> None:
     """The mark must change. A manifest that was exported from another job may hold the very next number."""
-    role, following = draft.job.chief.role, draft.job.metadata.generation + 1
+    role, following = builder.job.chief.role, builder.job.metadata.generation + 1
     mark = role.template.get("metadata", {}).get("annotations", {}).get(names.ANNOTATION_NEXT_GENERATION)
-    draft.change_spec(generation_patch(role.key, following + (mark == str(following))))
+    builder.patch_spec(generation_patch(role.key, following + (mark == str(following))))
 
 
-def _close_if_due(draft: PlanBuilder, checkpoint: CheckpointRequest) -> None:
-    job = draft.job
-    answer = _completion(draft) if job.ai_master and _is_shown(draft, checkpoint) else None
+def _close_if_due(builder: PlanBuilder, checkpoint: CheckpointRequest) -> None:
+    job = builder.job
+    answer = _completion(builder) if job.ai_master and _is_shown(builder, checkpoint) else None
     if answer and answer.version == checkpoint.version:
         context = " ".join(answer.context[:_MAX_CONTEXT].split()).rstrip(".")
-        close(draft, FAILED if answer.status == FAILED else SUCCEEDED, context)
-    elif draft.status.finished or job.suspended:
-        close(draft, FAILED, f"the job {'has finished' if draft.status.finished else 'is suspended'}")
-    elif draft.due(checkpoint.requested_at + timedelta(seconds=job.save_grace)):
+        close(builder, FAILED if answer.status == FAILED else SUCCEEDED, context)
+    elif builder.status.finished or job.suspended:
+        close(builder, FAILED, f"the job {'has finished' if builder.status.finished else 'is suspended'}")
+    elif builder.due(checkpoint.requested_at + timedelta(seconds=job.save_grace)):
         who = "the AIMaster" if job.ai_master else "the training"
-        close(draft, FAILED, f"{who} did not complete it within {job.save_grace} s; see --save-grace")
+        close(builder, FAILED, f"{who} did not complete it within {job.save_grace} s; see --save-grace")
 
 
-def _completion(draft: PlanBuilder) -> Version | None:
+def _completion(builder: PlanBuilder) -> Version | None:
     try:
-        return read_json(draft.job.annotations, _COMPLETED, Version)
+        return read_json(builder.job.annotations, _COMPLETED, Version)
     except InvalidJob as error:
-        draft.tell(WARNING, "MalformedAnnotation", str(error))
+        builder.record_event(WARNING, "MalformedAnnotation", str(error))
         return None
 
 
-def _is_shown(draft: PlanBuilder, checkpoint: CheckpointRequest) -> bool:
+def _is_shown(builder: PlanBuilder, checkpoint: CheckpointRequest) -> bool:
     """By its meaning, since an AIMaster may write back what it has read in a spelling of its own."""
     try:
-        shown = read_json(draft.job.annotations, _REQUESTED, Version)
+        shown = read_json(builder.job.annotations, _REQUESTED, Version)
     except InvalidJob:
         return False
     if shown is None or (shown.version, shown.status) != (checkpoint.version, checkpoint.outcome):
         return False
-    return checkpoint.outcome == IN_PROGRESS or draft.job.metadata.generation > checkpoint.version
+    return checkpoint.outcome == IN_PROGRESS or builder.job.metadata.generation > checkpoint.version
 
 
 def _text(checkpoint: CheckpointRequest) -> str:

@@ -16,15 +16,15 @@ def watch(group: Group) -> None:
 
 def _watch_with_ai_master(group: Group) -> None:
     """It alone has the trainers save, so nothing stops them for a planned change until it has done so."""
-    draft = group.draft
+    builder = group.builder
     attempts.watch(group, defers=_awaits_ai_master)
     attempt = group.live_attempt
     if attempt and not attempt.stopped_at:
         _resize(group, attempt)
     attempt = group.live_attempt
     if attempt and not attempt.stopped_at and not _is_restarting(group):
-        draft.retained.update(attempt.ranks_by_member)
-    group.may_start = not (handshake.is_pending(draft) or scaling.stale(draft))
+        builder.retained.update(attempt.ranks_by_member)
+    group.may_start = not (handshake.is_pending(builder) or scaling.stale(builder))
     if not attempt:
         _refresh(group)
 
@@ -32,16 +32,16 @@ def _watch_with_ai_master(group: Group) -> None:
 def _watch_alone(group: Group) -> None:
     """The job goes the way of any supervised one, and the agents' reports answer the handshake."""
     supervised.watch(group)
-    draft, attempt = group.draft, group.state.attempt
-    checkpoint = draft.status.checkpoint
+    builder, attempt = group.builder, group.state.attempt
+    checkpoint = builder.status.checkpoint
     if attempt and (checkpoint is None or checkpoint.attempt < attempt.number):
         cause = group.state.last_cause if attempt.ended_at else attempt.cause
         if cause and cause.kind in causes.SAVED_FOR and (attempt.stopped_at or attempt.handover_until):
-            handshake.request(draft, cause.message, attempt.number)
-    checkpoint = draft.status.checkpoint
+            handshake.request(builder, cause.message, attempt.number)
+    checkpoint = builder.status.checkpoint
     if attempt and attempt.ended_at and checkpoint and checkpoint.attempt == attempt.number:
-        handshake.close(draft, *_outcome(group))
-    if scaling.is_in_flight(draft) or not group.live_attempt:
+        handshake.close(builder, *_outcome(group))
+    if scaling.is_in_flight(builder) or not group.live_attempt:
         _refresh(group)
 
 
@@ -52,12 +52,12 @@ def _awaits_ai_master(group: Group, faults: list[Cause]) -> bool:
         return False
     if not handover.is_intact(group):
         return False
-    handshake.request(group.draft, faults[0].message, attempt.number)
+    handshake.request(group.builder, faults[0].message, attempt.number)
     return True
 
 
 def _resize(group: Group, attempt: Attempt) -> None:
-    draft = group.draft
+    builder = group.builder
     pods = [member.pod for member in group.members if member.pod]
     cause = membership.new_size(group)
     if _is_restarting(group):
@@ -65,24 +65,24 @@ def _resize(group: Group, attempt: Attempt) -> None:
         attempts.stop(group, cause or Cause(kind=kinds.RESIZED, message=message))
         attempts.watch(group)
         return
-    wanted = {pod_key(pod) for _, pod in draft.members}
+    wanted = {pod_key(pod) for _, pod in builder.members}
     shrinks = any(pod_key(pod) not in wanted for pod in pods)
-    if any(scaling.is_stale(draft, pod) for pod in pods) and scaling.is_invited(draft, shrinks=shrinks):
-        scaling.begin(draft)
+    if any(scaling.is_stale(builder, pod) for pod in pods) and scaling.is_invited(builder, shrinks=shrinks):
+        scaling.begin(builder)
     elif cause:
-        handshake.request(draft, cause.message, attempt.number)
+        handshake.request(builder, cause.message, attempt.number)
 
 
 def _is_restarting(group: Group) -> bool:
-    draft = group.draft
-    return scaling.is_in_flight(draft) and any(
-        member.pod and scaling.is_stale(draft, member.pod) for member in group.members
+    builder = group.builder
+    return scaling.is_in_flight(builder) and any(
+        member.pod and scaling.is_stale(builder, member.pod) for member in group.members
     )
 
 
 def _refresh(group: Group) -> None:
-    if not handshake.is_pending(group.draft):
-        scaling.refresh(group.draft, scaling.stale(group.draft))
+    if not handshake.is_pending(group.builder):
+        scaling.refresh(group.builder, scaling.stale(group.builder))
 
 
 def _outcome(group: Group) -> tuple[str, str]:

@@ -13,38 +13,40 @@ from torchrelay.plan.kubedl import handshake, scaling
 from torchrelay.plan.render import render_service
 
 
-def hold_workers(draft: PlanBuilder) -> None:
+def hold_workers(builder: PlanBuilder) -> None:
     """Until their Master runs or has ended."""
-    job = draft.job
+    job = builder.job
     if not (job.starts_in_order and MASTER in job.roles):
         return
-    master = _chief(draft)
-    if not (draft.status.succeeded_indexes(MASTER) or (master and (master.phase == RUNNING or master.ended))):
-        draft.held_roles.add(WORKER)
+    master = _chief(builder)
+    if not (
+        builder.status.succeeded_indexes(MASTER) or (master and (master.phase == RUNNING or master.ended))
+    ):
+        builder.held_roles.add(WORKER)
 
 
-def keep_service(draft: PlanBuilder) -> None:
+def keep_service(builder: PlanBuilder) -> None:
     """An elastic job's follows the Master's generation, and leaves that Master only for a new size."""
-    job = draft.job
+    job = builder.job
     if job.supervised:
-        draft.actions += [CreateService(job.chief) for _ in replicas.missing(draft)]
+        builder.actions += [CreateService(job.chief) for _ in replicas.missing_services(builder)]
     if not (job.kubedl and job.kubedl.elastic):
         return
-    master, generation = _chief(draft), ""
-    if master and not (job.supervised or scaling.is_resized(draft, master)):
+    master, generation = _chief(builder), ""
+    if master and not (job.supervised or scaling.is_resized(builder, master)):
         generation = master.metadata.labels.get(GENERATION_LABEL, "")
     wanted = render_service(job, job.chief, generation)
     labels = wanted["metadata"]["labels"]
-    for service in draft.observed.services:
+    for service in builder.observed.services:
         if service.name == job.chief.name and not labels.items() <= service.metadata.labels.items():
             patch = {"metadata": {"labels": labels}, "spec": {"selector": wanted["spec"]["selector"]}}
-            draft.actions.append(PatchChild(service, patch))
+            builder.actions.append(PatchChild(service, patch))
             message = f"Service {service.name} is for generation {labels.get(GENERATION_LABEL)}."
-            draft.tell(NORMAL, "RefreshServiceSucceed", message)
+            builder.record_event(NORMAL, "RefreshServiceSucceed", message)
 
 
-def record_model(draft: PlanBuilder) -> None:
-    features = draft.job.kubedl
+def record_model(builder: PlanBuilder) -> None:
+    features = builder.job.kubedl
     if not (features and features.has_model):
         return
     if features.wants_model_image:
@@ -52,26 +54,26 @@ def record_model(draft: PlanBuilder) -> None:
             "No image is built of the model: that is the work of KubeDL's ModelVersion controller; "
             "build one from the model's folder with kaniko or BuildKit."
         )
-        draft.tell(WARNING, "ModelImageNotBuilt", message)
-    master = _chief(draft)
+        builder.record_event(WARNING, "ModelImageNotBuilt", message)
+    master = _chief(builder)
     if (
         master
         and master.spec.node_name
-        and not (draft.status.holds(SUCCEEDED) and draft.status.model_output_node)
+        and not (builder.status.holds(SUCCEEDED) and builder.status.model_output_node)
     ):
-        draft.update(model_output_node=master.spec.node_name)
+        builder.update_status(model_output_node=master.spec.node_name)
 
 
-def release_pods(draft: PlanBuilder) -> None:
+def release_pods(builder: PlanBuilder) -> None:
     """A pod is held only while a checkpoint is being taken, and a finished job needs no operator to go."""
-    if not handshake.is_open(draft):
-        pods = (pod for pod in draft.observed.pods if draft.status.finished or draft.is_deleted(pod))
-        draft.actions[:0] = releases(pods)
+    if not handshake.is_open(builder):
+        pods = (pod for pod in builder.observed.pods if builder.status.finished or builder.is_deleted(pod))
+        builder.actions[:0] = releases(pods)
 
 
 def releases(pods: Iterable[Pod]) -> list[Action]:
     return [RemoveFinalizer(pod, FINALIZER) for pod in pods if FINALIZER in pod.metadata.finalizers]
 
 
-def _chief(draft: PlanBuilder) -> Pod | None:
-    return next((pod for replica, pod in draft.members[:1] if replica.rank == 0), None)
+def _chief(builder: PlanBuilder) -> Pod | None:
+    return next((pod for replica, pod in builder.members[:1] if replica.rank == 0), None)

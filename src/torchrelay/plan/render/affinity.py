@@ -17,7 +17,7 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
-def bans_mark(bans: NodeBans) -> str:
+def bans_digest(bans: NodeBans) -> str:
     """Return the value of BANS_LABEL, which tells whether a pod was made under these bans."""
     return "" if bans == NO_BANS else format(crc32(f"{bans.by_label}{bans.by_name}".encode()), "08x")
 
@@ -32,13 +32,13 @@ def template_bans(job: Job) -> list[str]:
     ]
 
 
-def template_bans_mark(job: Job) -> str:
+def template_bans_digest(job: Job) -> str:
     """Return the value of TEMPLATE_BANS_LABEL, which tells whether a pod was made from today's template."""
-    return bans_mark(NodeBans(by_name=tuple(template_bans(job))))
+    return bans_digest(NodeBans(by_name=tuple(template_bans(job))))
 
 
 def without_bans(spec: Manifest, nodes: list[str]) -> Manifest:
-    """Return a pod's spec less the required rules that `keep_off` added for these nodes."""
+    """Return a pod's spec less the required rules that `add_bans` added for these nodes."""
     of_nodes = spec.get("affinity", {}).get("nodeAffinity", {})
     if not (nodes and _REQUIRED in of_nodes):
         return spec
@@ -55,11 +55,11 @@ def without_bans(spec: Manifest, nodes: list[str]) -> Manifest:
     return dict(merge_patch(spec, {"affinity": {"nodeAffinity": {_REQUIRED: required}}}))
 
 
-def keep_off(pod: Manifest, bans: NodeBans, *, is_required: bool) -> None:
+def add_bans(pod: Manifest, bans: NodeBans, *, is_required: bool) -> None:
     """Add the bans to the pod's affinity. Only a job that can lift them again may require them."""
     if bans == NO_BANS:
         return
-    pod["metadata"]["labels"] = pod["metadata"]["labels"] | {BANS_LABEL: bans_mark(bans)}
+    pod["metadata"]["labels"] = pod["metadata"]["labels"] | {BANS_LABEL: bans_digest(bans)}
     if pod["spec"].get("nodeName"):  # A kubelet would reject a pod that is both pinned to it and kept off it.
         return
     affinity = pod["spec"].get("affinity", {})

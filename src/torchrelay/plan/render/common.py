@@ -47,14 +47,14 @@ SYNC_CONTAINERS = (SYNC_CONTAINER, additions.SYNC_CONTAINER)
 _REQUESTS = {"cpu": "100m", "memory": "64Mi"}
 
 
-def as_helper(container: Manifest, role: Role, site: PlannerConfig) -> Manifest:
+def as_helper(container: Manifest, role: Role, config: PlannerConfig) -> Manifest:
     """Return the container with the trainer's security context and with requests, unless it has its own."""
     resources = container.get("resources", {})
     # A limit is its own request by default.
     lacking = {name: amount for name, amount in _REQUESTS.items() if name not in resources.get("limits", ())}
     if requests := lacking | resources.get("requests", {}):
         container = container | {"resources": resources | {"requests": requests}}
-    context = container.get("securityContext") or _inherited_context(role, site)
+    context = container.get("securityContext") or _inherited_context(role, config)
     return container | {"securityContext": context} if context else container
 
 
@@ -65,7 +65,7 @@ def helper_resources(role: Role, memory: str, memory_limit: str) -> Manifest:
     return {"requests": _REQUESTS | {"memory": memory}} | ({"limits": limits} if limits else {})
 
 
-def with_mesh_choice(metadata: Manifest, role: Role) -> Manifest:
+def with_istio_setting(metadata: Manifest, role: Role) -> Manifest:
     """Return a helper pod's metadata with the trainer's label or annotation on Istio's sidecar."""
     for key in ("labels", "annotations"):
         if choice := role.template.get("metadata", {}).get(key, {}).get(ISTIO_INJECT):
@@ -73,7 +73,7 @@ def with_mesh_choice(metadata: Manifest, role: Role) -> Manifest:
     return metadata
 
 
-def with_temporary_folder(spec: Manifest) -> Manifest:
+def with_tmp_volume(spec: Manifest) -> Manifest:
     """Return a helper pod's spec with a /tmp for its first container, if that has a read-only root."""
     first, *others = spec["containers"]
     mounts = first.get("volumeMounts", [])
@@ -85,7 +85,7 @@ def with_temporary_folder(spec: Manifest) -> Manifest:
     return spec | {"containers": [first, *others], "volumes": volumes}
 
 
-def _inherited_context(role: Role, site: PlannerConfig) -> Manifest:
+def _inherited_context(role: Role, config: PlannerConfig) -> Manifest:
     """The trainer's restrictions and user, but none of its privileges."""
     context = dict(role.main_container.get("securityContext", {}))
     context.pop("privileged", None)
@@ -93,6 +93,6 @@ def _inherited_context(role: Role, site: PlannerConfig) -> Manifest:
         context["capabilities"] = {"drop": dropped}
     in_effect = role.pod_spec.get("securityContext", {}) | context
     # The trainer's image may name a user of its own, where the helper's has only root.
-    if in_effect.get("runAsNonRoot") and "runAsUser" not in in_effect and not site.assigns_user_ids:
+    if in_effect.get("runAsNonRoot") and "runAsUser" not in in_effect and not config.assigns_user_ids:
         context["runAsUser"] = NON_ROOT_ID
     return context

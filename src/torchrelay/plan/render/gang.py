@@ -20,7 +20,7 @@ VOLCANO = "volcano"
 class Gang(NamedTuple):
     name: str
     roles: list[Role]
-    fewest: int
+    minimum: int
 
 
 def api_version(scheduler: str) -> str:
@@ -44,11 +44,11 @@ def gangs(job: Job) -> list[Gang]:
 
 
 def render_pod_group(
-    job: Job, site: PlannerConfig, gang: Gang, present_queue: str | None, placed: Sequence[Role]
+    job: Job, config: PlannerConfig, gang: Gang, present_queue: str | None, placed: Sequence[Role]
 ) -> Manifest:
     """`placed` has the role of each pod whose requests are left out of `minResources`."""
     policy = job.policy.scheduling_policy
-    first_pods = islice((role for role in gang.roles for _ in range(role.replicas)), gang.fewest)
+    first_pods = islice((role for role in gang.roles for _ in range(role.replicas)), gang.minimum)
     given_resources = {name: parse_quantity(each) for name, each in policy.get("minResources", {}).items()}
     held = _requests(placed)
     resources = {
@@ -56,21 +56,21 @@ def render_pod_group(
         for name, amount in (given_resources or _requests(first_pods)).items()
         if amount > held[name]
     }
-    spec: Manifest = {"minMember": gang.fewest, "minResources": resources}
-    if site.gang_scheduler == VOLCANO:
+    spec: Manifest = {"minMember": gang.minimum, "minResources": resources}
+    if config.gang_scheduler == VOLCANO:
         spec["queue"] = present_queue or policy.get("queue") or "default"
         spec["priorityClassName"] = policy.get("priorityClass")
     else:
         spec["scheduleTimeoutSeconds"] = policy.get("scheduleTimeoutSeconds")
     given = {key: value for key, value in spec.items() if value}
-    group = owned_object(job, api_version(site.gang_scheduler), KIND, gang.name, given)
+    group = owned_object(job, api_version(config.gang_scheduler), KIND, gang.name, given)
     group["metadata"]["annotations"] = {
         key: value for key, value in job.annotations.items() if key != LAST_APPLIED
     }
     return group
 
 
-def enlist(job: Job, site: PlannerConfig, role: Role, pod: Manifest) -> None:
+def add_to_pod_group(job: Job, config: PlannerConfig, role: Role, pod: Manifest) -> None:
     """Changes `pod`, which has its own metadata and spec."""
     name = next(
         (gang.name for gang in gangs(job) if any(each.name == role.name for each in gang.roles)), None
@@ -78,8 +78,8 @@ def enlist(job: Job, site: PlannerConfig, role: Role, pod: Manifest) -> None:
     if name is None:
         return
     metadata = pod["metadata"]
-    pod["spec"]["schedulerName"] = pod["spec"].get("schedulerName") or site.gang_scheduler
-    if site.gang_scheduler == VOLCANO:
+    pod["spec"]["schedulerName"] = pod["spec"].get("schedulerName") or config.gang_scheduler
+    if config.gang_scheduler == VOLCANO:
         marks = {"scheduling.k8s.io/group-name": name, "volcano.sh/task-spec": role.name.lower()}
         metadata["annotations"] = metadata.get("annotations", {}) | marks
     else:

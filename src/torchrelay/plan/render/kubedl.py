@@ -14,11 +14,11 @@ from torchrelay.plan.types import PlannerConfig
 _PER_ATTEMPT = re.compile(r"\$\$|(\$\((?:WORLD_SIZE|RANK|MASTER_ADDR|MASTER_PORT)\))")
 
 
-def complete(job: Job, replica: Replica, site: PlannerConfig, pod: Manifest) -> None:
+def complete(job: Job, replica: Replica, config: PlannerConfig, pod: Manifest) -> None:
     """Changes `pod`, which has its own metadata and spec."""
     assert job.kubedl
     role, metadata, spec = replica.role, pod["metadata"], pod["spec"]
-    spec["containers"] = [_container(job, replica, site, each) for each in spec["containers"]]
+    spec["containers"] = [_container(job, replica, config, each) for each in spec["containers"]]
     if role.spot and replica.number >= role.replicas - role.spot.spot_replica_number:
         metadata["labels"] = metadata["labels"] | role.spot.labels | names.pod_labels(job.name, replica)
         if role.spot.priority_class_name:
@@ -28,7 +28,7 @@ def complete(job: Job, replica: Replica, site: PlannerConfig, pod: Manifest) -> 
         metadata["annotations"] = metadata.get("annotations", {}) | {
             names.ANNOTATION_WORLD_SIZE: str(job.size)
         }
-    if site.local:
+    if config.local:
         return
     if job.kubedl.host_network:
         spec |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
@@ -39,7 +39,7 @@ def complete(job: Job, replica: Replica, site: PlannerConfig, pod: Manifest) -> 
         ours = [_warmup(role)]
         has_master_left = 0 in job.status.succeeded_indexes(job.chief.role.name)
         if job.starts_in_order and replica.rank and not has_master_left:
-            ours.append(_master_waiter(job, site))
+            ours.append(_master_waiter(job, config))
         taken = {each["name"] for each in own}
         spec["initContainers"] = [*own, *(each for each in ours if each["name"] not in taken)]
 
@@ -49,31 +49,31 @@ def has_handshake(job: Job) -> bool:
     return bool(job.kubedl and job.kubedl.elastic and (job.ai_master or job.supervised))
 
 
-def master_address(job: Job, replica: Replica, site: PlannerConfig) -> Endpoint:
+def master_address(job: Job, replica: Replica, config: PlannerConfig) -> Endpoint:
     """Where `replica` finds rank 0's store."""
-    if site.loopback_ports:
-        return Endpoint(LOOPBACK, site.loopback_ports[0])
+    if config.loopback_ports:
+        return Endpoint(LOOPBACK, config.loopback_ports[0])
     address = service_address(job, job.chief.role)
     if replica.rank:
         return address
-    return Endpoint("localhost", _host_port(job, replica, site) or address.port)
+    return Endpoint("localhost", _host_port(job, replica, config) or address.port)
 
 
-def _host_port(job: Job, replica: Replica, site: PlannerConfig) -> int | None:
+def _host_port(job: Job, replica: Replica, config: PlannerConfig) -> int | None:
     """Each of a job's pods has its own. They change after a failure, which a taken port may have caused."""
-    if site.local or not (job.kubedl and job.kubedl.host_network):
+    if config.local or not (job.kubedl and job.kubedl.host_network):
         return None
     first = crc32(f"{job.metadata.uid}/{job.status.retries.pod_failures}".encode())
-    return site.host_ports[(first + replica.rank) % len(site.host_ports)]
+    return config.host_ports[(first + replica.rank) % len(config.host_ports)]
 
 
-def _container(job: Job, replica: Replica, site: PlannerConfig, container: Manifest) -> Manifest:
+def _container(job: Job, replica: Replica, config: PlannerConfig, container: Manifest) -> Manifest:
     is_main = container is replica.role.main_container
     container = {"terminationMessagePolicy": "FallbackToLogsOnError"} | container
-    container["env"] = [*container.get("env", ()), *_environment(job, replica, site)]
+    container["env"] = [*container.get("env", ()), *_environment(job, replica, config)]
     if not is_main:
         return container
-    if host_port := _host_port(job, replica, site):
+    if host_port := _host_port(job, replica, config):
         others = [port for port in container.get("ports", ()) if port.get("name") != PORT_NAME]
         container["ports"] = [*others, {"name": PORT_NAME, "containerPort": host_port, "hostPort": host_port}]
     elif replica.rank == 0:
@@ -87,7 +87,7 @@ def _container(job: Job, replica: Replica, site: PlannerConfig, container: Manif
     return container
 
 
-def _environment(job: Job, replica: Replica, site: PlannerConfig) -> list[Manifest]:
+def _environment(job: Job, replica: Replica, config: PlannerConfig) -> list[Manifest]:
     is_ranked = replica.role.name in job.roles
     size: Manifest = {"name": "WORLD_SIZE", "value": str(job.size)}
     if job.kubedl and job.kubedl.elastic and is_ranked:
@@ -95,7 +95,7 @@ def _environment(job: Job, replica: Replica, site: PlannerConfig) -> list[Manife
         size = {"name": "WORLD_SIZE", "valueFrom": {"fieldRef": source}}
     variables = {}
     if job.starts_in_order:
-        master = master_address(job, replica, site)
+        master = master_address(job, replica, config)
         variables = {"MASTER_PORT": str(master.port), "MASTER_ADDR": master.host}
         variables |= {"RANK": str(replica.rank)} if is_ranked else {}
         variables["PYTHONUNBUFFERED"] = "0"
@@ -125,7 +125,7 @@ def _warmup(role: Role) -> Manifest:
     return container
 
 
-def _master_waiter(job: Job, site: PlannerConfig) -> Manifest:
+def _master_waiter(job: Job, config: PlannerConfig) -> Manifest:
     """A headless name resolves once the Master runs. A ClusterIP's always does, so there the port is tried.
 
     Not under agents, whose store opens only when all Workers are there.
@@ -134,5 +134,5 @@ def _master_waiter(job: Job, site: PlannerConfig) -> Manifest:
     tries_port = job.kubedl and job.kubedl.host_network and not job.supervised
     test = f'nc -z -w 1 "$MASTER_ADDR" {master.port}' if tries_port else 'nslookup "$MASTER_ADDR"'
     script = f"until {test} >/dev/null 2>&1; do sleep 0.5; done"
-    container = waiter_container(names.WAITER_NAME, site.waiter.image, script)
+    container = waiter_container(names.WAITER_NAME, config.waiter.image, script)
     return container | {"env": [{"name": "MASTER_ADDR", "value": master.host}]}

@@ -12,8 +12,8 @@ from torchrelay.plan.render.common import (
     helper_resources,
     owned_metadata,
     owned_object,
-    with_mesh_choice,
-    with_temporary_folder,
+    with_istio_setting,
+    with_tmp_volume,
 )
 from torchrelay.plan.types import PlannerConfig
 
@@ -32,11 +32,11 @@ _OF_THE_POD = (
 _OF_THE_CONTAINER = ("env", "envFrom", "volumeMounts", "workingDir", "imagePullPolicy")
 
 
-def render_pod(job: Job, site: PlannerConfig) -> Manifest:
+def render_pod(job: Job, config: PlannerConfig) -> Manifest:
     """It can read what the Master can, but asks for none of its hardware."""
     role, board = job.chief.role, job.kubedl and job.kubedl.tensorboard
     main = role.main_container
-    host = "0.0.0.0" if site.tensorboard_ingresses and board and board.ingress_spec else LOOPBACK
+    host = "0.0.0.0" if config.tensorboard_ingresses and board and board.ingress_spec else LOOPBACK
     command = ["tensorboard", "--logdir", literal(job.logdir or ""), "--host", host, "--port", str(PORT)]
     if board and board.ingress_spec:
         command += ["--path_prefix", literal(_path(job, board.ingress_spec.path_prefix))]
@@ -50,10 +50,10 @@ def render_pod(job: Job, site: PlannerConfig) -> Manifest:
         "resources": helper_resources(role, *MEMORY),
     }
     spec = {key: role.pod_spec[key] for key in _OF_THE_POD if key in role.pod_spec} | {
-        "containers": [as_helper(container, role, site)]
+        "containers": [as_helper(container, role, config)]
     }
-    metadata = with_mesh_choice(_metadata(job), role)
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": with_temporary_folder(spec)}
+    metadata = with_istio_setting(_metadata(job), role)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": with_tmp_volume(spec)}
 
 
 def render_service(job: Job) -> Manifest:

@@ -20,33 +20,33 @@ exit 1
 """
 
 
-def complete(job: Job, replica: Replica, site: PlannerConfig, pod: Manifest) -> None:
+def complete(job: Job, replica: Replica, config: PlannerConfig, pod: Manifest) -> None:
     """Changes `pod`, which has its own metadata and spec."""
     spec = pod["spec"]
-    spec["containers"] = [_container(job, replica, site, each) for each in spec["containers"]]
-    if replica.role.name == WORKER and MASTER in job.roles and not (site.local or job.supervised):
+    spec["containers"] = [_container(job, replica, config, each) for each in spec["containers"]]
+    if replica.role.name == WORKER and MASTER in job.roles and not (config.local or job.supervised):
         own = spec.get("initContainers", [])
         taken = {each["name"] for each in own}
-        waiters = _master_waiters(job.chief.name, site.waiter)
+        waiters = _master_waiters(job.chief.name, config.waiter)
         spec["initContainers"] = [*own, *(each for each in waiters if each.get("name") not in taken)]
 
 
-def _addresses(job: Job, site: PlannerConfig) -> tuple[Endpoint, Endpoint]:
+def _addresses(job: Job, config: PlannerConfig) -> tuple[Endpoint, Endpoint]:
     """Where rank 0's store listens, and where an elastic job meets."""
-    if site.loopback_ports:
-        store_port, rendezvous_port = site.loopback_ports
+    if config.loopback_ports:
+        store_port, rendezvous_port = config.loopback_ports
         return Endpoint(LOOPBACK, store_port), Endpoint(LOOPBACK, rendezvous_port)
     chief_role = job.chief.role
     return service_address(job, chief_role), service_address(job, job.roles.get(WORKER, chief_role))
 
 
-def _container(job: Job, replica: Replica, site: PlannerConfig, container: Manifest) -> Manifest:
+def _container(job: Job, replica: Replica, config: PlannerConfig, container: Manifest) -> Manifest:
     if container["name"] == MAIN_CONTAINER:
         container = container | {"ports": main_ports(replica.role)}
     if job.supervised:
         return container  # The agent gives each rank its own environment.
     own = container.get("env", [])
-    master, rendezvous = _addresses(job, site)
+    master, rendezvous = _addresses(job, config)
     ours = rank_environment(
         job, replica, master=master, rendezvous=rendezvous, users_variables={each["name"] for each in own}
     )

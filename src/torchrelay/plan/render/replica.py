@@ -10,51 +10,52 @@ from torchrelay.plan import code_sync
 from torchrelay.plan.actions import NO_BANS, NodeBans
 from torchrelay.plan.render import affinity, gang, kubedl, kubeflow
 from torchrelay.plan.render.common import SYNC_CONTAINERS, as_helper, main_ports, owned_metadata
-from torchrelay.plan.render.supervised import naming_its_secrets, supervised_spec, supervision_labels
+from torchrelay.plan.render.supervised import supervised_spec, supervision_labels, with_secret_names
 from torchrelay.plan.restarts import pod_restart_policy
 from torchrelay.plan.types import CLUSTER, PlannerConfig
 from torchrelay.protocol.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
 
 
 def render_pod(
-    job: Job, replica: Replica, site: PlannerConfig = CLUSTER, name: str = "", bans: NodeBans = NO_BANS
+    job: Job, replica: Replica, config: PlannerConfig = CLUSTER, name: str = "", bans: NodeBans = NO_BANS
 ) -> Manifest:
     role = replica.role
     has_agent = job.supervised and role.name in job.roles
     users_metadata = role.template.get("metadata", {})
     labels = users_metadata.get("labels", {}) | DIALECTS[job.api_version].pod_labels(job.name, replica)
     if has_agent:
-        labels |= supervision_labels(job, site)
-        if mark := affinity.template_bans_mark(job):
+        labels |= supervision_labels(job, config)
+        if mark := affinity.template_bans_digest(job):
             labels[affinity.TEMPLATE_BANS_LABEL] = mark
     metadata = owned_metadata(job, name or replica.name, labels)
     metadata |= {key: users_metadata[key] for key in ("annotations", "finalizers") if key in users_metadata}
     spec: Manifest = role.pod_spec | {"restartPolicy": pod_restart_policy(job, role)}
     pod: Manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
-    (kubedl if job.kubedl else kubeflow).complete(job, replica, site, pod)
+    (kubedl if job.kubedl else kubeflow).complete(job, replica, config, pod)
     if role.name in job.roles:
         main_name = role.main_container["name"]
         spec["containers"] = [
             _as_trainer(job, each, spec) if each["name"] == main_name else each for each in spec["containers"]
         ]
-    if "initContainers" in spec and not site.local:
+    if "initContainers" in spec and not config.local:
         users = {each["name"] for each in role.pod_spec.get("initContainers", ())} - {*SYNC_CONTAINERS}
         users.add(WARMUP_NAME)  # It is a copy of the trainer.
         spec["initContainers"] = [
-            each if each["name"] in users else as_helper(each, role, site) for each in spec["initContainers"]
+            each if each["name"] in users else as_helper(each, role, config)
+            for each in spec["initContainers"]
         ]
     code_sync.pin_commit(job, spec)
-    if site.gang_scheduler:
-        gang.enlist(job, site, role, pod)
-    if has_agent and not site.local:
-        pod["spec"] = supervised_spec(job, role, site, spec)
-    affinity.keep_off(pod, bans, is_required=has_agent)
+    if config.gang_scheduler:
+        gang.add_to_pod_group(job, config, role, pod)
+    if has_agent and not config.local:
+        pod["spec"] = supervised_spec(job, role, config, spec)
+    affinity.add_bans(pod, bans, is_required=has_agent)
     return pod
 
 
 def _as_trainer(job: Job, container: Manifest, spec: Manifest) -> Manifest:
-    return _with_identity(job, naming_its_secrets(container, spec) if job.supervised else container)
+    return _with_identity(job, with_secret_names(container, spec) if job.supervised else container)
 
 
 def _with_identity(job: Job, container: Manifest) -> Manifest:

@@ -40,23 +40,23 @@ def _mark(coordinator: Endpoint) -> str:
     return format(crc32(f"{coordinator}/{coordinator.fingerprint}".encode()), "08x")
 
 
-def coordinator_mark(site: PlannerConfig) -> str:
-    """Differs if a pod that was made for `site` could not reach the coordinator that is there now."""
-    return _mark(site.coordinator)
+def coordinator_digest(config: PlannerConfig) -> str:
+    """Differs if a pod that was made for `config` could not reach the coordinator that is there now."""
+    return _mark(config.coordinator)
 
 
-def supervision_labels(job: Job, site: PlannerConfig) -> dict[str, str]:
-    return {COORDINATOR_LABEL: coordinator_mark(site), ROUND_LABEL: str(_state(job).pod_round)}
+def supervision_labels(job: Job, config: PlannerConfig) -> dict[str, str]:
+    return {COORDINATOR_LABEL: coordinator_digest(config), ROUND_LABEL: str(_state(job).pod_round)}
 
 
 def agent_settings(
-    job: Job, site: PlannerConfig, *, scratch: str, gpus: int | None, cores: int = 0
+    job: Job, config: PlannerConfig, *, scratch: str, gpus: int | None, cores: int = 0
 ) -> launch.AgentSettings:
     return launch.AgentSettings(
         job_uid=job.metadata.uid,
-        host=site.coordinator.host,
-        port=site.coordinator.port,
-        fingerprint=site.coordinator.fingerprint,
+        host=config.coordinator.host,
+        port=config.coordinator.port,
+        fingerprint=config.coordinator.fingerprint,
         scratch=scratch,
         nproc_per_node="1" if job.ai_master else job.nproc_per_node or "",
         gpus=gpus or 0,
@@ -82,7 +82,7 @@ def agent_volume(job: Job) -> Manifest:
     return {"name": "torchrelay-agent", "secret": {"secretName": _secret_name(job, _state(job).credential)}}
 
 
-def supervised_spec(job: Job, role: Role, site: PlannerConfig, spec: Manifest) -> Manifest:
+def supervised_spec(job: Job, role: Role, config: PlannerConfig, spec: Manifest) -> Manifest:
     """For a cluster. The user's words stay in the container's spec, so the kubelet still expands them."""
     main = next(each for each in spec["containers"] if each["name"] == MAIN_CONTAINER)
     mounts = main.get("volumeMounts", [])
@@ -97,11 +97,11 @@ def supervised_spec(job: Job, role: Role, site: PlannerConfig, spec: Manifest) -
     volumes = spec.get("volumes", [])
     lasting = {each["name"] for each in volumes if outlives_its_pod(each)}
     durable = ":".join(each["mountPath"] for each in mounts if each["name"] in lasting)
-    settings = agent_settings(job, site, scratch=SCRATCH_DIR, gpus=trainer_devices(role))
+    settings = agent_settings(job, config, scratch=SCRATCH_DIR, gpus=trainer_devices(role))
     if mirrors_logs(job):
         settings = replace(settings, logdir=log_location(job)[0], log_receiver=job.tensorboard_name)
     words = [literal(settings.as_argument()), *main["command"], *main.get("args", ())]
-    words, carriers = _in_variables(words) if _state(job).arguments_in_variables else (words, [])
+    words, argument_variables = _in_variables(words) if _state(job).arguments_in_variables else (words, [])
     wrapped = {key: value for key, value in main.items() if key != "args"} | {
         "command": [*agent_command(role), "supervise", *words],
         "env": [
@@ -109,7 +109,7 @@ def supervised_spec(job: Job, role: Role, site: PlannerConfig, spec: Manifest) -
             {"name": launch.POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
             {"name": launch.SAVE_GRACE_VARIABLE, "value": str(job.save_grace)},
             {"name": launch.DURABLE_VARIABLE, "value": literal(durable)},
-            *carriers,
+            *argument_variables,
         ],
         "volumeMounts": [*mounts, *({"name": volume["name"], "mountPath": path} for volume, path in added)],
     }
@@ -185,7 +185,7 @@ _OWN_MOUNTS = "/torchrelay/"
 """Shipped code lies in Secrets too, and a traceback must show it."""
 
 
-def naming_its_secrets(container: Manifest, pod_spec: Manifest) -> Manifest:
+def with_secret_names(container: Manifest, pod_spec: Manifest) -> Manifest:
     """Return the container with all that it takes from Secrets named for the agent. Twice changes no more.
 
     A whole Secret's keys are not known, so it is taken a second time, under a prefix.

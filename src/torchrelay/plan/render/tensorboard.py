@@ -14,8 +14,8 @@ from torchrelay.plan.render.common import (
     as_helper,
     helper_resources,
     owned_metadata,
-    with_mesh_choice,
-    with_temporary_folder,
+    with_istio_setting,
+    with_tmp_volume,
 )
 from torchrelay.plan.render.kubedl_tensorboard import MEMORY, PORT
 from torchrelay.plan.render.supervised import (
@@ -32,13 +32,13 @@ DEFAULT_IMAGE = "docker.io/tensorflow/tensorflow:2.19.0"
 _INHERITED = ("priorityClassName", "tolerations", "imagePullSecrets", "securityContext")
 
 
-def render_tensorboard(job: Job, site: PlannerConfig = CLUSTER) -> Manifest:
+def render_tensorboard(job: Job, config: PlannerConfig = CLUSTER) -> Manifest:
     """Unless it is sent the logs, it runs on the chief's node, to share a host folder or a claim."""
     if job.kubedl:
-        return kubedl_tensorboard.render_pod(job, site)
+        return kubedl_tensorboard.render_pod(job, config)
     trainer = job.chief.role
     logdir, mounts = log_location(job)
-    host = "0.0.0.0" if site.tensorboard_node_ports else LOOPBACK
+    host = "0.0.0.0" if config.tensorboard_node_ports else LOOPBACK
     container = {
         "name": "tensorboard",
         "image": job.annotations.get(TENSORBOARD_IMAGE_ANNOTATION) or DEFAULT_IMAGE,
@@ -54,7 +54,7 @@ def render_tensorboard(job: Job, site: PlannerConfig = CLUSTER) -> Manifest:
     }
     mounted = {each["name"] for each in mounts}
     pod = {
-        "containers": [as_helper(container, trainer, site)],
+        "containers": [as_helper(container, trainer, config)],
         "volumes": [each for each in trainer.pod_spec.get("volumes", ()) if each["name"] in mounted],
         **{key: trainer.pod_spec[key] for key in _INHERITED if key in trainer.pod_spec},
     }
@@ -65,11 +65,11 @@ def render_tensorboard(job: Job, site: PlannerConfig = CLUSTER) -> Manifest:
             "resources": helper_resources(trainer, "32Mi", "256Mi"),
             "volumeMounts": [*mounts, {"name": agent_volume(job)["name"], "mountPath": AGENT_DIR}],
         }
-        pod["containers"].append(as_helper(receiver, trainer, site))
+        pod["containers"].append(as_helper(receiver, trainer, config))
         pod["volumes"].append(agent_volume(job))
     else:
         pod["affinity"] = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [beside_chief]}}
-    metadata = with_mesh_choice({"labels": _pod_labels(job)}, trainer)
+    metadata = with_istio_setting({"labels": _pod_labels(job)}, trainer)
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
@@ -77,19 +77,19 @@ def render_tensorboard(job: Job, site: PlannerConfig = CLUSTER) -> Manifest:
         "spec": {
             "replicas": 1,
             "selector": {"matchLabels": _pod_labels(job)},
-            "template": {"metadata": metadata, "spec": with_temporary_folder(pod)},
+            "template": {"metadata": metadata, "spec": with_tmp_volume(pod)},
         },
     }
 
 
-def render_tensorboard_service(job: Job, site: PlannerConfig = CLUSTER) -> Manifest:
+def render_tensorboard_service(job: Job, config: PlannerConfig = CLUSTER) -> Manifest:
     if job.kubedl:
         return kubedl_tensorboard.render_service(job)
     numbers = {"tensorboard": PORT} | ({"log-receiver": LOG_RECEIVER_PORT} if mirrors_logs(job) else {})
     ports = [
         {"name": name, "port": port, "targetPort": port, "protocol": "TCP"} for name, port in numbers.items()
     ]
-    kind = "NodePort" if site.tensorboard_node_ports else "ClusterIP"
+    kind = "NodePort" if config.tensorboard_node_ports else "ClusterIP"
     return {
         "apiVersion": "v1",
         "kind": "Service",

@@ -5,6 +5,6 @@ from torchrelay.plan.supervised.advance import advance, watch
 from torchrelay.plan.supervised.attempts import stop
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.supervised.orders import orders
-from torchrelay.plan.supervised.pods import release
+from torchrelay.plan.supervised.pods import stop_pods
 
-__all__ = ["Group", "advance", "ledger", "orders", "release", "stop", "watch"]
+__all__ = ["Group", "advance", "ledger", "orders", "stop", "stop_pods", "watch"]

@@ -19,13 +19,13 @@ def watch(group: Group) -> None:
 
 def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = watch) -> None:
     """`watch` decides when the running attempt stops."""
-    draft = group.draft
+    builder = group.builder
     if suspended:
         attempts.stop(group, Cause(kind=kinds.SUSPENDED, message="the job was suspended"))
         attempts.watch(group)
         for pod in group.pods:
-            draft.dismiss(pod)
-        attempts.remember_members(group)
+            builder.mark_for_deletion(pod)
+        attempts.record_members(group)
         group.update(waiting_since=None)
         topology.lift_bans_while_queued(group)
         return
@@ -35,30 +35,30 @@ def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = w
         ledger.close_record(group, None)
         group.update_attempt(ended_at=group.now)
         group.update(cut_off_since=None)
-        draft.announce(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")
+        builder.transition(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")
         return
-    if overrun := failure.overrun(draft):
-        attempts.stop(group, Cause(kind=kinds.DEADLINE, message=overrun.message))
-        failure.fail(draft, overrun)
+    if deadline_exceeded := failure.deadline_exceeded(builder):
+        attempts.stop(group, Cause(kind=kinds.DEADLINE, message=deadline_exceeded.message))
+        failure.fail(builder, deadline_exceeded)
         return
     for policy in (
         watch,
-        hangs.notice,
-        pods.dismiss_unfit,
+        hangs.report_stall,
+        pods.replace_unfit,
         topology.requeue_if_pinned_to_ban,
-        membership.assemble,
+        membership.start_attempt,
     ):
-        if not draft.status.finished:
+        if not builder.status.finished:
             policy(group)
-    attempts.remember_members(group)
-    if not draft.status.finished and _has_credential(group):
-        pods.converge(group)
+    attempts.record_members(group)
+    if not builder.status.finished and _ensure_credential(group):
+        pods.sync(group)
 
 
-def _has_credential(group: Group) -> bool:
+def _ensure_credential(group: Group) -> bool:
     """The Secret is made first and recorded afterwards, so status never names one that does not exist."""
-    if not group.state.credential and group.draft.observed.credential:
-        group.update(credential=group.draft.observed.credential, arguments_in_variables=True)
+    if not group.state.credential and group.builder.observed.credential:
+        group.update(credential=group.builder.observed.credential, arguments_in_variables=True)
     if not group.state.credential:
-        group.draft.actions.append(CreateCredential())
+        group.builder.actions.append(CreateCredential())
     return bool(group.state.credential)

@@ -10,7 +10,7 @@ from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.model.units import format_indexes
 from torchrelay.plan.history import excerpts, ledger
 from torchrelay.plan.supervised import causes, handover, hangs, nodes, partitions, progress, retries, saves
-from torchrelay.plan.supervised.disruptions import departure, has_exited
+from torchrelay.plan.supervised.disruptions import find_disruption, has_exited
 from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.protocol import failures
 
@@ -31,11 +31,11 @@ def stop(group: Group, cause: Cause) -> None:
     if attempt.stopped_at is None:
         grace = group.job.save_grace if cause.kind in causes.GRACEFUL else 0
         group.update_attempt(stopped_at=group.now, grace_seconds=grace)
-    group.update_attempt(cause=causes.likeliest(attempt.cause, cause))
+    group.update_attempt(cause=causes.root_cause(attempt.cause, cause))
     partitions.observe(group)
 
 
-def watch(group: Group, defers: Callable[[Group, list[Cause]], bool] = handover.defers) -> None:
+def watch(group: Group, defers: Callable[[Group, list[Cause]], bool] = handover.postpone_stop) -> None:
     """`defers` may let a running attempt go on in spite of its faults."""
     attempt = group.live_attempt
     if attempt is None:
@@ -43,12 +43,14 @@ def watch(group: Group, defers: Callable[[Group, list[Cause]], bool] = handover.
     partitions.observe(group)
     progress.record(group)
     saves.record(group)
-    retries.forgive(group)
-    _warn_of_lone_ranks(group)
+    retries.reset_after_progress(group)
+    _warn_of_no_process_group(group)
     if warning := hangs.timeout_warning(group):
-        group.draft.tell(WARNING, "CollectiveTimeoutTooShort", f"{warning[0].upper()}{warning[1:]}.")
+        group.builder.record_event(
+            WARNING, "CollectiveTimeoutTooShort", f"{warning[0].upper()}{warning[1:]}."
+        )
     faults = list(_faults(group, attempt))
-    cause = causes.likeliest(*faults, attempt.cause)
+    cause = causes.root_cause(*faults, attempt.cause)
     if attempt.stopped_at is None:
         if cause and defers(group, faults):
             return
@@ -63,12 +65,12 @@ def watch(group: Group, defers: Callable[[Group, list[Cause]], bool] = handover.
     if attempt.cause is None:
         return
     if all([_is_over(group, attempt, member) for member in group.members]):  # noqa: C419 (each sets a timer)
-        _settle(group, attempt, attempt.cause)
+        _end(group, attempt, attempt.cause)
     elif not group.job.suspended:
-        group.draft.enter(RESTARTING, retries.restart_message(group, attempt.cause))
+        group.builder.set_condition(RESTARTING, retries.restart_message(group, attempt.cause))
 
 
-def remember_members(group: Group) -> None:
+def record_members(group: Group) -> None:
     """What is known only for as long as their pods exist."""
     if group.live_attempt:
         members = list(enumerate(group.members))
@@ -77,7 +79,7 @@ def remember_members(group: Group) -> None:
             released=format_indexes(
                 index
                 for index, each in members
-                if each.is_released or (each.pod and group.draft.is_dismissed(each.pod))
+                if each.is_released or (each.pod and group.builder.is_marked(each.pod))
             ),
         )
 
@@ -90,13 +92,13 @@ def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
                 ending.after_stop or failures.is_secondary_failure(ending)
             ):
                 yield causes.explain(ending, pod)
-        if member.has_succeeded or (pod and group.draft.is_dismissed(pod)):
+        if member.has_succeeded or (pod and group.builder.is_marked(pod)):
             continue
         if pod is None:
             if not member.is_released:
                 rank = member.ranks[0]
                 yield Cause(kind=kinds.DELETED, message=f"the pod of rank {rank} was deleted", rank=rank)
-        elif cause := departure(group, pod, is_member=True):
+        elif cause := find_disruption(group, pod, is_member=True):
             yield excerpts.with_rank(cause, member)
         elif member.contact and member.contact.report.leaving:
             yield causes.of_pod(kinds.TERMINATED, pod, "got SIGTERM", rank=member.ranks[0])
@@ -105,33 +107,35 @@ def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
 def _unexplained_end(group: Group) -> Cause | None:
     """With no fault in sight: every rank has ended though not all succeeded, or those that run are stuck."""
     if all(member.is_idle for member in group.members):
-        return _blame_without_fault(group)
-    symptom = hangs.stall(group)
-    group.draft.wants_stacks = symptom is not None
+        return _cause_without_fault(group)
+    symptom = hangs.check(group)
+    group.builder.wants_stacks = symptom is not None
     cause = hangs.explain(group, symptom) if symptom else None
-    return _blame_without_fault(group) if cause and cause.kind == kinds.CONNECTION_LOST else cause
+    return _cause_without_fault(group) if cause and cause.kind == kinds.CONNECTION_LOST else cause
 
 
-def _blame_without_fault(group: Group) -> Cause:
+def _cause_without_fault(group: Group) -> Cause:
     endings = [(ending, member.pod) for member in group.members for ending in member.endings]
-    echoes = [causes.explain(ending, pod) for ending, pod in endings if failures.is_secondary_failure(ending)]
-    leavers = [causes.explain_early_exit(*each) for each in endings if not failures.has_failed(each[0])]
+    secondary = [
+        causes.explain(ending, pod) for ending, pod in endings if failures.is_secondary_failure(ending)
+    ]
+    early_exits = [causes.explain_early_exit(*each) for each in endings if not failures.has_failed(each[0])]
     timeouts = [ending for ending, _ in endings if ending.reason == failures.COLLECTIVE_TIMEOUT]
     world_size = sum(len(member.ranks) for member in group.members)
-    if timeouts and not leavers and world_size > 1:
+    if timeouts and not early_exits and world_size > 1:
         return causes.explain_timeout(timeouts, world_size)
-    if echoes:
-        return (leavers or echoes)[0]
+    if secondary:
+        return (early_exits or secondary)[0]
     return Cause(kind=kinds.TERMINATED, message="an agent stopped its ranks")
 
 
 def _cannot_save(group: Group, attempt: Attempt, faults: list[Cause]) -> bool:
     """A member has died without its say, so the others would wait out their grace in vain."""
     # An exception counts only if it came first: after SIGTERM, it may be a rank's answer.
-    unprompted = (
+    spontaneous = (
         () if attempt.stopped_at else (kinds.SIGNAL, kinds.EXCEPTION, kinds.DIVERGED, kinds.DEVICE_FAULT)
     )
-    fatal = (kinds.OUT_OF_MEMORY, *unprompted)
+    fatal = (kinds.OUT_OF_MEMORY, *spontaneous)
     return any(each.kind in fatal for each in faults) or any(_has_died(group, each) for each in group.members)
 
 
@@ -158,20 +162,20 @@ def _is_over(group: Group, attempt: Attempt, member: Member) -> bool:
         return True
     if not group.has_waited(attempt.grace_seconds + _UNKILLABLE_SECONDS, attempt.stopped_at):
         return False
-    group.draft.dismiss(pod)
+    group.builder.mark_for_deletion(pod)
     nodes.avoid(group, pod.spec.node_name)
     message = f"Pod {pod.name} cannot end its ranks, and is replaced."
-    group.draft.tell(WARNING, "Unkillable", message, pod.metadata.uid)
+    group.builder.record_event(WARNING, "Unkillable", message, pod.metadata.uid)
     return True
 
 
-def _settle(group: Group, attempt: Attempt, cause: Cause) -> None:
+def _end(group: Group, attempt: Attempt, cause: Cause) -> None:
     is_overdue = _has_used_up_grace(group, attempt)
     if is_overdue:
         message = (
             f"Attempt {attempt.number} used up its {attempt.grace_seconds} s to save; raise --save-grace."
         )
-        group.draft.tell(WARNING, "SaveDeadlinePassed", message)
+        group.builder.record_event(WARNING, "SaveDeadlinePassed", message)
     progress.record(group, final=True)
     saves.record(group, final=True)
     if cause.kind in causes.GRACEFUL:
@@ -181,10 +185,10 @@ def _settle(group: Group, attempt: Attempt, cause: Cause) -> None:
     group.update_attempt(ended_at=group.now, cause=None)
     if cause.kind in causes.PLANNED:
         message = f"Attempt {attempt.number} has ended: {cause.message}."
-        group.draft.tell(NORMAL, cause.kind, message)
+        group.builder.record_event(NORMAL, cause.kind, message)
     retries.after_attempt(group, replace(cause, attempt=attempt.number))
-    if not group.draft.status.finished:
-        nodes.leave_after(group, cause)
+    if not group.builder.status.finished:
+        nodes.leave_faulty_nodes(group, cause)
 
 
 def _has_used_up_grace(group: Group, attempt: Attempt) -> bool:
@@ -193,10 +197,10 @@ def _has_used_up_grace(group: Group, attempt: Attempt) -> bool:
     return bool(began and 0 < attempt.grace_seconds * 0.9 <= (group.now - began).total_seconds())
 
 
-def _warn_of_lone_ranks(group: Group) -> None:
+def _warn_of_no_process_group(group: Group) -> None:
     if any(member.report and member.report.ungrouped_ranks for member in group.members):
         message = (
             "A rank is training with no process group, so each rank trains a model of its own; "
             "call torch.distributed.init_process_group and wrap the model, or run one rank."
         )
-        group.draft.tell(WARNING, "NoProcessGroup", message)
+        group.builder.record_event(WARNING, "NoProcessGroup", message)

@@ -55,7 +55,7 @@ _MAX_LINE = 300
 _MAX_TRACEBACK = 4000
 
 
-def likeliest(*causes: Cause | None) -> Cause | None:
+def root_cause(*causes: Cause | None) -> Cause | None:
     """By kind and never by time: a peer's error often arrives before the culprit's. Of equals, the first."""
     return min(filter(None, causes), key=lambda each: _PRECEDENCE.get(each.kind, 0), default=None)
 

@@ -7,13 +7,13 @@ from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
-from torchrelay.plan.render.supervised import COORDINATOR_LABEL, coordinator_mark
+from torchrelay.plan.render.supervised import COORDINATOR_LABEL, coordinator_digest
 from torchrelay.plan.supervised.causes import of_pod, one_line
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol.launch import SETUP_FAILED
 from torchrelay.protocol.log_markers import parse_marker
 
-_FIRST_WORD_SECONDS = 60
+_CONNECT_TIMEOUT_SECONDS = 60
 """What a new agent gets to connect. The start of its container is known only by its node's clock."""
 
 _OVER_OWN_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral storage limit")
@@ -35,13 +35,13 @@ def has_exited(pod: Pod) -> bool:
     return pod.ended or (len(pod.status.container_statuses) > 1 and pod.exit_of(MAIN_CONTAINER) is not None)
 
 
-def departure(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
+def find_disruption(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
     if pod.metadata.deleting or has_exited(pod):
         return _disruption(group, pod) or _failure(pod)
-    if problem := group.draft.observed.nodes.unhealthy.get(pod.spec.node_name):
+    if problem := group.builder.observed.nodes.unhealthy.get(pod.spec.node_name):
         return of_pod(kinds.NODE_UNHEALTHY, pod, f"must leave its node, which has {one_line(problem)}")
     if group.contact(pod) is None:
-        if pod.metadata.labels.get(COORDINATOR_LABEL) != coordinator_mark(group.draft.site):
+        if pod.metadata.labels.get(COORDINATOR_LABEL) != coordinator_digest(group.builder.config):
             what = "was made for an operator with another address or certificate"
             return of_pod(kinds.UNREACHABLE, pod, what) if group.is_silent(pod) else None
         if not is_member:
@@ -58,7 +58,7 @@ def _disruption(group: Group, pod: Pod) -> Cause | None:
     )
     is_own_fault = pod.status.reason == "DeadlineExceeded" or _OVER_OWN_LIMIT.search(pod.status.message)
     reason = next((each.reason for each in marks), "") or ("" if is_own_fault else pod.status.reason)
-    if reason and not group.draft.site.local:
+    if reason and not group.builder.config.local:
         kind, what = _DISRUPTIONS.get(reason) or _ended_by_kubelet(pod)
         return of_pod(kind, pod, what + _detail(pod.status.message))
     return of_pod(kinds.DELETED, pod, "was deleted") if pod.metadata.deleting else None
@@ -97,16 +97,16 @@ def _never_heard(group: Group, pod: Pod) -> Cause | None:
     if not (main and main.state.running):
         return None
     if not group.has_waited(
-        max(_FIRST_WORD_SECONDS, group.options.lost_after), main.state.running.started_at
+        max(_CONNECT_TIMEOUT_SECONDS, group.options.lost_after), main.state.running.started_at
     ):
         return None
-    if any(each.connected for each in group.draft.observed.agents.values()):
+    if any(each.connected for each in group.builder.observed.agents.values()):
         return of_pod(kinds.NODE_LOST, pod, "runs, but has never reached the coordinator")
     message = (
-        f"No agent has reached the coordinator at {group.draft.site.coordinator}; "
+        f"No agent has reached the coordinator at {group.builder.config.coordinator}; "
         "check the operator's --advertise, and the network policies."
     )
-    group.draft.tell(WARNING, "CoordinatorUnreachable", message)
+    group.builder.record_event(WARNING, "CoordinatorUnreachable", message)
     return None
 
 

@@ -12,7 +12,7 @@ from torchrelay.plan.builder import PlanBuilder, pod_key, uid_key
 from torchrelay.protocol import failures
 from torchrelay.protocol.messages import Contact, RankExit, Report
 
-_UNBEGUN = Supervision()
+_NO_STATE = Supervision()
 _SILENT_NODE = timedelta(seconds=30)
 """Three missed renewals of a node's Lease. Kubernetes itself waits 40 to 50 s."""
 
@@ -28,7 +28,7 @@ class Member(NamedTuple):
     had_succeeded: bool
     """By the status, which outlasts its pod."""
     is_released: bool
-    last_word: Contact | None
+    last_contact: Contact | None
     """What its agent last said of this attempt, even if its pod has gone since."""
 
     @property
@@ -42,28 +42,28 @@ class Member(NamedTuple):
 
     @property
     def has_succeeded(self) -> bool:
-        """A rank that was told to stop may exit 0 half-way, as Lightning does."""
+        """A rank that was reported to stop may exit 0 half-way, as Lightning does."""
         if not self.report or self.report.running or self.report.stopped:
             return self.had_succeeded
         return len({each.rank for each in self.endings if each.exit_code == 0}) == len(self.ranks)
 
 
 class Group:
-    def __init__(self, draft: PlanBuilder) -> None:
-        self.draft = draft
-        self.job = draft.job
-        self.options = draft.job.options
-        self.now = draft.now
-        self.pods = draft.observed.pods
+    def __init__(self, builder: PlanBuilder) -> None:
+        self.builder = builder
+        self.job = builder.job
+        self.options = builder.job.options
+        self.now = builder.now
+        self.pods = builder.observed.pods
         self.may_start = True
         """Whether an attempt that has its pods may begin."""
-        self._listening_since = draft.observed.listening_since or draft.now
+        self._listening_since = builder.observed.listening_since or builder.now
         self._lost_after = timedelta(seconds=self.options.lost_after)
         self._members: tuple[int, list[Member]] = (0, [])
 
     @property
     def state(self) -> Supervision:
-        return self.draft.status.supervision or _UNBEGUN
+        return self.builder.status.supervision or _NO_STATE
 
     @property
     def live_attempt(self) -> Attempt | None:
@@ -83,19 +83,19 @@ class Group:
         return min(1, self.options.lost_after / 5)
 
     def update(self, **fields: Any) -> None:
-        self.draft.update(supervision=replace(self.state, **fields))
+        self.builder.update_status(supervision=replace(self.state, **fields))
 
     def update_attempt(self, **fields: Any) -> None:
         assert self.state.attempt
         self.update(attempt=replace(self.state.attempt, **fields))
 
     def contact(self, pod: Pod) -> Contact | None:
-        return self.draft.observed.agents.get(pod.metadata.uid)
+        return self.builder.observed.agents.get(pod.metadata.uid)
 
     def has_waited(self, seconds: float, since: datetime | None) -> bool:
         """Counts only time in which this coordinator was listening: until then no agent could be heard."""
         start = max(since, self._listening_since) if since else self._listening_since
-        return self.draft.due(start + timedelta(seconds=seconds))
+        return self.builder.due(start + timedelta(seconds=seconds))
 
     def last_heard(self, pod: Pod) -> datetime:
         """Return when the pod's agent last spoke, or else since when it could have been heard."""
@@ -107,27 +107,27 @@ class Group:
         since, state = self.last_heard(pod), self.state
         if (state.cut_off_since or state.reconnected_at) and not pod.is_cut_off:
             if state.cut_off_since:
-                heartbeat = self.draft.observed.nodes.heartbeats.get(pod.spec.node_name)
-                return heartbeat is not None and self.draft.due(
+                heartbeat = self.builder.observed.nodes.heartbeats.get(pod.spec.node_name)
+                return heartbeat is not None and self.builder.due(
                     max(since + self._lost_after, max(since, heartbeat) + _SILENT_NODE)
                 )
             since = max(since, state.reconnected_at or since)
-        return self.draft.due(since + self._lost_after)
+        return self.builder.due(since + self._lost_after)
 
     def _find_members(self, attempt: Attempt) -> list[Member]:
         pods = {pod_key(pod): pod for pod in self.pods}
-        departed = {uid_key(uid): contact for uid, contact in self.draft.observed.departed.items()}
+        departed = {uid_key(uid): contact for uid, contact in self.builder.observed.departed.items()}
         members, first = [], 0
         succeeded, released = parse_indexes(attempt.succeeded), parse_indexes(attempt.released)
         for index, (key, count) in enumerate(attempt.ranks_by_member.items()):
             pod = pods.get(key)
             contact = self.contact(pod) if pod else None
             heard = contact or departed.get(key)
-            last_word = heard if heard and heard.report.attempt == attempt.number else None
-            report = contact.report if contact and last_word else None
+            last_contact = heard if heard and heard.report.attempt == attempt.number else None
+            report = contact.report if contact and last_contact else None
             ranks = range(first, first + count)
             members.append(
-                Member(ranks, pod, contact, report, index in succeeded, index in released, last_word)
+                Member(ranks, pod, contact, report, index in succeeded, index in released, last_contact)
             )
             first += count
         return members

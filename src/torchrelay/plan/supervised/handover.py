@@ -11,18 +11,18 @@ from torchrelay.plan.supervised.disruptions import has_exited
 from torchrelay.plan.supervised.group import Group
 
 _SHARE_OF_GRACE = 1 / 8
-_LONGEST_SECONDS = 30
+_MAX_SECONDS = 30
 
 
 def allowance(group: Group) -> float:
-    return min(group.job.save_grace * _SHARE_OF_GRACE, _LONGEST_SECONDS)
+    return min(group.job.save_grace * _SHARE_OF_GRACE, _MAX_SECONDS)
 
 
 def began_at(group: Group, attempt: Attempt) -> datetime | None:
     return attempt.handover_until and attempt.handover_until - timedelta(seconds=allowance(group))
 
 
-def defers(group: Group, faults: list[Cause]) -> bool:
+def postpone_stop(group: Group, faults: list[Cause]) -> bool:
     """Whether the running attempt goes on in spite of these. If so, their cause is kept for its end.
 
     Never for a preemption, where someone waits for that very node, nor for a script that does not report its
@@ -34,11 +34,11 @@ def defers(group: Group, faults: list[Cause]) -> bool:
         return False
     until = attempt.handover_until or group.now + timedelta(seconds=allowance(group))
     group.update_attempt(handover_until=until, cause=attempt.cause or faults[0])
-    return _awaits_replacement(group, attempt) and not group.draft.due(until)
+    return _awaits_replacement(group, attempt) and not group.builder.due(until)
 
 
 def is_intact(group: Group) -> bool:
-    """Every rank still runs, and none has been told to stop."""
+    """Every rank still runs, and none has been reported to stop."""
     return all(
         pod and report and report.running and not (report.stopped or report.endings or has_exited(pod))
         for pod, report in ((member.pod, member.report) for member in group.members)
@@ -46,7 +46,7 @@ def is_intact(group: Group) -> bool:
 
 
 def _can_go_on(group: Group) -> bool:
-    is_hurried = any(
+    has_short_grace = any(
         (pod := member.pod)
         and pod.metadata.deleting
         and pod.metadata.deletion_grace_period_seconds < group.job.save_grace
@@ -55,7 +55,7 @@ def _can_go_on(group: Group) -> bool:
     return (
         is_intact(group)
         and not kueue.is_admitted(group.job)
-        and not is_hurried
+        and not has_short_grace
         and any(each.step is not None for each in progress.of_members(group))
     )
 
@@ -63,7 +63,7 @@ def _can_go_on(group: Group) -> bool:
 def _awaits_replacement(group: Group, attempt: Attempt) -> bool:
     """Not if one is in trouble, as when it needs the very GPUs that the old pod holds."""
     members = attempt.ranks_by_member
-    pods = [pod for _, pod in group.draft.members if not pod.metadata.deleting]
+    pods = [pod for _, pod in group.builder.members if not pod.metadata.deleting]
     newcomers = [pod for pod in pods if pod_key(pod) not in members]
     if any(any(pod.troubles()) for pod in newcomers):
         return False

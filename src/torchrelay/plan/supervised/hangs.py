@@ -15,18 +15,20 @@ from torchrelay.protocol.messages import Progress, Stack, last_advance
 _SLOW_FACTOR = 5
 """Start-up, and a phase that declares no limit, get this many times `--hang-after`."""
 
-_ECHO_SECONDS = 5
+_CULPRIT_REPORT_SECONDS = 5
 """How long after its peers' errors a culprit may take to report its own, or to exit."""
 
 
-def stall(group: Group) -> str | None:
+def check(group: Group) -> str | None:
     """What is wrong, if the ranks that run are to be asked where they are."""
     running = [member for member in group.members if not member.is_idle]
     heard = [member.contact for member in group.members if member.contact and member.report]
     if not running or not all(member.report for member in running):
         return None
-    echoes = [each.moment(at) for each in heard if (at := each.report.progress.ended_at) is not None]
-    if echoes and have_all_outlasted(group, running, min(echoes) + timedelta(seconds=_ECHO_SECONDS)):
+    secondary = [each.moment(at) for each in heard if (at := each.report.progress.ended_at) is not None]
+    if secondary and have_all_outlasted(
+        group, running, min(secondary) + timedelta(seconds=_CULPRIT_REPORT_SECONDS)
+    ):
         timeout = _collective_timeout(group)
         endings = (ending for member in group.members for ending in member.endings)
         if timeout and any(ending.reason == failures.COLLECTIVE_TIMEOUT for ending in endings):
@@ -34,10 +36,10 @@ def stall(group: Group) -> str | None:
         return "its peers gave up waiting"
     if hang_after := group.options.hang_after:
         last = last_advance(heard)
-        seconds = limit([each.report.progress for each in heard], hang_after, group.job.save_grace)
+        seconds = progress_timeout([each.report.progress for each in heard], hang_after, group.job.save_grace)
         if have_all_outlasted(group, running, last + timedelta(seconds=seconds)):
             return f"there was no progress for {seconds:g} s"
-        group.draft.due(group.now + timedelta(seconds=hang_after))  # A longer limit may end unannounced.
+        group.builder.due(group.now + timedelta(seconds=hang_after))  # A longer limit may end unannounced.
     return None
 
 
@@ -100,7 +102,7 @@ def timeout_warning(group: Group) -> str:
     )
 
 
-def limit(reports: list[Progress], hang_after: float, save_grace: float) -> float:
+def progress_timeout(reports: list[Progress], hang_after: float, save_grace: float) -> float:
     """How long the ranks may go without progress in what they are doing now."""
     slow = hang_after * _SLOW_FACTOR
     if phases := [each.phase_limit or max(slow, save_grace) for each in reports if each.phase]:
@@ -115,7 +117,7 @@ def have_all_outlasted(group: Group, members: list[Member], deadline: datetime) 
     """Only a report from after the deadline shows that nothing happened until then."""
     if all(member.contact and member.contact.heard_at >= deadline for member in members):
         return True
-    group.draft.due(max(deadline, group.now) + timedelta(seconds=group.heartbeat_seconds))
+    group.builder.due(max(deadline, group.now) + timedelta(seconds=group.heartbeat_seconds))
     return False
 
 
@@ -123,21 +125,21 @@ def _collective_timeout(group: Group) -> float:
     return min(filter(None, (each.collective_timeout for each in progress.of_members(group))), default=0)
 
 
-_LEAST_SECONDS = 30
+_MIN_STALL_SECONDS = 30
 _TIMES_LONGEST_PAUSE = 5
 """So a script whose evaluation is slow is suspected once, and not at each epoch."""
-_LOOK_AGAIN = timedelta(seconds=5)
+_STALL_POLL_INTERVAL = timedelta(seconds=5)
 
 
-def notice(group: Group) -> None:
+def report_stall(group: Group) -> None:
     attempt = group.live_attempt
     running = [member for member in group.members if not member.is_idle]
     if not (attempt and running) or attempt.stopped_at or not all(member.report for member in running):
         return
     heard = [member.contact for member in group.members if member.contact and member.report]
     reports = [each.report.progress for each in heard]
-    patience = max(_LEAST_SECONDS, _TIMES_LONGEST_PAUSE * max(each.longest_pause for each in reports))
-    last, seconds = last_advance(heard), limit(reports, patience, group.job.save_grace)
+    timeout = max(_MIN_STALL_SECONDS, _TIMES_LONGEST_PAUSE * max(each.longest_pause for each in reports))
+    last, seconds = last_advance(heard), progress_timeout(reports, timeout, group.job.save_grace)
     deadline = last + timedelta(seconds=seconds)
     if not attempt.stalled_since and have_all_outlasted(group, running, deadline):
         group.update_attempt(stalled_since=last)
@@ -145,9 +147,9 @@ def notice(group: Group) -> None:
         ranks = [rank for each in reports for rank in each.ranks]
         if slowest := stragglers.with_fewest_steps(ranks, attempt.world_size):
             message += f" Ranks with the fewest steps: {format_indexes(slowest)}."
-        group.draft.tell(WARNING, "Stalled", message)
-    elif attempt.stalled_since and last > attempt.stalled_since + _LOOK_AGAIN:
+        group.builder.record_event(WARNING, "Stalled", message)
+    elif attempt.stalled_since and last > attempt.stalled_since + _STALL_POLL_INTERVAL:
         group.update_attempt(stalled_since=None)
-        notice(group)
+        report_stall(group)
     if group.state.attempt and group.state.attempt.stalled_since:
-        group.draft.due(group.now + _LOOK_AGAIN)  # A step wakes no one.
+        group.builder.due(group.now + _STALL_POLL_INTERVAL)  # A step wakes no one.

@@ -14,9 +14,9 @@ from torchrelay.plan.supervised import attempts, causes, retries
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol.messages import Report
 
-_WARMING = timedelta(seconds=30)
+_WARM_UP_TIMEOUT = timedelta(seconds=30)
 """How long a new pod that shows no trouble is waited for, so that pods which start together join together."""
-_LONGEST_REQUEUE_SECONDS = 60
+_MAX_REQUEUE_SECONDS = 60
 
 
 class _Ready(NamedTuple):
@@ -35,7 +35,7 @@ def new_size(group: Group) -> Cause | None:
     if attempt is None or attempt.cause:
         return None
     members = attempt.ranks_by_member
-    wanted = {pod_key(pod) for _, pod in group.draft.members}
+    wanted = {pod_key(pod) for _, pod in group.builder.members}
     surplus = any(
         each.pod and not each.has_succeeded and pod_key(each.pod) not in wanted for each in group.members
     )
@@ -48,9 +48,9 @@ def new_size(group: Group) -> Cause | None:
     return None
 
 
-def assemble(group: Group) -> None:
+def start_attempt(group: Group) -> None:
     state = group.state
-    if group.live_attempt or (state.not_before and not group.draft.due(state.not_before)):
+    if group.live_attempt or (state.not_before and not group.builder.due(state.not_before)):
         return
     ready = _ready(group)
     # After a setback, no time is lost waiting for a replacement that the job can do without.
@@ -69,13 +69,13 @@ def assemble(group: Group) -> None:
         and len(ready) < group.job.smallest_size
         and group.has_waited(deadline, group.state.waiting_since)
     ):
-        _give_up(group, ready, deadline)
+        _fail_start(group, ready, deadline)
 
 
 def _ready(group: Group) -> dict[str, _Ready]:
     """By their keys, in rank order."""
     found = {}
-    for _, pod in group.draft.members:
+    for _, pod in group.builder.members:
         contact = group.contact(pod)
         if not (contact and contact.connected and pod.status.pod_ip) or pod.metadata.deleting:
             continue
@@ -88,8 +88,8 @@ def _ready(group: Group) -> dict[str, _Ready]:
 def _expects_more(group: Group, members: dict[str, int]) -> bool:
     present = _ready(group).keys() | members.keys()
     return any(
-        not group.draft.due(pod.metadata.creation_timestamp + _WARMING)
-        for _, pod in group.draft.members
+        not group.builder.due(pod.metadata.creation_timestamp + _WARM_UP_TIMEOUT)
+        for _, pod in group.builder.members
         if pod.metadata.creation_timestamp and pod_key(pod) not in present
         if not (pod.metadata.deleting or any(pod.troubles()))
     )
@@ -113,22 +113,22 @@ def _start(group: Group, ready: dict[str, _Ready]) -> None:
     ledger.open_record(group, attempt)
     if len(ready) == group.job.size:
         group.update(spare_failures=0, refill_at=None)
-    group.draft.enter(RUNNING, f"PyTorchJob {group.job.name} is running.")
+    group.builder.set_condition(RUNNING, f"PyTorchJob {group.job.name} is running.")
     cold = f", cold: {attempt.cold_reason}" if attempt.cold_reason else ""
     message = f"Attempt {attempt.number} starts with world size {sum(counts)}{cold}."
-    group.draft.tell(NORMAL, "AttemptStarted", message)
+    group.builder.record_event(NORMAL, "AttemptStarted", message)
 
 
-def _give_up(group: Group, ready: dict[str, _Ready], deadline: float) -> None:
+def _fail_start(group: Group, ready: dict[str, _Ready], deadline: float) -> None:
     """The pods go, and stay away for a while, so that another job can have their nodes."""
     troubles = (
         f"; pod {pod.name}: {reason}: {causes.one_line(message)}"
-        for _, pod in group.draft.members
+        for _, pod in group.builder.members
         for reason, message in pod.troubles()
     )
     message = f"only {len(ready)} of {group.job.smallest_size} pods were ready after {deadline:g} s"
     cause = Cause(kind=kinds.START_DEADLINE, message=message + next(troubles, ""))
     group.update(waiting_since=None)
-    retries.after_failed_start(group, cause, pause_at_least=min(deadline, _LONGEST_REQUEUE_SECONDS))
-    for pod in () if group.draft.status.finished else group.pods:
-        group.draft.dismiss(pod)
+    retries.after_failed_start(group, cause, pause_at_least=min(deadline, _MAX_REQUEUE_SECONDS))
+    for pod in () if group.builder.status.finished else group.pods:
+        group.builder.mark_for_deletion(pod)

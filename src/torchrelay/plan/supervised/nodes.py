@@ -8,7 +8,7 @@ from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import node_bans
 from torchrelay.plan.builder import pod_key
-from torchrelay.plan.render.affinity import BANS_LABEL, bans_mark
+from torchrelay.plan.render.affinity import BANS_LABEL, bans_digest
 from torchrelay.plan.supervised import causes
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
@@ -31,17 +31,17 @@ _MAY_BE_HARDWARE = (
 def avoid(group: Group, node: str) -> None:
     """Keep new pods off the node for a while."""
     avoided = group.state.avoided_nodes
-    if node and not group.draft.site.local and len(avoided) < node_bans.MAX_NODES:
+    if node and not group.builder.config.local and len(avoided) < node_bans.MAX_NODES:
         group.update(avoided_nodes=avoided | {node: group.now + _AVOID_FOR})
 
 
-def leave_after(group: Group, cause: Cause) -> None:
+def leave_faulty_nodes(group: Group, cause: Cause) -> None:
     """Replace the pods on nodes with a device fault, and after a fault those on cordoned nodes.
 
     A health monitor may only cordon a broken node. So may an administrator a good one, which is why a
     cordon alone stops no training.
     """
-    if group.draft.site.local:
+    if group.builder.config.local:
         return
     faulty = {
         member.pod.spec.node_name
@@ -52,24 +52,24 @@ def leave_after(group: Group, cause: Cause) -> None:
     if faulty:
         group.update(faulty_nodes=_newest(group.state.faulty_nodes | dict.fromkeys(faulty, group.now)))
     may_be_hardware = cause.kind in _MAY_BE_HARDWARE and not failures.is_permanent(cause.error)
-    for _, pod in group.draft.members:
+    for _, pod in group.builder.members:
         node = pod.spec.node_name
         if node in faulty:
             replace_pod(group, pod, f"node {node} has a device fault")
-        elif may_be_hardware and node in group.draft.observed.nodes.cordoned:
+        elif may_be_hardware and node in group.builder.observed.nodes.cordoned:
             replace_pod(group, pod, f"node {node} is cordoned, and may have caused the fault")
 
 
 def replace_pod(group: Group, pod: Pod, reason: str) -> None:
-    group.draft.dismiss(pod)
-    group.draft.tell(WARNING, "PodReplaced", f"A pod is replaced: {reason}.", pod_key(pod))
+    group.builder.mark_for_deletion(pod)
+    group.builder.record_event(WARNING, "PodReplaced", f"A pod is replaced: {reason}.", pod_key(pod))
 
 
 def lift_bans(group: Group) -> None:
     """End the bans that have expired, and those without which the job cannot run."""
-    draft, state = group.draft, group.state
-    unhealthy = draft.observed.nodes.unhealthy
-    lifted = {node for node, until in state.avoided_nodes.items() if draft.due(until)} - unhealthy.keys()
+    builder, state = group.builder, group.state
+    unhealthy = builder.observed.nodes.unhealthy
+    lifted = {node for node, until in state.avoided_nodes.items() if builder.due(until)} - unhealthy.keys()
     group.update(avoided_nodes={k: v for k, v in state.avoided_nodes.items() if k not in lifted})
     if needed := [] if lifted else _needed_nodes(group):
         allow(group, needed)
@@ -77,8 +77,8 @@ def lift_bans(group: Group) -> None:
 
 def allow(group: Group, nodes: list[str]) -> None:
     """Lift the bans on nodes without which the job cannot run."""
-    draft, state = group.draft, group.state
-    had_faults = (node for node in nodes if node in draft.observed.nodes.device_faults)
+    builder, state = group.builder, group.state
+    had_faults = (node for node in nodes if node in builder.observed.nodes.device_faults)
     group.update(
         avoided_nodes={k: v for k, v in state.avoided_nodes.items() if k not in nodes},
         faulty_nodes={k: v for k, v in state.faulty_nodes.items() if k not in nodes},
@@ -86,21 +86,21 @@ def allow(group: Group, nodes: list[str]) -> None:
     )
     names = causes.one_line(", ".join(nodes))
     message = f"No other node takes the job's pods, so they may use {names} again."
-    draft.tell(NORMAL, "NodeAllowed", message, str(state.node_faults))
+    builder.record_event(NORMAL, "NodeAllowed", message, str(state.node_faults))
 
 
-def wait_for_other_nodes(group: Group) -> timedelta:
+def ban_backoff(group: Group) -> timedelta:
     """Return how long the job waits before it goes back to a banned node."""
     return _FIRST_WAIT * (1 << min(group.state.node_faults, _MAX_DOUBLINGS))
 
 
-def remake_unplaced(group: Group) -> None:
+def recreate_unschedulable(group: Group) -> None:
     """Replace each pod that waits for a node under outdated bans, as its affinity cannot be changed."""
-    waiting = [pod for _, pod in group.draft.members if is_unschedulable(pod)]
-    mark = bans_mark(node_bans.current(group.draft)) if waiting else ""
+    waiting = [pod for _, pod in group.builder.members if is_unschedulable(pod)]
+    mark = bans_digest(node_bans.current(group.builder)) if waiting else ""
     for pod in waiting:
         if pod.metadata.labels.get(BANS_LABEL, "") != mark:
-            group.draft.dismiss(pod)
+            group.builder.mark_for_deletion(pod)
 
 
 def _needed_nodes(group: Group) -> list[str]:
@@ -109,19 +109,19 @@ def _needed_nodes(group: Group) -> list[str]:
     The wait doubles with each fault of a node, so that a broken one does not use up the job's retries while
     a good one is busy or booting.
     """
-    draft = group.draft
-    if group.live_attempt or not (banned := node_bans.banned_nodes(draft)):
+    builder = group.builder
+    if group.live_attempt or not (banned := node_bans.banned_nodes(builder)):
         return []
-    wait = wait_for_other_nodes(group)
+    wait = ban_backoff(group)
     waiting = sum(
-        draft.due(pod.metadata.creation_timestamp + wait)
-        for _, pod in draft.members
+        builder.due(pod.metadata.creation_timestamp + wait)
+        for _, pod in builder.members
         if pod.metadata.creation_timestamp and is_unschedulable(pod)
     )
     lacking = waiting - (group.job.size - group.job.smallest_size)
     # A node that has yet to end a deleted pod is not back.
-    down = {pod.spec.node_name for pod in group.pods if draft.is_dismissed(pod)}
-    usable = [node for node in banned if node not in down and node not in draft.observed.nodes.unhealthy]
+    down = {pod.spec.node_name for pod in group.pods if builder.is_marked(pod)}
+    usable = [node for node in banned if node not in down and node not in builder.observed.nodes.unhealthy]
     return usable[: max(lacking, 0)]
 
 

@@ -10,20 +10,20 @@ from torchrelay.plan.supervised import handover, hangs
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol.messages import Assignment, Order
 
-_DISMISSED_CODE = 143
+_SIGTERM_EXIT_CODE = 143
 
 
 def orders(group: Group) -> dict[str, Order]:
     """By pod UID, for the agents that have been heard."""
-    attempt, status = group.state.attempt, group.draft.status
+    attempt, status = group.state.attempt, group.builder.status
     of_members = _orders_of_members(group, attempt) if attempt else {}
     found, beat, is_finished = {}, group.heartbeat_seconds, status.finished
     for pod in group.pods:
         if contact := group.contact(pod):
             # One that is in no attempt, or was cut off in an earlier one, stops whatever it has.
             order = of_members.get(pod_key(pod)) or Order(contact.report.attempt, heartbeat_seconds=beat)
-            if group.draft.is_dismissed(pod) and not (order.linger_seconds and not is_finished):
-                order = replace(order, assignment=None, exit_code=_DISMISSED_CODE)
+            if group.builder.is_marked(pod) and not (order.linger_seconds and not is_finished):
+                order = replace(order, assignment=None, exit_code=_SIGTERM_EXIT_CODE)
             elif is_finished:
                 order = replace(order, assignment=None, exit_code=0 if status.holds(SUCCEEDED) else 1)
             found[pod.metadata.uid] = order
@@ -41,10 +41,12 @@ def _orders_of_members(group: Group, attempt: Attempt) -> dict[str, Order]:
     addresses = [(attempt.master_host, attempt.master_port)] * 2
     if job.ai_master:
         # KubeDL's environment holds, and the AIMaster has until the deadline to have the ranks save.
-        addresses = [master_address(job, job.chief._replace(rank=rank), group.draft.site) for rank in (0, 1)]
+        addresses = [
+            master_address(job, job.chief._replace(rank=rank), group.builder.config) for rank in (0, 1)
+        ]
         linger = (
             job.save_grace
-            if group.draft.status.checkpoint and not group.draft.status.checkpoint.published
+            if group.builder.status.checkpoint and not group.builder.status.checkpoint.published
             else 0
         )
     found, created_at, training_since = {}, job.metadata.creation_timestamp, group.state.training_since
@@ -67,7 +69,7 @@ def _orders_of_members(group: Group, attempt: Attempt) -> dict[str, Order]:
         found[key] = Order(
             attempt.number,
             place,
-            dump_stacks=group.draft.wants_stacks,
+            dump_stacks=group.builder.wants_stacks,
             linger_seconds=linger,
             heartbeat_seconds=beat,
             warning="" if pod_rank else hangs.timeout_warning(group),

@@ -4,12 +4,12 @@ from datetime import timedelta
 
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
-from torchrelay.plan.render.supervised import COORDINATOR_LABEL, coordinator_mark
+from torchrelay.plan.render.supervised import COORDINATOR_LABEL, coordinator_digest
 from torchrelay.plan.supervised.disruptions import has_exited
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
 
-_LONGEST_DOUBT = timedelta(minutes=5)
+_MAX_SILENCE_ON_LIVE_NODE = timedelta(minutes=5)
 
 
 def observe(group: Group) -> None:
@@ -24,19 +24,19 @@ def observe(group: Group) -> None:
     if is_training and _are_most_silent(group):
         group.update(cut_off_since=state.cut_off_since or group.now)
         # An agent that is back with no news wakes no one.
-        group.draft.due(group.now + timedelta(seconds=group.options.lost_after / 2))
+        group.builder.due(group.now + timedelta(seconds=group.options.lost_after / 2))
         message = (
             "Most agents have fallen silent together, so training is left alone while their nodes are alive; "
-            f"check the network between the pods and {group.draft.site.coordinator}."
+            f"check the network between the pods and {group.builder.config.coordinator}."
         )
-        group.draft.tell(WARNING, "CoordinatorUnreachable", message, str(group.state.cut_off_since))
+        group.builder.record_event(WARNING, "CoordinatorUnreachable", message, str(group.state.cut_off_since))
     elif state.cut_off_since:
         group.update(cut_off_since=None, reconnected_at=group.now if is_training else state.reconnected_at)
 
 
 def _are_most_silent(group: Group) -> bool:
     """Return whether most agents are silent in a way that the loss of one node does not explain."""
-    mark = coordinator_mark(group.draft.site)
+    mark = coordinator_digest(group.builder.config)
     pods = [
         pod
         for member in group.members
@@ -49,7 +49,7 @@ def _are_most_silent(group: Group) -> bool:
     is_overdue = group.state.cut_off_since or any(map(group.is_silent, silent))
     if not is_overdue or 2 * len(silent) <= len(pods):
         return False
-    is_widespread = group.draft.observed.is_cut_off or len({pod.spec.node_name for pod in silent}) > 1
+    is_widespread = group.builder.observed.is_cut_off or len({pod.spec.node_name for pod in silent}) > 1
     return is_widespread or _is_node_alive(group, silent[0])
 
 
@@ -58,6 +58,10 @@ def _is_node_alive(group: Group, pod: Pod) -> bool:
 
     The agent itself may be stuck, so one node does not get the benefit of the doubt for ever.
     """
-    heartbeat, since = group.draft.observed.nodes.heartbeats.get(pod.spec.node_name), group.last_heard(pod)
+    heartbeat, since = group.builder.observed.nodes.heartbeats.get(pod.spec.node_name), group.last_heard(pod)
     missed_at = since + timedelta(seconds=2 * group.heartbeat_seconds)
-    return heartbeat is not None and heartbeat > missed_at and not group.draft.due(since + _LONGEST_DOUBT)
+    return (
+        heartbeat is not None
+        and heartbeat > missed_at
+        and not group.builder.due(since + _MAX_SILENCE_ON_LIVE_NODE)
+    )

@@ -11,21 +11,21 @@ from torchrelay.plan.builder import pod_key
 from torchrelay.plan.lifecycle import is_overdue
 from torchrelay.plan.render.supervised import ROUND_LABEL
 from torchrelay.plan.supervised import causes, nodes, retries
-from torchrelay.plan.supervised.disruptions import departure, has_exited
+from torchrelay.plan.supervised.disruptions import find_disruption, has_exited
 from torchrelay.plan.supervised.group import Group
 
 
-def dismiss_unfit(group: Group) -> None:
-    draft, attempt = group.draft, group.state.attempt
+def replace_unfit(group: Group) -> None:
+    builder, attempt = group.builder, group.state.attempt
     members = attempt.ranks_by_member if attempt else {}
-    wanted = {pod_key(pod): pod for _, pod in draft.members}
+    wanted = {pod_key(pod): pod for _, pod in builder.members}
     for pod in group.pods if len(wanted) < len(group.pods) else ():
-        if pod_key(pod) not in wanted and pod_key(pod) not in draft.retained:
-            draft.dismiss(pod)
+        if pod_key(pod) not in wanted and pod_key(pod) not in builder.retained:
+            builder.mark_for_deletion(pod)
     unfit = {
         key: cause
         for key, pod in wanted.items()
-        if key not in draft.retained and (cause := departure(group, pod, is_member=key in members))
+        if key not in builder.retained and (cause := find_disruption(group, pod, is_member=key in members))
     }
     has_enough = group.live_attempt or len(wanted) - len(unfit) >= group.job.smallest_size
     for key, cause in unfit.items():
@@ -37,54 +37,54 @@ def dismiss_unfit(group: Group) -> None:
                 retries.after_failed_spare(group)
             elif pod.metadata.labels.get(ROUND_LABEL) == str(group.state.pod_round):
                 retries.after_failed_start(group, cause)
-        if draft.status.finished:
+        if builder.status.finished:
             return
         nodes.replace_pod(group, pod, cause.message)
         if cause.kind in (kinds.NODE_LOST, kinds.NODE_UNHEALTHY, *causes.NODE_FAULTS):
             nodes.avoid(group, pod.spec.node_name)
     nodes.lift_bans(group)
-    nodes.remake_unplaced(group)
+    nodes.recreate_unschedulable(group)
 
 
-def converge(group: Group) -> None:
-    draft, state = group.draft, group.state
-    for pod in filter(draft.is_dismissed, group.pods):
-        draft.delete(pod)
-    if any(moment and not draft.due(moment) for moment in (state.not_before, state.refill_at)):
+def sync(group: Group) -> None:
+    builder, state = group.builder, group.state
+    for pod in filter(builder.is_marked, group.pods):
+        builder.delete(pod)
+    if any(moment and not builder.due(moment) for moment in (state.not_before, state.refill_at)):
         return
-    if len(draft.members) == len(draft.replicas):
+    if len(builder.members) == len(builder.replicas):
         return
-    filled = {replica.name for replica, _ in draft.members}
+    filled = {replica.name for replica, _ in builder.members}
     by_name = {pod.name: pod for pod in group.pods}
     wanted = [
         (replica, name)
-        for replica in draft.replicas.values()
+        for replica in builder.replicas.values()
         if replica.name not in filled and (name := _free_name(group, replica, by_name))
     ]
-    node_bans.create_pods(draft, _within_quota(group, wanted) if kueue.is_admitted(group.job) else wanted)
+    node_bans.create_pods(builder, _within_quota(group, wanted) if kueue.is_admitted(group.job) else wanted)
 
 
-def release(group: Group) -> set[str]:
+def stop_pods(group: Group) -> set[str]:
     """After the job's end no pod holds hardware. Returns those whose agents are still on their way out.
 
     These end by themselves. One that is out of reach, or has a sidecar, is stopped. Both keep their logs.
     """
-    draft, attempt = group.draft, group.state.attempt
-    patience = group.options.lost_after + (attempt.grace_seconds if attempt else 0)
+    builder, attempt = group.builder, group.state.attempt
+    timeout = group.options.lost_after + (attempt.grace_seconds if attempt else 0)
     leaving = set()
     for pod in group.pods:
         main = pod.container(MAIN_CONTAINER)
         has_started = bool(group.contact(pod) or (main and main.has_started))
-        if draft.is_dismissed(pod) or not (has_started or pod.ended or draft.site.local):
-            draft.delete(pod)
+        if builder.is_marked(pod) or not (has_started or pod.ended or builder.config.local):
+            builder.delete(pod)
         elif pod.ended or pod.metadata.deleting:
             continue
         elif has_started and not (
-            has_exited(pod) or group.has_waited(patience, draft.status.completion_time)
+            has_exited(pod) or group.has_waited(timeout, builder.status.completion_time)
         ):
             leaving.add(pod.name)
-        elif draft.site.local or group.job.policy.clean_pod_policy == "None":
-            draft.actions.append(StopPod(pod, 0))
+        elif builder.config.local or group.job.policy.clean_pod_policy == "None":
+            builder.actions.append(StopPod(pod, 0))
     return leaving
 
 
@@ -93,14 +93,14 @@ def _within_quota(group: Group, wanted: list[tuple[Replica, str]]) -> list[tuple
 
     A leaving pod counts until it has ended, unless it is on a lost node, where it never would.
     """
-    draft = group.draft
+    builder = group.builder
     room = {name: role.replicas for name, role in group.job.roles.items()}
     for pod in group.pods:
-        is_lost = pod.is_cut_off or is_overdue(draft, pod) or (group.contact(pod) and group.is_silent(pod))
-        if not (pod.ended or (is_lost and draft.is_dismissed(pod))):
+        is_lost = pod.is_cut_off or is_overdue(builder, pod) or (group.contact(pod) and group.is_silent(pod))
+        if not (pod.ended or (is_lost and builder.is_marked(pod))):
             for name in room:
                 room[name] -= (
-                    draft.names.role_labels(group.job.name, name).items() <= pod.metadata.labels.items()
+                    builder.names.role_labels(group.job.name, name).items() <= pod.metadata.labels.items()
                 )
     fitting = []
     for replica, name in wanted:

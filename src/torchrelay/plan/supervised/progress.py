@@ -6,7 +6,7 @@ from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol.messages import Progress
 
 RECORD_EVERY = timedelta(seconds=30)
-_MAX_PLACE = 1000
+_MAX_PATH_LENGTH = 1000
 START_UP_SECONDS = 60
 """A script that takes no steps and prints for longer than this may be doing work of another kind."""
 
@@ -15,7 +15,7 @@ def of_members(group: Group) -> list[Progress]:
     return [member.report.progress for member in group.members if member.report]
 
 
-def seconds_made(group: Group) -> float:
+def seconds_of_progress(group: Group) -> float:
     """How long into the attempt its last progress came: a step, or in a script that takes none, output."""
     reports = of_members(group)
     steps = [each.stepped_at for each in reports if each.has_stepped]
@@ -28,7 +28,7 @@ def has_advanced(group: Group) -> bool:
     step, attempt = _highest_step(group), group.state.attempt
     to_beat = attempt.step_to_beat if attempt else None
     if step is None:
-        return to_beat is None and seconds_made(group) > 0
+        return to_beat is None and seconds_of_progress(group) > 0
     return step > (to_beat or 0)
 
 
@@ -42,7 +42,7 @@ def ended_as_before(group: Group) -> bool:
     """Return whether the attempt that has just ended did so in its start-up, or at the last one's step."""
     reports, step = of_members(group), _highest_step(group)
     if not any(each.has_stepped for each in reports):
-        return step is not None or not has_advanced(group) or seconds_made(group) < START_UP_SECONDS
+        return step is not None or not has_advanced(group) or seconds_of_progress(group) < START_UP_SECONDS
     records = group.state.history.attempts if group.state.history else ()
     return step is not None and len(records) > 1 and records[-2].last_step == step
 
@@ -53,7 +53,7 @@ def record(group: Group, *, final: bool = False) -> None:
     latest = (None if step is None else max(step, state.step or 0), max(saved, default=state.saved_step))
     if step is None or latest == (state.step, state.saved_step):
         return
-    if final or state.step_recorded_at is None or group.draft.due(state.step_recorded_at + RECORD_EVERY):
+    if final or state.step_recorded_at is None or group.builder.due(state.step_recorded_at + RECORD_EVERY):
         group.update(step=latest[0], saved_step=latest[1], step_recorded_at=group.now)
         if latest[1] != state.saved_step:
             _record_save(group, latest[1])
@@ -61,10 +61,10 @@ def record(group: Group, *, final: bool = False) -> None:
 
 def _record_save(group: Group, step: int | None) -> None:
     for member in group.members:
-        if member.report and member.contact and (told := member.report.progress).saved_step == step:
-            saved_at = member.contact.moment(told.saved_at or told.elapsed)
-            group.update(saved_place=told.saved_place[:_MAX_PLACE], saved_at=saved_at)
-            if told.saved_place:
+        if member.report and member.contact and (reported := member.report.progress).saved_step == step:
+            saved_at = member.contact.moment(reported.saved_at or reported.elapsed)
+            group.update(saved_place=reported.saved_place[:_MAX_PATH_LENGTH], saved_at=saved_at)
+            if reported.saved_place:
                 return
 
 

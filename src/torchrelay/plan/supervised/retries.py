@@ -11,20 +11,20 @@ from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
 
-_FORGIVING_SECONDS = 3600
+_RESET_RETRIES_AFTER_SECONDS = 3600
 _FREE_NODE_FAULTS = 5
 
 
 def after_attempt(group: Group, cause: Cause) -> None:
     previous, advanced = group.state.last_cause, progress.has_advanced(group)
     if advanced:
-        made = group.state.progress_seconds + int(progress.seconds_made(group))
+        made = group.state.progress_seconds + int(progress.seconds_of_progress(group))
         group.update(progress_seconds=made, idle_restarts=0)
     elif cause.kind not in causes.PLANNED:
         group.update(idle_restarts=group.state.idle_restarts + 1)
     group.update(last_cause=cause, not_before=None)
     has_saved = progress.has_saved(group)
-    if has_saved or (advanced and progress.seconds_made(group) >= _FORGIVING_SECONDS):
+    if has_saved or (advanced and progress.seconds_of_progress(group) >= _RESET_RETRIES_AFTER_SECONDS):
         group.update(node_faults=0)
     if previous and _will_recur(group, previous, cause):
         _fail(group, f"{cause.message}, twice running at {cause.place}")
@@ -34,7 +34,7 @@ def after_attempt(group: Group, cause: Cause) -> None:
         is_earned = has_saved and group.job.policy.backoff_limit is None
         _restart(group, cause, charged=may_cost_a_retry(group, cause) and not is_earned)
     elif not group.job.suspended:
-        group.draft.restate(RESTARTING, restart_message(group, cause))
+        group.builder.update_condition(RESTARTING, restart_message(group, cause))
 
 
 def after_failed_start(group: Group, cause: Cause, *, pause_at_least: float = 0) -> None:
@@ -51,16 +51,16 @@ def after_failed_spare(group: Group) -> None:
         group.update(spare_failures=state.spare_failures + 1, refill_at=group.now + pause)
 
 
-def forgive(group: Group) -> None:
-    made = progress.seconds_made(group) if progress.has_advanced(group) else 0
-    if group.state.retries_used and group.state.progress_seconds + made >= _FORGIVING_SECONDS:
+def reset_after_progress(group: Group) -> None:
+    made = progress.seconds_of_progress(group) if progress.has_advanced(group) else 0
+    if group.state.retries_used and group.state.progress_seconds + made >= _RESET_RETRIES_AFTER_SECONDS:
         group.update(retries_used=0)
 
 
 def may_cost_a_retry(group: Group, cause: Cause) -> bool:
     if cause.kind in causes.NODE_FAULTS:
         # A local job has no other node to go to.
-        return group.draft.site.local or group.state.node_faults >= _FREE_NODE_FAULTS
+        return group.builder.config.local or group.state.node_faults >= _FREE_NODE_FAULTS
     return cause.kind not in causes.FREE
 
 
@@ -95,13 +95,13 @@ def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float
         return
     cost = f"This uses retry {used + 1} of {limit}." if charged else "This uses no retry."
     message = f"{restart_message(group, cause)} {cost}"
-    group.draft.restate(RESTARTING, message)
+    group.builder.update_condition(RESTARTING, message)
     subject = f"{cause.attempt}/{group.state.pod_round}"
-    group.draft.tell(WARNING, cause.kind, message, subject)
+    group.builder.record_event(WARNING, cause.kind, message, subject)
 
 
 def _fail(group: Group, message: str, reason: str = FAULT) -> None:
-    failure.fail(group.draft, JobFailure(reason, message), WARNING)
+    failure.fail(group.builder, JobFailure(reason, message), WARNING)
 
 
 def _will_recur(group: Group, previous: Cause, cause: Cause) -> bool:

@@ -35,7 +35,7 @@ def _record_starting_over(group: Group) -> None:
     if kept != record.kept_files and (len(kept) >= len(record.kept_files)):
         ledger.amend_record(group, kept_files=kept)
     if kept and not record.kept_files:
-        group.draft.tell(WARNING, "StartedOver", f"Attempt {record.number} {started_over(kept)}.")
+        group.builder.record_event(WARNING, "StartedOver", f"Attempt {record.number} {started_over(kept)}.")
 
 
 def _record_failure(group: Group, *, final: bool) -> None:
@@ -60,7 +60,9 @@ def _record_failure(group: Group, *, final: bool) -> None:
         ledger.amend_record(group, save_failure=failure)
         if known is None:
             progress.record(group, final=True)  # So that status names the last checkpoint that it has.
-            group.draft.tell(WARNING, "SaveFailed", f"In attempt {attempt.number}, {failure.message}.")
+            group.builder.record_event(
+                WARNING, "SaveFailed", f"In attempt {attempt.number}, {failure.message}."
+            )
 
 
 def with_lost_steps(group: Group, cause: Cause, *, is_overdue: bool, has_lost_member: bool) -> Cause:
@@ -84,17 +86,17 @@ def with_lost_steps(group: Group, cause: Cause, *, is_overdue: bool, has_lost_me
     else:
         why = "the script reported no save after SIGTERM"
     loss = f"lost {lost:,} step{'s' * (lost != 1)}"
-    group.draft.tell(WARNING, "StepsLost", f"Attempt {attempt.number} {loss} as it stopped: {why}.")
+    group.builder.record_event(WARNING, "StepsLost", f"Attempt {attempt.number} {loss} as it stopped: {why}.")
     return replace(cause, message=f"{cause.message}, and the stop {loss}: {why}", lost_steps=lost)
 
 
 def _unsaved_steps(reports: list[Report]) -> int:
     """Count the steps since the attempt's last save, or else since the step that it began from."""
-    told = [each.progress for each in reports]
-    began_from = min((each.first_step for each in told if each.first_step is not None), default=None)
-    safe = [step for step in (began_from, *(each.saved_step for each in told)) if step is not None]
-    return max(each.step or 0 for each in told) - max(safe) if safe else 0
+    reported = [each.progress for each in reports]
+    began_from = min((each.first_step for each in reported if each.first_step is not None), default=None)
+    safe = [step for step in (began_from, *(each.saved_step for each in reported)) if step is not None]
+    return max(each.step or 0 for each in reported) - max(safe) if safe else 0
 
 
 def _last_reports(group: Group) -> list[Report]:
-    return [member.last_word.report for member in group.members if member.last_word]
+    return [member.last_contact.report for member in group.members if member.last_contact]

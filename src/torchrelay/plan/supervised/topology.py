@@ -25,37 +25,37 @@ _STOP_TIMEOUT = timedelta(minutes=1)
 
 def requeue_if_pinned_to_ban(group: Group) -> None:
     """Give up the admission if the job cannot run on it. An elastic job that can train keeps it."""
-    draft, job = group.draft, group.job
+    builder, job = group.builder, group.job
     if group.live_attempt or not kueue.is_pinned(job):
         return
     # Kueue can stop the job and admit it again between two plans, so this waits for no suspension.
     for pod in group.pods:
-        if pod.metadata.labels.get(affinity.TEMPLATE_BANS_LABEL, "") != affinity.template_bans_mark(job):
-            draft.dismiss(pod)
+        if pod.metadata.labels.get(affinity.TEMPLATE_BANS_LABEL, "") != affinity.template_bans_digest(job):
+            builder.mark_for_deletion(pod)
     if _awaits_stop(group):
-        draft.held_roles.update(job.roles)
+        builder.held_roles.update(job.roles)
         return
-    waiting = sum(nodes.is_unschedulable(pod) for _, pod in draft.members)
-    unknown = sorted({*node_bans.banned_nodes(draft)} - {*affinity.template_bans(job)})
+    waiting = sum(nodes.is_unschedulable(pod) for _, pod in builder.members)
+    unknown = sorted({*node_bans.banned_nodes(builder)} - {*affinity.template_bans(job)})
     if unknown and waiting > job.size - job.smallest_size:
         _write_bans(group, requeued_at=group.now.isoformat())
         message = (
             f"The job goes back to its queue, for nodes other than {causes.one_line(', '.join(unknown))}."
         )
-        draft.tell(WARNING, "Requeued", message, str(job.metadata.generation))
+        builder.record_event(WARNING, "Requeued", message, str(job.metadata.generation))
 
 
 def lift_bans_while_queued(group: Group) -> None:
     """End the bans that may be what keeps the job from being admitted, after the usual wait."""
-    draft, state = group.draft, group.draft.status.current
+    builder, state = group.builder, group.builder.status.current
     # Until the pods have gone, an edit would release the quota that they still use.
     if group.pods or not (affinity.template_bans(group.job) and state and state.type == SUSPENDED):
         return
-    if draft.due((state.last_transition_time or group.now) + nodes.wait_for_other_nodes(group)):
-        unhealthy = draft.observed.nodes.unhealthy
-        if usable := [node for node in node_bans.banned_nodes(draft) if node not in unhealthy]:
+    if builder.due((state.last_transition_time or group.now) + nodes.ban_backoff(group)):
+        unhealthy = builder.observed.nodes.unhealthy
+        if usable := [node for node in node_bans.banned_nodes(builder) if node not in unhealthy]:
             nodes.allow(group, usable)
-    if sorted(node_bans.banned_nodes(draft)) != affinity.template_bans(group.job):
+    if sorted(node_bans.banned_nodes(builder)) != affinity.template_bans(group.job):
         _write_bans(group, requeued_at=None)
 
 
@@ -63,7 +63,7 @@ def _awaits_stop(group: Group) -> bool:
     """Return whether a new pod would still be pinned by the old admission."""
     annotations = group.job.chief.role.template.get("metadata", {}).get("annotations", {})
     try:
-        return not group.draft.due(msgspec.convert(annotations.get(_REQUEUED_AT), datetime) + _STOP_TIMEOUT)
+        return not group.builder.due(msgspec.convert(annotations.get(_REQUEUED_AT), datetime) + _STOP_TIMEOUT)
     except (msgspec.ValidationError, TypeError):
         return False
 
@@ -74,12 +74,12 @@ def _write_bans(group: Group, requeued_at: str | None) -> None:
         role.key: {"template": mark | {"spec": replacing_patch(role.pod_spec, _with_bans(group, role))}}
         for role in group.job.roles.values()
     }
-    group.draft.change_spec({"pytorchReplicaSpecs": roles})
+    group.builder.patch_spec({"pytorchReplicaSpecs": roles})
 
 
 def _with_bans(group: Group, role: Role) -> Manifest:
     """Return the role's pod spec with today's bans in place of the earlier ones."""
-    banned, main = sorted(node_bans.banned_nodes(group.draft)), role.main_container
+    banned, main = sorted(node_bans.banned_nodes(group.builder)), role.main_container
     env = [each for each in main.get("env", ()) if each["name"] != affinity.BANS_VARIABLE]
     env += [{"name": affinity.BANS_VARIABLE, "value": ",".join(banned)}] if banned else []
     containers = [
@@ -88,5 +88,5 @@ def _with_bans(group: Group, role: Role) -> Manifest:
     ]
     spec = affinity.without_bans(role.pod_spec, affinity.template_bans(group.job))
     pod: Manifest = {"metadata": {"labels": {}}, "spec": spec | {"containers": containers}}
-    affinity.keep_off(pod, node_bans.current(group.draft), is_required=True)
+    affinity.add_bans(pod, node_bans.current(group.builder), is_required=True)
     return dict(pod["spec"])
