@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from torchrelay.client.logs.lines import without_bylines
+from torchrelay.client.logs.lines import strip_markers
 from torchrelay.protocol import bundle
 from torchrelay.protocol.launch import BUNDLE_FILE, POD_UID_VARIABLE, TOKEN_FILE, AgentSettings
 from torchrelay.protocol.messages import Assignment, Hello, Order, Report, Stack, encode
@@ -260,7 +260,7 @@ class Pod:
         return msgspec.json.decode(printed, type=list[Stack])
 
     def _written(self, stream):
-        data = b"".join(without_bylines([(self.home / stream).read_bytes()], stamped=False))
+        data = b"".join(strip_markers([(self.home / stream).read_bytes()], stamped=False))
         return io.TextIOWrapper(io.BytesIO(data), errors="replace").read()
 
     def close(self):

@@ -6,7 +6,7 @@ from itertools import count, islice
 
 import pytest
 
-from torchrelay.drill.data import Batch, check_trials, compare, find_all, is_repeatable
+from torchrelay.drill.data import GlobalBatch, check_trials, compare, find_all, is_repeatable
 from torchrelay.drill.journal import Journal
 from torchrelay.drill.trials import Trial
 from torchrelay.protocol.drill_markers import Sketch, Step, min_hash, write_mark
@@ -37,7 +37,7 @@ def echoed(batches, times):
 
 def take(batches, start, stop, *, first_step=None):
     numbered = enumerate(islice(batches, start, stop), first_step or start + 1)
-    return [Batch(step, frozenset(min_hash(samples))) for step, samples in numbered]
+    return [GlobalBatch(step, frozenset(min_hash(samples))) for step, samples in numbered]
 
 
 def verdict(data, done, known, *, resumes_at, then=None, steps=6):

@@ -15,7 +15,7 @@ from tests.lab import BASE_IMAGE
 from tests.support import CHECKOUT, until
 from tests.support.backends import TORCHRELAY, refusal
 from torchrelay.cli.commands.drill import show
-from torchrelay.drill.trials import Report
+from torchrelay.drill.trials import DrillReport
 from torchrelay.model.history import Times
 
 ALL_FAULTS = ["evict", "resize", "resize", "kill", "hang"]
@@ -110,7 +110,7 @@ def test_the_example_passes_and_the_ledger_agrees(backend, project, blocks, caps
     assert "resumed from step" in backend.cli("logs", report["job"]).stdout
     until(lambda: "Running" not in backend.pods(report["job"]).values(), "the kept job's pods to end")
 
-    show(convert(report, Report))
+    show(convert(report, DrillReport))
     blocks.shows(capsys.readouterr().out, varying="a real one would last .*")
     assert_ledger_agrees(backend, report)
 

@@ -24,7 +24,7 @@ def test_commands_outlive_their_diagnosis(local, monkeypatch, capsys, fate):
         raise KeyError("odd")
 
     monkeypatch.setattr(diagnosis, "diagnose", diagnose)
-    monkeypatch.setattr(problems, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(problems, "_TIMEOUT_SECONDS", 0.05)
     try:
         assert (main(["get", "train"]), main(["wait", "train"])) == (0, 1)
     finally:

@@ -9,7 +9,7 @@ from tests.support import until
 from tests.support.backends import refusal
 from tests.support.manifests import job, role
 from torchrelay import JobExists, JobNotFound
-from torchrelay.client.kubernetes.kinds import KINDS
+from torchrelay.client.kubernetes.job_resources import JOB_RESOURCES
 from torchrelay.kube import Resource
 
 KUBEDL = "training.kubedl.io"
@@ -73,7 +73,7 @@ def test_rights_to_one_kind_are_enough(idle_cluster):
 
 @pytest.mark.parametrize(("make", "lacking"), [(job, kubedl), (kubedl, job)])
 def test_one_kinds_crd_is_enough(idle_cluster, monkeypatch, make, lacking):
-    monkeypatch.setitem(KINDS, lacking()["apiVersion"], Resource("not.installed/v1", "pytorchjobs"))
+    monkeypatch.setitem(JOB_RESOURCES, lacking()["apiVersion"], Resource("not.installed/v1", "pytorchjobs"))
     client = idle_cluster.client
     client.create(make(master=role()))
     assert [each.name for each in client.list()] == ["train"]

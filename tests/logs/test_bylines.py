@@ -17,9 +17,9 @@ from torchrelay.client import ClusterError, LogOptions
 from torchrelay.client.info import describe_all
 from torchrelay.client.logs.attribution import since_attempt
 from torchrelay.client.logs.containers import read_one
-from torchrelay.client.logs.lines import without_bylines
+from torchrelay.client.logs.lines import strip_markers
 from torchrelay.client.logs.ranks import read_lines
-from torchrelay.client.logs.source import Source
+from torchrelay.client.logs.source import JobLogs
 from torchrelay.dialects.registry import normalise
 from torchrelay.model.pod import Pod
 from torchrelay.protocol.log_markers import (
@@ -114,7 +114,7 @@ def served(logs, *, ranks_per_pod=8, attempt=4, around=lambda answer: answer):
 
     notes = []
     backend = SimpleNamespace(read_log=lambda pod, _, options: around(answer(pod, options)))
-    source = Source(backend, lambda: job, lambda: (each for each in [job]), notes.append)
+    source = JobLogs(backend, lambda: job, lambda: (each for each in [job]), notes.append)
 
     def lines(rank=None, attempt=None, **options):
         where = {"instance": None, "container": None, "options": LogOptions(**options)}
@@ -171,7 +171,7 @@ def test_without_bylines_each_stream_is_what_was_written_however_it_arrives():
         written += data
     for size in (1, 7, 10**6):
         chunks = (runtime.written[1][at : at + size] for at in range(0, len(runtime.written[1]), size))
-        assert b"".join(without_bylines(chunks, stamped=False)) == written
+        assert b"".join(strip_markers(chunks, stamped=False)) == written
 
 
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
@@ -182,7 +182,7 @@ def test_a_ranks_own_line_that_looks_like_a_byline_is_kept(ending):
     for rank in (0, 0, 1):
         runtime.signer.write(1, LogSource(1, rank), data)
     one_by_one = (bytes([each]) for each in runtime.written[1])
-    assert b"".join(without_bylines(one_by_one, stamped=False)) == data * 3
+    assert b"".join(strip_markers(one_by_one, stamped=False)) == data * 3
     job = served([runtime.log])
     assert [(each.rank, each.text.rstrip()) for each in job.lines()] == [
         (rank, text) for rank in (0, 0, 1) for text in texts
@@ -191,7 +191,7 @@ def test_a_ranks_own_line_that_looks_like_a_byline_is_kept(ending):
 
 
 def test_an_unfinished_line_is_not_held_back():
-    assert next(without_bylines(iter([b"mail me@home"]), stamped=False)) == b"mail me@home"
+    assert next(strip_markers(iter([b"mail me@home"]), stamped=False)) == b"mail me@home"
 
 
 def test_a_lone_writer_gains_next_to_no_noise_and_keeps_its_lines():

@@ -27,8 +27,8 @@ def archive(*members):
 
 def copy(data, target):
     with Destination(str(target)) as destination:
-        left_out = unpack(io.BytesIO(data), destination.draft)
-        destination.settle("top")
+        left_out = unpack(io.BytesIO(data), destination.staged)
+        destination.commit("top")
     return left_out
 
 

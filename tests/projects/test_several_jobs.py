@@ -5,7 +5,7 @@ import pytest
 from tests.support.backends import refusal
 from tests.support.manifests import job
 from torchrelay import TorchrelayError
-from torchrelay.client.lookup import read_selector
+from torchrelay.client.lookup import parse_selector
 
 
 @pytest.mark.parametrize(
@@ -25,13 +25,13 @@ from torchrelay.client.lookup import read_selector
     ],
 )
 def test_a_selector_means_what_it_does_to_kubernetes(selector, matches):
-    assert read_selector(selector)({"sweep": "lr", "seed": "1"}) is matches
+    assert parse_selector(selector)({"sweep": "lr", "seed": "1"}) is matches
 
 
 @pytest.mark.parametrize("selector", ["", " ", "a,", "=b", "a=b=c", "a in ()", "a in (1", "a b"])
 def test_a_bad_or_empty_selector_selects_nothing(selector):
     with pytest.raises(TorchrelayError, match="not a label selector"):
-        read_selector(selector)
+        parse_selector(selector)
 
 
 def test_one_wait_outlasts_a_failure_and_a_deletion(backend):

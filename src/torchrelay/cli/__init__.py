@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 
 from torchrelay.cli.parser import parse
-from torchrelay.cli.render.output import complain
+from torchrelay.cli.render.output import print_message
 from torchrelay.model.errors import InvalidArguments, TorchrelayError, WaitTimeout
 
 TIMED_OUT = 124
@@ -54,7 +54,7 @@ def main(argv: Sequence[str]) -> int:
                 sys.stdout.flush()
     except TorchrelayError as error:
         for problem in error.problems if isinstance(error, InvalidArguments) else [error]:
-            complain(f"error: {problem}")
+            print_message(f"error: {problem}")
         return TIMED_OUT if isinstance(error, WaitTimeout) else 1
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -63,7 +63,7 @@ def main(argv: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return _READER_GONE
-        complain(
+        print_message(
             f"error: cannot use {error.filename or 'the output'} ({error.strerror}); mend that and try again"
         )
         return 1

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from torchrelay.cli.render.output import PROGRAM, complain
+from torchrelay.cli.render.output import PROGRAM, print_message
 from torchrelay.client import Client
 from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.model.errors import TorchrelayError
@@ -15,14 +15,14 @@ def connect(arguments: argparse.Namespace, *, local: bool | None = None) -> Clie
         raise TorchrelayError("--local excludes --config and --context; give one or the other")
     for flag in ("pprof", "trace", "helm_binary"):
         if getattr(arguments, flag):
-            complain(f"--{flag.replace('_', '-')} is about Arena's own program, and has no effect")
+            print_message(f"--{flag.replace('_', '-')} is about Arena's own program, and has no effect")
     return Client(
         local=arguments.local if local is None else local,
         kubeconfig=arguments.config or None,
         context=arguments.context or None,
         namespace=arguments.namespace or None,
         arena_namespace=arguments.arena_namespace or "arena-system",
-        notify=(lambda _: None) if arguments.loglevel == "error" else complain,
+        notify=(lambda _: None) if arguments.loglevel == "error" else print_message,
     )
 
 

@@ -14,7 +14,7 @@ from torchrelay.model.errors import InvalidArguments, InvalidJob
 from torchrelay.model.schema import subfield, suggestion
 
 _TABLE = "tool.torchrelay"
-_RIVALS = (("local", "config"), ("local", "context"), ("no-warm-start", "preload"))
+_CONFLICTS = (("local", "config"), ("local", "context"), ("no-warm-start", "preload"))
 """A flag for one overrules a default for the other."""
 
 
@@ -37,13 +37,13 @@ class Setting(NamedTuple):
 
 @contextmanager
 def project_defaults(
-    arguments: Namespace, folder: Path, settings: Sequence[Setting], refused: Mapping[str, str]
+    arguments: Namespace, directory: Path, settings: Sequence[Setting], refused: Mapping[str, str]
 ) -> Iterator[None]:
     """Fills in what the flags leave open. An error about such a value then names the file and the key."""
-    file, table = _find_table(folder)
+    file, table = _find_table(directory)
     by_key = {key: setting for setting in settings for key in setting.keys}
     flagged = {key for key, setting in by_key.items() if getattr(arguments, setting.dest)}
-    overruled = {loser for pair in _RIVALS for winner, loser in (pair, pair[::-1]) if winner in flagged}
+    overruled = {loser for pair in _CONFLICTS for winner, loser in (pair, pair[::-1]) if winner in flagged}
     origins: dict[str, str] = {}
     problems = []
     for spelling, value in table.items():
@@ -74,15 +74,15 @@ def project_defaults(
         raise traced(error) from None
 
 
-def _find_table(folder: Path) -> tuple[Path, dict[str, Any]]:
+def _find_table(directory: Path) -> tuple[Path, dict[str, Any]]:
     """That of the nearest file which has one, up to the repository's root."""
-    for each in (folder, *folder.parents):
+    for each in (directory, *directory.parents):
         file = each / "pyproject.toml"
-        if _is_trusted(file, each == folder) and (table := _read_table(file)) is not None:
+        if _is_trusted(file, each == directory) and (table := _read_table(file)) is not None:
             return file, table
         if os.path.lexists(each / ".git"):
             break
-    return folder, {}
+    return directory, {}
 
 
 def _is_trusted(file: Path, is_here: bool) -> bool:
@@ -121,7 +121,7 @@ def _unknown(key: str, known: Mapping[str, Setting]) -> str:
     return f"is unknown; {advice if advice.endswith('?') else 'the keys are the long flags of run'}"
 
 
-def _read(setting: Setting, value: object, folder: Path) -> bool | list[str]:
+def _read(setting: Setting, value: object, directory: Path) -> bool | list[str]:
     if setting.is_switch:
         if not isinstance(value, bool):
             raise ArgumentTypeError("is a switch; write true or false")
@@ -132,7 +132,7 @@ def _read(setting: Setting, value: object, folder: Path) -> bool | list[str]:
         texts = [_text(each) for each in (value if isinstance(value, list) and setting.repeats else [value])]
     for text in texts:
         setting.check(text)
-    return [_anchored(setting, text, folder) for text in texts]
+    return [_resolve_path(setting, text, directory) for text in texts]
 
 
 def _text(value: object) -> str:
@@ -142,13 +142,13 @@ def _text(value: object) -> str:
     return str(value)
 
 
-def _anchored(setting: Setting, text: str, folder: Path) -> str:
+def _resolve_path(setting: Setting, text: str, directory: Path) -> str:
     """A relative path starts at the file, wherever the command is run."""
     key = setting.keys[0]
     is_path = key in ("requirements", "config-file", "config") or (
         key == "output" and read_output(text).is_folder
     )
-    return os.path.join(folder, text) if is_path and text and not text.startswith("~") else text  # noqa: PTH118
+    return os.path.join(directory, text) if is_path and text and not text.startswith("~") else text  # noqa: PTH118
 
 
 def _fill(arguments: Namespace, setting: Setting, default: bool | list[str]) -> bool:
@@ -162,13 +162,13 @@ def _fill(arguments: Namespace, setting: Setting, default: bool | list[str]) -> 
     if given is not None and not setting.repeats:
         return False
     if setting.separator:
-        taken = {claim for text in given or () for claim in _claims(text, setting.separator)}
-        default = [text for text in default if taken.isdisjoint(_claims(text, setting.separator))]
+        taken = {claim for text in given or () for claim in _unique_keys(text, setting.separator)}
+        default = [text for text in default if taken.isdisjoint(_unique_keys(text, setting.separator))]
     setattr(arguments, setting.dest, [*default, *(given or ())] if setting.is_listed else default[0])
     return bool(default)
 
 
-def _claims(entry: str, separator: str) -> list[tuple[str, str]]:
+def _unique_keys(entry: str, separator: str) -> list[tuple[str, str]]:
     """What no two entries share: the key and, of mounts, the path too."""
     key, _, value = entry.partition(separator)
     return [("key", key), *([("path", posixpath.normpath(value or key))] if separator == ":" else [])]

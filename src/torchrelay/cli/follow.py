@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from torchrelay.cli.commands.wait import report
-from torchrelay.cli.problems import Lookout
-from torchrelay.cli.render.output import PROGRAM, complain, write_bytes
+from torchrelay.cli.problems import ProblemMonitor
+from torchrelay.cli.render.output import PROGRAM, print_message, write_bytes
 from torchrelay.client import Client
 from torchrelay.dialects import registry
 from torchrelay.explain import diagnosis
@@ -16,15 +16,17 @@ from torchrelay.explain.diagnosis import Diagnosis
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.status import SUSPENDED
 
-Note = Callable[[str], None]
+Notify = Callable[[str], None]
 
 
-def stay_here(client: Client, name: str, *, name_pods: bool, note: Note) -> int:
+def follow_local(client: Client, name: str, *, name_pods: bool, notify: Notify) -> int:
     """Ctrl-C asks the ranks to stop, and a second one kills them."""
     interrupts = 0
 
     def stop(at_once: bool) -> None:
-        complain("killing the ranks" if at_once else "stopping the ranks; press Ctrl-C again to kill them")
+        print_message(
+            "killing the ranks" if at_once else "stopping the ranks; press Ctrl-C again to kill them"
+        )
         with suppress(TorchrelayError):
             client.stop(name, "it was interrupted with Ctrl-C", at_once=at_once)
 
@@ -35,12 +37,12 @@ def stay_here(client: Client, name: str, *, name_pods: bool, note: Note) -> int:
         threading.Thread(target=stop, args=(interrupts > 1,)).start()
 
     signal.signal(signal.SIGINT, interrupt)
-    code = _follow(client, name, name_pods, note)
+    code = _follow(client, name, name_pods, notify)
     return 128 + signal.SIGINT if interrupts and code else code
 
 
-def stay_on_cluster(client: Client, name: str, *, name_pods: bool, note: Note) -> int:
-    return _follow(client, name, name_pods, note)
+def follow_cluster(client: Client, name: str, *, name_pods: bool, notify: Notify) -> int:
+    return _follow(client, name, name_pods, notify)
 
 
 @contextmanager
@@ -52,45 +54,47 @@ def detaching(name: str, flags: Sequence[str]) -> Iterator[None]:
         raise
     except (KeyboardInterrupt, TorchrelayError, OSError):
         job = shlex.join([name, *flags])
-        complain(
+        print_message(
             f"job {name} goes on; follow it with '{PROGRAM} logs -f {job}', "
             f"or end it with '{PROGRAM} delete {job}'"
         )
         raise
 
 
-def _follow(client: Client, name: str, name_pods: bool, note: Note) -> int:
-    _in_background(lambda: _tell_restarts(client, name, note))
-    with Lookout(client, lambda: [client.get(name)], note, _is_untold).keeping_watch():
+def _follow(client: Client, name: str, name_pods: bool, notify: Notify) -> int:
+    _in_background(lambda: _report_restarts(client, name, notify))
+    with ProblemMonitor(client, lambda: [client.get(name)], notify, _is_not_a_restart).running():
         for pod, line in client.follow_all(name):
             write_bytes(f"[{pod.removeprefix(f'{name}-')}] ".encode() + line if name_pods else line)
         job = client.wait(name)
     return report(job, client)
 
 
-def _is_untold(answer: Diagnosis) -> bool:
-    """By `_tell_restarts`."""
+def _is_not_a_restart(answer: Diagnosis) -> bool:
+    """By `_report_restarts`."""
     return answer.verdict != diagnosis.RESTARTING and answer.kind != diagnosis.SUSPENDED
 
 
-def _in_background(tell: Callable[[], None]) -> None:
+def _in_background(function: Callable[[], None]) -> None:
     def quietly() -> None:
         # Whatever fails here fails in the main thread too, and is reported there.
         with suppress(TorchrelayError, OSError):
-            tell()
+            function()
 
     threading.Thread(target=quietly, daemon=True).start()
 
 
-def _tell_restarts(client: Client, name: str, note: Note) -> None:
+def _report_restarts(client: Client, name: str, notify: Notify) -> None:
     """By the recorded cause: a restart is over too soon for its condition to be seen."""
-    told = None
+    reported = None
     for manifest in client.watch(name):
         status = registry.read_status(manifest)
         if status.finished:
             return
         cause = status.supervision and status.supervision.last_cause
-        if cause and cause != told:
+        if cause and cause != reported:
             suspended = f"suspended: {cause.message}" if cause.lost_steps else "suspended"
-            note(f"job {name} is {suspended if status.holds(SUSPENDED) else f'restarting: {cause.message}'}")
-        told = cause
+            notify(
+                f"job {name} is {suspended if status.holds(SUSPENDED) else f'restarting: {cause.message}'}"
+            )
+        reported = cause

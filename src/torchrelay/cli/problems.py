@@ -9,10 +9,10 @@ from torchrelay.client import Client, JobInfo
 from torchrelay.explain.diagnosis import FAILED, RESTARTING, Diagnosis
 from torchrelay.model.errors import TorchrelayError
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 15
-_LONGEST_CALM_PAUSE_SECONDS = 60
-_JOBS_AT_A_LOOK = 3
+_LONGEST_HEALTHY_PAUSE_SECONDS = 60
+_JOBS_PER_POLL = 3
 _SAME_CAUSE_SECONDS = 30
 
 
@@ -27,7 +27,7 @@ def diagnose(client: Client, *jobs: JobInfo) -> dict[str, Diagnosis]:
             answers[job.uid] = diagnosis.diagnose(client.backend, job)
 
     threads = [threading.Thread(target=ask, args=(job,), daemon=True) for job in jobs]
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -35,76 +35,78 @@ def diagnose(client: Client, *jobs: JobInfo) -> dict[str, Diagnosis]:
     return {job.uid: answers[job.uid] for job in jobs if job.uid in answers}
 
 
-class Lookout:
+class ProblemMonitor:
     """Tells each cause once, also if many jobs share it."""
 
     def __init__(
         self,
         client: Client,
         jobs: Callable[[], Sequence[JobInfo]],
-        tell: Callable[[str], None],
-        is_news: Callable[[Diagnosis], bool] = lambda _: True,
+        notify: Callable[[str], None],
+        should_report: Callable[[Diagnosis], bool] = lambda _: True,
     ) -> None:
         self._client = client
         self._jobs = jobs
-        self._tell = tell
-        self._is_news = is_news
-        self._told: set[tuple[object, ...]] = set()
+        self._notify = notify
+        self._should_report = should_report
+        self._reported: set[tuple[object, ...]] = set()
         self._due: dict[str, float] = {}
         """When each job is worth another diagnosis, by its UID."""
         self._ended = threading.Event()
-        self._telling = threading.Lock()
+        self._reporting = threading.Lock()
 
     @contextmanager
-    def keeping_watch(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         """By polling, since a pod's troubles change nothing in the job that a watch would show."""
         threading.Thread(target=self._poll, daemon=True).start()
         try:
             yield
         finally:
-            with self._telling:
+            with self._reporting:
                 self._ended.set()
 
     def _poll(self) -> None:
-        pause, is_calm = 1.0, False
+        pause, all_healthy = 1.0, False
         while not self._ended.wait(pause):
             try:
                 # Whatever fails here fails in the main thread too, and is reported there.
                 with suppress(TorchrelayError, OSError):
-                    is_calm = self._look()
+                    all_healthy = self._check_jobs()
             except RuntimeError:  # An interpreter that is ending starts no thread.
                 if not self._ended.is_set():
                     raise
-            pause = min(pause * 1.3, _LONGEST_CALM_PAUSE_SECONDS if is_calm else _LONGEST_PAUSE_SECONDS)
+            pause = min(
+                pause * 1.3, _LONGEST_HEALTHY_PAUSE_SECONDS if all_healthy else _LONGEST_PAUSE_SECONDS
+            )
 
-    def _look(self) -> bool:
+    def _check_jobs(self) -> bool:
         """Whether no job called for a diagnosis."""
         now = time.monotonic()
-        unwell = [
+        unhealthy = [
             job
             for job in self._jobs()
-            if not (job.finished or job.seems_well or _stall(job) in self._told)
+            if not (job.finished or job.seems_well or _stall_key(job) in self._reported)
             if self._due.get(job.uid, 0) <= now
         ]
-        chosen = sorted(unwell, key=lambda each: self._due.get(each.uid, 0))[:_JOBS_AT_A_LOOK]
+        chosen = sorted(unhealthy, key=lambda each: self._due.get(each.uid, 0))[:_JOBS_PER_POLL]
         answers = diagnose(self._client, *chosen)
         for job in chosen:
             if (answer := answers.get(job.uid)) is None:
                 self._due[job.uid] = now + _SAME_CAUSE_SECONDS
                 continue
-            cause = _stall(job) or (answer.kind, answer.subject)
-            is_known = cause in self._told and answer.verdict != RESTARTING
+            cause = _stall_key(job) or (answer.kind, answer.subject)
+            is_known = cause in self._reported and answer.verdict != RESTARTING
             self._due[job.uid] = now + _SAME_CAUSE_SECONDS * is_known
-            is_new = answer.is_trouble and answer.verdict != FAILED and cause not in self._told
-            with self._telling:
+            is_new = answer.is_trouble and answer.verdict != FAILED and cause not in self._reported
+            with self._reporting:
                 if is_new and not self._ended.is_set():
-                    self._told.add(cause)
-                    if self._is_news(answer):
-                        self._tell(answer.summary)
+                    self._reported.add(cause)
+                    if self._should_report(answer):
+                        self._notify(answer.summary)
         return not chosen
 
 
-def _stall(job: JobInfo) -> tuple[object, ...]:
+def _stall_key(job: JobInfo) -> tuple[object, ...]:
     """Each stall is news once, and its ranks are then left in peace."""
     attempt = job.supervision and job.supervision.attempt
     is_stalled = attempt and attempt.stalled_since and not (attempt.stopped_at or attempt.ended_at)

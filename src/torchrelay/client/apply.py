@@ -14,7 +14,7 @@ from torchrelay.model.patch import LAST_APPLIED
 from torchrelay.model.schema import FindField
 
 if TYPE_CHECKING:
-    from torchrelay.client.kubernetes.objects import Objects
+    from torchrelay.client.kubernetes.objects import ExtraObjects
     from torchrelay.dialects.files import ManifestDocument
 
 
@@ -63,7 +63,7 @@ def local_files(
 
 
 def store_all(
-    backend: Backend, jobs: list[tuple[Manifest, Files]], others: "Objects | None"
+    backend: Backend, jobs: list[tuple[Manifest, Files]], others: "ExtraObjects | None"
 ) -> list[Applied]:
     """Try each without effect first. If one fails even so, remove those that were created."""
     # Nothing can be tried in a namespace that is yet to be made.
@@ -104,9 +104,9 @@ def _store(backend: Backend, manifest: Manifest, files: Files, *, dry_run: bool 
         )
     wanted = patch.three_way_merge(before, outline(before), manifest) if is_shared else manifest
     after = backend.patch(*identity(manifest), update_patch(before, wanted), dry_run=dry_run)
-    return Applied("unchanged" if _users_part(before) == _users_part(after) else "configured", after)
+    return Applied("unchanged" if _user_fields(before) == _user_fields(after) else "configured", after)
 
 
-def _users_part(manifest: Manifest) -> tuple[object, ...]:
+def _user_fields(manifest: Manifest) -> tuple[object, ...]:
     annotations = manifest["metadata"].get("annotations", {}) | {LAST_APPLIED: ""}
     return manifest["spec"], manifest["metadata"].get("labels", {}), annotations

@@ -77,7 +77,7 @@ class Backend(Protocol):
     ) -> list[tuple[str, str]]:
         """Each flag that names an object which is known not to exist, with a few words on that."""
 
-    def rehearse(self, manifest: Manifest, files: Files) -> None:
+    def dry_run_create(self, manifest: Manifest, files: Files) -> None:
         """Raise what `create` would, if the job's name were free. Nothing is made."""
 
     def create(

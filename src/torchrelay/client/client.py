@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from torchrelay.client.apply import Applied, local_files, read_file, store_all
 from torchrelay.client.backend import Backend, LogOptions, NodeInfo, SeenEvent, identity
-from torchrelay.client.config import choose_cluster, read_settings, this_machine
+from torchrelay.client.config import create_local_backend, find_cluster, read_settings
 from torchrelay.client.info import FORWARDED_TENSORBOARD, JobInfo, describe_all, unmatched_selectors
 from torchrelay.client.kubernetes import kueue
 from torchrelay.client.kubernetes.backend import KubernetesBackend
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
     from torchrelay.client.checkpoints import Checkpoint
     from torchrelay.client.logs import LogLine
-    from torchrelay.client.logs.source import Source
+    from torchrelay.client.logs.source import JobLogs
     from torchrelay.client.stacks import RankStack
     from torchrelay.dialects.files import ManifestDocument
     from torchrelay.explain.diagnosis import Diagnosis
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from torchrelay.jobspec.builder import BuiltJob
 
 
-def tell_stderr(note: str) -> None:
+def notify_stderr(note: str) -> None:
     print(f"torchrelay: {note}", file=sys.stderr)
 
 
@@ -79,7 +79,7 @@ class Client:
         namespace: str | None = None,
         arena_namespace: str = "arena-system",
         isolate_users: bool = True,
-        notify: Callable[[str], None] = tell_stderr,
+        notify: Callable[[str], None] = notify_stderr,
         api_versions: Collection[str] = tuple(DIALECTS),
     ) -> None:
         if not api_versions or not set(api_versions) <= DIALECTS.keys():
@@ -89,13 +89,13 @@ class Client:
         for field, value in (("namespace", namespace), ("arena namespace", arena_namespace)):
             if value is not None:
                 check_dns_label(field, value)
-        config = choose_cluster(local, kubeconfig, context, notify)
+        config = find_cluster(local, kubeconfig, context, notify)
         self.backend: Backend = (
             KubernetesBackend(
                 config, arena_namespace, isolate_users=isolate_users, api_versions=api_versions, notify=notify
             )
             if config
-            else this_machine(api_versions)
+            else create_local_backend(api_versions)
         )
         self.namespace = namespace or self._settings.namespace or self.backend.default_namespace
         self._namespace_is_chosen = namespace is not None
@@ -149,7 +149,7 @@ class Client:
 
         A local job that is `attached` stops when this client is closed or this process dies.
         """
-        return self._noted(
+        return self._warn_about_kueue(
             self.backend.create(self.prepare(document, namespace=namespace), attached=attached)
         )
 
@@ -168,19 +168,19 @@ class Client:
         The new one takes over its output, unless it names another. For `attached`, see `create`.
         """
         from torchrelay.client.submit import (
+            apply_pod_security,
             check_references,
-            fitted_to_namespace,
-            require_lasting_output,
-            with_output_of,
+            inherit_output,
+            require_persistent_output,
         )
 
         old = None
         with suppress(JobNotFound):
             old = self.manifest(job.name, namespace=namespace) if replace else None
-        job = with_output_of(old, job) if old else job
+        job = inherit_output(old, job) if old else job
         if isinstance(self.backend, KubernetesBackend):
-            require_lasting_output(job)
-            job = fitted_to_namespace(self.backend.api, namespace or self.namespace, job)
+            require_persistent_output(job)
+            job = apply_pod_security(self.backend.api, namespace or self.namespace, job)
         # A script's job leaves out what this machine would only call unused.
         pull_secrets = () if self.is_local and job.args.script else self._settings.image_pull_secrets
         if job.args.resume_from:
@@ -191,12 +191,12 @@ class Client:
             self._notify(f"{job.name}: {note}")
         if dry_run:
             return manifest
-        check_references(self.backend, identity(manifest)[0], job, self._notify, strictly=old is not None)
+        check_references(self.backend, identity(manifest)[0], job, self._notify, strict=old is not None)
         if old is None:
-            return self._noted(self.backend.create(manifest, job.files, attached=attached))
+            return self._warn_about_kueue(self.backend.create(manifest, job.files, attached=attached))
         from torchrelay.client.submit import replace_job
 
-        return self._noted(
+        return self._warn_about_kueue(
             replace_job(self.backend, old, manifest, job.files, self._notify, attached=attached)
         )
 
@@ -216,9 +216,11 @@ class Client:
         )
         objects = None
         if others and isinstance(self.backend, KubernetesBackend):
-            from torchrelay.client.kubernetes.objects import Objects
+            from torchrelay.client.kubernetes.objects import ExtraObjects
 
-            objects = Objects(self.backend.api, others, self.namespace, is_chosen=self._namespace_is_chosen)
+            objects = ExtraObjects(
+                self.backend.api, others, self.namespace, is_chosen=self._namespace_is_chosen
+            )
         if dry_run:
             manifests = [
                 *(found.manifest for found in others if objects),
@@ -229,7 +231,7 @@ class Client:
         for (outcome, manifest), (_, config_maps) in zip(applied[-len(jobs) :], jobs, strict=True):
             name = identity(manifest)[1]
             if outcome == "created":
-                self._noted(manifest)
+                self._warn_about_kueue(manifest)
             elif read_status(manifest).finished:
                 self._notify(f"{name}: it has already finished; delete it first to run it again")
             elif config_maps:
@@ -308,7 +310,7 @@ class Client:
         return self.backend.get(*self._key(name, namespace))
 
     def get(self, name: str, *, namespace: str | None = None) -> JobInfo:
-        job = self._glance(name, namespace)
+        job = self._get_basic(name, namespace)
         [job] = self._with_queuing(job.namespace, [job])
         hints = {
             f"no node has the labels {as_selector(labels)}; label one, or change the selector": None
@@ -340,9 +342,9 @@ class Client:
         scope = None if all_namespaces else namespace or self.namespace
         matches = None
         if selector is not None:
-            from torchrelay.client.lookup import read_selector
+            from torchrelay.client.lookup import parse_selector
 
-            matches = read_selector(selector)
+            matches = parse_selector(selector)
         manifests = self.backend.jobs(scope, selector or "")
         if matches:
             manifests = [each for each in manifests if matches(each["metadata"].get("labels", {}))]
@@ -434,7 +436,7 @@ class Client:
         """The output of one container, by default the training container of the chief pod."""
         from torchrelay.client.logs.containers import read_one
 
-        job = self._glance(name, namespace)
+        job = self._get_basic(name, namespace)
         yield from read_one(self._log_source(job), job, instance, container, options)
 
     def log_lines(
@@ -455,7 +457,7 @@ class Client:
         """
         from torchrelay.client.logs.ranks import read_lines
 
-        job = self._glance(name, namespace)
+        job = self._get_basic(name, namespace)
         return read_lines(
             self._log_source(job),
             job,
@@ -472,7 +474,7 @@ class Client:
         """The training containers' lines as they come, each with its pod's name. By default, of all pods."""
         from torchrelay.client.logs.containers import follow_all
 
-        job = self._glance(name, namespace)
+        job = self._get_basic(name, namespace)
         return follow_all(self._log_source(job), job, instances)
 
     def stacks(
@@ -481,7 +483,7 @@ class Client:
         """Where each rank of a supervised job is now. The training goes on."""
         from torchrelay.client.stacks import read_stacks
 
-        job = self._glance(name, namespace)
+        job = self._get_basic(name, namespace)
         return read_stacks(
             self.backend, job, [find_instance(job, instance)] if instance else [*job.instances]
         )
@@ -496,7 +498,7 @@ class Client:
         """Why the job is not training, or that it is: the cause, the evidence and what to do next."""
         from torchrelay.client.diagnosis import diagnose
 
-        return diagnose(self.backend, self._glance(name, namespace))
+        return diagnose(self.backend, self._get_basic(name, namespace))
 
     def attach(
         self,
@@ -508,7 +510,7 @@ class Client:
         container: str | None = None,
     ) -> int:
         """Run a command in a pod, by default the chief, on this process's terminal. Returns its exit code."""
-        found = find_instance(self._glance(name, namespace), instance)
+        found = find_instance(self._get_basic(name, namespace), instance)
         status = find_container(found, container or found.container)
         if not (status and status.state.running):
             raise NotFound(f"pod {found.name} is {found.status}, and only a running container can be entered")
@@ -531,7 +533,7 @@ class Client:
 
         return copy_from(
             self.backend,
-            lambda: self._glance(name, namespace),
+            lambda: self._get_basic(name, namespace),
             instance,
             path,
             os.fspath(destination),
@@ -549,7 +551,7 @@ class Client:
             return listing.of_directory(name)
         scope = self._key(name, namespace)[0]
         try:
-            job = self._glance(name, scope)
+            job = self._get_basic(name, scope)
         except JobNotFound:
             if not os.path.isdir(output := self.backend.default_output(scope, name)):  # noqa: PTH112
                 raise
@@ -568,14 +570,14 @@ class Client:
 
         A local job's is there already, so for one this returns at once.
         """
-        from torchrelay.client.kubernetes.access import translated_errors
+        from torchrelay.client.kubernetes.errors import translated_errors
         from torchrelay.client.kubernetes.forwarding import serve_tensorboard
 
         if not isinstance(self.backend, KubernetesBackend):
             if not (url := self.get(name, namespace=namespace).tensorboard):
                 raise NotFound(f"job {name} has no TensorBoard; start it with --tensorboard")
             return on_ready(url)
-        job = self._glance(name, namespace)
+        job = self._get_basic(name, namespace)
         path = job.tensorboard.removeprefix(FORWARDED_TENSORBOARD)
         with translated_errors():
             return serve_tensorboard(
@@ -588,7 +590,7 @@ class Client:
 
     def log_viewer(self, name: str, *, namespace: str | None = None) -> str:
         """Where the Kubernetes dashboard shows the chief's log."""
-        return self.backend.log_viewer(find_instance(self._glance(name, namespace), None).pod)
+        return self.backend.log_viewer(find_instance(self._get_basic(name, namespace), None).pod)
 
     def _resolve_resume_from(self, job: "BuiltJob", namespace: str, *, dry_run: bool) -> "BuiltJob":
         from torchrelay.client.checkpoints.resuming import ResumeResolver
@@ -599,24 +601,24 @@ class Client:
             self.backend,
             job,
             manifest,
-            lambda name: self._glance(name, namespace),
+            lambda name: self._get_basic(name, namespace),
             self._notify,
             is_local=self.is_local,
             dry_run=dry_run,
         ).resolve()
 
-    def _glance(self, name: str, namespace: str | None) -> JobInfo:
+    def _get_basic(self, name: str, namespace: str | None) -> JobInfo:
         """The job and its pods, and nothing that takes further requests."""
         return self._with_pods(self.manifest(name, namespace=namespace))
 
-    def _log_source(self, job: JobInfo) -> "Source":
-        from torchrelay.client.logs.source import Source
+    def _log_source(self, job: JobInfo) -> "JobLogs":
+        from torchrelay.client.logs.source import JobLogs
 
         def watch() -> Generator[JobInfo, None, None]:
             with closing(self.watch(job.name, namespace=job.namespace)) as manifests:
                 yield from map(self._with_pods, manifests)
 
-        return Source(self.backend, lambda: self._glance(job.name, job.namespace), watch, self._notify)
+        return JobLogs(self.backend, lambda: self._get_basic(job.name, job.namespace), watch, self._notify)
 
     def _delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
         status = self.backend.delete(namespace, name, uid)
@@ -635,7 +637,7 @@ class Client:
     def _with_queuing(self, namespace: str | None, jobs: builtins.list[JobInfo]) -> builtins.list[JobInfo]:
         return kueue.with_queuing(self._api, namespace, jobs) if self._api else jobs
 
-    def _noted(self, created: Manifest) -> Manifest:
+    def _warn_about_kueue(self, created: Manifest) -> Manifest:
         """Say what only the stored job shows: Kueue's webhook may have given it a default queue."""
         job = to_job(created) if self._api and is_submitted(outline(created)) else None
         if job and job.smallest_size < job.size:

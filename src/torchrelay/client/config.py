@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from torchrelay.client.backend import Backend
-from torchrelay.client.kubernetes.access import translated_errors
+from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Config, find_config
 from torchrelay.model.errors import TorchrelayError
@@ -15,39 +15,39 @@ from torchrelay.model.validation import check_dns_label
 _YES, _NO = ("1", "true", "yes"), ("", "0", "false", "no")
 
 
-class Settings(NamedTuple):
+class ArenaSettings(NamedTuple):
     namespace: str = ""
     image_pull_secrets: tuple[str, ...] = ()
 
 
-def read_settings() -> Settings:
+def read_settings() -> ArenaSettings:
     path = os.path.expanduser(os.environ.get("ARENA_CONFIG") or "~/.arena/config")  # noqa: PTH111
     try:
         with open(path, encoding="utf-8-sig") as file:  # noqa: PTH123
             lines = [line.partition("=") for line in file]
     except FileNotFoundError:
-        return Settings()
+        return ArenaSettings()
     except (OSError, UnicodeError) as error:
         raise TorchrelayError(f"{path} cannot be read ({error}); mend it or remove it") from error
     values = {key.strip(): value.strip() for key, _, value in lines}
     if namespace := values.get("namespace", ""):
         check_dns_label(f"{path}: namespace", namespace)
     secrets = (name.strip() for name in values.get("imagePullSecrets", "").split(","))
-    return Settings(namespace, tuple(filter(None, secrets)))
+    return ArenaSettings(namespace, tuple(filter(None, secrets)))
 
 
-def local_is_chosen() -> bool:
+def local_requested() -> bool:
     value = os.environ.get("TORCHRELAY_LOCAL", "")
     if value.lower() not in _YES + _NO:
         raise TorchrelayError(f"TORCHRELAY_LOCAL is {value!r}; set it to 1 for this machine, or unset it")
     return value.lower() in _YES
 
 
-def choose_cluster(
+def find_cluster(
     local: bool | None, kubeconfig: str | Config | None, context: str | None, notify: Callable[[str], None]
 ) -> Config | None:
     """None means this machine. A cluster that is configured but broken is an error instead."""
-    if local or (local is None and local_is_chosen()):
+    if local or (local is None and local_requested()):
         return None
     with translated_errors():
         config = kubeconfig if isinstance(kubeconfig, Config) else find_config(kubeconfig, context)
@@ -58,7 +58,7 @@ def choose_cluster(
     return config
 
 
-def this_machine(api_versions: Collection[str] = DIALECTS) -> Backend:
+def create_local_backend(api_versions: Collection[str] = DIALECTS) -> Backend:
     if sys.platform == "win32":
         raise TorchrelayError("jobs cannot run on Windows itself; use WSL, or configure a cluster")
     from torchrelay.client.local.backend import LocalBackend

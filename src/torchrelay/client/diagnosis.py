@@ -13,7 +13,11 @@ from torchrelay import plan
 from torchrelay.client.backend import Backend, LogOptions
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.kubernetes.backend import KubernetesBackend
-from torchrelay.client.kubernetes.evidence import USUAL_HOME, Evidence, operators_home
+from torchrelay.client.kubernetes.evidence import (
+    DEFAULT_OPERATOR_NAMESPACE,
+    ClusterEvidence,
+    operator_namespace,
+)
 from torchrelay.client.logs.attribution import since_attempt
 from torchrelay.client.stacks import read_stacks
 from torchrelay.dialects import registry
@@ -41,29 +45,29 @@ _STAMP = re.compile(r"^(\d{4}-\d\d-\d\dT[\d:]{8})[\d.]*(Z|[-+][\d:]{5}) ", re.MU
 
 
 def diagnose(backend: Backend, info: JobInfo) -> Diagnosis:
-    return explain(_Inquiry(backend, info).run())
+    return explain(_FactCollector(backend, info).run())
 
 
-class _Inquiry:
+class _FactCollector:
     def __init__(self, backend: Backend, info: JobInfo) -> None:
         self._backend = backend
         self._info = info
         self._facts = _first_facts(info, local=not isinstance(backend, KubernetesBackend))
         self._cluster = (
-            Evidence(backend.api, self._facts.job) if isinstance(backend, KubernetesBackend) else None
+            ClusterEvidence(backend.api, self._facts.job) if isinstance(backend, KubernetesBackend) else None
         )
         self._unread = self._cluster.unread if self._cluster else []
 
     def run(self) -> Facts:
         job = self._facts.job
-        self._learn(full_disk=self._backend.full_disk())
+        self._update(full_disk=self._backend.full_disk())
         if job.status.holds(FAILED):
             self._examine_failure()
         elif not (job.status.finished or self._facts.invalid):
-            self._examine_life()
+            self._examine_unfinished()
         return replace(self._facts, unread=tuple(self._unread), now=datetime.now(timezone.utc))
 
-    def _learn(self, **fields: Any) -> None:
+    def _update(self, **fields: Any) -> None:
         self._facts = replace(self._facts, **fields)
 
     def _examine_failure(self) -> None:
@@ -74,64 +78,64 @@ class _Inquiry:
         failure = failure_of(facts.job.status)
         if failure.pod and not any(pod.name == failure.pod for pod in failed):
             failed = []
-        self._look_at(sorted(failed, key=lambda pod: pod.name != failure.pod))
+        self._inspect_pods(sorted(failed, key=lambda pod: pod.name != failure.pod))
         if self._cluster and not failure.is_last_cause:
-            self._learn(job_events=self._cluster.events(facts.job.metadata.uid))
+            self._update(job_events=self._cluster.events(facts.job.metadata.uid))
 
-    def _examine_life(self) -> None:
+    def _examine_unfinished(self) -> None:
         facts, cluster = self._facts, self._cluster
         job = facts.job
         if job.suspended:
             if cluster and not job.queued:
-                self._learn(workload=cluster.workload(expected=kueue.is_submitted(job)))
+                self._update(workload=cluster.workload(expected=kueue.is_submitted(job)))
             return
         if not job.supervised and any(map(suspects.has_failed, facts.pods)):
-            self._learn(is_about_to_fail=plan.will_fail(job, (*facts.pods, *facts.leaving), facts.now))
+            self._update(is_about_to_fail=plan.will_fail(job, (*facts.pods, *facts.leaving), facts.now))
         if facts.live_attempt:
             self._ask_agents()
         candidates = suspects.suspects(facts.pods)
         if (odd := self._facts.odd) and (own := [pod for pod in facts.pods if pod.name == odd.pod]):
             candidates = own
-        self._look_at(candidates, with_log=not is_moving(self._facts))
+        self._inspect_pods(candidates, with_log=not is_moving(self._facts))
         if cluster:
             self._ask_cluster(cluster)
 
-    def _ask_cluster(self, cluster: Evidence) -> None:
+    def _ask_cluster(self, cluster: ClusterEvidence) -> None:
         facts = self._facts
         job, pod = facts.job, facts.suspect
         if is_unseen(job):
-            lease = cluster.lease(job.namespace, USUAL_HOME)
-            self._learn(lease=lease, job_events=cluster.events(job.metadata.uid))
+            lease = cluster.lease(job.namespace, DEFAULT_OPERATOR_NAMESPACE)
+            self._update(lease=lease, job_events=cluster.events(job.metadata.uid))
             return
-        if home := operators_home(facts.suspect_manifest):
-            self._learn(lease=cluster.lease(home))
+        if home := operator_namespace(facts.suspect_manifest):
+            self._update(lease=cluster.lease(home))
         is_unplaced, lacks_pods = pod is not None and suspects.is_unplaced(pod), bool(facts.lacking_roles)
         if lacks_pods or job.supervised:
-            self._learn(job_events=cluster.events(job.metadata.uid))
+            self._update(job_events=cluster.events(job.metadata.uid))
         if lacks_pods:
-            self._learn(quotas=cluster.quotas())
+            self._update(quotas=cluster.quotas())
         if lacks_pods or is_unplaced:
-            self._learn(gangs=cluster.gangs())
+            self._update(gangs=cluster.gangs())
         if pod and pod.phase == phases.PENDING:
             nodes = (
                 cluster.nodes(facts.spec.get("nodeSelector", {}))
                 if is_unplaced
                 else cluster.node(pod.spec.node_name)
             )
-            self._learn(nodes=nodes, pod_events=cluster.events(pod.metadata.uid))
+            self._update(nodes=nodes, pod_events=cluster.events(pod.metadata.uid))
 
-    def _look_at(self, candidates: list[Pod], *, with_log: bool = True) -> None:
+    def _inspect_pods(self, candidates: list[Pod], *, with_log: bool = True) -> None:
         """At the first whose failure is not just the echo of a peer's."""
         if not candidates:
             return
         first = pod, log = candidates[0], self._log(candidates[0]) if with_log else LogTail()
         failed = [each for each in candidates[1:] if suspects.has_failed(each)]
         others = [each for each in failed if not suspects.was_terminated(each)][:_OTHER_LOGS]
-        while others and _is_echo(log):
+        while others and _is_secondary_failure(log):
             pod = others.pop(0)
             log = self._log(pod)
-        pod, log = first if _is_echo(log) else (pod, log)
-        self._learn(suspect=pod, log=log, suspect_manifest=self._cluster.pod(pod) if self._cluster else {})
+        pod, log = first if _is_secondary_failure(log) else (pod, log)
+        self._update(suspect=pod, log=log, suspect_manifest=self._cluster.pod(pod) if self._cluster else {})
 
     def _log(self, pod: Pod) -> LogTail:
         container = suspects.telling_container(pod)
@@ -165,7 +169,7 @@ class _Inquiry:
         role = next((each.role for each in job.replicas() if each.name == members[0].replica), job.chief.role)
         try:
             answer = self._backend.ask_agent(members[0].pod, role, "pulse")
-            self._learn(pulses=msgspec.json.decode(answer, type=tuple[ObservedProgress, ...]))
+            self._update(pulses=msgspec.json.decode(answer, type=tuple[ObservedProgress, ...]))
         except (TorchrelayError, msgspec.DecodeError):
             self._unread.append("the live step")
         if is_stalled(self._facts):
@@ -185,7 +189,7 @@ class _Inquiry:
         odd = find_culprit([each.as_stack() for each in answers if each.rank is not None])
         if odd and odd.in_flight and len(members) > _PODS_ASKED:
             odd = None  # It may be waiting for a rank that was not asked.
-        self._learn(positions=tuple(positions.values()), odd=positions[odd.rank] if odd else None)
+        self._update(positions=tuple(positions.values()), odd=positions[odd.rank] if odd else None)
         if not positions:
             self._unread.append("stacks")
 
@@ -207,5 +211,5 @@ def _first_facts(info: JobInfo, *, local: bool) -> Facts:
     )
 
 
-def _is_echo(log: LogTail) -> bool:
+def _is_secondary_failure(log: LogTail) -> bool:
     return is_secondary_failure(RankExit(rank=0, exit_code=1, traceback=log.text[-2000:]))

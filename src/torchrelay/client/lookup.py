@@ -9,7 +9,7 @@ from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.pod import ContainerStatus
 from torchrelay.model.validation import is_label_value, is_qualified_name
 
-Test = Callable[[Mapping[str, str]], bool]
+Matcher = Callable[[Mapping[str, str]], bool]
 _KEY = r"(?P<key>[^\s!=(),]+)"
 _FORMS = (
     rf"(?P<negated>!)?\s*{_KEY}",
@@ -37,7 +37,7 @@ def find_instance(job: JobInfo, instance: str | None) -> Instance:
     raise NotStarted(f"pod {name} does not exist yet (the job is {job.state}); try again, or use 'logs -f'")
 
 
-def find_again(job: JobInfo, known: Instance) -> Instance:
+def find_same_pod(job: JobInfo, known: Instance) -> Instance:
     """That very pod, and never its replacement."""
     if found := next(
         (each for each in job.instances if each.pod.metadata.uid == known.pod.metadata.uid), None
@@ -55,7 +55,7 @@ def find_container(instance: Instance, name: str) -> ContainerStatus | None:
     return status
 
 
-def locate(job: JobInfo, found: Instance, container: str | None, *, follow: bool) -> str:
+def choose_container(job: JobInfo, found: Instance, container: str | None, *, follow: bool) -> str:
     """By default the training container. Until that starts, the code sync: for `follow`, only if it fails."""
     name = container or found.container
     status = find_container(found, name)
@@ -79,13 +79,13 @@ def _is_failing(container: ContainerStatus) -> bool:
     return bool(ending.exit_code if ending else container.restart_count or container.state.waiting)
 
 
-def read_selector(text: str) -> Test:
+def parse_selector(text: str) -> Matcher:
     """An empty one is refused: from an unset shell variable, it would select every job."""
     tests = [_read_term(term.strip(), text) for term in re.split(r",(?![^()]*\))", text)]
     return lambda labels: all(test(labels) for test in tests)
 
 
-def _read_term(term: str, selector: str) -> Test:
+def _read_term(term: str, selector: str) -> Matcher:
     if found := next(filter(None, (re.fullmatch(form, term) for form in _FORMS)), None):
         key, negated, listed = found["key"], bool(found["negated"]), found.groupdict().get("values")
         values = [value.strip() for value in (listed or "").split(",")]

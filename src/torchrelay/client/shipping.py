@@ -59,7 +59,7 @@ def is_never_shipped(name: str) -> bool:
     return name in (".git", "__pycache__") or bool(_CREDENTIALS.fullmatch(name))
 
 
-class Listing:
+class FileLister:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.warnings: list[str] = []
@@ -79,79 +79,79 @@ class Listing:
 
     def _linked_credentials(self) -> Iterator[str]:
         """What links such as `.env` lead to, each with a final slash. Git may well ignore the link itself."""
-        for folder in (folder for folder, is_entered in self._entered.items() if is_entered):
-            with suppress(OSError), os.scandir(self.root / folder) as entries:
+        for directory in (directory for directory, is_entered in self._entered.items() if is_entered):
+            with suppress(OSError), os.scandir(self.root / directory) as entries:
                 for entry in entries:
                     if entry.is_symlink() and is_never_shipped(entry.name):
                         yield os.path.relpath(os.path.realpath(entry), self.root) + "/"
 
-    def _from_git(self, folder: str) -> Iterator[str]:
-        for entry in self._ls_files(self.root / folder):
+    def _from_git(self, directory: str) -> Iterator[str]:
+        for entry in self._ls_files(self.root / directory):
             self._seconds_left()
-            path = f"{folder}/{entry}".strip("/")
+            path = f"{directory}/{entry}".strip("/")
             parent, _, name = path.rpartition("/")
             if is_never_shipped(name) or name == "." or not self._enters(parent):
                 continue
-            if not _is_folder(f"{self.root}/{path}"):
+            if not _is_directory(f"{self.root}/{path}"):
                 yield path
             elif self._enters(path) and os.path.lexists(self.root / path / ".git"):
                 yield from self._from_git(
                     path
                 )  # Of a submodule or a nested repository git lists the name only.
 
-    def _walk(self, folder: str) -> Iterator[str]:
+    def _walk(self, directory: str) -> Iterator[str]:
         self._seconds_left()
         try:
-            names = [each.name for each in (self.root / folder).iterdir()]
+            names = [each.name for each in (self.root / directory).iterdir()]
         except OSError as error:
-            self.warnings.append(f"could not open directory {folder!r}: {error.strerror}")
+            self.warnings.append(f"could not open directory {directory!r}: {error.strerror}")
             return
         if {".git", ".gitignore"} & set(names):
             raise TorchrelayError(
-                f"without git, what it ignores in {self.root / folder} would be shipped too; install git"
+                f"without git, what it ignores in {self.root / directory} would be shipped too; install git"
             )
         for name in names:
-            path = f"{folder}/{name}".lstrip("/")
-            if _is_folder(f"{self.root}/{path}"):
+            path = f"{directory}/{name}".lstrip("/")
+            if _is_directory(f"{self.root}/{path}"):
                 yield from self._walk(path) if self._enters(path) else ()
             elif not is_never_shipped(name):
                 yield path
 
-    def _enters(self, folder: str) -> bool:
+    def _enters(self, directory: str) -> bool:
         """Not a link either: git still lists the files of a tracked folder that one has replaced."""
-        if folder not in self._entered:
-            parent, _, name = folder.rpartition("/")
-            path = f"{self.root}/{folder}"
-            self._entered[folder] = (
+        if directory not in self._entered:
+            parent, _, name = directory.rpartition("/")
+            path = f"{self.root}/{directory}"
+            self._entered[directory] = (
                 self._enters(parent)
                 and not is_never_shipped(name)
-                and _is_folder(path)
+                and _is_directory(path)
                 and not any(os.path.lexists(f"{path}/{mark}") for mark in ("pyvenv.cfg", "conda-meta"))
             )
-        return self._entered[folder]
+        return self._entered[directory]
 
-    def _ls_files(self, folder: Path) -> list[str]:
-        done = self._git(folder, *_LS_FILES)
+    def _ls_files(self, directory: Path) -> list[str]:
+        done = self._git(directory, *_LS_FILES)
         if done.returncode and b"not a git repository" in done.stderr:
             # With an empty repository elsewhere, git reads the folder's .gitignore files all the same.
             with tempfile.TemporaryDirectory(prefix="torchrelay-") as empty:
                 self._git(Path(empty), "init", "--quiet", "--bare", "--template=")
-                done = self._git(folder, f"--git-dir={empty}", "--work-tree=.", *_LS_FILES)
+                done = self._git(directory, f"--git-dir={empty}", "--work-tree=.", *_LS_FILES)
         said = done.stderr.decode(errors="replace").splitlines()
         if done.returncode:
             cause = said[0] if said else f"exit {done.returncode}"
             raise TorchrelayError(
-                f"git cannot list the files to ship ({cause}); mend what 'git status' says in {folder}"
+                f"git cannot list the files to ship ({cause}); mend what 'git status' says in {directory}"
             )
         self.warnings += [line.removeprefix("warning: ") for line in said]
         return [os.fsdecode(entry) for entry in done.stdout.split(b"\0") if entry]
 
-    def _git(self, folder: Path, *arguments: str) -> "subprocess.CompletedProcess[bytes]":
+    def _git(self, directory: Path, *arguments: str) -> "subprocess.CompletedProcess[bytes]":
         env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
         try:
             return subprocess.run(
                 ["git", "-c", "core.fsmonitor=", *arguments],  # A repository's settings start no program.
-                cwd=folder,
+                cwd=directory,
                 env=env | {"LC_ALL": "C"},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -173,11 +173,11 @@ class Listing:
         )
 
 
-def _is_folder(path: str) -> bool:
+def _is_directory(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)  # noqa: PTH112, PTH114 (Path's raise if denied)
 
 
-class File(NamedTuple):
+class ShippedFile(NamedTuple):
     content: bytes
     executable: bool
 
@@ -186,15 +186,15 @@ class File(NamedTuple):
 class Contents:
     """All by path, relative to the working folder."""
 
-    files: dict[str, File] = field(default_factory=dict)
+    files: dict[str, ShippedFile] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
     """Each leads straight to a shipped file or folder, by a relative path."""
     stray_links: list[str] = field(default_factory=list)
     """Left out, since what they lead to is not shipped."""
 
     @property
-    def folders(self) -> set[str]:
-        return _folders_of([*self.files, *self.links])
+    def directories(self) -> set[str]:
+        return _directories_of([*self.files, *self.links])
 
 
 def read_contents(root: Path, paths: Sequence[str]) -> Contents:
@@ -207,12 +207,12 @@ def read_contents(root: Path, paths: Sequence[str]) -> Contents:
     contents, room = Contents(), MAX_BYTES
     for path in sizes:
         content = _read(root, path, room + 1)
-        contents.files[path] = File(content, bool(found[path].st_mode & stat.S_IXUSR))
+        contents.files[path] = ShippedFile(content, bool(found[path].st_mode & stat.S_IXUSR))
         sizes[path], room = len(content), room - len(content)
         if room < 0:  # It has grown meanwhile.
             _check_size(root, sizes)
 
-    targets = {root / path: path for path in (".", *sizes, *_folders_of(sizes))}
+    targets = {root / path: path for path in (".", *sizes, *_directories_of(sizes))}
     for path in (path for path, status in found.items() if stat.S_ISLNK(status.st_mode)):
         if target := targets.get(Path(os.path.realpath(root / path))):
             contents.links[path] = posixpath.relpath(f"/{target}", posixpath.dirname(f"/{path}"))
@@ -227,8 +227,8 @@ def readable_size(size: int) -> str:
     return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
-def _folders_of(paths: Iterable[str]) -> set[str]:
-    return {str(folder) for path in paths for folder in PurePosixPath(path).parents} - {"."}
+def _directories_of(paths: Iterable[str]) -> set[str]:
+    return {str(directory) for path in paths for directory in PurePosixPath(path).parents} - {"."}
 
 
 def _status(root: Path, path: str) -> os.stat_result | None:
@@ -257,7 +257,7 @@ def _unreadable(path: str, error: OSError) -> TorchrelayError:
 def _check_count(root: Path, paths: Sequence[str]) -> None:
     if len(paths) > MAX_FILES:
         counts = Counter(path.partition("/")[0] if "/" in path else "." for path in paths)
-        fullest = ", ".join(f"{folder}/ ({count})" for folder, count in counts.most_common(3))
+        fullest = ", ".join(f"{directory}/ ({count})" for directory, count in counts.most_common(3))
         raise TorchrelayError(
             f"{root} has {len(paths)} files to ship and the limit is {MAX_FILES}; "
             f"most are in {fullest}; {_FIX}"
@@ -276,7 +276,7 @@ def _check_size(root: Path, sizes: Mapping[str, int]) -> None:
 def pack(contents: Contents) -> list[bytes]:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT, encoding="utf-8") as archive:
-        for path in sorted(contents.folders):
+        for path in sorted(contents.directories):
             archive.addfile(_entry(path, tarfile.DIRTYPE, 0o755))
         for path, file in sorted(contents.files.items()):
             entry = _entry(path, tarfile.REGTYPE, 0o755 if file.executable else 0o644)
@@ -297,11 +297,11 @@ def _entry(path: str, kind: bytes, mode: int) -> tarfile.TarInfo:
     return entry
 
 
-def ship(job: BuiltJob, folder: Path) -> tuple[BuiltJob, Contents]:
-    """The job with `folder` among its files, and what was taken from there."""
-    root = folder.resolve()
+def ship(job: BuiltJob, directory: Path) -> tuple[BuiltJob, Contents]:
+    """The job with `directory` among its files, and what was taken from there."""
+    root = directory.resolve()
     arguments = _for_a_cluster(job.args, root)
-    listing = Listing(root)
+    listing = FileLister(root)
     paths = listing.paths()
     # Unpacking them would overwrite files on the user's volume, or fail on a read-only one.
     covered = _under_mounts(paths, arguments)

@@ -11,28 +11,28 @@ K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 
-class Silence(Exception):
+class IdleTimeout(Exception):
     """No stream gave anything in time."""
 
 
-class Funnel(Generic[K, T]):
+class StreamMerger(Generic[K, T]):
     """Reads each stream in a thread of its own, which never keeps the process from ending."""
 
     def __init__(self) -> None:
         self.open: set[K] = set()
-        self._arrivals: queue.Queue[tuple[K, tuple[T] | Exception | None]] = queue.Queue(1024)
+        self._queue: queue.Queue[tuple[K, tuple[T] | Exception | None]] = queue.Queue(1024)
         self._is_closed = False
 
     def add(self, key: K, stream: Iterable[T]) -> None:
         self.open.add(key)
-        threading.Thread(target=self._pump, args=(key, stream), daemon=True).start()
+        threading.Thread(target=self._read_stream, args=(key, stream), daemon=True).start()
 
-    def take(self, patience: float | None) -> tuple[T, ...]:
+    def take(self, timeout: float | None) -> tuple[T, ...]:
         """The next item of any stream, or none if one has ended instead. Raises what a stream did."""
         try:
-            key, arrival = self._arrivals.get(timeout=patience)
+            key, arrival = self._queue.get(timeout=timeout)
         except queue.Empty:
-            raise Silence from None
+            raise IdleTimeout from None
         if isinstance(arrival, Exception):
             raise arrival
         if arrival is None:
@@ -44,41 +44,41 @@ class Funnel(Generic[K, T]):
         self._is_closed = True
         with suppress(queue.Empty):
             while True:
-                self._arrivals.get_nowait()
+                self._queue.get_nowait()
 
-    def _pump(self, key: K, stream: Iterable[T]) -> None:
+    def _read_stream(self, key: K, stream: Iterable[T]) -> None:
         try:
             for item in stream:
                 if self._is_closed:
                     return
-                self._arrivals.put((key, (item,)))
+                self._queue.put((key, (item,)))
         except Exception as error:
-            self._arrivals.put((key, error))
-        self._arrivals.put((key, None))
+            self._queue.put((key, error))
+        self._queue.put((key, None))
 
 
 def interleave(
     streams: Sequence[Iterator[T]],
     *,
     at_once: int | None = None,
-    patience: float | None = None,
+    timeout: float | None = None,
     progress: Callable[[], object] = lambda: None,
 ) -> Iterator[T]:
     """Each stream's items as they come, until all have ended or one fails.
 
-    It raises Silence if no item comes for `patience` seconds, and `progress` has not changed either.
+    It raises Silence if no item comes for `timeout` seconds, and `progress` has not changed either.
     """
     waiting = enumerate(streams)
-    with closing(Funnel[int, T]()) as funnel:
+    with closing(StreamMerger[int, T]()) as merger:
         while True:
-            for index, stream in islice(waiting, at_once and at_once - len(funnel.open)):
-                funnel.add(index, stream)
-            if not funnel.open:
+            for index, stream in islice(waiting, at_once and at_once - len(merger.open)):
+                merger.add(index, stream)
+            if not merger.open:
                 return
             before = progress()
             try:
-                items = funnel.take(patience)
-            except Silence:
+                items = merger.take(timeout)
+            except IdleTimeout:
                 if progress() == before:
                     raise
             else:

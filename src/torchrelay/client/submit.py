@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from torchrelay.client.backend import Backend, identity
 from torchrelay.client.kubernetes import kueue
-from torchrelay.client.kubernetes.access import translated_errors
 from torchrelay.client.kubernetes.backend import KubernetesBackend
+from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.client.kubernetes.preflight import required_standard
 from torchrelay.dialects.registry import read_status, suspend_patch, to_job
 from torchrelay.jobspec import checks, options, volumes
@@ -24,17 +24,17 @@ from torchrelay.protocol.variables import OUTPUT_VARIABLE
 _SLACK_SECONDS = 15
 
 
-def with_output_of(old: Manifest, job: BuiltJob) -> BuiltJob:
+def inherit_output(old: Manifest, job: BuiltJob) -> BuiltJob:
     inherited = old["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION)
     if job.args.output or not inherited or OUTPUT_VARIABLE in dict(job.args.env):
         return job
-    heir = BuiltJob(replace(job.args, output=inherited))
-    refuse(checks.problems(heir.args))
-    heir.notes = job.notes
-    return heir
+    updated = BuiltJob(replace(job.args, output=inherited))
+    refuse(checks.problems(updated.args))
+    updated.notes = job.notes
+    return updated
 
 
-def require_lasting_output(job: BuiltJob) -> None:
+def require_persistent_output(job: BuiltJob) -> None:
     """For a cluster."""
     named = options.read_output(job.args.output.removeprefix("file://"))
     if named.is_folder:
@@ -43,7 +43,7 @@ def require_lasting_output(job: BuiltJob) -> None:
             refuse([("--output", f"{named.root} would be lost with its pod; give PVC:/path or a URL")])
 
 
-def fitted_to_namespace(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
+def apply_pod_security(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
     """Return the job with what the namespace's Pod Security Standard asks of its pods."""
     role, *_ = job.manifest()["spec"]["pytorchReplicaSpecs"].values()
     with translated_errors():
@@ -57,11 +57,11 @@ def fitted_to_namespace(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
 
 
 def check_references(
-    backend: Backend, namespace: str, job: BuiltJob, notify: Callable[[str], None], *, strictly: bool
+    backend: Backend, namespace: str, job: BuiltJob, notify: Callable[[str], None], *, strict: bool
 ) -> None:
     """A missing object may yet come, as from a secrets operator. No running job is given up in that hope."""
-    missing = backend.missing_references(namespace, job.args, with_data=strictly)
-    if strictly:
+    missing = backend.missing_references(namespace, job.args, with_data=strict)
+    if strict:
         refuse([(flag, f"{problem}; create it first") for flag, problem in missing])
     for flag, problem in missing:
         notify(f"{job.name}: {flag}: {problem}, and no pod starts until there is")
@@ -76,32 +76,32 @@ def replace_job(
     *,
     attached: bool,
 ) -> Manifest:
-    backend.rehearse(new, files)
+    backend.dry_run_create(new, files)
     old_output = backend.output(old)
-    _retire(backend, old, notify)
+    _stop_and_delete(backend, old, notify)
     created = backend.create(new, files, attached=attached)
     if old_output not in ("", backend.output(created)):
         notify(f"{identity(new)[1]}: the old job's output, {old_output}, is not the new one's")
     return created
 
 
-def _retire(backend: Backend, old: Manifest, notify: Callable[[str], None]) -> None:
+def _stop_and_delete(backend: Backend, old: Manifest, notify: Callable[[str], None]) -> None:
     """Returns once the job and its processes are gone.
 
     It is suspended first. Its ranks then save at one step, and an interruption leaves a job to resume.
     One that Kueue will not let this user suspend saves as its pods are deleted.
     """
     namespace, name = identity(old)
-    patience = _SLACK_SECONDS + DEFAULT_SAVE_GRACE
+    timeout = _SLACK_SECONDS + DEFAULT_SAVE_GRACE
     with suppress(InvalidJob, JobNotFound, kueue.Forbidden, kueue.NoWorkload):
         job = to_job(old)
-        patience = _SLACK_SECONDS + max(map(job.grace_of, job.roles.values()))
+        timeout = _SLACK_SECONDS + max(map(job.grace_of, job.roles.values()))
         if not job.status.finished:
             notify(f"{name}: waiting for the old job to save and stop")
             try:
                 if not (isinstance(backend, KubernetesBackend) and kueue.set_active(backend.api, job, False)):
                     backend.patch(namespace, name, suspend_patch(old, True))
-                _wait_for_pods(backend, old, patience)
+                _wait_for_pods(backend, old, timeout)
                 stopped = read_status(backend.get(namespace, name)).supervision
                 if stopped and stopped.last_cause and stopped.last_cause.lost_steps:
                     notify(f"{name}: {stopped.last_cause.message}")
@@ -110,15 +110,15 @@ def _retire(backend: Backend, old: Manifest, notify: Callable[[str], None]) -> N
                 raise
     with suppress(JobNotFound):
         backend.delete(namespace, name, old["metadata"]["uid"])
-    if left := _wait_for_pods(backend, old, patience):
+    if left := _wait_for_pods(backend, old, timeout):
         notify(
             f"{name}: the old job's pod {left[0]} is past its grace, as on a lost node, and is not waited for"
         )
 
 
-def _wait_for_pods(backend: Backend, job: Manifest, patience: float) -> list[str]:
+def _wait_for_pods(backend: Backend, job: Manifest, timeout: float) -> list[str]:
     """Returns the names of those that are still there when the time is up."""
-    deadline, pause = time.monotonic() + patience, 0.05
+    deadline, pause = time.monotonic() + timeout, 0.05
     while True:
         owners = ((pod.name, pod.metadata.controller) for pod in backend.pods(*identity(job)))
         left = [name for name, owner in owners if owner and owner.uid == job["metadata"]["uid"]]

@@ -21,7 +21,7 @@ _SIGNIFICANCE = 1e-6
 _FIX = "read it with session.batches, or save the place in the data and go on from there"
 
 
-class Batch(NamedTuple):
+class GlobalBatch(NamedTuple):
     """The global batch of one step."""
 
     step: int
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     begins_epoch: bool = False
 
 
-class Finding(NamedTuple):
+class DataVerdict(NamedTuple):
     verdict: str
     detail: str = ""
     """The evidence or, for UNKNOWN, why there is none."""
@@ -57,10 +57,10 @@ def check_trials(trials: Sequence[Trial], journal: Journal, reference: Journal |
     return checked
 
 
-def find_all(journal: Journal, reference: Journal | None = None) -> dict[int, Finding]:
+def find_all(journal: Journal, reference: Journal | None = None) -> dict[int, DataVerdict]:
     """Return a finding for each attempt that resumed. `reference` is a run of the script with no faults."""
     undisturbed = _sketches(reference, min(reference.steps)) if reference and reference.steps else []
-    findings: dict[int, Finding] = {}
+    findings: dict[int, DataVerdict] = {}
     lineage: list[Sketch | None] = []
     for index, (attempt, done) in enumerate(resumed_steps(journal).items()):
         if done is None:
@@ -81,13 +81,15 @@ def is_repeatable(journal: Journal, reference: Journal) -> bool:
     return all(one.samples == other.samples for one, other in zip(*runs, strict=False))
 
 
-def compare(past: Sequence[Batch], expected: Sequence[Batch], new: Sequence[Batch]) -> Finding:
+def compare(
+    past: Sequence[GlobalBatch], expected: Sequence[GlobalBatch], new: Sequence[GlobalBatch]
+) -> DataVerdict:
     """Judge the `new` batches, which follow `past`. `expected` is what is known to follow it undisturbed.
 
     Batches that were never seen prove nothing: a random augmentation or an unseeded shuffle gives those.
     """
     if expected and _matches(new, expected):
-        return Finding(CONTINUES)
+        return DataVerdict(CONTINUES)
     # A full sketch leaves out hashes above its largest, so only those below that are in every batch's.
     full = (max(each.samples) for each in (*past, *expected, *new) if len(each.samples) == SKETCH_SIZE)
     limit = min(full, default=math.inf)
@@ -102,22 +104,22 @@ def compare(past: Sequence[Batch], expected: Sequence[Batch], new: Sequence[Batc
         starts += [epoch[0] for epoch in _epochs([*past, *expected]) or ()]
         twin = _locate(past, expected, new, samples=4 * _SAMPLES_TO_MATCH)
         if twin is None or twin in starts:
-            return Finding(UNKNOWN, "its next epoch came in another order, or with other augmentations")
+            return DataVerdict(UNKNOWN, "its next epoch came in another order, or with other augmentations")
     repeats = _find_repeats(past, expected, new)
     if repeats.verdict == UNKNOWN and expected and (twin := _locate(past, expected, new)):
         verdict = RESTARTS if twin is past[0] else REPEATS if twin.step < new[0].step else SKIPS
-        return Finding(verdict, f"step {new[0].step} had the samples of step {twin.step}")
+        return DataVerdict(verdict, f"step {new[0].step} had the samples of step {twin.step}")
     return repeats
 
 
 def _find(
     lineage: list[Sketch | None], done: int, sketches: list[Sketch | None], undisturbed: list[Sketch | None]
-) -> Finding:
+) -> DataVerdict:
     past, redone, new = _batches(lineage[:done], 0), _batches(lineage[done:], done), _batches(sketches, done)
     if None in lineage[:done] or not sketches or sketches[0] is None:
-        return Finding(UNKNOWN, "some ranks did not report their inputs")
+        return DataVerdict(UNKNOWN, "some ranks did not report their inputs")
     if not (past and new):
-        return Finding(UNKNOWN, "no torch.nn.Module was seen to train on a tensor")
+        return DataVerdict(UNKNOWN, "no torch.nn.Module was seen to train on a tensor")
     finding = compare(past, redone, new)
     ahead = _batches(undisturbed[done:], done)
     # The reference says what should follow only if it came to this step by the same batches.
@@ -128,7 +130,7 @@ def _find(
         return finding
     if [each for each in lineage[:done] if each and each.samples][-1].is_synthetic:
         again = "" if finding.verdict == UNKNOWN else "; they repeat, so save torch.get_rng_state() too"
-        return Finding(UNKNOWN, f"its inputs are random numbers{again}")
+        return DataVerdict(UNKNOWN, f"its inputs are random numbers{again}")
     # Where no step was redone, even a failure may be the script's own way to go through its data.
     return finding._replace(needs_reference=finding.verdict == UNKNOWN or not (redone or is_on_course))
 
@@ -137,24 +139,28 @@ def _sketches(journal: Journal, attempt: int) -> list[Sketch | None]:
     return [journal.merged(attempt, number + 1) for number in range(journal.count(attempt))]
 
 
-def _batches(sketches: Sequence[Sketch | None], done: int) -> list[Batch]:
+def _batches(sketches: Sequence[Sketch | None], done: int) -> list[GlobalBatch]:
     """Up to the first step that a rank did not report. A second optimizer's step may have no batch."""
     reported = filter(None, takewhile(bool, sketches))
     batches = (
-        Batch(at, frozenset(each.samples), each.begins_epoch) for at, each in enumerate(reported, done + 1)
+        GlobalBatch(at, frozenset(each.samples), each.begins_epoch)
+        for at, each in enumerate(reported, done + 1)
     )
     return [each for each in batches if each.samples]
 
 
-def _matches(new: Sequence[Batch], known: Sequence[Batch]) -> bool:
+def _matches(new: Sequence[GlobalBatch], known: Sequence[GlobalBatch]) -> bool:
     return all(
         one.samples == other.samples for one, other in zip(new[:STEPS_TO_COMPARE], known, strict=False)
     )
 
 
 def _locate(
-    past: Sequence[Batch], expected: Sequence[Batch], new: Sequence[Batch], samples: int = _SAMPLES_TO_MATCH
-) -> Batch | None:
+    past: Sequence[GlobalBatch],
+    expected: Sequence[GlobalBatch],
+    new: Sequence[GlobalBatch],
+    samples: int = _SAMPLES_TO_MATCH,
+) -> GlobalBatch | None:
     """Return the known batch, nearest to the fault, from which the new ones are an exact replay."""
     known = [*past, *expected]
     for at in sorted(range(len(known)), key=lambda at: abs(at - len(past))):
@@ -164,7 +170,9 @@ def _locate(
     return None
 
 
-def _find_repeats(past: Sequence[Batch], expected: Sequence[Batch], new: Sequence[Batch]) -> Finding:
+def _find_repeats(
+    past: Sequence[GlobalBatch], expected: Sequence[GlobalBatch], new: Sequence[GlobalBatch]
+) -> DataVerdict:
     """Look for samples that come again, in any order, before their epoch is over."""
     why = (
         "its inputs differ from run to run, as with random augmentation or an unseeded shuffle"
@@ -172,7 +180,7 @@ def _find_repeats(past: Sequence[Batch], expected: Sequence[Batch], new: Sequenc
         else "no step was redone, and no run without faults showed the same data"
     )
     if not (epochs := _epochs(past)):
-        return Finding(UNKNOWN, "its samples also repeat with no fault, and not by epochs")
+        return DataVerdict(UNKNOWN, "its samples also repeat with no fault, and not by epochs")
     epoch, seen = epochs[-1], _union(epochs[-1])
     left, rest = _samples_left(past, expected, new, seen), []
     for batch in new:
@@ -184,13 +192,18 @@ def _find_repeats(past: Sequence[Batch], expected: Sequence[Batch], new: Sequenc
     if repeated and (twin or _chance_of_repeats(epoch, rest) < _SIGNIFICANCE):
         first = max(epoch, key=lambda each: len(each.samples & repeated[0].samples))
         verdict = RESTARTS if first is epoch[0] and repeated[0] is new[0] else REPEATS
-        return Finding(verdict, f"step {repeated[0].step} had samples of step {first.step}, within one epoch")
+        return DataVerdict(
+            verdict, f"step {repeated[0].step} had samples of step {first.step}, within one epoch"
+        )
     is_suspect = bool(_union(new) & seen) and not _duplicates(epoch) and not _duplicates(new)
-    return Finding(UNKNOWN, why, needs_steps=is_suspect and (bool(repeated) or len(epochs) == 1))
+    return DataVerdict(UNKNOWN, why, needs_steps=is_suspect and (bool(repeated) or len(epochs) == 1))
 
 
 def _samples_left(
-    past: Sequence[Batch], expected: Sequence[Batch], new: Sequence[Batch], seen: frozenset[int]
+    past: Sequence[GlobalBatch],
+    expected: Sequence[GlobalBatch],
+    new: Sequence[GlobalBatch],
+    seen: frozenset[int],
 ) -> int:
     """Return how many samples the epoch still had at least, when the fault came."""
     ahead = list(takewhile(lambda each: not (each.begins_epoch or each.samples & seen), expected))
@@ -202,7 +215,7 @@ def _samples_left(
     return max(len(_union(ahead)), len(_union(known) - seen) - margin)
 
 
-def _chance_of_repeats(old: Sequence[Batch], new: Sequence[Batch]) -> float:
+def _chance_of_repeats(old: Sequence[GlobalBatch], new: Sequence[GlobalBatch]) -> float:
     """Bound the chance that sampling with replacement puts so many of its repeats across the fault."""
     seen, sizes = _union(old), [sum(len(each.samples) for each in batches) for batches in (old, new)]
     across, within = len(_union(new) & seen), _duplicates(old) + _duplicates(new)
@@ -210,9 +223,9 @@ def _chance_of_repeats(old: Sequence[Batch], new: Sequence[Batch]) -> float:
     return math.exp(min(0, math.log(math.comb(across + within, across)) + across * math.log(share_of_pairs)))
 
 
-def _epochs(batches: Sequence[Batch]) -> list[list[Batch]] | None:
+def _epochs(batches: Sequence[GlobalBatch]) -> list[list[GlobalBatch]] | None:
     """Split where the samples come round again. None unless all parts are passes over one dataset."""
-    epochs: list[list[Batch]] = [[]]
+    epochs: list[list[GlobalBatch]] = [[]]
     seen: set[int] = set()
     for batch in batches:
         if _is_wrap(batch, seen):
@@ -228,13 +241,13 @@ def _epochs(batches: Sequence[Batch]) -> list[list[Batch]] | None:
     return epochs if is_regular else None
 
 
-def _is_wrap(batch: Batch, seen: frozenset[int] | set[int]) -> bool:
+def _is_wrap(batch: GlobalBatch, seen: frozenset[int] | set[int]) -> bool:
     return len(batch.samples & seen) >= max(len(batch.samples) / 2, 1)
 
 
-def _union(batches: Iterable[Batch]) -> frozenset[int]:
+def _union(batches: Iterable[GlobalBatch]) -> frozenset[int]:
     return frozenset().union(*(each.samples for each in batches))
 
 
-def _duplicates(batches: Sequence[Batch]) -> int:
+def _duplicates(batches: Sequence[GlobalBatch]) -> int:
     return sum(len(each.samples) for each in batches) - len(_union(batches))

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from torchrelay.drill.data import STEPS_TO_COMPARE, find_all
-from torchrelay.drill.target import Subject
+from torchrelay.drill.target import DrillTarget
 from torchrelay.drill.trials import (
     EVICT,
     FAILED,
@@ -40,7 +40,7 @@ _SUSPECT_DATA_SECONDS = 30
 """How long to watch whether samples that come again are a new epoch."""
 
 
-class _CutShort(Exception):
+class _Aborted(Exception):
     """The drill cannot go on. The text says why, and what to do."""
 
     def __init__(self, problem: str, *, by_script: bool = False, refusal: str = "") -> None:
@@ -48,55 +48,55 @@ class _CutShort(Exception):
         self.by_script, self.refusal = by_script, refusal
 
 
-class Rehearsal:
-    """`timeout` bounds each wait. `hang_after` is the user's, and `tell` gets a line now and then."""
+class FaultInjector:
+    """`timeout` bounds each wait. `hang_after` is the user's, and `notify` gets a line now and then."""
 
     def __init__(
-        self, subject: Subject, *, timeout: float, hang_after: str, tell: Callable[[str], None]
+        self, target_job: DrillTarget, *, timeout: float, hang_after: str, notify: Callable[[str], None]
     ) -> None:
-        self._subject, self._journal = subject, subject.journal
-        self._timeout, self._hang_after, self._tell = timeout, hang_after, tell
+        self._job, self._journal = target_job, target_job.journal
+        self._timeout, self._hang_after, self._notify = timeout, hang_after, notify
         self._trials: list[Trial] = []
-        self._size = subject.job.size
+        self._size = target_job.job.size
 
     def run(self, faults: Sequence[str]) -> tuple[list[Trial], str]:
         """Return the trials up to the first that did not resume, and what cut them short, if anything did."""
         problem = ""
         try:
             for fault in faults:
-                if not (self._resize() if fault == RESIZE else self._try(fault)):
+                if not (self._resize() if fault == RESIZE else self._inject(fault)):
                     break
-        except _CutShort as reason:
+        except _Aborted as reason:
             problem = str(reason)
-            self._allow_late_lines(lambda: self._subject.has_said_all)
+            self._allow_late_lines(lambda: self._job.log_ended)
         return self._trials, problem
 
     def _resize(self) -> bool:
-        attempt, job, usual = self._until_fair(RESIZE), self._subject.job, self._size
+        attempt, job, usual = self._wait_until_ready(RESIZE), self._job.job, self._size
         fewest, most = (job.smallest_size, job.elastic.max_replicas) if job.elastic else (1, None)
         other = other_size(usual, fewest, most)
         if other is None:
             return self._skip(RESIZE, "--workers allows only one size; widen its range")
         if attempt.world_size == 1 and not any(each.is_grouped for each in self._journal.starts.values()):
             return self._skip(RESIZE, "the script has no process group; give --workers 2 if it can")
-        goes_on = self._try(RESIZE, other)
-        return self._try(RESIZE, usual) if goes_on and self._size == other else goes_on
+        goes_on = self._inject(RESIZE, other)
+        return self._inject(RESIZE, usual) if goes_on and self._size == other else goes_on
 
-    def _try(self, fault: str, size: int = 0) -> bool:
+    def _inject(self, fault: str, size: int = 0) -> bool:
         """Returns whether the drill goes on."""
-        attempt, subject = self._until_fair(fault), self._subject
+        attempt, target_job = self._wait_until_ready(fault), self._job
         last_rank = f"rank {attempt.world_size - 1}"
-        target, inflict = {
-            EVICT: ("rank 0's pod", partial(subject.evict, attempt)),
-            RESIZE: (f"{self._size} to {size} pod{'s' * (size != 1)}", partial(subject.resize, size)),
-            KILL: (last_rank, partial(subject.kill, attempt)),
-            HANG: (last_rank, partial(subject.freeze, attempt)),
+        target, inject = {
+            EVICT: ("rank 0's pod", partial(target_job.evict, attempt)),
+            RESIZE: (f"{self._size} to {size} pod{'s' * (size != 1)}", partial(target_job.resize, size)),
+            KILL: (last_rank, partial(target_job.kill, attempt)),
+            HANG: (last_rank, partial(target_job.freeze, attempt)),
         }[fault]
-        self._tell(f"{fault}: {target}")
+        self._notify(f"{fault}: {target}")
         try:
-            inflict()
+            inject()
         except TorchrelayError as error:
-            subject.end_freeze()
+            target_job.end_freeze()
             self._wait(self._check, _POLL_SECONDS)
             return self._skip(fault, str(error))
         self._size = size or self._size
@@ -107,25 +107,25 @@ class Rehearsal:
             if fault == HANG:
                 self._until_hang_ends(attempt)
             self._trials[-1] = self._until_judged(trial, attempt.number)
-        except _CutShort as reason:
+        except _Aborted as reason:
             if fault == RESIZE and reason.refusal:
                 self._trials[-1] = replace(trial, outcome=REFUSED, reason=reason.refusal)
                 return False
             outcome = FAILED if reason.by_script else trial.outcome
             self._trials[-1] = replace(trial, outcome=outcome, reason=str(reason))
-            raise _CutShort(f"{fault}: {reason}") from None
+            raise _Aborted(f"{fault}: {reason}") from None
         return self._trials[-1].outcome == RESUMED
 
     def _skip(self, fault: str, reason: str) -> bool:
         self._trials.append(Trial(fault=fault, outcome=SKIPPED, reason=reason))
         return True
 
-    def _until_fair(self, fault: str) -> Attempt:
+    def _wait_until_ready(self, fault: str) -> Attempt:
         """A whole group is stepping, and it has a checkpoint or can be asked for one."""
 
         def stepping() -> Attempt | None:
-            attempt = self._subject.attempt
-            if not attempt or attempt.cause or attempt.ended_at or self._subject.job.status.finished:
+            attempt = self._job.attempt
+            if not attempt or attempt.cause or attempt.ended_at or self._job.job.status.finished:
                 return None
             steps = self._journal.steps.get(attempt.number, [])
             if len(attempt.ranks_by_member) != self._size or len(steps) < _STEPS_BEFORE_FAULT:
@@ -133,12 +133,14 @@ class Rehearsal:
             is_known = fault != EVICT or steps[-1].at - steps[0].at >= _SECONDS_BEFORE_EVICTION
             return attempt if is_known else None
 
-        def is_fair() -> bool:
-            return bool(stepping()) and (self._has_checkpoint or (fault in PLANNED_FAULTS and self._obliges))
+        def is_ready() -> bool:
+            return bool(stepping()) and (
+                self._has_checkpoint or (fault in PLANNED_FAULTS and self._saves_on_request)
+            )
 
         self._until(lambda: bool(stepping()), "optimizer steps", "train with a torch.optim optimizer")
         fix = "have it save more often, and call torchrelay.train.saved if not by torch.save or safetensors"
-        self._until(is_fair, "a checkpoint", fix)
+        self._until(is_ready, "a checkpoint", fix)
         attempt = stepping()
         assert attempt
         return attempt
@@ -147,25 +149,25 @@ class Rehearsal:
         """A rank that waits in a declared phase has that phase's limit, so the freeze is then made again."""
 
         def has_ended() -> bool:
-            now = self._subject.attempt
+            now = self._job.attempt
             return bool(now and (now.number != attempt.number or now.stopped_at))
 
         for _ in range(_FREEZES):
-            if self._wait(has_ended, 3 * HANG_SECONDS) or not self._subject.is_in_phase(attempt):
+            if self._wait(has_ended, 3 * HANG_SECONDS) or not self._job.is_in_phase(attempt):
                 break
-            self._subject.end_freeze()
-            self._subject.freeze(attempt)
+            self._job.end_freeze()
+            self._job.freeze(attempt)
         fix = "output counts as progress, so have the script report its steps with torchrelay.train.progress"
         self._until(has_ended, "an end to the hang", fix)
-        self._subject.end_freeze()
+        self._job.end_freeze()
 
     def _until_judged(self, trial: Trial, attempt: int) -> Trial:
         def is_back() -> bool:
             following = self._journal.successor(attempt)
-            return bool(following and (self._journal.count(following) > 1 or self._subject.has_said_all))
+            return bool(following and (self._journal.count(following) > 1 or self._job.log_ended))
 
         def is_certain() -> bool:
-            now, following = self._subject.attempt, self._journal.successor(attempt) or 0
+            now, following = self._job.attempt, self._journal.successor(attempt) or 0
             has_all = now and len(self._journal.by_rank(following)) >= now.world_size
             return bool(has_all) and judge(trial, self._journal).outcome == RESUMED
 
@@ -179,8 +181,8 @@ class Rehearsal:
         """Let the attempt take enough steps for its data to be judged."""
 
         def has_ended() -> bool:
-            now = self._subject.attempt
-            return self._subject.has_said_all or not now or now.number != attempt
+            now = self._job.attempt
+            return self._job.log_ended or not now or now.number != attempt
 
         def has_steps() -> bool:
             # Without sketches there is nothing to wait for.
@@ -200,43 +202,43 @@ class Rehearsal:
         return bool(self._journal.save) or any(each.outcome == RESUMED for each in self._trials)
 
     @property
-    def _obliges(self) -> bool:
+    def _saves_on_request(self) -> bool:
         return any(start.saves_on_request for start in self._journal.starts.values())
 
     def _until(self, condition: Callable[[], bool], awaited: str, fix: str) -> None:
         def holds() -> bool:
-            if self._subject.job.status.finished:
-                self._allow_late_lines(lambda: self._subject.has_said_all)
+            if self._job.job.status.finished:
+                self._allow_late_lines(lambda: self._job.log_ended)
             return condition() or self._check()
 
         if self._wait(holds, min(_SILENT_SECONDS, self._timeout)):
             return
         if self._timeout > _SILENT_SECONDS:
-            obstacle = self._subject.obstacle()
-            self._tell(f"waiting for {awaited}{f': {obstacle}' if obstacle else ''}")
+            obstacle = self._job.obstacle()
+            self._notify(f"waiting for {awaited}{f': {obstacle}' if obstacle else ''}")
             if self._wait(holds, self._timeout - _SILENT_SECONDS):
                 return
-        if obstacle := self._subject.obstacle():
+        if obstacle := self._job.obstacle():
             fix = f"{obstacle}; mend that"
-        raise _CutShort(f"waited {self._timeout:g} s for {awaited}; {fix}, or raise --timeout")
+        raise _Aborted(f"waited {self._timeout:g} s for {awaited}; {fix}, or raise --timeout")
 
     def _check(self) -> bool:
         """Raises if the script has ended or crashed, and is otherwise false."""
-        status, cause = self._subject.job.status, self._subject.last_cause
-        struck = [each.attempt for each in self._trials if each.attempt]
-        if cause and cause.kind not in FREE and cause.attempt not in struck:
+        status, cause = self._job.job.status, self._job.last_cause
+        faulted = [each.attempt for each in self._trials if each.attempt]
+        if cause and cause.kind not in FREE and cause.attempt not in faulted:
             if not cause.attempt:
-                raise _CutShort(f"its pods did not start: {cause.message}")
-            when = "it crashed after the restart" if struck else "the script failed before any fault"
+                raise _Aborted(f"its pods did not start: {cause.message}")
+            when = "it crashed after the restart" if faulted else "the script failed before any fault"
             # The traceback's name for the class has its module before it.
             refusal = cause.error.partition("FolderRefused: ")[2]
-            when = "it refused to resume" if refusal and struck else when
-            raise _CutShort(f"{when}: {cause.message}", by_script=True, refusal=refusal)
+            when = "it refused to resume" if refusal and faulted else when
+            raise _Aborted(f"{when}: {cause.message}", by_script=True, refusal=refusal)
         if not status.finished:
             return False
         if status.current and status.current.type != "Succeeded":
-            raise _CutShort(f"the job failed: {status.current.message}")
-        raise _CutShort(self._why_too_short())
+            raise _Aborted(f"the job failed: {status.current.message}")
+        raise _Aborted(self._why_too_short())
 
     def _why_too_short(self) -> str:
         steps = sum(map(self._journal.count, self._journal.steps))
@@ -265,7 +267,7 @@ class Rehearsal:
     def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while True:
-            self._subject.refresh()
+            self._job.refresh()
             if condition():
                 return True
             if time.monotonic() >= deadline:

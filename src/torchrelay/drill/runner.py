@@ -5,14 +5,23 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 
 from torchrelay.drill.data import check_trials, find_all, is_repeatable
-from torchrelay.drill.injector import Rehearsal
+from torchrelay.drill.injector import FaultInjector
 from torchrelay.drill.journal import Journal
-from torchrelay.drill.target import Subject
-from torchrelay.drill.trials import EVICT, FAILED, PLANNED_FAULTS, REFUSED, RESIZE, SKIPPED, Report, Trial
+from torchrelay.drill.target import DrillTarget
+from torchrelay.drill.trials import (
+    EVICT,
+    FAILED,
+    PLANNED_FAULTS,
+    REFUSED,
+    RESIZE,
+    SKIPPED,
+    DrillReport,
+    Trial,
+)
 from torchrelay.drill.verdict import conclude
 from torchrelay.model.errors import TorchrelayError
 
-StartJob = Callable[[Sequence[str]], AbstractContextManager[Subject]]
+StartJob = Callable[[Sequence[str]], AbstractContextManager[DrillTarget]]
 """Starts a new job that is to meet these faults, and clears it up on exit."""
 
 _POLL_SECONDS = 0.2
@@ -26,24 +35,24 @@ def run_drill(
     strict: bool,
     timeout: float,
     hang_after: str,
-    tell: Callable[[str], None],
-) -> Report:
+    notify: Callable[[str], None],
+) -> DrillReport:
     """Make the faults in order, up to the first that the script's weights do not come back from."""
     trials: list[Trial] = []
-    prelude: list[str] = []
+    extra_faults: list[str] = []
     while True:
-        with start([*prelude, *faults]) as subject:
-            rehearsal = Rehearsal(subject, timeout=timeout, hang_after=hang_after, tell=tell)
-            made, problem = rehearsal.run([*prelude, *faults])
+        with start([*extra_faults, *faults]) as target_job:
+            injector = FaultInjector(target_job, timeout=timeout, hang_after=hang_after, notify=notify)
+            made, problem = injector.run([*extra_faults, *faults])
         # A second job would otherwise find the checkpoints of the first.
-        can_start_anew, journal, reference = subject.saves_in_output, subject.journal, None
+        can_start_anew, journal, reference = target_job.saves_in_output, target_job.journal, None
         if can_start_anew and any(each.needs_reference for each in find_all(journal).values()):
-            tell("running the script with no faults, to compare its data")
+            notify("running the script with no faults, to compare its data")
             with suppress(TorchrelayError), start(()) as undisturbed:
                 reference = undisturbed.journal
                 _await_reference(undisturbed, journal, timeout)
         checked = check_trials(made, journal, reference)
-        trials += (each for each in checked if each.fault not in prelude or each.outcome == FAILED)
+        trials += (each for each in checked if each.fault not in extra_faults or each.outcome == FAILED)
         if not (made and made[-1].outcome == REFUSED) or any(each.outcome == FAILED for each in trials):
             break
         # The refusal has ended that job.
@@ -54,16 +63,16 @@ def run_drill(
             break
         # The new job has no checkpoint. An eviction's save spares a kill the wait for a periodic one.
         if faults[0] not in PLANNED_FAULTS and any(each.saves_on_request for each in journal.starts.values()):
-            prelude = [EVICT] * (EVICT not in faults)
-    return conclude(subject.name, trials, journal, problem, strict=strict)
+            extra_faults = [EVICT] * (EVICT not in faults)
+    return conclude(target_job.name, trials, journal, problem, strict=strict)
 
 
-def _await_reference(reference: Subject, journal: Journal, timeout: float) -> None:
+def _await_reference(reference: DrillTarget, journal: Journal, timeout: float) -> None:
     """Wait until the run settles every finding, or can no longer do so."""
     # A script that skips may well skip as many steps as it has taken.
     enough = 2 * sum(map(journal.count, journal.steps)) + _REFERENCE_EXTRA_STEPS
     deadline, own = time.monotonic() + timeout, reference.journal
-    while time.monotonic() < deadline and not (reference.has_said_all or reference.last_cause):
+    while time.monotonic() < deadline and not (reference.log_ended or reference.last_cause):
         time.sleep(_POLL_SECONDS)
         reference.refresh()
         if (

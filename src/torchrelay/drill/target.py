@@ -25,12 +25,12 @@ _ENDING_SECONDS = 30
 _HEARTBEATS_SECONDS = 5
 
 
-class Subject:
+class DrillTarget:
     def __init__(self, client: Client, manifest: Manifest) -> None:
         self.job = to_job(manifest)
         self.name = self.job.name
         self.journal = Journal()
-        self.has_said_all = False
+        self.log_ended = False
         self._client = client
         self._uid = self.job.metadata.uid
         self._lines: queue.SimpleQueue[tuple[str, bytes] | TorchrelayError | None] = queue.SimpleQueue()
@@ -64,7 +64,7 @@ class Subject:
             if isinstance(arrival, TorchrelayError):
                 raise arrival
             if arrival is None:
-                self.has_said_all = True
+                self.log_ended = True
             else:
                 self.journal.read(arrival[0].removeprefix(f"{self.name}-"), arrival[1])
 

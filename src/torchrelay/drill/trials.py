@@ -52,7 +52,7 @@ class Trial(Struct, frozen=True, kw_only=True, rename="camel"):
     notes: tuple[str, ...] = ()
 
 
-class Report(Struct, frozen=True, kw_only=True, rename="camel"):
+class DrillReport(Struct, frozen=True, kw_only=True, rename="camel"):
     job: str
     passed: bool
     problem: str

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from torchrelay.drill.journal import Journal
-from torchrelay.drill.trials import FAILED, REFUSED, RESUMED, SKIPPED, UNKNOWN, Report, Trial
+from torchrelay.drill.trials import FAILED, REFUSED, RESUMED, SKIPPED, UNKNOWN, DrillReport, Trial
 from torchrelay.protocol.drill_markers import Start, Step
 
 WEIGHTS, REPORTS = "weights", "reported steps"
@@ -78,22 +78,24 @@ def resumed_steps(journal: Journal) -> dict[int, int | None]:
     }
 
 
-def conclude(job: str, trials: Sequence[Trial], journal: Journal, problem: str, *, strict: bool) -> Report:
+def conclude(
+    job: str, trials: Sequence[Trial], journal: Journal, problem: str, *, strict: bool
+) -> DrillReport:
     """`problem` is what cut the drill short. If `strict`, a fault that could not be made fails it too."""
     untried = [each for each in trials if each.outcome in (SKIPPED, REFUSED)]
     excused = [] if strict or len(untried) == len(trials) else untried
     wrong = [each for each in trials if each.outcome != RESUMED and each not in excused]
     # Wrong data is found afterwards, and may be why the script then ended early.
     failed = [each for each in wrong if each.outcome == FAILED]
-    if culprits := failed or ([] if problem else wrong):
-        problem = f"{culprits[0].fault}: {culprits[0].reason}"
+    if failures := failed or ([] if problem else wrong):
+        problem = f"{failures[0].fault}: {failures[0].reason}"
     notes = [f"{each.fault} was {each.outcome}: {each.reason}" for each in excused]
     notes += (note for each in trials for note in each.notes)
     if journal.save and journal.save.is_outside_output:
         notes.append(
             f"it saved {journal.save.place}, outside the job's output; a real run may resume from that"
         )
-    return Report(
+    return DrillReport(
         job=job,
         passed=not problem,
         problem=problem,

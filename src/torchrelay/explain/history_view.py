@@ -65,7 +65,7 @@ def _exactly(seconds: float) -> str:
     return "".join(parts) or "0"
 
 
-class Entry(NamedTuple):
+class LedgerRow(NamedTuple):
     activity: str
     seconds: float
     share: float
@@ -81,7 +81,7 @@ class Entry(NamedTuple):
         return percent(self.share)
 
 
-class Attempt(NamedTuple):
+class AttemptView(NamedTuple):
     record: AttemptRecord
     start: float
     """Of the wait before it, in seconds since the job was created."""
@@ -123,11 +123,11 @@ class Attempt(NamedTuple):
         return NOTHING if self.lost_steps is None else str(self.lost_steps)
 
 
-def ledger(history: JobHistory) -> list[Entry]:
+def ledger(history: JobHistory) -> list[LedgerRow]:
     total, gpu_total = history.seconds.total, history.gpu_seconds.total
     seconds, gpu_seconds = dict(history.seconds.items()), dict(history.gpu_seconds.items())
     return [
-        Entry(
+        LedgerRow(
             activity,
             seconds[activity],
             seconds[activity] / total if total else 0,
@@ -138,16 +138,16 @@ def ledger(history: JobHistory) -> list[Entry]:
     ]
 
 
-def ledger_total(history: JobHistory) -> Entry:
+def ledger_total(history: JobHistory) -> LedgerRow:
     total, gpu_total = history.seconds.total, history.gpu_seconds.total
-    return Entry("total", total, 1 if total else 0, gpu_time(gpu_total, gpu_total) if gpu_total else "")
+    return LedgerRow("total", total, 1 if total else 0, gpu_time(gpu_total, gpu_total) if gpu_total else "")
 
 
-def attempts(history: JobHistory) -> list[Attempt]:
+def attempts(history: JobHistory) -> list[AttemptView]:
     found, start = [], history.earlier.seconds.total
     for index, record in enumerate(history.attempts):
         lost = _lost_steps(record, history.attempts[index + 1 :])
-        found.append(Attempt(record, start, lost, _outcome(record, history)))
+        found.append(AttemptView(record, start, lost, _outcome(record, history)))
         start += record.seconds.total
     return found
 

@@ -13,15 +13,15 @@ def main() -> None:
     import asyncio
 
     from torchrelay.agent.processes import adopt_orphans, kill_descendants
-    from torchrelay.local.host import raise_limit
-    from torchrelay.local.store import JobFolder
+    from torchrelay.local.host import raise_descriptor_limit
+    from torchrelay.local.store import JobDirectory
     from torchrelay.local.supervisor import supervise
 
-    raise_limit()
+    raise_descriptor_limit()
     adopt_orphans()
     lock, *lifeline = map(int, sys.argv[2:])
     try:
-        asyncio.run(supervise(JobFolder(Path(sys.argv[1])), lock, lifeline[0] if lifeline else None))
+        asyncio.run(supervise(JobDirectory(Path(sys.argv[1])), lock, lifeline[0] if lifeline else None))
     finally:
         # After a fault here, asyncio may kill the shims before they have ended their commands' children.
         kill_descendants()

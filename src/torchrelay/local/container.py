@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from torchrelay.agent import processes
 from torchrelay.agent.processes import OWNER_VARIABLE
-from torchrelay.local.shim import Ended, Start, encode
+from torchrelay.local.shim import ExitStatus, ProcessSpec, encode
 from torchrelay.local.store.logs import LogWriter
 
 _DRAIN_SECONDS = 2
@@ -23,17 +23,17 @@ _starting_shim = asyncio.Lock()
 
 
 class Container:
-    def __init__(self, start: Start, *, log: LogWriter, owner: str, lock: int) -> None:
-        self._start = start._replace(env=start.env | {OWNER_VARIABLE: owner})
+    def __init__(self, spec: ProcessSpec, *, log: LogWriter, owner: str, lock: int) -> None:
+        self._spec = spec._replace(env=spec.env | {OWNER_VARIABLE: owner})
         self._log = log
         self._lock = lock
-        self._orders: asyncio.Queue[Start | float] = asyncio.Queue()
-        self._orders.put_nowait(self._start)
+        self._orders: asyncio.Queue[ProcessSpec | float] = asyncio.Queue()
+        self._orders.put_nowait(self._spec)
 
     def stop(self, grace_seconds: float) -> None:
         self._orders.put_nowait(grace_seconds)
 
-    async def run(self) -> Ended:
+    async def run(self) -> ExitStatus:
         """Returns once no process of the container is left."""
         ours, theirs = socket.socketpair()
         output, sink = os.pipe()
@@ -58,10 +58,10 @@ class Container:
         await shim.wait()
         _shims.discard(shim.pid)
         if report.endswith(b"\n"):
-            ended = Ended(*json.loads(report))
+            ended = ExitStatus(*json.loads(report))
         else:
             await _kill_orphans()
-            ended = Ended(137, "its shim died")
+            ended = ExitStatus(137, "its shim died")
         # A process that escaped could hold the pipe open for ever.
         await asyncio.wait([copying], timeout=_DRAIN_SECONDS)
         copying.cancel()

@@ -11,14 +11,14 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from torchrelay.local.store import JobFolder, Submission
+from torchrelay.local.store import JobDirectory, Submission
 from torchrelay.model.job import Job, Replica, is_within
 from torchrelay.plan.layout import Layout, lay_out
 
 _WANTED = 2048
 
 
-class ThisDisk:
+class LocalDisk:
     def exists(self, path: str) -> bool:
         return os.path.isdir(path)  # noqa: PTH112 (pathlib's raises for a folder that is out of reach)
 
@@ -29,9 +29,9 @@ class ThisDisk:
 
 
 class Volumes(ExitStack):
-    def __init__(self, folder: JobFolder) -> None:
+    def __init__(self, job_dir: JobDirectory) -> None:
         super().__init__()
-        self._folder = folder
+        self._job_dir = job_dir
 
     def layout(self, job: Job, replica: Replica, submission: Submission) -> Layout:
         return lay_out(
@@ -40,13 +40,13 @@ class Volumes(ExitStack):
             submission.files,
             root=self._root,
             callers_folder=submission.caller.folder,
-            disk=ThisDisk(),
+            disk=LocalDisk(),
         )
 
     @cached_property
     def _root(self) -> str:
         """It is written into shell commands, so it must need no quoting. macOS's state folder has a space."""
-        real = self._folder.volumes
+        real = self._job_dir.volumes
         real.mkdir(exist_ok=True)
         if shlex.quote(str(real)) == str(real):
             return str(real)
@@ -57,7 +57,7 @@ class Volumes(ExitStack):
         return str(link)
 
 
-def provide(layout: Layout, scratch: Path | None, output: str = "") -> None:
+def prepare_directories(layout: Layout, scratch: Path | None, output: str = "") -> None:
     if output.startswith("/"):
         Path(output).mkdir(parents=True, exist_ok=True)
     if scratch:
@@ -88,7 +88,7 @@ def reserve_port(host: str = "127.0.0.1") -> socket.socket:
     return holder
 
 
-def raise_limit() -> None:
+def raise_descriptor_limit() -> None:
     """macOS allows 256 by default."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _WANTED:

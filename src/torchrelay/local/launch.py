@@ -8,8 +8,8 @@ import sys
 from torchrelay.dialects import config_maps
 from torchrelay.dialects.expansion import expand
 from torchrelay.jobspec.arena import SYNC_CONTAINER
-from torchrelay.local.shim import Start
-from torchrelay.local.store import Caller, JobFolder
+from torchrelay.local.shim import ProcessSpec
+from torchrelay.local.store import Caller, JobDirectory
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.plan import PlannerConfig
@@ -21,7 +21,7 @@ from torchrelay.protocol import bundle, launch
 from torchrelay.protocol.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCES_VARIABLE
 
 
-def launches(
+def process_specs(
     job: Job,
     replica: Replica,
     pod: Manifest,
@@ -29,14 +29,14 @@ def launches(
     layout: Layout,
     output: str = "",
     files: Files | None = None,
-) -> dict[str, Start]:
+) -> dict[str, ProcessSpec]:
     """By container name, in the order to run them."""
     inherited = _machine_defaults(job) | dict(os.environ)
     for name in (ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCES_VARIABLE):  # The caller may itself run in a job.
         inherited.pop(name, None)
     if (gpus := gpus_of(job, replica, caller.gpus)) is not None:
         inherited["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    starts = {}
+    specs = {}
     for container in containers_to_run(pod["spec"]):
         name = container["name"]
         own = _own_variables(container, pod, {launch.OUTPUT_VARIABLE: output} if output else {}, files or {})
@@ -46,42 +46,42 @@ def launches(
         if command[0] in ("python", "python3"):
             command[0] = caller.python
         # A relative sync source is the caller's.
-        folder = caller.folder if name == SYNC_CONTAINER else layout.folder
-        starts[name] = Start(command, inherited | own, folder)
-    return starts
+        cwd = caller.folder if name == SYNC_CONTAINER else layout.folder
+        specs[name] = ProcessSpec(command, inherited | own, cwd)
+    return specs
 
 
 def under_agent(
-    start: Start,
+    spec: ProcessSpec,
     job: Job,
     replica: Replica,
     pod: Manifest,
     caller: Caller,
-    site: PlannerConfig,
-    folder: JobFolder,
-) -> Start:
+    config: PlannerConfig,
+    job_dir: JobDirectory,
+) -> ProcessSpec:
     """The same bundle runs here as in a pod, so the Python that trains needs no torchrelay."""
     settings = agent_settings(
         job,
-        site,
-        scratch=str(folder.scratch(pod["metadata"]["name"])),
+        config,
+        scratch=str(job_dir.scratch(pod["metadata"]["name"])),
         gpus=len(gpus_of(job, replica, caller.gpus) or ()),
         cores=cores_per_pod(job, os.cpu_count() or 1),
     )
-    agent = [sys.executable, str(folder.agent / launch.BUNDLE_FILE), "supervise", settings.as_argument()]
+    agent = [sys.executable, str(job_dir.agent / launch.BUNDLE_FILE), "supervise", settings.as_argument()]
     ours = {launch.POD_UID_VARIABLE: pod["metadata"]["uid"], launch.SAVE_GRACE_VARIABLE: str(job.save_grace)}
-    return Start([*agent, *start.command], start.env | ours, start.folder)
+    return ProcessSpec([*agent, *spec.command], spec.env | ours, spec.cwd)
 
 
-def with_hooks(start: Start, job: Job, folder: JobFolder) -> Start:
+def with_hooks(spec: ProcessSpec, job: Job, job_dir: JobDirectory) -> ProcessSpec:
     """Have the command's Pythons stay on loopback, and run the job's snapshot of its sources, if any."""
-    ours = {SOURCES_VARIABLE: str(folder.sources)} if folder.sources.is_dir() else {}
+    ours = {SOURCES_VARIABLE: str(job_dir.sources)} if job_dir.sources.is_dir() else {}
     if not job.supervised:  # No agent puts the bundle's hooks on the path.
-        file = folder.path / launch.BUNDLE_FILE
+        file = job_dir.path / launch.BUNDLE_FILE
         if not file.exists():
             file.write_bytes(bundle.build())
-        ours["PYTHONPATH"] = os.pathsep.join(filter(None, [str(file / "site"), start.env.get("PYTHONPATH")]))
-    return start._replace(env=start.env | ours)
+        ours["PYTHONPATH"] = os.pathsep.join(filter(None, [str(file / "site"), spec.env.get("PYTHONPATH")]))
+    return spec._replace(env=spec.env | ours)
 
 
 def _machine_defaults(job: Job) -> dict[str, str]:

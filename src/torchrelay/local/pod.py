@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
 from torchrelay.local.container import Container
-from torchrelay.local.shim import Start
-from torchrelay.local.store import JobFolder
+from torchrelay.local.shim import ProcessSpec
+from torchrelay.local.store import JobDirectory
 from torchrelay.local.store.logs import LogWriter
 from torchrelay.model import pod as model
 from torchrelay.model.job import MAIN_CONTAINER
@@ -29,11 +29,11 @@ class LocalPod:
     def __init__(
         self,
         manifest: Manifest,
-        starts: dict[str, Start],
+        specs: dict[str, ProcessSpec],
         *,
         grace_seconds: float,
         predecessors: int,
-        folder: JobFolder,
+        job_dir: JobDirectory,
         lock: int,
         on_change: Callable[[], None],
         prepare: Callable[[], None] = lambda: None,
@@ -42,13 +42,13 @@ class LocalPod:
         self.may_restart = True
         self._metadata = replace(msgspec.convert(manifest["metadata"], Meta), creation_timestamp=_now())
         self._policy: str = manifest["spec"]["restartPolicy"]
-        self._starts = starts
-        self._folder = folder
+        self._specs = specs
+        self._job_dir = job_dir
         self._lock = lock
         self._on_change = on_change
         self._phase = model.PENDING
         self._fault = ""
-        self._statuses = {name: model.ContainerStatus(name=name) for name in starts}
+        self._statuses = {name: model.ContainerStatus(name=name) for name in specs}
         self._current: Container | None = None
         self._stopping = asyncio.Event()
         self._shortest_grace = math.inf
@@ -103,7 +103,7 @@ class LocalPod:
         try:
             prepare()
             succeeded = await self._pause(pause_before_start(predecessors))
-            for name in self._starts:
+            for name in self._specs:
                 succeeded = succeeded and not self._stopping.is_set() and await self._run_container(name)
         except Exception as error:
             # Out of processes, files or disk, say. The pod must never pass for one that runs.
@@ -113,7 +113,7 @@ class LocalPod:
         self._phase = model.SUCCEEDED if succeeded else model.FAILED
 
     async def _run_container(self, name: str) -> bool:
-        log = LogWriter(self._folder.log(self._metadata.name, name), self._folder.reserve)
+        log = LogWriter(self._job_dir.log(self._metadata.name, name), self._job_dir.reserve)
         if name == MAIN_CONTAINER:
             self._phase = model.RUNNING
         restarts = 0
@@ -121,12 +121,12 @@ class LocalPod:
             owner = self._metadata.controller
             assert owner
             self._current = Container(
-                self._start_of(name), log=log, owner=f"{owner.uid}/{self._metadata.uid}", lock=self._lock
+                self._spec_of(name), log=log, owner=f"{owner.uid}/{self._metadata.uid}", lock=self._lock
             )
             self._report(name, restarts, running=model.Started(started_at=_now()))
             ended = await self._current.run()
             SharedMemoryTracker(
-                self._folder.scratch(self._metadata.name)
+                self._job_dir.scratch(self._metadata.name)
             ).remove_all()  # A killed agent has not.
             reason = "Error" if ended.exit_code else "Completed"
             message = ended.detail or self._termination_log(name)
@@ -148,19 +148,19 @@ class LocalPod:
             self._report(name, restarts, terminated=ending)
             return ended.exit_code == 0
 
-    def _start_of(self, name: str) -> Start:
+    def _spec_of(self, name: str) -> ProcessSpec:
         """An init container is told of a file that stands in for /dev/termination-log."""
-        start, file = self._starts[name], self._termination_file(name)
+        spec, file = self._specs[name], self._termination_file(name)
         if name == MAIN_CONTAINER:
-            return start
+            return spec
         with suppress(OSError):  # On a full disk it goes without.
             file.write_bytes(b"")
-        return start._replace(env=start.env | {"TORCHRELAY_TERMINATION_LOG": str(file)})
+        return spec._replace(env=spec.env | {"TORCHRELAY_TERMINATION_LOG": str(file)})
 
     def _termination_file(self, name: str) -> Path:
         if name == MAIN_CONTAINER:
-            return self._folder.scratch(self._metadata.name) / TERMINATION_FILE
-        return self._folder.volumes / f"{self._metadata.name}.{TERMINATION_FILE}"
+            return self._job_dir.scratch(self._metadata.name) / TERMINATION_FILE
+        return self._job_dir.volumes / f"{self._metadata.name}.{TERMINATION_FILE}"
 
     def _termination_log(self, name: str) -> str:
         try:

@@ -21,20 +21,20 @@ from torchrelay.agent import processes
 _SIGNALLED_GRACE_SECONDS = 30
 
 
-class Start(NamedTuple):
+class ProcessSpec(NamedTuple):
     """The first line that the shim is sent. Each later one is a grace in seconds, and stops the command."""
 
     command: list[str]
     env: dict[str, str]
-    folder: str
+    cwd: str
 
 
-class Ended(NamedTuple):
+class ExitStatus(NamedTuple):
     exit_code: int
     detail: str = ""
 
 
-def encode(message: Start | Ended | float) -> bytes:
+def encode(message: ProcessSpec | ExitStatus | float) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
@@ -43,7 +43,7 @@ class _Shim:
         self._control = control
         self._unread = b""
         self._process: subprocess.Popen[bytes] | None = None
-        self._ended: Ended | None = None
+        self._ended: ExitStatus | None = None
         self._kill_at = math.inf
         self._signals, self._signal_sink = socket.socketpair()
         self._signal_sink.setblocking(False)
@@ -51,7 +51,7 @@ class _Shim:
         for number in (signal.SIGCHLD, *processes.LEAVE_SIGNALS):
             signal.signal(number, lambda *_: None)
 
-    def run(self) -> Ended:
+    def run(self) -> ExitStatus:
         try:
             while self._ended is None and time.monotonic() < self._kill_at:
                 timeout = min(max(self._kill_at - time.monotonic(), 0), 3600)
@@ -76,24 +76,24 @@ class _Shim:
         *lines, self._unread = (self._unread + received).split(b"\n")
         for order in map(json.loads, lines):
             if isinstance(order, list):
-                self._start(Start(*order))
+                self._start(ProcessSpec(*order))
             else:
                 self._stop(order)
 
-    def _start(self, start: Start) -> None:
+    def _start(self, spec: ProcessSpec) -> None:
         try:
             self._process = subprocess.Popen(
-                start.command,
-                env=start.env,
-                cwd=start.folder,
+                spec.command,
+                env=spec.env,
+                cwd=spec.cwd,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
                 preexec_fn=processes.die_with_parent,
             )
         except (OSError, ValueError) as error:
-            problem = f"cannot start {start.command[0]!r}: {error}"
+            problem = f"cannot start {spec.command[0]!r}: {error}"
             print(problem, file=sys.stderr, flush=True)
-            self._ended = Ended(127 if isinstance(error, FileNotFoundError) else 126, problem)
+            self._ended = ExitStatus(127 if isinstance(error, FileNotFoundError) else 126, problem)
 
     def _stop(self, grace_seconds: float) -> None:
         """As a kubelet would: SIGTERM to the command alone. A later stop can only bring SIGKILL forward."""
@@ -112,10 +112,10 @@ class _Shim:
                 self._ended = _describe(self._process.returncode)
 
 
-def _describe(code: int) -> Ended:
+def _describe(code: int) -> ExitStatus:
     if code >= 0:
-        return Ended(code)
-    return Ended(128 - code, f"killed by {processes.signal_name(-code)}")
+        return ExitStatus(code)
+    return ExitStatus(128 - code, f"killed by {processes.signal_name(-code)}")
 
 
 if __name__ == "__main__":

@@ -15,10 +15,18 @@ from msgspec.structs import replace
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator, new_credential
 from torchrelay.dialects import registry
-from torchrelay.local.host import SpareDescriptor, Volumes, provide, reserve_port
-from torchrelay.local.launch import launches, under_agent, with_hooks
+from torchrelay.local.host import SpareDescriptor, Volumes, prepare_directories, reserve_port
+from torchrelay.local.launch import process_specs, under_agent, with_hooks
 from torchrelay.local.pod import LocalPod
-from torchrelay.local.store import JobFolder, LoggedEvent, Shell, StopRequest, Submission, disk, logs
+from torchrelay.local.store import (
+    ExecEnvironment,
+    JobDirectory,
+    LoggedEvent,
+    StopRequest,
+    Submission,
+    disk,
+    logs,
+)
 from torchrelay.local.store.directory import stop_requests
 from torchrelay.local.tensorboard import TensorBoard
 from torchrelay.model.job import MAIN_CONTAINER, Job, Replica
@@ -33,24 +41,24 @@ _RANK_BYTES = 32 << 10
 """Room for the small files that an agent makes for each rank of an attempt."""
 
 
-async def supervise(folder: JobFolder, lock: int, lifeline: int | None) -> None:
+async def supervise(job_dir: JobDirectory, lock: int, lifeline: int | None) -> None:
     """Returns when nothing of the job runs. The end of `lifeline` means that its `run` command died."""
     loop = asyncio.get_running_loop()
     # Opened before the submission is read, so that no change is missed; for writing too, so it never ends.
-    doorbell = os.open(folder.doorbell, os.O_RDWR | os.O_NONBLOCK)
+    wakeup_pipe = os.open(job_dir.wakeup_pipe, os.O_RDWR | os.O_NONBLOCK)
     with (
         reserve_port() as store_port,
         reserve_port() as rendezvous_port,
         socket.create_server((LOOPBACK, 0), backlog=MAX_PROCESSES) as listener,
-        Volumes(folder) as volumes,
+        Volumes(job_dir) as volumes,
     ):
         ports = (store_port.getsockname()[1], rendezvous_port.getsockname()[1])
-        site = plan.PlannerConfig(ports, plan.Endpoint(LOOPBACK, listener.getsockname()[1]))
+        config = plan.PlannerConfig(ports, plan.Endpoint(LOOPBACK, listener.getsockname()[1]))
         coordinator = Coordinator(listener)
-        supervisor = Supervisor(folder, lock, site, volumes, coordinator)
+        supervisor = JobSupervisor(job_dir, lock, config, volumes, coordinator)
 
-        def answer_doorbell() -> None:
-            for request in stop_requests(os.read(doorbell, 1 << 16)):
+        def on_wakeup() -> None:
+            for request in stop_requests(os.read(wakeup_pipe, 1 << 16)):
                 supervisor.stop(request.cause, at_once=request.at_once)
             supervisor.changed.set()
 
@@ -58,7 +66,7 @@ async def supervise(folder: JobFolder, lock: int, lifeline: int | None) -> None:
             loop.remove_reader(lifeline)
             supervisor.stop("the command that ran it has ended")
 
-        loop.add_reader(doorbell, answer_doorbell)
+        loop.add_reader(wakeup_pipe, on_wakeup)
         if lifeline is not None:
             loop.add_reader(lifeline, lose_lifeline, lifeline)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -66,28 +74,28 @@ async def supervise(folder: JobFolder, lock: int, lifeline: int | None) -> None:
         listening = asyncio.create_task(coordinator.run())
         await supervisor.run()
         listening.cancel()
-    folder.reserve.remove()
+    job_dir.reserve.remove()
 
 
-class Supervisor:
+class JobSupervisor:
     def __init__(
         self,
-        folder: JobFolder,
+        job_dir: JobDirectory,
         lock: int,
-        site: plan.PlannerConfig,
+        config: plan.PlannerConfig,
         volumes: Volumes,
         coordinator: Coordinator,
     ) -> None:
         self.changed = asyncio.Event()
-        self._folder = folder
+        self._job_dir = job_dir
         self._lock = lock
-        self._site = site
+        self._config = config
         self._volumes = volumes
         self._coordinator = coordinator
         self._credential = ""
         self._tensorboard: TensorBoard | None = None
-        self._shells: dict[str, Shell] = {}
-        self._stored = folder.state()
+        self._shells: dict[str, ExecEnvironment] = {}
+        self._stored = job_dir.state()
         self._status = self._stored.status
         self._events: dict[Event, datetime] = {}
         self._pods: dict[str, LocalPod] = {}
@@ -122,7 +130,7 @@ class Supervisor:
         return any(pod.alive for pod in self._pods.values())
 
     def _step(self, now: datetime) -> datetime | None:
-        submission = self._folder.submission()
+        submission = self._job_dir.submission()
         self._pods = {name: pod for name, pod in self._pods.items() if not pod.gone}
         if self._tensorboard and not self._tensorboard.alive:
             self._tensorboard = None
@@ -140,7 +148,7 @@ class Supervisor:
 
         for pod in self._pods.values():
             pod.evict_if_among(submission.evicted)
-        decided = plan.plan(job, self._observe(job), now, self._site)
+        decided = plan.plan(job, self._observe(job), now, self._config)
         self._status = decided.status
         job = replace(job, status=decided.status)
         for event in decided.events:
@@ -149,7 +157,7 @@ class Supervisor:
             pod.may_restart = not self._status.finished
         self._make_room_for_attempt()
         for action in decided.actions:
-            self._carry_out(action, job, submission)
+            self._execute(action, job, submission)
         # No other supervisor ever takes this job over, so the agents need not wait for the disk.
         self._coordinator.direct(job.metadata.uid, decided.orders)
         self._record()
@@ -160,8 +168,8 @@ class Supervisor:
         attempt = self._status.supervision and self._status.supervision.attempt
         if attempt and attempt.number != self._attempt:
             self._attempt = attempt.number
-            if disk.is_full(self._folder.path):
-                self._folder.reserve.release(attempt.world_size * _RANK_BYTES)
+            if disk.is_full(self._job_dir.path):
+                self._job_dir.reserve.release(attempt.world_size * _RANK_BYTES)
 
     def _observe(self, job: Job) -> plan.Observed:
         pods, uid = [pod.observe() for pod in self._pods.values()], job.metadata.uid
@@ -178,7 +186,7 @@ class Supervisor:
             credential=self._credential,
         )
 
-    def _carry_out(self, action: plan.Action, job: Job, submission: Submission) -> None:
+    def _execute(self, action: plan.Action, job: Job, submission: Submission) -> None:
         match action:
             case plan.CreateCredential():
                 self._create_credential()
@@ -190,7 +198,7 @@ class Supervisor:
                 self._pods[pod.name].stop(grace_seconds)
             case plan.CreateTensorBoard():
                 logdir = self._volumes.layout(job, job.chief, submission).logdir
-                self._tensorboard = TensorBoard(job, logdir, self._folder, self._lock, self.changed.set)
+                self._tensorboard = TensorBoard(job, logdir, self._job_dir, self._lock, self.changed.set)
             case plan.DeleteChild() | plan.DeleteJob():
                 # The folder falls to the first client that reads it, so that no process waits out a TTL.
                 self._stop_tensorboard()
@@ -201,39 +209,42 @@ class Supervisor:
 
     def _create_credential(self) -> None:
         self._credential, files = new_credential()
-        self._folder.agent.mkdir(mode=0o700, exist_ok=True)
+        self._job_dir.agent.mkdir(mode=0o700, exist_ok=True)
         for name, content in files.items():
-            (self._folder.agent / name).write_bytes(content)
+            (self._job_dir.agent / name).write_bytes(content)
         self.changed.set()
 
     def _create_pod(self, job: Job, replica: Replica, name: str, submission: Submission) -> None:
-        manifest, caller = render_pod(job, replica, self._site, name), submission.caller
+        manifest, caller = render_pod(job, replica, self._config, name), submission.caller
         manifest["metadata"]["uid"] = str(uuid.uuid4())
         layout = self._volumes.layout(job, replica, submission)
-        starts = launches(job, replica, manifest, caller, layout, submission.output, submission.files)
-        main = starts[MAIN_CONTAINER]
-        starts[MAIN_CONTAINER] = with_hooks(main, job, self._folder)
+        specs = process_specs(job, replica, manifest, caller, layout, submission.output, submission.files)
+        main = specs[MAIN_CONTAINER]
+        specs[MAIN_CONTAINER] = with_hooks(main, job, self._job_dir)
         if job.supervised:
-            starts[MAIN_CONTAINER] = under_agent(
-                starts[MAIN_CONTAINER], job, replica, manifest, caller, self._site, self._folder
+            specs[MAIN_CONTAINER] = under_agent(
+                specs[MAIN_CONTAINER], job, replica, manifest, caller, self._config, self._job_dir
             )
             # As on a cluster, a new pod has a new log.
-            logs.remove(self._folder.log(name, MAIN_CONTAINER))
+            logs.remove(self._job_dir.log(name, MAIN_CONTAINER))
         self._pods[name] = LocalPod(
             manifest,
-            starts,
+            specs,
             grace_seconds=job.grace_of(replica.role),
             predecessors=0 if job.supervised else self._pods_made[name],  # There the planner backs off.
-            folder=self._folder,
+            job_dir=self._job_dir,
             lock=self._lock,
             on_change=self.changed.set,
             prepare=partial(
-                provide, layout, self._folder.scratch(name) if job.supervised else None, submission.output
+                prepare_directories,
+                layout,
+                self._job_dir.scratch(name) if job.supervised else None,
+                submission.output,
             ),
         )
         self._pods_made[name] += 1
         own = {key: value for key, value in main.env.items() if os.environ.get(key) != value}
-        self._shells[name] = Shell(folder=layout.folder, env=own)
+        self._shells[name] = ExecEnvironment(folder=layout.folder, env=own)
 
     def _record(self) -> None:
         """A final status is held back until the last process is gone: finished means that nothing runs."""
@@ -249,11 +260,11 @@ class Supervisor:
         )
         try:
             if state != self._stored:
-                self._folder.write_state(state)
+                self._job_dir.write_state(state)
         except OSError as error:
             if not disk.is_no_space(error):
                 raise
             self._is_recorded = False
             return
         self._stored, self._is_recorded = state, True
-        self._folder.reserve.refill()
+        self._job_dir.reserve.refill()

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from torchrelay.local.host import reserve_port
 from torchrelay.local.pod import LocalPod
-from torchrelay.local.shim import Start
-from torchrelay.local.store import JobFolder
+from torchrelay.local.shim import ProcessSpec
+from torchrelay.local.store import JobDirectory
 from torchrelay.model.job import MAIN_CONTAINER, Job
 from torchrelay.model.pod import Deployment
 from torchrelay.plan.render.common import LOOPBACK, owned_metadata
@@ -15,7 +15,7 @@ from torchrelay.plan.render.common import LOOPBACK, owned_metadata
 
 class TensorBoard:
     def __init__(
-        self, job: Job, logdir: str, folder: JobFolder, lock: int, on_change: Callable[[], None]
+        self, job: Job, logdir: str, job_dir: JobDirectory, lock: int, on_change: Callable[[], None]
     ) -> None:
         self._port = reserve_port()
         port = self._port.getsockname()[1]
@@ -31,10 +31,10 @@ class TensorBoard:
         metadata = owned_metadata(job, job.tensorboard_name, {}) | {"uid": str(uuid.uuid4())}
         self._pod = LocalPod(
             {"metadata": metadata, "spec": {"restartPolicy": "Always"}},
-            {MAIN_CONTAINER: Start(command, dict(os.environ), str(folder.path))},
+            {MAIN_CONTAINER: ProcessSpec(command, dict(os.environ), str(job_dir.path))},
             grace_seconds=0,
             predecessors=0,
-            folder=folder,
+            job_dir=job_dir,
             lock=lock,
             on_change=on_change,
         )

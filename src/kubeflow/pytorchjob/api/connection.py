@@ -9,7 +9,7 @@ import kubernetes
 
 from kubeflow.pytorchjob import utils
 from torchrelay import Client
-from torchrelay.client.kubernetes.access import translated_errors
+from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.dialects.kubeflow import API_VERSION
 from torchrelay.kube import Config, static_config
 from torchrelay.kube.config.discovery import in_cluster_config

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 
-class Command(NamedTuple):
+class Subcommand(NamedTuple):
     module: str
     summary: str
     example: str
@@ -25,62 +25,66 @@ class Command(NamedTuple):
 
 _SUBMIT_EXAMPLE = 'submit pytorch --name=mnist --workers=2 --gpus=1 --image=IMAGE "python train.py"'
 COMMANDS = {
-    "run": Command(
+    "run": Subcommand(
         "run", "train a script across ranks, and keep it running", "run --workers 2 train.py --lr 0.1"
     ),
-    "drill": Command(
+    "drill": Subcommand(
         "drill", "put a script through faults: exit 1 unless it resumes", "drill --workers 2 train.py"
     ),
-    "apply": Command("lifecycle:apply", "create or update the jobs in a manifest", "apply -f job.yaml"),
-    "submit": Command("", "submit a job from flags", _SUBMIT_EXAMPLE),
-    "submit pytorchjob": Command("submit", "submit a PyTorch job", _SUBMIT_EXAMPLE, ("pytorch",)),
-    "list": Command("status:list", "list jobs, newest first", "list -A -o json", ("ls",)),
-    "get": Command("status:get", "show a job and its pods", "get mnist --events"),
-    "logs": Command("logs", "print a job's output, by pod, rank or attempt", "logs mnist -f --all", ("log",)),
-    "wait": Command(
+    "apply": Subcommand("lifecycle:apply", "create or update the jobs in a manifest", "apply -f job.yaml"),
+    "submit": Subcommand("", "submit a job from flags", _SUBMIT_EXAMPLE),
+    "submit pytorchjob": Subcommand("submit", "submit a PyTorch job", _SUBMIT_EXAMPLE, ("pytorch",)),
+    "list": Subcommand("status:list", "list jobs, newest first", "list -A -o json", ("ls",)),
+    "get": Subcommand("status:get", "show a job and its pods", "get mnist --events"),
+    "logs": Subcommand(
+        "logs", "print a job's output, by pod, rank or attempt", "logs mnist -f --all", ("log",)
+    ),
+    "wait": Subcommand(
         "wait", "wait for jobs: exit 0 on success, 1 on failure, 124 on time-out", "wait mnist --timeout 10m"
     ),
-    "attach": Command(
+    "attach": Subcommand(
         "access:attach", "run a shell or a command in one of a job's pods", "attach mnist -- nvidia-smi -L"
     ),
-    "cp": Command("access:cp", "copy a job's output, or another of its files, here", "cp mnist:model.pt ."),
-    "checkpoints": Command(
+    "cp": Subcommand(
+        "access:cp", "copy a job's output, or another of its files, here", "cp mnist:model.pt ."
+    ),
+    "checkpoints": Subcommand(
         "access:checkpoints", "list a job's checkpoints, newest first", "checkpoints mnist"
     ),
-    "why": Command("diagnose:why", "say why a job is not training, and what to do next", "why mnist"),
-    "history": Command(
+    "why": Subcommand("diagnose:why", "say why a job is not training, and what to do next", "why mnist"),
+    "history": Subcommand(
         "diagnose:history",
         "show a job's attempts, and where its time went",
         "history mnist --html mnist.html",
     ),
-    "stacks": Command("diagnose:stacks", "print where each rank of a supervised job is", "stacks mnist"),
-    "tensorboard": Command(
+    "stacks": Subcommand("diagnose:stacks", "print where each rank of a supervised job is", "stacks mnist"),
+    "tensorboard": Subcommand(
         "access:tensorboard",
         "port-forward a job's TensorBoard until Ctrl-C, and print its URL",
         "tensorboard mnist",
     ),
-    "scale": Command("lifecycle:scale", "change the number of a job's pods", "scale mnist --workers 4"),
-    "suspend": Command("lifecycle:suspend", "remove a job's pods until it is resumed", "suspend mnist"),
-    "resume": Command("lifecycle:resume", "let a suspended job go on", "resume mnist"),
-    "delete": Command(
+    "scale": Subcommand("lifecycle:scale", "change the number of a job's pods", "scale mnist --workers 4"),
+    "suspend": Subcommand("lifecycle:suspend", "remove a job's pods until it is resumed", "suspend mnist"),
+    "resume": Subcommand("lifecycle:resume", "let a suspended job go on", "resume mnist"),
+    "delete": Subcommand(
         "lifecycle:delete", "stop jobs, and remove all that was made for them", "delete mnist", ("del",)
     ),
-    "prune": Command("lifecycle:prune", "delete finished jobs that are old", "prune --since 72h"),
-    "top": Command("", "show who holds the GPUs", "top node"),
-    "top job": Command("top:job", "show the GPUs of jobs", "top job -A"),
-    "top node": Command("top:node", "show the GPUs of nodes", "top node --details"),
-    "logviewer": Command(
+    "prune": Subcommand("lifecycle:prune", "delete finished jobs that are old", "prune --since 72h"),
+    "top": Subcommand("", "show who holds the GPUs", "top node"),
+    "top job": Subcommand("top:job", "show the GPUs of jobs", "top job -A"),
+    "top node": Subcommand("top:node", "show the GPUs of nodes", "top node --details"),
+    "logviewer": Subcommand(
         "access:logviewer", "print the address of a job's log in the dashboard", "logviewer mnist"
     ),
-    "operator": Command(
+    "operator": Subcommand(
         "operator", "run a cluster's jobs: those of --namespace, or all", "operator -n research"
     ),
-    "install": Command("install", "install or upgrade the CRDs and the operator", "install --image IMAGE"),
-    "uninstall": Command("uninstall", "remove the operator, and keep its jobs and the CRDs", "uninstall"),
-    "doctor": Command("doctor", "check a cluster's installation, and say how to mend it", "doctor"),
-    "completion": Command(
+    "install": Subcommand("install", "install or upgrade the CRDs and the operator", "install --image IMAGE"),
+    "uninstall": Subcommand("uninstall", "remove the operator, and keep its jobs and the CRDs", "uninstall"),
+    "doctor": Subcommand("doctor", "check a cluster's installation, and say how to mend it", "doctor"),
+    "completion": Subcommand(
         "about:completion", "print a shell's completion script", "completion bash >> ~/.bashrc"
     ),
-    "version": Command("about:version", "print the version", "version"),
+    "version": Subcommand("about:version", "print the version", "version"),
 }
 """By the words that name them. One with no module is a group."""

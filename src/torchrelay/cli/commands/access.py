@@ -11,7 +11,7 @@ from torchrelay.cli.arguments import (
     connect,
     whole_number,
 )
-from torchrelay.cli.render.output import complain, print_data, print_table
+from torchrelay.cli.render.output import print_data, print_message, print_table
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.text import printable
 from torchrelay.model.units import short_duration
@@ -70,7 +70,7 @@ def execute_checkpoints(arguments: Namespace) -> None:
     elif checkpoints:
         print_table(("STEP", "AGE", "SIZE", "WORLD SIZE", "JOB", "PATH", "NOTE"), map(_row, checkpoints))
     else:
-        complain(f"{arguments.name} has no checkpoint of a Session or a callback")
+        print_message(f"{arguments.name} has no checkpoint of a Session or a callback")
 
 
 def _row(checkpoint: "Checkpoint") -> tuple[object, ...]:

@@ -1,7 +1,7 @@
 from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import connect_to_cluster, duration
-from torchrelay.client.kubernetes.access import translated_errors
+from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.model.text import printable
 
 

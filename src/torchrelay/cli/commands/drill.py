@@ -11,7 +11,7 @@ from torchrelay.cli.arguments import backend_flags, connect, duration
 from torchrelay.cli.commands import run
 from torchrelay.cli.commands.job_flags import add_job_flags
 from torchrelay.cli.config import project_defaults
-from torchrelay.cli.render.output import PROGRAM, complain, print_data, print_table
+from torchrelay.cli.render.output import PROGRAM, print_data, print_message, print_table
 from torchrelay.client import Client
 from torchrelay.drill.trials import FAULTS, HANG_SECONDS
 from torchrelay.jobspec.builder import BuiltJob
@@ -21,8 +21,8 @@ from torchrelay.model.text import printable
 from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 if TYPE_CHECKING:
-    from torchrelay.drill.target import Subject
-    from torchrelay.drill.trials import Report
+    from torchrelay.drill.target import DrillTarget
+    from torchrelay.drill.trials import DrillReport
 
 _ONLY_FOR_RUN = {
     "replace": "a drill makes a job of its own, and touches no other",
@@ -93,34 +93,34 @@ def execute(arguments: Namespace) -> int:
     for name, reason in (_ONLY_FOR_RUN | _RESUMING).items():
         if getattr(arguments, name):
             raise TorchrelayError(f"--{name.replace('_', '-')} is for 'run': {reason}; drop it")
-    folder = run.working_folder()
-    with project_defaults(arguments, folder, run.SETTINGS, run.NO_DEFAULTS):
+    directory = run.working_directory()
+    with project_defaults(arguments, directory, run.SETTINGS, run.NO_DEFAULTS):
         arguments.replace = False
         job = run.build(arguments)
         with connect(arguments) as client:
-            report = _drill(client, job, folder, arguments)
+            report = _drill(client, job, directory, arguments)
     if arguments.form == "wide":
         show(report)
     else:
         print_data(report, arguments.form)
     if not report.passed:
-        complain(f"the drill failed: {report.problem}")
+        print_message(f"the drill failed: {report.problem}")
     return 0 if report.passed else 1
 
 
-def _drill(client: Client, real: BuiltJob, folder: Path, arguments: Namespace) -> "Report":
+def _drill(client: Client, real: BuiltJob, directory: Path, arguments: Namespace) -> "DrillReport":
     from torchrelay.client.shipping import ship
     from torchrelay.drill.job import for_drill, hang_after
     from torchrelay.drill.runner import run_drill
-    from torchrelay.drill.target import Subject
+    from torchrelay.drill.target import DrillTarget
 
-    def tell(text: str) -> None:
+    def notify(text: str) -> None:
         if arguments.loglevel != "error":
             with suppress(OSError):  # A terminal that has gone must not keep the job from being removed.
-                complain(text)
+                print_message(text)
 
     @contextmanager
-    def start(chosen: Sequence[str]) -> Iterator[Subject]:
+    def start(chosen: Sequence[str]) -> Iterator[DrillTarget]:
         keep = arguments.keep and bool(chosen)
         job = for_drill(
             real,
@@ -131,13 +131,13 @@ def _drill(client: Client, real: BuiltJob, folder: Path, arguments: Namespace) -
             overwrite=arguments.overwrite,
             inherited_output=os.environ.get(OUTPUT_VARIABLE, "") if client.is_local else "",
         )
-        job = job if client.is_local else ship(job, folder)[0]
-        subject = Subject(client, client.submit(job, attached=True))
+        job = job if client.is_local else ship(job, directory)[0]
+        target_job = DrillTarget(client, client.submit(job, attached=True))
         try:
-            tell(f"job {job.name} is created")
-            yield subject
+            notify(f"job {job.name} is created")
+            yield target_job
         finally:
-            _clear_up(subject, arguments, tell, keep=keep)
+            _clean_up(target_job, arguments, notify, keep=keep)
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
@@ -147,26 +147,28 @@ def _drill(client: Client, real: BuiltJob, folder: Path, arguments: Namespace) -
         strict=arguments.faults is not None,
         timeout=arguments.timeout,
         hang_after=hang_after(real),
-        tell=tell,
+        notify=notify,
     )
 
 
-def _clear_up(subject: "Subject", arguments: Namespace, tell: Callable[[str], None], *, keep: bool) -> None:
+def _clean_up(
+    target_job: "DrillTarget", arguments: Namespace, notify: Callable[[str], None], *, keep: bool
+) -> None:
     """A failure here does not hide the drill's result."""
-    job = shlex.join([subject.name, *backend_flags(arguments)])
+    job = shlex.join([target_job.name, *backend_flags(arguments)])
     try:
         if keep:
-            subject.stop()
-            tell(f"job {subject.name} is stopped and kept; see '{PROGRAM} history {job}'")
-        elif output := subject.remove():
-            tell(f"job {subject.name} is removed; whatever it saved stays in {output}")
+            target_job.stop()
+            notify(f"job {target_job.name} is stopped and kept; see '{PROGRAM} history {job}'")
+        elif output := target_job.remove():
+            notify(f"job {target_job.name} is removed; whatever it saved stays in {output}")
     except NotFound:
         pass
     except TorchrelayError as error:
-        complain(f"job {subject.name} is still there ({error}); end it with '{PROGRAM} delete {job}'")
+        print_message(f"job {target_job.name} is still there ({error}); end it with '{PROGRAM} delete {job}'")
 
 
-def show(report: "Report") -> None:
+def show(report: "DrillReport") -> None:
     if report.log:
         print(
             "The end of the script's output:", *(f"  {printable(line)}" for line in report.log), "", sep="\n"

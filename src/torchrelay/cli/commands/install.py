@@ -3,8 +3,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchrelay.cli.arguments import connect_to_cluster, duration, positive_number
-from torchrelay.cli.render.output import complain, print_documents
-from torchrelay.client.kubernetes.access import translated_errors
+from torchrelay.cli.render.output import print_documents, print_message
+from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.validation import check_dns_label
@@ -109,7 +109,7 @@ def _install(api: "Api", namespace: str, values: Manifest, arguments: Namespace)
     if conflicts:
         raise TorchrelayError("; ".join(conflicts[0]))
     if conflicts is None:
-        complain("you may not look for other operators of the same jobs; make sure that none runs")
+        print_message("you may not look for other operators of the same jobs; make sure that none runs")
     for line in install(api, settings, namespace, previous):
         print(line, flush=True)
     if arguments.timeout:

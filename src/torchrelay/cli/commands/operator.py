@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torchrelay.cli.arguments import connect_to_cluster
 from torchrelay.cli.commands.operator_flags import DEFAULT_TEMPLATE_FILE, OFF, WITHOUT_EFFECT, add_flags
-from torchrelay.client.kubernetes.access import peek, translated_errors
+from torchrelay.client.kubernetes.errors import get_optional, translated_errors
 from torchrelay.kube import Api
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.node import BAD_CONDITIONS
@@ -49,7 +49,9 @@ def execute(arguments: Namespace) -> None:
         if lease:
             check_lease(api, lease)
         key = _key(arguments, api, own_namespace)
-        planner = replace(planner, assigns_user_ids=peek(api, "/apis/security.openshift.io") is not None)
+        planner = replace(
+            planner, assigns_user_ids=get_optional(api, "/apis/security.openshift.io") is not None
+        )
         cluster.close()
         listener = listen(config, arguments.advertise, key, arguments.coordinator_bind_address)
         probes, metrics = _http_sockets(arguments)
@@ -109,12 +111,12 @@ def warnings(arguments: Namespace) -> Iterator[str]:
 
 def _key(arguments: Namespace, api: Api, own_namespace: str) -> "TlsKey":
     """With both flags a new Secret starts from the file, so the pods that pin that key carry on."""
-    from torchrelay.local.store import Store
+    from torchrelay.local.store import JobStore
     from torchrelay.operator.listener import key_in_file, key_in_secret, new_key
 
     file = arguments.key_file
     if not arguments.key_secret:
-        return key_in_file(file or Store().home / "operator.pem")
+        return key_in_file(file or JobStore().home / "operator.pem")
     return key_in_secret(
         api, own_namespace, arguments.key_secret, lambda: key_in_file(file) if file else new_key()
     )

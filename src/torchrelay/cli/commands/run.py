@@ -7,9 +7,9 @@ from torchrelay.cli.arguments import backend_flags, connect, positive_number
 from torchrelay.cli.commands import job_flags
 from torchrelay.cli.commands.job_flags import Flag, Table, add_job_flags, build_job, check_refused
 from torchrelay.cli.config import Setting, project_defaults
-from torchrelay.cli.follow import detaching, stay_here, stay_on_cluster
+from torchrelay.cli.follow import detaching, follow_cluster, follow_local
 from torchrelay.cli.parser import LOG_LEVELS
-from torchrelay.cli.render.output import complain, print_documents
+from torchrelay.cli.render.output import print_documents, print_message
 from torchrelay.client import Client
 from torchrelay.client.kubernetes import job_files
 from torchrelay.jobspec import volumes
@@ -119,13 +119,13 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> int:
-    folder = working_folder()
-    with project_defaults(arguments, folder, SETTINGS, NO_DEFAULTS):
+    directory = working_directory()
+    with project_defaults(arguments, directory, SETTINGS, NO_DEFAULTS):
         job = build(arguments)
         with connect(arguments) as client:
             if client.is_local:
                 return _run_here(client, job, arguments)
-            return _run_on_cluster(client, job, folder, arguments)
+            return _run_on_cluster(client, job, directory, arguments)
 
 
 def build(arguments: Namespace) -> BuiltJob:
@@ -149,13 +149,13 @@ def _run_here(client: Client, job: BuiltJob, arguments: Namespace) -> int:
     if arguments.detach:
         print(job.name)
         return 0
-    return stay_here(client, job.name, name_pods=job.args.workers > 1, note=partial(_note, arguments))
+    return follow_local(client, job.name, name_pods=job.args.workers > 1, notify=partial(_note, arguments))
 
 
-def _run_on_cluster(client: Client, job: BuiltJob, folder: Path, arguments: Namespace) -> int:
+def _run_on_cluster(client: Client, job: BuiltJob, directory: Path, arguments: Namespace) -> int:
     from torchrelay.client.shipping import readable_size, ship
 
-    job, contents = ship(job, folder)
+    job, contents = ship(job, directory)
     paths = sorted([*contents.files, *contents.links])
     size = readable_size(sum(len(file.content) for file in contents.files.values()))
     code = f"{len(paths)} file{'s' * (len(paths) != 1)}, {size}"
@@ -165,7 +165,7 @@ def _run_on_cluster(client: Client, job: BuiltJob, folder: Path, arguments: Name
         print(f"# For reading only: {warning}.\n# The code ({code}):")
         print(*(f"#   {printable(path)}" for path in paths), sep="\n")
         _print_objects(manifest, job)
-        complain(f"{warning}; drop --dry-run to start the job")
+        print_message(f"{warning}; drop --dry-run to start the job")
         return 0
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what is half-made is removed.
@@ -177,7 +177,7 @@ def _run_on_cluster(client: Client, job: BuiltJob, folder: Path, arguments: Name
     with detaching(job.name, backend_flags(arguments)):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         note(f"job {job.name} is created in namespace {client.namespace}, with its code ({code})")
-        return stay_on_cluster(client, job.name, name_pods=job.args.workers > 1, note=note)
+        return follow_cluster(client, job.name, name_pods=job.args.workers > 1, notify=note)
 
 
 def _print_objects(manifest: Manifest, job: BuiltJob) -> None:
@@ -186,10 +186,10 @@ def _print_objects(manifest: Manifest, job: BuiltJob) -> None:
 
 def _note(arguments: Namespace, text: str) -> None:
     if arguments.loglevel != "error":
-        complain(text)
+        print_message(text)
 
 
-def working_folder() -> Path:
+def working_directory() -> Path:
     try:
         return Path.cwd()
     except OSError:

@@ -45,7 +45,7 @@ def add_get_flags(parser: ArgumentParser) -> None:
 def execute_get(arguments: Namespace) -> None:
     client = connect(arguments)
     job = client.get(arguments.name)
-    why = "" if job.seems_well else _trouble(client, job)
+    why = "" if job.seems_well else _problem_summary(client, job)
     if arguments.output != "wide":
         data = views.job_data(job, arguments.output) | ({"why": why} if why else {})
         return print_data(data, arguments.output)
@@ -53,7 +53,7 @@ def execute_get(arguments: Namespace) -> None:
     return views.print_job(job, with_gpus=arguments.gpus, events=events, why=why)
 
 
-def _trouble(client: Client, job: JobInfo) -> str:
+def _problem_summary(client: Client, job: JobInfo) -> str:
     from torchrelay.cli.problems import diagnose
 
     answer = diagnose(client, job).get(job.uid)

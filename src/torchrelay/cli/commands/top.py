@@ -12,7 +12,7 @@ from torchrelay.cli.arguments import (
 )
 from torchrelay.cli.render import jobs as views
 from torchrelay.cli.render.jobs import NONE
-from torchrelay.cli.render.output import keep_showing, print_data, print_fields, print_section, print_table
+from torchrelay.cli.render.output import print_data, print_fields, print_section, print_table, show_repeatedly
 from torchrelay.client import JobInfo, NodeInfo
 from torchrelay.client.lookup import find_instance
 from torchrelay.model.errors import TorchrelayError
@@ -54,7 +54,7 @@ def execute_job(arguments: Namespace) -> None:
             running = [job for job in jobs if job.status == "RUNNING"]
             print(f"\nTotal Allocated/Requested GPUs of Training Jobs: {_share(running)}")
 
-    keep_showing(show, refresh=arguments.refresh)
+    show_repeatedly(show, refresh=arguments.refresh)
 
 
 def _print_one(job: JobInfo, instance: str | None) -> None:
@@ -110,7 +110,7 @@ def execute_node(arguments: Namespace) -> None:
             print(_RULE)
         return _print_totals(nodes)
 
-    keep_showing(show, refresh=arguments.refresh)
+    show_repeatedly(show, refresh=arguments.refresh)
 
 
 def _mode(node: NodeInfo) -> str:

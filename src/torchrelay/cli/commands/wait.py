@@ -2,8 +2,8 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from torchrelay.cli.arguments import add_job_choice, add_type_flag, chosen_selector, connect, duration
-from torchrelay.cli.problems import Lookout, diagnose
-from torchrelay.cli.render.output import complain
+from torchrelay.cli.problems import ProblemMonitor, diagnose
+from torchrelay.cli.render.output import print_message
 from torchrelay.client import Client, JobInfo
 from torchrelay.explain.diagnosis import Diagnosis
 from torchrelay.model.errors import TorchrelayError, WaitTimeout
@@ -31,9 +31,9 @@ def execute(arguments: Namespace) -> int:
         jobs = client.list(selector=selector, tensorboards=False)[::-1]
         return [job for job in jobs if not job.finished and (job.name in names or not names)]
 
-    lookout = Lookout(client, awaited, complain, lambda _: arguments.loglevel != "error")
+    monitor = ProblemMonitor(client, awaited, print_message, lambda _: arguments.loglevel != "error")
     try:
-        with lookout.keeping_watch():
+        with monitor.running():
             if len(names) == 1:
                 return report(client.wait(*names, timeout=arguments.timeout), client)
             codes: dict[str, int] = {}
@@ -43,10 +43,10 @@ def execute(arguments: Namespace) -> int:
         with suppress(TorchrelayError):
             left = sorted(awaited(), key=lambda each: each.seems_well)
             for answer in diagnose(client, *left[:_MOST_EXPLAINED]).values():
-                complain(answer.summary)
+                print_message(answer.summary)
         raise
     failed = sorted(name for name, code in codes.items() if code)
-    complain(
+    print_message(
         f"{len(codes) - len(failed)} of {len(codes)} jobs succeeded"
         + (f"; failed: {', '.join(failed)}" if failed else "")
     )
@@ -57,12 +57,12 @@ def report(job: JobInfo, client: Client | None = None) -> int:
     """Scripts rely on the last line. A job that was deleted first has no end to explain."""
     if client and job.finished_at and not job.succeeded:
         answer = diagnose(client, job).get(job.uid)
-        if answer and _tells_more(answer, job.message):
-            complain(answer.summary)
-    complain(job.message or f"PyTorchJob {job.name}: {job.state}")
+        if answer and _adds_information(answer, job.message):
+            print_message(answer.summary)
+    print_message(job.message or f"PyTorchJob {job.name}: {job.state}")
     return 0 if job.succeeded else 1
 
 
-def _tells_more(answer: Diagnosis, message: str) -> bool:
+def _adds_information(answer: Diagnosis, message: str) -> bool:
     cause = answer.summary.partition(": ")[2].removeprefix("it ").removesuffix("...")
     return cause not in harmless(message, _LONGEST_MESSAGE)

@@ -36,20 +36,20 @@ _CROWD = 12
 """With more attempts than this, short ones share a heading."""
 
 
-class Piece(NamedTuple):
+class StyledText(NamedTuple):
     text: str
     style: str
     """Class names of ours. None of them can hide text."""
 
 
-def styled_lines(text: str) -> list[list[Piece]]:
+def styled_lines(text: str) -> list[list[StyledText]]:
     """A carriage return ends a line, so nothing is overwritten. Other codes stay in the text."""
     lines, colour, is_bold = [], "", False
     for line in _LINE_END.split(text.rstrip("\r\n")):
         pieces = []
         for index, part in enumerate(_COLOUR_CODE.split(line.expandtabs())):
             if index % 2 == 0:
-                pieces += [Piece(part, f"{colour} {'bold' * is_bold}".strip())] if part else []
+                pieces += [StyledText(part, f"{colour} {'bold' * is_bold}".strip())] if part else []
                 continue
             for code in _codes(part):
                 colour = _COLOURS.get(code, "" if code in (0, 38) else colour)
@@ -84,14 +84,14 @@ class Column(NamedTuple):
     """An attempt, with the wait before it."""
 
     box: Box
-    attempt: history_view.Attempt
+    attempt: history_view.AttemptView
     culprit_top: float | None
 
 
 class Heading(NamedTuple):
     left: float
     width: float
-    attempts: list[history_view.Attempt]
+    attempts: list[history_view.AttemptView]
 
 
 class Chart(NamedTuple):
@@ -127,13 +127,13 @@ def chart_of(history: JobHistory) -> Chart | None:
     lanes, room = _lanes(max(sizes.values(), default=0))
     sizes[0] = history.attempts[-1].world_size if history.attempts else room
 
-    def place(moment: float) -> float:
+    def position(moment: float) -> float:
         return round(100 * (moment - start) / (end - start), 4)
 
     def box(moment: float, seconds: float, number: int) -> Box:
-        return Box(place(moment), place(start + seconds), round(100 * sizes[number] / room, 4))
+        return Box(position(moment), position(start + seconds), round(100 * sizes[number] / room, 4))
 
-    def column(attempt: history_view.Attempt) -> Column:
+    def column(attempt: history_view.AttemptView) -> Column:
         record = attempt.record
         rank = record.cause.rank if record.cause else None
         lane = None if rank is None else min(rank, room - 1) * len(lanes) // room
@@ -152,7 +152,7 @@ def chart_of(history: JobHistory) -> Chart | None:
             for span in history.spans
         ],
         [column(attempt) for attempt in history_view.attempts(history)],
-        [(place(moment), label) for moment, label in _chart_ticks(start, end)],
+        [(position(moment), label) for moment, label in _chart_ticks(start, end)],
     )
 
 

@@ -119,7 +119,7 @@ class Lanes:
     def activities(self) -> dict[str, str]:
         shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * self._cells)
         for span in self._history.spans:
-            left, right = self._place(span.start), self._place(span.start + span.seconds)
+            left, right = self._position(span.start), self._position(span.start + span.seconds)
             first, last = self._cell(span.start), self._cell(span.start + span.seconds)
             if right - left < _SLIVER:  # Across a border, it would look like two.
                 shares[span.activity][first] += right - left
@@ -153,11 +153,11 @@ class Lanes:
         rule = (self._glyphs.tick if cell in labels else self._glyphs.rule for cell in range(self._cells))
         return "".join(rule), self._labels(labels.items())
 
-    def _place(self, moment: float) -> float:
+    def _position(self, moment: float) -> float:
         return (moment - self._start) / self.cell_seconds
 
     def _cell(self, moment: float) -> int:
-        return max(0, min(self._cells - 1, int(self._place(moment))))
+        return max(0, min(self._cells - 1, int(self._position(moment))))
 
     def _glyph(self, share: float) -> str:
         levels = self._glyphs.levels
@@ -168,9 +168,9 @@ class Lanes:
     def _labels(self, labels: Iterable[tuple[int, str]]) -> str:
         line = ""
         for cell, text in labels:
-            place = min(cell, self._cells - len(text))
-            if place >= len(line) + bool(line):
-                line = line.ljust(place) + text
+            column = min(cell, self._cells - len(text))
+            if column >= len(line) + bool(line):
+                line = line.ljust(column) + text
         return line
 
 

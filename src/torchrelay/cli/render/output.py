@@ -14,7 +14,7 @@ from torchrelay.model.text import printable
 PROGRAM = "arena" if os.path.basename(sys.argv[0]).startswith("arena") else "torchrelay"  # noqa: PTH119
 
 
-def complain(message: str) -> None:
+def print_message(message: str) -> None:
     print(f"{PROGRAM}: {printable(message)}", file=sys.stderr, flush=True)
 
 
@@ -40,7 +40,7 @@ def print_section(title: str, header: Sequence[str], rows: Iterable[Sequence[obj
     print_table(header, rows, indent="  ")
 
 
-def keep_showing(show: Callable[[], None], *, refresh: bool) -> None:
+def show_repeatedly(show: Callable[[], None], *, refresh: bool) -> None:
     """With `refresh`, again every two seconds until Ctrl-C."""
     show()
     while refresh:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from torchrelay.client.backend import Backend
 from torchrelay.client.checkpoints import snapshot
-from torchrelay.client.checkpoints.snapshot import Snapshot
+from torchrelay.client.checkpoints.snapshot import FileTree
 from torchrelay.client.info import JobInfo, declared_variables
 from torchrelay.client.transfer.copy import choose_instance
 from torchrelay.dialects.registry import outline
@@ -79,7 +79,7 @@ def at_location(location: str, owner: str = "") -> list[Checkpoint]:
 
 def read_as(
     backend: Backend, job: JobInfo, location: str, depth: int, notify: Callable[[str], None]
-) -> Snapshot:
+) -> FileTree:
     """Read a path as the job sees it, or a URL."""
     if "://" in location:
         return snapshot.read_here(location, depth)
@@ -90,7 +90,7 @@ def read_as(
     return snapshot.decode(location, bytes(output))
 
 
-def describe(tree: Snapshot, choose: Choose) -> list[Checkpoint]:
+def describe(tree: FileTree, choose: Choose) -> list[Checkpoint]:
     """Return each directory's checkpoints newest first, and the directory that was last saved to first."""
     try:
         listings = [list(_describe_directory(each, choose)) for each in tree.directories()]
@@ -132,7 +132,7 @@ def _candidates_of(job: JobInfo, found: list[CheckpointInfo]) -> list[Checkpoint
     return candidates_for("", by_name) or [each for each in found if str(each.path) == as_location(source)]
 
 
-def _describe_directory(directory: Snapshot, choose: Choose) -> Iterator[Checkpoint]:
+def _describe_directory(directory: FileTree, choose: Choose) -> Iterator[Checkpoint]:
     found = list_checkpoints(directory)
     taken = next((each for each in choose(found) if not _damage_of(each)), None)
     for each in found:

@@ -25,7 +25,7 @@ _MOUNT_POINT = "/torchrelay/resume-from"
 _STEPS_SHOWN = 10
 
 
-class _Stored(NamedTuple):
+class _VolumePath(NamedTuple):
     """A path on a volume, wherever that is mounted."""
 
     claim: str
@@ -184,7 +184,7 @@ def _source_among(found: list[Checkpoint], owner: str) -> str:
     return directory if last is newest else newest.path
 
 
-def _stored_at(role: Role, path: str) -> _Stored | None:
+def _stored_at(role: Role, path: str) -> _VolumePath | None:
     mount, volume = mount_of(role, path) or ({}, {})
     if "persistentVolumeClaim" in volume:
         claim, root = volume["persistentVolumeClaim"]["claimName"], "/"
@@ -193,10 +193,10 @@ def _stored_at(role: Role, path: str) -> _Stored | None:
     else:
         return None
     inside = posixpath.join(root, mount.get("subPath", ""), posixpath.relpath(path, mount["mountPath"]))
-    return _Stored(claim, posixpath.normpath(inside))
+    return _VolumePath(claim, posixpath.normpath(inside))
 
 
-def _mounted_at(role: Role, stored: _Stored) -> str:
+def _mounted_at(role: Role, stored: _VolumePath) -> str:
     """Return the path at which the role's container sees it, if it does."""
     for mount in role.main_container.get("volumeMounts", ()):
         if (top := _stored_at(role, mount["mountPath"])) and is_within(stored.path, top.path):

@@ -60,7 +60,7 @@ json.dump(files, sys.stdout)
 """
 
 
-class File(NamedTuple):
+class FileStat(NamedTuple):
     size: int
     modified_at: float | None
     text: str = ""
@@ -68,35 +68,35 @@ class File(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class FileTree:
     """A path in what was read, with the methods of `Path` that `protocol.checkpoints` uses."""
 
     location: str
-    files: dict[str, File]
+    files: dict[str, FileStat]
     """Those at or below it, by their relative paths."""
 
     def __str__(self) -> str:
         return self.location
 
-    def __truediv__(self, name: str) -> "Snapshot":
+    def __truediv__(self, name: str) -> "FileTree":
         below = {
             path[len(name) + 1 :]: file
             for path, file in self.files.items()
             if path == name or path.startswith(f"{name}/")
         }
-        return Snapshot(f"{self.location.rstrip('/')}/{name}", below)
+        return FileTree(f"{self.location.rstrip('/')}/{name}", below)
 
     @property
     def name(self) -> str:
         return posixpath.basename(self.location)
 
-    def iterdir(self) -> list["Snapshot"]:
-        children: dict[str, dict[str, File]] = {}
+    def iterdir(self) -> list["FileTree"]:
+        children: dict[str, dict[str, FileStat]] = {}
         for path, file in self.files.items():
             name, _, rest = path.partition("/")
             children.setdefault(name, {})[rest] = file
         return [
-            Snapshot(f"{self.location.rstrip('/')}/{name}", files) for name, files in children.items() if name
+            FileTree(f"{self.location.rstrip('/')}/{name}", files) for name, files in children.items() if name
         ]
 
     def read_bytes(self) -> bytes:
@@ -104,7 +104,7 @@ class Snapshot:
             raise FileNotFoundError(self.location)
         return self.files[""].text.encode()
 
-    def directories(self) -> Iterator["Snapshot"]:
+    def directories(self) -> Iterator["FileTree"]:
         """Yield this directory and those below it, but none of a checkpoint."""
         yield self
         for child in self.iterdir():
@@ -117,38 +117,40 @@ def script(depth: int) -> str:
     return _SCRIPT.replace("DEPTH", str(depth))
 
 
-def decode(location: str, output: bytes) -> Snapshot:
+def decode(location: str, output: bytes) -> FileTree:
     try:
-        return Snapshot(location, msgspec.json.decode(output, type=dict[str, File]))
+        return FileTree(location, msgspec.json.decode(output, type=dict[str, FileStat]))
     except msgspec.DecodeError as error:
         raise TorchrelayError(f"the listing of {location} arrived damaged ({error}); try again") from error
 
 
-def read_here(location: str, depth: int) -> Snapshot:
+def read_here(location: str, depth: int) -> FileTree:
     """Read a path of this machine, or a URL with this machine's credentials."""
     if "://" in location:
         with translated_driver_errors(location, "list"):
-            return Snapshot(location, _read_url(location, depth))
+            return FileTree(location, _read_url(location, depth))
     done = subprocess.run(
         sending.python_command(sys.executable, location, script(depth)), capture_output=True
     )
-    sending.judge(sending.Ending(done.returncode, done.stderr.decode(errors="replace")), location, print)
+    sending.check_result(
+        sending.CommandResult(done.returncode, done.stderr.decode(errors="replace")), location, print
+    )
     return decode(location, done.stdout)
 
 
-def _read_url(url: str, depth: int) -> dict[str, File]:
+def _read_url(url: str, depth: int) -> dict[str, FileStat]:
     from fsspec.core import url_to_fs
 
     storage, root = url_to_fs(url, use_listings_cache=False)
     root = root.rstrip("/")
-    files: dict[str, File] = {}
+    files: dict[str, FileStat] = {}
 
     def add(directory: str) -> None:
         for path, info in storage.find(directory, detail=True).items():
             with suppress(FileNotFoundError):
                 text = storage.cat_file(path) if posixpath.basename(path) in _RECORDS else b""
                 name = path.lstrip("/").removeprefix(root.lstrip("/")).lstrip("/")
-                files[name] = File(info["size"], _modified_at(info), text.decode(errors="replace"))
+                files[name] = FileStat(info["size"], _modified_at(info), text.decode(errors="replace"))
 
     def search(directory: str, depth: int) -> None:
         # A save is marked before its first file and a removal before its first deletion, so marks that are

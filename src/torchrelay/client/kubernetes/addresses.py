@@ -1,7 +1,7 @@
 """Where a browser finds a job's TensorBoard, and the Kubernetes dashboard."""
 
 from torchrelay.client.info import FORWARDED_TENSORBOARD, TENSORBOARD_PORT
-from torchrelay.client.kubernetes.access import peek
+from torchrelay.client.kubernetes.errors import get_optional
 from torchrelay.client.kubernetes.nodes import first_ready_address
 from torchrelay.dialects.kubedl.names import GROUP, GROUP_LABEL, JOB_LABEL
 from torchrelay.kube import Api
@@ -20,7 +20,7 @@ def tensorboards(api: Api, namespace: str | None, job_name: str | None) -> dict[
 
 def _of_services(api: Api, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
     selector = "role=tensorboard," + (f"release={job_name}" if job_name else "release")
-    services = (peek(api, SERVICES.path(namespace), labelSelector=selector) or {}).get("items", ())
+    services = (get_optional(api, SERVICES.path(namespace), labelSelector=selector) or {}).get("items", ())
     exposed = [each for each in services if each["spec"]["type"] != "ClusterIP"]
     node = first_ready_address(api) if exposed else None
     return {
@@ -36,7 +36,7 @@ def _of_ingresses(api: Api, namespace: str | None, job_name: str | None) -> dict
     """KubeDL's. A job that asks for one gets it only if the administrator allows that."""
     selector = f"{GROUP_LABEL}={GROUP}," + (f"{JOB_LABEL}={job_name}" if job_name else JOB_LABEL)
     found = {}
-    for each in (peek(api, INGRESSES.path(namespace), labelSelector=selector) or {}).get("items", ()):
+    for each in (get_optional(api, INGRESSES.path(namespace), labelSelector=selector) or {}).get("items", ()):
         metadata = each["metadata"]
         for rule in each["spec"].get("rules", ()):
             host = rule.get("host") or f"{metadata['name']}.{metadata['namespace']}.svc:{TENSORBOARD_PORT}"
@@ -49,7 +49,7 @@ def _of_ingresses(api: Api, namespace: str | None, job_name: str | None) -> dict
 def log_viewer(api: Api, pod: Pod, arena_namespace: str) -> str:
     namespace = pod.metadata.namespace
     for home in dict.fromkeys((namespace, arena_namespace, "kube-system", _DASHBOARD)):
-        service = peek(api, SERVICES.path(home, _DASHBOARD))
+        service = get_optional(api, SERVICES.path(home, _DASHBOARD))
         if service and service["spec"].get("ports"):
             address = _address(service, first_ready_address(api))
             return f"{address}/#!/log/{namespace}/{pod.name}/{MAIN_CONTAINER}?namespace={namespace}"

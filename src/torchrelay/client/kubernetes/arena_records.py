@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from torchrelay.client.backend import identity
-from torchrelay.client.kubernetes.access import delete_if_there, peek
+from torchrelay.client.kubernetes.errors import delete_if_there, get_optional
 from torchrelay.dialects.kubeflow import names
 from torchrelay.jobspec.arena import USER_LABEL
 from torchrelay.kube import Api, ApiError, KubeError
@@ -62,7 +62,7 @@ def _record_name(job_name: str) -> str:
 
 
 def _read(api: Api, namespace: str, job_name: str) -> Manifest | None:
-    found = peek(api, CONFIG_MAPS.path(namespace, _record_name(job_name)))
+    found = get_optional(api, CONFIG_MAPS.path(namespace, _record_name(job_name)))
     return found if found and found["metadata"].get("labels", {}).get("createdBy") == "arena" else None
 
 

@@ -11,9 +11,9 @@ import msgspec
 
 from torchrelay.client.backend import ClusterError, LogOptions, NodeInfo, SeenEvent, Write, identity
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.kubernetes.access import delete_if_there, is_missing, peek, translated_errors
-from torchrelay.client.kubernetes.kinds import KINDS, Kinds, kind_of
-from torchrelay.client.kubernetes.users import Users
+from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing, translated_errors
+from torchrelay.client.kubernetes.job_resources import JOB_RESOURCES, JobResources, job_resource
+from torchrelay.client.kubernetes.users import UserIsolation
 from torchrelay.dialects.kubeflow import names
 from torchrelay.dialects.registry import DIALECTS, outline, to_job
 from torchrelay.kube import Api, ApiError, Config, KubeError
@@ -40,10 +40,10 @@ class KubernetesBackend:
         notify: Callable[[str], None],
     ) -> None:
         self.api = Api(config, notify=notify)
-        self._kinds = Kinds(self.api, api_versions)
+        self._resources = JobResources(self.api, api_versions)
         self.default_namespace = config.namespace
         self._arena_namespace = arena_namespace
-        self._users = Users(self.api, arena_namespace)
+        self._users = UserIsolation(self.api, arena_namespace)
         self._isolate_users = isolate_users
 
     def check(self, job: Job, files: Files) -> list[str]:
@@ -63,18 +63,18 @@ class KubernetesBackend:
         with translated_errors():
             return list(missing(self.api, namespace, arguments, with_data=with_data))
 
-    def rehearse(self, manifest: Manifest, files: Files) -> None:
+    def dry_run_create(self, manifest: Manifest, files: Files) -> None:
         from torchrelay.client.kubernetes import job_files
 
         namespace, _ = identity(manifest)
         objects = [
-            (kind_of(manifest), manifest),
-            *((job_files.resource_of(each), each) for each in job_files.trials(manifest, files)),
+            (job_resource(manifest), manifest),
+            *((job_files.resource_of(each), each) for each in job_files.render_for_dry_run(manifest, files)),
         ]
         with translated_errors():
             for kind, each in objects:
                 try:
-                    self.api.request("POST", kind.path(namespace), params=_writing(True), body=each)
+                    self.api.request("POST", kind.path(namespace), params=_write_params(True), body=each)
                 except ApiError as error:
                     if error.reason != "AlreadyExists":  # Said only of what has passed every other check.
                         raise
@@ -86,15 +86,19 @@ class KubernetesBackend:
         from torchrelay.client.kubernetes import arena_records, job_files
 
         namespace, name = identity(manifest)
-        kind = kind_of(manifest)
+        kind = job_resource(manifest)
         with translated_errors(namespace, name):
             # Their pods would have the same names.
-            if any(peek(self.api, other.path(namespace, name)) for other in KINDS.values() if other != kind):
+            if any(
+                get_optional(self.api, other.path(namespace, name))
+                for other in JOB_RESOURCES.values()
+                if other != kind
+            ):
                 raise JobExists(name)
-            job_files.make_room(self.api, manifest, files or {})
+            job_files.prepare_create(self.api, manifest, files or {})
             # The server records who wrote the job. That tells ours from a namesake if no answer comes.
             writer = f"torchrelay-{os.urandom(4).hex()}"
-            params = _writing(dry_run) | {"fieldManager": writer}
+            params = _write_params(dry_run) | {"fieldManager": writer}
             try:
                 created: Manifest = self.api.request(
                     "POST", kind.path(namespace), params=params, body=manifest
@@ -109,13 +113,15 @@ class KubernetesBackend:
 
     def patch(self, namespace: str, name: str, patch: Manifest, *, dry_run: bool = False) -> Manifest:
         send = partial(
-            self.api.request, "PATCH", params=_writing(dry_run), body=patch, content_type=MERGE_PATCH
+            self.api.request, "PATCH", params=_write_params(dry_run), body=patch, content_type=MERGE_PATCH
         )
         with translated_errors(namespace, name):
             # Of the job that was read: a refusal to change it is no sign that it is of the other kind.
-            kind = self._kinds.holding(namespace, name)
+            kind = self._resources.last_resource(namespace, name)
             patched: Manifest = (
-                send(kind.path(namespace, name)) if kind else self._kinds.ask(namespace, name, send)
+                send(kind.path(namespace, name))
+                if kind
+                else self._resources.request_job(namespace, name, send)
             )
         return patched
 
@@ -126,7 +132,7 @@ class KubernetesBackend:
         from torchrelay.client.kubernetes import arena_records
 
         with translated_errors(namespace, name):
-            if job := self._kinds.peek(namespace, name):
+            if job := self._resources.get_optional(namespace, name):
                 if not self._visible([job]) or uid not in (None, job["metadata"]["uid"]):
                     raise JobNotFound(namespace, name)
                 uid = job["metadata"]["uid"]
@@ -134,13 +140,17 @@ class KubernetesBackend:
             arena_records.delete(self.api, namespace, name)
             send = partial(self.api.request, "DELETE", body=delete_options(uid))
             status: Manifest = (
-                send(kind_of(job).path(namespace, name)) if job else self._kinds.ask(namespace, name, send)
+                send(job_resource(job).path(namespace, name))
+                if job
+                else self._resources.request_job(namespace, name, send)
             )
         return status
 
     def get(self, namespace: str, name: str) -> Manifest:
         with translated_errors(namespace, name):
-            visible = self._visible([self._kinds.ask(namespace, name, partial(self.api.request, "GET"))])
+            visible = self._visible(
+                [self._resources.request_job(namespace, name, partial(self.api.request, "GET"))]
+            )
         if not visible:
             raise JobNotFound(namespace, name)
         return visible[0]
@@ -148,7 +158,7 @@ class KubernetesBackend:
     def jobs(self, namespace: str | None, selector: str = "") -> list[Manifest]:
         with translated_errors():
             return self._visible(
-                self._kinds.items(namespace, {"labelSelector": selector} if selector else None)
+                self._resources.items(namespace, {"labelSelector": selector} if selector else None)
             )
 
     def watch(
@@ -156,7 +166,7 @@ class KubernetesBackend:
     ) -> Generator[tuple[str, Manifest], None, None]:
         params = {"fieldSelector": f"metadata.name={name}"} if name else {}
         with translated_errors():
-            yield from self._kinds.watch(namespace, name, params, timeout)
+            yield from self._resources.watch(namespace, name, params, timeout)
 
     def pods(self, namespace: str | None, job_name: str | None) -> list[Pod]:
         # KubeDL labels its pods as the older Kubeflow operator did.
@@ -280,7 +290,7 @@ class KubernetesBackend:
         return self._users.visible(manifests) if self._isolate_users else manifests
 
 
-def _writing(dry_run: bool) -> dict[str, str]:
+def _write_params(dry_run: bool) -> dict[str, str]:
     """Strict, since another operator's CRD would drop the fields that it lacks in silence."""
     return {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
 
@@ -289,14 +299,14 @@ def read_events(api: Api, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
     """Two requests, however many pods there are."""
     ours = {job.uid, *(pod.metadata.uid for pod in pods)}
     return [
-        as_seen(event)
+        to_seen_event(event)
         for selector in (f"involvedObject.uid={job.uid}", "involvedObject.kind=Pod")
         for event in api.items(EVENTS.path(job.namespace), params={"fieldSelector": selector})
         if event["involvedObject"].get("uid") in ours
     ]
 
 
-def as_seen(event: Manifest) -> SeenEvent:
+def to_seen_event(event: Manifest) -> SeenEvent:
     subject = event["involvedObject"]
     time = event.get("lastTimestamp") or event.get("eventTime") or event["metadata"]["creationTimestamp"]
     return SeenEvent(

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from torchrelay.client.kubernetes.backend import as_seen
+from torchrelay.client.kubernetes.backend import to_seen_event
 from torchrelay.client.kubernetes.kueue import WORKLOADS, is_active
 from torchrelay.client.kubernetes.nodes import is_ready
 from torchrelay.dialects.kubeflow.names import as_selector
@@ -22,17 +22,17 @@ from torchrelay.model.status import WARNING
 from torchrelay.plan.render import gang
 
 LEASE = "torchrelay"
-USUAL_HOME = "torchrelay-system"
+DEFAULT_OPERATOR_NAMESPACE = "torchrelay-system"
 
 _POD_GROUPS = [Resource(gang.api_version(scheduler), "podgroups") for scheduler in (gang.VOLCANO, "other")]
 _QUOTAS = Resource("v1", "resourcequotas")
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _MAX_NODES = 1000
 _MAX_EVENTS = 2000
 _MAX_LOG_BYTES = 4 << 20
 
 
-class Evidence:
+class ClusterEvidence:
     def __init__(self, api: Api, job: Job) -> None:
         self.unread: list[str] = []
         """What was refused, or did not come in time."""
@@ -54,7 +54,7 @@ class Evidence:
         chunks = self._api.stream(
             PODS.path(self._job.namespace, pod.name, "log"),
             params={key: str(value) for key, value in params.items()},
-            timeout=_PATIENCE_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
         )
         try:
             return b"".join(chunks)
@@ -72,7 +72,7 @@ class Evidence:
             ObservedEvent(
                 reason=each.reason, message=each.message, time=each.time, is_warning=each.type == WARNING
             )
-            for each in sorted(map(as_seen, found), key=lambda each: each.time)
+            for each in sorted(map(to_seen_event, found), key=lambda each: each.time)
         )
 
     def nodes(self, labels: dict[str, str]) -> tuple[ObservedNode, ...] | None:
@@ -129,14 +129,14 @@ class Evidence:
     def _get(self, what: str, path: str, **params: str) -> Any:
         """With no `what`, a failure is not worth a word."""
         try:
-            return self._api.request("GET", path, params=params, timeout=_PATIENCE_SECONDS)
+            return self._api.request("GET", path, params=params, timeout=_TIMEOUT_SECONDS)
         except KubeError as error:
             if what and not (isinstance(error, ApiError) and error.status == 404):
                 self.unread.append(what)
             return None
 
 
-def operators_home(pod: Manifest) -> str | None:
+def operator_namespace(pod: Manifest) -> str | None:
     """The namespace of the Service at which a supervised pod's agent looks for the operator."""
     words = (
         word

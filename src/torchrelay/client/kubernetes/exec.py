@@ -25,7 +25,7 @@ def attach(config: Config, pod: Pod, container: str, command: Sequence[str]) -> 
     tty = os.isatty(_INPUT) and sys.platform != "win32"
     path = PODS.path(pod.metadata.namespace, pod.name, "exec")
 
-    async def converse() -> int:
+    async def run_command() -> int:
         loop = asyncio.get_running_loop()
         async with AsyncApi(config) as api, execute(api, path, container, command, tty=tty) as execution:
             with _raw_terminal(execution) if tty else nullcontext():
@@ -33,7 +33,7 @@ def attach(config: Config, pod: Pod, container: str, command: Sequence[str]) -> 
                 threading.Thread(target=_forward_input, args=(execution, loop), daemon=True).start()
                 return await execution.result(_show)
 
-    return asyncio.run(converse())
+    return asyncio.run(run_command())
 
 
 def capture(config: Config, pod: Pod, container: str, command: Sequence[str]) -> bytes:
@@ -41,12 +41,12 @@ def capture(config: Config, pod: Pod, container: str, command: Sequence[str]) ->
     path = PODS.path(pod.metadata.namespace, pod.name, "exec")
     output = {STDOUT: bytearray(), STDERR: bytearray()}
 
-    async def converse() -> int:
+    async def run_command() -> int:
         async with AsyncApi(config) as api, execute(api, path, container, command, tty=False) as execution:
             return await execution.result(lambda channel, data: output[channel].extend(data))
 
     try:
-        code = asyncio.run(asyncio.wait_for(converse(), _CAPTURE_SECONDS))
+        code = asyncio.run(asyncio.wait_for(run_command(), _CAPTURE_SECONDS))
     except asyncio.TimeoutError:
         raise KubeError(f"no answer in {_CAPTURE_SECONDS} s") from None
     if code:
@@ -56,7 +56,7 @@ def capture(config: Config, pod: Pod, container: str, command: Sequence[str]) ->
     return bytes(output[STDOUT])
 
 
-def pour(
+def stream_output(
     config: Config, pod: Pod, container: str, command: Sequence[str], write: Callable[[bytes], None]
 ) -> tuple[int, str]:
     """Pass a command's output on, for however long. Returns a shell's exit code for it, and its errors."""
@@ -69,7 +69,7 @@ def pour(
         elif len(errors) < _KEPT_ERROR_BYTES:
             errors.extend(data)
 
-    async def converse() -> int:
+    async def run_command() -> int:
         async with AsyncApi(config) as api, execute(api, path, container, command, tty=False) as execution:
             try:
                 return await execution.result(take)
@@ -78,7 +78,7 @@ def pour(
                     raise
                 return 127  # Runtimes say that a program is missing only in words.
 
-    return asyncio.run(converse()), errors.decode(errors="replace")
+    return asyncio.run(run_command()), errors.decode(errors="replace")
 
 
 @contextmanager

@@ -9,8 +9,8 @@ import msgspec
 
 from torchrelay.client.backend import ClusterError, Write
 from torchrelay.client.info import Instance, mount_of
-from torchrelay.client.kubernetes.access import delete_if_there
-from torchrelay.client.kubernetes.exec import pour
+from torchrelay.client.kubernetes.errors import delete_if_there
+from torchrelay.client.kubernetes.exec import stream_output
 from torchrelay.client.transfer import sending
 from torchrelay.dialects.hardening import NO_SIDECAR
 from torchrelay.dialects.registry import DIALECTS
@@ -27,7 +27,7 @@ _START_SECONDS = 600
 """A node may have to pull a training image first."""
 _LIFE_SECONDS = 4 * 3600
 """Only matters if the client is killed, or the copy takes this long."""
-_HOPELESS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError"}
+_FATAL_REASONS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError"}
 _INHERITED = ("securityContext", "serviceAccountName", "imagePullSecrets", "nodeSelector", "tolerations")
 
 
@@ -45,14 +45,14 @@ def send_files(
     roles = {each.name: each.role for each in job.replicas()}
     role = roles.get(instance.replica if instance else "", job.chief.role)
     if instance and instance.is_running:
-        ending = _pour_with_any(api, instance.pod, instance.container, role, path, write, script)
+        result = _try_commands(api, instance.pod, instance.container, role, path, write, script)
     else:
         path = posixpath.normpath(posixpath.join(role.main_container.get("workingDir", ""), path))
         with _running(api, render_reader(job, role, path, instance.node if instance else ""), notify) as pod:
-            ending = _pour_with_any(api, pod, _READER, role, path, write, script)
-    if script and sending.did_not_start(ending):
+            result = _try_commands(api, pod, _READER, role, path, write, script)
+    if script and sending.did_not_start(result):
         raise ClusterError(f"the job's image has no Python on its PATH, so {path} cannot be listed; use 'cp'")
-    sending.judge(ending, path, notify)
+    sending.check_result(result, path, notify)
 
 
 def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
@@ -120,14 +120,14 @@ def _running(api: Api, manifest: Manifest, notify: Callable[[str], None]) -> Ite
     try:
         pod = msgspec.convert(api.request("POST", PODS.path(namespace), body=manifest), Pod)
         deadline, pause = time.monotonic() + _START_SECONDS, 0.1
-        told: set[str] = set()
+        reported: set[str] = set()
         while pod.phase != RUNNING:
             troubles = dict(pod.troubles())
-            if pod.ended or troubles.keys() & _HOPELESS or time.monotonic() > deadline:
+            if pod.ended or troubles.keys() & _FATAL_REASONS or time.monotonic() > deadline:
                 why = next(iter(troubles.values()), pod.status.message or f"it is {pod.phase}")
                 raise ClusterError(f"the pod that was to read the volume did not start ({why}); try again")
-            for reason in troubles.keys() - told:
-                told.add(reason)
+            for reason in troubles.keys() - reported:
+                reported.add(reason)
                 notify(f"waiting for pod {name}, which is to read the volume: {troubles[reason]}")
             time.sleep(pause)
             pause = min(pause * 1.2, 2)
@@ -138,14 +138,14 @@ def _running(api: Api, manifest: Manifest, notify: Callable[[str], None]) -> Ite
             delete_if_there(api, PODS.path(namespace, name))
 
 
-def _pour_with_any(
+def _try_commands(
     api: Api, pod: Pod, container: str, role: Role, path: str, write: Write, script: str
-) -> sending.Ending:
+) -> sending.CommandResult:
     for command in sending.commands(_program(role), path, script):
-        ending = sending.Ending(*pour(api.config, pod, container, command, write))
-        if not sending.did_not_start(ending):
+        result = sending.CommandResult(*stream_output(api.config, pod, container, command, write))
+        if not sending.did_not_start(result):
             break
-    return ending
+    return result
 
 
 def _program(role: Role) -> str:

@@ -23,7 +23,7 @@ def serve_tensorboard(
 ) -> None:
     """Serve until interrupted. With no `port`, take TensorBoard's own, or any if that is in use."""
     path = _forwarding_path(api, job)
-    told: set[str] = set()
+    reported: set[str] = set()
 
     async def carry(
         connections: AsyncApi, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -37,8 +37,8 @@ def serve_tensorboard(
                     path = await asyncio.to_thread(_forwarding_path, api, job)
                     await forward(connections, path, TENSORBOARD_PORT, reader, writer)
             except (KubeError, NotFound) as error:
-                if str(error) not in told:
-                    told.add(str(error))
+                if str(error) not in reported:
+                    reported.add(str(error))
                     notify(f"TensorBoard did not answer: {error}")
 
     async def serve(listener: socket.socket) -> None:

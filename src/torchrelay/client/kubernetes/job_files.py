@@ -4,8 +4,8 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator
 
 from torchrelay.client.backend import ClusterError, identity
-from torchrelay.client.kubernetes.access import delete_if_there, is_missing, peek
-from torchrelay.client.kubernetes.kinds import kind_of
+from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing
+from torchrelay.client.kubernetes.job_resources import job_resource
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.jobspec.arena import release_labels
 from torchrelay.kube import Api, Resource
@@ -41,16 +41,16 @@ def resource_of(rendered: Manifest) -> Resource:
     return SECRETS if rendered["kind"] == "Secret" else CONFIG_MAPS
 
 
-def make_room(api: Api, job: Manifest, files: Files) -> None:
+def prepare_create(api: Api, job: Manifest, files: Files) -> None:
     """Before the job exists: clear away a deleted namesake's files, and see that ours would be accepted."""
     namespace, job_name = identity(job)
 
     def clear_for(rendered: Manifest) -> None:
         resource, name = resource_of(rendered), rendered["metadata"]["name"]
         path = resource.path(namespace, name)
-        if existing := peek(api, path, accept=METADATA_ONLY):
+        if existing := get_optional(api, path, accept=METADATA_ONLY):
             # Files are made after their job, so with no job now, these are a deleted one's.
-            if not is_missing(api, kind_of(job).path(namespace, job_name)):
+            if not is_missing(api, job_resource(job).path(namespace, job_name)):
                 raise JobExists(job_name)
             owners = existing["metadata"].get("ownerReferences", ())
             if not any((owner["kind"], owner["name"]) == (job["kind"], job_name) for owner in owners):
@@ -58,10 +58,10 @@ def make_room(api: Api, job: Manifest, files: Files) -> None:
             delete_if_there(api, path, uid=existing["metadata"]["uid"])
         api.request("POST", resource.path(namespace), params={"dryRun": "All"}, body=rendered)
 
-    _for_each(clear_for, trials(job, files), at_once=_are_large(files))
+    _for_each(clear_for, render_for_dry_run(job, files), at_once=_are_large(files))
 
 
-def trials(job: Manifest, files: Files) -> list[Manifest]:
+def render_for_dry_run(job: Manifest, files: Files) -> list[Manifest]:
     """Rights and quotas are judged as well without large contents, which would otherwise travel twice."""
     return render(job, {name: {} if _size(each) > _LARGE_BYTES else each for name, each in files.items()})
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from torchrelay.client.backend import ClusterError
 from torchrelay.client.info import JobInfo
-from torchrelay.client.kubernetes.access import is_missing, translated_errors
+from torchrelay.client.kubernetes.errors import is_missing, translated_errors
 from torchrelay.dialects.registry import outline
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.kube.resources import MERGE_PATCH

@@ -23,7 +23,7 @@ def read_log(api: Api, pod: Pod, container: str, options: LogOptions) -> Iterato
             path, params=_params(container, options), timeout=None if options.follow else 120
         )
         ended_at = datetime.now(timezone.utc)
-        later = _once_there_is_more(api, pod, container) if options.follow else None
+        later = _wait_for_more_output(api, pod, container) if options.follow else None
         if later is None:
             return
         restarted = _restarts(later, container) > _restarts(pod, container)
@@ -39,7 +39,7 @@ def _params(container: str, options: LogOptions) -> dict[str, str]:
     return params
 
 
-def _once_there_is_more(api: Api, pod: Pod, container: str) -> Pod | None:
+def _wait_for_more_output(api: Api, pod: Pod, container: str) -> Pod | None:
     """The pod when its container runs again, or None if it never will."""
     waited, pause = 0.0, 0.1
     while (now := _read_again(api, pod)) and (status := now.container(container)):

@@ -3,7 +3,7 @@
 from datetime import datetime, timezone
 
 from torchrelay.client.backend import GpuUser, NodeInfo
-from torchrelay.client.kubernetes.access import peek
+from torchrelay.client.kubernetes.errors import get_optional
 from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.kube import Api
 from torchrelay.kube.resources import NODES, PODS
@@ -29,12 +29,12 @@ def read_nodes(api: Api) -> list[NodeInfo]:
 
 
 def has_node(api: Api, labels: dict[str, str]) -> bool:
-    found = peek(api, NODES.path(), labelSelector=as_selector(labels), limit="1")
+    found = get_optional(api, NODES.path(), labelSelector=as_selector(labels), limit="1")
     return found is None or bool(found["items"])
 
 
 def first_ready_address(api: Api) -> str | None:
-    some = (peek(api, NODES.path(), limit="50") or {}).get("items", ())
+    some = (get_optional(api, NODES.path(), limit="50") or {}).get("items", ())
     return next((address for node in some if is_ready(node) and (address := _address(node))), None)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrelay.client.apply import Applied
 from torchrelay.client.backend import ClusterError
-from torchrelay.client.kubernetes.access import delete_if_there, is_missing, peek
+from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing
 from torchrelay.dialects.files import ManifestDocument
 from torchrelay.kube import Api, KubeError
 from torchrelay.kube.resources import APPLY_PATCH, AS_TORCHRELAY, Resource
@@ -14,7 +14,7 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Manifest
 
 
-class Objects:
+class ExtraObjects:
     """`namespace` is for those that name none. If it `is_chosen`, none may name another."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Objects:
         params = AS_TORCHRELAY | {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         for source, manifest, path in self._documents:
             with _errors_in(source):
-                before = peek(self._api, path)
+                before = get_optional(self._api, path)
                 after = self._api.request(
                     "PATCH", path, params=params, body=manifest, content_type=APPLY_PATCH
                 )
@@ -45,7 +45,7 @@ class Objects:
             applied.append(Applied("created", after))
             # One that we may not read could have been there before, and is not ours to remove.
             with suppress(KubeError):
-                if not dry_run and peek(self._api, path):
+                if not dry_run and get_optional(self._api, path):
                     self._created.append((path, after["metadata"]["uid"]))
         return applied
 
@@ -65,7 +65,7 @@ class Objects:
     def _path(self, manifest: Manifest, namespace: str, is_chosen: bool) -> str:
         version, kind, metadata = manifest["apiVersion"], manifest["kind"], manifest["metadata"]
         if version not in self._resources:
-            listed = peek(self._api, f"/apis/{version}" if "/" in version else f"/api/{version}")
+            listed = get_optional(self._api, f"/apis/{version}" if "/" in version else f"/api/{version}")
             self._resources[version] = listed.get("resources", []) if listed else []
         served = (each for each in self._resources[version] if "/" not in each["name"])
         resource = next((each for each in served if each["kind"] == kind), None)

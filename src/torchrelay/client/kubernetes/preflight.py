@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from torchrelay.client.kubernetes.access import peek, translated_errors
+from torchrelay.client.kubernetes.errors import get_optional, translated_errors
 from torchrelay.dialects.hardening import BASELINE, RESTRICTED
 from torchrelay.jobspec.options import read_output
 from torchrelay.kube import Api, ApiError, Resource
@@ -75,7 +75,7 @@ def required_standard(api: Api, namespace: str, template: Manifest) -> str:
             return RESTRICTED
         if "hostPath" in error.message:
             return BASELINE
-        found = peek(api, NAMESPACES.path(None, namespace)) or {}
+        found = get_optional(api, NAMESPACES.path(None, namespace)) or {}
         level = found.get("metadata", {}).get("labels", {}).get(_ENFORCE_LABEL)
         return str(level) if level in (BASELINE, RESTRICTED) else ""
     return ""
@@ -97,7 +97,7 @@ class ClusterFields:
     @cached_property
     def _types(self) -> dict[str, Schema]:
         with translated_errors():
-            document = peek(self._api, "/openapi/v3/api/v1")
+            document = get_optional(self._api, "/openapi/v3/api/v1")
         return dict(document["components"]["schemas"]) if document else {}
 
     def _inlined(self, schema: Schema) -> Schema:

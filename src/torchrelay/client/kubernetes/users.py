@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from torchrelay.client.kubernetes.access import peek
+from torchrelay.client.kubernetes.errors import get_optional
 from torchrelay.jobspec.arena import ISOLATION_LABEL, USER_LABEL, digest
 from torchrelay.kube import Api, ApiError
 from torchrelay.kube.resources import CONFIG_MAPS, NAMESPACES, SELF_REVIEWS
@@ -12,7 +12,7 @@ from torchrelay.model.meta import Manifest
 _ANY_CERTIFICATE = "kubecfg:certauth:admin"
 
 
-class Users:
+class UserIsolation:
     def __init__(self, api: Api, arena_namespace: str) -> None:
         self._api = api
         self._arena_namespace = arena_namespace
@@ -38,7 +38,7 @@ class Users:
         aliases = {self.me} | (
             {_ANY_CERTIFICATE} if self._api.config.credentials.current().key_pair else set()
         )
-        settings = peek(self._api, CONFIG_MAPS.path(self._arena_namespace, "arena-config")) or {}
+        settings = get_optional(self._api, CONFIG_MAPS.path(self._arena_namespace, "arena-config")) or {}
         if aliases & {name.strip() for name in settings.get("data", {}).get("adminUsers", "").split(",")}:
             return jobs
         mine = {"", *map(digest, aliases)}
@@ -50,9 +50,11 @@ class Users:
         """One request at most. A user who is confined to one namespace may not list them all."""
         found = []
         if len(namespaces) == 1:
-            found = [peek(self._api, NAMESPACES.path(None, *namespaces))]
+            found = [get_optional(self._api, NAMESPACES.path(None, *namespaces))]
         elif namespaces:
-            found = (peek(self._api, NAMESPACES.path(), labelSelector=ISOLATION_LABEL) or {}).get("items", [])
+            found = (get_optional(self._api, NAMESPACES.path(), labelSelector=ISOLATION_LABEL) or {}).get(
+                "items", []
+            )
         metadata = [each["metadata"] for each in found if each]
         return {each["name"] for each in metadata if each.get("labels", {}).get(ISOLATION_LABEL) == "true"}
 

@@ -21,8 +21,8 @@ from torchrelay.client.local.checks import check, read_submission
 from torchrelay.client.local.pod_access import ask_agent, attach, read_log
 from torchrelay.dialects import kubeflow, registry
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.local.store import JobFolder, State, StopRequest, Store, Submission, disk
-from torchrelay.local.store.directory import Damaged
+from torchrelay.local.store import JobDirectory, JobStore, StopRequest, StoredState, Submission, disk
+from torchrelay.local.store.directory import DamagedJob
 from torchrelay.local.store.records import FORMAT
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.job import Job, Role, is_within
@@ -43,7 +43,7 @@ class LocalBackend:
 
     def __init__(self, api_versions: Collection[str] = DIALECTS) -> None:
         self._api_versions = api_versions
-        self._store = Store()
+        self._store = JobStore()
         self._store.make_private()
         self._lifelines: list[int] = []
 
@@ -57,8 +57,8 @@ class LocalBackend:
                 "",
                 f"its output {output} cannot be made, as {blocker} is no folder to write in; {fix}",
             )
-        is_told = any(map(declared_variables(job).get, (FRESH_VARIABLE, RESUME_FROM_VARIABLE)))
-        if holds_files(output) and not (is_told or self._store.folders(job.namespace, job.name)):
+        is_explicit = any(map(declared_variables(job).get, (FRESH_VARIABLE, RESUME_FROM_VARIABLE)))
+        if holds_files(output) and not (is_explicit or self._store.job_dirs(job.namespace, job.name)):
             notes.append(
                 f"its output {output} is not empty, so training may resume; to start anew, use another name, "
                 "or --fresh if the script has a Session or a callback"
@@ -70,7 +70,7 @@ class LocalBackend:
     ) -> list[tuple[str, str]]:
         return []
 
-    def rehearse(self, manifest: Manifest, files: Files) -> None:
+    def dry_run_create(self, manifest: Manifest, files: Files) -> None:
         """`check` has said all that there is to say."""
 
     def create(
@@ -95,30 +95,30 @@ class LocalBackend:
             files=files or {},
             output=choose_output(job, caller, self._store),
         )
-        with self._editing():
-            with suppress(JobNotFound, Damaged):
+        with self._locked():
+            with suppress(JobNotFound, DamagedJob):
                 self._expire(self._store.find(*identity(manifest)))
-            folder, lock = self._store.add(submission)
+            job_dir, lock = self._store.add(submission)
             lifeline = None
             try:
-                take_snapshot(folder.sources, job, caller, self._store.home)
+                take_snapshot(job_dir.sources, job, caller, self._store.home)
                 if attached:
                     lifeline, held_end = os.pipe()
                     self._lifelines.append(held_end)
-                supervisors.start(folder, lock, lifeline)
+                supervisors.start(job_dir, lock, lifeline)
             except BaseException:
-                self._store.remove(folder)
+                self._store.remove(job_dir)
                 raise
             finally:
                 os.close(lock)
                 if lifeline is not None:
                     os.close(lifeline)
-            return _manifest_of(folder)
+            return _manifest_of(job_dir)
 
     def patch(self, namespace: str, name: str, patch: Manifest, *, dry_run: bool = False) -> Manifest:
-        folder = self._open(namespace, name)
-        with self._editing():
-            submission = folder.submission()
+        job_dir = self._open(namespace, name)
+        with self._locked():
+            submission = job_dir.submission()
             old = submission.manifest
             new = registry.normalise(merge_patch(old, patch))
             if new["apiVersion"] != old["apiVersion"]:
@@ -129,35 +129,35 @@ class LocalBackend:
             new["metadata"] |= {key: old["metadata"][key] for key in ("uid", "creationTimestamp")}
             new["metadata"]["generation"] = old["metadata"]["generation"] + (new["spec"] != old["spec"])
             if not dry_run:
-                folder.write_submission(replace(submission, manifest=new))
-            return _manifest_of(folder)
+                job_dir.write_submission(replace(submission, manifest=new))
+            return _manifest_of(job_dir)
 
     def stop(self, namespace: str, name: str, cause: str, *, at_once: bool = False) -> None:
         """Ask for the job's processes to end. Its record stays."""
-        with self._editing():
+        with self._locked():
             self._store.find(namespace, name).request_stop(StopRequest(cause=cause, at_once=at_once))
 
     def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
         """Returns once the job's processes are gone."""
-        with suppress(Damaged):
+        with suppress(DamagedJob):
             self._open(namespace, name)
-        with self._editing():
-            folder = self._store.find(namespace, name)
+        with self._locked():
+            job_dir = self._store.find(namespace, name)
             if (
-                uid not in (None, str(folder.path))
-                and read_submission(folder).manifest["metadata"]["uid"] != uid
+                uid not in (None, str(job_dir.path))
+                and read_submission(job_dir).manifest["metadata"]["uid"] != uid
             ):
                 raise JobNotFound(namespace, name)
-            doomed = supervisors.Doomed(folder)
-        with closing(doomed):
-            doomed.wait()
-            with self._editing():
+            deletion = supervisors.PendingDeletion(job_dir)
+        with closing(deletion):
+            deletion.wait()
+            with self._locked():
                 # Meanwhile someone else may have deleted the job, and made another of its name.
-                if doomed.is_in_its_folder():
-                    self._store.remove(folder)
-        names = DIALECTS[doomed.api_version]
-        details = {"name": name, "group": names.GROUP, "kind": names.PLURAL, "uid": doomed.uid}
-        kept = {"message": f"its output stays in {doomed.output}"} if holds_files(doomed.output) else {}
+                if deletion.is_same_job():
+                    self._store.remove(job_dir)
+        names = DIALECTS[deletion.api_version]
+        details = {"name": name, "group": names.GROUP, "kind": names.PLURAL, "uid": deletion.uid}
+        kept = {"message": f"its output stays in {deletion.output}"} if holds_files(deletion.output) else {}
         return {
             "apiVersion": "v1",
             "kind": "Status",
@@ -196,20 +196,20 @@ class LocalBackend:
 
     def read_log(self, pod: Pod, container: str, options: LogOptions) -> Generator[bytes, None, None]:
         with self._disk_errors():
-            yield from read_log(self._folder_of(pod), pod, container, options)
+            yield from read_log(self._job_dir_of(pod), pod, container, options)
 
     def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
-        folder = self._folder_of(pod)
-        return attach(folder.state().shells[pod.name], folder.submission().caller, command)
+        job_dir = self._job_dir_of(pod)
+        return attach(job_dir.state().shells[pod.name], job_dir.submission().caller, command)
 
     def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
-        return ask_agent(self._folder_of(pod), pod.name, verb, *arguments)
+        return ask_agent(self._job_dir_of(pod), pod.name, verb, *arguments)
 
     def evict(self, pod: Pod) -> None:
-        with self._editing():
-            folder = self._folder_of(pod)
-            submission = folder.submission()
-            folder.write_submission(replace(submission, evicted=(*submission.evicted, pod.metadata.uid)))
+        with self._locked():
+            job_dir = self._job_dir_of(pod)
+            submission = job_dir.submission()
+            job_dir.write_submission(replace(submission, evicted=(*submission.evicted, pod.metadata.uid)))
 
     def output(self, manifest: Manifest) -> str:
         with self._disk_errors():
@@ -232,8 +232,8 @@ class LocalBackend:
     ) -> None:
         from torchrelay.client.local.pod_access import send_files
 
-        folder = self._store.find(job.namespace, job.name)
-        send_files(folder, instance.name if instance else job.chief_name, path, notify, write, script)
+        job_dir = self._store.find(job.namespace, job.name)
+        send_files(job_dir, instance.name if instance else job.chief_name, path, notify, write, script)
 
     def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
         source = f"{kubeflow.KIND.lower()}/{job.name}"
@@ -251,9 +251,9 @@ class LocalBackend:
 
     def tensorboards(self, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
         return {
-            (folder.namespace, folder.name): state.tensorboard_url
-            for folder, state in self._states(namespace, job_name)
-            if state.tensorboard_url and folder.has_processes()
+            (job_dir.namespace, job_dir.name): state.tensorboard_url
+            for job_dir, state in self._states(namespace, job_name)
+            if state.tensorboard_url and job_dir.has_processes()
         }
 
     def nodes(self) -> list[NodeInfo]:
@@ -286,52 +286,52 @@ class LocalBackend:
         while self._lifelines:
             os.close(self._lifelines.pop())
 
-    def _folder_of(self, pod: Pod) -> JobFolder:
+    def _job_dir_of(self, pod: Pod) -> JobDirectory:
         assert pod.metadata.controller
         return self._store.find(pod.metadata.namespace, pod.metadata.controller.name)
 
-    def _states(self, namespace: str | None, name: str | None) -> list[tuple[JobFolder, State]]:
+    def _states(self, namespace: str | None, name: str | None) -> list[tuple[JobDirectory, StoredState]]:
         found = []
         with self._disk_errors():
-            for folder in self._store.folders(namespace, name):
-                with suppress(JobNotFound, Damaged):
-                    found.append((folder, supervisors.current_state(folder)))
+            for job_dir in self._store.job_dirs(namespace, name):
+                with suppress(JobNotFound, DamagedJob):
+                    found.append((job_dir, supervisors.current_state(job_dir)))
         return found
 
-    def _open(self, namespace: str, name: str, *, expire: bool = True) -> JobFolder:
+    def _open(self, namespace: str, name: str, *, expire: bool = True) -> JobDirectory:
         """The job's folder, brought up to date with what happened while no process of its own was there."""
         with self._disk_errors():
-            folder = self._store.find(namespace, name)
-            if len(self._api_versions) < len(DIALECTS) and _api_version(folder) not in self._api_versions:
+            job_dir = self._store.find(namespace, name)
+            if len(self._api_versions) < len(DIALECTS) and _api_version(job_dir) not in self._api_versions:
                 raise JobNotFound(namespace, name)
-            if supervisors.is_abandoned(folder):
-                with self._store.editing():
-                    if supervisors.is_abandoned(folder):
-                        supervisors.settle_abandoned(folder)
-            if expire and _has_expired(folder):
-                with self._store.editing():
-                    self._expire(folder)
+            if supervisors.is_abandoned(job_dir):
+                with self._store.locked():
+                    if supervisors.is_abandoned(job_dir):
+                        supervisors.record_abandoned(job_dir)
+            if expire and _has_expired(job_dir):
+                with self._store.locked():
+                    self._expire(job_dir)
             return self._store.find(namespace, name)
 
-    def _expire(self, folder: JobFolder) -> None:
-        if _has_expired(folder):
-            self._store.remove(folder)
+    def _expire(self, job_dir: JobDirectory) -> None:
+        if _has_expired(job_dir):
+            self._store.remove(job_dir)
 
     def _snapshot(self, namespace: str | None, name: str | None, *, expire: bool) -> list[Manifest]:
         found = []
         with self._disk_errors():
-            for folder in self._store.folders(namespace, name):
+            for job_dir in self._store.job_dirs(namespace, name):
                 try:
-                    found.append(_manifest_of(self._open(folder.namespace, folder.name, expire=expire)))
+                    found.append(_manifest_of(self._open(job_dir.namespace, job_dir.name, expire=expire)))
                 except JobNotFound:
                     continue
-                except Damaged as error:
-                    found.append(_placeholder(folder, str(error)))
+                except DamagedJob as error:
+                    found.append(_placeholder(job_dir, str(error)))
         return found
 
     @contextmanager
-    def _editing(self) -> Iterator[None]:
-        with self._disk_errors(), self._store.editing():
+    def _locked(self) -> Iterator[None]:
+        with self._disk_errors(), self._store.locked():
             yield
 
     @contextmanager
@@ -350,29 +350,29 @@ class LocalBackend:
             ) from error
 
 
-def _manifest_of(folder: JobFolder) -> Manifest:
-    manifest = read_submission(folder).manifest
-    return manifest | {"status": registry.write_status(supervisors.current_state(folder).status)}
+def _manifest_of(job_dir: JobDirectory) -> Manifest:
+    manifest = read_submission(job_dir).manifest
+    return manifest | {"status": registry.write_status(supervisors.current_state(job_dir).status)}
 
 
-def _api_version(folder: JobFolder) -> str:
-    return str(read_submission(folder).manifest["apiVersion"])
+def _api_version(job_dir: JobDirectory) -> str:
+    return str(read_submission(job_dir).manifest["apiVersion"])
 
 
-def _placeholder(folder: JobFolder, problem: str) -> Manifest:
+def _placeholder(job_dir: JobDirectory, problem: str) -> Manifest:
     """A damaged job is listed, so that it can be deleted, and hides no other."""
     condition = {"type": "Failed", "status": "True", "reason": BROKEN_REASON, "message": problem}
     return {
         "apiVersion": kubeflow.API_VERSION,
         "kind": kubeflow.KIND,
-        "metadata": {"name": folder.name, "namespace": folder.namespace, "uid": str(folder.path)},
+        "metadata": {"name": job_dir.name, "namespace": job_dir.namespace, "uid": str(job_dir.path)},
         "status": {"conditions": [condition]},
     }
 
 
-def _has_expired(folder: JobFolder) -> bool:
-    status = folder.state().status
-    if not status.finished or folder.has_processes():
+def _has_expired(job_dir: JobDirectory) -> bool:
+    status = job_dir.state().status
+    if not status.finished or job_dir.has_processes():
         return False
-    expiry = expires_at(replace(registry.to_job(read_submission(folder).manifest), status=status))
+    expiry = expires_at(replace(registry.to_job(read_submission(job_dir).manifest), status=status))
     return expiry is not None and expiry <= datetime.now(timezone.utc)

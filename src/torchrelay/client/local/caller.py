@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from torchrelay.client.info import declared_output, mount_of
-from torchrelay.local.store import Caller, Store
+from torchrelay.local.store import Caller, JobStore
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.job import Job
 from torchrelay.protocol.variables import OUTPUT_VARIABLE
@@ -51,12 +51,12 @@ def _visible_gpus() -> tuple[str, ...]:
     return tuple(map(str, range(sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines()))))
 
 
-def choose_output(job: Job, caller: Caller, store: Store) -> str:
+def choose_output(job: Job, caller: Caller, store: JobStore) -> str:
     """What the job or the caller's environment names, unless that is on a volume which this machine lacks."""
     named = declared_output(job) or os.environ.get(OUTPUT_VARIABLE, "")
     if "://" in named:
         return named
-    if named and not _is_out_of_reach(job, named):
+    if named and not _is_on_missing_volume(job, named):
         return os.path.normpath(Path(caller.folder, named))
     return str(store.output(job.namespace, job.name))
 
@@ -74,7 +74,7 @@ def first_unwritable(output: str) -> Path | None:
     return None if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK) else nearest  # noqa: PTH112
 
 
-def _is_out_of_reach(job: Job, path: str) -> bool:
+def _is_on_missing_volume(job: Job, path: str) -> bool:
     if not (found := mount_of(job.chief.role, path)):
         return False
     mount, volume = found

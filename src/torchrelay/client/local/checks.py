@@ -10,7 +10,7 @@ from torchrelay.client.local.caller import search_path
 from torchrelay.dialects import registry
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.jobspec.arena import SYNC_CONTAINER, SYNC_VOLUME
-from torchrelay.local.store import Caller, JobFolder, Submission
+from torchrelay.local.store import Caller, JobDirectory, Submission
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Files, Manifest
@@ -54,11 +54,11 @@ def _program(container: Manifest) -> str | None:
     return None if unknowable else program
 
 
-def read_submission(folder: JobFolder) -> Submission:
+def read_submission(job_dir: JobDirectory) -> Submission:
     """Return the submission, or raise Damaged unless it holds a valid job of the folder's name."""
-    submission = folder.submission()
-    if problem := _problem(msgspec.json.encode(submission.manifest), folder.namespace, folder.name):
-        raise folder.damaged("job.json", problem)
+    submission = job_dir.submission()
+    if problem := _problem(msgspec.json.encode(submission.manifest), job_dir.namespace, job_dir.name):
+        raise job_dir.damaged("job.json", problem)
     return submission
 
 

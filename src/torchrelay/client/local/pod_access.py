@@ -14,36 +14,36 @@ from torchrelay.client.info import declared_output
 from torchrelay.client.local.caller import search_path
 from torchrelay.client.transfer import sending
 from torchrelay.dialects.registry import outline
-from torchrelay.local.store import Caller, JobFolder, Shell, logs
+from torchrelay.local.store import Caller, ExecEnvironment, JobDirectory, logs
 from torchrelay.model.errors import JobNotFound, TorchrelayError
 from torchrelay.model.job import is_within
 from torchrelay.model.pod import Pod
 from torchrelay.protocol.launch import BUNDLE_FILE
 
 
-def read_log(folder: JobFolder, pod: Pod, container: str, options: LogOptions) -> Iterator[bytes]:
+def read_log(job_dir: JobDirectory, pod: Pod, container: str, options: LogOptions) -> Iterator[bytes]:
     def more_may_come() -> bool:
         try:
-            pods = folder.state().pods if options.follow and folder.has_processes() else ()
+            pods = job_dir.state().pods if options.follow and job_dir.has_processes() else ()
         except JobNotFound:
             return False
         return any(each.name == pod.name and not (each.ended or each.exit_of(container)) for each in pods)
 
     since = options.since.timestamp() if options.since else 0
     starts_line = True
-    log = folder.log(pod.name, container)
+    log = job_dir.log(pod.name, container)
     with suppress(FileNotFoundError):  # It has just been replaced.
-        for piece in logs.read(log, tail=options.tail, since=since, more_may_come=more_may_come):
-            yield _stamped(piece, starts_line=starts_line) if options.timestamps else piece.text
-            starts_line = piece.text.endswith(b"\n")
+        for chunk in logs.read(log, tail=options.tail, since=since, more_may_come=more_may_come):
+            yield _stamped(chunk, starts_line=starts_line) if options.timestamps else chunk.text
+            starts_line = chunk.text.endswith(b"\n")
 
 
-def _stamped(piece: logs.Piece, *, starts_line: bool) -> bytes:
-    stamp = datetime.fromtimestamp(piece.time, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()
-    return stamp * starts_line + piece.text[:-1].replace(b"\n", b"\n" + stamp) + piece.text[-1:]
+def _stamped(chunk: logs.LogChunk, *, starts_line: bool) -> bytes:
+    stamp = datetime.fromtimestamp(chunk.time, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()
+    return stamp * starts_line + chunk.text[:-1].replace(b"\n", b"\n" + stamp) + chunk.text[-1:]
 
 
-def attach(shell: Shell, caller: Caller, command: Sequence[str]) -> int:
+def attach(shell: ExecEnvironment, caller: Caller, command: Sequence[str]) -> int:
     """In the pod's folder, with the pod's variables."""
     try:
         process = subprocess.Popen(
@@ -57,8 +57,8 @@ def attach(shell: Shell, caller: Caller, command: Sequence[str]) -> int:
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 
-def ask_agent(folder: JobFolder, pod: str, verb: str, *arguments: str) -> bytes:
-    command = [sys.executable, str(folder.agent / BUNDLE_FILE), verb, str(folder.scratch(pod)), *arguments]
+def ask_agent(job_dir: JobDirectory, pod: str, verb: str, *arguments: str) -> bytes:
+    command = [sys.executable, str(job_dir.agent / BUNDLE_FILE), verb, str(job_dir.scratch(pod)), *arguments]
     done = subprocess.run(command, capture_output=True, check=False)
     if done.returncode:
         raise TorchrelayError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
@@ -66,10 +66,10 @@ def ask_agent(folder: JobFolder, pod: str, verb: str, *arguments: str) -> bytes:
 
 
 def send_files(
-    folder: JobFolder, pod: str, path: str, notify: Callable[[str], None], write: Write, script: str
+    job_dir: JobDirectory, pod: str, path: str, notify: Callable[[str], None], write: Write, script: str
 ) -> None:
     """The path that the output would have on a cluster means the one that it has here."""
-    submission, shell = folder.submission(), folder.state().shells.get(pod)
+    submission, shell = job_dir.submission(), job_dir.state().shells.get(pod)
     declared = declared_output(outline(submission.manifest))
     if declared.startswith("/") and submission.output and is_within(path, declared):
         path = submission.output + path.removeprefix(posixpath.normpath(declared))
@@ -83,4 +83,6 @@ def send_files(
             while data := sender.stdout.read(1 << 16):
                 write(data)
         errors.seek(0)
-        sending.judge(sending.Ending(sender.returncode, errors.read().decode(errors="replace")), path, notify)
+        sending.check_result(
+            sending.CommandResult(sender.returncode, errors.read().decode(errors="replace")), path, notify
+        )

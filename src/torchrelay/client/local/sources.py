@@ -18,9 +18,9 @@ from torchrelay.protocol.variables import SOURCES_VARIABLE
 # A project may hold a dataset. Beyond these limits, a module is copied when the job first imports it.
 MAX_ENTRIES = 100_000
 MAX_BYTES = 64 * 2**20
-_MAX_ENTRIES_OF_FOLDER = 10_000
+_MAX_ENTRIES_PER_DIRECTORY = 10_000
 
-_PASSED_OVER = {"__pycache__", "node_modules"}
+_SKIPPED = {"__pycache__", "node_modules"}
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 _TORCHRELAY = Path(__file__).resolve().parents[2]
 
@@ -34,8 +34,12 @@ def take_snapshot(root: Path, job: Job, caller: Caller, home: Path) -> None:
     named = list(_named_sources(job, caller))
     for file in named:
         snapshot.add(str(file))
-    folders = [Path(caller.folder), *(file.resolve().parent for file in named), *_import_path(job, caller)]
-    for file, size in _sources_in(folders, {home.resolve(), _TORCHRELAY}):
+    directories = [
+        Path(caller.folder),
+        *(file.resolve().parent for file in named),
+        *_import_path(job, caller),
+    ]
+    for file, size in _sources_in(directories, {home.resolve(), _TORCHRELAY}):
         if size <= room:
             room -= size
             snapshot.add(str(file))
@@ -54,40 +58,40 @@ def _named_sources(job: Job, caller: Caller) -> Iterator[Path]:
 def _import_path(job: Job, caller: Caller) -> Iterator[Path]:
     """Yield the other folders that a project imports from: its repository, and those on `sys.path`."""
     above = Path(caller.folder).parents
-    yield from islice((folder for folder in above if os.path.lexists(folder / ".git")), 1)
+    yield from islice((directory for directory in above if os.path.lexists(directory / ".git")), 1)
     given = declared_variables(job).get("PYTHONPATH") or os.environ.get("PYTHONPATH", "")
     # Ours has the editable installs.
     entries = [*given.split(os.pathsep), *(sys.path if caller.python == sys.executable else ())]
     yield from (Path(caller.folder, entry) for entry in entries if entry)
 
 
-def _sources_in(folders: list[Path], excluded: set[Path]) -> Iterator[tuple[Path, int]]:
+def _sources_in(directories: list[Path], excluded: set[Path]) -> Iterator[tuple[Path, int]]:
     """Yield each source with its size. Folders come first by how near they are to one that has a source."""
-    waiting = [(0, 0, order, folder) for order, folder in enumerate(folders)]
+    waiting = [(0, 0, order, directory) for order, directory in enumerate(directories)]
     seen, entries_left = set(excluded), MAX_ENTRIES
     while waiting and entries_left > 0:
         distance, depth, order, given = heapq.heappop(waiting)
-        folder = Path(os.path.realpath(given))
-        if folder in seen or is_installed(str(folder)):
+        directory = Path(os.path.realpath(given))
+        if directory in seen or is_installed(str(directory)):
             continue
-        seen.add(folder)
-        sources, inner, count = _list(folder)
+        seen.add(directory)
+        sources, inner, count = _list(directory)
         entries_left -= count
         yield from sources
         for each in inner:
             heapq.heappush(waiting, (0 if sources else distance + 1, depth + 1, order, each))
 
 
-def _list(folder: Path) -> tuple[list[tuple[Path, int]], list[Path], int]:
+def _list(directory: Path) -> tuple[list[tuple[Path, int]], list[Path], int]:
     """Return a folder's sources with their sizes, its folders, and how many entries were read."""
     sources, inner, entries = [], [], []
-    with suppress(OSError), os.scandir(folder) as listing:
-        entries = list(islice(listing, _MAX_ENTRIES_OF_FOLDER))
+    with suppress(OSError), os.scandir(directory) as listing:
+        entries = list(islice(listing, _MAX_ENTRIES_PER_DIRECTORY))
     if not any(entry.name in _ENVIRONMENT_MARKS for entry in entries):
         for entry in entries:
             with suppress(OSError):
                 if entry.name.endswith(".py") and entry.is_file():
                     sources.append((Path(entry), entry.stat().st_size))
-                elif not entry.name.startswith(".") and entry.name not in _PASSED_OVER and entry.is_dir():
+                elif not entry.name.startswith(".") and entry.name not in _SKIPPED and entry.is_dir():
                     inner.append(Path(entry))
     return sources, inner, len(entries)

@@ -13,8 +13,8 @@ from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
 from torchrelay.client.local.caller import search_path
 from torchrelay.client.local.checks import read_submission
 from torchrelay.dialects import kubeflow, registry
-from torchrelay.local.store import JobFolder, State, StopRequest, disk
-from torchrelay.local.store.directory import Damaged, is_held
+from torchrelay.local.store import JobDirectory, StopRequest, StoredState, disk
+from torchrelay.local.store.directory import DamagedJob, is_held
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.pod import ContainerState, ContainerStatus, Pod, Terminated
@@ -24,15 +24,15 @@ _SLACK_SECONDS = 10
 _DELETED = "it is being deleted"
 
 
-def start(folder: JobFolder, lock: int, lifeline: int | None) -> None:
-    submission = folder.submission()
+def start(job_dir: JobDirectory, lock: int, lifeline: int | None) -> None:
+    submission = job_dir.submission()
     kept = [lock] if lifeline is None else [lock, lifeline]
-    env = os.environ | {"PATH": search_path(submission.caller), OWNER_VARIABLE: _uid(folder)}
-    with folder.supervisor_log.open("ab") as log:
+    env = os.environ | {"PATH": search_path(submission.caller), OWNER_VARIABLE: _uid(job_dir)}
+    with job_dir.supervisor_log.open("ab") as log:
         # From the job's own folder, so that no file of the user's can shadow a module of ours.
         started = subprocess.run(
-            [sys.executable, "-m", "torchrelay.local", str(folder.path), *map(str, kept)],
-            cwd=folder.path,
+            [sys.executable, "-m", "torchrelay.local", str(job_dir.path), *map(str, kept)],
+            cwd=job_dir.path,
             env=env,
             pass_fds=kept,
             stdin=subprocess.DEVNULL,
@@ -42,80 +42,80 @@ def start(folder: JobFolder, lock: int, lifeline: int | None) -> None:
             check=False,
         )
     if started.returncode:
-        said = folder.supervisor_log.read_text(errors="replace").strip().rpartition("\n")[2]
+        said = job_dir.supervisor_log.read_text(errors="replace").strip().rpartition("\n")[2]
         raise TorchrelayError(f"the job's supervisor did not start ({said}); reinstall torchrelay with pip")
 
 
-class Doomed:
+class PendingDeletion:
     """A job that has been told to stop for deletion, known by its lock and not by its name."""
 
-    def __init__(self, folder: JobFolder) -> None:
+    def __init__(self, job_dir: JobDirectory) -> None:
         self.uid, self.api_version, self.output = "", kubeflow.API_VERSION, ""
-        self._folder = folder
-        self._lock = folder.open_lock()
-        self._patience = _SLACK_SECONDS
+        self._job_dir = job_dir
+        self._lock = job_dir.open_lock()
+        self._timeout = _SLACK_SECONDS
         try:
-            submission = read_submission(folder)
-        except Damaged:
+            submission = read_submission(job_dir)
+        except DamagedJob:
             # A supervisor that cannot read it either gives up, and its shims kill the ranks.
-            folder.ring(StopRequest(cause=_DELETED, at_once=True))
+            job_dir.wake_supervisor(StopRequest(cause=_DELETED, at_once=True))
             return
-        folder.request_stop(submission.stop or StopRequest(cause=_DELETED))
+        job_dir.request_stop(submission.stop or StopRequest(cause=_DELETED))
         job = registry.to_job(submission.manifest)
         self.uid, self.api_version, self.output = job.metadata.uid, job.api_version, submission.output
-        self._patience += max(map(job.grace_of, job.roles.values()))
+        self._timeout += max(map(job.grace_of, job.roles.values()))
 
     def wait(self) -> None:
         """Until its processes are gone. A supervisor that hangs is killed along with the rest."""
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         while is_held(self._lock) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         if self.uid:
             kill_owned_by(self.uid)
         elif is_held(self._lock):
             raise TorchrelayError(
-                f"job {self._folder.name} is still running; stop it with the torchrelay that made it"
+                f"job {self._job_dir.name} is still running; stop it with the torchrelay that made it"
             )
 
-    def is_in_its_folder(self) -> bool:
-        return self._folder.has_lock(self._lock)
+    def is_same_job(self) -> bool:
+        return self._job_dir.has_lock(self._lock)
 
     def close(self) -> None:
         self._lock.close()
 
 
-def is_abandoned(folder: JobFolder) -> bool:
+def is_abandoned(job_dir: JobDirectory) -> bool:
     """The lock is tested first: a supervisor writes its final state before it lets go."""
-    return not folder.has_processes() and not folder.state().status.finished
+    return not job_dir.has_processes() and not job_dir.state().status.finished
 
 
-def settle_abandoned(folder: JobFolder) -> None:
+def record_abandoned(job_dir: JobDirectory) -> None:
     """Record what is true of a job whose supervisor died, or whose machine restarted."""
-    folder.reserve.remove()
+    job_dir.reserve.remove()
     try:
-        folder.write_state(current_state(folder))
+        job_dir.write_state(current_state(job_dir))
     except OSError as error:
         if not disk.is_no_space(error):
             raise
 
 
-def current_state(folder: JobFolder) -> State:
+def current_state(job_dir: JobDirectory) -> StoredState:
     """Return the stored state or, if the job is abandoned, end what is left of it and return that result.
 
-    Readers cannot rely on `settle_abandoned`: a full disk may have no room for its record.
+    Readers cannot rely on `record_abandoned`: a full disk may have no room for its record.
     """
-    state = folder.state()
-    if state.status.finished or folder.has_processes():
+    state = job_dir.state()
+    if state.status.finished or job_dir.has_processes():
         return state
-    kill_owned_by(_uid(folder))
-    state = folder.state()  # The supervisor may have finished meanwhile, and nothing follows that.
-    job = replace(registry.to_job(read_submission(folder).manifest), status=state.status)
+    kill_owned_by(_uid(job_dir))
+    state = job_dir.state()  # The supervisor may have finished meanwhile, and nothing follows that.
+    job = replace(registry.to_job(read_submission(job_dir).manifest), status=state.status)
     status = plan.abort(job, "its supervisor died, or this machine restarted", datetime.now(timezone.utc))
     return replace(state, status=status, pods=tuple(map(_killed, state.pods)))
 
 
-def _uid(folder: JobFolder) -> str:
-    return str(read_submission(folder).manifest["metadata"]["uid"])
+def _uid(job_dir: JobDirectory) -> str:
+    return str(read_submission(job_dir).manifest["metadata"]["uid"])
 
 
 def _killed(pod: Pod) -> Pod:

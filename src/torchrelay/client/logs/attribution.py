@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from itertools import chain, takewhile
 from typing import NamedTuple
 
-from torchrelay.client.logs.lines import pieces_of
+from torchrelay.client.logs.lines import parse_fragments
 from torchrelay.protocol.log_markers import (
     MAX_MARKED_LINES,
     SETTLE_SECONDS,
@@ -15,23 +15,23 @@ from torchrelay.protocol.log_markers import (
     checksum,
 )
 
-DOUBTFUL_LINES = 2 * MAX_MARKED_LINES
+UNCERTAIN_LINES = 2 * MAX_MARKED_LINES
 """At the top of a log that has lost its beginning, so many may have lost their claim."""
 
 _MAX_PREVIEW = 50_000
 _MAX_PREVIEW_BYTES = 12 << 20
-_NOBODY = LogSource(0)
+_NO_SOURCE = LogSource(0)
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """A line of the log."""
 
     time: datetime
     text: bytes
-    byline: SourceMarker | LinesMarker | None = None
+    marker: SourceMarker | LinesMarker | None = None
 
 
-class Credit(NamedTuple):
+class LineOrigin(NamedTuple):
     attempt: int
     """0 for none."""
     ranks: range
@@ -39,56 +39,60 @@ class Credit(NamedTuple):
     is_guess: bool = False
 
 
-class Authors:
-    """`place` gives the pod's attempt and ranks by the job's status, for a log that names no lead."""
+class OriginTracker:
+    """`default_origin` gives the pod's attempt and ranks, for a log with no source marker."""
 
-    def __init__(self, place: Callable[[], Credit]) -> None:
-        self.has_lead = False
+    def __init__(self, default_origin: Callable[[], LineOrigin]) -> None:
+        self.has_source_marker = False
         self.has_beginning = False
-        self._place = place
-        self._lead: Credit | None = None
-        self._claims: dict[int, LinesMarker] = {}
-        self._doubts = 0
+        self._default_origin = default_origin
+        self._current: LineOrigin | None = None
+        self._marked: dict[int, LinesMarker] = {}
+        self._uncertain_lines = 0
 
     @property
-    def awaits_claimed_lines(self) -> bool:
-        return bool(self._claims)
+    def awaits_marked_lines(self) -> bool:
+        return bool(self._marked)
 
-    def preview(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+    def preview(self, entries: Iterable[LogEntry]) -> Iterator[LogEntry]:
         """Look ahead for who wrote the first lines. Returns the same entries."""
         rest, seen = iter(entries), []
-        leads: list[SourceMarker] = []
+        markers: list[SourceMarker] = []
         until, size = None, 0
         for entry in rest:
             seen.append(entry)
             size += len(entry.text)
-            if isinstance(entry.byline, SourceMarker):
-                leads.append(entry.byline)
+            if isinstance(entry.marker, SourceMarker):
+                markers.append(entry.marker)
                 until = until or entry.time + timedelta(seconds=SETTLE_SECONDS)
             if len(seen) > _MAX_PREVIEW or size > _MAX_PREVIEW_BYTES or (until and entry.time > until):
                 break
-        if leads:
+        if markers:
             # A reminder on one stream can overtake the change on the other.
-            same = takewhile(lambda each: each.source == leads[0].source, leads)
-            before = next((each.after for each in same if each.after != each.source), leads[0].source)
-            self._lead, self.has_lead, self.has_beginning = _credit(before or _NOBODY), True, before is None
-            if before and any(isinstance(each.byline, LinesMarker) for each in seen):
-                self._doubts = DOUBTFUL_LINES
+            same = takewhile(lambda each: each.source == markers[0].source, markers)
+            before = next((each.after for each in same if each.after != each.source), markers[0].source)
+            self._current, self.has_source_marker, self.has_beginning = (
+                _origin_of(before or _NO_SOURCE),
+                True,
+                before is None,
+            )
+            if before and any(isinstance(each.marker, LinesMarker) for each in seen):
+                self._uncertain_lines = UNCERTAIN_LINES
         return chain(seen, rest)
 
-    def credit(self, entry: Entry) -> Credit:
+    def origin(self, entry: LogEntry) -> LineOrigin:
         """For its text. Call it for every entry, in order."""
-        self._doubts -= 1
-        credit = (self._claims and entry.text and self._claimant(entry.text)) or self._unclaimed()
-        if isinstance(entry.byline, SourceMarker):
-            self._lead = _credit(entry.byline.source)
-        elif entry.byline:
-            self._claims[entry.byline.stream] = entry.byline._replace(checksums=[*entry.byline.checksums])
-        return credit
+        self._uncertain_lines -= 1
+        origin = (self._marked and entry.text and self._marked_origin(entry.text)) or self._unmarked_origin()
+        if isinstance(entry.marker, SourceMarker):
+            self._current = _origin_of(entry.marker.source)
+        elif entry.marker:
+            self._marked[entry.marker.stream] = entry.marker._replace(checksums=[*entry.marker.checksums])
+        return origin
 
-    def _claimant(self, text: bytes) -> Credit | None:
+    def _marked_origin(self, text: bytes) -> LineOrigin | None:
         whole = checksum(text)
-        for stream, (author, _, checksums, unfinished_bytes) in self._claims.items():
+        for stream, (author, _, checksums, unfinished_bytes) in self._marked.items():
             if whole in checksums:
                 del checksums[: checksums.index(whole) + 1]  # Any before it were torn by the runtime.
             elif unfinished_bytes and checksums == [checksum(text[:unfinished_bytes])]:
@@ -96,29 +100,31 @@ class Authors:
             else:
                 continue
             if not checksums:
-                del self._claims[stream]
-            return _credit(author)
+                del self._marked[stream]
+            return _origin_of(author)
         return None
 
-    def _unclaimed(self) -> Credit:
-        if self._lead:
-            return self._lead._replace(ranks=range(0)) if self._doubts >= 0 else self._lead
-        return self._place()
+    def _unmarked_origin(self) -> LineOrigin:
+        if self._current:
+            return self._current._replace(ranks=range(0)) if self._uncertain_lines >= 0 else self._current
+        return self._default_origin()
 
 
 def since_attempt(log: bytes, attempt: int) -> bytes:
     """Return a timestamped log without its markers, and without what earlier attempts' ranks wrote."""
-    pieces = list(chain.from_iterable(pieces_of([log], stamped=True)))
-    authors = Authors(lambda: Credit(attempt, range(0)))
+    fragments = list(chain.from_iterable(parse_fragments([log], stamped=True)))
+    authors = OriginTracker(lambda: LineOrigin(attempt, range(0)))
     # Equal times make the preview read to the end.
-    entries = authors.preview(Entry(datetime.min, each.text, each.byline) for each in pieces)
+    entries = authors.preview(LogEntry(datetime.min, each.text, each.marker) for each in fragments)
     parts, starts_line = [], True
-    for piece, credit in zip(pieces, map(authors.credit, entries), strict=True):
-        if piece.text and not (credit.ranks and credit.attempt < attempt):
-            parts.append(piece.stamp + piece.text if starts_line else piece.text)
-            starts_line = piece.text.endswith(b"\n")
+    for fragment, origin in zip(fragments, map(authors.origin, entries), strict=True):
+        if fragment.text and not (origin.ranks and origin.attempt < attempt):
+            parts.append(fragment.stamp + fragment.text if starts_line else fragment.text)
+            starts_line = fragment.text.endswith(b"\n")
     return b"".join(parts)
 
 
-def _credit(author: LogSource) -> Credit:
-    return Credit(author.attempt, range(0) if author.rank is None else range(author.rank, author.rank + 1))
+def _origin_of(author: LogSource) -> LineOrigin:
+    return LineOrigin(
+        author.attempt, range(0) if author.rank is None else range(author.rank, author.rank + 1)
+    )

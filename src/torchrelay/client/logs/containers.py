@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from torchrelay.client.backend import LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.following import despite_outages, follow, uid_of, unless_gone
-from torchrelay.client.logs.lines import lines_of, pieces_of, without_bylines
-from torchrelay.client.logs.source import Source, is_whole_log, last_words
-from torchrelay.client.lookup import NotStarted, find_again, find_container, find_instance
+from torchrelay.client.logs.following import follow, ignore_not_found, retry_outages, uid_of
+from torchrelay.client.logs.lines import parse_fragments, split_lines, strip_markers
+from torchrelay.client.logs.source import JobLogs, is_whole_log, read_saved_tail
+from torchrelay.client.lookup import NotStarted, find_container, find_instance, find_same_pod
 from torchrelay.client.streams import interleave
 
 _HELD_BYTES = 12 << 20
@@ -23,7 +23,7 @@ _HELD_BYTES = 12 << 20
 
 
 def read_one(
-    source: Source, job: JobInfo, instance: str | None, container: str | None, options: LogOptions
+    source: JobLogs, job: JobInfo, instance: str | None, container: str | None, options: LogOptions
 ) -> Iterator[bytes]:
     if options.follow and job.supervised and not job.finished:
         with suppress(NotStarted):
@@ -32,25 +32,27 @@ def read_one(
             instance = found.replica
         named = _follow_replicas(source, job, [instance or job.chief_name], container, options, iter)
         return (output for _, output in named)
-    if not (job.instances or instance or container) and (saved := last_words(job, options, source.notify)):
+    if not (job.instances or instance or container) and (
+        saved := read_saved_tail(job, options, source.notify)
+    ):
         return saved
     return _read(source, job, lambda job: find_instance(job, instance), container, options)
 
 
-def follow_all(source: Source, job: JobInfo, instances: Iterable[str] | None) -> Iterator[tuple[str, bytes]]:
+def follow_all(source: JobLogs, job: JobInfo, instances: Iterable[str] | None) -> Iterator[tuple[str, bytes]]:
     options = LogOptions(follow=True)
     if job.supervised:
-        return _follow_replicas(source, job, instances, None, options, lines_of)
+        return _follow_replicas(source, job, instances, None, options, split_lines)
 
     def named_lines(pod: str) -> Iterator[tuple[str, bytes]]:
-        return ((pod, line) for line in lines_of(read_one(source, job, pod, None, options)))
+        return ((pod, line) for line in split_lines(read_one(source, job, pod, None, options)))
 
     pods = dict.fromkeys(job.pod_names if instances is None else instances)
-    return interleave([unless_gone(named_lines(pod)) for pod in pods])
+    return interleave([ignore_not_found(named_lines(pod)) for pod in pods])
 
 
 def _follow_replicas(
-    source: Source,
+    source: JobLogs,
     job: JobInfo,
     replicas: Iterable[str] | None,
     container: str | None,
@@ -70,17 +72,17 @@ def _follow_replicas(
 
         def read_on(job: JobInfo) -> Iterator[tuple[str, bytes]]:
             nonlocal rest
-            for output in split(_read(source, job, partial(find_again, known=pod), container, rest)):
+            for output in split(_read(source, job, partial(find_same_pod, known=pod), container, rest)):
                 rest = replace(options, tail=None, since=datetime.now(timezone.utc))
                 yield pod.replica, output
 
-        return despite_outages(source, job, read_on)
+        return retry_outages(source, job, read_on)
 
     return follow(source.versions(), wanted, read)
 
 
 def _read(
-    source: Source,
+    source: JobLogs,
     job: JobInfo,
     choose: Callable[[JobInfo], Instance],
     container: str | None,
@@ -97,7 +99,7 @@ def _read(
         with suppress(NotStarted):
             stored, _ = _last_lines(read, replace(options, follow=False))
             chunks = read(replace(options, tail=max(stored, options.tail)))
-    return without_bylines(chunks, stamped=options.timestamps)
+    return strip_markers(chunks, stamped=options.timestamps)
 
 
 def _last_lines(
@@ -107,9 +109,11 @@ def _last_lines(
     assert options.tail
     asked = 2 * options.tail + 2
     while True:
-        end = _End()
-        pieces = chain.from_iterable(pieces_of(end.keep(read(replace(options, tail=asked))), stamped=False))
-        is_text = [piece.byline is None for piece in pieces if piece.ends_line]
+        end = _TailBuffer()
+        fragments = chain.from_iterable(
+            parse_fragments(end.keep(read(replace(options, tail=asked))), stamped=False)
+        )
+        is_text = [fragment.marker is None for fragment in fragments if fragment.ends_line]
         is_text += [True] * end.is_unfinished
         ends = [index for index, each in enumerate(is_text) if each]
         if len(ends) > options.tail or is_whole_log(len(is_text), end.size, tail=asked):
@@ -119,7 +123,7 @@ def _last_lines(
         asked *= 8
 
 
-class _End:
+class _TailBuffer:
     """The last _HELD_BYTES of an answer. The line before those wanted may be a progress bar of any size."""
 
     def __init__(self) -> None:

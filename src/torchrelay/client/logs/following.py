@@ -7,15 +7,15 @@ from typing import TypeVar
 
 from torchrelay.client.backend import ClusterError
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.source import Source
-from torchrelay.client.streams import Funnel, Silence
+from torchrelay.client.logs.source import JobLogs
+from torchrelay.client.streams import IdleTimeout, StreamMerger
 from torchrelay.kube import ApiError
 from torchrelay.model.errors import NotFound
 
 T = TypeVar("T")
 
 _RETRY_SECONDS = 1
-_LAST_WORDS_SECONDS = 2
+_DRAIN_SECONDS = 2
 """After the last version, how long a silent stream that may never end is waited for."""
 
 
@@ -31,11 +31,11 @@ def follow(
     """
     seen: set[str] = set()
     ending_soon: set[str] = set()
-    with closing(Funnel[str | None, T | JobInfo]()) as funnel, suppress(Silence):
-        funnel.add(None, unless_gone(versions))
-        while funnel.open:
-            is_patient = None in funnel.open or not ending_soon.isdisjoint(funnel.open)
-            for arrival in funnel.take(None if is_patient else _LAST_WORDS_SECONDS):
+    with closing(StreamMerger[str | None, T | JobInfo]()) as merger, suppress(IdleTimeout):
+        merger.add(None, ignore_not_found(versions))
+        while merger.open:
+            may_block = None in merger.open or not ending_soon.isdisjoint(merger.open)
+            for arrival in merger.take(None if may_block else _DRAIN_SECONDS):
                 if not isinstance(arrival, JobInfo):
                     yield arrival
                     continue
@@ -44,28 +44,28 @@ def follow(
                 for instance in wanted(arrival):
                     if uid_of(instance) not in seen:
                         seen.add(uid_of(instance))
-                        funnel.add(uid_of(instance), unless_gone(read(arrival, instance)))
+                        merger.add(uid_of(instance), ignore_not_found(read(arrival, instance)))
 
 
-def despite_outages(source: Source, job: JobInfo, read: Callable[[JobInfo], Iterator[T]]) -> Iterator[T]:
+def retry_outages(source: JobLogs, job: JobInfo, read: Callable[[JobInfo], Iterator[T]]) -> Iterator[T]:
     """The job outlives the API server's and a kubelet's absence, so its follower should too."""
     known: JobInfo | None = job
     while True:
         try:
-            yield from read(known or source.glance())
+            yield from read(known or source.get_job())
             return
         except ClusterError as error:
-            if is_refusal(error):
+            if is_permission_error(error):
                 raise
         known = None
         time.sleep(_RETRY_SECONDS)
 
 
-def is_refusal(error: Exception) -> bool:
+def is_permission_error(error: Exception) -> bool:
     return isinstance(error.__cause__, ApiError) and error.__cause__.status in (401, 403)
 
 
-def unless_gone(items: Iterable[T]) -> Iterator[T]:
+def ignore_not_found(items: Iterable[T]) -> Iterator[T]:
     with suppress(NotFound):
         yield from items
 

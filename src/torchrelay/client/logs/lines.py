@@ -33,20 +33,22 @@ class LogLine(Record, frozen=True):
         return self.time.astimezone(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     """A line of the log, or as much of it as has come."""
 
     stamp: bytes
     """With its space. Only a line's first piece has one."""
     text: bytes
-    byline: SourceMarker | LinesMarker | None = None
+    marker: SourceMarker | LinesMarker | None = None
 
     @property
     def ends_line(self) -> bool:
-        return self.byline is not None or self.text.endswith(b"\n")
+        return self.marker is not None or self.text.endswith(b"\n")
 
 
-def pieces_of(chunks: Iterable[bytes], *, stamped: bool, signed: bool = True) -> Iterator[list[Piece]]:
+def parse_fragments(
+    chunks: Iterable[bytes], *, stamped: bool, has_markers: bool = True
+) -> Iterator[list[Fragment]]:
     """Those of each chunk. Only what may turn out to be a stamp or a byline waits for the next."""
     held, starts_line = b"", True
 
@@ -56,27 +58,27 @@ def pieces_of(chunks: Iterable[bytes], *, stamped: bool, signed: bool = True) ->
 
     for chunk in chunks:
         *lines, held = (held + chunk).split(b"\n")
-        pieces = []
+        fragments = []
         for line in lines:
             stamp, text = split(line + b"\n")
-            pieces.append(Piece(stamp, *parse_marker(text)) if signed else Piece(stamp, text))
+            fragments.append(Fragment(stamp, *parse_marker(text)) if has_markers else Fragment(stamp, text))
             starts_line = True
         stamp, text = split(held)
-        end = _start_of_byline(text) if signed else len(text)
+        end = _start_of_marker(text) if has_markers else len(text)
         if end and (stamp or not (stamped and starts_line) or len(text) > _LONGEST_STAMP):
-            pieces.append(Piece(stamp, text[:end]))
+            fragments.append(Fragment(stamp, text[:end]))
             held, starts_line = text[end:], False
-        yield pieces
+        yield fragments
     if held:
-        yield [Piece(*split(held))]
+        yield [Fragment(*split(held))]
 
 
-def without_bylines(chunks: Iterable[bytes], *, stamped: bool) -> Iterator[bytes]:
+def strip_markers(chunks: Iterable[bytes], *, stamped: bool) -> Iterator[bytes]:
     """The log as it would be had the agent written none."""
     starts_line = True
-    for pieces in pieces_of(chunks, stamped=stamped):
+    for fragments in parse_fragments(chunks, stamped=stamped):
         parts = []
-        for stamp, text, _ in pieces:
+        for stamp, text, _ in fragments:
             if text:
                 parts.append(stamp + text if starts_line else text)
                 starts_line = text.endswith(b"\n")
@@ -84,7 +86,7 @@ def without_bylines(chunks: Iterable[bytes], *, stamped: bool) -> Iterator[bytes
             yield b"".join(parts)
 
 
-def lines_of(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Whole lines with their endings. A carriage return ends one too, so that progress bars move."""
     rest = b""
     for chunk in chunks:
@@ -99,7 +101,7 @@ def lines_of(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield rest + b"\n"
 
 
-def _start_of_byline(text: bytes) -> int:
+def _start_of_marker(text: bytes) -> int:
     """Of one that the unfinished `text` may end in. Otherwise its length."""
     start = text.rfind(PREFIX[:1], -MAX_BYTES)
     return start if start >= 0 and PREFIX.startswith(text[start : start + len(PREFIX)]) else len(text)

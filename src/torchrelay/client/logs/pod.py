@@ -11,11 +11,11 @@ import msgspec
 
 from torchrelay.client.backend import LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.attribution import DOUBTFUL_LINES, Authors, Credit, Entry
-from torchrelay.client.logs.lines import LogLine, Piece, pieces_of
-from torchrelay.client.logs.selection import Selection
-from torchrelay.client.logs.source import Source, is_whole_log
-from torchrelay.client.lookup import find_again
+from torchrelay.client.logs.attribution import UNCERTAIN_LINES, LineOrigin, LogEntry, OriginTracker
+from torchrelay.client.logs.line_filter import LineFilter
+from torchrelay.client.logs.lines import Fragment, LogLine, parse_fragments
+from torchrelay.client.logs.source import JobLogs, is_whole_log
+from torchrelay.client.lookup import find_same_pod
 
 _NEVER = datetime.fromtimestamp(0, timezone.utc)
 _TIME = msgspec.json.Decoder(datetime)
@@ -38,23 +38,23 @@ class Cursor:
         """What to ask for."""
         return None if self._time == _NEVER else self._time - timedelta(seconds=1)
 
-    def advance(self, pieces: Iterable[Piece]) -> Iterator[tuple[datetime, Piece]]:
+    def advance(self, fragments: Iterable[Fragment]) -> Iterator[tuple[datetime, Fragment]]:
         """The pieces of one answer that follow the last whole line so far, each with its line's time."""
         to_skip = self._at_that_time[self._checksum]
         time, stamp, checksum = self._time, b"", 0
-        for piece in pieces:
-            if piece.stamp and piece.stamp != stamp:
-                time, stamp = _TIME.decode(b'"%s"' % piece.stamp[:-1]), piece.stamp
-            checksum = crc32(piece.text, checksum)
+        for fragment in fragments:
+            if fragment.stamp and fragment.stamp != stamp:
+                time, stamp = _TIME.decode(b'"%s"' % fragment.stamp[:-1]), fragment.stamp
+            checksum = crc32(fragment.text, checksum)
             if time > self._newest:
                 to_skip = 0
             if not to_skip:
-                if piece.ends_line:
+                if fragment.ends_line:
                     self._note(time, checksum)
-                yield time, piece
-            elif piece.ends_line and (time, checksum) == (self._time, self._checksum):
+                yield time, fragment
+            elif fragment.ends_line and (time, checksum) == (self._time, self._checksum):
                 to_skip -= 1
-            if piece.ends_line:
+            if fragment.ends_line:
                 checksum = 0
 
     def _note(self, time: datetime, checksum: int) -> None:
@@ -66,16 +66,20 @@ class Cursor:
 
 class PodLog:
     def __init__(
-        self, source: Source, pod: Instance, selection: Selection, place: Callable[[], Credit]
+        self,
+        source: JobLogs,
+        pod: Instance,
+        line_filter: LineFilter,
+        default_origin: Callable[[], LineOrigin],
     ) -> None:
         self.pod = pod
-        self.credits: set[Credit] = set()
+        self.origins: set[LineOrigin] = set()
         """Of all the lines of the last answer, selected or not."""
         self.is_read_whole = False
         self._source = source
-        self._selection = selection
-        self._place = place
-        self._authors, self._cursor = Authors(place), Cursor()
+        self._filter = line_filter
+        self._default_origin = default_origin
+        self._tracker, self._cursor = OriginTracker(default_origin), Cursor()
         self.size = 0
         """The bytes of the last answer, so far."""
         self._count = 0
@@ -83,11 +87,11 @@ class PodLog:
 
     @property
     def was_rotated(self) -> bool:
-        return self.is_read_whole and self._authors.has_lead and not self._authors.has_beginning
+        return self.is_read_whole and self._tracker.has_source_marker and not self._tracker.has_beginning
 
-    def so_far(self, job: JobInfo, tail: int | None, *, to_follow: bool) -> Iterator[LogLine]:
+    def read_existing(self, job: JobInfo, tail: int | None, *, to_follow: bool) -> Iterator[LogLine]:
         """For a `tail` or a `since`, ever more of the log's end is asked for until that is enough."""
-        since = self._selection.since
+        since = self._filter.since
         if tail is None and since is None:
             self.is_read_whole = True
             yield from self._selected(self._stored(job, None, to_follow))
@@ -96,68 +100,74 @@ class PodLog:
         while True:
             entries = self._stored(job, asked, to_follow)
             # The first lines count only if they turn out to be the log's first.
-            top = deque(self._selected(islice(entries, DOUBTFUL_LINES)), maxlen=tail)
-            top_credits, self.credits = self.credits, set()
+            top = deque(self._selected(islice(entries, UNCERTAIN_LINES)), maxlen=tail)
+            top_origins, self.origins = self.origins, set()
             first = list(islice(entries, 1))
             lines = deque(self._selected(chain(first, entries)), maxlen=tail)
-            self.is_read_whole = self._authors.has_beginning or is_whole_log(
+            self.is_read_whole = self._tracker.has_beginning or is_whole_log(
                 self._count, self.size, tail=asked
             )
             if self.is_read_whole:
-                lines, self.credits = deque(chain(top, lines), maxlen=tail), self.credits | top_credits
+                lines, self.origins = deque(chain(top, lines), maxlen=tail), self.origins | top_origins
             is_enough = len(lines) == tail or (since and first and first[0].time < since)
-            if self.is_read_whole or (is_enough and (self._authors.has_lead or not self._is_signed(job))):
+            if self.is_read_whole or (
+                is_enough and (self._tracker.has_source_marker or not self._has_markers(job))
+            ):
                 yield from lines
                 return
             asked *= _GROWTH
 
-    def from_now_on(self, job: JobInfo) -> Iterator[LogLine]:
+    def read_new(self, job: JobInfo) -> Iterator[LogLine]:
         """It goes on from the last whole line, also after it has failed."""
         return self._selected(
             self._entries(job, LogOptions(follow=True, since=self._cursor.since, timestamps=True))
         )
 
-    def _stored(self, job: JobInfo, tail: int | None, to_follow: bool) -> Iterator[Entry]:
-        self._authors, self._cursor, self.size = Authors(self._place), Cursor(), 0
-        self.credits, self._count = set(), 0
+    def _stored(self, job: JobInfo, tail: int | None, to_follow: bool) -> Iterator[LogEntry]:
+        self._tracker, self._cursor, self.size = OriginTracker(self._default_origin), Cursor(), 0
+        self.origins, self._count = set(), 0
         entries = self._entries(job, LogOptions(tail=tail, timestamps=True), with_unfinished=not to_follow)
-        return self._authors.preview(entries) if self._is_signed(job) else entries
+        return self._tracker.preview(entries) if self._has_markers(job) else entries
 
-    def _entries(self, job: JobInfo, options: LogOptions, *, with_unfinished: bool = True) -> Iterator[Entry]:
+    def _entries(
+        self, job: JobInfo, options: LogOptions, *, with_unfinished: bool = True
+    ) -> Iterator[LogEntry]:
         chunks = self._source.read(
-            job, partial(find_again, known=self.pod), self._selection.container, options
+            job, partial(find_same_pod, known=self.pod), self._filter.container, options
         )
-        pieces = chain.from_iterable(pieces_of(chunks, stamped=True, signed=self._is_signed(job)))
+        fragments = chain.from_iterable(
+            parse_fragments(chunks, stamped=True, has_markers=self._has_markers(job))
+        )
         held = bytearray()
-        for time, piece in self._cursor.advance(pieces):
-            self.size += len(piece.text)
-            held += piece.text
-            end = len(held) if piece.ends_line or len(held) > _LONGEST_LINE else 0
-            if not end and options.follow and not self._authors.awaits_claimed_lines:
+        for time, fragment in self._cursor.advance(fragments):
+            self.size += len(fragment.text)
+            held += fragment.text
+            end = len(held) if fragment.ends_line or len(held) > _LONGEST_LINE else 0
+            if not end and options.follow and not self._tracker.awaits_marked_lines:
                 end = held.rfind(b"\r", 1) + 1  # So that progress bars move.
-            if end or piece.byline:
+            if end or fragment.marker:
                 self._count += 1
-                yield Entry(time, bytes(held[:end]), piece.byline)
+                yield LogEntry(time, bytes(held[:end]), fragment.marker)
                 del held[:end]
         if held and with_unfinished:
             self._count += 1
-            yield Entry(time, bytes(held))
+            yield LogEntry(time, bytes(held))
 
-    def _selected(self, entries: Iterable[Entry]) -> Iterator[LogLine]:
+    def _selected(self, entries: Iterable[LogEntry]) -> Iterator[LogLine]:
         for entry in entries:
-            credit, text = self._authors.credit(entry), entry.text
+            origin, text = self._tracker.origin(entry), entry.text
             if not text:
                 continue
-            self.credits.add(credit)
-            if self._selection.admits(credit, entry.time):
-                is_redrawn = text.endswith(b"\r") and not entry.byline
+            self.origins.add(origin)
+            if self._filter.matches(origin, entry.time):
+                is_redrawn = text.endswith(b"\r") and not entry.marker
                 yield LogLine(
                     text=text if is_redrawn or text.endswith(b"\n") else text + b"\n",
                     time=entry.time,
                     pod=self.pod.name,
-                    rank=credit.ranks[0] if len(credit.ranks) == 1 else None,
-                    attempt=credit.attempt or None,
+                    rank=origin.ranks[0] if len(origin.ranks) == 1 else None,
+                    attempt=origin.attempt or None,
                 )
 
-    def _is_signed(self, job: JobInfo) -> bool:
-        return job.supervised and self.pod.trains and not self._selection.container
+    def _has_markers(self, job: JobInfo) -> bool:
+        return job.supervised and self.pod.trains and not self._filter.container

@@ -13,14 +13,14 @@ import msgspec
 
 from torchrelay.client.backend import ClusterError, LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.attribution import Credit
-from torchrelay.client.logs.following import despite_outages, follow, is_refusal, uid_of
+from torchrelay.client.logs.attribution import LineOrigin
+from torchrelay.client.logs.following import follow, is_permission_error, retry_outages, uid_of
+from torchrelay.client.logs.line_filter import NO_ORIGIN, LineFilter, latest_attempt, origins_by_pod
 from torchrelay.client.logs.lines import LogLine
 from torchrelay.client.logs.pod import PodLog
-from torchrelay.client.logs.selection import NO_PLACE, Selection, latest_attempt, places
-from torchrelay.client.logs.source import Source, records_of, saved_lines
+from torchrelay.client.logs.source import JobLogs, records_of, saved_lines
 from torchrelay.client.lookup import NotStarted, find_instance
-from torchrelay.client.streams import Silence, interleave
+from torchrelay.client.streams import IdleTimeout, interleave
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.units import format_indexes, parse_indexes
 
@@ -29,7 +29,7 @@ _BLOCK_LINES = 256
 _BLOCK = msgspec.msgpack.Decoder(list[LogLine])
 
 _REQUESTS_AT_ONCE = 16
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 """For a pod that is being deleted; and for any, if following can bring its lines later."""
 
 
@@ -65,7 +65,7 @@ class Spool:
 
 
 def read_lines(
-    source: Source,
+    source: JobLogs,
     job: JobInfo,
     *,
     rank: int | None,
@@ -79,14 +79,16 @@ def read_lines(
     replica = _replica(job, instance, can_wait=options.follow) if instance else None
     if any(each.container == container for each in job.instances):
         container = None
-    selection = Selection(rank, attempt, replica, container, options.since and options.since.astimezone())
-    follows = options.follow and not selection.is_complete(job)
-    selection.check(job, can_wait=follows and not job.finished)
+    line_filter = LineFilter(rank, attempt, replica, container, options.since and options.since.astimezone())
+    follows = options.follow and not line_filter.is_complete(job)
+    line_filter.check(job, can_wait=follows and not job.finished)
     latest = job.supervision and job.supervision.attempt
     if follows and not job.finished and latest and (rank or 0) >= latest.world_size:
         source.notify(f"job {job.name} has no rank {rank} now; waiting for a resize that adds it")
-    reading = _Reading(source, job, selection, options.tail)
-    return chain(reading.so_far(to_follow=True), reading.from_now_on()) if follows else reading.so_far()
+    reader = _LineReader(source, job, line_filter, options.tail)
+    return (
+        chain(reader.read_existing(to_follow=True), reader.read_new()) if follows else reader.read_existing()
+    )
 
 
 def _replica(job: JobInfo, instance: str, *, can_wait: bool) -> str:
@@ -98,61 +100,61 @@ def _replica(job: JobInfo, instance: str, *, can_wait: bool) -> str:
     return instance if instance in job.pod_names else f"{job.name}-{instance}"
 
 
-class _Reading:
-    def __init__(self, source: Source, job: JobInfo, selection: Selection, tail: int | None) -> None:
+class _LineReader:
+    def __init__(self, source: JobLogs, job: JobInfo, line_filter: LineFilter, tail: int | None) -> None:
         self._source = source
         self._job = job
-        self._selection = selection
+        self._filter = line_filter
         self._tail = tail
-        self._places = places(job)
+        self._origins = origins_by_pod(job)
         self._logs: dict[str, PodLog] = {}
         """By pod UID, those that have been read so far."""
 
-    def so_far(self, *, to_follow: bool = False) -> Iterator[LogLine]:
+    def read_existing(self, *, to_follow: bool = False) -> Iterator[LogLine]:
         """In time order."""
-        job, selection = self._job, self._selection
-        pods = selection.pods(job, now_only=latest_attempt(job) in (1, selection.attempt))
+        job, line_filter = self._job, self._filter
+        pods = line_filter.pods(job, now_only=latest_attempt(job) in (1, line_filter.attempt))
         with closing(Spool()) as spool:
             lines, problems = self._gather(pods, spool, to_follow)
             saved = self._saved()
             if job.finished or not to_follow:
-                self._tell_gaps(problems, has_any=bool(lines or saved))
-            self._tell_doubts()
+                self._report_gaps(problems, has_any=bool(lines or saved))
+            self._report_uncertainty()
             in_rank_order = (lines[uid] for uid in map(uid_of, pods) if uid in lines)
             merged: Iterable[LogLine] = heapq.merge(saved, *in_rank_order, key=attrgetter("time"))
             yield from self._announcing_saved(merged if self._tail is None else deque(merged, self._tail))
 
-    def from_now_on(self) -> Iterator[LogLine]:
-        selection, latest = self._selection, self._job
+    def read_new(self) -> Iterator[LogLine]:
+        line_filter, latest = self._filter, self._job
         first_pods = set(map(uid_of, latest.instances))
 
         def wanted(job: JobInfo) -> list[Instance]:
             nonlocal latest
             # In an attempt that went by unseen, any pod may have held the rank.
             has_seen_all = latest_attempt(job) <= latest_attempt(latest) + 1
-            latest, self._places = job, self._places | places(job)
-            return selection.pods(job, now_only=has_seen_all)
+            latest, self._origins = job, self._origins | origins_by_pod(job)
+            return line_filter.pods(job, now_only=has_seen_all)
 
         def read(job: JobInfo, pod: Instance) -> Iterator[LogLine]:
             log = self._logs.get(uid_of(pod)) or self._log_of(pod)
             if uid_of(pod) not in self._logs:
                 tail = self._tail if uid_of(pod) in first_pods else None
                 with suppress(NotStarted):
-                    yield from despite_outages(
-                        self._source, job, lambda job: iter([*log.so_far(job, tail, to_follow=True)])
+                    yield from retry_outages(
+                        self._source, job, lambda job: iter([*log.read_existing(job, tail, to_follow=True)])
                     )
-            yield from despite_outages(self._source, job, log.from_now_on)
+            yield from retry_outages(self._source, job, log.read_new)
 
-        versions = chain([latest], self._source.versions(selection.is_complete))
-        yield from follow(versions, wanted, read, selection.is_complete)
-        if latest.finished or selection.is_complete(latest):
-            selection.check(latest, can_wait=False)
+        versions = chain([latest], self._source.versions(line_filter.is_complete))
+        yield from follow(versions, wanted, read, line_filter.is_complete)
+        if latest.finished or line_filter.is_complete(latest):
+            line_filter.check(latest, can_wait=False)
 
     def _log_of(self, pod: Instance) -> PodLog:
-        def place() -> Credit:
-            return NO_PLACE if self._selection.container else self._places.get(uid_of(pod), NO_PLACE)
+        def default_origin() -> LineOrigin:
+            return NO_ORIGIN if self._filter.container else self._origins.get(uid_of(pod), NO_ORIGIN)
 
-        return PodLog(self._source, pod, self._selection, place)
+        return PodLog(self._source, pod, self._filter, default_origin)
 
     def _gather(
         self, pods: list[Instance], spool: Spool, to_follow: bool
@@ -167,10 +169,10 @@ class _Reading:
             answers = interleave(
                 [self._ask(log, spool, to_follow) for log in some],
                 at_once=_REQUESTS_AT_ONCE,
-                patience=_PATIENCE_SECONDS if may_be_dead else None,
+                timeout=_TIMEOUT_SECONDS if may_be_dead else None,
                 progress=lambda: sum(log.size for log in logs),
             )
-            with suppress(Silence):
+            with suppress(IdleTimeout):
                 for log, answer in answers:
                     if isinstance(answer, Exception):
                         reasons[uid_of(log.pod)] = answer
@@ -186,23 +188,23 @@ class _Reading:
         self, log: PodLog, spool: Spool, to_follow: bool
     ) -> Iterator[tuple[PodLog, Iterator[LogLine] | Exception]]:
         try:
-            yield log, spool.keep(log.so_far(self._job, self._tail, to_follow=to_follow))
+            yield log, spool.keep(log.read_existing(self._job, self._tail, to_follow=to_follow))
         except (NotFound, ClusterError) as error:
-            if is_refusal(error):
+            if is_permission_error(error):
                 raise
             yield log, error
 
     def _saved(self) -> list[LogLine]:
         """For each rank and attempt of which no pod has a line left."""
-        selection, logs = self._selection, self._logs.values()
-        if selection.replica or selection.container:
+        line_filter, logs = self._filter, self._logs.values()
+        if line_filter.replica or line_filter.container:
             return []
-        seen = {(each.attempt, rank) for log in logs for each in log.credits for rank in each.ranks}
+        seen = {(each.attempt, rank) for log in logs for each in log.origins for rank in each.ranks}
         in_part = {
             (each.attempt, rank)
             for log in logs
             if not log.is_read_whole
-            for each in log.credits
+            for each in log.origins
             for rank in each.ranks
         }
         lines = []
@@ -213,36 +215,36 @@ class _Reading:
             excerpts = {rank: each for each in record.tails for rank in parse_indexes(each.ranks)}
             for rank, excerpt in sorted(excerpts.items()):
                 is_missing = (record.number, rank) not in seen and rank // per_pod not in unread
-                credit = Credit(record.number, range(rank, rank + 1))
-                if is_missing and selection.admits(credit, record.ended_at or record.started_at):
+                origin = LineOrigin(record.number, range(rank, rank + 1))
+                if is_missing and line_filter.matches(origin, record.ended_at or record.started_at):
                     lines += saved_lines(record, excerpt, rank)
         return lines
 
     def _announcing_saved(self, lines: Iterable[LogLine]) -> Iterator[LogLine]:
-        told = set()
+        reported = set()
         for line in lines:
-            if line.is_saved and line.attempt not in told:
-                told.add(line.attempt)
+            if line.is_saved and line.attempt not in reported:
+                reported.add(line.attempt)
                 self._source.notify(
                     f"some of attempt {line.attempt}'s output is gone from the pods; "
                     "its end comes from the job's history"
                 )
             yield line
 
-    def _tell_gaps(self, problems: list[str], *, has_any: bool) -> None:
+    def _report_gaps(self, problems: list[str], *, has_any: bool) -> None:
         if not has_any:
             nothing = f"no pod of job {self._job.name} has that log, and none of it was saved"
             raise NotFound(_first_of(problems) or nothing)
         if problems:
             self._source.notify(_first_of(problems))
 
-    def _tell_doubts(self) -> None:
+    def _report_uncertainty(self) -> None:
         rotated, guessed = [], []
         for log in self._logs.values():
             subject = f"the log of pod {log.pod.name}"
             if log.was_rotated:
                 rotated.append(f"{subject} has lost its beginning to log rotation")
-            if ranks := next((format_indexes(each.ranks) for each in log.credits if each.is_guess), None):
+            if ranks := next((format_indexes(each.ranks) for each in log.origins if each.is_guess), None):
                 guessed.append(f"{subject} does not say who wrote what, so it counts as rank {ranks}'s")
         for notes in filter(None, (rotated, guessed)):
             self._source.notify(_first_of(notes))

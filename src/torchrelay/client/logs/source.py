@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchrelay.client.backend import Backend, LogOptions
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.logs.lines import LogLine
-from torchrelay.client.lookup import NotStarted, locate
+from torchrelay.client.lookup import NotStarted, choose_container
 from torchrelay.model.history import AttemptRecord, Excerpt
 from torchrelay.model.pod import FAILED
 from torchrelay.model.units import parse_indexes
@@ -17,9 +17,9 @@ _SHORTEST_FRAGMENT = 4096
 """A runtime stores a long line in parts of at least this size, and `tail` counts those."""
 
 
-class Source(NamedTuple):
+class JobLogs(NamedTuple):
     backend: Backend
-    glance: Callable[[], JobInfo]
+    get_job: Callable[[], JobInfo]
     """The job and its pods now."""
     watch: Callable[[], Generator[JobInfo, None, None]]
     """The same, and again at each change of the job."""
@@ -41,7 +41,7 @@ class Source(NamedTuple):
         while True:
             try:
                 found = choose(job)
-                shown = locate(job, found, container, follow=options.follow)
+                shown = choose_container(job, found, container, follow=options.follow)
             except NotStarted:
                 if not options.follow:
                     raise
@@ -50,10 +50,10 @@ class Source(NamedTuple):
                 # A code sync that was shown for its failures may yet succeed.
                 if not options.follow or shown == (container or found.container):
                     return
-                if choose(self.glance()).pod.phase == FAILED:
+                if choose(self.get_job()).pod.phase == FAILED:
                     return
             time.sleep(pause)
-            pause, job = min(pause * 1.5, 2), self.glance()
+            pause, job = min(pause * 1.5, 2), self.get_job()
 
 
 def is_whole_log(lines: int, size: int, *, tail: int | None) -> bool:
@@ -74,7 +74,9 @@ def saved_lines(record: AttemptRecord, excerpt: Excerpt, rank: int) -> list[LogL
     ]
 
 
-def last_words(job: JobInfo, options: LogOptions, notify: Callable[[str], None]) -> Iterator[bytes] | None:
+def read_saved_tail(
+    job: JobInfo, options: LogOptions, notify: Callable[[str], None]
+) -> Iterator[bytes] | None:
     """In place of the log of a job that has no pods: those of the rank that was last at fault."""
     record = next((each for each in reversed(records_of(job)) if each.tails), None)
     if record is None or job.succeeded:

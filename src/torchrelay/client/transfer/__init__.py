@@ -1,4 +1,4 @@
 """`cp`: from a job's file system, or its output's URL, to this machine's."""
 
-DRAFT_PREFIX = ".torchrelay-cp-"
+STAGING_PREFIX = ".torchrelay-cp-"
 """Starts the name of the folder that holds an unfinished copy."""

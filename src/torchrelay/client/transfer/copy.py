@@ -22,46 +22,46 @@ Notify = Callable[[str], None]
 
 def copy_from(
     backend: Backend,
-    glance: Callable[[], JobInfo],
+    get_job: Callable[[], JobInfo],
     instance: str | None,
     path: str,
     target: str,
     notify: Notify,
 ) -> Path:
-    """`glance` gives the job as it is now."""
-    job = glance()
+    """`get_job` gives the job as it is now."""
+    job = get_job()
     if "\0" in path + target or not target:
         raise TorchrelayError("PATH or DEST cannot be a file's name; check them")
 
     def fetch(source: str, destination: Destination) -> None:
         if "://" in source:
-            return download(source, destination.draft)
+            return download(source, destination.staged)
         chosen = choose_instance(job, instance)
         try:
-            _receive(partial(backend.send_files, job, chosen, source, notify), destination.draft, notify)
+            _receive(partial(backend.send_files, job, chosen, source, notify), destination.staged, notify)
         except TorchrelayError:
             # A pod that ends takes the copy with it, but not the volume.
             if not (chosen and chosen.is_running):
                 raise
-            later = choose_instance(glance(), instance)
+            later = choose_instance(get_job(), instance)
             if later and later.is_running and later.pod.metadata.uid == chosen.pod.metadata.uid:
                 raise
-            destination.start_again()
-            _receive(partial(backend.send_files, job, later, source, notify), destination.draft, notify)
+            destination.reset()
+            _receive(partial(backend.send_files, job, later, source, notify), destination.staged, notify)
         return None
 
     missing = []
     try:
         with Destination(target) as destination:
-            for source in _meanings(job.name, path, backend.output(job.manifest)):
+            for source in _candidate_paths(job.name, path, backend.output(job.manifest)):
                 try:
                     fetch(source, destination)
                 except NotFound as error:
                     missing.append(str(error))
-                    destination.start_again()
+                    destination.reset()
                 else:
                     name = posixpath.basename(posixpath.normpath(source))
-                    return destination.settle(job.name if name in ("", ".", "..") else name)
+                    return destination.commit(job.name if name in ("", ".", "..") else name)
     except OSError as error:
         raise TorchrelayError(
             f"cannot write {target} ({error.strerror}); mend that, or choose another"
@@ -69,7 +69,7 @@ def copy_from(
     raise NotFound(f"{', and '.join(missing)}; 'get {job.name}' shows its output and last checkpoint")
 
 
-def _meanings(job_name: str, path: str, output: str) -> list[str]:
+def _candidate_paths(job_name: str, path: str, output: str) -> list[str]:
     """In the order to try them. One that stays relative starts at the working folder."""
     path, output = path.removeprefix("file://"), output.removeprefix("file://")
     if path.startswith("/") or "://" in path:
@@ -89,13 +89,13 @@ def choose_instance(job: JobInfo, name: str | None) -> Instance | None:
     return next((each for each in trainers if each.is_running), trainers[0] if trainers else None)
 
 
-def _receive(send: Callable[[Write], None], draft: Path, notify: Notify) -> None:
+def _receive(send: Callable[[Write], None], staged: Path, notify: Notify) -> None:
     """Unpack the archive as it arrives, so that its size costs neither memory nor more disk."""
     reader, writer = os.pipe()
 
     def read() -> list[str]:
         with os.fdopen(reader, "rb") as stream:
-            return unpack(stream, draft)
+            return unpack(stream, staged)
 
     def write(data: bytes) -> None:
         rest = memoryview(data)
@@ -103,12 +103,12 @@ def _receive(send: Callable[[Write], None], draft: Path, notify: Notify) -> None
             while rest:
                 rest = rest[os.write(writer, rest) :]
         except BrokenPipeError:
-            raise _Refused from None
+            raise _ReaderClosed from None
 
     with ThreadPoolExecutor(1) as pool:
         unpacking = pool.submit(read)
         try:
-            with suppress(_Refused):
+            with suppress(_ReaderClosed):
                 send(write)
         finally:
             os.close(writer)
@@ -123,11 +123,11 @@ def _receive(send: Callable[[Write], None], draft: Path, notify: Notify) -> None
         notify(f"special files and links to elsewhere are left out: {', '.join(left_out[:3])}{more}")
 
 
-class _Refused(Exception):
+class _ReaderClosed(Exception):
     """The reader has given up, and will say why."""
 
 
-def download(url: str, draft: Path) -> None:
+def download(url: str, staged: Path) -> None:
     with translated_driver_errors(url, "copy"):
         from fsspec.core import url_to_fs
 
@@ -138,12 +138,12 @@ def download(url: str, draft: Path) -> None:
             raise NotFound(f"there is no {url}")
         for name in names:
             if not name.endswith("/"):  # Some tools mark a folder with an empty object.
-                path = draft.joinpath(*safe_parts(name.removeprefix(root).lstrip("/")))
+                path = staged.joinpath(*safe_parts(name.removeprefix(root).lstrip("/")))
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with storage.open(name, "rb") as source, path.open("wb") as file:
                     shutil.copyfileobj(source, file, 1 << 24)
-        if not draft.exists():
-            draft.mkdir()
+        if not staged.exists():
+            staged.mkdir()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrelay.client.transfer import DRAFT_PREFIX
+from torchrelay.client.transfer import STAGING_PREFIX
 from torchrelay.model.errors import TorchrelayError
 
 
@@ -15,10 +15,10 @@ class Destination:
 
     def __init__(self, target: str) -> None:
         self._target = Path(target)
-        self._is_folder = self._target.is_dir() or target.endswith(("/", os.sep))
+        self._is_directory = self._target.is_dir() or target.endswith(("/", os.sep))
         home = self._target if self._target.is_dir() else self._target.parent
-        self._scratch = Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=home))
-        self.draft = self._scratch / "copy"
+        self._scratch = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=home))
+        self.staged = self._scratch / "copy"
 
     def __enter__(self) -> "Destination":
         return self
@@ -26,31 +26,33 @@ class Destination:
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def start_again(self) -> None:
+    def reset(self) -> None:
         shutil.rmtree(self._scratch)
         self._scratch.mkdir(mode=0o700)
 
-    def settle(self, name: str) -> Path:
+    def commit(self, name: str) -> Path:
         """Files of the same names are replaced, and others stay."""
-        place = self._target / name if self._is_folder else self._target
-        moves = list(_moves(self.draft, place))
-        place.parent.mkdir(exist_ok=True)
-        for draft, path in moves:
-            draft.replace(path)
-        return place
+        final = self._target / name if self._is_directory else self._target
+        moves = list(_moves(self.staged, final))
+        final.parent.mkdir(exist_ok=True)
+        for staged, path in moves:
+            staged.replace(path)
+        return final
 
 
-def _moves(draft: Path, place: Path) -> Iterator[tuple[Path, Path]]:
-    if _is_real_folder(draft) and _is_real_folder(place):
-        for child in draft.iterdir():
-            yield from _moves(child, place / child.name)
-    elif os.path.lexists(place) and (_is_real_folder(draft) or not (place.is_symlink() or place.is_file())):
+def _moves(staged: Path, final: Path) -> Iterator[tuple[Path, Path]]:
+    if _is_real_directory(staged) and _is_real_directory(final):
+        for child in staged.iterdir():
+            yield from _moves(child, final / child.name)
+    elif os.path.lexists(final) and (
+        _is_real_directory(staged) or not (final.is_symlink() or final.is_file())
+    ):
         raise TorchrelayError(
-            f"{place} is in the way, and nothing was copied; move it, or choose another DEST"
+            f"{final} is in the way, and nothing was copied; move it, or choose another DEST"
         )
     else:
-        yield draft, place
+        yield staged, final
 
 
-def _is_real_folder(path: Path) -> bool:
+def _is_real_directory(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()

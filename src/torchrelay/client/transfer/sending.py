@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torchrelay.client.transfer import DRAFT_PREFIX
+from torchrelay.client.transfer import STAGING_PREFIX
 from torchrelay.model.errors import NotFound, TorchrelayError
 
 _MISSING = 44
@@ -31,7 +31,7 @@ def add(path, name):
     if content:
         content.close()
     for child in children:
-        if not child.startswith({DRAFT_PREFIX!r}):
+        if not child.startswith({STAGING_PREFIX!r}):
             add(os.path.join(path, child), name + "/" + child)
 try:
     with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", bufsize=1 << 16) as archive:
@@ -47,7 +47,7 @@ real=$(readlink -f -- "$0") && cd "${{real%/*}}/" && exec tar cf - "./${{real##*
 """
 
 
-class Ending(NamedTuple):
+class CommandResult(NamedTuple):
     code: int
     errors: str
 
@@ -69,20 +69,20 @@ def is_python(program: str) -> bool:
     return posixpath.basename(program).rstrip("0123456789.") == "python"
 
 
-def did_not_start(ending: Ending) -> bool:
-    return ending.code in _CANNOT_START
+def did_not_start(result: CommandResult) -> bool:
+    return result.code in _CANNOT_START
 
 
-def judge(ending: Ending, path: str, notify: Callable[[str], None]) -> None:
-    lines = ending.errors.strip().splitlines()
-    if ending.code == _MISSING:
+def check_result(result: CommandResult, path: str, notify: Callable[[str], None]) -> None:
+    lines = result.errors.strip().splitlines()
+    if result.code == _MISSING:
         raise NotFound(f"there is no {path}" + ("" if path.startswith("/") else " in the working folder"))
-    if did_not_start(ending):
+    if did_not_start(result):
         raise TorchrelayError(
             "the job's image has neither Python nor sh and tar, so nothing can read its files"
         )
-    if ending.code:
-        cause = lines[-1][:300] if lines else f"exit code {ending.code}"
+    if result.code:
+        cause = lines[-1][:300] if lines else f"exit code {result.code}"
         raise TorchrelayError(
             f"cannot read {path} ({cause}), and nothing was kept; if it was changing, try again"
         )

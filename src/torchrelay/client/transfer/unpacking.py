@@ -19,7 +19,7 @@ def unpack(stream: IO[bytes], root: Path) -> list[str]:
     Links are made last, so nothing is written through one, and none leads outside `root`.
     Of the modes only the executable bit is kept.
     """
-    watched = _Watched(stream)
+    watched = _TrackedStream(stream)
     links: dict[tuple[str, ...], str] = {}
     left_out = []
     with tarfile.open(fileobj=watched, mode="r|", bufsize=1 << 16) as archive:  # type: ignore[call-overload]
@@ -46,7 +46,7 @@ def unpack(stream: IO[bytes], root: Path) -> list[str]:
     for parts, target in links.items():
         path = root.joinpath(*parts)
         if any(root.joinpath(*parts[:depth]).is_symlink() for depth in range(1, len(parts))):
-            raise _hostile("/".join(parts))
+            raise _unsafe_path("/".join(parts))
         path.parent.mkdir(parents=True, exist_ok=True)
         path.symlink_to(target)
     return left_out
@@ -58,7 +58,7 @@ def safe_parts(name: str) -> tuple[str, ...]:
     if name.startswith("/") or any(
         part == ".." or "\0" in part or PurePath(part).name != part for part in parts
     ):
-        raise _hostile(name)
+        raise _unsafe_path(name)
     return parts
 
 
@@ -77,11 +77,11 @@ def _write(content: IO[bytes] | None, path: Path, mode: int) -> None:
         shutil.copyfileobj(content, file, _CHUNK_BYTES)
 
 
-def _hostile(name: str) -> TorchrelayError:
+def _unsafe_path(name: str) -> TorchrelayError:
     return TorchrelayError(f"the job sent {name[:200]!r}, which lies outside the copy; nothing was kept")
 
 
-class _Watched:
+class _TrackedStream:
     """Remembers how a stream ended."""
 
     def __init__(self, stream: IO[bytes]) -> None:

@@ -10,13 +10,13 @@ import msgspec
 from msgspec.structs import replace
 
 from torchrelay.local.store.disk import Reserve, is_no_space
-from torchrelay.local.store.records import FORMAT, State, StopRequest, Submission, Versioned
+from torchrelay.local.store.records import FORMAT, StopRequest, StoredState, Submission, Versioned
 from torchrelay.model.errors import JobNotFound, TorchrelayError
 
 _Stored = TypeVar("_Stored", bound=Versioned)
 
 
-class Damaged(TorchrelayError):
+class DamagedJob(TorchrelayError):
     """A job's files cannot be read."""
 
 
@@ -28,17 +28,17 @@ def is_held(lock: BinaryIO) -> bool:
     return False
 
 
-def stop_requests(rung: bytes) -> list[StopRequest]:
+def stop_requests(data: bytes) -> list[StopRequest]:
     """Return the requests in what was read from a doorbell."""
-    lines = (line for line in rung.splitlines() if line.startswith(b"{") and line.endswith(b"}"))
+    lines = (line for line in data.splitlines() if line.startswith(b"{") and line.endswith(b"}"))
     return [msgspec.json.decode(line, type=StopRequest) for line in lines]
 
 
-class JobFolder:
+class JobDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.namespace, self.name = path.parent.name, path.name
-        self.doorbell = path / "doorbell"
+        self.wakeup_pipe = path / "doorbell"
         self.supervisor_log = path / "supervisor.log"
         self.volumes = path / "volumes"
         self.agent = path / "agent"
@@ -46,12 +46,12 @@ class JobFolder:
         self.reserve = Reserve(path / "reserve")
         self._lock = path / "lock"
 
-    def lay_out(self, submission: Submission) -> int:
+    def create(self, submission: Submission) -> int:
         """Make the folder. Returns its lock, held: the job has processes until every copy is closed."""
         (self.path / "logs").mkdir(parents=True)
-        os.mkfifo(self.doorbell)
+        os.mkfifo(self.wakeup_pipe)
         self.write_submission(submission)
-        self.write_state(State(format=FORMAT))
+        self.write_state(StoredState(format=FORMAT))
         self.reserve.create()
         lock = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -60,12 +60,12 @@ class JobFolder:
     def submission(self) -> Submission:
         return self._read("job.json", Submission)
 
-    def state(self) -> State:
-        return self._read("state.json", State)
+    def state(self) -> StoredState:
+        return self._read("state.json", StoredState)
 
     def write_submission(self, submission: Submission) -> None:
         self._write("job.json", submission)
-        self.ring()
+        self.wake_supervisor()
 
     def request_stop(self, stop: StopRequest) -> None:
         """Ask the supervisor to stop the job. With no room to store the request, the doorbell carries it."""
@@ -74,18 +74,18 @@ class JobFolder:
         except OSError as error:
             if not is_no_space(error):
                 raise
-            self.ring(stop)
+            self.wake_supervisor(stop)
 
-    def ring(self, stop: StopRequest | None = None) -> None:
+    def wake_supervisor(self, stop: StopRequest | None = None) -> None:
         message = b"\n%s\n" % msgspec.json.encode(stop) if stop else b"!"
         with suppress(OSError):  # A supervisor that is not listening yet reads the file when it starts.
-            doorbell = os.open(self.doorbell, os.O_WRONLY | os.O_NONBLOCK)
+            wakeup_pipe = os.open(self.wakeup_pipe, os.O_WRONLY | os.O_NONBLOCK)
             try:
-                os.write(doorbell, message)
+                os.write(wakeup_pipe, message)
             finally:
-                os.close(doorbell)
+                os.close(wakeup_pipe)
 
-    def write_state(self, state: State) -> None:
+    def write_state(self, state: StoredState) -> None:
         self._write("state.json", state)
 
     def log(self, pod: str, container: str) -> Path:
@@ -107,15 +107,15 @@ class JobFolder:
     def has_lock(self, lock: BinaryIO) -> bool:
         return self._lock.exists() and os.path.samestat(self._lock.stat(), os.fstat(lock.fileno()))
 
-    def damaged(self, name: str, problem: str) -> Damaged:
-        return Damaged(f"{self.path / name} is damaged ({problem}); delete the job")
+    def damaged(self, name: str, problem: str) -> DamagedJob:
+        return DamagedJob(f"{self.path / name} is damaged ({problem}); delete the job")
 
     def _read(self, name: str, kind: type[_Stored]) -> _Stored:
         file = self.path / name
         try:
             data = file.read_bytes()
             if msgspec.json.decode(data, type=Versioned).format > FORMAT:
-                raise Damaged(f"{file} was written by a newer torchrelay; upgrade this one")
+                raise DamagedJob(f"{file} was written by a newer torchrelay; upgrade this one")
             return msgspec.json.decode(data, type=kind)
         except (
             FileNotFoundError,
@@ -140,9 +140,9 @@ class JobFolder:
                 self._replace(name, data)
 
     def _replace(self, name: str, data: bytes) -> None:
-        draft = self.path / f".{name}"
-        with draft.open("wb") as file:
+        temporary = self.path / f".{name}"
+        with temporary.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(self.path / name)
+        temporary.replace(self.path / name)

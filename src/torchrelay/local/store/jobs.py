@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from torchrelay.local.store.directory import JobFolder
+from torchrelay.local.store.directory import JobDirectory
 from torchrelay.local.store.disk import is_no_space
 from torchrelay.local.store.records import Submission
 from torchrelay.model.errors import JobExists, JobNotFound
 from torchrelay.model.validation import is_dns_label
 
 
-class Store:
+class JobStore:
     def __init__(self, home: Path | None = None) -> None:
         self.home = (home or _default_home()).absolute()
         self._jobs = self.home / "jobs"
@@ -35,7 +35,7 @@ class Store:
                     path.chmod(mode & 0o700)
 
     @contextmanager
-    def editing(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Clients take turns. Hold this around `add`, `remove` and any read-then-write."""
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._jobs.mkdir(mode=0o700, exist_ok=True)
@@ -46,7 +46,7 @@ class Store:
             finally:
                 shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def add(self, submission: Submission) -> tuple[JobFolder, int]:
+    def add(self, submission: Submission) -> tuple[JobDirectory, int]:
         """The job appears whole, with its lock held, or not at all."""
         metadata = submission.manifest["metadata"]
         path = self._jobs / metadata["namespace"] / metadata["name"]
@@ -54,38 +54,38 @@ class Store:
             raise JobExists(metadata["name"])
         path.parent.mkdir(exist_ok=True)
         self._outputs.mkdir(mode=0o700, exist_ok=True)
-        staged = JobFolder(self._new_scratch_path())
-        lock = staged.lay_out(submission)
+        staged = JobDirectory(self._new_scratch_path())
+        lock = staged.create(submission)
         staged.path.rename(path)
-        return JobFolder(path), lock
+        return JobDirectory(path), lock
 
-    def remove(self, folder: JobFolder) -> None:
-        if folder.path.exists():
+    def remove(self, job_dir: JobDirectory) -> None:
+        if job_dir.path.exists():
             try:
-                folder.path.rename(self._new_scratch_path())
+                job_dir.path.rename(self._new_scratch_path())
             except OSError as error:
                 if not is_no_space(error):
                     raise
-                shutil.rmtree(folder.path)
+                shutil.rmtree(job_dir.path)
             with suppress(OSError):  # Only if it is empty.
-                self.output(folder.namespace, folder.name).rmdir()
+                self.output(job_dir.namespace, job_dir.name).rmdir()
 
     def output(self, namespace: str, name: str) -> Path:
         """For a job that names no other. It lies outside the job's folder, and so outlives the job."""
         return self._outputs / namespace / name
 
-    def find(self, namespace: str, name: str) -> JobFolder:
+    def find(self, namespace: str, name: str) -> JobDirectory:
         path = self._jobs / namespace / name
         if not (is_dns_label(namespace) and is_dns_label(name) and path.is_dir()):
             raise JobNotFound(namespace, name)
-        return JobFolder(path)
+        return JobDirectory(path)
 
-    def folders(self, namespace: str | None, name: str | None = None) -> list[JobFolder]:
+    def job_dirs(self, namespace: str | None, name: str | None = None) -> list[JobDirectory]:
         """None stands for any."""
         if not all(part is None or is_dns_label(part) for part in (namespace, name)):
             return []
         paths = self._jobs.glob(f"{namespace or '*'}/{name or '*'}")
-        return [JobFolder(path) for path in sorted(paths) if path.is_dir()]
+        return [JobDirectory(path) for path in sorted(paths) if path.is_dir()]
 
     def _new_scratch_path(self) -> Path:
         self._scratch.mkdir(mode=0o700, exist_ok=True)

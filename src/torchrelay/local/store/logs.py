@@ -22,7 +22,7 @@ _FOLLOW_PAUSE_SECONDS = 0.05
 _BATCH_BYTES = 1 << 16
 
 
-class Piece(NamedTuple):
+class LogChunk(NamedTuple):
     time: float
     text: bytes
     """Lines that were written at once. The first may have begun earlier, and the last may go on."""
@@ -92,12 +92,12 @@ def remove(path: Path) -> None:
 
 def read(
     path: Path, *, tail: int | None = None, since: float = 0, more_may_come: Callable[[], bool] = bool
-) -> Iterator[Piece]:
+) -> Iterator[LogChunk]:
     """Yield the log's last `tail` lines that are not older than `since`, and on while `more_may_come()`."""
     for batch in _read_records(path, tail, since, more_may_come):
         for moment, burst in groupby(filter(None, map(_parse, batch)), attrgetter("time")):
             if moment >= since:
-                yield Piece(moment, b"".join(each.text for each in burst))
+                yield LogChunk(moment, b"".join(each.text for each in burst))
 
 
 def _read_records(
@@ -147,9 +147,9 @@ def _seek_last_lines(files: list[BinaryIO], count: int) -> None:
             continue
         start = 0
         for end, record in _records_backwards(file):
-            if (piece := _parse(record)) is None:
+            if (chunk := _parse(record)) is None:
                 continue
-            ends_line = piece.text.endswith(b"\n")
+            ends_line = chunk.text.endswith(b"\n")
             if to_pass is None:
                 to_pass, ends_line = count, True  # An unfinished last line counts too.
             to_pass -= ends_line
@@ -181,8 +181,8 @@ def _seek_time(file: BinaryIO, since: float) -> None:
     while high - low > _BATCH_BYTES:
         middle = file.seek((low + high) // 2)
         file.readline()
-        start, piece = file.tell(), _parse(file.readline())
-        if piece and piece.time < since:
+        start, chunk = file.tell(), _parse(file.readline())
+        if chunk and chunk.time < since:
             low = start
         else:
             high = middle
@@ -206,9 +206,9 @@ def _records(output: bytes, now: float) -> bytes:
     return b"".join(records)
 
 
-def _parse(record: bytes) -> Piece | None:
+def _parse(record: bytes) -> LogChunk | None:
     try:
         stamp, kind, text = record.split(b" ", 2)
-        return Piece(float(stamp), text + b"\n" if kind == b"F" else text)
+        return LogChunk(float(stamp), text + b"\n" if kind == b"F" else text)
     except ValueError:
         return None  # Torn by a full disk.

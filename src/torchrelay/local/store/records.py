@@ -42,17 +42,17 @@ class LoggedEvent(Record, frozen=True):
     event: Event
 
 
-class Shell(Record, frozen=True):
+class ExecEnvironment(Record, frozen=True):
     """Where a pod's training container runs, and the variables that it has beyond the caller's."""
 
     folder: str
     env: dict[str, str]
 
 
-class State(Versioned, frozen=True):
+class StoredState(Versioned, frozen=True):
     status: JobStatus = JobStatus()
     pods: tuple[Pod, ...] = ()
     events: tuple[LoggedEvent, ...] = ()
-    shells: dict[str, Shell] = {}
+    shells: dict[str, ExecEnvironment] = {}
     tensorboard_url: str = ""
     supervisor_pid: int | None = None

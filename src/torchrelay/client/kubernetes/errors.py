@@ -33,7 +33,7 @@ def translated_errors(namespace: str = "", job_name: str = "") -> Iterator[None]
         raise ClusterError(str(error)) from error
 
 
-def peek(api: Api, path: str, *, accept: str = ANY_JSON, **params: str) -> Any:
+def get_optional(api: Api, path: str, *, accept: str = ANY_JSON, **params: str) -> Any:
     """What is at `path`, or None if it is not there or not ours to see. For what a command can do without."""
     try:
         return api.request("GET", path, params=params, accept=accept)

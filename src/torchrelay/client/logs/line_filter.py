@@ -5,15 +5,15 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.attribution import Credit
+from torchrelay.client.logs.attribution import LineOrigin
 from torchrelay.client.logs.source import records_of
 from torchrelay.client.lookup import find_container
 from torchrelay.model.errors import NotFound, TorchrelayError
 
-NO_PLACE = Credit(0, range(0))
+NO_ORIGIN = LineOrigin(0, range(0))
 
 
-class Selection(NamedTuple):
+class LineFilter(NamedTuple):
     """None means any."""
 
     rank: int | None
@@ -23,10 +23,10 @@ class Selection(NamedTuple):
     """None for the one that trains."""
     since: datetime | None
 
-    def admits(self, credit: Credit, time: datetime) -> bool:
+    def matches(self, origin: LineOrigin, time: datetime) -> bool:
         return (
-            (self.rank is None or self.rank in credit.ranks)
-            and self.attempt in (None, credit.attempt)
+            (self.rank is None or self.rank in origin.ranks)
+            and self.attempt in (None, origin.attempt)
             and (self.since is None or time >= self.since)
         )
 
@@ -35,8 +35,8 @@ class Selection(NamedTuple):
         pods = [each for each in job.instances if each.trains or self.replica]
         pods = [each for each in pods if self.replica in (None, each.replica)]
         if self.rank is not None and (now_only or not job.supervised):
-            held = places(job)
-            return [each for each in pods if self.rank in held.get(each.pod.metadata.uid, NO_PLACE).ranks]
+            held = origins_by_pod(job)
+            return [each for each in pods if self.rank in held.get(each.pod.metadata.uid, NO_ORIGIN).ranks]
         return pods
 
     def is_complete(self, job: JobInfo) -> bool:
@@ -89,17 +89,19 @@ def latest_attempt(job: JobInfo) -> int:
     return job.supervision.attempt.number if job.supervision and job.supervision.attempt else 0
 
 
-def places(job: JobInfo) -> dict[str, Credit]:
+def origins_by_pod(job: JobInfo) -> dict[str, LineOrigin]:
     """By pod UID, its ranks in the latest attempt. With no agent, a pod is the one rank that it is told."""
     if not job.supervised:
         ranks = {name: range(rank, rank + 1) for rank, name in enumerate(job.pod_names)}
-        return {each.pod.metadata.uid: Credit(0, ranks.get(each.replica, range(0))) for each in job.instances}
+        return {
+            each.pod.metadata.uid: LineOrigin(0, ranks.get(each.replica, range(0))) for each in job.instances
+        }
     attempt = job.supervision and job.supervision.attempt
     if not attempt:
         return {}
     counts = attempt.ranks_by_member
     held = {
-        key: Credit(attempt.number, range(end - count, end), is_guess=True)
+        key: LineOrigin(attempt.number, range(end - count, end), is_guess=True)
         for (key, count), end in zip(counts.items(), accumulate(counts.values()), strict=True)
     }
     length = len(next(iter(held)))
