@@ -10,8 +10,7 @@ from tests.support import CHECKOUT, upstream_file
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import env_of, role
 from torchrelay.dialects import kubedl
-from torchrelay.dialects.kubeflow.advice import advice
-from torchrelay.dialects.registry import normalise, outline, to_job, update_patch
+from torchrelay.dialects.registry import advice, normalise, outline, to_job, update_patch
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.patch import merge_patch
 

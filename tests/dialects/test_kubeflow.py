@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from tests.support.manifests import job, role
 from torchrelay import InvalidJob
 from torchrelay.dialects.files import read_manifests, require_job
-from torchrelay.dialects.kubeflow import normalise, to_job
-from torchrelay.dialects.kubeflow.advice import advice
+from torchrelay.dialects.registry import advice, normalise, to_job
 from torchrelay.plan.render import render_pod, render_service
 
 MASTER = "spec.pytorchReplicaSpecs.Master"

@@ -6,7 +6,8 @@ import queue
 import pytest
 
 from tests.kube.servers import PATIENCE, Server, chunks, event, hang_up, page, pod, refuse
-from torchrelay.dialects.kubeflow.names import API_VERSION, job_labels, owner_reference
+from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
+from torchrelay.dialects.kubeflow.names import API_VERSION
 from torchrelay.kube import static_config
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.resources import PODS
@@ -20,13 +21,17 @@ JOB = JobKey(API_VERSION, "ns", "train")
 
 def owned(version, labels, name="pod", uid="u", **metadata):
     found = pod(name, version, uid)
-    found["metadata"] |= {"labels": labels, "ownerReferences": [owner_reference("train", "job")], **metadata}
+    found["metadata"] |= {
+        "labels": labels,
+        "ownerReferences": [KUBEFLOW.owner_reference("train", "job")],
+        **metadata,
+    }
     return found
 
 
 OLDER = owned(9, {"group-name": "kubeflow.org"})
 EDITED = owned(10, {"group-name": "kubeflow.org", "edited": "yes"})
-ADOPTED = owned(11, {"group-name": "kubeflow.org", **job_labels("train")})
+ADOPTED = owned(11, {"group-name": "kubeflow.org", **KUBEFLOW.job_labels("train")})
 DOOMED = owned(12, ADOPTED["metadata"]["labels"], deletionTimestamp="2026-01-01T00:00:00Z")
 LEAVES, ARRIVES = ("older", "DELETED", OLDER), ("ours", "ADDED", ADOPTED)
 
@@ -103,7 +108,10 @@ def play():
         pytest.param([LEAVES], page(11), [9, None], id="it was deleted"),
         pytest.param([LEAVES], page(11, owned(11, {})), [9, None], id="it lost its labels"),
         pytest.param(
-            [LEAVES], page(11, owned(11, job_labels("train"), uid="v")), [9, None], id="a namesake has come"
+            [LEAVES],
+            page(11, owned(11, KUBEFLOW.job_labels("train"), uid="v")),
+            [9, None],
+            id="a namesake has come",
         ),
     ],
 )

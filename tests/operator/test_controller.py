@@ -11,6 +11,7 @@ from tests.support.manifests import job, role
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator
 from torchrelay.dialects.kubedl import names as kubedl
+from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.kube import find_config
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.model.meta import controller_reference
@@ -34,7 +35,7 @@ def create_kubedl_job(cluster, name):
 
 def create_held_pod(cluster, name, owner, finalizers=(kubedl.FINALIZER,), kind=kubedl.KIND):
     """`owner` is a job's metadata."""
-    metadata = {"name": name, "labels": kubedl.job_labels(owner["name"]), "finalizers": finalizers}
+    metadata = {"name": name, "labels": KUBEDL.job_labels(owner["name"]), "finalizers": finalizers}
     if "uid" in owner:
         reference = controller_reference(kubedl.API_VERSION, kind, owner["name"], owner["uid"])
         metadata["ownerReferences"] = [reference]
@@ -202,5 +203,5 @@ def test_a_write_made_for_an_older_view_changes_nothing_and_is_no_error(idle_clu
     asyncio.run(scenario())
     assert cluster.objects("pytorchjobs")["train"]["metadata"]["annotations"] == {"a": "applied"}
     namesake = cluster.objects("pods")["pod"]["metadata"]
-    assert (namesake["finalizers"], namesake["labels"]) == ([kubedl.FINALIZER], kubedl.job_labels("left"))
+    assert (namesake["finalizers"], namesake["labels"]) == ([kubedl.FINALIZER], KUBEDL.job_labels("left"))
     assert "deletionTimestamp" not in namesake

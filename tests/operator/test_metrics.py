@@ -6,8 +6,8 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import replace
 
+from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.model.job import Job, Role
-from torchrelay.model.kubedl import Features
 from torchrelay.model.meta import Meta
 from torchrelay.model.status import Condition, JobStatus, ReplicaStatus
 from torchrelay.model.supervision import Attempt, Cause, Supervision
@@ -89,7 +89,7 @@ def test_counters(before, after, counted):
 def test_kubedls_jobs_count_under_kubedls_names_until_they_are_deleted():
     inherited = LegacyMetrics()
     steps = [status(), status("Created"), *(status("Created", "Running", active=n) for n in (1, 2, 1, 2))]
-    jobs = [job("theirs", each, kubedl=Features()) for each in steps]
+    jobs = [job("theirs", each, api_version=KUBEDL.API_VERSION) for each in steps]
     for seconds, (before, after) in enumerate(pairwise(jobs)):
         inherited.recorded(before, after, NOW + timedelta(seconds=seconds))
 

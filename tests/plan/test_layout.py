@@ -3,7 +3,7 @@
 import pytest
 
 from torchrelay import PyTorchJobBuilder
-from torchrelay.dialects.kubeflow import to_job
+from torchrelay.dialects.registry import to_job
 from torchrelay.model.job import is_within
 from torchrelay.plan.layout import Layout, lay_out
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from tests.support.manifests import env_of, job, role
-from torchrelay.dialects.kubeflow import to_job
+from torchrelay.dialects.registry import to_job
 from torchrelay.plan import CLUSTER, PlannerConfig
 from torchrelay.plan.render import render_pod, render_service
 

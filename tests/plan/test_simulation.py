@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tests.plan.scenes import at, pod
 from tests.support.manifests import job, role
 from torchrelay import plan
-from torchrelay.dialects.kubeflow import read_status, to_job, write_status
+from torchrelay.dialects.registry import read_status, to_job, write_status
 
 
 class World:

@@ -19,9 +19,9 @@ from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.client.kubernetes.preflight import ClusterFields
 from torchrelay.client.lookup import find_container, find_instance
 from torchrelay.dialects.expansion import check_expansion
-from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.dialects.registry import (
     DIALECTS,
+    advice,
     normalise,
     outline,
     read_status,
@@ -33,7 +33,7 @@ from torchrelay.kube import Config
 from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, TorchrelayError, WaitTimeout
 from torchrelay.model.job import QUEUE_ANNOTATION, Job
 from torchrelay.model.kueue import is_submitted
-from torchrelay.model.meta import Files, Manifest, Meta
+from torchrelay.model.meta import Files, Manifest, Meta, as_selector
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.status import FAILED
 from torchrelay.model.text import printable
@@ -121,7 +121,6 @@ class Client:
     ) -> Manifest:
         """The manifest that `create` would store, checked for this backend. Nothing is created."""
         from torchrelay.dialects.annotations import check_annotations
-        from torchrelay.dialects.kubeflow.advice import advice
 
         manifest = normalise(document, self._find_field)
         check_annotations(manifest["metadata"].get("annotations", {}))

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 
 from torchrelay.dialects.expansion import expand, first_oversized, references
-from torchrelay.dialects.kubedl.names import ROLE_LABEL
 from torchrelay.dialects.registry import DIALECTS, outline
 from torchrelay.model import pod as phases
 from torchrelay.model import status as states
@@ -158,11 +157,12 @@ def unmatched_selectors(job: JobInfo) -> list[dict[str, str]]:
 
 def _describe(manifest: Manifest, pods: list[Pod], now: datetime) -> JobInfo:
     """Works for any stored job, also one whose spec is invalid. `pods` are those that it owns."""
-    job = outline(manifest)
+    job = outline(manifest, for_listing=True)
+    dialect = DIALECTS[job.api_version]
     metadata, status = job.metadata, job.status
     replicas = {replica.name: replica for replica in _replicas(job)}
     ranks = {name: replica.rank for name, replica in replicas.items()}
-    boards = [pod for pod in pods if pod.metadata.labels.get(ROLE_LABEL) == "tensorboard"]
+    boards = [pod for pod in pods if dialect.is_tensorboard(pod)]
     ranked = sorted(
         (pod for pod in pods if pod not in boards),
         key=lambda pod: (ranks.get(_replica_name_of(pod), len(ranks)), pod.metadata.deleting, pod.name),
@@ -186,7 +186,7 @@ def _describe(manifest: Manifest, pods: list[Pod], now: datetime) -> JobInfo:
         supervised=job.supervised,
         supervision=status.supervision,
         ai_master_name=replica_name(job.name, job.ai_master.name, 0) if job.ai_master else "",
-        tensorboard=_kubedl_tensorboard(job) if boards else "",
+        tensorboard=FORWARDED_TENSORBOARD + dialect.tensorboard_path(job) if boards else "",
     )
 
 
@@ -204,15 +204,6 @@ def _replica_name_of(pod: Pod) -> str:
     owner = pod.metadata.controller
     names = DIALECTS.get(owner.api_version) if owner else None
     return names.replica_name_of(pod) if names else pod.name
-
-
-def _kubedl_tensorboard(job: Job) -> str:
-    ingress = job.kubedl and job.kubedl.tensorboard and job.kubedl.tensorboard.ingress_spec
-    if not ingress:
-        return FORWARDED_TENSORBOARD
-    return "/".join(
-        filter(None, [FORWARDED_TENSORBOARD, ingress.path_prefix.strip("/"), job.namespace, job.name])
-    )
 
 
 def pod_status(pod: Pod) -> str:

@@ -5,7 +5,7 @@ They ask no more than the manifest readers check or correct. Those check the res
 
 from collections.abc import Sequence
 
-from torchrelay.dialects.common import ROLE_NAMES, ROLES_FIELD
+from torchrelay.dialects.common import ROLES_FIELD
 from torchrelay.dialects.kubeflow.names import OUR_MANAGER
 from torchrelay.dialects.schema import POLICY_FIELDS
 from torchrelay.model.job import MASTER, WORKER, replica_name
@@ -23,7 +23,7 @@ _NPROC = "JOB.spec.nprocPerNode"
 
 def kubeflow_rules() -> list[Manifest]:
     return [
-        *_rules_of_both((MASTER, WORKER)),
+        *common_rules((MASTER, WORKER)),
         *_rules(
             f"{_ROLES}.all(role, role in ['{MASTER}', '{WORKER}'])",
             ROLES_FIELD,
@@ -69,15 +69,11 @@ def kubeflow_rules() -> list[Manifest]:
         ),
         _size_rule(),
         _manager_rule(),
-        _queue_rule("spec.runPolicy.schedulingPolicy.queue"),
+        queue_rule("spec.runPolicy.schedulingPolicy.queue"),
     ]
 
 
-def kubedl_rules() -> list[Manifest]:
-    return [*_rules_of_both(ROLE_NAMES), _queue_rule("spec.schedulingPolicy.queue")]
-
-
-def _rules_of_both(roles: Sequence[str]) -> list[Manifest]:
+def common_rules(roles: Sequence[str]) -> list[Manifest]:
     singles = [role for role in roles if role != WORKER]
     once_each = " && ".join(f"size({_ROLES}.filter(role, {_is_one_of([role])})) <= 1" for role in roles)
     return [
@@ -158,7 +154,7 @@ def _manager_rule() -> Manifest:
     return _on_update(f"{new} == {old}", message=f"{field} cannot be changed; create a new job")
 
 
-def _queue_rule(field: str) -> Manifest:
+def queue_rule(field: str) -> Manifest:
     return _on_update(
         f"!({_has('oldSelf', field)}) || ({_has('self', field)} && self.{field} == oldSelf.{field})",
         message=f"{field} cannot be changed once it is set; create a new job",

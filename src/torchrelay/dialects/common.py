@@ -5,10 +5,8 @@ from typing import Any
 
 import msgspec
 
-from torchrelay.dialects.schema import MAX_REPLICAS
 from torchrelay.model.errors import InvalidJob
-from torchrelay.model.job import MASTER, WORKER, Job, Role, replica_name
-from torchrelay.model.kubedl import AI_MASTER
+from torchrelay.model.job import WORKER, Job, Role, replica_name
 from torchrelay.model.meta import Manifest
 from torchrelay.model.patch import LAST_APPLIED
 from torchrelay.model.schema import subfield, suggestion
@@ -16,7 +14,8 @@ from torchrelay.model.status import JobStatus
 from torchrelay.model.validation import MAX_LABEL_LENGTH, PodOutline, check_dns_label, check_job_name
 
 ROLES_FIELD = "spec.pytorchReplicaSpecs"
-ROLE_NAMES = (AI_MASTER, MASTER, WORKER)
+GROUP_LABEL = "group-name"
+"""The label with a child's API group, as Kubeflow's older operator and KubeDL set it."""
 
 _USERS_METADATA = (
     "name",
@@ -48,7 +47,7 @@ def users_metadata(metadata: Manifest) -> Manifest:
     return {key: value for key, value in metadata.items() if key in _USERS_METADATA and value}
 
 
-def with_some_name(metadata: Manifest) -> Manifest:
+def with_placeholder_name(metadata: Manifest) -> Manifest:
     """So that a job which the server is to name can be checked."""
     return ({"name": f"{metadata['generateName']}xxxxx"} if "generateName" in metadata else {}) | metadata
 
@@ -131,23 +130,6 @@ def check_names(job: Job) -> None:
     check_job_name("metadata.name", job.name)
     if job.namespace:
         check_dns_label("metadata.namespace", job.namespace)
-
-
-def scale_patch(stored: Manifest, job: Job, size: int) -> Manifest:
-    """The change to the spec that gives the job `size` pods, its Master included."""
-    if WORKER not in job.roles:
-        raise InvalidJob("--workers", f"job {job.name} has no Worker role to scale; apply one that has")
-    others = job.size - job.roles[WORKER].replicas
-    fewest, most = (job.elastic.min_replicas, job.elastic.max_replicas) if job.elastic else (1, MAX_REPLICAS)
-    if job.kubedl and others:
-        fewest = 0
-    if not fewest <= size - others <= most:
-        raise InvalidJob(
-            "--workers",
-            f"{size} is outside job {job.name}'s range; use from {fewest + others} to {most + others}",
-        )
-    key = role_keys(stored["spec"]["pytorchReplicaSpecs"], ROLE_NAMES)[WORKER]
-    return {"pytorchReplicaSpecs": {key: {"replicas": size - others}}}
 
 
 def read_status(manifest: Manifest) -> JobStatus:

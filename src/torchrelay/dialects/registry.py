@@ -1,114 +1,70 @@
-"""Read and change a manifest of either dialect."""
+"""The supported dialects, and functions that read or change a manifest of any of them."""
 
-from typing import Protocol
+from collections.abc import Iterator
 
-from torchrelay.dialects.common import read_status, scale_patch, write_status
-from torchrelay.dialects.kubedl import names as kubedl_names
-from torchrelay.dialects.kubedl.names import GROUP as KUBEDL_GROUP
-from torchrelay.dialects.kubeflow import dialect as kubeflow
-from torchrelay.dialects.kubeflow import names as kubeflow_names
-from torchrelay.model.job import Job, Replica
+from torchrelay.dialects.base import Dialect
+from torchrelay.dialects.common import read_status as read_status
+from torchrelay.dialects.common import write_status as write_status
+from torchrelay.dialects.kubedl.dialect import KUBEDL
+from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
+from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest
-from torchrelay.model.pod import Pod
-from torchrelay.model.schema import FindField
+from torchrelay.model.patch import replacing_patch
+from torchrelay.model.schema import FindField, checked, well_typed
 
-__all__ = [
-    "DIALECTS",
-    "Dialect",
-    "is_ours",
-    "normalise",
-    "outline",
-    "read_status",
-    "scale_patch",
-    "suspend_patch",
-    "to_job",
-    "update_patch",
-    "write_status",
-]
+DIALECTS: dict[str, Dialect] = {dialect.API_VERSION: dialect for dialect in (KUBEFLOW, KUBEDL)}
+"""The dialects by apiVersion."""
 
 
-class _Reader(Protocol):
-    def normalise(self, document: object, find_field: FindField | None) -> Manifest: ...
-
-    def to_job(self, manifest: Manifest) -> Job: ...
-
-    def outline(self, manifest: Manifest) -> Job: ...
-
-    def update_patch(self, stored: Manifest, wanted: Manifest) -> Manifest: ...
-
-    def suspend_patch(self, suspend: bool) -> Manifest: ...
-
-    def is_ours(self, manifest: Manifest) -> bool: ...
+def dialect_of(document: object) -> Dialect:
+    """Return the dialect of a document's API group. The default is Kubeflow's, which reports a bad group."""
+    api_version = str(document.get("apiVersion")) if isinstance(document, dict) else ""
+    return next((each for each in DIALECTS.values() if api_version.startswith(each.GROUP)), KUBEFLOW)
 
 
 def normalise(document: object, find_field: FindField | None = None) -> Manifest:
-    """What to store for a user's document: checked strictly, less what a server added, with no defaults."""
-    return _reader(document).normalise(document, find_field)
+    """Validate a user's document, and return the manifest to store: no server fields, no defaults."""
+    return dialect_of(document).normalise(document, find_field)
 
 
 def to_job(manifest: Manifest) -> Job:
-    """The job that a stored manifest describes, or InvalidJob."""
-    return _reader(manifest).to_job(manifest)
+    """Return the job for a stored manifest, or raise InvalidJob. Unknown fields pass through to its pods."""
+    dialect = dialect_of(manifest)
+    return dialect.build(checked(manifest, dialect.SCHEMA, strict=False), read_status(manifest))
 
 
-def outline(manifest: Manifest) -> Job:
-    """What can be said of any stored job without checking it."""
-    return _reader(manifest).outline(manifest)
+def outline(manifest: Manifest, *, for_listing: bool = False) -> Job:
+    """Return as much of a stored job as can be read, even if it is invalid.
+
+    A lax CRD admits anything, so mistyped fields and unreadable roles are left out. `for_listing` is faster:
+    within pod templates, it checks only the fields of `PodOutline`.
+    """
+    dialect = dialect_of(manifest)
+    schema = dialect.SCHEMA["properties"]["spec"] | {"required": ()}
+    spec = well_typed(manifest.get("spec"), schema, follow_refs=not for_listing)
+    return dialect.outline(manifest | {"spec": spec or {}})
 
 
 def update_patch(stored: Manifest, wanted: Manifest) -> Manifest:
-    """The merge patch that gives `stored` the spec of `wanted`, which is of the same dialect."""
-    return _reader(stored).update_patch(stored, wanted)
+    """Return the merge patch that gives `stored` the spec, labels and annotations of `wanted`."""
+    spec = dialect_of(stored).updated_spec(stored["spec"], wanted["spec"])
+    metadata = {
+        key: wanted["metadata"][key] for key in ("labels", "annotations") if key in wanted["metadata"]
+    }
+    return {"metadata": metadata, "spec": replacing_patch(stored["spec"], spec)}
 
 
 def suspend_patch(stored: Manifest, suspend: bool) -> Manifest:
-    return _reader(stored).suspend_patch(suspend)
+    return dialect_of(stored).suspend_patch(suspend)
+
+
+def scale_patch(stored: Manifest, job: Job, size: int) -> Manifest:
+    return dialect_of(stored).scale_patch(stored, job, size)
 
 
 def is_ours(manifest: Manifest) -> bool:
-    """False for a job that another controller runs: not even its status is ours to write."""
-    return _reader(manifest).is_ours(manifest)
+    return dialect_of(manifest).is_ours(manifest)
 
 
-def _reader(document: object) -> _Reader:
-    if isinstance(document, dict) and str(document.get("apiVersion")).startswith(KUBEDL_GROUP):
-        # Loaded here, so that only its users wait for it.
-        from torchrelay.dialects.kubedl import dialect as kubedl
-
-        return kubedl
-    return kubeflow
-
-
-class Dialect(Protocol):
-    GROUP: str
-    VERSION: str
-    API_VERSION: str
-    KIND: str
-    PLURAL: str
-    JOB_LABEL: str
-    CHILDREN_SELECTOR: str
-    WAITER_NAME: str
-    RESUMED_REASON: str
-    INVALID_REASON: str
-    OVERWRITTEN_POLICY_REASON: str
-
-    def condition_reason(self, condition_type: str) -> str: ...
-
-    def owner_reference(self, job_name: str, uid: str) -> Manifest: ...
-
-    def job_labels(self, job_name: str) -> dict[str, str]: ...
-
-    def role_labels(self, job_name: str, role_name: str) -> dict[str, str]: ...
-
-    def replica_labels(self, job_name: str, replica: Replica) -> dict[str, str]: ...
-
-    def pod_labels(self, job_name: str, replica: Replica) -> dict[str, str]: ...
-
-    def replica_name_of(self, pod: Pod) -> str: ...
-
-
-DIALECTS: dict[str, Dialect] = {
-    kubeflow_names.API_VERSION: kubeflow_names,
-    kubedl_names.API_VERSION: kubedl_names,
-}
-"""By apiVersion."""
+def advice(job: Job) -> Iterator[str]:
+    return DIALECTS[job.api_version].advice(job)

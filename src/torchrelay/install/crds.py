@@ -3,15 +3,10 @@
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
 
 from torchrelay.dialects import cel
-from torchrelay.dialects.kubedl import names as kubedl
-from torchrelay.dialects.kubedl import schema as kubedl_schema
-from torchrelay.dialects.kubeflow import names as kubeflow
-from torchrelay.dialects.kubeflow import schema as kubeflow_schema
-from torchrelay.dialects.registry import Dialect
-from torchrelay.dialects.status_schema import STATUS
+from torchrelay.dialects.base import Dialect
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.install.dynamic import apply, read
 from torchrelay.kube import Api
 from torchrelay.kube.resources import CRDS
@@ -39,12 +34,6 @@ _EXPLAINED_AT = {"PodTemplateSpec": "podtemplate.template", "MetricSpec": "hpa.s
 
 _STATE = {"name": "State", "type": "string", "jsonPath": ".status.conditions[-1:].type"}
 _AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
-_KUBEDL_COLUMNS = [
-    {"name": "Model-Version", "type": "string", "jsonPath": ".status.modelVersionName"},
-    {"name": "Cache-Backend", "type": "string", "jsonPath": ".status.cacheBackendName"},
-    {"name": "Max-Lifetime", "type": "integer", "jsonPath": ".spec.activeDeadlineSeconds"},
-    {"name": "TTL-After-Finished", "type": "integer", "jsonPath": ".spec.ttlSecondsAfterFinished"},
-]
 _SCALE = {
     "specReplicasPath": ".spec.pytorchReplicaSpecs.Worker.replicas",
     "statusReplicasPath": ".status.replicaStatuses.Worker.active",
@@ -53,20 +42,7 @@ _SCALE = {
 
 
 def render_crds(*, typed_templates: bool = True) -> list[Manifest]:
-    return [
-        _crd(
-            kubeflow,
-            _root(kubeflow_schema.MANIFEST, STATUS, cel.kubeflow_rules(), typed_templates),
-            subresources={"status": {}, "scale": _SCALE},
-            additionalPrinterColumns=[_STATE, _AGE],
-        ),
-        _crd(
-            kubedl,
-            _root(kubedl_schema.MANIFEST, kubedl_schema.STATUS, cel.kubedl_rules(), typed_templates),
-            subresources={"status": {}},
-            additionalPrinterColumns=[_STATE, _AGE, *_KUBEDL_COLUMNS],
-        ),
-    ]
+    return [_crd(dialect, _root(dialect, typed_templates)) for dialect in DIALECTS.values()]
 
 
 def crds_for(api: Api) -> list[Manifest]:
@@ -120,8 +96,10 @@ def is_established(crd: Manifest) -> bool:
     return any(each["type"] == "Established" and each["status"] == "True" for each in conditions)
 
 
-def _crd(dialect: Dialect, root: Schema, **version: Any) -> Manifest:
+def _crd(dialect: Dialect, root: Schema) -> Manifest:
     served = {"name": dialect.VERSION, "served": True, "storage": True, "schema": {"openAPIV3Schema": root}}
+    served["subresources"] = {"status": {}} | ({"scale": _SCALE} if dialect.HAS_SCALE_SUBRESOURCE else {})
+    served["additionalPrinterColumns"] = [_STATE, _AGE, *dialect.PRINTER_COLUMNS]
     names = {
         "kind": dialect.KIND,
         "listKind": f"{dialect.KIND}List",
@@ -139,22 +117,22 @@ def _crd(dialect: Dialect, root: Schema, **version: Any) -> Manifest:
             "group": dialect.GROUP,
             "scope": "Namespaced",
             "names": names,
-            "versions": [served | version],
+            "versions": [served],
         },
     }
 
 
-def _root(manifest: Schema, status: Schema, rules: list[Manifest], typed_templates: bool) -> Schema:
-    spec = _for_server(manifest["properties"]["spec"], typed_templates)
+def _root(dialect: Dialect, typed_templates: bool) -> Schema:
+    spec = _for_server(dialect.SCHEMA["properties"]["spec"], typed_templates)
     spec["properties"]["pytorchReplicaSpecs"]["maxProperties"] = cel.MAX_ROLES
     # The name is declared so that a rule can point at it.
     metadata = {"type": "object", "properties": {"name": {"type": "string"}}}
     return {
         "type": "object",
-        "description": manifest["description"],
-        "properties": {"metadata": metadata, "spec": spec, "status": status},
+        "description": dialect.SCHEMA["description"],
+        "properties": {"metadata": metadata, "spec": spec, "status": dialect.status_schema()},
         "required": ["spec"],
-        _RULES: rules,
+        _RULES: dialect.cel_rules(),
     }
 
 

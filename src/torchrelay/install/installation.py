@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.install.dynamic import request_or_none
 from torchrelay.install.manifests import NAME, SELECTOR, VALUES_ANNOTATION, render
 from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
 from torchrelay.kube import Api, ApiError
 from torchrelay.kube.resources import DEPLOYMENTS, PODS
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import Manifest, as_selector
 from torchrelay.model.pod import Pod
 
 OPERATOR_SELECTOR = {"labelSelector": as_selector(SELECTOR)}

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import msgspec
 
-from torchrelay.dialects.kubedl import names as kubedl
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.install.crds import as_replacement, crds_for, install_crds
 from torchrelay.install.dynamic import apply, delete, kubectl_name, path_of, read, request_or_none
 from torchrelay.install.installation import OPERATOR_SELECTOR, Installation
@@ -117,15 +117,16 @@ def uninstall(api: Api, installation: Installation) -> Iterator[str]:
 
 def release_pods(api: Api, namespace: str | None) -> Iterator[str]:
     """Take KubeDL's finalizer off the pods of PyTorchJobs. Other finalizers, and other kinds' pods, stay."""
-    patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [kubedl.FINALIZER]}}
-    selector = {"labelSelector": kubedl.CHILDREN_SELECTOR}
-    for pod in api.items(PODS.path(namespace), params=selector, shape=_Pod):
-        metadata = pod.metadata
-        is_ours = all(owner.kind == kubedl.KIND for owner in metadata.owner_references)
-        if is_ours and kubedl.FINALIZER in metadata.finalizers:
-            path = PODS.path(metadata.namespace, metadata.name)
-            request_or_none(api, "PATCH", path, body=patch, content_type=STRATEGIC_PATCH)
-            yield f"pod/{metadata.name} released in {metadata.namespace}"
+    for dialect in (each for each in DIALECTS.values() if each.POD_FINALIZER):
+        patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [dialect.POD_FINALIZER]}}
+        selector = {"labelSelector": dialect.CHILDREN_SELECTOR}
+        for pod in api.items(PODS.path(namespace), params=selector, shape=_Pod):
+            metadata = pod.metadata
+            is_ours = all(owner.kind == dialect.KIND for owner in metadata.owner_references)
+            if is_ours and dialect.POD_FINALIZER in metadata.finalizers:
+                path = PODS.path(metadata.namespace, metadata.name)
+                request_or_none(api, "PATCH", path, body=patch, content_type=STRATEGIC_PATCH)
+                yield f"pod/{metadata.name} released in {metadata.namespace}"
 
 
 def _stop(api: Api, namespace: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torchrelay.dialects import hardening, kubeflow
 from torchrelay.dialects.expansion import literal
+from torchrelay.dialects.registry import normalise
 from torchrelay.jobspec import arena, sync, volumes
 from torchrelay.jobspec.arena import parse_toleration
 from torchrelay.jobspec.options import JobOptions
@@ -69,7 +70,7 @@ def job_manifest(
         "activeDeadlineSeconds": arguments.running_timeout or None,
         "ttlSecondsAfterFinished": arguments.ttl_after_finished or None,
     }
-    return kubeflow.normalise(
+    return normalise(
         {
             "apiVersion": kubeflow.API_VERSION,
             "kind": kubeflow.KIND,

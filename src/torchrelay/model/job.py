@@ -93,6 +93,19 @@ class Replica(NamedTuple):
     """Its index within the job."""
 
 
+class Traits(Record, frozen=True):
+    """Rules that a job's dialect sets for it. The defaults are Kubeflow's."""
+
+    supervised_by_default: bool = False
+    """Whether a new job is supervised without the annotation, provided that it has a command."""
+    ordered_start: bool = False
+    """Whether Workers are created only once the Master runs."""
+    known_to_kueue: bool = True
+    tensorboard_logdir: str = ""
+    """A log directory that was given in the dialect's own way. It overrides LOGDIR_ANNOTATION."""
+    tensorboard_suffix: str = "-tensorboard"
+
+
 class Job(Record, frozen=True):
     metadata: Meta
     roles: dict[str, Role]
@@ -104,7 +117,9 @@ class Job(Record, frozen=True):
     options: Options = Options()
     status: JobStatus = JobStatus()
     api_version: str = "kubeflow.org/v1"
+    traits: Traits = Traits()
     kubedl: Features | None = None
+    """Settings that only `dialects/kubedl` and `plan/kubedl` read."""
     ai_master: Role | None = None
     """KubeDL's coordinator. It has no rank, and so is not among `roles`."""
 
@@ -123,7 +138,7 @@ class Job(Record, frozen=True):
             return True
         # One that has started without agents, as under KubeDL's own controller, is not restarted for them.
         return (
-            bool(self.kubedl and self.kubedl.elastic)
+            self.traits.supervised_by_default
             and self.status.start_time is None
             and all(role.main_container.get("command") for role in self.roles.values())
         )
@@ -131,7 +146,7 @@ class Job(Record, frozen=True):
     @property
     def starts_in_order(self) -> bool:
         """KubeDL's Workers wait for their Master. Agents need no such help, but an AIMaster may."""
-        return self.kubedl is not None and (self.ai_master is not None or not self.supervised)
+        return self.traits.ordered_start and (self.ai_master is not None or not self.supervised)
 
     @property
     def retry_limit(self) -> int:
@@ -164,13 +179,11 @@ class Job(Record, frozen=True):
     @property
     def logdir(self) -> str | None:
         """What the job's TensorBoard shows, if it has one: a URL, or a path in the chief's container."""
-        if self.kubedl and self.kubedl.tensorboard:
-            return self.kubedl.tensorboard.log_dir
-        return self.annotations.get(LOGDIR_ANNOTATION) or None
+        return self.traits.tensorboard_logdir or self.annotations.get(LOGDIR_ANNOTATION) or None
 
     @property
     def tensorboard_name(self) -> str:
-        return f"{self.name}-tensorboard{'-0' if self.kubedl else ''}"
+        return self.name + self.traits.tensorboard_suffix
 
     @property
     def size(self) -> int:

@@ -12,7 +12,7 @@ _TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
 
 def is_submitted(job: Job) -> bool:
     """Return whether the job is meant for Kueue. That knows Kubeflow's jobs only."""
-    return not job.kubedl and QUEUE_LABEL in job.metadata.labels
+    return job.traits.known_to_kueue and QUEUE_LABEL in job.metadata.labels
 
 
 def is_admitted(job: Job) -> bool:

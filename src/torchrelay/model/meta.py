@@ -81,3 +81,8 @@ class AuxiliaryResource(Child, frozen=True):
     kind: str = ""
     spec: Manifest = {}
     status: Manifest = {}
+
+
+def as_selector(labels: dict[str, str]) -> str:
+    """Return the label selector that matches all of `labels`."""
+    return ",".join(f"{key}={value}" for key, value in labels.items())

@@ -78,6 +78,32 @@ def checked(
     return value
 
 
+def well_typed(value: object, schema: Schema, *, follow_refs: bool = True) -> Any:
+    """Return a copy of `value` without the parts that have the wrong type, or None if it has the wrong type.
+
+    An object that lacks a required field counts as mistyped. Unknown fields are kept.
+    """
+    if "$ref" in schema:
+        if not follow_refs:
+            return value if isinstance(value, dict) else None
+        schema = kubernetes_types()[schema["$ref"]]
+    if schema.get("type") == "object" and isinstance(value, dict):
+        known, default = schema.get("properties", {}), schema.get("additionalProperties", {})
+        fields = {
+            key: kept
+            for key, item in value.items()
+            if (kept := well_typed(item, known.get(key, default), follow_refs=follow_refs)) is not None
+        }
+        return fields if fields.keys() >= set(schema.get("required", ())) else None
+    if schema.get("type") == "array" and isinstance(value, list):
+        items = (well_typed(item, schema["items"], follow_refs=follow_refs) for item in value)
+        return [item for item in items if item is not None]
+    try:
+        return checked(value, {key: schema[key] for key in schema.keys() - {"enum", "minimum", "maximum"}})
+    except InvalidJob:
+        return None
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The choice that `word` is a slip for, or else all of them."""
     from difflib import get_close_matches

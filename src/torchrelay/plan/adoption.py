@@ -1,6 +1,7 @@
 """Pods that the older Kubeflow operator made get the newer labels, by which our services select them."""
 
 from torchrelay.dialects.kubeflow import names
+from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
 from torchrelay.plan.actions import label_pod
 from torchrelay.plan.builder import PlanBuilder
 
@@ -13,4 +14,4 @@ def adopt(builder: PlanBuilder) -> None:
             and labels.get("group-name") == names.GROUP
             and not builder.is_deleted(pod)
         ):
-            builder.actions.append(label_pod(pod, names.pod_labels(builder.job.name, replica)))
+            builder.actions.append(label_pod(pod, KUBEFLOW.pod_labels(builder.job.name, replica)))

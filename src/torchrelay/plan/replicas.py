@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.model import pod as phases
 from torchrelay.model.job import Replica
+from torchrelay.model.meta import as_selector
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, WARNING, ReplicaStatus
 from torchrelay.model.units import format_indexes, parse_indexes

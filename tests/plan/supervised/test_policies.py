@@ -5,7 +5,7 @@ import pytest
 from tests.plan.supervised.jobs import supervised, training
 from tests.plan.supervised.world import World, avoided_by
 from torchrelay import PyTorchJobBuilder, plan
-from torchrelay.dialects.kubeflow import to_job
+from torchrelay.dialects.registry import to_job
 from torchrelay.model.errors import InvalidJob
 from torchrelay.plan.render import render_pod
 

@@ -16,6 +16,7 @@ from kubeflow.pytorchjob.api.errors import as_runtime_errors
 from kubeflow.pytorchjob.models.base import to_wire
 from torchrelay import JobNotFound
 from torchrelay.dialects import kubeflow
+from torchrelay.dialects.registry import read_status
 from torchrelay.model.meta import Manifest
 from torchrelay.model.status import FAILED, RUNNING, SUCCEEDED
 
@@ -132,7 +133,7 @@ class PyTorchJobClient:
                 for job in versions:
                     if status_callback:
                         status_callback(job)
-                    if any(each.type in expected_condition for each in kubeflow.read_status(job).conditions):
+                    if any(each.type in expected_condition for each in read_status(job).conditions):
                         return job
             if time.monotonic() >= deadline:
                 raise RuntimeError(
@@ -144,7 +145,7 @@ class PyTorchJobClient:
     def get_job_status(self, name: str, namespace: str | None = None) -> str:
         """A job with no condition yet is `Created`."""
         with as_runtime_errors():
-            return kubeflow.read_status(self._client.manifest(name, namespace=_or_default(namespace))).state
+            return read_status(self._client.manifest(name, namespace=_or_default(namespace))).state
 
     def is_job_running(self, name: str, namespace: str | None = None) -> bool:
         return self.get_job_status(name, namespace) == RUNNING
@@ -244,7 +245,7 @@ class PyTorchJobClient:
             for change, job in changes:
                 if change == "SYNCED":
                     continue
-                status = kubeflow.read_status(job)
+                status = read_status(job)
                 moment = status.current.last_transition_time if status.current else None
                 stamp = (
                     f"{moment:%Y-%m-%dT%H:%M:%SZ}" if moment else job["metadata"].get("creationTimestamp", "")

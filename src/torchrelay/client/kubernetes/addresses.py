@@ -3,7 +3,8 @@
 from torchrelay.client.info import FORWARDED_TENSORBOARD, TENSORBOARD_PORT
 from torchrelay.client.kubernetes.errors import get_optional
 from torchrelay.client.kubernetes.nodes import first_ready_address
-from torchrelay.dialects.kubedl.names import GROUP, GROUP_LABEL, JOB_LABEL
+from torchrelay.dialects.base import Dialect
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Api
 from torchrelay.kube.resources import INGRESSES, SERVICES
 from torchrelay.model.errors import NotFound
@@ -15,7 +16,11 @@ _DASHBOARD = "kubernetes-dashboard"
 
 
 def tensorboards(api: Api, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
-    return _of_services(api, namespace, job_name) | _of_ingresses(api, namespace, job_name)
+    found = _of_services(api, namespace, job_name)
+    for dialect in DIALECTS.values():
+        if dialect.HAS_TENSORBOARD_INGRESS:
+            found |= _of_ingresses(api, dialect, namespace, job_name)
+    return found
 
 
 def _of_services(api: Api, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
@@ -32,9 +37,12 @@ def _of_services(api: Api, namespace: str | None, job_name: str | None) -> dict[
     }
 
 
-def _of_ingresses(api: Api, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
+def _of_ingresses(
+    api: Api, dialect: Dialect, namespace: str | None, job_name: str | None
+) -> dict[tuple[str, str], str]:
     """KubeDL's. A job that asks for one gets it only if the administrator allows that."""
-    selector = f"{GROUP_LABEL}={GROUP}," + (f"{JOB_LABEL}={job_name}" if job_name else JOB_LABEL)
+    label = dialect.JOB_LABEL
+    selector = f"{dialect.CHILDREN_SELECTOR}," + (f"{label}={job_name}" if job_name else label)
     found = {}
     for each in (get_optional(api, INGRESSES.path(namespace), labelSelector=selector) or {}).get("items", ()):
         metadata = each["metadata"]
@@ -42,7 +50,7 @@ def _of_ingresses(api: Api, namespace: str | None, job_name: str | None) -> dict
             host = rule.get("host") or f"{metadata['name']}.{metadata['namespace']}.svc:{TENSORBOARD_PORT}"
             for route in rule.get("http", {}).get("paths", ()):
                 url = f"http://{host}{route.get('path', '')}"
-                found[metadata["namespace"], metadata["labels"][JOB_LABEL]] = url
+                found[metadata["namespace"], metadata["labels"][label]] = url
     return found
 
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from torchrelay.client.backend import identity
 from torchrelay.client.kubernetes.errors import delete_if_there, get_optional
-from torchrelay.dialects.kubeflow import names
+from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
 from torchrelay.jobspec.arena import USER_LABEL
 from torchrelay.kube import Api, ApiError, KubeError
 from torchrelay.kube.resources import CONFIG_MAPS, DEPLOYMENTS, SERVICES
@@ -20,9 +20,9 @@ def create(api: Api, job: Manifest) -> None:
     """
     namespace, name = identity(job)
     labels = job["metadata"].get("labels", {})
-    if job["apiVersion"] != names.API_VERSION or labels.get("app") != "pytorchjob":
+    if job["apiVersion"] != KUBEFLOW.API_VERSION or labels.get("app") != "pytorchjob":
         return
-    owner = names.owner_reference(name, job["metadata"]["uid"]) | {"blockOwnerDeletion": False}
+    owner = KUBEFLOW.owner_reference(name, job["metadata"]["uid"]) | {"blockOwnerDeletion": False}
     submitter = {USER_LABEL: labels[USER_LABEL]} if USER_LABEL in labels else {}
     record = {
         "metadata": {
@@ -31,7 +31,7 @@ def create(api: Api, job: Manifest) -> None:
             "ownerReferences": [owner],
         },
         # Arena runs `kubectl delete` on each line, and fails on an empty one. The job owns the rest.
-        "data": {"app": f"pytorchjob.{names.GROUP}/{name}"},
+        "data": {"app": f"pytorchjob.{KUBEFLOW.GROUP}/{name}"},
     }
     with suppress(KubeError):
         try:

@@ -9,14 +9,13 @@ import msgspec
 from torchrelay.client.kubernetes.backend import to_seen_event
 from torchrelay.client.kubernetes.kueue import WORKLOADS, is_active
 from torchrelay.client.kubernetes.nodes import is_ready
-from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.explain.facts import ObservedEvent, ObservedNode, OperatorLease, QueueEntry, Quota, Taint
 from torchrelay.kube import Api, ApiError, KubeError, Resource
 from torchrelay.kube.resources import EVENTS, LEASES, NODES, PODS
 from torchrelay.model.job import Job
 from torchrelay.model.kueue import JOB_UID_LABEL
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import Manifest, as_selector
 from torchrelay.model.pod import Pod, PodCondition
 from torchrelay.model.status import WARNING
 from torchrelay.plan.render import gang

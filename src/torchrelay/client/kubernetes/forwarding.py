@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from torchrelay.client.info import TENSORBOARD_PORT
-from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.kube import Api, ApiError, KubeError
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.port_forward import forward
 from torchrelay.kube.resources import PODS, SERVICES
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.job import Job
+from torchrelay.model.meta import as_selector
 from torchrelay.model.pod import RUNNING, Pod
 
 _LOOPBACK = "127.0.0.1"

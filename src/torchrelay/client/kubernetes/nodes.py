@@ -4,11 +4,10 @@ from datetime import datetime, timezone
 
 from torchrelay.client.backend import GpuUser, NodeInfo
 from torchrelay.client.kubernetes.errors import get_optional
-from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.kube import Api
 from torchrelay.kube.resources import NODES, PODS
 from torchrelay.model.job import GPU, requested_gpus
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import Manifest, as_selector
 from torchrelay.model.node import device_fault
 
 _ROLE_PREFIX = "node-role.kubernetes.io/"

@@ -1,26 +1,27 @@
 """Read KubeDL's PyTorchJob: check it, and fill in its defaults."""
 
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.dialects import common
-from torchrelay.dialects.common import ROLE_NAMES, ROLES_FIELD, read_status
+from torchrelay.dialects import cel, common
+from torchrelay.dialects.base import Dialect
+from torchrelay.dialects.common import ROLES_FIELD, read_status
 from torchrelay.dialects.kubedl import additions, names, schema
 from torchrelay.dialects.kubedl.annotations import read_json
 from torchrelay.dialects.schema import MAX_SECONDS, POLICY_FIELDS
 from torchrelay.model.errors import InvalidJob
-from torchrelay.model.job import MASTER, SUSPEND_ANNOTATION, WORKER, Job, Role, RunPolicy
+from torchrelay.model.job import MASTER, SUSPEND_ANNOTATION, WORKER, Job, Replica, Role, RunPolicy, Traits
 from torchrelay.model.kubedl import AI_MASTER, Features, Spot, TensorBoardConfig
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.options import read_options, read_switch
-from torchrelay.model.patch import merge_patch, replacing_patch
-from torchrelay.model.schema import FindField, checked
+from torchrelay.model.patch import merge_patch
+from torchrelay.model.schema import Schema
 from torchrelay.model.status import JobStatus
 from torchrelay.model.validation import check_labels, check_metadata, check_template
 
-_RESTART_POLICIES = {AI_MASTER: "Always", MASTER: "ExitCode", WORKER: "OnFailure"}
 _OTHER_CONTROLLERS = {
     "cronPolicy": "Cron controller, which torchrelay does not replace; "
     "remove it, and create the job from a Kubernetes CronJob",
@@ -29,56 +30,140 @@ _OTHER_CONTROLLERS = {
 }
 
 
-def normalise(document: object, find_field: FindField | None = None) -> Manifest:
-    """What to store for a user's document: checked strictly, less what a server added, with no defaults."""
-    common.check_kind(document, names.KIND, names.API_VERSION)
-    manifest = checked(document, schema.MANIFEST, find_field=find_field)
-    metadata, spec = common.users_metadata(manifest["metadata"]), manifest["spec"]
-    specs = spec["pytorchReplicaSpecs"]
-    spec["pytorchReplicaSpecs"] = {
-        name: specs[key] for name, key in common.role_keys(specs, ROLE_NAMES).items()
-    }
-    _build({"metadata": common.with_some_name(metadata), "spec": spec}, JobStatus())
-    return {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "spec": spec}
+class KubeDL(Dialect):
+    GROUP = names.GROUP
+    VERSION = names.VERSION
+    API_VERSION = names.API_VERSION
 
-
-def to_job(manifest: Manifest) -> Job:
-    return _build(checked(manifest, schema.MANIFEST, strict=False), read_status(manifest))
-
-
-def outline(manifest: Manifest) -> Job:
-    """What can be said of any stored job without checking it. Unreadable roles are left out."""
-    spec, annotations = manifest.get("spec", {}), manifest["metadata"].get("annotations", {})
-    roles = common.readable_roles(spec, _RESTART_POLICIES)
-    features = Features()
-    with suppress(InvalidJob):
-        features = _features(spec, annotations, roles)
-    return Job(
-        api_version=names.API_VERSION,
-        metadata=msgspec.convert(manifest["metadata"], Meta),
-        annotations=annotations,
-        ai_master=roles.pop(AI_MASTER, None),
-        roles={name: role for name, role in roles.items() if role.pod_spec["containers"]},
-        policy=RunPolicy(
-            ttl_seconds_after_finished=spec.get("ttlSecondsAfterFinished"),
-            suspend=annotations.get(SUSPEND_ANNOTATION) == "true",
-        ),
-        kubedl=features,
-        status=read_status(manifest),
+    SCHEMA = schema.MANIFEST
+    PRINTER_COLUMNS = (
+        {"name": "Model-Version", "type": "string", "jsonPath": ".status.modelVersionName"},
+        {"name": "Cache-Backend", "type": "string", "jsonPath": ".status.cacheBackendName"},
+        {"name": "Max-Lifetime", "type": "integer", "jsonPath": ".spec.activeDeadlineSeconds"},
+        {"name": "TTL-After-Finished", "type": "integer", "jsonPath": ".spec.ttlSecondsAfterFinished"},
     )
+    RESTART_POLICIES = {AI_MASTER: "Always", MASTER: "ExitCode", WORKER: "OnFailure"}
+    ALLOWS_ZERO_WORKERS = True
+
+    JOB_LABEL = names.JOB_LABEL
+    ROLE_LABEL = names.ROLE_LABEL
+    INDEX_LABEL = names.INDEX_LABEL
+    CHILDREN_SELECTOR = f"{common.GROUP_LABEL}={names.GROUP}"
+    WAITER_NAME = names.WAITER_NAME
+    POD_FINALIZER = names.FINALIZER
+    HAS_TENSORBOARD_INGRESS = True
+    HAS_METRICS_BY_KIND = True
+
+    REASON_PREFIX = "Job"
+    INVALID_REASON = "JobFailed"
+    OVERWRITTEN_POLICY_REASON = "SettedPodTemplateRestartPolicy"
+    RESUMED_REASON = "JobResumed"
+
+    def status_schema(self) -> Schema:
+        return schema.STATUS
+
+    def cel_rules(self) -> list[Manifest]:
+        return [*cel.common_rules(list(self.RESTART_POLICIES)), cel.queue_rule("spec.schedulingPolicy.queue")]
+
+    def build(self, manifest: Manifest, status: JobStatus) -> Job:
+        spec, annotations = manifest["spec"], manifest["metadata"].get("annotations", {})
+        for field, owner in _OTHER_CONTROLLERS.items():
+            if field in spec:
+                raise InvalidJob(f"spec.{field}", f"belongs to KubeDL's {owner}")
+        roles = {
+            name: _completed(role, spec, annotations)
+            for name, role in common.read_roles(spec, self.RESTART_POLICIES).items()
+        }
+        features = _features(spec, annotations, roles)
+        ai_master = roles.pop(AI_MASTER, None)
+        if not any(role.replicas for role in roles.values()):
+            raise InvalidJob(ROLES_FIELD, "has no pod that trains; add a Master or a Worker")
+        scheduling = {
+            {"priorityClassName": "priorityClass"}.get(key, key): value
+            for key, value in spec.get("schedulingPolicy", {}).items()
+        }
+        suspend = read_switch(
+            f"metadata.annotations.{SUSPEND_ANNOTATION}", annotations.get(SUSPEND_ANNOTATION, "false")
+        )
+        policy = {key: spec[key] for key in POLICY_FIELDS if key in spec}
+        job = Job(
+            api_version=names.API_VERSION,
+            metadata=msgspec.convert(manifest["metadata"], Meta),
+            annotations=annotations,
+            roles=roles,
+            ai_master=ai_master,
+            policy=msgspec.convert(policy | {"suspend": suspend, "schedulingPolicy": scheduling}, RunPolicy),
+            options=read_options(annotations),
+            kubedl=features,
+            traits=_traits(features),
+            status=status,
+        )
+        check_metadata("metadata", manifest["metadata"])
+        common.check_names(job)
+        if job.supervised:
+            common.check_commands(job)
+        return job
+
+    def outline(self, manifest: Manifest) -> Job:
+        spec, annotations = manifest["spec"], manifest["metadata"].get("annotations", {})
+        roles = common.readable_roles(spec, self.RESTART_POLICIES)
+        features = Features()
+        with suppress(InvalidJob):
+            features = _features(spec, annotations, roles)
+        return Job(
+            api_version=names.API_VERSION,
+            metadata=msgspec.convert(manifest["metadata"], Meta),
+            annotations=annotations,
+            ai_master=roles.pop(AI_MASTER, None),
+            roles={name: role for name, role in roles.items() if role.pod_spec["containers"]},
+            policy=RunPolicy(
+                ttl_seconds_after_finished=spec.get("ttlSecondsAfterFinished"),
+                suspend=annotations.get(SUSPEND_ANNOTATION) == "true",
+            ),
+            kubedl=features,
+            traits=_traits(features),
+            status=read_status(manifest),
+        )
+
+    def advice(self, job: Job) -> Iterator[str]:
+        if job.kubedl and job.kubedl.wants_model_image:
+            yield (
+                "modelVersion.imageRepo has no effect: KubeDL's ModelVersion controller built that image; "
+                "build it from the model's directory with kaniko or BuildKit"
+            )
+
+    def awaited_annotation(self, job: Job) -> str:
+        is_waiting = job.ai_master and job.annotations.get(names.ANNOTATION_AI_MASTER) != "ready"
+        return f"{names.ANNOTATION_AI_MASTER}=ready" if is_waiting else ""
+
+    def tensorboard_path(self, job: Job) -> str:
+        ingress = job.kubedl and job.kubedl.tensorboard and job.kubedl.tensorboard.ingress_spec
+        parts = (ingress.path_prefix.strip("/"), job.namespace, job.name) if ingress else ()
+        return "".join(f"/{part}" for part in parts if part)
+
+    def updated_spec(self, stored: Manifest, wanted: Manifest) -> Manifest:
+        """Keep the operator's generation annotation, since removing it would count as another edit."""
+        for key, role in stored["pytorchReplicaSpecs"].items():
+            annotations = role.get("template", {}).get("metadata", {}).get("annotations") or {}
+            generation = annotations.get(names.ANNOTATION_NEXT_GENERATION)
+            if generation is not None and key in wanted["pytorchReplicaSpecs"]:
+                wanted = merge_patch(wanted, generation_patch(key, generation))
+        return wanted
+
+    def suspend_patch(self, suspend: bool) -> Manifest:
+        return {"metadata": {"annotations": {SUSPEND_ANNOTATION: "true" if suspend else None}}}
+
+    def job_labels(self, job_name: str) -> dict[str, str]:
+        return {common.GROUP_LABEL: self.GROUP, self.JOB_LABEL: job_name}
+
+    def pod_labels(self, job_name: str, replica: Replica) -> dict[str, str]:
+        return self.replica_labels(job_name, replica) | ({"job-role": "master"} if replica.rank == 0 else {})
+
+    def job_of_orphan(self, labels: Mapping[str, str]) -> str | None:
+        return labels.get(self.JOB_LABEL, "") if labels.get(common.GROUP_LABEL) == self.GROUP else None
 
 
-def update_patch(stored: Manifest, wanted: Manifest) -> Manifest:
-    """Gives `stored` the spec of `wanted`. The operator's mark stays, as losing it would be an edit."""
-    spec = wanted["spec"]
-    for key, role in stored["spec"]["pytorchReplicaSpecs"].items():
-        marks = role.get("template", {}).get("metadata", {}).get("annotations") or {}
-        if names.ANNOTATION_NEXT_GENERATION in marks and key in spec["pytorchReplicaSpecs"]:
-            spec = merge_patch(spec, generation_patch(key, marks[names.ANNOTATION_NEXT_GENERATION]))
-    metadata = {
-        key: wanted["metadata"][key] for key in ("labels", "annotations") if key in wanted["metadata"]
-    }
-    return {"metadata": metadata, "spec": replacing_patch(stored["spec"], spec)}
+KUBEDL = KubeDL()
 
 
 def generation_patch(role_key: str, generation: int | str) -> Manifest:
@@ -87,51 +172,14 @@ def generation_patch(role_key: str, generation: int | str) -> Manifest:
     return {"pytorchReplicaSpecs": {role_key: {"template": template}}}
 
 
-def suspend_patch(suspend: bool) -> Manifest:
-    return {"metadata": {"annotations": {SUSPEND_ANNOTATION: "true" if suspend else None}}}
-
-
-def is_ours(manifest: Manifest) -> bool:
-    return True
-
-
-def _build(manifest: Manifest, status: JobStatus) -> Job:
-    spec, annotations = manifest["spec"], manifest["metadata"].get("annotations", {})
-    for field, owner in _OTHER_CONTROLLERS.items():
-        if field in spec:
-            raise InvalidJob(f"spec.{field}", f"belongs to KubeDL's {owner}")
-    roles = {
-        name: _completed(role, spec, annotations)
-        for name, role in common.read_roles(spec, _RESTART_POLICIES).items()
-    }
-    features = _features(spec, annotations, roles)
-    ai_master = roles.pop(AI_MASTER, None)
-    if not any(role.replicas for role in roles.values()):
-        raise InvalidJob(ROLES_FIELD, "has no pod that trains; add a Master or a Worker")
-    scheduling = {
-        {"priorityClassName": "priorityClass"}.get(key, key): value
-        for key, value in spec.get("schedulingPolicy", {}).items()
-    }
-    suspend = read_switch(
-        f"metadata.annotations.{SUSPEND_ANNOTATION}", annotations.get(SUSPEND_ANNOTATION, "false")
+def _traits(features: Features) -> Traits:
+    return Traits(
+        supervised_by_default=features.elastic,
+        ordered_start=True,
+        known_to_kueue=False,
+        tensorboard_logdir=features.tensorboard.log_dir if features.tensorboard else "",
+        tensorboard_suffix="-tensorboard-0",
     )
-    policy = {key: spec[key] for key in POLICY_FIELDS if key in spec}
-    job = Job(
-        api_version=names.API_VERSION,
-        metadata=msgspec.convert(manifest["metadata"], Meta),
-        annotations=annotations,
-        roles=roles,
-        ai_master=ai_master,
-        policy=msgspec.convert(policy | {"suspend": suspend, "schedulingPolicy": scheduling}, RunPolicy),
-        options=read_options(annotations),
-        kubedl=features,
-        status=status,
-    )
-    check_metadata("metadata", manifest["metadata"])
-    common.check_names(job)
-    if job.supervised:
-        common.check_commands(job)
-    return job
 
 
 def _completed(role: Role, spec: Manifest, annotations: dict[str, str]) -> Role:

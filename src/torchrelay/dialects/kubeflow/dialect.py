@@ -1,102 +1,155 @@
 """Read a PyTorchJob manifest: check it, and fill in its defaults."""
 
 import re
+from collections.abc import Iterator
 
 import msgspec
 
-from torchrelay.dialects import common
+from torchrelay.dialects import cel, common
+from torchrelay.dialects.base import Dialect
 from torchrelay.dialects.common import ROLES_FIELD, read_status
 from torchrelay.dialects.kubeflow import names, schema
+from torchrelay.dialects.kubeflow.environment import rank_environment, service_address
 from torchrelay.dialects.schema import POLICY_FIELDS
+from torchrelay.dialects.status_schema import STATUS
 from torchrelay.model.errors import InvalidJob
-from torchrelay.model.job import MASTER, WORKER, ElasticPolicy, Job, Role, RunPolicy
+from torchrelay.model.job import MASTER, WORKER, ElasticPolicy, Job, Replica, Role, RunPolicy
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.options import read_options
-from torchrelay.model.patch import merge_patch, replacing_patch
-from torchrelay.model.schema import FindField, checked
+from torchrelay.model.patch import merge_patch
+from torchrelay.model.schema import FindField, Schema
 from torchrelay.model.status import JobStatus
 from torchrelay.model.validation import check_metadata, check_template
 
-_RESTART_POLICIES = {MASTER: "OnFailure", WORKER: "OnFailure"}
+_LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
 
 
-def normalise(document: object, find_field: FindField | None = None) -> Manifest:
-    """What to store for a user's document: checked strictly, less what a server added, with no defaults."""
-    common.check_kind(document, names.KIND, names.API_VERSION)
-    manifest = checked(document, schema.MANIFEST, find_field=find_field)
-    metadata, spec = common.users_metadata(manifest["metadata"]), manifest["spec"]
-    spec["pytorchReplicaSpecs"] = {
-        role.name: spec["pytorchReplicaSpecs"][role.key]
-        for role in common.read_roles(spec, _RESTART_POLICIES).values()
+class Kubeflow(Dialect):
+    GROUP = names.GROUP
+    VERSION = names.VERSION
+    API_VERSION = names.API_VERSION
+
+    SCHEMA = schema.MANIFEST
+    HAS_SCALE_SUBRESOURCE = True
+    RESTART_POLICIES = {MASTER: "OnFailure", WORKER: "OnFailure"}
+
+    JOB_LABEL = names.JOB_LABEL
+    ROLE_LABEL = "training.kubeflow.org/replica-type"
+    INDEX_LABEL = "training.kubeflow.org/replica-index"
+    CHILDREN_SELECTOR = names.CHILDREN_SELECTOR
+    WAITER_NAME = names.WAITER_NAME
+
+    REASON_PREFIX = "PyTorchJob"
+    INVALID_REASON = "InvalidPyTorchJobSpec"
+    OVERWRITTEN_POLICY_REASON = "SetPodTemplateRestartPolicy"
+    RESUMED_REASON = "PyTorchJobResumed"
+
+    def status_schema(self) -> Schema:
+        return STATUS
+
+    def cel_rules(self) -> list[Manifest]:
+        return cel.kubeflow_rules()
+
+    def build(self, manifest: Manifest, status: JobStatus) -> Job:
+        spec = manifest["spec"]
+        roles = common.read_roles(spec, self.RESTART_POLICIES)
+        for role in roles.values():
+            if role.name == MASTER:
+                common.check_single(role)
+            check_template(f"{ROLES_FIELD}.{role.name}.template", role.template)
+        job = Job(
+            metadata=msgspec.convert(manifest["metadata"], Meta),
+            annotations=manifest["metadata"].get("annotations", {}),
+            roles=roles,
+            policy=_run_policy(spec),
+            nproc_per_node=_nproc_per_node(spec),
+            elastic=_elastic_policy(spec["elasticPolicy"], roles) if "elasticPolicy" in spec else None,
+            options=read_options(manifest["metadata"].get("annotations", {})),
+            status=status,
+        )
+        check_metadata("metadata", manifest["metadata"])
+        common.check_names(job)
+        if job.supervised:
+            _check_supervised(job)
+        return job
+
+    def outline(self, manifest: Manifest) -> Job:
+        spec = manifest["spec"]
+        ttl = (spec | spec.get("runPolicy", {})).get("ttlSecondsAfterFinished")
+        return Job(
+            metadata=msgspec.convert(manifest["metadata"], Meta),
+            annotations=manifest["metadata"].get("annotations", {}),
+            roles=common.readable_roles(spec, self.RESTART_POLICIES),
+            policy=RunPolicy(ttl_seconds_after_finished=ttl),
+            status=read_status(manifest),
+        )
+
+    def normalise(self, document: object, find_field: FindField | None) -> Manifest:
+        manifest = super().normalise(document, find_field)
+        if "nprocPerNode" in (spec := manifest["spec"]):
+            spec["nprocPerNode"] = str(spec["nprocPerNode"])
+        return manifest
+
+    def is_ours(self, manifest: Manifest) -> bool:
+        run_policy = manifest.get("spec", {}).get("runPolicy", {})
+        return bool(run_policy.get("managedBy", names.OUR_MANAGER) == names.OUR_MANAGER)
+
+    def advice(self, job: Job) -> Iterator[str]:
+        if job.supervised:
+            return
+        if MASTER not in job.roles and not job.elastic and job.size > 1:
+            yield "with no Master and no elasticPolicy, Workers get no rank or address; add one of the two"
+        if job.nproc_per_node and job.nproc_per_node.isdecimal() and int(job.nproc_per_node) > 1:
+            container = job.chief.role.main_container
+            words = " ".join(container.get("command", []) + container.get("args", []))
+            if MASTER in job.roles and "command" in container and not _LAUNCHER.search(words):
+                yield (
+                    f"with nprocPerNode {job.nproc_per_node}, "
+                    "WORLD_SIZE counts processes but RANK counts pods; "
+                    "start the script with torchrun unless it starts those processes itself"
+                )
+        if overridden := _overridden_variables(job):
+            yield f"{', '.join(overridden)}: set for each pod by the operator, whose value wins"
+
+    def updated_spec(self, stored: Manifest, wanted: Manifest) -> Manifest:
+        set_by_queues = ("suspend", "managedBy")
+        kept = {key: value for key, value in stored.get("runPolicy", {}).items() if key in set_by_queues}
+        spec: Manifest = merge_patch({"runPolicy": kept} if kept else {}, wanted)
+        return spec
+
+    def suspend_patch(self, suspend: bool) -> Manifest:
+        return {"spec": {"runPolicy": {"suspend": suspend}}}
+
+    def job_labels(self, job_name: str) -> dict[str, str]:
+        return {self.JOB_LABEL: job_name, names.OPERATOR_LABEL: names.OPERATOR_NAME}
+
+    def pod_labels(self, job_name: str, replica: Replica) -> dict[str, str]:
+        """Return the labels of both Kubeflow operators, so that both generations of SDK find the pod."""
+        labels = self.replica_labels(job_name, replica) | {
+            common.GROUP_LABEL: self.GROUP,
+            "controller-name": "pytorch-operator",
+            "job-name": job_name,
+            "pytorch-job-name": job_name,
+            "pytorch-replica-type": replica.role.name.lower(),
+            "pytorch-replica-index": str(replica.number),
+        }
+        if replica.rank == 0:
+            labels |= {"training.kubeflow.org/job-role": "master", "job-role": "master"}
+        return labels
+
+
+KUBEFLOW = Kubeflow()
+
+
+def _overridden_variables(job: Job) -> list[str]:
+    address = service_address(job, job.chief.role)
+    own = {
+        each["name"]: each.get("value")
+        for role in job.roles.values()
+        for each in role.main_container.get("env", ())
     }
-    if "nprocPerNode" in spec:
-        spec["nprocPerNode"] = str(spec["nprocPerNode"])
-    _build({"metadata": common.with_some_name(metadata), "spec": spec}, JobStatus())
-    return {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "spec": spec}
-
-
-def to_job(manifest: Manifest) -> Job:
-    """The job that a stored manifest describes. Fields of a newer Kubernetes pass through to its pods."""
-    return _build(checked(manifest, schema.MANIFEST, strict=False), read_status(manifest))
-
-
-def outline(manifest: Manifest) -> Job:
-    """What can be said of any stored job without checking it. Unreadable roles are left out."""
-    spec = manifest.get("spec", {})
-    roles = common.readable_roles(spec, _RESTART_POLICIES)
-    ttl = (spec | spec.get("runPolicy", {})).get("ttlSecondsAfterFinished")
-    return Job(
-        metadata=msgspec.convert(manifest["metadata"], Meta),
-        annotations=manifest["metadata"].get("annotations", {}),
-        roles=roles,
-        policy=RunPolicy(ttl_seconds_after_finished=ttl),
-        status=read_status(manifest),
-    )
-
-
-def update_patch(stored: Manifest, wanted: Manifest) -> Manifest:
-    """Gives `stored` the spec of `wanted`, whichever tool wrote it. What a queue or others added stays."""
-    set_by_queues = ("suspend", "managedBy")
-    kept = {key: value for key, value in stored["spec"].get("runPolicy", {}).items() if key in set_by_queues}
-    spec = merge_patch({"runPolicy": kept} if kept else {}, wanted["spec"])
-    metadata = {
-        key: wanted["metadata"][key] for key in ("labels", "annotations") if key in wanted["metadata"]
-    }
-    return {"metadata": metadata, "spec": replacing_patch(stored["spec"], spec)}
-
-
-def suspend_patch(suspend: bool) -> Manifest:
-    return {"spec": {"runPolicy": {"suspend": suspend}}}
-
-
-def is_ours(manifest: Manifest) -> bool:
-    """False for a job that another controller runs: not even its status is ours to write."""
-    run_policy = manifest.get("spec", {}).get("runPolicy", {})
-    return bool(run_policy.get("managedBy", names.OUR_MANAGER) == names.OUR_MANAGER)
-
-
-def _build(manifest: Manifest, status: JobStatus) -> Job:
-    spec = manifest["spec"]
-    roles = common.read_roles(spec, _RESTART_POLICIES)
-    for role in roles.values():
-        if role.name == MASTER:
-            common.check_single(role)
-        check_template(f"{ROLES_FIELD}.{role.name}.template", role.template)
-    job = Job(
-        metadata=msgspec.convert(manifest["metadata"], Meta),
-        annotations=manifest["metadata"].get("annotations", {}),
-        roles=roles,
-        policy=_run_policy(spec),
-        nproc_per_node=_nproc_per_node(spec),
-        elastic=_elastic_policy(spec["elasticPolicy"], roles) if "elasticPolicy" in spec else None,
-        options=read_options(manifest["metadata"].get("annotations", {})),
-        status=status,
-    )
-    check_metadata("metadata", manifest["metadata"])
-    common.check_names(job)
-    if job.supervised:
-        _check_supervised(job)
-    return job
+    ours = rank_environment(job, job.chief, master=address, rendezvous=address, users_variables=set(own))
+    return [name for name, value in own.items() if ours.get(name, value) != value]
 
 
 def _check_supervised(job: Job) -> None:

@@ -2,7 +2,7 @@
 
 import re
 
-from torchrelay.dialects.kubedl.names import ANNOTATION_AI_MASTER
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain import node_fit
 from torchrelay.explain.diagnosis import WAITING, Finding
@@ -115,12 +115,12 @@ def _kueue(facts: Facts, workload: QueueEntry | None) -> Finding:
 
 
 def _awaits_ai_master(facts: Facts) -> Finding | None:
-    if facts.job.ai_master is None or facts.job.annotations.get(ANNOTATION_AI_MASTER) == "ready":
+    if not (awaited := DIALECTS[facts.job.api_version].awaited_annotation(facts.job)):
         return None
     return Finding(
         kinds.AI_MASTER,
         "its AIMaster has not let the trainers start",
-        (f"The job lacks the annotation {ANNOTATION_AI_MASTER}=ready",),
+        (f"The job lacks the annotation {awaited}",),
         "read the AIMaster's log",
         facts.command("logs", "-i", "aimaster-0"),
         WAITING,

@@ -7,14 +7,13 @@ meant. The nodes themselves show which objection counts. Without them, the one t
 import re
 from fractions import Fraction
 
-from torchrelay.dialects.kubeflow.names import as_selector
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain import node_fit
 from torchrelay.explain.causes import admission, startup
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, ObservedNode, Taint, latest
 from torchrelay.explain.suspects import is_unplaced, scheduling
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import Manifest, as_selector
 from torchrelay.model.pod import Pod
 from torchrelay.model.text import count, some
 from torchrelay.model.units import format_quantity

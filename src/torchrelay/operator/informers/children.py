@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.dialects.kubedl import names as kubedl
+from torchrelay.dialects.common import GROUP_LABEL
 from torchrelay.dialects.kubeflow import names as kubeflow
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import ApiError, KubeError, Resource
@@ -27,10 +27,10 @@ AnyChild = TypeVar("AnyChild", bound=Child)
 NO_OWNER = ""
 """In place of a UID, for what a KubeDL job has orphaned."""
 
-_GROUPS = (kubeflow.GROUP, kubedl.GROUP)
+_GROUPS = tuple(dialect.GROUP for dialect in DIALECTS.values())
 _SELECTORS = (
     kubeflow.CHILDREN_SELECTOR,
-    f"{kubedl.GROUP_LABEL} in ({','.join(_GROUPS)}),!{kubeflow.OPERATOR_LABEL}",
+    f"{GROUP_LABEL} in ({','.join(_GROUPS)}),!{kubeflow.OPERATOR_LABEL}",
 )
 """Ours and Kubeflow v1.9.4's; then the older Kubeflow operator's and KubeDL's. Nothing matches both."""
 
@@ -160,21 +160,23 @@ def _owner(metadata: Meta) -> tuple[JobKey, str] | None:
     if owner := metadata.controller:
         if owner.kind == kubeflow.KIND and owner.api_version in DIALECTS:
             return JobKey(owner.api_version, metadata.namespace, owner.name), owner.uid
-    elif labels.get(kubedl.GROUP_LABEL) == kubedl.GROUP:
-        return JobKey(kubedl.API_VERSION, metadata.namespace, labels.get(kubedl.JOB_LABEL, "")), NO_OWNER
+        return None
+    for dialect in DIALECTS.values():
+        if (name := dialect.job_of_orphan(labels)) is not None:
+            return JobKey(dialect.API_VERSION, metadata.namespace, name), NO_OWNER
     return None
 
 
 def _is_selected(labels: Mapping[str, str]) -> bool:
     if kubeflow.OPERATOR_LABEL in labels:
         return labels[kubeflow.OPERATOR_LABEL] == kubeflow.OPERATOR_NAME
-    return labels.get(kubedl.GROUP_LABEL) in _GROUPS
+    return labels.get(GROUP_LABEL) in _GROUPS
 
 
 def _may_have_moved(child: Child) -> bool:
     """The older operator's children move when they are adopted. A pod that really goes is marked first."""
     labels = child.metadata.labels
-    is_older = labels.get(kubedl.GROUP_LABEL) == kubeflow.GROUP and kubeflow.OPERATOR_LABEL not in labels
+    is_older = labels.get(GROUP_LABEL) == kubeflow.GROUP and kubeflow.OPERATOR_LABEL not in labels
     may_have = is_older or (isinstance(child, Pod) and not child.metadata.deleting)
     return may_have and _owner(child.metadata) is not None
 

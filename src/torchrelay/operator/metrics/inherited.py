@@ -7,6 +7,7 @@ from datetime import datetime
 from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, UnknownMetricFamily
 
+from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.job import Job
 from torchrelay.model.status import CREATED, FAILED, RESTARTING, RUNNING, SUCCEEDED, JobStatus
 from torchrelay.plan.supervised.causes import PLANNED
@@ -46,13 +47,14 @@ class LegacyMetrics:
     def __init__(self) -> None:
         self._kubeflow: dict[str, Counter[str]] = {}
         """By namespace, the last used last."""
-        self._kubedl = Counter[str]()
+        self._by_kind = Counter[str]()
+        """KubeDL's counters, which have no namespace label."""
         self._first_pod = _LaunchDelays("first_pod")
         self._all_pods = _LaunchDelays("all_pods")
 
     def recorded(self, before: Job, after: Job, now: datetime) -> None:
         self._counts(after).update(counters_to_increment(before.status, after.status))
-        if after.kubedl and not before.status.holds(RESTARTING):
+        if _is_counted_by_kind(after) and not before.status.holds(RESTARTING):
             for launches, needed in (
                 (self._first_pod, 1),
                 (self._all_pods, after.size + bool(after.ai_master)),
@@ -82,9 +84,9 @@ class LegacyMetrics:
                 older.add_metric([namespace], counts[name])
             # Untyped, as the library would add `_total` to a counter's name.
             kubedl = UnknownMetricFamily(f"kubedl_jobs_{name}", text, labels=["kind"])
-            kubedl.add_metric([_KIND], self._kubedl[name])
+            kubedl.add_metric([_KIND], self._by_kind[name])
             yield from (newer, older, kubedl)
-        states = Counter(job.status.state for job in jobs if job.kubedl)
+        states = Counter(job.status.state for job in jobs if _is_counted_by_kind(job))
         for name, state in (("running", RUNNING), ("pending", CREATED)):
             gauge = GaugeMetricFamily(f"kubedl_jobs_{name}", f"Jobs that are {name}.", labels=["kind"])
             gauge.add_metric([_KIND], states[state])
@@ -93,8 +95,8 @@ class LegacyMetrics:
         yield from self._all_pods.histogram.collect()
 
     def _counts(self, job: Job) -> Counter[str]:
-        if job.kubedl:
-            return self._kubedl
+        if _is_counted_by_kind(job):
+            return self._by_kind
         counts = self._kubeflow[job.namespace] = self._kubeflow.pop(job.namespace, Counter())
         return counts
 
@@ -122,6 +124,10 @@ class _LaunchDelays:
     def forget(self, uid: str) -> None:
         if labels := self._labels.pop(uid, None):
             self.histogram.remove(*labels)
+
+
+def _is_counted_by_kind(job: Job) -> bool:
+    return DIALECTS[job.api_version].HAS_METRICS_BY_KIND
 
 
 def _active(job: Job) -> int:

@@ -4,6 +4,7 @@ import re
 from zlib import crc32
 
 from torchrelay.dialects.kubedl import names
+from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.dialects.kubeflow.environment import Endpoint, service_address
 from torchrelay.dialects.kubeflow.names import PORT_NAME
 from torchrelay.model.job import GPU, WORKER, Job, Replica, Role
@@ -20,7 +21,7 @@ def complete(job: Job, replica: Replica, config: PlannerConfig, pod: Manifest) -
     role, metadata, spec = replica.role, pod["metadata"], pod["spec"]
     spec["containers"] = [_container(job, replica, config, each) for each in spec["containers"]]
     if role.spot and replica.number >= role.replicas - role.spot.spot_replica_number:
-        metadata["labels"] = metadata["labels"] | role.spot.labels | names.pod_labels(job.name, replica)
+        metadata["labels"] = metadata["labels"] | role.spot.labels | KUBEDL.pod_labels(job.name, replica)
         if role.spot.priority_class_name:
             spec["priorityClassName"] = role.spot.priority_class_name
     if job.kubedl.elastic:

@@ -4,6 +4,7 @@ import posixpath
 
 from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.kubedl import names
+from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.render.common import (
@@ -84,5 +85,5 @@ def _path(job: Job, prefix: str) -> str:
 
 
 def _metadata(job: Job) -> Manifest:
-    labels = names.role_labels(job.name, "tensorboard") | {names.INDEX_LABEL: "0"}
+    labels = KUBEDL.role_labels(job.name, "tensorboard") | {names.INDEX_LABEL: "0"}
     return owned_metadata(job, job.tensorboard_name, labels)

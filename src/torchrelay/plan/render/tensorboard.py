@@ -4,7 +4,8 @@ TensorBoard has no login, so unless the administrator exposes it, it listens on 
 """
 
 from torchrelay.dialects.expansion import literal
-from torchrelay.dialects.kubeflow.names import JOB_LABEL, OPERATOR_LABEL, OPERATOR_NAME, replica_labels
+from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
+from torchrelay.dialects.kubeflow.names import JOB_LABEL, OPERATOR_LABEL, OPERATOR_NAME
 from torchrelay.jobspec.arena import release_labels
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
@@ -49,7 +50,7 @@ def render_tensorboard(job: Job, config: PlannerConfig = CLUSTER) -> Manifest:
         "volumeMounts": mounts,
     }
     beside_chief = {
-        "labelSelector": {"matchLabels": replica_labels(job.name, job.chief)},
+        "labelSelector": {"matchLabels": KUBEFLOW.replica_labels(job.name, job.chief)},
         "topologyKey": "kubernetes.io/hostname",
     }
     mounted = {each["name"] for each in mounts}
