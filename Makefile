@@ -50,7 +50,7 @@ gpu-check:
 
 gpu-check-wheels:
 	$(PYTHON) -m pip download --no-deps --only-binary=:all: --dest gpu_check/wheels --python-version $(GPU_PYTHON) \
-		--platform manylinux2014_$(GPU_ARCH) --platform manylinux_2_28_$(GPU_ARCH) httptools msgspec
+		--platform manylinux2014_$(GPU_ARCH) --platform manylinux_2_28_$(GPU_ARCH) msgspec
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 WHEELS = Path(__file__).with_name("wheels")
-CLI_PACKAGES = ("httptools", "msgspec")
+CLI_PACKAGES = ("msgspec",)
 """The dependencies that the commands for local jobs import. The Makefile downloads the same."""
 
 _PROBE = """

@@ -10,6 +10,7 @@ from tests.kube.servers import Server
 from torchrelay.kube import Api, Unreachable, static_config
 from torchrelay.kube.async_client import AsyncApi
 
+CREATED = b"HTTP/1.1 201 Created\r\nContent-Length: 2\r\n\r\n[]"
 EMPTY = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 
 
@@ -31,12 +32,20 @@ def post_twice_blocking(config):
 
 
 @pytest.mark.parametrize("post_twice", [post_twice, post_twice_blocking])
-@pytest.mark.parametrize("extra", [b"HTTP/1.1 408 Timeout\r\nContent-Length: 4\r\n\r\nidle", b"garbage"])
-def test_an_answer_stands_whatever_follows_it_and_its_connection_is_not_used_again(extra, post_twice):
+def test_an_unrequested_response_is_not_taken_for_the_next_one(post_twice):
     with Server() as server:
-        server.will(raw(b"HTTP/1.1 201 Created\r\nContent-Length: 2\r\n\r\n[]" + extra))
+        server.will(raw(CREATED + b"HTTP/1.1 408 Timeout\r\nContent-Length: 4\r\n\r\nidle"))
         assert post_twice(static_config(server.url)) == [b"[]", b"{}"]
-    assert len({request.client_port for request in server.requests}) == 2
+
+
+def test_garbage_after_a_response_never_causes_a_second_post():
+    with Server() as server:
+        server.will(raw(CREATED + b"garbage"))
+        assert post_twice_blocking(static_config(server.url)) == [b"[]", b"{}"]
+        server.will(raw(CREATED + b"garbage"))
+        with pytest.raises(Unreachable, match="POST may have been applied"):
+            post_twice(static_config(server.url))
+    assert len(server.requests) == 3
 
 
 def test_a_proxy_that_spoils_its_tunnel_is_an_ordinary_failure():

@@ -3,8 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from tests.kube.servers import chunks, refuse, reply
-from torchrelay.kube import pacing
+from tests.kube.servers import PATIENCE, chunks, refuse, reply, tunnel_to
+from torchrelay.kube import async_client
 from torchrelay.kube.async_client import AsyncApi
 
 
@@ -12,7 +12,7 @@ def test_a_burst_leaves_at_once_and_the_rest_at_the_rate_but_watches_never_wait(
     server, configure, monkeypatch
 ):
     waits, sleep = [], asyncio.sleep
-    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: 100.0))
+    monkeypatch.setattr(async_client, "time", SimpleNamespace(monotonic=lambda: 100.0))
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
 
     async def scenario():
@@ -41,3 +41,27 @@ def test_a_retry_is_held_back_too_once_the_write_is_no_longer_allowed(server, co
     server.will(refuse(429, headers={"Retry-After": "0"}), reply({}))
     asyncio.run(scenario())
     assert (looks, len(server.requests)) == ([0, 1, 1, 1], 2)
+
+
+def test_a_write_is_checked_after_connecting_and_sends_nothing_if_it_is_not_allowed(
+    server, plain_server, configure
+):
+    def allowed():
+        return not plain_server.requests  # It turns false while the tunnel is being opened.
+
+    async def scenario():
+        async with AsyncApi(configure(cluster={"proxy-url": plain_server.url})) as api:
+            checked = asyncio.Event()
+            write = asyncio.create_task(
+                api.request("DELETE", "/pods/a", allowed=lambda: checked.set() or allowed())
+            )
+            for _ in range(2):
+                await checked.wait()
+                checked.clear()
+            write.cancel()
+            await asyncio.wait([write])
+
+    plain_server.will(tunnel_to(server))
+    asyncio.run(asyncio.wait_for(scenario(), PATIENCE))
+    assert server.closed_connections.acquire(timeout=PATIENCE)
+    assert (len(plain_server.requests), server.requests) == (1, [])

@@ -1,41 +1,46 @@
-"""The asyncio client."""
+"""The asyncio Kubernetes client, on aiohttp."""
 
 import asyncio
 import math
-import zlib
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import Any
 
-from torchrelay.kube.async_connection import Connection, Pool
+import aiohttp
+from aiohttp.abc import AbstractStreamWriter
+from yarl import URL
+
 from torchrelay.kube.config import Config
 from torchrelay.kube.config.credentials import Credential
-from torchrelay.kube.connection import TRANSPORT_ERRORS
-from torchrelay.kube.errors import KubeError
-from torchrelay.kube.pacing import RateLimit, wait_until
+from torchrelay.kube.errors import ApiError, KubeError, Unreachable
 from torchrelay.kube.request import (
     ANY_JSON,
     DEFAULT_TIMEOUT,
     JSON,
     Params,
+    ProxyRefused,
     Request,
     WarningHandler,
     api_error,
     not_the_api,
 )
 
-if TYPE_CHECKING:
-    from aiohttp import ClientWebSocketResponse
-
-
-def _always() -> bool:
-    return True
+_TRANSPORT_ERRORS = (
+    aiohttp.ClientError,
+    aiohttp.http.HttpProcessingError,
+    asyncio.TimeoutError,
+    OSError,
+    ValueError,
+)
+_POLL_SECONDS = 0.05
 
 
 class AsyncApi:
-    """Use it in `async with`. Every failure is a KubeError. `notify` gets the server's warnings.
+    """An API client to use in `async with`. Every failure is a KubeError.
 
-    With `qps`, that many requests leave in a second, after a first `burst`. Streams do not count.
+    `qps` limits the requests per second, after a first `burst`. Streams do not count. `notify` gets the
+    server's warnings.
     """
 
     def __init__(
@@ -48,19 +53,22 @@ class AsyncApi:
     ) -> None:
         self.config = config
         self._warnings = WarningHandler(notify)
-        self._limit = RateLimit(qps, burst or math.ceil(qps)) if qps else None
-        self._pool: Pool | None = None
+        self._limiter = RateLimiter(qps, burst or math.ceil(qps)) if qps else None
+        self._session: aiohttp.ClientSession | None = None
         self._renewing = asyncio.Lock()
 
     async def __aenter__(self) -> "AsyncApi":
-        self._pool = Pool()
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),  # Callers limit themselves, and watches never end.
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+        )
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.close()
-            await asyncio.sleep(0)  # A transport lets go of its socket in the loop's next step.
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
 
     async def request(
         self,
@@ -72,11 +80,11 @@ class AsyncApi:
         content_type: str = JSON,
         timeout: float = DEFAULT_TIMEOUT,
         accept: str = ANY_JSON,
-        allowed: Callable[[], bool] = _always,
+        allowed: Callable[[], bool] = lambda: True,
     ) -> bytes:
-        """The answer's raw body. A POST or PATCH that may have arrived is not resent.
+        """Send a request and return the response's raw body.
 
-        The request is held back for as long as `allowed` is false.
+        A write is held back while `allowed()` is false. A POST or PATCH that may have arrived is not resent.
         """
         request = Request(
             self.config,
@@ -88,55 +96,61 @@ class AsyncApi:
             timeout=timeout,
             accept=accept,
         )
-        connection = await self._open(request, streaming=False, allowed=allowed)
-        is_page = connection.header(b"content-type").startswith("text/html")
-        answer = await self._read_all(request, connection)
-        if is_page:
+        response = await self._open(request, allowed=allowed)
+        content = await _read_all(request, response)
+        if response.headers.get("Content-Type", "").startswith("text/html"):
             raise not_the_api(self.config.server)
-        return answer
+        return content
 
     async def stream(
         self, path: str, *, params: Params | None = None, timeout: float
     ) -> AsyncGenerator[bytes, None]:
-        """An empty chunk once the server accepts, then the body. `timeout` limits each silence."""
+        """Yield an empty chunk once the server accepts, then the body. `timeout` limits each read."""
         request = Request(self.config, "GET", path, params=params, timeout=min(timeout, DEFAULT_TIMEOUT))
-        connection = await self._open(request, streaming=True, allowed=_always)
-        has_ended = False
-        try:
-            chunk = b""
-            while not has_ended:
-                yield chunk
-                try:
-                    chunk = await connection.read(timeout)
-                except TRANSPORT_ERRORS as error:
-                    raise request.unreachable(error) from error
-                has_ended = not chunk
-        finally:
-            self._release(connection, reuse=has_ended)
+        async with await self._open(request, read_timeout=timeout) as response:
+            yield b""
+            try:
+                while chunk := await response.content.readany():
+                    yield chunk
+            except _TRANSPORT_ERRORS as error:
+                raise _unreachable(request, error) from None
 
     @asynccontextmanager
     async def websocket(
         self, path: str, *, params: Sequence[tuple[str, str]], protocols: Sequence[str]
-    ) -> AsyncIterator["ClientWebSocketResponse"]:
-        from torchrelay.kube.websocket import connect  # Loads aiohttp, which is slow and large.
-
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
         request = Request(self.config, "GET", path, params=params)
-        async with connect(self.config, request, await self._credential(), protocols) as socket:
+        options = self._options(request, await self._credential(), compressed=False)
+        try:
+            opening = self._open_session().ws_connect(protocols=protocols, max_msg_size=0, **options)
+            socket = await asyncio.wait_for(opening, request.seconds_left())
+        except aiohttp.WSServerHandshakeError as error:
+            refused = request.target.partition("?")[0]
+            raise ApiError(error.status, message=f"the server refused to open {refused}") from None
+        except _TRANSPORT_ERRORS as error:
+            raise _unreachable(request, error) from None
+        async with socket:
             yield socket
 
-    async def _open(self, request: Request, *, streaming: bool, allowed: Callable[[], bool]) -> Connection:
-        """A connection on which the server has accepted the call."""
+    async def _open(
+        self,
+        request: Request,
+        *,
+        allowed: Callable[[], bool] = lambda: True,
+        read_timeout: float | None = None,
+    ) -> aiohttp.ClientResponse:
+        """Return a 2xx response with its body unread. Only a stream has a `read_timeout`."""
         credential = await self._credential()
         while True:
-            if self._limit and not streaming:
-                await self._limit.wait()
-            connection = await self._attempt(request, credential, streaming, allowed)
-            self._warnings.handle(connection.header(b"warning"))
-            status = connection.status
-            if 200 <= status < 300:
-                return connection
-            retry_after = connection.header(b"retry-after")
-            error = api_error(await self._read_all(request, connection), status, retry_after)
+            if self._limiter and read_timeout is None:
+                await self._limiter.wait()
+            response = await self._attempt(request, credential, allowed, read_timeout)
+            warnings = ", ".join(response.headers.getall("Warning", ()))
+            self._warnings.handle(warnings.encode(errors="surrogateescape"))
+            if 200 <= response.status < 300:
+                return response
+            body = await _read_all(request, response)
+            error = api_error(body, response.status, response.headers.get("Retry-After"))
             if request.should_renew(error):
                 rejected, credential = credential, await self._credential(rejected=credential)
                 if credential.has_same_identity(rejected):
@@ -147,57 +161,115 @@ class AsyncApi:
                 raise error
 
     async def _attempt(
-        self, request: Request, credential: Credential, streaming: bool, allowed: Callable[[], bool]
-    ) -> Connection:
-        if self._pool is None:
-            raise KubeError("this AsyncApi is not open; use it inside `async with`")
-        tls = self.config.tls_context(credential.key_pair)
-        headers = [*request.headers(credential), ("Accept-Encoding", "identity" if streaming else "gzip")]
-        kept_alive = self._pool.take(tls)
-        while True:
-            connection, sent = kept_alive or Connection(self.config, tls), False
-            try:
-                if not kept_alive:
-                    await connection.open(request.seconds_left())
-                await wait_until(allowed)
-                connection.send(request, headers)
-                sent = True
-                await connection.receive(request.seconds_left())
-                return connection
-            except BaseException as error:
-                connection.close()
-                if not isinstance(error, TRANSPORT_ERRORS):
-                    raise
-                if not request.should_resend(error, kept_alive=kept_alive is not None, sent=sent):
-                    raise request.unreachable(error, sent=sent) from error
-                kept_alive = None
-
-    async def _read_all(self, request: Request, connection: Connection) -> bytes:
-        try:
-            chunks = []
-            while chunk := await connection.read(request.seconds_left()):
-                chunks.append(chunk)
-            body = b"".join(chunks)
-            if body and connection.header(b"content-encoding") == "gzip":
-                body = zlib.decompress(body, wbits=zlib.MAX_WBITS | 16)
-            return body
-        except (*TRANSPORT_ERRORS, zlib.error) as error:
-            raise request.unreachable(error, sent=True) from error
-        finally:
-            self._release(connection)
-
-    def _release(self, connection: Connection, *, reuse: bool = True) -> None:
-        if reuse and self._pool and connection.is_reusable:
-            self._pool.give_back(connection)
+        self,
+        request: Request,
+        credential: Credential,
+        allowed: Callable[[], bool],
+        read_timeout: float | None,
+    ) -> aiohttp.ClientResponse:
+        """Send the request. aiohttp resends an idempotent one once if the connection closes."""
+        session = self._open_session()
+        options = self._options(request, credential, compressed=read_timeout is None)
+        body = None if request.method == "GET" else _GatedBody(request.body or b"", allowed)
+        if read_timeout is None:
+            timeout = aiohttp.ClientTimeout(total=request.seconds_left(), ceil_threshold=math.inf)
         else:
-            connection.close()
+            timeout = aiohttp.ClientTimeout(connect=request.seconds_left(), sock_read=read_timeout)
+        try:
+            return await session.request(
+                request.method, data=body, timeout=timeout, allow_redirects=False, **options
+            )
+        except _TRANSPORT_ERRORS as error:
+            raise _unreachable(request, error, sent=bool(body and body.was_sent)) from None
+
+    def _open_session(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            raise KubeError("this AsyncApi is not open; use it inside `async with`")
+        return self._session
+
+    def _options(self, request: Request, credential: Credential, *, compressed: bool) -> dict[str, Any]:
+        """Return aiohttp's arguments for the URL, headers, TLS and proxy."""
+        proxy, tls = self.config.proxy, self.config.tls_context(credential.key_pair)
+        tunnel_authorization = proxy.authorization if proxy and tls else None
+        return {
+            "url": URL(self.config.address.origin + request.target, encoded=True),
+            "headers": request.headers(credential, compressed=compressed),
+            "ssl": tls or True,
+            "server_hostname": self.config.trust.server_name if tls else None,
+            "proxy": proxy.origin if proxy else None,
+            "proxy_headers": {"Proxy-Authorization": tunnel_authorization} if tunnel_authorization else None,
+        }
 
     async def _credential(self, rejected: Credential | None = None) -> Credential:
-        if rejected is None and (held := self.config.credentials.cached()):
-            return held
+        if rejected is None and (cached := self.config.credentials.cached()):
+            return cached
         # The lock keeps a slow plug-in from tying up a thread for every waiting request.
         async with self._renewing:
-            held = self.config.credentials.cached()
-            if held is not None and held is not rejected:
-                return held
+            cached = self.config.credentials.cached()
+            if cached is not None and cached is not rejected:
+                return cached
             return await asyncio.to_thread(self.config.credentials.current, rejected)
+
+
+class RateLimiter:
+    """A token bucket that admits `burst` requests at once and `per_second` after that, in order."""
+
+    def __init__(self, per_second: float, burst: int) -> None:
+        self._interval = 1 / per_second
+        self._head_start = (burst - 1) * self._interval
+        self._next_at = float("-inf")
+
+    async def wait(self) -> None:
+        now = time.monotonic()
+        admitted_at = max(self._next_at, now - self._head_start)
+        self._next_at = admitted_at + self._interval
+        if admitted_at > now:
+            await asyncio.sleep(admitted_at - now)
+
+
+async def wait_until(allowed: Callable[[], bool]) -> None:
+    """Wait until `allowed()` is true, and return in that same step of the event loop."""
+    while not allowed():
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+class _GatedBody(aiohttp.Payload):
+    """A request body that is written only while `allowed()` is true.
+
+    aiohttp sends the headers together with the body, so this check comes after connecting and just before the
+    first byte leaves. An operator that lost its Lease during a slow handshake therefore sends nothing.
+    """
+
+    def __init__(self, content: bytes, allowed: Callable[[], bool]) -> None:
+        super().__init__(content, content_type=JSON)
+        self._size = len(content)
+        self._allowed = allowed
+        self.was_sent = False
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        await wait_until(self._allowed)
+        self.was_sent = True
+        await writer.write(self._value)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return str(self._value, encoding, errors)
+
+
+async def _read_all(request: Request, response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.read()
+    except _TRANSPORT_ERRORS as error:
+        raise _unreachable(request, error, sent=True) from None
+
+
+def _unreachable(request: Request, error: BaseException, *, sent: bool = False) -> Unreachable:
+    """Translate aiohttp's error. Do not chain it: its repr can hold the request's credentials."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        error = ProxyRefused(error.status)
+    elif isinstance(error, aiohttp.ClientConnectorCertificateError):
+        error = error.certificate_error
+    elif isinstance(error, aiohttp.ClientConnectorError):
+        error = error.os_error
+    elif isinstance(error, asyncio.TimeoutError):
+        error = TimeoutError()
+    return request.unreachable(error, sent=sent)

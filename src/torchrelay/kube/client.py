@@ -18,7 +18,6 @@ from torchrelay.kube.request import (
     WarningHandler,
     decode_response,
 )
-from torchrelay.kube.transport import Transport
 
 if TYPE_CHECKING:
     from torchrelay.kube.watch import Notification
@@ -28,6 +27,8 @@ class Api:
     """Safe to use from several threads. Every failure is a KubeError. `notify` gets the server's warnings."""
 
     def __init__(self, config: Config, *, notify: Callable[[str], None] | None = None) -> None:
+        from torchrelay.kube.transport import Transport  # Local commands need no `http.client`.
+
         self.config = config
         self._transport = Transport(config, WarningHandler(notify))
 

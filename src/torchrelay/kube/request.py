@@ -54,9 +54,10 @@ class Request:
         self._renewed = False
         self._throttled = 0
 
-    def headers(self, credential: Credential) -> list[tuple[str, str]]:
+    def headers(self, credential: Credential, *, compressed: bool) -> list[tuple[str, str]]:
         address, proxy = self._config.address, self._config.proxy
         headers = [("Accept", self._accept), ("User-Agent", "torchrelay"), *self._config.impersonation]
+        headers.append(("Accept-Encoding", "gzip" if compressed else "identity"))
         if self.body is not None:
             headers.append(("Content-Type", self._content_type))
         if authorization := credential.authorization or address.authorization:
@@ -89,11 +90,6 @@ class Request:
         self._throttled += 1
         worthwhile = self._throttled <= THROTTLED_RETRIES and error.retry_after < self.seconds_left()
         return error.retry_after if worthwhile else None
-
-    def should_resend(self, error: BaseException, *, kept_alive: bool, sent: bool) -> bool:
-        """True if the server had closed a kept-alive connection, and nothing can be applied twice."""
-        was_stale = kept_alive and not isinstance(error, TimeoutError)
-        return was_stale and (self.idempotent or not sent)
 
     def unreachable(self, cause: BaseException, *, sent: bool = False) -> Unreachable:
         problem, advice = _diagnose(cause)
@@ -190,13 +186,13 @@ class WarningHandler:
         self._notify = notify
         self._seen: set[str] = set()
 
-    def handle(self, header: str) -> None:
-        """`header` holds a response's Warning headers, joined by commas and decoded as Latin-1."""
+    def handle(self, header: bytes) -> None:
+        """Report the new warnings in `header`, a response's Warning headers joined by commas."""
         if not (header and self._notify):
             return
         if len(self._seen) > _MAX_REMEMBERED:
             self._seen.clear()
-        for code, quoted in _WARNING.findall(header.encode("latin-1").decode(errors="replace")):
+        for code, quoted in _WARNING.findall(header.decode(errors="replace")):
             text = one_line(re.sub(r"\\(.)", r"\1", quoted))
             if code == _FROM_KUBERNETES and text and text not in self._seen:
                 self._seen.add(text)

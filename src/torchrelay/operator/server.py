@@ -89,7 +89,7 @@ async def _run(
         )
         async with AsyncExitStack() as stack:
             if settings.probes or settings.metrics:
-                from torchrelay.operator.probes import serve_http  # Loads aiohttp, which is slow and large.
+                from torchrelay.operator.probes import serve_http  # Loads aiohttp's server.
 
                 http = serve_http(
                     settings.probes,

@@ -1,17 +1,13 @@
 """Reads one kubeconfig file into sections whose errors name the file and field, and never the value."""
 
-import codecs
 import re
 from base64 import b64decode
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from torchrelay.kube.config.credentials import read_file
 from torchrelay.kube.errors import ConfigError
-from torchrelay.kube.plain_yaml import read_plain_yaml
 
 
 class Unquoted(str):
@@ -90,31 +86,20 @@ class Section:
         return values or []
 
     def _as_text(self, value: object, field: str) -> str:
-        if isinstance(value, bool):
-            return str(value).lower()
-        if value is not None and not isinstance(value, str | int | float):
+        if value is not None and not isinstance(value, str):
             raise self.error(field, "must be a string")
         return "" if value is None else str(value)
 
 
 def read_document(file: Path) -> Section:
+    """Parse a kubeconfig file: YAML or JSON, in UTF-8 or UTF-16."""
+    import yaml  # Local commands never get here.
+
     content = read_file(file, "kubeconfig")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeError:
+        documents = [each for each in yaml.load_all(content, _yaml_loader()) if each is not None]
+    except yaml.reader.ReaderError:
         raise ConfigError(f"kubeconfig {file} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-    try:
-        return Section(msgspec.json.decode(text), file)
-    except (msgspec.DecodeError, RecursionError):
-        return Section(read_plain_yaml(text) or parse_yaml(text, file), file)
-
-
-def parse_yaml(text: str, file: Path) -> object:
-    import yaml
-
-    try:
-        documents = [each for each in yaml.load_all(text, _yaml_loader()) if each is not None]
     except _RepeatedSection as error:
         raise ConfigError(
             f"kubeconfig {file}: {error} is given twice; list several files in KUBECONFIG, do not join them"
@@ -131,7 +116,7 @@ def parse_yaml(text: str, file: Path) -> object:
         raise ConfigError(
             f"kubeconfig {file} holds several YAML documents; give each a file, and list those in KUBECONFIG"
         )
-    return documents[0] if documents else None
+    return Section(documents[0] if documents else None, file)
 
 
 @cache
