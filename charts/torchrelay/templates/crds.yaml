@@ -4365,11 +4365,10 @@ spec:
             - pytorchReplicaSpecs
           status:
             type: object
-            description: What has become of the job.
+            description: The observed state of the job.
             properties:
               conditions:
                 type: array
-                description: The last entry is the job's state.
                 items:
                   type: object
                   description: One state that the job is or was in.
@@ -4387,19 +4386,19 @@ spec:
                       type: string
                       description: The cause, for people.
                     lastUpdateTime:
+                      format: date-time
                       type: string
                       description: When this entry was written.
-                      format: date-time
                     lastTransitionTime:
+                      format: date-time
                       type: string
                       description: When its status last changed.
-                      format: date-time
                   required:
                   - type
                   - status
+                description: The last entry is the job's state.
               replicaStatuses:
                 type: object
-                description: Pod counts by role.
                 additionalProperties:
                   type: object
                   description: The pods of one role.
@@ -4407,39 +4406,36 @@ spec:
                     active:
                       type: integer
                       format: int32
-                      description: Running pods.
                       minimum: 0
+                      description: Running pods.
                     succeeded:
                       type: integer
                       format: int32
-                      description: Pods that succeeded.
                       minimum: 0
+                      description: Pods that succeeded.
                     failed:
                       type: integer
                       format: int32
-                      description: Pods that failed or are being deleted.
                       minimum: 0
-                    activeIndexes:
-                      type: string
-                      description: The running replicas, such as 0-3,7.
-                    succeededIndexes:
-                      type: string
-                      description: The replicas that succeeded, and will not run again.
+                      description: Pods that failed or are being deleted.
                     selector:
                       type: string
                       description: The label selector of the role's pods.
+                    activeIndexes:
+                      type: string
+                      description: The running replicas, such as 0-3,7. One that later has no pod counts as lost.
+                    succeededIndexes:
+                      type: string
+                      description: The replicas that succeeded. They do not run again, even if their pods are deleted.
+                description: Pod counts by role.
               startTime:
+                format: date-time
                 type: string
                 description: When the job started or last resumed.
-                format: date-time
               completionTime:
+                format: date-time
                 type: string
                 description: When the job finished.
-                format: date-time
-              lastReconcileTime:
-                type: string
-                description: Written by Kubeflow's operators only.
-                format: date-time
               retries:
                 type: object
                 description: What counts against backoffLimit.
@@ -4447,27 +4443,25 @@ spec:
                   containerRestarts:
                     type: integer
                     format: int32
-                    description: Containers restarted in place.
                     minimum: 0
+                    description: Containers restarted in place.
                   podFailures:
                     type: integer
                     format: int32
-                    description: Pods that failed or were deleted while running.
                     minimum: 0
+                    description: Pods that failed or were deleted while running.
                   counted:
                     type: object
-                    description: Restarts already counted, by pod UID prefix.
                     additionalProperties:
                       type: integer
                       format: int32
-                      description: A count.
                       minimum: 0
+                    description: The restarts that are already counted, by pod UID prefix.
               dismissedPods:
                 type: array
-                description: Pods being removed, whose end changes nothing.
                 items:
                   type: string
-                  description: A UID prefix.
+                description: The UID prefixes of pods that are being removed. How they end no longer affects the job.
               failure:
                 type: object
                 description: Why the job has failed.
@@ -4477,7 +4471,7 @@ spec:
                     description: Stopped, DeadlineExceeded, BackoffLimitExceeded, PodFailed, Fault or RetriesUsedUp.
                   message:
                     type: string
-                    description: The cause, for people.
+                    description: The cause, for people, as a clause that does not name the job.
                   pod:
                     type: string
                     description: The pod at fault, in a job that is not supervised.
@@ -4487,98 +4481,94 @@ spec:
                   exitCode:
                     type: integer
                     format: int32
-                    description: That container's exit code.
                     minimum: -2147483648
+                    description: That container's exit code.
                   podReason:
                     type: string
                     description: Such as OOMKilled, Evicted or Deleted.
                 required:
                 - reason
                 - message
-              codeCommit:
-                type: string
-                description: The commit that the first git sync fetched, and that later pods get too.
               supervision:
                 type: object
-                description: A supervised job's attempts.
+                description: The state of a supervised job.
                 properties:
                   credential:
                     type: string
-                    description: The SHA-256 of its agents' token.
+                    description: The SHA-256 of the token that the job's agents hold.
                   argumentsInVariables:
                     type: boolean
-                    description: Whether its agents take their arguments from variables.
+                    description: Whether its agents take their arguments from environment variables. Older agents do not.
                   attempt:
                     type: object
-                    description: 'The newest attempt: one membership of the group.'
+                    description: The newest attempt.
                     properties:
                       number:
                         type: integer
                         format: int32
-                        description: From 1.
                         minimum: 0
+                        description: The attempt's number, from 1.
                       members:
                         type: string
-                        description: Its pods in rank order, by UID prefix.
+                        description: Its pods in rank order, as comma-separated UID prefixes.
                       ranksPerPod:
                         type: array
-                        description: One number if all pods have the same.
                         items:
                           type: integer
                           format: int32
-                          description: A count.
                           minimum: 0
+                        description: The number of ranks in each pod, or one number if all have the same.
                       masterHost:
                         type: string
                         description: Rank 0's address.
                       masterPort:
                         type: integer
                         format: int32
-                        description: The port of its store.
                         minimum: 0
+                        description: The port of rank 0's store.
                       startedAt:
+                        format: date-time
                         type: string
                         description: When it was assigned.
-                        format: date-time
                       coldReason:
                         type: string
                         description: Why its ranks start cold, if they do.
                       stepToBeat:
                         type: integer
                         format: int64
-                        description: The highest step of earlier attempts.
                         minimum: 0
+                        description: The highest step of earlier attempts.
                       savedBefore:
                         type: integer
                         format: int64
-                        description: The step of the last checkpoint when it started.
                         minimum: 0
+                        description: The step of the job's last checkpoint when it started.
                       succeeded:
                         type: string
-                        description: The members whose ranks have all exited 0, such as 0-3,7.
+                        description: The members whose ranks have all exited 0, such as 0-3,7. Their pods are no longer needed.
                       released:
                         type: string
-                        description: The members whose pods are known to be leaving.
+                        description: The members whose pods are known to be leaving, so that their loss is no new fault.
                       handoverUntil:
-                        type: string
-                        description: How long it may run on while a leaving pod's replacement starts.
                         format: date-time
+                        type: string
+                        description: Until when it may run on while a leaving pod's replacement starts.
                       stoppedAt:
+                        format: date-time
                         type: string
                         description: When it was told to stop. From then on it cannot succeed.
-                        format: date-time
                       graceSeconds:
                         type: integer
                         format: int32
-                        description: How long its ranks may take to stop.
                         minimum: 0
+                        description: How long its ranks may take to stop.
                       stalledSince:
-                        type: string
-                        description: Its last progress, once that is unusually long ago.
                         format: date-time
+                        type: string
+                        description: The time of its last progress, once that is unusually long ago. Only --hang-after acts on it.
                       cause:
                         type: object
-                        description: Why an attempt ended, or why none could start.
+                        description: The best explanation so far of why it ended.
                         properties:
                           kind:
                             type: string
@@ -4589,51 +4579,51 @@ spec:
                           attempt:
                             type: integer
                             format: int32
-                            description: The attempt that it ended.
                             minimum: 0
+                            description: The attempt that it ended.
                           rank:
                             type: integer
                             format: int32
-                            description: The rank at fault.
                             minimum: 0
+                            description: The rank at fault.
                           pod:
                             type: string
-                            description: Its pod.
+                            description: The pod at fault.
                           node:
                             type: string
-                            description: Its node.
+                            description: That pod's node.
                           container:
                             type: string
                             description: The container that failed the pod.
                           exitCode:
                             type: integer
                             format: int32
-                            description: Its exit code.
                             minimum: -2147483648
+                            description: The exit code of the rank or container.
                           signal:
                             type: string
                             description: The signal that killed it.
                           error:
                             type: string
-                            description: Its exception.
+                            description: The exception that it raised.
                           place:
                             type: string
-                            description: The file and line that raised it.
+                            description: The file and line that raised the exception.
                           traceback:
                             type: string
                             description: The end of its traceback, stack or error output.
                           lostSteps:
                             type: integer
                             format: int64
-                            description: The steps that a planned stop did not save.
                             minimum: 0
+                            description: The steps that a planned stop did not save. The message says why.
                         required:
                         - kind
                         - message
                       endedAt:
-                        type: string
-                        description: When its last process in reach had gone.
                         format: date-time
+                        type: string
+                        description: When the last process of its reachable members had exited.
                     required:
                     - number
                     - members
@@ -4643,7 +4633,7 @@ spec:
                     - startedAt
                   lastCause:
                     type: object
-                    description: Why an attempt ended, or why none could start.
+                    description: Why the last attempt ended, or why none could start.
                     properties:
                       kind:
                         type: string
@@ -4654,260 +4644,254 @@ spec:
                       attempt:
                         type: integer
                         format: int32
-                        description: The attempt that it ended.
                         minimum: 0
+                        description: The attempt that it ended.
                       rank:
                         type: integer
                         format: int32
-                        description: The rank at fault.
                         minimum: 0
+                        description: The rank at fault.
                       pod:
                         type: string
-                        description: Its pod.
+                        description: The pod at fault.
                       node:
                         type: string
-                        description: Its node.
+                        description: That pod's node.
                       container:
                         type: string
                         description: The container that failed the pod.
                       exitCode:
                         type: integer
                         format: int32
-                        description: Its exit code.
                         minimum: -2147483648
+                        description: The exit code of the rank or container.
                       signal:
                         type: string
                         description: The signal that killed it.
                       error:
                         type: string
-                        description: Its exception.
+                        description: The exception that it raised.
                       place:
                         type: string
-                        description: The file and line that raised it.
+                        description: The file and line that raised the exception.
                       traceback:
                         type: string
                         description: The end of its traceback, stack or error output.
                       lostSteps:
                         type: integer
                         format: int64
-                        description: The steps that a planned stop did not save.
                         minimum: 0
+                        description: The steps that a planned stop did not save. The message says why.
                     required:
                     - kind
                     - message
                   retriesUsed:
                     type: integer
                     format: int32
-                    description: What counts against backoffLimit. An hour of progress clears it.
                     minimum: 0
+                    description: The restarts that count against backoffLimit. An hour of progress clears them.
                   progressSeconds:
                     type: integer
                     format: int32
-                    description: Progress of ended attempts since a retry was last used.
                     minimum: 0
+                    description: The time that ended attempts spent making progress since a retry was last used.
                   idleRestarts:
                     type: integer
                     format: int32
-                    description: Restarts in a row with no progress.
                     minimum: 0
+                    description: Restarts in a row with no progress between them.
                   podRound:
                     type: integer
                     format: int32
-                    description: How often pods have failed outside an attempt.
                     minimum: 0
+                    description: How often pods have failed outside an attempt. Other pods of the same round cost no retry.
                   notBefore:
-                    type: string
-                    description: The end of a back-off.
                     format: date-time
+                    type: string
+                    description: The end of the current back-off.
                   spareFailures:
                     type: integer
                     format: int32
-                    description: Failures of pods that the job can train without.
                     minimum: 0
+                    description: Failures of pods that the job can train without. They only delay the next new pod.
                   refillAt:
-                    type: string
-                    description: When the next such pod may be made.
                     format: date-time
+                    type: string
+                    description: When the next such pod may be created.
                   waitingSince:
-                    type: string
-                    description: Since when the group has been assembling.
                     format: date-time
+                    type: string
+                    description: Since when the job has been waiting for its pods to be ready.
                   avoidedNodes:
                     type: object
-                    description: Nodes that new pods keep off.
                     additionalProperties:
-                      type: string
-                      description: Until when.
                       format: date-time
+                      type: string
+                    description: Nodes that new pods avoid, and until when.
                   faultyNodes:
                     type: object
-                    description: Nodes with a device fault, which the job keeps off.
                     additionalProperties:
-                      type: string
-                      description: When it came.
                       format: date-time
+                      type: string
+                    description: Nodes that had a device fault, and when. New pods avoid them for the rest of the job.
                   allowedNodes:
                     type: object
-                    description: Nodes that it needs in spite of earlier device faults.
                     additionalProperties:
-                      type: string
-                      description: Since when.
                       format: date-time
+                      type: string
+                    description: Nodes that the job needs in spite of earlier device faults, and since when.
                   nodeFaults:
                     type: integer
                     format: int32
-                    description: Faults of nodes since the last lasting progress. The first few cost no retry.
                     minimum: 0
+                    description: Faults of nodes since the job last made lasting progress. The first few cost no retry.
                   cutOffSince:
-                    type: string
-                    description: Since when most agents are out of the operator's reach.
                     format: date-time
+                    type: string
+                    description: Since when most agents have been unreachable, which is treated as a network partition.
                   reconnectedAt:
-                    type: string
-                    description: When that last ended.
                     format: date-time
+                    type: string
+                    description: When the last partition ended. The agents' timeouts count from then.
                   step:
                     type: integer
                     format: int64
-                    description: The highest step reported.
                     minimum: 0
+                    description: The highest step that any attempt has reported.
                   savedStep:
                     type: integer
                     format: int64
-                    description: The step of the last checkpoint reported.
                     minimum: 0
+                    description: The step of the last checkpoint reported.
                   savedPlace:
                     type: string
-                    description: Its path or URL.
+                    description: That checkpoint's path or URL.
                   savedAt:
+                    format: date-time
                     type: string
                     description: When it was reported.
-                    format: date-time
                   saveFailure:
                     type: object
-                    description: A checkpoint that could not be saved.
+                    description: The newest attempt's last save, if that failed.
                     properties:
                       step:
                         type: integer
                         format: int64
-                        description: Its step.
                         minimum: 0
+                        description: The checkpoint's step.
                       reason:
                         type: string
-                        description: Why, in the rank's words.
+                        description: The error that the rank reported.
                     required:
                     - step
                   trainingSince:
-                    type: string
-                    description: The job's first optimizer step.
                     format: date-time
+                    type: string
+                    description: The time of the job's first optimizer step. Older files are not its checkpoints.
                   divergedAfter:
                     type: integer
                     format: int64
-                    description: The saved step when the training last diverged.
                     minimum: 0
+                    description: The saved step when the training last diverged, or 0 if there was none.
                   stepRecordedAt:
-                    type: string
-                    description: When the steps were written.
                     format: date-time
+                    type: string
+                    description: When step and savedStep were written.
                   history:
                     type: object
                     description: Where the job's time went. 'torchrelay history' shows it.
                     properties:
                       bookedUntil:
-                        type: string
-                        description: All time from the job's creation until then is accounted for.
                         format: date-time
+                        type: string
+                        description: earlier, attempts and wait account for all time from the job's creation until then.
                       attempts:
                         type: array
-                        description: The newest, oldest first.
                         items:
                           type: object
-                          description: One attempt. Its texts get shorter as it gets older.
+                          description: One attempt. Its texts are truncated as it gets older.
                           properties:
                             number:
                               type: integer
                               format: int32
-                              description: From 1.
                               minimum: 0
+                              description: The attempt's number, from 1.
                             startedAt:
+                              format: date-time
                               type: string
                               description: When it was assigned.
-                              format: date-time
                             pods:
                               type: integer
                               format: int32
-                              description: How many it had.
                               minimum: 0
+                              description: How many pods it had.
                             worldSize:
                               type: integer
                               format: int32
-                              description: How many ranks.
                               minimum: 0
+                              description: How many ranks it had.
                             gpus:
                               type: integer
                               format: int32
-                              description: How many its pods held.
                               minimum: 0
+                              description: How many GPUs its pods held.
                             cold:
                               type: boolean
-                              description: Whether its ranks started cold.
+                              description: Whether its ranks started cold, without the fork server.
                             seconds:
                               type: object
-                              description: Its time, and the wait before it.
                               additionalProperties:
                                 type: number
-                                description: Seconds of one activity.
+                              description: Its seconds by activity, including the wait before it.
                             delayedBy:
                               type: string
                               description: Why pods last failed to start in that wait.
                             firstStep:
                               type: integer
                               format: int64
-                              description: The step that it began from.
                               minimum: 0
+                              description: The step that it began from.
                             lastStep:
                               type: integer
                               format: int64
-                              description: The highest that it reported.
                               minimum: 0
+                              description: The highest step that it reported.
                             savedStep:
                               type: integer
                               format: int64
-                              description: That of its last checkpoint.
                               minimum: 0
+                              description: The step of its last checkpoint.
                             saveFailure:
                               type: object
-                              description: A checkpoint that could not be saved.
+                              description: Its last failed save, even if a later one succeeded.
                               properties:
                                 step:
                                   type: integer
                                   format: int64
-                                  description: Its step.
                                   minimum: 0
+                                  description: The checkpoint's step.
                                 reason:
                                   type: string
-                                  description: Why, in the rank's words.
+                                  description: The error that the rank reported.
                               required:
                               - step
                             keptFiles:
                               type: array
-                              description: If it started over, where earlier checkpoints were kept.
                               items:
                                 type: string
-                                description: A path.
+                              description: If it started over, where the first few checkpoints that it would have overwritten were kept.
                             optimizerSteps:
                               type: integer
                               format: int64
-                              description: How many it took, if it reported no steps.
                               minimum: 0
+                              description: How many optimizer steps it took, if it reported no steps.
                             endedAt:
+                              format: date-time
                               type: string
                               description: When it ended.
-                              format: date-time
                             cause:
                               type: object
-                              description: Why an attempt ended, or why none could start.
+                              description: Why it ended. Absent while it runs, and if it succeeded.
                               properties:
                                 kind:
                                   type: string
@@ -4918,132 +4902,128 @@ spec:
                                 attempt:
                                   type: integer
                                   format: int32
-                                  description: The attempt that it ended.
                                   minimum: 0
+                                  description: The attempt that it ended.
                                 rank:
                                   type: integer
                                   format: int32
-                                  description: The rank at fault.
                                   minimum: 0
+                                  description: The rank at fault.
                                 pod:
                                   type: string
-                                  description: Its pod.
+                                  description: The pod at fault.
                                 node:
                                   type: string
-                                  description: Its node.
+                                  description: That pod's node.
                                 container:
                                   type: string
                                   description: The container that failed the pod.
                                 exitCode:
                                   type: integer
                                   format: int32
-                                  description: Its exit code.
                                   minimum: -2147483648
+                                  description: The exit code of the rank or container.
                                 signal:
                                   type: string
                                   description: The signal that killed it.
                                 error:
                                   type: string
-                                  description: Its exception.
+                                  description: The exception that it raised.
                                 place:
                                   type: string
-                                  description: The file and line that raised it.
+                                  description: The file and line that raised the exception.
                                 traceback:
                                   type: string
                                   description: The end of its traceback, stack or error output.
                                 lostSteps:
                                   type: integer
                                   format: int64
-                                  description: The steps that a planned stop did not save.
                                   minimum: 0
+                                  description: The steps that a planned stop did not save. The message says why.
                               required:
                               - kind
                               - message
                             endings:
                               type: array
-                              description: How ranks ended.
                               items:
                                 type: object
-                                description: A text of some ranks.
+                                description: A text that some ranks have in common.
                                 properties:
                                   ranks:
                                     type: string
-                                    description: Such as 0-3,7.
+                                    description: The ranks, such as 0-3,7.
                                   text:
                                     type: string
-                                    description: What they have in common.
+                                    description: The text.
                                 required:
                                 - ranks
                                 - text
+                              description: How its ranks exited. Those that the agent killed are left out.
                             stacks:
                               type: array
-                              description: Where ranks were in a hang.
                               items:
                                 type: object
-                                description: A text of some ranks.
+                                description: A text that some ranks have in common.
                                 properties:
                                   ranks:
                                     type: string
-                                    description: Such as 0-3,7.
+                                    description: The ranks, such as 0-3,7.
                                   text:
                                     type: string
-                                    description: What they have in common.
+                                    description: The text.
                                 required:
                                 - ranks
                                 - text
+                              description: The ranks' stacks in a hang, outermost frame first.
                             tails:
                               type: array
-                              description: The end of ranks' output.
                               items:
                                 type: object
-                                description: A text of some ranks.
+                                description: A text that some ranks have in common.
                                 properties:
                                   ranks:
                                     type: string
-                                    description: Such as 0-3,7.
+                                    description: The ranks, such as 0-3,7.
                                   text:
                                     type: string
-                                    description: What they have in common.
+                                    description: The text.
                                 required:
                                 - ranks
                                 - text
+                              description: The end of the ranks' output, that of the rank at fault first.
                           required:
                           - number
                           - startedAt
                           - pods
                           - worldSize
+                        description: The most recent attempts, oldest first.
                       earlier:
                         type: object
-                        description: The sum of what came before those.
+                        description: The totals of older attempts, whose records have been dropped.
                         properties:
                           attempts:
                             type: integer
                             format: int32
-                            description: How many.
                             minimum: 0
+                            description: How many attempts there were.
                           causes:
                             type: object
-                            description: By the kind of cause that ended them.
                             additionalProperties:
                               type: integer
                               format: int32
-                              description: A count.
                               minimum: 0
+                            description: How many of them each kind of cause ended.
                           seconds:
                             type: object
-                            description: Their time.
                             additionalProperties:
                               type: number
-                              description: Seconds of one activity.
+                            description: Their seconds by activity.
                           gpuSeconds:
                             type: object
-                            description: Their time, times their GPUs.
                             additionalProperties:
                               type: number
-                              description: Seconds of one activity.
+                            description: Their GPU-seconds by activity.
                       activity:
-                        type: string
-                        description: 'What the job has been doing since bookedUntil. Default: queued.'
                         enum:
                         - queued
                         - unknown
@@ -5053,14 +5033,22 @@ spec:
                         - training
                         - saving
                         - hung
+                        type: string
+                        description: 'What the job has been doing since bookedUntil. Default: queued.'
                       wait:
                         type: object
-                        description: The time since the last attempt.
                         additionalProperties:
                           type: number
-                          description: Seconds of one activity.
+                        description: The seconds by activity since the last attempt. They will count towards the next one.
                     required:
                     - bookedUntil
+              codeCommit:
+                type: string
+                description: The commit that the first git sync fetched, and that later pods get too.
+              lastReconcileTime:
+                type: string
+                description: Written by Kubeflow's operators only.
+                format: date-time
         required:
         - spec
         x-kubernetes-validations:
@@ -9208,11 +9196,10 @@ spec:
             - pytorchReplicaSpecs
           status:
             type: object
-            description: What has become of the job.
+            description: The observed state of the job.
             properties:
               conditions:
                 type: array
-                description: The last entry is the job's state.
                 items:
                   type: object
                   description: One state that the job is or was in.
@@ -9230,19 +9217,19 @@ spec:
                       type: string
                       description: The cause, for people.
                     lastUpdateTime:
+                      format: date-time
                       type: string
                       description: When this entry was written.
-                      format: date-time
                     lastTransitionTime:
+                      format: date-time
                       type: string
                       description: When its status last changed.
-                      format: date-time
                   required:
                   - type
                   - status
+                description: The last entry is the job's state.
               replicaStatuses:
                 type: object
-                description: Pod counts by role.
                 additionalProperties:
                   type: object
                   description: The pods of one role.
@@ -9250,39 +9237,36 @@ spec:
                     active:
                       type: integer
                       format: int32
-                      description: Running pods.
                       minimum: 0
+                      description: Running pods.
                     succeeded:
                       type: integer
                       format: int32
-                      description: Pods that succeeded.
                       minimum: 0
+                      description: Pods that succeeded.
                     failed:
                       type: integer
                       format: int32
-                      description: Pods that failed or are being deleted.
                       minimum: 0
-                    activeIndexes:
-                      type: string
-                      description: The running replicas, such as 0-3,7.
-                    succeededIndexes:
-                      type: string
-                      description: The replicas that succeeded, and will not run again.
+                      description: Pods that failed or are being deleted.
                     selector:
                       type: string
                       description: The label selector of the role's pods.
+                    activeIndexes:
+                      type: string
+                      description: The running replicas, such as 0-3,7. One that later has no pod counts as lost.
+                    succeededIndexes:
+                      type: string
+                      description: The replicas that succeeded. They do not run again, even if their pods are deleted.
+                description: Pod counts by role.
               startTime:
+                format: date-time
                 type: string
                 description: When the job started or last resumed.
-                format: date-time
               completionTime:
+                format: date-time
                 type: string
                 description: When the job finished.
-                format: date-time
-              lastReconcileTime:
-                type: string
-                description: Written by Kubeflow's operators only.
-                format: date-time
               retries:
                 type: object
                 description: What counts against backoffLimit.
@@ -9290,27 +9274,25 @@ spec:
                   containerRestarts:
                     type: integer
                     format: int32
-                    description: Containers restarted in place.
                     minimum: 0
+                    description: Containers restarted in place.
                   podFailures:
                     type: integer
                     format: int32
-                    description: Pods that failed or were deleted while running.
                     minimum: 0
+                    description: Pods that failed or were deleted while running.
                   counted:
                     type: object
-                    description: Restarts already counted, by pod UID prefix.
                     additionalProperties:
                       type: integer
                       format: int32
-                      description: A count.
                       minimum: 0
+                    description: The restarts that are already counted, by pod UID prefix.
               dismissedPods:
                 type: array
-                description: Pods being removed, whose end changes nothing.
                 items:
                   type: string
-                  description: A UID prefix.
+                description: The UID prefixes of pods that are being removed. How they end no longer affects the job.
               failure:
                 type: object
                 description: Why the job has failed.
@@ -9320,7 +9302,7 @@ spec:
                     description: Stopped, DeadlineExceeded, BackoffLimitExceeded, PodFailed, Fault or RetriesUsedUp.
                   message:
                     type: string
-                    description: The cause, for people.
+                    description: The cause, for people, as a clause that does not name the job.
                   pod:
                     type: string
                     description: The pod at fault, in a job that is not supervised.
@@ -9330,98 +9312,94 @@ spec:
                   exitCode:
                     type: integer
                     format: int32
-                    description: That container's exit code.
                     minimum: -2147483648
+                    description: That container's exit code.
                   podReason:
                     type: string
                     description: Such as OOMKilled, Evicted or Deleted.
                 required:
                 - reason
                 - message
-              codeCommit:
-                type: string
-                description: The commit that the first git sync fetched, and that later pods get too.
               supervision:
                 type: object
-                description: A supervised job's attempts.
+                description: The state of a supervised job.
                 properties:
                   credential:
                     type: string
-                    description: The SHA-256 of its agents' token.
+                    description: The SHA-256 of the token that the job's agents hold.
                   argumentsInVariables:
                     type: boolean
-                    description: Whether its agents take their arguments from variables.
+                    description: Whether its agents take their arguments from environment variables. Older agents do not.
                   attempt:
                     type: object
-                    description: 'The newest attempt: one membership of the group.'
+                    description: The newest attempt.
                     properties:
                       number:
                         type: integer
                         format: int32
-                        description: From 1.
                         minimum: 0
+                        description: The attempt's number, from 1.
                       members:
                         type: string
-                        description: Its pods in rank order, by UID prefix.
+                        description: Its pods in rank order, as comma-separated UID prefixes.
                       ranksPerPod:
                         type: array
-                        description: One number if all pods have the same.
                         items:
                           type: integer
                           format: int32
-                          description: A count.
                           minimum: 0
+                        description: The number of ranks in each pod, or one number if all have the same.
                       masterHost:
                         type: string
                         description: Rank 0's address.
                       masterPort:
                         type: integer
                         format: int32
-                        description: The port of its store.
                         minimum: 0
+                        description: The port of rank 0's store.
                       startedAt:
+                        format: date-time
                         type: string
                         description: When it was assigned.
-                        format: date-time
                       coldReason:
                         type: string
                         description: Why its ranks start cold, if they do.
                       stepToBeat:
                         type: integer
                         format: int64
-                        description: The highest step of earlier attempts.
                         minimum: 0
+                        description: The highest step of earlier attempts.
                       savedBefore:
                         type: integer
                         format: int64
-                        description: The step of the last checkpoint when it started.
                         minimum: 0
+                        description: The step of the job's last checkpoint when it started.
                       succeeded:
                         type: string
-                        description: The members whose ranks have all exited 0, such as 0-3,7.
+                        description: The members whose ranks have all exited 0, such as 0-3,7. Their pods are no longer needed.
                       released:
                         type: string
-                        description: The members whose pods are known to be leaving.
+                        description: The members whose pods are known to be leaving, so that their loss is no new fault.
                       handoverUntil:
-                        type: string
-                        description: How long it may run on while a leaving pod's replacement starts.
                         format: date-time
+                        type: string
+                        description: Until when it may run on while a leaving pod's replacement starts.
                       stoppedAt:
+                        format: date-time
                         type: string
                         description: When it was told to stop. From then on it cannot succeed.
-                        format: date-time
                       graceSeconds:
                         type: integer
                         format: int32
-                        description: How long its ranks may take to stop.
                         minimum: 0
+                        description: How long its ranks may take to stop.
                       stalledSince:
-                        type: string
-                        description: Its last progress, once that is unusually long ago.
                         format: date-time
+                        type: string
+                        description: The time of its last progress, once that is unusually long ago. Only --hang-after acts on it.
                       cause:
                         type: object
-                        description: Why an attempt ended, or why none could start.
+                        description: The best explanation so far of why it ended.
                         properties:
                           kind:
                             type: string
@@ -9432,51 +9410,51 @@ spec:
                           attempt:
                             type: integer
                             format: int32
-                            description: The attempt that it ended.
                             minimum: 0
+                            description: The attempt that it ended.
                           rank:
                             type: integer
                             format: int32
-                            description: The rank at fault.
                             minimum: 0
+                            description: The rank at fault.
                           pod:
                             type: string
-                            description: Its pod.
+                            description: The pod at fault.
                           node:
                             type: string
-                            description: Its node.
+                            description: That pod's node.
                           container:
                             type: string
                             description: The container that failed the pod.
                           exitCode:
                             type: integer
                             format: int32
-                            description: Its exit code.
                             minimum: -2147483648
+                            description: The exit code of the rank or container.
                           signal:
                             type: string
                             description: The signal that killed it.
                           error:
                             type: string
-                            description: Its exception.
+                            description: The exception that it raised.
                           place:
                             type: string
-                            description: The file and line that raised it.
+                            description: The file and line that raised the exception.
                           traceback:
                             type: string
                             description: The end of its traceback, stack or error output.
                           lostSteps:
                             type: integer
                             format: int64
-                            description: The steps that a planned stop did not save.
                             minimum: 0
+                            description: The steps that a planned stop did not save. The message says why.
                         required:
                         - kind
                         - message
                       endedAt:
-                        type: string
-                        description: When its last process in reach had gone.
                         format: date-time
+                        type: string
+                        description: When the last process of its reachable members had exited.
                     required:
                     - number
                     - members
@@ -9486,7 +9464,7 @@ spec:
                     - startedAt
                   lastCause:
                     type: object
-                    description: Why an attempt ended, or why none could start.
+                    description: Why the last attempt ended, or why none could start.
                     properties:
                       kind:
                         type: string
@@ -9497,260 +9475,254 @@ spec:
                       attempt:
                         type: integer
                         format: int32
-                        description: The attempt that it ended.
                         minimum: 0
+                        description: The attempt that it ended.
                       rank:
                         type: integer
                         format: int32
-                        description: The rank at fault.
                         minimum: 0
+                        description: The rank at fault.
                       pod:
                         type: string
-                        description: Its pod.
+                        description: The pod at fault.
                       node:
                         type: string
-                        description: Its node.
+                        description: That pod's node.
                       container:
                         type: string
                         description: The container that failed the pod.
                       exitCode:
                         type: integer
                         format: int32
-                        description: Its exit code.
                         minimum: -2147483648
+                        description: The exit code of the rank or container.
                       signal:
                         type: string
                         description: The signal that killed it.
                       error:
                         type: string
-                        description: Its exception.
+                        description: The exception that it raised.
                       place:
                         type: string
-                        description: The file and line that raised it.
+                        description: The file and line that raised the exception.
                       traceback:
                         type: string
                         description: The end of its traceback, stack or error output.
                       lostSteps:
                         type: integer
                         format: int64
-                        description: The steps that a planned stop did not save.
                         minimum: 0
+                        description: The steps that a planned stop did not save. The message says why.
                     required:
                     - kind
                     - message
                   retriesUsed:
                     type: integer
                     format: int32
-                    description: What counts against backoffLimit. An hour of progress clears it.
                     minimum: 0
+                    description: The restarts that count against backoffLimit. An hour of progress clears them.
                   progressSeconds:
                     type: integer
                     format: int32
-                    description: Progress of ended attempts since a retry was last used.
                     minimum: 0
+                    description: The time that ended attempts spent making progress since a retry was last used.
                   idleRestarts:
                     type: integer
                     format: int32
-                    description: Restarts in a row with no progress.
                     minimum: 0
+                    description: Restarts in a row with no progress between them.
                   podRound:
                     type: integer
                     format: int32
-                    description: How often pods have failed outside an attempt.
                     minimum: 0
+                    description: How often pods have failed outside an attempt. Other pods of the same round cost no retry.
                   notBefore:
-                    type: string
-                    description: The end of a back-off.
                     format: date-time
+                    type: string
+                    description: The end of the current back-off.
                   spareFailures:
                     type: integer
                     format: int32
-                    description: Failures of pods that the job can train without.
                     minimum: 0
+                    description: Failures of pods that the job can train without. They only delay the next new pod.
                   refillAt:
-                    type: string
-                    description: When the next such pod may be made.
                     format: date-time
+                    type: string
+                    description: When the next such pod may be created.
                   waitingSince:
-                    type: string
-                    description: Since when the group has been assembling.
                     format: date-time
+                    type: string
+                    description: Since when the job has been waiting for its pods to be ready.
                   avoidedNodes:
                     type: object
-                    description: Nodes that new pods keep off.
                     additionalProperties:
-                      type: string
-                      description: Until when.
                       format: date-time
+                      type: string
+                    description: Nodes that new pods avoid, and until when.
                   faultyNodes:
                     type: object
-                    description: Nodes with a device fault, which the job keeps off.
                     additionalProperties:
-                      type: string
-                      description: When it came.
                       format: date-time
+                      type: string
+                    description: Nodes that had a device fault, and when. New pods avoid them for the rest of the job.
                   allowedNodes:
                     type: object
-                    description: Nodes that it needs in spite of earlier device faults.
                     additionalProperties:
-                      type: string
-                      description: Since when.
                       format: date-time
+                      type: string
+                    description: Nodes that the job needs in spite of earlier device faults, and since when.
                   nodeFaults:
                     type: integer
                     format: int32
-                    description: Faults of nodes since the last lasting progress. The first few cost no retry.
                     minimum: 0
+                    description: Faults of nodes since the job last made lasting progress. The first few cost no retry.
                   cutOffSince:
-                    type: string
-                    description: Since when most agents are out of the operator's reach.
                     format: date-time
+                    type: string
+                    description: Since when most agents have been unreachable, which is treated as a network partition.
                   reconnectedAt:
-                    type: string
-                    description: When that last ended.
                     format: date-time
+                    type: string
+                    description: When the last partition ended. The agents' timeouts count from then.
                   step:
                     type: integer
                     format: int64
-                    description: The highest step reported.
                     minimum: 0
+                    description: The highest step that any attempt has reported.
                   savedStep:
                     type: integer
                     format: int64
-                    description: The step of the last checkpoint reported.
                     minimum: 0
+                    description: The step of the last checkpoint reported.
                   savedPlace:
                     type: string
-                    description: Its path or URL.
+                    description: That checkpoint's path or URL.
                   savedAt:
+                    format: date-time
                     type: string
                     description: When it was reported.
-                    format: date-time
                   saveFailure:
                     type: object
-                    description: A checkpoint that could not be saved.
+                    description: The newest attempt's last save, if that failed.
                     properties:
                       step:
                         type: integer
                         format: int64
-                        description: Its step.
                         minimum: 0
+                        description: The checkpoint's step.
                       reason:
                         type: string
-                        description: Why, in the rank's words.
+                        description: The error that the rank reported.
                     required:
                     - step
                   trainingSince:
-                    type: string
-                    description: The job's first optimizer step.
                     format: date-time
+                    type: string
+                    description: The time of the job's first optimizer step. Older files are not its checkpoints.
                   divergedAfter:
                     type: integer
                     format: int64
-                    description: The saved step when the training last diverged.
                     minimum: 0
+                    description: The saved step when the training last diverged, or 0 if there was none.
                   stepRecordedAt:
-                    type: string
-                    description: When the steps were written.
                     format: date-time
+                    type: string
+                    description: When step and savedStep were written.
                   history:
                     type: object
                     description: Where the job's time went. 'torchrelay history' shows it.
                     properties:
                       bookedUntil:
-                        type: string
-                        description: All time from the job's creation until then is accounted for.
                         format: date-time
+                        type: string
+                        description: earlier, attempts and wait account for all time from the job's creation until then.
                       attempts:
                         type: array
-                        description: The newest, oldest first.
                         items:
                           type: object
-                          description: One attempt. Its texts get shorter as it gets older.
+                          description: One attempt. Its texts are truncated as it gets older.
                           properties:
                             number:
                               type: integer
                               format: int32
-                              description: From 1.
                               minimum: 0
+                              description: The attempt's number, from 1.
                             startedAt:
+                              format: date-time
                               type: string
                               description: When it was assigned.
-                              format: date-time
                             pods:
                               type: integer
                               format: int32
-                              description: How many it had.
                               minimum: 0
+                              description: How many pods it had.
                             worldSize:
                               type: integer
                               format: int32
-                              description: How many ranks.
                               minimum: 0
+                              description: How many ranks it had.
                             gpus:
                               type: integer
                               format: int32
-                              description: How many its pods held.
                               minimum: 0
+                              description: How many GPUs its pods held.
                             cold:
                               type: boolean
-                              description: Whether its ranks started cold.
+                              description: Whether its ranks started cold, without the fork server.
                             seconds:
                               type: object
-                              description: Its time, and the wait before it.
                               additionalProperties:
                                 type: number
-                                description: Seconds of one activity.
+                              description: Its seconds by activity, including the wait before it.
                             delayedBy:
                               type: string
                               description: Why pods last failed to start in that wait.
                             firstStep:
                               type: integer
                               format: int64
-                              description: The step that it began from.
                               minimum: 0
+                              description: The step that it began from.
                             lastStep:
                               type: integer
                               format: int64
-                              description: The highest that it reported.
                               minimum: 0
+                              description: The highest step that it reported.
                             savedStep:
                               type: integer
                               format: int64
-                              description: That of its last checkpoint.
                               minimum: 0
+                              description: The step of its last checkpoint.
                             saveFailure:
                               type: object
-                              description: A checkpoint that could not be saved.
+                              description: Its last failed save, even if a later one succeeded.
                               properties:
                                 step:
                                   type: integer
                                   format: int64
-                                  description: Its step.
                                   minimum: 0
+                                  description: The checkpoint's step.
                                 reason:
                                   type: string
-                                  description: Why, in the rank's words.
+                                  description: The error that the rank reported.
                               required:
                               - step
                             keptFiles:
                               type: array
-                              description: If it started over, where earlier checkpoints were kept.
                               items:
                                 type: string
-                                description: A path.
+                              description: If it started over, where the first few checkpoints that it would have overwritten were kept.
                             optimizerSteps:
                               type: integer
                               format: int64
-                              description: How many it took, if it reported no steps.
                               minimum: 0
+                              description: How many optimizer steps it took, if it reported no steps.
                             endedAt:
+                              format: date-time
                               type: string
                               description: When it ended.
-                              format: date-time
                             cause:
                               type: object
-                              description: Why an attempt ended, or why none could start.
+                              description: Why it ended. Absent while it runs, and if it succeeded.
                               properties:
                                 kind:
                                   type: string
@@ -9761,132 +9733,128 @@ spec:
                                 attempt:
                                   type: integer
                                   format: int32
-                                  description: The attempt that it ended.
                                   minimum: 0
+                                  description: The attempt that it ended.
                                 rank:
                                   type: integer
                                   format: int32
-                                  description: The rank at fault.
                                   minimum: 0
+                                  description: The rank at fault.
                                 pod:
                                   type: string
-                                  description: Its pod.
+                                  description: The pod at fault.
                                 node:
                                   type: string
-                                  description: Its node.
+                                  description: That pod's node.
                                 container:
                                   type: string
                                   description: The container that failed the pod.
                                 exitCode:
                                   type: integer
                                   format: int32
-                                  description: Its exit code.
                                   minimum: -2147483648
+                                  description: The exit code of the rank or container.
                                 signal:
                                   type: string
                                   description: The signal that killed it.
                                 error:
                                   type: string
-                                  description: Its exception.
+                                  description: The exception that it raised.
                                 place:
                                   type: string
-                                  description: The file and line that raised it.
+                                  description: The file and line that raised the exception.
                                 traceback:
                                   type: string
                                   description: The end of its traceback, stack or error output.
                                 lostSteps:
                                   type: integer
                                   format: int64
-                                  description: The steps that a planned stop did not save.
                                   minimum: 0
+                                  description: The steps that a planned stop did not save. The message says why.
                               required:
                               - kind
                               - message
                             endings:
                               type: array
-                              description: How ranks ended.
                               items:
                                 type: object
-                                description: A text of some ranks.
+                                description: A text that some ranks have in common.
                                 properties:
                                   ranks:
                                     type: string
-                                    description: Such as 0-3,7.
+                                    description: The ranks, such as 0-3,7.
                                   text:
                                     type: string
-                                    description: What they have in common.
+                                    description: The text.
                                 required:
                                 - ranks
                                 - text
+                              description: How its ranks exited. Those that the agent killed are left out.
                             stacks:
                               type: array
-                              description: Where ranks were in a hang.
                               items:
                                 type: object
-                                description: A text of some ranks.
+                                description: A text that some ranks have in common.
                                 properties:
                                   ranks:
                                     type: string
-                                    description: Such as 0-3,7.
+                                    description: The ranks, such as 0-3,7.
                                   text:
                                     type: string
-                                    description: What they have in common.
+                                    description: The text.
                                 required:
                                 - ranks
                                 - text
+                              description: The ranks' stacks in a hang, outermost frame first.
                             tails:
                               type: array
-                              description: The end of ranks' output.
                               items:
                                 type: object
-                                description: A text of some ranks.
+                                description: A text that some ranks have in common.
                                 properties:
                                   ranks:
                                     type: string
-                                    description: Such as 0-3,7.
+                                    description: The ranks, such as 0-3,7.
                                   text:
                                     type: string
-                                    description: What they have in common.
+                                    description: The text.
                                 required:
                                 - ranks
                                 - text
+                              description: The end of the ranks' output, that of the rank at fault first.
                           required:
                           - number
                           - startedAt
                           - pods
                           - worldSize
+                        description: The most recent attempts, oldest first.
                       earlier:
                         type: object
-                        description: The sum of what came before those.
+                        description: The totals of older attempts, whose records have been dropped.
                         properties:
                           attempts:
                             type: integer
                             format: int32
-                            description: How many.
                             minimum: 0
+                            description: How many attempts there were.
                           causes:
                             type: object
-                            description: By the kind of cause that ended them.
                             additionalProperties:
                               type: integer
                               format: int32
-                              description: A count.
                               minimum: 0
+                            description: How many of them each kind of cause ended.
                           seconds:
                             type: object
-                            description: Their time.
                             additionalProperties:
                               type: number
-                              description: Seconds of one activity.
+                            description: Their seconds by activity.
                           gpuSeconds:
                             type: object
-                            description: Their time, times their GPUs.
                             additionalProperties:
                               type: number
-                              description: Seconds of one activity.
+                            description: Their GPU-seconds by activity.
                       activity:
-                        type: string
-                        description: 'What the job has been doing since bookedUntil. Default: queued.'
                         enum:
                         - queued
                         - unknown
@@ -9896,44 +9864,55 @@ spec:
                         - training
                         - saving
                         - hung
+                        type: string
+                        description: 'What the job has been doing since bookedUntil. Default: queued.'
                       wait:
                         type: object
-                        description: The time since the last attempt.
                         additionalProperties:
                           type: number
-                          description: Seconds of one activity.
+                        description: The seconds by activity since the last attempt. They will count towards the next one.
                     required:
                     - bookedUntil
               checkpoint:
                 type: object
-                description: The newest round of the checkpoint handshake.
+                description: The newest round of the checkpoint handshake. The request's annotation is a copy of it.
                 properties:
                   version:
                     type: integer
                     format: int64
-                    description: The job's generation when it was requested.
                     minimum: 0
+                    description: The job's generation when it was requested.
                   requestedAt:
-                    type: string
-                    description: When. It fails if it is not completed within the save grace.
                     format: date-time
+                    type: string
+                    description: When it was requested. It fails if it is not completed within the save grace.
                   context:
                     type: string
-                    description: Why.
+                    description: Why it was requested.
                   outcome:
                     type: string
                     description: InProgress, if absent; Succeeded or Failed.
                   attempt:
                     type: integer
                     format: int32
-                    description: The attempt that was asked to save.
                     minimum: 0
+                    description: The one that was asked to save, in a supervised job.
                   published:
                     type: boolean
-                    description: Whether the annotation has shown the outcome.
+                    description: Whether the annotation has shown the outcome, and so the generation has risen.
+                required:
+                - version
+                - requestedAt
               modelOutputNode:
                 type: string
                 description: With modelVersion, the node on which the Master wrote the model.
+              codeCommit:
+                type: string
+                description: The commit that the first git sync fetched, and that later pods get too.
+              lastReconcileTime:
+                type: string
+                description: Written by Kubeflow's operators only.
+                format: date-time
               modelVersionName:
                 type: string
                 description: Written by KubeDL's controller only.

@@ -1,48 +1,63 @@
-"""The part of a supervised job's status that tells where its time went, and what each attempt left."""
+"""`status.supervision.history`: where a supervised job's time went, and how each attempt ended.
 
-from datetime import datetime
+The docstrings of status fields are also their descriptions in the CRD.
+"""
 
+from typing import Annotated, TypeAlias
+
+from msgspec import Meta
 from msgspec.structs import asdict
 
-from torchrelay.model.meta import Record
+from torchrelay.model.meta import ExitCode, Int64, Record, Time
 
 
 class Cause(Record, frozen=True):
     """Why an attempt ended, or why none could start."""
 
     kind: str
+    """Such as Exception, Diverged, Signal, OutOfMemory, Hang, Evicted or NodeLost."""
     message: str
+    """The cause, for people."""
     attempt: int = 0
+    """The attempt that it ended."""
     rank: int | None = None
+    """The rank at fault."""
     pod: str = ""
+    """The pod at fault."""
     node: str = ""
+    """That pod's node."""
     container: str = ""
-    """The one that failed the pod."""
-    exit_code: int | None = None
+    """The container that failed the pod."""
+    exit_code: ExitCode | None = None
+    """The exit code of the rank or container."""
     signal: str = ""
+    """The signal that killed it."""
     error: str = ""
+    """The exception that it raised."""
     place: str = ""
+    """The file and line that raised the exception."""
     traceback: str = ""
-    lost_steps: int = 0
-    """Of a planned stop: the steps since the last checkpoint. The message says why they were not saved."""
+    """The end of its traceback, stack or error output."""
+    lost_steps: Int64 = 0
+    """The steps that a planned stop did not save. The message says why."""
 
 
 class Times(Record, frozen=True):
-    """Seconds by activity. The fields are in the order in which an attempt passes through them."""
+    """Seconds spent on each activity, in the order in which an attempt passes through them."""
 
     queued: float = 0
-    """Too few of its pods had a node, or it was suspended."""
+    """Too few pods were scheduled, or the job was suspended."""
     unknown: float = 0
-    """Nobody kept count: the job has no agents, or its operator was away or an older one."""
+    """Not measured: the job has no agents, or the operator was down or too old."""
     starting: float = 0
-    """From then to the end of the first step, at first and after a suspension."""
+    """From scheduling to the end of the first step, at the start and after a suspension."""
     restarting: float = 0
     """From the end of an attempt's work to the end of the next one's first step."""
     redone: float = 0
-    """On steps that an earlier attempt had taken."""
+    """Repeating steps that an earlier attempt had taken."""
     training: float = 0
     saving: float = 0
-    """The training waited for a checkpoint."""
+    """Training was blocked by a checkpoint."""
     hung: float = 0
     """From the last progress until a hang or a lost node was acted on."""
 
@@ -63,17 +78,27 @@ class Times(Record, frozen=True):
         return sum(seconds for _, seconds in self.items())
 
 
+Seconds: TypeAlias = Annotated[Times, Meta(extra_json_schema={"additionalProperties": {"type": "number"}})]
+"""`Times` as a status field. The CRD declares it as a map."""
+Activity: TypeAlias = Annotated[str, Meta(extra_json_schema={"enum": list(Times.__struct_fields__)})]
+
+
 class Excerpt(Record, frozen=True):
     """A text that some ranks have in common."""
 
     ranks: str
-    """As `0-3,7`."""
+    """The ranks, such as 0-3,7."""
     text: str
+    """The text."""
 
 
 class SaveFailure(Record, frozen=True):
-    step: int
+    """A checkpoint that could not be saved."""
+
+    step: Int64
+    """The checkpoint's step."""
     reason: str = ""
+    """The error that the rank reported."""
 
     @property
     def message(self) -> str:
@@ -81,56 +106,70 @@ class SaveFailure(Record, frozen=True):
 
 
 class AttemptRecord(Record, frozen=True):
-    """Its texts get shorter as it gets older."""
+    """One attempt. Its texts are truncated as it gets older."""
 
     number: int
-    started_at: datetime
+    """The attempt's number, from 1."""
+    started_at: Time
+    """When it was assigned."""
     pods: int
+    """How many pods it had."""
     world_size: int
+    """How many ranks it had."""
     gpus: int = 0
+    """How many GPUs its pods held."""
     cold: bool = False
-    seconds: Times = Times()
-    """With the wait that came before it."""
+    """Whether its ranks started cold, without the fork server."""
+    seconds: Seconds = Times()
+    """Its seconds by activity, including the wait before it."""
     delayed_by: str = ""
     """Why pods last failed to start in that wait."""
-    first_step: int | None = None
-    """The one that it began from."""
-    last_step: int | None = None
-    saved_step: int | None = None
+    first_step: Int64 | None = None
+    """The step that it began from."""
+    last_step: Int64 | None = None
+    """The highest step that it reported."""
+    saved_step: Int64 | None = None
+    """The step of its last checkpoint."""
     save_failure: SaveFailure | None = None
-    """Its last, even if a later save succeeded."""
+    """Its last failed save, even if a later one succeeded."""
     kept_files: tuple[str, ...] = ()
-    """It started over: where the first few checkpoints that it would have destroyed are now."""
-    optimizer_steps: int = 0
-    """How many it took, if it reported no steps."""
-    ended_at: datetime | None = None
+    """If it started over, where the first few checkpoints that it would have overwritten were kept."""
+    optimizer_steps: Int64 = 0
+    """How many optimizer steps it took, if it reported no steps."""
+    ended_at: Time | None = None
+    """When it ended."""
     cause: Cause | None = None
-    """None while it runs, and if it succeeded."""
+    """Why it ended. Absent while it runs, and if it succeeded."""
     endings: tuple[Excerpt, ...] = ()
-    """How ranks ended, in a few words. Those that the agent killed are left out."""
+    """How its ranks exited. Those that the agent killed are left out."""
     stacks: tuple[Excerpt, ...] = ()
-    """Where ranks were in a hang, outermost frame first."""
+    """The ranks' stacks in a hang, outermost frame first."""
     tails: tuple[Excerpt, ...] = ()
-    """The end of ranks' output, that of the rank at fault first."""
+    """The end of the ranks' output, that of the rank at fault first."""
 
 
 class Earlier(Record, frozen=True):
-    """What has no record of its own any more."""
+    """The totals of older attempts, whose records have been dropped."""
 
     attempts: int = 0
+    """How many attempts there were."""
     causes: dict[str, int] = {}
-    """How many attempts each kind ended."""
-    seconds: Times = Times()
-    gpu_seconds: Times = Times()
+    """How many of them each kind of cause ended."""
+    seconds: Seconds = Times()
+    """Their seconds by activity."""
+    gpu_seconds: Seconds = Times()
+    """Their GPU-seconds by activity."""
 
 
 class History(Record, frozen=True):
-    """`earlier`, `attempts` and `wait` account for all the time from the job's creation to `booked_until`."""
+    """Where the job's time went. 'torchrelay history' shows it."""
 
-    booked_until: datetime
+    booked_until: Time
+    """earlier, attempts and wait account for all time from the job's creation until then."""
     attempts: tuple[AttemptRecord, ...] = ()
+    """The most recent attempts, oldest first."""
     earlier: Earlier = Earlier()
-    activity: str = "queued"
-    """The field of Times that the time since `booked_until` belongs to, as far as is known."""
-    wait: Times = Times()
-    """Booked since the last attempt. It will be the next one's."""
+    activity: Activity = "queued"
+    """What the job has been doing since bookedUntil. Default: queued."""
+    wait: Seconds = Times()
+    """The seconds by activity since the last attempt. They will count towards the next one."""

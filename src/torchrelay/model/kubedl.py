@@ -1,8 +1,6 @@
-"""What only a KubeDL job has."""
+"""The types of the fields that only a KubeDL job has."""
 
-from datetime import datetime
-
-from torchrelay.model.meta import Record
+from torchrelay.model.meta import Int64, Record, Time
 
 AI_MASTER = "AIMaster"
 
@@ -12,7 +10,7 @@ FAILED = "Failed"
 
 
 class Spot(Record, frozen=True):
-    """Applies to that many of a role's highest indexes."""
+    """`spotReplicaSpec`: settings for the given number of a role's highest indexes."""
 
     spot_replica_number: int = 0
     priority_class_name: str = ""
@@ -26,6 +24,8 @@ class Ingress(Record, frozen=True):
 
 
 class TensorBoardConfig(Record, frozen=True):
+    """The content of the annotation `kubedl.io/tensorboard-config`."""
+
     log_dir: str
     image: str = ""
     ttl_seconds_after_job_finished: int = 0
@@ -33,6 +33,8 @@ class TensorBoardConfig(Record, frozen=True):
 
 
 class Features(Record, frozen=True):
+    """What a job's KubeDL annotations and fields turn on."""
+
     elastic: bool = False
     monitored: bool = False
     """Its AIMaster decides what follows a failure."""
@@ -43,13 +45,17 @@ class Features(Record, frozen=True):
 
 
 class CheckpointRequest(Record, frozen=True):
-    """The handshake's newest round. The request's annotation is a copy, so no edit of that can stall it."""
+    """The newest round of the checkpoint handshake. The request's annotation is a copy of it."""
 
-    version: int
-    requested_at: datetime
+    version: Int64
+    """The job's generation when it was requested."""
+    requested_at: Time
+    """When it was requested. It fails if it is not completed within the save grace."""
     context: str = ""
+    """Why it was requested."""
     outcome: str = IN_PROGRESS
+    """InProgress, if absent; Succeeded or Failed."""
     attempt: int = 0
     """The one that was asked to save, in a supervised job."""
     published: bool = False
-    """The outcome has been seen in the annotation, and so the generation has risen."""
+    """Whether the annotation has shown the outcome, and so the generation has risen."""

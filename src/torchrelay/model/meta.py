@@ -1,8 +1,9 @@
 """What every Kubernetes object has."""
 
 from datetime import datetime
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
+import msgspec
 from msgspec import Struct, field
 
 Manifest: TypeAlias = dict[str, Any]
@@ -10,6 +11,11 @@ Manifest: TypeAlias = dict[str, Any]
 
 Files: TypeAlias = dict[str, dict[str, bytes]]
 """The files that come with a job: by ConfigMap, then by key."""
+
+# Field types for the job's status. They add to the CRD's schema, where a plain `int` is an int32 from 0 up.
+Time: TypeAlias = Annotated[datetime, msgspec.Meta(extra_json_schema={"format": "date-time"})]
+Int64: TypeAlias = Annotated[int, msgspec.Meta(extra_json_schema={"format": "int64"})]
+ExitCode: TypeAlias = Annotated[int, msgspec.Meta(extra_json_schema={"minimum": -(2**31)})]
 
 
 class Record(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):

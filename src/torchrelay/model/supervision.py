@@ -1,10 +1,11 @@
-"""The part of a supervised job's status that tells of its attempts."""
+"""`status.supervision`: the state of a supervised job, and the kinds of cause that end an attempt.
 
-from datetime import datetime
+The docstrings of status fields are also their descriptions in the CRD.
+"""
 
 from torchrelay.model.history import Cause as Cause
 from torchrelay.model.history import History, SaveFailure
-from torchrelay.model.meta import Record
+from torchrelay.model.meta import Int64, Record, Time
 
 # The kinds of cause. These cost no retry:
 SUSPENDED = "Suspended"
@@ -39,39 +40,46 @@ PLANNED_CAUSES = (DEADLINE, SUSPENDED, RESIZED)
 
 
 class Attempt(Record, frozen=True):
-    """One membership. It is stored before any agent hears of it, and its members never change."""
+    """One run of the ranks on a fixed set of pods, its members. It is stored before any agent hears of it."""
 
     number: int
+    """The attempt's number, from 1."""
     members: str
-    """Its pods in rank order, by the start of their UIDs, joined by commas."""
+    """Its pods in rank order, as comma-separated UID prefixes."""
     ranks_per_pod: tuple[int, ...]
-    """One number if all pods have the same."""
+    """The number of ranks in each pod, or one number if all have the same."""
     master_host: str
+    """Rank 0's address."""
     master_port: int
-    started_at: datetime
+    """The port of rank 0's store."""
+    started_at: Time
+    """When it was assigned."""
     cold_reason: str = ""
-    step_to_beat: int | None = None
-    """The highest step of the attempts before it."""
-    saved_before: int | None = None
+    """Why its ranks start cold, if they do."""
+    step_to_beat: Int64 | None = None
+    """The highest step of earlier attempts."""
+    saved_before: Int64 | None = None
     """The step of the job's last checkpoint when it started."""
     succeeded: str = ""
-    """The members whose ranks have all exited 0, by index, as `0-3,7`. Their pods are no longer needed."""
+    """The members whose ranks have all exited 0, such as 0-3,7. Their pods are no longer needed."""
     released: str = ""
-    """The members whose pods were seen to leave, or were made to. That they vanish is then no news."""
-    handover_until: datetime | None = None
-    """A member is leaving. The attempt runs on until its replacement is ready, but not past this."""
-    stopped_at: datetime | None = None
-    """Once this is set, the attempt cannot succeed."""
+    """The members whose pods are known to be leaving, so that their loss is no new fault."""
+    handover_until: Time | None = None
+    """Until when it may run on while a leaving pod's replacement starts."""
+    stopped_at: Time | None = None
+    """When it was told to stop. From then on it cannot succeed."""
     grace_seconds: int = 0
-    stalled_since: datetime | None = None
-    """Its last progress, once that is unusually long ago. Only `--hang-after` ends it for that."""
+    """How long its ranks may take to stop."""
+    stalled_since: Time | None = None
+    """The time of its last progress, once that is unusually long ago. Only --hang-after acts on it."""
     cause: Cause | None = None
-    """The best explanation so far."""
-    ended_at: datetime | None = None
-    """When no member that is in reach had a process left."""
+    """The best explanation so far of why it ended."""
+    ended_at: Time | None = None
+    """When the last process of its reachable members had exited."""
 
     @property
     def ranks_by_member(self) -> dict[str, int]:
+        """Return the number of ranks of each member, by UID prefix."""
         keys = self.members.split(",")
         counts = self.ranks_per_pod * len(keys) if len(self.ranks_per_pod) == 1 else self.ranks_per_pod
         return dict(zip(keys, counts, strict=False))
@@ -82,46 +90,58 @@ class Attempt(Record, frozen=True):
 
 
 class Supervision(Record, frozen=True):
+    """The state of a supervised job."""
+
     credential: str = ""
     """The SHA-256 of the token that the job's agents hold."""
     arguments_in_variables: bool = False
-    """Whether the job's agent can take them so. A job keeps its agent, which may be an older release's."""
+    """Whether its agents take their arguments from environment variables. Older agents do not."""
     attempt: Attempt | None = None
+    """The newest attempt."""
     last_cause: Cause | None = None
+    """Why the last attempt ended, or why none could start."""
     retries_used: int = 0
+    """The restarts that count against backoffLimit. An hour of progress clears them."""
     progress_seconds: int = 0
-    """Time spent making progress since a retry was last used, less that of the current attempt."""
+    """The time that ended attempts spent making progress since a retry was last used."""
     idle_restarts: int = 0
     """Restarts in a row with no progress between them."""
     pod_round: int = 0
-    """Rises when a pod fails outside an attempt. The other pods of its round then fail free of charge."""
-    not_before: datetime | None = None
+    """How often pods have failed outside an attempt. Other pods of the same round cost no retry."""
+    not_before: Time | None = None
+    """The end of the current back-off."""
     spare_failures: int = 0
-    """Of pods that the job can train without. They only delay the next new pod, until `refill_at`."""
-    refill_at: datetime | None = None
-    waiting_since: datetime | None = None
-    avoided_nodes: dict[str, datetime] = {}
-    """Until when new pods keep off each."""
-    faulty_nodes: dict[str, datetime] = {}
-    """When each had a device fault. New pods keep off them for the rest of the job."""
-    allowed_nodes: dict[str, datetime] = {}
-    """Since when the job may use each, in spite of the device faults that it had until then."""
+    """Failures of pods that the job can train without. They only delay the next new pod."""
+    refill_at: Time | None = None
+    """When the next such pod may be created."""
+    waiting_since: Time | None = None
+    """Since when the job has been waiting for its pods to be ready."""
+    avoided_nodes: dict[str, Time] = {}
+    """Nodes that new pods avoid, and until when."""
+    faulty_nodes: dict[str, Time] = {}
+    """Nodes that had a device fault, and when. New pods avoid them for the rest of the job."""
+    allowed_nodes: dict[str, Time] = {}
+    """Nodes that the job needs in spite of earlier device faults, and since when."""
     node_faults: int = 0
-    """Device faults, rejections and evictions for node pressure since the job last made lasting progress."""
-    cut_off_since: datetime | None = None
-    """Most agents are silent, which is taken for a fault of the network between them and the operator."""
-    reconnected_at: datetime | None = None
-    """When that last ended. Agents come back one by one, so their silence counts from here."""
-    step: int | None = None
-    """The highest that any attempt has reported."""
-    saved_step: int | None = None
+    """Faults of nodes since the job last made lasting progress. The first few cost no retry."""
+    cut_off_since: Time | None = None
+    """Since when most agents have been unreachable, which is treated as a network partition."""
+    reconnected_at: Time | None = None
+    """When the last partition ended. The agents' timeouts count from then."""
+    step: Int64 | None = None
+    """The highest step that any attempt has reported."""
+    saved_step: Int64 | None = None
+    """The step of the last checkpoint reported."""
     saved_place: str = ""
-    saved_at: datetime | None = None
+    """That checkpoint's path or URL."""
+    saved_at: Time | None = None
+    """When it was reported."""
     save_failure: SaveFailure | None = None
-    """The newest attempt's last save, for as long as that is one that failed."""
-    training_since: datetime | None = None
-    """The job's first optimizer step. A file from before it is none of the job's checkpoints."""
-    diverged_after: int | None = None
-    """The saved step when the training last diverged, or 0 if it had none."""
-    step_recorded_at: datetime | None = None
+    """The newest attempt's last save, if that failed."""
+    training_since: Time | None = None
+    """The time of the job's first optimizer step. Older files are not its checkpoints."""
+    diverged_after: Int64 | None = None
+    """The saved step when the training last diverged, or 0 if there was none."""
+    step_recorded_at: Time | None = None
+    """When step and savedStep were written."""
     history: History | None = None

@@ -11,7 +11,7 @@ from torchrelay.dialects.base import Dialect
 from torchrelay.dialects.common import ROLES_FIELD, read_status
 from torchrelay.dialects.kubedl import additions, names, schema
 from torchrelay.dialects.kubedl.annotations import read_json
-from torchrelay.dialects.schema import MAX_SECONDS, POLICY_FIELDS
+from torchrelay.dialects.schema import MAX_SECONDS, POLICY_FIELDS, status_schema, text
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MASTER, SUSPEND_ANNOTATION, WORKER, Job, Replica, Role, RunPolicy, Traits
 from torchrelay.model.kubedl import AI_MASTER, Features, Spot, TensorBoardConfig
@@ -60,7 +60,8 @@ class KubeDL(Dialect):
     RESUMED_REASON = "JobResumed"
 
     def status_schema(self) -> Schema:
-        return schema.STATUS
+        foreign = text("Written by KubeDL's controller only.")
+        return status_schema(modelVersionName=foreign, cacheBackendName=foreign)
 
     def cel_rules(self) -> list[Manifest]:
         return [*cel.common_rules(list(self.RESTART_POLICIES)), cel.queue_rule("spec.schedulingPolicy.queue")]

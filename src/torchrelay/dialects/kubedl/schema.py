@@ -1,17 +1,6 @@
 """The fields of KubeDL's PyTorchJob. The manifest reader and the CRD both come from here."""
 
-from torchrelay.dialects import status_schema
-from torchrelay.dialects.schema import (
-    MAX_REPLICAS,
-    POLICY_FIELDS,
-    ROLE,
-    fields,
-    flag,
-    map_of,
-    number,
-    text,
-    time,
-)
+from torchrelay.dialects.schema import MAX_REPLICAS, POLICY_FIELDS, ROLE, fields, map_of, number, text
 from torchrelay.model.schema import Schema
 
 
@@ -86,28 +75,6 @@ SPEC = fields(
     },
     required=["pytorchReplicaSpecs"],
 )
-
-_CHECKPOINT = fields(
-    "The newest round of the checkpoint handshake.",
-    {
-        "version": number("The job's generation when it was requested.", format="int64"),
-        "requestedAt": time("When. It fails if it is not completed within the save grace."),
-        "context": text("Why."),
-        "outcome": text("InProgress, if absent; Succeeded or Failed."),
-        "attempt": number("The attempt that was asked to save."),
-        "published": flag("Whether the annotation has shown the outcome."),
-    },
-)
-
-STATUS = status_schema.STATUS | {
-    "properties": status_schema.STATUS["properties"]
-    | {
-        "checkpoint": _CHECKPOINT,
-        "modelOutputNode": text("With modelVersion, the node on which the Master wrote the model."),
-        "modelVersionName": text("Written by KubeDL's controller only."),
-        "cacheBackendName": text("Written by KubeDL's controller only."),
-    }
-}
 
 MANIFEST = fields(
     "A distributed PyTorch training job, in KubeDL's form.",

@@ -10,8 +10,7 @@ from torchrelay.dialects.base import Dialect
 from torchrelay.dialects.common import ROLES_FIELD, read_status
 from torchrelay.dialects.kubeflow import names, schema
 from torchrelay.dialects.kubeflow.environment import rank_environment, service_address
-from torchrelay.dialects.schema import POLICY_FIELDS
-from torchrelay.dialects.status_schema import STATUS
+from torchrelay.dialects.schema import POLICY_FIELDS, status_schema
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MASTER, WORKER, ElasticPolicy, Job, Replica, Role, RunPolicy
 from torchrelay.model.meta import Manifest, Meta
@@ -45,7 +44,7 @@ class Kubeflow(Dialect):
     RESUMED_REASON = "PyTorchJobResumed"
 
     def status_schema(self) -> Schema:
-        return STATUS
+        return status_schema(without=("checkpoint", "modelOutputNode"))
 
     def cel_rules(self) -> list[Manifest]:
         return cel.kubeflow_rules()
