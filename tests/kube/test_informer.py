@@ -120,7 +120,7 @@ def test_a_bad_object_harms_no_other(play, caplog):
     )
     assert changes == [(None, "a1"), (None, "b1"), ("b1", None), (None, "mended")]
     assert cache.get("ns", "a") == "a1"
-    assert "object=ns/bad" in caplog.text
+    assert "ns/bad" in [getattr(record, "object", None) for record in caplog.records]
 
 
 def test_a_failing_handler_does_not_stop_the_cache(play, caplog):

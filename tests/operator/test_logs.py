@@ -1,4 +1,4 @@
-"""A log call's template gives its JSON fields."""
+"""A log call's `extra` gives its fields, in both formats."""
 
 import json
 import logging
@@ -6,36 +6,44 @@ import sys
 
 import pytest
 
-from torchrelay.operator.logs import JsonFormatter
+from torchrelay.operator.informers.jobs import JobKey
+from torchrelay.operator.logs import JsonFormatter, TextFormatter
 
 
-def entry(template, *values, error=None):
-    line = JsonFormatter().format(logging.LogRecord("operator", logging.INFO, "", 0, template, values, error))
+def record(message, *values, extra=None, error=None):
+    return logging.getLogger().makeRecord(
+        "operator", logging.INFO, "", 0, message, values, error, extra=extra
+    )
+
+
+def as_json(record):
+    line = JsonFormatter().format(record)
     assert "\n" not in line
     return {key: value for key, value in json.loads(line).items() if key not in ("time", "level", "logger")}
 
 
 @pytest.mark.parametrize(
-    ("call", "expected"),
+    ("extra", "fields", "text"),
     [
-        (("stopped",), {"msg": "stopped"}),
-        (("retry: job=%s/%s tries=%d", "a", "b", 3), {"msg": "retry", "job": "a/b", "tries": 3}),
-        (("event: message=%r", 'x\n job=y "z" %s'), {"msg": "event", "message": 'x\n job=y "z" %s'}),
-        (
-            ("failed: error=%s took=%.1f", OSError("no"), 0.26),
-            {"msg": "failed", "error": "no", "took": "0.3"},
-        ),
-        (("port %d is taken: give another", 1), {"msg": "port 1 is taken: give another"}),
-        (("%s", "event: job=mine"), {"msg": "event: job=mine"}),
-        (("odd: msg=%s", "other"), {"msg": "odd"}),
+        ({}, {}, ""),
+        ({"job": JobKey("v1", "a", "b"), "tries": 3}, {"job": "a/b", "tries": 3}, ": job=a/b tries=3"),
+        ({"message_": "x\n job=y %s"}, {"message": "x\n job=y %s"}, r": message='x\n job=y %s'"),
+        ({"name_": "a", "error": OSError("no")}, {"name": "a", "error": "no"}, ": name=a error=no"),
+        ({"level": "other"}, {}, ": level=other"),
     ],
 )
-def test_fields(call, expected):
-    assert entry(*call) == expected
+def test_fields(extra, fields, text):
+    logged = record("event", extra=extra)
+    assert TextFormatter().format(logged).endswith(f" INFO event{text}")
+    assert as_json(logged) == {"msg": "event", **fields}
+
+
+def test_a_message_gives_no_fields():
+    assert as_json(record("%s", "event: job=mine")) == {"msg": "event: job=mine"}
 
 
 def test_a_traceback_stays_on_its_line():
     try:
         raise ValueError("bad")
     except ValueError:
-        assert entry("failed", error=sys.exc_info())["exception"].endswith("ValueError: bad")
+        assert as_json(record("failed", error=sys.exc_info()))["exception"].endswith("ValueError: bad")

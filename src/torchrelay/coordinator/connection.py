@@ -118,7 +118,8 @@ async def accept_all(listener: socket.socket, on_peer: Callable[[socket.socket, 
             finally:
                 loop.remove_reader(descriptor)
         except OSError as error:
-            log.warning("cannot accept an agent: error=%s", error)
+            # A local supervisor's log shows no fields, so the message has the cause too.
+            log.warning("cannot accept an agent (%s)", error.strerror, extra={"error": error})
             await asyncio.sleep(_PAUSE_SECONDS)
         else:
             on_peer(peer, address)

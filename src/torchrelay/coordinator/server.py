@@ -248,10 +248,10 @@ class Coordinator:
             # The agents that it was forwarding have lost their way too.
             self._standbys.remove(connection)
             self.expect_reconnects()
-            log.info("lost touch with a standby: cause=%s", cause)
+            log.info("lost touch with a standby", extra={"cause": cause})
         elif connection in self._agents:
             job, pod = self._agents.pop(connection)
-            log.debug("connection closed: pod_uid=%r cause=%s", pod, cause)
+            log.debug("connection closed", extra={"pod_uid": pod, "cause": cause})
             if job.unreported.get(pod) is connection:
                 del job.unreported[pod]
             elif job.connections.get(pod) is connection:
@@ -259,7 +259,9 @@ class Coordinator:
                 job.contacts[pod] = job.contacts[pod]._replace(connected=False)
                 job.on_change()
         else:
-            log.debug("connection closed: address=%s cause=%s", self._unauthenticated.pop(connection), cause)
+            log.debug(
+                "connection closed", extra={"address": self._unauthenticated.pop(connection), "cause": cause}
+            )
 
 
 def _encode(order: Order) -> bytes:

@@ -105,7 +105,11 @@ class Informer(Generic[T]):
                     await asyncio.sleep(max(UNAVAILABLE_RETRY_SECONDS, self._backoff.next_delay(error)))
                     continue
                 level = logging.INFO if needs_new_list(error) else logging.WARNING
-                log.log(level, "cache interrupted: path=%s state=%s error=%s", self._path, state.value, error)
+                log.log(
+                    level,
+                    "cache interrupted",
+                    extra={"path": self._path, "state": state.value, "error": error},
+                )
                 if needs_new_list(error):
                     state = _State.LISTING
             await asyncio.sleep(self._backoff.next_delay(error))
@@ -156,7 +160,7 @@ class Informer(Generic[T]):
         try:
             self._on_change(*change)
         except Exception:
-            log.exception("change handler failed: path=%s", self._path)
+            log.exception("change handler failed", extra={"path": self._path})
 
     def _log_rejected(self, name: str, error: Exception) -> None:
-        log.warning("object skipped: path=%s object=%s error=%r", self._path, name, error)
+        log.warning("object skipped", extra={"path": self._path, "object": name, "error": repr(error)})

@@ -97,10 +97,12 @@ class Controller:
         await run_together(*(cache.relist() for cache in informers))
         await self.synced.wait()
         log.info(
-            "watching: server=%s namespace=%s coordinator=%s",
-            self._server,
-            self._namespace or "(all)",
-            self._planner_config.coordinator,
+            "watching",
+            extra={
+                "server": self._server,
+                "namespace": self._namespace or "(all)",
+                "coordinator": self._planner_config.coordinator,
+            },
         )
         self._term = self._new_term()
         try:

@@ -131,7 +131,9 @@ class LeaderElector:
             self._last_error = ""
         except KubeError as error:
             if not (_is_lost_race(error) or str(error) == self._last_error):
-                log.warning("cannot use the lease: lease=%s/%s error=%s", self._namespace, self._name, error)
+                log.warning(
+                    "cannot use the lease", extra={"lease": f"{self._namespace}/{self._name}", "error": error}
+                )
             self._last_error = str(error)
 
     async def release(self) -> None:
@@ -146,7 +148,9 @@ class LeaderElector:
                     log.info("lease released")
             except KubeError as error:
                 if not _is_lost_race(error):
-                    log.warning("cannot release the lease, so a standby will wait for it: error=%s", error)
+                    log.warning(
+                        "cannot release the lease, so a standby will wait for it", extra={"error": error}
+                    )
                     return
 
     def _has_expired(self) -> bool:
@@ -198,7 +202,7 @@ class LeaderElector:
         spec = lease.get("spec", {})
         holder = spec.get("holderIdentity", "")
         if holder not in ("", self.identity, self._spec.get("holderIdentity")):
-            log.info("standing by: leader=%s", holder)
+            log.info("standing by", extra={"leader": holder})
         if spec != self._spec:
             self._changed_at = self._clock()
         self._lease, self._spec, self.holder = lease, spec, holder

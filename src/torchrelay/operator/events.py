@@ -59,7 +59,7 @@ class EventRecorder:
                 self._turns.put_nowait(uid)
             key = key_of(job)
             self._backlogs[uid].append(_PendingEvent(key, uid, event, datetime.now(timezone.utc)))
-            log.info("event: job=%s reason=%s message=%r", key, event.reason, event.message)
+            log.info("event", extra={"job": key, "reason": event.reason, "message_": event.message})
 
     def forget(self, job_uid: str) -> None:
         self._recorded.pop(job_uid, None)
@@ -86,7 +86,7 @@ class EventRecorder:
                 status = error.status if isinstance(error, ApiError) else None
                 if not (attempts_left and (isinstance(error, Unreachable) or status in (429, 503))):
                     if status != 409:
-                        log.warning("event lost: name=%s error=%s", event["metadata"]["name"], error)
+                        log.warning("event lost", extra={"name_": event["metadata"]["name"], "error": error})
                     return
                 await asyncio.sleep(backoff.next_delay(error))
 

@@ -143,7 +143,7 @@ def key_in_secret(api: Api, namespace: str, name: str, make: Callable[[], TlsKey
         body = {"metadata": {"name": name}, "type": "kubernetes.io/tls", "data": data}
         try:
             secret = api.request("POST", SECRETS.path(namespace), body=body)
-            log.info("key stored: secret=%s/%s", namespace, name)
+            log.info("key stored", extra={"secret": f"{namespace}/{name}"})
         except ApiError as refusal:
             if refusal.status != 409:
                 raise

@@ -143,12 +143,12 @@ class Reconciler:
             except StaleJob:
                 failed = False
             except KubeError as error:
-                log.warning("will retry: job=%s error=%s", key, error)
+                log.warning("will retry", extra={"job": key, "error": error})
                 if isinstance(error, Unreachable):
                     self._coordinator.reset_silence()
                 asked = retry_after_of(error)
             except Exception:
-                log.exception("will retry: job=%s", key)
+                log.exception("will retry", extra={"job": key})
             rest = max(asked, _REST_PER_PLANNING * self._planning_seconds.pop(key, 0))
             self.queue.done(key, failed=not done, rest=rest if rest >= _SHORTEST_REST_SECONDS else 0)
             self._observer.reconciled(time.monotonic() - started, failed)

@@ -115,10 +115,10 @@ async def _lead_or_stand_by(
     try:
         while True:
             await _until_one_ends(election.acquire(relay.follow), relay.run())
-            log.info("leading: identity=%s", election.identity)
+            log.info("leading", extra={"identity": election.identity})
             coordinator.expect_reconnects()
             await _until_one_ends(election.renew(), controller.lead())
-            log.warning("no longer leading: identity=%s", election.identity)
+            log.warning("no longer leading", extra={"identity": election.identity})
     finally:
         await election.release()
 

@@ -194,7 +194,9 @@ class Writer:
             return
         if problem := results.problem:
             is_bug = not isinstance(problem, KubeError)
-            log.warning("will retry: job=%s error=%s", box.key, problem, exc_info=problem if is_bug else None)
+            log.warning(
+                "will retry", extra={"job": box.key, "error": problem}, exc_info=problem if is_bug else None
+            )
             if isinstance(problem, Unreachable):
                 self._on_unreachable()
             box.not_before = time.monotonic() + results.retry_after

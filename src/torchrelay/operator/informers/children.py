@@ -121,9 +121,9 @@ class ChildInformer(Generic[AnyChild]):
     def _on_unavailable(self, refusal: ApiError | None) -> None:
         was_refused, self.refusal = bool(self.refusal), refusal
         if refusal and not was_refused:
-            log.info("not watched until it can be listed: kind=%s error=%s", self.kind, refusal)
+            log.info("not watched until it can be listed", extra={"kind": self.kind, "error": refusal})
         elif was_refused and not refusal and self._on_available:
-            log.info("now watched: kind=%s", self.kind)
+            log.info("now watched", extra={"kind": self.kind})
             self._on_available()
 
     def _on_change(self, old: AnyChild | None, new: AnyChild | None, *, other: int) -> None:

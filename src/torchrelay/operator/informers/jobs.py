@@ -219,6 +219,6 @@ def _decode(data: bytes | msgspec.Raw) -> StoredJob:
 
 def _log_availability(api_version: str, refusal: ApiError | None) -> None:
     if refusal:
-        log.info("jobs are not run until they can be listed: api=%s error=%s", api_version, refusal)
+        log.info("jobs are not run until they can be listed", extra={"api": api_version, "error": refusal})
     else:
-        log.info("jobs can now be listed, and are run: api=%s", api_version)
+        log.info("jobs can now be listed, and are run", extra={"api": api_version})
