@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install
 
-.PHONY: chart picture demo test test-deployed test-oldest bench soak gpu-check gpu-check-wheels lint format
+.PHONY: chart docs picture demo test test-deployed test-oldest bench soak gpu-check gpu-check-wheels lint format
 
 demo: $(VENV)/.examples
 	@rm -rf $(VENV)/demo
@@ -32,6 +32,9 @@ test-oldest: $(VENV)/oldest/.installed
 
 chart: $(VENV)/.dev
 	$(BIN)/python scripts/chart.py
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
 
 picture: $(VENV)/.dev
 	$(BIN)/python -m scripts.picture
@@ -74,6 +77,11 @@ $(BIN)/uv: | $(BIN)/pip
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	@echo "Installing torchrelay and $(TORCH) into $(VENV). The first time takes a minute or more."
 	$(INSTALL) '$(TORCH)' --editable '.[$*]'
+	@touch $@
+
+# The site needs no torch.
+$(VENV)/.docs: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable '.[docs]'
 	@touch $@
 
 # Shadows the packages of $(VENV), which supplies torch and the other dependencies.
