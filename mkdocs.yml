@@ -14,6 +14,7 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, navigation.tabs, search.highlight]
 
+extra_css: [site.css]
 hooks: [scripts/docs_site.py]
 watch: [README.md, src]
 
@@ -29,6 +30,7 @@ plugins:
             filters: ["!^_", "!^TYPE_CHECKING$", "!^on_"]  # on_* are the frameworks' hooks.
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_if_no_docstring: true
             show_root_heading: true
             show_signature_annotations: true
