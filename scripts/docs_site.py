@@ -21,7 +21,7 @@ PUBLIC_MODULES = ("torchrelay", "torchrelay.train", "torchrelay.train.hf", "torc
 KUBERNETES_FIELDS = {"template", "metrics"}
 """Fields of Kubernetes' own types, which `kubectl explain` describes."""
 
-RELATIVE_LINK = re.compile(r"(?P<text>\[[^\[\]]*\])\((?P<path>[^):#\s]+)(?P<anchor>#[^)]*)?\)")
+RELATIVE_LINK = re.compile(r"(?P<text>\[(?:`[^`\n]*`|[^\[\]`])*\])\((?P<path>[^):#\s]+)(?P<anchor>#[^)]*)?\)")
 IMAGE_LINK = re.compile(r'<a href="([^"]*)"><img src="([^"]*)"[^>]* alt="([^"]*)"></a>')
 SUBCOMMANDS = re.compile(r"(?m)^  [A-Z]+\n((?:    .*\n)+)")
 
