@@ -20,8 +20,8 @@ from torchrelay.local.store.logs import LogWriter
 from torchrelay.model import pod as model
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Manifest, Meta
+from torchrelay.plan.failure import pause_before_start
 from torchrelay.plan.render.common import LOOPBACK
-from torchrelay.plan.restarts import pause_before_start
 from torchrelay.protocol.launch import TERMINATION_FILE
 
 

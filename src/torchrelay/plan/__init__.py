@@ -1,5 +1,6 @@
 """Every decision about a job, as pure functions: no I/O and no clock."""
 
+from torchrelay.plan import kubedl, kubeflow  # noqa: F401 (they register their hooks)
 from torchrelay.plan.actions import (
     Action,
     ApplyChild,

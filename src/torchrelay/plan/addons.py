@@ -5,7 +5,6 @@ from zlib import crc32
 
 import msgspec
 
-from torchrelay.dialects.kubedl.names import ROLE_LABEL
 from torchrelay.dialects.kubeflow.environment import port_of
 from torchrelay.model.job import Role
 from torchrelay.model.meta import AuxiliaryResource, Manifest
@@ -14,75 +13,78 @@ from torchrelay.plan.actions import ApplyChild, DeleteChild
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.common import owned_object
 from torchrelay.plan.render.gang import KIND, VOLCANO, Gang, gangs, render_pod_group
+from torchrelay.plan.types import Holds
 
 _DIGEST_LABEL = "torchrelay/digest"
+_AUTOSCALER = "HorizontalPodAutoscaler"
+_NETWORK_POLICY = "NetworkPolicy"
+_NO_PERMISSION = (
+    "The job has no NetworkPolicy, as the operator may not list networkpolicies.networking.k8s.io; "
+    "give it the permissions that 'torchrelay install' does"
+)
 
 
-def existing(builder: PlanBuilder, kind: str) -> dict[str, AuxiliaryResource]:
+def _existing(builder: PlanBuilder, kind: str) -> dict[str, AuxiliaryResource]:
     return {each.name: each for each in builder.observed.companions if each.kind == kind}
 
 
 def sync_kind(builder: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:
     if builder.config.local:
         return
-    found = existing(builder, kind)
+    found = _existing(builder, kind)
     for manifest in wanted:
         metadata, spec = manifest["metadata"], manifest["spec"]
         digest = format(crc32(msgspec.json.encode(spec, order="sorted")), "08x")
-        there = found.pop(metadata["name"], None)
-        if there is None or _has_drifted(there, spec, digest):
+        current = found.pop(metadata["name"], None)
+        if current is None or _has_drifted(current, spec, digest):
             labels = metadata["labels"] | {_DIGEST_LABEL: digest}
             builder.actions.append(ApplyChild(manifest | {"metadata": metadata | {"labels": labels}}))
     builder.actions += [DeleteChild(each) for each in found.values() if not each.metadata.deleting]
 
 
-def _has_drifted(there: AuxiliaryResource, spec: Manifest, digest: str) -> bool:
+def _has_drifted(current: AuxiliaryResource, spec: Manifest, digest: str) -> bool:
     """A server adds defaults and respells quantities, so nested fields are compared through their digest."""
     plain = ((key, value) for key, value in spec.items() if value and not isinstance(value, dict | list))
-    return there.metadata.labels.get(_DIGEST_LABEL) != digest or any(
-        there.spec.get(key) != value for key, value in plain
+    return current.metadata.labels.get(_DIGEST_LABEL) != digest or any(
+        current.spec.get(key) != value for key, value in plain
     )
 
 
-_NOT_IN_EFFECT = "GangNotInEffect"
-
-
-def sync_pod_groups(builder: PlanBuilder) -> None:
+def sync_pod_groups(builder: PlanBuilder) -> Holds:
     """Pods wait until their group exists, and under Volcano until its queue has let it in."""
     job, scheduler = builder.job, builder.config.gang_scheduler
     if builder.config.local or builder.status.finished or job.suspended:
-        return
+        return Holds()
     if not scheduler:
         if job.policy.scheduling_policy:
             message = (
                 "The schedulingPolicy has no effect, and pods are placed one by one; "
                 "start the operator with --gang-scheduler-name."
             )
-            builder.record_event(WARNING, _NOT_IN_EFFECT, message)
-        return
+            builder.record_event(WARNING, "GangNotInEffect", message)
+        return Holds()
     _warn_of_other_schedulers(builder, scheduler)
-    found, wanted = existing(builder, KIND), []
+    found, wanted, holds = _existing(builder, KIND), [], Holds()
     for gang in gangs(job):
         group = found.get(gang.name)
         is_queued = group and scheduler == VOLCANO and group.status.get("phase", "") in ("", "Pending")
-        queue, placed = (
-            group.spec.get("queue") if group else None,
-            _placed(builder, gang) if is_queued else [],
-        )
+        queue = group.spec.get("queue") if group else None
+        placed = _placed(builder, gang) if is_queued else []
         wanted.append(render_pod_group(job, builder.config, gang, queue, placed))
         if group is None or group.metadata.deleting or is_queued:
-            builder.held_roles.update(role.name for role in gang.roles)
+            holds |= Holds.of_roles(role.name for role in gang.roles)
         if group and is_queued:
             message = (
                 f"Pods wait until Volcano admits PodGroup {gang.name} to queue {group.spec.get('queue')}."
             )
             builder.record_event(NORMAL, "WaitingForGang", message, group.metadata.uid)
     sync_kind(builder, KIND, wanted)
+    return holds
 
 
 def delete_pod_groups(builder: PlanBuilder) -> None:
     """Its place in the scheduler's queue is for the next job."""
-    if (builder.status.finished or builder.job.suspended) and existing(builder, KIND):
+    if (builder.status.finished or builder.job.suspended) and _existing(builder, KIND):
         sync_kind(builder, KIND, [])
         if builder.status.finished:
             builder.record_event(
@@ -114,40 +116,30 @@ def _warn_of_other_schedulers(builder: PlanBuilder, scheduler: str) -> None:
             builder.record_event(WARNING, "SetPodTemplateSchedulerName", message)
 
 
-_NETWORK_POLICY = "NetworkPolicy"
-_NO_PERMISSION = (
-    "The job has no NetworkPolicy, as the operator may not list networkpolicies.networking.k8s.io; "
-    "give it the permissions that 'torchrelay install' does"
-)
+def sync_network_policy(builder: PlanBuilder) -> Holds:
+    """Apply the job's NetworkPolicy, and hold its pods until that exists.
 
-
-def sync_network_policy(builder: PlanBuilder) -> None:
-    """No pod starts before it is there. It stays as long as the job, since pods may outlast the training."""
-    job = builder.job
-    if builder.status.finished or job.suspended or not _wants_network_policy(builder):
-        return
-    sync_kind(
-        builder,
-        _NETWORK_POLICY,
-        [owned_object(job, "networking.k8s.io/v1", _NETWORK_POLICY, job.name, _network_policy_spec(builder))],
-    )
-    if job.name not in existing(builder, _NETWORK_POLICY):
-        builder.held_roles.update(job.roles)
-
-
-def _wants_network_policy(builder: PlanBuilder) -> bool:
-    """Return whether the job gets one. The default gives way where it would stop the job."""
+    torch's store and collectives have no authentication. The policy stays for as long as the job does, since
+    pods may outlast the training.
+    """
     job, config = builder.job, builder.config
-    if config.network_policies or not (config.supervised_network_policies and job.supervised):
-        return config.network_policies
-    # A pod on the host's network calls from its node's address, which no pod selector matches.
-    roles = [*job.roles.values(), *filter(None, [job.ai_master])]
-    if (job.kubedl and job.kubedl.host_network) or any(role.pod_spec.get("hostNetwork") for role in roles):
-        return False
-    if _NETWORK_POLICY in builder.observed.unavailable_kinds:
-        builder.record_event(WARNING, "NoNetworkPolicy", _NO_PERMISSION)
-        return False
-    return True
+    if builder.status.finished or job.suspended:
+        return Holds()
+    if not config.network_policies:
+        # The default for supervised jobs is skipped where it would stop the job. A pod on the host's network
+        # connects from its node's address, which no pod selector matches.
+        if not (config.supervised_network_policies and job.supervised) or builder.hooks.uses_host_network(
+            job
+        ):
+            return Holds()
+        if _NETWORK_POLICY in builder.observed.unavailable_kinds:
+            builder.record_event(WARNING, "NoNetworkPolicy", _NO_PERMISSION)
+            return Holds()
+    policy = owned_object(
+        job, "networking.k8s.io/v1", _NETWORK_POLICY, job.name, _network_policy_spec(builder)
+    )
+    sync_kind(builder, _NETWORK_POLICY, [policy])
+    return Holds() if job.name in _existing(builder, _NETWORK_POLICY) else Holds.of_roles(job.roles)
 
 
 def _declared_ports(role: Role) -> Iterator[tuple[int, str]]:
@@ -162,10 +154,10 @@ def _declared_ports(role: Role) -> Iterator[tuple[int, str]]:
 
 def _network_policy_spec(builder: PlanBuilder) -> Manifest:
     job = builder.job
-    own = {"matchLabels": builder.names.job_labels(job.name)}
+    own = {"matchLabels": builder.dialect.job_labels(job.name)}
     rules: list[Manifest] = [{"from": [{"podSelector": own}]}]
     closed = {*map(port_of, job.roles.values()), job.elastic and job.elastic.rdzv_port}
-    # Any other port that a container declares is there to be reached, as for metrics.
+    # Any other port that a container declares is current to be reached, as for metrics.
     declared = {
         port for role in job.roles.values() for port in _declared_ports(role) if port[0] not in closed
     }
@@ -174,19 +166,15 @@ def _network_policy_spec(builder: PlanBuilder) -> Manifest:
         rules.append(
             {"ports": [{"port": number, "protocol": protocol} for number, protocol in sorted(declared)]}
         )
-    trainers = {"key": ROLE_LABEL, "operator": "NotIn", "values": ["aimaster", "tensorboard"]}
-    selector = own | {"matchExpressions": [trainers]} if job.kubedl else own
+    selector = builder.hooks.renderer.trainer_selector(own)
     return {"podSelector": selector, "policyTypes": ["Ingress"], "ingress": rules}
-
-
-_AUTOSCALER = "HorizontalPodAutoscaler"
 
 
 def sync_autoscaler(builder: PlanBuilder) -> None:
     job, wanted = builder.job, []
     if job.elastic and job.elastic.metrics and not (builder.status.finished or job.suspended):
         spec = {
-            "scaleTargetRef": {"apiVersion": job.api_version, "kind": builder.names.KIND, "name": job.name},
+            "scaleTargetRef": {"apiVersion": job.api_version, "kind": builder.dialect.KIND, "name": job.name},
             "minReplicas": job.elastic.min_replicas,
             "maxReplicas": job.elastic.max_replicas,
             "metrics": list(job.elastic.metrics),

@@ -6,14 +6,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from torchrelay.dialects.kubedl.names import ROLE_LABEL
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import NORMAL, Event
 from torchrelay.plan import conditions
-from torchrelay.plan.actions import Action, CreatePod, DeleteChild, NodeBans, PatchJob
+from torchrelay.plan.actions import Action, DeleteChild, PatchJob
+from torchrelay.plan.hooks import hooks_for
 from torchrelay.plan.types import Observed, Plan, PlannerConfig
 
 
@@ -29,30 +29,21 @@ def uid_key(uid: str) -> str:
 class PlanBuilder:
     def __init__(self, job: Job, observed: Observed, now: datetime, config: PlannerConfig) -> None:
         self.job = job
-        self.names = DIALECTS[job.api_version]
+        self.dialect = DIALECTS[job.api_version]
+        self.hooks = hooks_for(job)
         services = {service.name: service for service in observed.services}
         self.tensorboard_service = services.pop(job.tensorboard_name, None)
-        unranked: dict[str, list[Pod]] = {"aimaster": [], "tensorboard": []}
-        pods = [] if job.kubedl else list(observed.pods)
-        for pod in observed.pods if job.kubedl else ():
-            unranked.get(pod.metadata.labels.get(ROLE_LABEL, ""), pods).append(pod)
-        self.ai_masters = unranked["aimaster"]
-        self.tensorboard: Deployment | Pod | None = observed.tensorboard or next(
-            iter(unranked["tensorboard"]), None
-        )
-        self.observed = dataclasses.replace(observed, pods=pods, services=list(services.values()))
-        """Its pods and services are the replicas' alone: the others follow rules of their own."""
+        pods = self.hooks.split_pods(observed.pods)
+        self.unranked_pods = pods.unranked
+        self.tensorboard: Deployment | Pod | None = observed.tensorboard or pods.tensorboard
+        self.observed = dataclasses.replace(observed, pods=pods.replicas, services=list(services.values()))
+        """Has only the replicas' pods and services, as the others follow rules of their own."""
         self.now = now
         self.config = config
         self.status = job.status
         self.replicas = {replica.name: replica for replica in job.replicas()}
         self.actions: list[Action] = []
         self.events: list[Event] = []
-        self.wants_stacks = False
-        self.held_roles: set[str] = set()
-        """They get no new pods for now."""
-        self.retained: set[str] = set()
-        """The keys of pods that are to go, but not before a checkpoint."""
         self._marked = set(job.status.dismissed_pods)
         self._deleted: set[tuple[type, str]] = set()
         self._members: list[tuple[Replica, Pod]] | None = None
@@ -62,7 +53,7 @@ class PlanBuilder:
 
     @property
     def children(self) -> list[Pod | Service]:
-        return [*self.observed.pods, *self.ai_masters, *self.observed.services]
+        return [*self.observed.pods, *self.unranked_pods, *self.observed.services]
 
     @property
     def members(self) -> list[tuple[Replica, Pod]]:
@@ -73,12 +64,12 @@ class PlanBuilder:
             pods: dict[str, Pod] = {}
             for pod in self.observed.pods:
                 if not self.is_marked(pod):
-                    name = self.names.replica_name_of(pod)
+                    name = self.dialect.replica_name_of(pod)
                     twin = pods.get(name)
                     pods[name] = (
                         max(pod, twin, key=lambda each: (pod_key(each) in in_use, each.name)) if twin else pod
                     )
-            if in_use and not self.job.kubedl:
+            if in_use and self.hooks.reassigns_replicas:
                 self._keep_training_pods(pods, in_use)
             self._members = [(replica, pods[name]) for name, replica in self.replicas.items() if name in pods]
         return self._members
@@ -100,7 +91,7 @@ class PlanBuilder:
         self.status = replace(self.status, **fields)
 
     def set_condition(self, state: str, message: str, reason: str = "") -> None:
-        reason = reason or self.names.condition_reason(state)
+        reason = reason or self.dialect.condition_reason(state)
         self.status = conditions.set_condition(self.status, state, message, self.now, reason)
 
     def update_condition(self, state: str, message: str) -> None:
@@ -110,7 +101,7 @@ class PlanBuilder:
 
     def transition(self, state: str, message: str, event_type: str = NORMAL, subject: str = "") -> None:
         self.set_condition(state, message)
-        self.record_event(event_type, self.names.condition_reason(state), message, subject)
+        self.record_event(event_type, self.dialect.condition_reason(state), message, subject)
 
     def record_event(self, event_type: str, reason: str, message: str, subject: str = "") -> None:
         self.events.append(Event(type=event_type, reason=reason, message=message, subject=subject))
@@ -123,10 +114,6 @@ class PlanBuilder:
         if (key := pod_key(pod)) not in self._marked:
             self._marked.add(key)
             self._members = None
-
-    def create(self, replica: Replica, name: str, bans: NodeBans) -> None:
-        if replica.role.name not in self.held_roles:
-            self.actions.append(CreatePod(replica, name, bans))
 
     def is_deleted(self, child: Pod | Service | Deployment) -> bool:
         """By this plan, or already."""
@@ -147,13 +134,14 @@ class PlanBuilder:
     def patch_spec(self, patch: Manifest) -> None:
         self._patch = {"spec": patch}
 
-    def due(self, moment: datetime) -> bool:
-        """Whether `moment` has come. If not, the plan asks to be woken then."""
-        if self.now >= moment:
-            return True
-        if self._wake_at is None or moment < self._wake_at:
+    def requeue_at(self, moment: datetime | None) -> None:
+        """Ask for another plan at `moment`, if that is in the future. The earliest request wins."""
+        if moment and moment > self.now and (self._wake_at is None or moment < self._wake_at):
             self._wake_at = moment
-        return False
+
+    def has_passed(self, moment: datetime | None) -> bool:
+        """Return whether `moment` has come. None stands for never."""
+        return moment is not None and self.now >= moment
 
     def prune_marked_pods(self) -> None:
         present = self._marked and self._marked.intersection(map(pod_key, self.observed.pods))

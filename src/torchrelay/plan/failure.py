@@ -1,11 +1,10 @@
 """When a lost pod is replaced, and when the job has failed."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from torchrelay.dialects.kubedl.names import ANNOTATION_LAST_FAILOVER
 from torchrelay.model import pod as phases
 from torchrelay.model import status as reasons
 from torchrelay.model.job import MAIN_CONTAINER, Replica
@@ -13,12 +12,15 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.status import FAILED, NORMAL, RESTARTING, WARNING, JobFailure, Retries
 from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.replicas import is_lost
-from torchrelay.plan.restarts import FIRST_SIGNAL_CODE, fails_over, is_replaceable
 
+FIRST_SIGNAL_CODE = 128
 _MAX_DETAIL = 300
+_MAX_BACKOFF_SECONDS = 60
 
 
-class _Loss(NamedTuple):
+class LostPod(NamedTuple):
+    """A replica whose pod has failed or was deleted. `pod` is None if it has vanished."""
+
     replica: Replica
     pod: Pod | None
 
@@ -37,20 +39,16 @@ class _Loss(NamedTuple):
 
 def conclude(builder: PlanBuilder, vanished: list[Replica]) -> bool:
     """Fail the job, or dismiss the pods to replace. A pod that fails the job is kept, for its logs."""
-    losses = [_Loss(replica, None) for replica in vanished]
-    losses += [_Loss(replica, pod) for replica, pod in builder.members if is_lost(builder, pod)]
-    kubedl = builder.job.kubedl
-    if kubedl:
-        losses = [
-            loss for loss in losses if not _is_left_to_ai_master(builder, loss, monitored=kubedl.monitored)
-        ]
-    # A deletion or a signal is a cause, while a peer's error is often its echo.
+    losses = [LostPod(replica, None) for replica in vanished]
+    losses += [LostPod(replica, pod) for replica, pod in builder.members if is_lost(builder, pod)]
+    losses = [loss for loss in losses if not builder.hooks.handle_lost_pod(builder, loss)]
+    # A deletion or a signal is a cause, while a peer's error is often its effect.
     losses.sort(key=lambda loss: loss.exit_code is not None and loss.exit_code < FIRST_SIGNAL_CODE)
     _count_retries(builder, newly_lost=len(losses))
 
     for loss in losses:
         policy = loss.replica.role.restart_policy
-        if not (fails_over(policy, loss.pod) if kubedl else is_replaceable(policy, loss.exit_code)):
+        if not builder.hooks.is_replaceable(loss):
             return fail(builder, loss.failure, WARNING if policy == "ExitCode" else NORMAL)
     if cause := _past_backoff_limit(builder):
         last = losses[0].failure if losses else JobFailure("", "")
@@ -64,27 +62,8 @@ def conclude(builder: PlanBuilder, vanished: list[Replica]) -> bool:
             builder.mark_for_deletion(loss.pod)
         message = f"PyTorchJob {builder.job.name} is restarting: {loss}."
         builder.transition(RESTARTING, message, WARNING, subject=str(builder.status.retries.pod_failures))
-        if kubedl:
-            subject = str(builder.status.retries.pod_failures)
-            builder.record_event(
-                NORMAL, "FailOverSucceeded", f"Pod {loss.replica.name} is replaced.", subject
-            )
-            record_failover(builder)
+        builder.hooks.record_replacement(builder, loss)
     return False
-
-
-def record_failover(builder: PlanBuilder) -> None:
-    builder.annotate({ANNOTATION_LAST_FAILOVER: builder.now.strftime("%Y-%m-%dT%H:%M:%SZ")})
-
-
-def _is_left_to_ai_master(builder: PlanBuilder, loss: _Loss, *, monitored: bool) -> bool:
-    if loss.pod is None or loss.pod.metadata.deleting:
-        return False
-    builder.record_event(WARNING, "PodFailed", f"The job's {loss}.", loss.pod.metadata.uid)
-    if monitored:
-        message = f"PyTorchJob {builder.job.name} waits for its AIMaster: {loss}."
-        builder.transition(RESTARTING, message, WARNING, loss.pod.metadata.uid)
-    return monitored
 
 
 def fail(builder: PlanBuilder, failure: JobFailure, event_type: str = NORMAL) -> bool:
@@ -127,7 +106,7 @@ def _count_retries(builder: PlanBuilder, newly_lost: int) -> None:
     for replica, pod in builder.members:
         already = before.counted.get(pod_key(pod), 0)
         seen = (
-            max(already, _restarts_of(pod, builder.names.WAITER_NAME))
+            max(already, _restarts_of(pod, builder.dialect.WAITER_NAME))
             if replica.role.restart_policy != "Never"
             else already
         )
@@ -160,8 +139,20 @@ def _past_backoff_limit(builder: PlanBuilder) -> str | None:
     )
 
 
-def deadline_exceeded(builder: PlanBuilder) -> JobFailure | None:
+def active_deadline(builder: PlanBuilder) -> datetime | None:
+    """Return when the job's `activeDeadlineSeconds` run out."""
     seconds, started = builder.job.policy.active_deadline_seconds, builder.status.start_time
-    if seconds is None or started is None or not builder.due(started + timedelta(seconds=seconds)):
+    return None if seconds is None or started is None else started + timedelta(seconds=seconds)
+
+
+def deadline_exceeded(builder: PlanBuilder) -> JobFailure | None:
+    """Return the job's failure if it is past its active deadline."""
+    if not builder.has_passed(active_deadline(builder)):
         return None
+    seconds = builder.job.policy.active_deadline_seconds
     return JobFailure(reasons.DEADLINE_EXCEEDED, f"it ran past its deadline of {seconds} s")
+
+
+def pause_before_start(earlier_starts: int) -> float:
+    """Seconds to hold back a local container, so that a crash loop does not spin. One restart is free."""
+    return 0 if earlier_starts < 2 else min(1 << min(earlier_starts - 2, 10), _MAX_BACKOFF_SECONDS)

@@ -41,10 +41,10 @@ def sync_suspension(builder: PlanBuilder) -> bool:
 
     message = f"PyTorchJob {job.name} is resumed."
     builder.status = conditions.leave_suspension(
-        builder.status, builder.names.RESUMED_REASON, message, builder.now
+        builder.status, builder.dialect.RESUMED_REASON, message, builder.now
     )
     builder.update_status(start_time=None, replica_statuses={})
-    builder.record_event(NORMAL, builder.names.RESUMED_REASON, message, moment)
+    builder.record_event(NORMAL, builder.dialect.RESUMED_REASON, message, moment)
     return False
 
 
@@ -62,7 +62,7 @@ def _count_saving(builder: PlanBuilder, role_name: str) -> int:
     """A queue hands the quota on when no pod is active, and a supervised job may use its whole grace."""
     if not (builder.job.supervised and role_name in builder.job.roles):
         return 0
-    labels = builder.names.role_labels(builder.job.name, role_name).items()
+    labels = builder.dialect.role_labels(builder.job.name, role_name).items()
     return sum(
         pod.phase == RUNNING and labels <= pod.metadata.labels.items() and not is_overdue(builder, pod)
         for pod in builder.observed.pods
@@ -71,13 +71,13 @@ def _count_saving(builder: PlanBuilder, role_name: str) -> int:
 
 def is_overdue(builder: PlanBuilder, pod: Pod) -> bool:
     """A pod on a dead node never ends. Its deletionTimestamp is the end of its grace."""
-    return pod.metadata.deletion_timestamp is not None and builder.due(pod.metadata.deletion_timestamp)
+    return builder.has_passed(pod.metadata.deletion_timestamp)
 
 
 def clean_up(builder: PlanBuilder, spared: Collection[str] = ()) -> None:
     """`spared` names pods that are about to end by themselves."""
     policy, observed = builder.job.policy.clean_pod_policy, builder.observed
-    kept = {pod.name for pod in (*observed.pods, *builder.ai_masters) if _is_kept(builder.job, pod)}
+    kept = {pod.name for pod in (*observed.pods, *builder.unranked_pods) if _is_kept(builder, pod)}
     for child in builder.children:
         if policy != "None" and child.name not in kept and child.name not in spared:
             builder.delete(child)
@@ -87,14 +87,16 @@ def clean_up(builder: PlanBuilder, spared: Collection[str] = ()) -> None:
                 _stop_local_pod(builder, pod)
     if builder.status.holds(FAILED):
         _recount_active(builder)
-    elif builder.job.supervised or builder.job.ai_master:
+    elif builder.job.supervised or builder.hooks.unranked_role(builder.job):
         # Its pods are active until they end, so that no queue hands out hardware that is in use.
         builder.update_status(replica_statuses=replicas.count(builder))
     expire(builder)
 
 
 def expire(builder: PlanBuilder) -> None:
-    if (expiry := expires_at(replace(builder.job, status=builder.status))) and builder.due(expiry):
+    expiry = expires_at(replace(builder.job, status=builder.status))
+    builder.requeue_at(expiry)
+    if builder.has_passed(expiry):
         builder.actions.append(DeleteJob())
 
 
@@ -103,19 +105,20 @@ def expires_at(job: Job) -> datetime | None:
     return None if ttl is None or finished_at is None else finished_at + timedelta(seconds=ttl)
 
 
-def _is_kept(job: Job, pod: Pod) -> bool:
-    policy = job.policy.clean_pod_policy
-    return policy == "None" or (policy == "Running" and (pod.phase != RUNNING if job.kubedl else pod.ended))
+def _is_kept(builder: PlanBuilder, pod: Pod) -> bool:
+    policy = builder.job.policy.clean_pod_policy
+    return policy == "None" or (policy == "Running" and not builder.hooks.counts_as_running(pod))
 
 
 def _stop_local_pod(builder: PlanBuilder, pod: Pod) -> None:
     """A finished job leaves no process on this machine. After a success, one may finish its output first."""
     replica = builder.replicas.get(pod.name, builder.job.chief)
     grace = replica.role.grace_seconds
-    if builder.status.holds(FAILED) or builder.due(
-        (builder.status.completion_time or builder.now) + timedelta(seconds=grace)
-    ):
+    deadline = (builder.status.completion_time or builder.now) + timedelta(seconds=grace)
+    if builder.status.holds(FAILED) or builder.has_passed(deadline):
         builder.actions.append(StopPod(pod, grace))
+    else:
+        builder.requeue_at(deadline)
 
 
 def _recount_active(builder: PlanBuilder) -> None:

@@ -10,6 +10,7 @@ from torchrelay.jobspec.volumes import LOGS_VOLUME
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Replica, Role, requested_gpus
 from torchrelay.model.meta import Files, Manifest
+from torchrelay.plan.hooks import hooks_for
 from torchrelay.protocol.launch import ranks_per_pod
 
 MAX_PROCESSES = 256
@@ -40,11 +41,7 @@ def _is_git_sync(container: Manifest) -> bool:
 
 
 def check_runnable(job: Job, gpus: Sequence[str], cores: int) -> None:
-    if job.ai_master:
-        raise InvalidJob(
-            "spec.pytorchReplicaSpecs.AIMaster",
-            "steers its job through Kubernetes, which this machine lacks; remove it, or use a cluster",
-        )
+    hooks_for(job).check_local(job)
     for role in job.roles.values():
         for container in containers_to_run(role.pod_spec):
             if not container.get("command"):

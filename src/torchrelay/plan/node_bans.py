@@ -7,11 +7,18 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from torchrelay.model.job import Replica
-from torchrelay.model.node import AVOID_UNTIL_ANNOTATION, DEVICE_FAULT_ANNOTATION, NAME_LABEL, name_label
+from torchrelay.model.node import (
+    AVOID_UNTIL_ANNOTATION,
+    DEVICE_FAULT_ANNOTATION,
+    NAME_LABEL,
+    DeviceFault,
+    name_label,
+)
 from torchrelay.model.status import NORMAL
 from torchrelay.model.supervision import Supervision
-from torchrelay.plan.actions import NodeBans, PatchNode
+from torchrelay.plan.actions import CreatePod, NodeBans, PatchNode
 from torchrelay.plan.builder import PlanBuilder
+from torchrelay.plan.types import Holds
 
 MAX_NODES = 64
 """Of each kind of ban, so that a status and a pod stay small."""
@@ -34,13 +41,14 @@ def current(builder: PlanBuilder) -> NodeBans:
     )
 
 
-def create_pods(builder: PlanBuilder, wanted: Sequence[tuple[Replica, str]]) -> None:
+def create_pods(builder: PlanBuilder, wanted: Sequence[tuple[Replica, str]], holds: Holds) -> None:
     """Create a pod of each name under the bans, and tell the job of those that it has no other record of."""
     if not wanted:
         return
     bans = current(builder)
-    for replica, name in wanted:
-        builder.create(replica, name, bans)
+    builder.actions += [
+        CreatePod(replica, name, bans) for replica, name in wanted if replica.role.name not in holds.roles
+    ]
     if nodes := _faulty_for_other_jobs(builder):
         message = f"New pods keep off nodes on which another job had a device fault: {', '.join(nodes)}."
         builder.record_event(NORMAL, "NodeAvoided", message)
@@ -58,17 +66,26 @@ def record(builder: PlanBuilder) -> None:
             builder.actions.append(PatchNode(node, labels, annotations))
 
 
+def requeue_at_expiry(builder: PlanBuilder) -> None:
+    """Plan again when the ban for another job's device fault expires."""
+    for fault in builder.observed.nodes.device_faults.values():
+        builder.requeue_at(_expiry(builder, fault))
+
+
+def _expiry(builder: PlanBuilder, fault: DeviceFault) -> datetime:
+    return min(fault.avoid_until, fault.at + timedelta(seconds=builder.config.device_fault_ttl))
+
+
 def _faulty_for_other_jobs(builder: PlanBuilder) -> list[str]:
     """Return the nodes with another job's recent device fault, oldest first.
 
     They are at most half of the nodes: any script can report a fault, and a bad image does so everywhere.
     """
     state, nodes = builder.status.supervision or _NO_STATE, builder.observed.nodes
-    ttl = timedelta(seconds=builder.config.device_fault_ttl)
     recent = sorted(
         (fault.at, node)
         for node, fault in nodes.device_faults.items()
-        if not builder.due(min(fault.avoid_until, fault.at + ttl))
+        if builder.now < _expiry(builder, fault)
     )
     limit = min(len(nodes.created_at) // 2, MAX_NODES)
     return [

@@ -8,15 +8,11 @@ from msgspec.structs import replace
 
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model import pod as phases
-from torchrelay.model import supervision as kinds
 from torchrelay.model.job import Job
 from torchrelay.model.pod import Pod
-from torchrelay.model.status import CREATED, FAILED, STOPPED, WARNING, JobFailure, JobStatus
-from torchrelay.model.supervision import Cause
+from torchrelay.model.status import CREATED, FAILED, STOPPED, SUSPENDED, WARNING, JobFailure, JobStatus
 from torchrelay.plan import (
     addons,
-    adoption,
-    code_sync,
     conditions,
     failure,
     lifecycle,
@@ -27,31 +23,22 @@ from torchrelay.plan import (
     supervised,
     tensorboard,
 )
-from torchrelay.plan.actions import Action
+from torchrelay.plan.actions import Action, RemoveFinalizer
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.kubedl import advance as kubedl
-from torchrelay.plan.kubedl import handshake, in_place
-from torchrelay.plan.kubedl.upkeep import releases
-from torchrelay.plan.types import CLUSTER, Observed, Plan, PlannerConfig
+from torchrelay.plan.history import ledger
+from torchrelay.plan.types import CLUSTER, Holds, Observed, Plan, PlannerConfig
 
 
 def plan(job: Job, observed: Observed, now: datetime, config: PlannerConfig = CLUSTER) -> Plan:
-    """What to record and do next. Planning again on the same view changes nothing more."""
+    """Return what to record and do next. Planning again on the same view changes nothing more."""
     if job.metadata.deleting:
         return Plan(job.status, plan_orphans(observed.pods))
     builder = PlanBuilder(job, observed, now, config)
     builder.set_condition(CREATED, f"PyTorchJob {job.name} is created.")
-    handshake.observe(builder)
-    code_sync.record_commit(builder)
-    addons.sync_pod_groups(builder)
-    addons.sync_network_policy(builder)
-    if job.supervised:
-        return _plan_supervised(builder)
-    if not builder.status.finished and not lifecycle.sync_suspension(builder):
-        _advance(builder)
-    if builder.status.finished:
-        lifecycle.clean_up(builder)
-    return _finish(builder)
+    builder.hooks.begin(builder)
+    pod_status.record_commit(builder)
+    holds = addons.sync_pod_groups(builder) | addons.sync_network_policy(builder)
+    return _plan_supervised(builder, holds) if job.supervised else _plan_plain(builder, holds)
 
 
 def will_fail(job: Job, pods: Iterable[Pod], now: datetime) -> bool:
@@ -71,17 +58,20 @@ def _with_final_phase(pod: Pod) -> Pod:
 def plan_invalid(outline: Job, problem: str, now: datetime, observed: Observed | None = None) -> Plan:
     """For a stored job that cannot be read. A bad edit does not end a training that has started."""
     builder = PlanBuilder(outline, observed or Observed(), now, CLUSTER)
-    builder.record_event(WARNING, builder.names.INVALID_REASON, problem)
+    builder.record_event(WARNING, builder.dialect.INVALID_REASON, problem)
     if builder.status.start_time is None:
-        builder.set_condition(FAILED, problem, builder.names.INVALID_REASON)
-    builder.actions += releases(pod for pod in builder.observed.pods if pod.metadata.deleting)
+        builder.set_condition(FAILED, problem, builder.dialect.INVALID_REASON)
+    builder.actions += plan_orphans(pod for pod in builder.observed.pods if pod.metadata.deleting)
     lifecycle.expire(builder)
     return builder.build()
 
 
 def plan_orphans(pods: Iterable[Pod]) -> tuple[Action, ...]:
     """For the pods of a job that is gone."""
-    return tuple(releases(pods))
+    ours = {dialect.POD_FINALIZER for dialect in DIALECTS.values()}
+    return tuple(
+        RemoveFinalizer(pod, name) for pod in pods for name in ours.intersection(pod.metadata.finalizers)
+    )
 
 
 def plan_refused(job: Job, problem: str, now: datetime) -> Plan:
@@ -104,42 +94,39 @@ def abort(job: Job, cause: str, now: datetime) -> JobStatus:
     return replace(status, replica_statuses=idle, failure=recorded)
 
 
-def _advance(builder: PlanBuilder) -> None:
-    vanished = replicas.find_vanished(builder)
-    if builder.job.kubedl:
-        kubedl.prepare(builder)
-    _update_replica_statuses(builder)
-    # Success comes first: a Master that has succeeded has succeeded, whatever the Workers do.
-    if not (builder.status.finished or success.conclude(builder) or failure.conclude(builder, vanished)):
-        replicas.sync(builder)
-        adoption.adopt(builder)
+def _plan_plain(builder: PlanBuilder, holds: Holds) -> Plan:
+    if not builder.status.finished and not lifecycle.sync_suspension(builder):
+        vanished = replicas.find_vanished(builder)
+        holds |= builder.hooks.prepare_plain(builder)
+        _update_replica_statuses(builder)
+        # Success comes first: a Master that has succeeded has succeeded, whatever the Workers do.
+        if not (builder.status.finished or success.conclude(builder) or failure.conclude(builder, vanished)):
+            replicas.sync(builder, holds)
+            builder.hooks.adopt_pods(builder)
+    if builder.status.finished:
+        lifecycle.clean_up(builder)
+    return _finish(builder)
 
 
-def _plan_supervised(builder: PlanBuilder) -> Plan:
-    group = supervised.Group(builder)
+def _plan_supervised(builder: PlanBuilder, holds: Holds) -> Plan:
+    group, dump_stacks = supervised.Group(builder), False
     if not builder.status.finished:
-        supervised.ledger.initialize(group)
-        suspended = lifecycle.sync_suspension(builder)
-        if not suspended:
+        ledger.initialize(group)
+        if lifecycle.sync_suspension(builder):
+            supervised.suspend(group)
+        else:
             _set_start_time(builder)
-            _heed_ai_master(group)
-        if not builder.status.finished:
-            watch = in_place.watch if kubedl.is_elastic(builder) else supervised.watch
-            supervised.advance(group, suspended=suspended, watch=watch)
-        if not suspended:
+            holds |= builder.hooks.prepare_supervised(group)
+            if not builder.status.finished:
+                dump_stacks = supervised.advance(group, holds)
             _update_replica_statuses(builder)
-        supervised.ledger.update(group)
+        ledger.update(group)
     if builder.status.finished:
         lifecycle.clean_up(builder, spared=supervised.stop_pods(group))
-    orders = supervised.orders(group)
+    else:
+        group.requeue_at_pod_deadlines()
+    orders = supervised.orders(group, dump_stacks=dump_stacks)
     return dataclasses.replace(_finish(builder), orders=orders)
-
-
-def _heed_ai_master(group: supervised.Group) -> None:
-    if group.job.kubedl and kubedl.prepare(group.builder):
-        supervised.stop(group, Cause(kind=kinds.DELETED, message="the AIMaster has pods replaced"))
-    elif group.builder.status.finished:
-        supervised.stop(group, Cause(kind=kinds.TERMINATED, message="the AIMaster has ended"))
 
 
 def _set_start_time(builder: PlanBuilder) -> None:
@@ -158,8 +145,11 @@ def _finish(builder: PlanBuilder) -> Plan:
     addons.sync_autoscaler(builder)
     addons.delete_pod_groups(builder)
     node_bans.record(builder)
-    if builder.job.kubedl:
-        kubedl.conclude(builder)
+    builder.hooks.finish(builder)
     pod_status.report_refusal(builder)
     builder.prune_marked_pods()
+    if not builder.status.finished:
+        node_bans.requeue_at_expiry(builder)
+        if not builder.status.holds(SUSPENDED):
+            builder.requeue_at(failure.active_deadline(builder))
     return builder.build()

@@ -1,7 +1,9 @@
 """Repeat on the job what its pods report, so that `kubectl describe` of the job tells why it is stuck."""
 
+import re
 from datetime import timedelta
 
+from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, WARNING
@@ -12,6 +14,8 @@ from torchrelay.plan.builder import PlanBuilder
 _REWORD_AFTER = timedelta(seconds=30)
 """A refusal's text may differ at each try, and each write of the status leads to another try."""
 _MAX_REFUSAL_LENGTH = 2000
+_COMMIT_MESSAGE = re.compile(r"commit ([0-9a-f]{40,64})")
+"""The termination message of git_sync.sh."""
 
 
 def report_refusal(builder: PlanBuilder) -> None:
@@ -41,3 +45,18 @@ def report_pod(builder: PlanBuilder, pod: Pod) -> None:
     if ending := pod.exit_of(MAIN_CONTAINER):
         message = f"Pod: {builder.job.namespace}.{pod.name} exited with code {ending.exit_code}"
         builder.record_event(NORMAL, "ExitedWithCode", message, pod.metadata.uid)
+
+
+def record_commit(builder: PlanBuilder) -> None:
+    """Record the commit that the first pod fetched. Later pods are pinned to it, so all run the same code."""
+    containers = (
+        each for role in builder.job.roles.values() for each in role.pod_spec.get("initContainers", ())
+    )
+    if builder.status.code_commit or all(each["name"] != SYNC_CONTAINER for each in containers):
+        return
+    for pod in builder.observed.pods:
+        if (ending := pod.exit_of(SYNC_CONTAINER)) and (
+            found := _COMMIT_MESSAGE.fullmatch(ending.message.strip())
+        ):
+            builder.update_status(code_commit=found[1])
+            return

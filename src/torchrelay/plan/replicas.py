@@ -13,6 +13,7 @@ from torchrelay.model.units import format_indexes, parse_indexes
 from torchrelay.plan import node_bans
 from torchrelay.plan.actions import CreateService
 from torchrelay.plan.builder import PlanBuilder, pod_key
+from torchrelay.plan.types import Holds
 
 
 def is_active(pod: Pod) -> bool:
@@ -25,7 +26,7 @@ def is_lost(builder: PlanBuilder, pod: Pod) -> bool:
     Nothing on a deleted pod tells which came first: the kubelet clears its grace period once it has ended.
     """
     if pod.phase == phases.SUCCEEDED:
-        replica = builder.replicas.get(builder.names.replica_name_of(pod))
+        replica = builder.replicas.get(builder.dialect.replica_name_of(pod))
         if replica is None:  # Status keeps no index for it.
             return pod.metadata.deleting and pod.metadata.deletion_grace_period_seconds > 0
         is_disrupted = any(
@@ -45,14 +46,14 @@ def _has_succeeded(builder: PlanBuilder, pod: Pod) -> bool:
 
 
 def count(builder: PlanBuilder) -> dict[str, ReplicaStatus]:
-    job, name_of = builder.job, builder.names.replica_name_of
+    job, name_of = builder.job, builder.dialect.replica_name_of
     members: dict[str, dict[int, Pod]] = {name: {} for name in job.roles}
     for replica, pod in builder.members:
         members[replica.role.name][replica.number] = pod
     leaving = {
-        (place.role.name, place.number): pod
+        (owner.role.name, owner.number): pod
         for pod in filter(builder.is_marked, builder.observed.pods)
-        if (place := builder.replicas.get(name_of(pod))) and place.number not in members[place.role.name]
+        if (owner := builder.replicas.get(name_of(pod))) and owner.number not in members[owner.role.name]
     }
     counts = {}
     for name, pods in members.items():
@@ -63,31 +64,26 @@ def count(builder: PlanBuilder) -> dict[str, ReplicaStatus]:
         }
         present = (*pods.values(), *(pod for (role, _), pod in leaving.items() if role == name))
         counts[name] = ReplicaStatus(
-            active=len(active) + (sum(map(_is_starting, pods.values())) if job.kubedl else 0),
+            active=len(active) + sum(map(builder.hooks.is_active_while_pending, pods.values())),
             succeeded=len(succeeded),
             failed=_count_failed(builder, present),
-            selector=as_selector(builder.names.role_labels(job.name, name)),
+            selector=as_selector(builder.dialect.role_labels(job.name, name)),
             active_indexes=format_indexes(active),
             succeeded_indexes=format_indexes(succeeded),
         )
-    if job.ai_master:
-        counts[job.ai_master.name] = ReplicaStatus(
-            active=sum(is_active(pod) or _is_starting(pod) for pod in builder.ai_masters),
-            succeeded=sum(_has_succeeded(builder, pod) for pod in builder.ai_masters),
-            failed=_count_failed(builder, builder.ai_masters),
+    if unranked := builder.hooks.unranked_role(job):
+        counts[unranked.name] = ReplicaStatus(
+            active=sum(
+                is_active(pod) or builder.hooks.is_active_while_pending(pod) for pod in builder.unranked_pods
+            ),
+            succeeded=sum(_has_succeeded(builder, pod) for pod in builder.unranked_pods),
+            failed=_count_failed(builder, builder.unranked_pods),
         )
     return counts
 
 
 def _count_failed(builder: PlanBuilder, pods: Iterable[Pod]) -> int:
     return sum(is_lost(builder, pod) and not _has_succeeded(builder, pod) for pod in pods)
-
-
-def _is_starting(pod: Pod) -> bool:
-    """KubeDL counts such a pod as active."""
-    if pod.phase != phases.PENDING or not pod.spec.node_name or pod.metadata.deleting:
-        return False
-    return not any(each.state.waiting for each in pod.status.init_container_statuses)
 
 
 def find_vanished(builder: PlanBuilder) -> list[Replica]:
@@ -114,11 +110,11 @@ def rerun(builder: PlanBuilder, replica: Replica, pod: Pod) -> None:
         )
 
 
-def sync(builder: PlanBuilder) -> None:
+def sync(builder: PlanBuilder, holds: Holds) -> None:
     job, observed = builder.job, builder.observed
     replacing = False
     for pod in observed.pods:
-        if pod.name not in builder.replicas and pod_key(pod) not in builder.retained:
+        if pod.name not in builder.replicas and pod_key(pod) not in holds.pods:
             builder.mark_for_deletion(pod)
         if builder.is_marked(pod):
             builder.delete(pod)
@@ -132,15 +128,11 @@ def sync(builder: PlanBuilder) -> None:
             builder.actions.append(CreateService(replica))
         if name not in pods and replica.number not in succeeded[replica.role.name]:
             wanted.append((replica, name))
-    node_bans.create_pods(builder, wanted)
+    node_bans.create_pods(builder, wanted, holds)
     _delete_surplus_services(builder)
     _warn_of_overwritten_policy(builder)
 
-    counts = builder.status.replica_statuses
-    is_overseen = (
-        job.ai_master and counts[job.ai_master.name].active and job.chief.role.name not in builder.held_roles
-    )
-    if (counts[job.chief.role.name].active or is_overseen) and not replacing:
+    if builder.hooks.is_running(builder, holds) and not replacing:
         builder.set_condition(RUNNING, f"PyTorchJob {job.name} is running.")
 
 
@@ -148,7 +140,7 @@ def _warn_of_overwritten_policy(builder: PlanBuilder) -> None:
     for role in builder.job.roles.values():
         if "restartPolicy" in role.pod_spec:
             message = f"The restartPolicy in the {role.name}'s pod template is overwritten by the role's own."
-            builder.record_event(WARNING, builder.names.OVERWRITTEN_POLICY_REASON, message)
+            builder.record_event(WARNING, builder.dialect.OVERWRITTEN_POLICY_REASON, message)
 
 
 def missing_services(builder: PlanBuilder) -> set[str]:
@@ -163,8 +155,4 @@ def _delete_surplus_services(builder: PlanBuilder) -> None:
 
 
 def _wanted_services(builder: PlanBuilder) -> Collection[str]:
-    """Supervised ranks meet by address, unless an AIMaster keeps them to KubeDL's ways."""
-    job = builder.job
-    if builder.config.local or (job.supervised and not job.ai_master):
-        return ()
-    return [job.chief.name] if job.kubedl else builder.replicas
+    return () if builder.config.local else builder.hooks.service_names(builder)

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from torchrelay.model import pod as phases
-from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER
+from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import RUNNING, SUCCEEDED, WARNING
 from torchrelay.plan import failure
@@ -15,46 +15,37 @@ _MAX_NAMED_PODS = 5
 
 
 def conclude(builder: PlanBuilder) -> bool:
-    """Return whether the job's success is certain. It is announced once no Worker is left to wait for."""
-    job, counts = builder.job, builder.status.replica_statuses
-    if job.kubedl:
-        succeeded = all(counts[name].succeeded >= role.replicas for name, role in job.roles.items())
-    elif MASTER in job.roles:
-        succeeded = counts[MASTER].succeeded > 0
-    else:
-        succeeded = counts[WORKER].succeeded >= (1 if job.elastic else job.size)
-    if not succeeded:
+    """Make the job succeed once no Worker is left to wait for. Return whether its success is certain."""
+    if not builder.hooks.has_succeeded(builder):
         return False
-    if _awaits_workers(builder):
-        builder.update_condition(
-            RUNNING, f"PyTorchJob {job.name} will succeed once its other pods have ended."
-        )
+    deadline = _workers_deadline(builder)
+    if deadline and builder.now < deadline and not failure.deadline_exceeded(builder):
+        builder.requeue_at(deadline)
+        message = f"PyTorchJob {builder.job.name} will succeed once its other pods have ended."
+        builder.update_condition(RUNNING, message)
     else:
         _succeed(builder)
     return True
 
 
-def _awaits_workers(builder: PlanBuilder) -> bool:
-    """Return whether a Worker may still be writing results, which the job's end would cut short."""
+def _workers_deadline(builder: PlanBuilder) -> datetime | None:
+    """Return until when to wait for Workers that may still be writing results, or None if there are none."""
     endings = (
         pod.exit_of(MAIN_CONTAINER)
         for replica, pod in builder.members
         if pod.phase == phases.SUCCEEDED and replica.role.name == builder.job.chief.role.name
     )
     since = min((each.finished_at for each in endings if each and each.finished_at), default=None)
-    return (
-        since is not None
-        and any(_is_working(builder, pod, since) for _, pod in builder.members)
-        and not builder.due(since + timedelta(seconds=builder.job.options.wait_for_workers))
-        and not failure.deadline_exceeded(builder)
-    )
+    if since is None or not any(_is_working(builder, pod, since) for _, pod in builder.members):
+        return None
+    return since + timedelta(seconds=builder.job.options.wait_for_workers)
 
 
 def _is_working(builder: PlanBuilder, pod: Pod, since: datetime) -> bool:
     """One that has yet to find its Master, or has been restarted without it, never will."""
     if pod.ended or pod.metadata.deleting or pod.exit_of(MAIN_CONTAINER) or any(pod.troubles()):
         return False
-    main, waiter = pod.container(MAIN_CONTAINER), pod.container(builder.names.WAITER_NAME)
+    main, waiter = pod.container(MAIN_CONTAINER), pod.container(builder.dialect.WAITER_NAME)
     if main and main.restart_count and main.state.running:
         return (main.state.running.started_at or since) < since
     return waiter is None or waiter.state.terminated is not None

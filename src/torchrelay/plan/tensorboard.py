@@ -1,14 +1,10 @@
 """A job that names a log folder gets a TensorBoard. It stays until the job goes, or KubeDL's TTL ends."""
 
-from datetime import timedelta
-
-from torchrelay.dialects.kubedl.names import ANNOTATION_TENSORBOARD
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
 from torchrelay.plan import addons
 from torchrelay.plan.actions import CreateTensorBoard, CreateTensorBoardService, PatchChild
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.render.kubedl_tensorboard import render_ingress
 
 _NO_INGRESS = (
     "TensorBoard gets no Ingress, as the operator lacks --expose-tensorboard=ingress; "
@@ -19,7 +15,7 @@ _NO_INGRESS = (
 def sync(builder: PlanBuilder) -> None:
     """Nothing is made for a finished job, so one that is deleted by hand to free its node stays deleted."""
     job, server = builder.job, builder.tensorboard
-    if job.logdir is None or _has_expired(builder):
+    if job.logdir is None or builder.hooks.expire_tensorboard(builder):
         if server:
             builder.delete(server)
         if builder.tensorboard_service:
@@ -38,7 +34,7 @@ def sync(builder: PlanBuilder) -> None:
             builder.delete(server)
         if builder.tensorboard_service is None and not builder.config.local:
             builder.actions.append(CreateTensorBoardService())
-        ingress = render_ingress(job)
+        ingress = builder.hooks.renderer.tensorboard_ingress(job)
         if builder.config.tensorboard_ingresses:
             addons.sync_kind(builder, "Ingress", [ingress] if ingress else [])
         elif ingress and not builder.config.local:
@@ -52,15 +48,3 @@ def _remove_forbidden_exposure(builder: PlanBuilder) -> None:
         builder.actions.append(PatchChild(service, {"spec": {"type": "ClusterIP"}}))
     if not builder.config.tensorboard_ingresses:
         addons.sync_kind(builder, "Ingress", [])
-
-
-def _has_expired(builder: PlanBuilder) -> bool:
-    board, finished_at = builder.job.kubedl and builder.job.kubedl.tensorboard, builder.status.finished_at
-    if not (
-        board
-        and finished_at
-        and builder.due(finished_at + timedelta(seconds=board.ttl_seconds_after_job_finished))
-    ):
-        return False
-    builder.annotate({ANNOTATION_TENSORBOARD: None})
-    return True

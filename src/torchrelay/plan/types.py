@@ -1,8 +1,9 @@
 """What the planner is reported, and what it answers."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 from torchrelay.model.meta import AuxiliaryResource, Manifest
 from torchrelay.model.node import DEFAULT_DEVICE_FAULT_TTL, DeviceFault
@@ -121,3 +122,32 @@ class Plan:
     """When to plan again even if nothing changes."""
     orders: Mapping[str, Order] = field(default_factory=dict)
     """For a supervised job's agents, by pod UID."""
+
+
+@dataclass(frozen=True)
+class Holds:
+    """What a policy asks the later policies of the same plan to postpone. Combine them with `|`."""
+
+    roles: frozenset[str] = frozenset()
+    """These roles get no new pods."""
+    pods: frozenset[str] = frozenset()
+    """The pods with these keys are not deleted, as a checkpoint is yet to be taken."""
+    next_attempt: bool = False
+    """No attempt starts, even if its pods are ready."""
+
+    @classmethod
+    def of_roles(cls, names: Iterable[str]) -> "Holds":
+        return cls(roles=frozenset(names))
+
+    def __or__(self, other: "Holds") -> "Holds":
+        return Holds(
+            self.roles | other.roles, self.pods | other.pods, self.next_attempt or other.next_attempt
+        )
+
+
+class WatchResult(NamedTuple):
+    """What watching the live attempt means for the rest of the plan."""
+
+    dump_stacks: bool = False
+    """The agents are to report their ranks' stacks, as the attempt appears to hang."""
+    holds: Holds = Holds()

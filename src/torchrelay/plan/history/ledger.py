@@ -11,7 +11,7 @@ from torchrelay.plan.builder import pod_key
 from torchrelay.plan.history import accounting, compaction, excerpts
 from torchrelay.plan.history.accounting import Work, to_milliseconds
 from torchrelay.plan.supervised import progress
-from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised.group import Group, Phase
 from torchrelay.protocol.messages import Contact
 
 
@@ -84,7 +84,7 @@ def update(group: Group) -> None:
     attempt, status = group.live_attempt, group.builder.status
     if attempt and status.finished:
         close_record(group, attempt.cause)
-    elif attempt and attempt.stopped_at:
+    elif attempt and group.phase is Phase.STOPPING:
         _store(group, _history(group), _with_stacks(group, _history(group).attempts[-1], attempt.cause))
     elif attempt:
         _follow_attempt(group, attempt)
@@ -108,19 +108,21 @@ def _follow_attempt(group: Group, attempt: Attempt) -> None:
     history, heard = _history(group), _heard_with_output(group)
     working = "training" if accounting.has_begun(heard) else _start_up_activity(group)
     activity = "hung" if attempt.stalled_since else working
-    if activity != history.activity or _is_due(group, heard):
+    due_at = group.now if activity != history.activity else _next_booking(group, heard)
+    group.builder.requeue_at(due_at)
+    if group.builder.has_passed(due_at):
         _book_work(group, heard, accounting.of_running(_booked_attempt(group), heard, group.now), activity)
 
 
-def _is_due(group: Group, heard: list[Contact]) -> bool:
-    """Along with a reported step; and as seldom, for a script that reports none."""
+def _next_booking(group: Group, heard: list[Contact]) -> datetime | None:
+    """Return when to book work next: along with a reported step, or as seldom if the script reports none."""
     history, stored = _history(group), group.job.status.supervision
     if stored and stored.step_recorded_at != group.state.step_recorded_at:
-        return True
+        return group.now
     booked = history.attempts[-1].optimizer_steps
     if _unreported_steps(heard) <= booked:
-        return False
-    return not booked or group.builder.due(history.booked_until + progress.RECORD_EVERY)
+        return None
+    return history.booked_until + progress.RECORD_EVERY if booked else group.now
 
 
 def _waiting_activity(group: Group) -> str:

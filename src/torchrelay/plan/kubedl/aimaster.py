@@ -5,25 +5,27 @@ from torchrelay.dialects.kubedl.annotations import read_json
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Replica, replica_name
+from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
 from torchrelay.plan import failure, pod_status, replicas
 from torchrelay.plan.actions import CreatePod
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import scaling
+from torchrelay.plan.types import Holds
 
 _NO_RANK = -1
 
 
-def oversee(builder: PlanBuilder) -> None:
+def sync(builder: PlanBuilder) -> Holds:
     job, role = builder.job, builder.job.ai_master
     if role is None:
-        for pod in builder.ai_masters:
+        for pod in builder.unranked_pods:
             builder.delete(pod)
-        return
-    if not builder.ai_masters:
+        return Holds()
+    if not builder.unranked_pods:
         name = replica_name(job.name, role.name, 0)
         builder.actions.append(CreatePod(Replica(name, role, 0, _NO_RANK), name))
-    for pod in builder.ai_masters:
+    for pod in builder.unranked_pods:
         pod_status.report_pod(builder, pod)
         if pod.metadata.deleting:
             continue
@@ -32,37 +34,40 @@ def oversee(builder: PlanBuilder) -> None:
         elif pod.phase == phases.FAILED:
             failure.fail(builder, failure.pod_failure(pod), WARNING)
     if job.annotations.get(names.ANNOTATION_AI_MASTER) != "ready":
-        builder.held_roles.update(job.roles)
         message = "The trainers wait until the job has the annotation 'aimaster: ready'."
         builder.record_event(NORMAL, "WaitingForAIMaster", message)
-    elif not any(map(replicas.is_active, builder.ai_masters)):
-        builder.held_roles.update(job.roles)
+    elif any(map(replicas.is_active, builder.unranked_pods)):
+        return Holds()
+    return Holds.of_roles(job.roles)
 
 
-def obey(builder: PlanBuilder) -> bool:
+def restart_requested_pods(builder: PlanBuilder) -> list[Pod] | None:
     """Whether it has pods replaced. None is made until the order is cleared, so no successor is hit."""
     job = builder.job
     if job.ai_master is None:
-        return False
+        return None
     if _wants_all_restarted(builder):
         chosen, reason = builder.members, "RestartAllPods"
         builder.annotate({names.ANNOTATION_IMMEDIATELY_START_WORKER: "false"})
-    elif (indexes := _listed(builder)) is not None:
+    elif (indexes := _read_restart_list(builder)) is not None:
         chosen = [
             each for each in builder.members if each[0].number in indexes.get(each[0].role.name.lower(), ())
         ]
         reason = "SucceedRestartPods"
         builder.annotate({names.ANNOTATION_RESTART_PODS: None})
     else:
-        return False
-    builder.held_roles.update(job.roles)
-    failure.record_failover(builder)
+        return None
+    record_failover(builder)
     for replica, pod in chosen:
         replicas.rerun(builder, replica, pod)
     if chosen:
         message = f"The AIMaster has these pods replaced: {', '.join(pod.name for _, pod in chosen)}."
         builder.record_event(NORMAL, reason, message, chosen[0][1].metadata.uid)
-    return bool(chosen)
+    return [pod for _, pod in chosen]
+
+
+def record_failover(builder: PlanBuilder) -> None:
+    builder.annotate({names.ANNOTATION_LAST_FAILOVER: builder.now.strftime("%Y-%m-%dT%H:%M:%SZ")})
 
 
 def _wants_all_restarted(builder: PlanBuilder) -> bool:
@@ -76,7 +81,7 @@ def _wants_all_restarted(builder: PlanBuilder) -> bool:
     )
 
 
-def _listed(builder: PlanBuilder) -> dict[str, list[int]] | None:
+def _read_restart_list(builder: PlanBuilder) -> dict[str, list[int]] | None:
     try:
         listed = read_json(builder.job.annotations, names.ANNOTATION_RESTART_PODS, dict[str, list[int]])
     except InvalidJob as error:

@@ -15,6 +15,7 @@ from torchrelay.dialects.kubedl.dialect import generation_patch
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.kubedl import FAILED, IN_PROGRESS, SUCCEEDED, CheckpointRequest
 from torchrelay.model.status import NORMAL, WARNING
+from torchrelay.plan.actions import RemoveFinalizer
 from torchrelay.plan.builder import PlanBuilder
 
 _REQUESTED = names.ANNOTATION_CHECKPOINT_REQUESTED_VERSION
@@ -77,10 +78,10 @@ def conclude(builder: PlanBuilder) -> None:
     if checkpoint is None or checkpoint.published or _is_shown(builder, checkpoint):
         return
     job = builder.job
-    builder.annotate({_REQUESTED: _text(checkpoint)})
+    builder.annotate({_REQUESTED: _annotation_value(checkpoint)})
     if is_open(builder):
         # One that is left from a copied manifest would complete this round at once.
-        if (early := _completion(builder)) and early.version >= checkpoint.version:
+        if (early := _read_completion(builder)) and early.version >= checkpoint.version:
             builder.annotate({_COMPLETED: None})
         return
     _raise_generation(builder)
@@ -88,7 +89,21 @@ def conclude(builder: PlanBuilder) -> None:
         {names.ANNOTATION_READY_TO_START_WORKER: "true", names.ANNOTATION_SCALE_STATE: "inflight"}
     )
     if job.ai_master is None:
-        builder.annotate({_COMPLETED: _text(checkpoint)})
+        builder.annotate({_COMPLETED: _annotation_value(checkpoint)})
+
+
+def remove_finalizers(builder: PlanBuilder) -> None:
+    """Release the pods that are being deleted, and all of a finished job's, unless a round is open.
+
+    A finished job can then be deleted without an operator.
+    """
+    if not is_open(builder):
+        builder.actions[:0] = [
+            RemoveFinalizer(pod, names.FINALIZER)
+            for pod in builder.observed.pods
+            if names.FINALIZER in pod.metadata.finalizers
+            and (builder.status.finished or builder.is_deleted(pod))
+        ]
 
 
 def _raise_generation(builder: PlanBuilder) -> None:
@@ -100,18 +115,21 @@ def _raise_generation(builder: PlanBuilder) -> None:
 
 def _close_if_due(builder: PlanBuilder, checkpoint: CheckpointRequest) -> None:
     job = builder.job
-    answer = _completion(builder) if job.ai_master and _is_shown(builder, checkpoint) else None
+    deadline = checkpoint.requested_at + timedelta(seconds=job.save_grace)
+    answer = _read_completion(builder) if job.ai_master and _is_shown(builder, checkpoint) else None
     if answer and answer.version == checkpoint.version:
         context = " ".join(answer.context[:_MAX_CONTEXT].split()).rstrip(".")
         close(builder, FAILED if answer.status == FAILED else SUCCEEDED, context)
     elif builder.status.finished or job.suspended:
         close(builder, FAILED, f"the job {'has finished' if builder.status.finished else 'is suspended'}")
-    elif builder.due(checkpoint.requested_at + timedelta(seconds=job.save_grace)):
+    elif builder.has_passed(deadline):
         who = "the AIMaster" if job.ai_master else "the training"
         close(builder, FAILED, f"{who} did not complete it within {job.save_grace} s; see --save-grace")
+    else:
+        builder.requeue_at(deadline)
 
 
-def _completion(builder: PlanBuilder) -> Version | None:
+def _read_completion(builder: PlanBuilder) -> Version | None:
     try:
         return read_json(builder.job.annotations, _COMPLETED, Version)
     except InvalidJob as error:
@@ -130,5 +148,5 @@ def _is_shown(builder: PlanBuilder, checkpoint: CheckpointRequest) -> bool:
     return checkpoint.outcome == IN_PROGRESS or builder.job.metadata.generation > checkpoint.version
 
 
-def _text(checkpoint: CheckpointRequest) -> str:
+def _annotation_value(checkpoint: CheckpointRequest) -> str:
     return write_version(checkpoint.version, checkpoint.outcome, checkpoint.context, checkpoint.requested_at)

@@ -7,31 +7,33 @@ from torchrelay.plan import supervised
 from torchrelay.plan.builder import pod_key
 from torchrelay.plan.kubedl import handshake, scaling
 from torchrelay.plan.supervised import attempts, causes, handover, membership, progress
-from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised.group import Group, Phase
+from torchrelay.plan.types import Holds, WatchResult
 
 
-def watch(group: Group) -> None:
-    (_watch_with_ai_master if group.job.ai_master else _watch_alone)(group)
+def watch(group: Group) -> WatchResult:
+    return (_watch_with_ai_master if group.job.ai_master else _watch_alone)(group)
 
 
-def _watch_with_ai_master(group: Group) -> None:
-    """It alone has the trainers save, so nothing stops them for a planned change until it has done so."""
-    builder = group.builder
-    attempts.watch(group, defers=_awaits_ai_master)
-    attempt = group.live_attempt
-    if attempt and not attempt.stopped_at:
+def _watch_with_ai_master(group: Group) -> WatchResult:
+    """Watch the attempt, but stop it for a planned change only once the AIMaster has had the ranks save."""
+    builder, attempt = group.builder, group.live_attempt
+    dump_stacks = attempts.watch(group, postpone_stop=_postpone_for_checkpoint)
+    if attempt and group.is_training:
         _resize(group, attempt)
-    attempt = group.live_attempt
-    if attempt and not attempt.stopped_at and not _is_restarting(group):
-        builder.retained.update(attempt.ranks_by_member)
-    group.may_start = not (handshake.is_pending(builder) or scaling.stale(builder))
-    if not attempt:
+    is_unsaved = group.is_training and not _is_restarting(group)
+    holds = Holds(
+        pods=frozenset(attempt.ranks_by_member if attempt and is_unsaved else ()),
+        next_attempt=handshake.is_pending(builder) or bool(scaling.stale(builder)),
+    )
+    if group.phase is Phase.ASSEMBLING:
         _refresh(group)
+    return WatchResult(dump_stacks, holds)
 
 
-def _watch_alone(group: Group) -> None:
+def _watch_alone(group: Group) -> WatchResult:
     """The job goes the way of any supervised one, and the agents' reports answer the handshake."""
-    supervised.watch(group)
+    result = supervised.watch(group)
     builder, attempt = group.builder, group.state.attempt
     checkpoint = builder.status.checkpoint
     if attempt and (checkpoint is None or checkpoint.attempt < attempt.number):
@@ -41,11 +43,12 @@ def _watch_alone(group: Group) -> None:
     checkpoint = builder.status.checkpoint
     if attempt and attempt.ended_at and checkpoint and checkpoint.attempt == attempt.number:
         handshake.close(builder, *_outcome(group))
-    if scaling.is_in_flight(builder) or not group.live_attempt:
+    if scaling.is_in_flight(builder) or group.phase is Phase.ASSEMBLING:
         _refresh(group)
+    return result
 
 
-def _awaits_ai_master(group: Group, faults: list[Cause]) -> bool:
+def _postpone_for_checkpoint(group: Group, faults: list[Cause]) -> bool:
     attempt = group.live_attempt
     assert attempt
     if not faults or any(each.kind not in causes.GRACEFUL for each in faults) or _is_restarting(group):
@@ -59,7 +62,7 @@ def _awaits_ai_master(group: Group, faults: list[Cause]) -> bool:
 def _resize(group: Group, attempt: Attempt) -> None:
     builder = group.builder
     pods = [member.pod for member in group.members if member.pod]
-    cause = membership.new_size(group)
+    cause = membership.check_resize(group)
     if _is_restarting(group):
         message = f"its pods move on to generation {group.job.metadata.generation}"
         attempts.stop(group, cause or Cause(kind=kinds.RESIZED, message=message))

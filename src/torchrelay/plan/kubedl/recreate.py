@@ -6,9 +6,10 @@ from torchrelay.model.pod import RUNNING, SUCCEEDED, Pod
 from torchrelay.plan import replicas
 from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.kubedl import handshake, scaling
+from torchrelay.plan.types import Holds
 
 
-def advance(builder: PlanBuilder) -> None:
+def advance(builder: PlanBuilder) -> Holds:
     pods = [pod for pod in builder.observed.pods if not builder.is_marked(pod)]
     victims = [pod for pod in pods if pod.metadata.deleting]
     surplus = [pod for pod in pods if pod.name not in builder.replicas and pod not in victims]
@@ -18,7 +19,7 @@ def advance(builder: PlanBuilder) -> None:
     _recreate_stuck_waiters(builder)
     if scaling.is_in_flight(builder) and (stale or surplus):
         _replace(builder)
-        return
+        return Holds()
 
     resized = [pod for pod in (*surplus, *stale) if scaling.is_resized(builder, pod)]
     can_save = builder.job.ai_master is not None
@@ -30,8 +31,8 @@ def advance(builder: PlanBuilder) -> None:
         scaling.begin(builder)
     elif resized and (surplus or _all_have_nodes(builder)):
         handshake.request(builder, f"it is resized to {builder.job.size} pods")
-    if can_save:
-        builder.retained.update(pod_key(pod) for pod in surplus if pod.phase == RUNNING and pod in resized)
+    unsaved = (pod for pod in surplus if can_save and pod.phase == RUNNING and pod in resized)
+    return Holds(pods=frozenset(map(pod_key, unsaved)))
 
 
 def _recreate_stuck_waiters(builder: PlanBuilder) -> None:

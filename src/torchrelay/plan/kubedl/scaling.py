@@ -62,7 +62,7 @@ def conclude(builder: PlanBuilder) -> None:
     builder.annotate({names.ANNOTATION_READY_TO_START_WORKER: "false", names.ANNOTATION_SCALE_STATE: "done"})
     if job.annotations.get(names.ANNOTATION_IMMEDIATELY_START_WORKER) == "true":
         builder.annotate({names.ANNOTATION_IMMEDIATELY_START_WORKER: "false"})
-    for pod in builder.ai_masters:
+    for pod in builder.unranked_pods:
         if is_stale(builder, pod) and not builder.is_deleted(pod):
             builder.actions.append(label_pod(pod, {names.GENERATION_LABEL: generation}))
     builder.record_event(NORMAL, "ScaleSucceed", f"Generation {generation} has {job.size} trainers' pods.")

@@ -1,15 +1,15 @@
 """What all of a job's children share."""
 
 from torchrelay.dialects.hardening import ISTIO_INJECT, NON_ROOT_ID
-from torchrelay.dialects.kubedl import additions
 from torchrelay.dialects.kubeflow.names import DEFAULT_PORT, PORT_NAME
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.job import Job, Role
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.types import PlannerConfig
 
 LOOPBACK = "127.0.0.1"
+
+_REQUESTS = {"cpu": "100m", "memory": "64Mi"}
 
 
 def owned_metadata(job: Job, name: str, labels: dict[str, str]) -> Manifest:
@@ -29,6 +29,13 @@ def main_ports(role: Role) -> list[Manifest]:
     return [*ports, {"name": PORT_NAME, "containerPort": DEFAULT_PORT}]
 
 
+def add_init_containers(spec: Manifest, containers: list[Manifest]) -> None:
+    """Append the containers to a pod's spec, except those whose names the user's own have."""
+    own = spec.get("initContainers", [])
+    taken = {each["name"] for each in own}
+    spec["initContainers"] = [*own, *(each for each in containers if each.get("name") not in taken)]
+
+
 def waiter_container(name: str, image: str, script: str) -> Manifest:
     return {
         "name": name,
@@ -40,11 +47,6 @@ def waiter_container(name: str, image: str, script: str) -> Manifest:
             "limits": {"cpu": "100m", "memory": "20Mi"},
         },
     }
-
-
-SYNC_CONTAINERS = (SYNC_CONTAINER, additions.SYNC_CONTAINER)
-
-_REQUESTS = {"cpu": "100m", "memory": "64Mi"}
 
 
 def as_helper(container: Manifest, role: Role, config: PlannerConfig) -> Manifest:

@@ -1,17 +1,15 @@
 """A replica's pod. The user's template is copied where it changes, never altered."""
 
 from torchrelay.dialects.expansion import literal
-from torchrelay.dialects.kubedl.names import GENERATION_LABEL, WARMUP_NAME
-from torchrelay.dialects.kubeflow.names import PORT_NAME
 from torchrelay.dialects.registry import DIALECTS
+from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
-from torchrelay.plan import code_sync
 from torchrelay.plan.actions import NO_BANS, NodeBans
-from torchrelay.plan.render import affinity, gang, kubedl, kubeflow
-from torchrelay.plan.render.common import SYNC_CONTAINERS, as_helper, main_ports, owned_metadata
+from torchrelay.plan.hooks import HOOKS, hooks_for
+from torchrelay.plan.render import affinity, gang
+from torchrelay.plan.render.common import as_helper, main_ports, owned_metadata
 from torchrelay.plan.render.supervised import supervised_spec, supervision_labels, with_secret_names
-from torchrelay.plan.restarts import pod_restart_policy
 from torchrelay.plan.types import CLUSTER, PlannerConfig
 from torchrelay.protocol.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
 
@@ -29,23 +27,24 @@ def render_pod(
             labels[affinity.TEMPLATE_BANS_LABEL] = mark
     metadata = owned_metadata(job, name or replica.name, labels)
     metadata |= {key: users_metadata[key] for key in ("annotations", "finalizers") if key in users_metadata}
-    spec: Manifest = role.pod_spec | {"restartPolicy": pod_restart_policy(job, role)}
+    # The planner applies `ExitCode` itself, so the kubelet must leave such a pod ended.
+    policy = "Never" if has_agent or role.restart_policy == "ExitCode" else role.restart_policy
+    spec: Manifest = role.pod_spec | {"restartPolicy": policy}
     pod: Manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
-    (kubedl if job.kubedl else kubeflow).complete(job, replica, config, pod)
+    hooks_for(job).renderer.complete_pod(job, replica, config, pod)
     if role.name in job.roles:
         main_name = role.main_container["name"]
         spec["containers"] = [
             _as_trainer(job, each, spec) if each["name"] == main_name else each for each in spec["containers"]
         ]
     if "initContainers" in spec and not config.local:
-        users = {each["name"] for each in role.pod_spec.get("initContainers", ())} - {*SYNC_CONTAINERS}
-        users.add(WARMUP_NAME)  # It is a copy of the trainer.
+        helpers = {hooks.renderer.sync_container for hooks in HOOKS.values()}
         spec["initContainers"] = [
-            each if each["name"] in users else as_helper(each, role, config)
+            as_helper(each, role, config) if each["name"] in helpers else each
             for each in spec["initContainers"]
         ]
-    code_sync.pin_commit(job, spec)
+    _pin_commit(job, spec)
     if config.gang_scheduler:
         gang.add_to_pod_group(job, config, role, pod)
     if has_agent and not config.local:
@@ -67,30 +66,29 @@ def _with_identity(job: Job, container: Manifest) -> Manifest:
     return container | {"env": [*container.get("env", ()), *added]}
 
 
-def render_service(job: Job, replica: Replica, generation: str = "") -> Manifest:
-    """`generation` is that of the Master that a KubeDL job's service is for. By default, the job's."""
-    labels = selector = DIALECTS[job.api_version].replica_labels(job.name, replica)
+def _pin_commit(job: Job, spec: Manifest) -> None:
+    """Make the init container fetch the commit in the job's status, so that all ranks run the same code."""
+    if job.status.code_commit and "initContainers" in spec:
+        pin = {"name": "GIT_SYNC_PINNED", "value": job.status.code_commit}
+        spec["initContainers"] = [
+            each | {"env": [*each.get("env", ()), pin]} if each["name"] == SYNC_CONTAINER else each
+            for each in spec["initContainers"]
+        ]
+
+
+def render_service(job: Job, replica: Replica) -> Manifest:
+    """Return the Service that gives a replica's pod its DNS name."""
+    labels = DIALECTS[job.api_version].replica_labels(job.name, replica)
     ports = {}
     # A service needs every port named and none twice. The training port comes last, so its name stays.
     for port in main_ports(replica.role):
         number, protocol = port["containerPort"], port.get("protocol", "TCP")
         name = port.get("name") or f"{protocol.lower()}-{number}"
         ports[number, protocol] = {"name": name, "port": number, "protocol": protocol}
-    spec: Manifest = {"clusterIP": "None"}
-    if job.kubedl and job.kubedl.elastic:
-        labels = labels | {GENERATION_LABEL: generation or str(job.metadata.generation)}
-        # That keeps new Workers from an old Master. Agents do so without a gap in the DNS.
-        selector = selector if job.supervised else labels
-    if job.kubedl and job.kubedl.host_network:
-        # By name, the port follows the Master from pod to pod.
-        spec = {}
-        ports = {
-            key: port | {"targetPort": PORT_NAME} if port["name"] == PORT_NAME else port
-            for key, port in ports.items()
-        }
-    return {
+    service = {
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": owned_metadata(job, replica.name, labels),
-        "spec": spec | {"selector": selector, "ports": list(ports.values())},
+        "spec": {"clusterIP": "None", "selector": labels, "ports": list(ports.values())},
     }
+    return hooks_for(job).renderer.complete_service(job, service)

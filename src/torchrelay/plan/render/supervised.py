@@ -12,6 +12,7 @@ from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Role, is_within, outlives_its_pod, resolve_logdir
 from torchrelay.model.meta import Manifest
 from torchrelay.model.supervision import Supervision
+from torchrelay.plan.hooks import hooks_for
 from torchrelay.plan.render.common import owned_metadata
 from torchrelay.plan.types import Endpoint, PlannerConfig
 from torchrelay.protocol import launch
@@ -52,22 +53,21 @@ def supervision_labels(job: Job, config: PlannerConfig) -> dict[str, str]:
 def agent_settings(
     job: Job, config: PlannerConfig, *, scratch: str, gpus: int | None, cores: int = 0
 ) -> launch.AgentSettings:
-    return launch.AgentSettings(
+    settings = launch.AgentSettings(
         job_uid=job.metadata.uid,
         host=config.coordinator.host,
         port=config.coordinator.port,
         fingerprint=config.coordinator.fingerprint,
         scratch=scratch,
-        nproc_per_node="1" if job.ai_master else job.nproc_per_node or "",
+        nproc_per_node=job.nproc_per_node or "",
         gpus=gpus or 0,
         counts_gpus=gpus is None,
         cores=cores,
         grace_seconds=job.save_grace,
         warm_start=not job.options.no_warm_start,
         preload=list(job.options.preload),
-        lingers=job.ai_master is not None,
-        expands=job.kubedl is not None,
     )
+    return hooks_for(job).renderer.complete_agent_settings(job, settings)
 
 
 def agent_command(role: Role | None) -> list[str]:
@@ -174,7 +174,8 @@ def mirrors_logs(job: Job) -> bool:
     """Return whether a supervised job writes them to an emptyDir, which no other pod can mount."""
     state = job.status.supervision
     # An agent too old for its arguments to be in variables has no receiver either.
-    if job.logdir is None or job.kubedl or not (state and state.arguments_in_variables):
+    has_receiver = state and state.arguments_in_variables and hooks_for(job).renderer.can_mirror_logs
+    if job.logdir is None or not has_receiver:
         return False
     mounted = {each["name"] for each in log_location(job)[1]}
     volumes = job.chief.role.pod_spec.get("volumes", ())

@@ -9,7 +9,7 @@ from torchrelay.dialects.kubeflow.names import JOB_LABEL, OPERATOR_LABEL, OPERAT
 from torchrelay.jobspec.arena import release_labels
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.render import kubedl_tensorboard
+from torchrelay.plan.hooks import hooks_for
 from torchrelay.plan.render.common import (
     LOOPBACK,
     as_helper,
@@ -18,7 +18,6 @@ from torchrelay.plan.render.common import (
     with_istio_setting,
     with_tmp_volume,
 )
-from torchrelay.plan.render.kubedl_tensorboard import MEMORY, PORT
 from torchrelay.plan.render.supervised import (
     AGENT_DIR,
     agent_command,
@@ -29,14 +28,23 @@ from torchrelay.plan.render.supervised import (
 from torchrelay.plan.types import CLUSTER, PlannerConfig
 from torchrelay.protocol.launch import LOG_RECEIVER_PORT
 
+PORT = 6006
+MEMORY = ("256Mi", "4Gi")
+"""The request and the limit."""
 DEFAULT_IMAGE = "docker.io/tensorflow/tensorflow:2.19.0"
 _INHERITED = ("priorityClassName", "tolerations", "imagePullSecrets", "securityContext")
 
 
 def render_tensorboard(job: Job, config: PlannerConfig = CLUSTER) -> Manifest:
+    return hooks_for(job).renderer.tensorboard(job, config)
+
+
+def render_tensorboard_service(job: Job, config: PlannerConfig = CLUSTER) -> Manifest:
+    return hooks_for(job).renderer.tensorboard_service(job, config)
+
+
+def render_deployment(job: Job, config: PlannerConfig) -> Manifest:
     """Unless it is sent the logs, it runs on the chief's node, to share a host folder or a claim."""
-    if job.kubedl:
-        return kubedl_tensorboard.render_pod(job, config)
     trainer = job.chief.role
     logdir, mounts = log_location(job)
     host = "0.0.0.0" if config.tensorboard_node_ports else LOOPBACK
@@ -83,9 +91,7 @@ def render_tensorboard(job: Job, config: PlannerConfig = CLUSTER) -> Manifest:
     }
 
 
-def render_tensorboard_service(job: Job, config: PlannerConfig = CLUSTER) -> Manifest:
-    if job.kubedl:
-        return kubedl_tensorboard.render_service(job)
+def render_deployment_service(job: Job, config: PlannerConfig) -> Manifest:
     numbers = {"tensorboard": PORT} | ({"log-receiver": LOG_RECEIVER_PORT} if mirrors_logs(job) else {})
     ports = [
         {"name": name, "port": port, "targetPort": port, "protocol": "TCP"} for name, port in numbers.items()

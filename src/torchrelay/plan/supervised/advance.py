@@ -1,58 +1,54 @@
 """The order in which a supervised job's policies get their say."""
 
-from collections.abc import Callable
-
 from torchrelay.model import supervision as kinds
-from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
 from torchrelay.plan.actions import CreateCredential
-from torchrelay.plan.history import ledger
-from torchrelay.plan.supervised import attempts, hangs, membership, pods, progress, saves, topology
+from torchrelay.plan.supervised import attempts, hangs, membership, pods, topology
 from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.types import Holds, WatchResult
 
 
-def watch(group: Group) -> None:
-    membership.resize(group)
-    attempts.watch(group)
+def watch(group: Group) -> WatchResult:
+    """Stop the live attempt for a resize or a fault, and end it once it has stopped."""
+    if cause := membership.check_resize(group):
+        attempts.stop(group, cause)
+    return WatchResult(dump_stacks=attempts.watch(group))
 
 
-def advance(group: Group, *, suspended: bool, watch: Callable[[Group], None] = watch) -> None:
-    """`watch` decides when the running attempt stops."""
+def advance(group: Group, holds: Holds) -> bool:
+    """Apply the policies of a job that is to run. Return whether the agents are to dump their stacks."""
     builder = group.builder
-    if suspended:
-        attempts.stop(group, Cause(kind=kinds.SUSPENDED, message="the job was suspended"))
-        attempts.watch(group)
-        for pod in group.pods:
-            builder.mark_for_deletion(pod)
-        attempts.record_members(group)
-        group.update(waiting_since=None)
-        topology.lift_bans_while_queued(group)
-        return
     if attempts.has_succeeded(group):
-        progress.record(group, final=True)
-        saves.record(group, final=True)
-        ledger.close_record(group, None)
-        group.update_attempt(ended_at=group.now)
-        group.update(cut_off_since=None)
-        builder.transition(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")
-        return
-    if deadline_exceeded := failure.deadline_exceeded(builder):
-        attempts.stop(group, Cause(kind=kinds.DEADLINE, message=deadline_exceeded.message))
-        failure.fail(builder, deadline_exceeded)
-        return
-    for policy in (
-        watch,
-        hangs.report_stall,
-        pods.replace_unfit,
-        topology.requeue_if_pinned_to_ban,
-        membership.start_attempt,
-    ):
-        if not builder.status.finished:
-            policy(group)
+        attempts.succeed(group)
+        return False
+    if overrun := failure.deadline_exceeded(builder):
+        attempts.stop(group, Cause(kind=kinds.DEADLINE, message=overrun.message))
+        failure.fail(builder, overrun)
+        return False
+    watched = builder.hooks.watch(group)
+    holds |= watched.holds
+    if not builder.status.finished:
+        hangs.report_stall(group)
+        pods.replace_unfit(group, holds)
+    if not builder.status.finished:
+        holds |= topology.requeue_if_pinned_to_ban(group)
+        membership.start_attempt(group, holds)
     attempts.record_members(group)
     if not builder.status.finished and _ensure_credential(group):
-        pods.sync(group)
+        pods.sync(group, holds)
+    return watched.dump_stacks
+
+
+def suspend(group: Group) -> None:
+    """Stop the attempt of a suspended job, and mark all of its pods for deletion."""
+    attempts.stop(group, Cause(kind=kinds.SUSPENDED, message="the job was suspended"))
+    attempts.watch(group)
+    for pod in group.pods:
+        group.builder.mark_for_deletion(pod)
+    attempts.record_members(group)
+    group.update(waiting_since=None)
+    topology.lift_bans_while_queued(group)
 
 
 def _ensure_credential(group: Group) -> bool:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from torchrelay.model import supervision as kinds
-from torchrelay.model.status import NORMAL, RESTARTING, WARNING
+from torchrelay.model.status import NORMAL, RESTARTING, SUCCEEDED, WARNING
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.model.units import format_indexes
 from torchrelay.plan.history import excerpts, ledger
 from torchrelay.plan.supervised import causes, handover, hangs, nodes, partitions, progress, retries, saves
 from torchrelay.plan.supervised.disruptions import find_disruption, has_exited
-from torchrelay.plan.supervised.group import Group, Member
+from torchrelay.plan.supervised.group import Group, Member, Phase
 from torchrelay.protocol import failures
 
 _UNKILLABLE_SECONDS = 60
@@ -19,8 +19,17 @@ _UNKILLABLE_SECONDS = 60
 
 
 def has_succeeded(group: Group) -> bool:
-    attempt = group.live_attempt
-    return bool(attempt and not attempt.stopped_at and all(each.has_succeeded for each in group.members))
+    return group.is_training and all(each.has_succeeded for each in group.members)
+
+
+def succeed(group: Group) -> None:
+    """End the live attempt, and the job with it, as a success."""
+    progress.record(group, final=True)
+    saves.record(group, final=True)
+    ledger.close_record(group, None)
+    group.update_attempt(ended_at=group.now)
+    group.update(cut_off_since=None)
+    group.builder.transition(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")
 
 
 def stop(group: Group, cause: Cause) -> None:
@@ -28,46 +37,45 @@ def stop(group: Group, cause: Cause) -> None:
     attempt = group.live_attempt
     if attempt is None:
         return
-    if attempt.stopped_at is None:
+    if group.is_training:
         grace = group.job.save_grace if cause.kind in causes.GRACEFUL else 0
         group.update_attempt(stopped_at=group.now, grace_seconds=grace)
     group.update_attempt(cause=causes.root_cause(attempt.cause, cause))
     partitions.observe(group)
 
 
-def watch(group: Group, defers: Callable[[Group, list[Cause]], bool] = handover.postpone_stop) -> None:
-    """`defers` may let a running attempt go on in spite of its faults."""
+def watch(group: Group, postpone_stop: Callable[[Group, list[Cause]], bool] = handover.postpone_stop) -> bool:
+    """Stop the live attempt at a fault, and end it once it has stopped. Return whether to ask for stacks.
+
+    `postpone_stop` returns True to let a training attempt go on in spite of its faults.
+    """
     attempt = group.live_attempt
     if attempt is None:
-        return
+        return False
     partitions.observe(group)
     progress.record(group)
     saves.record(group)
     retries.reset_after_progress(group)
     _warn_of_no_process_group(group)
     if warning := hangs.timeout_warning(group):
-        group.builder.record_event(
-            WARNING, "CollectiveTimeoutTooShort", f"{warning[0].upper()}{warning[1:]}."
-        )
-    faults = list(_faults(group, attempt))
-    cause = causes.root_cause(*faults, attempt.cause)
-    if attempt.stopped_at is None:
-        if cause and defers(group, faults):
-            return
-        cause = cause or _unexplained_end(group)
+        message = f"{warning[0].upper()}{warning[1:]}."
+        group.builder.record_event(WARNING, "CollectiveTimeoutTooShort", message)
+
+    faults = list(_faults(group))
+    cause, symptom = causes.root_cause(*faults, attempt.cause), None
+    if group.is_training:
+        if cause and postpone_stop(group, faults):
+            return False
+        if cause is None:
+            symptom = hangs.check(group)
+            cause = _unexplained_end(group, symptom)
     if cause:
         stop(group, cause)
     if _cannot_save(group, attempt, faults):
         group.update_attempt(grace_seconds=0)
-
-    attempt = group.live_attempt
-    assert attempt
-    if attempt.cause is None:
-        return
-    if all([_is_over(group, attempt, member) for member in group.members]):  # noqa: C419 (each sets a timer)
-        _end(group, attempt, attempt.cause)
-    elif not group.job.suspended:
-        group.builder.set_condition(RESTARTING, retries.restart_message(group, attempt.cause))
+    if group.phase is Phase.STOPPING:
+        _end_if_stopped(group)
+    return symptom is not None
 
 
 def record_members(group: Group) -> None:
@@ -84,7 +92,7 @@ def record_members(group: Group) -> None:
         )
 
 
-def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
+def _faults(group: Group) -> Iterator[Cause]:
     for member in group.members:
         pod = member.pod
         for ending in member.endings:
@@ -104,12 +112,10 @@ def _faults(group: Group, attempt: Attempt) -> Iterator[Cause]:
             yield causes.of_pod(kinds.TERMINATED, pod, "got SIGTERM", rank=member.ranks[0])
 
 
-def _unexplained_end(group: Group) -> Cause | None:
-    """With no fault in sight: every rank has ended though not all succeeded, or those that run are stuck."""
+def _unexplained_end(group: Group, symptom: str | None) -> Cause | None:
+    """Return a cause where no member has a fault: all ranks have ended without success, or they hang."""
     if all(member.is_idle for member in group.members):
         return _cause_without_fault(group)
-    symptom = hangs.check(group)
-    group.builder.wants_stacks = symptom is not None
     cause = hangs.explain(group, symptom) if symptom else None
     return _cause_without_fault(group) if cause and cause.kind == kinds.CONNECTION_LOST else cause
 
@@ -152,21 +158,35 @@ def _has_died(group: Group, member: Member) -> bool:
     return group.is_silent(member.pod)
 
 
-def _is_over(group: Group, attempt: Attempt, member: Member) -> bool:
+def _has_stopped(group: Group, member: Member) -> bool:
+    """Return whether the member has nothing more to stop or to report."""
     pod = member.pod
     if pod is None or member.had_succeeded or has_exited(pod) or group.is_silent(pod):
         return True
     # Why an agent got SIGTERM shows only on its pod.
     awaits_reason = member.contact and member.contact.report.leaving and not pod.metadata.deleting
-    if member.is_idle and not awaits_reason:
-        return True
-    if not group.has_waited(attempt.grace_seconds + _UNKILLABLE_SECONDS, attempt.stopped_at):
-        return False
-    group.builder.mark_for_deletion(pod)
-    nodes.avoid(group, pod.spec.node_name)
-    message = f"Pod {pod.name} cannot end its ranks, and is replaced."
-    group.builder.record_event(WARNING, "Unkillable", message, pod.metadata.uid)
-    return True
+    return member.is_idle and not awaits_reason
+
+
+def _end_if_stopped(group: Group) -> None:
+    """End a stopping attempt once all members have stopped. Replace the pods that take too long."""
+    builder, attempt = group.builder, group.live_attempt
+    assert attempt
+    if attempt.cause is None:
+        return
+    running = [member.pod for member in group.members if member.pod and not _has_stopped(group, member)]
+    deadline = group.deadline(attempt.grace_seconds + _UNKILLABLE_SECONDS, attempt.stopped_at)
+    if running and not builder.has_passed(deadline):
+        builder.requeue_at(deadline)
+        if not group.job.suspended:
+            builder.set_condition(RESTARTING, retries.restart_message(group, attempt.cause))
+        return
+    for pod in running:
+        builder.mark_for_deletion(pod)
+        nodes.avoid(group, pod.spec.node_name)
+        message = f"Pod {pod.name} cannot end its ranks, and is replaced."
+        builder.record_event(WARNING, "Unkillable", message, pod.metadata.uid)
+    _end(group, attempt, attempt.cause)
 
 
 def _end(group: Group, attempt: Attempt, cause: Cause) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from torchrelay.model import supervision as kinds
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Cause
-from torchrelay.plan.restarts import FIRST_SIGNAL_CODE
+from torchrelay.plan.failure import FIRST_SIGNAL_CODE
 from torchrelay.protocol import failures
 from torchrelay.protocol.messages import RankExit
 from torchrelay.protocol.shared_progress import DIVERGED_TYPE

@@ -1,6 +1,7 @@
 """Why a pod can no longer take part."""
 
 import re
+from datetime import datetime
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.job import MAIN_CONTAINER
@@ -41,11 +42,16 @@ def find_disruption(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
     if problem := group.builder.observed.nodes.unhealthy.get(pod.spec.node_name):
         return of_pod(kinds.NODE_UNHEALTHY, pod, f"must leave its node, which has {one_line(problem)}")
     if group.contact(pod) is None:
-        if pod.metadata.labels.get(COORDINATOR_LABEL) != coordinator_digest(group.builder.config):
+        if not _knows_coordinator(group, pod):
             what = "was made for an operator with another address or certificate"
             return of_pod(kinds.UNREACHABLE, pod, what) if group.is_silent(pod) else None
         if not is_member:
-            return _never_heard(group, pod)
+            # If no agent gets through, the network is at fault, and a new pod would not help.
+            is_lost = group.builder.has_passed(_connect_deadline(group, pod)) and _is_any_agent_connected(
+                group
+            )
+            what = "runs, but has never reached the coordinator"
+            return of_pod(kinds.NODE_LOST, pod, what) if is_lost else None
     if group.is_silent(pod):
         return of_pod(kinds.NODE_LOST, pod, f"has been silent for {group.options.lost_after:g} s")
     return None
@@ -91,23 +97,35 @@ def _failure(pod: Pod) -> Cause:
     return of_pod(kinds.POD_FAILED, pod, f"failed{_detail(pod.status.message)}")
 
 
-def _never_heard(group: Group, pod: Pod) -> Cause | None:
-    """If no other agent gets through either, the fault is the network's, and a new pod would not help."""
+def await_first_contact(group: Group, pod: Pod) -> None:
+    """Plan again at a new agent's deadline to connect. Past it, warn if no agent at all has connected."""
+    deadline = _connect_deadline(group, pod)
+    group.builder.requeue_at(deadline)
+    if group.builder.has_passed(deadline) and not _is_any_agent_connected(group):
+        message = (
+            f"No agent has reached the coordinator at {group.builder.config.coordinator}; "
+            "check the operator's --advertise, and the network policies."
+        )
+        group.builder.record_event(WARNING, "CoordinatorUnreachable", message)
+
+
+def _connect_deadline(group: Group, pod: Pod) -> datetime | None:
+    """Return by when the pod's agent must connect, if it runs, can reach this coordinator and has not."""
+    if group.contact(pod) or pod.metadata.deleting or not _knows_coordinator(group, pod):
+        return None
     main = pod.container(MAIN_CONTAINER)
     if not (main and main.state.running):
         return None
-    if not group.has_waited(
-        max(_CONNECT_TIMEOUT_SECONDS, group.options.lost_after), main.state.running.started_at
-    ):
-        return None
-    if any(each.connected for each in group.builder.observed.agents.values()):
-        return of_pod(kinds.NODE_LOST, pod, "runs, but has never reached the coordinator")
-    message = (
-        f"No agent has reached the coordinator at {group.builder.config.coordinator}; "
-        "check the operator's --advertise, and the network policies."
-    )
-    group.builder.record_event(WARNING, "CoordinatorUnreachable", message)
-    return None
+    timeout = max(_CONNECT_TIMEOUT_SECONDS, group.options.lost_after)
+    return group.deadline(timeout, main.state.running.started_at)
+
+
+def _knows_coordinator(group: Group, pod: Pod) -> bool:
+    return pod.metadata.labels.get(COORDINATOR_LABEL) == coordinator_digest(group.builder.config)
+
+
+def _is_any_agent_connected(group: Group) -> bool:
+    return any(each.connected for each in group.builder.observed.agents.values())
 
 
 def _detail(text: str) -> str:

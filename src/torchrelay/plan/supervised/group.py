@@ -1,6 +1,7 @@
 """A supervised job's pods, their agents and its current attempt, as the policies see them."""
 
 from datetime import datetime, timedelta
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -15,6 +16,21 @@ from torchrelay.protocol.messages import Contact, RankExit, Report
 _NO_STATE = Supervision()
 _SILENT_NODE = timedelta(seconds=30)
 """Three missed renewals of a node's Lease. Kubernetes itself waits 40 to 50 s."""
+
+
+class Phase(Enum):
+    """How far the job's current attempt has come. It is derived from the status, and not stored.
+
+    ASSEMBLING -> RUNNING -> (HANDOVER ->) STOPPING -> ASSEMBLING. An attempt succeeds only before it stops.
+    """
+
+    ASSEMBLING = auto()
+    """No attempt is live. The next starts when enough pods are ready."""
+    RUNNING = auto()
+    HANDOVER = auto()
+    """A member is leaving, and the ranks train on until its replacement is ready."""
+    STOPPING = auto()
+    """The ranks have been told to stop. The attempt ends when every member is idle, gone or silent."""
 
 
 class Member(NamedTuple):
@@ -55,8 +71,6 @@ class Group:
         self.options = builder.job.options
         self.now = builder.now
         self.pods = builder.observed.pods
-        self.may_start = True
-        """Whether an attempt that has its pods may begin."""
         self._listening_since = builder.observed.listening_since or builder.now
         self._lost_after = timedelta(seconds=self.options.lost_after)
         self._members: tuple[int, list[Member]] = (0, [])
@@ -69,6 +83,20 @@ class Group:
     def live_attempt(self) -> Attempt | None:
         attempt = self.state.attempt
         return attempt if attempt and not attempt.ended_at else None
+
+    @property
+    def phase(self) -> Phase:
+        attempt = self.live_attempt
+        if attempt is None:
+            return Phase.ASSEMBLING
+        if attempt.stopped_at:
+            return Phase.STOPPING
+        return Phase.HANDOVER if attempt.handover_until else Phase.RUNNING
+
+    @property
+    def is_training(self) -> bool:
+        """Whether an attempt is live and has not been told to stop."""
+        return self.phase in (Phase.RUNNING, Phase.HANDOVER)
 
     @property
     def members(self) -> list[Member]:
@@ -92,10 +120,10 @@ class Group:
     def contact(self, pod: Pod) -> Contact | None:
         return self.builder.observed.agents.get(pod.metadata.uid)
 
-    def has_waited(self, seconds: float, since: datetime | None) -> bool:
-        """Counts only time in which this coordinator was listening: until then no agent could be heard."""
+    def deadline(self, seconds: float, since: datetime | None) -> datetime:
+        """Return the end of a timeout. Only time in which this coordinator was listening counts."""
         start = max(since, self._listening_since) if since else self._listening_since
-        return self.builder.due(start + timedelta(seconds=seconds))
+        return start + timedelta(seconds=seconds)
 
     def last_heard(self, pod: Pod) -> datetime:
         """Return when the pod's agent last spoke, or else since when it could have been heard."""
@@ -103,16 +131,24 @@ class Group:
         return max(contact.heard_at, self._listening_since) if contact else self._listening_since
 
     def is_silent(self, pod: Pod) -> bool:
-        """Return whether its agent counts as lost. In a partition, its node must be silent too."""
+        """Return whether the pod's agent counts as lost."""
+        return self.builder.has_passed(self._silent_at(pod))
+
+    def requeue_at_pod_deadlines(self) -> None:
+        """Plan again when an agent would count as lost, or a deleted pod's grace period ends."""
+        for pod in self.pods:
+            self.builder.requeue_at(self._silent_at(pod))
+            self.builder.requeue_at(pod.metadata.deletion_timestamp)
+
+    def _silent_at(self, pod: Pod) -> datetime | None:
+        """Return when the pod's agent counts as lost. In a partition, its node must be silent too."""
         since, state = self.last_heard(pod), self.state
         if (state.cut_off_since or state.reconnected_at) and not pod.is_cut_off:
             if state.cut_off_since:
                 heartbeat = self.builder.observed.nodes.heartbeats.get(pod.spec.node_name)
-                return heartbeat is not None and self.builder.due(
-                    max(since + self._lost_after, max(since, heartbeat) + _SILENT_NODE)
-                )
+                return heartbeat and max(since + self._lost_after, max(since, heartbeat) + _SILENT_NODE)
             since = max(since, state.reconnected_at or since)
-        return self.builder.due(since + self._lost_after)
+        return since + self._lost_after
 
     def _find_members(self, attempt: Attempt) -> list[Member]:
         pods = {pod_key(pod): pod for pod in self.pods}

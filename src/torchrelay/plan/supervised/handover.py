@@ -34,7 +34,8 @@ def postpone_stop(group: Group, faults: list[Cause]) -> bool:
         return False
     until = attempt.handover_until or group.now + timedelta(seconds=allowance(group))
     group.update_attempt(handover_until=until, cause=attempt.cause or faults[0])
-    return _awaits_replacement(group, attempt) and not group.builder.due(until)
+    group.builder.requeue_at(until)
+    return group.now < until and _awaits_replacement(group, attempt)
 
 
 def is_intact(group: Group) -> bool:

@@ -26,7 +26,7 @@ def check(group: Group) -> str | None:
     if not running or not all(member.report for member in running):
         return None
     secondary = [each.moment(at) for each in heard if (at := each.report.progress.ended_at) is not None]
-    if secondary and have_all_outlasted(
+    if secondary and _check_deadline(
         group, running, min(secondary) + timedelta(seconds=_CULPRIT_REPORT_SECONDS)
     ):
         timeout = _collective_timeout(group)
@@ -37,9 +37,11 @@ def check(group: Group) -> str | None:
     if hang_after := group.options.hang_after:
         last = last_advance(heard)
         seconds = progress_timeout([each.report.progress for each in heard], hang_after, group.job.save_grace)
-        if have_all_outlasted(group, running, last + timedelta(seconds=seconds)):
+        if _check_deadline(group, running, last + timedelta(seconds=seconds)):
             return f"there was no progress for {seconds:g} s"
-        group.builder.due(group.now + timedelta(seconds=hang_after))  # A longer limit may end unannounced.
+        group.builder.requeue_at(
+            group.now + timedelta(seconds=hang_after)
+        )  # A longer limit may end unannounced.
     return None
 
 
@@ -113,11 +115,11 @@ def progress_timeout(reports: list[Progress], hang_after: float, save_grace: flo
     return hang_after if has_started else slow
 
 
-def have_all_outlasted(group: Group, members: list[Member], deadline: datetime) -> bool:
+def _check_deadline(group: Group, members: list[Member], deadline: datetime) -> bool:
     """Only a report from after the deadline shows that nothing happened until then."""
     if all(member.contact and member.contact.heard_at >= deadline for member in members):
         return True
-    group.builder.due(max(deadline, group.now) + timedelta(seconds=group.heartbeat_seconds))
+    group.builder.requeue_at(max(deadline, group.now) + timedelta(seconds=group.heartbeat_seconds))
     return False
 
 
@@ -134,14 +136,14 @@ _STALL_POLL_INTERVAL = timedelta(seconds=5)
 def report_stall(group: Group) -> None:
     attempt = group.live_attempt
     running = [member for member in group.members if not member.is_idle]
-    if not (attempt and running) or attempt.stopped_at or not all(member.report for member in running):
+    if not (attempt and running and group.is_training) or not all(member.report for member in running):
         return
     heard = [member.contact for member in group.members if member.contact and member.report]
     reports = [each.report.progress for each in heard]
     timeout = max(_MIN_STALL_SECONDS, _TIMES_LONGEST_PAUSE * max(each.longest_pause for each in reports))
     last, seconds = last_advance(heard), progress_timeout(reports, timeout, group.job.save_grace)
     deadline = last + timedelta(seconds=seconds)
-    if not attempt.stalled_since and have_all_outlasted(group, running, deadline):
+    if not attempt.stalled_since and _check_deadline(group, running, deadline):
         group.update_attempt(stalled_since=last)
         message = f"Attempt {attempt.number} has made no progress for {seconds:.0f} s."
         ranks = [rank for each in reports for rank in each.ranks]
@@ -152,4 +154,4 @@ def report_stall(group: Group) -> None:
         group.update_attempt(stalled_since=None)
         report_stall(group)
     if group.state.attempt and group.state.attempt.stalled_since:
-        group.builder.due(group.now + _STALL_POLL_INTERVAL)  # A step wakes no one.
+        group.builder.requeue_at(group.now + _STALL_POLL_INTERVAL)  # A step wakes no one.

@@ -1,6 +1,6 @@
 """When an attempt starts, with whom, and when one makes way for another size."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from torchrelay.model import supervision as kinds
@@ -10,8 +10,9 @@ from torchrelay.model.status import NORMAL, RUNNING
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.builder import pod_key
 from torchrelay.plan.history import ledger
-from torchrelay.plan.supervised import attempts, causes, retries
-from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised import causes, retries
+from torchrelay.plan.supervised.group import Group, Phase
+from torchrelay.plan.types import Holds
 from torchrelay.protocol.messages import Report
 
 _WARM_UP_TIMEOUT = timedelta(seconds=30)
@@ -24,15 +25,10 @@ class _Ready(NamedTuple):
     report: Report
 
 
-def resize(group: Group) -> None:
-    if cause := new_size(group):
-        attempts.stop(group, cause)
-
-
-def new_size(group: Group) -> Cause | None:
+def check_resize(group: Group) -> Cause | None:
     """Why the running attempt should make way. A larger group is warm before the running one is stopped."""
     attempt = group.live_attempt
-    if attempt is None or attempt.cause:
+    if attempt is None or group.phase is not Phase.RUNNING:
         return None
     members = attempt.ranks_by_member
     wanted = {pod_key(pod) for _, pod in group.builder.members}
@@ -42,34 +38,40 @@ def new_size(group: Group) -> Cause | None:
     is_ending = any(member.is_idle for member in group.members)
     newcomers = set() if is_ending or wanted <= members.keys() else _ready(group).keys() - members.keys()
     size = len(wanted & members.keys()) + len(newcomers)
-    if surplus or (newcomers and size >= group.job.smallest_size and not _expects_more(group, members)):
-        message = f"it is resized from {len(members)} to {size} pod{'s' * (size != 1)}"
-        return Cause(kind=kinds.RESIZED, message=message)
-    return None
+    if not surplus:
+        if not newcomers or size < group.job.smallest_size:
+            return None
+        if deadline := _warm_up_deadline(group, members):
+            group.builder.requeue_at(deadline)
+            return None
+    message = f"it is resized from {len(members)} to {size} pod{'s' * (size != 1)}"
+    return Cause(kind=kinds.RESIZED, message=message)
 
 
-def start_attempt(group: Group) -> None:
-    state = group.state
-    if group.live_attempt or (state.not_before and not group.builder.due(state.not_before)):
+def start_attempt(group: Group, holds: Holds) -> None:
+    """Start the next attempt if enough pods are ready, or fail the start at `--start-deadline`."""
+    builder, state = group.builder, group.state
+    if group.phase is not Phase.ASSEMBLING:
+        return
+    if state.not_before and group.now < state.not_before:
+        builder.requeue_at(state.not_before)
         return
     ready = _ready(group)
-    # After a setback, no time is lost waiting for a replacement that the job can do without.
-    is_fresh = state.attempt is None or (state.last_cause and state.last_cause.kind == kinds.SUSPENDED)
-    if (
-        group.may_start
-        and len(ready) >= group.job.smallest_size
-        and not (is_fresh and _expects_more(group, {}))
-    ):
-        _start(group, ready)
-        return
+    has_enough = len(ready) >= group.job.smallest_size
+    if has_enough and not holds.next_attempt:
+        # After a fault, no time is lost waiting for a replacement that the job can do without.
+        is_fresh = state.attempt is None or (state.last_cause and state.last_cause.kind == kinds.SUSPENDED)
+        warm_up_deadline = _warm_up_deadline(group, {}) if is_fresh else None
+        if warm_up_deadline is None:
+            _start(group, ready)
+            return
+        builder.requeue_at(warm_up_deadline)
     group.update(waiting_since=state.waiting_since or group.now)
-    deadline = group.options.start_deadline
-    if (
-        deadline
-        and len(ready) < group.job.smallest_size
-        and group.has_waited(deadline, group.state.waiting_since)
-    ):
-        _fail_start(group, ready, deadline)
+    if (timeout := group.options.start_deadline) and not has_enough:
+        deadline = group.deadline(timeout, group.state.waiting_since)
+        builder.requeue_at(deadline)
+        if builder.has_passed(deadline):
+            _fail_start(group, ready, timeout)
 
 
 def _ready(group: Group) -> dict[str, _Ready]:
@@ -85,14 +87,16 @@ def _ready(group: Group) -> dict[str, _Ready]:
     return found
 
 
-def _expects_more(group: Group, members: dict[str, int]) -> bool:
+def _warm_up_deadline(group: Group, members: dict[str, int]) -> datetime | None:
+    """Return until when to wait for a new pod that is not ready yet, or None if no pod is worth the wait."""
     present = _ready(group).keys() | members.keys()
-    return any(
-        not group.builder.due(pod.metadata.creation_timestamp + _WARM_UP_TIMEOUT)
+    deadlines = (
+        pod.metadata.creation_timestamp + _WARM_UP_TIMEOUT
         for _, pod in group.builder.members
         if pod.metadata.creation_timestamp and pod_key(pod) not in present
         if not (pod.metadata.deleting or any(pod.troubles()))
     )
+    return next((each for each in deadlines if each > group.now), None)
 
 
 def _start(group: Group, ready: dict[str, _Ready]) -> None:

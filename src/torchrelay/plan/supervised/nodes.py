@@ -10,7 +10,7 @@ from torchrelay.plan import node_bans
 from torchrelay.plan.builder import pod_key
 from torchrelay.plan.render.affinity import BANS_LABEL, bans_digest
 from torchrelay.plan.supervised import causes
-from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised.group import Group, Phase
 from torchrelay.protocol import failures
 
 _AVOID_FOR = timedelta(minutes=2)
@@ -69,10 +69,12 @@ def lift_bans(group: Group) -> None:
     """End the bans that have expired, and those without which the job cannot run."""
     builder, state = group.builder, group.state
     unhealthy = builder.observed.nodes.unhealthy
-    lifted = {node for node, until in state.avoided_nodes.items() if builder.due(until)} - unhealthy.keys()
+    for until in state.avoided_nodes.values():
+        builder.requeue_at(until)
+    lifted = {node for node, until in state.avoided_nodes.items() if until <= group.now} - unhealthy.keys()
     group.update(avoided_nodes={k: v for k, v in state.avoided_nodes.items() if k not in lifted})
-    if needed := [] if lifted else _needed_nodes(group):
-        allow(group, needed)
+    if not lifted and group.phase is Phase.ASSEMBLING:
+        _allow_needed_nodes(group)
 
 
 def allow(group: Group, nodes: list[str]) -> None:
@@ -103,26 +105,29 @@ def recreate_unschedulable(group: Group) -> None:
             group.builder.mark_for_deletion(pod)
 
 
-def _needed_nodes(group: Group) -> list[str]:
-    """Return a banned node for each pod that the job lacks, once those have waited long enough for another.
+def _allow_needed_nodes(group: Group) -> None:
+    """Lift one ban for each pod that the job lacks, once those have waited long enough for another node.
 
     The wait doubles with each fault of a node, so that a broken one does not use up the job's retries while
     a good one is busy or booting.
     """
     builder = group.builder
-    if group.live_attempt or not (banned := node_bans.banned_nodes(builder)):
-        return []
+    if not (banned := node_bans.banned_nodes(builder)):
+        return
     wait = ban_backoff(group)
-    waiting = sum(
-        builder.due(pod.metadata.creation_timestamp + wait)
+    deadlines = [
+        pod.metadata.creation_timestamp + wait
         for _, pod in builder.members
         if pod.metadata.creation_timestamp and is_unschedulable(pod)
-    )
-    lacking = waiting - (group.job.size - group.job.smallest_size)
+    ]
+    for deadline in deadlines:
+        builder.requeue_at(deadline)
+    lacking = sum(map(builder.has_passed, deadlines)) - (group.job.size - group.job.smallest_size)
     # A node that has yet to end a deleted pod is not back.
     down = {pod.spec.node_name for pod in group.pods if builder.is_marked(pod)}
     usable = [node for node in banned if node not in down and node not in builder.observed.nodes.unhealthy]
-    return usable[: max(lacking, 0)]
+    if usable and lacking > 0:
+        allow(group, usable[:lacking])
 
 
 def is_unschedulable(pod: Pod) -> bool:

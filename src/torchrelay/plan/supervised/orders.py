@@ -5,23 +5,22 @@ from dataclasses import replace
 from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Attempt
 from torchrelay.plan.builder import pod_key
-from torchrelay.plan.render.kubedl import master_address
 from torchrelay.plan.supervised import handover, hangs
-from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised.group import Group, Phase
 from torchrelay.protocol.messages import Assignment, Order
 
 _SIGTERM_EXIT_CODE = 143
 
 
-def orders(group: Group) -> dict[str, Order]:
+def orders(group: Group, *, dump_stacks: bool) -> dict[str, Order]:
     """By pod UID, for the agents that have been heard."""
     attempt, status = group.state.attempt, group.builder.status
-    of_members = _orders_of_members(group, attempt) if attempt else {}
-    found, beat, is_finished = {}, group.heartbeat_seconds, status.finished
+    of_members = _orders_of_members(group, attempt, dump_stacks) if attempt else {}
+    found, interval, is_finished = {}, group.heartbeat_seconds, status.finished
     for pod in group.pods:
         if contact := group.contact(pod):
             # One that is in no attempt, or was cut off in an earlier one, stops whatever it has.
-            order = of_members.get(pod_key(pod)) or Order(contact.report.attempt, heartbeat_seconds=beat)
+            order = of_members.get(pod_key(pod)) or Order(contact.report.attempt, heartbeat_seconds=interval)
             if group.builder.is_marked(pod) and not (order.linger_seconds and not is_finished):
                 order = replace(order, assignment=None, exit_code=_SIGTERM_EXIT_CODE)
             elif is_finished:
@@ -30,29 +29,21 @@ def orders(group: Group) -> dict[str, Order]:
     return found
 
 
-def _orders_of_members(group: Group, attempt: Attempt) -> dict[str, Order]:
-    members, beat = attempt.ranks_by_member, group.heartbeat_seconds
-    if attempt.stopped_at or attempt.ended_at:
-        grace = 0 if attempt.ended_at else attempt.grace_seconds
-        return dict.fromkeys(members, Order(attempt.number, grace_seconds=grace, heartbeat_seconds=beat))
-    job, last_cause = group.job, group.state.last_cause
+def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dict[str, Order]:
+    members, interval = attempt.ranks_by_member, group.heartbeat_seconds
+    if not group.is_training:
+        grace = attempt.grace_seconds if group.phase is Phase.STOPPING else 0
+        return dict.fromkeys(members, Order(attempt.number, grace_seconds=grace, heartbeat_seconds=interval))
+    job, hooks, last_cause = group.job, group.builder.hooks, group.state.last_cause
     world_size, reason = attempt.world_size, last_cause.message if last_cause else ""
-    linger = handover.allowance(group) if attempt.handover_until else 0
-    addresses = [(attempt.master_host, attempt.master_port)] * 2
-    if job.ai_master:
-        # KubeDL's environment holds, and the AIMaster has until the deadline to have the ranks save.
-        addresses = [
-            master_address(job, job.chief._replace(rank=rank), group.builder.config) for rank in (0, 1)
-        ]
-        linger = (
-            job.save_grace
-            if group.builder.status.checkpoint and not group.builder.status.checkpoint.published
-            else 0
-        )
+    linger = hooks.linger_seconds(group)
+    if linger is None:
+        linger = handover.allowance(group) if group.phase is Phase.HANDOVER else 0
+    addresses = [hooks.master_address(group, attempt, pod_rank) for pod_rank in (0, 1)]
     found, created_at, training_since = {}, job.metadata.creation_timestamp, group.state.training_since
     for pod_rank, (key, member) in enumerate(zip(members, group.members, strict=True)):
         host, port = addresses[pod_rank > 0]
-        place = Assignment(
+        assignment = Assignment(
             member.ranks[0],
             world_size,
             pod_rank,
@@ -68,10 +59,10 @@ def _orders_of_members(group: Group, attempt: Attempt) -> dict[str, Order]:
         )
         found[key] = Order(
             attempt.number,
-            place,
-            dump_stacks=group.builder.wants_stacks,
+            assignment,
+            dump_stacks=dump_stacks,
             linger_seconds=linger,
-            heartbeat_seconds=beat,
+            heartbeat_seconds=interval,
             warning="" if pod_rank else hangs.timeout_warning(group),
         )
     return found

@@ -14,17 +14,15 @@ _MAX_SILENCE_ON_LIVE_NODE = timedelta(minutes=5)
 
 def observe(group: Group) -> None:
     """Record whether the job is cut off. While it is, silence counts only if the node is silent too."""
-    state, attempt = group.state, group.live_attempt
+    state = group.state
     # Once the training has broken off, there is nothing left to spare.
-    is_training = (
-        attempt is not None
-        and attempt.stopped_at is None
-        and not any(failures.has_failed(ending) for member in group.members for ending in member.endings)
-    )
-    if is_training and _are_most_silent(group):
+    endings = (ending for member in group.members for ending in member.endings)
+    is_training = group.is_training and not any(map(failures.has_failed, endings))
+    if is_training and (silent := _cut_off_pods(group)):
         group.update(cut_off_since=state.cut_off_since or group.now)
         # An agent that is back with no news wakes no one.
-        group.builder.due(group.now + timedelta(seconds=group.options.lost_after / 2))
+        group.builder.requeue_at(group.now + timedelta(seconds=group.options.lost_after / 2))
+        group.builder.requeue_at(group.last_heard(silent[0]) + _MAX_SILENCE_ON_LIVE_NODE)
         message = (
             "Most agents have fallen silent together, so training is left alone while their nodes are alive; "
             f"check the network between the pods and {group.builder.config.coordinator}."
@@ -34,7 +32,7 @@ def observe(group: Group) -> None:
         group.update(cut_off_since=None, reconnected_at=group.now if is_training else state.reconnected_at)
 
 
-def _are_most_silent(group: Group) -> bool:
+def _cut_off_pods(group: Group) -> list[Pod]:
     """Return whether most agents are silent in a way that the loss of one node does not explain."""
     mark = coordinator_digest(group.builder.config)
     pods = [
@@ -48,9 +46,9 @@ def _are_most_silent(group: Group) -> bool:
     silent = [pod for pod in pods if group.last_heard(pod) <= since]
     is_overdue = group.state.cut_off_since or any(map(group.is_silent, silent))
     if not is_overdue or 2 * len(silent) <= len(pods):
-        return False
+        return []
     is_widespread = group.builder.observed.is_cut_off or len({pod.spec.node_name for pod in silent}) > 1
-    return is_widespread or _is_node_alive(group, silent[0])
+    return silent if is_widespread or _is_node_alive(group, silent[0]) else []
 
 
 def _is_node_alive(group: Group, pod: Pod) -> bool:
@@ -60,8 +58,4 @@ def _is_node_alive(group: Group, pod: Pod) -> bool:
     """
     heartbeat, since = group.builder.observed.nodes.heartbeats.get(pod.spec.node_name), group.last_heard(pod)
     missed_at = since + timedelta(seconds=2 * group.heartbeat_seconds)
-    return (
-        heartbeat is not None
-        and heartbeat > missed_at
-        and not group.builder.due(since + _MAX_SILENCE_ON_LIVE_NODE)
-    )
+    return heartbeat is not None and heartbeat > missed_at and group.now < since + _MAX_SILENCE_ON_LIVE_NODE

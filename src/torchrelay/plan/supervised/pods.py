@@ -1,6 +1,5 @@
 """Keep one fit pod for each replica. A healthy pod is never replaced because of another."""
 
-from torchrelay.dialects.kubedl.names import FINALIZER
 from torchrelay.model import kueue
 from torchrelay.model import supervision as kinds
 from torchrelay.model.job import MAIN_CONTAINER, Replica
@@ -11,22 +10,26 @@ from torchrelay.plan.builder import pod_key
 from torchrelay.plan.lifecycle import is_overdue
 from torchrelay.plan.render.supervised import ROUND_LABEL
 from torchrelay.plan.supervised import causes, nodes, retries
-from torchrelay.plan.supervised.disruptions import find_disruption, has_exited
+from torchrelay.plan.supervised.disruptions import await_first_contact, find_disruption, has_exited
 from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.types import Holds
 
 
-def replace_unfit(group: Group) -> None:
+def replace_unfit(group: Group, holds: Holds) -> None:
     builder, attempt = group.builder, group.state.attempt
     members = attempt.ranks_by_member if attempt else {}
     wanted = {pod_key(pod): pod for _, pod in builder.members}
     for pod in group.pods if len(wanted) < len(group.pods) else ():
-        if pod_key(pod) not in wanted and pod_key(pod) not in builder.retained:
+        if pod_key(pod) not in wanted and pod_key(pod) not in holds.pods:
             builder.mark_for_deletion(pod)
     unfit = {
         key: cause
         for key, pod in wanted.items()
-        if key not in builder.retained and (cause := find_disruption(group, pod, is_member=key in members))
+        if key not in holds.pods and (cause := find_disruption(group, pod, is_member=key in members))
     }
+    for key, pod in wanted.items():
+        if key not in members and key not in unfit:
+            await_first_contact(group, pod)
     has_enough = group.live_attempt or len(wanted) - len(unfit) >= group.job.smallest_size
     for key, cause in unfit.items():
         pod = wanted[key]
@@ -46,12 +49,14 @@ def replace_unfit(group: Group) -> None:
     nodes.recreate_unschedulable(group)
 
 
-def sync(group: Group) -> None:
+def sync(group: Group, holds: Holds) -> None:
     builder, state = group.builder, group.state
     for pod in filter(builder.is_marked, group.pods):
         builder.delete(pod)
-    if any(moment and not builder.due(moment) for moment in (state.not_before, state.refill_at)):
-        return
+    for moment in (state.not_before, state.refill_at):
+        if moment and group.now < moment:
+            builder.requeue_at(moment)
+            return
     if len(builder.members) == len(builder.replicas):
         return
     filled = {replica.name for replica, _ in builder.members}
@@ -61,7 +66,9 @@ def sync(group: Group) -> None:
         for replica in builder.replicas.values()
         if replica.name not in filled and (name := _free_name(group, replica, by_name))
     ]
-    node_bans.create_pods(builder, _within_quota(group, wanted) if kueue.is_admitted(group.job) else wanted)
+    if kueue.is_admitted(group.job):
+        wanted = _within_quota(group, wanted)
+    node_bans.create_pods(builder, wanted, holds)
 
 
 def stop_pods(group: Group) -> set[str]:
@@ -71,7 +78,7 @@ def stop_pods(group: Group) -> set[str]:
     """
     builder, attempt = group.builder, group.state.attempt
     timeout = group.options.lost_after + (attempt.grace_seconds if attempt else 0)
-    leaving = set()
+    deadline, leaving = group.deadline(timeout, builder.status.completion_time), set()
     for pod in group.pods:
         main = pod.container(MAIN_CONTAINER)
         has_started = bool(group.contact(pod) or (main and main.has_started))
@@ -79,9 +86,8 @@ def stop_pods(group: Group) -> set[str]:
             builder.delete(pod)
         elif pod.ended or pod.metadata.deleting:
             continue
-        elif has_started and not (
-            has_exited(pod) or group.has_waited(timeout, builder.status.completion_time)
-        ):
+        elif has_started and not (has_exited(pod) or builder.has_passed(deadline)):
+            builder.requeue_at(deadline)
             leaving.add(pod.name)
         elif builder.config.local or group.job.policy.clean_pod_policy == "None":
             builder.actions.append(StopPod(pod, 0))
@@ -100,7 +106,7 @@ def _within_quota(group: Group, wanted: list[tuple[Replica, str]]) -> list[tuple
         if not (pod.ended or (is_lost and builder.is_marked(pod))):
             for name in room:
                 room[name] -= (
-                    builder.names.role_labels(group.job.name, name).items() <= pod.metadata.labels.items()
+                    builder.dialect.role_labels(group.job.name, name).items() <= pod.metadata.labels.items()
                 )
     fitting = []
     for replica, name in wanted:
@@ -122,7 +128,7 @@ def _free_name(group: Group, replica: Replica, by_name: dict[str, Pod]) -> str |
             break
         if (old.ended or not old.spec.node_name) and not old.metadata.deleting:
             return None
-        if group.job.ai_master and (FINALIZER in old.metadata.finalizers or not group.is_silent(old)):
+        if group.builder.hooks.must_reuse_name(group, old):
             return None
         name = f"{replica.name}-{pod_key(old)[:5]}"
     return name

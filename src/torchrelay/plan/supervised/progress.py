@@ -53,10 +53,12 @@ def record(group: Group, *, final: bool = False) -> None:
     latest = (None if step is None else max(step, state.step or 0), max(saved, default=state.saved_step))
     if step is None or latest == (state.step, state.saved_step):
         return
-    if final or state.step_recorded_at is None or group.builder.due(state.step_recorded_at + RECORD_EVERY):
-        group.update(step=latest[0], saved_step=latest[1], step_recorded_at=group.now)
-        if latest[1] != state.saved_step:
-            _record_save(group, latest[1])
+    if not final and state.step_recorded_at and group.now < state.step_recorded_at + RECORD_EVERY:
+        group.builder.requeue_at(state.step_recorded_at + RECORD_EVERY)
+        return
+    group.update(step=latest[0], saved_step=latest[1], step_recorded_at=group.now)
+    if latest[1] != state.saved_step:
+        _record_save(group, latest[1])
 
 
 def _record_save(group: Group, step: int | None) -> None:

@@ -6,7 +6,7 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.status import FAULT, RESTARTING, RETRIES_USED_UP, WARNING, JobFailure
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
-from torchrelay.plan.restarts import pause_before_start
+from torchrelay.plan.failure import pause_before_start
 from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures

@@ -16,25 +16,26 @@ from torchrelay.model.status import SUSPENDED, WARNING
 from torchrelay.plan import node_bans
 from torchrelay.plan.render import affinity
 from torchrelay.plan.supervised import causes, nodes
-from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised.group import Group, Phase
+from torchrelay.plan.types import Holds
 
 _REQUEUED_AT = "torchrelay/requeued-at"
 """On the templates, from which Kueue removes it as it stops the job."""
 _STOP_TIMEOUT = timedelta(minutes=1)
 
 
-def requeue_if_pinned_to_ban(group: Group) -> None:
+def requeue_if_pinned_to_ban(group: Group) -> Holds:
     """Give up the admission if the job cannot run on it. An elastic job that can train keeps it."""
     builder, job = group.builder, group.job
-    if group.live_attempt or not kueue.is_pinned(job):
-        return
+    if group.phase is not Phase.ASSEMBLING or not kueue.is_pinned(job):
+        return Holds()
     # Kueue can stop the job and admit it again between two plans, so this waits for no suspension.
     for pod in group.pods:
         if pod.metadata.labels.get(affinity.TEMPLATE_BANS_LABEL, "") != affinity.template_bans_digest(job):
             builder.mark_for_deletion(pod)
-    if _awaits_stop(group):
-        builder.held_roles.update(job.roles)
-        return
+    if (deadline := _stop_deadline(group)) and group.now < deadline:
+        builder.requeue_at(deadline)
+        return Holds.of_roles(job.roles)
     waiting = sum(nodes.is_unschedulable(pod) for _, pod in builder.members)
     unknown = sorted({*node_bans.banned_nodes(builder)} - {*affinity.template_bans(job)})
     if unknown and waiting > job.size - job.smallest_size:
@@ -43,6 +44,7 @@ def requeue_if_pinned_to_ban(group: Group) -> None:
             f"The job goes back to its queue, for nodes other than {causes.one_line(', '.join(unknown))}."
         )
         builder.record_event(WARNING, "Requeued", message, str(job.metadata.generation))
+    return Holds()
 
 
 def lift_bans_while_queued(group: Group) -> None:
@@ -51,7 +53,9 @@ def lift_bans_while_queued(group: Group) -> None:
     # Until the pods have gone, an edit would release the quota that they still use.
     if group.pods or not (affinity.template_bans(group.job) and state and state.type == SUSPENDED):
         return
-    if builder.due((state.last_transition_time or group.now) + nodes.ban_backoff(group)):
+    deadline = (state.last_transition_time or group.now) + nodes.ban_backoff(group)
+    builder.requeue_at(deadline)
+    if builder.has_passed(deadline):
         unhealthy = builder.observed.nodes.unhealthy
         if usable := [node for node in node_bans.banned_nodes(builder) if node not in unhealthy]:
             nodes.allow(group, usable)
@@ -59,13 +63,13 @@ def lift_bans_while_queued(group: Group) -> None:
         _write_bans(group, requeued_at=None)
 
 
-def _awaits_stop(group: Group) -> bool:
-    """Return whether a new pod would still be pinned by the old admission."""
+def _stop_deadline(group: Group) -> datetime | None:
+    """Return until when to wait for Kueue to stop a requeued job. Until then, new pods would be pinned."""
     annotations = group.job.chief.role.template.get("metadata", {}).get("annotations", {})
     try:
-        return not group.builder.due(msgspec.convert(annotations.get(_REQUEUED_AT), datetime) + _STOP_TIMEOUT)
+        return msgspec.convert(annotations.get(_REQUEUED_AT), datetime) + _STOP_TIMEOUT
     except (msgspec.ValidationError, TypeError):
-        return False
+        return None
 
 
 def _write_bans(group: Group, requeued_at: str | None) -> None:

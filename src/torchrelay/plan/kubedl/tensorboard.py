@@ -1,12 +1,14 @@
 """KubeDL's TensorBoard: a pod like the Master's, a headless service, and perhaps an Ingress."""
 
 import posixpath
+from datetime import timedelta
 
 from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.kubedl import names
 from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
+from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.common import (
     LOOPBACK,
     as_helper,
@@ -16,11 +18,8 @@ from torchrelay.plan.render.common import (
     with_istio_setting,
     with_tmp_volume,
 )
+from torchrelay.plan.render.tensorboard import MEMORY, PORT
 from torchrelay.plan.types import PlannerConfig
-
-PORT = 6006
-MEMORY = ("256Mi", "4Gi")
-"""TensorBoard's request and limit."""
 
 _OF_THE_POD = (
     "volumes",
@@ -87,3 +86,15 @@ def _path(job: Job, prefix: str) -> str:
 def _metadata(job: Job) -> Manifest:
     labels = KUBEDL.role_labels(job.name, "tensorboard") | {names.INDEX_LABEL: "0"}
     return owned_metadata(job, job.tensorboard_name, labels)
+
+
+def expire(builder: PlanBuilder) -> bool:
+    """Remove the annotation that asks for TensorBoard once its TTL has run out. Return whether it has."""
+    board, finished_at = builder.job.kubedl and builder.job.kubedl.tensorboard, builder.status.finished_at
+    if not (board and finished_at):
+        return False
+    expiry = finished_at + timedelta(seconds=board.ttl_seconds_after_job_finished)
+    builder.requeue_at(expiry)
+    if builder.has_passed(expiry):
+        builder.annotate({names.ANNOTATION_TENSORBOARD: None})
+    return builder.has_passed(expiry)

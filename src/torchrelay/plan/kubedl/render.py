@@ -1,48 +1,100 @@
 """What KubeDL's controller adds to a pod."""
 
 import re
+from dataclasses import replace
 from zlib import crc32
 
-from torchrelay.dialects.kubedl import names
+from torchrelay.dialects.kubedl import additions, names
 from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.dialects.kubeflow.environment import Endpoint, service_address
 from torchrelay.dialects.kubeflow.names import PORT_NAME
 from torchrelay.model.job import GPU, WORKER, Job, Replica, Role
 from torchrelay.model.meta import Manifest
-from torchrelay.plan.render.common import LOOPBACK, main_ports, waiter_container
+from torchrelay.plan.hooks import Renderer
+from torchrelay.plan.kubedl import tensorboard
+from torchrelay.plan.render.common import (
+    LOOPBACK,
+    add_init_containers,
+    as_helper,
+    main_ports,
+    waiter_container,
+)
 from torchrelay.plan.types import PlannerConfig
+from torchrelay.protocol.launch import AgentSettings
 
 _PER_ATTEMPT = re.compile(r"\$\$|(\$\((?:WORLD_SIZE|RANK|MASTER_ADDR|MASTER_PORT)\))")
 
 
-def complete(job: Job, replica: Replica, config: PlannerConfig, pod: Manifest) -> None:
-    """Changes `pod`, which has its own metadata and spec."""
-    assert job.kubedl
-    role, metadata, spec = replica.role, pod["metadata"], pod["spec"]
-    spec["containers"] = [_container(job, replica, config, each) for each in spec["containers"]]
-    if role.spot and replica.number >= role.replicas - role.spot.spot_replica_number:
-        metadata["labels"] = metadata["labels"] | role.spot.labels | KUBEDL.pod_labels(job.name, replica)
-        if role.spot.priority_class_name:
-            spec["priorityClassName"] = role.spot.priority_class_name
-    if job.kubedl.elastic:
-        metadata["labels"][names.GENERATION_LABEL] = str(job.metadata.generation)
-        metadata["annotations"] = metadata.get("annotations", {}) | {
-            names.ANNOTATION_WORLD_SIZE: str(job.size)
-        }
-    if config.local:
-        return
-    if job.kubedl.host_network:
-        spec |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
-    if role.name in job.roles and (job.kubedl.monitored or has_handshake(job)):
-        metadata["finalizers"] = list(dict.fromkeys([*metadata.get("finalizers", ()), names.FINALIZER]))
-    if job.kubedl.elastic and role.name == WORKER:
-        own = spec.get("initContainers", [])
-        ours = [_warmup(role)]
-        has_master_left = 0 in job.status.succeeded_indexes(job.chief.role.name)
-        if job.starts_in_order and replica.rank and not has_master_left:
-            ours.append(_master_waiter(job, config))
-        taken = {each["name"] for each in own}
-        spec["initContainers"] = [*own, *(each for each in ours if each["name"] not in taken)]
+class KubeDLRenderer(Renderer):
+    sync_container = additions.SYNC_CONTAINER
+    can_mirror_logs = False
+
+    def complete_pod(self, job: Job, replica: Replica, config: PlannerConfig, pod: Manifest) -> None:
+        assert job.kubedl
+        role, metadata, spec = replica.role, pod["metadata"], pod["spec"]
+        spec["containers"] = [_container(job, replica, config, each) for each in spec["containers"]]
+        if role.spot and replica.number >= role.replicas - role.spot.spot_replica_number:
+            metadata["labels"] = metadata["labels"] | role.spot.labels | KUBEDL.pod_labels(job.name, replica)
+            if role.spot.priority_class_name:
+                spec["priorityClassName"] = role.spot.priority_class_name
+        if job.kubedl.elastic:
+            if role.name in job.roles and not job.supervised:
+                spec["restartPolicy"] = "OnFailure"
+            metadata["labels"][names.GENERATION_LABEL] = str(job.metadata.generation)
+            metadata["annotations"] = metadata.get("annotations", {}) | {
+                names.ANNOTATION_WORLD_SIZE: str(job.size)
+            }
+        if config.local:
+            return
+        if job.kubedl.host_network:
+            spec |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
+        if role.name in job.roles and (job.kubedl.monitored or has_handshake(job)):
+            metadata["finalizers"] = list(dict.fromkeys([*metadata.get("finalizers", ()), names.FINALIZER]))
+        if job.kubedl.elastic and role.name == WORKER:
+            ours = [_warmup(role)]
+            has_master_left = 0 in job.status.succeeded_indexes(job.chief.role.name)
+            if job.starts_in_order and replica.rank and not has_master_left:
+                ours.append(as_helper(_master_waiter(job, config), role, config))
+            add_init_containers(spec, ours)
+
+    def complete_service(self, job: Job, service: Manifest) -> Manifest:
+        assert job.kubedl
+        if job.kubedl.elastic:
+            service = with_generation(job, service, str(job.metadata.generation))
+        if job.kubedl.host_network:
+            # A named target port follows the Master from pod to pod. It needs a cluster IP.
+            ports = [
+                port | {"targetPort": PORT_NAME} if port["name"] == PORT_NAME else port
+                for port in service["spec"]["ports"]
+            ]
+            service = service | {"spec": {"selector": service["spec"]["selector"], "ports": ports}}
+        return service
+
+    def complete_agent_settings(self, job: Job, settings: AgentSettings) -> AgentSettings:
+        if job.ai_master:
+            settings = replace(settings, nproc_per_node="1", lingers=True)
+        return replace(settings, expands=True)
+
+    def trainer_selector(self, job_selector: Manifest) -> Manifest:
+        rule = {"key": names.ROLE_LABEL, "operator": "NotIn", "values": ["aimaster", "tensorboard"]}
+        return job_selector | {"matchExpressions": [rule]}
+
+    def tensorboard(self, job: Job, config: PlannerConfig) -> Manifest:
+        return tensorboard.render_pod(job, config)
+
+    def tensorboard_service(self, job: Job, config: PlannerConfig) -> Manifest:
+        return tensorboard.render_service(job)
+
+    def tensorboard_ingress(self, job: Job) -> Manifest | None:
+        return tensorboard.render_ingress(job)
+
+
+def with_generation(job: Job, service: Manifest, generation: str) -> Manifest:
+    """Return an elastic job's Service, labelled for the Master of that generation."""
+    labels = service["metadata"]["labels"] | {names.GENERATION_LABEL: generation}
+    # The selector keeps new Workers from an old Master. Agents do that without a gap in the DNS.
+    spec = service["spec"] if job.supervised else service["spec"] | {"selector": labels}
+    return service | {"metadata": service["metadata"] | {"labels": labels}, "spec": spec}
 
 
 def has_handshake(job: Job) -> bool:

@@ -1,0 +1,128 @@
+"""What Kubeflow's operator adds to a pod."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from torchrelay.dialects.kubeflow import names
+from torchrelay.dialects.kubeflow.environment import Endpoint, rank_environment, service_address
+from torchrelay.jobspec.arena import SYNC_CONTAINER
+from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER, Job, Replica
+from torchrelay.model.meta import Manifest
+from torchrelay.plan import supervised
+from torchrelay.plan.actions import label_pod
+from torchrelay.plan.builder import PlanBuilder
+from torchrelay.plan.failure import FIRST_SIGNAL_CODE, LostPod
+from torchrelay.plan.hooks import HOOKS, Hooks, Renderer
+from torchrelay.plan.render.common import (
+    LOOPBACK,
+    add_init_containers,
+    as_helper,
+    main_ports,
+    waiter_container,
+)
+from torchrelay.plan.render.tensorboard import render_deployment, render_deployment_service
+from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.types import PlannerConfig, Waiter, WatchResult
+
+_WAITER_SCRIPT = """\
+for try in $(seq {tries}); do
+  nslookup {host} && exit 0
+  echo "waiting for {host}"
+  sleep 2
+done
+exit 1
+"""
+
+
+class KubeflowRenderer(Renderer):
+    sync_container = SYNC_CONTAINER
+    can_mirror_logs = True
+
+    def complete_pod(self, job: Job, replica: Replica, config: PlannerConfig, pod: Manifest) -> None:
+        spec = pod["spec"]
+        spec["containers"] = [_container(job, replica, config, each) for each in spec["containers"]]
+        if replica.role.name == WORKER and MASTER in job.roles and not (config.local or job.supervised):
+            waiters = _master_waiters(job.chief.name, config.waiter)
+            add_init_containers(spec, [as_helper(each, replica.role, config) for each in waiters])
+
+    def tensorboard(self, job: Job, config: PlannerConfig) -> Manifest:
+        return render_deployment(job, config)
+
+    def tensorboard_service(self, job: Job, config: PlannerConfig) -> Manifest:
+        return render_deployment_service(job, config)
+
+
+class KubeflowHooks(Hooks):
+    renderer = KubeflowRenderer()
+
+    def service_names(self, builder: PlanBuilder) -> Collection[str]:
+        """Return every replica of a plain job. Supervised ranks find each other by IP address."""
+        return () if builder.job.supervised else builder.replicas
+
+    def watch(self, group: Group) -> WatchResult:
+        return supervised.watch(group)
+
+    def adopt_pods(self, builder: PlanBuilder) -> None:
+        """Give the older Kubeflow operator's pods the newer labels, by which our Services select them."""
+        for replica, pod in builder.members:
+            labels = pod.metadata.labels
+            is_older = names.OPERATOR_LABEL not in labels and labels.get("group-name") == names.GROUP
+            if is_older and not builder.is_deleted(pod):
+                builder.actions.append(label_pod(pod, builder.dialect.pod_labels(builder.job.name, replica)))
+
+    def has_succeeded(self, builder: PlanBuilder) -> bool:
+        job, counts = builder.job, builder.status.replica_statuses
+        if MASTER in job.roles:
+            return counts[MASTER].succeeded > 0
+        return counts[WORKER].succeeded >= (1 if job.elastic else job.size)
+
+    def is_replaceable(self, lost: LostPod) -> bool:
+        policy = lost.replica.role.restart_policy
+        if policy == "ExitCode":  # A pod with no exit code never got to run.
+            return lost.exit_code is None or lost.exit_code >= FIRST_SIGNAL_CODE
+        return policy != "Never"
+
+
+HOOKS[names.API_VERSION] = KubeflowHooks()
+
+
+def _addresses(job: Job, config: PlannerConfig) -> tuple[Endpoint, Endpoint]:
+    """Where rank 0's store listens, and where an elastic job meets."""
+    if config.loopback_ports:
+        store_port, rendezvous_port = config.loopback_ports
+        return Endpoint(LOOPBACK, store_port), Endpoint(LOOPBACK, rendezvous_port)
+    chief_role = job.chief.role
+    return service_address(job, chief_role), service_address(job, job.roles.get(WORKER, chief_role))
+
+
+def _container(job: Job, replica: Replica, config: PlannerConfig, container: Manifest) -> Manifest:
+    if container["name"] == MAIN_CONTAINER:
+        container = container | {"ports": main_ports(replica.role)}
+    if job.supervised:
+        return container  # The agent gives each rank its own environment.
+    own = container.get("env", [])
+    master, rendezvous = _addresses(job, config)
+    ours = rank_environment(
+        job, replica, master=master, rendezvous=rendezvous, users_variables={each["name"] for each in own}
+    )
+    return container | {"env": own + [{"name": name, "value": value} for name, value in ours.items()]}
+
+
+def _master_waiters(host: str, waiter: Waiter) -> list[Manifest]:
+    if waiter.template is None:
+        return [
+            waiter_container(
+                names.WAITER_NAME, waiter.image, _WAITER_SCRIPT.format(host=host, tries=waiter.max_tries)
+            )
+        ]
+    variables = {"MasterAddr": host, "InitContainerImage": waiter.image, "MaxTries": str(waiter.max_tries)}
+    return [_filled(container, variables) for container in waiter.template]
+
+
+def _filled(part: Any, variables: dict[str, str]) -> Any:
+    if isinstance(part, str):
+        return re.sub(r"\{\{\.(\w+)}}", lambda found: variables.get(found[1], found[0]), part)
+    if isinstance(part, dict):
+        return {key: _filled(value, variables) for key, value in part.items()}
+    return [_filled(item, variables) for item in part] if isinstance(part, list) else part
