@@ -88,7 +88,7 @@ def test_delete_signals_the_job_and_frees_its_name(backend):
     until((backend.folder / "ready").exists)
     done = backend.cli("delete", "missing", "train", code=1)
     assert done.stdout == "pytorchjob.kubeflow.org/train deleted\n"
-    assert "Not found training job missing" in done.stderr
+    assert "job missing not found" in done.stderr
     until(lambda: backend.lines("signals") == ["told"])
 
     backend.apply(job(master=backend.role("echo again")))
@@ -98,7 +98,8 @@ def test_delete_signals_the_job_and_frees_its_name(backend):
 def test_a_missing_job_is_one_line_from_every_command(backend):
     for command in ("get", "logs", "wait", "delete"):
         for name in ("nope", "../nope", "", "a,b=c"):
-            assert "Not found training job" in refusal(command, name)
+            assert "not found in namespace" in refusal(command, name)
+        assert "Not found training job nope in namespace " in backend.arena(command, "nope", code=1).stderr
 
 
 def test_one_bad_document_creates_nothing(backend):

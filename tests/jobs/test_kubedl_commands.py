@@ -66,7 +66,7 @@ def test_rights_to_one_kind_are_enough(idle_cluster):
         config = cluster.write_kubeconfig(cluster.folder / mine, {"token": cluster.lab.token, "as": mine})
         listed = until(lambda: cluster.cli("--config", config, "list", code=None).stdout)  # noqa: B023
         assert [line.split()[0] for line in listed.splitlines()[1:]] == [mine]
-        assert "Not found training job" in refusal("--config", config, "wait", hidden)
+        assert "not found in namespace" in refusal("--config", config, "wait", hidden)
         cluster.cli("--config", config, "wait", mine, "--timeout=0s", code=124)
     cluster.cli("--config", cluster.folder / "train", "delete", "train")
 

@@ -132,7 +132,8 @@ def test_detach_prints_the_name_and_the_job_goes_on(local):
     assert name.startswith("my-train-")
     local.cli("wait", name)
     assert local.cli("logs", name).stdout == "done\n"
-    assert "already exist" in refusal("run", "--name", name, "My Train.py")
+    duplicate = refusal("run", "--name", name, "My Train.py")
+    assert f"Job {name} already exists. Use --replace, or another --name." in duplicate
 
 
 def test_only_what_the_user_gave_is_noted_as_unused(local, monkeypatch):

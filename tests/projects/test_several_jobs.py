@@ -45,7 +45,7 @@ def test_one_wait_outlasts_a_failure_and_a_deletion(backend):
     assert {line.split()[0] for line in listed} == {"good", "bad", "gone"}
     assert {each.name for each in backend.client.list("good", "other")} == {"good", "other"}
     assert "(good, other)" in backend.cli("wait", "good", "other", "--timeout=0s", code=124).stderr
-    assert "Not found training job typo" in refusal("wait", "good", "typo")
+    assert "job typo not found" in refusal("wait", "good", "typo")
     assert "not a label selector" in refusal("delete", "-l", "")
     assert "no job" in refusal("wait", "-l", "sweep=typo")
 

@@ -5,9 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from torchrelay.client.backend import Backend, identity
-from torchrelay.client.kubernetes.backend import KubernetesBackend
+from torchrelay.client.backend import Backend, ClusterAccess, identity
+from torchrelay.dialects.config_maps import read_config_map, referenced_names
 from torchrelay.dialects.registry import outline, to_job, update_patch
+from torchrelay.model import patch
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.patch import LAST_APPLIED
@@ -24,7 +25,6 @@ class Applied(NamedTuple):
 
 
 def read_file(file: str, find_field: FindField | None) -> list["ManifestDocument"]:
-    # Loaded here: the YAML parser would slow the start of every other command.
     from torchrelay.dialects.files import read_manifests
     from torchrelay.dialects.yaml import MAX_BYTES
 
@@ -46,8 +46,6 @@ def local_files(
 
     `namespace` is that of a document which names none.
     """
-    from torchrelay.dialects.config_maps import read_config_map, referenced_names
-
     files, used = {}, []
     wanted = set(referenced_names(to_job(job))) if others else ()
     for found in others:
@@ -89,9 +87,8 @@ def store_all(
 
 
 def _store(backend: Backend, manifest: Manifest, files: Files, *, dry_run: bool = False) -> Applied:
-    from torchrelay.model import patch
 
-    is_shared = isinstance(backend, KubernetesBackend)  # On this machine no other program adds to a job.
+    is_shared = isinstance(backend, ClusterAccess)  # On this machine no other program adds to a job.
     try:
         before = backend.get(*identity(manifest))
     except JobNotFound:

@@ -6,18 +6,32 @@ import sys
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from torchrelay.client.apply import Applied, local_files, read_file, store_all
-from torchrelay.client.backend import Backend, LogOptions, NodeInfo, SeenEvent, identity
+from torchrelay.client.backend import (
+    Backend,
+    ClusterAccess,
+    ClusterError,
+    JobApi,
+    LocalControl,
+    LogOptions,
+    NodeInfo,
+    SeenEvent,
+    identity,
+)
 from torchrelay.client.config import create_local_backend, find_cluster, read_settings
 from torchrelay.client.info import FORWARDED_TENSORBOARD, JobInfo, describe_all, unmatched_selectors
-from torchrelay.client.kubernetes import kueue
+from torchrelay.client.kubernetes import addresses, kueue
 from torchrelay.client.kubernetes.backend import KubernetesBackend
+from torchrelay.client.kubernetes.errors import translated_errors
+from torchrelay.client.kubernetes.nodes import has_node
 from torchrelay.client.kubernetes.preflight import ClusterFields
-from torchrelay.client.lookup import find_container, find_instance
+from torchrelay.client.lookup import find_container, find_instance, parse_selector
+from torchrelay.dialects.annotations import check_annotations
 from torchrelay.dialects.expansion import check_expansion
 from torchrelay.dialects.registry import (
     DIALECTS,
@@ -40,8 +54,6 @@ from torchrelay.model.text import printable
 from torchrelay.model.validation import check_dns_label, is_dns_name, is_label_value, with_random_suffix
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from torchrelay.client.checkpoints import Checkpoint
     from torchrelay.client.logs import LogLine
     from torchrelay.client.logs.source import JobLogs
@@ -99,8 +111,9 @@ class Client:
         )
         self.namespace = namespace or self._settings.namespace or self.backend.default_namespace
         self._namespace_is_chosen = namespace is not None
+        self._arena_namespace = arena_namespace
         self._notify = notify
-        self._api = self.backend.api if isinstance(self.backend, KubernetesBackend) else None
+        self._api = self.backend.api if isinstance(self.backend, ClusterAccess) else None
         self._find_field = ClusterFields(self._api).find if self._api else None
 
     def __enter__(self) -> "Client":
@@ -114,14 +127,12 @@ class Client:
 
     @property
     def is_local(self) -> bool:
-        return not isinstance(self.backend, KubernetesBackend)
+        return self._api is None
 
     def prepare(
         self, document: Manifest, files: Files | None = None, *, namespace: str | None = None
     ) -> Manifest:
         """The manifest that `create` would store, checked for this backend. Nothing is created."""
-        from torchrelay.dialects.annotations import check_annotations
-
         manifest = normalise(document, self._find_field)
         check_annotations(manifest["metadata"].get("annotations", {}))
         if manifest["apiVersion"] not in self._api_versions:
@@ -170,6 +181,7 @@ class Client:
             apply_pod_security,
             check_references,
             inherit_output,
+            replace_job,
             require_persistent_output,
         )
 
@@ -177,9 +189,9 @@ class Client:
         with suppress(JobNotFound):
             old = self.manifest(job.name, namespace=namespace) if replace else None
         job = inherit_output(old, job) if old else job
-        if isinstance(self.backend, KubernetesBackend):
+        if self._api:
             require_persistent_output(job)
-            job = apply_pod_security(self.backend.api, namespace or self.namespace, job)
+            job = apply_pod_security(self._api, namespace or self.namespace, job)
         # A script's job leaves out what this machine would only call unused.
         pull_secrets = () if self.is_local and job.args.script else self._settings.image_pull_secrets
         if job.args.resume_from:
@@ -190,11 +202,10 @@ class Client:
             self._notify(f"{job.name}: {note}")
         if dry_run:
             return manifest
-        check_references(self.backend, identity(manifest)[0], job, self._notify, strict=old is not None)
+        if self._api:
+            check_references(self._api, identity(manifest)[0], job, self._notify, strict=old is not None)
         if old is None:
             return self._warn_about_kueue(self.backend.create(manifest, job.files, attached=attached))
-        from torchrelay.client.submit import replace_job
-
         return self._warn_about_kueue(
             replace_job(self.backend, old, manifest, job.files, self._notify, attached=attached)
         )
@@ -214,12 +225,10 @@ class Client:
             [found for found in documents if found.is_job], others if self.is_local else []
         )
         objects = None
-        if others and isinstance(self.backend, KubernetesBackend):
+        if others and self._api:
             from torchrelay.client.kubernetes.objects import ExtraObjects
 
-            objects = ExtraObjects(
-                self.backend.api, others, self.namespace, is_chosen=self._namespace_is_chosen
-            )
+            objects = ExtraObjects(self._api, others, self.namespace, is_chosen=self._namespace_is_chosen)
         if dry_run:
             manifests = [
                 *(found.manifest for found in others if objects),
@@ -241,8 +250,6 @@ class Client:
 
     def patch(self, name: str, patch: Manifest, *, namespace: str | None = None) -> Manifest:
         """Apply a JSON merge patch, unless it would make the job invalid."""
-        from torchrelay.dialects.annotations import check_annotations
-
         key = self._key(name, namespace)
         stored = self.backend.get(*key)
         job = to_job(merge_patch(stored, patch))
@@ -281,6 +288,8 @@ class Client:
 
     def stop(self, name: str, cause: str, *, namespace: str | None = None, at_once: bool = False) -> None:
         """End a local job's processes, with SIGTERM first unless `at_once`. It fails, and its logs stay."""
+        if not isinstance(self.backend, LocalControl):
+            raise ClusterError("only a local job can be stopped; on a cluster, delete the job")
         self.backend.stop(*self._key(name, namespace), cause, at_once=at_once)
 
     def delete(self, name: str, *, namespace: str | None = None) -> Manifest:
@@ -314,7 +323,7 @@ class Client:
         hints = {
             f"no node has the labels {as_selector(labels)}; label one, or change the selector": None
             for labels in unmatched_selectors(job)
-            if not self.backend.has_node(labels)
+            if self._api and not has_node(self._api, labels)
         }
         if failure := read_status(job.manifest).replica_failure:
             hints[f"the cluster refuses its pods: {failure.message}"] = None
@@ -339,11 +348,7 @@ class Client:
         With `names` only those jobs, and JobNotFound if one is missing. `selector` is a label selector.
         """
         scope = None if all_namespaces else namespace or self.namespace
-        matches = None
-        if selector is not None:
-            from torchrelay.client.lookup import parse_selector
-
-            matches = parse_selector(selector)
+        matches = None if selector is None else parse_selector(selector)
         manifests = self.backend.jobs(scope, selector or "")
         if matches:
             manifests = [each for each in manifests if matches(each["metadata"].get("labels", {}))]
@@ -523,7 +528,7 @@ class Client:
         *,
         namespace: str | None = None,
         instance: str | None = None,
-    ) -> "Path":
+    ) -> Path:
         """Fetch a file or folder of the job's, as `cp -r` would, and return where it now is.
 
         An empty `path` means the job's output. A relative one is tried there, then in the working folder.
@@ -552,7 +557,10 @@ class Client:
         try:
             job = self._get_basic(name, scope)
         except JobNotFound:
-            if not os.path.isdir(output := self.backend.default_output(scope, name)):  # noqa: PTH112
+            output = (
+                self.backend.default_output(scope, name) if isinstance(self.backend, LocalControl) else ""
+            )
+            if not os.path.isdir(output):  # noqa: PTH112
                 raise
             return listing.at_location(output, f"{scope}/{name}")
         return listing.of_job(self.backend, job, self._notify)
@@ -569,10 +577,9 @@ class Client:
 
         A local job's is there already, so for one this returns at once.
         """
-        from torchrelay.client.kubernetes.errors import translated_errors
         from torchrelay.client.kubernetes.forwarding import serve_tensorboard
 
-        if not isinstance(self.backend, KubernetesBackend):
+        if not self._api:
             if not (url := self.get(name, namespace=namespace).tensorboard):
                 raise NotFound(f"job {name} has no TensorBoard; start it with --tensorboard")
             return on_ready(url)
@@ -580,7 +587,7 @@ class Client:
         path = job.tensorboard.removeprefix(FORWARDED_TENSORBOARD)
         with translated_errors():
             return serve_tensorboard(
-                self.backend.api,
+                self._api,
                 outline(job.manifest),
                 port,
                 lambda bound: on_ready(f"http://localhost:{bound}{path}"),
@@ -589,7 +596,13 @@ class Client:
 
     def log_viewer(self, name: str, *, namespace: str | None = None) -> str:
         """Where the Kubernetes dashboard shows the chief's log."""
-        return self.backend.log_viewer(find_instance(self._get_basic(name, namespace), None).pod)
+        pod = find_instance(self._get_basic(name, namespace), None).pod
+        if not self._api:
+            raise TorchrelayError(
+                "this machine has no Kubernetes dashboard; read the job's output with 'logs'"
+            )
+        with translated_errors():
+            return addresses.log_viewer(self._api, pod, self._arena_namespace)
 
     def _resolve_resume_from(self, job: "BuiltJob", namespace: str, *, dry_run: bool) -> "BuiltJob":
         from torchrelay.client.checkpoints.resuming import ResumeResolver
@@ -602,7 +615,6 @@ class Client:
             manifest,
             lambda name: self._get_basic(name, namespace),
             self._notify,
-            is_local=self.is_local,
             dry_run=dry_run,
         ).resolve()
 
@@ -686,7 +698,7 @@ class Client:
 
 
 def _wait_all(
-    backend: Backend, jobs: Sequence[JobInfo], timeout: float | None, describe: Callable[[Manifest], JobInfo]
+    backend: JobApi, jobs: Sequence[JobInfo], timeout: float | None, describe: Callable[[Manifest], JobInfo]
 ) -> Iterator[JobInfo]:
     yield from (job for job in jobs if job.finished)
     awaited = {job.uid: job for job in jobs if not job.finished}

@@ -1,24 +1,24 @@
 """Gather what `why` goes by: what the job's state calls for, in as few requests at any size."""
 
 import math
-import re
 from contextlib import suppress
 from datetime import datetime, timezone
+from itertools import chain
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from torchrelay import plan
-from torchrelay.client.backend import Backend, LogOptions
+from torchrelay.client.backend import Backend, ClusterAccess, LocalControl, LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.client.kubernetes.evidence import (
     DEFAULT_OPERATOR_NAMESPACE,
     ClusterEvidence,
     operator_namespace,
 )
 from torchrelay.client.logs.attribution import since_attempt
+from torchrelay.client.logs.lines import parse_fragments, parse_stamp
 from torchrelay.client.stacks import read_stacks
 from torchrelay.dialects import registry
 from torchrelay.explain import suspects
@@ -41,7 +41,6 @@ _LOG_LINES = 100
 _LOG_BYTES = 32_000
 _OTHER_LOGS = 3
 _PODS_ASKED = 32
-_STAMP = re.compile(r"^(\d{4}-\d\d-\d\dT[\d:]{8})[\d.]*(Z|[-+][\d:]{5}) ", re.MULTILINE)
 
 
 def diagnose(backend: Backend, info: JobInfo) -> Diagnosis:
@@ -52,15 +51,16 @@ class _FactCollector:
     def __init__(self, backend: Backend, info: JobInfo) -> None:
         self._backend = backend
         self._info = info
-        self._facts = _first_facts(info, local=not isinstance(backend, KubernetesBackend))
+        self._facts = _first_facts(info, local=not isinstance(backend, ClusterAccess))
         self._cluster = (
-            ClusterEvidence(backend.api, self._facts.job) if isinstance(backend, KubernetesBackend) else None
+            ClusterEvidence(backend.api, self._facts.job) if isinstance(backend, ClusterAccess) else None
         )
         self._unread = self._cluster.unread if self._cluster else []
 
     def run(self) -> Facts:
         job = self._facts.job
-        self._update(full_disk=self._backend.full_disk())
+        if isinstance(self._backend, LocalControl):
+            self._update(full_disk=self._backend.full_disk())
         if job.status.holds(FAILED):
             self._examine_failure()
         elif not (job.status.finished or self._facts.invalid):
@@ -147,13 +147,16 @@ class _FactCollector:
                 options = LogOptions(tail=_LOG_LINES, timestamps=True)
                 output = b"".join(self._backend.read_log(pod, container.name, options))
         attempt = self._facts.live_attempt
-        text = since_attempt(output[-_LOG_BYTES:], attempt.number if attempt else 0).decode(errors="replace")
+        output = since_attempt(output[-_LOG_BYTES:], attempt.number if attempt else 0)
+        fragments = [*chain.from_iterable(parse_fragments([output], stamped=True, has_markers=False))]
+        text = b"".join(each.text for each in fragments).decode(errors="replace")
         # A progress bar's line keeps the time of its start, however long it is redrawn.
-        stamps = [] if "\r" in text.rstrip().rpartition("\n")[2] else _STAMP.findall(text)
+        is_redrawn = "\r" in text.rstrip().rpartition("\n")[2]
+        stamps = [] if is_redrawn else [each.stamp for each in fragments if each.stamp]
         written_at = None
         with suppress(IndexError, msgspec.ValidationError):
-            written_at = msgspec.convert("".join(stamps[-1]), datetime)
-        return LogTail(container=container.name, text=_STAMP.sub("", text), written_at=written_at)
+            written_at = parse_stamp(stamps[-1]).replace(microsecond=0)
+        return LogTail(container=container.name, text=text, written_at=written_at)
 
     def _ask_agents(self) -> None:
         job, attempt = self._facts.job, self._facts.live_attempt

@@ -6,11 +6,10 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from torchrelay.client.backend import Backend, identity
+from torchrelay.client.backend import Backend, ClusterAccess, identity
 from torchrelay.client.kubernetes import kueue
-from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.client.kubernetes.errors import translated_errors
-from torchrelay.client.kubernetes.preflight import required_standard
+from torchrelay.client.kubernetes.preflight import missing_references, required_standard
 from torchrelay.dialects.registry import read_status, suspend_patch, to_job
 from torchrelay.jobspec import checks, options, volumes
 from torchrelay.jobspec.builder import BuiltJob, refuse
@@ -57,10 +56,10 @@ def apply_pod_security(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
 
 
 def check_references(
-    backend: Backend, namespace: str, job: BuiltJob, notify: Callable[[str], None], *, strict: bool
+    api: Api, namespace: str, job: BuiltJob, notify: Callable[[str], None], *, strict: bool
 ) -> None:
     """A missing object may yet come, as from a secrets operator. No running job is given up in that hope."""
-    missing = backend.missing_references(namespace, job.args, with_data=strict)
+    missing = missing_references(api, namespace, job.args, with_data=strict)
     if strict:
         refuse([(flag, f"{problem}; create it first") for flag, problem in missing])
     for flag, problem in missing:
@@ -76,7 +75,8 @@ def replace_job(
     *,
     attached: bool,
 ) -> Manifest:
-    backend.dry_run_create(new, files)
+    if isinstance(backend, ClusterAccess):
+        backend.dry_run_create(new, files)
     old_output = backend.output(old)
     _stop_and_delete(backend, old, notify)
     created = backend.create(new, files, attached=attached)
@@ -99,7 +99,7 @@ def _stop_and_delete(backend: Backend, old: Manifest, notify: Callable[[str], No
         if not job.status.finished:
             notify(f"{name}: waiting for the old job to save and stop")
             try:
-                if not (isinstance(backend, KubernetesBackend) and kueue.set_active(backend.api, job, False)):
+                if not (isinstance(backend, ClusterAccess) and kueue.set_active(backend.api, job, False)):
                     backend.patch(namespace, name, suspend_patch(old, True))
                 _wait_for_pods(backend, old, timeout)
                 stopped = read_status(backend.get(namespace, name)).supervision

@@ -38,17 +38,19 @@ class NotFound(TorchrelayError):
 
 
 class JobNotFound(NotFound):
+    """No job of that name exists, or the user may not see it."""
+
     def __init__(self, namespace: str, name: str) -> None:
-        # Arena's Python SDK recognises this error by its exact text.
-        super().__init__(
-            f"Not found training job {name} in namespace {namespace},please use 'arena submit' to create it."
-        )
+        super().__init__(f"job {name} not found in namespace {namespace}; 'list' shows the jobs there")
+        self.namespace, self.name = namespace, name
 
 
 class JobExists(TorchrelayError):
+    """A job of that name exists already."""
+
     def __init__(self, name: str) -> None:
-        # Arena's Python SDK recognises this error by its exact text.
-        super().__init__(f"the job {name} is already exist, please delete it first.")
+        super().__init__(f"Job {name} already exists. Delete it, or use another name.")
+        self.name = name
 
 
 class WaitTimeout(TorchrelayError, TimeoutError):

@@ -5,7 +5,6 @@ from argparse import REMAINDER, SUPPRESS, ArgumentParser, ArgumentTypeError, Nam
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torchrelay.cli.arguments import backend_flags, connect, duration
 from torchrelay.cli.commands import run
@@ -13,16 +12,16 @@ from torchrelay.cli.commands.job_flags import add_job_flags
 from torchrelay.cli.config import project_defaults
 from torchrelay.cli.render.output import PROGRAM, print_data, print_message, print_table
 from torchrelay.client import Client
-from torchrelay.drill.trials import FAULTS, HANG_SECONDS
+from torchrelay.client.shipping import ship
+from torchrelay.drill.job import for_drill, hang_after
+from torchrelay.drill.runner import run_drill
+from torchrelay.drill.target import DrillTarget
+from torchrelay.drill.trials import FAULTS, HANG_SECONDS, DrillReport
 from torchrelay.jobspec.builder import BuiltJob
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.schema import suggestion
 from torchrelay.model.text import printable
 from torchrelay.protocol.variables import OUTPUT_VARIABLE
-
-if TYPE_CHECKING:
-    from torchrelay.drill.target import DrillTarget
-    from torchrelay.drill.trials import DrillReport
 
 _ONLY_FOR_RUN = {
     "replace": "a drill makes a job of its own, and touches no other",
@@ -108,11 +107,7 @@ def execute(arguments: Namespace) -> int:
     return 0 if report.passed else 1
 
 
-def _drill(client: Client, real: BuiltJob, directory: Path, arguments: Namespace) -> "DrillReport":
-    from torchrelay.client.shipping import ship
-    from torchrelay.drill.job import for_drill, hang_after
-    from torchrelay.drill.runner import run_drill
-    from torchrelay.drill.target import DrillTarget
+def _drill(client: Client, real: BuiltJob, directory: Path, arguments: Namespace) -> DrillReport:
 
     def notify(text: str) -> None:
         if arguments.loglevel != "error":
@@ -152,7 +147,7 @@ def _drill(client: Client, real: BuiltJob, directory: Path, arguments: Namespace
 
 
 def _clean_up(
-    target_job: "DrillTarget", arguments: Namespace, notify: Callable[[str], None], *, keep: bool
+    target_job: DrillTarget, arguments: Namespace, notify: Callable[[str], None], *, keep: bool
 ) -> None:
     """A failure here does not hide the drill's result."""
     job = shlex.join([target_job.name, *backend_flags(arguments)])
@@ -168,7 +163,7 @@ def _clean_up(
         print_message(f"job {target_job.name} is still there ({error}); end it with '{PROGRAM} delete {job}'")
 
 
-def show(report: "DrillReport") -> None:
+def show(report: DrillReport) -> None:
     if report.log:
         print(
             "The end of the script's output:", *(f"  {printable(line)}" for line in report.log), "", sep="\n"

@@ -10,7 +10,7 @@ from torchrelay.cli.arguments import (
     duration,
     positive_number,
 )
-from torchrelay.cli.render.output import print_documents, print_message, print_outcome
+from torchrelay.cli.render.output import print_documents, print_error, print_outcome
 from torchrelay.model.errors import JobNotFound, NotFound
 from torchrelay.model.units import short_duration
 
@@ -87,7 +87,7 @@ def execute_delete(arguments: Namespace) -> int:
             gone = client.delete(name)
         except JobNotFound as error:
             if not arguments.ignore_not_found:
-                print_message(f"error: {error}")
+                print_error(error)
                 code = 1
         else:
             # A job that a finalizer holds comes back whole, in place of a Status.

@@ -12,9 +12,10 @@ from torchrelay.cli.parser import LOG_LEVELS
 from torchrelay.cli.render.output import print_documents, print_message
 from torchrelay.client import Client
 from torchrelay.client.kubernetes import job_files
+from torchrelay.client.shipping import readable_size, ship
 from torchrelay.jobspec import volumes
 from torchrelay.jobspec.builder import WORKING_DIR, BuiltJob, ScriptJobBuilder
-from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.errors import JobExists, TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.text import printable
 from torchrelay.model.validation import is_dns_label
@@ -123,9 +124,13 @@ def execute(arguments: Namespace) -> int:
     with project_defaults(arguments, directory, SETTINGS, NO_DEFAULTS):
         job = build(arguments)
         with connect(arguments) as client:
-            if client.is_local:
-                return _run_here(client, job, arguments)
-            return _run_on_cluster(client, job, directory, arguments)
+            try:
+                if client.is_local:
+                    return _run_here(client, job, arguments)
+                return _run_on_cluster(client, job, directory, arguments)
+            except JobExists:
+                advice = "Use --replace, or another --name."
+                raise TorchrelayError(f"Job {job.name} already exists. {advice}") from None
 
 
 def build(arguments: Namespace) -> BuiltJob:
@@ -153,7 +158,6 @@ def _run_here(client: Client, job: BuiltJob, arguments: Namespace) -> int:
 
 
 def _run_on_cluster(client: Client, job: BuiltJob, directory: Path, arguments: Namespace) -> int:
-    from torchrelay.client.shipping import readable_size, ship
 
     job, contents = ship(job, directory)
     paths = sorted([*contents.files, *contents.links])

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import connect
 from torchrelay.cli.commands.job_flags import FLAGS, REFUSED, add_job_flags, build_job, check_refused
-from torchrelay.cli.render.output import print_documents
+from torchrelay.cli.render.output import PROGRAM, print_documents, print_message
 from torchrelay.client.kubernetes import job_files
 from torchrelay.jobspec.builder import BuiltJob, PyTorchJobBuilder
 
@@ -32,10 +32,18 @@ def execute(arguments: Namespace) -> None:
     )
     if arguments.loglevel not in ("warn", "error"):
         sys.stdout.flush()
-        hint = f"arena get {job.name} --type pytorchjob -n {manifest['metadata']['namespace']}"
-        hint += " --local" if arguments.local else ""
-        print(f"INFO[0000] The Job {job.name} has been submitted successfully", file=sys.stderr)
+        _print_next_step(job.name, manifest["metadata"]["namespace"], arguments)
+
+
+def _print_next_step(name: str, namespace: str, arguments: Namespace) -> None:
+    """Say how to check on the job. Under `arena`, in the words of Arena's own log."""
+    where = f"-n {namespace}" + (" --local" if arguments.local else "")
+    if PROGRAM == "arena":
+        hint = f"arena get {name} --type pytorchjob {where}"
+        print(f"INFO[0000] The Job {name} has been submitted successfully", file=sys.stderr)
         print(f"INFO[0000] You can run `{hint}` to check the job status", file=sys.stderr)
+    else:
+        print_message(f"job {name} is submitted; check on it with '{PROGRAM} get {name} {where}'")
 
 
 def build(arguments: Namespace) -> BuiltJob:

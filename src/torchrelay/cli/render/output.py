@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
-import yaml
 
+from torchrelay.model.errors import JobExists, JobNotFound, TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.text import printable
 
@@ -16,6 +16,19 @@ PROGRAM = "arena" if os.path.basename(sys.argv[0]).startswith("arena") else "tor
 
 def print_message(message: str) -> None:
     print(f"{PROGRAM}: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def print_error(error: TorchrelayError) -> None:
+    """Print an error. Under `arena`, the two that Arena's SDK recognises by their text keep Arena's words."""
+    text = str(error)
+    if PROGRAM == "arena" and isinstance(error, JobExists):
+        text = f"the job {error.name} is already exist, please delete it first."
+    elif PROGRAM == "arena" and isinstance(error, JobNotFound):
+        text = (
+            f"Not found training job {error.name} in namespace {error.namespace},"
+            "please use 'arena submit' to create it."
+        )
+    print_message(f"error: {text}")
 
 
 def print_outcome(manifest: Manifest, outcome: str) -> None:
@@ -65,7 +78,7 @@ def print_data(value: object, form: str) -> None:
 def print_documents(documents: Iterable[object]) -> None:
 
     # The dumper puts such a text in double quotes, where Python's escapes mean the same.
-    print(_escaped(dump_all(documents), printable), end="")
+    print(_escaped(_dump_yaml(documents), printable), end="")
 
 
 def _escaped(document: str, escape: Callable[[str], str]) -> str:
@@ -85,29 +98,25 @@ def write_bytes(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def dump_all(documents: Iterable[object]) -> str:
-    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+def _dump_yaml(documents: Iterable[object]) -> str:
+    """Return YAML that kubectl reads back unchanged."""
+    import yaml
+
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: object) -> bool:
+            return True
+
+    Dumper.add_representer(
+        str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, _yaml_style(text))
+    )
+    return yaml.dump_all(documents, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=2**30)
 
 
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        # kubectl reads `y`, `n` and `1e3` as a flag or a number, where PyYAML sees no need for quotes.
-        ambiguous = data in ("y", "Y", "n", "N") or data[:1].isdigit() or data[:1] in "+-."
-        # Only double quotes keep YAML's other line breaks, such as U+0085.
-        exotic = not data.replace("\n", "").isprintable()
-        style = (
-            '"'
-            if exotic
-            else "|"
-            if "\n" in data
-            else '"'
-            if ambiguous and not data.startswith("--")
-            else None
-        )
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style=style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
+def _yaml_style(text: str) -> str | None:
+    if not text.replace("\n", "").isprintable():
+        return '"'  # Only double quotes keep YAML's other line breaks, such as U+0085.
+    if "\n" in text:
+        return "|"
+    # kubectl reads `y`, `n` and `1e3` as a boolean or a number, where PyYAML sees no need for quotes.
+    is_ambiguous = text in ("y", "Y", "n", "N") or text[:1].isdigit() or text[:1] in "+-."
+    return '"' if is_ambiguous and not text.startswith("--") else None

@@ -10,10 +10,11 @@ from typing import NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from torchrelay.client.backend import Backend
+from torchrelay.client.backend import Backend, ClusterAccess, LocalControl
 from torchrelay.client.checkpoints import listing
 from torchrelay.client.checkpoints.listing import Checkpoint, as_location
 from torchrelay.client.info import JobInfo, describe_all, mount_of
+from torchrelay.client.kubernetes.preflight import missing_references
 from torchrelay.dialects.registry import outline
 from torchrelay.jobspec.builder import BuiltJob, absolute
 from torchrelay.model.errors import InvalidArguments, InvalidJob, JobNotFound, TorchrelayError
@@ -44,12 +45,13 @@ class ResumeResolver:
         get_job: Callable[[str], JobInfo],
         notify: Callable[[str], None],
         *,
-        is_local: bool,
         dry_run: bool,
     ) -> None:
         self._backend, self._job, self._manifest = backend, job, manifest
-        self._get_job, self._notify, self._is_local = get_job, notify, is_local
-        self._can_list = is_local or not dry_run
+        self._get_job, self._notify = get_job, notify
+        self._api = backend.api if isinstance(backend, ClusterAccess) else None
+        self._is_local = self._api is None
+        self._can_list = self._is_local or not dry_run
         self._namespace: str = manifest["metadata"]["namespace"]
         self._role = outline(manifest).chief.role
         self._output = as_location(backend.output_for(outline(manifest)))
@@ -121,9 +123,10 @@ class ResumeResolver:
     def _from_deleted_job(self, name: str) -> BuiltJob:
         """Its output outlives it."""
         sibling, owner = self._sibling(name), f"{self._namespace}/{name}"
-        for location in dict.fromkeys(
-            filter(None, (sibling, self._backend.default_output(self._namespace, name)))
-        ):
+        locations = [sibling]
+        if isinstance(self._backend, LocalControl):
+            locations.append(self._backend.default_output(self._namespace, name))
+        for location in dict.fromkeys(filter(None, locations)):
             found = self._checkpoints_at(location, owner)
             if found is None:
                 self._notify(
@@ -156,11 +159,11 @@ class ResumeResolver:
     def _checkpoints_at(self, location: str, owner: str) -> list[Checkpoint] | None:
         """Look as the new job would. None if that cannot be done."""
         with suppress(TorchrelayError):
-            if self._is_local or "://" in location:
+            if self._api is None or "://" in location:
                 return listing.at_location(location, owner)
             # A pod would wait for a claim that does not exist.
-            if self._can_list and not self._backend.missing_references(
-                self._namespace, self._job.args, with_data=True
+            if self._can_list and not missing_references(
+                self._api, self._namespace, self._job.args, with_data=True
             ):
                 [job] = describe_all([self._manifest], [])
                 tree = listing.read_as(self._backend, job, location, listing.SEARCH_DEPTH, self._notify)

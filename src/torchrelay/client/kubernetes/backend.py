@@ -5,14 +5,15 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from torchrelay.client.backend import ClusterError, LogOptions, NodeInfo, SeenEvent, Write, identity
-from torchrelay.client.info import Instance, JobInfo
+from torchrelay.client.backend import LogOptions, NodeInfo, SeenEvent, Write, identity
+from torchrelay.client.info import Instance, JobInfo, declared_output
+from torchrelay.client.kubernetes import addresses, arena_records, job_files, nodes
 from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing, translated_errors
 from torchrelay.client.kubernetes.job_resources import JOB_RESOURCES, JobResources, job_resource
+from torchrelay.client.kubernetes.logs import read_log
 from torchrelay.client.kubernetes.users import UserIsolation
 from torchrelay.dialects.kubeflow import names
 from torchrelay.dialects.registry import DIALECTS, outline, to_job
@@ -22,9 +23,6 @@ from torchrelay.model.errors import InvalidJob, JobExists, JobNotFound
 from torchrelay.model.job import MAIN_CONTAINER, Job, Role
 from torchrelay.model.meta import Files, Manifest, Meta
 from torchrelay.model.pod import Pod
-
-if TYPE_CHECKING:
-    from torchrelay.jobspec.options import JobOptions
 
 _UNDO_SECONDS = 5
 
@@ -42,7 +40,6 @@ class KubernetesBackend:
         self.api = Api(config, notify=notify)
         self._resources = JobResources(self.api, api_versions)
         self.default_namespace = config.namespace
-        self._arena_namespace = arena_namespace
         self._users = UserIsolation(self.api, arena_namespace)
         self._isolate_users = isolate_users
 
@@ -55,17 +52,7 @@ class KubernetesBackend:
                     )
         return []
 
-    def missing_references(
-        self, namespace: str, arguments: "JobOptions", *, with_data: bool
-    ) -> list[tuple[str, str]]:
-        from torchrelay.client.kubernetes.preflight import missing
-
-        with translated_errors():
-            return list(missing(self.api, namespace, arguments, with_data=with_data))
-
     def dry_run_create(self, manifest: Manifest, files: Files) -> None:
-        from torchrelay.client.kubernetes import job_files
-
         namespace, _ = identity(manifest)
         objects = [
             (job_resource(manifest), manifest),
@@ -83,8 +70,6 @@ class KubernetesBackend:
         self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
     ) -> Manifest:
         """The job and its files, or neither. A cluster's job outlives its submitter, `attached` or not."""
-        from torchrelay.client.kubernetes import arena_records, job_files
-
         namespace, name = identity(manifest)
         kind = job_resource(manifest)
         with translated_errors(namespace, name):
@@ -125,12 +110,7 @@ class KubernetesBackend:
             )
         return patched
 
-    def stop(self, namespace: str, name: str, cause: str, *, at_once: bool = False) -> None:
-        raise ClusterError("only a local job can be stopped; on a cluster, delete the job")
-
     def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
-        from torchrelay.client.kubernetes import arena_records
-
         with translated_errors(namespace, name):
             if job := self._resources.get_optional(namespace, name):
                 if not self._visible([job]) or uid not in (None, job["metadata"]["uid"]):
@@ -182,8 +162,6 @@ class KubernetesBackend:
             ]
 
     def read_log(self, pod: Pod, container: str, options: LogOptions) -> Generator[bytes, None, None]:
-        from torchrelay.client.kubernetes.logs import read_log
-
         with translated_errors():
             yield from read_log(self.api, pod, container, options)
 
@@ -219,12 +197,7 @@ class KubernetesBackend:
             return ""
 
     def output_for(self, job: Job) -> str:
-        from torchrelay.client.info import declared_output
-
         return declared_output(job)
-
-    def default_output(self, namespace: str, name: str) -> str:
-        return ""
 
     def send_files(
         self,
@@ -241,40 +214,20 @@ class KubernetesBackend:
             send_files(self.api, outline(job.manifest), instance, path, notify, write, script)
 
     def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
-
         with translated_errors():
             return read_events(self.api, job, pods)
 
     def tensorboards(self, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
-        from torchrelay.client.kubernetes import addresses
-
         with translated_errors():
             return addresses.tensorboards(self.api, namespace, job_name)
 
     def nodes(self) -> list[NodeInfo]:
-        from torchrelay.client.kubernetes import nodes
-
         with translated_errors():
             return nodes.read_nodes(self.api)
-
-    def has_node(self, labels: dict[str, str]) -> bool:
-        from torchrelay.client.kubernetes import nodes
-
-        with translated_errors():
-            return nodes.has_node(self.api, labels)
-
-    def log_viewer(self, pod: Pod) -> str:
-        from torchrelay.client.kubernetes import addresses
-
-        with translated_errors():
-            return addresses.log_viewer(self.api, pod, self._arena_namespace)
 
     def user(self) -> str:
         with translated_errors():
             return self._users.me
-
-    def full_disk(self) -> str:
-        return ""
 
     def close(self) -> None:
         self.api.close()

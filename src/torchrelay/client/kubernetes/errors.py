@@ -43,10 +43,10 @@ def get_optional(api: Api, path: str, *, accept: str = ANY_JSON, **params: str) 
         raise
 
 
-def is_missing(api: Api, path: str) -> bool:
+def is_missing(api: Api, path: str, *, accept: str = ANY_JSON) -> bool:
     """False also if we may not look."""
     try:
-        api.request("GET", path)
+        api.request("GET", path, accept=accept)
     except ApiError as error:
         if error.status not in (403, 404):
             raise

@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 from torchrelay.client.kubernetes.errors import get_optional
+from torchrelay.client.streams import interleave
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.model.meta import Manifest
@@ -88,8 +89,6 @@ class JobResources:
             if len(watches) == 1:
                 yield from watches[0]
             else:
-                from torchrelay.client.streams import interleave
-
                 yield from interleave(watches)
 
     def _in_lookup_order(self, namespace: str, name: str) -> list[Resource]:

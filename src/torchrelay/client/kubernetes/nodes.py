@@ -3,7 +3,7 @@
 from datetime import datetime, timezone
 
 from torchrelay.client.backend import GpuUser, NodeInfo
-from torchrelay.client.kubernetes.errors import get_optional
+from torchrelay.client.kubernetes.errors import get_optional, translated_errors
 from torchrelay.kube import Api
 from torchrelay.kube.resources import NODES, PODS
 from torchrelay.model.job import GPU, requested_gpus
@@ -28,7 +28,8 @@ def read_nodes(api: Api) -> list[NodeInfo]:
 
 
 def has_node(api: Api, labels: dict[str, str]) -> bool:
-    found = get_optional(api, NODES.path(), labelSelector=as_selector(labels), limit="1")
+    with translated_errors():
+        found = get_optional(api, NODES.path(), labelSelector=as_selector(labels), limit="1")
     return found is None or bool(found["items"])
 
 

@@ -1,25 +1,20 @@
 """Whether the objects that a job's flags name exist. No Secret's data is ever asked for."""
 
 import re
-from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from torchrelay.client.kubernetes.errors import get_optional, translated_errors
+from torchrelay.client.kubernetes.errors import get_optional, is_missing, translated_errors
 from torchrelay.dialects.hardening import BASELINE, RESTRICTED
-from torchrelay.jobspec.options import read_output
+from torchrelay.jobspec.options import JobOptions, read_output
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.kube.resources import NAMESPACES, PODS, SECRETS
 from torchrelay.model.meta import Manifest
 from torchrelay.model.schema import Schema
 
-if TYPE_CHECKING:
-    from torchrelay.jobspec.options import JobOptions
-
 _CLAIMS = Resource("v1", "persistentvolumeclaims")
 _SERVICE_ACCOUNTS = Resource("v1", "serviceaccounts")
 _ONLY_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
-
+"""With no fallback to whole objects, so that no Secret's data is ever sent."""
 _ENFORCE_LABEL = "pod-security.kubernetes.io/enforce"
 _RESTRICTED_FIELDS = re.compile(r"runAsNonRoot|allowPrivilegeEscalation|seccompProfile|capabilities\.drop")
 _PACKAGES = ("io.k8s.api.core.v1", "io.k8s.apimachinery.pkg.apis.meta.v1")
@@ -29,9 +24,9 @@ _SCALARS: dict[str, Schema] = {
 }
 
 
-def missing(
-    api: Api, namespace: str, arguments: "JobOptions", *, with_data: bool
-) -> Iterator[tuple[str, str]]:
+def missing_references(
+    api: Api, namespace: str, arguments: JobOptions, *, with_data: bool
+) -> list[tuple[str, str]]:
     """Each flag with what it lacks. What the user may not look at is taken to be there."""
     named = [
         *(
@@ -43,14 +38,12 @@ def missing(
         ("--output", "claim", _CLAIMS, read_output(arguments.output).claim),
         *(("--data", "claim", _CLAIMS, name) for name, _ in arguments.data if with_data),
     ]
-    for flag, kind, resource, name in dict.fromkeys(each for each in named if each[-1]):
-        try:
-            api.request("GET", resource.path(namespace, name), accept=_ONLY_METADATA)
-        except ApiError as error:
-            if error.status == 404:
-                yield flag, f"there is no {kind} {name!r} in namespace {namespace}"
-            elif error.status != 403:
-                raise
+    with translated_errors():
+        return [
+            (flag, f"there is no {kind} {name!r} in namespace {namespace}")
+            for flag, kind, resource, name in dict.fromkeys(each for each in named if each[-1])
+            if is_missing(api, resource.path(namespace, name), accept=_ONLY_METADATA)
+        ]
 
 
 def required_standard(api: Api, namespace: str, template: Manifest) -> str:

@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -18,7 +17,7 @@ from torchrelay.client.info import BROKEN_REASON, Instance, JobInfo, declared_va
 from torchrelay.client.local import supervisors
 from torchrelay.client.local.caller import choose_output, describe_caller, first_unwritable, holds_files
 from torchrelay.client.local.checks import check, read_submission
-from torchrelay.client.local.pod_access import ask_agent, attach, read_log
+from torchrelay.client.local.pod_access import ask_agent, attach, read_log, send_files
 from torchrelay.dialects import kubeflow, registry
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.local.store import JobDirectory, JobStore, StopRequest, StoredState, Submission, disk
@@ -33,9 +32,6 @@ from torchrelay.plan.lifecycle import expires_at
 from torchrelay.plan.local import check_runnable
 from torchrelay.plan.render.common import LOOPBACK
 from torchrelay.protocol.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
-
-if TYPE_CHECKING:
-    from torchrelay.jobspec.options import JobOptions
 
 
 class LocalBackend:
@@ -64,14 +60,6 @@ class LocalBackend:
                 "or --fresh if the script has a Session or a callback"
             )
         return notes
-
-    def missing_references(
-        self, namespace: str, arguments: "JobOptions", *, with_data: bool
-    ) -> list[tuple[str, str]]:
-        return []
-
-    def dry_run_create(self, manifest: Manifest, files: Files) -> None:
-        """`check` has said all that there is to say."""
 
     def create(
         self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
@@ -133,7 +121,6 @@ class LocalBackend:
             return _manifest_of(job_dir)
 
     def stop(self, namespace: str, name: str, cause: str, *, at_once: bool = False) -> None:
-        """Ask for the job's processes to end. Its record stays."""
         with self._locked():
             self._store.find(namespace, name).request_stop(StopRequest(cause=cause, at_once=at_once))
 
@@ -230,8 +217,6 @@ class LocalBackend:
         write: Write,
         script: str = "",
     ) -> None:
-        from torchrelay.client.local.pod_access import send_files
-
         job_dir = self._store.find(job.namespace, job.name)
         send_files(job_dir, instance.name if instance else job.chief_name, path, notify, write, script)
 
@@ -266,12 +251,6 @@ class LocalBackend:
             if each.gpus and not each.pod.ended
         )
         return [NodeInfo(name=socket.gethostname(), ip=LOOPBACK, total_gpus=gpus, users=users)]
-
-    def has_node(self, labels: dict[str, str]) -> bool:
-        return True
-
-    def log_viewer(self, pod: Pod) -> str:
-        raise TorchrelayError("this machine has no Kubernetes dashboard; read the job's output with 'logs'")
 
     def user(self) -> str:
         try:

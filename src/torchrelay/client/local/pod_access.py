@@ -12,6 +12,7 @@ from datetime import datetime, timezone
 from torchrelay.client.backend import LogOptions, Write
 from torchrelay.client.info import declared_output
 from torchrelay.client.local.caller import search_path
+from torchrelay.client.logs.lines import format_stamp
 from torchrelay.client.transfer import sending
 from torchrelay.dialects.registry import outline
 from torchrelay.local.store import Caller, ExecEnvironment, JobDirectory, logs
@@ -39,7 +40,7 @@ def read_log(job_dir: JobDirectory, pod: Pod, container: str, options: LogOption
 
 
 def _stamped(chunk: logs.LogChunk, *, starts_line: bool) -> bytes:
-    stamp = datetime.fromtimestamp(chunk.time, timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()
+    stamp = format_stamp(datetime.fromtimestamp(chunk.time, timezone.utc))
     return stamp * starts_line + chunk.text[:-1].replace(b"\n", b"\n" + stamp) + chunk.text[-1:]
 
 

@@ -1,14 +1,18 @@
 """A line of a job's output."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timezone
 from typing import NamedTuple
+
+import msgspec
 
 from torchrelay.model.meta import Record
 from torchrelay.protocol.log_markers import MAX_BYTES, PREFIX, LinesMarker, SourceMarker, parse_marker
 
 _STAMP = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d) ")
+_TIME = msgspec.json.Decoder(datetime)
 _LONGEST_STAMP = 36
 _LONGEST_LINE = 1 << 16
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
@@ -30,7 +34,7 @@ class LogLine(Record, frozen=True):
     @property
     def stamp(self) -> bytes:
         """What `--timestamps` puts before it."""
-        return self.time.astimezone(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()
+        return format_stamp(self.time)
 
 
 class Fragment(NamedTuple):
@@ -44,6 +48,20 @@ class Fragment(NamedTuple):
     @property
     def ends_line(self) -> bool:
         return self.marker is not None or self.text.endswith(b"\n")
+
+
+def format_stamp(time: datetime) -> bytes:
+    """Return the timestamp that starts a line, with its space."""
+    return time.astimezone(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ ").encode()
+
+
+def parse_stamp(stamp: bytes) -> datetime:
+    return _TIME.decode(b'"%s"' % stamp[:-1])
+
+
+def last_lines(lines: Iterable[LogLine], tail: int | None) -> Iterable[LogLine]:
+    """Return the last `tail` lines, or all of them."""
+    return lines if tail is None else deque(lines, tail)
 
 
 def parse_fragments(

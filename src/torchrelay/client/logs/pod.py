@@ -7,18 +7,15 @@ from datetime import datetime, timedelta, timezone
 from functools import partial
 from itertools import chain, islice
 
-import msgspec
-
 from torchrelay.client.backend import LogOptions
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.logs.attribution import UNCERTAIN_LINES, LineOrigin, LogEntry, OriginTracker
 from torchrelay.client.logs.line_filter import LineFilter
-from torchrelay.client.logs.lines import Fragment, LogLine, parse_fragments
+from torchrelay.client.logs.lines import Fragment, LogLine, parse_fragments, parse_stamp
 from torchrelay.client.logs.source import JobLogs, is_whole_log
 from torchrelay.client.lookup import find_same_pod
 
 _NEVER = datetime.fromtimestamp(0, timezone.utc)
-_TIME = msgspec.json.Decoder(datetime)
 
 _FIRST_REQUEST_LINES = 1000
 """Beyond those wanted. That mostly takes in a byline."""
@@ -44,7 +41,7 @@ class Cursor:
         time, stamp, checksum = self._time, b"", 0
         for fragment in fragments:
             if fragment.stamp and fragment.stamp != stamp:
-                time, stamp = _TIME.decode(b'"%s"' % fragment.stamp[:-1]), fragment.stamp
+                time, stamp = parse_stamp(fragment.stamp), fragment.stamp
             checksum = crc32(fragment.text, checksum)
             if time > self._newest:
                 to_skip = 0

@@ -3,7 +3,6 @@
 import heapq
 import tempfile
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import chain, islice
@@ -16,7 +15,7 @@ from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.logs.attribution import LineOrigin
 from torchrelay.client.logs.following import follow, is_permission_error, retry_outages, uid_of
 from torchrelay.client.logs.line_filter import NO_ORIGIN, LineFilter, latest_attempt, origins_by_pod
-from torchrelay.client.logs.lines import LogLine
+from torchrelay.client.logs.lines import LogLine, last_lines
 from torchrelay.client.logs.pod import PodLog
 from torchrelay.client.logs.source import JobLogs, records_of, saved_lines
 from torchrelay.client.lookup import NotStarted, find_instance
@@ -121,8 +120,8 @@ class _LineReader:
                 self._report_gaps(problems, has_any=bool(lines or saved))
             self._report_uncertainty()
             in_rank_order = (lines[uid] for uid in map(uid_of, pods) if uid in lines)
-            merged: Iterable[LogLine] = heapq.merge(saved, *in_rank_order, key=attrgetter("time"))
-            yield from self._announcing_saved(merged if self._tail is None else deque(merged, self._tail))
+            merged = heapq.merge(saved, *in_rank_order, key=attrgetter("time"))
+            yield from self._announcing_saved(last_lines(merged, self._tail))
 
     def read_new(self) -> Iterator[LogLine]:
         line_filter, latest = self._filter, self._job

@@ -5,9 +5,9 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from torchrelay.client.backend import Backend, LogOptions
+from torchrelay.client.backend import LogOptions, PodApi
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.lines import LogLine
+from torchrelay.client.logs.lines import LogLine, last_lines
 from torchrelay.client.lookup import NotStarted, choose_container
 from torchrelay.model.history import AttemptRecord, Excerpt
 from torchrelay.model.pod import FAILED
@@ -18,7 +18,7 @@ _SHORTEST_FRAGMENT = 4096
 
 
 class JobLogs(NamedTuple):
-    backend: Backend
+    backend: PodApi
     get_job: Callable[[], JobInfo]
     """The job and its pods now."""
     watch: Callable[[], Generator[JobInfo, None, None]]
@@ -88,5 +88,7 @@ def read_saved_tail(
     )
     lines = saved_lines(record, record.tails[0], rank)
     lines = [each for each in lines if not options.since or each.time >= options.since.astimezone()]
-    shown = lines if options.tail is None else lines[max(len(lines) - options.tail, 0) :]
-    return (each.stamp + each.text if options.timestamps else each.text for each in shown)
+    return (
+        each.stamp + each.text if options.timestamps else each.text
+        for each in last_lines(lines, options.tail)
+    )
