@@ -1,4 +1,4 @@
-"""Keep the objects of one kind that a job has for other controllers."""
+"""The resources that a job has for other controllers: PodGroups, a NetworkPolicy and an autoscaler."""
 
 from collections.abc import Iterator
 from zlib import crc32
@@ -29,6 +29,7 @@ def _existing(builder: PlanBuilder, kind: str) -> dict[str, AuxiliaryResource]:
 
 
 def sync_kind(builder: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:
+    """Apply the wanted resources of one kind where they are missing or differ, and delete the others."""
     if builder.config.local:
         return
     found = _existing(builder, kind)
@@ -43,7 +44,10 @@ def sync_kind(builder: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:
 
 
 def _has_drifted(current: AuxiliaryResource, spec: Manifest, digest: str) -> bool:
-    """A server adds defaults and respells quantities, so nested fields are compared through their digest."""
+    """Return whether the resource differs from `spec`.
+
+    The API server adds defaults and normalises quantities, so nested fields are compared by their digest.
+    """
     plain = ((key, value) for key, value in spec.items() if value and not isinstance(value, dict | list))
     return current.metadata.labels.get(_DIGEST_LABEL) != digest or any(
         current.spec.get(key) != value for key, value in plain
@@ -51,7 +55,11 @@ def _has_drifted(current: AuxiliaryResource, spec: Manifest, digest: str) -> boo
 
 
 def sync_pod_groups(builder: PlanBuilder) -> Holds:
-    """Pods wait until their group exists, and under Volcano until its queue has let it in."""
+    """Apply the PodGroups for gang scheduling, and hold the pods until their group exists.
+
+    Under Volcano, its queue must have admitted the group too. If gang scheduling cannot work, an event says
+    so.
+    """
     job, scheduler = builder.job, builder.config.gang_scheduler
     if builder.config.local or builder.status.finished or job.suspended:
         return Holds()
@@ -83,7 +91,7 @@ def sync_pod_groups(builder: PlanBuilder) -> Holds:
 
 
 def delete_pod_groups(builder: PlanBuilder) -> None:
-    """Its place in the scheduler's queue is for the next job."""
+    """Delete the PodGroups of a finished or suspended job, to free its place in the scheduler's queue."""
     if (builder.status.finished or builder.job.suspended) and _existing(builder, KIND):
         sync_kind(builder, KIND, [])
         if builder.status.finished:
@@ -157,7 +165,7 @@ def _network_policy_spec(builder: PlanBuilder) -> Manifest:
     own = {"matchLabels": builder.dialect.job_labels(job.name)}
     rules: list[Manifest] = [{"from": [{"podSelector": own}]}]
     closed = {*map(port_of, job.roles.values()), job.elastic and job.elastic.rdzv_port}
-    # Any other port that a container declares is current to be reached, as for metrics.
+    # Any other port that a container declares is meant to be reached, as for metrics.
     declared = {
         port for role in job.roles.values() for port in _declared_ports(role) if port[0] not in closed
     }
@@ -171,6 +179,7 @@ def _network_policy_spec(builder: PlanBuilder) -> Manifest:
 
 
 def sync_autoscaler(builder: PlanBuilder) -> None:
+    """Keep a HorizontalPodAutoscaler while the job may run, if its elasticPolicy has metrics."""
     job, wanted = builder.job, []
     if job.elastic and job.elastic.metrics and not (builder.status.finished or job.suspended):
         spec = {

@@ -1,4 +1,4 @@
-"""The plan while the policies work on it."""
+"""`PlanBuilder`, through which policies read a job and add to its plan."""
 
 import dataclasses
 from datetime import datetime
@@ -22,11 +22,13 @@ def pod_key(pod: Pod) -> str:
 
 
 def uid_key(uid: str) -> str:
-    """How status names a pod: short, since a large job may list thousands."""
+    """Return the key by which the status names a pod. It is short, since a large job may list thousands."""
     return uid[:8]
 
 
 class PlanBuilder:
+    """Collects one plan's status, actions, events and next wake-up while the policies run."""
+
     def __init__(self, job: Job, observed: Observed, now: datetime, config: PlannerConfig) -> None:
         self.job = job
         self.dialect = DIALECTS[job.api_version]
@@ -57,7 +59,11 @@ class PlanBuilder:
 
     @property
     def members(self) -> list[tuple[Replica, Pod]]:
-        """The pods whose end decides the job's, in rank order. Of two for one replica, the one in use."""
+        """Each replica that has a pod, with that pod, in rank order.
+
+        Pods that are marked for deletion are left out. Of two pods for one replica, the attempt's member
+        wins.
+        """
         if self._members is None:
             attempt = self.status.supervision and self.status.supervision.attempt
             in_use = attempt.members if attempt else ""
@@ -75,7 +81,7 @@ class PlanBuilder:
         return self._members
 
     def _keep_training_pods(self, pods: dict[str, Pod], in_use: str) -> None:
-        """After a scale-down, give a surplus pod that trains the replica of a pod that does not."""
+        """After a scale-down, move each surplus pod that trains to a replica whose pod does not."""
         for name in sorted(pods.keys() - self.replicas.keys()):
             pod, role = pods[name], name.rpartition("-")[0]
             if pod_key(pod) not in in_use or pod.metadata.deleting or pod.ended:
@@ -91,15 +97,17 @@ class PlanBuilder:
         self.status = replace(self.status, **fields)
 
     def set_condition(self, state: str, message: str, reason: str = "") -> None:
+        """Make `state` the job's current condition, unless it is already or the job has finished."""
         reason = reason or self.dialect.condition_reason(state)
         self.status = conditions.set_condition(self.status, state, message, self.now, reason)
 
     def update_condition(self, state: str, message: str) -> None:
-        """Enter `state`, or if the job is in it already, say something newer about it."""
+        """Set the condition, or replace its message if it is set already."""
         self.set_condition(state, message)
         self.status = conditions.set_message(self.status, state, message)
 
     def transition(self, state: str, message: str, event_type: str = NORMAL, subject: str = "") -> None:
+        """Set the condition, and record an event with the same reason and message."""
         self.set_condition(state, message)
         self.record_event(event_type, self.dialect.condition_reason(state), message, subject)
 
@@ -107,16 +115,17 @@ class PlanBuilder:
         self.events.append(Event(type=event_type, reason=reason, message=message, subject=subject))
 
     def is_marked(self, pod: Pod) -> bool:
+        """Return whether the pod is marked for deletion, by this plan or an earlier one."""
         return pod_key(pod) in self._marked
 
     def mark_for_deletion(self, pod: Pod) -> None:
-        """Record that the pod is leaving, so its end is never taken for a result or counted again."""
+        """List the pod in `status.dismissedPods`, so that its exit never counts as a result or a fault."""
         if (key := pod_key(pod)) not in self._marked:
             self._marked.add(key)
             self._members = None
 
     def is_deleted(self, child: Pod | Service | Deployment) -> bool:
-        """By this plan, or already."""
+        """Return whether the child is terminating, or this plan deletes it."""
         return child.metadata.deleting or (type(child), child.name) in self._deleted
 
     def delete(self, child: Pod | Service | Deployment) -> None:
@@ -126,7 +135,7 @@ class PlanBuilder:
         self.actions.append(DeleteChild(child))
 
     def annotate(self, wanted: dict[str, str | None]) -> None:
-        """None removes one. All of a plan's changes to the job are one write, and show in a later plan."""
+        """Set the job's annotations, where None removes one. The change shows only in a later plan."""
         self._annotations |= {
             key: value for key, value in wanted.items() if self.job.annotations.get(key) != value
         }
@@ -144,6 +153,7 @@ class PlanBuilder:
         return moment is not None and self.now >= moment
 
     def prune_marked_pods(self) -> None:
+        """Update `status.dismissedPods` to the marked pods that still exist."""
         present = self._marked and self._marked.intersection(map(pod_key, self.observed.pods))
         self.update_status(dismissed_pods=tuple(sorted(present)))
 

@@ -1,6 +1,6 @@
-"""The rules of the condition list.
+"""Functions that update a job's `status.conditions`.
 
-Older clients take its last entry as the state, newer ones look for a true entry: both must be right.
+Older clients take the last entry as the state, and newer ones look for a true entry. Both must be right.
 """
 
 from datetime import datetime
@@ -23,7 +23,7 @@ _ACTIVE_STATES = (RUNNING, RESTARTING)
 
 
 def set_condition(status: JobStatus, state: str, message: str, now: datetime, reason: str) -> JobStatus:
-    """Make `state` the job's state. Nothing follows a final one."""
+    """Return the status with `state` as its current condition. A finished job's never changes."""
     if status.finished or status.holds(state):
         return status
     now = now.replace(microsecond=0)
@@ -49,7 +49,10 @@ def set_condition(status: JobStatus, state: str, message: str, now: datetime, re
 
 
 def set_replica_failure(status: JobStatus, message: str, now: datetime) -> JobStatus:
-    """Record why pods are refused, or with no message remove that entry. It goes first, being no state."""
+    """Return the status with a ReplicaFailure condition, or without one if `message` is empty.
+
+    It goes first in the list, as it is not the job's state.
+    """
     old, now = status.replica_failure, now.replace(microsecond=0)
     others = tuple(each for each in status.conditions if each is not old)
     if not message:
@@ -71,7 +74,10 @@ def set_message(status: JobStatus, state: str, message: str) -> JobStatus:
 
 
 def leave_suspension(status: JobStatus, reason: str, message: str, now: datetime) -> JobStatus:
-    """Until its pods run the job is `Created` again, so that entry moves to the end."""
+    """Return the status of a resumed job.
+
+    Until its pods run it is `Created` again, so that entry goes last.
+    """
     now = now.replace(microsecond=0)
     entries = [
         _set_false(each, now, reason, message) if each.type == SUSPENDED else each

@@ -1,4 +1,4 @@
-"""When a lost pod is replaced, and when the job has failed."""
+"""The failure policy: when a lost pod is replaced, and when the job has failed."""
 
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -38,35 +38,39 @@ class LostPod(NamedTuple):
 
 
 def conclude(builder: PlanBuilder, vanished: list[Replica]) -> bool:
-    """Fail the job, or dismiss the pods to replace. A pod that fails the job is kept, for its logs."""
-    losses = [LostPod(replica, None) for replica in vanished]
-    losses += [LostPod(replica, pod) for replica, pod in builder.members if is_lost(builder, pod)]
-    losses = [loss for loss in losses if not builder.hooks.handle_lost_pod(builder, loss)]
-    # A deletion or a signal is a cause, while a peer's error is often its effect.
-    losses.sort(key=lambda loss: loss.exit_code is not None and loss.exit_code < FIRST_SIGNAL_CODE)
-    _count_retries(builder, newly_lost=len(losses))
+    """Fail a plain job, or mark its lost pods for replacement. Return whether it has failed.
 
-    for loss in losses:
-        policy = loss.replica.role.restart_policy
-        if not builder.hooks.is_replaceable(loss):
-            return fail(builder, loss.failure, WARNING if policy == "ExitCode" else NORMAL)
+    A pod that fails the job is kept, for its logs.
+    """
+    lost_pods = [LostPod(replica, None) for replica in vanished]
+    lost_pods += [LostPod(replica, pod) for replica, pod in builder.members if is_lost(builder, pod)]
+    lost_pods = [lost for lost in lost_pods if not builder.hooks.handle_lost_pod(builder, lost)]
+    # A deletion or a signal is a cause, while a peer's error is often its effect.
+    lost_pods.sort(key=lambda lost: lost.exit_code is not None and lost.exit_code < FIRST_SIGNAL_CODE)
+    _count_retries(builder, newly_lost=len(lost_pods))
+
+    for lost in lost_pods:
+        policy = lost.replica.role.restart_policy
+        if not builder.hooks.is_replaceable(lost):
+            return fail(builder, lost.failure, WARNING if policy == "ExitCode" else NORMAL)
     if cause := _past_backoff_limit(builder):
-        last = losses[0].failure if losses else JobFailure("", "")
-        message = f"{cause}; {last.message}" if losses else cause
+        last = lost_pods[0].failure if lost_pods else JobFailure("", "")
+        message = f"{cause}; {last.message}" if lost_pods else cause
         return fail(builder, replace(last, reason=reasons.BACKOFF_LIMIT_EXCEEDED, message=message))
     if late := deadline_exceeded(builder):
         return fail(builder, late)
 
-    for loss in losses:
-        if loss.pod:
-            builder.mark_for_deletion(loss.pod)
-        message = f"PyTorchJob {builder.job.name} is restarting: {loss}."
+    for lost in lost_pods:
+        if lost.pod:
+            builder.mark_for_deletion(lost.pod)
+        message = f"PyTorchJob {builder.job.name} is restarting: {lost}."
         builder.transition(RESTARTING, message, WARNING, subject=str(builder.status.retries.pod_failures))
-        builder.hooks.record_replacement(builder, loss)
+        builder.hooks.record_replacement(builder, lost)
     return False
 
 
 def fail(builder: PlanBuilder, failure: JobFailure, event_type: str = NORMAL) -> bool:
+    """Mark the job as failed, and return True."""
     if not builder.status.finished:
         builder.update_status(failure=failure)
     builder.transition(FAILED, f"PyTorchJob {builder.job.name} has failed: {failure.message}.", event_type)
@@ -74,7 +78,7 @@ def fail(builder: PlanBuilder, failure: JobFailure, event_type: str = NORMAL) ->
 
 
 def pod_failure(pod: Pod) -> JobFailure:
-    """Return what has become of a pod that is lost."""
+    """Return the failure that describes a lost pod."""
     if pod.metadata.deleting:
         return _deletion(pod.name)
     for container in sorted(pod.containers, key=lambda each: each.name != MAIN_CONTAINER):
@@ -121,7 +125,10 @@ def _count_retries(builder: PlanBuilder, newly_lost: int) -> None:
 
 
 def _restarts_of(pod: Pod, waiter: str) -> int:
-    """An init container's crash loop counts too, but not a wait for the Master that has yet to end."""
+    """Return the restarts of the pod's containers, init containers included.
+
+    Those of a waiter do not count while it is still waiting for the Master.
+    """
     if pod.ended:
         return 0
     waiting = pod.phase == phases.PENDING
@@ -129,7 +136,10 @@ def _restarts_of(pod: Pod, waiter: str) -> int:
 
 
 def _past_backoff_limit(builder: PlanBuilder) -> str | None:
-    """As for a batch Job: the restart that reaches the limit fails it, and so does a failure past it."""
+    """Return a message if the job is past its `backoffLimit`.
+
+    As for a batch Job, that takes a container restart that reaches the limit, or a pod failure beyond it.
+    """
     limit, retries = builder.job.policy.backoff_limit, builder.status.retries
     restarts, failures = retries.container_restarts, retries.pod_failures
     if limit is None or (restarts < max(limit, 1) and restarts + failures <= limit):
@@ -154,5 +164,8 @@ def deadline_exceeded(builder: PlanBuilder) -> JobFailure | None:
 
 
 def pause_before_start(earlier_starts: int) -> float:
-    """Seconds to hold back a local container, so that a crash loop does not spin. One restart is free."""
+    """Return the seconds to back off before a start, so that a crash loop does not spin.
+
+    One restart is free.
+    """
     return 0 if earlier_starts < 2 else min(1 << min(earlier_starts - 2, 10), _MAX_BACKOFF_SECONDS)

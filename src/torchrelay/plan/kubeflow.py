@@ -1,4 +1,4 @@
-"""What Kubeflow's operator adds to a pod."""
+"""Kubeflow's hooks, and what its operator adds to a pod."""
 
 import re
 from collections.abc import Collection
@@ -88,7 +88,7 @@ HOOKS[names.API_VERSION] = KubeflowHooks()
 
 
 def _addresses(job: Job, config: PlannerConfig) -> tuple[Endpoint, Endpoint]:
-    """Where rank 0's store listens, and where an elastic job meets."""
+    """Return the addresses of rank 0's store and of an elastic job's rendezvous."""
     if config.loopback_ports:
         store_port, rendezvous_port = config.loopback_ports
         return Endpoint(LOOPBACK, store_port), Endpoint(LOOPBACK, rendezvous_port)
@@ -121,6 +121,7 @@ def _master_waiters(host: str, waiter: Waiter) -> list[Manifest]:
 
 
 def _filled(part: Any, variables: dict[str, str]) -> Any:
+    """Return a part of a template with each `{{.Name}}` replaced by its variable."""
     if isinstance(part, str):
         return re.sub(r"\{\{\.(\w+)}}", lambda found: variables.get(found[1], found[0]), part)
     if isinstance(part, dict):

@@ -1,6 +1,6 @@
-"""Where a local pod's synced code, config files and logs go.
+"""The paths of a local pod's synced code, config files and logs.
 
-Nothing can be mounted on this machine, so they get other paths, and the command and variables are reported.
+Nothing can be mounted on this machine, so they get other paths, and the command and variables are rewritten.
 """
 
 import posixpath
@@ -27,15 +27,16 @@ class Disk(Protocol):
 @dataclass
 class Layout:
     folder: str
-    """The pod's working folder."""
+    """The pod's working directory."""
     code: str = ""
     logdir: str = ""
     files: dict[str, bytes] = field(default_factory=dict)
     """The config files to write, by path."""
     moved: dict[str, str] = field(default_factory=dict)
-    """Local paths by the container's. What lies below one moves with it."""
+    """The local path for each path in the container. Paths below it move with it."""
 
     def relocate(self, text: str, container: str) -> str:
+        """Return the text with the container's paths replaced by the local ones."""
         if container == SYNC_CONTAINER:
             return self.code if text == SYNC_ROOT else text  # A sync source may hold any path.
         paths = "|".join(map(re.escape, sorted(self.moved, key=len, reverse=True)))
@@ -47,7 +48,10 @@ class Layout:
 def lay_out(
     job: Job, replica: Replica, files: Files, *, root: str, callers_folder: str, disk: Disk
 ) -> Layout:
-    """`root` is the job's own folder. A folder that this machine really has keeps its path."""
+    """Return a pod's layout below `root`, the job's directory.
+
+    A directory that exists here keeps its path.
+    """
     layout = Layout(callers_folder)
     volumes = {volume["name"]: volume for volume in replica.role.pod_spec.get("volumes", ())}
     for mount in replica.role.main_container.get("volumeMounts", ()):

@@ -1,4 +1,4 @@
-"""A suspended job has no pods, and its deadline does not run."""
+"""Suspend and resume a job, and clean up after it has finished."""
 
 from collections.abc import Collection
 from datetime import datetime, timedelta
@@ -16,7 +16,10 @@ _MAX_PROBLEM_LENGTH = 400
 
 
 def sync_suspension(builder: PlanBuilder) -> bool:
-    """Whether the job must stay without pods."""
+    """Suspend or resume the job, and return whether it is suspended.
+
+    A suspended job has no pods, and its active deadline does not run.
+    """
     job = builder.job
     moment = builder.now.isoformat()
     if job.suspended and not builder.status.holds(SUSPENDED):
@@ -49,7 +52,7 @@ def sync_suspension(builder: PlanBuilder) -> bool:
 
 
 def _startup_problem(builder: PlanBuilder) -> str:
-    """Say why a pod has not started, since a queue evicts a job for that."""
+    """Return why a pod has not started, if one has not. A queue may have evicted the job for that."""
     for _, pod in builder.members:
         for reason, message in pod.troubles() if pod.phase == PENDING else ():
             return (
@@ -59,7 +62,10 @@ def _startup_problem(builder: PlanBuilder) -> str:
 
 
 def _count_saving(builder: PlanBuilder, role_name: str) -> int:
-    """A queue hands the quota on when no pod is active, and a supervised job may use its whole grace."""
+    """Return how many of a supervised role's pods still run, and may be saving.
+
+    They stay active in the status, since a queue releases the quota once no pod is.
+    """
     if not (builder.job.supervised and role_name in builder.job.roles):
         return 0
     labels = builder.dialect.role_labels(builder.job.name, role_name).items()
@@ -70,12 +76,12 @@ def _count_saving(builder: PlanBuilder, role_name: str) -> int:
 
 
 def is_overdue(builder: PlanBuilder, pod: Pod) -> bool:
-    """A pod on a dead node never ends. Its deletionTimestamp is the end of its grace."""
+    """Return whether a deleted pod is past its grace period. On a dead node, it would never end."""
     return builder.has_passed(pod.metadata.deletion_timestamp)
 
 
 def clean_up(builder: PlanBuilder, spared: Collection[str] = ()) -> None:
-    """`spared` names pods that are about to end by themselves."""
+    """Apply a finished job's `cleanPodPolicy` and TTL. `spared` names pods that are about to exit anyway."""
     policy, observed = builder.job.policy.clean_pod_policy, builder.observed
     kept = {pod.name for pod in (*observed.pods, *builder.unranked_pods) if _is_kept(builder, pod)}
     for child in builder.children:
@@ -94,6 +100,7 @@ def clean_up(builder: PlanBuilder, spared: Collection[str] = ()) -> None:
 
 
 def expire(builder: PlanBuilder) -> None:
+    """Delete the job once its `ttlSecondsAfterFinished` has run out."""
     expiry = expires_at(replace(builder.job, status=builder.status))
     builder.requeue_at(expiry)
     if builder.has_passed(expiry):
@@ -111,7 +118,7 @@ def _is_kept(builder: PlanBuilder, pod: Pod) -> bool:
 
 
 def _stop_local_pod(builder: PlanBuilder, pod: Pod) -> None:
-    """A finished job leaves no process on this machine. After a success, one may finish its output first."""
+    """Stop a finished local job's pod. After a success, it first gets its grace period to finish."""
     replica = builder.replicas.get(pod.name, builder.job.chief)
     grace = replica.role.grace_seconds
     deadline = (builder.status.completion_time or builder.now) + timedelta(seconds=grace)
@@ -122,7 +129,7 @@ def _stop_local_pod(builder: PlanBuilder, pod: Pod) -> None:
 
 
 def _recount_active(builder: PlanBuilder) -> None:
-    """The other counts stay as they were at the failure, but `active` tells who still holds hardware."""
+    """Update a failed job's `active` counts, which show the hardware in use. The other counts are final."""
     now = replicas.count(builder)
     builder.update_status(
         replica_statuses={

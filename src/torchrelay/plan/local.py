@@ -1,4 +1,4 @@
-"""What a job means on this machine: what runs, what is left out, and who gets which GPU."""
+"""How a job runs on this machine: its containers, its ignored fields, and its share of the GPUs."""
 
 from collections.abc import Iterator, Sequence
 
@@ -23,12 +23,12 @@ _USED_POD_FIELDS = {
     "volumes",
 }
 _USED_CONTAINER_FIELDS = {"name", "command", "args", "env", "resources"}
-# They go with the image and the volumes, which are named themselves.
+# These belong to the image and the volumes, which are reported themselves.
 _IMPLIED_CONTAINER_FIELDS = {"imagePullPolicy", "volumeMounts"}
 
 
 def containers_to_run(pod_spec: Manifest) -> list[Manifest]:
-    """Init containers in their order, then the one that trains. Sidecars stay behind."""
+    """Return the init containers in order, then the main container. Sidecars do not run."""
     steps = [each for each in pod_spec.get("initContainers", ()) if each.get("restartPolicy") != "Always"]
     main = [each for each in pod_spec["containers"] if each["name"] == MAIN_CONTAINER]
     # A git-sync image cannot run here, but our own script takes the same variables.
@@ -41,6 +41,7 @@ def _is_git_sync(container: Manifest) -> bool:
 
 
 def check_runnable(job: Job, gpus: Sequence[str], cores: int) -> None:
+    """Raise InvalidJob if the job cannot run on this machine."""
     hooks_for(job).check_local(job)
     for role in job.roles.values():
         for container in containers_to_run(role.pod_spec):
@@ -66,7 +67,10 @@ def check_runnable(job: Job, gpus: Sequence[str], cores: int) -> None:
 
 
 def gpus_of(job: Job, replica: Replica, gpus: Sequence[str]) -> Sequence[str] | None:
-    """Pods get what they request, or else equal shares. None means all of them: too few to share out."""
+    """Return a pod's GPUs: those it requests, or else an equal share.
+
+    None means all, as there are too few.
+    """
     if gpus and any(map(_requested_gpus, job.roles.values())):
         first = sum(
             _requested_gpus(earlier.role) for earlier in job.replicas() if earlier.rank < replica.rank
@@ -81,12 +85,12 @@ def cores_per_pod(job: Job, cores: int) -> int:
 
 
 def _requested_gpus(role: Role) -> int:
-    """Return the trainer's own, since sidecars do not run here."""
+    """Return the main container's request, since sidecars do not run here."""
     return requested_gpus({"containers": [role.main_container]})
 
 
 def unused_fields(job: Job, gpus: Sequence[str], files: Files) -> list[str]:
-    """Each once, in the manifest's order."""
+    """Return the names of the fields that have no effect on this machine, in the manifest's order."""
     names = (name for role in job.roles.values() for name in _unused(role.pod_spec, gpus, files))
     for_clusters = {
         "elasticPolicy.metrics": job.elastic and job.elastic.metrics,
@@ -98,8 +102,8 @@ def unused_fields(job: Job, gpus: Sequence[str], files: Files) -> list[str]:
 def _unused(pod_spec: Manifest, gpus: Sequence[str], files: Files) -> Iterator[str]:
     used = {each["name"] for each in containers_to_run(pod_spec)}
     volumes = {volume["name"]: volume for volume in pod_spec.get("volumes", ())}
-    # Synced code gets a working folder of its own.
-    passed_over = (
+    # Synced code gets a working directory of its own.
+    unreported = (
         _USED_CONTAINER_FIELDS
         | _IMPLIED_CONTAINER_FIELDS
         | ({"workingDir"} if SYNC_VOLUME in volumes else set())
@@ -112,7 +116,7 @@ def _unused(pod_spec: Manifest, gpus: Sequence[str], files: Files) -> Iterator[s
         lacking = [each for each in sources if each.get("configMapRef", {}).get("name") not in files]
         fields = container | {"envFrom": lacking}
         yield from (
-            key for key, value in fields.items() if value and key not in passed_over and value != NO_IMAGE
+            key for key, value in fields.items() if value and key not in unreported and value != NO_IMAGE
         )
         resources = container.get("resources", {})
         amounts = resources.get("requests", {}) | resources.get("limits", {})

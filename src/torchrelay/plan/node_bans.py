@@ -1,6 +1,6 @@
-"""Which nodes a job's new pods keep off: those that it has left, and those that failed other jobs.
+"""The nodes that a job's new pods avoid: those that it has left, and those with other jobs' device faults.
 
-A device fault is remembered on the Node, so it outlasts the job and the operator, and goes with the machine.
+A device fault is recorded on the Node, so it outlasts the job and the operator, and goes with the machine.
 """
 
 from collections.abc import Sequence
@@ -21,13 +21,13 @@ from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.types import Holds
 
 MAX_NODES = 64
-"""Of each kind of ban, so that a status and a pod stay small."""
+"""The most nodes under each kind of ban, so that a status and a pod stay small."""
 
 _NO_STATE = Supervision()
 
 
 def banned_nodes(builder: PlanBuilder) -> list[str]:
-    """Return the nodes that the job keeps off, with the one to go back to first at the front."""
+    """Return the nodes that the job avoids, in the order in which their bans would be lifted."""
     state = builder.status.supervision or _NO_STATE
     own_faults = sorted(state.faulty_nodes, key=state.faulty_nodes.__getitem__)
     return list(dict.fromkeys([*sorted(state.avoided_nodes), *_faulty_for_other_jobs(builder), *own_faults]))
@@ -42,7 +42,7 @@ def current(builder: PlanBuilder) -> NodeBans:
 
 
 def create_pods(builder: PlanBuilder, wanted: Sequence[tuple[Replica, str]], holds: Holds) -> None:
-    """Create a pod of each name under the bans, and tell the job of those that it has no other record of."""
+    """Create the wanted pods that are not held, with the bans. Report any ban for another job's fault."""
     if not wanted:
         return
     bans = current(builder)
@@ -55,7 +55,7 @@ def create_pods(builder: PlanBuilder, wanted: Sequence[tuple[Replica, str]], hol
 
 
 def record(builder: PlanBuilder) -> None:
-    """Label the nodes that the job has left, and note its device faults on them for other jobs."""
+    """Label the nodes that the job has left, and annotate them with its device faults for other jobs."""
     state, nodes = builder.status.supervision, builder.observed.nodes
     if not (state and nodes.may_patch):
         return
@@ -97,7 +97,7 @@ def _faulty_for_other_jobs(builder: PlanBuilder) -> list[str]:
 
 
 def _unrecorded_fault(builder: PlanBuilder, node: str, at: datetime | None) -> dict[str, str]:
-    """Return the annotations that the node lacks for the job's fault. A newer namesake gets none."""
+    """Return the annotations that the node lacks for the job's fault. A node created since then gets none."""
     if at is None:
         return {}
     nodes, at = builder.observed.nodes, at.replace(microsecond=0)

@@ -1,4 +1,4 @@
-"""The order in which the policies get their say."""
+"""The planner's entry points, and the order in which the policies run."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -42,7 +42,7 @@ def plan(job: Job, observed: Observed, now: datetime, config: PlannerConfig = CL
 
 
 def will_fail(job: Job, pods: Iterable[Pod], now: datetime) -> bool:
-    """Return whether these pods fail a plain job, once each one's phase has followed its containers' ends."""
+    """Return whether these pods fail a plain job, once each one's phase reflects its containers' exits."""
     return plan(job, Observed([_with_final_phase(pod) for pod in pods]), now).status.holds(FAILED)
 
 
@@ -56,7 +56,7 @@ def _with_final_phase(pod: Pod) -> Pod:
 
 
 def plan_invalid(outline: Job, problem: str, now: datetime, observed: Observed | None = None) -> Plan:
-    """For a stored job that cannot be read. A bad edit does not end a training that has started."""
+    """Return the plan for a stored job that is invalid. A bad edit does not fail a job that has started."""
     builder = PlanBuilder(outline, observed or Observed(), now, CLUSTER)
     builder.record_event(WARNING, builder.dialect.INVALID_REASON, problem)
     if builder.status.start_time is None:
@@ -67,7 +67,7 @@ def plan_invalid(outline: Job, problem: str, now: datetime, observed: Observed |
 
 
 def plan_orphans(pods: Iterable[Pod]) -> tuple[Action, ...]:
-    """For the pods of a job that is gone."""
+    """Return the actions that remove our finalizers from pods, as when their job is gone."""
     ours = {dialect.POD_FINALIZER for dialect in DIALECTS.values()}
     return tuple(
         RemoveFinalizer(pod, name) for pod in pods for name in ours.intersection(pod.metadata.finalizers)
@@ -75,7 +75,10 @@ def plan_orphans(pods: Iterable[Pod]) -> tuple[Action, ...]:
 
 
 def plan_refused(job: Job, problem: str, now: datetime) -> Plan:
-    """For a job with a child that Kubernetes calls invalid. While a pod trains, an edit may mend it."""
+    """Return the plan for a job with a child that the API server rejects as invalid.
+
+    The job fails, unless a pod is active: an edit may then still fix it.
+    """
     if any(counts.active for role, counts in job.status.replica_statuses.items() if role in job.roles):
         return Plan(job.status)
     return Plan(
@@ -84,7 +87,7 @@ def plan_refused(job: Job, problem: str, now: datetime) -> Plan:
 
 
 def abort(job: Job, cause: str, now: datetime) -> JobStatus:
-    """The status of a local job whose processes were ended from outside."""
+    """Return the status of a local job whose processes were ended from outside."""
     reason = DIALECTS[job.api_version].condition_reason(FAILED)
     status = conditions.set_condition(
         job.status, FAILED, f"PyTorchJob {job.name} was stopped: {cause}.", now, reason

@@ -1,4 +1,4 @@
-"""Repeat on the job what its pods report, so that `kubectl describe` of the job tells why it is stuck."""
+"""Copy to the job what its pods report, so that `kubectl describe` of the job shows why it is stuck."""
 
 import re
 from datetime import timedelta
@@ -40,6 +40,7 @@ def report(builder: PlanBuilder) -> None:
 
 
 def report_pod(builder: PlanBuilder, pod: Pod) -> None:
+    """Record an event for each of the pod's problems, and for its exit."""
     for reason, message in pod.troubles():
         builder.record_event(WARNING, reason, f"Pod {pod.name}: {message}", pod.metadata.uid)
     if ending := pod.exit_of(MAIN_CONTAINER):

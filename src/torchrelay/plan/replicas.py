@@ -1,4 +1,4 @@
-"""Count a job's pods, and keep one for each replica of a plain job."""
+"""Count a job's pods, and keep a pod and a Service for each replica of a plain job."""
 
 from collections.abc import Collection, Iterable
 
@@ -39,13 +39,17 @@ def is_lost(builder: PlanBuilder, pod: Pod) -> bool:
 
 
 def _has_succeeded(builder: PlanBuilder, pod: Pod) -> bool:
-    """A script may answer SIGTERM with code 0. An agent does not, and a finished job's pods are to end."""
+    """Return whether the pod has succeeded.
+
+    A plain script's exit code 0 after an unplanned SIGTERM is none.
+    """
     return pod.phase == phases.SUCCEEDED and (
         builder.job.supervised or builder.status.finished or not is_lost(builder, pod)
     )
 
 
 def count(builder: PlanBuilder) -> dict[str, ReplicaStatus]:
+    """Return `status.replicaStatuses`."""
     job, name_of = builder.job, builder.dialect.replica_name_of
     members: dict[str, dict[int, Pod]] = {name: {} for name in job.roles}
     for replica, pod in builder.members:
@@ -87,7 +91,7 @@ def _count_failed(builder: PlanBuilder, pods: Iterable[Pod]) -> int:
 
 
 def find_vanished(builder: PlanBuilder) -> list[Replica]:
-    """Those that ran when status was last written and have no pod now: forced out, or lost unobserved."""
+    """Return the replicas that were active in the stored status and now have no pod."""
     were_active = {
         role: parse_indexes(each.active_indexes) for role, each in builder.status.replica_statuses.items()
     }
@@ -111,6 +115,7 @@ def rerun(builder: PlanBuilder, replica: Replica, pod: Pod) -> None:
 
 
 def sync(builder: PlanBuilder, holds: Holds) -> None:
+    """Create a plain job's missing pods and Services, delete the surplus ones, and mark it as running."""
     job, observed = builder.job, builder.observed
     replacing = False
     for pod in observed.pods:

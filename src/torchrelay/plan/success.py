@@ -1,4 +1,4 @@
-"""When a plain job has succeeded."""
+"""The success policy of a plain job."""
 
 from datetime import datetime, timedelta
 
@@ -42,7 +42,10 @@ def _workers_deadline(builder: PlanBuilder) -> datetime | None:
 
 
 def _is_working(builder: PlanBuilder, pod: Pod, since: datetime) -> bool:
-    """One that has yet to find its Master, or has been restarted without it, never will."""
+    """Return whether the pod may still finish its work, the Master having exited at `since`.
+
+    One that is still waiting for the Master, or has restarted without it, never will.
+    """
     if pod.ended or pod.metadata.deleting or pod.exit_of(MAIN_CONTAINER) or any(pod.troubles()):
         return False
     main, waiter = pod.container(MAIN_CONTAINER), pod.container(builder.dialect.WAITER_NAME)

@@ -1,4 +1,4 @@
-"""A job that names a log folder gets a TensorBoard. It stays until the job goes, or KubeDL's TTL ends."""
+"""Keep a TensorBoard for a job that names a log directory. It stays until the job goes, or its TTL ends."""
 
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
@@ -13,7 +13,10 @@ _NO_INGRESS = (
 
 
 def sync(builder: PlanBuilder) -> None:
-    """Nothing is made for a finished job, so one that is deleted by hand to free its node stays deleted."""
+    """Create or delete TensorBoard, its Service and its Ingress.
+
+    Nothing is created for a finished job, so a TensorBoard that is deleted by hand stays deleted.
+    """
     job, server = builder.job, builder.tensorboard
     if job.logdir is None or builder.hooks.expire_tensorboard(builder):
         if server:
@@ -42,7 +45,7 @@ def sync(builder: PlanBuilder) -> None:
 
 
 def _remove_forbidden_exposure(builder: PlanBuilder) -> None:
-    """Undo what an operator with other flags has opened, for finished jobs too."""
+    """Remove a NodePort or Ingress that an operator with other flags has created, for finished jobs too."""
     service = builder.tensorboard_service
     if service and service.spec.type == "NodePort" and not builder.config.tensorboard_node_ports:
         builder.actions.append(PatchChild(service, {"spec": {"type": "ClusterIP"}}))

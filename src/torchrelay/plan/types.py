@@ -1,4 +1,4 @@
-"""What the planner is reported, and what it answers."""
+"""The planner's inputs and output, and the values that its policies pass to each other."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,12 +15,12 @@ from torchrelay.protocol.messages import Contact, Order
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where agents find the coordinator."""
+    """The address at which agents reach the coordinator."""
 
     host: str = ""
     port: int = 0
     fingerprint: str = ""
-    """Of its certificate. Empty on this machine, where there is no TLS."""
+    """The fingerprint of its certificate. Empty for a local job, which uses no TLS."""
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -28,17 +28,17 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Waiter:
-    """The init container that holds a plain Kubeflow Worker back until its Master has an address."""
+    """The settings of the init container in which a plain Worker waits for its Master's address."""
 
     image: str = "alpine:3.10"
     max_tries: int = 100
     template: Sequence[Manifest] | None = None
-    """Containers to use instead. In their text, `{{.MasterAddr}}` and its like are filled in."""
+    """Containers to use instead. In their text, variables such as `{{.MasterAddr}}` are filled in."""
 
 
 @dataclass(frozen=True)
 class PlannerConfig:
-    """Where the job runs."""
+    """The settings of the backend that runs the job: the operator's flags, or a local job's ports."""
 
     loopback_ports: tuple[int, int] | None = None
     """On this machine, the ports kept for the job's store and its rendezvous. None on a cluster."""
@@ -46,20 +46,23 @@ class PlannerConfig:
     gang_scheduler: str = ""
     """`volcano`, or the name under which scheduler-plugins runs."""
     network_policies: bool = False
-    """Whether each job gets one."""
+    """Whether every job gets a NetworkPolicy."""
     supervised_network_policies: bool = False
-    """Whether a supervised job gets one even so. The operator turns this on unless it is reported not to."""
+    """Whether supervised jobs get one even without `network_policies`.
+
+    The operator turns this on by default.
+    """
     tensorboard_node_ports: bool = False
     """Whether TensorBoard's Service may be a NodePort. Otherwise only a port-forward reaches it."""
     tensorboard_ingresses: bool = False
-    """Whether a KubeDL job gets the Ingress that it asks for."""
+    """Whether TensorBoard gets an Ingress if its job asks for one."""
     assigns_user_ids: bool = False
     """The cluster gives each pod a user and refuses any other, as OpenShift does."""
     waiter: Waiter = Waiter()
     host_ports: range = range(20000, 30000)
-    """For KubeDL's jobs on the host's network."""
+    """The ports to choose from for pods on the host network."""
     device_fault_ttl: float = DEFAULT_DEVICE_FAULT_TTL
-    """For how many seconds all jobs keep off a node on which one had a device fault."""
+    """For how many seconds all jobs avoid a node on which one had a device fault."""
 
     @property
     def local(self) -> bool:
@@ -71,15 +74,15 @@ CLUSTER = PlannerConfig()
 
 @dataclass(frozen=True)
 class Nodes:
-    """What is known of the cluster's nodes, by name. Nothing, if the operator may not see them."""
+    """What is known of the cluster's nodes, by name. It is empty if the operator may not list them."""
 
     created_at: Mapping[str, datetime] = field(default_factory=dict)
-    """Has every node."""
+    """The creation time of every node."""
     unhealthy: Mapping[str, str] = field(default_factory=dict)
-    """What is wrong with each."""
+    """The problem of each unhealthy node."""
     cordoned: Collection[str] = ()
     labelled: Collection[str] = ()
-    """Those with NAME_LABEL."""
+    """The nodes that have NAME_LABEL."""
     device_faults: Mapping[str, DeviceFault] = field(default_factory=dict)
     heartbeats: Mapping[str, datetime] = field(default_factory=dict)
     """When each kubelet was last seen to renew its Lease, by the operator's clock."""
@@ -88,32 +91,32 @@ class Nodes:
 
 @dataclass(frozen=True)
 class Observed:
-    """The children that the job owns. The view may be stale."""
+    """The job's children, its agents' reports and the nodes, as last seen. The view may be stale."""
 
     pods: Sequence[Pod] = ()
     services: Sequence[Service] = ()
     tensorboard: Deployment | None = None
     agents: Mapping[str, Contact] = field(default_factory=dict)
-    """By pod UID."""
+    """Each agent's last report, by pod UID."""
     listening_since: datetime | None = None
-    """Since when an agent that spoke would have been heard."""
+    """Since when the coordinator has been accepting reports."""
     credential: str = ""
     """The hash of a token that CreateCredential has stored for the job."""
     nodes: Nodes = Nodes()
     companions: Sequence[AuxiliaryResource] = ()
     departed: Mapping[str, Contact] = field(default_factory=dict)
-    """The agents of pods that have gone, by pod UID. They have a say only in the history."""
+    """The agents of pods that have gone, by pod UID. Only the history uses their reports."""
     is_cut_off: bool = False
     """The agents of most nodes are silent, over all of the operator's jobs."""
     unavailable_kinds: Collection[str] = ()
-    """The kinds of companion that the cluster lacks, or that the operator may not list."""
+    """The kinds of auxiliary resource that the cluster lacks, or that the operator may not list."""
     pod_refusal: str | None = None
     """Why the API server refused the last pods. Empty if it took them, and None if none was sent yet."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Store `status` first and act only if that worked: the actions rely on what it records."""
+    """The planner's result. Store `status` first, and act only if that worked: the actions rely on it."""
 
     status: JobStatus
     actions: tuple[Action, ...] = ()
@@ -121,7 +124,7 @@ class Plan:
     wake_at: datetime | None = None
     """When to plan again even if nothing changes."""
     orders: Mapping[str, Order] = field(default_factory=dict)
-    """For a supervised job's agents, by pod UID."""
+    """The orders for a supervised job's agents, by pod UID."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Keep the history within its share of the status: old texts get shorter, and old records are added up."""
+"""Keep the history within its size limit, by truncating old texts and summing up old records."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -18,16 +18,16 @@ _RECENT = 3
 
 class _Detail(NamedTuple):
     characters: int
-    """Of each text."""
+    """The most characters that each text keeps."""
     excerpts: int
-    """Of each sort."""
+    """The most excerpts of each sort that a record keeps."""
 
 
 _DETAILS = (_Detail(4000, 4), _Detail(2000, 3), _Detail(1000, 2), _Detail(500, 1), _Detail(320, 1))
 
 
 def fit(history: History, status: JobStatus) -> History:
-    """`status` holds `history`. Its other fields come first, as they grow with the job's size."""
+    """Return the history, compacted to the room that the other fields of `status` leave for it."""
     while len(history.attempts) > MAX_RECORDS:
         history = _fold_oldest(history)
     assert status.supervision
@@ -44,7 +44,7 @@ def fit(history: History, status: JobStatus) -> History:
 def truncated(record: AttemptRecord, detail: _Detail = _DETAILS[0]) -> AttemptRecord:
     def cut(excerpts: tuple[Excerpt, ...]) -> tuple[Excerpt, ...]:
         return tuple(
-            replace(each, text=_end(each.text, detail.characters)) for each in excerpts[: detail.excerpts]
+            replace(each, text=_tail(each.text, detail.characters)) for each in excerpts[: detail.excerpts]
         )
 
     record = replace(record, kept_files=record.kept_files[: detail.excerpts])
@@ -53,12 +53,12 @@ def truncated(record: AttemptRecord, detail: _Detail = _DETAILS[0]) -> AttemptRe
         return replace(
             record, cause=replace(cause, error="", traceback=""), tails=tails, endings=(), stacks=()
         )
-    cause = cause and replace(cause, traceback=_end(cause.traceback, detail.characters))
+    cause = cause and replace(cause, traceback=_tail(cause.traceback, detail.characters))
     return replace(record, cause=cause, tails=tails, endings=cut(record.endings), stacks=cut(record.stacks))
 
 
-def _end(text: str, characters: int) -> str:
-    """In whole lines, unless that would leave less than half."""
+def _tail(text: str, characters: int) -> str:
+    """Return the end of the text, in whole lines unless that would leave less than half of `characters`."""
     if len(text) <= characters:
         return text
     end = text[-characters:]
@@ -66,7 +66,7 @@ def _end(text: str, characters: int) -> str:
 
 
 def _shorten(history: History, room: int, which: slice, details: Sequence[_Detail] = _DETAILS) -> History:
-    """All of them by one degree, oldest first, before any by two."""
+    """Truncate records until the history fits: all by one level, oldest first, before any by two."""
     records, excess = list(history.attempts), _size(history) - room
     for detail, index in product(details, range(len(records))[which]):
         if excess <= 0:
@@ -78,6 +78,7 @@ def _shorten(history: History, room: int, which: slice, details: Sequence[_Detai
 
 
 def _fold(history: History, room: int, spared: int) -> History:
+    """Sum up the oldest records into `earlier` until the history fits, or only `spared` are left."""
     while len(history.attempts) > spared and _size(history) > room:
         history = _fold_oldest(history)
     return history
@@ -98,6 +99,6 @@ def _fold_oldest(history: History) -> History:
 
 
 def _size(value: object) -> int:
-    """As Kubernetes stores it, with six bytes for each character that HTML cares about."""
+    """Return the size in bytes as Kubernetes stores it, which escapes `<`, `>` and `&` to six bytes each."""
     text = msgspec.json.encode(value)
     return len(text) + 5 * (len(text) - len(text.translate(None, b"<>&")))

@@ -1,4 +1,4 @@
-"""What an attempt leaves for a later look: how its ranks ended, their stacks and their last output."""
+"""Add to an attempt's record how its ranks exited, their stacks and their last output."""
 
 from collections.abc import Iterable, Iterator
 
@@ -19,9 +19,9 @@ _MAX_RANKS_TEXT = 200
 
 
 def with_rank(cause: Cause, member: Member) -> Cause:
-    """Return a pod's disruption with a rank: the largest after an OOM kill, else the first.
+    """Return a pod's disruption with a rank: the largest after an OOM kill, and otherwise the first.
 
-    On cgroup v2 the kill takes the agent too, so this is by its last report.
+    On cgroup v2 the kill takes the agent too, so the sizes are those of its last report.
     """
     main = member.pod.container(MAIN_CONTAINER) if member.pod else None
     ending = main and main.state.terminated
@@ -37,7 +37,7 @@ def with_rank(cause: Cause, member: Member) -> Cause:
 
 
 def with_stacks(group: Group, record: AttemptRecord, culprit: int | None) -> AttemptRecord:
-    """Agents report them only until the attempt is stopped."""
+    """Return the record with the ranks' stacks. Agents report those only until the attempt is stopped."""
     stacks = [
         (stack.rank, "\n".join(reversed(stack.frames)) or stack.problem)
         for ranks, report in _reports(group)
@@ -72,7 +72,10 @@ def _reports(group: Group) -> Iterator[tuple[range, Report]]:
 
 
 def _excerpts(texts: Iterable[tuple[int, str]], culprit: int | None) -> tuple[Excerpt, ...]:
-    """The culprit's first, then rank 0's, then those that most ranks share: the last ones may be cut."""
+    """Group the ranks by their text, most important first, as compaction drops the last.
+
+    The culprit's comes first, then rank 0's, then those that most ranks share.
+    """
     groups: dict[str, set[int]] = {}
     for rank, text in texts:
         groups.setdefault(text, set()).add(rank)

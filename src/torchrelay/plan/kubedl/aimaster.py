@@ -1,4 +1,4 @@
-"""The user's coordinator pod: it starts first, can end the job, and can have trainers' pods replaced."""
+"""The AIMaster, a user's coordinator pod: it starts first, can end the job, and can have pods replaced."""
 
 from torchrelay.dialects.kubedl import names
 from torchrelay.dialects.kubedl.annotations import read_json
@@ -17,6 +17,7 @@ _NO_RANK = -1
 
 
 def sync(builder: PlanBuilder) -> Holds:
+    """Keep the AIMaster's pod, end the job if that has ended, and hold the trainers until it is ready."""
     job, role = builder.job, builder.job.ai_master
     if role is None:
         for pod in builder.unranked_pods:
@@ -42,7 +43,10 @@ def sync(builder: PlanBuilder) -> Holds:
 
 
 def restart_requested_pods(builder: PlanBuilder) -> list[Pod] | None:
-    """Whether it has pods replaced. None is made until the order is cleared, so no successor is hit."""
+    """Replace the pods that the AIMaster asks for, and return them. Return None if there is no request.
+
+    The caller must hold new pods until the request is cleared, or it would hit their replacements too.
+    """
     job = builder.job
     if job.ai_master is None:
         return None
@@ -71,7 +75,7 @@ def record_failover(builder: PlanBuilder) -> None:
 
 
 def _wants_all_restarted(builder: PlanBuilder) -> bool:
-    """While pods are stale, the same annotation opens the scale step instead."""
+    """Return whether the AIMaster asks to restart all pods. With stale pods, the annotation means scaling."""
     job = builder.job
     return bool(
         job.kubedl
@@ -82,6 +86,7 @@ def _wants_all_restarted(builder: PlanBuilder) -> bool:
 
 
 def _read_restart_list(builder: PlanBuilder) -> dict[str, list[int]] | None:
+    """Return the pod indexes to restart, by role. Warn if the annotation is malformed."""
     try:
         listed = read_json(builder.job.annotations, names.ANNOTATION_RESTART_PODS, dict[str, list[int]])
     except InvalidJob as error:

@@ -24,18 +24,19 @@ _MAX_CONTEXT = 300
 
 
 def is_open(builder: PlanBuilder) -> bool:
+    """Return whether a checkpoint has been requested, and has neither completed nor failed."""
     checkpoint = builder.status.checkpoint
     return checkpoint is not None and checkpoint.outcome == IN_PROGRESS
 
 
 def is_pending(builder: PlanBuilder) -> bool:
-    """Until the generation has risen, no other round begins and no pod is restarted."""
+    """Return whether a round is yet to be published. Until it is, no other begins and no pod is restarted."""
     checkpoint = builder.status.checkpoint
     return checkpoint is not None and not checkpoint.published
 
 
 def request(builder: PlanBuilder, why: str, attempt: int = 0) -> None:
-    """Whatever else happens before the round ends joins it."""
+    """Request a checkpoint, unless a round is pending. That round then covers this request too."""
     if not is_pending(builder):
         version = builder.job.metadata.generation
         builder.update_status(
@@ -49,6 +50,7 @@ def request(builder: PlanBuilder, why: str, attempt: int = 0) -> None:
 
 
 def close(builder: PlanBuilder, outcome: str, detail: str) -> None:
+    """Record the outcome of the open round, if there is one."""
     checkpoint = builder.status.checkpoint
     if checkpoint is None or not is_open(builder):
         return
@@ -65,13 +67,14 @@ def close(builder: PlanBuilder, outcome: str, detail: str) -> None:
 
 
 def observe(builder: PlanBuilder) -> None:
+    """Mark a closed round as published once the job's annotation and generation show it."""
     checkpoint = builder.status.checkpoint
     if checkpoint and is_pending(builder) and not is_open(builder) and _is_shown(builder, checkpoint):
         builder.update_status(checkpoint=replace(checkpoint, published=True))
 
 
 def conclude(builder: PlanBuilder) -> None:
-    """End an open round if its time has come, and bring the annotations up to date."""
+    """Close the open round if it is answered or has timed out, and update the annotations."""
     if (checkpoint := builder.status.checkpoint) and is_open(builder):
         _close_if_due(builder, checkpoint)
     checkpoint = builder.status.checkpoint
@@ -107,7 +110,10 @@ def remove_finalizers(builder: PlanBuilder) -> None:
 
 
 def _raise_generation(builder: PlanBuilder) -> None:
-    """The mark must change. A manifest that was exported from another job may hold the very next number."""
+    """Patch an annotation in the spec, so that the API server raises the job's generation.
+
+    The value must change, and a manifest exported from another job may already hold the next number.
+    """
     role, following = builder.job.chief.role, builder.job.metadata.generation + 1
     mark = role.template.get("metadata", {}).get("annotations", {}).get(names.ANNOTATION_NEXT_GENERATION)
     builder.patch_spec(generation_patch(role.key, following + (mark == str(following))))
@@ -130,6 +136,7 @@ def _close_if_due(builder: PlanBuilder, checkpoint: CheckpointRequest) -> None:
 
 
 def _read_completion(builder: PlanBuilder) -> Version | None:
+    """Return the AIMaster's answer. Warn if the annotation is malformed."""
     try:
         return read_json(builder.job.annotations, _COMPLETED, Version)
     except InvalidJob as error:
@@ -138,7 +145,10 @@ def _read_completion(builder: PlanBuilder) -> Version | None:
 
 
 def _is_shown(builder: PlanBuilder, checkpoint: CheckpointRequest) -> bool:
-    """By its meaning, since an AIMaster may write back what it has read in a spelling of its own."""
+    """Return whether the job's annotation shows the checkpoint's state.
+
+    It is parsed, since an AIMaster may write it back in a format of its own.
+    """
     try:
         shown = read_json(builder.job.annotations, _REQUESTED, Version)
     except InvalidJob:

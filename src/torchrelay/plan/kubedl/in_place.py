@@ -1,4 +1,4 @@
-"""An elastic job with agents, which restart its ranks in the pods that they have."""
+"""Scale a supervised elastic KubeDL job, whose agents restart the ranks in the pods that they have."""
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.kubedl import FAILED, SUCCEEDED
@@ -32,7 +32,7 @@ def _watch_with_ai_master(group: Group) -> WatchResult:
 
 
 def _watch_alone(group: Group) -> WatchResult:
-    """The job goes the way of any supervised one, and the agents' reports answer the handshake."""
+    """Watch the attempt like any supervised job's, and answer the handshake from the agents' reports."""
     result = supervised.watch(group)
     builder, attempt = group.builder, group.state.attempt
     checkpoint = builder.status.checkpoint
@@ -49,6 +49,7 @@ def _watch_alone(group: Group) -> WatchResult:
 
 
 def _postpone_for_checkpoint(group: Group, faults: list[Cause]) -> bool:
+    """Request a checkpoint if all faults are graceful and every rank still runs. Return whether it did."""
     attempt = group.live_attempt
     assert attempt
     if not faults or any(each.kind not in causes.GRACEFUL for each in faults) or _is_restarting(group):
@@ -70,7 +71,7 @@ def _resize(group: Group, attempt: Attempt) -> None:
         return
     wanted = {pod_key(pod) for _, pod in builder.members}
     shrinks = any(pod_key(pod) not in wanted for pod in pods)
-    if any(scaling.is_stale(builder, pod) for pod in pods) and scaling.is_invited(builder, shrinks=shrinks):
+    if any(scaling.is_stale(builder, pod) for pod in pods) and scaling.is_allowed(builder, shrinks=shrinks):
         scaling.begin(builder)
     elif cause:
         handshake.request(builder, cause.message, attempt.number)
@@ -89,7 +90,10 @@ def _refresh(group: Group) -> None:
 
 
 def _outcome(group: Group) -> tuple[str, str]:
-    """A script that reports steps says what it has saved. Of another, we know only how it took SIGTERM."""
+    """Return the outcome of the checkpoint, and the reason.
+
+    A script that reports steps says what it has saved. Of any other, only its answer to SIGTERM is known.
+    """
     reports = progress.of_members(group)
     if steps := [each.step for each in reports if each.step is not None]:
         saved = max((each.saved_step for each in reports if each.saved_step is not None), default=None)

@@ -1,4 +1,7 @@
-"""An elastic job with no agents. Nothing can restart in place, so its stale pods are replaced."""
+"""Scale a plain elastic KubeDL job.
+
+With no agents, nothing restarts in place, so stale pods are recreated.
+"""
 
 from torchrelay.dialects.kubedl.names import ANNOTATION_IMMEDIATELY_START_WORKER, WAITER_NAME
 from torchrelay.model.job import MAIN_CONTAINER
@@ -10,11 +13,12 @@ from torchrelay.plan.types import Holds
 
 
 def advance(builder: PlanBuilder) -> Holds:
+    """Take the next step of scaling. Return a hold on the surplus pods that await a checkpoint."""
     pods = [pod for pod in builder.observed.pods if not builder.is_marked(pod)]
-    victims = [pod for pod in pods if pod.metadata.deleting]
-    surplus = [pod for pod in pods if pod.name not in builder.replicas and pod not in victims]
+    terminating = [pod for pod in pods if pod.metadata.deleting]
+    surplus = [pod for pod in pods if pod.name not in builder.replicas and pod not in terminating]
     stale = scaling.stale(builder)
-    for pod in victims:
+    for pod in terminating:
         builder.mark_for_deletion(pod)  # However it ends, it has not failed.
     _recreate_stuck_waiters(builder)
     if scaling.is_in_flight(builder) and (stale or surplus):
@@ -24,10 +28,10 @@ def advance(builder: PlanBuilder) -> Holds:
     resized = [pod for pod in (*surplus, *stale) if scaling.is_resized(builder, pod)]
     can_save = builder.job.ai_master is not None
     must_save = can_save and any(pod.phase == RUNNING for pod in resized)
-    is_invited = (stale or surplus) and scaling.is_invited(builder, shrinks=bool(surplus))
-    if can_save and (leaving := [pod for pod in victims if _has_started(pod)]):
+    is_allowed = (stale or surplus) and scaling.is_allowed(builder, shrinks=bool(surplus))
+    if can_save and (leaving := [pod for pod in terminating if _has_started(pod)]):
         handshake.request(builder, f"pod {leaving[0].name} is leaving")
-    elif is_invited or (resized and not must_save):
+    elif is_allowed or (resized and not must_save):
         scaling.begin(builder)
     elif resized and (surplus or _all_have_nodes(builder)):
         handshake.request(builder, f"it is resized to {builder.job.size} pods")
@@ -36,7 +40,7 @@ def advance(builder: PlanBuilder) -> Holds:
 
 
 def _recreate_stuck_waiters(builder: PlanBuilder) -> None:
-    """A Master that has succeeded has no address. A pod that is made from now on does not look for it."""
+    """Replace the pods that wait for a Master that has succeeded. Their replacements get no waiter."""
     if 0 in builder.status.succeeded_indexes(builder.job.chief.role.name):
         for _, pod in builder.members:
             if (waiter := pod.container(WAITER_NAME)) and waiter.state.running:
@@ -44,7 +48,7 @@ def _recreate_stuck_waiters(builder: PlanBuilder) -> None:
 
 
 def _replace(builder: PlanBuilder) -> None:
-    """One that still waits for its Master, and knows the size, loses nothing by staying."""
+    """Recreate the stale pods. One that has not started and has the right world size is only relabelled."""
     reruns_finished = builder.job.annotations.get(ANNOTATION_IMMEDIATELY_START_WORKER) == "true"
     for replica, pod in builder.members:
         is_outdated = scaling.is_stale(builder, pod) and (
@@ -61,5 +65,5 @@ def _has_started(pod: Pod) -> bool:
 
 
 def _all_have_nodes(builder: PlanBuilder) -> bool:
-    """Until the new pods have room, the old ones train on."""
+    """Return whether every replica is scheduled. Until the new pods have room, the old ones train on."""
     return sum(bool(pod.spec.node_name) for _, pod in builder.members) == builder.job.size

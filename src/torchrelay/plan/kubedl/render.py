@@ -1,4 +1,4 @@
-"""What KubeDL's controller adds to a pod."""
+"""What KubeDL's controller adds to pods and Services."""
 
 import re
 from dataclasses import replace
@@ -98,12 +98,12 @@ def with_generation(job: Job, service: Manifest, generation: str) -> Manifest:
 
 
 def has_handshake(job: Job) -> bool:
-    """Only if someone is there to answer it."""
+    """Return whether the job is elastic, and has an AIMaster or agents to answer a checkpoint request."""
     return bool(job.kubedl and job.kubedl.elastic and (job.ai_master or job.supervised))
 
 
 def master_address(job: Job, replica: Replica, config: PlannerConfig) -> Endpoint:
-    """Where `replica` finds rank 0's store."""
+    """Return the address at which `replica` finds rank 0's store."""
     if config.loopback_ports:
         return Endpoint(LOOPBACK, config.loopback_ports[0])
     address = service_address(job, job.chief.role)
@@ -113,7 +113,10 @@ def master_address(job: Job, replica: Replica, config: PlannerConfig) -> Endpoin
 
 
 def _host_port(job: Job, replica: Replica, config: PlannerConfig) -> int | None:
-    """Each of a job's pods has its own. They change after a failure, which a taken port may have caused."""
+    """Return the pod's own port on the host's network, if it uses that.
+
+    Ports change after a pod failure, which a port in use may have caused.
+    """
     if config.local or not (job.kubedl and job.kubedl.host_network):
         return None
     first = crc32(f"{job.metadata.uid}/{job.status.retries.pod_failures}".encode())
@@ -159,7 +162,7 @@ def _environment(job: Job, replica: Replica, config: PlannerConfig) -> list[Mani
 
 
 def _warmup(role: Role) -> Manifest:
-    """Has the image pulled while the pod still waits for its Master."""
+    """Return an init container that pulls the trainer's image while the pod still waits for its Master."""
     main = role.main_container
     container: Manifest = {
         "name": names.WARMUP_NAME,
@@ -179,9 +182,10 @@ def _warmup(role: Role) -> Manifest:
 
 
 def _master_waiter(job: Job, config: PlannerConfig) -> Manifest:
-    """A headless name resolves once the Master runs. A ClusterIP's always does, so there the port is tried.
+    """Return the init container that waits for the Master.
 
-    Not under agents, whose store opens only when all Workers are there.
+    A headless Service resolves once the Master runs. One with a cluster IP always does, so there the port is
+    probed, except under agents, whose store opens only once all Workers are there.
     """
     master = service_address(job, job.chief.role)
     tries_port = job.kubedl and job.kubedl.host_network and not job.supervised

@@ -1,4 +1,4 @@
-"""The scale step: once it is let, it brings every pod to the job's generation and size."""
+"""KubeDL's scale step, which brings every pod to the job's generation and size."""
 
 from torchrelay.dialects.kubedl import names
 from torchrelay.model.pod import Pod
@@ -11,6 +11,7 @@ _IN_FLIGHT = "inflight"
 
 
 def stale(builder: PlanBuilder) -> list[Pod]:
+    """Return the pods of an older generation that are not being deleted."""
     return [pod for _, pod in builder.members if is_stale(builder, pod) and not pod.metadata.deleting]
 
 
@@ -20,19 +21,22 @@ def is_stale(builder: PlanBuilder, pod: Pod) -> bool:
 
 
 def is_resized(builder: PlanBuilder, pod: Pod) -> bool:
-    """Any edit makes a pod stale, but only a new size is a reason to stop it."""
+    """Return whether the pod has another world size. Any edit makes a pod stale, but only this stops it."""
     return pod.metadata.annotations.world_size != str(builder.job.size)
 
 
 def is_in_flight(builder: PlanBuilder) -> bool:
-    """Stale pods may be restarted."""
+    """Return whether the scale step has begun, so that stale pods may be restarted."""
     return builder.job.annotations.get(
         names.ANNOTATION_SCALE_STATE
     ) == _IN_FLIGHT and not handshake.is_pending(builder)
 
 
-def is_invited(builder: PlanBuilder, *, shrinks: bool) -> bool:
-    """By the AIMaster, which has then seen to a checkpoint itself. A scale-in asks for one even so."""
+def is_allowed(builder: PlanBuilder, *, shrinks: bool) -> bool:
+    """Return whether the AIMaster allows the scale step, having taken a checkpoint itself.
+
+    For a scale-in, `ready-to-start-worker` is not enough: a checkpoint is requested even so.
+    """
     annotations = builder.job.annotations
     return annotations.get(names.ANNOTATION_IMMEDIATELY_START_WORKER) == "true" or (
         annotations.get(names.ANNOTATION_READY_TO_START_WORKER) == "true" and not shrinks
@@ -45,7 +49,7 @@ def begin(builder: PlanBuilder) -> None:
 
 
 def refresh(builder: PlanBuilder, pods: list[Pod]) -> None:
-    """For pods in which nothing of an older generation runs."""
+    """Relabel the pods with the job's generation and size. Nothing of an older generation may run in them."""
     job, generation = builder.job, str(builder.job.metadata.generation)
     size = {names.ANNOTATION_WORLD_SIZE: str(job.size)}
     builder.actions += [label_pod(pod, {names.GENERATION_LABEL: generation}, size) for pod in pods]
@@ -56,6 +60,7 @@ def refresh(builder: PlanBuilder, pods: list[Pod]) -> None:
 
 
 def conclude(builder: PlanBuilder) -> None:
+    """End the scale step once no pod is stale."""
     if not is_in_flight(builder) or stale(builder):
         return
     job, generation = builder.job, str(builder.job.metadata.generation)

@@ -1,4 +1,4 @@
-"""KubeDL's TensorBoard: a pod like the Master's, a headless service, and perhaps an Ingress."""
+"""KubeDL's TensorBoard: a Pod like the Master's, a headless Service, and optionally an Ingress."""
 
 import posixpath
 from datetime import timedelta
@@ -21,7 +21,7 @@ from torchrelay.plan.render.common import (
 from torchrelay.plan.render.tensorboard import MEMORY, PORT
 from torchrelay.plan.types import PlannerConfig
 
-_OF_THE_POD = (
+_INHERITED_POD_FIELDS = (
     "volumes",
     "imagePullSecrets",
     "serviceAccountName",
@@ -29,18 +29,18 @@ _OF_THE_POD = (
     "tolerations",
     "nodeSelector",
 )
-_OF_THE_CONTAINER = ("env", "envFrom", "volumeMounts", "workingDir", "imagePullPolicy")
+_INHERITED_CONTAINER_FIELDS = ("env", "envFrom", "volumeMounts", "workingDir", "imagePullPolicy")
 
 
 def render_pod(job: Job, config: PlannerConfig) -> Manifest:
-    """It can read what the Master can, but asks for none of its hardware."""
+    """Return TensorBoard's Pod. It has the Master's volumes and environment, but none of its devices."""
     role, board = job.chief.role, job.kubedl and job.kubedl.tensorboard
     main = role.main_container
     host = "0.0.0.0" if config.tensorboard_ingresses and board and board.ingress_spec else LOOPBACK
     command = ["tensorboard", "--logdir", literal(job.logdir or ""), "--host", host, "--port", str(PORT)]
     if board and board.ingress_spec:
         command += ["--path_prefix", literal(_path(job, board.ingress_spec.path_prefix))]
-    container = {key: main[key] for key in _OF_THE_CONTAINER if key in main} | {
+    container = {key: main[key] for key in _INHERITED_CONTAINER_FIELDS if key in main} | {
         "name": "tensorboard",
         "image": (board and board.image)
         or job.annotations.get(TENSORBOARD_IMAGE_ANNOTATION)
@@ -49,7 +49,7 @@ def render_pod(job: Job, config: PlannerConfig) -> Manifest:
         "ports": [{"name": "tensorboard", "containerPort": PORT}],
         "resources": helper_resources(role, *MEMORY),
     }
-    spec = {key: role.pod_spec[key] for key in _OF_THE_POD if key in role.pod_spec} | {
+    spec = {key: role.pod_spec[key] for key in _INHERITED_POD_FIELDS if key in role.pod_spec} | {
         "containers": [as_helper(container, role, config)]
     }
     metadata = with_istio_setting(_metadata(job), role)

@@ -1,4 +1,4 @@
-"""The manifest of every child that a job has."""
+"""Render the manifests of a job's children."""
 
 from torchrelay.plan.render.replica import render_pod, render_service
 from torchrelay.plan.render.supervised import render_secret

@@ -18,7 +18,7 @@ _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 def bans_digest(bans: NodeBans) -> str:
-    """Return the value of BANS_LABEL, which tells whether a pod was made under these bans."""
+    """Return the value of BANS_LABEL, which shows whether a pod was created with these bans."""
     return "" if bans == NO_BANS else format(crc32(f"{bans.by_label}{bans.by_name}".encode()), "08x")
 
 
@@ -33,12 +33,12 @@ def template_bans(job: Job) -> list[str]:
 
 
 def template_bans_digest(job: Job) -> str:
-    """Return the value of TEMPLATE_BANS_LABEL, which tells whether a pod was made from today's template."""
+    """Return the value of TEMPLATE_BANS_LABEL, which shows whether a pod has the current template's bans."""
     return bans_digest(NodeBans(by_name=tuple(template_bans(job))))
 
 
 def without_bans(spec: Manifest, nodes: list[str]) -> Manifest:
-    """Return a pod's spec less the required rules that `add_bans` added for these nodes."""
+    """Return a pod's spec without the required rules that `add_bans` added for these nodes."""
     of_nodes = spec.get("affinity", {}).get("nodeAffinity", {})
     if not (nodes and _REQUIRED in of_nodes):
         return spec

@@ -1,4 +1,8 @@
-"""What all of a job's children share."""
+"""The parts that a job's manifests share.
+
+A helper is a container or pod that we add. It copies settings of the trainer's, so that it passes the same
+admission checks.
+"""
 
 from torchrelay.dialects.hardening import ISTIO_INJECT, NON_ROOT_ID
 from torchrelay.dialects.kubeflow.names import DEFAULT_PORT, PORT_NAME
@@ -23,6 +27,7 @@ def owned_object(job: Job, api_version: str, kind: str, name: str, spec: Manifes
 
 
 def main_ports(role: Role) -> list[Manifest]:
+    """Return the main container's ports, with the training port added if it lacks one."""
     ports: list[Manifest] = role.main_container.get("ports", [])
     if any(port.get("name") == PORT_NAME for port in ports):
         return ports
@@ -88,7 +93,7 @@ def with_tmp_volume(spec: Manifest) -> Manifest:
 
 
 def _inherited_context(role: Role, config: PlannerConfig) -> Manifest:
-    """The trainer's restrictions and user, but none of its privileges."""
+    """Return a security context with the trainer's restrictions and user, but none of its privileges."""
     context = dict(role.main_container.get("securityContext", {}))
     context.pop("privileged", None)
     if dropped := context.pop("capabilities", {}).get("drop"):

@@ -24,12 +24,12 @@ class Gang(NamedTuple):
 
 
 def api_version(scheduler: str) -> str:
-    """Of the PodGroups that this scheduler reads."""
+    """Return the apiVersion of the PodGroups that this scheduler reads."""
     return "scheduling.volcano.sh/v1beta1" if scheduler == VOLCANO else "scheduling.x-k8s.io/v1alpha1"
 
 
 def gangs(job: Job) -> list[Gang]:
-    """Where KubeDL's start order holds, Workers wait for the Master, so each role is a gang of its own."""
+    """Return the job's gangs: one, or one for each role if Workers start only after their Master."""
     wanted = job.policy.scheduling_policy.get("minAvailable") or (
         job.smallest_size if job.supervised else job.size
     )
@@ -46,7 +46,7 @@ def gangs(job: Job) -> list[Gang]:
 def render_pod_group(
     job: Job, config: PlannerConfig, gang: Gang, present_queue: str | None, placed: Sequence[Role]
 ) -> Manifest:
-    """`placed` has the role of each pod whose requests are left out of `minResources`."""
+    """Return a gang's PodGroup. `placed` has the role of each pod that `minResources` is to leave out."""
     policy = job.policy.scheduling_policy
     first_pods = islice((role for role in gang.roles for _ in range(role.replicas)), gang.minimum)
     given_resources = {name: parse_quantity(each) for name, each in policy.get("minResources", {}).items()}
@@ -71,7 +71,7 @@ def render_pod_group(
 
 
 def add_to_pod_group(job: Job, config: PlannerConfig, role: Role, pod: Manifest) -> None:
-    """Changes `pod`, which has its own metadata and spec."""
+    """Give `pod` the gang scheduler's name and its PodGroup's, in place."""
     name = next(
         (gang.name for gang in gangs(job) if any(each.name == role.name for each in gang.roles)), None
     )
@@ -87,7 +87,7 @@ def add_to_pod_group(job: Job, config: PlannerConfig, role: Role, pod: Manifest)
 
 
 def _requests(pods: Iterable[Role]) -> defaultdict[str, Fraction]:
-    """Return the sum over one pod of each. As in a pod, a limit stands in for a missing request."""
+    """Return the total requests of one pod for each role given. A limit stands in for a missing request."""
     pods = list(pods)
     counts, total = Counter(role.name for role in pods), defaultdict[str, Fraction](Fraction)
     for role in {role.name: role for role in pods}.values():

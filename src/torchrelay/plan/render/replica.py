@@ -1,4 +1,4 @@
-"""A replica's pod. The user's template is copied where it changes, never altered."""
+"""A replica's Pod and Service."""
 
 from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.registry import DIALECTS
@@ -17,6 +17,7 @@ from torchrelay.protocol.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JO
 def render_pod(
     job: Job, replica: Replica, config: PlannerConfig = CLUSTER, name: str = "", bans: NodeBans = NO_BANS
 ) -> Manifest:
+    """Return a replica's Pod. The user's template is copied where it changes, and never altered."""
     role = replica.role
     has_agent = job.supervised and role.name in job.roles
     users_metadata = role.template.get("metadata", {})

@@ -37,13 +37,13 @@ ${1+exec} "$python" "$@\""""
 
 
 @lru_cache(maxsize=4)
-def _mark(coordinator: Endpoint) -> str:
+def _digest(coordinator: Endpoint) -> str:
     return format(crc32(f"{coordinator}/{coordinator.fingerprint}".encode()), "08x")
 
 
 def coordinator_digest(config: PlannerConfig) -> str:
-    """Differs if a pod that was made for `config` could not reach the coordinator that is there now."""
-    return _mark(config.coordinator)
+    """Return a digest of the coordinator's address and certificate. A pod with another cannot reach it."""
+    return _digest(config.coordinator)
 
 
 def supervision_labels(job: Job, config: PlannerConfig) -> dict[str, str]:
@@ -71,7 +71,10 @@ def agent_settings(
 
 
 def agent_command(role: Role | None) -> list[str]:
-    """Runs the bundle in a role's pod, or in any. The command's own Python needs no shell to be found."""
+    """Return the command that runs the agent's bundle in a role's pod, or in any pod if `role` is None.
+
+    If the role's own command is Python, that one is used, and the image needs no shell.
+    """
     program = role.main_container["command"][0] if role else ""
     is_python = re.fullmatch(r"([-./\w]*/)?python[0-9.]*", program)
     python = [program] if is_python else ["sh", "-c", _FIND_PYTHON, ""]
@@ -83,7 +86,10 @@ def agent_volume(job: Job) -> Manifest:
 
 
 def supervised_spec(job: Job, role: Role, config: PlannerConfig, spec: Manifest) -> Manifest:
-    """For a cluster. The user's words stay in the container's spec, so the kubelet still expands them."""
+    """Return a cluster pod's spec with the agent wrapped around its command.
+
+    The user's arguments stay in the container's spec, so the kubelet still expands their variables.
+    """
     main = next(each for each in spec["containers"] if each["name"] == MAIN_CONTAINER)
     mounts = main.get("volumeMounts", [])
     added = [
@@ -163,7 +169,7 @@ def _state(job: Job) -> Supervision:
 
 
 def log_location(job: Job) -> tuple[str, list[Manifest]]:
-    """Return the log directory, and the one mount of the chief's that holds it, if any does."""
+    """Return TensorBoard's log directory, and the chief's mount that holds it, if any does."""
     trainer = job.chief.role.main_container
     logdir = resolve_logdir(job.logdir or "", trainer.get("workingDir", "/"))
     mounts = [each for each in trainer.get("volumeMounts", ()) if is_within(logdir, each["mountPath"])]
@@ -171,7 +177,7 @@ def log_location(job: Job) -> tuple[str, list[Manifest]]:
 
 
 def mirrors_logs(job: Job) -> bool:
-    """Return whether a supervised job writes them to an emptyDir, which no other pod can mount."""
+    """Return whether agents must send TensorBoard the logs, as it cannot mount their emptyDir."""
     state = job.status.supervision
     # An agent too old for its arguments to be in variables has no receiver either.
     has_receiver = state and state.arguments_in_variables and hooks_for(job).renderer.can_mirror_logs
@@ -183,13 +189,14 @@ def mirrors_logs(job: Job) -> bool:
 
 
 _OWN_MOUNTS = "/torchrelay/"
-"""Shipped code lies in Secrets too, and a traceback must show it."""
+"""Mounts below this are not redacted: shipped code is in Secrets too, and tracebacks must show it."""
 
 
 def with_secret_names(container: Manifest, pod_spec: Manifest) -> Manifest:
-    """Return the container with all that it takes from Secrets named for the agent. Twice changes no more.
+    """Return the container with its secret variables and mounts listed for the agent. It is idempotent.
 
-    A whole Secret's keys are not known, so it is taken a second time, under a prefix.
+    The agent redacts their values from the job's status. The keys of a whole Secret are not known, so that is
+    imported a second time, under a prefix.
     """
     variables, sources = container.get("env", []), container.get("envFrom", [])
     volumes = {each["name"] for each in pod_spec.get("volumes", ()) if _holds_secrets(each)}

@@ -44,7 +44,10 @@ def render_tensorboard_service(job: Job, config: PlannerConfig = CLUSTER) -> Man
 
 
 def render_deployment(job: Job, config: PlannerConfig) -> Manifest:
-    """Unless it is sent the logs, it runs on the chief's node, to share a host folder or a claim."""
+    """Return TensorBoard's Deployment.
+
+    Unless it is sent the logs, it runs beside the chief, to share a volume.
+    """
     trainer = job.chief.role
     logdir, mounts = log_location(job)
     host = "0.0.0.0" if config.tensorboard_node_ports else LOOPBACK

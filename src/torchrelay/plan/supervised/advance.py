@@ -1,4 +1,4 @@
-"""The order in which a supervised job's policies get their say."""
+"""The order in which a supervised job's policies run."""
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.supervision import Cause
@@ -52,7 +52,10 @@ def suspend(group: Group) -> None:
 
 
 def _ensure_credential(group: Group) -> bool:
-    """The Secret is made first and recorded afterwards, so status never names one that does not exist."""
+    """Create or record the agents' credential, and return whether it is recorded.
+
+    The Secret is created first and recorded afterwards, so the status never names one that does not exist.
+    """
     if not group.state.credential and group.builder.observed.credential:
         group.update(credential=group.builder.observed.credential, arguments_in_variables=True)
     if not group.state.credential:

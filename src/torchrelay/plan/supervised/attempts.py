@@ -1,4 +1,4 @@
-"""An attempt ends in two steps: it is stopped at the first fault, and judged once all have reported."""
+"""End an attempt, in two steps: stop it at the first fault, and settle the cause once all have reported."""
 
 from collections.abc import Callable, Iterator
 
@@ -33,7 +33,7 @@ def succeed(group: Group) -> None:
 
 
 def stop(group: Group, cause: Cause) -> None:
-    """Stop the attempt that runs, if there is one. Of one that is stopping, only correct the cause."""
+    """Stop the live attempt, if there is one. If it is stopping already, only update its cause."""
     attempt = group.live_attempt
     if attempt is None:
         return
@@ -79,7 +79,7 @@ def watch(group: Group, postpone_stop: Callable[[Group, list[Cause]], bool] = ha
 
 
 def record_members(group: Group) -> None:
-    """What is known only for as long as their pods exist."""
+    """Store which members have succeeded or been released, as that is visible only while their pods exist."""
     if group.live_attempt:
         members = list(enumerate(group.members))
         group.update_attempt(
@@ -121,6 +121,7 @@ def _unexplained_end(group: Group, symptom: str | None) -> Cause | None:
 
 
 def _cause_without_fault(group: Group) -> Cause:
+    """Return the cause of an attempt whose ranks only exited early, timed out or lost their peers."""
     endings = [(ending, member.pod) for member in group.members for ending in member.endings]
     secondary = [
         causes.explain(ending, pod) for ending, pod in endings if failures.is_secondary_failure(ending)
@@ -136,7 +137,7 @@ def _cause_without_fault(group: Group) -> Cause:
 
 
 def _cannot_save(group: Group, attempt: Attempt, faults: list[Cause]) -> bool:
-    """A member has died without its say, so the others would wait out their grace in vain."""
+    """Return whether a rank has died abruptly, so that no collective save can finish."""
     # An exception counts only if it came first: after SIGTERM, it may be a rank's answer.
     spontaneous = (
         () if attempt.stopped_at else (kinds.SIGNAL, kinds.EXCEPTION, kinds.DIVERGED, kinds.DEVICE_FAULT)

@@ -1,4 +1,4 @@
-"""What each kind of cause means for the job, and how one is written down."""
+"""The kinds of cause that end an attempt, their precedence, and the cause for a rank's exit."""
 
 from typing import Any
 
@@ -21,16 +21,16 @@ _ANNOUNCED = (
 )
 
 FREE = (*PLANNED, *_ANNOUNCED, kinds.DEVICE_FAULT, kinds.NODE_LOST, kinds.UNREACHABLE)
-"""Nothing that the training did, so they cost no retry."""
+"""The causes that use no retry, as the training is not at fault."""
 
 NODE_FAULTS = (kinds.DEVICE_FAULT, kinds.REJECTED, kinds.NODE_PRESSURE)
-"""Of those, the ones that the job may bring about on any node, and that are free only a few times."""
+"""The causes that are free only a few times, since the job itself may bring them about on any node."""
 
 GRACEFUL = (*PLANNED, *_ANNOUNCED, kinds.TERMINATED)
-"""Every rank is still there, so they get SIGTERM and the time to save."""
+"""The causes that leave every rank alive, so that the ranks get SIGTERM and time to save."""
 
 SAVED_FOR = (kinds.RESIZED, *_ANNOUNCED)
-"""The graceful ones after which the job goes straight on."""
+"""The graceful causes after which the job restarts at once."""
 
 _BLAME_ORDER = (
     *PLANNED,
@@ -49,24 +49,29 @@ _BLAME_ORDER = (
     kinds.HANG,
     kinds.CONNECTION_LOST,
 )
-_PRECEDENCE = {kind: place for place, kind in enumerate(_BLAME_ORDER)}
+_PRECEDENCE = {kind: index for index, kind in enumerate(_BLAME_ORDER)}
 
 _MAX_LINE = 300
 _MAX_TRACEBACK = 4000
 
 
 def root_cause(*causes: Cause | None) -> Cause | None:
-    """By kind and never by time: a peer's error often arrives before the culprit's. Of equals, the first."""
+    """Return the most likely of the causes, or the first among equals.
+
+    The kind decides and never the time, since a peer's error often arrives before the culprit's.
+    """
     return min(filter(None, causes), key=lambda each: _PRECEDENCE.get(each.kind, 0), default=None)
 
 
 def of_pod(kind: str, pod: Pod, what: str, **fields: Any) -> Cause:
+    """Return a cause whose message names the pod and its node, followed by `what`."""
     node = pod.spec.node_name
     message = f"pod {pod.name}{f' on {node}' if node else ''} {what}"
     return Cause(kind=kind, message=message, pod=pod.name, node=node, **fields)
 
 
 def of_rank(kind: str, rank: int, pod: Pod | None, what: str, traceback: str = "", **fields: Any) -> Cause:
+    """Return a cause whose message names the rank and its node, followed by `what`."""
     name, node = (pod.name, pod.spec.node_name) if pod else ("", "")
     return Cause(
         kind=kind,
@@ -88,7 +93,7 @@ _KILLED_CODE = FIRST_SIGNAL_CODE + 9
 
 
 def describe(ending: RankExit) -> tuple[str, str]:
-    """Return the kind of cause that it would be, and what the rank did."""
+    """Return the kind of cause for a rank's exit, and a phrase for what the rank did."""
     ending = failures.classified(ending)
     error, signal = one_line(failures.summary(ending)), one_line(ending.signal)
     quoted = error and f": {error}"
@@ -111,7 +116,7 @@ def describe(ending: RankExit) -> tuple[str, str]:
 
 
 def explain(ending: RankExit, pod: Pod | None) -> Cause:
-    """Return the cause for an ending that has failed."""
+    """Return the cause for a rank that has failed."""
     ending = failures.classified(ending)
     signal = one_line(ending.signal)
     kind, what = describe(ending)

@@ -1,4 +1,4 @@
-"""Why a pod can no longer take part."""
+"""Detect why a pod can no longer take part: it was evicted or deleted, failed, or lost its node."""
 
 import re
 from datetime import datetime
@@ -15,7 +15,7 @@ from torchrelay.protocol.launch import SETUP_FAILED
 from torchrelay.protocol.log_markers import parse_marker
 
 _CONNECT_TIMEOUT_SECONDS = 60
-"""What a new agent gets to connect. The start of its container is known only by its node's clock."""
+"""How long a new agent has to connect. It is generous, as its start time is by its node's clock."""
 
 _OVER_OWN_LIMIT = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral storage limit")
 
@@ -32,11 +32,15 @@ _DISRUPTIONS = {
 
 
 def has_exited(pod: Pod) -> bool:
-    """A lone container's exit is not enough: an eviction shows only with the phase, which may follow it."""
+    """Return whether the pod has ended, or its main container has exited beside a sidecar.
+
+    A lone container's exit is not enough: an eviction shows only with the pod's phase, which may come later.
+    """
     return pod.ended or (len(pod.status.container_statuses) > 1 and pod.exit_of(MAIN_CONTAINER) is not None)
 
 
 def find_disruption(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
+    """Return why the pod cannot take part, or None if it can."""
     if pod.metadata.deleting or has_exited(pod):
         return _disruption(group, pod) or _failure(pod)
     if problem := group.builder.observed.nodes.unhealthy.get(pod.spec.node_name):
@@ -58,7 +62,7 @@ def find_disruption(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
 
 
 def _disruption(group: Group, pod: Pod) -> Cause | None:
-    """The kubelet gives a pod a reason when it refuses or ends it, which is mostly for the node's sake."""
+    """Return the cause if Kubernetes ended the pod: by eviction, preemption, rejection or deletion."""
     marks = (
         each for each in pod.status.conditions if (each.type, each.status) == ("DisruptionTarget", "True")
     )
@@ -129,7 +133,7 @@ def _is_any_agent_connected(group: Group) -> bool:
 
 
 def _detail(text: str) -> str:
-    """A termination message may be the end of the pod's log."""
+    """Return a termination message in parentheses, without the log markers that it may contain."""
     text = b"".join(
         parse_marker(line)[0] for line in text.encode(errors="replace").splitlines(keepends=True)
     ).decode()

@@ -34,18 +34,18 @@ class Phase(Enum):
 
 
 class Member(NamedTuple):
-    """A pod's place in an attempt."""
+    """A pod's part in an attempt."""
 
     ranks: range
     pod: Pod | None
     contact: Contact | None
     report: Report | None
-    """Its agent's, if that is about this attempt."""
+    """Its agent's last report, if that is about this attempt."""
     had_succeeded: bool
-    """By the status, which outlasts its pod."""
+    """Whether the status records its success, which outlasts its pod."""
     is_released: bool
     last_contact: Contact | None
-    """What its agent last said of this attempt, even if its pod has gone since."""
+    """Its agent's last report about this attempt, even if its pod has gone since."""
 
     @property
     def endings(self) -> list[RankExit]:
@@ -58,13 +58,15 @@ class Member(NamedTuple):
 
     @property
     def has_succeeded(self) -> bool:
-        """A rank that was reported to stop may exit 0 half-way, as Lightning does."""
+        """Whether all of its ranks exited 0 without being told to stop. Lightning exits 0 when told to."""
         if not self.report or self.report.running or self.report.stopped:
             return self.had_succeeded
         return len({each.rank for each in self.endings if each.exit_code == 0}) == len(self.ranks)
 
 
 class Group:
+    """A supervised job's pods, agents and current attempt, within one plan."""
+
     def __init__(self, builder: PlanBuilder) -> None:
         self.builder = builder
         self.job = builder.job
@@ -100,7 +102,7 @@ class Group:
 
     @property
     def members(self) -> list[Member]:
-        """Of the newest attempt, in rank order."""
+        """The members of the newest attempt, in rank order."""
         attempt = self.state.attempt
         if attempt and self._members[0] != attempt.number:
             self._members = attempt.number, self._find_members(attempt)

@@ -1,4 +1,4 @@
-"""An evicted pod trains on for a moment, so that its replacement is warm by the time the group stops."""
+"""Let an evicted pod train on briefly, so that its replacement is warm by the time the attempt stops."""
 
 from datetime import datetime, timedelta
 
@@ -15,6 +15,7 @@ _MAX_SECONDS = 30
 
 
 def allowance(group: Group) -> float:
+    """Return the most seconds that a handover may take."""
     return min(group.job.save_grace * _SHARE_OF_GRACE, _MAX_SECONDS)
 
 
@@ -23,10 +24,10 @@ def began_at(group: Group, attempt: Attempt) -> datetime | None:
 
 
 def postpone_stop(group: Group, faults: list[Cause]) -> bool:
-    """Whether the running attempt goes on in spite of these. If so, their cause is kept for its end.
+    """Begin or continue a handover if these faults allow one, and return whether the attempt trains on.
 
-    Never for a preemption, where someone waits for that very node, nor for a script that does not report its
-    steps, which is promised the whole grace period. Nor under Kueue, whose quota has no room for both pods.
+    There is none for a preemption, where another pod waits for that node, nor for a script that reports no
+    steps, which is promised the whole grace period, nor under Kueue, whose quota has no room for both pods.
     """
     attempt = group.live_attempt
     assert attempt
@@ -39,7 +40,7 @@ def postpone_stop(group: Group, faults: list[Cause]) -> bool:
 
 
 def is_intact(group: Group) -> bool:
-    """Every rank still runs, and none has been reported to stop."""
+    """Return whether every rank still runs, and none has been told to stop."""
     return all(
         pod and report and report.running and not (report.stopped or report.endings or has_exited(pod))
         for pod, report in ((member.pod, member.report) for member in group.members)
@@ -62,7 +63,10 @@ def _can_go_on(group: Group) -> bool:
 
 
 def _awaits_replacement(group: Group, attempt: Attempt) -> bool:
-    """Not if one is in trouble, as when it needs the very GPUs that the old pod holds."""
+    """Return whether a replacement is yet to be ready. One with a problem is not waited for.
+
+    It may need the very GPUs that the old pod holds.
+    """
     members = attempt.ranks_by_member
     pods = [pod for _, pod in group.builder.members if not pod.metadata.deleting]
     newcomers = [pod for pod in pods if pod_key(pod) not in members]

@@ -1,4 +1,4 @@
-"""When an attempt has stalled, and which rank the others are waiting for."""
+"""Detect that an attempt has stalled or hangs, and explain which rank the others are waiting for."""
 
 from datetime import datetime, timedelta
 
@@ -20,12 +20,12 @@ _CULPRIT_REPORT_SECONDS = 5
 
 
 def check(group: Group) -> str | None:
-    """What is wrong, if the ranks that run are to be asked where they are."""
+    """Return the symptom if the attempt hangs, and otherwise set a timer for the next check."""
     running = [member for member in group.members if not member.is_idle]
-    heard = [member.contact for member in group.members if member.contact and member.report]
+    contacts = [member.contact for member in group.members if member.contact and member.report]
     if not running or not all(member.report for member in running):
         return None
-    secondary = [each.moment(at) for each in heard if (at := each.report.progress.ended_at) is not None]
+    secondary = [each.moment(at) for each in contacts if (at := each.report.progress.ended_at) is not None]
     if secondary and _check_deadline(
         group, running, min(secondary) + timedelta(seconds=_CULPRIT_REPORT_SECONDS)
     ):
@@ -35,18 +35,21 @@ def check(group: Group) -> str | None:
             return f"its peers gave up waiting, as the process group's timeout is {timeout:g} s"
         return "its peers gave up waiting"
     if hang_after := group.options.hang_after:
-        last = last_advance(heard)
-        seconds = progress_timeout([each.report.progress for each in heard], hang_after, group.job.save_grace)
+        last = last_advance(contacts)
+        seconds = progress_timeout(progress.of_members(group), hang_after, group.job.save_grace)
         if _check_deadline(group, running, last + timedelta(seconds=seconds)):
             return f"there was no progress for {seconds:g} s"
         group.builder.requeue_at(
             group.now + timedelta(seconds=hang_after)
-        )  # A longer limit may end unannounced.
+        )  # A phase with a longer limit may end.
     return None
 
 
 def explain(group: Group, symptom: str) -> Cause | None:
-    """None until every pod has answered: stopping one's ranks would move the others'."""
+    """Return the cause of a hang, or None until every pod has sent its stacks.
+
+    Stopping one pod's ranks any sooner would change the stacks of the others.
+    """
     running = [member for member in group.members if not member.is_idle]
     if any(member.report is None or member.report.stacks is None for member in running):
         return None
@@ -57,10 +60,10 @@ def explain(group: Group, symptom: str) -> Cause | None:
         if stack.rank in member.ranks
     }
     stacks = [stack for stack, _ in found.values()]
-    if odd := stragglers.find_culprit(stacks):
-        where = one_line(odd.problem or f"is at {odd.frames[0]}")
-        traceback = "\n".join(reversed(odd.frames))
-        return of_rank(kinds.HANG, odd.rank, found[odd.rank][1], f"{where}, and {symptom}", traceback)
+    if culprit := stragglers.find_culprit(stacks):
+        where = one_line(culprit.problem or f"is at {culprit.frames[0]}")
+        traceback = "\n".join(reversed(culprit.frames))
+        return of_rank(kinds.HANG, culprit.rank, found[culprit.rank][1], f"{where}, and {symptom}", traceback)
     if stacks and all(map(stragglers.is_waiting, stacks)):
         for member in group.members:
             for ending in member.endings:
@@ -76,7 +79,7 @@ def explain(group: Group, symptom: str) -> Cause | None:
 
 
 def describe_tie(stacks: list[Stack]) -> str:
-    """Return what can be said of a hang in which no single rank is at fault."""
+    """Return the description of a hang in which no single rank is at fault."""
     if len(late := stragglers.late_ranks(stacks)) > 1:
         return (
             f"no rank stands out: {one_line(f'ranks {format_indexes(late)}')} are missing from a collective"
@@ -105,7 +108,7 @@ def timeout_warning(group: Group) -> str:
 
 
 def progress_timeout(reports: list[Progress], hang_after: float, save_grace: float) -> float:
-    """How long the ranks may go without progress in what they are doing now."""
+    """Return how many seconds the ranks may go without progress in their current phase."""
     slow = hang_after * _SLOW_FACTOR
     if phases := [each.phase_limit or max(slow, save_grace) for each in reports if each.phase]:
         return max(phases)
@@ -116,7 +119,10 @@ def progress_timeout(reports: list[Progress], hang_after: float, save_grace: flo
 
 
 def _check_deadline(group: Group, members: list[Member], deadline: datetime) -> bool:
-    """Only a report from after the deadline shows that nothing happened until then."""
+    """Return whether every member has reported since the deadline, and otherwise set a timer to check again.
+
+    Only such a report shows that nothing happened until then.
+    """
     if all(member.contact and member.contact.heard_at >= deadline for member in members):
         return True
     group.builder.requeue_at(max(deadline, group.now) + timedelta(seconds=group.heartbeat_seconds))
@@ -129,19 +135,20 @@ def _collective_timeout(group: Group) -> float:
 
 _MIN_STALL_SECONDS = 30
 _TIMES_LONGEST_PAUSE = 5
-"""So a script whose evaluation is slow is suspected once, and not at each epoch."""
+"""A stall is this many times the longest pause so far, so a slow evaluation is reported only once."""
 _STALL_POLL_INTERVAL = timedelta(seconds=5)
 
 
 def report_stall(group: Group) -> None:
+    """Warn if the attempt has made no progress for unusually long. Only `--hang-after` stops it for that."""
     attempt = group.live_attempt
     running = [member for member in group.members if not member.is_idle]
     if not (attempt and running and group.is_training) or not all(member.report for member in running):
         return
-    heard = [member.contact for member in group.members if member.contact and member.report]
-    reports = [each.report.progress for each in heard]
+    contacts = [member.contact for member in group.members if member.contact and member.report]
+    reports = [each.report.progress for each in contacts]
     timeout = max(_MIN_STALL_SECONDS, _TIMES_LONGEST_PAUSE * max(each.longest_pause for each in reports))
-    last, seconds = last_advance(heard), progress_timeout(reports, timeout, group.job.save_grace)
+    last, seconds = last_advance(contacts), progress_timeout(reports, timeout, group.job.save_grace)
     deadline = last + timedelta(seconds=seconds)
     if not attempt.stalled_since and _check_deadline(group, running, deadline):
         group.update_attempt(stalled_since=last)
@@ -154,4 +161,4 @@ def report_stall(group: Group) -> None:
         group.update_attempt(stalled_since=None)
         report_stall(group)
     if group.state.attempt and group.state.attempt.stalled_since:
-        group.builder.requeue_at(group.now + _STALL_POLL_INTERVAL)  # A step wakes no one.
+        group.builder.requeue_at(group.now + _STALL_POLL_INTERVAL)  # A step does not trigger a plan.

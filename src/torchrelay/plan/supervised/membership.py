@@ -1,4 +1,4 @@
-"""When an attempt starts, with whom, and when one makes way for another size."""
+"""Decide when an attempt starts, with which pods, and when it is stopped for a resize."""
 
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from torchrelay.plan.types import Holds
 from torchrelay.protocol.messages import Report
 
 _WARM_UP_TIMEOUT = timedelta(seconds=30)
-"""How long a new pod that shows no trouble is waited for, so that pods which start together join together."""
+"""How long a new pod that has no problem is waited for, so that pods which start together join together."""
 _MAX_REQUEUE_SECONDS = 60
 
 
@@ -26,7 +26,10 @@ class _Ready(NamedTuple):
 
 
 def check_resize(group: Group) -> Cause | None:
-    """Why the running attempt should make way. A larger group is warm before the running one is stopped."""
+    """Return the cause if the running attempt should stop for a resize.
+
+    A job grows only once its new pods are warm. A timer ends the wait for the slower ones.
+    """
     attempt = group.live_attempt
     if attempt is None or group.phase is not Phase.RUNNING:
         return None
@@ -75,7 +78,7 @@ def start_attempt(group: Group, holds: Holds) -> None:
 
 
 def _ready(group: Group) -> dict[str, _Ready]:
-    """By their keys, in rank order."""
+    """Return the pods whose agents can start an attempt, by key, in rank order."""
     found = {}
     for _, pod in group.builder.members:
         contact = group.contact(pod)
@@ -124,14 +127,17 @@ def _start(group: Group, ready: dict[str, _Ready]) -> None:
 
 
 def _fail_start(group: Group, ready: dict[str, _Ready], deadline: float) -> None:
-    """The pods go, and stay away for a while, so that another job can have their nodes."""
-    troubles = (
+    """Count a failed start and delete the pods.
+
+    They stay away for a while, so another job can have the nodes.
+    """
+    problems = (
         f"; pod {pod.name}: {reason}: {causes.one_line(message)}"
         for _, pod in group.builder.members
         for reason, message in pod.troubles()
     )
     message = f"only {len(ready)} of {group.job.smallest_size} pods were ready after {deadline:g} s"
-    cause = Cause(kind=kinds.START_DEADLINE, message=message + next(troubles, ""))
+    cause = Cause(kind=kinds.START_DEADLINE, message=message + next(problems, ""))
     group.update(waiting_since=None)
     retries.after_failed_start(group, cause, pause_at_least=min(deadline, _MAX_REQUEUE_SECONDS))
     for pod in () if group.builder.status.finished else group.pods:

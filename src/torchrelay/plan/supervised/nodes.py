@@ -1,4 +1,4 @@
-"""Which nodes a job leaves and keeps off, and when it may go back to them."""
+"""Ban the nodes on which a supervised job had faults, and lift the bans again."""
 
 from datetime import datetime, timedelta
 
@@ -14,7 +14,7 @@ from torchrelay.plan.supervised.group import Group, Phase
 from torchrelay.protocol import failures
 
 _AVOID_FOR = timedelta(minutes=2)
-"""By then Kubernetes has marked a dead node itself."""
+"""How long a lost node is avoided. By then Kubernetes has tainted it, if it is dead."""
 _FIRST_WAIT = timedelta(seconds=30)
 _MAX_DOUBLINGS = 5
 

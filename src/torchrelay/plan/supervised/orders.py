@@ -1,4 +1,4 @@
-"""What each agent is to do. It follows from the status alone, so no agent hears of what is not stored."""
+"""The order for each agent. Orders follow from the status, so no agent hears of what is not stored."""
 
 from dataclasses import replace
 
@@ -13,13 +13,13 @@ _SIGTERM_EXIT_CODE = 143
 
 
 def orders(group: Group, *, dump_stacks: bool) -> dict[str, Order]:
-    """By pod UID, for the agents that have been heard."""
+    """Return the order for each agent that has reported, by pod UID."""
     attempt, status = group.state.attempt, group.builder.status
     of_members = _orders_of_members(group, attempt, dump_stacks) if attempt else {}
     found, interval, is_finished = {}, group.heartbeat_seconds, status.finished
     for pod in group.pods:
         if contact := group.contact(pod):
-            # One that is in no attempt, or was cut off in an earlier one, stops whatever it has.
+            # An agent that is in no attempt, or was cut off in an earlier one, stops any ranks that it has.
             order = of_members.get(pod_key(pod)) or Order(contact.report.attempt, heartbeat_seconds=interval)
             if group.builder.is_marked(pod) and not (order.linger_seconds and not is_finished):
                 order = replace(order, assignment=None, exit_code=_SIGTERM_EXIT_CODE)

@@ -15,12 +15,12 @@ _MAX_SILENCE_ON_LIVE_NODE = timedelta(minutes=5)
 def observe(group: Group) -> None:
     """Record whether the job is cut off. While it is, silence counts only if the node is silent too."""
     state = group.state
-    # Once the training has broken off, there is nothing left to spare.
+    # Once a rank has failed, there is no training left to protect.
     endings = (ending for member in group.members for ending in member.endings)
     is_training = group.is_training and not any(map(failures.has_failed, endings))
     if is_training and (silent := _cut_off_pods(group)):
         group.update(cut_off_since=state.cut_off_since or group.now)
-        # An agent that is back with no news wakes no one.
+        # An agent that reconnects with an unchanged report does not trigger a plan.
         group.builder.requeue_at(group.now + timedelta(seconds=group.options.lost_after / 2))
         group.builder.requeue_at(group.last_heard(silent[0]) + _MAX_SILENCE_ON_LIVE_NODE)
         message = (
@@ -33,7 +33,7 @@ def observe(group: Group) -> None:
 
 
 def _cut_off_pods(group: Group) -> list[Pod]:
-    """Return whether most agents are silent in a way that the loss of one node does not explain."""
+    """Return the silent pods if they are a majority that the loss of one node does not explain."""
     mark = coordinator_digest(group.builder.config)
     pods = [
         pod

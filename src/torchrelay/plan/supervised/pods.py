@@ -1,4 +1,4 @@
-"""Keep one fit pod for each replica. A healthy pod is never replaced because of another."""
+"""Keep one usable pod for each replica. A healthy pod is never replaced because of another."""
 
 from torchrelay.model import kueue
 from torchrelay.model import supervision as kinds
@@ -16,6 +16,7 @@ from torchrelay.plan.types import Holds
 
 
 def replace_unfit(group: Group, holds: Holds) -> None:
+    """Mark surplus and disrupted pods for deletion, and count the failures of those in no attempt."""
     builder, attempt = group.builder, group.state.attempt
     members = attempt.ranks_by_member if attempt else {}
     wanted = {pod_key(pod): pod for _, pod in builder.members}
@@ -50,6 +51,7 @@ def replace_unfit(group: Group, holds: Holds) -> None:
 
 
 def sync(group: Group, holds: Holds) -> None:
+    """Delete the marked pods, and create the missing ones unless the job is backing off."""
     builder, state = group.builder, group.state
     for pod in filter(builder.is_marked, group.pods):
         builder.delete(pod)
@@ -72,9 +74,9 @@ def sync(group: Group, holds: Holds) -> None:
 
 
 def stop_pods(group: Group) -> set[str]:
-    """After the job's end no pod holds hardware. Returns those whose agents are still on their way out.
+    """Stop or delete a finished job's pods, and return the names of those whose agents are still exiting.
 
-    These end by themselves. One that is out of reach, or has a sidecar, is stopped. Both keep their logs.
+    A pod that is out of reach or has a sidecar is stopped and not deleted, so that it keeps its log.
     """
     builder, attempt = group.builder, group.state.attempt
     timeout = group.options.lost_after + (attempt.grace_seconds if attempt else 0)
@@ -117,10 +119,10 @@ def _within_quota(group: Group, wanted: list[tuple[Replica, str]]) -> list[tuple
 
 
 def _free_name(group: Group, replica: Replica, by_name: dict[str, Pod]) -> str | None:
-    """The replica's own, or while an old pod holds that, one made from the old pod's UID.
+    """Return a name for the replica's new pod, or None to wait for an old pod to go.
 
-    None means wait: a pod that has ended, or never ran, goes the moment that it is deleted. An AIMaster
-    knows pods by their names, so for its sake only a silent one is not waited for.
+    That is the replica's own name, or while an old pod has it, one derived from that pod's UID. A pod that
+    has ended or never ran is waited for, as it goes the moment that it is deleted.
     """
     name = replica.name
     for _ in range(len(by_name)):

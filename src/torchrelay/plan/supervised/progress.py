@@ -1,4 +1,4 @@
-"""What counts as progress, and how much of it status records."""
+"""What counts as progress, and how often the status records it."""
 
 from datetime import timedelta
 
@@ -16,7 +16,7 @@ def of_members(group: Group) -> list[Progress]:
 
 
 def seconds_of_progress(group: Group) -> float:
-    """How long into the attempt its last progress came: a step, or in a script that takes none, output."""
+    """Return how long into the attempt its last step came, or its last output if it takes no steps."""
     reports = of_members(group)
     steps = [each.stepped_at for each in reports if each.has_stepped]
     output = [each.printed_at for each in reports if each.has_printed]
@@ -24,7 +24,10 @@ def seconds_of_progress(group: Group) -> float:
 
 
 def has_advanced(group: Group) -> bool:
-    """Reported steps count only beyond those of every earlier attempt."""
+    """Return whether the attempt has made progress.
+
+    Reported steps count only beyond every earlier attempt's.
+    """
     step, attempt = _highest_step(group), group.state.attempt
     to_beat = attempt.step_to_beat if attempt else None
     if step is None:
@@ -48,6 +51,7 @@ def ended_as_before(group: Group) -> bool:
 
 
 def record(group: Group, *, final: bool = False) -> None:
+    """Store the latest step and checkpoint in the status: at most every RECORD_EVERY, unless `final`."""
     state, step = group.state, _highest_step(group)
     saved = [each.saved_step for each in of_members(group) if each.saved_step is not None]
     latest = (None if step is None else max(step, state.step or 0), max(saved, default=state.saved_step))

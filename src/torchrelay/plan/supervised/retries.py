@@ -1,4 +1,4 @@
-"""What a setback costs: a retry, a pause, or the job."""
+"""A supervised job's retry policy: what uses a retry, how long to back off, and when to fail."""
 
 from datetime import timedelta
 
@@ -16,6 +16,7 @@ _FREE_NODE_FAULTS = 5
 
 
 def after_attempt(group: Group, cause: Cause) -> None:
+    """Restart or fail the job after an attempt has ended for `cause`."""
     previous, advanced = group.state.last_cause, progress.has_advanced(group)
     if advanced:
         made = group.state.progress_seconds + int(progress.seconds_of_progress(group))
@@ -38,13 +39,14 @@ def after_attempt(group: Group, cause: Cause) -> None:
 
 
 def after_failed_start(group: Group, cause: Cause, *, pause_at_least: float = 0) -> None:
-    """For pods that were in no attempt, and that the job needs."""
+    """Restart or fail the job after pods that it needs have failed before joining an attempt."""
     state = group.state
     group.update(pod_round=state.pod_round + 1, idle_restarts=state.idle_restarts + 1, last_cause=cause)
     _restart(group, cause, charged=may_cost_a_retry(group, cause), pause_at_least=pause_at_least)
 
 
 def after_failed_spare(group: Group) -> None:
+    """Back off before replacing a failed pod that an elastic job can train without."""
     state = group.state
     if state.refill_at is None or state.refill_at <= group.now:
         pause = timedelta(seconds=pause_before_start(state.spare_failures + 2))
@@ -52,6 +54,7 @@ def after_failed_spare(group: Group) -> None:
 
 
 def reset_after_progress(group: Group) -> None:
+    """Reset the count of used retries after an hour of progress."""
     made = progress.seconds_of_progress(group) if progress.has_advanced(group) else 0
     if group.state.retries_used and group.state.progress_seconds + made >= _RESET_RETRIES_AFTER_SECONDS:
         group.update(retries_used=0)

@@ -22,7 +22,10 @@ def record(group: Group, *, final: bool = False) -> None:
 
 
 def _record_starting_over(group: Group) -> None:
-    """Note when the job began to train, which ranks need to tell its checkpoints, and what they have kept."""
+    """Record when the job began to train, and warn if its ranks started over and kept older files.
+
+    Ranks need that time to recognise the job's own checkpoints.
+    """
     reports, history = _last_reports(group), group.state.history
     assert history
     if not group.state.training_since and (

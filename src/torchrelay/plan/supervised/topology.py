@@ -20,7 +20,7 @@ from torchrelay.plan.supervised.group import Group, Phase
 from torchrelay.plan.types import Holds
 
 _REQUEUED_AT = "torchrelay/requeued-at"
-"""On the templates, from which Kueue removes it as it stops the job."""
+"""An annotation on the pod templates. Kueue removes it when it stops the job."""
 _STOP_TIMEOUT = timedelta(minutes=1)
 
 
@@ -82,7 +82,7 @@ def _write_bans(group: Group, requeued_at: str | None) -> None:
 
 
 def _with_bans(group: Group, role: Role) -> Manifest:
-    """Return the role's pod spec with today's bans in place of the earlier ones."""
+    """Return the role's pod spec with the current bans in place of the earlier ones."""
     banned, main = sorted(node_bans.banned_nodes(group.builder)), role.main_container
     env = [each for each in main.get("env", ()) if each["name"] != affinity.BANS_VARIABLE]
     env += [{"name": affinity.BANS_VARIABLE, "value": ",".join(banned)}] if banned else []
