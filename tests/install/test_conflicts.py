@@ -26,7 +26,7 @@ def ours(namespace, watched):
 
 
 @pytest.mark.parametrize(
-    ("candidate", "is_rival"),
+    ("candidate", "is_conflict"),
     [
         pytest.param(workload(TRAINING), True, id="training-operator"),
         pytest.param(workload(TRAINING, replicas=0), False, id="stopped"),
@@ -44,5 +44,5 @@ def ours(namespace, watched):
         pytest.param(ours("elsewhere", "other"), False, id="a torchrelay of another namespace"),
     ],
 )
-def test_rivals(candidate, is_rival):
-    assert bool(list(conflicts_in(candidate, "deployment", "ops", "research"))) is is_rival
+def test_conflicts(candidate, is_conflict):
+    assert bool(list(conflicts_in(candidate, "deployment", "ops", "research"))) is is_conflict

@@ -82,7 +82,7 @@ def finalizers(cluster):
     return {name: each for name, each in held.items() if each}
 
 
-def start_rival(cluster, name):
+def start_other_operator(cluster, name):
     """Its name and its flags, for this namespace alone. Its pod is never scheduled. Returns its namespace."""
     home = cluster.create_namespace()
     labels = {"app": name}
@@ -104,7 +104,7 @@ def start_rival(cluster, name):
 @contextmanager
 def kubeflows_operator_in(cluster):
     """With its webhook, whose configuration is named after the namespace that this yields."""
-    home = start_rival(cluster, "training-operator")
+    home = start_other_operator(cluster, "training-operator")
     webhooks = [
         {
             "name": f"validator.{kind}.training-operator.kubeflow.org",
@@ -298,7 +298,7 @@ def test_moving_from(tool, idle_cluster, blocks, tmp_path):
             assert (status, advice.count("kubectl")) == ("FAIL", 2)
             blocks.run()
         else:
-            home = start_rival(cluster, "kubedl")
+            home = start_other_operator(cluster, "kubedl")
             blocks.fill({"kubedl-system": home})
             assert f"kubectl scale -n {home} deployment/kubedl" in refusal(
                 "install", f"--image={OPERATOR_IMAGE}"

@@ -18,7 +18,7 @@ from torchrelay.model.meta import controller_reference
 from torchrelay.operator.controller import Controller
 from torchrelay.operator.informers import OwnedInformers
 from torchrelay.operator.informers.jobs import JobInformer, StaleJob
-from torchrelay.operator.observer import Unobserved
+from torchrelay.operator.reconciler import Observer
 from torchrelay.operator.writes import WriteFactory
 
 UNSCHEDULED = role(pod={"schedulerName": "nobody"})
@@ -125,7 +125,7 @@ def test_what_is_forbidden_costs_one_line_and_is_taken_up_once_allowed(idle_clus
 def test_a_controller_writes_only_while_it_leads_and_may(idle_cluster):
     cluster, heard, checks = idle_cluster, [], []
 
-    class Heard(Unobserved):
+    class Heard(Observer):
         def recorded(self, before, after):
             heard.append((after.name, len(before.status.conditions), len(after.status.conditions)))
 

@@ -5,8 +5,7 @@ import asyncio
 from tests.kube.servers import Server, in_turn, refuse, reply
 from torchrelay.kube import static_config
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.operator.election import LeaderElector
-from torchrelay.operator.settings import LeaseName
+from torchrelay.operator.election import LeaderElector, LeaseName
 
 
 def held_by(holder):

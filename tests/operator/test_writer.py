@@ -7,7 +7,7 @@ from torchrelay.dialects import registry
 from torchrelay.kube import ApiError
 from torchrelay.operator.informers.jobs import JobKey
 from torchrelay.operator.workqueue import WorkQueue
-from torchrelay.operator.writer import Writer
+from torchrelay.operator.writer import WriteScheduler
 from torchrelay.operator.writes import CREATE, DELETE, JOB, PATCH, Write
 
 ANY_JOB = registry.to_job(job(master=role()))
@@ -20,7 +20,7 @@ def key(name, namespace="ns"):
 class Scene:
     def __init__(self):
         self.queue, self.events, self.sent, self.under_way = WorkQueue(), [], [], {}
-        self.writer = Writer(
+        self.writer = WriteScheduler(
             self.queue, lambda _: 0, lambda _, events: self.events.extend(events), lambda: None
         )
 

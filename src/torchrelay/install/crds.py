@@ -144,8 +144,8 @@ def _for_server(part: Schema, typed_templates: bool) -> Schema:
     """
     if "$ref" in part:
         own = {"description": part["description"]} if "description" in part else {}
-        if place := _EXPLAINED_AT.get(part["$ref"]):
-            own = {"description": " ".join([*own.values(), f"See 'kubectl explain {place}'."])}
+        if path := _EXPLAINED_AT.get(part["$ref"]):
+            own = {"description": " ".join([*own.values(), f"See 'kubectl explain {path}'."])}
         known = {"properties": kubernetes_types()[part["$ref"]]["properties"]} if typed_templates else {}
         part = _OPEN | known | own
     if part.get("format") == "quantity":

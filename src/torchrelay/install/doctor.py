@@ -10,7 +10,7 @@ from torchrelay.install import rbac
 from torchrelay.install.conflicts import find_conflicts
 from torchrelay.install.crds import crds_for, is_established
 from torchrelay.install.dynamic import read, request_or_none
-from torchrelay.install.installation import Installation, at_most_one, installations, pod_problems
+from torchrelay.install.installation import OperatorInstallation, at_most_one, installations, pod_problems
 from torchrelay.install.manifests import COORDINATOR_PORT, LABELS, NAME, coordinator_host, restricted
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.kube.resources import LEASES, PODS
@@ -66,7 +66,7 @@ def run_checks(
         yield "coordinator", _run_check(partial(_check_coordinator, api, found, source, seconds))
 
 
-def _choose(found: list[Installation], namespace: str | None) -> Installation | None:
+def _choose(found: list[OperatorInstallation], namespace: str | None) -> OperatorInstallation | None:
     if namespace is None:
         return at_most_one(found)
     at_home = [each for each in found if each.namespace == namespace]
@@ -108,11 +108,11 @@ def _crd_problem(stored: Manifest | None, wanted: Manifest) -> str | None:
     return None if is_established(stored) else "is not established"
 
 
-def _check_rbac(api: Api, installation: Installation) -> CheckResult:
+def _check_rbac(api: Api, installation: OperatorInstallation) -> CheckResult:
     settings, home = installation.settings, installation.namespace
     needed = [
-        (permission, place)
-        for permissions, place in (
+        (permission, namespace)
+        for permissions, namespace in (
             (rbac.JOB_PERMISSIONS, settings.watch_namespace),
             (rbac.OWN_NAMESPACE_PERMISSIONS, home),
         )
@@ -120,7 +120,9 @@ def _check_rbac(api: Api, installation: Installation) -> CheckResult:
         if all(condition.holds(settings.values) for condition in permission.conditions)
     ]
     lacking = {
-        what: permission for permission, place in needed for what in _denied(api, home, permission, place)
+        what: permission
+        for permission, namespace in needed
+        for what in _denied(api, home, permission, namespace)
     }
     if not lacking:
         return CheckResult(OK, f"service account {home}/{NAME} has all that it needs")
@@ -148,7 +150,7 @@ def _denied(api: Api, home: str, permission: rbac.Permission, namespace: str) ->
             yield f"{verb} {resource}{group and '.'}{group}{slash}{subresource}"
 
 
-def _check_operator(api: Api, installation: Installation, seconds: float) -> CheckResult:
+def _check_operator(api: Api, installation: OperatorInstallation, seconds: float) -> CheckResult:
     home, deployment = installation.namespace, installation.deployment
     wanted, ready = deployment["spec"]["replicas"], deployment.get("status", {}).get("readyReplicas", 0)
     if not wanted:
@@ -197,7 +199,9 @@ def _check_conflicts(api: Api, home: str, watched: str) -> CheckResult:
     return CheckResult(OK, "no other operator runs the same jobs")
 
 
-def _check_coordinator(api: Api, installation: Installation, source: str, seconds: float) -> CheckResult:
+def _check_coordinator(
+    api: Api, installation: OperatorInstallation, source: str, seconds: float
+) -> CheckResult:
     home = installation.namespace
     address = f"{coordinator_host(home)}:{COORDINATOR_PORT}"
     try:
@@ -216,7 +220,7 @@ def _check_coordinator(api: Api, installation: Installation, source: str, second
     return CheckResult(OK, f"a pod in {source} reached {address}")
 
 
-def _reinstall(installation: Installation) -> str:
+def _reinstall(installation: OperatorInstallation) -> str:
     if installation.helm_release:
         return f"run 'helm upgrade' for the release {installation.helm_release}"
     return f"run 'torchrelay install -n {installation.namespace}'"
@@ -242,7 +246,9 @@ class ProbeNotRun(Exception):
     """The pod never ran."""
 
 
-def why_unreachable(api: Api, installation: Installation, namespace: str, seconds: float) -> str | None:
+def why_unreachable(
+    api: Api, installation: OperatorInstallation, namespace: str, seconds: float
+) -> str | None:
     """None if a pod in `namespace` reached it. The pod has the operator's image, and is always deleted."""
     settings, host = installation.settings, coordinator_host(installation.namespace)
     container = {
@@ -279,10 +285,10 @@ def _outcome(api: Api, namespace: str, name: str, seconds: float) -> str | None:
             problem = next(pod_problems(pod), problem)
             # By container, as an injected sidecar keeps the pod running.
             for container in pod["status"].get("containerStatuses", ()):
-                if container["name"] == "probe" and (ending := container["state"].get("terminated")):
-                    if ending["exitCode"] not in (0, 1):
+                if container["name"] == "probe" and (terminated := container["state"].get("terminated")):
+                    if terminated["exitCode"] not in (0, 1):
                         raise ProbeNotRun(problem)
-                    return problem if ending["exitCode"] else None
+                    return problem if terminated["exitCode"] else None
                 if container["state"].get("waiting", {}).get("reason") in _FATAL_REASONS:
                     raise ProbeNotRun(problem)
     raise ProbeNotRun(problem)

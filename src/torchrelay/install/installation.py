@@ -18,7 +18,7 @@ OPERATOR_SELECTOR = {"labelSelector": as_selector(SELECTOR)}
 
 
 @dataclass(frozen=True)
-class Installation:
+class OperatorInstallation:
     deployment: Manifest
 
     @property
@@ -80,33 +80,38 @@ class Installation:
 def pod_problems(pod: Manifest) -> Iterator[str]:
     """A crashed container's last words come first."""
     for container in pod["status"].get("containerStatuses", ()):
-        ending = container["state"].get("terminated") or container.get("lastState", {}).get("terminated", {})
-        if not container["ready"] and ending.get("message", "").strip():
-            yield ending["message"].strip().splitlines()[-1]
+        terminated = container["state"].get("terminated") or container.get("lastState", {}).get(
+            "terminated", {}
+        )
+        if not container["ready"] and terminated.get("message", "").strip():
+            yield terminated["message"].strip().splitlines()[-1]
     yield from (message for _, message in msgspec.convert(pod, Pod).troubles())
 
 
-def installed_in(api: Api, namespace: str) -> Installation | None:
+def installed_in(api: Api, namespace: str) -> OperatorInstallation | None:
     deployment = request_or_none(api, "GET", DEPLOYMENTS.path(namespace, NAME))
-    return Installation(deployment) if deployment else None
+    return OperatorInstallation(deployment) if deployment else None
 
 
-def installations(api: Api, namespace: str) -> list[Installation]:
+def installations(api: Api, namespace: str) -> list[OperatorInstallation]:
     """All of them; or for who may not look everywhere, those in `namespace` and in the default one."""
-    for places in ([None], {namespace, DEFAULT_NAMESPACE}, [namespace]):
+    for namespaces in ([None], {namespace, DEFAULT_NAMESPACE}, [namespace]):
         try:
-            lists = [api.items(DEPLOYMENTS.path(place), params=OPERATOR_SELECTOR) for place in places]
+            lists = [
+                api.items(DEPLOYMENTS.path(each_namespace), params=OPERATOR_SELECTOR)
+                for each_namespace in namespaces
+            ]
         except ApiError as error:
             if error.status != 403:
                 raise
             refusal = error
         else:
-            return [Installation(each) for listed in lists for each in listed]
+            return [OperatorInstallation(each) for listed in lists for each in listed]
     raise refusal
 
 
-def at_most_one(found: list[Installation]) -> Installation | None:
+def at_most_one(found: list[OperatorInstallation]) -> OperatorInstallation | None:
     if len(found) > 1:
-        places = ", ".join(sorted(each.namespace for each in found))
-        raise TorchrelayError(f"there are operators in {places}; choose one with --namespace")
+        namespaces = ", ".join(sorted(each.namespace for each in found))
+        raise TorchrelayError(f"there are operators in {namespaces}; choose one with --namespace")
     return found[0] if found else None

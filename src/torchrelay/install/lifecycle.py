@@ -8,7 +8,7 @@ import msgspec
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.install.crds import as_replacement, crds_for, install_crds
 from torchrelay.install.dynamic import apply, delete, kubectl_name, path_of, read, request_or_none
-from torchrelay.install.installation import OPERATOR_SELECTOR, Installation
+from torchrelay.install.installation import OPERATOR_SELECTOR, OperatorInstallation
 from torchrelay.install.manifests import NAME, render
 from torchrelay.install.rbac import LEASE
 from torchrelay.install.settings import Settings
@@ -18,7 +18,9 @@ from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.meta import Manifest
 
 
-def install(api: Api, settings: Settings, namespace: str, previous: Installation | None) -> Iterator[str]:
+def install(
+    api: Api, settings: Settings, namespace: str, previous: OperatorInstallation | None
+) -> Iterator[str]:
     """Gives a line for each change. The server tries all the objects before any is stored."""
     objects = render(settings.changed({"crds": False}), namespace)
     if settings.crds:
@@ -40,7 +42,7 @@ def wait_for_rollout(api: Api, namespace: str, seconds: float) -> None:
     only_ours = {"fieldSelector": f"metadata.name={NAME}"}
     with closing(api.watch(DEPLOYMENTS.path(namespace), params=only_ours, timeout=seconds)) as watch:
         for _, deployment in watch:
-            latest = Installation(deployment) if deployment else latest
+            latest = OperatorInstallation(deployment) if deployment else latest
             if latest and latest.is_rolled_out:
                 return
     problem = latest and latest.problem(api)
@@ -87,18 +89,18 @@ class _Owner(msgspec.Struct):
     kind: str
 
 
-class _Metadata(msgspec.Struct, rename="camel"):
+class _PodMeta(msgspec.Struct, rename="camel"):
     name: str
     namespace: str
     finalizers: list[str] = []
     owner_references: list[_Owner] = []
 
 
-class _Pod(msgspec.Struct):
-    metadata: _Metadata
+class _SlimPod(msgspec.Struct):
+    metadata: _PodMeta
 
 
-def uninstall(api: Api, installation: Installation) -> Iterator[str]:
+def uninstall(api: Api, installation: OperatorInstallation) -> Iterator[str]:
     """Gives a line for each change. The Deployment goes last, so that a second run can finish a first.
 
     The key's Secret stays: with it, a later installation takes over supervised jobs with no restart.
@@ -120,7 +122,7 @@ def release_pods(api: Api, namespace: str | None) -> Iterator[str]:
     for dialect in (each for each in DIALECTS.values() if each.POD_FINALIZER):
         patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [dialect.POD_FINALIZER]}}
         selector = {"labelSelector": dialect.CHILDREN_SELECTOR}
-        for pod in api.items(PODS.path(namespace), params=selector, shape=_Pod):
+        for pod in api.items(PODS.path(namespace), params=selector, shape=_SlimPod):
             metadata = pod.metadata
             is_ours = all(owner.kind == dialect.KIND for owner in metadata.owner_references)
             if is_ours and dialect.POD_FINALIZER in metadata.finalizers:

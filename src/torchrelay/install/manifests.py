@@ -111,11 +111,11 @@ def restricted(container: Manifest) -> Manifest:
 
 
 def _object(api_version: str, kind: str, name: str, namespace: str | None, **metadata: Any) -> Manifest:
-    place = {"namespace": namespace} if namespace else {}
+    scope = {"namespace": namespace} if namespace else {}
     return {
         "apiVersion": api_version,
         "kind": kind,
-        "metadata": {"name": name, **place, "labels": LABELS, **metadata},
+        "metadata": {"name": name, **scope, "labels": LABELS, **metadata},
     }
 
 
@@ -177,9 +177,11 @@ def _disruption_budget() -> Manifest:
 
 def _deployment() -> Manifest:
     apart = {"labelSelector": {"matchLabels": SELECTOR}, "topologyKey": "kubernetes.io/hostname"}
-    wish = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}
+    preference = {
+        "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]
+    }
     pod = _pod_spec(NAME, _operator_container()) | {
-        "affinity": {"podAntiAffinity": wish},
+        "affinity": {"podAntiAffinity": preference},
         "volumes": [{"name": "tmp", "emptyDir": {"sizeLimit": "16Mi"}}],
     }
     spec = {
@@ -194,7 +196,11 @@ def _deployment() -> Manifest:
 
 
 def _operator_container() -> Manifest:
-    facts = {"POD_IP": "status.podIP", "POD_NAME": "metadata.name", "POD_NAMESPACE": "metadata.namespace"}
+    downward_api = {
+        "POD_IP": "status.podIP",
+        "POD_NAME": "metadata.name",
+        "POD_NAMESPACE": "metadata.namespace",
+    }
     ports = {"coordinator": COORDINATOR_PORT, "metrics": _METRICS_PORT, "health": _HEALTH_PORT}
     return {
         "name": "operator",
@@ -218,7 +224,10 @@ def _operator_container() -> Manifest:
         "env": [
             {"name": "HOME", "value": _SCRATCH},
             {"name": "TMPDIR", "value": _SCRATCH},
-            *({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in facts.items()),
+            *(
+                {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+                for name, path in downward_api.items()
+            ),
         ],
         "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         "startupProbe": _probe("/healthz", periodSeconds=1, failureThreshold=180),

@@ -66,7 +66,7 @@ class Settings(msgspec.Struct, frozen=True, rename="camel"):
         try:
             return msgspec.convert(merge_patch(known, values), Settings)
         except msgspec.ValidationError as error:
-            problem, _, place = str(error).partition(" - at `$.")
-            name = re.split(r"\W", place)[0]
+            problem, _, path = str(error).partition(" - at `$.")
+            name = re.split(r"\W", path)[0]
             cause = "is not a valid name" if "matching regex" in problem else f"cannot work ({problem})"
             raise TorchrelayError(f"the setting {name}: {values.get(name)!r} {cause}; correct it") from None

@@ -58,8 +58,8 @@ class Api:
             timeout=timeout,
             accept=accept,
         )
-        answer = self._transport.fetch(request)
-        return decode_response(answer, object, self.config.server) if answer else None
+        response = self._transport.fetch(request)
+        return decode_response(response, object, self.config.server) if response else None
 
     def items(self, path: str, *, params: Params | None = None, shape: Any = dict) -> list[Any]:
         """Every object of a list, from one consistent snapshot. A slim struct as `shape` decodes faster."""
@@ -70,9 +70,9 @@ class Api:
         self, path: str, *, params: Params | None = None, timeout: float | None = None
     ) -> Generator[bytes, None, None]:
         """The body's chunks as they arrive. A silence longer than `timeout` raises Unreachable."""
-        patience = None if timeout is None else max(timeout, 0.001)
-        request = Request(self.config, "GET", path, params=params, timeout=patience or DEFAULT_TIMEOUT)
-        with closing(self._transport.stream(request, lambda: patience)) as chunks:
+        read_timeout = None if timeout is None else max(timeout, 0.001)
+        request = Request(self.config, "GET", path, params=params, timeout=read_timeout or DEFAULT_TIMEOUT)
+        with closing(self._transport.stream(request, lambda: read_timeout)) as chunks:
             yield from filter(None, chunks)
 
     def watch(
@@ -88,10 +88,12 @@ class Api:
         A failure of the first list raises. Later outages are ridden out for two minutes.
         With `until`, another thread can end the watch, at the server's next sign of life.
         """
-        from torchrelay.kube.watch import Watch
+        from torchrelay.kube.watch import BlockingWatch
 
         list_all = partial(self._list, path, params)
-        yield from Watch(self.config, self._transport, path, params, timeout, list_all, until).notifications()
+        yield from BlockingWatch(
+            self.config, self._transport, path, params, timeout, list_all, until
+        ).notifications()
 
     def _list(self, path: str, params: Params | None, timeout: float) -> tuple[list[bytes], str]:
         try:

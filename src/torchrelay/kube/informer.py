@@ -24,7 +24,7 @@ UNAVAILABLE_RETRY_SECONDS = 2.0
 """The shortest wait before an optional collection is asked for again."""
 
 
-class _State(enum.Enum):
+class _InformerState(enum.Enum):
     LISTING = "listing"
     """There is no version to resume from. Readers see the old content until the new list is whole."""
 
@@ -90,18 +90,18 @@ class Informer(Generic[T]):
         await self.settled.wait()
 
     async def _follow(self) -> None:
-        state = _State.LISTING
+        state = _InformerState.LISTING
         while True:
             error: KubeError | None = None
             try:
-                if state is _State.LISTING:
+                if state is _InformerState.LISTING:
                     await self._list()
-                    state = _State.WATCHING
+                    state = _InformerState.WATCHING
                 await self._watch()
             except KubeError as failure:
                 error = failure
                 if self._handle_unavailable(error):
-                    state = _State.LISTING
+                    state = _InformerState.LISTING
                     await asyncio.sleep(max(UNAVAILABLE_RETRY_SECONDS, self._backoff.next_delay(error)))
                     continue
                 level = logging.INFO if needs_new_list(error) else logging.WARNING
@@ -111,7 +111,7 @@ class Informer(Generic[T]):
                     extra={"path": self._path, "state": state.value, "error": error},
                 )
                 if needs_new_list(error):
-                    state = _State.LISTING
+                    state = _InformerState.LISTING
             await asyncio.sleep(self._backoff.next_delay(error))
 
     def _handle_unavailable(self, error: KubeError) -> bool:

@@ -23,17 +23,17 @@ class WatchEvent(msgspec.Struct):
     object: msgspec.Raw
 
 
-class _Metadata(msgspec.Struct, rename="camel"):
+class _ObjectMeta(msgspec.Struct, rename="camel"):
     name: str = ""
     namespace: str = ""
     resource_version: str = ""
 
 
 class _Identified(msgspec.Struct):
-    metadata: _Metadata
+    metadata: _ObjectMeta
 
 
-_identify = msgspec.json.Decoder(_Identified).decode
+_decode_metadata = msgspec.json.Decoder(_Identified).decode
 
 
 class EventReader:
@@ -124,9 +124,9 @@ class ObjectCache(Generic[T]):
                 return old[1] if old else None, new[1]
         return None
 
-    def _metadata(self, raw: bytes) -> _Metadata | None:
+    def _metadata(self, raw: bytes) -> _ObjectMeta | None:
         try:
-            return _identify(raw).metadata
+            return _decode_metadata(raw).metadata
         except UNDECODABLE as error:
             self._on_rejected("(no metadata)", error)
             return None

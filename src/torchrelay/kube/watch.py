@@ -21,7 +21,7 @@ Notification = tuple[str, Object]
 OUTAGE_SECONDS = 120.0
 
 
-class Watch:
+class BlockingWatch:
     """`list_all` takes a time-out for each page, and returns the objects and the list's version."""
 
     def __init__(

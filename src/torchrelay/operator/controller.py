@@ -16,8 +16,7 @@ from torchrelay.model.node import BAD_CONDITIONS
 from torchrelay.operator.informers import OwnedInformers
 from torchrelay.operator.informers.jobs import JobInformer, JobKey, StoredJob
 from torchrelay.operator.informers.nodes import NodeInformer
-from torchrelay.operator.observer import Observer, Unobserved
-from torchrelay.operator.reconciler import Reconciler
+from torchrelay.operator.reconciler import Observer, Reconciler
 from torchrelay.operator.tasks import run_together
 
 log = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ class Controller:
             api, namespace, planner_config.gang_scheduler, self._on_child_change, self._on_new_kind
         )
         self._nodes = NodeInformer(api, bad_conditions, may_write, self._on_node_change)
-        self._new_term = partial(
+        self._new_reconciler = partial(
             Reconciler,
             api,
             planner_config,
@@ -59,16 +58,16 @@ class Controller:
             self._owned,
             self._nodes,
             coordinator,
-            observer or Unobserved(),
+            observer or Observer(),
             may_write,
             workers,
         )
-        self._term: Reconciler | None = None
+        self._reconciler: Reconciler | None = None
 
     @property
     def queue_depth(self) -> int:
         """How many jobs wait to be planned for. None do on a standby."""
-        return len(self._term.queue) if self._term else 0
+        return len(self._reconciler.queue) if self._reconciler else 0
 
     def outlines(self) -> Iterator[Job]:
         """Of every cached job, less those that another controller runs."""
@@ -77,15 +76,15 @@ class Controller:
     async def watch(self) -> None:
         """Keep the caches until cancelled. This writes nothing."""
         informers: list[Informer[Any]] = [*self._jobs.informers.values(), *self._nodes.informers]
-        informers += [cache for children in self._owned for cache in children.informers]
+        informers += [informer for children in self._owned for informer in children.informers]
 
         async def announce() -> None:
-            for cache in informers:
-                await cache.settled.wait()
+            for informer in informers:
+                await informer.settled.wait()
             self.synced.set()
 
         await run_together(
-            *(cache.run() for cache in informers),
+            *(informer.run() for informer in informers),
             *(children.confirm_deletions() for children in self._owned),
             announce(),
         )
@@ -94,7 +93,7 @@ class Controller:
         """Run the coordinator, plan and act, until cancelled. It may be called again afterwards."""
         # A standby's watch may lag, and a pod that the last leader counted would then look lost.
         informers: list[Informer[Any]] = [*self._jobs.informers.values(), *self._owned.pods.informers]
-        await run_together(*(cache.relist() for cache in informers))
+        await run_together(*(informer.relist() for informer in informers))
         await self.synced.wait()
         log.info(
             "watching",
@@ -104,24 +103,24 @@ class Controller:
                 "coordinator": self._planner_config.coordinator,
             },
         )
-        self._term = self._new_term()
+        self._reconciler = self._new_reconciler()
         try:
-            await run_together(self._coordinator.run(), self._term.run())
+            await run_together(self._coordinator.run(), self._reconciler.run())
         finally:
-            self._term = None
+            self._reconciler = None
 
     def _on_job_change(self, old: StoredJob | None, new: StoredJob | None, is_echo: bool) -> None:
-        if self._term:
-            self._term.on_job_change(old, new, is_echo)
+        if self._reconciler:
+            self._reconciler.on_job_change(old, new, is_echo)
 
     def _on_child_change(self, key: JobKey, kind: str, old: Child | None, new: Child | None) -> None:
-        if self._term:
-            self._term.on_child_change(key, kind, old, new)
+        if self._reconciler:
+            self._reconciler.on_child_change(key, kind, old, new)
 
     def _on_new_kind(self) -> None:
-        if self._term:
-            self._term.wake_all()
+        if self._reconciler:
+            self._reconciler.wake_all()
 
     def _on_node_change(self) -> None:
-        if self._term:
-            self._term.wake_supervised()
+        if self._reconciler:
+            self._reconciler.wake_supervised()

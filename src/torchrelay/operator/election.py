@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timezone
+from typing import NamedTuple
 
 from torchrelay.coordinator.relay import Address
 from torchrelay.kube import Api, ApiError, KubeError
@@ -19,7 +20,6 @@ from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.request import decode_response
 from torchrelay.kube.resources import LEASES
 from torchrelay.model.meta import Manifest
-from torchrelay.operator.settings import LeaseName
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,11 @@ RENEW_DEADLINE_SECONDS = 10
 _RENEW_SECONDS = 2
 _POLL_SECONDS = 1
 _REQUEST_SECONDS = 4
+
+
+class LeaseName(NamedTuple):
+    namespace: str
+    name: str
 
 
 def check_lease(api: Api, lease: LeaseName) -> None:

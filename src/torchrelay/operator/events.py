@@ -41,7 +41,7 @@ class EventRecorder:
     def __init__(self, api: AsyncApi, may_write: Callable[[], bool]) -> None:
         self._api = api
         self._may_write = may_write
-        self._turns: asyncio.Queue[str] = asyncio.Queue()
+        self._ready_jobs: asyncio.Queue[str] = asyncio.Queue()
         self._backlogs: dict[str, deque[_PendingEvent]] = {}
         self._recorded: dict[str, set[int]] = {}
 
@@ -56,7 +56,7 @@ class EventRecorder:
             recorded.add(hash(event))
             if uid not in self._backlogs:
                 self._backlogs[uid] = deque()
-                self._turns.put_nowait(uid)
+                self._ready_jobs.put_nowait(uid)
             key = key_of(job)
             self._backlogs[uid].append(_PendingEvent(key, uid, event, datetime.now(timezone.utc)))
             log.info("event", extra={"job": key, "reason": event.reason, "message_": event.message})
@@ -65,14 +65,14 @@ class EventRecorder:
         self._recorded.pop(job_uid, None)
 
     async def run(self) -> None:
-        await asyncio.gather(*(self._send_in_turns() for _ in range(_SENDERS)))
+        await asyncio.gather(*(self._send_backlogs() for _ in range(_SENDERS)))
 
-    async def _send_in_turns(self) -> None:
+    async def _send_backlogs(self) -> None:
         while True:
-            uid = await self._turns.get()
+            uid = await self._ready_jobs.get()
             await self._send(_render(self._backlogs[uid].popleft()))
             if self._backlogs[uid]:
-                self._turns.put_nowait(uid)
+                self._ready_jobs.put_nowait(uid)
             else:
                 del self._backlogs[uid]
 
@@ -91,10 +91,10 @@ class EventRecorder:
                 await asyncio.sleep(backoff.next_delay(error))
 
 
-def _render(note: _PendingEvent) -> Manifest:
-    job, event, moment = note.job, note.event, note.moment.replace(microsecond=0)
+def _render(pending: _PendingEvent) -> Manifest:
+    job, event, moment = pending.job, pending.event, pending.moment.replace(microsecond=0)
     # The name comes from the content, so neither a retry nor a restarted operator repeats anything.
-    digest = hashlib.sha256(repr((note.uid, event)).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((pending.uid, event)).encode()).hexdigest()[:16]
     return {
         "apiVersion": "v1",
         "kind": "Event",
@@ -104,7 +104,7 @@ def _render(note: _PendingEvent) -> Manifest:
             "kind": DIALECTS[job.api_version].KIND,
             "name": job.name,
             "namespace": job.namespace,
-            "uid": note.uid,
+            "uid": pending.uid,
         },
         "type": event.type,
         "reason": event.reason,

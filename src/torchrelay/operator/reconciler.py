@@ -24,10 +24,9 @@ from torchrelay.operator.informers import OwnedInformers
 from torchrelay.operator.informers.children import NO_OWNER
 from torchrelay.operator.informers.jobs import JobInformer, JobKey, StaleJob, StoredJob, key_of
 from torchrelay.operator.informers.nodes import NodeInformer
-from torchrelay.operator.observer import Observer
 from torchrelay.operator.tasks import run_together
 from torchrelay.operator.workqueue import WorkQueue
-from torchrelay.operator.writer import EXPECTATION_SECONDS, Writer
+from torchrelay.operator.writer import EXPECTATION_SECONDS, WriteScheduler
 from torchrelay.operator.writes import JOB, WriteFactory
 from torchrelay.plan.replicas import is_active
 
@@ -40,6 +39,22 @@ _NOT_CHILDREN = (plan.CreateCredential, plan.PatchNode)
 """No watch of the job's children shows these writes, so the writer could not follow them."""
 _OLD_CRD = "the cluster's CRD drops a supervised job's status; run 'torchrelay install --crds-only'"
 _NO_HISTORY = "the cluster's CRD drops the job's history; run 'torchrelay install --crds-only'"
+
+
+class Observer:
+    """Called on the event loop, and only while the controller leads."""
+
+    def queue_delay(self, seconds: float) -> None:
+        """A job waited this long for a worker."""
+
+    def reconciled(self, seconds: float, failed: bool) -> None:
+        """A job was planned for and its status stored. Its other writes follow in the background."""
+
+    def recorded(self, before: Job, after: Job) -> None:
+        """A new status is stored."""
+
+    def job_deleted(self, outline: Job) -> None:
+        """By anyone."""
 
 
 class Reconciler:
@@ -71,7 +86,7 @@ class Reconciler:
         self._may_write = may_write
         self._writes = WriteFactory(api, planner_config, jobs, owned, may_write)
         self._recorder = EventRecorder(api, may_write)
-        self._writer = Writer(self.queue, self._priority_of, self._emit, coordinator.reset_silence)
+        self._writer = WriteScheduler(self.queue, self._priority_of, self._emit, coordinator.reset_silence)
         self._supervised: dict[str, JobKey] = {}
         """By the job's UID."""
         self._credentials: dict[str, str] = {}

@@ -6,12 +6,12 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Collection, Coroutine
+from collections.abc import Collection
 from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
+from torchrelay import plan
 from torchrelay.coordinator import Coordinator
 from torchrelay.coordinator.relay import Relay
 from torchrelay.kube import Api, Config
@@ -19,12 +19,25 @@ from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.resources import DEPLOYMENTS, JOBS, PODS, SERVICES
 from torchrelay.model.node import BAD_CONDITIONS
 from torchrelay.operator.controller import DEFAULT_WORKERS, Controller
-from torchrelay.operator.election import LeaderElector, identity_of
+from torchrelay.operator.election import LeaderElector, LeaseName, identity_of
 from torchrelay.operator.listener import WILDCARDS, Listener, listen, new_key, own_address
 from torchrelay.operator.metrics import Metrics
-from torchrelay.operator.settings import OperatorOptions
+from torchrelay.operator.tasks import run_until_first_done
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperatorOptions:
+    planner_config: plan.PlannerConfig = plan.CLUSTER
+    """The listener fills in its coordinator."""
+    workers: int | None = None
+    qps: float | None = None
+    burst: int | None = None
+    lease: LeaseName | None = None
+    """With none, this is the only replica."""
+    probes: socket.socket | None = None
+    metrics: socket.socket | None = None
 
 
 def check_access(api: Api, namespace: str | None) -> None:
@@ -38,7 +51,7 @@ def serve(
     namespace: str | None,
     listener: Listener | None = None,
     bad_conditions: Collection[str] = BAD_CONDITIONS,
-    settings: OperatorOptions | None = None,
+    options: OperatorOptions | None = None,
 ) -> None:
     """Run the jobs of one namespace, or of all, until SIGTERM or SIGINT.
 
@@ -49,7 +62,7 @@ def serve(
 
     async def until_signalled() -> None:
         running = asyncio.create_task(
-            _run(config, namespace, listener, bad_conditions, settings or OperatorOptions())
+            _run(config, namespace, listener, bad_conditions, options or OperatorOptions())
         )
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, running.cancel)
@@ -65,13 +78,13 @@ async def _run(
     namespace: str | None,
     listener: Listener,
     bad_conditions: Collection[str],
-    settings: OperatorOptions,
+    options: OperatorOptions,
 ) -> None:
     async with (
-        AsyncApi(config, settings.qps, settings.burst, notify=partial(log.warning, "%s")) as api,
+        AsyncApi(config, options.qps, options.burst, notify=partial(log.warning, "%s")) as api,
         AsyncApi(config) as lease_api,
     ):
-        election = settings.lease and LeaderElector(lease_api, settings.lease, _identity(config, listener))
+        election = options.lease and LeaderElector(lease_api, options.lease, _identity(config, listener))
         leads = election.leads if election else lambda: True
         coordinator = Coordinator(
             listener.socket, listener.tls, may_send_orders=leads, standby_token=listener.standby_token
@@ -80,20 +93,20 @@ async def _run(
         controller = Controller(
             api,
             namespace,
-            replace(settings.planner_config, coordinator=listener.endpoint),
+            replace(options.planner_config, coordinator=listener.endpoint),
             coordinator,
             bad_conditions=bad_conditions,
-            workers=settings.workers or DEFAULT_WORKERS,
+            workers=options.workers or DEFAULT_WORKERS,
             observer=metrics,
             may_write=leads,
         )
         async with AsyncExitStack() as stack:
-            if settings.probes or settings.metrics:
+            if options.probes or options.metrics:
                 from torchrelay.operator.probes import serve_http  # Loads aiohttp's server.
 
                 http = serve_http(
-                    settings.probes,
-                    settings.metrics,
+                    options.probes,
+                    options.metrics,
                     is_ready=controller.synced.is_set,
                     render_metrics=partial(metrics.render, controller),
                 )
@@ -103,7 +116,7 @@ async def _run(
                 if election
                 else controller.lead()
             )
-            await _until_one_ends(controller.watch(), acting)
+            await run_until_first_done(controller.watch(), acting)
 
 
 async def _lead_or_stand_by(
@@ -114,26 +127,13 @@ async def _lead_or_stand_by(
     await controller.synced.wait()  # A replica that could not act must not keep another from it.
     try:
         while True:
-            await _until_one_ends(election.acquire(relay.follow), relay.run())
+            await run_until_first_done(election.acquire(relay.follow), relay.run())
             log.info("leading", extra={"identity": election.identity})
             coordinator.expect_reconnects()
-            await _until_one_ends(election.renew(), controller.lead())
+            await run_until_first_done(election.renew(), controller.lead())
             log.warning("no longer leading", extra={"identity": election.identity})
     finally:
         await election.release()
-
-
-async def _until_one_ends(*parts: Coroutine[Any, Any, None]) -> None:
-    """All have ended before this returns or raises."""
-    tasks = [asyncio.create_task(part) for part in parts]
-    try:
-        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in ended:
-        task.result()
 
 
 def _identity(config: Config, listener: Listener) -> str:

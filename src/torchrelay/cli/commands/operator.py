@@ -29,9 +29,9 @@ def execute(arguments: Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
     from torchrelay.operator import check_access, listen, serve
-    from torchrelay.operator.election import check_lease
+    from torchrelay.operator.election import LeaseName, check_lease
     from torchrelay.operator.logs import configure_logs
-    from torchrelay.operator.settings import LeaseName, OperatorOptions
+    from torchrelay.operator.server import OperatorOptions
 
     configure_logs(_LEVELS[arguments.loglevel or "info"], arguments.log_format)
     planner = planner_config(arguments)
@@ -57,7 +57,7 @@ def execute(arguments: Namespace) -> None:
         probes, metrics = _http_sockets(arguments)
         for warning in warnings(arguments):
             _warn(warning)
-        settings = OperatorOptions(
+        options = OperatorOptions(
             planner_config=planner,
             workers=arguments.controller_threads,
             qps=arguments.kube_api_qps,
@@ -66,7 +66,7 @@ def execute(arguments: Namespace) -> None:
             probes=probes,
             metrics=metrics,
         )
-        serve(config, namespace, listener, {*BAD_CONDITIONS, *arguments.bad_node_condition}, settings)
+        serve(config, namespace, listener, {*BAD_CONDITIONS, *arguments.bad_node_condition}, options)
 
 
 def planner_config(arguments: Namespace) -> "PlannerConfig":

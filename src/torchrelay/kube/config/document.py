@@ -108,9 +108,9 @@ def read_document(file: Path) -> Section:
         # The parser's own message quotes the input, which may be a secret.
         mark = getattr(error, "problem_mark", None)
         problem = re.split(r" ['\"]", getattr(error, "problem", None) or "unreadable content")[0]
-        place = f" at line {mark.line + 1}" if mark else ""
+        location = f" at line {mark.line + 1}" if mark else ""
         raise ConfigError(
-            f"kubeconfig {file} is not valid YAML or JSON{place} ({problem}); correct or replace the file"
+            f"kubeconfig {file} is not valid YAML or JSON{location} ({problem}); correct or replace the file"
         ) from None
     if len(documents) > 1:
         raise ConfigError(

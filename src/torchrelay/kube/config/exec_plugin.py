@@ -16,7 +16,7 @@ API_VERSIONS = ("client.authentication.k8s.io/v1", "client.authentication.k8s.io
 UNATTENDED_TIMEOUT_SECONDS = 120.0
 
 
-class _Status(msgspec.Struct, rename="camel"):
+class _ExecCredentialStatus(msgspec.Struct, rename="camel"):
     token: str | None = None
     client_certificate_data: str | None = None
     client_key_data: str | None = None
@@ -25,7 +25,7 @@ class _Status(msgspec.Struct, rename="camel"):
 
 class _ExecCredential(msgspec.Struct, rename="camel"):
     api_version: str
-    status: _Status
+    status: _ExecCredentialStatus
 
 
 class ExecPlugin:
@@ -78,12 +78,12 @@ class ExecPlugin:
 
     def _parse_output(self, output: bytes) -> Credential:
         try:
-            answer = msgspec.json.decode(output.decode("utf-8-sig"), type=_ExecCredential)
+            response = msgspec.json.decode(output.decode("utf-8-sig"), type=_ExecCredential)
         except (msgspec.DecodeError, ValueError, RecursionError):
             raise self._error("did not print a valid ExecCredential as JSON; run it to see why") from None
-        if answer.api_version != self._api_version:
-            raise self._error(f"answered in {answer.api_version}; set that as apiVersion, or upgrade it")
-        status = answer.status
+        if response.api_version != self._api_version:
+            raise self._error(f"answered in {response.api_version}; set that as apiVersion, or upgrade it")
+        status = response.status
         key_pair = None
         if status.client_certificate_data and status.client_key_data:
             certificate, key = status.client_certificate_data.encode(), status.client_key_data.encode()

@@ -69,7 +69,7 @@ def private_file(content: bytes) -> Iterator[Path]:
     else:
         import tempfile
 
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "client.pem")
+        with tempfile.TemporaryDirectory() as directory:
+            path = Path(directory, "client.pem")
             path.write_bytes(content)
             yield path

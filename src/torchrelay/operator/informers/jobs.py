@@ -69,7 +69,7 @@ class JobInformer:
         self._api = api
         self._may_write = may_write
         self._notify = on_change
-        self._checked: dict[JobKey, Job] = {}
+        self._validated: dict[JobKey, Job] = {}
         self._successors: dict[JobKey, dict[str, StoredJob | None]] = {}
         """What our own writes made of each version that they replaced, until the watch shows it.
 
@@ -89,7 +89,7 @@ class JobInformer:
         }
 
     def __iter__(self) -> Iterator[StoredJob]:
-        return (stored for cache in self.informers.values() for stored in cache.values())
+        return (stored for informer in self.informers.values() for stored in informer.values())
 
     def get(self, key: JobKey) -> StoredJob | None:
         """Never a version that we have replaced: planning from one could remake a finished job's pods."""
@@ -106,13 +106,13 @@ class JobInformer:
 
     def job(self, stored: StoredJob) -> Job:
         """Or InvalidJob. A spec is checked once, however often its status changes."""
-        if (job := self._recall(stored)) is None:
+        if (job := self._cached_job(stored)) is None:
             job = registry.to_job(stored.manifest())
-        self._checked[stored.key] = job
+        self._validated[stored.key] = job
         return job
 
     def outline(self, stored: StoredJob) -> Job:
-        return self._recall(stored) or registry.outline(stored.manifest())
+        return self._cached_job(stored) or registry.outline(stored.manifest())
 
     async def uid_of(self, key: JobKey) -> str | None:
         """By the server's word, not the cache's. None if there is no such job."""
@@ -168,9 +168,9 @@ class JobInformer:
         if seen and not (successor and successor.version == seen.version):
             self._successors.setdefault(key, {})[version] = successor
 
-    def _recall(self, stored: StoredJob) -> Job | None:
-        known = self._checked.get(stored.key)
-        if known is None or _what_is_checked(known) != _what_is_checked(stored):
+    def _cached_job(self, stored: StoredJob) -> Job | None:
+        known = self._validated.get(stored.key)
+        if known is None or _validated_fields(known) != _validated_fields(stored):
             return None
         job = replace(known, metadata=stored.metadata, status=stored.status)
         # The status has a say in that, and a supervised job has more to pass.
@@ -186,7 +186,7 @@ class JobInformer:
         if new is None or new.version not in successors:
             self._successors.pop(changed.key, None)
         if new is None:
-            self._checked.pop(changed.key, None)
+            self._validated.pop(changed.key, None)
         self._notify(old, new, is_echo)
 
 
@@ -198,7 +198,7 @@ def _resource(api_version: str) -> Resource:
     return Resource(api_version, DIALECTS[api_version].PLURAL)
 
 
-def _what_is_checked(job: Job | StoredJob) -> object:
+def _validated_fields(job: Job | StoredJob) -> object:
     return job.metadata.uid, job.metadata.generation, job.metadata.labels, job.annotations
 
 

@@ -10,7 +10,7 @@ from torchrelay.model.job import Job
 from torchrelay.operator.controller import Controller
 from torchrelay.operator.metrics.inherited import LegacyMetrics
 from torchrelay.operator.metrics.jobs import JobGauges
-from torchrelay.operator.observer import Observer
+from torchrelay.operator.reconciler import Observer
 from torchrelay.protocol.messages import Contact
 
 _BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -51,7 +51,7 @@ class Metrics(Observer):
         self._jobs.deleted(outline)
 
     def render(self, controller: Controller) -> bytes:
-        return generate_latest(_Snapshot(list(self._families(controller))))
+        return generate_latest(_FixedRegistry(list(self._families(controller))))
 
     def _families(self, controller: Controller) -> Iterator[Metric]:
         leads = self._leads()
@@ -67,7 +67,7 @@ class Metrics(Observer):
             yield from self._jobs.families(jobs, datetime.now(timezone.utc))
 
 
-class _Snapshot(CollectorRegistry):
+class _FixedRegistry(CollectorRegistry):
     def __init__(self, families: list[Metric]) -> None:
         super().__init__()
         self._families = families
