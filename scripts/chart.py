@@ -1,4 +1,4 @@
-"""Write the Helm chart, and the manual's table of rights, from torchrelay.install. `make chart` runs it."""
+"""Write the Helm chart, and the manual's RBAC table, from torchrelay.install. `make chart` runs it."""
 
 import json
 import re
@@ -119,7 +119,7 @@ def expression_of(name):
 
 
 def with_rbac_table(manual):
-    """The manual, with its table of rights made afresh."""
+    """The manual, with its RBAC table regenerated."""
     rows = ["| Where | Resource | Verbs | For |", "|---|---|---|---|"]
     for where, permissions in (
         ("Jobs' namespaces", rbac.JOB_PERMISSIONS),
@@ -134,7 +134,7 @@ def with_rbac_table(manual):
                 f"| {where} | {resources}{scope} | {', '.join(each.rule['verbs'])} | {each.purpose} |"
             )
     text, count = re.subn(rf"(?m)^{re.escape(rows[0])}\n(\|.*\n)*", "\n".join([*rows, ""]), manual)
-    assert count == 1, f"{MANUAL} has no table of rights"
+    assert count == 1, f"{MANUAL} has no RBAC table"
     return text
 
 

@@ -109,7 +109,7 @@ def test_what_is_forbidden_costs_one_line_and_is_taken_up_once_allowed(idle_clus
         until(lambda: finalizers(cluster) == held)
         warning = "--field-selector=reason=FailedCreateHorizontalPodAutoscaler"
         [event] = until(lambda: cluster.objects("events", warning)).values()
-        assert "give the operator the rights to horizontalpodautoscalers.autoscaling" in event["message"]
+        assert "give the operator permissions on horizontalpodautoscalers.autoscaling" in event["message"]
         assert cluster.job().state == "Created"
 
         allow("the-rest", ["autoscaling", kubedl.GROUP])

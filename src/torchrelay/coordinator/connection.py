@@ -1,6 +1,7 @@
-"""Lines over one accepted socket.
+"""Accept agents' connections, split them into lines, and decode and validate their messages.
 
-Not asyncio's streams: under TLS they hold 256 KiB for each connection, and wake a task for each line.
+It avoids asyncio's streams: under TLS they hold 256 KiB for each connection, and wake a task for each line.
+An agent runs beside the user's code, so nothing that it sends is trusted.
 """
 
 import asyncio
@@ -19,7 +20,10 @@ _BURST_SECONDS = 0.02
 
 
 class LineConnection:
-    """Its owner sets `on_line`, which may raise Refused, and `max_line_bytes`. `on_close` runs once."""
+    """A rate-limited connection that delivers whole lines.
+
+    Its owner sets `on_line`, which may raise ProtocolError, and `max_line_bytes`. `on_close` runs once.
+    """
 
     on_line: Callable[[bytes], None]
     max_line_bytes: int
@@ -40,11 +44,11 @@ class LineConnection:
         self._busy_until = 0.0
         self._closed = False
         self.heard_at = self._loop.time()
-        """Of its last whole line, by the event loop's clock."""
+        """When its last whole line came, by the event loop's clock."""
         self._loop.add_reader(self._socket.fileno(), self._read)
 
     def send(self, line: bytes) -> None:
-        """Nothing is queued. A peer that has let the kernel's buffer fill is cut off, and connects again."""
+        """Send a line without buffering. A peer that lets the kernel's buffer fill is disconnected."""
         try:
             if self._socket.send(line) < len(line):
                 self.close("it does not read")
@@ -103,7 +107,7 @@ _PAUSE_SECONDS = 0.5
 
 
 async def accept_all(listener: socket.socket, on_peer: Callable[[socket.socket, str], None]) -> None:
-    """Until cancelled, which leaves the socket listening. `on_peer` is given each peer and its address."""
+    """Give each new connection and its address to `on_peer`, until cancelled. The socket stays open."""
     listener.setblocking(False)
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     while True:
@@ -133,7 +137,7 @@ _MAX_UNIX_TIME = 10**10
 
 
 class ProtocolError(Exception):
-    """The connection is closed, and what it sent changes nothing."""
+    """The peer sent something invalid. Its connection is closed, and the message has no effect."""
 
 
 def read_hello(line: bytes) -> Hello:
@@ -147,7 +151,7 @@ def read_hello(line: bytes) -> Hello:
 
 
 def read_report(line: bytes) -> Report:
-    """Every number in the result fits the status and the clock."""
+    """Decode a report, and check that each of its numbers fits the status and the clock."""
     try:
         report = _REPORT.decode(line)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

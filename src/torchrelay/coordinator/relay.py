@@ -1,6 +1,6 @@
-"""A standby's side of the agents' port: it passes each connection on to the leader, unread.
+"""On a standby, forward each agent's connection to the leader, unread.
 
-TLS so stays between the agent and the leader, and an agent of any version needs to know of one address only.
+TLS thus runs from the agent to the leader, and an agent of any version needs only one address.
 """
 
 import asyncio
@@ -23,7 +23,10 @@ _CHUNK_BYTES = 1 << 14
 
 
 class Relay:
-    """`token` proves a standby to a leader that has the certificate with this `fingerprint`."""
+    """Proxies agents to the leader.
+
+    `token` authenticates it to a leader whose certificate has `fingerprint`.
+    """
 
     def __init__(self, listener: socket.socket, fingerprint: str, token: str) -> None:
         self._listener = listener
@@ -36,7 +39,7 @@ class Relay:
         self._heartbeats: asyncio.Task[None] | None = None
 
     def follow(self, leader: Address | None) -> None:
-        """Agents that were sent to another are cut off, and connect again. With None, all are turned away."""
+        """Switch to a new leader, and disconnect the agents of the old one. With None, refuse all agents."""
         if leader != self._leader:
             for task in filter(None, [*self._forwardings, self._heartbeats]):
                 task.cancel()
@@ -44,7 +47,7 @@ class Relay:
             self._heartbeats = asyncio.create_task(self._send_heartbeats(leader)) if leader else None
 
     async def run(self) -> None:
-        """Until cancelled, which ends all forwarding. It can run again."""
+        """Forward connections until cancelled. It can run again."""
         try:
             await accept_all(self._listener, self._on_agent)
         finally:
@@ -60,7 +63,7 @@ class Relay:
         forwarding.add_done_callback(lambda _: agent.close())
 
     async def _send_heartbeats(self, leader: Address) -> None:
-        """Were this process to freeze unnoticed, the leader would take the agents behind it for lost."""
+        """Send heartbeats to the leader, so that it does not blame the agents if this process freezes."""
         while (
             self._heartbeats is asyncio.current_task()
         ):  # Before Python 3.12, wait_for can swallow a cancel.
@@ -85,7 +88,7 @@ class Relay:
 
 
 def _fingerprint_of(writer: asyncio.StreamWriter) -> str | None:
-    """None if the connection has closed already."""
+    """Return the fingerprint of the peer's certificate, or None if the connection has closed."""
     if writer.is_closing():
         return None
     return hashlib.sha256(writer.get_extra_info("ssl_object").getpeercert(True)).hexdigest()

@@ -1,4 +1,4 @@
-"""Accept agents, keep the last report of each, and hand them their orders."""
+"""Authenticate agents, keep the last report of each, and send them their orders."""
 
 import asyncio
 import hashlib
@@ -29,7 +29,7 @@ from torchrelay.protocol.messages import MAX_HELLO_BYTES, MAX_REPORT_BYTES, Cont
 log = logging.getLogger(__name__)
 
 STANDBY = ""
-"""What a standby's hello has for a job's UID. After that it sends an empty line every TICK_SECONDS."""
+"""The job UID in a standby's hello. After that, the standby sends an empty line every TICK_SECONDS."""
 TICK_SECONDS = 0.5
 
 _STALL_SECONDS = 1.5
@@ -52,21 +52,22 @@ class _JobState:
     admitted_at: datetime
     pods: Collection[str] = ()
     nodes: Mapping[str, str] = field(default_factory=dict)
-    """Of the pods whose agents should be running."""
+    """The node of each pod whose agent should be running."""
     contacts: dict[str, Contact] = field(default_factory=dict)
     departed: dict[str, Contact] = field(default_factory=dict)
-    """Those of pods that have gone, of one attempt."""
+    """The final reports of deleted pods, all from one attempt."""
     orders: dict[str, bytes] = field(default_factory=dict)
-    """As they are sent, since each heartbeat is answered with one."""
+    """Each pod's order, already encoded, since every heartbeat is answered with it."""
     connections: dict[str, LineConnection] = field(default_factory=dict)
     unreported: dict[str, LineConnection] = field(default_factory=dict)
-    """Those that have yet to report. One for each pod, or a job could take every socket that there is."""
+    """Connections that have yet to report. Each pod gets one, so that no job can use up the sockets."""
 
 
 class Coordinator:
-    """Jobs and pods are known by their UIDs. An agent can affect only the job whose token it holds.
+    """The server that agents connect to. Jobs and pods are identified by UID.
 
-    No order goes out unless `may_send_orders` holds at that moment.
+    An agent can affect only the job whose token it holds. An order is sent only while `may_send_orders()` is
+    true.
     """
 
     def __init__(
@@ -83,17 +84,17 @@ class Coordinator:
         self._standby_credential = standby_token and digest(standby_token)
         self._jobs: dict[str, _JobState] = {}
         self._unauthenticated: dict[LineConnection, str] = {}
-        """Connections that have proved nothing yet, oldest first, with their addresses."""
+        """Connections with no valid hello yet, oldest first, with their addresses."""
         self._agents: dict[LineConnection, tuple[_JobState, str]] = {}
         self._standbys: set[LineConnection] = set()
         self._ticked_at = _now()
         self._listening_since = _now()
         self._reconnects_from: datetime | None = None
         self._is_cut_off: bool | None = None
-        """Worked out at most once a tick."""
+        """Cached until the next tick."""
 
     def listening_since(self, job_uid: str) -> datetime:
-        """Since when the job's agents would have been heard."""
+        """Return the time from which an agent's silence counts against it."""
         self._detect_pauses()
         job = self._jobs.get(job_uid)
         if job is None:
@@ -116,11 +117,11 @@ class Coordinator:
         return self._is_cut_off
 
     def reset_silence(self) -> None:
-        """For when it may be this process that is cut off."""
+        """Count all silences from now, because this process may be the one that was cut off."""
         self._listening_since = _now()
 
     def expect_reconnects(self) -> None:
-        """For when agents may be knocking at another replica that does not answer, seconds a try.
+        """Excuse silences while agents may be dialling a replica that does not answer.
 
         A job's silence counts again once all its pods have been heard, or after a minute.
         """
@@ -129,7 +130,11 @@ class Coordinator:
     def admit(
         self, job_uid: str, credential: str, pods: Collection[str], on_change: Callable[[], None]
     ) -> None:
-        """`on_change` runs when an agent comes, goes or has news, and never for a heartbeat."""
+        """Accept agents from these pods of a job.
+
+        `on_change` runs when an agent connects, disconnects or reports a change, and never for a mere
+        heartbeat.
+        """
         job = self._jobs.setdefault(job_uid, _JobState(credential, on_change, _now()))
         job.credential, job.pods = credential, pods
         for pod in [pod for pod in job.contacts if pod not in pods]:
@@ -155,6 +160,7 @@ class Coordinator:
         return dict(self._jobs[job_uid].departed) if job_uid in self._jobs else {}
 
     def direct(self, job_uid: str, orders: Mapping[str, Order]) -> None:
+        """Replace a job's orders, and send those that changed."""
         if job := self._jobs.get(job_uid):
             before, job.orders = job.orders, {pod: _encode(order) for pod, order in orders.items()}
             for pod, order in job.orders.items():
@@ -162,7 +168,10 @@ class Coordinator:
                     self._send(job.connections[pod], order)
 
     async def run(self) -> None:
-        """Until cancelled. It then forgets all, as another replica may give newer orders. Can run again."""
+        """Serve until cancelled, then forget every job, as another leader may give newer orders.
+
+        It can run again.
+        """
         self.reset_silence()
         ticking = asyncio.create_task(self._tick())
         try:
@@ -183,7 +192,10 @@ class Coordinator:
             await asyncio.sleep(TICK_SECONDS)
 
     def _detect_pauses(self) -> None:
-        """Our own is seen by the clock that silence is measured on, so that a laptop's sleep counts too."""
+        """Detect that this process or a standby was paused.
+
+        It uses the wall clock, so a laptop's sleep counts.
+        """
         if abs((_now() - self._ticked_at).total_seconds()) > _STALL_SECONDS:
             self.reset_silence()
         self._ticked_at = _now()
@@ -265,12 +277,16 @@ class Coordinator:
 
 
 def _encode(order: Order) -> bytes:
-    """As `encode` does, which must do without msgspec, in a tenth of the time."""
+    """Encode an order as `protocol.messages.encode` does, but with msgspec, which is ten times as fast."""
     return msgspec.json.encode(order) + b"\n"
 
 
 def _significant_fields(report: Report) -> object:
-    """Of its progress, only the end of start-up, the start or end of failing saves, and a clash of limits."""
+    """Return the parts of a report whose change should wake the planner.
+
+    Of its progress, those are the end of start-up, the start or end of failing saves, and a collective
+    timeout below the phase's limit.
+    """
     progress = report.progress
     timeout = progress.collective_timeout
     start_up = (progress.has_printed,) if progress.began_at is None else None
@@ -310,7 +326,10 @@ _bundle = cache(bundle.build)
 
 
 def new_credential() -> tuple[str, dict[str, bytes]]:
-    """The hash, and the files that an agent needs: the token and its own code."""
+    """Create a job's token. Return its hash, and the files that an agent needs: the token and its code.
+
+    Only the hash goes in the job's status, so reading the status gives no access.
+    """
     token = secrets.token_hex(32)
     return digest(token), {launch.TOKEN_FILE: token.encode(), launch.BUNDLE_FILE: _bundle()}
 

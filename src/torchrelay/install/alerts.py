@@ -8,7 +8,7 @@ _FOR_SO_LONG = "for {{ $value | humanizeDuration }}"
 
 
 def alert_groups() -> list[dict[str, Any]]:
-    """The `groups` of a rule file, or of a PrometheusRule's spec."""
+    """Return the `groups` of a rule file, or of a PrometheusRule's spec."""
     return [
         {"name": "torchrelay-jobs", "rules": _job_rules()},
         {"name": "torchrelay-operator", "rules": _operator_rules()},
@@ -50,7 +50,7 @@ def _job_rules() -> list[dict[str, Any]]:
 
 
 def _operator_rules() -> list[dict[str, Any]]:
-    """`namespace` is the scraper's label for where an operator runs, so that installations stay apart."""
+    """Return the alerts on the operator itself. They group by `namespace`, to keep installations apart."""
     return [
         _rule(
             "TorchrelayNoLeader",
@@ -80,7 +80,7 @@ def _operator_rules() -> list[dict[str, Any]]:
 
 
 def _by_job(metric: str) -> str:
-    """Drops the labels of the operator's pod, so that a change of leader does not begin a new alert."""
+    """Drop the operator pod's labels from `metric`, so that a change of leader does not start a new alert."""
     return f"max by (job_namespace, job_name) ({metric})"
 
 

@@ -1,4 +1,4 @@
-"""Other operators that act on the same jobs, and what they leave in the way."""
+"""Find other operators that act on the same jobs, and the webhooks that they leave behind."""
 
 import json
 import re
@@ -26,7 +26,10 @@ class Conflict(NamedTuple):
 
 
 def find_conflicts(api: Api, home: str, watched: str) -> list[Conflict] | None:
-    """Those of an operator in `home` that runs the jobs of `watched`, or all. None if we may not look."""
+    """Return the conflicts for an operator in `home` that runs the jobs of `watched` (empty for all).
+
+    Return None if the caller may not list the cluster's workloads.
+    """
     try:
         workloads = {kind.plural: api.items(kind.path()) for kind in (DEPLOYMENTS, _STATEFUL_SETS)}
         configurations = api.items(_WEBHOOKS.path())
@@ -44,7 +47,10 @@ def find_conflicts(api: Api, home: str, watched: str) -> list[Conflict] | None:
 
 
 def conflicts_in(workload: Manifest, kind: str, home: str, watched: str) -> Iterator[Conflict]:
-    """The replaced operators are known by the last part of their images' names, which mirrors keep."""
+    """Yield the conflicts that one workload causes.
+
+    Other operators are recognised by the last part of their image's name, which mirrors keep.
+    """
     namespace, name = workload["metadata"]["namespace"], workload["metadata"]["name"]
     if not workload["spec"].get("replicas", 1) or (namespace, name) == (home, NAME):
         return
@@ -70,7 +76,7 @@ def conflicts_in(workload: Manifest, kind: str, home: str, watched: str) -> Iter
 
 
 def _runs_pytorch(words: list[str], variables: dict[str, str]) -> bool:
-    """Kubeflow's newer operator and KubeDL can be kept for their other kinds."""
+    """Return whether these flags enable PyTorchJobs. An operator that runs only other kinds can stay."""
     if schemes := _flag(words, "enable-scheme"):
         return "pytorchjob" in map(str.lower, schemes)
     workloads = _flag(words, "workloads")
@@ -81,7 +87,7 @@ def _runs_pytorch(words: list[str], variables: dict[str, str]) -> bool:
 
 
 def _flag(words: list[str], name: str) -> list[str]:
-    """Its values, in each spelling that Go takes."""
+    """Return a flag's values, in every spelling that Go accepts."""
     values = []
     for word, following in zip(words, [*words[1:], ""], strict=False):
         flag, equals, value = word.partition("=")
@@ -100,6 +106,6 @@ def _webhooks_in(configuration: Manifest) -> Iterator[Conflict]:
         name = configuration["metadata"]["name"]
         patch = json.dumps({"webhooks": [{"name": _KUBEFLOW_WEBHOOK, "$patch": "delete"}]})
         yield Conflict(
-            "Kubeflow's webhook judges jobs, and refuses them all once its operator stops",
+            "Kubeflow's webhook validates jobs, and refuses them all once its operator stops",
             f"remove it: kubectl patch validatingwebhookconfiguration {name} -p '{patch}'",
         )

@@ -1,4 +1,4 @@
-"""The PyTorchJob CRDs, made from the schemas that manifests are checked against."""
+"""Generate the PyTorchJob CRDs from the schemas that validate manifests, and install them."""
 
 import re
 from collections.abc import Iterator
@@ -62,7 +62,7 @@ def crds_for(api: Api) -> list[Manifest]:
 
 
 def install_crds(api: Api) -> Iterator[str]:
-    """Create or update each CRD, and give its name once the server accepts its kind."""
+    """Create or update each CRD, and yield its name once it is established."""
     for crd in crds_for(api):
         name = crd["metadata"]["name"]
         if not is_established(apply(api, as_replacement(read(api, crd), crd))):
@@ -78,7 +78,7 @@ def install_crds(api: Api) -> Iterator[str]:
 
 
 def as_replacement(stored: Manifest | None, crd: Manifest) -> Manifest:
-    """`crd`, with what it takes to replace one that dates from Kubeflow's first operator."""
+    """Return `crd`, adjusted so that it can replace one stored by Kubeflow's first operator."""
     if stored is None:
         return crd
     [ours] = crd["spec"]["versions"]

@@ -1,4 +1,4 @@
-"""What `doctor` checks. Nothing is changed, and the one pod that it starts is deleted."""
+"""The checks of `torchrelay doctor`. They change nothing, and delete the one pod that they start."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -30,15 +30,15 @@ _SHOWN_PERMISSIONS = 4
 class CheckResult(NamedTuple):
     status: str
     text: str
-    """What holds; or what is wrong, and then the fix."""
+    """What is healthy, or what is wrong and how to fix it."""
 
 
 def run_checks(
     api: Api, namespace: str | None, default: str, seconds: float
 ) -> Iterator[tuple[str, CheckResult]]:
-    """Each check's name and finding, for the operator that is in `namespace` or runs its jobs.
+    """Yield each check's name and result, for the operator that is in `namespace` or runs its jobs.
 
-    `default` is the caller's own namespace, and `seconds` bounds each wait.
+    `default` is the caller's own namespace, and `seconds` limits each wait.
     """
     yield "crds", _run_check(partial(_check_crds, api))
     try:
@@ -60,7 +60,7 @@ def run_checks(
     yield "operator", operator
     yield "rivals", _check_conflicts(api, home, watched)
     if operator.status == FAIL:
-        yield "coordinator", CheckResult(SKIPPED, "mend the operator first")
+        yield "coordinator", CheckResult(SKIPPED, "fix the operator first")
     else:
         source = watched or (namespace if namespace and namespace != home else default)
         yield "coordinator", _run_check(partial(_check_coordinator, api, found, source, seconds))
@@ -135,7 +135,10 @@ def _check_rbac(api: Api, installation: OperatorInstallation) -> CheckResult:
 
 
 def _denied(api: Api, home: str, permission: rbac.Permission, namespace: str) -> Iterator[str]:
-    """A namespace's own administrator may ask the local form of the question."""
+    """Yield the parts of `permission` that the operator lacks.
+
+    With a namespace it uses a LocalSubjectAccessReview, which that namespace's administrator may create.
+    """
     rule = permission.rule
     path = _LOCAL_REVIEWS.path(namespace) if namespace else _REVIEWS.path()
     subject = {
@@ -160,7 +163,7 @@ def _check_operator(api: Api, installation: OperatorInstallation, seconds: float
     count, logs = f"{ready} of {wanted} replicas are ready", f"see 'kubectl logs -n {home} deployment/{NAME}'"
     problem = "" if installation.is_rolled_out else installation.problem(api)
     if not ready:
-        return CheckResult(FAIL, f"{count}{problem and f' ({problem})'}; mend that, or {logs}")
+        return CheckResult(FAIL, f"{count}{problem and f' ({problem})'}; fix that, or {logs}")
     leader = _leader(api, home, min(seconds, _ELECTION_SECONDS))
     if leader is None:
         return CheckResult(FAIL, f"{count}, but none leads; {logs}")
@@ -177,7 +180,7 @@ def _check_operator(api: Api, installation: OperatorInstallation, seconds: float
 
 
 def _leader(api: Api, namespace: str, seconds: float) -> str | None:
-    """Who is seen to renew the lease. No two clocks have to agree for that."""
+    """Return the pod that is seen to renew the Lease, or None. Watching needs no agreement of clocks."""
     synced = False
     watch = api.watch(
         LEASES.path(namespace), params={"fieldSelector": f"metadata.name={rbac.LEASE}"}, timeout=seconds
@@ -209,7 +212,7 @@ def _check_coordinator(
     except ProbeNotRun as error:
         return CheckResult(
             FAIL,
-            f"no pod with the operator's image could run in {source} ({error}); mend that, and try again",
+            f"no pod with the operator's image could run in {source} ({error}); fix that, and try again",
         )
     if problem:
         return CheckResult(
@@ -243,13 +246,16 @@ for tries_left in (2, 1, 0):
 
 
 class ProbeNotRun(Exception):
-    """The pod never ran."""
+    """The probe pod never ran."""
 
 
 def why_unreachable(
     api: Api, installation: OperatorInstallation, namespace: str, seconds: float
 ) -> str | None:
-    """None if a pod in `namespace` reached it. The pod has the operator's image, and is always deleted."""
+    """Return why a pod in `namespace` cannot reach the coordinator, or None if it can.
+
+    The probe pod uses the operator's image, and is always deleted.
+    """
     settings, host = installation.settings, coordinator_host(installation.namespace)
     container = {
         "name": "probe",

@@ -1,4 +1,4 @@
-"""An operator that `install` or the chart has put in a cluster."""
+"""Find and inspect an operator that `install` or the Helm chart has deployed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ OPERATOR_SELECTOR = {"labelSelector": as_selector(SELECTOR)}
 
 @dataclass(frozen=True)
 class OperatorInstallation:
+    """A deployed operator, as its Deployment describes it."""
+
     deployment: Manifest
 
     @property
@@ -27,7 +29,7 @@ class OperatorInstallation:
 
     @property
     def settings(self) -> Settings:
-        """Those of another release are read as far as this one knows them."""
+        """The settings that it was installed with. Those that this release does not know are ignored."""
         try:
             return msgspec.json.decode(self._annotations.get(VALUES_ANNOTATION, ""), type=Settings)
         except msgspec.DecodeError as error:
@@ -59,13 +61,16 @@ class OperatorInstallation:
             )
 
     def objects(self) -> list[Manifest]:
-        """What it consists of, the Deployment last. The CRDs and the namespace hold what is others'."""
+        """Return its manifests, with the Deployment last.
+
+        The CRDs and the namespace are left out, as they hold users' objects.
+        """
         rendered = render(self.settings.changed({"crds": False}), self.namespace)
         own = (each for each in rendered if each["kind"] != "Namespace")
         return sorted(own, key=lambda each: each["kind"] == "Deployment")
 
     def problem(self, api: Api) -> str:
-        """Why a replica is not ready, if Kubernetes says."""
+        """Return why a replica is not ready, or "" if Kubernetes gives no reason."""
         return next(self._problems(api), "")
 
     def _problems(self, api: Api) -> Iterator[str]:
@@ -78,7 +83,7 @@ class OperatorInstallation:
 
 
 def pod_problems(pod: Manifest) -> Iterator[str]:
-    """A crashed container's last words come first."""
+    """Yield why a pod is not ready, starting with a crashed container's termination message."""
     for container in pod["status"].get("containerStatuses", ()):
         terminated = container["state"].get("terminated") or container.get("lastState", {}).get(
             "terminated", {}
@@ -94,7 +99,7 @@ def installed_in(api: Api, namespace: str) -> OperatorInstallation | None:
 
 
 def installations(api: Api, namespace: str) -> list[OperatorInstallation]:
-    """All of them; or for who may not look everywhere, those in `namespace` and in the default one."""
+    """Return all installations or, if RBAC forbids that, those in `namespace` and the default one."""
     for namespaces in ([None], {namespace, DEFAULT_NAMESPACE}, [namespace]):
         try:
             lists = [

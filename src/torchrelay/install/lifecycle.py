@@ -1,4 +1,4 @@
-"""Install the operator, or bring an installed one to new settings."""
+"""Install, upgrade and uninstall the operator."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -21,7 +21,7 @@ from torchrelay.model.meta import Manifest
 def install(
     api: Api, settings: Settings, namespace: str, previous: OperatorInstallation | None
 ) -> Iterator[str]:
-    """Gives a line for each change. The server tries all the objects before any is stored."""
+    """Apply the operator's objects, and yield a line for each change. All get a dry run first."""
     objects = render(settings.changed({"crds": False}), namespace)
     if settings.crds:
         _dry_run_crds(api)
@@ -101,9 +101,10 @@ class _SlimPod(msgspec.Struct):
 
 
 def uninstall(api: Api, installation: OperatorInstallation) -> Iterator[str]:
-    """Gives a line for each change. The Deployment goes last, so that a second run can finish a first.
+    """Remove the operator, and yield a line for each change.
 
-    The key's Secret stays: with it, a later installation takes over supervised jobs with no restart.
+    The Deployment goes last, so that a second run can finish an interrupted one. The key's Secret stays, so
+    that a later installation takes over supervised jobs with no restart.
     """
     *objects, deployment = installation.objects()
     lease = {
@@ -132,7 +133,10 @@ def release_pods(api: Api, namespace: str | None) -> Iterator[str]:
 
 
 def _stop(api: Api, namespace: str) -> None:
-    """A replica that outlasts the wait, such as on a lost node, is harmless once its rights are gone."""
+    """Scale the operator to zero, and wait for its pods.
+
+    One that outlasts the wait, such as on a lost node, is harmless once its permissions are gone.
+    """
     path = DEPLOYMENTS.path(namespace, NAME)
     api.request("PATCH", path, body={"spec": {"replicas": 0}}, content_type=MERGE_PATCH)
     left: set[str] = set()

@@ -1,4 +1,4 @@
-"""Every object of an installation, once, as templates. `install` and the chart both come from here."""
+"""The operator's manifests, as templates. Both `install` and the Helm chart are generated from them."""
 
 import json
 from typing import Any
@@ -34,11 +34,11 @@ _RBAC = "rbac.authorization.k8s.io"
 _HOME = placeholder("namespace")
 _WATCHED = placeholder("watchNamespace")
 _SCRATCH = "/run/torchrelay"
-"""The one folder that the operator can write to. It hides nothing that an image holds."""
+"""The one directory that the operator can write to. Mounting it hides nothing in an image."""
 
 
 def render(settings: Settings, namespace: str) -> list[Manifest]:
-    """In the order to apply them."""
+    """Return the manifests, in the order to apply them."""
     home = [_default_namespace()] if namespace == DEFAULT_NAMESPACE else []
     objects = [item for items in templates().values() for item in items]
     return home + fill_values(objects, settings, namespace)
@@ -52,10 +52,10 @@ def fill_values(objects: list[Any], settings: Settings, namespace: str) -> list[
 
 
 def templates() -> dict[str, list[Any]]:
-    """By the name of their file in the chart."""
+    """Return the templates, by the name of their file in the chart."""
     return {
         "crds": [When(ValueTest("crds"), *render_crds())],
-        "rights": [
+        "rbac": [
             *_account(NAME, rbac.JOB_PERMISSIONS),
             *_grant(f"{NAME}-election", NAME, rbac.OWN_NAMESPACE_PERMISSIONS, _HOME),
             When(
@@ -70,7 +70,10 @@ def templates() -> dict[str, list[Any]]:
 
 
 def uninstall_hook() -> list[Any]:
-    """For the chart alone. It runs once the operator has lost its rights, so no finalizer can come back."""
+    """Return the chart's post-delete hook, which removes pods' finalizers.
+
+    It runs once the operator has lost its permissions, so that no finalizer can come back.
+    """
     name = "torchrelay-uninstall"
     marks = {
         "helm.sh/hook": "post-delete",
@@ -94,7 +97,7 @@ def coordinator_host(namespace: str) -> str:
 
 
 def restricted(container: Manifest) -> Manifest:
-    """The spec of a pod with this one container, which the `restricted` Pod Security Standard admits."""
+    """Return a pod spec with this one container that meets the `restricted` Pod Security Standard."""
     limits = {
         "allowPrivilegeEscalation": False,
         "readOnlyRootFilesystem": True,
@@ -147,7 +150,7 @@ def _grant(
 
 
 def _user_role(level: str, permissions: tuple[Permission, ...]) -> Manifest:
-    """Part of Kubernetes' and Kubeflow's roles of that name. Their `admin` roles include `edit`."""
+    """Return a ClusterRole that aggregates into Kubernetes' and Kubeflow's `view` or `edit` roles."""
     labels = LABELS | {
         f"{_RBAC}/aggregate-to-{level}": "true",
         f"rbac.authorization.kubeflow.org/aggregate-to-kubeflow-{level}": "true",
@@ -166,7 +169,7 @@ def _service() -> Manifest:
 
 
 def _disruption_budget() -> Manifest:
-    """It never blocks a drain for good, even with one replica or with none that is healthy."""
+    """Return a PodDisruptionBudget that never blocks a drain, even with one replica or none healthy."""
     spec = {
         "selector": {"matchLabels": SELECTOR},
         "maxUnavailable": 1,

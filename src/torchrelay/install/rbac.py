@@ -1,4 +1,4 @@
-"""All that the operator may do. Its roles, `doctor` and the manual's table follow from here."""
+"""The operator's RBAC permissions. Its roles, `doctor` and the manual's table are generated from them."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ _OWNS = "get list watch create patch delete"
 
 
 class Permission(NamedTuple):
-    """Groups, resources and verbs are words with spaces between."""
+    """An RBAC rule and its purpose. `groups`, `resources` and `verbs` are space-separated lists."""
 
     groups: str
     resources: str
@@ -91,7 +91,7 @@ JOB_PERMISSIONS = (
         optional=True,
     ),
 )
-"""In the namespaces whose jobs it runs."""
+"""What the operator needs in the namespaces whose jobs it runs."""
 
 OWN_NAMESPACE_PERMISSIONS = (
     Permission("coordination.k8s.io", "leases", "create", "Election"),
@@ -99,7 +99,6 @@ OWN_NAMESPACE_PERMISSIONS = (
     Permission("", "secrets", "create", "Its TLS key"),
     Permission("", "secrets", "get", "Its TLS key", name=KEY_SECRET),
 )
-"""In its own namespace."""
 
 UNINSTALL_PERMISSIONS = (Permission("", "pods", "list patch", "Finalizers, after 'helm uninstall'"),)
 
@@ -114,7 +113,7 @@ EDITOR_PERMISSIONS = (
 
 
 def rules_of(permissions: tuple[Permission, ...]) -> list[Any]:
-    """As a template."""
+    """Return a role's `rules`, as a template."""
     rules = []
     for permission in permissions:
         rule: object = permission.rule

@@ -1,4 +1,4 @@
-"""What an administrator can choose: the flags of `install`, and the chart's values."""
+"""An installation's settings: the flags of `install`, and the Helm chart's values."""
 
 import re
 from typing import Annotated, Any
@@ -59,7 +59,7 @@ class Settings(msgspec.Struct, frozen=True, rename="camel"):
         return values
 
     def changed(self, values: Manifest) -> "Settings":
-        """With `values` laid over these, as Helm lays a user's over a chart's."""
+        """Return these settings merged with `values`, as Helm merges a user's values with a chart's."""
         known = self.values
         for name in values.keys() - known.keys():
             raise TorchrelayError(f"{name!r} is not a setting; {suggestion(name, known)}")

@@ -1,4 +1,4 @@
-"""Manifests with blanks. `fill` completes them, and scripts/chart.py writes them as Helm's templates."""
+"""Manifests with placeholders. `fill` completes them, and scripts/chart.py turns them into Helm templates."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,15 +9,17 @@ PLACEHOLDER = re.compile(r"<<(\w+)>>")
 
 
 def placeholder(name: str) -> str:
-    """Within a text it gives text. Alone, it gives any value: an empty one leaves its key out of a mapping,
-    and a list within a list gives its items.
+    """Return a placeholder for the value `name`.
+
+    Within a string it is replaced by text. Alone it is replaced by any value: an empty one drops its key from
+    a mapping, and a list within a list is spliced in.
     """
     return f"<<{name}>>"
 
 
 @dataclass(frozen=True)
 class ValueTest:
-    """That a value is not empty, or that it is `equals`."""
+    """A test that the value `name` is not empty, or that it equals `equals`."""
 
     name: str
     equals: str | None = None
@@ -32,7 +34,7 @@ class ValueTest:
 
 
 class When:
-    """Items of a list that are there only under a condition."""
+    """List items that are included only if `condition` holds."""
 
     def __init__(self, condition: ValueTest, *items: object) -> None:
         self.condition = condition

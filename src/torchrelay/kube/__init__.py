@@ -1,4 +1,8 @@
-"""A thin Kubernetes client. Everything here blocks; `torchrelay.kube.aio` has the asyncio side."""
+"""A thin Kubernetes client.
+
+`client` blocks, and is what commands use. `async_client` and `informer` serve the operator, and load aiohttp.
+`config` finds the cluster and its credentials.
+"""
 
 from torchrelay.kube.client import Api
 from torchrelay.kube.config import Config, static_config

@@ -1,4 +1,4 @@
-"""How long a watch waits before it connects again."""
+"""Exponential backoff for watches and other retried requests."""
 
 import time
 
@@ -7,17 +7,17 @@ from torchrelay.kube.errors import ApiError, KubeError
 FIRST_DELAY_SECONDS = 0.2
 MAX_DELAY_SECONDS = 10.0
 MAX_RETRY_AFTER_SECONDS = 120.0
-"""Of a Retry-After. One that is longer is taken for a proxy's mistake."""
+"""A longer Retry-After is taken for a proxy's mistake."""
 STEADY_SECONDS = 5.0
 
 
 def retry_after_of(error: Exception | None) -> float:
-    """How long the server said to wait, if it did."""
+    """Return the seconds that the server's Retry-After asks for, or 0."""
     return min(error.retry_after or 0, MAX_RETRY_AFTER_SECONDS) if isinstance(error, ApiError) else 0
 
 
 class Backoff:
-    """No wait after a stream that worked; then growing waits, with jitter, until one works again."""
+    """Gives no delay after a stream that worked, then growing delays with jitter until one works again."""
 
     def __init__(self) -> None:
         self._ceiling = 0.0
@@ -25,13 +25,14 @@ class Backoff:
         self._failing_since: float | None = None
 
     def stream_opened(self) -> None:
-        """Opening proves little: a stream has worked once it gives an event or stays open for a while."""
+        """Record that a stream has opened. It counts as working once it gives an event or stays open."""
         self._opened_at = time.monotonic()
 
     def reset(self) -> None:
         self._ceiling, self._failing_since = 0.0, None
 
     def next_delay(self, error: KubeError | None) -> float:
+        """Return the seconds to wait before the next try."""
         import random
 
         now = time.monotonic()

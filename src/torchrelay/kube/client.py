@@ -1,4 +1,4 @@
-"""The blocking client."""
+"""The blocking Kubernetes client."""
 
 import threading
 from collections.abc import Callable, Generator
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Api:
-    """Safe to use from several threads. Every failure is a KubeError. `notify` gets the server's warnings."""
+    """A thread-safe API client. Every failure is a KubeError. `notify` gets the server's warnings."""
 
     def __init__(self, config: Config, *, notify: Callable[[str], None] | None = None) -> None:
         from torchrelay.kube.transport import Transport  # Local commands need no `http.client`.
@@ -47,7 +47,10 @@ class Api:
         timeout: float = DEFAULT_TIMEOUT,
         accept: str = ANY_JSON,
     ) -> Any:
-        """The decoded answer, or None if empty. A POST or PATCH that may have arrived is not resent."""
+        """Send a request and return its decoded response, or None if that is empty.
+
+        A POST or PATCH that may have arrived is not resent.
+        """
         request = Request(
             self.config,
             method,
@@ -62,14 +65,14 @@ class Api:
         return decode_response(response, object, self.config.server) if response else None
 
     def items(self, path: str, *, params: Params | None = None, shape: Any = dict) -> list[Any]:
-        """Every object of a list, from one consistent snapshot. A slim struct as `shape` decodes faster."""
+        """List every object from one consistent snapshot. A slim struct as `shape` decodes faster."""
         objects, _ = self._list(path, params, DEFAULT_TIMEOUT)
         return [decode_response(raw, shape, self.config.server) for raw in objects]
 
     def stream(
         self, path: str, *, params: Params | None = None, timeout: float | None = None
     ) -> Generator[bytes, None, None]:
-        """The body's chunks as they arrive. A silence longer than `timeout` raises Unreachable."""
+        """Yield the body's chunks as they arrive. Raise Unreachable if a read takes over `timeout`."""
         read_timeout = None if timeout is None else max(timeout, 0.001)
         request = Request(self.config, "GET", path, params=params, timeout=read_timeout or DEFAULT_TIMEOUT)
         with closing(self._transport.stream(request, lambda: read_timeout)) as chunks:
@@ -83,10 +86,10 @@ class Api:
         timeout: float | None = None,
         until: threading.Event | None = None,
     ) -> Generator["Notification", None, None]:
-        """ADDED for each object, SYNCED once, then ADDED, MODIFIED and DELETED until `timeout` has passed.
+        """Yield ADDED for each object, SYNCED once, then ADDED, MODIFIED and DELETED until `timeout`.
 
-        A failure of the first list raises. Later outages are ridden out for two minutes.
-        With `until`, another thread can end the watch, at the server's next sign of life.
+        A failure of the first list raises. Later outages are retried for two minutes. By setting `until`,
+        another thread can end the watch at the server's next message.
         """
         from torchrelay.kube.watch import BlockingWatch
 

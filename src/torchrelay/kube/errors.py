@@ -11,20 +11,23 @@ _ADVICE = {
 
 
 def one_line(text: str) -> str:
+    """Return `text` as one line of printable characters."""
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
 class KubeError(Exception):
+    """The base of every error that this package raises."""
+
     def __str__(self) -> str:
         return one_line(super().__str__())
 
 
 class ConfigError(KubeError):
-    """The kubeconfig is broken, or its credentials cannot be had."""
+    """The kubeconfig is invalid, or its credentials cannot be obtained."""
 
 
 class Unreachable(KubeError):
-    """No whole answer came from the API server. A write may still have been applied."""
+    """No complete response came from the API server. A write may still have been applied."""
 
 
 class ApiError(KubeError):

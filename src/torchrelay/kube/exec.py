@@ -17,6 +17,8 @@ PING_SECONDS = 5.0
 
 
 class Execution:
+    """A command that runs in a container, with its standard streams."""
+
     def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         self._socket = socket
 
@@ -24,7 +26,10 @@ class Execution:
         await self._send(STDIN, data)
 
     async def close_input(self) -> None:
-        """Before Kubernetes 1.30 the command cannot be told, and goes on waiting."""
+        """Close the command's stdin.
+
+        Before Kubernetes 1.30 this does nothing, and the command keeps waiting.
+        """
         if self._socket.protocol == _CAN_CLOSE_INPUT:
             await self._send(_CLOSE, bytes([STDIN]))
 
@@ -50,7 +55,7 @@ class Execution:
 async def execute(
     api: AsyncApi, path: str, container: str, command: Sequence[str], *, tty: bool
 ) -> AsyncIterator[Execution]:
-    """`path` is the pod's `exec` subresource. A terminal has one stream for output and errors."""
+    """Start `command` through `path`, the pod's `exec` subresource. With `tty`, stderr joins stdout."""
     params = [("container", container), *(("command", word) for word in command)]
     params += [(stream, "true") for stream in ("stdin", "stdout", "tty" if tty else "stderr")]
     async with AsyncExitStack() as stack:

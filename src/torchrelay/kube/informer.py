@@ -21,7 +21,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 UNAVAILABLE_RETRY_SECONDS = 2.0
-"""The shortest wait before an optional collection is asked for again."""
+"""The shortest wait before an unavailable optional resource is listed again."""
 
 
 class _InformerState(enum.Enum):
@@ -33,12 +33,13 @@ class _InformerState(enum.Enum):
 
 
 class Informer(Generic[T]):
-    """`on_change(old, new)` runs after the store has changed: old is None if added, new is None if deleted.
+    """Lists and watches one resource, and keeps its objects in memory.
 
-    An object that `decode` rejects is logged, and keeps its last good version if it had one.
+    `on_change(old, new)` runs after each change: `old` is None for an addition, and `new` for a deletion. An
+    object that `decode` rejects is logged, and keeps its last good version.
 
-    With `on_unavailable` the collection is optional. That is told once when the server will not list it, and
-    told None when it does after all.
+    With `on_unavailable` the resource is optional. That callback gets the error once when the server will not
+    list it, and None when it can be watched again.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Informer(Generic[T]):
     ) -> None:
         self.synced = asyncio.Event()
         self.settled = asyncio.Event()
-        """Synced, or optional and refused."""
+        """Set once the resource is synced, or is optional and unavailable."""
         self._on_unavailable = on_unavailable
         self._is_unavailable = False
         self._following: asyncio.Task[None] | None = None
@@ -65,7 +66,7 @@ class Informer(Generic[T]):
         self._backoff = Backoff()
 
     def get(self, namespace: str | None, name: str) -> T | None:
-        """Cluster-scoped objects have the namespace "" or None."""
+        """Return the cached object, or None. Cluster-scoped objects have the namespace "" or None."""
         return self._cache.get((namespace or "", name))
 
     def values(self) -> list[T]:
@@ -83,7 +84,7 @@ class Informer(Generic[T]):
                 following.result()
 
     async def relist(self) -> None:
-        """Returns once the cache has every change made before this call. Only a new list can show that."""
+        """List again, and return once the cache has every change made before this call."""
         self.settled.clear()
         if self._following:
             self._following.cancel()
@@ -115,6 +116,7 @@ class Informer(Generic[T]):
             await asyncio.sleep(self._backoff.next_delay(error))
 
     def _handle_unavailable(self, error: KubeError) -> bool:
+        """Return whether `error` means that an optional resource is unavailable, and if so report it."""
         if not (self._on_unavailable and isinstance(error, ApiError)):
             return False
         # A CRD whose conversion webhook is down answers 500, and must not keep the others from starting.

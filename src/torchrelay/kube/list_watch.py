@@ -1,4 +1,4 @@
-"""A local copy of a collection, kept current from lists and watch events. No I/O."""
+"""List and watch logic that both clients share: paging, event parsing and the object cache. No I/O."""
 
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
@@ -37,7 +37,7 @@ _decode_metadata = msgspec.json.Decoder(_Identified).decode
 
 
 class EventReader:
-    """Cuts one watch stream into events, wherever its chunks end and however long its lines are."""
+    """Splits a watch stream into events, wherever its chunks end."""
 
     def __init__(self, server: str) -> None:
         self._server = server
@@ -56,12 +56,15 @@ class EventReader:
 
 
 def needs_new_list(error: KubeError) -> bool:
-    """Whether our version is no use to the server: too old or, after a restore, too new."""
+    """Return whether the server rejected our resourceVersion as too old or, after a restore, too new."""
     return isinstance(error, ApiError) and (error.status == 410 or "ResourceVersionTooLarge" in error.body)
 
 
 class ObjectCache(Generic[T]):
-    """An object that `decode` rejects goes to `on_rejected`, and its last good version stays."""
+    """A local copy of a collection, updated from lists and watch events.
+
+    An object that `decode` rejects goes to `on_rejected`, and keeps its last good version.
+    """
 
     def __init__(self, decode: Callable[[bytes], T], on_rejected: Callable[[str, Exception], None]) -> None:
         self._decode = decode
@@ -77,6 +80,7 @@ class ObjectCache(Generic[T]):
         return [entry[1] for entry in self._entries.values()]
 
     def watch_params(self, params: Params | None) -> dict[str, str]:
+        """Return the query that resumes the watch from the last version seen."""
         return {
             **{
                 key: value
@@ -100,7 +104,7 @@ class ObjectCache(Generic[T]):
         return staged
 
     def replace(self, listed: Entries[T], resource_version: str) -> list[Change[T]]:
-        """Swap in a whole list. Whatever is missing from it was deleted."""
+        """Swap in a whole list, and return the changes. Whatever is missing from it was deleted."""
         before, self._entries, self._resource_version = self._entries, listed, resource_version
         changes: list[Change[T]] = [(entry[1], None) for key, entry in before.items() if key not in listed]
         for key, entry in listed.items():
@@ -109,6 +113,7 @@ class ObjectCache(Generic[T]):
         return changes
 
     def apply(self, event: WatchEvent) -> Change[T] | None:
+        """Apply a watch event, and return the change that it made, if any."""
         raw = bytes(event.object)
         if (metadata := self._metadata(raw)) is None:
             return None
@@ -132,7 +137,7 @@ class ObjectCache(Generic[T]):
             return None
 
     def _entry(self, key: ObjectKey, resource_version: str, raw: bytes) -> tuple[str, T] | None:
-        """The very entry already held, if this version is the same or cannot be decoded."""
+        """Decode an object. Return the cached entry itself if its version is the same or decoding fails."""
         held = self._entries.get(key)
         if held and resource_version and held[0] == resource_version:
             return held
@@ -157,7 +162,7 @@ class _Page(msgspec.Struct):
 
 
 class Pager:
-    """Request `params` and hand the answer to `read`, until `done`."""
+    """Tracks a paged list. Request `params` and give the response to `read`, until `done`."""
 
     def __init__(self, server: str, params: Params | None) -> None:
         self.params = {"limit": str(PAGE_SIZE), **(params or {})}
@@ -166,7 +171,7 @@ class Pager:
         self._server = server
 
     def read(self, body: bytes) -> list[bytes]:
-        """The page's objects, still as JSON. They are copies, so keeping one does not keep the page."""
+        """Return the page's objects as JSON. They are copies, so keeping one does not keep the page."""
         page = decode_response(body, _Page, self._server)
         self.resource_version = page.metadata.resource_version
         self.done = not page.metadata.next_page

@@ -17,7 +17,7 @@ _PORT_BYTES = 2
 async def forward(
     api: AsyncApi, path: str, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
-    """Return when either end has closed. `path` is the pod's `portforward` subresource."""
+    """Forward a connection through `path`, the pod's `portforward` subresource, until either end closes."""
     try:
         async with api.websocket(path, params=[("ports", str(port))], protocols=_PROTOCOLS) as socket:
             sending = asyncio.create_task(_send(reader, socket))

@@ -1,4 +1,4 @@
-"""What both clients send, how they read answers, and when they try again. No I/O."""
+"""Request building, retry rules and response handling that both clients share. No I/O."""
 
 import re
 import ssl
@@ -24,7 +24,7 @@ UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
 class Request:
-    """One request through all its attempts, which share `timeout`."""
+    """One API request and its retry state. All attempts share `timeout`."""
 
     def __init__(
         self,
@@ -67,13 +67,13 @@ class Request:
         return headers
 
     def seconds_left(self) -> float:
-        """The clock starts at first use, so the time that a log-in takes does not count."""
+        """Return the time left. The clock starts at the first call, so logging in does not count."""
         if self._deadline is None:
             self._deadline = time.monotonic() + self._timeout
         return max(self._deadline - time.monotonic(), 0.001)  # To a socket or to aiohttp, 0 is no time-out.
 
     def should_renew(self, error: ApiError) -> bool:
-        """True for the first 401."""
+        """Return whether to renew the credentials and retry, which is so for the first 401."""
         if error.status != 401 or self._renewed:
             return False
         self._renewed, self._deadline = True, None
@@ -92,6 +92,7 @@ class Request:
         return error.retry_after if worthwhile else None
 
     def unreachable(self, cause: BaseException, *, sent: bool = False) -> Unreachable:
+        """Return the error for a transport failure, with its likely fix."""
         problem, advice = _diagnose(cause)
         if sent and not self.idempotent:
             advice = f"the {self.method} may have been applied, so check before you repeat it"
@@ -101,11 +102,14 @@ class Request:
 
 
 class ProxyRefused(OSError):
+    """The proxy rejected a CONNECT."""
+
     def __init__(self, status: int) -> None:
         super().__init__(f"the proxy answered HTTP {status}")
 
 
 def _diagnose(cause: BaseException) -> tuple[str, str]:
+    """Return the problem and the advice for a transport failure."""
     if isinstance(cause, ssl.SSLCertVerificationError):
         return (
             f"its certificate is not trusted ({cause.verify_message})",
@@ -136,7 +140,7 @@ def decode_response(body: bytes, shape: type[T], server: str) -> T:
 
 def not_the_api(server: str) -> Unreachable:
     return Unreachable(
-        f"the answer from {server} is not the Kubernetes API's JSON; "
+        f"the response from {server} is not the Kubernetes API's JSON; "
         "check the server's URL, and whether a proxy or log-in page is in the way"
     )
 
@@ -149,7 +153,7 @@ class _Status(msgspec.Struct):
 
 
 def api_error(body: bytes, http_status: int | None = None, retry_after: str | None = None) -> ApiError:
-    """The error for a failed answer or, without `http_status`, for a watch's ERROR event."""
+    """Return the error for a failed response or, without `http_status`, for a watch's ERROR event."""
     text = body.decode(errors="replace")
     try:
         status = msgspec.json.decode(body, type=_Status)
@@ -171,7 +175,7 @@ def _describe_non_json(text: str) -> str:
     # Short plain text is the API server's own, as in "404 page not found". A page may echo our headers.
     if 0 < len(text) < 200 and not re.search(r"[<\n]|Bearer|Basic", text):
         return text
-    return "the answer is not the Kubernetes API's JSON; check the server's URL and any proxy in between"
+    return "the response is not the Kubernetes API's JSON; check the server's URL and any proxy in between"
 
 
 _WARNING = re.compile(r'(\d{3}) \S+ "((?:[^"\\]|\\.)*)"')
@@ -180,7 +184,7 @@ _MAX_REMEMBERED = 1000
 
 
 class WarningHandler:
-    """Gives each warning to `notify` once, as one printable line."""
+    """Gives each of the API server's warnings, such as a deprecation, to `notify` once, as one line."""
 
     def __init__(self, notify: Callable[[str], None] | None) -> None:
         self._notify = notify

@@ -1,4 +1,4 @@
-"""The URL paths of API resources."""
+"""The API resources that torchrelay uses, their URL paths, and the content types of requests."""
 
 from urllib.parse import quote
 
@@ -8,13 +8,15 @@ from torchrelay.kube.errors import KubeError
 
 
 class Resource(msgspec.Struct, frozen=True):
+    """A kind of API object, such as `Resource("apps/v1", "deployments")`."""
+
     api_version: str
     plural: str
 
     def path(
         self, namespace: str | None = None, name: str | None = None, subresource: str | None = None
     ) -> str:
-        """Only None leaves a part out: an empty name or namespace never widens the request."""
+        """Return a URL path. Only None leaves a part out: an empty name never widens the request."""
         segments = ["", "apis" if "/" in self.api_version else "api", self.api_version]
         if namespace is not None:
             segments += ["namespaces", _segment("namespace", namespace)]
@@ -56,11 +58,11 @@ MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
 METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1, application/json"
-"""To accept, where the answer is not needed: the server has less to encode."""
+"""An Accept header for when the response is not needed, so that the server encodes less."""
 AS_TORCHRELAY = {"fieldManager": "torchrelay", "force": "true"}
 """The parameters of a server-side apply."""
 
 
 def delete_options(uid: str | None) -> dict[str, object]:
-    """With `uid`, only that very object is deleted, never a successor of its name. What it owns follows."""
+    """Return a body for a cascading DELETE. With `uid`, a newer object of the same name is spared."""
     return {"propagationPolicy": "Background", "preconditions": {"uid": uid}}

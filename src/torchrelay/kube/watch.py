@@ -22,7 +22,10 @@ OUTAGE_SECONDS = 120.0
 
 
 class BlockingWatch:
-    """`list_all` takes a time-out for each page, and returns the objects and the list's version."""
+    """Lists a resource, then follows its changes.
+
+    `list_all` takes a timeout for each page, and returns the objects and the list's resourceVersion.
+    """
 
     def __init__(
         self,
@@ -99,7 +102,10 @@ class BlockingWatch:
                     return
 
     def _is_final(self, error: ApiError | Unreachable) -> bool:
-        """A restarting server refuses all sorts of things, so only the first watch's refusal counts."""
+        """Return whether to give up.
+
+        Only a first watch's 4xx is final, since a restarting server may return any status.
+        """
         refused = isinstance(error, ApiError) and error.status < 500 and error.status not in (408, 410, 429)
         return refused and not self._was_accepted
 

@@ -1,4 +1,4 @@
-"""The operator's core: caches that every replica keeps, and the work that only the leader does."""
+"""The controller: informers that every replica runs, and the reconciler that only the leader runs."""
 
 import asyncio
 import logging
@@ -25,7 +25,10 @@ DEFAULT_WORKERS = 8
 
 
 class Controller:
-    """`workers` jobs of a namespace are planned for at a time. No write leaves unless `may_write()`."""
+    """Connects the informers to the reconciler.
+
+    It reconciles `workers` jobs of a namespace at a time, and sends a write only while `may_write()` is true.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,7 @@ class Controller:
         may_write: Callable[[], bool] = lambda: True,
     ) -> None:
         self.synced = asyncio.Event()
-        """Set once `watch` has listed every kind that the cluster has and lets us see."""
+        """Set once `watch` has listed every resource that exists and that the operator may list."""
         self._server = api.config.server
         self._namespace = namespace
         self._planner_config = planner_config
@@ -66,15 +69,15 @@ class Controller:
 
     @property
     def queue_depth(self) -> int:
-        """How many jobs wait to be planned for. None do on a standby."""
+        """The number of jobs that wait to be reconciled, which is 0 on a standby."""
         return len(self._reconciler.queue) if self._reconciler else 0
 
     def outlines(self) -> Iterator[Job]:
-        """Of every cached job, less those that another controller runs."""
+        """Return an outline of each cached job that no other controller manages."""
         return (self._jobs.outline(stored) for stored in self._jobs if stored.is_ours)
 
     async def watch(self) -> None:
-        """Keep the caches until cancelled. This writes nothing."""
+        """Run the informers until cancelled. This writes nothing."""
         informers: list[Informer[Any]] = [*self._jobs.informers.values(), *self._nodes.informers]
         informers += [informer for children in self._owned for informer in children.informers]
 
@@ -90,7 +93,7 @@ class Controller:
         )
 
     async def lead(self) -> None:
-        """Run the coordinator, plan and act, until cancelled. It may be called again afterwards."""
+        """Run the coordinator and the reconciler until cancelled. It may be called again afterwards."""
         # A standby's watch may lag, and a pod that the last leader counted would then look lost.
         informers: list[Informer[Any]] = [*self._jobs.informers.values(), *self._owned.pods.informers]
         await run_together(*(informer.relist() for informer in informers))

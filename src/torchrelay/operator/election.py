@@ -1,7 +1,7 @@
-"""Which replica acts, by a Lease.
+"""Leader election by a Kubernetes Lease.
 
-No two clocks are compared. A standby takes the Lease once it has itself seen no renewal for the Lease's
-duration, and a leader stops, by its own clock, well before that can be so.
+No two clocks are compared. A standby takes the Lease once it has seen no renewal for the Lease's duration,
+and a leader stops, by its own clock, well before then.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ class LeaseName(NamedTuple):
 
 
 def check_lease(api: Api, lease: LeaseName) -> None:
-    """Fail at start if the Lease could never be had. It changes nothing."""
+    """Raise ApiError if the operator could never hold the Lease. This is a dry run."""
     namespace, name = lease
     try:
         try:
@@ -56,12 +56,12 @@ def check_lease(api: Api, lease: LeaseName) -> None:
 
 
 def identity_of(host_name: str, address: Address) -> str:
-    """Unique to one process. It carries the address, so that no holder is ever read with another's."""
+    """Return a holder identity unique to this process. It includes the address that standbys relay to."""
     return f"{host_name}_{os.urandom(4).hex()}@{address[0]}:{address[1]}"
 
 
 def address_in(identity: str) -> Address | None:
-    """None for no holder, and for another program's."""
+    """Return the address in a holder identity, or None if it is empty or another program's."""
     host, _, port = identity.rpartition("@")[2].rpartition(":")
     with suppress(ValueError):
         if 0 < int(port) < 65536:
@@ -74,12 +74,15 @@ def _is_lost_race(error: KubeError) -> bool:
 
 
 def _boot_time() -> float:
-    """Unlike the monotonic clock, it runs on while the machine is suspended."""
+    """Read a clock that, unlike the monotonic one, keeps running while the machine is suspended."""
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class LeaderElector:
-    """Give it an `api` of its own, so that a renewal never queues behind the writes for jobs."""
+    """Acquires, renews and releases the Lease.
+
+    Give it its own `api`, so that a renewal never queues behind the writes for jobs.
+    """
 
     def __init__(
         self,
@@ -90,24 +93,24 @@ class LeaderElector:
     ) -> None:
         self.identity = identity
         self.holder = ""
-        """As last seen."""
+        """The holder's identity, as last seen."""
         self._api = api
         self._namespace, self._name = lease
         self._clock = clock
         self._lease: Manifest | None = None
-        """As last read or written. None if there was none."""
+        """The Lease as last read or written, or None if there was none."""
         self._spec: Manifest = {}
-        """The last that there was. Deleting the Lease does not end its holder's term."""
+        """The last spec seen. It outlives the Lease, as deleting that does not end its holder's term."""
         self._changed_at = 0.0
         self._leads_until = float("-inf")
         self._last_error = ""
 
     def leads(self) -> bool:
-        """Ask just before each act: a process that was frozen learns of it here."""
+        """Return whether this replica leads. Call it just before acting: the process may have been paused."""
         return self._clock() < self._leads_until
 
     async def acquire(self, on_leader: Callable[[Address | None], None]) -> None:
-        """Returns once this replica leads. Until then, `on_leader` is told where the one that does is."""
+        """Wait until this replica leads. Until then, `on_leader` gets the current leader's address."""
         while True:
             await self.try_acquire_or_renew()
             if self.leads():
@@ -116,7 +119,7 @@ class LeaderElector:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def renew(self) -> None:
-        """Returns once this replica no longer leads."""
+        """Keep renewing the Lease, and return once this replica no longer leads."""
         while self.leads():
             pause = _POLL_SECONDS / 2 if self._last_error else _RENEW_SECONDS
             await asyncio.sleep(min(pause, self._leads_until - self._clock()))
@@ -124,7 +127,7 @@ class LeaderElector:
                 await self.try_acquire_or_renew()
 
     async def try_acquire_or_renew(self) -> None:
-        """One round: renew the Lease, or take it if it is free."""
+        """Try once to renew the Lease, or to take it if it is free."""
         try:
             led = self.leads()
             if self._last_error or not led:
@@ -142,7 +145,10 @@ class LeaderElector:
             self._last_error = str(error)
 
     async def release(self) -> None:
-        """Let a standby lead at once. Call it only when all else has stopped."""
+        """Give up the Lease, so that a standby leads at once.
+
+        Call it only after all other work has stopped.
+        """
         self._leads_until = float("-inf")
         for _ in range(2):  # A renewal that was cancelled may still arrive, and outdate what is read.
             try:
@@ -163,7 +169,7 @@ class LeaderElector:
         return self._clock() - self._changed_at >= duration
 
     def _address_of_other(self) -> Address | None:
-        """A container that has restarted finds its own address there, under its former identity."""
+        """Return the leader's address, unless it is our own: a restarted container finds its old identity."""
         address = address_in(self.holder)
         return None if address == address_in(self.identity) else address
 
@@ -189,7 +195,7 @@ class LeaderElector:
             self.holder = self._spec.get("holderIdentity", "")
 
     async def _write(self, spec: Manifest) -> None:
-        """By compare-and-swap: the Lease as last read carries its version."""
+        """Store the Lease by compare-and-swap on the resourceVersion last read."""
         if self._lease is None:
             self._observe(await self._request("POST", None, {"metadata": {"name": self._name}, "spec": spec}))
         else:
@@ -198,10 +204,10 @@ class LeaderElector:
     async def _request(self, method: str, name: str | None, body: Manifest | None = None) -> Manifest:
         left = self._leads_until - self._clock()
         timeout = min(_REQUEST_SECONDS, left) if left > 0 else _REQUEST_SECONDS
-        answer = await self._api.request(
+        response = await self._api.request(
             method, LEASES.path(self._namespace, name), body=body, timeout=timeout
         )
-        return decode_response(answer, Manifest, self._api.config.server)
+        return decode_response(response, Manifest, self._api.config.server)
 
     def _observe(self, lease: Manifest) -> None:
         spec = lease.get("spec", {})

@@ -1,4 +1,4 @@
-"""Writes events in the background, each once, so that they never hold up a job."""
+"""Record Kubernetes events in the background, each once, so that they never delay a job."""
 
 import asyncio
 import hashlib
@@ -24,7 +24,7 @@ _BACKLOG_PER_JOB = 2000
 _REMEMBERED_PER_JOB = 50_000
 _MAX_MESSAGE = 1024
 _SENDERS = 2
-"""Few, so that pods come before the events that tell of them."""
+"""Kept low, so that pod writes get ahead of the events about them."""
 _ATTEMPTS = 12
 
 
@@ -36,7 +36,10 @@ class _PendingEvent(NamedTuple):
 
 
 class EventRecorder:
-    """Jobs take turns, and each one's events keep their order."""
+    """Deduplicates, logs and sends events.
+
+    Jobs are served round-robin, and each one's events stay in order.
+    """
 
     def __init__(self, api: AsyncApi, may_write: Callable[[], bool]) -> None:
         self._api = api

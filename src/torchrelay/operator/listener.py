@@ -1,4 +1,4 @@
-"""The coordinator's socket and certificate. Pods pin both, so both should outlast the process."""
+"""The coordinator's socket and TLS key. Pods pin both address and key, so both must survive a restart."""
 
 import hashlib
 import hmac
@@ -36,20 +36,22 @@ _RESTART_WARNING = "so the pods of supervised jobs will be replaced when the ope
 
 
 class Listener(NamedTuple):
+    """The coordinator's socket, its TLS context, and the endpoint that pods are given."""
+
     socket: socket.socket
     tls: ssl.SSLContext
     endpoint: Endpoint
     standby_token: str = ""
-    """Known to whoever has the key. With none, no standby is believed."""
+    """Derived from the key, it authenticates standbys. If it is empty, none is accepted."""
 
 
 class TlsKey(NamedTuple):
-    """Both parts are PEM."""
+    """The coordinator's private key and certificate, as PEM."""
 
     private: bytes
     certificate: bytes
     source: str
-    """What an error calls it."""
+    """Where it came from, for error messages."""
 
 
 def listen(
@@ -58,7 +60,7 @@ def listen(
     key_file: Path | TlsKey,
     bind: tuple[str, int] | None = None,
 ) -> Listener:
-    """By default pods are given the address from which this machine reaches the API server."""
+    """Open the coordinator's socket. By default it advertises the address that routes to the API server."""
     key = key_in_file(key_file) if isinstance(key_file, Path) else key_file
     tls, fingerprint, standby_token = _load(key)
     host, port = advertise or (own_address(config), DEFAULT_PORT)
@@ -80,7 +82,7 @@ def listen(
 
 
 def bind_address(flag: str, address: tuple[str, int]) -> socket.socket:
-    """On that host and no other. An empty one means all."""
+    """Listen on exactly the address that `flag` gave. An empty host means all interfaces."""
     host, port = address
     try:
         if not host:
@@ -93,6 +95,7 @@ def bind_address(flag: str, address: tuple[str, int]) -> socket.socket:
 
 
 def own_address(config: Config) -> str:
+    """Return this machine's address on the route to the API server."""
     server = config.proxy or config.address
     with suppress(OSError):
         family, _, _, _, address = socket.getaddrinfo(server.host, server.port, type=socket.SOCK_DGRAM)[0]
@@ -103,7 +106,7 @@ def own_address(config: Config) -> str:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """On `host` alone if that is one of this machine's addresses; for a name or a Service's, on all."""
+    """Listen on `host` if it is one of this machine's IP addresses, and otherwise on all interfaces."""
     for family in (socket.AF_INET, socket.AF_INET6):
         with suppress(OSError):
             socket.inet_pton(family, host)
@@ -114,7 +117,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def key_in_file(key_file: Path) -> TlsKey:
-    """Made if it is missing."""
+    """Read the key from a file, which is created if it is missing."""
     try:
         if not key_file.exists():
             _write_key(key_file)
@@ -130,7 +133,10 @@ def key_in_file(key_file: Path) -> TlsKey:
 
 
 def key_in_secret(api: Api, namespace: str, name: str, make: Callable[[], TlsKey]) -> TlsKey:
-    """Of replicas that find it missing together, one stores what `make` gives, and all use that."""
+    """Read the key from a Secret, which is created with `make()` if it is missing.
+
+    Replicas that race to create it all get the winner's key.
+    """
     source = f"Secret {namespace}/{name}"
     try:
         secret = api.request("GET", SECRETS.path(namespace, name))
@@ -153,7 +159,7 @@ def key_in_secret(api: Api, namespace: str, name: str, make: Callable[[], TlsKey
 
 
 def new_key() -> TlsKey:
-    """Agents check the certificate's hash and nothing else, so its name and dates do not matter."""
+    """Generate a self-signed key. Agents check only the certificate's hash, not its name or dates."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(timezone.utc)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "torchrelay")])
     certificate = x509.CertificateBuilder(
@@ -164,7 +170,7 @@ def new_key() -> TlsKey:
 
 
 def _load(key: TlsKey) -> tuple[ssl.SSLContext, str, str]:
-    """The server's context, the certificate's fingerprint, and the standbys' token."""
+    """Return the server's TLS context, the certificate's fingerprint and the standby token."""
     try:
         tls = _server_context(key)
         certificate = x509.load_pem_x509_certificate(key.certificate)

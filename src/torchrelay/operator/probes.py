@@ -1,6 +1,6 @@
-"""The operator's HTTP side: the kubelet's probes, and the metrics.
+"""The operator's HTTP endpoints: /healthz, /readyz and /metrics.
 
-They are answered by the event loop that does the work, so a stuck operator fails its probes.
+The event loop that reconciles also serves them, so a stuck operator fails its probes.
 """
 
 import logging
@@ -26,7 +26,10 @@ async def serve_http(
     is_ready: Callable[[], bool],
     render_metrics: Callable[[], bytes],
 ) -> AsyncIterator[None]:
-    """The two may be one socket."""
+    """Serve the endpoints for the duration of the context.
+
+    The probes go on `probes` and the metrics on `metrics`. Either may be None, and both may be one socket.
+    """
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -41,7 +44,7 @@ async def serve_http(
     async with AsyncExitStack() as stack:
         for listener in filter(None, {probes, metrics}):
             application = web.Application()
-            application.add_routes(web.get(path, answer) for at, path, answer in routes if at is listener)
+            application.add_routes(web.get(path, handler) for at, path, handler in routes if at is listener)
             runner = web.AppRunner(application, access_log=None, logger=log, shutdown_timeout=1)
             await runner.setup()
             stack.push_async_callback(runner.cleanup)

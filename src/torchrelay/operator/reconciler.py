@@ -1,4 +1,4 @@
-"""One term as the leader: a change queues its job, and a worker plans, records and hands over the writes."""
+"""The reconcile loop: a change queues its job, and a worker plans, stores the status and submits writes."""
 
 import asyncio
 import logging
@@ -33,32 +33,38 @@ from torchrelay.plan.replicas import is_active
 log = logging.getLogger(__name__)
 
 _REST_PER_PLANNING = 2
-"""After planning, a job waits this many times as long. So none takes over a third of the processor."""
+"""After planning, a job waits this many times as long, so that none takes over a third of the CPU."""
 _SHORTEST_REST_SECONDS = 0.004
 _NOT_CHILDREN = (plan.CreateCredential, plan.PatchNode)
-"""No watch of the job's children shows these writes, so the writer could not follow them."""
+"""Actions that bypass the writer, because no informer of children would show their effect."""
 _OLD_CRD = "the cluster's CRD drops a supervised job's status; run 'torchrelay install --crds-only'"
 _NO_HISTORY = "the cluster's CRD drops the job's history; run 'torchrelay install --crds-only'"
 
 
 class Observer:
-    """Called on the event loop, and only while the controller leads."""
+    """Callbacks for metrics, which do nothing by default.
+
+    They run on the event loop, and only on the leader.
+    """
 
     def queue_delay(self, seconds: float) -> None:
-        """A job waited this long for a worker."""
+        """Record how long a job waited for a worker."""
 
     def reconciled(self, seconds: float, failed: bool) -> None:
-        """A job was planned for and its status stored. Its other writes follow in the background."""
+        """Record that a job was planned and its status stored. Its other writes follow in the background."""
 
     def recorded(self, before: Job, after: Job) -> None:
-        """A new status is stored."""
+        """Record that a new status was stored."""
 
     def job_deleted(self, outline: Job) -> None:
-        """By anyone."""
+        """Record that a job was deleted, by anyone."""
 
 
 class Reconciler:
-    """What it remembers is true only while no other operator acts, so each term has a new one."""
+    """Reconciles jobs for one term as leader.
+
+    Its state is valid only while no other operator acts, so each term gets a new one.
+    """
 
     def __init__(
         self,
@@ -88,7 +94,7 @@ class Reconciler:
         self._recorder = EventRecorder(api, may_write)
         self._writer = WriteScheduler(self.queue, self._priority_of, self._emit, coordinator.reset_silence)
         self._supervised: dict[str, JobKey] = {}
-        """By the job's UID."""
+        """The keys of supervised jobs, by UID."""
         self._credentials: dict[str, str] = {}
         """The hash of the token in each job's new Secret, by the job's UID."""
         self._planning_seconds: dict[JobKey, float] = {}
@@ -106,7 +112,7 @@ class Reconciler:
                 self._coordinator.forget(uid)
 
     def wake_all(self) -> None:
-        """Pods count too: their job may have gone while no operator ran."""
+        """Queue every job, and every pod's owner, which may have been deleted while no operator ran."""
         for key in chain((stored.key for stored in self._jobs), self._owned.pods.jobs()):
             self.queue.add(key)
 
@@ -201,6 +207,7 @@ class Reconciler:
                 await self._nodes.patch(action)
 
     async def _plan_orphans(self, key: JobKey) -> tuple[plan.Action, ...]:
+        """Return the actions for pods whose job no longer exists."""
         stored, owners = self._jobs.get(key), self._owned.pods.by_owner(key)
         suspects = {
             uid: actions

@@ -29,19 +29,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class OperatorOptions:
+    """The operator's settings, from its flags."""
+
     planner_config: plan.PlannerConfig = plan.CLUSTER
-    """The listener fills in its coordinator."""
+    """Its coordinator is filled in from the listener."""
     workers: int | None = None
     qps: float | None = None
     burst: int | None = None
     lease: LeaseName | None = None
-    """With none, this is the only replica."""
+    """None turns leader election off."""
     probes: socket.socket | None = None
     metrics: socket.socket | None = None
 
 
 def check_access(api: Api, namespace: str | None) -> None:
-    """Fail at start, and in one line, if there is no CRD or no right to list what the caches hold."""
+    """Raise ApiError if the CRD is missing, or the operator may not list a resource that it needs."""
     for kind in (JOBS, PODS, SERVICES, DEPLOYMENTS):
         api.request("GET", kind.path(namespace), params={"limit": "1"})
 
@@ -122,7 +124,10 @@ async def _run(
 async def _lead_or_stand_by(
     election: LeaderElector, controller: Controller, coordinator: Coordinator, listener: Listener
 ) -> None:
-    """The agents' port belongs to the relay and to the coordinator by turns."""
+    """Alternate between standby and leader.
+
+    The agents' port goes to the relay and the coordinator in turn.
+    """
     relay = Relay(listener.socket, listener.endpoint.fingerprint, listener.standby_token)
     await controller.synced.wait()  # A replica that could not act must not keep another from it.
     try:
@@ -144,7 +149,7 @@ def _identity(config: Config, listener: Listener) -> str:
 
 
 def _allow_many_sockets() -> None:
-    """The leader holds one for each agent and a standby two, and the usual soft limit is 1,024."""
+    """Raise the limit on open files. The leader holds a socket for each agent, and a standby two."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,4 +1,4 @@
-"""`asyncio.TaskGroup`'s guarantee, which Python 3.10 lacks."""
+"""Run coroutines concurrently, and leave none running. Python 3.10 has no `asyncio.TaskGroup`."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -6,7 +6,7 @@ from typing import Any
 
 
 async def run_together(*parts: Coroutine[Any, Any, None]) -> None:
-    """If one fails, or this is cancelled, all have ended before it raises."""
+    """Run all to completion. If one fails, or this is cancelled, cancel the rest and wait for them."""
     tasks = [asyncio.create_task(part) for part in parts]
     try:
         await asyncio.gather(*tasks)
@@ -17,7 +17,7 @@ async def run_together(*parts: Coroutine[Any, Any, None]) -> None:
 
 
 async def run_until_first_done(*parts: Coroutine[Any, Any, None]) -> None:
-    """All have ended before this returns or raises."""
+    """Run until one returns or raises, then cancel the rest and wait for them."""
     tasks = [asyncio.create_task(part) for part in parts]
     try:
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

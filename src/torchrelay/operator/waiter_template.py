@@ -16,7 +16,7 @@ _STAND_IN = "torchrelayVariable"
 
 
 def read_waiter_template(path: Path) -> list[Manifest]:
-    """The containers, with each variable in their strings as `{{.MasterAddr}}` is written here."""
+    """Return the file's containers, with each variable normalised to the form `{{.MasterAddr}}`."""
     try:
         text = _VARIABLE.sub(rf"{_STAND_IN}\1", path.read_text(encoding="utf-8-sig"))
         if action := re.search(r"\{\{.*?}}", text):
@@ -25,7 +25,7 @@ def read_waiter_template(path: Path) -> list[Manifest]:
         containers = _restored(yaml.safe_load(text))
     except OSError as error:
         raise TorchrelayError(
-            f"cannot read {path} ({error.strerror}); check the path and its rights"
+            f"cannot read {path} ({error.strerror}); check the path and its permissions"
         ) from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)

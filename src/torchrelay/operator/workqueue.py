@@ -1,4 +1,4 @@
-"""Whose turn it is, when more wait than can be served."""
+"""The work queue of job keys, and the fair ordering that it shares with the writer."""
 
 import asyncio
 import heapq
@@ -16,10 +16,10 @@ class _Group(Generic[Item]):
     def __init__(self) -> None:
         self.in_progress = 0
         self.waiting = OrderedDict[int, Item]()
-        """By ticket."""
+        """The items by ticket, oldest first."""
         self._tickets = itertools.count()
         self._by_priority: list[tuple[int, int]] = []
-        """A heap, which may still hold tickets that were served for their age."""
+        """A heap, which may still hold tickets that were already taken as the oldest."""
         self._serves_by_priority = itertools.cycle((False, True))
 
     def add(self, item: Item, priority: int) -> None:
@@ -38,8 +38,10 @@ class _Group(Generic[Item]):
 
 
 class FairQueue(Generic[Item]):
-    """Groups are served in rotation. Within one, every other turn goes to whoever has waited longest, so
-    that none starves, and the rest to the highest rank, so that a new job does not wait for a whole sweep.
+    """A queue that serves groups round-robin.
+
+    Within a group it alternates between the oldest item, so that none starves, and the highest priority, so
+    that a new job does not wait for a whole resync.
     """
 
     def __init__(self, max_per_group: float = math.inf) -> None:
@@ -48,7 +50,7 @@ class FairQueue(Generic[Item]):
         self._rotation = OrderedDict[Hashable, None]()
 
     def __bool__(self) -> bool:
-        """Whether `take` has anything to give."""
+        """Return whether `take` has an item to give."""
         return bool(self._rotation)
 
     def add(self, item: Item, group: Hashable, priority: int) -> None:
@@ -58,7 +60,7 @@ class FairQueue(Generic[Item]):
         self._review(group)
 
     def take(self) -> Item:
-        """It counts against its group's limit until `finish`."""
+        """Return the next item, which counts against its group's limit until `finish`."""
         group, _ = self._rotation.popitem(last=False)
         state = self._groups[group]
         state.in_progress += 1
@@ -85,14 +87,15 @@ _LAST_RETRY_SECONDS = 60
 
 
 def retry_delay(earlier_failures: int) -> float:
+    """Return the exponential backoff, in seconds."""
     return min(_FIRST_RETRY_SECONDS * (1 << min(earlier_failures, 20)), _LAST_RETRY_SECONDS)
 
 
 class WorkQueue(Generic[Key]):
-    """A key waits at most once, and never runs twice at a time. The order is that of `FairQueue`.
+    """A deduplicating queue of keys, in the order of `FairQueue`.
 
-    `on_taken` is told how many seconds a key was ready before it was taken. Of one group, at most
-    `max_per_group` run at a time.
+    A key waits at most once, and never runs twice at a time. At most `max_per_group` keys of a group run at a
+    time. `on_taken` gets the seconds that each key waited.
     """
 
     def __init__(
@@ -109,7 +112,7 @@ class WorkQueue(Generic[Key]):
         self._has_ready = asyncio.Event()
         self._wanted: set[Key] = set()
         self._held: set[Key] = set()
-        """Running, or resting afterwards."""
+        """The keys that are running, or resting afterwards."""
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._failures = Counter[Key]()
 
@@ -124,7 +127,7 @@ class WorkQueue(Generic[Key]):
                 self._make_ready(key)
 
     def add_after(self, key: Key, seconds: float) -> None:
-        """Of several delays the shortest counts. The key's next run cancels it, and may ask again."""
+        """Schedule `key` after a delay. The earliest of several wins, and the key's next run cancels it."""
         loop = asyncio.get_running_loop()
         moment = loop.time() + seconds
         if key not in self._timers or moment < self._timers[key].when():
@@ -143,7 +146,10 @@ class WorkQueue(Generic[Key]):
         return key
 
     def done(self, key: Key, *, failed: bool = False, rest: float = 0) -> None:
-        """A failed key comes back by itself, later each time. None is taken again for `rest` seconds."""
+        """Finish a run of `key`, and hold it back for `rest` seconds.
+
+        A failed key is retried with backoff.
+        """
         self._ready.finish(self._group_of(key))
         self._wake_takers()
         if failed:

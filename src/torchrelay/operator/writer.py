@@ -1,4 +1,4 @@
-"""Sends the writes of each job's latest plan in the background, fairly, and none twice."""
+"""Send the writes of each job's latest plan in the background, fairly, and each once."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from torchrelay.operator.writes import CREATE, JOB, PATCH, Write, WriteResults
 log = logging.getLogger(__name__)
 
 EXPECTATION_SECONDS = 60
-"""How long to trust that a write will show. An object made and deleted during an outage never does."""
+"""How long to wait for a watch to show a write. An object made and deleted in an outage never shows."""
 
 # Writes under way. A job or a namespace whose writes hang, as on a dead webhook, leaves room for the rest.
 _PER_JOB = 16
@@ -28,41 +28,45 @@ _IN_TOTAL = 64
 _Target: TypeAlias = tuple[str, str]
 """A kind and a name."""
 Chains: TypeAlias = dict[_Target, list[Write]]
-"""The writes to one object are sent in order, until one fails."""
+"""The writes to each object. They are sent in order, until one fails."""
 
 
 @dataclass(slots=True)
 class _Expectation:
+    """Writes to one object that were sent, and that the watch has yet to show."""
+
     until: float
     writes: list[tuple[str, object]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class _Outbox:
+    """The state of one job's writes."""
+
     key: JobKey
     job: Job | None = None
     waiting: deque[list[Write]] = field(default_factory=deque)
     last: list[Write] | None = None
-    """The writes to the job itself. They may tell others that the rest is done."""
+    """The writes to the job itself. They go last, as they may tell others that the rest is done."""
     slots: int = 0
-    """Asked for, or in use."""
+    """How many concurrent sends are queued or in progress."""
     sending: set[_Target] = field(default_factory=set)
     expectations: dict[_Target, _Expectation] = field(default_factory=dict)
     """What was sent, until the watch shows a change to its object."""
     pending_creates: set[_Target] = field(default_factory=set)
-    """The pods and services among those."""
+    """The expectations that are for new pods and services."""
     results: WriteResults = field(default_factory=WriteResults)
     wants_plan: bool = False
     failures: int = 0
     not_before: float = 0
-    """What a Retry-After asked for."""
+    """When the server's Retry-After ends."""
     refusal: tuple[int, str] | None = None
-    """With the generation that it is about."""
+    """A job's generation, and why the API server found one of its children invalid."""
     pod_refusal: str | None = None
 
 
 class WriteScheduler:
-    """A plan's writes go through `prepare` at once, and through `submit` when its status is stored."""
+    """Schedules plans' writes. Call `prepare` after planning, and `submit` once the status is stored."""
 
     def __init__(
         self,
@@ -80,7 +84,7 @@ class WriteScheduler:
         self._fair_queue = FairQueue[_Outbox](_PER_NAMESPACE)
 
     def prepare(self, key: JobKey, writes: Iterable[Write]) -> Chains:
-        """Withdraw what is left of the last plan. Gives those of `writes` that were not sent already."""
+        """Drop the last plan's unsent writes, and return those of `writes` that were not sent already."""
         outbox, now = self._outboxes.get(key) or _Outbox(key), time.monotonic()
         outbox.waiting.clear()
         outbox.last, outbox.wants_plan = None, False
@@ -104,6 +108,7 @@ class WriteScheduler:
         return chains
 
     def submit(self, key: JobKey, job: Job | None, chains: Chains) -> None:
+        """Start sending what `prepare` returned."""
         outbox = self._outboxes.get(key)
         if chains:
             outbox = self._outboxes[key] = outbox or _Outbox(key)
@@ -116,7 +121,7 @@ class WriteScheduler:
             del self._outboxes[key]
 
     def saw(self, key: JobKey, kind: str, name: str) -> bool:
-        """The watch has shown a change to a child. True if we were waiting for it to appear."""
+        """Record that the watch showed a change to a child. Return whether its creation was expected."""
         if (outbox := self._outboxes.get(key)) is None:
             return False
         was_pending = (kind, name) in outbox.pending_creates
@@ -124,7 +129,7 @@ class WriteScheduler:
         return was_pending
 
     def plan_when_settled(self, key: JobKey) -> None:
-        """For the echo of a write, which is no news: a job is planned for once, not once for each pod."""
+        """Queue the job once its writes are done and seen, so that it is not planned again for each pod."""
         outbox = self._outboxes.get(key)
         if outbox and (outbox.slots or outbox.pending_creates):
             outbox.wants_plan = True
@@ -132,7 +137,7 @@ class WriteScheduler:
             self._queue.add(key)
 
     def take_rejection(self, key: JobKey, generation: int) -> str | None:
-        """Why Kubernetes has called a child of this spec invalid."""
+        """Return, once, why the API server found a child of this generation invalid."""
         if (outbox := self._outboxes.get(key)) is None or outbox.refusal is None:
             return None
         (refused, problem), outbox.refusal = outbox.refusal, None
@@ -192,6 +197,7 @@ class WriteScheduler:
         outbox.sending.remove(target)
 
     def _finish_batch(self, outbox: _Outbox) -> None:
+        """Emit the events for a job's finished writes, and queue it again if it needs another plan."""
         results, outbox.results = outbox.results, WriteResults()
         if outbox.job:
             self._emit(outbox.job, results.events(outbox.job, subject=str(time.time_ns())))
@@ -220,7 +226,7 @@ class WriteScheduler:
 
 
 def _expect(outbox: _Outbox, target: _Target, write: Write) -> None:
-    """Before the write, as its echo may come before its answer."""
+    """Record an expectation. Call it before the write, as the watch event may arrive before the response."""
     if (write.verb, write.kind) != (PATCH, JOB):  # That one names a version, and so cannot be applied twice.
         sent = outbox.expectations.setdefault(target, _Expectation(time.monotonic() + EXPECTATION_SECONDS))
         sent.writes.append((write.verb, write.content))

@@ -1,4 +1,4 @@
-"""The API call for each of a plan's actions."""
+"""Turn a plan's actions into API writes, and the results of those into events."""
 
 import asyncio
 from collections import Counter
@@ -35,15 +35,17 @@ JOB = "Job"
 
 
 class Write(NamedTuple):
+    """One API write to one object."""
+
     verb: str
     kind: str
     name: str
     send: Callable[[], Awaitable[None]]
-    """Nothing is rendered before this is called."""
+    """Renders the body and sends it."""
     content: object = None
     """Tells apart two writes of one verb to one object."""
     is_required: bool = False
-    """The job cannot run without what it creates."""
+    """Whether the job cannot run without what it creates."""
 
 
 class WriteFactory:
@@ -61,7 +63,7 @@ class WriteFactory:
         self._owned = owned
 
     def of(self, job: Job | None, action: plan.Action) -> Write:
-        """An orphan's action has no job."""
+        """Return the write that carries out `action`. `job` is None for an orphan's action."""
         match action:
             case plan.CreatePod(replica, name, bans) if job:
                 build = partial(render.render_pod, job, replica, self._planner_config, name, bans)
@@ -99,7 +101,7 @@ class WriteFactory:
         raise ValueError(f"no write carries out {type(action).__name__}")
 
     async def create_credential(self, job: Job) -> str:
-        """Gives the hash of the new token."""
+        """Create the Secret with a job's new token, and return the token's hash."""
         credential, files = await asyncio.to_thread(new_credential)  # It packs the agent's code.
         secret = render.render_secret(job, credential, files)
         await self._request("POST", SECRETS.path(job.namespace), body=secret)
@@ -116,7 +118,7 @@ class WriteFactory:
     def _change(
         self, kind: str, child: Child, patch: Manifest, content_type: str = MERGE_PATCH, *, verb: str = PATCH
     ) -> Write:
-        """The UID guards against a namesake."""
+        """Return a patch of `child`. It names the UID, so that a newer object of that name is spared."""
         patch = patch | {"metadata": patch.get("metadata", {}) | {"uid": child.metadata.uid}}
         return Write(
             verb, kind, child.name, lambda: self._patch(self._path(kind, child), patch, content_type), patch
@@ -149,13 +151,16 @@ class WriteFactory:
         if error.status == 404:
             cause = f"the cluster has no {what}; install that CRD and its controller"
         elif error.status == 403:
-            cause = f"{error.message}; give the operator the rights to {what}, as 'torchrelay install' does"
+            cause = f"{error.message}; give the operator permissions on {what}, as 'torchrelay install' does"
         else:
             cause = str(error)
         raise KubeError(f"The job's {children.kind} is not in effect: {cause}") from error
 
     async def _has_other_owner(self, path: str, job: Job) -> bool:
-        """One that an earlier operator made for the job lacks our labels, and is taken over."""
+        """Return whether the object exists and is not the job's.
+
+        One that an earlier operator made for the job lacks our labels, and is adopted.
+        """
         try:
             owner = msgspec.json.decode(await self._request("GET", path), type=Child).metadata.controller
         except ApiError as error:
@@ -173,7 +178,7 @@ class WriteFactory:
                 raise
 
     async def _delete(self, path: str, uid: str) -> None:
-        """Only that very object, never a successor of the same name. One that is gone is no error."""
+        """Delete the object with this UID. It is no error if that is already gone."""
         try:
             await self._request("DELETE", path, body=delete_options(uid))
         except ApiError as error:
@@ -186,9 +191,11 @@ _FAILURES_OF_A_KIND = 16
 
 
 class WriteResults:
+    """The outcome of one batch of a job's writes."""
+
     def __init__(self) -> None:
         self.refusal: str | None = None
-        """Why Kubernetes calls a child invalid. Trying again will not help."""
+        """Why the API server found a child invalid. Retrying will not help."""
         self.pod_refusal: str | None = None
         """Why the API server refused a replica's pod. Empty if it took all, and None if it judged none."""
         self.retry_after = 0.0
@@ -219,15 +226,18 @@ class WriteResults:
             )
 
     def should_give_up(self, write: Write) -> bool:
-        """A spent quota, or a server that sheds load, refuses each of a thousand pods alike."""
+        """Return whether to skip `write`. A spent quota or an overloaded server refuses every pod alike."""
         return bool(self.retry_after) or self._failures[write.verb, write.kind] >= _FAILURES_OF_A_KIND
 
     def is_blocked(self, write: Write) -> bool:
-        """A job's annotations may say that its pods are marked, and no later plan would then mark them."""
+        """Return whether `write` patches the job after a pod's patch failed.
+
+        The job's annotations may say that its pods are marked, and no later plan would then mark them.
+        """
         return (write.verb, write.kind) == (PATCH, JOB) and (PATCH, "Pod") in self._problems
 
     def events(self, job: Job, subject: str) -> Iterator[Event]:
-        """One for each kind of write: one for each object would double the writes."""
+        """Yield one event for each kind of write. One for each object would double the writes."""
         for (verb, kind), names in self._done.items():
             if verb != PATCH:
                 listed = ", ".join(names[:_NAMES_IN_AN_EVENT])
@@ -245,5 +255,5 @@ def _creates_a_replica(write: Write) -> bool:
 
 
 def _blames_the_object(error: ApiError) -> bool:
-    """Validation names a field. An admission policy's refusal does not, and may be lifted."""
+    """Return whether validation failed on a field. An admission policy names none, and may be lifted."""
     return error.status == 422 and any(cause.get("field") for cause in error.details.get("causes", ()))

@@ -10,7 +10,7 @@ def add_flags(parser: ArgumentParser) -> None:
         "--timeout",
         type=duration,
         default=120,
-        help="to wait for a leader and for the test pod (default: 2m)",
+        help="how long to wait for a leader and for the test pod (default: 2m)",
     )
 
 

@@ -28,27 +28,36 @@ _NO_IMAGE = "the operator needs an image; build the Dockerfile and give --image,
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--crds-only", action="store_true", help="install the CRDs and nothing else")
     parser.add_argument("--print", action="store_true", help="print the objects; needs no cluster")
-    parser.add_argument("--ignore-rivals", action="store_true", help="even if another operator runs the jobs")
     parser.add_argument(
-        "--timeout", type=duration, default=180, help="to wait until it is ready; 0s does not (default: 3m)"
+        "--ignore-rivals", action="store_true", help="install even if another operator runs the jobs"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=duration,
+        default=180,
+        help="how long to wait for the rollout, or 0s not to (default: 3m)",
     )
     group = parser.add_argument_group(
         "settings",
-        "An upgrade keeps those that it is not given. The operator goes in --namespace,\n"
+        "An upgrade keeps the settings that you omit. The operator goes in --namespace,\n"
         "or else in --watch-namespace, or else in torchrelay-system.",
     )
     group.add_argument("--image", help="the operator's image, built from the Dockerfile")
     group.add_argument("--watch-namespace", metavar="NAME", help="run only its jobs (default, or '': all)")
     group.add_argument("--replicas", metavar="N", type=positive_number, help="default: 2")
     group.add_argument("--gang-scheduler-name", metavar="NAME", help="volcano, or one of scheduler-plugins")
-    group.add_argument("--network-policies", action=BooleanOptionalAction, help="one for plain jobs too")
+    group.add_argument(
+        "--network-policies", action=BooleanOptionalAction, help="give plain jobs a NetworkPolicy too"
+    )
     group.add_argument(
         "--supervised-network-policies",
         action=BooleanOptionalAction,
-        help="one for each supervised job (default: yes)",
+        help="give each supervised job a NetworkPolicy (default: yes)",
     )
-    group.add_argument("--monitoring", action=BooleanOptionalAction, help="for the Prometheus Operator")
-    group.add_argument("--crds", action=BooleanOptionalAction, help="install them too (default: yes)")
+    group.add_argument(
+        "--monitoring", action=BooleanOptionalAction, help="add a ServiceMonitor and a PrometheusRule"
+    )
+    group.add_argument("--crds", action=BooleanOptionalAction, help="install the CRDs too (default: yes)")
     group.add_argument("--values", metavar="FILE", type=Path, help="any of the Helm chart's values")
 
 

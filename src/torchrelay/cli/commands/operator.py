@@ -1,3 +1,5 @@
+"""`torchrelay operator`: run the Kubernetes operator."""
+
 import os
 from argparse import Namespace
 from collections.abc import Iterator
@@ -92,7 +94,7 @@ def planner_config(arguments: Namespace) -> "PlannerConfig":
 
 
 def warnings(arguments: Namespace) -> Iterator[str]:
-    """Of flags that do not do what their giver may think."""
+    """Yield a warning for each flag that has no effect or a surprising one."""
     reasons = {flag: why for flag, why in WITHOUT_EFFECT.items() if getattr(arguments, flag) is not None}
     for scheme in arguments.enable_scheme:
         if scheme.lower() != "pytorchjob":
@@ -110,7 +112,10 @@ def warnings(arguments: Namespace) -> Iterator[str]:
 
 
 def _key(arguments: Namespace, api: Api, own_namespace: str) -> "TlsKey":
-    """With both flags a new Secret starts from the file, so the pods that pin that key carry on."""
+    """Load the coordinator's key.
+
+    With both flags, a new Secret starts from the file, so running pods survive.
+    """
     from torchrelay.local.store import JobStore
     from torchrelay.operator.listener import key_in_file, key_in_secret, new_key
 
@@ -123,7 +128,7 @@ def _key(arguments: Namespace, api: Api, own_namespace: str) -> "TlsKey":
 
 
 def _http_sockets(arguments: Namespace) -> "tuple[socket | None, socket | None]":
-    """For the probes and for the metrics."""
+    """Return the sockets for the probes and for the metrics."""
     probes_at, metrics_at = arguments.health_probe_bind_address, arguments.metrics_bind_address
     probes = _http_socket("--health-probe-bind-address", probes_at, 8081)
     if metrics_at and metrics_at == probes_at:
@@ -132,7 +137,7 @@ def _http_sockets(arguments: Namespace) -> "tuple[socket | None, socket | None]"
 
 
 def _http_socket(flag: str, given: tuple[str, int] | None, port_in_a_pod: int) -> "socket | None":
-    """Only a pod's ports are the operator's to take unasked, and even there it can do without."""
+    """Bind the given address or, in a pod, the default port. Only failing to bind a given one is fatal."""
     from torchrelay.operator.listener import bind_address
 
     address = given or (("", port_in_a_pod) if os.environ.get("KUBERNETES_SERVICE_HOST") else OFF)

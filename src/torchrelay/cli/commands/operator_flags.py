@@ -21,7 +21,7 @@ WITHOUT_EFFECT = {
     "--alsologtostderr": _OWN_LOG,
     "-v": _OWN_LOG,
 }
-"""With the reason. Each is stored under its own spelling."""
+"""Flags that are accepted and ignored, with the reason. Each is stored under its own spelling."""
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def _add_coordinator_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("how agents reach it").add_argument
+    add = parser.add_argument_group("coordinator (where agents connect)").add_argument
     add(
         "--advertise",
         metavar="HOST:PORT",
@@ -46,7 +46,7 @@ def _add_coordinator_flags(parser: ArgumentParser) -> None:
         "--coordinator-bind-address",
         metavar="[HOST]:PORT",
         type=_own_address,
-        help="where it listens for them (default: the advertised port)",
+        help="where it listens for agents (default: the advertised port)",
     )
     add(
         "--key-file",
@@ -54,11 +54,11 @@ def _add_coordinator_flags(parser: ArgumentParser) -> None:
         type=Path,
         help="its TLS key and certificate, made if missing (default: in TORCHRELAY_HOME)",
     )
-    add("--key-secret", metavar="NAME", type=_name, help="keep those in this Secret of its own namespace")
+    add("--key-secret", metavar="NAME", type=_name, help="keep the TLS key in this Secret instead")
 
 
 def _add_service_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("as a service").add_argument
+    add = parser.add_argument_group("leader election, metrics and limits").add_argument
     add("--leader-elect", action="store_true", help="act only while it holds a Lease in its own namespace")
     add("--leader-election-id", metavar="NAME", type=_name, help="the Lease's name (default: torchrelay)")
     for flag, what, port in (("metrics", "/metrics", 8080), ("health-probe", "/healthz and /readyz", 8081)):
@@ -66,7 +66,7 @@ def _add_service_flags(parser: ArgumentParser) -> None:
             f"--{flag}-bind-address",
             metavar="[HOST]:PORT",
             type=_own_address_or_off,
-            help=f"serve {what} there, or 0 for nowhere (default: :{port} in a pod, otherwise 0)",
+            help=f"serve {what} there, or 0 to disable (default: :{port} in a pod, otherwise 0)",
         )
     add("--log-format", choices=["text", "json"], default="text", help="default: text")
     add(
@@ -76,13 +76,11 @@ def _add_service_flags(parser: ArgumentParser) -> None:
         help="jobs of one namespace planned at a time (default: 8)",
     )
     add("--kube-api-qps", metavar="N", type=_rate, help="requests a second, at most (default: no limit)")
-    add(
-        "--kube-api-burst", metavar="N", type=positive_number, help="how many may go at once under that limit"
-    )
+    add("--kube-api-burst", metavar="N", type=positive_number, help="burst size for --kube-api-qps")
 
 
 def _add_job_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("what jobs get").add_argument
+    add = parser.add_argument_group("job settings").add_argument
     add(
         "--gang-scheduler-name",
         metavar="NAME",
@@ -94,14 +92,14 @@ def _add_job_flags(parser: ArgumentParser) -> None:
     add(
         "--no-supervised-network-policies",
         action="store_true",
-        help="give supervised jobs none, unless all jobs get one",
+        help="give supervised jobs no NetworkPolicy, unless --network-policies is set",
     )
     add(
         "--expose-tensorboard",
         choices=["node-port", "ingress"],
         action="append",
         default=[],
-        help="let jobs open TensorBoard that way, with no login (repeatable; default: port-forward only)",
+        help="let jobs expose TensorBoard this way, with no login (repeatable; default: port-forward only)",
     )
     add(
         "--bad-node-condition",
@@ -109,25 +107,25 @@ def _add_job_flags(parser: ArgumentParser) -> None:
         type=_condition,
         action="append",
         default=[],
-        help=f"supervised jobs leave a node with it, as with {', '.join(BAD_CONDITIONS)} (repeatable)",
+        help=f"treat a node with this condition as unhealthy, like {', '.join(BAD_CONDITIONS)} (repeatable)",
     )
     add(
         "--device-fault-ttl",
         metavar="DURATION",
         type=_ttl,
         default=DEFAULT_DEVICE_FAULT_TTL,
-        help="for how long all jobs keep off a node with a device fault, or 0 for not at all (default: 24h)",
+        help="how long all jobs avoid a node after a device fault, or 0 to disable (default: 24h)",
     )
     add(
         "--pytorch-init-container-image",
         metavar="IMAGE",
-        help="of the container in which a plain Worker waits for its Master (default: alpine:3.10)",
+        help="image of the init container that waits for a plain job's Master (default: alpine:3.10)",
     )
     add(
         "--pytorch-init-container-max-tries",
         metavar="N",
         type=positive_number,
-        help="how often that looks the Master up (default: 100)",
+        help="how many DNS lookups that init container tries (default: 100)",
     )
     add(
         "--pytorch-init-container-template-file",
@@ -140,7 +138,7 @@ def _add_job_flags(parser: ArgumentParser) -> None:
         "--hostnetwork-port-range",
         metavar="FIRST-END",
         type=_port_range,
-        help="for KubeDL's jobs on the host's network; END is left out (default: 20000-30000)",
+        help="for KubeDL's jobs on the host's network; END is exclusive (default: 20000-30000)",
     )
 
 

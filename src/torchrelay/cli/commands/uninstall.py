@@ -9,9 +9,11 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--finalizers-only",
         action="store_true",
-        help="only take the operator's finalizer off pods, after it was stopped in another way",
+        help="only remove the operator's finalizer from pods, if it was stopped in another way",
     )
-    parser.add_argument("--watch-namespace", metavar="NAME", help="with that, only its pods (default: all)")
+    parser.add_argument(
+        "--watch-namespace", metavar="NAME", help="limit --finalizers-only to this namespace (default: all)"
+    )
 
 
 def execute(arguments: Namespace) -> None:

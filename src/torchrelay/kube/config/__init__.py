@@ -1,4 +1,4 @@
-"""Everything needed to reach one cluster as one user."""
+"""Client configuration: the server, TLS, proxy and credentials for one cluster and user."""
 
 import ssl
 import threading
@@ -19,7 +19,10 @@ from torchrelay.kube.errors import ConfigError, KubeError
 
 
 class Config:
-    """Made by `find_config` or `static_config`. Clients may share one, and then share its credentials."""
+    """How to reach one cluster as one user.
+
+    `find_config` and `static_config` make one. Clients that share it share its credentials.
+    """
 
     def __init__(
         self,
@@ -47,7 +50,10 @@ class Config:
         return f"Config(server={self.server!r}, namespace={self.namespace!r}, user={self.user!r})"
 
     def tls_context(self, key_pair: KeyPair | None) -> ssl.SSLContext | None:
-        """The same object until the certificate changes, so connection pools can key on it."""
+        """Return the TLS context.
+
+        It is the same object until the certificate changes, so pools can key on it.
+        """
         if not self.address.secure:
             return None
         with self._tls_lock:
@@ -67,7 +73,7 @@ def static_config(
     tls_server_name: str | None = None,
     authorization: Callable[[], str | None] | None = None,
 ) -> Config:
-    """A config from plain values. `authorization` gives that header's whole value, before each request."""
+    """Build a Config from plain values. `authorization` gives that header's value before each request."""
 
     def read_key_pair() -> Credential:
         if not cert_file:

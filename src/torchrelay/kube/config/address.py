@@ -1,4 +1,4 @@
-"""Where the API server is, and which proxy leads to it."""
+"""Parse the API server's URL, and choose the proxy that leads to it."""
 
 import os
 import re
@@ -11,7 +11,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 class ServerUrl:
-    """A checked http(s) URL. `source` names the setting in errors, which never repeat the URL's password."""
+    """A validated http(s) URL. Errors name the setting `source`, and never show the URL's password."""
 
     def __init__(self, url: str, source: str) -> None:
         try:
@@ -39,7 +39,7 @@ def basic_authorization(user: str, password: str) -> str:
 
 
 def choose_proxy(server: ServerUrl, url: str | None, source: str) -> ServerUrl | None:
-    """The proxy at `url` if one is given, else the environment's, by Go's rules as in kubectl."""
+    """Return the proxy at `url`, or else the environment's, chosen by the same rules as in kubectl."""
     if not url:
         source = "HTTPS_PROXY" if server.secure else "HTTP_PROXY"
         url = _variable(source)

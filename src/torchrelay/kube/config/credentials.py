@@ -1,4 +1,4 @@
-"""Credentials, and the cache that renews them when they expire or the server turns them down."""
+"""Credentials, and the cache that renews them when they expire or the server rejects them."""
 
 import math
 import threading
@@ -25,6 +25,8 @@ class KeyPair(msgspec.Struct, frozen=True):
 
 
 class Credential(msgspec.Struct, frozen=True):
+    """An Authorization header, a client certificate, or both. Its repr shows neither."""
+
     authorization: str | None = None
     key_pair: KeyPair | None = None
     expires_at: float = math.inf
@@ -37,7 +39,7 @@ class Credential(msgspec.Struct, frozen=True):
 
 
 class CredentialCache:
-    """Keeps what `fetch` returns until it expires. Threads that need a new one share a single fetch."""
+    """Caches what `fetch` returns until it expires. Threads that need a new credential share one fetch."""
 
     def __init__(self, fetch: Callable[[], Credential]) -> None:
         self._fetch = fetch
@@ -45,12 +47,12 @@ class CredentialCache:
         self._held: Credential | None = None
 
     def cached(self) -> Credential | None:
-        """The credential, if it can be had without blocking."""
+        """Return the cached credential without blocking, or None if it has expired."""
         held = self._held
         return held if held is not None and time.time() < held.expires_at else None
 
     def current(self, rejected: Credential | None = None) -> Credential:
-        """A credential that has not expired and was fetched after `rejected`."""
+        """Return a valid credential, fetching one if the cached one has expired or is `rejected`."""
         with self._lock:
             held = self.cached()
             if held is None or held is rejected:
@@ -59,7 +61,7 @@ class CredentialCache:
 
 
 def rereading(read: Callable[[], Credential]) -> Callable[[], Credential]:
-    """For credentials in files that rotate. The last good reading covers for a file caught mid-rotation."""
+    """Wrap `read` so that rotating files are read again. The last good value covers a failed read."""
     last: Credential | None = None
 
     def fetch() -> Credential:
@@ -81,11 +83,13 @@ def read_file(path: Path, source: str) -> bytes:
         cause = getattr(error, "strerror", None) or "not a valid path"
         # A key or token pasted where its path belongs must not be printed.
         shown = path if len(str(path)) < 256 and "-----" not in str(path) else "the file"
-        raise ConfigError(f"{source}: cannot read {shown} ({cause}); check the path and its rights") from None
+        raise ConfigError(
+            f"{source}: cannot read {shown} ({cause}); check the path and its permissions"
+        ) from None
 
 
 def header_value(text: str, source: str) -> str:
-    """Checked here, because the HTTP libraries quote a bad value in their errors."""
+    """Return `text` as a valid header value. The HTTP libraries' own errors would quote the secret."""
     text = text.strip()
     if not text or not text.isprintable():
         raise ConfigError(f"{source} is empty or holds a line break or control character; set it again")

@@ -1,4 +1,4 @@
-"""Finds the cluster that this process is meant to use."""
+"""Find the kubeconfig or service account that this process should use."""
 
 import os
 from pathlib import Path
@@ -53,7 +53,7 @@ def _absolute(path: str) -> Path:
 
 
 def _exists(file: Path) -> bool:
-    """A file that is out of reach counts as present, so that reading it reports why."""
+    """Return whether the file exists. An inaccessible one counts, so that reading it reports why."""
     try:
         file.lstat()
     except OSError as error:
@@ -62,6 +62,7 @@ def _exists(file: Path) -> bool:
 
 
 def in_cluster_config() -> Config | None:
+    """Return the Config of the pod's service account, or None outside a pod."""
     host = os.environ.get("KUBERNETES_SERVICE_HOST")
     token, authority, namespace = (SERVICE_ACCOUNT / name for name in ("token", "ca.crt", "namespace"))
     if not host or not _exists(token):

@@ -1,4 +1,4 @@
-"""Reads one kubeconfig file into sections whose errors name the file and field, and never the value."""
+"""Parse one kubeconfig file. Errors name the file and the field, and never show a value."""
 
 import re
 from base64 import b64decode
@@ -15,7 +15,10 @@ class Unquoted(str):
 
 
 class _RepeatedSection(Exception):
-    """Two kubeconfigs were joined. YAML would silently keep the second, which may be another cluster."""
+    """Two kubeconfigs were concatenated.
+
+    YAML would silently keep the second, which may be another cluster.
+    """
 
 
 class Section:
@@ -67,7 +70,7 @@ class Section:
         return self.file.parent / text if text else None
 
     def content(self, field: str) -> bytes | None:
-        """The base64 in `field`-data, else the file that `field` names."""
+        """Return the decoded `<field>-data`, or else the content of the file that `field` names."""
         if encoded := "".join(self.text(f"{field}-data").split()):
             try:
                 return b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)

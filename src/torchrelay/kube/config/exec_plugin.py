@@ -1,4 +1,4 @@
-"""Runs a kubeconfig's exec plug-in, by the ExecCredential protocol."""
+"""Run a kubeconfig's exec credential plug-in, by the ExecCredential protocol."""
 
 import math
 import os
@@ -114,7 +114,7 @@ def _cluster_info(cluster: Section, trust: ServerTrust) -> dict[str, object]:
 
 
 def _typed_scalar(unquoted: object) -> object:
-    """Gives numbers and booleans in the cluster's extension their type back."""
+    """Restore the type of a number or boolean in the cluster's extension."""
     try:
         return msgspec.json.decode(str(unquoted))
     except msgspec.DecodeError:

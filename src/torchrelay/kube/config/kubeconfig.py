@@ -1,4 +1,4 @@
-"""Merges kubeconfig files as kubectl does, and turns one context into a Config."""
+"""Merge kubeconfig files as kubectl does, and turn a context and its user into a Config."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ from torchrelay.kube.errors import ConfigError
 
 
 class Kubeconfig:
-    """The first file to define a name, or the current context, wins. Unused entries may be broken."""
+    """Merged kubeconfig files. The first to define a name wins, and unused entries may be invalid."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         self._source = "kubeconfig " + ", ".join(map(str, files))
@@ -34,6 +34,7 @@ class Kubeconfig:
         return not self._entries["cluster"] and not self._entries["context"]
 
     def select(self, context_name: str | None) -> Config:
+        """Return the Config of the named context, or of the current one."""
         if self.is_empty():
             raise ConfigError(f"{self._source} defines no cluster or context; get the cluster's kubeconfig")
         context_name = context_name or self._current_context
@@ -119,7 +120,10 @@ _STORED = ("token", "tokenFile", "username", "client-certificate", "client-certi
 
 
 def stored_credentials(user: Section) -> CredentialCache | None:
-    """None if a plug-in must supply them. As in kubectl, stored credentials win over a plug-in."""
+    """Return the user's stored credentials, or None if a plug-in must supply them.
+
+    As in kubectl, stored credentials win over a plug-in.
+    """
     if user.section("exec").fields and not any(user.text(field) for field in _STORED):
         return None
     return CredentialCache(rereading(lambda: Credential(_authorization(user), _key_pair(user))))

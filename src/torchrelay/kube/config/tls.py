@@ -1,4 +1,4 @@
-"""TLS contexts: whom to trust, and which client certificate to show."""
+"""Build TLS contexts from a cluster's CA and a user's client certificate."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----EN
 
 
 class ServerTrust(msgspec.Struct, frozen=True):
-    """How the server is checked. Without an `authority` (PEM), the system's CAs apply."""
+    """How the server's certificate is verified. Without an `authority` (PEM), the system's CAs apply."""
 
     authority: bytes | None = None
     source: str = ""
@@ -60,7 +60,7 @@ def _load_key_pair(context: ssl.SSLContext, key_pair: KeyPair) -> None:
 
 @contextmanager
 def private_file(content: bytes) -> Iterator[Path]:
-    """`ssl` loads keys only by path. On Linux the path leads to memory; elsewhere it is removed at once."""
+    """Yield a temporary path that holds `content`, in memory on Linux. `ssl` loads keys only by path."""
     if sys.platform == "linux" and hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir():
         with os.fdopen(os.memfd_create("client-key"), "wb") as memory:
             memory.write(content)

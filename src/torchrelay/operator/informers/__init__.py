@@ -1,4 +1,4 @@
-"""Every kind of child that a job may have."""
+"""The informers that cache jobs, their children and nodes."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +13,12 @@ from torchrelay.plan.render import gang
 
 
 class OwnedInformers:
+    """An informer for each kind of object that a job may own.
+
+    Pods, Services and Deployments are required. The other kinds are optional: their CRD or the permission to
+    list them may be missing, and `on_available` runs when that changes.
+    """
+
     def __init__(
         self,
         api: AsyncApi,

@@ -1,4 +1,4 @@
-"""The children of one kind, of all jobs."""
+"""The informer for one kind of object that jobs own, indexed by job."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 AnyChild = TypeVar("AnyChild", bound=Child)
 
 NO_OWNER = ""
-"""In place of a UID, for what a KubeDL job has orphaned."""
+"""The owner UID of objects that a KubeDL job has orphaned."""
 
 _GROUPS = tuple(dialect.GROUP for dialect in DIALECTS.values())
 _SELECTORS = (
@@ -38,10 +38,11 @@ _ASK_AGAIN_SECONDS = 1
 
 
 class ChildInformer(Generic[AnyChild]):
-    """Two watches as one. A child whose labels move it from one to the other is never absent in between.
+    """Merges the watches of the current and the older labels into one cache.
 
-    `on_change(job, kind, old, new)` runs after the change. With `on_available`, the kind is optional:
-    it may have no CRD, or be forbidden to us, and that is called when this ends.
+    A child whose labels move it between the watches never looks absent. `on_change(job, kind, old, new)` runs
+    after each change. With `on_available` the kind is optional: its CRD or permission may be missing, and the
+    callback runs once it can be listed.
     """
 
     def __init__(
@@ -63,9 +64,9 @@ class ChildInformer(Generic[AnyChild]):
         self._notify = on_change
         self._on_available = on_available
         self._by_job: dict[JobKey, dict[str, dict[str, AnyChild]]] = {}
-        """Then by their owner's UID, then by name."""
+        """The children by job, then by owner UID, then by name."""
         self._unconfirmed: dict[tuple[str, str], AnyChild] = {}
-        """Those that have left one watch, and may be on their way to the other."""
+        """The children that have left one watch, and may be on their way to the other."""
         self._has_unconfirmed = asyncio.Event()
         self.informers = [
             Informer(
@@ -80,18 +81,18 @@ class ChildInformer(Generic[AnyChild]):
         ]
 
     def owned_by(self, job: JobKey, uid: str) -> Mapping[str, AnyChild]:
-        """By name."""
+        """Return the children of the job with this UID, by name."""
         return self.by_owner(job).get(uid, {})
 
     def by_owner(self, job: JobKey) -> Mapping[str, Mapping[str, AnyChild]]:
-        """The children of every job that has had this name."""
+        """Return the children of every job that has had this name, by owner UID."""
         return self._by_job.get(job, {})
 
     def jobs(self) -> list[JobKey]:
         return list(self._by_job)
 
     async def confirm_deletions(self) -> None:
-        """A watch tells a deletion and a change of labels alike, so the server is asked which it was."""
+        """Ask the server whether children that left a watch were deleted or relabelled, until cancelled."""
         while await self._has_unconfirmed.wait():
             self._has_unconfirmed.clear()
             for key, child in list(self._unconfirmed.items()):
@@ -102,7 +103,10 @@ class ChildInformer(Generic[AnyChild]):
                 asyncio.get_running_loop().call_later(_ASK_AGAIN_SECONDS, self._has_unconfirmed.set)
 
     async def _has_left(self, child: AnyChild) -> bool:
-        """Asks by a list, as whoever has the cache has that right."""
+        """Return whether the child is gone or unselected.
+
+        It uses `list`, which an informer is sure to be allowed.
+        """
         path = self.resource.path(child.metadata.namespace)
         pager = Pager(self._api.config.server, {"fieldSelector": f"metadata.name={child.name}"})
         try:
@@ -139,6 +143,7 @@ class ChildInformer(Generic[AnyChild]):
             self._show(shown, newest)
 
     def _show(self, old: AnyChild | None, new: AnyChild | None) -> None:
+        """Update the index, and notify the jobs concerned."""
         was, now = old and _owner(old.metadata), new and _owner(new.metadata)
         if old and was and was != now:
             job, uid = was
@@ -174,7 +179,11 @@ def _is_selected(labels: Mapping[str, str]) -> bool:
 
 
 def _may_have_moved(child: Child) -> bool:
-    """The older operator's children move when they are adopted. A pod that really goes is marked first."""
+    """Return whether a child that left a watch may only have been relabelled.
+
+    The older operator's children move when they are adopted, and a pod that is really deleted gets a
+    deletionTimestamp first.
+    """
     labels = child.metadata.labels
     is_older = labels.get(GROUP_LABEL) == kubeflow.GROUP and kubeflow.OPERATOR_LABEL not in labels
     may_have = is_older or (isinstance(child, Pod) and not child.metadata.deleting)
@@ -182,14 +191,14 @@ def _may_have_moved(child: Child) -> bool:
 
 
 def _newer(one: AnyChild | None, other: AnyChild | None) -> AnyChild | None:
-    """Both watches are of one resource, whose versions are whole numbers that only grow."""
+    """Return the later version. Both are of one resource, whose versions are increasing integers."""
     if one is None or other is None:
         return one or other
     return max(one, other, key=lambda each: (len(version := each.metadata.resource_version), version))
 
 
 def intern_fields(child: AnyChild) -> AnyChild:
-    """An equal object."""
+    """Return an equal object that shares its equal parts with its siblings. This halves a pod's memory."""
     own = child.metadata
     metadata = replace(
         own,
@@ -211,5 +220,8 @@ def intern_fields(child: AnyChild) -> AnyChild:
 
 @lru_cache(maxsize=4096)
 def _intern(value: object) -> Any:
-    """The first equal value among the recent ones. `sys.intern` takes only text, and may keep it for ever."""
+    """Return the first equal value seen recently.
+
+    `sys.intern` takes only strings, and may keep them for ever.
+    """
     return value

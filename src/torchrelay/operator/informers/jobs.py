@@ -1,4 +1,4 @@
-"""The jobs of both dialects, as last seen or last written."""
+"""The informer for the jobs of both dialects, and the writes to their status and metadata."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ class JobKey(NamedTuple):
 
 
 class StoredJob(msgspec.Struct, frozen=True, gc=False):
-    """One version of a job. What only a check needs stays JSON, which is far smaller than dicts."""
+    """One version of a job. The manifest stays JSON, which is far smaller than dicts."""
 
     key: JobKey
     metadata: Meta
@@ -53,11 +53,15 @@ class StoredJob(msgspec.Struct, frozen=True, gc=False):
 
 
 class StaleJob(Exception):
-    """The job has changed or gone since it was read. The watch will bring it back."""
+    """The job has changed or been deleted since it was read. The watch will queue it again."""
 
 
 class JobInformer:
-    """`on_change(old, new, is_echo)` follows the watch. An echo shows a status that `store_status` wrote."""
+    """Caches jobs, and writes to them by compare-and-swap.
+
+    `on_change(old, new, is_echo)` follows the watch, and `is_echo` is true for a status that `store_status`
+    wrote.
+    """
 
     def __init__(
         self,
@@ -92,7 +96,10 @@ class JobInformer:
         return (stored for informer in self.informers.values() for stored in informer.values())
 
     def get(self, key: JobKey) -> StoredJob | None:
-        """Never a version that we have replaced: planning from one could remake a finished job's pods."""
+        """Return the job, including our own writes that the watch has yet to show.
+
+        Planning from a replaced version could recreate a finished job's pods.
+        """
         stored = self.informers[key.api_version].get(key.namespace, key.name)
         successors = self._successors.get(key, {})
         while stored and stored.version in successors:
@@ -105,7 +112,7 @@ class JobInformer:
         return stored is not None and stored.metadata.uid == job.metadata.uid
 
     def job(self, stored: StoredJob) -> Job:
-        """Or InvalidJob. A spec is checked once, however often its status changes."""
+        """Return the validated job, or raise InvalidJob. Each spec is validated once."""
         if (job := self._cached_job(stored)) is None:
             job = registry.to_job(stored.manifest())
         self._validated[stored.key] = job
@@ -115,17 +122,17 @@ class JobInformer:
         return self._cached_job(stored) or registry.outline(stored.manifest())
 
     async def uid_of(self, key: JobKey) -> str | None:
-        """By the server's word, not the cache's. None if there is no such job."""
+        """Ask the server, not the cache, for the job's UID. Return None if there is no such job."""
         try:
-            answer = await self._api.request("GET", key.path())
+            response = await self._api.request("GET", key.path())
         except ApiError as error:
             if error.status != 404:
                 raise
             return None
-        return str(msgspec.json.decode(answer)["metadata"]["uid"])
+        return str(msgspec.json.decode(response)["metadata"]["uid"])
 
     async def store_status(self, job: Job, status: JobStatus) -> StoredJob:
-        """Only if no one has changed the job meanwhile."""
+        """Store the status, or raise StaleJob if the job has changed since it was read."""
         key, version = key_of(job), job.metadata.resource_version
         body = {
             "apiVersion": job.api_version,
@@ -134,27 +141,27 @@ class JobInformer:
             "status": registry.write_status(status),
         }
         try:
-            answer = await self._api.request("PUT", key.path("status"), body=body, allowed=self._may_write)
+            response = await self._api.request("PUT", key.path("status"), body=body, allowed=self._may_write)
         except ApiError as error:
             if error.status in (404, 409):
                 raise StaleJob from error
             raise
-        stored = _decode(answer)
+        stored = _decode(response)
         if stored.version != version:
             self._note_successor(key, version, stored)
         return stored
 
     async def patch(self, job: Job, patch: Manifest) -> None:
-        """Does nothing if anyone has changed the job meanwhile. Either way, the watch shows what is next."""
+        """Patch the job, unless it has changed since it was read. Either way, the watch queues it again."""
         key, version = key_of(job), job.metadata.resource_version
         body = patch | {"metadata": patch.get("metadata", {}) | {"resourceVersion": version}}
         self._note_successor(key, version, None)
         is_replaced = False
         try:
-            answer = await self._api.request(
+            response = await self._api.request(
                 "PATCH", key.path(), body=body, content_type=MERGE_PATCH, allowed=self._may_write
             )
-            is_replaced = _decode(answer).version != version
+            is_replaced = _decode(response).version != version
         except ApiError as error:
             is_replaced = error.status in (404, 409)
             if not is_replaced:

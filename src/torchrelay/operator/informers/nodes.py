@@ -1,4 +1,4 @@
-"""Watch the nodes and their Leases, and patch nodes, as far as the operator may."""
+"""The informer for nodes and their heartbeat Leases. Each part is optional, as RBAC may forbid it."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -77,7 +77,10 @@ class NodeInformer:
         )
 
     async def patch(self, action: plan.PatchNode) -> None:
-        """Without the permission, jobs ban nodes by name and no device fault is remembered."""
+        """Patch a node.
+
+        Without the permission, jobs ban nodes by name and device faults are not remembered.
+        """
         patch = {"metadata": {"labels": dict(action.labels), "annotations": dict(action.annotations)}}
         try:
             await self._request("PATCH", NODES.path(None, action.name), body=patch, content_type=MERGE_PATCH)
@@ -124,7 +127,7 @@ def _log_availability(what: str, resource: str, refusal: ApiError | None) -> Non
     if refusal is None:
         log.info("%s is now watched", what)
     else:
-        cause = f"the operator has no right to list {resource}" if refusal.status == 403 else refusal
+        cause = f"the operator has no permission to list {resource}" if refusal.status == 403 else refusal
         log.info("%s is not watched: %s", what, cause)
 
 

@@ -1,4 +1,7 @@
-"""Gathers every metric. Only the leader counts and describes jobs, so a sum over the replicas is right."""
+"""Prometheus metrics: the operator's own, each job's, and those of the operators that it replaces.
+
+Only the leader reports on jobs, so a sum over the replicas is correct.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timezone
@@ -68,6 +71,8 @@ class Metrics(Observer):
 
 
 class _FixedRegistry(CollectorRegistry):
+    """A registry of metrics that are already collected."""
+
     def __init__(self, families: list[Metric]) -> None:
         super().__init__()
         self._families = families

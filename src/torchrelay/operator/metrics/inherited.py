@@ -1,4 +1,4 @@
-"""The metrics of both Kubeflow operators and of KubeDL, by their names, so that dashboards carry on."""
+"""The metrics of both Kubeflow operators and of KubeDL, under their names, for existing dashboards."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ MAX_EMPTY_NAMESPACES = 200
 
 
 def counters_to_increment(before: JobStatus, after: JobStatus) -> list[str]:
-    """Which counters one write of a status raises."""
+    """Return the names of the counters that this change of status increments."""
     found = [name for state, name in _ON_ENTERING.items() if after.holds(state) and not before.holds(state)]
     return [*found, "restarted"] if _has_restarted(before, after) else found
 
@@ -46,7 +46,7 @@ def _has_restarted(before: JobStatus, after: JobStatus) -> bool:
 class LegacyMetrics:
     def __init__(self) -> None:
         self._kubeflow: dict[str, Counter[str]] = {}
-        """By namespace, the last used last."""
+        """The counters by namespace, least recently used first."""
         self._by_kind = Counter[str]()
         """KubeDL's counters, which have no namespace label."""
         self._first_pod = _LaunchDelays("first_pod")
@@ -102,7 +102,7 @@ class LegacyMetrics:
 
 
 class _LaunchDelays:
-    """Each job is observed once."""
+    """One of KubeDL's launch delay histograms. Each job is observed once."""
 
     def __init__(self, which: str) -> None:
         self.histogram = Histogram(

@@ -1,4 +1,4 @@
-"""What state the jobs are in, worked out at each scrape, so that no series outlives what it describes."""
+"""Gauges of the jobs' state. They are computed at each scrape, so that no series outlives its job."""
 
 import heapq
 from collections import Counter, deque
@@ -42,7 +42,7 @@ class JobGauges:
         self._failed_and_gone: deque[_Failure] = deque(maxlen=MAX_JOBS)
 
     def deleted(self, job: Job) -> None:
-        """A short TTL must not hide a failure from the next scrape."""
+        """Remember a deleted job's failure, so that a short TTL cannot hide it from the next scrape."""
         if failure := _failure_of(job):
             self._failed_and_gone.append(failure)
 
