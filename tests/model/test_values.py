@@ -3,7 +3,8 @@
 import pytest
 
 from torchrelay.model.patch import merge_patch, replacing_patch
-from torchrelay.model.units import format_indexes, parse_duration, parse_indexes, short_duration
+from torchrelay.model.units import format_indexes, parse_indexes, short_duration
+from torchrelay.protocol.units import parse_duration
 
 
 @pytest.mark.parametrize(

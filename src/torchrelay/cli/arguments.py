@@ -7,7 +7,7 @@ from torchrelay.cli.render.output import PROGRAM, print_message
 from torchrelay.client import Client
 from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.model.units import parse_duration
+from torchrelay.protocol.units import parse_duration
 
 
 def connect(arguments: argparse.Namespace, *, local: bool | None = None) -> Client:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Record
-from torchrelay.model.units import parse_duration
+from torchrelay.protocol.units import parse_duration
 
 PREFIX = "torchrelay/"
 DEFAULT_RETRIES = 3
