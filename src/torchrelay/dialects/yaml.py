@@ -1,6 +1,5 @@
 """Turn the bytes of a YAML or JSON file into plain values, within fixed limits."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -15,12 +14,6 @@ MAX_BYTES = 3 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _TAG = "tag:yaml.org,2002:"
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TOO_DEEP = f"nests deeper than {MAX_DEPTH} levels; flatten it"
@@ -63,7 +56,8 @@ class _Pairs(dict[str, Any]):
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
+    """Return the file's text. PyYAML's reader knows no UTF-32, and never sees a JSON file."""
+    encoding = json.detect_encoding(data).removesuffix("-sig")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
