@@ -60,6 +60,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=src/kubeflow $(BIN)/lint-imports
+	$(BIN)/python scripts/check_source.py
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .

@@ -25,7 +25,10 @@ MAY_IMPORT_KUBEDL = {
 
 MAY_PARSE_MESSAGES = {"torchrelay/explain/failure.py", "torchrelay/protocol/connection_log.py"}
 """These read text that earlier releases stored."""
-FOREIGN_PHRASES = {}
+FOREIGN_PHRASES = {
+    *("not found", "is being deleted", "node affinity", "exceeds the"),  # Kubernetes
+    *("out of memory", "out of shared memory", "write to"),  # PyTorch
+}
 """Phrases that code looks for in other programs' output, and that our own messages happen to use too."""
 
 _SEARCH_METHODS = {
@@ -75,6 +78,13 @@ def searched_strings(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, int
                 yield path, getattr(term, "lineno", 0), literal
 
 
+def _imports_kubedl(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Import | ast.ImportFrom):
+        return False
+    paths = (getattr(node, "module", None) or "", *(alias.name for alias in node.names))
+    return any("kubedl" in path.lower().split(".") for path in paths)
+
+
 def kubedl_tests(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, int, str]]:
     for path, tree in trees.items():
         if path.startswith(KUBEDL_PACKAGES + NOT_YET_CONVERTED):
@@ -82,9 +92,8 @@ def kubedl_tests(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, int, st
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and node.attr == "kubedl":
                 yield path, node.lineno, "reads `.kubedl`; ask the job's Dialect"
-            elif isinstance(node, ast.Import | ast.ImportFrom) and path not in MAY_IMPORT_KUBEDL:
-                if re.search(r"(?i)\bkubedl\b", re.sub(r" as \w+", "", ast.unparse(node))):
-                    yield path, node.lineno, "imports KubeDL's code; ask the job's Dialect"
+            elif _imports_kubedl(node) and path not in MAY_IMPORT_KUBEDL:
+                yield path, getattr(node, "lineno", 0), "imports KubeDL's code; ask the job's Dialect"
         for term in search_terms(tree):
             for literal in strings_in(term, constants_of(tree)):
                 if "kubedl" in str(literal.value).lower():

@@ -7,8 +7,8 @@ import pytest
 from tests.support.backends import refusal
 from tests.support.manifests import job, role
 from torchrelay.client.local.backend import LocalBackend
-from torchrelay.dialects.annotations import KNOWN, check_annotations
 from torchrelay.model.errors import InvalidJob
+from torchrelay.model.validation import KNOWN_ANNOTATIONS, check_annotations
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ from torchrelay.model.errors import InvalidJob
 )
 def test_the_nearest_name_is_suggested(key, advice):
     with pytest.raises(InvalidJob) as caught:
-        check_annotations([*KNOWN, "example.com/output", "output", key])
+        check_annotations([*KNOWN_ANNOTATIONS, "example.com/output", "output", key])
     assert str(caught.value).startswith(f"metadata.annotations.{key}: unknown annotation; {advice}")
 
 

@@ -117,8 +117,7 @@ def _read_table(file: Path) -> dict[str, Any] | None:
 
 
 def _unknown(key: str, known: Mapping[str, Setting]) -> str:
-    advice = suggestion(key, known)
-    return f"is unknown; {advice if advice.endswith('?') else 'the keys are the long flags of run'}"
+    return f"is unknown; {suggestion(key, known, 'the keys are the long flags of run')}"
 
 
 def _read(setting: Setting, value: object, directory: Path) -> bool | list[str]:

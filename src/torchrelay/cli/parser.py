@@ -69,8 +69,8 @@ class Parser(argparse.ArgumentParser):
             )
         if unknown := [word for word in rest if word.startswith("-") and " " not in word.partition("=")[0]]:
             flag = unknown[0].partition("=")[0]
-            advice = suggestion(flag, self._option_string_actions)
-            advice = advice if advice.endswith("?") else "if it is the command's own, quote the command"
+            otherwise = "if it is the command's own, quote the command"
+            advice = suggestion(flag, self._option_string_actions, otherwise)
             self.error(f"{flag} is unknown: {advice}")
         found.words = [*(found.words or ()), *rest, *args[cut + 1 :]]
         return found, []

@@ -31,7 +31,6 @@ from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.client.kubernetes.nodes import has_node
 from torchrelay.client.kubernetes.preflight import ClusterFields
 from torchrelay.client.lookup import find_container, find_instance, parse_selector
-from torchrelay.dialects.annotations import check_annotations
 from torchrelay.dialects.expansion import check_expansion
 from torchrelay.dialects.registry import (
     DIALECTS,
@@ -51,7 +50,13 @@ from torchrelay.model.meta import Files, Manifest, Meta, as_selector
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.status import FAILED
 from torchrelay.model.text import printable
-from torchrelay.model.validation import check_dns_label, is_dns_name, is_label_value, with_random_suffix
+from torchrelay.model.validation import (
+    check_annotations,
+    check_dns_label,
+    is_dns_name,
+    is_label_value,
+    with_random_suffix,
+)
 
 if TYPE_CHECKING:
     from torchrelay.client.checkpoints import Checkpoint

@@ -9,7 +9,7 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import WORKER, Job, Role, replica_name
 from torchrelay.model.meta import Manifest
 from torchrelay.model.patch import LAST_APPLIED
-from torchrelay.model.schema import subfield, suggestion
+from torchrelay.model.schema import closest, subfield, suggestion
 from torchrelay.model.status import JobStatus
 from torchrelay.model.validation import MAX_LABEL_LENGTH, PodOutline, check_dns_label, check_job_name
 
@@ -36,7 +36,7 @@ def check_kind(document: object, kind: str, api_version: str) -> None:
         if value is None:
             raise InvalidJob(field, f"is missing; add '{field}: {wanted}'")
         if value != wanted:
-            other_kind = field == "kind" and not suggestion(str(value), [wanted]).endswith("?")
+            other_kind = field == "kind" and not closest(str(value), [wanted])
             fix = "apply other kinds with kubectl" if other_kind else "write that"
             raise InvalidJob(field, f"is {str(value)[:60]!r}, not {wanted!r}; {fix}")
 

@@ -9,7 +9,7 @@ from torchrelay.dialects.common import users_metadata
 from torchrelay.dialects.yaml import read_documents
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Manifest
-from torchrelay.model.schema import FindField, checked, suggestion
+from torchrelay.model.schema import FindField, checked, closest
 
 _TEXT = {"type": "string"}
 _METADATA = {
@@ -68,7 +68,7 @@ def require_job(found: list[ManifestDocument]) -> None:
 def _is_other_kind(document: object) -> bool:
     """A slip for our kind does not count, so that it is refused as one."""
     kind = document.get("kind") if isinstance(document, dict) else None
-    return isinstance(kind, str) and not suggestion(kind, [kubeflow.KIND]).endswith("?")
+    return isinstance(kind, str) and not closest(kind, [kubeflow.KIND])
 
 
 def _other(document: Manifest) -> Manifest:

@@ -7,7 +7,7 @@ The patterns here are for those fixed texts, so they do not follow a change of o
 import re
 
 from torchrelay.model import status as reasons
-from torchrelay.model.status import JobFailure, JobStatus
+from torchrelay.model.status import SUSPENDED_WITH, JobFailure, JobStatus
 
 _SENTENCE = re.compile(r"(?s)PyTorchJob \S+ (has failed|was stopped): (.*?)\.?")
 _POD = re.compile(r"\bpod ([a-z0-9.-]*[a-z0-9])(?:, container ([a-z0-9-]+),)?")
@@ -39,3 +39,8 @@ def failure_of(status: JobStatus) -> JobFailure:
         exit_code=int(code[1]) if code else None,
         pod_reason=reasons.POD_DELETED if story.endswith("was deleted") else kubelets[0] if kubelets else "",
     )
+
+
+def problem_before_suspension(status: JobStatus) -> str:
+    """Return what kept a pod from starting before the job was suspended. It follows a fixed delimiter."""
+    return status.current.message.partition(SUSPENDED_WITH)[2] if status.current else ""

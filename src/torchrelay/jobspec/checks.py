@@ -18,6 +18,7 @@ from torchrelay.jobspec.sync import ignored_variables, sync_problems
 from torchrelay.model import validation
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import GPU, QUEUE_ANNOTATION, is_within
+from torchrelay.model.options import PARSERS, PREFIX
 from torchrelay.model.schema import checked
 from torchrelay.model.validation import PULL_POLICY
 
@@ -219,13 +220,13 @@ def _storage(arguments: JobOptions) -> Iterator[Problem]:
     yield from _config_files(arguments)
 
     taken: dict[str, str] = {}
-    for flag, path, *_ in () if relative else volumes.mounts(arguments, token=""):
+    for flag, path, volume, *_ in () if relative else volumes.mounts(arguments, token=""):
         path = posixpath.normpath(path)
         if not path.strip("/"):
             yield flag, "would mount a volume over '/'; choose a folder below it"
         elif path in taken:
             yield flag, f"{path} is also the mount point of {taken[path]}; choose another folder"
-        elif arguments.supervised and flag != volumes.SHIPPED_CODE and _is_in_the_agents_way(path):
+        elif arguments.supervised and volume["name"] != volumes.CODE_VOLUME and _is_in_the_agents_way(path):
             yield flag, f"{path} is in the way of a supervised pod's own files; choose another folder"
         taken[path] = flag
 
@@ -284,20 +285,16 @@ def _is_in_the_agents_way(path: str) -> bool:
 def _supervision(arguments: JobOptions) -> Iterator[Problem]:
     if arguments.requirements and not arguments.supervised:
         yield "--requirements", "is installed by a supervised job's agent; add --supervise"
-    if not arguments.supervision:
-        return
-    from torchrelay.model import options
-
     for name, text in arguments.supervision.items():
-        flag, annotation = f"--{name}", options.PREFIX + name
+        flag, annotation = f"--{name}", PREFIX + name
         if not arguments.supervised:
             yield flag, "does nothing without --supervise; add that, or drop this"
         elif dict(arguments.annotation).get(annotation, text) != text:
             yield "--annotation", f"{annotation} is already {text!r} for this job; drop the annotation"
         elif name == "preload" and arguments.no_warm_start:
             yield flag, "does nothing with --no-warm-start; keep one"
-        elif name in options.FLAGS:
-            yield from _caught(options.read_option, flag, name, text)
+        elif name in PARSERS:
+            yield from _caught(PARSERS[name], flag, text)
 
 
 def _pod_security(arguments: JobOptions) -> Iterator[Problem]:

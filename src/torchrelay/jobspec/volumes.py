@@ -13,11 +13,10 @@ from torchrelay.model.validation import is_dns_label
 
 DEFAULT_LOGDIR = "/training_logs"
 LOGS_VOLUME = "training-logs-volume"
+CODE_VOLUME = "torchrelay-code"
 CODE_FOLDER = "/torchrelay/code"
 SUPERVISION_FOLDERS = (CODE_FOLDER, "/torchrelay/agent", "/torchrelay/run")
 REQUIREMENTS_FOLDER = "/torchrelay/requirements"
-SHIPPED_CODE = "the shipped code"
-"""Stands for the flag of a mount that has none."""
 LASTING = ("--data", "--data-dir", "--output")
 """The flags whose volumes outlive a pod."""
 
@@ -76,7 +75,7 @@ def config_folders(arguments: JobOptions) -> dict[str, list[ConfigFile]]:
 def _code_mounts(arguments: JobOptions) -> Iterator[Mount]:
     if arguments.code:
         chunks = {"sources": [{"secret": {"name": name}} for name in code_files(arguments)]}
-        yield Mount(SHIPPED_CODE, CODE_FOLDER, {"name": "torchrelay-code", "projected": chunks}, True)
+        yield Mount("the shipped code", CODE_FOLDER, {"name": CODE_VOLUME, "projected": chunks}, True)
         yield Mount("--working-dir", arguments.working_dir, {"name": "torchrelay-work", "emptyDir": {}})
 
 

@@ -1,7 +1,11 @@
-"""A job's options. Each is the annotation `torchrelay/<name>`, never a spec field, and most are flags too."""
+"""The job options that the planner reads. Each is an annotation `torchrelay/<name>`, never a spec field."""
 
 import re
 from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Any, get_args
+
+from msgspec.structs import fields
 
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Record
@@ -11,62 +15,55 @@ PREFIX = "torchrelay/"
 DEFAULT_RETRIES = 3
 DEFAULT_SAVE_GRACE = 120
 
-FLAGS = ("lost-after", "hang-after", "save-grace", "start-deadline", "preload", "no-warm-start")
-"""Those of a supervised job."""
-NAMES = (*FLAGS, "wait-for-workers")
-
-_SHORTEST_SECONDS = {
-    "lost-after": 2,
-    "hang-after": 1,
-    "save-grace": 0,
-    "start-deadline": 1,
-    "wait-for-workers": 0,
-}
 _LONGEST_SECONDS = 365 * 86400
-
-
-class Options(Record, frozen=True):
-    """Durations are in seconds."""
-
-    lost_after: float = 15
-    hang_after: float | None = None
-    save_grace: float | None = None
-    """None leaves it to the pod's template."""
-    start_deadline: float | None = None
-    preload: tuple[str, ...] = ()
-    no_warm_start: bool = False
-    wait_for_workers: float = 300
-    """How long a plain job's Workers may run on after its Master has succeeded."""
-
-
-def read_options(annotations: Mapping[str, str]) -> Options:
-    values = {
-        flag.replace("-", "_"): read_option(f"metadata.annotations.{PREFIX}{flag}", flag, text)
-        for flag in NAMES
-        if (text := annotations.get(PREFIX + flag)) is not None
-    }
-    return Options(**values)  # type: ignore[arg-type]
-
-
-def read_option(field: str, flag: str, text: str) -> float | bool | tuple[str, ...]:
-    """`field` is what an error calls it."""
-    if flag == "preload":
-        modules = tuple(name.strip() for name in text.split(","))
-        if bad := [name for name in modules if not re.fullmatch(r"(?!\d)\w+(\.(?!\d)\w+)*", name)]:
-            raise InvalidJob(field, f"{bad[0][:60]!r} is not a module's name; write one like timm.models")
-        return modules
-    if flag == "no-warm-start":
-        return read_switch(field, text)
-    try:
-        seconds = parse_duration(text)
-    except ValueError as error:
-        raise InvalidJob(field, str(error)) from None
-    if not _SHORTEST_SECONDS[flag] <= seconds <= _LONGEST_SECONDS:
-        raise InvalidJob(field, f"is {text}; use from {_SHORTEST_SECONDS[flag]}s to 365d")
-    return seconds
 
 
 def read_switch(field: str, text: str) -> bool:
     if text not in ("true", "false"):
         raise InvalidJob(field, f'is {text[:60]!r}; use "true" or "false"')
     return text == "true"
+
+
+def _read_modules(field: str, text: str) -> tuple[str, ...]:
+    modules = tuple(name.strip() for name in text.split(","))
+    if bad := [name for name in modules if not re.fullmatch(r"(?!\d)\w+(\.(?!\d)\w+)*", name)]:
+        raise InvalidJob(field, f"{bad[0][:60]!r} is not a module's name; write one like timm.models")
+    return modules
+
+
+def _read_duration(field: str, text: str, *, shortest: int) -> float:
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise InvalidJob(field, str(error)) from None
+    if not shortest <= seconds <= _LONGEST_SECONDS:
+        raise InvalidJob(field, f"is {text}; use from {shortest}s to 365d")
+    return seconds
+
+
+class Options(Record, frozen=True):
+    """Each field is annotated with the function that parses its annotation. Durations are in seconds."""
+
+    lost_after: Annotated[float, partial(_read_duration, shortest=2)] = 15
+    hang_after: Annotated[float | None, partial(_read_duration, shortest=1)] = None
+    save_grace: Annotated[float | None, partial(_read_duration, shortest=0)] = None
+    """None leaves it to the pod template's grace period."""
+    start_deadline: Annotated[float | None, partial(_read_duration, shortest=1)] = None
+    preload: Annotated[tuple[str, ...], _read_modules] = ()
+    no_warm_start: Annotated[bool, read_switch] = False
+    wait_for_workers: Annotated[float, partial(_read_duration, shortest=0)] = 300
+    """How long an unsupervised job's Workers may keep running after its Master has succeeded."""
+
+
+PARSERS = {field.name.replace("_", "-"): get_args(field.type)[1] for field in fields(Options)}
+"""The parser of each option, by its annotation's name. It takes the field to blame, and the text."""
+
+
+def read_options(annotations: Mapping[str, str]) -> Options:
+    """Return the options in a job's annotations, or raise InvalidJob."""
+    values: dict[str, Any] = {
+        name.replace("-", "_"): parse(f"metadata.annotations.{PREFIX}{name}", text)
+        for name, parse in PARSERS.items()
+        if (text := annotations.get(PREFIX + name)) is not None
+    }
+    return Options(**values)

@@ -104,14 +104,21 @@ def well_typed(value: object, schema: Schema, *, follow_refs: bool = True) -> An
         return None
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The choice that `word` is a slip for, or else all of them."""
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """Return the choice that `word` is probably a typo for, if any."""
     from difflib import get_close_matches
 
     by_lower_case = {choice.lower(): choice for choice in choices}
-    if close := get_close_matches(word[:100].lower(), by_lower_case, n=1, cutoff=0.75):
-        return f"did you mean {by_lower_case[close[0]]!r}?"
-    return "use one of " + ", ".join(by_lower_case.values())
+    close = get_close_matches(word[:100].lower(), by_lower_case, n=1, cutoff=0.75)
+    return by_lower_case[close[0]] if close else None
+
+
+def suggestion(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """Return "did you mean ...?" for a typo. For any other word, return `otherwise` or list the choices."""
+    choices = list(choices)
+    if close := closest(word, choices):
+        return f"did you mean {close!r}?"
+    return otherwise or "use one of " + ", ".join(choices)
 
 
 def subfield(field: str, key: str) -> str:
@@ -156,7 +163,7 @@ def _checked_mapping(
 def _advice_for_unknown(key: str, known: dict[str, Schema]) -> str:
     """Wrong indentation is as common as wrong spelling, so look one level down too."""
     advice = suggestion(key, known)
-    if advice.endswith("?"):
+    if closest(key, known):
         return advice
     for name, child in known.items():
         inner = child.get("items", child)

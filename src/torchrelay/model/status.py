@@ -22,7 +22,10 @@ REPLICA_FAILURE = "ReplicaFailure"
 """A condition that is not a state, as on a Deployment: the API server refuses the job's pods."""
 
 SUSPENDED_WITH = " Before that, "
-"""In the Suspended condition's message, this precedes what kept a pod from starting."""
+"""The delimiter in the Suspended condition's message before what kept a pod from starting.
+
+Stored messages are split at it, so it must not change.
+"""
 
 NORMAL = "Normal"
 WARNING = "Warning"

@@ -4,12 +4,23 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
+from torchrelay.model import job
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Manifest, Record
-from torchrelay.model.schema import checked
+from torchrelay.model.options import PARSERS, PREFIX
+from torchrelay.model.schema import checked, closest, subfield, suggestion
 
 MAX_LABEL_LENGTH = 63
+
+KNOWN_ANNOTATIONS = (
+    job.SUPERVISE_ANNOTATION,
+    *(PREFIX + name for name in PARSERS),
+    job.OUTPUT_ANNOTATION,
+    job.LOGDIR_ANNOTATION,
+    job.TENSORBOARD_IMAGE_ANNOTATION,
+    job.SUSPEND_ANNOTATION,
+)
 
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -70,6 +81,22 @@ def check_keys(field: str, keys: Iterable[str]) -> None:
             raise InvalidJob(
                 field, f"{key!r} cannot be a key; use an optional 'dns.prefix/' and {_WORD_RULE}"
             )
+
+
+def check_annotations(keys: Iterable[str]) -> None:
+    """Raise InvalidJob for an unknown name under our prefix, or one of our names under a misspelt prefix.
+
+    Only clients check this. A stored job may carry a newer release's annotation, and must keep running.
+    """
+    names = [key.removeprefix(PREFIX) for key in KNOWN_ANNOTATIONS]
+    for key in keys:
+        prefix, _, name = key.rpartition("/")
+        if key not in KNOWN_ANNOTATIONS and (
+            key.startswith(PREFIX) or (name in names and closest(prefix, [PREFIX[:-1]]))
+        ):
+            close = closest(name, names)
+            advice = f"did you mean {PREFIX + close!r}?" if close else suggestion(name, names)
+            raise InvalidJob(subfield("metadata.annotations", key), f"unknown annotation; {advice}")
 
 
 def check_label(field: str, key: str, value: str) -> None:

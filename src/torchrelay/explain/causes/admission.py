@@ -7,9 +7,10 @@ from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain import node_fit
 from torchrelay.explain.diagnosis import WAITING, Finding
 from torchrelay.explain.facts import Facts, QueueEntry, latest
+from torchrelay.explain.failure import problem_before_suspension
 from torchrelay.model import kueue
 from torchrelay.model.job import POD_GROUP_LABEL, QUEUE_ANNOTATION, Role
-from torchrelay.model.status import SUSPENDED, SUSPENDED_WITH
+from torchrelay.model.status import SUSPENDED
 from torchrelay.model.text import count, some
 from torchrelay.model.units import format_quantity, parse_quantity
 
@@ -98,9 +99,8 @@ def _kueue(facts: Facts, workload: QueueEntry | None) -> Finding:
     command = facts.kubectl("describe", workload.resource, workload.name)
     reasons = {each.reason for each in workload.conditions if each.type in ("Evicted", "Requeued")}
     if any(reason.endswith(_NOT_READY) for reason in reasons):
-        said = facts.job.status.current.message if facts.job.status.current else ""
-        trouble = said.partition(SUSPENDED_WITH)[2]
-        cause = ": ".join(filter(None, ["Kueue has evicted it, as its pods were not ready in time", trouble]))
+        problem = problem_before_suspension(facts.job.status)
+        cause = ": ".join(filter(None, ["Kueue has evicted it, as its pods were not ready in time", problem]))
         advice = "fix what keeps them from starting" + (
             "; Kueue tries it again" if workload.is_active else ", then resume it"
         )

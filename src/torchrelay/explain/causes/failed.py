@@ -55,7 +55,7 @@ def _without_pod(facts: Facts, failure: JobFailure) -> Finding:
         return Finding(kinds.EVICTED, cause, (containers.SUPERVISE,), "start it again")
     if failure.pod_reason == "OOMKilled" or (note and note.reason == "OOMKilled"):
         finding = containers.headed(symptoms.out_of_memory(facts), story)
-    elif failure.container == SYNC_CONTAINER or f"container {SYNC_CONTAINER}" in evidence:
+    elif failure.container == SYNC_CONTAINER or SYNC_CONTAINER in evidence.split():
         finding = containers.headed(containers.failed_sync(facts), story)
     elif failure.pod_reason == "Evicted":
         finding = Finding(kinds.EVICTED, story, (containers.SUPERVISE,), "start it again")
