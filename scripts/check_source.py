@@ -18,7 +18,7 @@ NOT_YET_CONVERTED = ("torchrelay/plan/",)
 MAY_IMPORT_KUBEDL = {
     # The registries name each implementation, and the model declares the types of KubeDL's fields.
     "torchrelay/dialects/registry.py",
-    "torchrelay/plan/hooks.py",
+    "torchrelay/plan/__init__.py",
     "torchrelay/model/job.py",
     "torchrelay/model/status.py",
 }
