@@ -290,7 +290,7 @@ def test_a_lapsed_lease_is_a_warning_until_the_ranks_need_the_operator(pulses, v
 
 
 def test_the_lease_is_looked_for_where_install_puts_it():
-    assert (evidence.LEASE, evidence.USUAL_HOME) == (rbac.LEASE, settings.DEFAULT_NAMESPACE)
+    assert (evidence.LEASE, evidence.DEFAULT_OPERATOR_NAMESPACE) == (rbac.LEASE, settings.DEFAULT_NAMESPACE)
     owner = read(supervision={"credential": "c"})
     site = PlannerConfig(coordinator=Endpoint(coordinator_host("ops"), 7000))
     assert evidence.operators_home(render_pod(owner, owner.chief, site)) == "ops"
