@@ -6,8 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tests.plan.scenes import at
-from tests.plan.supervised.jobs import supervised
-from tests.plan.supervised.world import ECHO, World
+from tests.plan.supervised.world import ECHO, World, supervised
 from torchrelay.explain.ledger import history_of
 from torchrelay.protocol.messages import Stack
 

@@ -7,8 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.plan.scenes import at
-from tests.plan.supervised.jobs import supervised, training
-from tests.plan.supervised.world import ECHO, World
+from tests.plan.supervised.world import ECHO, World, supervised, training
 from torchrelay.dialects.registry import write_status
 from torchrelay.explain.ledger import history_of
 from torchrelay.model.history import Excerpt

@@ -53,7 +53,7 @@ class Disk:
 def layout_of(builder, disk):
     built = builder.name("a").image("i").command("x").build()
     job = to_job(built.manifest())
-    return lay_out(job, job.chief, built.files, root="/job", callers_folder="/here", disk=disk)
+    return lay_out(job, job.chief, built.files, root="/job", cwd="/here", disk=disk)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_tensorboard_reads_where_the_trainer_writes(logdir, expected):
     assert layout.relocate(logdir, "pytorch") == (logdir if logdir == "runs" else expected)
 
 
-def test_a_config_folder_moves_whole_unless_this_machine_has_it():
+def test_a_config_directory_moves_whole_unless_this_machine_has_it():
     builder = PyTorchJobBuilder().config_files({__file__: "/app/c.yaml"})
     assert layout_of(builder, Disk()).relocate("/app/*.yaml", "pytorch").startswith("/job/a-")
     assert layout_of(builder, Disk("/app")).relocate("/app/train.py", "pytorch") == "/app/train.py"

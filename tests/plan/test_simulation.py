@@ -11,7 +11,7 @@ from torchrelay import plan
 from torchrelay.dialects.registry import read_status, to_job, write_status
 
 
-class World:
+class PlainWorld:
     def __init__(self, seed):
         self.chance = chance = random.Random(seed)
         policy = chance.choice(["Never", "OnFailure", "ExitCode"])
@@ -97,7 +97,7 @@ class World:
 def test_no_failure_counts_twice_and_every_job_ends_once_faults_stop(first_seed):
     endings = set()
     for seed in range(first_seed, first_seed + 250):
-        world = World(seed)
+        world = PlainWorld(seed)
         for _ in range(world.chance.randint(0, 60)):
             world.chance.choice([world.kubelet, world.operator])(faults=True)
         for _ in range(500):

@@ -39,7 +39,7 @@ class Volumes(ExitStack):
             replica,
             submission.files,
             root=self._root,
-            callers_folder=submission.caller.folder,
+            cwd=submission.caller.folder,
             disk=LocalDisk(),
         )
 

@@ -46,7 +46,7 @@ def process_specs(
         if command[0] in ("python", "python3"):
             command[0] = caller.python
         # A relative sync source is the caller's.
-        cwd = caller.folder if name == SYNC_CONTAINER else layout.folder
+        cwd = caller.folder if name == SYNC_CONTAINER else layout.workdir
         specs[name] = ProcessSpec(command, inherited | own, cwd)
     return specs
 

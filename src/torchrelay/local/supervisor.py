@@ -244,7 +244,7 @@ class JobSupervisor:
         )
         self._pods_made[name] += 1
         own = {key: value for key, value in main.env.items() if os.environ.get(key) != value}
-        self._shells[name] = ExecEnvironment(folder=layout.folder, env=own)
+        self._shells[name] = ExecEnvironment(folder=layout.workdir, env=own)
 
     def _record(self) -> None:
         """A final status is held back until the last process is gone: finished means that nothing runs."""

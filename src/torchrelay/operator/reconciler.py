@@ -256,10 +256,12 @@ class Reconciler:
             listening_since=self._coordinator.listening_since(uid),
             credential=self._credentials.get(uid, ""),
             nodes=self._nodes.observe(),
-            unavailable_kinds=[each.kind for each in owned.companions if each.refusal],
+            unavailable_kinds=[each.kind for each in owned.auxiliary_resources if each.refusal],
             pod_refusal=self._writer.pod_refusal(key),
             is_cut_off=self._coordinator.is_cut_off(),
-            companions=[each for kind in owned.companions for each in kind.owned_by(key, uid).values()],
+            auxiliary_resources=[
+                each for kind in owned.auxiliary_resources for each in kind.owned_by(key, uid).values()
+            ],
         )
 
     async def _record(self, job: Job, decided: plan.Plan) -> Job:

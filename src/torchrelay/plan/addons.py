@@ -25,7 +25,7 @@ _NO_PERMISSION = (
 
 
 def _existing(builder: PlanBuilder, kind: str) -> dict[str, AuxiliaryResource]:
-    return {each.name: each for each in builder.observed.companions if each.kind == kind}
+    return {each.name: each for each in builder.observed.auxiliary_resources if each.kind == kind}
 
 
 def sync_kind(builder: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:

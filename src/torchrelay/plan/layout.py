@@ -26,7 +26,7 @@ class Disk(Protocol):
 
 @dataclass
 class Layout:
-    folder: str
+    workdir: str
     """The pod's working directory."""
     code: str = ""
     logdir: str = ""
@@ -45,25 +45,23 @@ class Layout:
         return re.sub(f"{_PATH_START}(?:{paths}){_PATH_END}", lambda found: self.moved[found[0]], text)
 
 
-def lay_out(
-    job: Job, replica: Replica, files: Files, *, root: str, callers_folder: str, disk: Disk
-) -> Layout:
+def lay_out(job: Job, replica: Replica, files: Files, *, root: str, cwd: str, disk: Disk) -> Layout:
     """Return a pod's layout below `root`, the job's directory.
 
     A directory that exists here keeps its path.
     """
-    layout = Layout(callers_folder)
+    layout = Layout(cwd)
     volumes = {volume["name"]: volume for volume in replica.role.pod_spec.get("volumes", ())}
     for mount in replica.role.main_container.get("volumeMounts", ()):
         path, source = posixpath.normpath(mount["mountPath"]), mounted_source(volumes[mount["name"]])
         if mount["name"] == SYNC_VOLUME:
-            layout.folder = f"{root}/{replica.name}"
-            layout.code = layout.moved[path] = f"{layout.folder}/code"
+            layout.workdir = f"{root}/{replica.name}"
+            layout.code = layout.moved[path] = f"{layout.workdir}/code"
         elif source.get("name") in files:
-            folder = f"{root}/{source['name']}"
+            directory = f"{root}/{source['name']}"
             for name, content in _named_files(source, files[source["name"]]).items():
-                layout.files[f"{folder}/{name}"] = content
-            mounted = posixpath.normpath(f"{folder}/{mount.get('subPath', '')}")
+                layout.files[f"{directory}/{name}"] = content
+            mounted = posixpath.normpath(f"{directory}/{mount.get('subPath', '')}")
             for file in layout.files:
                 if is_within(file, mounted):
                     layout.moved[path + file.removeprefix(mounted)] = file
@@ -76,7 +74,7 @@ def lay_out(
     elif logdir.startswith("/") and not disk.can_write(logdir):
         layout.logdir = layout.moved[posixpath.normpath(logdir)] = f"{root}/logs"
     elif logdir:
-        layout.logdir = logdir if "://" in logdir else posixpath.join(layout.folder, logdir)
+        layout.logdir = logdir if "://" in logdir else posixpath.join(layout.workdir, logdir)
     return layout
 
 

@@ -103,7 +103,7 @@ class Observed:
     credential: str = ""
     """The hash of a token that CreateCredential has stored for the job."""
     nodes: Nodes = Nodes()
-    companions: Sequence[AuxiliaryResource] = ()
+    auxiliary_resources: Sequence[AuxiliaryResource] = ()
     departed: Mapping[str, Contact] = field(default_factory=dict)
     """The agents of pods that have gone, by pod UID. Only the history uses their reports."""
     is_cut_off: bool = False

@@ -87,7 +87,7 @@ def test_only_exit_code_fails_over_and_only_for_some_ends(policy, code, reason, 
     assert ("kubedl.io/last-failover-timestamp" in world.annotations) is fails_over
 
 
-def test_with_error_monitoring_a_failed_pod_waits_for_the_ai_masters_word():
+def test_with_error_monitoring_a_failed_pod_waits_for_the_ai_masters_decision():
     world = running("ExitCode", ai_master=role(), annotations=READY | MONITORED)
     failed = world.named("worker-1")
     world.end_pod(failed, 137)

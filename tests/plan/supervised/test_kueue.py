@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.plan.supervised.jobs import supervised
 from tests.plan.supervised.test_nodes import break_gpu, nodes_in_use
-from tests.plan.supervised.world import World
+from tests.plan.supervised.world import World, supervised
 from tests.support import kueue
 from torchrelay import plan
 from torchrelay.model.patch import merge_patch

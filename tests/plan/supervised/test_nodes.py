@@ -5,8 +5,7 @@ import dataclasses
 import msgspec
 import pytest
 
-from tests.plan.supervised.jobs import supervised
-from tests.plan.supervised.world import ECC, ECHO, World, avoided_by, required_terms
+from tests.plan.supervised.world import ECC, ECHO, World, avoided_by, required_terms, supervised
 from tests.support import manifests
 from torchrelay.model.node import (
     AVOID_UNTIL_ANNOTATION,
@@ -65,7 +64,7 @@ def test_device_faults_on_every_node_are_free_only_five_times():
     assert world.holder(0).name in world.pods, "its log is kept"
 
 
-def test_a_new_checkpoint_makes_them_free_again():
+def test_a_new_checkpoint_makes_node_faults_free_again():
     world = on_nodes("abcdefghi", 1, retry=0)
     for step in range(1, 9):
         world.train(step)
@@ -190,7 +189,7 @@ def test_rejections_with_no_other_node_end_the_job():
     assert "UnexpectedAdmissionError" in world.status.current.message
 
 
-def test_so_does_a_script_that_fills_every_node():
+def test_a_script_that_fills_every_node_ends_the_job():
     world = on_nodes("ab", 1, retry=0)
 
     def fill():

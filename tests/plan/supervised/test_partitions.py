@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.plan.supervised.jobs import training
-from tests.plan.supervised.world import ECHO
+from tests.plan.supervised.world import ECHO, training
 
 
 def cut_off(world, *ranks):
@@ -34,7 +33,7 @@ def test_nodes_that_die_together_are_replaced_once_one_is_not_ready():
     assert (world.settle().state.last_cause.kind, world.state.attempt.number) == ("NodeLost", 2)
 
 
-def test_or_once_a_rank_in_reach_has_lost_them():
+def test_silent_nodes_are_replaced_once_a_rank_in_reach_has_lost_them():
     world = cut_off(training(3, retry=0), 0, 1).settle(20)
     world.end_rank(2, error=ECHO)
     assert (world.settle().state.last_cause.kind, world.state.attempt.number) == ("NodeLost", 2)
@@ -46,7 +45,7 @@ def test_the_silence_of_a_single_node_is_its_loss():
     assert cut_off(world, 0, 1).settle(16).state.last_cause.kind == "NodeLost"
 
 
-def test_but_not_while_other_jobs_nodes_are_silent_too():
+def test_a_silent_node_is_not_lost_while_other_jobs_nodes_are_silent_too():
     world = cut_off(training(1), 0)
     world.is_cut_off = True
     assert world.settle(60).state.last_cause is None
@@ -59,14 +58,14 @@ def with_leases(world, seconds, *nodes):
     return world.settle(seconds, 1, lambda: world.renew_leases(*nodes))
 
 
-def test_nor_while_its_kubelet_renews_its_lease():
+def test_a_silent_node_is_not_lost_while_its_kubelet_renews_its_lease():
     world = training(1)
     node = world.holder(0).node
     with_leases(cut_off(with_leases(world, 9, node), 0), 60, node).holder(0).cut_off = False
     assert with_leases(world, 60, node).state.last_cause is None
 
 
-def test_but_an_agent_that_stays_silent_on_a_live_node_is_lost_in_the_end():
+def test_an_agent_that_stays_silent_on_a_live_node_is_lost_in_the_end():
     world = cut_off(training(1), 0)
     node = world.holder(0).node
     assert with_leases(world, 295, node).state.last_cause is None
@@ -81,7 +80,7 @@ def test_nodes_whose_leases_stop_are_lost_before_kubernetes_says_so(pods, second
     assert cut_off(world, *range(pods)).settle(seconds, 1).state.last_cause.kind == "NodeLost"
 
 
-def test_so_is_a_node_that_dies_during_a_partition():
+def test_a_node_that_dies_during_a_partition_is_lost():
     world = cut_off(training(), 0, 1)
     nodes = [world.holder(rank).node for rank in range(2)]
     assert with_leases(world, 60, *nodes).state.last_cause is None

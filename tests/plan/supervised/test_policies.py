@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.plan.supervised.jobs import supervised, training
-from tests.plan.supervised.world import World, avoided_by
+from tests.plan.supervised.world import World, avoided_by, supervised, training
 from torchrelay import PyTorchJobBuilder, plan
 from torchrelay.dialects.registry import to_job
 from torchrelay.model.errors import InvalidJob
@@ -81,7 +80,7 @@ def test_an_evicted_pod_trains_on_until_its_replacement_is_warm():
     assert (world.settle().state.attempt.number, world.state.last_cause.kind) == (2, "Evicted")
 
 
-def test_but_only_for_an_eighth_of_its_grace():
+def test_an_evicted_pod_trains_on_only_for_an_eighth_of_its_grace():
     world, _ = evicted_while_reporting_steps()
     assert world.settle(14).holder(0).agent.report.stopped
 
@@ -89,7 +88,7 @@ def test_but_only_for_an_eighth_of_its_grace():
 @pytest.mark.parametrize(
     "how", [{"reason": "PreemptionByScheduler"}, {"room": 2}], ids=["preempted", "no room"]
 )
-def test_and_not_at_all_if_someone_waits_for_its_node(how):
+def test_an_evicted_pod_stops_at_once_if_someone_waits_for_its_node(how):
     assert evicted_while_reporting_steps(**how)[0].holder(0).agent.report.stopped
 
 

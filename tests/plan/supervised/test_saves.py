@@ -3,8 +3,7 @@
 import pytest
 
 from tests.plan.scenes import at
-from tests.plan.supervised.jobs import supervised, training
-from tests.plan.supervised.world import ECHO
+from tests.plan.supervised.world import ECHO, supervised, training
 from torchrelay.explain.facts import Facts
 from torchrelay.explain.why import explain
 from torchrelay.model.history import SaveFailure
@@ -32,7 +31,7 @@ def why(world):
     return explain(Facts(job=world.job, now=at(world.now), pods=tuple(world.views[-1])))
 
 
-def test_a_run_of_failed_saves_is_told_once_and_ends_with_a_save():
+def test_a_run_of_failed_saves_is_reported_once_and_ends_with_a_save():
     world = report(training(), 735, saved_step=40, **FULL)
     assert world.state.save_failure == SaveFailure(step=730, reason="No space left on device")
     assert (why(world).verdict, why(world).kind) == ("degraded", "SaveFailed")

@@ -7,8 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.plan.scenes import at
-from tests.plan.supervised.jobs import supervised
-from tests.plan.supervised.world import ECC, ECHO, World
+from tests.plan.supervised.world import ECC, ECHO, World, supervised
 from torchrelay.protocol.messages import STOPPED, Stack
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from tests.plan.scenes import at
+from tests.support.manifests import job, role
 from torchrelay import plan
 from torchrelay.agent.main import seconds_to_answer
 from torchrelay.dialects.registry import read_status, to_job, write_status
@@ -421,3 +422,21 @@ class World:
 
     def edit(self, manifest):
         self.job = replace(_created(manifest), status=self.status)
+
+
+def supervised(workers=2, *, retry=None, fewest=None, most=None, policy=None, **options):
+    annotations = {f"torchrelay/{flag.replace('_', '-')}": value for flag, value in options.items()}
+    return job(
+        worker=role(["python", "train.py"], workers),
+        annotations={"torchrelay/supervise": "true", **annotations},
+        runPolicy={"backoffLimit": retry, **(policy or {})},
+        elasticPolicy={"minReplicas": fewest, "maxReplicas": most or workers} if fewest else None,
+    )
+
+
+def training(workers=2, *, ranks_per_pod=1, **settings):
+    """Its first attempt has taken a step."""
+    world = World(supervised(workers, **settings), ranks_per_pod).settle()
+    world.train()
+    assert (world.status.state, world.state.attempt.number) == ("Running", 1)
+    return world.settle()

@@ -39,11 +39,16 @@ class OwnedInformers:
         }
         if gang_scheduler:
             kinds[gang.KIND] = Resource(gang.api_version(gang_scheduler), "podgroups")
-        self.companions = [
+        self.auxiliary_resources = [
             ChildInformer(api, resource, kind, AuxiliaryResource, namespace, on_change, on_available)
             for kind, resource in kinds.items()
         ]
-        everyone: list[ChildInformer[Any]] = [self.pods, self.services, self.deployments, *self.companions]
+        everyone: list[ChildInformer[Any]] = [
+            self.pods,
+            self.services,
+            self.deployments,
+            *self.auxiliary_resources,
+        ]
         self._by_kind = {children.kind: children for children in everyone}
 
     def __iter__(self) -> Iterator[ChildInformer[Any]]:

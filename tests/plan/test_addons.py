@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.plan.scenes import at, pod
-from tests.plan.supervised.jobs import supervised, training
+from tests.plan.supervised.world import supervised, training
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, role
 from torchrelay import plan
@@ -23,9 +23,9 @@ PLUGINS = plan.PlannerConfig(gang_scheduler="coscheduler")
 METRICS = {"minReplicas": 1, "maxReplicas": 4, "metrics": [{"type": "Resource"}]}
 
 
-def decide(manifest, config=plan.CLUSTER, *companions, pods=()):
-    seen = [msgspec.convert(each, AuxiliaryResource) for each in companions]
-    return plan.plan(to_job(manifest), plan.Observed(pods, companions=seen), at(0), config)
+def decide(manifest, config=plan.CLUSTER, *resources, pods=()):
+    seen = [msgspec.convert(each, AuxiliaryResource) for each in resources]
+    return plan.plan(to_job(manifest), plan.Observed(pods, auxiliary_resources=seen), at(0), config)
 
 
 def actions(decided, kind):
@@ -135,7 +135,7 @@ def test_a_group_keeps_the_queue_that_it_was_moved_to():
     assert (again["spec"]["queue"], again["spec"]["minMember"]) == ("moved", 2)
 
 
-def test_an_autoscaler_targets_the_job_and_is_put_right_when_it_drifts():
+def test_an_autoscaler_targets_the_job_and_is_corrected_when_it_drifts():
     manifest = job(worker=role(), elasticPolicy=METRICS)
     [scaler] = put(decide(manifest))
     assert scaler["spec"] == METRICS | {
@@ -156,7 +156,7 @@ def test_an_autoscaler_targets_the_job_and_is_put_right_when_it_drifts():
         ({"spec": {"elasticPolicy": {"metrics": None}}}, {"HorizontalPodAutoscaler"}),
     ],
 )
-def test_they_go_when_the_job_has_no_more_use_for_them(change, gone):
+def test_addons_go_when_the_job_has_no_more_use_for_them(change, gone):
     manifest = job(worker=role(), elasticPolicy=METRICS)
     decided = decide(merge_patch(manifest, change), VOLCANO, *put(decide(manifest, VOLCANO)))
     assert ({each.kind for each in actions(decided, plan.DeleteChild)}, put(decided)) == (

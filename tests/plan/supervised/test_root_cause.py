@@ -1,10 +1,9 @@
-"""Who is named when an attempt ends."""
+"""Which rank or pod is named as the cause when an attempt ends."""
 
 import pytest
 from msgspec.structs import replace
 
-from tests.plan.supervised.jobs import supervised, training
-from tests.plan.supervised.world import ECHO, IN_COLLECTIVE, World
+from tests.plan.supervised.world import ECHO, IN_COLLECTIVE, World, supervised, training
 from tests.protocol.test_failures import NCCL_SYSTEM, NO_SHM
 from torchrelay.plan.supervised.stragglers import find_culprit
 from torchrelay.protocol.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack, Tail
@@ -140,7 +139,7 @@ def test_an_oom_kill_of_the_whole_container_names_its_largest_rank(largest, rank
     assert pod not in world.pods.values()
 
 
-def test_echoes_wait_for_a_silent_member_which_costs_nothing():
+def test_secondary_failures_wait_for_a_silent_member_which_costs_nothing():
     world = training()
     world.end_rank(0, **echo)
     world.holder(1).cut_off = True
@@ -148,7 +147,7 @@ def test_echoes_wait_for_a_silent_member_which_costs_nothing():
     assert (world.settle(2).state.last_cause.kind, world.state.retries_used) == ("NodeLost", 0)
 
 
-def test_with_only_echoes_the_error_is_shown_and_no_rank_is_accused():
+def test_with_only_secondary_failures_the_error_is_shown_and_no_rank_is_accused():
     world = training()
     world.end_ranks(**echo)
     cause = world.settle().state.last_cause
@@ -295,7 +294,7 @@ def test_a_limit_beyond_the_process_groups_timeout_gets_a_warning(hang_after, ph
     assert (words in first if words else not first, second) == (True, "")
 
 
-def test_a_cause_that_quotes_the_log_has_no_bylines():
+def test_a_cause_that_quotes_the_log_has_no_log_markers():
     world = training(retry=0)
     pod = world.holder(1)
     world.end_pod(pod, 1)
