@@ -14,7 +14,6 @@ from pathlib import Path
 SOURCE = Path(__file__).parents[1] / "src"
 
 KUBEDL_PACKAGES = ("torchrelay/dialects/kubedl/", "torchrelay/plan/kubedl/")
-NOT_YET_CONVERTED = ("torchrelay/plan/",)
 MAY_IMPORT_KUBEDL = {
     # The registries name each implementation, and the model declares the types of KubeDL's fields.
     "torchrelay/dialects/registry.py",
@@ -87,7 +86,7 @@ def _imports_kubedl(node: ast.AST) -> bool:
 
 def kubedl_tests(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, int, str]]:
     for path, tree in trees.items():
-        if path.startswith(KUBEDL_PACKAGES + NOT_YET_CONVERTED):
+        if path.startswith(KUBEDL_PACKAGES):
             continue
         for node in ast.walk(tree):
             if isinstance(node, ast.Attribute) and node.attr == "kubedl":
