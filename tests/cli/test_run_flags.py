@@ -5,7 +5,6 @@ import pytest
 from tests.arena.test_builder import SAMPLES
 from torchrelay.cli.commands.run import FLAGS, build
 from torchrelay.cli.parser import parse
-from torchrelay.jobspec.builder import script_manifest
 
 
 @pytest.fixture(autouse=True)
@@ -53,10 +52,3 @@ def test_flags_after_the_script_are_its_own():
     role = manifest("--rdma=false", "-e", "A=1", arguments=words)["spec"]["pytorchReplicaSpecs"]["Worker"]
     [container] = role["template"]["spec"]["containers"]
     assert (container["command"], container["resources"]) == (["python", "train.py", *words], {})
-
-
-def test_script_manifest_makes_the_same_job():
-    made = script_manifest(
-        "train.py", ["x"], name=None, workers=2, nproc_per_node="3", gpus=1, env={"A": "1"}
-    )
-    assert made == manifest("--workers=2", "--nproc-per-node=3", "--gpus=1", "-e", "A=1", arguments=["x"])

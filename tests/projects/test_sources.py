@@ -14,7 +14,7 @@ from tests.support import manifests, until
 from torchrelay.agent.rank.sources import SourceSnapshot
 from torchrelay.client.local import sources
 from torchrelay.dialects.registry import to_job
-from torchrelay.jobspec.builder import script_manifest
+from torchrelay.jobspec.builder import ScriptJobBuilder
 from torchrelay.local.store import Caller
 from torchrelay.protocol import bundle
 
@@ -148,7 +148,7 @@ class Frozen:
 
     def start(self, files, script="train.py", **env):
         self.write(files)
-        job = to_job(script_manifest(script, [], name="a", workers=1, nproc_per_node=None, gpus=0, env=env))
+        job = to_job(ScriptJobBuilder(script).name("a").envs(env).build().manifest())
         caller = Caller(folder=str(self.folder), python="another")
         sources.take_snapshot(self.job / "sources", job, caller, self.job)
 

@@ -10,10 +10,10 @@ import msgspec
 
 from torchrelay.dialects.hardening import RESTRICTED
 from torchrelay.dialects.kubeflow.dialect import check_nproc_per_node
-from torchrelay.dialects.schema import MAX_REPLICAS, MAX_SECONDS, POLICY_FIELDS
+from torchrelay.dialects.schema import POLICY_FIELDS
 from torchrelay.jobspec import volumes
 from torchrelay.jobspec.arena import parse_toleration
-from torchrelay.jobspec.options import ConfigFile, JobOptions, read_output
+from torchrelay.jobspec.options import OPTIONS, ConfigFile, JobOptions, flag_of, read_output
 from torchrelay.jobspec.sync import ignored_variables, sync_problems
 from torchrelay.model import validation
 from torchrelay.model.errors import InvalidJob
@@ -27,19 +27,11 @@ Problem = tuple[str, str]
 MAX_NAME_LENGTH = 49
 MAX_CONFIG_BYTES = 2**20
 
-_LARGEST = {
-    "workers": MAX_REPLICAS,
-    "gpus": 1024,
-    "retry": MAX_SECONDS,
-    "running_timeout": MAX_SECONDS,
-    "ttl_after_finished": MAX_SECONDS,
-}
 
-
-def problems(arguments: JobOptions) -> list[Problem]:
-    unusable = dict(_unusable_values(arguments))
+def problems(options: JobOptions) -> list[Problem]:
+    unusable = dict(_unusable_values(options))
     # The other checks take each value's type for granted, so they see the default in such a value's place.
-    usable = msgspec.structs.replace(arguments, **{field: getattr(JobOptions(), field) for field in unusable})
+    usable = msgspec.structs.replace(options, **{field: getattr(JobOptions(), field) for field in unusable})
     found = [
         *_identity(usable),
         *_resources(usable),
@@ -56,25 +48,20 @@ def problems(arguments: JobOptions) -> list[Problem]:
     return [*by_flag.items(), *(problem for problem in found if problem[0] not in by_flag)]
 
 
-def notes(arguments: JobOptions) -> Iterator[str]:
+def notes(options: JobOptions) -> Iterator[str]:
     """What is allowed, but may not do what the user expects."""
-    if arguments.gang:
+    if options.gang:
         yield (
             f"--gang only labels the pods; scheduler-plugins holds them until there is a "
-            f"PodGroup {arguments.name}, which an operator with --gang-scheduler-name makes"
+            f"PodGroup {options.name}, which an operator with --gang-scheduler-name makes"
         )
-    if arguments.queue:
+    if options.queue:
         yield f"--queue holds the job until a queue removes its annotation {QUEUE_ANNOTATION}"
-    if arguments.fresh or arguments.resume_from:
-        flag = "--fresh" if arguments.fresh else "--resume-from"
+    if options.fresh or options.resume_from:
+        flag = "--fresh" if options.fresh else "--resume-from"
         yield f"{flag} acts on a Session or a callback; a script that loads checkpoints by itself ignores it"
-    if ignored := ignored_variables(arguments):
+    if ignored := ignored_variables(options):
         yield f"{', '.join(ignored)}: only a git-sync image, named with --sync-image, honours this"
-
-
-def flag_of(field: str) -> str:
-    named_otherwise = {"command": "COMMAND", "script": "COMMAND", "min_workers": "--workers"}
-    return named_otherwise.get(field, f"--{field.replace('_', '-')}")
 
 
 def _caught(check: Callable[..., object], *values: Any) -> Iterator[Problem]:
@@ -84,10 +71,10 @@ def _caught(check: Callable[..., object], *values: Any) -> Iterator[Problem]:
         yield error.field, error.problem
 
 
-def _unusable_values(arguments: JobOptions) -> Iterator[tuple[str, str]]:
+def _unusable_values(options: JobOptions) -> Iterator[tuple[str, str]]:
     """By field, not by flag."""
     for field in msgspec.structs.fields(JobOptions):
-        value = getattr(arguments, field.name)
+        value = getattr(options, field.name)
         if any(re.search("[\0\ud800-\udfff]", text) for text in _texts(value)):
             yield field.name, "holds bytes that are not text; write it as UTF-8"
             continue
@@ -107,54 +94,53 @@ def _texts(value: object) -> Iterator[str]:
             yield from _texts(item)
 
 
-def _identity(arguments: JobOptions) -> Iterator[Problem]:
+def _identity(options: JobOptions) -> Iterator[Problem]:
     for field, example in (
         ("name", "--name=mnist"),
         ("image", "--image=IMAGE"),
         ("command", '"python train.py"'),
     ):
-        if not (getattr(arguments, field).strip() or (field == "command" and arguments.script)):
+        if not (getattr(options, field).strip() or (field == "command" and options.script)):
             yield flag_of(field), f"is missing; add {example}"
     # The limit is Arena's. A script's job has only that of its pods' names.
-    if len(arguments.name) > MAX_NAME_LENGTH and not arguments.script:
-        yield "--name", f"has {len(arguments.name)} characters; use at most {MAX_NAME_LENGTH}"
-    elif arguments.name.strip():
-        yield from _caught(validation.check_job_name, "--name", arguments.name)
+    if len(options.name) > MAX_NAME_LENGTH and not options.script:
+        yield "--name", f"has {len(options.name)} characters; use at most {MAX_NAME_LENGTH}"
+    elif options.name.strip():
+        yield from _caught(validation.check_job_name, "--name", options.name)
     for field in ("image", "sync_image", "tensorboard_image"):
-        if re.search(r"\s", getattr(arguments, field)):
+        if re.search(r"\s", getattr(options, field)):
             yield flag_of(field), "has white space in it; remove that"
-    if arguments.image_pull_policy:
-        yield from _caught(checked, arguments.image_pull_policy, PULL_POLICY, "--image-pull-policy")
+    if options.image_pull_policy:
+        yield from _caught(checked, options.image_pull_policy, PULL_POLICY, "--image-pull-policy")
     yield from _caught(
-        checked, arguments.clean_task_policy, POLICY_FIELDS["cleanPodPolicy"], "--clean-task-policy"
+        checked, options.clean_task_policy, POLICY_FIELDS["cleanPodPolicy"], "--clean-task-policy"
     )
-    for name, _ in arguments.env:
+    for name, _ in options.env:
         yield from _caught(validation.check_variable_name, "--env", name)
-    for key, value in arguments.label:
+    for key, value in options.label:
         yield from _caught(validation.check_label, "--label", key, value)
-    for key, _ in arguments.annotation:
+    for key, _ in options.annotation:
         yield from _caught(validation.check_keys, "--annotation", [key])
-    if not arguments.tensorboard:
+    if not options.tensorboard:
         for field in ("logdir", "tensorboard_image"):
-            if getattr(arguments, field):
+            if getattr(options, field):
                 yield flag_of(field), "does nothing without --tensorboard; add that, or drop this"
 
 
-def _resources(arguments: JobOptions) -> Iterator[Problem]:
-    for field, largest in _LARGEST.items():
-        rule = {"type": "integer", "minimum": 0, "maximum": largest}
-        yield from _caught(checked, getattr(arguments, field) or 0, rule, flag_of(field))
-    if arguments.min_workers > arguments.workers:
-        yield "--workers", f"has MIN above MAX; write {arguments.workers}:{arguments.min_workers}"
-    amounts = [
-        (flag_of(field), getattr(arguments, field) or "") for field in ("cpu", "memory", "share_memory")
-    ]
+def _resources(options: JobOptions) -> Iterator[Problem]:
+    for field, option in OPTIONS.items():
+        if option.maximum:
+            rule = {"type": "integer", "minimum": 0, "maximum": option.maximum}
+            yield from _caught(checked, getattr(options, field) or 0, rule, flag_of(field))
+    if options.min_workers > options.workers:
+        yield "--workers", f"has MIN above MAX; write {options.workers}:{options.min_workers}"
+    amounts = [(flag_of(field), getattr(options, field) or "") for field in ("cpu", "memory", "share_memory")]
     for flag, amount in amounts:
         if amount.startswith("-"):
             yield flag, f"{amount!r} is negative; write an amount like 2, 500m or 4Gi"
         elif amount:
             yield from _caught(checked, amount, {"format": "quantity"}, flag)
-    for resource, amount in arguments.device:
+    for resource, amount in options.device:
         if resource == GPU:
             yield "--device", f"{GPU} has a flag of its own; use --gpus"
         elif not (
@@ -164,97 +150,92 @@ def _resources(arguments: JobOptions) -> Iterator[Problem]:
             yield "--device", f"{resource!r} is not a device's name; write one like amd.com/gpu"
         if not re.fullmatch("[0-9]+([KMGTPE]i|[kMGTPE])?", amount):
             yield "--device", f"{amount!r} is not a whole amount; write one like 1 or 2Gi"
-    if arguments.nproc_per_node:
-        yield from _caught(check_nproc_per_node, "--nproc-per-node", arguments.nproc_per_node)
-        if (
-            dict(arguments.env).get("PET_NPROC_PER_NODE", arguments.nproc_per_node)
-            != arguments.nproc_per_node
-        ):
+    if options.nproc_per_node:
+        yield from _caught(check_nproc_per_node, "--nproc-per-node", options.nproc_per_node)
+        if dict(options.env).get("PET_NPROC_PER_NODE", options.nproc_per_node) != options.nproc_per_node:
             yield "--nproc-per-node", "differs from --env PET_NPROC_PER_NODE; keep one"
 
 
-def _placement(arguments: JobOptions) -> Iterator[Problem]:
-    for key, value in arguments.selector:
+def _placement(options: JobOptions) -> Iterator[Problem]:
+    for key, value in options.selector:
         yield from _caught(validation.check_label, "--selector", key, value)
-    for key, count in Counter(key for key, _ in set(arguments.selector)).items():
+    for key, count in Counter(key for key, _ in set(options.selector)).items():
         if count > 1:
             yield "--selector", f"{key} has {count} values, and a node has one; keep one"
-    for text in arguments.toleration:
+    for text in options.toleration:
         try:
             parse_toleration(text)
         except ValueError as error:
             yield "--toleration", f"{text!r} {error}"
-    objects = [("--priority", arguments.priority), ("--scheduler", arguments.scheduler)]
+    objects = [("--priority", options.priority), ("--scheduler", options.scheduler)]
     objects += [
-        ("--service-account", arguments.service_account),
-        ("--output", read_output(arguments.output).claim),
+        ("--service-account", options.service_account),
+        ("--output", read_output(options.output).claim),
     ]
     objects = [each for each in objects if each[1]]
-    objects += [("--image-pull-secret", name) for name in arguments.image_pull_secret]
-    objects += [("--data", claim) for claim, _ in arguments.data]
+    objects += [("--image-pull-secret", name) for name in options.image_pull_secret]
+    objects += [("--data", claim) for claim, _ in options.data]
     for flag, name in objects:
         if not validation.is_dns_name(name):
             yield flag, f"{name!r} cannot be an object's name; use lower-case letters, digits, '-' and '.'"
-    if arguments.host_network and ("k8s.aliyun.com/eni", "true") in arguments.annotation:
+    if options.host_network and ("k8s.aliyun.com/eni", "true") in options.annotation:
         yield "--hostNetwork", "does nothing with the annotation k8s.aliyun.com/eni=true; keep one"
 
 
-def _storage(arguments: JobOptions) -> Iterator[Problem]:
-    paths = [("--working-dir", arguments.working_dir)] if arguments.working_dir else []
-    paths += [("--data", path) for _, path in arguments.data]
+def _storage(options: JobOptions) -> Iterator[Problem]:
+    paths = [("--working-dir", options.working_dir)] if options.working_dir else []
+    paths += [("--data", path) for _, path in options.data]
     paths += [
-        ("--data-dir", path)
-        for on_node, inside in arguments.data_dir
-        for path in {on_node, inside or on_node}
+        ("--data-dir", path) for on_node, inside in options.data_dir for path in {on_node, inside or on_node}
     ]
-    paths += [("--secret", path) for name, path in arguments.secret if validation.is_dns_name(name)]
-    if (output := read_output(arguments.output)).claim:
+    paths += [("--secret", path) for name, path in options.secret if validation.is_dns_name(name)]
+    if (output := read_output(options.output)).claim:
         paths.append(("--output", output.root))
-    paths += [("--config-file", file.target) for file in arguments.config_file]
+    paths += [("--config-file", file.target) for file in options.config_file]
     relative = [(flag, path) for flag, path in paths if not path.startswith("/") or ".." in path.split("/")]
     for flag, path in relative:
         yield flag, f"{path!r} is not an absolute path; start it with '/', and use no '..'"
-    for claim, count in Counter(claim for claim, _ in arguments.data).items():
+    for claim, count in Counter(claim for claim, _ in options.data).items():
         if count > 1:
             yield "--data", f"{claim} is given {count} times; mount it once"
-    yield from _config_files(arguments)
+    yield from _config_files(options)
 
     taken: dict[str, str] = {}
-    for flag, path, volume, *_ in () if relative else volumes.mounts(arguments, token=""):
+    for flag, path, volume, *_ in () if relative else volumes.mounts(options, token=""):
         path = posixpath.normpath(path)
         if not path.strip("/"):
             yield flag, "would mount a volume over '/'; choose a folder below it"
         elif path in taken:
             yield flag, f"{path} is also the mount point of {taken[path]}; choose another folder"
-        elif arguments.supervised and volume["name"] != volumes.CODE_VOLUME and _is_in_the_agents_way(path):
+        elif options.supervised and volume["name"] != volumes.CODE_VOLUME and _is_in_the_agents_way(path):
             yield flag, f"{path} is in the way of a supervised pod's own files; choose another folder"
         taken[path] = flag
 
 
-def _secrets(arguments: JobOptions) -> Iterator[Problem]:
+def _secrets(options: JobOptions) -> Iterator[Problem]:
     """What was typed is not repeated: by mistake, it may be the secret itself."""
-    keys = Counter(key for _, key in arguments.secret_references if key)
+    keys = Counter(key for _, key in options.secret_references if key)
     if not all(
         validation.is_dns_name(name)
         and re.fullmatch(r"(:(?!\.\.?$)[-.\w]{1,253})?", text[len(name) :], re.ASCII)
-        for text in arguments.env_from_secret
+        for text in options.env_from_secret
         for name in text.split(":")[:1]
     ):
         yield "--env-from-secret", "takes a Secret's name, and never a value; write NAME or NAME:KEY"
     else:
         for key, count in keys.items():
-            if count > 1 or key in dict(arguments.env):
+            if count > 1 or key in dict(options.env):
                 yield (
                     "--env-from-secret",
                     f"{key} is also set by {'another Secret' if count > 1 else '--env'}; keep one",
                 )
-    if not all(validation.is_dns_name(name) and ":" not in path for name, path in arguments.secret):
+    if not all(validation.is_dns_name(name) and ":" not in path for name, path in options.secret):
         yield "--secret", "takes a Secret's name, and never a value; write NAME:/path"
 
 
-def _resuming(arguments: JobOptions) -> Iterator[Problem]:
-    source = arguments.resume_from
-    if source and arguments.fresh:
+def _resuming(options: JobOptions) -> Iterator[Problem]:
+    source = options.resume_from
+    if source and options.fresh:
         yield "--fresh", "starts anew, and --resume-from does not; keep one"
     if source and not (source.isdecimal() or "/" in source or validation.is_dns_name(source)):
         yield (
@@ -262,7 +243,7 @@ def _resuming(arguments: JobOptions) -> Iterator[Problem]:
             f"{source!r} is no step and no job's name; write a path with a slash, as ./PATH",
         )
     yield from _url("--resume-from", source)
-    yield from _caught(checked, arguments.keep_every, {"type": "integer", "minimum": 0}, "--keep-every")
+    yield from _caught(checked, options.keep_every, {"type": "integer", "minimum": 0}, "--keep-every")
 
 
 def _url(flag: str, text: str) -> Iterator[Problem]:
@@ -282,42 +263,42 @@ def _is_in_the_agents_way(path: str) -> bool:
     return any(is_within(path, own) or is_within(own, path) for own in volumes.SUPERVISION_FOLDERS)
 
 
-def _supervision(arguments: JobOptions) -> Iterator[Problem]:
-    if arguments.requirements and not arguments.supervised:
+def _supervision(options: JobOptions) -> Iterator[Problem]:
+    if options.requirements and not options.supervised:
         yield "--requirements", "is installed by a supervised job's agent; add --supervise"
-    for name, text in arguments.supervision.items():
+    for name, text in options.supervision.items():
         flag, annotation = f"--{name}", PREFIX + name
-        if not arguments.supervised:
+        if not options.supervised:
             yield flag, "does nothing without --supervise; add that, or drop this"
-        elif dict(arguments.annotation).get(annotation, text) != text:
+        elif dict(options.annotation).get(annotation, text) != text:
             yield "--annotation", f"{annotation} is already {text!r} for this job; drop the annotation"
-        elif name == "preload" and arguments.no_warm_start:
+        elif name == "preload" and options.no_warm_start:
             yield flag, "does nothing with --no-warm-start; keep one"
         elif name in PARSERS:
             yield from _caught(PARSERS[name], flag, text)
 
 
-def _pod_security(arguments: JobOptions) -> Iterator[Problem]:
+def _pod_security(options: JobOptions) -> Iterator[Problem]:
     """Yield what the standard would admit, but keep from working. The API server names what it refuses."""
-    if not arguments.pod_security:
+    if not options.pod_security:
         return
-    mounts = volumes.mounts(arguments, token="")
-    if not arguments.supervised and any(each.flag == "--logdir" for each in mounts):
+    mounts = volumes.mounts(options, token="")
+    if not options.supervised and any(each.flag == "--logdir" for each in mounts):
         yield (
             "--logdir",
             "needs a node's folder, which the namespace forbids; put it on a claim, or add --supervise",
         )
-    if arguments.pod_security == RESTRICTED and arguments.sync_mode == "rsync" and not arguments.sync_image:
+    if options.pod_security == RESTRICTED and options.sync_mode == "rsync" and not options.sync_image:
         yield "--sync-image", "is needed where the namespace forbids root; name an image that has rsync"
 
 
-def _config_files(arguments: JobOptions) -> Iterator[Problem]:
-    for target, count in Counter(posixpath.normpath(file.target) for file in arguments.config_file).items():
+def _config_files(options: JobOptions) -> Iterator[Problem]:
+    for target, count in Counter(posixpath.normpath(file.target) for file in options.config_file).items():
         if count > 1:
             yield "--config-file", f"{count} files would be {target}; give each its own path"
         if posixpath.basename(target).startswith(".."):
             yield "--config-file", f"Kubernetes keeps names like {target} for itself; rename it"
-    for folder, files in volumes.config_folders(arguments).items():
+    for folder, files in volumes.config_folders(options).items():
         if sum(len(file.content) for file in files) > MAX_CONFIG_BYTES:
             yield (
                 "--config-file",

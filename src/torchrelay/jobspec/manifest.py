@@ -27,61 +27,59 @@ _GANG = "pod-group.scheduling.sigs.k8s.io"
 
 
 def job_manifest(
-    arguments: JobOptions, *, user: str, default_pull_secrets: Sequence[str], token: str
+    options: JobOptions, *, user: str, default_pull_secrets: Sequence[str], token: str
 ) -> Manifest:
-    labels = (
-        arena.release_labels(arguments.name) | {arena.USER_LABEL: arena.digest(user)} | dict(arguments.label)
-    )
+    labels = arena.release_labels(options.name) | {arena.USER_LABEL: arena.digest(user)} | dict(options.label)
     annotations = {
         arena.USER_ANNOTATION: user,
-        "requestGPUsOfJobOwner": str(arguments.workers * arguments.gpus),
+        "requestGPUsOfJobOwner": str(options.workers * options.gpus),
     }
-    annotations |= dict(arguments.annotation)
-    pod = _pod_spec(arguments, arguments.image_pull_secret or default_pull_secrets, token)
-    fewest = arguments.min_workers or arguments.workers
+    annotations |= dict(options.annotation)
+    pod = _pod_spec(options, options.image_pull_secret or default_pull_secrets, token)
+    fewest = options.min_workers or options.workers
     gang = {
-        POD_GROUP_LABEL: arguments.name,
-        f"{_GANG}/name": f"pytorchjob-{arguments.name}",
+        POD_GROUP_LABEL: options.name,
+        f"{_GANG}/name": f"pytorchjob-{options.name}",
         f"{_GANG}/min-available": str(fewest),
     }
 
     def role(replicas: int, policy: str, own_labels: dict[str, str]) -> Manifest:
-        pod_labels = labels | own_labels | (gang if arguments.gang else {}) | dict(arguments.label)
+        pod_labels = labels | own_labels | (gang if options.gang else {}) | dict(options.label)
         # Istio's proxy breaks the connections between ranks, which go by pod IP to undeclared ports.
-        pod_annotations = (hardening.NO_SIDECAR if arguments.script else {}) | annotations
-        metadata = {"name": arguments.name, "labels": pod_labels, "annotations": pod_annotations}
+        pod_annotations = (hardening.NO_SIDECAR if options.script else {}) | annotations
+        metadata = {"name": options.name, "labels": pod_labels, "annotations": pod_annotations}
         return {
             "replicas": replicas,
-            "restartPolicy": "Never" if arguments.supervised else policy,
+            "restartPolicy": "Never" if options.supervised else policy,
             "template": {"metadata": metadata, "spec": pod},
         }
 
     roles = {}
-    if not arguments.script:
+    if not options.script:
         # Under `Never`, a plain job's retries would not cover the Master.
-        master_policy = "OnFailure" if arguments.retry else "Never"
-        roles[MASTER] = role(1, master_policy, {"master-pod-name": replica_name(arguments.name, MASTER, 0)})
-    if workers := arguments.workers - len(roles):
+        master_policy = "OnFailure" if options.retry else "Never"
+        roles[MASTER] = role(1, master_policy, {"master-pod-name": replica_name(options.name, MASTER, 0)})
+    if workers := options.workers - len(roles):
         roles[WORKER] = role(workers, "OnFailure", {})
-    sizes = {"minReplicas": arguments.min_workers, "maxReplicas": arguments.workers}
+    sizes = {"minReplicas": options.min_workers, "maxReplicas": options.workers}
     run_policy = {
-        "backoffLimit": arguments.retry if arguments.supervised else arguments.retry or 0,
-        "cleanPodPolicy": arguments.clean_task_policy,
-        "activeDeadlineSeconds": arguments.running_timeout or None,
-        "ttlSecondsAfterFinished": arguments.ttl_after_finished or None,
+        "backoffLimit": options.retry if options.supervised else options.retry or 0,
+        "cleanPodPolicy": options.clean_task_policy,
+        "activeDeadlineSeconds": options.running_timeout or None,
+        "ttlSecondsAfterFinished": options.ttl_after_finished or None,
     }
     return normalise(
         {
             "apiVersion": kubeflow.API_VERSION,
             "kind": kubeflow.KIND,
             "metadata": {
-                "name": arguments.name,
+                "name": options.name,
                 "labels": labels,
-                "annotations": annotations | _requests(arguments),
+                "annotations": annotations | _requests(options),
             },
             "spec": {
-                "nprocPerNode": (arguments.nproc_per_node or None) if arguments.supervised else None,
-                "elasticPolicy": sizes if arguments.min_workers else None,
+                "nprocPerNode": (options.nproc_per_node or None) if options.supervised else None,
+                "elasticPolicy": sizes if options.min_workers else None,
                 "pytorchReplicaSpecs": roles,
                 "runPolicy": run_policy,
             },
@@ -89,60 +87,56 @@ def job_manifest(
     )
 
 
-def _requests(arguments: JobOptions) -> dict[str, str]:
+def _requests(options: JobOptions) -> dict[str, str]:
     """The annotations that are for the job alone, and not for its pods."""
     wanted = {
-        QUEUE_ANNOTATION: "true" if arguments.queue else "",
-        LOGDIR_ANNOTATION: (arguments.logdir or volumes.DEFAULT_LOGDIR) if arguments.tensorboard else "",
-        TENSORBOARD_IMAGE_ANNOTATION: arguments.tensorboard_image,
-        OUTPUT_ANNOTATION: arguments.output,
-    } | {f"torchrelay/{flag}": text for flag, text in arguments.supervision.items()}
+        QUEUE_ANNOTATION: "true" if options.queue else "",
+        LOGDIR_ANNOTATION: (options.logdir or volumes.DEFAULT_LOGDIR) if options.tensorboard else "",
+        TENSORBOARD_IMAGE_ANNOTATION: options.tensorboard_image,
+        OUTPUT_ANNOTATION: options.output,
+    } | {f"torchrelay/{flag}": text for flag, text in options.supervision.items()}
     return {key: value for key, value in wanted.items() if value}
 
 
-def _pod_spec(arguments: JobOptions, pull_secrets: Sequence[str], token: str) -> Manifest:
-    mounts = volumes.mounts(arguments, token)
-    command = (
-        ["python", *arguments.script] if arguments.script else [arguments.shell, "-c", arguments.command]
-    )
+def _pod_spec(options: JobOptions, pull_secrets: Sequence[str], token: str) -> Manifest:
+    mounts = volumes.mounts(options, token)
+    command = ["python", *options.script] if options.script else [options.shell, "-c", options.command]
     trainer = {
         "name": MAIN_CONTAINER,
-        "image": arguments.image,
-        "imagePullPolicy": arguments.image_pull_policy or None,
+        "image": options.image,
+        "imagePullPolicy": options.image_pull_policy or None,
         "command": [literal(word) for word in command],
-        "workingDir": arguments.working_dir or None,
-        "env": [*_env(_variables(arguments)), *_secret_keys(arguments)] or None,
-        "envFrom": _whole_secrets(arguments) or None,
-        "resources": _resources(_trainer_amounts(arguments)),
-        "securityContext": _trainer_context(arguments) or None,
+        "workingDir": options.working_dir or None,
+        "env": [*_env(_variables(options)), *_secret_keys(options)] or None,
+        "envFrom": _whole_secrets(options) or None,
+        "resources": _resources(_trainer_amounts(options)),
+        "securityContext": _trainer_context(options) or None,
         "volumeMounts": [_volume_mount(each) for each in mounts] or None,
     }
     spec = {
         "containers": [trainer],
-        "initContainers": [_sync_container(arguments)] if arguments.sync_mode else None,
+        "initContainers": [_sync_container(options)] if options.sync_mode else None,
         "volumes": list({each.volume["name"]: each.volume for each in mounts}.values()),
-        "serviceAccountName": arguments.service_account,
+        "serviceAccountName": options.service_account,
         "imagePullSecrets": [{"name": name} for name in dict.fromkeys(pull_secrets)],
-        "nodeSelector": dict(arguments.selector),
-        "tolerations": [parse_toleration(text) for text in arguments.toleration],
-        "priorityClassName": arguments.priority,
-        "schedulerName": arguments.scheduler,
-        "hostNetwork": arguments.host_network,
-        "dnsPolicy": "ClusterFirstWithHostNet" if arguments.host_network else None,
-        "hostIPC": arguments.host_ipc,
-        "hostPID": arguments.host_pid,
+        "nodeSelector": dict(options.selector),
+        "tolerations": [parse_toleration(text) for text in options.toleration],
+        "priorityClassName": options.priority,
+        "schedulerName": options.scheduler,
+        "hostNetwork": options.host_network,
+        "dnsPolicy": "ClusterFirstWithHostNet" if options.host_network else None,
+        "hostIPC": options.host_ipc,
+        "hostPID": options.host_pid,
     }
-    if arguments.pod_security == hardening.RESTRICTED:
+    if options.pod_security == hardening.RESTRICTED:
         has_claims = any("persistentVolumeClaim" in each.volume for each in mounts)
         spec["securityContext"] = hardening.restricted_pod_context(has_claims=has_claims)
     return {key: value for key, value in spec.items() if value}
 
 
-def _trainer_context(arguments: JobOptions) -> Manifest:
-    context = (
-        hardening.restricted_container_context() if arguments.pod_security == hardening.RESTRICTED else {}
-    )
-    if arguments.rdma:
+def _trainer_context(options: JobOptions) -> Manifest:
+    context = hardening.restricted_container_context() if options.pod_security == hardening.RESTRICTED else {}
+    if options.rdma:
         context["capabilities"] = context.get("capabilities", {}) | {"add": ["IPC_LOCK"]}
     return context
 
@@ -156,65 +150,64 @@ def _volume_mount(mount: volumes.Mount) -> Manifest:
     }
 
 
-def _sync_container(arguments: JobOptions) -> Manifest:
+def _sync_container(options: JobOptions) -> Manifest:
     return {
         "name": arena.SYNC_CONTAINER,
-        "image": sync.sync_image(arguments),
-        "imagePullPolicy": arguments.image_pull_policy,
-        "command": sync.sync_command(arguments),
-        "env": [*_env(_variables(arguments) | sync.sync_variables(arguments)), *_secret_keys(arguments)],
-        "envFrom": _whole_secrets(arguments) or None,
-        "resources": _resources({"cpu": arguments.cpu, "memory": arguments.memory}),
+        "image": sync.sync_image(options),
+        "imagePullPolicy": options.image_pull_policy,
+        "command": sync.sync_command(options),
+        "env": [*_env(_variables(options) | sync.sync_variables(options)), *_secret_keys(options)],
+        "envFrom": _whole_secrets(options) or None,
+        "resources": _resources({"cpu": options.cpu, "memory": options.memory}),
         "volumeMounts": [{"name": arena.SYNC_VOLUME, "mountPath": arena.SYNC_ROOT}],
     }
 
 
-def _variables(arguments: JobOptions) -> dict[str, str]:
-    variables = {} if arguments.script else {"workers": str(arguments.workers), "gpus": str(arguments.gpus)}
-    shares_a_gpu = "aliyun.com/gpu-count" in dict(arguments.label) or "aliyun.com/gpu-mem" in dict(
-        arguments.device
+def _variables(options: JobOptions) -> dict[str, str]:
+    variables = {} if options.script else {"workers": str(options.workers), "gpus": str(options.gpus)}
+    shares_a_gpu = "aliyun.com/gpu-count" in dict(options.label) or "aliyun.com/gpu-mem" in dict(
+        options.device
     )
-    runs_in_place = arguments.script and not arguments.code
+    runs_in_place = options.script and not options.code
     has_nvidia_device = any(
-        name.startswith("nvidia.com/") and amount.strip("0")
-        for name, amount in dict(arguments.device).items()
+        name.startswith("nvidia.com/") and amount.strip("0") for name, amount in dict(options.device).items()
     )
-    if not (arguments.gpus or has_nvidia_device or shares_a_gpu or runs_in_place):
+    if not (options.gpus or has_nvidia_device or shares_a_gpu or runs_in_place):
         variables["NVIDIA_VISIBLE_DEVICES"] = (
             "void"  # A CUDA image would otherwise see all of the node's GPUs.
         )
-    if arguments.nproc_per_node and not arguments.supervised:
+    if options.nproc_per_node and not options.supervised:
         # Not spec.nprocPerNode: that would multiply WORLD_SIZE, which launch scripts pass as --nnodes.
-        variables["PET_NPROC_PER_NODE"] = arguments.nproc_per_node
+        variables["PET_NPROC_PER_NODE"] = options.nproc_per_node
     # A supervised pod has no service, and any pod can hold rank 0.
-    if arguments.rdma and not arguments.supervised:
-        variables["MASTER_ADDR"] = replica_name(arguments.name, MASTER, 0)
-    return dict(sorted((variables | dict(arguments.env)).items()))
+    if options.rdma and not options.supervised:
+        variables["MASTER_ADDR"] = replica_name(options.name, MASTER, 0)
+    return dict(sorted((variables | dict(options.env)).items()))
 
 
 def _env(variables: Mapping[str, str]) -> list[Manifest]:
     return [{"name": name, "value": literal(value)} for name, value in variables.items()]
 
 
-def _secret_keys(arguments: JobOptions) -> list[Manifest]:
+def _secret_keys(options: JobOptions) -> list[Manifest]:
     return [
         {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}
-        for name, key in arguments.secret_references
+        for name, key in options.secret_references
         if key
     ]
 
 
-def _whole_secrets(arguments: JobOptions) -> list[Manifest]:
-    return [{"secretRef": {"name": name}} for name, key in arguments.secret_references if not key]
+def _whole_secrets(options: JobOptions) -> list[Manifest]:
+    return [{"secretRef": {"name": name}} for name, key in options.secret_references if not key]
 
 
-def _trainer_amounts(arguments: JobOptions) -> dict[str, str]:
+def _trainer_amounts(options: JobOptions) -> dict[str, str]:
     return {
-        "cpu": arguments.cpu,
-        "memory": arguments.memory,
-        GPU: str(arguments.gpus or ""),
-        "rdma/hca": "1" if arguments.rdma else "",
-    } | dict(arguments.device)
+        "cpu": options.cpu,
+        "memory": options.memory,
+        GPU: str(options.gpus or ""),
+        "rdma/hca": "1" if options.rdma else "",
+    } | dict(options.device)
 
 
 def _resources(amounts: Mapping[str, str]) -> Manifest:

@@ -1,14 +1,62 @@
-"""The arguments of a submission, as given and not yet checked."""
+"""The options of `submit`, `run` and the builders, each declared once as a field of `JobOptions`.
+
+The command line's flags, their help and the keys of `[tool.torchrelay]` are generated from the declarations.
+An option with a `variable` reaches the ranks with no further code, and one in the SUPERVISION group becomes
+the annotation that `model.options` reads. `manifest` applies the others.
+"""
 
 import posixpath
 import re
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeAlias, get_args, get_origin
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from torchrelay.dialects.schema import MAX_REPLICAS, MAX_SECONDS
 from torchrelay.model.job import SUPERVISE_ANNOTATION
+from torchrelay.protocol.variables import (
+    FRESH_VARIABLE,
+    KEEP_EVERY_VARIABLE,
+    REQUIREMENTS_VARIABLE,
+    RESUME_FROM_VARIABLE,
+)
 
 Pairs = list[tuple[str, str]]
+Syntax: TypeAlias = Literal[
+    "text", "count", "positive", "size", "seconds", "source", "key=value", "paths", "secret"
+]
+
+# The groups of flags, by their titles in the help.
+JOB = "the job"
+RESOURCES = "resources of each pod"
+DATA = "code and data"
+CHECKPOINTS = "checkpoints of a Session or a callback (other scripts ignore these)"
+SECRETS = "secrets, by reference"
+PLACEMENT = "placement"
+ENDING = "the end of the job"
+SUPERVISION = "supervision"
+TENSORBOARD = "TensorBoard"
+
+
+class Option(NamedTuple):
+    """How a field of `JobOptions` is given on the command line, and what it does by default."""
+
+    group: str
+    usage: str
+    """Its flags, and then the metavar unless it is a switch."""
+    help: str = ""
+    syntax: Syntax = "text"
+    """How the command line parses a value."""
+    maximum: int | None = None
+    variable: str = ""
+    """The environment variable that passes it to the ranks, if any."""
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return tuple(word for word in self.usage.split() if word.startswith("-"))
+
+    @property
+    def metavar(self) -> str | None:
+        return next((word for word in self.usage.split() if not word.startswith("-")), None)
 
 
 class ConfigFile(Struct, frozen=True):
@@ -19,83 +67,173 @@ class ConfigFile(Struct, frozen=True):
 
 
 class JobOptions(Struct, kw_only=True):
-    """Each field is named after its flag. Empty text and zero mean that it was not given."""
+    """A job's options, as given and not yet checked. An empty string or zero means that one was not given."""
 
-    name: str = ""
+    name: Annotated[str, Option(JOB, "--name NAME", "required")] = ""
+    image: Annotated[str, Option(JOB, "--image IMAGE", "required")] = ""
+    image_pull_policy: Annotated[str, Option(JOB, "--image-pull-policy POLICY", "default: Always")] = "Always"
+    image_pull_secret: Annotated[list[str], Option(JOB, "--image-pull-secret NAME")] = []
     command: str = ""
     script: list[str] = []
-    """`run`'s script and its arguments. They take the command's place, and the job has Workers only."""
+    """`run`'s script and its arguments. They replace the command, and the job then has Workers only."""
     code: list[bytes] = []
-    """The packed working folder that goes with a script, a chunk for each Secret."""
-    shell: str = "sh"
-    working_dir: str = "/root"
-    image: str = ""
-    image_pull_policy: str = "Always"
-    image_pull_secret: list[str] = []
-    env: Pairs = []
-    annotation: Pairs = []
-    label: Pairs = []
+    """The archive of the script's working directory, in one chunk for each Secret."""
+    shell: Annotated[str, Option(JOB, "--shell SHELL", "what runs COMMAND (default: sh)")] = "sh"
+    working_dir: Annotated[str, Option(JOB, "--working-dir --workingDir PATH", "default: /root")] = "/root"
+    env: Annotated[Pairs, Option(JOB, "-e --env KEY=VALUE", syntax="key=value")] = []
+    annotation: Annotated[Pairs, Option(JOB, "-a --annotation KEY=VALUE", syntax="key=value")] = []
+    label: Annotated[Pairs, Option(JOB, "-l --label KEY=VALUE", syntax="key=value")] = []
 
-    workers: int = 1
+    workers: Annotated[
+        int, Option(RESOURCES, "--workers N", "pods, the Master included (default: 1)", "size", MAX_REPLICAS)
+    ] = 1
     min_workers: int = 0
-    """Of an elastic job, whose most is `workers`."""
-    nproc_per_node: str = ""
-    gpus: int = 0
-    cpu: str = ""
-    memory: str = ""
-    share_memory: str | None = None
-    """None is Arena's 2Gi, or in a supervised job the size that the operator chooses."""
-    device: Pairs = []
-    rdma: bool = False
+    """The minimum size of an elastic job, whose maximum is `workers`."""
+    nproc_per_node: Annotated[
+        str, Option(RESOURCES, "--nproc-per-node P", "for torchrun: a number, auto, cpu or gpu")
+    ] = ""
+    gpus: Annotated[int, Option(RESOURCES, "--gpus N", "default: 0", "count", maximum=1024)] = 0
+    cpu: Annotated[str, Option(RESOURCES, "--cpu AMOUNT", "such as 4 or 500m")] = ""
+    memory: Annotated[str, Option(RESOURCES, "--memory AMOUNT", "such as 8Gi")] = ""
+    share_memory: Annotated[
+        str | None,
+        Option(
+            RESOURCES,
+            "--share-memory AMOUNT",
+            "the size of /dev/shm (default: 2Gi, for each rank if supervised)",
+        ),
+    ] = None
+    device: Annotated[
+        Pairs, Option(RESOURCES, "--device RESOURCE=N", "such as amd.com/gpu=1", "key=value")
+    ] = []
+    rdma: Annotated[bool, Option(RESOURCES, "--rdma", "request an RDMA device")] = False
 
-    data: Pairs = []
-    data_dir: Pairs = []
-    config_file: list[ConfigFile] = []
-    output: str = ""
-    requirements: str = ""
-    """The file's path in the container."""
+    sync_mode: Annotated[
+        str, Option(DATA, "--sync-mode --syncMode git|rsync", "fetch code to WORKING-DIR/code")
+    ] = ""
+    sync_source: Annotated[str, Option(DATA, "--sync-source --syncSource ADDRESS", "where from")] = ""
+    sync_image: Annotated[
+        str, Option(DATA, "--sync-image --syncImage IMAGE", "a git-sync image, or one with rsync")
+    ] = ""
+    data: Annotated[Pairs, Option(DATA, "-d --data PVC:/PATH", "mount a claim", "paths")] = []
+    data_dir: Annotated[
+        Pairs, Option(DATA, "--data-dir --dataDir /HOST[:/PATH]", "mount a node's directory", "paths")
+    ] = []
+    config_file: Annotated[
+        list[ConfigFile], Option(DATA, "--config-file FILE[:/PATH]", "ship a local file", "paths")
+    ] = []
+    output: Annotated[
+        str, Option(DATA, "--output PVC:/PATH|URL", "the job's TORCHRELAY_OUTPUT is NAME below it")
+    ] = ""
+    requirements: Annotated[
+        str,
+        Option(
+            DATA,
+            "--requirements FILE",
+            "pip installs it in each supervised pod",
+            variable=REQUIREMENTS_VARIABLE,
+        ),
+    ] = ""
+    """Once the job is built, this is the file's path in the container."""
 
-    fresh: bool = False
-    resume_from: str = ""
-    keep_every: int = 0
+    fresh: Annotated[
+        bool,
+        Option(
+            CHECKPOINTS,
+            "--fresh",
+            "start anew, and leave older checkpoints as they are",
+            variable=FRESH_VARIABLE,
+        ),
+    ] = False
+    resume_from: Annotated[
+        str,
+        Option(
+            CHECKPOINTS,
+            "--resume-from STEP|PATH|URL|JOB",
+            "start from that checkpoint",
+            "source",
+            variable=RESUME_FROM_VARIABLE,
+        ),
+    ] = ""
+    keep_every: Annotated[
+        int,
+        Option(
+            CHECKPOINTS,
+            "--keep-every STEPS",
+            "save at each multiple, and never prune that",
+            "positive",
+            variable=KEEP_EVERY_VARIABLE,
+        ),
+    ] = 0
 
-    env_from_secret: list[str] = []
-    secret: Pairs = []
-    service_account: str = ""
+    env_from_secret: Annotated[
+        list[str], Option(SECRETS, "--env-from-secret NAME[:KEY]", "as environment variables")
+    ] = []
+    secret: Annotated[Pairs, Option(SECRETS, "--secret NAME:/PATH", "as files in a directory", "secret")] = []
+    service_account: Annotated[str, Option(SECRETS, "--service-account NAME", "the pods' identity")] = ""
     pod_security: str = ""
-    """No flag: the Pod Security Standard that the namespace was found to enforce."""
+    """The Pod Security Standard that the namespace was found to enforce."""
 
-    selector: Pairs = []
-    toleration: list[str] = []
-    priority: str = ""
-    scheduler: str = ""
-    gang: bool = False
-    queue: bool = False
-    host_network: bool = False
-    host_ipc: bool = False
-    host_pid: bool = False
+    selector: Annotated[
+        Pairs, Option(PLACEMENT, "--selector KEY=VALUE", "a label of the nodes", "key=value")
+    ] = []
+    toleration: Annotated[
+        list[str], Option(PLACEMENT, "--toleration SPEC", "key=value:effect,operator, or all")
+    ] = []
+    priority: Annotated[str, Option(PLACEMENT, "-p --priority CLASS", "a priority class")] = ""
+    scheduler: Annotated[str, Option(PLACEMENT, "--scheduler NAME", "another scheduler than the default")] = (
+        ""
+    )
+    gang: Annotated[bool, Option(PLACEMENT, "--gang", "label the pods as a group for a coscheduler")] = False
+    queue: Annotated[bool, Option(PLACEMENT, "--queue", "hold the job until kube-queue admits it")] = False
+    host_network: Annotated[bool, Option(PLACEMENT, "--hostNetwork", "use the node's network")] = False
+    host_ipc: Annotated[bool, Option(PLACEMENT, "--hostIPC", "use the node's IPC namespace")] = False
+    host_pid: Annotated[bool, Option(PLACEMENT, "--hostPID", "use the node's process namespace")] = False
 
-    retry: int | None = None
-    """Here zero counts as given: a supervised job's default is another."""
-    clean_task_policy: str = "Running"
-    running_timeout: int = 0
-    ttl_after_finished: int = 0
+    retry: Annotated[
+        int | None,
+        Option(ENDING, "--retry N", "the backoff limit (default: 0; supervised, 3)", "count", MAX_SECONDS),
+    ] = None
+    """Zero counts as given here, since a supervised job has another default."""
+    clean_task_policy: Annotated[
+        str, Option(ENDING, "--clean-task-policy POLICY", "None, Running (default) or All")
+    ] = "Running"
+    running_timeout: Annotated[
+        int, Option(ENDING, "--running-timeout DURATION", "fail after this long", "seconds", MAX_SECONDS)
+    ] = 0
+    ttl_after_finished: Annotated[
+        int, Option(ENDING, "--ttl-after-finished DURATION", "then delete the job", "seconds", MAX_SECONDS)
+    ] = 0
 
-    sync_mode: str = ""
-    sync_source: str = ""
-    sync_image: str = ""
+    supervise: Annotated[
+        bool, Option(SUPERVISION, "--supervise", "restart ranks in place; the flags below need it")
+    ] = False
+    lost_after: Annotated[
+        str, Option(SUPERVISION, "--lost-after DURATION", "replace a pod this silent (default: 15s)")
+    ] = ""
+    hang_after: Annotated[
+        str, Option(SUPERVISION, "--hang-after DURATION", "restart after this long with no progress")
+    ] = ""
+    save_grace: Annotated[
+        str, Option(SUPERVISION, "--save-grace DURATION", "time to save before a stop (default: 120s)")
+    ] = ""
+    start_deadline: Annotated[
+        str, Option(SUPERVISION, "--start-deadline DURATION", "time for the pods to assemble")
+    ] = ""
+    preload: Annotated[
+        list[str], Option(SUPERVISION, "--preload MODULE", "import it before ranks are forked")
+    ] = []
+    no_warm_start: Annotated[
+        bool, Option(SUPERVISION, "--no-warm-start", "start each rank in a new interpreter")
+    ] = False
 
-    tensorboard: bool = False
-    tensorboard_image: str = ""
-    logdir: str = ""
-
-    supervise: bool = False
-    lost_after: str = ""
-    hang_after: str = ""
-    save_grace: str = ""
-    start_deadline: str = ""
-    preload: list[str] = []
-    no_warm_start: bool = False
+    tensorboard: Annotated[
+        bool, Option(TENSORBOARD, "--tensorboard", "serve --logdir until the job is deleted")
+    ] = False
+    tensorboard_image: Annotated[
+        str, Option(TENSORBOARD, "--tensorboard-image --tensorboardImage IMAGE", "one that has it")
+    ] = ""
+    logdir: Annotated[str, Option(TENSORBOARD, "--logdir PATH", "default: /training_logs")] = ""
 
     @property
     def supervised(self) -> bool:
@@ -103,22 +241,41 @@ class JobOptions(Struct, kw_only=True):
 
     @property
     def secret_references(self) -> Pairs:
-        """Of `env_from_secret`, each once: a Secret's name, and its key or else nothing."""
+        """Return the distinct entries of `env_from_secret` as a Secret's name and a key, which may be ""."""
         return [text.partition(":")[::2] for text in dict.fromkeys(self.env_from_secret)]
 
     @property
     def supervision(self) -> dict[str, str]:
-        """The supervision flags that were given, less their dashes, each with its annotation's text."""
-        texts = {
-            "supervise": "true" if self.supervise else None,
-            "lost-after": self.lost_after or None,
-            "hang-after": self.hang_after or None,
-            "save-grace": self.save_grace or None,
-            "start-deadline": self.start_deadline or None,
-            "preload": ",".join(dict.fromkeys(self.preload)) if self.preload else None,
-            "no-warm-start": "true" if self.no_warm_start else None,
-        }
-        return {flag: text for flag, text in texts.items() if text is not None}
+        """Return the annotations for the supervision options that were given, without their prefix."""
+        given = {name: getattr(self, name) for name, option in OPTIONS.items() if option.group == SUPERVISION}
+        return {name.replace("_", "-"): _as_text(value, "true") for name, value in given.items() if value}
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Return the environment variables for the options that were given and declare one."""
+        given = {option.variable: getattr(self, name) for name, option in OPTIONS.items() if option.variable}
+        return {variable: _as_text(value, "1") for variable, value in given.items() if value}
+
+
+OPTIONS: dict[str, Option] = {
+    field.name: get_args(field.type)[1]
+    for field in structs.fields(JobOptions)
+    if get_origin(field.type) is Annotated
+}
+"""The declarations by field name, in the order of the help."""
+
+
+def flag_of(field: str) -> str:
+    """Return what a message calls a field of `JobOptions`: its long flag, or `COMMAND`."""
+    if field in OPTIONS:
+        return next(flag for flag in OPTIONS[field].flags if flag.startswith("--"))
+    return {"command": "COMMAND", "script": "COMMAND", "min_workers": "--workers"}.get(field, field)
+
+
+def _as_text(value: object, true: str) -> str:
+    if isinstance(value, list):
+        return ",".join(dict.fromkeys(value))
+    return true if value is True else str(value)
 
 
 class OutputLocation(NamedTuple):

@@ -41,37 +41,37 @@ def git_command() -> list[str]:
     ]
 
 
-def sync_command(arguments: JobOptions) -> list[str] | None:
+def sync_command(options: JobOptions) -> list[str] | None:
     """A git image of the user's own is a git-sync, as under Arena, and runs its own entry point."""
-    if arguments.sync_mode == "git":
-        return None if arguments.sync_image else git_command()
-    source = arguments.sync_source
+    if options.sync_mode == "git":
+        return None if options.sync_image else git_command()
+    source = options.sync_source
     # A remote shell would otherwise interpret the path.
     protection = ["--protect-args"] if re.match(r"[^/:]+:(?!:|//)", source) else []
-    program = ["rsync"] if arguments.sync_image else ["sh", "-c", _RSYNC_SCRIPT, "rsync"]
+    program = ["rsync"] if options.sync_image else ["sh", "-c", _RSYNC_SCRIPT, "rsync"]
     return [*program, "-avP", *protection, "--", literal(source), SYNC_ROOT]
 
 
-def sync_image(arguments: JobOptions) -> str:
-    return arguments.sync_image or (GIT_IMAGE if arguments.sync_mode == "git" else RSYNC_IMAGE)
+def sync_image(options: JobOptions) -> str:
+    return options.sync_image or (GIT_IMAGE if options.sync_mode == "git" else RSYNC_IMAGE)
 
 
-def sync_variables(arguments: JobOptions) -> dict[str, str]:
-    if arguments.sync_mode != "git":
+def sync_variables(options: JobOptions) -> dict[str, str]:
+    if options.sync_mode != "git":
         return {}
-    last_segment = re.split("[/:]", arguments.sync_source.removesuffix("/").removesuffix("/.git"))[-1]
+    last_segment = re.split("[/:]", options.sync_source.removesuffix("/").removesuffix("/.git"))[-1]
     return {
-        "GIT_SYNC_REPO": arguments.sync_source,
-        "GIT_SYNC_DEST": dict(arguments.env).get("GIT_SYNC_DEST") or last_segment.partition(".git")[0],
+        "GIT_SYNC_REPO": options.sync_source,
+        "GIT_SYNC_DEST": dict(options.env).get("GIT_SYNC_DEST") or last_segment.partition(".git")[0],
         "GIT_SYNC_ROOT": SYNC_ROOT,
         "GIT_SYNC_ONE_TIME": "true",
     }
 
 
-def sync_problems(arguments: JobOptions) -> Iterator[tuple[str, str]]:
-    mode, source = arguments.sync_mode, arguments.sync_source
+def sync_problems(options: JobOptions) -> Iterator[tuple[str, str]]:
+    mode, source = options.sync_mode, options.sync_source
     if not mode:
-        for flag, value in (("--sync-source", source), ("--sync-image", arguments.sync_image)):
+        for flag, value in (("--sync-source", source), ("--sync-image", options.sync_image)):
             if value:
                 yield flag, "does nothing without --sync-mode; add --sync-mode=git or --sync-mode=rsync"
     elif mode not in ("git", "rsync"):
@@ -83,19 +83,19 @@ def sync_problems(arguments: JobOptions) -> Iterator[tuple[str, str]]:
     elif mode == "git" and re.match(r"[\w+.-]+::", source):
         yield "--sync-source", f"{source!r} names a helper program; give an http, ssh or git address"
     elif mode == "git":
-        yield from _git_problems(arguments)
+        yield from _git_problems(options)
 
 
-def ignored_variables(arguments: JobOptions) -> list[str]:
+def ignored_variables(options: JobOptions) -> list[str]:
     """The user's git-sync variables that the default container has no use for."""
-    if arguments.sync_mode != "git" or arguments.sync_image:
+    if options.sync_mode != "git" or options.sync_image:
         return []
-    known = _GIT_VARIABLES | sync_variables(arguments)
-    return [name for name, _ in arguments.env if name.startswith("GIT_SYNC_") and name not in known]
+    known = _GIT_VARIABLES | sync_variables(options)
+    return [name for name, _ in options.env if name.startswith("GIT_SYNC_") and name not in known]
 
 
-def _git_problems(arguments: JobOptions) -> Iterator[tuple[str, str]]:
-    ours, users = sync_variables(arguments), dict(arguments.env)
+def _git_problems(options: JobOptions) -> Iterator[tuple[str, str]]:
+    ours, users = sync_variables(options), dict(options.env)
     if "GIT_SYNC_DEST" not in users and ours["GIT_SYNC_DEST"] in ("", ".", ".."):
         yield "--sync-source", "ends in no repository's name; add --env GIT_SYNC_DEST=NAME"
     for name, value in users.items():

@@ -29,17 +29,17 @@ class Mount(NamedTuple):
     sub_path: str = ""
 
 
-def mounts(arguments: JobOptions, token: str) -> list[Mount]:
+def mounts(options: JobOptions, token: str) -> list[Mount]:
     """In Arena's order. `token` keeps this job's logs apart from others' on the node."""
-    found = [*_code_mounts(arguments), *_users_mounts(arguments)]
-    found += _output_mounts(arguments, found)
-    folder = resolve_logdir(arguments.logdir or DEFAULT_LOGDIR, arguments.working_dir)
-    if arguments.tensorboard and "://" not in folder:
+    found = [*_code_mounts(options), *_users_mounts(options)]
+    found += _output_mounts(options, found)
+    folder = resolve_logdir(options.logdir or DEFAULT_LOGDIR, options.working_dir)
+    if options.tensorboard and "://" not in folder:
         shared = (each for each in found if each.flag in LASTING)
         if not any(is_within(folder, each.path) for each in shared):
             on_node = {"hostPath": {"path": f"/arena_logs/training{token}"}}
             # No standard allows a node's folder. The agents then copy the logs to TensorBoard's pod.
-            source = {"emptyDir": {}} if arguments.pod_security else on_node
+            source = {"emptyDir": {}} if options.pod_security else on_node
             found.append(Mount("--logdir", folder, {"name": LOGS_VOLUME, **source}))
     return found
 
@@ -50,75 +50,75 @@ def holder(path: str, among: list[Mount]) -> Mount | None:
     return max(holding, key=lambda each: len(each.path), default=None)
 
 
-def config_files(arguments: JobOptions) -> Files:
+def config_files(options: JobOptions) -> Files:
     return {
-        _object_name(arguments, folder): {_key(file): file.content for file in files}
-        for folder, files in config_folders(arguments).items()
+        _object_name(options, folder): {_key(file): file.content for file in files}
+        for folder, files in config_folders(options).items()
     }
 
 
-def code_files(arguments: JobOptions) -> Files:
+def code_files(options: JobOptions) -> Files:
     """Named by content: a kubelet would serve a deleted namesake's immutable Secret from its cache."""
     return {
-        f"{arguments.name}-code-{number}-{digest(chunk)[:10]}": {f"{number:03}": chunk}
-        for number, chunk in enumerate(arguments.code)
+        f"{options.name}-code-{number}-{digest(chunk)[:10]}": {f"{number:03}": chunk}
+        for number, chunk in enumerate(options.code)
     }
 
 
-def config_folders(arguments: JobOptions) -> dict[str, list[ConfigFile]]:
+def config_folders(options: JobOptions) -> dict[str, list[ConfigFile]]:
     folders: dict[str, list[ConfigFile]] = {}
-    for file in arguments.config_file:
+    for file in options.config_file:
         folders.setdefault(posixpath.dirname(posixpath.normpath(file.target)), []).append(file)
     return folders
 
 
-def _code_mounts(arguments: JobOptions) -> Iterator[Mount]:
-    if arguments.code:
-        chunks = {"sources": [{"secret": {"name": name}} for name in code_files(arguments)]}
+def _code_mounts(options: JobOptions) -> Iterator[Mount]:
+    if options.code:
+        chunks = {"sources": [{"secret": {"name": name}} for name in code_files(options)]}
         yield Mount("the shipped code", CODE_FOLDER, {"name": CODE_VOLUME, "projected": chunks}, True)
-        yield Mount("--working-dir", arguments.working_dir, {"name": "torchrelay-work", "emptyDir": {}})
+        yield Mount("--working-dir", options.working_dir, {"name": "torchrelay-work", "emptyDir": {}})
 
 
-def _users_mounts(arguments: JobOptions) -> Iterator[Mount]:
-    if arguments.sync_mode:
-        path = posixpath.join(arguments.working_dir, "code")
+def _users_mounts(options: JobOptions) -> Iterator[Mount]:
+    if options.sync_mode:
+        path = posixpath.join(options.working_dir, "code")
         yield Mount("--sync-mode", path, {"name": SYNC_VOLUME, "emptyDir": {}})
-    for claim, path in arguments.data:
+    for claim, path in options.data:
         yield Mount("--data", path, _claim_volume(claim))
-    for number, (name, path) in enumerate(arguments.secret):
+    for number, (name, path) in enumerate(options.secret):
         yield Mount(
             "--secret", path, {"name": f"torchrelay-secret-{number}", "secret": {"secretName": name}}, True
         )
-    if arguments.share_memory or (arguments.share_memory is None and not arguments.supervised):
-        memory = {"medium": "Memory", "sizeLimit": arguments.share_memory or "2Gi"}
+    if options.share_memory or (options.share_memory is None and not options.supervised):
+        memory = {"medium": "Memory", "sizeLimit": options.share_memory or "2Gi"}
         yield Mount("--share-memory", "/dev/shm", {"name": "dshm", "emptyDir": memory})
-    for number, (on_node, path) in enumerate(arguments.data_dir):
+    for number, (on_node, path) in enumerate(options.data_dir):
         yield Mount(
             "--data-dir", path or on_node, {"name": f"training-data-{number}", "hostPath": {"path": on_node}}
         )
-    for folder, files in config_folders(arguments).items():
+    for folder, files in config_folders(options).items():
         # Requirements may name a private index, and Kubernetes' `view` role reads ConfigMaps.
         kind, key = (
             ("secret", "secretName") if is_within(folder, REQUIREMENTS_FOLDER) else ("configMap", "name")
         )
-        source: Manifest = {key: _object_name(arguments, folder)}
+        source: Manifest = {key: _object_name(options, folder)}
         if any(_key(file) != posixpath.basename(file.target) for file in files):
             source["items"] = [{"key": _key(file), "path": posixpath.basename(file.target)} for file in files]
         yield Mount("--config-file", folder, {"name": digest(folder)[:15], kind: source})
 
 
-def _output_mounts(arguments: JobOptions, others: list[Mount]) -> list[Mount]:
+def _output_mounts(options: JobOptions, others: list[Mount]) -> list[Mount]:
     """A claim that `--data` already mounts there is not mounted again."""
-    output = read_output(arguments.output)
-    if not arguments.output or output.is_url:
+    output = read_output(options.output)
+    if not options.output or output.is_url:
         return []
     found, on = [], holder(output.root, others)
     if output.claim and not (on and on.volume == _claim_volume(output.claim)):
         on = Mount("--output", output.root, _claim_volume(output.claim))
         found.append(on)
-    if on and on.flag in LASTING and not arguments.supervised:
+    if on and on.flag in LASTING and not options.supervised:
         # With no agent to make the job's folder, the kubelet does, as it does for any subPath.
-        folder = output.of(arguments.name)
+        folder = output.of(options.name)
         found.append(Mount("--output", folder, on.volume, sub_path=posixpath.relpath(folder, on.path)))
     return found
 
@@ -132,8 +132,8 @@ def _claim_volume(claim: str) -> Manifest:
     return {"name": name, "persistentVolumeClaim": {"claimName": claim}}
 
 
-def _object_name(arguments: JobOptions, folder: str) -> str:
-    return f"{arguments.name}-{digest(folder)[:15]}"
+def _object_name(options: JobOptions, folder: str) -> str:
+    return f"{options.name}-{digest(folder)[:15]}"
 
 
 def _key(file: ConfigFile) -> str:

@@ -48,7 +48,7 @@ _HELP = {
     "--retry": "restarts after a crash (default: 3)",
     "--clean-task-policy": "None (default), Running or All",
 }
-_WORKERS = Flag(("--workers",), ScriptJobBuilder.worker_range, "N|MIN:MAX", "pods (default: 1)", _sizes)
+_WORKERS = Flag(("--workers",), "workers", "N|MIN:MAX", "pods (default: 1)", _sizes)
 
 
 def _own(flag: Flag) -> Flag:
@@ -86,9 +86,7 @@ NO_DEFAULTS = REFUSED | dict.fromkeys(
 """The keys that a project's table may not have, each with the reason."""
 SETTINGS = [
     *(
-        Setting(
-            flag.names, flag.setter.__name__, not flag.metavar, flag.repeats, flag.separator, flag.convert
-        )
+        Setting(flag.names, flag.dest, not flag.metavar, flag.repeats, flag.separator, flag.convert)
         for flags in FLAGS.values()
         for flag in flags
         if flag.names[0] not in NO_DEFAULTS
