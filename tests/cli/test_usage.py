@@ -61,7 +61,7 @@ def test_a_closed_pipe_ends_a_command_quietly():
             marks=pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full"),
         ),
         ('"$0" --local apply -f - <&-', "standard input"),
-        ('mkdir gone; cd gone; rmdir ../gone; "$0" run "$0"', "the working folder is gone"),
+        ('mkdir gone; cd gone; rmdir ../gone; "$0" run "$0"', "the working directory is gone"),
     ],
 )
 def test_broken_surroundings_are_one_line(script, advice, tmp_path):

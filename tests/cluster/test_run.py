@@ -125,7 +125,7 @@ def test_what_keeps_pods_from_starting_is_told(cluster, flag, cause):
         assert cause in next(line for line in told if not re.search("cannot be mounted|Secret", line))
         cluster.cli("delete", "train")
         assert run.wait(30) == 1
-        assert "goes on" not in run.stderr.read()
+        assert "is still running" not in run.stderr.read()
 
 
 def test_a_dry_run_lists_the_code_and_creates_nothing(idle_cluster):

@@ -245,7 +245,7 @@ def test_correct_data_passes(local, project, options, data):
     project(local)
     report = drill(local, "--faults=evict,kill", "reader.py", *options.split())
     assert report["trials"][0]["data"] == data
-    assert any("place in the data" in note for note in report["notes"]) is (data == "unknown")
+    assert any("position in the data" in note for note in report["notes"]) is (data == "unknown")
 
 
 def test_a_drill_is_not_steered_by_variables(local):

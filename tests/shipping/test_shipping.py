@@ -254,5 +254,5 @@ def test_the_home_and_root_folders_are_refused(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder))
     for each in (folder, Path("/")):
         monkeypatch.chdir(each)
-        with pytest.raises(TorchrelayError, match="your home or the root folder"):
+        with pytest.raises(TorchrelayError, match="your home or the root directory"):
             shipped(script=str(folder / "train.py"))

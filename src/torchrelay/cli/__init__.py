@@ -1,4 +1,4 @@
-"""The command line. Each command parses, calls the client and shows the result."""
+"""The command line. Each command parses its flags, calls the client and prints the result."""
 
 import gc
 import io
@@ -16,7 +16,7 @@ _READER_GONE = 141
 
 
 def start() -> None:
-    """The `torchrelay` and `arena` programs. Starting and ending Python is most of a short command's time."""
+    """Run the `torchrelay` or `arena` program, and exit with its code."""
     # Modules and a long listing's dicts are not garbage, so frequent collections only cost time.
     gc.set_threshold(100_000)
     # Manifests are UTF-8 whatever the locale, which may lack the letters of a user's text.
@@ -29,6 +29,7 @@ def start() -> None:
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run one command, and turn its result or its error into an exit code."""
     try:
         try:
             arguments = parse(argv)
@@ -48,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
         if isinstance(error, BrokenPipeError):
             return _READER_GONE
         print_message(
-            f"error: cannot use {error.filename or 'the output'} ({error.strerror}); mend that and try again"
+            f"error: cannot use {error.filename or 'the output'} ({error.strerror}); fix that and try again"
         )
         return 1
     return code

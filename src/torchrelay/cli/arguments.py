@@ -1,4 +1,4 @@
-"""What several commands make of their arguments."""
+"""Flags that several commands share, and the client that the global flags select."""
 
 import argparse
 from typing import Any
@@ -35,7 +35,7 @@ def connect_to_cluster(arguments: argparse.Namespace) -> KubernetesBackend:
 
 
 def backend_flags(arguments: argparse.Namespace, *, namespace: bool = True) -> list[str]:
-    """What another command needs in order to find the same jobs. kubectl spells a cluster's flags alike."""
+    """Return the flags that another command needs to find the same jobs. kubectl accepts a cluster's too."""
     given = {
         "-n": namespace and arguments.namespace,
         "--kubeconfig": arguments.config,
@@ -65,7 +65,7 @@ def positive_number(text: str) -> int:
 
 
 def assignment(text: str) -> tuple[str, str]:
-    """Split at the first `=` only: the rest is the user's, commas and all."""
+    """Split KEY=VALUE at the first `=`. The value may contain commas and more `=`."""
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form KEY=VALUE")
@@ -90,7 +90,7 @@ def job_type(text: str) -> str:
 
 def add_all_namespaces_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "-A", "--all-namespaces", "--allNamespaces", action="store_true", help="of every namespace"
+        "-A", "--all-namespaces", "--allNamespaces", action="store_true", help="include every namespace"
     )
 
 
@@ -106,7 +106,10 @@ def add_job_choice(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_selector(arguments: argparse.Namespace, *, required_by: str = "") -> str | None:
-    """None if jobs are chosen by name. `required_by` is a command that needs one or the other."""
+    """Return the label selector, or None if jobs are chosen by name.
+
+    `required_by` names a command that needs one or the other.
+    """
     if arguments.words and arguments.selector:
         raise TorchrelayError("jobs are chosen by name or by -l; give one or the other")
     if required_by and not (arguments.words or arguments.selector):
@@ -120,6 +123,7 @@ def add_container_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _job_names(parsed_args: argparse.Namespace, **_: object) -> list[str]:
+    """Return the job names for shell completion."""
     parsed_args.loglevel = "error"
     try:
         return [job.name for job in connect(parsed_args).list(tensorboards=False)]

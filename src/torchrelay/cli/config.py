@@ -1,4 +1,4 @@
-"""A project's defaults for `run`, under `[tool.torchrelay]` in its pyproject.toml."""
+"""Read a project's defaults for `run` from `[tool.torchrelay]` in its pyproject.toml."""
 
 import os
 import posixpath
@@ -19,13 +19,15 @@ _CONFLICTS = (("local", "config"), ("local", "context"), ("no-warm-start", "prel
 
 
 class Setting(NamedTuple):
+    """A flag that can have a default in the table."""
+
     names: tuple[str, ...]
     """Its flags. Each long one, less its dashes, is a key."""
     dest: str
     is_switch: bool = False
     repeats: bool = False
     separator: str = ""
-    """Between the key and the value of an entry. A flag's entry takes the place of a default with its key."""
+    """Between the key and the value of an entry. A flag's entry replaces a default with the same key."""
     check: Callable[[str], object] = str
     is_listed: bool = True
     """The parser keeps all of its values, and not just the last."""
@@ -39,7 +41,7 @@ class Setting(NamedTuple):
 def project_defaults(
     arguments: Namespace, directory: Path, settings: Sequence[Setting], refused: Mapping[str, str]
 ) -> Iterator[None]:
-    """Fills in what the flags leave open. An error about such a value then names the file and the key."""
+    """Fill in the arguments that no flag has set. Errors about those values name the file and the key."""
     file, table = _find_table(directory)
     by_key = {key: setting for setting in settings for key in setting.keys}
     flagged = {key for key, setting in by_key.items() if getattr(arguments, setting.dest)}
@@ -75,7 +77,7 @@ def project_defaults(
 
 
 def _find_table(directory: Path) -> tuple[Path, dict[str, Any]]:
-    """That of the nearest file which has one, up to the repository's root."""
+    """Return the nearest file that has the table, and the table. The search ends at the repository's root."""
     for each in (directory, *directory.parents):
         file = each / "pyproject.toml"
         if _is_trusted(file, each == directory) and (table := _read_table(file)) is not None:
@@ -86,8 +88,11 @@ def _find_table(directory: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def _is_trusted(file: Path, is_here: bool) -> bool:
-    """Anyone could leave one in /tmp, and a kubeconfig that it names could run a program."""
-    if not os.path.isfile(file):  # noqa: PTH113 (pathlib's raises for a folder that is out of reach)
+    """Return whether the file exists and may be used.
+
+    Anyone could leave one in /tmp, and a kubeconfig that it names could run a program.
+    """
+    if not os.path.isfile(file):  # noqa: PTH113 (pathlib's raises for a directory that is out of reach)
         return False
     return is_here or sys.platform == "win32" or file.stat().st_uid in (0, os.getuid())
 
@@ -96,7 +101,7 @@ def _read_table(file: Path) -> dict[str, Any] | None:
     try:
         content = file.read_bytes()
     except OSError as error:
-        raise InvalidJob("", f"cannot be read ({error.strerror}); mend that", str(file)) from None
+        raise InvalidJob("", f"cannot be read ({error.strerror}); fix that", str(file)) from None
     if b"torchrelay" not in content:
         return None
     if sys.version_info >= (3, 11):
@@ -109,7 +114,7 @@ def _read_table(file: Path) -> dict[str, Any] | None:
         text = content.decode("utf-8-sig")
         tools = tomllib.loads(text, parse_float=lambda number: number.replace("_", "")).get("tool")
     except (ValueError, RecursionError) as error:
-        raise InvalidJob("", f"is not valid TOML ({error}); mend it", str(file)) from None
+        raise InvalidJob("", f"is not valid TOML ({error}); fix it", str(file)) from None
     table = tools.get("torchrelay") if isinstance(tools, dict) else None
     if not isinstance(table, dict | None):
         raise InvalidJob(_TABLE, f"is not a table; write [{_TABLE}] above its keys", str(file))
@@ -142,7 +147,7 @@ def _text(value: object) -> str:
 
 
 def _resolve_path(setting: Setting, text: str, directory: Path) -> str:
-    """A relative path starts at the file, wherever the command is run."""
+    """Resolve a relative path against the directory of pyproject.toml."""
     key = setting.keys[0]
     is_path = key in ("requirements", "config-file", "config") or (
         key == "output" and read_output(text).is_folder
@@ -151,7 +156,7 @@ def _resolve_path(setting: Setting, text: str, directory: Path) -> str:
 
 
 def _fill(arguments: Namespace, setting: Setting, default: bool | list[str]) -> bool:
-    """Whether any of the default was used."""
+    """Merge a default into the arguments, and return whether any of it was used."""
     given = getattr(arguments, setting.dest)
     if isinstance(default, bool):
         used = default and not given and not arguments.switched_off & set(setting.names)
@@ -168,6 +173,6 @@ def _fill(arguments: Namespace, setting: Setting, default: bool | list[str]) -> 
 
 
 def _unique_keys(entry: str, separator: str) -> list[tuple[str, str]]:
-    """What no two entries share: the key and, of mounts, the path too."""
+    """Return what no two entries may share: the key and, for mounts, the path."""
     key, _, value = entry.partition(separator)
     return [("key", key), *([("path", posixpath.normpath(value or key))] if separator == ":" else [])]

@@ -1,4 +1,4 @@
-"""An attached `run`: show the job's output and its troubles until it ends."""
+"""Follow an attached `run`: print the job's output, restarts and problems until it ends."""
 
 import shlex
 import signal
@@ -20,7 +20,7 @@ Notify = Callable[[str], None]
 
 
 def follow_local(client: Client, name: str, *, name_pods: bool, notify: Notify) -> int:
-    """Ctrl-C asks the ranks to stop, and a second one kills them."""
+    """Follow a local job and return the exit code. Ctrl-C stops the ranks, and a second one kills them."""
     interrupts = 0
 
     def stop(at_once: bool) -> None:
@@ -42,12 +42,13 @@ def follow_local(client: Client, name: str, *, name_pods: bool, notify: Notify) 
 
 
 def follow_cluster(client: Client, name: str, *, name_pods: bool, notify: Notify) -> int:
+    """Follow a job until it ends, and return the exit code."""
     return _follow(client, name, name_pods, notify)
 
 
 @contextmanager
 def detaching(name: str, flags: Sequence[str]) -> Iterator[None]:
-    """Ctrl-C, a closed pipe or a lost connection leaves a cluster's job running. `flags` lead back to it."""
+    """Say how to get back to a cluster's job after Ctrl-C, a closed pipe or a lost connection."""
     try:
         yield
     except NotFound:
@@ -55,7 +56,7 @@ def detaching(name: str, flags: Sequence[str]) -> Iterator[None]:
     except (KeyboardInterrupt, TorchrelayError, OSError):
         job = shlex.join([name, *flags])
         print_message(
-            f"job {name} goes on; follow it with '{PROGRAM} logs -f {job}', "
+            f"job {name} is still running; follow it with '{PROGRAM} logs -f {job}', "
             f"or end it with '{PROGRAM} delete {job}'"
         )
         raise
@@ -71,7 +72,7 @@ def _follow(client: Client, name: str, name_pods: bool, notify: Notify) -> int:
 
 
 def _is_not_a_restart(answer: Diagnosis) -> bool:
-    """By `_report_restarts`."""
+    """Return whether `_report_restarts` leaves this diagnosis unreported."""
     return answer.verdict != diagnosis.RESTARTING and answer.kind != diagnosis.SUSPENDED
 
 
@@ -85,7 +86,7 @@ def _in_background(function: Callable[[], None]) -> None:
 
 
 def _report_restarts(client: Client, name: str, notify: Notify) -> None:
-    """By the recorded cause: a restart is over too soon for its condition to be seen."""
+    """Report each restart and suspension from its stored cause. Its condition is too brief to see."""
     reported = None
     for manifest in client.watch(name):
         status = registry.read_status(manifest)

@@ -1,4 +1,4 @@
-"""argparse, taught to read flags as Arena does and to fail in one line."""
+"""Parse the command line: the global flags, Arena's forms of flags, and one-line usage errors."""
 
 import argparse
 import copy
@@ -37,6 +37,8 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that reads flags as Arena does, and raises TorchrelayError for bad usage."""
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=_Formatter, **settings)
 
@@ -44,7 +46,7 @@ class Parser(argparse.ArgumentParser):
         raise TorchrelayError(f"{message}; see '{self.prog} --help'")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """As Arena does, take flags anywhere among a command's `words`, and all after `--` as words."""
+        """Accept flags anywhere among a command's `words`, as Arena does. All after `--` are words."""
         # A group's parser leaves its arguments to the command's, and a script's arguments are never touched.
         kinds = {action.nargs for action in self._actions}
         if args is None or argparse.PARSER in kinds:
@@ -76,6 +78,7 @@ class Parser(argparse.ArgumentParser):
         return found, []
 
     def _end_of_flags(self, args: list[str]) -> int:
+        """Return the index of the first argument that is neither a flag nor a flag's value."""
         at = 0
         while at < len(args) and args[at].startswith("-") and args[at] != "--":
             action = self._option_string_actions.get(args[at])
@@ -83,9 +86,9 @@ class Parser(argparse.ArgumentParser):
         return at
 
     def _without_switch_values(self, args: list[str], *, loose: bool) -> tuple[list[str], bool]:
-        """Go's switches take `--rdma=true`. Arena's help also shows `--rdma true`, which is the `loose` form.
+        """Return the arguments with the switches' values applied, and whether any had the `loose` form.
 
-        Also tells whether that form was met.
+        Go's switches accept `--rdma=true`. Arena's help also shows `--rdma true`, which is the `loose` form.
         """
         kept: list[str] = []
         rest, met = list(args), False
@@ -122,7 +125,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _named_commands(argv: Sequence[str]) -> set[str] | None:
-    """The command that `argv` plainly names, and its group. Building the rest would slow its start."""
+    """Return the command that `argv` names and its group, or None if that is unclear.
+
+    Only those are built, because building the others would import their modules.
+    """
     words = iter(argv)
     group = ""
     for word in words:

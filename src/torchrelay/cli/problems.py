@@ -1,4 +1,4 @@
-"""The first line of `why`, for the commands that show it unasked."""
+"""Print the summary line of `why` automatically, for `get`, `wait` and `run`."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ _SAME_CAUSE_SECONDS = 30
 
 
 def diagnose(client: Client, *jobs: JobInfo) -> dict[str, Diagnosis]:
-    """By UID, those answers that come in time: a command must neither hang nor fail for an aside."""
+    """Return the diagnoses that finish in time, by job UID. They never hang or fail the calling command."""
     from torchrelay.client import diagnosis
 
     answers: dict[str, Diagnosis] = {}
@@ -36,7 +36,7 @@ def diagnose(client: Client, *jobs: JobInfo) -> dict[str, Diagnosis]:
 
 
 class ProblemMonitor:
-    """Tells each cause once, also if many jobs share it."""
+    """Diagnoses unhealthy jobs in the background, and reports each cause once, even if many jobs share it."""
 
     def __init__(
         self,
@@ -51,13 +51,16 @@ class ProblemMonitor:
         self._should_report = should_report
         self._reported: set[tuple[object, ...]] = set()
         self._due: dict[str, float] = {}
-        """When each job is worth another diagnosis, by its UID."""
+        """When each job is due for another diagnosis, by its UID."""
         self._ended = threading.Event()
         self._reporting = threading.Lock()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """By polling, since a pod's troubles change nothing in the job that a watch would show."""
+        """Poll for the duration of the block.
+
+        A watch would miss a pod's problems, which do not change the job.
+        """
         threading.Thread(target=self._poll, daemon=True).start()
         try:
             yield
@@ -80,7 +83,7 @@ class ProblemMonitor:
             )
 
     def _check_jobs(self) -> bool:
-        """Whether no job called for a diagnosis."""
+        """Diagnose a few unhealthy jobs, and return whether none was due."""
         now = time.monotonic()
         unhealthy = [
             job
@@ -107,7 +110,7 @@ class ProblemMonitor:
 
 
 def _stall_key(job: JobInfo) -> tuple[object, ...]:
-    """Each stall is news once, and its ranks are then left in peace."""
+    """Return a key that de-duplicates stall warnings, so that ranks are asked for stacks only once."""
     attempt = job.supervision and job.supervision.attempt
     is_stalled = attempt and attempt.stalled_since and not (attempt.stopped_at or attempt.ended_at)
     return (job.uid, attempt.stalled_since) if attempt and is_stalled else ()

@@ -1,4 +1,4 @@
-"""One client for both backends. The command line and the Kubeflow SDK are thin layers over it."""
+"""The client for both backends. The command line and the Kubeflow SDK are thin layers over it."""
 
 from torchrelay.client.apply import Applied
 from torchrelay.client.backend import ClusterError, LogOptions, NodeInfo, SeenEvent

@@ -1,4 +1,4 @@
-"""`apply`: from files to stored jobs, all or nothing."""
+"""Create or update the objects in manifest files. If one fails, none stays created."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -63,7 +63,7 @@ def local_files(
 def store_all(
     backend: Backend, jobs: list[tuple[Manifest, Files]], others: "ExtraObjects | None"
 ) -> list[Applied]:
-    """Try each without effect first. If one fails even so, remove those that were created."""
+    """Apply the objects and jobs, after a dry run. If one still fails, delete those that were created."""
     # Nothing can be tried in a namespace that is yet to be made.
     if not (others and others.has_new_namespace()):
         if others:

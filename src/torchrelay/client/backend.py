@@ -1,4 +1,7 @@
-"""What the client needs from a place where jobs run."""
+"""The interfaces that the client needs from a backend, and the types that they exchange.
+
+Every backend implements `Backend`. Callers test for `ClusterAccess` and `LocalControl` with `isinstance`.
+"""
 
 from collections.abc import Callable, Generator, Sequence
 from datetime import datetime
@@ -168,4 +171,5 @@ class LocalControl(Protocol):
 
 
 def identity(manifest: Manifest) -> tuple[str, str]:
+    """Return a manifest's namespace and name."""
     return manifest["metadata"]["namespace"], manifest["metadata"]["name"]

@@ -1,4 +1,4 @@
-"""The client."""
+"""`Client`: the Python API for jobs."""
 
 import builtins
 import os
@@ -79,12 +79,12 @@ def _require_unfinished(job: Job, verb: str) -> None:
 
 
 class Client:
-    """Jobs on a cluster or on this machine. Every failure is a TorchrelayError of one line.
+    """Manages jobs on a cluster or on this machine. Every failure is a one-line TorchrelayError.
 
     `local=True` means this machine and `False` a cluster. By default TORCHRELAY_LOCAL decides, and then
-    whether a cluster is configured. `notify` gets what the user should know but is no error.
-    With `isolate_users`, other users' jobs are hidden in the namespaces where Arena would hide them.
-    `api_versions` are the dialects whose jobs the client sees: by default Kubeflow's and KubeDL's.
+    whether a cluster is configured. `notify` receives warnings and notes. With `isolate_users`, other users'
+    jobs are hidden in the namespaces where Arena would hide them. `api_versions` are the dialects whose jobs
+    the client sees: by default Kubeflow's and KubeDL's.
     """
 
     def __init__(
@@ -137,7 +137,10 @@ class Client:
     def prepare(
         self, document: Manifest, files: Files | None = None, *, namespace: str | None = None
     ) -> Manifest:
-        """The manifest that `create` would store, checked for this backend. Nothing is created."""
+        """Validate a manifest for this backend, and return it as `create` would store it.
+
+        Nothing is created.
+        """
         manifest = normalise(document, self._find_field)
         check_annotations(manifest["metadata"].get("annotations", {}))
         if manifest["apiVersion"] not in self._api_versions:
@@ -177,10 +180,10 @@ class Client:
         replace: bool = False,
         attached: bool = False,
     ) -> Manifest:
-        """Start a job from PyTorchJobBuilder, with its files or not at all. Returns its manifest.
+        """Create a job from PyTorchJobBuilder together with its files, and return its manifest.
 
-        With `replace`, a job of that name saves and goes first, once the new one has passed every check.
-        The new one takes over its output, unless it names another. For `attached`, see `create`.
+        With `replace`, an existing job of that name saves and is deleted, once the new one has passed every
+        check. The new one inherits its output, unless it names another. For `attached`, see `create`.
         """
         from torchrelay.client.submit import (
             apply_pod_security,
@@ -263,7 +266,10 @@ class Client:
         return self.backend.patch(*key, patch)
 
     def scale(self, name: str, workers: int, *, namespace: str | None = None) -> Manifest:
-        """Ask for this many pods, a Master included. A supervised job saves, and goes on at the new size."""
+        """Change the number of pods, a Master included.
+
+        A supervised job saves, and resumes at the new size.
+        """
         manifest = self.manifest(name, namespace=namespace)
         job = to_job(manifest)
         _require_unfinished(job, "scale")
@@ -285,6 +291,7 @@ class Client:
         return changed
 
     def resume(self, name: str, *, namespace: str | None = None) -> Manifest:
+        """Let a suspended job run again."""
         manifest = self.manifest(name, namespace=namespace)
         job = to_job(manifest)
         if job.queued:
@@ -298,7 +305,7 @@ class Client:
         self.backend.stop(*self._key(name, namespace), cause, at_once=at_once)
 
     def delete(self, name: str, *, namespace: str | None = None) -> Manifest:
-        """Remove the job and all that was made for it, but for its output. Returns a Kubernetes Status."""
+        """Delete the job and its pods and files, but not its output. Return a Kubernetes Status."""
         return self._delete(*self._key(name, namespace))
 
     def delete_all(self, selector: str, *, namespace: str | None = None) -> Iterator[JobInfo]:
@@ -319,10 +326,11 @@ class Client:
                     yield job
 
     def manifest(self, name: str, *, namespace: str | None = None) -> Manifest:
-        """The job as stored, with its status."""
+        """Return the job as stored, with its status."""
         return self.backend.get(*self._key(name, namespace))
 
     def get(self, name: str, *, namespace: str | None = None) -> JobInfo:
+        """Return the job with its pods, its output, its TensorBoard and hints on why it may be stuck."""
         job = self._get_basic(name, namespace)
         [job] = self._with_queuing(job.namespace, [job])
         hints = {
@@ -348,9 +356,10 @@ class Client:
         all_namespaces: bool = False,
         tensorboards: bool = True,
     ) -> builtins.list[JobInfo]:
-        """Newest first. The number of requests does not depend on the number of jobs, pages aside.
+        """List jobs, newest first. The number of requests does not grow with the jobs, apart from paging.
 
-        With `names` only those jobs, and JobNotFound if one is missing. `selector` is a label selector.
+        With `names`, list only those, and raise JobNotFound if one is missing. `selector` is a label
+        selector.
         """
         scope = None if all_namespaces else namespace or self.namespace
         matches = None if selector is None else parse_selector(selector)
@@ -372,14 +381,14 @@ class Client:
         ]
 
     def events(self, job: JobInfo) -> builtins.list[SeenEvent]:
-        """Those of the job and of its pods, oldest first."""
+        """Return the events of the job and of its pods, oldest first."""
         metadata = Meta(name=job.name, namespace=job.namespace, uid=job.uid)
         return sorted(
             self.backend.events(metadata, [each.pod for each in job.instances]), key=lambda each: each.time
         )
 
     def nodes(self, *names: str) -> builtins.list[NodeInfo]:
-        """With no names, all of them."""
+        """Return the named nodes, or all of them."""
         known = {node.name: node for node in self.backend.nodes()}
         if unknown := [name for name in names if name not in known]:
             raise NotFound(f"there is no node {unknown[0]!r}; 'top node' lists them")
@@ -388,9 +397,9 @@ class Client:
     def watch(
         self, name: str | None = None, *, namespace: str | None = None, timeout: float | None = None
     ) -> Generator[Manifest, None, None]:
-        """Each job as it is now, then at every change, until the time is up.
+        """Yield each job's manifest now and at every change, until the timeout.
 
-        With a name, a job that is missing or gets deleted raises NotFound.
+        With a name, raise NotFound if the job is missing or gets deleted.
         """
         scope = self._key(name, namespace)[0] if name is not None else namespace or self.namespace
         seen = False
@@ -405,7 +414,7 @@ class Client:
                     raise JobNotFound(scope, name)
 
     def wait(self, name: str, *, namespace: str | None = None, timeout: float | None = None) -> JobInfo:
-        """The job once it has succeeded or failed, or WaitTimeout."""
+        """Wait until the job has succeeded or failed and return it, or raise WaitTimeout."""
         state = ""
         with closing(self.watch(name, namespace=namespace, timeout=timeout)) as versions:
             for manifest in versions:
@@ -422,7 +431,7 @@ class Client:
         namespace: str | None = None,
         timeout: float | None = None,
     ) -> Iterator[JobInfo]:
-        """Each job that `list` gives now, as it finishes. One that is deleted first comes as failed.
+        """Yield each job that `list` returns now, as it finishes. One that is deleted first counts as failed.
 
         One watch serves them all. WaitTimeout names those that are left.
         """
@@ -442,7 +451,7 @@ class Client:
         container: str | None = None,
         options: LogOptions = LogOptions(),  # noqa: B008
     ) -> Iterator[bytes]:
-        """The output of one container, by default the training container of the chief pod."""
+        """Yield the output of one container, by default the training container of the chief pod."""
         from torchrelay.client.logs.containers import read_one
 
         job = self._get_basic(name, namespace)
@@ -459,10 +468,10 @@ class Client:
         container: str | None = None,
         options: LogOptions = LogOptions(),  # noqa: B008
     ) -> Iterator["LogLine"]:
-        """The lines of all pods in time order, each with its rank and attempt; or only those asked for.
+        """Yield the matching lines of all pods in time order, each with its rank and attempt.
 
-        Where a log is gone, its end comes from the job's history. `options.tail` counts the result.
-        With `options.follow`, new lines follow as they come, until the job or the `attempt` ends.
+        Where a log is gone, its end comes from the job's history. `options.tail` applies to the merged
+        result. With `options.follow`, new lines follow as they come, until the job or the `attempt` ends.
         """
         from torchrelay.client.logs.ranks import read_lines
 
@@ -480,7 +489,10 @@ class Client:
     def follow_all(
         self, name: str, *, namespace: str | None = None, instances: Iterable[str] | None = None
     ) -> Iterator[tuple[str, bytes]]:
-        """The training containers' lines as they come, each with its pod's name. By default, of all pods."""
+        """Yield the training containers' lines as they come, each with its pod's name.
+
+        By default, of all pods.
+        """
         from torchrelay.client.logs.containers import follow_all
 
         job = self._get_basic(name, namespace)
@@ -489,7 +501,7 @@ class Client:
     def stacks(
         self, name: str, *, namespace: str | None = None, instance: str | None = None
     ) -> builtins.list["RankStack"]:
-        """Where each rank of a supervised job is now. The training goes on."""
+        """Return the stack traces of each rank of a supervised job. Training continues."""
         from torchrelay.client.stacks import read_stacks
 
         job = self._get_basic(name, namespace)
@@ -498,13 +510,13 @@ class Client:
         )
 
     def history(self, name: str, *, namespace: str | None = None) -> "JobHistory":
-        """The job's attempts, and where its time went."""
+        """Return the job's attempts, and how its time was spent."""
         from torchrelay.explain.ledger import history_of
 
         return history_of(outline(self.manifest(name, namespace=namespace)), datetime.now(timezone.utc))
 
     def why(self, name: str, *, namespace: str | None = None) -> "Diagnosis":
-        """Why the job is not training, or that it is: the cause, the evidence and what to do next."""
+        """Return whether the job is training and, if not, the cause, the evidence and what to do next."""
         from torchrelay.client.diagnosis import diagnose
 
         return diagnose(self.backend, self._get_basic(name, namespace))
@@ -534,9 +546,9 @@ class Client:
         namespace: str | None = None,
         instance: str | None = None,
     ) -> Path:
-        """Fetch a file or folder of the job's, as `cp -r` would, and return where it now is.
+        """Copy a file or directory from the job, as `cp -r` would, and return the path of the copy.
 
-        An empty `path` means the job's output. A relative one is tried there, then in the working folder.
+        An empty `path` means the job's output. A relative one is tried there, then in the working directory.
         """
         from torchrelay.client.transfer.copy import copy_from
 
@@ -550,7 +562,7 @@ class Client:
         )
 
     def checkpoints(self, name: str, *, namespace: str | None = None) -> builtins.list["Checkpoint"]:
-        """The checkpoints that a Session or a callback saved where the job saves, newest first.
+        """List the checkpoints that the job's Session or callback saved, newest first.
 
         `name` may be a deleted local job's or, with a slash, a directory of this machine or a URL.
         """
@@ -578,9 +590,9 @@ class Client:
         namespace: str | None = None,
         port: int | None = None,
     ) -> None:
-        """Serve the job's TensorBoard on loopback until interrupted, and give `on_ready` its URL.
+        """Port-forward the job's TensorBoard until interrupted, and call `on_ready` with its URL.
 
-        A local job's is there already, so for one this returns at once.
+        A local job's needs no forwarding, so for one this returns at once.
         """
         from torchrelay.client.kubernetes.forwarding import serve_tensorboard
 
@@ -600,7 +612,7 @@ class Client:
             )
 
     def log_viewer(self, name: str, *, namespace: str | None = None) -> str:
-        """Where the Kubernetes dashboard shows the chief's log."""
+        """Return the address of the chief's log in the Kubernetes dashboard."""
         pod = find_instance(self._get_basic(name, namespace), None).pod
         if not self._api:
             raise TorchrelayError(
@@ -624,7 +636,7 @@ class Client:
         ).resolve()
 
     def _get_basic(self, name: str, namespace: str | None) -> JobInfo:
-        """The job and its pods, and nothing that takes further requests."""
+        """Return the job and its pods, without the details that take further requests."""
         return self._with_pods(self.manifest(name, namespace=namespace))
 
     def _log_source(self, job: JobInfo) -> "JobLogs":
@@ -654,7 +666,7 @@ class Client:
         return kueue.with_queuing(self._api, namespace, jobs) if self._api else jobs
 
     def _warn_about_kueue(self, created: Manifest) -> Manifest:
-        """Say what only the stored job shows: Kueue's webhook may have given it a default queue."""
+        """Warn if Kueue will wait for an elastic job's full size. Its webhook may have added the queue."""
         job = to_job(created) if self._api and is_submitted(outline(created)) else None
         if job and job.smallest_size < job.size:
             self._notify(
@@ -682,7 +694,7 @@ class Client:
     def _prepare_all(
         self, jobs: Iterable["ManifestDocument"], others: Sequence["ManifestDocument"]
     ) -> builtins.list[tuple[Manifest, Files]]:
-        """Return each job with the ConfigMaps that it takes from `others`, and name the rest as skipped."""
+        """Return each job with the ConfigMaps that it takes from `others`, and report the rest as skipped."""
         prepared: dict[tuple[str, str], tuple[Manifest, Files]] = {}
         skipped = others
         for source, document in jobs:

@@ -1,4 +1,4 @@
-"""Arena's settings file: `key=value` lines in $ARENA_CONFIG or ~/.arena/config."""
+"""Choose the client's backend, and read its defaults from Arena's settings file."""
 
 import os
 import sys
@@ -21,6 +21,7 @@ class ArenaSettings(NamedTuple):
 
 
 def read_settings() -> ArenaSettings:
+    """Read the `key=value` lines of $ARENA_CONFIG or ~/.arena/config."""
     path = os.path.expanduser(os.environ.get("ARENA_CONFIG") or "~/.arena/config")  # noqa: PTH111
     try:
         with open(path, encoding="utf-8-sig") as file:  # noqa: PTH123
@@ -28,7 +29,7 @@ def read_settings() -> ArenaSettings:
     except FileNotFoundError:
         return ArenaSettings()
     except (OSError, UnicodeError) as error:
-        raise TorchrelayError(f"{path} cannot be read ({error}); mend it or remove it") from error
+        raise TorchrelayError(f"{path} cannot be read ({error}); fix it or remove it") from error
     values = {key.strip(): value.strip() for key, _, value in lines}
     if namespace := values.get("namespace", ""):
         check_dns_label(f"{path}: namespace", namespace)
@@ -37,6 +38,7 @@ def read_settings() -> ArenaSettings:
 
 
 def local_requested() -> bool:
+    """Return whether TORCHRELAY_LOCAL asks for this machine."""
     value = os.environ.get("TORCHRELAY_LOCAL", "")
     if value.lower() not in _YES + _NO:
         raise TorchrelayError(f"TORCHRELAY_LOCAL is {value!r}; set it to 1 for this machine, or unset it")
@@ -46,7 +48,7 @@ def local_requested() -> bool:
 def find_cluster(
     local: bool | None, kubeconfig: str | Config | None, context: str | None, notify: Callable[[str], None]
 ) -> Config | None:
-    """None means this machine. A cluster that is configured but broken is an error instead."""
+    """Return the cluster's configuration, or None for this machine. A broken kubeconfig is an error."""
     if local or (local is None and local_requested()):
         return None
     with translated_errors():

@@ -1,4 +1,4 @@
-"""Gather what `why` goes by: what the job's state calls for, in as few requests at any size."""
+"""Collect the facts that `why` needs. The number of requests does not grow with the job's size."""
 
 import math
 from contextlib import suppress
@@ -125,7 +125,7 @@ class _FactCollector:
             self._update(nodes=nodes, pod_events=cluster.events(pod.metadata.uid))
 
     def _inspect_pods(self, candidates: list[Pod], *, with_log: bool = True) -> None:
-        """At the first whose failure is not just the echo of a peer's."""
+        """Read the log and manifest of the first pod whose failure was not caused by a peer's."""
         if not candidates:
             return
         first = pod, log = candidates[0], self._log(candidates[0]) if with_log else LogTail()
@@ -179,6 +179,7 @@ class _FactCollector:
             self._locate_ranks(members)
 
     def _locate_ranks(self, members: list[Instance]) -> None:
+        """Collect the ranks' stacks, and find the rank that holds up the others."""
         answers = []
         with suppress(TorchrelayError):  # The attempt may have ended meanwhile.
             answers = read_stacks(

@@ -1,4 +1,4 @@
-"""A job and its pods as people see them."""
+"""Describe a job, its pods and its output, from their manifests."""
 
 import posixpath
 from collections.abc import Iterable
@@ -53,11 +53,13 @@ class Instance(Record, frozen=True):
 
     @property
     def replica(self) -> str:
-        """The place that it fills: its own name, less the suffix that a replacement may have."""
+        """The name of the replica that it runs: its own, without the suffix that a replacement may have."""
         return _replica_name_of(self.pod)
 
 
 class JobInfo(Record, frozen=True):
+    """A job's state and its pods."""
+
     name: str
     namespace: str
     uid: str
@@ -111,7 +113,7 @@ class JobInfo(Record, frozen=True):
 
     @property
     def seems_well(self) -> bool:
-        """It has succeeded, or runs with no sign of trouble. Only otherwise is `why` worth its requests."""
+        """Whether it has succeeded, or runs with no sign of a problem. If so, a diagnosis is skipped."""
         if self.state != states.RUNNING:
             return self.succeeded
         if self.manifest["metadata"].get("deletionTimestamp"):
@@ -140,6 +142,7 @@ class JobInfo(Record, frozen=True):
 
 
 def describe_all(manifests: Iterable[Manifest], pods: Iterable[Pod]) -> list[JobInfo]:
+    """Describe each job with the pods that it owns."""
     by_owner: dict[str, list[Pod]] = {}
     for pod in pods:
         if owner := pod.metadata.controller:
@@ -149,14 +152,14 @@ def describe_all(manifests: Iterable[Manifest], pods: Iterable[Pod]) -> list[Job
 
 
 def unmatched_selectors(job: JobInfo) -> list[dict[str, str]]:
-    """The node selectors of the roles that have a pod which cannot be placed."""
+    """Return the node selectors of the roles that have an unschedulable pod."""
     stuck = {each.replica for each in job.instances if not each.node and each.problems}
     roles = {each.role.name: each.role for each in _replicas(outline(job.manifest)) if each.name in stuck}
     return [role.pod_spec["nodeSelector"] for role in roles.values() if role.pod_spec.get("nodeSelector")]
 
 
 def _describe(manifest: Manifest, pods: list[Pod], now: datetime) -> JobInfo:
-    """Works for any stored job, also one whose spec is invalid. `pods` are those that it owns."""
+    """Describe a stored job, even one whose spec is invalid. `pods` are those that it owns."""
     job = outline(manifest, for_listing=True)
     dialect = DIALECTS[job.api_version]
     metadata, status = job.metadata, job.status
@@ -191,7 +194,7 @@ def _describe(manifest: Manifest, pods: list[Pod], now: datetime) -> JobInfo:
 
 
 def _replicas(job: Job) -> list[Replica]:
-    """With the AIMaster, after all that have a rank."""
+    """Return the replicas in rank order, and then the AIMaster."""
     replicas = list(job.replicas())
     if job.ai_master and job.ai_master.pod_spec["containers"]:
         replicas.append(
@@ -207,6 +210,7 @@ def _replica_name_of(pod: Pod) -> str:
 
 
 def pod_status(pod: Pod) -> str:
+    """Return the pod's status as kubectl shows it."""
     if pod.metadata.deleting:
         return "Terminating"
     if pod.status.reason:
@@ -248,12 +252,12 @@ def _seconds_between(start: datetime | None, end: datetime) -> float:
 
 
 def declared_output(job: Job) -> str:
-    """As the chief's container sees it. Empty if it has none, or one that only its pod can work out."""
+    """Return the chief container's TORCHRELAY_OUTPUT. Empty if it is unset, or known only inside the pod."""
     return declared_variables(job).get(OUTPUT_VARIABLE, "")
 
 
 def declared_variables(job: Job) -> dict[str, str]:
-    """Return the variables of the chief's container, less those that only its pod can work out."""
+    """Return the chief container's environment variables, except those known only inside the pod."""
     if not (job.roles and job.size):
         return {}
     container = job.chief.role.main_container
@@ -270,7 +274,7 @@ def declared_variables(job: Job) -> dict[str, str]:
 
 
 def mount_of(role: Role, path: str) -> tuple[Manifest, Manifest] | None:
-    """The mount that holds a path of the main container, and its volume."""
+    """Return the mount that holds a path of the main container, and its volume."""
     mounts = [
         each
         for each in role.main_container.get("volumeMounts", ())

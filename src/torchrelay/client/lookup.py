@@ -1,4 +1,4 @@
-"""Choose the pod and container that a command means."""
+"""Resolve the label selectors, pod names and container names that users give."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -23,7 +23,10 @@ class NotStarted(NotFound):
 
 
 def find_instance(job: JobInfo, instance: str | None) -> Instance:
-    """By its name, with or without the job's. By default the chief. A replica's name means its newest pod."""
+    """Find a pod by its name, with or without the job's prefix, or else the chief.
+
+    A replica's name means its newest pod.
+    """
     name = instance or job.chief_name
     spellings = {name, f"{job.name}-{name}"}
     if found := next((each for each in job.instances if {each.name, each.replica} & spellings), None):
@@ -38,7 +41,7 @@ def find_instance(job: JobInfo, instance: str | None) -> Instance:
 
 
 def find_same_pod(job: JobInfo, known: Instance) -> Instance:
-    """That very pod, and never its replacement."""
+    """Find the pod with the same UID, and never its replacement."""
     if found := next(
         (each for each in job.instances if each.pod.metadata.uid == known.pod.metadata.uid), None
     ):
@@ -47,7 +50,7 @@ def find_same_pod(job: JobInfo, known: Instance) -> Instance:
 
 
 def find_container(instance: Instance, name: str) -> ContainerStatus | None:
-    """None while the pod has no status yet."""
+    """Return a container's status, or None while the pod reports none."""
     status = instance.pod.container(name)
     if status is None and instance.pod.containers:
         names = ", ".join(each.name for each in instance.pod.containers)
@@ -56,7 +59,10 @@ def find_container(instance: Instance, name: str) -> ContainerStatus | None:
 
 
 def choose_container(job: JobInfo, found: Instance, container: str | None, *, follow: bool) -> str:
-    """By default the training container. Until that starts, the code sync: for `follow`, only if it fails."""
+    """Return the container whose log to show, by default the training container.
+
+    Until that starts it is the code sync. With `follow`, the code sync is shown only if it fails.
+    """
     name = container or found.container
     status = find_container(found, name)
     if status and status.has_started:
@@ -80,7 +86,10 @@ def _is_failing(container: ContainerStatus) -> bool:
 
 
 def parse_selector(text: str) -> Matcher:
-    """An empty one is refused: from an unset shell variable, it would select every job."""
+    """Parse a label selector, such as `sweep=lr,seed in (1,2),!draft`.
+
+    An empty one is refused: coming from an unset shell variable, it would select every job.
+    """
     tests = [_read_term(term.strip(), text) for term in re.split(r",(?![^()]*\))", text)]
     return lambda labels: all(test(labels) for test in tests)
 

@@ -1,4 +1,8 @@
-"""The paths in a folder that may be shipped: what git does not ignore, less what never leaves the machine."""
+"""Pack the working directory into a job, so that no image has to be built.
+
+`FileLister` chooses the files, `read_contents` reads them within the limits, and `pack` archives them. `ship`
+does all three.
+"""
 
 import gzip
 import io
@@ -54,12 +58,17 @@ _TIME = 946684800  # Any fixed time would do, but zipfile refuses files from bef
 
 
 def is_never_shipped(name: str) -> bool:
-    """For a file or a folder, at any depth. Case is ignored, as some disks ignore it."""
+    """Return whether a file or directory of this name is always left out.
+
+    Case is ignored, as on some disks.
+    """
     name = name.lower()
     return name in (".git", "__pycache__") or bool(_CREDENTIALS.fullmatch(name))
 
 
 class FileLister:
+    """Lists the files that git does not ignore, without credentials and virtual environments."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.warnings: list[str] = []
@@ -67,18 +76,21 @@ class FileLister:
         self._entered = {"": True}
 
     def paths(self) -> list[str]:
-        """Sorted, relative, and none a folder. One that git tracks may no longer exist."""
+        """Return the files' sorted, relative paths. One that git tracks may no longer exist."""
         if self.root in (Path("/"), Path(os.path.realpath(os.path.expanduser("~")))):  # noqa: PTH111 (Path's may raise)
             raise TorchrelayError(
-                f"{self.root} is your home or the root folder, and all of it would be shipped; "
-                "run from the project's own folder"
+                f"{self.root} is your home or the root directory, and all of it would be shipped; "
+                "run from the project's own directory"
             )
         paths = set(self._from_git("") if shutil.which("git") else self._walk(""))
         secret = tuple(self._linked_credentials())
         return sorted(path for path in paths if not f"{path}/".startswith(secret))
 
     def _linked_credentials(self) -> Iterator[str]:
-        """What links such as `.env` lead to, each with a final slash. Git may well ignore the link itself."""
+        """Yield the targets of links such as `.env`, each with a final slash.
+
+        Git may ignore only the link.
+        """
         for directory in (directory for directory, is_entered in self._entered.items() if is_entered):
             with suppress(OSError), os.scandir(self.root / directory) as entries:
                 for entry in entries:
@@ -118,7 +130,10 @@ class FileLister:
                 yield path
 
     def _enters(self, directory: str) -> bool:
-        """Not a link either: git still lists the files of a tracked folder that one has replaced."""
+        """Return whether to list a directory.
+
+        Never a link: git still lists a tracked directory that became one.
+        """
         if directory not in self._entered:
             parent, _, name = directory.rpartition("/")
             path = f"{self.root}/{directory}"
@@ -133,7 +148,7 @@ class FileLister:
     def _ls_files(self, directory: Path) -> list[str]:
         done = self._git(directory, *_LS_FILES)
         if done.returncode and b"not a git repository" in done.stderr:
-            # With an empty repository elsewhere, git reads the folder's .gitignore files all the same.
+            # With an empty repository elsewhere, git reads the directory's .gitignore files all the same.
             with tempfile.TemporaryDirectory(prefix="torchrelay-") as empty:
                 self._git(Path(empty), "init", "--quiet", "--bare", "--template=")
                 done = self._git(directory, f"--git-dir={empty}", "--work-tree=.", *_LS_FILES)
@@ -141,7 +156,7 @@ class FileLister:
         if done.returncode:
             cause = said[0] if said else f"exit {done.returncode}"
             raise TorchrelayError(
-                f"git cannot list the files to ship ({cause}); mend what 'git status' says in {directory}"
+                f"git cannot list the files to ship ({cause}); fix what 'git status' says in {directory}"
             )
         self.warnings += [line.removeprefix("warning: ") for line in said]
         return [os.fsdecode(entry) for entry in done.stdout.split(b"\0") if entry]
@@ -169,7 +184,7 @@ class FileLister:
     def _too_slow(self) -> TorchrelayError:
         return TorchrelayError(
             f"{self.root} is too large to ship: listing it took over {LISTING_SECONDS} s; "
-            "run from the project's own folder, and name its data in .gitignore"
+            "run from the project's own directory, and name its data in .gitignore"
         )
 
 
@@ -184,11 +199,11 @@ class ShippedFile(NamedTuple):
 
 @dataclass
 class Contents:
-    """All by path, relative to the working folder."""
+    """The files and links to ship, by their paths relative to the working directory."""
 
     files: dict[str, ShippedFile] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
-    """Each leads straight to a shipped file or folder, by a relative path."""
+    """Each leads straight to a shipped file or directory, by a relative path."""
     stray_links: list[str] = field(default_factory=list)
     """Left out, since what they lead to is not shipped."""
 
@@ -198,7 +213,7 @@ class Contents:
 
 
 def read_contents(root: Path, paths: Sequence[str]) -> Contents:
-    """`root` has no link in it. Sockets, pipes and devices are passed over, as git does."""
+    """Read the files below `root`, a resolved path. Sockets, pipes and devices are skipped, as by git."""
     _check_count(root, paths)
     found = {path: status for path in paths if (status := _status(root, path))}
     sizes = {path: status.st_size for path, status in found.items() if stat.S_ISREG(status.st_mode)}
@@ -250,7 +265,7 @@ def _read(root: Path, path: str, most: int) -> bytes:
 
 def _unreadable(path: str, error: OSError) -> TorchrelayError:
     return TorchrelayError(
-        f"{path!r} cannot be shipped ({error.strerror}); mend that, or name it in .gitignore"
+        f"{path!r} cannot be shipped ({error.strerror}); fix that, or name it in .gitignore"
     )
 
 
@@ -274,6 +289,7 @@ def _check_size(root: Path, sizes: Mapping[str, int]) -> None:
 
 
 def pack(contents: Contents) -> list[bytes]:
+    """Return the contents as a .tar.gz, in chunks. Equal contents give equal bytes."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT, encoding="utf-8") as archive:
         for path in sorted(contents.directories):
@@ -298,7 +314,7 @@ def _entry(path: str, kind: bytes, mode: int) -> tarfile.TarInfo:
 
 
 def ship(job: BuiltJob, directory: Path) -> tuple[BuiltJob, Contents]:
-    """The job with `directory` among its files, and what was taken from there."""
+    """Return the job with `directory` among its files, and the contents that were packed."""
     root = directory.resolve()
     arguments = _for_a_cluster(job.args, root)
     listing = FileLister(root)
@@ -320,7 +336,7 @@ def ship(job: BuiltJob, directory: Path) -> tuple[BuiltJob, Contents]:
 
 
 def _for_a_cluster(given: JobOptions, root: Path) -> JobOptions:
-    """With a stand-in for the code, so that its mounts are checked before the folder is read."""
+    """Adapt the options to a cluster, with placeholder code so that mounts are checked before any is read."""
     if given.image == NO_IMAGE:
         refuse(
             [("--image", "is needed on a cluster; name one that has PyTorch, or use --local to train here")]
@@ -339,7 +355,7 @@ def _for_a_cluster(given: JobOptions, root: Path) -> JobOptions:
 
 
 def _with_shipped_requirements(arguments: JobOptions, root: Path, contents: Contents) -> JobOptions:
-    """A file that is not part of the code goes along by itself."""
+    """Point to the requirements file in the code, or add it as a file of its own."""
     file = Path(arguments.requirements).resolve()
     if file.is_relative_to(root) and (path := file.relative_to(root).as_posix()) in contents.files:
         return replace(arguments, requirements=posixpath.join(arguments.working_dir, path))
@@ -347,12 +363,12 @@ def _with_shipped_requirements(arguments: JobOptions, root: Path, contents: Cont
 
 
 def _relative(script: str, root: Path) -> str:
-    """A script that is itself a link keeps its name."""
+    """Return the script's path relative to `root`. A script that is itself a link keeps its name."""
     path = Path(os.path.realpath((root / script).parent), Path(script).name)
     if not path.is_relative_to(root):
         raise TorchrelayError(
-            f"{script!r} is outside the working folder, which is all that is shipped; "
-            "run from a folder that holds it"
+            f"{script!r} is outside the working directory, which is all that is shipped; "
+            "run from a directory that holds it"
         )
     return path.relative_to(root).as_posix()
 

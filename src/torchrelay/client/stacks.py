@@ -1,4 +1,4 @@
-"""Ask each pod's agent where its ranks are."""
+"""Collect the ranks' stack traces from each pod's agent."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +15,7 @@ _AT_ONCE = 16
 
 
 class RankStack(Record, frozen=True):
-    """With no rank, the pod's agent could not be asked."""
+    """One rank's stack traces. If `rank` is None, the pod's agent could not be reached."""
 
     pod: str = ""
     node: str = ""

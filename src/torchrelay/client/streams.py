@@ -1,4 +1,4 @@
-"""Several streams as one."""
+"""Merge several blocking iterators into one."""
 
 import queue
 import threading
@@ -12,11 +12,11 @@ T = TypeVar("T")
 
 
 class IdleTimeout(Exception):
-    """No stream gave anything in time."""
+    """No stream yielded anything within the timeout."""
 
 
 class StreamMerger(Generic[K, T]):
-    """Reads each stream in a thread of its own, which never keeps the process from ending."""
+    """Reads each stream in a daemon thread, and queues the items."""
 
     def __init__(self) -> None:
         self.open: set[K] = set()
@@ -28,7 +28,7 @@ class StreamMerger(Generic[K, T]):
         threading.Thread(target=self._read_stream, args=(key, stream), daemon=True).start()
 
     def take(self, timeout: float | None) -> tuple[T, ...]:
-        """The next item of any stream, or none if one has ended instead. Raises what a stream did."""
+        """Return the next item of any stream, or nothing if one has ended instead. Raise a stream's error."""
         try:
             key, arrival = self._queue.get(timeout=timeout)
         except queue.Empty:
@@ -40,7 +40,7 @@ class StreamMerger(Generic[K, T]):
         return arrival or ()
 
     def close(self) -> None:
-        """Each stream is dropped at its next item."""
+        """Stop reading. Each stream is dropped at its next item."""
         self._is_closed = True
         with suppress(queue.Empty):
             while True:
@@ -64,9 +64,9 @@ def interleave(
     timeout: float | None = None,
     progress: Callable[[], object] = lambda: None,
 ) -> Iterator[T]:
-    """Each stream's items as they come, until all have ended or one fails.
+    """Yield the streams' items as they come, until all have ended or one fails.
 
-    It raises Silence if no item comes for `timeout` seconds, and `progress` has not changed either.
+    Raise IdleTimeout if no item comes for `timeout` seconds and `progress` has not changed either.
     """
     waiting = enumerate(streams)
     with closing(StreamMerger[int, T]()) as merger:

@@ -1,4 +1,4 @@
-"""The checks of a built job that depend on where it goes."""
+"""The steps of `Client.submit` that depend on the backend: checks, and replacing a job of the same name."""
 
 import time
 from collections.abc import Callable
@@ -24,6 +24,7 @@ _SLACK_SECONDS = 15
 
 
 def inherit_output(old: Manifest, job: BuiltJob) -> BuiltJob:
+    """Return the job with the output of the job that it replaces, unless it names its own."""
     inherited = old["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION)
     if job.args.output or not inherited or OUTPUT_VARIABLE in dict(job.args.env):
         return job
@@ -34,7 +35,7 @@ def inherit_output(old: Manifest, job: BuiltJob) -> BuiltJob:
 
 
 def require_persistent_output(job: BuiltJob) -> None:
-    """For a cluster."""
+    """Refuse an output that would be lost with its pod on a cluster."""
     named = options.read_output(job.args.output.removeprefix("file://"))
     if named.is_folder:
         mount = volumes.holder(named.root, volumes.mounts(job.args, token=""))
@@ -43,7 +44,7 @@ def require_persistent_output(job: BuiltJob) -> None:
 
 
 def apply_pod_security(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
-    """Return the job with what the namespace's Pod Security Standard asks of its pods."""
+    """Return the job with the settings that the namespace's Pod Security Standard requires."""
     role, *_ = job.manifest()["spec"]["pytorchReplicaSpecs"].values()
     with translated_errors():
         standard = required_standard(api, namespace, role["template"])
@@ -58,7 +59,11 @@ def apply_pod_security(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
 def check_references(
     api: Api, namespace: str, job: BuiltJob, notify: Callable[[str], None], *, strict: bool
 ) -> None:
-    """A missing object may yet come, as from a secrets operator. No running job is given up in that hope."""
+    """Warn about Secrets, claims and service accounts that do not exist or, if `strict`, refuse them.
+
+    A missing object may still be created, as by a secrets operator, but no running job is replaced on that
+    chance.
+    """
     missing = missing_references(api, namespace, job.args, with_data=strict)
     if strict:
         refuse([(flag, f"{problem}; create it first") for flag, problem in missing])
@@ -75,6 +80,7 @@ def replace_job(
     *,
     attached: bool,
 ) -> Manifest:
+    """Stop and delete the `old` job, then create the `new` one and return its manifest."""
     if isinstance(backend, ClusterAccess):
         backend.dry_run_create(new, files)
     old_output = backend.output(old)
@@ -86,10 +92,10 @@ def replace_job(
 
 
 def _stop_and_delete(backend: Backend, old: Manifest, notify: Callable[[str], None]) -> None:
-    """Returns once the job and its processes are gone.
+    """Suspend the job, delete it, and wait until its pods are gone.
 
-    It is suspended first. Its ranks then save at one step, and an interruption leaves a job to resume.
-    One that Kueue will not let this user suspend saves as its pods are deleted.
+    Suspending first lets the ranks save at one step, and an interruption leaves a job that can be resumed. If
+    Kueue does not let this user suspend it, it saves as its pods are deleted.
     """
     namespace, name = identity(old)
     timeout = _SLACK_SECONDS + DEFAULT_SAVE_GRACE
@@ -117,7 +123,7 @@ def _stop_and_delete(backend: Backend, old: Manifest, notify: Callable[[str], No
 
 
 def _wait_for_pods(backend: Backend, job: Manifest, timeout: float) -> list[str]:
-    """Returns the names of those that are still there when the time is up."""
+    """Wait until the job's pods are gone, and return the names of those left at the timeout."""
     deadline, pause = time.monotonic() + timeout, 0.05
     while True:
         owners = ((pod.name, pod.metadata.controller) for pod in backend.pods(*identity(job)))

@@ -1,1 +1,1 @@
-"""Put a script through real faults, and judge by its weights whether it resumes."""
+"""Inject real faults into a script's job, and check by its weights and data whether it resumes."""

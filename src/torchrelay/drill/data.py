@@ -1,4 +1,4 @@
-"""Whether the data goes on after a fault from where it was, judged by the samples of each step. Pure."""
+"""Decide from each step's samples whether the data continues where it was after a fault. No I/O."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ _SAMPLES_TO_MATCH = 4
 _MOST = 2 / 3
 """The share of samples that two epochs have in common at least. `drop_last` drops others each time."""
 _SIGNIFICANCE = 1e-6
-_FIX = "read it with session.batches, or save the place in the data and go on from there"
+_FIX = "read it with session.batches, or save the position in the data and go on from there"
 
 
 class GlobalBatch(NamedTuple):
@@ -48,7 +48,7 @@ def check_trials(trials: Sequence[Trial], journal: Journal, reference: Journal |
             verdict, detail, *_ = findings[following]
             trial = replace(trial, data=verdict)
             if verdict == UNKNOWN:
-                note = f"the place in the data could not be checked, as {detail}"
+                note = f"the position in the data could not be checked, as {detail}"
                 trial = replace(trial, notes=(*trial.notes, note))
             elif verdict != CONTINUES:
                 what = "starts again" if verdict == RESTARTS else verdict
@@ -140,7 +140,10 @@ def _sketches(journal: Journal, attempt: int) -> list[Sketch | None]:
 
 
 def _batches(sketches: Sequence[Sketch | None], done: int) -> list[GlobalBatch]:
-    """Up to the first step that a rank did not report. A second optimizer's step may have no batch."""
+    """Return the batches up to the first step that a rank did not report.
+
+    A second optimizer's may have none.
+    """
     reported = filter(None, takewhile(bool, sketches))
     batches = (
         GlobalBatch(at, frozenset(each.samples), each.begins_epoch)

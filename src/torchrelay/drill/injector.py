@@ -1,4 +1,4 @@
-"""The course of a drill: wait until a fault is fair, make it, and wait for the verdict."""
+"""Inject a drill's faults in turn: wait until the job is ready, inject one, and wait for the verdict."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ _SUSPECT_DATA_SECONDS = 30
 
 
 class _Aborted(Exception):
-    """The drill cannot go on. The text says why, and what to do."""
+    """The drill cannot continue. The text says why, and what to do."""
 
     def __init__(self, problem: str, *, by_script: bool = False, refusal: str = "") -> None:
         super().__init__(problem)
@@ -49,7 +49,7 @@ class _Aborted(Exception):
 
 
 class FaultInjector:
-    """`timeout` bounds each wait. `hang_after` is the user's, and `notify` gets a line now and then."""
+    """Injects faults into one job. `timeout` bounds each wait, and `hang_after` is the user's setting."""
 
     def __init__(
         self, target_job: DrillTarget, *, timeout: float, hang_after: str, notify: Callable[[str], None]
@@ -60,7 +60,7 @@ class FaultInjector:
         self._size = target_job.job.size
 
     def run(self, faults: Sequence[str]) -> tuple[list[Trial], str]:
-        """Return the trials up to the first that did not resume, and what cut them short, if anything did."""
+        """Return the trials up to the first that did not resume, and why the drill was aborted, if it was."""
         problem = ""
         try:
             for fault in faults:
@@ -83,7 +83,7 @@ class FaultInjector:
         return self._inject(RESIZE, usual) if goes_on and self._size == other else goes_on
 
     def _inject(self, fault: str, size: int = 0) -> bool:
-        """Returns whether the drill goes on."""
+        """Inject one fault, and return whether the drill continues."""
         attempt, target_job = self._wait_until_ready(fault), self._job
         last_rank = f"rank {attempt.world_size - 1}"
         target, inject = {
@@ -121,7 +121,7 @@ class FaultInjector:
         return True
 
     def _wait_until_ready(self, fault: str) -> Attempt:
-        """A whole group is stepping, and it has a checkpoint or can be asked for one."""
+        """Wait until all ranks take steps, and the job has a checkpoint or can be asked for one."""
 
         def stepping() -> Attempt | None:
             attempt = self._job.attempt
@@ -146,7 +146,10 @@ class FaultInjector:
         return attempt
 
     def _until_hang_ends(self, attempt: Attempt) -> None:
-        """A rank that waits in a declared phase has that phase's limit, so the freeze is then made again."""
+        """Wait until the hang is detected.
+
+        A freeze in a declared phase, which has its own limit, is repeated.
+        """
 
         def has_ended() -> bool:
             now = self._job.attempt
@@ -219,11 +222,11 @@ class FaultInjector:
             if self._wait(holds, self._timeout - _SILENT_SECONDS):
                 return
         if obstacle := self._job.obstacle():
-            fix = f"{obstacle}; mend that"
+            fix = f"{obstacle}; fix that"
         raise _Aborted(f"waited {self._timeout:g} s for {awaited}; {fix}, or raise --timeout")
 
     def _check(self) -> bool:
-        """Raises if the script has ended or crashed, and is otherwise false."""
+        """Raise if the script has ended or crashed, and otherwise return False."""
         status, cause = self._job.job.status, self._job.last_cause
         faulted = [each.attempt for each in self._trials if each.attempt]
         if cause and cause.kind not in FREE and cause.attempt not in faulted:
@@ -245,7 +248,7 @@ class FaultInjector:
         if not steps:
             return (
                 "the script ended with no optimizer step; if it found the last checkpoint of an earlier run, "
-                "give it an empty folder, such as $TORCHRELAY_OUTPUT"
+                "give it an empty directory, such as $TORCHRELAY_OUTPUT"
             )
         if self._has_checkpoint or self._trials:
             return f"the script ended after {steps} steps, before the faults were through; give it more steps"

@@ -1,4 +1,4 @@
-"""The job of a drill: the one that `run` would make, kept apart from any real one."""
+"""Build a drill's job: the one that `run` would create, isolated from any real one."""
 
 import math
 import time
@@ -39,7 +39,10 @@ def for_drill(
     overwrite: bool,
     inherited_output: str,
 ) -> BuiltJob:
-    """Its name is new, and so is its output. Its deadline and TTL clear up after a drill that was killed."""
+    """Return the job with a new name and output.
+
+    Its deadline and TTL clean up after a drill that is killed.
+    """
     given = job.args
     stem = as_job_name(stem or PurePath(given.script[0]).stem)[:_STEM_CHARACTERS].rstrip("-")
     name = with_random_suffix(f"{stem}-drill-")
@@ -68,5 +71,5 @@ def for_drill(
 
 
 def hang_after(job: BuiltJob) -> str:
-    """As the user has it. Empty if it is off."""
+    """Return the user's --hang-after, or an empty string if it is off."""
     return job.args.hang_after or dict(job.args.annotation).get(HANG_ANNOTATION, "")

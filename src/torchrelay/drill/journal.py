@@ -1,4 +1,4 @@
-"""What the ranks of a drill have told so far."""
+"""Collect the markers that a drill's ranks print."""
 
 from collections import defaultdict, deque
 from itertools import chain
@@ -10,7 +10,7 @@ _LINE_CHARACTERS = 500
 
 
 class Journal:
-    """Pods' lines may come in any order, and some twice after a lost connection."""
+    """The markers so far. Pods' lines may come in any order, and some twice after a lost connection."""
 
     def __init__(self) -> None:
         self.steps: dict[int, list[Step]] = {}
@@ -47,7 +47,7 @@ class Journal:
         return self._steps_by_rank[attempt, number]
 
     def world_size(self, attempt: int) -> int | None:
-        """None if the job's agent is too old to send sketches."""
+        """Return the attempt's world size, or None if the job's agent is too old to send sketches."""
         return next((each.world_size for each in self._sketches[attempt, 1].values()), None)
 
     def merged(self, attempt: int, number: int) -> Sketch | None:
@@ -75,12 +75,12 @@ class Journal:
         return self.steps[attempt][-1].number if attempt in self.steps else 0
 
     def furthest(self, attempt: int) -> Step:
-        """Return the attempt's last step on any rank. A fault may end rank 0 before it has told of that."""
+        """Return the attempt's last step on any rank. A fault may end rank 0 before it has reported that."""
         step = self.steps[attempt][-1]
         while later := self.by_rank(attempt, step.number + 1):
             step = later[min(later)]
         return step
 
     def successor(self, attempt: int) -> int | None:
-        """The next one that took a step."""
+        """Return the next attempt that took a step."""
         return min((each for each in self.steps if each > attempt), default=None)

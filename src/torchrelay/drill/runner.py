@@ -1,4 +1,4 @@
-"""The jobs of one drill: the one that meets the faults and, if the data calls for it, one that meets none."""
+"""Run a drill's jobs: the one that gets the faults and, if its data needs one, a reference with none."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ def run_drill(
     hang_after: str,
     notify: Callable[[str], None],
 ) -> DrillReport:
-    """Make the faults in order, up to the first that the script's weights do not come back from."""
+    """Inject the faults in order, up to the first after which the script's weights are not restored."""
     trials: list[Trial] = []
     extra_faults: list[str] = []
     while True:
@@ -68,7 +68,7 @@ def run_drill(
 
 
 def _await_reference(reference: DrillTarget, journal: Journal, timeout: float) -> None:
-    """Wait until the run settles every finding, or can no longer do so."""
+    """Wait until the reference run settles every verdict on the data, or no longer can."""
     # A script that skips may well skip as many steps as it has taken.
     enough = 2 * sum(map(journal.count, journal.steps)) + _REFERENCE_EXTRA_STEPS
     deadline, own = time.monotonic() + timeout, reference.journal

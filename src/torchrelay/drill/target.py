@@ -1,4 +1,4 @@
-"""The running job, and all that a drill does to it. Nothing here acts on another job of its name."""
+"""A drill's running job, and the operations on it. None of them acts on another job of the same name."""
 
 import queue
 import shutil
@@ -69,7 +69,7 @@ class DrillTarget:
                 self.journal.read(arrival[0].removeprefix(f"{self.name}-"), arrival[1])
 
     def obstacle(self) -> str:
-        """The first line of `why`, unless the job trains as far as that can tell."""
+        """Return the summary of `why`, or an empty string if the job is training."""
         answer = self._client.why(self.name)
         return "" if answer.verdict == HEALTHY else answer.summary
 
@@ -82,7 +82,7 @@ class DrillTarget:
         self._set_hang_after(f"{HANG_SECONDS}s")
 
     def end_freeze(self) -> None:
-        """A rank that is still frozen goes on."""
+        """Turn hang detection off, and continue the rank if it is still frozen."""
         if attempt := self._frozen:
             self._frozen = None
             self._set_hang_after(None)
@@ -91,7 +91,7 @@ class DrillTarget:
                     self._signal(attempt, "SIGCONT")
 
     def is_in_phase(self, attempt: Attempt) -> bool:
-        """Going by the first pod and the last."""
+        """Return whether a rank of the first or the last pod is in a declared phase."""
         pods = self._members(attempt)
         with suppress(TorchrelayError):
             answers = (self._ask(each, "pulse") for each in {0: pods[0], len(pods) - 1: pods[-1]}.values())
@@ -99,7 +99,7 @@ class DrillTarget:
         return False
 
     def evict(self, attempt: Attempt) -> None:
-        """Rank 0's pod, so that a checkpoint on its own disk is lost."""
+        """Evict rank 0's pod, so that a checkpoint on its own disk is lost."""
         self._client.backend.evict(self._members(attempt)[0].pod)
 
     def resize(self, size: int) -> None:
@@ -107,7 +107,7 @@ class DrillTarget:
         self._client.scale(self.name, size)
 
     def stop(self) -> None:
-        """End it by its deadline, so that it holds no hardware. A suspension would take its logs along."""
+        """End the job by its deadline, so that it holds no hardware. Suspending it would delete its logs."""
         self.end_freeze()
         if to_job(self._manifest()).status.finished:
             return
@@ -118,7 +118,10 @@ class DrillTarget:
             self._client.wait(self.name, timeout=_ENDING_SECONDS)
 
     def remove(self) -> str:
-        """Returns where its output stays: only a folder on this machine is removed with it."""
+        """Delete the job, and return where its output stays.
+
+        Only a directory on this machine is removed with it.
+        """
         with suppress(TorchrelayError):
             self.end_freeze()
         output = self._client.backend.output(self._manifest())
@@ -131,7 +134,7 @@ class DrillTarget:
         return output
 
     def _let_history_catch_up(self) -> None:
-        """It learns of an attempt's first step only with the next heartbeat."""
+        """Wait until the history shows the attempt's first step, which takes until the next heartbeat."""
         if not (self.attempt and self.journal.count(self.attempt.number)):
             return
         with closing(self._client.watch(self.name, timeout=_HEARTBEATS_SECONDS)) as versions:
@@ -147,7 +150,7 @@ class DrillTarget:
         raise NotFound(f"job {self.name} was deleted during its drill; run the drill again")
 
     def _members(self, attempt: Attempt) -> list[Instance]:
-        """In rank order. An attempt names its pods by UID."""
+        """Return the attempt's pods in rank order."""
         by_key = {pod_key(each.pod): each for each in self._client.get(self.name).instances}
         if not by_key.keys() >= attempt.ranks_by_member.keys():
             raise NotFound(f"a pod of attempt {attempt.number} has gone")

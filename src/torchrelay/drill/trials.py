@@ -1,4 +1,4 @@
-"""The faults that a drill knows. The command line loads this file for its help."""
+"""The faults that a drill injects, and its results. Times come from the ranks, not from the job's history."""
 
 from msgspec import Struct
 
@@ -19,7 +19,7 @@ CONTINUES, RESTARTS, REPEATS, SKIPS = "continues", "restarts", "repeats", "skips
 
 
 def other_size(size: int, fewest: int, most: int | None) -> int | None:
-    """What to resize to, and back from. Smaller if it can be, so that no more hardware is needed."""
+    """Return the size to resize to, if any. It is smaller if possible, so that no more hardware is needed."""
     smaller = max(size // 2, fewest, 1)
     if smaller < size:
         return smaller
@@ -27,7 +27,7 @@ def other_size(size: int, fewest: int, most: int | None) -> int | None:
 
 
 class Trial(Struct, frozen=True, kw_only=True, rename="camel"):
-    """One fault. Steps are optimizer steps."""
+    """The result of one fault. Steps are optimizer steps."""
 
     fault: str
     target: str = ""
@@ -53,6 +53,8 @@ class Trial(Struct, frozen=True, kw_only=True, rename="camel"):
 
 
 class DrillReport(Struct, frozen=True, kw_only=True, rename="camel"):
+    """The result of a whole drill."""
+
     job: str
     passed: bool
     problem: str

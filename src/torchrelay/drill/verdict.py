@@ -1,4 +1,4 @@
-"""Whether an attempt took up the training of those before it, and from which step. Pure."""
+"""Decide whether an attempt resumed the training of those before it, and from which step. No I/O."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -39,7 +39,7 @@ class _Match(NamedTuple):
 
 
 def judge(trial: Trial, journal: Journal) -> Trial:
-    """A trial that no step has followed yet is returned as it is."""
+    """Return the trial with its outcome, or unchanged if no step has followed its fault yet."""
     following = journal.successor(trial.attempt) if trial.attempt else None
     if trial.attempt not in journal.steps or following is None:
         return trial
@@ -81,7 +81,10 @@ def resumed_steps(journal: Journal) -> dict[int, int | None]:
 def conclude(
     job: str, trials: Sequence[Trial], journal: Journal, problem: str, *, strict: bool
 ) -> DrillReport:
-    """`problem` is what cut the drill short. If `strict`, a fault that could not be made fails it too."""
+    """Return the report.
+
+    `problem` is why the drill was aborted. If `strict`, a skipped fault fails it too.
+    """
     untried = [each for each in trials if each.outcome in (SKIPPED, REFUSED)]
     excused = [] if strict or len(untried) == len(trials) else untried
     wrong = [each for each in trials if each.outcome != RESUMED and each not in excused]
@@ -154,7 +157,10 @@ class _Lineage:
         return None
 
     def _last_with(self, opening: Step) -> _Match | None:
-        """The latest step after which the optimizer had these weights. Others may have stepped meanwhile."""
+        """Find the latest step after which the optimizer had these weights.
+
+        Others may have stepped meanwhile.
+        """
         for attempt in sorted(self.origins, reverse=True):
             steps = self._journal.steps[attempt]
             until = self.position(steps[-1])
@@ -169,7 +175,10 @@ class _Lineage:
         return None
 
     def _claimed_origin(self, old: list[Step], new: list[Step]) -> int | None:
-        """By the script's own count. Some scripts report nothing until they have taken a step."""
+        """Return the resumed step by the script's own count.
+
+        Some report nothing until they have taken a step.
+        """
         last, first = old[-1], next((each for each in new if each.reported is not None), None)
         if last.reported is None or first is None or first.reported is None:
             return None
@@ -227,9 +236,9 @@ class _Lineage:
         return _Origin(step, FAILED, reason)
 
     def _how_to_load(self) -> str:
-        place = self._journal.save and self._journal.save.place
-        saved = f" (it saved {place})" if place else ""
-        return f"load the newest checkpoint at start{saved}, from a place that outlives the pod"
+        path = self._journal.save and self._journal.save.place
+        saved = f" (it saved {path})" if path else ""
+        return f"load the newest checkpoint at start{saved}, from storage that outlives the pod"
 
 
 def _change_between_steps(steps: list[Step]) -> bool:

@@ -1,4 +1,4 @@
-"""GPU times, shares and ticks in a few characters. What is not nothing never reads as nothing."""
+"""The figures and labels of a job's history that the terminal, the HTML page and `-o json` share."""
 
 import math
 from collections import Counter
@@ -36,20 +36,21 @@ NOTHING = "-"
 
 
 def gpu_time(seconds: float, total: float) -> str:
-    """In hours, as GPUs are billed, unless all of it is less than one."""
+    """Format GPU time in hours, as it is billed, unless the `total` is less than one."""
     if total < 3600:
         return precise_duration(seconds)
     return "<0.1 h" if 0 < seconds < 180 else f"{seconds / 3600:,.1f} h"
 
 
 def percent(share: float) -> str:
+    """Format a share. It reads as 0% or 100% only if it is exactly that."""
     if 0 < share < 0.0005:
         return "<0.1%"
     return ">99.9%" if 0.9995 <= share < 1 - 1e-9 else f"{share:.1%}"
 
 
 def ticks(start: float, end: float, most: int) -> list[tuple[float, str]]:
-    """Round moments in that stretch, with their labels. No more than `most` steps lie between its ends."""
+    """Return round times between `start` and `end` with their labels, at most `most` steps apart."""
     least = (end - start) / most
     step = next((each for each in _ROUND_STEPS if each >= least), math.ceil(least / 86400) * 86400)
     moments = (index * step for index in range(math.ceil(start / step), math.floor(end / step) + 1))
@@ -157,7 +158,7 @@ def attempt_count(history: JobHistory) -> int:
 
 
 def cause_counts(history: JobHistory) -> list[tuple[str, int]]:
-    """Of all attempts, the commonest first."""
+    """Count the causes of all attempts, the most common first."""
     kinds = Counter(record.cause.kind for record in history.attempts if record.cause)
     return (kinds + Counter(history.earlier.causes)).most_common()
 
@@ -196,7 +197,7 @@ def is_training_known(history: JobHistory) -> bool:
 
 
 def as_data(history: JobHistory) -> dict[str, Any]:
-    """A ledger has all its lines, also those at zero, so that no script need test for one."""
+    """Return the history for JSON or YAML. Each ledger has all its keys, even those that are zero."""
     data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(history))
     data["seconds"], data["gpuSeconds"] = _lines(history.seconds), _lines(history.gpu_seconds)
     data["wait"] = _lines(history.wait)

@@ -1,1 +1,1 @@
-"""Carries plans out as processes on this machine: a supervisor for each job, a shim for each container."""
+"""Run plans as processes on this machine: a supervisor for each job, and a shim for each container."""

@@ -1,4 +1,4 @@
-"""`python -m torchrelay.local FOLDER LOCK_FD [LIFELINE_FD]`: the supervisor of one local job."""
+"""`python -m torchrelay.local JOB_DIR LOCK_FD [LIFELINE_FD]`: the supervisor of one local job."""
 
 import os
 import sys

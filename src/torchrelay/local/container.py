@@ -1,4 +1,4 @@
-"""One run of a container: a shim, its orders and its output."""
+"""Run a container's command once under a shim, and copy its output to the log."""
 
 import asyncio
 import json
@@ -34,7 +34,7 @@ class Container:
         self._orders.put_nowait(grace_seconds)
 
     async def run(self) -> ExitStatus:
-        """Returns once no process of the container is left."""
+        """Run the container, and return its exit status once none of its processes is left."""
         ours, theirs = socket.socketpair()
         output, sink = os.pipe()
         with theirs, os.fdopen(sink, "wb") as shims_output:

@@ -1,4 +1,4 @@
-"""The folders and files that stand in for a local pod's volumes."""
+"""The resources of this machine that a job uses: directories for its volumes, ports and file descriptors."""
 
 import os
 import resource
@@ -19,16 +19,20 @@ _WANTED = 2048
 
 
 class LocalDisk:
+    """Answers the planner's questions about this machine's directories."""
+
     def exists(self, path: str) -> bool:
-        return os.path.isdir(path)  # noqa: PTH112 (pathlib's raises for a folder that is out of reach)
+        return os.path.isdir(path)  # noqa: PTH112 (pathlib's raises for a directory that is out of reach)
 
     def can_write(self, path: str) -> bool:
-        """A new folder directly under `/` does not count, though root could make it."""
+        """Return whether the directory can be written or created. A new one directly under `/` never can."""
         nearest = next(each for each in (Path(path), *Path(path).parents) if self.exists(str(each)))
         return nearest != nearest.parent and os.access(nearest, os.W_OK)
 
 
 class Volumes(ExitStack):
+    """Maps a job's volumes to directories below its own."""
+
     def __init__(self, job_dir: JobDirectory) -> None:
         super().__init__()
         self._job_dir = job_dir
@@ -45,7 +49,7 @@ class Volumes(ExitStack):
 
     @cached_property
     def _root(self) -> str:
-        """It is written into shell commands, so it must need no quoting. macOS's state folder has a space."""
+        """The volumes' directory, linked from /tmp if its path would need quoting in a shell, as on macOS."""
         real = self._job_dir.volumes
         real.mkdir(exist_ok=True)
         if shlex.quote(str(real)) == str(real):
@@ -58,6 +62,7 @@ class Volumes(ExitStack):
 
 
 def prepare_directories(layout: Layout, scratch: Path | None, output: str = "") -> None:
+    """Create the directories and files that a pod needs before it starts."""
     if output.startswith("/"):
         Path(output).mkdir(parents=True, exist_ok=True)
     if scratch:
@@ -66,7 +71,7 @@ def prepare_directories(layout: Layout, scratch: Path | None, output: str = "") 
     if layout.code:
         shutil.rmtree(layout.code, ignore_errors=True)  # Each new pod starts with an empty one.
         Path(layout.code).mkdir(parents=True, exist_ok=True)
-    # A sync needs its target empty, and TensorBoard waits for a folder that is not there yet.
+    # A sync needs its target empty, and TensorBoard waits for a directory that is not there yet.
     if layout.logdir.startswith("/") and not (layout.code and is_within(layout.logdir, layout.code)):
         Path(layout.logdir).mkdir(parents=True, exist_ok=True)
     for name, content in layout.files.items():
@@ -77,10 +82,10 @@ def prepare_directories(layout: Layout, scratch: Path | None, output: str = "") 
 
 
 def reserve_port(host: str = "127.0.0.1") -> socket.socket:
-    """A socket that is bound but never listens.
+    """Reserve a port with a socket that is bound but never listens.
 
-    While it is open, the kernel gives its port to no one who asks for a free one, yet torch's store,
-    which also sets SO_REUSEADDR, can listen there, again after each restart.
+    While it is open, the kernel gives its port to no one who asks for a free one. torch's store, which also
+    sets SO_REUSEADDR, can still listen there after each restart.
     """
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -89,7 +94,7 @@ def reserve_port(host: str = "127.0.0.1") -> socket.socket:
 
 
 def raise_descriptor_limit() -> None:
-    """macOS allows 256 by default."""
+    """Raise the limit on open files. Each pod takes several, and macOS allows 256 by default."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _WANTED:
         allowed = _WANTED if hard == resource.RLIM_INFINITY else min(hard, _WANTED)
@@ -97,7 +102,7 @@ def raise_descriptor_limit() -> None:
 
 
 class SpareDescriptor:
-    """Held while pods and agents may take all that are left, so that their failure can still be recorded."""
+    """Keeps one file descriptor back, so that a failure can be recorded when pods have used the rest."""
 
     def __init__(self) -> None:
         self._held = os.open(os.devnull, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""From a pod's manifest to the commands that a shim is told to start."""
+"""Turn a pod's manifest into the commands and environments that its shims start."""
 
 import os
 import re
@@ -30,7 +30,7 @@ def process_specs(
     output: str = "",
     files: Files | None = None,
 ) -> dict[str, ProcessSpec]:
-    """By container name, in the order to run them."""
+    """Return each container's process by the container's name, in the order to run them."""
     inherited = _machine_defaults(job) | dict(os.environ)
     for name in (ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCES_VARIABLE):  # The caller may itself run in a job.
         inherited.pop(name, None)
@@ -60,7 +60,7 @@ def under_agent(
     config: PlannerConfig,
     job_dir: JobDirectory,
 ) -> ProcessSpec:
-    """The same bundle runs here as in a pod, so the Python that trains needs no torchrelay."""
+    """Wrap the command in the agent. It runs from a bundle, as in a pod, so the job needs no torchrelay."""
     settings = agent_settings(
         job,
         config,
@@ -74,7 +74,7 @@ def under_agent(
 
 
 def with_hooks(spec: ProcessSpec, job: Job, job_dir: JobDirectory) -> ProcessSpec:
-    """Have the command's Pythons stay on loopback, and run the job's snapshot of its sources, if any."""
+    """Make the command's Python processes stay on loopback, and import the job's snapshot of its sources."""
     ours = {SOURCES_VARIABLE: str(job_dir.sources)} if job_dir.sources.is_dir() else {}
     if not job.supervised:  # No agent puts the bundle's hooks on the path.
         file = job_dir.path / launch.BUNDLE_FILE

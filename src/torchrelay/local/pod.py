@@ -1,4 +1,4 @@
-"""A pod on this machine: its containers run in turn, and it reports as a kubelet would."""
+"""Run a pod on this machine: its containers run in turn, and it reports its status as a kubelet would."""
 
 import asyncio
 import math
@@ -92,7 +92,10 @@ class LocalPod:
         self._on_change()
 
     def evict_if_among(self, uids: tuple[str, ...]) -> None:
-        """It shows its whole grace period, so the planner may let it train until its successor is warm."""
+        """Evict the pod if it is listed.
+
+        It shows its full grace period, so it may train until its successor is warm.
+        """
         if self._metadata.uid in uids and not self._metadata.deleting:
             grace = math.ceil(self.grace_seconds) if self.alive else 0
             self._metadata = replace(self._metadata, deletion_grace_period_seconds=grace)
@@ -149,7 +152,10 @@ class LocalPod:
             return ended.exit_code == 0
 
     def _spec_of(self, name: str) -> ProcessSpec:
-        """An init container is told of a file that stands in for /dev/termination-log."""
+        """Return a container's process.
+
+        An init container gets a file that stands in for /dev/termination-log.
+        """
         spec, file = self._specs[name], self._termination_file(name)
         if name == MAIN_CONTAINER:
             return spec
@@ -169,7 +175,7 @@ class LocalPod:
             return ""
 
     async def _pause(self, seconds: float) -> bool:
-        """False if the pod was told to stop."""
+        """Sleep, and return False if the pod was told to stop."""
         if seconds:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), seconds)

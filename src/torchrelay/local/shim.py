@@ -1,7 +1,7 @@
-"""`python -m torchrelay.local.shim FD`: what a container runtime does for one command, on this machine.
+"""`python -m torchrelay.local.shim FD`: a minimal container runtime for one command.
 
-It runs the command as told over the socket FD, reports how it ended, and leaves none of its processes.
-The end of the socket means that the supervisor has died, and kills them at once.
+It runs the command that it receives over the socket FD, reports how it exited, and leaves none of its
+processes. If the socket closes, the supervisor has died, and the shim kills them at once.
 """
 
 import json
@@ -22,7 +22,7 @@ _SIGNALLED_GRACE_SECONDS = 30
 
 
 class ProcessSpec(NamedTuple):
-    """The first line that the shim is sent. Each later one is a grace in seconds, and stops the command."""
+    """The first message to the shim. Each later one is a grace period in seconds, and stops the command."""
 
     command: list[str]
     env: dict[str, str]
@@ -96,13 +96,16 @@ class _Shim:
             self._ended = ExitStatus(127 if isinstance(error, FileNotFoundError) else 126, problem)
 
     def _stop(self, grace_seconds: float) -> None:
-        """As a kubelet would: SIGTERM to the command alone. A later stop can only bring SIGKILL forward."""
+        """Send SIGTERM to the command alone, as a kubelet would.
+
+        A later call can only bring SIGKILL forward.
+        """
         if self._process and grace_seconds and self._kill_at == math.inf:
             processes.send(self._process.pid, signal.SIGTERM)
         self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
 
     def _reap(self) -> None:
-        """Adopted orphans too."""
+        """Reap the children that have exited, adopted orphans included."""
         while self._process and self._ended is None:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if not pid:

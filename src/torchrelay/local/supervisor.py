@@ -1,4 +1,4 @@
-"""Runs one local job: plan, record, act, and wait for the next change."""
+"""Run one local job: plan, record, act, and wait for the next change."""
 
 import asyncio
 import os
@@ -42,7 +42,7 @@ _RANK_BYTES = 32 << 10
 
 
 async def supervise(job_dir: JobDirectory, lock: int, lifeline: int | None) -> None:
-    """Returns when nothing of the job runs. The end of `lifeline` means that its `run` command died."""
+    """Run the job until none of its processes is left. If `lifeline` closes, its `run` command has died."""
     loop = asyncio.get_running_loop()
     # Opened before the submission is read, so that no change is missed; for writing too, so it never ends.
     wakeup_pipe = os.open(job_dir.wakeup_pipe, os.O_RDWR | os.O_NONBLOCK)
@@ -200,7 +200,7 @@ class JobSupervisor:
                 logdir = self._volumes.layout(job, job.chief, submission).logdir
                 self._tensorboard = TensorBoard(job, logdir, self._job_dir, self._lock, self.changed.set)
             case plan.DeleteChild() | plan.DeleteJob():
-                # The folder falls to the first client that reads it, so that no process waits out a TTL.
+                # The first client to read an expired job removes it, so no process waits out a TTL.
                 self._stop_tensorboard()
 
     def _stop_tensorboard(self) -> None:
@@ -247,7 +247,7 @@ class JobSupervisor:
         self._shells[name] = ExecEnvironment(folder=layout.workdir, env=own)
 
     def _record(self) -> None:
-        """A final status is held back until the last process is gone: finished means that nothing runs."""
+        """Store the state. A final status is held back until the last process is gone."""
         self._events = dict(list(self._events.items())[-_KEPT_EVENTS:])
         state = replace(
             self._stored,

@@ -1,4 +1,4 @@
-"""A local job's TensorBoard: a pod of its own, on loopback, that outlasts the training."""
+"""Run a local job's TensorBoard on loopback, as a pod that outlasts the training."""
 
 import os
 import uuid
@@ -41,7 +41,10 @@ class TensorBoard:
 
     @property
     def alive(self) -> bool:
-        """One that could not be started counts too, so that it is not made again and again."""
+        """Whether its pod exists.
+
+        One that could not start counts too, so that it is not created again and again.
+        """
         return not self._pod.gone
 
     def observe(self) -> Deployment:

@@ -29,7 +29,7 @@ COMMANDS = {
         "run", "train a script across ranks, and keep it running", "run --workers 2 train.py --lr 0.1"
     ),
     "drill": Subcommand(
-        "drill", "put a script through faults: exit 1 unless it resumes", "drill --workers 2 train.py"
+        "drill", "inject faults into a script's job: exit 1 unless it resumes", "drill --workers 2 train.py"
     ),
     "apply": Subcommand("lifecycle:apply", "create or update the jobs in a manifest", "apply -f job.yaml"),
     "submit": Subcommand("", "submit a job from flags", _SUBMIT_EXAMPLE),
@@ -40,13 +40,13 @@ COMMANDS = {
         "logs", "print a job's output, by pod, rank or attempt", "logs mnist -f --all", ("log",)
     ),
     "wait": Subcommand(
-        "wait", "wait for jobs: exit 0 on success, 1 on failure, 124 on time-out", "wait mnist --timeout 10m"
+        "wait", "wait for jobs: exit 0 on success, 1 on failure, 124 on timeout", "wait mnist --timeout 10m"
     ),
     "attach": Subcommand(
         "access:attach", "run a shell or a command in one of a job's pods", "attach mnist -- nvidia-smi -L"
     ),
     "cp": Subcommand(
-        "access:cp", "copy a job's output, or another of its files, here", "cp mnist:model.pt ."
+        "access:cp", "copy a job's output, or another of its files, to this machine", "cp mnist:model.pt ."
     ),
     "checkpoints": Subcommand(
         "access:checkpoints", "list a job's checkpoints, newest first", "checkpoints mnist"
@@ -57,7 +57,9 @@ COMMANDS = {
         "show a job's attempts, and where its time went",
         "history mnist --html mnist.html",
     ),
-    "stacks": Subcommand("diagnose:stacks", "print where each rank of a supervised job is", "stacks mnist"),
+    "stacks": Subcommand(
+        "diagnose:stacks", "print the stack trace of each rank of a supervised job", "stacks mnist"
+    ),
     "tensorboard": Subcommand(
         "access:tensorboard",
         "port-forward a job's TensorBoard until Ctrl-C, and print its URL",
@@ -65,12 +67,14 @@ COMMANDS = {
     ),
     "scale": Subcommand("lifecycle:scale", "change the number of a job's pods", "scale mnist --workers 4"),
     "suspend": Subcommand("lifecycle:suspend", "remove a job's pods until it is resumed", "suspend mnist"),
-    "resume": Subcommand("lifecycle:resume", "let a suspended job go on", "resume mnist"),
+    "resume": Subcommand("lifecycle:resume", "resume a suspended job", "resume mnist"),
     "delete": Subcommand(
-        "lifecycle:delete", "stop jobs, and remove all that was made for them", "delete mnist", ("del",)
+        "lifecycle:delete", "delete jobs and their pods; their output stays", "delete mnist", ("del",)
     ),
-    "prune": Subcommand("lifecycle:prune", "delete finished jobs that are old", "prune --since 72h"),
-    "top": Subcommand("", "show who holds the GPUs", "top node"),
+    "prune": Subcommand(
+        "lifecycle:prune", "delete finished jobs older than a given age", "prune --since 72h"
+    ),
+    "top": Subcommand("", "show GPU allocation", "top node"),
     "top job": Subcommand("top:job", "show the GPUs of jobs", "top job -A"),
     "top node": Subcommand("top:node", "show the GPUs of nodes", "top node --details"),
     "logviewer": Subcommand(
@@ -81,7 +85,7 @@ COMMANDS = {
     ),
     "install": Subcommand("install", "install or upgrade the CRDs and the operator", "install --image IMAGE"),
     "uninstall": Subcommand("uninstall", "remove the operator, and keep its jobs and the CRDs", "uninstall"),
-    "doctor": Subcommand("doctor", "check a cluster's installation, and say how to mend it", "doctor"),
+    "doctor": Subcommand("doctor", "check a cluster's installation, and say how to fix it", "doctor"),
     "completion": Subcommand(
         "about:completion", "print a shell's completion script", "completion bash >> ~/.bashrc"
     ),

@@ -1,3 +1,5 @@
+"""The `completion` and `version` commands."""
+
 from argparse import ArgumentParser, Namespace
 from importlib.metadata import version
 
@@ -15,7 +17,7 @@ def execute_completion(arguments: Namespace) -> None:
 
 
 def add_version_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--short", action="store_true", help="the number alone")
+    parser.add_argument("--short", action="store_true", help="print only the number")
 
 
 def execute_version(arguments: Namespace) -> None:

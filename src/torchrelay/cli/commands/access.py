@@ -1,3 +1,5 @@
+"""The commands that reach into a job: `attach`, `cp`, `checkpoints`, `tensorboard` and `logviewer`."""
+
 import signal
 from argparse import ArgumentParser, Namespace
 from datetime import datetime, timezone
@@ -40,7 +42,7 @@ def add_cp_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "source", metavar="NAME[:PATH]", help="default: the job's output, where a relative PATH starts too"
     )
-    parser.add_argument("destination", metavar="DEST", help="a new path, or a folder to copy into")
+    parser.add_argument("destination", metavar="DEST", help="a new path, or a directory to copy into")
     add_type_flag(parser)
     parser.add_argument("-i", "--instance", metavar="POD", help="default: the Master, or Worker 0")
 
@@ -49,7 +51,7 @@ def execute_cp(arguments: Namespace) -> None:
     name, _, path = arguments.source.partition(":")
     if not is_dns_name(name):
         raise TorchrelayError(
-            f"{name!r} is no job's name, and only copies from a job are made; write NAME:PATH DEST"
+            f"{name!r} is not a job name, and cp only copies from a job; write NAME:PATH DEST"
         )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what is half-made is removed.
     copied = connect(arguments).copy(name, path, arguments.destination, instance=arguments.instance)

@@ -1,3 +1,5 @@
+"""The commands that explain a job: `why`, `history` and `stacks`."""
+
 import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
@@ -30,7 +32,7 @@ def execute_why(arguments: Namespace) -> None:
 
 
 def _with_backend_flags(command: tuple[str, ...], arguments: Namespace) -> tuple[str, ...]:
-    """So that it can be pasted."""
+    """Add this command's backend flags to a suggested command, so that it can be pasted."""
     if not command:
         return ()
     if command[0] != "torchrelay":  # kubectl's commands have their namespace already.

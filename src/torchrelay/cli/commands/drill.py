@@ -1,3 +1,5 @@
+"""The `drill` command."""
+
 import os
 import shlex
 import signal
@@ -28,14 +30,14 @@ _ONLY_FOR_RUN = {
     "detach": "a drill stays with its job",
     "dry_run": "a drill has to start its job",
 }
-"""As a project's defaults they are passed over."""
+"""As a project's defaults they are skipped."""
 _RESUMING = dict.fromkeys(
     ("fresh", "resume_from"), "a drill starts anew, and leaves other jobs' checkpoints alone"
 )
 _HELP = {
     "--fresh": SUPPRESS,
     "--resume-from": SUPPRESS,
-    "--name": "how the job's name starts (default: as the script's)",
+    "--name": "prefix of the job's name (default: the script's name)",
     "--retry": "ignored: each fault gets one",
     "--hang-after": f"ignored: the drill's hang is ended after {HANG_SECONDS} s",
     "--running-timeout": "ignored: see --timeout",
@@ -84,7 +86,7 @@ def add_flags(parser: ArgumentParser) -> None:
     for name in (*_ONLY_FOR_RUN, "supervise"):
         parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=SUPPRESS)
     parser.add_argument(
-        "command", metavar="SCRIPT [ARG...]", nargs=REMAINDER, help="all after SCRIPT is its own"
+        "command", metavar="SCRIPT [ARG...]", nargs=REMAINDER, help="arguments after SCRIPT are passed to it"
     )
 
 
@@ -149,7 +151,7 @@ def _drill(client: Client, real: BuiltJob, directory: Path, arguments: Namespace
 def _clean_up(
     target_job: DrillTarget, arguments: Namespace, notify: Callable[[str], None], *, keep: bool
 ) -> None:
-    """A failure here does not hide the drill's result."""
+    """Stop or remove the drill's job. A failure to do so does not hide the drill's result."""
     job = shlex.join([target_job.name, *backend_flags(arguments)])
     try:
         if keep:
@@ -164,6 +166,7 @@ def _clean_up(
 
 
 def show(report: DrillReport) -> None:
+    """Print the report as a table."""
     if report.log:
         print(
             "The end of the script's output:", *(f"  {printable(line)}" for line in report.log), "", sep="\n"

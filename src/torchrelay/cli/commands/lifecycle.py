@@ -1,3 +1,5 @@
+"""The commands that change jobs: `apply`, `scale`, `suspend`, `resume`, `delete` and `prune`."""
+
 from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import (
@@ -73,7 +75,7 @@ def add_delete_flags(parser: ArgumentParser) -> None:
 
 
 def execute_delete(arguments: Namespace) -> int:
-    """A missing job fails the command, but does not spare the jobs named after it."""
+    """Delete the jobs. A missing one makes the exit code 1, and the others are still deleted."""
     selector, client = chosen_selector(arguments, required_by="delete"), connect(arguments)
     if selector is not None:
         job = None

@@ -1,3 +1,5 @@
+"""The `logs` command."""
+
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from datetime import datetime, timedelta, timezone
@@ -21,21 +23,19 @@ from torchrelay.client.logs import LogLine
 def add_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
     add_type_flag(parser)
-    parser.add_argument(
-        "-f", "--follow", action="store_true", help="wait for output, and go on across restarts"
-    )
+    parser.add_argument("-f", "--follow", action="store_true", help="stream new output, across restarts")
     add_container_flags(parser)
     ranks = parser.add_mutually_exclusive_group()
     ranks.add_argument("--all", action="store_true", help="every pod's lines, merged and prefixed")
-    ranks.add_argument("--rank", metavar="R", type=whole_number, help="only this rank's, from any pod")
+    ranks.add_argument("--rank", metavar="R", type=whole_number, help="only this rank's lines, from any pod")
     parser.add_argument(
-        "--attempt", metavar="A", type=positive_number, help="only this attempt's; the first is 1"
+        "--attempt", metavar="A", type=positive_number, help="only this attempt's lines; the first is 1"
     )
     parser.add_argument("-t", "--tail", metavar="N", type=_line_count, help="only the last N lines")
     since = parser.add_mutually_exclusive_group()
     since.add_argument("--since", metavar="DURATION", type=_ago, help="only newer lines, such as 10m")
     since.add_argument(
-        "--since-time", metavar="TIME", dest="since", type=_moment, help="the same, in RFC 3339"
+        "--since-time", metavar="TIME", dest="since", type=_moment, help="only lines after this RFC 3339 time"
     )
     parser.add_argument("--timestamps", action="store_true", help="start each line with its time")
 
@@ -57,7 +57,7 @@ def execute(arguments: Namespace) -> None:
 
 
 def _prefixed(line: LogLine, job: str, *, stamped: bool) -> bytes:
-    """A progress bar would draw over the prefix, so each of its states gets one."""
+    """Return the line with its prefix. Each redraw of a progress bar gets one, or it would overwrite it."""
     author = f"rank {line.rank}" if line.rank is not None else line.pod.removeprefix(f"{job}-")
     prefix = (f"[{author}, attempt {line.attempt}] " if line.attempt else f"[{author}] ").encode()
     prefix += line.stamp if stamped else b""

@@ -1,3 +1,5 @@
+"""The `run` command."""
+
 import signal
 from argparse import REMAINDER, SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from functools import partial
@@ -35,15 +37,15 @@ _WHY_NOT = {
     "--shell": "is for 'submit': 'run' starts the script with no shell; drop it",
     **dict.fromkeys(
         ("--sync-mode", "--sync-source", "--sync-image"),
-        "is for 'submit': 'run' takes its code from the working folder; drop it, or use 'submit --supervise'",
+        "is for 'submit': 'run' ships the working directory; drop it, or use 'submit --supervise'",
     ),
 }
 _HELP = {
-    "--name": "default: the script's, with a random ending",
+    "--name": "default: the script's name and a random suffix",
     "--image": "required on a cluster",
     "--image-pull-policy": "default: Kubernetes' own",
     "--working-dir": f"where the code is unpacked (default: {WORKING_DIR})",
-    "--nproc-per-node": "ranks: a number, cpu, gpu or auto (default: one a GPU)",
+    "--nproc-per-node": "ranks: a number, cpu, gpu or auto (default: one per GPU)",
     "--gpus": "default: 0, and locally an equal share",
     "--retry": "restarts after a crash (default: 3)",
     "--clean-task-policy": "None (default), Running or All",
@@ -108,12 +110,14 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--detach", action="store_true", help="print the job's name and leave it running")
     parser.add_argument("--dry-run", action="store_true", help="print the job and start nothing")
     parser.add_argument(
-        "--replace", action="store_true", help="let the job of this --name save and go, and keep its output"
+        "--replace",
+        action="store_true",
+        help="replace the job of this --name once it has saved; keep its output",
     )
     add_job_flags(parser, FLAGS, REFUSED)
     parser.add_argument("--supervise", action="store_true", help=SUPPRESS)
     parser.add_argument(
-        "command", metavar="SCRIPT [ARG...]", nargs=REMAINDER, help="all after SCRIPT is its own"
+        "command", metavar="SCRIPT [ARG...]", nargs=REMAINDER, help="arguments after SCRIPT are passed to it"
     )
 
 
@@ -132,7 +136,7 @@ def execute(arguments: Namespace) -> int:
 
 
 def build(arguments: Namespace) -> BuiltJob:
-    """The job as it runs on this machine."""
+    """Build the job from the flags, as it would run on this machine."""
     check_refused(arguments, REFUSED)
     if arguments.supervise:
         raise TorchrelayError("--supervise is for 'submit': 'run' always supervises; drop it")
@@ -195,7 +199,7 @@ def working_directory() -> Path:
     try:
         return Path.cwd()
     except OSError:
-        raise TorchrelayError("the working folder is gone; change to another") from None
+        raise TorchrelayError("the working directory is gone; change to another") from None
 
 
 def _command(words: list[str]) -> list[str]:

@@ -1,3 +1,5 @@
+"""The `list` and `get` commands."""
+
 from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import (

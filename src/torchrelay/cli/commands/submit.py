@@ -1,3 +1,5 @@
+"""The `submit pytorchjob` command, which takes Arena's flags."""
+
 import signal
 import sys
 from argparse import ArgumentParser, Namespace

@@ -1,3 +1,5 @@
+"""The `top job` and `top node` commands, which show GPU allocation in Arena's formats."""
+
 from argparse import ArgumentParser, Namespace
 from datetime import datetime, timezone
 
@@ -88,7 +90,7 @@ def add_node_flags(parser: ArgumentParser) -> None:
         "--gpu-mode",
         type=lambda text: next((mode for mode in _MODES if mode[0] == text), text),
         choices=_MODES,
-        help="only nodes of this mode; its first letter will do",
+        help="only nodes of this mode; the first letter is enough",
     )
     add_output_flag(parser)
     parser.add_argument("-r", "--refresh", action="store_true", help="show them again every 2 s")

@@ -1,3 +1,5 @@
+"""The `wait` command."""
+
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
@@ -54,7 +56,10 @@ def execute(arguments: Namespace) -> int:
 
 
 def report(job: JobInfo, client: Client | None = None) -> int:
-    """Scripts rely on the last line. A job that was deleted first has no end to explain."""
+    """Print how the job ended, and return the exit code. Scripts rely on the last line.
+
+    With `client`, a failure is diagnosed too, unless the job was deleted before it finished.
+    """
     if client and job.finished_at and not job.succeeded:
         answer = diagnose(client, job).get(job.uid)
         if answer and _adds_information(answer, job.message):

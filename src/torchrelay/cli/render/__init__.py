@@ -1,1 +1,1 @@
-"""A job's history as people see it: in a terminal, or as a page. Both show what `figures` works out."""
+"""Format results for people and for programs: tables, JSON, YAML and the history's timeline."""

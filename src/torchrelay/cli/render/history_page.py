@@ -1,4 +1,4 @@
-"""A log as pieces of plain text, each with the colour that a terminal would have given it."""
+"""Render a job's history as one HTML page, which needs no other file, no network and no script."""
 
 import os
 import re
@@ -43,7 +43,10 @@ class StyledText(NamedTuple):
 
 
 def styled_lines(text: str) -> list[list[StyledText]]:
-    """A carriage return ends a line, so nothing is overwritten. Other codes stay in the text."""
+    """Split a log into lines of coloured text, from its ANSI colour codes.
+
+    A carriage return ends a line, so nothing is overwritten. Other escape codes stay in the text.
+    """
     lines, colour, is_bold = [], "", False
     for line in _LINE_END.split(text.rstrip("\r\n")):
         pieces = []
@@ -69,6 +72,8 @@ def _codes(parameters: str) -> Iterator[int]:
 
 
 class Box(NamedTuple):
+    """A rectangle of the timeline, in percent, so that it fits any window."""
+
     left: float
     width: float
     height: float
@@ -119,7 +124,7 @@ class Chart(NamedTuple):
 
 
 def chart_of(history: JobHistory) -> Chart | None:
-    """To scale, with no least width: a line and a mark, which have no length, show each attempt's end."""
+    """Lay the timeline out to scale. A line and a mark show each attempt's end, however short it was."""
     if not history.spans:
         return None
     start, end = history.earlier.seconds.total, history.seconds.total
@@ -157,7 +162,7 @@ def chart_of(history: JobHistory) -> Chart | None:
 
 
 def _chart_ticks(start: float, end: float) -> list[tuple[float, str]]:
-    """Every other label fits a phone."""
+    """Return the axis ticks, few enough for every other label to fit on a phone."""
     many = ticks(start, end, _MOST_TICKS)
     return (
         many if all(len(label) <= len("1m30s") for _, label in many) else ticks(start, end, _MOST_TICKS // 2)
@@ -165,7 +170,7 @@ def _chart_ticks(start: float, end: float) -> list[tuple[float, str]]:
 
 
 def _lanes(ranks: int) -> tuple[list[str], int]:
-    """Their labels, and how many ranks they have room for."""
+    """Return the lanes' labels, and how many ranks they have room for."""
     if not ranks:
         return ["job"], 1
     size = 1
@@ -182,7 +187,7 @@ class Headline(NamedTuple):
 
 
 def render(history: JobHistory) -> str:
-    """Every value is made printable and then escaped, and the template exempts none."""
+    """Return the page. Every value is made printable and then escaped, and the template exempts none."""
     environment = Environment(
         loader=PackageLoader(__package__, "templates"),
         autoescape=True,
@@ -242,13 +247,13 @@ def _whose(excerpt: Excerpt) -> str:
 
 
 def save(page: bytes, name: str) -> None:
-    """Whole or not at all: a file of that name stays as it was until the new one is complete."""
+    """Write the page atomically: an existing file stays as it was until the new one is complete."""
     try:
         path = Path(name)
         if path.exists() and not path.is_file():
-            path.write_bytes(page)  # A pipe or a device is not to be replaced, and a folder refuses.
+            path.write_bytes(page)  # A pipe or a device is not to be replaced, and a directory refuses.
         elif name.endswith(("/", os.sep)):
-            raise TorchrelayError(f"{name} names a folder; give --html a file, such as {name}history.html")
+            raise TorchrelayError(f"{name} names a directory; give --html a file, such as {name}history.html")
         else:
             _replace(Path(os.path.realpath(path)), page)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What standard output can show."""
+"""Print a job's history in a terminal: the timeline, the attempts and the ledger."""
 
 import codecs
 import locale
@@ -37,6 +37,8 @@ _MOST_COLUMNS = 160
 
 
 class Screen(NamedTuple):
+    """The width, colour and Unicode support of standard output."""
+
     columns: int | None
     """None for a pipe or a file, whose lines have no limit."""
     has_colour: bool = False
@@ -52,7 +54,10 @@ class Screen(NamedTuple):
         )
 
     def show(self, text: str, style: str = "", *, after: str = "") -> None:
-        """One line, cut to fit. All text passes here, so only `style`, an SGR code, can act on a terminal."""
+        """Print one line, cut to fit.
+
+        The text is escaped, so only `style`, an SGR code, acts on the terminal.
+        """
         label, text = self._safe(after), self._safe(text).rstrip()
         if self.columns and _width(label + text) > self.columns:
             text = _cut(text, self.columns - _width(label) - 3) + "..."
@@ -61,7 +66,7 @@ class Screen(NamedTuple):
         print((label + text).rstrip())
 
     def say(self, text: str, style: str = "", *, indent: str = "") -> None:
-        """A paragraph."""
+        """Print a wrapped paragraph."""
         text = self._safe(text)
         width = max(1, self.columns - len(indent)) if self.columns else len(text) + 1
         for line in textwrap.wrap(text, width, break_on_hyphens=False):
@@ -76,7 +81,7 @@ class Screen(NamedTuple):
 
 
 def _reads_utf8() -> bool:
-    """Output is always UTF-8, so only the settings tell what its reader expects."""
+    """Return whether the output's reader expects UTF-8, going by the locale and PYTHONIOENCODING."""
     chosen = os.environ.get("PYTHONIOENCODING", "").partition(":")[0]
     of_locale = locale.nl_langinfo(locale.CODESET) if hasattr(locale, "nl_langinfo") else "utf-8"
     try:
@@ -109,7 +114,7 @@ ASCII = Glyphs(".", "_=#", "-", "+")
 
 
 class Lanes:
-    """Every cell is the same length of time."""
+    """The timeline as text: one lane for each activity, in cells of equal duration. It needs no colour."""
 
     def __init__(self, history: JobHistory, cells: int, glyphs: Glyphs) -> None:
         self._history, self._cells, self._glyphs = history, cells, glyphs
@@ -131,7 +136,7 @@ class Lanes:
         }
 
     def numbers(self) -> str:
-        """Each attempt's, where its work begins, if there is room."""
+        """Return the lane of attempt numbers, each where its work begins, if there is room."""
         return self._labels(
             (self._cell(each.start + each.waited), str(each.record.number))
             for each in history_view.attempts(self._history)
@@ -277,7 +282,7 @@ def _print_ledger(history: JobHistory, screen: Screen) -> None:
 def _fitted(
     columns: dict[str, list[str]], screen: Screen, *, spare: Sequence[str], text: Sequence[str]
 ) -> list[str]:
-    """A table's lines, less as many of the `spare` columns as must go. All but `text` align to the right."""
+    """Return a table's lines, dropping `spare` columns until it fits. Only `text` columns align left."""
     padded = {}
     for title, cells in columns.items():
         width = max(map(len, [title, *cells]))

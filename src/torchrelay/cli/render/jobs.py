@@ -1,4 +1,4 @@
-"""Jobs in Arena's tables, JSON and YAML."""
+"""Print jobs in Arena's table, JSON and YAML formats."""
 
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -187,7 +187,7 @@ def _supervision_data(state: Supervision) -> object:
 
 
 def _model(job: JobInfo) -> dict[str, str]:
-    """What Arena itself recorded of a registered model."""
+    """Return the labels with which Arena records a registered model."""
     labels = job.manifest["metadata"].get("labels", {})
     return {key: labels.get(key, "") for key in ("modelName", "modelVersion", "modelSource")}
 

@@ -1,4 +1,4 @@
-"""Writing to the terminal. Text from jobs and clusters cannot move the cursor or break a line."""
+"""Print messages, tables, JSON and YAML. Control characters from jobs and clusters are escaped."""
 
 import os
 import sys
@@ -15,6 +15,7 @@ PROGRAM = "arena" if os.path.basename(sys.argv[0]).startswith("arena") else "tor
 
 
 def print_message(message: str) -> None:
+    """Print one line to standard error, after the program's name."""
     print(f"{PROGRAM}: {printable(message)}", file=sys.stderr, flush=True)
 
 
@@ -32,13 +33,13 @@ def print_error(error: TorchrelayError) -> None:
 
 
 def print_outcome(manifest: Manifest, outcome: str) -> None:
-    """As kubectl does."""
+    """Print a line such as `pytorchjob.kubeflow.org/mnist created`, as kubectl does."""
     kind = ".".join(filter(None, [manifest["kind"].lower(), manifest["apiVersion"].rpartition("/")[0]]))
     print(f"{kind}/{manifest['metadata']['name']} {outcome}")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, indent: str = "") -> None:
-    """Left-aligned, two spaces apart. An indented table is a section's, and has a rule under its header."""
+    """Print left-aligned columns. An indented table belongs to a section, and its header is underlined."""
     rule = [["-" * len(title) for title in header]] if indent else []
     lines = [header, *rule, *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -54,7 +55,7 @@ def print_section(title: str, header: Sequence[str], rows: Iterable[Sequence[obj
 
 
 def show_repeatedly(show: Callable[[], None], *, refresh: bool) -> None:
-    """With `refresh`, again every two seconds until Ctrl-C."""
+    """Call `show` once or, with `refresh`, every two seconds until Ctrl-C."""
     show()
     while refresh:
         print(flush=True)
@@ -82,7 +83,7 @@ def print_documents(documents: Iterable[object]) -> None:
 
 
 def _escaped(document: str, escape: Callable[[str], str]) -> str:
-    """JSON and YAML both allow characters that a terminal acts on, such as bidi controls."""
+    """Escape the characters that JSON and YAML allow but a terminal acts on, such as bidi controls."""
     if document.replace("\n", "").isprintable():
         return document
     return "".join(char if char == "\n" or char.isprintable() else escape(char) for char in document)

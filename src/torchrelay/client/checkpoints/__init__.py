@@ -1,4 +1,4 @@
-"""A job's checkpoints as the client sees them: by their records, and never their tensors."""
+"""Inspect a job's checkpoints by their metadata. Tensors are never read."""
 
 from torchrelay.client.checkpoints.listing import Checkpoint
 

@@ -47,7 +47,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True, rename="camel"):
 
 
 def of_job(backend: Backend, job: JobInfo, notify: Callable[[str], None]) -> list[Checkpoint]:
-    """List what is where the job last saved and, unless that holds its own, in its output."""
+    """List the checkpoints where the job last saved and, if none there is its own, in its output."""
     output, saved = as_location(backend.output(job.manifest)), saved_directory(job)
     locations = {saved: 0, output: SEARCH_DEPTH}
     if output and is_within(saved, output):
@@ -112,13 +112,16 @@ def saved_directory(job: JobInfo) -> str:
 
 
 def as_location(text: str) -> str:
-    """Return a path, or a URL that is no path."""
+    """Normalise a path or URL. A `file://` or `local://` URL becomes a path."""
     text = text.removeprefix("file://").removeprefix("local://")
     return text.rstrip("/") or text
 
 
 def _candidates_of(job: JobInfo, found: list[CheckpointInfo]) -> list[CheckpointInfo]:
-    """Its --fresh or --resume-from applies until it has saved or ended."""
+    """Return what the job would try to resume from.
+
+    --fresh and --resume-from apply until it saves or ends.
+    """
     owner, variables = f"{job.namespace}/{job.name}", declared_variables(outline(job.manifest))
     default, source = resume_candidates(found, owner, job.uid), variables.get(RESUME_FROM_VARIABLE, "")
     has_saved = any(each.manifest.origin and each.manifest.origin.run == job.uid for each in default)

@@ -1,4 +1,4 @@
-"""Check `--resume-from` before a job is created, and turn it into something that the job's ranks can find."""
+"""Check `--resume-from` before a job is created, and resolve it to a location that the ranks can read."""
 
 import os
 import posixpath
@@ -35,7 +35,7 @@ class _VolumePath(NamedTuple):
 
 
 class ResumeResolver:
-    """`manifest` is the new job's. With `dry_run`, no pod is started to look at a volume."""
+    """Resolves the option for the new job `manifest`. With `dry_run`, no pod is started to read a volume."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class ResumeResolver:
         return self._from_job(other)
 
     def _check_step(self, step: int) -> None:
-        """The ranks check it too, but only once a job that this one replaces is gone."""
+        """Refuse a step with no checkpoint. The ranks check too, but only after a replaced job is deleted."""
         owner = f"{self._namespace}/{self._job.name}"
         try:
             found = self._checkpoints_of(self._get_job(self._job.name))
@@ -99,7 +99,10 @@ class ResumeResolver:
         return path
 
     def _from_job(self, other: JobInfo) -> BuiltJob:
-        """Give the ranks a path: by the name they would find it only beside their own directory."""
+        """Resolve another job's name to a path.
+
+        By name, the ranks would look only beside their own directory.
+        """
         location, output = listing.saved_directory(other), as_location(self._backend.output(other.manifest))
         if not location or location != output:  # Other jobs may save there too.
             found = self._checkpoints_of(other)
@@ -121,7 +124,7 @@ class ResumeResolver:
         return self._with(_MOUNT_POINT + stored.path.rstrip("/"), (stored.claim, _MOUNT_POINT))
 
     def _from_deleted_job(self, name: str) -> BuiltJob:
-        """Its output outlives it."""
+        """Resolve the name of a deleted job to the output that it left."""
         sibling, owner = self._sibling(name), f"{self._namespace}/{name}"
         locations = [sibling]
         if isinstance(self._backend, LocalControl):
@@ -148,7 +151,10 @@ class ResumeResolver:
         return f"{above}/{name}" if own == self._job.name else ""
 
     def _checkpoints_of(self, job: JobInfo) -> list[Checkpoint] | None:
-        """None if they cannot be listed, as for lack of a permission that the job itself does not need."""
+        """List a job's checkpoints.
+
+        None if that fails, as for a permission that the job itself does not need.
+        """
         if not (self._backend.output(job.manifest) or listing.saved_directory(job)):
             return []
         with suppress(TorchrelayError):
@@ -157,7 +163,7 @@ class ResumeResolver:
         return None
 
     def _checkpoints_at(self, location: str, owner: str) -> list[Checkpoint] | None:
-        """Look as the new job would. None if that cannot be done."""
+        """List a location as the new job would see it. None if that cannot be done."""
         with suppress(TorchrelayError):
             if self._api is None or "://" in location:
                 return listing.at_location(location, owner)

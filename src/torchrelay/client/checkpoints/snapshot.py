@@ -69,7 +69,7 @@ class FileStat(NamedTuple):
 
 @dataclass(frozen=True)
 class FileTree:
-    """A path in what was read, with the methods of `Path` that `protocol.checkpoints` uses."""
+    """An in-memory listing of a path, with the methods of `Path` that `protocol.checkpoints` uses."""
 
     location: str
     files: dict[str, FileStat]
@@ -174,7 +174,7 @@ def _read_url(url: str, depth: int) -> dict[str, FileStat]:
 
 
 def _modified_at(info: dict[str, Any]) -> float | None:
-    """Drivers differ in the key and the type."""
+    """Return a file's modification time. fsspec's drivers differ in its key and its type."""
     moment = info.get("mtime") or info.get("LastModified") or info.get("last_modified")
     return (
         moment.timestamp() if isinstance(moment, datetime) else moment if isinstance(moment, float) else None

@@ -1,1 +1,1 @@
-"""Jobs on Kubernetes."""
+"""The Kubernetes backend, and the client's other requests to a cluster."""

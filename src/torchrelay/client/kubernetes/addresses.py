@@ -1,4 +1,4 @@
-"""Where a browser finds a job's TensorBoard, and the Kubernetes dashboard."""
+"""Find the URLs of a job's TensorBoard and of the Kubernetes dashboard."""
 
 from torchrelay.client.info import FORWARDED_TENSORBOARD, TENSORBOARD_PORT
 from torchrelay.client.kubernetes.errors import get_optional
@@ -40,7 +40,7 @@ def _of_services(api: Api, namespace: str | None, job_name: str | None) -> dict[
 def _of_ingresses(
     api: Api, dialect: Dialect, namespace: str | None, job_name: str | None
 ) -> dict[tuple[str, str], str]:
-    """KubeDL's. A job that asks for one gets it only if the administrator allows that."""
+    """Return the URLs of KubeDL's ingresses. A job gets one only if the administrator allows it."""
     label = dialect.JOB_LABEL
     selector = f"{dialect.CHILDREN_SELECTOR}," + (f"{label}={job_name}" if job_name else label)
     found = {}
@@ -67,7 +67,7 @@ def log_viewer(api: Api, pod: Pod, arena_namespace: str) -> str:
 
 
 def _address(service: Manifest, node: str | None) -> str:
-    """The most public one that is known: a load balancer's, a node's, or the service's own."""
+    """Return the most public address that is known: a load balancer's, a node's, or the service's own."""
     port = service["spec"]["ports"][0]
     if balancers := service.get("status", {}).get("loadBalancer", {}).get("ingress"):
         host, number = balancers[0].get("ip") or balancers[0]["hostname"], port["port"]

@@ -1,4 +1,4 @@
-"""The ConfigMap in which Arena lists what it made for a job. Its `delete` knows a job by this alone."""
+"""Keep the ConfigMap in which Arena lists a job's objects. Arena's own `delete` finds a job only by it."""
 
 from contextlib import suppress
 
@@ -39,13 +39,13 @@ def create(api: Api, job: Manifest) -> None:
         except ApiError as error:
             if error.reason != "AlreadyExists":
                 raise
-            if stale := _read(api, namespace, name):  # A deleted namesake's.
+            if stale := _read(api, namespace, name):  # Left by a deleted job of this name.
                 _delete_record(api, stale)
             api.request("POST", CONFIG_MAPS.path(namespace), body=record)
 
 
 def delete(api: Api, namespace: str, job_name: str) -> None:
-    """Delete what Arena made for the job, not all of which has an owner. Only the job's own objects."""
+    """Delete the job's objects that Arena created, not all of which have an owner reference."""
     if not (record := _read(api, namespace, job_name)):
         return
     for entry in record.get("data", {}).get("app", "").split():

@@ -1,4 +1,4 @@
-"""The cluster as a Backend. What `list` does not need is imported where it is used."""
+"""The backend for a Kubernetes cluster. What needs asyncio or the planner is imported where it is used."""
 
 import os
 from collections.abc import Callable, Collection, Generator, Sequence
@@ -28,6 +28,8 @@ _UNDO_SECONDS = 5
 
 
 class KubernetesBackend:
+    """Implements `Backend` and `ClusterAccess`."""
+
     def __init__(
         self,
         config: Config,
@@ -69,7 +71,10 @@ class KubernetesBackend:
     def create(
         self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
     ) -> Manifest:
-        """The job and its files, or neither. A cluster's job outlives its submitter, `attached` or not."""
+        """Create the job and its files, or neither.
+
+        A cluster's job outlives its submitter, `attached` or not.
+        """
         namespace, name = identity(manifest)
         kind = job_resource(manifest)
         with translated_errors(namespace, name):
@@ -81,7 +86,7 @@ class KubernetesBackend:
             ):
                 raise JobExists(name)
             job_files.prepare_create(self.api, manifest, files or {})
-            # The server records who wrote the job. That tells ours from a namesake if no answer comes.
+            # The server records who wrote the job. That identifies ours if no response comes.
             writer = f"torchrelay-{os.urandom(4).hex()}"
             params = _write_params(dry_run) | {"fieldManager": writer}
             try:
@@ -233,7 +238,10 @@ class KubernetesBackend:
         self.api.close()
 
     def _undo_create(self, path: str, writer: str) -> None:
-        """What the job owns goes with it, also a file whose creation was never confirmed."""
+        """Delete the job if `writer` created it.
+
+        Its files go with it, even one whose creation was not confirmed.
+        """
         with suppress(KubeError):
             metadata = self.api.request("GET", path, timeout=_UNDO_SECONDS)["metadata"]
             if any(entry.get("manager") == writer for entry in metadata.get("managedFields", ())):
@@ -244,12 +252,15 @@ class KubernetesBackend:
 
 
 def _write_params(dry_run: bool) -> dict[str, str]:
-    """Strict, since another operator's CRD would drop the fields that it lacks in silence."""
+    """Return a write's parameters.
+
+    Validation is strict, or another operator's CRD would drop fields silently.
+    """
     return {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
 
 
 def read_events(api: Api, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
-    """Two requests, however many pods there are."""
+    """Return the events of a job and its pods, in two requests however many pods there are."""
     ours = {job.uid, *(pod.metadata.uid for pod in pods)}
     return [
         to_seen_event(event)

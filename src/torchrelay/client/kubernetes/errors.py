@@ -1,4 +1,4 @@
-"""What the API's refusals mean to the client."""
+"""Translate the Kubernetes API's errors, and make the requests for which some errors are expected."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +34,7 @@ def translated_errors(namespace: str = "", job_name: str = "") -> Iterator[None]
 
 
 def get_optional(api: Api, path: str, *, accept: str = ANY_JSON, **params: str) -> Any:
-    """What is at `path`, or None if it is not there or not ours to see. For what a command can do without."""
+    """Return the object at `path`, or None if it is missing or forbidden."""
     try:
         return api.request("GET", path, params=params, accept=accept)
     except ApiError as error:
@@ -44,7 +44,7 @@ def get_optional(api: Api, path: str, *, accept: str = ANY_JSON, **params: str) 
 
 
 def is_missing(api: Api, path: str, *, accept: str = ANY_JSON) -> bool:
-    """False also if we may not look."""
+    """Return whether the object is known not to exist. False if reading it is forbidden."""
     try:
         api.request("GET", path, accept=accept)
     except ApiError as error:
@@ -55,7 +55,7 @@ def is_missing(api: Api, path: str, *, accept: str = ANY_JSON) -> bool:
 
 
 def delete_if_there(api: Api, path: str, *, uid: str | None = None) -> None:
-    """With `uid`, only that very object."""
+    """Delete an object unless it is gone. With `uid`, a newer object of that name stays."""
     try:
         api.request("DELETE", path, body=delete_options(uid))
     except ApiError as error:

@@ -1,4 +1,4 @@
-"""What a cluster knows of a job's trouble. Each reading is one request, and `why` can do without any."""
+"""Read what a cluster knows about a job's problem. Each read is one request, and may fail without harm."""
 
 import re
 from datetime import datetime
@@ -43,7 +43,10 @@ class ClusterEvidence:
         return found if found and found["metadata"]["uid"] == pod.metadata.uid else {}
 
     def log(self, pod: Pod, container: str, lines: int) -> bytes:
-        """With timestamps. A progress bar is one line, however long."""
+        """Return the end of a log with timestamps.
+
+        It is limited in bytes too: a progress bar is one long line.
+        """
         params = {
             "container": container,
             "tailLines": lines,
@@ -75,7 +78,7 @@ class ClusterEvidence:
         )
 
     def nodes(self, labels: dict[str, str]) -> tuple[ObservedNode, ...] | None:
-        """All that have the labels. If none has, some of the others, to show what they have instead."""
+        """Return the nodes that have the labels or, if none has, a sample of the others. None if unknown."""
         page = self._get("nodes", NODES.path(), labelSelector=as_selector(labels), limit=str(_MAX_NODES))
         if page is None or page["metadata"].get("continue"):
             return None
@@ -87,7 +90,7 @@ class ClusterEvidence:
         return (_node(found),) if found else None
 
     def quotas(self) -> tuple[Quota, ...]:
-        """Whether one with a scope covers the job, only the API server knows."""
+        """Return the quotas that have no scope. Only the API server knows whether a scoped one applies."""
         return tuple(
             Quota(name=each["metadata"]["name"], hard=status.get("hard", {}), used=status.get("used", {}))
             for each in self._items("quotas", _QUOTAS.path(self._job.namespace))
@@ -113,7 +116,10 @@ class ClusterEvidence:
         return None
 
     def lease(self, *homes: str) -> OperatorLease | None:
-        """The freshest in those namespaces. Few users may read it, so its absence goes unremarked."""
+        """Return the operator's newest Lease in those namespaces.
+
+        Few users may read it, so failures are silent.
+        """
         found = [
             OperatorLease(namespace=home, renewed_at=msgspec.convert(renewed, datetime))
             for home in dict.fromkeys(homes)
@@ -126,7 +132,7 @@ class ClusterEvidence:
         return list((self._get(what, path, **params) or {}).get("items") or ())
 
     def _get(self, what: str, path: str, **params: str) -> Any:
-        """With no `what`, a failure is not worth a word."""
+        """Return an object, or None on failure. The failure is listed in `unread` if `what` is given."""
         try:
             return self._api.request("GET", path, params=params, timeout=_TIMEOUT_SECONDS)
         except KubeError as error:
@@ -136,7 +142,7 @@ class ClusterEvidence:
 
 
 def operator_namespace(pod: Manifest) -> str | None:
-    """The namespace of the Service at which a supervised pod's agent looks for the operator."""
+    """Return the namespace of the Service through which a supervised pod's agent reaches the operator."""
     words = (
         word
         for each in pod.get("spec", {}).get("containers", ())

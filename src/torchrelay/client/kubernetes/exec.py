@@ -1,4 +1,4 @@
-"""Connect this process's terminal, or its pipes, to a command in a container."""
+"""Run commands in containers, attached to this process's terminal or with their output captured."""
 
 import asyncio
 import os
@@ -37,7 +37,7 @@ def attach(config: Config, pod: Pod, container: str, command: Sequence[str]) -> 
 
 
 def capture(config: Config, pod: Pod, container: str, command: Sequence[str]) -> bytes:
-    """The output of a short command that reads nothing."""
+    """Run a short command with no input, and return its output."""
     path = PODS.path(pod.metadata.namespace, pod.name, "exec")
     output = {STDOUT: bytearray(), STDERR: bytearray()}
 
@@ -59,7 +59,7 @@ def capture(config: Config, pod: Pod, container: str, command: Sequence[str]) ->
 def stream_output(
     config: Config, pod: Pod, container: str, command: Sequence[str], write: Callable[[bytes], None]
 ) -> tuple[int, str]:
-    """Pass a command's output on, for however long. Returns a shell's exit code for it, and its errors."""
+    """Run a command with no timeout, pass its output to `write`, and return its exit code and stderr."""
     path = PODS.path(pod.metadata.namespace, pod.name, "exec")
     errors = bytearray()
 
@@ -83,7 +83,7 @@ def stream_output(
 
 @contextmanager
 def _raw_terminal(execution: Execution) -> Iterator[None]:
-    """Every key goes to the container, Ctrl-C too, and so does every change of size."""
+    """Put the terminal in raw mode, so that every key, Ctrl-C too, and every resize reaches the container."""
     import termios
     import tty
 

@@ -1,4 +1,4 @@
-"""Read a job's files: in a pod that runs, or else in one that is made for the purpose."""
+"""Read a job's files through a running pod, or else through a temporary pod that mounts its volumes."""
 
 import posixpath
 import time
@@ -56,10 +56,10 @@ def send_files(
 
 
 def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
-    """It has the job's image and identity, and only the volumes that hold `path`, read-only.
+    """Return a pod with the job's image and identity that mounts the volumes of `path` read-only.
 
-    The job owns it without controlling it, so it goes with the job and is never taken for a replica.
-    A job that is yet to be created cannot own it.
+    The job owns it without controlling it, so it is deleted with the job and never counts as a replica. A job
+    that is yet to be created cannot own it.
     """
     holder = mount_of(role, path)
     if not (holder and outlives_its_pod(holder[1])):
@@ -103,7 +103,7 @@ def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
         "spec": {
             "containers": [container],
             "volumes": volumes,
-            # A node's folder differs from node to node. A claim tells the scheduler where it is.
+            # A node's directory differs from node to node. A claim tells the scheduler where it is.
             "nodeName": node if any("hostPath" in each for each in volumes) else "",
             "restartPolicy": "Never",
             "activeDeadlineSeconds": _LIFE_SECONDS,
@@ -122,13 +122,13 @@ def _running(api: Api, manifest: Manifest, notify: Callable[[str], None]) -> Ite
         deadline, pause = time.monotonic() + _START_SECONDS, 0.1
         reported: set[str] = set()
         while pod.phase != RUNNING:
-            troubles = dict(pod.troubles())
-            if pod.ended or troubles.keys() & _FATAL_REASONS or time.monotonic() > deadline:
-                why = next(iter(troubles.values()), pod.status.message or f"it is {pod.phase}")
+            problems = dict(pod.troubles())
+            if pod.ended or problems.keys() & _FATAL_REASONS or time.monotonic() > deadline:
+                why = next(iter(problems.values()), pod.status.message or f"it is {pod.phase}")
                 raise ClusterError(f"the pod that was to read the volume did not start ({why}); try again")
-            for reason in troubles.keys() - reported:
+            for reason in problems.keys() - reported:
                 reported.add(reason)
-                notify(f"waiting for pod {name}, which is to read the volume: {troubles[reason]}")
+                notify(f"waiting for pod {name}, which is to read the volume: {problems[reason]}")
             time.sleep(pause)
             pause = min(pause * 1.2, 2)
             pod = msgspec.convert(api.request("GET", PODS.path(namespace, name)), Pod)

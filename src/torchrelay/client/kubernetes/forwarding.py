@@ -1,4 +1,4 @@
-"""Serve a job's TensorBoard on this machine's loopback, through the user's own credentials."""
+"""Port-forward a job's TensorBoard to this machine's loopback, with the user's own credentials."""
 
 import asyncio
 import socket
@@ -64,8 +64,8 @@ def _forwarding_path(api: Api, job: Job) -> str:
     for pod in pods:
         if pod.phase == RUNNING:
             return PODS.path(job.namespace, pod.name, "portforward")
-    trouble = next((f" ({message})" for pod in pods for _, message in pod.troubles()), "")
-    raise NotFound(f"the TensorBoard of job {job.name} is not running yet{trouble}; try again once it is")
+    problem = next((f" ({message})" for pod in pods for _, message in pod.troubles()), "")
+    raise NotFound(f"the TensorBoard of job {job.name} is not running yet{problem}; try again once it is")
 
 
 def _listen(port: int | None) -> socket.socket:

@@ -1,4 +1,4 @@
-"""A job's files, as immutable objects that it owns: Secrets where it mounts them so, or else ConfigMaps."""
+"""Store a job's files as immutable Secrets or ConfigMaps that it owns, whichever its volumes name."""
 
 from base64 import b64encode
 from collections.abc import Callable, Iterator
@@ -42,7 +42,7 @@ def resource_of(rendered: Manifest) -> Resource:
 
 
 def prepare_create(api: Api, job: Manifest, files: Files) -> None:
-    """Before the job exists: clear away a deleted namesake's files, and see that ours would be accepted."""
+    """Delete the files of a deleted job of the same name, and dry-run the creation of the new ones."""
     namespace, job_name = identity(job)
 
     def clear_for(rendered: Manifest) -> None:
@@ -62,12 +62,12 @@ def prepare_create(api: Api, job: Manifest, files: Files) -> None:
 
 
 def render_for_dry_run(job: Manifest, files: Files) -> list[Manifest]:
-    """Rights and quotas are judged as well without large contents, which would otherwise travel twice."""
+    """Render the files without large contents, which do not affect permissions or quotas."""
     return render(job, {name: {} if _size(each) > _LARGE_BYTES else each for name, each in files.items()})
 
 
 def create(api: Api, job: Manifest, files: Files) -> None:
-    """The job's pods are already on their way, and a kubelet that misses a file waits ever longer for it."""
+    """Create the files, large ones in parallel, as a kubelet backs off while one is missing."""
     namespace = job["metadata"]["namespace"]
     _for_each(
         lambda each: api.request("POST", resource_of(each).path(namespace), body=each),
@@ -113,7 +113,7 @@ def _secret_data(files: dict[str, bytes]) -> Manifest:
 
 
 def _config_map_data(files: dict[str, bytes]) -> Manifest:
-    """Text stays readable in `kubectl get`. Anything else is kept byte for byte."""
+    """Return a ConfigMap's fields: `data` for text, which kubectl shows, and `binaryData` for the rest."""
     fields: Manifest = {}
     for key, content in files.items():
         try:

@@ -1,4 +1,4 @@
-"""Both kinds of PyTorchJob as one. A kind that the cluster lacks, or the user may not see, is empty."""
+"""Treat Kubeflow's and KubeDL's PyTorchJobs as one resource. One that is missing or forbidden is empty."""
 
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -29,7 +29,7 @@ class JobResources:
         self._last_found: dict[tuple[str, str], Resource] = {}
 
     def request_job(self, namespace: str, name: str, request: Callable[[str], T]) -> T:
-        """Make a request of a job's path, in whichever kind holds the name."""
+        """Call `request` with the job's path in each resource, until one has the job."""
         errors_by_kind: dict[Resource, ApiError] = {}
         for kind in self._in_lookup_order(namespace, name):
             try:
@@ -46,11 +46,14 @@ class JobResources:
         return next(filter(None, found), None)
 
     def last_resource(self, namespace: str, name: str) -> Resource | None:
-        """The kind in which the name was last found."""
+        """Return the resource in which the name was last found."""
         return self._last_found.get((namespace, name))
 
     def items(self, namespace: str | None, params: dict[str, str] | None = None) -> list[Manifest]:
-        """In turn: a second connection's handshake would cost several times what the request does."""
+        """List the resources one after the other.
+
+        A second connection's handshake would cost more than it saves.
+        """
         found: list[Manifest] = []
         errors_by_kind: dict[Resource, ApiError] = {}
         for kind in self._resources:
@@ -65,7 +68,10 @@ class JobResources:
     def watch(
         self, namespace: str, name: str | None, params: dict[str, str], timeout: float | None
     ) -> Generator[WatchEvent, None, None]:
-        """As `Api.watch`. Once a kind is seen to hold `name`, it alone is watched."""
+        """Watch all the resources, as `Api.watch` does one.
+
+        Once `name` is found, only its resource is watched.
+        """
         errors_by_kind: dict[Resource, ApiError] = {}
         watches: list[Iterator[WatchEvent]] = []
         ended = threading.Event()
@@ -95,7 +101,7 @@ class JobResources:
         return sorted(self._resources, key=lambda kind: kind != self.last_resource(namespace, name))
 
     def _best_error(self, errors_by_kind: dict[Resource, ApiError]) -> ApiError:
-        """That the job is missing from a kind which the user can see, or else the first kind's refusal."""
+        """Return the 404 of a resource that the user may read, or else the first resource's error."""
         errors = [errors_by_kind[kind] for kind in self._resources]
         return next((each for each in errors if each.status == 404 and "kind" in each.details), errors[0])
 

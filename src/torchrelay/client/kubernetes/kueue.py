@@ -29,7 +29,7 @@ class Forbidden(ClusterError):
 
 
 class NoWorkload(ClusterError):
-    """The job names a queue, and Kueue has not taken it up."""
+    """The job names a queue, and Kueue has created no Workload for it."""
 
 
 def with_queuing(api: Api, namespace: str | None, jobs: Sequence[JobInfo]) -> list[JobInfo]:
@@ -99,7 +99,7 @@ def set_active(api: Api, job: Job, active: bool) -> bool:
 
 
 def _workload_of(api: Api, job: Job) -> Manifest | None:
-    """Return None for a job that Kueue does not manage."""
+    """Return the job's Workload, or None if Kueue does not manage the job."""
     is_expected = kueue.is_submitted(job) or kueue.is_admitted(job)
     try:
         workloads = _by_job(api, job.namespace, job.metadata.uid)

@@ -1,4 +1,4 @@
-"""A container's log on a cluster, followed across its restarts."""
+"""Read a container's log on a cluster, and follow it across the container's restarts."""
 
 import time
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ def _params(container: str, options: LogOptions) -> dict[str, str]:
 
 
 def _wait_for_more_output(api: Api, pod: Pod, container: str) -> Pod | None:
-    """The pod when its container runs again, or None if it never will."""
+    """Wait until the container runs again and return its pod, or None if it never will."""
     waited, pause = 0.0, 0.1
     while (now := _read_again(api, pod)) and (status := now.container(container)):
         if status.restart_count > _restarts(pod, container):

@@ -1,4 +1,4 @@
-"""The cluster's nodes, and who holds their GPUs."""
+"""List the cluster's nodes, and the pods that hold their GPUs."""
 
 from datetime import datetime, timezone
 
@@ -28,6 +28,7 @@ def read_nodes(api: Api) -> list[NodeInfo]:
 
 
 def has_node(api: Api, labels: dict[str, str]) -> bool:
+    """Return whether a node has these labels. True if the user may not list nodes."""
     with translated_errors():
         found = get_optional(api, NODES.path(), labelSelector=as_selector(labels), limit="1")
     return found is None or bool(found["items"])

@@ -15,7 +15,7 @@ from torchrelay.model.meta import Manifest
 
 
 class ExtraObjects:
-    """`namespace` is for those that name none. If it `is_chosen`, none may name another."""
+    """The objects to apply. `namespace` is their default and, if it `is_chosen`, the only one allowed."""
 
     def __init__(
         self, api: Api, documents: Sequence[ManifestDocument], namespace: str, *, is_chosen: bool
@@ -29,7 +29,7 @@ class ExtraObjects:
                 self._documents.append((source, manifest, self._path(manifest, namespace, is_chosen)))
 
     def apply(self, *, dry_run: bool = False) -> list[Applied]:
-        """Apply each on the server's side, namespaces first."""
+        """Apply each with server-side apply, namespaces first."""
         applied = []
         params = AS_TORCHRELAY | {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         for source, manifest, path in self._documents:
@@ -84,7 +84,7 @@ class ExtraObjects:
 
 
 def _content(stored: Manifest) -> dict[str, Any]:
-    """Return the object less what the server changes by itself."""
+    """Return the object without the fields that the server changes by itself."""
     metadata = stored["metadata"] | {"managedFields": None, "resourceVersion": None}
     return stored | {"metadata": metadata, "status": None}
 

@@ -1,4 +1,4 @@
-"""Whether the objects that a job's flags name exist. No Secret's data is ever asked for."""
+"""Check a job against the cluster before it is created: its references, pod security and unknown fields."""
 
 import re
 from functools import cached_property
@@ -27,7 +27,7 @@ _SCALARS: dict[str, Schema] = {
 def missing_references(
     api: Api, namespace: str, arguments: JobOptions, *, with_data: bool
 ) -> list[tuple[str, str]]:
-    """Each flag with what it lacks. What the user may not look at is taken to be there."""
+    """Return each flag that names a missing object, with the problem. A forbidden one counts as present."""
     named = [
         *(
             ("--env-from-secret", "Secret", SECRETS, each.partition(":")[0])
@@ -75,7 +75,7 @@ def required_standard(api: Api, namespace: str, template: Manifest) -> str:
 
 
 class ClusterFields:
-    """The document is large, so it is read only when a field is asked for, and then once."""
+    """Looks fields up in the cluster's OpenAPI document. That is large, so it is read once and on demand."""
 
     def __init__(self, api: Api) -> None:
         self._api = api

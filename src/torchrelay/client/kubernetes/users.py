@@ -1,4 +1,4 @@
-"""Who the user is, and which jobs Arena's user isolation lets them see. It is a courtesy, not a barrier."""
+"""Identify the user, and hide other users' jobs as Arena does. This is a convenience, not access control."""
 
 from functools import cached_property
 
@@ -19,7 +19,7 @@ class UserIsolation:
 
     @cached_property
     def me(self) -> str:
-        """As the server knows us. Before Kubernetes 1.28 it cannot say, so the kubeconfig does."""
+        """The user's name by a SelfSubjectReview or, before Kubernetes 1.28, from the kubeconfig."""
         review = {"apiVersion": SELF_REVIEWS.api_version, "kind": "SelfSubjectReview"}
         try:
             return str(
@@ -31,7 +31,7 @@ class UserIsolation:
             return self._api.config.user
 
     def visible(self, jobs: list[Manifest]) -> list[Manifest]:
-        """Without those that another user submitted to an isolating namespace."""
+        """Return the jobs without those that another user submitted to an isolating namespace."""
         isolating = self._isolating({job["metadata"]["namespace"] for job in jobs if _submitter(job)})
         if not isolating:
             return jobs
@@ -47,7 +47,10 @@ class UserIsolation:
         ]
 
     def _isolating(self, namespaces: set[str]) -> set[str]:
-        """One request at most. A user who is confined to one namespace may not list them all."""
+        """Return the namespaces that isolate users, in at most one request.
+
+        Some users may read only their own.
+        """
         found = []
         if len(namespaces) == 1:
             found = [get_optional(self._api, NAMESPACES.path(None, *namespaces))]

@@ -1,1 +1,1 @@
-"""Jobs on this machine."""
+"""The client's side of local jobs. `torchrelay.local` runs them."""

@@ -1,4 +1,4 @@
-"""This machine as a Backend."""
+"""The backend that runs jobs as processes on this machine."""
 
 import getpass
 import math
@@ -35,6 +35,8 @@ from torchrelay.protocol.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
 
 
 class LocalBackend:
+    """Implements `Backend` and `LocalControl`."""
+
     default_namespace = "default"
 
     def __init__(self, api_versions: Collection[str] = DIALECTS) -> None:
@@ -48,10 +50,10 @@ class LocalBackend:
         notes, output = check(job, files, caller), choose_output(job, caller, self._store)
         if "://" not in output and (blocker := first_unwritable(output)):
             is_default = is_within(output, str(self._store.home))
-            fix = "set TORCHRELAY_HOME to another folder" if is_default else "choose another"
+            fix = "set TORCHRELAY_HOME to another directory" if is_default else "choose another"
             raise InvalidJob(
                 "",
-                f"its output {output} cannot be made, as {blocker} is no folder to write in; {fix}",
+                f"its output {output} cannot be made, as {blocker} is not a writable directory; {fix}",
             )
         is_explicit = any(map(declared_variables(job).get, (FRESH_VARIABLE, RESUME_FROM_VARIABLE)))
         if holds_files(output) and not (is_explicit or self._store.job_dirs(job.namespace, job.name)):
@@ -64,7 +66,10 @@ class LocalBackend:
     def create(
         self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
     ) -> Manifest:
-        """An `attached` job stops when this backend is closed, or when this process ends in any way."""
+        """Store the job and start its supervisor.
+
+        If `attached`, it stops with this backend or this process.
+        """
         from torchrelay.client.local.sources import take_snapshot
 
         if dry_run:
@@ -125,7 +130,7 @@ class LocalBackend:
             self._store.find(namespace, name).request_stop(StopRequest(cause=cause, at_once=at_once))
 
     def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
-        """Returns once the job's processes are gone."""
+        """Stop the job, wait until its processes are gone, and remove it."""
         with suppress(DamagedJob):
             self._open(namespace, name)
         with self._locked():
@@ -278,7 +283,7 @@ class LocalBackend:
         return found
 
     def _open(self, namespace: str, name: str, *, expire: bool = True) -> JobDirectory:
-        """The job's folder, brought up to date with what happened while no process of its own was there."""
+        """Return the job's directory, after recording a dead supervisor and applying an expired TTL."""
         with self._disk_errors():
             job_dir = self._store.find(namespace, name)
             if len(self._api_versions) < len(DIALECTS) and _api_version(job_dir) not in self._api_versions:
@@ -325,7 +330,7 @@ class LocalBackend:
                 ) from error
             raise TorchrelayError(
                 f"cannot use {error.filename or self._store.home} ({error.strerror}); "
-                "mend it, or set TORCHRELAY_HOME to another folder"
+                "fix it, or set TORCHRELAY_HOME to another directory"
             ) from error
 
 
@@ -339,7 +344,7 @@ def _api_version(job_dir: JobDirectory) -> str:
 
 
 def _placeholder(job_dir: JobDirectory, problem: str) -> Manifest:
-    """A damaged job is listed, so that it can be deleted, and hides no other."""
+    """Return a manifest for a damaged job, so that it is listed and can be deleted."""
     condition = {"type": "Failed", "status": "True", "reason": BROKEN_REASON, "message": problem}
     return {
         "apiVersion": kubeflow.API_VERSION,

@@ -1,4 +1,4 @@
-"""What a local job takes from the program that submits it: its Python, folder and GPUs."""
+"""What a local job inherits from the program that submits it: its Python, directory, GPUs and output."""
 
 import os
 import shutil
@@ -16,22 +16,22 @@ from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 def describe_caller() -> Caller:
     try:
-        folder = str(Path.cwd())
-        folder.encode()
+        directory = str(Path.cwd())
+        directory.encode()
     except (OSError, UnicodeError):
         raise TorchrelayError(
-            "the working folder is gone, or its name is not UTF-8; change to another"
+            "the working directory is gone, or its name is not UTF-8; change to another"
         ) from None
-    return Caller(folder=folder, python=_training_python(), gpus=_visible_gpus())
+    return Caller(folder=directory, python=_training_python(), gpus=_visible_gpus())
 
 
 def search_path(caller: Caller) -> str:
-    """PATH as if the caller's Python environment were active, so that `torchrun` is its own."""
+    """Return PATH as if the caller's Python environment were active, so that its `torchrun` is found."""
     return os.pathsep.join([str(Path(caller.python).parent), os.environ.get("PATH", os.defpath)])
 
 
 def _training_python() -> str:
-    """Ours if it has torch. Installed by pipx or the like it has none, and the one on PATH is meant."""
+    """Return this Python if it has torch, or else the one on PATH, as when pipx installed torchrelay."""
     if "torch" in sys.modules or find_spec("torch"):
         return sys.executable
     found = shutil.which("python") or shutil.which("python3")
@@ -52,7 +52,10 @@ def _visible_gpus() -> tuple[str, ...]:
 
 
 def choose_output(job: Job, caller: Caller, store: JobStore) -> str:
-    """What the job or the caller's environment names, unless that is on a volume which this machine lacks."""
+    """Return the output that the job or the caller's environment names, or else the default one.
+
+    A path on a volume that this machine lacks gets the default too.
+    """
     named = declared_output(job) or os.environ.get(OUTPUT_VARIABLE, "")
     if "://" in named:
         return named
@@ -69,7 +72,7 @@ def holds_files(output: str) -> bool:
 
 
 def first_unwritable(output: str) -> Path | None:
-    """What keeps the folder from being made or written in."""
+    """Return the path that keeps the output directory from being created or written, if any."""
     nearest = next(each for each in (Path(output), *Path(output).parents) if os.path.lexists(each))
     return None if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK) else nearest  # noqa: PTH112
 

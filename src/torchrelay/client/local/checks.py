@@ -1,4 +1,4 @@
-"""Whether a job can run on this machine, and what its author should know."""
+"""Validate local jobs: a new one against this machine, and a stored one against damage."""
 
 import os
 import shutil
@@ -18,6 +18,7 @@ from torchrelay.plan.local import check_runnable, containers_to_run, unused_fiel
 
 
 def check(job: Job, files: Files, caller: Caller) -> list[str]:
+    """Return warnings about the job, or raise InvalidJob if it cannot run on this machine."""
     check_runnable(job, caller.gpus, os.cpu_count() or 1)
     path = search_path(caller)
     for role in job.roles.values():
@@ -45,7 +46,7 @@ def check(job: Job, files: Files, caller: Caller) -> list[str]:
 
 
 def _program(container: Manifest) -> str | None:
-    """What must be on PATH. A program with a path of its own may yet be fetched by an init container."""
+    """Return the program that must be on PATH, if known. One with a path may come from an init container."""
     variables = {each["name"] for each in container.get("env", ())}
     program: str = container["command"][0]
     if container["name"] == SYNC_CONTAINER and program == "sh":
@@ -55,7 +56,7 @@ def _program(container: Manifest) -> str | None:
 
 
 def read_submission(job_dir: JobDirectory) -> Submission:
-    """Return the submission, or raise Damaged unless it holds a valid job of the folder's name."""
+    """Read `job.json`, or raise DamagedJob unless it holds a valid job of the directory's name."""
     submission = job_dir.submission()
     if problem := _problem(msgspec.json.encode(submission.manifest), job_dir.namespace, job_dir.name):
         raise job_dir.damaged("job.json", problem)

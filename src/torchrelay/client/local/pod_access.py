@@ -1,4 +1,4 @@
-"""A local container's log."""
+"""Reach into a local pod: read its logs, run commands in it and read its files."""
 
 import os
 import posixpath
@@ -45,7 +45,7 @@ def _stamped(chunk: logs.LogChunk, *, starts_line: bool) -> bytes:
 
 
 def attach(shell: ExecEnvironment, caller: Caller, command: Sequence[str]) -> int:
-    """In the pod's folder, with the pod's variables."""
+    """Run a command in the pod's directory with the pod's environment, and return its exit code."""
     try:
         process = subprocess.Popen(
             command, cwd=shell.folder, env=os.environ | {"PATH": search_path(caller)} | shell.env
@@ -69,7 +69,7 @@ def ask_agent(job_dir: JobDirectory, pod: str, verb: str, *arguments: str) -> by
 def send_files(
     job_dir: JobDirectory, pod: str, path: str, notify: Callable[[str], None], write: Write, script: str
 ) -> None:
-    """The path that the output would have on a cluster means the one that it has here."""
+    """Write a path as a tar stream. The output's path on a cluster maps to its path on this machine."""
     submission, shell = job_dir.submission(), job_dir.state().shells.get(pod)
     declared = declared_output(outline(submission.manifest))
     if declared.startswith("/") and submission.output and is_within(path, declared):

@@ -26,7 +26,7 @@ _TORCHRELAY = Path(__file__).resolve().parents[2]
 
 
 def take_snapshot(root: Path, job: Job, caller: Caller, home: Path) -> None:
-    """Copy into `root` the sources that `job` may run. `home`, where jobs are kept, has none of them."""
+    """Copy the sources that `job` may run into `root`. `home`, where jobs are kept, is skipped."""
     if {**os.environ, **declared_variables(job)}.get(SOURCES_VARIABLE) == "":
         return
     root.mkdir(mode=0o700)
@@ -56,7 +56,7 @@ def _named_sources(job: Job, caller: Caller) -> Iterator[Path]:
 
 
 def _import_path(job: Job, caller: Caller) -> Iterator[Path]:
-    """Yield the other folders that a project imports from: its repository, and those on `sys.path`."""
+    """Yield the other directories that a project imports from: its repository, and those on `sys.path`."""
     above = Path(caller.folder).parents
     yield from islice((directory for directory in above if os.path.lexists(directory / ".git")), 1)
     given = declared_variables(job).get("PYTHONPATH") or os.environ.get("PYTHONPATH", "")
@@ -66,7 +66,7 @@ def _import_path(job: Job, caller: Caller) -> Iterator[Path]:
 
 
 def _sources_in(directories: list[Path], excluded: set[Path]) -> Iterator[tuple[Path, int]]:
-    """Yield each source with its size. Folders come first by how near they are to one that has a source."""
+    """Yield each source with its size. Directories nearest to one that has a source come first."""
     waiting = [(0, 0, order, directory) for order, directory in enumerate(directories)]
     seen, entries_left = set(excluded), MAX_ENTRIES
     while waiting and entries_left > 0:
@@ -83,7 +83,7 @@ def _sources_in(directories: list[Path], excluded: set[Path]) -> Iterator[tuple[
 
 
 def _list(directory: Path) -> tuple[list[tuple[Path, int]], list[Path], int]:
-    """Return a folder's sources with their sizes, its folders, and how many entries were read."""
+    """Return a directory's sources with their sizes, its subdirectories, and how many entries were read."""
     sources, inner, entries = [], [], []
     with suppress(OSError), os.scandir(directory) as listing:
         entries = list(islice(listing, _MAX_ENTRIES_PER_DIRECTORY))

@@ -1,4 +1,4 @@
-"""Start a local job's supervisor, stop it, and clear up after one that died."""
+"""Start a local job's supervisor, stop it, and clean up after one that died."""
 
 import os
 import subprocess
@@ -29,7 +29,7 @@ def start(job_dir: JobDirectory, lock: int, lifeline: int | None) -> None:
     kept = [lock] if lifeline is None else [lock, lifeline]
     env = os.environ | {"PATH": search_path(submission.caller), OWNER_VARIABLE: _uid(job_dir)}
     with job_dir.supervisor_log.open("ab") as log:
-        # From the job's own folder, so that no file of the user's can shadow a module of ours.
+        # From the job's own directory, so that no file of the user's can shadow a module of ours.
         started = subprocess.run(
             [sys.executable, "-m", "torchrelay.local", str(job_dir.path), *map(str, kept)],
             cwd=job_dir.path,
@@ -47,7 +47,7 @@ def start(job_dir: JobDirectory, lock: int, lifeline: int | None) -> None:
 
 
 class PendingDeletion:
-    """A job that has been told to stop for deletion, known by its lock and not by its name."""
+    """A job that was told to stop for deletion. It is identified by its lock, as its name may be reused."""
 
     def __init__(self, job_dir: JobDirectory) -> None:
         self.uid, self.api_version, self.output = "", kubeflow.API_VERSION, ""
@@ -66,7 +66,7 @@ class PendingDeletion:
         self._timeout += max(map(job.grace_of, job.roles.values()))
 
     def wait(self) -> None:
-        """Until its processes are gone. A supervisor that hangs is killed along with the rest."""
+        """Wait until its processes are gone. A supervisor that hangs is killed along with the rest."""
         deadline = time.monotonic() + self._timeout
         while is_held(self._lock) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
@@ -85,12 +85,12 @@ class PendingDeletion:
 
 
 def is_abandoned(job_dir: JobDirectory) -> bool:
-    """The lock is tested first: a supervisor writes its final state before it lets go."""
+    """Return whether the supervisor died. The lock is tested first: the final state precedes its release."""
     return not job_dir.has_processes() and not job_dir.state().status.finished
 
 
 def record_abandoned(job_dir: JobDirectory) -> None:
-    """Record what is true of a job whose supervisor died, or whose machine restarted."""
+    """Store the final state of a job whose supervisor died, or whose machine restarted."""
     job_dir.reserve.remove()
     try:
         job_dir.write_state(current_state(job_dir))

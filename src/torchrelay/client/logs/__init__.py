@@ -1,6 +1,6 @@
 """Read jobs' logs, the same way on both backends.
 
-`containers` gives a container's output as it was written, and `ranks` the lines of any ranks and attempts.
+`containers` returns a container's output as it was written, and `ranks` the lines of any ranks and attempts.
 """
 
 from torchrelay.client.logs.lines import LogLine

@@ -1,4 +1,4 @@
-"""Work out who wrote each line of one pod's log. `protocol.log_markers` has the rules."""
+"""Work out which rank and attempt wrote each line of a pod's log. `protocol.log_markers` has the rules."""
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
@@ -16,7 +16,7 @@ from torchrelay.protocol.log_markers import (
 )
 
 UNCERTAIN_LINES = 2 * MAX_MARKED_LINES
-"""At the top of a log that has lost its beginning, so many may have lost their claim."""
+"""At the top of a log that has lost its beginning, this many lines may have lost their marker."""
 
 _MAX_PREVIEW = 50_000
 _MAX_PREVIEW_BYTES = 12 << 20
@@ -32,6 +32,8 @@ class LogEntry(NamedTuple):
 
 
 class LineOrigin(NamedTuple):
+    """The attempt and rank that wrote a line."""
+
     attempt: int
     """0 for none."""
     ranks: range
@@ -40,7 +42,7 @@ class LineOrigin(NamedTuple):
 
 
 class OriginTracker:
-    """`default_origin` gives the pod's attempt and ranks, for a log with no source marker."""
+    """Follows a log's markers. `default_origin` applies to a log that has no source marker."""
 
     def __init__(self, default_origin: Callable[[], LineOrigin]) -> None:
         self.has_source_marker = False
@@ -55,7 +57,7 @@ class OriginTracker:
         return bool(self._marked)
 
     def preview(self, entries: Iterable[LogEntry]) -> Iterator[LogEntry]:
-        """Look ahead for who wrote the first lines. Returns the same entries."""
+        """Read ahead to find the origin of the first lines, and return the same entries."""
         rest, seen = iter(entries), []
         markers: list[SourceMarker] = []
         until, size = None, 0
@@ -81,7 +83,7 @@ class OriginTracker:
         return chain(seen, rest)
 
     def origin(self, entry: LogEntry) -> LineOrigin:
-        """For its text. Call it for every entry, in order."""
+        """Return the origin of the entry's text. Call it for every entry, in order."""
         self._uncertain_lines -= 1
         origin = (self._marked and entry.text and self._marked_origin(entry.text)) or self._unmarked_origin()
         if isinstance(entry.marker, SourceMarker):

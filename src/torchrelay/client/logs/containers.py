@@ -1,4 +1,4 @@
-"""Containers' output as it was written."""
+"""Read containers' output as it was written, without the agent's markers."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +25,7 @@ _HELD_BYTES = 12 << 20
 def read_one(
     source: JobLogs, job: JobInfo, instance: str | None, container: str | None, options: LogOptions
 ) -> Iterator[bytes]:
+    """Yield one container's output. Following a supervised job continues in the pod's replacements."""
     if options.follow and job.supervised and not job.finished:
         with suppress(NotStarted):
             found = find_instance(job, instance)
@@ -40,6 +41,7 @@ def read_one(
 
 
 def follow_all(source: JobLogs, job: JobInfo, instances: Iterable[str] | None) -> Iterator[tuple[str, bytes]]:
+    """Yield the lines of several training containers as they come, each with its pod's name."""
     options = LogOptions(follow=True)
     if job.supervised:
         return _follow_replicas(source, job, instances, None, options, split_lines)
@@ -105,7 +107,7 @@ def _read(
 def _last_lines(
     read: Callable[[LogOptions], Iterator[bytes]], options: LogOptions
 ) -> tuple[int, Iterator[bytes]]:
-    """Return the count and text of the stored lines that make `options.tail` once the bylines are out."""
+    """Return the count and text of the stored lines that leave `options.tail` once markers are removed."""
     assert options.tail
     asked = 2 * options.tail + 2
     while True:
@@ -124,7 +126,7 @@ def _last_lines(
 
 
 class _TailBuffer:
-    """The last _HELD_BYTES of an answer. The line before those wanted may be a progress bar of any size."""
+    """Keeps the last _HELD_BYTES of a response. The line before those wanted may be a huge progress bar."""
 
     def __init__(self) -> None:
         self.size = 0

@@ -25,9 +25,9 @@ def follow(
     read: Callable[[JobInfo, Instance], Iterator[T]],
     is_enough: Callable[[JobInfo], bool] = lambda _: False,
 ) -> Iterator[T]:
-    """What `read` gives for each pod that is wanted in any version. A dead node holds up no other.
+    """Yield what `read` yields for each pod that is `wanted` in any version of the job.
 
-    If the last version `is_enough`, its pods' ends are not waited for.
+    A pod on a dead node blocks no other. If the last version `is_enough`, the pods' ends are not waited for.
     """
     seen: set[str] = set()
     ending_soon: set[str] = set()
@@ -48,7 +48,7 @@ def follow(
 
 
 def retry_outages(source: JobLogs, job: JobInfo, read: Callable[[JobInfo], Iterator[T]]) -> Iterator[T]:
-    """The job outlives the API server's and a kubelet's absence, so its follower should too."""
+    """Yield from `read`, and retry while the API server or a kubelet is unavailable."""
     known: JobInfo | None = job
     while True:
         try:

@@ -1,4 +1,4 @@
-"""Which of a job's lines are asked for, and whether the job can have any such."""
+"""Filter a job's log lines by rank, attempt, pod, container and time."""
 
 from datetime import datetime
 from itertools import accumulate
@@ -14,7 +14,7 @@ NO_ORIGIN = LineOrigin(0, range(0))
 
 
 class LineFilter(NamedTuple):
-    """None means any."""
+    """The lines that were asked for. None matches any."""
 
     rank: int | None
     attempt: int | None
@@ -31,7 +31,7 @@ class LineFilter(NamedTuple):
         )
 
     def pods(self, job: JobInfo, *, now_only: bool) -> list[Instance]:
-        """Those that may have such lines. With `now_only`, earlier attempts do not count."""
+        """Return the pods that may have matching lines. With `now_only`, earlier attempts do not count."""
         pods = [each for each in job.instances if each.trains or self.replica]
         pods = [each for each in pods if self.replica in (None, each.replica)]
         if self.rank is not None and (now_only or not job.supervised):
@@ -40,11 +40,12 @@ class LineFilter(NamedTuple):
         return pods
 
     def is_complete(self, job: JobInfo) -> bool:
-        """Whether its attempt is over."""
+        """Return whether the chosen attempt has ended."""
         latest = job.supervision and job.supervision.attempt
         return bool(self.attempt and latest and latest.number + bool(latest.ended_at) > self.attempt)
 
     def check(self, job: JobInfo, *, can_wait: bool) -> None:
+        """Raise if the job cannot have matching lines. With `can_wait`, a later attempt may bring them."""
         if self.container and (self.rank is not None or self.attempt is not None):
             raise TorchrelayError(f"container {self.container} has no ranks or attempts; use --all for it")
         pods = self.pods(job, now_only=False)
@@ -73,7 +74,7 @@ class LineFilter(NamedTuple):
             raise NotFound(f"{whose} has no rank {self.rank}; ask for one up to {size - 1}{advice}")
 
     def _most_ranks(self, job: JobInfo) -> int | None:
-        """None if the history no longer tells."""
+        """Return the largest world size of the chosen attempts, or None if the history no longer has it."""
         assert job.supervision
         assert job.supervision.attempt
         latest = job.supervision.attempt
@@ -90,7 +91,7 @@ def latest_attempt(job: JobInfo) -> int:
 
 
 def origins_by_pod(job: JobInfo) -> dict[str, LineOrigin]:
-    """By pod UID, its ranks in the latest attempt. With no agent, a pod is the one rank that it is told."""
+    """Return each pod's ranks in the latest attempt, by pod UID. An unsupervised pod counts as one rank."""
     if not job.supervised:
         ranks = {name: range(rank, rank + 1) for rank, name in enumerate(job.pod_names)}
         return {

@@ -1,4 +1,4 @@
-"""A line of a job's output."""
+"""Split a log's bytes into timestamps, text, lines and the agent's markers, however they arrive."""
 
 import re
 from collections import deque
@@ -19,6 +19,8 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 
 
 class LogLine(Record, frozen=True):
+    """A line of a job's output."""
+
     text: bytes
     """With its newline. While following, a state of a progress bar ends in a carriage return instead."""
     time: datetime
@@ -33,15 +35,15 @@ class LogLine(Record, frozen=True):
 
     @property
     def stamp(self) -> bytes:
-        """What `--timestamps` puts before it."""
+        """The prefix that `--timestamps` gives it."""
         return format_stamp(self.time)
 
 
 class Fragment(NamedTuple):
-    """A line of the log, or as much of it as has come."""
+    """A line of the log, or as much of it as has arrived."""
 
     stamp: bytes
-    """With its space. Only a line's first piece has one."""
+    """With its space. Only a line's first fragment has one."""
     text: bytes
     marker: SourceMarker | LinesMarker | None = None
 
@@ -67,7 +69,7 @@ def last_lines(lines: Iterable[LogLine], tail: int | None) -> Iterable[LogLine]:
 def parse_fragments(
     chunks: Iterable[bytes], *, stamped: bool, has_markers: bool = True
 ) -> Iterator[list[Fragment]]:
-    """Those of each chunk. Only what may turn out to be a stamp or a byline waits for the next."""
+    """Yield each chunk's fragments. Only what may be the start of a timestamp or a marker is held back."""
     held, starts_line = b"", True
 
     def split(raw: bytes) -> tuple[bytes, bytes]:
@@ -92,7 +94,7 @@ def parse_fragments(
 
 
 def strip_markers(chunks: Iterable[bytes], *, stamped: bool) -> Iterator[bytes]:
-    """The log as it would be had the agent written none."""
+    """Yield the log without the agent's markers."""
     starts_line = True
     for fragments in parse_fragments(chunks, stamped=stamped):
         parts = []
@@ -105,7 +107,7 @@ def strip_markers(chunks: Iterable[bytes], *, stamped: bool) -> Iterator[bytes]:
 
 
 def split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Whole lines with their endings. A carriage return ends one too, so that progress bars move."""
+    """Yield whole lines with their endings. A carriage return ends one too, so that progress bars move."""
     rest = b""
     for chunk in chunks:
         rest += chunk
@@ -120,6 +122,6 @@ def split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _start_of_marker(text: bytes) -> int:
-    """Of one that the unfinished `text` may end in. Otherwise its length."""
+    """Return where an unfinished marker may start at the end of `text`, or else the length of `text`."""
     start = text.rfind(PREFIX[:1], -MAX_BYTES)
     return start if start >= 0 and PREFIX.startswith(text[start : start + len(PREFIX)]) else len(text)

@@ -1,4 +1,4 @@
-"""Take up a log where it was left, with no line lost or repeated. A request can only name a whole second."""
+"""Read the matching lines of one pod's log: those that exist, and then new ones."""
 
 from binascii import crc32
 from collections import Counter, deque
@@ -18,12 +18,14 @@ from torchrelay.client.lookup import find_same_pod
 _NEVER = datetime.fromtimestamp(0, timezone.utc)
 
 _FIRST_REQUEST_LINES = 1000
-"""Beyond those wanted. That mostly takes in a byline."""
+"""Beyond those wanted. That mostly takes in a marker."""
 _GROWTH = 16
 _LONGEST_LINE = 1 << 20
 
 
 class Cursor:
+    """Resumes a log with no line lost or repeated, although a request can only name a whole second."""
+
     def __init__(self) -> None:
         self._newest = self._time = _NEVER
         """Two streams' lines are not quite in order, so the last whole one need not be the newest."""
@@ -32,11 +34,11 @@ class Cursor:
 
     @property
     def since(self) -> datetime | None:
-        """What to ask for."""
+        """The time to request from."""
         return None if self._time == _NEVER else self._time - timedelta(seconds=1)
 
     def advance(self, fragments: Iterable[Fragment]) -> Iterator[tuple[datetime, Fragment]]:
-        """The pieces of one answer that follow the last whole line so far, each with its line's time."""
+        """Yield a response's fragments that follow the last whole line so far, each with its line's time."""
         to_skip = self._at_that_time[self._checksum]
         time, stamp, checksum = self._time, b"", 0
         for fragment in fragments:
@@ -87,7 +89,10 @@ class PodLog:
         return self.is_read_whole and self._tracker.has_source_marker and not self._tracker.has_beginning
 
     def read_existing(self, job: JobInfo, tail: int | None, *, to_follow: bool) -> Iterator[LogLine]:
-        """For a `tail` or a `since`, ever more of the log's end is asked for until that is enough."""
+        """Yield the lines so far.
+
+        For a `tail` or a `since`, request more and more of the log's end as needed.
+        """
         since = self._filter.since
         if tail is None and since is None:
             self.is_read_whole = True
@@ -115,7 +120,7 @@ class PodLog:
             asked *= _GROWTH
 
     def read_new(self, job: JobInfo) -> Iterator[LogLine]:
-        """It goes on from the last whole line, also after it has failed."""
+        """Yield new lines from the last whole line on. It can be called again after a failure."""
         return self._selected(
             self._entries(job, LogOptions(follow=True, since=self._cursor.since, timestamps=True))
         )

@@ -1,4 +1,4 @@
-"""Hold many pods' lines until they can be merged. Together they may not fit in memory."""
+"""Merge the lines of a job's ranks and attempts, from whichever pods wrote them."""
 
 import heapq
 import tempfile
@@ -33,12 +33,14 @@ _TIMEOUT_SECONDS = 5
 
 
 class Spool:
+    """Buffers many pods' lines in a temporary file until they are merged, as they may not fit in memory."""
+
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115 (see `close`)
         self._lock = threading.Lock()
 
     def keep(self, lines: Iterable[LogLine]) -> Iterator[LogLine]:
-        """Takes them all now, in any thread, and gives them back on demand."""
+        """Store all the lines now, from any thread, and return an iterator that reads them back."""
         rest, blocks = iter(lines), []
         while block := list(islice(rest, _BLOCK_LINES)):
             blocks.append(self._write(msgspec.msgpack.encode(block)))
@@ -110,7 +112,7 @@ class _LineReader:
         """By pod UID, those that have been read so far."""
 
     def read_existing(self, *, to_follow: bool = False) -> Iterator[LogLine]:
-        """In time order."""
+        """Yield the lines so far, in time order."""
         job, line_filter = self._job, self._filter
         pods = line_filter.pods(job, now_only=latest_attempt(job) in (1, line_filter.attempt))
         with closing(Spool()) as spool:
@@ -158,7 +160,7 @@ class _LineReader:
     def _gather(
         self, pods: list[Instance], spool: Spool, to_follow: bool
     ) -> tuple[dict[str, Iterator[LogLine]], list[str]]:
-        """Lines by pod UID, and why the other pods gave none."""
+        """Return the lines by pod UID, and why the other pods gave none."""
         lines: dict[str, Iterator[LogLine]] = {}
         reasons: dict[str, Exception] = {}
         logs = [self._log_of(pod) for pod in pods]
@@ -194,7 +196,7 @@ class _LineReader:
             yield log, error
 
     def _saved(self) -> list[LogLine]:
-        """For each rank and attempt of which no pod has a line left."""
+        """Return the history's excerpts for each rank and attempt of which no pod has a line left."""
         line_filter, logs = self._filter, self._logs.values()
         if line_filter.replica or line_filter.container:
             return []

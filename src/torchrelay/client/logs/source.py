@@ -1,4 +1,4 @@
-"""Where one job's logs come from."""
+"""The sources of a job's logs: its pods and, once they are gone, the excerpts in its history."""
 
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -18,6 +18,8 @@ _SHORTEST_FRAGMENT = 4096
 
 
 class JobLogs(NamedTuple):
+    """Access to one job's logs."""
+
     backend: PodApi
     get_job: Callable[[], JobInfo]
     """The job and its pods now."""
@@ -26,7 +28,7 @@ class JobLogs(NamedTuple):
     notify: Callable[[str], None]
 
     def versions(self, is_last: Callable[[JobInfo], bool] = lambda _: False) -> Iterator[JobInfo]:
-        """They end with the job, if not sooner."""
+        """Yield the job at each change, until it finishes or `is_last`."""
         with closing(self.watch()) as jobs:
             for job in jobs:
                 yield job
@@ -36,7 +38,7 @@ class JobLogs(NamedTuple):
     def read(
         self, job: JobInfo, choose: Callable[[JobInfo], Instance], container: str | None, options: LogOptions
     ) -> Iterator[bytes]:
-        """A container's log as it is stored. To follow it is also to wait for it."""
+        """Yield a container's log as it is stored. When following, wait for the container to start."""
         pause = 0.05
         while True:
             try:
@@ -57,7 +59,7 @@ class JobLogs(NamedTuple):
 
 
 def is_whole_log(lines: int, size: int, *, tail: int | None) -> bool:
-    """Whether an answer of so many lines and bytes shows that the log has no more than `tail`."""
+    """Return whether a response of this many lines and bytes shows that the log has no more than `tail`."""
     return tail is None or lines + size // _SHORTEST_FRAGMENT < tail
 
 
@@ -77,7 +79,10 @@ def saved_lines(record: AttemptRecord, excerpt: Excerpt, rank: int) -> list[LogL
 def read_saved_tail(
     job: JobInfo, options: LogOptions, notify: Callable[[str], None]
 ) -> Iterator[bytes] | None:
-    """In place of the log of a job that has no pods: those of the rank that was last at fault."""
+    """Return the saved output of the rank that failed last, for a job that has no pods.
+
+    None if there is none.
+    """
     record = next((each for each in reversed(records_of(job)) if each.tails), None)
     if record is None or job.succeeded:
         return None

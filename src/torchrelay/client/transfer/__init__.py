@@ -1,4 +1,4 @@
-"""`cp`: from a job's file system, or its output's URL, to this machine's."""
+"""Copy files to this machine from a job's file system, or from its output's URL."""
 
 STAGING_PREFIX = ".torchrelay-cp-"
-"""Starts the name of the folder that holds an unfinished copy."""
+"""Starts the name of the directory that holds an unfinished copy."""

@@ -1,4 +1,4 @@
-"""Find what a path means, and fetch it."""
+"""Resolve the path of a `cp`, and fetch it from a pod or a URL."""
 
 import os
 import posixpath
@@ -28,7 +28,7 @@ def copy_from(
     target: str,
     notify: Notify,
 ) -> Path:
-    """`get_job` gives the job as it is now."""
+    """Copy `path` to `target`, and return the path of the copy. `get_job` returns the job's current state."""
     job = get_job()
     if "\0" in path + target or not target:
         raise TorchrelayError("PATH or DEST cannot be a file's name; check them")
@@ -64,13 +64,13 @@ def copy_from(
                     return destination.commit(job.name if name in ("", ".", "..") else name)
     except OSError as error:
         raise TorchrelayError(
-            f"cannot write {target} ({error.strerror}); mend that, or choose another"
+            f"cannot write {target} ({error.strerror}); fix that, or choose another"
         ) from error
     raise NotFound(f"{', and '.join(missing)}; 'get {job.name}' shows its output and last checkpoint")
 
 
 def _candidate_paths(job_name: str, path: str, output: str) -> list[str]:
-    """In the order to try them. One that stays relative starts at the working folder."""
+    """Return the paths to try, in order. A relative one starts at the container's working directory."""
     path, output = path.removeprefix("file://"), output.removeprefix("file://")
     if path.startswith("/") or "://" in path:
         return [path]
@@ -82,7 +82,7 @@ def _candidate_paths(job_name: str, path: str, output: str) -> list[str]:
 
 
 def choose_instance(job: JobInfo, name: str | None) -> Instance | None:
-    """By default the first that runs. Of one that does not, the node may matter."""
+    """Return the named pod, else the first that runs, else the first, whose node may hold the volume."""
     if name:
         return find_instance(job, name)
     trainers = [each for each in job.instances if each.trains]
@@ -124,10 +124,11 @@ def _receive(send: Callable[[Write], None], staged: Path, notify: Notify) -> Non
 
 
 class _ReaderClosed(Exception):
-    """The reader has given up, and will say why."""
+    """The unpacking thread has stopped reading, and has an error to report."""
 
 
 def download(url: str, staged: Path) -> None:
+    """Fetch a file or directory from a URL, with this machine's credentials."""
     with translated_driver_errors(url, "copy"):
         from fsspec.core import url_to_fs
 
@@ -137,7 +138,7 @@ def download(url: str, staged: Path) -> None:
         if not names:
             raise NotFound(f"there is no {url}")
         for name in names:
-            if not name.endswith("/"):  # Some tools mark a folder with an empty object.
+            if not name.endswith("/"):  # Some tools mark a directory with an empty object.
                 path = staged.joinpath(*safe_parts(name.removeprefix(root).lstrip("/")))
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with storage.open(name, "rb") as source, path.open("wb") as file:

@@ -1,4 +1,4 @@
-"""Where a copy goes. It is made beside its place, and moves there only once it is whole."""
+"""Stage a copy beside its destination, and move it there only once it is complete."""
 
 import os
 import shutil
@@ -11,7 +11,10 @@ from torchrelay.model.errors import TorchrelayError
 
 
 class Destination:
-    """As for `cp -r`: a folder that exists, or a name that ends in a slash, is copied into."""
+    """The target of a copy.
+
+    As for `cp -r`, an existing directory or a name ending in a slash is copied into.
+    """
 
     def __init__(self, target: str) -> None:
         self._target = Path(target)
@@ -31,7 +34,10 @@ class Destination:
         self._scratch.mkdir(mode=0o700)
 
     def commit(self, name: str) -> Path:
-        """Files of the same names are replaced, and others stay."""
+        """Move the copy to its destination and return that.
+
+        Files of the same names are replaced; others stay.
+        """
         final = self._target / name if self._is_directory else self._target
         moves = list(_moves(self.staged, final))
         final.parent.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""The commands that write a path as a tar stream, and what their endings mean."""
+"""The commands that write a path as a tar stream, and the meaning of their exit codes."""
 
 import posixpath
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from torchrelay.model.errors import NotFound, TorchrelayError
 _MISSING = 44
 _CANNOT_START = (126, 127)
 
-# For any Python 3. A running job prunes its checkpoints, so what vanishes on the way is passed over.
+# For any Python 3. A running job prunes its checkpoints, so what vanishes on the way is skipped.
 _SCRIPT = f"""\
 import os, sys, tarfile
 root = os.path.realpath(sys.argv[1])
 if not os.path.exists(root):
     sys.exit({_MISSING})
 if not (os.path.isfile(root) or os.path.isdir(root)):
-    sys.exit("it is neither a file nor a folder")
+    sys.exit("it is neither a file nor a directory")
 def add(path, name):
     try:
         archive.inodes.clear()
@@ -58,7 +58,10 @@ def python_command(python: str, path: str, script: str = "") -> list[str]:
 
 
 def commands(job_program: str, path: str, script: str = "") -> list[list[str]]:
-    """An image may have any one of them. The job's own Python may be on no PATH."""
+    """Return the commands to try in turn, as an image may have any one.
+
+    The job's Python may not be on PATH.
+    """
     own = [job_program] if is_python(job_program) else []
     pythons = dict.fromkeys([*own, "python3", "python"])
     with_python = [python_command(each, path, script) for each in pythons]
@@ -74,9 +77,10 @@ def did_not_start(result: CommandResult) -> bool:
 
 
 def check_result(result: CommandResult, path: str, notify: Callable[[str], None]) -> None:
+    """Raise if the command failed, or else pass its warnings to `notify`."""
     lines = result.errors.strip().splitlines()
     if result.code == _MISSING:
-        raise NotFound(f"there is no {path}" + ("" if path.startswith("/") else " in the working folder"))
+        raise NotFound(f"there is no {path}" + ("" if path.startswith("/") else " in the working directory"))
     if did_not_start(result):
         raise TorchrelayError(
             "the job's image has neither Python nor sh and tar, so nothing can read its files"

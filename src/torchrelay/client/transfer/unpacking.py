@@ -1,4 +1,4 @@
-"""Unpack a tar stream that anyone may have written."""
+"""Unpack an untrusted tar stream."""
 
 import os
 import posixpath
@@ -14,10 +14,10 @@ _CHUNK_BYTES = 1 << 20
 
 
 def unpack(stream: IO[bytes], root: Path) -> list[str]:
-    """Make `root`, a new path, of the archive's one file or folder. Returns the names of what is left out.
+    """Unpack the archive's one file or directory as `root`, a new path. Return the names that were skipped.
 
-    Links are made last, so nothing is written through one, and none leads outside `root`.
-    Of the modes only the executable bit is kept.
+    Links are made last, so nothing is written through one, and none leads outside `root`. Of the modes only
+    the executable bit is kept.
     """
     watched = _TrackedStream(stream)
     links: dict[tuple[str, ...], str] = {}
@@ -53,7 +53,7 @@ def unpack(stream: IO[bytes], root: Path) -> list[str]:
 
 
 def safe_parts(name: str) -> tuple[str, ...]:
-    """Those of a relative name that cannot climb, also not by this system's own separators."""
+    """Split a relative name into its parts, or raise if it could escape, also by this system's separators."""
     parts = tuple(part for part in name.split("/") if part not in ("", "."))
     if name.startswith("/") or any(
         part == ".." or "\0" in part or PurePath(part).name != part for part in parts
@@ -63,7 +63,7 @@ def safe_parts(name: str) -> tuple[str, ...]:
 
 
 def _stays_inside(parts: tuple[str, ...], target: str) -> bool:
-    """Once normalised it climbs only at its start, through real folders, so its text tells."""
+    """Return whether a link stays in the copy. Normalised, it climbs only at its start, so its text tells."""
     steps = posixpath.normpath(target).split("/")
     is_plain = all(step in (".", "..") or (step and PurePath(step).name == step) for step in steps)
     return is_plain and "\0" not in target and steps.count("..") < len(parts)
@@ -82,7 +82,7 @@ def _unsafe_path(name: str) -> TorchrelayError:
 
 
 class _TrackedStream:
-    """Remembers how a stream ended."""
+    """Records a stream's size and its last bytes."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self.size = 0

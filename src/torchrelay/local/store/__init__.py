@@ -1,4 +1,4 @@
-"""Local jobs and their logs on disk. docs/reference/local.md gives the layout."""
+"""Store local jobs and their logs on disk. docs/reference/local.md gives the layout."""
 
 from torchrelay.local.store.directory import JobDirectory
 from torchrelay.local.store.jobs import JobStore

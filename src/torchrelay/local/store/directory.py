@@ -1,4 +1,4 @@
-"""One local job's folder. Files are replaced whole, so readers need no lock."""
+"""One local job's directory. Files are replaced atomically, so readers need no lock."""
 
 import fcntl
 import os
@@ -29,7 +29,7 @@ def is_held(lock: BinaryIO) -> bool:
 
 
 def stop_requests(data: bytes) -> list[StopRequest]:
-    """Return the requests in what was read from a doorbell."""
+    """Parse the stop requests in data that was read from a wakeup pipe."""
     lines = (line for line in data.splitlines() if line.startswith(b"{") and line.endswith(b"}"))
     return [msgspec.json.decode(line, type=StopRequest) for line in lines]
 
@@ -47,7 +47,10 @@ class JobDirectory:
         self._lock = path / "lock"
 
     def create(self, submission: Submission) -> int:
-        """Make the folder. Returns its lock, held: the job has processes until every copy is closed."""
+        """Create the directory and return its lock, held.
+
+        The job has processes until every copy is closed.
+        """
         (self.path / "logs").mkdir(parents=True)
         os.mkfifo(self.wakeup_pipe)
         self.write_submission(submission)
@@ -68,7 +71,7 @@ class JobDirectory:
         self.wake_supervisor()
 
     def request_stop(self, stop: StopRequest) -> None:
-        """Ask the supervisor to stop the job. With no room to store the request, the doorbell carries it."""
+        """Ask the supervisor to stop the job. On a full disk, the request goes through the wakeup pipe."""
         try:
             self.write_submission(replace(self.submission(), stop=stop))
         except OSError as error:
@@ -77,6 +80,7 @@ class JobDirectory:
             self.wake_supervisor(stop)
 
     def wake_supervisor(self, stop: StopRequest | None = None) -> None:
+        """Make the supervisor read the submission again, and pass it `stop` if given."""
         message = b"\n%s\n" % msgspec.json.encode(stop) if stop else b"!"
         with suppress(OSError):  # A supervisor that is not listening yet reads the file when it starts.
             wakeup_pipe = os.open(self.wakeup_pipe, os.O_WRONLY | os.O_NONBLOCK)
@@ -92,11 +96,14 @@ class JobDirectory:
         return self.path / "logs" / f"{pod}.{container}.log"
 
     def scratch(self, pod: str) -> Path:
-        """For the agent of a supervised job's pod."""
+        """Return the scratch directory of a supervised pod's agent."""
         return self.agent / pod
 
     def has_processes(self) -> bool:
-        """Whether the supervisor or one of its shims lives. The kernel keeps this true after `kill -9`."""
+        """Return whether the supervisor or one of its shims lives.
+
+        The lock keeps this true after `kill -9`.
+        """
         with suppress(FileNotFoundError), self._lock.open("rb") as lock:
             return is_held(lock)
         return False
@@ -105,6 +112,7 @@ class JobDirectory:
         return self._lock.open("ab")
 
     def has_lock(self, lock: BinaryIO) -> bool:
+        """Return whether `lock` is this directory's lock, and not that of a deleted job of the same name."""
         return self._lock.exists() and os.path.samestat(self._lock.stat(), os.fstat(lock.fileno()))
 
     def damaged(self, name: str, problem: str) -> DamagedJob:

@@ -1,4 +1,4 @@
-"""The folder that holds all local jobs."""
+"""The directory that holds all local jobs: TORCHRELAY_HOME."""
 
 import fcntl
 import os
@@ -24,7 +24,7 @@ class JobStore:
         self._lock = self.home / "lock"
 
     def make_private(self) -> None:
-        """Take other users' permissions off what is stored: it may hold secrets, and a lock can be held.
+        """Remove other users' permissions: what is stored may hold secrets, and they could take a lock.
 
         The home itself may be a directory with other uses, and a link's target is the user's own choice.
         """
@@ -36,7 +36,7 @@ class JobStore:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Clients take turns. Hold this around `add`, `remove` and any read-then-write."""
+        """Hold the store's exclusive lock. It is needed around `add`, `remove` and any read-then-write."""
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._jobs.mkdir(mode=0o700, exist_ok=True)
         with os.fdopen(os.open(self._lock, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as lock:
@@ -47,7 +47,7 @@ class JobStore:
                 shutil.rmtree(self._scratch, ignore_errors=True)
 
     def add(self, submission: Submission) -> tuple[JobDirectory, int]:
-        """The job appears whole, with its lock held, or not at all."""
+        """Create a job's directory atomically, and return it with its lock, held."""
         metadata = submission.manifest["metadata"]
         path = self._jobs / metadata["namespace"] / metadata["name"]
         if path.exists():
@@ -71,7 +71,7 @@ class JobStore:
                 self.output(job_dir.namespace, job_dir.name).rmdir()
 
     def output(self, namespace: str, name: str) -> Path:
-        """For a job that names no other. It lies outside the job's folder, and so outlives the job."""
+        """Return a job's default output. It lies outside the job's directory, and so outlives the job."""
         return self._outputs / namespace / name
 
     def find(self, namespace: str, name: str) -> JobDirectory:
@@ -81,7 +81,7 @@ class JobStore:
         return JobDirectory(path)
 
     def job_dirs(self, namespace: str | None, name: str | None = None) -> list[JobDirectory]:
-        """None stands for any."""
+        """List the jobs' directories. None matches any namespace or name."""
         if not all(part is None or is_dns_label(part) for part in (namespace, name)):
             return []
         paths = self._jobs.glob(f"{namespace or '*'}/{name or '*'}")

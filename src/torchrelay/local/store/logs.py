@@ -1,7 +1,7 @@
-"""A container's log: one record a line, `<Unix time> <F or P> <bytes>`. P marks a line that goes on.
+"""Write and read a container's log. Each record is `<Unix time> <F or P> <bytes>`; P marks a partial line.
 
-It is rotated through the segments NAME, NAME.1, NAME.2 and so on. None is ever renamed, so a reader that
-has finished one knows the next.
+It is rotated through the segments NAME, NAME.1, NAME.2 and so on. None is ever renamed, so a reader that has
+finished one knows the next.
 """
 
 import os
@@ -51,7 +51,7 @@ class LogWriter:
             self._dropped_bytes += len(output)
 
     def _try_to_append(self, output: bytes, now: float) -> bool:
-        """Return False if there is no room for it."""
+        """Append the output, or return False if there is no room for it."""
         if disk.free_bytes(self._path.parent) < disk.LOW_BYTES + len(output):
             return False
         try:

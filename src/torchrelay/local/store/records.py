@@ -1,4 +1,4 @@
-"""What is stored of a local job. Clients write the submission; its supervisor writes the state."""
+"""The records of a local job. Clients write the submission, and its supervisor writes the state."""
 
 from datetime import datetime
 
@@ -14,7 +14,10 @@ class Versioned(Record, frozen=True):
 
 
 class Caller(Record, frozen=True):
-    """Where the job came from. Its environment may hold secrets, so it is inherited, never stored."""
+    """The program that submitted the job.
+
+    Its environment may hold secrets, so it is inherited, never stored.
+    """
 
     folder: str
     python: str
@@ -32,7 +35,7 @@ class Submission(Versioned, frozen=True):
     files: Files = {}
     stop: StopRequest | None = None
     output: str = ""
-    """A folder or a URL."""
+    """A directory or a URL."""
     evicted: tuple[str, ...] = ()
     """The UIDs of the pods that are to leave."""
 
@@ -43,7 +46,7 @@ class LoggedEvent(Record, frozen=True):
 
 
 class ExecEnvironment(Record, frozen=True):
-    """Where a pod's training container runs, and the variables that it has beyond the caller's."""
+    """The directory of a pod's training container, and the variables that it has beyond the caller's."""
 
     folder: str
     env: dict[str, str]
