@@ -1,4 +1,4 @@
-"""The verdict on the place in the data. Here a sample's fingerprint is a number that names it."""
+"""The verdict on the position in the data. Here a sample's fingerprint is a number that names it."""
 
 import random
 from functools import cache

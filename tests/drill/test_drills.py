@@ -24,7 +24,7 @@ soak = pytest.mark.soak
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    """Enters a folder with the scripts, whose defaults give a backend's jobs an image and an output."""
+    """Enters a directory with the scripts, whose defaults give a backend's jobs an image and an output."""
 
     def enter(backend, *more_defaults):
         folder = tmp_path / "project"
@@ -278,7 +278,7 @@ def test_a_script_that_never_saves_meets_no_fault(local, project):
         ("import time; time.sleep(600)", "waited 3 s for optimizer steps", ""),
     ],
 )
-def test_a_script_that_does_not_train_is_told_apart(local, script, reason, shown):
+def test_a_script_that_does_not_train_is_recognised(local, script, reason, shown):
     Path("train.py").write_text(script)
     done = local.cli("drill", f"--timeout={60 if shown else 3}s", "train.py", code=1)
     assert reason in done.stderr.splitlines()[-1]
@@ -360,7 +360,7 @@ def test_a_checkpoint_from_before_the_drill_is_left_alone(local):
     assert real.read_text() == ""
 
 
-def test_faults_that_the_user_has_no_right_to_are_named(cluster, project):
+def test_faults_that_the_user_may_not_inject_are_named(cluster, project):
     project(cluster)
     resources = "pytorchjobs.kubeflow.org,secrets,pods,pods/log"
     cluster.kubectl(

@@ -139,7 +139,7 @@ def test_gpu_time_follows_each_attempts_size():
     assert history(world).gpu_seconds.training == pytest.approx(10 * 8 + 5 * 4, abs=0.1)
 
 
-def test_a_stall_is_told_without_hang_after_and_ends_nothing():
+def test_a_stall_is_reported_without_hang_after_and_ends_nothing():
     world = train(World(supervised()).settle(), 10)
     assert world.settle(29).state.attempt.stalled_since is None
     assert ledger(world.settle(31)) == {"training": 10, "hung": 60}

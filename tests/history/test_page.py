@@ -1,4 +1,4 @@
-"""The page, in Chromium. With HISTORY_SHOTS set to a folder, the tests leave screenshots there."""
+"""The page, in Chromium. With HISTORY_SHOTS set to a directory, the tests leave screenshots there."""
 
 import os
 from pathlib import Path

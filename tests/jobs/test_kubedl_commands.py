@@ -57,7 +57,7 @@ def test_both_dialects_share_the_commands_and_the_names(storing):
     assert storing.cli("delete", "train").stdout == f"pytorchjob.{KUBEDL}/train deleted\n"
 
 
-def test_rights_to_one_kind_are_enough(idle_cluster):
+def test_permissions_on_one_kind_are_enough(idle_cluster):
     cluster = idle_cluster
     cluster.apply([kubedl(master=role()), job("other", master=role())])
     for group, mine, hidden in ((KUBEDL, "train", "other"), ("kubeflow.org", "other", "train")):

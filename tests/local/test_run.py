@@ -145,7 +145,7 @@ def test_only_what_the_user_gave_is_noted_as_unused(local, monkeypatch):
     assert noted.endswith("unused on this machine: image, nodeSelector\n")
 
 
-def test_a_restart_is_told_on_stderr(local):
+def test_a_restart_is_reported_on_stderr(local):
     # `run` tells no restart of a job that it finds finished, so the second attempt waits.
     script = """
 import os, sys, time

@@ -30,7 +30,7 @@ def words_in(lines):
 
 
 @pytest.mark.parametrize("rounds", [8, pytest.param(150, marks=pytest.mark.soak)])
-def test_every_line_is_credited_to_the_rank_and_attempt_that_wrote_it(backend, rounds):
+def test_every_line_is_attributed_to_the_rank_and_attempt_that_wrote_it(backend, rounds):
     worker = python_role(backend, CHATTER, str(rounds), replicas=2)
     backend.apply(job(worker=worker, annotations=supervised(), nprocPerNode="3"))
     client = backend.client

@@ -7,7 +7,7 @@ from tests.support.backends import api_path
 
 
 class Project:
-    """A working folder, which a cluster's pods cannot see, and a claim `results` that they can."""
+    """A working directory, which a cluster's pods cannot see, and a claim `results` that they can."""
 
     def __init__(self, backend, folder):
         self.backend = backend

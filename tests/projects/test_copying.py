@@ -80,7 +80,7 @@ def test_a_second_copy_adds_to_the_first_or_changes_nothing(tmp_path):
     assert names_in(tmp_path / "top") == ["a", "away", "mine"]
 
 
-def test_a_url_is_fetched_as_a_folder_or_a_file(tmp_path):
+def test_a_url_is_fetched_as_a_directory_or_a_file(tmp_path):
     root = f"memory://{tmp_path.name}"
     fsspec.filesystem("memory").pipe({f"{root}/job/a/b": b"inner", f"{root}/job-2/c": b"another job's"})
     download(f"{root}/job", tmp_path / "folder")

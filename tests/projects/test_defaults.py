@@ -9,7 +9,7 @@ from torchrelay.cli import main
 
 @pytest.fixture
 def run(local, capsys, monkeypatch):
-    """From a folder below the project's. Gives the job, or the error."""
+    """From a directory below the project's. Gives the job, or the error."""
 
     def run(table, *flags):
         (local.folder / "pyproject.toml").write_text(f"[tool.torchrelay]\n{table}")

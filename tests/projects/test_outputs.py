@@ -85,7 +85,7 @@ def test_an_output_outlives_new_code_and_the_job_and_can_be_copied_all_along(bac
         assert "may resume" in project.run().stderr
 
 
-def test_a_plain_job_has_its_output_folder_too(backend, project_in):
+def test_a_plain_job_has_its_output_directory_too(backend, project_in):
     project = project_in(backend)
     backend.submit(OUTPUT, "--data=results:/all", "echo done > $TORCHRELAY_OUTPUT/result")
     backend.cli("wait", "train")
@@ -101,7 +101,7 @@ def test_a_local_output_is_always_set_and_only_an_empty_one_ever_goes(local):
     assert [str(each.relative_to(outputs)) for each in outputs.rglob("*")] == ["keeps", "keeps/result"]
 
 
-def test_locally_a_folder_that_is_here_keeps_its_path(local):
+def test_locally_a_directory_that_is_here_keeps_its_path(local):
     local.submit(f"--data-dir={local.folder}", "--output=runs", "echo done > $TORCHRELAY_OUTPUT/result")
     local.cli("wait", "train")
     assert local.lines("runs/train/result") == ["done"]

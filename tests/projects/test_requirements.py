@@ -110,7 +110,7 @@ def test_the_agent_reports_and_obeys_while_pip_is_slow(pod, tmp_path, ending):  
     assert agent.run(lines=1) == ["hello"]
 
 
-def test_a_crash_of_pip_itself_is_told_by_its_exception(local):
+def test_a_crash_of_pip_itself_is_reported_by_its_exception(local):
     (local.folder / "needs.txt").write_bytes(b"\xff\xfe\x00\xd8-\x00")  # UTF-16 that does not decode.
     (local.folder / "train.py").touch()
     local.cli("run", "--detach", "--name=train", "--retry=0", "--requirements=needs.txt", "train.py")

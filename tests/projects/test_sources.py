@@ -118,7 +118,7 @@ def test_a_plain_job_keeps_its_sources_too(local, project_in):
 
 
 def test_a_job_with_no_snapshot_reads_the_disk(local, project_in):
-    """Its folder is then as earlier releases left it."""
+    """Its directory is then as earlier releases left it."""
     project = project_in(local)
     write(project, "A")
     project.run("--detach", f"-eGATES={local.folder}", "-eTORCHRELAY_SOURCES=")
@@ -246,7 +246,7 @@ def test_a_job_imports_the_code_that_it_generates(frozen, writes):
     assert [frozen.python("train.py", each)[1] for each in ("1", "22")] == ["1\n", "22\n"]
 
 
-def test_a_job_can_archive_its_edited_folder(frozen):
+def test_a_job_can_archive_its_edited_directory(frozen):
     frozen.start(
         {"train.py": "import tarfile; tarfile.open('code.tar', 'w').add('model.py')", "model.py": ""}
     )

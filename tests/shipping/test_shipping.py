@@ -58,7 +58,7 @@ def names(job=None):
     return {each.name for each in archive(job or shipped()) if not each.isdir()} - {"train.py"}
 
 
-def test_the_pod_gets_the_code_and_a_folder_to_unpack_it_in():
+def test_the_pod_gets_the_code_and_a_directory_to_unpack_it_in():
     [container] = pod(shipped())["containers"]
     assert container["workingDir"] == "/torchrelay/work"
     assert env_of(container) == {"TORCHRELAY_CODE": "/torchrelay/code", "NVIDIA_VISIBLE_DEVICES": "void"}
@@ -94,7 +94,7 @@ def test_tracked_files_go_as_they_are_on_disk(folder):
     assert archive(shipped()).extractfile("kept.json").read() == b"edited"
 
 
-def test_a_subfolder_is_shipped_alone_under_its_repositorys_rules(folder):
+def test_a_subdirectory_is_shipped_alone_under_its_repositorys_rules(folder):
     write("../.gitignore", content=b"*.ckpt\n")
     write("../beside.py", "a.ckpt", "b.py")
     track(folder.parent, "beside.py")
@@ -121,7 +121,7 @@ def test_a_repository_that_git_cannot_read_is_refused(folder):
         shipped()
 
 
-def test_without_git_only_a_folder_with_no_rules_is_shipped(monkeypatch):
+def test_without_git_only_a_directory_with_no_rules_is_shipped(monkeypatch):
     monkeypatch.setenv("PATH", "")
     write("lib/a.py", "lib/.env", "v/pyvenv.cfg", "v/.gitignore", "__pycache__/a.pyc")
     assert names() == {"lib/a.py"}
@@ -145,7 +145,7 @@ def test_only_links_to_what_is_shipped_are_kept(folder):
     assert job.notes == ["links to what is not shipped are left out: config, loop, out and 1 more"]
 
 
-def test_odd_names_and_executable_bits_survive_and_pipes_are_passed_over(folder):
+def test_odd_names_and_executable_bits_survive_and_pipes_are_skipped(folder):
     odd = {"a b", 'q"\\\n', "é😀", "-rf", "l" * 200 + "/" + "m" * 200}
     write("pipe", *odd)
     track(folder, "pipe")
@@ -192,7 +192,7 @@ def test_ten_mebibytes_fit_and_one_more_byte_names_the_largest_files():
         ("LISTING_SECONDS", 0, "too large to ship"),
     ],
 )
-def test_a_huge_folder_is_refused_before_it_is_read(monkeypatch, limit, value, advice):
+def test_a_huge_directory_is_refused_before_it_is_read(monkeypatch, limit, value, advice):
     monkeypatch.setattr(f"torchrelay.client.shipping.{limit}", value)
     write("data/a", "data/b")
     with pytest.raises(TorchrelayError, match=advice):
@@ -250,7 +250,7 @@ def test_well_known_credentials_and_what_they_link_to_stay_behind(monkeypatch, h
     assert names() == {"conf/lively", "env.py"}
 
 
-def test_the_home_and_root_folders_are_refused(folder, monkeypatch):
+def test_the_home_and_root_directories_are_refused(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder))
     for each in (folder, Path("/")):
         monkeypatch.chdir(each)

@@ -40,7 +40,7 @@ class Runtime:
 
     def __init__(self, chance=None, *, is_ordered=False):
         self.now = 0.0
-        self.signer = MarkerWriter(self._take, is_ordered=is_ordered, clock=lambda: self.now)
+        self.marker_writer = MarkerWriter(self._take, is_ordered=is_ordered, clock=lambda: self.now)
         self.written = {1: b"", 2: b""}
         self._chance, self._is_ordered = chance, is_ordered
         self._held, self._read_at, self._lines = {1: b"", 2: b""}, {1: 0, 2: 0}, []
@@ -71,10 +71,10 @@ def chatter(seed, *, is_ordered=False):
             for _ in range(chance.choice((1, 1, 2, 50))):
                 words.append(f"<{attempt} {author.rank} {len(words)}>".encode())
                 data += words[-1] + chance.choice((b"\n", b"\n", b"\n", b"\r\n", b"\r", b" @"))
-            runtime.signer.write(chance.choice((1, 2)), author, data)
+            runtime.marker_writer.write(chance.choice((1, 2)), author, data)
             runtime.now += chance.choice((0, 0, 0.1, 1, 3))
     for stream in (1, 2):
-        runtime.signer.write(stream, LogSource(5), b"\n")
+        runtime.marker_writer.write(stream, LogSource(5), b"\n")
     return runtime, words
 
 
@@ -137,7 +137,7 @@ def wrongly_credited(lines):
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.soak) for n in range(6, 200))]
 )
-def test_authors_are_exact_though_the_streams_overtake_each_other(seed):
+def test_origins_are_exact_though_the_streams_overtake_each_other(seed):
     runtime, words = chatter(seed, is_ordered=seed % 3 == 0)
     job = served([runtime.log])
     lines = job.lines()
@@ -153,8 +153,8 @@ def test_authors_are_exact_though_the_streams_overtake_each_other(seed):
     cut = len(runtime.log) // 3
     rotated = served([runtime.log[cut:]])
     # Past the top, only a line that the cut has parted from its claim can go astray.
-    bylines = (parse_marker(line)[1] for _, line in runtime.log[:cut])
-    last_claims = {each.stream: each for each in bylines if isinstance(each, LinesMarker)}.values()
+    markers = (parse_marker(line)[1] for _, line in runtime.log[:cut])
+    last_claims = {each.stream: each for each in markers if isinstance(each, LinesMarker)}.values()
     for line in wrongly_credited(rotated.lines()[64:]):
         assert any(
             {checksum(line.text), checksum(line.text[: claim.unfinished_bytes])} & {*claim.checksums}
@@ -163,11 +163,11 @@ def test_authors_are_exact_though_the_streams_overtake_each_other(seed):
     assert "lost its beginning" in rotated.notes[0]
 
 
-def test_without_bylines_each_stream_is_what_was_written_however_it_arrives():
+def test_without_markers_each_stream_is_what_was_written_however_it_arrives():
     chance, runtime, written = random.Random(0), Runtime(), b""
     for _ in range(300):
         data = b"".join(chance.choices([b"a", b"\n", b"\r", b"@", PREFIX, b"\xff"], k=5))
-        runtime.signer.write(1, LogSource(1, chance.randrange(3)), data)
+        runtime.marker_writer.write(1, LogSource(1, chance.randrange(3)), data)
         written += data
     for size in (1, 7, 10**6):
         chunks = (runtime.written[1][at : at + size] for at in range(0, len(runtime.written[1]), size))
@@ -175,12 +175,12 @@ def test_without_bylines_each_stream_is_what_was_written_however_it_arrives():
 
 
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
-def test_a_ranks_own_line_that_looks_like_a_byline_is_kept(ending):
+def test_a_ranks_own_line_that_looks_like_a_marker_is_kept(ending):
     runtime = Runtime()
     texts = [PREFIX + b"rank 7 attempt 9", b"saw " + PREFIX + b"agent attempt 1", PREFIX + b"quoted", b"end"]
     data = b"".join(text + ending for text in texts)
     for rank in (0, 0, 1):
-        runtime.signer.write(1, LogSource(1, rank), data)
+        runtime.marker_writer.write(1, LogSource(1, rank), data)
     one_by_one = (bytes([each]) for each in runtime.written[1])
     assert b"".join(strip_markers(one_by_one, stamped=False)) == data * 3
     job = served([runtime.log])
@@ -197,8 +197,8 @@ def test_an_unfinished_line_is_not_held_back():
 def test_a_lone_writer_gains_next_to_no_noise_and_keeps_its_lines():
     runtime = Runtime()
     for step in range(1000):
-        runtime.signer.write(1, LogSource(1, 7), b'{"step": %d}\n' % step)
-        runtime.signer.write(2, LogSource(1, 7), b"\r%d%%" % step)
+        runtime.marker_writer.write(1, LogSource(1, 7), b'{"step": %d}\n' % step)
+        runtime.marker_writer.write(2, LogSource(1, 7), b"\r%d%%" % step)
         runtime.now += 0.1
     assert [text.count(PREFIX) for text in runtime.written.values()] == [3, 1]
     assert all(line.startswith((b"{", PREFIX)) for _, line in runtime.log)
@@ -211,12 +211,12 @@ def test_the_end_of_a_log_can_leave_out_the_ranks_of_earlier_attempts():
         (LogSource(1), b"agent\n"),
         (LogSource(2, 0), b"new\n"),
     ]:
-        runtime.signer.write(1, author, line)
+        runtime.marker_writer.write(1, author, line)
     log = runtime.written[1]
     assert (since_attempt(log, 0), since_attempt(log, 2)) == (b"old\nagent\nnew\n", b"agent\nnew\n")
 
 
-def test_a_log_with_no_markers_is_credited_by_the_status():
+def test_a_log_with_no_markers_is_attributed_by_the_status():
     log = list(enumerate([b"one\n"]))
     job = served([log, log], ranks_per_pod=1, attempt=2)
     assert [(each.text, each.attempt) for each in job.lines(rank=1)] == [(b"one\n", 2)]
@@ -225,7 +225,7 @@ def test_a_log_with_no_markers_is_credited_by_the_status():
     assert "counts as rank 4-7's" in job.notes[0]
 
 
-def test_a_broken_stream_is_taken_up_with_no_line_lost_or_repeated(monkeypatch):
+def test_a_broken_stream_is_resumed_with_no_line_lost_or_repeated(monkeypatch):
     monkeypatch.setattr("torchrelay.client.logs.following._RETRY_SECONDS", 0)
     runtime, _ = chatter(1)
     whole, allowances = runtime.log, iter(range(20, 10**6, 5))
@@ -287,7 +287,7 @@ def test_a_pod_that_cannot_be_read_is_named_and_spoils_no_other():
 
 def test_a_short_tail_after_a_long_burst_comes_with_no_false_note():
     runtime = Runtime(is_ordered=True)
-    runtime.signer.write(1, LogSource(4, 0), b"".join(b"line %d\n" % number for number in range(5000)))
+    runtime.marker_writer.write(1, LogSource(4, 0), b"".join(b"line %d\n" % number for number in range(5000)))
     job = served([runtime.log])
     assert [each.text for each in job.lines(rank=0, tail=1)] == [b"line 4999\n"]
     assert job.notes == []
@@ -302,7 +302,7 @@ def test_a_short_tail_does_not_hold_a_long_progress_bar_in_memory():
             yield after
 
     runtime = Runtime(is_ordered=True)
-    runtime.signer.write(1, LogSource(4, 0), b"first\nBAR\nlast\n")
+    runtime.marker_writer.write(1, LogSource(4, 0), b"first\nBAR\nlast\n")
     job = served([runtime.log], around=with_bar)
     tracemalloc.start()
     try:
