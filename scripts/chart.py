@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from torchrelay.cli.render.output import dump_all
+from torchrelay.cli.render.output import dump_yaml
 from torchrelay.install import manifests, rbac
 from torchrelay.install.settings import Settings
 from torchrelay.install.template import PLACEHOLDER, When, is_placeholder
@@ -45,7 +45,7 @@ def chart_files():
     }
     schema = msgspec.json.schema(Settings)["$defs"]["Settings"]
     values = "".join(
-        f"\n# {schema['properties'][name]['description']}\n{dump_all([{name: value}])}"
+        f"\n# {schema['properties'][name]['description']}\n{dump_yaml([{name: value}])}"
         for name, value in Settings().values.items()
     )
     # Helm adds `global` to a subchart's values.
@@ -56,7 +56,7 @@ def chart_files():
     }
     templates = manifests.templates() | {"uninstall": manifests.uninstall_hook()}
     return {
-        "Chart.yaml": f"# {NOTICE}\n{dump_all([about])}",
+        "Chart.yaml": f"# {NOTICE}\n{dump_yaml([about])}",
         "values.yaml": f"# {NOTICE}\n{values}",
         "values.schema.json": f"{json.dumps(strict, indent=2)}\n",
         "templates/NOTES.txt": NOTES,
@@ -69,7 +69,7 @@ def chart_files():
 
 def as_template(items):
     text = "".join(
-        f"- {item}\n" if isinstance(item, str) else f"---\n{dump_all([item])}" for item in with_marks(items)
+        f"- {item}\n" if isinstance(item, str) else f"---\n{dump_yaml([item])}" for item in with_marks(items)
     )
     lines = text.replace("{{", '{{ "{{" }}').splitlines()
     return "".join(f"{in_helms_words(line)}\n" for line in lines)

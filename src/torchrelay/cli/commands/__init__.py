@@ -84,8 +84,10 @@ COMMANDS = {
         "operator", "run a cluster's jobs: those of --namespace, or all", "operator -n research"
     ),
     "install": Subcommand("install", "install or upgrade the CRDs and the operator", "install --image IMAGE"),
-    "uninstall": Subcommand("uninstall", "remove the operator, and keep its jobs and the CRDs", "uninstall"),
-    "doctor": Subcommand("doctor", "check a cluster's installation, and say how to fix it", "doctor"),
+    "uninstall": Subcommand(
+        "install:uninstall", "remove the operator, and keep its jobs and the CRDs", "uninstall"
+    ),
+    "doctor": Subcommand("install:doctor", "check a cluster's installation, and say how to fix it", "doctor"),
     "completion": Subcommand(
         "about:completion", "print a shell's completion script", "completion bash >> ~/.bashrc"
     ),

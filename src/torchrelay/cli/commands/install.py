@@ -1,3 +1,5 @@
+"""The administrator's commands: `install`, `uninstall` and `doctor`."""
+
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,6 +9,7 @@ from torchrelay.cli.render.output import print_documents, print_message
 from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.meta import Manifest
+from torchrelay.model.text import printable
 from torchrelay.model.validation import check_dns_label
 
 if TYPE_CHECKING:
@@ -141,3 +144,66 @@ def _read_values(file: Path) -> Manifest:
             f"{file}: is not one mapping; write 'name: value' lines, as in the chart's values"
         )
     return documents[0] if documents else {}
+
+
+def add_uninstall_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--finalizers-only",
+        action="store_true",
+        help="only remove the operator's finalizer from pods, if it was stopped in another way",
+    )
+    parser.add_argument(
+        "--watch-namespace", metavar="NAME", help="limit --finalizers-only to this namespace (default: all)"
+    )
+
+
+def execute_uninstall(arguments: Namespace) -> None:
+    from torchrelay.install.installation import at_most_one, installations, installed_in
+    from torchrelay.install.lifecycle import release_pods, uninstall
+
+    if arguments.watch_namespace and not arguments.finalizers_only:
+        raise TorchrelayError(
+            "--watch-namespace is for --finalizers-only; name the operator's with --namespace"
+        )
+    cluster, namespace = connect_to_cluster(arguments), arguments.namespace
+    with translated_errors():
+        if arguments.finalizers_only:
+            for line in release_pods(cluster.api, arguments.watch_namespace or namespace or None):
+                print(line, flush=True)
+            return
+        if namespace:
+            found = installed_in(cluster.api, namespace)
+        else:
+            found = at_most_one(installations(cluster.api, cluster.default_namespace))
+        if found is None:
+            raise TorchrelayError(
+                f"no operator is installed{f' in {namespace}' if namespace else ''}; "
+                "to release the pods of one that ran in another way, add --finalizers-only"
+            )
+        found.check_not_helm_managed("uninstall")
+        for line in uninstall(cluster.api, found):
+            print(line, flush=True)
+    print("The jobs, their pods, the CRDs and the operator's key are kept.")
+
+
+def add_doctor_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=duration,
+        default=120,
+        help="how long to wait for a leader and for the test pod (default: 2m)",
+    )
+
+
+def execute_doctor(arguments: Namespace) -> int:
+    from torchrelay.install.doctor import FAIL, run_checks
+
+    cluster, failed = connect_to_cluster(arguments), False
+    with translated_errors():
+        results = run_checks(
+            cluster.api, arguments.namespace or None, cluster.default_namespace, arguments.timeout
+        )
+        for name, result in results:
+            print(f"{result.status:<8}{name:<12} {printable(result.text)}", flush=True)
+            failed |= result.status == FAIL
+    return int(failed)

@@ -79,7 +79,7 @@ def print_data(value: object, form: str) -> None:
 def print_documents(documents: Iterable[object]) -> None:
 
     # The dumper puts such a text in double quotes, where Python's escapes mean the same.
-    print(_escaped(_dump_yaml(documents), printable), end="")
+    print(_escaped(dump_yaml(documents), printable), end="")
 
 
 def _escaped(document: str, escape: Callable[[str], str]) -> str:
@@ -99,7 +99,7 @@ def write_bytes(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-def _dump_yaml(documents: Iterable[object]) -> str:
+def dump_yaml(documents: Iterable[object]) -> str:
     """Return YAML that kubectl reads back unchanged."""
     import yaml
 
