@@ -229,7 +229,7 @@ def test_values_of_the_wrong_type_are_reported_too():
         (["--sync-mode=rsync", "--sync-source=me@-oProxyCommand=x:p"], "could be read as an option"),
         (["--sync-mode=rsync", "--sync-source=a\nb"], "could be read as an option"),
         ([*GIT, "--env=GIT_SYNC_BRANCH=--orphan"], "must be a branch or tag"),
-        ([*GIT, "--env=GIT_SYNC_DEST=.."], "must be a folder's name"),
+        ([*GIT, "--env=GIT_SYNC_DEST=.."], "must be a directory's name"),
         ([*GIT, "--env=GIT_SYNC_ROOT=/"], "is set by --sync-mode"),
         (["--workers=1:2"], "only 'run' takes"),
         (["--hang-after=1m"], "--hang-after: does nothing without --supervise"),

@@ -30,7 +30,7 @@ from torchrelay.install import rbac, settings
 from torchrelay.install.manifests import coordinator_host
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import JobFailure
-from torchrelay.model.text import harmless
+from torchrelay.model.text import sanitize
 from torchrelay.plan import PlannerConfig
 from torchrelay.plan.render import render_pod
 from torchrelay.plan.types import Endpoint
@@ -250,20 +250,20 @@ def test_an_oom_shows_through_a_crash_loop():
 @pytest.mark.parametrize(
     ("facts", "kind", "words"),
     [
-        ({"pulses": (ObservedProgress(0, step=9, quiet_seconds=0.1),)}, "Training", "step 9"),
+        ({"ranks": (ObservedProgress(0, step=9, quiet_seconds=0.1),)}, "Training", "step 9"),
         (
-            {"pulses": (ObservedProgress(0, step=9, phase="eval", quiet_seconds=300),)},
+            {"ranks": (ObservedProgress(0, step=9, phase="eval", quiet_seconds=300),)},
             "Stall",
             "for 5m in phase eval",
         ),
         (
-            {"odd": ObservedStack(5, frames=IN_A_LOADER)},
+            {"straggler": ObservedStack(5, frames=IN_A_LOADER)},
             "Stall",
             "\n| train.py:8 in <module>\n| /lib/python3.11/a.py",
         ),
         ({"unread": ("stacks",)}, "Stall", "since step 7 for 5m"),
         (
-            {"positions": (ObservedStack(0, frames=("a.py:1",)),) * 4},
+            {"stacks": (ObservedStack(0, frames=("a.py:1",)),) * 4},
             "Stall",
             "Only 4 of its 8 ranks were asked",
         ),
@@ -278,13 +278,13 @@ def test_a_stall(facts, kind, words):
 
 
 @pytest.mark.parametrize(
-    ("pulses", "verdict", "kind"),
+    ("ranks", "verdict", "kind"),
     [((ObservedProgress(0, step=3),), "healthy", "Training"), ((), "stuck", "NoOperator")],
 )
-def test_a_lapsed_lease_is_a_warning_until_the_ranks_need_the_operator(pulses, verdict, kind):
+def test_a_lapsed_lease_is_a_warning_until_the_ranks_need_the_operator(ranks, verdict, kind):
     lease = OperatorLease(namespace="ops", renewed_at=NOW - timedelta(hours=1))
     training = read(role(replicas=2), "Running", "", {"attempt": ATTEMPT})
-    answer = why(training, container(phase="Running", running={}), pulses=pulses, lease=lease)
+    answer = why(training, container(phase="Running", running={}), ranks=ranks, lease=lease)
     assert (answer.verdict, answer.kind) == (verdict, kind)
     assert "The operator in ops last renewed its Lease 1h ago" in answer.evidence
 
@@ -293,14 +293,14 @@ def test_the_lease_is_looked_for_where_install_puts_it():
     assert (evidence.LEASE, evidence.DEFAULT_OPERATOR_NAMESPACE) == (rbac.LEASE, settings.DEFAULT_NAMESPACE)
     owner = read(supervision={"credential": "c"})
     site = PlannerConfig(coordinator=Endpoint(coordinator_host("ops"), 7000))
-    assert evidence.operators_home(render_pod(owner, owner.chief, site)) == "ops"
+    assert evidence.operator_namespace(render_pod(owner, owner.chief, site)) == "ops"
 
 
 def test_any_text_becomes_one_short_printable_line():
     choose = random.Random(9)
     alphabet = "a m[;1\x1b\x9b\x07\x00\x7f\r\n\t\u202e\u2028\ud800é"
     for _ in range(500):
-        line = harmless("".join(choose.choices(alphabet, k=choose.randrange(80))), 40)
+        line = sanitize("".join(choose.choices(alphabet, k=choose.randrange(80))), 40)
         assert line.isprintable()
         assert len(line) <= 40
 
@@ -406,9 +406,9 @@ def test_a_failure_is_read_from_its_code_or_else_from_an_older_operators_words(
 def test_a_long_pause_is_healthy_only_if_an_operator_says_so(history, facts, verdict):
     state = {"attempt": ATTEMPT} | ({"history": {"bookedUntil": EARLIER}} if history else {})
     running = [container(number, "Running", running={}) for number in (0, 1)]
-    pulses = (ObservedProgress(0, step=3, quiet_seconds=200),)
+    ranks = (ObservedProgress(0, step=3, quiet_seconds=200),)
     assert (
-        why(read(role(replicas=2), "Running", "", state), *running, pulses=pulses, **facts).verdict == verdict
+        why(read(role(replicas=2), "Running", "", state), *running, ranks=ranks, **facts).verdict == verdict
     )
 
 

@@ -94,7 +94,7 @@ class _FactCollector:
         if facts.live_attempt:
             self._ask_agents()
         candidates = suspects.suspects(facts.pods)
-        if (odd := self._facts.odd) and (own := [pod for pod in facts.pods if pod.name == odd.pod]):
+        if (odd := self._facts.straggler) and (own := [pod for pod in facts.pods if pod.name == odd.pod]):
             candidates = own
         self._inspect_pods(candidates, with_log=not is_moving(self._facts))
         if cluster:
@@ -138,7 +138,7 @@ class _FactCollector:
         self._update(suspect=pod, log=log, suspect_manifest=self._cluster.pod(pod) if self._cluster else {})
 
     def _log(self, pod: Pod) -> LogTail:
-        container = suspects.telling_container(pod)
+        container = suspects.container_to_read(pod)
         if container is None or pod.is_cut_off:
             return LogTail()
         output = self._cluster.log(pod, container.name, _LOG_LINES) if self._cluster else b""
@@ -172,7 +172,7 @@ class _FactCollector:
         role = next((each.role for each in job.replicas() if each.name == members[0].replica), job.chief.role)
         try:
             answer = self._backend.ask_agent(members[0].pod, role, "pulse")
-            self._update(pulses=msgspec.json.decode(answer, type=tuple[ObservedProgress, ...]))
+            self._update(ranks=msgspec.json.decode(answer, type=tuple[ObservedProgress, ...]))
         except (TorchrelayError, msgspec.DecodeError):
             self._unread.append("the live step")
         if is_stalled(self._facts):
@@ -193,7 +193,7 @@ class _FactCollector:
         odd = find_culprit([each.as_stack() for each in answers if each.rank is not None])
         if odd and odd.in_flight and len(members) > _PODS_ASKED:
             odd = None  # It may be waiting for a rank that was not asked.
-        self._update(positions=tuple(positions.values()), odd=positions[odd.rank] if odd else None)
+        self._update(stacks=tuple(positions.values()), straggler=positions[odd.rank] if odd else None)
         if not positions:
             self._unread.append("stacks")
 

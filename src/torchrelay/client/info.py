@@ -240,7 +240,7 @@ def _instance(job: Job, pod: Pod, replica: Replica | None, now: datetime) -> Ins
         gpus=replica.role.gpus if replica else 0,
         created_at=pod.metadata.creation_timestamp,
         age=_seconds_between(pod.metadata.creation_timestamp, now),
-        problems=() if pod.ended else tuple(f"{reason}: {message}" for reason, message in pod.troubles()),
+        problems=() if pod.ended else tuple(f"{reason}: {message}" for reason, message in pod.problems()),
         pod=pod,
         container=replica.role.main_container.get("name", MAIN_CONTAINER) if replica else MAIN_CONTAINER,
         trains=replica is None or replica.role is not job.ai_master,

@@ -348,7 +348,7 @@ def _for_a_cluster(given: JobOptions, root: Path) -> JobOptions:
         script=script_words(_relative(given.script[0], root), given.script[1:]),
         code=[b""],
         working_dir=given.working_dir or WORKING_DIR,
-        env=[*given.env, (CODE_VARIABLE, volumes.CODE_FOLDER)],
+        env=[*given.env, (CODE_VARIABLE, volumes.CODE_DIR)],
     )
     refuse(checks.problems(arguments))
     return arguments

@@ -38,8 +38,8 @@ def require_persistent_output(job: BuiltJob) -> None:
     """Refuse an output that would be lost with its pod on a cluster."""
     named = options.read_output(job.args.output.removeprefix("file://"))
     if named.is_folder:
-        mount = volumes.holder(named.root, volumes.mounts(job.args, token=""))
-        if not (mount and mount.flag in volumes.LASTING):
+        mount = volumes.mount_containing(named.root, volumes.mounts(job.args, token=""))
+        if not (mount and mount.flag in volumes.PERSISTENT_FLAGS):
             refuse([("--output", f"{named.root} would be lost with its pod; give PVC:/path or a URL")])
 
 

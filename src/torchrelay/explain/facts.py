@@ -120,10 +120,10 @@ class Facts(Record, frozen=True):
     gangs: tuple[QueueEntry, ...] = ()
     workload: QueueEntry | None = None
     lease: OperatorLease | None = None
-    pulses: tuple[ObservedProgress, ...] | None = None
+    ranks: tuple[ObservedProgress, ...] | None = None
     """Of one pod's ranks. None if its agent did not say."""
-    positions: tuple[ObservedStack, ...] = ()
-    odd: ObservedStack | None = None
+    stacks: tuple[ObservedStack, ...] = ()
+    straggler: ObservedStack | None = None
     """The one that the others wait for."""
     unread: tuple[str, ...] = ()
     """What was asked for in vain, such as `nodes`."""
@@ -140,14 +140,14 @@ class Facts(Record, frozen=True):
 
     @property
     def step(self) -> int | None:
-        steps = [each.step for each in self.pulses or () if each.step is not None]
+        steps = [each.step for each in self.ranks or () if each.step is not None]
         return max(steps, default=self.state.step)
 
     @property
     def quiet_seconds(self) -> float | None:
         """Since the last step of any rank that was asked."""
         return min(
-            (each.quiet_seconds for each in self.pulses or () if each.quiet_seconds is not None), default=None
+            (each.quiet_seconds for each in self.ranks or () if each.quiet_seconds is not None), default=None
         )
 
     @property
@@ -201,5 +201,5 @@ class Facts(Record, frozen=True):
         return "kubectl", *words, "-n", self.job.namespace
 
 
-def latest(notes: tuple[ObservedEvent, ...], *reasons: str) -> ObservedEvent | None:
-    return next((each for each in reversed(notes) if each.reason in reasons), None)
+def latest(events: tuple[ObservedEvent, ...], *reasons: str) -> ObservedEvent | None:
+    return next((each for each in reversed(events) if each.reason in reasons), None)

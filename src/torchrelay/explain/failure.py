@@ -21,23 +21,33 @@ def failure_of(status: JobStatus) -> JobFailure:
         return status.failure
     message = status.current.message if status.current else ""
     sentence = _SENTENCE.fullmatch(message)
-    story = sentence[2] if sentence else message.removesuffix(".") or "its status gives no reason"
+    description = sentence[2] if sentence else message.removesuffix(".") or "its status gives no reason"
     cause = status.supervision.last_cause if status.supervision else None
     if sentence and sentence[1] == "was stopped":
-        return JobFailure(reasons.STOPPED, story)
-    if story.startswith("it ran past its deadline") or "than specified deadline" in story:
-        return JobFailure(reasons.DEADLINE_EXCEEDED, story)
+        return JobFailure(reasons.STOPPED, description)
+    if description.startswith("it ran past its deadline") or "than specified deadline" in description:
+        return JobFailure(reasons.DEADLINE_EXCEEDED, description)
     if cause and cause.message in message:
-        return JobFailure(reasons.RETRIES_USED_UP if "retries are used up" in story else reasons.FAULT, story)
-    pod, code, kubelets = _POD.search(story), _EXIT_CODE.search(story), _POD_REASON.search(story)
+        return JobFailure(
+            reasons.RETRIES_USED_UP if "retries are used up" in description else reasons.FAULT, description
+        )
+    pod, code, kubelets = (
+        _POD.search(description),
+        _EXIT_CODE.search(description),
+        _POD_REASON.search(description),
+    )
     reason = reasons.POD_FAILED if sentence else ""
     return JobFailure(
-        reasons.BACKOFF_LIMIT_EXCEEDED if "backoff limit" in story else reason,
-        story,
+        reasons.BACKOFF_LIMIT_EXCEEDED if "backoff limit" in description else reason,
+        description,
         pod=pod[1] if pod else "",
         container=(pod and pod[2]) or "",
         exit_code=int(code[1]) if code else None,
-        pod_reason=reasons.POD_DELETED if story.endswith("was deleted") else kubelets[0] if kubelets else "",
+        pod_reason=reasons.POD_DELETED
+        if description.endswith("was deleted")
+        else kubelets[0]
+        if kubelets
+        else "",
     )
 
 

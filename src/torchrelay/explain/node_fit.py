@@ -22,7 +22,7 @@ def amounts(spec: Manifest, side: str = "requests") -> dict[str, Fraction]:
     return {name: max(lasting[name], peak[name]) for name in sorted({*lasting, *peak})}
 
 
-def room(node: ObservedNode, resource: str) -> Fraction:
+def allocatable(node: ObservedNode, resource: str) -> Fraction:
     return parse_quantity(node.allocatable.get(resource, "0"))
 
 

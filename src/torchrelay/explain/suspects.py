@@ -9,13 +9,13 @@ from torchrelay.model.pod import ContainerStatus, Pod
 
 _FIRST_SIGNAL_CODE = 128
 _CRASH_LOOP = "CrashLoopBackOff"
-_NO_OBSTACLE = ("", "ContainerCreating", "PodInitializing", _CRASH_LOOP)
+_NOT_BLOCKING = ("", "ContainerCreating", "PodInitializing", _CRASH_LOOP)
 _WAITERS = {names.WAITER_NAME for names in DIALECTS.values()}
 
 
 def suspects(pods: Sequence[Pod]) -> list[Pod]:
     """The pods that share the most telling trouble, the likeliest first. All, if none has any."""
-    troubles: tuple[Callable[[Pod], object], ...] = (
+    problems: tuple[Callable[[Pod], object], ...] = (
         lambda pod: pod.is_cut_off,
         blocked_container,
         is_unplaced,
@@ -25,12 +25,12 @@ def suspects(pods: Sequence[Pod]) -> list[Pod]:
         lambda pod: any(each.restart_count for each in pod.containers),
         lambda pod: not pod.ended,
     )
-    found = next(filter(None, ([pod for pod in pods if has(pod)] for has in troubles)), pods)
-    return sorted(found, key=_vagueness)
+    found = next(filter(None, ([pod for pod in pods if has(pod)] for has in problems)), pods)
+    return sorted(found, key=_ambiguity)
 
 
 def failed_pods(pods: Sequence[Pod]) -> list[Pod]:
-    return sorted(filter(has_failed, pods), key=_vagueness)
+    return sorted(filter(has_failed, pods), key=_ambiguity)
 
 
 def is_unplaced(pod: Pod) -> bool:
@@ -51,7 +51,7 @@ def blocked_container(pod: Pod) -> ContainerStatus | None:
     """One that the kubelet cannot create."""
     waiting = (each for each in pod.containers if each.state.waiting and not pod.ended)
     return next(
-        (each for each in waiting if each.state.waiting and each.state.waiting.reason not in _NO_OBSTACLE),
+        (each for each in waiting if each.state.waiting and each.state.waiting.reason not in _NOT_BLOCKING),
         None,
     )
 
@@ -66,7 +66,7 @@ def failed_container(pod: Pod) -> ContainerStatus | None:
     return None
 
 
-def telling_container(pod: Pod) -> ContainerStatus | None:
+def container_to_read(pod: Pod) -> ContainerStatus | None:
     """The one whose log may explain the pod."""
     running = [each for each in pod.status.init_container_statuses if each.state.running]
     chosen = failed_container(pod) or (running[-1] if running and pod.phase == phases.PENDING else None)
@@ -84,7 +84,7 @@ def _awaits_master(pod: Pod) -> bool:
     return any(each.name in _WAITERS and each.has_started for each in pod.status.init_container_statuses)
 
 
-def _vagueness(pod: Pod) -> int:
+def _ambiguity(pod: Pod) -> int:
     """A signal is a cause, where an error may be its echo. Of a gang, only some pods are told of nodes."""
     if is_unplaced(pod):
         said = scheduling(pod)

@@ -20,7 +20,7 @@ from torchrelay.explain.facts import Facts
 from torchrelay.model import status as states
 from torchrelay.model import supervision as causes
 from torchrelay.model.pod import PENDING
-from torchrelay.model.text import count, harmless
+from torchrelay.model.text import count, sanitize
 from torchrelay.protocol.messages import started_over
 
 _MAX_SUMMARY = 700
@@ -44,7 +44,7 @@ def explain(facts: Facts) -> Diagnosis:
         state=_line(job.status.state),
         verdict=verdict,
         kind=finding.kind,
-        summary=harmless(f"job {job.name} {_phrase(facts, finding, verdict)}: {finding.cause}", _MAX_SUMMARY),
+        summary=sanitize(f"job {job.name} {_phrase(facts, finding, verdict)}: {finding.cause}", _MAX_SUMMARY),
         evidence=tuple(map(_line, evidence)),
         advice=_line(finding.advice),
         command=tuple(map(_line, finding.command)),
@@ -67,21 +67,21 @@ def _find(facts: Facts) -> Finding:
         control.invalid,
         admission.held,
         control.managed_elsewhere,
-        control.unattended,
+        control.never_reconciled,
     )
     if finding := _first(facts, *outside):
         return _with_lost_steps(facts, finding)
     if attempt := facts.live_attempt:
         # Status says that it runs for as long as nobody hears otherwise.
-        finding = None if facts.pulses else _first(facts, containers.lost_node, _unheard)
+        finding = None if facts.ranks else _first(facts, containers.lost_node, _no_contact)
         shortfall = _obstacle(facts) if len(attempt.ranks_by_member) < facts.job.size else None
         finding = finding or _first(facts, stalls.stalled, stalls.unnoticed)
         return finding or progress.training(facts, attempt, shortfall)
     rules = (
         attempts.restarting,
-        containers.lingering,
-        _after_setback,
-        control.abandoned,
+        containers.stuck_terminating,
+        _blocked_pod,
+        control.operator_stopped,
         containers.failing,
         control.unreachable,
     )
@@ -153,10 +153,10 @@ def _with_lost_steps(facts: Facts, finding: Finding) -> Finding:
     return finding._replace(cause=loss).with_evidence(f"Attempt {cause.attempt}: {cause.message}")
 
 
-def _unheard(facts: Facts) -> Finding | None:
+def _no_contact(facts: Facts) -> Finding | None:
     return (
-        _first(facts, control.abandoned, control.unreachable)
-        if facts.pulses == () or _is_over(facts)
+        _first(facts, control.operator_stopped, control.unreachable)
+        if facts.ranks == () or _is_over(facts)
         else None
     )
 
@@ -173,7 +173,7 @@ def _pod_obstacle(facts: Facts) -> Finding | None:
     return _first(facts, containers.lost_node, scheduling.unplaced, startup.blocked)
 
 
-def _after_setback(facts: Facts) -> Finding | None:
+def _blocked_pod(facts: Facts) -> Finding | None:
     """What holds a pod up. If that pod stands in for one that was lost, the loss is the news."""
     finding, cause = _pod_obstacle(facts), facts.state.last_cause
     if finding is None or cause is None or cause.kind == causes.SUSPENDED:
@@ -206,4 +206,4 @@ def _phrase(facts: Facts, finding: Finding, verdict: str) -> str:
 
 
 def _line(text: str) -> str:
-    return harmless(text, _MAX_LINE)
+    return sanitize(text, _MAX_LINE)

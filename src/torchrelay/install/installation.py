@@ -90,7 +90,7 @@ def pod_problems(pod: Manifest) -> Iterator[str]:
         )
         if not container["ready"] and terminated.get("message", "").strip():
             yield terminated["message"].strip().splitlines()[-1]
-    yield from (message for _, message in msgspec.convert(pod, Pod).troubles())
+    yield from (message for _, message in msgspec.convert(pod, Pod).problems())
 
 
 def installed_in(api: Api, namespace: str) -> OperatorInstallation | None:

@@ -211,11 +211,11 @@ class PyTorchJobBuilder:
         return self.set_option("data", paths)
 
     def data_dirs(self, paths: Mapping[str, str]) -> "PyTorchJobBuilder":
-        """Mount points by a folder on the node; an empty one means the same path (`--data-dir`)."""
+        """Mount points by a directory on the node; an empty one means the same path (`--data-dir`)."""
         return self.set_option("data_dir", paths)
 
     def output(self, place: str | os.PathLike[str]) -> "PyTorchJobBuilder":
-        """`PVC:/path`, a URL or a folder, in which the job gets a folder of its name (`--output`)."""
+        """`PVC:/path`, a URL or a directory, in which the job gets a directory of its name (`--output`)."""
         return self.set_option("output", place)
 
     def fresh(self) -> "PyTorchJobBuilder":
@@ -261,7 +261,7 @@ class PyTorchJobBuilder:
         return self.set_option("rdma", True)
 
     def enable_tensorboard(self) -> "PyTorchJobBuilder":
-        """Serve the log folder until the job is deleted (`--tensorboard`)."""
+        """Serve the log directory until the job is deleted (`--tensorboard`)."""
         return self.set_option("tensorboard", True)
 
     def enable_gang(self) -> "PyTorchJobBuilder":
@@ -346,9 +346,9 @@ def _listed(items: Iterable[str]) -> list[str]:
 
 
 def carrying_requirements(options: JobOptions, source: str) -> JobOptions:
-    """With the file among the job's own. Its folder is named by content, as a kubelet caches by name."""
+    """With the file among the job's own. Its directory is named by content, as a kubelet caches by name."""
     file = _read_config_file(source, "")
-    target = f"{volumes.REQUIREMENTS_FOLDER}/{digest(file.content)[:10]}/requirements.txt"
+    target = f"{volumes.REQUIREMENTS_DIR}/{digest(file.content)[:10]}/requirements.txt"
     return replace(
         options, requirements=target, config_file=[*options.config_file, replace(file, target=target)]
     )

@@ -204,11 +204,11 @@ def _storage(options: JobOptions) -> Iterator[Problem]:
     for flag, path, volume, *_ in () if relative else volumes.mounts(options, token=""):
         path = posixpath.normpath(path)
         if not path.strip("/"):
-            yield flag, "would mount a volume over '/'; choose a folder below it"
+            yield flag, "would mount a volume over '/'; choose a directory below it"
         elif path in taken:
-            yield flag, f"{path} is also the mount point of {taken[path]}; choose another folder"
+            yield flag, f"{path} is also the mount point of {taken[path]}; choose another directory"
         elif options.supervised and volume["name"] != volumes.CODE_VOLUME and _is_in_the_agents_way(path):
-            yield flag, f"{path} is in the way of a supervised pod's own files; choose another folder"
+            yield flag, f"{path} is in the way of a supervised pod's own files; choose another directory"
         taken[path] = flag
 
 
@@ -260,7 +260,7 @@ def _url(flag: str, text: str) -> Iterator[Problem]:
 
 
 def _is_in_the_agents_way(path: str) -> bool:
-    return any(is_within(path, own) or is_within(own, path) for own in volumes.SUPERVISION_FOLDERS)
+    return any(is_within(path, own) or is_within(own, path) for own in volumes.SUPERVISION_DIRS)
 
 
 def _supervision(options: JobOptions) -> Iterator[Problem]:
@@ -286,7 +286,7 @@ def _pod_security(options: JobOptions) -> Iterator[Problem]:
     if not options.supervised and any(each.flag == "--logdir" for each in mounts):
         yield (
             "--logdir",
-            "needs a node's folder, which the namespace forbids; put it on a claim, or add --supervise",
+            "needs a node's directory, which the namespace forbids; put it on a claim, or add --supervise",
         )
     if options.pod_security == RESTRICTED and options.sync_mode == "rsync" and not options.sync_image:
         yield "--sync-image", "is needed where the namespace forbids root; name an image that has rsync"
@@ -298,9 +298,9 @@ def _config_files(options: JobOptions) -> Iterator[Problem]:
             yield "--config-file", f"{count} files would be {target}; give each its own path"
         if posixpath.basename(target).startswith(".."):
             yield "--config-file", f"Kubernetes keeps names like {target} for itself; rename it"
-    for folder, files in volumes.config_folders(options).items():
+    for directory, files in volumes.config_directories(options).items():
         if sum(len(file.content) for file in files) > MAX_CONFIG_BYTES:
             yield (
                 "--config-file",
-                f"the files for {folder} exceed a ConfigMap's 1 MiB; put them on a --data volume",
+                f"the files for {directory} exceed a ConfigMap's 1 MiB; put them on a --data volume",
             )

@@ -281,7 +281,7 @@ def _as_text(value: object, true: str) -> str:
 class OutputLocation(NamedTuple):
     claim: str
     root: str
-    """A URL, or a path in the container. Each job gets a folder of its name below it."""
+    """A URL, or a path in the container. Each job gets a directory of its name below it."""
 
     @property
     def is_url(self) -> bool:

@@ -20,7 +20,7 @@ _GIT_VARIABLES = {
     "GIT_SYNC_REV": (_WORD, "a tag or commit"),
     "GIT_SYNC_DEPTH": _NUMBER,
     "GIT_SYNC_SUBMODULES": ("recursive|shallow|off", "recursive, shallow or off"),
-    "GIT_SYNC_DEST": (r"(?!\.\.?$)[^/]+", "a folder's name"),
+    "GIT_SYNC_DEST": (r"(?!\.\.?$)[^/]+", "a directory's name"),
     "GIT_SYNC_USERNAME": (r".+", "one line"),
     "GIT_SYNC_PASSWORD": (r".+", "one line"),
     "GIT_SYNC_SSH": ("true|false", "true or false"),

@@ -14,10 +14,10 @@ from torchrelay.model.validation import is_dns_label
 DEFAULT_LOGDIR = "/training_logs"
 LOGS_VOLUME = "training-logs-volume"
 CODE_VOLUME = "torchrelay-code"
-CODE_FOLDER = "/torchrelay/code"
-SUPERVISION_FOLDERS = (CODE_FOLDER, "/torchrelay/agent", "/torchrelay/run")
-REQUIREMENTS_FOLDER = "/torchrelay/requirements"
-LASTING = ("--data", "--data-dir", "--output")
+CODE_DIR = "/torchrelay/code"
+SUPERVISION_DIRS = (CODE_DIR, "/torchrelay/agent", "/torchrelay/run")
+REQUIREMENTS_DIR = "/torchrelay/requirements"
+PERSISTENT_FLAGS = ("--data", "--data-dir", "--output")
 """The flags whose volumes outlive a pod."""
 
 
@@ -33,18 +33,18 @@ def mounts(options: JobOptions, token: str) -> list[Mount]:
     """In Arena's order. `token` keeps this job's logs apart from others' on the node."""
     found = [*_code_mounts(options), *_users_mounts(options)]
     found += _output_mounts(options, found)
-    folder = resolve_logdir(options.logdir or DEFAULT_LOGDIR, options.working_dir)
-    if options.tensorboard and "://" not in folder:
-        shared = (each for each in found if each.flag in LASTING)
-        if not any(is_within(folder, each.path) for each in shared):
+    directory = resolve_logdir(options.logdir or DEFAULT_LOGDIR, options.working_dir)
+    if options.tensorboard and "://" not in directory:
+        shared = (each for each in found if each.flag in PERSISTENT_FLAGS)
+        if not any(is_within(directory, each.path) for each in shared):
             on_node = {"hostPath": {"path": f"/arena_logs/training{token}"}}
-            # No standard allows a node's folder. The agents then copy the logs to TensorBoard's pod.
+            # No standard allows a node's directory. The agents then copy the logs to TensorBoard's pod.
             source = {"emptyDir": {}} if options.pod_security else on_node
-            found.append(Mount("--logdir", folder, {"name": LOGS_VOLUME, **source}))
+            found.append(Mount("--logdir", directory, {"name": LOGS_VOLUME, **source}))
     return found
 
 
-def holder(path: str, among: list[Mount]) -> Mount | None:
+def mount_containing(path: str, among: list[Mount]) -> Mount | None:
     """The mount that a path lies on."""
     holding = (each for each in among if is_within(posixpath.normpath(path), each.path))
     return max(holding, key=lambda each: len(each.path), default=None)
@@ -52,8 +52,8 @@ def holder(path: str, among: list[Mount]) -> Mount | None:
 
 def config_files(options: JobOptions) -> Files:
     return {
-        _object_name(options, folder): {_key(file): file.content for file in files}
-        for folder, files in config_folders(options).items()
+        _object_name(options, directory): {_key(file): file.content for file in files}
+        for directory, files in config_directories(options).items()
     }
 
 
@@ -65,17 +65,17 @@ def code_files(options: JobOptions) -> Files:
     }
 
 
-def config_folders(options: JobOptions) -> dict[str, list[ConfigFile]]:
-    folders: dict[str, list[ConfigFile]] = {}
+def config_directories(options: JobOptions) -> dict[str, list[ConfigFile]]:
+    directories: dict[str, list[ConfigFile]] = {}
     for file in options.config_file:
-        folders.setdefault(posixpath.dirname(posixpath.normpath(file.target)), []).append(file)
-    return folders
+        directories.setdefault(posixpath.dirname(posixpath.normpath(file.target)), []).append(file)
+    return directories
 
 
 def _code_mounts(options: JobOptions) -> Iterator[Mount]:
     if options.code:
         chunks = {"sources": [{"secret": {"name": name}} for name in code_files(options)]}
-        yield Mount("the shipped code", CODE_FOLDER, {"name": CODE_VOLUME, "projected": chunks}, True)
+        yield Mount("the shipped code", CODE_DIR, {"name": CODE_VOLUME, "projected": chunks}, True)
         yield Mount("--working-dir", options.working_dir, {"name": "torchrelay-work", "emptyDir": {}})
 
 
@@ -96,15 +96,15 @@ def _users_mounts(options: JobOptions) -> Iterator[Mount]:
         yield Mount(
             "--data-dir", path or on_node, {"name": f"training-data-{number}", "hostPath": {"path": on_node}}
         )
-    for folder, files in config_folders(options).items():
+    for directory, files in config_directories(options).items():
         # Requirements may name a private index, and Kubernetes' `view` role reads ConfigMaps.
         kind, key = (
-            ("secret", "secretName") if is_within(folder, REQUIREMENTS_FOLDER) else ("configMap", "name")
+            ("secret", "secretName") if is_within(directory, REQUIREMENTS_DIR) else ("configMap", "name")
         )
-        source: Manifest = {key: _object_name(options, folder)}
+        source: Manifest = {key: _object_name(options, directory)}
         if any(_key(file) != posixpath.basename(file.target) for file in files):
             source["items"] = [{"key": _key(file), "path": posixpath.basename(file.target)} for file in files]
-        yield Mount("--config-file", folder, {"name": digest(folder)[:15], kind: source})
+        yield Mount("--config-file", directory, {"name": digest(directory)[:15], kind: source})
 
 
 def _output_mounts(options: JobOptions, others: list[Mount]) -> list[Mount]:
@@ -112,14 +112,14 @@ def _output_mounts(options: JobOptions, others: list[Mount]) -> list[Mount]:
     output = read_output(options.output)
     if not options.output or output.is_url:
         return []
-    found, on = [], holder(output.root, others)
+    found, on = [], mount_containing(output.root, others)
     if output.claim and not (on and on.volume == _claim_volume(output.claim)):
         on = Mount("--output", output.root, _claim_volume(output.claim))
         found.append(on)
-    if on and on.flag in LASTING and not options.supervised:
-        # With no agent to make the job's folder, the kubelet does, as it does for any subPath.
-        folder = output.of(options.name)
-        found.append(Mount("--output", folder, on.volume, sub_path=posixpath.relpath(folder, on.path)))
+    if on and on.flag in PERSISTENT_FLAGS and not options.supervised:
+        # With no agent to make the job's directory, the kubelet does, as it does for any subPath.
+        directory = output.of(options.name)
+        found.append(Mount("--output", directory, on.volume, sub_path=posixpath.relpath(directory, on.path)))
     return found
 
 
@@ -132,8 +132,8 @@ def _claim_volume(claim: str) -> Manifest:
     return {"name": name, "persistentVolumeClaim": {"claimName": claim}}
 
 
-def _object_name(options: JobOptions, folder: str) -> str:
-    return f"{options.name}-{digest(folder)[:15]}"
+def _object_name(options: JobOptions, directory: str) -> str:
+    return f"{options.name}-{digest(directory)[:15]}"
 
 
 def _key(file: ConfigFile) -> str:

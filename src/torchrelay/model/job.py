@@ -24,7 +24,7 @@ POD_GROUP_LABEL = "scheduling.x-k8s.io/pod-group"
 QUEUE_ANNOTATION = "scheduling.x-k8s.io/suspend"
 SUSPEND_ANNOTATION = "torchrelay/suspend"
 """For a dialect that has no field for it."""
-_FLEETING_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
+_EPHEMERAL_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
 
 
 class Role(Record, frozen=True):
@@ -219,13 +219,13 @@ def resolve_logdir(logdir: str, working_dir: str) -> str:
     return logdir if "://" in logdir else posixpath.normpath(posixpath.join(working_dir, logdir))
 
 
-def is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{posixpath.normpath(folder).rstrip('/')}/")
+def is_within(path: str, directory: str) -> bool:
+    return f"{path}/".startswith(f"{posixpath.normpath(directory).rstrip('/')}/")
 
 
-def outlives_its_pod(volume: Manifest) -> bool:
+def is_persistent(volume: Manifest) -> bool:
     """One with only a name is an emptyDir."""
-    return len(volume) > 1 and not _FLEETING_VOLUMES & volume.keys()
+    return len(volume) > 1 and not _EPHEMERAL_VOLUMES & volume.keys()
 
 
 def requested_gpus(pod_spec: Manifest) -> int:

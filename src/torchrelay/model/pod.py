@@ -110,7 +110,7 @@ class Pod(Child, frozen=True):
         container = self.container(name)
         return container.state.terminated if container else None
 
-    def troubles(self) -> Iterator[tuple[str, str]]:
+    def problems(self) -> Iterator[tuple[str, str]]:
         """A reason and a message for each thing that keeps the pod from running."""
         for condition in self.status.conditions:
             if condition.type == "PodScheduled" and condition.status == "False" and condition.reason:

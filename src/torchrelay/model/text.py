@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 _STYLE = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
-def harmless(text: str, longest: int) -> str:
+def sanitize(text: str, longest: int) -> str:
     """Colours are dropped, and any other control character is spelled out."""
     line = printable(" ".join(_STYLE.sub("", text[: 8 * longest]).split()))
     return line if len(line) <= longest else f"{line[: longest - 3]}..."
@@ -35,6 +35,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def some(names: Iterable[str], most: int = 3) -> str:
+def short_list(names: Iterable[str], most: int = 3) -> str:
     names = list(dict.fromkeys(names))
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

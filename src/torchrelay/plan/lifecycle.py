@@ -54,7 +54,7 @@ def sync_suspension(builder: PlanBuilder) -> bool:
 def _startup_problem(builder: PlanBuilder) -> str:
     """Return why a pod has not started, if one has not. A queue may have evicted the job for that."""
     for _, pod in builder.members:
-        for reason, message in pod.troubles() if pod.phase == PENDING else ():
+        for reason, message in pod.problems() if pod.phase == PENDING else ():
             return (
                 f"{SUSPENDED_WITH}pod {pod.name}: {reason}: {' '.join(message.split())[:_MAX_PROBLEM_LENGTH]}"
             )

@@ -41,7 +41,7 @@ def report(builder: PlanBuilder) -> None:
 
 def report_pod(builder: PlanBuilder, pod: Pod) -> None:
     """Record an event for each of the pod's problems, and for its exit."""
-    for reason, message in pod.troubles():
+    for reason, message in pod.problems():
         builder.record_event(WARNING, reason, f"Pod {pod.name}: {message}", pod.metadata.uid)
     if ending := pod.exit_of(MAIN_CONTAINER):
         message = f"Pod: {builder.job.namespace}.{pod.name} exited with code {ending.exit_code}"

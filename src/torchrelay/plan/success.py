@@ -46,7 +46,7 @@ def _is_working(builder: PlanBuilder, pod: Pod, since: datetime) -> bool:
 
     One that is still waiting for the Master, or has restarted without it, never will.
     """
-    if pod.ended or pod.metadata.deleting or pod.exit_of(MAIN_CONTAINER) or any(pod.troubles()):
+    if pod.ended or pod.metadata.deleting or pod.exit_of(MAIN_CONTAINER) or any(pod.problems()):
         return False
     main, waiter = pod.container(MAIN_CONTAINER), pod.container(builder.dialect.WAITER_NAME)
     if main and main.restart_count and main.state.running:

@@ -9,7 +9,7 @@ from torchrelay.cli.render.output import print_message
 from torchrelay.client import Client, JobInfo
 from torchrelay.explain.diagnosis import Diagnosis
 from torchrelay.model.errors import TorchrelayError, WaitTimeout
-from torchrelay.model.text import harmless
+from torchrelay.model.text import sanitize
 
 _MOST_EXPLAINED = 5
 """Of the jobs that fail, and of those that are left at a time-out."""
@@ -70,4 +70,4 @@ def report(job: JobInfo, client: Client | None = None) -> int:
 
 def _adds_information(answer: Diagnosis, message: str) -> bool:
     cause = answer.summary.partition(": ")[2].removeprefix("it ").removesuffix("...")
-    return cause not in harmless(message, _LONGEST_MESSAGE)
+    return cause not in sanitize(message, _LONGEST_MESSAGE)

@@ -18,7 +18,7 @@ from torchrelay.client.kubernetes.preflight import missing_references
 from torchrelay.dialects.registry import outline
 from torchrelay.jobspec.builder import BuiltJob, absolute
 from torchrelay.model.errors import InvalidArguments, InvalidJob, JobNotFound, TorchrelayError
-from torchrelay.model.job import Role, is_within, outlives_its_pod
+from torchrelay.model.job import Role, is_persistent, is_within
 from torchrelay.model.meta import Manifest
 from torchrelay.protocol.checkpoints import list_checkpoints, read_checkpoint
 
@@ -94,7 +94,7 @@ class ResumeResolver:
                 _refuse(f"{path} has no checkpoint; `torchrelay checkpoints NAME` lists a job's")
             return path
         held = mount_of(self._role, path) if path.startswith("/") else None
-        if not (held and outlives_its_pod(held[1])):
+        if not (held and is_persistent(held[1])):
             _refuse(f"{path} is on none of the job's volumes; give its path in the pod, and --data PVC:/path")
         return path
 

@@ -17,7 +17,7 @@ from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Api, KubeError
 from torchrelay.kube.resources import PODS
 from torchrelay.model.errors import NotFound
-from torchrelay.model.job import Job, Role, is_within, outlives_its_pod
+from torchrelay.model.job import Job, Role, is_within, is_persistent
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import RUNNING, Pod
 from torchrelay.model.validation import with_random_suffix
@@ -62,10 +62,10 @@ def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
     that is yet to be created cannot own it.
     """
     holder = mount_of(role, path)
-    if not (holder and outlives_its_pod(holder[1])):
+    if not (holder and is_persistent(holder[1])):
         raise NotFound(f"{path} is on no volume, so it can be read only while a pod runs")
     trainer = role.main_container
-    lasting = {each["name"]: each for each in role.pod_spec["volumes"] if outlives_its_pod(each)}
+    lasting = {each["name"]: each for each in role.pod_spec["volumes"] if is_persistent(each)}
     mounts = [
         each | {"readOnly": True}
         for each in trainer["volumeMounts"]
@@ -122,7 +122,7 @@ def _running(api: Api, manifest: Manifest, notify: Callable[[str], None]) -> Ite
         deadline, pause = time.monotonic() + _START_SECONDS, 0.1
         reported: set[str] = set()
         while pod.phase != RUNNING:
-            problems = dict(pod.troubles())
+            problems = dict(pod.problems())
             if pod.ended or problems.keys() & _FATAL_REASONS or time.monotonic() > deadline:
                 why = next(iter(problems.values()), pod.status.message or f"it is {pod.phase}")
                 raise ClusterError(f"the pod that was to read the volume did not start ({why}); try again")

@@ -64,7 +64,7 @@ def _forwarding_path(api: Api, job: Job) -> str:
     for pod in pods:
         if pod.phase == RUNNING:
             return PODS.path(job.namespace, pod.name, "portforward")
-    problem = next((f" ({message})" for pod in pods for _, message in pod.troubles()), "")
+    problem = next((f" ({message})" for pod in pods for _, message in pod.problems()), "")
     raise NotFound(f"the TensorBoard of job {job.name} is not running yet{problem}; try again once it is")
 
 

@@ -43,18 +43,18 @@ def with_code_sync(spec: Manifest, annotations: Mapping[str, str]) -> Manifest:
     if sync is None or any(each["name"] == SYNC_CONTAINER for each in spec.get("initContainers", ())):
         return spec
     root = sync.root_path or "/code"
-    folder = sync.dest_path or re.split("[/:]", sync.source.rstrip("/"))[-1].removesuffix(".git")
+    directory = sync.dest_path or re.split("[/:]", sync.source.rstrip("/"))[-1].removesuffix(".git")
     if not sync.source.strip():
         raise InvalidJob(f"{_SYNC_FIELD}.source", "is empty; give the repository's address")
-    if folder in ("", ".") or folder.startswith("/") or ".." in folder.split("/"):
+    if directory in ("", ".") or directory.startswith("/") or ".." in directory.split("/"):
         raise InvalidJob(
-            f"{_SYNC_FIELD}.destPath", "must be a folder below the working folder; give its name"
+            f"{_SYNC_FIELD}.destPath", "must be a directory below the working directory; give its name"
         )
     variables = {
         "GIT_SYNC_REPO": sync.source,
         "GIT_SYNC_ONE_TIME": "true",
         "GIT_SYNC_ROOT": root,
-        "GIT_SYNC_DEST": folder,
+        "GIT_SYNC_DEST": directory,
         "GIT_SYNC_BRANCH": sync.branch,
         "GIT_SYNC_REV": sync.revision,
         "GIT_SYNC_DEPTH": str(sync.depth),
@@ -78,14 +78,16 @@ def with_code_sync(spec: Manifest, annotations: Mapping[str, str]) -> Manifest:
     }
 
     def with_code(container: Manifest) -> Manifest:
-        path = posixpath.join("/", container.get("workingDir", ""), folder)
-        return _extended(container, volumeMounts={"name": SYNC_VOLUME, "mountPath": path, "subPath": folder})
+        path = posixpath.join("/", container.get("workingDir", ""), directory)
+        return _extended(
+            container, volumeMounts={"name": SYNC_VOLUME, "mountPath": path, "subPath": directory}
+        )
 
     spec = spec | {"containers": [*map(with_code, spec["containers"])]}
     return _extended(spec, initContainers=fetcher, volumes={"name": SYNC_VOLUME, "emptyDir": {}})
 
 
-def with_model_folder(spec: Manifest, storage: Manifest) -> Manifest:
+def with_model_directory(spec: Manifest, storage: Manifest) -> Manifest:
     storage = {kind: storage[kind] for kind in ("localStorage", "nfs", "AWSEfs") if kind in storage}
     if not storage or any(each["name"] == MODEL_VOLUME for each in spec.get("volumes", ())):
         return spec
@@ -101,12 +103,12 @@ def with_model_folder(spec: Manifest, storage: Manifest) -> Manifest:
     )
     path = given.get("mountPath") or _DEFAULT_MODEL_PATH
 
-    def with_folder(container: Manifest) -> Manifest:
+    def with_mount(container: Manifest) -> Manifest:
         if all(each["name"] != MODEL_VARIABLE for each in container.get("env", ())):
             container = _extended(container, env={"name": MODEL_VARIABLE, "value": literal(path)})
         return _extended(container, volumeMounts={"name": MODEL_VOLUME, "mountPath": path})
 
-    spec = spec | {"containers": [*map(with_folder, spec["containers"])]}
+    spec = spec | {"containers": [*map(with_mount, spec["containers"])]}
     return _extended(spec, volumes={"name": MODEL_VOLUME, **source})
 
 

@@ -191,7 +191,7 @@ def _completed(role: Role, spec: Manifest, annotations: dict[str, str]) -> Role:
         check_labels(f"{field}.spotReplicaSpec.labels", spot.labels)
     check_template(f"{field}.template", role.template, trains=role.name != AI_MASTER)
     pod_spec = additions.with_code_sync(role.pod_spec, annotations)
-    pod_spec = additions.with_model_folder(pod_spec, spec.get("modelVersion", {}).get("storage", {}))
+    pod_spec = additions.with_model_directory(pod_spec, spec.get("modelVersion", {}).get("storage", {}))
     return replace(role, spot=spot, template=role.template | {"spec": pod_spec})
 
 
@@ -199,7 +199,7 @@ def _features(spec: Manifest, annotations: dict[str, str], roles: dict[str, Role
     board = read_json(annotations, names.ANNOTATION_TENSORBOARD, TensorBoardConfig)
     field = f"metadata.annotations.{names.ANNOTATION_TENSORBOARD}"
     if board and not board.log_dir:
-        raise InvalidJob(f"{field}.logDir", "is empty; give the folder to show")
+        raise InvalidJob(f"{field}.logDir", "is empty; give the directory to show")
     if board and not 0 <= board.ttl_seconds_after_job_finished <= MAX_SECONDS:
         raise InvalidJob(
             f"{field}.ttlSecondsAfterJobFinished", f"is out of range; use from 0 to {MAX_SECONDS}"

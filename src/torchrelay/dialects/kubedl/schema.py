@@ -30,7 +30,7 @@ _ROLE = fields(
 _MOUNT_PATH = text("Where containers find it.")
 
 _MODEL_VERSION = fields(
-    "Where the model is written. Containers find the folder in KUBEDL_MODEL_PATH.",
+    "Where the model is written. Containers find the directory in KUBEDL_MODEL_PATH.",
     {
         "modelName": text("The model's name."),
         "createdBy": text("Its maker."),
@@ -40,8 +40,8 @@ _MODEL_VERSION = fields(
             "One kind of storage.",
             {
                 "localStorage": fields(
-                    "A folder on each node. status.modelOutputNode names the Master's.",
-                    {"path": text("The folder."), "mountPath": _MOUNT_PATH, "nodeName": text("Unused.")},
+                    "A directory on each node. status.modelOutputNode names the Master's.",
+                    {"path": text("The directory."), "mountPath": _MOUNT_PATH, "nodeName": text("Unused.")},
                     required=["path"],
                 ),
                 "nfs": fields(

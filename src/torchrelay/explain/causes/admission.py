@@ -11,13 +11,13 @@ from torchrelay.explain.failure import problem_before_suspension
 from torchrelay.model import kueue
 from torchrelay.model.job import POD_GROUP_LABEL, QUEUE_ANNOTATION, Role
 from torchrelay.model.status import SUSPENDED
-from torchrelay.model.text import count, some
+from torchrelay.model.text import count, short_list
 from torchrelay.model.units import format_quantity, parse_quantity
 
 _GANG_LABELS = {POD_GROUP_LABEL, "pod-group.scheduling.sigs.k8s.io/name"}
 _NOT_READY = ("PodsReadyTimeout", "RequeuingLimitExceeded")
 """How the reasons end for which Kueue evicts a job that does not start."""
-_VITAL = ("Pod", "Secret", "PodGroup", "NetworkPolicy")
+_PREREQUISITES = ("Pod", "Secret", "PodGroup", "NetworkPolicy")
 """No pod is made until the others are."""
 
 
@@ -51,13 +51,13 @@ def lacks_pods(facts: Facts) -> Finding | None:
         return None
     if finding := _awaits_ai_master(facts) or _queued_gang(facts):
         return finding
-    finding = _refusal(facts) or _spent_quota(facts, lacking[0])
+    finding = _refusal(facts) or _exhausted_quota(facts, lacking[0])
     made = f"Pods made: {facts.job.size - len(lacking)} of {facts.job.size}"
     return finding.with_evidence(made) if finding else None
 
 
 def gated(facts: Facts) -> Finding:
-    gates = some(each["name"] for each in facts.spec.get("schedulingGates", ())) or "a scheduling gate"
+    gates = short_list(each["name"] for each in facts.spec.get("schedulingGates", ())) or "a scheduling gate"
     advice = "wait for the controller that owns the gate to lift it"
     return Finding(kinds.QUEUE, f"its pods are held back by {gates}", (), advice, verdict=WAITING)
 
@@ -73,7 +73,7 @@ def incomplete_gang(facts: Facts) -> Finding:
     return Finding(
         kinds.GANG,
         f"its gang of {size} has not been placed, and starts whole or not at all",
-        (_remark(gang),) if gang else (),
+        (_gang_status(gang),) if gang else (),
         "ask the administrator whether the gang's scheduler runs"
         if is_unseen
         else "wait for room, or start it again with fewer --workers",
@@ -86,9 +86,9 @@ def _kueue(facts: Facts, workload: QueueEntry | None) -> Finding:
     queue = facts.job.metadata.labels.get(kueue.QUEUE_LABEL) or (workload.queue if workload else "")
     cause = f"Kueue has not admitted it to queue {queue}"
     if workload is None:
-        note = "" if "workloads" in facts.unread else "It has no Workload, so Kueue may not be running"
+        hint = "" if "workloads" in facts.unread else "It has no Workload, so Kueue may not be running"
         command = facts.kubectl("get", "localqueues,workloads")
-        return Finding(kinds.QUEUE, cause, (note,), "check the queue", command, WAITING, queue)
+        return Finding(kinds.QUEUE, cause, (hint,), "check the queue", command, WAITING, queue)
     remarks = [
         f"{each.type}: {each.message}"
         for each in workload.conditions
@@ -132,14 +132,14 @@ def _queued_gang(facts: Facts) -> Finding | None:
     gang = next((each for each in facts.gangs if each.queue and each.phase in ("", "Pending")), None)
     advice = "wait for room in the queue, or ask for less"
     if gang is None:
-        note = latest(facts.job_events, "WaitingForGang", "SuccessfulCreatePod")
-        if facts.gangs or note is None or note.reason != "WaitingForGang":
+        event = latest(facts.job_events, "WaitingForGang", "SuccessfulCreatePod")
+        if facts.gangs or event is None or event.reason != "WaitingForGang":
             return None
-        return Finding(kinds.GANG, "Volcano has not admitted its gang", (note.message,), advice, (), WAITING)
+        return Finding(kinds.GANG, "Volcano has not admitted its gang", (event.message,), advice, (), WAITING)
     return Finding(
         kinds.GANG,
         f"Volcano has not admitted its gang of {count(gang.fewest, 'pod')} to queue {gang.queue}",
-        (_remark(gang),),
+        (_gang_status(gang),),
         advice if gang.phase else "ask the administrator whether Volcano runs",
         facts.kubectl("describe", gang.resource, gang.name),
         WAITING,
@@ -147,7 +147,7 @@ def _queued_gang(facts: Facts) -> Finding | None:
     )
 
 
-def _remark(gang: QueueEntry) -> str:
+def _gang_status(gang: QueueEntry) -> str:
     said = (each.message for each in reversed(gang.conditions) if each.type == "Unschedulable")
     state = f"is {gang.phase}" if gang.phase else "has not been looked at"
     return ": ".join(filter(None, [f"PodGroup {gang.name} {state}", next(said, "")]))
@@ -155,20 +155,20 @@ def _remark(gang: QueueEntry) -> str:
 
 def _refusal(facts: Facts) -> Finding | None:
     """A refusal is over once there is what comes after it."""
-    vital = _VITAL[:1] if facts.pods else _VITAL
-    note = latest(facts.job_events, *(f"FailedCreate{kind}" for kind in vital))
+    vital = _PREREQUISITES[:1] if facts.pods else _PREREQUISITES
+    event = latest(facts.job_events, *(f"FailedCreate{kind}" for kind in vital))
     made = latest(facts.job_events, "SuccessfulCreatePod")
     if failure := facts.job.status.replica_failure:
         noun, refusal = "Pod", failure.message
-    elif note is None or "already exists" in note.message or (made and made.time > note.time):
+    elif event is None or "already exists" in event.message or (made and made.time > event.time):
         return None
     else:
-        noun = note.reason.removeprefix("FailedCreate")
-        refusal = re.sub(r'^\w+ "[^"]*" is forbidden: | \(HTTP \d+\).*', "", note.message)
+        noun = event.reason.removeprefix("FailedCreate")
+        refusal = re.sub(r'^\w+ "[^"]*" is forbidden: | \(HTTP \d+\).*', "", event.message)
     if quota := re.match(r"(exceeded|failed) quota: ([\w.-]+)[,:] (.*)", refusal):
         if quota[1] == "exceeded":
             names = re.findall(r"([\w./-]+)=", quota[3].partition(", used")[0])
-            return _over_quota(facts, quota[2], some(names), quota[3])
+            return _over_quota(facts, quota[2], short_list(names), quota[3])
         cause = f"quota {quota[2]} takes only pods that say what they need"
         advice = "start it again with --cpu and --memory"
         return Finding(
@@ -184,7 +184,7 @@ def _refusal(facts: Facts) -> Finding | None:
     return Finding(kinds.REFUSED, cause, (), advice, facts.command("get", "--events"), subject=noun)
 
 
-def _spent_quota(facts: Facts, role: Role) -> Finding | None:
+def _exhausted_quota(facts: Facts, role: Role) -> Finding | None:
     """By arithmetic: the event of a refusal expires after an hour, and not everyone may read it."""
     requests = node_fit.amounts(role.pod_spec)
     needs = {

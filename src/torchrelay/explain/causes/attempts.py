@@ -32,42 +32,44 @@ _BY_KIND = {
 }
 
 
-def fault(facts: Facts, cause: Cause, story: str) -> Finding:
-    """`story` is the cause's message, with whatever the job's status adds to it."""
+def fault(facts: Facts, cause: Cause, description: str) -> Finding:
+    """`description` is the cause's message, with whatever the job's status adds to it."""
     record = record_of(facts, cause)
     tail = record.tails[0].text if record and record.tails else ""
     logs = _logs_command(facts, cause)
     if "Original Traceback" in cause.error and (inner := symptoms.last_error(cause.traceback)):
-        story = story.replace(cause.error, f"{inner}, in a worker")  # torch wraps it in a whole traceback.
+        description = description.replace(
+            cause.error, f"{inner}, in a worker"
+        )  # torch wraps it in a whole traceback.
     if cause.kind in _BY_KIND:
         kind, advice = _BY_KIND[cause.kind]
-        words = symptoms.last_words(facts.log.text) if kind == kinds.SETUP_FAILED else ()
-        news = tuple(line for line in words if line.removeprefix("| torchrelay: ") not in story)
-        finding = Finding(kind, story, news, advice)
+        words = symptoms.last_lines(facts.log.text) if kind == kinds.SETUP_FAILED else ()
+        news = tuple(line for line in words if line.removeprefix("| torchrelay: ") not in description)
+        finding = Finding(kind, description, news, advice)
     elif cause.kind == causes.DEVICE_FAULT:
         where = "this machine" if facts.local else f"node {cause.node}"
         advice = f"have the GPUs of {where} checked, as with 'nvidia-smi -q'"
-        finding = Finding(kinds.DEVICE_FAULT, story, (), advice, subject=cause.node)
+        finding = Finding(kinds.DEVICE_FAULT, description, (), advice, subject=cause.node)
     elif cause.kind == causes.DIVERGED:
         saved = facts.state.saved_step
         kept = "" if saved is None else f"The checkpoint of step {saved} is the last good one, and is kept"
-        finding = Finding(kinds.DIVERGED, story, (kept,), AFTER_DIVERGENCE, logs)
+        finding = Finding(kinds.DIVERGED, description, (kept,), AFTER_DIVERGENCE, logs)
     elif cause.kind == causes.OUT_OF_MEMORY:
-        finding = containers.headed(symptoms.out_of_memory(facts), story)
+        finding = containers.with_description(symptoms.out_of_memory(facts), description)
     elif cause.container == SYNC_CONTAINER:
-        finding = containers.headed(containers.failed_sync(facts), story)
+        finding = containers.with_description(containers.failed_sync(facts), description)
     elif known := symptoms.recognise(facts, cause.signal, tail, cause.traceback, cause.error):
-        finding = containers.headed(known, story)
+        finding = containers.with_description(known, description)
     elif cause.kind == causes.HANG:
         advice = "see what it waits for; if that is only slow, raise --hang-after"
-        frames = symptoms.telling_frames(lines_of(cause.traceback))
-        finding = Finding(kinds.STALL, story, frames, advice, facts.command("history"))
+        frames = symptoms.relevant_frames(lines_of(cause.traceback))
+        finding = Finding(kinds.STALL, description, frames, advice, facts.command("history"))
     else:
         is_its_log = facts.suspect and facts.suspect.name == cause.pod and facts.suspect.ended
-        words = symptoms.last_words(cause.traceback or tail or (facts.log.text if is_its_log else ""))
-        finding = Finding(kinds.CRASH, story, words, "read its output, and mend the cause", logs)
+        words = symptoms.last_lines(cause.traceback or tail or (facts.log.text if is_its_log else ""))
+        finding = Finding(kinds.CRASH, description, words, "read its output, and mend the cause", logs)
     finding = finding._replace(rank=cause.rank, pod=cause.pod, node=cause.node, verdict=kinds.RESTARTING)
-    return finding.with_evidence(_tally(facts, record))
+    return finding.with_evidence(_counters(facts, record))
 
 
 def restarting(facts: Facts) -> Finding | None:
@@ -97,7 +99,7 @@ def _logs_command(facts: Facts, cause: Cause) -> tuple[str, ...]:
     return facts.command("logs", *(("-i", cause.pod) if cause.pod else ()))
 
 
-def _tally(facts: Facts, record: AttemptRecord | None) -> str:
+def _counters(facts: Facts, record: AttemptRecord | None) -> str:
     state = facts.state
     parts = [
         record and f"Attempt {record.number} ended {facts.ago(record.ended_at)} ago",

@@ -8,13 +8,13 @@ from torchrelay.explain.suspects import failed_container
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import FAILED, Pod
-from torchrelay.model.text import count, some
+from torchrelay.model.text import count, short_list
 
 SUPERVISE = "'submit --supervise' or 'run' would replace the pod and go on"
-RELAPSE_SECONDS = 60
+CRASH_LOOP_SECONDS = 60
 """How long what has crashed must run again before it counts as well."""
-_GIVE_UP = "if the node will not be back, give the pod up now"
-_GOING_SECONDS = 10
+_FORCE_DELETE = "if the node will not be back, give the pod up now"
+_TERMINATING_SECONDS = 10
 _BUS_ERROR_CODE = 135
 _SIGNALS = {134: "SIGABRT", _BUS_ERROR_CODE: "SIGBUS", 137: "SIGKILL", 139: "SIGSEGV", 143: "SIGTERM"}
 
@@ -34,7 +34,7 @@ def lost_node(facts: Facts) -> Finding | None:
             "Kubernetes gives such a pod up after five minutes, by default",
             "" if facts.job.supervised else SUPERVISE,
         ),
-        _GIVE_UP,
+        _FORCE_DELETE,
         facts.kubectl("delete", "pod", pod.name, "--force"),
         subject=node,
         pod=pod.name,
@@ -42,7 +42,7 @@ def lost_node(facts: Facts) -> Finding | None:
     )
 
 
-def lingering(facts: Facts) -> Finding | None:
+def stuck_terminating(facts: Facts) -> Finding | None:
     """A plain job's new pod has the old one's name, and so waits for it to go."""
     if facts.job.supervised or not facts.lacking_roles:
         return None
@@ -50,7 +50,7 @@ def lingering(facts: Facts) -> Finding | None:
     late = (
         each
         for each in facts.leaving
-        if facts.seconds_since(each.metadata.deletion_timestamp) > _GOING_SECONDS
+        if facts.seconds_since(each.metadata.deletion_timestamp) > _TERMINATING_SECONDS
     )
     if (pod := next(late, None)) is None:
         return None
@@ -59,11 +59,11 @@ def lingering(facts: Facts) -> Finding | None:
     finding = Finding(kinds.EVICTED, cause, subject=pod.name, pod=pod.name, node=node)
     if finalizers and (pod.ended or not node):
         advice = "check the controllers that own those finalizers"
-        return finding._replace(evidence=(f"Finalizers hold it: {some(finalizers)}",), advice=advice)
+        return finding._replace(evidence=(f"Finalizers hold it: {short_list(finalizers)}",), advice=advice)
     return finding._replace(
         kind=kinds.LOST_NODE,
         evidence=(f"Node {node} has not said that it ended", SUPERVISE),
-        advice=_GIVE_UP,
+        advice=_FORCE_DELETE,
         command=facts.kubectl("delete", "pod", pod.name, "--force"),
     )
 
@@ -80,12 +80,12 @@ def failing(facts: Facts) -> Finding | None:
     return finding._replace(verdict=kinds.RESTARTING).with_evidence(again)
 
 
-def relapsing(facts: Facts) -> Finding | None:
+def crash_looping(facts: Facts) -> Finding | None:
     """Between two crashes of a loop, a container runs like any other."""
     pod = facts.suspect
     for container in pod.status.container_statuses if pod else ():
         running, ending = container.state.running, facts.last_exit(container.name)
-        is_new = running and facts.seconds_since(running.started_at) < RELAPSE_SECONDS
+        is_new = running and facts.seconds_since(running.started_at) < CRASH_LOOP_SECONDS
         if pod and running and is_new and ending and ending.exit_code:
             times = count(container.restart_count, "time")
             again = f"It has been restarted {times}, last {facts.ago(running.started_at)} ago"
@@ -94,14 +94,14 @@ def relapsing(facts: Facts) -> Finding | None:
     return None
 
 
-def failure(facts: Facts, pod: Pod, story: str = "") -> Finding | None:
-    """`story` is what the job's status says of it."""
+def failure(facts: Facts, pod: Pod, description: str = "") -> Finding | None:
+    """`description` is what the job's status says of it."""
     container = failed_container(pod)
     if pod.phase == FAILED and pod.status.reason not in ("", "DeadlineExceeded"):
         own = f"pod {pod.name} was ended by its node ({pod.status.reason}: {pod.status.message})"
-        finding = Finding(kinds.EVICTED, story or own, (SUPERVISE,), "start it again")
+        finding = Finding(kinds.EVICTED, description or own, (SUPERVISE,), "start it again")
     elif container:
-        finding = _exit(facts, pod, container.name, story)
+        finding = _exit(facts, pod, container.name, description)
     else:
         return None
     return finding._replace(pod=pod.name, node=pod.spec.node_name)
@@ -112,7 +112,7 @@ def failed_sync(facts: Facts) -> Finding:
     return Finding(
         kinds.CODE_SYNC,
         "its code could not be fetched",
-        symptoms.last_words(output),
+        symptoms.last_lines(output),
         "check --sync-source, and the branch and credentials in the GIT_SYNC_ variables",
         facts.command("logs", "-i", facts.suspect.name, "-c", SYNC_CONTAINER)
         if facts.suspect and output
@@ -120,33 +120,33 @@ def failed_sync(facts: Facts) -> Finding:
     )
 
 
-def headed(finding: Finding, story: str) -> Finding:
+def with_description(finding: Finding, description: str) -> Finding:
     """What was recognised, and then how it showed."""
-    return finding._replace(cause=f"{finding.cause}; {story}")
+    return finding._replace(cause=f"{finding.cause}; {description}")
 
 
-def _exit(facts: Facts, pod: Pod, container: str, story: str) -> Finding:
+def _exit(facts: Facts, pod: Pod, container: str, description: str) -> Finding:
     ending, output = facts.last_exit(container), facts.log.text
     signal = _SIGNALS.get(ending.exit_code, "") if ending else ""
     who = f"pod {pod.name}" + ("" if container == MAIN_CONTAINER else f", container {container},")
     own = f"{who} exited with code {ending.exit_code}" if ending else f"{who} keeps failing"
-    story = "; ".join(filter(None, [story, "" if pod.name in story else own]))
+    description = "; ".join(filter(None, [description, "" if pod.name in description else own]))
     if ending and ending.reason == "OOMKilled":
-        return headed(symptoms.out_of_memory(facts, container), story)
+        return with_description(symptoms.out_of_memory(facts, container), description)
     if container == SYNC_CONTAINER:
-        return headed(failed_sync(facts), story)
+        return with_description(failed_sync(facts), description)
     if known := symptoms.recognise(facts, signal, output):
-        return headed(known, story)
+        return with_description(known, description)
     if ending and ending.reason in ("StartError", "ContainerCannotRun"):
         return Finding(
-            kinds.CONTAINER_ERROR, story, (), "check the command, and that the image has its program"
+            kinds.CONTAINER_ERROR, description, (), "check the command, and that the image has its program"
         )
     error = symptoms.last_error(output)
     is_init = any(each.name == container for each in pod.status.init_container_statuses)
     return Finding(
         kinds.SETUP_FAILED if is_init else kinds.CRASH,
-        f"{story}, after {error}" if error else story,
-        (*symptoms.last_words(output), f"That code stands for {signal}" if signal else ""),
+        f"{description}, after {error}" if error else description,
+        (*symptoms.last_lines(output), f"That code stands for {signal}" if signal else ""),
         "read its output, and mend the cause",
         facts.command("logs", "-i", pod.name, *(() if container == MAIN_CONTAINER else ("-c", container))),
     )

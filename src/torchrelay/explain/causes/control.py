@@ -9,7 +9,7 @@ from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, latest
 from torchrelay.model.job import Job
 from torchrelay.model.status import RUNNING
-from torchrelay.model.text import some
+from torchrelay.model.text import short_list
 from torchrelay.protocol import connection_log
 
 _OPERATOR_SECONDS = 10
@@ -36,7 +36,7 @@ def deleted(facts: Facts) -> Finding | None:
         return None
     evidence = (
         f"It was deleted {facts.ago(metadata.deletion_timestamp)} ago",
-        f"Finalizers hold it: {some(metadata.finalizers)}" if metadata.finalizers else "",
+        f"Finalizers hold it: {short_list(metadata.finalizers)}" if metadata.finalizers else "",
     )
     return Finding(kinds.STOPPED, "it is being deleted", evidence, "wait for it to go", verdict=kinds.WAITING)
 
@@ -58,7 +58,7 @@ def is_unseen(job: Job) -> bool:
     return not job.status.conditions or (job.supervised and job.status.supervision is None)
 
 
-def unattended(facts: Facts) -> Finding | None:
+def never_reconciled(facts: Facts) -> Finding | None:
     job = facts.job
     if not is_unseen(job) or facts.local:
         return None
@@ -67,10 +67,10 @@ def unattended(facts: Facts) -> Finding | None:
     evidence = (
         f"No operator of ours has written its status in {facts.ago(job.metadata.creation_timestamp)}",
     )
-    if note := latest(facts.job_events, "OutdatedCRD"):
+    if event := latest(facts.job_events, "OutdatedCRD"):
         command = ("torchrelay", "install", "--crds-only")
         return Finding(
-            kinds.REFUSED, "the cluster's CRD is too old for it", (note.message,), "upgrade it", command
+            kinds.REFUSED, "the cluster's CRD is too old for it", (event.message,), "upgrade it", command
         )
     if facts.manager:
         cause = f"it is left to {facts.manager}, which has not taken it up"
@@ -79,9 +79,9 @@ def unattended(facts: Facts) -> Finding | None:
     return _no_operator(facts, f"no operator has taken it up in namespace {job.namespace}", *evidence)
 
 
-def abandoned(facts: Facts) -> Finding | None:
+def operator_stopped(facts: Facts) -> Finding | None:
     """For a job that needs the operator's next move."""
-    if lapse(facts):
+    if expired_lease(facts):
         return _no_operator(facts, "its operator has stopped")
     ended = facts.suspect_manifest.get("status", {}).get("containerStatuses", ())
     times = [each["state"].get("terminated", {}).get("finishedAt") for each in ended]
@@ -97,12 +97,12 @@ def unreachable(facts: Facts) -> Finding | None:
     pod, said = facts.suspect, connection_log.last_state(facts.log.text)
     if not facts.job.supervised or pod is None or facts.local:
         return None
-    note = latest(facts.job_events, "CoordinatorUnreachable", "AttemptStarted")
+    event = latest(facts.job_events, "CoordinatorUnreachable", "AttemptStarted")
     if said and not said.is_up:
         cause = f"its agents cannot reach the coordinator at {said.address}"
         evidence = f"Pod {pod.name} on {pod.spec.node_name}: {said.error}"
-    elif not said and note and note.is_warning:
-        cause, evidence = "its agents cannot reach the coordinator", note.message
+    elif not said and event and event.is_warning:
+        cause, evidence = "its agents cannot reach the coordinator", event.message
     else:
         return None
     advice = (
@@ -111,7 +111,7 @@ def unreachable(facts: Facts) -> Finding | None:
     return Finding(kinds.COORDINATOR_UNREACHABLE, cause, (evidence,), advice, _DOCTOR, pod=pod.name)
 
 
-def lapse(facts: Facts) -> str:
+def expired_lease(facts: Facts) -> str:
     """In words, if the operator's Lease shows that it has stopped."""
     lease = facts.lease
     if lease is None or facts.seconds_since(lease.renewed_at) < _LEASE_SECONDS:
@@ -121,6 +121,6 @@ def lapse(facts: Facts) -> str:
 
 def _no_operator(facts: Facts, cause: str, *evidence: str) -> Finding:
     advice = "see whether one runs; 'torchrelay install' sets it up"
-    if facts.lease and not lapse(facts):
+    if facts.lease and not expired_lease(facts):
         evidence += (f"An operator leads in {facts.lease.namespace}, so it may be for another namespace",)
-    return Finding(kinds.NO_OPERATOR, cause, (*evidence, lapse(facts)), advice, _DOCTOR)
+    return Finding(kinds.NO_OPERATOR, cause, (*evidence, expired_lease(facts)), advice, _DOCTOR)

@@ -1,4 +1,4 @@
-"""Why a job has failed. Its status tells the story; the rest says what lay behind it."""
+"""Why a job has failed. Its status tells the description; the rest says what lay behind it."""
 
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.explain import diagnosis as kinds
@@ -15,23 +15,25 @@ _ROUTINE = ("PodReplaced", "PyTorchJobFailed", "JobFailed")
 
 def failed(facts: Facts) -> Finding:
     condition, failure = facts.job.status.current, failure_of(facts.job.status)
-    story, cause = failure.message, facts.state.last_cause
+    description, cause = failure.message, facts.state.last_cause
     is_invalid = condition and condition.reason == DIALECTS[facts.job.api_version].INVALID_REASON
-    if is_invalid and not failure.reason and (finding := control.invalid(facts, story)):
+    if is_invalid and not failure.reason and (finding := control.invalid(facts, description)):
         return finding
     if failure.reason == reasons.STOPPED:
-        return Finding(kinds.STOPPED, f"it was stopped: {story}", (), "start it again; its output is kept")
+        return Finding(
+            kinds.STOPPED, f"it was stopped: {description}", (), "start it again; its output is kept"
+        )
     if failure.reason == reasons.DEADLINE_EXCEEDED:
-        return _deadline(facts, story)
+        return _deadline(facts, description)
     if cause and failure.is_last_cause:
         more = f"If the fault may pass, start it again with a --retry above {facts.job.retry_limit}"
         is_spent = failure.reason == reasons.RETRIES_USED_UP
-        return attempts.fault(facts, cause, story).with_evidence(more if is_spent else "")
-    finding = containers.failure(facts, facts.suspect, story) if facts.suspect else None
+        return attempts.fault(facts, cause, description).with_evidence(more if is_spent else "")
+    finding = containers.failure(facts, facts.suspect, description) if facts.suspect else None
     return finding or _without_pod(facts, failure)
 
 
-def _deadline(facts: Facts, story: str) -> Finding:
+def _deadline(facts: Facts, description: str) -> Finding:
     """One that never trained needs something else than more time."""
     warnings = (
         each for each in reversed(facts.job_events) if each.is_warning and each.reason not in _ROUTINE
@@ -43,24 +45,24 @@ def _deadline(facts: Facts, story: str) -> Finding:
         f"Its last warning: {warning.reason}: {warning.message}" if warning else "",
     )
     advice = "start it again with a longer --running-timeout, which is activeDeadlineSeconds in a manifest"
-    return Finding(kinds.DEADLINE, story, evidence, advice)
+    return Finding(kinds.DEADLINE, description, evidence, advice)
 
 
 def _without_pod(facts: Facts, failure: JobFailure) -> Finding:
     """What the operator repeated on the job outlives the pod, for as long as events do."""
-    note = latest(facts.job_events, "OOMKilled", "Error", "CrashLoopBackOff")
-    story, evidence = failure.message, note.message if note else ""
+    event = latest(facts.job_events, "OOMKilled", "Error", "CrashLoopBackOff")
+    description, evidence = failure.message, event.message if event else ""
     if failure.pod_reason == reasons.POD_DELETED:
-        cause = f"{story}, by a person, by a drain or with its node"
+        cause = f"{description}, by a person, by a drain or with its node"
         return Finding(kinds.EVICTED, cause, (containers.SUPERVISE,), "start it again")
-    if failure.pod_reason == "OOMKilled" or (note and note.reason == "OOMKilled"):
-        finding = containers.headed(symptoms.out_of_memory(facts), story)
+    if failure.pod_reason == "OOMKilled" or (event and event.reason == "OOMKilled"):
+        finding = containers.with_description(symptoms.out_of_memory(facts), description)
     elif failure.container == SYNC_CONTAINER or SYNC_CONTAINER in evidence.split():
-        finding = containers.headed(containers.failed_sync(facts), story)
+        finding = containers.with_description(containers.failed_sync(facts), description)
     elif failure.pod_reason == "Evicted":
-        finding = Finding(kinds.EVICTED, story, (containers.SUPERVISE,), "start it again")
+        finding = Finding(kinds.EVICTED, description, (containers.SUPERVISE,), "start it again")
     else:
         advice = "start it again with --clean-task-policy None, which keeps the pods and their logs"
         is_crash = failure.exit_code is not None or failure.reason == reasons.BACKOFF_LIMIT_EXCEEDED
-        finding = Finding(kinds.CRASH if is_crash else kinds.UNKNOWN, story, (), advice)
+        finding = Finding(kinds.CRASH if is_crash else kinds.UNKNOWN, description, (), advice)
     return finding.with_evidence(evidence)

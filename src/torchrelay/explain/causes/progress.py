@@ -32,26 +32,26 @@ def succeeded(facts: Facts) -> Finding:
 
 def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Finding:
     """`shortfall` is why an elastic job does not get more pods."""
-    pulses, state, quiet = facts.pulses or (), facts.state, facts.quiet_seconds
-    turns = max((each.optimizer_steps for each in pulses), default=0)
+    ranks, state, quiet = facts.ranks or (), facts.state, facts.quiet_seconds
+    optimizer_steps = max((each.optimizer_steps for each in ranks), default=0)
     kind, age = kinds.TRAINING, facts.seconds_since(attempt.started_at)
-    if any(each.step is not None for each in pulses) or turns:
-        has_step = any(each.step is not None for each in pulses)
-        cause = f"step {facts.step}" if has_step else f"optimizer step {turns} of this attempt"
+    if any(each.step is not None for each in ranks) or optimizer_steps:
+        has_step = any(each.step is not None for each in ranks)
+        cause = f"step {facts.step}" if has_step else f"optimizer step {optimizer_steps} of this attempt"
         cause += f", {short_duration(quiet)} ago" if quiet and quiet >= 1 else ""
-    elif facts.pulses is None and state.step is not None:
+    elif facts.ranks is None and state.step is not None:
         cause = f"step {state.step}, as recorded {facts.ago(state.step_recorded_at)} ago"
     elif (
         state.last_cause
         and state.idle_restarts
-        and facts.pulses is not None
-        and age < containers.RELAPSE_SECONDS
+        and facts.ranks is not None
+        and age < containers.CRASH_LOOP_SECONDS
     ):
         relapse = attempts.fault(facts, state.last_cause, state.last_cause.message)
         return relapse.with_evidence(f"Attempt {attempt.number} has begun, and has taken no step yet")
     else:
         kind, cause = kinds.RUNNING, f"it has reported no step in {short_duration(age)}"
-    cause += next((f", now in phase {each.phase}" for each in pulses if each.phase), "")
+    cause += next((f", now in phase {each.phase}" for each in ranks if each.phase), "")
 
     pods, wanted = len(attempt.ranks_by_member), facts.job.size
     saved = f"; saved at step {state.saved_step}" if state.saved_step is not None else ""
@@ -63,9 +63,9 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
     if shortfall:
         finding = finding._replace(advice=shortfall.advice, command=shortfall.command)
         finding = finding.with_evidence(f"It does not grow: {shortfall.cause}")
-    if lapse := control.lapse(facts):
+    if expired := control.expired_lease(facts):
         advice = "have the operator mended, as until then no fault is recovered from"
-        finding = finding._replace(advice=advice, command=("torchrelay", "doctor")).with_evidence(lapse)
+        finding = finding._replace(advice=advice, command=("torchrelay", "doctor")).with_evidence(expired)
     return _with_failed_save(facts, finding, state.save_failure) if state.save_failure else finding
 
 
@@ -91,7 +91,7 @@ def under_way(facts: Facts) -> Finding:
     if job.supervised:
         finding = _starting(facts, "its pods run, and are installing or importing what the script needs")
         return finding.with_evidence(*quoted(lines_of(facts.log.text)[-1:]))
-    return containers.relapsing(facts) or _running(facts)
+    return containers.crash_looping(facts) or _running(facts)
 
 
 def _with_failed_save(facts: Facts, finding: Finding, failure: SaveFailure) -> Finding:
@@ -142,9 +142,9 @@ def _doing(facts: Facts, pod: phases.Pod) -> str:
         return "waits for the scheduler"
     if running := [each.name for each in pod.status.init_container_statuses if each.state.running]:
         return f"runs its init container {running[-1]}"
-    note = latest(facts.pod_events, "Pulling", "Pulled")
-    if note and note.reason == "Pulling":
-        return f"has been pulling its image for {facts.ago(note.time)}"
+    event = latest(facts.pod_events, "Pulling", "Pulled")
+    if event and event.reason == "Pulling":
+        return f"has been pulling its image for {facts.ago(event.time)}"
     return f"is being set up on {pod.spec.node_name}"
 
 
@@ -159,5 +159,5 @@ def _recovery(facts: Facts, attempt: Attempt) -> str:
 
 
 def _warnings(facts: Facts) -> list[str]:
-    notes = (latest(facts.job_events, reason) for reason in ("NoProcessGroup", "CollectiveTimeoutTooShort"))
-    return [note.message for note in notes if note]
+    events = (latest(facts.job_events, reason) for reason in ("NoProcessGroup", "CollectiveTimeoutTooShort"))
+    return [event.message for event in events if event]

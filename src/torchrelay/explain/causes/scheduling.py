@@ -15,12 +15,12 @@ from torchrelay.explain.facts import Facts, ObservedNode, Taint, latest
 from torchrelay.explain.suspects import is_unplaced, scheduling
 from torchrelay.model.meta import Manifest, as_selector
 from torchrelay.model.pod import Pod
-from torchrelay.model.text import count, some
+from torchrelay.model.text import count, short_list
 from torchrelay.model.units import format_quantity
 
 _SCHEDULER_SECONDS = 10
 _CORDON = "node.kubernetes.io/unschedulable"
-_AILING = re.compile(r"node\.kubernetes\.io/(not-ready|unreachable|\w+-pressure|network-unavailable)")
+_UNHEALTHY = re.compile(r"node\.kubernetes\.io/(not-ready|unreachable|\w+-pressure|network-unavailable)")
 _CONTROL_PLANE = re.compile(r"node-role\.kubernetes\.io/(control-plane|master)|CriticalAddonsOnly")
 _GPU = re.compile(r"[\w.-]+/(gpu|mig-)[\w.-]*")
 _FLAGS = {"cpu": "--cpu", "memory": "--memory", "nvidia.com/gpu": "--gpus"}
@@ -31,12 +31,12 @@ def unplaced(facts: Facts) -> Finding | None:
     pod = facts.suspect
     if pod is None or not is_unplaced(pod) or facts.local:
         return None
-    said = scheduling(pod)
-    if said is None:
+    condition = scheduling(pod)
+    if condition is None:
         return _unseen(facts, pod)
-    if said.reason == "SchedulingGated":
+    if condition.reason == "SchedulingGated":
         return admission.gated(facts)
-    message = said.message.partition(" preemption:")[0].removesuffix(" no new claims to deallocate,")
+    message = condition.message.partition(" preemption:")[0].removesuffix(" no new claims to deallocate,")
     finding = (
         startup.unusable_claim(facts, message)
         or (_by_nodes(facts, facts.nodes, message) if facts.nodes is not None else None)
@@ -76,32 +76,35 @@ def _by_nodes(facts: Facts, nodes: tuple[ObservedNode, ...], message: str) -> Fi
     """None if some node would take the pod, were it empty."""
     spec = facts.spec
     labelled = [node for node in nodes if node_fit.has_labels(node, spec)]
-    meant = [node for node in labelled if node_fit.meets_affinity(node, spec)]
-    if not meant:
+    candidates = [node for node in labelled if node_fit.meets_affinity(node, spec)]
+    if not candidates:
         return _selector(spec, nodes, by_affinity=bool(labelled)) if nodes else None
-    meant = [node for node in meant if not _is_control_plane(node, spec)] or meant
+    candidates = [node for node in candidates if not _is_control_plane(node, spec)] or candidates
     needs = node_fit.amounts(spec)
     for resource in sorted(needs, key=lambda each: not _GPU.fullmatch(each)):
-        largest = max(node_fit.room(node, resource) for node in meant)
+        largest = max(node_fit.allocatable(node, resource) for node in candidates)
         if largest < needs[resource]:
             return _too_large(resource, needs[resource], largest)
-        meant = [node for node in meant if node_fit.room(node, resource) >= needs[resource]]
-    barred = {node.name: taints for node in meant if (taints := node_fit.untolerated(node, spec))}
-    if len(barred) == len(meant):
+        candidates = [node for node in candidates if node_fit.allocatable(node, resource) >= needs[resource]]
+    barred = {node.name: taints for node in candidates if (taints := node_fit.untolerated(node, spec))}
+    if len(barred) == len(candidates):
         closest = min(barred.values(), key=len)
         finding = _tainted(closest, [name for name, taints in barred.items() if taints == closest])
-        return finding.with_evidence(f"Nodes that would fit it: {some(barred)}")
+        return finding.with_evidence(f"Nodes that would fit it: {short_list(barred)}")
     resource = _lacking(message) or ""
     if not needs.get(resource):
         return None
-    usable = [node for node in meant if node.name not in barred]
-    places = sum(node_fit.room(node, resource) // needs[resource] for node in usable)
-    total = _amount(resource, sum((node_fit.room(node, resource) for node in usable), Fraction()))
-    finding = _taken(facts, resource, places).with_evidence(
-        f"It may use {count(len(usable), 'node')}, with {total} in all: room for {count(places, 'such pod')}"
+    usable = [node for node in candidates if node.name not in barred]
+    capacity = sum(node_fit.allocatable(node, resource) // needs[resource] for node in usable)
+    total = _amount(resource, sum((node_fit.allocatable(node, resource) for node in usable), Fraction()))
+    finding = _no_free_capacity(facts, resource, capacity).with_evidence(
+        f"It may use {count(len(usable), 'node')}, with {total} in all: "
+        f"room for {count(capacity, 'such pod')}"
     )
-    names = (_spelled(taint) for taints in barred.values() for taint in taints)
-    return finding.with_evidence(f"Taints keep it off {some(barred)}: {some(names)}" if barred else "")
+    names = (_format_taint(taint) for taints in barred.values() for taint in taints)
+    return finding.with_evidence(
+        f"Taints keep it off {short_list(barred)}: {short_list(names)}" if barred else ""
+    )
 
 
 def _by_message(facts: Facts, message: str) -> Finding:
@@ -120,7 +123,9 @@ def _by_message(facts: Facts, message: str) -> Finding:
         return _tainted(related[:1], [])
     if resource:
         hint = "Some nodes have taints that it does not tolerate; those that it needs may be among them"
-        return _taken(facts, resource, None).with_evidence(hint if taints or "taint(s)" in message else "")
+        return _no_free_capacity(facts, resource, None).with_evidence(
+            hint if taints or "taint(s)" in message else ""
+        )
     if re.search(r"(?i)gang|pod ?group|sibling pods|can possibly be ass", message):
         return admission.incomplete_gang(facts)
     other = next((each for each in objections if not _USUAL.search(each)), None)
@@ -159,13 +164,13 @@ def _selector(spec: Manifest, nodes: tuple[ObservedNode, ...], *, by_affinity: b
             for term in node_fit.affinity_terms(spec)
             for rule in (*term.get("matchExpressions", ()), *term.get("matchFields", ()))
         ]
-        cause = f"no node meets its node affinity ({some(rules)})"
+        cause = f"no node meets its node affinity ({short_list(rules)})"
         advice = "correct affinity.nodeAffinity in its template, or label a node"
         return Finding(kinds.SELECTOR, cause, (), advice, ("kubectl", "get", "nodes", "--show-labels"))
     labels = spec.get("nodeSelector", {})
     found = {key: sorted({node.labels[key] for node in nodes if key in node.labels}) for key in labels}
     evidence = [
-        f"Nodes have {key}={some(values, 5)}" if values else f"No node has a label {key}"
+        f"Nodes have {key}={short_list(values, 5)}" if values else f"No node has a label {key}"
         for key, values in found.items()
         if nodes and labels[key] not in values
     ]
@@ -182,18 +187,18 @@ def _selector(spec: Manifest, nodes: tuple[ObservedNode, ...], *, by_affinity: b
 def _tainted(taints: list[Taint], nodes: list[str]) -> Finding:
     """Nobody should tolerate a cordon or a node's illness."""
     where = "the nodes that it fits"
-    if ailing := next(filter(None, (_AILING.fullmatch(each.key) for each in taints)), None):
+    if unhealthy := next(filter(None, (_UNHEALTHY.fullmatch(each.key) for each in taints)), None):
         advice = "wait for them, or ask the administrator"
         command = ("kubectl", "describe", "node", nodes[0]) if nodes else ("kubectl", "get", "nodes")
-        return Finding(kinds.LOST_NODE, f"{where} are out of order ({ailing[1]})", (), advice, command)
+        return Finding(kinds.LOST_NODE, f"{where} are out of order ({unhealthy[1]})", (), advice, command)
     if any(each.key == _CORDON for each in taints):
         advice = "wait for the maintenance to end, or have the administrator open one"
         command = ("kubectl", "uncordon", nodes[0]) if nodes else ("kubectl", "get", "nodes")
         return Finding(kinds.CORDONED, f"{where} are cordoned", (), advice, command)
-    names = [_spelled(each) for each in taints]
+    names = [_format_taint(each) for each in taints]
     return Finding(
         kinds.TAINT,
-        f"{where} have the taint{'s' * (len(names) > 1)} {some(names)}, which it does not tolerate",
+        f"{where} have the taint{'s' * (len(names) > 1)} {short_list(names)}, which it does not tolerate",
         advice=f"if they are meant for it, start it again with --toleration {' --toleration '.join(names)}",
         subject=names[0],
     )
@@ -210,13 +215,15 @@ def _too_large(resource: str, need: Fraction, largest: Fraction) -> Finding:
     return Finding(_kind(resource), cause, (), advice, _look_at_nodes(resource), subject=resource)
 
 
-def _taken(facts: Facts, resource: str, places: int | None) -> Finding:
+def _no_free_capacity(facts: Facts, resource: str, capacity: int | None) -> Finding:
     need, job = node_fit.amounts(facts.spec).get(resource), facts.job
     asks = _amount(resource, need) if need else resource
     fewest = job.smallest_size if job.supervised else job.size
-    if places is not None and places < fewest:
-        cause = f"it needs {fewest} pods of {asks}, and its nodes have room for only {places} even when empty"
-        advice = f"start it again with --workers {places}; 'run --workers {places}:{job.size}' can grow"
+    if capacity is not None and capacity < fewest:
+        cause = (
+            f"it needs {fewest} pods of {asks}, and its nodes have room for only {capacity} even when empty"
+        )
+        advice = f"start it again with --workers {capacity}; 'run --workers {capacity}:{job.size}' can grow"
     else:
         cause = f"no node that it may use has {asks} free"
         advice = f"wait for other jobs to end, or ask for less with {_FLAGS.get(resource, '--device')}"
@@ -242,6 +249,6 @@ def _amount(resource: str, amount: Fraction) -> str:
     )
 
 
-def _spelled(taint: Taint) -> str:
+def _format_taint(taint: Taint) -> str:
     """As --toleration takes it."""
     return taint.key + (taint.value and f"={taint.value}") + (taint.effect and f":{taint.effect}")

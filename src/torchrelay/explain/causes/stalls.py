@@ -28,8 +28,8 @@ def unnoticed(facts: Facts) -> Finding | None:
     """Status tells of a stall only if the operator hears the agents, and is new enough to keep a history."""
     quiet, cut_off = facts.quiet_seconds or 0, control.unreachable(facts)
     too_old = "" if facts.state.history else "Its operator or its CRD is too old to record stalls"
-    reason = control.lapse(facts) or (cut_off.cause.capitalize() if cut_off else too_old)
-    has_phase = any(each.phase for each in facts.pulses or ())
+    reason = control.expired_lease(facts) or (cut_off.cause.capitalize() if cut_off else too_old)
+    has_phase = any(each.phase for each in facts.ranks or ())
     if not reason or quiet < (_PHASE_SECONDS if has_phase else _PAUSE_SECONDS):
         return None
     cause = f"{_pause(facts, short_duration(quiet))}, and no operator judges whether that is a stall"
@@ -43,7 +43,7 @@ def stalled(facts: Facts) -> Finding | None:
         return None
     pause = _pause(facts, facts.ago(attempt.stalled_since))
     if known := symptoms.shared_memory(facts, facts.log.text):
-        return containers.headed(known, f"there has been {pause}")
+        return containers.with_description(known, f"there has been {pause}")
 
     limit = facts.job.options.hang_after
     if limit:
@@ -53,23 +53,26 @@ def stalled(facts: Facts) -> Finding | None:
             "it has no --hang-after, so nothing ends this; look at all ranks, then start it again with one"
         )
     finding = Finding(kinds.STALL, pause, (), advice, facts.command("stacks"))
-    odd, asked = facts.odd, len(facts.positions)
-    places = Counter(each.frames[0] for each in facts.positions if each.frames and each != odd)
+    straggler, asked = facts.straggler, len(facts.stacks)
+    places = Counter(each.frames[0] for each in facts.stacks if each.frames and each != straggler)
     others = [f"{count(number, 'rank')} at {place}" for place, number in places.most_common(2)]
     partly = (
         f"Only {asked} of its {attempt.world_size} ranks were asked" if 0 < asked < attempt.world_size else ""
     )
-    if odd is None:
+    if straggler is None:
         finding = finding._replace(cause=f"{pause}, and no rank stands out") if asked else finding
         return finding.with_evidence(*others, partly)
-    where = odd.problem or f"is at {odd.frames[0]}"
+    where = straggler.problem or f"is at {straggler.frames[0]}"
     finding = finding._replace(
-        cause=f"{pause}; rank {odd.rank} on {odd.node} {where}", rank=odd.rank, pod=odd.pod, node=odd.node
+        cause=f"{pause}; rank {straggler.rank} on {straggler.node} {where}",
+        rank=straggler.rank,
+        pod=straggler.pod,
+        node=straggler.node,
     )
-    return finding.with_evidence(*symptoms.telling_frames(odd.frames[::-1]), *others, partly)
+    return finding.with_evidence(*symptoms.relevant_frames(straggler.frames[::-1]), *others, partly)
 
 
 def _pause(facts: Facts, length: str) -> str:
-    phase = next((f" in phase {each.phase}" for each in facts.pulses or () if each.phase), "")
+    phase = next((f" in phase {each.phase}" for each in facts.ranks or () if each.phase), "")
     since = "" if facts.step is None else f" since step {facts.step}"
     return f"no progress{since} for {length}{phase}"

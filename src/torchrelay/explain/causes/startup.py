@@ -9,7 +9,7 @@ from torchrelay.explain.suspects import blocked_container
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import PENDING, Pod
-from torchrelay.model.text import some
+from torchrelay.model.text import short_list
 
 _SETTLING_SECONDS = 5
 """A job's files are uploaded after it, and a first mount often fails while the kubelet fills its caches."""
@@ -56,7 +56,7 @@ def unusable_claim(facts: Facts, message: str) -> Finding | None:
         return Finding(kinds.VOLUME, cause, (), advice, facts.kubectl("get", "pvc"), subject=missing[1])
     sources = (each.get("persistentVolumeClaim") for each in facts.spec.get("volumes", ()))
     claims = [each["claimName"] for each in sources if each]
-    which = f"claim {claims[0]}" if len(claims) == 1 else f"one of its claims ({some(claims)})"
+    which = f"claim {claims[0]}" if len(claims) == 1 else f"one of its claims ({short_list(claims)})"
     if re.search(r"unbound immediate PersistentVolumeClaims|persistent volumes to bind", message):
         cause, advice = f"{which} is not bound to a volume", "check its storage class and size"
     elif "Insufficient" in message:
@@ -112,20 +112,20 @@ def _unprepared(facts: Facts, pod: Pod) -> Finding | None:
     is_prepared = pod.status.pod_ip or any(each.has_started for each in pod.containers)
     if pod.phase != PENDING or not pod.spec.node_name or is_prepared or age < _SETTLING_SECONDS:
         return None
-    note = latest(facts.pod_events, *_MOUNTS, _SANDBOX, "Pulling", "Pulled")
+    event = latest(facts.pod_events, *_MOUNTS, _SANDBOX, "Pulling", "Pulled")
     describe = facts.kubectl("describe", "pod", pod.name)
-    if note is None:
+    if event is None:
         return _guess(facts, describe) if "events" in facts.unread and age > _SLOW_SECONDS else None
-    evidence = f"Pod {pod.name} on {pod.spec.node_name}: {note.message}"
-    if note.reason == _SANDBOX:
+    evidence = f"Pod {pod.name} on {pod.spec.node_name}: {event.message}"
+    if event.reason == _SANDBOX:
         cause, advice = f"node {pod.spec.node_name} cannot set up its pod", "show this to the administrator"
         return Finding(kinds.CONTAINER_ERROR, cause, (evidence,), advice, describe)
-    if note.reason not in _MOUNTS:
+    if event.reason not in _MOUNTS:
         return None
     for each in reversed(facts.pod_events):  # The kubelet follows a cause with a time-out that names none.
         if each.reason in _MOUNTS and (finding := _missing(facts, each.message)):
             return finding.with_evidence(f"Pod {pod.name} on {pod.spec.node_name}: {each.message}")
-    volume = re.search(r'for volume "([^"]+)"', note.message)
+    volume = re.search(r'for volume "([^"]+)"', event.message)
     cause = f"{f'volume {volume[1]}' if volume else 'a volume'} cannot be mounted"
     advice = "mend the volume, or start the job again with another --data or --data-dir"
     return Finding(kinds.VOLUME, cause, (evidence,), advice, describe, subject=volume[1] if volume else "")
@@ -141,7 +141,7 @@ def _guess(facts: Facts, command: tuple[str, ...]) -> Finding:
     return Finding(
         kinds.UNKNOWN,
         "a pod is slow to start, most likely for a large image or for a volume that is missing",
-        (f"It mounts {some(mounted, 5)}" if mounted else "",),
+        (f"It mounts {short_list(mounted, 5)}" if mounted else "",),
         "check that what it mounts exists, or have someone read its events",
         command,
     )

@@ -48,14 +48,14 @@ def last_error(output: str) -> str:
     return next((each[2] for each in errors if each and "ChildFailedError" not in each[2]), "")
 
 
-def last_words(output: str) -> tuple[str, ...]:
+def last_lines(output: str) -> tuple[str, ...]:
     """The few lines that end with the last error, or else with the output."""
     lines, error = lines_of(output), last_error(output)
     end = max((at + 1 for at, line in enumerate(lines) if line.endswith(error)), default=0)
     return quoted(lines[:end][-_SHOWN_LINES:])
 
 
-def telling_frames(frames: Sequence[str]) -> tuple[str, ...]:
+def relevant_frames(frames: Sequence[str]) -> tuple[str, ...]:
     """Of a stack, outermost first: the script's own last frames, and the library's at which it stands."""
     own = [each for each in frames[:-1] if not _LIBRARY.search(each)] or list(frames[:-1])
     return quoted([*own[1 - _SHOWN_LINES :], *frames[-1:]])

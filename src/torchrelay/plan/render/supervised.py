@@ -9,7 +9,7 @@ from zlib import crc32
 
 from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Role, is_within, outlives_its_pod, resolve_logdir
+from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Role, is_persistent, is_within, resolve_logdir
 from torchrelay.model.meta import Manifest
 from torchrelay.model.supervision import Supervision
 from torchrelay.plan.hooks import hooks_for
@@ -101,7 +101,7 @@ def supervised_spec(job: Job, role: Role, config: PlannerConfig, spec: Manifest)
         added.append(({"name": "torchrelay-shm", "emptyDir": memory}, "/dev/shm"))
 
     volumes = spec.get("volumes", [])
-    lasting = {each["name"] for each in volumes if outlives_its_pod(each)}
+    lasting = {each["name"] for each in volumes if is_persistent(each)}
     durable = ":".join(each["mountPath"] for each in mounts if each["name"] in lasting)
     settings = agent_settings(job, config, scratch=SCRATCH_DIR, gpus=trainer_devices(role))
     if mirrors_logs(job):

@@ -70,7 +70,7 @@ def _awaits_replacement(group: Group, attempt: Attempt) -> bool:
     members = attempt.ranks_by_member
     pods = [pod for _, pod in group.builder.members if not pod.metadata.deleting]
     newcomers = [pod for pod in pods if pod_key(pod) not in members]
-    if any(any(pod.troubles()) for pod in newcomers):
+    if any(any(pod.problems()) for pod in newcomers):
         return False
     ready = sum(bool((contact := group.contact(pod)) and contact.report.ready) for pod in newcomers)
     return ready < len(members) - (len(pods) - len(newcomers))

@@ -97,7 +97,7 @@ def _warm_up_deadline(group: Group, members: dict[str, int]) -> datetime | None:
         pod.metadata.creation_timestamp + _WARM_UP_TIMEOUT
         for _, pod in group.builder.members
         if pod.metadata.creation_timestamp and pod_key(pod) not in present
-        if not (pod.metadata.deleting or any(pod.troubles()))
+        if not (pod.metadata.deleting or any(pod.problems()))
     )
     return next((each for each in deadlines if each > group.now), None)
 
@@ -134,7 +134,7 @@ def _fail_start(group: Group, ready: dict[str, _Ready], deadline: float) -> None
     problems = (
         f"; pod {pod.name}: {reason}: {causes.one_line(message)}"
         for _, pod in group.builder.members
-        for reason, message in pod.troubles()
+        for reason, message in pod.problems()
     )
     message = f"only {len(ready)} of {group.job.smallest_size} pods were ready after {deadline:g} s"
     cause = Cause(kind=kinds.START_DEADLINE, message=message + next(problems, ""))

@@ -131,7 +131,7 @@ def _allow_needed_nodes(group: Group) -> None:
 
 
 def is_unschedulable(pod: Pod) -> bool:
-    return not pod.spec.node_name and any(reason == "Unschedulable" for reason, _ in pod.troubles())
+    return not pod.spec.node_name and any(reason == "Unschedulable" for reason, _ in pod.problems())
 
 
 def _newest(nodes: dict[str, datetime]) -> dict[str, datetime]:
