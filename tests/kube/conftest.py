@@ -6,7 +6,7 @@ import pytest
 
 from tests.kube.kubeconfigs import kubeconfig, save
 from tests.kube.servers import Server
-from torchrelay.kube import Api, backoff, find_config
+from torchrelay.kube import Api, find_config
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.config import discovery
 
@@ -18,7 +18,7 @@ def _no_real_cluster(monkeypatch, tmp_path):
         monkeypatch.delenv(name.lower(), raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(discovery, "SERVICE_ACCOUNT", tmp_path / "serviceaccount")
-    monkeypatch.setattr(backoff, "FIRST_DELAY_SECONDS", 0.005)
+    monkeypatch.setattr("torchrelay.kube.request.FIRST_DELAY_SECONDS", 0.005)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ from itertools import islice
 import pytest
 
 from tests.kube.servers import chunks, event, hang_up, page, pod, refuse, status, stay_silent
-from torchrelay.kube import ApiError, Unreachable, backoff, watch
+from torchrelay.kube import ApiError, Unreachable, request, watch
 
 SYNCED = ("SYNCED", {})
 
@@ -75,9 +75,9 @@ def test_a_long_outage_raises(server, api, monkeypatch, answer, error):
 
 
 def test_waits_grow_to_a_limit_and_start_over():
-    waits = backoff.Backoff()
+    waits = request.Backoff()
     delays = [waits.next_delay(None) for _ in range(20)]
     assert delays[0] == 0 < delays[1] < delays[3]
-    assert backoff.MAX_DELAY_SECONDS / 2 <= delays[-1] <= backoff.MAX_DELAY_SECONDS
+    assert request.MAX_DELAY_SECONDS / 2 <= delays[-1] <= request.MAX_DELAY_SECONDS
     waits.reset()
     assert waits.next_delay(ApiError(429, retry_after=3)) == 3

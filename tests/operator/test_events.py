@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from tests.kube.servers import PATIENCE, Server, hang_up, refuse, reply
 from tests.support.manifests import job, role
 from torchrelay.dialects import registry
-from torchrelay.kube import backoff, static_config
+from torchrelay.kube import static_config
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.model.status import NORMAL, Event
 from torchrelay.operator.events import EventRecorder
 
 
 def test_an_event_outlasts_throttling_and_an_outage_under_one_name(monkeypatch):
-    monkeypatch.setattr(backoff, "FIRST_DELAY_SECONDS", 0.001)
+    monkeypatch.setattr("torchrelay.kube.request.FIRST_DELAY_SECONDS", 0.001)
     manifest = job(master=role())
     manifest["metadata"]["namespace"] = "ns"
     subject = replace(registry.to_job(manifest), api_version="training.kubedl.io/v1alpha1")

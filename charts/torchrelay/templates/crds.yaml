@@ -9134,7 +9134,7 @@ spec:
                     description: The scheduler's queue.
               modelVersion:
                 type: object
-                description: Where the model is written. Containers find the folder in KUBEDL_MODEL_PATH.
+                description: Where the model is written. Containers find the directory in KUBEDL_MODEL_PATH.
                 properties:
                   modelName:
                     type: string
@@ -9154,11 +9154,11 @@ spec:
                     properties:
                       localStorage:
                         type: object
-                        description: A folder on each node. status.modelOutputNode names the Master's.
+                        description: A directory on each node. status.modelOutputNode names the Master's.
                         properties:
                           path:
                             type: string
-                            description: The folder.
+                            description: The directory.
                           mountPath:
                             type: string
                             description: Where containers find it.

@@ -18,6 +18,13 @@ _READ_BYTES = 1 << 16
 """More than a TLS record, so that none is left half-read where the event loop cannot see it."""
 _BURST_SECONDS = 0.02
 
+log = logging.getLogger(__name__)
+_PAUSE_SECONDS = 0.5
+_HELLO = msgspec.json.Decoder(Hello)
+_REPORT = msgspec.json.Decoder(Report)
+_MAX_SECONDS = 10**9
+_MAX_UNIX_TIME = 10**10
+
 
 class LineConnection:
     """A rate-limited connection that delivers whole lines.
@@ -101,11 +108,6 @@ class LineConnection:
             self._dispatch_lines()
 
 
-log = logging.getLogger(__name__)
-
-_PAUSE_SECONDS = 0.5
-
-
 async def accept_all(listener: socket.socket, on_peer: Callable[[socket.socket, str], None]) -> None:
     """Give each new connection and its address to `on_peer`, until cancelled. The socket stays open."""
     listener.setblocking(False)
@@ -128,12 +130,6 @@ async def accept_all(listener: socket.socket, on_peer: Callable[[socket.socket, 
         else:
             on_peer(peer, address)
             await asyncio.sleep(0)
-
-
-_HELLO = msgspec.json.Decoder(Hello)
-_REPORT = msgspec.json.Decoder(Report)
-_MAX_SECONDS = 10**9
-_MAX_UNIX_TIME = 10**10
 
 
 class ProtocolError(Exception):

@@ -44,6 +44,8 @@ _NO_ORDER = encode(Order())
 
 _all_but_progress = attrgetter(*(each.name for each in fields(Report) if each.name != "progress"))
 
+_bundle = cache(bundle.build)
+
 
 @dataclass
 class _JobState:
@@ -320,9 +322,6 @@ def _close_silent(connections: Collection[LineConnection], seconds: float) -> No
 
 def _now() -> datetime:
     return datetime.now(timezone.utc)
-
-
-_bundle = cache(bundle.build)
 
 
 def new_credential() -> tuple[str, dict[str, bytes]]:

@@ -1,20 +1,15 @@
-"""Generate the PyTorchJob CRDs from the schemas that validate manifests, and install them."""
+"""Generate the PyTorchJob CRDs from the schemas that validate manifests."""
 
 import re
-from collections.abc import Iterator
-from contextlib import closing
 
 from torchrelay.dialects import cel
 from torchrelay.dialects.base import Dialect
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.install.dynamic import apply, read
 from torchrelay.kube import Api
 from torchrelay.kube.resources import CRDS
-from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.schema import QUANTITY, Schema, kubernetes_types
 
-_ESTABLISH_SECONDS = 60
 _RULES = "x-kubernetes-validations"
 _KEEP_UNKNOWN: Schema = {"x-kubernetes-preserve-unknown-fields": True}
 _OPEN: Schema = {"type": "object", **_KEEP_UNKNOWN}
@@ -59,22 +54,6 @@ def crds_for(api: Api) -> list[Manifest]:
         root = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
         root[_RULES] = [rule for rule in root[_RULES] if "fieldPath" not in rule]
     return crds
-
-
-def install_crds(api: Api) -> Iterator[str]:
-    """Create or update each CRD, and yield its name once it is established."""
-    for crd in crds_for(api):
-        name = crd["metadata"]["name"]
-        if not is_established(apply(api, as_replacement(read(api, crd), crd))):
-            watch = api.watch(
-                CRDS.path(), params={"fieldSelector": f"metadata.name={name}"}, timeout=_ESTABLISH_SECONDS
-            )
-            with closing(watch):
-                if not any(is_established(seen) for _, seen in watch):
-                    raise TorchrelayError(
-                        f"the cluster has not accepted {name}; see 'kubectl describe crd {name}'"
-                    )
-        yield name
 
 
 def as_replacement(stored: Manifest | None, crd: Manifest) -> Manifest:

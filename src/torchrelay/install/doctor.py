@@ -9,8 +9,14 @@ from typing import NamedTuple
 from torchrelay.install import rbac
 from torchrelay.install.conflicts import find_conflicts
 from torchrelay.install.crds import crds_for, is_established
-from torchrelay.install.dynamic import read, request_or_none
-from torchrelay.install.installation import OperatorInstallation, at_most_one, installations, pod_problems
+from torchrelay.install.installation import (
+    OperatorInstallation,
+    at_most_one,
+    installations,
+    pod_problems,
+    read,
+    request_or_none,
+)
 from torchrelay.install.manifests import COORDINATOR_PORT, LABELS, NAME, coordinator_host, restricted
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.kube.resources import LEASES, PODS
@@ -25,6 +31,21 @@ _REVIEWS = Resource("authorization.k8s.io/v1", "subjectaccessreviews")
 _LOCAL_REVIEWS = Resource("authorization.k8s.io/v1", "localsubjectaccessreviews")
 _ELECTION_SECONDS = 25
 _SHOWN_PERMISSIONS = 4
+
+_FATAL_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError")
+_SIZE = {"cpu": "100m", "memory": "64Mi"}
+# A whole handshake, since a mesh or a standby accepts a connection that leads nowhere. It sends no secret.
+_SCRIPT = """\
+import socket, ssl, sys, time
+tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+for tries_left in (2, 1, 0):
+    try:
+        tls.wrap_socket(socket.create_connection((sys.argv[1], int(sys.argv[2])), 5)).close()
+        break
+    except OSError as error:
+        time.sleep(1) if tries_left else sys.exit(str(error))
+"""
 
 
 class CheckResult(NamedTuple):
@@ -227,22 +248,6 @@ def _reinstall(installation: OperatorInstallation) -> str:
     if installation.helm_release:
         return f"run 'helm upgrade' for the release {installation.helm_release}"
     return f"run 'torchrelay install -n {installation.namespace}'"
-
-
-_FATAL_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "CreateContainerConfigError")
-_SIZE = {"cpu": "100m", "memory": "64Mi"}
-# A whole handshake, since a mesh or a standby accepts a connection that leads nowhere. It sends no secret.
-_SCRIPT = """\
-import socket, ssl, sys, time
-tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-for tries_left in (2, 1, 0):
-    try:
-        tls.wrap_socket(socket.create_connection((sys.argv[1], int(sys.argv[2])), 5)).close()
-        break
-    except OSError as error:
-        time.sleep(1) if tries_left else sys.exit(str(error))
-"""
 
 
 class ProbeNotRun(Exception):

@@ -6,16 +6,27 @@ from contextlib import closing
 import msgspec
 
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.install.crds import as_replacement, crds_for, install_crds
-from torchrelay.install.dynamic import apply, delete, kubectl_name, path_of, read, request_or_none
-from torchrelay.install.installation import OPERATOR_SELECTOR, OperatorInstallation
+from torchrelay.install.crds import as_replacement, crds_for, is_established
+from torchrelay.install.installation import (
+    OPERATOR_SELECTOR,
+    OperatorInstallation,
+    apply,
+    delete,
+    kubectl_name,
+    path_of,
+    read,
+    request_or_none,
+)
 from torchrelay.install.manifests import NAME, render
 from torchrelay.install.rbac import LEASE
 from torchrelay.install.settings import Settings
 from torchrelay.kube import Api, ApiError
-from torchrelay.kube.resources import DEPLOYMENTS, MERGE_PATCH, PODS, STRATEGIC_PATCH
+from torchrelay.kube.resources import CRDS, DEPLOYMENTS, MERGE_PATCH, PODS, STRATEGIC_PATCH
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.meta import Manifest
+
+_ESTABLISH_SECONDS = 60
+_STOP_SECONDS = 45
 
 
 def install(
@@ -35,6 +46,22 @@ def install(
     for each in previous.objects() if previous else ():
         if path_of(each) not in kept and delete(api, each):
             yield f"{kubectl_name(each)} deleted"
+
+
+def install_crds(api: Api) -> Iterator[str]:
+    """Create or update each CRD, and yield its name once it is established."""
+    for crd in crds_for(api):
+        name = crd["metadata"]["name"]
+        if not is_established(apply(api, as_replacement(read(api, crd), crd))):
+            watch = api.watch(
+                CRDS.path(), params={"fieldSelector": f"metadata.name={name}"}, timeout=_ESTABLISH_SECONDS
+            )
+            with closing(watch):
+                if not any(is_established(seen) for _, seen in watch):
+                    raise TorchrelayError(
+                        f"the cluster has not accepted {name}; see 'kubectl describe crd {name}'"
+                    )
+        yield name
 
 
 def wait_for_rollout(api: Api, namespace: str, seconds: float) -> None:
@@ -80,9 +107,6 @@ def _dry_run(api: Api, objects: list[Manifest]) -> None:
             # A namespace or a role that is only yet to be made.
             if not (error.status == 404 and missing in names):
                 raise
-
-
-_STOP_SECONDS = 45
 
 
 class _Owner(msgspec.Struct):

@@ -11,10 +11,9 @@ import msgspec
 
 from torchrelay.kube import list_watch
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.backoff import Backoff
 from torchrelay.kube.errors import ApiError, KubeError
 from torchrelay.kube.list_watch import Change, Entries, EventReader, ObjectCache, Pager, needs_new_list
-from torchrelay.kube.request import Params
+from torchrelay.kube.request import Backoff, Params
 
 T = TypeVar("T")
 

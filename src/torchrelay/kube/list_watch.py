@@ -17,6 +17,8 @@ Change = tuple[T | None, T | None]
 WATCH_SECONDS = 60
 SILENCE_SECONDS = 75.0
 
+PAGE_SIZE = 500
+
 
 class WatchEvent(msgspec.Struct):
     type: str
@@ -146,9 +148,6 @@ class ObjectCache(Generic[T]):
         except Exception as error:
             self._on_rejected("/".join(filter(None, key)), error)
             return held
-
-
-PAGE_SIZE = 500
 
 
 class _ListMetadata(msgspec.Struct, rename="camel"):

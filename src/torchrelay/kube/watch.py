@@ -8,11 +8,10 @@ from contextlib import closing
 from typing import Any
 
 from torchrelay.kube import list_watch
-from torchrelay.kube.backoff import Backoff
 from torchrelay.kube.config import Config
 from torchrelay.kube.errors import ApiError, Unreachable
 from torchrelay.kube.list_watch import Change, EventReader, ObjectCache, needs_new_list
-from torchrelay.kube.request import DEFAULT_TIMEOUT, Params, Request, decode_response, not_the_api
+from torchrelay.kube.request import DEFAULT_TIMEOUT, Backoff, Params, Request, decode_response, not_the_api
 from torchrelay.kube.transport import Transport
 
 Object = dict[str, Any]

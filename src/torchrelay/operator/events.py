@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import ApiError, KubeError, Unreachable
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.backoff import Backoff
+from torchrelay.kube.request import Backoff
 from torchrelay.kube.resources import EVENTS
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Manifest

@@ -14,7 +14,7 @@ from torchrelay import plan
 from torchrelay.coordinator import Coordinator
 from torchrelay.kube import ApiError, KubeError, Unreachable
 from torchrelay.kube.async_client import AsyncApi, wait_until
-from torchrelay.kube.backoff import retry_after_of
+from torchrelay.kube.request import retry_after_of
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Child

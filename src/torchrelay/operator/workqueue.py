@@ -11,6 +11,10 @@ from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
 
+Key = TypeVar("Key", bound=Hashable)
+_FIRST_RETRY_SECONDS = 0.1
+_LAST_RETRY_SECONDS = 60
+
 
 class _Group(Generic[Item]):
     def __init__(self) -> None:
@@ -78,12 +82,6 @@ class FairQueue(Generic[Item]):
             self._rotation.setdefault(group)
         elif not (state.waiting or state.in_progress):
             del self._groups[group]
-
-
-Key = TypeVar("Key", bound=Hashable)
-
-_FIRST_RETRY_SECONDS = 0.1
-_LAST_RETRY_SECONDS = 60
 
 
 def retry_delay(earlier_failures: int) -> float:

@@ -13,7 +13,7 @@ from torchrelay.coordinator import new_credential
 from torchrelay.dialects.kubeflow.names import API_VERSION
 from torchrelay.kube import ApiError, KubeError
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.backoff import retry_after_of
+from torchrelay.kube.request import retry_after_of
 from torchrelay.kube.resources import (
     APPLY_PATCH,
     AS_TORCHRELAY,
@@ -32,6 +32,9 @@ from torchrelay.plan import render
 
 CREATE, DELETE, TERMINATE, PATCH = "Create", "Delete", "Terminate", "Patch"
 JOB = "Job"
+
+_NAMES_IN_AN_EVENT = 12
+_FAILURES_OF_A_KIND = 16
 
 
 class Write(NamedTuple):
@@ -184,10 +187,6 @@ class WriteFactory:
         except ApiError as error:
             if error.status not in (404, 409):
                 raise
-
-
-_NAMES_IN_AN_EVENT = 12
-_FAILURES_OF_A_KIND = 16
 
 
 class WriteResults:

@@ -95,7 +95,8 @@ def execute(arguments: Namespace) -> None:
 
 
 def _install_crds(arguments: Namespace) -> None:
-    from torchrelay.install import install_crds, render_crds
+    from torchrelay.install.crds import render_crds
+    from torchrelay.install.lifecycle import install_crds
 
     if arguments.print:
         print_documents(render_crds())

@@ -17,7 +17,7 @@ from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Api, KubeError
 from torchrelay.kube.resources import PODS
 from torchrelay.model.errors import NotFound
-from torchrelay.model.job import Job, Role, is_within, is_persistent
+from torchrelay.model.job import Job, Role, is_persistent, is_within
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import RUNNING, Pod
 from torchrelay.model.validation import with_random_suffix
