@@ -250,7 +250,7 @@ def test_listing_a_thousand_jobs_takes_no_more_requests_than_one(idle_cluster, m
     client = Client()
     requests, real_fetch = [], Transport.fetch
     monkeypatch.setattr(
-        Transport, "fetch", lambda self, call: requests.append(call.target) or real_fetch(self, call)
+        Transport, "fetch", lambda self, request: requests.append(request.target) or real_fetch(self, request)
     )
 
     def first_pages(count):

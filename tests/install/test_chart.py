@@ -46,7 +46,7 @@ def by_identity(text):
     }
 
 
-def test_the_chart_and_the_manuals_rights_are_current():
+def test_the_chart_and_the_manuals_rbac_table_are_current():
     files = (file for file in chart.CHART.rglob("*") if file.is_file())
     written = {str(file.relative_to(chart.CHART)): file.read_text() for file in files}
     assert written == chart.chart_files(), "run 'make chart'"

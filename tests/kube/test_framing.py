@@ -1,4 +1,4 @@
-"""What both clients make of bytes that follow an answer."""
+"""What both clients make of bytes that follow a response."""
 
 import asyncio
 import json

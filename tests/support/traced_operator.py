@@ -8,10 +8,10 @@ from torchrelay.kube.async_client import AsyncApi
 real_attempt = AsyncApi._attempt
 
 
-async def trace_then_attempt(self, call, *arguments):
-    if call.method != "GET":
-        logging.getLogger("trace").info("write: path=%s", call.target)
-    return await real_attempt(self, call, *arguments)
+async def trace_then_attempt(self, request, *arguments):
+    if request.method != "GET":
+        logging.getLogger("trace").info("write: path=%s", request.target)
+    return await real_attempt(self, request, *arguments)
 
 
 if __name__ == "__main__":

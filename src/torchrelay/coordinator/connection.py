@@ -14,11 +14,11 @@ import msgspec
 
 from torchrelay.protocol.messages import VERSION, Hello, Report
 
+log = logging.getLogger(__name__)
+
 _READ_BYTES = 1 << 16
 """More than a TLS record, so that none is left half-read where the event loop cannot see it."""
 _BURST_SECONDS = 0.02
-
-log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 0.5
 _HELLO = msgspec.json.Decoder(Hello)
 _REPORT = msgspec.json.Decoder(Report)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
-
 Key = TypeVar("Key", bound=Hashable)
+
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 60
 
