@@ -25,7 +25,7 @@ MAY_IMPORT_KUBEDL = {
 MAY_PARSE_MESSAGES = {"torchrelay/explain/failure.py", "torchrelay/protocol/connection_log.py"}
 """These read text that earlier releases stored."""
 FOREIGN_PHRASES = {
-    *("not found", "is being deleted", "node affinity", "exceeds the"),  # Kubernetes
+    *("not found", "already exists", "is being deleted", "node affinity", "exceeds the"),  # Kubernetes
     *("out of memory", "out of shared memory", "write to"),  # PyTorch
 }
 """Phrases that code looks for in other programs' output, and that our own messages happen to use too."""
@@ -55,7 +55,7 @@ def strings_in(node: ast.AST, constants: Mapping[str, ast.AST]) -> Iterator[ast.
     match node:
         case ast.Constant(str()):
             yield node
-        case ast.Name(name) | ast.Attribute(attr=name) if name in constants:
+        case ast.Name(name) if name in constants:
             yield from strings_in(constants[name], {})
         case ast.JoinedStr() | ast.FormattedValue() | ast.BinOp() | ast.Tuple() | ast.List() | ast.Set():
             for child in ast.iter_child_nodes(node):
@@ -69,9 +69,15 @@ def constants_of(tree: ast.Module) -> dict[str, ast.AST]:
 
 def searched_strings(trees: Mapping[str, ast.Module]) -> Iterator[tuple[str, int, ast.Constant]]:
     """Yield the file, the line and the literal of every string that code searches for."""
-    shared = {name: value for tree in trees.values() for name, value in constants_of(tree).items()}
+    by_module = {
+        path.removesuffix(".py").replace("/", "."): constants_of(tree) for path, tree in trees.items()
+    }
     for path, tree in trees.items():
-        constants = {name: value for name, value in shared.items() if name.isupper()} | constants_of(tree)
+        constants = constants_of(tree)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                theirs = by_module.get(node.module or "", {})
+                constants |= {each.name: theirs[each.name] for each in node.names if each.name in theirs}
         for term in search_terms(tree):
             for literal in strings_in(term, constants):
                 yield path, getattr(term, "lineno", 0), literal

@@ -4,7 +4,7 @@ import pytest
 
 from scripts.check_source import violations
 
-MESSAGE = 'def fail(name):\n    return f"job {name} ran past its deadline"\n'
+MESSAGE = 'def fail(name):\n    return f"job {name} ran past its deadline"\nTAIL = "and then"\n'
 
 
 def check(root, path, code):
@@ -23,6 +23,7 @@ def check(root, path, code):
         ("from torchrelay.dialects import kubedl as other", "plan/kubedl/a.py"),
         ('job.api_version.startswith("training.kubedl.io")', "dialects/kubedl/a.py"),
         ('"past its deadline" in message', "explain/failure.py"),
+        ("from torchrelay.plan.messages import TAIL; message.split(TAIL)", "explain/failure.py"),
         ('message.endswith(("x", "its deadline"))', "explain/failure.py"),
         (r'PATTERN = r"job (\S+) ran past"; re.search(PATTERN, message)', "protocol/connection_log.py"),
     ],

@@ -199,7 +199,7 @@ def test_stalls_with_and_without_hang_after(local):
 
 
 @pytest.mark.soak
-def test_a_stall_on_a_cluster_with_and_without_the_right_to_exec(cluster):
+def test_a_stall_on_a_cluster_with_and_without_permission_to_exec(cluster):
     cluster.client.create(job(worker=role(["python", TRAINEE, "stall"], 3), annotations=SUPERVISED))
     answer = expect(cluster.client, "train", "Stall", "in load_batch", "2 ranks at", seconds=80)
     assert (answer.rank, answer.pod) == (2, "train-worker-2")
@@ -258,7 +258,7 @@ def test_escape_codes_in_a_log_stay_text(local, annotations):
     _, shown, as_json, as_yaml = outputs
     assert r"ValueError: nan\x1b[2J\x1b]0;title\x07\x9b1A\x08\x08\u202e" in shown
     assert [line for line in shown.splitlines() if line.startswith("Next:")] == [
-        "Next: read its output, and mend the cause"
+        "Next: read its output, and fix the cause"
     ]
     assert shown.endswith(" --local\n")
     assert json.loads(as_json).keys() == yaml.safe_load(as_yaml).keys()

@@ -112,7 +112,7 @@ def node(name, gpus=0, taint="", pool="cpu", cpu="8"):
             {},
             "3 node(s) had untolerated taint {node.kubernetes.io/unreachable: }",
             "LostNode",
-            "out of order",
+            "are unhealthy",
         ),
         ({}, f"{CONTROL_PLANE}, 2 Too many pods", "Unschedulable", "takes its pods: 2 Too many pods\n"),
         ({}, f"{CONTROL_PLANE}, 2 node(s) had volume node affinity conflict", "Volume", "out of reach"),

@@ -257,6 +257,7 @@ def test_jobs_that_an_earlier_release_stored_are_run_suspended_scaled_and_delete
     cluster.until_pods(dict.fromkeys(("master-0", "worker-0", "worker-1"), "Running"))
 
     assert "put it in quotes" in cluster.until_state("Failed", "mistyped").message
+    assert "has no checkpoints" in cluster.cli("checkpoints", "mistyped", code=1).stderr
     lab.request("PATCH", f"{path}/mistyped", {"spec": {"runPolicy": {"suspend": True}}})
     cluster.kubectl("scale", "pytorchjob/mistyped", "--replicas=2")
     cluster.cli("delete", "train", "mistyped")

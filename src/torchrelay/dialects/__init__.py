@@ -1,1 +1,1 @@
-"""The ways to write a job, each turned into the one `Job`."""
+"""The PyTorchJob APIs of Kubeflow and KubeDL, each read into the one `Job`. Start at `base`."""

@@ -1,6 +1,6 @@
-"""The CRDs' CEL rules: what a job's own fields must agree on, refused before the job is stored.
+"""The CRDs' CEL validation rules, with which the API server refuses a job whose fields disagree.
 
-They ask no more than the manifest readers check or correct. Those check the rest, templates and annotations.
+They are no stricter than the dialects' own checks, which also cover templates and annotations.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from torchrelay.model.meta import Manifest
 from torchrelay.model.validation import MAX_LABEL_LENGTH
 
 MAX_ROLES = 8
-"""More than any job has. The API server prices a rule by the largest input that the schema allows."""
+"""A bound above any real job's. The API server estimates a rule's cost from the largest possible input."""
 
 _LONGEST_NAME = MAX_LABEL_LENGTH - len(replica_name("", WORKER, 0))
 _ROLES = f"JOB.{ROLES_FIELD}"
@@ -22,6 +22,7 @@ _NPROC = "JOB.spec.nprocPerNode"
 
 
 def kubeflow_rules() -> list[Manifest]:
+    """Return the rules of `kubeflow.org/v1`."""
     return [
         *common_rules((MASTER, WORKER)),
         *_rules(
@@ -74,6 +75,7 @@ def kubeflow_rules() -> list[Manifest]:
 
 
 def common_rules(roles: Sequence[str]) -> list[Manifest]:
+    """Return the rules on a job's name and roles, which every dialect has."""
     singles = [role for role in roles if role != WORKER]
     once_each = " && ".join(f"size({_ROLES}.filter(role, {_is_one_of([role])})) <= 1" for role in roles)
     return [
@@ -118,7 +120,10 @@ def _rules(condition: str, field: str, problem: str) -> list[Manifest]:
 
 
 def _on_update(rule: str, **refusal: str) -> Manifest:
-    """A lax CRD may have let in a job with no roles or no spec, and to read what is missing is an error."""
+    """Return a rule for updates.
+
+    It passes if a lax CRD stored the job with no roles, which it cannot read.
+    """
     return {"rule": f"!({_has('oldSelf', ROLES_FIELD)}) || {rule}", **refusal}
 
 
@@ -132,7 +137,10 @@ def _has(job: str, field: str) -> str:
 
 
 def _size_rule() -> Manifest:
-    """Only a change is checked, which `kubectl scale` is too: Kubeflow stores jobs that are out of range."""
+    """Return the rule that keeps Workers within the elastic range.
+
+    Only changes are checked, as by `kubectl scale`, since Kubeflow stores jobs that are out of range.
+    """
     new, old = (f"{job}.{ROLES_FIELD}['Worker'].replicas" for job in ("self", "oldSelf"))
     policy = "self.spec.elasticPolicy"
 
@@ -155,6 +163,7 @@ def _manager_rule() -> Manifest:
 
 
 def queue_rule(field: str) -> Manifest:
+    """Return the rule that makes a queue's name immutable once it is set."""
     return _on_update(
         f"!({_has('oldSelf', field)}) || ({_has('self', field)} && self.{field} == oldSelf.{field})",
         message=f"{field} cannot be changed once it is set; create a new job",

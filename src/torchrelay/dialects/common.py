@@ -1,4 +1,4 @@
-"""The steps of reading and changing a manifest that are the same in both dialects."""
+"""The steps of reading a manifest that all dialects share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -42,18 +42,18 @@ def check_kind(document: object, kind: str, api_version: str) -> None:
 
 
 def users_metadata(metadata: Manifest) -> Manifest:
-    """Less what a server added."""
+    """Return the metadata without the fields that a server adds."""
     metadata.get("annotations", {}).pop(LAST_APPLIED, None)
     return {key: value for key, value in metadata.items() if key in _USERS_METADATA and value}
 
 
 def with_placeholder_name(metadata: Manifest) -> Manifest:
-    """So that a job which the server is to name can be checked."""
+    """Return the metadata with a name of the right length for `generateName`, so that it can be checked."""
     return ({"name": f"{metadata['generateName']}xxxxx"} if "generateName" in metadata else {}) | metadata
 
 
 def role_keys(specs: dict[str, Any], names: Sequence[str]) -> dict[str, str]:
-    """How the manifest spells each of its roles, in the order of `names`."""
+    """Return the manifest's key for each of its roles, in the order of `names`. Keys ignore case."""
     known = {name.lower(): name for name in names}
     found: dict[str, str] = {}
     for key in specs:
@@ -69,7 +69,7 @@ def role_keys(specs: dict[str, Any], names: Sequence[str]) -> dict[str, str]:
 
 
 def read_roles(spec: Manifest, restart_policies: dict[str, str]) -> dict[str, Role]:
-    """`restart_policies` has the default of each role that the dialect knows, in rank order."""
+    """Return the spec's roles. `restart_policies` has the default of each known role, in rank order."""
     specs = spec["pytorchReplicaSpecs"]
     return {
         name: Role(
@@ -84,17 +84,18 @@ def read_roles(spec: Manifest, restart_policies: dict[str, str]) -> dict[str, Ro
 
 
 def readable_roles(spec: Manifest, restart_policies: dict[str, str]) -> dict[str, Role]:
-    """For a job that has not been checked: all of them, or none."""
+    """Return the roles of an unchecked job that have a container, or none if any role is unreadable."""
     try:
         roles = read_roles(spec, restart_policies)
         for role in roles.values():
             msgspec.convert(role.pod_spec, PodOutline)
     except (InvalidJob, KeyError, msgspec.ValidationError):
         return {}
-    return roles
+    return {name: role for name, role in roles.items() if role.pod_spec["containers"]}
 
 
 def check_single(role: Role) -> None:
+    """Raise InvalidJob unless the role has exactly one replica."""
     if role.replicas != 1:
         raise InvalidJob(
             f"{ROLES_FIELD}.{role.name}.replicas",
@@ -103,6 +104,7 @@ def check_single(role: Role) -> None:
 
 
 def check_commands(job: Job) -> None:
+    """Raise InvalidJob if a role has no command for the agent to run."""
     for role in job.roles.values():
         if not role.main_container.get("command"):
             raise InvalidJob(
@@ -113,6 +115,7 @@ def check_commands(job: Job) -> None:
 
 
 def check_names(job: Job) -> None:
+    """Raise InvalidJob unless the job's name and namespace give valid names to all its children."""
     if not job.name:
         raise InvalidJob("metadata.name", "is missing; give the job a name")
     roles = [*job.roles.values(), *filter(None, [job.ai_master])]
@@ -137,6 +140,6 @@ def read_status(manifest: Manifest) -> JobStatus:
 
 
 def write_status(status: JobStatus) -> Manifest:
-    """The SDKs' models require the two collections, even when they are empty."""
+    """Return the status as JSON. The SDKs' models require the two collections, even when they are empty."""
     fields: Manifest = msgspec.json.decode(msgspec.json.encode(status))
     return {"conditions": [], "replicaStatuses": {}} | {key: value for key, value in fields.items() if value}

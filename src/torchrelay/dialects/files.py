@@ -1,4 +1,4 @@
-"""Find the jobs and other objects in a manifest file, however it was saved."""
+"""Read the jobs and other objects in a manifest file."""
 
 import re
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _OBJECT = {
 
 class ManifestDocument(NamedTuple):
     source: str
-    """The file and the place in it, for messages."""
+    """The file and the position in it, for messages."""
     manifest: Manifest
 
     @property
@@ -59,6 +59,7 @@ def read_manifests(data: bytes, source: str, find_field: FindField | None = None
 
 
 def require_job(found: list[ManifestDocument]) -> None:
+    """Raise InvalidJob if there are documents, but none is a job."""
     if found and not any(each.is_job for each in found):
         kind = found[0].manifest["kind"][:60]
         problem = f"is {kind!r}, and no {kubeflow.KIND} comes with it; apply other kinds with kubectl"
@@ -66,13 +67,13 @@ def require_job(found: list[ManifestDocument]) -> None:
 
 
 def _is_other_kind(document: object) -> bool:
-    """A slip for our kind does not count, so that it is refused as one."""
+    """Return whether a document is of another kind. A typo for PyTorchJob is not, so it is refused as one."""
     kind = document.get("kind") if isinstance(document, dict) else None
     return isinstance(kind, str) and not closest(kind, [kubeflow.KIND])
 
 
 def _other(document: Manifest) -> Manifest:
-    """Check only what identifies it, and drop what a server has added."""
+    """Validate the identity of an object that is not a job, and drop what a server has added."""
     manifest: Manifest = checked(document, _OBJECT, strict=False)
     if not re.fullmatch(r"([a-z0-9][-a-z0-9.]*/)?[a-z0-9]+", manifest["apiVersion"]):
         raise InvalidJob("apiVersion", f"is {manifest['apiVersion'][:60]!r}; write one like v1 or apps/v1")
@@ -81,6 +82,7 @@ def _other(document: Manifest) -> Manifest:
 
 
 def _unwrap(document: Any, place: str) -> Iterator[tuple[str, Any]]:
+    """Yield each object with its position, flattening arrays and Lists."""
     is_list_kind = isinstance(document, dict) and document.get("kind") in ("List", f"{kubeflow.KIND}List")
     items = (document.get("items") or []) if is_list_kind else document
     if isinstance(items, list):

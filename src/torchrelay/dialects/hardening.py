@@ -1,4 +1,4 @@
-"""What pods need in a hardened cluster: a Pod Security Standard's settings, and no service mesh."""
+"""Pod settings for hardened clusters: the Pod Security Standards, and opting out of Istio's sidecar."""
 
 from torchrelay.model.meta import Manifest
 
@@ -6,7 +6,7 @@ BASELINE = "baseline"
 RESTRICTED = "restricted"
 
 NON_ROOT_ID = 1000
-"""The kubelet refuses `runAsNonRoot` for an image whose own user is root, as those of PyTorch's are."""
+"""The user to run as. The kubelet refuses `runAsNonRoot` for an image whose user is root, as in PyTorch's."""
 
 ISTIO_INJECT = "sidecar.istio.io/inject"
 ISTIO_SIDECAR = "istio-proxy"

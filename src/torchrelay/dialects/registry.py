@@ -39,19 +39,21 @@ def outline(manifest: Manifest, *, for_listing: bool = False) -> Job:
     A lax CRD admits anything, so mistyped fields and unreadable roles are left out. `for_listing` is faster:
     within pod templates, it checks only the fields of `PodOutline`.
     """
-    dialect = dialect_of(manifest)
-    schema = dialect.SCHEMA["properties"]["spec"] | {"required": ()}
-    spec = well_typed(manifest.get("spec"), schema, follow_refs=not for_listing)
-    return dialect.outline(manifest | {"spec": spec or {}})
+    return dialect_of(manifest).outline(manifest | {"spec": _typed_spec(manifest, not for_listing)})
+
+
+def _typed_spec(manifest: Manifest, with_templates: bool = True) -> Manifest:
+    schema = dialect_of(manifest).SCHEMA["properties"]["spec"] | {"required": ()}
+    return well_typed(manifest.get("spec"), schema, follow_refs=with_templates) or {}
 
 
 def update_patch(stored: Manifest, wanted: Manifest) -> Manifest:
     """Return the merge patch that gives `stored` the spec, labels and annotations of `wanted`."""
-    spec = dialect_of(stored).updated_spec(stored["spec"], wanted["spec"])
+    spec = dialect_of(stored).updated_spec(_typed_spec(stored), wanted["spec"])
     metadata = {
         key: wanted["metadata"][key] for key in ("labels", "annotations") if key in wanted["metadata"]
     }
-    return {"metadata": metadata, "spec": replacing_patch(stored["spec"], spec)}
+    return {"metadata": metadata, "spec": replacing_patch(stored.get("spec"), spec)}
 
 
 def suspend_patch(stored: Manifest, suspend: bool) -> Manifest:

@@ -1,4 +1,4 @@
-"""How a schema is written, and the fields that both dialects have."""
+"""Helpers to write a CRD's schema, the fields that all dialects share, and the status schema."""
 
 from collections.abc import Collection
 from functools import cache
@@ -48,7 +48,7 @@ POLICY_FIELDS = {
     ),
     "backoffLimit": number("Container restarts and pod failures to allow. Default: no limit."),
 }
-"""The older operator has these directly under `spec`, the newer under `spec.runPolicy`."""
+"""Kubeflow's older operator and KubeDL have these under `spec`; the newer one under `spec.runPolicy`."""
 
 ROLE = fields(
     "The pods of one role.",

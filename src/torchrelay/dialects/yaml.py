@@ -1,4 +1,4 @@
-"""Turn the bytes of a YAML or JSON file into plain values, within fixed limits."""
+"""Parse a YAML or JSON file into plain values, with limits on its size and depth."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _TOO_LARGE = f"larger than {MAX_BYTES // 2**20} MiB"
 
 
 def read_documents(data: bytes) -> list[Any]:
-    """Every document in `data`. An empty one is None."""
+    """Return every document in `data`, or raise InvalidJob. An empty document is None."""
     if len(data) > MAX_BYTES:
         raise InvalidJob("", f"is {_TOO_LARGE}; split it into several files")
     text = _decode(data)
@@ -93,7 +93,7 @@ def _read_yaml(text: str) -> list[Any]:
 
 
 def _check_yaml_depth(text: str) -> None:
-    """The composer recurses in C, where too deep a file would crash the process."""
+    """Raise InvalidJob for too deep a file. The composer recurses in C, so it would crash the process."""
     depth = 0
     for count, event in enumerate(yaml.parse(text, Loader=_Parser)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -104,7 +104,7 @@ def _check_yaml_depth(text: str) -> None:
 
 
 class _Walk:
-    """One pass over a file's values that counts them as aliases expand, so a bomb stops early."""
+    """Converts nodes to plain values, and counts them as aliases expand, so that a YAML bomb stops early."""
 
     def __init__(self) -> None:
         self._values = 0
@@ -152,7 +152,7 @@ class _Walk:
         return merged | own
 
     def _scalar(self, node: yaml.Node, field: str) -> Any:
-        """As kubectl reads it: dates, `1:30` and `=` are text."""
+        """Convert a scalar as kubectl does: dates, `1:30` and `=` are strings."""
         text, kind = self._text(node), node.tag.removeprefix(_TAG)
         if kind in ("str", "timestamp", "value", "merge") or (kind in ("int", "float") and ":" in text):
             return text

@@ -1,1 +1,1 @@
-"""From a job's status, pods and events to what people ask: why, and where did the time go. Pure."""
+"""Pure functions behind `why` and `history`, from a job's status, pods and events. Start at `why`."""

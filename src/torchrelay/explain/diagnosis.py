@@ -1,4 +1,4 @@
-"""The answer of `why`. Scripts rely on its kinds and verdicts, so those are only ever added to."""
+"""`Diagnosis`, the result of `why`. Scripts rely on its kinds and verdicts, so they are never renamed."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ DEGRADED = "degraded"
 """It trains, but its work is at risk."""
 STARTING = "starting"
 WAITING = "waiting"
-"""For its turn, or for a person."""
+"""It waits for a queue, or for a person."""
 RESTARTING = "restarting"
 STUCK = "stuck"
 FAILED = "failed"
@@ -69,7 +69,7 @@ UNKNOWN = "Unknown"
 
 
 class Diagnosis(Record, frozen=True, omit_defaults=False):
-    """Each text is one line with no control character, whatever the job or the cluster wrote."""
+    """A job's condition and its cause. Each string is one line with no control characters."""
 
     name: str
     namespace: str
@@ -77,12 +77,12 @@ class Diagnosis(Record, frozen=True, omit_defaults=False):
     verdict: str
     kind: str
     summary: str
-    """The first line: how the job is, and why."""
+    """The first line: the job's condition, and why."""
     evidence: tuple[str, ...] = ()
-    """A line of the job's own output starts with `| `."""
+    """Supporting lines. Those from the job's own output start with `| `."""
     advice: str = ""
     command: tuple[str, ...] = ()
-    """The words of one that helps."""
+    """The arguments of a command that helps."""
     subject: str = ""
     """What is at fault, such as an image, a Secret or a resource. It tells two causes of one kind apart."""
     step: int | None = None
@@ -96,7 +96,7 @@ class Diagnosis(Record, frozen=True, omit_defaults=False):
 
 
 class Finding(NamedTuple):
-    """What one rule has to say. Its texts are raw, and an empty line of evidence is dropped."""
+    """The result of one rule. Its strings are not yet sanitized, and empty lines of evidence are dropped."""
 
     kind: str
     cause: str

@@ -1,4 +1,4 @@
-"""All that `why` goes by. Beyond the job and its pods, any part may be missing."""
+"""`Facts`, the input of `why`. Any part but the job and its pods may be missing."""
 
 from datetime import datetime
 
@@ -11,7 +11,7 @@ from torchrelay.model.units import short_duration
 
 
 class ObservedEvent(Record, frozen=True):
-    """An event."""
+    """A Kubernetes event."""
 
     reason: str
     message: str
@@ -40,10 +40,10 @@ class Quota(Record, frozen=True):
 
 
 class QueueEntry(Record, frozen=True):
-    """The job's place in a line: a PodGroup, or Kueue's Workload."""
+    """A PodGroup, or Kueue's Workload."""
 
     resource: str
-    """As kubectl names its kind."""
+    """Its resource name, for kubectl."""
     name: str
     queue: str = ""
     fewest: int = 0
@@ -54,14 +54,14 @@ class QueueEntry(Record, frozen=True):
 
 
 class OperatorLease(Record, frozen=True):
-    """The one that the operator's leader renews."""
+    """The operator's leader election Lease."""
 
     namespace: str
     renewed_at: datetime
 
 
 class LogTail(Record, frozen=True):
-    """The end of one container's. While an attempt runs, less what the ranks of earlier ones wrote."""
+    """The end of one container's log. While an attempt runs, earlier attempts' output is left out."""
 
     container: str = ""
     text: str = ""
@@ -69,7 +69,7 @@ class LogTail(Record, frozen=True):
 
 
 class ObservedProgress(Record, frozen=True):
-    """How far one rank is now."""
+    """One rank's current progress."""
 
     rank: int
     step: int | None = None
@@ -79,7 +79,7 @@ class ObservedProgress(Record, frozen=True):
 
 
 class ObservedStack(Record, frozen=True):
-    """Where one rank is now."""
+    """One rank's current stack."""
 
     rank: int
     pod: str = ""
@@ -93,21 +93,21 @@ class Facts(Record, frozen=True):
     job: Job
     now: datetime
     pods: tuple[Pod, ...] = ()
-    """In rank order, less those that are being deleted."""
+    """The pods in rank order, except those that are being deleted."""
     leaving: tuple[Pod, ...] = ()
-    """Those that are."""
+    """The pods that are being deleted."""
     local: bool = False
     full_disk: str = ""
     """A local job's state directory, if its disk is full."""
     invalid: str = ""
-    """What is wrong with its spec. `job` is then only an outline."""
+    """The problem with the job's spec, if any. `job` is then only an outline."""
     manager: str = ""
     """The controller that runs it, if that is not ours."""
     is_about_to_fail: bool = False
-    """A plain job's pods have failed it, and its status has yet to say so."""
+    """Whether an unsupervised job's pods have failed it, and its status does not yet say so."""
 
     suspect: Pod | None = None
-    """The one pod that was looked at closely."""
+    """The one pod whose manifest, log and events were read."""
     suspect_manifest: Manifest = {}
     log: LogTail = LogTail()
     pod_events: tuple[ObservedEvent, ...] = ()
@@ -115,18 +115,18 @@ class Facts(Record, frozen=True):
     job_events: tuple[ObservedEvent, ...] = ()
 
     nodes: tuple[ObservedNode, ...] | None = None
-    """All that match the suspect's selector, and perhaps others; or the one that it is on."""
+    """The nodes that match the suspect's selector, and perhaps others; or the one that it is on."""
     quotas: tuple[Quota, ...] = ()
     gangs: tuple[QueueEntry, ...] = ()
     workload: QueueEntry | None = None
     lease: OperatorLease | None = None
     ranks: tuple[ObservedProgress, ...] | None = None
-    """Of one pod's ranks. None if its agent did not say."""
+    """The progress of one pod's ranks. None if its agent did not answer."""
     stacks: tuple[ObservedStack, ...] = ()
     straggler: ObservedStack | None = None
-    """The one that the others wait for."""
+    """The rank that the others wait for."""
     unread: tuple[str, ...] = ()
-    """What was asked for in vain, such as `nodes`."""
+    """What could not be read, such as `nodes`."""
 
     @property
     def state(self) -> Supervision:
@@ -134,7 +134,7 @@ class Facts(Record, frozen=True):
 
     @property
     def live_attempt(self) -> Attempt | None:
-        """One that runs, and has not been told to stop."""
+        """Return the attempt that is running and has not been told to stop, if any."""
         attempt = self.state.attempt
         return attempt if attempt and not (attempt.stopped_at or attempt.ended_at) else None
 
@@ -145,14 +145,14 @@ class Facts(Record, frozen=True):
 
     @property
     def quiet_seconds(self) -> float | None:
-        """Since the last step of any rank that was asked."""
+        """Return the seconds since the last step of any rank that was asked."""
         return min(
             (each.quiet_seconds for each in self.ranks or () if each.quiet_seconds is not None), default=None
         )
 
     @property
     def lacking_roles(self) -> list[Role]:
-        """One entry for each pod that is wanted and is not there."""
+        """Return the role of each pod that should exist and does not."""
         present = set(map(DIALECTS[self.job.api_version].replica_name_of, self.pods))
         done = {name: self.job.status.succeeded_indexes(name) for name in self.job.roles}
         lacking = [
@@ -166,7 +166,7 @@ class Facts(Record, frozen=True):
 
     @property
     def spec(self) -> Manifest:
-        """The suspect's, with what admission has added; failing that, the template's."""
+        """Return the suspect's pod spec as admitted, or else its template's."""
         if spec := self.suspect_manifest.get("spec"):
             return dict(spec)
         name = DIALECTS[self.job.api_version].replica_name_of(self.suspect) if self.suspect else ""
@@ -178,7 +178,7 @@ class Facts(Record, frozen=True):
         return next((each for each in containers if each.get("name") == name), {})
 
     def last_exit(self, name: str) -> Terminated | None:
-        """Of one of the suspect's containers, also if it has been started again since."""
+        """Return how one of the suspect's containers last exited, even if it has restarted since."""
         if ending := self.suspect and self.suspect.exit_of(name):
             return ending
         status = self.suspect_manifest.get("status", {})
@@ -194,12 +194,14 @@ class Facts(Record, frozen=True):
         return short_duration(self.seconds_since(moment))
 
     def command(self, verb: str, *flags: str) -> tuple[str, ...]:
+        """Return a torchrelay command for this job."""
         return "torchrelay", verb, self.job.name, *flags
 
     def kubectl(self, *words: str) -> tuple[str, ...]:
-        """For what is in the job's namespace."""
+        """Return a kubectl command in the job's namespace."""
         return "kubectl", *words, "-n", self.job.namespace
 
 
 def latest(events: tuple[ObservedEvent, ...], *reasons: str) -> ObservedEvent | None:
+    """Return the newest event with one of these reasons, if any."""
     return next((each for each in reversed(events) if each.reason in reasons), None)

@@ -1,4 +1,4 @@
-"""The figures and labels of a job's history that the terminal, the HTML page and `-o json` share."""
+"""The figures and labels that the text, HTML and JSON forms of `history` share."""
 
 import math
 from collections import Counter
@@ -36,21 +36,21 @@ NOTHING = "-"
 
 
 def gpu_time(seconds: float, total: float) -> str:
-    """Format GPU time in hours, as it is billed, unless the `total` is less than one."""
+    """Format GPU time in hours, as it is billed, unless the total is below one hour."""
     if total < 3600:
         return precise_duration(seconds)
     return "<0.1 h" if 0 < seconds < 180 else f"{seconds / 3600:,.1f} h"
 
 
 def percent(share: float) -> str:
-    """Format a share. It reads as 0% or 100% only if it is exactly that."""
+    """Format a share. Only exactly none or all is shown as 0% or 100%."""
     if 0 < share < 0.0005:
         return "<0.1%"
     return ">99.9%" if 0.9995 <= share < 1 - 1e-9 else f"{share:.1%}"
 
 
 def ticks(start: float, end: float, most: int) -> list[tuple[float, str]]:
-    """Return round times between `start` and `end` with their labels, at most `most` steps apart."""
+    """Return round axis ticks from `start` to `end` with their labels, for at most `most` intervals."""
     least = (end - start) / most
     step = next((each for each in _ROUND_STEPS if each >= least), math.ceil(least / 86400) * 86400)
     moments = (index * step for index in range(math.ceil(start / step), math.floor(end / step) + 1))
@@ -85,7 +85,7 @@ class LedgerRow(NamedTuple):
 class AttemptView(NamedTuple):
     record: AttemptRecord
     start: float
-    """Of the wait before it, in seconds since the job was created."""
+    """The start of the wait before it, in seconds since the job was created."""
     lost_steps: int | None
     """None until its stop, or a later attempt, shows where the job goes on from."""
     outcome: str

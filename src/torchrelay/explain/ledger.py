@@ -1,4 +1,4 @@
-"""Where a job's time went, up to now."""
+"""`JobHistory`: where a job's time went, up to now."""
 
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -18,13 +18,15 @@ class Span(NamedTuple):
 
     activity: str
     start: float
-    """In seconds since the job was created."""
+    """Seconds since the job was created."""
     seconds: float
     attempt: int
-    """The one that it led up to or was part of. 0 for a wait that has led to none."""
+    """The attempt that it led up to or was part of, or 0 for a wait that has led to none."""
 
 
 class JobHistory(Record, frozen=True):
+    """A job's attempts, and its time by activity."""
+
     name: str
     namespace: str
     state: str
@@ -33,19 +35,19 @@ class JobHistory(Record, frozen=True):
     until: datetime
     """When the job finished, or now."""
     seconds: Times
-    """They add up to the time between those two."""
+    """Seconds by activity. They add up to the time from `created_at` to `until`."""
     gpu_seconds: Times
-    """Each second times the GPUs of its attempt. Those of a queued job were asked for, and not held."""
+    """GPU-seconds by activity. A queued job's GPUs count although they were only requested."""
     attempts: tuple[AttemptRecord, ...]
     earlier: Earlier
     wait: Times
-    """Since the last attempt. Of a job with no agents, all of its time."""
+    """The time since the last attempt, or all the time of an unsupervised job."""
     note: str = ""
-    """What the figures cannot tell of this job."""
+    """A caveat about the figures, if any."""
 
     @property
     def spans(self) -> list[Span]:
-        """In order and with no gaps, from the end of `earlier` on."""
+        """Return the timeline in order and with no gaps, from the end of `earlier` on."""
         spans, start = [], self.earlier.seconds.total
         for number, times in (*((each.number, each.seconds) for each in self.attempts), (0, self.wait)):
             for activity, seconds in times.items():
@@ -56,6 +58,7 @@ class JobHistory(Record, frozen=True):
 
 
 def history_of(job: Job, now: datetime) -> JobHistory:
+    """Return the job's recorded history, extended to `now` or to its end."""
     status, created_at = job.status, job.metadata.creation_timestamp or now
     recorded = status.supervision and status.supervision.history
     history = recorded or _from_conditions(job, created_at)
@@ -93,7 +96,7 @@ def history_of(job: Job, now: datetime) -> JobHistory:
 
 
 def _from_conditions(job: Job, created_at: datetime) -> History:
-    """All that is known is when an operator took the job up, and whether it runs."""
+    """Estimate a history from when the job started and whether it has run."""
     status = job.status
     if status.start_time is None:
         return History(booked_until=created_at)

@@ -9,7 +9,7 @@ from torchrelay.model.units import parse_quantity
 
 
 def amounts(spec: Manifest, side: str = "requests") -> dict[str, Fraction]:
-    """A pod's requests or its limits. A limit stands in for a missing request."""
+    """Return a pod's total requests or limits. A limit stands in for a missing request."""
     lasting, peak = defaultdict[str, Fraction](Fraction), defaultdict[str, Fraction](Fraction)
     for field in ("containers", "initContainers"):
         for container in spec.get(field, ()):
@@ -47,6 +47,7 @@ def meets_affinity(node: ObservedNode, spec: Manifest) -> bool:
 
 
 def untolerated(node: ObservedNode, spec: Manifest) -> list[Taint]:
+    """Return the node's taints that keep the pod off it."""
     tolerations = spec.get("tolerations", ())
     return [
         taint

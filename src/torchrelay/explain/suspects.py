@@ -1,4 +1,4 @@
-"""Which of a job's pods tells most. One is looked at closely, however many there are."""
+"""Choose the one pod, and the container in it, that `why` examines."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ _WAITERS = {names.WAITER_NAME for names in DIALECTS.values()}
 
 
 def suspects(pods: Sequence[Pod]) -> list[Pod]:
-    """The pods that share the most telling trouble, the likeliest first. All, if none has any."""
+    """Return the pods that share the most significant problem, the likeliest cause first; or else all."""
     problems: tuple[Callable[[Pod], object], ...] = (
         lambda pod: pod.is_cut_off,
         blocked_container,
@@ -42,13 +42,13 @@ def has_failed(pod: Pod) -> bool:
 
 
 def was_terminated(pod: Pod) -> bool:
-    """As the survivors of another's failure are."""
+    """Return whether the main container ended by SIGTERM, as it does after another pod's failure."""
     ending = pod.exit_of(MAIN_CONTAINER)
     return ending is not None and ending.exit_code == _FIRST_SIGNAL_CODE + 15
 
 
 def blocked_container(pod: Pod) -> ContainerStatus | None:
-    """One that the kubelet cannot create."""
+    """Return a container that the kubelet cannot create, if any."""
     waiting = (each for each in pod.containers if each.state.waiting and not pod.ended)
     return next(
         (each for each in waiting if each.state.waiting and each.state.waiting.reason not in _NOT_BLOCKING),
@@ -57,7 +57,10 @@ def blocked_container(pod: Pod) -> ContainerStatus | None:
 
 
 def failed_container(pod: Pod) -> ContainerStatus | None:
-    """A wait for the Master that gives up is the Master's trouble."""
+    """Return a container that has failed, if any.
+
+    A wait for the Master counts only once the pod has ended.
+    """
     for container in sorted(pod.containers, key=lambda each: each.name != MAIN_CONTAINER):
         waiting, ending = container.state.waiting, container.state.terminated
         is_failing = (ending and ending.exit_code) or (waiting and waiting.reason == _CRASH_LOOP)
@@ -67,7 +70,7 @@ def failed_container(pod: Pod) -> ContainerStatus | None:
 
 
 def container_to_read(pod: Pod) -> ContainerStatus | None:
-    """The one whose log may explain the pod."""
+    """Return the container whose log may explain the pod."""
     running = [each for each in pod.status.init_container_statuses if each.state.running]
     chosen = failed_container(pod) or (running[-1] if running and pod.phase == phases.PENDING else None)
     chosen = chosen or pod.container(MAIN_CONTAINER) or next(iter(pod.status.container_statuses), None)
@@ -75,7 +78,7 @@ def container_to_read(pod: Pod) -> ContainerStatus | None:
 
 
 def scheduling(pod: Pod) -> phases.PodCondition | None:
-    """What a scheduler has said of a pod that it has not placed."""
+    """Return the false PodScheduled condition, if the scheduler has set one."""
     found = (each for each in pod.status.conditions if (each.type, each.status) == ("PodScheduled", "False"))
     return next(found, None)
 
@@ -85,7 +88,11 @@ def _awaits_master(pod: Pod) -> bool:
 
 
 def _ambiguity(pod: Pod) -> int:
-    """A signal is a cause, where an error may be its echo. Of a gang, only some pods are told of nodes."""
+    """Return a sort key that puts the most informative pod first.
+
+    A signal is a root cause, where an error may be secondary. Only some pods of a gang get the scheduler's
+    details.
+    """
     if is_unplaced(pod):
         said = scheduling(pod)
         return (

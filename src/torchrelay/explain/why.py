@@ -1,4 +1,4 @@
-"""The order in which the causes get their say."""
+"""Diagnose a job, by applying the rules in `causes` in order."""
 
 from collections.abc import Callable
 
@@ -30,6 +30,7 @@ _PHRASES = {kinds.FAILED: "has failed", kinds.SUCCEEDED: "has succeeded"}
 
 
 def explain(facts: Facts) -> Diagnosis:
+    """Return the diagnosis of the first rule that applies, with its strings sanitized."""
 
     job, finding = facts.job, _with_faulty_nodes(facts, _find(facts))
     finding = _with_full_disk(facts, _with_starting_over(facts, finding))
@@ -145,7 +146,7 @@ def _with_mesh_sidecar(facts: Facts, finding: Finding) -> Finding:
 
 
 def _with_lost_steps(facts: Facts, finding: Finding) -> Finding:
-    """A person or a queue that has suspended the job must learn that this cost work."""
+    """Add the steps that a suspension lost, which whoever suspended the job must know."""
     cause, attempt = facts.state.last_cause, facts.state.attempt
     if not (facts.job.suspended and cause and cause.lost_steps and attempt and attempt.ended_at):
         return finding
@@ -174,7 +175,7 @@ def _pod_obstacle(facts: Facts) -> Finding | None:
 
 
 def _blocked_pod(facts: Facts) -> Finding | None:
-    """What holds a pod up. If that pod stands in for one that was lost, the loss is the news."""
+    """Explain what blocks a pod. If it replaces one on a lost node, report the lost node as the cause."""
     finding, cause = _pod_obstacle(facts), facts.state.last_cause
     if finding is None or cause is None or cause.kind == causes.SUSPENDED:
         return finding

@@ -1,1 +1,1 @@
-"""Arena's `submit pytorch` arguments, and the PyTorchJob that Arena makes of them."""
+"""Build a PyTorchJob from the options of `submit`, `run` or `PyTorchJobBuilder`. Start at `options`."""

@@ -1,4 +1,4 @@
-"""The labels, annotations and names by which Arena's tools know a job."""
+"""Arena's conventions: the labels and names by which its tools know a job, and its toleration syntax."""
 
 import re
 
@@ -26,7 +26,7 @@ def release_labels(job_name: str) -> dict[str, str]:
 
 
 def digest(text: str | bytes) -> str:
-    """Arena names things by MD5. Nothing relies on it being hard to forge."""
+    """Return the MD5 hex digest by which Arena names things. It is not used for security."""
     import hashlib
 
     data = text.encode() if isinstance(text, str) else text
@@ -38,7 +38,7 @@ _FORM = re.compile(r"([^=:,]+)(?:=([^:,]*))?(?::([^:,]*)(?:[:,]([^:,]*)(?::([0-9
 
 
 def parse_toleration(text: str) -> Manifest:
-    """`all`, or `key[=value][:effect[,operator[:seconds]]]`. ValueError says what is wrong."""
+    """Parse `all` or `key[=value][:effect[,operator[:seconds]]]`, or raise ValueError."""
     if text == "all":
         return {"operator": "Exists"}
     match = _FORM.fullmatch(text)

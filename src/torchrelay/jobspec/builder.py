@@ -1,4 +1,4 @@
-"""Arena's job builder. `submit` goes through it too, so the two cannot differ."""
+"""`PyTorchJobBuilder`, with Arena's setters. The command line uses it too, so the two cannot differ."""
 
 import copy
 import os
@@ -38,6 +38,7 @@ class BuiltJob:
         self.notes = list(checks.notes(args))
 
     def manifest(self, *, user: str = "", default_pull_secrets: Sequence[str] = ()) -> Manifest:
+        """Return the job's PyTorchJob manifest."""
         options = replace(self.args, env=[*self.args.env, *_own_variables(self.args).items()])
         manifest = job_manifest(
             options, user=user, default_pull_secrets=default_pull_secrets, token=os.urandom(5).hex()
@@ -51,9 +52,9 @@ class BuiltJob:
 
 
 class PyTorchJobBuilder:
-    """Setters chain and never raise; `build` reports all that is wrong.
+    """Builds a job. Setters chain and never raise; `build` reports every problem.
 
-    Empty text and zero leave a setting as it is, but for `retry` and the durations of supervision.
+    An empty string or zero leaves an option as it is, except for `retry` and the supervision durations.
     Mappings and lists add to what is there.
     """
 
@@ -63,7 +64,7 @@ class PyTorchJobBuilder:
         self._problems: list[checks.Problem] = []
 
     def build(self) -> BuiltJob:
-        """The job, or InvalidArguments with every problem in `.problems`."""
+        """Return the job, or raise InvalidArguments with every problem in `.problems`."""
         options, problems = copy.deepcopy(self._options), list(self._problems)
         for source, target in self._config_files:
             try:
@@ -339,14 +340,17 @@ def refuse(problems: Sequence[checks.Problem]) -> None:
 
 
 def _listed(items: Iterable[str]) -> list[str]:
-    """One item stands for a list of one: text is iterable too, but never meant so."""
+    """Return the items as a list. A string counts as one item."""
     if isinstance(items, str) or not isinstance(items, Iterable):
         return [] if items is None else [items]
     return list(items)
 
 
 def carrying_requirements(options: JobOptions, source: str) -> JobOptions:
-    """With the file among the job's own. Its directory is named by content, as a kubelet caches by name."""
+    """Return the options with the requirements file among the config files.
+
+    Its directory is named by its content, since a kubelet caches by name.
+    """
     file = _read_config_file(source, "")
     target = f"{volumes.REQUIREMENTS_DIR}/{digest(file.content)[:10]}/requirements.txt"
     return replace(
@@ -355,13 +359,17 @@ def carrying_requirements(options: JobOptions, source: str) -> JobOptions:
 
 
 def _with_requirements(options: JobOptions, source: str) -> JobOptions:
-    """A script's job reads the file where it lies, beside whatever it refers to."""
+    """Return the options with `requirements` set.
+
+    A script's job reads the file in place, with its includes.
+    """
     if options.script:
         return replace(options, requirements=_read_config_file(source, "").source)
     return carrying_requirements(options, source)
 
 
 def _own_variables(options: JobOptions) -> dict[str, str]:
+    """Return the TORCHRELAY_* variables that the options set."""
     secrets = [
         *(key for _, key in options.secret_references if key),
         *(path for _, path in options.secret),
@@ -414,5 +422,5 @@ class ScriptJobBuilder(PyTorchJobBuilder):
 
 
 def script_words(script: str, script_arguments: Sequence[str]) -> list[str]:
-    """What follows `python`, which must not take the script for an option."""
+    """Return the arguments to `python`, which must not take the script for an option."""
     return [f"./{script}" if script.startswith("-") else script, *script_arguments]

@@ -1,4 +1,4 @@
-"""All that is wrong with a submission's arguments, each named by its flag."""
+"""Validate `JobOptions`. Each problem is named by its flag."""
 
 import posixpath
 import re
@@ -29,6 +29,7 @@ MAX_CONFIG_BYTES = 2**20
 
 
 def problems(options: JobOptions) -> list[Problem]:
+    """Return every problem with the options, as a flag and a message."""
     unusable = dict(_unusable_values(options))
     # The other checks take each value's type for granted, so they see the default in such a value's place.
     usable = msgspec.structs.replace(options, **{field: getattr(JobOptions(), field) for field in unusable})
@@ -49,7 +50,7 @@ def problems(options: JobOptions) -> list[Problem]:
 
 
 def notes(options: JobOptions) -> Iterator[str]:
-    """What is allowed, but may not do what the user expects."""
+    """Yield warnings about options that are valid, but may not do what the user expects."""
     if options.gang:
         yield (
             f"--gang only labels the pods; scheduler-plugins holds them until there is a "
@@ -65,6 +66,7 @@ def notes(options: JobOptions) -> Iterator[str]:
 
 
 def _caught(check: Callable[..., object], *values: Any) -> Iterator[Problem]:
+    """Run a check, and yield its InvalidJob as a problem."""
     try:
         check(*values)
     except InvalidJob as error:
@@ -72,7 +74,7 @@ def _caught(check: Callable[..., object], *values: Any) -> Iterator[Problem]:
 
 
 def _unusable_values(options: JobOptions) -> Iterator[tuple[str, str]]:
-    """By field, not by flag."""
+    """Yield the field and the problem for each value that has the wrong type or is not valid text."""
     for field in msgspec.structs.fields(JobOptions):
         value = getattr(options, field.name)
         if any(re.search("[\0\ud800-\udfff]", text) for text in _texts(value)):
@@ -213,7 +215,7 @@ def _storage(options: JobOptions) -> Iterator[Problem]:
 
 
 def _secrets(options: JobOptions) -> Iterator[Problem]:
-    """What was typed is not repeated: by mistake, it may be the secret itself."""
+    """Yield problems with Secret references. They never echo the value, which may be the secret itself."""
     keys = Counter(key for _, key in options.secret_references if key)
     if not all(
         validation.is_dns_name(name)
@@ -279,7 +281,7 @@ def _supervision(options: JobOptions) -> Iterator[Problem]:
 
 
 def _pod_security(options: JobOptions) -> Iterator[Problem]:
-    """Yield what the standard would admit, but keep from working. The API server names what it refuses."""
+    """Yield options that the Pod Security Standard would admit but break. The API server reports the rest."""
     if not options.pod_security:
         return
     mounts = volumes.mounts(options, token="")

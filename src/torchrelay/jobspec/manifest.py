@@ -1,4 +1,4 @@
-"""Build the PyTorchJob for checked arguments. docs/guides/migrate-from-arena.md lists the differences."""
+"""Render checked `JobOptions` as a PyTorchJob, much as Arena's Helm chart does."""
 
 from collections.abc import Mapping, Sequence
 
@@ -29,6 +29,7 @@ _GANG = "pod-group.scheduling.sigs.k8s.io"
 def job_manifest(
     options: JobOptions, *, user: str, default_pull_secrets: Sequence[str], token: str
 ) -> Manifest:
+    """Return the job's manifest. `token` keeps its TensorBoard logs apart from other jobs' on a node."""
     labels = arena.release_labels(options.name) | {arena.USER_LABEL: arena.digest(user)} | dict(options.label)
     annotations = {
         arena.USER_ANNOTATION: user,
@@ -88,7 +89,7 @@ def job_manifest(
 
 
 def _requests(options: JobOptions) -> dict[str, str]:
-    """The annotations that are for the job alone, and not for its pods."""
+    """Return the annotations that go on the job only, and not on its pods."""
     wanted = {
         QUEUE_ANNOTATION: "true" if options.queue else "",
         LOGDIR_ANNOTATION: (options.logdir or volumes.DEFAULT_LOGDIR) if options.tensorboard else "",

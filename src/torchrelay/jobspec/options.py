@@ -279,9 +279,11 @@ def _as_text(value: object, true: str) -> str:
 
 
 class OutputLocation(NamedTuple):
+    """What `--output` names: `PVC:/path`, a URL or a directory."""
+
     claim: str
     root: str
-    """A URL, or a path in the container. Each job gets a directory of its name below it."""
+    """A URL, or a path in the container. Each job gets a directory of its own name below it."""
 
     @property
     def is_url(self) -> bool:
@@ -292,6 +294,7 @@ class OutputLocation(NamedTuple):
         return bool(self.root) and not (self.claim or self.is_url)
 
     def of(self, job_name: str) -> str:
+        """Return the job's own directory or URL."""
         root = self.root if self.is_url else posixpath.normpath(self.root)
         return f"{root.removesuffix('/')}/{job_name}"
 

@@ -29,7 +29,7 @@ _GIT_VARIABLES = {
     "GIT_SYNC_WAIT": (r"[0-9]+(\.[0-9]+)?", "a number of seconds"),
     "GIT_SYNC_PERMISSIONS": (r"[0-7]{3,4}", "an octal mode"),
 }
-"""What the default container honours, each with the pattern of its values and that pattern in words."""
+"""The variables that the default container honours, each with a pattern and its description."""
 
 
 def git_command() -> list[str]:
@@ -42,7 +42,7 @@ def git_command() -> list[str]:
 
 
 def sync_command(options: JobOptions) -> list[str] | None:
-    """A git image of the user's own is a git-sync, as under Arena, and runs its own entry point."""
+    """Return the init container's command, or None for a user's git-sync image, which has an entry point."""
     if options.sync_mode == "git":
         return None if options.sync_image else git_command()
     source = options.sync_source
@@ -87,7 +87,7 @@ def sync_problems(options: JobOptions) -> Iterator[tuple[str, str]]:
 
 
 def ignored_variables(options: JobOptions) -> list[str]:
-    """The user's git-sync variables that the default container has no use for."""
+    """Return the user's git-sync variables that the default container ignores."""
     if options.sync_mode != "git" or options.sync_image:
         return []
     known = _GIT_VARIABLES | sync_variables(options)

@@ -1,4 +1,4 @@
-"""A submission's volumes, and the ConfigMaps and Secrets behind its config files and shipped code."""
+"""A job's volumes, and the ConfigMaps and Secrets that hold its config files and shipped code."""
 
 import posixpath
 import re
@@ -30,7 +30,7 @@ class Mount(NamedTuple):
 
 
 def mounts(options: JobOptions, token: str) -> list[Mount]:
-    """In Arena's order. `token` keeps this job's logs apart from others' on the node."""
+    """Return all mounts in Arena's order. `token` keeps this job's logs apart from others' on the node."""
     found = [*_code_mounts(options), *_users_mounts(options)]
     found += _output_mounts(options, found)
     directory = resolve_logdir(options.logdir or DEFAULT_LOGDIR, options.working_dir)
@@ -45,12 +45,13 @@ def mounts(options: JobOptions, token: str) -> list[Mount]:
 
 
 def mount_containing(path: str, among: list[Mount]) -> Mount | None:
-    """The mount that a path lies on."""
+    """Return the innermost mount that contains a path, if any."""
     holding = (each for each in among if is_within(posixpath.normpath(path), each.path))
     return max(holding, key=lambda each: len(each.path), default=None)
 
 
 def config_files(options: JobOptions) -> Files:
+    """Return the contents of the ConfigMaps for `--config-file`, one for each directory."""
     return {
         _object_name(options, directory): {_key(file): file.content for file in files}
         for directory, files in config_directories(options).items()
@@ -58,7 +59,10 @@ def config_files(options: JobOptions) -> Files:
 
 
 def code_files(options: JobOptions) -> Files:
-    """Named by content: a kubelet would serve a deleted namesake's immutable Secret from its cache."""
+    """Return the contents of the Secrets for the shipped code.
+
+    They are named by content, or a kubelet would serve a deleted job's immutable Secret from its cache.
+    """
     return {
         f"{options.name}-code-{number}-{digest(chunk)[:10]}": {f"{number:03}": chunk}
         for number, chunk in enumerate(options.code)
@@ -108,7 +112,7 @@ def _users_mounts(options: JobOptions) -> Iterator[Mount]:
 
 
 def _output_mounts(options: JobOptions, others: list[Mount]) -> list[Mount]:
-    """A claim that `--data` already mounts there is not mounted again."""
+    """Return the mounts for `--output`. A claim that `--data` already mounts there is not mounted again."""
     output = read_output(options.output)
     if not options.output or output.is_url:
         return []
@@ -137,6 +141,6 @@ def _object_name(options: JobOptions, directory: str) -> str:
 
 
 def _key(file: ConfigFile) -> str:
-    """The file's name, unless it has characters that a ConfigMap's key may not."""
+    """Return the file's ConfigMap key: its name, or a digest if that has characters that a key may not."""
     name = posixpath.basename(file.target)
     return name if re.fullmatch(r"[-.\w]{1,253}", name, re.ASCII) else digest(name)

@@ -1,1 +1,1 @@
-"""Typed jobs, pods and status, and the checks that any input must pass."""
+"""The typed job, pod and status that every other package works with, and their validation."""

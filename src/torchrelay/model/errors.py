@@ -1,4 +1,4 @@
-"""Errors that users see. Each reads as one line: the cause, then what to do."""
+"""The errors that users see. Each message is one line: the cause, then what to do."""
 
 
 class TorchrelayError(Exception):
@@ -18,11 +18,12 @@ class InvalidJob(TorchrelayError):
         return ": ".join(part for part in (self.source, self.field, self.problem) if part)
 
     def found_in(self, source: str) -> "InvalidJob":
+        """Return a copy that names the file, or the place in it, that the job came from."""
         return InvalidJob(self.field, self.problem, source)
 
 
 class InvalidArguments(InvalidJob):
-    """All that is wrong with a submission's arguments."""
+    """A submission's options are invalid. `problems` lists every one."""
 
     def __init__(self, problems: list[InvalidJob]) -> None:
         super().__init__(problems[0].field, problems[0].problem)

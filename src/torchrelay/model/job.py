@@ -1,10 +1,11 @@
-"""A job with its defaults filled in, whichever way it was written."""
+"""`Job`: a PyTorchJob of any dialect, with its defaults filled in."""
 
 import math
 import posixpath
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchrelay.model.errors import InvalidJob
 from torchrelay.model.kubedl import Features, Spot
 from torchrelay.model.meta import Manifest, Meta, Record
 from torchrelay.model.options import DEFAULT_RETRIES, DEFAULT_SAVE_GRACE, Options
@@ -20,20 +21,22 @@ TENSORBOARD_IMAGE_ANNOTATION = "torchrelay/tensorboard-image"
 OUTPUT_ANNOTATION = "torchrelay/output"
 """The value of `--output`, for the job that replaces this one."""
 POD_GROUP_LABEL = "scheduling.x-k8s.io/pod-group"
-"""By which a pod joins a PodGroup of scheduler-plugins."""
+"""The label by which a pod joins a PodGroup of scheduler-plugins."""
 QUEUE_ANNOTATION = "scheduling.x-k8s.io/suspend"
 SUSPEND_ANNOTATION = "torchrelay/suspend"
-"""For a dialect that has no field for it."""
+"""Suspends a job whose dialect has no field for that."""
 _EPHEMERAL_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"}
 
 
 class Role(Record, frozen=True):
+    """One entry of `pytorchReplicaSpecs`, such as the Master or the Workers."""
+
     name: str
     replicas: int
     restart_policy: str
     template: Manifest
     key: str = ""
-    """As the manifest spells its name."""
+    """Its key in the manifest, which may differ from `name` in case."""
     spot: Spot | None = None
 
     @property
@@ -83,7 +86,7 @@ class ElasticPolicy(Record, frozen=True):
 
 
 class Replica(NamedTuple):
-    """A place in the job that one pod fills."""
+    """One index of a role. It is run by one pod at a time."""
 
     name: str
     role: Role
@@ -109,7 +112,7 @@ class Traits(Record, frozen=True):
 class Job(Record, frozen=True):
     metadata: Meta
     roles: dict[str, Role]
-    """In rank order: the Master first."""
+    """The roles in rank order, the Master first."""
     annotations: dict[str, str] = {}
     policy: RunPolicy = RunPolicy()
     nproc_per_node: str | None = None
@@ -133,7 +136,7 @@ class Job(Record, frozen=True):
 
     @property
     def supervised(self) -> bool:
-        """Once it is, it stays so: its pods wait for orders."""
+        """Return whether the ranks run under agents. This never turns off, since the pods wait for orders."""
         if self.annotations.get(SUPERVISE_ANNOTATION) == "true" or self.status.supervision is not None:
             return True
         # One that has started without agents, as under KubeDL's own controller, is not restarted for them.
@@ -145,17 +148,17 @@ class Job(Record, frozen=True):
 
     @property
     def starts_in_order(self) -> bool:
-        """KubeDL's Workers wait for their Master. Agents need no such help, but an AIMaster may."""
+        """Return whether Workers wait for the Master. Agents do not need that, but an AIMaster may."""
         return self.traits.ordered_start and (self.ai_master is not None or not self.supervised)
 
     @property
     def retry_limit(self) -> int:
-        """Of a supervised job."""
+        """Return how many restarts a supervised job is allowed."""
         return DEFAULT_RETRIES if self.policy.backoff_limit is None else self.policy.backoff_limit
 
     @property
     def save_grace(self) -> int:
-        """The one deadline of a supervised job's save, its agents and its pods."""
+        """Return the seconds that a supervised job has to save. Its agents and pods share this deadline."""
         if self.options.save_grace is not None:
             return math.ceil(self.options.save_grace)
         own = (role.pod_spec.get("terminationGracePeriodSeconds") for role in self.roles.values())
@@ -163,13 +166,13 @@ class Job(Record, frozen=True):
 
     @property
     def smallest_size(self) -> int:
-        """The fewest pods that a supervised job trains with."""
+        """Return the fewest pods that a supervised job trains with."""
         optional = self.roles[WORKER].replicas - self.elastic.min_replicas if self.elastic else 0
         return self.size - max(0, optional)
 
     @property
     def queued(self) -> bool:
-        """kube-queue holds a job by an annotation, where Kueue uses `suspend`."""
+        """Return whether kube-queue holds the job. It uses an annotation, where Kueue uses `suspend`."""
         return self.annotations.get(QUEUE_ANNOTATION) == "true"
 
     @property
@@ -178,7 +181,7 @@ class Job(Record, frozen=True):
 
     @property
     def logdir(self) -> str | None:
-        """What the job's TensorBoard shows, if it has one: a URL, or a path in the chief's container."""
+        """Return what the job's TensorBoard shows, if any: a URL, or a path in the chief's container."""
         return self.traits.tensorboard_logdir or self.annotations.get(LOGDIR_ANNOTATION) or None
 
     @property
@@ -195,13 +198,17 @@ class Job(Record, frozen=True):
 
     @property
     def chief(self) -> Replica:
-        """The Master, or Worker 0 when there is none."""
-        return next(self.replicas())
+        """Return the Master, or Worker 0 if there is none. Raise InvalidJob for an outline with no pods."""
+        for replica in self.replicas():
+            return replica
+        raise InvalidJob("spec.pytorchReplicaSpecs", "has no readable role; correct it", f"job {self.name}")
 
     def grace_of(self, role: Role) -> int:
+        """Return the termination grace period of a role's pods, in seconds."""
         return self.save_grace if self.supervised else role.grace_seconds
 
     def replicas(self) -> Iterator[Replica]:
+        """Yield the replicas in rank order."""
         first_rank = 0
         for role in self.roles.values():
             prefix = replica_name(self.name, role.name, 0).removesuffix("0")
@@ -215,16 +222,17 @@ def replica_name(job_name: str, role_name: str, number: int) -> str:
 
 
 def resolve_logdir(logdir: str, working_dir: str) -> str:
-    """A URL as it is, and a path made absolute."""
+    """Return a URL unchanged, or a path made absolute."""
     return logdir if "://" in logdir else posixpath.normpath(posixpath.join(working_dir, logdir))
 
 
 def is_within(path: str, directory: str) -> bool:
+    """Return whether `path` is `directory` or lies below it."""
     return f"{path}/".startswith(f"{posixpath.normpath(directory).rstrip('/')}/")
 
 
 def is_persistent(volume: Manifest) -> bool:
-    """One with only a name is an emptyDir."""
+    """Return whether a volume outlives its pod. One that has only a name is an emptyDir."""
     return len(volume) > 1 and not _EPHEMERAL_VOLUMES & volume.keys()
 
 

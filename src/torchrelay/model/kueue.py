@@ -1,17 +1,17 @@
-"""The marks that Kueue leaves on a job, and what they mean."""
+"""The labels and scheduling gates that Kueue leaves on a job, and what they mean."""
 
 from torchrelay.model.job import Job
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 JOB_UID_LABEL = "kueue.x-k8s.io/job-uid"
-"""On a job's Workload."""
+"""The label that ties a Workload to its job."""
 
 _POD_SET_LABEL = "kueue.x-k8s.io/podset"
 _TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
 
 
 def is_submitted(job: Job) -> bool:
-    """Return whether the job is meant for Kueue. That knows Kubeflow's jobs only."""
+    """Return whether the job is submitted to one of Kueue's queues."""
     return job.traits.known_to_kueue and QUEUE_LABEL in job.metadata.labels
 
 

@@ -1,4 +1,4 @@
-"""What every Kubernetes object has."""
+"""Object metadata, and the base classes of all typed Kubernetes objects."""
 
 from datetime import datetime
 from typing import Annotated, Any, TypeAlias
@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct, field
 
 Manifest: TypeAlias = dict[str, Any]
-"""An object as the API server spells it. Users' templates stay in this form, so no field is lost."""
+"""An object as the API server's JSON. Users' templates stay in this form, so that no field is lost."""
 
 Files: TypeAlias = dict[str, dict[str, bytes]]
 """The files that come with a job: by ConfigMap, then by key."""
@@ -19,10 +19,12 @@ ExitCode: TypeAlias = Annotated[int, msgspec.Meta(extra_json_schema={"minimum": 
 
 
 class Record(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
-    """An immutable view of some of an object's fields."""
+    """An immutable struct with camelCase JSON names, for some of an object's fields."""
 
 
 class Owner(Record, frozen=True):
+    """An entry of `ownerReferences`."""
+
     api_version: str = ""
     kind: str = ""
     name: str = ""
@@ -31,12 +33,14 @@ class Owner(Record, frozen=True):
 
 
 class PodAnnotations(Record, frozen=True):
-    """The few that a decision needs. All of them would multiply the size of a cached pod."""
+    """The only annotations that the planner reads. Keeping all would multiply the size of a cached pod."""
 
     world_size: str = field(default="", name="kubedl.io/world-size")
 
 
 class Meta(Record, frozen=True):
+    """The fields of `ObjectMeta` that torchrelay reads."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -81,7 +85,7 @@ def controller_reference(api_version: str, kind: str, name: str, uid: str) -> Ma
 
 
 class AuxiliaryResource(Child, frozen=True):
-    """A PodGroup, HorizontalPodAutoscaler, NetworkPolicy or Ingress."""
+    """A child for another controller: a PodGroup, HorizontalPodAutoscaler, NetworkPolicy or Ingress."""
 
     api_version: str = ""
     kind: str = ""

@@ -1,4 +1,4 @@
-"""The part of a node that tells whether training should leave it, and what the operator writes on it."""
+"""The fields of a node that show whether it is healthy, and the labels that the operator puts on it."""
 
 from collections.abc import Collection, Mapping
 from datetime import datetime
@@ -12,7 +12,7 @@ from torchrelay.model.pod import PodCondition
 
 UNHEALTHY_LABEL = "torchrelay/unhealthy"
 NAME_LABEL = "torchrelay/node"
-"""Names a node that pods keep off. Karpenter ignores a pod whose affinity names one in any other way."""
+"""Names a node, for anti-affinity. Karpenter ignores a pod whose affinity names a node in any other way."""
 DEVICE_FAULT_ANNOTATION = "torchrelay/device-fault"
 AVOID_UNTIL_ANNOTATION = "torchrelay/avoid-until"
 DEFAULT_DEVICE_FAULT_TTL = 86400
@@ -32,7 +32,7 @@ BAD_CONDITIONS = (
     "NetworkingReady=False",
     "StorageReady=False",
 )
-"""No rule tells the bad from the rest."""
+"""The conditions that mark a node unhealthy by default. Kubernetes has no general rule for that."""
 
 
 def name_label(node: str) -> str:
@@ -45,10 +45,11 @@ class DeviceFault(NamedTuple):
 
     at: datetime
     avoid_until: datetime
-    """An administrator ends the ban by removing its annotation, and this is then `at`."""
+    """The end of the ban. It equals `at` once an administrator has removed the annotation."""
 
 
 def device_fault(annotations: Mapping[str, str]) -> DeviceFault | None:
+    """Return the last device fault recorded in a node's annotations, if any."""
     at = _read_time(annotations.get(DEVICE_FAULT_ANNOTATION))
     return DeviceFault(at, _read_time(annotations.get(AVOID_UNTIL_ANNOTATION)) or at) if at else None
 
@@ -82,6 +83,7 @@ class Node(Record, frozen=True):
     status: NodeStatus = NodeStatus()
 
     def problem(self, bad_conditions: Collection[str]) -> str | None:
+        """Return the label or condition that marks the node unhealthy, if any."""
         if self.metadata.labels.get(UNHEALTHY_LABEL, "false") != "false":
             return f"the label {UNHEALTHY_LABEL}"
         conditions = (f"{each.type}={each.status}" for each in self.status.conditions)

@@ -1,4 +1,7 @@
-"""JSON merge patch (RFC 7386), as the API server applies it to a job."""
+"""JSON merge patches (RFC 7386), and the three-way merge of `apply`.
+
+The merge uses kubectl's last-applied annotation, so the two tools can take turns.
+"""
 
 from typing import Any
 
@@ -10,7 +13,7 @@ from torchrelay.model.meta import Manifest
 
 
 def merge_patch(target: Any, patch: Any) -> Any:
-    """Mappings merge, null removes, and anything else replaces. Neither argument is changed."""
+    """Return `target` with the patch applied: mappings merge, null removes, and anything else replaces."""
     if not isinstance(patch, dict):
         return patch
     merged = dict(target) if isinstance(target, dict) else {}
@@ -23,7 +26,7 @@ def merge_patch(target: Any, patch: Any) -> Any:
 
 
 def replacing_patch(old: Any, new: Any) -> Any:
-    """The merge patch that turns `old` into `new`. It names no field that stays, as another may change it."""
+    """Return the merge patch that turns `old` into `new`. It omits equal fields, which others may change."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new
     changed = {
@@ -34,13 +37,13 @@ def replacing_patch(old: Any, new: Any) -> Any:
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _MAX_ANNOTATIONS_BYTES = 200 * 1024
-"""The API server takes 256 KiB in all."""
+"""The API server accepts 256 KiB in all."""
 _SHARED = ("metadata", "labels", "annotations", "nodeSelector", "tolerations", "schedulingGates")
-"""When the file drops one of these, others' entries in it stay. Any other field goes whole."""
+"""Fields whose entries are merged even if the file drops the field. Any other field is removed whole."""
 
 
 def with_last_applied(manifest: Manifest) -> Manifest:
-    """Return the manifest with the record, unless that is too large for an annotation."""
+    """Return the manifest with the last-applied annotation, unless that would be too large."""
     record = msgspec.json.encode(manifest, order="sorted").decode()
     annotations = manifest["metadata"].get("annotations", {}) | {LAST_APPLIED: record}
     if len(msgspec.json.encode(annotations)) > _MAX_ANNOTATIONS_BYTES:
@@ -54,10 +57,11 @@ def three_way_merge(stored: Manifest, job: Job, wanted: Manifest) -> Manifest:
     `job` is the outline of `stored`. With no record its whole spec is taken for the file's, unless Kueue
     has written to it.
     """
-    is_suspended = stored["spec"].get("runPolicy", {}).get("suspend", False)
+    current = stored["spec"] if isinstance(stored.get("spec"), dict) else {}
+    is_suspended = isinstance(policy := current.get("runPolicy"), dict) and policy.get("suspend", False)
     is_admitted = not is_suspended and kueue.is_admitted(job)
-    previous = _record(stored) or {"metadata": {}, "spec": {} if is_admitted else stored["spec"]}
-    spec = _merge(previous["spec"], stored["spec"], wanted["spec"])
+    previous = _last_applied(stored) or {"metadata": {}, "spec": {} if is_admitted else current}
+    spec = _merge(previous["spec"], current, wanted["spec"])
     if is_admitted or kueue.is_submitted(job):
         spec = merge_patch(spec, {"runPolicy": {"suspend": is_suspended}})
     given = with_last_applied(wanted)["metadata"]
@@ -69,7 +73,7 @@ def three_way_merge(stored: Manifest, job: Job, wanted: Manifest) -> Manifest:
     return wanted | {"metadata": metadata, "spec": spec}
 
 
-def _record(stored: Manifest) -> Manifest | None:
+def _last_applied(stored: Manifest) -> Manifest | None:
     try:
         text = stored["metadata"].get("annotations", {}).get(LAST_APPLIED, "")
         record = msgspec.json.decode(text, type=dict[str, Any])

@@ -1,4 +1,4 @@
-"""The part of a pod that decisions and displays need. Local pods take the same form."""
+"""The fields of pods, services and deployments that torchrelay reads. Local pods take the same form."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -85,7 +85,10 @@ class Pod(Child, frozen=True):
 
     @property
     def is_cut_off(self) -> bool:
-        """Kubernetes marks a silent node's pods unready, and leaves their containers as they were."""
+        """Return whether the pod's node has stopped reporting.
+
+        Kubernetes then marks the pod unready, and leaves its containers' status as it was.
+        """
         conditions = {each.type: each for each in self.status.conditions}
         ready, containers = conditions.get("Ready"), conditions.get("ContainersReady")
         if not (ready and containers) or self.ended:
@@ -97,7 +100,7 @@ class Pod(Child, frozen=True):
 
     @property
     def containers(self) -> tuple[ContainerStatus, ...]:
-        """Init containers first, in the order they run."""
+        """Return all container statuses, init containers first."""
         return self.status.init_container_statuses + self.status.container_statuses
 
     def container(self, name: str) -> ContainerStatus | None:
@@ -107,11 +110,12 @@ class Pod(Child, frozen=True):
         return None
 
     def exit_of(self, name: str) -> Terminated | None:
+        """Return how a container terminated, if it has."""
         container = self.container(name)
         return container.state.terminated if container else None
 
     def problems(self) -> Iterator[tuple[str, str]]:
-        """A reason and a message for each thing that keeps the pod from running."""
+        """Yield a reason and a message for each thing that keeps the pod from running."""
         for condition in self.status.conditions:
             if condition.type == "PodScheduled" and condition.status == "False" and condition.reason:
                 yield condition.reason, condition.message
@@ -142,7 +146,7 @@ class Deployment(Child, frozen=True):
 
 
 def restarts_in_place(pod_policy: str, exit_code: int, *, init: bool) -> bool:
-    """The kubelet's rule for a container that has exited."""
+    """Return whether the kubelet restarts a container that has exited with this code."""
     if exit_code == 0:
         return pod_policy == "Always" and not init
     return pod_policy != "Never"

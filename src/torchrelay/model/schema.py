@@ -1,4 +1,4 @@
-"""Check a value against the subset of OpenAPI that CRDs use, and say how to fix it."""
+"""Validate a value against the subset of OpenAPI that CRDs use, with errors that say how to fix it."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -28,7 +28,7 @@ _WANTED = {
 
 @cache
 def kubernetes_types() -> dict[str, Schema]:
-    """The types that `$ref` may name. scripts/kubernetes_types.py writes the file."""
+    """Return the schemas that `$ref` may name. scripts/kubernetes_types.py generates the file."""
     return msgspec.json.decode(
         Path(__file__).with_name("kubernetes_types.json").read_bytes(), type=dict[str, Schema]
     )
@@ -46,9 +46,9 @@ def checked(
     strict: bool = True,
     find_field: FindField | None = None,
 ) -> Any:
-    """A copy of `value` without its null fields, or InvalidJob for the first thing wrong with it.
+    """Return a copy of `value` without its null fields, or raise InvalidJob for its first problem.
 
-    Unless `strict`, unknown fields are kept: a newer Kubernetes may know them.
+    Unless `strict`, unknown fields are kept, since a newer Kubernetes may know them.
     """
     if "$ref" in schema:
         schema = _with_other_fields(schema["$ref"], value, find_field)
@@ -122,7 +122,7 @@ def suggestion(word: str, choices: Iterable[str], otherwise: str = "") -> str:
 
 
 def subfield(field: str, key: str) -> str:
-    """The path of `key` within `field`, safe to print on one line."""
+    """Return the path of `key` within `field`, safe to print on one line."""
     shown = key if key.isprintable() and 0 < len(key) < 320 else _brief(key)
     return f"{field}.{shown}" if field else shown
 
@@ -161,7 +161,7 @@ def _checked_mapping(
 
 
 def _advice_for_unknown(key: str, known: dict[str, Schema]) -> str:
-    """Wrong indentation is as common as wrong spelling, so look one level down too."""
+    """Return the fix for an unknown field. It also looks one level down, for wrong indentation."""
     advice = suggestion(key, known)
     if closest(key, known):
         return advice

@@ -1,4 +1,4 @@
-"""Durations in Go's syntax, which kubectl and Arena users know."""
+"""Format durations, and parse and format resource quantities and sets of replica indexes."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from itertools import groupby
 
 
 def short_duration(seconds: float) -> str:
-    """The largest whole unit only: 14s, 3m, 2h, 5d, 1y."""
+    """Format a duration in its largest whole unit only: 14s, 3m, 2h, 5d, 1y."""
     for unit, length in (("y", 365 * 86400), ("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= length:
             return f"{int(seconds // length)}{unit}"
@@ -16,7 +16,7 @@ def short_duration(seconds: float) -> str:
 
 
 def precise_duration(seconds: float) -> str:
-    """4ms, 0.21s, 12.3s, 4m12s, 9h58m, 3d04h."""
+    """Format a duration to about three digits: 4ms, 0.21s, 12.3s, 4m12s, 9h58m, 3d04h."""
     if seconds <= 0:
         return "0s"
     if seconds < 0.0095:
@@ -42,7 +42,7 @@ _MAX_EXPONENT = 30
 
 
 def parse_quantity(quantity: str | float) -> Fraction:
-    """For one that the schema has accepted."""
+    """Return the value of a Kubernetes quantity that the schema has accepted."""
     parts = re.fullmatch(r"([-+.\d]+)(?:[eE]([-+]?\d+)|(.*))", str(quantity))
     assert parts, quantity
     number, exponent, suffix = parts.groups()
@@ -58,6 +58,7 @@ def format_quantity(amount: Fraction) -> str:
 
 
 def format_indexes(indexes: Iterable[int]) -> str:
+    """Format indexes as a batch Job does, `0-3,7`, which stays short for thousands of pods."""
     runs = (
         [index for _, index in run]
         for _, run in groupby(enumerate(sorted(indexes)), lambda at: at[1] - at[0])

@@ -1,4 +1,4 @@
-"""Kubernetes' rules for names, labels and annotations."""
+"""Validate names, labels, annotations and pod templates, beyond what a schema can express."""
 
 import os
 import re
@@ -45,13 +45,13 @@ def is_label_value(text: str) -> bool:
 
 
 def as_job_name(text: str) -> str:
-    """The nearest thing to `text` that can name a job."""
+    """Return the valid job name that is closest to `text`."""
     name = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
     return (name if name[:1].isalpha() else f"job-{name}")[:40].strip("-")
 
 
 def with_random_suffix(prefix: str) -> str:
-    """As the API server completes a `generateName`: five characters that spell no word."""
+    """Append five random characters, as the API server does for `generateName`."""
     alphabet = "bcdfghjklmnpqrstvwxz2456789"
     return prefix + "".join(alphabet[byte % len(alphabet)] for byte in os.urandom(5))
 
@@ -66,7 +66,7 @@ def check_dns_label(field: str, text: str) -> None:
 
 
 def check_job_name(field: str, name: str) -> None:
-    """A job's name starts its services' names, and those must start with a letter."""
+    """Raise InvalidJob unless `name` is a DNS label that starts with a letter, as services' names must."""
     if not (is_dns_label(name) and name[0].isalpha()):
         raise InvalidJob(
             field,
@@ -126,11 +126,12 @@ class _Resources(Record, frozen=True):
 
 
 class _Container(Record, frozen=True):
+    name: str
     resources: _Resources = _Resources()
 
 
 class PodOutline(Record, frozen=True):
-    """The shape that a pod's spec must have for a job to be listed. Far cheaper to check than the schema."""
+    """The fields of a pod spec that listing a job reads. It is much faster to check than the schema."""
 
     containers: list[_Container]
     node_selector: dict[str, str] = {}
@@ -143,6 +144,7 @@ def check_metadata(field: str, metadata: Manifest) -> None:
 
 
 def check_template(field: str, template: Manifest, *, trains: bool = True) -> None:
+    """Raise InvalidJob unless the template's pods can be created and, if `trains`, have a main container."""
     check_metadata(f"{field}.metadata", template.get("metadata", {}))
     spec = template.get("spec", {})
     if not spec.get("containers"):

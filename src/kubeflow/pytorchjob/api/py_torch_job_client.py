@@ -1,4 +1,4 @@
-"""The SDK's client."""
+"""`PyTorchJobClient`, implemented on torchrelay's `Client`."""
 
 import logging
 import os
@@ -11,8 +11,7 @@ from typing import Any
 import kubernetes
 
 from kubeflow.pytorchjob import utils
-from kubeflow.pytorchjob.api.connection import Connection
-from kubeflow.pytorchjob.api.errors import as_runtime_errors
+from kubeflow.pytorchjob.api.connection import ClientFactory, as_runtime_errors
 from kubeflow.pytorchjob.models.base import to_wire
 from torchrelay import JobNotFound
 from torchrelay.dialects import kubeflow
@@ -27,7 +26,7 @@ StatusCallback = Callable[[Manifest], object]
 
 
 class PyTorchJobClient:
-    """Jobs go in as models or dicts, and come back as camelCase dicts. Every failure is a RuntimeError."""
+    """Takes jobs as models or dicts, and returns camelCase dicts. Every failure is a RuntimeError."""
 
     def __init__(
         self,
@@ -37,9 +36,9 @@ class PyTorchJobClient:
         persist_config: bool = True,
     ) -> None:
         path = os.path.expanduser(config_file) if config_file else None  # noqa: PTH111
-        self._connection = Connection(path, context, client_configuration, persist_config)
+        self._factory = ClientFactory(path, context, client_configuration, persist_config)
         with as_runtime_errors():
-            self._client = self._connection.client()
+            self._client = self._factory.client()
 
     @cached_property
     def custom_api(self) -> Any:
@@ -55,7 +54,7 @@ class PyTorchJobClient:
             raise AttributeError(
                 "custom_api and core_api need a cluster, and jobs are running on this machine"
             )
-        return self._connection.api_client()
+        return self._factory.api_client()
 
     def create(self, pytorchjob: Any, namespace: str | None = None) -> Manifest:
         document = {"apiVersion": kubeflow.API_VERSION, "kind": kubeflow.KIND} | _as_mapping(pytorchjob)
@@ -71,7 +70,7 @@ class PyTorchJobClient:
         watch: bool = False,
         timeout_seconds: float = 600,
     ) -> Any:
-        """The job, or with no name the list of jobs. With `watch`, prints a row for each change instead."""
+        """Return the job, or with no name the list of jobs. With `watch`, print each change instead."""
         with as_runtime_errors():
             if watch:
                 return self._print_changes(name, _or_default(namespace), timeout_seconds)
@@ -105,7 +104,7 @@ class PyTorchJobClient:
         polling_interval: float = 30,
         status_callback: StatusCallback | None = None,
     ) -> Any:
-        """The job once it has succeeded or failed. With `watch`, prints its changes until then instead."""
+        """Return the job once it has succeeded or failed. With `watch`, print its changes instead."""
         if watch:
             return self.get(name, namespace, watch=True, timeout_seconds=timeout_seconds)
         return self.wait_for_condition(
@@ -121,7 +120,7 @@ class PyTorchJobClient:
         polling_interval: float = 30,
         status_callback: StatusCallback | None = None,
     ) -> Manifest:
-        """The job as soon as it has a condition of one of these types, true or not.
+        """Return the job as soon as it has a condition of one of these types, true or not.
 
         The callback gets the job at each change, and at least every `polling_interval` seconds.
         """
@@ -143,7 +142,7 @@ class PyTorchJobClient:
                 )
 
     def get_job_status(self, name: str, namespace: str | None = None) -> str:
-        """A job with no condition yet is `Created`."""
+        """Return the job's state. A job with no condition yet is `Created`."""
         with as_runtime_errors():
             return read_status(self._client.manifest(name, namespace=_or_default(namespace))).state
 
@@ -221,7 +220,7 @@ class PyTorchJobClient:
         *,
         or_to_come: bool = False,
     ) -> list[str]:
-        """By name and not by label, which the Kubeflow operators do not agree on."""
+        """Return the matching pods' names. It goes by name, since the Kubeflow operators' labels differ."""
         with as_runtime_errors():
             try:
                 job = self._client.get(name, namespace=_or_default(namespace))

@@ -1,4 +1,4 @@
-"""What every model can do, given its fields' names and types."""
+"""The base class of the SDK's models, and their serialisation."""
 
 from collections.abc import Mapping
 from datetime import date
@@ -21,7 +21,7 @@ class Model:
                 setattr(cls, field, _field_property(field, required=field in cls._required))
 
     def to_dict(self) -> dict[str, Any]:
-        """With snake_case keys, and None kept."""
+        """Return the fields with snake_case keys, including those that are None."""
         return {field: _plain(getattr(self, field)) for field in self.swagger_types}
 
     def to_str(self) -> str:
@@ -35,7 +35,7 @@ class Model:
 
 
 def to_wire(value: Any) -> Any:
-    """As the API server spells it.
+    """Return a value as the API server's JSON.
 
     This walks `attribute_map`, which every version of the `kubernetes` models has. Their own serialiser
     writes models that it does not know in snake_case.

@@ -28,12 +28,12 @@ def get_current_k8s_namespace() -> str:
 
 
 def get_default_target_namespace() -> str:
-    """The pod's own inside a cluster, else `default`. The kubeconfig has no say."""
+    """Return the pod's own namespace inside a cluster, or else `default`. The kubeconfig is ignored."""
     return get_current_k8s_namespace() if is_running_in_k8s() else "default"
 
 
 def set_pytorchjob_namespace(pytorchjob: Any) -> str:
-    """The namespace that a job, model or dict, would go to. Despite the name, it changes nothing."""
+    """Return the namespace that a job, model or dict, would go to. Despite the name, it changes nothing."""
     metadata = to_wire(pytorchjob).get("metadata") or {}
     return metadata.get("namespace") or get_default_target_namespace()
 

@@ -1,4 +1,7 @@
-"""What the git-sync annotation and `modelVersion` add to every template. It is never stored."""
+"""The containers and volumes that the git-sync annotation and `modelVersion` add to every pod template.
+
+They are added when a job is read, and never stored.
+"""
 
 import posixpath
 import re
@@ -38,6 +41,7 @@ class _GitSync(Record, frozen=True):
 
 
 def with_code_sync(spec: Manifest, annotations: Mapping[str, str]) -> Manifest:
+    """Return the pod spec with the git-sync init container, if the annotation asks for one."""
     sync = read_json(annotations, ANNOTATION_GIT_SYNC, _GitSync)
     # KubeDL's own controller may have stored its container in the template.
     if sync is None or any(each["name"] == SYNC_CONTAINER for each in spec.get("initContainers", ())):
@@ -88,6 +92,7 @@ def with_code_sync(spec: Manifest, annotations: Mapping[str, str]) -> Manifest:
 
 
 def with_model_directory(spec: Manifest, storage: Manifest) -> Manifest:
+    """Return the pod spec with `modelVersion.storage` mounted in every container."""
     storage = {kind: storage[kind] for kind in ("localStorage", "nfs", "AWSEfs") if kind in storage}
     if not storage or any(each["name"] == MODEL_VOLUME for each in spec.get("volumes", ())):
         return spec

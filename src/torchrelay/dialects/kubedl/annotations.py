@@ -1,4 +1,4 @@
-"""The annotations that hold JSON."""
+"""Read and write KubeDL's annotations that hold JSON."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -13,7 +13,7 @@ Shape = TypeVar("Shape")
 
 
 class Version(Record, frozen=True):
-    """What both checkpoint annotations hold. An AIMaster need give only the number."""
+    """The content of both checkpoint annotations. An AIMaster needs to give only the version."""
 
     version: int
     status: str = ""
@@ -21,7 +21,10 @@ class Version(Record, frozen=True):
 
 
 def read_json(annotations: Mapping[str, str], key: str, shape: type[Shape]) -> Shape | None:
-    """None if it is absent or blank. The error never quotes the text, which may hold a password."""
+    """Return an annotation parsed as `shape`, or None if it is absent or blank.
+
+    Errors never quote the text, which may hold a password.
+    """
     if not annotations.get(key, "").strip():
         return None
     try:
@@ -34,13 +37,14 @@ def read_json(annotations: Mapping[str, str], key: str, shape: type[Shape]) -> S
 
 
 def _without_nulls(value: object) -> object:
-    """As Go reads them."""
+    """Drop null fields, as Go's decoder does."""
     if not isinstance(value, dict):
         return value
     return {key: _without_nulls(item) for key, item in value.items() if item is not None}
 
 
 def write_version(version: int, status: str, context: str, moment: datetime) -> str:
+    """Return the JSON for a checkpoint annotation."""
     fields = {
         "version": version,
         "status": status,

@@ -1,4 +1,4 @@
-"""Read KubeDL's PyTorchJob: check it, and fill in its defaults."""
+"""The `Dialect` of `training.kubedl.io/v1alpha1`."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -116,7 +116,7 @@ class KubeDL(Dialect):
             metadata=msgspec.convert(manifest["metadata"], Meta),
             annotations=annotations,
             ai_master=roles.pop(AI_MASTER, None),
-            roles={name: role for name, role in roles.items() if role.pod_spec["containers"]},
+            roles=roles,
             policy=RunPolicy(
                 ttl_seconds_after_finished=spec.get("ttlSecondsAfterFinished"),
                 suspend=annotations.get(SUSPEND_ANNOTATION) == "true",
@@ -144,7 +144,7 @@ class KubeDL(Dialect):
 
     def updated_spec(self, stored: Manifest, wanted: Manifest) -> Manifest:
         """Keep the operator's generation annotation, since removing it would count as another edit."""
-        for key, role in stored["pytorchReplicaSpecs"].items():
+        for key, role in stored.get("pytorchReplicaSpecs", {}).items():
             annotations = role.get("template", {}).get("metadata", {}).get("annotations") or {}
             generation = annotations.get(names.ANNOTATION_NEXT_GENERATION)
             if generation is not None and key in wanted["pytorchReplicaSpecs"]:
@@ -168,7 +168,7 @@ KUBEDL = KubeDL()
 
 
 def generation_patch(role_key: str, generation: int | str) -> Manifest:
-    """A change to the spec that does nothing but raise the job's generation."""
+    """Return a merge patch to the spec that only raises the job's generation."""
     template = {"metadata": {"annotations": {names.ANNOTATION_NEXT_GENERATION: str(generation)}}}
     return {"pytorchReplicaSpecs": {role_key: {"template": template}}}
 
@@ -184,6 +184,7 @@ def _traits(features: Features) -> Traits:
 
 
 def _completed(role: Role, spec: Manifest, annotations: dict[str, str]) -> Role:
+    """Validate a role, and return it with its spot settings and the additions to its template."""
     field = f"{ROLES_FIELD}.{role.name}"
     if role.name != WORKER:
         common.check_single(role)

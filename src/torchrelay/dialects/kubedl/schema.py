@@ -1,4 +1,4 @@
-"""The fields of KubeDL's PyTorchJob. The manifest reader and the CRD both come from here."""
+"""The schema of KubeDL's PyTorchJob, which both the manifest validation and the CRD use."""
 
 from torchrelay.dialects.schema import MAX_REPLICAS, POLICY_FIELDS, ROLE, fields, map_of, number, text
 from torchrelay.model.schema import Schema

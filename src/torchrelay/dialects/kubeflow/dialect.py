@@ -1,4 +1,4 @@
-"""Read a PyTorchJob manifest: check it, and fill in its defaults."""
+"""The `Dialect` of `kubeflow.org/v1`."""
 
 import re
 from collections.abc import Iterator
@@ -90,8 +90,10 @@ class Kubeflow(Dialect):
         return manifest
 
     def is_ours(self, manifest: Manifest) -> bool:
-        run_policy = manifest.get("spec", {}).get("runPolicy", {})
-        return bool(run_policy.get("managedBy", names.OUR_MANAGER) == names.OUR_MANAGER)
+        match manifest:
+            case {"spec": {"runPolicy": {"managedBy": str(manager)}}}:
+                return manager == names.OUR_MANAGER
+        return True
 
     def advice(self, job: Job) -> Iterator[str]:
         if job.supervised:
@@ -141,6 +143,7 @@ KUBEFLOW = Kubeflow()
 
 
 def _overridden_variables(job: Job) -> list[str]:
+    """Return the user's environment variables that the operator replaces with other values."""
     address = service_address(job, job.chief.role)
     own = {
         each["name"]: each.get("value")

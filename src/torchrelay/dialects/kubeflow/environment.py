@@ -1,4 +1,4 @@
-"""The variables that tell a plain job's pod its rank and where its peers are."""
+"""The environment variables that give an unsupervised job's pod its rank and its rendezvous address."""
 
 from typing import NamedTuple
 
@@ -17,14 +17,14 @@ def port_of(role: Role) -> int:
 
 
 def service_address(job: Job, role: Role) -> Endpoint:
-    """Where the role's first pod is on a cluster."""
+    """Return the in-cluster address of the role's first pod."""
     return Endpoint(replica_name(job.name, role.name, 0), port_of(role))
 
 
 def rank_environment(
     job: Job, replica: Replica, *, master: Endpoint, rendezvous: Endpoint, users_variables: set[str]
 ) -> dict[str, str]:
-    """What to append to a container's own variables, in order."""
+    """Return the variables to append to a container's own, in order."""
     variables = {"PYTHONUNBUFFERED": "1"}
     if MASTER in job.roles:
         processes = int(job.nproc_per_node) if job.nproc_per_node and job.nproc_per_node.isdecimal() else 1

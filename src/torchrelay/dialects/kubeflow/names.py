@@ -1,4 +1,4 @@
-"""The names, labels and reasons that Kubeflow's clients look for."""
+"""The names and labels that Kubeflow's clients look for."""
 
 GROUP = "kubeflow.org"
 VERSION = "v1"

@@ -1,4 +1,4 @@
-"""The fields of a PyTorchJob. The manifest reader and the CRD both come from here."""
+"""The schema of Kubeflow's PyTorchJob, which both the manifest validation and the CRD use."""
 
 from torchrelay.dialects.kubeflow.names import MULTIKUEUE, OUR_MANAGER
 from torchrelay.dialects.schema import POLICY_FIELDS, ROLE, fields, flag, list_of, map_of, number, text

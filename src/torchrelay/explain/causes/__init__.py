@@ -1,1 +1,1 @@
-"""A file for each family of causes. A rule takes the facts, and gives a finding or None."""
+"""The rules of `why`, in one module for each family of causes. Each maps `Facts` to a `Finding` or None."""

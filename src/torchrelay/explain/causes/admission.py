@@ -1,4 +1,4 @@
-"""The job is not let in: it is suspended, waits in a queue or for its gang, or its pods are refused."""
+"""Rules for a job that is not admitted: suspended, queued, waiting for its gang, or with its pods refused."""
 
 import re
 
@@ -16,12 +16,13 @@ from torchrelay.model.units import format_quantity, parse_quantity
 
 _GANG_LABELS = {POD_GROUP_LABEL, "pod-group.scheduling.sigs.k8s.io/name"}
 _NOT_READY = ("PodsReadyTimeout", "RequeuingLimitExceeded")
-"""How the reasons end for which Kueue evicts a job that does not start."""
+"""The suffixes of the reasons for which Kueue evicts a job that does not start."""
 _PREREQUISITES = ("Pod", "Secret", "PodGroup", "NetworkPolicy")
-"""No pod is made until the others are."""
+"""Pods, and the kinds that are created before any pod."""
 
 
 def held(facts: Facts) -> Finding | None:
+    """Explain a job that is suspended or waits in a queue."""
     job = facts.job
     if job.queued:
         return Finding(
@@ -46,6 +47,7 @@ def held(facts: Facts) -> Finding | None:
 
 
 def lacks_pods(facts: Facts) -> Finding | None:
+    """Explain why some of the job's pods have not been created."""
     lacking = facts.lacking_roles
     if not lacking:
         return None
@@ -128,7 +130,7 @@ def _awaits_ai_master(facts: Facts) -> Finding | None:
 
 
 def _queued_gang(facts: Facts) -> Finding | None:
-    """Only Volcano's groups have a queue. With no right to read them, the operator's event tells."""
+    """Explain a PodGroup in Volcano's queue. Without permission to read it, use the operator's event."""
     gang = next((each for each in facts.gangs if each.queue and each.phase in ("", "Pending")), None)
     advice = "wait for room in the queue, or ask for less"
     if gang is None:
@@ -154,7 +156,7 @@ def _gang_status(gang: QueueEntry) -> str:
 
 
 def _refusal(facts: Facts) -> Finding | None:
-    """A refusal is over once there is what comes after it."""
+    """Explain the API server's refusal of a child, unless a pod has been created since."""
     vital = _PREREQUISITES[:1] if facts.pods else _PREREQUISITES
     event = latest(facts.job_events, *(f"FailedCreate{kind}" for kind in vital))
     made = latest(facts.job_events, "SuccessfulCreatePod")
@@ -179,13 +181,13 @@ def _refusal(facts: Facts) -> Finding | None:
         advice = "correct --service-account, or create it"
         command = facts.kubectl("create", "serviceaccount", account[1])
         return Finding(kinds.REFUSED, cause, (), advice, command, subject=account[1])
-    advice = "change what is objected to, or ask the administrator; the operator keeps trying"
+    advice = "fix what is refused, or ask the administrator; the operator keeps trying"
     cause = f"the cluster refuses its {'pods' if noun == 'Pod' else noun}: {refusal}"
     return Finding(kinds.REFUSED, cause, (), advice, facts.command("get", "--events"), subject=noun)
 
 
 def _exhausted_quota(facts: Facts, role: Role) -> Finding | None:
-    """By arithmetic: the event of a refusal expires after an hour, and not everyone may read it."""
+    """Find an exhausted ResourceQuota by arithmetic, since events expire and not everyone may read them."""
     requests = node_fit.amounts(role.pod_spec)
     needs = {
         **requests,

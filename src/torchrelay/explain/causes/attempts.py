@@ -1,4 +1,4 @@
-"""A supervised job's fault, from the cause that the planner recorded."""
+"""Rules for a supervised job's faults, from the cause that the planner recorded."""
 
 import math
 
@@ -33,7 +33,7 @@ _BY_KIND = {
 
 
 def fault(facts: Facts, cause: Cause, description: str) -> Finding:
-    """`description` is the cause's message, with whatever the job's status adds to it."""
+    """Explain a recorded cause. `description` is its message, with whatever the job's status adds."""
     record = record_of(facts, cause)
     tail = record.tails[0].text if record and record.tails else ""
     logs = _logs_command(facts, cause)
@@ -67,13 +67,13 @@ def fault(facts: Facts, cause: Cause, description: str) -> Finding:
     else:
         is_its_log = facts.suspect and facts.suspect.name == cause.pod and facts.suspect.ended
         words = symptoms.last_lines(cause.traceback or tail or (facts.log.text if is_its_log else ""))
-        finding = Finding(kinds.CRASH, description, words, "read its output, and mend the cause", logs)
+        finding = Finding(kinds.CRASH, description, words, "read its output, and fix the cause", logs)
     finding = finding._replace(rank=cause.rank, pod=cause.pod, node=cause.node, verdict=kinds.RESTARTING)
     return finding.with_evidence(_counters(facts, record))
 
 
 def restarting(facts: Facts) -> Finding | None:
-    """While an attempt is being stopped, and in the pause before the next."""
+    """Explain an attempt that is being stopped, or the back-off before the next."""
     state = facts.state
     if state.attempt and state.attempt.cause and not state.attempt.ended_at:
         cause = state.attempt.cause

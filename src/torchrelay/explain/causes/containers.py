@@ -1,4 +1,4 @@
-"""A fault that only a pod shows: all there is to go by in a job with no agents."""
+"""Rules for faults that a pod's status shows. They are the only evidence in an unsupervised job."""
 
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import symptoms
@@ -12,8 +12,8 @@ from torchrelay.model.text import count, short_list
 
 SUPERVISE = "'submit --supervise' or 'run' would replace the pod and go on"
 CRASH_LOOP_SECONDS = 60
-"""How long what has crashed must run again before it counts as well."""
-_FORCE_DELETE = "if the node will not be back, give the pod up now"
+"""How long a restarted container must run before it counts as healthy."""
+_FORCE_DELETE = "if the node will not be back, force-delete the pod now"
 _TERMINATING_SECONDS = 10
 _BUS_ERROR_CODE = 135
 _SIGNALS = {134: "SIGABRT", _BUS_ERROR_CODE: "SIGBUS", 137: "SIGKILL", 139: "SIGSEGV", 143: "SIGTERM"}
@@ -31,7 +31,7 @@ def lost_node(facts: Facts) -> Finding | None:
         kinds.LOST_NODE,
         f"node {node} has stopped answering, and pod {pod.name} is on it",
         (
-            "Kubernetes gives such a pod up after five minutes, by default",
+            "Kubernetes evicts such a pod after five minutes, by default",
             "" if facts.job.supervised else SUPERVISE,
         ),
         _FORCE_DELETE,
@@ -43,7 +43,7 @@ def lost_node(facts: Facts) -> Finding | None:
 
 
 def stuck_terminating(facts: Facts) -> Finding | None:
-    """A plain job's new pod has the old one's name, and so waits for it to go."""
+    """Explain a deleted pod that does not go. An unsupervised job's new pod needs its name."""
     if facts.job.supervised or not facts.lacking_roles:
         return None
     # That time is when its grace period ends.
@@ -69,19 +69,19 @@ def stuck_terminating(facts: Facts) -> Finding | None:
 
 
 def failing(facts: Facts) -> Finding | None:
-    """Of a job that goes on."""
+    """Explain a failed container in a job that has not finished."""
     finding = facts.suspect and failure(facts, facts.suspect)
     if not (facts.suspect and finding):
         return None
     if facts.is_about_to_fail:
         return finding._replace(verdict=kinds.FAILED)
     restarts = sum(each.restart_count for each in facts.suspect.containers)
-    again = f"It has been restarted {count(restarts, 'time')}, after ever longer pauses" if restarts else ""
+    again = f"It has been restarted {count(restarts, 'time')}, with a growing back-off" if restarts else ""
     return finding._replace(verdict=kinds.RESTARTING).with_evidence(again)
 
 
 def crash_looping(facts: Facts) -> Finding | None:
-    """Between two crashes of a loop, a container runs like any other."""
+    """Explain a container that crashed recently, although it is running between two crashes."""
     pod = facts.suspect
     for container in pod.status.container_statuses if pod else ():
         running, ending = container.state.running, facts.last_exit(container.name)
@@ -95,7 +95,7 @@ def crash_looping(facts: Facts) -> Finding | None:
 
 
 def failure(facts: Facts, pod: Pod, description: str = "") -> Finding | None:
-    """`description` is what the job's status says of it."""
+    """Explain a failed pod. `description` is what the job's status says about it."""
     container = failed_container(pod)
     if pod.phase == FAILED and pod.status.reason not in ("", "DeadlineExceeded"):
         own = f"pod {pod.name} was ended by its node ({pod.status.reason}: {pod.status.message})"
@@ -121,7 +121,7 @@ def failed_sync(facts: Facts) -> Finding:
 
 
 def with_description(finding: Finding, description: str) -> Finding:
-    """What was recognised, and then how it showed."""
+    """Return the finding with the symptom appended to its cause."""
     return finding._replace(cause=f"{finding.cause}; {description}")
 
 
@@ -147,6 +147,6 @@ def _exit(facts: Facts, pod: Pod, container: str, description: str) -> Finding:
         kinds.SETUP_FAILED if is_init else kinds.CRASH,
         f"{description}, after {error}" if error else description,
         (*symptoms.last_lines(output), f"That code stands for {signal}" if signal else ""),
-        "read its output, and mend the cause",
+        "read its output, and fix the cause",
         facts.command("logs", "-i", pod.name, *(() if container == MAIN_CONTAINER else ("-c", container))),
     )

@@ -1,4 +1,4 @@
-"""Nobody acts on the job: it cannot be read, no operator runs, or its agents do not reach it."""
+"""Rules for a job that nothing acts on: its spec is invalid, or the operator is down or unreachable."""
 
 from datetime import datetime
 
@@ -14,7 +14,7 @@ from torchrelay.protocol import connection_log
 
 _OPERATOR_SECONDS = 10
 _LEASE_SECONDS = 60
-"""Four times its duration, as two clocks are compared."""
+"""Four times the Lease's duration, to allow for clock skew."""
 _DOCTOR = ("torchrelay", "doctor")
 
 
@@ -42,7 +42,7 @@ def deleted(facts: Facts) -> Finding | None:
 
 
 def managed_elsewhere(facts: Facts) -> Finding | None:
-    """MultiKueue runs the pods on another cluster, and copies only the status."""
+    """Explain a job that MultiKueue runs on another cluster, copying only its status."""
     status = facts.job.status
     if not (facts.manager and status.conditions) or facts.pods:
         return None
@@ -54,7 +54,7 @@ def managed_elsewhere(facts: Facts) -> Finding | None:
 
 
 def is_unseen(job: Job) -> bool:
-    """Our operator's first write gives a supervised job that part of its status, unless the CRD drops it."""
+    """Return whether our operator has never written the job's status, or an old CRD has dropped it."""
     return not job.status.conditions or (job.supervised and job.status.supervision is None)
 
 
@@ -80,7 +80,7 @@ def never_reconciled(facts: Facts) -> Finding | None:
 
 
 def operator_stopped(facts: Facts) -> Finding | None:
-    """For a job that needs the operator's next move."""
+    """Explain a job that waits for an operator which has stopped."""
     if expired_lease(facts):
         return _no_operator(facts, "its operator has stopped")
     ended = facts.suspect_manifest.get("status", {}).get("containerStatuses", ())
@@ -93,7 +93,10 @@ def operator_stopped(facts: Facts) -> Finding | None:
 
 
 def unreachable(facts: Facts) -> Finding | None:
-    """For a job that is not training. Its agents say so at once, and the operator after a minute."""
+    """Explain agents that cannot reach the coordinator.
+
+    Their log says so at once, an event after a minute.
+    """
     pod, said = facts.suspect, connection_log.last_state(facts.log.text)
     if not facts.job.supervised or pod is None or facts.local:
         return None
@@ -106,13 +109,13 @@ def unreachable(facts: Facts) -> Finding | None:
     else:
         return None
     advice = (
-        "check that the operator runs, that its --advertise is right, and that no NetworkPolicy blocks it"
+        "check that the operator runs, that its --advertise is correct, and that no NetworkPolicy blocks it"
     )
     return Finding(kinds.COORDINATOR_UNREACHABLE, cause, (evidence,), advice, _DOCTOR, pod=pod.name)
 
 
 def expired_lease(facts: Facts) -> str:
-    """In words, if the operator's Lease shows that it has stopped."""
+    """Return a line of evidence if the operator's Lease has expired, or else an empty string."""
     lease = facts.lease
     if lease is None or facts.seconds_since(lease.renewed_at) < _LEASE_SECONDS:
         return ""

@@ -1,4 +1,4 @@
-"""Why a job has failed. Its status tells the description; the rest says what lay behind it."""
+"""Rules for a job that has failed. Its status gives the reason, and the other facts the root cause."""
 
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.explain import diagnosis as kinds
@@ -26,7 +26,7 @@ def failed(facts: Facts) -> Finding:
     if failure.reason == reasons.DEADLINE_EXCEEDED:
         return _deadline(facts, description)
     if cause and failure.is_last_cause:
-        more = f"If the fault may pass, start it again with a --retry above {facts.job.retry_limit}"
+        more = f"If the fault is transient, start it again with a --retry above {facts.job.retry_limit}"
         is_spent = failure.reason == reasons.RETRIES_USED_UP
         return attempts.fault(facts, cause, description).with_evidence(more if is_spent else "")
     finding = containers.failure(facts, facts.suspect, description) if facts.suspect else None
@@ -34,7 +34,7 @@ def failed(facts: Facts) -> Finding:
 
 
 def _deadline(facts: Facts, description: str) -> Finding:
-    """One that never trained needs something else than more time."""
+    """Explain a missed deadline, with evidence of whether the job ever trained."""
     warnings = (
         each for each in reversed(facts.job_events) if each.is_warning and each.reason not in _ROUTINE
     )
@@ -49,7 +49,7 @@ def _deadline(facts: Facts, description: str) -> Finding:
 
 
 def _without_pod(facts: Facts, failure: JobFailure) -> Finding:
-    """What the operator repeated on the job outlives the pod, for as long as events do."""
+    """Explain a failure whose pod is gone, from the events that the operator copied to the job."""
     event = latest(facts.job_events, "OOMKilled", "Error", "CrashLoopBackOff")
     description, evidence = failure.message, event.message if event else ""
     if failure.pod_reason == reasons.POD_DELETED:

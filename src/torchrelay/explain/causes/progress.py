@@ -1,4 +1,4 @@
-"""Nothing is wrong, as far as can be seen: how far the job is."""
+"""Rules for a job with no known problem: they report its progress."""
 
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import attempts, containers, control
@@ -31,7 +31,7 @@ def succeeded(facts: Facts) -> Finding:
 
 
 def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Finding:
-    """`shortfall` is why an elastic job does not get more pods."""
+    """Report a running attempt. `shortfall` is why an elastic job does not get more pods."""
     ranks, state, quiet = facts.ranks or (), facts.state, facts.quiet_seconds
     optimizer_steps = max((each.optimizer_steps for each in ranks), default=0)
     kind, age = kinds.TRAINING, facts.seconds_since(attempt.started_at)
@@ -64,13 +64,13 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
         finding = finding._replace(advice=shortfall.advice, command=shortfall.command)
         finding = finding.with_evidence(f"It does not grow: {shortfall.cause}")
     if expired := control.expired_lease(facts):
-        advice = "have the operator mended, as until then no fault is recovered from"
+        advice = "restart the operator; jobs cannot recover from faults until it runs"
         finding = finding._replace(advice=advice, command=("torchrelay", "doctor")).with_evidence(expired)
     return _with_failed_save(facts, finding, state.save_failure) if state.save_failure else finding
 
 
 def under_way(facts: Facts) -> Finding:
-    """A job with no attempt: a plain one, or one whose pods are still gathering."""
+    """Report a job with no attempt: an unsupervised one, or one whose pods are still starting."""
     job, pod = facts.job, facts.suspect
     started = sum(each.phase != phases.PENDING for each in facts.pods)
     if pod and pod.phase == phases.PENDING:

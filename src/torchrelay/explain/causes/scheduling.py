@@ -1,7 +1,8 @@
-"""A pod has no node.
+"""Rules for a pod that is not scheduled.
 
-The scheduler lists the first objection of every node, so most of its message is about nodes that were never
-meant. The nodes themselves show which objection counts. Without them, the one that it checks last does.
+The scheduler lists each node's first objection, so most of its message is about irrelevant nodes. The nodes
+themselves show which objection counts. If they cannot be read, the one that the scheduler checks last is
+taken.
 """
 
 import re
@@ -54,7 +55,10 @@ def unplaced(facts: Facts) -> Finding | None:
 
 
 def _unseen(facts: Facts, pod: Pod) -> Finding | None:
-    """A gang's scheduler says nothing while it gathers the members."""
+    """Explain a pod that no scheduler has reported on.
+
+    A gang scheduler is silent while it gathers members.
+    """
     if facts.seconds_since(pod.metadata.creation_timestamp) < _SCHEDULER_SECONDS:
         return None
     scheduler = facts.spec.get("schedulerName", "default-scheduler")
@@ -73,7 +77,7 @@ def _unseen(facts: Facts, pod: Pod) -> Finding | None:
 
 
 def _by_nodes(facts: Facts, nodes: tuple[ObservedNode, ...], message: str) -> Finding | None:
-    """None if some node would take the pod, were it empty."""
+    """Explain from the nodes why none takes the pod. Return None if they do not show it."""
     spec = facts.spec
     labelled = [node for node in nodes if node_fit.has_labels(node, spec)]
     candidates = [node for node in labelled if node_fit.meets_affinity(node, spec)]
@@ -108,6 +112,7 @@ def _by_nodes(facts: Facts, nodes: tuple[ObservedNode, ...], message: str) -> Fi
 
 
 def _by_message(facts: Facts, message: str) -> Finding:
+    """Explain from the scheduler's message alone."""
     spec = facts.spec
     objections = re.split(r", (?=\d+ )", message.partition("available: ")[2].rstrip(". "))
     taints = [
@@ -148,7 +153,7 @@ def _by_message(facts: Facts, message: str) -> Finding:
 
 
 def _lacking(message: str) -> str | None:
-    """Of several resources, GPUs: the rest are short because other jobs hold those."""
+    """Return the insufficient resource. Of several, prefer GPUs: the jobs that hold them use up the rest."""
     resources = [each.rstrip(".") for each in re.findall(r"Insufficient ([\w./-]+)", message)]
     return min(resources, key=lambda each: not _GPU.fullmatch(each), default=None)
 
@@ -185,14 +190,14 @@ def _selector(spec: Manifest, nodes: tuple[ObservedNode, ...], *, by_affinity: b
 
 
 def _tainted(taints: list[Taint], nodes: list[str]) -> Finding:
-    """Nobody should tolerate a cordon or a node's illness."""
+    """Explain untolerated taints. For a cordon or an unhealthy node, do not advise a toleration."""
     where = "the nodes that it fits"
     if unhealthy := next(filter(None, (_UNHEALTHY.fullmatch(each.key) for each in taints)), None):
         advice = "wait for them, or ask the administrator"
         command = ("kubectl", "describe", "node", nodes[0]) if nodes else ("kubectl", "get", "nodes")
-        return Finding(kinds.LOST_NODE, f"{where} are out of order ({unhealthy[1]})", (), advice, command)
+        return Finding(kinds.LOST_NODE, f"{where} are unhealthy ({unhealthy[1]})", (), advice, command)
     if any(each.key == _CORDON for each in taints):
-        advice = "wait for the maintenance to end, or have the administrator open one"
+        advice = "wait for the maintenance to end, or ask the administrator to uncordon one"
         command = ("kubectl", "uncordon", nodes[0]) if nodes else ("kubectl", "get", "nodes")
         return Finding(kinds.CORDONED, f"{where} are cordoned", (), advice, command)
     names = [_format_taint(each) for each in taints]
@@ -250,5 +255,5 @@ def _amount(resource: str, amount: Fraction) -> str:
 
 
 def _format_taint(taint: Taint) -> str:
-    """As --toleration takes it."""
+    """Format a taint as --toleration takes it."""
     return taint.key + (taint.value and f"={taint.value}") + (taint.effect and f":{taint.effect}")

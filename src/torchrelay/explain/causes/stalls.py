@@ -1,4 +1,4 @@
-"""Every rank is alive, and none gets on."""
+"""Rules for a hang: every rank is alive, and none makes progress."""
 
 from collections import Counter
 
@@ -25,7 +25,7 @@ def is_stalled(facts: Facts) -> bool:
 
 
 def unnoticed(facts: Facts) -> Finding | None:
-    """Status tells of a stall only if the operator hears the agents, and is new enough to keep a history."""
+    """Report a stall that the status lacks, because the operator is down, unreachable or too old."""
     quiet, cut_off = facts.quiet_seconds or 0, control.unreachable(facts)
     too_old = "" if facts.state.history else "Its operator or its CRD is too old to record stalls"
     reason = control.expired_lease(facts) or (cut_off.cause.capitalize() if cut_off else too_old)

@@ -1,4 +1,4 @@
-"""A pod lacks what it needs in order to start: its image, a volume, a Secret or a ConfigMap."""
+"""Rules for a pod that cannot start for lack of its image, a volume, a Secret or a ConfigMap."""
 
 import re
 
@@ -17,7 +17,7 @@ _SLOW_SECONDS = 60
 _PULLS = re.compile(r"Image|Registry")
 _MOUNTS = ("FailedMount", "FailedAttachVolume", "FailedMapVolume")
 _SANDBOX = "FailedCreatePodSandBox"
-_NEW_IMAGE = "start it again with the right {flag}"
+_NEW_IMAGE = "start it again with the correct {flag}"
 _LOG_IN = "start it again with an --image-pull-secret for that registry"
 _PULL_PROBLEMS = (
     (r"(?i)unauthorized|denied|forbidden", "the registry refuses access", f"check its name, or {_LOG_IN}"),
@@ -49,7 +49,7 @@ def blocked(facts: Facts) -> Finding | None:
 
 
 def unusable_claim(facts: Facts, message: str) -> Finding | None:
-    """By the scheduler's message."""
+    """Explain a PersistentVolumeClaim that the scheduler's message complains of."""
     if missing := re.search(r'persistentvolumeclaim "([^"]+)" (not found|is being deleted)', message):
         cause = f"claim {missing[1]} {'does not exist' if missing[2] == 'not found' else missing[2]}"
         advice = "create it, or start the job again with another --data or --output"
@@ -102,12 +102,12 @@ def _pull(facts: Facts, container: str, message: str, where: str) -> Finding:
 
 
 def _innermost(message: str, image: str) -> str:
-    """Each layer from the kubelet down puts its own words, and the image's name, before the runtime's."""
+    """Return the runtime's own error, without the prefixes that each layer above it adds."""
     return (message.rpartition(f'{image}": ')[2] if image else "") or message
 
 
 def _unprepared(facts: Facts, pod: Pod) -> Finding | None:
-    """Until its volumes and network are there, a pod says only ContainerCreating. Its events say more."""
+    """Explain from its events a pod that is stuck in ContainerCreating, on its volumes or its network."""
     age = facts.seconds_since(pod.metadata.creation_timestamp)
     is_prepared = pod.status.pod_ip or any(each.has_started for each in pod.containers)
     if pod.phase != PENDING or not pod.spec.node_name or is_prepared or age < _SETTLING_SECONDS:
@@ -127,7 +127,7 @@ def _unprepared(facts: Facts, pod: Pod) -> Finding | None:
             return finding.with_evidence(f"Pod {pod.name} on {pod.spec.node_name}: {each.message}")
     volume = re.search(r'for volume "([^"]+)"', event.message)
     cause = f"{f'volume {volume[1]}' if volume else 'a volume'} cannot be mounted"
-    advice = "mend the volume, or start the job again with another --data or --data-dir"
+    advice = "fix the volume, or start the job again with another --data or --data-dir"
     return Finding(kinds.VOLUME, cause, (evidence,), advice, describe, subject=volume[1] if volume else "")
 
 

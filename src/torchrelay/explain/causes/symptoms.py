@@ -1,4 +1,4 @@
-"""What a program's last words show, and what helps against each kind of fault."""
+"""Recognise common faults in a program's output, and give the fix for each."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _SHOWN_LINES = 3
 
 
 def recognise(facts: Facts, *texts: str) -> Finding | None:
-    """The faults that look like any crash or hang, and have a fix of their own."""
+    """Recognise a lack of shared or GPU memory, which looks like any crash but has its own fix."""
     if finding := shared_memory(facts, *texts):
         return finding
     # Only as the last error: a search for the largest batch catches many.
@@ -43,26 +43,26 @@ def out_of_memory(facts: Facts, container: str = MAIN_CONTAINER) -> Finding:
 
 
 def last_error(output: str) -> str:
-    """torchrun's own error, which follows its ranks', says only that one failed."""
+    """Return the last error line, skipping torchrun's ChildFailedError, which names no cause."""
     errors = (_ERROR.fullmatch(line) for line in reversed(lines_of(output)))
     return next((each[2] for each in errors if each and "ChildFailedError" not in each[2]), "")
 
 
 def last_lines(output: str) -> tuple[str, ...]:
-    """The few lines that end with the last error, or else with the output."""
+    """Return the few lines that end with the last error, or else the end of the output."""
     lines, error = lines_of(output), last_error(output)
     end = max((at + 1 for at, line in enumerate(lines) if line.endswith(error)), default=0)
     return quoted(lines[:end][-_SHOWN_LINES:])
 
 
 def relevant_frames(frames: Sequence[str]) -> tuple[str, ...]:
-    """Of a stack, outermost first: the script's own last frames, and the library's at which it stands."""
+    """Return the script's own last frames and the innermost frame, from a stack that is outermost first."""
     own = [each for each in frames[:-1] if not _LIBRARY.search(each)] or list(frames[:-1])
     return quoted([*own[1 - _SHOWN_LINES :], *frames[-1:]])
 
 
 def shared_memory(facts: Facts, *texts: str) -> Finding | None:
-    """A worker that cannot hand a batch over may also just say so, and leave its rank waiting for ever."""
+    """Recognise a full /dev/shm. A DataLoader worker may only log it, and leave its rank hanging."""
     found = [line for text in texts for line in lines_of(text) if _SHARED_MEMORY.search(line)]
     if not found:
         return None
