@@ -14,7 +14,7 @@ from benchmarks.control_plane import CONCURRENCY, control_plane, job
 from tests.supervised.training import supervised
 from tests.support.backends import api_path
 from torchrelay.dialects import registry
-from torchrelay.dialects.kubeflow.names import JOB_LABEL
+from torchrelay.dialects.kubeflow import JOB_LABEL
 from torchrelay.plan import render
 
 ROUNDS = 3

@@ -6,8 +6,8 @@ import queue
 import pytest
 
 from tests.kube.servers import PATIENCE, Server, chunks, event, hang_up, page, pod, refuse
+from torchrelay.dialects.kubeflow import API_VERSION
 from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
-from torchrelay.dialects.kubeflow.names import API_VERSION
 from torchrelay.kube import static_config
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.resources import PODS

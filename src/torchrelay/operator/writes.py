@@ -10,7 +10,7 @@ import msgspec
 
 from torchrelay import plan
 from torchrelay.coordinator import new_credential
-from torchrelay.dialects.kubeflow.names import API_VERSION
+from torchrelay.dialects.kubeflow import API_VERSION
 from torchrelay.kube import ApiError, KubeError
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.request import retry_after_of

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from torchrelay.dialects.kubeflow import names
+from torchrelay.dialects import kubeflow
 from torchrelay.dialects.kubeflow.environment import Endpoint, rank_environment, service_address
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER, Job, Replica
@@ -67,7 +67,7 @@ class KubeflowHooks(Hooks):
         """Give the older Kubeflow operator's pods the newer labels, by which our Services select them."""
         for replica, pod in builder.members:
             labels = pod.metadata.labels
-            is_older = names.OPERATOR_LABEL not in labels and labels.get("group-name") == names.GROUP
+            is_older = kubeflow.OPERATOR_LABEL not in labels and labels.get("group-name") == kubeflow.GROUP
             if is_older and not builder.is_deleted(pod):
                 builder.actions.append(label_pod(pod, builder.dialect.pod_labels(builder.job.name, replica)))
 
@@ -84,7 +84,7 @@ class KubeflowHooks(Hooks):
         return policy != "Never"
 
 
-HOOKS[names.API_VERSION] = KubeflowHooks()
+HOOKS[kubeflow.API_VERSION] = KubeflowHooks()
 
 
 def _addresses(job: Job, config: PlannerConfig) -> tuple[Endpoint, Endpoint]:
@@ -113,7 +113,7 @@ def _master_waiters(host: str, waiter: Waiter) -> list[Manifest]:
     if waiter.template is None:
         return [
             waiter_container(
-                names.WAITER_NAME, waiter.image, _WAITER_SCRIPT.format(host=host, tries=waiter.max_tries)
+                kubeflow.WAITER_NAME, waiter.image, _WAITER_SCRIPT.format(host=host, tries=waiter.max_tries)
             )
         ]
     variables = {"MasterAddr": host, "InitContainerImage": waiter.image, "MaxTries": str(waiter.max_tries)}

@@ -15,7 +15,7 @@ from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, i
 from torchrelay.client.kubernetes.job_resources import JOB_RESOURCES, JobResources, job_resource
 from torchrelay.client.kubernetes.logs import read_log
 from torchrelay.client.kubernetes.users import UserIsolation
-from torchrelay.dialects.kubeflow import names
+from torchrelay.dialects import kubeflow
 from torchrelay.dialects.registry import DIALECTS, outline, to_job
 from torchrelay.kube import Api, ApiError, Config, KubeError
 from torchrelay.kube.resources import EVENTS, MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
@@ -156,9 +156,9 @@ class KubernetesBackend:
     def pods(self, namespace: str | None, job_name: str | None) -> list[Pod]:
         # KubeDL labels its pods as the older Kubeflow operator did.
         groups = ",".join(each.GROUP for each in DIALECTS.values())
-        newer, older = names.CHILDREN_SELECTOR, f"group-name in ({groups}),!{names.OPERATOR_LABEL}"
+        newer, older = kubeflow.CHILDREN_SELECTOR, f"group-name in ({groups}),!{kubeflow.OPERATOR_LABEL}"
         if job_name:
-            newer, older = f"{newer},{names.JOB_LABEL}={job_name}", f"{older},job-name={job_name}"
+            newer, older = f"{newer},{kubeflow.JOB_LABEL}={job_name}", f"{older},job-name={job_name}"
         with translated_errors():
             return [
                 pod

@@ -1,5 +1,18 @@
-"""`kubeflow.org/v1` PyTorchJob: the schemas of both Kubeflow operators, with v1.9.4's behaviour."""
+"""`kubeflow.org/v1` PyTorchJob, as both Kubeflow operators take it, and the names that clients look for."""
 
-from torchrelay.dialects.kubeflow.names import API_VERSION, GROUP, KIND, VERSION
+GROUP = "kubeflow.org"
+VERSION = "v1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "PyTorchJob"
 
-__all__ = ["API_VERSION", "GROUP", "KIND", "VERSION"]
+OUR_MANAGER = "kubeflow.org/training-operator"
+MULTIKUEUE = "kueue.x-k8s.io/multikueue"
+
+PORT_NAME = "pytorchjob-port"
+DEFAULT_PORT = 23456
+WAITER_NAME = "init-pytorch"
+
+OPERATOR_LABEL = "training.kubeflow.org/operator-name"
+JOB_LABEL = "training.kubeflow.org/job-name"
+OPERATOR_NAME = "pytorchjob-controller"
+CHILDREN_SELECTOR = f"{OPERATOR_LABEL}={OPERATOR_NAME}"

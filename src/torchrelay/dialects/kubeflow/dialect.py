@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import msgspec
 
-from torchrelay.dialects import cel, common
+from torchrelay.dialects import cel, common, kubeflow
 from torchrelay.dialects.base import Dialect
 from torchrelay.dialects.common import ROLES_FIELD, read_status
-from torchrelay.dialects.kubeflow import names, schema
+from torchrelay.dialects.kubeflow import schema
 from torchrelay.dialects.kubeflow.environment import rank_environment, service_address
 from torchrelay.dialects.schema import POLICY_FIELDS, status_schema
 from torchrelay.model.errors import InvalidJob
@@ -24,19 +24,19 @@ _LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
 
 
 class Kubeflow(Dialect):
-    GROUP = names.GROUP
-    VERSION = names.VERSION
-    API_VERSION = names.API_VERSION
+    GROUP = kubeflow.GROUP
+    VERSION = kubeflow.VERSION
+    API_VERSION = kubeflow.API_VERSION
 
     SCHEMA = schema.MANIFEST
     HAS_SCALE_SUBRESOURCE = True
     RESTART_POLICIES = {MASTER: "OnFailure", WORKER: "OnFailure"}
 
-    JOB_LABEL = names.JOB_LABEL
+    JOB_LABEL = kubeflow.JOB_LABEL
     ROLE_LABEL = "training.kubeflow.org/replica-type"
     INDEX_LABEL = "training.kubeflow.org/replica-index"
-    CHILDREN_SELECTOR = names.CHILDREN_SELECTOR
-    WAITER_NAME = names.WAITER_NAME
+    CHILDREN_SELECTOR = kubeflow.CHILDREN_SELECTOR
+    WAITER_NAME = kubeflow.WAITER_NAME
 
     REASON_PREFIX = "PyTorchJob"
     INVALID_REASON = "InvalidPyTorchJobSpec"
@@ -92,7 +92,7 @@ class Kubeflow(Dialect):
     def is_ours(self, manifest: Manifest) -> bool:
         match manifest:
             case {"spec": {"runPolicy": {"managedBy": str(manager)}}}:
-                return manager == names.OUR_MANAGER
+                return manager == kubeflow.OUR_MANAGER
         return True
 
     def advice(self, job: Job) -> Iterator[str]:
@@ -122,7 +122,7 @@ class Kubeflow(Dialect):
         return {"spec": {"runPolicy": {"suspend": suspend}}}
 
     def job_labels(self, job_name: str) -> dict[str, str]:
-        return {self.JOB_LABEL: job_name, names.OPERATOR_LABEL: names.OPERATOR_NAME}
+        return {self.JOB_LABEL: job_name, kubeflow.OPERATOR_LABEL: kubeflow.OPERATOR_NAME}
 
     def pod_labels(self, job_name: str, replica: Replica) -> dict[str, str]:
         """Return the labels of both Kubeflow operators, so that both generations of SDK find the pod."""

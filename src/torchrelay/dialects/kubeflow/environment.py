@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torchrelay.dialects.kubeflow.names import DEFAULT_PORT, PORT_NAME
+from torchrelay.dialects.kubeflow import DEFAULT_PORT, PORT_NAME
 from torchrelay.model.job import MASTER, ElasticPolicy, Job, Replica, Role, replica_name
 
 

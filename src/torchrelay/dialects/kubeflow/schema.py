@@ -1,6 +1,6 @@
 """The schema of Kubeflow's PyTorchJob, which both the manifest validation and the CRD use."""
 
-from torchrelay.dialects.kubeflow.names import MULTIKUEUE, OUR_MANAGER
+from torchrelay.dialects.kubeflow import MULTIKUEUE, OUR_MANAGER
 from torchrelay.dialects.schema import POLICY_FIELDS, ROLE, fields, flag, list_of, map_of, number, text
 
 _RUN_POLICY = fields(

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from torchrelay.dialects import kubeflow
 from torchrelay.dialects.common import GROUP_LABEL
-from torchrelay.dialects.kubeflow import names as kubeflow
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import ApiError, KubeError, Resource
 from torchrelay.kube.async_client import AsyncApi

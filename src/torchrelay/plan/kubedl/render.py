@@ -6,8 +6,8 @@ from zlib import crc32
 
 from torchrelay.dialects.kubedl import additions, names
 from torchrelay.dialects.kubedl.dialect import KUBEDL
+from torchrelay.dialects.kubeflow import PORT_NAME
 from torchrelay.dialects.kubeflow.environment import Endpoint, service_address
-from torchrelay.dialects.kubeflow.names import PORT_NAME
 from torchrelay.model.job import GPU, WORKER, Job, Replica, Role
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.hooks import Renderer

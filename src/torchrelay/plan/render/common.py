@@ -5,7 +5,7 @@ admission checks.
 """
 
 from torchrelay.dialects.hardening import ISTIO_INJECT, NON_ROOT_ID
-from torchrelay.dialects.kubeflow.names import DEFAULT_PORT, PORT_NAME
+from torchrelay.dialects.kubeflow import DEFAULT_PORT, PORT_NAME
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.job import Job, Role
 from torchrelay.model.meta import Manifest

@@ -4,8 +4,8 @@ TensorBoard has no login, so unless the administrator exposes it, it listens on 
 """
 
 from torchrelay.dialects.expansion import literal
+from torchrelay.dialects.kubeflow import JOB_LABEL, OPERATOR_LABEL, OPERATOR_NAME
 from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
-from torchrelay.dialects.kubeflow.names import JOB_LABEL, OPERATOR_LABEL, OPERATOR_NAME
 from torchrelay.jobspec.arena import release_labels
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
