@@ -33,7 +33,7 @@ from torchrelay.model.status import JobFailure
 from torchrelay.model.text import sanitize
 from torchrelay.plan import PlannerConfig
 from torchrelay.plan.render import render_pod
-from torchrelay.plan.types import Endpoint
+from torchrelay.plan.types import CoordinatorAddress
 from torchrelay.protocol.connection_log import CONNECTED, unreachable
 
 NOW = datetime(2026, 1, 1, tzinfo=timezone.utc)
@@ -292,7 +292,7 @@ def test_a_lapsed_lease_is_a_warning_until_the_ranks_need_the_operator(ranks, ve
 def test_the_lease_is_looked_for_where_install_puts_it():
     assert (evidence.LEASE, evidence.DEFAULT_OPERATOR_NAMESPACE) == (rbac.LEASE, settings.DEFAULT_NAMESPACE)
     owner = read(supervision={"credential": "c"})
-    site = PlannerConfig(coordinator=Endpoint(coordinator_host("ops"), 7000))
+    site = PlannerConfig(coordinator=CoordinatorAddress(coordinator_host("ops"), 7000))
     assert evidence.operator_namespace(render_pod(owner, owner.chief, site)) == "ops"
 
 

@@ -5,9 +5,11 @@ import pytest
 from torchrelay import PyTorchJobBuilder
 from torchrelay.dialects.registry import to_job
 from torchrelay.model.job import is_within
-from torchrelay.plan.layout import Layout, lay_out
+from torchrelay.plan.layout import PodLayout, lay_out
 
-LAYOUT = Layout("/pod", code="/pod/code", moved={"/root/code": "/pod/code", "/etc/app/a.json": "/c/a.json"})
+LAYOUT = PodLayout(
+    "/pod", code="/pod/code", moved={"/root/code": "/pod/code", "/etc/app/a.json": "/c/a.json"}
+)
 
 
 @pytest.mark.parametrize(

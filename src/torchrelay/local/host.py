@@ -13,7 +13,7 @@ from pathlib import Path
 
 from torchrelay.local.store import JobDirectory, Submission
 from torchrelay.model.job import Job, Replica, is_within
-from torchrelay.plan.layout import Layout, lay_out
+from torchrelay.plan.layout import PodLayout, lay_out
 
 _WANTED = 2048
 
@@ -37,7 +37,7 @@ class Volumes(ExitStack):
         super().__init__()
         self._job_dir = job_dir
 
-    def layout(self, job: Job, replica: Replica, submission: Submission) -> Layout:
+    def layout(self, job: Job, replica: Replica, submission: Submission) -> PodLayout:
         return lay_out(
             job,
             replica,
@@ -61,7 +61,7 @@ class Volumes(ExitStack):
         return str(link)
 
 
-def prepare_directories(layout: Layout, scratch: Path | None, output: str = "") -> None:
+def prepare_directories(layout: PodLayout, scratch: Path | None, output: str = "") -> None:
     """Create the directories and files that a pod needs before it starts."""
     if output.startswith("/"):
         Path(output).mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from torchrelay.local.store import Caller, JobDirectory
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.plan import PlannerConfig
-from torchrelay.plan.layout import Layout
+from torchrelay.plan.layout import PodLayout
 from torchrelay.plan.local import containers_to_run, cores_per_pod, gpus_of
 from torchrelay.plan.render.common import LOOPBACK
 from torchrelay.plan.render.supervised import agent_settings
@@ -26,7 +26,7 @@ def process_specs(
     replica: Replica,
     pod: Manifest,
     caller: Caller,
-    layout: Layout,
+    layout: PodLayout,
     output: str = "",
     files: Files | None = None,
 ) -> dict[str, ProcessSpec]:

@@ -53,7 +53,7 @@ async def supervise(job_dir: JobDirectory, lock: int, lifeline: int | None) -> N
         Volumes(job_dir) as volumes,
     ):
         ports = (store_port.getsockname()[1], rendezvous_port.getsockname()[1])
-        config = plan.PlannerConfig(ports, plan.Endpoint(LOOPBACK, listener.getsockname()[1]))
+        config = plan.PlannerConfig(ports, plan.CoordinatorAddress(LOOPBACK, listener.getsockname()[1]))
         coordinator = Coordinator(listener)
         supervisor = JobSupervisor(job_dir, lock, config, volumes, coordinator)
 

@@ -24,7 +24,7 @@ from torchrelay.kube import Api, ApiError, Config
 from torchrelay.kube.config.tls import private_file
 from torchrelay.kube.resources import SECRETS
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.plan import Endpoint
+from torchrelay.plan import CoordinatorAddress
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Listener(NamedTuple):
 
     socket: socket.socket
     tls: ssl.SSLContext
-    endpoint: Endpoint
+    endpoint: CoordinatorAddress
     standby_token: str = ""
     """Derived from the key, it authenticates standbys. If it is empty, none is accepted."""
 
@@ -68,7 +68,7 @@ def listen(
         listener = bind_address("--coordinator-bind-address", bind)
         if not advertise:
             host, port = host if bind[0] in ("", *WILDCARDS) else bind[0], bind[1]
-        return Listener(listener, tls, Endpoint(host, port, fingerprint), standby_token)
+        return Listener(listener, tls, CoordinatorAddress(host, port, fingerprint), standby_token)
     try:
         listener = _bind(host, port)
     except OSError as error:
@@ -78,7 +78,9 @@ def listen(
             ) from error
         listener = _bind(host, 0)
         log.warning("port %d is taken, %s; give --advertise a free one", port, _RESTART_WARNING)
-    return Listener(listener, tls, Endpoint(host, listener.getsockname()[1], fingerprint), standby_token)
+    return Listener(
+        listener, tls, CoordinatorAddress(host, listener.getsockname()[1], fingerprint), standby_token
+    )
 
 
 def bind_address(flag: str, address: tuple[str, int]) -> socket.socket:

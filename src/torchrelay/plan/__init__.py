@@ -19,12 +19,13 @@ from torchrelay.plan.actions import (
     StopPod,
 )
 from torchrelay.plan.planner import abort, plan, plan_invalid, plan_orphans, plan_refused, will_fail
-from torchrelay.plan.types import CLUSTER, Endpoint, Nodes, Observed, Plan, PlannerConfig, Waiter
+from torchrelay.plan.types import CLUSTER, CoordinatorAddress, Nodes, Observed, Plan, PlannerConfig, Waiter
 
 __all__ = [
     "CLUSTER",
     "Action",
     "ApplyChild",
+    "CoordinatorAddress",
     "CreateCredential",
     "CreatePod",
     "CreateService",
@@ -32,7 +33,6 @@ __all__ = [
     "CreateTensorBoardService",
     "DeleteChild",
     "DeleteJob",
-    "Endpoint",
     "NodeBans",
     "Nodes",
     "Observed",

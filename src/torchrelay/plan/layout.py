@@ -25,7 +25,7 @@ class Disk(Protocol):
 
 
 @dataclass
-class Layout:
+class PodLayout:
     workdir: str
     """The pod's working directory."""
     code: str = ""
@@ -45,12 +45,12 @@ class Layout:
         return re.sub(f"{_PATH_START}(?:{paths}){_PATH_END}", lambda found: self.moved[found[0]], text)
 
 
-def lay_out(job: Job, replica: Replica, files: Files, *, root: str, cwd: str, disk: Disk) -> Layout:
+def lay_out(job: Job, replica: Replica, files: Files, *, root: str, cwd: str, disk: Disk) -> PodLayout:
     """Return a pod's layout below `root`, the job's directory.
 
     A directory that exists here keeps its path.
     """
-    layout = Layout(cwd)
+    layout = PodLayout(cwd)
     volumes = {volume["name"]: volume for volume in replica.role.pod_spec.get("volumes", ())}
     for mount in replica.role.main_container.get("volumeMounts", ()):
         path, source = posixpath.normpath(mount["mountPath"]), mounted_source(volumes[mount["name"]])

@@ -14,7 +14,7 @@ from torchrelay.protocol.messages import Contact, Order
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class CoordinatorAddress:
     """The address at which agents reach the coordinator."""
 
     host: str = ""
@@ -42,7 +42,7 @@ class PlannerConfig:
 
     loopback_ports: tuple[int, int] | None = None
     """On this machine, the ports kept for the job's store and its rendezvous. None on a cluster."""
-    coordinator: Endpoint = Endpoint()
+    coordinator: CoordinatorAddress = CoordinatorAddress()
     gang_scheduler: str = ""
     """`volcano`, or the name under which scheduler-plugins runs."""
     network_policies: bool = False

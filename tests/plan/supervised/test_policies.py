@@ -319,7 +319,7 @@ def test_silence_counts_only_while_the_operator_listens():
 
 def test_pods_made_for_another_coordinator_are_replaced_on_any_node():
     world = training(retry=0)
-    world.config = plan.PlannerConfig(coordinator=plan.Endpoint("elsewhere", 1, "cd"))
+    world.config = plan.PlannerConfig(coordinator=plan.CoordinatorAddress("elsewhere", 1, "cd"))
     world.restart_operator()
     for pod in world.pods.values():
         pod.cut_off = True

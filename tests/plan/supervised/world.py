@@ -171,7 +171,7 @@ def _created(manifest):
 class World:
     def __init__(self, manifest, ranks_per_pod=1):
         self.job = _created(manifest)
-        self.config = plan.PlannerConfig(coordinator=plan.Endpoint("operator", 1, "ab"))
+        self.config = plan.PlannerConfig(coordinator=plan.CoordinatorAddress("operator", 1, "ab"))
         self.ranks_per_pod = ranks_per_pod
         self.now = 0
         self.pods = {}

@@ -14,7 +14,7 @@ from torchrelay.model.meta import Manifest
 from torchrelay.model.supervision import Supervision
 from torchrelay.plan.hooks import hooks_for
 from torchrelay.plan.render.common import owned_metadata
-from torchrelay.plan.types import Endpoint, PlannerConfig
+from torchrelay.plan.types import CoordinatorAddress, PlannerConfig
 from torchrelay.protocol import launch
 from torchrelay.protocol.variables import SECRET_PREFIX, SECRETS_VARIABLE
 
@@ -37,7 +37,7 @@ ${1+exec} "$python" "$@\""""
 
 
 @lru_cache(maxsize=4)
-def _digest(coordinator: Endpoint) -> str:
+def _digest(coordinator: CoordinatorAddress) -> str:
     return format(crc32(f"{coordinator}/{coordinator.fingerprint}".encode()), "08x")
 
 
