@@ -7,8 +7,10 @@ GPU_ARCH ?= x86_64
 TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install
+FAST_VENV := $(VENV)-fast
+FAST_TESTS := coordinator dialects kube model operator plan protocol explain/test_rules.py manual/test_pages.py
 
-.PHONY: chart docs picture demo test test-deployed test-oldest bench soak gpu-check gpu-check-wheels lint format
+.PHONY: chart docs picture demo test test-fast test-deployed test-oldest bench soak gpu-check gpu-check-wheels lint format
 
 demo: $(VENV)/.examples
 	@rm -rf $(VENV)/demo
@@ -19,6 +21,10 @@ demo: $(VENV)/.examples
 test: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+# Its own environment has no torch, so it installs in seconds.
+test-fast: $(FAST_VENV)/.test
+	$(FAST_VENV)/bin/pytest -n auto -m 'not (cluster or slow or soak)' $(addprefix tests/,$(FAST_TESTS)) $(ARGS)
 
 test-deployed: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q src
@@ -83,6 +89,11 @@ $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 # The site needs no torch.
 $(VENV)/.docs: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.[docs]'
+	@touch $@
+
+$(FAST_VENV)/.test: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --editable '.[test]'
 	@touch $@
 
 # Shadows the packages of $(VENV), which supplies torch and the other dependencies.

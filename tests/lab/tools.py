@@ -20,6 +20,7 @@ DEBIAN_PACKAGE_OF = {
     str(CNI_PLUGINS / "bridge"): "containernetworking-plugins",
 }
 CONDA_PACKAGE_OF = {
+    "actionlint": "actionlint",
     "coredns": "coredns",
     "etcd": "etcd",
     "helm": "kubernetes-helm",
