@@ -323,3 +323,17 @@ def test_a_session_defaults_to_the_jobs_output_and_reports_where_it_saved(folder
         with Session() as session:
             list(session.steps(1))
         assert board.read().saved_place == str(folder / "checkpoint-0001-000001-step-1")
+
+
+@pytest.mark.parametrize(
+    "loop", [lambda s: s.steps(9), lambda s: s.batches(range(9), 1)], ids=["steps", "batches"]
+)
+@pytest.mark.parametrize(("raises", "done"), [(True, 3), (False, 4)], ids=["exception", "break"])
+def test_a_step_that_raises_is_not_reported_as_done(tmp_path, board, loop, raises, done):
+    with suppress(ZeroDivisionError), Session(tmp_path / "saved", model=torch.nn.Linear(1, 1)) as session:
+        for _ in loop(session):
+            if session.step == 3:
+                if raises:
+                    raise ZeroDivisionError
+                break
+    assert board.read().step == done

@@ -254,7 +254,7 @@ class Session:
             except GeneratorExit:
                 position.left.append(loop)
                 self._end_step()
-                self._end_loop(loop)
+                self._end_loop(loop, is_cut_short=True)
                 raise
             self._end_step()
             if position.step < total or not self._in_epoch:
@@ -267,7 +267,7 @@ class Session:
         try:
             yield from loops.run(loop, reader, in_pieces=in_pieces)
         except GeneratorExit:
-            self._end_loop(loop)
+            self._end_loop(loop, is_cut_short=True)
             raise
         if not loops.undrained:
             if not self._in_epoch:
@@ -293,10 +293,11 @@ class Session:
         self._boundary_between_loops(loop)
         return loop
 
-    def _end_loop(self, loop: str) -> None:
+    def _end_loop(self, loop: str, *, is_cut_short: bool = False) -> None:
         """Mark a loop's end. The code after it may count on its having run, so only `save` saves here."""
         if self._open and self._saver:
-            reporting.progress(self._saver.position.step)
+            if not is_cut_short:  # An exception looks like `break`, so the next boundary reports that step.
+                reporting.progress(self._saver.position.step)
             self._saver.arrive(f"{loop}+")
             self._saver.mark_random(f"{loop}+")
             if self._expects_save:
