@@ -38,7 +38,9 @@ def test_heartbeats_carry_a_little_and_the_last_report_every_ranks_last_words(po
     agent = pod([PYTHON, "train.py"], {"train.py": CHATTY}, nproc_per_node="3", env=env)
     agent.start()
     agent.lines(2000)
-    (tail,) = agent.heartbeats().progress.tails
+    progress = agent.heartbeats().progress
+    tail, *others = progress.tails
+    assert [each.rank for each in others] == ([2] if progress.largest_rank == 2 else [])
     assert (tail.rank, tail.text[:7], tail.text[-9:]) == (1, "rank 1 ", "step 999\n")
     assert 1000 < len(tail.text) <= 1024
     (agent.folder / "key").write_text("sesame-seed")

@@ -29,7 +29,7 @@ class PodHistory:
         start, self._start = self._start, self._version()
         params = {"watch": "true", "resourceVersion": start, "timeoutSeconds": "2"}
         for event in map(json.loads, b"".join(self._api.stream(self._path, params=params)).splitlines()):
-            assert event["type"] != "ERROR", event
+            assert event["type"] != "ERROR", event["object"]["message"]
             metadata = event["object"]["metadata"]
             self._names[metadata["uid"]] = metadata["name"]
         return Counter(self._names.values())
@@ -50,7 +50,8 @@ def test_a_kill_after_every_write(idle_cluster, tmp_path):
         "test -e tried || { touch tried; exit 137; }; touch retried; gate never", policy="ExitCode"
     )
     policy = {"cleanPodPolicy": "All", "backoffLimit": 1}
-    cluster.apply(job(master=cluster.role("gate retried", policy="Never"), worker=worker, runPolicy=policy))
+    master, at_once = cluster.role("gate retried", policy="Never"), {"torchrelay/wait-for-workers": "0s"}
+    cluster.apply(job(master=master, worker=worker, annotations=at_once, runPolicy=policy))
 
     kills = 0
     with OperatorProcess(

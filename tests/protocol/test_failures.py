@@ -7,9 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from torchrelay.agent.rank import Failure, RankDirectory, exceptions
-from torchrelay.protocol.failures import Scanner, classified, summary
+from torchrelay.protocol.failures import PEER_EXITED_TYPE, Scanner, classified, summary
 from torchrelay.protocol.messages import RankExit
-from torchrelay.train.errors import PeerExited
 
 ECC = "CUDA error: uncorrectable ECC error encountered"
 NCCL_SYSTEM = (
@@ -81,7 +80,7 @@ def test_stderr_explains_only_an_exception_that_is_secondary():
 
 
 def test_a_peers_exit_from_its_session_is_secondary_whatever_the_message():
-    name = f"{PeerExited.__module__}.{PeerExited.__qualname__}"
+    name = PEER_EXITED_TYPE
     assert classified(RankExit(0, error=f"{name}: any words", error_type=name)).reason == "PeerLost"
 
 

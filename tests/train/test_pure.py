@@ -8,8 +8,10 @@ import numpy
 import pytest
 
 from torchrelay.protocol.checkpoints import Damaged, Manifest
+from torchrelay.protocol.failures import PEER_EXITED_TYPE
 from torchrelay.protocol.shared_progress import SharedProgress
 from torchrelay.train.data.shares import global_batches, parts_of
+from torchrelay.train.errors import PeerExited
 from torchrelay.train.runtime.arguments import seconds
 from torchrelay.train.runtime.rng import RandomState, all_seeds, seeded
 from torchrelay.train.runtime.save_coordinator import SaveDecision, combine_offers
@@ -124,9 +126,13 @@ def test_ranks_and_agents_of_the_release_without_places_are_understood(tmp_path)
     agents = SharedProgress.create(str(path))
     with path.open("r+b") as ranks:
         ranks.write(struct.pack("4qd64s", 10, 6, 0, 1, 60, b"eval"))
-    assert agents.read() == (9, 5, 0, 1, "eval", 60, "", None, "")
+    assert agents.read() == (9, 5, 0, 1, "eval", 60, "", None, "", 0)
 
     older = tmp_path / "older"
     older.write_bytes(bytes(older_size))
     SharedProgress(str(older)).set_saved_step(5, "/data")
     assert struct.unpack_from("2q", older.read_bytes()) == (0, 6)
+
+
+def test_the_agent_knows_a_peers_exit_by_its_type():
+    assert f"{PeerExited.__module__}.{PeerExited.__qualname__}" == PEER_EXITED_TYPE
