@@ -95,7 +95,9 @@ def add_all_namespaces_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_job_name(parser: argparse.ArgumentParser, dest: str = "name", **settings: Any) -> None:
+    """Add the NAME argument, with shell completion, and Arena's --type."""
     parser.add_argument(dest, metavar="NAME", **settings).completer = _job_names  # type: ignore[attr-defined]
+    add_type_flag(parser)
 
 
 def add_job_choice(parser: argparse.ArgumentParser) -> None:

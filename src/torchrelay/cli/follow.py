@@ -6,8 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from torchrelay.cli.commands.wait import report
-from torchrelay.cli.problems import ProblemMonitor
+from torchrelay.cli.problems import ProblemMonitor, report_result
 from torchrelay.cli.render.output import PROGRAM, print_message, write_bytes
 from torchrelay.client import Client
 from torchrelay.dialects import registry
@@ -37,13 +36,8 @@ def follow_local(client: Client, name: str, *, name_pods: bool, notify: Notify) 
         threading.Thread(target=stop, args=(interrupts > 1,)).start()
 
     signal.signal(signal.SIGINT, interrupt)
-    code = _follow(client, name, name_pods, notify)
+    code = follow_job(client, name, name_pods=name_pods, notify=notify)
     return 128 + signal.SIGINT if interrupts and code else code
-
-
-def follow_cluster(client: Client, name: str, *, name_pods: bool, notify: Notify) -> int:
-    """Follow a job until it ends, and return the exit code."""
-    return _follow(client, name, name_pods, notify)
 
 
 @contextmanager
@@ -62,13 +56,14 @@ def detaching(name: str, flags: Sequence[str]) -> Iterator[None]:
         raise
 
 
-def _follow(client: Client, name: str, name_pods: bool, notify: Notify) -> int:
+def follow_job(client: Client, name: str, *, name_pods: bool, notify: Notify) -> int:
+    """Print the job's output and problems until it ends, and return the exit code."""
     _in_background(lambda: _report_restarts(client, name, notify))
     with ProblemMonitor(client, lambda: [client.get(name)], notify, _is_not_a_restart).running():
         for pod, line in client.follow_all(name):
             write_bytes(f"[{pod.removeprefix(f'{name}-')}] ".encode() + line if name_pods else line)
         job = client.wait(name)
-    return report(job, client)
+    return report_result(job, client)
 
 
 def _is_not_a_restart(answer: Diagnosis) -> bool:

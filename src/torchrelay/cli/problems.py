@@ -5,15 +5,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from torchrelay.cli.render.output import print_message
 from torchrelay.client import Client, JobInfo
 from torchrelay.explain.diagnosis import FAILED, RESTARTING, Diagnosis
 from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.text import sanitize
 
 _TIMEOUT_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 15
 _LONGEST_HEALTHY_PAUSE_SECONDS = 60
 _JOBS_PER_POLL = 3
 _SAME_CAUSE_SECONDS = 30
+_LONGEST_MESSAGE = 2000
 
 
 def diagnose(client: Client, *jobs: JobInfo) -> dict[str, Diagnosis]:
@@ -114,3 +117,21 @@ def _stall_key(job: JobInfo) -> tuple[object, ...]:
     attempt = job.supervision and job.supervision.attempt
     is_stalled = attempt and attempt.stalled_since and not (attempt.stopped_at or attempt.ended_at)
     return (job.uid, attempt.stalled_since) if attempt and is_stalled else ()
+
+
+def report_result(job: JobInfo, client: Client | None = None) -> int:
+    """Print how the job ended, and return the exit code. Scripts rely on the last line.
+
+    With `client`, a failure is diagnosed too, unless the job was deleted before it finished.
+    """
+    if client and job.finished_at and not job.succeeded:
+        answer = diagnose(client, job).get(job.uid)
+        if answer and _adds_information(answer, job.message):
+            print_message(answer.summary)
+    print_message(job.message or f"PyTorchJob {job.name}: {job.state}")
+    return 0 if job.succeeded else 1
+
+
+def _adds_information(answer: Diagnosis, message: str) -> bool:
+    cause = answer.summary.partition(": ")[2].removeprefix("it ").removesuffix("...")
+    return cause not in sanitize(message, _LONGEST_MESSAGE)

@@ -49,7 +49,7 @@ from torchrelay.model.kueue import is_submitted
 from torchrelay.model.meta import Files, Manifest, Meta, as_selector
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.status import FAILED
-from torchrelay.model.text import printable
+from torchrelay.model.text import printable, short_list
 from torchrelay.model.validation import (
     check_annotations,
     check_dns_label,
@@ -736,9 +736,8 @@ def _wait_all(
             if not awaited:
                 return
     left = sorted(job.name for job in awaited.values())
-    some = ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
     raise WaitTimeout(
-        f"{len(left)} of {len(jobs)} jobs had not finished after {timeout:g} s ({some}); "
+        f"{len(left)} of {len(jobs)} jobs had not finished after {timeout:g} s ({short_list(left, 5)}); "
         "wait again, or allow more time"
     )
 

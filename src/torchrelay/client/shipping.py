@@ -36,6 +36,8 @@ from torchrelay.jobspec.builder import (
 from torchrelay.jobspec.options import JobOptions
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.job import is_within
+from torchrelay.model.text import short_list
+from torchrelay.model.units import readable_size
 from torchrelay.protocol.launch import CODE_VARIABLE
 
 LISTING_SECONDS = 15
@@ -236,12 +238,6 @@ def read_contents(root: Path, paths: Sequence[str]) -> Contents:
     return contents
 
 
-def readable_size(size: int) -> str:
-    if size >= 2**30:
-        return f"{size / 2**30:.1f} GiB"
-    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
-
-
 def _directories_of(paths: Iterable[str]) -> set[str]:
     return {str(directory) for path in paths for directory in PurePosixPath(path).parents} - {"."}
 
@@ -329,9 +325,11 @@ def ship(job: BuiltJob, directory: Path) -> tuple[BuiltJob, Contents]:
     shipped = BuiltJob(replace(arguments, code=pack(contents)))
     shipped.notes += [f"while listing the files to ship: {warning}" for warning in listing.warnings[:3]]
     if contents.stray_links:
-        shipped.notes.append(f"links to what is not shipped are left out: {_some(contents.stray_links)}")
+        shipped.notes.append(f"links to what is not shipped are left out: {short_list(contents.stray_links)}")
     if covered:
-        shipped.notes.append(f"files under a volume's mount point are left out: {_some(sorted(covered))}")
+        shipped.notes.append(
+            f"files under a volume's mount point are left out: {short_list(sorted(covered))}"
+        )
     return shipped, contents
 
 
@@ -393,7 +391,3 @@ def _check_script(script: str, contents: Contents, covered: set[str]) -> None:
             "move it, or take it out of .gitignore"
         )
     raise TorchrelayError(f"{script!r} would not be shipped, as {why}")
-
-
-def _some(paths: Sequence[str]) -> str:
-    return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")

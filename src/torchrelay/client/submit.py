@@ -28,10 +28,7 @@ def inherit_output(old: Manifest, job: BuiltJob) -> BuiltJob:
     inherited = old["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION)
     if job.args.output or not inherited or OUTPUT_VARIABLE in dict(job.args.env):
         return job
-    updated = BuiltJob(replace(job.args, output=inherited))
-    refuse(checks.problems(updated.args))
-    updated.notes = job.notes
-    return updated
+    return _with_options(job, output=inherited)
 
 
 def require_persistent_output(job: BuiltJob) -> None:
@@ -48,12 +45,14 @@ def apply_pod_security(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
     role, *_ = job.manifest()["spec"]["pytorchReplicaSpecs"].values()
     with translated_errors():
         standard = required_standard(api, namespace, role["template"])
-    if not standard:
-        return job
-    fitted = BuiltJob(replace(job.args, pod_security=standard))
-    refuse(checks.problems(fitted.args))
-    fitted.notes = job.notes
-    return fitted
+    return _with_options(job, pod_security=standard) if standard else job
+
+
+def _with_options(job: BuiltJob, **changes: str) -> BuiltJob:
+    changed = BuiltJob(replace(job.args, **changes))
+    refuse(checks.problems(changed.args))
+    changed.notes = job.notes
+    return changed
 
 
 def check_references(

@@ -57,6 +57,12 @@ def format_quantity(amount: Fraction) -> str:
     return f"{amount / _UNITS[suffix]}{suffix}"
 
 
+def readable_size(size: int) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
+
+
 def format_indexes(indexes: Iterable[int]) -> str:
     """Format indexes as a batch Job does, `0-3,7`, which stays short for thousands of pods."""
     runs = (

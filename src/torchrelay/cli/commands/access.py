@@ -16,7 +16,7 @@ from torchrelay.cli.arguments import (
 from torchrelay.cli.render.output import print_data, print_message, print_table
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.text import printable
-from torchrelay.model.units import short_duration
+from torchrelay.model.units import readable_size, short_duration
 from torchrelay.model.validation import is_dns_name
 
 if TYPE_CHECKING:
@@ -28,7 +28,6 @@ def add_attach_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "words", metavar="CMD", nargs="*", default=[], help="default: sh; put -- before its flags"
     )
-    add_type_flag(parser)
     add_container_flags(parser)
 
 
@@ -60,7 +59,6 @@ def execute_cp(arguments: Namespace) -> None:
 
 def add_checkpoints_flags(parser: ArgumentParser) -> None:
     add_job_name(parser, help="a job or, with a slash, a directory of this machine or a URL")
-    add_type_flag(parser)
     add_output_flag(parser)
 
 
@@ -76,8 +74,6 @@ def execute_checkpoints(arguments: Namespace) -> None:
 
 
 def _row(checkpoint: "Checkpoint") -> tuple[object, ...]:
-    from torchrelay.client.shipping import readable_size
-
     age = datetime.now(timezone.utc) - checkpoint.saved_at if checkpoint.saved_at else None
     notes = (
         checkpoint.resumes and "resumes from here",
@@ -97,7 +93,6 @@ def _row(checkpoint: "Checkpoint") -> tuple[object, ...]:
 
 def add_tensorboard_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
-    add_type_flag(parser)
     parser.add_argument("--port", type=whole_number, help="0 for any (default: 6006 if it is free)")
 
 
@@ -108,7 +103,6 @@ def execute_tensorboard(arguments: Namespace) -> None:
 
 def add_logviewer_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
-    add_type_flag(parser)
 
 
 def execute_logviewer(arguments: Namespace) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from torchrelay.cli.arguments import add_job_name, add_output_flag, add_type_flag, backend_flags, connect
+from torchrelay.cli.arguments import add_job_name, add_output_flag, backend_flags, connect
 from torchrelay.cli.render.output import PROGRAM, print_data, write_bytes
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.text import printable
@@ -14,7 +14,6 @@ from torchrelay.model.text import printable
 
 def add_why_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
-    add_type_flag(parser)
     add_output_flag(parser)
 
 
@@ -43,7 +42,6 @@ def _with_backend_flags(command: tuple[str, ...], arguments: Namespace) -> tuple
 
 def add_history_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
-    add_type_flag(parser)
     add_output_flag(parser)
     parser.add_argument(
         "--html",
@@ -83,7 +81,6 @@ def _file_name(text: str) -> str:
 
 def add_stacks_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
-    add_type_flag(parser)
     add_output_flag(parser)
     parser.add_argument("-i", "--instance", metavar="POD", help="default: all")
 

@@ -6,7 +6,6 @@ from torchrelay.cli.arguments import (
     add_all_namespaces_flag,
     add_job_choice,
     add_job_name,
-    add_type_flag,
     chosen_selector,
     connect,
     duration,
@@ -40,7 +39,6 @@ def execute_apply(arguments: Namespace) -> None:
 
 def add_scale_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
-    add_type_flag(parser)
     parser.add_argument(
         "--workers", metavar="N", type=positive_number, required=True, help="pods, a Master included"
     )
@@ -52,7 +50,6 @@ def execute_scale(arguments: Namespace) -> None:
 
 def add_suspend_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
-    add_type_flag(parser)
 
 
 def execute_suspend(arguments: Namespace) -> None:
@@ -61,7 +58,6 @@ def execute_suspend(arguments: Namespace) -> None:
 
 def add_resume_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
-    add_type_flag(parser)
 
 
 def execute_resume(arguments: Namespace) -> None:
@@ -70,7 +66,6 @@ def execute_resume(arguments: Namespace) -> None:
 
 def add_delete_flags(parser: ArgumentParser) -> None:
     add_job_choice(parser)
-    add_type_flag(parser)
     parser.add_argument("--ignore-not-found", action="store_true", help="exit 0 even if a job is missing")
 
 

@@ -9,7 +9,6 @@ import msgspec
 from torchrelay.cli.arguments import (
     add_container_flags,
     add_job_name,
-    add_type_flag,
     connect,
     duration,
     positive_number,
@@ -22,7 +21,6 @@ from torchrelay.client.logs import LogLine
 
 def add_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
-    add_type_flag(parser)
     parser.add_argument("-f", "--follow", action="store_true", help="stream new output, across restarts")
     add_container_flags(parser)
     ranks = parser.add_mutually_exclusive_group()

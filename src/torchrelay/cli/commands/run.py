@@ -9,17 +9,18 @@ from torchrelay.cli.arguments import backend_flags, connect, positive_number
 from torchrelay.cli.commands import job_flags
 from torchrelay.cli.commands.job_flags import Flag, Table, add_job_flags, build_job, check_refused
 from torchrelay.cli.config import Setting, project_defaults
-from torchrelay.cli.follow import detaching, follow_cluster, follow_local
+from torchrelay.cli.follow import detaching, follow_job, follow_local
 from torchrelay.cli.parser import LOG_LEVELS
 from torchrelay.cli.render.output import print_documents, print_message
 from torchrelay.client import Client
 from torchrelay.client.kubernetes import job_files
-from torchrelay.client.shipping import readable_size, ship
+from torchrelay.client.shipping import ship
 from torchrelay.jobspec import volumes
 from torchrelay.jobspec.builder import WORKING_DIR, BuiltJob, ScriptJobBuilder
 from torchrelay.model.errors import JobExists, TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.text import printable
+from torchrelay.model.units import readable_size
 from torchrelay.model.validation import is_dns_label
 
 
@@ -183,7 +184,7 @@ def _run_on_cluster(client: Client, job: BuiltJob, directory: Path, arguments: N
     with detaching(job.name, backend_flags(arguments)):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         note(f"job {job.name} is created in namespace {client.namespace}, with its code ({code})")
-        return follow_cluster(client, job.name, name_pods=job.args.workers > 1, notify=note)
+        return follow_job(client, job.name, name_pods=job.args.workers > 1, notify=note)
 
 
 def _print_objects(manifest: Manifest, job: BuiltJob) -> None:

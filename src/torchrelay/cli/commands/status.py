@@ -7,7 +7,6 @@ from torchrelay.cli.arguments import (
     add_job_choice,
     add_job_name,
     add_output_flag,
-    add_type_flag,
     chosen_selector,
     connect,
 )
@@ -19,7 +18,6 @@ from torchrelay.client import Client, JobInfo
 def add_list_flags(parser: ArgumentParser) -> None:
     add_job_choice(parser)
     add_all_namespaces_flag(parser)
-    add_type_flag(parser)
     add_output_flag(parser)
 
 
@@ -38,7 +36,6 @@ def execute_list(arguments: Namespace) -> None:
 
 def add_get_flags(parser: ArgumentParser) -> None:
     add_job_name(parser)
-    add_type_flag(parser)
     add_output_flag(parser)
     parser.add_argument("-e", "--events", action="store_true", help="add the events of the job and its pods")
     parser.add_argument("-g", "--gpus", action="store_true", help="add each pod's GPUs")

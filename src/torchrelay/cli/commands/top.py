@@ -9,7 +9,6 @@ from torchrelay.cli.arguments import (
     add_all_namespaces_flag,
     add_job_name,
     add_output_flag,
-    add_type_flag,
     connect,
 )
 from torchrelay.cli.render import jobs as views
@@ -27,7 +26,6 @@ _RULE = "-" * 99
 def add_job_flags(parser: ArgumentParser) -> None:
     add_job_name(parser, nargs="?")
     add_all_namespaces_flag(parser)
-    add_type_flag(parser)
     add_output_flag(parser)
     parser.add_argument("-i", "--instance", metavar="POD", help="only this pod of the job")
     parser.add_argument("-r", "--refresh", action="store_true", help="show the job again every 2 s")

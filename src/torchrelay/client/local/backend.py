@@ -18,6 +18,7 @@ from torchrelay.client.local import supervisors
 from torchrelay.client.local.caller import choose_output, describe_caller, first_unwritable, holds_files
 from torchrelay.client.local.checks import check, read_submission
 from torchrelay.client.local.pod_access import ask_agent, attach, read_log, send_files
+from torchrelay.client.local.sources import take_snapshot
 from torchrelay.dialects import kubeflow, registry
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.local.store import JobDirectory, JobStore, StopRequest, StoredState, Submission, disk
@@ -70,8 +71,6 @@ class LocalBackend:
 
         If `attached`, it stops with this backend or this process.
         """
-        from torchrelay.client.local.sources import take_snapshot
-
         if dry_run:
             return manifest
         stamp = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

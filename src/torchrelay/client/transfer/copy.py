@@ -16,6 +16,7 @@ from torchrelay.client.lookup import find_instance
 from torchrelay.client.transfer.destination import Destination
 from torchrelay.client.transfer.unpacking import safe_parts, unpack
 from torchrelay.model.errors import NotFound, TorchrelayError
+from torchrelay.model.text import short_list
 
 Notify = Callable[[str], None]
 
@@ -119,8 +120,7 @@ def _receive(send: Callable[[Write], None], staged: Path, notify: Notify) -> Non
             f"the copy arrived damaged ({error}), and nothing was kept; try again"
         ) from error
     if left_out:
-        more = f" and {len(left_out) - 3} more" if len(left_out) > 3 else ""
-        notify(f"special files and links to elsewhere are left out: {', '.join(left_out[:3])}{more}")
+        notify(f"special files and links to elsewhere are left out: {short_list(left_out)}")
 
 
 class _ReaderClosed(Exception):
