@@ -118,7 +118,7 @@ def test_the_page_is_written_whole_or_not_at_all(local):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
     assert "File too large" in refusal("history", "train", "--html", page, preexec_fn=leave_little_room)
-    assert "Not found" in refusal("history", "nobody", "--html", page)
+    assert "not found" in refusal("history", "nobody", "--html", page)
     for words, advice in [
         (["pages/missing/a.html"], "cannot write pages/missing/a.html (No such file or directory)"),
         (["pages"], "(Is a directory)"),

@@ -219,7 +219,7 @@ def test_the_scripts_path_becomes_relative(folder):
 @pytest.mark.parametrize(
     ("flags", "script", "advice"),
     [
-        ([], "../outside.py", "run from a folder that holds it"),
+        ([], "../outside.py", "run from a directory that holds it"),
         ([], "link.py", "put a copy in its place"),
         ([], "ignored.py", "take it out of .gitignore"),
         (["--data=c:/torchrelay/work/lib"], "lib/a.py", "mount that elsewhere"),
