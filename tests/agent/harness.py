@@ -247,7 +247,7 @@ class Pod:
         self.start()
         return self.over().endings[0]
 
-    def template(self):
+    def fork_server(self):
         """Its process. Forks have the same command line, but are younger."""
         children = psutil.Process(self.process.pid).children()
         return min(
@@ -264,11 +264,11 @@ class Pod:
         return io.TextIOWrapper(io.BytesIO(data), errors="replace").read()
 
     def close(self):
-        family = []
+        process_tree = []
         if self.process.poll() is None:
-            family = psutil.Process(self.process.pid).children(recursive=True)
+            process_tree = psutil.Process(self.process.pid).children(recursive=True)
             self.process.send_signal(signal.SIGKILL)
-        for each in family:
+        for each in process_tree:
             with suppress(psutil.NoSuchProcess):
                 each.kill()
         self.process.wait()

@@ -10,7 +10,7 @@ import pytest
 from tests.agent.harness import PYTHON, write
 from torchrelay.agent.command import shell, torchrun
 from torchrelay.agent.command.environment import ranks_to_start
-from torchrelay.agent.command.parser import understand
+from torchrelay.agent.command.parser import parse_command
 from torchrelay.protocol.launch import AgentSettings
 
 
@@ -31,7 +31,7 @@ def _project(tmp_path, monkeypatch):
 
 
 def read(line):
-    return understand(shlex.split(line), {"PATH": "bin", "GPUS": "4", "SPACED": "a b"})
+    return parse_command(shlex.split(line), {"PATH": "bin", "GPUS": "4", "SPACED": "a b"})
 
 
 @pytest.mark.parametrize(

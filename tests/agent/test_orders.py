@@ -266,6 +266,6 @@ def test_ps_finds_the_same_descendants_as_proc():
     command = ["sh", "-c", "sh -c 'echo $$; read _'; :"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         grandchild = int(child.stdout.readline())
-        assert processes.family(child.pid) == [child.pid, grandchild]
+        assert processes.process_tree(child.pid) == [child.pid, grandchild]
         for parents in (processes.parents_from_proc(), processes.parents_from_ps()):
             assert processes.descendants(child.pid, parents) == [grandchild]

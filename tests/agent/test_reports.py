@@ -178,9 +178,11 @@ def test_a_report_fits_whatever_the_ranks_say(ranks):
 
 
 def test_steps_and_phases_come_from_the_board(script):
-    board = "from torchrelay.protocol.shared_progress import SharedProgress\n"
-    board += "board = SharedProgress.of_this_rank()\n"
-    agent = script(f"{board}board.set_step(9); board.set_saved_step(5); board.set_phase('eval', 60)\n{IDLE}")
+    progress = "from torchrelay.protocol.shared_progress import SharedProgress\n"
+    progress += "board = SharedProgress.of_this_rank()\n"
+    agent = script(
+        f"{progress}board.set_step(9); board.set_saved_step(5); board.set_phase('eval', 60)\n{IDLE}"
+    )
     agent.start()
     progress = agent.until(lambda report: report.progress.phase).progress
     assert (progress.step, progress.saved_step, progress.phase, progress.phase_limit) == (9, 5, "eval", 60)
@@ -189,11 +191,14 @@ def test_steps_and_phases_come_from_the_board(script):
 
 
 def test_a_failed_save_stays_on_the_board_until_the_next_save(tmp_path):
-    board = SharedProgress.create(str(tmp_path / "board"))
-    board.set_save_failure(0, "no space\n  left" + "!" * 2000)
-    assert (board.read().failed_save_step, board.read().failed_save_reason[:14]) == (0, "no space left!")
-    board.set_saved_step(7)
-    assert (board.read().failed_save_step, board.read().failed_save_reason) == (None, "")
+    progress = SharedProgress.create(str(tmp_path / "board"))
+    progress.set_save_failure(0, "no space\n  left" + "!" * 2000)
+    assert (progress.read().failed_save_step, progress.read().failed_save_reason[:14]) == (
+        0,
+        "no space left!",
+    )
+    progress.set_saved_step(7)
+    assert (progress.read().failed_save_step, progress.read().failed_save_reason) == (None, "")
 
 
 def test_a_board_with_no_room_for_a_failed_save_keeps_the_rest(tmp_path):

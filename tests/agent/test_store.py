@@ -21,7 +21,7 @@ def is_name_server_asked(**_):
     return False
 
 rendezvous = types.SimpleNamespace(TCPStore=is_name_server_asked)
-store.hasten(rendezvous)
+store.patch_store_creation(rendezvous)
 print(rendezvous.TCPStore(host_name="192.0.2.1", is_master=True), is_name_server_asked())
 """
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.agent.harness import PYTHON
 from torchrelay.agent.connection import encode_within_limit
-from torchrelay.agent.logs.tail import Transcript
+from torchrelay.agent.logs.tail import OutputTail
 from torchrelay.agent.secrets import SecretMasker
 from torchrelay.coordinator.connection import read_report
 from torchrelay.protocol.messages import MAX_REPORT_BYTES, Progress, RankExit, Report, Tail
@@ -27,10 +27,10 @@ time.sleep(600)
 
 
 def end_of(*writes, characters=4096, secrets=()):
-    transcript = Transcript()
+    tail = OutputTail()
     for stream, data in writes:
-        transcript.add(stream, data)
-    return transcript.end(characters, SecretMasker(secrets))
+        tail.add(stream, data)
+    return tail.end(characters, SecretMasker(secrets))
 
 
 def test_heartbeats_carry_a_little_and_the_last_report_every_ranks_last_words(pod):

@@ -41,9 +41,9 @@ def shared_agent(tmp_path_factory, command):
     agent = Pod(tmp_path_factory.mktemp("pod"), command, program(""))
     try:
         assert agent.ready().cold_reason == ""
-        template = agent.template()
+        fork_server = agent.fork_server()
         yield agent
-        assert (agent.template(), agent.report.cold_reason) == (template, "")
+        assert (agent.fork_server(), agent.report.cold_reason) == (fork_server, "")
     finally:
         agent.close()
 

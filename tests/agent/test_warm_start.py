@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.agent.harness import IDLE, PYTHON, TORCH_PYTHON, is_alive, wait_for, write
-from torchrelay.agent.command.parser import understand
-from torchrelay.agent.spawner import Starter
+from torchrelay.agent.command.parser import parse_command
+from torchrelay.agent.spawner import RankSpawner
 from torchrelay.protocol import bundle
 from torchrelay.protocol.launch import AgentSettings
 from torchrelay.protocol.messages import RankExit
@@ -178,15 +178,15 @@ def test_a_dead_template_is_rebuilt_without_harm_to_ranks(pod, installed):
     env = installed({"lib.py": f"{MARKED}import time\nwhile os.path.exists('hold'): time.sleep(0.01)"})
     agent = pod([PYTHON, "train.py"], {"train.py": f"import lib\n{WHO.format('lib')}{IDLE}"}, env=env)
     agent.ready()
-    template = agent.template()
+    fork_server = agent.fork_server()
     agent.start()
     agent.lines(1)
     agent.stop()
     agent.start()
     agent.lines(1)
-    assert is_alive(template.pid)
+    assert is_alive(fork_server.pid)
     write(agent.folder, {"hold": ""})
-    template.kill()
+    fork_server.kill()
     agent.until(lambda report: not report.ready)
     (agent.folder / "hold").unlink()
     assert (agent.ready().running, agent.report.endings) == (True, [])
@@ -347,20 +347,20 @@ def test_an_import_that_hangs_is_named_and_then_given_up(installed, tmp_path, mo
     (tmp_path / "agent.zip").write_bytes(bundle.build())
     clock = SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr("torchrelay.agent.spawner.time", clock)
-    command = understand([PYTHON, str(tmp_path / "train.py")], env)
+    command = parse_command([PYTHON, str(tmp_path / "train.py")], env)
     for name, value in env.items():
         monkeypatch.setenv(name, value)
-    starter = Starter(command, tmp_path / "agent.zip", AgentSettings("", "", 0, ""))
-    template = starter.template_pid
+    spawner = RankSpawner(command, tmp_path / "agent.zip", AgentSettings("", "", 0, ""))
+    fork_server = spawner.helper_pid
     try:
-        wait_for(lambda: starter.receive() or "slow" in starter._awaited)
+        wait_for(lambda: spawner.receive() or "slow" in spawner._awaited)
         clock.monotonic = lambda: 300
-        starter.receive()
-        starter.receive()
-        assert (starter.ready, ["import of slow" in note for note in starter.notes]) == (False, [True])
+        spawner.receive()
+        spawner.receive()
+        assert (spawner.ready, ["import of slow" in note for note in spawner.notes]) == (False, [True])
     finally:
         clock.monotonic = lambda: 601
-        starter.receive()
-    assert starter.ready
-    assert "import of slow after 600 s" in starter.cold_reason
-    wait_for(lambda: not is_alive(template))
+        spawner.receive()
+    assert spawner.ready
+    assert "import of slow after 600 s" in spawner.cold_reason
+    wait_for(lambda: not is_alive(fork_server))

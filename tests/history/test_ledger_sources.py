@@ -8,7 +8,7 @@ import pytest
 from tests.lab import LabError
 from tests.supervised.training import python_role, supervised
 from tests.support import manifests, until
-from torchrelay.agent import progress as meter
+from torchrelay.agent.progress import ProgressCollector
 from torchrelay.protocol import step_timer
 from torchrelay.protocol.shared_progress import SharedProgress
 
@@ -45,24 +45,30 @@ def test_a_rank_times_its_steps_and_saves(tmp_path, monkeypatch, to_beat, happen
 @pytest.fixture
 def measure(tmp_path, monkeypatch):
     """Gives the progress after happenings by their seconds: a reported step, "optimize" or "print"."""
-    clock, board = SimpleNamespace(now=1000), SharedProgress.create(str(tmp_path / "board"))
+    clock, shared = SimpleNamespace(now=1000), SharedProgress.create(str(tmp_path / "board"))
     monkeypatch.setattr(step_timer, "monotonic", lambda: clock.now)
-    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now))
-    output, measuring = SimpleNamespace(heard_at=None), meter.Meter()
+    monkeypatch.setattr(
+        "torchrelay.agent.progress.time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now)
+    )
+    output, collector = SimpleNamespace(last_output_at=None), ProgressCollector()
     rank = SimpleNamespace(
-        folder=SimpleNamespace(rank=0), board=board, reading=board.read(), stdout=output, stderr=output
+        directory=SimpleNamespace(rank=0),
+        shared_progress=shared,
+        snapshot=shared.read(),
+        stdout=output,
+        stderr=output,
     )
 
     def run(happenings):
         for second, happening in happenings.items():
             clock.now = 1000 + second
             if happening == "print":
-                output.heard_at = clock.now
+                output.last_output_at = clock.now
             elif happening == "optimize":
-                board.count_optimizer_step()
+                shared.count_optimizer_step()
             else:
-                board.set_step(happening)
-            progress = measuring.read([rank], [])
+                shared.set_step(happening)
+            progress = collector.read([rank], [])
         return progress
 
     return run

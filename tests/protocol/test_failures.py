@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from torchrelay.agent.rank import Failure, RankDirectory, exceptions
-from torchrelay.protocol.failures import PEER_EXITED_TYPE, Scanner, classified, summary
+from torchrelay.agent.rank import ExceptionInfo, RankDirectory, exceptions
+from torchrelay.protocol.failures import PEER_EXITED_TYPE, ErrorScanner, classified, summary
 from torchrelay.protocol.messages import RankExit
 
 ECC = "CUDA error: uncorrectable ECC error encountered"
@@ -49,7 +49,7 @@ TEXTS = [
 
 
 def scanned(text, chunk=7):
-    scanner, data = Scanner(), text.encode()
+    scanner, data = ErrorScanner(), text.encode()
     for at in range(0, len(data), chunk):
         scanner.add(data[at : at + chunk])
     return scanner
@@ -102,7 +102,7 @@ def test_behind_torchrun_the_culprit_is_the_same(tmp_path, peer):
     folder = RankDirectory(tmp_path)
     for pid, error in enumerate([peer, "ConnectionResetError: Connection reset by peer"]):
         if error:
-            folder.exception_of(pid).write_text(json.dumps(Failure(error)))
+            folder.exception_of(pid).write_text(json.dumps(ExceptionInfo(error)))
     ends = [
         SimpleNamespace(pid=pid, exitcode=-signal.SIGABRT, signal_name=lambda: "SIGABRT") for pid in (0, 1)
     ]

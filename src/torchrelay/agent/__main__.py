@@ -32,13 +32,13 @@ def main() -> None:
 
         print_stacks(arguments[0])
     elif verb == "pulse" and len(arguments) == 1:
-        from torchrelay.agent.debug import print_pulses
+        from torchrelay.agent.debug import print_rank_status
 
-        print_pulses(arguments[0])
+        print_rank_status(arguments[0])
     elif verb == "strike" and len(arguments) == 3 and arguments[2] in ("SIGKILL", "SIGSTOP", "SIGCONT"):
-        from torchrelay.agent.drill.faults import strike
+        from torchrelay.agent.drill.faults import inject_fault
 
-        strike(*arguments)
+        inject_fault(*arguments)
     else:
         asks = "stacks SCRATCH | pulse SCRATCH | strike SCRATCH ATTEMPT SIGNAL"
         sys.exit(f"usage: python {bundle} supervise SETTINGS COMMAND... | {asks}")

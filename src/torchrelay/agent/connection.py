@@ -13,22 +13,22 @@ from itertools import islice
 from typing import Callable
 
 from torchrelay.agent.logs.tail import last_lines
-from torchrelay.agent.wakeup import Bell
+from torchrelay.agent.wakeup import WakeupPipe
 from torchrelay.protocol import connection_log
 from torchrelay.protocol.launch import AgentSettings
 from torchrelay.protocol.messages import MAX_REPORT_BYTES, Hello, Order, Report, Tail, decode_order, encode
 
-_FIRST_PAUSE_SECONDS = 0.02
-_LONGEST_PAUSE_SECONDS = 1
+_MIN_BACKOFF_SECONDS = 0.02
+_MAX_BACKOFF_SECONDS = 1
 _CONNECT_SECONDS = 3
-_COMPLAIN_AFTER_SECONDS = 2
-_SILENT_HEARTBEATS = 4
-_MIN_SILENCE_SECONDS = 2
+_WARN_AFTER_SECONDS = 2
+_MISSED_HEARTBEATS = 4
+_MIN_REPLY_SECONDS = 2
 _MAX_ORDER_BYTES = 1024 * 1024
-_FAREWELL_SECONDS = 1
+_LAST_REPORT_SECONDS = 1
 
 
-class Link:
+class CoordinatorConnection:
     def __init__(
         self, settings: AgentSettings, hello: Hello, on_order: Callable[[], None], say: Callable[[str], None]
     ) -> None:
@@ -38,15 +38,15 @@ class Link:
         self._hello = encode(hello)
         self._on_order = on_order
         self._say = say
-        self._bell = Bell()
+        self._wakeup = WakeupPipe()
         self._lock = threading.Lock()
         self._latest = b""
         self._waiting: deque[bytes] = deque(maxlen=1)
         self._delivered = threading.Event()
         self._last_order: Order | None = None
         self._answered_at = time.monotonic()
-        self._pause = _FIRST_PAUSE_SECONDS
-        self._complained = False
+        self._pause = _MIN_BACKOFF_SECONDS
+        self._has_warned = False
         self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
         threading.Thread(target=self._run, name="link", daemon=True).start()
 
@@ -56,24 +56,24 @@ class Link:
             self._latest = report
             self._waiting.append(report)
             self._delivered.clear()
-        self._bell.ring()
+        self._wakeup.wake()
 
     def wait_for_delivery(self) -> None:
-        self._delivered.wait(_FAREWELL_SECONDS)
+        self._delivered.wait(_LAST_REPORT_SECONDS)
 
     def _run(self) -> None:
         while True:
             try:
                 with self._connect() as connection:
-                    self._converse(connection)
+                    self._exchange(connection)
             except (OSError, ValueError, TypeError, ImportError) as error:
                 # A change of leader is routine, and not worth a line.
-                if not self._complained and time.monotonic() - self._answered_at > _COMPLAIN_AFTER_SECONDS:
-                    self._complained = True
+                if not self._has_warned and time.monotonic() - self._answered_at > _WARN_AFTER_SECONDS:
+                    self._has_warned = True
                     address = f"{self._settings.host}:{self._settings.port}"
                     self._say(connection_log.unreachable(address, str(error)))
             time.sleep(self._pause * random.uniform(0.5, 1))
-            self._pause = min(self._pause * 1.5, _LONGEST_PAUSE_SECONDS)
+            self._pause = min(self._pause * 1.5, _MAX_BACKOFF_SECONDS)
 
     def _connect(self) -> socket.socket:
         connection = socket.create_connection((self._settings.host, self._settings.port), _CONNECT_SECONDS)
@@ -100,7 +100,7 @@ class Link:
             raise ConnectionError("its certificate is not the one that this job was given")
         return secured
 
-    def _converse(self, connection: socket.socket) -> None:
+    def _exchange(self, connection: socket.socket) -> None:
         """Only ever ends by raising."""
         connection.setblocking(False)
         with self._lock:
@@ -121,26 +121,26 @@ class Link:
                         raise ConnectionError("it closed the connection" if not data else "it sent too much")
                     *lines, received = (received + data).split(b"\n")
                     for line in lines:
-                        self._take(decode_order(line))
+                        self._handle_order(decode_order(line))
                         unanswered, asked_at = max(unanswered - 1, 0), None
             with self._lock:
                 if not (unsent or unanswered or self._waiting):
                     self._delivered.set()
             if unsent or unanswered:
                 asked_at = asked_at or time.monotonic()
-            patience = None if asked_at is None else asked_at + self._longest_silence() - time.monotonic()
-            if patience is not None and patience <= 0:
+            timeout = None if asked_at is None else asked_at + self._reply_timeout() - time.monotonic()
+            if timeout is not None and timeout <= 0:
                 raise TimeoutError("it does not answer")
             if unsent or not self._waiting:
-                self._bell.wait(patience, [connection.fileno()], [connection.fileno()] if unsent else [])
+                self._wakeup.wait(timeout, [connection.fileno()], [connection.fileno()] if unsent else [])
 
-    def _longest_silence(self) -> float:
-        return max(_SILENT_HEARTBEATS * (self._last_order or Order()).heartbeat_seconds, _MIN_SILENCE_SECONDS)
+    def _reply_timeout(self) -> float:
+        return max(_MISSED_HEARTBEATS * (self._last_order or Order()).heartbeat_seconds, _MIN_REPLY_SECONDS)
 
-    def _take(self, order: Order) -> None:
-        self._answered_at, self._pause = time.monotonic(), _FIRST_PAUSE_SECONDS
-        if self._complained:
-            self._complained = False
+    def _handle_order(self, order: Order) -> None:
+        self._answered_at, self._pause = time.monotonic(), _MIN_BACKOFF_SECONDS
+        if self._has_warned:
+            self._has_warned = False
             self._say(connection_log.CONNECTED)
         if order != self._last_order:
             self._last_order = order

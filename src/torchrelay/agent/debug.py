@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.02
 _TORCH_DUMP_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
 # What lies under a warm rank's script: the template's own frames, down to the interpreter's start.
-_TEMPLATE_FRAMES = re.compile(
+_FORK_SERVER_FRAMES = re.compile(
     rf'^  File ".*{re.escape(BUNDLE_FILE)}/torchrelay/agent/forkserver/.*\n(?:  .*\n)*', re.MULTILINE
 )
 _MONITOR_THREAD = re.compile(
@@ -36,7 +36,7 @@ _MONITOR_THREAD = re.compile(
 
 
 def print_stacks(scratch: str) -> None:
-    running = [folder for folder in RankDirectory.all_in(Path(scratch)) if folder.running.exists()]
+    running = [directory for directory in RankDirectory.all_in(Path(scratch)) if directory.running.exists()]
     print(json.dumps([asdict(stack) for stack in dump(running)]))
 
 
@@ -49,16 +49,16 @@ def flight_recorder_prefix(scratch: Path, attempt: int) -> str:
 
 
 def dump(
-    folders: list[RankDirectory], save_prefix: str = "", on_saved: Callable[[], None] = lambda: None
+    directories: list[RankDirectory], save_prefix: str = "", on_saved: Callable[[], None] = lambda: None
 ) -> list[Stack]:
     """Return the ranks' stacks. With a `save_prefix`, also have them save their flight recorders.
 
     That makes CUDA calls, so it is only for ranks that are about to be killed.
     """
-    if not folders:
+    if not directories:
         return []
     try:
-        with (folders[0].path.parent / "stacks.lock").open("a") as lock:
+        with (directories[0].path.parent / "stacks.lock").open("a") as lock:
             # Two askers at once would each read both dumps.
             deadline = time.monotonic() + 3 * _ANSWER_SECONDS
             while time.monotonic() < deadline:
@@ -66,16 +66,18 @@ def dump(
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 time.sleep(_POLL_SECONDS)
-            questions = [_Question(folder) for folder in folders]
-            _wait_for(questions, _ANSWER_SECONDS)
+            requests = [_StackRequest(directory) for directory in directories]
+            _wait_for(requests, _ANSWER_SECONDS)
             # Only now, as faulthandler is not safe with a thread that runs.
-            counts = [_Request(each.folder, each.pid if each.has_answered else 0) for each in questions]
+            counts = [
+                _MonitorRequest(each.directory, each.pid if each.has_answered else 0) for each in requests
+            ]
             _wait_for(counts, _ANSWER_SECONDS)
-            stacks = [question.answer(count.answer) for question, count in zip(questions, counts)]
+            stacks = [request.answer(count.answer) for request, count in zip(requests, counts)]
             if save_prefix:
                 saves = [
-                    _Request(each.folder, each.pid, f"{save_prefix}{each.folder.rank}")
-                    for each, count in zip(questions, counts)
+                    _MonitorRequest(each.directory, each.pid, f"{save_prefix}{each.directory.rank}")
+                    for each, count in zip(requests, counts)
                     if count.answer
                 ]
                 _wait_for(saves, _SAVE_SECONDS)
@@ -83,25 +85,25 @@ def dump(
                     on_saved()
             return stacks
     except OSError:  # The attempt ended meanwhile, and took its files along.
-        return [Stack(folder.rank, problem=UNANSWERED) for folder in folders]
+        return [Stack(directory.rank, problem=UNANSWERED) for directory in directories]
 
 
-def _wait_for(questions: Iterable[_Question | _Request], seconds: float) -> None:
+def _wait_for(requests: Iterable[_StackRequest | _MonitorRequest], seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    while sum(not each.is_settled() for each in questions) and time.monotonic() < deadline:
+    while sum(not each.is_settled() for each in requests) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
 
 
-class _Request:
+class _MonitorRequest:
     """A request to a rank's `CollectiveMonitor`. With no process group, a rank has none."""
 
-    def __init__(self, folder: RankDirectory, pid: int, line: str = "") -> None:
+    def __init__(self, directory: RankDirectory, pid: int, line: str = "") -> None:
         self.answer: dict[str, Any] = {}
-        self._file = folder.answer_of(pid)
+        self._file = directory.answer_of(pid)
         self._is_pending = False
         with suppress(OSError):
             self._file.unlink(missing_ok=True)
-            pipe = os.open(folder.requests_to(pid), os.O_WRONLY | os.O_NONBLOCK)
+            pipe = os.open(directory.requests_to(pid), os.O_WRONLY | os.O_NONBLOCK)
             try:
                 self._is_pending = bool(os.write(pipe, os.fsencode(line) + b"\n"))
             finally:
@@ -114,26 +116,26 @@ class _Request:
         return not self._is_pending
 
 
-class _Question:
+class _StackRequest:
     """A request for a rank's stack, by a signal."""
 
-    def __init__(self, folder: RankDirectory) -> None:
-        self.folder = folder
-        self.pid = folder.read_pid(folder.trainer) or 0
+    def __init__(self, directory: RankDirectory) -> None:
+        self.directory = directory
+        self.pid = directory.read_pid(directory.trainer) or 0
         self._text = ""
         self._problem = ""
-        if any(pid and _is_stopped(pid) for pid in (self.pid, folder.read_pid(folder.running))):
+        if any(pid and _is_stopped(pid) for pid in (self.pid, directory.read_pid(directory.running))):
             self._problem = STOPPED
-        elif not self.pid or not _has_handler(self.pid, folder):
+        elif not self.pid or not _has_handler(self.pid, directory):
             self._problem = UNWATCHED
         else:
-            folder.stacks.write_bytes(b"")
+            directory.stacks.write_bytes(b"")
             processes.send(self.pid, STACKS_SIGNAL)
 
     def is_settled(self) -> bool:
         if self._problem:
             return True
-        before, self._text = self._text, self.folder.stacks.read_text(errors="replace")
+        before, self._text = self._text, self.directory.stacks.read_text(errors="replace")
         # The signal is blocked for as long as its handler is writing.
         is_writing = processes.in_mask(processes.status(self.pid), "SigBlk", STACKS_SIGNAL)
         return bool(before) and before == self._text and not is_writing
@@ -143,17 +145,17 @@ class _Question:
         return bool(self._text)
 
     def answer(self, counts: dict[str, Any]) -> Stack:
-        text = _TEMPLATE_FRAMES.sub("", _MONITOR_THREAD.sub("", self._text))
+        text = _FORK_SERVER_FRAMES.sub("", _MONITOR_THREAD.sub("", self._text))
         main_thread = text.strip().rpartition("\n\n")[2]  # The oldest comes last.
         frames = [f"{file}:{line} in {function}" for file, line, function in _FRAME.findall(main_thread)]
-        with closing(SharedProgress(str(self.folder.board))) as board:
-            reading = board.read()
+        with closing(SharedProgress(str(self.directory.progress_file))) as progress:
+            snapshot = progress.read()
         return Stack(
-            self.folder.rank,
+            self.directory.rank,
             frames,
             self._problem or ("" if frames else UNANSWERED),
             text,
-            RankProgress(self.folder.rank, reading.step, reading.optimizer_steps),
+            RankProgress(self.directory.rank, snapshot.step, snapshot.optimizer_steps),
             counts.get("collectives", {}),
             counts.get("in_flight"),
         )
@@ -167,30 +169,30 @@ def _is_stopped(pid: int) -> bool:
     return state.strip().startswith(("T", "t"))
 
 
-def _has_handler(pid: int, folder: RankDirectory) -> bool:
+def _has_handler(pid: int, directory: RankDirectory) -> bool:
     """The process may have ended, or have become another program, which the signal would kill."""
-    rank_pid = folder.read_pid(folder.running)
-    if not rank_pid or pid not in processes.family(rank_pid):
+    rank_pid = directory.read_pid(directory.running)
+    if not rank_pid or pid not in processes.process_tree(rank_pid):
         return False
     return sys.platform != "linux" or processes.in_mask(processes.status(pid), "SigCgt", STACKS_SIGNAL)
 
 
-def print_pulses(scratch: str) -> None:
-    pulses = []
-    for folder in RankDirectory.all_in(Path(scratch)):
+def print_rank_status(scratch: str) -> None:
+    statuses = []
+    for directory in RankDirectory.all_in(Path(scratch)):
         with suppress(OSError, ValueError), closing(
-            SharedProgress(str(folder.board))
-        ) as board:  # The attempt may end.
-            reading, timing = board.read(), board.timer.read()
+            SharedProgress(str(directory.progress_file))
+        ) as progress:  # The attempt may end.
+            snapshot, timing = progress.read(), progress.timer.read()
             last = max(timing.advanced_at, timing.last_optimizer_step_at)
-            if folder.running.exists():
-                pulses.append(
+            if directory.running.exists():
+                statuses.append(
                     {
-                        "rank": folder.rank,
-                        "step": reading.step,
-                        "optimizerSteps": reading.optimizer_steps,
-                        "phase": reading.phase,
+                        "rank": directory.rank,
+                        "step": snapshot.step,
+                        "optimizerSteps": snapshot.optimizer_steps,
+                        "phase": snapshot.phase,
                         "quietSeconds": round(time.monotonic() - last, 3) if last else None,
                     }
                 )
-    print(json.dumps(pulses))
+    print(json.dumps(statuses))

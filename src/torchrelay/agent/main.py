@@ -10,15 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchrelay.agent import debug, processes
-from torchrelay.agent.attempt import Attempt, State
-from torchrelay.agent.connection import Link, encode_within_limit
-from torchrelay.agent.logs.forwarder import STDERR, Output
+from torchrelay.agent.attempt import Attempt, AttemptState
+from torchrelay.agent.connection import CoordinatorConnection, encode_within_limit
+from torchrelay.agent.logs.forwarder import STDERR, LogForwarder
 from torchrelay.agent.memory import MemoryMonitor
-from torchrelay.agent.ports import Ports
+from torchrelay.agent.ports import PortReserver
 from torchrelay.agent.rank import RankDirectory
 from torchrelay.agent.secrets import SecretMasker
-from torchrelay.agent.spawner import Starter
-from torchrelay.agent.wakeup import Bell
+from torchrelay.agent.spawner import RankSpawner
+from torchrelay.agent.wakeup import WakeupPipe
 from torchrelay.protocol.launch import SETUP_FAILED, AgentSettings
 from torchrelay.protocol.log_markers import LogSource
 from torchrelay.protocol.messages import VERSION, Assignment, Hello, Order, Report, Stack, started_over
@@ -41,38 +41,38 @@ def seconds_to_answer(grace: float, *, is_held: bool) -> float:
     return min(5, grace / 2) if is_held else min(1, grace / 8)
 
 
-class _MaskingOutput(Output):
+class _MaskingForwarder(LogForwarder):
     def __init__(self, secrets: SecretMasker) -> None:
         self._secrets = secrets
         super().__init__()
 
-    def say(self, text: str, author: LogSource | None = None) -> None:
-        super().say(self._secrets.masked(text), author)
+    def say(self, text: str, source: LogSource | None = None) -> None:
+        super().say(self._secrets.masked(text), source)
 
 
-class Supervisor:
+class Agent:
     def __init__(
         self,
         settings: AgentSettings,
         pod_uid: str,
         token: str,
         scratch: Path,
-        starter: Starter,
+        spawner: RankSpawner,
         secrets: SecretMasker,
     ) -> None:
         self._secrets = secrets
         self._settings = settings
         self._scratch = scratch
-        self._starter = starter
-        self._bell = Bell()
+        self._spawner = spawner
+        self._wakeup = WakeupPipe()
         self._memory = MemoryMonitor()
-        self._ports = Ports("" if settings.fingerprint else "127.0.0.1")
-        self._output = _MaskingOutput(secrets)
-        self._output.add(starter.template_output, STDERR)
+        self._ports = PortReserver("" if settings.fingerprint else "127.0.0.1")
+        self._output = _MaskingForwarder(secrets)
+        self._output.add(spawner.helper_output, STDERR)
         hello = Hello(VERSION, settings.job_uid, pod_uid, token)
-        self._link = Link(settings, hello, self._bell.ring, self._output.say)
-        self._attempt = Attempt(0, None, scratch, starter, self._output)
-        self._attempt.state = State.OVER
+        self._connection = CoordinatorConnection(settings, hello, self._wakeup.wake, self._output.say)
+        self._attempt = Attempt(0, None, scratch, spawner, self._output)
+        self._attempt.state = AttemptState.OVER
         self._order, self._ordered_at = Order(), 0.0
         self._signalled_at: float | None = None
         self._is_leaving = False
@@ -84,38 +84,38 @@ class Supervisor:
 
     def run(self) -> int:
         """Returns the agent's exit code."""
-        signal.set_wakeup_fd(self._bell.writer, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._wakeup.writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in processes.LEAVE_SIGNALS:
+        for number in processes.SHUTDOWN_SIGNALS:
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         while True:
             self._observe()
             self._is_leaving = self._signalled_at is not None
-            while self._link.orders:
-                self._obey(self._link.orders.popleft())
-            lingering = self._pass_signal_on()
+            while self._connection.orders:
+                self._apply_order(self._connection.orders.popleft())
+            lingering = self._forward_signal()
             # Ranks that are to be both dumped and killed are dumped first.
-            is_dumping = self._dump == [] and self._attempt.state is State.RUNNING
+            is_dumping = self._dump == [] and self._attempt.state is AttemptState.RUNNING
             seconds = min(math.inf if is_dumping else self._attempt.advance(), self._report(), lingering)
             exit_code = self._exit_code()
-            if exit_code is not None and self._attempt.state is State.OVER:
+            if exit_code is not None and self._attempt.state is AttemptState.OVER:
                 break
-            channel = [self._starter.channel.fileno()] if self._starter.channel else []
-            doorbells = [member.doorbell for member in self._attempt.members]
-            self._bell.wait(seconds, channel + doorbells, channel if self._starter.has_unsent else [])
+            channel = [self._spawner.channel.fileno()] if self._spawner.channel else []
+            notify_pipes = [process.notify_pipe for process in self._attempt.ranks]
+            self._wakeup.wait(seconds, channel + notify_pipes, channel if self._spawner.has_unsent else [])
         self._attempt.close()
-        if self._starter.template_pid:
-            processes.send(-self._starter.template_pid, signal.SIGKILL)
+        if self._spawner.helper_pid:
+            processes.send(-self._spawner.helper_pid, signal.SIGKILL)
         if self._is_leaving:
-            self._link.wait_for_delivery()
+            self._connection.wait_for_delivery()
         self._output.close()
         return exit_code
 
     def _on_signal(self, *_: object) -> None:
         self._signalled_at = self._signalled_at or time.monotonic()
 
-    def _pass_signal_on(self) -> float:
+    def _forward_signal(self) -> float:
         """Ranks that report their steps may be let train on for a moment. Returns the seconds left of it."""
         if self._signalled_at is None:
             return math.inf
@@ -123,28 +123,28 @@ class Supervisor:
         linger = min(
             self._order.linger_seconds, self._ordered_at + _LINGER_ALONE_SECONDS - self._signalled_at
         )
-        is_held = self._settings.lingers and self._attempt.state is State.RUNNING
-        patience = max(linger, seconds_to_answer(grace, is_held=is_held))
-        if waited < patience and (is_held or self._attempt.reports_steps):
-            return patience - waited
+        is_held = self._settings.lingers and self._attempt.state is AttemptState.RUNNING
+        timeout = max(linger, seconds_to_answer(grace, is_held=is_held))
+        if waited < timeout and (is_held or self._attempt.reports_steps):
+            return timeout - waited
         self._attempt.stop(max(grace - waited, 0))
         return math.inf
 
     def _observe(self) -> None:
         exits = list(processes.reap())
-        self._starter.receive()
+        self._spawner.receive()
         for pid, code in exits:
-            self._starter.on_exit(pid, code)
+            self._spawner.on_exit(pid, code)
             self._attempt.on_exit(pid, code)
-        while self._starter.notes:
-            self._output.say(self._starter.notes.pop(0))
+        while self._spawner.notes:
+            self._output.say(self._spawner.notes.pop(0))
 
     def _exit_code(self) -> int | None:
         if self._is_leaving:
             return 0 if self._attempt.succeeded else _TERMINATED
-        return SETUP_FAILED if self._starter.setup_problem else self._order.exit_code
+        return SETUP_FAILED if self._spawner.setup_problem else self._order.exit_code
 
-    def _obey(self, order: Order) -> None:
+    def _apply_order(self, order: Order) -> None:
         if order.attempt < self._attempt.number:
             return
         self._order, self._ordered_at = order, time.monotonic()
@@ -161,7 +161,7 @@ class Supervisor:
             self._dump = None
         elif self._dump is None:
             self._dump = []
-            running = [each.folder for each in self._attempt.members if each.pid and not each.ending]
+            running = [each.directory for each in self._attempt.ranks if each.pid and not each.rank_exit]
             threading.Thread(
                 target=self._dump_stacks, args=(order.attempt, running, self._dump), daemon=True
             ).start()
@@ -171,41 +171,41 @@ class Supervisor:
             self._warnings.add(text)
             self._output.say(text)
 
-    def _begin(self, number: int, place: Assignment | None) -> None:
+    def _begin(self, number: int, assignment: Assignment | None) -> None:
         self._attempt.close()
         self._output.attempt = number
-        self._attempt = Attempt(number, place, self._scratch, self._starter, self._output)
-        self._attempt.is_stop_ordered = place is None
+        self._attempt = Attempt(number, assignment, self._scratch, self._spawner, self._output)
+        self._attempt.is_stop_ordered = assignment is None
         self._ports.renew()
         self._dump = None
 
-    def _dump_stacks(self, attempt: int, folders: list[RankDirectory], result: list[list[Stack]]) -> None:
+    def _dump_stacks(self, attempt: int, directories: list[RankDirectory], result: list[list[Stack]]) -> None:
         prefix = debug.flight_recorder_prefix(self._scratch, attempt)
         saved = f"the flight recorder is saved as {prefix}RANK; torchfrtrace reads it"
-        dumped = debug.dump(folders, prefix, lambda: self._output.say(saved))
+        dumped = debug.dump(directories, prefix, lambda: self._output.say(saved))
         for stack in dumped:
             state = stack.problem or f"is here:\n{stack.text.rstrip()}"
             self._output.say(f"rank {stack.rank} {state}", LogSource(attempt, stack.rank))
         result.append(dumped)
-        self._bell.ring()
+        self._wakeup.wake()
 
     def _report(self) -> float:
         """Report a change, or a heartbeat that is due. Returns the seconds until the next one is."""
         attempt = self._attempt
         endings = attempt.endings
-        ended = {ending.rank for ending in endings}
+        ended = {rank_exit.rank for rank_exit in endings}
         report = Report(
-            ready=self._starter.ready,
-            ranks=self._starter.ranks,
+            ready=self._spawner.ready,
+            ranks=self._spawner.ranks,
             port=self._ports.next,
-            cold_reason=self._starter.cold_reason,
+            cold_reason=self._spawner.cold_reason,
             leaving=self._is_leaving,
             attempt=attempt.number,
-            running=attempt.state is not State.OVER,
+            running=attempt.state is not AttemptState.OVER,
             stopped=attempt.stopped,
             endings=endings,
             stacks=[stack for stack in self._dump[0] if stack.rank not in ended] if self._dump else None,
-            ungrouped_ranks=[member.folder.rank for member in attempt.members if member.ungrouped],
+            ungrouped_ranks=[process.directory.rank for process in attempt.ranks if process.ungrouped],
             kept_files=attempt.kept_files,
         )
         if report.kept_files and not (self._reported and self._reported.kept_files):
@@ -219,5 +219,7 @@ class Supervisor:
             progress = self._secrets.masked(attempt.progress())
             tails = attempt.tails(self._secrets, is_suspect=self._is_leaving or self._dump is not None)
             progress = replace(progress, tails=tails)
-            self._link.send(encode_within_limit(replace(self._secrets.masked(report), progress=progress)))
+            self._connection.send(
+                encode_within_limit(replace(self._secrets.masked(report), progress=progress))
+            )
         return min(self._reported_at + interval - now, self._memory.poll_seconds)

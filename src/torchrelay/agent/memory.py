@@ -42,10 +42,10 @@ def largest_process_bytes(pid: int) -> int:
     A sum would count the pages that forked DataLoader workers share once for each. Only the children of main
     threads are followed, as a rank has hundreds of threads.
     """
-    largest, family = 0, [pid]
-    for each in family:
+    largest, process_tree = 0, [pid]
+    for each in process_tree:
         with suppress(OSError, ValueError):
             _, resident, shared = map(int, Path(f"/proc/{each}/statm").read_bytes().split()[:3])
             largest = max(largest, (resident - shared) * mmap.PAGESIZE)
-            family += map(int, Path(f"/proc/{each}/task/{each}/children").read_bytes().split())
+            process_tree += map(int, Path(f"/proc/{each}/task/{each}/children").read_bytes().split())
     return largest

@@ -10,7 +10,7 @@ _HELD = 8
 _REMEMBERED = 512
 
 
-class Ports:
+class PortReserver:
     """Each is held by a socket that is bound but never listens.
 
     The kernel then gives the port to no one who asks for a free one, yet torch's store, which also sets

@@ -15,7 +15,7 @@ from typing import Any, Iterator
 OWNER_VARIABLE = "TORCHRELAY_OWNER"
 """Inherited by all of a job's processes, so that they can be found after their agent is gone."""
 
-LEAVE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh", "busybox")
 _PF_EXITING = 4
@@ -78,7 +78,7 @@ def children(pid: int) -> list[int]:
     return found
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     """The process and its descendants, parents first."""
     if not _kernel_lists_children():
         return [pid, *descendants(pid, parents_from_proc() or parents_from_ps())]
@@ -88,7 +88,7 @@ def family(pid: int) -> list[int]:
     return found
 
 
-def behind_shells(pid: int, trainer: int | None) -> list[int]:
+def signal_targets(pid: int, trainer: int | None) -> list[int]:
     """Who must get a signal that is meant for `pid`: a shell passes none on.
 
     Once the trainer is known its siblings are spared, such as the `tee` that it prints through.
@@ -96,8 +96,8 @@ def behind_shells(pid: int, trainer: int | None) -> list[int]:
     if not _is_shell(pid):
         return [pid]
     below = children(pid)
-    towards_trainer = [child for child in below if trainer in family(child)]
-    return [pid, *(each for child in towards_trainer or below for each in behind_shells(child, trainer))]
+    towards_trainer = [child for child in below if trainer in process_tree(child)]
+    return [pid, *(each for child in towards_trainer or below for each in signal_targets(child, trainer))]
 
 
 def status(pid: int) -> dict[str, str]:
@@ -113,7 +113,7 @@ def in_mask(fields: dict[str, str], mask: str, number: int) -> bool:
     return bool(int(fields.get(mask, "0"), 16) >> (number - 1) & 1)
 
 
-def is_ending(pid: int) -> bool:
+def is_exiting(pid: int) -> bool:
     """Whether its fate is sealed, or it is gone. A large process takes a while from there to its exit."""
     if any(in_mask(status(pid), mask, signal.SIGKILL) for mask in ("SigPnd", "ShdPnd")):
         return True
@@ -137,10 +137,10 @@ def kill_descendants() -> None:
         time.sleep(0.005)
 
 
-def kill_owned_by(owner: str, *, patience_seconds: float = 10) -> None:
+def kill_owned_by(owner: str, *, timeout_seconds: float = 10) -> None:
     """End every process whose owner starts with `owner`. Finds nothing where there is no /proc."""
     mark = f"\0{OWNER_VARIABLE}={owner}".encode()
-    deadline = time.monotonic() + patience_seconds
+    deadline = time.monotonic() + timeout_seconds
     while time.monotonic() < deadline:
         found = [
             pid for pid, environ in _read_each("environ") if mark in b"\0" + environ and pid != os.getpid()
@@ -175,12 +175,12 @@ def parents_from_ps() -> dict[int, int]:
 
 
 def _read_each(file: str) -> Iterator[tuple[int, bytes]]:
-    for folder in Path("/proc").glob("[0-9]*"):
+    for directory in Path("/proc").glob("[0-9]*"):
         try:
-            content = (folder / file).read_bytes()
+            content = (directory / file).read_bytes()
         except OSError:
             continue
-        yield int(folder.name), content
+        yield int(directory.name), content
 
 
 @lru_cache(maxsize=None)

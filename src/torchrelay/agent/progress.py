@@ -6,13 +6,13 @@ import time
 from typing import Iterable, Sequence
 
 from torchrelay.agent.rank import SET_UP_STEPS
-from torchrelay.agent.rank_process import Member
+from torchrelay.agent.rank_process import RankProcess
 from torchrelay.protocol.messages import Progress, RankExit, RankProgress
-from torchrelay.protocol.shared_progress import Reading
-from torchrelay.protocol.step_timer import Timing
+from torchrelay.protocol.shared_progress import ProgressSnapshot
+from torchrelay.protocol.step_timer import StepTimes
 
 
-class Meter:
+class ProgressCollector:
     """Times that the ranks do not take themselves are as fine as the calls to `read` are frequent."""
 
     def __init__(self) -> None:
@@ -26,32 +26,32 @@ class Meter:
         self._has_stepped = self._reports_seldom = False
         self._longest_pause = 0.0
 
-    def read(self, members: Sequence[Member], endings: Sequence[RankExit]) -> Progress:
-        before = [member.reading for member in members]
-        for member in members:
-            member.reading = member.board.read()
+    def read(self, ranks: Sequence[RankProcess], endings: Sequence[RankExit]) -> Progress:
+        before = [process.snapshot for process in ranks]
+        for process in ranks:
+            process.snapshot = process.shared_progress.read()
         # Ranks write these first, so they are never older than the readings.
-        timings = [member.board.timer.read() for member in members]
+        timings = [process.shared_progress.timer.read() for process in ranks]
         now = time.monotonic()
-        readings = [member.reading for member in members]
-        steps = [each.step for each in readings if each.step is not None]
+        snapshots = [process.snapshot for process in ranks]
+        steps = [each.step for each in snapshots if each.step is not None]
         had_stepped = self._has_stepped
-        self._note_steps(zip(before, readings, timings), now, are_reported=bool(steps))
-        if self._ended_at is None and any(ending.exit_code != 0 for ending in endings):
+        self._note_steps(zip(before, snapshots, timings), now, are_reported=bool(steps))
+        if self._ended_at is None and any(rank_exit.exit_code != 0 for rank_exit in endings):
             self._ended_at = now
-        if self._finished_at is None and 0 < len(members) <= len(endings):
+        if self._finished_at is None and 0 < len(ranks) <= len(endings):
             self._finished_at = now
-        saved_step, saved_place = _last_save(readings)
+        saved_step, saved_place = _last_save(snapshots)
         if saved_step != _last_save(before)[0]:
             self._saved_at = now
-        failed_step, failed_reason = _last_failed_save(readings, saved_step)
-        printed = [member.stdout.heard_at for member in members]
-        output_at = self._latest(*printed, *(member.stderr.heard_at for member in members))
+        failed_step, failed_reason = _last_failed_save(snapshots, saved_step)
+        printed = [process.stdout.last_output_at for process in ranks]
+        output_at = self._latest(*printed, *(process.stderr.last_output_at for process in ranks))
         if self._has_stepped and not had_stepped:  # The pauses so far were start-up.
             self._advanced_at, self._longest_pause = None, 0
         self._note_pause(max(self._latest(self._stepped_at) or 0, 0 if steps else output_at or 0))
-        in_phase = max(readings, key=lambda each: (bool(each.phase), each.phase_limit), default=None)
-        beginnings = self._beginnings(readings, timings, are_reported=bool(steps))
+        in_phase = max(snapshots, key=lambda each: (bool(each.phase), each.phase_limit), default=None)
+        beginnings = self._beginnings(snapshots, timings, are_reported=bool(steps))
         optimized_at = min(filter(None, (each.first_optimizer_step_at for each in timings)), default=None)
         since_start = self._latest(optimized_at)
         return Progress(
@@ -74,22 +74,26 @@ class Meter:
             first_step=min(
                 (max(int(each.first_step), 0) for each in timings if each.first_reported_at), default=None
             ),
-            optimizer_steps=max((each.optimizer_steps for each in readings), default=0),
+            optimizer_steps=max((each.optimizer_steps for each in snapshots), default=0),
             training_since=None if since_start is None else self._started_at_unix + since_start,
             saving_seconds=self._longest(each.saving_seconds for each in timings),
             redone_seconds=self._longest(each.redone_seconds for each in timings),
             longest_pause=self._longest_pause,
             ranks=[
-                RankProgress(each.folder.rank, each.reading.step, each.reading.optimizer_steps)
-                for each in members
+                RankProgress(each.directory.rank, each.snapshot.step, each.snapshot.optimizer_steps)
+                for each in ranks
             ],
             collective_timeout=min(
-                (each.collective_timeout for each in readings if each.collective_timeout > 0), default=0
+                (each.collective_timeout for each in snapshots if each.collective_timeout > 0), default=0
             ),
         )
 
     def _note_steps(
-        self, changes: Iterable[tuple[Reading, Reading, Timing]], now: float, *, are_reported: bool
+        self,
+        changes: Iterable[tuple[ProgressSnapshot, ProgressSnapshot, StepTimes]],
+        now: float,
+        *,
+        are_reported: bool,
     ) -> None:
         moments = []
         for old, new, timing in changes:
@@ -106,12 +110,12 @@ class Meter:
         self._read_at = now
 
     def _beginnings(
-        self, readings: list[Reading], timings: list[Timing], *, are_reported: bool
+        self, snapshots: list[ProgressSnapshot], timings: list[StepTimes], *, are_reported: bool
     ) -> list[float]:
         """A script that reports once an epoch has begun long before its second report."""
         self._reports_seldom |= any(
-            reading.optimizer_steps > SET_UP_STEPS and not timing.began_at
-            for reading, timing in zip(readings, timings)
+            snapshot.optimizer_steps > SET_UP_STEPS and not timing.began_at
+            for snapshot, timing in zip(snapshots, timings)
         )
         if are_reported and not self._reports_seldom:
             return [each.began_at for each in timings]
@@ -131,16 +135,16 @@ class Meter:
         return max((round(max(0, each), 4) for each in since_start), default=None)
 
 
-def _last_save(readings: list[Reading]) -> tuple[int | None, str]:
-    saves = [(each.saved_step, each.saved_place) for each in readings if each.saved_step is not None]
+def _last_save(snapshots: list[ProgressSnapshot]) -> tuple[int | None, str]:
+    saves = [(each.saved_step, each.saved_place) for each in snapshots if each.saved_step is not None]
     return max(saves, default=(None, ""))
 
 
-def _last_failed_save(readings: list[Reading], saved_step: int | None) -> tuple[int | None, str]:
+def _last_failed_save(snapshots: list[ProgressSnapshot], saved_step: int | None) -> tuple[int | None, str]:
     """Return the newest failure that no save has made up for, in the words of the lowest rank."""
     failures = [
         (each.failed_save_step, each.failed_save_reason)
-        for each in readings
+        for each in snapshots
         if each.failed_save_step is not None and (saved_step is None or each.failed_save_step > saved_step)
     ]
     return max(failures, key=lambda each: each[0]) if failures else (None, "")

@@ -21,40 +21,40 @@ from torchrelay.agent.command.environment import (
     pod_environment,
     ranks_to_start,
 )
-from torchrelay.agent.command.parser import Command
+from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.rank import RankDirectory
 from torchrelay.protocol.launch import AgentSettings
 
 if TYPE_CHECKING:
-    from torchrelay.agent.packages.installation import Installation
+    from torchrelay.agent.packages.installation import PackageInstallation
 
 _FORK_SECONDS = 60
 _SLOW_IMPORT_SECONDS = 30
 _IMPORT_SECONDS = 600
 """Imports from a cold network file system can take minutes."""
-_MAX_FRUITLESS_TEMPLATES = 3
+_MAX_STARTS_WITHOUT_FORK = 3
 
 
-class Launch(NamedTuple):
+class RankSpec(NamedTuple):
     local_rank: int
-    folder: RankDirectory
+    directory: RankDirectory
     variables: dict[str, str]
 
 
-class Starter:
+class RankSpawner:
     """Never blocks on the template: `fork` only asks, and the answer comes through `receive`."""
 
     def __init__(
         self,
-        command: Command,
+        command: RankCommand,
         bundle: Path,
         settings: AgentSettings,
-        installation: Installation | None = None,
+        installation: PackageInstallation | None = None,
     ) -> None:
         self.command = command
         self.cold_reason = command.cold_reason
         self.ready = True
-        self.template_pid: int | None = None
+        self.helper_pid: int | None = None
         """Before the template, the installer and then the device counter hold its place."""
         self.setup_problem = ""
         """Why this pod will never be ready."""
@@ -62,7 +62,7 @@ class Starter:
         self.notes: list[str] = []
         """For the log. The reader empties it."""
         # Every template writes to this one pipe what its imports print.
-        self.template_output, self._output_writer = os.pipe()
+        self.helper_output, self._output_writer = os.pipe()
         self._settings = settings
         self._packages = self._installation = installation
         self._counter: DeviceCounter | None = None
@@ -72,7 +72,7 @@ class Starter:
         self._size_for(settings.gpus)
         self._received = b""
         self._unsent = b""
-        self._fruitless_templates = 0
+        self._starts_without_fork = 0
         self._on_forked: Callable[[list[int]], None] | None = None
         self._fork_deadline = 0.0
         self._awaited = ""
@@ -83,7 +83,7 @@ class Starter:
             self.cold_reason = "warm start needs Linux"
         if installation:
             self.ready = False
-            self.template_pid = installation.start(command, self._output_writer)
+            self.helper_pid = installation.start(command, self._output_writer)
         else:
             self._count_devices()
 
@@ -91,36 +91,40 @@ class Starter:
     def forking(self) -> bool:
         return self._on_forked is not None
 
-    def spawn(self, launch: Launch) -> int:
-        with launch.folder.stdout.open("wb") as stdout, launch.folder.stderr.open("wb") as stderr:
+    def spawn(self, spec: RankSpec) -> int:
+        with spec.directory.stdout.open("wb") as stdout, spec.directory.stderr.open("wb") as stderr:
             return processes.spawn(
-                self._filled(self.command.words_for(launch.local_rank), launch.variables),
-                env={**self._environment, **launch.variables},
-                cwd=self.command.folder or None,
+                self._substitute(self.command.words_for(spec.local_rank), spec.variables),
+                env={**self._environment, **spec.variables},
+                cwd=self.command.directory or None,
                 stdout=stdout,
                 stderr=stderr,
             )
 
-    def fork(self, launches: list[Launch], on_forked: Callable[[list[int]], None]) -> None:
+    def fork(self, specs: list[RankSpec], on_forked: Callable[[list[int]], None]) -> None:
         """`on_forked` gets the ranks' ids. If the template has to be rebuilt it is not called: ask again."""
         self._on_forked, self._fork_deadline = on_forked, time.monotonic() + _FORK_SECONDS
         words_for, arguments_for = self.command.words_for, self.command.arguments_for
         self._send(
             [
-                [self._filled(words_for(index), known), self._filled(arguments_for(index), known), known]
-                for index, _, known in launches
+                [
+                    self._substitute(words_for(index), known),
+                    self._substitute(arguments_for(index), known),
+                    known,
+                ]
+                for index, _, known in specs
             ]
         )
 
-    def _filled(self, words: list[str], variables: dict[str, str]) -> list[str]:
+    def _substitute(self, words: list[str], variables: dict[str, str]) -> list[str]:
         for name, value in variables.items() if self._expands else ():
             words = [word.replace(f"$({name})", value) for word in words]
         return words
 
     def receive(self) -> None:
         """Take in what the template has said. Must come before ranks' exits are looked at."""
-        if self._counter and self.template_pid and time.monotonic() > self._import_deadline:
-            processes.send(self.template_pid, signal.SIGKILL)
+        if self._counter and self.helper_pid and time.monotonic() > self._import_deadline:
+            processes.send(self.helper_pid, signal.SIGKILL)
         if self._installation or self._counter:
             return
         self._flush()
@@ -129,27 +133,27 @@ class Starter:
                 *lines, self._received = (self._received + data).split(b"\n")
                 for line in lines:
                     self._handle(*json.loads(line))
-            self._hang_up()
+            self._disconnect()
         if self.forking and time.monotonic() > self._fork_deadline:
-            self._hang_up()
+            self._disconnect()
         if self.channel and not self.ready:
-            self._mind_slow_imports()
+            self._check_slow_imports()
 
     def on_exit(self, pid: int, code: int) -> None:
-        if pid != self.template_pid:
+        if pid != self.helper_pid:
             return
-        self.template_pid = None
+        self.helper_pid = None
         if self._installation:
             self.setup_problem, self._installation = self._installation.problem(code), None
             if not self.setup_problem:
                 self._count_devices()
         elif self._counter:
             self._on_counted(self._counter.result())
-        elif self._fruitless_templates < _MAX_FRUITLESS_TEMPLATES:
-            self._start_template()
+        elif self._starts_without_fork < _MAX_STARTS_WITHOUT_FORK:
+            self._start_fork_server()
         else:
             how = f"of {processes.signal_name(-code)}" if code < 0 else f"with exit code {code}"
-            self._settle_for_cold(f"the template keeps dying, last {how}")
+            self._fall_back_to_cold(f"the template keeps dying, last {how}")
 
     @property
     def has_unsent(self) -> bool:
@@ -170,7 +174,7 @@ class Starter:
         self.ready, self._counter = False, DeviceCounter(Path(self._settings.scratch).absolute())
         self._import_deadline = time.monotonic() + _IMPORT_SECONDS
         try:
-            self.template_pid = self._counter.start(self.command, self._environment, self._output_writer)
+            self.helper_pid = self._counter.start(self.command, self._environment, self._output_writer)
         except OSError:
             self._on_counted(None)
 
@@ -187,13 +191,13 @@ class Starter:
         if self.cold_reason:
             self.ready = True
         else:
-            self._start_template()
+            self._start_fork_server()
 
-    def _mind_slow_imports(self) -> None:
+    def _check_slow_imports(self) -> None:
         if time.monotonic() > self._import_deadline:
             reason = f"the template was still waiting for {self._awaited} after {_IMPORT_SECONDS} s"
             self.notes.append(f"{reason}, so ranks start cold")
-            self._settle_for_cold(reason)
+            self._fall_back_to_cold(reason)
         elif time.monotonic() > self._note_at:
             self._note_at = math.inf
             self.notes.append(
@@ -209,21 +213,21 @@ class Starter:
         elif kind == "note":
             self.notes.append(str(detail))
         elif kind == "cold":
-            self._settle_for_cold(str(detail))
+            self._fall_back_to_cold(str(detail))
         elif kind == "stale":
             self.notes.append(f"{detail}, so the imports are made again")
-            self._fruitless_templates = 0
-            self._start_template()
+            self._starts_without_fork = 0
+            self._start_fork_server()
         elif kind == "forked" and isinstance(detail, list) and self._on_forked:
-            on_forked, self._on_forked, self._fruitless_templates = self._on_forked, None, 0
+            on_forked, self._on_forked, self._starts_without_fork = self._on_forked, None, 0
             on_forked(detail)
 
-    def _start_template(self) -> None:
-        self._drop_template()
+    def _start_fork_server(self) -> None:
+        self._drop_fork_server()
         program = self.command.program
         assert program
         self.ready = False
-        self._fruitless_templates += 1
+        self._starts_without_fork += 1
         self._awaited = "Python to start"
         self._note_at = time.monotonic() + _SLOW_IMPORT_SECONDS
         self._import_deadline = time.monotonic() + _IMPORT_SECONDS
@@ -232,7 +236,7 @@ class Starter:
         with theirs:
             try:
                 # The last word is only for `ps`, where forks keep the template's command line.
-                self.template_pid = processes.spawn(
+                self.helper_pid = processes.spawn(
                     [
                         *program.interpreter,
                         str(self._bundle),
@@ -241,27 +245,27 @@ class Starter:
                         program.target,
                     ],
                     env=self._environment,
-                    cwd=self.command.folder or None,
+                    cwd=self.command.directory or None,
                     pass_fds=[theirs.fileno()],
                     stdout=self._output_writer,
                     stderr=self._output_writer,
                 )
             except OSError as error:
-                self._settle_for_cold(f"{program.interpreter[0]} cannot be started: {error.strerror}")
+                self._fall_back_to_cold(f"{program.interpreter[0]} cannot be started: {error.strerror}")
                 return
         self._send([program, self._preload])
 
-    def _settle_for_cold(self, reason: str) -> None:
-        self._drop_template()
+    def _fall_back_to_cold(self, reason: str) -> None:
+        self._drop_fork_server()
         self.ready, self.cold_reason = True, reason
 
-    def _drop_template(self) -> None:
-        self._hang_up()
-        self.template_pid, self._on_forked = None, None
+    def _drop_fork_server(self) -> None:
+        self._disconnect()
+        self.helper_pid, self._on_forked = None, None
 
-    def _hang_up(self) -> None:
-        if self.template_pid:
-            processes.send(self.template_pid, signal.SIGKILL)
+    def _disconnect(self) -> None:
+        if self.helper_pid:
+            processes.send(self.helper_pid, signal.SIGKILL)
             self.ready = False
         if self.channel:
             self.channel.close()

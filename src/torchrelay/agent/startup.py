@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchrelay.agent import processes
-from torchrelay.agent.command.parser import understand
+from torchrelay.agent.command.parser import parse_command
 from torchrelay.agent.secrets import SecretMasker
-from torchrelay.agent.spawner import Starter
+from torchrelay.agent.spawner import RankSpawner
 from torchrelay.protocol.launch import (
     CODE_VARIABLE,
     POD_UID_VARIABLE,
@@ -30,9 +30,9 @@ _TERMINATION_LOG = "/dev/termination-log"
 
 def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
     # Held back until the main loop can answer them.
-    signal.pthread_sigmask(signal.SIG_BLOCK, processes.LEAVE_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, processes.SHUTDOWN_SIGNALS)
     if os.getpid() == 1:
-        _leave_an_init_behind()
+        _fork_from_init()
     processes.adopt_orphans()
     secrets, logs = SecretMasker.take_from_environment(), [Path(_TERMINATION_LOG)]
     try:
@@ -46,45 +46,43 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
         scratch.mkdir(parents=True, exist_ok=True)
         logs.append(scratch / TERMINATION_FILE)
         logs[-1].write_bytes(b"")
-        _provide_a_home(scratch)
-        if code_folder := os.environ.pop(CODE_VARIABLE, ""):
+        _ensure_user_and_home(scratch)
+        if code_directory := os.environ.pop(CODE_VARIABLE, ""):
             from torchrelay.agent.code_archive import unpack
 
-            unpack(Path(code_folder), Path.cwd())
-        if problem := _make_output():
-            _give_up(problem, SETUP_FAILED, logs)
+            unpack(Path(code_directory), Path.cwd())
+        if problem := _create_output():
+            _fail(problem, SETUP_FAILED, logs)
         installation = None
         if requirements := os.environ.pop(REQUIREMENTS_VARIABLE, ""):
-            from torchrelay.agent.packages.installation import Installation
+            from torchrelay.agent.packages.installation import PackageInstallation
 
-            installation = Installation(requirements, scratch, secrets)
-        command = understand(words, dict(os.environ))
-        starter = Starter(command, location, settings, installation)
+            installation = PackageInstallation(requirements, scratch, secrets)
+        command = parse_command(words, dict(os.environ))
+        spawner = RankSpawner(command, location, settings, installation)
 
         # The template is importing by now, so these imports delay nothing.
-        from torchrelay.agent.main import Supervisor
+        from torchrelay.agent.main import Agent
 
-        supervisor = Supervisor(
-            settings, os.environ.get(POD_UID_VARIABLE, ""), token, scratch, starter, secrets
-        )
+        agent = Agent(settings, os.environ.get(POD_UID_VARIABLE, ""), token, scratch, spawner, secrets)
     except (OSError, ValueError, TypeError) as error:
-        _give_up(secrets.masked(f"cannot start: {error}"), 1, logs)
+        _fail(secrets.masked(f"cannot start: {error}"), 1, logs)
     sender = None
     if settings.log_receiver:
         from torchrelay.agent.logs.tensorboard import Sender
 
         sender = Sender(settings.logdir, settings.log_receiver, token)
-    code = supervisor.run()
+    code = agent.run()
     if sender and (problem := sender.finish()):
         with suppress(OSError):
             os.write(2, f"torchrelay: the last logs did not reach TensorBoard's pod: {problem}\n".encode())
-    if starter.setup_problem:
-        _give_up(starter.setup_problem, code, logs)
+    if spawner.setup_problem:
+        _fail(spawner.setup_problem, code, logs)
     # Not a normal exit, which would wait for a thread that is blocked on stdout or in the resolver.
     os._exit(code)
 
 
-def _provide_a_home(scratch: Path) -> None:
+def _ensure_user_and_home(scratch: Path) -> None:
     """Give a user whom the image does not know a name and a home. torch and most caches need them."""
     try:
         pwd.getpwuid(os.getuid())
@@ -96,7 +94,7 @@ def _provide_a_home(scratch: Path) -> None:
         os.environ["HOME"] = str(scratch / "home")
 
 
-def _make_output() -> str:
+def _create_output() -> str:
     """Returns what kept it from being made. A URL needs no making."""
     output = os.environ.get(OUTPUT_VARIABLE, "")
     try:
@@ -109,12 +107,12 @@ def _make_output() -> str:
     return ""
 
 
-def _leave_an_init_behind() -> None:
+def _fork_from_init() -> None:
     """Returns in a child, while PID 1 only reaps and passes signals on.
 
     Orphans of a `kubectl exec` go to PID 1 and those of ranks to the agent, which so kills only its own.
     """
-    awaited = {signal.SIGCHLD, *processes.LEAVE_SIGNALS}
+    awaited = {signal.SIGCHLD, *processes.SHUTDOWN_SIGNALS}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     agent = os.fork()
     if not agent:
@@ -128,7 +126,7 @@ def _leave_an_init_behind() -> None:
                 os._exit(code if code >= 0 else 128 - code)
 
 
-def _give_up(reason: str, code: int, logs: list[Path]) -> NoReturn:
+def _fail(reason: str, code: int, logs: list[Path]) -> NoReturn:
     for log in logs:
         with suppress(OSError):
             os.write(os.open(log, os.O_WRONLY), reason.encode(errors="replace"))

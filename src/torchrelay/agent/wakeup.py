@@ -8,13 +8,13 @@ from contextlib import suppress
 from typing import Iterable
 
 
-class Bell:
+class WakeupPipe:
     def __init__(self) -> None:
         self.reader, self.writer = os.pipe()
         os.set_blocking(self.reader, False)
         os.set_blocking(self.writer, False)
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with suppress(BlockingIOError):
             os.write(self.writer, b"\0")
 

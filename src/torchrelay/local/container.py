@@ -94,7 +94,7 @@ async def _kill_orphans() -> None:
         if not orphans:
             return
         for orphan in orphans:
-            for pid in processes.family(orphan):
+            for pid in processes.process_tree(orphan):
                 processes.send(pid, signal.SIGKILL)
             with suppress(ChildProcessError):
                 os.waitpid(orphan, os.WNOHANG)

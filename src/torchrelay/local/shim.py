@@ -48,7 +48,7 @@ class _Shim:
         self._signals, self._signal_sink = socket.socketpair()
         self._signal_sink.setblocking(False)
         signal.set_wakeup_fd(self._signal_sink.fileno(), warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, *processes.LEAVE_SIGNALS):
+        for number in (signal.SIGCHLD, *processes.SHUTDOWN_SIGNALS):
             signal.signal(number, lambda *_: None)
 
     def run(self) -> ExitStatus:
@@ -56,7 +56,7 @@ class _Shim:
             while self._ended is None and time.monotonic() < self._kill_at:
                 timeout = min(max(self._kill_at - time.monotonic(), 0), 3600)
                 ready = select.select([self._control, self._signals], [], [], timeout)[0]
-                if self._signals in ready and set(self._signals.recv(4096)) & set(processes.LEAVE_SIGNALS):
+                if self._signals in ready and set(self._signals.recv(4096)) & set(processes.SHUTDOWN_SIGNALS):
                     self._stop(_SIGNALLED_GRACE_SECONDS)
                 if self._control in ready:
                     self._read_orders()

@@ -100,12 +100,12 @@ _LINE_BYTES = 4096
 _FIRST_LINE_CHARACTERS = 140
 
 
-def has_failed(ending: RankExit) -> bool:
-    return bool(ending.error or ending.signal or ending.exit_code)
+def has_failed(rank_exit: RankExit) -> bool:
+    return bool(rank_exit.error or rank_exit.signal or rank_exit.exit_code)
 
 
-def is_secondary_failure(ending: RankExit) -> bool:
-    return classified(ending).reason in SECONDARY
+def is_secondary_failure(rank_exit: RankExit) -> bool:
+    return classified(rank_exit).reason in SECONDARY
 
 
 def is_permanent(error: str) -> bool:
@@ -113,40 +113,40 @@ def is_permanent(error: str) -> bool:
     return error.partition(":")[0] in _PERMANENT_TYPES or bool(_WRONG_TENSOR.match(error))
 
 
-def classified(ending: RankExit, output: str | None = None) -> RankExit:
+def classified(rank_exit: RankExit, output: str | None = None) -> RankExit:
     """Return the ending with its `reason` and `detail`. `output` is a Scanner's text.
 
     An exception speaks for itself, unless all it says is that the process group broke.
     """
-    if ending.reason or not has_failed(ending):
-        return ending
-    if ending.error_type == DIVERGED_TYPE:
-        return replace(ending, reason=DIVERGED)
-    text = f"{ending.error}\n{ending.traceback}"
-    if output is not None and not ending.error_type:
+    if rank_exit.reason or not has_failed(rank_exit):
+        return rank_exit
+    if rank_exit.error_type == DIVERGED_TYPE:
+        return replace(rank_exit, reason=DIVERGED)
+    text = f"{rank_exit.error}\n{rank_exit.traceback}"
+    if output is not None and not rank_exit.error_type:
         text = output
     elif output and _match(text)[0] in SECONDARY:
         text = f"{output}\n{text}"
     reason, line = _match(text)
-    if reason in SECONDARY and not ending.error and ending.signal not in _SECONDARY_SIGNALS:
-        return replace(ending, reason=OWN)
-    if ending.error_type and (not line or line in ending.error):
-        return replace(ending, reason=reason)
+    if reason in SECONDARY and not rank_exit.error and rank_exit.signal not in _SECONDARY_SIGNALS:
+        return replace(rank_exit, reason=OWN)
+    if rank_exit.error_type and (not line or line in rank_exit.error):
+        return replace(rank_exit, reason=reason)
     what = "" if line else _last_line_with(_WHAT, text)
-    return replace(ending, reason=reason, detail=_with_last_error(line or what, text))
+    return replace(rank_exit, reason=reason, detail=_with_last_error(line or what, text))
 
 
-def summary(ending: RankExit) -> str:
+def summary(rank_exit: RankExit) -> str:
     """Return what a classified ending's error says, with the decisive part early enough to survive a cut."""
-    error = _with_last_error(ending.error, ending.error)
-    if not ending.detail or ending.detail in error:
+    error = _with_last_error(rank_exit.error, rank_exit.error)
+    if not rank_exit.detail or rank_exit.detail in error:
         return error
-    if ending.error_type:
-        return f"{_first_line(error)}, after {ending.detail}"
-    return f"{error}: {ending.detail}" if error else ending.detail
+    if rank_exit.error_type:
+        return f"{_first_line(error)}, after {rank_exit.detail}"
+    return f"{error}: {rank_exit.detail}" if error else rank_exit.detail
 
 
-class Scanner:
+class ErrorScanner:
     """Keeps the lines of a stream that `classified` needs, however much follows them.
 
     One thread may add while another reads.

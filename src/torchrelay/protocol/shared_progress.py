@@ -23,13 +23,13 @@ _RECORD_BYTES = _COUNT.size + 2 * _SLOT.size
 """A count of writes, and two slots that take turns, so that the one being read is whole."""
 # Ranks may run an older release than their agent, so fields are only ever added at the end.
 _SAVES = _PHASE_AT + _PHASE.size
-_STOPWATCH_AT = _SAVES + _RECORD_BYTES
-_SAVE_FAILURES = _STOPWATCH_AT + TIMER_BYTES
+_TIMER_AT = _SAVES + _RECORD_BYTES
+_SAVE_FAILURES = _TIMER_AT + TIMER_BYTES
 _COLLECTIVE_TIMEOUT = _SAVE_FAILURES + _RECORD_BYTES
 _SIZE = _COLLECTIVE_TIMEOUT + _COUNT.size
 
 
-class Reading(NamedTuple):
+class ProgressSnapshot(NamedTuple):
     step: int | None
     saved_step: int | None
     optimizer_steps: int
@@ -52,7 +52,7 @@ class SharedProgress:
             self._memory = mmap.mmap(file.fileno(), 0)
         # An older agent's board has no room for it.
         self.timer = StepTimer(
-            self._memory if len(self._memory) >= _SAVE_FAILURES else bytearray(_SIZE), _STOPWATCH_AT
+            self._memory if len(self._memory) >= _SAVE_FAILURES else bytearray(_SIZE), _TIMER_AT
         )
 
     @classmethod
@@ -97,12 +97,12 @@ class SharedProgress:
         if len(self._memory) >= _SIZE:
             _COUNT.pack_into(self._memory, _COLLECTIVE_TIMEOUT, round(seconds * 1000))
 
-    def read(self) -> Reading:
+    def read(self) -> ProgressSnapshot:
         step = self._count(_STEP)
         saved_step, place = self._read_record(_SAVES) or (self._count(_SAVED_STEP), "")
         failed_step, reason = self._read_record(_SAVE_FAILURES) or (0, "")
         limit, name = _PHASE.unpack_from(self._memory, _PHASE_AT)
-        return Reading(
+        return ProgressSnapshot(
             step - 1 if step > 0 else None,
             saved_step - 1 if saved_step > 0 else None,
             self._count(_OPTIMIZER_STEPS),

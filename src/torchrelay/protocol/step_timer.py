@@ -10,7 +10,7 @@ from typing import NamedTuple
 _NUMBER = struct.Struct("d")
 
 
-class Timing(NamedTuple):
+class StepTimes(NamedTuple):
     """Moments are by the machine's monotonic clock. Zero means never."""
 
     first_reported_at: float = 0
@@ -27,8 +27,8 @@ class Timing(NamedTuple):
     """The one that the agent writes."""
 
 
-_ALL = struct.Struct("d" * len(Timing._fields))
-_PLACES = {name: index * _NUMBER.size for index, name in enumerate(Timing._fields)}
+_ALL = struct.Struct("d" * len(StepTimes._fields))
+_OFFSETS = {name: index * _NUMBER.size for index, name in enumerate(StepTimes._fields)}
 TIMER_BYTES = _ALL.size
 
 
@@ -40,8 +40,8 @@ class StepTimer:
         self._has_optimized = False
         self._saving_since: float | None = None
 
-    def read(self) -> Timing:
-        return Timing(*_ALL.unpack_from(self._memory, self._offset))
+    def read(self) -> StepTimes:
+        return StepTimes(*_ALL.unpack_from(self._memory, self._offset))
 
     def set_step_to_beat(self, step: int) -> None:
         self._write("step_to_beat", step)
@@ -80,7 +80,7 @@ class StepTimer:
         self._write("advanced_at", now)
 
     def _write(self, name: str, value: float) -> None:
-        _NUMBER.pack_into(self._memory, self._offset + _PLACES[name], value)
+        _NUMBER.pack_into(self._memory, self._offset + _OFFSETS[name], value)
 
 
 def is_saving(phase: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchrelay.agent import cgroup, processes
-from torchrelay.agent.command.parser import Command
+from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, WATCHED_VARIABLE
 from torchrelay.protocol.launch import PER_DEVICE, AgentSettings, ranks_per_pod
 from torchrelay.protocol.variables import ATTEMPT_VARIABLE
@@ -18,16 +18,18 @@ if TYPE_CHECKING:
     from torchrelay.protocol.messages import Assignment
 
 
-def needs_device_count(command: Command, settings: AgentSettings) -> bool:
+def needs_device_count(command: RankCommand, settings: AgentSettings) -> bool:
     return settings.counts_gpus and _nproc_per_node(command, settings) in PER_DEVICE
 
 
-def ranks_to_start(command: Command, settings: AgentSettings) -> int:
+def ranks_to_start(command: RankCommand, settings: AgentSettings) -> int:
     """Return how many processes the agent starts. A launcher that the command runs itself counts as one."""
     return 1 if command.runs_launcher else _processes_wanted(command, settings)
 
 
-def pod_environment(command: Command, settings: AgentSettings, ranks: int, bundle: Path) -> dict[str, str]:
+def pod_environment(
+    command: RankCommand, settings: AgentSettings, ranks: int, bundle: Path
+) -> dict[str, str]:
     """What all ranks of all attempts share. The template has it too, for libraries that read it at import."""
     defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if ranks > 1:
@@ -58,39 +60,41 @@ def pod_environment(command: Command, settings: AgentSettings, ranks: int, bundl
     }
 
 
-def attempt_environment(command: Command, attempt: int, place: Assignment, local_rank: int) -> dict[str, str]:
-    rank = place.first_rank + local_rank
+def attempt_environment(
+    command: RankCommand, attempt: int, assignment: Assignment, local_rank: int
+) -> dict[str, str]:
+    rank = assignment.first_rank + local_rank
     variables: dict[str, object] = {
         "RANK": rank,
-        "WORLD_SIZE": place.world_size,
-        "GROUP_RANK": place.pod_rank,
-        "GROUP_WORLD_SIZE": place.pods,
-        "MASTER_ADDR": place.master_host,
-        "MASTER_PORT": place.master_port,
+        "WORLD_SIZE": assignment.world_size,
+        "GROUP_RANK": assignment.pod_rank,
+        "GROUP_WORLD_SIZE": assignment.pods,
+        "MASTER_ADDR": assignment.master_host,
+        "MASTER_PORT": assignment.master_port,
         "TORCHELASTIC_RESTART_COUNT": attempt - 1,
-        "TORCHELASTIC_MAX_RESTARTS": place.max_restarts,
+        "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
         ATTEMPT_VARIABLE: attempt,
     }
     if command.runs_launcher:
         variables.update(
-            NNODES=place.pods,
-            NODE_RANK=place.pod_rank,
-            PET_NNODES=place.pods,
-            PET_NODE_RANK=place.pod_rank,
-            PET_MASTER_ADDR=place.master_host,
-            PET_MASTER_PORT=place.master_port,
+            NNODES=assignment.pods,
+            NODE_RANK=assignment.pod_rank,
+            PET_NNODES=assignment.pods,
+            PET_NODE_RANK=assignment.pod_rank,
+            PET_MASTER_ADDR=assignment.master_host,
+            PET_MASTER_PORT=assignment.master_port,
         )
     else:
-        variables.update(LOCAL_RANK=local_rank, ROLE_RANK=rank, ROLE_WORLD_SIZE=place.world_size)
+        variables.update(LOCAL_RANK=local_rank, ROLE_RANK=rank, ROLE_WORLD_SIZE=assignment.world_size)
     return {name: str(value) for name, value in variables.items()}
 
 
-def _nproc_per_node(command: Command, settings: AgentSettings) -> str:
+def _nproc_per_node(command: RankCommand, settings: AgentSettings) -> str:
     inherited = {**os.environ, **command.assigned}.get("PET_NPROC_PER_NODE", "")
     return command.nproc_per_node or settings.nproc_per_node or inherited
 
 
-def _processes_wanted(command: Command, settings: AgentSettings) -> int:
+def _processes_wanted(command: RankCommand, settings: AgentSettings) -> int:
     cores = settings.cores or cgroup.usable_cores()
     return ranks_per_pod(_nproc_per_node(command, settings), devices=settings.gpus, cores=cores)
 
@@ -107,13 +111,13 @@ class DeviceCounter:
     def __init__(self, scratch: Path) -> None:
         self._file = scratch / "devices"
 
-    def start(self, command: Command, environment: dict[str, str], log: int) -> int:
+    def start(self, command: RankCommand, environment: dict[str, str], log: int) -> int:
         """Start the child and return its id. Its output goes to the file `log`."""
         self._file.write_bytes(b"")
         return processes.spawn(
             [command.python(environment), "-c", _PROGRAM, str(self._file)],
             env=environment,
-            cwd=command.folder or None,
+            cwd=command.directory or None,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -25,15 +25,15 @@ _MAX_TEXTS = 200
 """Scripts may run each other in a circle."""
 
 
-def run_by(words: list[str], environment: dict[str, str]) -> str:
+def find_launcher(words: list[str], environment: dict[str, str]) -> str:
     """The launcher's name, or nothing."""
-    return _Search(environment).in_command(words)
+    return _LauncherSearch(environment).in_command(words)
 
 
-class _Search:
+class _LauncherSearch:
     def __init__(self, environment: dict[str, str]) -> None:
         self._variables = dict(environment)
-        self._folders = [Path()]
+        self._directories = [Path()]
         """All that the shell may be in by now, the likeliest first."""
         self._texts_left = _MAX_TEXTS
 
@@ -52,7 +52,7 @@ class _Search:
             elif word == "eval":
                 return self._in_text(" ".join(rest))
             elif word in ("cd", "pushd") and rest:
-                self._folders.insert(0, self._folders[0] / rest[-1])
+                self._directories.insert(0, self._directories[0] / rest[-1])
                 break
             elif not _KEYWORD.fullmatch(word):
                 if launcher := self._in_script(word, rest, is_certain=False):
@@ -76,14 +76,14 @@ class _Search:
 
     def _in_script(self, word: str, arguments: list[str], *, is_certain: bool) -> str:
         known_part = re.sub(r".*[$)][^/]*/", "", word)  # Of `$(dirname $0)/go.sh`.
-        files = [folder / known_part for folder in self._folders]
+        files = [directory / known_part for directory in self._directories]
         for file in (*files, Path(shutil.which(word, path=self._variables.get("PATH")) or "")):
             with suppress(OSError, ValueError):
                 if file.is_file():
                     with file.open(errors="replace") as script:
                         text = script.read(64 * 1024)
                     if is_certain or word.endswith(".sh") or re.match(r"#!.*sh\b", text):
-                        self._folders.append(file.parent)
+                        self._directories.append(file.parent)
                         return self._in_text(text, arguments)
         return ""
 

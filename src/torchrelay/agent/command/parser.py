@@ -17,14 +17,14 @@ _NOT_PYTHON = "the command is not a plain `python SCRIPT`, `python -m MODULE` or
 
 
 @dataclass(frozen=True)
-class Command:
+class RankCommand:
     words: list[str]
     """What a cold rank runs."""
     program: Program | None = None
     """The same, if it is one that a fork can run."""
     cold_reason: str = ""
     assigned: dict[str, str] = field(default_factory=dict)
-    folder: str = ""
+    directory: str = ""
     nproc_per_node: str = ""
     """From the launcher that the agent replaces."""
     arguments: list[str] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Command:
         """Return the Python that trains, which on a user's own machine need not be the agent's."""
         if self.program:
             python = self.program.interpreter[0]
-            return str(Path(self.folder, python).absolute()) if "/" in python else python
+            return str(Path(self.directory, python).absolute()) if "/" in python else python
         found = (shutil.which(name, path=environment.get("PATH")) for name in ("python", "python3"))
         return next(filter(None, found), sys.executable)
 
@@ -50,51 +50,51 @@ class Command:
         return [*flag, *self.arguments]
 
 
-def understand(words: list[str], environment: dict[str, str]) -> Command:
+def parse_command(words: list[str], environment: dict[str, str]) -> RankCommand:
     reason = _NOT_PYTHON
     try:
         if command := _recognise(_unwrap(words, environment), environment):
             return command
-    except shell.NotSimple:
+    except shell.NeedsShell:
         reason = "the command needs a shell"
-    except torchrun.Irreplaceable as error:
-        return Command(words, cold_reason=str(error), runs_launcher=True)
-    if launcher := launchers.run_by(words, environment):
-        return Command(words, cold_reason=f"the command runs {launcher} itself", runs_launcher=True)
-    return Command(words, cold_reason=reason)
+    except torchrun.UnsupportedOption as error:
+        return RankCommand(words, cold_reason=str(error), runs_launcher=True)
+    if launcher := launchers.find_launcher(words, environment):
+        return RankCommand(words, cold_reason=f"the command runs {launcher} itself", runs_launcher=True)
+    return RankCommand(words, cold_reason=reason)
 
 
-def _unwrap(words: list[str], environment: dict[str, str]) -> shell.Simple:
-    simple = shell.Simple(words, {}, "")
+def _unwrap(words: list[str], environment: dict[str, str]) -> shell.SimpleCommand:
+    simple = shell.SimpleCommand(words, {}, "")
     is_shell = Path(words[0]).name in ("sh", "bash", "dash", "ash")
     if is_shell and len(words) > 2 and re.fullmatch(r"-[eu]*c[eu]*", words[1]):
         if "BASH_ENV" in environment and Path(words[0]).name == "bash":
-            raise shell.NotSimple
+            raise shell.NeedsShell
         known = {name: value for name, value in environment.items() if name not in ATTEMPT_VARIABLES}
         simple = shell.simplify(words[2], {**known, "PWD": str(Path.cwd())})
     return simple
 
 
-def _recognise(simple: shell.Simple, environment: dict[str, str]) -> Command | None:
+def _recognise(simple: shell.SimpleCommand, environment: dict[str, str]) -> RankCommand | None:
     variables = {**environment, **simple.assigned}
     first, *rest = simple.words
     program = _python_program(simple.words)
     if Path(first).name == "torchrun":
-        executable = str(Path(simple.folder, first)) if "/" in first else first
+        executable = str(Path(simple.directory, first)) if "/" in first else first
         python = torchrun.python_of(executable, variables.get("PATH"))
         command = _replace_launcher(python, rest, variables, legacy=False)
     elif program and _is_torchrun(program):
         legacy = program.target == torchrun.LEGACY_MODULE
         command = _replace_launcher(first, program.arguments, variables, legacy=legacy)
-    elif program and not launchers.run_by(simple.words, variables):
+    elif program and not launchers.find_launcher(simple.words, variables):
         if ATTEMPT_VARIABLES.intersection(simple.assigned):
-            raise shell.NotSimple
-        command = Command(simple.words, program, arguments=program.arguments)
+            raise shell.NeedsShell
+        command = RankCommand(simple.words, program, arguments=program.arguments)
     else:
         return None
     if any(shell.UNKNOWN in word for word in (*command.words, command.nproc_per_node)):
-        raise shell.NotSimple
-    return replace(command, assigned=simple.assigned, folder=simple.folder)
+        raise shell.NeedsShell
+    return replace(command, assigned=simple.assigned, directory=simple.directory)
 
 
 def _is_torchrun(program: Program) -> bool:
@@ -121,14 +121,16 @@ def _python_program(words: list[str]) -> Program | None:
     return None
 
 
-def _replace_launcher(python: str, words: list[str], variables: dict[str, str], *, legacy: bool) -> Command:
-    flags, target, arguments = torchrun.read_launch(words, variables)
+def _replace_launcher(
+    python: str, words: list[str], variables: dict[str, str], *, legacy: bool
+) -> RankCommand:
+    flags, target, arguments = torchrun.parse_arguments(words, variables)
     if "no-python" in flags:
-        command = Command([target, *arguments], cold_reason="torchrun's --no-python runs another program")
+        command = RankCommand([target, *arguments], cold_reason="torchrun's --no-python runs another program")
     else:
         interpreter = [variables.get("PYTHON_EXEC", python), "-u"]
         program = Program(interpreter, target, "module" in flags, arguments)
-        command = Command([*interpreter, *["-m"] * program.is_module, target, *arguments], program)
+        command = RankCommand([*interpreter, *["-m"] * program.is_module, target, *arguments], program)
     passes_rank = legacy and "use-env" not in flags
     return replace(
         command,

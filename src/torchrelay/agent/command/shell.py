@@ -16,39 +16,39 @@ _PIECE = re.compile(rf"""'[^']*'|"(?:[^"\\$`]|\\.|{_VARIABLE})*"|\\.|{_VARIABLE}
 _ASSIGNMENT = re.compile(rf"{_NAME}=")
 
 
-class NotSimple(Exception):
+class NeedsShell(Exception):
     """Only a shell can run it."""
 
 
-class Simple(NamedTuple):
+class SimpleCommand(NamedTuple):
     words: list[str]
     assigned: dict[str, str]
-    folder: str
+    directory: str
 
 
-def simplify(text: str, known: dict[str, str]) -> Simple:
+def simplify(text: str, known: dict[str, str]) -> SimpleCommand:
     """Takes `cd FOLDER &&`, `export NAME=VALUE &&`, `NAME=VALUE` and `exec`, and then one command."""
     *preparations, last = _split(text.strip())
     assigned: dict[str, str] = {}
-    folder = ""
+    directory = ""
     for verb, *rest in preparations:
         variables = {**known, **assigned}
         if verb == "cd" and len(rest) == 1 and "CDPATH" not in variables:
-            folder = os.path.normpath(Path.cwd() / folder / _expand(rest[0], variables))
-            if UNKNOWN in folder or not Path(folder).is_dir():
-                raise NotSimple
-            assigned["PWD"] = folder
+            directory = os.path.normpath(Path.cwd() / directory / _expand(rest[0], variables))
+            if UNKNOWN in directory or not Path(directory).is_dir():
+                raise NeedsShell
+            assigned["PWD"] = directory
         elif verb == "export" and all(map(_ASSIGNMENT.match, rest)):
             assigned.update(_assignment(word, variables) for word in rest)
         else:
-            raise NotSimple
+            raise NeedsShell
     variables = {**known, **assigned}  # The command's own assignments do not reach its arguments.
     while last and _ASSIGNMENT.match(last[0]):
         assigned.update([_assignment(last.pop(0), {**known, **assigned})])
     words = [_expand(word, variables) for word in (last[1:] if last[:1] == ["exec"] else last)]
     if not words or any(UNKNOWN in value for value in assigned.values()):
-        raise NotSimple
-    return Simple(words, assigned, folder)
+        raise NeedsShell
+    return SimpleCommand(words, assigned, directory)
 
 
 def _split(text: str) -> list[list[str]]:
@@ -67,9 +67,9 @@ def _split(text: str) -> list[list[str]]:
             commands[-1].append((commands[-1].pop() if in_word else "") + piece.group())
             position, in_word = piece.end(), True
         else:
-            raise NotSimple
+            raise NeedsShell
     if not all(commands):
-        raise NotSimple
+        raise NeedsShell
     return commands
 
 

@@ -31,17 +31,17 @@ _VALUED = (
 )
 
 
-class Irreplaceable(Exception):
+class UnsupportedOption(Exception):
     """The launcher is asked for something that only it can do. The text says what."""
 
 
-class Launch(NamedTuple):
+class TorchrunArguments(NamedTuple):
     flags: dict[str, str]
     program: str
     arguments: list[str]
 
 
-def read_launch(words: list[str], variables: dict[str, str]) -> Launch:
+def parse_arguments(words: list[str], variables: dict[str, str]) -> TorchrunArguments:
     """Read the words after the launcher's name as its argparse does.
 
     Unlike that, this accepts a script's argument that abbreviates several of the launcher's flags.
@@ -55,20 +55,20 @@ def read_launch(words: list[str], variables: dict[str, str]) -> Launch:
         # argparse takes any unambiguous beginning of a flag.
         names = [name for name in (*_SWITCHES, *_VALUED) if name.startswith(start)]
         if len(names) != 1:
-            raise Irreplaceable(f"only torchrun itself can honour {spelled}")
+            raise UnsupportedOption(f"only torchrun itself can honour {spelled}")
         flags[names[0]] = rest.pop(0) if names[0] in _VALUED and not has_value and rest else value
     if "--" in rest[:2]:  # argparse drops the first one, if it is next to the script.
         rest.remove("--")
     if not rest:
-        raise Irreplaceable("torchrun is given no script")
-    return Launch(flags, rest[0], rest[1:])
+        raise UnsupportedOption("torchrun is given no script")
+    return TorchrunArguments(flags, rest[0], rest[1:])
 
 
 def python_of(torchrun: str, search_path: str | None) -> str:
     """The interpreter that this torchrun would run on, and start ranks with."""
     found = shutil.which(torchrun, path=search_path)
     if not found:
-        raise Irreplaceable(f"{torchrun} is not installed")
+        raise UnsupportedOption(f"{torchrun} is not installed")
     with Path(found).open(errors="replace") as script:
         # The second form is how installers write a path that is too long for the first.
         named = re.match(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrelay.agent.drill.inputs import InputRecorder
-from torchrelay.agent.drill.weights import Sample, is_idle_step
+from torchrelay.agent.drill.weights import WeightSample, is_idle_step
 from torchrelay.agent.rank import RankDirectory
 from torchrelay.protocol.drill_markers import (
     PLANNED,
@@ -35,13 +35,13 @@ _SHORTEST_STEP_SECONDS, _LONGEST_STEP_SECONDS = 0.1, 1
 _PLACE_CHARACTERS = 300
 
 
-class Probe:
+class DrillProbe:
     """Once a fault would be fair, steps come ever more slowly, so that a short script outlasts the drill."""
 
-    def __init__(self, folder: RankDirectory, board: SharedProgress, first_fault: str) -> None:
-        self._folder, self._board, self._first_fault = folder, board, first_fault
-        self._saves: _Saves | None = None
-        self._rank, self._start = folder.rank, Start(folder.attempt)
+    def __init__(self, directory: RankDirectory, progress: SharedProgress, first_fault: str) -> None:
+        self._directory, self._progress, self._first_fault = directory, progress, first_fault
+        self._saves: _SaveDetector | None = None
+        self._rank, self._start = directory.rank, Start(directory.attempt)
         self._world_size = int(os.environ.get("WORLD_SIZE", "1"))
         self._inputs = InputRecorder()
         self._sketch_before: tuple[int, ...] = ()
@@ -55,7 +55,7 @@ class Probe:
         self._has_saved = self._is_idle = False
         self._unwatched = list(_WRITERS)
         since = os.environ.get(SAFEGUARD_VARIABLE)
-        self._safeguard = Safeguard(float(since)) if since else None
+        self._safeguard = CheckpointSafeguard(float(since)) if since else None
 
     def watch_writers(self) -> None:
         """Wrap those writers of checkpoints, and those of torch's classes, that have been imported by now."""
@@ -73,8 +73,8 @@ class Probe:
         if self._is_idle:
             return
         self.watch_writers()
-        called_at, sample = time.monotonic(), Sample(optimizer)
-        self._before, self._reported = sample.fingerprint, self._board.read().step
+        called_at, sample = time.monotonic(), WeightSample(optimizer)
+        self._before, self._reported = sample.fingerprint, self._progress.read().step
         self._sketch_before = sample.sketch
         has_moved = self._initial.setdefault(sample.layout, sample.fingerprint) != sample.fingerprint
         if self._saves is None:
@@ -96,16 +96,16 @@ class Probe:
             now -= self._own_start_up  # It is no part of a real pause.
         if self._rank == 0 and self._steps == 1:
             # Plain SGD has no state to lose.
-            self._tell(self._start if optimizer.state else self._start._replace(lacks_optimizer_state=False))
-        sample, step = Sample(optimizer), (self._folder.attempt, self._rank, self._steps)
+            self._send(self._start if optimizer.state else self._start._replace(lacks_optimizer_state=False))
+        sample, step = WeightSample(optimizer), (self._directory.attempt, self._rank, self._steps)
         before = None if self._sketch_before == self._sketch_after else self._sketch_before
         self._sketch_after = sample.sketch
-        self._tell(
+        self._send(
             Sketch(*step, self._world_size, sample.shapes, before, sample.sketch, *self._inputs.end_step()),
             Step(*step, round(now, 4), self._before, sample.fingerprint, sample.layout, self._reported),
         )
 
-    def _begin(self, optimizer: Any, sample: Sample) -> None:
+    def _begin(self, optimizer: Any, sample: WeightSample) -> None:
         distributed = sys.modules["torch"].distributed
         is_grouped = distributed.is_available() and distributed.is_initialized()
         if is_grouped:  # A script may start ranks of its own.
@@ -113,18 +113,18 @@ class Probe:
         # A Session, the frameworks' callbacks and `save_requested` all hold the signal through this.
         sigterm = getattr(sys.modules.get("torchrelay.train.runtime.sigterm"), "Sigterm", None)
         saves_on_request = bool(getattr(sigterm, "_current", None))
-        self._saves = _Saves(self._board, sample.count, reports_its_own=saves_on_request)
-        attempt = self._folder.attempt
+        self._saves = _SaveDetector(self._progress, sample.count, reports_its_own=saves_on_request)
+        attempt = self._directory.attempt
         if attempt > 1 or (saves_on_request and self._first_fault == PLANNED):
             self._slow_since = time.monotonic()
         self._start = Start(attempt, saves_on_request, is_grouped, not optimizer.state, sample.is_rounded)
 
-    def _look_for_save(self, saves: _Saves, has_moved: bool) -> None:
+    def _look_for_save(self, saves: _SaveDetector, has_moved: bool) -> None:
         place = saves.take()
         # To resume from the first weights, as of a warm-up's first step, would look like starting over.
         if place is not None and has_moved:
             self._has_saved, self._slow_since = True, self._slow_since or time.monotonic()
-            self._tell(Save(self._folder.attempt, place[-_PLACE_CHARACTERS:], _is_outside_output(place)))
+            self._send(Save(self._directory.attempt, place[-_PLACE_CHARACTERS:], _is_outside_output(place)))
 
     def _watch(self, module: str, name: str, position: int) -> None:
         write = getattr(sys.modules[module], name)
@@ -140,22 +140,22 @@ class Probe:
 
         setattr(sys.modules[module], name, watched)
 
-    def _tell(self, *marks: Mark) -> None:
+    def _send(self, *marks: Mark) -> None:
         """Straight to the agent: a script may have silenced or redirected its own output."""
         with suppress(OSError):
-            pipe = os.open(self._folder.stdout, os.O_WRONLY)
+            pipe = os.open(self._directory.stdout, os.O_WRONLY)
             try:
                 os.write(pipe, b"".join(map(write_mark, marks)))
             finally:
                 os.close(pipe)
 
 
-class _Saves:
+class _SaveDetector:
     """What is written before the first step is no checkpoint, nor is a file too small for the weights."""
 
-    def __init__(self, board: SharedProgress, weights: int, *, reports_its_own: bool) -> None:
-        self._board, self._weights = board, weights
-        self._saved_step = board.read().saved_step
+    def __init__(self, progress: SharedProgress, weights: int, *, reports_its_own: bool) -> None:
+        self._progress, self._weights = progress, weights
+        self._saved_step = progress.read().saved_step
         self._trainer = threading.current_thread()
         self._reports_its_own = reports_its_own
         self._complete_at = math.inf
@@ -170,10 +170,10 @@ class _Saves:
 
     def take(self) -> str | None:
         """The place of a save that has been completed since the last call. It may be unknown, and empty."""
-        reading = self._board.read()
-        if reading.saved_step != self._saved_step:
-            self._saved_step = reading.saved_step
-            return reading.saved_place
+        snapshot = self._progress.read()
+        if snapshot.saved_step != self._saved_step:
+            self._saved_step = snapshot.saved_step
+            return snapshot.saved_place
         if self._complete_at > time.monotonic():
             return None
         places, self._places, self._complete_at = list(self._places), set(), math.inf
@@ -206,7 +206,7 @@ class OlderCheckpoint(RuntimeError):
     """Not an OSError, which code that clears up would swallow before it goes on to the next file."""
 
 
-class Safeguard:
+class CheckpointSafeguard:
     """`since` is the Unix time at which the drill began."""
 
     def __init__(self, since: float) -> None:
@@ -230,7 +230,9 @@ class Safeguard:
             return
         for path in arguments[: _PATHS_OF_EVENT[event]]:
             if isinstance(path, (str, os.PathLike)):
-                inside = (Path(folder, name) for folder, _, names in os.walk(Path(path)) for name in names)
+                inside = (
+                    Path(directory, name) for directory, _, names in os.walk(Path(path)) for name in names
+                )
                 for file in (Path(path), *inside):
                     if file.name.endswith(_SUFFIXES):
                         self.check(file)

@@ -13,7 +13,7 @@ _ELEMENTS = 16
 _HASH_MASK = 2**36 - 1
 
 
-class Sample:
+class WeightSample:
     """The elements that this rank holds, of those at fixed positions in each whole parameter.
 
     Python's hash of numbers is the same in every process.

@@ -4,5 +4,5 @@ A fork must behave as a cold start would. Where that is in doubt, ranks start co
 """
 
 
-class MustStartCold(Exception):
+class ColdStartRequired(Exception):
     """The text says why, for the job's status."""

@@ -81,4 +81,4 @@ def _other_installations() -> tuple[str, ...]:
     targets = [
         entry for entry in sys.path if Path(entry) != Path.cwd() and any(Path(entry).glob("*.dist-info"))
     ]
-    return tuple(f"{folder}/" for folder in library + targets)
+    return tuple(f"{directory}/" for directory in library + targets)

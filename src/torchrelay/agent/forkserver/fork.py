@@ -16,7 +16,7 @@ from torchrelay.agent import processes
 from torchrelay.agent.forkserver import finder, generators, ranked, temporary_directories
 from torchrelay.agent.forkserver.teardown import Teardown
 from torchrelay.agent.rank import Program, RankDirectory
-from torchrelay.agent.rank.hooks import Watch, report_uncaught_exceptions
+from torchrelay.agent.rank.hooks import RankHooks, report_uncaught_exceptions
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
 
 
@@ -27,29 +27,29 @@ def become_rank(
     processes.die_with_parent()
     teardown = Teardown()
     os.environ.update(variables)
-    folder = RankDirectory(Path(variables[PROGRESS_VARIABLE]).parent)
-    for stream, pipe in ((1, folder.stdout), (2, folder.stderr)):
+    directory = RankDirectory(Path(variables[PROGRESS_VARIABLE]).parent)
+    for stream, pipe in ((1, directory.stdout), (2, directory.stderr)):
         file = os.open(pipe, os.O_WRONLY)
         os.dup2(file, stream)
         os.close(file)
     generators.reseed()
     ranked.refresh()
     temporary_directories.create()
-    watch = Watch()
-    watch.stand_for_rank()
-    report_uncaught_exceptions(watch)
+    hooks = RankHooks()
+    hooks.register_as_rank()
+    report_uncaught_exceptions(hooks)
     _replace_main(program, words, arguments)
-    teardown.exit(_run_to_its_end(program, watch))
+    teardown.exit(_run_to_exit_code(program, hooks))
 
 
-def _run_to_its_end(program: Program, watch: Watch) -> int:
+def _run_to_exit_code(program: Program, hooks: RankHooks) -> int:
     """Returns the exit code, or minus the signal to die of."""
     error = _run(program)
     if error is None or isinstance(error, SystemExit):
         return _exit_code(error)
     if request := _print_uncaught(error):
         return _exit_code(request)
-    watch.report_exception(error)
+    hooks.report_exception(error)
     return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 
 

@@ -9,7 +9,7 @@ import weakref
 from contextlib import contextmanager
 from typing import Any, Iterator
 
-from torchrelay.agent.forkserver import MustStartCold
+from torchrelay.agent.forkserver import ColdStartRequired
 
 _CHOSEN_SEEDS = range(2**24)
 """torch's own is either random in 64 bits, or a larger constant."""
@@ -48,7 +48,7 @@ def watched() -> Iterator[None]:
         "random": seeds and seeds[-1] is not None,
     }
     for name in filter(is_seeded.get, is_seeded):
-        raise MustStartCold(f"an import seeds {name}, which a fork would undo")
+        raise ColdStartRequired(f"an import seeds {name}, which a fork would undo")
     if numpy_random:
         found = (each for each in gc.get_objects() if issubclass(type(each), numpy_random.BitGenerator))
         _unseeded_of_numpy[:] = filter(_has_entropy, found)

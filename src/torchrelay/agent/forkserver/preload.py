@@ -9,42 +9,42 @@ from contextlib import contextmanager
 from typing import Any, Callable, Iterator
 
 from torchrelay.agent.forkserver import (
-    MustStartCold,
+    ColdStartRequired,
     finder,
     first_use,
     generators,
     ranked,
     temporary_directories,
 )
-from torchrelay.agent.forkserver.scan import Import, Scan
+from torchrelay.agent.forkserver.scan import Import, ImportScan
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program, modules
 
 _FORK_SAFE_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
-class Imports:
-    def __init__(self, program: Program, preload: list[str], tell: Callable[[str, str], None]) -> None:
+class Preloader:
+    def __init__(self, program: Program, preload: list[str], send: Callable[[str, str], None]) -> None:
         self._program = program
-        self._tell = tell
+        self._send = send
         self._first_entries = finder.first_path_entries(program)
-        self._scan = Scan(program)
-        self._sources = _stamps(self._scan.files)
+        self._scan = ImportScan(program)
+        self._sources = _signatures(self._scan.files)
         findings = self._scan.findings
         if findings.early_write:
-            raise MustStartCold(f"{findings.early_write} sets the environment before torch is imported")
-        self._refuse_shadows()
+            raise ColdStartRequired(f"{findings.early_write} sets the environment before torch is imported")
+        self._check_shadowing()
         with generators.watched(), temporary_directories.deferred(), _watching_environment() as reads:
             for each in findings.leading:
-                self._make(each)
+                self._import(each)
             leading_reads = len(reads)
             if findings.imports_torch:
-                self._make(Import("torch", is_optional=True))
+                self._import(Import("torch", is_optional=True))
             for each in findings.lazy:
-                self._make(each)
+                self._import(each)
             for name in preload:
                 self._preload(name)
             for name in first_use.later_imports():
-                self._make(Import(name, is_optional=True))
+                self._import(Import(name, is_optional=True))
             first_use.fill_caches()
         for variable, reader in reads:
             if (
@@ -52,62 +52,62 @@ class Imports:
                 and variable not in os.environ
                 and not ranked.is_harmless(reader)
             ):
-                raise MustStartCold(f"{reader} reads {variable} as it is imported")
+                raise ColdStartRequired(f"{reader} reads {variable} as it is imported")
         self._early_reads = dict(reads[leading_reads:])
         """By imports that a cold start would make later, when the script may have set the variable."""
-        self._refuse_early_reads()
-        self._refuse_shadows()
+        self._check_early_reads()
+        self._check_shadowing()
         files = (finder.file_of(module) for module in list(sys.modules.values()))
-        self._installed = _stamps([file for file in files if file and finder.is_installed_file(file)])
+        self._installed = _signatures([file for file in files if file and finder.is_installed_file(file)])
 
     def what_changed(self) -> str:
         """Empty while a fork is as good as a cold start."""
         importlib.invalidate_caches()
-        for file, stamp in self._installed.items():
-            if _stamp(file) != stamp:
+        for file, signature in self._installed.items():
+            if _signature(file) != signature:
                 return f"{file} has changed"
         try:
-            self._refuse_shadows()
+            self._check_shadowing()
             if finder.first_path_entries(self._program) != self._first_entries:
                 return f"{self._program.target} has moved"
-            if _stamps(list(self._sources)) != self._sources:
-                scan = Scan(self._program)
+            if _signatures(list(self._sources)) != self._sources:
+                scan = ImportScan(self._program)
                 if scan.findings != self._scan.findings:
                     return f"the imports of {self._program.target} have changed"
-                self._scan, self._sources = scan, _stamps(scan.files)
-                self._refuse_early_reads()
-        except MustStartCold as reason:
+                self._scan, self._sources = scan, _signatures(scan.files)
+                self._check_early_reads()
+        except ColdStartRequired as reason:
             return str(reason)
         return ""
 
     def _preload(self, name: str) -> None:
         found = finder.find(name, self._first_entries)
         if found and not finder.is_installed(found[0]):
-            self._tell(
+            self._send(
                 "note",
                 f"{name} is not preloaded: it is the project's own code, which every rank imports afresh",
             )
-        elif problem := self._make(Import(name, is_optional=True)):
-            self._tell("note", f"{name} is not preloaded: {problem}")
+        elif problem := self._import(Import(name, is_optional=True)):
+            self._send("note", f"{name} is not preloaded: {problem}")
 
-    def _refuse_early_reads(self) -> None:
+    def _check_early_reads(self) -> None:
         for variable in sorted(self._scan.variables_set.intersection(self._early_reads)):
             reader = self._early_reads[variable]
-            raise MustStartCold(f"the script sets {variable}, which {reader} reads as it is imported")
+            raise ColdStartRequired(f"the script sets {variable}, which {reader} reads as it is imported")
 
-    def _refuse_shadows(self) -> None:
-        folders = [*self._scan.findings.inserted, *self._first_entries, *modules.pythonpath()]
-        for name, file in modules.shadowed(sys.modules, folders).items():
-            raise MustStartCold(f"{file} hides the installed module {name}")
+    def _check_shadowing(self) -> None:
+        directories = [*self._scan.findings.inserted, *self._first_entries, *modules.pythonpath()]
+        for name, file in modules.shadowed(sys.modules, directories).items():
+            raise ColdStartRequired(f"{file} hides the installed module {name}")
 
-    def _make(self, wanted: Import) -> str:
+    def _import(self, wanted: Import) -> str:
         """Returns why an optional import failed."""
-        self._tell("importing", wanted.module)
+        self._send("importing", wanted.module)
         try:
             __import__(wanted.module, fromlist=wanted.names)
         except BaseException as error:
             if not (wanted.is_optional and isinstance(error, ImportError)):
-                raise MustStartCold(f"importing {wanted.module} raised {error!r}") from error
+                raise ColdStartRequired(f"importing {wanted.module} raised {error!r}") from error
             return str(error)
         return ""
 
@@ -145,11 +145,11 @@ def _watching_environment() -> Iterator[list[tuple[str, str]]]:
             os.environ.pop(_FORK_SAFE_CUDA_CHECK, None)
 
 
-def _stamps(files: list[str]) -> dict[str, tuple[int, int] | None]:
-    return {file: _stamp(file) for file in files}
+def _signatures(files: list[str]) -> dict[str, tuple[int, int] | None]:
+    return {file: _signature(file) for file in files}
 
 
-def _stamp(file: str) -> tuple[int, int] | None:
+def _signature(file: str) -> tuple[int, int] | None:
     try:
         found = os.stat(file)  # noqa: PTH116  # Thousands for each attempt, and a Path triples the time.
     except OSError:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchrelay.agent.forkserver import MustStartCold
+from torchrelay.agent.forkserver import ColdStartRequired
 
 _TRIAL_SECONDS = 5
 _CUDA_IN_USE = "an import initialises CUDA, which a fork cannot use"
@@ -20,26 +20,26 @@ _REMOVALS = ("os.remove", "os.rmdir", "os.rename", "os.truncate", "shutil.rmtree
 _OUTWARD_EVENTS = {*_REMOVALS, "os.kill", "os.killpg", "os.system", "subprocess.Popen", "socket.connect"}
 
 
-def prove_forks_work() -> None:
+def check_fork_safety() -> None:
     if _has_initialised_cuda():
-        raise MustStartCold(_CUDA_IN_USE)
+        raise ColdStartRequired(_CUDA_IN_USE)
     if threading := sys.modules.get("threading"):
         for thread in threading.enumerate():
             if thread is not threading.main_thread():
-                raise MustStartCold(f"an import starts the thread {thread.name}, which a fork would lack")
-    _keep_torchs_temporary_folder()
+                raise ColdStartRequired(f"an import starts the thread {thread.name}, which a fork would lack")
+    _keep_torch_temporary_directory()
     reader, writer = os.pipe()
     pid = os.fork()
     if not pid:
         try:
-            verdict = _try_computing()
+            result = _try_computing()
             _try_exiting(writer)
-            os.write(writer, verdict.encode())
+            os.write(writer, result.encode())
         finally:
             os._exit(0)
     os.close(writer)
     has_answered = select.select([reader], [], [], _TRIAL_SECONDS)[0]
-    verdict = (
+    result = (
         os.read(reader, 4096).decode(errors="replace")
         if has_answered
         else "a trial fork hung, after the imports"
@@ -48,8 +48,8 @@ def prove_forks_work() -> None:
     os.kill(pid, signal.SIGKILL)
     with suppress(ChildProcessError):
         os.waitpid(pid, 0)
-    if verdict != _FINE:
-        raise MustStartCold(verdict or "a trial fork crashed, after the imports")
+    if result != _FINE:
+        raise ColdStartRequired(result or "a trial fork crashed, after the imports")
 
 
 def _has_initialised_cuda() -> bool:
@@ -74,14 +74,14 @@ def _try_computing() -> str:
     return _FINE
 
 
-def _keep_torchs_temporary_folder() -> None:
+def _keep_torch_temporary_directory() -> None:
     """Some versions make one for generated code. Forks can share it, as long as none removes it."""
-    if folder := getattr(sys.modules.get("torch.distributed.nn.jit.instantiator"), "_TEMP_DIR", None):
-        atexit.unregister(folder.cleanup)
-        folder._finalizer.detach()
+    if directory := getattr(sys.modules.get("torch.distributed.nn.jit.instantiator"), "_TEMP_DIR", None):
+        atexit.unregister(directory.cleanup)
+        directory._finalizer.detach()
 
 
-def _try_exiting(verdict_file: int) -> None:
+def _try_exiting(result_file: int) -> None:
     """Every fork runs the imports' exit handlers, so none may end what the others still need.
 
     The first that reaches outside the process is stopped before it does, and is the verdict.
@@ -89,8 +89,8 @@ def _try_exiting(verdict_file: int) -> None:
 
     def on_event(event: str, details: tuple[Any, ...]) -> None:
         if event in _OUTWARD_EVENTS or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)):
-            verdict = f"an import leaves an exit handler that forks cannot share: {event}({details[0]!r})"
-            os.write(verdict_file, verdict.encode())
+            result = f"an import leaves an exit handler that forks cannot share: {event}({details[0]!r})"
+            os.write(result_file, result.encode())
             os._exit(0)
 
     nowhere = os.open(os.devnull, os.O_WRONLY)

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
-from torchrelay.agent.forkserver import MustStartCold, finder, sys_path
+from torchrelay.agent.forkserver import ColdStartRequired, finder, sys_path
 from torchrelay.agent.rank import Program
 
 _BRING_TORCH = {"torch", "torchvision", "lightning", "pytorch_lightning", "transformers", "accelerate"}
@@ -25,7 +25,7 @@ class Import(NamedTuple):
     is_optional: bool = False
 
 
-class Findings(NamedTuple):
+class ScanResult(NamedTuple):
     leading: list[Import]
     imports_torch: bool
     """Anywhere, also after the leading imports."""
@@ -37,7 +37,7 @@ class Findings(NamedTuple):
     """What it uses of a leading import that loads its parts on first use, as `transformers.Trainer`."""
 
 
-class Scan:
+class ImportScan:
     """Follows the project's own modules, in the order in which they would run."""
 
     def __init__(self, program: Program) -> None:
@@ -59,7 +59,7 @@ class Scan:
         elif Path(program.target).is_file() and not program.target.endswith((".pyc", ".zip", ".pyz")):
             self._read_file(program.target, "")
         else:
-            raise MustStartCold(f"{program.target} is not a Python source file")
+            raise ColdStartRequired(f"{program.target} is not a Python source file")
         self._is_leading = False
         self._read_functions()
         lazy = [
@@ -70,7 +70,9 @@ class Scan:
                 {name for tree in self._trees.values() for name in _used_of(each.module, tree)}
             )
         ]
-        self.findings = Findings(self._leading, self._imports_torch, self._early_write, self._inserted, lazy)
+        self.findings = ScanResult(
+            self._leading, self._imports_torch, self._early_write, self._inserted, lazy
+        )
 
     def _read_main_module(self, name: str) -> None:
         """Even an installed one is only read: it has to run as `__main__`, in the rank."""
@@ -161,10 +163,10 @@ class Scan:
             self._imports_torch, self._early_write = True, self._first_write
 
     def _note_write(self, node: ast.AST, file: str) -> None:
-        for folder in sys_path.folders(node, self._trees[file], file):
+        for directory in sys_path.directories(node, self._trees[file], file):
             self._is_leading = False
-            self._inserted.insert(0, folder)
-            self._first_entries.insert(0, folder)
+            self._inserted.insert(0, directory)
+            self._first_entries.insert(0, directory)
         if _writes_environment(node):
             self._is_leading = False
             self._first_write = self._first_write or f"{Path(file).name}:{getattr(node, 'lineno', 0)}"

@@ -15,10 +15,10 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
-from torchrelay.agent.forkserver import MustStartCold
+from torchrelay.agent.forkserver import ColdStartRequired
 from torchrelay.agent.forkserver.fork import become_rank
-from torchrelay.agent.forkserver.preload import Imports
-from torchrelay.agent.forkserver.safety import prove_forks_work
+from torchrelay.agent.forkserver.preload import Preloader
+from torchrelay.agent.forkserver.safety import check_fork_safety
 from torchrelay.agent.rank import GO_SIGNAL, Program, modules
 
 _GO_SECONDS = 120
@@ -29,7 +29,7 @@ def serve(channel_file: int, usual_path: list[str]) -> NoReturn:
     channel.set_inheritable(False)
     requests = channel.makefile("rb")
 
-    def tell(kind: str, detail: object = None) -> None:
+    def send(kind: str, detail: object = None) -> None:
         channel.sendall(json.dumps([kind, detail]).encode() + b"\n")
 
     described, preload = json.loads(requests.readline())
@@ -39,21 +39,21 @@ def serve(channel_file: int, usual_path: list[str]) -> NoReturn:
     modules.forget(["torchrelay"])
     gc.disable()  # Imports make little garbage, and looking for it takes a tenth of their time.
     try:
-        imports = Imports(program, preload, tell)
+        preloader = Preloader(program, preload, send)
         # Collections in a fork then pass these objects by, and so copy none of their pages.
         gc.freeze()
         gc.enable()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        prove_forks_work()
-    except MustStartCold as reason:
-        tell("cold", str(reason))
+        check_fork_safety()
+    except ColdStartRequired as reason:
+        send("cold", str(reason))
         os._exit(0)
-    tell("ready")
+    send("ready")
 
     for request in requests:
-        if change := imports.what_changed():
-            tell("stale", change)
+        if change := preloader.what_changed():
+            send("stale", change)
             break
         launches = json.loads(request)
         forked = _fork_orphans(len(launches))
@@ -61,7 +61,7 @@ def serve(channel_file: int, usual_path: list[str]) -> NoReturn:
             requests.close()
             channel.close()
             become_rank(program, *launches[forked])
-        tell("forked", forked)
+        send("forked", forked)
     os._exit(0)
 
 
@@ -72,7 +72,7 @@ def _fork_orphans(count: int) -> list[int] | int:
     """
     reader, writer = os.pipe()
     signal.pthread_sigmask(signal.SIG_BLOCK, [GO_SIGNAL])
-    if not (go_between := os.fork()):
+    if not (intermediate := os.fork()):
         os.close(reader)
         for index in range(count):
             if not (pid := os.fork()):
@@ -87,7 +87,7 @@ def _fork_orphans(count: int) -> list[int] | int:
     with os.fdopen(reader, "rb") as listed:
         pids = [int(pid) for pid in listed.read().split()]
     with suppress(ChildProcessError):
-        os.waitpid(go_between, 0)
+        os.waitpid(intermediate, 0)
     if len(pids) < count:
         os._exit(1)
     return pids

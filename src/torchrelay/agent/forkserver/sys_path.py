@@ -8,14 +8,14 @@ import pathlib
 from types import SimpleNamespace
 from typing import Any
 
-from torchrelay.agent.forkserver import MustStartCold
+from torchrelay.agent.forkserver import ColdStartRequired
 
 _MODULES = {"os": os, "os.path": os.path, "pathlib": pathlib, "sys": SimpleNamespace(path=[])}
 _PATH_FUNCTIONS = {"abspath", "dirname", "expanduser", "fspath", "getcwd", "join", "normpath", "realpath"}
 _PURE_CALLS = {*_PATH_FUNCTIONS, "Path", "absolute", "as_posix", "cwd", "joinpath", "resolve", "split", "str"}
 
 
-def folders(node: ast.AST, tree: ast.AST, file: str) -> list[str]:
+def directories(node: ast.AST, tree: ast.AST, file: str) -> list[str]:
     """Those that this node of the file's tree inserts. One that is appended hides nothing."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "insert":
         targets, given = [node.func.value], node.args[-1:]
@@ -31,7 +31,7 @@ def folders(node: ast.AST, tree: ast.AST, file: str) -> list[str]:
         return [os.path.abspath(each) for each in (value if isinstance(value, list) else [value])]  # noqa: PTH100
     except Exception as error:
         place = f"{pathlib.Path(file).name}:{node.lineno}"
-        raise MustStartCold(f"{place} puts a folder on sys.path that only running it can tell") from error
+        raise ColdStartRequired(f"{place} puts a folder on sys.path that only running it can tell") from error
 
 
 def _is_sys_path(node: ast.AST, tree: ast.AST) -> bool:

@@ -25,7 +25,7 @@ class Teardown:
         self._inherited = set(sys.modules)
         self._boundary: list[None] = []
         """Among frozen objects, the template's come before this one and the program's after it."""
-        self._templates_objects: dict[int, Any] = {}
+        self._inherited_objects: dict[int, Any] = {}
         gc.freeze()
         self._unfrozen: list[None] = []
 
@@ -53,7 +53,7 @@ class Teardown:
     def _finalise_objects(self) -> None:
         # The collector may close a file before the buffer above it.
         _flush(self._objects())
-        self._let_go_of_the_program()
+        self._release_program()
         gc.collect()
         # Still held by a library or a thread. The interpreter would get at these by unloading everything.
         survivors = self._objects()
@@ -72,10 +72,10 @@ class Teardown:
             gc.unfreeze()
             objects = gc.get_objects()
             older = takewhile(lambda each: each is not self._boundary, objects)
-            self._templates_objects = {id(each): each for each in older}
-        return [each for each in objects if id(each) not in self._templates_objects]
+            self._inherited_objects = {id(each): each for each in older}
+        return [each for each in objects if id(each) not in self._inherited_objects]
 
-    def _let_go_of_the_program(self) -> None:
+    def _release_program(self) -> None:
         sys.last_type = sys.last_value = sys.last_traceback = None
         files = {name: finder.file_of(sys.modules.get(name)) for name in set(sys.modules) - self._inherited}
         own = [name for name, file in files.items() if file and not finder.is_installed_file(file)]

@@ -33,72 +33,72 @@ class MarkerWriter:
         self._write = write
         self._is_ordered = is_ordered
         self._clock = clock
-        self._lead: LogSource | None = None
-        self._lead_since = self._lead_wrote_at = -math.inf
-        self._told: set[int] = set()
+        self._default: LogSource | None = None
+        self._default_since = self._default_wrote_at = -math.inf
+        self._announced: set[int] = set()
         """The files on which the lead has been named."""
         self._unfinished: dict[int, LogSource] = {}
         """By file, who has begun a line."""
         self._lines = 0
 
-    def write(self, stream: int, author: LogSource, data: bytes) -> None:
-        if self._unfinished.get(self._file(stream)) == author:
+    def write(self, stream: int, source: LogSource, data: bytes) -> None:
+        if self._unfinished.get(self._file(stream)) == source:
             end = data.find(b"\n") + 1 or len(data)
-            self._put(stream, author, quote(data[:end]))
+            self._put(stream, source, quote(data[:end]))
             data = data[end:]
         if not data:
             return
-        if author == self._lead:
-            self._put(stream, author, self._reminder(stream, author) + quote(data))
-        elif self._may_lead(author):
-            byline = format_marker(SourceMarker(author, self._lead))
-            self._lead, self._lead_since = author, self._clock()
-            self._told, self._lines = {self._file(stream)}, 0
-            self._put(stream, author, byline + quote(data))
+        if source == self._default:
+            self._put(stream, source, self._reminder(stream, source) + quote(data))
+        elif self._can_become_default(source):
+            marker = format_marker(SourceMarker(source, self._default))
+            self._default, self._default_since = source, self._clock()
+            self._announced, self._lines = {self._file(stream)}, 0
+            self._put(stream, source, marker + quote(data))
         else:
-            self._put(stream, author, _claimed(stream, author, data))
+            self._put(stream, source, _mark_lines(stream, source, data))
 
-    def _may_lead(self, author: LogSource) -> bool:
-        lead = self._lead
-        if lead is None or self._is_ordered:
+    def _can_become_default(self, source: LogSource) -> bool:
+        default = self._default
+        if default is None or self._is_ordered:
             return True
         # A runtime logs a line when it ends, so until then its author has not been silent.
-        for stream in [file for file, each in self._unfinished.items() if each == lead]:
-            if lead.attempt >= author.attempt:
+        for stream in [file for file, each in self._unfinished.items() if each == default]:
+            if default.attempt >= source.attempt:
                 return False
-            self._put(stream, lead, format_marker(SourceMarker(lead, lead)))
-        return self._clock() - self._lead_wrote_at >= SETTLE_SECONDS
+            self._put(stream, default, format_marker(SourceMarker(default, default)))
+        return self._clock() - self._default_wrote_at >= SETTLE_SECONDS
 
-    def _reminder(self, stream: int, lead: LogSource) -> bytes:
+    def _reminder(self, stream: int, default: LogSource) -> bytes:
         file = self._file(stream)
-        could_overtake = file not in self._told and self._clock() - self._lead_since < SETTLE_SECONDS
+        could_overtake = file not in self._announced and self._clock() - self._default_since < SETTLE_SECONDS
         if not (could_overtake or file in self._unfinished or self._lines >= _REMINDER_LINES):
             return b""
-        self._told.add(file)
+        self._announced.add(file)
         self._lines = 0
-        return format_marker(SourceMarker(lead, lead))
+        return format_marker(SourceMarker(default, default))
 
-    def _put(self, stream: int, author: LogSource, data: bytes) -> None:
+    def _put(self, stream: int, source: LogSource, data: bytes) -> None:
         self._write(stream, data)
         self._lines += data.count(b"\n")
-        if self._lead in (author, self._unfinished.get(self._file(stream), author)):
-            self._lead_wrote_at = self._clock()
+        if self._default in (source, self._unfinished.get(self._file(stream), source)):
+            self._default_wrote_at = self._clock()
         if data.endswith(b"\n"):
             self._unfinished.pop(self._file(stream), None)
         else:
-            self._unfinished[self._file(stream)] = author
+            self._unfinished[self._file(stream)] = source
 
     def _file(self, stream: int) -> int:
         return 0 if self._is_ordered else stream
 
 
-def _claimed(stream: int, author: LogSource, data: bytes) -> bytes:
+def _mark_lines(stream: int, source: LogSource, data: bytes) -> bytes:
     *whole, rest = data.split(b"\n")
     lines = [line + b"\n" for line in whole] + ([rest] if rest else [])
     parts = []
     for start in range(0, len(lines), MAX_MARKED_LINES):
         some = lines[start : start + MAX_MARKED_LINES]
         unfinished_bytes = 0 if some[-1].endswith(b"\n") else len(rest.rstrip(b"\r"))
-        claim = LinesMarker(author, stream, list(map(checksum, some)), unfinished_bytes)
-        parts += [format_marker(claim), quote(b"".join(some))]
+        marker = LinesMarker(source, stream, list(map(checksum, some)), unfinished_bytes)
+        parts += [format_marker(marker), quote(b"".join(some))]
     return b"".join(parts)

@@ -19,7 +19,7 @@ class _State(NamedTuple):
     """By stream."""
 
 
-class Transcript:
+class OutputTail:
     """One thread may add while another reads."""
 
     def __init__(self) -> None:

@@ -165,8 +165,8 @@ def _password(token: str) -> str:
 
 def _sizes(logdir: Path) -> dict[str, int]:
     sizes = {}
-    for folder, _, names in os.walk(logdir):
-        for path in (Path(folder, name) for name in names if _SHOWN.search(name)):
+    for directory, _, names in os.walk(logdir):
+        for path in (Path(directory, name) for name in names if _SHOWN.search(name)):
             with suppress(OSError):
                 if path.is_file():
                     sizes[str(path.relative_to(logdir))] = path.stat().st_size

@@ -12,17 +12,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchrelay.agent import processes
-from torchrelay.agent.command.parser import Command
+from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.secrets import SecretMasker
 
-_LAST_WORDS_SECONDS = 1
+_DRAIN_SECONDS = 1
 _PIP_CRASHED = "ERROR: Exception:"
 
 
-class Installation:
+class PackageInstallation:
     def __init__(self, requirements: str, scratch: Path, secrets: SecretMasker) -> None:
         self._requirements = requirements
-        self._folder = scratch / "packages"
+        self._directory = scratch / "packages"
         self._secrets = secrets
         self._errors: list[str] = []
         self._last_line: deque[str] = deque(maxlen=1)
@@ -33,21 +33,21 @@ class Installation:
         own_site, *users = environment["PYTHONPATH"].split(os.pathsep)
         return {
             **environment,
-            "PYTHONPATH": os.pathsep.join([own_site, str(self._folder / "site"), *users]),
-            "PATH": os.pathsep.join([str(self._folder / "bin"), environment.get("PATH", os.defpath)]),
+            "PYTHONPATH": os.pathsep.join([own_site, str(self._directory / "site"), *users]),
+            "PATH": os.pathsep.join([str(self._directory / "bin"), environment.get("PATH", os.defpath)]),
         }
 
-    def start(self, command: Command, log: int) -> int:
+    def start(self, command: RankCommand, log: int) -> int:
         """Returns the installer's id. Its output goes to the file `log`."""
         environment = {**os.environ, **command.assigned, "PYTHONUNBUFFERED": "1"}
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self._directory, ignore_errors=True)
         for source, name in (("installer.py", "installer.py"), ("visibility.py", "site/sitecustomize.py")):
-            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (self._folder / name).write_bytes(pkgutil.get_data(__package__, source) or b"")
+            (self._directory / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._directory / name).write_bytes(pkgutil.get_data(__package__, source) or b"")
         reader, writer = os.pipe()
         try:
             pid = processes.spawn(
-                [command.python(environment), str(self._folder / "installer.py"), self._requirements],
+                [command.python(environment), str(self._directory / "installer.py"), self._requirements],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=writer,
@@ -62,7 +62,7 @@ class Installation:
     def problem(self, code: int) -> str:
         """Once the installer has ended, with this code or minus its signal. Empty if all is well."""
         assert self._reader
-        self._reader.join(_LAST_WORDS_SECONDS)
+        self._reader.join(_DRAIN_SECONDS)
         if not code:
             return ""
         ending = f"it was killed by {processes.signal_name(-code)}" if code < 0 else ""

@@ -17,35 +17,35 @@ from pathlib import Path
 _REDIRECTIONS = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_IGNORE_INSTALLED", "PIP_FORCE_REINSTALL")
 
 
-def install(requirements: str, folder: Path) -> int:
-    home = folder / "environment"
+def install(requirements: str, directory: Path) -> int:
+    home = directory / "environment"
     venv.create(home, symlinks=True)
     python = str(home / "bin" / "python")
     library = home / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
-    own = [entry for entry in sys.path if entry and Path(entry).resolve() != folder]
+    own = [entry for entry in sys.path if entry and Path(entry).resolve() != directory]
     library.mkdir(parents=True, exist_ok=True)
     (library / "~image.pth").write_text("".join(f"{entry}\n" for entry in [*own, *_spare_pip()]))
 
-    (folder / "tmp").mkdir()
+    (directory / "tmp").mkdir()
     environment = {name: value for name, value in os.environ.items() if name not in _REDIRECTIONS}
-    environment.update(TMPDIR=str(folder / "tmp"), PIP_ROOT_USER_ACTION="ignore")
+    environment.update(TMPDIR=str(directory / "tmp"), PIP_ROOT_USER_ACTION="ignore")
     flags = ["--no-user", "--no-input", "--disable-pip-version-check", "--no-warn-script-location"]
     flags += ["--progress-bar=off", "--requirement", requirements]
     if not os.access(environment.get("HOME", ""), os.W_OK):
-        environment["HOME"] = str(folder / "tmp")
+        environment["HOME"] = str(directory / "tmp")
     torch = _pin_of_torch()
     if torch:
-        (folder / "constraints.txt").write_text(f"{torch}\n")
-        flags += ["--constraint", str(folder / "constraints.txt")]
+        (directory / "constraints.txt").write_text(f"{torch}\n")
+        flags += ["--constraint", str(directory / "constraints.txt")]
 
     programs = set((home / "bin").iterdir())
     code = subprocess.call([python, "-m", "pip", "install", *flags], env=environment)
     if code and torch:
         print(f"torchrelay: in case the file needs another torch: the installed {torch} is never replaced")
     # Only the packages' own programs, so that `python` stays the image's.
-    (folder / "bin").mkdir()
+    (directory / "bin").mkdir()
     for program in set((home / "bin").iterdir()) - programs:
-        (folder / "bin" / program.name).symlink_to(program)
+        (directory / "bin" / program.name).symlink_to(program)
     return code
 
 

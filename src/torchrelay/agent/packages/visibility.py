@@ -27,7 +27,7 @@ def _add_packages() -> None:
     sys.path[:] = [*usual[:at], *(entry for entry in sys.path if entry not in usual), *usual[at:]]
 
 
-def _run_the_hidden_sitecustomize() -> None:
+def _run_next_sitecustomize() -> None:
     this_module = sys.modules.pop(__name__)
     try:
         __import__(__name__)
@@ -41,4 +41,4 @@ def _run_the_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if entry != _SITE]
     _add_packages()
-    _run_the_hidden_sitecustomize()
+    _run_next_sitecustomize()

@@ -60,7 +60,7 @@ class EarlierAttempts(NamedTuple):
     reported_saves: bool
 
 
-class Failure(NamedTuple):
+class ExceptionInfo(NamedTuple):
     """An uncaught exception, in the fields of `RankExit` that describe it."""
 
     error: str
@@ -75,7 +75,7 @@ class RankDirectory:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.board = path / "board"
+        self.progress_file = path / "board"
         self.stdout = path / "stdout"
         self.stderr = path / "stderr"
         self.running = path / "running"
@@ -85,7 +85,7 @@ class RankDirectory:
         self.stacks = path / "stacks"
         self.exception = path / "exception"
         self.ungrouped = path / "ungrouped"
-        self.doorbell = path / "doorbell"
+        self.notify_pipe = path / "doorbell"
         """A pipe that the rank writes to after it has changed one of the last two."""
         self.earlier_attempts = path / "earlier-attempts"
         """From the agent, after a restart: EarlierAttempts as JSON."""
@@ -107,16 +107,16 @@ class RankDirectory:
         return self.path / f"answer-{pid}"
 
     @staticmethod
-    def home_in(scratch: Path) -> Path:
+    def root_in(scratch: Path) -> Path:
         return scratch / "ranks"
 
     @classmethod
     def of(cls, scratch: Path, attempt: int, rank: int) -> RankDirectory:
-        return cls(cls.home_in(scratch) / f"attempt-{attempt}-rank-{rank}")
+        return cls(cls.root_in(scratch) / f"attempt-{attempt}-rank-{rank}")
 
     @classmethod
     def all_in(cls, scratch: Path) -> list[RankDirectory]:
-        return sorted(map(cls, cls.home_in(scratch).glob("attempt-*")), key=lambda folder: folder.rank)
+        return sorted(map(cls, cls.root_in(scratch).glob("attempt-*")), key=lambda directory: directory.rank)
 
     @property
     def scratch(self) -> Path:

@@ -24,9 +24,9 @@ _REQUEST_BYTES = 8192
 
 
 class CollectiveMonitor:
-    def __init__(self, folder: RankDirectory, board: SharedProgress) -> None:
-        self._folder = folder
-        self._board = board
+    def __init__(self, directory: RankDirectory, progress: SharedProgress) -> None:
+        self._directory = directory
+        self._progress = progress
         self._serving_pid: int | None = None
         self._c10d: Any = None
 
@@ -41,20 +41,20 @@ class CollectiveMonitor:
         group = self._c10d.GroupMember.WORLD
         with suppress(Exception):
             timeouts = [each.options._timeout.total_seconds() for each in _backends(group)] if group else []
-            self._board.set_collective_timeout(min(timeouts, default=0))
+            self._progress.set_collective_timeout(min(timeouts, default=0))
         if group and self._serving_pid != os.getpid():
             self._serving_pid = os.getpid()
             with suppress(OSError, RuntimeError):
-                os.mkfifo(self._folder.requests_to(os.getpid()))
+                os.mkfifo(self._directory.requests_to(os.getpid()))
                 # Unlike one of `threading`, this thread is hidden from a script that joins all others.
                 _thread.start_new_thread(
-                    self._serve, (os.open(self._folder.requests_to(os.getpid()), os.O_RDWR),)
+                    self._serve, (os.open(self._directory.requests_to(os.getpid()), os.O_RDWR),)
                 )
 
     def _serve(self, pipe: int) -> None:
         """Answer each request: an empty line for the counts, or the path to save the flight recorder at."""
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        answer = self._folder.answer_of(os.getpid())
+        answer = self._directory.answer_of(os.getpid())
         unfinished = answer.with_suffix(".new")
         with suppress(OSError):  # The attempt is over.
             while requests := os.read(pipe, _REQUEST_BYTES):

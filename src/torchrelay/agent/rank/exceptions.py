@@ -7,30 +7,30 @@ import signal
 from contextlib import suppress
 from typing import Any
 
-from torchrelay.agent.rank import Failure, RankDirectory
+from torchrelay.agent.rank import ExceptionInfo, RankDirectory
 
 # Blame goes by kind, in this order. NCCL aborts a worker whose peer has gone, and torchrun itself sends
 # SIGTERM to the survivors.
 _DIVERGED, _DEVICE_FAULT, _SIGNAL, _EXCEPTION, _EXIT, _ABORTED, _SECONDARY, _TERMINATED = range(8)
 
 
-def root_failure(error: Any, folder: RankDirectory) -> Failure | None:
+def root_failure(error: Any, directory: RankDirectory) -> ExceptionInfo | None:
     """Return the failure of the worker at fault, if `error` is torchrun's word that workers have failed."""
     with suppress(Exception):
         if type(error).__name__ == "ChildFailedError":
-            return min(_judge(rank, failure, folder) for rank, failure in error.failures.items())[-1]
+            return min(_classify(rank, failure, directory) for rank, failure in error.failures.items())[-1]
     return None
 
 
-def _judge(rank: int, failure: Any, folder: RankDirectory) -> tuple[int, float, Failure]:
+def _classify(rank: int, failure: Any, directory: RankDirectory) -> tuple[int, float, ExceptionInfo]:
     """Return the kind of failure, its time and its description."""
     # Every rank imports this module, and few get here.
     from torchrelay.protocol import failures
     from torchrelay.protocol.messages import RankExit
 
     with suppress(OSError, ValueError):
-        file = folder.exception_of(failure.pid)
-        raised = Failure(*json.loads(file.read_bytes()))
+        file = directory.exception_of(failure.pid)
+        raised = ExceptionInfo(*json.loads(file.read_bytes()))
         first_line, newline, rest = raised.error.partition("\n")
         described = raised._replace(error=f"{first_line} (in torchrun's rank {rank}){newline}{rest}")
         reason = failures.classified(RankExit(rank, **raised._asdict())).reason
@@ -39,9 +39,9 @@ def _judge(rank: int, failure: Any, folder: RankDirectory) -> tuple[int, float, 
     # The workers share one stderr, so their peers' errors in it must not be taken for theirs.
     if failure.exitcode >= 0:
         exited = f"torchrun's rank {rank} exited with code {failure.exitcode}"
-        return _EXIT, 0, Failure(exited, reason=failures.OWN)
+        return _EXIT, 0, ExceptionInfo(exited, reason=failures.OWN)
     killed = f"torchrun's rank {rank} was killed by {failure.signal_name()}"
     if failure.exitcode == -signal.SIGABRT:
-        return _ABORTED, 0, Failure(killed)  # Only stderr can tell why.
+        return _ABORTED, 0, ExceptionInfo(killed)  # Only stderr can tell why.
     kind = _TERMINATED if failure.exitcode == -signal.SIGTERM else _SIGNAL
-    return kind, 0, Failure(killed, reason=failures.OWN)
+    return kind, 0, ExceptionInfo(killed, reason=failures.OWN)

@@ -18,7 +18,7 @@ from torchrelay.agent.rank import (
     STACKS_SIGNAL,
     WATCHED_VARIABLE,
     EarlierAttempts,
-    Failure,
+    ExceptionInfo,
     RankDirectory,
     exceptions,
     modules,
@@ -30,7 +30,7 @@ from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE, SharedProgres
 from torchrelay.protocol.variables import DRILL_VARIABLE
 
 if TYPE_CHECKING:
-    from torchrelay.agent.drill.probe import Probe
+    from torchrelay.agent.drill.probe import DrillProbe
     from torchrelay.agent.rank.overwrites import OverwriteGuard
 
     _Awaited = tuple[str, str, Callable[[Any], None]]
@@ -38,41 +38,41 @@ if TYPE_CHECKING:
 _TEXT_CHARACTERS = 8192
 
 
-class Watch:
+class RankHooks:
     """Helpers have one too, since the steps of an `mp.spawn` child are its rank's progress."""
 
     def __init__(self) -> None:
-        self._folder = RankDirectory(Path(os.environ[PROGRESS_VARIABLE]).parent)
-        self._board = SharedProgress(os.environ[PROGRESS_VARIABLE])
-        SharedMemoryTracker(self._folder.scratch).record_creations()
+        self._directory = RankDirectory(Path(os.environ[PROGRESS_VARIABLE]).parent)
+        self._progress = SharedProgress(os.environ[PROGRESS_VARIABLE])
+        SharedMemoryTracker(self._directory.scratch).record_creations()
         self._is_one_of_many = os.environ.get("WORLD_SIZE", "1") != "1"
         self._rank_pid: int | None = None
         self._worker_pid: int | None = None
         self._has_stepped = False
         self._has_reported = False
         self._is_grouped: bool | None = None
-        self._probe: Probe | None = None
+        self._probe: DrillProbe | None = None
         if first_fault := os.environ.get(DRILL_VARIABLE):
             from torchrelay.agent.drill import probe
 
-            self._probe = probe.Probe(self._folder, self._board, first_fault)
+            self._probe = probe.DrillProbe(self._directory, self._progress, first_fault)
         awaited: list[_Awaited] = [
             ("torch.optim.optimizer", "register_optimizer_step_post_hook", self._count_steps),
-            ("torch.distributed.rendezvous", "TCPStore", store.hasten),
+            ("torch.distributed.rendezvous", "TCPStore", store.patch_store_creation),
             # The module defines this name after the functions that are hooked.
             (
                 "torch.distributed.distributed_c10d",
                 "new_group",
-                CollectiveMonitor(self._folder, self._board).install,
+                CollectiveMonitor(self._directory, self._progress).install,
             ),
         ]
         self._guard: OverwriteGuard | None = None
         # What a drill's own attempts have saved is not worth keeping.
-        if self._folder.earlier_attempts.exists() and DRILL_VARIABLE not in os.environ:
+        if self._directory.earlier_attempts.exists() and DRILL_VARIABLE not in os.environ:
             from torchrelay.agent.rank import overwrites
 
-            earlier = EarlierAttempts(*json.loads(self._folder.earlier_attempts.read_bytes()))
-            self._guard = overwrites.OverwriteGuard(self._folder, self._board, earlier)
+            earlier = EarlierAttempts(*json.loads(self._directory.earlier_attempts.read_bytes()))
+            self._guard = overwrites.OverwriteGuard(self._directory, self._progress, earlier)
             awaited += [
                 ("torch.serialization", "_open_zipfile_writer", self._guard.watch_torch),
                 ("safetensors", "serialize_file", self._guard.watch_safetensors),
@@ -80,14 +80,14 @@ class Watch:
             ]
         _WhenImported(*awaited)
 
-    def stand_for_rank(self) -> None:
+    def register_as_rank(self) -> None:
         self._rank_pid = os.getpid()
         os.environ[WATCHED_VARIABLE] = str(self._rank_pid)
         # A wrapper has outlived the Python that left this.
-        self._folder.exception.unlink(missing_ok=True)
-        self._offer_stacks()
+        self._directory.exception.unlink(missing_ok=True)
+        self._register_stack_dump()
 
-    def stand_for_worker(self) -> None:
+    def register_as_worker(self) -> None:
         self._worker_pid = os.getpid()
 
     def report_exception(self, error: BaseException, *, is_fatal: bool = True) -> None:
@@ -100,25 +100,25 @@ class Watch:
         with suppress(Exception):
             described = _describe(error)
             if self._worker_pid:
-                self._folder.exception_of(self._worker_pid).write_text(json.dumps(described))
+                self._directory.exception_of(self._worker_pid).write_text(json.dumps(described))
                 return
             last_line = described.traceback.strip().rpartition("\n")[2]
-            described = exceptions.root_failure(error, self._folder) or described
-            is_the_rank = self._folder.read_pid(self._folder.running) == self._rank_pid
+            described = exceptions.root_failure(error, self._directory) or described
+            is_the_rank = self._directory.read_pid(self._directory.running) == self._rank_pid
             # A wrapper also runs Pythons that may fail, such as a check whether a package is there.
             is_certain = is_fatal and (is_the_rank or self._has_stepped or _has_process_group())
-            unfinished = self._folder.exception.with_suffix(".new")
+            unfinished = self._directory.exception.with_suffix(".new")
             unfinished.write_text(json.dumps([described, last_line, is_certain]))
-            unfinished.replace(self._folder.exception)
-            self._ring()
+            unfinished.replace(self._directory.exception)
+            self._notify_agent()
 
-    def _offer_stacks(self) -> None:
+    def _register_stack_dump(self) -> None:
         # faulthandler restores this as the interpreter ends, when a late signal must still do no harm.
         with suppress(ValueError):  # Only the main thread may.
             signal.signal(STACKS_SIGNAL, signal.SIG_IGN)
-        file = os.open(self._folder.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        file = os.open(self._directory.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.register(STACKS_SIGNAL, file, all_threads=True)
-        self._folder.trainer.write_text(str(os.getpid()))
+        self._directory.trainer.write_text(str(os.getpid()))
 
     def _count_steps(self, optimizer_module: Any) -> None:
         # torch.compile must call the hook and not trace it. It splits its graph at a step in any case.
@@ -130,28 +130,28 @@ class Watch:
             optimizer_module.register_optimizer_step_post_hook(untraced(lambda own, *_: probe.after(own)))
 
     def _on_step(self) -> None:
-        self._board.count_optimizer_step()
+        self._progress.count_optimizer_step()
         with suppress(OSError):
             if not self._has_stepped:
                 self._has_stepped = True
                 if self._guard:
                     self._guard.on_first_step()
                 if self._rank_pid is None:  # This process is of more interest than the launcher above it.
-                    self._offer_stacks()
+                    self._register_stack_dump()
             if self._is_one_of_many and not self._is_grouped and self._is_grouped != _has_process_group():
                 self._is_grouped = _has_process_group()
                 if self._is_grouped:
-                    self._folder.ungrouped.unlink()
+                    self._directory.ungrouped.unlink()
                 else:
-                    self._folder.ungrouped.touch()
-                self._ring()
+                    self._directory.ungrouped.touch()
+                self._notify_agent()
 
-    def _ring(self) -> None:
-        doorbell = os.open(self._folder.doorbell, os.O_WRONLY | os.O_NONBLOCK)
+    def _notify_agent(self) -> None:
+        notify_pipe = os.open(self._directory.notify_pipe, os.O_WRONLY | os.O_NONBLOCK)
         try:
-            os.write(doorbell, b"\0")
+            os.write(notify_pipe, b"\0")
         finally:
-            os.close(doorbell)
+            os.close(notify_pipe)
 
 
 class _WhenImported:
@@ -179,7 +179,7 @@ def _has_process_group() -> bool:
     return bool(is_initialized and is_initialized())
 
 
-def _describe(error: BaseException) -> Failure:
+def _describe(error: BaseException) -> ExceptionInfo:
     described = traceback.TracebackException(type(error), error, error.__traceback__)
     # A syntax error's own lines are indented, and come before the one with its type.
     summary = "".join(line for line in described.format_exception_only() if not line.startswith("  "))
@@ -187,7 +187,7 @@ def _describe(error: BaseException) -> Failure:
         place = f"{error.filename}:{error.lineno}"
     else:
         place = f"{described.stack[-1].filename}:{described.stack[-1].lineno}" if described.stack else ""
-    return Failure(
+    return ExceptionInfo(
         error=summary.strip()[:_TEXT_CHARACTERS],
         place=place,
         traceback="".join(described.format())[-_TEXT_CHARACTERS:],
@@ -195,37 +195,37 @@ def _describe(error: BaseException) -> Failure:
     )
 
 
-def watch(loaded_before: set[str]) -> None:
+def install(loaded_before: set[str]) -> None:
     is_outermost = os.environ.get(WATCHED_VARIABLE, str(os.getpid())) == str(os.getpid())
     try:
-        watcher = Watch()
+        hooks = RankHooks()
         if is_outermost:
-            watcher.stand_for_rank()
-            report_uncaught_exceptions(watcher)
+            hooks.register_as_rank()
+            report_uncaught_exceptions(hooks)
         elif "TORCHELASTIC_ERROR_FILE" in os.environ:  # torchrun sets it for its workers.
-            watcher.stand_for_worker()
-            report_uncaught_exceptions(watcher)
+            hooks.register_as_worker()
+            report_uncaught_exceptions(hooks)
     except (OSError, ValueError):
         pass  # The attempt is over, or this process runs as a user who may not write there.
     first = (getattr(sys, "argv", None) or [""])[0]
-    script_folder = "" if first in ("", "-", "-c", "-m") else str(Path(first).resolve().parent)
+    script_directory = "" if first in ("", "-", "-c", "-m") else str(Path(first).resolve().parent)
     ours = set(sys.modules) - loaded_before
-    modules.forget(["torchrelay", *modules.shadowed(ours, [script_folder, *modules.pythonpath()])])
+    modules.forget(["torchrelay", *modules.shadowed(ours, [script_directory, *modules.pythonpath()])])
 
 
-def report_uncaught_exceptions(watcher: Watch) -> None:
+def report_uncaught_exceptions(hooks: RankHooks) -> None:
     print_exception = sys.excepthook
 
     def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         # Others call the hook too, for exceptions that they survive. The interpreter sets this first.
         if getattr(sys, "last_value", None) is error:
-            watcher.report_exception(error)
+            hooks.report_exception(error)
         print_exception(kind, error, trace)
 
     def at_exit() -> None:
         """The script may have replaced the hook. The agent then uses this, should the rank exit badly."""
         if error := getattr(sys, "last_value", None):
-            watcher.report_exception(error, is_fatal=False)
+            hooks.report_exception(error, is_fatal=False)
 
     sys.excepthook = on_exception
     atexit.register(at_exit)

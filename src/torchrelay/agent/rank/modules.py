@@ -16,19 +16,19 @@ def forget(packages: Iterable[str]) -> None:
         del sys.modules[name]
 
 
-def shadowed(names: Iterable[str], folders: list[str]) -> dict[str, str]:
-    """The loaded modules among these that an import would find in `folders` instead, and their files."""
+def shadowed(names: Iterable[str], directories: list[str]) -> dict[str, str]:
+    """The loaded modules among these that an import would find in `directories` instead, and their files."""
     present: set[str] = set()
-    for folder in folders:
+    for directory in directories:
         with suppress(OSError):
-            present.update(entry.partition(".")[0] for entry in os.listdir(folder or "."))  # noqa: PTH208
+            present.update(entry.partition(".")[0] for entry in os.listdir(directory or "."))  # noqa: PTH208
     found = {}
     for name in sorted(present.intersection(names) - {"__main__", "sitecustomize"}):
         loaded = getattr(getattr(sys.modules.get(name), "__spec__", None), "origin", None)
-        rival = PathFinder.find_spec(name, folders)
+        found_spec = PathFinder.find_spec(name, directories)
         # A folder with no __init__.py has no origin, and loses to a real package wherever that is.
-        if rival and rival.origin and loaded not in ("built-in", "frozen", rival.origin):
-            found[name] = rival.origin
+        if found_spec and found_spec.origin and loaded not in ("built-in", "frozen", found_spec.origin):
+            found[name] = found_spec.origin
     return found
 
 

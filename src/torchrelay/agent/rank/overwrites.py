@@ -39,8 +39,8 @@ _COARSEST_MTIME_SECONDS = 2
 class OverwriteGuard:
     """Watches one process. Nothing that goes wrong here reaches the script."""
 
-    def __init__(self, folder: RankDirectory, board: SharedProgress, earlier: EarlierAttempts) -> None:
-        self._folder, self._board, self._earlier = folder, board, earlier
+    def __init__(self, directory: RankDirectory, progress: SharedProgress, earlier: EarlierAttempts) -> None:
+        self._directory, self._progress, self._earlier = directory, progress, earlier
         self._is_watching = self._has_resumed = False
         self._may_resume = True
         self._kept_in_set_up: list[Path] = []
@@ -54,9 +54,9 @@ class OverwriteGuard:
 
         An audit hook cannot be removed, so a Session never gets one.
         """
-        reading = self._board.read()
+        snapshot = self._progress.read()
         if not (
-            self._is_watching or reading.phase or reading.saved_step is not None or self._reports_resume()
+            self._is_watching or snapshot.phase or snapshot.saved_step is not None or self._reports_resume()
         ):
             self._watch()
 
@@ -123,17 +123,17 @@ class OverwriteGuard:
     def _on_read(self, path: str) -> None:
         if not self._may_resume or path.endswith((".py", ".pyc")):
             return
-        steps = self._board.read().optimizer_steps
+        steps = self._progress.read().optimizer_steps
         if steps > SET_UP_STEPS or _is_data_loader_worker():
             self._may_resume = False
         # Once it steps, a pickle with no telling suffix is more likely a compiler's cache.
         elif (not steps or path.endswith(_SUFFIXES)) and self._is_earlier_checkpoint(Path(path)):
             self._has_resumed = True
-            self._folder.resumed.touch()
+            self._directory.resumed.touch()
             # What it wrote before it loaded, such as its arguments, was no sign of starting over.
             for kept in self._kept_in_set_up:
                 _remove(kept)
-            self._folder.kept_files.unlink(missing_ok=True)
+            self._directory.kept_files.unlink(missing_ok=True)
 
     def _on_truncate(self, path: str) -> None:
         if self._is_earlier_checkpoint(Path(path)) and self._has_started_over():
@@ -163,17 +163,17 @@ class OverwriteGuard:
         if entries and all(_KEPT_NAME.search(each.name) for each in entries):
             home = directory.rename(self._name_to_keep(directory))
             directory.mkdir()
-            noted = map(json.loads, self._folder.kept_files.read_text().splitlines())
+            noted = map(json.loads, self._directory.kept_files.read_text().splitlines())
             moved = (each.replace(f"{directory}/", f"{home}/", 1) for each in noted)
-            self._folder.kept_files.write_text("".join(f"{json.dumps(each)}\n" for each in moved))
+            self._directory.kept_files.write_text("".join(f"{json.dumps(each)}\n" for each in moved))
 
     def _has_started_over(self) -> bool:
         """Return False too for a Session and the callbacks, which know what they may remove."""
-        self._has_resumed = self._folder.resumed.exists() or self._reports_resume()
+        self._has_resumed = self._directory.resumed.exists() or self._reports_resume()
         return not (self._has_resumed or any(map(sys.modules.get, _CALLBACKS)) or _is_called_by_session())
 
     def _reports_resume(self) -> bool:
-        return self._board.timer.read().first_step > 1
+        return self._progress.timer.read().first_step > 1
 
     def _is_earlier_checkpoint(self, file: Path) -> bool:
         return self._is_earlier(file) and _is_checkpoint(file)
@@ -195,7 +195,7 @@ class OverwriteGuard:
         """
         path = Path(os.path.abspath(path))  # noqa: PTH100 (this one resolves `..`)
         for repeat in itertools.count(1):
-            label = f"attempt-{self._folder.attempt - 1}{f'-{repeat}' if repeat > 1 else ''}"
+            label = f"attempt-{self._directory.attempt - 1}{f'-{repeat}' if repeat > 1 else ''}"
             if re.search(r"\d", path.stem):
                 kept = path.parent / label / path.name
             else:
@@ -223,11 +223,11 @@ class OverwriteGuard:
         return kept
 
     def _note(self, kept: Path) -> None:
-        if self._earlier.took_steps and not self._board.read().optimizer_steps:
+        if self._earlier.took_steps and not self._progress.read().optimizer_steps:
             self._kept_in_set_up.append(kept)
         else:
             self._may_resume = False
-        with self._folder.kept_files.open("a") as record:
+        with self._directory.kept_files.open("a") as record:
             record.write(json.dumps(str(kept)) + "\n")
 
 

@@ -35,10 +35,10 @@ def _install_hooks() -> None:
     if os.environ.get("GLOO_SOCKET_IFNAME") in ("lo", "lo0"):
         _import("torchrelay_loopback").install()
     if "TORCHRELAY_BOARD" in os.environ:
-        _import("torchrelay.agent.rank.hooks").watch(loaded)
+        _import("torchrelay.agent.rank.hooks").install(loaded)
 
 
-def _run_the_hidden_sitecustomize() -> None:
+def _run_next_sitecustomize() -> None:
     this_module = sys.modules.pop(__name__)
     try:
         __import__(__name__)
@@ -55,4 +55,4 @@ if __name__ == "sitecustomize":
         _install_hooks()
     # Last, so that an installed torchrelay comes first, whole.
     sys.path.append(_BUNDLE)
-    _run_the_hidden_sitecustomize()
+    _run_next_sitecustomize()

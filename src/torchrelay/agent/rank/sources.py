@@ -48,29 +48,29 @@ class SourceSnapshot:
 
     def __init__(self, root: str) -> None:
         self.root = root
-        self._job_folder = os.path.realpath(os.path.dirname(root))
+        self._job_directory = os.path.realpath(os.path.dirname(root))
 
-    def mirror(self, folder: str) -> str | None:
+    def mirror(self, directory: str) -> str | None:
         """Return where the copies of a folder's files belong, or None if they are not the project's."""
-        if is_installed(folder):
+        if is_installed(directory):
             return None
         try:
-            real = os.path.realpath(folder)
+            real = os.path.realpath(directory)
         except (OSError, ValueError):
             return None
         # The job's own folder has its synced code and its requirements.
-        if is_installed(real) or f"{real}/".startswith(f"{self._job_folder}/"):
+        if is_installed(real) or f"{real}/".startswith(f"{self._job_directory}/"):
             return None
         return self.root + real
 
     def copy_of(self, file: object) -> str | None:
         """Return the path of a file's copy, if it has one."""
-        copy = self._place_of(file)
+        copy = self._copy_path(file)
         return copy if copy and os.path.isfile(copy) else None
 
     def add(self, file: str) -> str | None:
         """Copy a file, unless it has a copy or the job wrote it. Return the copy's path, if there is one."""
-        copy = self._place_of(file)
+        copy = self._copy_path(file)
         if not copy or os.path.isfile(copy):
             return copy
         if os.path.exists(f"{copy}.written"):
@@ -93,7 +93,7 @@ class SourceSnapshot:
 
     def release(self, file: object) -> None:
         """Let the job read a file from the disk from now on, as it must one that it generates."""
-        if copy := self._place_of(file):
+        if copy := self._copy_path(file):
             _create(f"{copy}.written")
             try:  # noqa: SIM105
                 os.unlink(copy)
@@ -114,12 +114,12 @@ class SourceSnapshot:
             )
         return True
 
-    def _place_of(self, file: object) -> str | None:
+    def _copy_path(self, file: object) -> str | None:
         name = os.fspath(file) if isinstance(file, os.PathLike) else file
         if not isinstance(name, str) or not name.endswith(".py"):
             return None
-        folder, name = os.path.split(name)
-        mirror = self.mirror(folder)
+        directory, name = os.path.split(name)
+        mirror = self.mirror(directory)
         return mirror and os.path.join(mirror, name)
 
 
@@ -214,8 +214,8 @@ class _Finder(FileFinder):
         if found and isinstance(found.loader, ExtensionFileLoader):
             return found
         name = fullname.rpartition(".")[2]
-        folder = os.path.join(self.path, name)
-        for source, locations in ((f"{name}/__init__.py", [folder]), (f"{name}.py", None)):
+        directory = os.path.join(self.path, name)
+        for source, locations in ((f"{name}/__init__.py", [directory]), (f"{name}.py", None)):
             if os.path.isfile(os.path.join(self._mirror, source)):
                 file = os.path.join(self.path, source)
                 spec = ModuleSpec(fullname, SourceFileLoader(fullname, file), origin=file)
@@ -223,7 +223,7 @@ class _Finder(FileFinder):
                 return spec
         if not found and os.path.isdir(os.path.join(self._mirror, name)):
             found = ModuleSpec(fullname, None)  # A part of a namespace package.
-            found.submodule_search_locations = [folder]
+            found.submodule_search_locations = [directory]
         return found
 
 
@@ -259,7 +259,7 @@ def _redirect_script(snapshot: SourceSnapshot) -> None:
     def run_copy(*_: object) -> None:
         vars(runpy)["_run_module_as_main"] = run_module
         sys.path_importer_cache.pop(file, None)
-        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [_folder_of(file)]
+        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [_directory_of(file)]
         main = vars(sys.modules["__main__"])
         main.update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
         try:
@@ -273,7 +273,7 @@ def _redirect_script(snapshot: SourceSnapshot) -> None:
     sys.path_importer_cache[file] = FileFinder(file)
 
 
-def _folder_of(script: str) -> str:
+def _directory_of(script: str) -> str:
     return os.path.dirname(os.path.realpath(script))
 
 

@@ -9,13 +9,13 @@ from typing import Any, Iterator
 
 _PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout")
 _PROBE_SECONDS = 60
-_FIRST_PAUSE_SECONDS = 0.002
-_LONGEST_PAUSE_SECONDS = 0.1
+_MIN_BACKOFF_SECONDS = 0.002
+_MAX_BACKOFF_SECONDS = 0.1
 _NSCOUNT = 4
 """After `int retrans, retry; unsigned long options;` in <resolv.h>."""
 
 
-def hasten(rendezvous_module: Any) -> None:
+def patch_store_creation(rendezvous_module: Any) -> None:
     real_store = rendezvous_module.TCPStore
 
     def create_store(*arguments: Any, **keywords: Any) -> Any:
@@ -37,13 +37,13 @@ def hasten(rendezvous_module: Any) -> None:
 def _wait_for_listener(host: str, port: int, seconds: float) -> None:
     """Once refused, torch would sleep for about a second. Any failure is left for it to report."""
     socket = sys.modules["socket"]
-    deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE_SECONDS
+    deadline, pause = time.monotonic() + seconds, _MIN_BACKOFF_SECONDS
     while time.monotonic() < deadline:
         try:
             socket.create_connection((host, port), timeout=1).close()
         except ConnectionRefusedError:
             time.sleep(pause)
-            pause = min(pause * 1.05, _LONGEST_PAUSE_SECONDS)
+            pause = min(pause * 1.05, _MAX_BACKOFF_SECONDS)
         except OSError:
             return
         else:
