@@ -214,7 +214,7 @@ def test_a_bad_rank_count_is_refused_in_one_line(pod):
     assert "nproc-per-node is 'many'" in agent.stderr
 
 
-def test_a_shells_folder_and_variables_reach_a_warm_rank(pod):
+def test_a_shells_directory_and_variables_reach_a_warm_rank(pod):
     text = "import os, sys\nprint(os.getcwd()[-3:], os.environ['A'], os.environ['B'], *sys.argv[1:])"
     line = f"cd src && export A=1 && B=$A$A {PYTHON} -m torch.distributed.launch --nproc_per_node 2 t.py x"
     agent = pod(["sh", "-c", line], {"src/t.py": text})

@@ -84,7 +84,7 @@ def test_no_attempt_starts_twice_or_after_its_stop(script):
     assert (report.attempt, report.running, report.stopped, agent.stdout) == (3, False, True, "ran\n")
 
 
-def test_an_attempt_that_is_stopped_while_the_template_imports_never_runs(pod, installed):
+def test_an_attempt_that_is_stopped_while_the_fork_server_imports_never_runs(pod, installed):
     env = installed({"slow.py": "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"})
     agent = pod([PYTHON, "train.py"], {"train.py": "import slow\nprint('ran')"}, env=env)
     agent.attempt = 1

@@ -177,12 +177,10 @@ def test_a_report_fits_whatever_the_ranks_say(ranks):
     assert b' end"' in line
 
 
-def test_steps_and_phases_come_from_the_board(script):
-    progress = "from torchrelay.protocol.shared_progress import SharedProgress\n"
-    progress += "board = SharedProgress.of_this_rank()\n"
-    agent = script(
-        f"{progress}board.set_step(9); board.set_saved_step(5); board.set_phase('eval', 60)\n{IDLE}"
-    )
+def test_steps_and_phases_come_from_shared_progress(script):
+    setup = "from torchrelay.protocol.shared_progress import SharedProgress\n"
+    setup += "own = SharedProgress.of_this_rank()\n"
+    agent = script(f"{setup}own.set_step(9); own.set_saved_step(5); own.set_phase('eval', 60)\n{IDLE}")
     agent.start()
     progress = agent.until(lambda report: report.progress.phase).progress
     assert (progress.step, progress.saved_step, progress.phase, progress.phase_limit) == (9, 5, "eval", 60)
@@ -190,18 +188,16 @@ def test_steps_and_phases_come_from_the_board(script):
     assert progress.output_at is None
 
 
-def test_a_failed_save_stays_on_the_board_until_the_next_save(tmp_path):
+def test_a_failed_save_stays_in_shared_progress_until_the_next_save(tmp_path):
     progress = SharedProgress.create(str(tmp_path / "board"))
     progress.set_save_failure(0, "no space\n  left" + "!" * 2000)
-    assert (progress.read().failed_save_step, progress.read().failed_save_reason[:14]) == (
-        0,
-        "no space left!",
-    )
+    failed = progress.read()
+    assert (failed.failed_save_step, failed.failed_save_reason[:14]) == (0, "no space left!")
     progress.set_saved_step(7)
     assert (progress.read().failed_save_step, progress.read().failed_save_reason) == (None, "")
 
 
-def test_a_board_with_no_room_for_a_failed_save_keeps_the_rest(tmp_path):
+def test_an_older_agents_file_with_no_room_for_a_failed_save_keeps_the_rest(tmp_path):
     (tmp_path / "board").write_bytes(bytes(2248))
     rank, agent = SharedProgress(str(tmp_path / "board")), SharedProgress(str(tmp_path / "board"))
     rank.set_step(9)

@@ -51,7 +51,7 @@ def test_shipped_code_is_unpacked_before_it_runs(pod, tmp_path):
 
 
 @pytest.mark.parametrize("members", [{"../escaped": ""}, {"up": Path(".."), "up/escaped": ""}])
-def test_code_cannot_be_unpacked_outside_the_working_folder(pod, tmp_path, members):
+def test_code_cannot_be_unpacked_outside_the_working_directory(pod, tmp_path, members):
     agent = pod(["true"], env=ship(tmp_path, members))
     assert agent.process.wait() == 1
     assert agent.stderr.startswith("torchrelay: cannot start: the job's code cannot be unpacked")

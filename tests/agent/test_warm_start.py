@@ -17,8 +17,8 @@ from torchrelay.protocol.messages import RankExit
 
 MARKED = "import os\nimported_by = os.getpid()\n"
 """A module that remembers which process imported it."""
-WHO = "import os\nprint(*('rank' if each.imported_by == os.getpid() else 'template' for each in ({},)))\n"
-# Enough of torch for the template's checks, which saves the real one's import.
+WHO = "import os\nprint(*('rank' if each.imported_by == os.getpid() else 'server' for each in ({},)))\n"
+# Enough of torch for the fork server's checks, which saves the real one's import.
 FAKE_TORCH = f"""{MARKED}
 from unittest.mock import MagicMock
 cuda, ones, default_generator = MagicMock(), MagicMock(), MagicMock()
@@ -43,7 +43,7 @@ def test_a_fork_sees_the_interpreter_as_a_cold_start_does(pod, target):
     assert (agent.run(lines=5), agent.report.cold_reason) == (bare.splitlines(), "")
 
 
-def test_the_template_imports_installed_modules_and_never_the_projects(pod, installed):
+def test_the_fork_server_imports_installed_modules_and_never_the_projects(pod, installed):
     env = installed({f"{name}.py": MARKED for name in ("first", "indirect", "late", "extra", "torch")})
     files = {
         "pkg/__init__.py": "from . import inner",
@@ -53,14 +53,14 @@ def test_the_template_imports_installed_modules_and_never_the_projects(pod, inst
         + WHO.format("first, pkg.inner.indirect, sys.modules['extra'], pkg.inner, late"),
     }
     agent = pod([PYTHON, "train.py"], files, env=env, preload=["missing", "extra", "pkg"])
-    assert agent.run(lines=1) == ["template template template rank rank"]
+    assert agent.run(lines=1) == ["server server server rank rank"]
     agent.wait(lambda: "missing is not preloaded" in agent.stderr and "pkg is not preloaded" in agent.stderr)
 
 
 def test_torch_is_warm_wherever_the_script_imports_it(pod, installed):
     text = f"def main():\n    global torch\n    import torch\nmain()\n{WHO.format('torch')}"
     agent = pod([PYTHON, "train.py"], {"train.py": text}, env=installed({"torch.py": FAKE_TORCH}))
-    assert agent.run(lines=1) == ["template"]
+    assert agent.run(lines=1) == ["server"]
 
 
 def test_omp_num_threads_is_set_before_the_imports_which_are_then_frozen(pod, installed):
@@ -174,7 +174,7 @@ def test_lightning_and_torchmetrics_get_the_forks_rank(pod, installed):
     assert agent.report.cold_reason == ""
 
 
-def test_a_dead_template_is_rebuilt_without_harm_to_ranks(pod, installed):
+def test_a_dead_fork_server_is_restarted_without_harm_to_ranks(pod, installed):
     env = installed({"lib.py": f"{MARKED}import time\nwhile os.path.exists('hold'): time.sleep(0.01)"})
     agent = pod([PYTHON, "train.py"], {"train.py": f"import lib\n{WHO.format('lib')}{IDLE}"}, env=env)
     agent.ready()
@@ -191,7 +191,7 @@ def test_a_dead_template_is_rebuilt_without_harm_to_ranks(pod, installed):
     (agent.folder / "hold").unlink()
     assert (agent.ready().running, agent.report.endings) == (True, [])
     agent.start()
-    assert agent.lines(1) == ["template"]
+    assert agent.lines(1) == ["server"]
 
 
 @pytest.mark.parametrize("last_line", ["", "import gc; gc.freeze()", "sys.held = globals()", "1/0"])
@@ -276,12 +276,12 @@ def test_daemon_threads_do_not_run_on_while_their_files_are_finalised(script):
         ("sys.path.insert(0, 'vendor')", "hides the installed module colorsys"),
         ("here = Path(__file__).parent; sys.path.insert(0, str(here / 'vendor'))", "hides"),
         ("sys.path = [os.path.join(os.path.dirname(__file__), 'vendor')] + sys.path", "hides"),
-        ("for each in ['vendor']: sys.path[:0] = [each]", "train.py:3 puts a folder on sys.path"),
+        ("for each in ['vendor']: sys.path[:0] = [each]", "train.py:3 puts a directory on sys.path"),
         ("sys.path.insert(0, str(Path(__file__).resolve().parents[0] / 'other'))", ""),
         ("sys.path.append(input.__name__)", ""),
     ],
 )
-def test_a_file_in_an_inserted_folder_wins_as_it_would_cold(pod, insertion, reason):
+def test_a_file_in_an_inserted_directory_wins_as_it_would_cold(pod, insertion, reason):
     text = f"import os, sys\nfrom pathlib import Path\n{insertion}\nimport colorsys\nprint(colorsys.__file__)"
     agent = pod([PYTHON, "train.py"], {"train.py": text, "vendor/colorsys.py": ""}, preload=["colorsys"])
     assert ("vendor" in agent.run(lines=1)[0]) == bool(reason) == bool(agent.report.cold_reason)

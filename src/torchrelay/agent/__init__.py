@@ -1,5 +1,5 @@
-"""Starts a pod's ranks when it is told to, reports on them, and lets none of their processes outlive them.
+"""The process that runs in a supervised job's container: it starts ranks, reports on them and cleans up.
 
-Standard library only, and Python 3.8: an agent must be able to run on any image's Python.
-The modules here run in the agent, those in `warm` in the template, and those in `rank` in every rank.
+Standard library only, and Python 3.8, so that it runs on any image's Python. `forkserver` runs in a process
+of its own, and `rank` and most of `drill` run inside each rank.
 """

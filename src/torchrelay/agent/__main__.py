@@ -1,4 +1,4 @@
-"""The bundle's entry point. `protocol.launch` lists its commands; `template` is the agent's own."""
+"""The bundle's entry point. `protocol.launch` lists its verbs, except `template`: the fork server."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import sys
 
 def main() -> None:
     bundle, *usual_path = sys.path
-    # PYTHONPATH may name the project's folder, and a json.py there is not ours to import.
+    # PYTHONPATH may name the project's directory, and a json.py there is not ours to import.
     library = os.__file__.rpartition("/")[0]
     sys.path[:] = [bundle, library, *(entry for entry in usual_path if entry.endswith("lib-dynload"))]
     sys.path += usual_path

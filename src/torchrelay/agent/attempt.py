@@ -1,4 +1,4 @@
-"""This pod's share of one attempt, from the order to start it until the last of its processes is dead."""
+"""This pod's part of one attempt, from the order to start until its last process has exited."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
 
 _POLL_SECONDS = 0.02
 _SHM_MANAGER = "torch_shm_manager"[:15]
-"""As /proc names it. Two seconds after its last client has died, it removes their tensors from /dev/shm."""
+"""Its name in /proc. It removes its clients' tensors from /dev/shm two seconds after the last has died."""
 _SHM_MANAGER_SECONDS = 10
 _TAIL_CHARACTERS = 4096
 _HEARTBEAT_TAIL_CHARACTERS = 1024
@@ -35,14 +35,16 @@ _HEARTBEAT_TAIL_CHARACTERS = 1024
 
 class AttemptState(Enum):
     WAITING = auto()
-    """For the remains of an older attempt to die, and for the template."""
+    """Waiting for an older attempt's processes to die, and for the fork server."""
     RUNNING = auto()
     CLEARING = auto()
-    """Whatever is left gets SIGKILL."""
+    """Killing the processes that remain."""
     OVER = auto()
 
 
 class Attempt:
+    """Starts, stops and reaps this pod's ranks. An attempt with no assignment never starts."""
+
     def __init__(
         self,
         number: int,
@@ -51,7 +53,6 @@ class Attempt:
         spawner: RankSpawner,
         output: LogForwarder,
     ) -> None:
-        """With no `assignment` it never starts."""
         self.number = number
         self.state = AttemptState.WAITING if assignment else AttemptState.CLEARING
         self.ranks: list[RankProcess] = []
@@ -90,7 +91,10 @@ class Attempt:
 
     @property
     def kept_files(self) -> list[str]:
-        """Leaves out what was kept before the first step, since the script may yet load a checkpoint."""
+        """The checkpoints saved from being overwritten.
+
+        A rank counts after its first step: until then it may resume.
+        """
         if self.number < 2:
             return []
         settled = (each for each in self.ranks if each.exited or each.snapshot.optimizer_steps)
@@ -110,7 +114,7 @@ class Attempt:
                 process.on_exit(code, out_of_memory=code != 0 and cgroup.oom_kills() > self._oom_kills)
 
     def advance(self) -> float:
-        """Do what is due. Returns the seconds after which to call again, if nothing happens sooner."""
+        """Advance the state machine. Return the seconds after which to call again, at the latest."""
         for process in self.ranks:
             process.read_notifications()
         if self.state is AttemptState.WAITING:
@@ -168,7 +172,7 @@ class Attempt:
         ]
 
     def close(self) -> None:
-        """Kills without waiting: the next attempt does that."""
+        """Kill the ranks and release their files. The next attempt waits for them to exit."""
         for process in self.ranks:
             process.kill()
             process.close()
@@ -219,7 +223,7 @@ class Attempt:
                 process.on_exit(127 if isinstance(error, FileNotFoundError) else 126, out_of_memory=False)
 
     def _on_forked(self, pids: list[int]) -> None:
-        """Forks wait for the agent's word, so those of an attempt that was stopped meanwhile never run."""
+        """Signal the forks to start. If the attempt was stopped meanwhile, they never run."""
         if self.state is AttemptState.WAITING:
             self._on_started()
             for process, pid in zip(self.ranks, pids):
@@ -234,7 +238,7 @@ class Attempt:
             self._output.say(f"attempt {self.number} starts{cold}{after}")
 
     def _clear(self) -> bool:
-        """Kill all below the agent but the template, and free their shared memory. Returns True once done."""
+        """Kill all descendants but the fork server, and free their shared memory. Return True once done."""
         if sys.platform != "linux":  # Orphans do not come to us there, but most keep their group.
             for process in self.ranks:
                 if process.pid:

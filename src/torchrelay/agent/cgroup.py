@@ -1,4 +1,4 @@
-"""What the container's cgroup, v1 or v2, says about memory and cores."""
+"""Read the container's memory and CPU limits from its cgroup, v1 or v2."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Unpack the working folder that `run` shipped."""
+"""Unpack the working directory that `torchrelay run` uploaded."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def unpack(chunks_directory: Path, destination: Path) -> None:
 
 
 def _extract(archive: tarfile.TarFile, rank_process: tarfile.TarInfo, root: Path) -> None:
-    """Writes nothing outside `root`, not even through a link, which older tarfile modules would."""
+    """Extract one member, never outside `root`. Older tarfile modules would follow a link out of it."""
     named = root / rank_process.name
     if rank_process.isdir():
         _inside(root, named, rank_process).mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The connection to the coordinator, kept up by a thread of its own so that no one else waits for it."""
+"""The agent's connection to the coordinator, and the size limit on its reports."""
 
 from __future__ import annotations
 
@@ -29,11 +29,13 @@ _LAST_REPORT_SECONDS = 1
 
 
 class CoordinatorConnection:
+    """Sends reports and receives orders on a background thread, and reconnects with backoff."""
+
     def __init__(
         self, settings: AgentSettings, hello: Hello, on_order: Callable[[], None], say: Callable[[str], None]
     ) -> None:
         self.orders: deque[Order] = deque()
-        """Each one that differed from the one before. The reader empties it."""
+        """Each order that differed from the one before. The main loop empties it."""
         self._settings = settings
         self._hello = encode(hello)
         self._on_order = on_order
@@ -48,10 +50,10 @@ class CoordinatorConnection:
         self._pause = _MIN_BACKOFF_SECONDS
         self._has_warned = False
         self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
-        threading.Thread(target=self._run, name="link", daemon=True).start()
+        threading.Thread(target=self._run, name="connection", daemon=True).start()
 
     def send(self, report: bytes) -> None:
-        """A report is the whole state, so it replaces one that has not gone out yet."""
+        """Queue a report. Each is the whole state, so it replaces one that has not been sent yet."""
         with self._lock:
             self._latest = report
             self._waiting.append(report)
@@ -101,7 +103,7 @@ class CoordinatorConnection:
         return secured
 
     def _exchange(self, connection: socket.socket) -> None:
-        """Only ever ends by raising."""
+        """Send reports and read orders until the connection fails, which raises."""
         connection.setblocking(False)
         with self._lock:
             self._waiting.append(self._latest)
@@ -155,7 +157,10 @@ _MIN_CHARACTERS = 64
 
 
 def encode_within_limit(report: Report) -> bytes:
-    """Texts get shorter first. Only then are ranks left out, those that ended well before the others."""
+    """Encode a report in under MAX_REPORT_BYTES.
+
+    Texts are shortened first. Only then are ranks left out, starting with those that succeeded.
+    """
     # Starting near the answer keeps a large report from holding up the agent's loop.
     ranks = min(report.ranks, MAX_REPORT_BYTES // _MIN_CHARACTERS)
     characters = min(_TEXT_CHARACTERS, MAX_REPORT_BYTES // ranks)

@@ -1,4 +1,4 @@
-"""Ask running ranks where they are, and how far, for the agent and for the bundle's `stacks` command."""
+"""Inspect running ranks: their stacks, collectives and progress. Serves the `stacks` and `pulse` verbs."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _SAVE_SECONDS = 10
 _POLL_SECONDS = 0.02
 _TORCH_DUMP_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
-# What lies under a warm rank's script: the template's own frames, down to the interpreter's start.
+# What lies under a warm rank's script: the fork server's own frames, down to the interpreter's start.
 _FORK_SERVER_FRAMES = re.compile(
     rf'^  File ".*{re.escape(BUNDLE_FILE)}/torchrelay/agent/forkserver/.*\n(?:  .*\n)*', re.MULTILINE
 )
@@ -36,6 +36,7 @@ _MONITOR_THREAD = re.compile(
 
 
 def print_stacks(scratch: str) -> None:
+    """Print each running rank's `Stack`, as a JSON list."""
     running = [directory for directory in RankDirectory.all_in(Path(scratch)) if directory.running.exists()]
     print(json.dumps([asdict(stack) for stack in dump(running)]))
 
@@ -117,7 +118,7 @@ class _MonitorRequest:
 
 
 class _StackRequest:
-    """A request for a rank's stack, by a signal."""
+    """A request for a rank's stack, sent as a signal that faulthandler answers."""
 
     def __init__(self, directory: RankDirectory) -> None:
         self.directory = directory
@@ -170,7 +171,7 @@ def _is_stopped(pid: int) -> bool:
 
 
 def _has_handler(pid: int, directory: RankDirectory) -> bool:
-    """The process may have ended, or have become another program, which the signal would kill."""
+    """Return whether the process handles STACKS_SIGNAL. It would kill one that has exec'd another program."""
     rank_pid = directory.read_pid(directory.running)
     if not rank_pid or pid not in processes.process_tree(rank_pid):
         return False
@@ -178,6 +179,7 @@ def _has_handler(pid: int, directory: RankDirectory) -> bool:
 
 
 def print_rank_status(scratch: str) -> None:
+    """Print each running rank's step and phase, as a JSON list. It signals none of them."""
     statuses = []
     for directory in RankDirectory.all_in(Path(scratch)):
         with suppress(OSError, ValueError), closing(

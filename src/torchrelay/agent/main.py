@@ -1,4 +1,4 @@
-"""The agent's main loop: obey, observe and report. It decides nothing, and never blocks."""
+"""The agent's main loop: apply orders, reap processes and report. It makes no decisions and never blocks."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from torchrelay.protocol.messages import VERSION, Assignment, Hello, Order, Repo
 _TERMINATED = 128 + signal.SIGTERM
 _MIN_HEARTBEAT_SECONDS = 0.01
 _LINGER_ALONE_SECONDS = 25
-"""How long ranks linger with no more orders. That outlasts a change of leader, but not a deleted job."""
+"""How long SIGTERM is held back with no new order. It outlasts a leader election, but not a deleted job."""
 _UNGROUPED = (
     "a rank is training with no process group, so each rank trains a model of its own; "
     "call torch.distributed.init_process_group and wrap the model, or run one rank"
@@ -34,9 +34,10 @@ _UNGROUPED = (
 
 
 def seconds_to_answer(grace: float, *, is_held: bool) -> float:
-    """After SIGTERM, how long the coordinator has to say whether the ranks may linger.
+    """Return how long to wait after SIGTERM for the coordinator to say whether the ranks may train on.
 
-    Ranks that save by themselves need their grace. If someone else has them save, haste costs the checkpoint.
+    Ranks that save by themselves need their grace period. If something else triggers the save (`is_held`),
+    forwarding the signal too early loses the checkpoint.
     """
     return min(5, grace / 2) if is_held else min(1, grace / 8)
 
@@ -83,7 +84,7 @@ class Agent:
         self._reported_at = 0.0
 
     def run(self) -> int:
-        """Returns the agent's exit code."""
+        """Run until ordered or signalled to exit, and return the exit code."""
         signal.set_wakeup_fd(self._wakeup.writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in processes.SHUTDOWN_SIGNALS:
@@ -116,7 +117,10 @@ class Agent:
         self._signalled_at = self._signalled_at or time.monotonic()
 
     def _forward_signal(self) -> float:
-        """Ranks that report their steps may be let train on for a moment. Returns the seconds left of it."""
+        """Stop the ranks after SIGTERM, once the delay that the order allows is over.
+
+        Return what is left of it.
+        """
         if self._signalled_at is None:
             return math.inf
         waited, grace = time.monotonic() - self._signalled_at, self._settings.grace_seconds
@@ -190,7 +194,7 @@ class Agent:
         self._wakeup.wake()
 
     def _report(self) -> float:
-        """Report a change, or a heartbeat that is due. Returns the seconds until the next one is."""
+        """Send a report if the state has changed or a heartbeat is due. Return the seconds to the next."""
         attempt = self._attempt
         endings = attempt.endings
         ended = {rank_exit.rank for rank_exit in endings}

@@ -17,7 +17,7 @@ _MIN_POLL_SECONDS = 0.05
 
 
 class MemoryMonitor:
-    """Asks for a report whenever the memory left under the container's limit has halved since the last."""
+    """Requests a report whenever the memory left under the container's limit has halved since the last."""
 
     def __init__(self) -> None:
         self._left = self._left_at_report = math.inf

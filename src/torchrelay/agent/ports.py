@@ -1,4 +1,4 @@
-"""A free port for the next attempt's store."""
+"""Reserve a free port for the next attempt's TCPStore."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _REMEMBERED = 512
 
 
 class PortReserver:
-    """Each is held by a socket that is bound but never listens.
+    """Holds each port with a socket that is bound but never listens.
 
     The kernel then gives the port to no one who asks for a free one, yet torch's store, which also sets
     SO_REUSEADDR, can listen there. The last few stay held, since an attempt may be using one.
@@ -28,7 +28,7 @@ class PortReserver:
         return self._used[-1]
 
     def renew(self) -> None:
-        """Take one that no recent attempt had, where no straggler of one can come knocking."""
+        """Reserve a port that no recent attempt used, so that none of their leftover processes connects."""
         with ExitStack() as rejected:
             while (holder := self._bind()).getsockname()[1] in self._used:
                 rejected.enter_context(holder)

@@ -1,4 +1,4 @@
-"""Find and end processes, also those that left their parent, group or session."""
+"""Find, signal and reap processes, including those that left their parent, group or session."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
-    """From now on, descendants whose parents die become our children and stay within reach."""
+    """Become a subreaper, so that orphaned descendants become our children."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -51,7 +51,7 @@ def spawn(words: list[str], **options: Any) -> int:
 
 
 def reap() -> Iterator[tuple[int, int]]:
-    """The children that have ended, each with its exit code or minus its signal."""
+    """Reap the children that have exited. Yield each pid with its exit code, or minus its signal."""
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             pid, how = ended
@@ -66,7 +66,7 @@ def signal_name(number: int) -> str:
 
 
 def children(pid: int) -> list[int]:
-    """Those that wait to be reaped too."""
+    """Return a process's children, zombies included."""
     if not _kernel_lists_children():
         parents = parents_from_proc() or parents_from_ps()
         return [child for child, parent in parents.items() if parent == pid and _exists(child)]
@@ -79,7 +79,7 @@ def children(pid: int) -> list[int]:
 
 
 def process_tree(pid: int) -> list[int]:
-    """The process and its descendants, parents first."""
+    """Return the process and its descendants, parents first."""
     if not _kernel_lists_children():
         return [pid, *descendants(pid, parents_from_proc() or parents_from_ps())]
     found = [pid]
@@ -89,7 +89,7 @@ def process_tree(pid: int) -> list[int]:
 
 
 def signal_targets(pid: int, trainer: int | None) -> list[int]:
-    """Who must get a signal that is meant for `pid`: a shell passes none on.
+    """Return the processes that must get a signal meant for `pid`, since a shell forwards none.
 
     Once the trainer is known its siblings are spared, such as the `tee` that it prints through.
     """
@@ -101,7 +101,7 @@ def signal_targets(pid: int, trainer: int | None) -> list[int]:
 
 
 def status(pid: int) -> dict[str, str]:
-    """The fields of /proc/PID/status. Empty if the process is gone, or there is no /proc."""
+    """Return the fields of /proc/PID/status, or none if the process is gone or there is no /proc."""
     try:
         lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
     except OSError:
@@ -114,7 +114,7 @@ def in_mask(fields: dict[str, str], mask: str, number: int) -> bool:
 
 
 def is_exiting(pid: int) -> bool:
-    """Whether its fate is sealed, or it is gone. A large process takes a while from there to its exit."""
+    """Return whether a process is gone, exiting or has SIGKILL pending. A large one is slow to exit."""
     if any(in_mask(status(pid), mask, signal.SIGKILL) for mask in ("SigPnd", "ShdPnd")):
         return True
     try:
@@ -125,7 +125,7 @@ def is_exiting(pid: int) -> bool:
 
 
 def kill_descendants() -> None:
-    """Returns once we have no children. Each round catches what was forked during the last."""
+    """Kill and reap all descendants. It repeats, to catch those forked meanwhile."""
     while True:
         try:
             while os.waitpid(-1, os.WNOHANG)[0]:
@@ -138,7 +138,7 @@ def kill_descendants() -> None:
 
 
 def kill_owned_by(owner: str, *, timeout_seconds: float = 10) -> None:
-    """End every process whose owner starts with `owner`. Finds nothing where there is no /proc."""
+    """Kill every process whose OWNER_VARIABLE starts with `owner`. It needs /proc to find any."""
     mark = f"\0{OWNER_VARIABLE}={owner}".encode()
     deadline = time.monotonic() + timeout_seconds
     while time.monotonic() < deadline:

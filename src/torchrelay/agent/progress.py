@@ -1,4 +1,4 @@
-"""What the boards and the output of a pod's ranks say of an attempt's progress."""
+"""Combine the shared progress and the output times of a pod's ranks into the report's `Progress`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torchrelay.protocol.step_timer import StepTimes
 
 
 class ProgressCollector:
-    """Times that the ranks do not take themselves are as fine as the calls to `read` are frequent."""
+    """Tracks one attempt. Times that ranks do not record are only as precise as `read` is frequent."""
 
     def __init__(self) -> None:
         self._started_at = self._read_at = time.monotonic()
@@ -112,7 +112,10 @@ class ProgressCollector:
     def _beginnings(
         self, snapshots: list[ProgressSnapshot], timings: list[StepTimes], *, are_reported: bool
     ) -> list[float]:
-        """A script that reports once an epoch has begun long before its second report."""
+        """Return when each rank finished starting up.
+
+        For a script that reports only once an epoch, that is its first optimizer step.
+        """
         self._reports_seldom |= any(
             snapshot.optimizer_steps > SET_UP_STEPS and not timing.began_at
             for snapshot, timing in zip(snapshots, timings)
@@ -130,7 +133,10 @@ class ProgressCollector:
         return self._latest(*(self._started_at + each for each in spans)) or 0
 
     def _latest(self, *times: float | None) -> float | None:
-        """A rank can write anything on its board, and the coordinator refuses a time out of range."""
+        """Return the latest time, in seconds since the start.
+
+        It is clamped, since a rank can write any value and the coordinator rejects one out of range.
+        """
         since_start = (min(each, time.monotonic()) - self._started_at for each in times if each is not None)
         return max((round(max(0, each), 4) for each in since_start), default=None)
 
@@ -141,7 +147,7 @@ def _last_save(snapshots: list[ProgressSnapshot]) -> tuple[int | None, str]:
 
 
 def _last_failed_save(snapshots: list[ProgressSnapshot], saved_step: int | None) -> tuple[int | None, str]:
-    """Return the newest failure that no save has made up for, in the words of the lowest rank."""
+    """Return the step and reason of the newest failed save with no later success, from the lowest rank."""
     failures = [
         (each.failed_save_step, each.failed_save_reason)
         for each in snapshots

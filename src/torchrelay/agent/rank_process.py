@@ -1,4 +1,4 @@
-"""One rank of one attempt, as its agent sees it."""
+"""The agent's handle on one rank of one attempt: its pipes, signals and exit."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ class RankProcess:
 
     @property
     def is_winding_down(self) -> bool:
-        """A shell dies of SIGTERM at once, while the trainer behind it may still be saving."""
+        """Whether a process that got SIGTERM still runs.
+
+        A shell dies at once, while its trainer may be saving.
+        """
         self._terminated = [pid for pid in self._terminated if not processes.is_exiting(pid)]
         return bool(self._terminated)
 
@@ -71,6 +74,7 @@ class RankProcess:
             processes.send(self.pid, signal.SIGKILL)
 
     def read_notifications(self) -> None:
+        """Drain the notification pipe, and read what the rank has reported through its files."""
         with suppress(BlockingIOError):
             os.read(self.notify_pipe, 65536)
             self.ungrouped = self.directory.ungrouped.exists()
@@ -80,7 +84,7 @@ class RankProcess:
                 self.rank_exit = failures.classified(raised, self._scanned())
 
     def on_exit(self, code: int, *, out_of_memory: bool) -> None:
-        """`code` is minus the signal if one killed it."""
+        """Record and classify the exit. `code` is minus the signal, if one killed the rank."""
         self.read_notifications()
         self.exited = True
         with suppress(OSError):
@@ -110,11 +114,14 @@ class RankProcess:
         self.shared_progress.close()
 
     def _scanned(self) -> str:
-        """Return the telling lines of both streams: a wrapper's `2>&1` puts every error on stdout."""
+        """Return the error lines of both streams, since a wrapper's `2>&1` puts every error on stdout."""
         return f"{self.stdout.scanner.text}\n{self.stderr.scanner.text}".strip()
 
     def _can_be_signalled(self, number: int) -> bool:
-        """Notes the signal as sent if so. What had already befallen the rank must not be put down to it."""
+        """Return whether to send the signal, and if so record it as sent.
+
+        A rank that is already failing is skipped, so that its failure is not attributed to the signal.
+        """
         if not self.pid or self.exited or number in self.signals_sent or processes.is_exiting(self.pid):
             return False
         self.read_notifications()
@@ -122,7 +129,10 @@ class RankProcess:
         return True
 
     def _exception(self, *, only_if_certain: bool) -> RankExit | None:
-        """A wrapper's Python is taken to have failed the rank only if its exception was the last word."""
+        """Return the uncaught exception that the rank recorded.
+
+        One in a Python that a wrapper ran counts only if it ended the rank's output.
+        """
         try:
             described, last_line, is_certain = json.loads(self.directory.exception.read_bytes())
         except (OSError, ValueError):

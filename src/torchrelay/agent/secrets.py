@@ -1,4 +1,4 @@
-"""Keep the job's secrets out of what the agent reports, as that ends up in the job's status and events."""
+"""Mask the job's secrets in what the agent reports, since that ends up in the job's status and events."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class SecretMasker:
 
     @classmethod
     def take_from_environment(cls) -> SecretMasker:
-        """What is there only to tell the agent is removed, and so reaches no rank."""
+        """Collect the secrets, and remove the variables that list them, so that no rank inherits those."""
         values = [os.environ.pop(name) for name in list(os.environ) if name.startswith(SECRET_PREFIX)]
         for source in filter(None, os.environ.pop(SECRETS_VARIABLE, "").split(":")):
             values += _contents(Path(source)) if source.startswith("/") else [os.environ.get(source, "")]
@@ -40,17 +40,17 @@ class SecretMasker:
         return bool(self._forms)
 
     def masked(self, value: T) -> T:
-        """Text, or a message with all the text in it."""
+        """Return a string, list or dataclass with every secret in it masked."""
         return self._mask(value) if self._forms else value
 
     def masked_at_start(self, line: str) -> str:
-        """For a line that was cut, perhaps inside a secret."""
+        """Mask the start of a truncated line, which may begin inside a secret."""
         # The cut may also have split a character.
         backwards = line.lstrip("\ufffd")[::-1]
         return _without_opening(backwards, (form[::-1] for form in self._forms))[::-1]
 
     def masked_at_end(self, line: str) -> str:
-        """For a line whose end, and with it perhaps a secret's, is not written yet."""
+        """Mask the end of an unfinished line, which may stop inside a secret."""
         return _without_opening(line.rstrip("\ufffd"), self._forms)
 
     def _mask(self, value: Any) -> Any:
@@ -67,7 +67,7 @@ class SecretMasker:
 
 
 def _forms(value: str) -> Iterator[str]:
-    """As it may show in an error: whole or in part, and plain, in quotes or in a URL."""
+    """Yield the forms in which a secret may appear: whole or in part, and plain, escaped or URL-encoded."""
     passwords = re.findall(r"://[^/:@\s]*:([^/@\s]+)@", value)
     # A file of credentials has its keys among the names of its settings.
     keys = [word for word in re.findall(_LONG_WORD, value) if not re.fullmatch(_SETTINGS_NAME, word)]
@@ -77,7 +77,7 @@ def _forms(value: str) -> Iterator[str]:
 
 
 def _without_opening(text: str, forms: Iterable[str]) -> str:
-    """Masks the end of `text` if one of the forms opens with it."""
+    """Mask the end of `text` if it is a prefix of one of the forms."""
     end = len(text)
     for form in forms:
         opening = form[:_SHORTEST_PART]

@@ -1,4 +1,4 @@
-"""Starts ranks: as forks of the template while that is sound, and otherwise cold."""
+"""Start ranks: warm, from the fork server, when that is safe, and otherwise cold, as new processes."""
 
 from __future__ import annotations
 
@@ -42,7 +42,11 @@ class RankSpec(NamedTuple):
 
 
 class RankSpawner:
-    """Never blocks on the template: `fork` only asks, and the answer comes through `receive`."""
+    """Prepares the pod and starts its ranks.
+
+    It runs one helper process at a time: the package installer, the device counter, then the fork server. It
+    never blocks on them: `fork` sends a request, and `receive` handles the reply.
+    """
 
     def __init__(
         self,
@@ -55,13 +59,12 @@ class RankSpawner:
         self.cold_reason = command.cold_reason
         self.ready = True
         self.helper_pid: int | None = None
-        """Before the template, the installer and then the device counter hold its place."""
         self.setup_problem = ""
         """Why this pod will never be ready."""
         self.channel: socket.socket | None = None
         self.notes: list[str] = []
         """For the log. The reader empties it."""
-        # Every template writes to this one pipe what its imports print.
+        # All helpers write their output to this pipe.
         self.helper_output, self._output_writer = os.pipe()
         self._settings = settings
         self._packages = self._installation = installation
@@ -92,6 +95,7 @@ class RankSpawner:
         return self._on_forked is not None
 
     def spawn(self, spec: RankSpec) -> int:
+        """Start a rank cold, and return its pid."""
         with spec.directory.stdout.open("wb") as stdout, spec.directory.stderr.open("wb") as stderr:
             return processes.spawn(
                 self._substitute(self.command.words_for(spec.local_rank), spec.variables),
@@ -102,7 +106,10 @@ class RankSpawner:
             )
 
     def fork(self, specs: list[RankSpec], on_forked: Callable[[list[int]], None]) -> None:
-        """`on_forked` gets the ranks' ids. If the template has to be rebuilt it is not called: ask again."""
+        """Request warm ranks.
+
+        `on_forked` gets their pids, unless the fork server restarts: then ask again.
+        """
         self._on_forked, self._fork_deadline = on_forked, time.monotonic() + _FORK_SECONDS
         words_for, arguments_for = self.command.words_for, self.command.arguments_for
         self._send(
@@ -122,7 +129,7 @@ class RankSpawner:
         return words
 
     def receive(self) -> None:
-        """Take in what the template has said. Must come before ranks' exits are looked at."""
+        """Handle the fork server's messages. Call it before handling the ranks' exits."""
         if self._counter and self.helper_pid and time.monotonic() > self._import_deadline:
             processes.send(self.helper_pid, signal.SIGKILL)
         if self._installation or self._counter:
@@ -153,7 +160,7 @@ class RankSpawner:
             self._start_fork_server()
         else:
             how = f"of {processes.signal_name(-code)}" if code < 0 else f"with exit code {code}"
-            self._fall_back_to_cold(f"the template keeps dying, last {how}")
+            self._fall_back_to_cold(f"the fork server keeps dying, last {how}")
 
     @property
     def has_unsent(self) -> bool:
@@ -167,7 +174,7 @@ class RankSpawner:
         self._environment = self._packages.visible_in(environment) if self._packages else environment
 
     def _count_devices(self) -> None:
-        """Count them if that is needed. It comes after the installation, which may bring torch."""
+        """Start the device counter, if needed. It follows the installation, which may provide torch."""
         if not needs_device_count(self.command, self._settings):
             self._get_ready()
             return
@@ -195,13 +202,13 @@ class RankSpawner:
 
     def _check_slow_imports(self) -> None:
         if time.monotonic() > self._import_deadline:
-            reason = f"the template was still waiting for {self._awaited} after {_IMPORT_SECONDS} s"
+            reason = f"the fork server was still waiting for {self._awaited} after {_IMPORT_SECONDS} s"
             self.notes.append(f"{reason}, so ranks start cold")
             self._fall_back_to_cold(reason)
         elif time.monotonic() > self._note_at:
             self._note_at = math.inf
             self.notes.append(
-                f"the template is still waiting for {self._awaited}; "
+                f"the fork server is still waiting for {self._awaited}; "
                 f"ranks start cold unless it is ready within {_IMPORT_SECONDS} s"
             )
 
@@ -235,7 +242,7 @@ class RankSpawner:
         self.channel.setblocking(False)
         with theirs:
             try:
-                # The last word is only for `ps`, where forks keep the template's command line.
+                # The last word is only for `ps`, where forks keep the fork server's command line.
                 self.helper_pid = processes.spawn(
                     [
                         *program.interpreter,

@@ -1,4 +1,4 @@
-"""From the agent's command line to its main loop, starting the template as early as can be."""
+"""Set up the pod and enter the agent's main loop, starting the fork server as early as possible."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
         command = parse_command(words, dict(os.environ))
         spawner = RankSpawner(command, location, settings, installation)
 
-        # The template is importing by now, so these imports delay nothing.
+        # The fork server is importing by now, so these imports delay nothing.
         from torchrelay.agent.main import Agent
 
         agent = Agent(settings, os.environ.get(POD_UID_VARIABLE, ""), token, scratch, spawner, secrets)
@@ -83,7 +83,7 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
 
 
 def _ensure_user_and_home(scratch: Path) -> None:
-    """Give a user whom the image does not know a name and a home. torch and most caches need them."""
+    """Set USER and HOME for a UID that the image does not know. torch and most caches need them."""
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:
@@ -95,7 +95,7 @@ def _ensure_user_and_home(scratch: Path) -> None:
 
 
 def _create_output() -> str:
-    """Returns what kept it from being made. A URL needs no making."""
+    """Create the job's output directory, unless it is a URL. Return the error message, if any."""
     output = os.environ.get(OUTPUT_VARIABLE, "")
     try:
         if output.startswith("/"):
@@ -108,9 +108,9 @@ def _create_output() -> str:
 
 
 def _fork_from_init() -> None:
-    """Returns in a child, while PID 1 only reaps and passes signals on.
+    """Fork, and return in the child. PID 1 stays behind to reap orphans and forward signals.
 
-    Orphans of a `kubectl exec` go to PID 1 and those of ranks to the agent, which so kills only its own.
+    Orphans of `kubectl exec` then go to PID 1 and those of ranks to the agent, which kills only its own.
     """
     awaited = {signal.SIGCHLD, *processes.SHUTDOWN_SIGNALS}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -127,6 +127,7 @@ def _fork_from_init() -> None:
 
 
 def _fail(reason: str, code: int, logs: list[Path]) -> NoReturn:
+    """Write the reason to the termination logs and stderr, and exit."""
     for log in logs:
         with suppress(OSError):
             os.write(os.open(log, os.O_WRONLY), reason.encode(errors="replace"))

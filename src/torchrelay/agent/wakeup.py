@@ -1,4 +1,4 @@
-"""Wake a thread that is waiting for files."""
+"""A self-pipe, to wake a thread that is polling file descriptors."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class WakeupPipe:
             os.write(self.writer, b"\0")
 
     def wait(self, seconds: float | None, readable: Iterable[int] = (), writable: Iterable[int] = ()) -> None:
-        """Returns at a ring, also one since the last wait, or once one of the files is ready."""
+        """Block until `wake` is called or a descriptor is ready. A `wake` since the last wait counts too."""
         poll = select.poll()
         events = dict.fromkeys([self.reader, *readable], select.POLLIN)
         for file in writable:

@@ -17,7 +17,7 @@ _ENTRY_POINTS = {
 
 
 def build() -> bytes:
-    """The same sources always give the same bytes."""
+    """Return the bundle. The same sources always give the same bytes."""
     sources = [
         _PACKAGE / "__init__.py",
         *(file for part in _PARTS for file in (_PACKAGE / part).rglob("*.py")),

@@ -33,7 +33,7 @@ _FRAMEWORK_NAME = re.compile(rf"(?:{REPLACED}[0-9]+-)?checkpoint-([0-9]+)")
 
 
 class Damaged(Exception):
-    """Says which file of a checkpoint is not as it was written."""
+    """A checkpoint's file is missing or corrupt. The message says which."""
 
 
 class NewerFormat(Exception):
@@ -139,7 +139,7 @@ class CheckpointInfo:
 
     @property
     def has_record(self) -> bool:
-        """False if a framework wrote it by itself."""
+        """Whether torchrelay recorded it. False if a framework wrote it by itself."""
         return bool(self.name.serial)
 
     @property
@@ -147,7 +147,7 @@ class CheckpointInfo:
         return self.manifest.origin.lineage if self.manifest.origin else ""
 
     def belongs_to(self, job_name: str, run: str = "") -> bool:
-        """Return whether that job may resume from it unasked. One that names no job is anyone's."""
+        """Return whether that job resumes from it by default. Any job does if it names none."""
         origin = self.manifest.origin
         return origin is None or origin.job_name == job_name or origin.run == run
 
@@ -214,7 +214,7 @@ def resume_candidates(found: Sequence[CheckpointInfo], job_name: str, run: str =
 def prunable(
     lineage: Sequence[CheckpointInfo], keep: int, best: Collection[str] = ()
 ) -> list[CheckpointInfo]:
-    """Return which of a lineage's checkpoints, given newest first, go if `keep` are to stay.
+    """Return the checkpoints to delete from a lineage, given newest first, so that `keep` remain.
 
     The newest and those that `best` names stay, and count. Milestones stay, and do not count once they are
     older than the rest. Of two from one place in the training, only the newer stays.

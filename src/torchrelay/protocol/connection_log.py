@@ -1,4 +1,4 @@
-"""The agent's log lines about its connection to the coordinator, which no report can tell of.
+"""The agent's log lines about its connection to the coordinator, which a report cannot carry.
 
 Each ends in a reason code in brackets. `why` reads only that, so the words before it are free to change.
 """
@@ -16,7 +16,7 @@ _OLDER_AGENTS_LINE = re.compile(
 )
 
 
-class Connection(NamedTuple):
+class ConnectionState(NamedTuple):
     is_up: bool
     address: str = ""
     error: str = ""
@@ -28,9 +28,9 @@ def unreachable(address: str, error: str) -> str:
     )
 
 
-def last_state(log: str) -> Connection | None:
-    """Return the state that a pod's log last tells of, if it tells of any."""
+def last_state(log: str) -> ConnectionState | None:
+    """Return the last connection state in a pod's log, if there is one."""
     if not (found := _CODE.findall(log) or _OLDER_AGENTS_LINE.findall(log)):
         return None
     address, error = found[-1]
-    return Connection(not address, address, error)
+    return ConnectionState(not address, address, error)

@@ -1,4 +1,4 @@
-"""What a rank tells a drill, as lines of its log. Those that it wrote outlive it, even after SIGKILL."""
+"""The log lines by which a rank reports to a drill. They outlive the rank, even after SIGKILL."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def write_mark(mark: Mark) -> bytes:
 
 
 def read_mark(line: bytes) -> tuple[bytes, Mark | None]:
-    """The script's own part of a line, such as a progress bar, and the mark that follows it."""
+    """Split a line into the script's own text, such as a progress bar, and the marker after it."""
     own, prefix, rest = line.rpartition(_PREFIX)
     if not prefix:
         return line, None

@@ -21,7 +21,7 @@ COLLECTIVE_TIMEOUT = "CollectiveTimeout"
 OWN = "Own"
 
 PEER_EXITED_TYPE = "torchrelay.train.errors.PeerExited"
-"""The exception by which a rank says that another has left the training."""
+"""The exception that a rank raises when another has left the training loop."""
 
 SECONDARY = (PEER_LOST, COLLECTIVE_TIMEOUT)
 """The reasons that point at another rank."""
@@ -114,9 +114,9 @@ def is_permanent(error: str) -> bool:
 
 
 def classified(rank_exit: RankExit, output: str | None = None) -> RankExit:
-    """Return the ending with its `reason` and `detail`. `output` is a Scanner's text.
+    """Return the exit with its `reason` and `detail` filled in. `output` is an ErrorScanner's text.
 
-    An exception speaks for itself, unless all it says is that the process group broke.
+    An exception is classified by its own text, unless that only says that the process group broke.
     """
     if rank_exit.reason or not has_failed(rank_exit):
         return rank_exit
@@ -137,7 +137,7 @@ def classified(rank_exit: RankExit, output: str | None = None) -> RankExit:
 
 
 def summary(rank_exit: RankExit) -> str:
-    """Return what a classified ending's error says, with the decisive part early enough to survive a cut."""
+    """Return a classified exit's error, with the decisive part first so that it survives truncation."""
     error = _with_last_error(rank_exit.error, rank_exit.error)
     if not rank_exit.detail or rank_exit.detail in error:
         return error

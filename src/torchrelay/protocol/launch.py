@@ -1,4 +1,4 @@
-"""How an agent is started, and what it finds in its folders.
+"""How an agent is started, and what it finds in its directories.
 
 PYTHON BUNDLE supervise SETTINGS COMMAND...      with the pod's UID in POD_UID_VARIABLE
 PYTHON BUNDLE stacks SCRATCH                     prints the running ranks' Stacks as a JSON list
@@ -20,7 +20,7 @@ BUNDLE_FILE = "torchrelay.zip"
 TOKEN_FILE = "token"
 """Beside the bundle."""
 TERMINATION_FILE = "termination-log"
-"""In the scratch folder: why the agent gave up, for a place that has no kubelet to tell."""
+"""In the scratch directory: why the agent failed. It replaces the kubelet's file in a local job."""
 
 POD_UID_VARIABLE = "TORCHRELAY_POD_UID"
 ARGUMENT_PREFIX = "TORCHRELAY_ARGUMENT_"
@@ -28,7 +28,7 @@ SAVE_GRACE_VARIABLE = "TORCHRELAY_SAVE_GRACE"
 DURABLE_VARIABLE = "TORCHRELAY_DURABLE"
 """In a pod, the mount points of the volumes that outlive it, joined by colons."""
 CODE_VARIABLE = "TORCHRELAY_CODE"
-"""Names a folder whose files, joined in the order of their names, are a .tar.gz of the working folder."""
+"""A directory whose files, joined in the order of their names, are a .tar.gz of the job's code."""
 
 LOG_RECEIVER_PORT = 6007
 
@@ -38,11 +38,13 @@ SETUP_FAILED = 78
 
 @dataclass(frozen=True)
 class AgentSettings:
+    """The SETTINGS argument of `supervise`, as JSON."""
+
     job_uid: str
     host: str
     port: int
     scratch: str
-    """A writable folder of this pod's own."""
+    """A writable directory of this pod's own."""
     fingerprint: str = ""
     """The SHA-256 of the coordinator's certificate, in hex. Empty for plain TCP, on loopback."""
     nproc_per_node: str = ""
@@ -58,7 +60,7 @@ class AgentSettings:
     warm_start: bool = True
     preload: list[str] = field(default_factory=list)
     lingers: bool = False
-    """Someone else has the ranks save, so an order can hold back SIGTERM even if they report no steps."""
+    """Something else triggers the save, so an order can delay SIGTERM even if ranks report no steps."""
     expands: bool = False
     """`$(WORLD_SIZE)` and its like in the command are filled in at each attempt, as a new container's are."""
     logdir: str = ""
@@ -74,6 +76,7 @@ PER_DEVICE = ("", "auto", "gpu")
 
 
 def ranks_per_pod(nproc_per_node: str, *, devices: int, cores: int) -> int:
+    """Return how many ranks a pod runs. The agent starts that many, and the planner checks local jobs."""
     if nproc_per_node in PER_DEVICE:
         return max(devices, 1)
     if nproc_per_node == "cpu":

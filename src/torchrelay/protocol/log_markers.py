@@ -1,12 +1,12 @@
-"""The agent's lines in a pod's log that tell who wrote the others. Clients take them out.
+"""Marker lines, which the agent adds to a pod's log to say who wrote the other lines. Clients remove them.
 
-    @torchrelay rank 4 attempt 2 after rank 0 attempt 1     a Lead
-    @torchrelay rank 5 attempt 2 stderr q83vEjRW            a Claim of two lines
+    @torchrelay rank 4 attempt 2 after rank 0 attempt 1     a SourceMarker
+    @torchrelay rank 5 attempt 2 stderr q83vEjRW            a LinesMarker for two lines
     @torchrelay quoted                                      after a rank's text that looks like these
 
-A container runtime reads stdout and stderr apart, and its log shows neither which stream a line came by nor
-their true order. So the lead changes only once the old one has been silent for SETTLE_SECONDS, and until then
-everyone else's lines are claimed by their checksums. A byline also ends a line that was left unfinished.
+A container runtime reads stdout and stderr separately, and its log shows neither a line's stream nor their
+true order. So the default source changes only once the old one has been silent for SETTLE_SECONDS, and until
+then other sources' lines are marked by their checksums. A marker also ends a line that was left unfinished.
 """
 
 from __future__ import annotations
@@ -30,32 +30,34 @@ _LOOKALIKE = re.compile(PREFIX + rb"(?:quoted|" + _WORDS + rb")\r?(?=\n)")
 
 
 class LogSource(NamedTuple):
+    """The process that wrote a line."""
+
     attempt: int
-    """0 before the pod's first."""
+    """0 before the pod's first attempt."""
     rank: int | None = None
     """None for the agent, and for what it runs before the ranks."""
 
 
 class SourceMarker(NamedTuple):
-    """From here on, the lines that no one claims are this author's."""
+    """Sets the default source: that of all later lines that no `LinesMarker` covers."""
 
     source: LogSource
     after: LogSource | None
-    """Whose they were so far, for a reader who lacks the log's beginning. None at that beginning."""
+    """The previous default, for a reader who lacks the log's beginning. None at that beginning."""
 
 
 class LinesMarker(NamedTuple):
-    """The next lines on this stream are this author's."""
+    """Attributes the next lines on one stream to a source, by their checksums."""
 
     source: LogSource
     stream: int
     checksums: list[bytes]
     unfinished_bytes: int = 0
-    """If the last one is unfinished, its checksum is of only so many."""
+    """If the last line is unfinished, how many bytes its checksum covers."""
 
 
 def checksum(line: bytes) -> bytes:
-    """Without its ending, which a runtime may rewrite."""
+    """Return a line's checksum. It leaves out the line ending, which a runtime may rewrite."""
     return binascii.b2a_base64(binascii.crc32(line.rstrip(b"\r\n")).to_bytes(4, "big"))[:_CHECKSUM_BYTES]
 
 
@@ -70,12 +72,12 @@ def format_marker(marker: SourceMarker | LinesMarker) -> bytes:
 
 
 def quote(text: bytes) -> bytes:
-    """So that none of its lines reads as a byline, as when a job prints another's log."""
+    """Escape the lines that would parse as markers, as when a job prints another job's log."""
     return _LOOKALIKE.sub(lambda found: found[0] + _QUOTED, text)
 
 
 def parse_marker(line: bytes) -> tuple[bytes, SourceMarker | LinesMarker | None]:
-    """The rest of the line, and the byline that ends it."""
+    """Split a line into its text and the marker that ends it, if any."""
     start = line.rfind(PREFIX)
     if start < 0:
         return line, None

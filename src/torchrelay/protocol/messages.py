@@ -25,6 +25,8 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_cir
 
 @dataclass(frozen=True)
 class Hello:
+    """An agent's first message on a connection, which authenticates it."""
+
     version: int
     job_uid: str
     pod_uid: str
@@ -59,7 +61,7 @@ class RankExit:
 
 @dataclass(frozen=True)
 class RankProgress:
-    """How far one rank is."""
+    """One rank's progress."""
 
     rank: int
     step: int | None = None
@@ -69,7 +71,7 @@ class RankProgress:
 
 @dataclass(frozen=True)
 class Stack:
-    """Where a running rank is."""
+    """A running rank's stack trace and collectives."""
 
     rank: int
     frames: list[str] = field(default_factory=list)
@@ -112,7 +114,7 @@ class Progress:
     has_stepped: bool = False
     """A step was finished in this attempt. Reporting the one that it resumes from is not that."""
     ended_at: float | None = None
-    """The first ending that was not an exit with code 0."""
+    """The first exit of a rank with a code other than 0."""
     step: int | None = None
     """The highest step that a rank has reported."""
     saved_step: int | None = None
@@ -157,8 +159,10 @@ class Progress:
 
 @dataclass(frozen=True)
 class Report:
+    """An agent's whole state."""
+
     ready: bool = False
-    """It could start ranks now: its template is warm, or it has settled for cold starts."""
+    """It could start ranks now: its fork server is ready, or it has fallen back to cold starts."""
     ranks: int = 1
     """How many it runs in an attempt. Final once it is ready."""
     port: int = 0
@@ -176,7 +180,7 @@ class Report:
     endings: list[RankExit] = field(default_factory=list)
     """Ranks that died of the agent's own signal are left out."""
     stacks: list[Stack] | None = None
-    """One for each rank that has no ending, for as long as the order asks for them."""
+    """One for each rank that has not exited, for as long as the order asks for them."""
     ungrouped_ranks: list[int] = field(default_factory=list)
     """Ranks of a many-rank attempt that took optimizer steps with no process group."""
     kept_files: list[str] = field(default_factory=list)
@@ -186,7 +190,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Assignment:
-    """A pod's place in an attempt."""
+    """A pod's ranks and rendezvous address in an attempt."""
 
     first_rank: int
     world_size: int
@@ -229,17 +233,17 @@ class Order:
 
 
 def started_over(kept_files: Sequence[str]) -> str:
-    """Word `Report.kept_files` for the log, the event, `why` and `history`."""
+    """Return the message about `Report.kept_files` for the log, the event, `why` and `history`."""
     return f"started over instead of resuming; what was saved before is kept in {', '.join(kept_files)}"
 
 
 def encode(message: Hello | Report | Order) -> bytes:
-    """A file's name may hold bytes that are not text, and JSON has no place for those."""
+    """Return a message as a line of JSON. Bytes of a file's name that are not text are replaced."""
     return _ENCODER.encode(message).encode(errors="replace") + b"\n"
 
 
 def decode_order(line: bytes) -> Order:
-    """The agent's side. The coordinator trusts no one, and checks every field's type as it decodes."""
+    """Decode an order, for the agent. The coordinator has a decoder of its own, which checks types."""
     known = _known(Order, json.loads(line))
     if known.get("assignment"):
         known["assignment"] = Assignment(**_known(Assignment, known["assignment"]))
@@ -251,18 +255,19 @@ def _known(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
 
 
 class Contact(NamedTuple):
+    """An agent's last report and when it arrived, as the coordinator gives it to the planner."""
+
     report: Report
-    """Its last."""
     heard_at: datetime
     connected: bool = True
 
     def moment(self, seconds: float) -> datetime:
-        """An agent's times count from its own start of the attempt, so no two clocks need agree."""
+        """Convert a time in the report, which counts from the attempt's start, to the coordinator's clock."""
         return self.heard_at - timedelta(seconds=self.report.progress.elapsed - seconds)
 
 
 def last_advance(members: Sequence[Contact]) -> datetime:
-    """An attempt's last step, or its start. Output counts too, unless some rank reports steps."""
+    """Return when an attempt last took a step, or started. Output counts too, unless a rank reports steps."""
     counts_output = all(each.report.progress.step is None for each in members)
 
     def moment(contact: Contact) -> datetime:

@@ -1,4 +1,4 @@
-"""How far a rank has come: a few bytes that it shares with its agent, so telling costs no system call."""
+"""A rank's progress, in memory that it shares with its agent, so that reporting costs no system call."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torchrelay.protocol.step_timer import TIMER_BYTES, StepTimer
 
 PROGRESS_VARIABLE = "TORCHRELAY_BOARD"
 DIVERGED_TYPE = "torchrelay.train.errors.Diverged"
-"""The exception by which a rank says that its parameters are no longer finite."""
+"""The exception that a rank raises when its parameters are no longer finite."""
 
 _COUNT = struct.Struct("q")
 _PHASE = struct.Struct("d64s")
@@ -45,7 +45,7 @@ class ProgressSnapshot(NamedTuple):
 
 
 class SharedProgress:
-    """The rank writes and the agent reads. Steps are stored plus one, so that zeroes mean "none yet"."""
+    """A mapped file that the rank writes and the agent reads. Steps are stored plus one: 0 means none."""
 
     def __init__(self, path: str) -> None:
         with Path(path).open("r+b") as file:
@@ -62,7 +62,7 @@ class SharedProgress:
 
     @classmethod
     def of_this_rank(cls) -> SharedProgress | None:
-        """None when no agent is watching."""
+        """Open this rank's file, or return None if no agent supervises it."""
         try:
             return cls(os.environ[PROGRESS_VARIABLE])
         except (KeyError, OSError, ValueError):
@@ -88,7 +88,7 @@ class SharedProgress:
         _COUNT.pack_into(self._memory, _OPTIMIZER_STEPS, self._count(_OPTIMIZER_STEPS) + 1)
 
     def set_phase(self, name: str, limit_seconds: float = 0) -> None:
-        """An empty name ends the phase."""
+        """Enter a phase. An empty name ends it."""
         self.timer.on_phase(name)
         _PHASE.pack_into(self._memory, _PHASE_AT, limit_seconds, name.encode(errors="replace"))
         _COUNT.pack_into(self._memory, _PHASE_CHANGES, self._count(_PHASE_CHANGES) + 1)
@@ -119,7 +119,7 @@ class SharedProgress:
         self._memory.close()
 
     def _write_record(self, offset: int, number: int, text: bytes) -> None:
-        """Write to the slot that is not being read, then switch. An older agent's board may have no room."""
+        """Write to the slot that is not being read, then switch slots."""
         if len(self._memory) >= offset + _RECORD_BYTES:
             writes = self._count(offset) + 1
             _SLOT.pack_into(self._memory, _slot_at(offset, writes), number, text)

@@ -1,4 +1,4 @@
-"""The times on a rank's board. The rank takes them itself, since its agent looks only once a second."""
+"""Time a rank's steps and saves. The rank does this itself, since its agent polls only once a second."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _NUMBER = struct.Struct("d")
 
 
 class StepTimes(NamedTuple):
-    """Moments are by the machine's monotonic clock. Zero means never."""
+    """Times are by the machine's monotonic clock. Zero means never."""
 
     first_reported_at: float = 0
     first_step: float = 0
@@ -24,7 +24,7 @@ class StepTimes(NamedTuple):
     saving_seconds: float = 0
     redone_seconds: float = 0
     step_to_beat: float = 0
-    """The one that the agent writes."""
+    """The highest step of earlier attempts. This is the only field that the agent writes."""
 
 
 _ALL = struct.Struct("d" * len(StepTimes._fields))

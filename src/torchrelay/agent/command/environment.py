@@ -30,7 +30,10 @@ def ranks_to_start(command: RankCommand, settings: AgentSettings) -> int:
 def pod_environment(
     command: RankCommand, settings: AgentSettings, ranks: int, bundle: Path
 ) -> dict[str, str]:
-    """What all ranks of all attempts share. The template has it too, for libraries that read it at import."""
+    """Return the variables that all ranks and attempts share.
+
+    The fork server gets them too, for libraries that read them at import.
+    """
     defaults = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if ranks > 1:
         defaults["OMP_NUM_THREADS"] = "1"
@@ -63,6 +66,7 @@ def pod_environment(
 def attempt_environment(
     command: RankCommand, attempt: int, assignment: Assignment, local_rank: int
 ) -> dict[str, str]:
+    """Return the variables that differ between ranks or attempts."""
     rank = assignment.first_rank + local_rank
     variables: dict[str, object] = {
         "RANK": rank,
@@ -108,6 +112,11 @@ with open(sys.argv[1], "w") as file:
 
 
 class DeviceCounter:
+    """Counts a pod's accelerators when its spec does not give their number.
+
+    A child process asks torch: the agent has none, and the fork server cannot fork once it initialises CUDA.
+    """
+
     def __init__(self, scratch: Path) -> None:
         self._file = scratch / "devices"
 

@@ -1,4 +1,4 @@
-"""Find a launcher that a command runs itself: in command position, there or in a script that it runs."""
+"""Detect a launcher, such as torchrun, that a command runs itself, directly or through shell scripts."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ _TOKEN = re.compile(
 _QUOTED = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""")
 _VARIABLE = re.compile(r"\$(?:(\w+|[@*])|\{(\w+|[@*])(?::?[-=]([^}]*))?\})")
 _MAX_TEXTS = 200
-"""Scripts may run each other in a circle."""
+"""A limit on the scripts read, since they may call each other in a cycle."""
 
 
 def find_launcher(words: list[str], environment: dict[str, str]) -> str:
-    """The launcher's name, or nothing."""
+    """Return the name of the launcher that the command runs, or an empty string."""
     return _LauncherSearch(environment).in_command(words)
 
 

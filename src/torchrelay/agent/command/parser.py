@@ -1,4 +1,4 @@
-"""Work out from the job's command what each rank runs, and whether a fork of a template can run it."""
+"""Work out from the job's command what each rank runs, and whether it can start warm."""
 
 from __future__ import annotations
 
@@ -18,21 +18,23 @@ _NOT_PYTHON = "the command is not a plain `python SCRIPT`, `python -m MODULE` or
 
 @dataclass(frozen=True)
 class RankCommand:
+    """A parsed command, with any shell and torchrun taken out."""
+
     words: list[str]
-    """What a cold rank runs."""
+    """The command line of a cold rank."""
     program: Program | None = None
-    """The same, if it is one that a fork can run."""
+    """The same as a Python program, if the fork server can run it."""
     cold_reason: str = ""
     assigned: dict[str, str] = field(default_factory=dict)
     directory: str = ""
     nproc_per_node: str = ""
     """From the launcher that the agent replaces."""
     arguments: list[str] = field(default_factory=list)
-    """The last of `words`: those that the program gets."""
+    """The program's arguments, with which `words` ends."""
     local_rank_flag: str = ""
-    """The legacy launcher puts this before them."""
+    """The flag that torch.distributed.launch puts before the arguments."""
     runs_launcher: bool = False
-    """It starts the pod's ranks itself, so it is run once."""
+    """Whether the command starts the pod's ranks itself, and so runs only once."""
 
     def python(self, environment: dict[str, str]) -> str:
         """Return the Python that trains, which on a user's own machine need not be the agent's."""

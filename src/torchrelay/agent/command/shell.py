@@ -1,4 +1,4 @@
-"""Read a shell command that is simple enough to be run without the shell, to the same effect."""
+"""Parse a shell command that is simple enough to run without the shell, to the same effect."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 UNKNOWN = "\0"
-"""Stands in a word for a variable whose value only the shell will know. No real argument can hold it."""
+"""A placeholder for a variable whose value only the shell will know. No real argument contains it."""
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _VARIABLE = rf"\$(?:{_NAME}|\{{{_NAME}\}})"
@@ -17,7 +17,7 @@ _ASSIGNMENT = re.compile(rf"{_NAME}=")
 
 
 class NeedsShell(Exception):
-    """Only a shell can run it."""
+    """The command is too complex to run without a shell."""
 
 
 class SimpleCommand(NamedTuple):
@@ -27,7 +27,7 @@ class SimpleCommand(NamedTuple):
 
 
 def simplify(text: str, known: dict[str, str]) -> SimpleCommand:
-    """Takes `cd FOLDER &&`, `export NAME=VALUE &&`, `NAME=VALUE` and `exec`, and then one command."""
+    """Parse one command, optionally after `cd DIR &&`, `export NAME=VALUE &&`, `NAME=VALUE` and `exec`."""
     *preparations, last = _split(text.strip())
     assigned: dict[str, str] = {}
     directory = ""
@@ -52,7 +52,7 @@ def simplify(text: str, known: dict[str, str]) -> SimpleCommand:
 
 
 def _split(text: str) -> list[list[str]]:
-    """The commands between `&&`, each as words that still have their quotes."""
+    """Split at `&&` into commands, and those into words, which keep their quotes."""
     commands: list[list[str]] = [[]]
     position, in_word = 0, False
     while position < len(text):

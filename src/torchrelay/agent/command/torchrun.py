@@ -1,4 +1,4 @@
-"""Read the command line of torchrun or `torch.distributed.launch`, whose place the agent takes."""
+"""Parse the command line of torchrun or `torch.distributed.launch`, which the agent replaces."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MODULES = ("torch.distributed.run", LEGACY_MODULE)
 
 _SWITCHES = ("module", "no-python", "standalone", "use-env")
 _SWITCH_VARIABLES = {"module": "PET_MODULE", "no-python": "PET_NO_PYTHON"}
-# All but the first are about meeting and restarting, which the job now does.
+# All but the first are about rendezvous and restarts, which the job now does.
 _VALUED = (
     "nproc-per-node",
     "nnodes",
@@ -32,7 +32,7 @@ _VALUED = (
 
 
 class UnsupportedOption(Exception):
-    """The launcher is asked for something that only it can do. The text says what."""
+    """The agent cannot replace this launcher. The message says why."""
 
 
 class TorchrunArguments(NamedTuple):
@@ -65,7 +65,7 @@ def parse_arguments(words: list[str], variables: dict[str, str]) -> TorchrunArgu
 
 
 def python_of(torchrun: str, search_path: str | None) -> str:
-    """The interpreter that this torchrun would run on, and start ranks with."""
+    """Return the interpreter that this torchrun would start ranks with."""
     found = shutil.which(torchrun, path=search_path)
     if not found:
         raise UnsupportedOption(f"{torchrun} is not installed")
@@ -78,6 +78,6 @@ def python_of(torchrun: str, search_path: str | None) -> str:
 
 
 def local_rank_flag(python: str, search_path: str | None) -> str:
-    """torch 2 changed how the legacy launcher spells it."""
+    """Return the local rank flag of `torch.distributed.launch`, whose spelling changed in torch 2."""
     prefix = Path(shutil.which(python, path=search_path) or python).parent.parent
     return "--local_rank" if any(prefix.glob("lib/python*/*-packages/torch-1.*")) else "--local-rank"

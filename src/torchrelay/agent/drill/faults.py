@@ -1,4 +1,4 @@
-"""The bundle's `inject_fault` command: send a drill's signal to the pod's last rank."""
+"""The bundle's `strike` verb: send a drill's signal to the pod's last rank."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.01
 
 
 def inject_fault(scratch: str, attempt: str, name: str) -> None:
-    """A rank of another attempt is never hit."""
+    """Send the signal `name` to the pod's last rank and its descendants, if it belongs to `attempt`."""
     directories = [each for each in RankDirectory.all_in(Path(scratch)) if str(each.attempt) == attempt]
     if directories and name != "SIGCONT":
         _wait_for_step(directories[-1])
@@ -30,7 +30,7 @@ def inject_fault(scratch: str, attempt: str, name: str) -> None:
 
 
 def _wait_for_step(directory: RankDirectory) -> None:
-    """A drill holds each step back. A fault that came late in that wait would add it to the pause."""
+    """Wait until a step has just ended. A drill delays each step, which must not count as downtime."""
     deadline = time.monotonic() + _STEP_TIMEOUT_SECONDS
     try:
         with closing(SharedProgress(str(directory.progress_file))) as progress:

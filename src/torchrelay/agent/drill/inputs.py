@@ -1,4 +1,4 @@
-"""In a drill's rank: fingerprint the samples that each optimizer step trains on."""
+"""Runs in a drill's ranks: fingerprint the samples that each optimizer step trains on."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class InputRecorder:
             self._wrap_loader(iterator)
 
     def end_step(self) -> tuple[tuple[int, ...], bool, bool]:
-        """Return the step's `samples`, `begins_epoch` and `is_synthetic`, as `marks.Sketch` has them."""
+        """Return the step's `samples`, `begins_epoch` and `is_synthetic`, as in `drill_markers.Sketch`."""
         trained = [each for each in self._calls if each.has_gradient]
         # A script may call several modules. Later ones get positions, noise or the first one's features.
         samples = min_hash(row for each in trained if each.module == trained[0].module for row in each.rows)
@@ -53,7 +53,10 @@ class InputRecorder:
         return samples, begins_epoch, self._is_synthetic and bool(samples)
 
     def _wrap_module(self, module_class: Any) -> None:
-        """A global hook would miss keyword arguments, and makes torch.compile warn."""
+        """Wrap `Module.__call__`.
+
+        A global hook would miss keyword arguments, and makes torch.compile warn.
+        """
         torch, call = sys.modules["torch"], module_class.__call__
         is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
         untraced = getattr(torch, "_disable_dynamo", lambda function: function)

@@ -1,4 +1,4 @@
-"""In a drill's rank: tell of each step and of the first save, and leave time for the faults."""
+"""Runs in a drill's ranks: log each step and the first save, and slow training down for the faults."""
 
 from __future__ import annotations
 
@@ -30,13 +30,17 @@ from torchrelay.protocol.variables import OUTPUT_VARIABLE, SAFEGUARD_VARIABLE
 _WRITERS = (("torch.serialization", "_open_zipfile_writer", 0), ("safetensors.torch", "serialize_file", 1))
 """What `torch.save` and `save_file` call, however they were imported, and which argument is the file."""
 _BACKGROUND_SAVE_SECONDS = 5
-"""Nothing tells when another thread's save is complete."""
+"""How long another thread's save is assumed to take, since nothing signals its end."""
 _SHORTEST_STEP_SECONDS, _LONGEST_STEP_SECONDS = 0.1, 1
 _PLACE_CHARACTERS = 300
 
 
 class DrillProbe:
-    """Once a fault would be fair, steps come ever more slowly, so that a short script outlasts the drill."""
+    """Writes `drill_markers` around each optimizer step.
+
+    Once there is a checkpoint to resume from, it delays steps more and more, so that a short script outlasts
+    the drill.
+    """
 
     def __init__(self, directory: RankDirectory, progress: SharedProgress, first_fault: str) -> None:
         self._directory, self._progress, self._first_fault = directory, progress, first_fault
@@ -141,7 +145,7 @@ class DrillProbe:
         setattr(sys.modules[module], name, watched)
 
     def _send(self, *marks: Mark) -> None:
-        """Straight to the agent: a script may have silenced or redirected its own output."""
+        """Write markers straight to the agent's pipe, since a script may have redirected its stdout."""
         with suppress(OSError):
             pipe = os.open(self._directory.stdout, os.O_WRONLY)
             try:
@@ -151,7 +155,7 @@ class DrillProbe:
 
 
 class _SaveDetector:
-    """What is written before the first step is no checkpoint, nor is a file too small for the weights."""
+    """Detects completed checkpoints. It ignores writes before the first step, and files too small."""
 
     def __init__(self, progress: SharedProgress, weights: int, *, reports_its_own: bool) -> None:
         self._progress, self._weights = progress, weights
@@ -162,14 +166,14 @@ class _SaveDetector:
         self._places: set[str] = set()
 
     def note(self, place: str) -> None:
-        """A write begins."""
+        """Record that a write has begun."""
         if not self._reports_its_own:
             delay = 0 if threading.current_thread() is self._trainer else _BACKGROUND_SAVE_SECONDS
             self._complete_at = min(self._complete_at, time.monotonic() + delay)
             self._places.add(place)
 
     def take(self) -> str | None:
-        """The place of a save that has been completed since the last call. It may be unknown, and empty."""
+        """Return the path of a save completed since the last call, empty if unknown, or else None."""
         snapshot = self._progress.read()
         if snapshot.saved_step != self._saved_step:
             self._saved_step = snapshot.saved_step
@@ -182,7 +186,7 @@ class _SaveDetector:
 
 
 def _size(place: str) -> float:
-    """One that has been renamed since, or is in memory, may be of any size."""
+    """Return a file's size, or infinity if it has been renamed or is in memory."""
     try:
         return Path(place).stat().st_size if Path(place).is_file() else math.inf
     except (OSError, ValueError):
@@ -190,7 +194,7 @@ def _size(place: str) -> float:
 
 
 def _is_outside_output(place: str) -> bool:
-    """False if that is unknown."""
+    """Return whether a path is known to be outside the job's output directory."""
     output = os.environ.get(OUTPUT_VARIABLE, "")
     if not place or (output and place.startswith(output)):
         return False
@@ -203,18 +207,21 @@ _PATHS_OF_EVENT = {"open": 1, "os.remove": 1, "os.rename": 2, "shutil.rmtree": 1
 
 
 class OlderCheckpoint(RuntimeError):
-    """Not an OSError, which code that clears up would swallow before it goes on to the next file."""
+    """The script tried to change an older checkpoint. Not an OSError, which cleanup code would swallow."""
 
 
 class CheckpointSafeguard:
-    """`since` is the Unix time at which the drill began."""
+    """Stops the script from replacing or removing checkpoints older than the Unix time `since`."""
 
     def __init__(self, since: float) -> None:
         self._since = since
         sys.addaudithook(self._audit)
 
     def check(self, file: Path) -> None:
-        """The job's output is new, so nothing there is refused, whatever its storage's clock says."""
+        """Raise if the file predates the drill.
+
+        The job's output is new, whatever its storage's clock says.
+        """
         with suppress(OSError, ValueError):
             output = os.environ.get(OUTPUT_VARIABLE)
             is_own = output and Path(output).absolute() in file.absolute().parents

@@ -1,4 +1,4 @@
-"""A cheap sample of the parameters that an optimizer trains on this rank."""
+"""Runs in a drill's ranks: take a cheap sample of the parameters that an optimizer trains."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ class WeightSample:
 
     @property
     def count(self) -> int:
-        """Of all the weights that it was taken from."""
+        """The number of weights that the sample was taken from."""
         return sum(_local(each.detach()).numel() for each in self._trained)
 
     @property
     def is_rounded(self) -> bool:
-        """As after loading a checkpoint that was written in half precision."""
+        """Whether the weights fit in 16 bits, as after loading a half-precision checkpoint."""
         torch = sys.modules["torch"]
         wide = [part for part in self._parts if part.dtype in (torch.float32, torch.float64)]
         return bool(wide) and any(
@@ -48,14 +48,14 @@ class WeightSample:
 
 
 def is_idle_step(optimizer: Any) -> bool:
-    """All its gradients are zero: it only creates the optimizer's state, as in DCP's `get_state_dict`."""
+    """Return whether all gradients are zero, as in the step by which DCP's `get_state_dict` creates state."""
     gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
     dense = [_local(each) for each in gradients if each is not None and not each.is_sparse]
     return bool(dense) and not any(each.any() for each in dense)
 
 
 def _local(tensor: Any) -> Any:
-    """Reading more of a DTensor than this rank's shard would be a collective."""
+    """Return this rank's shard of a DTensor, since reading more would be a collective."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 

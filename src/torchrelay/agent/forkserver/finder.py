@@ -1,4 +1,4 @@
-"""Where a cold start would find a module, and whether that is installed code or the project's."""
+"""Find modules as a cold start would, and tell installed code from the project's."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from torchrelay.agent.rank import Program
 
 
 def first_path_entries(program: Program) -> list[str]:
-    """What the interpreter puts at the front of `sys.path` for this program."""
+    """Return what the interpreter puts at the front of `sys.path` for this program."""
     if getattr(sys.flags, "safe_path", False):
         return []
     return [str(Path.cwd() if program.is_module else Path(program.target).resolve().parent)]
 
 
 def find(name: str, first_entries: list[str]) -> list[ModuleSpec]:
-    """The module's packages from the outside in and then itself, as far as they exist. Runs none of them."""
+    """Return the specs of a module's parent packages and of itself, as far as they exist. It imports none."""
     top, *inner = name.split(".")
     spec = _find_top_level(top, first_entries)
     found = []
@@ -37,7 +37,7 @@ def find(name: str, first_entries: list[str]) -> list[ModuleSpec]:
 
 
 def is_installed(spec: ModuleSpec) -> bool:
-    """Editable installs and plain folders on PYTHONPATH are the project's."""
+    """Return whether a module is installed. Editable installs and plain directories on PYTHONPATH are not."""
     if spec.origin in ("built-in", "frozen"):
         return True
     places = [spec.origin] if spec.origin else _locations(spec)
@@ -49,7 +49,7 @@ def is_installed_file(file: str) -> bool:
 
 
 def file_of(module: object) -> str | None:
-    """Without waking a lazy module."""
+    """Return a module's `__file__`, without triggering a lazy module's import."""
     try:
         file = object.__getattribute__(module, "__dict__").get("__file__")
     except AttributeError:
@@ -76,7 +76,7 @@ def _locations(spec: ModuleSpec) -> list[str]:
 
 @lru_cache(maxsize=None)
 def _other_installations() -> tuple[str, ...]:
-    """The standard library, and folders that `pip install --target` has filled."""
+    """Return the standard library's directories, and those that `pip install --target` has filled."""
     library = [str(Path(os.__file__).parent), *(entry for entry in sys.path if entry.endswith("lib-dynload"))]
     targets = [
         entry for entry in sys.path if Path(entry) != Path.cwd() and any(Path(entry).glob("*.dist-info"))

@@ -1,4 +1,4 @@
-"""Turn a fork of the template into a rank that cannot tell itself from a cold one."""
+"""Turn a child of the fork server into a rank that behaves as if it had started cold."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
 def become_rank(
     program: Program, words: list[str], arguments: list[str], variables: dict[str, str]
 ) -> NoReturn:
+    """Set up this fork's environment, streams and hooks, run the program, and exit."""
     os.setsid()
     processes.die_with_parent()
     teardown = Teardown()
@@ -43,7 +44,7 @@ def become_rank(
 
 
 def _run_to_exit_code(program: Program, hooks: RankHooks) -> int:
-    """Returns the exit code, or minus the signal to die of."""
+    """Run the program, and return its exit code, or minus the signal to die of."""
     error = _run(program)
     if error is None or isinstance(error, SystemExit):
         return _exit_code(error)
@@ -66,7 +67,7 @@ def _replace_main(program: Program, words: list[str], arguments: list[str]) -> N
 
 
 def _run(program: Program) -> BaseException | None:
-    """Returns what the program raised, with a traceback that starts where a cold one would."""
+    """Run the program as `__main__`. Return what it raised, without our frames in the traceback."""
     try:
         if program.is_module:
             vars(runpy)["_run_module_as_main"](program.target)  # What `python -m` calls.
@@ -91,7 +92,7 @@ def _exit_code(request: SystemExit | None) -> int:
 
 
 def _print_uncaught(error: BaseException) -> SystemExit | None:
-    """Returns the hook's own request to exit, if it made one."""
+    """Call `sys.excepthook`, and return the SystemExit that it raised, if any."""
     details = (type(error), error, error.__traceback__)
     sys.last_type, sys.last_value, sys.last_traceback = details
     try:

@@ -22,7 +22,7 @@ _unseeded_of_numpy: list[Any] = []
 
 @contextmanager
 def watched() -> Iterator[None]:
-    """Note the generators that imports make with no seed, and start cold if they seed a global one."""
+    """Record the unseeded generators that imports create. Require a cold start if they seed a global one."""
     seed_instance, seed_global = random.Random.seed, random.seed
     seeds = []
 
@@ -55,7 +55,7 @@ def watched() -> Iterator[None]:
 
 
 def reseed() -> None:
-    """Seed anew all that had no seed. `random` does so by itself, and CUDA's generators do not exist yet."""
+    """Reseed every unseeded generator. `random` does so by itself, and CUDA's do not exist yet."""
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
     for generator in list(_unseeded.values()):

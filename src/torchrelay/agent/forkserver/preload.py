@@ -1,4 +1,4 @@
-"""Make a program's slow imports, and notice when they no longer are what a cold start would get."""
+"""Preload a program's slow imports, and detect when they no longer match what a cold start would import."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _FORK_SAFE_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 class Preloader:
+    """Runs the imports when it is created, or raises ColdStartRequired."""
+
     def __init__(self, program: Program, preload: list[str], send: Callable[[str, str], None]) -> None:
         self._program = program
         self._send = send
@@ -61,7 +63,7 @@ class Preloader:
         self._installed = _signatures([file for file in files if file and finder.is_installed_file(file)])
 
     def what_changed(self) -> str:
-        """Empty while a fork is as good as a cold start."""
+        """Return why the preloaded modules are stale, or an empty string."""
         importlib.invalidate_caches()
         for file, signature in self._installed.items():
             if _signature(file) != signature:
@@ -101,7 +103,7 @@ class Preloader:
             raise ColdStartRequired(f"{file} hides the installed module {name}")
 
     def _import(self, wanted: Import) -> str:
-        """Returns why an optional import failed."""
+        """Import a module. Return the error message if an optional import failed."""
         self._send("importing", wanted.module)
         try:
             __import__(wanted.module, fromlist=wanted.names)
@@ -114,7 +116,7 @@ class Preloader:
 
 @contextmanager
 def _watching_environment() -> Iterator[list[tuple[str, str]]]:
-    """Collects each variable that is asked for by name, with the module that asked."""
+    """Record each environment variable that is read by name, with the module that read it."""
     reads: list[tuple[str, str]] = []
     environ_class: Any = type(os.environ)
     look_up = environ_class.__getitem__

@@ -1,4 +1,4 @@
-"""Find out whether forks of this process will work, before a rank depends on it."""
+"""Check that the fork server can fork safely, before a rank depends on it."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _OUTWARD_EVENTS = {*_REMOVALS, "os.kill", "os.killpg", "os.system", "subprocess.
 
 
 def check_fork_safety() -> None:
+    """Raise ColdStartRequired if CUDA or a thread is running, or if a trial fork fails."""
     if _has_initialised_cuda():
         raise ColdStartRequired(_CUDA_IN_USE)
     if threading := sys.modules.get("threading"):
@@ -63,7 +64,7 @@ def _has_initialised_cuda() -> bool:
 
 
 def _try_computing() -> str:
-    """Large enough to use the thread pools, which hang in a fork if the parent has used them."""
+    """Run operations large enough to use the thread pools, which hang in a fork if its parent used them."""
     if torch := sys.modules.get("torch"):
         if getattr(torch.cuda, "_is_in_bad_fork", bool)():
             return _CUDA_IN_USE
@@ -75,16 +76,16 @@ def _try_computing() -> str:
 
 
 def _keep_torch_temporary_directory() -> None:
-    """Some versions make one for generated code. Forks can share it, as long as none removes it."""
+    """Stop forks from removing the directory that some versions of torch create for generated code."""
     if directory := getattr(sys.modules.get("torch.distributed.nn.jit.instantiator"), "_TEMP_DIR", None):
         atexit.unregister(directory.cleanup)
         directory._finalizer.detach()
 
 
 def _try_exiting(result_file: int) -> None:
-    """Every fork runs the imports' exit handlers, so none may end what the others still need.
+    """Run the imports' exit handlers, and report the first with an effect outside the process.
 
-    The first that reaches outside the process is stopped before it does, and is the verdict.
+    Every fork runs them, so none may destroy what the others need. The handler is stopped before it acts.
     """
 
     def on_event(event: str, details: tuple[Any, ...]) -> None:

@@ -1,4 +1,4 @@
-"""Read a program, without running it, for the installed modules that it imports before it does anything."""
+"""Statically find the installed modules that a program imports before it does anything else."""
 
 from __future__ import annotations
 
@@ -27,18 +27,19 @@ class Import(NamedTuple):
 
 class ScanResult(NamedTuple):
     leading: list[Import]
+    """The installed modules that it imports before any statement that could affect an import."""
     imports_torch: bool
-    """Anywhere, also after the leading imports."""
+    """Whether it imports torch anywhere, even after the leading imports."""
     early_write: str
-    """The place that sets the environment before torch is imported, if one does."""
+    """The `FILE:LINE` that sets the environment before torch is imported, if any."""
     inserted: list[str]
-    """The folders that it puts before others in `sys.path`."""
+    """The directories that it prepends to `sys.path`."""
     lazy: list[Import]
     """What it uses of a leading import that loads its parts on first use, as `transformers.Trainer`."""
 
 
 class ImportScan:
-    """Follows the project's own modules, in the order in which they would run."""
+    """Parses the program and the project's modules that it imports, in the order in which they would run."""
 
     def __init__(self, program: Program) -> None:
         self.files: list[str] = []
@@ -75,7 +76,10 @@ class ImportScan:
         )
 
     def _read_main_module(self, name: str) -> None:
-        """Even an installed one is only read: it has to run as `__main__`, in the rank."""
+        """Scan the target of `python -m`.
+
+        Even an installed one is not preloaded: it must run as `__main__`.
+        """
         specs = finder.find(f"{name}.__main__", self._first_entries)
         self._main_file = specs[-1].origin or "" if specs else ""
         for spec in specs:
@@ -111,7 +115,7 @@ class ImportScan:
                 self._read_other(statement, file, package)
 
     def _read_other(self, statement: ast.AST, file: str, package: str) -> None:
-        """Imports in here may never run, so they are followed but not made."""
+        """Scan any other statement. Its imports may never run, so they are followed but not preloaded."""
         waiting = [statement]
         while waiting:
             node = waiting.pop()
@@ -130,7 +134,7 @@ class ImportScan:
             waiting += reversed(list(ast.iter_child_nodes(node)))
 
     def _read_functions(self) -> None:
-        """They run in any order, so each one's writes count as coming before each one's imports."""
+        """Scan the remaining functions. They may run in any order, so all writes count before all imports."""
         while self._functions:
             functions = [each for named in self._functions.values() for each in named]
             nodes = [(node, file, package) for body, file, package in functions for node in ast.walk(body)]
@@ -201,7 +205,7 @@ def _is_skipped(statement: ast.stmt, *, is_main: bool) -> bool:
 
 
 def _name_of(node: ast.AST) -> str:
-    """The last part of a dotted name."""
+    """Return the last part of a dotted name."""
     return str(getattr(node, "attr", None) or getattr(node, "id", ""))
 
 
@@ -217,7 +221,7 @@ def _writes_environment(node: ast.AST) -> bool:
 
 
 def _may_affect_imports(node: ast.AST) -> bool:
-    """Such as `sys.path.insert(...)`, `matplotlib.use(...)` or `sys.modules[...] = ...`."""
+    """Return whether a node may change later imports, as `matplotlib.use(...)` does."""
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         return _name_of(node.value.func) not in _HARMLESS_CALLS
     return isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load)

@@ -1,4 +1,4 @@
-"""The template's life: import, then fork ranks whenever the agent asks.
+"""The fork server's main loop: preload imports, then fork ranks whenever the agent asks.
 
 The agent sends JSON lines: first the program and what to preload, then for each attempt the arguments of
 `become_rank`. The answers are `[KIND, DETAIL]`: importing, note, ready or cold, then forked or stale.
@@ -66,7 +66,7 @@ def serve(channel_file: int, usual_path: list[str]) -> NoReturn:
 
 
 def _fork_orphans(count: int) -> list[int] | int:
-    """Returns the forks' ids, and in each fork its index, once the agent has told it to go.
+    """Fork `count` ranks. Return their pids here, and in each fork its index, after GO_SIGNAL.
 
     They are forked through a process that exits at once, which makes them the agent's own children.
     """

@@ -1,4 +1,4 @@
-"""Foresee the folders that a program puts early in `sys.path`, where a file may hide a template's module."""
+"""Predict the directories that a program prepends to `sys.path`, where they may shadow a preloaded module."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PURE_CALLS = {*_PATH_FUNCTIONS, "Path", "absolute", "as_posix", "cwd", "joinpat
 
 
 def directories(node: ast.AST, tree: ast.AST, file: str) -> list[str]:
-    """Those that this node of the file's tree inserts. One that is appended hides nothing."""
+    """Return the directories that an AST node inserts in `sys.path`. Appended ones shadow nothing."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "insert":
         targets, given = [node.func.value], node.args[-1:]
     elif isinstance(node, ast.Assign):
@@ -31,7 +31,9 @@ def directories(node: ast.AST, tree: ast.AST, file: str) -> list[str]:
         return [os.path.abspath(each) for each in (value if isinstance(value, list) else [value])]  # noqa: PTH100
     except Exception as error:
         place = f"{pathlib.Path(file).name}:{node.lineno}"
-        raise ColdStartRequired(f"{place} puts a folder on sys.path that only running it can tell") from error
+        raise ColdStartRequired(
+            f"{place} puts a directory on sys.path that only running it can tell"
+        ) from error
 
 
 def _is_sys_path(node: ast.AST, tree: ast.AST) -> bool:
@@ -45,7 +47,7 @@ def _is_sys_path(node: ast.AST, tree: ast.AST) -> bool:
 
 
 def _evaluate(expression: ast.expr, tree: ast.AST, file: str) -> Any:
-    """Only arithmetic on paths. Raises for all else."""
+    """Evaluate an expression that only manipulates paths. Raise for any other."""
     names: dict[str, Any] = {"__file__": str(pathlib.Path(file).absolute()), "str": str}
     for node in ast.walk(expression):
         if isinstance(node, ast.Call):
@@ -59,7 +61,7 @@ def _evaluate(expression: ast.expr, tree: ast.AST, file: str) -> Any:
 
 
 def _value_of(name: str, tree: ast.AST, file: str) -> Any:
-    """Raises unless the whole file gives the name one value, by an import or a plain assignment."""
+    """Return a name's value. Raise unless the file gives it just one, by import or plain assignment."""
     values: list[Any] = []
     assigned = {}
     for node in ast.walk(tree):

@@ -1,4 +1,4 @@
-"""End a fork with all that a program can observe of an interpreter's exit, but without unloading torch."""
+"""Exit a fork with all the visible effects of interpreter shutdown, but without unloading torch."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ _FLUSH_FAILED = 120
 
 
 class Teardown:
-    """Make it before the program runs."""
+    """Finalises what the program created. Create it before the program runs."""
 
     def __init__(self) -> None:
         self._inherited = set(sys.modules)
         self._boundary: list[None] = []
-        """Among frozen objects, the template's come before this one and the program's after it."""
+        """Among frozen objects, the fork server's come before this one and the program's after it."""
         self._inherited_objects: dict[int, Any] = {}
         gc.freeze()
         self._unfrozen: list[None] = []
 
     def exit(self, code: int) -> NoReturn:
-        """A negative code is a signal to die of."""
+        """Run exit handlers and finalisers, flush files, and exit. A negative code is a signal to die of."""
         try:
             if threading := sys.modules.get("threading"):
                 threading._shutdown()  # Waits for threads that are no daemons.
@@ -65,7 +65,7 @@ class Teardown:
         _flush(survivors)
 
     def _objects(self) -> list[Any]:
-        """The template's are frozen, so the collector lists just those that the program made."""
+        """Return the objects that the program created. Those of the fork server are frozen."""
         objects = gc.get_objects()
         if id(self._unfrozen) not in map(id, objects):  # The program has frozen its own.
             gc.freeze()
@@ -84,7 +84,7 @@ class Teardown:
 
 
 def _flush_standard_streams() -> bool:
-    """Returns whether that went well."""
+    """Flush stdout and stderr, and return whether that succeeded."""
     is_fine = True
     for stream in (getattr(sys, "stdout", None), getattr(sys, "stderr", None)):
         try:
@@ -96,7 +96,7 @@ def _flush_standard_streams() -> bool:
 
 
 def _stop_daemon_threads() -> None:
-    """Each unwinds when it next runs Python. Halting it instead could leave a file locked for ever."""
+    """Raise SystemExit in each daemon thread. Halting one instead could leave a file locked for ever."""
     threading: Any = sys.modules.get("threading")
     if not threading or threading.active_count() == 1:
         return

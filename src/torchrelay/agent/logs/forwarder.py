@@ -1,4 +1,4 @@
-"""Pass ranks' output on to the agent's own, in a thread, so that a reader who stalls holds up only output."""
+"""Forward the ranks' output to the agent's own, on a thread, so that a stalled reader blocks only output."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _STALL_SECONDS = 3
 _REVERSE_LOOKUP_WARNING = re.compile(
     rb"\[W[^\n]*\[c10d\] The hostname of the client socket cannot be retrieved\. err=-3\n"
 )
-"""torch's remark on the look-up that `rank.store` cuts short."""
+"""torch's warning about the reverse DNS lookup that `rank.store` skips."""
 
 
 class OutputPipe:
@@ -65,7 +65,7 @@ class LogForwarder:
         self._thread.start()
 
     def say(self, text: str, source: LogSource | None = None) -> None:
-        """A line of the agent's own, or one on behalf of `source`."""
+        """Log a line of the agent's own, or one on behalf of `source`."""
         with self._lock:
             self._queue(STDERR, source, f"torchrelay: {text}\n".encode(errors="replace"))
         self._wakeup.wake()
@@ -73,7 +73,7 @@ class LogForwarder:
     def add(
         self, file: int, stream: int, source: LogSource | None = None, output_tail: OutputTail | None = None
     ) -> OutputPipe:
-        """Takes the pipe over. Someone must hold its writing end open for as long as it is a source."""
+        """Take ownership of a pipe, and forward it. Its write end must stay open until `remove`."""
         os.set_blocking(file, False)
         if sys.platform == "linux":
             with suppress(OSError):
@@ -85,7 +85,7 @@ class LogForwarder:
         return pipe
 
     def catch_up(self, pipe: OutputPipe) -> None:
-        """Bring its `tail` and `last_output_at` up to date."""
+        """Read the pipe now, to update its `tail` and `last_output_at`."""
         with self._lock:
             if pipe in self._pipes:
                 self._read(pipe)
@@ -102,7 +102,7 @@ class LogForwarder:
         self._wakeup.wake()
 
     def close(self) -> None:
-        """Returns when all is written, or the reader has stopped taking it."""
+        """Flush all pipes. Return when everything is written, or the log's reader has stalled."""
         for pipe in list(self._pipes):
             self.remove(pipe)
         self._closing, self._written_at = True, time.monotonic()
@@ -130,7 +130,10 @@ class LogForwarder:
                 self._wakeup.wait(None, [pipe.file for pipe in pipes])
 
     def _read(self, pipe: OutputPipe) -> int:
-        """Queues whole lines. The start of one waits a little for its end, but a progress bar has none."""
+        """Queue the pipe's complete lines, and return the bytes read.
+
+        A partial line is queued after a short wait, since a progress bar never ends its line.
+        """
         parts = []
         with suppress(BlockingIOError):
             for _ in range(_PIPE_BYTES // _READ_BYTES):

@@ -1,4 +1,4 @@
-"""Put bylines between the lines that go to the pod's log, as few as tell every line's author."""
+"""Write output to the pod's log, with the fewest `log_markers` that identify the source of every line."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from torchrelay.protocol.log_markers import (
 )
 
 _REMINDER_LINES = 500
-"""The lead is named again after so many, for those who read only the log's end."""
+"""The source marker is repeated after this many lines, for readers of only the log's end."""
 
 
 class MarkerWriter:
@@ -29,16 +29,16 @@ class MarkerWriter:
         is_ordered: bool,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """The log `is_ordered` if both streams are one file. Then no line needs a claim."""
+        """`is_ordered` means that both streams are one file, so that no `LinesMarker` is needed."""
         self._write = write
         self._is_ordered = is_ordered
         self._clock = clock
         self._default: LogSource | None = None
         self._default_since = self._default_wrote_at = -math.inf
         self._announced: set[int] = set()
-        """The files on which the lead has been named."""
+        """The files on which the default source has been marked."""
         self._unfinished: dict[int, LogSource] = {}
-        """By file, who has begun a line."""
+        """By file, the source that has begun a line."""
         self._lines = 0
 
     def write(self, stream: int, source: LogSource, data: bytes) -> None:
@@ -62,7 +62,7 @@ class MarkerWriter:
         default = self._default
         if default is None or self._is_ordered:
             return True
-        # A runtime logs a line when it ends, so until then its author has not been silent.
+        # A runtime logs a line when it ends, so until then its source has not been silent.
         for stream in [file for file, each in self._unfinished.items() if each == default]:
             if default.attempt >= source.attempt:
                 return False

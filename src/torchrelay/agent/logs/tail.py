@@ -1,4 +1,4 @@
-"""The end of a rank's output as a person would have seen it, for the job's history."""
+"""Keep the end of a rank's output as a terminal would show it, for the job's history."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from torchrelay.agent.secrets import SecretMasker
 
 _KEPT_BYTES = 8 * 1024
 _SCANNED_BYTES = 128 * 1024
-"""Of one burst. Progress bars in it shrink to nothing, so it is more than what is kept."""
+"""The limit for one write. It exceeds _KEPT_BYTES because progress bars collapse to one line."""
 _CUT = b"\0"
-"""Starts a line that has lost its beginning."""
+"""Marks a line whose beginning was cut off."""
 
 
 class _State(NamedTuple):
@@ -20,7 +20,7 @@ class _State(NamedTuple):
 
 
 class OutputTail:
-    """One thread may add while another reads."""
+    """The last lines of both of a rank's streams. One thread may add while another reads."""
 
     def __init__(self) -> None:
         self._state = _State(b"", {})
@@ -41,7 +41,7 @@ class OutputTail:
         )
 
     def end(self, characters: int, secrets: SecretMasker) -> str:
-        """It is masked before it is cut, so that no cut leaves a part of a secret."""
+        """Return the last `characters`. Secrets are masked first, so that no cut leaves part of one."""
         state = self._state
         if self._last_answer[:2] != (state, characters):
             lines = _last_bytes(state.lines, _KEPT_BYTES if secrets else 4 * characters)
@@ -52,7 +52,7 @@ class OutputTail:
 
 
 def last_lines(text: str, characters: int) -> str:
-    """Whole ones, unless the last alone is too long."""
+    """Return the whole lines that fit in `characters`, or the end of the last if it is too long."""
     if len(text) <= characters:
         return text
     return text[text.find("\n", -characters - 1, -1) + 1 or -characters :]
@@ -66,7 +66,7 @@ def _last_bytes(text: bytes, size: int) -> bytes:
 
 
 def _last_drawn(line: bytes) -> bytes:
-    """A carriage return at its end stays, as what comes next may draw over the line."""
+    """Return the text after a line's last carriage return. A trailing one stays, as more may follow."""
     return line[line.rstrip(b"\r").rfind(b"\r") + 1 :].rstrip(b"\r") + b"\r" * line.endswith(b"\r")
 
 

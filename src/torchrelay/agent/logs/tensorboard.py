@@ -33,7 +33,7 @@ _LAST_COPY_SECONDS = 30
 
 
 class Sender:
-    """Sends in the background, from its creation until `finish`."""
+    """Uploads new data on a background thread, from its creation until `finish`."""
 
     def __init__(self, logdir: str, host: str, token: str, port: int = LOG_RECEIVER_PORT) -> None:
         self._logdir = Path(logdir)
@@ -45,7 +45,7 @@ class Sender:
         self._thread.start()
 
     def finish(self) -> str:
-        """Send what is left, within a limit. Return what kept it from arriving, or nothing."""
+        """Upload what is left, within a time limit. Return the error message, if that failed."""
         self._is_ending.set()
         self._thread.join(_LAST_COPY_SECONDS)
         return self._problem if self._thread.is_alive() else ""
@@ -90,6 +90,8 @@ class Sender:
 
 
 class Receiver(ThreadingHTTPServer):
+    """The HTTP server in TensorBoard's pod that stores the uploads."""
+
     def __init__(self, logdir: str, token: str, address: tuple[str, int]) -> None:
         if ":" in address[0]:
             self.address_family = socket.AF_INET6
@@ -159,7 +161,7 @@ def receive(bundle: str, logdir: str) -> None:
 
 
 def _password(token: str) -> str:
-    """It travels unencrypted, and so must be of no use with the coordinator."""
+    """Derive the password from the job's token. It is sent unencrypted, so it must not reveal the token."""
     return hmac.new(token.encode(), b"log mirror", "sha256").hexdigest()
 
 

@@ -1,1 +1,1 @@
-"""`--requirements`: packages on top of the image's, in the pod's scratch folder."""
+"""Installs `--requirements` on top of the image's packages, in the pod's scratch directory."""

@@ -1,4 +1,4 @@
-"""The agent's side of an installation. It never blocks, so the agent reports and obeys meanwhile."""
+"""Run the installer as a child process, so that the agent keeps reporting and applying orders meanwhile."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class PackageInstallation:
         self._reader: threading.Thread | None = None
 
     def visible_in(self, environment: dict[str, str]) -> dict[str, str]:
-        """For the template and the ranks. The agent's own `sitecustomize` comes first, and runs ours."""
+        """Return the environment with the packages added. The agent's `sitecustomize` stays first."""
         own_site, *users = environment["PYTHONPATH"].split(os.pathsep)
         return {
             **environment,
@@ -38,7 +38,7 @@ class PackageInstallation:
         }
 
     def start(self, command: RankCommand, log: int) -> int:
-        """Returns the installer's id. Its output goes to the file `log`."""
+        """Start the installer and return its pid. Its output goes to the descriptor `log`."""
         environment = {**os.environ, **command.assigned, "PYTHONUNBUFFERED": "1"}
         shutil.rmtree(self._directory, ignore_errors=True)
         for source, name in (("installer.py", "installer.py"), ("visibility.py", "site/sitecustomize.py")):
@@ -60,13 +60,13 @@ class PackageInstallation:
         return pid
 
     def problem(self, code: int) -> str:
-        """Once the installer has ended, with this code or minus its signal. Empty if all is well."""
+        """Return the error message for the installer's exit code, or an empty string if it succeeded."""
         assert self._reader
         self._reader.join(_DRAIN_SECONDS)
         if not code:
             return ""
-        ending = f"it was killed by {processes.signal_name(-code)}" if code < 0 else ""
-        reason = ending or "; ".join(self._errors[:2] or self._last_line) or f"exit code {code}"
+        killed = f"it was killed by {processes.signal_name(-code)}" if code < 0 else ""
+        reason = killed or "; ".join(self._errors[:2] or self._last_line) or f"exit code {code}"
         return f"pip could not install {Path(self._requirements).name}: {reason[:600]}"
 
     def _relay(self, reader: int, log: int) -> None:

@@ -1,4 +1,4 @@
-"""`PYTHON installer.py REQUIREMENTS`: install what this Python lacks, into the folder of this file.
+"""`PYTHON installer.py REQUIREMENTS`: install what this Python lacks, into this file's directory.
 
 pip runs in a new virtual environment that also sees all of this Python's packages. It then counts those as
 installed, which `--target` would not, and never removes one, which `--prefix` would.
@@ -50,7 +50,7 @@ def install(requirements: str, directory: Path) -> int:
 
 
 def _spare_pip() -> list[Path]:
-    """An environment that uv made has no pip, but its Python brings one along."""
+    """Return ensurepip's wheel if pip is missing, as it is in an environment that uv created."""
     if find_spec("pip"):
         return []
     bootstrap = find_spec("ensurepip")
@@ -61,7 +61,10 @@ def _spare_pip() -> list[Path]:
 
 
 def _pin_of_torch() -> str:
-    """Another torch would take gigabytes, and might not fit the image's CUDA."""
+    """Return a constraint for the installed torch.
+
+    Another takes gigabytes, and may not fit the image's CUDA.
+    """
     try:
         return f"torch=={metadata.version('torch')}"
     except metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""What runs inside a rank, warm or cold. This module holds what a rank and its agent agree on."""
+"""Code that runs inside a rank, warm or cold. This module defines what a rank and its agent share."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from torchrelay.protocol.variables import ATTEMPT_VARIABLE
 # Programs take real-time signals from the low end. Elsewhere SIGINFO is ignored unless it is handled.
 STACKS_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else getattr(signal, "SIGINFO", signal.SIGURG)
 GO_SIGNAL = signal.SIGUSR1
-"""From the agent to a fork that is waiting to become a rank."""
+"""Tells a waiting fork to start as a rank."""
 
 SET_UP_STEPS = 10
-"""A script may step its optimizers as it loads, but not more often than this."""
+"""The most optimizer steps that a script is assumed to take while it loads a checkpoint."""
 
 WATCHED_VARIABLE = "TORCHRELAY_WATCHED"
-"""The id of the rank's outermost Python process. Those that it starts are its helpers."""
+"""The pid of the rank's outermost Python process. Those that it starts are its helpers."""
 
 ATTEMPT_VARIABLES = frozenset(
     {
@@ -38,12 +38,14 @@ ATTEMPT_VARIABLES = frozenset(
         PROGRESS_VARIABLE,
     }
 )
-"""Those that differ between ranks or attempts, and that a template therefore cannot have."""
+"""The variables that differ between ranks or attempts, and that the fork server therefore lacks."""
 
 
 class Program(NamedTuple):
+    """A Python script or module to run."""
+
     interpreter: list[str]
-    """With its options."""
+    """The executable and its options."""
     target: str
     is_module: bool
     arguments: list[str]
@@ -55,7 +57,7 @@ class EarlierAttempts(NamedTuple):
     since: float
     """The Unix time of the job's first optimizer step, or if it has taken none, of its creation."""
     until: float
-    """That of this attempt's start."""
+    """The Unix time of this attempt's start."""
     took_steps: bool
     reported_saves: bool
 
@@ -71,7 +73,7 @@ class ExceptionInfo(NamedTuple):
 
 
 class RankDirectory:
-    """The files between a rank and its agent. Unlike descriptors, paths get through any wrapper."""
+    """The files that a rank and its agent share. Unlike descriptors, paths survive any wrapper script."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -85,8 +87,8 @@ class RankDirectory:
         self.stacks = path / "stacks"
         self.exception = path / "exception"
         self.ungrouped = path / "ungrouped"
-        self.notify_pipe = path / "doorbell"
-        """A pipe that the rank writes to after it has changed one of the last two."""
+        self.notify_pipe = path / "notify"
+        """A pipe that the rank writes to after it has changed `exception` or `ungrouped`."""
         self.earlier_attempts = path / "earlier-attempts"
         """From the agent, after a restart: EarlierAttempts as JSON."""
         self.kept_files = path / "kept-files"
@@ -95,7 +97,7 @@ class RankDirectory:
         """Exists once any rank of the pod has read a checkpoint of an earlier attempt."""
 
     def exception_of(self, pid: int) -> Path:
-        """Where a worker of a launcher leaves its own, for the launcher to pass on."""
+        """Return the file in which a launcher's worker records its exception, for the launcher to report."""
         return self.path / f"exception-{pid}"
 
     def requests_to(self, pid: int) -> Path:
@@ -103,7 +105,7 @@ class RankDirectory:
         return self.path / f"requests-{pid}"
 
     def answer_of(self, pid: int) -> Path:
-        """Return the file in which it answers the last one, in JSON."""
+        """Return the file in which that process answers the last request, in JSON."""
         return self.path / f"answer-{pid}"
 
     @staticmethod

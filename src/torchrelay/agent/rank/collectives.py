@@ -1,4 +1,4 @@
-"""Tell the agent about this process's collectives: their timeout, their counts and the flight recorder.
+"""Report this process's collectives to the agent: their timeout, their counts and the flight recorder.
 
 A rank that hangs is inside C++ and runs no signal handler, so a thread answers. It sleeps on a pipe, and
 exists only once there is a process group. torch has no public API for this, so whatever fails is left out.

@@ -1,4 +1,4 @@
-"""Find what really failed behind a torchrun that the command runs itself."""
+"""Describe a rank's uncaught exception, or the root cause behind a torchrun that the command runs itself."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _DIVERGED, _DEVICE_FAULT, _SIGNAL, _EXCEPTION, _EXIT, _ABORTED, _SECONDARY, _TER
 
 
 def root_failure(error: Any, directory: RankDirectory) -> ExceptionInfo | None:
-    """Return the failure of the worker at fault, if `error` is torchrun's word that workers have failed."""
+    """Return the failure of the worker at fault, if `error` is torchrun's ChildFailedError."""
     with suppress(Exception):
         if type(error).__name__ == "ChildFailedError":
             return min(_classify(rank, failure, directory) for rank, failure in error.failures.items())[-1]

@@ -1,4 +1,4 @@
-"""Tell the agent about this process: its optimizer steps, its stacks and its uncaught exception."""
+"""Hooks that report a rank's optimizer steps, stacks and uncaught exception to the agent."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _TEXT_CHARACTERS = 8192
 
 
 class RankHooks:
-    """Helpers have one too, since the steps of an `mp.spawn` child are its rank's progress."""
+    """The hooks of one process. Helpers get them too: an `mp.spawn` child's steps are its rank's progress."""
 
     def __init__(self) -> None:
         self._directory = RankDirectory(Path(os.environ[PROGRESS_VARIABLE]).parent)
@@ -91,7 +91,7 @@ class RankHooks:
         self._worker_pid = os.getpid()
 
     def report_exception(self, error: BaseException, *, is_fatal: bool = True) -> None:
-        """Never raises: the script's own exception is the one to be seen."""
+        """Record an uncaught exception for the agent. It never raises, so as not to hide the script's."""
         # Describing an interrupt can make the interpreter forget to die of SIGINT, which says it all.
         is_ours = os.getpid() in (self._rank_pid, self._worker_pid)
         if not is_ours or self._has_reported or isinstance(error, KeyboardInterrupt):
@@ -155,7 +155,7 @@ class RankHooks:
 
 
 class _WhenImported:
-    """Calls back once a module has an attribute. On a torch that lacks it, that is never.
+    """Calls back once a module has an attribute, which on some versions of torch is never.
 
     It looks whenever any module is searched for, and finds none itself, so no import runs through our code.
     """
@@ -196,6 +196,7 @@ def _describe(error: BaseException) -> ExceptionInfo:
 
 
 def install(loaded_before: set[str]) -> None:
+    """Install the hooks in a Python that starts cold, before its script runs."""
     is_outermost = os.environ.get(WATCHED_VARIABLE, str(os.getpid())) == str(os.getpid())
     try:
         hooks = RankHooks()
@@ -223,7 +224,10 @@ def report_uncaught_exceptions(hooks: RankHooks) -> None:
         print_exception(kind, error, trace)
 
     def at_exit() -> None:
-        """The script may have replaced the hook. The agent then uses this, should the rank exit badly."""
+        """Record the exception anyway if the script replaced the hook.
+
+        It counts if the rank exits non-zero.
+        """
         if error := getattr(sys, "last_value", None):
             hooks.report_exception(error, is_fatal=False)
 

@@ -18,7 +18,7 @@ _BACKLOG = 1024
 
 
 class _WhenDefined:
-    """A finder that finds nothing. torch imports more after it has defined the class, which calls this."""
+    """An import finder that only waits for TCPStore to exist. torch imports more after defining it."""
 
     is_done = False
 
@@ -37,7 +37,7 @@ def install() -> None:
 
 
 def _confine(store: Any) -> None:
-    """Patch the class itself: process groups, torchrun's rendezvous and scripts each make their own."""
+    """Patch TCPStore itself, since process groups, torchrun's rendezvous and scripts each create one."""
     real_init = store.__init__
 
     def init(self: Any, *arguments: Any, **keywords: Any) -> None:

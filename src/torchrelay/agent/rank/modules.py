@@ -1,4 +1,4 @@
-"""Keep what was imported on a rank's behalf from hiding what the script would have imported."""
+"""Keep the agent's imports from shadowing the modules that the script would have imported."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from typing import Iterable
 
 
 def forget(packages: Iterable[str]) -> None:
-    """Code that is already loaded goes on working. The next import finds the package afresh."""
+    """Remove packages from `sys.modules`. Loaded code keeps working, and the next import starts afresh."""
     forgotten = set(packages)
     for name in [name for name in sys.modules if name.partition(".")[0] in forgotten]:
         del sys.modules[name]
 
 
 def shadowed(names: Iterable[str], directories: list[str]) -> dict[str, str]:
-    """The loaded modules among these that an import would find in `directories` instead, and their files."""
+    """Return the loaded modules among `names` that an import would find in `directories`, and their files."""
     present: set[str] = set()
     for directory in directories:
         with suppress(OSError):
@@ -26,13 +26,13 @@ def shadowed(names: Iterable[str], directories: list[str]) -> dict[str, str]:
     for name in sorted(present.intersection(names) - {"__main__", "sitecustomize"}):
         loaded = getattr(getattr(sys.modules.get(name), "__spec__", None), "origin", None)
         found_spec = PathFinder.find_spec(name, directories)
-        # A folder with no __init__.py has no origin, and loses to a real package wherever that is.
+        # A directory with no __init__.py has no origin, and loses to a real package wherever that is.
         if found_spec and found_spec.origin and loaded not in ("built-in", "frozen", found_spec.origin):
             found[name] = found_spec.origin
     return found
 
 
 def pythonpath() -> list[str]:
-    """The user's entries, without the agent's."""
+    """Return the entries of PYTHONPATH, without the agent's."""
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     return [os.path.abspath(entry) for entry in entries if not entry.endswith(".zip/site")]  # noqa: PTH100

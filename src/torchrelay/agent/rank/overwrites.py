@@ -1,4 +1,4 @@
-"""Keep the checkpoints of earlier attempts from a script that has started over.
+"""Protect the checkpoints of earlier attempts from a script that starts over instead of resuming.
 
 An attempt has resumed if it reads such a checkpoint before it trains. Otherwise each one that it is about to
 overwrite or remove first gets a second name. A file's attempt is told by its modification time, which needs
@@ -37,7 +37,7 @@ _COARSEST_MTIME_SECONDS = 2
 
 
 class OverwriteGuard:
-    """Watches one process. Nothing that goes wrong here reaches the script."""
+    """Intercepts one process's writes and removals. Its own errors never reach the script."""
 
     def __init__(self, directory: RankDirectory, progress: SharedProgress, earlier: EarlierAttempts) -> None:
         self._directory, self._progress, self._earlier = directory, progress, earlier
@@ -168,7 +168,7 @@ class OverwriteGuard:
             self._directory.kept_files.write_text("".join(f"{json.dumps(each)}\n" for each in moved))
 
     def _has_started_over(self) -> bool:
-        """Return False too for a Session and the callbacks, which know what they may remove."""
+        """Return whether the script did not resume. A Session and the callbacks know what they may remove."""
         self._has_resumed = self._directory.resumed.exists() or self._reports_resume()
         return not (self._has_resumed or any(map(sys.modules.get, _CALLBACKS)) or _is_called_by_session())
 
@@ -259,7 +259,7 @@ def _remove(path: Path) -> None:
 
 
 def _is_data_loader_worker() -> bool:
-    """What one reads is data, even if an earlier attempt cached it with `torch.save`."""
+    """Return whether this is a DataLoader worker. What one reads is data, even if `torch.save` wrote it."""
     worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
     return bool(worker_info and worker_info())
 

@@ -17,7 +17,7 @@ _EXCLUSIVE = os.O_CREAT | os.O_EXCL
 
 
 class SharedMemoryTracker:
-    """A pod's records. Each is a link to the file, named by its inode, as another may later take its path."""
+    """A pod's records. Each is a symlink to the file, named by its inode, since a path may be reused."""
 
     def __init__(self, scratch: Path) -> None:
         self._records = scratch / "shared-memory"

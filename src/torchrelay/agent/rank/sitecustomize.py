@@ -1,4 +1,4 @@
-"""Every Python below the agent runs this first: the bundle holds it in a folder that is on PYTHONPATH."""
+"""Installs the hooks in every Python below the agent. The bundle has it in a directory on PYTHONPATH."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ _BUNDLE = _SITE.rpartition("/")[0]
 
 def _import(name: str) -> "ModuleType":
     usual_path = sys.path[:]
-    # PYTHONPATH may name the project's folder, and a struct.py there is not ours to import.
+    # PYTHONPATH may name the project's directory, and a struct.py there is not ours to import.
     library = os.__file__.rpartition("/")[0]
     sys.path[:0] = [
         _SITE,

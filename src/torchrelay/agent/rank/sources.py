@@ -1,6 +1,6 @@
 """Make a local job's Pythons read the project's `.py` files as they were when the job started.
 
-The job's snapshot is a folder that holds a copy of each source under its absolute path. Imports and `open`
+The job's snapshot is a directory that holds a copy of each source under its absolute path. Imports and `open`
 are redirected to the copies, so paths and `__file__` stay, and tracebacks show the source that ran.
 
 `sitecustomize` installs this before other modules take a reference to `open`. So the bundle has it as a
@@ -38,27 +38,27 @@ _open = io.open
 
 
 def is_installed(path: str) -> bool:
-    """Return whether a file or folder is in the standard library or among installed packages."""
+    """Return whether a file or directory is in the standard library or among installed packages."""
     path += "/"
     return path.startswith(f"{_LIBRARY}/") or any(part in path for part in _INSTALLED)
 
 
 class SourceSnapshot:
-    """The copies in `root`, which lies in the job's folder. All processes of the job share them."""
+    """The copies in `root`, which lies in the job's directory. All processes of the job share them."""
 
     def __init__(self, root: str) -> None:
         self.root = root
         self._job_directory = os.path.realpath(os.path.dirname(root))
 
     def mirror(self, directory: str) -> str | None:
-        """Return where the copies of a folder's files belong, or None if they are not the project's."""
+        """Return where a directory's copies belong, or None if its files are not the project's."""
         if is_installed(directory):
             return None
         try:
             real = os.path.realpath(directory)
         except (OSError, ValueError):
             return None
-        # The job's own folder has its synced code and its requirements.
+        # The job's own directory has its synced code and its requirements.
         if is_installed(real) or f"{real}/".startswith(f"{self._job_directory}/"):
             return None
         return self.root + real
@@ -141,7 +141,7 @@ def install(root: str) -> None:
 
 
 class _Open:
-    """Stands for `open`. Like the builtin, it pickles by name and does not bind as a method."""
+    """Replaces `open`. Like the builtin, it pickles by name and does not bind as a method."""
 
     def __init__(self, snapshot: SourceSnapshot) -> None:
         self._snapshot = snapshot
@@ -168,7 +168,7 @@ class _Open:
 
 
 def _redirect_open(snapshot: SourceSnapshot) -> None:
-    """Cover tracebacks, `inspect`, `runpy`, and config files that a script reads and executes."""
+    """Redirect `open`, for tracebacks, `inspect`, `runpy` and config files that a script executes."""
     redirected, open_code = _Open(snapshot), io.open_code
     vars(builtins)["open"] = vars(io)["open"] = redirected
     vars(io)["open_code"] = lambda path: open_code(snapshot.copy_of(path) or path)
@@ -177,7 +177,7 @@ def _redirect_open(snapshot: SourceSnapshot) -> None:
 
 
 def _redirect_loaders(snapshot: SourceSnapshot) -> None:
-    """Load modules from their copies. One that has none, as in a folder added to `sys.path`, gets it now.
+    """Load modules from their copies. One that has none, as in a directory added to `sys.path`, gets it now.
 
     Bytecode goes beside the copies too: Python takes two versions of one size and second for the same.
     """
@@ -203,7 +203,7 @@ def _redirect_loaders(snapshot: SourceSnapshot) -> None:
 
 
 class _Finder(FileFinder):
-    """Finds a folder's modules among their copies first, since they may have been moved or removed."""
+    """Finds a directory's modules among their copies first, since they may have been moved or removed."""
 
     def __init__(self, path: str, mirror: str) -> None:
         super().__init__(path, *_LOADERS)
@@ -231,7 +231,7 @@ def _redirect_finders(snapshot: SourceSnapshot) -> None:
     def finder_for(path: str) -> _Finder:
         mirror = snapshot.mirror(path)
         if not mirror or not os.path.isdir(mirror):
-            raise ImportError("the job has no copy of this folder", path=path)
+            raise ImportError("the job has no copy of this directory", path=path)
         return _Finder(path, mirror)
 
     sys.path_hooks.insert(0, finder_for)
@@ -248,7 +248,7 @@ def _redirect_script(snapshot: SourceSnapshot) -> None:
     try:
         copy = snapshot.add(script)
     except OSError:
-        return  # The job's folder is full, or this process runs as a user who may not write there.
+        return  # The job's directory is full, or this process runs as a user who may not write there.
     if not copy:
         return
     file = os.path.join(os.getcwd(), script) if sys.version_info[:2] > (3, 8) else script

@@ -1,4 +1,4 @@
-"""Take two waits out of the creation of torch's store."""
+"""Remove two delays from the creation of torch's TCPStore: a retry's sleep, and a reverse DNS lookup."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def patch_store_creation(rendezvous_module: Any) -> None:
 
 
 def _wait_for_listener(host: str, port: int, seconds: float) -> None:
-    """Once refused, torch would sleep for about a second. Any failure is left for it to report."""
+    """Poll until rank 0 listens, since torch sleeps about a second after a refusal. torch reports errors."""
     socket = sys.modules["socket"]
     deadline, pause = time.monotonic() + seconds, _MIN_BACKOFF_SECONDS
     while time.monotonic() < deadline:
@@ -52,9 +52,11 @@ def _wait_for_listener(host: str, port: int, seconds: float) -> None:
 
 @contextmanager
 def _without_name_servers(host: str) -> Iterator[None]:
-    """c10d looks up its peer's name only to put it in messages, and waits 10 s if the resolver is silent.
+    """Make DNS queries fail at once, on this thread only.
 
-    glibc keeps the resolver's settings for each thread, so no other look-up is affected.
+    c10d looks up its peer's name only for its messages, and has no switch for that. If DNS does not answer,
+    as when its pod was on the lost node, that adds 10 s to each restart. The documented RES_OPTIONS would
+    change all of the script's lookups, and still wait 1 s.
     """
     resolver = _resolver_of_this_thread() if host == "localhost" or _is_address(host) else None
     if resolver is None:
@@ -72,7 +74,7 @@ def _is_address(host: str) -> bool:
 
 
 def _resolver_of_this_thread() -> Any:
-    """glibc's `struct __res_state`, as an array of ints. None with any other C library."""
+    """Return glibc's `struct __res_state` as an array of ints, or None with any other C library."""
     ctypes = sys.modules.get("ctypes")
     if sys.platform != "linux" or not ctypes or ctypes.sizeof(ctypes.c_long) != 8:
         return None
