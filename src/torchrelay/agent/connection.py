@@ -26,6 +26,10 @@ _MISSED_HEARTBEATS = 4
 _MIN_REPLY_SECONDS = 2
 _MAX_ORDER_BYTES = 1024 * 1024
 _LAST_REPORT_SECONDS = 1
+_TEXT_CHARACTERS = 4096
+_CHARACTERS_PER_FRAME = 64
+_CHARACTERS_PER_GROUP = 16
+_MIN_CHARACTERS = 64
 
 
 class CoordinatorConnection:
@@ -148,12 +152,6 @@ class CoordinatorConnection:
             self._last_order = order
             self.orders.append(order)
             self._on_order()
-
-
-_TEXT_CHARACTERS = 4096
-_CHARACTERS_PER_FRAME = 64
-_CHARACTERS_PER_GROUP = 16
-_MIN_CHARACTERS = 64
 
 
 def encode_within_limit(report: Report) -> bytes:

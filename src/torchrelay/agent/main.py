@@ -42,15 +42,6 @@ def seconds_to_answer(grace: float, *, is_held: bool) -> float:
     return min(5, grace / 2) if is_held else min(1, grace / 8)
 
 
-class _MaskingForwarder(LogForwarder):
-    def __init__(self, secrets: SecretMasker) -> None:
-        self._secrets = secrets
-        super().__init__()
-
-    def say(self, text: str, source: LogSource | None = None) -> None:
-        super().say(self._secrets.masked(text), source)
-
-
 class Agent:
     def __init__(
         self,
@@ -68,7 +59,7 @@ class Agent:
         self._wakeup = WakeupPipe()
         self._memory = MemoryMonitor()
         self._ports = PortReserver("" if settings.fingerprint else "127.0.0.1")
-        self._output = _MaskingForwarder(secrets)
+        self._output = LogForwarder(secrets)
         self._output.add(spawner.helper_output, STDERR)
         hello = Hello(VERSION, settings.job_uid, pod_uid, token)
         self._connection = CoordinatorConnection(settings, hello, self._wakeup.wake, self._output.say)

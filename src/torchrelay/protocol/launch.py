@@ -34,6 +34,8 @@ LOG_RECEIVER_PORT = 6007
 
 SETUP_FAILED = 78
 """The agent's exit code if it could not prepare the pod, and so never began to train."""
+PER_DEVICE = ("", "auto", "gpu")
+"""The values of `nprocPerNode` that ask for one rank for each device."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,6 @@ class AgentSettings:
 
     def as_argument(self) -> str:
         return json.dumps(vars(self), separators=(",", ":"))
-
-
-PER_DEVICE = ("", "auto", "gpu")
-"""The values of `nprocPerNode` that ask for one rank for each device."""
 
 
 def ranks_per_pod(nproc_per_node: str, *, devices: int, cores: int) -> int:

@@ -16,6 +16,12 @@ from torchrelay.protocol.variables import ATTEMPT_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.protocol.messages import Assignment
+_PROGRAM = """
+import sys, torch
+count = torch.cuda.device_count() or getattr(torch, "accelerator", torch.cuda).device_count()
+with open(sys.argv[1], "w") as file:
+    file.write(str(count))
+"""
 
 
 def needs_device_count(command: RankCommand, settings: AgentSettings) -> bool:
@@ -101,14 +107,6 @@ def _nproc_per_node(command: RankCommand, settings: AgentSettings) -> str:
 def _processes_wanted(command: RankCommand, settings: AgentSettings) -> int:
     cores = settings.cores or cgroup.usable_cores()
     return ranks_per_pod(_nproc_per_node(command, settings), devices=settings.gpus, cores=cores)
-
-
-_PROGRAM = """
-import sys, torch
-count = torch.cuda.device_count() or getattr(torch, "accelerator", torch.cuda).device_count()
-with open(sys.argv[1], "w") as file:
-    file.write(str(count))
-"""
 
 
 class DeviceCounter:

@@ -33,6 +33,9 @@ _BACKGROUND_SAVE_SECONDS = 5
 """How long another thread's save is assumed to take, since nothing signals its end."""
 _SHORTEST_STEP_SECONDS, _LONGEST_STEP_SECONDS = 0.1, 1
 _PLACE_CHARACTERS = 300
+_SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".distcp")
+_PATHS_OF_EVENT = {"open": 1, "os.remove": 1, "os.rename": 2, "shutil.rmtree": 1}
+"""How many of an audit event's first arguments are paths that it changes."""
 
 
 class DrillProbe:
@@ -199,11 +202,6 @@ def _is_outside_output(place: str) -> bool:
     if not place or (output and place.startswith(output)):
         return False
     return "://" in place or not output or Path(output).resolve() not in Path(place).resolve().parents
-
-
-_SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".distcp")
-_PATHS_OF_EVENT = {"open": 1, "os.remove": 1, "os.rename": 2, "shutil.rmtree": 1}
-"""How many of an audit event's first arguments are paths that it changes."""
 
 
 class OlderCheckpoint(RuntimeError):

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from torchrelay.agent import processes
-from torchrelay.agent.forkserver import finder, generators, ranked, temporary_directories
+from torchrelay.agent.forkserver import finder, process_state
 from torchrelay.agent.forkserver.teardown import Teardown
 from torchrelay.agent.rank import Program, RankDirectory
 from torchrelay.agent.rank.hooks import RankHooks, report_uncaught_exceptions
@@ -33,9 +33,7 @@ def become_rank(
         file = os.open(pipe, os.O_WRONLY)
         os.dup2(file, stream)
         os.close(file)
-    generators.reseed()
-    ranked.refresh()
-    temporary_directories.create()
+    process_state.renew()
     hooks = RankHooks()
     hooks.register_as_rank()
     report_uncaught_exceptions(hooks)

@@ -5,21 +5,21 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Callable, Iterator
 
-from torchrelay.agent.forkserver import (
-    ColdStartRequired,
-    finder,
-    first_use,
-    generators,
-    ranked,
-    temporary_directories,
-)
+from torchrelay.agent.forkserver import ColdStartRequired, finder, process_state
 from torchrelay.agent.forkserver.scan import Import, ImportScan
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program, modules
 
 _FORK_SAFE_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+# For each module, the slow ones that it imports on first use.
+_LATER_IMPORTS = {
+    # On first use of an optimizer, of DistributedDataParallel, of a checkpoint.
+    "torch": ("torch._dynamo", "torch.distributed.checkpoint"),
+    # With the code of any model.
+    "transformers.modeling_utils": ("transformers.generation.utils", "transformers.modeling_layers"),
+}
 
 
 class Preloader:
@@ -35,7 +35,7 @@ class Preloader:
         if findings.early_write:
             raise ColdStartRequired(f"{findings.early_write} sets the environment before torch is imported")
         self._check_shadowing()
-        with generators.watched(), temporary_directories.deferred(), _watching_environment() as reads:
+        with process_state.record(), _watching_environment() as reads:
             for each in findings.leading:
                 self._import(each)
             leading_reads = len(reads)
@@ -45,14 +45,14 @@ class Preloader:
                 self._import(each)
             for name in preload:
                 self._preload(name)
-            for name in first_use.later_imports():
+            for name in _later_imports():
                 self._import(Import(name, is_optional=True))
-            first_use.fill_caches()
+            _fill_caches()
         for variable, reader in reads:
             if (
                 variable in ATTEMPT_VARIABLES
                 and variable not in os.environ
-                and not ranked.is_harmless(reader)
+                and not process_state.is_rank_refreshed(reader)
             ):
                 raise ColdStartRequired(f"{reader} reads {variable} as it is imported")
         self._early_reads = dict(reads[leading_reads:])
@@ -157,3 +157,14 @@ def _signature(file: str) -> tuple[int, int] | None:
     except OSError:
         return None
     return found.st_mtime_ns, found.st_size
+
+
+def _later_imports() -> list[str]:
+    return [name for loaded, names in _LATER_IMPORTS.items() if loaded in sys.modules for name in names]
+
+
+def _fill_caches() -> None:
+    """Do work that libraries put off until first use. In `from_pretrained`, it is half of a small restart."""
+    if conversions := sys.modules.get("transformers.conversion_mapping"):
+        with suppress(Exception):  # Another version may differ, and then only loses the time.
+            conversions.get_checkpoint_conversion_mapping("")

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 from torchrelay.agent.logs.marker_writer import MarkerWriter
 from torchrelay.agent.logs.tail import OutputTail
+from torchrelay.agent.secrets import SecretMasker
 from torchrelay.agent.wakeup import WakeupPipe
 from torchrelay.protocol.failures import ErrorScanner
 from torchrelay.protocol.log_markers import LogSource
@@ -51,9 +52,10 @@ class OutputPipe:
 
 
 class LogForwarder:
-    def __init__(self) -> None:
+    def __init__(self, secrets: SecretMasker) -> None:
         self.attempt = 0
         """The one that the agent's own lines belong to."""
+        self._secrets = secrets
         self._markers = MarkerWriter(self._write, is_ordered=_are_one_file(STDOUT, STDERR))
         self._wakeup = WakeupPipe()
         self._lock = threading.Lock()  # Never held while writing.
@@ -66,8 +68,9 @@ class LogForwarder:
 
     def say(self, text: str, source: LogSource | None = None) -> None:
         """Log a line of the agent's own, or one on behalf of `source`."""
+        line = f"torchrelay: {self._secrets.masked(text)}\n".encode(errors="replace")
         with self._lock:
-            self._queue(STDERR, source, f"torchrelay: {text}\n".encode(errors="replace"))
+            self._queue(STDERR, source, line)
         self._wakeup.wake()
 
     def add(

@@ -4,14 +4,32 @@ from __future__ import annotations
 
 import json
 import signal
+import traceback
 from contextlib import suppress
 from typing import Any
 
 from torchrelay.agent.rank import ExceptionInfo, RankDirectory
 
+_TEXT_CHARACTERS = 8192
 # Blame goes by kind, in this order. NCCL aborts a worker whose peer has gone, and torchrun itself sends
 # SIGTERM to the survivors.
 _DIVERGED, _DEVICE_FAULT, _SIGNAL, _EXCEPTION, _EXIT, _ABORTED, _SECONDARY, _TERMINATED = range(8)
+
+
+def describe(error: BaseException) -> ExceptionInfo:
+    described = traceback.TracebackException(type(error), error, error.__traceback__)
+    # A syntax error's own lines are indented, and come before the one with its type.
+    summary = "".join(line for line in described.format_exception_only() if not line.startswith("  "))
+    if isinstance(error, SyntaxError) and error.filename:
+        place = f"{error.filename}:{error.lineno}"
+    else:
+        place = f"{described.stack[-1].filename}:{described.stack[-1].lineno}" if described.stack else ""
+    return ExceptionInfo(
+        error=summary.strip()[:_TEXT_CHARACTERS],
+        place=place,
+        traceback="".join(described.format())[-_TEXT_CHARACTERS:],
+        error_type=f"{type(error).__module__}.{type(error).__qualname__}",
+    )
 
 
 def root_failure(error: Any, directory: RankDirectory) -> ExceptionInfo | None:

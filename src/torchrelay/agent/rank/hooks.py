@@ -8,7 +8,6 @@ import json
 import os
 import signal
 import sys
-import traceback
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -18,7 +17,6 @@ from torchrelay.agent.rank import (
     STACKS_SIGNAL,
     WATCHED_VARIABLE,
     EarlierAttempts,
-    ExceptionInfo,
     RankDirectory,
     exceptions,
     modules,
@@ -34,8 +32,6 @@ if TYPE_CHECKING:
     from torchrelay.agent.rank.overwrites import OverwriteGuard
 
     _Awaited = tuple[str, str, Callable[[Any], None]]
-
-_TEXT_CHARACTERS = 8192
 
 
 class RankHooks:
@@ -98,7 +94,7 @@ class RankHooks:
             return
         self._has_reported = True
         with suppress(Exception):
-            described = _describe(error)
+            described = exceptions.describe(error)
             if self._worker_pid:
                 self._directory.exception_of(self._worker_pid).write_text(json.dumps(described))
                 return
@@ -177,22 +173,6 @@ class _WhenImported:
 def _has_process_group() -> bool:
     is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
     return bool(is_initialized and is_initialized())
-
-
-def _describe(error: BaseException) -> ExceptionInfo:
-    described = traceback.TracebackException(type(error), error, error.__traceback__)
-    # A syntax error's own lines are indented, and come before the one with its type.
-    summary = "".join(line for line in described.format_exception_only() if not line.startswith("  "))
-    if isinstance(error, SyntaxError) and error.filename:
-        place = f"{error.filename}:{error.lineno}"
-    else:
-        place = f"{described.stack[-1].filename}:{described.stack[-1].lineno}" if described.stack else ""
-    return ExceptionInfo(
-        error=summary.strip()[:_TEXT_CHARACTERS],
-        place=place,
-        traceback="".join(described.format())[-_TEXT_CHARACTERS:],
-        error_type=f"{type(error).__module__}.{type(error).__qualname__}",
-    )
 
 
 def install(loaded_before: set[str]) -> None:
