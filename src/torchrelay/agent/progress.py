@@ -97,13 +97,11 @@ class ProgressCollector:
     ) -> None:
         moments = []
         for old, new, timing in changes:
-            # A rank of an older release takes no times.
             if (old.step, old.phase_changes) != (new.step, new.phase_changes):
-                moments.append(timing.advanced_at or now)
+                moments.append(timing.advanced_at)
             if not are_reported and old.optimizer_steps != new.optimizer_steps:
-                moments.append(timing.last_optimizer_step_at or now)
-            first = timing.first_step if timing.first_reported_at and new.step is not None else old.step
-            self._has_stepped |= bool(new.optimizer_steps) or first not in (None, new.step)
+                moments.append(timing.last_optimizer_step_at)
+            self._has_stepped |= bool(new.optimizer_steps) or new.step not in (None, timing.first_step)
         if moments:
             # Whatever a rank's clock says, the change came since the last look.
             self._stepped_at = max(*moments, self._read_at)

@@ -11,7 +11,6 @@ import threading
 from dataclasses import replace
 
 from torchrelay.protocol.messages import RankExit
-from torchrelay.protocol.shared_progress import DIVERGED_TYPE
 
 # The values of `RankExit.reason`.
 DIVERGED = "Diverged"
@@ -20,6 +19,8 @@ PEER_LOST = "PeerLost"
 COLLECTIVE_TIMEOUT = "CollectiveTimeout"
 OWN = "Own"
 
+DIVERGED_TYPE = "torchrelay.train.errors.Diverged"
+"""The exception that a rank raises when its parameters are no longer finite."""
 PEER_EXITED_TYPE = "torchrelay.train.errors.PeerExited"
 """The exception that a rank raises when another has left the training loop."""
 

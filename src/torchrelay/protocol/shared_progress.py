@@ -11,17 +11,16 @@ from typing import NamedTuple
 from torchrelay.protocol.step_timer import TIMER_BYTES, StepTimer
 
 PROGRESS_VARIABLE = "TORCHRELAY_BOARD"
-DIVERGED_TYPE = "torchrelay.train.errors.Diverged"
-"""The exception that a rank raises when its parameters are no longer finite."""
 
 _COUNT = struct.Struct("q")
 _PHASE = struct.Struct("d64s")
-_STEP, _SAVED_STEP, _OPTIMIZER_STEPS, _PHASE_CHANGES, _PHASE_AT = range(0, 40, 8)
+_STEP, _UNUSED, _OPTIMIZER_STEPS, _PHASE_CHANGES, _PHASE_AT = range(0, 40, 8)
 _TEXT_BYTES = 1024
 _SLOT = struct.Struct(f"q{_TEXT_BYTES}s")
 _RECORD_BYTES = _COUNT.size + 2 * _SLOT.size
 """A count of writes, and two slots that take turns, so that the one being read is whole."""
-# Ranks may run an older release than their agent, so fields are only ever added at the end.
+# A rank and its agent may be of different releases, so fields are only ever added at the end.
+# The oldest agents' files end after the timer.
 _SAVES = _PHASE_AT + _PHASE.size
 _TIMER_AT = _SAVES + _RECORD_BYTES
 _SAVE_FAILURES = _TIMER_AT + TIMER_BYTES
@@ -50,10 +49,7 @@ class SharedProgress:
     def __init__(self, path: str) -> None:
         with Path(path).open("r+b") as file:
             self._memory = mmap.mmap(file.fileno(), 0)
-        # An older agent's board has no room for it.
-        self.timer = StepTimer(
-            self._memory if len(self._memory) >= _SAVE_FAILURES else bytearray(_SIZE), _TIMER_AT
-        )
+        self.timer = StepTimer(self._memory, _TIMER_AT)
 
     @classmethod
     def create(cls, path: str) -> SharedProgress:
@@ -76,7 +72,6 @@ class SharedProgress:
         """Record a complete save, and clear any failure. A place that is too long is left out."""
         text = place.encode(errors="replace")
         self._write_record(_SAVES, step + 1, text if len(text) <= _TEXT_BYTES else b"")
-        _COUNT.pack_into(self._memory, _SAVED_STEP, step + 1)
         self._write_record(_SAVE_FAILURES, 0, b"")
 
     def set_save_failure(self, step: int, reason: str) -> None:
@@ -99,8 +94,8 @@ class SharedProgress:
 
     def read(self) -> ProgressSnapshot:
         step = self._count(_STEP)
-        saved_step, place = self._read_record(_SAVES) or (self._count(_SAVED_STEP), "")
-        failed_step, reason = self._read_record(_SAVE_FAILURES) or (0, "")
+        saved_step, place = self._read_record(_SAVES)
+        failed_step, reason = self._read_record(_SAVE_FAILURES)
         limit, name = _PHASE.unpack_from(self._memory, _PHASE_AT)
         return ProgressSnapshot(
             step - 1 if step > 0 else None,
@@ -125,9 +120,9 @@ class SharedProgress:
             _SLOT.pack_into(self._memory, _slot_at(offset, writes), number, text)
             _COUNT.pack_into(self._memory, offset, writes)
 
-    def _read_record(self, offset: int) -> tuple[int, str] | None:
+    def _read_record(self, offset: int) -> tuple[int, str]:
         if len(self._memory) < offset + _RECORD_BYTES or not (writes := self._count(offset)):
-            return None
+            return 0, ""
         number, text = _SLOT.unpack_from(self._memory, _slot_at(offset, writes))
         return number, text.rstrip(b"\0").decode(errors="ignore")
 

@@ -33,7 +33,7 @@ TIMER_BYTES = _ALL.size
 
 
 class StepTimer:
-    def __init__(self, memory: mmap.mmap | bytearray, offset: int) -> None:
+    def __init__(self, memory: mmap.mmap, offset: int) -> None:
         self._memory, self._offset = memory, offset
         self._step: int | None = None
         self._is_catching_up = True

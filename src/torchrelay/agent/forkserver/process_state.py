@@ -1,4 +1,4 @@
-"""State that imports create and forks must not share: random seeds, temporary directories and cached ranks."""
+"""State that imports create and forks must not share: seeds, temporary directories and cached ranks."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ import os
 import random
 import sys
 import tempfile
-import weakref
 from contextlib import contextmanager
 from typing import Any, Iterator
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torchrelay.agent.forkserver import ColdStartRequired
 
@@ -19,7 +18,7 @@ _CHOSEN_SEEDS = range(2**24)
 _LEAST_ENTROPY = 2**96
 """NumPy takes 128 bits from the system when it is given no seed."""
 
-_unseeded: weakref.WeakValueDictionary[int, random.Random] = weakref.WeakValueDictionary()
+_unseeded: WeakValueDictionary[int, random.Random] = WeakValueDictionary()
 _unseeded_of_numpy: list[Any] = []
 _unused_directories: WeakKeyDictionary[Any, tuple[tuple[Any, ...], dict[str, Any]]] = WeakKeyDictionary()
 """Each fork recreates these, since a shared one would be removed by the first rank to exit."""

@@ -7,8 +7,8 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Cause
 from torchrelay.plan.failure import FIRST_SIGNAL_CODE
 from torchrelay.protocol import failures
+from torchrelay.protocol.failures import DIVERGED_TYPE
 from torchrelay.protocol.messages import RankExit
-from torchrelay.protocol.shared_progress import DIVERGED_TYPE
 
 PLANNED = kinds.PLANNED_CAUSES
 _ANNOUNCED = (
