@@ -87,6 +87,13 @@ def test_ranks_run_on_the_commands_python_where_an_installed_torchrelay_stays_wh
     assert pod([TORCH_PYTHON, "train.py"], files, warm_start=warm_start).run(lines=1) == [sys.prefix]
 
 
+def test_a_restarted_rank_takes_its_hooks_from_the_agent_and_not_from_an_installed_release(script, installed):
+    env = installed({"torchrelay/__init__.py": "release = 'installed'"})
+    agent = script("import torchrelay\nprint(torchrelay.release)", env=env)
+    agent.run()
+    assert agent.run(lines=1, created_at=1) == ["installed"]
+
+
 def test_the_images_own_sitecustomize_still_runs(script, installed):
     env = installed({"sitecustomize.py": "import builtins\nbuiltins.customised = True"})
     assert script("print(customised)", env=env).run(lines=1) == ["True"]

@@ -15,13 +15,17 @@ from typing import NoReturn
 from torchrelay.agent import processes
 from torchrelay.agent.forkserver import finder, process_state
 from torchrelay.agent.forkserver.teardown import Teardown
-from torchrelay.agent.rank import Program, RankDirectory
+from torchrelay.agent.rank import Program, RankDirectory, modules
 from torchrelay.agent.rank.hooks import RankHooks, report_uncaught_exceptions
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
 
 
 def become_rank(
-    program: Program, words: list[str], arguments: list[str], variables: dict[str, str]
+    program: Program,
+    own_modules: dict[str, ModuleType],
+    words: list[str],
+    arguments: list[str],
+    variables: dict[str, str],
 ) -> NoReturn:
     """Set up this fork's environment, streams and hooks, run the program, and exit."""
     os.setsid()
@@ -34,7 +38,8 @@ def become_rank(
         os.dup2(file, stream)
         os.close(file)
     process_state.renew()
-    hooks = RankHooks()
+    with modules.importing_from(own_modules):
+        hooks = RankHooks()
     hooks.register_as_rank()
     report_uncaught_exceptions(hooks)
     _replace_main(program, words, arguments)

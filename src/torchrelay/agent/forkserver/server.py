@@ -36,7 +36,7 @@ def serve(channel_file: int, usual_path: list[str]) -> NoReturn:
     program = Program(*described)
     sys.path[:] = usual_path
     sys.argv[:] = ["-m" if program.is_module else program.target, *program.arguments]
-    modules.forget(["torchrelay"])
+    own_modules = modules.forget(["torchrelay"])
     gc.disable()  # Imports make little garbage, and looking for it takes a tenth of their time.
     try:
         preloader = Preloader(program, preload, send)
@@ -60,7 +60,7 @@ def serve(channel_file: int, usual_path: list[str]) -> NoReturn:
         if isinstance(forked, int):
             requests.close()
             channel.close()
-            become_rank(program, *launches[forked])
+            become_rank(program, own_modules, *launches[forked])
         send("forked", forked)
     os._exit(0)
 

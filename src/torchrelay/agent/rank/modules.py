@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
-from typing import Iterable
+from types import ModuleType
+from typing import Iterable, Iterator
 
 
-def forget(packages: Iterable[str]) -> None:
-    """Remove packages from `sys.modules`. Loaded code keeps working, and the next import starts afresh."""
+def forget(packages: Iterable[str]) -> dict[str, ModuleType]:
+    """Remove packages from `sys.modules`, and return their modules. The next import starts afresh."""
     forgotten = set(packages)
-    for name in [name for name in sys.modules if name.partition(".")[0] in forgotten]:
-        del sys.modules[name]
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in forgotten}
+
+
+@contextmanager
+def importing_from(own: dict[str, ModuleType]) -> Iterator[None]:
+    """Make the block import the agent's torchrelay, given as `forget` returned it, and not the image's."""
+    installed = forget(["torchrelay"])
+    sys.modules.update(own)
+    try:
+        yield
+    finally:
+        forget(["torchrelay"])
+        sys.modules.update(installed)
 
 
 def shadowed(names: Iterable[str], directories: list[str]) -> dict[str, str]:
