@@ -124,7 +124,7 @@ def test_torchruns_arguments_are_read_as_its_own_parser_reads_them(monkeypatch, 
     compared = 0
     for first, dashes, ending in itertools.product(flags, ([], ["--"]), endings):
         words = [*first.split(), *dashes, "train.py", *ending]
-        ours = torchrun.read_launch(words, variables)
+        ours = torchrun.parse_arguments(words, variables)
         try:
             theirs = parser.parse_args(words)
         except ValueError:
