@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchrelay.train.data.split import RankShare, Split
+from torchrelay.train.data.split import ContiguousSharding, Split
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
@@ -13,7 +13,7 @@ def test_every_sample_of_a_step_counts_once_under_every_split(left, spare, ranks
     split = Split.of(ranks + spare, ranks, largest_piece=largest_piece)
     assert split.piece <= max(largest_piece, 1 if split.is_even else 2)
     samples = min(left, split.global_batch)
-    shares = [RankShare(split, rank, pads).parts_of(samples) for rank in range(ranks)]
+    shares = [ContiguousSharding(split, rank, pads).parts_of(samples) for rank in range(ranks)]
     assert set(map(len, shares)) == {split.accumulation if pads else split.pieces_for(samples)}
 
     pieces, counts = [piece for share in shares for piece in share], [0] * samples

@@ -26,7 +26,7 @@ from tests.train.scripts import counting, regression
 from tests.train.test_folders import refusal_of
 from torchrelay.protocol.checkpoints import CheckpointName, Manifest, checkpoints_in
 from torchrelay.train import FolderRefused, Session, Superseded
-from torchrelay.train.runtime.environment import Attempt
+from torchrelay.train.runtime.environment import AttemptInfo
 from torchrelay.train.storage import bucket_lease, retry
 from torchrelay.train.storage.bucket import BucketStore
 from torchrelay.train.storage.bucket_lease import BucketLease
@@ -134,7 +134,7 @@ def test_kills_at_random_moments_of_constant_saving_lose_no_commit(launch, root,
 def acquired(root, job, attempt):
     store = BucketStore(str(root))
     store.connect()
-    store.acquire(Attempt(job, attempt, supervised=True))
+    store.acquire(AttemptInfo(job, attempt, supervised=True))
     return store
 
 
@@ -194,7 +194,7 @@ def test_of_jobs_that_start_together_one_gets_the_place_until_its_heart_stops(ro
     with ThreadPoolExecutor() as pool:
         (winner,) = filter(None, pool.map(take, "abc"))
     with pytest.raises(FolderRefused, match="is in use by job"):
-        BucketLease(root, Attempt("d", 1, supervised=True))
+        BucketLease(root, AttemptInfo("d", 1, supervised=True))
     winner.lease.release()
 
     monkeypatch.setattr(bucket_lease, "HEARTBEAT_SECONDS", 3600)

@@ -16,7 +16,7 @@ from tests.train.scripts import counting, refusal_of
 from torchrelay.protocol.checkpoints import checkpoints_in
 from torchrelay.train import FolderRefused, Session, Superseded
 from torchrelay.train.checkpoint import manager
-from torchrelay.train.runtime.environment import Attempt, require_durable
+from torchrelay.train.runtime.environment import AttemptInfo, require_durable
 from torchrelay.train.storage import directory, directory_lease
 from torchrelay.train.storage.directory_lease import DirectoryLease, Heartbeat
 
@@ -106,7 +106,7 @@ def test_a_holder_on_another_machine_is_judged_by_its_heartbeat(launch, folder, 
     live.wait_for_step(1)
     record = folder / ".claim-0001/holder.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"lock_scope": "another machine"}))
-    take = partial(DirectoryLease, folder, Attempt("job-b", 1, supervised=True))
+    take = partial(DirectoryLease, folder, AttemptInfo("job-b", 1, supervised=True))
     with pytest.raises(FolderRefused, match="in use by job job-a"):
         take()
 
@@ -118,7 +118,7 @@ def test_a_holder_on_another_machine_is_judged_by_its_heartbeat(launch, folder, 
 
 @pytest.mark.parametrize("full", [False, True])
 def test_a_claim_is_published_before_older_work_is_deleted_unless_the_disk_is_full(folder, monkeypatch, full):
-    older, published = DirectoryLease(folder, Attempt("job", 1, supervised=True)), []
+    older, published = DirectoryLease(folder, AttemptInfo("job", 1, supervised=True)), []
     revoke = directory_lease._revoke
 
     def watched_revoke(*arguments):
@@ -134,7 +134,7 @@ def test_a_claim_is_published_before_older_work_is_deleted_unless_the_disk_is_fu
 
     monkeypatch.setattr(directory_lease, "_revoke", watched_revoke)
     monkeypatch.setattr(directory_lease, "Heartbeat", pulse)
-    DirectoryLease(folder, Attempt("job", 2, supervised=True)).release()
+    DirectoryLease(folder, AttemptInfo("job", 2, supervised=True)).release()
     older.release()
     assert published == ([False, True] if full else [True])
 

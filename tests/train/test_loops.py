@@ -14,16 +14,16 @@ from torchrelay.protocol.checkpoints import Manifest, checkpoints_in
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE, SharedProgress
 from torchrelay.train import FolderRefused, Session, SessionError, saved
 from torchrelay.train.checkpoint import saver
-from torchrelay.train.checkpoint.state import State
+from torchrelay.train.checkpoint.state import TrainingState
 from torchrelay.train.runtime import reporting
 
 
 @pytest.fixture
-def board(tmp_path, monkeypatch):
+def shared_progress(tmp_path, monkeypatch):
     monkeypatch.setenv(PROGRESS_VARIABLE, str(tmp_path / "board"))
-    reporting._board.cache_clear()
+    reporting._shared_progress.cache_clear()
     yield SharedProgress.create(os.environ[PROGRESS_VARIABLE])
-    reporting._board.cache_clear()
+    reporting._shared_progress.cache_clear()
 
 
 def two_datasets(session):
@@ -159,11 +159,11 @@ def test_a_save_straight_after_the_loop_spares_a_stop_the_evaluation_and_repeats
     assert launch(saving_before_evaluation, stop=False).ends_with(0).notes("evaluated") == [1, 2]
 
 
-def test_an_epochs_last_step_is_reported_at_once_and_saved_at_the_epochs_end(folder, board):
+def test_an_epochs_last_step_is_reported_at_once_and_saved_at_the_epochs_end(folder, shared_progress):
     with Session(folder, save_every=2) as session:
         for _ in session.epochs(1):
             list(session.batches(range(4), 2))
-            assert board.read().step == 2
+            assert shared_progress.read().step == 2
     assert Manifest.read(folder / str(checkpoints_in(folder)[-1])).position["epoch"] == 1
 
 
@@ -192,7 +192,7 @@ def test_the_cuda_generator_is_that_of_the_models_gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda: True)
     for name in ("get_rng_state", "set_rng_state"):
         monkeypatch.setattr(torch.cuda, name, lambda *arguments: asked.append(arguments[-1]))
-    random = State({"model": model}).random
+    random = TrainingState({"model": model}).random
     random.load_state_dict(random.state_dict())
     assert asked == [gpu, gpu]
 
@@ -224,28 +224,32 @@ def test_save_inside_a_step_waits_for_its_end(folder):
     assert {name.step for name in checkpoints_in(folder)} == {2, 3}
 
 
-def phase_on(board):
-    return board.read().phase, board.read().phase_limit
+def phase_on(shared_progress):
+    return shared_progress.read().phase, shared_progress.read().phase_limit
 
 
-def test_steps_phases_and_saves_reach_the_board(folder, board):
+def test_steps_phases_and_saves_reach_the_agent(folder, shared_progress):
     class Watcher:
         phases = []
 
         def state_dict(self):
-            self.phases.append(board.read().phase)
+            self.phases.append(shared_progress.read().phase)
 
         def load_state_dict(self, state):
             pass
 
     with Session(folder, watcher=Watcher()) as session:
-        assert [board.read().step for _ in session.steps(3)] == [0, 1, 2]
+        assert [shared_progress.read().step for _ in session.steps(3)] == [0, 1, 2]
         with session.phase("eval", hang_after="30m"):
             with session.phase("inner"):
-                assert phase_on(board) == ("inner", 0)
-            assert phase_on(board) == ("eval", 1800)
+                assert phase_on(shared_progress) == ("inner", 0)
+            assert phase_on(shared_progress) == ("eval", 1800)
     assert (Watcher.phases[0], Watcher.phases[-1]) == ("load", "save")
-    assert (board.read().step, board.read().saved_step, board.read().phase) == (3, 3, "")
+    assert (shared_progress.read().step, shared_progress.read().saved_step, shared_progress.read().phase) == (
+        3,
+        3,
+        "",
+    )
 
 
 def test_a_save_or_a_phase_that_outlasts_the_grace_is_pointed_out_once(folder, monkeypatch, capsys):
@@ -315,25 +319,27 @@ def test_several_ranks_need_a_process_group(folder, monkeypatch):
         pass
 
 
-def test_a_session_defaults_to_the_jobs_output_and_reports_where_it_saved(folder, board, monkeypatch):
+def test_a_session_defaults_to_the_jobs_output_and_reports_where_it_saved(
+    folder, shared_progress, monkeypatch
+):
     monkeypatch.setenv("TORCHRELAY_OUTPUT", str(folder))
     for _ in ("saving", "resuming"):
         saved(0, "ftp://me:secret@127.0.0.1/own")
-        assert board.read().saved_place == "ftp://127.0.0.1/own"
+        assert shared_progress.read().saved_place == "ftp://127.0.0.1/own"
         with Session() as session:
             list(session.steps(1))
-        assert board.read().saved_place == str(folder / "checkpoint-0001-000001-step-1")
+        assert shared_progress.read().saved_place == str(folder / "checkpoint-0001-000001-step-1")
 
 
 @pytest.mark.parametrize(
     "loop", [lambda s: s.steps(9), lambda s: s.batches(range(9), 1)], ids=["steps", "batches"]
 )
 @pytest.mark.parametrize(("raises", "done"), [(True, 3), (False, 4)], ids=["exception", "break"])
-def test_a_step_that_raises_is_not_reported_as_done(tmp_path, board, loop, raises, done):
+def test_a_step_that_raises_is_not_reported_as_done(tmp_path, shared_progress, loop, raises, done):
     with suppress(ZeroDivisionError), Session(tmp_path / "saved", model=torch.nn.Linear(1, 1)) as session:
         for _ in loop(session):
             if session.step == 3:
                 if raises:
                     raise ZeroDivisionError
                 break
-    assert board.read().step == done
+    assert shared_progress.read().step == done

@@ -18,7 +18,7 @@ from tests.train.launcher import note
 from tests.train.scripts import assert_stops_change_nothing, dataset, network, refusal_of, weights_of
 from torchrelay.protocol.variables import ELASTIC_VARIABLE
 from torchrelay.train import Session
-from torchrelay.train.checkpoint.placement import Shard, place
+from torchrelay.train.checkpoint.placement import Shard, assign_writers
 
 
 def whole(content, size=1):
@@ -42,7 +42,9 @@ def half(offset, content):
     ],
 )
 def test_where_a_tensor_is_stored(shards, partitions, stored):
-    assert [each.get("w") for each in place([{"w": shard} for shard in shards], partitions)] == stored
+    assert [
+        each.get("w") for each in assign_writers([{"w": shard} for shard in shards], partitions)
+    ] == stored
 
 
 def test_replicas_share_the_writing_out_evenly():
@@ -52,7 +54,7 @@ def test_replicas_share_the_writing_out_evenly():
             {str(key): whole(b"", chance.randint(1, 9)) for key in range(20)},
             chance.randint(1, 6),
         )
-        written = place([tensors] * ranks, [0] * ranks)
+        written = assign_writers([tensors] * ranks, [0] * ranks)
         loads = [sum(tensors[key].size for key in each) for each in written]
         assert sorted(key for each in written for key in each) == sorted(tensors)
         assert max(loads) - min(loads) <= 9

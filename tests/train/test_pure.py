@@ -15,7 +15,7 @@ from torchrelay.train.errors import PeerExited
 from torchrelay.train.runtime.arguments import seconds
 from torchrelay.train.runtime.rng import RandomState, all_seeds, seeded
 from torchrelay.train.runtime.save_coordinator import SaveDecision, combine_offers
-from torchrelay.train.storage.urls import public
+from torchrelay.train.storage.urls import redacted
 
 
 def test_parts_cover_a_batch_once_and_weigh_every_sample_alike():
@@ -111,7 +111,7 @@ def test_no_flipped_bit_in_a_manifest_is_believed_or_taken_for_a_newer_format(tm
     ],
 )
 def test_a_place_is_shown_without_credentials(place, shown):
-    assert public(place) == shown
+    assert redacted(place) == shown
 
 
 def test_a_board_gives_each_saved_step_its_own_place_or_none(tmp_path):

@@ -15,21 +15,21 @@ from torchrelay.train.checkpoint.manager import CheckpointManager
 from torchrelay.train.checkpoint.random_marks import EPOCH
 from torchrelay.train.checkpoint.saver import Saver
 from torchrelay.train.checkpoint.selection import ResumeOptions
-from torchrelay.train.checkpoint.state import Reshard, State
+from torchrelay.train.checkpoint.state import Reshard, TrainingState
 from torchrelay.train.checkpoint.tensor_payload import holds_tensors
 from torchrelay.train.data.batch_loop import BatchLoops
 from torchrelay.train.data.position import BEFORE_LOOPS
-from torchrelay.train.data.reader import Reader, Sharing
+from torchrelay.train.data.reader import BatchReader, StridedSharding
 from torchrelay.train.data.sources import reader_for
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.runtime import reporting
 from torchrelay.train.runtime.arguments import steps_and_seconds
-from torchrelay.train.runtime.environment import Attempt, is_elastic, save_grace, this_attempt
+from torchrelay.train.runtime.environment import AttemptInfo, is_elastic, save_grace, this_attempt
 from torchrelay.train.runtime.parallelism import is_data_parallel, members_of
 from torchrelay.train.runtime.sigterm import EXIT_CODE
 from torchrelay.train.storage.factory import store_at
 
-_finished: set[tuple[Attempt, str]] = set()
+_finished: set[tuple[AttemptInfo, str]] = set()
 """Where this process has finished a training, as a rank of a job."""
 
 
@@ -67,14 +67,14 @@ class Session:
         self._every_steps, self._every_seconds = steps_and_seconds(save_every)
         self._identity = (this_attempt(), str(self._manager.store.root))
         self._seed, self._data_parallel = seed, data_parallel
-        self._state = State(state, reshard)
+        self._state = TrainingState(state, reshard)
         self._saver: Saver | None = None
         self._open = False
         self._totals: dict[str, int] = {}
         self._in_epoch = self._in_step = self._save_wanted = False
         self._loops_in_epoch: Counter[str] = Counter()
         self._loops_outside: Counter[str] = Counter()
-        self._persistent: tuple[Any, dict[str, Any], Reader] | None = None
+        self._persistent: tuple[Any, dict[str, Any], BatchReader] | None = None
         self._loop_end: tuple[str, object] | None = None
         """The place just after the last loop, and a signature of the objects there."""
         self._expects_save = True
@@ -167,7 +167,7 @@ class Session:
         """
         options = dict(global_batch=global_batch, shuffle=shuffle, drop_last=drop_last, **loader_options)
         is_own = global_batch is None and "batch_sampler" not in options
-        options["sharing"] = Sharing(*((0, 1) if is_own else self._share(data_parallel)), micro_batch)
+        options["sharing"] = StridedSharding(*((0, 1) if is_own else self._share(data_parallel)), micro_batch)
         if self._persistent and self._persistent[0] is dataset and self._persistent[1] == options:
             reader = self._persistent[2]
         else:
@@ -234,8 +234,10 @@ class Session:
             members = members_of(data_parallel)
             return members.index(saver.ranks.rank), len(members)
         if not saver.layout.is_given and saver.ranks.size > 1:
-            verdict = is_data_parallel(state.modules, state.named_parameters().values(), saver.ranks.size)
-            if not (saver.survey.has_one_model if verdict is None else verdict):
+            is_replicated = is_data_parallel(
+                state.modules, state.named_parameters().values(), saver.ranks.size
+            )
+            if not (saver.comparison.has_one_model if is_replicated is None else is_replicated):
                 raise SessionError(
                     "the ranks are not DDP or FSDP2 replicas of one model, so batches cannot tell which "
                     'need the same samples: give Session data_parallel=, such as mesh["dp"] or a group'
@@ -261,7 +263,7 @@ class Session:
                 self._boundary(loop)
         self._end_loop(loop)
 
-    def _batches(self, reader: Reader, *, in_pieces: bool) -> Generator[Any, None, None]:
+    def _batches(self, reader: BatchReader, *, in_pieces: bool) -> Generator[Any, None, None]:
         loop, loops = self._name_next_loop(), self._batch_loops
         self._totals.setdefault("batches", 0)
         try:

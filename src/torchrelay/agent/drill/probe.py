@@ -118,7 +118,7 @@ class DrillProbe:
         if is_grouped:  # A script may start ranks of its own.
             self._rank, self._world_size = distributed.get_rank(), distributed.get_world_size()
         # A Session, the frameworks' callbacks and `save_requested` all hold the signal through this.
-        sigterm = getattr(sys.modules.get("torchrelay.train.runtime.sigterm"), "Sigterm", None)
+        sigterm = getattr(sys.modules.get("torchrelay.train.runtime.sigterm"), "SigtermHandler", None)
         saves_on_request = bool(getattr(sigterm, "_current", None))
         self._saves = _SaveDetector(self._progress, sample.count, reports_its_own=saves_on_request)
         attempt = self._directory.attempt

@@ -61,11 +61,11 @@ class FrameworkCheckpoints:
 
     def __init__(
         self,
-        folder: str | os.PathLike[str] | None,
+        location: str | os.PathLike[str] | None,
         is_finished: Callable[[Path], bool],
         options: ResumeOptions,
     ) -> None:
-        self.store = store_at(folder, FrameworkDirectoryStore)
+        self.store = store_at(location, FrameworkDirectoryStore)
         self._is_finished, self._options = is_finished, options
         self.notes: dict[str, Any] = {}
         """Those of the checkpoint that was loaded."""
@@ -166,7 +166,7 @@ class FrameworkCheckpoints:
             files = _Files(step, write, notes, has_collectives)
             return manager.save(step, files, lambda: Path(best() or "").name)
 
-    def lasting_path(self, draft: Path) -> str | None:
+    def committed_path(self, draft: Path) -> str | None:
         """Return where this machine can read a draft once it is committed, if anywhere."""
         return str(self.store.root / draft.name) if isinstance(self.store.root, Path) else None
 
@@ -224,7 +224,7 @@ class _Files:
                 raise RuntimeError(str(error)) if isinstance(error, SessionError) else error from None
         record = json.dumps({"notes": self._notes})
         ranks.run_on_rank0(lambda: bucket and (local / RECORD_FILE).write_text(record))
-        share = ranks.scatter(partial(_files_in, local), _share_out)
+        share = ranks.scatter(partial(_files_in, local), _assign_files)
         return ranks.gather_and_broadcast(describe, merge)
 
 
@@ -232,7 +232,7 @@ def _files_in(directory: Path) -> set[str]:
     return {path.relative_to(directory).as_posix() for path in directory.rglob("*") if path.is_file()}
 
 
-def _share_out(seen_by_rank: list[set[str]]) -> list[list[str]]:
+def _assign_files(seen_by_rank: list[set[str]]) -> list[list[str]]:
     """Return each rank's files to checksum and upload. The ranks that see a file take turns."""
     shares: list[list[str]] = [[] for _ in seen_by_rank]
     for file in sorted(set().union(*seen_by_rank)):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch.distributed.checkpoint.planner import SavePlan
 
 from torchrelay.train.checkpoint.skeleton import local_of
-from torchrelay.train.checkpoint.tensor_files import Shards, Writer
+from torchrelay.train.checkpoint.tensor_files import Shards, TensorWriter
 from torchrelay.train.runtime.digests import digest
 from torchrelay.train.storage.remote import Location
 
@@ -47,7 +47,7 @@ class FrozenFile:
         return shards
 
     def write(
-        self, writer: Writer, plan: SavePlan, shards: Shards, draft: Location
+        self, writer: TensorWriter, plan: SavePlan, shards: Shards, draft: Location
     ) -> tuple[list[Any], dict[str, str]]:
         """Write or link the file. Return the writer's results, and the file's fingerprint by its name."""
         if len(self._written) == self._copies:

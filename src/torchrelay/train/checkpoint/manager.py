@@ -50,7 +50,7 @@ class CheckpointManager:
     ) -> None:
         self.store, self.options, self._accepts = store, options, accepts
         self.resumed: CheckpointInfo | None = None
-        self.last_place = ""
+        self.last_location = ""
         """The path or URL of the checkpoint that was last loaded or saved."""
         self._attempt = this_attempt()
         self._holds_lease = False
@@ -82,7 +82,7 @@ class CheckpointManager:
                 say_on_rank0(f"skipping the damaged checkpoint {candidate.path}: {damage}")
                 self._damaged += [candidate.name] if selection.continues else []
                 continue
-            self.resumed, self.last_place = candidate, str(candidate.path)
+            self.resumed, self.last_location = candidate, str(candidate.path)
             self._last_step, self._last_size = candidate.step, candidate.size
             if selection.continues:
                 self._origin = replace(self._origin, lineage=candidate.lineage)
@@ -119,7 +119,7 @@ class CheckpointManager:
         """Call it if nothing was left to train. Other arguments or settings would have no effect."""
         if self.has_new_arguments or has_changes:
             raise FolderRefused(
-                f"{self.last_place} has finished its training with other arguments, so these would train "
+                f"{self.last_location} has finished its training with other arguments, so these would train "
                 "nothing: use --fresh to start anew, or ask for more steps"
             )
 
@@ -158,8 +158,8 @@ class CheckpointManager:
                         f"cannot save step {step} in {self.store.root}: {error}"
                     ) from error
         self._last_step, self._last_is_milestone = step, is_milestone
-        self.last_place = str(self.store.destination(name))
-        return self.last_place
+        self.last_location = str(self.store.destination(name))
+        return self.last_location
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -34,7 +34,9 @@ def own_keys(key: str, rank: int) -> tuple[str, str]:
     return f"{key}@rank{rank}", f"{key}@replica{rank}"
 
 
-def place(shards_by_rank: Sequence[dict[str, Shard]], partitions: Sequence[int]) -> list[dict[str, str]]:
+def assign_writers(
+    shards_by_rank: Sequence[dict[str, Shard]], partitions: Sequence[int]
+) -> list[dict[str, str]]:
     """Return for each rank the keys that it writes, and the key to store each under.
 
     `partitions` has each rank's. Ranks that hold the same shard share the writing out, about evenly by size.

@@ -18,7 +18,7 @@ Owners = Dict[str, Tuple[object, Callable[[str], bool]]]
 
 _SCALARS = (bool, int, float, str, bytes, type(None))
 _MAPPINGS, _SEQUENCES = (dict, OrderedDict, defaultdict, Counter), (list, tuple, set, deque)
-_DEPTH, _MOST_ITEMS = 6, 100_000
+_DEPTH, _MAX_ITEMS = 6, 100_000
 
 
 class PlainState:
@@ -76,7 +76,7 @@ def _is_plain(value: Any, depth: int = _DEPTH) -> bool:
         return bool(value.dtype != object)
     if type(value) in _MAPPINGS + _SEQUENCES:
         items = value.items() if isinstance(value, dict) else value
-        return bool(depth) and len(value) <= _MOST_ITEMS and all(_is_plain(each, depth - 1) for each in items)
+        return bool(depth) and len(value) <= _MAX_ITEMS and all(_is_plain(each, depth - 1) for each in items)
     return type(value) in _SCALARS or (type(value) is torch.Tensor and not value.is_meta)
 
 

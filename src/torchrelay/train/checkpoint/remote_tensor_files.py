@@ -10,7 +10,7 @@ from typing import IO, Any, Iterator
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan
 
-from torchrelay.train.checkpoint.tensor_files import Shards, Writer
+from torchrelay.train.checkpoint.tensor_files import Shards, TensorWriter
 from torchrelay.train.storage.checksums import Fingerprint
 from torchrelay.train.storage.remote import RemotePath
 from torchrelay.train.storage.retry import note_progress
@@ -18,7 +18,7 @@ from torchrelay.train.storage.retry import note_progress
 _PIECE_BYTES = 8 << 20  # A driver would buffer a whole tensor, and send it as one part.
 
 
-class RemoteWriter(Writer):
+class RemoteTensorWriter(TensorWriter):
     """Takes fingerprints as it writes, which spares a download. An outage starts the rank's file again."""
 
     def __init__(self, checkpoint: RemotePath) -> None:
@@ -30,16 +30,16 @@ class RemoteWriter(Writer):
     def write(self, plan: SavePlan, shards: Shards) -> tuple[list[Any], set[str]]:
         def write(fs: Any) -> tuple[list[Any], set[str]]:
             self._objects.fs = fs
-            return Writer.write(self, plan, shards)
+            return TensorWriter.write(self, plan, shards)
 
-        return self._remote.ask(write, transfer=True)
+        return self._remote.call(write, transfer=True)
 
     def finish(self, results_by_rank: list[list[Any]]) -> None:
         def finish(fs: Any) -> None:
             self._objects.fs = fs
-            Writer.finish(self, results_by_rank)
+            TensorWriter.finish(self, results_by_rank)
 
-        self._remote.ask(finish, transfer=True)
+        self._remote.call(finish, transfer=True)
 
     def fingerprint(self, file: str) -> str:
         return self._objects.fingerprints[file]

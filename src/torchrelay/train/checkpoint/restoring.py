@@ -11,8 +11,8 @@ from torchrelay.protocol.checkpoints import CheckpointInfo
 from torchrelay.train.checkpoint import skeleton
 from torchrelay.train.checkpoint.placement import own_keys, partition_key
 from torchrelay.train.checkpoint.skeleton import Target, key_of, local_of
-from torchrelay.train.checkpoint.state import GRADIENTS, RANDOM, UNSAVED, State, Survey
-from torchrelay.train.checkpoint.stateful import GeneratorState, Mismatch
+from torchrelay.train.checkpoint.state import GRADIENTS, RANDOM, UNSAVED, RankComparison, TrainingState
+from torchrelay.train.checkpoint.stateful import GeneratorState, StateMismatch
 from torchrelay.train.checkpoint.tensor_payload import reader_of
 from torchrelay.train.errors import FolderRefused
 from torchrelay.train.runtime.digests import digest
@@ -22,13 +22,18 @@ from torchrelay.train.runtime.reporting import say_on_rank0
 from torchrelay.train.runtime.rng import derive_seed, group_to_reseed, seed_generator
 
 
-class Restorer:
+class StateRestorer:
     """Restores on entry, and again at the place of the resume whatever the script has changed since."""
 
     def __init__(
-        self, state: State, checkpoint: CheckpointInfo, ranks: RankGroup, layout: DataParallel, survey: Survey
+        self,
+        state: TrainingState,
+        checkpoint: CheckpointInfo,
+        ranks: RankGroup,
+        layout: DataParallel,
+        comparison: RankComparison,
     ) -> None:
-        self._state, self._ranks, self._layout, self._survey = state, ranks, layout, survey
+        self._state, self._ranks, self._layout, self._comparison = state, ranks, layout, comparison
         self._path, self._manifest = checkpoint.path, checkpoint.manifest
         given = self._manifest.notes.get("partitions")
         old = given or [0] * self._manifest.world_size
@@ -112,7 +117,7 @@ class Restorer:
         for name in names:
             try:
                 self._restore_object(name, statistics)
-            except (Mismatch, RuntimeError, ValueError, KeyError) as error:
+            except (StateMismatch, RuntimeError, ValueError, KeyError) as error:
                 reason = " ".join(str(error).split())
                 raise FolderRefused(
                     f"{name} does not fit the one in {self._path} ({reason}): use --fresh to start anew"
@@ -138,9 +143,9 @@ class Restorer:
                 return self._restore_generator(name, stateful)
             if name in self._state.reshard:
                 return stateful.set(self._state.reshard[name]([self._join(each) for each in saved]))
-            is_unproven = self._manifest.world_size == 1 and name in self._survey.rank_local
+            is_unproven = self._manifest.world_size == 1 and name in self._comparison.rank_local
             if is_unproven or self._state.is_loader(name) or len(set(map(digest, saved))) > 1:
-                raise self._cannot_share_out(name, f"give Session reshard={{{name!r}: function}}, or ")
+                raise self._cannot_reshard(name, f"give Session reshard={{{name!r}: function}}, or ")
         chosen = stateful.select(saved, lambda key: self._is_elsewhere(key_of(name, (key,))))
         joined = skeleton.join(chosen, stateful, tensor_for, self._state.random.gpu)
         self._reader.fill(targets)
@@ -157,7 +162,7 @@ class Restorer:
 
     def _is_elsewhere(self, key: str) -> bool:
         """Return whether an entry that this rank lacks is no loss: another has it, or it is no tensor."""
-        return self.is_resized and (key in self._survey.keys or key not in self._reader.stored)
+        return self.is_resized and (key in self._comparison.keys or key not in self._reader.stored)
 
     def _stored_key(self, key: str, statistics: set[str]) -> tuple[str, bool]:
         """Return the key of this rank's tensor in the files, and whether that holds its local part alone."""
@@ -168,13 +173,13 @@ class Restorer:
         elif key not in statistics:
             is_partitioned = key in self._partitioned and not self._keeps_partitions
             # One rank cannot have shown which of its tensors are its own, but the new ranks do.
-            is_own_now = self._manifest.world_size == 1 and key in self._survey.own_keys
+            is_own_now = self._manifest.world_size == 1 and key in self._comparison.own_keys
             if key in self._own_keys or is_partitioned or is_own_now:
-                raise self._cannot_share_out(key)
+                raise self._cannot_reshard(key)
         of_partition = partition_key(key, self._partition)
         return of_partition if self._keeps_partitions and of_partition in stored else key, False
 
-    def _cannot_share_out(self, what: str, fix: str = "") -> FolderRefused:
+    def _cannot_reshard(self, what: str, fix: str = "") -> FolderRefused:
         size = self._manifest.world_size
         return FolderRefused(
             f"each rank has its own {what}, so {self._path} cannot be resumed on {self._ranks.size} ranks "
@@ -197,4 +202,4 @@ def _sharded_like(target: Target, shape: torch.Size, dtype: torch.dtype) -> Any:
     for model in (target.live, target.parameter):
         if skeleton.is_sharded(model) and local_of(model).shape == shape:
             return model if model is target.live else torch.empty_like(model.detach(), dtype=dtype)
-    raise Mismatch(f"its {target.key} is sharded in another way")
+    raise StateMismatch(f"its {target.key} is sharded in another way")

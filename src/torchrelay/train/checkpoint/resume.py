@@ -10,17 +10,17 @@ from contextlib import ExitStack
 from typing import Any
 
 from torchrelay.train.checkpoint.manager import CheckpointManager
-from torchrelay.train.checkpoint.restoring import Restorer
+from torchrelay.train.checkpoint.restoring import StateRestorer
 from torchrelay.train.checkpoint.settings import (
     SettingKey,
-    Settings,
+    SettingsMerger,
     adding_only_new_groups,
     is_scheduler,
     new_assignments,
     set_in_place,
     settings_by_key,
 )
-from torchrelay.train.checkpoint.state import State
+from torchrelay.train.checkpoint.state import TrainingState
 from torchrelay.train.checkpoint.stateful import OptimizerState, Stateful
 from torchrelay.train.runtime.reporting import phase, say_on_rank0
 
@@ -30,7 +30,7 @@ SETTINGS = "torchrelay/settings"
 class Resume:
     """Create it before anything is restored. It also keeps the settings that the script gave."""
 
-    def __init__(self, state: State, manager: CheckpointManager) -> None:
+    def __init__(self, state: TrainingState, manager: CheckpointManager) -> None:
         self._state, self._manager, self._patches = state, manager, ExitStack()
         objects = state.objects
         self._optimizers = {
@@ -38,19 +38,19 @@ class Resume:
         }
         plain = {name: each.value for name, each in objects.items() if type(each) is Stateful}
         schedulers = {name: plain.pop(name) for name in list(plain) if is_scheduler(plain[name])}
-        self._settings = Settings({**self._optimizers, **schedulers}, plain)
+        self._settings = SettingsMerger({**self._optimizers, **schedulers}, plain)
         self.settings: dict[str, Any] = {"given": self._settings.record(), "assigned": {}}
         """For checkpoints: those at the entry, and those assigned between that and the first loop."""
         self._at_entry: dict[SettingKey, Any] | None = settings_by_key(self._optimizers)
         self._overrides: dict[SettingKey, Any] = {}
-        self._restorer: Restorer | None = None
+        self._restorer: StateRestorer | None = None
         self.has_changes = False
 
     @property
     def is_under_way(self) -> bool:
         return self._restorer is not None
 
-    def begin(self, restorer: Restorer) -> None:
+    def begin(self, restorer: StateRestorer) -> None:
         """Restore the objects. It is a collective."""
         self._restorer = restorer
         restorer.restore()

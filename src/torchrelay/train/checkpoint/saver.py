@@ -14,9 +14,9 @@ from torchrelay.train.checkpoint.divergence import DivergenceCheck
 from torchrelay.train.checkpoint.frozen import FrozenFile
 from torchrelay.train.checkpoint.manager import CheckpointManager
 from torchrelay.train.checkpoint.random_marks import ENTRY, RandomMarks
-from torchrelay.train.checkpoint.restoring import Restorer
+from torchrelay.train.checkpoint.restoring import StateRestorer
 from torchrelay.train.checkpoint.resume import SETTINGS, Resume
-from torchrelay.train.checkpoint.state import RANDOM, State
+from torchrelay.train.checkpoint.state import RANDOM, TrainingState
 from torchrelay.train.checkpoint.tensor_payload import TensorPayload
 from torchrelay.train.data.position import END, Position, is_in_epoch
 from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError
@@ -25,7 +25,7 @@ from torchrelay.train.runtime.parallelism import DataParallel
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import phase, progress, report_saved, say_on_rank0
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
-from torchrelay.train.runtime.sigterm import EXIT_CODE, Sigterm
+from torchrelay.train.runtime.sigterm import EXIT_CODE, SigtermHandler
 
 _DATA, _BUCKETS, _MARKS = "torchrelay/data", "torchrelay/buckets", "torchrelay/marks"
 _LOOP_EDGES_TO_WAIT = 3
@@ -60,7 +60,7 @@ class Saver:
 
     def __init__(
         self,
-        state: State,
+        state: TrainingState,
         manager: CheckpointManager,
         data_state: Callable[[], Any],
         *,
@@ -79,7 +79,7 @@ class Saver:
         self._marks = RandomMarks(state.random)
         self._warned: set[str] = set()
         self.stopped = False
-        self._sigterm = Sigterm()
+        self._sigterm = SigtermHandler()
 
     def open(self, seed: int | None, data_parallel: Any) -> None:
         """Meet the other ranks, take the lease, and resume if there is a checkpoint."""
@@ -88,7 +88,7 @@ class Saver:
         try:
             with manager.failing_together():
                 self.layout = DataParallel.of(data_parallel, self.ranks)
-                self.survey = state.survey(self.ranks, self.layout.partitions)
+                self.comparison = state.compare_ranks(self.ranks, self.layout.partitions)
                 self._require_resizable()
                 self._divergence = DivergenceCheck(state.named_parameters().items())
                 self._resume = Resume(state, manager)
@@ -192,8 +192,8 @@ class Saver:
             say_on_rank0(line)
 
     def _require_resizable(self) -> None:
-        if is_elastic() and self.survey.rank_local:
-            name = self.survey.rank_local[0]
+        if is_elastic() and self.comparison.rank_local:
+            name = self.comparison.rank_local[0]
             fix = f", or give Session reshard={{{name!r}: function}}" if name in self._state.objects else ""
             raise FolderRefused(
                 f"each rank has its own {name}, which cannot be shared out at another size, and this job is "
@@ -205,7 +205,7 @@ class Saver:
         manager = self._manager
         found = manager.load()
         if found is None:
-            self.ranks.run_on_all(self._state.rehearse)
+            self.ranks.run_on_all(self._state.check_round_trip)
             self.position = Position()
             self.seed = self.ranks.run_on_rank0(lambda: torch.initial_seed() if seed is None else seed)
             return
@@ -215,7 +215,7 @@ class Saver:
                 f"{found.path} began with seed={self.seed}, and another would lose its place in the data: "
                 "change it back, or use --fresh to start anew"
             )
-        restorer = Restorer(self._state, found, self.ranks, self.layout, self.survey)
+        restorer = StateRestorer(self._state, found, self.ranks, self.layout, self.comparison)
         if not restorer.is_resized:
             for order, passes in zip(self._state.bucket_orders, restorer.extra(_BUCKETS) or ()):
                 order.load_state_dict(passes)
@@ -227,7 +227,7 @@ class Saver:
         )
         if self._resume_at[0].rstrip("+") in ("", END) and not (self.position.step or self.position.epoch):
             self._resume.finish(restores=False)  # The script may have loops of its own, and none of ours.
-        report_saved(self.position.step, manager.last_place)
+        report_saved(self.position.step, manager.last_location)
 
     def _is_agreed(self, step: int, save: bool, last: bool) -> bool:
         """Return whether all ranks have agreed here to save."""

@@ -21,7 +21,7 @@ from torchrelay.train.runtime.arguments import positive
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.storage.factory import store_at
 from torchrelay.train.storage.store import CheckpointStore
-from torchrelay.train.storage.urls import public
+from torchrelay.train.storage.urls import redacted
 
 Accepts = Callable[[CheckpointInfo], bool]
 
@@ -69,7 +69,7 @@ class ResumeOptions:
         )
 
 
-class Selection(NamedTuple):
+class ResumeSelection(NamedTuple):
     candidates: list[CheckpointInfo]
     """Best first. With none, the training starts anew."""
     continues: bool = False
@@ -80,10 +80,10 @@ class Selection(NamedTuple):
 
 def select(
     ranks: RankGroup, store: CheckpointStore, options: ResumeOptions, origin: Origin, accepts: Accepts
-) -> Selection:
+) -> ResumeSelection:
     """Have rank 0 choose, and give every rank the result. It is a collective."""
 
-    def choose() -> tuple[str | None, Selection]:
+    def choose() -> tuple[str | None, ResumeSelection]:
         source, chosen = choose_checkpoints(store, options, origin, accepts)
         # A path behind a URL holds a connection, so only its name travels.
         names = [replace(each, path=each.path.name) for each in chosen.candidates]
@@ -100,7 +100,7 @@ def select(
 
 def choose_checkpoints(
     store: CheckpointStore, options: ResumeOptions, origin: Origin, accepts: Accepts
-) -> tuple[str | None, Selection]:
+) -> tuple[str | None, ResumeSelection]:
     """Return the selection, and the path or URL that it lies in unless that is `store`."""
     try:
         found = [each for each in store.checkpoints() if accepts(each)]
@@ -109,9 +109,9 @@ def choose_checkpoints(
         if has_saved or not (options.fresh or options.resume_from):
             if found and not default:
                 raise _foreign(store, found[0])
-            return None, Selection(default, continues=True)
+            return None, ResumeSelection(default, continues=True)
         if options.fresh:
-            return None, Selection([], passed_over=bool(found))
+            return None, ResumeSelection([], passed_over=bool(found))
         source, named = _named_by(options.resume_from, store, found, origin, accepts)
     except NewerFormat as error:
         raise FolderRefused(str(error)) from None
@@ -119,7 +119,7 @@ def choose_checkpoints(
         raise FolderRefused(f"cannot look for checkpoints: {error}") from error
     # To name the checkpoint that it would take anyway changes nothing.
     is_default = bool(default) and str(named[0].path) == str(default[0].path)
-    return source, Selection(named, continues=is_default)
+    return source, ResumeSelection(named, continues=is_default)
 
 
 def _named_by(
@@ -147,21 +147,21 @@ def _named_by(
     return _under(sibling, accepts)
 
 
-def _under(place: str, accepts: Accepts) -> tuple[str, list[CheckpointInfo]]:
+def _under(location: str, accepts: Accepts) -> tuple[str, list[CheckpointInfo]]:
     """Return the checkpoint at a path or URL, or else the newest lineage in it, and their directory."""
-    directory, _, name = place.rstrip("/").rpartition("/")
+    directory, _, name = location.rstrip("/").rpartition("/")
     if name.startswith(("checkpoint-", "replaced-")):
         parent = store_at(directory or "/")
         parent.connect()
         one = read_checkpoint(parent.root / name) if (parent.root / name).exists() else None
         if one and accepts(one):
             return directory or "/", [one]
-    store = store_at(place)
+    store = store_at(location)
     store.connect()
     if found := [each for each in list_checkpoints(store.root) if accepts(each)]:
-        return place, resume_candidates(found, _job_of(next((e for e in found if not e.damage), found[0])))
+        return location, resume_candidates(found, _job_of(next((e for e in found if not e.damage), found[0])))
     raise FolderRefused(
-        f"{public(place)} has no checkpoint that this script can resume from: "
+        f"{redacted(location)} has no checkpoint that this script can resume from: "
         "`torchrelay checkpoints NAME` lists a job's"
     )
 

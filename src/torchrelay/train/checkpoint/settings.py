@@ -29,7 +29,7 @@ _STATELESS_SCHEDULERS = (
 )
 
 
-class Settings:
+class SettingsMerger:
     """The settings of optimizers and schedulers, by name. Create it before their state is loaded.
 
     `others` are more objects with a `state_dict`. Only their floats count, since an integer may be a seed.

@@ -14,7 +14,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import nn
 
-from torchrelay.train.checkpoint.stateful import Mismatch, Route, Stateful
+from torchrelay.train.checkpoint.stateful import KeyPath, Stateful, StateMismatch
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.digests import is_dense
 
@@ -58,18 +58,18 @@ class Target(NamedTuple):
 def split(name: str, stateful: Stateful) -> SplitState:
     tensors = {}
 
-    def lift(route: Route, value: Any) -> Any:
+    def lift(key_path: KeyPath, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         if nn.parameter.is_lazy(value) or value.is_meta:
-            raise SessionError(f"{key_of(name, route)} has no data yet: initialise it before the Session")
+            raise SessionError(f"{key_of(name, key_path)} has no data yet: initialise it before the Session")
         if inner := _inner_tensors(value):
             return {
                 _MARKER: None,
-                "inner": {part: lift((*route, part), each) for part, each in inner.items()},
+                "inner": {part: lift((*key_path, part), each) for part, each in inner.items()},
             }
         if is_sharded(value) or (stateful.is_by_name and is_dense(value)):
-            key = key_of(name, route)
+            key = key_of(name, key_path)
             tensors[key] = value.detach() if is_sharded(value) else value.detach().as_subclass(torch.Tensor)
             return {
                 _MARKER: key,
@@ -84,10 +84,10 @@ def split(name: str, stateful: Stateful) -> SplitState:
 
 def join(skeleton: Any, stateful: Stateful, tensor_for: Callable[[Target], Any], gpu: torch.device) -> Any:
     """Return the state of a skeleton, with what `tensor_for` gives in place of each marker."""
-    live: dict[Route, Any] = {}
+    live: dict[KeyPath, Any] = {}
     parameters = stateful.parameters()
 
-    def lower(route: Route, marker: Any) -> Any:
+    def lower(key_path: KeyPath, marker: Any) -> Any:
         if not _is_marker(marker):
             return marker
         if "data" in marker:
@@ -95,19 +95,19 @@ def join(skeleton: Any, stateful: Stateful, tensor_for: Callable[[Target], Any],
         if not live:
             _map(stateful.get(), live.setdefault)
             live[()] = live.get(())
-        own = live.get(route) if isinstance(live.get(route), torch.Tensor) else None
+        own = live.get(key_path) if isinstance(live.get(key_path), torch.Tensor) else None
         if "inner" not in marker:
-            parameter = parameters.get(route[:2])
+            parameter = parameters.get(key_path[:2])
             return tensor_for(
                 Target(
                     marker[_MARKER], None if own is None else own.detach(), parameter, marker["sharded_by"]
                 )
             )
         inner = _inner_tensors(own)
-        live.update({(*route, part): each for part, each in inner.items()})
+        live.update({(*key_path, part): each for part, each in inner.items()})
         for part, each in marker["inner"].items():
-            if part not in inner or lower((*route, part), each).shape != inner[part].shape:
-                raise Mismatch(f"its {'.'.join(map(str, route))} is quantised in another way")
+            if part not in inner or lower((*key_path, part), each).shape != inner[part].shape:
+                raise StateMismatch(f"its {'.'.join(map(str, key_path))} is quantised in another way")
         return own
 
     return _map(skeleton, lower)
@@ -116,9 +116,9 @@ def join(skeleton: Any, stateful: Stateful, tensor_for: Callable[[Target], Any],
 def join_inline(skeleton: Any, gpu: torch.device) -> Any:
     """Return the state of a skeleton that holds its tensors itself."""
 
-    def lower(_: Route, marker: Any) -> Any:
+    def lower(_: KeyPath, marker: Any) -> Any:
         if _is_marker(marker) and "data" not in marker:
-            raise Mismatch("it has sharded tensors")
+            raise StateMismatch("it has sharded tensors")
         return _inline(marker, gpu) if _is_marker(marker) else marker
 
     return _map(skeleton, lower)
@@ -137,8 +137,8 @@ def load(pickled: bytes | bytearray) -> Any:
     return torch.load(io.BytesIO(pickled), map_location="cpu", weights_only=False)
 
 
-def key_of(name: str, route: Route) -> str:
-    return ".".join(map(str, (name, *route)))
+def key_of(name: str, key_path: KeyPath) -> str:
+    return ".".join(map(str, (name, *key_path)))
 
 
 def is_sharded(tensor: object) -> bool:
@@ -162,16 +162,16 @@ def _inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
     return {name: getattr(local, name) for name in local.__tensor_flatten__()[0]}
 
 
-def _map(state: Any, change: Callable[[Route, Any], Any], route: Route = ()) -> Any:
+def _map(state: Any, change: Callable[[KeyPath, Any], Any], key_path: KeyPath = ()) -> Any:
     """Return a copy of the containers, of the same types, with `change` applied to all else."""
     if isinstance(state, (dict, list)) and not _is_marker(state):
         changed = copy.copy(state)
         for key in state if isinstance(state, dict) else range(len(state)):
-            changed[key] = _map(state[key], change, (*route, key))
+            changed[key] = _map(state[key], change, (*key_path, key))
         return changed
     if type(state) is tuple:
-        return tuple(_map(each, change, (*route, index)) for index, each in enumerate(state))
-    return change(route, state)
+        return tuple(_map(each, change, (*key_path, index)) for index, each in enumerate(state))
+    return change(key_path, state)
 
 
 def _is_marker(value: object) -> bool:

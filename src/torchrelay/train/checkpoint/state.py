@@ -1,4 +1,4 @@
-"""`State`: the script's objects on this rank, how they compare with other ranks', and snapshots of them."""
+"""`TrainingState`: the script's objects on this rank, how they compare with other ranks', and snapshots of them."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from torch.utils.data import DataLoader
 
 from torchrelay.train.checkpoint import skeleton
 from torchrelay.train.checkpoint.frozen import FrozenFile
-from torchrelay.train.checkpoint.placement import Shard, place
+from torchrelay.train.checkpoint.placement import Shard, assign_writers
 from torchrelay.train.checkpoint.skeleton import SplitState, is_sharded, key_of, local_of
 from torchrelay.train.checkpoint.stateful import (
-    ContainerState,
+    CollectionState,
     GeneratorState,
     GradientState,
     LoaderState,
-    Mismatch,
     ModuleState,
     OptimizerState,
     Stateful,
+    StateMismatch,
     UnsavedState,
     stateful_of,
 )
@@ -41,13 +41,13 @@ UNSAVED = "torchrelay/unsaved"
 Reshard = Callable[[list], Any]  # type: ignore[type-arg]
 
 
-class Snapshot(NamedTuple):
+class StateSnapshot(NamedTuple):
     shards: Shards
     pickles: dict[str, bytes]
     frozen: dict[FrozenFile, Shards]
 
 
-class Survey(NamedTuple):
+class RankComparison(NamedTuple):
     """How the ranks' objects compare."""
 
     keys: set[str]
@@ -60,7 +60,7 @@ class Survey(NamedTuple):
     """Whether all ranks hold the same tensors, with equal parameters."""
 
 
-class State:
+class TrainingState:
     def __init__(self, objects: Mapping[str, object], reshard: Mapping[str, Reshard] | None = None) -> None:
         self._given = {name: value for name, value in objects.items() if value is not None}
         self._modules = {
@@ -132,25 +132,27 @@ class State:
             name for name, each in self._given.items() if each is source and self.is_loader(name)
         }
 
-    def rehearse(self) -> None:
+    def check_round_trip(self) -> None:
         """Save each object to memory and load it back, so that one which cannot be resumed shows at once."""
         random = self.random.state_dict()
         for name, stateful in self.objects.items():
-            if self.is_loader(name) or isinstance(stateful, ContainerState):
+            if self.is_loader(name) or isinstance(stateful, CollectionState):
                 continue
             try:
                 self._reload(name, stateful)
             except SessionError:
                 raise
             except Exception as error:
-                reason = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
+                reason = (
+                    str(error) if isinstance(error, StateMismatch) else f"{type(error).__name__}: {error}"
+                )
                 raise SessionError(
                     f"{name} cannot load its own state, so the training could not be resumed: "
                     + " ".join(reason.split())
                 ) from error
         self.random.load_state_dict(random)
 
-    def survey(self, ranks: RankGroup, partitions: Sequence[int]) -> Survey:
+    def compare_ranks(self, ranks: RankGroup, partitions: Sequence[int]) -> RankComparison:
         """Compare the objects across the ranks, and find what cannot be pickled. It is a collective."""
 
         def describe() -> tuple[dict[str, Shard], dict[str, bytes], set[str]]:
@@ -159,12 +161,12 @@ class State:
             parts = {name: skeleton.split(name, self.objects[name]) for name in names}
             for name, part in parts.items():
                 skeleton.dump(name, part.skeleton)
-            whole = {name: digest(part.skeleton) for name, part in parts.items() if self._must_be_alike(name)}
+            whole = {name: digest(part.skeleton) for name, part in parts.items() if self._must_be_equal(name)}
             return _describe(parts, compare=ranks.size > 1), whole, self.statistics()
 
-        def compare(offers: list[tuple[dict[str, Shard], dict[str, bytes], set[str]]]) -> Survey:
+        def compare(offers: list[tuple[dict[str, Shard], dict[str, bytes], set[str]]]) -> RankComparison:
             shards, wholes, statistics = zip(*offers)
-            stored = [each for written in place(shards, partitions) for each in written.items()]
+            stored = [each for written in assign_writers(shards, partitions) for each in written.items()]
             own = {key for key, where in stored if "@rank" in where[len(key) :]} - set().union(*statistics)
             versions: dict[tuple[str, int], set[bytes]] = {}
             for whole, partition in zip(wholes, partitions):
@@ -176,7 +178,9 @@ class State:
                 all(each.keys() == shards[0].keys() for each in shards)
                 and not own & self.named_parameters().keys()
             )
-            return Survey({key for key, _ in stored}, own, sorted(own | unlike | loaders), has_one_model)
+            return RankComparison(
+                {key for key, _ in stored}, own, sorted(own | unlike | loaders), has_one_model
+            )
 
         return ranks.gather_and_broadcast(describe, compare)
 
@@ -186,7 +190,7 @@ class State:
         partitions: Sequence[int],
         extras: Mapping[str, Any],
         frozen_files: Mapping[str, FrozenFile],
-    ) -> Snapshot:
+    ) -> StateSnapshot:
         """Copy this rank's share of the state to host memory, with `extras`. It is a collective."""
         parts: dict[str, SplitState] = {}
         pickles: dict[str, bytes] = {}
@@ -197,7 +201,7 @@ class State:
             pickles.update({name: skeleton.dump(name, each) for name, each in whole.items()})
             return _describe(parts, compare=ranks.size > 1)
 
-        written = ranks.scatter(describe, lambda offers: place(offers, partitions))
+        written = ranks.scatter(describe, lambda offers: assign_writers(offers, partitions))
         tensors = {key: each for part in parts.values() for key, each in part.tensors.items()}
 
         def take(keys: Iterable[str]) -> dict[str, torch.Tensor]:
@@ -210,7 +214,9 @@ class State:
         frozen = {file: take(self._frozen_keys(name, parts[name])) for name, file in frozen_files.items()}
         shards = Shards()
         shards.add(take(list(written)))
-        return Snapshot(shards, pickles, {file: file.snapshot(each) for file, each in frozen.items() if each})
+        return StateSnapshot(
+            shards, pickles, {file: file.snapshot(each) for file, each in frozen.items() if each}
+        )
 
     def signatures(self, *, by_content: bool) -> dict[str, bytes]:
         """Return a digest of each object but loaders, to tell later whether the script has changed it.
@@ -232,7 +238,7 @@ class State:
     def _frozen_keys(self, name: str, part: SplitState) -> list[str]:
         """Return those of a module's frozen parameters, with what is stored under them, such as scales."""
         parameters = self.objects[name].parameters().items()
-        frozen = {key_of(name, route) for route, each in parameters if not each.requires_grad}
+        frozen = {key_of(name, key_path) for key_path, each in parameters if not each.requires_grad}
         return [
             key for key in part.tensors if not frozen.isdisjoint(accumulate(key.split("."), "{}.{}".format))
         ]
@@ -240,7 +246,7 @@ class State:
     def _saved_names(self) -> list[str]:
         return [name for name in self.objects if name not in self.read_by_batches]
 
-    def _must_be_alike(self, name: str) -> bool:
+    def _must_be_equal(self, name: str) -> bool:
         stateful = self.objects[name]
         return not (
             stateful.is_by_name

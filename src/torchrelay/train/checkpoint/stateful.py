@@ -20,7 +20,7 @@ from torchrelay.train.runtime.digests import digest, is_dense
 from torchrelay.train.runtime.gradients import parameters_of
 from torchrelay.train.runtime.rng import generator_state, is_generator, set_generator_state
 
-Route = Tuple[Any, ...]
+KeyPath = Tuple[Any, ...]
 """The keys and indexes that lead to a value in a state."""
 NamedParameters = Callable[[], "dict[str, torch.Tensor]"]
 
@@ -28,7 +28,7 @@ _MODES = "torchrelay/modes"
 _ADDED, _DTYPES = "torchrelay/added", "torchrelay/dtypes"
 
 
-class Mismatch(Exception):
+class StateMismatch(Exception):
     """A saved state does not fit the object."""
 
 
@@ -54,7 +54,7 @@ class Stateful:
         """
         return saved[0]
 
-    def parameters(self) -> dict[Route, torch.Tensor]:
+    def parameters(self) -> dict[KeyPath, torch.Tensor]:
         """For the start of a route, the parameter that the tensors there are shaped and sharded like."""
         return {}
 
@@ -91,7 +91,7 @@ class ModuleState(Stateful):
             if key in live or not is_elsewhere(key):
                 state[key] = _the_one(key, [each[key] for each in saved if key in each])
         if missing := live - state.keys():
-            raise Mismatch(f"it has no {min(missing)}")
+            raise StateMismatch(f"it has no {min(missing)}")
         state[_MODES] = {name: mode for each in saved[::-1] for name, mode in each.get(_MODES, {}).items()}
         return state
 
@@ -105,12 +105,12 @@ class ModuleState(Stateful):
         loaded = self.value.state_dict() if unexpected else {}
         for key in unexpected:
             if key not in loaded or digest(loaded[key]) != digest(state[key]):
-                raise Mismatch(f"the model cannot load its {key}")
+                raise StateMismatch(f"the model cannot load its {key}")
         for name, owner in self._mode_owners():
             if modes.get(name, getattr(owner, name[1])) != getattr(owner, name[1]):
                 setattr(owner, name[1], modes[name])
 
-    def parameters(self) -> dict[Route, torch.Tensor]:
+    def parameters(self) -> dict[KeyPath, torch.Tensor]:
         return {(name,): each for name, each in self.value.named_parameters(remove_duplicate=False)}
 
     def statistics(self) -> list[str]:
@@ -187,14 +187,14 @@ class OptimizerState(Stateful):
             )
             group = next(matching, None) or next(iter(saved[0]["param_groups"][index : index + 1]), None)
             if group is None:
-                raise Mismatch(f"it has no parameter group {index}")
+                raise StateMismatch(f"it has no parameter group {index}")
             groups.append({**group, "params": own})
         trained = {name for each in saved for group in each["param_groups"] for name in group["params"]}
         wanted = dict.fromkeys(
             key for each in saved for key in each["state"] if key in local or key not in trained
         )
         if len(saved) == 1 and trained and not trained & {name for each in groups for name in each["params"]}:
-            raise Mismatch(f"it trains other parameters, such as {min(map(str, trained))}")
+            raise StateMismatch(f"it trains other parameters, such as {min(map(str, trained))}")
         state = {
             key: _the_one(key, [each["state"][key] for each in saved if key in each["state"]])
             for key in wanted
@@ -223,7 +223,7 @@ class OptimizerState(Stateful):
         if _ADDED in state:
             self._undo_casts(state)
 
-    def parameters(self) -> dict[Route, torch.Tensor]:
+    def parameters(self) -> dict[KeyPath, torch.Tensor]:
         parameters = parameters_of(self._local)
         return {
             ("state", key): each
@@ -295,7 +295,7 @@ class GradientState(Stateful):
         for name in {*self.value(), *state}:
             parameters[name].grad = state[name].to(parameters[name].device) if name in state else None
 
-    def parameters(self) -> dict[Route, torch.Tensor]:
+    def parameters(self) -> dict[KeyPath, torch.Tensor]:
         return {(name,): each for name, each in self._named_parameters().items()}
 
 
@@ -364,7 +364,7 @@ class GeneratorState(Stateful):
         set_generator_state(self.value, state)
 
 
-class ContainerState(Stateful):
+class CollectionState(Stateful):
     """A dict, list or tensor. The script holds references into it, so it is refilled and never replaced."""
 
     def get(self) -> Any:
@@ -388,7 +388,7 @@ def stateful_of(name: str, value: object, named_parameters: NamedParameters) -> 
         return GeneratorState(value)
     if isinstance(value, (dict, list, torch.Tensor)):
         _require_plain_items(name, value)
-        return ContainerState(value)
+        return CollectionState(value)
     raise TypeError(
         f"Session cannot restore {name}, a {type(value).__name__}, in place: "
         "put it in a dict, or give it state_dict and load_state_dict"
@@ -416,7 +416,7 @@ def _refill(container: Any, saved: Any, refilled: set[int]) -> Any:
 
 def _the_one(key: object, versions: list[Any]) -> Any:
     if len(versions) > 1 and len(set(map(digest, versions))) > 1:
-        raise Mismatch(f"its {key} differed between the ranks, and cannot be shared out at another size")
+        raise StateMismatch(f"its {key} differed between the ranks, and cannot be shared out at another size")
     return versions[0]
 
 

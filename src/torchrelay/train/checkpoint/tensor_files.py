@@ -44,7 +44,7 @@ class Shards:
         return self._copies[item.index]
 
 
-class Writer:
+class TensorWriter:
     def __init__(self, checkpoint: Path) -> None:
         self._checkpoint = checkpoint
         # Copying ahead would open a CUDA context on device 0 from every rank's thread.
@@ -83,7 +83,7 @@ class Writer:
         return fingerprint(self._checkpoint / file)
 
 
-class Reader:
+class TensorReader:
     def __init__(self, storage: FileSystemReader) -> None:
         self._storage: Any = storage
         self._metadata: Any = self._storage.read_metadata()

@@ -12,9 +12,9 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.planner import SavePlan
 
 from torchrelay.protocol.checkpoints import CheckpointInfo, Manifest
-from torchrelay.train.checkpoint.remote_tensor_files import RemoteFileReader, RemoteWriter
-from torchrelay.train.checkpoint.state import Snapshot
-from torchrelay.train.checkpoint.tensor_files import METADATA_FILE, Reader, Shards, Writer
+from torchrelay.train.checkpoint.remote_tensor_files import RemoteFileReader, RemoteTensorWriter
+from torchrelay.train.checkpoint.state import StateSnapshot
+from torchrelay.train.checkpoint.tensor_files import METADATA_FILE, Shards, TensorReader, TensorWriter
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.storage.remote import Location
 
@@ -24,37 +24,37 @@ def holds_tensors(checkpoint: CheckpointInfo) -> bool:
     return bool(checkpoint.name.generation and (checkpoint.damage or checkpoint.manifest.objects))
 
 
-def reader_of(checkpoint: Location) -> Reader:
-    return Reader(
+def reader_of(checkpoint: Location) -> TensorReader:
+    return TensorReader(
         FileSystemReader(checkpoint) if isinstance(checkpoint, Path) else RemoteFileReader(checkpoint)
     )
 
 
 class TensorPayload:
     def __init__(
-        self, snapshot: Snapshot, position: dict[str, Any], seed: int, notes: dict[str, Any]
+        self, snapshot: StateSnapshot, position: dict[str, Any], seed: int, notes: dict[str, Any]
     ) -> None:
         self._snapshot, self._position, self._seed, self._notes = snapshot, position, seed, notes
         self._keys: dict[str, str] = {}
-        for kept, data in snapshot.pickles.items():
+        for name, data in snapshot.pickles.items():
             # Keyed by content, so what is equal on several ranks is written once.
             key = f"torchrelay/{hashlib.sha256(data).hexdigest()[:32]}"
             if key not in self._keys.values():
                 snapshot.shards.add({key: torch.frombuffer(bytearray(data), dtype=torch.uint8)}, copy=False)
-            self._keys[kept] = key
+            self._keys[name] = key
 
     def write(self, ranks: RankGroup, draft: Location) -> Manifest:
         shards, _, frozen = self._snapshot
         objects: dict[str, list[str]] = {}
-        writers: list[Writer] = []
+        writers: list[TensorWriter] = []
 
         def offer() -> Any:
-            writers.append(Writer(draft) if isinstance(draft, Path) else RemoteWriter(draft))
+            writers.append(TensorWriter(draft) if isinstance(draft, Path) else RemoteTensorWriter(draft))
             return [item for each in (shards, *frozen.values()) for item in each.items], self._keys
 
         def assign(offers: list[tuple[Any, ...]]) -> list[Any]:
             items, keys = zip(*offers)
-            objects.update({kept: [each[kept] for each in keys] for kept in keys[0]})
+            objects.update({name: [each[name] for each in keys] for name in keys[0]})
             return writers[0].plan(list(items))
 
         def write() -> tuple[list[Any], dict[str, str]]:

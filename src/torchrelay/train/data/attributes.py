@@ -19,8 +19,8 @@ from torchrelay.train.runtime.rng import generator_state, is_generator, set_gene
 Path = Tuple[Any, ...]
 
 _DEPTH = 5
-_MOST_CHILDREN = 64
-_MOST_ELEMENTS = 100_000
+_MAX_CHILDREN = 64
+_MAX_ELEMENTS = 100_000
 _SCALARS = {bool, int, float, str, type(None)}
 
 
@@ -83,11 +83,11 @@ def _attribute(value: Any) -> Attribute:
 def _is_value(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     if isinstance(value, torch.Tensor):
-        return value.device.type == "cpu" and not value.requires_grad and value.numel() <= _MOST_ELEMENTS
+        return value.device.type == "cpu" and not value.requires_grad and value.numel() <= _MAX_ELEMENTS
     if numpy and type(value) is numpy.ndarray:
-        return bool(value.dtype != object and value.size <= _MOST_ELEMENTS)
+        return bool(value.dtype != object and value.size <= _MAX_ELEMENTS)
     if isinstance(value, (list, tuple)):
-        return len(value) <= _MOST_ELEMENTS and set(map(type, value)) <= _SCALARS
+        return len(value) <= _MAX_ELEMENTS and set(map(type, value)) <= _SCALARS
     return type(value) in _SCALARS
 
 
@@ -96,7 +96,7 @@ def _walk(owner: Any, path: Path = (), seen: set[int] | None = None) -> Iterator
     seen = set() if seen is None else seen
     fields = owner if isinstance(owner, (dict, list, tuple)) else getattr(owner, "__dict__", None)
     is_code = isinstance(owner, (type, ModuleType, FunctionType))
-    if not fields or len(fields) > _MOST_CHILDREN or len(path) >= _DEPTH or id(owner) in seen or is_code:
+    if not fields or len(fields) > _MAX_CHILDREN or len(path) >= _DEPTH or id(owner) in seen or is_code:
         return
     seen.add(id(owner))
     for key, value in list(fields.items() if isinstance(fields, dict) else enumerate(fields)):

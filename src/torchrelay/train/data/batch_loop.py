@@ -13,10 +13,10 @@ from typing import Any, Callable, Generator, Iterator, NamedTuple, cast
 from torch.utils.data import BatchSampler
 
 from torchrelay.train.checkpoint.saver import Saver
-from torchrelay.train.checkpoint.state import State
+from torchrelay.train.checkpoint.state import TrainingState
 from torchrelay.train.data.position import is_in_epoch
-from torchrelay.train.data.read_ahead import DEEPEST, ReadAhead
-from torchrelay.train.data.reader import Batch, Reader, not_reproducible
+from torchrelay.train.data.read_ahead import MAX_DEPTH, ReadAhead
+from torchrelay.train.data.reader import BatchReader, ReaderBatch, not_reproducible
 from torchrelay.train.data.shares import Part
 from torchrelay.train.data.sources import SourceHistory
 from torchrelay.train.data.wrappers import Counts, require_no_zip, restore_counts, waiting_counts
@@ -38,11 +38,11 @@ class _Issued(NamedTuple):
 class _Pass:
     """One loop, and which of its batches the script is training on."""
 
-    def __init__(self, loop: str, reader: Reader, read_ahead: ReadAhead) -> None:
+    def __init__(self, loop: str, reader: BatchReader, read_ahead: ReadAhead) -> None:
         self.loop, self.reader, self.read_ahead = loop, reader, read_ahead
-        self.issued: deque[_Issued] = deque(maxlen=DEEPEST + 2)
+        self.issued: deque[_Issued] = deque(maxlen=MAX_DEPTH + 2)
         self.count = self.parts_left = self.weighings = 0
-        self.upcoming: Batch | None = None
+        self.upcoming: ReaderBatch | None = None
         self.drain_began_at: int | None = None
         """The count of optimizer steps when the data ended, if a wrapper still held batches then."""
         self._recent_weighings = 0
@@ -76,7 +76,11 @@ class BatchLoops:
     """`boundary` is the Session's, and `on_step` tells it whether the script is inside a step."""
 
     def __init__(
-        self, saver: Saver, state: State, boundary: Callable[..., None], on_step: Callable[[bool], None]
+        self,
+        saver: Saver,
+        state: TrainingState,
+        boundary: Callable[..., None],
+        on_step: Callable[[bool], None],
     ) -> None:
         self._saver, self._state, self._boundary, self._on_step = saver, state, boundary, on_step
         saved = saver.saved_data or {"pass": None, "sources": {}}
@@ -131,7 +135,7 @@ class BatchLoops:
         weight = self._pass.weigh() if self._pass and self._pass.issued else None
         return self._piece_weight if self._is_in_pieces else weight
 
-    def run(self, loop: str, reader: Reader, *, in_pieces: bool) -> Generator[Any, None, None]:
+    def run(self, loop: str, reader: BatchReader, *, in_pieces: bool) -> Generator[Any, None, None]:
         """Yield what is left of a loop. Its last step is followed by no boundary."""
         self._require_main_thread()
         require_no_zip()
@@ -162,7 +166,7 @@ class BatchLoops:
             finally:  # Also after `break`: the script has left this loop, and must not resume in it.
                 position.samples[loop] = [reader.length, reader.length]
 
-    def _issue(self, current: _Pass, batches: Iterator[Batch], saved: dict[str, Any]) -> Iterator[Any]:
+    def _issue(self, current: _Pass, batches: Iterator[ReaderBatch], saved: dict[str, Any]) -> Iterator[Any]:
         replayed = saved.get("random", [])  # The random state for each batch that a wrapper held.
         counts = saved.get("counts", {})
         saver, state, read_ahead = self._saver, self._state, current.read_ahead
@@ -208,7 +212,7 @@ class BatchLoops:
         else:
             self._pass = None
 
-    def _pieces(self, current: _Pass, batch: Batch) -> Iterator[Any]:
+    def _pieces(self, current: _Pass, batch: ReaderBatch) -> Iterator[Any]:
         for number, part in enumerate(batch.parts, 1):
             self._piece_weight = part.weight
             current.parts_left -= 1
@@ -219,7 +223,7 @@ class BatchLoops:
                 yield next(batch.data)
         self._piece_weight = None
 
-    def _check_step(self, current: _Pass, batch: Batch) -> None:
+    def _check_step(self, current: _Pass, batch: ReaderBatch) -> None:
         if current.parts_left:
             raise SessionError("with micro_batch, a step must go through all the pieces of its batch")
         if not (current.weighings or current.read_ahead.is_filling) and any(
@@ -231,7 +235,7 @@ class BatchLoops:
                 "every sample counts the same",
             )
 
-    def _start_of(self, loop: str, reader: Reader) -> int | None:
+    def _start_of(self, loop: str, reader: BatchReader) -> int | None:
         """Return the position to read from, or None if the loop has ended."""
         start, length = self._saver.position.samples.get(loop, (0, reader.length))
         if length != reader.length:
@@ -244,7 +248,7 @@ class BatchLoops:
             )
         return None if start == length else int(start)
 
-    def _take_saved_pass(self, loop: str, reader: Reader, start: int) -> dict[str, Any]:
+    def _take_saved_pass(self, loop: str, reader: BatchReader, start: int) -> dict[str, Any]:
         saved, self._saved_pass = self._saved_pass, None
         if not saved or saved["loop"] != loop:
             return {}
@@ -261,7 +265,7 @@ class BatchLoops:
             return {}
         return dict(saved)
 
-    def _history_of(self, loop: str, reader: Reader) -> SourceHistory | None:
+    def _history_of(self, loop: str, reader: BatchReader) -> SourceHistory | None:
         """A source goes by the first loop that read it, so that a resumed script finds the same history."""
         source = reader.source.sampler if type(reader.source) is BatchSampler else reader.source
         if source is None:
@@ -275,10 +279,10 @@ class BatchLoops:
         self._sources[name] = source
         return self._histories.setdefault(name, SourceHistory())
 
-    def _require_same_order(self, loop: str, reader: Reader, first: Batch | None) -> None:
+    def _require_same_order(self, loop: str, reader: BatchReader, first: ReaderBatch | None) -> None:
         """Refuse a sampler or stream that differs by rank, since each takes only a share of what it gives."""
         is_shared = reader.source is not None and not reader.is_rank_local
-        if is_shared and not self._saver.ranks.is_alike(
+        if is_shared and not self._saver.ranks.is_same_on_all(
             f"order/{loop}", str(first and first.state["digest"])
         ):
             raise SessionError(

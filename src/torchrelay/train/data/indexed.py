@@ -22,7 +22,14 @@ from torch.utils.data import (
 
 from torchrelay.train.data.attributes import generators_in
 from torchrelay.train.data.permutation import Permutation
-from torchrelay.train.data.reader import Batch, Reader, Sharing, not_reproducible, start_loader, start_worker
+from torchrelay.train.data.reader import (
+    BatchReader,
+    ReaderBatch,
+    StridedSharding,
+    not_reproducible,
+    start_loader,
+    start_worker,
+)
 from torchrelay.train.data.shares import WHOLE, Part, global_batches
 from torchrelay.train.runtime.digests import sample_digest
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seed_generator, seed_globally, seeded
@@ -33,20 +40,20 @@ _TORCH_SAMPLERS = (DistributedSampler, RandomSampler, SequentialSampler)
 _worker_generators: list[Any] = []
 
 
-class DatasetReader(Reader):
+class DatasetReader(BatchReader):
     """Orders a dataset's samples itself. Its positions count samples, so the global batch may change."""
 
     def __init__(
         self,
         loader: DataLoader[Any],
-        sharing: Sharing,
+        sharding: StridedSharding,
         global_batch: int,
         *,
         shuffle: bool,
         drop_last: bool,
         as_table: bool,
     ) -> None:
-        self._fetcher, self._sharing, self._global_batch = Fetcher(loader), sharing, global_batch
+        self._fetcher, self._sharding, self._global_batch = Fetcher(loader), sharding, global_batch
         self._shuffle, self._drop_last, self._as_table = shuffle, drop_last, as_table
         self._dataset: Any = loader.dataset
 
@@ -54,7 +61,7 @@ class DatasetReader(Reader):
     def length(self) -> int:
         return len(self._dataset)
 
-    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[Batch]:
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[ReaderBatch]:
         samples, size = self.length, self._global_batch
         if start and saved and saved["shuffle"] != self._shuffle:
             raise not_reproducible("shuffle has changed")
@@ -63,8 +70,8 @@ class DatasetReader(Reader):
         if not beginnings:
             return
         order = Permutation(samples, seed, as_table=self._as_table) if self._shuffle else None
-        parts = {each: self._sharing.parts_of(each) for each in (size, min(size, samples - beginnings[-1]))}
-        seed = derive_seed(seed, self._sharing.rank)
+        parts = {each: self._sharding.parts_of(each) for each in (size, min(size, samples - beginnings[-1]))}
+        seed = derive_seed(seed, self._sharding.rank)
 
         def indexes() -> Iterator[tuple[int, list[int]]]:
             at_once = max(1, _PLACES_AT_ONCE // sum(len(part.places) for part in parts[size]))
@@ -81,31 +88,31 @@ class DatasetReader(Reader):
 
         data, state = self._fetcher.fetch(indexes()), {"shuffle": self._shuffle, "subset": subset}
         for beginning in beginnings:
-            yield Batch(beginning, parts[min(size, samples - beginning)], data, state)
+            yield ReaderBatch(beginning, parts[min(size, samples - beginning)], data, state)
 
 
-class SamplerReader(Reader):
+class SamplerReader(BatchReader):
     """Takes the order from the script's sampler. Its positions count batches.
 
-    With `sharing`, each batch is global and is shared out. Without, it is this rank's own.
+    With `sharding`, each batch is global and is shared out. Without, it is this rank's own.
     """
 
     def __init__(
-        self, loader: DataLoader[Any], batch_sampler: Iterable[Any], sharing: Sharing | None
+        self, loader: DataLoader[Any], batch_sampler: Iterable[Any], sharding: StridedSharding | None
     ) -> None:
-        self._fetcher, self.source, self._sharing = Fetcher(loader), batch_sampler, sharing
-        self.is_rank_local = sharing is None
+        self._fetcher, self.source, self._sharding = Fetcher(loader), batch_sampler, sharding
+        self.is_rank_local = sharding is None
 
-    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[Batch]:
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[ReaderBatch]:
         seeds, subset = self.seeds_for(seed, saved), self._fetcher.identify_subset(saved if start else None)
-        seed = derive_seed(seeds["torch"], self._sharing.rank if self._sharing else 0)
+        seed = derive_seed(seeds["torch"], self._sharding.rank if self._sharding else 0)
         ours, fetchers = tee(islice(enumerate(self._sample(seeds)), start, None))
 
         def indexes() -> Iterator[tuple[int, list[Any]]]:
             for number, batch in fetchers:
-                for piece, (places, _) in enumerate(self._parts(batch) if self._sharing else ()):
+                for piece, (places, _) in enumerate(self._parts(batch) if self._sharding else ()):
                     yield derive_seed(seed, number, piece), [batch[place] for place in places]
-                if not self._sharing:
+                if not self._sharding:
                     yield derive_seed(seed, number), batch
 
         data = None
@@ -115,12 +122,12 @@ class SamplerReader(Reader):
                 if start and saved and saved["digest"] != state["digest"]:
                     break
                 data = self._fetcher.fetch(indexes())
-            yield Batch(number, self._parts(batch), data, state)
+            yield ReaderBatch(number, self._parts(batch), data, state)
         if start and data is None:
             raise not_reproducible("its sampler gives other indexes there")
 
     def _parts(self, batch: list[Any]) -> list[Part]:
-        return self._sharing.parts_of(len(batch)) if self._sharing else WHOLE
+        return self._sharding.parts_of(len(batch)) if self._sharding else WHOLE
 
     def _sample(self, seeds: dict[str, int]) -> Iterator[list[Any]]:
         with seeded(seeds, -1):

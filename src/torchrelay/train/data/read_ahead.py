@@ -15,7 +15,7 @@ from typing import Any
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.gradients import Activity, GradientTracker
 
-DEEPEST = 64
+MAX_DEPTH = 64
 _PASSING_ON = ("torchrelay.", "tqdm", "rich.")
 _FOR_ITER = dis.opmap["FOR_ITER"]
 
@@ -44,7 +44,7 @@ class ReadAhead:
         """How many more batches the wrapper holds when the script begins to train on one."""
         if self._known:
             return self._known[0]
-        return 0 if self._is_direct or self._idle > DEEPEST else self._idle
+        return 0 if self._is_direct or self._idle > MAX_DEPTH else self._idle
 
     @property
     def burst(self) -> int:
@@ -76,7 +76,7 @@ class ReadAhead:
             self._require_whole_steps(activity)
         if self.is_filling:
             self._idle += is_idle
-            self.is_filling = is_idle and self._idle <= DEEPEST
+            self.is_filling = is_idle and self._idle <= MAX_DEPTH
         elif self._is_counting and is_idle:
             self._run += 1
         elif self._is_counting:
@@ -102,8 +102,10 @@ class ReadAhead:
         """Refuse a script whose requests never fall between two steps."""
         gradients, first_nodes = self._gradients, self._first_nodes
         self._first_nodes = first_nodes or activity.nodes
-        if self._idle > DEEPEST and not self._is_direct:
-            raise SessionError(f"more than {DEEPEST} batches were read ahead: use num_workers to load ahead")
+        if self._idle > MAX_DEPTH and not self._is_direct:
+            raise SessionError(
+                f"more than {MAX_DEPTH} batches were read ahead: use num_workers to load ahead"
+            )
         if not (self._is_primed and gradients.has_optimizer):
             return
         if activity.has_stepped:

@@ -16,7 +16,7 @@ from torchrelay.train.runtime.rng import all_seeds, draw_seeds
 from torchrelay.train.runtime.sigterm import blocked_for_spawned_workers, shield_from_all_but
 
 
-class Batch(NamedTuple):
+class ReaderBatch(NamedTuple):
     position: int
     """What `read` takes to begin with this batch."""
     parts: list[Part]
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     """What else `read` needs to begin with this batch. A `digest` in it identifies the batch."""
 
 
-class Sharing(NamedTuple):
+class StridedSharding(NamedTuple):
     """How global batches are shared out among the data-parallel ranks."""
 
     rank: int
@@ -38,7 +38,7 @@ class Sharing(NamedTuple):
         return parts_of(samples, self.rank, self.size, self.micro_batch)
 
 
-class Reader(ABC):
+class BatchReader(ABC):
     source: Any = None
     """The script's object that decides the order, if any."""
     is_rank_local = False
@@ -50,7 +50,7 @@ class Reader(ABC):
         return None
 
     @abstractmethod
-    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[Batch]:
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[ReaderBatch]:
         """Yield the batches from position `start` on. `saved` is the state of that batch, after a resume."""
 
     def seeds_for(self, seed: int, saved: dict[str, Any] | None) -> dict[str, int]:

@@ -15,7 +15,7 @@ from torchrelay.train.data.attributes import (
     write_attributes,
 )
 from torchrelay.train.data.indexed import DatasetReader, SamplerReader, batch_sampler_of
-from torchrelay.train.data.reader import Reader, Sharing
+from torchrelay.train.data.reader import BatchReader, StridedSharding
 from torchrelay.train.data.streams import LoaderReader, StreamReader
 from torchrelay.train.runtime.arguments import positive
 
@@ -25,18 +25,18 @@ _OURS_TO_SET = ("batch_size", "generator", "in_order")
 def reader_for(
     data: Any,
     global_batch: int | None,
-    sharing: Sharing,
+    sharding: StridedSharding,
     *,
     shuffle: bool | None = None,
     drop_last: bool = False,
     as_table: bool = False,
     **options: Any,
-) -> Reader:
+) -> BatchReader:
     """Return the reader of a dataset or a stream, or with no `global_batch` of the script's own loader."""
     for option in _OURS_TO_SET:
         if option in options:
             raise TypeError(f"batches takes no {option}: it orders the samples and shares them out")
-    for name, size in (("global_batch", global_batch), ("micro_batch", sharing.micro_batch)):
+    for name, size in (("global_batch", global_batch), ("micro_batch", sharding.micro_batch)):
         if size is not None:
             positive(name, size)
     batch_sampler = batch_sampler_of(options, global_batch, drop_last=drop_last)
@@ -44,11 +44,11 @@ def reader_for(
     if batch_sampler is not None:
         if shuffle or not is_indexed:
             raise TypeError("a sampler needs a dataset with indexes, and orders it itself: leave out shuffle")
-        return SamplerReader(DataLoader(data, **options), batch_sampler, sharing)
+        return SamplerReader(DataLoader(data, **options), batch_sampler, sharding)
     if global_batch is None or isinstance(data, DataLoader):
         if isinstance(data, Dataset):
             raise TypeError("batches needs a global_batch for a dataset or a stream")
-        if options or shuffle or drop_last or global_batch or sharing.micro_batch:
+        if options or shuffle or drop_last or global_batch or sharding.micro_batch:
             raise TypeError(
                 "a loader forms its own batches: give batches nothing else, or give it the dataset"
             )
@@ -56,14 +56,14 @@ def reader_for(
     if is_indexed and hasattr(data, "__len__"):
         loader, shuffle = DataLoader(data, **options), shuffle is not False
         return DatasetReader(
-            loader, sharing, global_batch, shuffle=shuffle, drop_last=drop_last, as_table=as_table
+            loader, sharding, global_batch, shuffle=shuffle, drop_last=drop_last, as_table=as_table
         )
     if shuffle:
         raise TypeError("batches cannot shuffle a stream: have the stream shuffle itself")
-    return StreamReader(_iterable(data), sharing, global_batch, drop_last=drop_last, options=options)
+    return StreamReader(_iterable(data), sharding, global_batch, drop_last=drop_last, options=options)
 
 
-def own_loader_reader(loader: Any) -> Reader:
+def own_loader_reader(loader: Any) -> BatchReader:
     """Return the reader of a loader that forms this rank's batches itself."""
     is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     if is_plain and loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset):

@@ -44,8 +44,8 @@ class Split(NamedTuple):
         return min(self.accumulation, ceil(samples / (self.ranks * self.piece)))
 
 
-class RankShare(NamedTuple):
-    """One rank's share under a split. A reader takes it in place of a `Sharing`."""
+class ContiguousSharding(NamedTuple):
+    """One rank's share under a split. A reader takes it in place of a `StridedSharding`."""
 
     split: Split
     rank: int

@@ -19,7 +19,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from torchrelay.train.data.attributes import read_attributes, write_attributes
-from torchrelay.train.data.reader import Batch, Reader, Sharing, not_reproducible, start_loader, start_worker
+from torchrelay.train.data.reader import (
+    BatchReader,
+    ReaderBatch,
+    StridedSharding,
+    not_reproducible,
+    start_loader,
+    start_worker,
+)
 from torchrelay.train.data.shares import WHOLE
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.digests import sample_digest
@@ -30,7 +37,7 @@ _SNAPSHOT_BUDGET = 0.02
 """A `state_dict` that is not cheap is taken only so often that it costs this share of the time."""
 
 
-class _Snapshot(NamedTuple):
+class _SourceSnapshot(NamedTuple):
     """A source's `state_dict` from just before a chunk."""
 
     number: int
@@ -42,7 +49,7 @@ class _Chunk(NamedTuple):
     number: int
     items: list[Any]
     digest: int
-    snapshot: _Snapshot | None
+    snapshot: _SourceSnapshot | None
     is_verifiable: bool
     """False if the source gives other items each time, so that only its own state can be trusted."""
 
@@ -55,7 +62,7 @@ class _Chunks:
         self._has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
         self._next_snapshot_at = 0.0
 
-    def read(self, start: int, snapshot: _Snapshot | None) -> Iterator[_Chunk]:
+    def read(self, start: int, snapshot: _SourceSnapshot | None) -> Iterator[_Chunk]:
         chunks, first, is_verifiable = self._rewind(snapshot)
         if first and first.number >= start:
             yield first._replace(snapshot=snapshot, is_verifiable=is_verifiable)
@@ -63,7 +70,7 @@ class _Chunks:
             if chunk.number >= start:
                 yield chunk._replace(is_verifiable=is_verifiable)
 
-    def _rewind(self, snapshot: _Snapshot | None) -> tuple[Iterator[_Chunk], _Chunk | None, bool]:
+    def _rewind(self, snapshot: _SourceSnapshot | None) -> tuple[Iterator[_Chunk], _Chunk | None, bool]:
         if snapshot is None or not self._has_state:
             return self._iterate(None), None, True
         untouched, digests = read_attributes(self._source), []
@@ -77,7 +84,7 @@ class _Chunks:
         # Its state leaves something out, as Hugging Face's does the buffer of a shuffle.
         return self._iterate(None), None, True
 
-    def _iterate(self, snapshot: _Snapshot | None) -> Iterator[_Chunk]:
+    def _iterate(self, snapshot: _SourceSnapshot | None) -> Iterator[_Chunk]:
         source, loaded = self._source, None
         if isinstance(source, DataLoader):  # Persistent workers would carry their random state over.
             vars(source).update(_iterator=None, _initial_iter_for_state_dict=False)
@@ -95,7 +102,9 @@ class _Chunks:
             if not chunk:
                 return
             digest = sample_digest(chunk)
-            yield _Chunk(number, chunk, digest, _Snapshot(number, pickled, digest) if pickled else None, True)
+            yield _Chunk(
+                number, chunk, digest, _SourceSnapshot(number, pickled, digest) if pickled else None, True
+            )
             if len(chunk) < self._size:
                 return
             number += 1
@@ -115,7 +124,7 @@ class _Chunks:
         return pickled
 
 
-class LoaderReader(Reader):
+class LoaderReader(BatchReader):
     """Passes on the items of the script's own loader. Its positions count them."""
 
     is_rank_local = True
@@ -123,20 +132,20 @@ class LoaderReader(Reader):
     def __init__(self, loader: Any) -> None:
         self.source = loader
 
-    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[Batch]:
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[ReaderBatch]:
         seeds, unverified = self.seeds_for(seed, saved), saved if start else None
-        snapshot = _Snapshot(*saved["snapshot"]) if saved and saved["snapshot"] else None
+        snapshot = _SourceSnapshot(*saved["snapshot"]) if saved and saved["snapshot"] else None
         for chunk in _Chunks(self.source, 1, seeds).read(start, snapshot):
             if unverified and chunk.is_verifiable and chunk.digest != unverified["digest"]:
                 break
             snapshot, unverified = chunk.snapshot or snapshot, None
             state = {"seeds": seeds, "digest": chunk.digest, "snapshot": snapshot and tuple(snapshot)}
-            yield Batch(chunk.number, WHOLE, iter(chunk.items), state)
+            yield ReaderBatch(chunk.number, WHOLE, iter(chunk.items), state)
         if unverified:
             raise not_reproducible("its loader gives another batch there, and has no state_dict that helps")
 
 
-class StreamReader(Reader):
+class StreamReader(BatchReader):
     """Every rank reads the whole stream, and collates its share of each global batch, so any size will do.
 
     As in a DataLoader, each worker forms batches from what the stream gives it, and the workers take turns.
@@ -144,11 +153,17 @@ class StreamReader(Reader):
     """
 
     def __init__(
-        self, stream: Any, sharing: Sharing, global_batch: int, *, drop_last: bool, options: dict[str, Any]
+        self,
+        stream: Any,
+        sharding: StridedSharding,
+        global_batch: int,
+        *,
+        drop_last: bool,
+        options: dict[str, Any],
     ) -> None:
-        self.source, self._sharing, self._global_batch, self._drop_last = (
+        self.source, self._sharding, self._global_batch, self._drop_last = (
             stream,
-            sharing,
+            sharding,
             global_batch,
             drop_last,
         )
@@ -158,13 +173,13 @@ class StreamReader(Reader):
         if options.get("num_workers") and not isinstance(stream, IterableDataset):
             raise TypeError("every worker would read the same samples: make the stream an IterableDataset")
 
-    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[Batch]:
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[ReaderBatch]:
         seeds, workers = self.seeds_for(seed, saved), max(1, self._options.get("num_workers", 0))
         shape, unverified = (self._global_batch, workers), saved if start else None
         if saved and start and saved["shape"] != shape:
             raise not_reproducible(f"global_batch and the number of workers were {saved['shape']}")
         snapshots = dict(saved["snapshots"]) if saved and start else {}
-        shares = _Shares(self.source, partial(self._read_in_worker, start // workers, seeds, snapshots))
+        shares = _StreamProxy(self.source, partial(self._read_in_worker, start // workers, seeds, snapshots))
         loader: Any = DataLoader(shares, None, collate_fn=_same, generator=torch.Generator(), **self._options)
         turns = start_loader(loader) if loader.num_workers or loader.pin_memory else shares
         for worker, samples, pieces, (number, _, digest, snapshot, is_verifiable) in turns:
@@ -175,7 +190,7 @@ class StreamReader(Reader):
                 break
             snapshots, unverified = {**snapshots, worker: tuple(snapshot)} if snapshot else snapshots, None
             state = {"seeds": seeds, "digest": digest, "shape": shape, "snapshots": snapshots}
-            yield Batch(position, self._sharing.parts_of(samples), iter(pieces), state)
+            yield ReaderBatch(position, self._sharding.parts_of(samples), iter(pieces), state)
         if unverified:
             raise not_reproducible("the stream gives other samples there, and has no state_dict that helps")
 
@@ -184,19 +199,19 @@ class StreamReader(Reader):
     ) -> Iterator[tuple[int, int, list[Any], _Chunk]]:
         worker = getattr(get_worker_info(), "id", 0)
         seeds = {name: derive_seed(seed, worker) for name, seed in seeds.items()}
-        own = {name: derive_seed(seed, self._sharing.rank) for name, seed in seeds.items()}
-        snapshot = _Snapshot(*snapshots[worker]) if worker in snapshots else None
+        own = {name: derive_seed(seed, self._sharding.rank) for name, seed in seeds.items()}
+        snapshot = _SourceSnapshot(*snapshots[worker]) if worker in snapshots else None
         for chunk in _Chunks(stream, self._global_batch, seeds).read(start, snapshot):
             samples = chunk.items
             if self._drop_last and len(samples) < self._global_batch:
                 return
             with nullcontext() if self._collate is default_collate else seeded(own, chunk.number):
-                parts = self._sharing.parts_of(len(samples))
+                parts = self._sharding.parts_of(len(samples))
                 pieces = [self._collate([samples[place] for place in places]) for places, _ in parts]
             yield worker, len(samples), pieces, chunk._replace(items=[])
 
 
-class _Shares(IterableDataset):  # type: ignore[type-arg]
+class _StreamProxy(IterableDataset):  # type: ignore[type-arg]
     """Stands in for the stream in a DataLoader, and passes on what a `worker_init_fn` gets or sets."""
 
     def __init__(self, stream: Any, read: Callable[[Any], Iterator[Any]]) -> None:

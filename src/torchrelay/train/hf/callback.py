@@ -58,7 +58,7 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
             positive("global_batch", global_batch)
         if eval_hang_after is not None:
             seconds(eval_hang_after, "eval_hang_after")
-        self._folder, self._global_batch, self._eval_hang_after = folder, global_batch, eval_hang_after
+        self._directory, self._global_batch, self._eval_hang_after = folder, global_batch, eval_hang_after
         self._options = ResumeOptions.of(fresh=fresh, resume_from=resume_from, keep_every=keep_every)
         self._is_training = False
 
@@ -90,7 +90,7 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
     def _checkpoints_for(self, args: Any, resume_from_checkpoint: Any) -> FrameworkCheckpoints:
         """Give each later training of a script a folder of its own, unless it resumes the first."""
         options = replace(self._options, keep=max(0, args.save_total_limit or 0) or None)
-        folder = os.fspath(self._folder or args.output_dir)
+        folder = os.fspath(self._directory or args.output_dir)
         first = FrameworkCheckpoints(folder, is_complete, options)
         root = str(first.store.root)
         goes_on = resume_from_checkpoint is True or first.has_offered(Path(resume_from_checkpoint or ""))

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.data.split import Split
 from torchrelay.train.errors import FolderRefused, SessionError
-from torchrelay.train.hf.loader import ResumableLoader, batch_sampler_of, share_of
+from torchrelay.train.hf.loader import TrainerLoader, batch_sampler_of, sharding_of
 from torchrelay.train.hf.state import world_size_of
 from torchrelay.train.runtime.environment import is_elastic
 from torchrelay.train.runtime.patching import Patches
@@ -46,7 +46,7 @@ class GlobalBatch:
         self._given, kept = piece * accumulation * ranks, self._saved.get("global_batch")
         if wanted and kept and wanted != kept and self._keeps_place:
             raise FolderRefused(
-                f"global_batch={wanted}, but {self._manager.last_place} was trained with {kept}, so a resume "
+                f"global_batch={wanted}, but {self._manager.last_location} was trained with {kept}, so a resume "
                 "would lose its place in the data: keep that, set ignore_data_skip=True, or use --fresh"
             )
         self.split = Split.of(wanted or kept or self._given, ranks, largest_piece=piece)
@@ -64,11 +64,11 @@ class GlobalBatch:
         """Return what a checkpoint keeps for the next one of these."""
         return {"global_batch": self.split.global_batch, "own_split": self._own_split}
 
-    def build_loader(self, build: Callable[[], Any]) -> ResumableLoader:
+    def build_loader(self, build: Callable[[], Any]) -> TrainerLoader:
         trainer, split = self._trainer, self.split
         trainer._train_batch_size = self.batch_size  # Up to 5.1, `train` has put the checkpoint's there.
         loader = build()
-        share = None if self._began_with_own_order(loader) else share_of(loader, trainer, split)
+        share = None if self._began_with_own_order(loader) else sharding_of(loader, trainer, split)
         self._own_split = None if share else list(split)
         if share is None:
             self._check_own_loader(loader)
@@ -77,7 +77,7 @@ class GlobalBatch:
                 f"keeping the global batch at {split.global_batch}: {split.ranks} ranks, "
                 f"up to {split.piece} samples at a time, accumulation {split.accumulation}"
             )
-        resumable = ResumableLoader(loader, share, trainer.args.seed, self._manager.ranks)
+        resumable = TrainerLoader(loader, share, trainer.args.seed, self._manager.ranks)
         losses = _WeightedLosses(trainer, resumable.weights)
         self._patches.wrap(trainer, _get_num_items_in_batch=losses.count_items, training_step=losses.train_on)
         return resumable
@@ -97,7 +97,7 @@ class GlobalBatch:
         self._require_fixed_size(reason)
         if self._keeps_place and self._saved.get("own_split", list(split)) != list(split):
             raise FolderRefused(
-                f"{self._manager.last_place} was trained with another loader or batch size, so a resume "
+                f"{self._manager.last_location} was trained with another loader or batch size, so a resume "
                 "would lose its place in the data: change it back, set ignore_data_skip=True, or use --fresh"
             )
         if not split.is_even:
@@ -130,7 +130,7 @@ class GlobalBatch:
             raise FolderRefused(f"{reason}, so this job cannot be elastic: give it a fixed number of workers")
         if self._old_size not in (None, args.world_size):
             raise FolderRefused(
-                f"{reason}, and {self._manager.last_place} was saved by {self._old_size}: resume with that "
+                f"{reason}, and {self._manager.last_location} was saved by {self._old_size}: resume with that "
                 "many ranks, or use --fresh to start anew"
             )
 

@@ -13,9 +13,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from torchrelay.train.data.indexed import SamplerReader
-from torchrelay.train.data.reader import Batch, Reader, Sharing, not_reproducible
+from torchrelay.train.data.reader import BatchReader, ReaderBatch, StridedSharding, not_reproducible
 from torchrelay.train.data.sources import SourceHistory, own_loader_reader
-from torchrelay.train.data.split import RankShare, Split
+from torchrelay.train.data.split import ContiguousSharding, Split
 from torchrelay.train.data.streams import LoaderReader, StreamReader
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.ranks import RankGroup
@@ -34,7 +34,7 @@ _KNOWS_THE_SIZE = ("batch_size", "num_replicas", "world_size")
 """A sampler with one of these attributes may give another order at another size, as TRL's do."""
 
 
-def share_of(loader: Any, trainer: Any, split: Split) -> RankShare | None:
+def sharding_of(loader: Any, trainer: Any, split: Split) -> ContiguousSharding | None:
     """Return this rank's share, if the loader's global batches can be formed here, alike at every size."""
     args, size = trainer.args, trainer._train_batch_size
     config = args.accelerator_config
@@ -43,7 +43,7 @@ def share_of(loader: Any, trainer: Any, split: Split) -> RankShare | None:
     if isinstance(loader.dataset, IterableDataset):
         is_default = isinstance(loader, DataLoaderDispatcher) and config.dispatch_batches is None
         is_ours = is_default and loader.batch_size == size and split.ranks == args.world_size
-        return RankShare(split, args.process_index, pads=True) if is_ours else None
+        return ContiguousSharding(split, args.process_index, pads=True) if is_ours else None
     shard, batches = loader.batch_sampler, batch_sampler_of(loader)
     if not isinstance(loader, DataLoaderShard) or type(batches) is not BatchSampler:
         return None
@@ -54,7 +54,7 @@ def share_of(loader: Any, trainer: Any, split: Split) -> RankShare | None:
         knows_the_size and type(batches.sampler) is not LengthGroupedSampler
     ):
         return None
-    return RankShare(split, getattr(shard, "process_index", 0))
+    return ContiguousSharding(split, getattr(shard, "process_index", 0))
 
 
 def batch_sampler_of(loader: Any) -> Any:
@@ -63,17 +63,17 @@ def batch_sampler_of(loader: Any) -> Any:
     return getattr(shard, "batch_sampler", shard)
 
 
-class ResumableLoader:
+class TrainerLoader:
     """Stands in for `loader`. With a `share` it forms the batches, and without it passes the loader's on.
 
     Its place is the last batch that it handed out. A resume reads that one again, which proves the place.
     """
 
-    def __init__(self, loader: Any, share: RankShare | None, seed: int, ranks: RankGroup) -> None:
+    def __init__(self, loader: Any, share: ContiguousSharding | None, seed: int, ranks: RankGroup) -> None:
         self._loader, self.share, self._seed, self._ranks = loader, share, seed, ranks
         self._reader = _reader_of(loader, share)
         self._history, self._pass = SourceHistory(), ExitStack()
-        self._batches: Iterator[Batch] = iter(())
+        self._batches: Iterator[ReaderBatch] = iter(())
         self._last: tuple[int, dict[str, Any] | None] | None = None
         self._is_checked = not isinstance(self._reader, StreamReader)
         self.epoch = 0
@@ -166,7 +166,7 @@ class ResumableLoader:
             for _ in done.parts:
                 next(done.data)
 
-    def _require_same_stream(self, batch: Batch) -> None:
+    def _require_same_stream(self, batch: ReaderBatch) -> None:
         if not self._is_checked:
             self._is_checked = True
             if len(self._ranks.gather_and_broadcast(lambda: batch.state["digest"], set)) > 1:
@@ -191,7 +191,7 @@ def _is_plain(loader: Any) -> bool:
     return isinstance(loader, DataLoaderAdapter) and type(loader.base_dataloader) is DataLoader
 
 
-def _reader_of(loader: Any, share: RankShare | None) -> Reader:
+def _reader_of(loader: Any, share: ContiguousSharding | None) -> BatchReader:
     if not isinstance(loader, DataLoaderAdapter):
         return own_loader_reader(loader)
     base = loader.base_dataloader
@@ -203,11 +203,11 @@ def _reader_of(loader: Any, share: RankShare | None) -> Reader:
         )
         reader.is_rank_local = False  # Accelerate takes each rank's share of one order, so all need one seed.
         return reader
-    sharing, global_batch = cast(Sharing, share), share.split.global_batch
+    sharding, global_batch = cast(StridedSharding, share), share.split.global_batch
     if isinstance(base.dataset, IterableDataset):
         options = {name: getattr(base, name) for name in _STREAM_OPTIONS}
-        return StreamReader(base.dataset, sharing, global_batch, drop_last=base.drop_last, options=options)
+        return StreamReader(base.dataset, sharding, global_batch, drop_last=base.drop_last, options=options)
     batches = batch_sampler_of(loader)
     if type(batches.sampler) is LengthGroupedSampler:
         batches.sampler.batch_size = global_batch  # The Trainer gives it one rank's share.
-    return SamplerReader(base, BatchSampler(batches.sampler, global_batch, batches.drop_last), sharing)
+    return SamplerReader(base, BatchSampler(batches.sampler, global_batch, batches.drop_last), sharding)

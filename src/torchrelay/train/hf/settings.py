@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Iterator
 
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
-from torchrelay.train.checkpoint.settings import Settings, is_scheduler, set_in_place
+from torchrelay.train.checkpoint.settings import SettingsMerger, is_scheduler, set_in_place
 from torchrelay.train.errors import FolderRefused
 from torchrelay.train.runtime.reporting import say_on_rank0
 
@@ -32,7 +32,7 @@ class TrainerSettings:
         self._trainer, self._manager, self._saved = trainer, checkpoints.manager, checkpoints.notes
         args, objects = trainer.args, {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         # DeepSpeed loads its own optimizer earlier, and that one's state is the tensors too.
-        self._settings = Settings({} if trainer.is_deepspeed_enabled else objects)
+        self._settings = SettingsMerger({} if trainer.is_deepspeed_enabled else objects)
         self._arguments = {
             name: str(getattr(value, "value", value) or None)
             for name, value in ((name, getattr(args, name, None)) for name in (*_OF_THE_OPTIMIZER, *_OTHERS))

@@ -16,7 +16,7 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from torchrelay.train.checkpoint.plain_state import Owners, PlainState
-from torchrelay.train.hf.loader import ResumableLoader
+from torchrelay.train.hf.loader import TrainerLoader
 from torchrelay.train.runtime.ddp_buckets import BucketOrder
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.rng import RandomState, derive_seed
@@ -73,7 +73,7 @@ class RankState:
         """Whether the running loss covers every step since the first."""
         return bool(self._saved and self._saved[0]["has_whole_loss"]) or not self._checkpoint
 
-    def write(self, draft: Path, loader: ResumableLoader, unlogged_loss: float) -> None:
+    def write(self, draft: Path, loader: TrainerLoader, unlogged_loss: float) -> None:
         trainer = self._trainer
         generated = {name: vars(trainer)[name] for name in _GENERATED if name in vars(trainer)}
         state = {
@@ -88,7 +88,7 @@ class RankState:
         }
         torch.save(state, draft / _RANK_FILE.format(self._ranks.rank))
 
-    def restore_data(self, loader: ResumableLoader) -> bool:
+    def restore_data(self, loader: TrainerLoader) -> bool:
         """Return False if the checkpoint has no such state."""
         if self._saved:
             loader.load_state_dict(self._saved[0]["loader"])
@@ -156,10 +156,10 @@ class RankState:
     def _restore_exported(self) -> None:
         callbacks = self._trainer.callback_handler.callbacks
         for name, states in self._exported.items():
-            namesakes = [each for each in callbacks if type(each).__name__ == name]
+            same_class = [each for each in callbacks if type(each).__name__ == name]
             # With several of one class, every save appends their states to the list.
-            latest = states[-len(namesakes) :] if isinstance(states, list) else [states]
-            for callback, state in zip(namesakes, latest):
+            latest = states[-len(same_class) :] if isinstance(states, list) else [states]
+            for callback, state in zip(same_class, latest):
                 for attribute, value in state.get("attributes", {}).items():
                     setattr(callback, attribute, value)
 

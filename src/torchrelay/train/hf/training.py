@@ -20,7 +20,7 @@ from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.data.reader import not_reproducible
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.hf.global_batch import GlobalBatch
-from torchrelay.train.hf.loader import ResumableLoader
+from torchrelay.train.hf.loader import TrainerLoader
 from torchrelay.train.hf.settings import TrainerSettings
 from torchrelay.train.hf.state import TRAINER_STATE_FILE, RankState, reload_sharded_optimizer
 from torchrelay.train.hf.versions import require_names, unsupported
@@ -65,7 +65,7 @@ torch.serialization.register_package(
 class Training:
     """Takes a trainer over until `patches` closes. Each private method with an `original` wraps that one."""
 
-    _loader: ResumableLoader
+    _loader: TrainerLoader
     _settings: TrainerSettings
 
     def __init__(
@@ -182,7 +182,7 @@ class Training:
                 and abs((state.epoch or 0) * self._steps_per_epoch - state.global_step) >= 1
             ):
                 raise FolderRefused(
-                    f"{self._manager.last_place} was trained with another global batch or dataset, so a "
+                    f"{self._manager.last_location} was trained with another global batch or dataset, so a "
                     "resume would lose its place in the data: give its global_batch, set "
                     "ignore_data_skip=True, or use --fresh"
                 )
@@ -222,7 +222,7 @@ class Training:
             else:
                 self._arrive()
             save_requested()  # Nothing has moved, so a request needs no new checkpoint.
-            saved(state.global_step, manager.last_place)
+            saved(state.global_step, manager.last_location)
         return control
 
     def _apply_changed_settings(self) -> None:
@@ -311,7 +311,7 @@ class Training:
             with phase("save"):
                 self._save(model, trial, float(loss))
             trainer.control = handler.on_save(trainer.args, trainer.state, control)
-            saved(step, self._manager.last_place)
+            saved(step, self._manager.last_location)
 
     def _save(self, model: Any, trial: Any, unlogged_loss: float) -> None:
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
@@ -324,7 +324,7 @@ class Training:
             self._state.write(draft, self._loader, unlogged_loss)
             if state.best_model_checkpoint == str(draft):
                 # An undisturbed training would not have had the others to choose from.
-                state.best_model_checkpoint = self._checkpoints.lasting_path(draft) if is_due else best
+                state.best_model_checkpoint = self._checkpoints.committed_path(draft) if is_due else best
                 if args.should_save:
                     state.save_to_json(str(draft / TRAINER_STATE_FILE))
 

@@ -17,7 +17,7 @@ from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, is_fini
 from torchrelay.train.lightning.fit import Fit
 from torchrelay.train.lightning.internals import pl, requested_checkpoint, require_private_names
 from torchrelay.train.runtime.arguments import seconds
-from torchrelay.train.runtime.environment import default_folder
+from torchrelay.train.runtime.environment import default_directory
 from torchrelay.train.runtime.reporting import phase, progress
 from torchrelay.train.runtime.save_requests import save_requested
 from torchrelay.train.runtime.save_schedule import SaveSchedule
@@ -44,7 +44,7 @@ def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
     """
     checkpoints = FrameworkCheckpoints(folder, is_finished, ResumeOptions.of())
     if (finished := _finished_fits[str(checkpoints.store.root)]) > 1:
-        checkpoints = FrameworkCheckpoints(_folder_of_fit(folder, finished), is_finished, ResumeOptions())
+        checkpoints = FrameworkCheckpoints(_directory_of_fit(folder, finished), is_finished, ResumeOptions())
     if found := checkpoints.last():
         return str(found / FILE)
     return newest_file_in(root) if isinstance(root := checkpoints.store.root, Path) else None
@@ -71,11 +71,11 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
     ) -> None:
         if eval_hang_after is not None:
             seconds(eval_hang_after, "eval_hang_after")
-        self._folder = default_folder() if folder is None else os.fspath(folder)
+        self._directory = default_directory() if folder is None else os.fspath(folder)
         self._options = ResumeOptions.of(
             fresh=fresh, resume_from=resume_from, keep=keep, keep_every=keep_every
         )
-        self._root = str(FrameworkCheckpoints(self._folder, is_finished, self._options).store.root)
+        self._root = str(FrameworkCheckpoints(self._directory, is_finished, self._options).store.root)
         self._schedule, self._eval_hang_after = SaveSchedule(save_every), eval_hang_after
         self._stack, self._phase = ExitStack(), ExitStack()
         self._fit: Fit | None = None
@@ -140,15 +140,15 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
 
     def _checkpoints_of_this_fit(self) -> FrameworkCheckpoints:
         """Give each later `fit` of a script a folder of its own, so that a restart finds each as it was."""
-        folder, options = self._folder, self._options
+        folder, options = self._directory, self._options
         if earlier := _finished_fits[self._root]:
-            folder = _folder_of_fit(folder, earlier + 1)
+            folder = _directory_of_fit(folder, earlier + 1)
             options = replace(options, fresh=options.fresh or bool(options.resume_from), resume_from="")
         return FrameworkCheckpoints(folder, is_finished, options)
 
 
-def _folder_of_fit(folder: str | os.PathLike[str] | None, number: int) -> str:
-    return f"{(default_folder() if folder is None else os.fspath(folder)).rstrip('/')}/fit-{number}"
+def _directory_of_fit(folder: str | os.PathLike[str] | None, number: int) -> str:
+    return f"{(default_directory() if folder is None else os.fspath(folder)).rstrip('/')}/fit-{number}"
 
 
 def _require_supported(trainer: Any) -> None:

@@ -87,7 +87,7 @@ class SavedCheckpoint:
         if directory := checkpoints.load(path.parent if path.name == FILE and not is_file else None):
             return cls(
                 str(directory / FILE),
-                f"{manager.last_place}/{FILE}",
+                f"{manager.last_location}/{FILE}",
                 manager.ranks,
                 device,
                 is_committed=True,

@@ -9,16 +9,22 @@ from typing import Any, Callable, Iterator, Sized
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from torchrelay.train.data.indexed import SamplerReader
-from torchrelay.train.data.reader import Sharing, not_reproducible
+from torchrelay.train.data.reader import StridedSharding, not_reproducible
 from torchrelay.train.errors import FolderRefused
 from torchrelay.train.lightning.global_batches import (
+    BatchLayout,
     GlobalBatchSampler,
-    Layout,
     is_standard_shard,
     layout_to_use,
 )
 from torchrelay.train.lightning.internals import pl
-from torchrelay.train.lightning.loaders import Place, ResumableLoader, has_state, is_indexed, own_reader
+from torchrelay.train.lightning.loaders import (
+    LoaderPosition,
+    ResumableLoader,
+    has_state,
+    is_indexed,
+    own_reader,
+)
 from torchrelay.train.runtime.environment import is_elastic
 from torchrelay.train.runtime.patching import Patches, replaced
 from torchrelay.train.runtime.reporting import say_on_rank0
@@ -114,7 +120,7 @@ class TrainingData:
         `samples_at_a_time` is for a checkpoint that holds no more of the data than that.
         """
         epoch, state = self._trainer.current_epoch, self._state
-        places = [Place()] * len(self._loaders)
+        places = [LoaderPosition()] * len(self._loaders)
         after = state.pop("after_epoch", [])
         for loader, saved in zip(self._loaders, after) if self._batches or not self._saved_ranks else ():
             loader.load_state_after_epoch(saved)
@@ -126,7 +132,7 @@ class TrainingData:
             if self._batches and before not in (0, self.samples_at_a_time):
                 state["samples_done"] = min(done * before, self._batches.samples - 1)
                 done = state["samples_done"] // self.samples_at_a_time
-                places = [Place(0, done, None, places[0].history)]
+                places = [LoaderPosition(0, done, None, places[0].history)]
         seeds = state["seeds"]
         if self._batches:
             self._batches.done, seeds = state["samples_done"], all_seeds(derive_seed(self._seed, epoch))
@@ -188,7 +194,7 @@ class TrainingData:
                 for each in loaders
             ]
         else:
-            reader = SamplerReader(first, self._batches, Sharing(self.rank, self._ranks, None))
+            reader = SamplerReader(first, self._batches, StridedSharding(self.rank, self._ranks, None))
             source = {"dataset": first.dataset, "sampler": original.batch_sampler.sampler}
             self._loaders = [ResumableLoader(first, reader, self.rank, source=source, sized=self._batches)]
             stage, limit = pl.trainer.states.RunningStage.TRAINING, self._trainer.limit_train_batches
@@ -211,9 +217,9 @@ class TrainingData:
         ):
             return None
 
-        layout = given = Layout(self._ranks, loader.batch_sampler.batch_size, self._accumulation)
+        layout = given = BatchLayout(self._ranks, loader.batch_sampler.batch_size, self._accumulation)
         if "layout" in state:
-            kept, before = Layout(*state["layout"]), Layout(*state["given"])
+            kept, before = BatchLayout(*state["layout"]), BatchLayout(*state["given"])
             layout = layout_to_use(kept, before, given, is_new_run=self._is_new_run)
         state.update(layout=tuple(layout), given=tuple(given))
         if layout.step != given.step:
@@ -234,7 +240,7 @@ class TrainingData:
             sampler = self._idle_sampler = original.batch_sampler.sampler
         return GlobalBatchSampler(sampler, layout, drop_last=loader.batch_sampler.drop_last)
 
-    def _saved_places(self) -> list[Place]:
+    def _saved_places(self) -> list[LoaderPosition]:
         assert self._saved
         if self._saved_ranks and not self._batches:
             raise FolderRefused(
@@ -244,15 +250,15 @@ class TrainingData:
             raise not_reproducible(f"it had {len(self._saved['places'])} loaders")
         if bool(self._saved["samples_at_a_time"]) != bool(self._batches):
             raise not_reproducible("its loader is of another kind")
-        return [Place(*each) for each in self._saved["places"]]
+        return [LoaderPosition(*each) for each in self._saved["places"]]
 
-    def _counted_places(self, done: int) -> list[Place]:
+    def _counted_places(self, done: int) -> list[LoaderPosition]:
         """Return the places for a checkpoint that has only Lightning's count, and its loaders' own state."""
         self._loop._combined_loader._load_state_dicts(self._loop._combined_loader_states_to_load)
         places = []
         for each in self._loaders:
             length = pl.utilities.data.sized_len(each)
             cycles = length and self._combined._mode == "max_size_cycle" and len(self._loaders) > 1
-            counted = Place(*divmod(done, length)) if cycles else Place(0, done)
-            places.append(Place() if has_state(each.loader) else counted)
+            counted = LoaderPosition(*divmod(done, length)) if cycles else LoaderPosition(0, done)
+            places.append(LoaderPosition() if has_state(each.loader) else counted)
         return places

@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from torchrelay.train.lightning.internals import pl
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """How a step's samples are divided."""
 
     ranks: int
@@ -31,7 +31,9 @@ class Layout(NamedTuple):
         return self.batch * self.accumulation
 
 
-def layout_to_use(kept: Layout, before: Layout, now: Layout, *, is_new_run: bool) -> Layout:
+def layout_to_use(
+    kept: BatchLayout, before: BatchLayout, now: BatchLayout, *, is_new_run: bool
+) -> BatchLayout:
     """Return the training's layout, which was `kept`, now that the script asks for `now` and not `before`."""
     if now.ranks == before.ranks:
         return kept if now == before else now
@@ -54,7 +56,7 @@ def is_standard_shard(sampler: Any, rank: int, ranks: int) -> bool:
 class GlobalBatchSampler:
     """The batches of all ranks together. `sampler` is a standard shard, or else gives all the samples."""
 
-    def __init__(self, sampler: Any, layout: Layout, *, drop_last: bool) -> None:
+    def __init__(self, sampler: Any, layout: BatchLayout, *, drop_last: bool) -> None:
         self.sampler, self.layout, self._drop_last = sampler, layout, drop_last
         self.done = 0
         """Samples to leave out of the batch that they end in, if the batch size changed in an epoch."""

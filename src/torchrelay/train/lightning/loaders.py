@@ -8,14 +8,14 @@ from typing import Any, Generator, Iterator, NamedTuple, cast
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchrelay.train.data.indexed import SamplerReader
-from torchrelay.train.data.reader import Batch, Reader, Sharing
+from torchrelay.train.data.reader import BatchReader, ReaderBatch, StridedSharding
 from torchrelay.train.data.shares import WHOLE, Part
 from torchrelay.train.data.sources import SourceHistory
 from torchrelay.train.data.streams import LoaderReader
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seeded
 
 
-class Place(NamedTuple):
+class LoaderPosition(NamedTuple):
     """Where a loader is in an epoch."""
 
     cycle: int = 0
@@ -26,7 +26,7 @@ class Place(NamedTuple):
     history: dict[str, Any] | None = None
 
 
-class _Unshared(Sharing):
+class _NoSharding(StridedSharding):
     """Leaves a rank's own batches whole. Its rank still seeds the workers."""
 
     def parts_of(self, samples: int) -> list[Part]:  # type: ignore[override]
@@ -48,11 +48,11 @@ def is_indexed(loader: Any) -> bool:
     )
 
 
-def own_reader(loader: Any, rank: int) -> Reader:
+def own_reader(loader: Any, rank: int) -> BatchReader:
     """Return the reader of a loader that forms this rank's batches itself."""
     if not is_indexed(loader):
         return LoaderReader(loader)
-    reader = SamplerReader(loader, loader.batch_sampler, _Unshared(rank, 1, None))
+    reader = SamplerReader(loader, loader.batch_sampler, _NoSharding(rank, 1, None))
     reader.is_rank_local = True
     return reader
 
@@ -63,17 +63,17 @@ class ResumableLoader:
     `source` is the object whose attributes decide the order, and `sized` the one that has the length.
     """
 
-    def __init__(self, loader: Any, reader: Reader, rank: int, *, source: Any, sized: Any) -> None:
+    def __init__(self, loader: Any, reader: BatchReader, rank: int, *, source: Any, sized: Any) -> None:
         self.loader, self._reader, self._rank = loader, reader, rank
         self._source, self._sized = source, sized
         self._history, self._pass = SourceHistory(), ExitStack()
-        self._next: Place | None = None
-        self.place, self.weight = Place(), 1.0
+        self._next: LoaderPosition | None = None
+        self.place, self.weight = LoaderPosition(), 1.0
 
     def __len__(self) -> int:
         return len(self._sized)
 
-    def begin_epoch(self, seeds: dict[str, int], place: Place) -> None:
+    def begin_epoch(self, seeds: dict[str, int], place: LoaderPosition) -> None:
         self._seeds, self._next = seeds, place
         if place.history:
             self._history = SourceHistory(place.history)
@@ -99,7 +99,10 @@ class ResumableLoader:
             return iter(())
         self._pass.close()
         self._pass.enter_context(self._history.one_pass(self._source))
-        self.place, self._next = place._replace(history=self._history.state_dict()), Place(place.cycle + 1)
+        self.place, self._next = (
+            place._replace(history=self._history.state_dict()),
+            LoaderPosition(place.cycle + 1),
+        )
         seeds = {name: derive_seed(seed, place.cycle) for name, seed in self._seeds.items()}
         start, saved = place.done, {"seeds": seeds, "snapshot": None} if not place.done else None
         if place.last:
@@ -110,7 +113,7 @@ class ResumableLoader:
             next(items, None)
         return items
 
-    def _load(self, batches: Iterator[Batch], seed: int) -> Iterator[Any]:
+    def _load(self, batches: Iterator[ReaderBatch], seed: int) -> Iterator[Any]:
         # Workers, and the reader of a stream, have seeds of their own for each batch already.
         needs_seeds = isinstance(self._reader, SamplerReader) and not self.loader.num_workers
         seeds = all_seeds(derive_seed(seed, self._rank))

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torchrelay.train.checkpoint.manager import CheckpointManager
 from torchrelay.train.checkpoint.settings import (
     SettingKey,
-    Settings,
+    SettingsMerger,
     adding_only_new_groups,
     is_scheduler,
     new_assignments,
@@ -33,7 +33,7 @@ class Optimization:
         inner = [getattr(each, "optimizer", each) for each in trainer.optimizers]  # DeepSpeed wraps them.
         self._optimizers = _named("optimizer", [each for each in inner if isinstance(each, Optimizer)])
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs if is_scheduler(each.scheduler)]
-        self._settings = Settings({**self._optimizers, **_named("scheduler", schedulers)})
+        self._settings = SettingsMerger({**self._optimizers, **_named("scheduler", schedulers)})
         self._group_counts = {name: len(each.param_groups) for name, each in self._optimizers.items()}
         self._flags = self._read_flags()
         self._saved = saved or {"settings": None, "assigned": {}, "added_groups": {}, "flags": {}}

@@ -13,7 +13,7 @@ from torchrelay.protocol.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, JO
 from torchrelay.train.errors import FolderRefused
 
 
-class Attempt(NamedTuple):
+class AttemptInfo(NamedTuple):
     job: str
     """Empty if nothing tells this job from another."""
     number: int
@@ -24,13 +24,13 @@ class Attempt(NamedTuple):
     """`job`, if no later job can have the same. A torchrun `--rdzv-id` may well be used again."""
 
 
-def this_attempt() -> Attempt:
+def this_attempt() -> AttemptInfo:
     uid, supervised = os.environ.get(JOB_UID_VARIABLE, ""), save_grace() is not None
     job = uid or os.environ.get("TORCHELASTIC_RUN_ID", "none")
     job = "" if job == "none" else job
     restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0)
     number = int(os.environ.get(ATTEMPT_VARIABLE) or restarts + 1)
-    return Attempt(
+    return AttemptInfo(
         job, number, supervised, os.environ.get(JOB_VARIABLE, ""), job if uid or supervised else ""
     )
 
@@ -51,7 +51,7 @@ def save_grace() -> float | None:
     return float(grace) if grace else None
 
 
-def default_folder() -> str:
+def default_directory() -> str:
     if output := os.environ.get(OUTPUT_VARIABLE):
         return output
     raise FolderRefused(

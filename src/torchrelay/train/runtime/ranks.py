@@ -63,11 +63,11 @@ class RankGroup:
 
         If either raises, every rank raises the same SessionError. A lost peer is gloo's own RuntimeError.
         """
-        own = self._outcome(part)
+        own = self._result_or_error(part)
         if self.rank == 0:
             parts = [own, *(self._receive(peer) for peer in range(1, self.size))]
             errors = [each for each in parts if isinstance(each, SessionError)]
-            answers = errors[0] if errors else self._outcome(lambda: decide(parts))
+            answers = errors[0] if errors else self._result_or_error(lambda: decide(parts))
             if isinstance(answers, SessionError):
                 answers = [answers] * self.size
             for peer in range(1, self.size):
@@ -94,7 +94,7 @@ class RankGroup:
         """Run `work` on rank 0 alone, and give all its result."""
         return self.gather_and_broadcast(lambda: None, lambda _: work())
 
-    def is_alike(self, key: str, value: str) -> bool:
+    def is_same_on_all(self, key: str, value: str) -> bool:
         """Return whether `value` is as rank 0's, or on rank 0 as the last rank's. Each `key` serves once.
 
         It goes through the store, so it may be called while another thread uses the group.
@@ -132,7 +132,7 @@ class RankGroup:
         options._devices, options._timeout = [gloo.create_device(hostname=own)], _TIMEOUT
         return gloo(self.store, self.rank, self.size, options)
 
-    def _outcome(self, work: Callable[[], object]) -> Any:
+    def _result_or_error(self, work: Callable[[], object]) -> Any:
         try:
             return work()
         except SessionError as error:

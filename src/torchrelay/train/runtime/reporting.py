@@ -14,35 +14,35 @@ import torch.distributed as dist
 
 from torchrelay.protocol.shared_progress import SharedProgress
 from torchrelay.train.runtime.arguments import seconds
-from torchrelay.train.storage.urls import public
+from torchrelay.train.storage.urls import redacted
 
 _STORAGE_PHASES = ("load", "save")
 _SECONDS_FOR_A_TRY = 600.0
 
 _open_phases: list[tuple[str, float]] = []
-_storage_is_away = threading.Event()
+_storage_is_down = threading.Event()
 
 
 @lru_cache(maxsize=1)
-def _board(process: int) -> SharedProgress | None:
+def _shared_progress(process: int) -> SharedProgress | None:
     """Keyed by process, so that a fork looks for its own."""
     return SharedProgress.of_this_rank()
 
 
 def progress(step: int) -> None:
     """Report that `step` steps are done. Does nothing in a job that is not supervised."""
-    if board := _board(os.getpid()):
-        board.set_step(step)
+    if shared := _shared_progress(os.getpid()):
+        shared.set_step(step)
 
 
-def report_saved(step: int, place: str | os.PathLike[str] | None = None) -> None:
-    if board := _board(os.getpid()):
-        board.set_saved_step(step, public(place or ""))
+def report_saved(step: int, location: str | os.PathLike[str] | None = None) -> None:
+    if shared := _shared_progress(os.getpid()):
+        shared.set_saved_step(step, redacted(location or ""))
 
 
 def report_save_failure(step: int, reason: str) -> None:
-    if board := _board(os.getpid()):
-        board.set_save_failure(step, reason)
+    if shared := _shared_progress(os.getpid()):
+        shared.set_save_failure(step, reason)
 
 
 @contextmanager
@@ -70,18 +70,18 @@ def waiting_for_storage() -> Iterator[None]:
         if _current_phase()[0].partition(":")[0] in _STORAGE_PHASES:
             _report_phase()
 
-    _storage_is_away.set()
+    _storage_is_down.set()
     show()
     try:
         yield
     finally:
-        _storage_is_away.clear()
+        _storage_is_down.clear()
         show()
 
 
 def _current_phase() -> tuple[str, float]:
     name, limit = next(iter(_open_phases[-1:]), ("", 0))
-    if _storage_is_away.is_set() and name in _STORAGE_PHASES:
+    if _storage_is_down.is_set() and name in _STORAGE_PHASES:
         return f"{name}: waiting for storage", max(limit, _SECONDS_FOR_A_TRY)
     return name, limit
 
@@ -89,8 +89,8 @@ def _current_phase() -> tuple[str, float]:
 def _report_phase() -> None:
     """Looks again after writing, so that of two threads the slower leaves nothing stale."""
     shown = None
-    while (board := _board(os.getpid())) and (current := _current_phase()) != shown:
-        board.set_phase(*current)
+    while (shared := _shared_progress(os.getpid())) and (current := _current_phase()) != shown:
+        shared.set_phase(*current)
         shown = current
 
 

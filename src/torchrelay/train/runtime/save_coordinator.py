@@ -22,10 +22,10 @@ from torch._C._distributed_c10d import Store
 
 from torchrelay.train.errors import PeerExited, SessionError
 from torchrelay.train.runtime.ranks import RankGroup
-from torchrelay.train.runtime.sigterm import Sigterm
+from torchrelay.train.runtime.sigterm import SigtermHandler
 
 _LONGEST_WAIT = timedelta(days=7)  # The store counts its timeout in 32 bits of milliseconds.
-_SECONDS_TO_WIND_UP = 2
+_JOIN_SECONDS = 2
 
 
 class SaveDecision(NamedTuple):
@@ -46,7 +46,7 @@ def combine_offers(offers: list[SaveDecision]) -> SaveDecision:
 
 
 class SaveCoordinator:
-    def __init__(self, ranks: RankGroup, sigterm: Sigterm, interval: float = math.inf) -> None:
+    def __init__(self, ranks: RankGroup, sigterm: SigtermHandler, interval: float = math.inf) -> None:
         """Rank 0's clock opens a round `interval` seconds after the last, once that one's work is done."""
         self._ranks = ranks
         self._sigterm = sigterm
@@ -96,11 +96,11 @@ class SaveCoordinator:
 
     def begin(self, work: Callable[[], None]) -> None:
         """Have the thread do `work`, which may use the ranks. An error comes out at a later boundary."""
-        self._hand_over(work, last=False)
+        self._submit(work, last=False)
 
     def finish(self, work: Callable[[], None]) -> None:
         """Do `work`, and end the thread."""
-        self._hand_over(work, last=True)
+        self._submit(work, last=True)
         self._thread.join()
         if self._failure:
             raise self._failure
@@ -112,11 +112,11 @@ class SaveCoordinator:
                 self._exiting = True
                 self._changed.notify_all()
             self._open_round()
-            self._thread.join(_SECONDS_TO_WIND_UP)
+            self._thread.join(_JOIN_SECONDS)
         if not self._thread.is_alive():
             self._ranks.close()
 
-    def _hand_over(self, work: Callable[[], None], *, last: bool) -> None:
+    def _submit(self, work: Callable[[], None], *, last: bool) -> None:
         with self._changed:
             self._work = (work, last)
             self._changed.notify_all()
@@ -131,7 +131,7 @@ class SaveCoordinator:
         try:
             # Connecting can take seconds of DNS look-ups, which the first step need not wait for.
             store = self._ranks.store_to_wait_on()
-            while self._take_part(store):
+            while self._run_round(store):
                 pass
         except BaseException as error:
             if isinstance(error, SessionError):  # Every rank has it, so every rank is leaving.
@@ -140,7 +140,7 @@ class SaveCoordinator:
                 self._failure = error
                 self._changed.notify_all()
 
-    def _take_part(self, store: Store) -> bool:
+    def _run_round(self, store: Store) -> bool:
         """One round. Returns whether there may be another."""
         _wait_for(store, f"round/{self._round}")
         with self._changed:

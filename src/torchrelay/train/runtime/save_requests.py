@@ -8,14 +8,14 @@ import os
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import report_saved
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
-from torchrelay.train.runtime.sigterm import EXIT_CODE, Sigterm
+from torchrelay.train.runtime.sigterm import EXIT_CODE, SigtermHandler
 
 
 class _Requests:
     current: _Requests | None = None
 
     def __init__(self) -> None:
-        self.sigterm = Sigterm()
+        self.sigterm = SigtermHandler()
         try:
             self.ranks = RankGroup()
         except BaseException:

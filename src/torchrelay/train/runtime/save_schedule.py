@@ -9,7 +9,7 @@ from datetime import timedelta
 from torchrelay.train.runtime.arguments import steps_and_seconds
 from torchrelay.train.runtime.ranks import RankGroup
 
-_MOST_STEPS_BETWEEN_LOOKS = 50
+_MAX_STEPS_BETWEEN_CHECKS = 50
 
 
 class SaveSchedule:
@@ -20,19 +20,19 @@ class SaveSchedule:
         self.restart(0)
 
     def restart(self, step: int) -> None:
-        self._saved_step, self._saved_at, self._next_look = step, time.monotonic(), step + 1
+        self._saved_step, self._saved_at, self._next_check = step, time.monotonic(), step + 1
 
     def is_due(self, step: int, ranks: RankGroup) -> bool:
         if self._steps:
             return step // self._steps > self._saved_step // self._steps
-        if self._seconds == math.inf or step < self._next_look:
+        if self._seconds == math.inf or step < self._next_check:
             return False
-        self._next_look = step + ranks.run_on_rank0(lambda: self._steps_to_wait(step))
-        return self._next_look == step
+        self._next_check = step + ranks.run_on_rank0(lambda: self._steps_to_wait(step))
+        return self._next_check == step
 
     def _steps_to_wait(self, step: int) -> int:
         passed = time.monotonic() - self._saved_at
         if passed >= self._seconds:
             return 0
         steps_left = (self._seconds - passed) * (step - self._saved_step) / max(passed, 1e-9)
-        return max(1, min(int(steps_left / 2), _MOST_STEPS_BETWEEN_LOOKS))
+        return max(1, min(int(steps_left / 2), _MAX_STEPS_BETWEEN_CHECKS))

@@ -27,23 +27,23 @@ class _Shield:
     fork = threading.local()
 
 
-class Sigterm:
+class SigtermHandler:
     """Catches the signal from its creation until `restore`. One at a time in a process."""
 
-    _current: Sigterm | None = None
+    _current: SigtermHandler | None = None
     _watching_forks = False
 
     def __init__(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             raise SessionError("saving on request needs the main thread, where Python handles signals")
-        if Sigterm._current:
+        if SigtermHandler._current:
             raise SessionError("a Session is open already, or save_requested() is in use: use one at a time")
         self.received = False
         self.on_receipt: Callable[[], None] = lambda: None
         self._previous: Any = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
-        Sigterm._current = self
-        if not Sigterm._watching_forks:
-            Sigterm._watching_forks = True
+        SigtermHandler._current = self
+        if not SigtermHandler._watching_forks:
+            SigtermHandler._watching_forks = True
             os.register_at_fork(
                 before=_before_fork,
                 after_in_parent=_after_fork_in_parent,
@@ -55,7 +55,7 @@ class Sigterm:
         self.on_receipt = lambda: None
         if not exiting:
             signal.signal(signal.SIGTERM, self._previous)
-        Sigterm._current = None
+        SigtermHandler._current = None
 
     def _handle(self, *_: object) -> None:
         self.received = True
@@ -81,10 +81,12 @@ def shield_from_all_but(parent: int) -> None:
     if _CAN_TELL_THE_SENDER and not _Shield.up:
         _Shield.up = True
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # A mask outlasts torch's own handler.
-        threading.Thread(target=_obey, args=(parent,), name="torchrelay-sigterm", daemon=True).start()
+        threading.Thread(
+            target=_wait_for_sigterm, args=(parent,), name="torchrelay-sigterm", daemon=True
+        ).start()
 
 
-def _obey(parent: int) -> None:
+def _wait_for_sigterm(parent: int) -> None:
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
         pass
     if get_worker_info():
@@ -101,7 +103,7 @@ def _before_fork() -> None:
     """
     caller = sys._getframe().f_back
     for_worker = caller is not None and caller.f_globals.get("__name__") == "multiprocessing.popen_fork"
-    _Shield.fork.wanted = _CAN_TELL_THE_SENDER and for_worker and Sigterm._current is not None
+    _Shield.fork.wanted = _CAN_TELL_THE_SENDER and for_worker and SigtermHandler._current is not None
     if _Shield.fork.wanted:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
@@ -112,8 +114,8 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
-    if Sigterm._current:
-        Sigterm._current.restore()
+    if SigtermHandler._current:
+        SigtermHandler._current.restore()
     if _Shield.fork.wanted:
         shield_from_all_but(os.getppid())
     elif _Shield.up:  # The mask is inherited, and the thread that listens is not.

@@ -31,7 +31,7 @@ from torchrelay.protocol.checkpoints import (
 )
 from torchrelay.protocol.launch import DURABLE_VARIABLE
 from torchrelay.train.errors import FolderRefused
-from torchrelay.train.runtime.environment import Attempt
+from torchrelay.train.runtime.environment import AttemptInfo
 from torchrelay.train.storage.bucket_lease import BucketLease
 from torchrelay.train.storage.lease import lease_path, leases_in, say_discarding
 from torchrelay.train.storage.remote import Remote, RemotePath
@@ -70,7 +70,7 @@ class BucketStore(CheckpointStore):
     def destination(self, name: CheckpointName) -> RemotePath:
         return self.root / str(name)
 
-    def acquire(self, attempt: Attempt) -> None:
+    def acquire(self, attempt: AttemptInfo) -> None:
         self.lease = BucketLease(self.root, attempt)
         try:
             self._settle_unfinished(self.root)

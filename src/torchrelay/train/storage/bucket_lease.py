@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 
 from torchrelay.protocol.checkpoints import DISCARDED, checkpoints_in
-from torchrelay.train.runtime.environment import Attempt
+from torchrelay.train.runtime.environment import AttemptInfo
 from torchrelay.train.runtime.reporting import say
 from torchrelay.train.storage.lease import (
     DEAD_AFTER_SECONDS,
@@ -27,7 +27,7 @@ from torchrelay.train.storage.lease import (
 from torchrelay.train.storage.remote import RemotePath
 
 HEARTBEAT_SECONDS = 3.0  # Every write costs money, and some stores allow an object only one a second.
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _LONGEST_BACKOFF = 0.5
 _SECONDS_TO_RELEASE = 5.0
 _RECORD, _HEARTBEAT = "holder-", "pulse-"
@@ -37,7 +37,7 @@ class BucketLease:
     generation: int
     run: str
 
-    def __init__(self, root: RemotePath, attempt: Attempt) -> None:
+    def __init__(self, root: RemotePath, attempt: AttemptInfo) -> None:
         self._root = root
         while not self._try_to_acquire(attempt):
             time.sleep(random.SystemRandom().uniform(0, _LONGEST_BACKOFF))
@@ -54,7 +54,7 @@ class BucketLease:
         """Stop the heartbeat. The record stays, to tell who came last."""
         self._candidate.release()
 
-    def _try_to_acquire(self, attempt: Attempt) -> bool:
+    def _try_to_acquire(self, attempt: AttemptInfo) -> bool:
         """Return False if someone else tried meanwhile."""
         root, holder = self._root, None
         used = [name.generation for each in (root, root / DISCARDED) for name in checkpoints_in(each)]
@@ -113,8 +113,8 @@ class LeaseCandidate:
         try:
             last = self._heartbeat.read_bytes()
             say(f"waiting up to {DEAD_AFTER_SECONDS:g} s to see if {self.record.parent.parent} is in use")
-            for _ in range(round(DEAD_AFTER_SECONDS / _LOOK_SECONDS)):
-                time.sleep(_LOOK_SECONDS)
+            for _ in range(round(DEAD_AFTER_SECONDS / _POLL_SECONDS)):
+                time.sleep(_POLL_SECONDS)
                 if self._heartbeat.read_bytes() != last:
                     return True
         except FileNotFoundError:

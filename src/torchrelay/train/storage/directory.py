@@ -20,7 +20,7 @@ from torchrelay.protocol.checkpoints import (
     list_checkpoints,
 )
 from torchrelay.train.errors import FolderRefused
-from torchrelay.train.runtime.environment import Attempt, require_durable
+from torchrelay.train.runtime.environment import AttemptInfo, require_durable
 from torchrelay.train.storage.directory_lease import DirectoryLease
 from torchrelay.train.storage.lease import work_path
 from torchrelay.train.storage.store import CheckpointStore
@@ -55,7 +55,7 @@ class DirectoryStore(CheckpointStore):
     def destination(self, name: CheckpointName) -> Path:
         return self.root / str(name)
 
-    def acquire(self, attempt: Attempt) -> None:
+    def acquire(self, attempt: AttemptInfo) -> None:
         try:
             self.lease = DirectoryLease(self.root, attempt)
         except OSError as error:

@@ -27,7 +27,7 @@ from functools import partial
 from pathlib import Path
 
 from torchrelay.protocol.checkpoints import checkpoints_in
-from torchrelay.train.runtime.environment import Attempt
+from torchrelay.train.runtime.environment import AttemptInfo
 from torchrelay.train.storage.lease import (
     DEAD_AFTER_SECONDS,
     LeaseRecord,
@@ -48,7 +48,7 @@ class DirectoryLease:
     generation: int
     run: str
 
-    def __init__(self, root: Path, attempt: Attempt) -> None:
+    def __init__(self, root: Path, attempt: AttemptInfo) -> None:
         self._root = root
         root.mkdir(parents=True, exist_ok=True)
         while not self._try_to_acquire(attempt):
@@ -70,7 +70,7 @@ class DirectoryLease:
         """Stop the heartbeat. The record stays, to tell who came last."""
         self._heartbeat.stop(lease_path(self._root, self.generation))
 
-    def _try_to_acquire(self, attempt: Attempt) -> bool:
+    def _try_to_acquire(self, attempt: AttemptInfo) -> bool:
         """Return False if someone else took the lease meanwhile."""
         root, holder = self._root, None
         # In this order, a competitor that comes in between ends up with the number that we then fail to get.

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from torchrelay.train.errors import FolderRefused
-from torchrelay.train.runtime.environment import default_folder
+from torchrelay.train.runtime.environment import default_directory
 from torchrelay.train.storage.bucket import BucketStore
 from torchrelay.train.storage.directory import DirectoryStore
 from torchrelay.train.storage.store import CheckpointStore
@@ -17,10 +17,10 @@ _FLATTENED_URL = re.compile(r"[a-z][a-z0-9]+:/(?!/)")  # pathlib makes one slash
 
 
 def store_at(
-    place: str | os.PathLike[str] | None, directory: type[DirectoryStore] = DirectoryStore
+    location: str | os.PathLike[str] | None, directory: type[DirectoryStore] = DirectoryStore
 ) -> CheckpointStore:
     """Return the store at a path or URL, by default the job's output. It touches nothing yet."""
-    text = default_folder() if place is None else os.fspath(place)
+    text = default_directory() if location is None else os.fspath(location)
     if (flattened := _FLATTENED_URL.match(text)) and not Path(text).exists():
         raise FolderRefused(
             f"{flattened[0]}... is no path and no URL: give a URL as a string, since a Path drops a slash"

@@ -13,7 +13,7 @@ from typing import Callable, NamedTuple, Protocol, TypeVar, cast
 
 from torchrelay.protocol.checkpoints import CheckpointName
 from torchrelay.train.errors import FolderRefused, Superseded
-from torchrelay.train.runtime.environment import Attempt
+from torchrelay.train.runtime.environment import AttemptInfo
 from torchrelay.train.runtime.reporting import say
 from torchrelay.train.storage.remote import Location
 
@@ -45,7 +45,7 @@ class LeaseRecord(NamedTuple):
     run: str = ""
 
     @classmethod
-    def following(cls, holder: LeaseRecord | None, attempt: Attempt) -> LeaseRecord:
+    def following(cls, holder: LeaseRecord | None, attempt: AttemptInfo) -> LeaseRecord:
         """Return the record of `attempt`. Under plain torchrun, a restart continues the last holder's run."""
         is_restart = holder and holder.job == attempt.job and attempt.number > 1
         run = attempt.run or (holder.run if holder and is_restart else "") or secrets.token_hex(8)
@@ -78,7 +78,7 @@ def work_path(root: AnyPath, generation: int) -> AnyPath:
 
 
 def require_vacant(
-    attempt: Attempt, holder: LeaseRecord, root: Location, is_alive: Callable[[], bool]
+    attempt: AttemptInfo, holder: LeaseRecord, root: Location, is_alive: Callable[[], bool]
 ) -> None:
     """Raise unless `attempt` may take the lease: from an older attempt of its job, or from a dead holder."""
     if attempt.job and holder.job == attempt.job:

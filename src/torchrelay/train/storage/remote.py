@@ -15,7 +15,7 @@ from typing import IO, Any, Callable, Iterator, TypeVar, Union
 
 from torchrelay.train.errors import FolderRefused
 from torchrelay.train.storage.retry import (
-    Unreachable,
+    StorageUnreachable,
     concerns_credentials,
     is_transient,
     note_progress,
@@ -23,13 +23,13 @@ from torchrelay.train.storage.retry import (
     retry_seconds,
     run_with_timeout,
 )
-from torchrelay.train.storage.urls import public, without_secrets_of
+from torchrelay.train.storage.urls import redact_error, redacted
 
 Result = TypeVar("Result")
 
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "az": "adlfs"}
 _READ_AHEAD_BYTES = 2 << 20
-_MOST_BYTES_A_REQUEST = 64 << 20
+_MAX_REQUEST_BYTES = 64 << 20
 _REMOVALS_AT_ONCE = 16
 _PIECE_BYTES = 8 << 20
 
@@ -39,7 +39,7 @@ class Remote:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self.place = public(url).rstrip("/")
+        self.location = redacted(url).rstrip("/")
         self.protocol = url.partition("://")[0]
         self._idle: list[Any] = []
         self._shared: Any = None
@@ -47,15 +47,15 @@ class Remote:
     def connect(self) -> None:
         self._retry_seconds = retry_seconds()
         if "cache::" in self.protocol:
-            raise FolderRefused(f"{self.place} would hide what other ranks write: leave out the cache")
+            raise FolderRefused(f"{self.location} would hide what other ranks write: leave out the cache")
         try:
-            self.ask(lambda fs: None)
+            self.call(lambda fs: None)
         except OSError as error:
-            raise FolderRefused(f"cannot keep checkpoints in {self.place}: {error}") from None
+            raise FolderRefused(f"cannot keep checkpoints in {self.location}: {error}") from None
         if not self.root:
-            raise FolderRefused(f"{public(self._url)} names no bucket or folder")
+            raise FolderRefused(f"{redacted(self._url)} names no bucket or folder")
 
-    def ask(self, work: Callable[[Any], Result], *, retries: bool = True, transfer: bool = False) -> Result:
+    def call(self, work: Callable[[Any], Result], *, retries: bool = True, transfer: bool = False) -> Result:
         """Run `work` on the file system, in a thread of its own. It may be repeated."""
 
         def request() -> Result:
@@ -66,8 +66,8 @@ class Remote:
             except Exception as error:
                 raise self._translate(error) from None
 
-        once = partial(run_with_timeout, request, self.place, transfer=transfer)
-        return retry(once, self.place, self._retry_seconds) if retries else once()
+        once = partial(run_with_timeout, request, self.location, transfer=transfer)
+        return retry(once, self.location, self._retry_seconds) if retries else once()
 
     @contextmanager
     def _file_system(self) -> Iterator[Any]:
@@ -104,11 +104,11 @@ class Remote:
         return fs
 
     def _translate(self, error: Exception) -> OSError:
-        text = " ".join(without_secrets_of(self._url, str(error)).split()) or type(error).__name__
+        text = " ".join(redact_error(self._url, str(error)).split()) or type(error).__name__
         if isinstance(error, ImportError):
             package = _DRIVERS.get(self.protocol)
-            remedy = f"install {package}, as with --requirements" if package else text
-            return OSError(f"there is no driver for {self.protocol}://: {remedy}")
+            fix = f"install {package}, as with --requirements" if package else text
+            return OSError(f"there is no driver for {self.protocol}://: {fix}")
         if concerns_credentials(error):
             return PermissionError(
                 f"the credentials are missing or refused ({text}): "
@@ -116,7 +116,7 @@ class Remote:
             )
         if isinstance(error, FileNotFoundError):
             return FileNotFoundError(text)
-        return Unreachable(text) if is_transient(error) else OSError(text)
+        return StorageUnreachable(text) if is_transient(error) else OSError(text)
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class RemotePath:
     """Whether to wait out an outage, here and below."""
 
     def __str__(self) -> str:
-        return "/".join((self.remote.place, *self.parts))
+        return "/".join((self.remote.location, *self.parts))
 
     def __truediv__(self, name: str) -> RemotePath:
         return replace(self, parts=(*self.parts, name))
@@ -154,13 +154,13 @@ class RemotePath:
 
     def exists(self) -> bool:
         try:
-            self._ask(lambda fs: fs.info(self._key))  # fsspec's own `exists` takes any error for a no.
+            self._call(lambda fs: fs.info(self._key))  # fsspec's own `exists` takes any error for a no.
         except FileNotFoundError:
             return False
         return True
 
     def read_bytes(self) -> bytes:
-        return bytes(self._ask(lambda fs: fs.cat_file(self._key)))
+        return bytes(self._call(lambda fs: fs.cat_file(self._key)))
 
     def read_range(self, start: int, end: int) -> bytes:
         def read(fs: Any) -> bytes:
@@ -169,16 +169,16 @@ class RemotePath:
                 raise EOFError(f"{self.name} came cut short")
             return data
 
-        return self.remote.ask(read, retries=self.retries, transfer=True)
+        return self.remote.call(read, retries=self.retries, transfer=True)
 
     def open(self, mode: str = "rb") -> IO[bytes]:
         """To read. An outage costs only the request that it hits."""
         assert mode == "rb"
-        size = self._ask(lambda fs: fs.info(self._key)["size"])
+        size = self._call(lambda fs: fs.info(self._key)["size"])
         return io.BufferedReader(_Ranges(self, size), _READ_AHEAD_BYTES)
 
     def write_bytes(self, data: bytes) -> None:
-        self._ask(lambda fs: self._making_folders(fs, lambda: fs.pipe_file(self._key, data)))
+        self._call(lambda fs: self._creating_parents(fs, lambda: fs.pipe_file(self._key, data)))
 
     def touch(self) -> None:
         self.write_bytes(b"")
@@ -190,12 +190,12 @@ class RemotePath:
                     stream.write(piece)
                     note_progress()
 
-        self.remote.ask(send, retries=self.retries, transfer=True)
+        self.remote.call(send, retries=self.retries, transfer=True)
 
     @contextmanager
     def upload(self, fs: Any) -> Iterator[Any]:
-        """A stream to write to, inside `Remote.ask`: after a failure it has to be written from its start."""
-        stream = self._making_folders(fs, lambda: fs.open(self._key, "wb"))
+        """A stream to write to, inside `Remote.call`: after a failure it has to be written from its start."""
+        stream = self._creating_parents(fs, lambda: fs.open(self._key, "wb"))
         try:
             yield stream
             stream.close()
@@ -208,7 +208,7 @@ class RemotePath:
 
     def unlink(self) -> None:
         with suppress(FileNotFoundError):
-            self._ask(lambda fs: fs.rm_file(self._key))
+            self._call(lambda fs: fs.rm_file(self._key))
 
     def remove_tree(self) -> None:
         """fsspec's own `rm` reads names as patterns, and on S3 does not report what it failed to remove."""
@@ -218,14 +218,14 @@ class RemotePath:
                 (self / name).remove_tree()
             else:
                 files.append(self / name)
-        if len(files) > _REMOVALS_AT_ONCE and self._ask(lambda fs: fs.async_impl):
+        if len(files) > _REMOVALS_AT_ONCE and self._call(lambda fs: fs.async_impl):
             with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
                 list(pool.map(RemotePath.unlink, files))
         else:
             for file in files:
                 file.unlink()
         with suppress(OSError):
-            self.without_retries._ask(lambda fs: fs.isdir(self._key) and fs.rmdir(self._key))
+            self.without_retries._call(lambda fs: fs.isdir(self._key) and fs.rmdir(self._key))
 
     def abort_uploads(self) -> None:
         """S3 keeps, and charges for, the parts of a killed upload, which no listing of objects shows."""
@@ -239,24 +239,24 @@ class RemotePath:
                         fs.abort_mpu(bucket, upload["Key"], upload["UploadId"])
 
         with suppress(OSError):  # It takes permissions that nothing else needs.
-            self.without_retries._ask(abort)
+            self.without_retries._call(abort)
 
     @property
     def _key(self) -> str:
         return "/".join((self.remote.root, *self.parts))
 
-    def _ask(self, work: Callable[[Any], Result]) -> Result:
-        return self.remote.ask(work, retries=self.retries)
+    def _call(self, work: Callable[[Any], Result]) -> Result:
+        return self.remote.call(work, retries=self.retries)
 
     def _entries(self) -> dict[str, str]:
         try:
-            listing = self._ask(lambda fs: fs.ls(self._key, detail=True))
+            listing = self._call(lambda fs: fs.ls(self._key, detail=True))
         except FileNotFoundError:
             return {}
         kinds = {entry["name"].strip("/"): entry["type"] for entry in listing}
         return {key.rpartition("/")[2]: kind for key, kind in kinds.items() if key != self._key.strip("/")}
 
-    def _making_folders(self, fs: Any, create: Callable[[], Result]) -> Result:
+    def _creating_parents(self, fs: Any, create: Callable[[], Result]) -> Result:
         """For drivers that have folders. A missing bucket is more likely a typo, and is not made."""
         try:
             return create()
@@ -285,7 +285,7 @@ class _Ranges(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self._size - self._position, _MOST_BYTES_A_REQUEST))
+        count = max(0, min(len(buffer), self._size - self._position, _MAX_REQUEST_BYTES))
         if count:
             buffer[:count] = self._path.read_range(self._position, self._position + count)
             self._position += count

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Sequence
 
 from torchrelay.protocol.checkpoints import CheckpointInfo, CheckpointName, Manifest
-from torchrelay.train.runtime.environment import Attempt
+from torchrelay.train.runtime.environment import AttemptInfo
 from torchrelay.train.storage.lease import CheckpointLease
 from torchrelay.train.storage.remote import Location
 
@@ -40,7 +40,7 @@ class CheckpointStore(ABC):
         """Return where a checkpoint is once it is committed."""
 
     @abstractmethod
-    def acquire(self, attempt: Attempt) -> None:
+    def acquire(self, attempt: AttemptInfo) -> None:
         """Take the lease. From then on, no older attempt can commit or prune."""
 
     @abstractmethod

@@ -10,19 +10,19 @@ _LOGIN = re.compile(r"(?<=://)[^/@:]*:(?!\d+/)\S*@|(?<!abfs://)(?<!abfss://)(?<=
 _QUERY = re.compile(r"\?.*", re.DOTALL)
 
 
-def is_url(place: str) -> bool:
-    return "://" in place
+def is_url(location: str) -> bool:
+    return "://" in location
 
 
-def public(place: str | os.PathLike[str]) -> str:
+def redacted(location: str | os.PathLike[str]) -> str:
     """An absolute path, or a URL without its login and its query, which may be a signature."""
-    text = os.fspath(place)
+    text = os.fspath(location)
     if is_url(text):
         return _QUERY.sub("", _LOGIN.sub("", text))
     return text and os.path.abspath(text)  # noqa: PTH100
 
 
-def without_secrets_of(url: str, text: str) -> str:
+def redact_error(url: str, text: str) -> str:
     """For a driver's error, which may quote the URL whole or in pieces."""
     logins = [login[:-1].partition(":") for login in _LOGIN.findall(url)]
     passwords = [password or token for token, _, password in logins]
