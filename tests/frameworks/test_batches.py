@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchrelay.train.data.split import ContiguousSharding, Split
+from torchrelay.train.data.sharding import ContiguousSharding, Split
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)

@@ -22,13 +22,13 @@ from tests.train.launcher import note, signal_self
 from tests.train.scripts import assert_stops_change_nothing, joined, refusal_of
 from torchrelay.protocol.variables import ELASTIC_VARIABLE
 from torchrelay.train import FolderRefused, Session, SessionError
-from torchrelay.train.data import permutation
-from torchrelay.train.data.permutation import LARGEST_TABLE, Permutation
+from torchrelay.train.data import indexed
+from torchrelay.train.data.indexed import LARGEST_TABLE, Permutation
 
 
 @pytest.mark.parametrize("size", [20_000, 2**14, 2**14 + 1])
 def test_a_large_order_has_each_sample_once_and_is_well_mixed(size, monkeypatch):
-    monkeypatch.setattr(permutation, "LARGEST_TABLE", 0)
+    monkeypatch.setattr(indexed, "LARGEST_TABLE", 0)
     places = torch.arange(size)
     order, other = Permutation(size, 1)[places], Permutation(size, 2)[places]
     assert torch.equal(order.sort().values, places)

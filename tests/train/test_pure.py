@@ -10,8 +10,8 @@ import pytest
 from torchrelay.protocol.checkpoints import Damaged, Manifest
 from torchrelay.protocol.failures import PEER_EXITED_TYPE
 from torchrelay.protocol.shared_progress import SharedProgress
-from torchrelay.train.data.shares import global_batches, parts_of
 from torchrelay.train.errors import PeerExited
+from torchrelay.train.data.sharding import global_batches
 from torchrelay.train.runtime.arguments import seconds
 from torchrelay.train.runtime.rng import RandomState, all_seeds, seeded
 from torchrelay.train.runtime.save_coordinator import SaveDecision, combine_offers

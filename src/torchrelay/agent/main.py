@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 import signal
+import socket
 import threading
 import time
+from collections import deque
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +17,6 @@ from torchrelay.agent.attempt import Attempt, AttemptState
 from torchrelay.agent.connection import CoordinatorConnection, encode_within_limit
 from torchrelay.agent.logs.forwarder import STDERR, LogForwarder
 from torchrelay.agent.memory import MemoryMonitor
-from torchrelay.agent.ports import PortReserver
 from torchrelay.agent.rank import RankDirectory
 from torchrelay.agent.secrets import SecretMasker
 from torchrelay.agent.spawner import RankSpawner
@@ -31,6 +33,8 @@ _UNGROUPED = (
     "a rank is training with no process group, so each rank trains a model of its own; "
     "call torch.distributed.init_process_group and wrap the model, or run one rank"
 )
+_HELD = 8
+_REMEMBERED = 512
 
 
 def seconds_to_answer(grace: float, *, is_held: bool) -> float:
@@ -218,3 +222,37 @@ class Agent:
                 encode_within_limit(replace(self._secrets.masked(report), progress=progress))
             )
         return min(self._reported_at + interval - now, self._memory.poll_seconds)
+
+
+class PortReserver:
+    """Holds each port with a socket that is bound but never listens.
+
+    The kernel then gives the port to no one who asks for a free one, yet torch's store, which also sets
+    SO_REUSEADDR, can listen there. The last few stay held, since an attempt may be using one.
+    """
+
+    def __init__(self, host: str) -> None:
+        self._host = host
+        self._holders: deque[socket.socket] = deque()
+        self._used: deque[int] = deque(maxlen=_REMEMBERED)
+        self.renew()
+
+    @property
+    def next(self) -> int:
+        return self._used[-1]
+
+    def renew(self) -> None:
+        """Reserve a port that no recent attempt used, so that none of their leftover processes connects."""
+        with ExitStack() as rejected:
+            while (holder := self._bind()).getsockname()[1] in self._used:
+                rejected.enter_context(holder)
+        self._used.append(holder.getsockname()[1])
+        self._holders.append(holder)
+        if len(self._holders) > _HELD:
+            self._holders.popleft().close()
+
+    def _bind(self) -> socket.socket:
+        holder = socket.socket()
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((self._host, 0))
+        return holder

@@ -27,6 +27,7 @@ RECORD_FILE = "torchrelay.json"
 UNFINISHED, DISCARDED = ".unfinished", ".discarded"
 REPLACED = "replaced-"
 """The prefix of a framework's checkpoint that made way for another of the same step."""
+BLOCK_BYTES = 16 << 20  # Behind a URL, each is a request.
 
 _NAME = re.compile(r"checkpoint-([0-9]{4,})-([0-9]{6,})-step-([0-9]+)")
 _FRAMEWORK_NAME = re.compile(rf"(?:{REPLACED}[0-9]+-)?checkpoint-([0-9]+)")
@@ -227,6 +228,36 @@ def prunable(
     kept += [each for each in distinct if each not in kept][: max(0, keep - len(kept))]
     kept += [each for each in distinct if each.manifest.is_milestone]
     return [each for each in lineage if each not in kept]
+
+
+class Fingerprint:
+    def __init__(self) -> None:
+        self.size = self._checksum = 0
+
+    def add(self, block: bytes | memoryview) -> None:
+        self.size += len(block)
+        self._checksum = zlib.crc32(block, self._checksum)
+
+    def __str__(self) -> str:
+        return f"{self.size} bytes, crc32 {self._checksum:08x}"
+
+
+def fingerprint(path: Any) -> str:
+    found = Fingerprint()
+    with path.open("rb") as file:
+        while block := file.read(BLOCK_BYTES):
+            found.add(block)
+    return str(found)
+
+
+def verify(checkpoint: Any, file: str, expected: str) -> None:
+    """Raise Damaged if a file is missing or changed. Other errors may be the volume's, and pass on."""
+    try:
+        found = fingerprint(checkpoint / file)
+    except FileNotFoundError:
+        raise Damaged(f"{file} is missing") from None
+    if not found.startswith(expected):
+        raise Damaged(f"{file} fails its checksum")
 
 
 def _entries(root: Any) -> list[Any]:

@@ -12,14 +12,15 @@ from typing import Any, Generator, Iterator, Mapping
 from torch import Tensor
 
 from torchrelay.train.checkpoint.manager import CheckpointManager
-from torchrelay.train.checkpoint.random_marks import EPOCH
+from torchrelay.train.checkpoint.resume import EPOCH
 from torchrelay.train.checkpoint.saver import Saver
 from torchrelay.train.checkpoint.selection import ResumeOptions
 from torchrelay.train.checkpoint.state import Reshard, TrainingState
 from torchrelay.train.checkpoint.tensor_payload import holds_tensors
 from torchrelay.train.data.batch_loop import BatchLoops
 from torchrelay.train.data.position import BEFORE_LOOPS
-from torchrelay.train.data.reader import BatchReader, StridedSharding
+from torchrelay.train.data.reader import BatchReader
+from torchrelay.train.data.sharding import StridedSharding
 from torchrelay.train.data.sources import reader_for
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.runtime import reporting

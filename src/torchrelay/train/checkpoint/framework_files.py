@@ -20,6 +20,7 @@ from typing import Any, Callable, Iterable, Iterator
 import torch
 
 from torchrelay.protocol.checkpoints import (
+    BLOCK_BYTES,
     RECORD_FILE,
     CheckpointInfo,
     Damaged,
@@ -27,7 +28,9 @@ from torchrelay.protocol.checkpoints import (
     NewerFormat,
     Origin,
     checkpoints_in,
+    fingerprint,
     read_record,
+    verify,
 )
 from torchrelay.train.checkpoint.divergence import DivergenceCheck
 from torchrelay.train.checkpoint.manager import CheckpointManager
@@ -36,7 +39,6 @@ from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.runtime.environment import this_attempt
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import phase, report_save_failure, say_on_rank0
-from torchrelay.train.storage.checksums import BLOCK_BYTES, fingerprint, verify
 from torchrelay.train.storage.directory import FrameworkDirectoryStore
 from torchrelay.train.storage.factory import store_at
 from torchrelay.train.storage.remote import Location, RemotePath

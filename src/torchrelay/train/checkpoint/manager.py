@@ -16,13 +16,13 @@ from torchrelay.protocol.checkpoints import (
     Manifest,
     Origin,
     prunable,
+    verify,
 )
 from torchrelay.train.checkpoint.selection import ResumeOptions, select
 from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError, StorageFull
 from torchrelay.train.runtime.environment import arguments_digest, this_attempt
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import report_save_failure, say_on_rank0
-from torchrelay.train.storage.checksums import verify
 from torchrelay.train.storage.lease import work_path
 from torchrelay.train.storage.remote import Location
 from torchrelay.train.storage.store import CheckpointStore

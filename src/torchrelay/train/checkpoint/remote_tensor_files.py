@@ -10,8 +10,8 @@ from typing import IO, Any, Iterator
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan
 
+from torchrelay.protocol.checkpoints import Fingerprint
 from torchrelay.train.checkpoint.tensor_files import Shards, TensorWriter
-from torchrelay.train.storage.checksums import Fingerprint
 from torchrelay.train.storage.remote import RemotePath
 from torchrelay.train.storage.retry import note_progress
 

@@ -13,9 +13,8 @@ import torch
 from torchrelay.train.checkpoint.divergence import DivergenceCheck
 from torchrelay.train.checkpoint.frozen import FrozenFile
 from torchrelay.train.checkpoint.manager import CheckpointManager
-from torchrelay.train.checkpoint.random_marks import ENTRY, RandomMarks
 from torchrelay.train.checkpoint.restoring import StateRestorer
-from torchrelay.train.checkpoint.resume import SETTINGS, Resume
+from torchrelay.train.checkpoint.resume import ENTRY, SETTINGS, RandomMarks, Resume
 from torchrelay.train.checkpoint.state import RANDOM, TrainingState
 from torchrelay.train.checkpoint.tensor_payload import TensorPayload
 from torchrelay.train.data.position import END, Position, is_in_epoch

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.default_planner import (
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
-from torchrelay.train.storage.checksums import fingerprint
+from torchrelay.protocol.checkpoints import fingerprint
 
 METADATA_FILE = ".metadata"
 

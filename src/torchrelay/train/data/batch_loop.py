@@ -17,7 +17,7 @@ from torchrelay.train.checkpoint.state import TrainingState
 from torchrelay.train.data.position import is_in_epoch
 from torchrelay.train.data.read_ahead import MAX_DEPTH, ReadAhead
 from torchrelay.train.data.reader import BatchReader, ReaderBatch, not_reproducible
-from torchrelay.train.data.shares import Part
+from torchrelay.train.data.sharding import Part
 from torchrelay.train.data.sources import SourceHistory
 from torchrelay.train.data.wrappers import Counts, require_no_zip, restore_counts, waiting_counts
 from torchrelay.train.errors import FolderRefused, SessionError

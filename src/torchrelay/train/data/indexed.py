@@ -21,16 +21,14 @@ from torch.utils.data import (
 )
 
 from torchrelay.train.data.attributes import generators_in
-from torchrelay.train.data.permutation import Permutation
 from torchrelay.train.data.reader import (
     BatchReader,
     ReaderBatch,
-    StridedSharding,
     not_reproducible,
     start_loader,
     start_worker,
 )
-from torchrelay.train.data.shares import WHOLE, Part, global_batches
+from torchrelay.train.data.sharding import WHOLE, BatchSharding, Part, global_batches
 from torchrelay.train.runtime.digests import sample_digest
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seed_generator, seed_globally, seeded
 
@@ -38,6 +36,11 @@ _PLACES_AT_ONCE = 16384
 _TORCH_SAMPLERS = (DistributedSampler, RandomSampler, SequentialSampler)
 
 _worker_generators: list[Any] = []
+LARGEST_TABLE = 1 << 20
+"""Up to so many samples, the whole permutation is held. Checkpoints depend on this and on all below."""
+_ROUNDS = 8
+_MULTIPLIER = 0x45D9F3B  # Odd, and small enough that no product overflows.
+_LOW_32_BITS = 0xFFFFFFFF
 
 
 class DatasetReader(BatchReader):
@@ -46,7 +49,7 @@ class DatasetReader(BatchReader):
     def __init__(
         self,
         loader: DataLoader[Any],
-        sharding: StridedSharding,
+        sharding: BatchSharding,
         global_batch: int,
         *,
         shuffle: bool,
@@ -98,7 +101,7 @@ class SamplerReader(BatchReader):
     """
 
     def __init__(
-        self, loader: DataLoader[Any], batch_sampler: Iterable[Any], sharding: StridedSharding | None
+        self, loader: DataLoader[Any], batch_sampler: Iterable[Any], sharding: BatchSharding | None
     ) -> None:
         self._fetcher, self.source, self._sharding = Fetcher(loader), batch_sampler, sharding
         self.is_rank_local = sharding is None
@@ -229,3 +232,36 @@ def _seed_all(generators: list[Any], seed: int) -> None:
 def _start_worker(rank_process: int, then: Callable[[int], None] | None, worker: int) -> None:
     start_worker(rank_process, then, worker)
     _worker_generators[:] = generators_in(getattr(get_worker_info(), "dataset", None))
+
+
+class Permutation:
+    """A seeded permutation of `range(size)`. A large one is a Feistel network, computed for each place.
+
+    `as_table` holds it whole at any size, as trainings that began with format 1 did.
+    """
+
+    def __init__(self, size: int, seed: int, *, as_table: bool = False) -> None:
+        self._size, self._table = size, None
+        if as_table or size <= LARGEST_TABLE:
+            self._table = torch.randperm(size, generator=torch.Generator().manual_seed(seed), device="cpu")
+        self._half_bits = ((size - 1).bit_length() + 1) // 2
+        self._keys = [derive_seed(seed, index) & _LOW_32_BITS for index in range(_ROUNDS)]
+
+    def __getitem__(self, places: torch.Tensor) -> torch.Tensor:
+        if self._table is not None:
+            return self._table[places]
+        indexes = self._encrypt(places)
+        # The network permutes up to four times as many numbers. Those out of range go through it again.
+        while len(outside := (indexes >= self._size).nonzero().flatten()):
+            indexes[outside] = self._encrypt(indexes[outside])
+        return indexes
+
+    def _encrypt(self, numbers: torch.Tensor) -> torch.Tensor:
+        mask = (1 << self._half_bits) - 1
+        left, right = numbers >> self._half_bits, numbers & mask
+        for key in self._keys:
+            mixed = right ^ key
+            for _ in range(2):
+                mixed = (mixed ^ (mixed >> 16)) * _MULTIPLIER & _LOW_32_BITS
+            left, right = right, left ^ ((mixed ^ (mixed >> 16)) & mask)
+        return left << self._half_bits | right

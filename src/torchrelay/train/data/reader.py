@@ -5,12 +5,11 @@ from __future__ import annotations
 import multiprocessing
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from functools import lru_cache
 from typing import Any, Callable, Iterator, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from torchrelay.train.data.shares import Part, parts_of
+from torchrelay.train.data.sharding import Part
 from torchrelay.train.errors import FolderRefused
 from torchrelay.train.runtime.rng import all_seeds, draw_seeds
 from torchrelay.train.runtime.sigterm import blocked_for_spawned_workers, shield_from_all_but
@@ -24,18 +23,6 @@ class ReaderBatch(NamedTuple):
     """Has one item for each part. Batches may share it, so they are consumed in order."""
     state: dict[str, Any]
     """What else `read` needs to begin with this batch. A `digest` in it identifies the batch."""
-
-
-class StridedSharding(NamedTuple):
-    """How global batches are shared out among the data-parallel ranks."""
-
-    rank: int
-    size: int
-    micro_batch: int | None
-
-    @lru_cache(maxsize=256)  # noqa: B019
-    def parts_of(self, samples: int) -> list[Part]:
-        return parts_of(samples, self.rank, self.size, self.micro_batch)
 
 
 class BatchReader(ABC):

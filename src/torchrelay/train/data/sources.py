@@ -15,7 +15,8 @@ from torchrelay.train.data.attributes import (
     write_attributes,
 )
 from torchrelay.train.data.indexed import DatasetReader, SamplerReader, batch_sampler_of
-from torchrelay.train.data.reader import BatchReader, StridedSharding
+from torchrelay.train.data.reader import BatchReader
+from torchrelay.train.data.sharding import StridedSharding
 from torchrelay.train.data.streams import LoaderReader, StreamReader
 from torchrelay.train.runtime.arguments import positive
 

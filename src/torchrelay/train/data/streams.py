@@ -22,12 +22,11 @@ from torchrelay.train.data.attributes import read_attributes, write_attributes
 from torchrelay.train.data.reader import (
     BatchReader,
     ReaderBatch,
-    StridedSharding,
     not_reproducible,
     start_loader,
     start_worker,
 )
-from torchrelay.train.data.shares import WHOLE
+from torchrelay.train.data.sharding import WHOLE, BatchSharding
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.digests import sample_digest
 from torchrelay.train.runtime.rng import derive_seed, seeded
@@ -155,7 +154,7 @@ class StreamReader(BatchReader):
     def __init__(
         self,
         stream: Any,
-        sharding: StridedSharding,
+        sharding: BatchSharding,
         global_batch: int,
         *,
         drop_last: bool,

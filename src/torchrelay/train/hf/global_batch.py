@@ -12,7 +12,7 @@ from accelerate.utils import recursively_apply
 from torch.utils.data import IterableDataset
 
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
-from torchrelay.train.data.split import Split
+from torchrelay.train.data.sharding import Split
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.hf.loader import TrainerLoader, batch_sampler_of, sharding_of
 from torchrelay.train.hf.state import world_size_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from contextlib import ExitStack, suppress
 from math import ceil
-from typing import Any, Callable, Iterator, cast
+from typing import Any, Callable, Iterator
 
 from accelerate.data_loader import DataLoaderAdapter, DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import send_to_device, synchronize_rng_states
@@ -13,9 +13,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from torchrelay.train.data.indexed import SamplerReader
-from torchrelay.train.data.reader import BatchReader, ReaderBatch, StridedSharding, not_reproducible
+from torchrelay.train.data.reader import BatchReader, ReaderBatch, not_reproducible
+from torchrelay.train.data.sharding import ContiguousSharding, Split
 from torchrelay.train.data.sources import SourceHistory, own_loader_reader
-from torchrelay.train.data.split import ContiguousSharding, Split
 from torchrelay.train.data.streams import LoaderReader, StreamReader
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.ranks import RankGroup
@@ -203,11 +203,11 @@ def _reader_of(loader: Any, share: ContiguousSharding | None) -> BatchReader:
         )
         reader.is_rank_local = False  # Accelerate takes each rank's share of one order, so all need one seed.
         return reader
-    sharding, global_batch = cast(StridedSharding, share), share.split.global_batch
+    global_batch = share.split.global_batch
     if isinstance(base.dataset, IterableDataset):
         options = {name: getattr(base, name) for name in _STREAM_OPTIONS}
-        return StreamReader(base.dataset, sharding, global_batch, drop_last=base.drop_last, options=options)
+        return StreamReader(base.dataset, share, global_batch, drop_last=base.drop_last, options=options)
     batches = batch_sampler_of(loader)
     if type(batches.sampler) is LengthGroupedSampler:
         batches.sampler.batch_size = global_batch  # The Trainer gives it one rank's share.
-    return SamplerReader(base, BatchSampler(batches.sampler, global_batch, batches.drop_last), sharding)
+    return SamplerReader(base, BatchSampler(batches.sampler, global_batch, batches.drop_last), share)

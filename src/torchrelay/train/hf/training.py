@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 import torch
+import transformers
 import transformers.trainer
 from transformers import EarlyStoppingCallback, TrainerState
 from transformers.trainer_utils import TrainOutput, has_length
@@ -23,7 +24,6 @@ from torchrelay.train.hf.global_batch import GlobalBatch
 from torchrelay.train.hf.loader import TrainerLoader
 from torchrelay.train.hf.settings import TrainerSettings
 from torchrelay.train.hf.state import TRAINER_STATE_FILE, RankState, reload_sharded_optimizer
-from torchrelay.train.hf.versions import require_names, unsupported
 from torchrelay.train.runtime.patching import Patches, replaced
 from torchrelay.train.runtime.reporting import phase, progress, say_on_rank0
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seeded
@@ -60,6 +60,7 @@ _CONFLICTS_WITH_URLS = dict.fromkeys(
 torch.serialization.register_package(
     _AFTER_TORCHS_OWN, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None
 )
+TESTED_VERSIONS = "4.57 to 5.27"
 
 
 class Training:
@@ -352,3 +353,17 @@ def _check_trainer(trainer: Any, *, is_remote: bool) -> None:
         )
     if trainer.args.world_size < int(os.environ.get("WORLD_SIZE") or 1):
         raise SessionError("each rank would train alone: on CPUs, set use_cpu=True in TrainingArguments")
+
+
+def require_names(owner: object, *names: str) -> None:
+    """Refuse a version of transformers that lacks one of them. To replace it would silently do nothing."""
+    for name in names:
+        if not hasattr(owner, name):
+            raise unsupported(f"{getattr(owner, '__name__', type(owner).__name__)} has no {name}")
+
+
+def unsupported(reason: str) -> SessionError:
+    return SessionError(
+        f"RelayCallback cannot work with this Trainer on transformers {transformers.__version__}, as "
+        f"{reason}: use the training loop of transformers {TESTED_VERSIONS}"
+    )

@@ -19,8 +19,7 @@ from torchrelay.train.lightning.internals import pl, requested_checkpoint, requi
 from torchrelay.train.runtime.arguments import seconds
 from torchrelay.train.runtime.environment import default_directory
 from torchrelay.train.runtime.reporting import phase, progress
-from torchrelay.train.runtime.save_requests import save_requested
-from torchrelay.train.runtime.save_schedule import SaveSchedule
+from torchrelay.train.runtime.save_requests import SaveSchedule, save_requested
 
 _finished_fits: Counter[str] = Counter()
 """In this process, by folder."""

@@ -9,7 +9,8 @@ from typing import Any, Callable, Iterator, Sized
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from torchrelay.train.data.indexed import SamplerReader
-from torchrelay.train.data.reader import StridedSharding, not_reproducible
+from torchrelay.train.data.reader import not_reproducible
+from torchrelay.train.data.sharding import StridedSharding
 from torchrelay.train.errors import FolderRefused
 from torchrelay.train.lightning.global_batches import (
     BatchLayout,
@@ -194,7 +195,7 @@ class TrainingData:
                 for each in loaders
             ]
         else:
-            reader = SamplerReader(first, self._batches, StridedSharding(self.rank, self._ranks, None))
+            reader = SamplerReader(first, self._batches, StridedSharding(self.rank, self._ranks))
             source = {"dataset": first.dataset, "sampler": original.batch_sampler.sampler}
             self._loaders = [ResumableLoader(first, reader, self.rank, source=source, sized=self._batches)]
             stage, limit = pl.trainer.states.RunningStage.TRAINING, self._trainer.limit_train_batches

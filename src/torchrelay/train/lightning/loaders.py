@@ -8,8 +8,8 @@ from typing import Any, Generator, Iterator, NamedTuple, cast
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchrelay.train.data.indexed import SamplerReader
-from torchrelay.train.data.reader import BatchReader, ReaderBatch, StridedSharding
-from torchrelay.train.data.shares import WHOLE, Part
+from torchrelay.train.data.reader import BatchReader, ReaderBatch
+from torchrelay.train.data.sharding import NoSharding
 from torchrelay.train.data.sources import SourceHistory
 from torchrelay.train.data.streams import LoaderReader
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seeded
@@ -24,13 +24,6 @@ class LoaderPosition(NamedTuple):
     last: dict[str, Any] | None = None
     """The reader's state of the last batch that is done. A resume reads it again, to verify the place."""
     history: dict[str, Any] | None = None
-
-
-class _NoSharding(StridedSharding):
-    """Leaves a rank's own batches whole. Its rank still seeds the workers."""
-
-    def parts_of(self, samples: int) -> list[Part]:  # type: ignore[override]
-        return [WHOLE[0]._replace(places=range(samples))]
 
 
 def has_state(loader: Any) -> bool:
@@ -52,7 +45,7 @@ def own_reader(loader: Any, rank: int) -> BatchReader:
     """Return the reader of a loader that forms this rank's batches itself."""
     if not is_indexed(loader):
         return LoaderReader(loader)
-    reader = SamplerReader(loader, loader.batch_sampler, _NoSharding(rank, 1, None))
+    reader = SamplerReader(loader, loader.batch_sampler, NoSharding(rank))
     reader.is_rank_local = True
     return reader
 
