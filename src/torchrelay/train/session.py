@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, Generator, Iterator, Mapping
 
 from torch import Tensor
@@ -72,14 +73,13 @@ class Session:
         self._saver: Saver | None = None
         self._open = False
         self._totals: dict[str, int] = {}
-        self._in_epoch = self._in_step = self._save_wanted = False
+        self._in_epoch = self._in_step = self._is_save_deferred = False
         self._loops_in_epoch: Counter[str] = Counter()
         self._loops_outside: Counter[str] = Counter()
         self._persistent: tuple[Any, dict[str, Any], BatchReader] | None = None
         self._loop_end: tuple[str, object] | None = None
         """The place just after the last loop, and a signature of the objects there."""
-        self._expects_save = True
-        self._calls_save = False
+        self._has_called_save = self._has_ended_epoch = False
         self._step_loop: Generator[Any, None, None] | None = None
         """The `steps` or `batches` loop that was last begun."""
 
@@ -139,7 +139,7 @@ class Session:
                 raise
             finally:
                 self._leave_step_loop()
-                self._in_epoch, self._expects_save = False, self._calls_save
+                self._in_epoch, self._has_ended_epoch = False, True
                 position.end_epoch()
             self._boundary_between_loops(loop)
         saver.mark_random(f"{loop}+")
@@ -198,15 +198,16 @@ class Session:
         Otherwise it is the end of the step or the epoch, or the start of the next loop.
         """
         saver = self._entered
-        self._save_wanted = self._calls_save = self._expects_save = True
-        if not self._totals:
-            self._save_wanted = False
-            saver.boundary(BEFORE_LOOPS, save=True, now=True)
-        elif self._loop_end and not self._in_step:
+        self._has_called_save = True
+        self._is_save_deferred = bool(self._totals) and (self._in_step or not self._loop_end)
+        if self._is_save_deferred:
+            return
+        if self._loop_end:
             place, signature = self._loop_end
             is_unchanged = signature == self._state.signatures(by_content=False)
-            self._save_wanted = False
             saver.boundary(place, is_settled=False, save=True, now=is_unchanged)
+        else:
+            saver.boundary(BEFORE_LOOPS, save=True, now=True)
 
     @contextmanager
     def phase(self, name: str, hang_after: str | float | timedelta | None = None) -> Iterator[None]:
@@ -230,10 +231,14 @@ class Session:
 
     def _share(self, data_parallel: Any) -> tuple[int, int]:
         """Return this rank's number among those that take different samples, and how many they are."""
+        if data_parallel is None:
+            return self._default_share
+        members = members_of(data_parallel)
+        return members.index(self._entered.ranks.rank), len(members)
+
+    @cached_property
+    def _default_share(self) -> tuple[int, int]:
         saver, state = self._entered, self._state
-        if data_parallel is not None:
-            members = members_of(data_parallel)
-            return members.index(saver.ranks.rank), len(members)
         if not saver.layout.is_given and saver.ranks.size > 1:
             is_replicated = is_data_parallel(
                 state.modules, state.named_parameters().values(), saver.ranks.size
@@ -303,7 +308,8 @@ class Session:
                 reporting.progress(self._saver.position.step)
             self._saver.arrive(f"{loop}+")
             self._saver.mark_random(f"{loop}+")
-            if self._expects_save:
+            # A signature takes time, so a script that got through an epoch with no `save` gets none.
+            if self._has_called_save or not self._has_ended_epoch:
                 self._loop_end = (f"{loop}+", self._state.signatures(by_content=False))
 
     def _boundary_between_loops(self, place: str) -> None:
@@ -312,7 +318,7 @@ class Session:
 
     def _boundary(self, place: str, *, is_settled: bool = True, is_loop_edge: bool = False) -> None:
         self._require_between_steps()
-        save, self._save_wanted, self._loop_end = self._save_wanted, False, None
+        save, self._is_save_deferred, self._loop_end = self._is_save_deferred, False, None
         self._entered.boundary(place, is_settled=is_settled, is_loop_edge=is_loop_edge, save=save)
 
     def _require_between_steps(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Iterable
 import torch
 
 from torchrelay.train.errors import Diverged
+from torchrelay.train.runtime.parallelism import local_of
 from torchrelay.train.runtime.ranks import RankGroup
 
 _FINITE, _MASKED, _OVERFLOWED, _NAN = range(4)
@@ -43,8 +44,7 @@ class DivergenceCheck:
 def _grades(parameters: Iterable[tuple[str, Any]]) -> dict[str, int]:
     extremes = {}
     for name, parameter in parameters:
-        tensor = parameter.detach()
-        tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+        tensor = local_of(parameter.detach())
         tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
         if is_plain and tensor.is_floating_point() and tensor.numel():

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint.planner import SavePlan
 
-from torchrelay.train.checkpoint.skeleton import local_of
 from torchrelay.train.checkpoint.tensor_files import Shards, TensorWriter
 from torchrelay.train.runtime.digests import digest
+from torchrelay.train.runtime.parallelism import local_of
 from torchrelay.train.storage.remote import Location
 
 

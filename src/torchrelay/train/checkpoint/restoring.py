@@ -10,13 +10,13 @@ import torch
 from torchrelay.protocol.checkpoints import CheckpointInfo
 from torchrelay.train.checkpoint import skeleton
 from torchrelay.train.checkpoint.placement import own_keys, partition_key
-from torchrelay.train.checkpoint.skeleton import Target, key_of, local_of
+from torchrelay.train.checkpoint.skeleton import Target, key_of
 from torchrelay.train.checkpoint.state import GRADIENTS, RANDOM, UNSAVED, RankComparison, TrainingState
 from torchrelay.train.checkpoint.stateful import GeneratorState, StateMismatch
 from torchrelay.train.checkpoint.tensor_payload import reader_of
 from torchrelay.train.errors import FolderRefused
 from torchrelay.train.runtime.digests import digest
-from torchrelay.train.runtime.parallelism import DataParallel
+from torchrelay.train.runtime.parallelism import DataParallel, is_sharded, local_of
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import say_on_rank0
 from torchrelay.train.runtime.rng import derive_seed, group_to_reseed, seed_generator
@@ -200,6 +200,6 @@ def _sharded_like(target: Target, shape: torch.Size, dtype: torch.dtype) -> Any:
     if not target.sharded_by:
         return None
     for model in (target.live, target.parameter):
-        if skeleton.is_sharded(model) and local_of(model).shape == shape:
+        if is_sharded(model) and local_of(model).shape == shape:
             return model if model is target.live else torch.empty_like(model.detach(), dtype=dtype)
     raise StateMismatch(f"its {target.key} is sharded in another way")

@@ -17,6 +17,7 @@ from torch import nn
 from torchrelay.train.checkpoint.stateful import KeyPath, Stateful, StateMismatch
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.digests import is_dense
+from torchrelay.train.runtime.parallelism import is_sharded, local_of
 
 _MARKER = "torchrelay/tensor"
 
@@ -139,15 +140,6 @@ def load(pickled: bytes | bytearray) -> Any:
 
 def key_of(name: str, key_path: KeyPath) -> str:
     return ".".join(map(str, (name, *key_path)))
-
-
-def is_sharded(tensor: object) -> bool:
-    """Return whether it is a DTensor, whose module has had two names."""
-    return hasattr(tensor, "device_mesh")
-
-
-def local_of(tensor: Any) -> Any:
-    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def _inline(marker: dict[str, Any], gpu: torch.device) -> Any:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchrelay.train.checkpoint import skeleton
 from torchrelay.train.checkpoint.frozen import FrozenFile
 from torchrelay.train.checkpoint.placement import Shard, assign_writers
-from torchrelay.train.checkpoint.skeleton import SplitState, is_sharded, key_of, local_of
+from torchrelay.train.checkpoint.skeleton import SplitState, key_of
 from torchrelay.train.checkpoint.stateful import (
     CollectionState,
     GeneratorState,
@@ -31,6 +31,7 @@ from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.ddp_buckets import BucketOrder
 from torchrelay.train.runtime.digests import digest
 from torchrelay.train.runtime.gradients import GradientTracker
+from torchrelay.train.runtime.parallelism import is_sharded, local_of
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.rng import RandomState
 

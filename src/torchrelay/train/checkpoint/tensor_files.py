@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from torchrelay.protocol.checkpoints import fingerprint
+from torchrelay.train.runtime.parallelism import is_sharded, local_of
 
 METADATA_FILE = ".metadata"
 
@@ -98,12 +99,9 @@ class TensorReader:
         planner: Any = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner(tensors, self._metadata, False)
         plan = planner.create_local_plan()
-        wanted = sum(
-            (each.to_local() if hasattr(each, "to_local") else each).numel() for each in tensors.values()
-        )
-        if (
-            sum(math.prod(item.lengths) for item in plan.items) != wanted
-        ):  # torch would leave the rest as it is.
+        wanted = sum(local_of(each).numel() for each in tensors.values())
+        # torch would leave the rest as it is.
+        if sum(math.prod(item.lengths) for item in plan.items) != wanted:
             raise ValueError("it lacks a part of a sharded tensor")
         self._storage.read_data(plan, planner).wait()
 
@@ -117,10 +115,10 @@ def offsets_of(tensors: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     """Return where this rank's part of each tensor begins. One that has no part here is left out."""
     planner = _save_planner()
     planner.set_up_planner(
-        {key: each for key, each in tensors.items() if hasattr(each, "to_local")}, is_coordinator=False
+        {key: each for key, each in tensors.items() if is_sharded(each)}, is_coordinator=False
     )
     offsets = {item.index.fqn: tuple(item.index.offset) for item in planner.create_local_plan().items}
-    return {**{key: () for key, each in tensors.items() if not hasattr(each, "to_local")}, **offsets}
+    return {**{key: () for key, each in tensors.items() if not is_sharded(each)}, **offsets}
 
 
 def _save_planner() -> Any:

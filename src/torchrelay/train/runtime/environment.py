@@ -8,8 +8,14 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from torchrelay.protocol.launch import DURABLE_VARIABLE, OUTPUT_VARIABLE, SAVE_GRACE_VARIABLE
-from torchrelay.protocol.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
+from torchrelay.protocol.launch import DURABLE_VARIABLE, SAVE_GRACE_VARIABLE
+from torchrelay.protocol.variables import (
+    ATTEMPT_VARIABLE,
+    ELASTIC_VARIABLE,
+    JOB_UID_VARIABLE,
+    JOB_VARIABLE,
+    OUTPUT_VARIABLE,
+)
 from torchrelay.train.errors import FolderRefused
 
 

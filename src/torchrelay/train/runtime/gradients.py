@@ -9,6 +9,8 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from torchrelay.train.runtime.parallelism import is_sharded, local_of
+
 LONGEST_ACCUMULATION = 1024
 """An optimizer that has not stepped for so many steps of a loop is not waited for."""
 _LONGEST_TURN = 64
@@ -90,7 +92,7 @@ class GradientTracker:
         """Whether FSDP2 may be accumulating gradients that it has not reduced, which cannot be saved."""
         if not self._is_accumulating:
             return False
-        sharded = [p for each in self._optimizers() for p in parameters_of(each) if hasattr(p, "device_mesh")]
+        sharded = [p for each in self._optimizers() for p in parameters_of(each) if is_sharded(p)]
         return bool(sharded) and not self._pending(sharded)
 
     @property
@@ -141,7 +143,7 @@ def _is_as_left(last: _LastStep) -> bool:
 
 
 def _is_nonzero(gradient: Any) -> bool:
-    local = gradient.to_local() if hasattr(gradient, "to_local") else gradient
+    local = local_of(gradient)
     if local is not gradient and gradient._version == 0:  # It was never zeroed, whatever this shard holds.
         return True
     return bool((local.coalesce().values() if local.is_sparse else local).any())

@@ -61,7 +61,7 @@ def is_data_parallel(
     )
     has_fsdp = bool(fsdp) and any(isinstance(each, getattr(fsdp, "FSDPModule", ())) for each in modules)
     groups = [each.process_group.size() for each in modules if isinstance(each, DistributedDataParallel)]
-    sharded: list[Any] = [each for each in parameters if hasattr(each, "device_mesh")]
+    sharded: list[Any] = [each for each in parameters if is_sharded(each)]
     if not (groups or sharded):
         return None
     # FSDP2 shards along its mesh's last dimension, and replicates along the one before.
@@ -71,6 +71,16 @@ def is_data_parallel(
         and all(way.is_replicate() for way in each.placements[:-1])
         for each in sharded
     )
+
+
+def is_sharded(tensor: object) -> bool:
+    """Return whether it is a DTensor, without importing that class, whose module has had two names."""
+    return hasattr(tensor, "device_mesh")
+
+
+def local_of(tensor: Any) -> Any:
+    """Return this rank's shard of a DTensor, or any other tensor as it is."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def _number_groups(groups: list[list[int]]) -> list[int]:
