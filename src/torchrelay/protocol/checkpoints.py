@@ -231,6 +231,8 @@ def prunable(
 
 
 class Fingerprint:
+    """A file's size and CRC-32, in the form that a manifest records."""
+
     def __init__(self) -> None:
         self.size = self._checksum = 0
 

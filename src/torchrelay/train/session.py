@@ -99,7 +99,7 @@ class Session:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """After an exception nothing is saved: it may have come in the middle of a step."""
+        """Save the final checkpoint, except after an exception, which may have come in the middle of a step."""
         saver = self._entered
         try:
             if self._batch_loops.failure:
@@ -283,7 +283,7 @@ class Session:
             self._end_loop(loop)
 
     def _tracked(self, loop: Generator[Any, None, None]) -> Iterator[Any]:
-        """Pass a loop's items on. It ends with its epoch, even if the script has kept it after a `break`."""
+        """Yield a loop's items, and close it with its epoch, even if the script kept it after a `break`."""
         self._require_between_steps()
         self._step_loop = loop
         yield from loop

@@ -15,7 +15,7 @@ _FINITE, _MASKED, _OVERFLOWED, _NAN = range(4)
 
 
 class DivergenceCheck:
-    """Compares trained parameters with what they were at its creation.
+    """Detects trained parameters that have become non-finite since its creation.
 
     So a mask of `-inf` is no divergence. Nor is a gradient scaler's skipped step, which changes no parameter.
     """

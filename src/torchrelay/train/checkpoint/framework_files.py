@@ -144,7 +144,7 @@ class FrameworkCheckpoints:
         return path in _offered and str(_offered[path].parent) == str(self.store.root)
 
     def watch_for_divergence(self, parameters: Parameters) -> None:
-        """From now on `save` raises Diverged if any of these that is finite now is not."""
+        """Make `save` raise Diverged if one of these parameters is finite now and is not then."""
         self._divergence = (DivergenceCheck(parameters()), parameters)
 
     def save(
@@ -260,7 +260,7 @@ def _local_path(checkpoint: CheckpointInfo) -> Path:
 
 
 def _download(source: RemotePath, manifest: Manifest) -> Path:
-    """The ranks of one machine share the copy."""
+    """Download and verify a checkpoint, and return the copy, which the ranks of one machine share."""
     copy = _temporary_directory(source.parent) / "copies" / source.name
     receipt = copy.with_name("fetched")
     if copy.is_dir() and receipt.exists() and receipt.read_bytes() == manifest.encode():

@@ -1,4 +1,4 @@
-"""Spares a save the frozen parameters that have not changed, such as the base of a LoRA model.
+"""Avoid rewriting frozen parameters that have not changed, such as the base of a LoRA model.
 
 Each module's go in a file of their own, which later checkpoints get by a hard link. So every checkpoint is
 still whole. Two copies take turns, since damage to a single one would be damage to all checkpoints.

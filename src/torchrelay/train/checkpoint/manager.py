@@ -116,7 +116,7 @@ class CheckpointManager:
         return bool(origin and self.is_new_run and origin.arguments != self._origin.arguments)
 
     def refuse_idle_rerun(self, *, has_changes: bool = False) -> None:
-        """Call it if nothing was left to train. Other arguments or settings would have no effect."""
+        """Raise if a run that had nothing left to train has other arguments or settings, which had no effect."""
         if self.has_new_arguments or has_changes:
             raise FolderRefused(
                 f"{self.last_location} has finished its training with other arguments, so these would train "
@@ -163,7 +163,7 @@ class CheckpointManager:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Let every rank hear a SessionError of a collective in the block, before rank 0 exits with it."""
+        """Hold rank 0 on a collective's SessionError until every rank has received it."""
         try:
             yield
         except SessionError:

@@ -22,7 +22,7 @@ _DEPTH, _MAX_ITEMS = 6, 100_000
 
 
 class PlainState:
-    """`owners` has, by a lasting name, each object and what tells the script's own attributes of it."""
+    """Saves the changed attributes of `owners`: by a stable name, an object and a filter of its attributes."""
 
     def __init__(self, owners: Owners) -> None:
         self._owners = {name: owner for name, (owner, _) in owners.items()}
@@ -40,7 +40,10 @@ class PlainState:
         return {"generators": generators, "values": values}
 
     def load_state_dict(self, state: dict[str, Any], *, has_new_arguments: bool) -> None:
-        """With new arguments, a number or a string that a hook has just set is a setting, and stays."""
+        """Restore the attributes.
+
+        With new arguments, a scalar that a hook has just set is a setting, and stays.
+        """
         now = self._read()
         for key, saved in state["generators"].items():
             if is_generator(now.get(key)):

@@ -19,7 +19,7 @@ _PIECE_BYTES = 8 << 20  # A driver would buffer a whole tensor, and send it as o
 
 
 class RemoteTensorWriter(TensorWriter):
-    """Takes fingerprints as it writes, which spares a download. An outage starts the rank's file again."""
+    """Checksums files as it uploads them, which saves a download. An outage restarts the rank's file."""
 
     def __init__(self, checkpoint: RemotePath) -> None:
         self._remote = checkpoint.remote
@@ -51,13 +51,16 @@ class RemoteFileReader(FileSystemReader):
         self.fs: Any = _Objects(checkpoint)
 
     def _slice_file(self, file: IO[bytes], sinfo: Any) -> IO[bytes]:
-        """One request for a tensor: torch.load would seek to and fro in it."""
+        """Fetch a tensor in one request, since torch.load would seek back and forth in it."""
         file.seek(sinfo.offset)
         return io.BytesIO(file.read(sinfo.length))
 
 
 class _Objects:
-    """What torch asks of a file system. An object appears whole, so one to be renamed gets its last name."""
+    """The file system interface that torch needs.
+
+    Objects appear whole, so each gets its final name at once.
+    """
 
     fs: Any
 
@@ -92,7 +95,7 @@ class _Objects:
 
 
 class _Stream(io.RawIOBase):
-    """Closing it leaves the upload open, for its owner to finish or to discard."""
+    """A checksumming writer. Closing it leaves the upload open, for its owner to finish or discard."""
 
     def __init__(self, upload: Any) -> None:
         self._upload = upload

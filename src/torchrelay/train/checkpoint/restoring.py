@@ -53,7 +53,7 @@ class StateRestorer:
         ranks.run_on_all(self._open)
 
     def restore(self) -> None:
-        """It is a collective."""
+        """Restore the objects and the random state. It is a collective."""
         state, ranks = self._state, self._ranks
         names = [name for name in state.objects if name in self._manifest.objects]
         generators = {

@@ -1,4 +1,4 @@
-"""A resumed script's way back to the place of its checkpoint.
+"""Bring a resumed script back to the point at which its checkpoint was saved.
 
 The script runs from its top, and the loops leave out what is done. The code around them runs again, on
 objects that are already restored, so they are restored once more when the script arrives.
@@ -32,7 +32,7 @@ _LOOPS_KEPT = 8
 
 
 class Resume:
-    """Create it before anything is restored. It also keeps the settings that the script gave."""
+    """Tracks one resume, and the settings that the script gave. Create it before anything is restored."""
 
     def __init__(self, state: TrainingState, manager: CheckpointManager) -> None:
         self._state, self._manager, self._patches = state, manager, ExitStack()
@@ -72,7 +72,7 @@ class Resume:
         restorer.note_restored()
 
     def at_boundary(self) -> None:
-        """At the first, note what the script has assigned to its optimizers since the entry."""
+        """At the first boundary, record what the script has assigned to its optimizers since the entry."""
         if self._at_entry is None:
             return
         before, self._at_entry, manager = self._at_entry, None, self._manager
@@ -113,12 +113,20 @@ class Resume:
 
 
 class RandomMarks:
+    """Saves the random state at the entry, at the epoch's start and after the last few loops.
+
+    Code that a resume runs again, such as a split of the data, then draws the same numbers.
+    """
+
     def __init__(self, random: RandomState) -> None:
         self._random = random
         self.states: dict[str, dict[str, Any]] = {}
 
     def load(self, own: dict[str, Any], other: dict[str, Any] | None) -> None:
-        """After a resize, `other` is another old rank's: only generators that were equal are replayed."""
+        """Load saved marks.
+
+        After a resize, only generators that equal those of the old rank `other` are kept.
+        """
         self.states = (
             own
             if other is None

@@ -49,7 +49,7 @@ class _Vote(NamedTuple):
 
 
 class Saver:
-    """Lives from the start of a `with Session` block to its end."""
+    """Loads and saves a Session's state, from the start of its `with` block to the end."""
 
     position: Position
     seed: int
@@ -81,7 +81,7 @@ class Saver:
         self._sigterm = SigtermHandler()
 
     def open(self, seed: int | None, data_parallel: Any) -> None:
-        """Meet the other ranks, take the lease, and resume if there is a checkpoint."""
+        """Connect to the other ranks, take the lease, and resume if there is a checkpoint."""
         state, manager = self._state, self._manager
         self.ranks = manager.ranks = RankGroup(state.device)
         try:
@@ -133,7 +133,7 @@ class Saver:
             self._save_if_ready(is_settled=is_settled, now=now, last=place == END)
 
     def mark_random(self, place: str) -> None:
-        """Note the random state here, or on a resume's way past, put it back as it was."""
+        """Record the random state here, or during a resume, restore the recorded one."""
         assert self._resume
         (self._marks.replay if self._resume.is_under_way else self._marks.record)(place)
 

@@ -1,4 +1,4 @@
-"""Which checkpoint a run starts from: its own, a namesake's, one that it was told to take, or none."""
+"""Choose the checkpoint that a run starts from: its own, an earlier job's of that name, a given one or none."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`TrainingState`: the script's objects on this rank, how they compare with other ranks', and snapshots of them."""
+"""The script's objects on this rank: compare them with other ranks', and take snapshots of them."""
 
 from __future__ import annotations
 

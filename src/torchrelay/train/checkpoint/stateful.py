@@ -55,12 +55,12 @@ class Stateful:
         return saved[0]
 
     def parameters(self) -> dict[KeyPath, torch.Tensor]:
-        """For the start of a route, the parameter that the tensors there are shaped and sharded like."""
+        """Return, by the start of a key path, the parameter whose shape and sharding the tensors there have."""
         return {}
 
 
 class ModuleState(Stateful):
-    """Besides its `state_dict`, which parameters the training has frozen and which modules it set to eval."""
+    """A module's `state_dict`, and which parameters and submodules the training has frozen or set to eval."""
 
     is_by_name = True
 
@@ -132,7 +132,7 @@ class ModuleState(Stateful):
 
 
 class OptimizerState(Stateful):
-    """Its state is keyed by the parameters' names, so that it does not depend on which rank has which.
+    """An optimizer's state, keyed by parameter name, so that it does not depend on which rank has which.
 
     A parameter that is in none of the Session's objects is named by its place, as all are in format 1.
     """

@@ -1,7 +1,7 @@
 """Tensors to and from the files of `torch.distributed.checkpoint`, which reshards them as it reads.
 
 This drives that package's planners and storage a stage at a time. Its own `save` cannot stop after the copy,
-recreates a folder that a newer attempt has removed, and reports errors as something that is no Exception.
+recreates a directory that a newer attempt has removed, and reports errors as something that is no Exception.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Shards:
                 self._copies[item.index] = planner.resolve_data(item).detach().to("cpu", copy=copy)
 
     def resolve_data(self, item: WriteItem) -> torch.Tensor:
-        """All that a storage writer asks of a planner."""
+        """Return an item's copy. This is the only method that a storage writer calls on a planner."""
         return self._copies[item.index]
 
 
@@ -67,7 +67,7 @@ class TensorWriter:
         return list(self._storage.prepare_global_plan(plans))
 
     def write(self, plan: SavePlan, shards: Shards) -> tuple[list[Any], set[str]]:
-        """Returns the results for `finish`, and the names of the files that they are in."""
+        """Write this rank's shards. Return the results for `finish`, and the names of their files."""
         try:
             results = self._storage.write_data(plan, shards).wait() if plan.items else []
         except RuntimeError as error:
@@ -76,11 +76,11 @@ class TensorWriter:
         return results, {result.storage_data.relative_path for result in results}
 
     def finish(self, results_by_rank: list[list[Any]]) -> None:
-        """On rank 0."""
+        """Write the metadata file, on rank 0."""
         self._storage.finish(self._metadata, results_by_rank)
 
     def fingerprint(self, file: str) -> str:
-        """Of a file that this rank has written."""
+        """Return the size and checksum of a file that this rank has written."""
         return fingerprint(self._checkpoint / file)
 
 

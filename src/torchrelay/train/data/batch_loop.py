@@ -54,7 +54,10 @@ class _Pass:
         return [self.issued[index] for index in range(self.read_ahead.done - self.count, 0)]
 
     def counts(self) -> Counts:
-        """Return those of `enumerate` and `islice`. The search is slow, and is not repeated in vain."""
+        """Return the counts of the `enumerate` and `islice` around the loop.
+
+        The slow search stops if none exist.
+        """
         counts = waiting_counts() if self._may_be_counted else {}
         self._may_be_counted = bool(counts) or self.count <= self.read_ahead.depth
         return counts
@@ -73,7 +76,7 @@ class _Pass:
 
 
 class BatchLoops:
-    """`boundary` is the Session's, and `on_step` tells it whether the script is inside a step."""
+    """Runs the loops. `boundary` is the Session's, and `on_step` tells it whether a step is under way."""
 
     def __init__(
         self,
@@ -131,7 +134,7 @@ class BatchLoops:
         self._pass = None
 
     def weight(self) -> float | None:
-        """Return that of the batch or piece in training, or None outside one."""
+        """Return the loss weight of the batch or piece in training, or None outside one."""
         weight = self._pass.weigh() if self._pass and self._pass.issued else None
         return self._piece_weight if self._is_in_pieces else weight
 
@@ -266,7 +269,7 @@ class BatchLoops:
         return dict(saved)
 
     def _history_of(self, loop: str, reader: BatchReader) -> SourceHistory | None:
-        """A source goes by the first loop that read it, so that a resumed script finds the same history."""
+        """Return a source's history, keyed by the first loop that read it, which a resumed script repeats."""
         source = reader.source.sampler if type(reader.source) is BatchSampler else reader.source
         if source is None:
             return None

@@ -1,4 +1,4 @@
-"""Readers of a dataset with indexes. They skip what is done without loading it."""
+"""Readers of a map-style dataset, and its shuffled order. They skip what is done without loading it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _TORCH_SAMPLERS = (DistributedSampler, RandomSampler, SequentialSampler)
 
 _worker_generators: list[Any] = []
 LARGEST_TABLE = 1 << 20
-"""Up to so many samples, the whole permutation is held. Checkpoints depend on this and on all below."""
+"""The largest permutation that is held in memory. Checkpoints depend on this and the next three."""
 _ROUNDS = 8
 _MULTIPLIER = 0x45D9F3B  # Odd, and small enough that no product overflows.
 _LOW_32_BITS = 0xFFFFFFFF
@@ -235,7 +235,7 @@ def _start_worker(rank_process: int, then: Callable[[int], None] | None, worker:
 
 
 class Permutation:
-    """A seeded permutation of `range(size)`. A large one is a Feistel network, computed for each place.
+    """A seeded permutation of `range(size)`. A large one is a Feistel network, and takes no memory.
 
     `as_table` holds it whole at any size, as trainings that began with format 1 did.
     """

@@ -8,15 +8,15 @@ from typing import Any
 from torchrelay.protocol.checkpoints import Manifest
 
 END = "end"
-"""The place of the final checkpoint."""
+"""The `place` of the final checkpoint."""
 BEFORE_LOOPS = "+"
-"""That of a `save()` before any loop."""
+"""The `place` of a `save()` before any loop."""
 
 
 @dataclass
 class Position:
     step: int = 0
-    """How many are done."""
+    """How many steps are done."""
     epoch: int = 0
     samples: dict[str, list[Any]] = field(default_factory=dict)
     """For each `batches` loop, its reader's position and length, which are equal once it has ended.

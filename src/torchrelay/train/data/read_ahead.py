@@ -21,7 +21,7 @@ _FOR_ITER = dis.opmap["FOR_ITER"]
 
 
 class ReadAhead:
-    """For one `batches` loop. `known` is the `shape` that the loop had when it was saved."""
+    """Tracks one `batches` loop. `known` is the `shape` that the loop had when it was saved."""
 
     def __init__(
         self, gradients: GradientTracker, known: tuple[int, int] | None, *, is_training: bool

@@ -1,4 +1,7 @@
-"""Which samples of a global batch each rank takes, and what its loss counts for. Pure."""
+"""Divide a global batch among the ranks, and weight each part's loss so that every sample counts the same.
+
+The schemes differ because each reproduces the batches of the framework that it serves.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,11 @@ from torchrelay.train.errors import SessionError
 
 
 class Part(NamedTuple):
-    """The samples of one forward pass, as places in their global batch."""
+    """The samples of one forward pass, as positions in their global batch."""
 
     places: range
     weight: float
-    """Turns the mean loss over them into their due, given that gradients are averaged over ranks."""
+    """The factor for their mean loss, given that gradients are averaged over ranks."""
 
 
 WHOLE = [Part(range(1), 1.0)]
@@ -22,7 +25,7 @@ WHOLE = [Part(range(1), 1.0)]
 
 
 def global_batches(start: int, samples: int, global_batch: int, *, drop_last: bool) -> range:
-    """Return where each one that is left begins."""
+    """Return the start of each global batch that is left."""
     return range(start, samples - global_batch + 1 if drop_last else samples, global_batch)
 
 

@@ -1,4 +1,4 @@
-"""`RelayCallback` and `last_checkpoint`."""
+"""The public API for the Hugging Face Trainer: `RelayCallback` and `last_checkpoint`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from torchrelay.train.runtime.reporting import phase
 from torchrelay.train.storage.urls import is_url
 
 _trainings: Counter[str] = Counter()
-"""How many this process has begun, by folder."""
+"""How many this process has begun, by directory."""
 
 
 def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
@@ -64,7 +64,7 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if is_url(os.fspath(args.output_dir)):
-            raise SessionError("output_dir cannot be a URL: make it a folder, and use RelayCallback(URL)")
+            raise SessionError("output_dir cannot be a URL: make it a directory, and use RelayCallback(URL)")
         trainer = _calling_trainer()
         train = trainer.train
 
@@ -88,7 +88,7 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
             raise SessionError("RelayCallback was added too late: pass it in Trainer(callbacks=[...])")
 
     def _checkpoints_for(self, args: Any, resume_from_checkpoint: Any) -> FrameworkCheckpoints:
-        """Give each later training of a script a folder of its own, unless it resumes the first."""
+        """Give each later training of a script a directory of its own, unless it resumes the first."""
         options = replace(self._options, keep=max(0, args.save_total_limit or 0) or None)
         folder = os.fspath(self._directory or args.output_dir)
         first = FrameworkCheckpoints(folder, is_complete, options)

@@ -26,7 +26,7 @@ _OTHERS = ("data_seed", "label_smoothing_factor", "max_grad_norm", "neftune_nois
 
 
 class TrainerSettings:
-    """Create it once the optimizer and the scheduler exist, and before they are loaded."""
+    """Tracks the arguments. Create it once the optimizer and scheduler exist, and before they are loaded."""
 
     def __init__(self, trainer: Any, checkpoints: FrameworkCheckpoints, max_steps: int) -> None:
         self._trainer, self._manager, self._saved = trainer, checkpoints.manager, checkpoints.notes
@@ -45,7 +45,7 @@ class TrainerSettings:
         return {"settings": self._record, "arguments": self._arguments}
 
     def apply_changes(self) -> bool:
-        """Call it after the load. Return whether this is a new run that sets anything differently."""
+        """Apply a new run's changed settings, after the load. Return whether there were any."""
         if not self._manager.is_new_run:
             self._record = self._saved.get("settings", self._record)
             return False

@@ -28,7 +28,7 @@ _GENERATED = ("_step", "_buffered_inputs")
 
 
 def is_complete(checkpoint: Path) -> bool:
-    """Judge one that a Trainer wrote without the callback, by the last file that rank 0 writes."""
+    """Return whether a checkpoint written without the callback has the last file that rank 0 writes."""
     try:
         json.loads((checkpoint / TRAINER_STATE_FILE).read_bytes())
     except (OSError, ValueError):
@@ -89,7 +89,7 @@ class RankState:
         torch.save(state, draft / _RANK_FILE.format(self._ranks.rank))
 
     def restore_data(self, loader: TrainerLoader) -> bool:
-        """Return False if the checkpoint has no such state."""
+        """Restore the loader's position. Return False if the checkpoint has none."""
         if self._saved:
             loader.load_state_dict(self._saved[0]["loader"])
             vars(self._trainer).update(self._saved[0].pop("generated"))
@@ -122,7 +122,7 @@ class RankState:
         return float(loss)
 
     def restore_random(self) -> None:
-        """It is a collective."""
+        """Restore the random state. It is a collective."""
         if self._is_resized:
             seed = derive_seed(self._trainer.args.seed, self._trainer.state.global_step)
             self._random.load_resized([each["random"] for each in self._saved], self._ranks, seed)
@@ -144,7 +144,10 @@ class RankState:
         return bool(self._exported.get("TrainerControl", {}).get("args", {}).get("should_training_stop"))
 
     def note_callbacks(self) -> None:
-        """Call it after `on_train_begin`. What a callback sets up there belongs to this process."""
+        """Record the callbacks' attributes as the baseline.
+
+        Call it after `on_train_begin` has set them up.
+        """
         owners: Owners = {name: (each, bool) for name, each in self._plain_callbacks().items()}
         self._attributes = PlainState({**owners, "": (self._trainer, _own_names(self._trainer).__contains__)})
 

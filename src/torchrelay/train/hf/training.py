@@ -53,7 +53,7 @@ _CONFLICTS = {
     "sync_ref_model": "changes a reference model that no checkpoint holds",
 }
 _CONFLICTS_WITH_URLS = dict.fromkeys(
-    ("load_best_model_at_end", "push_to_hub"), "needs checkpoints in a folder"
+    ("load_best_model_at_end", "push_to_hub"), "needs checkpoints in a directory"
 )
 
 # Older Trainers load the optimizer of several CPU ranks to `cpu:0`, a place that torch does not know.
@@ -356,7 +356,7 @@ def _check_trainer(trainer: Any, *, is_remote: bool) -> None:
 
 
 def require_names(owner: object, *names: str) -> None:
-    """Refuse a version of transformers that lacks one of them. To replace it would silently do nothing."""
+    """Refuse a version of transformers that lacks one of the names, since patching it would do nothing."""
     for name in names:
         if not hasattr(owner, name):
             raise unsupported(f"{getattr(owner, '__name__', type(owner).__name__)} has no {name}")

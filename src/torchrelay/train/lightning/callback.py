@@ -22,11 +22,11 @@ from torchrelay.train.runtime.reporting import phase, progress
 from torchrelay.train.runtime.save_requests import SaveSchedule, save_requested
 
 _finished_fits: Counter[str] = Counter()
-"""In this process, by folder."""
+"""In this process, by directory."""
 
 
 def topology() -> dict[str, int]:
-    """This attempt's `num_nodes` and `devices`, for the Trainer. Empty without a launcher."""
+    """Return this attempt's `num_nodes` and `devices`, for the Trainer. Empty without a launcher."""
     if "WORLD_SIZE" not in os.environ or "LOCAL_WORLD_SIZE" not in os.environ:
         return {}
     size, devices = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
@@ -38,7 +38,7 @@ def topology() -> dict[str, int]:
 def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
     """Return the last complete checkpoint in `folder`, by default the job's output, for a `ckpt_path`.
 
-    One behind a URL is fetched, and the path is that of the copy. In a folder where the callback has saved
+    One behind a URL is fetched, and the path is that of the copy. In a directory where the callback has saved
     none, it is the newest whole `.ckpt` file that Lightning itself left there.
     """
     checkpoints = FrameworkCheckpoints(folder, is_finished, ResumeOptions.of())
@@ -138,7 +138,7 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
         self._phase.enter_context(phase(name, hang_after))
 
     def _checkpoints_of_this_fit(self) -> FrameworkCheckpoints:
-        """Give each later `fit` of a script a folder of its own, so that a restart finds each as it was."""
+        """Give each later `fit` of a script a directory of its own, so that a restart finds each as it was."""
         folder, options = self._directory, self._options
         if earlier := _finished_fits[self._root]:
             folder = _directory_of_fit(folder, earlier + 1)

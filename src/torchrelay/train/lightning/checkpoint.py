@@ -27,7 +27,7 @@ def is_finished(checkpoint: Path) -> bool:
 
 
 def newest_file_in(folder: Path) -> str | None:
-    """Return the newest whole `.ckpt` file that Lightning itself has left in a folder."""
+    """Return the newest whole `.ckpt` file that Lightning itself has left in a directory."""
     whole = filter(zipfile.is_zipfile, folder.glob("*.ckpt"))
     if newest := max(whole, key=lambda file: file.stat().st_mtime_ns, default=None):
         _found_files.add(newest)

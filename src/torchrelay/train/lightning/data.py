@@ -37,7 +37,10 @@ _BATCHES_TO_A_SNAPSHOT = 2
 
 
 class TrainingData:
-    """`saved` is a checkpoint's `state_dict`, and `saved_ranks` the size that it was saved at, if another."""
+    """Resumable training data.
+
+    `saved` is a checkpoint's `state_dict`, and `saved_ranks` the size that it was saved at, if that differs.
+    """
 
     def __init__(
         self,
@@ -173,7 +176,7 @@ class TrainingData:
 
     @contextmanager
     def _as_when_built(self, epoch: int, random: dict[str, Any]) -> Iterator[None]:
-        """`train_dataloader` may depend on the epoch and draw random numbers, so a resume repeats both."""
+        """Restore the epoch and random state in which `train_dataloader` ran, since it may depend on both."""
         progress, now = self._loop.epoch_progress.current, self._random.state_dict()
         self._random.load_state_dict(random)
         with replaced(progress, completed=epoch, processed=epoch):
@@ -206,7 +209,7 @@ class TrainingData:
         iter(self)
 
     def _global_batches(self, loader: Any, original: Any) -> GlobalBatchSampler | None:
-        """Return None for a loader that shares its data out in a way of its own."""
+        """Return the sampler of global batches, or None for a loader that shards its data in its own way."""
         trainer, state, connector = self._trainer, self._state, self._trainer._accelerator_connector
         if not is_indexed(loader) or type(loader.batch_sampler) is not BatchSampler:
             return None

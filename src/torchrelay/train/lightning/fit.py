@@ -33,7 +33,7 @@ Method = Callable[..., Any]
 
 
 class Fit:
-    """Create it in the callback's `setup`. It is a collective, and `stack` undoes it."""
+    """Patches the Trainer until `stack` closes. Create it in the callback's `setup`. It is a collective."""
 
     def __init__(
         self,
@@ -331,7 +331,12 @@ def _has_start_hooks(trainer: Any) -> bool:
 
 
 class LoopProgress:
-    """Create it once the loops' state is loaded. `reopens` an epoch that the training's end had cut short."""
+    """Sets Lightning's loop counters to a checkpoint's position. Create it once the loops' state is loaded.
+
+    Lightning's own restart guesses that position, and then skips or repeats hooks, validation and scheduler
+    steps. So it is off: the loops enter the saved epoch as a new one, and get their counts back. `reopens`
+    continues an epoch that the training's end had cut short.
+    """
 
     def __init__(self, loop: Any, *, reopens: bool) -> None:
         inner, epochs = loop.epoch_loop, loop.epoch_progress

@@ -51,7 +51,8 @@ def own_reader(loader: Any, rank: int) -> BatchReader:
 
 
 class ResumableLoader:
-    """It is empty until `begin_epoch`, since Lightning iterates its loaders before anything is restored.
+    """Wraps a loader. It is empty until `begin_epoch`, since Lightning iterates it before anything is
+    restored.
 
     `source` is the object whose attributes decide the order, and `sized` the one that has the length.
     """

@@ -1,4 +1,4 @@
-"""What `ModelCheckpoint`, `EarlyStopping` and `Timer` have found, as far as their own state leaves it out."""
+"""Save the state of `ModelCheckpoint`, `EarlyStopping` and `Timer` that their own `state_dict` leaves out."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _UNSAVED = (
 
 
 class Monitors:
-    """Create it before `ModelCheckpoint.setup`, which gives a `dirpath` to each that has none."""
+    """Tracks those callbacks. Create it before `ModelCheckpoint.setup` gives each a default `dirpath`."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -39,7 +39,7 @@ class Monitors:
         )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Call it after the callbacks' own state is loaded."""
+        """Restore the saved state, after the callbacks have loaded their own."""
         for each in self._savers:
             vars(each).update(state["savers"].get(each.state_key, {}))
         for each, patience in self._patience:  # A setting, which its state overwrites.

@@ -21,7 +21,7 @@ from torchrelay.train.runtime.reporting import say_on_rank0
 
 
 class Optimization:
-    """Create it once the optimizers are configured, and before their state is loaded.
+    """Tracks the optimizers. Create it once they are configured, and before their state is loaded.
 
     `saved` is a checkpoint's `state_dict`, if it has one.
     """
@@ -70,7 +70,7 @@ class Optimization:
 
     @contextmanager
     def keeping_groups(self) -> Iterator[None]:
-        """For hooks that run again, and whose parameter groups are there already."""
+        """Keep hooks that run again from adding parameter groups that were already restored."""
         with ExitStack() as stack:
             for optimizer in self._optimizers.values():
                 stack.enter_context(adding_only_new_groups(optimizer))
@@ -78,7 +78,7 @@ class Optimization:
 
     @contextmanager
     def noting_assignments(self) -> Iterator[None]:
-        """For `on_train_start`. What it assigns to an optimizer is a setting, which a new run may change."""
+        """Record what `on_train_start` assigns to an optimizer as settings, which a new run may change."""
         before = settings_by_key(self._optimizers)
         yield
         if self._is_new_run or not self._saved["settings"]:
@@ -89,7 +89,7 @@ class Optimization:
             self._assigned.update(self._overrides)
 
     def restore(self) -> None:
-        """Call it after the last load. It raises FolderRefused for a setting that cannot take effect."""
+        """Restore modes and apply changed settings, after the last load. It may raise FolderRefused."""
         for name, parameter in self._module.named_parameters():
             if ("grad", name) in self._saved["flags"]:
                 parameter.requires_grad = self._saved["flags"]["grad", name]

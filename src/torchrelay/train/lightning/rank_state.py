@@ -18,7 +18,7 @@ _LEFT_OUT = ("loops", "hyper_parameters", "datamodule_hyper_parameters")
 
 
 def own_entries(trainer: Any, checkpoint: dict[str, Any], ranks: RankGroup) -> Entries:
-    """Return those that are not as rank 0's. It is a collective."""
+    """Return the entries of this rank's checkpoint that differ from rank 0's. It is a collective."""
     if ranks.size == 1:
         return {}
     is_sharded = not trainer.strategy.lightning_restore_optimizer  # Such a strategy saves every rank's.

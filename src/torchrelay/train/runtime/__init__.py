@@ -1,1 +1,1 @@
-"""The process that trains: its peers, its signals, its random state and what it reports."""
+"""The training process's collectives, signal handling, random state and progress reports."""

@@ -15,7 +15,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 Pass = List[int]
-"""The index of each gradient of a backward pass, as they came."""
+"""The indexes of a backward pass's gradients, in the order in which they arrived."""
 
 
 class BucketOrder:

@@ -1,4 +1,4 @@
-"""What the launcher says about this process. Read on use, since a rank may be forked after the import."""
+"""Read the launcher's environment variables. They are read on use, since a rank may be forked later."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from torchrelay.train.errors import FolderRefused
 
 
 class AttemptInfo(NamedTuple):
+    """The job and attempt that this process belongs to."""
+
     job: str
     """Empty if nothing tells this job from another."""
     number: int

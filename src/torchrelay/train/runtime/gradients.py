@@ -1,4 +1,4 @@
-"""Watches the optimizers, to tell where a checkpoint would fall in the middle of gradient accumulation."""
+"""Track optimizer steps and gradients, so that no checkpoint falls in the middle of gradient accumulation."""
 
 from __future__ import annotations
 

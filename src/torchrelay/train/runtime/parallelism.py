@@ -1,4 +1,4 @@
-"""Which ranks take different samples, and which hold different parts of one model and take the same."""
+"""Tell data parallelism from model parallelism: which ranks take different samples, and which the same."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torchrelay.train.runtime.ranks import RankGroup
 
 
 class DataParallel(NamedTuple):
-    """This rank's place in its data-parallel group."""
+    """This rank's position in its data-parallel group."""
 
     rank: int
     size: int

@@ -1,4 +1,4 @@
-"""Replaces parts of another library's objects for a while, where it has no hook."""
+"""Temporarily monkeypatch another library's objects, where it has no hook."""
 
 from __future__ import annotations
 

@@ -111,7 +111,7 @@ class RankGroup:
                 self._receive(peer) if self.rank == 0 else self._send(None, peer)
 
     def close(self) -> None:
-        """Peers that still wait for this rank get an error."""
+        """Drop the group. Peers that still wait for this rank get an error."""
         self._group = None
 
     def _connect(self) -> Any:

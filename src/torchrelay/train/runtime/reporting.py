@@ -1,4 +1,4 @@
-"""Telling the agent how far this rank has come, and the user what they should know."""
+"""Report this rank's steps, saves and phases to the agent, and print messages for the user."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _storage_is_down = threading.Event()
 
 @lru_cache(maxsize=1)
 def _shared_progress(process: int) -> SharedProgress | None:
-    """Keyed by process, so that a fork looks for its own."""
+    """Open this rank's shared progress. It is cached by pid, so that a fork opens its own."""
     return SharedProgress.of_this_rank()
 
 
@@ -64,7 +64,7 @@ def phase(name: str, hang_after: str | float | timedelta | None = None) -> Itera
 
 @contextmanager
 def waiting_for_storage() -> Iterator[None]:
-    """Around each new try, in any thread. It excuses only a rank that is held up by a load or a save."""
+    """Mark a storage retry, from any thread. It extends the hang timeout of a load or a save only."""
 
     def show() -> None:
         if _current_phase()[0].partition(":")[0] in _STORAGE_PHASES:
@@ -87,7 +87,7 @@ def _current_phase() -> tuple[str, float]:
 
 
 def _report_phase() -> None:
-    """Looks again after writing, so that of two threads the slower leaves nothing stale."""
+    """Write the current phase, and repeat until it is stable, since two threads may race."""
     shown = None
     while (shared := _shared_progress(os.getpid())) and (current := _current_phase()) != shown:
         shared.set_phase(*current)

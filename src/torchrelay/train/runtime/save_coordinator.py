@@ -29,7 +29,7 @@ _JOIN_SECONDS = 2
 
 
 class SaveDecision(NamedTuple):
-    """A rank's offer, and also what the offers come to."""
+    """One rank's offer of a boundary to save at, or the combination of all offers."""
 
     boundary: int
     stop: bool
@@ -122,7 +122,7 @@ class SaveCoordinator:
             self._changed.notify_all()
 
     def _open_round(self) -> None:
-        """Takes no lock, for the signal handler's sake. If the store is gone, the thread reports that."""
+        """Start a round. It takes no lock, since the signal handler calls it. The thread reports errors."""
         with suppress(RuntimeError):
             self._ranks.store.set(f"round/{self._round}", "")
 
@@ -141,7 +141,7 @@ class SaveCoordinator:
                 self._changed.notify_all()
 
     def _run_round(self, store: Store) -> bool:
-        """One round. Returns whether there may be another."""
+        """Take part in one round, and return whether there may be another."""
         _wait_for(store, f"round/{self._round}")
         with self._changed:
             self._round += 1

@@ -1,4 +1,4 @@
-"""Saving on request, for a loop that writes its own checkpoints."""
+"""When a loop that writes its own checkpoints should save: on SIGTERM, and on a schedule."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ class _Requests:
 
 
 def save_requested() -> bool:
-    """Whether to save now, and then call `saved`. Every rank must ask at the same places between steps.
+    """Return whether to save now, and then call `saved`. Every rank must ask at the same places between
+    steps.
 
     It turns true at the same call on all ranks, after any of them has had SIGTERM. The first call takes
     that signal over for the rest of the process's life.
@@ -64,7 +65,10 @@ def saved(step: int, place: str | os.PathLike[str] | None = None) -> None:
 
 
 class SaveSchedule:
-    """By time, the ranks ask rank 0's clock, which also says after how many steps to ask again."""
+    """Decides when a periodic save is due, alike on all ranks.
+
+    For a duration, the ranks ask rank 0's clock, which also says after how many steps to ask again.
+    """
 
     def __init__(self, save_every: str | timedelta | int | None) -> None:
         self._steps, self._seconds = steps_and_seconds(save_every)

@@ -1,4 +1,4 @@
-"""SIGTERM as a request to a rank, and as nothing to its loader workers.
+"""Turn SIGTERM into a request to save, and keep it from a rank's DataLoader workers.
 
 torchrun signals a rank's whole process group. A worker that died of that would fail the rank before it saved.
 """
@@ -51,7 +51,7 @@ class SigtermHandler:
             )
 
     def restore(self, *, exiting: bool = False) -> None:
-        """A process that is `exiting` has done what the signal asks, and a late one may not disturb it."""
+        """Restore the previous handler, unless the process is `exiting`, when a late signal must do no harm."""
         self.on_receipt = lambda: None
         if not exiting:
             signal.signal(signal.SIGTERM, self._previous)
@@ -64,7 +64,7 @@ class SigtermHandler:
 
 @contextmanager
 def blocked_for_spawned_workers() -> Iterator[None]:
-    """They inherit the mask, which guards their seconds of imports and the threads that those start."""
+    """Block SIGTERM while workers are spawned. They inherit the mask, which protects their imports."""
     if not _CAN_TELL_THE_SENDER:
         yield
         return
@@ -77,7 +77,7 @@ def blocked_for_spawned_workers() -> Iterator[None]:
 
 
 def shield_from_all_but(parent: int) -> None:
-    """From now on only `parent` can end this process by SIGTERM, as multiprocessing does at exit."""
+    """Ignore SIGTERM from now on, unless `parent` sends it, as multiprocessing does at exit."""
     if _CAN_TELL_THE_SENDER and not _Shield.up:
         _Shield.up = True
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # A mask outlasts torch's own handler.

@@ -59,7 +59,7 @@ class BucketStore(CheckpointStore):
             )
 
     def checkpoints(self) -> list[CheckpointInfo]:
-        """A listing after a save is for pruning, which a stop must not wait for, so it has no retries."""
+        """List the checkpoints. After a save there are no retries, since a stop must not wait for pruning."""
         listed = list_checkpoints(self.root.without_retries if self._has_begun else self.root, self._listed)
         self._listed = [replace(each, path=self.root / each.path.name) for each in listed]
         return [each for each in self._listed if each.name.generation]
@@ -93,7 +93,10 @@ class BucketStore(CheckpointStore):
             (self.root.without_retries / UNFINISHED / str(name)).unlink()
 
     def abandon(self, name: CheckpointName) -> None:
-        """What an outage leaves here goes after the next commit, or at the next attempt's start."""
+        """Remove a failed save.
+
+        What an outage leaves is removed after the next commit, or by the next attempt.
+        """
         root = self.root.without_retries
         with suppress(OSError):
             if name == self._uncommitted:

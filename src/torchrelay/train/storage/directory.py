@@ -30,7 +30,7 @@ _SPARE_ROOM = 1.05  # Files take whole blocks, and a checkpoint may grow a littl
 
 
 class DirectoryStore(CheckpointStore):
-    """A Session's layout."""
+    """A directory in a Session's layout."""
 
     root: Path
     how_to_share = "use a volume that all pods share, mounted with --data PVC:/path"

@@ -1,4 +1,4 @@
-"""From a path or URL to its `CheckpointStore`."""
+"""Create the `CheckpointStore` for a path or URL."""
 
 from __future__ import annotations
 

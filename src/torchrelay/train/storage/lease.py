@@ -64,7 +64,7 @@ class LeaseRecord(NamedTuple):
 
 
 def leases_in(root: Location) -> list[int]:
-    """Return their generations, newest first."""
+    """Return the generations of the leases under `root`, newest first."""
     matches = (_LEASE.fullmatch(entry.name) for entry in root.iterdir())
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 

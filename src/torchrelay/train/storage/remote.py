@@ -53,7 +53,7 @@ class Remote:
         except OSError as error:
             raise FolderRefused(f"cannot keep checkpoints in {self.location}: {error}") from None
         if not self.root:
-            raise FolderRefused(f"{redacted(self._url)} names no bucket or folder")
+            raise FolderRefused(f"{redacted(self._url)} names no bucket or directory")
 
     def call(self, work: Callable[[Any], Result], *, retries: bool = True, transfer: bool = False) -> Result:
         """Run `work` on the file system, in a thread of its own. It may be repeated."""
@@ -71,7 +71,10 @@ class Remote:
 
     @contextmanager
     def _file_system(self) -> Iterator[Any]:
-        """Only an asynchronous driver can be shared. Any other is lent out, and dropped if it fails."""
+        """Lend out a file system.
+
+        Only an asynchronous one is shared, and any other is dropped if it fails.
+        """
         if self._shared:
             yield self._shared
             return
@@ -121,7 +124,7 @@ class Remote:
 
 @dataclass(frozen=True)
 class RemotePath:
-    """A folder here is no more than the objects under it: one that is missing is empty."""
+    """A path in a bucket. A directory is only the objects under it, so a missing one is empty."""
 
     remote: Remote
     parts: tuple[str, ...] = ()
@@ -172,7 +175,7 @@ class RemotePath:
         return self.remote.call(read, retries=self.retries, transfer=True)
 
     def open(self, mode: str = "rb") -> IO[bytes]:
-        """To read. An outage costs only the request that it hits."""
+        """Open the object for reading. An outage repeats only the request that it hits."""
         assert mode == "rb"
         size = self._call(lambda fs: fs.info(self._key)["size"])
         return io.BufferedReader(_Ranges(self, size), _READ_AHEAD_BYTES)
@@ -194,7 +197,10 @@ class RemotePath:
 
     @contextmanager
     def upload(self, fs: Any) -> Iterator[Any]:
-        """A stream to write to, inside `Remote.call`: after a failure it has to be written from its start."""
+        """Open a stream to write to.
+
+        Use it inside `Remote.call`, since a retry must write it from its start.
+        """
         stream = self._creating_parents(fs, lambda: fs.open(self._key, "wb"))
         try:
             yield stream
@@ -211,7 +217,7 @@ class RemotePath:
             self._call(lambda fs: fs.rm_file(self._key))
 
     def remove_tree(self) -> None:
-        """fsspec's own `rm` reads names as patterns, and on S3 does not report what it failed to remove."""
+        """Remove everything below. fsspec's `rm` treats names as patterns, and on S3 hides its failures."""
         files = []
         for name, kind in self._entries().items():
             if kind == "directory":
@@ -228,7 +234,7 @@ class RemotePath:
             self.without_retries._call(lambda fs: fs.isdir(self._key) and fs.rmdir(self._key))
 
     def abort_uploads(self) -> None:
-        """S3 keeps, and charges for, the parts of a killed upload, which no listing of objects shows."""
+        """Abort the multipart uploads of killed ranks. S3 charges for them, and no listing shows them."""
 
         def abort(fs: Any) -> None:
             if hasattr(fs, "abort_mpu"):
@@ -257,7 +263,7 @@ class RemotePath:
         return {key.rpartition("/")[2]: kind for key, kind in kinds.items() if key != self._key.strip("/")}
 
     def _creating_parents(self, fs: Any, create: Callable[[], Result]) -> Result:
-        """For drivers that have folders. A missing bucket is more likely a typo, and is not made."""
+        """Call `create`, making parent directories if it needs them. A missing bucket is likely a typo."""
         try:
             return create()
         except FileNotFoundError:

@@ -40,7 +40,7 @@ _JITTER = random.SystemRandom()  # The global generator is the training's, and i
 
 
 class StorageUnreachable(ConnectionError):
-    """The store failed in a way that may pass."""
+    """A transient failure of the store."""
 
 
 def concerns_credentials(error: Exception) -> bool:

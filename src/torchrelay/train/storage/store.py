@@ -1,4 +1,4 @@
-"""The interface of a place that holds checkpoints: a tier of the `CheckpointManager`."""
+"""The interface of a directory or bucket that holds checkpoints."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from torchrelay.train.storage.remote import Location
 
 
 class CheckpointStore(ABC):
-    """Any rank may connect and list. The methods from `acquire` on are rank 0's, and may raise Superseded."""
+    """Stores checkpoints. Any rank may connect and list.
+
+    Only rank 0 calls the methods from `acquire` on, which may raise Superseded.
+    """
 
     root: Location
     lease: CheckpointLease

@@ -1,4 +1,4 @@
-"""Where a checkpoint is, in words that anyone may read."""
+"""Remove credentials from checkpoint URLs, for logs and the job's status."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def is_url(location: str) -> bool:
 
 
 def redacted(location: str | os.PathLike[str]) -> str:
-    """An absolute path, or a URL without its login and its query, which may be a signature."""
+    """Return an absolute path, or a URL without its login and its query, which may be a signature."""
     text = os.fspath(location)
     if is_url(text):
         return _QUERY.sub("", _LOGIN.sub("", text))
@@ -23,7 +23,7 @@ def redacted(location: str | os.PathLike[str]) -> str:
 
 
 def redact_error(url: str, text: str) -> str:
-    """For a driver's error, which may quote the URL whole or in pieces."""
+    """Mask a URL's secrets in a driver's error, which may quote the URL whole or in pieces."""
     logins = [login[:-1].partition(":") for login in _LOGIN.findall(url)]
     passwords = [password or token for token, _, password in logins]
     pieces = [piece for each in passwords for piece in each.split("/")]
