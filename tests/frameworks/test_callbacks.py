@@ -20,7 +20,7 @@ def names_in(folder):
 
 
 def saved_step(attempt):
-    [step] = {board.read().saved_step for board in attempt.boards}
+    [step] = {board.read().saved_step for board in attempt.progress}
     return step
 
 
@@ -183,7 +183,7 @@ def test_a_bucket_through_a_stop_a_resize_a_kill_and_damage(train, s3, tmp_path,
     assert train(framework, die_saving=10, **arguments).exit_codes() == [-signal.SIGKILL]
     newest, _ = committed_in(path_at(url))
     assert newest.step == saved_step(first)
-    assert first.boards[0].read().saved_place.startswith(f"{url}/{newest}")
+    assert first.progress[0].read().saved_place.startswith(f"{url}/{newest}")
 
     shutil.rmtree(next(tmp_path.glob("torchrelay-*")))  # As in a new pod.
     (path_at(url) / str(newest) / "torchrelay.json").write_bytes(b"{}")

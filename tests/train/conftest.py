@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tests.lab import tools
-from tests.train.launcher import AttemptInfo, host_store
+from tests.train.launcher import Attempt, host_store
 from tests.train.s3 import Server, client_variables
 
 
@@ -45,7 +45,7 @@ def launch(tmp_path, folder):
 
     def start(script, size=1, *, job="job-a", attempt=None, env=None, **arguments):
         number = len(attempts) + 1
-        started = AttemptInfo(
+        started = Attempt(
             tmp_path / f"attempt-{number}",
             script,
             size,

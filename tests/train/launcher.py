@@ -52,7 +52,7 @@ class Attempt:
     def __init__(self, home, script, size, arguments, *, port, job, attempt, env):
         home.mkdir()
         self._home = home
-        self.boards = [SharedProgress.create(str(home / f"{rank}.board")) for rank in range(size)]
+        self.progress = [SharedProgress.create(str(home / f"{rank}.board")) for rank in range(size)]
         self.processes = []
         for rank in range(size):
             (home / f"{rank}.notes").touch()
@@ -102,7 +102,7 @@ class Attempt:
     def wait_for_step(self, step):
         def reached():
             assert self.processes[0].is_alive(), self.log()
-            return (self.boards[0].read().step or 0) >= step
+            return (self.progress[0].read().step or 0) >= step
 
         until(reached, f"step {step}")
 

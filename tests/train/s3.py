@@ -76,7 +76,7 @@ class Server:
 
     def new_bucket(self):
         name = f"bucket-{secrets.token_hex(4)}"
-        path_at(f"s3://{name}").remote.ask(lambda fs: fs.mkdir(name))
+        path_at(f"s3://{name}").remote.call(lambda fs: fs.mkdir(name))
         return f"s3://{name}"
 
     def _is_ready(self):

@@ -1,4 +1,4 @@
-"""On a real S3 server, a Session keeps the promises that it makes on a folder."""
+"""On a real S3 server, a Session keeps the promises that it makes on a directory."""
 
 import itertools
 import json
@@ -23,7 +23,7 @@ from tests.train import test_faults, test_resizing
 from tests.train.launcher import signal_self, wait_until_exists
 from tests.train.s3 import SECRET, committed_in, path_at
 from tests.train.scripts import counting, regression
-from tests.train.test_folders import refusal_of
+from tests.train.test_directories import refusal_of
 from torchrelay.protocol.checkpoints import CheckpointName, Manifest, checkpoints_in
 from torchrelay.train import FolderRefused, Session, Superseded
 from torchrelay.train.runtime.environment import AttemptInfo
@@ -51,7 +51,7 @@ def steps_in(root):
 
 
 def assert_tidy(root):
-    """Only whole checkpoints, one claim, and the empty marks of what is discarded."""
+    """Only whole checkpoints, one lease, and the empty marks of what is discarded."""
     assert checkpoints_in(root) == committed_in(root)
     assert not list((root / ".unfinished").iterdir())
     assert len([each for each in root.iterdir() if each.name.startswith(".claim")]) == 1
@@ -214,12 +214,12 @@ def held_in_step(number, gate, session, step):
 def test_a_store_that_goes_away_costs_neither_the_job_nor_a_checkpoint(launch, s3, root, tmp_path):
     gate = tmp_path / "gate"
     attempt = launch(counting, 2, steps=4, save_every=1, keep=4, each_step=partial(held_in_step, 1, gate))
-    until(lambda: attempt.boards[0].read().saved_step == 1)
+    until(lambda: attempt.progress[0].read().saved_step == 1)
     s3.kill()
     gate.touch()
-    until(lambda: attempt.boards[0].read().phase == "save: waiting for storage")
-    waiting = attempt.boards[0].read()
-    until(lambda: attempt.boards[0].read().phase_changes > waiting.phase_changes + 1)
+    until(lambda: attempt.progress[0].read().phase == "save: waiting for storage")
+    waiting = attempt.progress[0].read()
+    until(lambda: attempt.progress[0].read().phase_changes > waiting.phase_changes + 1)
     assert (waiting.step, waiting.saved_step) == (3, 1)
     s3.start()
 
@@ -227,7 +227,7 @@ def test_a_store_that_goes_away_costs_neither_the_job_nor_a_checkpoint(launch, s
     assert f"{root} does not answer (Could not connect" in attempt.log()
     assert f"{root} answers again" in attempt.log()
     assert steps_in(root) == [4, 3, 2, 1]
-    last = attempt.boards[1].read()
+    last = attempt.progress[1].read()
     assert (last.saved_place, last.phase) == (f"{root}/{committed_in(root)[0]}", "")
     assert_tidy(root)
 
@@ -237,18 +237,18 @@ def test_outages_at_random_moments_of_large_saves_lose_no_save(launch, s3, root)
     chance, width = random.Random(0), 10_000_000  # Each rank's file is uploaded in parts.
     s3.kill()
     attempt = launch(counting, 2, width=width, save_every=1, keep=1)
-    until(lambda: attempt.boards[0].read().phase == "load: waiting for storage")
+    until(lambda: attempt.progress[0].read().phase == "load: waiting for storage")
     for _ in range(5):
         s3.start()
-        attempt.wait_for_step((attempt.boards[0].read().step or 0) + 2)
+        attempt.wait_for_step((attempt.progress[0].read().step or 0) + 2)
         time.sleep(chance.random())
         s3.kill()
-        until(lambda: any("waiting" in board.read().phase for board in attempt.boards))
+        until(lambda: any("waiting" in shared.read().phase for shared in attempt.progress))
     s3.start()
     attempt.processes[1].terminate()
     attempt.ends_with(143)
     assert "cannot save" not in attempt.log()
-    assert test_faults.resumed_step(launch, width=width) == attempt.boards[0].read().step
+    assert test_faults.resumed_step(launch, width=width) == attempt.progress[0].read().step
     assert_tidy(root)
 
 
@@ -260,7 +260,7 @@ def quick_to_notice_silence(folder):
 def test_a_store_that_freezes_is_noticed_and_waited_for(launch, s3, root, width, rounds):
     attempt = launch(counting, save_every=1, keep=1, width=width, before=quick_to_notice_silence)
     for _ in range(rounds):
-        attempt.wait_for_step((attempt.boards[0].read().step or 0) + 2)
+        attempt.wait_for_step((attempt.progress[0].read().step or 0) + 2)
         said = attempt.log().count("(silent for")
         s3.process.send_signal(signal.SIGSTOP)
         try:
@@ -269,7 +269,7 @@ def test_a_store_that_freezes_is_noticed_and_waited_for(launch, s3, root, width,
             s3.process.send_signal(signal.SIGCONT)
     attempt.processes[0].terminate()
     assert "cannot save" not in attempt.ends_with(143).log()
-    assert test_faults.resumed_step(launch, width=width) == attempt.boards[0].read().step
+    assert test_faults.resumed_step(launch, width=width) == attempt.progress[0].read().step
 
 
 @pytest.mark.soak
@@ -288,14 +288,12 @@ def test_a_supervised_job_is_not_taken_for_hung_while_it_waits(local, s3, root):
     assert f"{root}/{committed_in(root)[0]}" in local.cli("get", "train").stdout
 
 
-def test_patience_ends_with_a_warning_for_a_periodic_save_and_an_error_for_the_last(
-    launch, s3, root, tmp_path
-):
+def test_retries_end_with_a_warning_for_a_periodic_save_and_an_error_for_the_last(launch, s3, root, tmp_path):
     gate, without_retries = tmp_path / "gate", {"TORCHRELAY_STORAGE_PATIENCE": "100ms"}
     attempt = launch(
         counting, steps=2, save_every=1, each_step=partial(held_in_step, 1, gate), env=without_retries
     )
-    until(lambda: attempt.boards[0].read().saved_step == 1)
+    until(lambda: attempt.progress[0].read().saved_step == 1)
     s3.kill()
     gate.touch()
     (error,) = attempt.errors()
@@ -305,17 +303,17 @@ def test_patience_ends_with_a_warning_for_a_periodic_save_and_an_error_for_the_l
     assert steps_in(root) == [1]
 
 
-def test_format_1_opens_in_a_bucket_and_a_buckets_copy_in_a_folder(launch, root, tmp_path):
+def test_format_1_opens_in_a_bucket_and_a_buckets_copy_in_a_directory(launch, root, tmp_path):
     fixture, copy = Path(__file__).with_name("format-1"), tmp_path / "copy"
     (name,) = checkpoints_in(fixture)
     for file in (fixture / str(name)).iterdir():
         (root / str(name) / file.name).write_bytes(file.read_bytes())
     assert launch(regression, stop_in=9).ends_with(143).notes("resumed") == [name.step]
 
-    for key in root.remote.ask(lambda fs: fs.find(root.remote.root)):
+    for key in root.remote.call(lambda fs: fs.find(root.remote.root)):
         file = copy / os.path.relpath(key, root.remote.root)
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(root.remote.ask(lambda fs, key=key: fs.cat_file(key)))
+        file.write_bytes(root.remote.call(lambda fs, key=key: fs.cat_file(key)))
     attempt = launch(regression, 2, folder=copy).ends_with(0)
     assert attempt.notes("resumed") == [10]
     expected = json.loads((fixture / "final-weights.json").read_text())
@@ -346,7 +344,7 @@ def test_the_parts_of_a_killed_upload_are_aborted(root):
     bucket, key = f"{root.remote.root}/file".split("/", 1)
 
     def call(method, **arguments):
-        return root.remote.ask(lambda fs: fs.call_s3(method, Bucket=bucket, **arguments))
+        return root.remote.call(lambda fs: fs.call_s3(method, Bucket=bucket, **arguments))
 
     call("create_multipart_upload", Key=key)
     assert call("list_multipart_uploads", Prefix=key)["Uploads"]
@@ -376,7 +374,7 @@ def test_ranks_that_do_not_share_the_place_are_refused(launch):
         ("memory://run", {"TORCHRELAY_DURABLE": "/data"}, "would die with the pod"),
     ],
 )
-def test_what_no_patience_can_mend_is_refused_in_one_line(folder, monkeypatch, url, variables, complaint):
+def test_what_no_retry_can_fix_is_refused_in_one_line(folder, monkeypatch, url, variables, complaint):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(FolderRefused, match=complaint) as caught:
@@ -401,7 +399,7 @@ class Disk(LocalFileSystem):
         return super()._strip_protocol(str(path).removeprefix("disk://"))
 
 
-def test_a_driver_with_real_folders_works_and_leaves_no_empty_checkpoints(tmp_path):
+def test_a_driver_with_real_directories_works_and_leaves_no_empty_checkpoints(tmp_path):
     fsspec.register_implementation("disk", Disk, clobber=True)
     assert [train_here(f"disk://{tmp_path}/run", steps, save_every=1, keep=1) for steps in (2, 3)] == [0, 2]
     assert [name.step for name in checkpoints_in(tmp_path / "run")] == [3]

@@ -64,7 +64,7 @@ def test_a_kill_before_any_file_operation_of_a_save_leaves_a_checkpoint(launch, 
         assert checkpoints_in(folder)[0].step in (step, step + 1)
         step = checkpoints_in(folder)[0].step
     assert number > 10
-    assert len(list(folder.iterdir())) == 2  # One checkpoint and one claim: nothing is left over.
+    assert len(list(folder.iterdir())) == 2  # One checkpoint and one lease: nothing is left over.
 
 
 @pytest.mark.parametrize("rounds", [4, pytest.param(100, marks=pytest.mark.soak)])
@@ -78,7 +78,7 @@ def test_kills_at_random_moments_of_constant_saving_lose_no_commit(launch, round
         chance.choice(attempt.processes).kill()
         attempt.kill()
         assert "damaged" not in attempt.log()
-        committed = max(board.read().saved_step or 0 for board in attempt.boards)
+        committed = max(shared.read().saved_step or 0 for shared in attempt.progress)
     assert resumed_step(launch, width=200_000) >= committed > 0
 
 
@@ -228,4 +228,4 @@ def test_a_cut_off_group_that_keeps_saving_is_stopped_on_every_rank(launch, fold
     newer.processes[0].terminate()
     newer.ends_with(143)
     assert "damaged" not in newer.log()
-    assert resumed_step(launch) == newer.boards[0].read().step
+    assert resumed_step(launch) == newer.progress[0].read().step

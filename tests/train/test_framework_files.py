@@ -96,7 +96,7 @@ def test_pruning_leaves_what_is_not_the_frameworks(folder):
     assert sorted(each.name for each in folder.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-100"]
 
 
-def test_a_url_that_went_through_pathlib_is_not_taken_for_a_folder():
+def test_a_url_that_went_through_pathlib_is_not_taken_for_a_directory():
     with pytest.raises(FolderRefused, match="as a string") as refusal:
         checkpoints_at(Path("s3://key:secret@bucket/run") / "checkpoints")
     assert "secret" not in str(refusal.value)

@@ -115,4 +115,4 @@ def test_the_manuals_loop_without_a_session_saves_when_asked(blocks, launch, fol
     attempt.processes[1].terminate()
     attempt.ends_with(143)
     [step] = {int(Path(f"{folder}-{rank}").read_text()) for rank in range(2)}
-    assert {board.read()[:2] for board in attempt.boards} == {(step, step)}
+    assert {shared.read()[:2] for shared in attempt.progress} == {(step, step)}

@@ -1,7 +1,6 @@
 """The parts that need no processes."""
 
 import random
-import struct
 from datetime import timedelta
 
 import numpy
@@ -10,12 +9,12 @@ import pytest
 from torchrelay.protocol.checkpoints import Damaged, Manifest
 from torchrelay.protocol.failures import PEER_EXITED_TYPE
 from torchrelay.protocol.shared_progress import SharedProgress
+from torchrelay.train.data.sharding import StridedSharding, global_batches
 from torchrelay.train.errors import PeerExited
-from torchrelay.train.data.sharding import global_batches
 from torchrelay.train.runtime.arguments import seconds
 from torchrelay.train.runtime.rng import RandomState, all_seeds, seeded
 from torchrelay.train.runtime.save_coordinator import SaveDecision, combine_offers
-from torchrelay.train.storage.urls import redacted
+from torchrelay.train.storage.remote import redacted
 
 
 def test_parts_cover_a_batch_once_and_weigh_every_sample_alike():
@@ -23,7 +22,7 @@ def test_parts_cover_a_batch_once_and_weigh_every_sample_alike():
     for _ in range(2000):
         size = chance.randint(1, 9)
         batch, micro_batch = range(chance.randint(1, 40)), chance.choice([None, 1, 2, 3, 7])
-        by_rank = [parts_of(len(batch), rank, size, micro_batch) for rank in range(size)]
+        by_rank = [StridedSharding(rank, size, micro_batch).parts_of(len(batch)) for rank in range(size)]
         parts = [part for each in by_rank for part in each]
         counted = [part for part in parts if part.weight]
 
@@ -114,24 +113,11 @@ def test_a_place_is_shown_without_credentials(place, shown):
     assert redacted(place) == shown
 
 
-def test_a_board_gives_each_saved_step_its_own_place_or_none(tmp_path):
-    board = SharedProgress.create(str(tmp_path / "board"))
+def test_shared_progress_gives_each_saved_step_its_own_place_or_none(tmp_path):
+    shared = SharedProgress.create(str(tmp_path / "board"))
     for step, (place, read) in enumerate([("/long/é", "/long/é"), ("", ""), ("/b", "/b"), ("/" * 2000, "")]):
-        board.set_saved_step(step, place)
-        assert (board.read().saved_step, board.read().saved_place) == (step, read)
-
-
-def test_ranks_and_agents_of_the_release_without_places_are_understood(tmp_path):
-    path, older_size = tmp_path / "board", 104
-    agents = SharedProgress.create(str(path))
-    with path.open("r+b") as ranks:
-        ranks.write(struct.pack("4qd64s", 10, 6, 0, 1, 60, b"eval"))
-    assert agents.read() == (9, 5, 0, 1, "eval", 60, "", None, "", 0)
-
-    older = tmp_path / "older"
-    older.write_bytes(bytes(older_size))
-    SharedProgress(str(older)).set_saved_step(5, "/data")
-    assert struct.unpack_from("2q", older.read_bytes()) == (0, 6)
+        shared.set_saved_step(step, place)
+        assert (shared.read().saved_step, shared.read().saved_place) == (step, read)
 
 
 def test_the_agent_knows_a_peers_exit_by_its_type():

@@ -40,7 +40,7 @@ def test_a_signal_to_any_rank_at_any_moment_loses_no_step(launch, folder, rounds
         assert attempt.notes("resumed") == [step]
         assert attempt.notes("finished") == []
         step = saved_steps(folder)[0]
-        assert {board.read()[:2] for board in attempt.boards} == {(step, step)}
+        assert {shared.read()[:2] for shared in attempt.progress} == {(step, step)}
 
 
 def test_rank_0_may_host_the_store_and_still_leaves_cleanly(launch):
@@ -111,7 +111,7 @@ class SignalsWhenAsked(dict):
 
 def test_a_signal_during_start_up_ends_the_ranks_with_no_step_and_no_save(launch, folder):
     attempt = launch(counting, 2, early=SignalsWhenAsked()).ends_with(143)
-    assert (attempt.boards[0].read().step, saved_steps(folder)) == (0, [])
+    assert (attempt.progress[0].read().step, saved_steps(folder)) == (0, [])
 
 
 def evaluating(folder, stop):
@@ -145,14 +145,14 @@ def stall_writes(folder):
 def test_training_goes_on_during_a_periodic_save_and_a_request_then_saves_again(launch, folder):
     attempt = launch(counting, 2, save_every="1ms", before=stall_writes)
     until(lambda: attempt.notes("writing"))
-    stalled_at = attempt.boards[0].read().step
+    stalled_at = attempt.progress[0].read().step
     attempt.wait_for_step(stalled_at + 20)
     attempt.processes[1].terminate()
     (folder / "go").touch()
     attempt.ends_with(143)
 
     requested, periodic = checkpoints_in(folder)[0], checkpoints_in(folder)[-1]
-    assert requested.step == attempt.boards[0].read().step
+    assert requested.step == attempt.progress[0].read().step
     assert periodic.step <= stalled_at
     for name in checkpoints_in(folder)[:-1]:
         (folder / str(name)).rename(folder / f"aside-{name}")
@@ -160,7 +160,7 @@ def test_training_goes_on_during_a_periodic_save_and_a_request_then_saves_again(
 
 
 @pytest.mark.parametrize("victim", [0, 1, 2])
-def test_a_members_death_aborts_the_save_and_the_last_commit_stands(launch, folder, victim):
+def test_a_ranks_death_aborts_the_save_and_the_last_commit_stands(launch, folder, victim):
     launch(counting, steps=2).ends_with(0)
     attempt = launch(counting, 3, before=stall_writes)
     attempt.wait_for_step(4)
@@ -245,8 +245,8 @@ def own_loop(folder):
 def test_a_loop_of_ones_own_is_asked_at_one_step_on_all_ranks(launch, folder):
     attempt = launch(own_loop, 3)
     attempt.wait_for_step(5)
-    assert attempt.boards[0].read().saved_step == 2
+    assert attempt.progress[0].read().saved_step == 2
     attempt.processes[2].terminate()
     attempt.ends_with(143)
     (step,) = {int(Path(f"{folder}-{rank}").read_text()) for rank in range(3)}
-    assert {board.read()[:2] for board in attempt.boards} == {(step, step)}
+    assert {shared.read()[:2] for shared in attempt.progress} == {(step, step)}

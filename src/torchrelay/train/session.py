@@ -99,7 +99,7 @@ class Session:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """Save the final checkpoint, except after an exception, which may have come in the middle of a step."""
+        """Save the final checkpoint, except after an exception, which may have come in mid-step."""
         saver = self._entered
         try:
             if self._batch_loops.failure:

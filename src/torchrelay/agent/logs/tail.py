@@ -13,7 +13,7 @@ _CUT = b"\0"
 """Marks a line whose beginning was cut off."""
 
 
-class _State(NamedTuple):
+class _TailState(NamedTuple):
     lines: bytes
     unfinished: dict[int, bytes]
     """By stream."""
@@ -23,8 +23,8 @@ class OutputTail:
     """The last lines of both of a rank's streams. One thread may add while another reads."""
 
     def __init__(self) -> None:
-        self._state = _State(b"", {})
-        self._last_answer: tuple[_State | None, int, str] = (None, 0, "")
+        self._state = _TailState(b"", {})
+        self._last_answer: tuple[_TailState | None, int, str] = (None, 0, "")
 
     def __bool__(self) -> bool:
         return bool(self._state.lines or self._state.unfinished)
@@ -35,7 +35,7 @@ class OutputTail:
         if b"\r" in text:
             text = b"\n".join(map(_last_drawn, text.split(b"\n")))
         end = text.rfind(b"\n") + 1
-        self._state = _State(
+        self._state = _TailState(
             _last_bytes(lines + text[:end], _KEPT_BYTES),
             {**unfinished, stream: _last_bytes(text[end:], _KEPT_BYTES)},
         )

@@ -116,11 +116,11 @@ class CheckpointManager:
         return bool(origin and self.is_new_run and origin.arguments != self._origin.arguments)
 
     def refuse_idle_rerun(self, *, has_changes: bool = False) -> None:
-        """Raise if a run that had nothing left to train has other arguments or settings, which had no effect."""
+        """Call it if nothing was left to train. It raises if arguments or settings changed, to no effect."""
         if self.has_new_arguments or has_changes:
             raise FolderRefused(
-                f"{self.last_location} has finished its training with other arguments, so these would train "
-                "nothing: use --fresh to start anew, or ask for more steps"
+                f"{self.last_location} has finished its training with other arguments, so these would "
+                "train nothing: use --fresh to start anew, or ask for more steps"
             )
 
     def is_milestone(self, step: int) -> bool:

@@ -22,7 +22,7 @@ _DEPTH, _MAX_ITEMS = 6, 100_000
 
 
 class PlainState:
-    """Saves the changed attributes of `owners`: by a stable name, an object and a filter of its attributes."""
+    """Saves changed attributes. `owners` maps a stable name to an object and a filter of its attributes."""
 
     def __init__(self, owners: Owners) -> None:
         self._owners = {name: owner for name, (owner, _) in owners.items()}

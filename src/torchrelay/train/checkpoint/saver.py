@@ -25,6 +25,7 @@ from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import phase, progress, report_saved, say_on_rank0
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
 from torchrelay.train.runtime.sigterm import EXIT_CODE, SigtermHandler
+from torchrelay.train.storage.remote import redacted
 
 _DATA, _BUCKETS, _MARKS = "torchrelay/data", "torchrelay/buckets", "torchrelay/marks"
 _LOOP_EDGES_TO_WAIT = 3
@@ -226,7 +227,7 @@ class Saver:
         )
         if self._resume_at[0].rstrip("+") in ("", END) and not (self.position.step or self.position.epoch):
             self._resume.finish(restores=False)  # The script may have loops of its own, and none of ours.
-        report_saved(self.position.step, manager.last_location)
+        report_saved(self.position.step, redacted(manager.last_location))
 
     def _is_agreed(self, step: int, save: bool, last: bool) -> bool:
         """Return whether all ranks have agreed here to save."""
@@ -300,7 +301,7 @@ class Saver:
                 say_on_rank0(f"{error}; training goes on, and the last checkpoint stands")
                 return
             self._committed = position
-            report_saved(position.step, place)
+            report_saved(position.step, redacted(place))
             self._check_duration(time.monotonic() - began, blocking=blocking)
 
         if blocking:

@@ -1,4 +1,4 @@
-"""Choose the checkpoint that a run starts from: its own, an earlier job's of that name, a given one or none."""
+"""Choose where a run starts: its own checkpoint, an earlier job's of that name, a given one, or none."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from torchrelay.train.errors import FolderRefused
 from torchrelay.train.runtime.arguments import positive
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.storage.factory import store_at
+from torchrelay.train.storage.remote import redacted
 from torchrelay.train.storage.store import CheckpointStore
-from torchrelay.train.storage.urls import redacted
 
 Accepts = Callable[[CheckpointInfo], bool]
 

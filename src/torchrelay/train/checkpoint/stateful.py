@@ -55,12 +55,12 @@ class Stateful:
         return saved[0]
 
     def parameters(self) -> dict[KeyPath, torch.Tensor]:
-        """Return, by the start of a key path, the parameter whose shape and sharding the tensors there have."""
+        """Map the start of a key path to the parameter whose shape and sharding the tensors there have."""
         return {}
 
 
 class ModuleState(Stateful):
-    """A module's `state_dict`, and which parameters and submodules the training has frozen or set to eval."""
+    """A module's `state_dict`, and which parameters the training has frozen and modules it set to eval."""
 
     is_by_name = True
 

@@ -152,7 +152,7 @@ class BatchLoops:
         read_ahead = ReadAhead(self._state.gradients, saved.get("read_ahead"), is_training=is_training)
         read_ahead.on_first_request(sys._getframe())
         batches = cast(
-            "Generator[Batch, None, None]",
+            "Generator[ReaderBatch, None, None]",
             reader.read(start, derive_seed(saver.seed, loop), saved.get("state")),
         )
         self._is_in_pieces, self._last_history = in_pieces, history

@@ -21,7 +21,7 @@ from torchrelay.train.hf.training import Training
 from torchrelay.train.runtime.arguments import positive, seconds
 from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import phase
-from torchrelay.train.storage.urls import is_url
+from torchrelay.train.storage.remote import is_url
 
 _trainings: Counter[str] = Counter()
 """How many this process has begun, by directory."""

@@ -46,8 +46,9 @@ class GlobalBatch:
         self._given, kept = piece * accumulation * ranks, self._saved.get("global_batch")
         if wanted and kept and wanted != kept and self._keeps_place:
             raise FolderRefused(
-                f"global_batch={wanted}, but {self._manager.last_location} was trained with {kept}, so a resume "
-                "would lose its place in the data: keep that, set ignore_data_skip=True, or use --fresh"
+                f"global_batch={wanted}, but {self._manager.last_location} was trained with {kept}, so a "
+                "resume would lose its place in the data: keep that, set ignore_data_skip=True, "
+                "or use --fresh"
             )
         self.split = Split.of(wanted or kept or self._given, ranks, largest_piece=piece)
         self.batch_size = self.split.piece * scale
@@ -130,8 +131,8 @@ class GlobalBatch:
             raise FolderRefused(f"{reason}, so this job cannot be elastic: give it a fixed number of workers")
         if self._old_size not in (None, args.world_size):
             raise FolderRefused(
-                f"{reason}, and {self._manager.last_location} was saved by {self._old_size}: resume with that "
-                "many ranks, or use --fresh to start anew"
+                f"{reason}, and {self._manager.last_location} was saved by {self._old_size}: resume with "
+                "that many ranks, or use --fresh to start anew"
             )
 
 

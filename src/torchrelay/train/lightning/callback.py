@@ -138,7 +138,7 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
         self._phase.enter_context(phase(name, hang_after))
 
     def _checkpoints_of_this_fit(self) -> FrameworkCheckpoints:
-        """Give each later `fit` of a script a directory of its own, so that a restart finds each as it was."""
+        """Give each later `fit` a directory of its own, so that a restart finds each as it was."""
         folder, options = self._directory, self._options
         if earlier := _finished_fits[self._root]:
             folder = _directory_of_fit(folder, earlier + 1)

@@ -101,7 +101,7 @@ class ResumableLoader:
         start, saved = place.done, {"seeds": seeds, "snapshot": None} if not place.done else None
         if place.last:
             start, saved = place.done - 1, place.last
-        batches = cast("Generator[Batch, None, None]", self._reader.read(start, seeds["torch"], saved))
+        batches = cast("Generator[ReaderBatch, None, None]", self._reader.read(start, seeds["torch"], saved))
         items = self._load(self._pass.enter_context(closing(batches)), seeds["torch"])
         if place.last:
             next(items, None)

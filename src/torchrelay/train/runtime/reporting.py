@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from torchrelay.protocol.shared_progress import SharedProgress
 from torchrelay.train.runtime.arguments import seconds
-from torchrelay.train.storage.urls import redacted
 
 _STORAGE_PHASES = ("load", "save")
 _SECONDS_FOR_A_TRY = 600.0
@@ -35,9 +34,10 @@ def progress(step: int) -> None:
         shared.set_step(step)
 
 
-def report_saved(step: int, location: str | os.PathLike[str] | None = None) -> None:
+def report_saved(step: int, location: str) -> None:
+    """Report a complete checkpoint. `location` ends up in the job's status, so it must hold no secret."""
     if shared := _shared_progress(os.getpid()):
-        shared.set_saved_step(step, redacted(location or ""))
+        shared.set_saved_step(step, location)
 
 
 def report_save_failure(step: int, reason: str) -> None:

@@ -13,6 +13,7 @@ from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import report_saved
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
 from torchrelay.train.runtime.sigterm import EXIT_CODE, SigtermHandler
+from torchrelay.train.storage.remote import redacted
 
 _MAX_STEPS_BETWEEN_CHECKS = 50
 
@@ -55,12 +56,12 @@ def saved(step: int, place: str | os.PathLike[str] | None = None) -> None:
 
     `place` is its path or URL, for `torchrelay get` to show. A URL's login and query are left out.
     """
-    requests = _Requests.current
+    requests, location = _Requests.current, redacted(place or "")
     if requests is None or not requests.pending:
-        report_saved(step, place)
+        report_saved(step, location)
         return
     requests.coordinator.finish(lambda: requests.ranks.run_on_all(lambda: None))
-    report_saved(step, place)
+    report_saved(step, location)
     raise SystemExit(EXIT_CODE)
 
 

@@ -51,7 +51,7 @@ class SigtermHandler:
             )
 
     def restore(self, *, exiting: bool = False) -> None:
-        """Restore the previous handler, unless the process is `exiting`, when a late signal must do no harm."""
+        """Restore the previous handler, unless `exiting`: a late signal must not disturb the exit."""
         self.on_receipt = lambda: None
         if not exiting:
             signal.signal(signal.SIGTERM, self._previous)

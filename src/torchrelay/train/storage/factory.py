@@ -10,8 +10,8 @@ from torchrelay.train.errors import FolderRefused
 from torchrelay.train.runtime.environment import default_directory
 from torchrelay.train.storage.bucket import BucketStore
 from torchrelay.train.storage.directory import DirectoryStore
+from torchrelay.train.storage.remote import is_url
 from torchrelay.train.storage.store import CheckpointStore
-from torchrelay.train.storage.urls import is_url
 
 _FLATTENED_URL = re.compile(r"[a-z][a-z0-9]+:/(?!/)")  # pathlib makes one slash of two.
 

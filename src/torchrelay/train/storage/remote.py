@@ -6,6 +6,8 @@ Nothing is answered from a cache. Every error is an OSError of one line, with no
 from __future__ import annotations
 
 import io
+import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -23,7 +25,6 @@ from torchrelay.train.storage.retry import (
     retry_seconds,
     run_with_timeout,
 )
-from torchrelay.train.storage.urls import redact_error, redacted
 
 Result = TypeVar("Result")
 
@@ -32,6 +33,9 @@ _READ_AHEAD_BYTES = 2 << 20
 _MAX_REQUEST_BYTES = 64 << 20
 _REMOVALS_AT_ONCE = 16
 _PIECE_BYTES = 8 << 20
+# A password may hold a slash, unlike a port's number. Azure's `container@account` is an address.
+_LOGIN = re.compile(r"(?<=://)[^/@:]*:(?!\d+/)\S*@|(?<!abfs://)(?<!abfss://)(?<=://)[^/]*@")
+_QUERY = re.compile(r"\?.*", re.DOTALL)
 
 
 class Remote:
@@ -296,3 +300,25 @@ class _Ranges(io.RawIOBase):
             buffer[:count] = self._path.read_range(self._position, self._position + count)
             self._position += count
         return count
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def redacted(location: str | os.PathLike[str]) -> str:
+    """Return an absolute path, or a URL without its login and its query, which may be a signature."""
+    text = os.fspath(location)
+    if is_url(text):
+        return _QUERY.sub("", _LOGIN.sub("", text))
+    return text and os.path.abspath(text)  # noqa: PTH100
+
+
+def redact_error(url: str, text: str) -> str:
+    """Mask a URL's secrets in a driver's error, which may quote the URL whole or in pieces."""
+    logins = [login[:-1].partition(":") for login in _LOGIN.findall(url)]
+    passwords = [password or token for token, _, password in logins]
+    pieces = [piece for each in passwords for piece in each.split("/")]
+    for secret in (*_QUERY.findall(url), *passwords, *pieces):
+        text = text.replace(secret, "***") if secret else text
+    return text

@@ -122,7 +122,7 @@ class _TimedRequest(threading.Thread):
 
 
 def run_with_timeout(work: Callable[[], Result], location: str, *, transfer: bool) -> Result:
-    """Run `work`, and raise Unreachable if it stalls. A `transfer` may be merely slow, and gets longer."""
+    """Run `work`, and raise StorageUnreachable if it stalls. A `transfer` may be slow, and gets longer."""
     request = _TimedRequest(work)
     request.start()
     try:

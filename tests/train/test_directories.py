@@ -1,4 +1,4 @@
-"""Which folders a Session takes, and which it refuses on every rank."""
+"""Which directories a Session takes, and which it refuses on every rank."""
 
 import errno
 import json
@@ -30,13 +30,13 @@ def on_own_disk(folder):
     counting(own, steps=1)
 
 
-def test_a_folder_on_each_pods_own_disk_is_refused(launch):
+def test_a_directory_on_each_pods_own_disk_is_refused(launch):
     error = refusal_of(launch(on_own_disk, 3))
     assert "rank 1 does not see" in error
     assert "--data" in error
 
 
-def test_a_folder_that_dies_with_its_pod_is_refused_before_it_is_made(launch, folder):
+def test_a_directory_that_dies_with_its_pod_is_refused_before_it_is_made(launch, folder):
     assert "--data" in refusal_of(launch(counting, 2, env={"TORCHRELAY_DURABLE": ""}))
     assert not folder.exists()
 
@@ -52,7 +52,7 @@ def test_a_folder_that_dies_with_its_pod_is_refused_before_it_is_made(launch, fo
         pytest.param("data/../run", False, id="dots that lead out"),
     ],
 )
-def test_a_folder_is_durable_by_its_real_path(tmp_path, monkeypatch, path, durable):
+def test_a_directory_is_durable_by_its_real_path(tmp_path, monkeypatch, path, durable):
     (tmp_path / "data").mkdir()
     (tmp_path / "into").symlink_to(tmp_path / "data")
     (tmp_path / "data/out").symlink_to(tmp_path)
@@ -64,7 +64,7 @@ def test_a_folder_is_durable_by_its_real_path(tmp_path, monkeypatch, path, durab
             require_durable(tmp_path / path)
 
 
-def test_a_folder_that_cannot_be_made_is_refused(launch, folder):
+def test_a_directory_that_cannot_be_made_is_refused(launch, folder):
     folder.touch()
     assert "cannot keep checkpoints in" in refusal_of(launch(counting, 2))
 
@@ -73,14 +73,14 @@ def test_a_folder_that_cannot_be_made_is_refused(launch, folder):
     ("first", "second"),
     [pytest.param("job-a", "job-b", id="two jobs"), pytest.param("none", "none", id="torchrun's default id")],
 )
-def test_a_live_jobs_folder_is_refused_and_a_dead_ones_is_taken(launch, folder, first, second):
+def test_a_live_jobs_directory_is_refused_and_a_dead_ones_is_taken(launch, folder, first, second):
     live = launch(counting, job=first, attempt=2, save_every="10ms")
-    until(lambda: live.boards[0].read().saved_step)
+    until(lambda: live.progress[0].read().saved_step)
     assert "is in use by" in refusal_of(launch(counting, 2, job=second, attempt=3))
-    live.wait_for_step(live.boards[0].read().step + 1)
+    live.wait_for_step(live.progress[0].read().step + 1)
     live.kill()
     heir = launch(counting, job=second, attempt=1, steps=0).ends_with(0)
-    assert heir.notes("resumed")[0] >= live.boards[0].read().saved_step
+    assert heir.notes("resumed")[0] >= live.progress[0].read().saved_step
 
 
 def test_a_new_jobs_first_attempt_outranks_a_finished_jobs_last(launch, folder):
@@ -95,7 +95,7 @@ def test_an_attempt_that_starts_late_is_refused_unless_its_id_may_be_a_reused_on
     launch(counting, attempt=1, steps=3, env=PLAIN_TORCHRUN).ends_with(0)
 
 
-def test_of_jobs_that_start_together_one_gets_the_folder(launch):
+def test_of_jobs_that_start_together_one_gets_the_directory(launch):
     jobs = [launch(counting, job=f"job-{number}") for number in range(4)]
     until(lambda: all(job.notes("resumed") or job.notes("error") for job in jobs))
     assert sum(len(job.notes("resumed")) for job in jobs) == 1
@@ -117,7 +117,7 @@ def test_a_holder_on_another_machine_is_judged_by_its_heartbeat(launch, folder, 
 
 
 @pytest.mark.parametrize("full", [False, True])
-def test_a_claim_is_published_before_older_work_is_deleted_unless_the_disk_is_full(folder, monkeypatch, full):
+def test_a_lease_is_published_before_older_work_is_deleted_unless_the_disk_is_full(folder, monkeypatch, full):
     older, published = DirectoryLease(folder, AttemptInfo("job", 1, supervised=True)), []
     revoke = directory_lease._revoke
 
@@ -127,13 +127,13 @@ def test_a_claim_is_published_before_older_work_is_deleted_unless_the_disk_is_fu
         with pytest.raises(Superseded):
             older.require_newest()
 
-    def pulse(*arguments):
+    def heartbeat(*arguments):
         if full and not published:
             raise OSError(errno.ENOSPC, "full")
         return Heartbeat(*arguments)
 
     monkeypatch.setattr(directory_lease, "_revoke", watched_revoke)
-    monkeypatch.setattr(directory_lease, "Heartbeat", pulse)
+    monkeypatch.setattr(directory_lease, "Heartbeat", heartbeat)
     DirectoryLease(folder, AttemptInfo("job", 2, supervised=True)).release()
     older.release()
     assert published == ([False, True] if full else [True])
