@@ -34,7 +34,7 @@ from torchrelay.model.text import sanitize
 from torchrelay.plan import PlannerConfig
 from torchrelay.plan.render import render_pod
 from torchrelay.plan.types import CoordinatorAddress
-from torchrelay.protocol.connection_log import CONNECTED, unreachable
+from torchrelay.protocol.log_markers import CONNECTED_LINE, unreachable_line
 
 NOW = datetime(2026, 1, 1, tzinfo=timezone.utc)
 EARLIER = (NOW - timedelta(minutes=5)).isoformat()
@@ -398,8 +398,8 @@ def test_a_failure_is_read_from_its_code_or_else_from_an_older_operators_words(
             {"log": LogTail(text="torchrelay: cannot connect to the coordinator at h:1, and so on: no")},
             "stuck",
         ),
-        (True, {"log": LogTail(text=unreachable("[::1]:1", "[Errno 111] refused"))}, "stuck"),
-        (True, {"log": LogTail(text=f"{unreachable('h:1', 'no')}\n{CONNECTED}\n")}, "healthy"),
+        (True, {"log": LogTail(text=unreachable_line("[::1]:1", "[Errno 111] refused"))}, "stuck"),
+        (True, {"log": LogTail(text=f"{unreachable_line('h:1', 'no')}\n{CONNECTED_LINE}\n")}, "healthy"),
     ],
     ids=["usual", "an older operator", "a lapsed Lease", "an older agent is cut off", "cut off", "back"],
 )

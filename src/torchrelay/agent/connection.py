@@ -14,7 +14,7 @@ from typing import Callable
 
 from torchrelay.agent.logs.tail import last_lines
 from torchrelay.agent.wakeup import WakeupPipe
-from torchrelay.protocol import connection_log
+from torchrelay.protocol import log_markers
 from torchrelay.protocol.launch import AgentSettings
 from torchrelay.protocol.messages import MAX_REPORT_BYTES, Hello, Order, Report, Tail, decode_order, encode
 
@@ -77,7 +77,7 @@ class CoordinatorConnection:
                 if not self._has_warned and time.monotonic() - self._answered_at > _WARN_AFTER_SECONDS:
                     self._has_warned = True
                     address = f"{self._settings.host}:{self._settings.port}"
-                    self._say(connection_log.unreachable(address, str(error)))
+                    self._say(log_markers.unreachable_line(address, str(error)))
             time.sleep(self._pause * random.uniform(0.5, 1))
             self._pause = min(self._pause * 1.5, _MAX_BACKOFF_SECONDS)
 
@@ -147,7 +147,7 @@ class CoordinatorConnection:
         self._answered_at, self._pause = time.monotonic(), _MIN_BACKOFF_SECONDS
         if self._has_warned:
             self._has_warned = False
-            self._say(connection_log.CONNECTED)
+            self._say(log_markers.CONNECTED_LINE)
         if order != self._last_order:
             self._last_order = order
             self.orders.append(order)

@@ -104,3 +104,33 @@ def _name(source: LogSource) -> bytes:
 
 def _source(attempt: bytes, rank: bytes | None) -> LogSource:
     return LogSource(int(attempt), int(rank) if rank else None)
+
+
+# The agent also logs the state of its connection to the coordinator, which a report cannot carry. Those lines
+# stay in the log, and end in a reason code in brackets. `why` reads only that, so the words may change.
+CONNECTED_LINE = "connected to the coordinator [CoordinatorConnected]"
+
+_CONNECTION_CODE = re.compile(r"\[(?:CoordinatorConnected|CoordinatorUnreachable (\S+): (.*))]")
+_OLDER_AGENTS_LINE = re.compile(
+    r"torchrelay: (?:connected to the coordinator|cannot connect to the coordinator at (\S+), [^:]*: (.*))"
+)
+
+
+class ConnectionState(NamedTuple):
+    is_up: bool
+    address: str = ""
+    error: str = ""
+
+
+def unreachable_line(address: str, error: str) -> str:
+    return (
+        f"cannot connect to the coordinator, and will keep trying [CoordinatorUnreachable {address}: {error}]"
+    )
+
+
+def last_connection_state(log: str) -> ConnectionState | None:
+    """Return the last connection state in a pod's log, if there is one."""
+    if not (found := _CONNECTION_CODE.findall(log) or _OLDER_AGENTS_LINE.findall(log)):
+        return None
+    address, error = found[-1]
+    return ConnectionState(not address, address, error)

@@ -10,7 +10,7 @@ from torchrelay.explain.facts import Facts, latest
 from torchrelay.model.job import Job
 from torchrelay.model.status import RUNNING
 from torchrelay.model.text import short_list
-from torchrelay.protocol import connection_log
+from torchrelay.protocol import log_markers
 
 _OPERATOR_SECONDS = 10
 _LEASE_SECONDS = 60
@@ -97,7 +97,7 @@ def unreachable(facts: Facts) -> Finding | None:
 
     Their log says so at once, an event after a minute.
     """
-    pod, said = facts.suspect, connection_log.last_state(facts.log.text)
+    pod, said = facts.suspect, log_markers.last_connection_state(facts.log.text)
     if not facts.job.supervised or pod is None or facts.local:
         return None
     event = latest(facts.job_events, "CoordinatorUnreachable", "AttemptStarted")
