@@ -182,9 +182,8 @@ def print_rank_status(scratch: str) -> None:
     """Print each running rank's step and phase, as a JSON list. It signals none of them."""
     statuses = []
     for directory in RankDirectory.all_in(Path(scratch)):
-        with suppress(OSError, ValueError), closing(
-            SharedProgress(str(directory.progress_file))
-        ) as progress:  # The attempt may end.
+        # The attempt may end meanwhile.
+        with suppress(OSError, ValueError), closing(SharedProgress(str(directory.progress_file))) as progress:
             snapshot, timing = progress.read(), progress.timer.read()
             last = max(timing.advanced_at, timing.last_optimizer_step_at)
             if directory.running.exists():

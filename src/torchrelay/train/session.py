@@ -168,7 +168,8 @@ class Session:
         """
         options = dict(global_batch=global_batch, shuffle=shuffle, drop_last=drop_last, **loader_options)
         is_own = global_batch is None and "batch_sampler" not in options
-        options["sharing"] = StridedSharding(*((0, 1) if is_own else self._share(data_parallel)), micro_batch)
+        rank, size = (0, 1) if is_own else self._share(data_parallel)
+        options["sharding"] = StridedSharding(rank, size, micro_batch)
         if self._persistent and self._persistent[0] is dataset and self._persistent[1] == options:
             reader = self._persistent[2]
         else:

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from torchrelay.train.checkpoint.settings import set_in_place
+from torchrelay.train.data.attributes import has_state
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.digests import digest, is_dense
 from torchrelay.train.runtime.gradients import parameters_of
@@ -76,10 +77,8 @@ class ModuleState(Stateful):
         self._initial_modes = {name: getattr(owner, name[1]) for name, owner in self._mode_owners()}
 
     def get(self) -> Any:
-        state, modes = (
-            self.value.state_dict(),
-            {name: getattr(owner, name[1]) for name, owner in self._mode_owners()},
-        )
+        state = self.value.state_dict()
+        modes = {name: getattr(owner, name[1]) for name, owner in self._mode_owners()}
         state[_MODES] = {name: mode for name, mode in modes.items() if mode != self._initial_modes.get(name)}
         return state
 
@@ -382,7 +381,7 @@ def stateful_of(name: str, value: object, named_parameters: NamedParameters) -> 
         return ModuleState(value)
     if isinstance(value, torch.optim.Optimizer):
         return OptimizerState(value, named_parameters)
-    if _has_state(value):
+    if has_state(value):
         return LoaderState(value) if hasattr(value, "__iter__") else Stateful(value)
     if is_generator(value):
         return GeneratorState(value)
@@ -428,17 +427,13 @@ def _is_standard(state: Any, parameters: int) -> bool:
     )
 
 
-def _has_state(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
 def _require_plain_items(name: str, container: object) -> None:
     """Refuse a container of live objects: it is refilled with copies, and the originals would go on."""
     if not isinstance(container, (dict, list, tuple)):
         return
     for key, item in container.items() if isinstance(container, dict) else enumerate(container):
         trained = isinstance(item, torch.Tensor) and item.requires_grad
-        if trained or _has_state(item) or is_generator(item):
+        if trained or has_state(item) or is_generator(item):
             raise TypeError(
                 f"Session cannot restore {name}[{key!r}], a {type(item).__name__}, in place: "
                 "give it a keyword of its own"

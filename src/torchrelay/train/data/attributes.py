@@ -68,6 +68,10 @@ def changed_attributes(before: dict[Path, Attribute], after: dict[Path, Attribut
     }
 
 
+def has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
 def generators_in(source: object) -> list[Any]:
     return [value for _, _, value in _walk(source) if is_generator(value)]
 

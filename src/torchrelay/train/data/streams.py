@@ -18,7 +18,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
-from torchrelay.train.data.attributes import read_attributes, write_attributes
+from torchrelay.train.data.attributes import has_state, read_attributes, write_attributes
 from torchrelay.train.data.reader import (
     BatchReader,
     ReaderBatch,
@@ -58,7 +58,7 @@ class _Chunks:
 
     def __init__(self, source: Any, size: int, seeds: dict[str, int]) -> None:
         self._source, self._size, self._seeds = source, size, seeds
-        self._has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self._has_state = has_state(source)
         self._next_snapshot_at = 0.0
 
     def read(self, start: int, snapshot: _SourceSnapshot | None) -> Iterator[_Chunk]:
@@ -160,12 +160,8 @@ class StreamReader(BatchReader):
         drop_last: bool,
         options: dict[str, Any],
     ) -> None:
-        self.source, self._sharding, self._global_batch, self._drop_last = (
-            stream,
-            sharding,
-            global_batch,
-            drop_last,
-        )
+        self.source, self._sharding = stream, sharding
+        self._global_batch, self._drop_last = global_batch, drop_last
         self._options = {**options, "persistent_workers": False}
         self._collate = self._options.pop("collate_fn", None) or default_collate
         self._options["worker_init_fn"] = partial(start_worker, os.getpid(), options.get("worker_init_fn"))
@@ -178,9 +174,9 @@ class StreamReader(BatchReader):
         if saved and start and saved["shape"] != shape:
             raise not_reproducible(f"global_batch and the number of workers were {saved['shape']}")
         snapshots = dict(saved["snapshots"]) if saved and start else {}
-        shares = _StreamProxy(self.source, partial(self._read_in_worker, start // workers, seeds, snapshots))
-        loader: Any = DataLoader(shares, None, collate_fn=_same, generator=torch.Generator(), **self._options)
-        turns = start_loader(loader) if loader.num_workers or loader.pin_memory else shares
+        proxy = _StreamProxy(self.source, partial(self._read_in_worker, start // workers, seeds, snapshots))
+        loader: Any = DataLoader(proxy, None, collate_fn=_same, generator=torch.Generator(), **self._options)
+        turns = start_loader(loader) if loader.num_workers or loader.pin_memory else proxy
         for worker, samples, pieces, (number, _, digest, snapshot, is_verifiable) in turns:
             position = number * workers + worker
             if position < start:

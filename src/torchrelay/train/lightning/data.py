@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterator, Sized
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from torchrelay.train.data.attributes import has_state
 from torchrelay.train.data.indexed import SamplerReader
 from torchrelay.train.data.reader import not_reproducible
 from torchrelay.train.data.sharding import StridedSharding
@@ -22,7 +23,6 @@ from torchrelay.train.lightning.internals import pl
 from torchrelay.train.lightning.loaders import (
     LoaderPosition,
     ResumableLoader,
-    has_state,
     is_indexed,
     own_reader,
 )

@@ -130,9 +130,8 @@ class Fit:
         assert self._optimization
         trainer = self._trainer
         is_loaded = trainer._checkpoint_connector._loaded_checkpoint
-        if self._source and not (
-            is_loaded and trainer.ckpt_path == self._source.path
-        ):  # After a finder's own.
+        # A finder may have loaded a checkpoint of its own.
+        if self._source and not (is_loaded and trainer.ckpt_path == self._source.path):
             self._load_modules()
         self._optimization.add_groups()
         restore()
@@ -272,11 +271,8 @@ class Fit:
             return False
         if not (save_requested() or manager.is_milestone(step) or self._schedule.is_due(step, manager.ranks)):
             return False
-        gradients, waited, self._batches_waited = (
-            self._gradients,
-            self._batches_waited,
-            self._batches_waited + 1,
-        )
+        gradients, waited = self._gradients, self._batches_waited
+        self._batches_waited += 1
         return not gradients or manager.ranks.gather_and_broadcast(lambda: gradients.is_settled(waited), all)
 
     def _save(self, *, is_last: bool) -> None:

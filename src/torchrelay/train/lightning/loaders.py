@@ -7,6 +7,7 @@ from typing import Any, Generator, Iterator, NamedTuple, cast
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from torchrelay.train.data.attributes import has_state
 from torchrelay.train.data.indexed import SamplerReader
 from torchrelay.train.data.reader import BatchReader, ReaderBatch
 from torchrelay.train.data.sharding import NoSharding
@@ -24,10 +25,6 @@ class LoaderPosition(NamedTuple):
     last: dict[str, Any] | None = None
     """The reader's state of the last batch that is done. A resume reads it again, to verify the place."""
     history: dict[str, Any] | None = None
-
-
-def has_state(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
 def is_indexed(loader: Any) -> bool:
