@@ -22,7 +22,7 @@ MAY_IMPORT_KUBEDL = {
     "torchrelay/model/status.py",
 }
 
-MAY_PARSE_MESSAGES = {"torchrelay/explain/failure.py", "torchrelay/protocol/connection_log.py"}
+MAY_PARSE_MESSAGES = {"torchrelay/explain/failure.py", "torchrelay/protocol/log_markers.py"}
 """These read text that earlier releases stored."""
 FOREIGN_PHRASES = {
     *("not found", "already exists", "is being deleted", "node affinity", "exceeds the"),  # Kubernetes

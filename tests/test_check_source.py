@@ -25,7 +25,7 @@ def check(root, path, code):
         ('"past its deadline" in message', "explain/failure.py"),
         ("from torchrelay.plan.messages import TAIL; message.split(TAIL)", "explain/failure.py"),
         ('message.endswith(("x", "its deadline"))', "explain/failure.py"),
-        (r'PATTERN = r"job (\S+) ran past"; re.search(PATTERN, message)', "protocol/connection_log.py"),
+        (r'PATTERN = r"job (\S+) ran past"; re.search(PATTERN, message)', "protocol/log_markers.py"),
     ],
 )
 def test_a_violation_is_reported_except_where_it_is_allowed(tmp_path, code, allowed_in):
