@@ -175,7 +175,7 @@ def test_leaving_kills_after_the_grace_even_with_no_coordinator(script, number):
 @pytest.mark.parametrize("linger_seconds", [0, 600])
 def test_ranks_that_report_steps_train_on_after_sigterm_only_if_the_order_says_so(script, linger_seconds):
     reports = "from torchrelay.protocol.shared_progress import SharedProgress\n"
-        "SharedProgress.of_this_rank().set_step(1)\n"
+    reports += "SharedProgress.of_this_rank().set_step(1)\n"
     agent = script(reports + textwrap.dedent(SAVES_ON_TERM))
     agent.start()
     agent.lines(1)
