@@ -144,7 +144,7 @@ def test_a_slow_delete_spares_a_newer_job_of_the_same_name(run, local):
     training = run("--stubborn")
     with subprocess.Popen([TORCHRELAY, "delete", "train"]) as slow:
         until((local.folder / "told").exists)
-        with JobStore().editing():  # So that it is not held up while it has the store to itself.
+        with JobStore().locked():  # So that it is not held up while it has the store to itself.
             slow.send_signal(signal.SIGSTOP)
         local.client.stop("train", "to hurry", at_once=True)
         local.cli("delete", "train")
