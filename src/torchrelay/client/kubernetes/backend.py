@@ -16,7 +16,7 @@ from torchrelay.client.kubernetes.job_resources import JOB_RESOURCES, JobResourc
 from torchrelay.client.kubernetes.logs import read_log
 from torchrelay.client.kubernetes.users import UserIsolation
 from torchrelay.dialects import kubeflow
-from torchrelay.dialects.registry import DIALECTS, outline, to_job
+from torchrelay.dialects.registry import DIALECTS, outline
 from torchrelay.kube import Api, ApiError, Config, KubeError
 from torchrelay.kube.resources import EVENTS, MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
 from torchrelay.model.errors import InvalidJob, JobExists, JobNotFound
@@ -196,10 +196,7 @@ class KubernetesBackend:
             self.api.request("POST", PODS.path(pod.metadata.namespace, pod.name, "eviction"), body=eviction)
 
     def output(self, manifest: Manifest) -> str:
-        try:
-            return self.output_for(to_job(manifest))
-        except InvalidJob:
-            return ""
+        return self.output_for(outline(manifest))
 
     def output_for(self, job: Job) -> str:
         return declared_output(job)
