@@ -10,8 +10,8 @@ import msgspec
 
 from torchrelay.cli.render.output import dump_yaml
 from torchrelay.install import manifests, rbac
+from torchrelay.install.placeholders import PLACEHOLDER, When, is_placeholder
 from torchrelay.install.settings import Settings
-from torchrelay.install.template import PLACEHOLDER, When, is_placeholder
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 CHART = CHECKOUT / "charts/torchrelay"

@@ -24,8 +24,8 @@ from torchrelay.install.alerts import alert_groups
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.local.host import reserve_port
+from torchrelay.operator.coordinator_endpoint import key_in_secret, new_key
 from torchrelay.operator.election import LEASE_SECONDS, RENEW_DEADLINE_SECONDS, LeaderElector, LeaseName
-from torchrelay.operator.listener import key_in_secret, new_key
 
 
 def test_metrics_follow_the_jobs_and_feed_every_alert(idle_cluster, tmp_path):

@@ -18,7 +18,7 @@ from torchrelay.coordinator.server import STANDBY
 from torchrelay.kube import static_config
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.operator import listen
-from torchrelay.operator.listener import bind_address
+from torchrelay.operator.coordinator_endpoint import bind_address
 from torchrelay.protocol.messages import (
     VERSION,
     Assignment,

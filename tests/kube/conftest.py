@@ -8,7 +8,7 @@ from tests.kube.kubeconfigs import kubeconfig, save
 from tests.kube.servers import Server
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.config import discovery
+from torchrelay.kube.config import loader
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def _no_real_cluster(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.lower(), raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(discovery, "SERVICE_ACCOUNT", tmp_path / "serviceaccount")
+    monkeypatch.setattr(loader, "SERVICE_ACCOUNT", tmp_path / "serviceaccount")
     monkeypatch.setattr("torchrelay.kube.request.FIRST_DELAY_SECONDS", 0.005)
 
 

@@ -14,7 +14,7 @@ from torchrelay.kube.resources import PODS
 from torchrelay.model.pod import Pod
 from torchrelay.operator.informers.children import ChildInformer
 from torchrelay.operator.informers.jobs import JobKey
-from torchrelay.operator.tasks import run_together
+from torchrelay.operator.task_group import run_together
 
 JOB = JobKey(API_VERSION, "ns", "train")
 

@@ -7,6 +7,7 @@ from torchrelay.dialects.hardening import NO_SIDECAR
 from torchrelay.install import rbac
 from torchrelay.install.alerts import alert_groups
 from torchrelay.install.crds import render_crds
+from torchrelay.install.placeholders import ValueTest, When, fill, placeholder
 from torchrelay.install.rbac import (
     CLUSTER_WIDE,
     GANG,
@@ -16,7 +17,6 @@ from torchrelay.install.rbac import (
     rules_of,
 )
 from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
-from torchrelay.install.template import ValueTest, When, fill, placeholder
 from torchrelay.model.meta import Manifest
 
 NAME = "torchrelay-operator"

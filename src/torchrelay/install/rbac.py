@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.install.template import ValueTest, When
+from torchrelay.install.placeholders import ValueTest, When
 from torchrelay.model.meta import Manifest
 
 LEASE = "torchrelay"

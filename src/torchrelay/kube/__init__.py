@@ -6,7 +6,7 @@
 
 from torchrelay.kube.client import Api
 from torchrelay.kube.config import Config, static_config
-from torchrelay.kube.config.discovery import find_config
+from torchrelay.kube.config.loader import find_config
 from torchrelay.kube.errors import ApiError, ConfigError, KubeError, Unreachable
 from torchrelay.kube.resources import Resource
 

@@ -4,7 +4,7 @@ A change reaches `informers`, which put its job on the `workqueue`. The `reconci
 status, and the `writer` sends the plan's writes. All lasting state is in the cluster.
 """
 
-from torchrelay.operator.listener import listen
+from torchrelay.operator.coordinator_endpoint import listen
 from torchrelay.operator.server import check_access, serve
 
 __all__ = ["check_access", "listen", "serve"]

@@ -17,7 +17,7 @@ from torchrelay.operator.informers import OwnedInformers
 from torchrelay.operator.informers.jobs import JobInformer, JobKey, StoredJob
 from torchrelay.operator.informers.nodes import NodeInformer
 from torchrelay.operator.reconciler import Observer, Reconciler
-from torchrelay.operator.tasks import run_together
+from torchrelay.operator.task_group import run_together
 
 log = logging.getLogger(__name__)
 

@@ -24,9 +24,9 @@ from torchrelay.operator.informers import OwnedInformers
 from torchrelay.operator.informers.children import NO_OWNER
 from torchrelay.operator.informers.jobs import JobInformer, JobKey, StaleJob, StoredJob, key_of
 from torchrelay.operator.informers.nodes import NodeInformer
-from torchrelay.operator.tasks import run_together
+from torchrelay.operator.task_group import run_together
 from torchrelay.operator.workqueue import WorkQueue
-from torchrelay.operator.writer import EXPECTATION_SECONDS, WriteScheduler
+from torchrelay.operator.write_scheduler import EXPECTATION_SECONDS, WriteScheduler
 from torchrelay.operator.writes import JOB, WriteFactory
 from torchrelay.plan.replicas import is_active
 

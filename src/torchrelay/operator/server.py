@@ -19,10 +19,10 @@ from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.resources import DEPLOYMENTS, JOBS, PODS, SERVICES
 from torchrelay.model.node import BAD_CONDITIONS
 from torchrelay.operator.controller import DEFAULT_WORKERS, Controller
+from torchrelay.operator.coordinator_endpoint import WILDCARDS, Listener, listen, new_key, own_address
 from torchrelay.operator.election import LeaderElector, LeaseName, identity_of
-from torchrelay.operator.listener import WILDCARDS, Listener, listen, new_key, own_address
 from torchrelay.operator.metrics import Metrics
-from torchrelay.operator.tasks import run_until_first_done
+from torchrelay.operator.task_group import run_until_first_done
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from torchrelay import Client, InvalidJob, JobExists, NotFound, TorchrelayError
 from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.dialects.kubeflow import API_VERSION
 from torchrelay.kube import ApiError, Config, static_config
-from torchrelay.kube.config.discovery import in_cluster_config
+from torchrelay.kube.config.loader import in_cluster_config
 
 _UNSET_HOST = "http://localhost"
 _AS_THE_SERVER_WOULD = (

@@ -16,7 +16,7 @@ from torchrelay.model.node import BAD_CONDITIONS
 if TYPE_CHECKING:
     from socket import socket
 
-    from torchrelay.operator.listener import TlsKey
+    from torchrelay.operator.coordinator_endpoint import TlsKey
     from torchrelay.plan import PlannerConfig
 
 __all__ = ["add_flags", "execute"]
@@ -32,7 +32,7 @@ def execute(arguments: Namespace) -> None:
 
     from torchrelay.operator import check_access, listen, serve
     from torchrelay.operator.election import LeaseName, check_lease
-    from torchrelay.operator.logs import configure_logs
+    from torchrelay.operator.log_format import configure_logs
     from torchrelay.operator.server import OperatorOptions
 
     configure_logs(_LEVELS[arguments.loglevel or "info"], arguments.log_format)
@@ -73,7 +73,7 @@ def execute(arguments: Namespace) -> None:
 
 def planner_config(arguments: Namespace) -> "PlannerConfig":
     from torchrelay import plan
-    from torchrelay.operator.waiter_template import read_waiter_template
+    from torchrelay.operator.init_container_template import read_init_container_template
 
     file, default = arguments.pytorch_init_container_template_file, plan.CLUSTER
     has_template = file != DEFAULT_TEMPLATE_FILE or os.path.exists(file)  # noqa: PTH110 (pathlib's can raise)
@@ -88,7 +88,7 @@ def planner_config(arguments: Namespace) -> "PlannerConfig":
         waiter=plan.Waiter(
             arguments.pytorch_init_container_image or default.waiter.image,
             arguments.pytorch_init_container_max_tries or default.waiter.max_tries,
-            read_waiter_template(file) if has_template else None,
+            read_init_container_template(file) if has_template else None,
         ),
     )
 
@@ -117,7 +117,7 @@ def _key(arguments: Namespace, api: Api, own_namespace: str) -> "TlsKey":
     With both flags, a new Secret starts from the file, so running pods survive.
     """
     from torchrelay.local.store import JobStore
-    from torchrelay.operator.listener import key_in_file, key_in_secret, new_key
+    from torchrelay.operator.coordinator_endpoint import key_in_file, key_in_secret, new_key
 
     file = arguments.key_file
     if not arguments.key_secret:
@@ -138,7 +138,7 @@ def _http_sockets(arguments: Namespace) -> "tuple[socket | None, socket | None]"
 
 def _http_socket(flag: str, given: tuple[str, int] | None, port_in_a_pod: int) -> "socket | None":
     """Bind the given address or, in a pod, the default port. Only failing to bind a given one is fatal."""
-    from torchrelay.operator.listener import bind_address
+    from torchrelay.operator.coordinator_endpoint import bind_address
 
     address = given or (("", port_in_a_pod) if os.environ.get("KUBERNETES_SERVICE_HOST") else OFF)
     try:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from torchrelay.operator.informers.jobs import JobKey
-from torchrelay.operator.logs import JsonFormatter, TextFormatter
+from torchrelay.operator.log_format import JsonFormatter, TextFormatter
 
 
 def record(message, *values, extra=None, error=None):

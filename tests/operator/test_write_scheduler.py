@@ -7,7 +7,7 @@ from torchrelay.dialects import registry
 from torchrelay.kube import ApiError
 from torchrelay.operator.informers.jobs import JobKey
 from torchrelay.operator.workqueue import WorkQueue
-from torchrelay.operator.writer import WriteScheduler
+from torchrelay.operator.write_scheduler import WriteScheduler
 from torchrelay.operator.writes import CREATE, DELETE, JOB, PATCH, Write
 
 ANY_JOB = registry.to_job(job(master=role()))

@@ -15,7 +15,7 @@ _STAND_IN = "torchrelayVariable"
 """Unquoted, `{{.MaxTries}}` would be a mapping to YAML, so a plain word takes its place for the parse."""
 
 
-def read_waiter_template(path: Path) -> list[Manifest]:
+def read_init_container_template(path: Path) -> list[Manifest]:
     """Return the file's containers, with each variable normalised to the form `{{.MasterAddr}}`."""
     try:
         text = _VARIABLE.sub(rf"{_STAND_IN}\1", path.read_text(encoding="utf-8-sig"))
