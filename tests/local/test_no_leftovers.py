@@ -14,7 +14,7 @@ import pytest
 from tests.support import until
 from tests.support.backends import TORCHRELAY
 from tests.support.manifests import job, role
-from torchrelay.local.store import JobStore
+from torchrelay.local.store.jobs import JobStore
 
 FAMILY = str(Path(__file__).with_name("family.py"))
 PROCESSES_PER_RANK = 3

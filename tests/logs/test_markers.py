@@ -226,7 +226,7 @@ def test_a_log_with_no_markers_is_attributed_by_the_status():
 
 
 def test_a_broken_stream_is_resumed_with_no_line_lost_or_repeated(monkeypatch):
-    monkeypatch.setattr("torchrelay.client.logs.following._RETRY_SECONDS", 0)
+    monkeypatch.setattr("torchrelay.client.logs.source._RETRY_SECONDS", 0)
     runtime, _ = chatter(1)
     whole, allowances = runtime.log, iter(range(20, 10**6, 5))
     log = whole[:100]

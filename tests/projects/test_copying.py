@@ -8,9 +8,7 @@ import pytest
 
 from tests.projects import names_in
 from torchrelay import TorchrelayError
-from torchrelay.client.transfer.copy import download
-from torchrelay.client.transfer.destination import Destination
-from torchrelay.client.transfer.unpacking import unpack
+from torchrelay.client.transfer.copy import Destination, download, unpack
 
 FILE, FOLDER, LINK, HARD_LINK = tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
 

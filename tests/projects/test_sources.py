@@ -15,7 +15,7 @@ from torchrelay.agent.rank.sources import SourceSnapshot
 from torchrelay.client.local import sources
 from torchrelay.dialects.registry import to_job
 from torchrelay.jobspec.builder import ScriptJobBuilder
-from torchrelay.local.store import Caller
+from torchrelay.local.store.jobs import Caller
 from torchrelay.protocol import bundle
 
 TRAIN = """

@@ -1,13 +1,16 @@
 """Create or update the objects in manifest files. If one fails, none stays created."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from torchrelay.client.backend import Backend, ClusterAccess, identity
+from torchrelay.client.backend import Backend, ClusterAccess, ClusterError, identity
+from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing
 from torchrelay.dialects.config_maps import read_config_map, referenced_names
 from torchrelay.dialects.registry import outline, to_job, update_patch
+from torchrelay.kube import Api, KubeError
+from torchrelay.kube.resources import APPLY_PATCH, AS_TORCHRELAY, Resource
 from torchrelay.model import patch
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.meta import Files, Manifest
@@ -15,7 +18,6 @@ from torchrelay.model.patch import LAST_APPLIED
 from torchrelay.model.schema import FindField
 
 if TYPE_CHECKING:
-    from torchrelay.client.kubernetes.objects import ExtraObjects
     from torchrelay.dialects.files import ManifestDocument
 
 
@@ -107,3 +109,88 @@ def _store(backend: Backend, manifest: Manifest, files: Files, *, dry_run: bool 
 def _user_fields(manifest: Manifest) -> tuple[object, ...]:
     annotations = manifest["metadata"].get("annotations", {}) | {LAST_APPLIED: ""}
     return manifest["spec"], manifest["metadata"].get("labels", {}), annotations
+
+
+class ExtraObjects:
+    """The objects to apply. `namespace` is their default and, if it `is_chosen`, the only one allowed."""
+
+    def __init__(
+        self, api: Api, documents: Sequence["ManifestDocument"], namespace: str, *, is_chosen: bool
+    ) -> None:
+        self._api = api
+        self._resources: dict[str, list[Manifest]] = {}
+        self._created: list[tuple[str, str]] = []
+        self._documents = []
+        for source, manifest in sorted(documents, key=lambda each: each.manifest["kind"] != "Namespace"):
+            with _errors_in(source):
+                self._documents.append((source, manifest, self._path(manifest, namespace, is_chosen)))
+
+    def apply(self, *, dry_run: bool = False) -> list[Applied]:
+        """Apply each with server-side apply, namespaces first."""
+        applied = []
+        params = AS_TORCHRELAY | {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        for source, manifest, path in self._documents:
+            with _errors_in(source):
+                before = get_optional(self._api, path)
+                after = self._api.request(
+                    "PATCH", path, params=params, body=manifest, content_type=APPLY_PATCH
+                )
+            if before:
+                is_same = _content(before) == _content(after)
+                applied.append(Applied("unchanged" if is_same else "configured", after))
+                continue
+            applied.append(Applied("created", after))
+            # One that we may not read could have been there before, and is not ours to remove.
+            with suppress(KubeError):
+                if not dry_run and get_optional(self._api, path):
+                    self._created.append((path, after["metadata"]["uid"]))
+        return applied
+
+    def has_new_namespace(self) -> bool:
+        for source, manifest, path in self._documents:
+            with _errors_in(source):
+                if manifest["kind"] == "Namespace" and is_missing(self._api, path):
+                    return True
+        return False
+
+    def undo(self) -> None:
+        """Delete those that `apply` created."""
+        for path, uid in reversed(self._created):
+            with suppress(KubeError):
+                delete_if_there(self._api, path, uid=uid)
+
+    def _path(self, manifest: Manifest, namespace: str, is_chosen: bool) -> str:
+        version, kind, metadata = manifest["apiVersion"], manifest["kind"], manifest["metadata"]
+        if version not in self._resources:
+            listed = get_optional(self._api, f"/apis/{version}" if "/" in version else f"/api/{version}")
+            self._resources[version] = listed.get("resources", []) if listed else []
+        served = (each for each in self._resources[version] if "/" not in each["name"])
+        resource = next((each for each in served if each["kind"] == kind), None)
+        if resource is None:
+            raise InvalidJob(
+                "kind", f"the cluster has no {kind} in {version}; correct it, or install its CRD"
+            )
+        own = metadata.get("namespace") or namespace
+        if resource["namespaced"] and is_chosen and own != namespace:
+            raise InvalidJob(
+                "metadata.namespace", f"is {own!r}, but {namespace!r} was asked for; give only one"
+            )
+        return Resource(version, resource["name"]).path(
+            own if resource["namespaced"] else None, metadata["name"]
+        )
+
+
+def _content(stored: Manifest) -> dict[str, Any]:
+    """Return the object without the fields that the server changes by itself."""
+    metadata = stored["metadata"] | {"managedFields": None, "resourceVersion": None}
+    return stored | {"metadata": metadata, "status": None}
+
+
+@contextmanager
+def _errors_in(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidJob as error:
+        raise error.found_in(source) from None
+    except KubeError as error:
+        raise ClusterError(f"{source}: {error}") from error

@@ -234,7 +234,7 @@ class Client:
         )
         objects = None
         if others and self._api:
-            from torchrelay.client.kubernetes.objects import ExtraObjects
+            from torchrelay.client.apply import ExtraObjects
 
             objects = ExtraObjects(self._api, others, self.namespace, is_chosen=self._namespace_is_chosen)
         if dry_run:

@@ -14,7 +14,7 @@ def main() -> None:
 
     from torchrelay.agent.processes import adopt_orphans, kill_descendants
     from torchrelay.local.host import raise_descriptor_limit
-    from torchrelay.local.store import JobDirectory
+    from torchrelay.local.store.jobs import JobDirectory
     from torchrelay.local.supervisor import supervise
 
     raise_descriptor_limit()

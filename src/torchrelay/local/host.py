@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from torchrelay.local.store import JobDirectory, Submission
+from torchrelay.local.store.jobs import JobDirectory, Submission
 from torchrelay.model.job import Job, Replica, is_within
 from torchrelay.plan.layout import PodLayout, lay_out
 

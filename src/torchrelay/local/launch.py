@@ -9,7 +9,7 @@ from torchrelay.dialects import config_maps
 from torchrelay.dialects.expansion import expand
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.local.shim import ProcessSpec
-from torchrelay.local.store import Caller, JobDirectory
+from torchrelay.local.store.jobs import Caller, JobDirectory
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.plan import PlannerConfig

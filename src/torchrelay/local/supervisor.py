@@ -17,18 +17,16 @@ from torchrelay.coordinator import Coordinator, new_credential
 from torchrelay.dialects import registry
 from torchrelay.local.host import SpareDescriptor, Volumes, prepare_directories, reserve_port
 from torchrelay.local.launch import process_specs, under_agent, with_hooks
-from torchrelay.local.pod import LocalPod
-from torchrelay.local.store import (
+from torchrelay.local.pod import LocalPod, TensorBoard
+from torchrelay.local.store import disk, logs
+from torchrelay.local.store.jobs import (
     ExecEnvironment,
     JobDirectory,
     LoggedEvent,
     StopRequest,
     Submission,
-    disk,
-    logs,
+    stop_requests,
 )
-from torchrelay.local.store.directory import stop_requests
-from torchrelay.local.tensorboard import TensorBoard
 from torchrelay.model.job import MAIN_CONTAINER, Job, Replica
 from torchrelay.model.status import Event
 from torchrelay.plan.local import MAX_PROCESSES

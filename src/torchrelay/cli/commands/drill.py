@@ -15,9 +15,8 @@ from torchrelay.cli.config import project_defaults
 from torchrelay.cli.render.output import PROGRAM, print_data, print_message, print_table
 from torchrelay.client import Client
 from torchrelay.client.shipping import ship
-from torchrelay.drill.job import for_drill, hang_after
 from torchrelay.drill.runner import run_drill
-from torchrelay.drill.target import DrillTarget
+from torchrelay.drill.target import DrillTarget, for_drill, hang_after
 from torchrelay.drill.trials import FAULTS, HANG_SECONDS, DrillReport
 from torchrelay.jobspec.builder import BuiltJob
 from torchrelay.model.errors import NotFound, TorchrelayError

@@ -10,11 +10,10 @@ import msgspec
 
 from torchrelay.client.backend import LogOptions, NodeInfo, SeenEvent, Write, identity
 from torchrelay.client.info import Instance, JobInfo, declared_output
-from torchrelay.client.kubernetes import addresses, arena_records, job_files, nodes
+from torchrelay.client.kubernetes import addresses, arena, job_files, nodes
 from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing, translated_errors
 from torchrelay.client.kubernetes.job_resources import JOB_RESOURCES, JobResources, job_resource
 from torchrelay.client.kubernetes.logs import read_log
-from torchrelay.client.kubernetes.users import UserIsolation
 from torchrelay.dialects import kubeflow
 from torchrelay.dialects.registry import DIALECTS, outline
 from torchrelay.kube import Api, ApiError, Config, KubeError
@@ -42,7 +41,7 @@ class KubernetesBackend:
         self.api = Api(config, notify=notify)
         self._resources = JobResources(self.api, api_versions)
         self.default_namespace = config.namespace
-        self._users = UserIsolation(self.api, arena_namespace)
+        self._users = arena.UserIsolation(self.api, arena_namespace)
         self._isolate_users = isolate_users
 
     def check(self, job: Job, files: Files) -> list[str]:
@@ -95,7 +94,7 @@ class KubernetesBackend:
                 )
                 job_files.create(self.api, created, {} if dry_run else files or {})
                 if not dry_run:
-                    arena_records.create(self.api, created)
+                    arena.create_record(self.api, created)
             except BaseException:
                 self._undo_create(kind.path(namespace, name), writer)
                 raise
@@ -122,7 +121,7 @@ class KubernetesBackend:
                     raise JobNotFound(namespace, name)
                 uid = job["metadata"]["uid"]
             # Also when the job is gone: Arena refuses its name for as long as its record is there.
-            arena_records.delete(self.api, namespace, name)
+            arena.delete_objects(self.api, namespace, name)
             send = partial(self.api.request, "DELETE", body=delete_options(uid))
             status: Manifest = (
                 send(job_resource(job).path(namespace, name))

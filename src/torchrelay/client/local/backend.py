@@ -15,15 +15,28 @@ from msgspec.structs import replace
 from torchrelay.client.backend import GpuUser, LogOptions, NodeInfo, SeenEvent, Write, identity
 from torchrelay.client.info import BROKEN_REASON, Instance, JobInfo, declared_variables, describe_all
 from torchrelay.client.local import supervisors
-from torchrelay.client.local.caller import choose_output, describe_caller, first_unwritable, holds_files
-from torchrelay.client.local.checks import check, read_submission
+from torchrelay.client.local.caller import (
+    check,
+    choose_output,
+    describe_caller,
+    first_unwritable,
+    holds_files,
+)
 from torchrelay.client.local.pod_access import ask_agent, attach, read_log, send_files
 from torchrelay.client.local.sources import take_snapshot
+from torchrelay.client.local.supervisors import read_submission
 from torchrelay.dialects import kubeflow, registry
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.local.store import JobDirectory, JobStore, StopRequest, StoredState, Submission, disk
-from torchrelay.local.store.directory import DamagedJob
-from torchrelay.local.store.records import FORMAT
+from torchrelay.local.store import disk
+from torchrelay.local.store.jobs import (
+    FORMAT,
+    DamagedJob,
+    JobDirectory,
+    JobStore,
+    StopRequest,
+    StoredState,
+    Submission,
+)
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.job import Job, Role, is_within
 from torchrelay.model.meta import Files, Manifest, Meta

@@ -1,4 +1,4 @@
-"""What a local job inherits from the program that submits it: its Python, directory, GPUs and output."""
+"""Find what a local job inherits from its submitter (Python, directory, GPUs, output), and check it."""
 
 import os
 import shutil
@@ -8,9 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from torchrelay.client.info import declared_output, mount_of
-from torchrelay.local.store import Caller, JobStore
-from torchrelay.model.errors import TorchrelayError
+from torchrelay.jobspec.arena import SYNC_CONTAINER, SYNC_VOLUME
+from torchrelay.local.store.jobs import Caller, JobStore
+from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.job import Job
+from torchrelay.model.meta import Files, Manifest
+from torchrelay.plan.local import check_runnable, containers_to_run, unused_fields
 from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 
@@ -83,3 +86,41 @@ def _is_on_missing_volume(job: Job, path: str) -> bool:
     mount, volume = found
     root = mount["mountPath"].removesuffix(mount.get("subPath", ""))  # A subPath is made on demand.
     return "persistentVolumeClaim" in volume or not os.path.isdir(root)  # noqa: PTH112
+
+
+def check(job: Job, files: Files, caller: Caller) -> list[str]:
+    """Return warnings about the job, or raise InvalidJob if it cannot run on this machine."""
+    check_runnable(job, caller.gpus, os.cpu_count() or 1)
+    path = search_path(caller)
+    for role in job.roles.values():
+        for program in filter(None, map(_program, containers_to_run(role.pod_spec))):
+            if not shutil.which(program, path=path):
+                raise InvalidJob(
+                    f"spec.pytorchReplicaSpecs.{role.name}",
+                    f"no program {program!r} is on PATH; install it, or split 'command' into words",
+                )
+    if job.logdir and not shutil.which("tensorboard", path=path):
+        raise InvalidJob("", "no program 'tensorboard' is on PATH; run 'pip install tensorboard'")
+
+    notes = []
+    if unused := unused_fields(job, caller.gpus, files):
+        notes.append(f"unused on this machine: {', '.join(unused)}")
+    if (
+        files
+        or job.logdir
+        or any(each["name"] == SYNC_VOLUME for each in job.chief.role.pod_spec.get("volumes", ()))
+    ):
+        notes.append(
+            "paths of synced code, config files and logs are mapped in the command and variables only"
+        )
+    return notes
+
+
+def _program(container: Manifest) -> str | None:
+    """Return the program that must be on PATH, if known. One with a path may come from an init container."""
+    variables = {each["name"] for each in container.get("env", ())}
+    program: str = container["command"][0]
+    if container["name"] == SYNC_CONTAINER and program == "sh":
+        return "git" if "GIT_SYNC_REPO" in variables else "rsync"
+    unknowable = "PATH" in variables or "/" in program or "$(" in program or program in ("python", "python3")
+    return None if unknowable else program

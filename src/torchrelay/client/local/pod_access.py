@@ -15,7 +15,8 @@ from torchrelay.client.local.caller import search_path
 from torchrelay.client.logs.lines import format_stamp
 from torchrelay.client.transfer import sending
 from torchrelay.dialects.registry import outline
-from torchrelay.local.store import Caller, ExecEnvironment, JobDirectory, logs
+from torchrelay.local.store import logs
+from torchrelay.local.store.jobs import Caller, ExecEnvironment, JobDirectory
 from torchrelay.model.errors import JobNotFound, TorchrelayError
 from torchrelay.model.job import is_within
 from torchrelay.model.pod import Pod

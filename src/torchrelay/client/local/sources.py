@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torchrelay.agent.rank.sources import SourceSnapshot, is_installed
 from torchrelay.client.info import declared_variables
-from torchrelay.local.store import Caller
+from torchrelay.local.store.jobs import Caller
 from torchrelay.model.job import Job
 from torchrelay.protocol.variables import SOURCES_VARIABLE
 

@@ -5,18 +5,27 @@ import subprocess
 import sys
 import time
 from datetime import datetime, timezone
+from functools import lru_cache
 
+import msgspec
 from msgspec.structs import replace
 
 from torchrelay import plan
 from torchrelay.agent.processes import OWNER_VARIABLE, kill_owned_by
 from torchrelay.client.local.caller import search_path
-from torchrelay.client.local.checks import read_submission
 from torchrelay.dialects import kubeflow, registry
-from torchrelay.local.store import JobDirectory, StopRequest, StoredState, disk
-from torchrelay.local.store.directory import DamagedJob, is_held
+from torchrelay.dialects.registry import DIALECTS
+from torchrelay.local.store import disk
+from torchrelay.local.store.jobs import (
+    DamagedJob,
+    JobDirectory,
+    StopRequest,
+    StoredState,
+    Submission,
+    is_held,
+)
 from torchrelay.model import pod as phases
-from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.pod import ContainerState, ContainerStatus, Pod, Terminated
 
 POLL_SECONDS = 0.05
@@ -134,3 +143,27 @@ def _killed_container(container: ContainerStatus) -> ContainerStatus:
     if not (container.state.running or container.state.waiting):
         return container
     return replace(container, state=ContainerState(terminated=Terminated(exit_code=137, reason="Error")))
+
+
+def read_submission(job_dir: JobDirectory) -> Submission:
+    """Read `job.json`, or raise DamagedJob unless it holds a valid job of the directory's name."""
+    submission = job_dir.submission()
+    if problem := _problem(msgspec.json.encode(submission.manifest), job_dir.namespace, job_dir.name):
+        raise job_dir.damaged("job.json", problem)
+    return submission
+
+
+@lru_cache(maxsize=256)  # A watch reads the same ones many times a second.
+def _problem(manifest: bytes, namespace: str, name: str) -> str:
+    document = msgspec.json.decode(manifest)
+    if str(document.get("apiVersion")) not in DIALECTS:
+        return "its apiVersion is not a job's"
+    try:
+        job = registry.to_job(document)
+    except (InvalidJob, msgspec.ValidationError) as error:
+        return str(error)
+    if (job.namespace, job.name) != (namespace, name):
+        return f"it holds job {job.namespace}/{job.name}"
+    if not (job.metadata.uid and job.metadata.generation and job.metadata.creation_timestamp):
+        return "its metadata lacks the uid, generation or creationTimestamp"
+    return ""

@@ -12,9 +12,16 @@ from msgspec.structs import replace
 
 from torchrelay.client.backend import LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.following import follow, ignore_not_found, retry_outages, uid_of
 from torchrelay.client.logs.lines import parse_fragments, split_lines, strip_markers
-from torchrelay.client.logs.source import JobLogs, is_whole_log, read_saved_tail
+from torchrelay.client.logs.source import (
+    JobLogs,
+    follow,
+    ignore_not_found,
+    is_whole_log,
+    read_saved_tail,
+    retry_outages,
+    uid_of,
+)
 from torchrelay.client.lookup import NotStarted, find_container, find_instance, find_same_pod
 from torchrelay.client.streams import interleave
 

@@ -13,11 +13,18 @@ import msgspec
 from torchrelay.client.backend import ClusterError, LogOptions
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.logs.attribution import LineOrigin
-from torchrelay.client.logs.following import follow, is_permission_error, retry_outages, uid_of
 from torchrelay.client.logs.line_filter import NO_ORIGIN, LineFilter, latest_attempt, origins_by_pod
 from torchrelay.client.logs.lines import LogLine, last_lines
 from torchrelay.client.logs.pod import PodLog
-from torchrelay.client.logs.source import JobLogs, records_of, saved_lines
+from torchrelay.client.logs.source import (
+    JobLogs,
+    follow,
+    is_permission_error,
+    records_of,
+    retry_outages,
+    saved_lines,
+    uid_of,
+)
 from torchrelay.client.lookup import NotStarted, find_instance
 from torchrelay.client.streams import IdleTimeout, interleave
 from torchrelay.model.errors import NotFound, TorchrelayError

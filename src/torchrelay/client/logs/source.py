@@ -1,20 +1,29 @@
-"""The sources of a job's logs: its pods and, once they are gone, the excerpts in its history."""
+"""Read a job's logs from its pods as they are replaced and added, and from its history once they are gone."""
 
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from typing import NamedTuple, TypeVar
 
-from torchrelay.client.backend import LogOptions, PodApi
+from torchrelay.client.backend import ClusterError, LogOptions, PodApi
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.logs.lines import LogLine, last_lines
 from torchrelay.client.lookup import NotStarted, choose_container
+from torchrelay.client.streams import IdleTimeout, StreamMerger
+from torchrelay.kube import ApiError
+from torchrelay.model.errors import NotFound
 from torchrelay.model.history import AttemptRecord, Excerpt
 from torchrelay.model.pod import FAILED
 from torchrelay.model.units import parse_indexes
 
 _SHORTEST_FRAGMENT = 4096
 """A runtime stores a long line in parts of at least this size, and `tail` counts those."""
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 1
+_DRAIN_SECONDS = 2
+"""After the last version, how long a silent stream that may never end is waited for."""
 
 
 class JobLogs(NamedTuple):
@@ -97,3 +106,58 @@ def read_saved_tail(
         each.stamp + each.text if options.timestamps else each.text
         for each in last_lines(lines, options.tail)
     )
+
+
+def follow(
+    versions: Iterable[JobInfo],
+    wanted: Callable[[JobInfo], Iterable[Instance]],
+    read: Callable[[JobInfo, Instance], Iterator[T]],
+    is_enough: Callable[[JobInfo], bool] = lambda _: False,
+) -> Iterator[T]:
+    """Yield what `read` yields for each pod that is `wanted` in any version of the job.
+
+    A pod on a dead node blocks no other. If the last version `is_enough`, the pods' ends are not waited for.
+    """
+    seen: set[str] = set()
+    ending_soon: set[str] = set()
+    with closing(StreamMerger[str | None, T | JobInfo]()) as merger, suppress(IdleTimeout):
+        merger.add(None, ignore_not_found(versions))
+        while merger.open:
+            may_block = None in merger.open or not ending_soon.isdisjoint(merger.open)
+            for arrival in merger.take(None if may_block else _DRAIN_SECONDS):
+                if not isinstance(arrival, JobInfo):
+                    yield arrival
+                    continue
+                staying = (each for each in arrival.instances if not each.pod.metadata.deleting)
+                ending_soon = set() if is_enough(arrival) else set(map(uid_of, staying))
+                for instance in wanted(arrival):
+                    if uid_of(instance) not in seen:
+                        seen.add(uid_of(instance))
+                        merger.add(uid_of(instance), ignore_not_found(read(arrival, instance)))
+
+
+def retry_outages(source: JobLogs, job: JobInfo, read: Callable[[JobInfo], Iterator[T]]) -> Iterator[T]:
+    """Yield from `read`, and retry while the API server or a kubelet is unavailable."""
+    known: JobInfo | None = job
+    while True:
+        try:
+            yield from read(known or source.get_job())
+            return
+        except ClusterError as error:
+            if is_permission_error(error):
+                raise
+        known = None
+        time.sleep(_RETRY_SECONDS)
+
+
+def is_permission_error(error: Exception) -> bool:
+    return isinstance(error.__cause__, ApiError) and error.__cause__.status in (401, 403)
+
+
+def ignore_not_found(items: Iterable[T]) -> Iterator[T]:
+    with suppress(NotFound):
+        yield from items
+
+
+def uid_of(instance: Instance) -> str:
+    return instance.pod.metadata.uid

@@ -4,9 +4,10 @@ import posixpath
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torchrelay.client.transfer import STAGING_PREFIX
 from torchrelay.model.errors import NotFound, TorchrelayError
 
+STAGING_PREFIX = ".torchrelay-cp-"
+"""Starts the name of the directory that holds an unfinished copy."""
 _MISSING = 44
 _CANNOT_START = (126, 127)
 
