@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install
 FAST_VENV := $(VENV)-fast
-FAST_TESTS := coordinator dialects kube model operator plan protocol explain/test_rules.py manual/test_pages.py
+FAST_TESTS := coordinator dialects jobspec kube model operator plan protocol explain/test_rules.py manual/test_pages.py
 
 .PHONY: chart docs picture demo test test-fast test-deployed test-oldest bench soak gpu-check gpu-check-wheels lint format
 
@@ -32,9 +32,9 @@ test-deployed: $(VENV)/.dev
 
 # test_jobs.py is left out, as pods do not see PYTHONPATH. The old huggingface_hub lacks the new one's plugin.
 test-oldest: $(VENV)/oldest/.installed
-	PYTHONPATH=$(abspath $(VENV)/oldest) PINNED_VERSIONS=$(abspath tests/frameworks/oldest.txt) \
+	PYTHONPATH=$(abspath $(VENV)/oldest) PINNED_VERSIONS=$(abspath tests/train/frameworks/oldest.txt) \
 		$(BIN)/pytest -n $(WORKERS) -p no:huggingface_hub -m 'not cluster' \
-		tests/frameworks --ignore tests/frameworks/test_jobs.py $(ARGS)
+		tests/train/frameworks --ignore tests/train/frameworks/test_jobs.py $(ARGS)
 
 chart: $(VENV)/.dev
 	$(BIN)/python scripts/chart.py
@@ -97,7 +97,7 @@ $(FAST_VENV)/.test: pyproject.toml
 	@touch $@
 
 # Shadows the packages of $(VENV), which supplies torch and the other dependencies.
-$(VENV)/oldest/.installed: tests/frameworks/oldest.txt | $(VENV)/.dev
+$(VENV)/oldest/.installed: tests/train/frameworks/oldest.txt | $(VENV)/.dev
 	rm -rf $(@D)
 	$(BIN)/pip install --no-deps --target $(@D) --requirement $<
 	@touch $@

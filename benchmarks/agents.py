@@ -25,10 +25,10 @@ import psutil
 from benchmarks.control_plane import control_plane
 from benchmarks.steps import show
 from tests.lab import GATEWAY
-from tests.supervised.training import supervised
 from tests.support import manifests, until
 from tests.support.backends import api_path
 from tests.support.replicas import Replica
+from tests.support.supervised import supervised
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.resources import MERGE_PATCH, PODS
 from torchrelay.protocol.messages import VERSION, Hello, Order, Progress, RankExit, Report, encode

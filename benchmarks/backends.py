@@ -7,9 +7,9 @@ from pathlib import Path
 from unittest import mock
 
 from tests.lab import Cluster
-from tests.supervised.training import python_role
 from tests.support import CHECKOUT, manifests, until
 from tests.support.backends import ClusterFixture, LocalFixture, OperatorProcess, run_cli
+from tests.support.supervised import python_role
 
 _LABELS = {"benchmark": "trainer"}
 _ONE_A_NODE = {

@@ -8,10 +8,10 @@ import time
 
 from benchmarks.backends import cluster_backend, local_backend, running, trainer
 from benchmarks.steps import show
-from tests.frameworks.jobs import probed, steps_of
-from tests.frameworks.models import write_tiny_gpt2
-from tests.supervised.training import supervised
 from tests.support import CHECKOUT, until
+from tests.support.supervised import supervised
+from tests.train.frameworks.jobs import probed, steps_of
+from tests.train.frameworks.models import write_tiny_gpt2
 
 KILLS = 5
 SAVE_EVERY = 10

@@ -9,7 +9,7 @@ import psutil
 from benchmarks.backends import clear, cluster_backend, local_backend, running, trainer
 from benchmarks.steps import ENDLESS, Steps, show
 from tests.lab import BASE_IMAGE
-from tests.supervised.training import supervised
+from tests.support.supervised import supervised
 
 KILLS = 10
 STARTS = 5

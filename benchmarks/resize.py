@@ -6,8 +6,8 @@ import time
 
 from benchmarks.backends import cluster_backend, running, trainer
 from benchmarks.steps import ENDLESS, Steps, show
-from tests.supervised.training import supervised
 from tests.support import until
+from tests.support.supervised import supervised
 
 SIZES = (3, 2) * 3
 TRAIN_SECONDS = 2

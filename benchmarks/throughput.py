@@ -11,8 +11,8 @@ from contextlib import closing
 from typing import NamedTuple
 
 from benchmarks.control_plane import CONCURRENCY, control_plane, job
-from tests.supervised.training import supervised
 from tests.support.backends import api_path
+from tests.support.supervised import supervised
 from torchrelay.dialects import registry
 from torchrelay.dialects.kubeflow import JOB_LABEL
 from torchrelay.plan import render

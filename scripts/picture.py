@@ -15,7 +15,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from tests.history.browser import CHROMIUM, chromium
+from tests.cli.history.browser import CHROMIUM, chromium
 from tests.support import CHECKOUT, DIGITS, until
 
 PICTURE = CHECKOUT / "docs/guides/history.png"

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import CHECKOUT, DIGITS
 from tests.support.backends import run_cli
-from tests.support.training import assert_trained
+from tests.support.digits import assert_trained
 
 # Taken before the tests' own isolation: pip needs the user's settings and proxies.
 PIP_ENV = dict(os.environ)

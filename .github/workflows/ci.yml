@@ -42,4 +42,4 @@ jobs:
         with:
           python-version: "3.11"
       - run: make lint docs
-      - run: make test ARGS="-m 'not (cluster or soak)' tests/agent tests/jobs tests/local tests/supervised"
+      - run: make test ARGS="-m 'not (cluster or soak)' tests/agent tests/e2e/jobs tests/local tests/e2e/supervised"

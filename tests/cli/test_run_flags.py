@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.arena.test_builder import SAMPLES
+from tests.jobspec.test_builder import SAMPLES
 from torchrelay.cli.commands.run import FLAGS, build
 from torchrelay.cli.parser import parse
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from msgspec import convert
 
-from tests.frameworks.models import write_tiny_gpt2
 from tests.lab import BASE_IMAGE
 from tests.support import CHECKOUT, until
 from tests.support.backends import TORCHRELAY, refusal
+from tests.train.frameworks.models import write_tiny_gpt2
 from torchrelay.cli.commands.drill import show
 from torchrelay.drill.trials import DrillReport
 from torchrelay.model.history import Times

@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from tests.cluster import pod_groups
 from tests.explain.asking import (
     SUPERVISED,
     TRAINEE,
@@ -17,7 +16,7 @@ from tests.explain.asking import (
     submit,
 )
 from tests.lab import SPARE
-from tests.support import kueue, until
+from tests.support import kueue, pod_groups, until
 from tests.support.backends import TORCHRELAY, OperatorProcess, api_path
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, on_spare, role

@@ -10,9 +10,9 @@ import pytest
 
 from tests.lab import NON_ROOT, tools
 from tests.lab.images import busybox_layer
-from tests.supervised.training import Training
 from tests.support import CHECKOUT
 from tests.support.deployed import DeployedOperator
+from tests.support.supervised import Training
 from tests.test_installed import call
 from torchrelay.install.manifests import render
 from torchrelay.install.settings import Settings

@@ -9,12 +9,12 @@ import pytest
 
 from scripts.chart import CHART
 from tests.lab import NON_ROOT, OPERATOR_IMAGE
-from tests.supervised.training import Training
 from tests.support import until
 from tests.support.backends import OperatorProcess, api_path, refusal
 from tests.support.deployed import NAME, DeployedOperator
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, role
+from tests.support.supervised import Training
 from torchrelay.dialects.kubedl.names import FINALIZER
 from torchrelay.model.meta import controller_reference
 

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from tests.lab import BASE_IMAGE
-from tests.supervised.training import Training
 from tests.support import CHECKOUT, until
 from tests.support.backends import FORGET_DEVICE_FAULTS, OperatorProcess, run_cli
 from tests.support.manifests import job
+from tests.support.supervised import Training
 
 RELEASE = "4ad16f7"
 

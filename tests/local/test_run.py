@@ -14,7 +14,7 @@ import yaml
 
 from tests.support import DIGITS
 from tests.support.backends import TORCHRELAY, refusal
-from tests.support.training import assert_trained
+from tests.support.digits import assert_trained
 
 SHOW = """
 import json, os, sys

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.projects.conftest import project_in  # noqa: F401
 from tests.lab import BASE_IMAGE
-from tests.projects.conftest import project_in  # noqa: F401
 from tests.support import CHECKOUT, until
 
 

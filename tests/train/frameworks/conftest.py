@@ -1,0 +1,39 @@
+from multiprocessing import forkserver
+
+import pytest
+
+from tests.train.conftest import folder, launch, s3, s3_server  # noqa: F401
+from tests.train.frameworks.faults import run_script
+
+_SCRIPTS = [f"tests.train.frameworks.{name}_script" for name in ("hf", "hf_llama", "lightning")]
+
+
+@pytest.fixture(scope="session")
+def distilgpt2(tmp_path_factory):
+    """Fetched before the test joins the cluster's network, which has no route out."""
+    from huggingface_hub import snapshot_download
+
+    home = tmp_path_factory.mktemp("distilgpt2")
+    files = ["*config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"]
+    snapshot_download("distilbert/distilgpt2", allow_patterns=files, local_dir=home)
+    return home
+
+
+@pytest.fixture(scope="session")
+def _frameworks_server():
+    """Apart from the one that other tests fork from, which is spared these imports."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["pytest", "tests.train.launcher", *_SCRIPTS])
+    return server
+
+
+@pytest.fixture
+def train(launch, _frameworks_server, monkeypatch, tmp_path):  # noqa: F811
+    """Starts a framework's script as the job's next attempt, with one rank a pod."""
+    monkeypatch.setattr(forkserver, "connect_to_new_process", _frameworks_server.connect_to_new_process)
+    pod = {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "OMP_NUM_THREADS": 1, "TMPDIR": tmp_path}
+
+    def start(framework, size=1, *, env=None, **arguments):
+        return launch(run_script, size, env=pod | (env or {}), framework=framework, **arguments)
+
+    return start
