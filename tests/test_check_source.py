@@ -19,7 +19,7 @@ def check(root, path, code):
     ("code", "allowed_in"),
     [
         ("if job.kubedl: pass", "dialects/kubedl/a.py"),
-        ("from torchrelay.dialects.kubedl.names import GROUP", "dialects/registry.py"),
+        ("from torchrelay.dialects.kubedl import GROUP", "dialects/registry.py"),
         ("from torchrelay.dialects import kubedl as other", "plan/kubedl/a.py"),
         ('job.api_version.startswith("training.kubedl.io")', "dialects/kubedl/a.py"),
         ('"past its deadline" in message', "explain/failure.py"),

@@ -19,7 +19,7 @@ BOARD = "kubedl.io/tensorboard-config"
 
 
 def test_the_public_constants_are_kubedls():
-    assert {name: getattr(kubedl, name) for name in kubedl.__all__ if name.startswith(("ANNO", "CHECK"))} == {
+    documented = {
         "ANNOTATION_CHECKPOINT_REQUESTED_VERSION": "kubedl.io/ckpt-requested-version",
         "ANNOTATION_CHECKPOINT_COMPLETED_VERSION": "kubedl.io/ckpt-completed-version",
         "ANNOTATION_READY_TO_START_WORKER": "kubedl.io/ready-to-start-worker",
@@ -29,6 +29,7 @@ def test_the_public_constants_are_kubedls():
         "CHECKPOINT_FINISHED_REASON": "CheckpointSucceeded",
         "CHECKPOINT_FAILED_REASON": "CheckpointFailed",
     }
+    assert {name: getattr(kubedl, name) for name in documented} == documented
 
 
 def test_each_role_has_its_defaults_in_any_spelling_and_an_ai_master_has_no_rank():

@@ -15,7 +15,7 @@ from tests.support.deployed import NAME, DeployedOperator
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, role
 from tests.support.supervised import Training
-from torchrelay.dialects.kubedl.names import FINALIZER
+from torchrelay.dialects.kubedl import FINALIZER
 from torchrelay.model.meta import controller_reference
 
 NEWER_IMAGE = "lab.invalid/torchrelay:2"

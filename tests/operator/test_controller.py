@@ -10,7 +10,7 @@ from tests.support.backends import OperatorProcess, api_path
 from tests.support.manifests import job, role
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator
-from torchrelay.dialects.kubedl import names as kubedl
+from torchrelay.dialects import kubedl
 from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.kube import find_config
 from torchrelay.kube.async_client import AsyncApi

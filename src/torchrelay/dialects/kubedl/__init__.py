@@ -1,33 +1,36 @@
-"""`training.kubedl.io/v1alpha1` PyTorchJob. These constants are for those who write an AIMaster."""
+"""`training.kubedl.io/v1alpha1` PyTorchJob, and the names that its users and their AIMasters look for."""
 
-from torchrelay.dialects.kubedl.names import (
-    ANNOTATION_CHECKPOINT_COMPLETED_VERSION,
-    ANNOTATION_CHECKPOINT_REQUESTED_VERSION,
-    ANNOTATION_IMMEDIATELY_START_WORKER,
-    ANNOTATION_READY_TO_START_WORKER,
-    ANNOTATION_WORLD_SIZE,
-    API_VERSION,
-    CHECKPOINT_FAILED_REASON,
-    CHECKPOINT_FINISHED_REASON,
-    CHECKPOINT_START_REASON,
-    GROUP,
-    KIND,
-    PLURAL,
-    VERSION,
-)
+GROUP = "training.kubedl.io"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "PyTorchJob"
+PLURAL = "pytorchjobs"
 
-__all__ = [
-    "ANNOTATION_CHECKPOINT_COMPLETED_VERSION",
-    "ANNOTATION_CHECKPOINT_REQUESTED_VERSION",
-    "ANNOTATION_IMMEDIATELY_START_WORKER",
-    "ANNOTATION_READY_TO_START_WORKER",
-    "ANNOTATION_WORLD_SIZE",
-    "API_VERSION",
-    "CHECKPOINT_FAILED_REASON",
-    "CHECKPOINT_FINISHED_REASON",
-    "CHECKPOINT_START_REASON",
-    "GROUP",
-    "KIND",
-    "PLURAL",
-    "VERSION",
-]
+WAITER_NAME = "master-waiter"
+WARMUP_NAME = "warmup"
+
+JOB_LABEL = "job-name"
+ROLE_LABEL = "replica-type"
+INDEX_LABEL = "replica-index"
+GENERATION_LABEL = "kubedl.io/job-generation"
+FINALIZER = "kubedl.io/preempt-protector"
+
+ANNOTATION_CHECKPOINT_REQUESTED_VERSION = "kubedl.io/ckpt-requested-version"
+ANNOTATION_CHECKPOINT_COMPLETED_VERSION = "kubedl.io/ckpt-completed-version"
+ANNOTATION_READY_TO_START_WORKER = "kubedl.io/ready-to-start-worker"
+ANNOTATION_IMMEDIATELY_START_WORKER = "kubedl.io/immediately-start-worker"
+ANNOTATION_WORLD_SIZE = "kubedl.io/world-size"
+ANNOTATION_ELASTIC = "kubedl.io/enable-elastic-training"
+ANNOTATION_SCALE_STATE = "kubedl.io/scale-state"
+ANNOTATION_NEXT_GENERATION = "kubedl.io/generation-to-increase"
+ANNOTATION_NETWORK_MODE = "kubedl.io/network-mode"
+ANNOTATION_GIT_SYNC = "kubedl.io/git-sync-config"
+ANNOTATION_TENSORBOARD = "kubedl.io/tensorboard-config"
+ANNOTATION_LAST_FAILOVER = "kubedl.io/last-failover-timestamp"
+ANNOTATION_RESTART_PODS = "kubedl.io/immediately-restart-pod"
+ANNOTATION_AI_MASTER = "aimaster"
+ANNOTATION_ERROR_MONITORING = "pai.ai/enable-error-monitoring"
+
+CHECKPOINT_START_REASON = "CheckpointStarted"
+CHECKPOINT_FINISHED_REASON = "CheckpointSucceeded"
+CHECKPOINT_FAILED_REASON = "CheckpointFailed"

@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping
 
 from torchrelay.dialects.expansion import literal
+from torchrelay.dialects.kubedl import ANNOTATION_GIT_SYNC
 from torchrelay.dialects.kubedl.annotations import read_json
-from torchrelay.dialects.kubedl.names import ANNOTATION_GIT_SYNC
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.schema import checked

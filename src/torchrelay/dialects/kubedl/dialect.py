@@ -6,10 +6,10 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.dialects import cel, common
+from torchrelay.dialects import cel, common, kubedl
 from torchrelay.dialects.base import Dialect
 from torchrelay.dialects.common import ROLES_FIELD, read_status
-from torchrelay.dialects.kubedl import additions, names, schema
+from torchrelay.dialects.kubedl import additions, schema
 from torchrelay.dialects.kubedl.annotations import read_json
 from torchrelay.dialects.schema import MAX_SECONDS, POLICY_FIELDS, status_schema, text
 from torchrelay.model.errors import InvalidJob
@@ -31,9 +31,9 @@ _OTHER_CONTROLLERS = {
 
 
 class KubeDL(Dialect):
-    GROUP = names.GROUP
-    VERSION = names.VERSION
-    API_VERSION = names.API_VERSION
+    GROUP = kubedl.GROUP
+    VERSION = kubedl.VERSION
+    API_VERSION = kubedl.API_VERSION
 
     SCHEMA = schema.MANIFEST
     PRINTER_COLUMNS = (
@@ -45,12 +45,12 @@ class KubeDL(Dialect):
     RESTART_POLICIES = {AI_MASTER: "Always", MASTER: "ExitCode", WORKER: "OnFailure"}
     ALLOWS_ZERO_WORKERS = True
 
-    JOB_LABEL = names.JOB_LABEL
-    ROLE_LABEL = names.ROLE_LABEL
-    INDEX_LABEL = names.INDEX_LABEL
-    CHILDREN_SELECTOR = f"{common.GROUP_LABEL}={names.GROUP}"
-    WAITER_NAME = names.WAITER_NAME
-    POD_FINALIZER = names.FINALIZER
+    JOB_LABEL = kubedl.JOB_LABEL
+    ROLE_LABEL = kubedl.ROLE_LABEL
+    INDEX_LABEL = kubedl.INDEX_LABEL
+    CHILDREN_SELECTOR = f"{common.GROUP_LABEL}={kubedl.GROUP}"
+    WAITER_NAME = kubedl.WAITER_NAME
+    POD_FINALIZER = kubedl.FINALIZER
     HAS_TENSORBOARD_INGRESS = True
     HAS_METRICS_BY_KIND = True
 
@@ -88,7 +88,7 @@ class KubeDL(Dialect):
         )
         policy = {key: spec[key] for key in POLICY_FIELDS if key in spec}
         job = Job(
-            api_version=names.API_VERSION,
+            api_version=kubedl.API_VERSION,
             metadata=msgspec.convert(manifest["metadata"], Meta),
             annotations=annotations,
             roles=roles,
@@ -112,7 +112,7 @@ class KubeDL(Dialect):
         with suppress(InvalidJob):
             features = _features(spec, annotations, roles)
         return Job(
-            api_version=names.API_VERSION,
+            api_version=kubedl.API_VERSION,
             metadata=msgspec.convert(manifest["metadata"], Meta),
             annotations=annotations,
             ai_master=roles.pop(AI_MASTER, None),
@@ -134,8 +134,8 @@ class KubeDL(Dialect):
             )
 
     def awaited_annotation(self, job: Job) -> str:
-        is_waiting = job.ai_master and job.annotations.get(names.ANNOTATION_AI_MASTER) != "ready"
-        return f"{names.ANNOTATION_AI_MASTER}=ready" if is_waiting else ""
+        is_waiting = job.ai_master and job.annotations.get(kubedl.ANNOTATION_AI_MASTER) != "ready"
+        return f"{kubedl.ANNOTATION_AI_MASTER}=ready" if is_waiting else ""
 
     def tensorboard_path(self, job: Job) -> str:
         ingress = job.kubedl and job.kubedl.tensorboard and job.kubedl.tensorboard.ingress_spec
@@ -146,7 +146,7 @@ class KubeDL(Dialect):
         """Keep the operator's generation annotation, since removing it would count as another edit."""
         for key, role in stored.get("pytorchReplicaSpecs", {}).items():
             annotations = role.get("template", {}).get("metadata", {}).get("annotations") or {}
-            generation = annotations.get(names.ANNOTATION_NEXT_GENERATION)
+            generation = annotations.get(kubedl.ANNOTATION_NEXT_GENERATION)
             if generation is not None and key in wanted["pytorchReplicaSpecs"]:
                 wanted = merge_patch(wanted, generation_patch(key, generation))
         return wanted
@@ -169,7 +169,7 @@ KUBEDL = KubeDL()
 
 def generation_patch(role_key: str, generation: int | str) -> Manifest:
     """Return a merge patch to the spec that only raises the job's generation."""
-    template = {"metadata": {"annotations": {names.ANNOTATION_NEXT_GENERATION: str(generation)}}}
+    template = {"metadata": {"annotations": {kubedl.ANNOTATION_NEXT_GENERATION: str(generation)}}}
     return {"pytorchReplicaSpecs": {role_key: {"template": template}}}
 
 
@@ -197,8 +197,8 @@ def _completed(role: Role, spec: Manifest, annotations: dict[str, str]) -> Role:
 
 
 def _features(spec: Manifest, annotations: dict[str, str], roles: dict[str, Role]) -> Features:
-    board = read_json(annotations, names.ANNOTATION_TENSORBOARD, TensorBoardConfig)
-    field = f"metadata.annotations.{names.ANNOTATION_TENSORBOARD}"
+    board = read_json(annotations, kubedl.ANNOTATION_TENSORBOARD, TensorBoardConfig)
+    field = f"metadata.annotations.{kubedl.ANNOTATION_TENSORBOARD}"
     if board and not board.log_dir:
         raise InvalidJob(f"{field}.logDir", "is empty; give the directory to show")
     if board and not 0 <= board.ttl_seconds_after_job_finished <= MAX_SECONDS:
@@ -206,9 +206,9 @@ def _features(spec: Manifest, annotations: dict[str, str], roles: dict[str, Role
             f"{field}.ttlSecondsAfterJobFinished", f"is out of range; use from 0 to {MAX_SECONDS}"
         )
     return Features(
-        elastic=annotations.get(names.ANNOTATION_ELASTIC) == "true",
-        monitored=AI_MASTER in roles and annotations.get(names.ANNOTATION_ERROR_MONITORING) == "true",
-        host_network=annotations.get(names.ANNOTATION_NETWORK_MODE) == "host",
+        elastic=annotations.get(kubedl.ANNOTATION_ELASTIC) == "true",
+        monitored=AI_MASTER in roles and annotations.get(kubedl.ANNOTATION_ERROR_MONITORING) == "true",
+        host_network=annotations.get(kubedl.ANNOTATION_NETWORK_MODE) == "host",
         tensorboard=board,
         has_model="modelVersion" in spec,
         wants_model_image=bool(spec.get("modelVersion", {}).get("imageRepo")),

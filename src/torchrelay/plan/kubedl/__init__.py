@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from torchrelay.dialects.kubedl import names
+from torchrelay.dialects import kubedl
 from torchrelay.model import supervision as kinds
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MAIN_CONTAINER, Job, Role
@@ -41,7 +41,7 @@ class KubeDLHooks(Hooks):
         replicas: list[Pod] = []
         others: dict[str, list[Pod]] = {"aimaster": [], "tensorboard": []}
         for pod in pods:
-            others.get(pod.metadata.labels.get(names.ROLE_LABEL, ""), replicas).append(pod)
+            others.get(pod.metadata.labels.get(kubedl.ROLE_LABEL, ""), replicas).append(pod)
         return PodsByPurpose(replicas, others["aimaster"], next(iter(others["tensorboard"]), None))
 
     def service_names(self, builder: PlanBuilder) -> Collection[str]:
@@ -149,7 +149,7 @@ class KubeDLHooks(Hooks):
     def must_reuse_name(self, group: Group, old: Pod) -> bool:
         """Return True under an AIMaster, which knows pods by name, except for a silent, released pod."""
         return bool(group.job.ai_master) and (
-            names.FINALIZER in old.metadata.finalizers or not group.is_silent(old)
+            kubedl.FINALIZER in old.metadata.finalizers or not group.is_silent(old)
         )
 
     def master_address(self, group: Group, attempt: Attempt, pod_rank: int) -> tuple[str, int]:
@@ -165,7 +165,7 @@ class KubeDLHooks(Hooks):
         return group.job.save_grace if handshake.is_pending(group.builder) else 0
 
 
-HOOKS[names.API_VERSION] = KubeDLHooks()
+HOOKS[kubedl.API_VERSION] = KubeDLHooks()
 
 
 def _is_elastic(builder: PlanBuilder) -> bool:

@@ -1,6 +1,6 @@
 """The AIMaster, a user's coordinator pod: it starts first, can end the job, and can have pods replaced."""
 
-from torchrelay.dialects.kubedl import names
+from torchrelay.dialects import kubedl
 from torchrelay.dialects.kubedl.annotations import read_json
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import InvalidJob
@@ -34,7 +34,7 @@ def sync(builder: PlanBuilder) -> Holds:
             builder.transition(SUCCEEDED, f"PyTorchJob {job.name} has succeeded.")
         elif pod.phase == phases.FAILED:
             failure.fail(builder, failure.pod_failure(pod), WARNING)
-    if job.annotations.get(names.ANNOTATION_AI_MASTER) != "ready":
+    if job.annotations.get(kubedl.ANNOTATION_AI_MASTER) != "ready":
         message = "The trainers wait until the job has the annotation 'aimaster: ready'."
         builder.record_event(NORMAL, "WaitingForAIMaster", message)
     elif any(map(replicas.is_active, builder.unranked_pods)):
@@ -52,13 +52,13 @@ def restart_requested_pods(builder: PlanBuilder) -> list[Pod] | None:
         return None
     if _wants_all_restarted(builder):
         chosen, reason = builder.members, "RestartAllPods"
-        builder.annotate({names.ANNOTATION_IMMEDIATELY_START_WORKER: "false"})
+        builder.annotate({kubedl.ANNOTATION_IMMEDIATELY_START_WORKER: "false"})
     elif (indexes := _read_restart_list(builder)) is not None:
         chosen = [
             each for each in builder.members if each[0].number in indexes.get(each[0].role.name.lower(), ())
         ]
         reason = "SucceedRestartPods"
-        builder.annotate({names.ANNOTATION_RESTART_PODS: None})
+        builder.annotate({kubedl.ANNOTATION_RESTART_PODS: None})
     else:
         return None
     record_failover(builder)
@@ -71,7 +71,7 @@ def restart_requested_pods(builder: PlanBuilder) -> list[Pod] | None:
 
 
 def record_failover(builder: PlanBuilder) -> None:
-    builder.annotate({names.ANNOTATION_LAST_FAILOVER: builder.now.strftime("%Y-%m-%dT%H:%M:%SZ")})
+    builder.annotate({kubedl.ANNOTATION_LAST_FAILOVER: builder.now.strftime("%Y-%m-%dT%H:%M:%SZ")})
 
 
 def _wants_all_restarted(builder: PlanBuilder) -> bool:
@@ -80,7 +80,7 @@ def _wants_all_restarted(builder: PlanBuilder) -> bool:
     return bool(
         job.kubedl
         and job.kubedl.monitored
-        and job.annotations.get(names.ANNOTATION_IMMEDIATELY_START_WORKER) == "true"
+        and job.annotations.get(kubedl.ANNOTATION_IMMEDIATELY_START_WORKER) == "true"
         and not (job.kubedl.elastic and (scaling.is_in_flight(builder) or scaling.stale(builder)))
     )
 
@@ -88,7 +88,7 @@ def _wants_all_restarted(builder: PlanBuilder) -> bool:
 def _read_restart_list(builder: PlanBuilder) -> dict[str, list[int]] | None:
     """Return the pod indexes to restart, by role. Warn if the annotation is malformed."""
     try:
-        listed = read_json(builder.job.annotations, names.ANNOTATION_RESTART_PODS, dict[str, list[int]])
+        listed = read_json(builder.job.annotations, kubedl.ANNOTATION_RESTART_PODS, dict[str, list[int]])
     except InvalidJob as error:
         builder.record_event(WARNING, "MalformedAnnotation", str(error))
         return None

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
-from torchrelay.dialects.kubedl import names
+from torchrelay.dialects import kubedl
 from torchrelay.dialects.kubedl.annotations import Version, read_json, write_version
 from torchrelay.dialects.kubedl.dialect import generation_patch
 from torchrelay.model.errors import InvalidJob
@@ -18,8 +18,8 @@ from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.plan.actions import RemoveFinalizer
 from torchrelay.plan.builder import PlanBuilder
 
-_REQUESTED = names.ANNOTATION_CHECKPOINT_REQUESTED_VERSION
-_COMPLETED = names.ANNOTATION_CHECKPOINT_COMPLETED_VERSION
+_REQUESTED = kubedl.ANNOTATION_CHECKPOINT_REQUESTED_VERSION
+_COMPLETED = kubedl.ANNOTATION_CHECKPOINT_COMPLETED_VERSION
 _MAX_CONTEXT = 300
 
 
@@ -45,7 +45,7 @@ def request(builder: PlanBuilder, why: str, attempt: int = 0) -> None:
             )
         )
         builder.record_event(
-            NORMAL, names.CHECKPOINT_START_REASON, f"Checkpoint {version} is requested: {why}."
+            NORMAL, kubedl.CHECKPOINT_START_REASON, f"Checkpoint {version} is requested: {why}."
         )
 
 
@@ -58,11 +58,11 @@ def close(builder: PlanBuilder, outcome: str, detail: str) -> None:
     detail = f": {detail}" if detail else ""
     if outcome == SUCCEEDED:
         builder.record_event(
-            NORMAL, names.CHECKPOINT_FINISHED_REASON, f"Checkpoint {checkpoint.version} is complete{detail}."
+            NORMAL, kubedl.CHECKPOINT_FINISHED_REASON, f"Checkpoint {checkpoint.version} is complete{detail}."
         )
     else:
         builder.record_event(
-            WARNING, names.CHECKPOINT_FAILED_REASON, f"Checkpoint {checkpoint.version} has failed{detail}."
+            WARNING, kubedl.CHECKPOINT_FAILED_REASON, f"Checkpoint {checkpoint.version} has failed{detail}."
         )
 
 
@@ -89,7 +89,7 @@ def conclude(builder: PlanBuilder) -> None:
         return
     _raise_generation(builder)
     builder.annotate(
-        {names.ANNOTATION_READY_TO_START_WORKER: "true", names.ANNOTATION_SCALE_STATE: "inflight"}
+        {kubedl.ANNOTATION_READY_TO_START_WORKER: "true", kubedl.ANNOTATION_SCALE_STATE: "inflight"}
     )
     if job.ai_master is None:
         builder.annotate({_COMPLETED: _annotation_value(checkpoint)})
@@ -102,9 +102,9 @@ def remove_finalizers(builder: PlanBuilder) -> None:
     """
     if not is_open(builder):
         builder.actions[:0] = [
-            RemoveFinalizer(pod, names.FINALIZER)
+            RemoveFinalizer(pod, kubedl.FINALIZER)
             for pod in builder.observed.pods
-            if names.FINALIZER in pod.metadata.finalizers
+            if kubedl.FINALIZER in pod.metadata.finalizers
             and (builder.status.finished or builder.is_deleted(pod))
         ]
 
@@ -115,7 +115,7 @@ def _raise_generation(builder: PlanBuilder) -> None:
     The value must change, and a manifest exported from another job may already hold the next number.
     """
     role, following = builder.job.chief.role, builder.job.metadata.generation + 1
-    mark = role.template.get("metadata", {}).get("annotations", {}).get(names.ANNOTATION_NEXT_GENERATION)
+    mark = role.template.get("metadata", {}).get("annotations", {}).get(kubedl.ANNOTATION_NEXT_GENERATION)
     builder.patch_spec(generation_patch(role.key, following + (mark == str(following))))
 
 

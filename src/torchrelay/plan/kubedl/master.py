@@ -1,6 +1,6 @@
 """The policies about a KubeDL job's Master: the startup order, its Service, and the node with its model."""
 
-from torchrelay.dialects.kubedl.names import GENERATION_LABEL
+from torchrelay.dialects.kubedl import GENERATION_LABEL
 from torchrelay.model.job import MASTER, WORKER
 from torchrelay.model.pod import RUNNING, Pod
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING

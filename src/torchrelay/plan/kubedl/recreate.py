@@ -3,7 +3,7 @@
 With no agents, nothing restarts in place, so stale pods are recreated.
 """
 
-from torchrelay.dialects.kubedl.names import ANNOTATION_IMMEDIATELY_START_WORKER, WAITER_NAME
+from torchrelay.dialects.kubedl import ANNOTATION_IMMEDIATELY_START_WORKER, WAITER_NAME
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import RUNNING, SUCCEEDED, Pod
 from torchrelay.plan import replicas

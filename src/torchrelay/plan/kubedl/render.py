@@ -4,7 +4,8 @@ import re
 from dataclasses import replace
 from zlib import crc32
 
-from torchrelay.dialects.kubedl import additions, names
+from torchrelay.dialects import kubedl
+from torchrelay.dialects.kubedl import additions
 from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.dialects.kubeflow import PORT_NAME
 from torchrelay.dialects.kubeflow.environment import Endpoint, service_address
@@ -40,16 +41,16 @@ class KubeDLRenderer(Renderer):
         if job.kubedl.elastic:
             if role.name in job.roles and not job.supervised:
                 spec["restartPolicy"] = "OnFailure"
-            metadata["labels"][names.GENERATION_LABEL] = str(job.metadata.generation)
+            metadata["labels"][kubedl.GENERATION_LABEL] = str(job.metadata.generation)
             metadata["annotations"] = metadata.get("annotations", {}) | {
-                names.ANNOTATION_WORLD_SIZE: str(job.size)
+                kubedl.ANNOTATION_WORLD_SIZE: str(job.size)
             }
         if config.local:
             return
         if job.kubedl.host_network:
             spec |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
         if role.name in job.roles and (job.kubedl.monitored or has_handshake(job)):
-            metadata["finalizers"] = list(dict.fromkeys([*metadata.get("finalizers", ()), names.FINALIZER]))
+            metadata["finalizers"] = list(dict.fromkeys([*metadata.get("finalizers", ()), kubedl.FINALIZER]))
         if job.kubedl.elastic and role.name == WORKER:
             ours = [_warmup(role)]
             has_master_left = 0 in job.status.succeeded_indexes(job.chief.role.name)
@@ -76,7 +77,7 @@ class KubeDLRenderer(Renderer):
         return replace(settings, expands=True)
 
     def trainer_selector(self, job_selector: Manifest) -> Manifest:
-        rule = {"key": names.ROLE_LABEL, "operator": "NotIn", "values": ["aimaster", "tensorboard"]}
+        rule = {"key": kubedl.ROLE_LABEL, "operator": "NotIn", "values": ["aimaster", "tensorboard"]}
         return job_selector | {"matchExpressions": [rule]}
 
     def tensorboard(self, job: Job, config: PlannerConfig) -> Manifest:
@@ -91,7 +92,7 @@ class KubeDLRenderer(Renderer):
 
 def with_generation(job: Job, service: Manifest, generation: str) -> Manifest:
     """Return an elastic job's Service, labelled for the Master of that generation."""
-    labels = service["metadata"]["labels"] | {names.GENERATION_LABEL: generation}
+    labels = service["metadata"]["labels"] | {kubedl.GENERATION_LABEL: generation}
     # The selector keeps new Workers from an old Master. Agents do that without a gap in the DNS.
     spec = service["spec"] if job.supervised else service["spec"] | {"selector": labels}
     return service | {"metadata": service["metadata"] | {"labels": labels}, "spec": spec}
@@ -147,7 +148,7 @@ def _environment(job: Job, replica: Replica, config: PlannerConfig) -> list[Mani
     is_ranked = replica.role.name in job.roles
     size: Manifest = {"name": "WORLD_SIZE", "value": str(job.size)}
     if job.kubedl and job.kubedl.elastic and is_ranked:
-        source = {"fieldPath": f"metadata.annotations['{names.ANNOTATION_WORLD_SIZE}']"}
+        source = {"fieldPath": f"metadata.annotations['{kubedl.ANNOTATION_WORLD_SIZE}']"}
         size = {"name": "WORLD_SIZE", "valueFrom": {"fieldRef": source}}
     variables = {}
     if job.starts_in_order:
@@ -165,7 +166,7 @@ def _warmup(role: Role) -> Manifest:
     """Return an init container that pulls the trainer's image while the pod still waits for its Master."""
     main = role.main_container
     container: Manifest = {
-        "name": names.WARMUP_NAME,
+        "name": kubedl.WARMUP_NAME,
         "command": ["echo", "the image is on this node"],
         **{
             key: main[key]
@@ -191,5 +192,5 @@ def _master_waiter(job: Job, config: PlannerConfig) -> Manifest:
     tries_port = job.kubedl and job.kubedl.host_network and not job.supervised
     test = f'nc -z -w 1 "$MASTER_ADDR" {master.port}' if tries_port else 'nslookup "$MASTER_ADDR"'
     script = f"until {test} >/dev/null 2>&1; do sleep 0.5; done"
-    container = waiter_container(names.WAITER_NAME, config.waiter.image, script)
+    container = waiter_container(kubedl.WAITER_NAME, config.waiter.image, script)
     return container | {"env": [{"name": "MASTER_ADDR", "value": master.host}]}

@@ -1,6 +1,6 @@
 """KubeDL's scale step, which brings every pod to the job's generation and size."""
 
-from torchrelay.dialects.kubedl import names
+from torchrelay.dialects import kubedl
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL
 from torchrelay.plan.actions import label_pod
@@ -16,7 +16,7 @@ def stale(builder: PlanBuilder) -> list[Pod]:
 
 
 def is_stale(builder: PlanBuilder, pod: Pod) -> bool:
-    label = pod.metadata.labels.get(names.GENERATION_LABEL, "")
+    label = pod.metadata.labels.get(kubedl.GENERATION_LABEL, "")
     return not label.isdecimal() or int(label) < builder.job.metadata.generation
 
 
@@ -28,7 +28,7 @@ def is_resized(builder: PlanBuilder, pod: Pod) -> bool:
 def is_in_flight(builder: PlanBuilder) -> bool:
     """Return whether the scale step has begun, so that stale pods may be restarted."""
     return builder.job.annotations.get(
-        names.ANNOTATION_SCALE_STATE
+        kubedl.ANNOTATION_SCALE_STATE
     ) == _IN_FLIGHT and not handshake.is_pending(builder)
 
 
@@ -38,21 +38,21 @@ def is_allowed(builder: PlanBuilder, *, shrinks: bool) -> bool:
     For a scale-in, `ready-to-start-worker` is not enough: a checkpoint is requested even so.
     """
     annotations = builder.job.annotations
-    return annotations.get(names.ANNOTATION_IMMEDIATELY_START_WORKER) == "true" or (
-        annotations.get(names.ANNOTATION_READY_TO_START_WORKER) == "true" and not shrinks
+    return annotations.get(kubedl.ANNOTATION_IMMEDIATELY_START_WORKER) == "true" or (
+        annotations.get(kubedl.ANNOTATION_READY_TO_START_WORKER) == "true" and not shrinks
     )
 
 
 def begin(builder: PlanBuilder) -> None:
     if not handshake.is_pending(builder):
-        builder.annotate({names.ANNOTATION_SCALE_STATE: _IN_FLIGHT})
+        builder.annotate({kubedl.ANNOTATION_SCALE_STATE: _IN_FLIGHT})
 
 
 def refresh(builder: PlanBuilder, pods: list[Pod]) -> None:
     """Relabel the pods with the job's generation and size. Nothing of an older generation may run in them."""
     job, generation = builder.job, str(builder.job.metadata.generation)
-    size = {names.ANNOTATION_WORLD_SIZE: str(job.size)}
-    builder.actions += [label_pod(pod, {names.GENERATION_LABEL: generation}, size) for pod in pods]
+    size = {kubedl.ANNOTATION_WORLD_SIZE: str(job.size)}
+    builder.actions += [label_pod(pod, {kubedl.GENERATION_LABEL: generation}, size) for pod in pods]
     if pods:
         builder.record_event(
             NORMAL, "RefreshPodSucceed", f"Pods stay for generation {generation}, of world size {job.size}."
@@ -64,10 +64,12 @@ def conclude(builder: PlanBuilder) -> None:
     if not is_in_flight(builder) or stale(builder):
         return
     job, generation = builder.job, str(builder.job.metadata.generation)
-    builder.annotate({names.ANNOTATION_READY_TO_START_WORKER: "false", names.ANNOTATION_SCALE_STATE: "done"})
-    if job.annotations.get(names.ANNOTATION_IMMEDIATELY_START_WORKER) == "true":
-        builder.annotate({names.ANNOTATION_IMMEDIATELY_START_WORKER: "false"})
+    builder.annotate(
+        {kubedl.ANNOTATION_READY_TO_START_WORKER: "false", kubedl.ANNOTATION_SCALE_STATE: "done"}
+    )
+    if job.annotations.get(kubedl.ANNOTATION_IMMEDIATELY_START_WORKER) == "true":
+        builder.annotate({kubedl.ANNOTATION_IMMEDIATELY_START_WORKER: "false"})
     for pod in builder.unranked_pods:
         if is_stale(builder, pod) and not builder.is_deleted(pod):
-            builder.actions.append(label_pod(pod, {names.GENERATION_LABEL: generation}))
+            builder.actions.append(label_pod(pod, {kubedl.GENERATION_LABEL: generation}))
     builder.record_event(NORMAL, "ScaleSucceed", f"Generation {generation} has {job.size} trainers' pods.")

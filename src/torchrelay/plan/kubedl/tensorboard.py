@@ -3,8 +3,8 @@
 import posixpath
 from datetime import timedelta
 
+from torchrelay.dialects import kubedl
 from torchrelay.dialects.expansion import literal
-from torchrelay.dialects.kubedl import names
 from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.model.job import TENSORBOARD_IMAGE_ANNOTATION, Job
 from torchrelay.model.meta import Manifest
@@ -84,7 +84,7 @@ def _path(job: Job, prefix: str) -> str:
 
 
 def _metadata(job: Job) -> Manifest:
-    labels = KUBEDL.role_labels(job.name, "tensorboard") | {names.INDEX_LABEL: "0"}
+    labels = KUBEDL.role_labels(job.name, "tensorboard") | {kubedl.INDEX_LABEL: "0"}
     return owned_metadata(job, job.tensorboard_name, labels)
 
 
@@ -96,5 +96,5 @@ def expire(builder: PlanBuilder) -> bool:
     expiry = finished_at + timedelta(seconds=board.ttl_seconds_after_job_finished)
     builder.requeue_at(expiry)
     if builder.has_passed(expiry):
-        builder.annotate({names.ANNOTATION_TENSORBOARD: None})
+        builder.annotate({kubedl.ANNOTATION_TENSORBOARD: None})
     return builder.has_passed(expiry)
