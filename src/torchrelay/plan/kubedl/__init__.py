@@ -13,16 +13,7 @@ from torchrelay.plan import supervised
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.failure import LostPod
 from torchrelay.plan.hooks import HOOKS, Hooks, PodsByPurpose
-from torchrelay.plan.kubedl import (
-    aimaster,
-    handshake,
-    in_place,
-    master,
-    recreate,
-    render,
-    scaling,
-    tensorboard,
-)
+from torchrelay.plan.kubedl import aimaster, handshake, master, render, scaling, tensorboard
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import Holds, WatchResult
 
@@ -72,7 +63,7 @@ class KubeDLHooks(Hooks):
         if aimaster.restart_requested_pods(builder) is not None:
             holds |= Holds.of_roles(builder.job.roles)
         if _is_elastic(builder):
-            holds |= recreate.advance(builder)
+            holds |= scaling.advance_plain(builder)
         return holds | master.startup_order(builder)
 
     def prepare_supervised(self, group: Group) -> Holds:
@@ -87,7 +78,7 @@ class KubeDLHooks(Hooks):
         return holds | master.startup_order(group.builder)
 
     def watch(self, group: Group) -> WatchResult:
-        return in_place.watch(group) if _is_elastic(group.builder) else supervised.watch(group)
+        return scaling.watch_supervised(group) if _is_elastic(group.builder) else supervised.watch(group)
 
     def handle_lost_pod(self, builder: PlanBuilder, lost: LostPod) -> bool:
         """Report a failed pod, and leave it to the AIMaster if that monitors the job."""

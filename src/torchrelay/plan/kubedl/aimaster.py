@@ -81,7 +81,7 @@ def _wants_all_restarted(builder: PlanBuilder) -> bool:
         job.kubedl
         and job.kubedl.monitored
         and job.annotations.get(kubedl.ANNOTATION_IMMEDIATELY_START_WORKER) == "true"
-        and not (job.kubedl.elastic and (scaling.is_in_flight(builder) or scaling.stale(builder)))
+        and not (job.kubedl.elastic and (scaling.is_in_flight(builder) or scaling.stale_pods(builder)))
     )
 
 
