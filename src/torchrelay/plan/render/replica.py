@@ -5,9 +5,10 @@ from torchrelay.dialects.registry import DIALECTS
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
+from torchrelay.plan import node_bans
 from torchrelay.plan.actions import NO_BANS, NodeBans
 from torchrelay.plan.hooks import HOOKS, hooks_for
-from torchrelay.plan.render import affinity, gang
+from torchrelay.plan.render import gang
 from torchrelay.plan.render.common import as_helper, main_ports, owned_metadata
 from torchrelay.plan.render.supervised import supervised_spec, supervision_labels, with_secret_names
 from torchrelay.plan.types import CLUSTER, PlannerConfig
@@ -24,8 +25,8 @@ def render_pod(
     labels = users_metadata.get("labels", {}) | DIALECTS[job.api_version].pod_labels(job.name, replica)
     if has_agent:
         labels |= supervision_labels(job, config)
-        if mark := affinity.template_bans_digest(job):
-            labels[affinity.TEMPLATE_BANS_LABEL] = mark
+        if mark := node_bans.template_bans_digest(job):
+            labels[node_bans.TEMPLATE_BANS_LABEL] = mark
     metadata = owned_metadata(job, name or replica.name, labels)
     metadata |= {key: users_metadata[key] for key in ("annotations", "finalizers") if key in users_metadata}
     # The planner applies `ExitCode` itself, so the kubelet must leave such a pod ended.
@@ -50,7 +51,7 @@ def render_pod(
         gang.add_to_pod_group(job, config, role, pod)
     if has_agent and not config.local:
         pod["spec"] = supervised_spec(job, role, config, spec)
-    affinity.add_bans(pod, bans, is_required=has_agent)
+    node_bans.add_bans(pod, bans, is_required=has_agent)
     return pod
 
 

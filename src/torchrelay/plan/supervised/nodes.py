@@ -8,7 +8,6 @@ from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import node_bans
 from torchrelay.plan.builder import pod_key
-from torchrelay.plan.render.affinity import BANS_LABEL, bans_digest
 from torchrelay.plan.supervised import causes
 from torchrelay.plan.supervised.group import Group, Phase
 from torchrelay.protocol import failures
@@ -99,9 +98,9 @@ def ban_backoff(group: Group) -> timedelta:
 def recreate_unschedulable(group: Group) -> None:
     """Replace each pod that waits for a node under outdated bans, as its affinity cannot be changed."""
     waiting = [pod for _, pod in group.builder.members if is_unschedulable(pod)]
-    mark = bans_digest(node_bans.current(group.builder)) if waiting else ""
+    mark = node_bans.bans_digest(node_bans.current(group.builder)) if waiting else ""
     for pod in waiting:
-        if pod.metadata.labels.get(BANS_LABEL, "") != mark:
+        if pod.metadata.labels.get(node_bans.BANS_LABEL, "") != mark:
             group.builder.mark_for_deletion(pod)
 
 

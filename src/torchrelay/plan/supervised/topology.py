@@ -14,7 +14,6 @@ from torchrelay.model.meta import Manifest
 from torchrelay.model.patch import merge_patch, replacing_patch
 from torchrelay.model.status import SUSPENDED, WARNING
 from torchrelay.plan import node_bans
-from torchrelay.plan.render import affinity
 from torchrelay.plan.supervised import causes, nodes
 from torchrelay.plan.supervised.group import Group, Phase
 from torchrelay.plan.types import Holds
@@ -31,13 +30,13 @@ def requeue_if_pinned_to_ban(group: Group) -> Holds:
         return Holds()
     # Kueue can stop the job and admit it again between two plans, so this waits for no suspension.
     for pod in group.pods:
-        if pod.metadata.labels.get(affinity.TEMPLATE_BANS_LABEL, "") != affinity.template_bans_digest(job):
+        if pod.metadata.labels.get(node_bans.TEMPLATE_BANS_LABEL, "") != node_bans.template_bans_digest(job):
             builder.mark_for_deletion(pod)
     if (deadline := _stop_deadline(group)) and group.now < deadline:
         builder.requeue_at(deadline)
         return Holds.of_roles(job.roles)
     waiting = sum(nodes.is_unschedulable(pod) for _, pod in builder.members)
-    unknown = sorted({*node_bans.banned_nodes(builder)} - {*affinity.template_bans(job)})
+    unknown = sorted({*node_bans.banned_nodes(builder)} - {*node_bans.template_bans(job)})
     if unknown and waiting > job.size - job.smallest_size:
         _write_bans(group, requeued_at=group.now.isoformat())
         message = (
@@ -51,7 +50,7 @@ def lift_bans_while_queued(group: Group) -> None:
     """End the bans that may be what keeps the job from being admitted, after the usual wait."""
     builder, state = group.builder, group.builder.status.current
     # Until the pods have gone, an edit would release the quota that they still use.
-    if group.pods or not (affinity.template_bans(group.job) and state and state.type == SUSPENDED):
+    if group.pods or not (node_bans.template_bans(group.job) and state and state.type == SUSPENDED):
         return
     deadline = (state.last_transition_time or group.now) + nodes.ban_backoff(group)
     builder.requeue_at(deadline)
@@ -59,7 +58,7 @@ def lift_bans_while_queued(group: Group) -> None:
         unhealthy = builder.observed.nodes.unhealthy
         if usable := [node for node in node_bans.banned_nodes(builder) if node not in unhealthy]:
             nodes.allow(group, usable)
-    if sorted(node_bans.banned_nodes(builder)) != affinity.template_bans(group.job):
+    if sorted(node_bans.banned_nodes(builder)) != node_bans.template_bans(group.job):
         _write_bans(group, requeued_at=None)
 
 
@@ -84,13 +83,13 @@ def _write_bans(group: Group, requeued_at: str | None) -> None:
 def _with_bans(group: Group, role: Role) -> Manifest:
     """Return the role's pod spec with the current bans in place of the earlier ones."""
     banned, main = sorted(node_bans.banned_nodes(group.builder)), role.main_container
-    env = [each for each in main.get("env", ()) if each["name"] != affinity.BANS_VARIABLE]
-    env += [{"name": affinity.BANS_VARIABLE, "value": ",".join(banned)}] if banned else []
+    env = [each for each in main.get("env", ()) if each["name"] != node_bans.BANS_VARIABLE]
+    env += [{"name": node_bans.BANS_VARIABLE, "value": ",".join(banned)}] if banned else []
     containers = [
         merge_patch(each, {"env": env or None}) if each is main else each
         for each in role.pod_spec["containers"]
     ]
-    spec = affinity.without_bans(role.pod_spec, affinity.template_bans(group.job))
+    spec = node_bans.without_bans(role.pod_spec, node_bans.template_bans(group.job))
     pod: Manifest = {"metadata": {"labels": {}}, "spec": spec | {"containers": containers}}
-    affinity.add_bans(pod, node_bans.current(group.builder), is_required=True)
+    node_bans.add_bans(pod, node_bans.current(group.builder), is_required=True)
     return dict(pod["spec"])
