@@ -9,8 +9,8 @@ from torchrelay.model.status import NORMAL, RESTARTING, SUCCEEDED, WARNING
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.model.units import format_indexes
 from torchrelay.plan.history import excerpts, ledger
-from torchrelay.plan.supervised import causes, handover, hangs, nodes, partitions, progress, retries, saves
-from torchrelay.plan.supervised.disruptions import find_disruption, has_exited
+from torchrelay.plan.supervised import causes, handover, hangs, nodes, progress, retries, saves
+from torchrelay.plan.supervised.disruptions import detect_partition, find_disruption, has_exited
 from torchrelay.plan.supervised.group import Group, Member, Phase
 from torchrelay.protocol import failures
 
@@ -41,7 +41,7 @@ def stop(group: Group, cause: Cause) -> None:
         grace = group.job.save_grace if cause.kind in causes.GRACEFUL else 0
         group.update_attempt(stopped_at=group.now, grace_seconds=grace)
     group.update_attempt(cause=causes.root_cause(attempt.cause, cause))
-    partitions.observe(group)
+    detect_partition(group)
 
 
 def watch(group: Group, postpone_stop: Callable[[Group, list[Cause]], bool] = handover.postpone_stop) -> bool:
@@ -52,7 +52,7 @@ def watch(group: Group, postpone_stop: Callable[[Group, list[Cause]], bool] = ha
     attempt = group.live_attempt
     if attempt is None:
         return False
-    partitions.observe(group)
+    detect_partition(group)
     progress.record(group)
     saves.record(group)
     retries.reset_after_progress(group)
