@@ -5,7 +5,7 @@ import pytest
 from torchrelay import PyTorchJobBuilder
 from torchrelay.dialects.registry import to_job
 from torchrelay.model.job import is_within
-from torchrelay.plan.layout import PodLayout, lay_out
+from torchrelay.plan.local import PodLayout, lay_out
 
 LAYOUT = PodLayout(
     "/pod", code="/pod/code", moved={"/root/code": "/pod/code", "/etc/app/a.json": "/c/a.json"}

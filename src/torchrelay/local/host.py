@@ -13,7 +13,7 @@ from pathlib import Path
 
 from torchrelay.local.store.jobs import JobDirectory, Submission
 from torchrelay.model.job import Job, Replica, is_within
-from torchrelay.plan.layout import PodLayout, lay_out
+from torchrelay.plan.local import PodLayout, lay_out
 
 _WANTED = 2048
 

@@ -13,8 +13,7 @@ from torchrelay.local.store.jobs import Caller, JobDirectory
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.plan import PlannerConfig
-from torchrelay.plan.layout import PodLayout
-from torchrelay.plan.local import containers_to_run, cores_per_pod, gpus_of
+from torchrelay.plan.local import PodLayout, containers_to_run, cores_per_pod, gpus_of
 from torchrelay.plan.render.common import LOOPBACK
 from torchrelay.plan.render.supervised import agent_settings
 from torchrelay.protocol import bundle, launch
