@@ -23,7 +23,7 @@ from torchrelay.client.stacks import read_stacks
 from torchrelay.dialects import registry
 from torchrelay.explain import suspects
 from torchrelay.explain.causes.control import is_unseen
-from torchrelay.explain.causes.stalls import is_moving, is_stalled
+from torchrelay.explain.causes.progress import is_moving, is_stalled
 from torchrelay.explain.diagnosis import Diagnosis
 from torchrelay.explain.facts import Facts, LogTail, ObservedProgress, ObservedStack
 from torchrelay.explain.failure import failure_of

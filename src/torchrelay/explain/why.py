@@ -4,17 +4,7 @@ from collections.abc import Callable
 
 from torchrelay.dialects.hardening import ISTIO_INJECT, ISTIO_SIDECAR
 from torchrelay.explain import diagnosis as kinds
-from torchrelay.explain.causes import (
-    admission,
-    attempts,
-    containers,
-    control,
-    failed,
-    progress,
-    scheduling,
-    stalls,
-    startup,
-)
+from torchrelay.explain.causes import admission, control, faults, progress, scheduling, startup
 from torchrelay.explain.diagnosis import Diagnosis, Finding
 from torchrelay.explain.facts import Facts
 from torchrelay.model import status as states
@@ -60,7 +50,7 @@ def explain(facts: Facts) -> Diagnosis:
 def _find(facts: Facts) -> Finding:
     status = facts.job.status
     if status.holds(states.FAILED):
-        return failed.failed(facts)
+        return faults.job_failed(facts)
     if status.finished:
         return progress.succeeded(facts)
     outside = (
@@ -74,16 +64,16 @@ def _find(facts: Facts) -> Finding:
         return _with_lost_steps(facts, finding)
     if attempt := facts.live_attempt:
         # Status says that it runs for as long as nobody hears otherwise.
-        finding = None if facts.ranks else _first(facts, containers.lost_node, _no_contact)
+        finding = None if facts.ranks else _first(facts, faults.lost_node, _no_contact)
         shortfall = _obstacle(facts) if len(attempt.ranks_by_member) < facts.job.size else None
-        finding = finding or _first(facts, stalls.stalled, stalls.unnoticed)
+        finding = finding or _first(facts, progress.stalled, progress.unnoticed)
         return finding or progress.training(facts, attempt, shortfall)
     rules = (
-        attempts.restarting,
-        containers.stuck_terminating,
+        faults.restarting,
+        faults.stuck_terminating,
         _blocked_pod,
         control.operator_stopped,
-        containers.failing,
+        faults.container_failed,
         control.unreachable,
     )
     return _first(facts, *rules) or admission.lacks_pods(facts) or progress.under_way(facts)
@@ -171,7 +161,7 @@ def _obstacle(facts: Facts) -> Finding | None:
 
 
 def _pod_obstacle(facts: Facts) -> Finding | None:
-    return _first(facts, containers.lost_node, scheduling.unplaced, startup.blocked)
+    return _first(facts, faults.lost_node, scheduling.unplaced, startup.blocked)
 
 
 def _blocked_pod(facts: Facts) -> Finding | None:

@@ -1,7 +1,9 @@
-"""Rules for a job with no known problem: they report its progress."""
+"""Rules for a job with no fault: they report its progress, or a hang in which no rank makes any."""
+
+from collections import Counter
 
 from torchrelay.explain import diagnosis as kinds
-from torchrelay.explain.causes import attempts, containers, control
+from torchrelay.explain.causes import control, faults, symptoms
 from torchrelay.explain.diagnosis import HEALTHY, STARTING, Finding
 from torchrelay.explain.facts import Facts, latest
 from torchrelay.explain.ledger import history_of
@@ -15,6 +17,10 @@ from torchrelay.model.units import precise_duration, short_duration
 _RECENT_SECONDS = 3600
 _NO_PODS_SECONDS = 60
 _SILENT_SECONDS = 600
+_MOVING_SECONDS = 15
+"""Status lags by a few seconds, and no pause as short as this counts as a stall."""
+_PAUSE_SECONDS = 60
+_PHASE_SECONDS = 600
 
 
 def succeeded(facts: Facts) -> Finding:
@@ -45,9 +51,9 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
         state.last_cause
         and state.idle_restarts
         and facts.ranks is not None
-        and age < containers.CRASH_LOOP_SECONDS
+        and age < faults.CRASH_LOOP_SECONDS
     ):
-        relapse = attempts.fault(facts, state.last_cause, state.last_cause.message)
+        relapse = faults.recorded_cause(facts, state.last_cause, state.last_cause.message)
         return relapse.with_evidence(f"Attempt {attempt.number} has begun, and has taken no step yet")
     else:
         kind, cause = kinds.RUNNING, f"it has reported no step in {short_duration(age)}"
@@ -91,7 +97,7 @@ def under_way(facts: Facts) -> Finding:
     if job.supervised:
         finding = _starting(facts, "its pods run, and are installing or importing what the script needs")
         return finding.with_evidence(*quoted(lines_of(facts.log.text)[-1:]))
-    return containers.crash_looping(facts) or _running(facts)
+    return faults.crash_looping(facts) or _running(facts)
 
 
 def _with_failed_save(facts: Facts, finding: Finding, failure: SaveFailure) -> Finding:
@@ -133,7 +139,7 @@ def _running(facts: Facts) -> Finding:
 def _starting(facts: Facts, cause: str) -> Finding:
     last = facts.state.last_cause
     if last and last.kind != causes.SUSPENDED:
-        return attempts.fault(facts, last, last.message).with_evidence(f"Now {cause}")
+        return faults.recorded_cause(facts, last, last.message).with_evidence(f"Now {cause}")
     return Finding(kinds.COMING_UP, cause, verdict=STARTING)
 
 
@@ -161,3 +167,66 @@ def _recovery(facts: Facts, attempt: Attempt) -> str:
 def _warnings(facts: Facts) -> list[str]:
     events = (latest(facts.job_events, reason) for reason in ("NoProcessGroup", "CollectiveTimeoutTooShort"))
     return [event.message for event in events if event]
+
+
+def is_moving(facts: Facts) -> bool:
+    return facts.quiet_seconds is not None and facts.quiet_seconds < _MOVING_SECONDS
+
+
+def is_stalled(facts: Facts) -> bool:
+    attempt = facts.live_attempt
+    return bool(attempt and attempt.stalled_since) and not is_moving(facts)
+
+
+def unnoticed(facts: Facts) -> Finding | None:
+    """Report a stall that the status lacks, because the operator is down, unreachable or too old."""
+    quiet, cut_off = facts.quiet_seconds or 0, control.unreachable(facts)
+    too_old = "" if facts.state.history else "Its operator or its CRD is too old to record stalls"
+    reason = control.expired_lease(facts) or (cut_off.cause.capitalize() if cut_off else too_old)
+    has_phase = any(each.phase for each in facts.ranks or ())
+    if not reason or quiet < (_PHASE_SECONDS if has_phase else _PAUSE_SECONDS):
+        return None
+    cause = f"{_pause(facts, short_duration(quiet))}, and no operator judges whether that is a stall"
+    advice = "look at all ranks, and have the operator checked with 'doctor'"
+    return Finding(kinds.STALL, cause, (reason,), advice, facts.command("stacks"))
+
+
+def stalled(facts: Facts) -> Finding | None:
+    attempt = facts.live_attempt
+    if attempt is None or not is_stalled(facts):
+        return None
+    pause = _pause(facts, facts.ago(attempt.stalled_since))
+    if known := symptoms.shared_memory(facts, facts.log.text):
+        return faults.with_description(known, f"there has been {pause}")
+
+    limit = facts.job.options.hang_after
+    if limit:
+        advice = f"--hang-after restarts it after {short_duration(limit)}; until then, look at all ranks"
+    else:
+        advice = (
+            "it has no --hang-after, so nothing ends this; look at all ranks, then start it again with one"
+        )
+    finding = Finding(kinds.STALL, pause, (), advice, facts.command("stacks"))
+    straggler, asked = facts.straggler, len(facts.stacks)
+    places = Counter(each.frames[0] for each in facts.stacks if each.frames and each != straggler)
+    others = [f"{count(number, 'rank')} at {place}" for place, number in places.most_common(2)]
+    partly = (
+        f"Only {asked} of its {attempt.world_size} ranks were asked" if 0 < asked < attempt.world_size else ""
+    )
+    if straggler is None:
+        finding = finding._replace(cause=f"{pause}, and no rank stands out") if asked else finding
+        return finding.with_evidence(*others, partly)
+    where = straggler.problem or f"is at {straggler.frames[0]}"
+    finding = finding._replace(
+        cause=f"{pause}; rank {straggler.rank} on {straggler.node} {where}",
+        rank=straggler.rank,
+        pod=straggler.pod,
+        node=straggler.node,
+    )
+    return finding.with_evidence(*symptoms.relevant_frames(straggler.frames[::-1]), *others, partly)
+
+
+def _pause(facts: Facts, length: str) -> str:
+    phase = next((f" in phase {each.phase}" for each in facts.ranks or () if each.phase), "")
+    since = "" if facts.step is None else f" since step {facts.step}"
+    return f"no progress{since} for {length}{phase}"
