@@ -5,7 +5,7 @@ They are no stricter than the dialects' own checks, which also cover templates a
 
 from collections.abc import Sequence
 
-from torchrelay.dialects.common import ROLES_FIELD
+from torchrelay.dialects.base import ROLES_FIELD
 from torchrelay.dialects.kubeflow import OUR_MANAGER
 from torchrelay.dialects.schema import POLICY_FIELDS
 from torchrelay.model.job import MASTER, WORKER, replica_name

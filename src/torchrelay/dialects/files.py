@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torchrelay.dialects import kubeflow, registry
-from torchrelay.dialects.common import users_metadata
+from torchrelay.dialects.base import users_metadata
 from torchrelay.dialects.yaml import read_documents
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.meta import Manifest

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from torchrelay.dialects.base import Dialect
-from torchrelay.dialects.common import read_status as read_status
-from torchrelay.dialects.common import write_status as write_status
+from torchrelay.dialects.base import read_status as read_status
+from torchrelay.dialects.base import write_status as write_status
 from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
 from torchrelay.model.job import Job

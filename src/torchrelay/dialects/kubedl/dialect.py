@@ -6,9 +6,8 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.dialects import cel, common, kubedl
-from torchrelay.dialects.base import Dialect
-from torchrelay.dialects.common import ROLES_FIELD, read_status
+from torchrelay.dialects import base, cel, kubedl
+from torchrelay.dialects.base import ROLES_FIELD, Dialect, read_status
 from torchrelay.dialects.kubedl import additions, schema
 from torchrelay.dialects.kubedl.annotations import read_json
 from torchrelay.dialects.schema import MAX_SECONDS, POLICY_FIELDS, status_schema, text
@@ -48,7 +47,7 @@ class KubeDL(Dialect):
     JOB_LABEL = kubedl.JOB_LABEL
     ROLE_LABEL = kubedl.ROLE_LABEL
     INDEX_LABEL = kubedl.INDEX_LABEL
-    CHILDREN_SELECTOR = f"{common.GROUP_LABEL}={kubedl.GROUP}"
+    CHILDREN_SELECTOR = f"{base.GROUP_LABEL}={kubedl.GROUP}"
     WAITER_NAME = kubedl.WAITER_NAME
     POD_FINALIZER = kubedl.FINALIZER
     HAS_TENSORBOARD_INGRESS = True
@@ -73,7 +72,7 @@ class KubeDL(Dialect):
                 raise InvalidJob(f"spec.{field}", f"belongs to KubeDL's {owner}")
         roles = {
             name: _completed(role, spec, annotations)
-            for name, role in common.read_roles(spec, self.RESTART_POLICIES).items()
+            for name, role in base.read_roles(spec, self.RESTART_POLICIES).items()
         }
         features = _features(spec, annotations, roles)
         ai_master = roles.pop(AI_MASTER, None)
@@ -100,14 +99,14 @@ class KubeDL(Dialect):
             status=status,
         )
         check_metadata("metadata", manifest["metadata"])
-        common.check_names(job)
+        base.check_names(job)
         if job.supervised:
-            common.check_commands(job)
+            base.check_commands(job)
         return job
 
     def outline(self, manifest: Manifest) -> Job:
         spec, annotations = manifest["spec"], manifest["metadata"].get("annotations", {})
-        roles = common.readable_roles(spec, self.RESTART_POLICIES)
+        roles = base.readable_roles(spec, self.RESTART_POLICIES)
         features = Features()
         with suppress(InvalidJob):
             features = _features(spec, annotations, roles)
@@ -155,13 +154,13 @@ class KubeDL(Dialect):
         return {"metadata": {"annotations": {SUSPEND_ANNOTATION: "true" if suspend else None}}}
 
     def job_labels(self, job_name: str) -> dict[str, str]:
-        return {common.GROUP_LABEL: self.GROUP, self.JOB_LABEL: job_name}
+        return {base.GROUP_LABEL: self.GROUP, self.JOB_LABEL: job_name}
 
     def pod_labels(self, job_name: str, replica: Replica) -> dict[str, str]:
         return self.replica_labels(job_name, replica) | ({"job-role": "master"} if replica.rank == 0 else {})
 
     def job_of_orphan(self, labels: Mapping[str, str]) -> str | None:
-        return labels.get(self.JOB_LABEL, "") if labels.get(common.GROUP_LABEL) == self.GROUP else None
+        return labels.get(self.JOB_LABEL, "") if labels.get(base.GROUP_LABEL) == self.GROUP else None
 
 
 KUBEDL = KubeDL()
@@ -187,7 +186,7 @@ def _completed(role: Role, spec: Manifest, annotations: dict[str, str]) -> Role:
     """Validate a role, and return it with its spot settings and the additions to its template."""
     field = f"{ROLES_FIELD}.{role.name}"
     if role.name != WORKER:
-        common.check_single(role)
+        base.check_single(role)
     if spot := msgspec.convert(spec["pytorchReplicaSpecs"][role.key].get("spotReplicaSpec"), Spot | None):
         check_labels(f"{field}.spotReplicaSpec.labels", spot.labels)
     check_template(f"{field}.template", role.template, trains=role.name != AI_MASTER)

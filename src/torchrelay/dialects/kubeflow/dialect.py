@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from torchrelay.dialects import cel, common, kubeflow
-from torchrelay.dialects.base import Dialect
-from torchrelay.dialects.common import ROLES_FIELD, read_status
+from torchrelay.dialects import base, cel, kubeflow
+from torchrelay.dialects.base import ROLES_FIELD, Dialect, read_status
 from torchrelay.dialects.kubeflow import schema
 from torchrelay.dialects.kubeflow.environment import rank_environment, service_address
 from torchrelay.dialects.schema import POLICY_FIELDS, status_schema
@@ -51,10 +50,10 @@ class Kubeflow(Dialect):
 
     def build(self, manifest: Manifest, status: JobStatus) -> Job:
         spec = manifest["spec"]
-        roles = common.read_roles(spec, self.RESTART_POLICIES)
+        roles = base.read_roles(spec, self.RESTART_POLICIES)
         for role in roles.values():
             if role.name == MASTER:
-                common.check_single(role)
+                base.check_single(role)
             check_template(f"{ROLES_FIELD}.{role.name}.template", role.template)
         job = Job(
             metadata=msgspec.convert(manifest["metadata"], Meta),
@@ -67,7 +66,7 @@ class Kubeflow(Dialect):
             status=status,
         )
         check_metadata("metadata", manifest["metadata"])
-        common.check_names(job)
+        base.check_names(job)
         if job.supervised:
             _check_supervised(job)
         return job
@@ -78,7 +77,7 @@ class Kubeflow(Dialect):
         return Job(
             metadata=msgspec.convert(manifest["metadata"], Meta),
             annotations=manifest["metadata"].get("annotations", {}),
-            roles=common.readable_roles(spec, self.RESTART_POLICIES),
+            roles=base.readable_roles(spec, self.RESTART_POLICIES),
             policy=RunPolicy(ttl_seconds_after_finished=ttl),
             status=read_status(manifest),
         )
@@ -127,7 +126,7 @@ class Kubeflow(Dialect):
     def pod_labels(self, job_name: str, replica: Replica) -> dict[str, str]:
         """Return the labels of both Kubeflow operators, so that both generations of SDK find the pod."""
         labels = self.replica_labels(job_name, replica) | {
-            common.GROUP_LABEL: self.GROUP,
+            base.GROUP_LABEL: self.GROUP,
             "controller-name": "pytorch-operator",
             "job-name": job_name,
             "pytorch-job-name": job_name,
@@ -155,7 +154,7 @@ def _overridden_variables(job: Job) -> list[str]:
 
 
 def _check_supervised(job: Job) -> None:
-    common.check_commands(job)
+    base.check_commands(job)
     elastic, workers = job.elastic, job.roles.get(WORKER)
     if elastic and workers and not elastic.min_replicas <= workers.replicas <= elastic.max_replicas:
         raise InvalidJob(

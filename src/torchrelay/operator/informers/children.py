@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from torchrelay.dialects import kubeflow
-from torchrelay.dialects.common import GROUP_LABEL
+from torchrelay.dialects.base import GROUP_LABEL
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import ApiError, KubeError, Resource
 from torchrelay.kube.async_client import AsyncApi
