@@ -35,11 +35,10 @@ from torchrelay.dialects.expansion import check_expansion
 from torchrelay.dialects.registry import (
     DIALECTS,
     advice,
+    dialect_of,
     normalise,
     outline,
     read_status,
-    scale_patch,
-    suspend_patch,
     to_job,
 )
 from torchrelay.kube import Config
@@ -273,7 +272,7 @@ class Client:
         manifest = self.manifest(name, namespace=namespace)
         job = to_job(manifest)
         _require_unfinished(job, "scale")
-        patch = {"spec": scale_patch(manifest, job, workers)}
+        patch = {"spec": dialect_of(manifest).scale_patch(job, workers)}
         if self._api and workers != job.size and kueue.allow_resize(self._api, job, self._notify):
             self._notify(f"{name}: it runs only once Kueue admits it at this size; 'why' tells if it fits")
         scaled = self.patch(name, patch, namespace=job.namespace)
@@ -657,7 +656,7 @@ class Client:
     def _set_suspended(self, manifest: Manifest, job: Job, suspend: bool) -> Manifest:
         _require_unfinished(job, "suspend" if suspend else "resume")
         if not (self._api and kueue.set_active(self._api, job, not suspend)):
-            return self.patch(job.name, suspend_patch(manifest, suspend), namespace=job.namespace)
+            return self.patch(job.name, dialect_of(manifest).suspend_patch(suspend), namespace=job.namespace)
         if job.suspended and not suspend:
             self._notify(f"{job.name}: it is in its queue, and runs once Kueue admits it")
         return manifest

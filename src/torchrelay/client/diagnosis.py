@@ -211,7 +211,9 @@ def _first_facts(info: JobInfo, *, local: bool) -> Facts:
         leaving=tuple(each.pod for each in info.instances if each.pod.metadata.deleting),
         local=local,
         invalid=invalid,
-        manager="" if registry.is_ours(manifest) else manifest["spec"]["runPolicy"]["managedBy"],
+        manager=""
+        if registry.dialect_of(manifest).is_ours(manifest)
+        else manifest["spec"]["runPolicy"]["managedBy"],
     )
 
 

@@ -10,7 +10,7 @@ from torchrelay.client.backend import Backend, ClusterAccess, identity
 from torchrelay.client.kubernetes import kueue
 from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.client.kubernetes.preflight import missing_references, required_standard
-from torchrelay.dialects.registry import read_status, suspend_patch, to_job
+from torchrelay.dialects.registry import dialect_of, read_status, to_job
 from torchrelay.jobspec import checks, options, volumes
 from torchrelay.jobspec.builder import BuiltJob, refuse
 from torchrelay.kube import Api
@@ -105,7 +105,7 @@ def _stop_and_delete(backend: Backend, old: Manifest, notify: Callable[[str], No
             notify(f"{name}: waiting for the old job to save and stop")
             try:
                 if not (isinstance(backend, ClusterAccess) and kueue.set_active(backend.api, job, False)):
-                    backend.patch(namespace, name, suspend_patch(old, True))
+                    backend.patch(namespace, name, dialect_of(old).suspend_patch(True))
                 _wait_for_pods(backend, old, timeout)
                 stopped = read_status(backend.get(namespace, name)).supervision
                 if stopped and stopped.last_cause and stopped.last_cause.lost_steps:

@@ -8,16 +8,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from torchrelay.dialects.schema import MAX_REPLICAS
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import WORKER, Job, Replica, Role, replica_name
-from torchrelay.model.meta import Manifest, controller_reference
+from torchrelay.model.meta import Manifest, Meta, controller_reference
+from torchrelay.model.options import read_options
 from torchrelay.model.patch import LAST_APPLIED
 from torchrelay.model.pod import Pod
 from torchrelay.model.schema import FindField, Schema, checked, closest, subfield, suggestion
 from torchrelay.model.status import JobStatus
-from torchrelay.model.validation import MAX_LABEL_LENGTH, PodOutline, check_dns_label, check_job_name
+from torchrelay.model.validation import (
+    MAX_LABEL_LENGTH,
+    PodOutline,
+    check_dns_label,
+    check_job_name,
+    check_metadata,
+)
 
 ROLES_FIELD = "spec.pytorchReplicaSpecs"
 GROUP_LABEL = "group-name"
@@ -81,23 +89,50 @@ class Dialect(Protocol):
 
     # Reading a manifest.
 
-    @abstractmethod
     def build(self, manifest: Manifest, status: JobStatus) -> Job:
         """Return the job for a manifest that matches `SCHEMA`, with defaults applied, or raise InvalidJob."""
+        job = self.with_spec(self._bare_job(manifest, status), manifest["spec"])
+        job = replace(job, options=read_options(job.annotations))
+        check_metadata("metadata", manifest["metadata"])
+        _check_names(job)
+        if job.supervised:
+            _check_supervised(job)
+        return job
 
-    @abstractmethod
     def outline(self, manifest: Manifest) -> Job:
         """Return as much of the job as can be read from a well-typed manifest, without validating it."""
+        roles = _readable_roles(manifest["spec"], self.RESTART_POLICIES)
+        job = replace(self._bare_job(manifest, read_status(manifest)), roles=roles)
+        return self.with_unchecked_spec(job, manifest["spec"])
+
+    def _bare_job(self, manifest: Manifest, status: JobStatus) -> Job:
+        return Job(
+            api_version=self.API_VERSION,
+            metadata=msgspec.convert(manifest["metadata"], Meta),
+            annotations=manifest["metadata"].get("annotations", {}),
+            roles={},
+            status=status,
+        )
+
+    @abstractmethod
+    def with_spec(self, job: Job, spec: Manifest) -> Job:
+        """Return the job with its roles and policies, or raise InvalidJob."""
+
+    @abstractmethod
+    def with_unchecked_spec(self, job: Job, spec: Manifest) -> Job:
+        """Return the outline with those of its policies that can be read. It has its roles already."""
 
     def normalise(self, document: object, find_field: FindField | None) -> Manifest:
         """Validate a user's document, and return the manifest to store: no server fields, no defaults."""
-        check_kind(document, self.KIND, self.API_VERSION)
+        _check_kind(document, self.KIND, self.API_VERSION)
         manifest = checked(document, self.SCHEMA, find_field=find_field)
         metadata, spec = users_metadata(manifest["metadata"]), manifest["spec"]
         roles = spec["pytorchReplicaSpecs"]
-        keys = role_keys(roles, list(self.RESTART_POLICIES))
+        keys = _role_keys(roles, list(self.RESTART_POLICIES))
         spec["pytorchReplicaSpecs"] = {name: roles[key] for name, key in keys.items()}
-        self.build({"metadata": with_placeholder_name(metadata), "spec": spec}, JobStatus())
+        # The name that the server will generate is checked by one of its length.
+        generated = {"name": f"{metadata['generateName']}xxxxx"} if "generateName" in metadata else {}
+        self.build({"metadata": generated | metadata, "spec": spec}, JobStatus())
         return {"apiVersion": self.API_VERSION, "kind": self.KIND, "metadata": metadata, "spec": spec}
 
     def is_ours(self, manifest: Manifest) -> bool:
@@ -126,7 +161,7 @@ class Dialect(Protocol):
     def suspend_patch(self, suspend: bool) -> Manifest:
         """Return the merge patch that suspends or resumes a job."""
 
-    def scale_patch(self, stored: Manifest, job: Job, size: int) -> Manifest:
+    def scale_patch(self, job: Job, size: int) -> Manifest:
         """Return the merge patch to the spec that gives the job `size` pods, its Master included."""
         if WORKER not in job.roles:
             raise InvalidJob("--workers", f"job {job.name} has no Worker role to scale; apply one that has")
@@ -139,8 +174,7 @@ class Dialect(Protocol):
                 "--workers",
                 f"{size} is outside job {job.name}'s range; use from {fewest + others} to {most + others}",
             )
-        key = role_keys(stored["spec"]["pytorchReplicaSpecs"], list(self.RESTART_POLICIES))[WORKER]
-        return {"pytorchReplicaSpecs": {key: {"replicas": size - others}}}
+        return {"pytorchReplicaSpecs": {job.roles[WORKER].key: {"replicas": size - others}}}
 
     # Labels and reasons.
 
@@ -182,7 +216,7 @@ class Dialect(Protocol):
         return self.REASON_PREFIX + condition_type
 
 
-def check_kind(document: object, kind: str, api_version: str) -> None:
+def _check_kind(document: object, kind: str, api_version: str) -> None:
     if not isinstance(document, dict):
         raise InvalidJob("", "is not a Kubernetes object; it needs apiVersion, kind, metadata and spec")
     for field, wanted in (("kind", kind), ("apiVersion", api_version)):
@@ -201,12 +235,7 @@ def users_metadata(metadata: Manifest) -> Manifest:
     return {key: value for key, value in metadata.items() if key in _USERS_METADATA and value}
 
 
-def with_placeholder_name(metadata: Manifest) -> Manifest:
-    """Return the metadata with a name of the right length for `generateName`, so that it can be checked."""
-    return ({"name": f"{metadata['generateName']}xxxxx"} if "generateName" in metadata else {}) | metadata
-
-
-def role_keys(specs: dict[str, Any], names: Sequence[str]) -> dict[str, str]:
+def _role_keys(specs: dict[str, Any], names: Sequence[str]) -> dict[str, str]:
     """Return the manifest's key for each of its roles, in the order of `names`. Keys ignore case."""
     known = {name.lower(): name for name in names}
     found: dict[str, str] = {}
@@ -233,11 +262,11 @@ def read_roles(spec: Manifest, restart_policies: dict[str, str]) -> dict[str, Ro
             restart_policy=specs[key].get("restartPolicy", restart_policies[name]),
             template=specs[key]["template"],
         )
-        for name, key in role_keys(specs, list(restart_policies)).items()
+        for name, key in _role_keys(specs, list(restart_policies)).items()
     }
 
 
-def readable_roles(spec: Manifest, restart_policies: dict[str, str]) -> dict[str, Role]:
+def _readable_roles(spec: Manifest, restart_policies: dict[str, str]) -> dict[str, Role]:
     """Return the roles of an unchecked job that have a container, or none if any role is unreadable."""
     try:
         roles = read_roles(spec, restart_policies)
@@ -248,17 +277,17 @@ def readable_roles(spec: Manifest, restart_policies: dict[str, str]) -> dict[str
     return {name: role for name, role in roles.items() if role.pod_spec["containers"]}
 
 
-def check_single(role: Role) -> None:
-    """Raise InvalidJob unless the role has exactly one replica."""
-    if role.replicas != 1:
+def check_replicas(role: Role) -> None:
+    """Raise InvalidJob if a role other than the Workers does not have exactly one replica."""
+    if role.name != WORKER and role.replicas != 1:
         raise InvalidJob(
             f"{ROLES_FIELD}.{role.name}.replicas",
             f"is {role.replicas}, but a job has one {role.name}; use 1, and add Workers",
         )
 
 
-def check_commands(job: Job) -> None:
-    """Raise InvalidJob if a role has no command for the agent to run."""
+def _check_supervised(job: Job) -> None:
+    """Raise InvalidJob if a role has no command for the agent to run, or the size is out of range."""
     for role in job.roles.values():
         if not role.main_container.get("command"):
             raise InvalidJob(
@@ -266,9 +295,16 @@ def check_commands(job: Job) -> None:
                 "container 'pytorch' has no command, and an image's entry point cannot be supervised; "
                 "add 'command'",
             )
+    elastic, workers = job.elastic, job.roles.get(WORKER)
+    if elastic and workers and not elastic.min_replicas <= workers.replicas <= elastic.max_replicas:
+        raise InvalidJob(
+            f"{ROLES_FIELD}.{WORKER}.replicas",
+            f"is {workers.replicas}, outside the job's elasticPolicy; "
+            f"use from {elastic.min_replicas} to {elastic.max_replicas}",
+        )
 
 
-def check_names(job: Job) -> None:
+def _check_names(job: Job) -> None:
     """Raise InvalidJob unless the job's name and namespace give valid names to all its children."""
     if not job.name:
         raise InvalidJob("metadata.name", "is missing; give the job a name")

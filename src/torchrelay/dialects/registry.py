@@ -56,17 +56,5 @@ def update_patch(stored: Manifest, wanted: Manifest) -> Manifest:
     return {"metadata": metadata, "spec": replacing_patch(stored.get("spec"), spec)}
 
 
-def suspend_patch(stored: Manifest, suspend: bool) -> Manifest:
-    return dialect_of(stored).suspend_patch(suspend)
-
-
-def scale_patch(stored: Manifest, job: Job, size: int) -> Manifest:
-    return dialect_of(stored).scale_patch(stored, job, size)
-
-
-def is_ours(manifest: Manifest) -> bool:
-    return dialect_of(manifest).is_ours(manifest)
-
-
 def advice(job: Job) -> Iterator[str]:
     return DIALECTS[job.api_version].advice(job)

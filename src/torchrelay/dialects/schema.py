@@ -117,3 +117,15 @@ def _field_descriptions(annotation: Any) -> dict[tuple[str, str], Schema]:
     for each in inner:
         found |= _field_descriptions(each)
     return found
+
+
+def manifest_schema(description: str, api_version: str, spec: dict[str, Schema]) -> Schema:
+    """Return the schema of a whole PyTorchJob, given the fields of its spec."""
+    properties = {
+        "apiVersion": text(api_version),
+        "kind": text("PyTorchJob"),
+        "metadata": {"$ref": "ObjectMeta"},
+        "spec": fields("The training to run.", spec, required=["pytorchReplicaSpecs"]),
+        "status": {},
+    }
+    return fields(description, properties, required=["metadata", "spec"])

@@ -7,19 +7,18 @@ import msgspec
 from msgspec.structs import replace
 
 from torchrelay.dialects import base, cel, kubedl
-from torchrelay.dialects.base import ROLES_FIELD, Dialect, read_status
+from torchrelay.dialects.base import ROLES_FIELD, Dialect
 from torchrelay.dialects.kubedl import additions, schema
 from torchrelay.dialects.kubedl.annotations import read_json
 from torchrelay.dialects.schema import MAX_SECONDS, POLICY_FIELDS, status_schema, text
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MASTER, SUSPEND_ANNOTATION, WORKER, Job, Replica, Role, RunPolicy, Traits
 from torchrelay.model.kubedl import AI_MASTER, Features, Spot, TensorBoardConfig
-from torchrelay.model.meta import Manifest, Meta
-from torchrelay.model.options import read_options, read_switch
+from torchrelay.model.meta import Manifest
+from torchrelay.model.options import read_switch
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.schema import Schema
-from torchrelay.model.status import JobStatus
-from torchrelay.model.validation import check_labels, check_metadata, check_template
+from torchrelay.model.validation import check_labels, check_template
 
 _OTHER_CONTROLLERS = {
     "cronPolicy": "Cron controller, which torchrelay does not replace; "
@@ -65,18 +64,17 @@ class KubeDL(Dialect):
     def cel_rules(self) -> list[Manifest]:
         return [*cel.common_rules(list(self.RESTART_POLICIES)), cel.queue_rule("spec.schedulingPolicy.queue")]
 
-    def build(self, manifest: Manifest, status: JobStatus) -> Job:
-        spec, annotations = manifest["spec"], manifest["metadata"].get("annotations", {})
+    def with_spec(self, job: Job, spec: Manifest) -> Job:
+        annotations = job.annotations
         for field, owner in _OTHER_CONTROLLERS.items():
             if field in spec:
                 raise InvalidJob(f"spec.{field}", f"belongs to KubeDL's {owner}")
         roles = {
-            name: _completed(role, spec, annotations)
+            name: _complete_role(role, spec, annotations)
             for name, role in base.read_roles(spec, self.RESTART_POLICIES).items()
         }
         features = _features(spec, annotations, roles)
-        ai_master = roles.pop(AI_MASTER, None)
-        if not any(role.replicas for role in roles.values()):
+        if not any(role.replicas for role in roles.values() if role.name != AI_MASTER):
             raise InvalidJob(ROLES_FIELD, "has no pod that trains; add a Master or a Worker")
         scheduling = {
             {"priorityClassName": "priorityClass"}.get(key, key): value
@@ -86,44 +84,18 @@ class KubeDL(Dialect):
             f"metadata.annotations.{SUSPEND_ANNOTATION}", annotations.get(SUSPEND_ANNOTATION, "false")
         )
         policy = {key: spec[key] for key in POLICY_FIELDS if key in spec}
-        job = Job(
-            api_version=kubedl.API_VERSION,
-            metadata=msgspec.convert(manifest["metadata"], Meta),
-            annotations=annotations,
-            roles=roles,
-            ai_master=ai_master,
-            policy=msgspec.convert(policy | {"suspend": suspend, "schedulingPolicy": scheduling}, RunPolicy),
-            options=read_options(annotations),
-            kubedl=features,
-            traits=_traits(features),
-            status=status,
-        )
-        check_metadata("metadata", manifest["metadata"])
-        base.check_names(job)
-        if job.supervised:
-            base.check_commands(job)
-        return job
+        policy |= {"suspend": suspend, "schedulingPolicy": scheduling}
+        return _with_features(replace(job, roles=roles, policy=msgspec.convert(policy, RunPolicy)), features)
 
-    def outline(self, manifest: Manifest) -> Job:
-        spec, annotations = manifest["spec"], manifest["metadata"].get("annotations", {})
-        roles = base.readable_roles(spec, self.RESTART_POLICIES)
+    def with_unchecked_spec(self, job: Job, spec: Manifest) -> Job:
         features = Features()
         with suppress(InvalidJob):
-            features = _features(spec, annotations, roles)
-        return Job(
-            api_version=kubedl.API_VERSION,
-            metadata=msgspec.convert(manifest["metadata"], Meta),
-            annotations=annotations,
-            ai_master=roles.pop(AI_MASTER, None),
-            roles=roles,
-            policy=RunPolicy(
-                ttl_seconds_after_finished=spec.get("ttlSecondsAfterFinished"),
-                suspend=annotations.get(SUSPEND_ANNOTATION) == "true",
-            ),
-            kubedl=features,
-            traits=_traits(features),
-            status=read_status(manifest),
+            features = _features(spec, job.annotations, job.roles)
+        policy = RunPolicy(
+            ttl_seconds_after_finished=spec.get("ttlSecondsAfterFinished"),
+            suspend=job.annotations.get(SUSPEND_ANNOTATION) == "true",
         )
+        return _with_features(replace(job, policy=policy), features)
 
     def advice(self, job: Job) -> Iterator[str]:
         if job.kubedl and job.kubedl.wants_model_image:
@@ -172,21 +144,23 @@ def generation_patch(role_key: str, generation: int | str) -> Manifest:
     return {"pytorchReplicaSpecs": {role_key: {"template": template}}}
 
 
-def _traits(features: Features) -> Traits:
-    return Traits(
+def _with_features(job: Job, features: Features) -> Job:
+    """Return the job with KubeDL's features and traits, and its AIMaster apart from the roles that train."""
+    traits = Traits(
         supervised_by_default=features.elastic,
         ordered_start=True,
         known_to_kueue=False,
         tensorboard_logdir=features.tensorboard.log_dir if features.tensorboard else "",
         tensorboard_suffix="-tensorboard-0",
     )
+    trainers = {name: role for name, role in job.roles.items() if name != AI_MASTER}
+    return replace(job, roles=trainers, ai_master=job.roles.get(AI_MASTER), kubedl=features, traits=traits)
 
 
-def _completed(role: Role, spec: Manifest, annotations: dict[str, str]) -> Role:
+def _complete_role(role: Role, spec: Manifest, annotations: dict[str, str]) -> Role:
     """Validate a role, and return it with its spot settings and the additions to its template."""
     field = f"{ROLES_FIELD}.{role.name}"
-    if role.name != WORKER:
-        base.check_single(role)
+    base.check_replicas(role)
     if spot := msgspec.convert(spec["pytorchReplicaSpecs"][role.key].get("spotReplicaSpec"), Spot | None):
         check_labels(f"{field}.spotReplicaSpec.labels", spot.labels)
     check_template(f"{field}.template", role.template, trains=role.name != AI_MASTER)

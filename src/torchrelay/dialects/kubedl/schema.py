@@ -1,6 +1,16 @@
 """The schema of KubeDL's PyTorchJob, which both the manifest validation and the CRD use."""
 
-from torchrelay.dialects.schema import MAX_REPLICAS, POLICY_FIELDS, ROLE, fields, map_of, number, text
+from torchrelay.dialects.kubedl import API_VERSION
+from torchrelay.dialects.schema import (
+    MAX_REPLICAS,
+    POLICY_FIELDS,
+    ROLE,
+    fields,
+    manifest_schema,
+    map_of,
+    number,
+    text,
+)
 from torchrelay.model.schema import Schema
 
 
@@ -55,8 +65,9 @@ _MODEL_VERSION = fields(
     },
 )
 
-SPEC = fields(
-    "The training to run.",
+MANIFEST = manifest_schema(
+    "A distributed PyTorch training job, in KubeDL's form.",
+    API_VERSION,
     {
         "pytorchReplicaSpecs": map_of("The job's roles: Master, Worker and AIMaster.", _ROLE),
         **POLICY_FIELDS,
@@ -73,17 +84,4 @@ SPEC = fields(
         "cronPolicy": _foreign("Refused: the work of KubeDL's Cron controller. Use a CronJob."),
         "cacheBackend": _foreign("Refused: the work of KubeDL's CacheBackend controller. Mount a claim."),
     },
-    required=["pytorchReplicaSpecs"],
-)
-
-MANIFEST = fields(
-    "A distributed PyTorch training job, in KubeDL's form.",
-    {
-        "apiVersion": text("training.kubedl.io/v1alpha1"),
-        "kind": text("PyTorchJob"),
-        "metadata": {"$ref": "ObjectMeta"},
-        "spec": SPEC,
-        "status": {},
-    },
-    required=["metadata", "spec"],
 )

@@ -4,20 +4,19 @@ import re
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from torchrelay.dialects import base, cel, kubeflow
-from torchrelay.dialects.base import ROLES_FIELD, Dialect, read_status
+from torchrelay.dialects.base import ROLES_FIELD, Dialect
 from torchrelay.dialects.kubeflow import schema
 from torchrelay.dialects.kubeflow.environment import rank_environment, service_address
 from torchrelay.dialects.schema import POLICY_FIELDS, status_schema
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MASTER, WORKER, ElasticPolicy, Job, Replica, Role, RunPolicy
-from torchrelay.model.meta import Manifest, Meta
-from torchrelay.model.options import read_options
+from torchrelay.model.meta import Manifest
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.schema import FindField, Schema
-from torchrelay.model.status import JobStatus
-from torchrelay.model.validation import check_metadata, check_template
+from torchrelay.model.validation import check_template
 
 _LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
 
@@ -48,39 +47,22 @@ class Kubeflow(Dialect):
     def cel_rules(self) -> list[Manifest]:
         return cel.kubeflow_rules()
 
-    def build(self, manifest: Manifest, status: JobStatus) -> Job:
-        spec = manifest["spec"]
+    def with_spec(self, job: Job, spec: Manifest) -> Job:
         roles = base.read_roles(spec, self.RESTART_POLICIES)
         for role in roles.values():
-            if role.name == MASTER:
-                base.check_single(role)
+            base.check_replicas(role)
             check_template(f"{ROLES_FIELD}.{role.name}.template", role.template)
-        job = Job(
-            metadata=msgspec.convert(manifest["metadata"], Meta),
-            annotations=manifest["metadata"].get("annotations", {}),
+        return replace(
+            job,
             roles=roles,
             policy=_run_policy(spec),
             nproc_per_node=_nproc_per_node(spec),
             elastic=_elastic_policy(spec["elasticPolicy"], roles) if "elasticPolicy" in spec else None,
-            options=read_options(manifest["metadata"].get("annotations", {})),
-            status=status,
         )
-        check_metadata("metadata", manifest["metadata"])
-        base.check_names(job)
-        if job.supervised:
-            _check_supervised(job)
-        return job
 
-    def outline(self, manifest: Manifest) -> Job:
-        spec = manifest["spec"]
+    def with_unchecked_spec(self, job: Job, spec: Manifest) -> Job:
         ttl = (spec | spec.get("runPolicy", {})).get("ttlSecondsAfterFinished")
-        return Job(
-            metadata=msgspec.convert(manifest["metadata"], Meta),
-            annotations=manifest["metadata"].get("annotations", {}),
-            roles=base.readable_roles(spec, self.RESTART_POLICIES),
-            policy=RunPolicy(ttl_seconds_after_finished=ttl),
-            status=read_status(manifest),
-        )
+        return replace(job, policy=RunPolicy(ttl_seconds_after_finished=ttl))
 
     def normalise(self, document: object, find_field: FindField | None) -> Manifest:
         manifest = super().normalise(document, find_field)
@@ -151,17 +133,6 @@ def _overridden_variables(job: Job) -> list[str]:
     }
     ours = rank_environment(job, job.chief, master=address, rendezvous=address, users_variables=set(own))
     return [name for name, value in own.items() if ours.get(name, value) != value]
-
-
-def _check_supervised(job: Job) -> None:
-    base.check_commands(job)
-    elastic, workers = job.elastic, job.roles.get(WORKER)
-    if elastic and workers and not elastic.min_replicas <= workers.replicas <= elastic.max_replicas:
-        raise InvalidJob(
-            f"{ROLES_FIELD}.{WORKER}.replicas",
-            f"is {workers.replicas}, outside the job's elasticPolicy; "
-            f"use from {elastic.min_replicas} to {elastic.max_replicas}",
-        )
 
 
 def _run_policy(spec: Manifest) -> RunPolicy:

@@ -1,7 +1,17 @@
 """The schema of Kubeflow's PyTorchJob, which both the manifest validation and the CRD use."""
 
-from torchrelay.dialects.kubeflow import MULTIKUEUE, OUR_MANAGER
-from torchrelay.dialects.schema import POLICY_FIELDS, ROLE, fields, flag, list_of, map_of, number, text
+from torchrelay.dialects.kubeflow import API_VERSION, MULTIKUEUE, OUR_MANAGER
+from torchrelay.dialects.schema import (
+    POLICY_FIELDS,
+    ROLE,
+    fields,
+    flag,
+    list_of,
+    manifest_schema,
+    map_of,
+    number,
+    text,
+)
 
 _RUN_POLICY = fields(
     "When the job stops, and what is left of it.",
@@ -46,8 +56,10 @@ _ELASTIC_POLICY = fields(
     },
 )
 
-SPEC = fields(
-    "The training to run.",
+MANIFEST = manifest_schema(
+    "A distributed PyTorch training job. With the annotation 'torchrelay/supervise: \"true\"', its ranks "
+    "are watched, and restarted together in their pods when one fails.",
+    API_VERSION,
     {
         "pytorchReplicaSpecs": map_of("The job's roles: Master, Worker or both.", ROLE),
         "nprocPerNode": {
@@ -61,18 +73,4 @@ SPEC = fields(
             for name, field in POLICY_FIELDS.items()
         },
     },
-    required=["pytorchReplicaSpecs"],
-)
-
-MANIFEST = fields(
-    "A distributed PyTorch training job. With the annotation 'torchrelay/supervise: \"true\"', its ranks "
-    "are watched, and restarted together in their pods when one fails.",
-    {
-        "apiVersion": text("kubeflow.org/v1"),
-        "kind": text("PyTorchJob"),
-        "metadata": {"$ref": "ObjectMeta"},
-        "spec": SPEC,
-        "status": {},
-    },
-    required=["metadata", "spec"],
 )

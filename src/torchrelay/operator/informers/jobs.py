@@ -218,7 +218,7 @@ def _decode(data: bytes | msgspec.Raw) -> StoredJob:
         metadata=metadata,
         annotations=manifest["metadata"].get("annotations", {}),
         status=registry.read_status(manifest),
-        is_ours=registry.is_ours(manifest),
+        is_ours=registry.dialect_of(manifest).is_ours(manifest),
         # The encoder's own buffer has room to spare.
         document=bytes(memoryview(msgspec.json.encode(manifest))),
     )
