@@ -12,7 +12,7 @@ from tests.support.backends import ClusterFixture, LocalFixture, OperatorProcess
 from tests.support.deployed import DeployedOperator
 from tests.support.sharing import SHARED_LAB, is_exclusive
 from torchrelay.jobspec.sync import GIT_IMAGE, RSYNC_IMAGE
-from torchrelay.plan.render.tensorboard import DEFAULT_IMAGE as TENSORBOARD_IMAGE
+from torchrelay.plan.kubeflow import TENSORBOARD_IMAGE
 
 pytest_plugins = ["tests.manual.plugin", "tests.support.sharing"]
 

@@ -29,6 +29,7 @@ from torchrelay.model.status import NORMAL, WARNING, Event
 from torchrelay.operator.informers import OwnedInformers
 from torchrelay.operator.informers.jobs import JobInformer, key_of
 from torchrelay.plan import render
+from torchrelay.plan.render.supervised import render_secret
 
 CREATE, DELETE, TERMINATE, PATCH = "Create", "Delete", "Terminate", "Patch"
 JOB = "Job"
@@ -106,7 +107,7 @@ class WriteFactory:
     async def create_credential(self, job: Job) -> str:
         """Create the Secret with a job's new token, and return the token's hash."""
         credential, files = await asyncio.to_thread(new_credential)  # It packs the agent's code.
-        secret = render.render_secret(job, credential, files)
+        secret = render_secret(job, credential, files)
         await self._request("POST", SECRETS.path(job.namespace), body=secret)
         return credential
 

@@ -1,4 +1,4 @@
-"""The resources that a job has for other controllers: PodGroups, a NetworkPolicy and an autoscaler."""
+"""What a job has beside its replicas: PodGroups, a NetworkPolicy, an autoscaler and TensorBoard."""
 
 from collections.abc import Iterator
 from zlib import crc32
@@ -8,8 +8,15 @@ import msgspec
 from torchrelay.dialects.kubeflow.environment import port_of
 from torchrelay.model.job import Role
 from torchrelay.model.meta import AuxiliaryResource, Manifest
+from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, WARNING
-from torchrelay.plan.actions import ApplyChild, DeleteChild
+from torchrelay.plan.actions import (
+    ApplyChild,
+    CreateTensorBoard,
+    CreateTensorBoardService,
+    DeleteChild,
+    PatchChild,
+)
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.common import owned_object
 from torchrelay.plan.render.gang import KIND, VOLCANO, Gang, gangs, render_pod_group
@@ -22,13 +29,17 @@ _NO_PERMISSION = (
     "The job has no NetworkPolicy, as the operator may not list networkpolicies.networking.k8s.io; "
     "give it the permissions that 'torchrelay install' does"
 )
+_NO_INGRESS = (
+    "TensorBoard gets no Ingress, as the operator lacks --expose-tensorboard=ingress; "
+    "reach it with 'torchrelay tensorboard'"
+)
 
 
 def _existing(builder: PlanBuilder, kind: str) -> dict[str, AuxiliaryResource]:
     return {each.name: each for each in builder.observed.auxiliary_resources if each.kind == kind}
 
 
-def sync_kind(builder: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:
+def _sync_kind(builder: PlanBuilder, kind: str, wanted: list[Manifest]) -> None:
     """Apply the wanted resources of one kind where they are missing or differ, and delete the others."""
     if builder.config.local:
         return
@@ -86,14 +97,14 @@ def sync_pod_groups(builder: PlanBuilder) -> Holds:
                 f"Pods wait until Volcano admits PodGroup {gang.name} to queue {group.spec.get('queue')}."
             )
             builder.record_event(NORMAL, "WaitingForGang", message, group.metadata.uid)
-    sync_kind(builder, KIND, wanted)
+    _sync_kind(builder, KIND, wanted)
     return holds
 
 
 def delete_pod_groups(builder: PlanBuilder) -> None:
     """Delete the PodGroups of a finished or suspended job, to free its place in the scheduler's queue."""
     if (builder.status.finished or builder.job.suspended) and _existing(builder, KIND):
-        sync_kind(builder, KIND, [])
+        _sync_kind(builder, KIND, [])
         if builder.status.finished:
             builder.record_event(
                 NORMAL, "JobTerminated", "The job has finished, and its PodGroup is deleted."
@@ -146,7 +157,7 @@ def sync_network_policy(builder: PlanBuilder) -> Holds:
     policy = owned_object(
         job, "networking.k8s.io/v1", _NETWORK_POLICY, job.name, _network_policy_spec(builder)
     )
-    sync_kind(builder, _NETWORK_POLICY, [policy])
+    _sync_kind(builder, _NETWORK_POLICY, [policy])
     return Holds() if job.name in _existing(builder, _NETWORK_POLICY) else Holds.of_roles(job.roles)
 
 
@@ -189,4 +200,46 @@ def sync_autoscaler(builder: PlanBuilder) -> None:
             "metrics": list(job.elastic.metrics),
         }
         wanted.append(owned_object(job, "autoscaling/v2", _AUTOSCALER, job.name, spec))
-    sync_kind(builder, _AUTOSCALER, wanted)
+    _sync_kind(builder, _AUTOSCALER, wanted)
+
+
+def sync_tensorboard(builder: PlanBuilder) -> None:
+    """Create or delete TensorBoard, its Service and its Ingress.
+
+    They stay until the job goes or their TTL ends. Nothing is created for a finished job, so a TensorBoard
+    that is deleted by hand stays deleted.
+    """
+    job, server = builder.job, builder.tensorboard
+    if job.logdir is None or builder.hooks.expire_tensorboard(builder):
+        if server:
+            builder.delete(server)
+        if builder.tensorboard_service:
+            builder.delete(builder.tensorboard_service)
+        _sync_kind(builder, "Ingress", [])
+        return
+    _remove_forbidden_exposure(builder)
+    # Its pod may need the agent's Secret.
+    awaits_agent = job.supervised and not (
+        builder.status.supervision and builder.status.supervision.credential
+    )
+    if not (builder.status.finished or job.suspended or awaits_agent):
+        if server is None:
+            builder.actions.append(CreateTensorBoard())
+        elif isinstance(server, Pod) and server.ended:
+            builder.delete(server)
+        if builder.tensorboard_service is None and not builder.config.local:
+            builder.actions.append(CreateTensorBoardService())
+        ingress = builder.hooks.renderer.tensorboard_ingress(job)
+        if builder.config.tensorboard_ingresses:
+            _sync_kind(builder, "Ingress", [ingress] if ingress else [])
+        elif ingress and not builder.config.local:
+            builder.record_event(WARNING, "IngressNotAllowed", _NO_INGRESS)
+
+
+def _remove_forbidden_exposure(builder: PlanBuilder) -> None:
+    """Remove a NodePort or Ingress that an operator with other flags has created, for finished jobs too."""
+    service = builder.tensorboard_service
+    if service and service.spec.type == "NodePort" and not builder.config.tensorboard_node_ports:
+        builder.actions.append(PatchChild(service, {"spec": {"type": "ClusterIP"}}))
+    if not builder.config.tensorboard_ingresses:
+        _sync_kind(builder, "Ingress", [])

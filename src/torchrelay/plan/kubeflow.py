@@ -1,13 +1,15 @@
-"""Kubeflow's hooks, and what its operator adds to a pod."""
+"""Kubeflow's hooks, what its operator adds to a pod, and TensorBoard as Arena deploys it."""
 
 import re
 from collections.abc import Collection
 from typing import Any
 
 from torchrelay.dialects import kubeflow
+from torchrelay.dialects.expansion import literal
+from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
 from torchrelay.dialects.kubeflow.environment import Endpoint, rank_environment, service_address
-from torchrelay.jobspec.arena import SYNC_CONTAINER
-from torchrelay.model.job import MAIN_CONTAINER, MASTER, WORKER, Job, Replica
+from torchrelay.jobspec.arena import SYNC_CONTAINER, release_labels
+from torchrelay.model.job import MAIN_CONTAINER, MASTER, TENSORBOARD_IMAGE_ANNOTATION, WORKER, Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan import supervised
 from torchrelay.plan.actions import label_pod
@@ -16,14 +18,27 @@ from torchrelay.plan.failure import FIRST_SIGNAL_CODE, LostPod
 from torchrelay.plan.hooks import HOOKS, Hooks, Renderer
 from torchrelay.plan.render.common import (
     LOOPBACK,
+    TENSORBOARD_MEMORY,
+    TENSORBOARD_PORT,
     add_init_containers,
     as_helper,
+    helper_resources,
     main_ports,
+    owned_metadata,
     waiter_container,
+    with_istio_setting,
+    with_tmp_volume,
 )
-from torchrelay.plan.render.tensorboard import render_deployment, render_deployment_service
+from torchrelay.plan.render.supervised import (
+    AGENT_DIR,
+    agent_command,
+    agent_volume,
+    log_location,
+    mirrors_logs,
+)
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import PlannerConfig, Waiter, WatchResult
+from torchrelay.protocol.launch import LOG_RECEIVER_PORT
 
 _WAITER_SCRIPT = """\
 for try in $(seq {tries}); do
@@ -33,6 +48,8 @@ for try in $(seq {tries}); do
 done
 exit 1
 """
+TENSORBOARD_IMAGE = "docker.io/tensorflow/tensorflow:2.19.0"
+_TENSORBOARD_INHERITS = ("priorityClassName", "tolerations", "imagePullSecrets", "securityContext")
 
 
 class KubeflowRenderer(Renderer):
@@ -47,10 +64,72 @@ class KubeflowRenderer(Renderer):
             add_init_containers(spec, [as_helper(each, replica.role, config) for each in waiters])
 
     def tensorboard(self, job: Job, config: PlannerConfig) -> Manifest:
-        return render_deployment(job, config)
+        """Return TensorBoard's Deployment.
+
+        Unless it is sent the logs, it runs beside the chief, to share a volume.
+        """
+        trainer = job.chief.role
+        logdir, mounts = log_location(job)
+        host = "0.0.0.0" if config.tensorboard_node_ports else LOOPBACK
+        container = {
+            "name": "tensorboard",
+            "image": job.annotations.get(TENSORBOARD_IMAGE_ANNOTATION) or TENSORBOARD_IMAGE,
+            "imagePullPolicy": trainer.main_container.get("imagePullPolicy", "IfNotPresent"),
+            "command": ["tensorboard", "--logdir", literal(logdir), "--host", host],
+            "ports": [{"containerPort": TENSORBOARD_PORT, "protocol": "TCP"}],
+            "resources": helper_resources(trainer, *TENSORBOARD_MEMORY),
+            "volumeMounts": mounts,
+        }
+        beside_chief = {
+            "labelSelector": {"matchLabels": KUBEFLOW.replica_labels(job.name, job.chief)},
+            "topologyKey": "kubernetes.io/hostname",
+        }
+        mounted = {each["name"] for each in mounts}
+        pod = {
+            "containers": [as_helper(container, trainer, config)],
+            "volumes": [each for each in trainer.pod_spec.get("volumes", ()) if each["name"] in mounted],
+            **{key: trainer.pod_spec[key] for key in _TENSORBOARD_INHERITS if key in trainer.pod_spec},
+        }
+        if mirrors_logs(job):
+            receiver = {key: container[key] for key in ("image", "imagePullPolicy")} | {
+                "name": "log-receiver",
+                "command": [*agent_command(None), "receive-logs", literal(logdir)],
+                "resources": helper_resources(trainer, "32Mi", "256Mi"),
+                "volumeMounts": [*mounts, {"name": agent_volume(job)["name"], "mountPath": AGENT_DIR}],
+            }
+            pod["containers"].append(as_helper(receiver, trainer, config))
+            pod["volumes"].append(agent_volume(job))
+        else:
+            pod["affinity"] = {
+                "podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [beside_chief]}
+            }
+        metadata = with_istio_setting({"labels": _tensorboard_labels(job)}, trainer)
+        return {
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": _tensorboard_metadata(job),
+            "spec": {
+                "replicas": 1,
+                "selector": {"matchLabels": _tensorboard_labels(job)},
+                "template": {"metadata": metadata, "spec": with_tmp_volume(pod)},
+            },
+        }
 
     def tensorboard_service(self, job: Job, config: PlannerConfig) -> Manifest:
-        return render_deployment_service(job, config)
+        numbers = {"tensorboard": TENSORBOARD_PORT} | (
+            {"log-receiver": LOG_RECEIVER_PORT} if mirrors_logs(job) else {}
+        )
+        ports = [
+            {"name": name, "port": port, "targetPort": port, "protocol": "TCP"}
+            for name, port in numbers.items()
+        ]
+        kind = "NodePort" if config.tensorboard_node_ports else "ClusterIP"
+        return {
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": _tensorboard_metadata(job),
+            "spec": {"type": kind, "selector": _tensorboard_labels(job), "ports": ports},
+        }
 
 
 class KubeflowHooks(Hooks):
@@ -127,3 +206,13 @@ def _filled(part: Any, variables: dict[str, str]) -> Any:
     if isinstance(part, dict):
         return {key: _filled(value, variables) for key, value in part.items()}
     return [_filled(item, variables) for item in part] if isinstance(part, list) else part
+
+
+def _tensorboard_labels(job: Job) -> dict[str, str]:
+    labels = release_labels(job.name)
+    return {key: labels[key] for key in ("app", "chart", "release")} | {"role": "tensorboard"}
+
+
+def _tensorboard_metadata(job: Job) -> Manifest:
+    labels = release_labels(job.name) | {"role": "tensorboard"} | KUBEFLOW.job_labels(job.name)
+    return owned_metadata(job, job.tensorboard_name, labels)

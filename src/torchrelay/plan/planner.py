@@ -21,7 +21,6 @@ from torchrelay.plan import (
     replicas,
     success,
     supervised,
-    tensorboard,
 )
 from torchrelay.plan.actions import Action, RemoveFinalizer
 from torchrelay.plan.builder import PlanBuilder
@@ -144,7 +143,7 @@ def _update_replica_statuses(builder: PlanBuilder) -> None:
 
 
 def _finish(builder: PlanBuilder) -> Plan:
-    tensorboard.sync(builder)
+    addons.sync_tensorboard(builder)
     addons.sync_autoscaler(builder)
     addons.delete_pod_groups(builder)
     node_bans.record(builder)

@@ -1,6 +1,7 @@
 """KubeDL's hooks, and the policies that only its jobs have: the AIMaster, the handshake and scaling."""
 
 from collections.abc import Collection, Sequence
+from datetime import timedelta
 
 from torchrelay.dialects import kubedl
 from torchrelay.model import supervision as kinds
@@ -13,7 +14,7 @@ from torchrelay.plan import supervised
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.failure import LostPod
 from torchrelay.plan.hooks import HOOKS, Hooks, PodsByPurpose
-from torchrelay.plan.kubedl import aimaster, handshake, master, render, scaling, tensorboard
+from torchrelay.plan.kubedl import aimaster, handshake, master, render, scaling
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import Holds, WatchResult
 
@@ -97,7 +98,15 @@ class KubeDLHooks(Hooks):
         aimaster.record_failover(builder)
 
     def expire_tensorboard(self, builder: PlanBuilder) -> bool:
-        return tensorboard.expire(builder)
+        """Remove the annotation that asks for TensorBoard once its TTL has run out. Return whether it has."""
+        board, finished_at = builder.job.kubedl and builder.job.kubedl.tensorboard, builder.status.finished_at
+        if not (board and finished_at):
+            return False
+        expiry = finished_at + timedelta(seconds=board.ttl_seconds_after_job_finished)
+        builder.requeue_at(expiry)
+        if builder.has_passed(expiry):
+            builder.annotate({kubedl.ANNOTATION_TENSORBOARD: None})
+        return builder.has_passed(expiry)
 
     def finish(self, builder: PlanBuilder) -> None:
         if not (builder.status.finished or builder.job.suspended or builder.config.local):

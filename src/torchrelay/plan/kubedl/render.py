@@ -1,29 +1,45 @@
-"""What KubeDL's controller adds to pods and Services."""
+"""What KubeDL's controller adds to pods and Services, and its TensorBoard: a Pod like the Master's."""
 
 import re
 from dataclasses import replace
 from zlib import crc32
 
 from torchrelay.dialects import kubedl
+from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.kubedl import additions
 from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.dialects.kubeflow import PORT_NAME
 from torchrelay.dialects.kubeflow.environment import Endpoint, service_address
-from torchrelay.model.job import GPU, WORKER, Job, Replica, Role
+from torchrelay.model.job import GPU, TENSORBOARD_IMAGE_ANNOTATION, WORKER, Job, Replica, Role
 from torchrelay.model.meta import Manifest
 from torchrelay.plan.hooks import Renderer
-from torchrelay.plan.kubedl import tensorboard
 from torchrelay.plan.render.common import (
     LOOPBACK,
+    TENSORBOARD_MEMORY,
+    TENSORBOARD_PORT,
     add_init_containers,
     as_helper,
+    helper_resources,
     main_ports,
+    owned_metadata,
+    owned_object,
     waiter_container,
+    with_istio_setting,
+    with_tmp_volume,
 )
 from torchrelay.plan.types import PlannerConfig
 from torchrelay.protocol.launch import AgentSettings
 
 _PER_ATTEMPT = re.compile(r"\$\$|(\$\((?:WORLD_SIZE|RANK|MASTER_ADDR|MASTER_PORT)\))")
+_TENSORBOARD_POD_FIELDS = (
+    "volumes",
+    "imagePullSecrets",
+    "serviceAccountName",
+    "securityContext",
+    "tolerations",
+    "nodeSelector",
+)
+_TENSORBOARD_CONTAINER_FIELDS = ("env", "envFrom", "volumeMounts", "workingDir", "imagePullPolicy")
 
 
 class KubeDLRenderer(Renderer):
@@ -81,13 +97,58 @@ class KubeDLRenderer(Renderer):
         return job_selector | {"matchExpressions": [rule]}
 
     def tensorboard(self, job: Job, config: PlannerConfig) -> Manifest:
-        return tensorboard.render_pod(job, config)
+        """Return TensorBoard's Pod. It has the Master's volumes and environment, but none of its devices."""
+        role, board = job.chief.role, job.kubedl and job.kubedl.tensorboard
+        main = role.main_container
+        host = "0.0.0.0" if config.tensorboard_ingresses and board and board.ingress_spec else LOOPBACK
+        command = [
+            "tensorboard",
+            "--logdir",
+            literal(job.logdir or ""),
+            "--host",
+            host,
+            "--port",
+            str(TENSORBOARD_PORT),
+        ]
+        if board and board.ingress_spec:
+            command += ["--path_prefix", literal(KUBEDL.tensorboard_path(job))]
+        container = {key: main[key] for key in _TENSORBOARD_CONTAINER_FIELDS if key in main} | {
+            "name": "tensorboard",
+            "image": (board and board.image)
+            or job.annotations.get(TENSORBOARD_IMAGE_ANNOTATION)
+            or main["image"],
+            "command": command,
+            "ports": [{"name": "tensorboard", "containerPort": TENSORBOARD_PORT}],
+            "resources": helper_resources(role, *TENSORBOARD_MEMORY),
+        }
+        spec = {key: role.pod_spec[key] for key in _TENSORBOARD_POD_FIELDS if key in role.pod_spec} | {
+            "containers": [as_helper(container, role, config)]
+        }
+        metadata = with_istio_setting(_tensorboard_metadata(job), role)
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": with_tmp_volume(spec)}
 
     def tensorboard_service(self, job: Job, config: PlannerConfig) -> Manifest:
-        return tensorboard.render_service(job)
+        metadata = _tensorboard_metadata(job)
+        spec = {
+            "clusterIP": "None",
+            "selector": metadata["labels"],
+            "ports": [{"name": "tensorboard", "port": TENSORBOARD_PORT}],
+        }
+        return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
 
     def tensorboard_ingress(self, job: Job) -> Manifest | None:
-        return tensorboard.render_ingress(job)
+        board = job.kubedl.tensorboard if job.kubedl else None
+        wanted = board.ingress_spec if board else None
+        if wanted is None:
+            return None
+        backend = {"service": {"name": job.tensorboard_name, "port": {"number": TENSORBOARD_PORT}}}
+        route = {"path": KUBEDL.tensorboard_path(job), "pathType": "Prefix", "backend": backend}
+        rule = ({"host": wanted.host} if wanted.host else {}) | {"http": {"paths": [route]}}
+        ingress = owned_object(
+            job, "networking.k8s.io/v1", "Ingress", job.tensorboard_name, {"rules": [rule]}
+        )
+        ingress["metadata"]["annotations"] = wanted.annotations
+        return ingress
 
 
 def with_generation(job: Job, service: Manifest, generation: str) -> Manifest:
@@ -194,3 +255,8 @@ def _master_waiter(job: Job, config: PlannerConfig) -> Manifest:
     script = f"until {test} >/dev/null 2>&1; do sleep 0.5; done"
     container = waiter_container(kubedl.WAITER_NAME, config.waiter.image, script)
     return container | {"env": [{"name": "MASTER_ADDR", "value": master.host}]}
+
+
+def _tensorboard_metadata(job: Job) -> Manifest:
+    labels = KUBEDL.role_labels(job.name, "tensorboard") | {kubedl.INDEX_LABEL: "0"}
+    return owned_metadata(job, job.tensorboard_name, labels)

@@ -13,6 +13,11 @@ from torchrelay.plan.types import PlannerConfig
 
 LOOPBACK = "127.0.0.1"
 
+TENSORBOARD_PORT = 6006
+"""It has no login, so unless the administrator exposes it, it listens on loopback, for a port-forward."""
+TENSORBOARD_MEMORY = ("256Mi", "4Gi")
+"""The request and the limit."""
+
 _REQUESTS = {"cpu": "100m", "memory": "64Mi"}
 
 
