@@ -25,6 +25,9 @@ from torchrelay.plan import (
 from torchrelay.plan.actions import Action, RemoveFinalizer
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.history import ledger
+from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised.orders import agent_orders
+from torchrelay.plan.supervised.pods import stop_pods
 from torchrelay.plan.types import CLUSTER, Holds, Observed, Plan, PlannerConfig
 
 
@@ -111,7 +114,7 @@ def _plan_plain(builder: PlanBuilder, holds: Holds) -> Plan:
 
 
 def _plan_supervised(builder: PlanBuilder, holds: Holds) -> Plan:
-    group, dump_stacks = supervised.Group(builder), False
+    group, dump_stacks = Group(builder), False
     if not builder.status.finished:
         ledger.initialize(group)
         if lifecycle.sync_suspension(builder):
@@ -124,10 +127,10 @@ def _plan_supervised(builder: PlanBuilder, holds: Holds) -> Plan:
             _update_replica_statuses(builder)
         ledger.update(group)
     if builder.status.finished:
-        lifecycle.clean_up(builder, spared=supervised.stop_pods(group))
+        lifecycle.clean_up(builder, spared=stop_pods(group))
     else:
         group.requeue_at_pod_deadlines()
-    orders = supervised.orders(group, dump_stacks=dump_stacks)
+    orders = agent_orders(group, dump_stacks=dump_stacks)
     return dataclasses.replace(_finish(builder), orders=orders)
 
 

@@ -15,6 +15,7 @@ from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.failure import LostPod
 from torchrelay.plan.hooks import HOOKS, Hooks, PodsByPurpose
 from torchrelay.plan.kubedl import aimaster, handshake, master, render, scaling
+from torchrelay.plan.supervised import attempts
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import Holds, WatchResult
 
@@ -70,12 +71,12 @@ class KubeDLHooks(Hooks):
     def prepare_supervised(self, group: Group) -> Holds:
         holds = aimaster.sync(group.builder)
         if group.builder.status.finished:
-            supervised.stop(group, Cause(kind=kinds.TERMINATED, message="the AIMaster has ended"))
+            attempts.stop(group, Cause(kind=kinds.TERMINATED, message="the AIMaster has ended"))
             return holds
         if (restarted := aimaster.restart_requested_pods(group.builder)) is not None:
             holds |= Holds.of_roles(group.job.roles)
         if restarted:
-            supervised.stop(group, Cause(kind=kinds.DELETED, message="the AIMaster has pods replaced"))
+            attempts.stop(group, Cause(kind=kinds.DELETED, message="the AIMaster has pods replaced"))
         return holds | master.startup_order(group.builder)
 
     def watch(self, group: Group) -> WatchResult:

@@ -12,7 +12,7 @@ from torchrelay.protocol.messages import Assignment, Order
 _SIGTERM_EXIT_CODE = 143
 
 
-def orders(group: Group, *, dump_stacks: bool) -> dict[str, Order]:
+def agent_orders(group: Group, *, dump_stacks: bool) -> dict[str, Order]:
     """Return the order for each agent that has reported, by pod UID."""
     attempt, status = group.state.attempt, group.builder.status
     of_members = _orders_of_members(group, attempt, dump_stacks) if attempt else {}
