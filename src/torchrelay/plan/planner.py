@@ -24,7 +24,7 @@ from torchrelay.plan import (
 )
 from torchrelay.plan.actions import Action, RemoveFinalizer
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.history import ledger
+from torchrelay.plan.history import accounting
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.supervised.orders import agent_orders
 from torchrelay.plan.supervised.pods import stop_pods
@@ -116,7 +116,7 @@ def _plan_plain(builder: PlanBuilder, holds: Holds) -> Plan:
 def _plan_supervised(builder: PlanBuilder, holds: Holds) -> Plan:
     group, dump_stacks = Group(builder), False
     if not builder.status.finished:
-        ledger.initialize(group)
+        accounting.initialize(group)
         if lifecycle.sync_suspension(builder):
             supervised.suspend(group)
         else:
@@ -125,7 +125,7 @@ def _plan_supervised(builder: PlanBuilder, holds: Holds) -> Plan:
             if not builder.status.finished:
                 dump_stacks = supervised.advance(group, holds)
             _update_replica_statuses(builder)
-        ledger.update(group)
+        accounting.update(group)
     if builder.status.finished:
         lifecycle.clean_up(builder, spared=stop_pods(group))
     else:

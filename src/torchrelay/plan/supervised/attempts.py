@@ -8,7 +8,7 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.status import NORMAL, RESTARTING, SUCCEEDED, WARNING
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.model.units import format_indexes
-from torchrelay.plan.history import excerpts, ledger
+from torchrelay.plan.history import accounting, excerpts
 from torchrelay.plan.supervised import causes, handover, hangs, nodes, progress, retries, saves
 from torchrelay.plan.supervised.disruptions import detect_partition, find_disruption, has_exited
 from torchrelay.plan.supervised.group import Group, Member, Phase
@@ -26,7 +26,7 @@ def succeed(group: Group) -> None:
     """End the live attempt, and the job with it, as a success."""
     progress.record(group, final=True)
     saves.record(group, final=True)
-    ledger.close_record(group, None)
+    accounting.close_record(group, None)
     group.update_attempt(ended_at=group.now)
     group.update(cut_off_since=None)
     group.builder.transition(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")
@@ -202,7 +202,7 @@ def _end(group: Group, attempt: Attempt, cause: Cause) -> None:
     if cause.kind in causes.GRACEFUL:
         has_lost_member = any(_has_died(group, each) for each in group.members)
         cause = saves.with_lost_steps(group, cause, is_overdue=is_overdue, has_lost_member=has_lost_member)
-    ledger.close_record(group, cause)
+    accounting.close_record(group, cause)
     group.update_attempt(ended_at=group.now, cause=None)
     if cause.kind in causes.PLANNED:
         message = f"Attempt {attempt.number} has ended: {cause.message}."

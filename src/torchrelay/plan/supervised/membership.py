@@ -9,7 +9,7 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, RUNNING
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.builder import pod_key
-from torchrelay.plan.history import ledger
+from torchrelay.plan.history import accounting
 from torchrelay.plan.supervised import causes, retries
 from torchrelay.plan.supervised.group import Group, Phase
 from torchrelay.plan.types import Holds
@@ -117,7 +117,7 @@ def _start(group: Group, ready: dict[str, _Ready]) -> None:
         saved_before=state.saved_step,
     )
     group.update(attempt=attempt, waiting_since=None, not_before=None, save_failure=None)
-    ledger.open_record(group, attempt)
+    accounting.open_record(group, attempt)
     if len(ready) == group.job.size:
         group.update(spare_failures=0, refill_at=None)
     group.builder.set_condition(RUNNING, f"PyTorchJob {group.job.name} is running.")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from torchrelay.model.history import SaveFailure
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
-from torchrelay.plan.history import ledger
+from torchrelay.plan.history import accounting
 from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
@@ -36,7 +36,7 @@ def _record_starting_over(group: Group) -> None:
     reported = (path[-_MAX_PATH:] for each in reports for path in each.kept_files)
     kept = tuple(dict.fromkeys(reported))[:MAX_KEPT_FILES] or record.kept_files
     if kept != record.kept_files and (len(kept) >= len(record.kept_files)):
-        ledger.amend_record(group, kept_files=kept)
+        accounting.amend_record(group, kept_files=kept)
     if kept and not record.kept_files:
         group.builder.record_event(WARNING, "StartedOver", f"Attempt {record.number} {started_over(kept)}.")
 
@@ -60,7 +60,7 @@ def _record_failure(group: Group, *, final: bool) -> None:
             group.update(save_failure=None)
     elif known is None or final or group.state.step_recorded_at == group.now:
         group.update(save_failure=failure)
-        ledger.amend_record(group, save_failure=failure)
+        accounting.amend_record(group, save_failure=failure)
         if known is None:
             progress.record(group, final=True)  # So that status names the last checkpoint that it has.
             group.builder.record_event(
