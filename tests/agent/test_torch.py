@@ -8,7 +8,7 @@ import pytest
 
 from tests.agent.harness import TORCH_PYTHON, Pod, write
 from tests.support import CHECKOUT
-from torchrelay.plan.supervised.stragglers import find_culprit
+from torchrelay.plan.supervised.hangs import find_culprit
 
 pytestmark = [pytest.mark.xdist_group("agent-torch"), pytest.mark.slow]
 

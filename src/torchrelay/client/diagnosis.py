@@ -33,7 +33,7 @@ from torchrelay.model import pod as phases
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import FAILED
-from torchrelay.plan.supervised.stragglers import find_culprit
+from torchrelay.plan.supervised.hangs import find_culprit
 from torchrelay.protocol.failures import is_secondary_failure
 from torchrelay.protocol.messages import RankExit
 

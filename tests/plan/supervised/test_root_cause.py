@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tests.plan.supervised.world import ECHO, IN_COLLECTIVE, World, supervised, training
 from tests.protocol.test_failures import NCCL_SYSTEM, NO_SHM
-from torchrelay.plan.supervised.stragglers import find_culprit
+from torchrelay.plan.supervised.hangs import find_culprit
 from torchrelay.protocol.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack, Tail
 
 echo = {"error": ECHO, "place": "distributed_c10d.py:1"}

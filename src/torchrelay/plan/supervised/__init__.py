@@ -7,7 +7,7 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import failure
 from torchrelay.plan.actions import CreateCredential
-from torchrelay.plan.supervised import attempts, hangs, membership, pods, topology
+from torchrelay.plan.supervised import attempts, hangs, membership, nodes, pods
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import Holds, WatchResult
 
@@ -35,7 +35,7 @@ def advance(group: Group, holds: Holds) -> bool:
         hangs.report_stall(group)
         pods.replace_unfit(group, holds)
     if not builder.status.finished:
-        holds |= topology.requeue_if_pinned_to_ban(group)
+        holds |= nodes.requeue_if_pinned_to_ban(group)
         membership.start_attempt(group, holds)
     attempts.record_members(group)
     if not builder.status.finished and _ensure_credential(group):
@@ -51,7 +51,7 @@ def suspend(group: Group) -> None:
         group.builder.mark_for_deletion(pod)
     attempts.record_members(group)
     group.update(waiting_since=None)
-    topology.lift_bans_while_queued(group)
+    nodes.lift_bans_while_queued(group)
 
 
 def _ensure_credential(group: Group) -> bool:

@@ -1,22 +1,30 @@
-"""Detect that an attempt has stalled or hangs, and explain which rank the others are waiting for."""
+"""Detect that an attempt has stalled or hangs, and find the rank that the others are waiting for.
 
+Where a rank waits says little: under NCCL a collective returns at once, and the rank blocks at its next read
+from the GPU. So the counts of collectives decide. Among the ranks that they leave, and that do not appear to
+wait, the counts of steps do.
+"""
+
+import re
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.model.units import format_indexes
-from torchrelay.plan.supervised import causes, progress, stragglers
+from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.causes import of_rank, one_line
 from torchrelay.plan.supervised.group import Group, Member
 from torchrelay.protocol import failures
-from torchrelay.protocol.messages import Progress, Stack, last_advance
+from torchrelay.protocol.messages import STOPPED, UNANSWERED, Progress, RankProgress, Stack, last_advance
 
 _SLOW_FACTOR = 5
 """Start-up, and a phase that declares no limit, get this many times `--hang-after`."""
 
 _CULPRIT_REPORT_SECONDS = 5
 """How long after its peers' errors a culprit may take to report its own, or to exit."""
+_IN_TORCH_DISTRIBUTED = re.compile(r"torch/(distributed|autograd|nn/parallel)/")
 
 
 def check(group: Group) -> str | None:
@@ -60,11 +68,11 @@ def explain(group: Group, symptom: str) -> Cause | None:
         if stack.rank in member.ranks
     }
     stacks = [stack for stack, _ in found.values()]
-    if culprit := stragglers.find_culprit(stacks):
+    if culprit := find_culprit(stacks):
         where = one_line(culprit.problem or f"is at {culprit.frames[0]}")
         traceback = "\n".join(reversed(culprit.frames))
         return of_rank(kinds.HANG, culprit.rank, found[culprit.rank][1], f"{where}, and {symptom}", traceback)
-    if stacks and all(map(stragglers.is_waiting, stacks)):
+    if stacks and all(map(is_waiting, stacks)):
         for member in group.members:
             for ending in member.endings:
                 if not failures.has_failed(ending):
@@ -80,11 +88,11 @@ def explain(group: Group, symptom: str) -> Cause | None:
 
 def describe_tie(stacks: list[Stack]) -> str:
     """Return the description of a hang in which no single rank is at fault."""
-    if len(late := stragglers.late_ranks(stacks)) > 1:
+    if len(late := late_ranks(stacks)) > 1:
         return (
             f"no rank stands out: {one_line(f'ranks {format_indexes(late)}')} are missing from a collective"
         )
-    if stragglers.are_all_in_one_collective(stacks):
+    if are_all_in_one_collective(stacks):
         return "no rank stands out: all have started the same number of collectives"
     return "no rank stands out"
 
@@ -154,7 +162,7 @@ def report_stall(group: Group) -> None:
         group.update_attempt(stalled_since=last)
         message = f"Attempt {attempt.number} has made no progress for {seconds:.0f} s."
         ranks = [rank for each in reports for rank in each.ranks]
-        if slowest := stragglers.with_fewest_steps(ranks, attempt.world_size):
+        if slowest := with_fewest_steps(ranks, attempt.world_size):
             message += f" Ranks with the fewest steps: {format_indexes(slowest)}."
         group.builder.record_event(WARNING, "Stalled", message)
     elif attempt.stalled_since and last > attempt.stalled_since + _STALL_POLL_INTERVAL:
@@ -162,3 +170,64 @@ def report_stall(group: Group) -> None:
         report_stall(group)
     if group.state.attempt and group.state.attempt.stalled_since:
         group.builder.requeue_at(group.now + _STALL_POLL_INTERVAL)  # A step does not trigger a plan.
+
+
+def find_culprit(stacks: Sequence[Stack]) -> Stack | None:
+    """Return the one rank that holds up the others, or None on a tie."""
+    for problem in (STOPPED, UNANSWERED):
+        if stuck := next((stack for stack in stacks if stack.problem == problem), None):
+            return stuck
+    ahead, behind = _compare_collectives(stacks)
+    if behind:
+        # A rank that is behind in one group may itself be waiting in another.
+        suspects = [stack for stack in stacks if stack.rank not in ahead and stack.rank in behind]
+        suspects = [stack for stack in suspects if not is_waiting(stack)] or suspects
+    elif are_all_in_one_collective(stacks):
+        return None
+    else:
+        suspects = [stack for stack in stacks if not is_waiting(stack)]
+    if slowest := with_fewest_steps([stack.progress for stack in suspects if stack.progress], len(suspects)):
+        suspects = [stack for stack in suspects if stack.rank in slowest]
+    return suspects[0] if len(suspects) == 1 and suspects[0].frames else None
+
+
+def late_ranks(stacks: Sequence[Stack]) -> set[int]:
+    """Return the ranks that have not joined a collective which another has started."""
+    return _compare_collectives(stacks)[1]
+
+
+def are_all_in_one_collective(stacks: Sequence[Stack]) -> bool:
+    """Return whether a collective does not finish, though no rank is missing from it."""
+    is_known = len(stacks) > 1 and all(stack.collectives for stack in stacks)
+    return is_known and any(stack.in_flight is not False for stack in stacks) and not late_ranks(stacks)
+
+
+def is_waiting(stack: Stack) -> bool:
+    """Return whether the rank appears to wait for its peers."""
+    return stack.in_flight or bool(stack.frames and _IN_TORCH_DISTRIBUTED.search(stack.frames[0]))
+
+
+def with_fewest_steps(ranks: Sequence[RankProgress], expected: int) -> set[int]:
+    """Return the ranks with the fewest steps, if all `expected` ones take steps and some differ."""
+    reported = {each.rank: each.step for each in ranks if each.step is not None}
+    counted = {each.rank: each.optimizer_steps for each in ranks if each.optimizer_steps}
+    for steps in (reported, counted):
+        if len(steps) == expected and len(set(steps.values())) > 1:
+            fewest = min(steps.values())
+            return {rank for rank, step in steps.items() if step == fewest}
+    return set()
+
+
+def _compare_collectives(stacks: Sequence[Stack]) -> tuple[set[int], set[int]]:
+    """Return the ranks that are ahead of a peer in some process group, and those that are behind one."""
+    groups: dict[str, dict[int, int]] = {}
+    for stack in stacks:
+        for name, count in stack.collectives.items():
+            groups.setdefault(name, {})[stack.rank] = count
+    ahead: set[int] = set()
+    behind: set[int] = set()
+    for counts in groups.values():
+        fewest, most = min(counts.values()), max(counts.values())
+        ahead.update(rank for rank, count in counts.items() if count > fewest)
+        behind.update(rank for rank, count in counts.items() if count < most)
+    return ahead, behind

@@ -1,15 +1,27 @@
-"""Ban the nodes on which a supervised job had faults, and lift the bans again."""
+"""Ban the nodes on which a supervised job had faults, and lift the bans again.
+
+Kueue's topology-aware scheduling chooses nodes by the templates in its Workload, and knows nothing of a
+pod's bans. So a job that it has pinned to a banned node is requeued, with the bans in its templates. Kueue
+makes a new Workload only if a container changes, so they go into a variable too.
+"""
 
 from datetime import datetime, timedelta
 
+import msgspec
+
+from torchrelay.model import kueue
 from torchrelay.model import supervision as kinds
+from torchrelay.model.job import Role
+from torchrelay.model.meta import Manifest
+from torchrelay.model.patch import merge_patch, replacing_patch
 from torchrelay.model.pod import Pod
-from torchrelay.model.status import NORMAL, WARNING
+from torchrelay.model.status import NORMAL, SUSPENDED, WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import node_bans
 from torchrelay.plan.builder import pod_key
 from torchrelay.plan.supervised import causes
 from torchrelay.plan.supervised.group import Group, Phase
+from torchrelay.plan.types import Holds
 from torchrelay.protocol import failures
 
 _AVOID_FOR = timedelta(minutes=2)
@@ -25,6 +37,9 @@ _MAY_BE_HARDWARE = (
     kinds.HANG,
     kinds.CONNECTION_LOST,
 )
+_REQUEUED_AT = "torchrelay/requeued-at"
+"""An annotation on the pod templates. Kueue removes it when it stops the job."""
+_STOP_TIMEOUT = timedelta(minutes=1)
 
 
 def avoid(group: Group, node: str) -> None:
@@ -76,7 +91,7 @@ def lift_bans(group: Group) -> None:
         _allow_needed_nodes(group)
 
 
-def allow(group: Group, nodes: list[str]) -> None:
+def _allow(group: Group, nodes: list[str]) -> None:
     """Lift the bans on nodes without which the job cannot run."""
     builder, state = group.builder, group.state
     had_faults = (node for node in nodes if node in builder.observed.nodes.device_faults)
@@ -90,14 +105,14 @@ def allow(group: Group, nodes: list[str]) -> None:
     builder.record_event(NORMAL, "NodeAllowed", message, str(state.node_faults))
 
 
-def ban_backoff(group: Group) -> timedelta:
+def _ban_backoff(group: Group) -> timedelta:
     """Return how long the job waits before it goes back to a banned node."""
     return _FIRST_WAIT * (1 << min(group.state.node_faults, _MAX_DOUBLINGS))
 
 
 def recreate_unschedulable(group: Group) -> None:
     """Replace each pod that waits for a node under outdated bans, as its affinity cannot be changed."""
-    waiting = [pod for _, pod in group.builder.members if is_unschedulable(pod)]
+    waiting = [pod for _, pod in group.builder.members if _is_unschedulable(pod)]
     mark = node_bans.bans_digest(node_bans.current(group.builder)) if waiting else ""
     for pod in waiting:
         if pod.metadata.labels.get(node_bans.BANS_LABEL, "") != mark:
@@ -113,11 +128,11 @@ def _allow_needed_nodes(group: Group) -> None:
     builder = group.builder
     if not (banned := node_bans.banned_nodes(builder)):
         return
-    wait = ban_backoff(group)
+    wait = _ban_backoff(group)
     deadlines = [
         pod.metadata.creation_timestamp + wait
         for _, pod in builder.members
-        if pod.metadata.creation_timestamp and is_unschedulable(pod)
+        if pod.metadata.creation_timestamp and _is_unschedulable(pod)
     ]
     for deadline in deadlines:
         builder.requeue_at(deadline)
@@ -126,13 +141,85 @@ def _allow_needed_nodes(group: Group) -> None:
     down = {pod.spec.node_name for pod in group.pods if builder.is_marked(pod)}
     usable = [node for node in banned if node not in down and node not in builder.observed.nodes.unhealthy]
     if usable and lacking > 0:
-        allow(group, usable[:lacking])
+        _allow(group, usable[:lacking])
 
 
-def is_unschedulable(pod: Pod) -> bool:
+def _is_unschedulable(pod: Pod) -> bool:
     return not pod.spec.node_name and any(reason == "Unschedulable" for reason, _ in pod.problems())
 
 
 def _newest(nodes: dict[str, datetime]) -> dict[str, datetime]:
     """Return as many of the newest entries as the status holds."""
     return dict(sorted(nodes.items(), key=lambda each: each[::-1])[-node_bans.MAX_NODES :])
+
+
+def requeue_if_pinned_to_ban(group: Group) -> Holds:
+    """Give up the admission if the job cannot run on it. An elastic job that can train keeps it."""
+    builder, job = group.builder, group.job
+    if group.phase is not Phase.ASSEMBLING or not kueue.is_pinned(job):
+        return Holds()
+    # Kueue can stop the job and admit it again between two plans, so this waits for no suspension.
+    for pod in group.pods:
+        if pod.metadata.labels.get(node_bans.TEMPLATE_BANS_LABEL, "") != node_bans.template_bans_digest(job):
+            builder.mark_for_deletion(pod)
+    if (deadline := _stop_deadline(group)) and group.now < deadline:
+        builder.requeue_at(deadline)
+        return Holds.of_roles(job.roles)
+    waiting = sum(_is_unschedulable(pod) for _, pod in builder.members)
+    unknown = sorted({*node_bans.banned_nodes(builder)} - {*node_bans.template_bans(job)})
+    if unknown and waiting > job.size - job.smallest_size:
+        _write_bans(group, requeued_at=group.now.isoformat())
+        message = (
+            f"The job goes back to its queue, for nodes other than {causes.one_line(', '.join(unknown))}."
+        )
+        builder.record_event(WARNING, "Requeued", message, str(job.metadata.generation))
+    return Holds()
+
+
+def lift_bans_while_queued(group: Group) -> None:
+    """End the bans that may be what keeps the job from being admitted, after the usual wait."""
+    builder, state = group.builder, group.builder.status.current
+    # Until the pods have gone, an edit would release the quota that they still use.
+    if group.pods or not (node_bans.template_bans(group.job) and state and state.type == SUSPENDED):
+        return
+    deadline = (state.last_transition_time or group.now) + _ban_backoff(group)
+    builder.requeue_at(deadline)
+    if builder.has_passed(deadline):
+        unhealthy = builder.observed.nodes.unhealthy
+        if usable := [node for node in node_bans.banned_nodes(builder) if node not in unhealthy]:
+            _allow(group, usable)
+    if sorted(node_bans.banned_nodes(builder)) != node_bans.template_bans(group.job):
+        _write_bans(group, requeued_at=None)
+
+
+def _stop_deadline(group: Group) -> datetime | None:
+    """Return until when to wait for Kueue to stop a requeued job. Until then, new pods would be pinned."""
+    annotations = group.job.chief.role.template.get("metadata", {}).get("annotations", {})
+    try:
+        return msgspec.convert(annotations.get(_REQUEUED_AT), datetime) + _STOP_TIMEOUT
+    except (msgspec.ValidationError, TypeError):
+        return None
+
+
+def _write_bans(group: Group, requeued_at: str | None) -> None:
+    mark = {"metadata": {"annotations": {_REQUEUED_AT: requeued_at}}}
+    roles = {
+        role.key: {"template": mark | {"spec": replacing_patch(role.pod_spec, _with_bans(group, role))}}
+        for role in group.job.roles.values()
+    }
+    group.builder.patch_spec({"pytorchReplicaSpecs": roles})
+
+
+def _with_bans(group: Group, role: Role) -> Manifest:
+    """Return the role's pod spec with the current bans in place of the earlier ones."""
+    banned, main = sorted(node_bans.banned_nodes(group.builder)), role.main_container
+    env = [each for each in main.get("env", ()) if each["name"] != node_bans.BANS_VARIABLE]
+    env += [{"name": node_bans.BANS_VARIABLE, "value": ",".join(banned)}] if banned else []
+    containers = [
+        merge_patch(each, {"env": env or None}) if each is main else each
+        for each in role.pod_spec["containers"]
+    ]
+    spec = node_bans.without_bans(role.pod_spec, node_bans.template_bans(group.job))
+    pod: Manifest = {"metadata": {"labels": {}}, "spec": spec | {"containers": containers}}
+    node_bans.add_bans(pod, node_bans.current(group.builder), is_required=True)
+    return dict(pod["spec"])
