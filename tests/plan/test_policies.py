@@ -16,7 +16,7 @@ from torchrelay.plan import (
     PlannerConfig,
     StopPod,
 )
-from torchrelay.plan.failure import pause_before_start
+from torchrelay.plan.completion import pause_before_start
 
 LOCAL = PlannerConfig(loopback_ports=(1, 2))
 

@@ -24,7 +24,7 @@ from torchrelay.model import pod as model
 from torchrelay.model.job import MAIN_CONTAINER, Job
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.pod import Deployment
-from torchrelay.plan.failure import pause_before_start
+from torchrelay.plan.completion import pause_before_start
 from torchrelay.plan.render.common import LOOPBACK, owned_metadata
 from torchrelay.protocol.launch import TERMINATION_FILE
 

@@ -21,7 +21,7 @@ from torchrelay.protocol.launch import AgentSettings
 
 if TYPE_CHECKING:
     from torchrelay.plan.builder import PlanBuilder
-    from torchrelay.plan.failure import LostPod
+    from torchrelay.plan.completion import LostPod
     from torchrelay.plan.supervised.group import Group
 
 

@@ -14,7 +14,7 @@ from torchrelay.model.meta import Manifest
 from torchrelay.plan import supervised
 from torchrelay.plan.actions import label_pod
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.failure import FIRST_SIGNAL_CODE, LostPod
+from torchrelay.plan.completion import FIRST_SIGNAL_CODE, LostPod
 from torchrelay.plan.hooks import HOOKS, Hooks, Renderer
 from torchrelay.plan.render.common import (
     LOOPBACK,

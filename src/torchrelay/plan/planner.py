@@ -13,13 +13,12 @@ from torchrelay.model.pod import Pod
 from torchrelay.model.status import CREATED, FAILED, STOPPED, SUSPENDED, WARNING, JobFailure, JobStatus
 from torchrelay.plan import (
     addons,
+    completion,
     conditions,
-    failure,
     lifecycle,
     node_bans,
     pod_status,
     replicas,
-    success,
     supervised,
 )
 from torchrelay.plan.actions import Action, RemoveFinalizer
@@ -105,7 +104,11 @@ def _plan_plain(builder: PlanBuilder, holds: Holds) -> Plan:
         holds |= builder.hooks.prepare_plain(builder)
         _update_replica_statuses(builder)
         # Success comes first: a Master that has succeeded has succeeded, whatever the Workers do.
-        if not (builder.status.finished or success.conclude(builder) or failure.conclude(builder, vanished)):
+        if not (
+            builder.status.finished
+            or completion.check_success(builder)
+            or completion.check_failure(builder, vanished)
+        ):
             replicas.sync(builder, holds)
             builder.hooks.adopt_pods(builder)
     if builder.status.finished:
@@ -156,5 +159,5 @@ def _finish(builder: PlanBuilder) -> Plan:
     if not builder.status.finished:
         node_bans.requeue_at_expiry(builder)
         if not builder.status.holds(SUSPENDED):
-            builder.requeue_at(failure.active_deadline(builder))
+            builder.requeue_at(completion.active_deadline(builder))
     return builder.build()

@@ -12,7 +12,7 @@ from torchrelay.model.status import NORMAL, RESTARTING, WARNING
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan import supervised
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.failure import LostPod
+from torchrelay.plan.completion import LostPod
 from torchrelay.plan.hooks import HOOKS, Hooks, PodsByPurpose
 from torchrelay.plan.kubedl import aimaster, handshake, master, render, scaling
 from torchrelay.plan.supervised import attempts

@@ -7,7 +7,7 @@ from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Replica, replica_name
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
-from torchrelay.plan import failure, pod_status, replicas
+from torchrelay.plan import completion, pod_status, replicas
 from torchrelay.plan.actions import CreatePod
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import scaling
@@ -33,7 +33,7 @@ def sync(builder: PlanBuilder) -> Holds:
         if pod.phase == phases.SUCCEEDED:
             builder.transition(SUCCEEDED, f"PyTorchJob {job.name} has succeeded.")
         elif pod.phase == phases.FAILED:
-            failure.fail(builder, failure.pod_failure(pod), WARNING)
+            completion.fail(builder, completion.pod_failure(pod), WARNING)
     if job.annotations.get(kubedl.ANNOTATION_AI_MASTER) != "ready":
         message = "The trainers wait until the job has the annotation 'aimaster: ready'."
         builder.record_event(NORMAL, "WaitingForAIMaster", message)

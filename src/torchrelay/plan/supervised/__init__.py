@@ -5,7 +5,7 @@ Such a job is a series of attempts, each run by the agents of the pods that exis
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.supervision import Cause
-from torchrelay.plan import failure
+from torchrelay.plan import completion
 from torchrelay.plan.actions import CreateCredential
 from torchrelay.plan.supervised import attempts, hangs, membership, nodes, pods
 from torchrelay.plan.supervised.group import Group
@@ -25,9 +25,9 @@ def advance(group: Group, holds: Holds) -> bool:
     if attempts.has_succeeded(group):
         attempts.succeed(group)
         return False
-    if overrun := failure.deadline_exceeded(builder):
+    if overrun := completion.deadline_exceeded(builder):
         attempts.stop(group, Cause(kind=kinds.DEADLINE, message=overrun.message))
-        failure.fail(builder, overrun)
+        completion.fail(builder, overrun)
         return False
     watched = builder.hooks.watch(group)
     holds |= watched.holds

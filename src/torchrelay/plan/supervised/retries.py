@@ -5,8 +5,8 @@ from datetime import timedelta
 from torchrelay.model import supervision as kinds
 from torchrelay.model.status import FAULT, RESTARTING, RETRIES_USED_UP, WARNING, JobFailure
 from torchrelay.model.supervision import Cause
-from torchrelay.plan import failure
-from torchrelay.plan.failure import pause_before_start
+from torchrelay.plan import completion
+from torchrelay.plan.completion import pause_before_start
 from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
@@ -104,7 +104,7 @@ def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float
 
 
 def _fail(group: Group, message: str, reason: str = FAULT) -> None:
-    failure.fail(group.builder, JobFailure(reason, message), WARNING)
+    completion.fail(group.builder, JobFailure(reason, message), WARNING)
 
 
 def _will_recur(group: Group, previous: Cause, cause: Cause) -> bool:
