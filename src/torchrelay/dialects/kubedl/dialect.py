@@ -1,23 +1,30 @@
-"""The `Dialect` of `training.kubedl.io/v1alpha1`."""
+"""The `Dialect` of `training.kubedl.io/v1alpha1`.
 
+The git-sync annotation and `modelVersion` add containers and volumes to every pod template. They are added
+when a job is read, and never stored.
+"""
+
+import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from torchrelay.dialects import base, cel, kubedl
 from torchrelay.dialects.base import ROLES_FIELD, Dialect
-from torchrelay.dialects.kubedl import additions, schema
-from torchrelay.dialects.kubedl.annotations import read_json
+from torchrelay.dialects.expansion import literal
+from torchrelay.dialects.kubedl import schema
 from torchrelay.dialects.schema import MAX_SECONDS, POLICY_FIELDS, status_schema, text
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MASTER, SUSPEND_ANNOTATION, WORKER, Job, Replica, Role, RunPolicy, Traits
 from torchrelay.model.kubedl import AI_MASTER, Features, Spot, TensorBoardConfig
-from torchrelay.model.meta import Manifest
+from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.options import read_switch
 from torchrelay.model.patch import merge_patch
-from torchrelay.model.schema import Schema
+from torchrelay.model.schema import Schema, checked
 from torchrelay.model.validation import check_labels, check_template
 
 _OTHER_CONTROLLERS = {
@@ -26,6 +33,15 @@ _OTHER_CONTROLLERS = {
     "cacheBackend": "CacheBackend controller, which torchrelay does not replace; "
     "remove it, make the Fluid Dataset yourself, and mount its claim in the templates",
 }
+Shape = TypeVar("Shape")
+SYNC_CONTAINER = "git-sync-code"
+SYNC_VOLUME = "git-sync"
+SYNC_IMAGE = "kubedl/git-sync:v1"
+MODEL_VOLUME = "modelvolume"
+MODEL_VARIABLE = "KUBEDL_MODEL_PATH"
+
+_SYNC_FIELD = f"metadata.annotations.{kubedl.ANNOTATION_GIT_SYNC}"
+_DEFAULT_MODEL_PATH = "/kubedl-model"
 
 
 class KubeDL(Dialect):
@@ -164,8 +180,8 @@ def _complete_role(role: Role, spec: Manifest, annotations: dict[str, str]) -> R
     if spot := msgspec.convert(spec["pytorchReplicaSpecs"][role.key].get("spotReplicaSpec"), Spot | None):
         check_labels(f"{field}.spotReplicaSpec.labels", spot.labels)
     check_template(f"{field}.template", role.template, trains=role.name != AI_MASTER)
-    pod_spec = additions.with_code_sync(role.pod_spec, annotations)
-    pod_spec = additions.with_model_directory(pod_spec, spec.get("modelVersion", {}).get("storage", {}))
+    pod_spec = _with_code_sync(role.pod_spec, annotations)
+    pod_spec = _with_model_directory(pod_spec, spec.get("modelVersion", {}).get("storage", {}))
     return replace(role, spot=spot, template=role.template | {"spec": pod_spec})
 
 
@@ -186,3 +202,123 @@ def _features(spec: Manifest, annotations: dict[str, str], roles: dict[str, Role
         has_model="modelVersion" in spec,
         wants_model_image=bool(spec.get("modelVersion", {}).get("imageRepo")),
     )
+
+
+def read_json(annotations: Mapping[str, str], key: str, shape: type[Shape]) -> Shape | None:
+    """Return an annotation parsed as `shape`, or None if it is absent or blank.
+
+    Errors never quote the text, which may hold a password.
+    """
+    if not annotations.get(key, "").strip():
+        return None
+    try:
+        return msgspec.convert(_without_nulls(msgspec.json.decode(annotations[key])), shape)
+    except (msgspec.DecodeError, RecursionError) as error:
+        problem = str(error).replace("`", "")[:200]
+        raise InvalidJob(
+            f"metadata.annotations.{key}", f"cannot be read ({problem}); correct its JSON"
+        ) from None
+
+
+def _without_nulls(value: object) -> object:
+    """Drop null fields, as Go's decoder does."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+
+
+class _GitSync(Record, frozen=True):
+    source: str
+    image: str = ""
+    envs: list[Manifest] | None = None
+    root_path: str = ""
+    dest_path: str = ""
+    branch: str = ""
+    revision: str = ""
+    depth: str | int = ""
+    max_failures: int = 0
+    ssh: bool = False
+    ssh_file: str = ""
+    user: str = ""
+    password: str = ""
+
+
+def _with_code_sync(spec: Manifest, annotations: Mapping[str, str]) -> Manifest:
+    """Return the pod spec with the git-sync init container, if the annotation asks for one."""
+    sync = read_json(annotations, kubedl.ANNOTATION_GIT_SYNC, _GitSync)
+    # KubeDL's own controller may have stored its container in the template.
+    if sync is None or any(each["name"] == SYNC_CONTAINER for each in spec.get("initContainers", ())):
+        return spec
+    root = sync.root_path or "/code"
+    directory = sync.dest_path or re.split("[/:]", sync.source.rstrip("/"))[-1].removesuffix(".git")
+    if not sync.source.strip():
+        raise InvalidJob(f"{_SYNC_FIELD}.source", "is empty; give the repository's address")
+    if directory in ("", ".") or directory.startswith("/") or ".." in directory.split("/"):
+        raise InvalidJob(
+            f"{_SYNC_FIELD}.destPath", "must be a directory below the working directory; give its name"
+        )
+    variables = {
+        "GIT_SYNC_REPO": sync.source,
+        "GIT_SYNC_ONE_TIME": "true",
+        "GIT_SYNC_ROOT": root,
+        "GIT_SYNC_DEST": directory,
+        "GIT_SYNC_BRANCH": sync.branch,
+        "GIT_SYNC_REV": sync.revision,
+        "GIT_SYNC_DEPTH": str(sync.depth),
+        "GIT_SYNC_MAX_SYNC_FAILURES": str(sync.max_failures or 3),
+        "GIT_SYNC_SSH": "true" if sync.ssh else "",
+        "GIT_SSH_KEY_FILE": sync.ssh_file if sync.ssh else "",
+        "GIT_SYNC_USERNAME": sync.user,
+        "GIT_SYNC_PASSWORD": sync.password,
+    }
+    own = checked(sync.envs or [], {"type": "array", "items": {"$ref": "EnvVar"}}, f"{_SYNC_FIELD}.envs")
+    fetcher = {
+        "name": SYNC_CONTAINER,
+        "image": sync.image or SYNC_IMAGE,
+        "imagePullPolicy": "IfNotPresent",
+        "env": [
+            *own,
+            *({"name": name, "value": literal(value)} for name, value in variables.items() if value),
+        ],
+        "resources": spec["containers"][0].get("resources", {}),
+        "volumeMounts": [{"name": SYNC_VOLUME, "mountPath": root}],
+    }
+
+    def with_code(container: Manifest) -> Manifest:
+        path = posixpath.join("/", container.get("workingDir", ""), directory)
+        return _extended(
+            container, volumeMounts={"name": SYNC_VOLUME, "mountPath": path, "subPath": directory}
+        )
+
+    spec = spec | {"containers": [*map(with_code, spec["containers"])]}
+    return _extended(spec, initContainers=fetcher, volumes={"name": SYNC_VOLUME, "emptyDir": {}})
+
+
+def _with_model_directory(spec: Manifest, storage: Manifest) -> Manifest:
+    """Return the pod spec with `modelVersion.storage` mounted in every container."""
+    storage = {kind: storage[kind] for kind in ("localStorage", "nfs", "AWSEfs") if kind in storage}
+    if not storage or any(each["name"] == MODEL_VOLUME for each in spec.get("volumes", ())):
+        return spec
+    if "AWSEfs" in storage:
+        raise InvalidJob("spec.modelVersion.storage.AWSEfs", "is not supported; use nfs, or mount a claim")
+    if len(storage) > 1:
+        raise InvalidJob("spec.modelVersion.storage", "has both localStorage and nfs; keep one")
+    [given] = storage.values()
+    source = (
+        {"nfs": {"server": given["server"], "path": given["path"]}}
+        if "nfs" in storage
+        else {"hostPath": {"path": given["path"], "type": "DirectoryOrCreate"}}
+    )
+    path = given.get("mountPath") or _DEFAULT_MODEL_PATH
+
+    def with_mount(container: Manifest) -> Manifest:
+        if all(each["name"] != MODEL_VARIABLE for each in container.get("env", ())):
+            container = _extended(container, env={"name": MODEL_VARIABLE, "value": literal(path)})
+        return _extended(container, volumeMounts={"name": MODEL_VOLUME, "mountPath": path})
+
+    spec = spec | {"containers": [*map(with_mount, spec["containers"])]}
+    return _extended(spec, volumes={"name": MODEL_VOLUME, **source})
+
+
+def _extended(holder: Manifest, **items: Manifest) -> Manifest:
+    return holder | {key: [*holder.get(key, ()), item] for key, item in items.items()}

@@ -1,7 +1,7 @@
 """The AIMaster, a user's coordinator pod: it starts first, can end the job, and can have pods replaced."""
 
 from torchrelay.dialects import kubedl
-from torchrelay.dialects.kubedl.annotations import read_json
+from torchrelay.dialects.kubedl.dialect import read_json
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Replica, replica_name

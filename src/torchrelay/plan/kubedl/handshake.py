@@ -7,13 +7,14 @@ Status holds the round. The annotations follow from it, so a lost write or a new
 
 from datetime import timedelta
 
+import msgspec
 from msgspec.structs import replace
 
 from torchrelay.dialects import kubedl
-from torchrelay.dialects.kubedl.annotations import Version, read_json, write_version
-from torchrelay.dialects.kubedl.dialect import generation_patch
+from torchrelay.dialects.kubedl.dialect import generation_patch, read_json
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.kubedl import FAILED, IN_PROGRESS, SUCCEEDED, CheckpointRequest
+from torchrelay.model.meta import Record
 from torchrelay.model.status import NORMAL, WARNING
 from torchrelay.plan.actions import RemoveFinalizer
 from torchrelay.plan.builder import PlanBuilder
@@ -21,6 +22,14 @@ from torchrelay.plan.builder import PlanBuilder
 _REQUESTED = kubedl.ANNOTATION_CHECKPOINT_REQUESTED_VERSION
 _COMPLETED = kubedl.ANNOTATION_CHECKPOINT_COMPLETED_VERSION
 _MAX_CONTEXT = 300
+
+
+class _Version(Record, frozen=True):
+    """The content of both checkpoint annotations. An AIMaster needs to give only the version."""
+
+    version: int
+    status: str = ""
+    context: str = ""
 
 
 def is_open(builder: PlanBuilder) -> bool:
@@ -135,10 +144,10 @@ def _close_if_due(builder: PlanBuilder, checkpoint: CheckpointRequest) -> None:
         builder.requeue_at(deadline)
 
 
-def _read_completion(builder: PlanBuilder) -> Version | None:
+def _read_completion(builder: PlanBuilder) -> _Version | None:
     """Return the AIMaster's answer. Warn if the annotation is malformed."""
     try:
-        return read_json(builder.job.annotations, _COMPLETED, Version)
+        return read_json(builder.job.annotations, _COMPLETED, _Version)
     except InvalidJob as error:
         builder.record_event(WARNING, "MalformedAnnotation", str(error))
         return None
@@ -150,7 +159,7 @@ def _is_shown(builder: PlanBuilder, checkpoint: CheckpointRequest) -> bool:
     It is parsed, since an AIMaster may write it back in a format of its own.
     """
     try:
-        shown = read_json(builder.job.annotations, _REQUESTED, Version)
+        shown = read_json(builder.job.annotations, _REQUESTED, _Version)
     except InvalidJob:
         return False
     if shown is None or (shown.version, shown.status) != (checkpoint.version, checkpoint.outcome):
@@ -159,4 +168,10 @@ def _is_shown(builder: PlanBuilder, checkpoint: CheckpointRequest) -> bool:
 
 
 def _annotation_value(checkpoint: CheckpointRequest) -> str:
-    return write_version(checkpoint.version, checkpoint.outcome, checkpoint.context, checkpoint.requested_at)
+    fields = {
+        "version": checkpoint.version,
+        "status": checkpoint.outcome,
+        "context": checkpoint.context,
+        "timestamp": checkpoint.requested_at.replace(microsecond=0),
+    }
+    return msgspec.json.encode(fields).decode()

@@ -6,8 +6,7 @@ from zlib import crc32
 
 from torchrelay.dialects import kubedl
 from torchrelay.dialects.expansion import literal
-from torchrelay.dialects.kubedl import additions
-from torchrelay.dialects.kubedl.dialect import KUBEDL
+from torchrelay.dialects.kubedl.dialect import KUBEDL, SYNC_CONTAINER
 from torchrelay.dialects.kubeflow import PORT_NAME
 from torchrelay.dialects.kubeflow.environment import Endpoint, service_address
 from torchrelay.model.job import GPU, TENSORBOARD_IMAGE_ANNOTATION, WORKER, Job, Replica, Role
@@ -43,7 +42,7 @@ _TENSORBOARD_CONTAINER_FIELDS = ("env", "envFrom", "volumeMounts", "workingDir",
 
 
 class KubeDLRenderer(Renderer):
-    sync_container = additions.SYNC_CONTAINER
+    sync_container = SYNC_CONTAINER
     can_mirror_logs = False
 
     def complete_pod(self, job: Job, replica: Replica, config: PlannerConfig, pod: Manifest) -> None:
