@@ -2,7 +2,9 @@
 
 import math
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import NamedTuple
 
 from torchrelay.model.errors import InvalidJob
@@ -10,6 +12,7 @@ from torchrelay.model.kubedl import Features, Spot
 from torchrelay.model.meta import Manifest, Meta, Record
 from torchrelay.model.options import DEFAULT_RETRIES, DEFAULT_SAVE_GRACE, Options
 from torchrelay.model.status import JobStatus
+from torchrelay.model.units import parse_quantity
 
 MASTER = "Master"
 WORKER = "Worker"
@@ -243,3 +246,17 @@ def requested_gpus(pod_spec: Manifest) -> int:
         amount = str((resources.get("requests", {}) | resources.get("limits", {})).get(GPU, 0))
         total += int(amount) if amount.isdecimal() else 0
     return total
+
+
+def pod_resources(spec: Manifest, side: str = "requests") -> dict[str, Fraction]:
+    """Return a pod's total requests or limits. A limit stands in for a missing request."""
+    lasting, peak = defaultdict[str, Fraction](Fraction), defaultdict[str, Fraction](Fraction)
+    for field in ("containers", "initContainers"):
+        for container in spec.get(field, ()):
+            given = container.get("resources", {})
+            for name, amount in (given.get("limits", {}) | given.get(side, {})).items():
+                if field == "containers" or container.get("restartPolicy") == "Always":
+                    lasting[name] += parse_quantity(amount)
+                else:
+                    peak[name] = max(peak[name], parse_quantity(amount))
+    return {name: max(lasting[name], peak[name]) for name in sorted({*lasting, *peak})}

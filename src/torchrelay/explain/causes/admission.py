@@ -4,12 +4,11 @@ import re
 
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.explain import diagnosis as kinds
-from torchrelay.explain import node_fit
 from torchrelay.explain.diagnosis import WAITING, Finding
 from torchrelay.explain.facts import Facts, QueueEntry, latest
 from torchrelay.explain.failure import problem_before_suspension
 from torchrelay.model import kueue
-from torchrelay.model.job import POD_GROUP_LABEL, QUEUE_ANNOTATION, Role
+from torchrelay.model.job import POD_GROUP_LABEL, QUEUE_ANNOTATION, Role, pod_resources
 from torchrelay.model.status import SUSPENDED
 from torchrelay.model.text import count, short_list
 from torchrelay.model.units import format_quantity, parse_quantity
@@ -188,11 +187,11 @@ def _refusal(facts: Facts) -> Finding | None:
 
 def _exhausted_quota(facts: Facts, role: Role) -> Finding | None:
     """Find an exhausted ResourceQuota by arithmetic, since events expire and not everyone may read them."""
-    requests = node_fit.amounts(role.pod_spec)
+    requests = pod_resources(role.pod_spec)
     needs = {
         **requests,
         **{f"requests.{name}": amount for name, amount in requests.items()},
-        **{f"limits.{name}": amount for name, amount in node_fit.amounts(role.pod_spec, "limits").items()},
+        **{f"limits.{name}": amount for name, amount in pod_resources(role.pod_spec, "limits").items()},
         **dict.fromkeys(("pods", "count/pods"), parse_quantity(1)),
     }
     for quota in facts.quotas:

@@ -9,15 +9,15 @@ import re
 from fractions import Fraction
 
 from torchrelay.explain import diagnosis as kinds
-from torchrelay.explain import node_fit
 from torchrelay.explain.causes import admission, startup
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, ObservedNode, Taint, latest
 from torchrelay.explain.suspects import is_unplaced, scheduling
+from torchrelay.model.job import pod_resources
 from torchrelay.model.meta import Manifest, as_selector
 from torchrelay.model.pod import Pod
 from torchrelay.model.text import count, short_list
-from torchrelay.model.units import format_quantity
+from torchrelay.model.units import format_quantity, parse_quantity
 
 _SCHEDULER_SECONDS = 10
 _CORDON = "node.kubernetes.io/unschedulable"
@@ -79,18 +79,18 @@ def _unseen(facts: Facts, pod: Pod) -> Finding | None:
 def _by_nodes(facts: Facts, nodes: tuple[ObservedNode, ...], message: str) -> Finding | None:
     """Explain from the nodes why none takes the pod. Return None if they do not show it."""
     spec = facts.spec
-    labelled = [node for node in nodes if node_fit.has_labels(node, spec)]
-    candidates = [node for node in labelled if node_fit.meets_affinity(node, spec)]
+    labelled = [node for node in nodes if _has_labels(node, spec)]
+    candidates = [node for node in labelled if _meets_affinity(node, spec)]
     if not candidates:
         return _selector(spec, nodes, by_affinity=bool(labelled)) if nodes else None
     candidates = [node for node in candidates if not _is_control_plane(node, spec)] or candidates
-    needs = node_fit.amounts(spec)
+    needs = pod_resources(spec)
     for resource in sorted(needs, key=lambda each: not _GPU.fullmatch(each)):
-        largest = max(node_fit.allocatable(node, resource) for node in candidates)
+        largest = max(_allocatable(node, resource) for node in candidates)
         if largest < needs[resource]:
             return _too_large(resource, needs[resource], largest)
-        candidates = [node for node in candidates if node_fit.allocatable(node, resource) >= needs[resource]]
-    barred = {node.name: taints for node in candidates if (taints := node_fit.untolerated(node, spec))}
+        candidates = [node for node in candidates if _allocatable(node, resource) >= needs[resource]]
+    barred = {node.name: taints for node in candidates if (taints := _untolerated(node, spec))}
     if len(barred) == len(candidates):
         closest = min(barred.values(), key=len)
         finding = _tainted(closest, [name for name, taints in barred.items() if taints == closest])
@@ -99,8 +99,8 @@ def _by_nodes(facts: Facts, nodes: tuple[ObservedNode, ...], message: str) -> Fi
     if not needs.get(resource):
         return None
     usable = [node for node in candidates if node.name not in barred]
-    capacity = sum(node_fit.allocatable(node, resource) // needs[resource] for node in usable)
-    total = _amount(resource, sum((node_fit.allocatable(node, resource) for node in usable), Fraction()))
+    capacity = sum(_allocatable(node, resource) // needs[resource] for node in usable)
+    total = _amount(resource, sum((_allocatable(node, resource) for node in usable), Fraction()))
     finding = _no_free_capacity(facts, resource, capacity).with_evidence(
         f"It may use {count(len(usable), 'node')}, with {total} in all: "
         f"room for {count(capacity, 'such pod')}"
@@ -122,7 +122,7 @@ def _by_message(facts: Facts, message: str) -> Finding:
     ]
     resource = _lacking(message)
     # A node that is set aside tends to have one name in its label and its taint. Newer schedulers name none.
-    wanted = {*spec.get("nodeSelector", ()), *node_fit.amounts(spec)}
+    wanted = {*spec.get("nodeSelector", ()), *pod_resources(spec)}
     related = [each for each in taints if each.key in wanted]
     if related and (resource is None or _GPU.fullmatch(resource)):
         return _tainted(related[:1], [])
@@ -159,14 +159,14 @@ def _lacking(message: str) -> str | None:
 
 
 def _is_control_plane(node: ObservedNode, spec: Manifest) -> bool:
-    return any(_CONTROL_PLANE.fullmatch(each.key) for each in node_fit.untolerated(node, spec))
+    return any(_CONTROL_PLANE.fullmatch(each.key) for each in _untolerated(node, spec))
 
 
 def _selector(spec: Manifest, nodes: tuple[ObservedNode, ...], *, by_affinity: bool) -> Finding:
     if by_affinity:
         rules = [
             " ".join([rule["key"], rule["operator"], ",".join(rule.get("values", ()))]).strip()
-            for term in node_fit.affinity_terms(spec)
+            for term in _affinity_terms(spec)
             for rule in (*term.get("matchExpressions", ()), *term.get("matchFields", ()))
         ]
         cause = f"no node meets its node affinity ({short_list(rules)})"
@@ -221,7 +221,7 @@ def _too_large(resource: str, need: Fraction, largest: Fraction) -> Finding:
 
 
 def _no_free_capacity(facts: Facts, resource: str, capacity: int | None) -> Finding:
-    need, job = node_fit.amounts(facts.spec).get(resource), facts.job
+    need, job = pod_resources(facts.spec).get(resource), facts.job
     asks = _amount(resource, need) if need else resource
     fewest = job.smallest_size if job.supervised else job.size
     if capacity is not None and capacity < fewest:
@@ -257,3 +257,58 @@ def _amount(resource: str, amount: Fraction) -> str:
 def _format_taint(taint: Taint) -> str:
     """Format a taint as --toleration takes it."""
     return taint.key + (taint.value and f"={taint.value}") + (taint.effect and f":{taint.effect}")
+
+
+def _allocatable(node: ObservedNode, resource: str) -> Fraction:
+    return parse_quantity(node.allocatable.get(resource, "0"))
+
+
+def _has_labels(node: ObservedNode, spec: Manifest) -> bool:
+    return bool(spec.get("nodeSelector", {}).items() <= node.labels.items())
+
+
+def _affinity_terms(spec: Manifest) -> list[Manifest]:
+    of_nodes = spec.get("affinity", {}).get("nodeAffinity", {})
+    return list(
+        of_nodes.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", ())
+    )
+
+
+def _meets_affinity(node: ObservedNode, spec: Manifest) -> bool:
+    terms = _affinity_terms(spec)
+    return not terms or any(
+        all(_holds(rule, node.labels) for rule in term.get("matchExpressions", ()))
+        and all(_holds(rule, {"metadata.name": node.name}) for rule in term.get("matchFields", ()))
+        for term in terms
+    )
+
+
+def _untolerated(node: ObservedNode, spec: Manifest) -> list[Taint]:
+    """Return the node's taints that keep the pod off it."""
+    tolerations = spec.get("tolerations", ())
+    return [
+        taint
+        for taint in node.taints
+        if taint.effect != "PreferNoSchedule" and not any(_tolerates(each, taint) for each in tolerations)
+    ]
+
+
+def _tolerates(toleration: Manifest, taint: Taint) -> bool:
+    return (
+        toleration.get("effect", "") in ("", taint.effect)
+        and toleration.get("key", "") in ("", taint.key)
+        and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.value)
+    )
+
+
+def _holds(rule: Manifest, labels: dict[str, str]) -> bool:
+    value, operator, values = labels.get(rule["key"]), str(rule["operator"]), rule.get("values", ())
+    if operator in ("In", "NotIn"):
+        return (value in values) == (operator == "In")
+    if operator in ("Exists", "DoesNotExist"):
+        return (value is not None) == (operator == "Exists")
+    try:
+        difference = int(value or "") - int(values[0])
+    except (ValueError, IndexError):
+        return False
+    return difference > 0 if operator == "Gt" else difference < 0
