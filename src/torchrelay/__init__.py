@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torchrelay.client import Client, Instance, JobInfo, LogOptions, NodeInfo
     from torchrelay.client.checkpoints import Checkpoint
     from torchrelay.explain.diagnosis import Diagnosis
-    from torchrelay.explain.ledger import JobHistory
+    from torchrelay.explain.history_view import JobHistory
     from torchrelay.jobspec.builder import BuiltJob, PyTorchJobBuilder
     from torchrelay.model.errors import (
         InvalidArguments,
@@ -48,7 +48,7 @@ _HOMES = (
     "client",
     "jobspec.builder",
     "explain.diagnosis",
-    "explain.ledger",
+    "explain.history_view",
     "client.checkpoints",
 )
 

@@ -11,7 +11,7 @@ from torchrelay import InvalidJob, PyTorchJobBuilder
 from torchrelay.client.info import declared_variables, describe_all
 from torchrelay.dialects import registry
 from torchrelay.explain.facts import Facts
-from torchrelay.explain.ledger import history_of
+from torchrelay.explain.history_view import history_of
 from torchrelay.explain.why import explain
 from torchrelay.model.patch import three_way_merge
 

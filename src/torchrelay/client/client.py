@@ -64,7 +64,7 @@ if TYPE_CHECKING:
     from torchrelay.client.stacks import RankStack
     from torchrelay.dialects.files import ManifestDocument
     from torchrelay.explain.diagnosis import Diagnosis
-    from torchrelay.explain.ledger import JobHistory
+    from torchrelay.explain.history_view import JobHistory
     from torchrelay.jobspec.builder import BuiltJob
 
 
@@ -510,7 +510,7 @@ class Client:
 
     def history(self, name: str, *, namespace: str | None = None) -> "JobHistory":
         """Return the job's attempts, and how its time was spent."""
-        from torchrelay.explain.ledger import history_of
+        from torchrelay.explain.history_view import history_of
 
         return history_of(outline(self.manifest(name, namespace=namespace)), datetime.now(timezone.utc))
 

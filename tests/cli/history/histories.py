@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from tests.plan.scenes import at
-from torchrelay.explain.ledger import JobHistory
+from torchrelay.explain.history_view import JobHistory
 from torchrelay.model.history import AttemptRecord, Cause, Earlier, Times
 
 HOUR = 3600

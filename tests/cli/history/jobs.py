@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tests.plan.scenes import at
 from tests.plan.supervised.world import ECHO, World, supervised
-from torchrelay.explain.ledger import history_of
+from torchrelay.explain.history_view import history_of
 from torchrelay.protocol.messages import Stack
 
 STEPPER = Path(__file__).with_name("stepper.py")

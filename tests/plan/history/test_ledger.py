@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tests.plan.scenes import at
 from tests.plan.supervised.world import ECHO, World, supervised, training
 from torchrelay.dialects.registry import write_status
-from torchrelay.explain.ledger import history_of
+from torchrelay.explain.history_view import history_of
 from torchrelay.model.history import Excerpt
 from torchrelay.protocol.messages import Stack, Tail
 

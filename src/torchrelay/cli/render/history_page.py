@@ -13,8 +13,7 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from torchrelay.explain import history_view
-from torchrelay.explain.history_view import percent, ticks
-from torchrelay.explain.ledger import JobHistory
+from torchrelay.explain.history_view import JobHistory, percent, ticks
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.history import Excerpt
 from torchrelay.model.text import count, printable

@@ -12,8 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torchrelay.explain import history_view
-from torchrelay.explain.history_view import ticks
-from torchrelay.explain.ledger import JobHistory
+from torchrelay.explain.history_view import JobHistory, ticks
 from torchrelay.model.text import count, printable
 from torchrelay.model.units import precise_duration as duration
 

@@ -12,7 +12,7 @@ from torchrelay.explain.causes import control, symptoms
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, latest
 from torchrelay.explain.failure import failure_of
-from torchrelay.explain.ledger import AFTER_DIVERGENCE
+from torchrelay.explain.history_view import AFTER_DIVERGENCE
 from torchrelay.explain.suspects import failed_container
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model import status as reasons

@@ -6,7 +6,7 @@ from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import control, faults, symptoms
 from torchrelay.explain.diagnosis import HEALTHY, STARTING, Finding
 from torchrelay.explain.facts import Facts, latest
-from torchrelay.explain.ledger import history_of
+from torchrelay.explain.history_view import history_of
 from torchrelay.model import pod as phases
 from torchrelay.model import supervision as causes
 from torchrelay.model.history import SaveFailure
