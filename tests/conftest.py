@@ -3,12 +3,13 @@
 import os
 import signal
 import tempfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.lab import why_unavailable
-from tests.support.backends import ClusterFixture, LocalFixture, OperatorProcess, run_cli
+from tests.support.backends import ClusterFixture, LocalFixture, OperatorProcess, SharedOperator, run_cli
 from tests.support.deployed import DeployedOperator
 from tests.support.sharing import SHARED_LAB, is_exclusive
 from torchrelay.jobspec.sync import GIT_IMAGE, RSYNC_IMAGE
@@ -62,11 +63,18 @@ def lab(pytestconfig):
     return pytestconfig.stash[SHARED_LAB].join(_prepare)
 
 
-@pytest.fixture
-def idle_cluster(lab, request, monkeypatch):
-    """A namespace of its own, with no operator running. Only an exclusive test's operators see any other."""
+@pytest.fixture(scope="session")
+def _shared_operator(lab, tmp_path_factory):
+    with ExitStack() as stack:
+        with lab.network():
+            operator = stack.enter_context(SharedOperator(lab, tmp_path_factory.mktemp("operator")))
+        yield operator
+
+
+@contextmanager
+def _own_namespace(lab, request, monkeypatch, **options):
     with lab.network(), tempfile.TemporaryDirectory(prefix="torchrelay-") as folder:
-        backend = ClusterFixture(lab, Path(folder), exclusive=is_exclusive(request.node))
+        backend = ClusterFixture(lab, Path(folder), exclusive=is_exclusive(request.node), **options)
         monkeypatch.setenv("KUBECONFIG", str(backend.write_kubeconfig(Path(folder, ".kubeconfig"))))
         if not backend.exclusive:
             monkeypatch.setenv("KUBEFLOW_NAMESPACE", backend.namespace)
@@ -77,13 +85,28 @@ def idle_cluster(lab, request, monkeypatch):
 
 
 @pytest.fixture
-def cluster(idle_cluster, tmp_path, pytestconfig):
-    deployed = pytestconfig.getoption("--deployed")
-    with (
-        DeployedOperator(idle_cluster) if deployed else OperatorProcess(tmp_path / "operator.log") as operator
-    ):
-        idle_cluster.operator = operator
-        yield idle_cluster
+def idle_cluster(lab, request, monkeypatch):
+    """A namespace of its own, with no operator running. Only an exclusive test's operators see any other."""
+    with _own_namespace(lab, request, monkeypatch) as backend:
+        yield backend
+
+
+@pytest.fixture
+def cluster(lab, request, monkeypatch, tmp_path):
+    """A namespace of its own, served by the worker's shared operator unless the test needs its own."""
+    deployed = request.config.getoption("--deployed")
+    if deployed or is_exclusive(request.node) or request.node.get_closest_marker("own_operator"):
+        backend = request.getfixturevalue("idle_cluster")
+        operator = DeployedOperator(backend) if deployed else OperatorProcess(tmp_path / "operator.log")
+        with operator as backend.operator:
+            yield backend
+    else:
+        shared = request.getfixturevalue("_shared_operator")
+        with (
+            _own_namespace(lab, request, monkeypatch, namespace_prefix=shared.namespace_prefix) as backend,
+            shared.checking_log(),
+        ):
+            yield backend
 
 
 @pytest.fixture

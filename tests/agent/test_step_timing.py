@@ -102,6 +102,7 @@ sys.exit(3 if attempt == 1 else 0)
 """
 
 
+@pytest.mark.own_operator
 def test_the_history_outlasts_its_operator_and_its_pods(cluster):
     (cluster.folder / "steps.py").write_text(SCRIPT)
     role = python_role(cluster, "steps.py")

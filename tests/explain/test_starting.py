@@ -187,6 +187,7 @@ def test_no_operator_then_a_gang_and_a_queue(idle_cluster, tmp_path):
         expect(client, "gang", "Gang", "its gang of 2 pods has not been placed", "PodGroup gang is Inqueue")
 
 
+@pytest.mark.own_operator
 def test_an_operator_that_goes_away(cluster):
     client = cluster.client
     waiter = cluster.role("gate start")["template"]["spec"]

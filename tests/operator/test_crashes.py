@@ -75,6 +75,7 @@ def test_a_kill_after_every_write(idle_cluster, tmp_path):
 
 @pytest.mark.soak
 @pytest.mark.slow
+@pytest.mark.own_operator
 def test_kills_at_random_moments_with_jobs_arriving_meanwhile(cluster):
     history, chance = PodHistory(cluster.namespace), random.Random(7)
     names = [f"job{number}" for number in range(5)]
@@ -94,6 +95,7 @@ def test_kills_at_random_moments_with_jobs_arriving_meanwhile(cluster):
     assert history.created() == {f"{name}-worker-{number}": 1 for name in names for number in range(2)}
 
 
+@pytest.mark.own_operator
 def test_a_pod_that_goes_while_no_operator_runs_counts_as_lost(cluster):
     cluster.apply(job(master=cluster.role("gate never", policy="Never")))
     cluster.until_state("Running")

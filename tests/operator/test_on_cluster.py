@@ -166,6 +166,7 @@ def test_a_large_job_gets_each_child_with_one_write_and_nothing_is_polled(cluste
     assert [requests(*each) - count for each, count in zip(counted, before, strict=True)] == [70, 70, 0, 0]
 
 
+@pytest.mark.own_operator
 def test_sigterm_ends_the_operator_cleanly(cluster):
     until(lambda: "watching" in cluster.operator.log.read_text())
     cluster.operator.process.send_signal(signal.SIGTERM)

@@ -134,6 +134,7 @@ def labels_of(operator, kind):
 
 
 @pytest.mark.parametrize("operator", ["v1.9.4", "older"])
+@pytest.mark.own_operator
 def test_a_job_that_a_kubeflow_operator_started_carries_on(cluster, operator):
     """Its pods, services and status are made here as that operator makes them."""
     cluster.operator.kill()

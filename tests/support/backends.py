@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.lab import BASE_IMAGE, GATEWAY
@@ -135,14 +136,15 @@ def api_path(kind, namespace=None):
 class ClusterFixture(BackendFixture):
     host = GATEWAY
 
-    def __init__(self, lab, folder, *, exclusive):
+    def __init__(self, lab, folder, *, exclusive, namespace_prefix="test-"):
         super().__init__(folder)
         self.lab = lab
         self.exclusive = exclusive
         self.operator = None
+        """Only a test that is marked `own_operator` or `exclusive` has one."""
         self._namespaces = []
         self._pollers = {}
-        self.namespace = self.create_namespace()
+        self.namespace = self.create_namespace(f"{namespace_prefix}{uuid.uuid4().hex[:8]}")
         if exclusive:
             self._clean(self._namespaces_in_use())
             until(lambda: not self._namespaces_in_use(), "earlier tests' pods to end")
@@ -249,8 +251,9 @@ class ClusterFixture(BackendFixture):
 
 
 class OperatorProcess:
-    def __init__(self, log, *arguments, command=(TORCHRELAY,)):
+    def __init__(self, log, *arguments, command=(TORCHRELAY,), env=None):
         self.log = log
+        self._env = env
         self._command = command
         self._port = reserve_port(GATEWAY)  # Agents must find the operator again after a restart.
         self.arguments = [
@@ -273,8 +276,34 @@ class OperatorProcess:
     def start(self, *command):
         words = [*(command or self._command), "operator", *self.arguments]
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(words, stdout=log, stderr=log, cwd=CHECKOUT)
+            self.process = subprocess.Popen(words, stdout=log, stderr=log, cwd=CHECKOUT, env=self._env)
 
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+
+class SharedOperator(OperatorProcess):
+    """One operator for all of a worker's tests that leave it alone, as starting one costs a second of CPU."""
+
+    namespace_prefix = f"shared-{uuid.uuid4().hex[:4]}-"
+
+    def __init__(self, lab, folder):
+        env = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(folder),
+            "KUBECONFIG": str(lab.kubeconfig),
+            "SHARED_NAMESPACE_PREFIX": self.namespace_prefix,
+        }
+        command = (sys.executable, "-m", "tests.support.shared_operator")
+        super().__init__(folder / "operator.log", command=command, env=env)
+
+    @contextmanager
+    def checking_log(self):
+        """Print what the operator logs during the block, and fail if it crashed."""
+        start = self.log.stat().st_size
+        yield
+        text = self.log.read_bytes()[start:].decode()
+        print(text)
+        assert "Traceback" not in text
+        assert self.process.poll() is None

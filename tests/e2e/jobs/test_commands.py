@@ -11,9 +11,12 @@ from tests.support import until
 from tests.support.backends import TORCHRELAY, refusal
 from tests.support.manifests import job, role
 
+on_one_backend = pytest.mark.parametrize("backend", ["local"], indirect=True)
+"""For what the command line does alike on both, such as formatting."""
+
 
 @pytest.mark.exclusive  # Lists all namespaces.
-def test_list_and_get_show_a_job_as_a_table_and_as_data(backend):
+def test_list_and_get_show_a_job_and_its_pods(backend):
     backend.apply(job(master=backend.role("gate never"), worker=backend.role("gate never")))
     backend.until_pods({"master-0": "Running", "worker-0": "Running"})
     backend.until_state("Running")
@@ -27,6 +30,13 @@ def test_list_and_get_show_a_job_as_a_table_and_as_data(backend):
     shown = backend.cli("get", "train").stdout
     assert shown.startswith(f"Name:        train\nStatus:      RUNNING\nNamespace:   {backend.namespace}\n")
     assert re.search(r"^  train-master-0 +Running +\d+s +true +0 +\S+$", shown, re.MULTILINE)
+
+
+@on_one_backend
+def test_get_prints_json_and_yaml(backend):
+    backend.apply(job(master=backend.role("gate never"), worker=backend.role("gate never")))
+    backend.until_pods({"master-0": "Running", "worker-0": "Running"})
+    backend.until_state("Running")
     for form, load in (("json", json.loads), ("yaml", yaml.safe_load)):
         data = load(backend.cli("get", "train", "-o", form).stdout)
         assert (data["status"], data["chiefName"]) == ("RUNNING", "train-master-0")
@@ -67,6 +77,7 @@ def test_logs_can_be_cut_and_stamped(backend):
     assert "use one of pytorch" in refusal("logs", "train", "-c", "other")
 
 
+@on_one_backend
 def test_wait_times_out_with_124_and_leaves_the_job(backend):
     backend.apply(job(master=backend.role("gate never")))
     backend.until_state("Running")
@@ -102,6 +113,7 @@ def test_a_missing_job_is_one_line_from_every_command(backend):
         assert "Not found training job nope in namespace " in backend.arena(command, "nope", code=1).stderr
 
 
+@on_one_backend
 def test_one_bad_document_creates_nothing(backend):
     file = backend.folder / "jobs.yaml"
     file.write_text(
@@ -127,6 +139,7 @@ def test_dry_run_prints_what_apply_would_store(backend):
     assert container["args"] == ["y", "1e3", "no", "0755", "a\x85b", " c\n"]
 
 
+@on_one_backend
 def test_applying_a_finished_job_says_that_it_will_not_run_again(backend):
     backend.apply(job(master=role()))
     backend.cli("wait", "train")

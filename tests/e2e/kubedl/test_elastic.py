@@ -107,6 +107,7 @@ def test_with_no_ai_master_a_session_goes_through_the_same_and_loses_no_step(clu
     assert ("Warning", "CheckpointFailed") not in cluster.event_reasons()
 
 
+@pytest.mark.own_operator
 def test_no_pod_stays_terminating_whatever_goes_wrong(cluster, watched):
     trainer = cluster.role('echo "$RANK" >>starts; gate finish')
     annotations = ELASTIC | READY | {"torchrelay/save-grace": "4s", "torchrelay/no-warm-start": "true"}

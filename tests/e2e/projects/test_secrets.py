@@ -22,6 +22,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 """
 
 
+@pytest.mark.own_operator
 def test_a_secrets_value_appears_nowhere_not_even_when_the_script_raises_it(cluster, project_in):
     project = project_in(cluster)
     for name, key in (("whole", "WHOLE"), ("one", "ONE"), ("keys", "file")):

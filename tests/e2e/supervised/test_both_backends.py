@@ -204,6 +204,7 @@ def test_logs_follow_a_replica_into_its_next_pod(cluster):
     assert logs.returncode == 0
 
 
+@pytest.mark.own_operator
 def test_an_operator_with_a_new_key_replaces_the_pods_at_no_cost(cluster, tmp_path):
     start(
         cluster, "Path('started').touch()\nattempt == 2 or gate('never')", workers=1, retry=0, lost_after="5s"

@@ -30,6 +30,7 @@ def test_a_job_finishes_on_the_other_nodes_and_why_names_the_broken_one(cluster)
 
 
 @pytest.mark.slow
+@pytest.mark.own_operator
 def test_the_next_job_keeps_off_that_node_until_an_administrator_clears_it(cluster):
     cluster.operator.kill()
     cluster.operator.arguments.append("--device-fault-ttl=2h")

@@ -143,6 +143,7 @@ def test_a_crash_on_a_cordoned_node(cluster):
 
 @pytest.mark.soak
 @in_every_shape
+@pytest.mark.own_operator
 def test_operator_killed_before_a_restart(train, cluster):
     training = train()
     cluster.operator.kill()
@@ -152,6 +153,7 @@ def test_operator_killed_before_a_restart(train, cluster):
 
 
 @in_every_shape
+@pytest.mark.own_operator
 def test_operator_killed_after_each_write_of_a_restart(train, cluster):
     training = train()
     cluster.operator.kill()
@@ -165,6 +167,7 @@ def test_operator_killed_after_each_write_of_a_restart(train, cluster):
 
 @pytest.mark.soak
 @in_every_shape
+@pytest.mark.own_operator
 def test_operator_killed_after_a_restart(train, cluster):
     training = train()
     training.signal_victim(signal.SIGKILL)
@@ -177,6 +180,7 @@ def test_operator_killed_after_a_restart(train, cluster):
 
 @pytest.mark.soak
 @pytest.mark.parametrize("spare_pods", [1, 2], ids=["on two nodes", "on one node"])
+@pytest.mark.own_operator
 def test_operator_cut_off_from_every_agent_for_a_minute_and_then_a_node_lost(cluster, spare_pods):
     port = cluster.operator.arguments[0].rpartition(":")[2]
     rule = ("ipproto", "tcp", "sport", port, "blackhole")

@@ -151,6 +151,7 @@ def test_one_training_through_every_planned_stop_on_the_cluster(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.own_operator
 def test_an_eviction_while_no_operator_runs_still_saves(cluster):
     training = Resumable(cluster, python_role(cluster, TRAINEE, str(cluster.folder), replicas=2))
     cluster.operator.kill()
