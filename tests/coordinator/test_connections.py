@@ -17,8 +17,7 @@ from torchrelay.coordinator.relay import Relay
 from torchrelay.coordinator.server import STANDBY
 from torchrelay.kube import static_config
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.operator import listen
-from torchrelay.operator.coordinator_endpoint import bind_address
+from torchrelay.operator.coordinator_endpoint import bind_address, key_in_file, listen
 from torchrelay.protocol.messages import (
     VERSION,
     Assignment,
@@ -35,7 +34,7 @@ CRASHED = Report(ready=True, attempt=1, endings=[RankExit(0, signal="SIGKILL")])
 
 
 def listener(key_file):
-    return listen(static_config("https://127.0.0.1:1"), ("127.0.0.1", 0), key_file)
+    return listen(static_config("https://127.0.0.1:1"), ("127.0.0.1", 0), key_in_file(key_file))
 
 
 class Scene:
@@ -50,7 +49,7 @@ class Scene:
             may_send_orders=lambda: self.leads,
             standby_token=self.listener.standby_token,
         )
-        self.port = self.listener.endpoint.port
+        self.port = self.listener.address.port
         """Where agents connect."""
         self.changes, self.tokens, self.writers = Counter(), {}, []
         for job in "ab":
@@ -112,7 +111,7 @@ def test_news_wakes_the_planner_and_a_heartbeat_does_not(play):
         say, reader = await scene.agent()
         await say(Report(ready=True, progress=Progress(elapsed=5, step=9)))
         assert (scene.changes, scene.coordinator.contacts("a")["a0"].report.progress.step) == ({"a": 1}, 9)
-        scene.coordinator.direct("a", {"a0": Order(3)})
+        scene.coordinator.set_orders("a", {"a0": Order(3)})
         assert decode_order(await reader.readline()) == Order(3)
         assert await say(CRASHED) == Order(3)
         assert scene.changes == {"a": 2}
@@ -201,7 +200,7 @@ def test_an_agent_that_does_not_read_is_cut_off(play):
         scene.writers[0].transport.pause_reading()
         for attempt in range(1, 1000):
             assignment = Assignment(0, 1, 0, 1, "", 0, reason="x" * 50_000)
-            scene.coordinator.direct("a", {"a0": Order(attempt, assignment)})
+            scene.coordinator.set_orders("a", {"a0": Order(attempt, assignment)})
         assert not scene.coordinator.contacts("a")["a0"].connected
 
     play(story)
@@ -211,7 +210,7 @@ def test_a_replica_that_no_longer_leads_gives_no_order(play):
     async def story(scene):
         (_, directed), (_, answered) = await scene.agent("a", "a0"), await scene.agent("a", "a1")
         scene.leads = False
-        scene.coordinator.direct("a", {"a0": Order(3)})
+        scene.coordinator.set_orders("a", {"a0": Order(3)})
         scene.writers[1].write(encode(Report()))
         assert await directed.read() == await answered.read() == b""
 
@@ -221,7 +220,7 @@ def test_a_replica_that_no_longer_leads_gives_no_order(play):
 @asynccontextmanager
 async def through_a_standby(scene):
     with socket.create_server(("127.0.0.1", 0)) as listening:
-        relay = Relay(listening, scene.listener.endpoint.fingerprint, scene.listener.standby_token)
+        relay = Relay(listening, scene.listener.address.fingerprint, scene.listener.standby_token)
         relay.follow(("127.0.0.1", scene.port))
         running, scene.port = asyncio.create_task(relay.run()), listening.getsockname()[1]
         try:
@@ -235,7 +234,7 @@ def test_a_standby_forwards_agents_until_the_leader_changes(play):
     async def story(scene):
         async with through_a_standby(scene) as relay:
             say, reader = await scene.agent()
-            scene.coordinator.direct("a", {"a0": Order(3)})
+            scene.coordinator.set_orders("a", {"a0": Order(3)})
             assert decode_order(await reader.readline()) == Order(3)
             large = Report(cold_reason="x" * 200_000)
             assert await say(large) == Order(3)
@@ -270,7 +269,7 @@ def test_the_key_is_private_and_outlasts_the_process(tmp_path):
     for _ in range(2):
         made = listener(key_file)
         made.socket.close()
-        fingerprints.add(made.endpoint.fingerprint)
+        fingerprints.add(made.address.fingerprint)
     assert (len(fingerprints), key_file.stat().st_mode & 0o077) == (1, 0)
     key_file.write_text("not a key")
     with pytest.raises(TorchrelayError, match="remove it to get a new one"):
@@ -279,7 +278,7 @@ def test_the_key_is_private_and_outlasts_the_process(tmp_path):
 
 def test_a_port_that_is_taken_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(TorchrelayError, match="--advertise"):
-        listen(static_config("https://127.0.0.1:1"), taken.getsockname(), tmp_path / "key.pem")
+        listen(static_config("https://127.0.0.1:1"), taken.getsockname(), key_in_file(tmp_path / "key.pem"))
 
 
 def test_a_host_that_cannot_be_a_name_is_named():
@@ -294,8 +293,8 @@ def test_a_host_that_cannot_be_a_name_is_named():
 )
 def test_it_is_cut_off_when_most_nodes_of_all_jobs_are_silent(play, monkeypatch, nodes, heard, is_cut_off):
     async def story(scene):
-        scene.coordinator.locate("a", {"a0": nodes[0], "a1": nodes[1]})
-        scene.coordinator.locate("b", {"b0": nodes[2], "b1": nodes[3]})
+        scene.coordinator.set_nodes("a", {"a0": nodes[0], "a1": nodes[1]})
+        scene.coordinator.set_nodes("b", {"b0": nodes[2], "b1": nodes[3]})
         later = datetime.now(timezone.utc) + timedelta(seconds=15)
         monkeypatch.setattr("torchrelay.coordinator.server._now", lambda: later)
         for pod in heard:

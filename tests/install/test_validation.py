@@ -13,7 +13,7 @@ from tests.support.backends import api_path
 from tests.support.manifests import job, role
 from torchrelay.dialects.registry import normalise
 from torchrelay.install.crds import as_replacement, crds_for, render_crds
-from torchrelay.install.installation import apply, path_of, read
+from torchrelay.install.lifecycle import apply, path_of, read
 from torchrelay.kube import Api, find_config
 from torchrelay.model.errors import InvalidJob
 

@@ -1,4 +1,4 @@
-"""What both clients make of bytes that follow a response."""
+"""What both clients make of a broken response, and of bytes that follow a response."""
 
 import asyncio
 import json
@@ -16,6 +16,10 @@ EMPTY = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 
 def raw(data):
     return lambda handler: handler.wfile.write(data)
+
+
+def connections(server):
+    return len({request.client_port for request in server.requests})
 
 
 def post_twice(config):
@@ -36,16 +40,43 @@ def test_an_unrequested_response_is_not_taken_for_the_next_one(post_twice):
     with Server() as server:
         server.will(raw(CREATED + b"HTTP/1.1 408 Timeout\r\nContent-Length: 4\r\n\r\nidle"))
         assert post_twice(static_config(server.url)) == [b"[]", b"{}"]
+    assert connections(server) == 2
 
 
 def test_garbage_after_a_response_never_causes_a_second_post():
     with Server() as server:
         server.will(raw(CREATED + b"garbage"))
         assert post_twice_blocking(static_config(server.url)) == [b"[]", b"{}"]
+        assert connections(server) == 2
         server.will(raw(CREATED + b"garbage"))
         with pytest.raises(Unreachable, match="POST may have been applied"):
             post_twice(static_config(server.url))
     assert len(server.requests) == 3
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        pytest.param(b"garbage\r\n\r\n", id="no status line"),
+        pytest.param(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\ngarbage\r\n", id="a bad chunk"),
+        pytest.param(CREATED[:-1], id="cut short"),
+    ],
+)
+def test_the_connection_of_a_broken_response_is_not_used_again(response):
+    async def scenario(config):
+        async with AsyncApi(config) as api:
+            with pytest.raises(Unreachable):
+                await api.request("POST", "/pods", timeout=0.5)
+            return await api.request("POST", "/pods")
+
+    with Server() as server, closing(Api(static_config(server.url))) as api:
+        server.will(raw(response))
+        with pytest.raises(Unreachable):
+            api.request("POST", "/pods", timeout=0.5)
+        assert api.request("POST", "/pods") == {}
+        server.will(raw(response))
+        assert asyncio.run(scenario(api.config)) == b"{}"
+    assert connections(server) == 4
 
 
 def test_a_proxy_that_spoils_its_tunnel_is_an_ordinary_failure():

@@ -35,8 +35,8 @@ def test_a_retry_is_held_back_too_once_the_write_is_no_longer_allowed(server, co
         return len(looks) not in (2, 3)
 
     async def scenario():
-        async with AsyncApi(configure()) as api:
-            await api.request("POST", "/pods", body={}, allowed=allowed)
+        async with AsyncApi(configure(), may_write=allowed) as api:
+            await api.request("POST", "/pods", body={})
 
     server.will(refuse(429, headers={"Retry-After": "0"}), reply({}))
     asyncio.run(scenario())
@@ -50,11 +50,9 @@ def test_a_write_is_checked_after_connecting_and_sends_nothing_if_it_is_not_allo
         return not plain_server.requests  # It turns false while the tunnel is being opened.
 
     async def scenario():
-        async with AsyncApi(configure(cluster={"proxy-url": plain_server.url})) as api:
-            checked = asyncio.Event()
-            write = asyncio.create_task(
-                api.request("DELETE", "/pods/a", allowed=lambda: checked.set() or allowed())
-            )
+        config, checked = configure(cluster={"proxy-url": plain_server.url}), asyncio.Event()
+        async with AsyncApi(config, may_write=lambda: checked.set() or allowed()) as api:
+            write = asyncio.create_task(api.request("DELETE", "/pods/a"))
             for _ in range(2):
                 await checked.wait()
                 checked.clear()

@@ -3,7 +3,7 @@ from itertools import islice
 import pytest
 
 from tests.kube.servers import chunks, event, hang_up, page, pod, refuse, status, stay_silent
-from torchrelay.kube import ApiError, Unreachable, request, watch
+from torchrelay.kube import ApiError, Unreachable, client, request
 
 SYNCED = ("SYNCED", {})
 
@@ -67,7 +67,7 @@ def test_early_refusals_are_not_retried(server, api, answers):
     ("answer", "error"), [(refuse(503), ApiError), (hang_up, Unreachable), (chunks(), Unreachable)]
 )
 def test_a_long_outage_raises(server, api, monkeypatch, answer, error):
-    monkeypatch.setattr(watch, "OUTAGE_SECONDS", 0.05)
+    monkeypatch.setattr(client, "OUTAGE_SECONDS", 0.05)
     server.will(page(1))
     server.default = answer
     with pytest.raises(error):

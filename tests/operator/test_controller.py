@@ -16,9 +16,8 @@ from torchrelay.kube import find_config
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.model.meta import controller_reference
 from torchrelay.operator.controller import Controller
-from torchrelay.operator.informers import OwnedInformers
+from torchrelay.operator.informers.children import OwnedInformers
 from torchrelay.operator.informers.jobs import JobInformer, StaleJob
-from torchrelay.operator.reconciler import Observer
 from torchrelay.operator.writes import WriteFactory
 
 UNSCHEDULED = role(pod={"schedulerName": "nobody"})
@@ -125,12 +124,8 @@ def test_what_is_forbidden_costs_one_line_and_is_taken_up_once_allowed(idle_clus
 def test_a_controller_writes_only_while_it_leads_and_may(idle_cluster):
     cluster, heard, checks = idle_cluster, [], []
 
-    class Heard(Observer):
-        def recorded(self, before, after):
-            heard.append((after.name, len(before.status.conditions), len(after.status.conditions)))
-
-        def job_deleted(self, outline):
-            heard.append(outline.name)
+    def status_stored(before, after):
+        heard.append((after.name, len(before.status.conditions), len(after.status.conditions)))
 
     def may_write():
         checks.append(allowed)
@@ -138,14 +133,15 @@ def test_a_controller_writes_only_while_it_leads_and_may(idle_cluster):
 
     async def scenario(listener):
         nonlocal allowed
-        async with AsyncApi(find_config()) as api:
-            parts = (api, cluster.namespace, plan.PlannerConfig(), Coordinator(listener))
-            controller = Controller(*parts, observer=Heard(), may_write=may_write)
+        async with AsyncApi(find_config(), may_write=may_write) as api:
+            controller = Controller(api, cluster.namespace, plan.PlannerConfig(), Coordinator(listener))
+            controller.metrics.status_stored = status_stored
+            controller.metrics.job_deleted = lambda outline: heard.append(outline.name)
             watching = asyncio.create_task(controller.watch())
             for name in ("first", "second"):
                 allowed, before = False, set(finalizers(cluster))
                 create(cluster, "pytorchjobs", job(name, master=UNSCHEDULED))
-                await eventually(lambda name=name: name in {each.name for each in controller.outlines()})
+                await eventually(lambda name=name: name in {each.key.name for each in controller._jobs})
                 checks.clear()
                 leading = asyncio.create_task(controller.lead())
                 await eventually(lambda: len(checks) > 5)
@@ -172,17 +168,14 @@ def test_a_write_made_for_an_older_view_changes_nothing_and_is_no_error(idle_clu
 
     async def scenario():
         async with AsyncApi(find_config()) as api:
-            jobs = JobInformer(api, cluster.namespace, lambda: True, lambda *_: None)
+            jobs = JobInformer(api, cluster.namespace, lambda *_: None)
             owned = OwnedInformers(api, cluster.namespace, "", lambda *_: None, lambda: None)
             for cache in (*jobs.informers.values(), *owned.pods.informers):
                 listing = asyncio.create_task(cache.run())
                 await cache.synced.wait()
                 listing.cancel()  # The view stays as it is now.
             [stored], [pod] = jobs, owned.pods.informers[1].values()
-            seen, writes = (
-                jobs.job(stored),
-                WriteFactory(api, plan.PlannerConfig(), jobs, owned, lambda: True),
-            )
+            seen, writes = jobs.job(stored), WriteFactory(api, plan.PlannerConfig(), jobs, owned)
 
             for value in ("applied", "too late"):
                 await writes.of(seen, plan.PatchJob({"metadata": {"annotations": {"a": value}}})).send()

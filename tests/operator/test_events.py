@@ -23,7 +23,7 @@ def test_an_event_outlasts_throttling_and_an_outage_under_one_name(monkeypatch):
 
     async def scenario(server):
         async with AsyncApi(static_config(server.url)) as api:
-            recorder = EventRecorder(api, lambda: True)
+            recorder = EventRecorder(api)
             recorder.record(subject, [first, first, second])
             running = asyncio.create_task(recorder.run())
             while server.script:

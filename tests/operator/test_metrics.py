@@ -11,8 +11,13 @@ from torchrelay.model.job import Job, Role
 from torchrelay.model.meta import Meta
 from torchrelay.model.status import Condition, JobStatus, ReplicaStatus
 from torchrelay.model.supervision import Attempt, Cause, Supervision
-from torchrelay.operator.metrics.inherited import MAX_EMPTY_NAMESPACES, LegacyMetrics, counters_to_increment
-from torchrelay.operator.metrics.jobs import MAX_JOBS, JobGauges
+from torchrelay.operator.metrics import (
+    MAX_EMPTY_NAMESPACES,
+    MAX_JOBS,
+    JobGauges,
+    LegacyMetrics,
+    counters_to_increment,
+)
 from torchrelay.protocol.messages import Contact, Progress, Report
 
 NOW = datetime(2030, 1, 1, tzinfo=timezone.utc)
@@ -87,20 +92,20 @@ def test_counters(before, after, counted):
 
 
 def test_kubedls_jobs_count_under_kubedls_names_until_they_are_deleted():
-    inherited = LegacyMetrics()
+    legacy = LegacyMetrics()
     steps = [status(), status("Created"), *(status("Created", "Running", active=n) for n in (1, 2, 1, 2))]
     jobs = [job("theirs", each, api_version=KUBEDL.API_VERSION) for each in steps]
     for seconds, (before, after) in enumerate(pairwise(jobs)):
-        inherited.recorded(before, after, NOW + timedelta(seconds=seconds))
+        legacy.status_stored(before, after, NOW + timedelta(seconds=seconds))
 
     def read(name, label="kind"):
-        return series(inherited.families(jobs[-1:]), name, label)
+        return series(legacy.families(jobs[-1:]), name, label)
 
     assert read("kubedl_jobs_created") == read("kubedl_jobs_running") == {"pytorchjob": 1}
     assert read("training_operator_jobs_created_total") == {}
     assert read("kubedl_jobs_first_pod_launch_delay_seconds_sum", "name") == {"theirs": 8}
     assert read("kubedl_jobs_all_pods_launch_delay_seconds_sum", "name") == {"theirs": 9}
-    inherited.deleted(jobs[-1])
+    legacy.deleted(jobs[-1])
     assert read("kubedl_jobs_deleted") == {"pytorchjob": 1}
     assert read("kubedl_jobs_all_pods_launch_delay_seconds_sum") == {}
 
@@ -145,9 +150,9 @@ def test_past_the_limit_the_smallest_jobs_have_no_series():
 
 
 def test_namespaces_that_come_and_go_leave_a_bounded_number_of_series():
-    inherited, staying = LegacyMetrics(), job("staying", status())
-    inherited.deleted(staying)
+    legacy, staying = LegacyMetrics(), job("staying", status())
+    legacy.deleted(staying)
     for number in range(MAX_EMPTY_NAMESPACES + 5):
-        inherited.deleted(replace(staying, metadata=Meta(name="gone", namespace=f"ci-{number}")))
-    counts = series(inherited.families([staying]), "training_operator_jobs_deleted_total", "job_namespace")
+        legacy.deleted(replace(staying, metadata=Meta(name="gone", namespace=f"ci-{number}")))
+    counts = series(legacy.families([staying]), "training_operator_jobs_deleted_total", "job_namespace")
     assert counts == {"team": 1} | {f"ci-{number + 5}": 1 for number in range(MAX_EMPTY_NAMESPACES)}

@@ -91,13 +91,13 @@ async def test_a_new_plan_repeats_nothing_and_withdraws_what_it_no_longer_wants(
 
 
 @in_a_scene
-async def test_echoes_bring_a_job_back_once_when_all_have_come(scene):
+async def test_a_job_is_queued_once_when_the_watch_has_shown_all_its_writes(scene):
     await scene.plan_pods(key("a"), 3)
     await scene.answer()
     for number in range(3):
         assert len(scene.queue) == 0
-        assert scene.writer.saw(key("a"), "Pod", f"a-{number}")
-        scene.writer.plan_when_settled(key("a"))
+        assert scene.writer.observe_change(key("a"), "Pod", f"a-{number}")
+        scene.writer.enqueue_when_settled(key("a"))
     assert len(scene.queue) == 1
 
 

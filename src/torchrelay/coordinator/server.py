@@ -83,7 +83,7 @@ class Coordinator:
         self._listener = listener
         self._tls = tls
         self._may_send_orders = may_send_orders
-        self._standby_credential = standby_token and digest(standby_token)
+        self._standby_credential = standby_token and _digest(standby_token)
         self._jobs: dict[str, _JobState] = {}
         self._unauthenticated: dict[LineConnection, str] = {}
         """Connections with no valid hello yet, oldest first, with their addresses."""
@@ -123,7 +123,7 @@ class Coordinator:
         self._listening_since = _now()
 
     def expect_reconnects(self) -> None:
-        """Excuse silences while agents may be dialling a replica that does not answer.
+        """Ignore missed heartbeats while agents may be dialling a replica that does not answer.
 
         A job's silence counts again once all its pods have been heard, or after a minute.
         """
@@ -144,7 +144,7 @@ class Coordinator:
             if connection := job.connections.pop(pod, None):
                 connection.close("its pod is gone")
 
-    def locate(self, job_uid: str, nodes: Mapping[str, str]) -> None:
+    def set_nodes(self, job_uid: str, nodes: Mapping[str, str]) -> None:
         """Note the node of each of an admitted job's pods whose agent should be running."""
         self._jobs[job_uid].nodes = nodes
 
@@ -161,7 +161,7 @@ class Coordinator:
     def departed(self, job_uid: str) -> dict[str, Contact]:
         return dict(self._jobs[job_uid].departed) if job_uid in self._jobs else {}
 
-    def direct(self, job_uid: str, orders: Mapping[str, Order]) -> None:
+    def set_orders(self, job_uid: str, orders: Mapping[str, Order]) -> None:
         """Replace a job's orders, and send those that changed."""
         if job := self._jobs.get(job_uid):
             before, job.orders = job.orders, {pod: _encode(order) for pod, order in orders.items()}
@@ -213,7 +213,7 @@ class Coordinator:
         connection.on_line, connection.max_line_bytes = partial(self._on_hello, connection), MAX_HELLO_BYTES
         self._unauthenticated[connection] = address
         if len(self._unauthenticated) > _MAX_UNAUTHENTICATED:
-            # The address with the most pays, so that a flood crowds out only those who share it.
+            # Evict from the busiest address, so that a flood crowds out only peers that share its address.
             [(busiest, _)] = Counter(self._unauthenticated.values()).most_common(1)
             oldest = next(each for each, source in self._unauthenticated.items() if source == busiest)
             oldest.close("too many have not said hello")
@@ -221,10 +221,10 @@ class Coordinator:
     def _on_hello(self, connection: LineConnection, line: bytes) -> None:
         hello = read_hello(line)
         job = self._jobs.get(hello.job_uid)
-        if hello.job_uid == STANDBY and token_matches(hello.token, self._standby_credential):
+        if hello.job_uid == STANDBY and _token_matches(hello.token, self._standby_credential):
             self._standbys.add(connection)
             connection.on_line = lambda _: None
-        elif job and token_matches(hello.token, job.credential):
+        elif job and _token_matches(hello.token, job.credential):
             _check_membership(job, hello.pod_uid)
             if older := job.unreported.get(hello.pod_uid):
                 older.close("its agent has connected again")
@@ -259,7 +259,7 @@ class Coordinator:
 
     def _on_close(self, connection: LineConnection, cause: str) -> None:
         if connection in self._standbys:
-            # The agents that it was forwarding have lost their way too.
+            # The agents that it was forwarding must reconnect.
             self._standbys.remove(connection)
             self.expect_reconnects()
             log.info("lost touch with a standby", extra={"cause": cause})
@@ -330,12 +330,12 @@ def new_credential() -> tuple[str, dict[str, bytes]]:
     Only the hash goes in the job's status, so reading the status gives no access.
     """
     token = secrets.token_hex(32)
-    return digest(token), {launch.TOKEN_FILE: token.encode(), launch.BUNDLE_FILE: _bundle()}
+    return _digest(token), {launch.TOKEN_FILE: token.encode(), launch.BUNDLE_FILE: _bundle()}
 
 
-def token_matches(token: str, credential: str) -> bool:
-    return hmac.compare_digest(digest(token).encode(), credential.encode())
+def _token_matches(token: str, credential: str) -> bool:
+    return hmac.compare_digest(_digest(token).encode(), credential.encode())
 
 
-def digest(token: str) -> str:
+def _digest(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()

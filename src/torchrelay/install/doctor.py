@@ -1,7 +1,6 @@
 """The checks of `torchrelay doctor`. They change nothing, and delete the one pod that they start."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -9,16 +8,17 @@ from typing import NamedTuple
 from torchrelay.install import rbac
 from torchrelay.install.conflicts import find_conflicts
 from torchrelay.install.crds import crds_for, is_established
-from torchrelay.install.installation import (
+from torchrelay.install.lifecycle import (
     OperatorInstallation,
     at_most_one,
     installations,
     pod_problems,
     read,
-    request_or_none,
+    watch_object,
 )
 from torchrelay.install.manifests import COORDINATOR_PORT, LABELS, NAME, coordinator_host, restricted
 from torchrelay.kube import Api, ApiError, Resource
+from torchrelay.kube.errors import suppress_status
 from torchrelay.kube.resources import LEASES, PODS
 from torchrelay.model.meta import Manifest
 
@@ -69,11 +69,8 @@ def run_checks(
         return
     home, watched = (found.namespace, found.settings.watch_namespace) if found else ("", namespace or "")
     if found is None:
-        where = f" for {namespace}" if namespace else ""
-        yield (
-            "operator",
-            CheckResult(FAIL, f"none is installed{where}; run 'torchrelay install --image IMAGE'"),
-        )
+        missing = f"none is installed for {namespace}" if namespace else "none is installed"
+        yield "operator", CheckResult(FAIL, f"{missing}; run 'torchrelay install --image IMAGE'")
         yield "rivals", _check_conflicts(api, home, watched)
         return
     yield "rights", _run_check(partial(_check_rbac, api, found))
@@ -169,8 +166,8 @@ def _denied(api: Api, home: str, permission: rbac.Permission, namespace: str) ->
     for group, target, verb in product(rule["apiGroups"], rule["resources"], rule["verbs"]):
         resource, slash, subresource = target.partition("/")
         act = {"group": group, "resource": resource, "subresource": subresource, "verb": verb}
-        question = subject | {"resourceAttributes": act | {"namespace": namespace, "name": permission.name}}
-        if not api.request("POST", path, body={"spec": question})["status"]["allowed"]:
+        review = subject | {"resourceAttributes": act | {"namespace": namespace, "name": permission.name}}
+        if not api.request("POST", path, body={"spec": review})["status"]["allowed"]:
             yield f"{verb} {resource}{group and '.'}{group}{slash}{subresource}"
 
 
@@ -203,10 +200,7 @@ def _check_operator(api: Api, installation: OperatorInstallation, seconds: float
 def _leader(api: Api, namespace: str, seconds: float) -> str | None:
     """Return the pod that is seen to renew the Lease, or None. Watching needs no agreement of clocks."""
     synced = False
-    watch = api.watch(
-        LEASES.path(namespace), params={"fieldSelector": f"metadata.name={rbac.LEASE}"}, timeout=seconds
-    )
-    with closing(watch):
+    with watch_object(api, LEASES.path(namespace), rbac.LEASE, seconds) as watch:
         for change, lease in watch:
             if synced and change != "DELETED" and (holder := lease["spec"].get("holderIdentity")):
                 return str(holder).partition("_")[0]  # The pod's name.
@@ -229,8 +223,8 @@ def _check_coordinator(
     home = installation.namespace
     address = f"{coordinator_host(home)}:{COORDINATOR_PORT}"
     try:
-        problem = why_unreachable(api, installation, source, seconds)
-    except ProbeNotRun as error:
+        problem = _run_probe(api, installation, source, seconds)
+    except _ProbeNotRun as error:
         return CheckResult(
             FAIL,
             f"no pod with the operator's image could run in {source} ({error}); fix that, and try again",
@@ -250,13 +244,11 @@ def _reinstall(installation: OperatorInstallation) -> str:
     return f"run 'torchrelay install -n {installation.namespace}'"
 
 
-class ProbeNotRun(Exception):
+class _ProbeNotRun(Exception):
     """The probe pod never ran."""
 
 
-def why_unreachable(
-    api: Api, installation: OperatorInstallation, namespace: str, seconds: float
-) -> str | None:
+def _run_probe(api: Api, installation: OperatorInstallation, namespace: str, seconds: float) -> str | None:
     """Return why a pod in `namespace` cannot reach the coordinator, or None if it can.
 
     The probe pod uses the operator's image, and is always deleted.
@@ -276,30 +268,26 @@ def why_unreachable(
         "imagePullSecrets": settings.image_pull_secrets or None,
         "tolerations": settings.tolerations,
     }
-    metadata = {"generateName": "torchrelay-doctor-", "labels": LABELS}
-    name = api.request("POST", PODS.path(namespace), body={"metadata": metadata, "spec": spec})["metadata"][
-        "name"
-    ]
+    pod = {"metadata": {"generateName": "torchrelay-doctor-", "labels": LABELS}, "spec": spec}
+    name = api.request("POST", PODS.path(namespace), body=pod)["metadata"]["name"]
     try:
-        return _outcome(api, namespace, name, seconds)
+        return _wait_for_probe(api, namespace, name, seconds)
     finally:
-        request_or_none(api, "DELETE", PODS.path(namespace, name))
+        with suppress_status(404):
+            api.request("DELETE", PODS.path(namespace, name))
 
 
-def _outcome(api: Api, namespace: str, name: str, seconds: float) -> str | None:
+def _wait_for_probe(api: Api, namespace: str, name: str, seconds: float) -> str | None:
     problem = f"it has not run within {seconds:g} s"
-    watch = api.watch(
-        PODS.path(namespace), params={"fieldSelector": f"metadata.name={name}"}, timeout=seconds
-    )
-    with closing(watch):
+    with watch_object(api, PODS.path(namespace), name, seconds) as watch:
         for pod in (pod for _, pod in watch if pod):
             problem = next(pod_problems(pod), problem)
             # By container, as an injected sidecar keeps the pod running.
             for container in pod["status"].get("containerStatuses", ()):
                 if container["name"] == "probe" and (terminated := container["state"].get("terminated")):
                     if terminated["exitCode"] not in (0, 1):
-                        raise ProbeNotRun(problem)
+                        raise _ProbeNotRun(problem)
                     return problem if terminated["exitCode"] else None
                 if container["state"].get("waiting", {}).get("reason") in _FATAL_REASONS:
-                    raise ProbeNotRun(problem)
-    raise ProbeNotRun(problem)
+                    raise _ProbeNotRun(problem)
+    raise _ProbeNotRun(problem)

@@ -41,14 +41,10 @@ def render(settings: Settings, namespace: str) -> list[Manifest]:
     """Return the manifests, in the order to apply them."""
     home = [_default_namespace()] if namespace == DEFAULT_NAMESPACE else []
     objects = [item for items in templates().values() for item in items]
-    return home + fill_values(objects, settings, namespace)
-
-
-def fill_values(objects: list[Any], settings: Settings, namespace: str) -> list[Manifest]:
     values = settings.values
     record = json.dumps(values, sort_keys=True, separators=(",", ":"))
     manifests: list[Manifest] = fill(objects, values | {"namespace": namespace, "values": record})
-    return manifests
+    return home + manifests
 
 
 def templates() -> dict[str, list[Any]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 PLACEHOLDER = re.compile(r"<<(\w+)>>")
+_EMPTY: tuple[object, ...] = ("", [], {})
 
 
 def placeholder(name: str) -> str:
@@ -45,9 +46,7 @@ def fill(part: Any, values: Mapping[str, Any]) -> Any:
     if isinstance(part, dict):
         filled = {key: fill(value, values) for key, value in part.items()}
         return {
-            key: value
-            for key, value in filled.items()
-            if not (is_placeholder(part[key]) and _is_empty(value))
+            key: value for key, value in filled.items() if not (is_placeholder(part[key]) and value in _EMPTY)
         }
     if isinstance(part, list):
         return list(_fill_items(part, values))
@@ -66,7 +65,3 @@ def _fill_items(items: list[Any], values: Mapping[str, Any]) -> Iterator[Any]:
             yield from fill(item, values) if is_placeholder(item) else [fill(item, values)]
         elif item.condition.holds(values):
             yield from _fill_items(item.items, values)
-
-
-def _is_empty(value: object) -> bool:
-    return value in ("", [], {})

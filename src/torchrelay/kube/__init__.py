@@ -5,8 +5,8 @@
 """
 
 from torchrelay.kube.client import Api
-from torchrelay.kube.config import Config, static_config
-from torchrelay.kube.config.loader import find_config
+from torchrelay.kube.config import Config
+from torchrelay.kube.config.loader import find_config, static_config
 from torchrelay.kube.errors import ApiError, ConfigError, KubeError, Unreachable
 from torchrelay.kube.resources import Resource
 

@@ -13,9 +13,8 @@ from yarl import URL
 
 from torchrelay.kube.config import Config
 from torchrelay.kube.config.credentials import Credential
-from torchrelay.kube.errors import ApiError, KubeError, Unreachable
+from torchrelay.kube.errors import ApiError, Unreachable
 from torchrelay.kube.request import (
-    ANY_JSON,
     DEFAULT_TIMEOUT,
     JSON,
     Params,
@@ -40,7 +39,7 @@ class AsyncApi:
     """An API client to use in `async with`. Every failure is a KubeError.
 
     `qps` limits the requests per second, after a first `burst`. Streams do not count. `notify` gets the
-    server's warnings.
+    server's warnings. Every request but a GET is held back while `may_write()` is false.
     """
 
     def __init__(
@@ -50,53 +49,29 @@ class AsyncApi:
         burst: int | None = None,
         *,
         notify: Callable[[str], None] | None = None,
+        may_write: Callable[[], bool] = lambda: True,
     ) -> None:
         self.config = config
+        self.may_write = may_write
         self._warnings = WarningHandler(notify)
         self._limiter = RateLimiter(qps, burst or math.ceil(qps)) if qps else None
-        self._session: aiohttp.ClientSession | None = None
         self._renewing = asyncio.Lock()
-
-    async def __aenter__(self) -> "AsyncApi":
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),  # Callers limit themselves, and watches never end.
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
         )
+
+    async def __aenter__(self) -> "AsyncApi":
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            await session.close()
+        await self._session.close()
 
-    async def request(
-        self,
-        method: str,
-        path: str,
-        *,
-        params: Params | None = None,
-        body: object = None,
-        content_type: str = JSON,
-        timeout: float = DEFAULT_TIMEOUT,
-        accept: str = ANY_JSON,
-        allowed: Callable[[], bool] = lambda: True,
-    ) -> bytes:
-        """Send a request and return the response's raw body.
-
-        A write is held back while `allowed()` is false. A POST or PATCH that may have arrived is not resent.
-        """
-        request = Request(
-            self.config,
-            method,
-            path,
-            params=params,
-            body=body,
-            content_type=content_type,
-            timeout=timeout,
-            accept=accept,
-        )
-        response = await self._open(request, allowed=allowed)
+    async def request(self, method: str, path: str, **options: Any) -> bytes:
+        """Send a request and return the response's raw body. `options` are those of `Request`."""
+        request = Request(self.config, method, path, **options)
+        response = await self._open(request)
         content = await _read_all(request, response)
         if response.headers.get("Content-Type", "").startswith("text/html"):
             raise not_the_api(self.config.server)
@@ -122,7 +97,7 @@ class AsyncApi:
         request = Request(self.config, "GET", path, params=params)
         options = self._options(request, await self._credential(), compressed=False)
         try:
-            opening = self._open_session().ws_connect(protocols=protocols, max_msg_size=0, **options)
+            opening = self._session.ws_connect(protocols=protocols, max_msg_size=0, **options)
             socket = await asyncio.wait_for(opening, request.seconds_left())
         except aiohttp.WSServerHandshakeError as error:
             refused = request.target.partition("?")[0]
@@ -132,19 +107,13 @@ class AsyncApi:
         async with socket:
             yield socket
 
-    async def _open(
-        self,
-        request: Request,
-        *,
-        allowed: Callable[[], bool] = lambda: True,
-        read_timeout: float | None = None,
-    ) -> aiohttp.ClientResponse:
+    async def _open(self, request: Request, read_timeout: float | None = None) -> aiohttp.ClientResponse:
         """Return a 2xx response with its body unread. Only a stream has a `read_timeout`."""
         credential = await self._credential()
         while True:
             if self._limiter and read_timeout is None:
                 await self._limiter.wait()
-            response = await self._attempt(request, credential, allowed, read_timeout)
+            response = await self._attempt(request, credential, read_timeout)
             warnings = ", ".join(response.headers.getall("Warning", ()))
             self._warnings.handle(warnings.encode(errors="surrogateescape"))
             if 200 <= response.status < 300:
@@ -161,31 +130,21 @@ class AsyncApi:
                 raise error
 
     async def _attempt(
-        self,
-        request: Request,
-        credential: Credential,
-        allowed: Callable[[], bool],
-        read_timeout: float | None,
+        self, request: Request, credential: Credential, read_timeout: float | None
     ) -> aiohttp.ClientResponse:
         """Send the request. aiohttp resends an idempotent one once if the connection closes."""
-        session = self._open_session()
         options = self._options(request, credential, compressed=read_timeout is None)
-        body = None if request.method == "GET" else _GatedBody(request.body or b"", allowed)
+        body = None if request.method == "GET" else _GatedBody(request.body or b"", self.may_write)
         if read_timeout is None:
             timeout = aiohttp.ClientTimeout(total=request.seconds_left(), ceil_threshold=math.inf)
         else:
             timeout = aiohttp.ClientTimeout(connect=request.seconds_left(), sock_read=read_timeout)
         try:
-            return await session.request(
+            return await self._session.request(
                 request.method, data=body, timeout=timeout, allow_redirects=False, **options
             )
         except _TRANSPORT_ERRORS as error:
             raise _unreachable(request, error, sent=bool(body and body.was_sent)) from None
-
-    def _open_session(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            raise KubeError("this AsyncApi is not open; use it inside `async with`")
-        return self._session
 
     def _options(self, request: Request, credential: Credential, *, compressed: bool) -> dict[str, Any]:
         """Return aiohttp's arguments for the URL, headers, TLS and proxy."""

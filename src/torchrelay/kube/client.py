@@ -1,26 +1,30 @@
 """The blocking Kubernetes client."""
 
+import math
 import threading
-from collections.abc import Callable, Generator
+import time
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from torchrelay.kube import list_watch
 from torchrelay.kube.config import Config
-from torchrelay.kube.errors import ApiError
-from torchrelay.kube.list_watch import Pager
+from torchrelay.kube.errors import ApiError, Unreachable, suppress_status
+from torchrelay.kube.list_watch import Change, EventReader, ObjectCache, Pager, needs_new_list
 from torchrelay.kube.request import (
-    ANY_JSON,
     DEFAULT_TIMEOUT,
-    JSON,
+    Backoff,
     Params,
     Request,
     WarningHandler,
     decode_response,
+    not_the_api,
 )
 
-if TYPE_CHECKING:
-    from torchrelay.kube.watch import Notification
+Object = dict[str, Any]
+Notification = tuple[str, Object]
+
+OUTAGE_SECONDS = 120.0
 
 
 class Api:
@@ -36,32 +40,12 @@ class Api:
         """Close the idle connections. A stream or watch ends when its generator is closed."""
         self._transport.close()
 
-    def request(
-        self,
-        method: str,
-        path: str,
-        *,
-        params: Params | None = None,
-        body: object = None,
-        content_type: str = JSON,
-        timeout: float = DEFAULT_TIMEOUT,
-        accept: str = ANY_JSON,
-    ) -> Any:
+    def request(self, method: str, path: str, **options: Any) -> Any:
         """Send a request and return its decoded response, or None if that is empty.
 
-        A POST or PATCH that may have arrived is not resent.
+        `options` are those of `Request`, such as `params` and `body`.
         """
-        request = Request(
-            self.config,
-            method,
-            path,
-            params=params,
-            body=body,
-            content_type=content_type,
-            timeout=timeout,
-            accept=accept,
-        )
-        response = self._transport.fetch(request)
+        response = self._transport.fetch(Request(self.config, method, path, **options))
         return decode_response(response, object, self.config.server) if response else None
 
     def items(self, path: str, *, params: Params | None = None, shape: Any = dict) -> list[Any]:
@@ -85,25 +69,18 @@ class Api:
         params: Params | None = None,
         timeout: float | None = None,
         until: threading.Event | None = None,
-    ) -> Generator["Notification", None, None]:
+    ) -> Generator[Notification, None, None]:
         """Yield ADDED for each object, SYNCED once, then ADDED, MODIFIED and DELETED until `timeout`.
 
         A failure of the first list raises. Later outages are retried for two minutes. By setting `until`,
         another thread can end the watch at the server's next message.
         """
-        from torchrelay.kube.watch import BlockingWatch
-
-        list_all = partial(self._list, path, params)
-        yield from BlockingWatch(
-            self.config, self._transport, path, params, timeout, list_all, until
-        ).notifications()
+        yield from _Watch(self, path, params, timeout, until).notifications()
 
     def _list(self, path: str, params: Params | None, timeout: float) -> tuple[list[bytes], str]:
-        try:
+        """Return the objects and the list's resourceVersion. `timeout` limits each page."""
+        with suppress_status(410):
             return self._read_pages(path, params, timeout)
-        except ApiError as error:
-            if error.status != 410:
-                raise
         return self._read_pages(path, params, timeout)  # The snapshot expired between two pages.
 
     def _read_pages(self, path: str, params: Params | None, timeout: float) -> tuple[list[bytes], str]:
@@ -113,3 +90,104 @@ class Api:
             request = Request(self.config, "GET", path, params=pager.params, timeout=timeout)
             objects += pager.read(self._transport.fetch(request))
         return objects, pager.resource_version
+
+
+class _Watch:
+    """Lists a resource, then follows its changes across dropped streams and outages."""
+
+    def __init__(
+        self, api: Api, path: str, params: Params | None, timeout: float | None, until: threading.Event | None
+    ) -> None:
+        self._api = api
+        self._server = api.config.server
+        self._path = path
+        self._params = params
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._until = until
+        self._cache = ObjectCache(self._decode, self._reject)
+        self._backoff = Backoff()
+        self._was_accepted = False
+
+    def notifications(self) -> Generator[Notification, None, None]:
+        yield from self._list(DEFAULT_TIMEOUT)
+        yield "SYNCED", {}
+        must_list = False
+        while self._seconds_left() > 0:
+            error: ApiError | Unreachable | None = None
+            try:
+                if must_list:
+                    yield from self._list(self._within(DEFAULT_TIMEOUT))
+                    must_list = False
+                yield from self._follow()
+            except (ApiError, Unreachable) as failure:
+                if self._is_final(failure):
+                    raise
+                error, must_list = failure, must_list or needs_new_list(failure)
+            delay = self._backoff.next_delay(error)
+            if self._backoff.seconds_failing() > OUTAGE_SECONDS:
+                raise error or Unreachable(
+                    f"{self._server} keeps ending the watch at once; check any proxy in between"
+                )
+            time.sleep(self._within(delay))
+
+    def _list(self, timeout: float) -> Iterator[Notification]:
+        objects, resource_version = self._api._list(self._path, self._params, timeout)
+        for change in self._cache.replace(self._cache.stage(objects), resource_version):
+            yield from _notifications_of(change)
+
+    def _follow(self) -> Iterator[Notification]:
+        params = self._cache.watch_params(self._params)
+        request = Request(
+            self._api.config, "GET", self._path, params=params, timeout=self._within(DEFAULT_TIMEOUT)
+        )
+        reader = EventReader(self._server)
+        stream = self._api._transport.stream(request, lambda: self._within(list_watch.SILENCE_SECONDS))
+        with closing(stream) as chunks:
+            next(chunks)
+            self._was_accepted = True
+            self._backoff.stream_opened()
+            for chunk in chunks:
+                for event in reader.feed(chunk):
+                    self._backoff.reset()
+                    change = self._cache.apply(event)
+                    if change and event.type == "DELETED":  # Give its final state, not the cached one.
+                        yield "DELETED", self._decode(bytes(event.object))
+                    elif change:
+                        yield from _notifications_of(change)
+                if self._seconds_left() <= 0:
+                    return
+
+    def _is_final(self, error: ApiError | Unreachable) -> bool:
+        """Return whether to give up.
+
+        Only a first watch's 4xx is final, since a restarting server may return any status.
+        """
+        refused = isinstance(error, ApiError) and error.status < 500 and error.status not in (408, 410, 429)
+        return refused and not self._was_accepted
+
+    def _seconds_left(self) -> float:
+        return 0 if self._until and self._until.is_set() else self._deadline - time.monotonic()
+
+    def _within(self, seconds: float) -> float:
+        return max(min(seconds, self._seconds_left()), 0.001)
+
+    def _decode(self, raw: bytes) -> Object:
+        return decode_response(raw, Object, self._server)
+
+    def _reject(self, name: str, error: Exception) -> None:
+        raise not_the_api(self._server) from error
+
+
+def _notifications_of(change: Change[Object]) -> Iterator[Notification]:
+    old, new = change
+    if old and new and _uid(old) == _uid(new):
+        yield "MODIFIED", new
+        return
+    if old:
+        yield "DELETED", old
+    if new:
+        yield "ADDED", new
+
+
+def _uid(resource: Object) -> object:
+    return resource.get("metadata", {}).get("uid")

@@ -1,5 +1,7 @@
 """Errors, sorted by what the caller can do. Each prints as one line that holds no credential."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _ADVICE = {
@@ -54,3 +56,13 @@ class ApiError(KubeError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.status, self.reason, self.message, self.details, self.body, self.retry_after)
+
+
+@contextmanager
+def suppress_status(*statuses: int) -> Iterator[None]:
+    """Suppress an ApiError with one of these HTTP statuses, as `contextlib.suppress` does by type."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from contextlib import aclosing
 from typing import Generic, TypeVar
 
-import msgspec
-
 from torchrelay.kube import list_watch
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.errors import ApiError, KubeError
@@ -46,14 +44,13 @@ class Informer(Generic[T]):
         api: AsyncApi,
         path: str,
         *,
-        decode: Callable[[bytes | msgspec.Raw], T],
+        decode: Callable[[bytes], T],
         on_change: Callable[[T | None, T | None], None],
         params: Params | None = None,
         on_unavailable: Callable[[ApiError | None], None] | None = None,
     ) -> None:
         self.synced = asyncio.Event()
-        self.settled = asyncio.Event()
-        """Set once the resource is synced, or is optional and unavailable."""
+        """Set once the resource has been listed, or is optional and unavailable."""
         self._on_unavailable = on_unavailable
         self._is_unavailable = False
         self._following: asyncio.Task[None] | None = None
@@ -84,10 +81,10 @@ class Informer(Generic[T]):
 
     async def relist(self) -> None:
         """List again, and return once the cache has every change made before this call."""
-        self.settled.clear()
+        self.synced.clear()
         if self._following:
             self._following.cancel()
-        await self.settled.wait()
+        await self.synced.wait()
 
     async def _follow(self) -> None:
         state = _InformerState.LISTING
@@ -119,15 +116,15 @@ class Informer(Generic[T]):
         if not (self._on_unavailable and isinstance(error, ApiError)):
             return False
         # A CRD whose conversion webhook is down answers 500, and must not keep the others from starting.
-        if error.status not in (403, 404) and (error.status < 500 or self.settled.is_set()):
+        if error.status not in (403, 404) and (error.status < 500 or self.synced.is_set()):
             return False
-        if error.status == 404 or not self.settled.is_set():  # `relist` must leave nothing outdated.
+        if error.status == 404 or not self.synced.is_set():  # `relist` must leave nothing outdated.
             for change in self._cache.replace({}, ""):
                 self._notify(change)
         if not self._is_unavailable:
             self._is_unavailable = True
             self._on_unavailable(error)
-        self.settled.set()
+        self.synced.set()
         return True
 
     async def _list(self) -> None:
@@ -139,7 +136,6 @@ class Informer(Generic[T]):
         for change in self._cache.replace(listed, pager.resource_version):
             self._notify(change)
         self.synced.set()
-        self.settled.set()
 
     async def _watch(self) -> None:
         params = self._cache.watch_params(self._params)

@@ -84,11 +84,7 @@ class ObjectCache(Generic[T]):
     def watch_params(self, params: Params | None) -> dict[str, str]:
         """Return the query that resumes the watch from the last version seen."""
         return {
-            **{
-                key: value
-                for key, value in (params or {}).items()
-                if key not in ("limit", "resourceVersionMatch")
-            },
+            **(params or {}),
             "watch": "true",
             "allowWatchBookmarks": "true",
             "resourceVersion": self._resource_version,
@@ -174,9 +170,5 @@ class Pager:
         page = decode_response(body, _Page, self._server)
         self.resource_version = page.metadata.resource_version
         self.done = not page.metadata.next_page
-        # The token fixes the version, and the server refuses to be given both.
-        self.params = {
-            key: value for key, value in self.params.items() if not key.startswith("resourceVersion")
-        }
         self.params["continue"] = page.metadata.next_page or ""
         return [bytes(item) for item in page.items or ()]

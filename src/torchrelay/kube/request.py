@@ -33,7 +33,10 @@ STEADY_SECONDS = 5.0
 
 
 class Request:
-    """One API request and its retry state. All attempts share `timeout`."""
+    """One API request and its retry state.
+
+    All attempts share `timeout`. A POST or PATCH that may have arrived is not resent.
+    """
 
     def __init__(
         self,
@@ -91,7 +94,7 @@ class Request:
     def throttle_delay(self, error: ApiError) -> float | None:
         """Return how long to wait before trying again, or None to give up.
 
-        A 429 or a 503 turns a request away. After any other 5xx, it may have been applied.
+        After a 429 or a 503 the request was not applied. After any other 5xx, it may have been applied.
         """
         is_safe = error.status in (429, 503) or (error.status >= 500 and self.idempotent)
         if not is_safe or error.retry_after is None:

@@ -31,7 +31,7 @@ class Resource(msgspec.Struct, frozen=True):
 
 
 def _segment(role: str, text: str) -> str:
-    # Quoting cannot tame a slash, because the API server decodes the path before it routes.
+    # Quoting a slash does not help, because the API server decodes the path before it routes.
     if text in ("", ".", "..") or "/" in text:
         raise KubeError(f"{text!r} is not a valid {role}: it may not be empty, '.' or '..', or contain '/'")
     return quote(text, safe="", errors="replace")

@@ -157,7 +157,7 @@ class JobSupervisor:
         for action in decided.actions:
             self._execute(action, job, submission)
         # No other supervisor ever takes this job over, so the agents need not wait for the disk.
-        self._coordinator.direct(job.metadata.uid, decided.orders)
+        self._coordinator.set_orders(job.metadata.uid, decided.orders)
         self._record()
         return decided.wake_at
 

@@ -2,21 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.informer import Informer
-from torchrelay.model.job import Job
 from torchrelay.model.meta import Child
 from torchrelay.model.node import BAD_CONDITIONS
-from torchrelay.operator.informers import OwnedInformers
+from torchrelay.operator.informers.children import OwnedInformers
 from torchrelay.operator.informers.jobs import JobInformer, JobKey, StoredJob
 from torchrelay.operator.informers.nodes import NodeInformer
-from torchrelay.operator.reconciler import Observer, Reconciler
+from torchrelay.operator.metrics import Metrics
+from torchrelay.operator.reconciler import Reconciler
 from torchrelay.operator.task_group import run_together
 
 log = logging.getLogger(__name__)
@@ -25,10 +24,7 @@ DEFAULT_WORKERS = 8
 
 
 class Controller:
-    """Connects the informers to the reconciler.
-
-    It reconciles `workers` jobs of a namespace at a time, and sends a write only while `may_write()` is true.
-    """
+    """Connects the informers to the reconciler, which takes `workers` jobs of a namespace at a time."""
 
     def __init__(
         self,
@@ -39,57 +35,43 @@ class Controller:
         *,
         bad_conditions: Collection[str] = BAD_CONDITIONS,
         workers: int = DEFAULT_WORKERS,
-        observer: Observer | None = None,
-        may_write: Callable[[], bool] = lambda: True,
     ) -> None:
         self.synced = asyncio.Event()
         """Set once `watch` has listed every resource that exists and that the operator may list."""
-        self._server = api.config.server
+        self.metrics = Metrics(coordinator.contacts)
+        self._api = api
         self._namespace = namespace
         self._planner_config = planner_config
         self._coordinator = coordinator
-        self._jobs = JobInformer(api, namespace, may_write, self._on_job_change)
+        self._jobs = JobInformer(api, namespace, self._on_job_change)
         self._owned = OwnedInformers(
             api, namespace, planner_config.gang_scheduler, self._on_child_change, self._on_new_kind
         )
-        self._nodes = NodeInformer(api, bad_conditions, may_write, self._on_node_change)
-        self._new_reconciler = partial(
-            Reconciler,
-            api,
-            planner_config,
-            self._jobs,
-            self._owned,
-            self._nodes,
-            coordinator,
-            observer or Observer(),
-            may_write,
-            workers,
-        )
+        self._nodes = NodeInformer(api, bad_conditions, self._on_node_change)
+        self._workers = workers
         self._reconciler: Reconciler | None = None
 
-    @property
-    def queue_depth(self) -> int:
-        """The number of jobs that wait to be reconciled, which is 0 on a standby."""
-        return len(self._reconciler.queue) if self._reconciler else 0
-
-    def outlines(self) -> Iterator[Job]:
-        """Return an outline of each cached job that no other controller manages."""
-        return (self._jobs.outline(stored) for stored in self._jobs if stored.is_ours)
+    def render_metrics(self) -> bytes:
+        """Return the metrics. Only the leader reports on jobs."""
+        leads = self._api.may_write()
+        depth = len(self._reconciler.queue) if leads and self._reconciler else 0
+        jobs = [self._jobs.outline(stored) for stored in self._jobs if leads and stored.is_ours]
+        return self.metrics.render(leads, depth, jobs)
 
     async def watch(self) -> None:
         """Run the informers until cancelled. This writes nothing."""
         informers: list[Informer[Any]] = [*self._jobs.informers.values(), *self._nodes.informers]
         informers += [informer for children in self._owned for informer in children.informers]
 
-        async def announce() -> None:
+        async def wait_for_sync() -> None:
             for informer in informers:
-                await informer.settled.wait()
+                await informer.synced.wait()
             self.synced.set()
 
         await run_together(
             *(informer.run() for informer in informers),
             *(children.confirm_deletions() for children in self._owned),
-            announce(),
+            wait_for_sync(),
         )
 
     async def lead(self) -> None:
@@ -101,20 +83,29 @@ class Controller:
         log.info(
             "watching",
             extra={
-                "server": self._server,
+                "server": self._api.config.server,
                 "namespace": self._namespace or "(all)",
                 "coordinator": self._planner_config.coordinator,
             },
         )
-        self._reconciler = self._new_reconciler()
+        self._reconciler = Reconciler(
+            self._api,
+            self._planner_config,
+            self._jobs,
+            self._owned,
+            self._nodes,
+            self._coordinator,
+            self.metrics,
+            self._workers,
+        )
         try:
             await run_together(self._coordinator.run(), self._reconciler.run())
         finally:
             self._reconciler = None
 
-    def _on_job_change(self, old: StoredJob | None, new: StoredJob | None, is_echo: bool) -> None:
+    def _on_job_change(self, old: StoredJob | None, new: StoredJob | None, is_own_write: bool) -> None:
         if self._reconciler:
-            self._reconciler.on_job_change(old, new, is_echo)
+            self._reconciler.on_job_change(old, new, is_own_write)
 
     def _on_child_change(self, key: JobKey, kind: str, old: Child | None, new: Child | None) -> None:
         if self._reconciler:
@@ -122,8 +113,8 @@ class Controller:
 
     def _on_new_kind(self) -> None:
         if self._reconciler:
-            self._reconciler.wake_all()
+            self._reconciler.enqueue_all()
 
     def _on_node_change(self) -> None:
         if self._reconciler:
-            self._reconciler.wake_supervised()
+            self._reconciler.enqueue_supervised()

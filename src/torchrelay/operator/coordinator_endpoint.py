@@ -20,8 +20,9 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from torchrelay.kube import Api, ApiError, Config
+from torchrelay.kube import Api, Config
 from torchrelay.kube.config.tls import private_file
+from torchrelay.kube.errors import suppress_status
 from torchrelay.kube.resources import SECRETS
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.plan import CoordinatorAddress
@@ -35,14 +36,14 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-
 _RESTART_WARNING = "so the pods of supervised jobs will be replaced when the operator restarts"
 
 
-class Listener(NamedTuple):
-    """The coordinator's socket, its TLS context, and the endpoint that pods are given."""
+class CoordinatorEndpoint(NamedTuple):
+    """The coordinator's socket, its TLS context, and the address that pods are given."""
 
     socket: socket.socket
     tls: ssl.SSLContext
-    endpoint: CoordinatorAddress
-    standby_token: str = ""
-    """Derived from the key, it authenticates standbys. If it is empty, none is accepted."""
+    address: CoordinatorAddress
+    standby_token: str
+    """Derived from the key, it authenticates standbys."""
 
 
 class TlsKey(NamedTuple):
@@ -55,32 +56,27 @@ class TlsKey(NamedTuple):
 
 
 def listen(
-    config: Config,
-    advertise: tuple[str, int] | None,
-    key_file: Path | TlsKey,
-    bind: tuple[str, int] | None = None,
-) -> Listener:
+    config: Config, advertise: tuple[str, int] | None, key: TlsKey, bind: tuple[str, int] | None = None
+) -> CoordinatorEndpoint:
     """Open the coordinator's socket. By default it advertises the address that routes to the API server."""
-    key = key_in_file(key_file) if isinstance(key_file, Path) else key_file
     tls, fingerprint, standby_token = _load(key)
     host, port = advertise or (own_address(config), DEFAULT_PORT)
     if bind:
         listener = bind_address("--coordinator-bind-address", bind)
         if not advertise:
             host, port = host if bind[0] in ("", *WILDCARDS) else bind[0], bind[1]
-        return Listener(listener, tls, CoordinatorAddress(host, port, fingerprint), standby_token)
-    try:
-        listener = _bind(host, port)
-    except OSError as error:
-        if advertise:
-            raise TorchrelayError(
-                f"cannot listen on port {port} ({error.strerror}); give --advertise another"
-            ) from error
-        listener = _bind(host, 0)
-        log.warning("port %d is taken, %s; give --advertise a free one", port, _RESTART_WARNING)
-    return Listener(
-        listener, tls, CoordinatorAddress(host, listener.getsockname()[1], fingerprint), standby_token
-    )
+    else:
+        try:
+            listener = _bind(host, port)
+        except OSError as error:
+            if advertise:
+                raise TorchrelayError(
+                    f"cannot listen on port {port} ({error.strerror}); give --advertise another"
+                ) from error
+            listener = _bind(host, 0)
+            log.warning("port %d is taken, %s; give --advertise a free one", port, _RESTART_WARNING)
+        port = listener.getsockname()[1]
+    return CoordinatorEndpoint(listener, tls, CoordinatorAddress(host, port, fingerprint), standby_token)
 
 
 def bind_address(flag: str, address: tuple[str, int]) -> socket.socket:
@@ -139,25 +135,22 @@ def key_in_secret(api: Api, namespace: str, name: str, make: Callable[[], TlsKey
 
     Replicas that race to create it all get the winner's key.
     """
-    source = f"Secret {namespace}/{name}"
-    try:
-        secret = api.request("GET", SECRETS.path(namespace, name))
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        key = make()
-        _load(key)  # A bad one would stay, and stop every replica.
-        data = {"tls.key": b64encode(key.private).decode(), "tls.crt": b64encode(key.certificate).decode()}
-        body = {"metadata": {"name": name}, "type": "kubernetes.io/tls", "data": data}
-        try:
-            secret = api.request("POST", SECRETS.path(namespace), body=body)
-            log.info("key stored", extra={"secret": f"{namespace}/{name}"})
-        except ApiError as refusal:
-            if refusal.status != 409:
-                raise
-            secret = api.request("GET", SECRETS.path(namespace, name))
-    stored = secret.get("data", {})
-    return TlsKey(b64decode(stored.get("tls.key", "")), b64decode(stored.get("tls.crt", "")), source)
+    with suppress_status(404):
+        return _read_secret(api, namespace, name)
+    key = make()
+    _load(key)  # A bad one would stay, and stop every replica.
+    data = {"tls.key": b64encode(key.private).decode(), "tls.crt": b64encode(key.certificate).decode()}
+    body = {"metadata": {"name": name}, "type": "kubernetes.io/tls", "data": data}
+    with suppress_status(409):
+        api.request("POST", SECRETS.path(namespace), body=body)
+        log.info("key stored", extra={"secret": f"{namespace}/{name}"})
+    return _read_secret(api, namespace, name)
+
+
+def _read_secret(api: Api, namespace: str, name: str) -> TlsKey:
+    data = api.request("GET", SECRETS.path(namespace, name)).get("data", {})
+    private, certificate = b64decode(data.get("tls.key", "")), b64decode(data.get("tls.crt", ""))
+    return TlsKey(private, certificate, f"Secret {namespace}/{name}")
 
 
 def new_key() -> TlsKey:
@@ -173,21 +166,16 @@ def new_key() -> TlsKey:
 
 def _load(key: TlsKey) -> tuple[ssl.SSLContext, str, str]:
     """Return the server's TLS context, the certificate's fingerprint and the standby token."""
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.num_tickets = 0  # No agent resumes a session.
     try:
-        tls = _server_context(key)
+        with private_file(key.certificate + b"\n" + key.private) as path:
+            tls.load_cert_chain(path, password="")
         certificate = x509.load_pem_x509_certificate(key.certificate)
     except (ssl.SSLError, ValueError) as error:
         raise _unusable(key.source) from error
     token = hmac.new(key.private.strip(), b"torchrelay standby", "sha256").hexdigest()
     return tls, hashlib.sha256(certificate.public_bytes(Encoding.DER)).hexdigest(), token
-
-
-def _server_context(key: TlsKey) -> ssl.SSLContext:
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.num_tickets = 0  # No agent resumes a session.
-    with private_file(key.certificate + b"\n" + key.private) as path:
-        tls.load_cert_chain(path, password="")
-    return tls
 
 
 def _unusable(source: str) -> TorchrelayError:

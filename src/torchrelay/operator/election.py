@@ -17,6 +17,7 @@ from typing import NamedTuple
 from torchrelay.coordinator.relay import Address
 from torchrelay.kube import Api, ApiError, KubeError
 from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.errors import suppress_status
 from torchrelay.kube.request import decode_response
 from torchrelay.kube.resources import LEASES
 from torchrelay.model.meta import Manifest
@@ -40,7 +41,7 @@ class LeaseName(NamedTuple):
 def check_lease(api: Api, lease: LeaseName) -> None:
     """Raise ApiError if the operator could never hold the Lease. This is a dry run."""
     namespace, name = lease
-    try:
+    with suppress_status(409):  # Another replica wrote it meanwhile.
         try:
             stored = api.request("GET", LEASES.path(namespace, name))
         except ApiError as error:
@@ -50,9 +51,6 @@ def check_lease(api: Api, lease: LeaseName) -> None:
             api.request("POST", LEASES.path(namespace), body=body, params={"dryRun": "All"})
         else:
             api.request("PUT", LEASES.path(namespace, name), body=stored, params={"dryRun": "All"})
-    except ApiError as error:
-        if not _is_lost_race(error):
-            raise
 
 
 def identity_of(host_name: str, address: Address) -> str:
@@ -60,7 +58,7 @@ def identity_of(host_name: str, address: Address) -> str:
     return f"{host_name}_{os.urandom(4).hex()}@{address[0]}:{address[1]}"
 
 
-def address_in(identity: str) -> Address | None:
+def _address_in(identity: str) -> Address | None:
     """Return the address in a holder identity, or None if it is empty or another program's."""
     host, _, port = identity.rpartition("@")[2].rpartition(":")
     with suppress(ValueError):
@@ -69,7 +67,7 @@ def address_in(identity: str) -> Address | None:
     return None
 
 
-def _is_lost_race(error: KubeError) -> bool:
+def _is_conflict(error: KubeError) -> bool:
     return isinstance(error, ApiError) and error.status == 409
 
 
@@ -138,7 +136,7 @@ class LeaderElector:
                 await self._take_or_renew()
             self._last_error = ""
         except KubeError as error:
-            if not (_is_lost_race(error) or str(error) == self._last_error):
+            if not (_is_conflict(error) or str(error) == self._last_error):
                 log.warning(
                     "cannot use the lease", extra={"lease": f"{self._namespace}/{self._name}", "error": error}
                 )
@@ -158,7 +156,7 @@ class LeaderElector:
                     await self._write(self._spec | {"holderIdentity": ""})
                     log.info("lease released")
             except KubeError as error:
-                if not _is_lost_race(error):
+                if not _is_conflict(error):
                     log.warning(
                         "cannot release the lease, so a standby will wait for it", extra={"error": error}
                     )
@@ -170,8 +168,8 @@ class LeaderElector:
 
     def _address_of_other(self) -> Address | None:
         """Return the leader's address, unless it is our own: a restarted container finds its old identity."""
-        address = address_in(self.holder)
-        return None if address == address_in(self.identity) else address
+        address = _address_in(self.holder)
+        return None if address == _address_in(self.identity) else address
 
     async def _take_or_renew(self) -> None:
         now = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
@@ -179,7 +177,7 @@ class LeaderElector:
         if self._spec.get("holderIdentity") != self.identity:
             transitions = self._spec.get("leaseTransitions", -1) + 1
             spec |= {"holderIdentity": self.identity, "acquireTime": now, "leaseTransitions": transitions}
-        # If the answer is lost, the others may be sending agents here, and none must be sent back.
+        # If the response is lost, standbys may already relay agents here, so relay none back.
         self.holder, sent_at = self.identity, self._clock()
         await self._write(spec)
         self._leads_until = sent_at + RENEW_DEADLINE_SECONDS

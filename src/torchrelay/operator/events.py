@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import NamedTuple
 
@@ -41,9 +41,8 @@ class EventRecorder:
     Jobs are served round-robin, and each one's events stay in order.
     """
 
-    def __init__(self, api: AsyncApi, may_write: Callable[[], bool]) -> None:
+    def __init__(self, api: AsyncApi) -> None:
         self._api = api
-        self._may_write = may_write
         self._ready_jobs: asyncio.Queue[str] = asyncio.Queue()
         self._backlogs: dict[str, deque[_PendingEvent]] = {}
         self._recorded: dict[str, set[int]] = {}
@@ -83,7 +82,7 @@ class EventRecorder:
         path, backoff = EVENTS.path(event["metadata"]["namespace"]), Backoff()
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                await self._api.request("POST", path, body=event, allowed=self._may_write)
+                await self._api.request("POST", path, body=event)
                 return
             except KubeError as error:
                 status = error.status if isinstance(error, ApiError) else None

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime, timezone
 from functools import partial
 from itertools import chain, count
@@ -20,10 +20,10 @@ from torchrelay.model.job import Job
 from torchrelay.model.meta import Child
 from torchrelay.model.status import WARNING, Event
 from torchrelay.operator.events import EventRecorder
-from torchrelay.operator.informers import OwnedInformers
-from torchrelay.operator.informers.children import NO_OWNER
+from torchrelay.operator.informers.children import NO_OWNER, OwnedInformers
 from torchrelay.operator.informers.jobs import JobInformer, JobKey, StaleJob, StoredJob, key_of
 from torchrelay.operator.informers.nodes import NodeInformer
+from torchrelay.operator.metrics import Metrics
 from torchrelay.operator.task_group import run_together
 from torchrelay.operator.workqueue import WorkQueue
 from torchrelay.operator.write_scheduler import EXPECTATION_SECONDS, WriteScheduler
@@ -36,28 +36,9 @@ _REST_PER_PLANNING = 2
 """After planning, a job waits this many times as long, so that none takes over a third of the CPU."""
 _SHORTEST_REST_SECONDS = 0.004
 _NOT_CHILDREN = (plan.CreateCredential, plan.PatchNode)
-"""Actions that bypass the writer, because no informer of children would show their effect."""
+"""Actions that bypass the write scheduler, because no informer of children would show their effect."""
 _OLD_CRD = "the cluster's CRD drops a supervised job's status; run 'torchrelay install --crds-only'"
 _NO_HISTORY = "the cluster's CRD drops the job's history; run 'torchrelay install --crds-only'"
-
-
-class Observer:
-    """Callbacks for metrics, which do nothing by default.
-
-    They run on the event loop, and only on the leader.
-    """
-
-    def queue_delay(self, seconds: float) -> None:
-        """Record how long a job waited for a worker."""
-
-    def reconciled(self, seconds: float, failed: bool) -> None:
-        """Record that a job was planned and its status stored. Its other writes follow in the background."""
-
-    def recorded(self, before: Job, after: Job) -> None:
-        """Record that a new status was stored."""
-
-    def job_deleted(self, outline: Job) -> None:
-        """Record that a job was deleted, by anyone."""
 
 
 class Reconciler:
@@ -74,12 +55,11 @@ class Reconciler:
         owned: OwnedInformers,
         nodes: NodeInformer,
         coordinator: Coordinator,
-        observer: Observer,
-        may_write: Callable[[], bool],
+        metrics: Metrics,
         workers_per_namespace: int,
     ) -> None:
         self.queue = WorkQueue[JobKey](
-            lambda key: key.namespace, self._priority_of, observer.queue_delay, workers_per_namespace
+            lambda key: key.namespace, self._priority_of, metrics.queue_delay.observe, workers_per_namespace
         )
         # A namespace whose passes hang, as on a dead webhook, leaves room for the rest.
         self._workers = 2 * workers_per_namespace
@@ -88,11 +68,11 @@ class Reconciler:
         self._owned = owned
         self._nodes = nodes
         self._coordinator = coordinator
-        self._observer = observer
-        self._may_write = may_write
-        self._writes = WriteFactory(api, planner_config, jobs, owned, may_write)
-        self._recorder = EventRecorder(api, may_write)
-        self._writer = WriteScheduler(self.queue, self._priority_of, self._emit, coordinator.reset_silence)
+        self._metrics = metrics
+        self._may_write = api.may_write
+        self._writes = WriteFactory(api, planner_config, jobs, owned)
+        self._recorder = EventRecorder(api)
+        self._scheduler = WriteScheduler(self.queue, self._priority_of, self._emit, coordinator.reset_silence)
         self._supervised: dict[str, JobKey] = {}
         """The keys of supervised jobs, by UID."""
         self._credentials: dict[str, str] = {}
@@ -103,42 +83,42 @@ class Reconciler:
         self._arrival_numbers = count(1)
 
     async def run(self) -> None:
-        self.wake_all()
+        self.enqueue_all()
         try:
             await run_together(self._recorder.run(), *(self._work() for _ in range(self._workers)))
         finally:
-            self._writer.stop()
+            self._scheduler.stop()
             for uid in self._supervised:
                 self._coordinator.forget(uid)
 
-    def wake_all(self) -> None:
+    def enqueue_all(self) -> None:
         """Queue every job, and every pod's owner, which may have been deleted while no operator ran."""
         for key in chain((stored.key for stored in self._jobs), self._owned.pods.jobs()):
             self.queue.add(key)
 
-    def wake_supervised(self) -> None:
+    def enqueue_supervised(self) -> None:
         for key in self._supervised.values():
             self.queue.add(key)
 
-    def on_job_change(self, old: StoredJob | None, new: StoredJob | None, is_echo: bool) -> None:
+    def on_job_change(self, old: StoredJob | None, new: StoredJob | None, is_own_write: bool) -> None:
         changed = new or old
         assert changed
         if old is None:
             self._arrivals[changed.key] = next(self._arrival_numbers)
-        if is_echo:
-            self._writer.plan_when_settled(changed.key)
+        if is_own_write:
+            self._scheduler.enqueue_when_settled(changed.key)
         else:
             self.queue.add(changed.key)
         if old and (new is None or new.metadata.uid != old.metadata.uid):
             self._forget(old.key, old.metadata.uid)
             if old.is_ours:
-                self._observer.job_deleted(self._jobs.outline(old))
+                self._metrics.job_deleted(self._jobs.outline(old))
 
     def on_child_change(self, key: JobKey, kind: str, old: Child | None, new: Child | None) -> None:
         changed = new or old
         assert changed
-        if self._writer.saw(key, kind, changed.name) and old is None:
-            self._writer.plan_when_settled(key)
+        if self._scheduler.observe_change(key, kind, changed.name) and old is None:
+            self._scheduler.enqueue_when_settled(key)
         else:
             self.queue.add(key)
 
@@ -147,7 +127,7 @@ class Reconciler:
 
     def _forget(self, key: JobKey, uid: str) -> None:
         self._arrivals.pop(key, None)
-        self._writer.forget(key)
+        self._scheduler.forget(key)
         self._recorder.forget(uid)
         self._coordinator.forget(uid)
         self._supervised.pop(uid, None)
@@ -157,7 +137,7 @@ class Reconciler:
         while True:
             key = await self.queue.take()
             await wait_until(self._may_write)
-            started, done, failed, asked = time.monotonic(), False, True, 0.0
+            started, done, failed, retry_after = time.monotonic(), False, True, 0.0
             try:
                 await self._reconcile(key)
                 done, failed = True, False
@@ -167,12 +147,14 @@ class Reconciler:
                 log.warning("will retry", extra={"job": key, "error": error})
                 if isinstance(error, Unreachable):
                     self._coordinator.reset_silence()
-                asked = retry_after_of(error)
+                retry_after = retry_after_of(error)
             except Exception:
                 log.exception("will retry", extra={"job": key})
-            rest = max(asked, _REST_PER_PLANNING * self._planning_seconds.pop(key, 0))
+            rest = max(retry_after, _REST_PER_PLANNING * self._planning_seconds.pop(key, 0))
             self.queue.done(key, failed=not done, rest=rest if rest >= _SHORTEST_REST_SECONDS else 0)
-            self._observer.reconciled(time.monotonic() - started, failed)
+            self._metrics.reconcile_seconds.observe(time.monotonic() - started)
+            if failed:
+                self._metrics.reconcile_errors.inc()
             await asyncio.sleep(0)  # A pass with nothing to store never waits, and the watches must go on.
 
     async def _reconcile(self, key: JobKey) -> None:
@@ -180,22 +162,22 @@ class Reconciler:
         stored = self._jobs.get(key)
         if stored is None or not stored.is_ours:
             writes = (self._writes.of(None, action) for action in orphans)
-            self._writer.submit(key, None, self._writer.prepare(key, writes))
+            self._scheduler.submit(key, None, self._scheduler.prepare(key, writes))
             return
 
         started = time.thread_time()
         job, decided = self._plan(stored)
         actions = [*orphans, *(each for each in decided.actions if not isinstance(each, _NOT_CHILDREN))]
         planned = replace(job, status=decided.status)  # Pods are rendered from what this plan records.
-        chains = self._writer.prepare(key, (self._writes.of(planned, action) for action in actions))
+        chains = self._scheduler.prepare(key, (self._writes.of(planned, action) for action in actions))
         self._planning_seconds[key] = time.thread_time() - started
 
-        job = await self._record(job, decided)
-        self._coordinator.direct(job.metadata.uid, decided.orders)
-        if (JOB, job.name) in chains:  # These name the version, and that is a new one now.
+        job = await self._store_status(job, decided)
+        self._coordinator.set_orders(job.metadata.uid, decided.orders)
+        if (JOB, job.name) in chains:  # These name the resourceVersion, which has just changed.
             own = (each for each in actions if isinstance(each, plan.PatchJob | plan.DeleteJob))
             chains[JOB, job.name] = [self._writes.of(job, action) for action in own]
-        self._writer.submit(key, job, chains)
+        self._scheduler.submit(key, job, chains)
         if decided.wake_at:
             self.queue.add_after(key, (decided.wake_at - datetime.now(timezone.utc)).total_seconds())
         if actions:
@@ -232,7 +214,7 @@ class Reconciler:
         except InvalidJob as error:
             job = self._jobs.outline(stored)
             return job, plan.plan_invalid(job, str(error), now, self._observe(job))
-        if refusal := self._writer.take_rejection(stored.key, job.metadata.generation):
+        if refusal := self._scheduler.take_rejection(stored.key, job.metadata.generation):
             decided = plan.plan_refused(job, refusal, now)
             if decided.status != job.status:
                 return job, decided
@@ -246,7 +228,7 @@ class Reconciler:
             uids = {pod.metadata.uid for pod in pods}
             self._coordinator.admit(uid, state.credential, uids, partial(self.queue.add, key))
             running = (pod for pod in pods if is_active(pod) and not pod.is_cut_off)
-            self._coordinator.locate(uid, {pod.metadata.uid: pod.spec.node_name for pod in running})
+            self._coordinator.set_nodes(uid, {pod.metadata.uid: pod.spec.node_name for pod in running})
         return plan.Observed(
             pods,
             list(owned.services.owned_by(key, uid).values()),
@@ -257,14 +239,14 @@ class Reconciler:
             credential=self._credentials.get(uid, ""),
             nodes=self._nodes.observe(),
             unavailable_kinds=[each.kind for each in owned.auxiliary_resources if each.refusal],
-            pod_refusal=self._writer.pod_refusal(key),
+            pod_refusal=self._scheduler.pod_refusal(key),
             is_cut_off=self._coordinator.is_cut_off(),
             auxiliary_resources=[
                 each for kind in owned.auxiliary_resources for each in kind.owned_by(key, uid).values()
             ],
         )
 
-    async def _record(self, job: Job, decided: plan.Plan) -> Job:
+    async def _store_status(self, job: Job, decided: plan.Plan) -> Job:
         """Store the plan's status if no one has changed the job meanwhile, then emit its events."""
         if decided.status != job.status:
             stored = await self._jobs.store_status(job, decided.status)
@@ -275,13 +257,13 @@ class Reconciler:
             if wanted and kept and wanted.history and not kept.history:
                 self._emit(job, [Event(type=WARNING, reason="OutdatedCRD", message=_NO_HISTORY)])
             before, job = job, replace(job, metadata=stored.metadata, status=decided.status)
-            self._observer.recorded(before, job)
+            self._metrics.status_stored(before, job)
         self._emit(job, decided.events)
         return job
 
     def _emit(self, job: Job, events: Iterable[Event]) -> None:
         self._recorder.record(job, events)
-        if not self._jobs.has(job):  # It went while a write was under way.
+        if not self._jobs.has(job):  # It was deleted during a write.
             self._recorder.forget(job.metadata.uid)
 
     async def _create_credential(self, job: Job) -> None:

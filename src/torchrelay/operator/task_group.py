@@ -5,22 +5,11 @@ from collections.abc import Coroutine
 from typing import Any
 
 
-async def run_together(*parts: Coroutine[Any, Any, None]) -> None:
-    """Run all to completion. If one fails, or this is cancelled, cancel the rest and wait for them."""
+async def run_together(*parts: Coroutine[Any, Any, None], until: str = asyncio.FIRST_EXCEPTION) -> None:
+    """Run all to completion, or `until` one ends as in `asyncio.wait`. Then cancel and await the rest."""
     tasks = [asyncio.create_task(part) for part in parts]
     try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def run_until_first_done(*parts: Coroutine[Any, Any, None]) -> None:
-    """Run until one returns or raises, then cancel the rest and wait for them."""
-    tasks = [asyncio.create_task(part) for part in parts]
-    try:
-        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        ended, _ = await asyncio.wait(tasks, return_when=until)
     finally:
         for task in tasks:
             task.cancel()

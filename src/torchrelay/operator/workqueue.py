@@ -1,4 +1,4 @@
-"""The work queue of job keys, and the fair ordering that it shares with the writer."""
+"""The work queue of job keys, and the fair ordering that it shares with the write scheduler."""
 
 import asyncio
 import heapq

@@ -60,7 +60,7 @@ class _Outbox:
     failures: int = 0
     not_before: float = 0
     """When the server's Retry-After ends."""
-    refusal: tuple[int, str] | None = None
+    rejection: tuple[int, str] | None = None
     """A job's generation, and why the API server found one of its children invalid."""
     pod_refusal: str | None = None
 
@@ -116,11 +116,11 @@ class WriteScheduler:
             outbox.waiting.extend(chains.values())
             self._advance(outbox)
         elif outbox and not (
-            outbox.slots or outbox.expectations or outbox.refusal or time.monotonic() < outbox.not_before
+            outbox.slots or outbox.expectations or outbox.rejection or time.monotonic() < outbox.not_before
         ):
             del self._outboxes[key]
 
-    def saw(self, key: JobKey, kind: str, name: str) -> bool:
+    def observe_change(self, key: JobKey, kind: str, name: str) -> bool:
         """Record that the watch showed a change to a child. Return whether its creation was expected."""
         if (outbox := self._outboxes.get(key)) is None:
             return False
@@ -128,7 +128,7 @@ class WriteScheduler:
         _stop_expecting(outbox, (kind, name))
         return was_pending
 
-    def plan_when_settled(self, key: JobKey) -> None:
+    def enqueue_when_settled(self, key: JobKey) -> None:
         """Queue the job once its writes are done and seen, so that it is not planned again for each pod."""
         outbox = self._outboxes.get(key)
         if outbox and (outbox.slots or outbox.pending_creates):
@@ -138,9 +138,9 @@ class WriteScheduler:
 
     def take_rejection(self, key: JobKey, generation: int) -> str | None:
         """Return, once, why the API server found a child of this generation invalid."""
-        if (outbox := self._outboxes.get(key)) is None or outbox.refusal is None:
+        if (outbox := self._outboxes.get(key)) is None or outbox.rejection is None:
             return None
-        (refused, problem), outbox.refusal = outbox.refusal, None
+        (refused, problem), outbox.rejection = outbox.rejection, None
         return problem if refused == generation else None
 
     def pod_refusal(self, key: JobKey) -> str | None:
@@ -215,8 +215,8 @@ class WriteScheduler:
             outbox.not_before = time.monotonic() + results.retry_after
             self._queue.add_after(outbox.key, retry_delay(outbox.failures))
         outbox.failures = outbox.failures + 1 if problem else 0
-        if outbox.job and results.refusal:
-            outbox.refusal = (outbox.job.metadata.generation, results.refusal)
+        if outbox.job and results.rejection:
+            outbox.rejection = (outbox.job.metadata.generation, results.rejection)
         if results.pod_refusal is not None:
             outbox.pod_refusal = results.pod_refusal
         if outbox.wants_plan and not outbox.pending_creates:

@@ -13,6 +13,7 @@ from torchrelay.coordinator import new_credential
 from torchrelay.dialects.kubeflow import API_VERSION
 from torchrelay.kube import ApiError, KubeError
 from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.errors import suppress_status
 from torchrelay.kube.request import retry_after_of
 from torchrelay.kube.resources import (
     APPLY_PATCH,
@@ -26,7 +27,7 @@ from torchrelay.kube.resources import (
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Child, Manifest
 from torchrelay.model.status import NORMAL, WARNING, Event
-from torchrelay.operator.informers import OwnedInformers
+from torchrelay.operator.informers.children import OwnedInformers
 from torchrelay.operator.informers.jobs import JobInformer, key_of
 from torchrelay.plan import render
 from torchrelay.plan.render.supervised import render_secret
@@ -53,15 +54,16 @@ class Write(NamedTuple):
 
 
 class WriteFactory:
+    """Builds the `Write` for each of the planner's actions."""
+
     def __init__(
         self,
         api: AsyncApi,
         planner_config: plan.PlannerConfig,
         jobs: JobInformer,
         owned: OwnedInformers,
-        may_write: Callable[[], bool],
     ) -> None:
-        self._request = partial(api.request, accept=METADATA_ONLY, allowed=may_write)
+        self._request = partial(api.request, accept=METADATA_ONLY)
         self._planner_config = planner_config
         self._jobs = jobs
         self._owned = owned
@@ -84,12 +86,15 @@ class WriteFactory:
             case plan.ApplyChild(manifest) if job:
                 kind, name = manifest["kind"], manifest["metadata"]["name"]
                 exists = name in self._owned[kind].owned_by(key_of(job), job.metadata.uid)
-                send = partial(self._put, job, manifest, is_ours=exists)
+                send = partial(self._apply, job, manifest, is_ours=exists)
                 return Write(PATCH if exists else CREATE, kind, name, send, manifest)
             case plan.DeleteChild(child):
-                return self._deletion(action.kind, child)
+                kind, uid = action.kind, child.metadata.uid
+                return Write(
+                    DELETE, kind, child.name, lambda: self._delete(self._path(kind, child), uid), uid
+                )
             case plan.StopPod(pod):
-                # Past its deadline, a kubelet ends a pod and leaves it.
+                # Past this deadline, the kubelet kills the containers and keeps the pod, with its logs.
                 return self._change("Pod", pod, {"spec": {"activeDeadlineSeconds": 1}}, verb=TERMINATE)
             case plan.RemoveFinalizer(pod, finalizer):
                 patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [finalizer]}}
@@ -112,12 +117,10 @@ class WriteFactory:
         return credential
 
     def _creation(self, kind: str, job: Job, name: str, build: Callable[[], Manifest]) -> Write:
-        send = partial(self._create, kind, job.namespace, build)
-        return Write(CREATE, kind, name, send, is_required=name != job.tensorboard_name)
+        async def send() -> None:
+            await self._request("POST", self._owned[kind].resource.path(job.namespace), body=build())
 
-    def _deletion(self, kind: str, child: Child) -> Write:
-        uid = child.metadata.uid
-        return Write(DELETE, kind, child.name, lambda: self._delete(self._path(kind, child), uid), uid)
+        return Write(CREATE, kind, name, send, is_required=name != job.tensorboard_name)
 
     def _change(
         self, kind: str, child: Child, patch: Manifest, content_type: str = MERGE_PATCH, *, verb: str = PATCH
@@ -131,14 +134,11 @@ class WriteFactory:
     def _path(self, kind: str, child: Child) -> str:
         return self._owned[kind].resource.path(child.metadata.namespace, child.name)
 
-    async def _create(self, kind: str, namespace: str, build: Callable[[], Manifest]) -> None:
-        await self._request("POST", self._owned[kind].resource.path(namespace), body=build())
-
-    async def _put(self, job: Job, manifest: Manifest, *, is_ours: bool) -> None:
+    async def _apply(self, job: Job, manifest: Manifest, *, is_ours: bool) -> None:
         children = self._owned[manifest["kind"]]
         path = children.resource.path(job.namespace, manifest["metadata"]["name"])
         what = f"{children.resource.plural}.{children.resource.api_version.partition('/')[0]}"
-        # One that could not be watched would be put again for ever.
+        # One that could not be watched would be applied again for ever.
         if not (error := children.refusal):
             try:
                 if not is_ours and await self._has_other_owner(path, job):
@@ -165,36 +165,30 @@ class WriteFactory:
 
         One that an earlier operator made for the job lacks our labels, and is adopted.
         """
-        try:
+        with suppress_status(404):
             owner = msgspec.json.decode(await self._request("GET", path), type=Child).metadata.controller
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            return False
-        return owner is None or owner.uid != job.metadata.uid
+            return owner is None or owner.uid != job.metadata.uid
+        return False
 
     async def _patch(self, path: str, patch: Manifest, content_type: str) -> None:
         try:
             await self._request("PATCH", path, body=patch, content_type=content_type)
         except ApiError as error:
-            is_namesake = any(each.get("field") == "metadata.uid" for each in error.details.get("causes", ()))
-            if error.status != 404 and not is_namesake:
+            is_replaced = any(each.get("field") == "metadata.uid" for each in error.details.get("causes", ()))
+            if error.status != 404 and not is_replaced:
                 raise
 
     async def _delete(self, path: str, uid: str) -> None:
         """Delete the object with this UID. It is no error if that is already gone."""
-        try:
+        with suppress_status(404, 409):
             await self._request("DELETE", path, body=delete_options(uid))
-        except ApiError as error:
-            if error.status not in (404, 409):
-                raise
 
 
 class WriteResults:
     """The outcome of one batch of a job's writes."""
 
     def __init__(self) -> None:
-        self.refusal: str | None = None
+        self.rejection: str | None = None
         """Why the API server found a child invalid. Retrying will not help."""
         self.pod_refusal: str | None = None
         """Why the API server refused a replica's pod. Empty if it took all, and None if it judged none."""
@@ -217,9 +211,9 @@ class WriteResults:
         self._problems.setdefault((write.verb, write.kind), error)
         self._failures[write.verb, write.kind] += 1
         self.retry_after = max(self.retry_after, retry_after_of(error))
-        if write.is_required and isinstance(error, ApiError) and _blames_the_object(error):
-            self.refusal = self.refusal or error.message
-        # A namesake that is on its way out, or a server that sheds load, says nothing about the pod.
+        if write.is_required and isinstance(error, ApiError) and _is_invalid_object(error):
+            self.rejection = self.rejection or error.message
+        # A terminating pod of the same name, or a server that sheds load, says nothing about this pod.
         if _creates_a_replica(write) and isinstance(error, ApiError) and error.status not in (409, 429):
             self.pod_refusal = self.pod_refusal or error.message.removeprefix(
                 f'pods "{write.name}" is forbidden: '
@@ -254,6 +248,6 @@ def _creates_a_replica(write: Write) -> bool:
     return (write.verb, write.kind) == (CREATE, "Pod") and write.is_required
 
 
-def _blames_the_object(error: ApiError) -> bool:
+def _is_invalid_object(error: ApiError) -> bool:
     """Return whether validation failed on a field. An admission policy names none, and may be lifted."""
     return error.status == 422 and any(cause.get("field") for cause in error.details.get("causes", ()))

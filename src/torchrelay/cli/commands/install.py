@@ -109,8 +109,7 @@ def _install_crds(arguments: Namespace) -> None:
 
 def _install(api: "Api", namespace: str, values: Manifest, arguments: Namespace) -> None:
     from torchrelay.install.conflicts import find_conflicts
-    from torchrelay.install.installation import installed_in
-    from torchrelay.install.lifecycle import install, wait_for_rollout
+    from torchrelay.install.lifecycle import install, installed_in, wait_for_rollout
     from torchrelay.install.settings import Settings
 
     if previous := installed_in(api, namespace):
@@ -159,8 +158,7 @@ def add_uninstall_flags(parser: ArgumentParser) -> None:
 
 
 def execute_uninstall(arguments: Namespace) -> None:
-    from torchrelay.install.installation import at_most_one, installations, installed_in
-    from torchrelay.install.lifecycle import release_pods, uninstall
+    from torchrelay.install.lifecycle import at_most_one, installations, installed_in, release_pods, uninstall
 
     if arguments.watch_namespace and not arguments.finalizers_only:
         raise TorchrelayError(

@@ -233,10 +233,10 @@ def execute(arguments: Namespace) -> None:
     # Until it serves there is nothing to hand over, and as PID 1 it would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
-    from torchrelay.operator import check_access, listen, serve
+    from torchrelay.operator.coordinator_endpoint import listen
     from torchrelay.operator.election import LeaseName, check_lease
     from torchrelay.operator.log_format import configure_logs
-    from torchrelay.operator.server import OperatorOptions
+    from torchrelay.operator.server import OperatorOptions, check_access, serve
 
     configure_logs(_LEVELS[arguments.loglevel or "info"], arguments.log_format)
     planner = planner_config(arguments)
@@ -258,12 +258,13 @@ def execute(arguments: Namespace) -> None:
             planner, assigns_user_ids=get_optional(api, "/apis/security.openshift.io") is not None
         )
         cluster.close()
-        listener = listen(config, arguments.advertise, key, arguments.coordinator_bind_address)
+        endpoint = listen(config, arguments.advertise, key, arguments.coordinator_bind_address)
         probes, metrics = _http_sockets(arguments)
         for warning in warnings(arguments):
             _warn(warning)
         options = OperatorOptions(
             planner_config=planner,
+            bad_conditions={*BAD_CONDITIONS, *arguments.bad_node_condition},
             workers=arguments.controller_threads,
             qps=arguments.kube_api_qps,
             burst=arguments.kube_api_burst,
@@ -271,7 +272,7 @@ def execute(arguments: Namespace) -> None:
             probes=probes,
             metrics=metrics,
         )
-        serve(config, namespace, listener, {*BAD_CONDITIONS, *arguments.bad_node_condition}, options)
+        serve(config, namespace, endpoint, options)
 
 
 def planner_config(arguments: Namespace) -> "PlannerConfig":

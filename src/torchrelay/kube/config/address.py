@@ -3,7 +3,7 @@
 import os
 import re
 from base64 import b64encode
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from torchrelay.kube.errors import ConfigError
 
@@ -28,7 +28,8 @@ class ServerUrl:
         self.secure = parts.scheme == "https"
         self.port = port or _DEFAULT_PORTS[parts.scheme]
         self.prefix = parts.path.rstrip("/")
-        self.authorization = _authorization_in(parts)
+        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        self.authorization = basic_authorization(user, password) if user else None
         host = f"[{self.host}]" if ":" in self.host else self.host
         self.host_and_port = f"{host}:{self.port}"
         self.origin = f"{parts.scheme}://{self.host_and_port if port else host}"
@@ -53,12 +54,6 @@ def choose_proxy(server: ServerUrl, url: str | None, source: str) -> ServerUrl |
             "use one of those, or run `kubectl proxy` and point a kubeconfig at it"
         )
     return ServerUrl(url if separator else f"http://{url.strip()}", source)
-
-
-def _authorization_in(parts: SplitResult) -> str | None:
-    if not parts.username:
-        return None
-    return basic_authorization(unquote(parts.username), unquote(parts.password or ""))
 
 
 def _variable(name: str) -> str:

@@ -1,8 +1,8 @@
-"""The informer for one kind of object that jobs own, indexed by job."""
+"""The informers for the objects that jobs own, indexed by job."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from torchrelay.dialects import kubeflow
 from torchrelay.dialects.base import GROUP_LABEL
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.kube import ApiError, KubeError, Resource
+from torchrelay.kube import ApiError, KubeError, Resource, resources
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.informer import Informer
 from torchrelay.kube.list_watch import Pager
 from torchrelay.model.meta import AuxiliaryResource, Child, Meta
-from torchrelay.model.pod import Pod
+from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.operator.informers.jobs import JobKey
+from torchrelay.plan.render import gang
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +35,11 @@ _SELECTORS = (
 )
 """Ours and Kubeflow v1.9.4's; then the older Kubeflow operator's and KubeDL's. Nothing matches both."""
 
-_ASK_AGAIN_SECONDS = 1
+_RETRY_SECONDS = 1
 
 
 class ChildInformer(Generic[AnyChild]):
-    """Merges the watches of the current and the older labels into one cache.
+    """Caches one kind of child, by merging the watches of the current and the older labels.
 
     A child whose labels move it between the watches never looks absent. `on_change(job, kind, old, new)` runs
     after each change. With `on_available` the kind is optional: its CRD or permission may be missing, and the
@@ -98,9 +99,9 @@ class ChildInformer(Generic[AnyChild]):
             for key, child in list(self._unconfirmed.items()):
                 has_left = self._unconfirmed.get(key) is child and await self._has_left(child)
                 if has_left and self._unconfirmed.get(key) is child:
-                    self._show(self._unconfirmed.pop(key), None)
+                    self._publish(self._unconfirmed.pop(key), None)
             if self._unconfirmed and not self._has_unconfirmed.is_set():
-                asyncio.get_running_loop().call_later(_ASK_AGAIN_SECONDS, self._has_unconfirmed.set)
+                asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._has_unconfirmed.set)
 
     async def _has_left(self, child: AnyChild) -> bool:
         """Return whether the child is gone or unselected.
@@ -116,9 +117,9 @@ class ChildInformer(Generic[AnyChild]):
             return isinstance(error, ApiError) and error.status in (403, 404)
         return not any(now.uid == child.metadata.uid and _is_selected(now.labels) for now in found)
 
-    def _decode(self, data: bytes | msgspec.Raw) -> AnyChild:
-        child = intern_fields(self._decoder.decode(data))
-        if isinstance(child, AuxiliaryResource):  # The items of a list do not say.
+    def _decode(self, data: bytes) -> AnyChild:
+        child = _intern_fields(self._decoder.decode(data))
+        if isinstance(child, AuxiliaryResource):  # The items of a list lack these two fields.
             return replace(child, api_version=self.resource.api_version, kind=self.kind)
         return child
 
@@ -135,14 +136,14 @@ class ChildInformer(Generic[AnyChild]):
         assert changed
         key = (changed.metadata.namespace, changed.name)
         twin = self.informers[other].get(*key)
-        shown, newest = self._unconfirmed.pop(key, None) or _newer(old, twin), _newer(new, twin)
+        published, newest = self._unconfirmed.pop(key, None) or _newer(old, twin), _newer(new, twin)
         if newest is None and _may_have_moved(changed):
             self._unconfirmed[key] = changed
             self._has_unconfirmed.set()
-        elif newest is not shown:
-            self._show(shown, newest)
+        elif newest is not published:
+            self._publish(published, newest)
 
-    def _show(self, old: AnyChild | None, new: AnyChild | None) -> None:
+    def _publish(self, old: AnyChild | None, new: AnyChild | None) -> None:
         """Update the index, and notify the jobs concerned."""
         was, now = old and _owner(old.metadata), new and _owner(new.metadata)
         if old and was and was != now:
@@ -158,6 +159,47 @@ class ChildInformer(Generic[AnyChild]):
             job, uid = now
             self._by_job.setdefault(job, {}).setdefault(uid, {})[new.name] = new
             self._notify(job, self.kind, old if was == now else None, new)
+
+
+class OwnedInformers:
+    """An informer for each kind of object that a job may own.
+
+    Pods, Services and Deployments are required. The other kinds are optional: their CRD or the permission to
+    list them may be missing, and `on_available` runs when that changes.
+    """
+
+    def __init__(
+        self,
+        api: AsyncApi,
+        namespace: str | None,
+        gang_scheduler: str,
+        on_change: Callable[[JobKey, str, Child | None, Child | None], None],
+        on_available: Callable[[], None],
+    ) -> None:
+        self.pods = ChildInformer(api, resources.PODS, "Pod", Pod, namespace, on_change)
+        self.services = ChildInformer(api, resources.SERVICES, "Service", Service, namespace, on_change)
+        self.deployments = ChildInformer(
+            api, resources.DEPLOYMENTS, "Deployment", Deployment, namespace, on_change
+        )
+        kinds = {
+            "HorizontalPodAutoscaler": resources.AUTOSCALERS,
+            "NetworkPolicy": resources.NETWORK_POLICIES,
+            "Ingress": resources.INGRESSES,
+        }
+        if gang_scheduler:
+            kinds[gang.KIND] = Resource(gang.api_version(gang_scheduler), "podgroups")
+        self.auxiliary_resources = [
+            ChildInformer(api, resource, kind, AuxiliaryResource, namespace, on_change, on_available)
+            for kind, resource in kinds.items()
+        ]
+        required: list[ChildInformer[Any]] = [self.pods, self.services, self.deployments]
+        self._by_kind = {children.kind: children for children in (*required, *self.auxiliary_resources)}
+
+    def __iter__(self) -> Iterator[ChildInformer[Any]]:
+        return iter(self._by_kind.values())
+
+    def __getitem__(self, kind: str) -> ChildInformer[Any]:
+        return self._by_kind[kind]
 
 
 def _owner(metadata: Meta) -> tuple[JobKey, str] | None:
@@ -197,7 +239,7 @@ def _newer(one: AnyChild | None, other: AnyChild | None) -> AnyChild | None:
     return max(one, other, key=lambda each: (len(version := each.metadata.resource_version), version))
 
 
-def intern_fields(child: AnyChild) -> AnyChild:
+def _intern_fields(child: AnyChild) -> AnyChild:
     """Return an equal object that shares its equal parts with its siblings. This halves a pod's memory."""
     own = child.metadata
     metadata = replace(

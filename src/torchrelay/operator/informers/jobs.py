@@ -12,6 +12,7 @@ from torchrelay.dialects import registry
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import ApiError, Resource
 from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.errors import suppress_status
 from torchrelay.kube.informer import Informer
 from torchrelay.kube.resources import JOBS, MERGE_PATCH
 from torchrelay.model.job import Job
@@ -59,7 +60,7 @@ class StaleJob(Exception):
 class JobInformer:
     """Caches jobs, and writes to them by compare-and-swap.
 
-    `on_change(old, new, is_echo)` follows the watch, and `is_echo` is true for a status that `store_status`
+    `on_change(old, new, is_own_write)` follows the watch. The flag is true for a status that `store_status`
     wrote.
     """
 
@@ -67,17 +68,15 @@ class JobInformer:
         self,
         api: AsyncApi,
         namespace: str | None,
-        may_write: Callable[[], bool],
         on_change: Callable[[StoredJob | None, StoredJob | None, bool], None],
     ) -> None:
         self._api = api
-        self._may_write = may_write
         self._notify = on_change
         self._validated: dict[JobKey, Job] = {}
         self._successors: dict[JobKey, dict[str, StoredJob | None]] = {}
-        """What our own writes made of each version that they replaced, until the watch shows it.
+        """For each version that our own write replaced, the result, until the watch shows it.
 
-        None if that is not known yet.
+        None if the result is not known yet.
         """
         self.informers = {
             api_version: Informer(
@@ -123,13 +122,10 @@ class JobInformer:
 
     async def uid_of(self, key: JobKey) -> str | None:
         """Ask the server, not the cache, for the job's UID. Return None if there is no such job."""
-        try:
+        with suppress_status(404):
             response = await self._api.request("GET", key.path())
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            return None
-        return str(msgspec.json.decode(response)["metadata"]["uid"])
+            return str(msgspec.json.decode(response)["metadata"]["uid"])
+        return None
 
     async def store_status(self, job: Job, status: JobStatus) -> StoredJob:
         """Store the status, or raise StaleJob if the job has changed since it was read."""
@@ -141,7 +137,7 @@ class JobInformer:
             "status": registry.write_status(status),
         }
         try:
-            response = await self._api.request("PUT", key.path("status"), body=body, allowed=self._may_write)
+            response = await self._api.request("PUT", key.path("status"), body=body)
         except ApiError as error:
             if error.status in (404, 409):
                 raise StaleJob from error
@@ -158,9 +154,7 @@ class JobInformer:
         self._note_successor(key, version, None)
         is_replaced = False
         try:
-            response = await self._api.request(
-                "PATCH", key.path(), body=body, content_type=MERGE_PATCH, allowed=self._may_write
-            )
+            response = await self._api.request("PATCH", key.path(), body=body, content_type=MERGE_PATCH)
             is_replaced = _decode(response).version != version
         except ApiError as error:
             is_replaced = error.status in (404, 409)
@@ -180,21 +174,21 @@ class JobInformer:
         if known is None or _validated_fields(known) != _validated_fields(stored):
             return None
         job = replace(known, metadata=stored.metadata, status=stored.status)
-        # The status has a say in that, and a supervised job has more to pass.
+        # `supervised` depends on the status, and a supervised job must pass more checks.
         return job if job.supervised == known.supervised else None
 
     def _on_change(self, old: StoredJob | None, new: StoredJob | None) -> None:
         changed = new or old
         assert changed
         successors = self._successors.get(changed.key, {})
-        is_echo = bool(new and any(each and each.version == new.version for each in successors.values()))
+        is_own_write = bool(new and any(each and each.version == new.version for each in successors.values()))
         if old:
             successors.pop(old.version, None)
         if new is None or new.version not in successors:
             self._successors.pop(changed.key, None)
         if new is None:
             self._validated.pop(changed.key, None)
-        self._notify(old, new, is_echo)
+        self._notify(old, new, is_own_write)
 
 
 def key_of(job: Job) -> JobKey:
@@ -209,7 +203,7 @@ def _validated_fields(job: Job | StoredJob) -> object:
     return job.metadata.uid, job.metadata.generation, job.metadata.labels, job.annotations
 
 
-def _decode(data: bytes | msgspec.Raw) -> StoredJob:
+def _decode(data: bytes) -> StoredJob:
     manifest: Manifest = msgspec.json.decode(data)
     manifest["metadata"].pop("managedFields", None)
     metadata = msgspec.convert(manifest["metadata"], Meta)

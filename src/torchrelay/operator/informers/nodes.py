@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 _LEASE_NAMESPACE = "kube-node-lease"
 _STALE_WATCH = timedelta(seconds=20)
-"""A kubelet renews its Lease every 10 s. If none is seen to in this time, the fault is not the nodes'."""
-_ASK_AGAIN = timedelta(seconds=10)
+"""A kubelet renews its Lease every 10 s. If no renewal is seen for this long, our own watch is at fault."""
+_RETRY_FORBIDDEN_AFTER = timedelta(seconds=10)
 
 
 class NodeInformer:
@@ -33,10 +33,9 @@ class NodeInformer:
         self,
         api: AsyncApi,
         bad_conditions: Collection[str],
-        may_write: Callable[[], bool],
         on_change: Callable[[], None],
     ) -> None:
-        self._request = partial(api.request, accept=METADATA_ONLY, allowed=may_write)
+        self._api = api
         self._bad_conditions = bad_conditions
         self._on_change = on_change
         self._created_at: dict[str, datetime] = {}
@@ -73,7 +72,7 @@ class NodeInformer:
             labelled=self._labelled,
             device_faults=self._device_faults,
             heartbeats=self._heartbeats if now - self._last_heartbeat < _STALE_WATCH else {},
-            may_patch=self._refused_at is None or now - self._refused_at > _ASK_AGAIN,
+            may_patch=self._refused_at is None or now - self._refused_at > _RETRY_FORBIDDEN_AFTER,
         )
 
     async def patch(self, action: plan.PatchNode) -> None:
@@ -81,9 +80,10 @@ class NodeInformer:
 
         Without the permission, jobs ban nodes by name and device faults are not remembered.
         """
+        path = NODES.path(None, action.name)
         patch = {"metadata": {"labels": dict(action.labels), "annotations": dict(action.annotations)}}
         try:
-            await self._request("PATCH", NODES.path(None, action.name), body=patch, content_type=MERGE_PATCH)
+            await self._api.request("PATCH", path, body=patch, content_type=MERGE_PATCH, accept=METADATA_ONLY)
         except ApiError as error:
             if error.status == 404:
                 return
