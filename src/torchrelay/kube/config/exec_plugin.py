@@ -8,7 +8,7 @@ from datetime import datetime
 import msgspec
 
 from torchrelay.kube.config.credentials import Credential, KeyPair, bearer
-from torchrelay.kube.config.document import Section
+from torchrelay.kube.config.kubeconfig import Section
 from torchrelay.kube.config.tls import ServerTrust
 from torchrelay.kube.errors import ConfigError
 

@@ -17,7 +17,7 @@ from torchrelay.kube.config.credentials import (
     read_file,
     rereading,
 )
-from torchrelay.kube.config.document import Section, read_document
+from torchrelay.kube.config.kubeconfig import Section, read_document
 from torchrelay.kube.config.tls import ServerTrust
 from torchrelay.kube.errors import ConfigError, KubeError
 
