@@ -58,7 +58,7 @@ class LineConnection:
         """Send a line without buffering. A peer that lets the kernel's buffer fill is disconnected."""
         try:
             if self._socket.send(line) < len(line):
-                self.close("it does not read")
+                self.close("the peer's buffer is full")
         except OSError as error:
             self.close(repr(error))
 
@@ -79,7 +79,7 @@ class LineConnection:
             self.close(repr(error))
             return
         if not data:
-            self.close("it hung up")
+            self.close("closed by the peer")
             return
         self._unread += data
         if b"\n" in data or len(self._unread) >= self.max_line_bytes:
@@ -100,7 +100,7 @@ class LineConnection:
             except ProtocolError as error:
                 self.close(str(error))
         if len(self._unread) >= self.max_line_bytes:
-            self.close("its line is too long")
+            self.close("line too long")
 
     def _resume(self) -> None:
         if not self._closed:
@@ -140,9 +140,9 @@ def read_hello(line: bytes) -> Hello:
     try:
         hello = _HELLO.decode(line)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ProtocolError("it sent no hello") from error
+        raise ProtocolError("invalid hello") from error
     if hello.version > VERSION:
-        raise ProtocolError(f"it speaks version {hello.version}; upgrade the operator")
+        raise ProtocolError(f"unsupported protocol version {hello.version}; upgrade the operator")
     return hello
 
 
@@ -151,7 +151,7 @@ def read_report(line: bytes) -> Report:
     try:
         report = _REPORT.decode(line)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ProtocolError("it sent no report") from error
+        raise ProtocolError("invalid report") from error
     progress = report.progress
     moments = (
         progress.output_at,
@@ -175,7 +175,7 @@ def read_report(line: bytes) -> Report:
         and _are_within(_MAX_UNIX_TIME, progress.training_since)
         and _are_within(255, *[ending.exit_code for ending in report.endings])
     ):
-        raise ProtocolError("its report has a number out of range")
+        raise ProtocolError("a number in the report is out of range")
     return report
 
 

@@ -142,7 +142,7 @@ class Coordinator:
         for pod in [pod for pod in job.contacts if pod not in pods]:
             _keep_final_report(job, pod, job.contacts.pop(pod))
             if connection := job.connections.pop(pod, None):
-                connection.close("its pod is gone")
+                connection.close("the pod was deleted")
 
     def set_nodes(self, job_uid: str, nodes: Mapping[str, str]) -> None:
         """Note the node of each of an admitted job's pods whose agent should be running."""
@@ -153,7 +153,7 @@ class Coordinator:
             job.pods = ()
             for connections in (job.connections, job.unreported):
                 while connections:
-                    connections.popitem()[1].close("its job is gone")
+                    connections.popitem()[1].close("the job is no longer served")
 
     def contacts(self, job_uid: str) -> dict[str, Contact]:
         return dict(self._jobs[job_uid].contacts) if job_uid in self._jobs else {}
@@ -216,7 +216,7 @@ class Coordinator:
             # Evict from the busiest address, so that a flood crowds out only peers that share its address.
             [(busiest, _)] = Counter(self._unauthenticated.values()).most_common(1)
             oldest = next(each for each, source in self._unauthenticated.items() if source == busiest)
-            oldest.close("too many have not said hello")
+            oldest.close("too many unauthenticated connections")
 
     def _on_hello(self, connection: LineConnection, line: bytes) -> None:
         hello = read_hello(line)
@@ -227,13 +227,13 @@ class Coordinator:
         elif job and _token_matches(hello.token, job.credential):
             _check_membership(job, hello.pod_uid)
             if older := job.unreported.get(hello.pod_uid):
-                older.close("its agent has connected again")
+                older.close("the agent reconnected")
             job.unreported[hello.pod_uid] = connection
             self._agents[connection] = job, hello.pod_uid
             connection.on_line = partial(self._on_report, connection, job, hello.pod_uid)
             connection.max_line_bytes = MAX_REPORT_BYTES
         else:
-            raise ProtocolError("it lacks the credential of a job that runs")
+            raise ProtocolError("unknown job or invalid token")
         del self._unauthenticated[connection]
 
     def _on_report(self, connection: LineConnection, job: _JobState, pod: str, line: bytes) -> None:
@@ -243,7 +243,7 @@ class Coordinator:
             # Only now, so that garbage cannot displace the agent's real connection.
             older, job.connections[pod] = job.connections.get(pod), job.unreported.pop(pod)
             if older:
-                older.close("its agent has connected again")
+                older.close("the agent reconnected")
         before, job.contacts[pod] = job.contacts.get(pod), Contact(report, _now())
         if not (
             before and before.connected and _significant_fields(before.report) == _significant_fields(report)
@@ -307,7 +307,7 @@ def _keep_final_report(job: _JobState, pod: str, contact: Contact) -> None:
 def _check_membership(job: _JobState, pod: str) -> None:
     if pod not in job.pods:
         # It is gone, and its kubelet will end it; or not yet seen, and it will try again.
-        raise ProtocolError("its pod is not the job's")
+        raise ProtocolError("the pod does not belong to the job")
 
 
 def _has_heard_all(job: _JobState, since: datetime) -> bool:
@@ -317,7 +317,7 @@ def _has_heard_all(job: _JobState, since: datetime) -> bool:
 def _close_silent(connections: Collection[LineConnection], seconds: float) -> None:
     cutoff = asyncio.get_running_loop().time() - seconds
     for connection in [each for each in connections if each.heard_at < cutoff]:
-        connection.close("it is silent")
+        connection.close("timed out")
 
 
 def _now() -> datetime:
