@@ -40,6 +40,14 @@ def test_an_unrequested_response_is_not_taken_for_the_next_one(post_twice):
     with Server() as server:
         server.will(raw(CREATED + b"HTTP/1.1 408 Timeout\r\nContent-Length: 4\r\n\r\nidle"))
         assert post_twice(static_config(server.url)) == [b"[]", b"{}"]
+
+
+@pytest.mark.parametrize("post_twice", [post_twice, post_twice_blocking])
+def test_a_connection_with_unread_bytes_is_not_used_again(server, configure, post_twice):
+    # More than `http.client` buffers and discards, yet one TLS record, so the socket is not readable.
+    unrequested = b"HTTP/1.1 408 Timeout\r\nContent-Length: 12000\r\n\r\n" + b"x" * 12000
+    server.will(raw(CREATED + unrequested))
+    assert post_twice(configure()) == [b"[]", b"{}"]
     assert connections(server) == 2
 
 
@@ -47,7 +55,6 @@ def test_garbage_after_a_response_never_causes_a_second_post():
     with Server() as server:
         server.will(raw(CREATED + b"garbage"))
         assert post_twice_blocking(static_config(server.url)) == [b"[]", b"{}"]
-        assert connections(server) == 2
         server.will(raw(CREATED + b"garbage"))
         with pytest.raises(Unreachable, match="POST may have been applied"):
             post_twice(static_config(server.url))

@@ -165,8 +165,8 @@ class _Connection:
         return chunk
 
     def is_reusable(self) -> bool:
-        """Return whether the connection is still open. An idle one becomes readable when the peer closes."""
-        if self.response.will_close:
+        """Return whether the connection is open and has no unread bytes. A closed one is readable too."""
+        if self.response.will_close or (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()):
             return False
         with selectors.DefaultSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
