@@ -25,6 +25,7 @@ def step():
     optimizer.step()
 """
 SEEDED = """
+    torch.ones(1).sqrt()  # As a Session does: MKL's first call is imprecise if two threads race to it.
     torch.manual_seed(0)
     model.reset_parameters()
     for _ in range(3):

@@ -1,41 +1,15 @@
 """Killing the operator at any point makes no second pod and loses no job."""
 
-import json
 import random
 import sys
 import time
-from collections import Counter
 
 import pytest
 
 from tests.support import until
 from tests.support.backends import OperatorProcess
 from tests.support.manifests import job
-from torchrelay.kube import Api, find_config
-from torchrelay.kube.resources import PODS
-
-
-class PodHistory:
-    """Every pod that the namespace has had since this was made, from the API server's own record."""
-
-    def __init__(self, namespace):
-        self._api = Api(find_config())
-        self._path = PODS.path(namespace)
-        self._start = self._version()
-        self._names = {}
-
-    def created(self):
-        """The server forgets within minutes, so a long test asks along the way."""
-        start, self._start = self._start, self._version()
-        params = {"watch": "true", "resourceVersion": start, "timeoutSeconds": "2"}
-        for event in map(json.loads, b"".join(self._api.stream(self._path, params=params)).splitlines()):
-            assert event["type"] != "ERROR", event["object"]["message"]
-            metadata = event["object"]["metadata"]
-            self._names[metadata["uid"]] = metadata["name"]
-        return Counter(self._names.values())
-
-    def _version(self):
-        return self._api.request("GET", self._path)["metadata"]["resourceVersion"]
+from tests.support.pod_history import PodHistory
 
 
 def is_over(cluster, name):
@@ -45,7 +19,7 @@ def is_over(cluster, name):
 
 @pytest.mark.slow
 def test_a_kill_after_every_write(idle_cluster, tmp_path):
-    cluster, history = idle_cluster, PodHistory(idle_cluster.namespace)
+    cluster, history = idle_cluster, PodHistory(idle_cluster)
     worker = cluster.role(
         "test -e tried || { touch tried; exit 137; }; touch retried; gate never", policy="ExitCode"
     )
@@ -77,7 +51,7 @@ def test_a_kill_after_every_write(idle_cluster, tmp_path):
 @pytest.mark.slow
 @pytest.mark.own_operator
 def test_kills_at_random_moments_with_jobs_arriving_meanwhile(cluster):
-    history, chance = PodHistory(cluster.namespace), random.Random(7)
+    history, chance = PodHistory(cluster), random.Random(7)
     names = [f"job{number}" for number in range(5)]
     for name in names:
         cluster.operator.kill()

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from tests.operator.test_crashes import PodHistory
 from tests.support import until
 from tests.support.manifests import job, role
+from tests.support.pod_history import PodHistory
 from tests.support.replicas import Replicas
 from tests.support.supervised import Training, supervised
 
@@ -45,7 +45,7 @@ def run_another(cluster, name):
 
 
 def test_a_frozen_leader_is_replaced_and_one_that_stops_hands_over(idle_cluster, replicas):
-    cluster, history = idle_cluster, PodHistory(idle_cluster.namespace)
+    cluster, history = idle_cluster, PodHistory(idle_cluster)
     first, second = replicas.pair()
     start_pair_of_ranks(cluster)
     assert (second.leads, second.writes()) == (False, [])
@@ -69,7 +69,7 @@ def test_a_frozen_leader_is_replaced_and_one_that_stops_hands_over(idle_cluster,
 
 @pytest.mark.soak
 def test_real_training_through_a_killed_leader_and_an_upgrade(idle_cluster, replicas):
-    cluster, history = idle_cluster, PodHistory(idle_cluster.namespace)
+    cluster, history = idle_cluster, PodHistory(idle_cluster)
     first, second = replicas.pair()
     training = Training(cluster)
     replicas.route_to(first, second)
@@ -99,7 +99,7 @@ def test_agents_behind_a_frozen_standby_are_not_taken_for_lost(idle_cluster, rep
 
 @pytest.mark.soak
 def test_a_rotated_token(idle_cluster, tmp_path):
-    cluster, history, token = idle_cluster, PodHistory(idle_cluster.namespace), tmp_path / "token"
+    cluster, history, token = idle_cluster, PodHistory(idle_cluster), tmp_path / "token"
     account = f"--serviceaccount={cluster.namespace}:default"
     cluster.kubectl("create", "rolebinding", "all", "--clusterrole=cluster-admin", account)
 

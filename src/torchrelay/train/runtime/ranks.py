@@ -33,6 +33,9 @@ class RankGroup:
     """
 
     def __init__(self, device: torch.device | None = None) -> None:
+        # If threads race to MKL's first vector call, one may get an imprecise kernel (pytorch#188792). A
+        # resumed run would then differ from an undisturbed one, so one thread makes that call here.
+        torch.ones(1, dtype=torch.float32, device="cpu").sqrt()
         grouped = dist.is_initialized()
         if not grouped and int(os.environ.get("WORLD_SIZE") or 1) > 1:
             raise SessionError("this job has several ranks: call torch.distributed.init_process_group first")
