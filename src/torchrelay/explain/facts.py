@@ -130,7 +130,7 @@ class Facts(Record, frozen=True):
 
     @property
     def state(self) -> Supervision:
-        return self.job.status.supervision or Supervision()
+        return self.job.status.supervision_state
 
     @property
     def live_attempt(self) -> Attempt | None:

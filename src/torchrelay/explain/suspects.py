@@ -49,11 +49,10 @@ def was_terminated(pod: Pod) -> bool:
 
 def blocked_container(pod: Pod) -> ContainerStatus | None:
     """Return a container that the kubelet cannot create, if any."""
-    waiting = (each for each in pod.containers if each.state.waiting and not pod.ended)
-    return next(
-        (each for each in waiting if each.state.waiting and each.state.waiting.reason not in _NOT_BLOCKING),
-        None,
-    )
+    for container in () if pod.ended else pod.containers:
+        if container.state.waiting and container.state.waiting.reason not in _NOT_BLOCKING:
+            return container
+    return None
 
 
 def failed_container(pod: Pod) -> ContainerStatus | None:
@@ -77,12 +76,6 @@ def container_to_read(pod: Pod) -> ContainerStatus | None:
     return chosen if chosen and chosen.has_started else None
 
 
-def scheduling(pod: Pod) -> phases.PodCondition | None:
-    """Return the false PodScheduled condition, if the scheduler has set one."""
-    found = (each for each in pod.status.conditions if (each.type, each.status) == ("PodScheduled", "False"))
-    return next(found, None)
-
-
 def _awaits_master(pod: Pod) -> bool:
     return any(each.name in _WAITERS and each.has_started for each in pod.status.init_container_statuses)
 
@@ -94,10 +87,9 @@ def _ambiguity(pod: Pod) -> int:
     details.
     """
     if is_unplaced(pod):
-        said = scheduling(pod)
-        return (
-            2 if said is None else int("Insufficient" not in said.message and "node(s)" not in said.message)
-        )
+        if not (said := pod.condition("PodScheduled", "False")):
+            return 2
+        return int("Insufficient" not in said.message and "node(s)" not in said.message)
     container = failed_container(pod)
     ending = container and container.state.terminated
     return int(not (pod.status.reason or (ending and ending.exit_code > _FIRST_SIGNAL_CODE)))

@@ -89,14 +89,15 @@ class Pod(Child, frozen=True):
 
         Kubernetes then marks the pod unready, and leaves its containers' status as it was.
         """
-        conditions = {each.type: each for each in self.status.conditions}
-        ready, containers = conditions.get("Ready"), conditions.get("ContainersReady")
-        if not (ready and containers) or self.ended:
+        unready = self.condition("Ready", "False")
+        if self.ended or not (unready and self.condition("ContainersReady", "True")):
             return False
-        return (ready.status, containers.status) == (
-            "False",
-            "True",
-        ) and ready.reason != "ReadinessGatesNotReady"
+        return unready.reason != "ReadinessGatesNotReady"
+
+    def condition(self, name: str, status: str) -> PodCondition | None:
+        """Return the condition of that type, if it has that status."""
+        found = (each for each in self.status.conditions if (each.type, each.status) == (name, status))
+        return next(found, None)
 
     @property
     def containers(self) -> tuple[ContainerStatus, ...]:
@@ -116,21 +117,14 @@ class Pod(Child, frozen=True):
 
     def problems(self) -> Iterator[tuple[str, str]]:
         """Yield a reason and a message for each thing that keeps the pod from running."""
-        for condition in self.status.conditions:
-            if condition.type == "PodScheduled" and condition.status == "False" and condition.reason:
-                yield condition.reason, condition.message
+        if (unscheduled := self.condition("PodScheduled", "False")) and unscheduled.reason:
+            yield unscheduled.reason, unscheduled.message
         for container in self.containers:
-            waiting, ending = container.state.waiting, container.state.terminated
+            name, waiting, ending = container.name, container.state.waiting, container.state.terminated
             if waiting and waiting.reason not in _ORDINARY_WAITS:
-                yield (
-                    waiting.reason,
-                    f"container {container.name} is waiting: {waiting.message or waiting.reason}",
-                )
+                yield waiting.reason, f"container {name} is waiting: {waiting.message or waiting.reason}"
             if ending and ending.exit_code:
-                yield (
-                    ending.reason or "Error",
-                    f"container {container.name} exited with code {ending.exit_code}",
-                )
+                yield ending.reason or "Error", f"container {name} exited with code {ending.exit_code}"
 
 
 class ServiceSpec(Record, frozen=True):

@@ -155,6 +155,11 @@ class JobStatus(Record, frozen=True):
         return next((each for each in reversed(self.conditions) if each.status == "True"), None)
 
     @property
+    def supervision_state(self) -> Supervision:
+        """Return `supervision`, or its defaults if the job has none."""
+        return self.supervision or Supervision()
+
+    @property
     def replica_failure(self) -> Condition | None:
         return next((each for each in self.conditions if each.type == REPLICA_FAILURE), None)
 

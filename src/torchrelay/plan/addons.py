@@ -147,9 +147,8 @@ def sync_network_policy(builder: PlanBuilder) -> Holds:
     if not config.network_policies:
         # The default for supervised jobs is skipped where it would stop the job. A pod on the host's network
         # connects from its node's address, which no pod selector matches.
-        if not (config.supervised_network_policies and job.supervised) or builder.hooks.uses_host_network(
-            job
-        ):
+        is_wanted = config.supervised_network_policies and job.supervised
+        if not is_wanted or builder.hooks.uses_host_network(job):
             return Holds()
         if _NETWORK_POLICY in builder.observed.unavailable_kinds:
             builder.record_event(WARNING, "NoNetworkPolicy", _NO_PERMISSION)
@@ -219,9 +218,7 @@ def sync_tensorboard(builder: PlanBuilder) -> None:
         return
     _remove_forbidden_exposure(builder)
     # Its pod may need the agent's Secret.
-    awaits_agent = job.supervised and not (
-        builder.status.supervision and builder.status.supervision.credential
-    )
+    awaits_agent = job.supervised and not builder.status.supervision_state.credential
     if not (builder.status.finished or job.suspended or awaits_agent):
         if server is None:
             builder.actions.append(CreateTensorBoard())

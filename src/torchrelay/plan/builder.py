@@ -65,7 +65,7 @@ class PlanBuilder:
         wins.
         """
         if self._members is None:
-            attempt = self.status.supervision and self.status.supervision.attempt
+            attempt = self.status.supervision_state.attempt
             in_use = attempt.members if attempt else ""
             pods: dict[str, Pod] = {}
             for pod in self.observed.pods:

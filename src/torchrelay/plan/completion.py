@@ -19,6 +19,7 @@ from torchrelay.model.status import (
     JobFailure,
     Retries,
 )
+from torchrelay.model.text import short_list
 from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.replicas import is_lost
 
@@ -82,8 +83,7 @@ def _succeed(builder: PlanBuilder) -> None:
         if replica.number not in done[replica.role.name] and name not in done_pods
     ]
     if left:
-        more = f" and {len(left) - _MAX_NAMED_PODS} more" if len(left) > _MAX_NAMED_PODS else ""
-        unfinished = f"These pods had not finished: {', '.join(left[:_MAX_NAMED_PODS])}{more}."
+        unfinished = f"These pods had not finished: {short_list(left, _MAX_NAMED_PODS)}."
         builder.record_event(WARNING, "WorkersUnfinished", unfinished)
         message += f" {unfinished}"
     builder.transition(SUCCEEDED, message)
@@ -185,20 +185,14 @@ def _count_retries(builder: PlanBuilder, newly_lost: int) -> None:
     before = builder.status.retries
     restarts, counted = before.container_restarts, {}
     for replica, pod in builder.members:
-        already = before.counted.get(pod_key(pod), 0)
-        seen = (
-            max(already, _restarts_of(pod, builder.dialect.WAITER_NAME))
-            if replica.role.restart_policy != "Never"
-            else already
-        )
+        seen = already = before.counted.get(pod_key(pod), 0)
+        if replica.role.restart_policy != "Never":
+            seen = max(already, _restarts_of(pod, builder.dialect.WAITER_NAME))
         restarts += seen - already
         if seen:
             counted[pod_key(pod)] = seen
-    builder.update_status(
-        retries=Retries(
-            container_restarts=restarts, pod_failures=before.pod_failures + newly_lost, counted=counted
-        )
-    )
+    failures = before.pod_failures + newly_lost
+    builder.update_status(retries=Retries(restarts, failures, counted))
 
 
 def _restarts_of(pod: Pod, waiter: str) -> int:

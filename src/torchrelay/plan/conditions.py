@@ -36,14 +36,7 @@ def set_condition(status: JobStatus, state: str, message: str, now: datetime, re
             for each in others
             if each.type != REPLICA_FAILURE
         ]
-    entry = Condition(
-        type=state,
-        status="True",
-        reason=reason,
-        message=message,
-        last_update_time=now,
-        last_transition_time=now,
-    )
+    entry = Condition(state, "True", reason, message, last_update_time=now, last_transition_time=now)
     status = replace(status, conditions=(*others, entry))
     return replace(status, completion_time=now) if state in (SUCCEEDED, FAILED) else status
 
@@ -57,14 +50,8 @@ def set_replica_failure(status: JobStatus, message: str, now: datetime) -> JobSt
     others = tuple(each for each in status.conditions if each is not old)
     if not message:
         return replace(status, conditions=others)
-    entry = Condition(
-        type=REPLICA_FAILURE,
-        status="True",
-        reason="FailedCreate",
-        message=message,
-        last_update_time=now,
-        last_transition_time=old.last_transition_time if old else now,
-    )
+    since = old.last_transition_time if old else now
+    entry = Condition(REPLICA_FAILURE, "True", "FailedCreate", message, now, last_transition_time=since)
     return replace(status, conditions=(entry, *others))
 
 

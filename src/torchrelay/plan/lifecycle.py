@@ -1,6 +1,6 @@
 """Suspend and resume a job, and clean up after it has finished."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -33,13 +33,7 @@ def sync_suspension(builder: PlanBuilder) -> bool:
     if job.suspended or not all(map(builder.is_marked, builder.observed.pods)):
         for child in builder.children:
             builder.delete(child)
-        counts = builder.status.replica_statuses
-        builder.update_status(
-            replica_statuses={
-                name: replace(each.idle(), active=_count_saving(builder, name))
-                for name, each in counts.items()
-            }
-        )
+        _set_active(builder, lambda role: _count_saving(builder, role))
         return True
 
     message = f"PyTorchJob {job.name} is resumed."
@@ -55,9 +49,8 @@ def _startup_problem(builder: PlanBuilder) -> str:
     """Return why a pod has not started, if one has not. A queue may have evicted the job for that."""
     for _, pod in builder.members:
         for reason, message in pod.problems() if pod.phase == PENDING else ():
-            return (
-                f"{SUSPENDED_WITH}pod {pod.name}: {reason}: {' '.join(message.split())[:_MAX_PROBLEM_LENGTH]}"
-            )
+            detail = " ".join(message.split())[:_MAX_PROBLEM_LENGTH]
+            return f"{SUSPENDED_WITH}pod {pod.name}: {reason}: {detail}"
     return ""
 
 
@@ -83,7 +76,11 @@ def is_overdue(builder: PlanBuilder, pod: Pod) -> bool:
 def clean_up(builder: PlanBuilder, spared: Collection[str] = ()) -> None:
     """Apply a finished job's `cleanPodPolicy` and TTL. `spared` names pods that are about to exit anyway."""
     policy, observed = builder.job.policy.clean_pod_policy, builder.observed
-    kept = {pod.name for pod in (*observed.pods, *builder.unranked_pods) if _is_kept(builder, pod)}
+    kept = {
+        pod.name
+        for pod in (*observed.pods, *builder.unranked_pods)
+        if policy == "None" or (policy == "Running" and not builder.hooks.counts_as_running(pod))
+    }
     for child in builder.children:
         if policy != "None" and child.name not in kept and child.name not in spared:
             builder.delete(child)
@@ -92,7 +89,9 @@ def clean_up(builder: PlanBuilder, spared: Collection[str] = ()) -> None:
             if pod.name in kept and not pod.ended:
                 _stop_local_pod(builder, pod)
     if builder.status.holds(FAILED):
-        _recount_active(builder)
+        # The `active` counts show the hardware in use. The other counts are final.
+        now = replicas.count(builder)
+        _set_active(builder, lambda role: now[role].active if role in now else 0)
     elif builder.job.supervised or builder.hooks.unranked_role(builder.job):
         # Its pods are active until they end, so that no queue hands out hardware that is in use.
         builder.update_status(replica_statuses=replicas.count(builder))
@@ -112,11 +111,6 @@ def expires_at(job: Job) -> datetime | None:
     return None if ttl is None or finished_at is None else finished_at + timedelta(seconds=ttl)
 
 
-def _is_kept(builder: PlanBuilder, pod: Pod) -> bool:
-    policy = builder.job.policy.clean_pod_policy
-    return policy == "None" or (policy == "Running" and not builder.hooks.counts_as_running(pod))
-
-
 def _stop_local_pod(builder: PlanBuilder, pod: Pod) -> None:
     """Stop a finished local job's pod. After a success, it first gets its grace period to finish."""
     replica = builder.replicas.get(pod.name, builder.job.chief)
@@ -128,12 +122,8 @@ def _stop_local_pod(builder: PlanBuilder, pod: Pod) -> None:
         builder.requeue_at(deadline)
 
 
-def _recount_active(builder: PlanBuilder) -> None:
-    """Update a failed job's `active` counts, which show the hardware in use. The other counts are final."""
-    now = replicas.count(builder)
-    builder.update_status(
-        replica_statuses={
-            role: replace(counts.idle(), active=now[role].active if role in now else 0)
-            for role, counts in builder.status.replica_statuses.items()
-        }
-    )
+def _set_active(builder: PlanBuilder, active_of: Callable[[str], int]) -> None:
+    """Set each role's `active` count, and list none of its replicas as running."""
+    counts = builder.status.replica_statuses
+    counts = {role: replace(each.idle(), active=active_of(role)) for role, each in counts.items()}
+    builder.update_status(replica_statuses=counts)

@@ -19,7 +19,6 @@ from torchrelay.model.node import (
 )
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.status import NORMAL
-from torchrelay.model.supervision import Supervision
 from torchrelay.plan.actions import NO_BANS, CreatePod, NodeBans, PatchNode
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.types import Holds
@@ -27,7 +26,6 @@ from torchrelay.plan.types import Holds
 MAX_NODES = 64
 """The most nodes under each kind of ban, so that a status and a pod stay small."""
 
-_NO_STATE = Supervision()
 BANS_LABEL = "torchrelay/node-bans"
 BANS_VARIABLE = "TORCHRELAY_AVOIDED_NODES"
 """Names the nodes that were banned in the job's own templates, for a queue to see."""
@@ -39,7 +37,7 @@ _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 def banned_nodes(builder: PlanBuilder) -> list[str]:
     """Return the nodes that the job avoids, in the order in which their bans would be lifted."""
-    state = builder.status.supervision or _NO_STATE
+    state = builder.status.supervision_state
     own_faults = sorted(state.faulty_nodes, key=state.faulty_nodes.__getitem__)
     return list(dict.fromkeys([*sorted(state.avoided_nodes), *_faulty_for_other_jobs(builder), *own_faults]))
 
@@ -92,7 +90,7 @@ def _faulty_for_other_jobs(builder: PlanBuilder) -> list[str]:
 
     They are at most half of the nodes: any script can report a fault, and a bad image does so everywhere.
     """
-    state, nodes = builder.status.supervision or _NO_STATE, builder.observed.nodes
+    state, nodes = builder.status.supervision_state, builder.observed.nodes
     recent = sorted(
         (fault.at, node)
         for node, fault in nodes.device_faults.items()

@@ -145,7 +145,8 @@ def _set_start_time(builder: PlanBuilder) -> None:
 def _update_replica_statuses(builder: PlanBuilder) -> None:
     _set_start_time(builder)
     builder.update_status(replica_statuses=replicas.count(builder))
-    pod_status.report(builder)
+    for _, pod in builder.members:
+        pod_status.report_pod(builder, pod)
 
 
 def _finish(builder: PlanBuilder) -> Plan:

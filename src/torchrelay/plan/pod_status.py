@@ -34,11 +34,6 @@ def report_refusal(builder: PlanBuilder) -> None:
     builder.status = conditions.set_replica_failure(builder.status, message, builder.now)
 
 
-def report(builder: PlanBuilder) -> None:
-    for _, pod in builder.members:
-        report_pod(builder, pod)
-
-
 def report_pod(builder: PlanBuilder, pod: Pod) -> None:
     """Record an event for each of the pod's problems, and for its exit."""
     for reason, message in pod.problems():
@@ -50,14 +45,12 @@ def report_pod(builder: PlanBuilder, pod: Pod) -> None:
 
 def record_commit(builder: PlanBuilder) -> None:
     """Record the commit that the first pod fetched. Later pods are pinned to it, so all run the same code."""
-    containers = (
-        each for role in builder.job.roles.values() for each in role.pod_spec.get("initContainers", ())
-    )
+    specs = (role.pod_spec for role in builder.job.roles.values())
+    containers = (each for spec in specs for each in spec.get("initContainers", ()))
     if builder.status.code_commit or all(each["name"] != SYNC_CONTAINER for each in containers):
         return
     for pod in builder.observed.pods:
-        if (ending := pod.exit_of(SYNC_CONTAINER)) and (
-            found := _COMMIT_MESSAGE.fullmatch(ending.message.strip())
-        ):
+        ending = pod.exit_of(SYNC_CONTAINER)
+        if ending and (found := _COMMIT_MESSAGE.fullmatch(ending.message.strip())):
             builder.update_status(code_commit=found[1])
             return

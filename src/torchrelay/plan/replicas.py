@@ -1,6 +1,6 @@
 """Count a job's pods, and keep a pod and a Service for each replica of a plain job."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -29,9 +29,7 @@ def is_lost(builder: PlanBuilder, pod: Pod) -> bool:
         replica = builder.replicas.get(builder.dialect.replica_name_of(pod))
         if replica is None:  # Status keeps no index for it.
             return pod.metadata.deleting and pod.metadata.deletion_grace_period_seconds > 0
-        is_disrupted = any(
-            (each.type, each.status) == ("DisruptionTarget", "True") for each in pod.status.conditions
-        )
+        is_disrupted = pod.condition("DisruptionTarget", "True") is not None
         return (pod.metadata.deleting or is_disrupted) and (
             replica.number not in builder.job.status.succeeded_indexes(replica.role.name)
         )
@@ -127,14 +125,17 @@ def sync(builder: PlanBuilder, holds: Holds) -> None:
 
     pods = {pod.name for pod in observed.pods}
     succeeded = {role: builder.status.succeeded_indexes(role) for role in job.roles}
-    unserved, wanted = missing_services(builder), []
+    services = () if builder.config.local else builder.hooks.service_names(builder)
+    unserved, wanted = set(services) - {service.name for service in observed.services}, []
     for name, replica in builder.replicas.items():
         if name in unserved:
             builder.actions.append(CreateService(replica))
         if name not in pods and replica.number not in succeeded[replica.role.name]:
             wanted.append((replica, name))
     node_bans.create_pods(builder, wanted, holds)
-    _delete_surplus_services(builder)
+    for service in observed.services:
+        if service.name not in services:
+            builder.delete(service)
     _warn_of_overwritten_policy(builder)
 
     if builder.hooks.is_running(builder, holds) and not replacing:
@@ -146,18 +147,3 @@ def _warn_of_overwritten_policy(builder: PlanBuilder) -> None:
         if "restartPolicy" in role.pod_spec:
             message = f"The restartPolicy in the {role.name}'s pod template is overwritten by the role's own."
             builder.record_event(WARNING, builder.dialect.OVERWRITTEN_POLICY_REASON, message)
-
-
-def missing_services(builder: PlanBuilder) -> set[str]:
-    return set(_wanted_services(builder)) - {service.name for service in builder.observed.services}
-
-
-def _delete_surplus_services(builder: PlanBuilder) -> None:
-    wanted = _wanted_services(builder)
-    for service in builder.observed.services:
-        if service.name not in wanted:
-            builder.delete(service)
-
-
-def _wanted_services(builder: PlanBuilder) -> Collection[str]:
-    return () if builder.config.local else builder.hooks.service_names(builder)

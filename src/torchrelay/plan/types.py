@@ -3,7 +3,9 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import NamedTuple
+from zlib import crc32
 
 from torchrelay.model.meta import AuxiliaryResource, Manifest
 from torchrelay.model.node import DEFAULT_DEVICE_FAULT_TTL, DeviceFault
@@ -24,6 +26,11 @@ class CoordinatorAddress:
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @cached_property
+    def digest(self) -> str:
+        """A digest of the address and the certificate. A pod with another cannot reach the coordinator."""
+        return format(crc32(f"{self}/{self.fingerprint}".encode()), "08x")
 
 
 @dataclass(frozen=True)

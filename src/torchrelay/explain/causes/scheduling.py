@@ -12,7 +12,7 @@ from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import admission, startup
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, ObservedNode, Taint, latest
-from torchrelay.explain.suspects import is_unplaced, scheduling
+from torchrelay.explain.suspects import is_unplaced
 from torchrelay.model.job import pod_resources
 from torchrelay.model.meta import Manifest, as_selector
 from torchrelay.model.pod import Pod
@@ -32,7 +32,7 @@ def unplaced(facts: Facts) -> Finding | None:
     pod = facts.suspect
     if pod is None or not is_unplaced(pod) or facts.local:
         return None
-    condition = scheduling(pod)
+    condition = pod.condition("PodScheduled", "False")
     if condition is None:
         return _unseen(facts, pod)
     if condition.reason == "SchedulingGated":

@@ -36,16 +36,18 @@ class _Work(NamedTuple):
 def initialize(group: Group) -> None:
     """Start a new history if the job has none, or one that does not match its attempt.
 
-    If an older operator ran the job, or the history was edited, the time before is booked as unknown.
+    If the history was edited or removed, the time before is booked as unknown.
     """
-    if group.state.history and _is_in_step(group, group.state.history):
-        return
+    live = group.live_attempt
+    if history := group.state.history:
+        still_open = [each.number for each in history.attempts[-1:] if each.ended_at is None]
+        if still_open == ([live.number] if live else []):
+            return
     created_at = _to_milliseconds(group.job.metadata.creation_timestamp or group.now)
     if group.state.attempt is None:
         activity = "starting" if group.builder.config.local else "queued"
         group.update(history=History(booked_until=created_at, activity=activity))
         return
-    live = group.live_attempt
     known_from = max(created_at, _to_milliseconds(live.started_at if live else group.now))
     earlier = Earlier(
         attempts=group.state.attempt.number - bool(live),
@@ -63,7 +65,7 @@ def open_record(group: Group, attempt: Attempt) -> None:
 
     A clock that lags the last operator's or the API server's books nothing until it has caught up.
     """
-    history = _book_wait(_history(group), attempt.started_at, _start_up_activity(group))
+    history = _book_wait(group.history, attempt.started_at, _start_up_activity(group))
     members, cause = attempt.ranks_by_member, group.state.last_cause
     record = AttemptRecord(
         number=attempt.number,
@@ -80,9 +82,9 @@ def open_record(group: Group, attempt: Attempt) -> None:
 
 def close_record(group: Group, cause: Cause | None) -> None:
     """Complete the live attempt's record, before the attempt ends. No cause means that it has succeeded."""
-    attempt, contacts = _booked_attempt(group), _last_contacts(group)
+    attempt, contacts = _booked_attempt(group), group.last_contacts
     if not contacts:  # What was booked stands. Nobody saw for how long it trained on, as no operator ran.
-        history = _history(group)
+        history = group.history
         history = replace(history, activity="unknown") if history.activity == "training" else history
         group.update(history=_book_wait(history, attempt.stopped_at or group.now, "restarting"))
     elif cause:
@@ -91,16 +93,16 @@ def close_record(group: Group, cause: Cause | None) -> None:
     else:
         work = _work_of_success(attempt, contacts, group.now)
         _book_work(group, contacts, work, "unknown" if work.until < group.now else "training")
-    record = replace(_history(group).attempts[-1], ended_at=_to_milliseconds(group.now))
+    record = replace(group.history.attempts[-1], ended_at=_to_milliseconds(group.now))
     if cause:
         record = replace(record, cause=replace(cause, attempt=attempt.number))
         record = excerpts.with_exits_and_logs(group, _with_stacks(group, record, cause), cause.rank)
-    _store(group, _history(group), record)
+    _store(group, group.history, record)
 
 
 def amend_record(group: Group, **fields: Any) -> None:
     """Change the record of the live attempt."""
-    _store(group, _history(group), replace(_history(group).attempts[-1], **fields))
+    _store(group, group.history, replace(group.history.attempts[-1], **fields))
 
 
 def update(group: Group) -> None:
@@ -112,39 +114,32 @@ def update(group: Group) -> None:
     if attempt and status.finished:
         close_record(group, attempt.cause)
     elif attempt and group.phase is Phase.STOPPING:
-        _store(group, _history(group), _with_stacks(group, _history(group).attempts[-1], attempt.cause))
+        _store(group, group.history, _with_stacks(group, group.history.attempts[-1], attempt.cause))
     elif attempt:
         _follow_attempt(group, attempt)
-    elif not status.finished and (activity := _waiting_activity(group)) != _history(group).activity:
-        group.update(history=_book_wait(_history(group), group.now, activity))
+    elif not status.finished and (activity := _waiting_activity(group)) != group.history.activity:
+        group.update(history=_book_wait(group.history, group.now, activity))
     group.builder.prune_marked_pods()  # Their list counts towards the size of the status.
     if group.builder.status != group.job.status:
-        group.update(history=compaction.fit(_history(group), group.builder.status))
-
-
-def _is_in_step(group: Group, history: History) -> bool:
-    """Return whether the live attempt, and no other, has an open record."""
-    live = group.live_attempt
-    still_open = [each.number for each in history.attempts[-1:] if each.ended_at is None]
-    return still_open == ([live.number] if live else [])
+        group.update(history=compaction.fit(group.history, group.builder.status))
 
 
 def _follow_attempt(group: Group, attempt: Attempt) -> None:
     if not all(member.report or member.had_succeeded for member in group.members):
         return
-    history, contacts = _history(group), _output_as_work(group)
+    history, contacts = group.history, _output_as_work(group)
     working = "training" if _has_begun(contacts) else _start_up_activity(group)
     activity = "hung" if attempt.stalled_since else working
     due_at = group.now if activity != history.activity else _next_booking(group, contacts)
     group.builder.requeue_at(due_at)
     if group.builder.has_passed(due_at):
-        work = of_running(_booked_attempt(group), contacts, group.now)
+        work = _divide(_booked_attempt(group), contacts, group.now, hung_since=attempt.stalled_since)
         _book_work(group, contacts, work, activity)
 
 
 def _next_booking(group: Group, contacts: list[Contact]) -> datetime | None:
     """Return when to book work next: along with a reported step, or as seldom if the script reports none."""
-    history, stored = _history(group), group.job.status.supervision
+    history, stored = group.history, group.job.status.supervision
     if stored and stored.step_recorded_at != group.state.step_recorded_at:
         return group.now
     booked = history.attempts[-1].optimizer_steps
@@ -179,7 +174,7 @@ def _book_wait(history: History, until: datetime, next_activity: str) -> History
 
 def _book_work(group: Group, contacts: list[Contact], work: _Work, next_activity: str) -> None:
     """Book the live attempt's time afresh, since what looked like training may have been a hang."""
-    history = _history(group)
+    history = group.history
     record = history.attempts[-1]
     until = _to_milliseconds(work.until)
     total = record.seconds.total + (until - history.booked_until).total_seconds()
@@ -198,59 +193,29 @@ def _book_work(group: Group, contacts: list[Contact], work: _Work, next_activity
 
 
 def _with_stacks(group: Group, record: AttemptRecord, cause: Cause | None) -> AttemptRecord:
-    was_stopped = (stored := group.job.status.supervision) and stored.attempt and stored.attempt.stopped_at
+    stored = group.job.status.supervision_state.attempt
+    was_stopped = stored and stored.stopped_at
     return record if was_stopped else excerpts.with_stacks(group, record, cause.rank if cause else None)
 
 
 def _unreported_steps(contacts: list[Contact]) -> int:
     """Return the count of optimizer steps if the script reports no steps itself, and otherwise 0."""
     reports = [each.report.progress for each in contacts]
-    return max((each.optimizer_steps for each in reports), default=0) * all(
-        each.step is None for each in reports
-    )
+    reports_steps = any(each.step is not None for each in reports)
+    return 0 if reports_steps else max((each.optimizer_steps for each in reports), default=0)
 
 
 def _booked_attempt(group: Group) -> Attempt:
     assert group.live_attempt
-    return replace(group.live_attempt, started_at=_history(group).attempts[-1].started_at)
-
-
-def _last_contacts(group: Group) -> list[Contact]:
-    return [member.last_contact for member in group.members if member.last_contact]
+    return replace(group.live_attempt, started_at=group.history.attempts[-1].started_at)
 
 
 def _output_as_work(group: Group, start_up_seconds: float = 0) -> list[Contact]:
-    """Return the last contacts, with output counted as work until any attempt takes a step."""
-    if group.state.step is not None or any(each.optimizer_steps for each in _history(group).attempts):
-        return _last_contacts(group)
-    return with_output_as_work(_last_contacts(group), start_up_seconds)
-
-
-def _history(group: Group) -> History:
-    assert group.state.history
-    return group.state.history
-
-
-def _store(group: Group, history: History, newest: AttemptRecord) -> None:
-    group.update(history=replace(history, attempts=(*history.attempts[:-1], newest)))
-
-
-def _to_milliseconds(moment: datetime) -> datetime:
-    """Truncate a time to milliseconds, so that rounded durations add up exactly."""
-    return moment - timedelta(microseconds=moment.microsecond % 1000)
-
-
-def _has_begun(contacts: list[Contact]) -> bool:
-    """Return whether any rank has begun to train. An older agent reports only that it has taken a step."""
-    reports = (each.report.progress for each in contacts)
-    return any(
-        each.began_at is not None or (each.has_stepped and each.first_step is None) for each in reports
-    )
-
-
-def with_output_as_work(contacts: list[Contact], start_up_seconds: float) -> list[Contact]:
-    """Return the contacts, with a script that takes no steps but prints past start-up counted as working."""
+    """Return the last contacts, with output past start-up counted as work until any attempt takes a step."""
+    contacts = group.last_contacts
     reports = [each.report.progress for each in contacts]
+    if group.state.step is not None or any(each.optimizer_steps for each in group.history.attempts):
+        return contacts
     if _has_begun(contacts) or any(each.step is not None or each.phase for each in reports):
         return contacts
     if not any(each.has_printed and (each.printed_at or 0) >= start_up_seconds for each in reports):
@@ -265,9 +230,18 @@ def with_output_as_work(contacts: list[Contact], start_up_seconds: float) -> lis
     ]
 
 
-def of_running(attempt: Attempt, contacts: list[Contact], now: datetime) -> _Work:
-    """Return the work so far of an attempt that is running."""
-    return _divide(attempt, contacts, now, hung_since=attempt.stalled_since)
+def _store(group: Group, history: History, newest: AttemptRecord) -> None:
+    group.update(history=replace(history, attempts=(*history.attempts[:-1], newest)))
+
+
+def _to_milliseconds(moment: datetime) -> datetime:
+    """Truncate a time to milliseconds, so that rounded durations add up exactly."""
+    return moment - timedelta(microseconds=moment.microsecond % 1000)
+
+
+def _has_begun(contacts: list[Contact]) -> bool:
+    """Return whether any rank has begun to train."""
+    return any(each.report.progress.began_at is not None for each in contacts)
 
 
 def _work_of_success(attempt: Attempt, contacts: list[Contact], now: datetime) -> _Work:

@@ -80,7 +80,10 @@ class KubeDLHooks(Hooks):
         return holds | master.startup_order(group.builder)
 
     def watch(self, group: Group) -> WatchResult:
-        return scaling.watch_supervised(group) if _is_elastic(group.builder) else supervised.watch(group)
+        if not _is_elastic(group.builder):
+            return supervised.watch(group)
+        watch = scaling.watch_with_ai_master if group.job.ai_master else scaling.watch_without_ai_master
+        return watch(group)
 
     def handle_lost_pod(self, builder: PlanBuilder, lost: LostPod) -> bool:
         """Report a failed pod, and leave it to the AIMaster if that monitors the job."""

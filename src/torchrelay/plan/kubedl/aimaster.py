@@ -1,9 +1,7 @@
 """The AIMaster, a user's coordinator pod: it starts first, can end the job, and can have pods replaced."""
 
 from torchrelay.dialects import kubedl
-from torchrelay.dialects.kubedl.dialect import read_json
 from torchrelay.model import pod as phases
-from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import Replica, replica_name
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
@@ -11,9 +9,11 @@ from torchrelay.plan import completion, pod_status, replicas
 from torchrelay.plan.actions import CreatePod
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import scaling
+from torchrelay.plan.kubedl.handshake import read_annotation
 from torchrelay.plan.types import Holds
 
 _NO_RANK = -1
+_IndexesByRole = dict[str, list[int]]
 
 
 def sync(builder: PlanBuilder) -> Holds:
@@ -53,7 +53,8 @@ def restart_requested_pods(builder: PlanBuilder) -> list[Pod] | None:
     if _wants_all_restarted(builder):
         chosen, reason = builder.members, "RestartAllPods"
         builder.annotate({kubedl.ANNOTATION_IMMEDIATELY_START_WORKER: "false"})
-    elif (indexes := _read_restart_list(builder)) is not None:
+    elif (listed := read_annotation(builder, kubedl.ANNOTATION_RESTART_PODS, _IndexesByRole)) is not None:
+        indexes = {role.lower(): numbers for role, numbers in listed.items()}
         chosen = [
             each for each in builder.members if each[0].number in indexes.get(each[0].role.name.lower(), ())
         ]
@@ -83,13 +84,3 @@ def _wants_all_restarted(builder: PlanBuilder) -> bool:
         and job.annotations.get(kubedl.ANNOTATION_IMMEDIATELY_START_WORKER) == "true"
         and not (job.kubedl.elastic and (scaling.is_in_flight(builder) or scaling.stale_pods(builder)))
     )
-
-
-def _read_restart_list(builder: PlanBuilder) -> dict[str, list[int]] | None:
-    """Return the pod indexes to restart, by role. Warn if the annotation is malformed."""
-    try:
-        listed = read_json(builder.job.annotations, kubedl.ANNOTATION_RESTART_PODS, dict[str, list[int]])
-    except InvalidJob as error:
-        builder.record_event(WARNING, "MalformedAnnotation", str(error))
-        return None
-    return None if listed is None else {role.lower(): indexes for role, indexes in listed.items()}

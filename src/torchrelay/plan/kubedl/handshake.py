@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from torchrelay.dialects import kubedl
-from torchrelay.dialects.kubedl.dialect import generation_patch, read_json
+from torchrelay.dialects.kubedl.dialect import Shape, generation_patch, read_json
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.kubedl import FAILED, IN_PROGRESS, SUCCEEDED, CheckpointRequest
 from torchrelay.model.meta import Record
@@ -46,16 +46,12 @@ def is_pending(builder: PlanBuilder) -> bool:
 
 def request(builder: PlanBuilder, why: str, attempt: int = 0) -> None:
     """Request a checkpoint, unless a round is pending. That round then covers this request too."""
-    if not is_pending(builder):
-        version = builder.job.metadata.generation
-        builder.update_status(
-            checkpoint=CheckpointRequest(
-                version=version, requested_at=builder.now, context=why, attempt=attempt
-            )
-        )
-        builder.record_event(
-            NORMAL, kubedl.CHECKPOINT_START_REASON, f"Checkpoint {version} is requested: {why}."
-        )
+    if is_pending(builder):
+        return
+    version = builder.job.metadata.generation
+    checkpoint = CheckpointRequest(version=version, requested_at=builder.now, context=why, attempt=attempt)
+    builder.update_status(checkpoint=checkpoint)
+    builder.record_event(NORMAL, kubedl.CHECKPOINT_START_REASON, f"Checkpoint {version} is requested: {why}.")
 
 
 def close(builder: PlanBuilder, outcome: str, detail: str) -> None:
@@ -64,15 +60,11 @@ def close(builder: PlanBuilder, outcome: str, detail: str) -> None:
     if checkpoint is None or not is_open(builder):
         return
     builder.update_status(checkpoint=replace(checkpoint, outcome=outcome))
-    detail = f": {detail}" if detail else ""
+    subject, detail = f"Checkpoint {checkpoint.version}", f": {detail}" if detail else ""
     if outcome == SUCCEEDED:
-        builder.record_event(
-            NORMAL, kubedl.CHECKPOINT_FINISHED_REASON, f"Checkpoint {checkpoint.version} is complete{detail}."
-        )
+        builder.record_event(NORMAL, kubedl.CHECKPOINT_FINISHED_REASON, f"{subject} is complete{detail}.")
     else:
-        builder.record_event(
-            WARNING, kubedl.CHECKPOINT_FAILED_REASON, f"Checkpoint {checkpoint.version} has failed{detail}."
-        )
+        builder.record_event(WARNING, kubedl.CHECKPOINT_FAILED_REASON, f"{subject} has failed{detail}.")
 
 
 def observe(builder: PlanBuilder) -> None:
@@ -93,7 +85,7 @@ def conclude(builder: PlanBuilder) -> None:
     builder.annotate({_REQUESTED: _annotation_value(checkpoint)})
     if is_open(builder):
         # One that is left from a copied manifest would complete this round at once.
-        if (early := _read_completion(builder)) and early.version >= checkpoint.version:
+        if (early := read_annotation(builder, _COMPLETED, _Version)) and early.version >= checkpoint.version:
             builder.annotate({_COMPLETED: None})
         return
     _raise_generation(builder)
@@ -131,7 +123,8 @@ def _raise_generation(builder: PlanBuilder) -> None:
 def _close_if_due(builder: PlanBuilder, checkpoint: CheckpointRequest) -> None:
     job = builder.job
     deadline = checkpoint.requested_at + timedelta(seconds=job.save_grace)
-    answer = _read_completion(builder) if job.ai_master and _is_shown(builder, checkpoint) else None
+    is_asked = job.ai_master and _is_shown(builder, checkpoint)
+    answer = read_annotation(builder, _COMPLETED, _Version) if is_asked else None
     if answer and answer.version == checkpoint.version:
         context = " ".join(answer.context[:_MAX_CONTEXT].split()).rstrip(".")
         close(builder, FAILED if answer.status == FAILED else SUCCEEDED, context)
@@ -144,10 +137,10 @@ def _close_if_due(builder: PlanBuilder, checkpoint: CheckpointRequest) -> None:
         builder.requeue_at(deadline)
 
 
-def _read_completion(builder: PlanBuilder) -> _Version | None:
-    """Return the AIMaster's answer. Warn if the annotation is malformed."""
+def read_annotation(builder: PlanBuilder, key: str, shape: type[Shape]) -> Shape | None:
+    """Return an annotation that the AIMaster writes. Warn if it is malformed."""
     try:
-        return read_json(builder.job.annotations, _COMPLETED, _Version)
+        return read_json(builder.job.annotations, key, shape)
     except InvalidJob as error:
         builder.record_event(WARNING, "MalformedAnnotation", str(error))
         return None

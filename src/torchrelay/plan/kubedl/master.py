@@ -4,7 +4,6 @@ from torchrelay.dialects.kubedl import GENERATION_LABEL
 from torchrelay.model.job import MASTER, WORKER
 from torchrelay.model.pod import RUNNING, Pod
 from torchrelay.model.status import NORMAL, SUCCEEDED, WARNING
-from torchrelay.plan import replicas
 from torchrelay.plan.actions import CreateService, PatchChild
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import scaling
@@ -26,8 +25,9 @@ def startup_order(builder: PlanBuilder) -> Holds:
 def sync_service(builder: PlanBuilder) -> None:
     """Keep the Master's Service. An elastic job's selects the Master's generation until a resize."""
     job = builder.job
-    if job.supervised:
-        builder.actions += [CreateService(job.chief) for _ in replicas.missing_services(builder)]
+    is_missing = all(service.name != job.chief.name for service in builder.observed.services)
+    if job.supervised and job.starts_in_order and is_missing:
+        builder.actions.append(CreateService(job.chief))
     if not (job.kubedl and job.kubedl.elastic):
         return
     master, generation = _master_pod(builder), ""
@@ -55,11 +55,8 @@ def record_model(builder: PlanBuilder) -> None:
         )
         builder.record_event(WARNING, "ModelImageNotBuilt", message)
     master = _master_pod(builder)
-    if (
-        master
-        and master.spec.node_name
-        and not (builder.status.holds(SUCCEEDED) and builder.status.model_output_node)
-    ):
+    is_final = builder.status.holds(SUCCEEDED) and builder.status.model_output_node
+    if master and master.spec.node_name and not is_final:
         builder.update_status(model_output_node=master.spec.node_name)
 
 

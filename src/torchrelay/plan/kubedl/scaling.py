@@ -40,9 +40,8 @@ def is_resized(builder: PlanBuilder, pod: Pod) -> bool:
 
 def is_in_flight(builder: PlanBuilder) -> bool:
     """Return whether the scale step has begun, so that stale pods may be restarted."""
-    return builder.job.annotations.get(
-        kubedl.ANNOTATION_SCALE_STATE
-    ) == _IN_FLIGHT and not handshake.is_pending(builder)
+    state = builder.job.annotations.get(kubedl.ANNOTATION_SCALE_STATE)
+    return state == _IN_FLIGHT and not handshake.is_pending(builder)
 
 
 def is_allowed(builder: PlanBuilder, *, shrinks: bool) -> bool:
@@ -88,11 +87,7 @@ def conclude(builder: PlanBuilder) -> None:
     builder.record_event(NORMAL, "ScaleSucceed", f"Generation {generation} has {job.size} trainers' pods.")
 
 
-def watch_supervised(group: Group) -> WatchResult:
-    return (_watch_with_ai_master if group.job.ai_master else _watch_alone)(group)
-
-
-def _watch_with_ai_master(group: Group) -> WatchResult:
+def watch_with_ai_master(group: Group) -> WatchResult:
     """Watch the attempt, but stop it for a planned change only once the AIMaster has had the ranks save."""
     builder, attempt = group.builder, group.live_attempt
     dump_stacks = attempts.watch(group, postpone_stop=_postpone_for_checkpoint)
@@ -108,7 +103,7 @@ def _watch_with_ai_master(group: Group) -> WatchResult:
     return WatchResult(dump_stacks, holds)
 
 
-def _watch_alone(group: Group) -> WatchResult:
+def watch_without_ai_master(group: Group) -> WatchResult:
     """Watch the attempt like any supervised job's, and answer the handshake from the agents' reports."""
     result = supervised.watch(group)
     builder, attempt = group.builder, group.state.attempt
@@ -179,8 +174,7 @@ def _outcome(group: Group) -> tuple[str, str]:
         if not any(each.has_stepped for each in reports):
             return SUCCEEDED, "no step was taken since the last one"
         return FAILED, f"the training stopped at step {max(steps)} without saving it"
-    endings = [ending for member in group.members for ending in member.endings]
-    answered = {each.rank for each in endings if each.exit_code is not None and not each.error}
+    answered = {each.rank for each in group.exits if each.exit_code is not None and not each.error}
     if len(answered) == sum(len(member.ranks) for member in group.members):
         return SUCCEEDED, "every rank answered SIGTERM and exited"
     return FAILED, "the script did not answer SIGTERM; save with torchrelay.train.Session"
@@ -203,11 +197,13 @@ def advance_plain(builder: PlanBuilder) -> Holds:
     can_save = builder.job.ai_master is not None
     must_save = can_save and any(pod.phase == phases.RUNNING for pod in resized)
     may_begin = (stale or surplus) and is_allowed(builder, shrinks=bool(surplus))
+    # Until the new pods have room, the old ones train on.
+    all_have_nodes = sum(bool(pod.spec.node_name) for _, pod in builder.members) == builder.job.size
     if can_save and (leaving := [pod for pod in terminating if _has_started(pod)]):
         handshake.request(builder, f"pod {leaving[0].name} is leaving")
     elif may_begin or (resized and not must_save):
         begin(builder)
-    elif resized and (surplus or _all_have_nodes(builder)):
+    elif resized and (surplus or all_have_nodes):
         handshake.request(builder, f"it is resized to {builder.job.size} pods")
     unsaved = (pod for pod in surplus if can_save and pod.phase == phases.RUNNING and pod in resized)
     return Holds(pods=frozenset(map(pod_key, unsaved)))
@@ -234,8 +230,3 @@ def _replace(builder: PlanBuilder) -> None:
 def _has_started(pod: Pod) -> bool:
     main = pod.container(MAIN_CONTAINER)
     return pod.phase == phases.RUNNING or bool(main and main.has_started)
-
-
-def _all_have_nodes(builder: PlanBuilder) -> bool:
-    """Return whether every replica is scheduled. Until the new pods have room, the old ones train on."""
-    return sum(bool(pod.spec.node_name) for _, pod in builder.members) == builder.job.size

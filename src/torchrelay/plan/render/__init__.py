@@ -10,7 +10,12 @@ from torchrelay.plan.actions import NO_BANS, NodeBans
 from torchrelay.plan.hooks import HOOKS, hooks_for
 from torchrelay.plan.render import gang
 from torchrelay.plan.render.common import as_helper, main_ports, owned_metadata
-from torchrelay.plan.render.supervised import supervised_spec, supervision_labels, with_secret_names
+from torchrelay.plan.render.supervised import (
+    COORDINATOR_LABEL,
+    ROUND_LABEL,
+    supervised_spec,
+    with_secret_names,
+)
 from torchrelay.plan.types import CLUSTER, PlannerConfig
 from torchrelay.protocol.variables import ELASTIC_VARIABLE, JOB_UID_VARIABLE, JOB_VARIABLE
 
@@ -24,7 +29,8 @@ def render_pod(
     users_metadata = role.template.get("metadata", {})
     labels = users_metadata.get("labels", {}) | DIALECTS[job.api_version].pod_labels(job.name, replica)
     if has_agent:
-        labels |= supervision_labels(job, config)
+        labels[COORDINATOR_LABEL] = config.coordinator.digest
+        labels[ROUND_LABEL] = str(job.status.supervision_state.pod_round)
         if mark := node_bans.template_bans_digest(job):
             labels[node_bans.TEMPLATE_BANS_LABEL] = mark
     metadata = owned_metadata(job, name or replica.name, labels)
@@ -56,11 +62,8 @@ def render_pod(
 
 
 def _as_trainer(job: Job, container: Manifest, spec: Manifest) -> Manifest:
-    return _with_identity(job, with_secret_names(container, spec) if job.supervised else container)
-
-
-def _with_identity(job: Job, container: Manifest) -> Manifest:
     """Add the variables that tell a script which job it runs in, and so whose checkpoints are its own."""
+    container = with_secret_names(container, spec) if job.supervised else container
     variables = {JOB_VARIABLE: f"{job.namespace}/{job.name}", JOB_UID_VARIABLE: job.metadata.uid}
     if job.elastic and job.elastic.min_replicas < job.elastic.max_replicas:
         variables[ELASTIC_VARIABLE] = "1"

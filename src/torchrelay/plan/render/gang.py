@@ -6,7 +6,7 @@ from fractions import Fraction
 from itertools import islice
 from typing import NamedTuple
 
-from torchrelay.model.job import POD_GROUP_LABEL, Job, Role
+from torchrelay.model.job import POD_GROUP_LABEL, Job, Role, pod_resources
 from torchrelay.model.meta import Manifest
 from torchrelay.model.patch import LAST_APPLIED
 from torchrelay.model.units import format_quantity, parse_quantity
@@ -72,10 +72,8 @@ def render_pod_group(
 
 def add_to_pod_group(job: Job, config: PlannerConfig, role: Role, pod: Manifest) -> None:
     """Give `pod` the gang scheduler's name and its PodGroup's, in place."""
-    name = next(
-        (gang.name for gang in gangs(job) if any(each.name == role.name for each in gang.roles)), None
-    )
-    if name is None:
+    names = {each.name: gang.name for gang in gangs(job) for each in gang.roles}
+    if (name := names.get(role.name)) is None:
         return
     metadata = pod["metadata"]
     pod["spec"]["schedulerName"] = pod["spec"].get("schedulerName") or config.gang_scheduler
@@ -87,12 +85,10 @@ def add_to_pod_group(job: Job, config: PlannerConfig, role: Role, pod: Manifest)
 
 
 def _requests(pods: Iterable[Role]) -> defaultdict[str, Fraction]:
-    """Return the total requests of one pod for each role given. A limit stands in for a missing request."""
+    """Return the total requests of one pod for each role given. Init containers are left out."""
     pods = list(pods)
     counts, total = Counter(role.name for role in pods), defaultdict[str, Fraction](Fraction)
     for role in {role.name: role for role in pods}.values():
-        for container in role.pod_spec["containers"]:
-            given = container.get("resources", {})
-            for name, amount in (given.get("limits", {}) | given.get("requests", {})).items():
-                total[name] += parse_quantity(amount) * counts[role.name]
+        for name, amount in pod_resources({"containers": role.pod_spec["containers"]}).items():
+            total[name] += amount * counts[role.name]
     return total

@@ -4,17 +4,14 @@ import re
 import shlex
 from base64 import b64encode
 from dataclasses import replace
-from functools import lru_cache
-from zlib import crc32
 
 from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Role, is_persistent, is_within, resolve_logdir
 from torchrelay.model.meta import Manifest
-from torchrelay.model.supervision import Supervision
 from torchrelay.plan.hooks import hooks_for
 from torchrelay.plan.render.common import owned_metadata
-from torchrelay.plan.types import CoordinatorAddress, PlannerConfig
+from torchrelay.plan.types import PlannerConfig
 from torchrelay.protocol import launch
 from torchrelay.protocol.variables import SECRET_PREFIX, SECRETS_VARIABLE
 
@@ -34,20 +31,6 @@ if [ -z "$python" ]; then
 fi
 ${1+exec} "$python" "$@\""""
 """Katib appends the arguments to this script, and then a command of its own, which `exec` would skip."""
-
-
-@lru_cache(maxsize=4)
-def _digest(coordinator: CoordinatorAddress) -> str:
-    return format(crc32(f"{coordinator}/{coordinator.fingerprint}".encode()), "08x")
-
-
-def coordinator_digest(config: PlannerConfig) -> str:
-    """Return a digest of the coordinator's address and certificate. A pod with another cannot reach it."""
-    return _digest(config.coordinator)
-
-
-def supervision_labels(job: Job, config: PlannerConfig) -> dict[str, str]:
-    return {COORDINATOR_LABEL: coordinator_digest(config), ROUND_LABEL: str(_state(job).pod_round)}
 
 
 def agent_settings(
@@ -82,7 +65,10 @@ def agent_command(role: Role | None) -> list[str]:
 
 
 def agent_volume(job: Job) -> Manifest:
-    return {"name": "torchrelay-agent", "secret": {"secretName": _secret_name(job, _state(job).credential)}}
+    return {
+        "name": "torchrelay-agent",
+        "secret": {"secretName": _secret_name(job, job.status.supervision_state.credential)},
+    }
 
 
 def supervised_spec(job: Job, role: Role, config: PlannerConfig, spec: Manifest) -> Manifest:
@@ -107,7 +93,9 @@ def supervised_spec(job: Job, role: Role, config: PlannerConfig, spec: Manifest)
     if mirrors_logs(job):
         settings = replace(settings, logdir=log_location(job)[0], log_receiver=job.tensorboard_name)
     words = [literal(settings.as_argument()), *main["command"], *main.get("args", ())]
-    words, argument_variables = _in_variables(words) if _state(job).arguments_in_variables else (words, [])
+    words, argument_variables = (
+        _in_variables(words) if job.status.supervision_state.arguments_in_variables else (words, [])
+    )
     wrapped = {key: value for key, value in main.items() if key != "args"} | {
         "command": [*agent_command(role), "supervise", *words],
         "env": [
@@ -164,10 +152,6 @@ def _secret_name(job: Job, credential: str) -> str:
     return f"{job.name}-agent-{credential[:8]}"
 
 
-def _state(job: Job) -> Supervision:
-    return job.status.supervision or Supervision()
-
-
 def log_location(job: Job) -> tuple[str, list[Manifest]]:
     """Return TensorBoard's log directory, and the chief's mount that holds it, if any does."""
     trainer = job.chief.role.main_container
@@ -178,9 +162,9 @@ def log_location(job: Job) -> tuple[str, list[Manifest]]:
 
 def mirrors_logs(job: Job) -> bool:
     """Return whether agents must send TensorBoard the logs, as it cannot mount their emptyDir."""
-    state = job.status.supervision
+    state = job.status.supervision_state
     # An agent too old for its arguments to be in variables has no receiver either.
-    has_receiver = state and state.arguments_in_variables and hooks_for(job).renderer.can_mirror_logs
+    has_receiver = state.arguments_in_variables and hooks_for(job).renderer.can_mirror_logs
     if job.logdir is None or not has_receiver:
         return False
     mounted = {each["name"] for each in log_location(job)[1]}

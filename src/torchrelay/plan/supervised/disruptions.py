@@ -11,7 +11,7 @@ from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
-from torchrelay.plan.render.supervised import COORDINATOR_LABEL, coordinator_digest
+from torchrelay.plan.render.supervised import COORDINATOR_LABEL
 from torchrelay.plan.supervised.causes import of_pod, one_line
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
@@ -56,11 +56,9 @@ def find_disruption(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
             return of_pod(kinds.UNREACHABLE, pod, what) if group.is_silent(pod) else None
         if not is_member:
             # If no agent gets through, the network is at fault, and a new pod would not help.
-            is_lost = group.builder.has_passed(_connect_deadline(group, pod)) and _is_any_agent_connected(
-                group
-            )
+            is_late = group.builder.has_passed(_connect_deadline(group, pod))
             what = "runs, but has never reached the coordinator"
-            return of_pod(kinds.NODE_LOST, pod, what) if is_lost else None
+            return of_pod(kinds.NODE_LOST, pod, what) if is_late and _is_any_agent_connected(group) else None
     if group.is_silent(pod):
         return of_pod(kinds.NODE_LOST, pod, f"has been silent for {group.options.lost_after:g} s")
     return None
@@ -68,11 +66,9 @@ def find_disruption(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
 
 def _disruption(group: Group, pod: Pod) -> Cause | None:
     """Return the cause if Kubernetes ended the pod: by eviction, preemption, rejection or deletion."""
-    marks = (
-        each for each in pod.status.conditions if (each.type, each.status) == ("DisruptionTarget", "True")
-    )
+    target = pod.condition("DisruptionTarget", "True")
     is_own_fault = pod.status.reason == "DeadlineExceeded" or _OVER_OWN_LIMIT.search(pod.status.message)
-    reason = next((each.reason for each in marks), "") or ("" if is_own_fault else pod.status.reason)
+    reason = (target and target.reason) or ("" if is_own_fault else pod.status.reason)
     if reason and not group.builder.config.local:
         kind, what = _DISRUPTIONS.get(reason) or _ended_by_kubelet(pod)
         return of_pod(kind, pod, what + _detail(pod.status.message))
@@ -130,7 +126,7 @@ def _connect_deadline(group: Group, pod: Pod) -> datetime | None:
 
 
 def _knows_coordinator(group: Group, pod: Pod) -> bool:
-    return pod.metadata.labels.get(COORDINATOR_LABEL) == coordinator_digest(group.builder.config)
+    return pod.metadata.labels.get(COORDINATOR_LABEL) == group.builder.config.coordinator.digest
 
 
 def _is_any_agent_connected(group: Group) -> bool:
@@ -149,8 +145,7 @@ def detect_partition(group: Group) -> None:
     """Record whether the job is cut off. While it is, silence counts only if the node is silent too."""
     state = group.state
     # Once a rank has failed, there is no training left to protect.
-    endings = (ending for member in group.members for ending in member.endings)
-    is_training = group.is_training and not any(map(failures.has_failed, endings))
+    is_training = group.is_training and not any(map(failures.has_failed, group.exits))
     if is_training and (silent := _cut_off_pods(group)):
         group.update(cut_off_since=state.cut_off_since or group.now)
         # An agent that reconnects with an unchanged report does not trigger a plan.
@@ -167,12 +162,11 @@ def detect_partition(group: Group) -> None:
 
 def _cut_off_pods(group: Group) -> list[Pod]:
     """Return the silent pods if they are a majority that the loss of one node does not explain."""
-    mark = coordinator_digest(group.builder.config)
     pods = [
         pod
         for member in group.members
         if (pod := member.pod) and not (member.had_succeeded or has_exited(pod))
-        if pod.metadata.labels.get(COORDINATOR_LABEL) == mark
+        if _knows_coordinator(group, pod)
     ]
     # Their last heartbeats were not at one moment, and all must be counted when the first is overdue.
     since = group.now - timedelta(seconds=group.options.lost_after / 2)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from torchrelay.model.history import History
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Attempt, Supervision
 from torchrelay.model.units import parse_indexes
@@ -13,7 +14,6 @@ from torchrelay.plan.builder import PlanBuilder, pod_key, uid_key
 from torchrelay.protocol import failures
 from torchrelay.protocol.messages import Contact, RankExit, Report
 
-_NO_STATE = Supervision()
 _SILENT_NODE = timedelta(seconds=30)
 """Three missed renewals of a node's Lease. Kubernetes itself waits 40 to 50 s."""
 
@@ -79,7 +79,7 @@ class Group:
 
     @property
     def state(self) -> Supervision:
-        return self.builder.status.supervision or _NO_STATE
+        return self.builder.status.supervision_state
 
     @property
     def live_attempt(self) -> Attempt | None:
@@ -107,6 +107,21 @@ class Group:
         if attempt and self._members[0] != attempt.number:
             self._members = attempt.number, self._find_members(attempt)
         return self._members[1]
+
+    @property
+    def exits(self) -> list[RankExit]:
+        """The exits of all ranks that have ended."""
+        return [ending for member in self.members for ending in member.endings]
+
+    @property
+    def last_contacts(self) -> list[Contact]:
+        """Each member's last report about the attempt, even if its pod has gone since."""
+        return [member.last_contact for member in self.members if member.last_contact]
+
+    @property
+    def history(self) -> History:
+        assert self.state.history
+        return self.state.history
 
     @property
     def heartbeat_seconds(self) -> float:

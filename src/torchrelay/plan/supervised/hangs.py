@@ -38,8 +38,7 @@ def check(group: Group) -> str | None:
         group, running, min(secondary) + timedelta(seconds=_CULPRIT_REPORT_SECONDS)
     ):
         timeout = _collective_timeout(group)
-        endings = (ending for member in group.members for ending in member.endings)
-        if timeout and any(ending.reason == failures.COLLECTIVE_TIMEOUT for ending in endings):
+        if timeout and any(ending.reason == failures.COLLECTIVE_TIMEOUT for ending in group.exits):
             return f"its peers gave up waiting, as the process group's timeout is {timeout:g} s"
         return "its peers gave up waiting"
     if hang_after := group.options.hang_after:
@@ -47,9 +46,8 @@ def check(group: Group) -> str | None:
         seconds = progress_timeout(progress.of_members(group), hang_after, group.job.save_grace)
         if _check_deadline(group, running, last + timedelta(seconds=seconds)):
             return f"there was no progress for {seconds:g} s"
-        group.builder.requeue_at(
-            group.now + timedelta(seconds=hang_after)
-        )  # A phase with a longer limit may end.
+        # A phase with a longer limit may end.
+        group.builder.requeue_at(group.now + timedelta(seconds=hang_after))
     return None
 
 
@@ -77,21 +75,19 @@ def explain(group: Group, symptom: str) -> Cause | None:
             for ending in member.endings:
                 if not failures.has_failed(ending):
                     return causes.explain_early_exit(ending, member.pod)
-    if any(failures.is_secondary_failure(ending) for member in group.members for ending in member.endings):
+    if any(map(failures.is_secondary_failure, group.exits)):
         return Cause(kind=kinds.CONNECTION_LOST, message="the ranks lost each other")
     frames = next((stack.frames for stack in stacks if stack.frames), [])
-    message = f"{symptom}, and {describe_tie(stacks)}" + (
-        f"; one is at {one_line(frames[0])}" if frames else ""
-    )
+    example = f"; one is at {one_line(frames[0])}" if frames else ""
+    message = f"{symptom}, and {describe_tie(stacks)}{example}"
     return Cause(kind=kinds.HANG, message=message, traceback="\n".join(map(one_line, frames[11::-1])))
 
 
 def describe_tie(stacks: list[Stack]) -> str:
     """Return the description of a hang in which no single rank is at fault."""
     if len(late := late_ranks(stacks)) > 1:
-        return (
-            f"no rank stands out: {one_line(f'ranks {format_indexes(late)}')} are missing from a collective"
-        )
+        ranks = one_line(f"ranks {format_indexes(late)}")
+        return f"no rank stands out: {ranks} are missing from a collective"
     if are_all_in_one_collective(stacks):
         return "no rank stands out: all have started the same number of collectives"
     return "no rank stands out"

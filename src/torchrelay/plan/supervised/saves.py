@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from torchrelay.model.history import SaveFailure
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
+from torchrelay.model.text import count
 from torchrelay.plan.history import accounting
 from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group
@@ -26,13 +27,11 @@ def _record_starting_over(group: Group) -> None:
 
     Ranks need that time to recognise the job's own checkpoints.
     """
-    reports, history = _last_reports(group), group.state.history
-    assert history
-    if not group.state.training_since and (
-        began := [at for each in reports if (at := each.progress.training_since)]
-    ):
+    reports = [each.report for each in group.last_contacts]
+    began = [at for each in reports if (at := each.progress.training_since)]
+    if began and not group.state.training_since:
         group.update(training_since=datetime.fromtimestamp(min(began), timezone.utc))
-    record = history.attempts[-1]
+    record = group.history.attempts[-1]
     reported = (path[-_MAX_PATH:] for each in reports for path in each.kept_files)
     kept = tuple(dict.fromkeys(reported))[:MAX_KEPT_FILES] or record.kept_files
     if kept != record.kept_files and (len(kept) >= len(record.kept_files)):
@@ -43,15 +42,14 @@ def _record_starting_over(group: Group) -> None:
 
 def _record_failure(group: Group, *, final: bool) -> None:
     """Keep `save_failure` current. Only the first of a run of failures, and its end, cause a write."""
-    attempt, known, reports = group.live_attempt, group.state.save_failure, _last_reports(group)
+    attempt, known = group.live_attempt, group.state.save_failure
     assert attempt
-    saved = max(
-        (each.progress.saved_step for each in reports if each.progress.saved_step is not None), default=-1
-    )
+    reports = [each.report.progress for each in group.last_contacts]
+    saved = max((each.saved_step for each in reports if each.saved_step is not None), default=-1)
     failed = [
-        SaveFailure(step=step, reason=causes.one_line(each.progress.failed_save_reason))
+        SaveFailure(step=step, reason=causes.one_line(each.failed_save_reason))
         for each in reports
-        if (step := each.progress.failed_save_step) is not None and step > saved
+        if (step := each.failed_save_step) is not None and step > saved
     ]
     failure = max(failed, key=lambda each: each.step, default=None)
     if failure is None:
@@ -70,8 +68,9 @@ def _record_failure(group: Group, *, final: bool) -> None:
 
 def with_lost_steps(group: Group, cause: Cause, *, is_overdue: bool, has_lost_member: bool) -> Cause:
     """Add to the cause of a planned stop how many steps it left unsaved, and why."""
-    attempt, failure, reports = group.live_attempt, group.state.save_failure, _last_reports(group)
+    attempt, failure = group.live_attempt, group.state.save_failure
     assert attempt
+    reports = [each.report for each in group.last_contacts]
     lost = _unsaved_steps(reports)
     # A member that was never heard may be the one that saved.
     if lost <= 0 or (len(reports) < len(group.members) and not failure):
@@ -88,7 +87,7 @@ def with_lost_steps(group: Group, cause: Cause, *, is_overdue: bool, has_lost_me
         why = "a pod was lost before the ranks had saved"
     else:
         why = "the script reported no save after SIGTERM"
-    loss = f"lost {lost:,} step{'s' * (lost != 1)}"
+    loss = f"lost {count(lost, 'step')}"
     group.builder.record_event(WARNING, "StepsLost", f"Attempt {attempt.number} {loss} as it stopped: {why}.")
     return replace(cause, message=f"{cause.message}, and the stop {loss}: {why}", lost_steps=lost)
 
@@ -99,7 +98,3 @@ def _unsaved_steps(reports: list[Report]) -> int:
     began_from = min((each.first_step for each in reported if each.first_step is not None), default=None)
     safe = [step for step in (began_from, *(each.saved_step for each in reported)) if step is not None]
     return max(each.step or 0 for each in reported) - max(safe) if safe else 0
-
-
-def _last_reports(group: Group) -> list[Report]:
-    return [member.last_contact.report for member in group.members if member.last_contact]
