@@ -388,23 +388,21 @@ def test_a_failure_is_read_from_its_code_or_else_from_an_older_operators_words(
 
 
 @pytest.mark.parametrize(
-    ("history", "facts", "verdict"),
+    ("facts", "verdict"),
     [
-        (True, {}, "healthy"),
-        (False, {}, "stuck"),
-        (True, {"lease": OperatorLease(namespace="ops", renewed_at=NOW - timedelta(hours=1))}, "stuck"),
+        ({}, "healthy"),
+        ({"lease": OperatorLease(namespace="ops", renewed_at=NOW - timedelta(hours=1))}, "stuck"),
         (
-            True,
             {"log": LogTail(text="torchrelay: cannot connect to the coordinator at h:1, and so on: no")},
             "stuck",
         ),
-        (True, {"log": LogTail(text=unreachable_line("[::1]:1", "[Errno 111] refused"))}, "stuck"),
-        (True, {"log": LogTail(text=f"{unreachable_line('h:1', 'no')}\n{CONNECTED_LINE}\n")}, "healthy"),
+        ({"log": LogTail(text=unreachable_line("[::1]:1", "[Errno 111] refused"))}, "stuck"),
+        ({"log": LogTail(text=f"{unreachable_line('h:1', 'no')}\n{CONNECTED_LINE}\n")}, "healthy"),
     ],
-    ids=["usual", "an older operator", "a lapsed Lease", "an older agent is cut off", "cut off", "back"],
+    ids=["usual", "a lapsed Lease", "an older agent is cut off", "cut off", "back"],
 )
-def test_a_long_pause_is_healthy_only_if_an_operator_says_so(history, facts, verdict):
-    state = {"attempt": ATTEMPT} | ({"history": {"bookedUntil": EARLIER}} if history else {})
+def test_a_long_pause_is_healthy_only_if_an_operator_says_so(facts, verdict):
+    state = {"attempt": ATTEMPT, "history": {"bookedUntil": EARLIER}}
     running = [container(number, "Running", running={}) for number in (0, 1)]
     ranks = (ObservedProgress(0, step=3, quiet_seconds=200),)
     assert (

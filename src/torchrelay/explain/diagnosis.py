@@ -111,3 +111,6 @@ class Finding(NamedTuple):
 
     def with_evidence(self, *lines: str) -> "Finding":
         return self._replace(evidence=(*self.evidence, *lines))
+
+    def with_symptom(self, symptom: str) -> "Finding":
+        return self._replace(cause=f"{self.cause}; {symptom}")

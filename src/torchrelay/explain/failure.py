@@ -22,7 +22,7 @@ def failure_of(status: JobStatus) -> JobFailure:
     message = status.current.message if status.current else ""
     sentence = _SENTENCE.fullmatch(message)
     description = sentence[2] if sentence else message.removesuffix(".") or "its status gives no reason"
-    cause = status.supervision.last_cause if status.supervision else None
+    cause = status.supervision_state.last_cause
     if sentence and sentence[1] == "was stopped":
         return JobFailure(reasons.STOPPED, description)
     if description.startswith("it ran past its deadline") or "than specified deadline" in description:
@@ -31,11 +31,8 @@ def failure_of(status: JobStatus) -> JobFailure:
         return JobFailure(
             reasons.RETRIES_USED_UP if "retries are used up" in description else reasons.FAULT, description
         )
-    pod, code, kubelets = (
-        _POD.search(description),
-        _EXIT_CODE.search(description),
-        _POD_REASON.search(description),
-    )
+    pod, code = _POD.search(description), _EXIT_CODE.search(description)
+    pod_reason = found[0] if (found := _POD_REASON.search(description)) else ""
     reason = reasons.POD_FAILED if sentence else ""
     return JobFailure(
         reasons.BACKOFF_LIMIT_EXCEEDED if "backoff limit" in description else reason,
@@ -43,11 +40,7 @@ def failure_of(status: JobStatus) -> JobFailure:
         pod=pod[1] if pod else "",
         container=(pod and pod[2]) or "",
         exit_code=int(code[1]) if code else None,
-        pod_reason=reasons.POD_DELETED
-        if description.endswith("was deleted")
-        else kubelets[0]
-        if kubelets
-        else "",
+        pod_reason=reasons.POD_DELETED if description.endswith("was deleted") else pod_reason,
     )
 
 

@@ -86,8 +86,7 @@ class JobHistory(Record, frozen=True):
 def history_of(job: Job, now: datetime) -> JobHistory:
     """Return the job's recorded history, extended to `now` or to its end."""
     status, created_at = job.status, job.metadata.creation_timestamp or now
-    recorded = status.supervision and status.supervision.history
-    history = recorded or _from_conditions(job, created_at)
+    history = status.supervision_state.history or _from_conditions(job, created_at)
     # Conditions are in whole seconds, and `now` is by another machine's clock.
     until = max(status.finished_at or now, history.booked_until)
     message = status.current.message if status.current else ""
@@ -117,7 +116,7 @@ def history_of(job: Job, now: datetime) -> JobHistory:
         attempts=attempts,
         earlier=earlier,
         wait=wait,
-        note=_note(job, attempts, is_recorded=recorded is not None),
+        note=_note(job, attempts),
     )
 
 
@@ -135,11 +134,9 @@ def _from_conditions(job: Job, created_at: datetime) -> History:
     )
 
 
-def _note(job: Job, attempts: tuple[AttemptRecord, ...], *, is_recorded: bool) -> str:
+def _note(job: Job, attempts: tuple[AttemptRecord, ...]) -> str:
     if not job.supervised:
         return "only a supervised job's time is told apart; start it with 'run' or 'submit --supervise'"
-    if not is_recorded and job.status.supervision:
-        return "no history was kept; upgrade the operator and its CRDs with 'install'"
     if attempts and not any(each.seconds.training or each.last_step for each in attempts):
         return "no step has been seen, so all that the script has done counts as its start-up"
     has_steps = any(each.last_step is not None or each.optimizer_steps for each in attempts)

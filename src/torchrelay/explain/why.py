@@ -21,7 +21,6 @@ _PHRASES = {kinds.FAILED: "has failed", kinds.SUCCEEDED: "has succeeded"}
 
 def explain(facts: Facts) -> Diagnosis:
     """Return the diagnosis of the first rule that applies, with its strings sanitized."""
-
     job, finding = facts.job, _with_faulty_nodes(facts, _find(facts))
     finding = _with_full_disk(facts, _with_starting_over(facts, finding))
     finding = _with_mesh_sidecar(facts, finding)
@@ -64,8 +63,11 @@ def _find(facts: Facts) -> Finding:
         return _with_lost_steps(facts, finding)
     if attempt := facts.live_attempt:
         # Status says that it runs for as long as nobody hears otherwise.
-        finding = None if facts.ranks else _first(facts, faults.lost_node, _no_contact)
-        shortfall = _obstacle(facts) if len(attempt.ranks_by_member) < facts.job.size else None
+        finding = None if facts.ranks else faults.lost_node(facts)
+        if not facts.ranks and (facts.ranks == () or all(pod.ended for pod in facts.pods)):
+            finding = finding or _first(facts, control.operator_stopped, control.unreachable)
+        is_short = len(attempt.ranks_by_member) < facts.job.size
+        shortfall = _first(facts, _pod_obstacle, admission.lacks_pods) if is_short else None
         finding = finding or _first(facts, progress.stalled, progress.unnoticed)
         return finding or progress.training(facts, attempt, shortfall)
     rules = (
@@ -142,22 +144,6 @@ def _with_lost_steps(facts: Facts, finding: Finding) -> Finding:
         return finding
     loss = f"{finding.cause}, with {count(cause.lost_steps, 'step')} lost"
     return finding._replace(cause=loss).with_evidence(f"Attempt {cause.attempt}: {cause.message}")
-
-
-def _no_contact(facts: Facts) -> Finding | None:
-    return (
-        _first(facts, control.operator_stopped, control.unreachable)
-        if facts.ranks == () or _is_over(facts)
-        else None
-    )
-
-
-def _is_over(facts: Facts) -> bool:
-    return all(pod.ended for pod in facts.pods)
-
-
-def _obstacle(facts: Facts) -> Finding | None:
-    return _first(facts, _pod_obstacle, admission.lacks_pods)
 
 
 def _pod_obstacle(facts: Facts) -> Finding | None:

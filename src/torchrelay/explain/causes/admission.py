@@ -29,7 +29,9 @@ def held(facts: Facts) -> Finding | None:
             "kube-queue has not admitted it",
             (f"It has the annotation {QUEUE_ANNOTATION}=true, which the queue removes",),
             "wait for its turn; if no kube-queue runs here, release it yourself",
-            facts.kubectl("annotate", _resource(facts), job.name, f"{QUEUE_ANNOTATION}-"),
+            facts.kubectl(
+                "annotate", f"pytorchjobs.{DIALECTS[job.api_version].GROUP}", job.name, f"{QUEUE_ANNOTATION}-"
+            ),
             WAITING,
         )
     if job.suspended and not facts.local and (facts.workload or kueue.is_submitted(job)):
@@ -172,9 +174,8 @@ def _refusal(facts: Facts) -> Finding | None:
             return _over_quota(facts, quota[2], short_list(names), quota[3])
         cause = f"quota {quota[2]} takes only pods that say what they need"
         advice = "start it again with --cpu and --memory"
-        return Finding(
-            kinds.QUOTA, cause, (quota[3],), advice, _describe_quota(facts, quota[2]), subject=quota[2]
-        )
+        command = facts.kubectl("describe", "resourcequota", quota[2])
+        return Finding(kinds.QUOTA, cause, (quota[3],), advice, command, subject=quota[2])
     if account := re.search(r'serviceaccount "([^"]+)" not found', refusal):
         cause = f"there is no service account {account[1]}"
         advice = "correct --service-account, or create it"
@@ -209,14 +210,6 @@ def _over_quota(facts: Facts, quota: str, resources: str, figures: str) -> Findi
         f"quota {quota} of namespace {facts.job.namespace} has too little left of {resources}",
         (f"For the next pod, {figures}",),
         "end other jobs, ask for less, or have the quota raised; the operator keeps trying",
-        _describe_quota(facts, quota),
+        facts.kubectl("describe", "resourcequota", quota),
         subject=quota,
     )
-
-
-def _describe_quota(facts: Facts, name: str) -> tuple[str, ...]:
-    return facts.kubectl("describe", "resourcequota", name)
-
-
-def _resource(facts: Facts) -> str:
-    return f"pytorchjobs.{facts.job.api_version.partition('/')[0]}"

@@ -94,9 +94,9 @@ def _without_pod(facts: Facts, failure: JobFailure) -> Finding:
         cause = f"{description}, by a person, by a drain or with its node"
         return Finding(kinds.EVICTED, cause, (_SUPERVISE,), "start it again")
     if failure.pod_reason == "OOMKilled" or (event and event.reason == "OOMKilled"):
-        finding = with_description(symptoms.out_of_memory(facts), description)
+        finding = symptoms.out_of_memory(facts).with_symptom(description)
     elif failure.container == SYNC_CONTAINER or SYNC_CONTAINER in evidence.split():
-        finding = with_description(_failed_sync(facts), description)
+        finding = _failed_sync(facts).with_symptom(description)
     elif failure.pod_reason == "Evicted":
         finding = Finding(kinds.EVICTED, description, (_SUPERVISE,), "start it again")
     else:
@@ -108,13 +108,13 @@ def _without_pod(facts: Facts, failure: JobFailure) -> Finding:
 
 def recorded_cause(facts: Facts, cause: Cause, description: str) -> Finding:
     """Explain a recorded cause. `description` is its message, with whatever the job's status adds."""
-    record = _record_of(facts, cause)
+    records = facts.state.history.attempts if facts.state.history else ()
+    record = next((each for each in reversed(records) if each.number == cause.attempt), None)
     tail = record.tails[0].text if record and record.tails else ""
     logs = _logs_command(facts, cause)
     if "Original Traceback" in cause.error and (inner := symptoms.last_error(cause.traceback)):
-        description = description.replace(
-            cause.error, f"{inner}, in a worker"
-        )  # torch wraps it in a whole traceback.
+        # torch wraps a DataLoader worker's error in a whole traceback.
+        description = description.replace(cause.error, f"{inner}, in a worker")
     if cause.kind in _BY_KIND:
         kind, advice = _BY_KIND[cause.kind]
         words = symptoms.last_lines(facts.log.text) if kind == kinds.SETUP_FAILED else ()
@@ -129,11 +129,11 @@ def recorded_cause(facts: Facts, cause: Cause, description: str) -> Finding:
         kept = "" if saved is None else f"The checkpoint of step {saved} is the last good one, and is kept"
         finding = Finding(kinds.DIVERGED, description, (kept,), AFTER_DIVERGENCE, logs)
     elif cause.kind == causes.OUT_OF_MEMORY:
-        finding = with_description(symptoms.out_of_memory(facts), description)
+        finding = symptoms.out_of_memory(facts).with_symptom(description)
     elif cause.container == SYNC_CONTAINER:
-        finding = with_description(_failed_sync(facts), description)
+        finding = _failed_sync(facts).with_symptom(description)
     elif known := symptoms.recognise(facts, cause.signal, tail, cause.traceback, cause.error):
-        finding = with_description(known, description)
+        finding = known.with_symptom(description)
     elif cause.kind == causes.HANG:
         advice = "see what it waits for; if that is only slow, raise --hang-after"
         frames = symptoms.relevant_frames(lines_of(cause.traceback))
@@ -160,11 +160,6 @@ def restarting(facts: Facts) -> Finding | None:
         pause = f"It backs off, as it has made no progress, and tries again in {left}"
         return recorded_cause(facts, state.last_cause, state.last_cause.message).with_evidence(pause)
     return None
-
-
-def _record_of(facts: Facts, cause: Cause) -> AttemptRecord | None:
-    records = facts.state.history.attempts if facts.state.history else ()
-    return next((each for each in reversed(records) if each.number == cause.attempt), None)
 
 
 def _logs_command(facts: Facts, cause: Cause) -> tuple[str, ...]:
@@ -286,11 +281,6 @@ def _failed_sync(facts: Facts) -> Finding:
     )
 
 
-def with_description(finding: Finding, description: str) -> Finding:
-    """Return the finding with the symptom appended to its cause."""
-    return finding._replace(cause=f"{finding.cause}; {description}")
-
-
 def _exit(facts: Facts, pod: Pod, container: str, description: str) -> Finding:
     ending, output = facts.last_exit(container), facts.log.text
     signal = _SIGNALS.get(ending.exit_code, "") if ending else ""
@@ -298,11 +288,11 @@ def _exit(facts: Facts, pod: Pod, container: str, description: str) -> Finding:
     own = f"{who} exited with code {ending.exit_code}" if ending else f"{who} keeps failing"
     description = "; ".join(filter(None, [description, "" if pod.name in description else own]))
     if ending and ending.reason == "OOMKilled":
-        return with_description(symptoms.out_of_memory(facts, container), description)
+        return symptoms.out_of_memory(facts, container).with_symptom(description)
     if container == SYNC_CONTAINER:
-        return with_description(_failed_sync(facts), description)
+        return _failed_sync(facts).with_symptom(description)
     if known := symptoms.recognise(facts, signal, output):
-        return with_description(known, description)
+        return known.with_symptom(description)
     if ending and ending.reason in ("StartError", "ContainerCannotRun"):
         return Finding(
             kinds.CONTAINER_ERROR, description, (), "check the command, and that the image has its program"

@@ -41,18 +41,14 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
     ranks, state, quiet = facts.ranks or (), facts.state, facts.quiet_seconds
     optimizer_steps = max((each.optimizer_steps for each in ranks), default=0)
     kind, age = kinds.TRAINING, facts.seconds_since(attempt.started_at)
-    if any(each.step is not None for each in ranks) or optimizer_steps:
-        has_step = any(each.step is not None for each in ranks)
+    has_step = any(each.step is not None for each in ranks)
+    is_recent = facts.ranks is not None and age < faults.CRASH_LOOP_SECONDS
+    if has_step or optimizer_steps:
         cause = f"step {facts.step}" if has_step else f"optimizer step {optimizer_steps} of this attempt"
         cause += f", {short_duration(quiet)} ago" if quiet and quiet >= 1 else ""
     elif facts.ranks is None and state.step is not None:
         cause = f"step {state.step}, as recorded {facts.ago(state.step_recorded_at)} ago"
-    elif (
-        state.last_cause
-        and state.idle_restarts
-        and facts.ranks is not None
-        and age < faults.CRASH_LOOP_SECONDS
-    ):
+    elif state.last_cause and state.idle_restarts and is_recent:
         relapse = faults.recorded_cause(facts, state.last_cause, state.last_cause.message)
         return relapse.with_evidence(f"Attempt {attempt.number} has begun, and has taken no step yet")
     else:
@@ -63,7 +59,8 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
     saved = f"; saved at step {state.saved_step}" if state.saved_step is not None else ""
     size = f"{count(attempt.world_size, 'rank')} in {count(pods, 'pod')}"
     finding = Finding(kind, cause, (f"Attempt {attempt.number}: {size}{saved}",), verdict=HEALTHY)
-    finding = finding.with_evidence(_recovery(facts, attempt), *_warnings(facts))
+    events = (latest(facts.job_events, reason) for reason in ("NoProcessGroup", "CollectiveTimeoutTooShort"))
+    finding = finding.with_evidence(_recovery(facts, attempt), *(each.message for each in events if each))
     if pods < wanted:
         finding = finding._replace(cause=f"{cause}, with {pods} of {wanted} pods")
     if shortfall:
@@ -84,11 +81,7 @@ def under_way(facts: Facts) -> Finding:
     if lacking := facts.lacking_roles:
         status = job.status
         entered = status.current.last_transition_time if status.current else None
-        since = [
-            status.start_time,
-            facts.state.not_before,
-            entered,
-        ]
+        since = (status.start_time, facts.state.not_before, entered)
         waited = min((facts.seconds_since(each) for each in since if each), default=0)
         if waited < _NO_PODS_SECONDS or facts.pods or facts.local:
             return _starting(facts, f"{job.size - len(lacking)} of {job.size} pods have been made")
@@ -164,11 +157,6 @@ def _recovery(facts: Facts, attempt: Attempt) -> str:
     return f"It restarted {facts.ago(attempt.started_at)} ago{cost}: {cause.message}"
 
 
-def _warnings(facts: Facts) -> list[str]:
-    events = (latest(facts.job_events, reason) for reason in ("NoProcessGroup", "CollectiveTimeoutTooShort"))
-    return [event.message for event in events if event]
-
-
 def is_moving(facts: Facts) -> bool:
     return facts.quiet_seconds is not None and facts.quiet_seconds < _MOVING_SECONDS
 
@@ -179,10 +167,9 @@ def is_stalled(facts: Facts) -> bool:
 
 
 def unnoticed(facts: Facts) -> Finding | None:
-    """Report a stall that the status lacks, because the operator is down, unreachable or too old."""
+    """Report a stall that the status lacks, because the operator is down or unreachable."""
     quiet, cut_off = facts.quiet_seconds or 0, control.unreachable(facts)
-    too_old = "" if facts.state.history else "Its operator or its CRD is too old to record stalls"
-    reason = control.expired_lease(facts) or (cut_off.cause.capitalize() if cut_off else too_old)
+    reason = control.expired_lease(facts) or (cut_off.cause.capitalize() if cut_off else "")
     has_phase = any(each.phase for each in facts.ranks or ())
     if not reason or quiet < (_PHASE_SECONDS if has_phase else _PAUSE_SECONDS):
         return None
@@ -197,7 +184,7 @@ def stalled(facts: Facts) -> Finding | None:
         return None
     pause = _pause(facts, facts.ago(attempt.stalled_since))
     if known := symptoms.shared_memory(facts, facts.log.text):
-        return faults.with_description(known, f"there has been {pause}")
+        return known.with_symptom(f"there has been {pause}")
 
     limit = facts.job.options.hang_after
     if limit:

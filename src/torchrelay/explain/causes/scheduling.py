@@ -217,7 +217,7 @@ def _too_large(resource: str, need: Fraction, largest: Fraction) -> Finding:
     else:
         cause = f"{asks}, and no node that it may use has any"
         advice = f"drop {flag}, choose other nodes with --selector, or have the device plugin checked"
-    return Finding(_kind(resource), cause, (), advice, _look_at_nodes(resource), subject=resource)
+    return _shortage(resource, cause, advice)
 
 
 def _no_free_capacity(facts: Facts, resource: str, capacity: int | None) -> Finding:
@@ -232,17 +232,14 @@ def _no_free_capacity(facts: Facts, resource: str, capacity: int | None) -> Find
     else:
         cause = f"no node that it may use has {asks} free"
         advice = f"wait for other jobs to end, or ask for less with {_FLAGS.get(resource, '--device')}"
-    return Finding(_kind(resource), cause, (), advice, _look_at_nodes(resource), subject=resource)
+    return _shortage(resource, cause, advice)
 
 
-def _kind(resource: str) -> str:
-    return kinds.TOO_FEW_GPUS if _GPU.fullmatch(resource) else kinds.TOO_FEW_RESOURCES
-
-
-def _look_at_nodes(resource: str) -> tuple[str, ...]:
-    if _FLAGS.get(resource) == "--gpus":
-        return "torchrelay", "top", "node", "--details"
-    return "kubectl", "describe", "nodes"
+def _shortage(resource: str, cause: str, advice: str) -> Finding:
+    kind = kinds.TOO_FEW_GPUS if _GPU.fullmatch(resource) else kinds.TOO_FEW_RESOURCES
+    is_nvidia = _FLAGS.get(resource) == "--gpus"
+    command = ("torchrelay", "top", "node", "--details") if is_nvidia else ("kubectl", "describe", "nodes")
+    return Finding(kind, cause, (), advice, command, subject=resource)
 
 
 def _amount(resource: str, amount: Fraction) -> str:
