@@ -15,11 +15,6 @@ from torchrelay.jobspec.options import OPTIONS, ConfigFile, JobOptions, flag_of,
 from torchrelay.model.errors import InvalidArguments, InvalidJob
 from torchrelay.model.meta import Manifest
 from torchrelay.model.validation import as_job_name, with_random_suffix
-from torchrelay.protocol.variables import (
-    OUTPUT_VARIABLE,
-    SECRET_PREFIX,
-    SECRETS_VARIABLE,
-)
 
 NO_IMAGE = "none"
 """The placeholder image of a job that is meant only for this machine."""
@@ -39,16 +34,7 @@ class BuiltJob:
 
     def manifest(self, *, user: str = "", default_pull_secrets: Sequence[str] = ()) -> Manifest:
         """Return the job's PyTorchJob manifest."""
-        options = replace(self.args, env=[*self.args.env, *_own_variables(self.args).items()])
-        manifest = job_manifest(
-            options, user=user, default_pull_secrets=default_pull_secrets, token=os.urandom(5).hex()
-        )
-        # The planner names a job's secrets too, but an operator that is not yet upgraded does not.
-        for role in manifest["spec"]["pytorchReplicaSpecs"].values() if options.supervised else ():
-            [trainer] = role["template"]["spec"]["containers"]
-            if whole := [each for each in trainer.get("envFrom", ()) if "prefix" not in each]:
-                trainer["envFrom"] = [*whole, *(each | {"prefix": SECRET_PREFIX} for each in whole)]
-        return manifest
+        return job_manifest(self.args, user, default_pull_secrets)
 
 
 class PyTorchJobBuilder:
@@ -74,19 +60,17 @@ class PyTorchJobBuilder:
         if source := options.requirements:
             options.requirements = ""
             try:
-                options = _with_requirements(options, source)
+                if options.script:  # Its job reads the file in place, with its includes.
+                    options.requirements = _read_config_file(source, "").source
+                else:
+                    options = carrying_requirements(options, source)
             except (OSError, ValueError, TypeError) as error:
                 problems.append(("--requirements", _unreadable(source, error)))
         if isinstance(options.output, str) and read_output(options.output).is_folder:
             options.output = str(absolute(options.output))
         refuse([*problems, *checks.problems(options)])
-        refuse(
-            [
-                ("--env", f"{name} is set by another flag; keep one")
-                for name in _own_variables(options)
-                if name in dict(options.env)
-            ]
-        )
+        set_twice = (name for name in options.variables if name in dict(options.env))
+        refuse([("--env", f"{name} is set by another flag; keep one") for name in set_twice])
         return BuiltJob(options)
 
     def command(self, words: str | Iterable[str]) -> "PyTorchJobBuilder":
@@ -356,30 +340,6 @@ def carrying_requirements(options: JobOptions, source: str) -> JobOptions:
     return replace(
         options, requirements=target, config_file=[*options.config_file, replace(file, target=target)]
     )
-
-
-def _with_requirements(options: JobOptions, source: str) -> JobOptions:
-    """Return the options with `requirements` set.
-
-    A script's job reads the file in place, with its includes.
-    """
-    if options.script:
-        return replace(options, requirements=_read_config_file(source, "").source)
-    return carrying_requirements(options, source)
-
-
-def _own_variables(options: JobOptions) -> dict[str, str]:
-    """Return the TORCHRELAY_* variables that the options set."""
-    secrets = [
-        *(key for _, key in options.secret_references if key),
-        *(path for _, path in options.secret),
-    ]
-    values = {
-        OUTPUT_VARIABLE: options.output and read_output(options.output).of(options.name),
-        **options.variables,
-        SECRETS_VARIABLE: ":".join(secrets) if options.supervised else "",
-    }
-    return {name: value for name, value in values.items() if value}
 
 
 def _unreadable(source: str, error: Exception) -> str:

@@ -97,11 +97,8 @@ def _texts(value: object) -> Iterator[str]:
 
 
 def _identity(options: JobOptions) -> Iterator[Problem]:
-    for field, example in (
-        ("name", "--name=mnist"),
-        ("image", "--image=IMAGE"),
-        ("command", '"python train.py"'),
-    ):
+    examples = {"name": "--name=mnist", "image": "--image=IMAGE", "command": '"python train.py"'}
+    for field, example in examples.items():
         if not (getattr(options, field).strip() or (field == "command" and options.script)):
             yield flag_of(field), f"is missing; add {example}"
     # The limit is Arena's. A script's job has only that of its pods' names.
@@ -136,8 +133,8 @@ def _resources(options: JobOptions) -> Iterator[Problem]:
             yield from _caught(checked, getattr(options, field) or 0, rule, flag_of(field))
     if options.min_workers > options.workers:
         yield "--workers", f"has MIN above MAX; write {options.workers}:{options.min_workers}"
-    amounts = [(flag_of(field), getattr(options, field) or "") for field in ("cpu", "memory", "share_memory")]
-    for flag, amount in amounts:
+    for field in ("cpu", "memory", "share_memory"):
+        flag, amount = flag_of(field), getattr(options, field) or ""
         if amount.startswith("-"):
             yield flag, f"{amount!r} is negative; write an amount like 2, 500m or 4Gi"
         elif amount:
@@ -169,11 +166,9 @@ def _placement(options: JobOptions) -> Iterator[Problem]:
             parse_toleration(text)
         except ValueError as error:
             yield "--toleration", f"{text!r} {error}"
-    objects = [("--priority", options.priority), ("--scheduler", options.scheduler)]
-    objects += [
-        ("--service-account", options.service_account),
-        ("--output", read_output(options.output).claim),
-    ]
+    fields = ("priority", "scheduler", "service_account")
+    objects = [(flag_of(field), getattr(options, field)) for field in fields]
+    objects.append(("--output", read_output(options.output).claim))
     objects = [each for each in objects if each[1]]
     objects += [("--image-pull-secret", name) for name in options.image_pull_secret]
     objects += [("--data", claim) for claim, _ in options.data]
@@ -227,10 +222,8 @@ def _secrets(options: JobOptions) -> Iterator[Problem]:
     else:
         for key, count in keys.items():
             if count > 1 or key in dict(options.env):
-                yield (
-                    "--env-from-secret",
-                    f"{key} is also set by {'another Secret' if count > 1 else '--env'}; keep one",
-                )
+                other = "another Secret" if count > 1 else "--env"
+                yield "--env-from-secret", f"{key} is also set by {other}; keep one"
     if not all(validation.is_dns_name(name) and ":" not in path for name, path in options.secret):
         yield "--secret", "takes a Secret's name, and never a value; write NAME:/path"
 

@@ -1,12 +1,12 @@
 """Render checked `JobOptions` as a PyTorchJob, much as Arena's Helm chart does."""
 
+import os
 from collections.abc import Mapping, Sequence
 
 from torchrelay.dialects import hardening, kubeflow
 from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.registry import normalise
 from torchrelay.jobspec import arena, sync, volumes
-from torchrelay.jobspec.arena import parse_toleration
 from torchrelay.jobspec.options import JobOptions
 from torchrelay.model.job import (
     GPU,
@@ -21,22 +21,20 @@ from torchrelay.model.job import (
     replica_name,
 )
 from torchrelay.model.meta import Manifest
+from torchrelay.protocol.variables import SECRET_PREFIX
 
 _GANG = "pod-group.scheduling.sigs.k8s.io"
 """Arena's labels, which older coschedulers read."""
 
 
-def job_manifest(
-    options: JobOptions, *, user: str, default_pull_secrets: Sequence[str], token: str
-) -> Manifest:
-    """Return the job's manifest. `token` keeps its TensorBoard logs apart from other jobs' on a node."""
+def job_manifest(options: JobOptions, user: str, default_pull_secrets: Sequence[str]) -> Manifest:
     labels = arena.release_labels(options.name) | {arena.USER_LABEL: arena.digest(user)} | dict(options.label)
     annotations = {
         arena.USER_ANNOTATION: user,
         "requestGPUsOfJobOwner": str(options.workers * options.gpus),
     }
     annotations |= dict(options.annotation)
-    pod = _pod_spec(options, options.image_pull_secret or default_pull_secrets, token)
+    pod = _pod_spec(options, options.image_pull_secret or default_pull_secrets)
     fewest = options.min_workers or options.workers
     gang = {
         POD_GROUP_LABEL: options.name,
@@ -76,7 +74,7 @@ def job_manifest(
             "metadata": {
                 "name": options.name,
                 "labels": labels,
-                "annotations": annotations | _requests(options),
+                "annotations": annotations | _job_annotations(options),
             },
             "spec": {
                 "nprocPerNode": (options.nproc_per_node or None) if options.supervised else None,
@@ -88,7 +86,7 @@ def job_manifest(
     )
 
 
-def _requests(options: JobOptions) -> dict[str, str]:
+def _job_annotations(options: JobOptions) -> dict[str, str]:
     """Return the annotations that go on the job only, and not on its pods."""
     wanted = {
         QUEUE_ANNOTATION: "true" if options.queue else "",
@@ -99,9 +97,13 @@ def _requests(options: JobOptions) -> dict[str, str]:
     return {key: value for key, value in wanted.items() if value}
 
 
-def _pod_spec(options: JobOptions, pull_secrets: Sequence[str], token: str) -> Manifest:
-    mounts = volumes.mounts(options, token)
+def _pod_spec(options: JobOptions, pull_secrets: Sequence[str]) -> Manifest:
+    mounts = volumes.mounts(options, token=os.urandom(5).hex())
     command = ["python", *options.script] if options.script else [options.shell, "-c", options.command]
+    devices = {GPU: str(options.gpus or ""), "rdma/hca": "1" if options.rdma else ""}
+    secrets = _whole_secrets(options)
+    if options.supervised:  # The planner adds these too, but an operator that is not yet upgraded does not.
+        secrets += [each | {"prefix": SECRET_PREFIX} for each in secrets]
     trainer = {
         "name": MAIN_CONTAINER,
         "image": options.image,
@@ -109,8 +111,8 @@ def _pod_spec(options: JobOptions, pull_secrets: Sequence[str], token: str) -> M
         "command": [literal(word) for word in command],
         "workingDir": options.working_dir or None,
         "env": [*_env(_variables(options)), *_secret_keys(options)] or None,
-        "envFrom": _whole_secrets(options) or None,
-        "resources": _resources(_trainer_amounts(options)),
+        "envFrom": secrets or None,
+        "resources": _resources(options, devices | dict(options.device)),
         "securityContext": _trainer_context(options) or None,
         "volumeMounts": [_volume_mount(each) for each in mounts] or None,
     }
@@ -121,7 +123,7 @@ def _pod_spec(options: JobOptions, pull_secrets: Sequence[str], token: str) -> M
         "serviceAccountName": options.service_account,
         "imagePullSecrets": [{"name": name} for name in dict.fromkeys(pull_secrets)],
         "nodeSelector": dict(options.selector),
-        "tolerations": [parse_toleration(text) for text in options.toleration],
+        "tolerations": [arena.parse_toleration(text) for text in options.toleration],
         "priorityClassName": options.priority,
         "schedulerName": options.scheduler,
         "hostNetwork": options.host_network,
@@ -154,36 +156,34 @@ def _volume_mount(mount: volumes.Mount) -> Manifest:
 def _sync_container(options: JobOptions) -> Manifest:
     return {
         "name": arena.SYNC_CONTAINER,
-        "image": sync.sync_image(options),
+        "image": options.sync_image or (sync.GIT_IMAGE if options.sync_mode == "git" else sync.RSYNC_IMAGE),
         "imagePullPolicy": options.image_pull_policy,
         "command": sync.sync_command(options),
         "env": [*_env(_variables(options) | sync.sync_variables(options)), *_secret_keys(options)],
         "envFrom": _whole_secrets(options) or None,
-        "resources": _resources({"cpu": options.cpu, "memory": options.memory}),
+        "resources": _resources(options, {}),
         "volumeMounts": [{"name": arena.SYNC_VOLUME, "mountPath": arena.SYNC_ROOT}],
     }
 
 
 def _variables(options: JobOptions) -> dict[str, str]:
     variables = {} if options.script else {"workers": str(options.workers), "gpus": str(options.gpus)}
-    shares_a_gpu = "aliyun.com/gpu-count" in dict(options.label) or "aliyun.com/gpu-mem" in dict(
-        options.device
-    )
+    devices = dict(options.device)
+    shares_a_gpu = "aliyun.com/gpu-count" in dict(options.label) or "aliyun.com/gpu-mem" in devices
     runs_in_place = options.script and not options.code
     has_nvidia_device = any(
-        name.startswith("nvidia.com/") and amount.strip("0") for name, amount in dict(options.device).items()
+        name.startswith("nvidia.com/") and amount.strip("0") for name, amount in devices.items()
     )
     if not (options.gpus or has_nvidia_device or shares_a_gpu or runs_in_place):
-        variables["NVIDIA_VISIBLE_DEVICES"] = (
-            "void"  # A CUDA image would otherwise see all of the node's GPUs.
-        )
+        # A CUDA image would otherwise see all of the node's GPUs.
+        variables["NVIDIA_VISIBLE_DEVICES"] = "void"
     if options.nproc_per_node and not options.supervised:
         # Not spec.nprocPerNode: that would multiply WORLD_SIZE, which launch scripts pass as --nnodes.
         variables["PET_NPROC_PER_NODE"] = options.nproc_per_node
     # A supervised pod has no service, and any pod can hold rank 0.
     if options.rdma and not options.supervised:
         variables["MASTER_ADDR"] = replica_name(options.name, MASTER, 0)
-    return dict(sorted((variables | dict(options.env)).items()))
+    return dict(sorted((variables | dict(options.env) | options.variables).items()))
 
 
 def _env(variables: Mapping[str, str]) -> list[Manifest]:
@@ -202,15 +202,7 @@ def _whole_secrets(options: JobOptions) -> list[Manifest]:
     return [{"secretRef": {"name": name}} for name, key in options.secret_references if not key]
 
 
-def _trainer_amounts(options: JobOptions) -> dict[str, str]:
-    return {
-        "cpu": options.cpu,
-        "memory": options.memory,
-        GPU: str(options.gpus or ""),
-        "rdma/hca": "1" if options.rdma else "",
-    } | dict(options.device)
-
-
-def _resources(amounts: Mapping[str, str]) -> Manifest:
+def _resources(options: JobOptions, devices: dict[str, str]) -> Manifest:
+    amounts = {"cpu": options.cpu, "memory": options.memory} | devices
     given = {name: amount for name, amount in amounts.items() if amount}
     return {"limits": given, "requests": given} if given else {}

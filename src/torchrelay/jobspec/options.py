@@ -16,8 +16,10 @@ from torchrelay.model.job import SUPERVISE_ANNOTATION
 from torchrelay.protocol.variables import (
     FRESH_VARIABLE,
     KEEP_EVERY_VARIABLE,
+    OUTPUT_VARIABLE,
     REQUIREMENTS_VARIABLE,
     RESUME_FROM_VARIABLE,
+    SECRETS_VARIABLE,
 )
 
 Pairs = list[tuple[str, str]]
@@ -252,8 +254,13 @@ class JobOptions(Struct, kw_only=True):
 
     @property
     def variables(self) -> dict[str, str]:
-        """Return the environment variables for the options that were given and declare one."""
-        given = {option.variable: getattr(self, name) for name, option in OPTIONS.items() if option.variable}
+        """Return the TORCHRELAY_* environment variables that the options set."""
+        secrets = [*(key for _, key in self.secret_references if key), *(path for _, path in self.secret)]
+        given = {
+            OUTPUT_VARIABLE: self.output and read_output(self.output).of(self.name),
+            **{option.variable: getattr(self, name) for name, option in OPTIONS.items() if option.variable},
+            SECRETS_VARIABLE: ":".join(secrets) if self.supervised else "",
+        }
         return {variable: _as_text(value, "1") for variable, value in given.items() if value}
 
 

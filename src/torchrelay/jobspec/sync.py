@@ -34,11 +34,8 @@ _GIT_VARIABLES = {
 
 def git_command() -> list[str]:
     script = Path(__file__).with_name("git_sync.sh").read_text()
-    return [
-        "sh",
-        "-c",
-        literal("".join(line for line in script.splitlines(True) if not line.lstrip().startswith("#"))),
-    ]
+    code = "".join(line for line in script.splitlines(True) if not line.lstrip().startswith("#"))
+    return ["sh", "-c", literal(code)]
 
 
 def sync_command(options: JobOptions) -> list[str] | None:
@@ -50,10 +47,6 @@ def sync_command(options: JobOptions) -> list[str] | None:
     protection = ["--protect-args"] if re.match(r"[^/:]+:(?!:|//)", source) else []
     program = ["rsync"] if options.sync_image else ["sh", "-c", _RSYNC_SCRIPT, "rsync"]
     return [*program, "-avP", *protection, "--", literal(source), SYNC_ROOT]
-
-
-def sync_image(options: JobOptions) -> str:
-    return options.sync_image or (GIT_IMAGE if options.sync_mode == "git" else RSYNC_IMAGE)
 
 
 def sync_variables(options: JobOptions) -> dict[str, str]:
