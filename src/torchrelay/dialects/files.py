@@ -42,17 +42,13 @@ def read_manifests(data: bytes, source: str, find_field: FindField | None = None
         raise error.found_in(source) from None
     found = []
     for number, document in enumerate(documents, start=1):
-        for place, item in _unwrap(
-            document, f"{source}, document {number}" if len(documents) > 1 else source
-        ):
+        position = f"{source}, document {number}" if len(documents) > 1 else source
+        for place, item in _unwrap(document, position):
             try:
-                found.append(
-                    ManifestDocument(
-                        place, _other(item) if _is_other_kind(item) else registry.normalise(item, find_field)
-                    )
-                )
+                manifest = _other(item) if _is_other_kind(item) else registry.normalise(item, find_field)
             except InvalidJob as error:
                 raise error.found_in(place) from None
+            found.append(ManifestDocument(place, manifest))
     if not found:
         raise InvalidJob("", "holds no job; give a file with 'kind: PyTorchJob'", source)
     return found

@@ -174,6 +174,11 @@ class Job(Record, frozen=True):
         return self.size - max(0, optional)
 
     @property
+    def processes_per_pod(self) -> int:
+        """Return `nprocPerNode` if that is a number. Kubeflow's operator counts any other value as 1."""
+        return int(self.nproc_per_node) if self.nproc_per_node and self.nproc_per_node.isdecimal() else 1
+
+    @property
     def queued(self) -> bool:
         """Return whether kube-queue holds the job. It uses an annotation, where Kueue uses `suspend`."""
         return self.annotations.get(QUEUE_ANNOTATION) == "true"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -34,10 +34,6 @@ def kubernetes_types() -> dict[str, Schema]:
     )
 
 
-def is_quantity(text: str) -> bool:
-    return QUANTITY.fullmatch(text) is not None
-
-
 def checked(
     value: object,
     schema: Schema,
@@ -64,13 +60,11 @@ def checked(
         return value
     if type(value) is not _PYTHON_TYPES[schema["type"]]:
         raise InvalidJob(field, _wrong_type(value, schema["type"]))
+    check_part = partial(checked, strict=strict, find_field=find_field)
     if isinstance(value, dict):
-        return _checked_mapping(value, schema, field, strict, find_field)
+        return _checked_mapping(value, schema, field, strict, check_part)
     if isinstance(value, list):
-        return [
-            checked(item, schema["items"], f"{field}[{n}]", strict=strict, find_field=find_field)
-            for n, item in enumerate(value)
-        ]
+        return [check_part(item, schema["items"], f"{field}[{n}]") for n, item in enumerate(value)]
     if "enum" in schema and value not in schema["enum"]:
         raise InvalidJob(field, f"{_brief(value)} is not allowed; {suggestion(str(value), schema['enum'])}")
     if type(value) is int:
@@ -140,20 +134,18 @@ def _with_other_fields(type_name: str, value: object, find_field: FindField | No
 
 
 def _checked_mapping(
-    value: dict[str, Any], schema: Schema, field: str, strict: bool, find_field: FindField | None
+    value: dict[str, Any], schema: Schema, field: str, strict: bool, check_part: Callable[..., Any]
 ) -> dict[str, Any]:
     known = schema.get("properties", {})
     result = {}
     for key, item in value.items():
         path = subfield(field, key)
         if "additionalProperties" in schema:
-            result[key] = checked(
-                item, schema["additionalProperties"], path, strict=strict, find_field=find_field
-            )
+            result[key] = check_part(item, schema["additionalProperties"], path)
         elif key not in known and strict:
             raise InvalidJob(path, f"unknown field; {_advice_for_unknown(key, known)}")
         elif item is not None:
-            result[key] = checked(item, known.get(key, {}), path, strict=strict, find_field=find_field)
+            result[key] = check_part(item, known.get(key, {}), path)
     for key in schema.get("required", ()):
         if key not in result:
             raise InvalidJob(subfield(field, key), "is missing; add it")
@@ -174,7 +166,7 @@ def _advice_for_unknown(key: str, known: dict[str, Schema]) -> str:
 
 
 def _checked_quantity(value: object, field: str) -> object:
-    if not (type(value) in (str, int, float) and is_quantity(str(value))):
+    if not (type(value) in (str, int, float) and QUANTITY.fullmatch(str(value))):
         raise InvalidJob(field, f"{_brief(value)} is not a quantity; write one like 2, 500m or 4Gi")
     return value
 
@@ -189,13 +181,10 @@ def _check_range(value: int, schema: Schema, field: str) -> None:
 
 
 def _wrong_type(value: object, wanted: str) -> str:
+    is_quoted = type(value) is str and re.fullmatch(r"-?\d+|true|false", value)
     if wanted == "string" and isinstance(value, int | float):
         fix = "put it in quotes"
-    elif (
-        wanted in ("integer", "boolean")
-        and re.fullmatch(r"-?\d+|true|false", str(value))
-        and type(value) is str
-    ):
+    elif wanted in ("integer", "boolean") and is_quoted:
         fix = "remove the quotes"
     else:
         return f"is {_brief(value)}; write {_WANTED[wanted]}"

@@ -81,7 +81,7 @@ class Kubeflow(Dialect):
             return
         if MASTER not in job.roles and not job.elastic and job.size > 1:
             yield "with no Master and no elasticPolicy, Workers get no rank or address; add one of the two"
-        if job.nproc_per_node and job.nproc_per_node.isdecimal() and int(job.nproc_per_node) > 1:
+        if job.processes_per_pod > 1:
             container = job.chief.role.main_container
             words = " ".join(container.get("command", []) + container.get("args", []))
             if MASTER in job.roles and "command" in container and not _LAUNCHER.search(words):

@@ -27,13 +27,12 @@ def rank_environment(
     """Return the variables to append to a container's own, in order."""
     variables = {"PYTHONUNBUFFERED": "1"}
     if MASTER in job.roles:
-        processes = int(job.nproc_per_node) if job.nproc_per_node and job.nproc_per_node.isdecimal() else 1
         variables |= {
             "MASTER_PORT": str(master.port),
             "PET_MASTER_PORT": str(master.port),
             "MASTER_ADDR": master.host,
             "PET_MASTER_ADDR": master.host,
-            "WORLD_SIZE": str(job.size * processes),
+            "WORLD_SIZE": str(job.size * job.processes_per_pod),
             "RANK": str(replica.rank),
             "PET_NODE_RANK": str(replica.rank),
         }
