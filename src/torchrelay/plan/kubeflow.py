@@ -18,13 +18,14 @@ from torchrelay.plan.completion import FIRST_SIGNAL_CODE, LostPod
 from torchrelay.plan.hooks import HOOKS, Hooks, Renderer
 from torchrelay.plan.render.common import (
     LOOPBACK,
-    TENSORBOARD_MEMORY,
     TENSORBOARD_PORT,
     add_init_containers,
     as_helper,
+    copy_fields,
     helper_resources,
     main_ports,
-    owned_metadata,
+    owned_object,
+    tensorboard_container,
     waiter_container,
     with_istio_setting,
     with_tmp_volume,
@@ -70,16 +71,11 @@ class KubeflowRenderer(Renderer):
         """
         trainer = job.chief.role
         logdir, mounts = log_location(job)
-        host = "0.0.0.0" if config.tensorboard_node_ports else LOOPBACK
-        container = {
-            "name": "tensorboard",
-            "image": job.annotations.get(TENSORBOARD_IMAGE_ANNOTATION) or TENSORBOARD_IMAGE,
-            "imagePullPolicy": trainer.main_container.get("imagePullPolicy", "IfNotPresent"),
-            "command": ["tensorboard", "--logdir", literal(logdir), "--host", host],
-            "ports": [{"containerPort": TENSORBOARD_PORT, "protocol": "TCP"}],
-            "resources": helper_resources(trainer, *TENSORBOARD_MEMORY),
-            "volumeMounts": mounts,
-        }
+        image = job.annotations.get(TENSORBOARD_IMAGE_ANNOTATION) or TENSORBOARD_IMAGE
+        container = tensorboard_container(trainer, image, logdir, is_exposed=config.tensorboard_node_ports)
+        container["imagePullPolicy"] = trainer.main_container.get("imagePullPolicy", "IfNotPresent")
+        container["ports"] = [{"containerPort": TENSORBOARD_PORT, "protocol": "TCP"}]
+        container["volumeMounts"] = mounts
         beside_chief = {
             "labelSelector": {"matchLabels": KUBEFLOW.replica_labels(job.name, job.chief)},
             "topologyKey": "kubernetes.io/hostname",
@@ -88,10 +84,10 @@ class KubeflowRenderer(Renderer):
         pod = {
             "containers": [as_helper(container, trainer, config)],
             "volumes": [each for each in trainer.pod_spec.get("volumes", ()) if each["name"] in mounted],
-            **{key: trainer.pod_spec[key] for key in _TENSORBOARD_INHERITS if key in trainer.pod_spec},
+            **copy_fields(trainer.pod_spec, _TENSORBOARD_INHERITS),
         }
         if mirrors_logs(job):
-            receiver = {key: container[key] for key in ("image", "imagePullPolicy")} | {
+            receiver = copy_fields(container, ("image", "imagePullPolicy")) | {
                 "name": "log-receiver",
                 "command": [*agent_command(None), "receive-logs", literal(logdir)],
                 "resources": helper_resources(trainer, "32Mi", "256Mi"),
@@ -104,32 +100,24 @@ class KubeflowRenderer(Renderer):
                 "podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [beside_chief]}
             }
         metadata = with_istio_setting({"labels": _tensorboard_labels(job)}, trainer)
-        return {
-            "apiVersion": "apps/v1",
-            "kind": "Deployment",
-            "metadata": _tensorboard_metadata(job),
-            "spec": {
-                "replicas": 1,
-                "selector": {"matchLabels": _tensorboard_labels(job)},
-                "template": {"metadata": metadata, "spec": with_tmp_volume(pod)},
-            },
+        spec = {
+            "replicas": 1,
+            "selector": {"matchLabels": _tensorboard_labels(job)},
+            "template": {"metadata": metadata, "spec": with_tmp_volume(pod)},
         }
+        return _tensorboard_object(job, "apps/v1", "Deployment", spec)
 
     def tensorboard_service(self, job: Job, config: PlannerConfig) -> Manifest:
-        numbers = {"tensorboard": TENSORBOARD_PORT} | (
-            {"log-receiver": LOG_RECEIVER_PORT} if mirrors_logs(job) else {}
-        )
+        numbers = {"tensorboard": TENSORBOARD_PORT}
+        if mirrors_logs(job):
+            numbers["log-receiver"] = LOG_RECEIVER_PORT
         ports = [
             {"name": name, "port": port, "targetPort": port, "protocol": "TCP"}
             for name, port in numbers.items()
         ]
         kind = "NodePort" if config.tensorboard_node_ports else "ClusterIP"
-        return {
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": _tensorboard_metadata(job),
-            "spec": {"type": kind, "selector": _tensorboard_labels(job), "ports": ports},
-        }
+        spec = {"type": kind, "selector": _tensorboard_labels(job), "ports": ports}
+        return _tensorboard_object(job, "v1", "Service", spec)
 
 
 class KubeflowHooks(Hooks):
@@ -190,11 +178,8 @@ def _container(job: Job, replica: Replica, config: PlannerConfig, container: Man
 
 def _master_waiters(host: str, waiter: Waiter) -> list[Manifest]:
     if waiter.template is None:
-        return [
-            waiter_container(
-                kubeflow.WAITER_NAME, waiter.image, _WAITER_SCRIPT.format(host=host, tries=waiter.max_tries)
-            )
-        ]
+        script = _WAITER_SCRIPT.format(host=host, tries=waiter.max_tries)
+        return [waiter_container(kubeflow.WAITER_NAME, waiter.image, script)]
     variables = {"MasterAddr": host, "InitContainerImage": waiter.image, "MaxTries": str(waiter.max_tries)}
     return [_filled(container, variables) for container in waiter.template]
 
@@ -213,6 +198,7 @@ def _tensorboard_labels(job: Job) -> dict[str, str]:
     return {key: labels[key] for key in ("app", "chart", "release")} | {"role": "tensorboard"}
 
 
-def _tensorboard_metadata(job: Job) -> Manifest:
+def _tensorboard_object(job: Job, api_version: str, kind: str, spec: Manifest) -> Manifest:
+    """Return TensorBoard's Deployment or Service, with the labels by which Arena finds it."""
     labels = release_labels(job.name) | {"role": "tensorboard"} | KUBEFLOW.job_labels(job.name)
-    return owned_metadata(job, job.tensorboard_name, labels)
+    return owned_object(job, api_version, kind, job.tensorboard_name, spec, labels)

@@ -14,14 +14,13 @@ from torchrelay.model.meta import Manifest
 from torchrelay.plan.hooks import Renderer
 from torchrelay.plan.render.common import (
     LOOPBACK,
-    TENSORBOARD_MEMORY,
     TENSORBOARD_PORT,
     add_init_containers,
     as_helper,
-    helper_resources,
+    copy_fields,
     main_ports,
-    owned_metadata,
     owned_object,
+    tensorboard_container,
     waiter_container,
     with_istio_setting,
     with_tmp_volume,
@@ -64,7 +63,9 @@ class KubeDLRenderer(Renderer):
             return
         if job.kubedl.host_network:
             spec |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
-        if role.name in job.roles and (job.kubedl.monitored or has_handshake(job)):
+        # It takes an AIMaster or agents to answer a checkpoint request.
+        has_handshake = job.kubedl.elastic and (job.ai_master or job.supervised)
+        if role.name in job.roles and (job.kubedl.monitored or has_handshake):
             metadata["finalizers"] = list(dict.fromkeys([*metadata.get("finalizers", ()), kubedl.FINALIZER]))
         if job.kubedl.elastic and role.name == WORKER:
             ours = [_warmup(role)]
@@ -98,42 +99,24 @@ class KubeDLRenderer(Renderer):
     def tensorboard(self, job: Job, config: PlannerConfig) -> Manifest:
         """Return TensorBoard's Pod. It has the Master's volumes and environment, but none of its devices."""
         role, board = job.chief.role, job.kubedl and job.kubedl.tensorboard
-        main = role.main_container
-        host = "0.0.0.0" if config.tensorboard_ingresses and board and board.ingress_spec else LOOPBACK
-        command = [
-            "tensorboard",
-            "--logdir",
-            literal(job.logdir or ""),
-            "--host",
-            host,
-            "--port",
-            str(TENSORBOARD_PORT),
-        ]
-        if board and board.ingress_spec:
-            command += ["--path_prefix", literal(KUBEDL.tensorboard_path(job))]
-        container = {key: main[key] for key in _TENSORBOARD_CONTAINER_FIELDS if key in main} | {
-            "name": "tensorboard",
-            "image": (board and board.image)
-            or job.annotations.get(TENSORBOARD_IMAGE_ANNOTATION)
-            or main["image"],
-            "command": command,
-            "ports": [{"name": "tensorboard", "containerPort": TENSORBOARD_PORT}],
-            "resources": helper_resources(role, *TENSORBOARD_MEMORY),
-        }
-        spec = {key: role.pod_spec[key] for key in _TENSORBOARD_POD_FIELDS if key in role.pod_spec} | {
-            "containers": [as_helper(container, role, config)]
-        }
-        metadata = with_istio_setting(_tensorboard_metadata(job), role)
-        return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": with_tmp_volume(spec)}
+        main, path = role.main_container, KUBEDL.tensorboard_path(job)
+        image = (board and board.image) or job.annotations.get(TENSORBOARD_IMAGE_ANNOTATION) or main["image"]
+        is_exposed = bool(path) and config.tensorboard_ingresses
+        container = copy_fields(main, _TENSORBOARD_CONTAINER_FIELDS)
+        container |= tensorboard_container(role, image, job.logdir or "", is_exposed=is_exposed)
+        container["ports"] = [{"name": "tensorboard", "containerPort": TENSORBOARD_PORT}]
+        container["command"] += ["--port", str(TENSORBOARD_PORT)]
+        if path:
+            container["command"] += ["--path_prefix", literal(path)]
+        spec = copy_fields(role.pod_spec, _TENSORBOARD_POD_FIELDS)
+        spec["containers"] = [as_helper(container, role, config)]
+        pod = owned_object(job, "v1", "Pod", job.tensorboard_name, with_tmp_volume(spec), _board_labels(job))
+        return pod | {"metadata": with_istio_setting(pod["metadata"], role)}
 
     def tensorboard_service(self, job: Job, config: PlannerConfig) -> Manifest:
-        metadata = _tensorboard_metadata(job)
-        spec = {
-            "clusterIP": "None",
-            "selector": metadata["labels"],
-            "ports": [{"name": "tensorboard", "port": TENSORBOARD_PORT}],
-        }
-        return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
+        labels, ports = _board_labels(job), [{"name": "tensorboard", "port": TENSORBOARD_PORT}]
+        spec = {"clusterIP": "None", "selector": labels, "ports": ports}
+        return owned_object(job, "v1", "Service", job.tensorboard_name, spec, labels)
 
     def tensorboard_ingress(self, job: Job) -> Manifest | None:
         board = job.kubedl.tensorboard if job.kubedl else None
@@ -156,11 +139,6 @@ def with_generation(job: Job, service: Manifest, generation: str) -> Manifest:
     # The selector keeps new Workers from an old Master. Agents do that without a gap in the DNS.
     spec = service["spec"] if job.supervised else service["spec"] | {"selector": labels}
     return service | {"metadata": service["metadata"] | {"labels": labels}, "spec": spec}
-
-
-def has_handshake(job: Job) -> bool:
-    """Return whether the job is elastic, and has an AIMaster or agents to answer a checkpoint request."""
-    return bool(job.kubedl and job.kubedl.elastic and (job.ai_master or job.supervised))
 
 
 def master_address(job: Job, replica: Replica, config: PlannerConfig) -> Endpoint:
@@ -216,24 +194,14 @@ def _environment(job: Job, replica: Replica, config: PlannerConfig) -> list[Mani
         variables = {"MASTER_PORT": str(master.port), "MASTER_ADDR": master.host}
         variables |= {"RANK": str(replica.rank)} if is_ranked else {}
         variables["PYTHONUNBUFFERED"] = "0"
-    return [
-        *({"name": name, "value": value} for name, value in variables.items()),
-        size,
-    ]
+    return [*({"name": name, "value": value} for name, value in variables.items()), size]
 
 
 def _warmup(role: Role) -> Manifest:
     """Return an init container that pulls the trainer's image while the pod still waits for its Master."""
     main = role.main_container
-    container: Manifest = {
-        "name": kubedl.WARMUP_NAME,
-        "command": ["echo", "the image is on this node"],
-        **{
-            key: main[key]
-            for key in ("image", "imagePullPolicy", "resources", "securityContext")
-            if key in main
-        },
-    }
+    container = copy_fields(main, ("image", "imagePullPolicy", "resources", "securityContext"))
+    container |= {"name": kubedl.WARMUP_NAME, "command": ["echo", "the image is on this node"]}
     if any(GPU in amounts for amounts in main.get("resources", {}).values()):
         container["env"] = [
             {"name": "NVIDIA_VISIBLE_DEVICES", "value": ""},
@@ -256,6 +224,5 @@ def _master_waiter(job: Job, config: PlannerConfig) -> Manifest:
     return container | {"env": [{"name": "MASTER_ADDR", "value": master.host}]}
 
 
-def _tensorboard_metadata(job: Job) -> Manifest:
-    labels = KUBEDL.role_labels(job.name, "tensorboard") | {kubedl.INDEX_LABEL: "0"}
-    return owned_metadata(job, job.tensorboard_name, labels)
+def _board_labels(job: Job) -> dict[str, str]:
+    return KUBEDL.role_labels(job.name, "tensorboard") | {kubedl.INDEX_LABEL: "0"}

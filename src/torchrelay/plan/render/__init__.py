@@ -9,7 +9,7 @@ from torchrelay.plan import node_bans
 from torchrelay.plan.actions import NO_BANS, NodeBans
 from torchrelay.plan.hooks import HOOKS, hooks_for
 from torchrelay.plan.render import gang
-from torchrelay.plan.render.common import as_helper, main_ports, owned_metadata
+from torchrelay.plan.render.common import as_helper, copy_fields, main_ports, owned_metadata, owned_object
 from torchrelay.plan.render.supervised import (
     COORDINATOR_LABEL,
     ROUND_LABEL,
@@ -34,7 +34,7 @@ def render_pod(
         if mark := node_bans.template_bans_digest(job):
             labels[node_bans.TEMPLATE_BANS_LABEL] = mark
     metadata = owned_metadata(job, name or replica.name, labels)
-    metadata |= {key: users_metadata[key] for key in ("annotations", "finalizers") if key in users_metadata}
+    metadata |= copy_fields(users_metadata, ("annotations", "finalizers"))
     # The planner applies `ExitCode` itself, so the kubelet must leave such a pod ended.
     policy = "Never" if has_agent or role.restart_policy == "ExitCode" else role.restart_policy
     spec: Manifest = role.pod_spec | {"restartPolicy": policy}
@@ -90,12 +90,8 @@ def render_service(job: Job, replica: Replica) -> Manifest:
         number, protocol = port["containerPort"], port.get("protocol", "TCP")
         name = port.get("name") or f"{protocol.lower()}-{number}"
         ports[number, protocol] = {"name": name, "port": number, "protocol": protocol}
-    service = {
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": owned_metadata(job, replica.name, labels),
-        "spec": {"clusterIP": "None", "selector": labels, "ports": list(ports.values())},
-    }
+    spec = {"clusterIP": "None", "selector": labels, "ports": list(ports.values())}
+    service = owned_object(job, "v1", "Service", replica.name, spec, labels)
     return hooks_for(job).renderer.complete_service(job, service)
 
 

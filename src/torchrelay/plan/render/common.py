@@ -4,6 +4,9 @@ A helper is a container or pod that we add. It copies settings of the trainer's,
 admission checks.
 """
 
+from collections.abc import Iterable
+
+from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.hardening import ISTIO_INJECT, NON_ROOT_ID
 from torchrelay.dialects.kubeflow import DEFAULT_PORT, PORT_NAME
 from torchrelay.dialects.registry import DIALECTS
@@ -12,11 +15,7 @@ from torchrelay.model.meta import Manifest
 from torchrelay.plan.types import PlannerConfig
 
 LOOPBACK = "127.0.0.1"
-
 TENSORBOARD_PORT = 6006
-"""It has no login, so unless the administrator exposes it, it listens on loopback, for a port-forward."""
-TENSORBOARD_MEMORY = ("256Mi", "4Gi")
-"""The request and the limit."""
 
 _REQUESTS = {"cpu": "100m", "memory": "64Mi"}
 
@@ -26,9 +25,27 @@ def owned_metadata(job: Job, name: str, labels: dict[str, str]) -> Manifest:
     return {"name": name, "namespace": job.namespace, "labels": labels, "ownerReferences": [owner]}
 
 
-def owned_object(job: Job, api_version: str, kind: str, name: str, spec: Manifest) -> Manifest:
-    metadata = owned_metadata(job, name, DIALECTS[job.api_version].job_labels(job.name))
+def owned_object(
+    job: Job, api_version: str, kind: str, name: str, spec: Manifest, labels: dict[str, str] | None = None
+) -> Manifest:
+    """Return a child of the job. By default it has the labels that select all of the job's children."""
+    metadata = owned_metadata(job, name, labels or DIALECTS[job.api_version].job_labels(job.name))
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}
+
+
+def copy_fields(source: Manifest, keys: Iterable[str]) -> Manifest:
+    return {key: source[key] for key in keys if key in source}
+
+
+def tensorboard_container(role: Role, image: str, logdir: str, *, is_exposed: bool) -> Manifest:
+    """Return TensorBoard's container. It has no login, so by default only a port-forward reaches it."""
+    host = "0.0.0.0" if is_exposed else LOOPBACK
+    return {
+        "name": "tensorboard",
+        "image": image,
+        "command": ["tensorboard", "--logdir", literal(logdir), "--host", host],
+        "resources": helper_resources(role, "256Mi", "4Gi"),
+    }
 
 
 def main_ports(role: Role) -> list[Manifest]:
