@@ -55,15 +55,20 @@ class _Pairs(dict[str, Any]):
             self[key] = value
 
 
+class _Decoder(yaml.reader.Reader):
+    def check_printable(self, data: str) -> None:
+        """Leave that to the parser, since JSON allows more characters than YAML."""
+
+
 def _decode(data: bytes) -> str:
-    """Return the file's text. PyYAML's reader knows no UTF-32, and never sees a JSON file."""
-    encoding = json.detect_encoding(data).removesuffix("-sig")
+    """Return the file's text, as PyYAML decodes it."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidJob(f"line {line}", f"is not {encoding.upper()} text; save the file as UTF-8") from None
-    # Files joined with `cat` keep a mark each.
+        text = _Decoder(data).prefix(len(data) + 1).removesuffix("\0")
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        problem = f"is not {error.encoding.upper()} text; save the file as UTF-8"
+        raise InvalidJob(f"line {line}", problem) from None
+    # Files joined with `cat` keep a byte-order mark each.
     return re.sub("(?m)^\ufeff+", "", text)
 
 
