@@ -16,7 +16,7 @@ from torchrelay.plan import (
     PlannerConfig,
     StopPod,
 )
-from torchrelay.plan.completion import pause_before_start
+from torchrelay.plan.completion import backoff_seconds
 
 LOCAL = PlannerConfig(loopback_ports=(1, 2))
 
@@ -279,4 +279,4 @@ def test_tensorboard_comes_with_the_job_and_outlasts_its_clean_up():
 
 
 def test_a_local_crash_loop_slows_down_to_a_minute():
-    assert [pause_before_start(n) for n in (0, 1, 2, 3, 4, 8, 10_000)] == [0, 0, 1, 2, 4, 60, 60]
+    assert [backoff_seconds(n) for n in (0, 1, 2, 3, 4, 8, 10_000)] == [0, 0, 1, 2, 4, 60, 60]

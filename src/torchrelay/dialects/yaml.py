@@ -36,15 +36,15 @@ def read_documents(data: bytes) -> list[Any]:
             return _read_yaml(text)  # YAML's flow style starts as JSON does.
         except _Malformed:
             raise InvalidJob("", f"is not valid JSON ({error}); correct it there") from None
-    walk = _Walk()
-    return [walk.from_json(document, "", 1) for document in documents]
+    converter = _Converter()
+    return [converter.from_json(document, "", 1) for document in documents]
 
 
 class _Malformed(InvalidJob):
     pass
 
 
-class _Pairs(dict[str, Any]):
+class _JsonObject(dict[str, Any]):
     """A JSON object that remembers a key given twice."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
@@ -73,7 +73,7 @@ def _decode(data: bytes) -> str:
 
 
 def _read_json(text: str) -> Iterator[Any]:
-    decoder = json.JSONDecoder(object_pairs_hook=_Pairs)
+    decoder = json.JSONDecoder(object_pairs_hook=_JsonObject)
     content = re.compile(r"\S")
     position = 0
     while start := content.search(text, position):
@@ -82,10 +82,10 @@ def _read_json(text: str) -> Iterator[Any]:
 
 
 def _read_yaml(text: str) -> list[Any]:
-    walk = _Walk()
+    converter = _Converter()
     try:
         _check_yaml_depth(text)
-        return [walk.from_yaml(node, "", 1) for node in yaml.compose_all(text, Loader=_Parser)]
+        return [converter.from_yaml(node, "", 1) for node in yaml.compose_all(text, Loader=_Parser)]
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in (error.problem or ""):  # libyaml looks ahead, and has a limit of its own.
             raise InvalidJob("", _TOO_DEEP) from None
@@ -108,7 +108,7 @@ def _check_yaml_depth(text: str) -> None:
             raise InvalidJob("", f"holds more than {MAX_VALUES:,} values; split it into several files")
 
 
-class _Walk:
+class _Converter:
     """Converts nodes to plain values, and counts them as aliases expand, so that a YAML bomb stops early."""
 
     def __init__(self) -> None:
@@ -120,7 +120,7 @@ class _Walk:
         self._count(depth, isinstance(value, dict | list))
         if isinstance(value, list):
             return [self.from_json(item, f"{field}[{n}]", depth + 1) for n, item in enumerate(value)]
-        if not isinstance(value, _Pairs):
+        if not isinstance(value, _JsonObject):
             return value
         if value.repeated is not None:
             raise InvalidJob(subfield(field, value.repeated), "duplicate key; keep one")

@@ -166,10 +166,10 @@ def ticks(start: float, end: float, most: int) -> list[tuple[float, str]]:
     least = (end - start) / most
     step = next((each for each in _ROUND_STEPS if each >= least), math.ceil(least / 86400) * 86400)
     moments = (index * step for index in range(math.ceil(start / step), math.floor(end / step) + 1))
-    return [(moment, _exactly(moment)) for moment in moments]
+    return [(moment, _tick_label(moment)) for moment in moments]
 
 
-def _exactly(seconds: float) -> str:
+def _tick_label(seconds: float) -> str:
     rest, parts = round(seconds, 3), []
     for unit, size in _UNITS:
         amount = rest // size if size > 1 else round(rest, 3)
@@ -318,12 +318,12 @@ def is_training_known(history: JobHistory) -> bool:
 def as_data(history: JobHistory) -> dict[str, Any]:
     """Return the history for JSON or YAML. Each ledger has all its keys, even those that are zero."""
     data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(history))
-    data["seconds"], data["gpuSeconds"] = _lines(history.seconds), _lines(history.gpu_seconds)
-    data["wait"] = _lines(history.wait)
+    data["seconds"], data["gpuSeconds"] = _by_activity(history.seconds), _by_activity(history.gpu_seconds)
+    data["wait"] = _by_activity(history.wait)
     for item, attempt in zip(data["attempts"], attempts(history), strict=True):
-        item.update(seconds=_lines(attempt.record.seconds), lostSteps=attempt.lost_steps)
+        item.update(seconds=_by_activity(attempt.record.seconds), lostSteps=attempt.lost_steps)
     return data
 
 
-def _lines(times: Times) -> dict[str, float]:
+def _by_activity(times: Times) -> dict[str, float]:
     return {activity: round(float(seconds), 6) for activity, seconds in times.items()}

@@ -55,7 +55,7 @@ def _find(facts: Facts) -> Finding:
     outside = (
         control.deleted,
         control.invalid,
-        admission.held,
+        admission.suspended_or_queued,
         control.managed_elsewhere,
         control.never_reconciled,
     )
@@ -67,8 +67,8 @@ def _find(facts: Facts) -> Finding:
         if not facts.ranks and (facts.ranks == () or all(pod.ended for pod in facts.pods)):
             finding = finding or _first(facts, control.operator_stopped, control.unreachable)
         is_short = len(attempt.ranks_by_member) < facts.job.size
-        shortfall = _first(facts, _pod_obstacle, admission.lacks_pods) if is_short else None
-        finding = finding or _first(facts, progress.stalled, progress.unnoticed)
+        shortfall = _first(facts, _pod_obstacle, admission.missing_pods) if is_short else None
+        finding = finding or _first(facts, progress.stalled, progress.unrecorded_stall)
         return finding or progress.training(facts, attempt, shortfall)
     rules = (
         faults.restarting,
@@ -78,7 +78,7 @@ def _find(facts: Facts) -> Finding:
         faults.container_failed,
         control.unreachable,
     )
-    return _first(facts, *rules) or admission.lacks_pods(facts) or progress.under_way(facts)
+    return _first(facts, *rules) or admission.missing_pods(facts) or progress.without_attempt(facts)
 
 
 def _first(facts: Facts, *rules: Callable[[Facts], Finding | None]) -> Finding | None:

@@ -24,7 +24,7 @@ from torchrelay.model import pod as model
 from torchrelay.model.job import MAIN_CONTAINER, Job
 from torchrelay.model.meta import Manifest, Meta
 from torchrelay.model.pod import Deployment
-from torchrelay.plan.completion import pause_before_start
+from torchrelay.plan.completion import backoff_seconds
 from torchrelay.plan.render.common import LOOPBACK, owned_metadata
 from torchrelay.protocol.launch import TERMINATION_FILE
 
@@ -109,7 +109,7 @@ class LocalPod:
         succeeded = False
         try:
             prepare()
-            succeeded = await self._pause(pause_before_start(predecessors))
+            succeeded = await self._pause(backoff_seconds(predecessors))
             for name in self._specs:
                 succeeded = succeeded and not self._stopping.is_set() and await self._run_container(name)
         except Exception as error:
@@ -143,7 +143,7 @@ class LocalPod:
             if self.may_restart and model.restarts_in_place(
                 self._policy, ended.exit_code, init=name != MAIN_CONTAINER
             ):
-                pause = pause_before_start(restarts + 1)
+                pause = backoff_seconds(restarts + 1)
                 if pause:
                     message = f"it exited with code {ended.exit_code}, and starts again in {pause} s"
                     self._report(

@@ -234,7 +234,7 @@ def deadline_exceeded(builder: PlanBuilder) -> JobFailure | None:
     return JobFailure(reasons.DEADLINE_EXCEEDED, f"it ran past its deadline of {seconds} s")
 
 
-def pause_before_start(earlier_starts: int) -> float:
+def backoff_seconds(earlier_starts: int) -> float:
     """Return the seconds to back off before a start, so that a crash loop does not spin.
 
     One restart is free.

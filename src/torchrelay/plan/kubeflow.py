@@ -181,16 +181,16 @@ def _master_waiters(host: str, waiter: Waiter) -> list[Manifest]:
         script = _WAITER_SCRIPT.format(host=host, tries=waiter.max_tries)
         return [waiter_container(kubeflow.WAITER_NAME, waiter.image, script)]
     variables = {"MasterAddr": host, "InitContainerImage": waiter.image, "MaxTries": str(waiter.max_tries)}
-    return [_filled(container, variables) for container in waiter.template]
+    return [_fill_template(container, variables) for container in waiter.template]
 
 
-def _filled(part: Any, variables: dict[str, str]) -> Any:
+def _fill_template(part: Any, variables: dict[str, str]) -> Any:
     """Return a part of a template with each `{{.Name}}` replaced by its variable."""
     if isinstance(part, str):
         return re.sub(r"\{\{\.(\w+)}}", lambda found: variables.get(found[1], found[0]), part)
     if isinstance(part, dict):
-        return {key: _filled(value, variables) for key, value in part.items()}
-    return [_filled(item, variables) for item in part] if isinstance(part, list) else part
+        return {key: _fill_template(value, variables) for key, value in part.items()}
+    return [_fill_template(item, variables) for item in part] if isinstance(part, list) else part
 
 
 def _tensorboard_labels(job: Job) -> dict[str, str]:

@@ -286,12 +286,12 @@ def _with_code_sync(spec: Manifest, annotations: Mapping[str, str]) -> Manifest:
 
     def with_code(container: Manifest) -> Manifest:
         path = posixpath.join("/", container.get("workingDir", ""), directory)
-        return _extended(
+        return _with_appended(
             container, volumeMounts={"name": SYNC_VOLUME, "mountPath": path, "subPath": directory}
         )
 
     spec = spec | {"containers": [*map(with_code, spec["containers"])]}
-    return _extended(spec, initContainers=fetcher, volumes={"name": SYNC_VOLUME, "emptyDir": {}})
+    return _with_appended(spec, initContainers=fetcher, volumes={"name": SYNC_VOLUME, "emptyDir": {}})
 
 
 def _with_model_directory(spec: Manifest, storage: Manifest) -> Manifest:
@@ -313,12 +313,12 @@ def _with_model_directory(spec: Manifest, storage: Manifest) -> Manifest:
 
     def with_mount(container: Manifest) -> Manifest:
         if all(each["name"] != MODEL_VARIABLE for each in container.get("env", ())):
-            container = _extended(container, env={"name": MODEL_VARIABLE, "value": literal(path)})
-        return _extended(container, volumeMounts={"name": MODEL_VOLUME, "mountPath": path})
+            container = _with_appended(container, env={"name": MODEL_VARIABLE, "value": literal(path)})
+        return _with_appended(container, volumeMounts={"name": MODEL_VOLUME, "mountPath": path})
 
     spec = spec | {"containers": [*map(with_mount, spec["containers"])]}
-    return _extended(spec, volumes={"name": MODEL_VOLUME, **source})
+    return _with_appended(spec, volumes={"name": MODEL_VOLUME, **source})
 
 
-def _extended(holder: Manifest, **items: Manifest) -> Manifest:
+def _with_appended(holder: Manifest, **items: Manifest) -> Manifest:
     return holder | {key: [*holder.get(key, ()), item] for key, item in items.items()}

@@ -20,7 +20,7 @@ _PREREQUISITES = ("Pod", "Secret", "PodGroup", "NetworkPolicy")
 """Pods, and the kinds that are created before any pod."""
 
 
-def held(facts: Facts) -> Finding | None:
+def suspended_or_queued(facts: Facts) -> Finding | None:
     """Explain a job that is suspended or waits in a queue."""
     job = facts.job
     if job.queued:
@@ -47,7 +47,7 @@ def held(facts: Facts) -> Finding | None:
     return None
 
 
-def lacks_pods(facts: Facts) -> Finding | None:
+def missing_pods(facts: Facts) -> Finding | None:
     """Explain why some of the job's pods have not been created."""
     lacking = facts.lacking_roles
     if not lacking:

@@ -72,12 +72,14 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
     return _with_failed_save(facts, finding, state.save_failure) if state.save_failure else finding
 
 
-def under_way(facts: Facts) -> Finding:
+def without_attempt(facts: Facts) -> Finding:
     """Report a job with no attempt: an unsupervised one, or one whose pods are still starting."""
     job, pod = facts.job, facts.suspect
     started = sum(each.phase != phases.PENDING for each in facts.pods)
     if pod and pod.phase == phases.PENDING:
-        return _starting(facts, f"{started} of {job.size} pods run, and pod {pod.name} {_doing(facts, pod)}")
+        return _starting(
+            facts, f"{started} of {job.size} pods run, and pod {pod.name} {_pending_reason(facts, pod)}"
+        )
     if lacking := facts.lacking_roles:
         status = job.status
         entered = status.current.last_transition_time if status.current else None
@@ -136,7 +138,7 @@ def _starting(facts: Facts, cause: str) -> Finding:
     return Finding(kinds.COMING_UP, cause, verdict=STARTING)
 
 
-def _doing(facts: Facts, pod: phases.Pod) -> str:
+def _pending_reason(facts: Facts, pod: phases.Pod) -> str:
     if not pod.spec.node_name:
         return "waits for the scheduler"
     if running := [each.name for each in pod.status.init_container_statuses if each.state.running]:
@@ -166,14 +168,14 @@ def is_stalled(facts: Facts) -> bool:
     return bool(attempt and attempt.stalled_since) and not is_moving(facts)
 
 
-def unnoticed(facts: Facts) -> Finding | None:
+def unrecorded_stall(facts: Facts) -> Finding | None:
     """Report a stall that the status lacks, because the operator is down or unreachable."""
     quiet, cut_off = facts.quiet_seconds or 0, control.unreachable(facts)
     reason = control.expired_lease(facts) or (cut_off.cause.capitalize() if cut_off else "")
     has_phase = any(each.phase for each in facts.ranks or ())
     if not reason or quiet < (_PHASE_SECONDS if has_phase else _PAUSE_SECONDS):
         return None
-    cause = f"{_pause(facts, short_duration(quiet))}, and no operator judges whether that is a stall"
+    cause = f"{_describe_pause(facts, short_duration(quiet))}, and no operator judges whether that is a stall"
     advice = "look at all ranks, and have the operator checked with 'doctor'"
     return Finding(kinds.STALL, cause, (reason,), advice, facts.command("stacks"))
 
@@ -182,7 +184,7 @@ def stalled(facts: Facts) -> Finding | None:
     attempt = facts.live_attempt
     if attempt is None or not is_stalled(facts):
         return None
-    pause = _pause(facts, facts.ago(attempt.stalled_since))
+    pause = _describe_pause(facts, facts.ago(attempt.stalled_since))
     if known := symptoms.shared_memory(facts, facts.log.text):
         return known.with_symptom(f"there has been {pause}")
 
@@ -213,7 +215,7 @@ def stalled(facts: Facts) -> Finding | None:
     return finding.with_evidence(*symptoms.relevant_frames(straggler.frames[::-1]), *others, partly)
 
 
-def _pause(facts: Facts, length: str) -> str:
+def _describe_pause(facts: Facts, length: str) -> str:
     phase = next((f" in phase {each.phase}" for each in facts.ranks or () if each.phase), "")
     since = "" if facts.step is None else f" since step {facts.step}"
     return f"no progress{since} for {length}{phase}"

@@ -34,7 +34,7 @@ def unplaced(facts: Facts) -> Finding | None:
         return None
     condition = pod.condition("PodScheduled", "False")
     if condition is None:
-        return _unseen(facts, pod)
+        return _no_scheduler(facts, pod)
     if condition.reason == "SchedulingGated":
         return admission.gated(facts)
     message = condition.message.partition(" preemption:")[0].removesuffix(" no new claims to deallocate,")
@@ -54,7 +54,7 @@ def unplaced(facts: Facts) -> Finding | None:
     return finding.with_evidence(f"The autoscaler: {scaling.message}" if scaling else "")
 
 
-def _unseen(facts: Facts, pod: Pod) -> Finding | None:
+def _no_scheduler(facts: Facts, pod: Pod) -> Finding | None:
     """Explain a pod that no scheduler has reported on.
 
     A gang scheduler is silent while it gathers members.
@@ -95,7 +95,7 @@ def _by_nodes(facts: Facts, nodes: tuple[ObservedNode, ...], message: str) -> Fi
         closest = min(barred.values(), key=len)
         finding = _tainted(closest, [name for name, taints in barred.items() if taints == closest])
         return finding.with_evidence(f"Nodes that would fit it: {short_list(barred)}")
-    resource = _lacking(message) or ""
+    resource = _insufficient_resource(message) or ""
     if not needs.get(resource):
         return None
     usable = [node for node in candidates if node.name not in barred]
@@ -120,7 +120,7 @@ def _by_message(facts: Facts, message: str) -> Finding:
         for key, value in re.findall(r"untolerated taint \{([^:]+): ?([^}]*)}", message)
         if not _CONTROL_PLANE.fullmatch(key)
     ]
-    resource = _lacking(message)
+    resource = _insufficient_resource(message)
     # A node that is set aside tends to have one name in its label and its taint. Newer schedulers name none.
     wanted = {*spec.get("nodeSelector", ()), *pod_resources(spec)}
     related = [each for each in taints if each.key in wanted]
@@ -152,7 +152,7 @@ def _by_message(facts: Facts, message: str) -> Finding:
     )
 
 
-def _lacking(message: str) -> str | None:
+def _insufficient_resource(message: str) -> str | None:
     """Return the insufficient resource. Of several, prefer GPUs: the jobs that hold them use up the rest."""
     resources = [each.rstrip(".") for each in re.findall(r"Insufficient ([\w./-]+)", message)]
     return min(resources, key=lambda each: not _GPU.fullmatch(each), default=None)
@@ -274,8 +274,8 @@ def _affinity_terms(spec: Manifest) -> list[Manifest]:
 def _meets_affinity(node: ObservedNode, spec: Manifest) -> bool:
     terms = _affinity_terms(spec)
     return not terms or any(
-        all(_holds(rule, node.labels) for rule in term.get("matchExpressions", ()))
-        and all(_holds(rule, {"metadata.name": node.name}) for rule in term.get("matchFields", ()))
+        all(_matches(rule, node.labels) for rule in term.get("matchExpressions", ()))
+        and all(_matches(rule, {"metadata.name": node.name}) for rule in term.get("matchFields", ()))
         for term in terms
     )
 
@@ -298,7 +298,7 @@ def _tolerates(toleration: Manifest, taint: Taint) -> bool:
     )
 
 
-def _holds(rule: Manifest, labels: dict[str, str]) -> bool:
+def _matches(rule: Manifest, labels: dict[str, str]) -> bool:
     value, operator, values = labels.get(rule["key"]), str(rule["operator"]), rule.get("values", ())
     if operator in ("In", "NotIn"):
         return (value in values) == (operator == "In")

@@ -44,7 +44,7 @@ _SOURCES = {
 
 def blocked(facts: Facts) -> Finding | None:
     pod = facts.suspect
-    finding = pod and (_uncreatable(facts, pod) or _unprepared(facts, pod))
+    finding = pod and (_create_error(facts, pod) or _stuck_creating(facts, pod))
     return finding._replace(pod=pod.name, node=pod.spec.node_name) if pod and finding else None
 
 
@@ -68,7 +68,7 @@ def unusable_claim(facts: Facts, message: str) -> Finding | None:
     return Finding(kinds.VOLUME, cause, (), advice, facts.kubectl("describe", "pvc", *claims), subject=which)
 
 
-def _uncreatable(facts: Facts, pod: Pod) -> Finding | None:
+def _create_error(facts: Facts, pod: Pod) -> Finding | None:
     container = blocked_container(pod)
     if container is None or (waiting := container.state.waiting) is None:
         return None
@@ -76,15 +76,15 @@ def _uncreatable(facts: Facts, pod: Pod) -> Finding | None:
     where = f"Pod {pod.name} on {pod.spec.node_name}" + (f", like {alike - 1} more" if alike > 1 else "")
     evidence = f"{where}: {waiting.reason}: {waiting.message}"
     if _PULLS.search(waiting.reason):
-        return _pull(facts, container.name, f"{waiting.reason}: {waiting.message}", where)
-    if finding := _missing(facts, waiting.message):
+        return _pull_error(facts, container.name, f"{waiting.reason}: {waiting.message}", where)
+    if finding := _missing_config(facts, waiting.message):
         return finding.with_evidence(evidence)
     cause = f"container {container.name} cannot be created: {waiting.message or waiting.reason}"
     advice = "correct the pod's template"
     return Finding(kinds.CONTAINER_ERROR, cause, (where,), advice, facts.kubectl("describe", "pod", pod.name))
 
 
-def _pull(facts: Facts, container: str, message: str, where: str) -> Finding:
+def _pull_error(facts: Facts, container: str, message: str, where: str) -> Finding:
     image = facts.container_spec(container).get("image", "")
     # Between two tries an older kubelet says only that it backs off.
     failures = [each.message for each in facts.pod_events if each.message.startswith("Failed to pull")]
@@ -106,7 +106,7 @@ def _innermost(message: str, image: str) -> str:
     return (message.rpartition(f'{image}": ')[2] if image else "") or message
 
 
-def _unprepared(facts: Facts, pod: Pod) -> Finding | None:
+def _stuck_creating(facts: Facts, pod: Pod) -> Finding | None:
     """Explain from its events a pod that is stuck in ContainerCreating, on its volumes or its network."""
     age = facts.seconds_since(pod.metadata.creation_timestamp)
     is_prepared = pod.status.pod_ip or any(each.has_started for each in pod.containers)
@@ -115,7 +115,7 @@ def _unprepared(facts: Facts, pod: Pod) -> Finding | None:
     event = latest(facts.pod_events, *_MOUNTS, _SANDBOX, "Pulling", "Pulled")
     describe = facts.kubectl("describe", "pod", pod.name)
     if event is None:
-        return _guess(facts, describe) if "events" in facts.unread and age > _SLOW_SECONDS else None
+        return _slow_start(facts, describe) if "events" in facts.unread and age > _SLOW_SECONDS else None
     evidence = f"Pod {pod.name} on {pod.spec.node_name}: {event.message}"
     if event.reason == _SANDBOX:
         cause, advice = f"node {pod.spec.node_name} cannot set up its pod", "show this to the administrator"
@@ -123,7 +123,7 @@ def _unprepared(facts: Facts, pod: Pod) -> Finding | None:
     if event.reason not in _MOUNTS:
         return None
     for each in reversed(facts.pod_events):  # The kubelet follows a cause with a time-out that names none.
-        if each.reason in _MOUNTS and (finding := _missing(facts, each.message)):
+        if each.reason in _MOUNTS and (finding := _missing_config(facts, each.message)):
             return finding.with_evidence(f"Pod {pod.name} on {pod.spec.node_name}: {each.message}")
     volume = re.search(r'for volume "([^"]+)"', event.message)
     cause = f"{f'volume {volume[1]}' if volume else 'a volume'} cannot be mounted"
@@ -131,7 +131,7 @@ def _unprepared(facts: Facts, pod: Pod) -> Finding | None:
     return Finding(kinds.VOLUME, cause, (evidence,), advice, describe, subject=volume[1] if volume else "")
 
 
-def _guess(facts: Facts, command: tuple[str, ...]) -> Finding:
+def _slow_start(facts: Facts, command: tuple[str, ...]) -> Finding:
     mounted = [
         f"{noun} {volume[field].get(key)}"
         for volume in facts.spec.get("volumes", ())
@@ -147,7 +147,7 @@ def _guess(facts: Facts, command: tuple[str, ...]) -> Finding:
     )
 
 
-def _missing(facts: Facts, message: str) -> Finding | None:
+def _missing_config(facts: Facts, message: str) -> Finding | None:
     absent = re.search(r'\b(secret|configmap) "([^"]+)" not found', message)
     keyless = re.search(r"couldn't find key (\S+) in (Secret|ConfigMap) [^/]+/(\S+)", message)
     if absent:

@@ -121,7 +121,7 @@ def update(group: Group) -> None:
         group.update(history=_book_wait(group.history, group.now, activity))
     group.builder.prune_marked_pods()  # Their list counts towards the size of the status.
     if group.builder.status != group.job.status:
-        group.update(history=compaction.fit(group.history, group.builder.status))
+        group.update(history=compaction.compact(group.history, group.builder.status))
 
 
 def _follow_attempt(group: Group, attempt: Attempt) -> None:

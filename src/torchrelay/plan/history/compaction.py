@@ -26,7 +26,7 @@ class _Detail(NamedTuple):
 _DETAILS = (_Detail(4000, 4), _Detail(2000, 3), _Detail(1000, 2), _Detail(500, 1), _Detail(320, 1))
 
 
-def fit(history: History, status: JobStatus) -> History:
+def compact(history: History, status: JobStatus) -> History:
     """Return the history, compacted to the room that the other fields of `status` leave for it."""
     while len(history.attempts) > MAX_RECORDS:
         history = _fold_oldest(history)

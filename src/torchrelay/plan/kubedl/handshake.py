@@ -70,7 +70,7 @@ def close(builder: PlanBuilder, outcome: str, detail: str) -> None:
 def observe(builder: PlanBuilder) -> None:
     """Mark a closed round as published once the job's annotation and generation show it."""
     checkpoint = builder.status.checkpoint
-    if checkpoint and is_pending(builder) and not is_open(builder) and _is_shown(builder, checkpoint):
+    if checkpoint and is_pending(builder) and not is_open(builder) and _is_annotated(builder, checkpoint):
         builder.update_status(checkpoint=replace(checkpoint, published=True))
 
 
@@ -79,7 +79,7 @@ def conclude(builder: PlanBuilder) -> None:
     if (checkpoint := builder.status.checkpoint) and is_open(builder):
         _close_if_due(builder, checkpoint)
     checkpoint = builder.status.checkpoint
-    if checkpoint is None or checkpoint.published or _is_shown(builder, checkpoint):
+    if checkpoint is None or checkpoint.published or _is_annotated(builder, checkpoint):
         return
     job = builder.job
     builder.annotate({_REQUESTED: _annotation_value(checkpoint)})
@@ -123,7 +123,7 @@ def _raise_generation(builder: PlanBuilder) -> None:
 def _close_if_due(builder: PlanBuilder, checkpoint: CheckpointRequest) -> None:
     job = builder.job
     deadline = checkpoint.requested_at + timedelta(seconds=job.save_grace)
-    is_asked = job.ai_master and _is_shown(builder, checkpoint)
+    is_asked = job.ai_master and _is_annotated(builder, checkpoint)
     answer = read_annotation(builder, _COMPLETED, _Version) if is_asked else None
     if answer and answer.version == checkpoint.version:
         context = " ".join(answer.context[:_MAX_CONTEXT].split()).rstrip(".")
@@ -146,7 +146,7 @@ def read_annotation(builder: PlanBuilder, key: str, shape: type[Shape]) -> Shape
         return None
 
 
-def _is_shown(builder: PlanBuilder, checkpoint: CheckpointRequest) -> bool:
+def _is_annotated(builder: PlanBuilder, checkpoint: CheckpointRequest) -> bool:
     """Return whether the job's annotation shows the checkpoint's state.
 
     It is parsed, since an AIMaster may write it back in a format of its own.

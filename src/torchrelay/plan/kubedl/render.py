@@ -110,11 +110,13 @@ class KubeDLRenderer(Renderer):
             container["command"] += ["--path_prefix", literal(path)]
         spec = copy_fields(role.pod_spec, _TENSORBOARD_POD_FIELDS)
         spec["containers"] = [as_helper(container, role, config)]
-        pod = owned_object(job, "v1", "Pod", job.tensorboard_name, with_tmp_volume(spec), _board_labels(job))
+        pod = owned_object(
+            job, "v1", "Pod", job.tensorboard_name, with_tmp_volume(spec), _tensorboard_labels(job)
+        )
         return pod | {"metadata": with_istio_setting(pod["metadata"], role)}
 
     def tensorboard_service(self, job: Job, config: PlannerConfig) -> Manifest:
-        labels, ports = _board_labels(job), [{"name": "tensorboard", "port": TENSORBOARD_PORT}]
+        labels, ports = _tensorboard_labels(job), [{"name": "tensorboard", "port": TENSORBOARD_PORT}]
         spec = {"clusterIP": "None", "selector": labels, "ports": ports}
         return owned_object(job, "v1", "Service", job.tensorboard_name, spec, labels)
 
@@ -224,5 +226,5 @@ def _master_waiter(job: Job, config: PlannerConfig) -> Manifest:
     return container | {"env": [{"name": "MASTER_ADDR", "value": master.host}]}
 
 
-def _board_labels(job: Job) -> dict[str, str]:
+def _tensorboard_labels(job: Job) -> dict[str, str]:
     return KUBEDL.role_labels(job.name, "tensorboard") | {kubedl.INDEX_LABEL: "0"}

@@ -33,7 +33,7 @@ def advance(group: Group, holds: Holds) -> bool:
     holds |= watched.holds
     if not builder.status.finished:
         hangs.report_stall(group)
-        pods.replace_unfit(group, holds)
+        pods.replace_disrupted(group, holds)
     if not builder.status.finished:
         holds |= nodes.requeue_if_pinned_to_ban(group)
         membership.start_attempt(group, holds)

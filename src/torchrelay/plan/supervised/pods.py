@@ -15,7 +15,7 @@ from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.types import Holds
 
 
-def replace_unfit(group: Group, holds: Holds) -> None:
+def replace_disrupted(group: Group, holds: Holds) -> None:
     """Mark surplus and disrupted pods for deletion, and count the failures of those in no attempt."""
     builder, attempt = group.builder, group.state.attempt
     members = attempt.ranks_by_member if attempt else {}

@@ -6,7 +6,7 @@ from torchrelay.model import supervision as kinds
 from torchrelay.model.status import FAULT, RESTARTING, RETRIES_USED_UP, WARNING, JobFailure
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import completion
-from torchrelay.plan.completion import pause_before_start
+from torchrelay.plan.completion import backoff_seconds
 from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
@@ -49,7 +49,7 @@ def after_failed_spare(group: Group) -> None:
     """Back off before replacing a failed pod that an elastic job can train without."""
     state = group.state
     if state.refill_at is None or state.refill_at <= group.now:
-        pause = timedelta(seconds=pause_before_start(state.spare_failures + 2))
+        pause = timedelta(seconds=backoff_seconds(state.spare_failures + 2))
         group.update(spare_failures=state.spare_failures + 1, refill_at=group.now + pause)
 
 
@@ -92,7 +92,7 @@ def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float
         return
     if charged:
         group.update(retries_used=used + 1, progress_seconds=0)
-    pause = max(pause_at_least, pause_before_start(group.state.idle_restarts))
+    pause = max(pause_at_least, backoff_seconds(group.state.idle_restarts))
     group.update(not_before=group.now + timedelta(seconds=pause) if pause else None)
     if group.job.suspended:
         return
