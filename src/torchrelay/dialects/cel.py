@@ -106,7 +106,7 @@ def common_rules(roles: Sequence[str]) -> list[Manifest]:
 
 
 def _rules(condition: str, field: str, problem: str) -> list[Manifest]:
-    """`condition` must hold of JOB, unless it is a stored job that broke it already.
+    """Return the rules that require `condition` of JOB, unless it is a stored job that broke it already.
 
     So what another operator let in can still be edited, given a status and deleted. One rule cannot do for
     creations and updates, as the server finds no bound on the cost of reading an optional `oldSelf`.

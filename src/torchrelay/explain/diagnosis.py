@@ -21,14 +21,14 @@ TRAINING = "Training"
 RUNNING = "Running"
 COMING_UP = "Starting"
 DONE = "Succeeded"
-# It is not let in:
+# It is not admitted:
 SUSPENDED = "Suspended"
 QUEUE = "Queue"
 GANG = "Gang"
 AI_MASTER = "AIMaster"
 QUOTA = "Quota"
 REFUSED = "Refused"
-# Nobody acts on it:
+# No controller acts on it:
 INVALID_SPEC = "InvalidSpec"
 NO_OPERATOR = "NoOperator"
 COORDINATOR_UNREACHABLE = "CoordinatorUnreachable"
@@ -51,7 +51,7 @@ SETUP_FAILED = "SetupFailed"
 # It trains at a risk:
 SAVE_FAILED = "SaveFailed"
 DISK_FULL = "DiskFull"
-# Training broke off:
+# Training was interrupted:
 DIVERGED = "Diverged"
 CRASH = "Crash"
 OUT_OF_MEMORY = "OutOfMemory"

@@ -39,7 +39,7 @@ def is_lost(builder: PlanBuilder, pod: Pod) -> bool:
 def _has_succeeded(builder: PlanBuilder, pod: Pod) -> bool:
     """Return whether the pod has succeeded.
 
-    A plain script's exit code 0 after an unplanned SIGTERM is none.
+    A plain script's exit code 0 after an unplanned SIGTERM does not count.
     """
     return pod.phase == phases.SUCCEEDED and (
         builder.job.supervised or builder.status.finished or not is_lost(builder, pod)

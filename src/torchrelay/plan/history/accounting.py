@@ -83,7 +83,7 @@ def open_record(group: Group, attempt: Attempt) -> None:
 def close_record(group: Group, cause: Cause | None) -> None:
     """Complete the live attempt's record, before the attempt ends. No cause means that it has succeeded."""
     attempt, contacts = _booked_attempt(group), group.last_contacts
-    if not contacts:  # What was booked stands. Nobody saw for how long it trained on, as no operator ran.
+    if not contacts:  # No operator ran, so the time since the last booking is unknown.
         history = group.history
         history = replace(history, activity="unknown") if history.activity == "training" else history
         group.update(history=_book_wait(history, attempt.stopped_at or group.now, "restarting"))
