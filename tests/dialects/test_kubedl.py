@@ -10,7 +10,8 @@ from tests.support import CHECKOUT, upstream_file
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import env_of, role
 from torchrelay.dialects import kubedl
-from torchrelay.dialects.registry import advice, normalise, outline, to_job, update_patch
+from torchrelay.dialects.kubedl.dialect import KUBEDL
+from torchrelay.dialects.registry import normalise, outline, to_job, update_patch
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.patch import merge_patch
 
@@ -102,7 +103,7 @@ def test_a_model_version_gives_the_volume_and_the_variable(storage, source, path
     assert master.pod_spec["volumes"] == [{"name": "modelvolume", **source}]
     assert master.main_container["volumeMounts"] == [{"name": "modelvolume", "mountPath": path}]
     assert (env_of(master.main_container), worker.main_container["env"]) == ({"KUBEDL_MODEL_PATH": path}, own)
-    [note] = advice(job)
+    [note] = KUBEDL.advice(job)
     assert "ModelVersion controller" in note
 
 

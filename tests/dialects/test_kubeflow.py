@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tests.support.manifests import job, role
 from torchrelay import InvalidJob
 from torchrelay.dialects.files import read_manifests, require_job
-from torchrelay.dialects.registry import advice, normalise, to_job
+from torchrelay.dialects.kubeflow.dialect import KUBEFLOW
+from torchrelay.dialects.registry import normalise, to_job
 from torchrelay.plan.render import render_pod, render_service
 
 MASTER = "spec.pytorchReplicaSpecs.Master"
@@ -162,7 +163,7 @@ def test_a_stored_jobs_unknown_template_fields_reach_its_pods():
     ],
 )
 def test_advice(manifest, words):
-    notes = list(advice(to_job(manifest)))
+    notes = list(KUBEFLOW.advice(to_job(manifest)))
     assert len(notes) == len(words)
     assert all(word in note for word, note in zip(words, notes, strict=True))
 

@@ -34,7 +34,6 @@ from torchrelay.client.lookup import find_container, find_instance, parse_select
 from torchrelay.dialects.expansion import check_expansion
 from torchrelay.dialects.registry import (
     DIALECTS,
-    advice,
     dialect_of,
     normalise,
     outline,
@@ -157,7 +156,7 @@ class Client:
             metadata["name"] = with_random_suffix(metadata.pop("generateName"))
         job = to_job(manifest)
         check_expansion(job)
-        for note in (*self.backend.check(job, files or {}), *advice(job)):
+        for note in (*self.backend.check(job, files or {}), *DIALECTS[job.api_version].advice(job)):
             self._notify(f"{job.name}: {note}")
         return manifest
 

@@ -1,7 +1,5 @@
 """The supported dialects, and functions that read or change a manifest of any of them."""
 
-from collections.abc import Iterator
-
 from torchrelay.dialects.base import Dialect
 from torchrelay.dialects.base import read_status as read_status
 from torchrelay.dialects.base import write_status as write_status
@@ -54,7 +52,3 @@ def update_patch(stored: Manifest, wanted: Manifest) -> Manifest:
         key: wanted["metadata"][key] for key in ("labels", "annotations") if key in wanted["metadata"]
     }
     return {"metadata": metadata, "spec": replacing_patch(stored.get("spec"), spec)}
-
-
-def advice(job: Job) -> Iterator[str]:
-    return DIALECTS[job.api_version].advice(job)

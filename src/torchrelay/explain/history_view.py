@@ -25,7 +25,7 @@ _ROUND_STEPS = (
 )
 
 MEANINGS = {
-    "unknown": "nobody kept count",
+    "unknown": "not measured",
     "queued": "no nodes yet, or suspended",
     "starting": "up to the first step",
     "training": "taking new steps",

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model import pod as phases
 from torchrelay.model.job import MAIN_CONTAINER
-from torchrelay.model.pod import ContainerStatus, Pod
+from torchrelay.model.pod import FIRST_SIGNAL_CODE, ORDINARY_WAITS, ContainerStatus, Pod
 
-_FIRST_SIGNAL_CODE = 128
 _CRASH_LOOP = "CrashLoopBackOff"
-_NOT_BLOCKING = ("", "ContainerCreating", "PodInitializing", _CRASH_LOOP)
+_NOT_BLOCKING = (*ORDINARY_WAITS, _CRASH_LOOP)
 _WAITERS = {names.WAITER_NAME for names in DIALECTS.values()}
 
 
@@ -44,7 +43,7 @@ def has_failed(pod: Pod) -> bool:
 def was_terminated(pod: Pod) -> bool:
     """Return whether the main container ended by SIGTERM, as it does after another pod's failure."""
     ending = pod.exit_of(MAIN_CONTAINER)
-    return ending is not None and ending.exit_code == _FIRST_SIGNAL_CODE + 15
+    return ending is not None and ending.exit_code == FIRST_SIGNAL_CODE + 15
 
 
 def blocked_container(pod: Pod) -> ContainerStatus | None:
@@ -92,4 +91,4 @@ def _ambiguity(pod: Pod) -> int:
         return int("Insufficient" not in said.message and "node(s)" not in said.message)
     container = failed_container(pod)
     ending = container and container.state.terminated
-    return int(not (pod.status.reason or (ending and ending.exit_code > _FIRST_SIGNAL_CODE)))
+    return int(not (pod.status.reason or (ending and ending.exit_code > FIRST_SIGNAL_CODE)))

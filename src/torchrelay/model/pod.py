@@ -12,7 +12,8 @@ RUNNING = "Running"
 SUCCEEDED = "Succeeded"
 FAILED = "Failed"
 
-_ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
+FIRST_SIGNAL_CODE = 128
+ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
 
 
 class Waiting(Record, frozen=True):
@@ -121,7 +122,7 @@ class Pod(Child, frozen=True):
             yield unscheduled.reason, unscheduled.message
         for container in self.containers:
             name, waiting, ending = container.name, container.state.waiting, container.state.terminated
-            if waiting and waiting.reason not in _ORDINARY_WAITS:
+            if waiting and waiting.reason not in ORDINARY_WAITS:
                 yield waiting.reason, f"container {name} is waiting: {waiting.message or waiting.reason}"
             if ending and ending.exit_code:
                 yield ending.reason or "Error", f"container {name} exited with code {ending.exit_code}"

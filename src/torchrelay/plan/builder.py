@@ -16,14 +16,12 @@ from torchrelay.plan.actions import Action, DeleteChild, PatchJob
 from torchrelay.plan.hooks import hooks_for
 from torchrelay.plan.types import Observed, Plan, PlannerConfig
 
+KEY_LENGTH = 8
+
 
 def pod_key(pod: Pod) -> str:
-    return uid_key(pod.metadata.uid)
-
-
-def uid_key(uid: str) -> str:
     """Return the key by which the status names a pod. It is short, since a large job may list thousands."""
-    return uid[:8]
+    return pod.metadata.uid[:KEY_LENGTH]
 
 
 class PlanBuilder:
@@ -71,10 +69,9 @@ class PlanBuilder:
             for pod in self.observed.pods:
                 if not self.is_marked(pod):
                     name = self.dialect.replica_name_of(pod)
-                    twin = pods.get(name)
-                    pods[name] = (
-                        max(pod, twin, key=lambda each: (pod_key(each) in in_use, each.name)) if twin else pod
-                    )
+                    if twin := pods.get(name):
+                        pod = max(pod, twin, key=lambda each: (pod_key(each) in in_use, each.name))
+                    pods[name] = pod
             if in_use and self.hooks.reassigns_replicas:
                 self._keep_training_pods(pods, in_use)
             self._members = [(replica, pods[name]) for name, replica in self.replicas.items() if name in pods]
@@ -87,9 +84,8 @@ class PlanBuilder:
             if pod_key(pod) not in in_use or pod.metadata.deleting or pod.ended:
                 continue
             for other in self.replicas:
-                if other.rpartition("-")[0] == role and not (
-                    other in pods and pod_key(pods[other]) in in_use
-                ):
+                is_training = other in pods and pod_key(pods[other]) in in_use
+                if other.rpartition("-")[0] == role and not is_training:
                     pods[other] = pod
                     break
 

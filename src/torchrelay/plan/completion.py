@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torchrelay.model import pod as phases
 from torchrelay.model import status as reasons
 from torchrelay.model.job import MAIN_CONTAINER, Replica
-from torchrelay.model.pod import Pod
+from torchrelay.model.pod import FIRST_SIGNAL_CODE, Pod
 from torchrelay.model.status import (
     FAILED,
     NORMAL,
@@ -24,7 +24,6 @@ from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.replicas import is_lost
 
 _MAX_NAMED_PODS = 5
-FIRST_SIGNAL_CODE = 128
 _MAX_DETAIL = 300
 _MAX_BACKOFF_SECONDS = 60
 

@@ -31,8 +31,10 @@ def set_condition(status: JobStatus, state: str, message: str, now: datetime, re
     if state in _ACTIVE_STATES:
         others = [each for each in others if each.type not in _ACTIVE_STATES]
     elif state != CREATED:
+        # Only a suspension gives its own reason and message to the states that it ends.
+        why = {"reason": reason, "message": message} if state == SUSPENDED else {}
         others = [
-            _ended(each, state, reason, message, now) if each.type != CREATED else each
+            _set_false(each, now, **why) if each.status == "True" and each.type != CREATED else each
             for each in others
             if each.type != REPLICA_FAILURE
         ]
@@ -67,21 +69,11 @@ def leave_suspension(status: JobStatus, reason: str, message: str, now: datetime
     """
     now = now.replace(microsecond=0)
     entries = [
-        _set_false(each, now, reason, message) if each.type == SUSPENDED else each
+        _set_false(each, now, reason=reason, message=message) if each.type == SUSPENDED else each
         for each in status.conditions
     ]
     return replace(status, conditions=tuple(sorted(entries, key=lambda each: each.type == CREATED)))
 
 
-def _ended(entry: Condition, by_state: str, reason: str, message: str, now: datetime) -> Condition:
-    if entry.status != "True":
-        return entry
-    if by_state == SUSPENDED:
-        return _set_false(entry, now, reason, message)
-    return _set_false(entry, now, entry.reason, entry.message)
-
-
-def _set_false(entry: Condition, now: datetime, reason: str, message: str) -> Condition:
-    return replace(
-        entry, status="False", reason=reason, message=message, last_update_time=now, last_transition_time=now
-    )
+def _set_false(entry: Condition, now: datetime, **why: str) -> Condition:
+    return replace(entry, status="False", last_update_time=now, last_transition_time=now, **why)

@@ -11,10 +11,11 @@ from torchrelay.dialects.kubeflow.environment import Endpoint, rank_environment,
 from torchrelay.jobspec.arena import SYNC_CONTAINER, release_labels
 from torchrelay.model.job import MAIN_CONTAINER, MASTER, TENSORBOARD_IMAGE_ANNOTATION, WORKER, Job, Replica
 from torchrelay.model.meta import Manifest
+from torchrelay.model.pod import FIRST_SIGNAL_CODE
 from torchrelay.plan import supervised
 from torchrelay.plan.actions import label_pod
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.completion import FIRST_SIGNAL_CODE, LostPod
+from torchrelay.plan.completion import LostPod
 from torchrelay.plan.hooks import HOOKS, Hooks, Renderer
 from torchrelay.plan.render.common import (
     LOOPBACK,

@@ -82,9 +82,8 @@ def plan_refused(job: Job, problem: str, now: datetime) -> Plan:
     """
     if any(counts.active for role, counts in job.status.replica_statuses.items() if role in job.roles):
         return Plan(job.status)
-    return Plan(
-        conditions.set_condition(job.status, FAILED, problem, now, DIALECTS[job.api_version].INVALID_REASON)
-    )
+    reason = DIALECTS[job.api_version].INVALID_REASON
+    return Plan(conditions.set_condition(job.status, FAILED, problem, now, reason))
 
 
 def abort(job: Job, cause: str, now: datetime) -> JobStatus:

@@ -8,12 +8,11 @@ from torchrelay.explain.diagnosis import WAITING, Finding
 from torchrelay.explain.facts import Facts, QueueEntry, latest
 from torchrelay.explain.failure import problem_before_suspension
 from torchrelay.model import kueue
-from torchrelay.model.job import POD_GROUP_LABEL, QUEUE_ANNOTATION, Role, pod_resources
+from torchrelay.model.job import QUEUE_ANNOTATION, Role, pod_resources
 from torchrelay.model.status import SUSPENDED
 from torchrelay.model.text import count, short_list
 from torchrelay.model.units import format_quantity, parse_quantity
 
-_GANG_LABELS = {POD_GROUP_LABEL, "pod-group.scheduling.sigs.k8s.io/name"}
 _NOT_READY = ("PodsReadyTimeout", "RequeuingLimitExceeded")
 """The suffixes of the reasons for which Kueue evicts a job that does not start."""
 _PREREQUISITES = ("Pod", "Secret", "PodGroup", "NetworkPolicy")
@@ -63,10 +62,6 @@ def gated(facts: Facts) -> Finding:
     gates = short_list(each["name"] for each in facts.spec.get("schedulingGates", ())) or "a scheduling gate"
     advice = "wait for the controller that owns the gate to lift it"
     return Finding(kinds.QUEUE, f"its pods are held back by {gates}", (), advice, verdict=WAITING)
-
-
-def is_in_gang(facts: Facts) -> bool:
-    return bool(facts.gangs or (facts.suspect and _GANG_LABELS & facts.suspect.metadata.labels.keys()))
 
 
 def incomplete_gang(facts: Facts) -> Finding:

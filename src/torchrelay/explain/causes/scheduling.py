@@ -13,13 +13,14 @@ from torchrelay.explain.causes import admission, startup
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, ObservedNode, Taint, latest
 from torchrelay.explain.suspects import is_unplaced
-from torchrelay.model.job import pod_resources
+from torchrelay.model.job import POD_GROUP_LABEL, pod_resources
 from torchrelay.model.meta import Manifest, as_selector
 from torchrelay.model.pod import Pod
 from torchrelay.model.text import count, short_list
 from torchrelay.model.units import format_quantity, parse_quantity
 
 _SCHEDULER_SECONDS = 10
+_GANG_LABELS = {POD_GROUP_LABEL, "pod-group.scheduling.sigs.k8s.io/name"}
 _CORDON = "node.kubernetes.io/unschedulable"
 _UNHEALTHY = re.compile(r"node\.kubernetes\.io/(not-ready|unreachable|\w+-pressure|network-unavailable)")
 _CONTROL_PLANE = re.compile(r"node-role\.kubernetes\.io/(control-plane|master)|CriticalAddonsOnly")
@@ -64,7 +65,7 @@ def _no_scheduler(facts: Facts, pod: Pod) -> Finding | None:
     scheduler = facts.spec.get("schedulerName", "default-scheduler")
     silence = f"Scheduler {scheduler} has said nothing of pod {pod.name} in "
     silence += facts.ago(pod.metadata.creation_timestamp)
-    if admission.is_in_gang(facts):
+    if facts.gangs or _GANG_LABELS & pod.metadata.labels.keys():
         return admission.incomplete_gang(facts).with_evidence(silence)
     return Finding(
         kinds.NO_SCHEDULER,

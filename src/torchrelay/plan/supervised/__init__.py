@@ -22,7 +22,7 @@ def watch(group: Group) -> WatchResult:
 def advance(group: Group, holds: Holds) -> bool:
     """Apply the policies of a job that is to run. Return whether the agents are to dump their stacks."""
     builder = group.builder
-    if attempts.has_succeeded(group):
+    if group.is_training and all(member.has_succeeded for member in group.members):
         attempts.succeed(group)
         return False
     if overrun := completion.deadline_exceeded(builder):

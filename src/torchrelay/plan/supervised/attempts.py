@@ -1,6 +1,7 @@
 """End an attempt, in two steps: stop it at the first fault, and settle the cause once all have reported."""
 
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 
 from msgspec.structs import replace
 
@@ -16,10 +17,6 @@ from torchrelay.protocol import failures
 
 _UNKILLABLE_SECONDS = 60
 """A process that outlives SIGKILL by this long is stuck in its node's kernel, as after a GPU fault."""
-
-
-def has_succeeded(group: Group) -> bool:
-    return group.is_training and all(each.has_succeeded for each in group.members)
 
 
 def succeed(group: Group) -> None:
@@ -213,7 +210,8 @@ def _end(group: Group, attempt: Attempt, cause: Cause) -> None:
 
 
 def _has_used_up_grace(group: Group, attempt: Attempt) -> bool:
-    began = handover.began_at(group, attempt) or attempt.stopped_at
+    allowance = timedelta(seconds=handover.allowance(group))
+    began = attempt.handover_until - allowance if attempt.handover_until else attempt.stopped_at
     # A kubelet's count of the grace starts a moment before ours.
     return bool(began and 0 < attempt.grace_seconds * 0.9 <= (group.now - began).total_seconds())
 

@@ -3,9 +3,8 @@
 from typing import Any
 
 from torchrelay.model import supervision as kinds
-from torchrelay.model.pod import Pod
+from torchrelay.model.pod import FIRST_SIGNAL_CODE, Pod
 from torchrelay.model.supervision import Cause
-from torchrelay.plan.completion import FIRST_SIGNAL_CODE
 from torchrelay.protocol import failures
 from torchrelay.protocol.failures import DIVERGED_TYPE
 from torchrelay.protocol.messages import RankExit

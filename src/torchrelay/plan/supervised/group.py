@@ -10,7 +10,7 @@ from torchrelay.model.history import History
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Attempt, Supervision
 from torchrelay.model.units import parse_indexes
-from torchrelay.plan.builder import PlanBuilder, pod_key, uid_key
+from torchrelay.plan.builder import KEY_LENGTH, PlanBuilder, pod_key
 from torchrelay.protocol import failures
 from torchrelay.protocol.messages import Contact, RankExit, Report
 
@@ -169,7 +169,7 @@ class Group:
 
     def _find_members(self, attempt: Attempt) -> list[Member]:
         pods = {pod_key(pod): pod for pod in self.pods}
-        departed = {uid_key(uid): contact for uid, contact in self.builder.observed.departed.items()}
+        departed = {uid[:KEY_LENGTH]: contact for uid, contact in self.builder.observed.departed.items()}
         members, first = [], 0
         succeeded, released = parse_indexes(attempt.succeeded), parse_indexes(attempt.released)
         for index, (key, count) in enumerate(attempt.ranks_by_member.items()):

@@ -1,6 +1,6 @@
 """Let an evicted pod train on briefly, so that its replacement is warm by the time the attempt stops."""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from torchrelay.model import kueue
 from torchrelay.model import supervision as kinds
@@ -17,10 +17,6 @@ _MAX_SECONDS = 30
 def allowance(group: Group) -> float:
     """Return the most seconds that a handover may take."""
     return min(group.job.save_grace * _SHARE_OF_GRACE, _MAX_SECONDS)
-
-
-def began_at(group: Group, attempt: Attempt) -> datetime | None:
-    return attempt.handover_until and attempt.handover_until - timedelta(seconds=allowance(group))
 
 
 def postpone_stop(group: Group, faults: list[Cause]) -> bool:
