@@ -45,11 +45,7 @@ def read_manifests(data: bytes, source: str, find_field: FindField | None = None
         position = f"{source}, document {number}" if len(documents) > 1 else source
         for place, item in _unwrap(document, position):
             try:
-                manifest = (
-                    _normalise_other_kind(item)
-                    if _is_other_kind(item)
-                    else registry.normalise(item, find_field)
-                )
+                manifest = _non_job(item) if _is_other_kind(item) else registry.normalise(item, find_field)
             except InvalidJob as error:
                 raise error.found_in(place) from None
             found.append(ManifestDocument(place, manifest))
@@ -72,7 +68,7 @@ def _is_other_kind(document: object) -> bool:
     return isinstance(kind, str) and not closest(kind, [kubeflow.KIND])
 
 
-def _normalise_other_kind(document: Manifest) -> Manifest:
+def _non_job(document: Manifest) -> Manifest:
     """Validate the identity of an object that is not a job, and drop what a server has added."""
     manifest: Manifest = checked(document, _OBJECT, strict=False)
     if not re.fullmatch(r"([a-z0-9][-a-z0-9.]*/)?[a-z0-9]+", manifest["apiVersion"]):

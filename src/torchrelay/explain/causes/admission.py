@@ -23,14 +23,13 @@ def suspended_or_queued(facts: Facts) -> Finding | None:
     """Explain a job that is suspended or waits in a queue."""
     job = facts.job
     if job.queued:
+        resource = f"pytorchjobs.{DIALECTS[job.api_version].GROUP}"
         return Finding(
             kinds.QUEUE,
             "kube-queue has not admitted it",
             (f"It has the annotation {QUEUE_ANNOTATION}=true, which the queue removes",),
             "wait for its turn; if no kube-queue runs here, release it yourself",
-            facts.kubectl(
-                "annotate", f"pytorchjobs.{DIALECTS[job.api_version].GROUP}", job.name, f"{QUEUE_ANNOTATION}-"
-            ),
+            facts.kubectl("annotate", resource, job.name, f"{QUEUE_ANNOTATION}-"),
             WAITING,
         )
     if job.suspended and not facts.local and (facts.workload or kueue.is_submitted(job)):

@@ -220,14 +220,11 @@ def _output_as_work(group: Group, start_up_seconds: float = 0) -> list[Contact]:
         return contacts
     if not any(each.has_printed and (each.printed_at or 0) >= start_up_seconds for each in reports):
         return contacts
-    return [
-        each._replace(
-            report=dataclasses.replace(
-                each.report, progress=dataclasses.replace(each.report.progress, began_at=0)
-            )
-        )
-        for each in contacts
-    ]
+    begun = []
+    for contact, reported in zip(contacts, reports, strict=True):
+        report = dataclasses.replace(contact.report, progress=dataclasses.replace(reported, began_at=0))
+        begun.append(contact._replace(report=report))
+    return begun
 
 
 def _store(group: Group, history: History, newest: AttemptRecord) -> None:
