@@ -237,8 +237,11 @@ def _to_milliseconds(moment: datetime) -> datetime:
 
 
 def _has_begun(contacts: list[Contact]) -> bool:
-    """Return whether any rank has begun to train."""
-    return any(each.report.progress.began_at is not None for each in contacts)
+    """Return whether any rank has begun to train. A report with no timings says only that it has stepped."""
+    reports = (each.report.progress for each in contacts)
+    return any(
+        each.began_at is not None or (each.has_stepped and each.first_step is None) for each in reports
+    )
 
 
 def _work_of_success(attempt: Attempt, contacts: list[Contact], now: datetime) -> _Work:
