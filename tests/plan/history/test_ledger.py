@@ -152,14 +152,14 @@ def test_a_stall_is_reported_without_hang_after_and_ends_nothing():
     assert world.settle(20).state.attempt.stalled_since
 
 
-def test_a_job_of_an_older_operator_has_an_unknown_past():
+def test_a_job_whose_history_was_removed_has_an_unknown_past():
     world = train(World(supervised()).settle(), 10)
     world.end_rank(0, signal="SIGKILL")
     train(world.settle(), 5, first_step=10)
     world.job = replace(
         world.job, status=replace(world.status, supervision=replace(world.state, history=None))
     )
-    assert (ledger(world), "upgrade" in history(world).note) == ({"unknown": 15}, True)
+    assert ledger(world) == {"unknown": 15}
     world.restart_operator()
     assert ledger(world.settle()) == {"unknown": 10, "training": 5}
     assert (history(world).earlier.attempts, [each.number for each in history(world).attempts]) == (1, [2])
