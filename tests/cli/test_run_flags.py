@@ -27,7 +27,7 @@ def test_the_job_is_supervised_workers_that_are_kept():
     assert job["spec"] == {"runPolicy": {"cleanPodPolicy": "None"}}
 
 
-@pytest.mark.parametrize("name", [flag.names[0] for flags in FLAGS.values() for flag in flags])
+@pytest.mark.parametrize("name", [flag.names[0] for flag in FLAGS])
 def test_each_flag_changes_the_job(name):
     words = {"--clean-task-policy": ["--clean-task-policy=All"], "--hostNetwork": ["--hostNetwork"]}
     flags = [word for word in words.get(name, SAMPLES[name][0]) if word != "--supervise"]

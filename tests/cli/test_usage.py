@@ -69,7 +69,7 @@ def test_broken_surroundings_are_one_line(script, advice, tmp_path):
 
 
 def test_escape_codes_in_a_table_stay_text(capsys):
-    print_table(["NAME"], [["\x1b[2Jé\n"]])
+    print_table({"NAME": ["\x1b[2Jé\n"]})
     assert capsys.readouterr().out == "NAME\n\\x1b[2Jé\\n\n"
 
 

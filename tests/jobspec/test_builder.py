@@ -111,7 +111,7 @@ SAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", [flag.names[0] for flags in FLAGS.values() for flag in flags])
+@pytest.mark.parametrize("name", [flag.names[0] for flag in FLAGS])
 def test_each_flag_changes_the_job_just_as_its_setter_does(name, monkeypatch):
     monkeypatch.setattr("os.urandom", bytes)
     flags, set_it = SAMPLES[name]

@@ -1,6 +1,7 @@
 """Flags that several commands share, and the client that the global flags select."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 from torchrelay.cli.render.output import PROGRAM, print_message
@@ -8,6 +9,8 @@ from torchrelay.client import Client
 from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.protocol.units import parse_duration
+
+FORMATS = ["wide", "json", "yaml"]
 
 
 def connect(arguments: argparse.Namespace, *, local: bool | None = None) -> Client:
@@ -22,8 +25,13 @@ def connect(arguments: argparse.Namespace, *, local: bool | None = None) -> Clie
         context=arguments.context or None,
         namespace=arguments.namespace or None,
         arena_namespace=arguments.arena_namespace or "arena-system",
-        notify=(lambda _: None) if arguments.loglevel == "error" else print_message,
+        notify=notifier(arguments),
     )
+
+
+def notifier(arguments: argparse.Namespace) -> Callable[[str], None]:
+    """Return the function that prints notes and warnings, unless --loglevel hides them."""
+    return (lambda _: None) if arguments.loglevel == "error" else print_message
 
 
 def connect_to_cluster(arguments: argparse.Namespace) -> KubernetesBackend:
@@ -73,9 +81,7 @@ def assignment(text: str) -> tuple[str, str]:
 
 
 def add_output_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o", "--output", choices=["wide", "json", "yaml"], default="wide", help="default: wide"
-    )
+    parser.add_argument("-o", "--output", choices=FORMATS, default="wide", help="default: wide")
 
 
 def add_type_flag(parser: argparse.ArgumentParser) -> None:

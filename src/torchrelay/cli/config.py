@@ -4,11 +4,12 @@ import os
 import posixpath
 import sys
 from argparse import ArgumentTypeError, Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from torchrelay.cli.commands.job_flags import Flag
 from torchrelay.jobspec.options import read_output
 from torchrelay.model.errors import InvalidArguments, InvalidJob
 from torchrelay.model.schema import subfield, suggestion
@@ -18,28 +19,9 @@ _CONFLICTS = (("local", "config"), ("local", "context"), ("no-warm-start", "prel
 """A flag for one overrules a default for the other."""
 
 
-class Setting(NamedTuple):
-    """A flag that can have a default in the table."""
-
-    names: tuple[str, ...]
-    """Its flags. Each long one, less its dashes, is a key."""
-    dest: str
-    is_switch: bool = False
-    repeats: bool = False
-    separator: str = ""
-    """Between the key and the value of an entry. A flag's entry replaces a default with the same key."""
-    check: Callable[[str], object] = str
-    is_listed: bool = True
-    """The parser keeps all of its values, and not just the last."""
-
-    @property
-    def keys(self) -> list[str]:
-        return [name[2:] for name in self.names if name.startswith("--")]
-
-
 @contextmanager
 def project_defaults(
-    arguments: Namespace, directory: Path, settings: Sequence[Setting], refused: Mapping[str, str]
+    arguments: Namespace, directory: Path, settings: Sequence[Flag], refused: Mapping[str, str]
 ) -> Iterator[None]:
     """Fill in the arguments that no flag has set. Errors about those values name the file and the key."""
     file, table = _find_table(directory)
@@ -52,7 +34,8 @@ def project_defaults(
         key, field = spelling.replace("_", "-"), subfield(_TABLE, spelling)
         try:
             if key not in by_key:
-                raise ArgumentTypeError(refused.get(f"--{key}") or _unknown(key, by_key))
+                advice = suggestion(key, by_key, "the keys are the long flags of run")
+                raise ArgumentTypeError(refused.get(f"--{key}") or f"is unknown; {advice}")
             setting = by_key[key]
             default = _read(setting, value, file.parent)
         except ArgumentTypeError as error:
@@ -121,12 +104,8 @@ def _read_table(file: Path) -> dict[str, Any] | None:
     return table
 
 
-def _unknown(key: str, known: Mapping[str, Setting]) -> str:
-    return f"is unknown; {suggestion(key, known, 'the keys are the long flags of run')}"
-
-
-def _read(setting: Setting, value: object, directory: Path) -> bool | list[str]:
-    if setting.is_switch:
+def _read(setting: Flag, value: object, directory: Path) -> bool | list[str]:
+    if not setting.metavar:
         if not isinstance(value, bool):
             raise ArgumentTypeError("is a switch; write true or false")
         return value
@@ -135,7 +114,7 @@ def _read(setting: Setting, value: object, directory: Path) -> bool | list[str]:
     else:
         texts = [_text(each) for each in (value if isinstance(value, list) and setting.repeats else [value])]
     for text in texts:
-        setting.check(text)
+        setting.convert(text)
     return [_resolve_path(setting, text, directory) for text in texts]
 
 
@@ -146,7 +125,7 @@ def _text(value: object) -> str:
     return str(value)
 
 
-def _resolve_path(setting: Setting, text: str, directory: Path) -> str:
+def _resolve_path(setting: Flag, text: str, directory: Path) -> str:
     """Resolve a relative path against the directory of pyproject.toml."""
     key = setting.keys[0]
     is_path = key in ("requirements", "config-file", "config") or (
@@ -155,7 +134,7 @@ def _resolve_path(setting: Setting, text: str, directory: Path) -> str:
     return os.path.join(directory, text) if is_path and text and not text.startswith("~") else text  # noqa: PTH118
 
 
-def _fill(arguments: Namespace, setting: Setting, default: bool | list[str]) -> bool:
+def _fill(arguments: Namespace, setting: Flag, default: bool | list[str]) -> bool:
     """Merge a default into the arguments, and return whether any of it was used."""
     given = getattr(arguments, setting.dest)
     if isinstance(default, bool):
@@ -165,10 +144,10 @@ def _fill(arguments: Namespace, setting: Setting, default: bool | list[str]) -> 
         return used
     if given is not None and not setting.repeats:
         return False
-    if setting.separator:
+    if setting.separator:  # A flag's entry replaces a default with the same key.
         taken = {claim for text in given or () for claim in _unique_keys(text, setting.separator)}
         default = [text for text in default if taken.isdisjoint(_unique_keys(text, setting.separator))]
-    setattr(arguments, setting.dest, [*default, *(given or ())] if setting.is_listed else default[0])
+    setattr(arguments, setting.dest, [*default, *(given or ())] if setting.group else default[0])
     return bool(default)
 
 

@@ -185,16 +185,13 @@ class PyTorchJobClient:
                 f"Not found Pods of the PyTorchJob {name} in namespace {_or_default(namespace)}"
             )
         with as_runtime_errors():
-            read = self._follow_logs if follow else self._read_logs
-            return read(name, _or_default(namespace), pods)
-
-    def _read_logs(self, name: str, namespace: str, pods: list[str]) -> str:
-        texts = []
-        for pod in pods:
-            texts.append(
-                b"".join(self._client.logs(name, namespace=namespace, instance=pod)).decode(errors="replace")
-            )
-            logging.info(_LOG_HEADING, pod, texts[-1])
+            if follow:
+                return self._follow_logs(name, _or_default(namespace), pods)
+            texts = []
+            for pod in pods:
+                chunks = self._client.logs(name, namespace=_or_default(namespace), instance=pod)
+                texts.append(b"".join(chunks).decode(errors="replace"))
+                logging.info(_LOG_HEADING, pod, texts[-1])
         return "".join(texts)
 
     def _follow_logs(self, name: str, namespace: str, pods: list[str]) -> str:

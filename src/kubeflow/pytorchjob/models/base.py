@@ -15,10 +15,11 @@ class Model:
     def __init_subclass__(cls) -> None:
         cls.openapi_types = cls.swagger_types
         cls.attribute_map = {field: _camel_case(field) for field in cls.swagger_types}
-        for field in cls.swagger_types:
-            # A user's subclass may have a property of its own.
-            if not hasattr(cls, field):
-                setattr(cls, field, _field_property(field, required=field in cls._required))
+
+    def __setattr__(self, field: str, value: object) -> None:
+        if value is None and field in self._required:
+            raise ValueError(f"Invalid value for `{field}`, must not be `None`")
+        super().__setattr__(field, value)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields with snake_case keys, including those that are None."""
@@ -56,15 +57,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list) else value
-
-
-def _field_property(field: str, *, required: bool) -> property:
-    def write(model: Model, value: object) -> None:
-        if required and value is None:
-            raise ValueError(f"Invalid value for `{field}`, must not be `None`")
-        setattr(model, f"_{field}", value)
-
-    return property(lambda model: getattr(model, f"_{field}"), write)
 
 
 def _camel_case(field: str) -> str:

@@ -1,10 +1,19 @@
+from dataclasses import dataclass
 from datetime import datetime
 
 from kubeflow.pytorchjob.models.base import Model
 
 
+@dataclass(eq=False, repr=False)
 class V1JobCondition(Model):
     """One state that a job is or was in."""
+
+    last_transition_time: datetime | str | None = None
+    last_update_time: datetime | str | None = None
+    message: str | None = None
+    reason: str | None = None
+    status: str | None = None
+    type: str | None = None
 
     swagger_types = {
         "last_transition_time": "datetime",
@@ -15,19 +24,3 @@ class V1JobCondition(Model):
         "type": "str",
     }
     _required = ("status", "type")
-
-    def __init__(
-        self,
-        last_transition_time: datetime | str | None = None,
-        last_update_time: datetime | str | None = None,
-        message: str | None = None,
-        reason: str | None = None,
-        status: str | None = None,
-        type: str | None = None,
-    ) -> None:
-        self.last_transition_time = last_transition_time
-        self.last_update_time = last_update_time
-        self.message = message
-        self.reason = reason
-        self.status = status
-        self.type = type

@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from datetime import datetime
 
 from kubeflow.pytorchjob.models.base import Model
@@ -5,8 +6,15 @@ from kubeflow.pytorchjob.models.v1_job_condition import V1JobCondition
 from kubeflow.pytorchjob.models.v1_replica_status import V1ReplicaStatus
 
 
+@dataclass(eq=False, repr=False)
 class V1JobStatus(Model):
     """What has become of a job."""
+
+    completion_time: datetime | str | None = None
+    conditions: list[V1JobCondition] | None = None
+    last_reconcile_time: datetime | str | None = None
+    replica_statuses: dict[str, V1ReplicaStatus] | None = None
+    start_time: datetime | str | None = None
 
     swagger_types = {
         "completion_time": "datetime",
@@ -16,17 +24,3 @@ class V1JobStatus(Model):
         "start_time": "datetime",
     }
     _required = ("conditions", "replica_statuses")
-
-    def __init__(
-        self,
-        completion_time: datetime | str | None = None,
-        conditions: list[V1JobCondition] | None = None,
-        last_reconcile_time: datetime | str | None = None,
-        replica_statuses: dict[str, V1ReplicaStatus] | None = None,
-        start_time: datetime | str | None = None,
-    ) -> None:
-        self.completion_time = completion_time
-        self.conditions = conditions
-        self.last_reconcile_time = last_reconcile_time
-        self.replica_statuses = replica_statuses
-        self.start_time = start_time

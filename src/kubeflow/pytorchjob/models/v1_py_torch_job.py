@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from typing import Any
 
 from kubeflow.pytorchjob.models.base import Model
@@ -5,8 +6,15 @@ from kubeflow.pytorchjob.models.v1_job_status import V1JobStatus
 from kubeflow.pytorchjob.models.v1_py_torch_job_spec import V1PyTorchJobSpec
 
 
+@dataclass(eq=False, repr=False)
 class V1PyTorchJob(Model):
     """A job."""
+
+    api_version: str | None = None
+    kind: str | None = None
+    metadata: Any = None
+    spec: V1PyTorchJobSpec | None = None
+    status: V1JobStatus | None = None
 
     swagger_types = {
         "api_version": "str",
@@ -15,17 +23,3 @@ class V1PyTorchJob(Model):
         "spec": "V1PyTorchJobSpec",
         "status": "V1JobStatus",
     }
-
-    def __init__(
-        self,
-        api_version: str | None = None,
-        kind: str | None = None,
-        metadata: Any = None,
-        spec: V1PyTorchJobSpec | None = None,
-        status: V1JobStatus | None = None,
-    ) -> None:
-        self.api_version = api_version
-        self.kind = kind
-        self.metadata = metadata
-        self.spec = spec
-        self.status = status

@@ -1,16 +1,15 @@
+from dataclasses import dataclass
 from typing import Any
 
 from kubeflow.pytorchjob.models.base import Model
 
 
+@dataclass(eq=False, repr=False)
 class V1ReplicaSpec(Model):
     """The pods of one role."""
 
-    swagger_types = {"replicas": "int", "restart_policy": "str", "template": "V1PodTemplateSpec"}
+    replicas: int | None = None
+    restart_policy: str | None = None
+    template: Any = None
 
-    def __init__(
-        self, replicas: int | None = None, restart_policy: str | None = None, template: Any = None
-    ) -> None:
-        self.replicas = replicas
-        self.restart_policy = restart_policy
-        self.template = template
+    swagger_types = {"replicas": "int", "restart_policy": "str", "template": "V1PodTemplateSpec"}

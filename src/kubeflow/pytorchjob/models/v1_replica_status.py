@@ -1,14 +1,14 @@
+from dataclasses import dataclass
+
 from kubeflow.pytorchjob.models.base import Model
 
 
+@dataclass(eq=False, repr=False)
 class V1ReplicaStatus(Model):
     """The counts of one role's pods."""
 
-    swagger_types = {"active": "int", "failed": "int", "succeeded": "int"}
+    active: int | None = None
+    failed: int | None = None
+    succeeded: int | None = None
 
-    def __init__(
-        self, active: int | None = None, failed: int | None = None, succeeded: int | None = None
-    ) -> None:
-        self.active = active
-        self.failed = failed
-        self.succeeded = succeeded
+    swagger_types = {"active": "int", "failed": "int", "succeeded": "int"}

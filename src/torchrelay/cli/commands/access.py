@@ -3,7 +3,6 @@
 import signal
 from argparse import ArgumentParser, Namespace
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING
 
 from torchrelay.cli.arguments import (
     add_container_flags,
@@ -14,13 +13,11 @@ from torchrelay.cli.arguments import (
     whole_number,
 )
 from torchrelay.cli.render.output import print_data, print_message, print_table
+from torchrelay.client.checkpoints import Checkpoint
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.text import printable
 from torchrelay.model.units import readable_size, short_duration
 from torchrelay.model.validation import is_dns_name
-
-if TYPE_CHECKING:
-    from torchrelay.client.checkpoints import Checkpoint
 
 
 def add_attach_flags(parser: ArgumentParser) -> None:
@@ -68,27 +65,31 @@ def execute_checkpoints(arguments: Namespace) -> None:
     if arguments.output != "wide":
         print_data(checkpoints, arguments.output)
     elif checkpoints:
-        print_table(("STEP", "AGE", "SIZE", "WORLD SIZE", "JOB", "PATH", "NOTE"), map(_row, checkpoints))
+        columns: dict[str, list[object]] = {
+            "STEP": [each.step for each in checkpoints],
+            "AGE": [_age(each.saved_at) if each.saved_at else "-" for each in checkpoints],
+            "SIZE": [readable_size(each.size) for each in checkpoints],
+            "WORLD SIZE": [each.world_size or "-" for each in checkpoints],
+            "JOB": [each.job or "-" for each in checkpoints],
+            "PATH": [each.path for each in checkpoints],
+            "NOTE": [_note(each) for each in checkpoints],
+        }
+        print_table(columns)
     else:
         print_message(f"{arguments.name} has no checkpoint of a Session or a callback")
 
 
-def _row(checkpoint: "Checkpoint") -> tuple[object, ...]:
-    age = datetime.now(timezone.utc) - checkpoint.saved_at if checkpoint.saved_at else None
+def _age(moment: datetime) -> str:
+    return short_duration(max((datetime.now(timezone.utc) - moment).total_seconds(), 0))
+
+
+def _note(checkpoint: Checkpoint) -> str:
     notes = (
         checkpoint.resumes and "resumes from here",
         checkpoint.milestone and "milestone",
         checkpoint.damage and f"damaged: {checkpoint.damage}",
     )
-    return (
-        checkpoint.step,
-        "-" if age is None else short_duration(max(age.total_seconds(), 0)),
-        readable_size(checkpoint.size),
-        checkpoint.world_size or "-",
-        checkpoint.job or "-",
-        checkpoint.path,
-        ", ".join(note for note in notes if note),
-    )
+    return ", ".join(note for note in notes if note)
 
 
 def add_tensorboard_flags(parser: ArgumentParser) -> None:
@@ -101,8 +102,7 @@ def execute_tensorboard(arguments: Namespace) -> None:
     client.forward_tensorboard(arguments.name, lambda url: print(url, flush=True), port=arguments.port)
 
 
-def add_logviewer_flags(parser: ArgumentParser) -> None:
-    add_job_name(parser)
+add_logviewer_flags = add_job_name
 
 
 def execute_logviewer(arguments: Namespace) -> None:

@@ -7,7 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from torchrelay.cli.arguments import add_job_name, add_output_flag, backend_flags, connect
+from torchrelay.cli.render.history_text import Screen, print_history
 from torchrelay.cli.render.output import PROGRAM, print_data, write_bytes
+from torchrelay.explain.history_view import as_data
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.text import printable
 
@@ -52,9 +54,6 @@ def add_history_flags(parser: ArgumentParser) -> None:
 
 
 def execute_history(arguments: Namespace) -> None:
-    from torchrelay.cli.render.history_text import Screen, print_history
-    from torchrelay.explain.history_view import as_data
-
     if arguments.html == "-" and arguments.output != "wide":
         raise TorchrelayError(f"--html - and -o {arguments.output} both print; give --html a file")
     history = connect(arguments).history(arguments.name)

@@ -3,14 +3,13 @@
 import os
 import shlex
 import signal
-from argparse import REMAINDER, SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from torchrelay.cli.arguments import backend_flags, connect, duration
+from torchrelay.cli.arguments import FORMATS, backend_flags, connect, duration, notifier
 from torchrelay.cli.commands import run
-from torchrelay.cli.commands.job_flags import add_job_flags
 from torchrelay.cli.config import project_defaults
 from torchrelay.cli.render.output import PROGRAM, print_data, print_message, print_table
 from torchrelay.client import Client
@@ -59,7 +58,6 @@ def _timeout(text: str) -> float:
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s [flags] SCRIPT [ARG...]"
     parser.add_argument(
         "--faults", type=_faults, metavar="A,B", help=f"in this order (default: {','.join(FAULTS)})"
     )
@@ -74,19 +72,10 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--overwrite", action="store_true", help="let the script replace checkpoints from before the drill"
     )
-    parser.add_argument(
-        "-o", dest="form", choices=["wide", "json", "yaml"], default="wide", help="default: wide"
-    )
-    table = {
-        title: [flag._replace(help=_HELP.get(flag.names[0], flag.help)) for flag in flags]
-        for title, flags in run.FLAGS.items()
-    }
-    add_job_flags(parser, table, run.REFUSED)
-    for name in (*_ONLY_FOR_RUN, "supervise"):
+    parser.add_argument("-o", dest="form", choices=FORMATS, default="wide", help="default: wide")
+    run.add_script_flags(parser, _HELP)
+    for name in _ONLY_FOR_RUN:
         parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=SUPPRESS)
-    parser.add_argument(
-        "command", metavar="SCRIPT [ARG...]", nargs=REMAINDER, help="arguments after SCRIPT are passed to it"
-    )
 
 
 def execute(arguments: Namespace) -> int:
@@ -109,11 +98,9 @@ def execute(arguments: Namespace) -> int:
 
 
 def _drill(client: Client, real: BuiltJob, directory: Path, arguments: Namespace) -> DrillReport:
-
     def notify(text: str) -> None:
-        if arguments.loglevel != "error":
-            with suppress(OSError):  # A terminal that has gone must not keep the job from being removed.
-                print_message(text)
+        with suppress(OSError):  # A terminal that has gone must not keep the job from being removed.
+            notifier(arguments)(text)
 
     @contextmanager
     def start(chosen: Sequence[str]) -> Iterator[DrillTarget]:
@@ -128,12 +115,12 @@ def _drill(client: Client, real: BuiltJob, directory: Path, arguments: Namespace
             inherited_output=os.environ.get(OUTPUT_VARIABLE, "") if client.is_local else "",
         )
         job = job if client.is_local else ship(job, directory)[0]
-        target_job = DrillTarget(client, client.submit(job, attached=True))
+        target = DrillTarget(client, client.submit(job, attached=True))
         try:
             notify(f"job {job.name} is created")
-            yield target_job
+            yield target
         finally:
-            _clean_up(target_job, arguments, notify, keep=keep)
+            _clean_up(target, arguments, notify, keep=keep)
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
@@ -148,20 +135,20 @@ def _drill(client: Client, real: BuiltJob, directory: Path, arguments: Namespace
 
 
 def _clean_up(
-    target_job: DrillTarget, arguments: Namespace, notify: Callable[[str], None], *, keep: bool
+    target: DrillTarget, arguments: Namespace, notify: Callable[[str], None], *, keep: bool
 ) -> None:
     """Stop or remove the drill's job. A failure to do so does not hide the drill's result."""
-    job = shlex.join([target_job.name, *backend_flags(arguments)])
+    job = shlex.join([target.name, *backend_flags(arguments)])
     try:
         if keep:
-            target_job.stop()
-            notify(f"job {target_job.name} is stopped and kept; see '{PROGRAM} history {job}'")
-        elif output := target_job.remove():
-            notify(f"job {target_job.name} is removed; whatever it saved stays in {output}")
+            target.stop()
+            notify(f"job {target.name} is stopped and kept; see '{PROGRAM} history {job}'")
+        elif output := target.remove():
+            notify(f"job {target.name} is removed; whatever it saved stays in {output}")
     except NotFound:
         pass
     except TorchrelayError as error:
-        print_message(f"job {target_job.name} is still there ({error}); end it with '{PROGRAM} delete {job}'")
+        print_message(f"job {target.name} is still there ({error}); end it with '{PROGRAM} delete {job}'")
 
 
 def show(report: DrillReport) -> None:
@@ -170,19 +157,18 @@ def show(report: DrillReport) -> None:
         print(
             "The end of the script's output:", *(f"  {printable(line)}" for line in report.log), "", sep="\n"
         )
-    rows = [
-        (
-            each.fault,
-            each.target or "-",
-            each.outcome,
-            *("-" if step is None else step for step in (each.last_step, each.resumed_step, each.steps_lost)),
-            "-" if each.pause_seconds is None else f"{each.pause_seconds:.2f}s",
-            each.data or "-",
-        )
-        for each in report.trials
-    ]
-    if rows:
-        print_table(("FAULT", "TARGET", "OUTCOME", "AT STEP", "BACK AT", "STEPS LOST", "PAUSE", "DATA"), rows)
+    if trials := report.trials:
+        columns: dict[str, list[object]] = {
+            "FAULT": [each.fault for each in trials],
+            "TARGET": [each.target or "-" for each in trials],
+            "OUTCOME": [each.outcome for each in trials],
+            "AT STEP": ["-" if each.last_step is None else each.last_step for each in trials],
+            "BACK AT": ["-" if each.resumed_step is None else each.resumed_step for each in trials],
+            "STEPS LOST": ["-" if each.steps_lost is None else each.steps_lost for each in trials],
+            "PAUSE": ["-" if each.pause_seconds is None else f"{each.pause_seconds:.2f}s" for each in trials],
+            "DATA": [each.data or "-" for each in trials],
+        }
+        print_table(columns)
     for note in report.notes:
         print(f"Note: {printable(note)}")
     print("The drill passed.\n" if report.passed else "", end="", flush=True)

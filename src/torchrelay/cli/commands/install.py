@@ -2,18 +2,31 @@
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torchrelay.cli.arguments import connect_to_cluster, duration, positive_number
 from torchrelay.cli.render.output import print_documents, print_message
 from torchrelay.client.kubernetes.errors import translated_errors
+from torchrelay.dialects.yaml import MAX_BYTES, read_documents
+from torchrelay.install.conflicts import find_conflicts
+from torchrelay.install.crds import render_crds
+from torchrelay.install.doctor import FAIL, run_checks
+from torchrelay.install.lifecycle import (
+    at_most_one,
+    install,
+    install_crds,
+    installations,
+    installed_in,
+    release_pods,
+    uninstall,
+    wait_for_rollout,
+)
+from torchrelay.install.manifests import render
+from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
+from torchrelay.kube import Api
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.text import printable
 from torchrelay.model.validation import check_dns_label
-
-if TYPE_CHECKING:
-    from torchrelay.kube import Api
 
 _VALUES_BY_FLAG = {
     "image": "image",
@@ -65,9 +78,6 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from torchrelay.install.manifests import render
-    from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
-
     values = _read_values(arguments.values) if arguments.values else {}
     for flag, name in _VALUES_BY_FLAG.items():
         if getattr(arguments, flag) is not None:
@@ -77,7 +87,12 @@ def execute(arguments: Namespace) -> None:
             raise TorchrelayError(
                 "--crds-only installs no operator, so it takes no settings; drop one or the other"
             )
-        _install_crds(arguments)
+        if arguments.print:
+            print_documents(render_crds())
+            return
+        with translated_errors():
+            for name in install_crds(connect_to_cluster(arguments).api):
+                print(f"customresourcedefinition.apiextensions.k8s.io/{name} applied")
         return
 
     settings = Settings().changed(values)
@@ -94,24 +109,7 @@ def execute(arguments: Namespace) -> None:
         _install(connect_to_cluster(arguments).api, namespace, values, arguments)
 
 
-def _install_crds(arguments: Namespace) -> None:
-    from torchrelay.install.crds import render_crds
-    from torchrelay.install.lifecycle import install_crds
-
-    if arguments.print:
-        print_documents(render_crds())
-        return
-    cluster = connect_to_cluster(arguments)
-    with translated_errors():
-        for name in install_crds(cluster.api):
-            print(f"customresourcedefinition.apiextensions.k8s.io/{name} applied")
-
-
-def _install(api: "Api", namespace: str, values: Manifest, arguments: Namespace) -> None:
-    from torchrelay.install.conflicts import find_conflicts
-    from torchrelay.install.lifecycle import install, installed_in, wait_for_rollout
-    from torchrelay.install.settings import Settings
-
+def _install(api: Api, namespace: str, values: Manifest, arguments: Namespace) -> None:
     if previous := installed_in(api, namespace):
         previous.check_not_helm_managed("upgrade")
     settings = (previous.settings if previous else Settings()).changed(values)
@@ -130,8 +128,6 @@ def _install(api: "Api", namespace: str, values: Manifest, arguments: Namespace)
 
 
 def _read_values(file: Path) -> Manifest:
-    from torchrelay.dialects.yaml import MAX_BYTES, read_documents
-
     try:
         with file.open("rb") as stream:
             documents = [each for each in read_documents(stream.read(MAX_BYTES + 1)) if each is not None]
@@ -158,8 +154,6 @@ def add_uninstall_flags(parser: ArgumentParser) -> None:
 
 
 def execute_uninstall(arguments: Namespace) -> None:
-    from torchrelay.install.lifecycle import at_most_one, installations, installed_in, release_pods, uninstall
-
     if arguments.watch_namespace and not arguments.finalizers_only:
         raise TorchrelayError(
             "--watch-namespace is for --finalizers-only; name the operator's with --namespace"
@@ -195,8 +189,6 @@ def add_doctor_flags(parser: ArgumentParser) -> None:
 
 
 def execute_doctor(arguments: Namespace) -> int:
-    from torchrelay.install.doctor import FAIL, run_checks
-
     cluster, failed = connect_to_cluster(arguments), False
     with translated_errors():
         results = run_checks(

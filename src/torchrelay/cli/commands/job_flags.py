@@ -8,6 +8,8 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from msgspec.structs import asdict
+
 from torchrelay.cli.arguments import assignment, duration, positive_number, whole_number
 from torchrelay.jobspec.builder import BuiltJob, PyTorchJobBuilder
 from torchrelay.jobspec.options import OPTIONS, JobOptions, Syntax, flag_of
@@ -17,21 +19,24 @@ from torchrelay.model.errors import InvalidArguments, InvalidJob, TorchrelayErro
 class Flag(NamedTuple):
     names: tuple[str, ...]
     dest: str
-    """The field of `JobOptions` that it sets."""
-    metavar: str | None
+    """The field of `JobOptions` that it sets, if it is a job's."""
+    metavar: str | None = None
     """None for a switch."""
-    help: str
     convert: Callable[[str], Any] = str
     repeats: bool = False
+    help: str = ""
+    group: str = ""
+    """Its heading in the help. The parser keeps every value of a flag that has one, and not just the last."""
+
+    @property
+    def keys(self) -> list[str]:
+        """Return its keys in `[tool.torchrelay]`."""
+        return [name[2:] for name in self.names if name.startswith("--")]
 
     @property
     def separator(self) -> str:
         """Return the character between an entry's key and value, if it takes entries."""
         return "=" if self.convert is _entry else ":" if self.convert in (_path_pair, _secret_mount) else ""
-
-
-Table = dict[str, list[Flag]]
-"""Flags by the title of their group in the help."""
 
 
 def _size(text: str) -> int:
@@ -81,17 +86,11 @@ _CONVERTERS: dict[Syntax, Callable[[str], Any]] = {
 }
 
 
-def _flag_table() -> Table:
-    table: Table = {}
-    defaults = JobOptions()
-    for field, option in OPTIONS.items():
-        repeats = isinstance(getattr(defaults, field), list)
-        flag = Flag(option.flags, field, option.metavar, option.help, _CONVERTERS[option.syntax], repeats)
-        table.setdefault(option.group, []).append(flag)
-    return table
-
-
-FLAGS = _flag_table()
+_LISTS = {field for field, default in asdict(JobOptions()).items() if isinstance(default, list)}
+FLAGS = [
+    Flag(each.flags, field, each.metavar, _CONVERTERS[each.syntax], field in _LISTS, each.help, each.group)
+    for field, each in OPTIONS.items()
+]
 REFUSED = dict.fromkeys(
     ("--model-name", "--model-source"),
     "needs Arena's model registry; drop it, and use MLflow from the script",
@@ -99,15 +98,19 @@ REFUSED = dict.fromkeys(
 """Flags that are known only so that the error can say why they cannot be given."""
 
 
-def add_job_flags(parser: ArgumentParser, table: Table, refused: Mapping[str, str]) -> None:
-    """Add a table's flags to the parser, and the refused ones as hidden flags."""
-    for title, flags in table.items():
-        group = parser.add_argument_group(title)
-        for flag in flags:
-            takes_value: dict[str, Any] = {"action": "append", "metavar": flag.metavar}
-            kind = takes_value if flag.metavar else {"action": "store_true"}
-            text = f"{flag.help} (repeatable)".lstrip() if flag.repeats else flag.help
-            group.add_argument(*flag.names, dest=flag.dest, help=text, **kind)
+def add_job_flags(
+    parser: ArgumentParser, flags: list[Flag], refused: Mapping[str, str], helps: Mapping[str, str]
+) -> None:
+    """Add the flags to the parser, and the refused ones as hidden flags. `helps` replaces some help texts."""
+    groups = {
+        title: parser.add_argument_group(title) for title in dict.fromkeys(each.group for each in flags)
+    }
+    for flag in flags:
+        takes_value: dict[str, Any] = {"action": "append", "metavar": flag.metavar}
+        kind = takes_value if flag.metavar else {"action": "store_true"}
+        text = helps.get(flag.names[0], flag.help)
+        text = f"{text} (repeatable)".lstrip() if flag.repeats else text
+        groups[flag.group].add_argument(*flag.names, dest=flag.dest, help=text, **kind)
     for name in refused:
         parser.add_argument(name, dest=name, help=SUPPRESS)
 
@@ -119,10 +122,10 @@ def check_refused(arguments: Namespace, refused: Mapping[str, str]) -> None:
             raise TorchrelayError(f"{name} {reason}")
 
 
-def build_job(builder: PyTorchJobBuilder, arguments: Namespace, table: Table) -> BuiltJob:
+def build_job(builder: PyTorchJobBuilder, arguments: Namespace, flags: list[Flag]) -> BuiltJob:
     """Build the job from parsed flags. InvalidArguments lists parse errors and the builder's together."""
     problems = []
-    for flag in (flag for flags in table.values() for flag in flags):
+    for flag in flags:
         given = getattr(arguments, flag.dest)
         if given is True:
             builder.set_option(flag.dest, True)

@@ -48,16 +48,11 @@ def execute_scale(arguments: Namespace) -> None:
     print_outcome(connect(arguments).scale(arguments.name, arguments.workers), "scaled")
 
 
-def add_suspend_flags(parser: ArgumentParser) -> None:
-    add_job_name(parser)
+add_suspend_flags = add_resume_flags = add_job_name
 
 
 def execute_suspend(arguments: Namespace) -> None:
     print_outcome(connect(arguments).suspend(arguments.name), "suspended")
-
-
-def add_resume_flags(parser: ArgumentParser) -> None:
-    add_job_name(parser)
 
 
 def execute_resume(arguments: Namespace) -> None:

@@ -1,14 +1,18 @@
 """The `operator` command. It also accepts the flags of the operators that it replaces."""
 
+import logging
 import math
 import os
 import re
+import signal
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from socket import socket
 from typing import TYPE_CHECKING
 
+from torchrelay import plan
 from torchrelay.cli.arguments import connect_to_cluster, duration, positive_number
 from torchrelay.client.kubernetes.errors import get_optional, translated_errors
 from torchrelay.kube import Api
@@ -17,11 +21,7 @@ from torchrelay.model.node import BAD_CONDITIONS, DEFAULT_DEVICE_FAULT_TTL
 from torchrelay.model.validation import is_dns_name
 
 if TYPE_CHECKING:
-    from socket import socket
-
     from torchrelay.operator.coordinator_endpoint import TlsKey
-    from torchrelay.plan import PlannerConfig
-
 OFF = ("", 0)
 DEFAULT_TEMPLATE_FILE = Path("/etc/config/initContainer.yaml")
 
@@ -37,6 +37,7 @@ WITHOUT_EFFECT = {
 """Flags that are accepted and ignored, with the reason. Each is stored under its own spelling."""
 
 
+_log = logging.getLogger("torchrelay.operator")
 _LEVELS = {"debug": "DEBUG", "info": "INFO", "warn": "WARNING", "error": "ERROR"}
 
 
@@ -228,11 +229,10 @@ def _condition(text: str) -> str:
 
 
 def execute(arguments: Namespace) -> None:
-    import signal
-
     # Until it serves there is nothing to hand over, and as PID 1 it would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
+    # The operator is imported late throughout: `--help` and shell completion load this module too.
     from torchrelay.operator.coordinator_endpoint import listen
     from torchrelay.operator.election import LeaseName, check_lease
     from torchrelay.operator.log_format import configure_logs
@@ -259,9 +259,12 @@ def execute(arguments: Namespace) -> None:
         )
         cluster.close()
         endpoint = listen(config, arguments.advertise, key, arguments.coordinator_bind_address)
-        probes, metrics = _http_sockets(arguments)
+        probes_at, metrics_at = arguments.health_probe_bind_address, arguments.metrics_bind_address
+        probes = metrics = _http_socket("--health-probe-bind-address", probes_at, 8081)
+        if not metrics_at or metrics_at != probes_at:
+            metrics = _http_socket("--metrics-bind-address", metrics_at, 8080)
         for warning in warnings(arguments):
-            _warn(warning)
+            _log.warning("%s", warning)
         options = OperatorOptions(
             planner_config=planner,
             bad_conditions={*BAD_CONDITIONS, *arguments.bad_node_condition},
@@ -275,8 +278,7 @@ def execute(arguments: Namespace) -> None:
         serve(config, namespace, endpoint, options)
 
 
-def planner_config(arguments: Namespace) -> "PlannerConfig":
-    from torchrelay import plan
+def planner_config(arguments: Namespace) -> plan.PlannerConfig:
     from torchrelay.operator.init_container_template import read_init_container_template
 
     file, default = arguments.pytorch_init_container_template_file, plan.CLUSTER
@@ -331,16 +333,7 @@ def _key(arguments: Namespace, api: Api, own_namespace: str) -> "TlsKey":
     )
 
 
-def _http_sockets(arguments: Namespace) -> "tuple[socket | None, socket | None]":
-    """Return the sockets for the probes and for the metrics."""
-    probes_at, metrics_at = arguments.health_probe_bind_address, arguments.metrics_bind_address
-    probes = _http_socket("--health-probe-bind-address", probes_at, 8081)
-    if metrics_at and metrics_at == probes_at:
-        return probes, probes
-    return probes, _http_socket("--metrics-bind-address", metrics_at, 8080)
-
-
-def _http_socket(flag: str, given: tuple[str, int] | None, port_in_a_pod: int) -> "socket | None":
+def _http_socket(flag: str, given: tuple[str, int] | None, port_in_a_pod: int) -> socket | None:
     """Bind the given address or, in a pod, the default port. Only failing to bind a given one is fatal."""
     from torchrelay.operator.coordinator_endpoint import bind_address
 
@@ -350,11 +343,5 @@ def _http_socket(flag: str, given: tuple[str, int] | None, port_in_a_pod: int) -
     except TorchrelayError as error:
         if given:
             raise
-        _warn(str(error))
+        _log.warning("%s", error)
         return None
-
-
-def _warn(text: str) -> None:
-    import logging
-
-    logging.getLogger("torchrelay.operator").warning("%s", text)

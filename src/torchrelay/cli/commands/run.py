@@ -6,13 +6,12 @@ import threading
 from argparse import REMAINDER, SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
-from torchrelay.cli.arguments import backend_flags, connect, positive_number
+from torchrelay.cli.arguments import backend_flags, connect, notifier, positive_number
 from torchrelay.cli.commands import job_flags
-from torchrelay.cli.commands.job_flags import Flag, Table, add_job_flags, build_job, check_refused
-from torchrelay.cli.config import Setting, project_defaults
+from torchrelay.cli.commands.job_flags import Flag, add_job_flags, build_job, check_refused
+from torchrelay.cli.config import project_defaults
 from torchrelay.cli.parser import LOG_LEVELS
 from torchrelay.cli.problems import ProblemMonitor, report_result
 from torchrelay.cli.render.output import PROGRAM, print_documents, print_message, write_bytes
@@ -30,8 +29,6 @@ from torchrelay.model.status import SUSPENDED
 from torchrelay.model.text import printable
 from torchrelay.model.units import readable_size
 from torchrelay.model.validation import is_dns_label
-
-Notify = Callable[[str], None]
 
 
 def _sizes(text: str) -> tuple[int, int]:
@@ -53,6 +50,7 @@ _WHY_NOT = {
 }
 _HELP = {
     "--name": "default: the script's name and a random suffix",
+    "--workers": "pods (default: 1)",
     "--image": "required on a cluster",
     "--image-pull-policy": "default: Kubernetes' own",
     "--working-dir": f"where the code is unpacked (default: {WORKING_DIR})",
@@ -61,26 +59,17 @@ _HELP = {
     "--retry": "restarts after a crash (default: 3)",
     "--clean-task-policy": "None (default), Running or All",
 }
-_WORKERS = Flag(("--workers",), "workers", "N|MIN:MAX", "pods (default: 1)", _sizes)
-
-
-def _own(flag: Flag) -> Flag:
-    return (
-        _WORKERS if flag.names == _WORKERS.names else flag._replace(help=_HELP.get(flag.names[0], flag.help))
-    )
-
-
 REFUSED = job_flags.REFUSED | {
     name: _WHY_NOT[flag.names[0]]
-    for flags in job_flags.FLAGS.values()
-    for flag in flags
+    for flag in job_flags.FLAGS
     if flag.names[0] in _WHY_NOT
     for name in flag.names
 }
-FLAGS: Table = {
-    title: [_own(flag) for flag in flags if flag.names[0] not in (*REFUSED, "--supervise")]
-    for title, flags in job_flags.FLAGS.items()
-}
+FLAGS = [
+    flag._replace(metavar="N|MIN:MAX", convert=_sizes) if flag.dest == "workers" else flag
+    for flag in job_flags.FLAGS
+    if flag.names[0] not in (*REFUSED, "--supervise")
+]
 
 
 def _namespace(text: str) -> None:
@@ -98,26 +87,17 @@ NO_DEFAULTS = REFUSED | dict.fromkeys(
 )
 """The keys that a project's table may not have, each with the reason."""
 SETTINGS = [
-    *(
-        Setting(flag.names, flag.dest, not flag.metavar, flag.repeats, flag.separator, flag.convert)
-        for flags in FLAGS.values()
-        for flag in flags
-        if flag.names[0] not in NO_DEFAULTS
-    ),
-    *(
-        Setting((f"--{key}",), key.replace("-", "_"), is_switch=True)
-        for key in ("detach", "dry-run", "replace", "local")
-    ),
-    Setting(("--namespace",), "namespace", check=_namespace, is_listed=False),
-    Setting(("--arena-namespace",), "arena_namespace", check=_namespace, is_listed=False),
-    Setting(("--config", "--kubeconfig"), "config", is_listed=False),
-    Setting(("--context",), "context", is_listed=False),
-    Setting(("--loglevel",), "loglevel", check=_log_level, is_listed=False),
+    *(flag for flag in FLAGS if flag.names[0] not in NO_DEFAULTS),
+    *(Flag((f"--{key}",), key.replace("-", "_")) for key in ("detach", "dry-run", "replace", "local")),
+    Flag(("--namespace",), "namespace", "NAME", _namespace),
+    Flag(("--arena-namespace",), "arena_namespace", "NAME", _namespace),
+    Flag(("--config", "--kubeconfig"), "config", "FILE"),
+    Flag(("--context",), "context", "NAME"),
+    Flag(("--loglevel",), "loglevel", "LEVEL", _log_level),
 ]
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s [flags] SCRIPT [ARG...]"
     parser.add_argument("--detach", action="store_true", help="print the job's name and leave it running")
     parser.add_argument("--dry-run", action="store_true", help="print the job and start nothing")
     parser.add_argument(
@@ -125,7 +105,13 @@ def add_flags(parser: ArgumentParser) -> None:
         action="store_true",
         help="replace the job of this --name once it has saved; keep its output",
     )
-    add_job_flags(parser, FLAGS, REFUSED)
+    add_script_flags(parser, {})
+
+
+def add_script_flags(parser: ArgumentParser, helps: dict[str, str]) -> None:
+    """Add the arguments that `run` and `drill` share."""
+    parser.usage = "%(prog)s [flags] SCRIPT [ARG...]"
+    add_job_flags(parser, FLAGS, REFUSED, _HELP | helps)
     parser.add_argument("--supervise", action="store_true", help=SUPPRESS)
     parser.add_argument(
         "command", metavar="SCRIPT [ARG...]", nargs=REMAINDER, help="arguments after SCRIPT are passed to it"
@@ -153,7 +139,13 @@ def build(arguments: Namespace) -> BuiltJob:
         raise TorchrelayError("--supervise is for 'submit': 'run' always supervises; drop it")
     if arguments.replace and not (arguments.name and arguments.name[-1]):
         raise TorchrelayError("--replace needs the name of the job to replace; add --name")
-    script, *script_arguments = _command(arguments.command)
+    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not words:
+        raise TorchrelayError("no script was given; name one, as in 'torchrelay run train.py'")
+    script, *script_arguments = words
+    if not Path(script).is_file():
+        fix = "leave it out" if script in ("python", "python3", "torchrun") else "check the path"
+        raise TorchrelayError(f"{script!r} is not a Python script here; {fix}")
     return build_job(ScriptJobBuilder(script, script_arguments), arguments, FLAGS)
 
 
@@ -167,11 +159,10 @@ def _run_here(client: Client, job: BuiltJob, arguments: Namespace) -> int:
     if arguments.detach:
         print(job.name)
         return 0
-    return follow_local(client, job.name, name_pods=job.args.workers > 1, notify=partial(_note, arguments))
+    return _follow_local(client, job, arguments)
 
 
 def _run_on_cluster(client: Client, job: BuiltJob, directory: Path, arguments: Namespace) -> int:
-
     job, contents = ship(job, directory)
     paths = sorted([*contents.files, *contents.links])
     size = readable_size(sum(len(file.content) for file in contents.files.values()))
@@ -190,20 +181,15 @@ def _run_on_cluster(client: Client, job: BuiltJob, directory: Path, arguments: N
     if arguments.detach:
         print(job.name)
         return 0
-    note = partial(_note, arguments)
-    with detaching(job.name, backend_flags(arguments)):
+    note = notifier(arguments)
+    with _detaching(job.name, backend_flags(arguments)):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         note(f"job {job.name} is created in namespace {client.namespace}, with its code ({code})")
-        return follow_job(client, job.name, name_pods=job.args.workers > 1, notify=note)
+        return _follow_job(client, job, arguments)
 
 
 def _print_objects(manifest: Manifest, job: BuiltJob) -> None:
     print_documents([manifest, *job_files.render(manifest, volumes.config_files(job.args))])
-
-
-def _note(arguments: Namespace, text: str) -> None:
-    if arguments.loglevel != "error":
-        print_message(text)
 
 
 def working_directory() -> Path:
@@ -213,17 +199,7 @@ def working_directory() -> Path:
         raise TorchrelayError("the working directory is gone; change to another") from None
 
 
-def _command(words: list[str]) -> list[str]:
-    words = words[1:] if words[:1] == ["--"] else words
-    if not words:
-        raise TorchrelayError("no script was given; name one, as in 'torchrelay run train.py'")
-    if not Path(words[0]).is_file():
-        fix = "leave it out" if words[0] in ("python", "python3", "torchrun") else "check the path"
-        raise TorchrelayError(f"{words[0]!r} is not a Python script here; {fix}")
-    return words
-
-
-def follow_local(client: Client, name: str, *, name_pods: bool, notify: Notify) -> int:
+def _follow_local(client: Client, job: BuiltJob, arguments: Namespace) -> int:
     """Follow a local job and return the exit code. Ctrl-C stops the ranks, and a second one kills them."""
     interrupts = 0
 
@@ -232,7 +208,7 @@ def follow_local(client: Client, name: str, *, name_pods: bool, notify: Notify) 
             "killing the ranks" if at_once else "stopping the ranks; press Ctrl-C again to kill them"
         )
         with suppress(TorchrelayError):
-            client.stop(name, "it was interrupted with Ctrl-C", at_once=at_once)
+            client.stop(job.name, "it was interrupted with Ctrl-C", at_once=at_once)
 
     def interrupt(*_: object) -> None:
         nonlocal interrupts
@@ -241,12 +217,12 @@ def follow_local(client: Client, name: str, *, name_pods: bool, notify: Notify) 
         threading.Thread(target=stop, args=(interrupts > 1,)).start()
 
     signal.signal(signal.SIGINT, interrupt)
-    code = follow_job(client, name, name_pods=name_pods, notify=notify)
+    code = _follow_job(client, job, arguments)
     return 128 + signal.SIGINT if interrupts and code else code
 
 
 @contextmanager
-def detaching(name: str, flags: Sequence[str]) -> Iterator[None]:
+def _detaching(name: str, flags: Sequence[str]) -> Iterator[None]:
     """Say how to get back to a cluster's job after Ctrl-C, a closed pipe or a lost connection."""
     try:
         yield
@@ -261,14 +237,15 @@ def detaching(name: str, flags: Sequence[str]) -> Iterator[None]:
         raise
 
 
-def follow_job(client: Client, name: str, *, name_pods: bool, notify: Notify) -> int:
+def _follow_job(client: Client, job: BuiltJob, arguments: Namespace) -> int:
     """Print the job's output and problems until it ends, and return the exit code."""
-    _in_background(lambda: _report_restarts(client, name, notify))
+    name, name_pods, notify = job.name, job.args.workers > 1, notifier(arguments)
+    threading.Thread(target=_report_restarts, args=(client, name, notify), daemon=True).start()
     with ProblemMonitor(client, lambda: [client.get(name)], notify, _is_not_a_restart).running():
         for pod, line in client.follow_all(name):
             write_bytes(f"[{pod.removeprefix(f'{name}-')}] ".encode() + line if name_pods else line)
-        job = client.wait(name)
-    return report_result(job, client)
+        finished = client.wait(name)
+    return report_result(finished, client)
 
 
 def _is_not_a_restart(answer: Diagnosis) -> bool:
@@ -276,26 +253,17 @@ def _is_not_a_restart(answer: Diagnosis) -> bool:
     return answer.verdict != diagnosis.RESTARTING and answer.kind != diagnosis.SUSPENDED
 
 
-def _in_background(function: Callable[[], None]) -> None:
-    def quietly() -> None:
-        # Whatever fails here fails in the main thread too, and is reported there.
-        with suppress(TorchrelayError, OSError):
-            function()
-
-    threading.Thread(target=quietly, daemon=True).start()
-
-
-def _report_restarts(client: Client, name: str, notify: Notify) -> None:
+def _report_restarts(client: Client, name: str, notify: Callable[[str], None]) -> None:
     """Report each restart and suspension from its stored cause. Its condition is too brief to see."""
     reported = None
-    for manifest in client.watch(name):
-        status = registry.read_status(manifest)
-        if status.finished:
-            return
-        cause = status.supervision and status.supervision.last_cause
-        if cause and cause != reported:
-            suspended = f"suspended: {cause.message}" if cause.lost_steps else "suspended"
-            notify(
-                f"job {name} is {suspended if status.holds(SUSPENDED) else f'restarting: {cause.message}'}"
-            )
-        reported = cause
+    # Whatever fails here fails in the main thread too, and is reported there.
+    with suppress(TorchrelayError, OSError):
+        for status in map(registry.read_status, client.watch(name)):
+            if status.finished:
+                return
+            cause = status.supervision and status.supervision.last_cause
+            if cause and cause != reported:
+                suspended = f"suspended: {cause.message}" if cause.lost_steps else "suspended"
+                state = suspended if status.holds(SUSPENDED) else f"restarting: {cause.message}"
+                notify(f"job {name} is {state}")
+            reported = cause

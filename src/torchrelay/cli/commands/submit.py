@@ -15,7 +15,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s --name NAME --image IMAGE [flags] COMMAND..."
     parser.add_argument("words", metavar="COMMAND", nargs="*", help="joined by spaces, and run by the shell")
     parser.add_argument("--dry-run", action="store_true", help="print the objects and create nothing")
-    add_job_flags(parser, FLAGS, REFUSED)
+    add_job_flags(parser, FLAGS, REFUSED, {})
 
 
 def execute(arguments: Namespace) -> None:

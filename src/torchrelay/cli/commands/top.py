@@ -1,6 +1,8 @@
 """The `top job` and `top node` commands, which show GPU allocation in Arena's formats."""
 
+import time
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from datetime import datetime, timezone
 
 from msgspec.structs import replace
@@ -13,7 +15,7 @@ from torchrelay.cli.arguments import (
 )
 from torchrelay.cli.render import jobs as views
 from torchrelay.cli.render.jobs import NONE
-from torchrelay.cli.render.output import print_data, print_fields, print_section, print_table, show_repeatedly
+from torchrelay.cli.render.output import print_data, print_fields, print_table
 from torchrelay.client import JobInfo, NodeInfo
 from torchrelay.client.lookup import find_instance
 from torchrelay.model.errors import TorchrelayError
@@ -54,25 +56,21 @@ def execute_job(arguments: Namespace) -> None:
             running = [job for job in jobs if job.status == "RUNNING"]
             print(f"\nTotal Allocated/Requested GPUs of Training Jobs: {_share(running)}")
 
-    show_repeatedly(show, refresh=arguments.refresh)
+    _show_repeatedly(show, refresh=arguments.refresh)
 
 
 def _print_one(job: JobInfo, instance: str | None) -> None:
     instances = [find_instance(job, instance)] if instance else job.instances
     views.print_heading(job)
-    print_section(
-        "Instances",
-        [
-            "NAME",
-            "STATUS",
-            "GPU(Request)",
-            "NODE",
-            "GPU(DeviceIndex)",
-            "GPU(DutyCycle)",
-            "GPU_MEMORY(Used/Total)",
-        ],
-        ([each.name, each.status, each.gpus, each.node_ip or NONE, NONE, NONE, NONE] for each in instances),
-    )
+    columns: dict[str, list[object]] = {
+        "NAME": [each.name for each in instances],
+        "STATUS": [each.status for each in instances],
+        "GPU(Request)": [each.gpus for each in instances],
+        "NODE": [each.node_ip or NONE for each in instances],
+    }
+    for unknown in ("GPU(DeviceIndex)", "GPU(DutyCycle)", "GPU_MEMORY(Used/Total)"):
+        columns[unknown] = [NONE] * len(instances)
+    print_table(columns, section="Instances")
     print(f"\nGPUs:\n  Allocated/Requested GPUs of Job: {_share([job])}")
 
 
@@ -110,7 +108,7 @@ def execute_node(arguments: Namespace) -> None:
             print(_RULE)
         return _print_totals(nodes)
 
-    show_repeatedly(show, refresh=arguments.refresh)
+    _show_repeatedly(show, refresh=arguments.refresh)
 
 
 def _mode(node: NodeInfo) -> str:
@@ -140,7 +138,7 @@ def _print_summary(nodes: list[NodeInfo]) -> None:
         columns["UNHEALTHY"] = [node.unhealthy_gpus for node in nodes]
     if any(node.device_fault for node in nodes):
         columns["DEVICE FAULT"] = [_device_fault(node) for node in nodes]
-    print_table(list(columns), zip(*columns.values(), strict=True))
+    print_table(columns)
 
 
 def _print_details(node: NodeInfo, *, with_usage: bool) -> None:
@@ -149,11 +147,13 @@ def _print_details(node: NodeInfo, *, with_usage: bool) -> None:
         | ({"DeviceFault": _device_fault(node)} if node.device_fault else {})
     )
     if node.total_gpus:
-        print_section(
-            "Instances",
-            ["NAMESPACE", "NAME", "STATUS", "GPU(Requested)"],
-            ([user.namespace, user.name, user.status, user.gpus] for user in node.users),
-        )
+        columns: dict[str, list[object]] = {
+            "NAMESPACE": [pod.namespace for pod in node.users],
+            "NAME": [pod.name for pod in node.users],
+            "STATUS": [pod.status for pod in node.users],
+            "GPU(Requested)": [pod.gpus for pod in node.users],
+        }
+        print_table(columns, section="Instances")
         print(f"\nGPU Summary:\n  Total GPUs:     {node.total_gpus}\n  Allocated GPUs: {node.allocated_gpus}")
         print(
             f"  Unhealthy GPUs: {node.unhealthy_gpus}" + (f"\n  GPU usage:      {NONE}" if with_usage else "")
@@ -176,39 +176,43 @@ def _type(node: NodeInfo) -> str:
 
 
 def _data(nodes: list[NodeInfo]) -> dict[str, list[dict[str, object]]]:
-    def common(node: NodeInfo) -> dict[str, object]:
-        fault = node.device_fault
-        times = fault and {"at": fault.at.isoformat(), "avoidUntil": fault.avoid_until.isoformat()}
-        return {
-            "name": node.name,
-            "description": "",
-            "ip": node.ip,
-            "status": node.status,
-            "role": node.role,
-            "type": _type(node),
-            **({"deviceFault": times} if times else {}),
-        }
+    return {
+        "normalNodes": [_node_data(node) for node in nodes if not node.total_gpus],
+        "gpuExclusiveNodes": [_node_data(node) for node in nodes if node.total_gpus],
+        "gpuShareNodes": [],
+        "gpuTopologyNodes": [],
+    }
 
-    def gpus(node: NodeInfo) -> dict[str, object]:
-        return {
+
+def _node_data(node: NodeInfo) -> dict[str, object]:
+    data: dict[str, object] = {
+        "name": node.name,
+        "description": "",
+        "ip": node.ip,
+        "status": node.status,
+        "role": node.role,
+        "type": _type(node),
+    }
+    if fault := node.device_fault:
+        data["deviceFault"] = {"at": fault.at.isoformat(), "avoidUntil": fault.avoid_until.isoformat()}
+    if node.total_gpus:
+        data |= {
             "totalGPUs": node.total_gpus,
             "allocatedGPUs": node.allocated_gpus,
             "unhealthyGPUs": node.unhealthy_gpus,
             "gpuMetrics": [],
             "instances": [
-                {
-                    "name": user.name,
-                    "namespace": user.namespace,
-                    "status": user.status,
-                    "requestGPUs": user.gpus,
-                }
-                for user in node.users
+                {"name": pod.name, "namespace": pod.namespace, "status": pod.status, "requestGPUs": pod.gpus}
+                for pod in node.users
             ],
         }
+    return data
 
-    return {
-        "normalNodes": [common(node) for node in nodes if not node.total_gpus],
-        "gpuExclusiveNodes": [common(node) | gpus(node) for node in nodes if node.total_gpus],
-        "gpuShareNodes": [],
-        "gpuTopologyNodes": [],
-    }
+
+def _show_repeatedly(show: Callable[[], None], *, refresh: bool) -> None:
+    """Call `show` once or, with `refresh`, every two seconds until Ctrl-C."""
+    show()
+    while refresh:
+        print(flush=True)
+        time.sleep(2)
+        show()

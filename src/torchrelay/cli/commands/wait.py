@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
-from torchrelay.cli.arguments import add_job_choice, chosen_selector, connect, duration
+from torchrelay.cli.arguments import add_job_choice, chosen_selector, connect, duration, notifier
 from torchrelay.cli.problems import ProblemMonitor, diagnose, report_result
 from torchrelay.cli.render.output import print_message
 from torchrelay.client import JobInfo
@@ -29,7 +29,7 @@ def execute(arguments: Namespace) -> int:
         jobs = client.list(selector=selector, tensorboards=False)[::-1]
         return [job for job in jobs if not job.finished and (job.name in names or not names)]
 
-    monitor = ProblemMonitor(client, awaited, print_message, lambda _: arguments.loglevel != "error")
+    monitor = ProblemMonitor(client, awaited, notifier(arguments))
     try:
         with monitor.running():
             if len(names) == 1:

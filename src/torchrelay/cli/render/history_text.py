@@ -52,7 +52,7 @@ class Screen(NamedTuple):
             has_unicode=_reads_utf8(),
         )
 
-    def show(self, text: str, style: str = "", *, after: str = "") -> None:
+    def print_line(self, text: str, style: str = "", *, after: str = "") -> None:
         """Print one line, cut to fit.
 
         The text is escaped, so only `style`, an SGR code, acts on the terminal.
@@ -64,12 +64,12 @@ class Screen(NamedTuple):
             text = f"\x1b[{style}m{text}\x1b[0m"
         print((label + text).rstrip())
 
-    def say(self, text: str, style: str = "", *, indent: str = "") -> None:
+    def print_paragraph(self, text: str, style: str = "", *, indent: str = "") -> None:
         """Print a wrapped paragraph."""
         text = self._safe(text)
         width = max(1, self.columns - len(indent)) if self.columns else len(text) + 1
         for line in textwrap.wrap(text, width, break_on_hyphens=False):
-            self.show(line, style, after=indent)
+            self.print_line(line, style, after=indent)
 
     def fits(self, text: str) -> bool:
         return self.columns is None or _width(self._safe(text)) <= self.columns
@@ -179,9 +179,9 @@ class Lanes:
 
 
 def print_history(history: JobHistory, screen: Screen) -> None:
-    screen.say(_headline(history), _BOLD)
-    screen.say(history.note and f"Note: {history.note}.")
-    screen.say(history_view.about_earlier(history))
+    screen.print_paragraph(_headline(history), _BOLD)
+    screen.print_paragraph(history.note and f"Note: {history.note}.")
+    screen.print_paragraph(history_view.about_earlier(history))
     if history.spans:
         print()
         _print_timeline(history, screen)
@@ -214,7 +214,7 @@ def _print_timeline(history: JobHistory, screen: Screen) -> None:
         *(("", line, _FAINT) for line in lanes.axis()),
     ):
         if line:
-            screen.show(line, style, after=label.ljust(_LABEL_COLUMNS))
+            screen.print_line(line, style, after=label.ljust(_LABEL_COLUMNS))
 
     key = [f"A column is {duration(lanes.cell_seconds)}"]
     key += [f"{glyphs.sliver} is a sliver of one"] * any(
@@ -225,7 +225,7 @@ def _print_timeline(history: JobHistory, screen: Screen) -> None:
     key += ["2-9 so many ends"] * any(map(str.isdigit, endings))
     key += [f"{MANY} ten or more ends"] * (MANY in endings)
     saves = " An attempt's saves are drawn as one." * ("saving" in activities)
-    screen.say(f"{'; '.join(key)}.{saves}", _FAINT)
+    screen.print_paragraph(f"{'; '.join(key)}.{saves}", _FAINT)
 
 
 def _print_attempts(history: JobHistory, screen: Screen) -> None:
@@ -248,17 +248,17 @@ def _print_attempts(history: JobHistory, screen: Screen) -> None:
     is_wide = has_kinds and all(map(screen.fits, map("{}: {}".format, rows, messages)))
     indent = " " * (len(columns["#"][-1]) + 2)
 
-    screen.show(header, _BOLD)
+    screen.print_line(header, _BOLD)
     for attempt, row, message in zip(attempts, rows, messages, strict=True):
-        screen.show(f"{row}: {message}" if is_wide and message else row)
+        screen.print_line(f"{row}: {message}" if is_wide and message else row)
         if rest := ": ".join(
             filter(None, ["" if has_kinds else attempt.outcome, "" if is_wide else message])
         ):
-            screen.show(rest, _FAINT, after=indent)
+            screen.print_line(rest, _FAINT, after=indent)
         if delayed_by := attempt.record.delayed_by:
-            screen.show(f"its start was delayed: {delayed_by}", _FAINT, after=indent)
+            screen.print_line(f"its start was delayed: {delayed_by}", _FAINT, after=indent)
         for note in attempt.notes:
-            screen.say(note, indent=indent)
+            screen.print_paragraph(note, indent=indent)
 
 
 def _print_ledger(history: JobHistory, screen: Screen) -> None:
@@ -273,9 +273,9 @@ def _print_ledger(history: JobHistory, screen: Screen) -> None:
     if not history.gpu_seconds.total:
         del columns["GPU TIME"]
     header, *rows = _fitted(columns, screen, spare=("",), text=("LEDGER", ""))
-    screen.show(header, _BOLD)
+    screen.print_line(header, _BOLD)
     for entry, row in zip(entries, rows, strict=True):
-        screen.show(row, "" if entry.seconds else _FAINT)
+        screen.print_line(row, "" if entry.seconds else _FAINT)
 
 
 def _fitted(

@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 
 import msgspec
 
-from torchrelay.cli.render.output import print_fields, print_section, print_table
+from torchrelay.cli.render.output import print_fields, print_table
 from torchrelay.client import Instance, JobInfo, SeenEvent
 from torchrelay.client.info import FORWARDED_TENSORBOARD
 from torchrelay.model.supervision import Supervision
@@ -18,95 +18,60 @@ _TRAINER = "pytorchjob"
 
 
 def print_jobs(jobs: Sequence[JobInfo], *, with_namespace: bool, time_title: str = "DURATION") -> None:
-    header = [
-        "NAMESPACE",
-        "NAME",
-        "STATUS",
-        "TRAINER",
-        time_title,
-        "GPU(Requested)",
-        "GPU(Allocated)",
-        "NODE",
-    ]
-    rows = [
-        [
-            job.namespace,
-            job.name,
-            job.status,
-            _TRAINER.upper(),
-            short_duration(job.age if time_title == "AGE" else job.duration),
-            job.requested_gpus,
-            NONE if job.finished else job.allocated_gpus,
-            (job.chief and job.chief.node_ip) or NONE,
-        ]
-        for job in jobs
-    ]
-    first = 0 if with_namespace else 1
-    print_table(header[first:], (row[first:] for row in rows))
+    columns: dict[str, list[object]] = {
+        "NAMESPACE": [job.namespace for job in jobs],
+        "NAME": [job.name for job in jobs],
+        "STATUS": [job.status for job in jobs],
+        "TRAINER": [_TRAINER.upper() for _ in jobs],
+        time_title: [short_duration(job.age if time_title == "AGE" else job.duration) for job in jobs],
+        "GPU(Requested)": [job.requested_gpus for job in jobs],
+        "GPU(Allocated)": [NONE if job.finished else job.allocated_gpus for job in jobs],
+        "NODE": [(job.chief and job.chief.node_ip) or NONE for job in jobs],
+    }
+    if not with_namespace:
+        del columns["NAMESPACE"]
+    print_table(columns)
 
 
 def print_job(job: JobInfo, *, with_gpus: bool, events: Sequence[SeenEvent] | None, why: str = "") -> None:
     print_heading(job, why)
-    print_section(
-        "Instances",
-        ["NAME", "STATUS", "AGE", "IS_CHIEF", "GPU(Requested)", "NODE"],
-        (
-            [
-                each.name,
-                each.status,
-                short_duration(each.age),
-                str(each.chief).lower(),
-                each.gpus,
-                each.node or NONE,
-            ]
-            for each in job.instances
-        ),
-    )
-    if problems := [
-        *job.hints,
-        *(f"{each.name}: {problem}" for each in job.instances for problem in each.problems),
-    ]:
+    pods = job.instances
+    columns: dict[str, list[object]] = {
+        "NAME": [each.name for each in pods],
+        "STATUS": [each.status for each in pods],
+        "AGE": [short_duration(each.age) for each in pods],
+        "IS_CHIEF": [str(each.chief).lower() for each in pods],
+        "GPU(Requested)": [each.gpus for each in pods],
+        "NODE": [each.node or NONE for each in pods],
+    }
+    print_table(columns, section="Instances")
+    if problems := [*job.hints, *(f"{each.name}: {problem}" for each in pods for problem in each.problems)]:
         print("\nProblems:", *(f"  {printable(problem)}" for problem in problems), sep="\n")
     cause = job.supervision and job.supervision.last_cause
     if cause and cause.traceback and not job.succeeded:
         lines = cause.traceback.splitlines()[-_TRACEBACK_LINES:]
         print("\nLast failure:", *(f"  {printable(line)}" for line in lines), sep="\n")
     if with_gpus:
-        print_section(
-            "GPUs",
-            [
-                "INSTANCE",
-                "NODE(IP)",
-                "GPU(Requested)",
-                "GPU(IndexId)",
-                "GPU(DutyCycle)",
-                "GPU Memory(Used/Total)",
-            ],
-            ([each.name, each.node_ip or NONE, each.gpus, NONE, NONE, NONE] for each in job.instances),
-        )
+        columns = {
+            "INSTANCE": [each.name for each in pods],
+            "NODE(IP)": [each.node_ip or NONE for each in pods],
+            "GPU(Requested)": [each.gpus for each in pods],
+        }
+        for unknown in ("GPU(IndexId)", "GPU(DutyCycle)", "GPU Memory(Used/Total)"):
+            columns[unknown] = [NONE] * len(pods)
+        print_table(columns, section="GPUs")
     if job.tensorboard:
-        print(
-            "\nTensorboard:\n  Your tensorboard will be available on:",
-            f"  {printable(job.tensorboard)}",
-            sep="\n",
-        )
+        print(f"\nTensorboard:\n  Your tensorboard will be available on:\n  {printable(job.tensorboard)}")
     if job.tensorboard.startswith(FORWARDED_TENSORBOARD):
         print(f"  while 'torchrelay tensorboard {job.name} -n {job.namespace}' runs")
     if events is not None:
-        now = datetime.now(timezone.utc)
-        print_section(
-            "Events",
-            ["SOURCE", "TYPE", "AGE", "MESSAGE"],
-            (
-                [
-                    each.source,
-                    each.type,
-                    short_duration((now - each.time).total_seconds()),
-                    f"[{each.reason}] {each.message}",
-                ]
-                for each in events
-            ),
-        )
+        columns = {
+            "SOURCE": [each.source for each in events],
+            "TYPE": [each.type for each in events],
+            "AGE": [_since(each.time) for each in events],
+            "MESSAGE": [f"[{each.reason}] {each.message}" for each in events],
+        }
+        print_table(columns, section="Events")
 
 
 def print_heading(job: JobInfo, why: str = "") -> None:
@@ -176,8 +141,7 @@ def _checkpoint(state: Supervision) -> str:
     facts = [
         state.saved_place,
         state.saved_step is not None and f"step {state.saved_step}",
-        state.saved_at
-        and f"{short_duration((datetime.now(timezone.utc) - state.saved_at).total_seconds())} ago",
+        state.saved_at and f"{_since(state.saved_at)} ago",
     ]
     return ", ".join(fact for fact in facts if fact) if state.saved_place or state.saved_at else ""
 
@@ -205,6 +169,10 @@ def _instance_data(instance: Instance) -> dict[str, object]:
         "gpuMetrics": {},
         "creationTimestamp": _unix_time(instance.created_at),
     }
+
+
+def _since(moment: datetime) -> str:
+    return short_duration((datetime.now(timezone.utc) - moment).total_seconds())
 
 
 def _local_time(moment: datetime | None) -> str:

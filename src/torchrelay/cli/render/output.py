@@ -2,8 +2,7 @@
 
 import os
 import sys
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -38,29 +37,17 @@ def print_outcome(manifest: Manifest, outcome: str) -> None:
     print(f"{kind}/{manifest['metadata']['name']} {outcome}")
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, indent: str = "") -> None:
-    """Print left-aligned columns. An indented table belongs to a section, and its header is underlined."""
-    rule = [["-" * len(title) for title in header]] if indent else []
-    lines = [header, *rule, *([printable(str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print(
-            indent + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
-        )
-
-
-def print_section(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n{title}:")
-    print_table(header, rows, indent="  ")
-
-
-def show_repeatedly(show: Callable[[], None], *, refresh: bool) -> None:
-    """Call `show` once or, with `refresh`, every two seconds until Ctrl-C."""
-    show()
-    while refresh:
-        print(flush=True)
-        time.sleep(2)
-        show()
+def print_table(columns: Mapping[str, Sequence[object]], *, section: str = "") -> None:
+    """Print left-aligned columns under their titles. A section's table is indented, and underlines them."""
+    if section:
+        print(f"\n{section}:")
+    padded = []
+    for title, values in columns.items():
+        cells = [title, *(["-" * len(title)] if section else []), *(printable(str(each)) for each in values)]
+        width = max(map(len, cells))
+        padded.append([cell.ljust(width) for cell in cells])
+    for row in zip(*padded, strict=True):
+        print(("  " if section else "") + "  ".join(row).rstrip())
 
 
 def print_fields(fields: dict[str, str]) -> None:
@@ -77,7 +64,6 @@ def print_data(value: object, form: str) -> None:
 
 
 def print_documents(documents: Iterable[object]) -> None:
-
     # The dumper puts such a text in double quotes, where Python's escapes mean the same.
     print(_escaped(dump_yaml(documents), printable), end="")
 
