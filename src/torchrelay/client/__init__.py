@@ -1,7 +1,6 @@
 """The client for both backends. The command line and the Kubeflow SDK are thin layers over it."""
 
-from torchrelay.client.apply import Applied
-from torchrelay.client.backend import ClusterError, LogOptions, NodeInfo, SeenEvent
+from torchrelay.client.backend import Applied, ClusterError, LogOptions, NodeInfo, SeenEvent
 from torchrelay.client.client import Client
 from torchrelay.client.info import Instance, JobInfo
 

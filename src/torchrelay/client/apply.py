@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any
 
-from torchrelay.client.backend import Backend, ClusterAccess, ClusterError, identity
+from torchrelay.client.backend import Applied, Backend, ClusterAccess, ClusterError, identity
 from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing
 from torchrelay.dialects.config_maps import read_config_map, referenced_names
+from torchrelay.dialects.files import ManifestDocument, read_manifests
 from torchrelay.dialects.registry import outline, to_job, update_patch
+from torchrelay.dialects.yaml import MAX_BYTES
 from torchrelay.kube import Api, KubeError
 from torchrelay.kube.resources import APPLY_PATCH, AS_TORCHRELAY, Resource
 from torchrelay.model import patch
@@ -17,19 +19,8 @@ from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.patch import LAST_APPLIED
 from torchrelay.model.schema import FindField
 
-if TYPE_CHECKING:
-    from torchrelay.dialects.files import ManifestDocument
 
-
-class Applied(NamedTuple):
-    outcome: Literal["created", "configured", "unchanged"]
-    manifest: Manifest
-
-
-def read_file(file: str, find_field: FindField | None) -> list["ManifestDocument"]:
-    from torchrelay.dialects.files import read_manifests
-    from torchrelay.dialects.yaml import MAX_BYTES
-
+def read_file(file: str, find_field: FindField | None) -> list[ManifestDocument]:
     source = "standard input" if file == "-" else file
     try:
         with open(0, "rb", closefd=False) if file == "-" else Path(file).open("rb") as stream:
@@ -42,8 +33,8 @@ def read_file(file: str, find_field: FindField | None) -> list["ManifestDocument
 
 
 def local_files(
-    job: Manifest, others: Sequence["ManifestDocument"], namespace: str
-) -> tuple[Files, list["ManifestDocument"]]:
+    job: Manifest, others: Sequence[ManifestDocument], namespace: str
+) -> tuple[Files, list[ManifestDocument]]:
     """Return the contents of the ConfigMaps that a job refers to, and their documents.
 
     `namespace` is that of a document which names none.
@@ -89,7 +80,6 @@ def store_all(
 
 
 def _store(backend: Backend, manifest: Manifest, files: Files, *, dry_run: bool = False) -> Applied:
-
     is_shared = isinstance(backend, ClusterAccess)  # On this machine no other program adds to a job.
     try:
         before = backend.get(*identity(manifest))
@@ -115,7 +105,7 @@ class ExtraObjects:
     """The objects to apply. `namespace` is their default and, if it `is_chosen`, the only one allowed."""
 
     def __init__(
-        self, api: Api, documents: Sequence["ManifestDocument"], namespace: str, *, is_chosen: bool
+        self, api: Api, documents: Sequence[ManifestDocument], namespace: str, *, is_chosen: bool
     ) -> None:
         self._api = api
         self._resources: dict[str, list[Manifest]] = {}

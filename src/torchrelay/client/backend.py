@@ -5,13 +5,13 @@ Every backend implements `Backend`. Callers test for `ClusterAccess` and `LocalC
 
 from collections.abc import Callable, Generator, Sequence
 from datetime import datetime
-from typing import Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.kube import Api
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.job import Job, Role
-from torchrelay.model.meta import Files, Manifest, Meta, Record
+from torchrelay.model.meta import Files, Manifest, Record
 from torchrelay.model.node import DeviceFault
 from torchrelay.model.pod import Pod
 
@@ -29,6 +29,11 @@ class LogOptions(Record, frozen=True):
     """Only this many of the last lines."""
     since: datetime | None = None
     timestamps: bool = False
+
+
+class Applied(NamedTuple):
+    outcome: Literal["created", "configured", "unchanged"]
+    manifest: Manifest
 
 
 class SeenEvent(Record, frozen=True):
@@ -65,8 +70,13 @@ class NodeInfo(Record, frozen=True):
         return sum(user.gpus for user in self.users)
 
 
-class JobApi(Protocol):
-    """Stores jobs. Manifests arrive normalised, with a name and a namespace."""
+class Backend(Protocol):
+    """Stores jobs, and reaches into their pods. Every failure is a TorchrelayError.
+
+    Manifests arrive normalised, with a name and a namespace.
+    """
+
+    default_namespace: str
 
     def check(self, job: Job, files: Files) -> list[str]:
         """Return warnings about the job, or raise InvalidJob if it cannot run here."""
@@ -89,10 +99,6 @@ class JobApi(Protocol):
         self, namespace: str, name: str | None, timeout: float | None
     ) -> Generator[tuple[str, Manifest], None, None]:
         """Yield ADDED for each job, SYNCED, and then ADDED, MODIFIED and DELETED until the timeout."""
-
-
-class PodApi(Protocol):
-    """Lists jobs' pods, and reaches into them."""
 
     def pods(self, namespace: str | None, job_name: str | None) -> list[Pod]:
         """List pods. They may include those of an earlier job of the same name."""
@@ -122,19 +128,13 @@ class PodApi(Protocol):
         With `script`, write instead what that Python program prints for the path.
         """
 
-
-class Backend(JobApi, PodApi, Protocol):
-    """What every backend provides. Every failure is a TorchrelayError."""
-
-    default_namespace: str
-
     def output(self, manifest: Manifest) -> str:
         """Return a stored job's TORCHRELAY_OUTPUT, or an empty string."""
 
     def output_for(self, job: Job) -> str:
         """Return the TORCHRELAY_OUTPUT that a job would get if it were created now."""
 
-    def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]: ...
+    def events(self, job: JobInfo) -> list[SeenEvent]: ...
 
     def tensorboards(self, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
         """Return TensorBoard URLs by their jobs' namespace and name."""

@@ -6,17 +6,17 @@ import sys
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from torchrelay.client.apply import Applied, local_files, read_file, store_all
 from torchrelay.client.backend import (
+    Applied,
     Backend,
     ClusterAccess,
     ClusterError,
-    JobApi,
     LocalControl,
     LogOptions,
     NodeInfo,
@@ -24,7 +24,7 @@ from torchrelay.client.backend import (
     identity,
 )
 from torchrelay.client.config import create_local_backend, find_cluster, read_settings
-from torchrelay.client.info import FORWARDED_TENSORBOARD, JobInfo, describe_all, unmatched_selectors
+from torchrelay.client.info import JobInfo, describe_all, unmatched_selectors
 from torchrelay.client.kubernetes import addresses, kueue
 from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.client.kubernetes.errors import translated_errors
@@ -44,7 +44,7 @@ from torchrelay.kube import Config
 from torchrelay.model.errors import InvalidJob, JobNotFound, NotFound, TorchrelayError, WaitTimeout
 from torchrelay.model.job import QUEUE_ANNOTATION, Job
 from torchrelay.model.kueue import is_submitted
-from torchrelay.model.meta import Files, Manifest, Meta, as_selector
+from torchrelay.model.meta import Files, Manifest, as_selector
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.status import FAILED
 from torchrelay.model.text import printable, short_list
@@ -61,7 +61,6 @@ if TYPE_CHECKING:
     from torchrelay.client.logs import LogLine
     from torchrelay.client.logs.source import JobLogs
     from torchrelay.client.stacks import RankStack
-    from torchrelay.dialects.files import ManifestDocument
     from torchrelay.explain.diagnosis import Diagnosis
     from torchrelay.explain.history_view import JobHistory
     from torchrelay.jobspec.builder import BuiltJob
@@ -183,21 +182,15 @@ class Client:
         With `replace`, an existing job of that name saves and is deleted, once the new one has passed every
         check. The new one inherits its output, unless it names another. For `attached`, see `create`.
         """
-        from torchrelay.client.submit import (
-            apply_pod_security,
-            check_references,
-            inherit_output,
-            replace_job,
-            require_persistent_output,
-        )
+        from torchrelay.client import submit
 
         old = None
         with suppress(JobNotFound):
             old = self.manifest(job.name, namespace=namespace) if replace else None
-        job = inherit_output(old, job) if old else job
+        job = submit.inherit_output(old, job) if old else job
         if self._api:
-            require_persistent_output(job)
-            job = apply_pod_security(self._api, namespace or self.namespace, job)
+            submit.require_persistent_output(job)
+            job = submit.apply_pod_security(self._api, namespace or self.namespace, job)
         # A script's job leaves out what this machine would only call unused.
         pull_secrets = () if self.is_local and job.args.script else self._settings.image_pull_secrets
         if job.args.resume_from:
@@ -209,12 +202,16 @@ class Client:
         if dry_run:
             return manifest
         if self._api:
-            check_references(self._api, identity(manifest)[0], job, self._notify, strict=old is not None)
+            submit.check_references(
+                self._api, identity(manifest)[0], job, self._notify, strict=old is not None
+            )
         if old is None:
-            return self._warn_about_kueue(self.backend.create(manifest, job.files, attached=attached))
-        return self._warn_about_kueue(
-            replace_job(self.backend, old, manifest, job.files, self._notify, attached=attached)
-        )
+            created = self.backend.create(manifest, job.files, attached=attached)
+        else:
+            created = submit.replace_job(
+                self.backend, old, manifest, job.files, self._notify, attached=attached
+            )
+        return self._warn_about_kueue(created)
 
     def apply(self, *files: str | os.PathLike[str], dry_run: bool = False) -> builtins.list[Applied]:
         """Create or update the jobs in YAML or JSON files; `-` is standard input.
@@ -222,33 +219,43 @@ class Client:
         On a cluster, objects of other kinds are applied first. A local job uses the ConfigMaps among them.
         All are checked before any is stored, and if one fails, those that this call created are removed.
         """
+        from torchrelay.client.apply import ExtraObjects, local_files, read_file, store_all
         from torchrelay.dialects.files import require_job
 
         documents = [found for file in files for found in read_file(os.fspath(file), self._find_field)]
         require_job(documents)
         others = [found for found in documents if not found.is_job]
-        jobs = self._prepare_all(
-            [found for found in documents if found.is_job], others if self.is_local else []
-        )
-        objects = None
-        if others and self._api:
-            from torchrelay.client.apply import ExtraObjects
+        config_maps = skipped = others if self.is_local else []
+        prepared: dict[tuple[str, str], tuple[Manifest, Files]] = {}
+        for source, document in (found for found in documents if found.is_job):
+            own_files, used = local_files(document, config_maps, self.namespace)
+            skipped = [found for found in skipped if found not in used]
+            try:
+                manifest = self.prepare(document, own_files)
+            except InvalidJob as error:
+                raise error.found_in(source) from None
+            key = identity(manifest)
+            if key in prepared:
+                raise InvalidJob("metadata.name", f"{key[1]!r} names two jobs; rename one", source)
+            prepared[key] = manifest, own_files
+        if skipped:
+            names = (f"{each['kind']} {each['metadata']['name']}" for _, each in skipped)
+            self._notify(printable(f"skipped on this machine: {', '.join(names)}"))
 
+        jobs, objects = builtins.list(prepared.values()), None
+        if others and self._api:
             objects = ExtraObjects(self._api, others, self.namespace, is_chosen=self._namespace_is_chosen)
         if dry_run:
-            manifests = [
-                *(found.manifest for found in others if objects),
-                *(manifest for manifest, _ in jobs),
-            ]
+            manifests = [found.manifest for found in others if objects] + [each for each, _ in jobs]
             return [Applied("created", manifest) for manifest in manifests]
         applied = store_all(self.backend, jobs, objects)
-        for (outcome, manifest), (_, config_maps) in zip(applied[-len(jobs) :], jobs, strict=True):
+        for (outcome, manifest), (_, own_files) in zip(applied[-len(jobs) :], jobs, strict=True):
             name = identity(manifest)[1]
             if outcome == "created":
                 self._warn_about_kueue(manifest)
             elif read_status(manifest).finished:
                 self._notify(f"{name}: it has already finished; delete it first to run it again")
-            elif config_maps:
+            elif own_files:
                 self._notify(
                     f"{name}: it keeps the ConfigMaps that it was created with; delete it to change them"
                 )
@@ -308,20 +315,14 @@ class Client:
 
     def delete_all(self, selector: str, *, namespace: str | None = None) -> Iterator[JobInfo]:
         """Delete the jobs whose labels match, yielding each."""
-        for job in self.list(selector=selector, namespace=namespace, tensorboards=False):
-            with suppress(JobNotFound):
-                self._delete(job.namespace, job.name, job.uid)
-                yield job
+        yield from self._delete_each(self.list(selector=selector, namespace=namespace, tensorboards=False))
 
     def prune(
         self, since: float, *, namespace: str | None = None, all_namespaces: bool = False
     ) -> Iterator[JobInfo]:
         """Delete the finished jobs that were created at least `since` seconds ago, yielding each."""
-        for job in self.list(namespace=namespace, all_namespaces=all_namespaces, tensorboards=False):
-            if job.finished and job.age >= since:
-                with suppress(JobNotFound):
-                    self._delete(job.namespace, job.name, job.uid)
-                    yield job
+        jobs = self.list(namespace=namespace, all_namespaces=all_namespaces, tensorboards=False)
+        yield from self._delete_each(job for job in jobs if job.finished and job.age >= since)
 
     def manifest(self, name: str, *, namespace: str | None = None) -> Manifest:
         """Return the job as stored, with its status."""
@@ -380,10 +381,7 @@ class Client:
 
     def events(self, job: JobInfo) -> builtins.list[SeenEvent]:
         """Return the events of the job and of its pods, oldest first."""
-        metadata = Meta(name=job.name, namespace=job.namespace, uid=job.uid)
-        return sorted(
-            self.backend.events(metadata, [each.pod for each in job.instances]), key=lambda each: each.time
-        )
+        return sorted(self.backend.events(job), key=lambda each: each.time)
 
     def nodes(self, *names: str) -> builtins.list[NodeInfo]:
         """Return the named nodes, or all of them."""
@@ -438,7 +436,7 @@ class Client:
             raise NotFound(
                 f"no job in namespace {namespace or self.namespace} matches; 'list' shows those there are"
             )
-        return _wait_all(self.backend, jobs[::-1], timeout, self._with_pods)
+        return self._wait_all(jobs[::-1], timeout)
 
     def logs(
         self,
@@ -474,15 +472,7 @@ class Client:
         from torchrelay.client.logs.ranks import read_lines
 
         job = self._get_basic(name, namespace)
-        return read_lines(
-            self._log_source(job),
-            job,
-            rank=rank,
-            attempt=attempt,
-            instance=instance,
-            container=container,
-            options=options,
-        )
+        return read_lines(self._log_source(job), job, rank, attempt, instance, container, options)
 
     def follow_all(
         self, name: str, *, namespace: str | None = None, instances: Iterable[str] | None = None
@@ -550,14 +540,8 @@ class Client:
         """
         from torchrelay.client.transfer.copy import copy_from
 
-        return copy_from(
-            self.backend,
-            lambda: self._get_basic(name, namespace),
-            instance,
-            path,
-            os.fspath(destination),
-            self._notify,
-        )
+        get_job = partial(self._get_basic, name, namespace)
+        return copy_from(self.backend, get_job, instance, path, os.fspath(destination), self._notify)
 
     def checkpoints(self, name: str, *, namespace: str | None = None) -> builtins.list["Checkpoint"]:
         """List the checkpoints that the job's Session or callback saved, newest first.
@@ -599,15 +583,8 @@ class Client:
                 raise NotFound(f"job {name} has no TensorBoard; start it with --tensorboard")
             return on_ready(url)
         job = self._get_basic(name, namespace)
-        path = job.tensorboard.removeprefix(FORWARDED_TENSORBOARD)
         with translated_errors():
-            return serve_tensorboard(
-                self._api,
-                outline(job.manifest),
-                port,
-                lambda bound: on_ready(f"http://localhost:{bound}{path}"),
-                self._notify,
-            )
+            return serve_tensorboard(self._api, job, port, on_ready, self._notify)
 
     def log_viewer(self, name: str, *, namespace: str | None = None) -> str:
         """Return the address of the chief's log in the Kubernetes dashboard."""
@@ -624,14 +601,8 @@ class Client:
 
         manifest = job.manifest(default_pull_secrets=self._settings.image_pull_secrets)
         manifest["metadata"] |= {"namespace": namespace, "uid": ""}
-        return ResumeResolver(
-            self.backend,
-            job,
-            manifest,
-            lambda name: self._get_basic(name, namespace),
-            self._notify,
-            dry_run=dry_run,
-        ).resolve()
+        get_job = partial(self._get_basic, namespace=namespace)
+        return ResumeResolver(self.backend, job, manifest, get_job, self._notify, dry_run=dry_run).resolve()
 
     def _get_basic(self, name: str, namespace: str | None) -> JobInfo:
         """Return the job and its pods, without the details that take further requests."""
@@ -651,6 +622,12 @@ class Client:
         if "message" in status:
             self._notify(f"{name}: {status['message']}")
         return status
+
+    def _delete_each(self, jobs: Iterable[JobInfo]) -> Iterator[JobInfo]:
+        for job in jobs:
+            with suppress(JobNotFound):
+                self._delete(job.namespace, job.name, job.uid)
+                yield job
 
     def _set_suspended(self, manifest: Manifest, job: Job, suspend: bool) -> Manifest:
         _require_unfinished(job, "suspend" if suspend else "resume")
@@ -680,64 +657,35 @@ class Client:
         return namespace, name
 
     def _with_pods(self, manifest: Manifest) -> JobInfo:
-        metadata = manifest["metadata"]
+        namespace, name = identity(manifest)
         # A longer name cannot be a label's value, so such a job has no pods.
-        pods = (
-            self.backend.pods(metadata["namespace"], metadata["name"])
-            if is_label_value(metadata["name"])
-            else []
-        )
+        pods = self.backend.pods(namespace, name) if is_label_value(name) else []
         return describe_all([manifest], pods)[0]
 
-    def _prepare_all(
-        self, jobs: Iterable["ManifestDocument"], others: Sequence["ManifestDocument"]
-    ) -> builtins.list[tuple[Manifest, Files]]:
-        """Return each job with the ConfigMaps that it takes from `others`, and report the rest as skipped."""
-        prepared: dict[tuple[str, str], tuple[Manifest, Files]] = {}
-        skipped = others
-        for source, document in jobs:
-            files, used = local_files(document, others, self.namespace)
-            skipped = [found for found in skipped if found not in used]
-            try:
-                manifest = self.prepare(document, files)
-            except InvalidJob as error:
-                raise error.found_in(source) from None
-            key = identity(manifest)
-            if key in prepared:
-                raise InvalidJob("metadata.name", f"{key[1]!r} names two jobs; rename one", source)
-            prepared[key] = manifest, files
-        if skipped:
-            names = (f"{each['kind']} {each['metadata']['name']}" for _, each in skipped)
-            self._notify(printable(f"skipped on this machine: {', '.join(names)}"))
-        return builtins.list(prepared.values())
-
-
-def _wait_all(
-    backend: JobApi, jobs: Sequence[JobInfo], timeout: float | None, describe: Callable[[Manifest], JobInfo]
-) -> Iterator[JobInfo]:
-    yield from (job for job in jobs if job.finished)
-    awaited = {job.uid: job for job in jobs if not job.finished}
-    if not awaited:
-        return
-    unseen = set(awaited)
-    with closing(backend.watch(jobs[0].namespace, None, timeout)) as changes:
-        for change, manifest in changes:
-            uid = manifest.get("metadata", {}).get("uid")
-            unseen.discard(uid)
-            if change == "SYNCED":
-                yield from (_deleted(awaited.pop(each)) for each in unseen)
-            elif uid in awaited and read_status(manifest).finished:
-                del awaited[uid]
-                yield describe(manifest)
-            elif uid in awaited and change == "DELETED":
-                yield _deleted(awaited.pop(uid))
-            if not awaited:
-                return
-    left = sorted(job.name for job in awaited.values())
-    raise WaitTimeout(
-        f"{len(left)} of {len(jobs)} jobs had not finished after {timeout:g} s ({short_list(left, 5)}); "
-        "wait again, or allow more time"
-    )
+    def _wait_all(self, jobs: Sequence[JobInfo], timeout: float | None) -> Iterator[JobInfo]:
+        yield from (job for job in jobs if job.finished)
+        awaited = {job.uid: job for job in jobs if not job.finished}
+        if not awaited:
+            return
+        unseen = set(awaited)
+        with closing(self.backend.watch(jobs[0].namespace, None, timeout)) as changes:
+            for change, manifest in changes:
+                uid = manifest.get("metadata", {}).get("uid")
+                unseen.discard(uid)
+                if change == "SYNCED":
+                    yield from (_deleted(awaited.pop(each)) for each in unseen)
+                elif uid in awaited and read_status(manifest).finished:
+                    del awaited[uid]
+                    yield self._with_pods(manifest)
+                elif uid in awaited and change == "DELETED":
+                    yield _deleted(awaited.pop(uid))
+                if not awaited:
+                    return
+        left = sorted(job.name for job in awaited.values())
+        raise WaitTimeout(
+            f"{len(left)} of {len(jobs)} jobs had not finished after {timeout:g} s ({short_list(left, 5)}); "
+            "wait again, or allow more time"
+        )
 
 
 def _deleted(job: JobInfo) -> JobInfo:

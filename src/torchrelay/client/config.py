@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from torchrelay.client.backend import Backend
 from torchrelay.client.kubernetes.errors import translated_errors
-from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Config, find_config
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.validation import check_dns_label
@@ -37,19 +36,16 @@ def read_settings() -> ArenaSettings:
     return ArenaSettings(namespace, tuple(filter(None, secrets)))
 
 
-def local_requested() -> bool:
-    """Return whether TORCHRELAY_LOCAL asks for this machine."""
-    value = os.environ.get("TORCHRELAY_LOCAL", "")
-    if value.lower() not in _YES + _NO:
-        raise TorchrelayError(f"TORCHRELAY_LOCAL is {value!r}; set it to 1 for this machine, or unset it")
-    return value.lower() in _YES
-
-
 def find_cluster(
     local: bool | None, kubeconfig: str | Config | None, context: str | None, notify: Callable[[str], None]
 ) -> Config | None:
     """Return the cluster's configuration, or None for this machine. A broken kubeconfig is an error."""
-    if local or (local is None and local_requested()):
+    if local is None:
+        value = os.environ.get("TORCHRELAY_LOCAL", "")
+        if value.lower() not in _YES + _NO:
+            raise TorchrelayError(f"TORCHRELAY_LOCAL is {value!r}; set it to 1 for this machine, or unset it")
+        local = value.lower() in _YES or None
+    if local:
         return None
     with translated_errors():
         config = kubeconfig if isinstance(kubeconfig, Config) else find_config(kubeconfig, context)
@@ -60,7 +56,7 @@ def find_cluster(
     return config
 
 
-def create_local_backend(api_versions: Collection[str] = DIALECTS) -> Backend:
+def create_local_backend(api_versions: Collection[str]) -> Backend:
     if sys.platform == "win32":
         raise TorchrelayError("jobs cannot run on Windows itself; use WSL, or configure a cluster")
     from torchrelay.client.local.backend import LocalBackend

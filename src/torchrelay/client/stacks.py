@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from torchrelay.client.backend import PodApi
+from torchrelay.client.backend import Backend
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.dialects import registry
 from torchrelay.model.errors import TorchrelayError
@@ -40,7 +40,7 @@ class RankStack(Record, frozen=True):
         )
 
 
-def read_stacks(backend: PodApi, info: JobInfo, instances: list[Instance]) -> list[RankStack]:
+def read_stacks(backend: Backend, info: JobInfo, instances: list[Instance]) -> list[RankStack]:
     job = registry.to_job(info.manifest)
     if not job.supervised:
         raise TorchrelayError(

@@ -6,8 +6,7 @@ import shlex
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
@@ -18,8 +17,16 @@ from torchrelay.plan.local import PodLayout, lay_out
 _WANTED = 2048
 
 
-class LocalDisk:
-    """Answers the planner's questions about this machine's directories."""
+class Volumes(ExitStack):
+    """Maps a job's volumes to directories below its own, and answers the planner's questions about paths."""
+
+    def __init__(self, job_dir: JobDirectory) -> None:
+        super().__init__()
+        self._job_dir = job_dir
+
+    def layout(self, job: Job, replica: Replica, submission: Submission) -> PodLayout:
+        cwd = submission.caller.folder
+        return lay_out(job, replica, submission.files, root=self._root, cwd=cwd, disk=self)
 
     def exists(self, path: str) -> bool:
         return os.path.isdir(path)  # noqa: PTH112 (pathlib's raises for a directory that is out of reach)
@@ -28,24 +35,6 @@ class LocalDisk:
         """Return whether the directory can be written or created. A new one directly under `/` never can."""
         nearest = next(each for each in (Path(path), *Path(path).parents) if self.exists(str(each)))
         return nearest != nearest.parent and os.access(nearest, os.W_OK)
-
-
-class Volumes(ExitStack):
-    """Maps a job's volumes to directories below its own."""
-
-    def __init__(self, job_dir: JobDirectory) -> None:
-        super().__init__()
-        self._job_dir = job_dir
-
-    def layout(self, job: Job, replica: Replica, submission: Submission) -> PodLayout:
-        return lay_out(
-            job,
-            replica,
-            submission.files,
-            root=self._root,
-            cwd=submission.caller.folder,
-            disk=LocalDisk(),
-        )
 
     @cached_property
     def _root(self) -> str:
@@ -61,7 +50,7 @@ class Volumes(ExitStack):
         return str(link)
 
 
-def prepare_directories(layout: PodLayout, scratch: Path | None, output: str = "") -> None:
+def prepare_directories(layout: PodLayout, scratch: Path | None, output: str) -> None:
     """Create the directories and files that a pod needs before it starts."""
     if output.startswith("/"):
         Path(output).mkdir(parents=True, exist_ok=True)
@@ -99,16 +88,3 @@ def raise_descriptor_limit() -> None:
     if 0 <= soft < _WANTED:
         allowed = _WANTED if hard == resource.RLIM_INFINITY else min(hard, _WANTED)
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-
-
-class SpareDescriptor:
-    """Keeps one file descriptor back, so that a failure can be recorded when pods have used the rest."""
-
-    def __init__(self) -> None:
-        self._held = os.open(os.devnull, os.O_RDONLY)
-
-    @contextmanager
-    def released(self) -> Iterator[None]:
-        os.close(self._held)
-        yield
-        self._held = os.open(os.devnull, os.O_RDONLY)

@@ -9,9 +9,9 @@ from torchrelay.dialects import config_maps
 from torchrelay.dialects.expansion import expand
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.local.shim import ProcessSpec
-from torchrelay.local.store.jobs import Caller, JobDirectory
+from torchrelay.local.store.jobs import Caller, JobDirectory, Submission
 from torchrelay.model.job import Job, Replica
-from torchrelay.model.meta import Files, Manifest
+from torchrelay.model.meta import Manifest
 from torchrelay.plan import PlannerConfig
 from torchrelay.plan.local import PodLayout, containers_to_run, cores_per_pod, gpus_of
 from torchrelay.plan.render.common import LOOPBACK
@@ -21,15 +21,10 @@ from torchrelay.protocol.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SO
 
 
 def process_specs(
-    job: Job,
-    replica: Replica,
-    pod: Manifest,
-    caller: Caller,
-    layout: PodLayout,
-    output: str = "",
-    files: Files | None = None,
+    job: Job, replica: Replica, pod: Manifest, submission: Submission, layout: PodLayout
 ) -> dict[str, ProcessSpec]:
     """Return each container's process by the container's name, in the order to run them."""
+    caller = submission.caller
     inherited = _machine_defaults(job) | dict(os.environ)
     for name in (ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCES_VARIABLE):  # The caller may itself run in a job.
         inherited.pop(name, None)
@@ -38,7 +33,7 @@ def process_specs(
     specs = {}
     for container in containers_to_run(pod["spec"]):
         name = container["name"]
-        own = _own_variables(container, pod, {launch.OUTPUT_VARIABLE: output} if output else {}, files or {})
+        own = _own_variables(container, pod, submission)
         words = container["command"] + container.get("args", [])
         command = [layout.relocate(expand(word, own), name) for word in words]
         own = {key: layout.relocate(value, name) for key, value in own.items()}
@@ -50,7 +45,7 @@ def process_specs(
     return specs
 
 
-def under_agent(
+def with_runtime(
     spec: ProcessSpec,
     job: Job,
     replica: Replica,
@@ -59,7 +54,18 @@ def under_agent(
     config: PlannerConfig,
     job_dir: JobDirectory,
 ) -> ProcessSpec:
-    """Wrap the command in the agent. It runs from a bundle, as in a pod, so the job needs no torchrelay."""
+    """Add torchrelay's runtime to the training container: its Python hooks and, if supervised, the agent.
+
+    The hooks keep processes on loopback, and import the job's snapshot of its sources. Both run from a
+    bundle, as in a pod, so the job needs no torchrelay.
+    """
+    env = spec.env | ({SOURCES_VARIABLE: str(job_dir.sources)} if job_dir.sources.is_dir() else {})
+    if not job.supervised:  # No agent puts the bundle's hooks on the path.
+        file = job_dir.path / launch.BUNDLE_FILE
+        if not file.exists():
+            file.write_bytes(bundle.build())
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(file / "site"), env.get("PYTHONPATH")]))
+        return spec._replace(env=env)
     settings = agent_settings(
         job,
         config,
@@ -69,18 +75,7 @@ def under_agent(
     )
     agent = [sys.executable, str(job_dir.agent / launch.BUNDLE_FILE), "supervise", settings.as_argument()]
     ours = {launch.POD_UID_VARIABLE: pod["metadata"]["uid"], launch.SAVE_GRACE_VARIABLE: str(job.save_grace)}
-    return ProcessSpec([*agent, *spec.command], spec.env | ours, spec.cwd)
-
-
-def with_hooks(spec: ProcessSpec, job: Job, job_dir: JobDirectory) -> ProcessSpec:
-    """Make the command's Python processes stay on loopback, and import the job's snapshot of its sources."""
-    ours = {SOURCES_VARIABLE: str(job_dir.sources)} if job_dir.sources.is_dir() else {}
-    if not job.supervised:  # No agent puts the bundle's hooks on the path.
-        file = job_dir.path / launch.BUNDLE_FILE
-        if not file.exists():
-            file.write_bytes(bundle.build())
-        ours["PYTHONPATH"] = os.pathsep.join(filter(None, [str(file / "site"), spec.env.get("PYTHONPATH")]))
-    return spec._replace(env=spec.env | ours)
+    return ProcessSpec([*agent, *spec.command], env | ours, spec.cwd)
 
 
 def _machine_defaults(job: Job) -> dict[str, str]:
@@ -91,7 +86,8 @@ def _machine_defaults(job: Job) -> dict[str, str]:
     return defaults
 
 
-def _own_variables(container: Manifest, pod: Manifest, fixed: dict[str, str], files: Files) -> dict[str, str]:
+def _own_variables(container: Manifest, pod: Manifest, submission: Submission) -> dict[str, str]:
+    files, fixed = submission.files, {launch.OUTPUT_VARIABLE: submission.output} if submission.output else {}
     variables = config_maps.variables_from(container, files) | fixed
     for entry in (each for each in container.get("env", ()) if each["name"] not in fixed):
         source = entry.get("valueFrom", {})

@@ -23,7 +23,6 @@ from torchrelay.local.store.logs import LogWriter
 from torchrelay.model import pod as model
 from torchrelay.model.job import MAIN_CONTAINER, Job
 from torchrelay.model.meta import Manifest, Meta
-from torchrelay.model.pod import Deployment
 from torchrelay.plan.completion import backoff_seconds
 from torchrelay.plan.render.common import LOOPBACK, owned_metadata
 from torchrelay.protocol.launch import TERMINATION_FILE
@@ -132,9 +131,8 @@ class LocalPod:
             )
             self._report(name, restarts, running=model.Started(started_at=_now()))
             ended = await self._current.run()
-            SharedMemoryTracker(
-                self._job_dir.scratch(self._metadata.name)
-            ).remove_all()  # A killed agent has not.
+            # An agent that was killed has not done this itself.
+            SharedMemoryTracker(self._job_dir.scratch(self._metadata.name)).remove_all()
             reason = "Error" if ended.exit_code else "Completed"
             message = ended.detail or self._termination_log(name)
             ending = model.Terminated(
@@ -196,7 +194,7 @@ def _now() -> datetime:
     return datetime.now(timezone.utc).replace(microsecond=0)
 
 
-class TensorBoard:
+class TensorBoard(LocalPod):
     """A job's TensorBoard on loopback, as a pod that outlasts the training."""
 
     def __init__(
@@ -205,16 +203,10 @@ class TensorBoard:
         self._port = reserve_port()
         port = self._port.getsockname()[1]
         self.url = f"http://{LOOPBACK}:{port}"
-        # Its fast loader is a second server, which listens on a port of its own choosing.
-        command = [
-            "tensorboard",
-            f"--logdir={logdir}",
-            f"--host={LOOPBACK}",
-            f"--port={port}",
-            "--load_fast=false",
-        ]
+        command = ["tensorboard", f"--logdir={logdir}", f"--host={LOOPBACK}", f"--port={port}"]
+        command.append("--load_fast=false")  # That would be a second server, on a port of its own choosing.
         metadata = owned_metadata(job, job.tensorboard_name, {}) | {"uid": str(uuid.uuid4())}
-        self._pod = LocalPod(
+        super().__init__(
             {"metadata": metadata, "spec": {"restartPolicy": "Always"}},
             {MAIN_CONTAINER: ProcessSpec(command, dict(os.environ), str(job_dir.path))},
             grace_seconds=0,
@@ -224,18 +216,7 @@ class TensorBoard:
             on_change=on_change,
         )
 
-    @property
-    def alive(self) -> bool:
-        """Whether its pod exists.
-
-        One that could not start counts too, so that it is not created again and again.
-        """
-        return not self._pod.gone
-
-    def observe(self) -> Deployment:
-        return Deployment(metadata=self._pod.observe().metadata)
-
-    def stop(self) -> None:
-        if not self.observe().metadata.deleting:
-            self._pod.delete()
+    def delete(self) -> None:
+        if not self._metadata.deleting:
+            super().delete()
             self._port.close()

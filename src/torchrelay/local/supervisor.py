@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator, new_credential
 from torchrelay.dialects import registry
-from torchrelay.local.host import SpareDescriptor, Volumes, prepare_directories, reserve_port
-from torchrelay.local.launch import process_specs, under_agent, with_hooks
+from torchrelay.local.host import Volumes, prepare_directories, reserve_port
+from torchrelay.local.launch import process_specs, with_runtime
 from torchrelay.local.pod import LocalPod, TensorBoard
 from torchrelay.local.store import disk, logs
 from torchrelay.local.store.jobs import (
@@ -28,6 +28,7 @@ from torchrelay.local.store.jobs import (
     stop_requests,
 )
 from torchrelay.model.job import MAIN_CONTAINER, Job, Replica
+from torchrelay.model.pod import Deployment
 from torchrelay.model.status import Event
 from torchrelay.plan.local import MAX_PROCESSES
 from torchrelay.plan.render import render_pod
@@ -108,11 +109,13 @@ class JobSupervisor:
         self.changed.set()
 
     async def run(self) -> None:
-        spare = SpareDescriptor()
+        # One file descriptor is kept back, so that a failure can be recorded when pods have used the rest.
+        spare = os.open(os.devnull, os.O_RDONLY)
         while True:
             self.changed.clear()
-            with spare.released():
-                wake_at = self._step(datetime.now(timezone.utc))
+            os.close(spare)
+            wake_at = self._step(datetime.now(timezone.utc))
+            spare = os.open(os.devnull, os.O_RDONLY)
             # A result waits for room on the disk, but a stop does not: `delete` may be what makes the room.
             is_over = self._stored.status.finished or (self._stop and not self._has_processes)
             if is_over and not self._tensorboard and not self.changed.is_set():
@@ -130,7 +133,7 @@ class JobSupervisor:
     def _step(self, now: datetime) -> datetime | None:
         submission = self._job_dir.submission()
         self._pods = {name: pod for name, pod in self._pods.items() if not pod.gone}
-        if self._tensorboard and not self._tensorboard.alive:
+        if self._tensorboard and self._tensorboard.gone:  # Until then, one that cannot start is not retried.
             self._tensorboard = None
         job = replace(registry.to_job(submission.manifest), status=self._status)
         if submission.stop and not (self._stop and self._stop.at_once):
@@ -177,7 +180,7 @@ class JobSupervisor:
             )
         return plan.Observed(
             pods,
-            tensorboard=self._tensorboard.observe() if self._tensorboard else None,
+            tensorboard=self._tensorboard and Deployment(metadata=self._tensorboard.observe().metadata),
             agents=self._coordinator.contacts(uid),
             departed=self._coordinator.departed(uid),
             listening_since=self._coordinator.listening_since(uid),
@@ -203,7 +206,7 @@ class JobSupervisor:
 
     def _stop_tensorboard(self) -> None:
         if self._tensorboard:
-            self._tensorboard.stop()
+            self._tensorboard.delete()
 
     def _create_credential(self) -> None:
         self._credential, files = new_credential()
@@ -213,16 +216,16 @@ class JobSupervisor:
         self.changed.set()
 
     def _create_pod(self, job: Job, replica: Replica, name: str, submission: Submission) -> None:
-        manifest, caller = render_pod(job, replica, self._config, name), submission.caller
+        manifest = render_pod(job, replica, self._config, name)
         manifest["metadata"]["uid"] = str(uuid.uuid4())
         layout = self._volumes.layout(job, replica, submission)
-        specs = process_specs(job, replica, manifest, caller, layout, submission.output, submission.files)
+        specs = process_specs(job, replica, manifest, submission, layout)
         main = specs[MAIN_CONTAINER]
-        specs[MAIN_CONTAINER] = with_hooks(main, job, self._job_dir)
+        specs[MAIN_CONTAINER] = with_runtime(
+            main, job, replica, manifest, submission.caller, self._config, self._job_dir
+        )
+        scratch = self._job_dir.scratch(name) if job.supervised else None
         if job.supervised:
-            specs[MAIN_CONTAINER] = under_agent(
-                specs[MAIN_CONTAINER], job, replica, manifest, caller, self._config, self._job_dir
-            )
             # As on a cluster, a new pod has a new log.
             logs.remove(self._job_dir.log(name, MAIN_CONTAINER))
         self._pods[name] = LocalPod(
@@ -233,12 +236,7 @@ class JobSupervisor:
             job_dir=self._job_dir,
             lock=self._lock,
             on_change=self.changed.set,
-            prepare=partial(
-                prepare_directories,
-                layout,
-                self._job_dir.scratch(name) if job.supervised else None,
-                submission.output,
-            ),
+            prepare=partial(prepare_directories, layout, scratch, submission.output),
         )
         self._pods_made[name] += 1
         own = {key: value for key, value in main.env.items() if os.environ.get(key) != value}
@@ -256,13 +254,9 @@ class JobSupervisor:
             tensorboard_url=self._tensorboard.url if self._tensorboard else "",
             supervisor_pid=os.getpid(),
         )
-        try:
+        self._is_recorded = False
+        with disk.ignore_no_space():
             if state != self._stored:
                 self._job_dir.write_state(state)
-        except OSError as error:
-            if not disk.is_no_space(error):
-                raise
-            self._is_recorded = False
-            return
-        self._stored, self._is_recorded = state, True
-        self._job_dir.reserve.refill()
+            self._stored, self._is_recorded = state, True
+            self._job_dir.reserve.refill()

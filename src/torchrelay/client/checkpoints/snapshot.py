@@ -1,8 +1,6 @@
 """Read the names, sizes and records of the checkpoints under a directory or URL, in one pass."""
 
 import posixpath
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -129,13 +127,9 @@ def read_here(location: str, depth: int) -> FileTree:
     if "://" in location:
         with translated_driver_errors(location, "list"):
             return FileTree(location, _read_url(location, depth))
-    done = subprocess.run(
-        sending.python_command(sys.executable, location, script(depth)), capture_output=True
-    )
-    sending.check_result(
-        sending.CommandResult(done.returncode, done.stderr.decode(errors="replace")), location, print
-    )
-    return decode(location, done.stdout)
+    output = bytearray()
+    sending.run_here(location, script(depth), print, output.extend)
+    return decode(location, bytes(output))
 
 
 def _read_url(url: str, depth: int) -> dict[str, FileStat]:

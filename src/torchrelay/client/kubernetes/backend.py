@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 
 import msgspec
 
@@ -20,7 +19,7 @@ from torchrelay.kube import Api, ApiError, Config, KubeError
 from torchrelay.kube.resources import EVENTS, MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
 from torchrelay.model.errors import InvalidJob, JobExists, JobNotFound
 from torchrelay.model.job import MAIN_CONTAINER, Job, Role
-from torchrelay.model.meta import Files, Manifest, Meta
+from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.pod import Pod
 
 _UNDO_SECONDS = 5
@@ -35,7 +34,7 @@ class KubernetesBackend:
         arena_namespace: str,
         *,
         isolate_users: bool,
-        api_versions: Collection[str] = DIALECTS,
+        api_versions: Collection[str],
         notify: Callable[[str], None],
     ) -> None:
         self.api = Api(config, notify=notify)
@@ -101,18 +100,11 @@ class KubernetesBackend:
         return created
 
     def patch(self, namespace: str, name: str, patch: Manifest, *, dry_run: bool = False) -> Manifest:
-        send = partial(
-            self.api.request, "PATCH", params=_write_params(dry_run), body=patch, content_type=MERGE_PATCH
-        )
         with translated_errors(namespace, name):
             # Of the job that was read: a refusal to change it is no sign that it is of the other kind.
             kind = self._resources.last_resource(namespace, name)
-            patched: Manifest = (
-                send(kind.path(namespace, name))
-                if kind
-                else self._resources.request_job(namespace, name, send)
-            )
-        return patched
+            options = {"params": _write_params(dry_run), "body": patch, "content_type": MERGE_PATCH}
+            return self._resources.request("PATCH", namespace, name, kind, **options)
 
     def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
         with translated_errors(namespace, name):
@@ -122,35 +114,25 @@ class KubernetesBackend:
                 uid = job["metadata"]["uid"]
             # Also when the job is gone: Arena refuses its name for as long as its record is there.
             arena.delete_objects(self.api, namespace, name)
-            send = partial(self.api.request, "DELETE", body=delete_options(uid))
-            status: Manifest = (
-                send(job_resource(job).path(namespace, name))
-                if job
-                else self._resources.request_job(namespace, name, send)
-            )
-        return status
+            kind = job_resource(job) if job else None
+            return self._resources.request("DELETE", namespace, name, kind, body=delete_options(uid))
 
     def get(self, namespace: str, name: str) -> Manifest:
         with translated_errors(namespace, name):
-            visible = self._visible(
-                [self._resources.request_job(namespace, name, partial(self.api.request, "GET"))]
-            )
+            visible = self._visible([self._resources.request("GET", namespace, name)])
         if not visible:
             raise JobNotFound(namespace, name)
         return visible[0]
 
     def jobs(self, namespace: str | None, selector: str = "") -> list[Manifest]:
         with translated_errors():
-            return self._visible(
-                self._resources.items(namespace, {"labelSelector": selector} if selector else None)
-            )
+            return self._visible(self._resources.items(namespace, selector))
 
     def watch(
         self, namespace: str, name: str | None, timeout: float | None
     ) -> Generator[tuple[str, Manifest], None, None]:
-        params = {"fieldSelector": f"metadata.name={name}"} if name else {}
         with translated_errors():
-            yield from self._resources.watch(namespace, name, params, timeout)
+            yield from self._resources.watch(namespace, name, timeout)
 
     def pods(self, namespace: str | None, job_name: str | None) -> list[Pod]:
         # KubeDL labels its pods as the older Kubeflow operator did.
@@ -214,9 +196,16 @@ class KubernetesBackend:
         with translated_errors():
             send_files(self.api, outline(job.manifest), instance, path, notify, write, script)
 
-    def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
+    def events(self, job: JobInfo) -> list[SeenEvent]:
+        """Return the events of a job and its pods, in two requests however many pods there are."""
+        ours = {job.uid, *(each.pod.metadata.uid for each in job.instances)}
         with translated_errors():
-            return read_events(self.api, job, pods)
+            return [
+                to_seen_event(event)
+                for selector in (f"involvedObject.uid={job.uid}", "involvedObject.kind=Pod")
+                for event in self.api.items(EVENTS.path(job.namespace), params={"fieldSelector": selector})
+                if event["involvedObject"].get("uid") in ours
+            ]
 
     def tensorboards(self, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
         with translated_errors():
@@ -253,17 +242,6 @@ def _write_params(dry_run: bool) -> dict[str, str]:
     Validation is strict, or another operator's CRD would drop fields silently.
     """
     return {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
-
-
-def read_events(api: Api, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
-    """Return the events of a job and its pods, in two requests however many pods there are."""
-    ours = {job.uid, *(pod.metadata.uid for pod in pods)}
-    return [
-        to_seen_event(event)
-        for selector in (f"involvedObject.uid={job.uid}", "involvedObject.kind=Pod")
-        for event in api.items(EVENTS.path(job.namespace), params={"fieldSelector": selector})
-        if event["involvedObject"].get("uid") in ours
-    ]
 
 
 def to_seen_event(event: Manifest) -> SeenEvent:

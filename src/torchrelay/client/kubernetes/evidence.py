@@ -47,19 +47,11 @@ class ClusterEvidence:
 
         It is limited in bytes too: a progress bar is one long line.
         """
-        params = {
-            "container": container,
-            "tailLines": lines,
-            "limitBytes": _MAX_LOG_BYTES,
-            "timestamps": True,
-        }
-        chunks = self._api.stream(
-            PODS.path(self._job.namespace, pod.name, "log"),
-            params={key: str(value) for key, value in params.items()},
-            timeout=_TIMEOUT_SECONDS,
-        )
+        limits = {"tailLines": str(lines), "limitBytes": str(_MAX_LOG_BYTES)}
+        params = {"container": container, "timestamps": "True", **limits}
+        path = PODS.path(self._job.namespace, pod.name, "log")
         try:
-            return b"".join(chunks)
+            return b"".join(self._api.stream(path, params=params, timeout=_TIMEOUT_SECONDS))
         except KubeError as error:
             if not (isinstance(error, ApiError) and error.status in (400, 404)):  # Not started, or gone.
                 self.unread.append("logs")
@@ -101,7 +93,7 @@ class ClusterEvidence:
         job = self._job
         selector = as_selector(DIALECTS[job.api_version].job_labels(job.name))
         return tuple(
-            _ticket(resource, each)
+            _queue_entry(resource, each)
             for resource in _POD_GROUPS
             for each in self._items("", resource.path(job.namespace), labelSelector=selector)
             if any(owner["uid"] == job.metadata.uid for owner in each["metadata"].get("ownerReferences", ()))
@@ -112,7 +104,7 @@ class ClusterEvidence:
         for resource in WORKLOADS:
             path = resource.path(self._job.namespace)
             if found := self._items("workloads" if expected else "", path, labelSelector=selector):
-                return _ticket(resource, found[-1])
+                return _queue_entry(resource, found[-1])
         return None
 
     def lease(self, *homes: str) -> OperatorLease | None:
@@ -163,7 +155,7 @@ def _node(node: Manifest) -> ObservedNode:
     )
 
 
-def _ticket(resource: Resource, stored: Manifest) -> QueueEntry:
+def _queue_entry(resource: Resource, stored: Manifest) -> QueueEntry:
     spec, status = stored.get("spec", {}), stored.get("status", {})
     return QueueEntry(
         resource=f"{resource.plural}.{resource.api_version.partition('/')[0]}",
@@ -173,12 +165,7 @@ def _ticket(resource: Resource, stored: Manifest) -> QueueEntry:
         phase=status.get("phase", ""),
         is_active=is_active(stored),
         conditions=tuple(
-            PodCondition(
-                type=each.get("type", ""),
-                status=each.get("status", ""),
-                reason=each.get("reason", ""),
-                message=each.get("message", ""),
-            )
+            PodCondition(**{key: each.get(key, "") for key in ("type", "status", "reason", "message")})
             for each in status.get("conditions") or ()
         ),
     )

@@ -3,7 +3,7 @@
 import posixpath
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
@@ -44,15 +44,20 @@ def send_files(
         raise NotFound(f"job {job.name} is invalid, and has no files")
     roles = {each.name: each.role for each in job.replicas()}
     role = roles.get(instance.replica if instance else "", job.chief.role)
-    if instance and instance.is_running:
-        result = _try_commands(api, instance.pod, instance.container, role, path, write, script)
-    else:
-        path = posixpath.normpath(posixpath.join(role.main_container.get("workingDir", ""), path))
-        with _running(api, render_reader(job, role, path, instance.node if instance else ""), notify) as pod:
-            result = _try_commands(api, pod, _READER, role, path, write, script)
-    if script and sending.did_not_start(result):
+    with ExitStack() as cleanup:
+        if instance and instance.is_running:
+            pod, container = instance.pod, instance.container
+        else:
+            path = posixpath.normpath(posixpath.join(role.main_container.get("workingDir", ""), path))
+            reader = render_reader(job, role, path, instance.node if instance else "")
+            pod, container = cleanup.enter_context(_running(api, reader, notify)), _READER
+        for command in sending.commands(_program(role), path, script):
+            code, errors = stream_output(api.config, pod, container, command, write)
+            if code not in sending.CANNOT_START:
+                break
+    if script and code in sending.CANNOT_START:
         raise ClusterError(f"the job's image has no Python on its PATH, so {path} cannot be listed; use 'cp'")
-    sending.check_result(result, path, notify)
+    sending.check_result(code, errors, path, notify)
 
 
 def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
@@ -136,16 +141,6 @@ def _running(api: Api, manifest: Manifest, notify: Callable[[str], None]) -> Ite
     finally:
         with suppress(KubeError):
             delete_if_there(api, PODS.path(namespace, name))
-
-
-def _try_commands(
-    api: Api, pod: Pod, container: str, role: Role, path: str, write: Write, script: str
-) -> sending.CommandResult:
-    for command in sending.commands(_program(role), path, script):
-        result = sending.CommandResult(*stream_output(api.config, pod, container, command, write))
-        if not sending.did_not_start(result):
-            break
-    return result
 
 
 def _program(role: Role) -> str:

@@ -5,7 +5,8 @@ import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from torchrelay.client.info import TENSORBOARD_PORT
+from torchrelay.client.info import FORWARDED_TENSORBOARD, TENSORBOARD_PORT, JobInfo
+from torchrelay.dialects.registry import outline
 from torchrelay.kube import Api, ApiError, KubeError
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.port_forward import forward
@@ -19,9 +20,10 @@ _LOOPBACK = "127.0.0.1"
 
 
 def serve_tensorboard(
-    api: Api, job: Job, port: int | None, on_ready: Callable[[int], None], notify: Callable[[str], None]
+    api: Api, info: JobInfo, port: int | None, on_ready: Callable[[str], None], notify: Callable[[str], None]
 ) -> None:
     """Serve until interrupted. With no `port`, take TensorBoard's own, or any if that is in use."""
+    job, url_path = outline(info.manifest), info.tensorboard.removeprefix(FORWARDED_TENSORBOARD)
     path = _forwarding_path(api, job)
     reported: set[str] = set()
 
@@ -44,7 +46,7 @@ def serve_tensorboard(
     async def serve(listener: socket.socket) -> None:
         async with AsyncApi(api.config) as connections:
             await asyncio.start_server(lambda *streams: carry(connections, *streams), sock=listener)
-            on_ready(listener.getsockname()[1])
+            on_ready(f"http://localhost:{listener.getsockname()[1]}{url_path}")
             await asyncio.Event().wait()
 
     with _listen(port) as listener:

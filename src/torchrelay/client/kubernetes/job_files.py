@@ -31,7 +31,7 @@ def render(job: Manifest, files: Files) -> list[Manifest]:
             "kind": "Secret" if name in secrets else "ConfigMap",
             "metadata": {"name": name, **metadata},
             "immutable": True,
-            **(_secret_data(contents) if name in secrets else _config_map_data(contents)),
+            **_data_fields(contents, is_secret=name in secrets),
         }
         for name, contents in files.items()
     ]
@@ -58,7 +58,7 @@ def prepare_create(api: Api, job: Manifest, files: Files) -> None:
             delete_if_there(api, path, uid=existing["metadata"]["uid"])
         api.request("POST", resource.path(namespace), params={"dryRun": "All"}, body=rendered)
 
-    _for_each(clear_for, render_for_dry_run(job, files), at_once=_are_large(files))
+    _for_each(clear_for, render_for_dry_run(job, files), files)
 
 
 def render_for_dry_run(job: Manifest, files: Files) -> list[Manifest]:
@@ -69,15 +69,15 @@ def render_for_dry_run(job: Manifest, files: Files) -> list[Manifest]:
 def create(api: Api, job: Manifest, files: Files) -> None:
     """Create the files, large ones in parallel, as a kubelet backs off while one is missing."""
     namespace = job["metadata"]["namespace"]
-    _for_each(
-        lambda each: api.request("POST", resource_of(each).path(namespace), body=each),
-        render(job, files),
-        at_once=_are_large(files),
-    )
+
+    def send(rendered: Manifest) -> None:
+        api.request("POST", resource_of(rendered).path(namespace), body=rendered)
+
+    _for_each(send, render(job, files), files)
 
 
-def _for_each(send: Callable[[Manifest], object], objects: list[Manifest], *, at_once: bool) -> None:
-    if not at_once:
+def _for_each(send: Callable[[Manifest], object], objects: list[Manifest], files: Files) -> None:
+    if len(files) < 2 or sum(map(_size, files.values())) <= _LARGE_BYTES:
         for each in objects:
             send(each)
         return
@@ -92,10 +92,6 @@ def _for_each(send: Callable[[Manifest], object], objects: list[Manifest], *, at
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _are_large(files: Files) -> bool:
-    return len(files) > 1 and sum(map(_size, files.values())) > _LARGE_BYTES
-
-
 def _size(contents: dict[str, bytes]) -> int:
     return sum(map(len, contents.values()))
 
@@ -108,12 +104,10 @@ def _mounted_secrets(job: Manifest) -> Iterator[str]:
                 yield source.get("secret", {}).get("name", "")
 
 
-def _secret_data(files: dict[str, bytes]) -> Manifest:
-    return {"data": {key: b64encode(content).decode() for key, content in files.items()}}
-
-
-def _config_map_data(files: dict[str, bytes]) -> Manifest:
-    """Return a ConfigMap's fields: `data` for text, which kubectl shows, and `binaryData` for the rest."""
+def _data_fields(files: dict[str, bytes], *, is_secret: bool) -> Manifest:
+    """Return an object's data. A ConfigMap has `data` for text, which kubectl shows, and `binaryData`."""
+    if is_secret:
+        return {"data": {key: b64encode(content).decode() for key, content in files.items()}}
     fields: Manifest = {}
     for key, content in files.items():
         try:

@@ -1,10 +1,10 @@
 """Treat Kubeflow's and KubeDL's PyTorchJobs as one resource. One that is missing or forbidden is empty."""
 
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import takewhile
-from typing import TypeVar
+from typing import Any
 
 from torchrelay.client.kubernetes.errors import get_optional
 from torchrelay.client.streams import interleave
@@ -12,7 +12,6 @@ from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Api, ApiError, Resource
 from torchrelay.model.meta import Manifest
 
-T = TypeVar("T")
 WatchEvent = tuple[str, Manifest]
 
 JOB_RESOURCES = {api_version: Resource(api_version, names.PLURAL) for api_version, names in DIALECTS.items()}
@@ -28,12 +27,16 @@ class JobResources:
         self._resources = [JOB_RESOURCES[each] for each in api_versions]
         self._last_found: dict[tuple[str, str], Resource] = {}
 
-    def request_job(self, namespace: str, name: str, request: Callable[[str], T]) -> T:
-        """Call `request` with the job's path in each resource, until one has the job."""
+    def request(
+        self, method: str, namespace: str, name: str, only: Resource | None = None, **options: Any
+    ) -> Manifest:
+        """Send a request for the job to `only` that resource, or else to each in turn until one has it."""
+        if only:
+            return dict(self._api.request(method, only.path(namespace, name), **options))
         errors_by_kind: dict[Resource, ApiError] = {}
         for kind in self._in_lookup_order(namespace, name):
             try:
-                answer = request(kind.path(namespace, name))
+                answer: Manifest = self._api.request(method, kind.path(namespace, name), **options)
             except ApiError as error:
                 errors_by_kind[kind] = _require_403_or_404(error)
             else:
@@ -49,11 +52,12 @@ class JobResources:
         """Return the resource in which the name was last found."""
         return self._last_found.get((namespace, name))
 
-    def items(self, namespace: str | None, params: dict[str, str] | None = None) -> list[Manifest]:
+    def items(self, namespace: str | None, selector: str) -> list[Manifest]:
         """List the resources one after the other.
 
         A second connection's handshake would cost more than it saves.
         """
+        params = {"labelSelector": selector} if selector else None
         found: list[Manifest] = []
         errors_by_kind: dict[Resource, ApiError] = {}
         for kind in self._resources:
@@ -66,12 +70,13 @@ class JobResources:
         return found
 
     def watch(
-        self, namespace: str, name: str | None, params: dict[str, str], timeout: float | None
+        self, namespace: str, name: str | None, timeout: float | None
     ) -> Generator[WatchEvent, None, None]:
         """Watch all the resources, as `Api.watch` does one.
 
         Once `name` is found, only its resource is watched.
         """
+        params = {"fieldSelector": f"metadata.name={name}"} if name else {}
         errors_by_kind: dict[Resource, ApiError] = {}
         watches: list[Iterator[WatchEvent]] = []
         ended = threading.Event()

@@ -3,31 +3,41 @@
 import getpass
 import math
 import os
+import posixpath
 import socket
+import subprocess
+import sys
 import time
 import uuid
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
 from torchrelay.client.backend import GpuUser, LogOptions, NodeInfo, SeenEvent, Write, identity
-from torchrelay.client.info import BROKEN_REASON, Instance, JobInfo, declared_variables, describe_all
+from torchrelay.client.info import (
+    BROKEN_REASON,
+    Instance,
+    JobInfo,
+    declared_output,
+    describe_all,
+)
 from torchrelay.client.local import supervisors
 from torchrelay.client.local.caller import (
     check,
     choose_output,
     describe_caller,
-    first_unwritable,
     holds_files,
+    search_path,
 )
-from torchrelay.client.local.pod_access import ask_agent, attach, read_log, send_files
 from torchrelay.client.local.sources import take_snapshot
 from torchrelay.client.local.supervisors import read_submission
+from torchrelay.client.logs.lines import format_stamp
+from torchrelay.client.transfer import sending
 from torchrelay.dialects import kubeflow, registry
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.local.store import disk
+from torchrelay.local.store import disk, logs
 from torchrelay.local.store.jobs import (
     FORMAT,
     DamagedJob,
@@ -39,13 +49,13 @@ from torchrelay.local.store.jobs import (
 )
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.job import Job, Role, is_within
-from torchrelay.model.meta import Files, Manifest, Meta
+from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.pod import Pod
 from torchrelay.plan.lifecycle import expires_at
 from torchrelay.plan.local import check_runnable
 from torchrelay.plan.render.common import LOOPBACK
-from torchrelay.protocol.variables import FRESH_VARIABLE, RESUME_FROM_VARIABLE
+from torchrelay.protocol.launch import BUNDLE_FILE
 
 
 class LocalBackend:
@@ -60,22 +70,7 @@ class LocalBackend:
         self._lifelines: list[int] = []
 
     def check(self, job: Job, files: Files) -> list[str]:
-        caller = describe_caller()
-        notes, output = check(job, files, caller), choose_output(job, caller, self._store)
-        if "://" not in output and (blocker := first_unwritable(output)):
-            is_default = is_within(output, str(self._store.home))
-            fix = "set TORCHRELAY_HOME to another directory" if is_default else "choose another"
-            raise InvalidJob(
-                "",
-                f"its output {output} cannot be made, as {blocker} is not a writable directory; {fix}",
-            )
-        is_explicit = any(map(declared_variables(job).get, (FRESH_VARIABLE, RESUME_FROM_VARIABLE)))
-        if holds_files(output) and not (is_explicit or self._store.job_dirs(job.namespace, job.name)):
-            notes.append(
-                f"its output {output} is not empty, so training may resume; to start anew, use another name, "
-                "or --fresh if the script has a Session or a callback"
-            )
-        return notes
+        return check(job, files, self._store)
 
     def create(
         self, manifest: Manifest, files: Files | None = None, *, attached: bool = False, dry_run: bool = False
@@ -147,29 +142,21 @@ class LocalBackend:
             self._open(namespace, name)
         with self._locked():
             job_dir = self._store.find(namespace, name)
-            if (
-                uid not in (None, str(job_dir.path))
-                and read_submission(job_dir).manifest["metadata"]["uid"] != uid
-            ):
+            if uid not in (None, str(job_dir.path)) and supervisors.uid_of(job_dir) != uid:
                 raise JobNotFound(namespace, name)
             deletion = supervisors.PendingDeletion(job_dir)
-        with closing(deletion):
+        with deletion.lock:
             deletion.wait()
             with self._locked():
                 # Meanwhile someone else may have deleted the job, and made another of its name.
-                if deletion.is_same_job():
+                if job_dir.has_lock(deletion.lock):
                     self._store.remove(job_dir)
         names = DIALECTS[deletion.api_version]
-        details = {"name": name, "group": names.GROUP, "kind": names.PLURAL, "uid": deletion.uid}
-        kept = {"message": f"its output stays in {deletion.output}"} if holds_files(deletion.output) else {}
-        return {
-            "apiVersion": "v1",
-            "kind": "Status",
-            "metadata": {},
-            "status": "Success",
-            "details": details,
-            **kept,
-        }
+        status: Manifest = {"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Success"}
+        status["details"] = {"name": name, "group": names.GROUP, "kind": names.PLURAL, "uid": deletion.uid}
+        if holds_files(deletion.output):
+            status["message"] = f"its output stays in {deletion.output}"
+        return status
 
     def get(self, namespace: str, name: str) -> Manifest:
         with self._disk_errors():
@@ -199,15 +186,43 @@ class LocalBackend:
         return [pod for _, state in self._states(namespace, job_name) for pod in state.pods]
 
     def read_log(self, pod: Pod, container: str, options: LogOptions) -> Generator[bytes, None, None]:
-        with self._disk_errors():
-            yield from read_log(self._job_dir_of(pod), pod, container, options)
+        def more_may_come() -> bool:
+            try:
+                pods = job_dir.state().pods if options.follow and job_dir.has_processes() else ()
+            except JobNotFound:
+                return False
+            return any(each.name == pod.name and not (each.ended or each.exit_of(container)) for each in pods)
+
+        since, starts_line = options.since.timestamp() if options.since else 0, True
+        with self._disk_errors(), suppress(FileNotFoundError):  # The log has just been replaced.
+            job_dir = self._job_dir_of(pod)
+            log = job_dir.log(pod.name, container)
+            for chunk in logs.read(log, tail=options.tail, since=since, more_may_come=more_may_come):
+                yield _stamped(chunk, starts_line=starts_line) if options.timestamps else chunk.text
+                starts_line = chunk.text.endswith(b"\n")
 
     def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
         job_dir = self._job_dir_of(pod)
-        return attach(job_dir.state().shells[pod.name], job_dir.submission().caller, command)
+        shell = job_dir.state().shells[pod.name]
+        env = os.environ | {"PATH": search_path(job_dir.submission().caller)} | shell.env
+        try:
+            process = subprocess.Popen(command, cwd=shell.folder, env=env)
+        except OSError as error:
+            raise TorchrelayError(
+                f"cannot start {command[0]!r} ({error.strerror}); check its name"
+            ) from error
+        while process.returncode is None:
+            with suppress(KeyboardInterrupt):  # Ctrl-C reaches the command too, and is its own to answer.
+                process.wait()
+        return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
     def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
-        return ask_agent(self._job_dir_of(pod), pod.name, verb, *arguments)
+        job_dir = self._job_dir_of(pod)
+        agent, scratch = job_dir.agent / BUNDLE_FILE, job_dir.scratch(pod.name)
+        done = subprocess.run([sys.executable, agent, verb, scratch, *arguments], capture_output=True)
+        if done.returncode:
+            raise TorchrelayError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+        return done.stdout
 
     def evict(self, pod: Pod) -> None:
         with self._locked():
@@ -235,9 +250,16 @@ class LocalBackend:
         script: str = "",
     ) -> None:
         job_dir = self._store.find(job.namespace, job.name)
-        send_files(job_dir, instance.name if instance else job.chief_name, path, notify, write, script)
+        submission = job_dir.submission()
+        shell = job_dir.state().shells.get(instance.name if instance else job.chief_name)
+        # The output's path on a cluster maps to its path on this machine.
+        declared = declared_output(registry.outline(submission.manifest))
+        if declared.startswith("/") and submission.output and is_within(path, declared):
+            path = submission.output + path.removeprefix(posixpath.normpath(declared))
+        path = posixpath.join(shell.folder if shell else submission.caller.folder, path)
+        sending.run_here(path, script, notify, write)
 
-    def events(self, job: Meta, pods: Sequence[Pod]) -> list[SeenEvent]:
+    def events(self, job: JobInfo) -> list[SeenEvent]:
         source = f"{kubeflow.KIND.lower()}/{job.name}"
         return [
             SeenEvent(
@@ -298,12 +320,10 @@ class LocalBackend:
         """Return the job's directory, after recording a dead supervisor and applying an expired TTL."""
         with self._disk_errors():
             job_dir = self._store.find(namespace, name)
-            if len(self._api_versions) < len(DIALECTS) and _api_version(job_dir) not in self._api_versions:
+            is_filtered = len(self._api_versions) < len(DIALECTS)
+            if is_filtered and read_submission(job_dir).manifest["apiVersion"] not in self._api_versions:
                 raise JobNotFound(namespace, name)
-            if supervisors.is_abandoned(job_dir):
-                with self._store.locked():
-                    if supervisors.is_abandoned(job_dir):
-                        supervisors.record_abandoned(job_dir)
+            supervisors.record_if_abandoned(job_dir, self._store)
             if expire and _has_expired(job_dir):
                 with self._store.locked():
                     self._expire(job_dir)
@@ -351,10 +371,6 @@ def _manifest_of(job_dir: JobDirectory) -> Manifest:
     return manifest | {"status": registry.write_status(supervisors.current_state(job_dir).status)}
 
 
-def _api_version(job_dir: JobDirectory) -> str:
-    return str(read_submission(job_dir).manifest["apiVersion"])
-
-
 def _placeholder(job_dir: JobDirectory, problem: str) -> Manifest:
     """Return a manifest for a damaged job, so that it is listed and can be deleted."""
     condition = {"type": "Failed", "status": "True", "reason": BROKEN_REASON, "message": problem}
@@ -372,3 +388,8 @@ def _has_expired(job_dir: JobDirectory) -> bool:
         return False
     expiry = expires_at(replace(registry.to_job(read_submission(job_dir).manifest), status=status))
     return expiry is not None and expiry <= datetime.now(timezone.utc)
+
+
+def _stamped(chunk: logs.LogChunk, *, starts_line: bool) -> bytes:
+    stamp = format_stamp(datetime.fromtimestamp(chunk.time, timezone.utc))
+    return stamp * starts_line + chunk.text[:-1].replace(b"\n", b"\n" + stamp) + chunk.text[-1:]

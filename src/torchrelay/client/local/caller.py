@@ -7,14 +7,14 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from torchrelay.client.info import declared_output, mount_of
+from torchrelay.client.info import declared_output, declared_variables, mount_of
 from torchrelay.jobspec.arena import SYNC_CONTAINER, SYNC_VOLUME
 from torchrelay.local.store.jobs import Caller, JobStore
 from torchrelay.model.errors import InvalidJob, TorchrelayError
-from torchrelay.model.job import Job
+from torchrelay.model.job import Job, is_within
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.plan.local import check_runnable, containers_to_run, unused_fields
-from torchrelay.protocol.variables import OUTPUT_VARIABLE
+from torchrelay.protocol.variables import FRESH_VARIABLE, OUTPUT_VARIABLE, RESUME_FROM_VARIABLE
 
 
 def describe_caller() -> Caller:
@@ -74,12 +74,6 @@ def holds_files(output: str) -> bool:
         return False
 
 
-def first_unwritable(output: str) -> Path | None:
-    """Return the path that keeps the output directory from being created or written, if any."""
-    nearest = next(each for each in (Path(output), *Path(output).parents) if os.path.lexists(each))
-    return None if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK) else nearest  # noqa: PTH112
-
-
 def _is_on_missing_volume(job: Job, path: str) -> bool:
     if not (found := mount_of(job.chief.role, path)):
         return False
@@ -88,8 +82,9 @@ def _is_on_missing_volume(job: Job, path: str) -> bool:
     return "persistentVolumeClaim" in volume or not os.path.isdir(root)  # noqa: PTH112
 
 
-def check(job: Job, files: Files, caller: Caller) -> list[str]:
+def check(job: Job, files: Files, store: JobStore) -> list[str]:
     """Return warnings about the job, or raise InvalidJob if it cannot run on this machine."""
+    caller = describe_caller()
     check_runnable(job, caller.gpus, os.cpu_count() or 1)
     path = search_path(caller)
     for role in job.roles.values():
@@ -102,16 +97,29 @@ def check(job: Job, files: Files, caller: Caller) -> list[str]:
     if job.logdir and not shutil.which("tensorboard", path=path):
         raise InvalidJob("", "no program 'tensorboard' is on PATH; run 'pip install tensorboard'")
 
+    output = choose_output(job, caller, store)
+    if "://" not in output:
+        nearest = next(each for each in (Path(output), *Path(output).parents) if os.path.lexists(each))
+        if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):  # noqa: PTH112
+            is_default = is_within(output, str(store.home))
+            fix = "set TORCHRELAY_HOME to another directory" if is_default else "choose another"
+            raise InvalidJob(
+                "", f"its output {output} cannot be made, as {nearest} is not a writable directory; {fix}"
+            )
+
     notes = []
     if unused := unused_fields(job, caller.gpus, files):
         notes.append(f"unused on this machine: {', '.join(unused)}")
-    if (
-        files
-        or job.logdir
-        or any(each["name"] == SYNC_VOLUME for each in job.chief.role.pod_spec.get("volumes", ()))
-    ):
+    is_synced = any(each["name"] == SYNC_VOLUME for each in job.chief.role.pod_spec.get("volumes", ()))
+    if files or job.logdir or is_synced:
         notes.append(
             "paths of synced code, config files and logs are mapped in the command and variables only"
+        )
+    is_explicit = any(map(declared_variables(job).get, (FRESH_VARIABLE, RESUME_FROM_VARIABLE)))
+    if holds_files(output) and not (is_explicit or store.job_dirs(job.namespace, job.name)):
+        notes.append(
+            f"its output {output} is not empty, so training may resume; to start anew, use another name, "
+            "or --fresh if the script has a Session or a callback"
         )
     return notes
 

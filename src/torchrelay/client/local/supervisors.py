@@ -19,6 +19,7 @@ from torchrelay.local.store import disk
 from torchrelay.local.store.jobs import (
     DamagedJob,
     JobDirectory,
+    JobStore,
     StopRequest,
     StoredState,
     Submission,
@@ -36,7 +37,7 @@ _DELETED = "it is being deleted"
 def start(job_dir: JobDirectory, lock: int, lifeline: int | None) -> None:
     submission = job_dir.submission()
     kept = [lock] if lifeline is None else [lock, lifeline]
-    env = os.environ | {"PATH": search_path(submission.caller), OWNER_VARIABLE: _uid(job_dir)}
+    env = os.environ | {"PATH": search_path(submission.caller), OWNER_VARIABLE: uid_of(job_dir)}
     with job_dir.supervisor_log.open("ab") as log:
         # From the job's own directory, so that no file of the user's can shadow a module of ours.
         started = subprocess.run(
@@ -61,7 +62,7 @@ class PendingDeletion:
     def __init__(self, job_dir: JobDirectory) -> None:
         self.uid, self.api_version, self.output = "", kubeflow.API_VERSION, ""
         self._job_dir = job_dir
-        self._lock = job_dir.open_lock()
+        self.lock = job_dir.open_lock()
         self._timeout = _SLACK_SECONDS
         try:
             submission = read_submission(job_dir)
@@ -77,53 +78,46 @@ class PendingDeletion:
     def wait(self) -> None:
         """Wait until its processes are gone. A supervisor that hangs is killed along with the rest."""
         deadline = time.monotonic() + self._timeout
-        while is_held(self._lock) and time.monotonic() < deadline:
+        while is_held(self.lock) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         if self.uid:
             kill_owned_by(self.uid)
-        elif is_held(self._lock):
+        elif is_held(self.lock):
             raise TorchrelayError(
                 f"job {self._job_dir.name} is still running; stop it with the torchrelay that made it"
             )
 
-    def is_same_job(self) -> bool:
-        return self._job_dir.has_lock(self._lock)
 
-    def close(self) -> None:
-        self._lock.close()
-
-
-def is_abandoned(job_dir: JobDirectory) -> bool:
-    """Return whether the supervisor died. The lock is tested first: the final state precedes its release."""
-    return not job_dir.has_processes() and not job_dir.state().status.finished
-
-
-def record_abandoned(job_dir: JobDirectory) -> None:
+def record_if_abandoned(job_dir: JobDirectory, store: JobStore) -> None:
     """Store the final state of a job whose supervisor died, or whose machine restarted."""
-    job_dir.reserve.remove()
-    try:
-        job_dir.write_state(current_state(job_dir))
-    except OSError as error:
-        if not disk.is_no_space(error):
-            raise
+
+    def is_abandoned() -> bool:
+        # The job's lock is tested first: the final state precedes its release.
+        return not job_dir.has_processes() and not job_dir.state().status.finished
+
+    if is_abandoned():
+        with store.locked(), disk.ignore_no_space():
+            if is_abandoned():
+                job_dir.reserve.remove()
+                job_dir.write_state(current_state(job_dir))
 
 
 def current_state(job_dir: JobDirectory) -> StoredState:
     """Return the stored state or, if the job is abandoned, end what is left of it and return that result.
 
-    Readers cannot rely on `record_abandoned`: a full disk may have no room for its record.
+    Readers cannot rely on `record_if_abandoned`: a full disk may have no room for its record.
     """
     state = job_dir.state()
     if state.status.finished or job_dir.has_processes():
         return state
-    kill_owned_by(_uid(job_dir))
+    kill_owned_by(uid_of(job_dir))
     state = job_dir.state()  # The supervisor may have finished meanwhile, and nothing follows that.
     job = replace(registry.to_job(read_submission(job_dir).manifest), status=state.status)
     status = plan.abort(job, "its supervisor died, or this machine restarted", datetime.now(timezone.utc))
     return replace(state, status=status, pods=tuple(map(_killed, state.pods)))
 
 
-def _uid(job_dir: JobDirectory) -> str:
+def uid_of(job_dir: JobDirectory) -> str:
     return str(read_submission(job_dir).manifest["metadata"]["uid"])
 
 

@@ -75,7 +75,6 @@ class Spool:
 def read_lines(
     source: JobLogs,
     job: JobInfo,
-    *,
     rank: int | None,
     attempt: int | None,
     instance: str | None,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple, TypeVar
 
-from torchrelay.client.backend import ClusterError, LogOptions, PodApi
+from torchrelay.client.backend import Backend, ClusterError, LogOptions
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.logs.lines import LogLine, last_lines
 from torchrelay.client.lookup import NotStarted, choose_container
@@ -29,7 +29,7 @@ _DRAIN_SECONDS = 2
 class JobLogs(NamedTuple):
     """Access to one job's logs."""
 
-    backend: PodApi
+    backend: Backend
     get_job: Callable[[], JobInfo]
     """The job and its pods now."""
     watch: Callable[[], Generator[JobInfo, None, None]]

@@ -1,15 +1,17 @@
 """The commands that write a path as a tar stream, and the meaning of their exit codes."""
 
 import posixpath
+import sys
+import tempfile
 from collections.abc import Callable
-from typing import NamedTuple
+from subprocess import DEVNULL, PIPE, Popen
 
 from torchrelay.model.errors import NotFound, TorchrelayError
 
 STAGING_PREFIX = ".torchrelay-cp-"
 """Starts the name of the directory that holds an unfinished copy."""
 _MISSING = 44
-_CANNOT_START = (126, 127)
+CANNOT_START = (126, 127)
 
 # For any Python 3. A running job prunes its checkpoints, so what vanishes on the way is skipped.
 _SCRIPT = f"""\
@@ -48,16 +50,6 @@ real=$(readlink -f -- "$0") && cd "${{real%/*}}/" && exec tar cf - "./${{real##*
 """
 
 
-class CommandResult(NamedTuple):
-    code: int
-    errors: str
-
-
-def python_command(python: str, path: str, script: str = "") -> list[str]:
-    """Return the command that runs `script` on the path. By default that writes the tar stream."""
-    return [python, "-I", "-S", "-c", script or _SCRIPT, path]
-
-
 def commands(job_program: str, path: str, script: str = "") -> list[list[str]]:
     """Return the commands to try in turn, as an image may have any one.
 
@@ -65,29 +57,41 @@ def commands(job_program: str, path: str, script: str = "") -> list[list[str]]:
     """
     own = [job_program] if is_python(job_program) else []
     pythons = dict.fromkeys([*own, "python3", "python"])
-    with_python = [python_command(each, path, script) for each in pythons]
+    with_python = [_python_command(each, path, script) for each in pythons]
     return with_python if script else [*with_python, ["sh", "-c", _TAR_SCRIPT, path]]
+
+
+def _python_command(python: str, path: str, script: str) -> list[str]:
+    return [python, "-I", "-S", "-c", script or _SCRIPT, path]
+
+
+def run_here(path: str, script: str, notify: Callable[[str], None], write: Callable[[bytes], None]) -> None:
+    """Write a path of this machine as a tar stream or, with `script`, what that prints for it."""
+    command = _python_command(sys.executable, path, script)
+    with tempfile.TemporaryFile() as errors:
+        with Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=errors) as sender:
+            assert sender.stdout
+            while data := sender.stdout.read(1 << 16):
+                write(data)
+        errors.seek(0)
+        check_result(sender.returncode, errors.read().decode(errors="replace"), path, notify)
 
 
 def is_python(program: str) -> bool:
     return posixpath.basename(program).rstrip("0123456789.") == "python"
 
 
-def did_not_start(result: CommandResult) -> bool:
-    return result.code in _CANNOT_START
-
-
-def check_result(result: CommandResult, path: str, notify: Callable[[str], None]) -> None:
+def check_result(code: int, errors: str, path: str, notify: Callable[[str], None]) -> None:
     """Raise if the command failed, or else pass its warnings to `notify`."""
-    lines = result.errors.strip().splitlines()
-    if result.code == _MISSING:
+    lines = errors.strip().splitlines()
+    if code == _MISSING:
         raise NotFound(f"there is no {path}" + ("" if path.startswith("/") else " in the working directory"))
-    if did_not_start(result):
+    if code in CANNOT_START:
         raise TorchrelayError(
             "the job's image has neither Python nor sh and tar, so nothing can read its files"
         )
-    if result.code:
-        cause = lines[-1][:300] if lines else f"exit code {result.code}"
+    if code:
+        cause = lines[-1][:300] if lines else f"exit code {code}"
         raise TorchrelayError(
             f"cannot read {path} ({cause}), and nothing was kept; if it was changing, try again"
         )

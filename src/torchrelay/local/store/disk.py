@@ -20,6 +20,16 @@ def is_no_space(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
+@contextmanager
+def ignore_no_space() -> Iterator[None]:
+    """Like `suppress`, for the errors of a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if not is_no_space(error):
+            raise
+
+
 def free_bytes(directory: Path) -> float:
     """Return how much this user may still write, quotas aside. Infinite if the file system does not say."""
     try:

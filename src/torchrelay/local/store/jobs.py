@@ -17,7 +17,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.local.store.disk import Reserve, is_no_space
+from torchrelay.local.store.disk import Reserve, ignore_no_space
 from torchrelay.model.errors import JobExists, JobNotFound, TorchrelayError
 from torchrelay.model.meta import Files, Manifest, Record
 from torchrelay.model.pod import Pod
@@ -137,12 +137,10 @@ class JobDirectory:
 
     def request_stop(self, stop: StopRequest) -> None:
         """Ask the supervisor to stop the job. On a full disk, the request goes through the wakeup pipe."""
-        try:
+        with ignore_no_space():
             self.write_submission(replace(self.submission(), stop=stop))
-        except OSError as error:
-            if not is_no_space(error):
-                raise
-            self.wake_supervisor(stop)
+            return
+        self.wake_supervisor(stop)
 
     def wake_supervisor(self, stop: StopRequest | None = None) -> None:
         """Make the supervisor read the submission again, and pass it `stop` if given."""
@@ -204,13 +202,11 @@ class JobDirectory:
 
     def _write(self, name: str, record: Versioned) -> None:
         data = msgspec.json.encode(record)
-        try:
+        with ignore_no_space():
             self._replace(name, data)
-        except OSError as error:
-            if not is_no_space(error):
-                raise
-            with self.reserve.borrowed(len(data)):
-                self._replace(name, data)
+            return
+        with self.reserve.borrowed(len(data)):
+            self._replace(name, data)
 
     def _replace(self, name: str, data: bytes) -> None:
         temporary = self.path / f".{name}"
@@ -222,8 +218,8 @@ class JobDirectory:
 
 
 class JobStore:
-    def __init__(self, home: Path | None = None) -> None:
-        self.home = (home or _default_home()).absolute()
+    def __init__(self) -> None:
+        self.home = _default_home().absolute()
         self._jobs = self.home / "jobs"
         self._outputs = self.home / "outputs"
         self._scratch = self.home / "scratch"
@@ -267,11 +263,9 @@ class JobStore:
 
     def remove(self, job_dir: JobDirectory) -> None:
         if job_dir.path.exists():
-            try:
+            with ignore_no_space():
                 job_dir.path.rename(self._new_scratch_path())
-            except OSError as error:
-                if not is_no_space(error):
-                    raise
+            if job_dir.path.exists():  # There was no room to remove it atomically.
                 shutil.rmtree(job_dir.path)
             with suppress(OSError):  # Only if it is empty.
                 self.output(job_dir.namespace, job_dir.name).rmdir()
