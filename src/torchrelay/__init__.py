@@ -8,7 +8,7 @@ from importlib import import_module
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchrelay.client import Client, Instance, JobInfo, LogOptions, NodeInfo
-    from torchrelay.client.checkpoints import Checkpoint
+    from torchrelay.client.checkpoints.listing import Checkpoint
     from torchrelay.explain.diagnosis import Diagnosis
     from torchrelay.explain.history_view import JobHistory
     from torchrelay.jobspec.builder import BuiltJob, PyTorchJobBuilder
@@ -49,7 +49,7 @@ _HOMES = (
     "jobspec.builder",
     "explain.diagnosis",
     "explain.history_view",
-    "client.checkpoints",
+    "client.checkpoints.listing",
 )
 
 

@@ -4,6 +4,7 @@ import argparse
 import copy
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from torchrelay.cli.commands import COMMANDS
@@ -30,17 +31,13 @@ _GLOBAL_FLAGS: dict[tuple[str, ...], dict[str, Any]] = {
 }
 
 
-class _Formatter(argparse.RawDescriptionHelpFormatter):
-    def __init__(self, prog: str) -> None:
-        # argparse makes one for every flag, and to learn the terminal's width would load shutil.
-        super().__init__(prog, max_help_position=36, width=100)
-
-
 class Parser(argparse.ArgumentParser):
     """An argument parser that reads flags as Arena does, and raises TorchrelayError for bad usage."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, formatter_class=_Formatter, **settings)
+        # argparse makes a formatter for every flag, and to learn the terminal's width would load shutil.
+        formatter = partial(argparse.RawDescriptionHelpFormatter, max_help_position=36, width=100)
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise TorchrelayError(f"{message}; see '{self.prog} --help'")
@@ -96,13 +93,8 @@ class Parser(argparse.ArgumentParser):
             word = rest.pop(0)
             flag, equals, value = word.partition("=")
             is_switch = getattr(self._option_string_actions.get(flag), "nargs", None) == 0
-            if (
-                is_switch
-                and loose
-                and not equals
-                and flag.startswith("--")
-                and rest[:1] in (["true"], ["false"])
-            ):
+            is_bare = is_switch and not equals and flag.startswith("--")
+            if loose and is_bare and rest[:1] in (["true"], ["false"]):
                 value, met = rest.pop(0), True
             if is_switch and value.lower() in ("false", "f", "0"):
                 kept = [each for each in kept if each != flag]

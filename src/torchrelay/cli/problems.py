@@ -126,12 +126,8 @@ def report_result(job: JobInfo, client: Client | None = None) -> int:
     """
     if client and job.finished_at and not job.succeeded:
         answer = diagnose(client, job).get(job.uid)
-        if answer and _adds_information(answer, job.message):
+        cause = answer.summary.partition(": ")[2].removeprefix("it ").removesuffix("...") if answer else ""
+        if answer and cause not in sanitize(job.message, _LONGEST_MESSAGE):  # Or it would add nothing.
             print_message(answer.summary)
     print_message(job.message or f"PyTorchJob {job.name}: {job.state}")
     return 0 if job.succeeded else 1
-
-
-def _adds_information(answer: Diagnosis, message: str) -> bool:
-    cause = answer.summary.partition(": ")[2].removeprefix("it ").removesuffix("...")
-    return cause not in sanitize(message, _LONGEST_MESSAGE)

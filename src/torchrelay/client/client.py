@@ -57,8 +57,8 @@ from torchrelay.model.validation import (
 )
 
 if TYPE_CHECKING:
-    from torchrelay.client.checkpoints import Checkpoint
-    from torchrelay.client.logs import LogLine
+    from torchrelay.client.checkpoints.listing import Checkpoint
+    from torchrelay.client.logs.lines import LogLine
     from torchrelay.client.logs.source import JobLogs
     from torchrelay.client.stacks import RankStack
     from torchrelay.explain.diagnosis import Diagnosis

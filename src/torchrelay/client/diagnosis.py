@@ -94,7 +94,9 @@ class _FactCollector:
         if facts.live_attempt:
             self._ask_agents()
         candidates = suspects.suspects(facts.pods)
-        if (odd := self._facts.straggler) and (own := [pod for pod in facts.pods if pod.name == odd.pod]):
+        if (straggler := self._facts.straggler) and (
+            own := [pod for pod in facts.pods if pod.name == straggler.pod]
+        ):
             candidates = own
         self._inspect_pods(candidates, with_log=not is_moving(self._facts))
         if cluster:
@@ -190,10 +192,12 @@ class _FactCollector:
             for each in answers
             if each.rank is not None
         }
-        odd = find_culprit([each.as_stack() for each in answers if each.rank is not None])
-        if odd and odd.in_flight and len(members) > _PODS_ASKED:
-            odd = None  # It may be waiting for a rank that was not asked.
-        self._update(stacks=tuple(positions.values()), straggler=positions[odd.rank] if odd else None)
+        straggler = find_culprit([each.as_stack() for each in answers if each.rank is not None])
+        if straggler and straggler.in_flight and len(members) > _PODS_ASKED:
+            straggler = None  # It may be waiting for a rank that was not asked.
+        self._update(
+            stacks=tuple(positions.values()), straggler=positions[straggler.rank] if straggler else None
+        )
         if not positions:
             self._unread.append("stacks")
 
@@ -204,6 +208,7 @@ def _first_facts(info: JobInfo, *, local: bool) -> Facts:
         job = registry.to_job(manifest)
     except InvalidJob as error:
         job, invalid = registry.outline(manifest), str(error)
+    is_ours = registry.dialect_of(manifest).is_ours(manifest)
     return Facts(
         job=job,
         now=datetime.now(timezone.utc),
@@ -211,9 +216,7 @@ def _first_facts(info: JobInfo, *, local: bool) -> Facts:
         leaving=tuple(each.pod for each in info.instances if each.pod.metadata.deleting),
         local=local,
         invalid=invalid,
-        manager=""
-        if registry.dialect_of(manifest).is_ours(manifest)
-        else manifest["spec"]["runPolicy"]["managedBy"],
+        manager="" if is_ours else manifest["spec"]["runPolicy"]["managedBy"],
     )
 
 

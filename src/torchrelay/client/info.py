@@ -165,9 +165,9 @@ def _describe(manifest: Manifest, pods: list[Pod], now: datetime) -> JobInfo:
     metadata, status = job.metadata, job.status
     replicas = {replica.name: replica for replica in _replicas(job)}
     ranks = {name: replica.rank for name, replica in replicas.items()}
-    boards = [pod for pod in pods if dialect.is_tensorboard(pod)]
+    tensorboards = [pod for pod in pods if dialect.is_tensorboard(pod)]
     ranked = sorted(
-        (pod for pod in pods if pod not in boards),
+        (pod for pod in pods if pod not in tensorboards),
         key=lambda pod: (ranks.get(_replica_name_of(pod), len(ranks)), pod.metadata.deleting, pod.name),
     )
     return JobInfo(
@@ -189,7 +189,7 @@ def _describe(manifest: Manifest, pods: list[Pod], now: datetime) -> JobInfo:
         supervised=job.supervised,
         supervision=status.supervision,
         ai_master_name=replica_name(job.name, job.ai_master.name, 0) if job.ai_master else "",
-        tensorboard=FORWARDED_TENSORBOARD + dialect.tensorboard_path(job) if boards else "",
+        tensorboard=FORWARDED_TENSORBOARD + dialect.tensorboard_path(job) if tensorboards else "",
     )
 
 
@@ -205,8 +205,8 @@ def _replicas(job: Job) -> list[Replica]:
 
 def _replica_name_of(pod: Pod) -> str:
     owner = pod.metadata.controller
-    names = DIALECTS.get(owner.api_version) if owner else None
-    return names.replica_name_of(pod) if names else pod.name
+    dialect = DIALECTS.get(owner.api_version) if owner else None
+    return dialect.replica_name_of(pod) if dialect else pod.name
 
 
 def pod_status(pod: Pod) -> str:

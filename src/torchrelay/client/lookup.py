@@ -42,10 +42,9 @@ def find_instance(job: JobInfo, instance: str | None) -> Instance:
 
 def find_same_pod(job: JobInfo, known: Instance) -> Instance:
     """Find the pod with the same UID, and never its replacement."""
-    if found := next(
-        (each for each in job.instances if each.pod.metadata.uid == known.pod.metadata.uid), None
-    ):
-        return found
+    for each in job.instances:
+        if each.pod.metadata.uid == known.pod.metadata.uid:
+            return each
     raise NotFound(f"pod {known.name} is gone")
 
 

@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -109,9 +109,8 @@ class FileLister:
             if not _is_directory(f"{self.root}/{path}"):
                 yield path
             elif self._enters(path) and os.path.lexists(self.root / path / ".git"):
-                yield from self._from_git(
-                    path
-                )  # Of a submodule or a nested repository git lists the name only.
+                # Of a submodule or a nested repository git lists the name only.
+                yield from self._from_git(path)
 
     def _walk(self, directory: str) -> Iterator[str]:
         self._seconds_left()
@@ -209,21 +208,27 @@ class Contents:
     stray_links: list[str] = field(default_factory=list)
     """Left out, since what they lead to is not shipped."""
 
-    @property
-    def directories(self) -> set[str]:
-        return _directories_of([*self.files, *self.links])
-
 
 def read_contents(root: Path, paths: Sequence[str]) -> Contents:
     """Read the files below `root`, a resolved path. Sockets, pipes and devices are skipped, as by git."""
-    _check_count(root, paths)
-    found = {path: status for path in paths if (status := _status(root, path))}
+    if len(paths) > MAX_FILES:
+        counts = Counter(path.partition("/")[0] if "/" in path else "." for path in paths)
+        fullest = ", ".join(f"{directory}/ ({count})" for directory, count in counts.most_common(3))
+        raise TorchrelayError(
+            f"{root} has {len(paths)} files to ship and the limit is {MAX_FILES}; "
+            f"most are in {fullest}; {_FIX}"
+        )
+    found = {}
+    for path in paths:
+        with _reading(path), suppress(FileNotFoundError, NotADirectoryError):
+            found[path] = (root / path).lstat()
     sizes = {path: status.st_size for path, status in found.items() if stat.S_ISREG(status.st_mode)}
     _check_size(root, sizes)
 
     contents, room = Contents(), MAX_BYTES
     for path in sizes:
-        content = _read(root, path, room + 1)
+        with _reading(path), (root / path).open("rb") as file:
+            content = file.read(min(room + 1, os.fstat(file.fileno()).st_size))
         contents.files[path] = ShippedFile(content, bool(found[path].st_mode & stat.S_IXUSR))
         sizes[path], room = len(content), room - len(content)
         if room < 0:  # It has grown meanwhile.
@@ -242,37 +247,14 @@ def _directories_of(paths: Iterable[str]) -> set[str]:
     return {str(directory) for path in paths for directory in PurePosixPath(path).parents} - {"."}
 
 
-def _status(root: Path, path: str) -> os.stat_result | None:
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
     try:
-        return (root / path).lstat()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+        yield
     except OSError as error:
-        raise _unreadable(path, error) from None
-
-
-def _read(root: Path, path: str, most: int) -> bytes:
-    try:
-        with (root / path).open("rb") as file:
-            return file.read(min(most, os.fstat(file.fileno()).st_size))
-    except OSError as error:
-        raise _unreadable(path, error) from None
-
-
-def _unreadable(path: str, error: OSError) -> TorchrelayError:
-    return TorchrelayError(
-        f"{path!r} cannot be shipped ({error.strerror}); fix that, or name it in .gitignore"
-    )
-
-
-def _check_count(root: Path, paths: Sequence[str]) -> None:
-    if len(paths) > MAX_FILES:
-        counts = Counter(path.partition("/")[0] if "/" in path else "." for path in paths)
-        fullest = ", ".join(f"{directory}/ ({count})" for directory, count in counts.most_common(3))
         raise TorchrelayError(
-            f"{root} has {len(paths)} files to ship and the limit is {MAX_FILES}; "
-            f"most are in {fullest}; {_FIX}"
-        )
+            f"{path!r} cannot be shipped ({error.strerror}); fix that, or name it in .gitignore"
+        ) from None
 
 
 def _check_size(root: Path, sizes: Mapping[str, int]) -> None:
@@ -288,7 +270,7 @@ def pack(contents: Contents) -> list[bytes]:
     """Return the contents as a .tar.gz, in chunks. Equal contents give equal bytes."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT, encoding="utf-8") as archive:
-        for path in sorted(contents.directories):
+        for path in sorted(_directories_of([*contents.files, *contents.links])):
             archive.addfile(_entry(path, tarfile.DIRTYPE, 0o755))
         for path, file in sorted(contents.files.items()):
             entry = _entry(path, tarfile.REGTYPE, 0o755 if file.executable else 0o644)
@@ -319,8 +301,12 @@ def ship(job: BuiltJob, directory: Path) -> tuple[BuiltJob, Contents]:
     covered = _under_mounts(paths, arguments)
     contents = read_contents(root, [path for path in paths if path not in covered])
     _check_script(posixpath.normpath(arguments.script[0]), contents, covered)
-    if arguments.requirements:
-        arguments = _with_shipped_requirements(arguments, root, contents)
+    if arguments.requirements:  # Point to the file in the code, or add it as a file of its own.
+        file = Path(arguments.requirements).resolve()
+        if file.is_relative_to(root) and (path := file.relative_to(root).as_posix()) in contents.files:
+            arguments = replace(arguments, requirements=posixpath.join(arguments.working_dir, path))
+        else:
+            arguments = carrying_requirements(arguments, arguments.requirements)
 
     shipped = BuiltJob(replace(arguments, code=pack(contents)))
     shipped.notes += [f"while listing the files to ship: {warning}" for warning in listing.warnings[:3]]
@@ -350,14 +336,6 @@ def _for_a_cluster(given: JobOptions, root: Path) -> JobOptions:
     )
     refuse(checks.problems(arguments))
     return arguments
-
-
-def _with_shipped_requirements(arguments: JobOptions, root: Path, contents: Contents) -> JobOptions:
-    """Point to the requirements file in the code, or add it as a file of its own."""
-    file = Path(arguments.requirements).resolve()
-    if file.is_relative_to(root) and (path := file.relative_to(root).as_posix()) in contents.files:
-        return replace(arguments, requirements=posixpath.join(arguments.working_dir, path))
-    return carrying_requirements(arguments, arguments.requirements)
 
 
 def _relative(script: str, root: Path) -> str:

@@ -98,7 +98,7 @@ def _stop_and_delete(backend: Backend, old: Manifest, notify: Callable[[str], No
     """
     namespace, name = identity(old)
     timeout = _SLACK_SECONDS + DEFAULT_SAVE_GRACE
-    with suppress(InvalidJob, JobNotFound, kueue.Forbidden, kueue.NoWorkload):
+    with suppress(InvalidJob, JobNotFound, kueue.WorkloadUnavailable):
         job = to_job(old)
         timeout = _SLACK_SECONDS + max(map(job.grace_of, job.roles.values()))
         if not job.status.finished:

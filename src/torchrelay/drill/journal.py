@@ -22,6 +22,10 @@ class Journal:
         self.save: Save | None = None
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
 
+    @property
+    def saves_on_request(self) -> bool:
+        return any(start.saves_on_request for start in self.starts.values())
+
     def read(self, source: str, line: bytes) -> None:
         own, mark = read_mark(line)
         if mark:

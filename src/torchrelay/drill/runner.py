@@ -84,7 +84,7 @@ def run_drill(
             trials += (Trial(fault=each, outcome=SKIPPED, reason=reason) for each in faults)
             break
         # The new job has no checkpoint. An eviction's save spares a kill the wait for a periodic one.
-        if faults[0] not in PLANNED_FAULTS and any(each.saves_on_request for each in journal.starts.values()):
+        if faults[0] not in PLANNED_FAULTS and journal.saves_on_request:
             extra_faults = [EVICT] * (EVICT not in faults)
     return conclude(target_job.name, trials, journal, problem, strict=strict)
 
@@ -120,7 +120,10 @@ class FaultInjector:
         self, target_job: DrillTarget, *, timeout: float, hang_after: str, notify: Callable[[str], None]
     ) -> None:
         self._job, self._journal = target_job, target_job.journal
-        self._timeout, self._hang_after, self._notify = timeout, hang_after, notify
+        self._timeout, self._notify = timeout, notify
+        limit = hang_after and f"for --hang-after, which is {hang_after}"
+        limit = limit or "until you end it, with no --hang-after"
+        self._hang_note = f"the hang was ended after {HANG_SECONDS} s; a real one would last {limit}"
         self._trials: list[Trial] = []
         self._size = target_job.job.size
 
@@ -133,7 +136,7 @@ class FaultInjector:
                     break
         except _Aborted as reason:
             problem = str(reason)
-            self._allow_late_lines(lambda: self._job.log_ended)
+            self._wait(lambda: self._job.log_ended, _LATE_LINES_SECONDS)
         return self._trials, problem
 
     def _resize(self) -> bool:
@@ -165,7 +168,7 @@ class FaultInjector:
             self._wait(self._check, _POLL_SECONDS)
             return self._skip(fault, str(error))
         self._size = size or self._size
-        notes = (self._note_on_hang(),) if fault == HANG else ()
+        notes = (self._hang_note,) if fault == HANG else ()
         trial = Trial(fault=fault, target=target, attempt=attempt.number, notes=notes)
         self._trials.append(trial)
         try:
@@ -200,7 +203,7 @@ class FaultInjector:
 
         def is_ready() -> bool:
             return bool(stepping()) and (
-                self._has_checkpoint or (fault in PLANNED_FAULTS and self._saves_on_request)
+                self._has_checkpoint or (fault in PLANNED_FAULTS and self._journal.saves_on_request)
             )
 
         self._until(lambda: bool(stepping()), "optimizer steps", "train with a torch.optim optimizer")
@@ -240,7 +243,7 @@ class FaultInjector:
             return bool(has_all) and judge(trial, self._journal).outcome == RESUMED
 
         self._until(is_back, "a step of the next attempt", "see its output")
-        self._allow_late_lines(is_certain)
+        self._wait(is_certain, _LATE_LINES_SECONDS)
         if judge(trial, self._journal).outcome == RESUMED:
             self._watch_data(self._journal.successor(attempt) or 0)
         return judge(trial, self._journal)
@@ -269,14 +272,10 @@ class FaultInjector:
     def _has_checkpoint(self) -> bool:
         return bool(self._journal.save) or any(each.outcome == RESUMED for each in self._trials)
 
-    @property
-    def _saves_on_request(self) -> bool:
-        return any(start.saves_on_request for start in self._journal.starts.values())
-
     def _until(self, condition: Callable[[], bool], awaited: str, fix: str) -> None:
         def holds() -> bool:
             if self._job.job.status.finished:
-                self._allow_late_lines(lambda: self._job.log_ended)
+                self._wait(lambda: self._job.log_ended, _LATE_LINES_SECONDS)
             return condition() or self._check()
 
         if self._wait(holds, min(_SILENT_SECONDS, self._timeout)):
@@ -320,17 +319,6 @@ class FaultInjector:
         return (
             f"the script ended after {steps} steps, with no checkpoint on the way; have it save as it trains"
         )
-
-    def _note_on_hang(self) -> str:
-        real = (
-            f"for --hang-after, which is {self._hang_after}"
-            if self._hang_after
-            else "until you end it, with no --hang-after"
-        )
-        return f"the hang was ended after {HANG_SECONDS} s; a real one would last {real}"
-
-    def _allow_late_lines(self, condition: Callable[[], bool]) -> None:
-        self._wait(condition, _LATE_LINES_SECONDS)
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds

@@ -27,11 +27,11 @@ class Container:
         self._spec = spec._replace(env=spec.env | {OWNER_VARIABLE: owner})
         self._log = log
         self._lock = lock
-        self._orders: asyncio.Queue[ProcessSpec | float] = asyncio.Queue()
-        self._orders.put_nowait(self._spec)
+        self._messages: asyncio.Queue[ProcessSpec | float] = asyncio.Queue()
+        self._messages.put_nowait(self._spec)
 
     def stop(self, grace_seconds: float) -> None:
-        self._orders.put_nowait(grace_seconds)
+        self._messages.put_nowait(grace_seconds)
 
     async def run(self) -> ExitStatus:
         """Run the container, and return its exit status once none of its processes is left."""
@@ -50,7 +50,7 @@ class Container:
                 _shims.add(shim.pid)
         reports, control = await asyncio.open_connection(sock=ours)
         copying = asyncio.create_task(self._copy_output(output))
-        directing = asyncio.create_task(self._send_orders(control))
+        sending = asyncio.create_task(self._send_messages(control))
         try:
             report = await reports.readline()
         except ConnectionError:
@@ -65,13 +65,13 @@ class Container:
         # A process that escaped could hold the pipe open for ever.
         await asyncio.wait([copying], timeout=_DRAIN_SECONDS)
         copying.cancel()
-        directing.cancel()
+        sending.cancel()
         control.close()
         return ended
 
-    async def _send_orders(self, control: asyncio.StreamWriter) -> None:
+    async def _send_messages(self, control: asyncio.StreamWriter) -> None:
         while True:
-            control.write(encode(await self._orders.get()))
+            control.write(encode(await self._messages.get()))
 
     async def _copy_output(self, pipe: int) -> None:
         reader = asyncio.StreamReader()

@@ -134,7 +134,9 @@ class LocalPod:
             # An agent that was killed has not done this itself.
             SharedMemoryTracker(self._job_dir.scratch(self._metadata.name)).remove_all()
             reason = "Error" if ended.exit_code else "Completed"
-            message = ended.detail or self._termination_log(name)
+            message = ended.detail
+            with suppress(OSError):
+                message = message or self._termination_file(name).read_text(errors="replace")
             ending = model.Terminated(
                 exit_code=ended.exit_code, reason=reason, message=message, finished_at=_now()
             )
@@ -169,12 +171,6 @@ class LocalPod:
         if name == MAIN_CONTAINER:
             return self._job_dir.scratch(self._metadata.name) / TERMINATION_FILE
         return self._job_dir.volumes / f"{self._metadata.name}.{TERMINATION_FILE}"
-
-    def _termination_log(self, name: str) -> str:
-        try:
-            return self._termination_file(name).read_text(errors="replace")
-        except OSError:
-            return ""
 
     async def _pause(self, seconds: float) -> bool:
         """Sleep, and return False if the pod was told to stop."""

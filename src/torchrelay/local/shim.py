@@ -59,7 +59,7 @@ class _Shim:
                 if self._signals in ready and set(self._signals.recv(4096)) & set(processes.SHUTDOWN_SIGNALS):
                     self._stop(_SIGNALLED_GRACE_SECONDS)
                 if self._control in ready:
-                    self._read_orders()
+                    self._read_messages()
                 self._reap()
         finally:
             if self._process and sys.platform != "linux":
@@ -67,18 +67,18 @@ class _Shim:
             processes.kill_descendants()
         return self._ended or _describe(-signal.SIGKILL)
 
-    def _read_orders(self) -> None:
+    def _read_messages(self) -> None:
         received = b""
         with suppress(ConnectionError):
             received = self._control.recv(1 << 16)
         if not received:
             self._stop(0)
         *lines, self._unread = (self._unread + received).split(b"\n")
-        for order in map(json.loads, lines):
-            if isinstance(order, list):
-                self._start(ProcessSpec(*order))
+        for message in map(json.loads, lines):
+            if isinstance(message, list):
+                self._start(ProcessSpec(*message))
             else:
-                self._stop(order)
+                self._stop(message)
 
     def _start(self, spec: ProcessSpec) -> None:
         try:

@@ -190,7 +190,11 @@ class JobSupervisor:
     def _execute(self, action: plan.Action, job: Job, submission: Submission) -> None:
         match action:
             case plan.CreateCredential():
-                self._create_credential()
+                self._credential, files = new_credential()
+                self._job_dir.agent.mkdir(mode=0o700, exist_ok=True)
+                for name, content in files.items():
+                    (self._job_dir.agent / name).write_bytes(content)
+                self.changed.set()
             case plan.CreatePod(replica, name):
                 self._create_pod(job, replica, name, submission)
             case plan.DeleteChild(pod) if action.kind == "Pod":
@@ -207,13 +211,6 @@ class JobSupervisor:
     def _stop_tensorboard(self) -> None:
         if self._tensorboard:
             self._tensorboard.delete()
-
-    def _create_credential(self) -> None:
-        self._credential, files = new_credential()
-        self._job_dir.agent.mkdir(mode=0o700, exist_ok=True)
-        for name, content in files.items():
-            (self._job_dir.agent / name).write_bytes(content)
-        self.changed.set()
 
     def _create_pod(self, job: Job, replica: Replica, name: str, submission: Submission) -> None:
         manifest = render_pod(job, replica, self._config, name)

@@ -13,7 +13,7 @@ from torchrelay.cli.arguments import (
     whole_number,
 )
 from torchrelay.cli.render.output import print_data, print_message, print_table
-from torchrelay.client.checkpoints import Checkpoint
+from torchrelay.client.checkpoints.listing import Checkpoint
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.text import printable
 from torchrelay.model.units import readable_size, short_duration

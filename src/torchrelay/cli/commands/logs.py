@@ -16,7 +16,7 @@ from torchrelay.cli.arguments import (
 )
 from torchrelay.cli.render.output import write_bytes
 from torchrelay.client import LogOptions
-from torchrelay.client.logs import LogLine
+from torchrelay.client.logs.lines import LogLine
 
 
 def add_flags(parser: ArgumentParser) -> None:

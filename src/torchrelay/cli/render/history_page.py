@@ -144,6 +144,9 @@ def chart_of(history: JobHistory) -> Chart | None:
         top = None if lane is None else round(100 * (lane + 0.5) / len(lanes), 4)
         return Column(box(attempt.start, record.seconds.total, record.number), attempt, top)
 
+    axis = ticks(start, end, _MOST_TICKS)
+    if any(len(label) > len("1m30s") for _, label in axis):  # Every other label must fit on a phone.
+        axis = ticks(start, end, _MOST_TICKS // 2)
     return Chart(
         lanes,
         [
@@ -156,15 +159,7 @@ def chart_of(history: JobHistory) -> Chart | None:
             for span in history.spans
         ],
         [column(attempt) for attempt in history_view.attempts(history)],
-        [(position(moment), label) for moment, label in _chart_ticks(start, end)],
-    )
-
-
-def _chart_ticks(start: float, end: float) -> list[tuple[float, str]]:
-    """Return the axis ticks, few enough for every other label to fit on a phone."""
-    many = ticks(start, end, _MOST_TICKS)
-    return (
-        many if all(len(label) <= len("1m30s") for _, label in many) else ticks(start, end, _MOST_TICKS // 2)
+        [(position(moment), label) for moment, label in axis],
     )
 
 

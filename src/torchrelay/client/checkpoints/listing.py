@@ -9,8 +9,7 @@ from functools import partial
 from msgspec import Struct
 
 from torchrelay.client.backend import Backend
-from torchrelay.client.checkpoints import snapshot
-from torchrelay.client.checkpoints.snapshot import FileTree
+from torchrelay.client.checkpoints.snapshot import FileTree, read_tree
 from torchrelay.client.info import JobInfo, declared_variables
 from torchrelay.client.transfer.copy import choose_instance
 from torchrelay.dialects.registry import outline
@@ -74,20 +73,14 @@ def of_directory(text: str) -> list[Checkpoint]:
 
 def at_location(location: str, owner: str = "") -> list[Checkpoint]:
     """List a path of this machine or a URL, for the job NAMESPACE/NAME or else whichever saved last."""
-    return describe(snapshot.read_here(as_location(location), SEARCH_DEPTH), partial(candidates_for, owner))
+    return describe(read_tree(as_location(location), SEARCH_DEPTH), partial(candidates_for, owner))
 
 
 def read_as(
     backend: Backend, job: JobInfo, location: str, depth: int, notify: Callable[[str], None]
 ) -> FileTree:
     """Read a path as the job sees it, or a URL."""
-    if "://" in location:
-        return snapshot.read_here(location, depth)
-    output = bytearray()
-    backend.send_files(
-        job, choose_instance(job, None), location, notify, output.extend, snapshot.script(depth)
-    )
-    return snapshot.decode(location, bytes(output))
+    return read_tree(location, depth, notify, partial(backend.send_files, job, choose_instance(job, None)))
 
 
 def describe(tree: FileTree, choose: Choose) -> list[Checkpoint]:

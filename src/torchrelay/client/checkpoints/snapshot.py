@@ -1,7 +1,7 @@
 """Read the names, sizes and records of the checkpoints under a directory or URL, in one pass."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -110,26 +110,22 @@ class FileTree:
                 yield from child.directories()
 
 
-def script(depth: int) -> str:
-    """Return the program that prints a snapshot. It searches `depth` levels of subdirectories."""
-    return _SCRIPT.replace("DEPTH", str(depth))
-
-
-def decode(location: str, output: bytes) -> FileTree:
-    try:
-        return FileTree(location, msgspec.json.decode(output, type=dict[str, FileStat]))
-    except msgspec.DecodeError as error:
-        raise TorchrelayError(f"the listing of {location} arrived damaged ({error}); try again") from error
-
-
-def read_here(location: str, depth: int) -> FileTree:
-    """Read a path of this machine, or a URL with this machine's credentials."""
+def read_tree(
+    location: str,
+    depth: int,
+    notify: Callable[[str], None] = print,
+    run: Callable[..., None] = sending.run_here,
+) -> FileTree:
+    """Read a URL with this machine's credentials, or a path through `run`, `depth` directories deep."""
     if "://" in location:
         with translated_driver_errors(location, "list"):
             return FileTree(location, _read_url(location, depth))
     output = bytearray()
-    sending.run_here(location, script(depth), print, output.extend)
-    return decode(location, bytes(output))
+    run(location, notify, output.extend, _SCRIPT.replace("DEPTH", str(depth)))
+    try:
+        return FileTree(location, msgspec.json.decode(output, type=dict[str, FileStat]))
+    except msgspec.DecodeError as error:
+        raise TorchrelayError(f"the listing of {location} arrived damaged ({error}); try again") from error
 
 
 def _read_url(url: str, depth: int) -> dict[str, FileStat]:

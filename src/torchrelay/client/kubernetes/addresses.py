@@ -16,25 +16,21 @@ _DASHBOARD = "kubernetes-dashboard"
 
 
 def tensorboards(api: Api, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
-    found = _of_services(api, namespace, job_name)
-    for dialect in DIALECTS.values():
-        if dialect.HAS_TENSORBOARD_INGRESS:
-            found |= _of_ingresses(api, dialect, namespace, job_name)
-    return found
-
-
-def _of_services(api: Api, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
     selector = "role=tensorboard," + (f"release={job_name}" if job_name else "release")
     services = (get_optional(api, SERVICES.path(namespace), labelSelector=selector) or {}).get("items", ())
     exposed = [each for each in services if each["spec"]["type"] != "ClusterIP"]
     node = first_ready_address(api) if exposed else None
-    return {
+    found = {
         (each["metadata"]["namespace"], each["metadata"]["labels"]["release"]): (
             FORWARDED_TENSORBOARD if each["spec"]["type"] == "ClusterIP" else f"http://{_address(each, node)}"
         )
         for each in services
         if each["spec"].get("ports")
     }
+    for dialect in DIALECTS.values():
+        if dialect.HAS_TENSORBOARD_INGRESS:
+            found |= _of_ingresses(api, dialect, namespace, job_name)
+    return found
 
 
 def _of_ingresses(

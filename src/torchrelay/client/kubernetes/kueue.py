@@ -24,12 +24,8 @@ _SLACK_SECONDS = 15
 _POLL_SECONDS = 0.5
 
 
-class Forbidden(ClusterError):
-    """The user may not read or change the job's Workload."""
-
-
-class NoWorkload(ClusterError):
-    """The job names a queue, and Kueue has created no Workload for it."""
+class WorkloadUnavailable(ClusterError):
+    """Kueue has created no Workload for the job, or the user may not read or change it."""
 
 
 def with_queuing(api: Api, namespace: str | None, jobs: Sequence[JobInfo]) -> list[JobInfo]:
@@ -90,7 +86,7 @@ def set_active(api: Api, job: Job, active: bool) -> bool:
         except ApiError as error:
             if error.status != 403:
                 raise
-            raise Forbidden(
+            raise WorkloadUnavailable(
                 f"Kueue decides when job {job.name} runs, and you may not patch its Workload; ask for that "
                 f"permission, or have an administrator run 'kueuectl {'resume' if active else 'stop'} "
                 f"workload {name} -n {job.namespace}'"
@@ -108,7 +104,7 @@ def _workload_of(api: Api, job: Job) -> Manifest | None:
             raise
         return None
     if workloads == {} and is_expected:
-        raise NoWorkload(
+        raise WorkloadUnavailable(
             f"Kueue has made no Workload for job {job.name} yet; try again, "
             f"or remove the label {kueue.QUEUE_LABEL} if Kueue does not manage PyTorchJobs here"
         )
@@ -126,15 +122,11 @@ def _by_job(api: Api, namespace: str | None, uid: str) -> dict[str, Manifest] | 
                 if error.status not in (403, 404):
                     raise
                 # Permission is checked before existence, and everyone may read which groups are served.
-                if error.status == 403 and _is_served(api, resource):
-                    raise Forbidden(
+                if error.status == 403 and not is_missing(api, f"/apis/{resource.api_version}"):
+                    raise WorkloadUnavailable(
                         "Kueue decides when this job runs, and you may not list its Workloads; "
                         "ask the administrator for 'list' and 'patch' on workloads.kueue.x-k8s.io"
                     ) from error
                 continue
         return {each["metadata"]["labels"][kueue.JOB_UID_LABEL]: each for each in found}
     return None
-
-
-def _is_served(api: Api, resource: Resource) -> bool:
-    return not is_missing(api, f"/apis/{resource.api_version}")

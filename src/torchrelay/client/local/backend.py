@@ -257,7 +257,7 @@ class LocalBackend:
         if declared.startswith("/") and submission.output and is_within(path, declared):
             path = submission.output + path.removeprefix(posixpath.normpath(declared))
         path = posixpath.join(shell.folder if shell else submission.caller.folder, path)
-        sending.run_here(path, script, notify, write)
+        sending.run_here(path, notify, write, script)
 
     def events(self, job: JobInfo) -> list[SeenEvent]:
         source = f"{kubeflow.KIND.lower()}/{job.name}"

@@ -2,7 +2,3 @@
 
 `containers` returns a container's output as it was written, and `ranks` the lines of any ranks and attempts.
 """
-
-from torchrelay.client.logs.lines import LogLine
-
-__all__ = ["LogLine"]

@@ -94,7 +94,7 @@ class OriginTracker:
 
     def _marked_origin(self, text: bytes) -> LineOrigin | None:
         whole = checksum(text)
-        for stream, (author, _, checksums, unfinished_bytes) in self._marked.items():
+        for stream, (source, _, checksums, unfinished_bytes) in self._marked.items():
             if whole in checksums:
                 del checksums[: checksums.index(whole) + 1]  # Any before it were torn by the runtime.
             elif unfinished_bytes and checksums == [checksum(text[:unfinished_bytes])]:
@@ -103,7 +103,7 @@ class OriginTracker:
                 continue
             if not checksums:
                 del self._marked[stream]
-            return _origin_of(author)
+            return _origin_of(source)
         return None
 
     def _unmarked_origin(self) -> LineOrigin:
@@ -115,18 +115,18 @@ class OriginTracker:
 def since_attempt(log: bytes, attempt: int) -> bytes:
     """Return a timestamped log without its markers, and without what earlier attempts' ranks wrote."""
     fragments = list(chain.from_iterable(parse_fragments([log], stamped=True)))
-    authors = OriginTracker(lambda: LineOrigin(attempt, range(0)))
+    tracker = OriginTracker(lambda: LineOrigin(attempt, range(0)))
     # Equal times make the preview read to the end.
-    entries = authors.preview(LogEntry(datetime.min, each.text, each.marker) for each in fragments)
+    entries = tracker.preview(LogEntry(datetime.min, each.text, each.marker) for each in fragments)
     parts, starts_line = [], True
-    for fragment, origin in zip(fragments, map(authors.origin, entries), strict=True):
+    for fragment, origin in zip(fragments, map(tracker.origin, entries), strict=True):
         if fragment.text and not (origin.ranks and origin.attempt < attempt):
             parts.append(fragment.stamp + fragment.text if starts_line else fragment.text)
             starts_line = fragment.text.endswith(b"\n")
     return b"".join(parts)
 
 
-def _origin_of(author: LogSource) -> LineOrigin:
+def _origin_of(source: LogSource) -> LineOrigin:
     return LineOrigin(
-        author.attempt, range(0) if author.rank is None else range(author.rank, author.rank + 1)
+        source.attempt, range(0) if source.rank is None else range(source.rank, source.rank + 1)
     )

@@ -68,22 +68,15 @@ class LineFilter(NamedTuple):
             raise NotFound(
                 f"job {job.name} has had no attempt {self.attempt}; ask for one up to {latest}{advice}"
             )
-        if self.rank is not None and (size := self._most_ranks(job)) and self.rank >= size:
+        sizes = {each.number: each.world_size for each in records_of(job)}
+        if attempt := job.supervision and job.supervision.attempt:
+            sizes[latest] = attempt.world_size
+        largest = max(sizes.values(), default=0) if len(sizes) == latest else 0  # Unknown after compaction.
+        size = sizes.get(self.attempt, 0) if self.attempt else largest
+        if self.rank is not None and 0 < size <= self.rank:
             whose = f"attempt {self.attempt} of job {job.name}" if self.attempt else f"job {job.name}"
             advice = "" if self.attempt else advice
             raise NotFound(f"{whose} has no rank {self.rank}; ask for one up to {size - 1}{advice}")
-
-    def _most_ranks(self, job: JobInfo) -> int | None:
-        """Return the largest world size of the chosen attempts, or None if the history no longer has it."""
-        assert job.supervision
-        assert job.supervision.attempt
-        latest = job.supervision.attempt
-        sizes = {each.number: each.world_size for each in records_of(job)} | {
-            latest.number: latest.world_size
-        }
-        if self.attempt:
-            return sizes.get(self.attempt)
-        return max(sizes.values()) if len(sizes) == latest.number else None
 
 
 def latest_attempt(job: JobInfo) -> int:

@@ -67,9 +67,9 @@ class JobLogs(NamedTuple):
             pause, job = min(pause * 1.5, 2), self.get_job()
 
 
-def is_whole_log(lines: int, size: int, *, tail: int | None) -> bool:
+def is_whole_log(lines: int, size: int, *, tail: int) -> bool:
     """Return whether a response of this many lines and bytes shows that the log has no more than `tail`."""
-    return tail is None or lines + size // _SHORTEST_FRAGMENT < tail
+    return lines + size // _SHORTEST_FRAGMENT < tail
 
 
 def records_of(job: JobInfo) -> tuple[AttemptRecord, ...]:
@@ -128,8 +128,8 @@ def follow(
                 if not isinstance(arrival, JobInfo):
                     yield arrival
                     continue
-                staying = (each for each in arrival.instances if not each.pod.metadata.deleting)
-                ending_soon = set() if is_enough(arrival) else set(map(uid_of, staying))
+                remaining = (each for each in arrival.instances if not each.pod.metadata.deleting)
+                ending_soon = set() if is_enough(arrival) else set(map(uid_of, remaining))
                 for instance in wanted(arrival):
                     if uid_of(instance) not in seen:
                         seen.add(uid_of(instance))

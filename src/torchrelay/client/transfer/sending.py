@@ -65,7 +65,7 @@ def _python_command(python: str, path: str, script: str) -> list[str]:
     return [python, "-I", "-S", "-c", script or _SCRIPT, path]
 
 
-def run_here(path: str, script: str, notify: Callable[[str], None], write: Callable[[bytes], None]) -> None:
+def run_here(path: str, notify: Callable[[str], None], write: Callable[[bytes], None], script: str) -> None:
     """Write a path of this machine as a tar stream or, with `script`, what that prints for it."""
     command = _python_command(sys.executable, path, script)
     with tempfile.TemporaryFile() as errors:
