@@ -1,21 +1,27 @@
 """`PyTorchJobClient`, implemented on torchrelay's `Client`."""
 
+import json
 import logging
 import os
 import time
-from collections.abc import Callable, Collection
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
+from http import HTTPStatus
 from typing import Any
 
 import kubernetes
 
 from kubeflow.pytorchjob import utils
-from kubeflow.pytorchjob.api.connection import ClientFactory, as_runtime_errors
 from kubeflow.pytorchjob.models.base import to_wire
-from torchrelay import JobNotFound
+from torchrelay import Client, InvalidJob, JobExists, JobNotFound, NotFound, TorchrelayError
+from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.dialects import kubeflow
+from torchrelay.dialects.kubeflow import API_VERSION
 from torchrelay.dialects.registry import read_status
+from torchrelay.kube import ApiError, Config, static_config
+from torchrelay.kube.config.loader import in_cluster_config
 from torchrelay.model.meta import Manifest
 from torchrelay.model.status import FAILED, RUNNING, SUCCEEDED
 
@@ -23,6 +29,13 @@ _LOG_HEADING = "The logs of Pod %s:\n %s"
 _SHORTEST_INTERVAL = 0.1
 
 StatusCallback = Callable[[Manifest], object]
+
+_UNSET_HOST = "http://localhost"
+_AS_THE_SERVER_WOULD = (
+    (NotFound, HTTPStatus.NOT_FOUND, "NotFound"),
+    (JobExists, HTTPStatus.CONFLICT, "AlreadyExists"),
+    (InvalidJob, HTTPStatus.UNPROCESSABLE_ENTITY, "Invalid"),
+)
 
 
 class PyTorchJobClient:
@@ -36,8 +49,8 @@ class PyTorchJobClient:
         persist_config: bool = True,
     ) -> None:
         path = os.path.expanduser(config_file) if config_file else None  # noqa: PTH111
-        self._factory = ClientFactory(path, context, client_configuration, persist_config)
-        with as_runtime_errors():
+        self._factory = _ClientFactory(path, context, client_configuration, persist_config)
+        with _as_runtime_errors():
             self._client = self._factory.client()
 
     @cached_property
@@ -58,7 +71,7 @@ class PyTorchJobClient:
 
     def create(self, pytorchjob: Any, namespace: str | None = None) -> Manifest:
         document = {"apiVersion": kubeflow.API_VERSION, "kind": kubeflow.KIND} | _as_mapping(pytorchjob)
-        with as_runtime_errors():
+        with _as_runtime_errors():
             return self._client.create(
                 document, namespace=namespace or utils.set_pytorchjob_namespace(document)
             )
@@ -71,7 +84,7 @@ class PyTorchJobClient:
         timeout_seconds: float = 600,
     ) -> Any:
         """Return the job, or with no name the list of jobs. With `watch`, print each change instead."""
-        with as_runtime_errors():
+        with _as_runtime_errors():
             if watch:
                 return self._print_changes(name, _or_default(namespace), timeout_seconds)
             if name:
@@ -86,13 +99,13 @@ class PyTorchJobClient:
 
     def patch(self, name: str, pytorchjob: Any, namespace: str | None = None) -> Manifest:
         patch = _as_mapping(pytorchjob)
-        with as_runtime_errors():
+        with _as_runtime_errors():
             return self._client.patch(
                 name, patch, namespace=namespace or utils.set_pytorchjob_namespace(patch)
             )
 
     def delete(self, name: str, namespace: str | None = None) -> Manifest:
-        with as_runtime_errors():
+        with _as_runtime_errors():
             return self._client.delete(name, namespace=_or_default(namespace))
 
     def wait_for_job(
@@ -128,7 +141,7 @@ class PyTorchJobClient:
         while True:
             span = max(0, min(max(polling_interval, _SHORTEST_INTERVAL), deadline - time.monotonic()))
             versions = self._client.watch(name, namespace=_or_default(namespace), timeout=span)
-            with as_runtime_errors(), closing(versions):
+            with _as_runtime_errors(), closing(versions):
                 for job in versions:
                     if status_callback:
                         status_callback(job)
@@ -143,7 +156,7 @@ class PyTorchJobClient:
 
     def get_job_status(self, name: str, namespace: str | None = None) -> str:
         """Return the job's state. A job with no condition yet is `Created`."""
-        with as_runtime_errors():
+        with _as_runtime_errors():
             return read_status(self._client.manifest(name, namespace=_or_default(namespace))).state
 
     def is_job_running(self, name: str, namespace: str | None = None) -> bool:
@@ -184,7 +197,7 @@ class PyTorchJobClient:
             raise RuntimeError(
                 f"Not found Pods of the PyTorchJob {name} in namespace {_or_default(namespace)}"
             )
-        with as_runtime_errors():
+        with _as_runtime_errors():
             if follow:
                 return self._follow_logs(name, _or_default(namespace), pods)
             texts = []
@@ -218,7 +231,7 @@ class PyTorchJobClient:
         or_to_come: bool = False,
     ) -> list[str]:
         """Return the matching pods' names. It goes by name, since the Kubeflow operators' labels differ."""
-        with as_runtime_errors():
+        with _as_runtime_errors():
             try:
                 job = self._client.get(name, namespace=_or_default(namespace))
             except JobNotFound:
@@ -264,3 +277,92 @@ def _print_row(name: str, state: str, moment: str) -> None:
 
 def _or_default(namespace: str | None) -> str:
     return namespace or utils.get_default_target_namespace()
+
+
+@dataclass(frozen=True)
+class _ClientFactory:
+    """Builds torchrelay's client and the official Kubernetes client from the same arguments."""
+
+    config_file: str | None
+    context: str | None
+    client_configuration: Any
+    persist_config: bool
+
+    def client(self) -> Client:
+        with translated_errors():
+            kubeconfig = self.config_file or self._adapted_configuration() or self._in_cluster()
+        return Client(
+            kubeconfig=kubeconfig,
+            context=self.context,
+            isolate_users=False,
+            notify=logging.warning,
+            api_versions=[API_VERSION],
+        )
+
+    def api_client(self) -> Any:
+        if not self.config_file and self._adapted_configuration():
+            return kubernetes.client.ApiClient(self.client_configuration)
+        settings = self.client_configuration or kubernetes.client.Configuration()
+        if not self.config_file and self._in_cluster():
+            kubernetes.config.load_incluster_config(settings)
+        else:
+            # The official loader reads KUBECONFIG once, when it is imported.
+            files = self.config_file or os.environ.get("KUBECONFIG")
+            kubernetes.config.load_kube_config(files, self.context, settings, self.persist_config)
+        return kubernetes.client.ApiClient(settings)
+
+    def _in_cluster(self) -> Config | None:
+        return in_cluster_config() if utils.is_running_in_k8s() and not self.context else None
+
+    def _adapted_configuration(self) -> Config | None:
+        """Convert `client_configuration` if it names a server. A blank one is filled from the kubeconfig."""
+        settings = self.client_configuration
+        if settings is None or settings.host in (None, "", _UNSET_HOST):
+            return None
+
+        def authorization() -> str | None:
+            # The key's name differs between versions of the official client.
+            values = map(settings.get_api_key_with_prefix, ("authorization", "BearerToken"))
+            return next((str(value) for value in values if value), None)
+
+        return static_config(
+            settings.host,
+            ca_file=settings.ssl_ca_cert,
+            verify=settings.verify_ssl,
+            cert_file=settings.cert_file,
+            key_file=settings.key_file,
+            proxy=settings.proxy,
+            tls_server_name=getattr(settings, "tls_server_name", None),
+            authorization=authorization,
+        )
+
+
+@contextmanager
+def _as_runtime_errors() -> Iterator[None]:
+    """Raise torchrelay's errors as the SDK's users expect: a RuntimeError with an ApiException's text."""
+    try:
+        yield
+    except TorchrelayError as error:
+        raise RuntimeError(f"{error}{_api_exception_text(error)}") from error
+
+
+def _api_exception_text(error: TorchrelayError) -> str:
+    """Return an ApiException's text, also for a local error. Programs search it for `(404)` and the like."""
+    if isinstance(error.__cause__, ApiError):
+        return _format_response(error.__cause__.status, error.__cause__.body)
+    for kind, code, reason in _AS_THE_SERVER_WOULD:
+        if isinstance(error, kind):
+            status = {
+                "kind": "Status",
+                "status": "Failure",
+                "message": str(error),
+                "reason": reason,
+                "code": code,
+            }
+            return _format_response(code.value, json.dumps(status, separators=(",", ":")))
+    return ""
+
+
+def _format_response(code: int, body: str) -> str:
+    phrase = next((each.phrase for each in HTTPStatus if each == code), "")
+    return f"\n({code})\nReason: {phrase}\nHTTP response body: {body}"

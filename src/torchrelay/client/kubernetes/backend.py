@@ -1,18 +1,19 @@
 """The backend for a Kubernetes cluster. What needs asyncio or the planner is imported where it is used."""
 
 import os
-from collections.abc import Callable, Collection, Generator, Sequence
+import time
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timezone
 
 import msgspec
+from msgspec.structs import replace
 
 from torchrelay.client.backend import LogOptions, NodeInfo, SeenEvent, Write, identity
 from torchrelay.client.info import Instance, JobInfo, declared_output
 from torchrelay.client.kubernetes import addresses, arena, job_files, nodes
 from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing, translated_errors
 from torchrelay.client.kubernetes.job_resources import JOB_RESOURCES, JobResources, job_resource
-from torchrelay.client.kubernetes.logs import read_log
 from torchrelay.dialects import kubeflow
 from torchrelay.dialects.registry import DIALECTS, outline
 from torchrelay.kube import Api, ApiError, Config, KubeError
@@ -20,9 +21,12 @@ from torchrelay.kube.resources import EVENTS, MERGE_PATCH, PODS, PRIORITY_CLASSE
 from torchrelay.model.errors import InvalidJob, JobExists, JobNotFound
 from torchrelay.model.job import MAIN_CONTAINER, Job, Role
 from torchrelay.model.meta import Files, Manifest
-from torchrelay.model.pod import Pod
+from torchrelay.model.pod import Pod, restarts_in_place
 
 _UNDO_SECONDS = 5
+
+_STATUS_LAG_SECONDS = 15
+"""If a container still reads as running this long after its stream ended, the stream broke."""
 
 
 class KubernetesBackend:
@@ -149,7 +153,7 @@ class KubernetesBackend:
 
     def read_log(self, pod: Pod, container: str, options: LogOptions) -> Generator[bytes, None, None]:
         with translated_errors():
-            yield from read_log(self.api, pod, container, options)
+            yield from _read_log(self.api, pod, container, options)
 
     def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
         from torchrelay.client.kubernetes.exec import attach
@@ -254,3 +258,61 @@ def to_seen_event(event: Manifest) -> SeenEvent:
         message=event.get("message", ""),
         time=msgspec.convert(time, datetime),
     )
+
+
+def _read_log(api: Api, pod: Pod, container: str, options: LogOptions) -> Iterator[bytes]:
+    """Yield a container's log, and follow it across the container's restarts."""
+    while True:
+        path = PODS.path(pod.metadata.namespace, pod.name, "log")
+        yield from api.stream(
+            path, params=_log_params(container, options), timeout=None if options.follow else 120
+        )
+        ended_at = datetime.now(timezone.utc)
+        later = _wait_for_more_output(api, pod, container) if options.follow else None
+        if later is None:
+            return
+        restarted = _restarts(later, container) > _restarts(pod, container)
+        pod, options = later, replace(options, tail=None, since=None if restarted else ended_at)
+
+
+def _log_params(container: str, options: LogOptions) -> dict[str, str]:
+    params = {"container": container, "follow": str(options.follow), "timestamps": str(options.timestamps)}
+    if options.tail is not None:
+        params["tailLines"] = str(options.tail)
+    if options.since:
+        params["sinceTime"] = options.since.astimezone(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return params
+
+
+def _wait_for_more_output(api: Api, pod: Pod, container: str) -> Pod | None:
+    """Wait until the container runs again and return its pod, or None if it never will."""
+    waited, pause = 0.0, 0.1
+    while (now := _read_again(api, pod)) and (status := now.container(container)):
+        if status.restart_count > _restarts(pod, container):
+            return now
+        ending, is_init = status.state.terminated, status in now.status.init_container_statuses
+        stays_ended = ending and not restarts_in_place(
+            now.spec.restart_policy, ending.exit_code, init=is_init
+        )
+        if stays_ended or now.ended or now.metadata.deleting:
+            return None
+        if status.state.running and waited > _STATUS_LAG_SECONDS:
+            return now
+        time.sleep(pause)
+        waited, pause = waited + pause, min(pause * 1.5, 2)
+    return None
+
+
+def _read_again(api: Api, pod: Pod) -> Pod | None:
+    try:
+        now = msgspec.convert(api.request("GET", PODS.path(pod.metadata.namespace, pod.name)), Pod)
+    except ApiError as error:
+        if error.status == 404:
+            return None
+        raise
+    return now if now.metadata.uid == pod.metadata.uid else None
+
+
+def _restarts(pod: Pod, container: str) -> int:
+    status = pod.container(container)
+    return status.restart_count if status else 0

@@ -13,9 +13,8 @@ import msgspec
 from torchrelay.client.backend import ClusterError, LogOptions
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.logs.attribution import LineOrigin
-from torchrelay.client.logs.line_filter import NO_ORIGIN, LineFilter, latest_attempt, origins_by_pod
 from torchrelay.client.logs.lines import LogLine, last_lines
-from torchrelay.client.logs.pod import PodLog
+from torchrelay.client.logs.pod import NO_ORIGIN, LineFilter, PodLog, latest_attempt, origins_by_pod
 from torchrelay.client.logs.source import (
     JobLogs,
     follow,
