@@ -6,7 +6,7 @@ from itertools import count, islice
 
 import pytest
 
-from torchrelay.drill.data import GlobalBatch, check_trials, compare, find_all, is_repeatable
+from torchrelay.drill.data_verdict import GlobalBatch, check_trials, compare, find_all, is_repeatable
 from torchrelay.drill.journal import Journal
 from torchrelay.drill.trials import Trial
 from torchrelay.protocol.drill_markers import Sketch, Step, min_hash, write_mark

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tests.explain.asking import SUPERVISED, text_of
 from tests.support import CHECKOUT
 from tests.support.manifests import job, role
-from torchrelay.client.kubernetes import evidence
+from torchrelay.client.kubernetes import diagnostics
 from torchrelay.dialects import registry
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.explain import diagnosis, suspects
@@ -290,10 +290,13 @@ def test_a_lapsed_lease_is_a_warning_until_the_ranks_need_the_operator(ranks, ve
 
 
 def test_the_lease_is_looked_for_where_install_puts_it():
-    assert (evidence.LEASE, evidence.DEFAULT_OPERATOR_NAMESPACE) == (rbac.LEASE, settings.DEFAULT_NAMESPACE)
+    assert (diagnostics.LEASE, diagnostics.DEFAULT_OPERATOR_NAMESPACE) == (
+        rbac.LEASE,
+        settings.DEFAULT_NAMESPACE,
+    )
     owner = read(supervision={"credential": "c"})
     site = PlannerConfig(coordinator=CoordinatorAddress(coordinator_host("ops"), 7000))
-    assert evidence.operator_namespace(render_pod(owner, owner.chief, site)) == "ops"
+    assert diagnostics.operator_namespace(render_pod(owner, owner.chief, site)) == "ops"
 
 
 def test_any_text_becomes_one_short_printable_line():

@@ -9,7 +9,7 @@ from tests.plan.scenes import at
 from tests.plan.supervised.world import World
 from tests.support.kubedl import kubedl_job
 from tests.support.manifests import job, role
-from torchrelay.client.kubernetes.files import render_reader
+from torchrelay.client.kubernetes.volume_reader import render_reader
 from torchrelay.dialects.registry import to_job
 from torchrelay.explain.facts import Facts
 from torchrelay.explain.why import explain

@@ -25,7 +25,7 @@ from torchrelay.client.backend import (
 )
 from torchrelay.client.config import create_local_backend, find_cluster, read_settings
 from torchrelay.client.info import JobInfo, describe_all, unmatched_selectors
-from torchrelay.client.kubernetes import addresses, kueue
+from torchrelay.client.kubernetes import kueue, service_urls
 from torchrelay.client.kubernetes.backend import KubernetesBackend
 from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.client.kubernetes.nodes import has_node
@@ -576,7 +576,7 @@ class Client:
 
         A local job's needs no forwarding, so for one this returns at once.
         """
-        from torchrelay.client.kubernetes.forwarding import serve_tensorboard
+        from torchrelay.client.kubernetes.port_forward import serve_tensorboard
 
         if not self._api:
             if not (url := self.get(name, namespace=namespace).tensorboard):
@@ -594,10 +594,10 @@ class Client:
                 "this machine has no Kubernetes dashboard; read the job's output with 'logs'"
             )
         with translated_errors():
-            return addresses.log_viewer(self._api, pod, self._arena_namespace)
+            return service_urls.log_viewer(self._api, pod, self._arena_namespace)
 
     def _resolve_resume_from(self, job: "BuiltJob", namespace: str, *, dry_run: bool) -> "BuiltJob":
-        from torchrelay.client.checkpoints.resuming import ResumeResolver
+        from torchrelay.client.checkpoints.resume_from import ResumeResolver
 
         manifest = job.manifest(default_pull_secrets=self._settings.image_pull_secrets)
         manifest["metadata"] |= {"namespace": namespace, "uid": ""}

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from torchrelay import plan
 from torchrelay.client.backend import Backend, ClusterAccess, LocalControl, LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.kubernetes.evidence import (
+from torchrelay.client.kubernetes.diagnostics import (
     DEFAULT_OPERATOR_NAMESPACE,
-    ClusterEvidence,
+    ClusterDiagnostics,
     operator_namespace,
 )
 from torchrelay.client.logs.attribution import since_attempt
@@ -53,7 +53,7 @@ class _FactCollector:
         self._info = info
         self._facts = _first_facts(info, local=not isinstance(backend, ClusterAccess))
         self._cluster = (
-            ClusterEvidence(backend.api, self._facts.job) if isinstance(backend, ClusterAccess) else None
+            ClusterDiagnostics(backend.api, self._facts.job) if isinstance(backend, ClusterAccess) else None
         )
         self._unread = self._cluster.unread if self._cluster else []
 
@@ -102,7 +102,7 @@ class _FactCollector:
         if cluster:
             self._ask_cluster(cluster)
 
-    def _ask_cluster(self, cluster: ClusterEvidence) -> None:
+    def _ask_cluster(self, cluster: ClusterDiagnostics) -> None:
         facts = self._facts
         job, pod = facts.job, facts.suspect
         if is_unseen(job):

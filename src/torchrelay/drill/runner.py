@@ -10,7 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from torchrelay.drill.data import STEPS_TO_COMPARE, check_trials, find_all, is_repeatable
+from torchrelay.drill.data_verdict import STEPS_TO_COMPARE, check_trials, find_all, is_repeatable
 from torchrelay.drill.journal import Journal
 from torchrelay.drill.target import DrillTarget
 from torchrelay.drill.trials import (

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import manifests, until
 from torchrelay.agent.rank.sources import SourceSnapshot
-from torchrelay.client.local import sources
+from torchrelay.client.local import source_snapshot
 from torchrelay.dialects.registry import to_job
 from torchrelay.jobspec.builder import ScriptJobBuilder
 from torchrelay.local.store.jobs import Caller
@@ -150,7 +150,7 @@ class Frozen:
         self.write(files)
         job = to_job(ScriptJobBuilder(script).name("a").envs(env).build().manifest())
         caller = Caller(folder=str(self.folder), python="another")
-        sources.take_snapshot(self.job / "sources", job, caller, self.job)
+        source_snapshot.take_snapshot(self.job / "sources", job, caller, self.job)
 
     def has(self, name):
         return bool(SourceSnapshot(str(self.job / "sources")).copy_of(self.folder / name))
@@ -267,7 +267,7 @@ def test_the_whole_repository_is_copied(frozen):
 
 
 def test_a_dataset_in_the_project_does_not_crowd_out_its_code(frozen, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_ENTRIES", 50)
+    monkeypatch.setattr(source_snapshot, "MAX_ENTRIES", 50)
     images = [f"data/{label}/{index}.jpg" for label in range(20) for index in range(10)]
     code = ["train.py", "z/__init__.py", "z/a/__init__.py", "z/a/b/model.py"]
     frozen.start(dict.fromkeys([*images, *code, "data/9/0/last.py"], ""))

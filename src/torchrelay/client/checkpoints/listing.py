@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from torchrelay.client.backend import Backend
 from torchrelay.client.info import JobInfo, declared_variables
-from torchrelay.client.transfer import sending
+from torchrelay.client.transfer import tar_stream
 from torchrelay.client.transfer.copy import choose_instance, translated_driver_errors
 from torchrelay.dialects.registry import outline
 from torchrelay.jobspec.builder import absolute
@@ -142,7 +142,7 @@ def read_tree(
     location: str,
     depth: int,
     notify: Callable[[str], None] = print,
-    run: Callable[..., None] = sending.run_here,
+    run: Callable[..., None] = tar_stream.run_here,
 ) -> FileTree:
     """Read a URL with this machine's credentials, or a path through `run`, `depth` directories deep."""
     if "://" in location:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from torchrelay.client.backend import LogOptions, NodeInfo, SeenEvent, Write, identity
 from torchrelay.client.info import Instance, JobInfo, declared_output
-from torchrelay.client.kubernetes import addresses, arena, job_files, nodes
+from torchrelay.client.kubernetes import arena, job_files, nodes, service_urls
 from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing, translated_errors
 from torchrelay.client.kubernetes.job_resources import JOB_RESOURCES, JobResources, job_resource
 from torchrelay.dialects import kubeflow
@@ -195,7 +195,7 @@ class KubernetesBackend:
         write: Write,
         script: str = "",
     ) -> None:
-        from torchrelay.client.kubernetes.files import send_files
+        from torchrelay.client.kubernetes.volume_reader import send_files
 
         with translated_errors():
             send_files(self.api, outline(job.manifest), instance, path, notify, write, script)
@@ -213,7 +213,7 @@ class KubernetesBackend:
 
     def tensorboards(self, namespace: str | None, job_name: str | None) -> dict[tuple[str, str], str]:
         with translated_errors():
-            return addresses.tensorboards(self.api, namespace, job_name)
+            return service_urls.tensorboards(self.api, namespace, job_name)
 
     def nodes(self) -> list[NodeInfo]:
         with translated_errors():

@@ -31,10 +31,10 @@ from torchrelay.client.local.caller import (
     holds_files,
     search_path,
 )
-from torchrelay.client.local.sources import take_snapshot
+from torchrelay.client.local.source_snapshot import take_snapshot
 from torchrelay.client.local.supervisors import read_submission
 from torchrelay.client.logs.lines import format_stamp
-from torchrelay.client.transfer import sending
+from torchrelay.client.transfer import tar_stream
 from torchrelay.dialects import kubeflow, registry
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.local.store import disk, logs
@@ -257,7 +257,7 @@ class LocalBackend:
         if declared.startswith("/") and submission.output and is_within(path, declared):
             path = submission.output + path.removeprefix(posixpath.normpath(declared))
         path = posixpath.join(shell.folder if shell else submission.caller.folder, path)
-        sending.run_here(path, notify, write, script)
+        tar_stream.run_here(path, notify, write, script)
 
     def events(self, job: JobInfo) -> list[SeenEvent]:
         source = f"{kubeflow.KIND.lower()}/{job.name}"

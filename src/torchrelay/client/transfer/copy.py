@@ -15,7 +15,7 @@ from typing import IO
 from torchrelay.client.backend import Backend, Write
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.lookup import find_instance
-from torchrelay.client.transfer.sending import STAGING_PREFIX
+from torchrelay.client.transfer.tar_stream import STAGING_PREFIX
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.text import short_list
 

@@ -31,7 +31,7 @@ _MAX_EVENTS = 2000
 _MAX_LOG_BYTES = 4 << 20
 
 
-class ClusterEvidence:
+class ClusterDiagnostics:
     def __init__(self, api: Api, job: Job) -> None:
         self.unread: list[str] = []
         """What was refused, or did not come in time."""

@@ -11,7 +11,7 @@ from torchrelay.client.backend import ClusterError, Write
 from torchrelay.client.info import Instance, mount_of
 from torchrelay.client.kubernetes.errors import delete_if_there
 from torchrelay.client.kubernetes.exec import stream_output
-from torchrelay.client.transfer import sending
+from torchrelay.client.transfer import tar_stream
 from torchrelay.dialects.hardening import NO_SIDECAR
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Api, KubeError
@@ -51,13 +51,13 @@ def send_files(
             path = posixpath.normpath(posixpath.join(role.main_container.get("workingDir", ""), path))
             reader = render_reader(job, role, path, instance.node if instance else "")
             pod, container = cleanup.enter_context(_running(api, reader, notify)), _READER
-        for command in sending.commands(_program(role), path, script):
+        for command in tar_stream.commands(_program(role), path, script):
             code, errors = stream_output(api.config, pod, container, command, write)
-            if code not in sending.CANNOT_START:
+            if code not in tar_stream.CANNOT_START:
                 break
-    if script and code in sending.CANNOT_START:
+    if script and code in tar_stream.CANNOT_START:
         raise ClusterError(f"the job's image has no Python on its PATH, so {path} cannot be listed; use 'cp'")
-    sending.check_result(code, errors, path, notify)
+    tar_stream.check_result(code, errors, path, notify)
 
 
 def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
@@ -83,7 +83,7 @@ def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
         "image": trainer["image"],
         "imagePullPolicy": "IfNotPresent",
         "command": [program, "-c", f"import time; time.sleep({_LIFE_SECONDS})"]
-        if sending.is_python(program)
+        if tar_stream.is_python(program)
         else ["sleep", str(_LIFE_SECONDS)],
         "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
         "resources": {
