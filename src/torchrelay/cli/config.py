@@ -14,6 +14,11 @@ from torchrelay.jobspec.options import read_output
 from torchrelay.model.errors import InvalidArguments, InvalidJob
 from torchrelay.model.schema import subfield, suggestion
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 _TABLE = "tool.torchrelay"
 _CONFLICTS = (("local", "config"), ("local", "context"), ("no-warm-start", "preload"))
 """A flag for one overrules a default for the other."""
@@ -87,11 +92,6 @@ def _read_table(file: Path) -> dict[str, Any] | None:
         raise InvalidJob("", f"cannot be read ({error.strerror}); fix that", str(file)) from None
     if b"torchrelay" not in content:
         return None
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
     try:
         # A number goes on as it was written: 3.10 may be a version.
         text = content.decode("utf-8-sig")

@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from torchrelay.client.logs.lines import LogLine
     from torchrelay.client.logs.source import JobLogs
     from torchrelay.client.stacks import RankStack
+    from torchrelay.dialects.files import ManifestDocument
     from torchrelay.explain.diagnosis import Diagnosis
     from torchrelay.explain.history_view import JobHistory
     from torchrelay.jobspec.builder import BuiltJob
@@ -219,30 +220,14 @@ class Client:
         On a cluster, objects of other kinds are applied first. A local job uses the ConfigMaps among them.
         All are checked before any is stored, and if one fails, those that this call created are removed.
         """
-        from torchrelay.client.apply import ExtraObjects, local_files, read_file, store_all
+        from torchrelay.client.apply import ExtraObjects, read_file, store_all
         from torchrelay.dialects.files import require_job
 
         documents = [found for file in files for found in read_file(os.fspath(file), self._find_field)]
         require_job(documents)
         others = [found for found in documents if not found.is_job]
-        config_maps = skipped = others if self.is_local else []
-        prepared: dict[tuple[str, str], tuple[Manifest, Files]] = {}
-        for source, document in (found for found in documents if found.is_job):
-            own_files, used = local_files(document, config_maps, self.namespace)
-            skipped = [found for found in skipped if found not in used]
-            try:
-                manifest = self.prepare(document, own_files)
-            except InvalidJob as error:
-                raise error.found_in(source) from None
-            key = identity(manifest)
-            if key in prepared:
-                raise InvalidJob("metadata.name", f"{key[1]!r} names two jobs; rename one", source)
-            prepared[key] = manifest, own_files
-        if skipped:
-            names = (f"{each['kind']} {each['metadata']['name']}" for _, each in skipped)
-            self._notify(printable(f"skipped on this machine: {', '.join(names)}"))
-
-        jobs, objects = builtins.list(prepared.values()), None
+        jobs = self._prepare_all([each for each in documents if each.is_job], others if self.is_local else [])
+        objects = None
         if others and self._api:
             objects = ExtraObjects(self._api, others, self.namespace, is_chosen=self._namespace_is_chosen)
         if dry_run:
@@ -661,6 +646,30 @@ class Client:
         # A longer name cannot be a label's value, so such a job has no pods.
         pods = self.backend.pods(namespace, name) if is_label_value(name) else []
         return describe_all([manifest], pods)[0]
+
+    def _prepare_all(
+        self, jobs: Iterable["ManifestDocument"], others: Sequence["ManifestDocument"]
+    ) -> builtins.list[tuple[Manifest, Files]]:
+        """Return each job with the ConfigMaps that it takes from `others`, and report the rest as skipped."""
+        from torchrelay.client.apply import local_files
+
+        skipped = others
+        prepared: dict[tuple[str, str], tuple[Manifest, Files]] = {}
+        for source, document in jobs:
+            files, used = local_files(document, others, self.namespace)
+            skipped = [found for found in skipped if found not in used]
+            try:
+                manifest = self.prepare(document, files)
+            except InvalidJob as error:
+                raise error.found_in(source) from None
+            key = identity(manifest)
+            if key in prepared:
+                raise InvalidJob("metadata.name", f"{key[1]!r} names two jobs; rename one", source)
+            prepared[key] = manifest, files
+        if skipped:
+            names = (f"{each['kind']} {each['metadata']['name']}" for _, each in skipped)
+            self._notify(printable(f"skipped on this machine: {', '.join(names)}"))
+        return builtins.list(prepared.values())
 
     def _wait_all(self, jobs: Sequence[JobInfo], timeout: float | None) -> Iterator[JobInfo]:
         yield from (job for job in jobs if job.finished)

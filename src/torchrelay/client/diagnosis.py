@@ -17,8 +17,7 @@ from torchrelay.client.kubernetes.diagnostics import (
     ClusterDiagnostics,
     operator_namespace,
 )
-from torchrelay.client.logs.attribution import since_attempt
-from torchrelay.client.logs.lines import parse_fragments, parse_stamp
+from torchrelay.client.logs.lines import parse_fragments, parse_stamp, since_attempt
 from torchrelay.client.stacks import read_stacks
 from torchrelay.dialects import registry
 from torchrelay.explain import suspects

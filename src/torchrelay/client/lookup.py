@@ -67,21 +67,15 @@ def choose_container(job: JobInfo, found: Instance, container: str | None, *, fo
     if status and status.has_started:
         return name
     sync = None if container else found.pod.container(SYNC_CONTAINER)
-    if (
-        sync
-        and sync.has_started
-        and (not follow or found.pod.ended or (_is_failing(sync) and not job.finished))
-    ):
-        return SYNC_CONTAINER
+    if sync and sync.has_started:
+        ending = sync.state.terminated
+        is_failing = ending.exit_code if ending else sync.restart_count or sync.state.waiting
+        if not follow or found.pod.ended or (is_failing and not job.finished):
+            return SYNC_CONTAINER
     why = "; ".join(found.problems) or found.status
     if job.finished or found.pod.ended:
         raise NotFound(f"container {name} of pod {found.name} never started ({why}); see 'get {job.name}'")
     raise NotStarted(f"container {name} of pod {found.name} has not started ({why}); wait for it with -f")
-
-
-def _is_failing(container: ContainerStatus) -> bool:
-    ending = container.state.terminated
-    return bool(ending.exit_code if ending else container.restart_count or container.state.waiting)
 
 
 def parse_selector(text: str) -> Matcher:

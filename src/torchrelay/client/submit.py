@@ -48,13 +48,6 @@ def apply_pod_security(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
     return _with_options(job, pod_security=standard) if standard else job
 
 
-def _with_options(job: BuiltJob, **changes: str) -> BuiltJob:
-    changed = BuiltJob(replace(job.args, **changes))
-    refuse(checks.problems(changed.args))
-    changed.notes = job.notes
-    return changed
-
-
 def check_references(
     api: Api, namespace: str, job: BuiltJob, notify: Callable[[str], None], *, strict: bool
 ) -> None:
@@ -131,3 +124,10 @@ def _wait_for_pods(backend: Backend, job: Manifest, timeout: float) -> list[str]
             return left
         time.sleep(pause)
         pause = min(pause * 1.3, 1)
+
+
+def _with_options(job: BuiltJob, **changes: str) -> BuiltJob:
+    changed = BuiltJob(replace(job.args, **changes))
+    refuse(checks.problems(changed.args))
+    changed.notes = job.notes
+    return changed

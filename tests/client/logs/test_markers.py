@@ -15,9 +15,8 @@ from tests.support.supervised import supervised
 from torchrelay.agent.logs.marker_writer import MarkerWriter
 from torchrelay.client import ClusterError, LogOptions
 from torchrelay.client.info import describe_all
-from torchrelay.client.logs.attribution import since_attempt
 from torchrelay.client.logs.containers import read_one
-from torchrelay.client.logs.lines import strip_markers
+from torchrelay.client.logs.lines import since_attempt, strip_markers
 from torchrelay.client.logs.ranks import read_lines
 from torchrelay.client.logs.source import JobLogs
 from torchrelay.dialects.registry import normalise

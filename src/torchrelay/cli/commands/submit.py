@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import connect
 from torchrelay.cli.commands.job_flags import FLAGS, REFUSED, add_job_flags, build_job, check_refused
-from torchrelay.cli.render.output import PROGRAM, print_documents, print_message
+from torchrelay.cli.render.output import PROGRAM, print_documents, print_message, print_outcome
 from torchrelay.client.kubernetes import job_files
 from torchrelay.jobspec.builder import BuiltJob, PyTorchJobBuilder
 
@@ -27,11 +27,8 @@ def execute(arguments: Namespace) -> None:
     if arguments.dry_run:
         print_documents([manifest, *files])
         return
-    print(
-        f"pytorchjob.kubeflow.org/{job.name} created",
-        *(f"{each['kind'].lower()}/{each['metadata']['name']} created" for each in files),
-        sep="\n",
-    )
+    for each in (manifest, *files):
+        print_outcome(each, "created")
     if arguments.loglevel not in ("warn", "error"):
         sys.stdout.flush()
         _print_next_step(job.name, manifest["metadata"]["namespace"], arguments)

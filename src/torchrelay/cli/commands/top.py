@@ -7,12 +7,7 @@ from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
-from torchrelay.cli.arguments import (
-    add_all_namespaces_flag,
-    add_job_name,
-    add_output_flag,
-    connect,
-)
+from torchrelay.cli.arguments import add_all_namespaces_flag, add_job_name, add_output_flag, connect
 from torchrelay.cli.render import jobs as views
 from torchrelay.cli.render.jobs import NONE
 from torchrelay.cli.render.output import print_data, print_fields, print_table

@@ -125,11 +125,13 @@ class ResumeResolver:
 
     def _from_deleted_job(self, name: str) -> BuiltJob:
         """Resolve the name of a deleted job to the output that it left."""
-        sibling, owner = self._sibling(name), f"{self._namespace}/{name}"
-        locations = [sibling]
+        owner = f"{self._namespace}/{name}"
+        # The output that a job of that name would have with this job's flags, if any.
+        above, _, own = self._output.rpartition("/")
+        locations = [f"{above}/{name}"] if own == self._job.name else []
         if isinstance(self._backend, LocalControl):
             locations.append(self._backend.default_output(self._namespace, name))
-        for location in dict.fromkeys(filter(None, locations)):
+        for location in dict.fromkeys(locations):
             found = self._checkpoints_at(location, owner)
             if found is None:
                 self._notify(
@@ -144,11 +146,6 @@ class ResumeResolver:
                 "checkpoints; check the name, or give a path or URL"
             )
         return self._with(self._checked_path(name))
-
-    def _sibling(self, name: str) -> str:
-        """Return the output that a job of that name would have with this job's flags, if any."""
-        above, _, own = self._output.rpartition("/")
-        return f"{above}/{name}" if own == self._job.name else ""
 
     def _checkpoints_of(self, job: JobInfo) -> list[Checkpoint] | None:
         """List a job's checkpoints.

@@ -97,7 +97,8 @@ class LocalBackend:
         )
         with self._locked():
             with suppress(JobNotFound, DamagedJob):
-                self._expire(self._store.find(*identity(manifest)))
+                if _has_expired(old := self._store.find(*identity(manifest))):
+                    self._store.remove(old)
             job_dir, lock = self._store.add(submission)
             lifeline = None
             try:
@@ -326,12 +327,9 @@ class LocalBackend:
             supervisors.record_if_abandoned(job_dir, self._store)
             if expire and _has_expired(job_dir):
                 with self._store.locked():
-                    self._expire(job_dir)
+                    if _has_expired(job_dir):
+                        self._store.remove(job_dir)
             return self._store.find(namespace, name)
-
-    def _expire(self, job_dir: JobDirectory) -> None:
-        if _has_expired(job_dir):
-            self._store.remove(job_dir)
 
     def _snapshot(self, namespace: str | None, name: str | None, *, expire: bool) -> list[Manifest]:
         found = []

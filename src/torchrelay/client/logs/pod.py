@@ -10,8 +10,16 @@ from typing import NamedTuple
 
 from torchrelay.client.backend import LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.attribution import UNCERTAIN_LINES, LineOrigin, LogEntry, OriginTracker
-from torchrelay.client.logs.lines import Fragment, LogLine, parse_fragments, parse_stamp
+from torchrelay.client.logs.lines import (
+    UNCERTAIN_LINES,
+    Fragment,
+    LineOrigin,
+    LogEntry,
+    LogLine,
+    OriginTracker,
+    parse_fragments,
+    parse_stamp,
+)
 from torchrelay.client.logs.source import JobLogs, is_whole_log, records_of
 from torchrelay.client.lookup import find_container, find_same_pod
 from torchrelay.model.errors import NotFound, TorchrelayError

@@ -12,8 +12,7 @@ import msgspec
 
 from torchrelay.client.backend import ClusterError, LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.attribution import LineOrigin
-from torchrelay.client.logs.lines import LogLine, last_lines
+from torchrelay.client.logs.lines import LineOrigin, LogLine, last_lines
 from torchrelay.client.logs.pod import NO_ORIGIN, LineFilter, PodLog, latest_attempt, origins_by_pod
 from torchrelay.client.logs.source import (
     JobLogs,
@@ -124,7 +123,11 @@ class _LineReader:
             lines, problems = self._gather(pods, spool, to_follow)
             saved = self._saved()
             if job.finished or not to_follow:
-                self._report_gaps(problems, has_any=bool(lines or saved))
+                if not (lines or saved):
+                    nothing = f"no pod of job {job.name} has that log, and none of it was saved"
+                    raise NotFound(_first_of(problems) or nothing)
+                if problems:
+                    self._source.notify(_first_of(problems))
             self._report_uncertainty()
             in_rank_order = (lines[uid] for uid in map(uid_of, pods) if uid in lines)
             merged = heapq.merge(saved, *in_rank_order, key=attrgetter("time"))
@@ -205,14 +208,8 @@ class _LineReader:
         line_filter, logs = self._filter, self._logs.values()
         if line_filter.replica or line_filter.container:
             return []
-        seen = {(each.attempt, rank) for log in logs for each in log.origins for rank in each.ranks}
-        in_part = {
-            (each.attempt, rank)
-            for log in logs
-            if not log.is_read_whole
-            for each in log.origins
-            for rank in each.ranks
-        }
+        seen = _ranks_seen(logs)
+        in_part = _ranks_seen(log for log in logs if not log.is_read_whole)
         lines = []
         for record in records_of(self._job):
             # A pod whose log was read only in part may have more of its other ranks further up.
@@ -237,13 +234,6 @@ class _LineReader:
                 )
             yield line
 
-    def _report_gaps(self, problems: list[str], *, has_any: bool) -> None:
-        if not has_any:
-            nothing = f"no pod of job {self._job.name} has that log, and none of it was saved"
-            raise NotFound(_first_of(problems) or nothing)
-        if problems:
-            self._source.notify(_first_of(problems))
-
     def _report_uncertainty(self) -> None:
         rotated, guessed = [], []
         for log in self._logs.values():
@@ -254,6 +244,10 @@ class _LineReader:
                 guessed.append(f"{subject} does not say who wrote what, so it counts as rank {ranks}'s")
         for notes in filter(None, (rotated, guessed)):
             self._source.notify(_first_of(notes))
+
+
+def _ranks_seen(logs: Iterable[PodLog]) -> set[tuple[int, int]]:
+    return {(each.attempt, rank) for log in logs for each in log.origins for rank in each.ranks}
 
 
 def _first_of(notes: list[str]) -> str:
