@@ -180,7 +180,9 @@ class JobSupervisor:
             )
         return plan.Observed(
             pods,
-            tensorboard=self._tensorboard and Deployment(metadata=self._tensorboard.observe().metadata),
+            tensorboard=Deployment(metadata=board.observe().metadata)
+            if (board := self._tensorboard)
+            else None,
             agents=self._coordinator.contacts(uid),
             departed=self._coordinator.departed(uid),
             listening_since=self._coordinator.listening_since(uid),
