@@ -316,7 +316,8 @@ class Client:
     def get(self, name: str, *, namespace: str | None = None) -> JobInfo:
         """Return the job with its pods, its output, its TensorBoard and hints on why it may be stuck."""
         job = self._get_basic(name, namespace)
-        [job] = self._with_queuing(job.namespace, [job])
+        if self._api:
+            [job] = kueue.with_queuing(self._api, job.namespace, [job])
         hints = {
             f"no node has the labels {as_selector(labels)}; label one, or change the selector": None
             for labels in unmatched_selectors(job)
@@ -359,10 +360,9 @@ class Client:
             return []
         manifests.sort(key=lambda each: each["metadata"].get("creationTimestamp", ""), reverse=True)
         urls = self.backend.tensorboards(scope, None) if tensorboards else {}
-        return [
-            replace(job, tensorboard=url) if (url := urls.get((job.namespace, job.name))) else job
-            for job in self._with_queuing(scope, describe_all(manifests, self.backend.pods(scope, None)))
-        ]
+        jobs = describe_all(manifests, self.backend.pods(scope, None))
+        jobs = kueue.with_queuing(self._api, scope, jobs) if self._api else jobs
+        return [replace(job, tensorboard=urls.get(identity(job.manifest), job.tensorboard)) for job in jobs]
 
     def events(self, job: JobInfo) -> builtins.list[SeenEvent]:
         """Return the events of the job and of its pods, oldest first."""
@@ -621,9 +621,6 @@ class Client:
         if job.suspended and not suspend:
             self._notify(f"{job.name}: it is in its queue, and runs once Kueue admits it")
         return manifest
-
-    def _with_queuing(self, namespace: str | None, jobs: builtins.list[JobInfo]) -> builtins.list[JobInfo]:
-        return kueue.with_queuing(self._api, namespace, jobs) if self._api else jobs
 
     def _warn_about_kueue(self, created: Manifest) -> Manifest:
         """Warn if Kueue will wait for an elastic job's full size. Its webhook may have added the queue."""

@@ -91,11 +91,6 @@ def for_drill(
     )
 
 
-def hang_after(job: BuiltJob) -> str:
-    """Return the user's --hang-after, or an empty string if it is off."""
-    return job.args.hang_after or dict(job.args.annotation).get(HANG_ANNOTATION, "")
-
-
 class DrillTarget:
     def __init__(self, client: Client, manifest: Manifest) -> None:
         self.job = to_job(manifest)

@@ -15,7 +15,7 @@ from torchrelay.cli.render.output import PROGRAM, print_data, print_message, pri
 from torchrelay.client import Client
 from torchrelay.client.shipping import ship
 from torchrelay.drill.runner import run_drill
-from torchrelay.drill.target import DrillTarget, for_drill, hang_after
+from torchrelay.drill.target import HANG_ANNOTATION, DrillTarget, for_drill
 from torchrelay.drill.trials import FAULTS, HANG_SECONDS, DrillReport
 from torchrelay.jobspec.builder import BuiltJob
 from torchrelay.model.errors import NotFound, TorchrelayError
@@ -129,7 +129,7 @@ def _drill(client: Client, real: BuiltJob, directory: Path, arguments: Namespace
         arguments.faults or FAULTS,
         strict=arguments.faults is not None,
         timeout=arguments.timeout,
-        hang_after=hang_after(real),
+        hang_after=real.args.hang_after or dict(real.args.annotation).get(HANG_ANNOTATION, ""),
         notify=notify,
     )
 

@@ -15,6 +15,7 @@ from torchrelay.kube import Api, ApiError, KubeError
 from torchrelay.kube.resources import CONFIG_MAPS, DEPLOYMENTS, NAMESPACES, SELF_REVIEWS, SERVICES
 from torchrelay.model.meta import Manifest
 
+_RECORD_SUFFIX = "-pytorchjob"
 _SIDE_OBJECTS = {"configmap": CONFIG_MAPS, "deployment": DEPLOYMENTS, "service": SERVICES}
 
 # Arena has called everyone with a client certificate by this name.
@@ -34,7 +35,7 @@ def create_record(api: Api, job: Manifest) -> None:
     submitter = {USER_LABEL: labels[USER_LABEL]} if USER_LABEL in labels else {}
     record = {
         "metadata": {
-            "name": _record_name(name),
+            "name": name + _RECORD_SUFFIX,
             "labels": {"createdBy": "arena", **submitter},
             "ownerReferences": [owner],
         },
@@ -65,12 +66,8 @@ def delete_objects(api: Api, namespace: str, job_name: str) -> None:
         _delete_record(api, record)
 
 
-def _record_name(job_name: str) -> str:
-    return f"{job_name}-pytorchjob"
-
-
 def _read_record(api: Api, namespace: str, job_name: str) -> Manifest | None:
-    found = get_optional(api, CONFIG_MAPS.path(namespace, _record_name(job_name)))
+    found = get_optional(api, CONFIG_MAPS.path(namespace, job_name + _RECORD_SUFFIX))
     return found if found and found["metadata"].get("labels", {}).get("createdBy") == "arena" else None
 
 
