@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.agent.harness import PYTHON, write
-from torchrelay.agent.command import shell, torchrun
+from torchrelay.agent.command import launchers, shell
 from torchrelay.agent.command.environment import ranks_to_start
 from torchrelay.agent.command.parser import parse_command
 from torchrelay.protocol.launch import AgentSettings
@@ -124,7 +124,7 @@ def test_torchruns_arguments_are_read_as_its_own_parser_reads_them(monkeypatch, 
     compared = 0
     for first, dashes, ending in itertools.product(flags, ([], ["--"]), endings):
         words = [*first.split(), *dashes, "train.py", *ending]
-        ours = torchrun.parse_arguments(words, variables)
+        ours = launchers.parse_torchrun(words, variables)
         try:
             theirs = parser.parse_args(words)
         except ValueError:

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from tests.agent.harness import IDLE, PYTHON, wait_for
-from torchrelay.agent import cgroup
+from torchrelay.agent import resources
 from torchrelay.agent.connection import encode_within_limit
-from torchrelay.agent.memory import MemoryMonitor, largest_process_bytes
+from torchrelay.agent.resources import MemoryMonitor, largest_process_bytes
 from torchrelay.protocol.messages import (
     MAX_REPORT_BYTES,
     STOPPED,
@@ -136,16 +136,16 @@ def test_cgroup_v2_files_are_read(monkeypatch):
         "/sys/fs/cgroup/memory.max": "1000\n",
         "/sys/fs/cgroup/memory.stat": "anon 600\nfile 390\nshmem 100\nanon_thp 200\ninactive_anon 50\n",
     }
-    monkeypatch.setattr(cgroup, "_text", lambda file: files.get(str(file), ""))
-    assert (cgroup.oom_kills(), cgroup.usable_cores(), cgroup.memory_left()) == (2, 1, 300)
+    monkeypatch.setattr(resources, "_text", lambda file: files.get(str(file), ""))
+    assert (resources.oom_kills(), resources.usable_cores(), resources.memory_left()) == (2, 1, 300)
     files["/sys/fs/cgroup/memory.max"] = "max\n"
-    assert cgroup.memory_left() == math.inf
+    assert resources.memory_left() == math.inf
 
 
 def test_a_report_is_due_whenever_the_memory_left_has_halved(monkeypatch):
     monitor, due = MemoryMonitor(), []
     for left in (100, 90, 51, 49, 30, 20, 80, 0, 0):
-        monkeypatch.setattr(cgroup, "memory_left", lambda left=left: left)
+        monkeypatch.setattr(resources, "memory_left", lambda left=left: left)
         if monitor.poll():
             monitor.on_report()
             due.append(left)

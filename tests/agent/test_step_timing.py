@@ -9,7 +9,7 @@ from tests.lab import LabError
 from tests.support import manifests, until
 from tests.support.supervised import python_role, supervised
 from torchrelay.agent.progress import ProgressCollector
-from torchrelay.protocol import step_timer
+from torchrelay.protocol import shared_progress
 from torchrelay.protocol.shared_progress import SharedProgress
 
 
@@ -35,7 +35,7 @@ def test_a_rank_times_its_steps_and_saves(tmp_path, monkeypatch, to_beat, happen
     agents.timer.set_step_to_beat(to_beat)
     ranks = SharedProgress(str(tmp_path / "board"))
     for second, happening in enumerate(happenings, start=1):
-        monkeypatch.setattr(step_timer, "monotonic", lambda second=second: second)
+        monkeypatch.setattr(shared_progress, "monotonic", lambda second=second: second)
         (ranks.set_phase if isinstance(happening, str) else ranks.set_step)(happening)
     timing = agents.timer.read()
     assert (timing.began_at, timing.first_step, timing.saving_seconds, timing.redone_seconds) == expected
@@ -46,7 +46,7 @@ def test_a_rank_times_its_steps_and_saves(tmp_path, monkeypatch, to_beat, happen
 def measure(tmp_path, monkeypatch):
     """Gives the progress after happenings by their seconds: a reported step, "optimize" or "print"."""
     clock, shared = SimpleNamespace(now=1000), SharedProgress.create(str(tmp_path / "board"))
-    monkeypatch.setattr(step_timer, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(shared_progress, "monotonic", lambda: clock.now)
     monkeypatch.setattr(
         "torchrelay.agent.progress.time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now)
     )

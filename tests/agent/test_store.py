@@ -7,7 +7,7 @@ import pytest
 
 PROGRAM = """
 import contextlib, ctypes, socket, types
-from torchrelay.agent.rank import store
+from torchrelay.agent.rank import tcp_store
 
 silent = socket.socket(type=socket.SOCK_DGRAM)
 silent.bind(("127.0.0.1", 53))
@@ -21,7 +21,7 @@ def is_name_server_asked(**_):
     return False
 
 rendezvous = types.SimpleNamespace(TCPStore=is_name_server_asked)
-store.patch_store_creation(rendezvous)
+tcp_store.patch_store_creation(rendezvous)
 print(rendezvous.TCPStore(host_name="192.0.2.1", is_master=True), is_name_server_asked())
 """
 

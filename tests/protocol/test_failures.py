@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from torchrelay.agent.rank import ExceptionInfo, RankDirectory, exceptions
+from torchrelay.agent.rank import ExceptionInfo, RankDirectory, hooks
 from torchrelay.protocol.failures import PEER_EXITED_TYPE, ErrorScanner, classified, summary
 from torchrelay.protocol.messages import RankExit
 
@@ -107,4 +107,4 @@ def test_behind_torchrun_the_culprit_is_the_same(tmp_path, peer):
         SimpleNamespace(pid=pid, exitcode=-signal.SIGABRT, signal_name=lambda: "SIGABRT") for pid in (0, 1)
     ]
     error = type("ChildFailedError", (), {"failures": dict(enumerate(ends))})()
-    assert exceptions.root_failure(error, folder).error.endswith("(in torchrun's rank 1)")
+    assert hooks.root_failure(error, folder).error.endswith("(in torchrun's rank 1)")

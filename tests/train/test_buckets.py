@@ -26,10 +26,9 @@ from tests.train.scripts import counting, regression
 from tests.train.test_directories import refusal_of
 from torchrelay.protocol.checkpoints import CheckpointName, Manifest, checkpoints_in
 from torchrelay.train import FolderRefused, Session, Superseded
-from torchrelay.train.runtime.environment import AttemptInfo
-from torchrelay.train.storage import bucket_lease, retry
-from torchrelay.train.storage.bucket import BucketStore
-from torchrelay.train.storage.bucket_lease import BucketLease
+from torchrelay.train.runtime.config import AttemptInfo
+from torchrelay.train.storage import bucket, retry
+from torchrelay.train.storage.bucket import BucketLease, BucketStore
 from torchrelay.train.storage.remote import RemotePath
 
 pytestmark = pytest.mark.xdist_group("s3")  # One server serves them all.
@@ -190,15 +189,15 @@ def test_of_jobs_that_start_together_one_gets_the_place_until_its_heart_stops(ro
         with suppress(FolderRefused):
             return acquired(root, job, 1)
 
-    monkeypatch.setattr(bucket_lease, "HEARTBEAT_SECONDS", 0.2)
+    monkeypatch.setattr(bucket, "HEARTBEAT_SECONDS", 0.2)
     with ThreadPoolExecutor() as pool:
         (winner,) = filter(None, pool.map(take, "abc"))
     with pytest.raises(FolderRefused, match="is in use by job"):
         BucketLease(root, AttemptInfo("d", 1, supervised=True))
     winner.lease.release()
 
-    monkeypatch.setattr(bucket_lease, "HEARTBEAT_SECONDS", 3600)
-    monkeypatch.setattr(bucket_lease, "DEAD_AFTER_SECONDS", 0.5)
+    monkeypatch.setattr(bucket, "HEARTBEAT_SECONDS", 3600)
+    monkeypatch.setattr(bucket, "DEAD_AFTER_SECONDS", 0.5)
     silent, heir = take("e"), take("f")
     with pytest.raises(Superseded):
         save(silent, 1)

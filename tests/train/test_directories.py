@@ -16,9 +16,9 @@ from tests.train.scripts import counting, refusal_of
 from torchrelay.protocol.checkpoints import checkpoints_in
 from torchrelay.train import FolderRefused, Session, Superseded
 from torchrelay.train.checkpoint import manager
-from torchrelay.train.runtime.environment import AttemptInfo, require_durable
-from torchrelay.train.storage import directory, directory_lease
-from torchrelay.train.storage.directory_lease import DirectoryLease, Heartbeat
+from torchrelay.train.runtime.config import AttemptInfo, require_durable
+from torchrelay.train.storage import directory
+from torchrelay.train.storage.directory import DirectoryLease, Heartbeat
 
 PLAIN_TORCHRUN = {"TORCHRELAY_SAVE_GRACE": None, "TORCHRELAY_BOARD": None}
 
@@ -111,7 +111,7 @@ def test_a_holder_on_another_machine_is_judged_by_its_heartbeat(launch, folder, 
         take()
 
     os.kill(live.processes[0].pid, signal.SIGSTOP)
-    monkeypatch.setattr(directory_lease, "DEAD_AFTER_SECONDS", 0.2)
+    monkeypatch.setattr(directory, "DEAD_AFTER_SECONDS", 0.2)
     take().release()
     assert not record.exists()
 
@@ -119,7 +119,7 @@ def test_a_holder_on_another_machine_is_judged_by_its_heartbeat(launch, folder, 
 @pytest.mark.parametrize("full", [False, True])
 def test_a_lease_is_published_before_older_work_is_deleted_unless_the_disk_is_full(folder, monkeypatch, full):
     older, published = DirectoryLease(folder, AttemptInfo("job", 1, supervised=True)), []
-    revoke = directory_lease._revoke
+    revoke = directory._revoke
 
     def watched_revoke(*arguments):
         published.append((folder / ".claim-0002").exists())
@@ -132,8 +132,8 @@ def test_a_lease_is_published_before_older_work_is_deleted_unless_the_disk_is_fu
             raise OSError(errno.ENOSPC, "full")
         return Heartbeat(*arguments)
 
-    monkeypatch.setattr(directory_lease, "_revoke", watched_revoke)
-    monkeypatch.setattr(directory_lease, "Heartbeat", heartbeat)
+    monkeypatch.setattr(directory, "_revoke", watched_revoke)
+    monkeypatch.setattr(directory, "Heartbeat", heartbeat)
     DirectoryLease(folder, AttemptInfo("job", 2, supervised=True)).release()
     older.release()
     assert published == ([False, True] if full else [True])

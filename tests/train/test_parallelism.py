@@ -18,7 +18,7 @@ from tests.train.launcher import note
 from tests.train.scripts import assert_stops_change_nothing, dataset, network, refusal_of, weights_of
 from torchrelay.protocol.variables import ELASTIC_VARIABLE
 from torchrelay.train import Session
-from torchrelay.train.checkpoint.placement import Shard, assign_writers
+from torchrelay.train.checkpoint.deduplication import Shard, assign_writers
 
 
 def whole(content, size=1):

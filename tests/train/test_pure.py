@@ -11,7 +11,7 @@ from torchrelay.protocol.failures import PEER_EXITED_TYPE
 from torchrelay.protocol.shared_progress import SharedProgress
 from torchrelay.train.data.sharding import StridedSharding, global_batches
 from torchrelay.train.errors import PeerExited
-from torchrelay.train.runtime.arguments import seconds
+from torchrelay.train.runtime.config import seconds
 from torchrelay.train.runtime.rng import RandomState, all_seeds, seeded
 from torchrelay.train.runtime.save_coordinator import SaveDecision, combine_offers
 from torchrelay.train.storage.remote import redacted

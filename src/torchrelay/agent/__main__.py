@@ -36,7 +36,7 @@ def main() -> None:
 
         print_rank_status(arguments[0])
     elif verb == "strike" and len(arguments) == 3 and arguments[2] in ("SIGKILL", "SIGSTOP", "SIGCONT"):
-        from torchrelay.agent.drill.faults import inject_fault
+        from torchrelay.agent.debug import inject_fault
 
         inject_fault(*arguments)
     else:

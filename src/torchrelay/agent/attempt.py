@@ -13,7 +13,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
 
-from torchrelay.agent import cgroup, memory, processes
+from torchrelay.agent import processes, resources
 from torchrelay.agent.command.environment import attempt_environment
 from torchrelay.agent.logs.forwarder import LogForwarder
 from torchrelay.agent.progress import ProgressCollector
@@ -67,7 +67,7 @@ class Attempt:
         self._kill_at = math.inf
         self._segments = SharedMemoryTracker(scratch)
         self._spare_until: float | None = None
-        self._oom_kills = cgroup.oom_kills()
+        self._oom_kills = resources.oom_kills()
         self._largest_rank: int | None = None
 
     @property
@@ -111,7 +111,7 @@ class Attempt:
     def on_exit(self, pid: int, code: int) -> None:
         for process in self.ranks:
             if process.pid == pid and not process.exited:
-                process.on_exit(code, out_of_memory=code != 0 and cgroup.oom_kills() > self._oom_kills)
+                process.on_exit(code, out_of_memory=code != 0 and resources.oom_kills() > self._oom_kills)
 
     def advance(self) -> float:
         """Advance the state machine. Return the seconds after which to call again, at the latest."""
@@ -150,7 +150,7 @@ class Attempt:
                 pipe.scanner.note_progress((process.snapshot.step, process.snapshot.optimizer_steps))
         running = (each for each in self.ranks if not each.exited)
         sizes = [
-            (memory.largest_process_bytes(each.pid), each.directory.rank) for each in running if each.pid
+            (resources.largest_process_bytes(each.pid), each.directory.rank) for each in running if each.pid
         ]
         size, rank = max(sizes, default=(0, 0))
         self._largest_rank = rank if size else None

@@ -1,4 +1,4 @@
-"""Inspect running ranks: their stacks, collectives and progress. Serves the `stacks` and `pulse` verbs."""
+"""The verbs that act on running ranks: `stacks` and `pulse` inspect them, and `strike` injects a fault."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import fcntl
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -33,6 +34,9 @@ _FORK_SERVER_FRAMES = re.compile(
 _MONITOR_THREAD = re.compile(
     r'^.*hread 0x.*\n(?:  .*\n)*  File ".*/agent/rank/collectives\.py", line \S+ in _serve\n\n', re.MULTILINE
 )
+
+_STEP_TIMEOUT_SECONDS = 5
+_STEP_POLL_SECONDS = 0.01
 
 
 def print_stacks(scratch: str) -> None:
@@ -197,3 +201,29 @@ def print_rank_status(scratch: str) -> None:
                     }
                 )
     print(json.dumps(statuses))
+
+
+def inject_fault(scratch: str, attempt: str, name: str) -> None:
+    """Send the signal `name` to the pod's last rank and its descendants, if it belongs to `attempt`."""
+    directories = [each for each in RankDirectory.all_in(Path(scratch)) if str(each.attempt) == attempt]
+    if directories and name != "SIGCONT":
+        _wait_for_step(directories[-1])
+    pid = directories and RankDirectory.read_pid(directories[-1].running)
+    if not pid:
+        sys.exit(f"no rank of attempt {attempt} is running")
+    # Its helpers too: one of them may be the process that trains.
+    for each in processes.process_tree(pid):
+        processes.send(each, signal.Signals[name])
+
+
+def _wait_for_step(directory: RankDirectory) -> None:
+    """Wait until a step has just ended. A drill delays each step, which must not count as downtime."""
+    deadline = time.monotonic() + _STEP_TIMEOUT_SECONDS
+    try:
+        with closing(SharedProgress(str(directory.progress_file))) as progress:
+            steps = progress.read().optimizer_steps
+            while progress.read().optimizer_steps == steps and time.monotonic() < deadline:
+                time.sleep(_STEP_POLL_SECONDS)
+    except (OSError, ValueError):  # The attempt has ended.
+        return
+    time.sleep(2 * _STEP_POLL_SECONDS)  # For the ranks to report that step.

@@ -16,8 +16,8 @@ from torchrelay.agent import debug, processes
 from torchrelay.agent.attempt import Attempt, AttemptState
 from torchrelay.agent.connection import CoordinatorConnection, encode_within_limit
 from torchrelay.agent.logs.forwarder import STDERR, LogForwarder
-from torchrelay.agent.memory import MemoryMonitor
 from torchrelay.agent.rank import RankDirectory
+from torchrelay.agent.resources import MemoryMonitor
 from torchrelay.agent.secrets import SecretMasker
 from torchrelay.agent.spawner import RankSpawner
 from torchrelay.agent.wakeup import WakeupPipe

@@ -8,8 +8,7 @@ from typing import Iterable, Sequence
 from torchrelay.agent.rank import SET_UP_STEPS
 from torchrelay.agent.rank_process import RankProcess
 from torchrelay.protocol.messages import Progress, RankExit, RankProgress
-from torchrelay.protocol.shared_progress import ProgressSnapshot
-from torchrelay.protocol.step_timer import StepTimes
+from torchrelay.protocol.shared_progress import ProgressSnapshot, StepTimes
 
 
 class ProgressCollector:

@@ -12,7 +12,7 @@ if tuple(int(number) for number in torch.__version__.split(".")[:2]) < (2, 3):
 
 from torchrelay.train.errors import CheckpointFailed, Diverged, FolderRefused, SessionError, Superseded
 from torchrelay.train.runtime.reporting import phase, progress
-from torchrelay.train.runtime.save_requests import save_requested, saved
+from torchrelay.train.runtime.save_coordinator import save_requested, saved
 from torchrelay.train.session import Session
 
 __all__ = [

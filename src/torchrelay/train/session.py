@@ -19,15 +19,20 @@ from torchrelay.train.checkpoint.selection import ResumeOptions
 from torchrelay.train.checkpoint.state import Reshard, TrainingState
 from torchrelay.train.checkpoint.tensor_payload import holds_tensors
 from torchrelay.train.data.batch_loop import BatchLoops
+from torchrelay.train.data.factory import reader_for
 from torchrelay.train.data.position import BEFORE_LOOPS
 from torchrelay.train.data.reader import BatchReader
 from torchrelay.train.data.sharding import StridedSharding
-from torchrelay.train.data.sources import reader_for
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.runtime import reporting
-from torchrelay.train.runtime.arguments import steps_and_seconds
-from torchrelay.train.runtime.environment import AttemptInfo, is_elastic, save_grace, this_attempt
-from torchrelay.train.runtime.parallelism import is_data_parallel, members_of
+from torchrelay.train.runtime.config import (
+    AttemptInfo,
+    is_elastic,
+    save_grace,
+    steps_and_seconds,
+    this_attempt,
+)
+from torchrelay.train.runtime.ranks import is_data_parallel, members_of
 from torchrelay.train.runtime.sigterm import EXIT_CODE
 from torchrelay.train.storage.factory import store_at
 

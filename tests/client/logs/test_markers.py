@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import manifests
 from tests.support.supervised import supervised
-from torchrelay.agent.logs.marker_writer import MarkerWriter
+from torchrelay.agent.logs.forwarder import MarkerWriter
 from torchrelay.client import ClusterError, LogOptions
 from torchrelay.client.info import describe_all
 from torchrelay.client.logs.containers import read_one

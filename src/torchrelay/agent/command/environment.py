@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchrelay.agent import cgroup, processes
+from torchrelay.agent import processes, resources
 from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, WATCHED_VARIABLE
 from torchrelay.protocol.launch import PER_DEVICE, AgentSettings, ranks_per_pod
@@ -105,7 +105,7 @@ def _nproc_per_node(command: RankCommand, settings: AgentSettings) -> str:
 
 
 def _processes_wanted(command: RankCommand, settings: AgentSettings) -> int:
-    cores = settings.cores or cgroup.usable_cores()
+    cores = settings.cores or resources.usable_cores()
     return ranks_per_pod(_nproc_per_node(command, settings), devices=settings.gpus, cores=cores)
 
 

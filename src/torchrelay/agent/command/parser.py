@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torchrelay.agent.command import launchers, shell, torchrun
+from torchrelay.agent.command import launchers, shell
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program
 
 _PYTHON = re.compile(r"python[\d.]*")
@@ -59,7 +59,7 @@ def parse_command(words: list[str], environment: dict[str, str]) -> RankCommand:
             return command
     except shell.NeedsShell:
         reason = "the command needs a shell"
-    except torchrun.UnsupportedOption as error:
+    except launchers.UnsupportedOption as error:
         return RankCommand(words, cold_reason=str(error), runs_launcher=True)
     if launcher := launchers.find_launcher(words, environment):
         return RankCommand(words, cold_reason=f"the command runs {launcher} itself", runs_launcher=True)
@@ -83,10 +83,10 @@ def _recognise(simple: shell.SimpleCommand, environment: dict[str, str]) -> Rank
     program = _python_program(simple.words)
     if Path(first).name == "torchrun":
         executable = str(Path(simple.directory, first)) if "/" in first else first
-        python = torchrun.python_of(executable, variables.get("PATH"))
+        python = launchers.python_of(executable, variables.get("PATH"))
         command = _replace_launcher(python, rest, variables, legacy=False)
     elif program and _is_torchrun(program):
-        legacy = program.target == torchrun.LEGACY_MODULE
+        legacy = program.target == launchers.LEGACY_MODULE
         command = _replace_launcher(first, program.arguments, variables, legacy=legacy)
     elif program and not launchers.find_launcher(simple.words, variables):
         if ATTEMPT_VARIABLES.intersection(simple.assigned):
@@ -101,7 +101,9 @@ def _recognise(simple: shell.SimpleCommand, environment: dict[str, str]) -> Rank
 
 def _is_torchrun(program: Program) -> bool:
     return (
-        program.target in torchrun.MODULES if program.is_module else Path(program.target).name == "torchrun"
+        program.target in launchers.TORCHRUN_MODULES
+        if program.is_module
+        else Path(program.target).name == "torchrun"
     )
 
 
@@ -126,7 +128,7 @@ def _python_program(words: list[str]) -> Program | None:
 def _replace_launcher(
     python: str, words: list[str], variables: dict[str, str], *, legacy: bool
 ) -> RankCommand:
-    flags, target, arguments = torchrun.parse_arguments(words, variables)
+    flags, target, arguments = launchers.parse_torchrun(words, variables)
     if "no-python" in flags:
         command = RankCommand([target, *arguments], cold_reason="torchrun's --no-python runs another program")
     else:
@@ -137,6 +139,6 @@ def _replace_launcher(
     return replace(
         command,
         nproc_per_node=flags.get("nproc-per-node", ""),
-        local_rank_flag=torchrun.local_rank_flag(python, variables.get("PATH")) if passes_rank else "",
+        local_rank_flag=launchers.local_rank_flag(python, variables.get("PATH")) if passes_rank else "",
         arguments=arguments,
     )

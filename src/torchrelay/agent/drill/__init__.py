@@ -1,1 +1,1 @@
-"""The in-pod half of `torchrelay drill`: observes each rank's training, and injects faults."""
+"""The in-pod half of `torchrelay drill`: observes each rank's training."""

@@ -11,8 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchrelay.agent.drill.inputs import InputRecorder
-from torchrelay.agent.drill.weights import WeightSample, is_idle_step
+from torchrelay.agent.drill.fingerprints import InputRecorder, WeightSample, is_idle_step
 from torchrelay.agent.rank import RankDirectory
 from torchrelay.protocol.drill_markers import (
     PLANNED,

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
+import os
+import pathlib
 import warnings
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Iterator, NamedTuple
+from types import SimpleNamespace
+from typing import Any, Iterator, NamedTuple
 
-from torchrelay.agent.forkserver import ColdStartRequired, finder, sys_path
+from torchrelay.agent.forkserver import ColdStartRequired, finder
 from torchrelay.agent.rank import Program
 
 _BRING_TORCH = {"torch", "torchvision", "lightning", "pytorch_lightning", "transformers", "accelerate"}
@@ -17,6 +20,10 @@ _ENVIRON_WRITERS = {"setdefault", "update", "pop", "clear"}
 _ENVIRONMENT_FUNCTIONS = {"putenv", "unsetenv", "load_dotenv"}
 # Calls that are common among imports, and cannot change what a later import does.
 _HARMLESS_CALLS = {"print", "filterwarnings", "simplefilter", "setLevel"}
+
+_MODULES = {"os": os, "os.path": os.path, "pathlib": pathlib, "sys": SimpleNamespace(path=[])}
+_PATH_FUNCTIONS = {"abspath", "dirname", "expanduser", "fspath", "getcwd", "join", "normpath", "realpath"}
+_PURE_CALLS = {*_PATH_FUNCTIONS, "Path", "absolute", "as_posix", "cwd", "joinpath", "resolve", "split", "str"}
 
 
 class Import(NamedTuple):
@@ -167,7 +174,7 @@ class ImportScan:
             self._imports_torch, self._early_write = True, self._first_write
 
     def _note_write(self, node: ast.AST, file: str) -> None:
-        for directory in sys_path.directories(node, self._trees[file], file):
+        for directory in _inserted_directories(node, self._trees[file], file):
             self._is_leading = False
             self._inserted.insert(0, directory)
             self._first_entries.insert(0, directory)
@@ -225,3 +232,72 @@ def _may_affect_imports(node: ast.AST) -> bool:
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         return _name_of(node.value.func) not in _HARMLESS_CALLS
     return isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load)
+
+
+def _inserted_directories(node: ast.AST, tree: ast.AST, file: str) -> list[str]:
+    """Return the directories that an AST node inserts in `sys.path`. Only those can shadow a module."""
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "insert":
+        targets, given = [node.func.value], node.args[-1:]
+    elif isinstance(node, ast.Assign):
+        targets = [each.value if isinstance(each, ast.Subscript) else each for each in node.targets]
+        given = [node.value]
+    else:
+        return []
+    if not any(_is_sys_path(each, tree) for each in targets):
+        return []
+    try:
+        value = _evaluate(given[0], tree, file)
+        return [os.path.abspath(each) for each in (value if isinstance(value, list) else [value])]  # noqa: PTH100
+    except Exception as error:
+        place = f"{pathlib.Path(file).name}:{node.lineno}"
+        raise ColdStartRequired(
+            f"{place} puts a directory on sys.path that only running it can tell"
+        ) from error
+
+
+def _is_sys_path(node: ast.AST, tree: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute):
+        owner = getattr(node.value, "attr", None) or getattr(node.value, "id", "")
+        return node.attr == "path" and owner in ("sys", "_sys")
+    if not isinstance(node, ast.Name) or node.id != "path":
+        return False
+    imports = (each for each in ast.iter_child_nodes(tree) if isinstance(each, ast.ImportFrom))
+    return any(each.module == "sys" and alias.name == "path" for each in imports for alias in each.names)
+
+
+def _evaluate(expression: ast.expr, tree: ast.AST, file: str) -> Any:
+    """Evaluate an expression that only manipulates paths. Raise for any other."""
+    names: dict[str, Any] = {"__file__": str(pathlib.Path(file).absolute()), "str": str}
+    for node in ast.walk(expression):
+        if isinstance(node, ast.Call):
+            if (getattr(node.func, "attr", None) or getattr(node.func, "id", "")) not in _PURE_CALLS:
+                raise ValueError
+        elif isinstance(node, ast.Attribute) and node.attr == "environ":
+            raise ValueError
+        elif isinstance(node, ast.Name) and node.id not in names:
+            names[node.id] = _value_of(node.id, tree, file)
+    return eval(compile(ast.Expression(expression), file, "eval"), names)
+
+
+def _value_of(name: str, tree: ast.AST, file: str) -> Any:
+    """Return a name's value. Raise unless the file gives it just one, by import or plain assignment."""
+    values: list[Any] = []
+    assigned = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            assigned.update(dict.fromkeys(node.targets, node.value))
+        elif isinstance(node, ast.Name) and node.id == name and not isinstance(node.ctx, ast.Load):
+            values.append(_evaluate(assigned[node], tree, file))
+        elif isinstance(node, ast.arg) and node.arg == name:
+            raise ValueError
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            for alias in node.names:
+                if (alias.asname or alias.name.partition(".")[0]) != name:
+                    continue
+                if isinstance(node, ast.ImportFrom):
+                    values.append(getattr(_MODULES[node.module or ""], alias.name))
+                else:
+                    values.append(_MODULES[alias.name if alias.asname else name])
+    if any(each != values[0] for each in values):
+        raise ValueError
+    return values[0]

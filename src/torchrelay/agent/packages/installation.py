@@ -41,7 +41,7 @@ class PackageInstallation:
         """Start the installer and return its pid. Its output goes to the descriptor `log`."""
         environment = {**os.environ, **command.assigned, "PYTHONUNBUFFERED": "1"}
         shutil.rmtree(self._directory, ignore_errors=True)
-        for source, name in (("installer.py", "installer.py"), ("visibility.py", "site/sitecustomize.py")):
+        for source, name in (("installer.py", "installer.py"), ("sitecustomize.py", "site/sitecustomize.py")):
             (self._directory / name).parent.mkdir(parents=True, exist_ok=True)
             (self._directory / name).write_bytes(pkgutil.get_data(__package__, source) or b"")
         reader, writer = os.pipe()

@@ -17,7 +17,7 @@ from torchrelay.plan.history import compaction, excerpts
 from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group, Phase
 from torchrelay.protocol.messages import Contact
-from torchrelay.protocol.step_timer import is_saving
+from torchrelay.protocol.shared_progress import is_saving
 
 _FOUND_BY_TIMEOUT = (kinds.HANG, kinds.NODE_LOST, kinds.UNREACHABLE, kinds.CONNECTION_LOST)
 """The causes that are detected only after a wait."""

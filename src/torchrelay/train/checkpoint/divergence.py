@@ -8,8 +8,7 @@ from typing import Any, Iterable
 import torch
 
 from torchrelay.train.errors import Diverged
-from torchrelay.train.runtime.parallelism import local_of
-from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.runtime.ranks import RankGroup, local_of
 
 _FINITE, _MASKED, _OVERFLOWED, _NAN = range(4)
 

@@ -36,7 +36,7 @@ from torchrelay.train.checkpoint.divergence import DivergenceCheck
 from torchrelay.train.checkpoint.manager import CheckpointManager
 from torchrelay.train.checkpoint.selection import ResumeOptions, choose_checkpoints
 from torchrelay.train.errors import FolderRefused, SessionError
-from torchrelay.train.runtime.environment import this_attempt
+from torchrelay.train.runtime.config import this_attempt
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import phase, report_save_failure, say_on_rank0
 from torchrelay.train.storage.directory import FrameworkDirectoryStore

@@ -20,12 +20,11 @@ from torchrelay.protocol.checkpoints import (
 )
 from torchrelay.train.checkpoint.selection import ResumeOptions, select
 from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError, StorageFull
-from torchrelay.train.runtime.environment import arguments_digest, this_attempt
+from torchrelay.train.runtime.config import arguments_digest, this_attempt
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import report_save_failure, say_on_rank0
-from torchrelay.train.storage.lease import work_path
 from torchrelay.train.storage.remote import Location
-from torchrelay.train.storage.store import CheckpointStore
+from torchrelay.train.storage.store import CheckpointStore, work_path
 
 _SECONDS_TO_APPEAR = 3.0  # A network file system may show another machine's file late.
 

@@ -11,17 +11,14 @@ from typing import Any, Callable, NamedTuple
 import torch
 
 from torchrelay.train.checkpoint.divergence import DivergenceCheck
-from torchrelay.train.checkpoint.frozen import FrozenFile
 from torchrelay.train.checkpoint.manager import CheckpointManager
-from torchrelay.train.checkpoint.restoring import StateRestorer
-from torchrelay.train.checkpoint.resume import ENTRY, SETTINGS, RandomMarks, Resume
+from torchrelay.train.checkpoint.resume import ENTRY, SETTINGS, RandomMarks, Resume, StateRestorer
 from torchrelay.train.checkpoint.state import RANDOM, TrainingState
-from torchrelay.train.checkpoint.tensor_payload import TensorPayload
+from torchrelay.train.checkpoint.tensor_payload import FrozenFile, TensorPayload
 from torchrelay.train.data.position import END, Position, is_in_epoch
 from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError
-from torchrelay.train.runtime.environment import is_elastic, save_grace
-from torchrelay.train.runtime.parallelism import DataParallel
-from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.runtime.config import is_elastic, save_grace
+from torchrelay.train.runtime.ranks import DataParallel, RankGroup
 from torchrelay.train.runtime.reporting import phase, progress, report_saved, say_on_rank0
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
 from torchrelay.train.runtime.sigterm import EXIT_CODE, SigtermHandler

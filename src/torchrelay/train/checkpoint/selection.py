@@ -17,7 +17,7 @@ from torchrelay.protocol.checkpoints import (
 )
 from torchrelay.protocol.variables import FRESH_VARIABLE, KEEP_EVERY_VARIABLE, RESUME_FROM_VARIABLE
 from torchrelay.train.errors import FolderRefused
-from torchrelay.train.runtime.arguments import positive
+from torchrelay.train.runtime.config import positive
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.storage.factory import store_at
 from torchrelay.train.storage.remote import redacted

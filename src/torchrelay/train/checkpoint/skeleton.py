@@ -17,7 +17,7 @@ from torch import nn
 from torchrelay.train.checkpoint.stateful import KeyPath, Stateful, StateMismatch
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.digests import is_dense
-from torchrelay.train.runtime.parallelism import is_sharded, local_of
+from torchrelay.train.runtime.ranks import is_sharded, local_of
 
 _MARKER = "torchrelay/tensor"
 

@@ -11,8 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from torchrelay.train.checkpoint import skeleton
-from torchrelay.train.checkpoint.frozen import FrozenFile
-from torchrelay.train.checkpoint.placement import Shard, assign_writers
+from torchrelay.train.checkpoint.deduplication import Shard, assign_writers
 from torchrelay.train.checkpoint.skeleton import SplitState, key_of
 from torchrelay.train.checkpoint.stateful import (
     CollectionState,
@@ -27,12 +26,12 @@ from torchrelay.train.checkpoint.stateful import (
     stateful_of,
 )
 from torchrelay.train.checkpoint.tensor_files import Shards, offsets_of
+from torchrelay.train.checkpoint.tensor_payload import FrozenFile, StateSnapshot
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.ddp_buckets import BucketOrder
 from torchrelay.train.runtime.digests import digest
 from torchrelay.train.runtime.gradients import GradientTracker
-from torchrelay.train.runtime.parallelism import is_sharded, local_of
-from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.runtime.ranks import RankGroup, is_sharded, local_of
 from torchrelay.train.runtime.rng import RandomState
 
 GRADIENTS = "torchrelay/gradients"
@@ -40,12 +39,6 @@ RANDOM = "torchrelay/random"
 UNSAVED = "torchrelay/unsaved"
 
 Reshard = Callable[[list], Any]  # type: ignore[type-arg]
-
-
-class StateSnapshot(NamedTuple):
-    shards: Shards
-    pickles: dict[str, bytes]
-    frozen: dict[FrozenFile, Shards]
 
 
 class RankComparison(NamedTuple):

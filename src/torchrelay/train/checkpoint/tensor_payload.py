@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import hashlib
+import os
+from collections import deque
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.planner import SavePlan
 
 from torchrelay.protocol.checkpoints import CheckpointInfo, Manifest
-from torchrelay.train.checkpoint.remote_tensor_files import RemoteFileReader, RemoteTensorWriter
-from torchrelay.train.checkpoint.state import StateSnapshot
-from torchrelay.train.checkpoint.tensor_files import METADATA_FILE, Shards, TensorReader, TensorWriter
-from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.checkpoint.tensor_files import (
+    METADATA_FILE,
+    RemoteFileReader,
+    RemoteTensorWriter,
+    Shards,
+    TensorReader,
+    TensorWriter,
+)
+from torchrelay.train.runtime.digests import digest
+from torchrelay.train.runtime.ranks import RankGroup, local_of
 from torchrelay.train.storage.remote import Location
+
+
+class StateSnapshot(NamedTuple):
+    shards: Shards
+    pickles: dict[str, bytes]
+    frozen: dict[FrozenFile, Shards]
 
 
 def holds_tensors(checkpoint: CheckpointInfo) -> bool:
@@ -80,3 +95,57 @@ class TensorPayload:
 def _part_of(plan: SavePlan, shards: Shards) -> SavePlan:
     indexes = {item.index for item in shards.items}
     return replace(plan, items=[item for item in plan.items if item.index in indexes])
+
+
+class _Written(NamedTuple):
+    link: Path
+    """In the lease's work directory, where pruning does not reach it."""
+    file: str
+    fingerprint: str
+    results: list[Any]
+
+
+class FrozenFile:
+    """Writes this rank's share of one module's frozen parameters, such as a LoRA base, only when they change.
+
+    Later checkpoints get the file by a hard link, so every checkpoint is still whole. Two copies take turns,
+    since damage to a single one would be damage to all checkpoints.
+    """
+
+    def __init__(self, number: int, keep: int | None) -> None:
+        self._number, self._copies = number, 1 if keep == 1 else 2
+        self._written: deque[_Written] = deque()
+        self._digest = b""
+
+    def snapshot(self, tensors: dict[str, Any]) -> Shards:
+        """Return the shards for `write`. They are copied only if it will need the data."""
+        now = digest({key: local_of(each) for key, each in tensors.items()})
+        if now != self._digest:
+            self.close()
+        self._digest, shards = now, Shards()
+        shards.add(tensors, with_data=len(self._written) < self._copies)
+        return shards
+
+    def write(
+        self, writer: TensorWriter, plan: SavePlan, shards: Shards, draft: Location
+    ) -> tuple[list[Any], dict[str, str]]:
+        """Write or link the file. Return the writer's results, and the file's fingerprint by its name."""
+        if len(self._written) == self._copies:
+            self._written.rotate(-1)
+            link, file, fingerprint, results = self._written[-1]
+            os.link(link, str(draft / file))
+            return results, {file: fingerprint}
+        prefix = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}frozen{self._number}_")
+        results, [file] = writer.write(replace(plan, storage_data=prefix), shards)
+        fingerprint = writer.fingerprint(file)
+        if isinstance(draft, Path):
+            link = draft.with_name(f"{file}-{len(self._written)}")
+            with suppress(OSError):  # Without hard links, every save writes it.
+                os.link(draft / file, link)
+                self._written.append(_Written(link, file, fingerprint, results))
+        return results, {file: fingerprint}
+
+    def close(self) -> None:
+        while self._written:
+            with suppress(OSError):
+                self._written.pop().link.unlink()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import sys
+from contextlib import contextmanager
 from types import FunctionType, ModuleType
 from typing import Any, Iterator, NamedTuple, Tuple
 
@@ -109,3 +110,72 @@ def _walk(owner: Any, path: Path = (), seen: set[int] | None = None) -> Iterator
         yield (*path, key), fields, value
         if not (is_generator(value) or isinstance(value, torch.Tensor) or _is_value(value)):
             yield from _walk(value, (*path, key), seen)
+
+
+class SourceHistory:
+    """How the attributes of one loop's source have changed from epoch to epoch.
+
+    Whether the next pass finds the source as the last one left it shows only when it begins, since the script
+    may reseed it or make a new one. So a checkpoint is exact from inside a pass. One from between passes puts
+    back only generators, epoch counters and orders that the script has not been seen to reset.
+    """
+
+    def __init__(self, saved: dict[str, Any] | None = None) -> None:
+        self._saved = saved
+        self._first: dict[Path, Attribute] | None = None
+        self._restored: set[Path] = set()
+        self._reset: set[Path] = set(saved["reset"]) if saved else set()
+        self._in_pass: dict[Path, Attribute] | None = None
+        self._carried: dict[Path, tuple[Attribute, Attribute]] = {}
+        """Each as it was first seen, and as the last pass left it."""
+        self.is_unsettled = False
+        """Whether the last pass changed the source, and the next has yet to show what comes of that."""
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._saved:
+            return self._saved
+        in_pass = (
+            None if self._in_pass is None else {path: tuple(each) for path, each in self._in_pass.items()}
+        )
+        carried = {path: (tuple(first), tuple(last)) for path, (first, last) in self._carried.items()}
+        return {"in_pass": in_pass, "carried": carried, "reset": list(self._reset)}
+
+    @contextmanager
+    def one_pass(self, source: object) -> Iterator[None]:
+        start = read_attributes(source)
+        first = self._first = self._first or start
+        self._reset |= {path for path, (_, last) in self._carried.items() if not last.equals(start.get(path))}
+        if self._saved:
+            restored = self._to_restore(self._saved, start)
+            write_attributes(source, restored)
+            start, self._restored, self._saved = read_attributes(source), set(restored), None
+        always = {path for path, each in start.items() if each.kind == "generator" or path in self._restored}
+        self._in_pass = {**changed_attributes(first, start), **{path: start[path] for path in always}}
+        self.is_unsettled = False
+        try:
+            yield
+        finally:
+            changed = changed_attributes(start, read_attributes(source))
+            self._in_pass, self.is_unsettled = None, bool(changed)
+            self._carried = {
+                path: (first[path], last)
+                for path, last in changed.items()
+                if path in first and path in start and _outlasts_a_pass(start[path], last)
+            }
+
+    def _to_restore(self, saved: dict[str, Any], now: dict[Path, Attribute]) -> dict[Path, Attribute]:
+        if saved["in_pass"] is not None:
+            return {path: Attribute(*each) for path, each in saved["in_pass"].items()}
+        return {
+            path: Attribute(*last)
+            for path, (first, last) in saved["carried"].items()
+            if path not in self._reset and Attribute(*first).equals(now.get(path))
+        }
+
+
+def _outlasts_a_pass(start: Attribute, end: Attribute) -> bool:
+    """Return whether the change is of a generator, an epoch counter or an order, and not of a position."""
+    if type(start.value) is int and type(end.value) is int:
+        return end.value == start.value + 1
+    is_sized = all(hasattr(each.value, "__len__") and getattr(each.value, "ndim", 1) for each in (start, end))
+    return end.kind == "generator" or (is_sized and len(start.value) == len(end.value))

@@ -14,12 +14,18 @@ from torch.utils.data import BatchSampler
 
 from torchrelay.train.checkpoint.saver import Saver
 from torchrelay.train.checkpoint.state import TrainingState
+from torchrelay.train.data.attributes import SourceHistory
 from torchrelay.train.data.position import is_in_epoch
-from torchrelay.train.data.read_ahead import MAX_DEPTH, ReadAhead
 from torchrelay.train.data.reader import BatchReader, ReaderBatch, not_reproducible
 from torchrelay.train.data.sharding import Part
-from torchrelay.train.data.sources import SourceHistory
-from torchrelay.train.data.wrappers import Counts, require_no_zip, restore_counts, waiting_counts
+from torchrelay.train.data.wrappers import (
+    MAX_DEPTH,
+    Counts,
+    ReadAhead,
+    require_no_zip,
+    restore_counts,
+    waiting_counts,
+)
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.runtime.reporting import phase, progress
 from torchrelay.train.runtime.rng import derive_seed

@@ -18,7 +18,7 @@ from torchrelay.train.checkpoint.selection import ResumeOptions
 from torchrelay.train.errors import SessionError
 from torchrelay.train.hf.state import is_complete
 from torchrelay.train.hf.training import Training
-from torchrelay.train.runtime.arguments import positive, seconds
+from torchrelay.train.runtime.config import positive, seconds
 from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import phase
 from torchrelay.train.storage.remote import is_url

@@ -20,14 +20,12 @@ from transformers.trainer_utils import TrainOutput, has_length
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.data.reader import not_reproducible
 from torchrelay.train.errors import FolderRefused, SessionError
-from torchrelay.train.hf.global_batch import GlobalBatch
-from torchrelay.train.hf.loader import TrainerLoader
-from torchrelay.train.hf.settings import TrainerSettings
-from torchrelay.train.hf.state import TRAINER_STATE_FILE, RankState, reload_sharded_optimizer
+from torchrelay.train.hf.data import GlobalBatch, TrainerLoader
+from torchrelay.train.hf.state import TRAINER_STATE_FILE, RankState, TrainerSettings, reload_sharded_optimizer
 from torchrelay.train.runtime.patching import Patches, replaced
 from torchrelay.train.runtime.reporting import phase, progress, say_on_rank0
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seeded
-from torchrelay.train.runtime.save_requests import save_requested, saved
+from torchrelay.train.runtime.save_coordinator import save_requested, saved
 
 Method = Callable[..., Any]
 

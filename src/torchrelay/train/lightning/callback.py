@@ -16,10 +16,9 @@ from torchrelay.train.errors import SessionError
 from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, is_finished, newest_file_in
 from torchrelay.train.lightning.fit import Fit
 from torchrelay.train.lightning.internals import pl, requested_checkpoint, require_private_names
-from torchrelay.train.runtime.arguments import seconds
-from torchrelay.train.runtime.environment import default_directory
+from torchrelay.train.runtime.config import default_directory, seconds
 from torchrelay.train.runtime.reporting import phase, progress
-from torchrelay.train.runtime.save_requests import SaveSchedule, save_requested
+from torchrelay.train.runtime.save_coordinator import SaveSchedule, save_requested
 
 _finished_fits: Counter[str] = Counter()
 """In this process, by directory."""

@@ -13,20 +13,18 @@ from torchrelay.train.data.indexed import SamplerReader
 from torchrelay.train.data.reader import not_reproducible
 from torchrelay.train.data.sharding import StridedSharding
 from torchrelay.train.errors import FolderRefused
-from torchrelay.train.lightning.global_batches import (
-    BatchLayout,
-    GlobalBatchSampler,
-    is_standard_shard,
-    layout_to_use,
-)
 from torchrelay.train.lightning.internals import pl
 from torchrelay.train.lightning.loaders import (
+    BatchLayout,
+    GlobalBatchSampler,
     LoaderPosition,
     ResumableLoader,
     is_indexed,
+    is_standard_shard,
+    layout_to_use,
     own_reader,
 )
-from torchrelay.train.runtime.environment import is_elastic
+from torchrelay.train.runtime.config import is_elastic
 from torchrelay.train.runtime.patching import Patches, replaced
 from torchrelay.train.runtime.reporting import say_on_rank0
 from torchrelay.train.runtime.rng import RandomState, all_seeds, derive_seed, draw_seeds

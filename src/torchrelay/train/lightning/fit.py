@@ -16,18 +16,15 @@ from typing import Any, Callable
 
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.checkpoint.plain_state import PlainState
-from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, write_checkpoint
+from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, require_resizable, write_checkpoint
 from torchrelay.train.lightning.data import TrainingData
 from torchrelay.train.lightning.internals import pl, unsaved_objects
-from torchrelay.train.lightning.metrics import RunningMetrics
-from torchrelay.train.lightning.monitors import Monitors
-from torchrelay.train.lightning.optimization import Optimization
-from torchrelay.train.lightning.rank_state import require_resizable
+from torchrelay.train.lightning.state import Monitors, Optimization, RunningMetrics
 from torchrelay.train.runtime.gradients import GradientTracker
 from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import phase, progress
 from torchrelay.train.runtime.rng import RandomState, derive_seed, draw_seeds, seeded
-from torchrelay.train.runtime.save_requests import SaveSchedule, save_requested, saved
+from torchrelay.train.runtime.save_coordinator import SaveSchedule, save_requested, saved
 
 Method = Callable[..., Any]
 

@@ -9,7 +9,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torchrelay.train.runtime.parallelism import is_sharded, local_of
+from torchrelay.train.runtime.ranks import is_sharded, local_of
 
 LONGEST_ACCUMULATION = 1024
 """An optimizer that has not stepped for so many steps of a loop is not waited for."""

@@ -13,7 +13,7 @@ from typing import Iterator
 import torch.distributed as dist
 
 from torchrelay.protocol.shared_progress import SharedProgress
-from torchrelay.train.runtime.arguments import seconds
+from torchrelay.train.runtime.config import seconds
 
 _STORAGE_PHASES = ("load", "save")
 _SECONDS_FOR_A_TRY = 600.0

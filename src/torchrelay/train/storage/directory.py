@@ -1,12 +1,30 @@
-"""Checkpoints in a directory. They come and go by renames through the lease's work directory."""
+"""Checkpoints in a directory, and the exclusive, fenced lease that rank 0 holds on it.
+
+A checkpoint is committed by a rename out of the lease's work directory, and pruned by a rename into it.
+Whoever takes over removes that directory before it loads. So an older attempt that still runs cannot do
+either, however long it pauses between looking and acting.
+
+The new lease is published before that removal. An NFS client's handle follows a directory that is renamed, so
+until the removal is through, only the sight of the new lease stops an older attempt there.
+
+On the holder's own machine a file lock tells at once whether it lives. Locks may not reach other machines,
+which go by a heartbeat. Its age is measured by the file system's clock, so the machines' need not agree.
+"""
 
 from __future__ import annotations
 
 import errno
+import fcntl
 import json
 import os
+import secrets
 import shutil
+import socket
+import tempfile
+import threading
+import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Sequence
 
@@ -17,16 +35,29 @@ from torchrelay.protocol.checkpoints import (
     CheckpointInfo,
     CheckpointName,
     Manifest,
+    checkpoints_in,
     list_checkpoints,
 )
 from torchrelay.train.errors import FolderRefused
-from torchrelay.train.runtime.environment import AttemptInfo, require_durable
-from torchrelay.train.storage.directory_lease import DirectoryLease
-from torchrelay.train.storage.lease import work_path
-from torchrelay.train.storage.store import CheckpointStore
+from torchrelay.train.runtime.config import AttemptInfo, require_durable
+from torchrelay.train.storage.store import (
+    DEAD_AFTER_SECONDS,
+    CheckpointStore,
+    LeaseRecord,
+    lease_path,
+    leases_in,
+    require_vacant,
+    say_discarding,
+    superseded,
+    work_path,
+)
 
 _MOUNTS = Path("/proc/self/mounts")
 _SPARE_ROOM = 1.05  # Files take whole blocks, and a checkpoint may grow a little.
+
+HEARTBEAT_SECONDS = 1.0
+_SECONDS_TO_DIE = 1.0  # A killed process keeps its locks until its memory is freed.
+_RECORD, _HEARTBEAT = "holder.json", "pulse"
 
 
 class DirectoryStore(CheckpointStore):
@@ -153,3 +184,153 @@ def _url_of_mounted_bucket(path: Path) -> str:
     if kind == "fuse.gcsfuse":
         return f"gs://{below}" if source == "gcsfuse" else f"gs://{source}/{below}"
     return f"s3://BUCKET/{below}" if source == "mountpoint-s3" else ""  # Mountpoint does not name it.
+
+
+class DirectoryLease:
+    generation: int
+    run: str
+
+    def __init__(self, root: Path, attempt: AttemptInfo) -> None:
+        self._root = root
+        root.mkdir(parents=True, exist_ok=True)
+        while not self._try_to_acquire(attempt):
+            pass
+        for generation in leases_in(root):
+            if generation < self.generation:
+                _revoke(root, generation)
+                shutil.rmtree(lease_path(root, generation), ignore_errors=True)
+
+    def require_newest(self) -> None:
+        """Raise Superseded after a takeover. It goes by listings, since NFS caches look-ups."""
+        work = work_path(self._root, self.generation)
+        with suppress(FileNotFoundError):
+            if leases_in(self._root)[:1] == [self.generation] and work in work.parent.iterdir():
+                return
+        raise superseded(self._root)
+
+    def release(self) -> None:
+        """Stop the heartbeat. The record stays, to tell who came last."""
+        self._heartbeat.stop(lease_path(self._root, self.generation))
+
+    def _try_to_acquire(self, attempt: AttemptInfo) -> bool:
+        """Return False if someone else took the lease meanwhile."""
+        root, holder = self._root, None
+        # In this order, a competitor that comes in between ends up with the number that we then fail to get.
+        saved_by = [name.generation for name in checkpoints_in(root)]
+        leases = leases_in(root)
+        if leases and (holder := LeaseRecord.read((last := lease_path(root, leases[0])) / _RECORD)):
+            require_vacant(attempt, holder, root, partial(_is_alive, holder, last))
+        self.generation = 1 + max([0, *leases, *saved_by])
+        record = LeaseRecord.following(holder, attempt)
+        self.run = record.run
+        try:
+            return self._publish(record)
+        except OSError as error:
+            if not leases or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+        _revoke(root, leases[0])  # Its half-written checkpoint may be what fills the disk.
+        return self._publish(record)
+
+    def _publish(self, record: LeaseRecord) -> bool:
+        root = self._root
+        draft = root / f".claim-draft-{secrets.token_hex(8)}"
+        try:
+            (draft / work_path(root, self.generation).name).mkdir(parents=True)
+            self._heartbeat = Heartbeat(draft, record)
+            try:
+                draft.rename(lease_path(root, self.generation))
+            except OSError as error:
+                self._heartbeat.stop(draft)
+                if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+                    return False
+                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        if leases_in(root)[0] > self.generation:
+            self.release()
+            return False
+        return True
+
+
+class Heartbeat:
+    """Shows that this process lives, in a lease that is about to be published."""
+
+    def __init__(self, lease: Path, record: LeaseRecord) -> None:
+        self._file = (lease / _HEARTBEAT).open("wb")
+        scope = ""
+        with suppress(OSError):
+            # Unlike flock's, this lock is not passed to loader workers, which can outlive a killed rank.
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            scope = _lock_scope(lease)
+        (lease / _RECORD).write_bytes(record._replace(lock_scope=scope).encode())
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._beat, name="torchrelay-heartbeat", daemon=True)
+        self._thread.start()
+
+    def stop(self, lease: Path) -> None:
+        self._stopped.set()
+        self._thread.join(HEARTBEAT_SECONDS)
+        with suppress(OSError):
+            self._file.close()
+        with suppress(OSError):
+            (lease / _HEARTBEAT).unlink()
+
+    def _beat(self) -> None:
+        while not self._stopped.wait(HEARTBEAT_SECONDS):
+            with suppress(OSError, ValueError):
+                os.utime(self._file.fileno())
+
+
+def _is_alive(holder: LeaseRecord, lease: Path) -> bool:
+    try:
+        if holder.lock_scope == _lock_scope(lease):
+            return _stays_locked(lease / _HEARTBEAT)
+        return _beats(lease / _HEARTBEAT)
+    except FileNotFoundError:
+        return False
+
+
+def _lock_scope(lease: Path) -> str:
+    try:
+        kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        kernel = socket.gethostname()
+    return f"{kernel}/{lease.stat().st_dev}"
+
+
+def _stays_locked(heartbeat: Path) -> bool:
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    while time.monotonic() < deadline:
+        with heartbeat.open("rb") as file, suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def _beats(heartbeat: Path) -> bool:
+    last = _modified_at(heartbeat)
+    with tempfile.TemporaryFile(dir=heartbeat.parent.parent) as probe:
+        age = max(0.0, os.fstat(probe.fileno()).st_mtime - last)
+    deadline = time.monotonic() + DEAD_AFTER_SECONDS - age
+    while time.monotonic() < deadline:
+        time.sleep(HEARTBEAT_SECONDS / 10)
+        if _modified_at(heartbeat) != last:
+            return True
+    return False
+
+
+def _modified_at(path: Path) -> float:
+    with path.open("rb") as file:  # NFS answers a bare stat from its cache, and an open from the server.
+        return os.fstat(file.fileno()).st_mtime
+
+
+def _revoke(root: Path, generation: int) -> None:
+    work = work_path(root, generation)
+    revoked = work.with_name("revoked")
+    # The rename keeps a half-deleted checkpoint from being committed.
+    with suppress(FileNotFoundError):
+        work.rename(revoked)
+        for unfinished in checkpoints_in(revoked):
+            say_discarding(unfinished)
+    shutil.rmtree(revoked, ignore_errors=True)

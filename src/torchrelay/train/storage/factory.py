@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from torchrelay.train.errors import FolderRefused
-from torchrelay.train.runtime.environment import default_directory
+from torchrelay.train.runtime.config import default_directory
 from torchrelay.train.storage.bucket import BucketStore
 from torchrelay.train.storage.directory import DirectoryStore
 from torchrelay.train.storage.remote import is_url

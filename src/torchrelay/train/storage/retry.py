@@ -10,7 +10,7 @@ import time
 from typing import Any, Callable, TypeVar
 
 from torchrelay.train.errors import CheckpointFailed, FolderRefused
-from torchrelay.train.runtime.arguments import seconds
+from torchrelay.train.runtime.config import seconds
 from torchrelay.train.runtime.reporting import say, waiting_for_storage
 
 Result = TypeVar("Result")
