@@ -16,7 +16,7 @@ from tests.train.scripts import counting, refusal_of
 from torchrelay.protocol.checkpoints import checkpoints_in
 from torchrelay.train import FolderRefused, Session, Superseded
 from torchrelay.train.checkpoint import manager
-from torchrelay.train.runtime.config import AttemptInfo, require_durable
+from torchrelay.train.runtime.config import AttemptInfo
 from torchrelay.train.storage import directory
 from torchrelay.train.storage.directory import DirectoryLease, Heartbeat
 
@@ -58,10 +58,10 @@ def test_a_directory_is_durable_by_its_real_path(tmp_path, monkeypatch, path, du
     (tmp_path / "data/out").symlink_to(tmp_path)
     monkeypatch.setenv("TORCHRELAY_DURABLE", f"/elsewhere{os.pathsep}{tmp_path / 'data'}")
     if durable:
-        require_durable(tmp_path / path)
+        directory.DirectoryStore(tmp_path / path).require_durable()
     else:
         with pytest.raises(FolderRefused, match="would die with the pod"):
-            require_durable(tmp_path / path)
+            directory.DirectoryStore(tmp_path / path).require_durable()
 
 
 def test_a_directory_that_cannot_be_made_is_refused(launch, folder):

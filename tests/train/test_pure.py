@@ -49,12 +49,11 @@ def test_global_batches(start, samples, drop_last, beginnings):
 @pytest.mark.parametrize(
     ("offers", "decision"),
     [
-        pytest.param([(4, False, None), (5, False, None)], (5, False, None), id="the furthest rank decides"),
-        pytest.param([(4, True, None), (5, False, None)], (5, True, None), id="one signal stops all"),
-        pytest.param([(4, False, 0), (4, False, None)], (4, False, 0), id="rank 0 can desert too"),
+        pytest.param([(4, None), (5, None)], (5, None), id="the furthest rank decides"),
+        pytest.param([(4, 0), (4, None)], (4, 0), id="rank 0 can exit too"),
     ],
 )
-def test_settling(offers, decision):
+def test_offers_are_combined(offers, decision):
     assert combine_offers([SaveDecision(*offer) for offer in offers]) == decision
 
 

@@ -144,6 +144,10 @@ class CheckpointInfo:
         return bool(self.name.serial)
 
     @property
+    def job_name(self) -> str:
+        return self.manifest.origin.job_name if self.manifest.origin else ""
+
+    @property
     def lineage(self) -> str:
         return self.manifest.origin.lineage if self.manifest.origin else ""
 

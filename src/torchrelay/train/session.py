@@ -71,7 +71,7 @@ class Session:
     ) -> None:
         options = ResumeOptions.of(fresh=fresh, resume_from=resume_from, keep=keep, keep_every=keep_every)
         self._manager = CheckpointManager(store_at(folder), options, holds_tensors)
-        self._every_steps, self._every_seconds = steps_and_seconds(save_every)
+        self._save_every = steps_and_seconds(save_every)
         self._identity = (this_attempt(), str(self._manager.store.root))
         self._seed, self._data_parallel = seed, data_parallel
         self._state = TrainingState(state, reshard)
@@ -91,8 +91,9 @@ class Session:
     def __enter__(self) -> Session:
         if self._saver:
             raise SessionError("a Session is entered once: make a new one")
-        every = {"every_steps": self._every_steps, "every_seconds": self._every_seconds}
-        self._saver = Saver(self._state, self._manager, lambda: self._batch_loops.state_dict(), **every)  # type: ignore[arg-type]
+        self._saver = Saver(
+            self._state, self._manager, lambda: self._batch_loops.state_dict(), *self._save_every
+        )
         try:
             with reporting.phase("load"):
                 self._saver.open(self._seed, self._data_parallel)

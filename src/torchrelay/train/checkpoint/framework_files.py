@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -46,7 +46,6 @@ from torchrelay.train.storage.remote import Location, RemotePath
 Write = Callable[[Path], None]
 """Run by every rank, on one path, which ends in `checkpoint-STEP`. Its errors are not shared with the other
 ranks, which may be waiting in the framework's own barrier."""
-Parameters = Callable[[], Iterable["tuple[str, torch.Tensor]"]]
 
 _offered: dict[Path, Location] = {}
 """What `last` has returned in this process, and the checkpoint that each stands for."""
@@ -71,7 +70,8 @@ class FrameworkCheckpoints:
         self._is_finished, self._options = is_finished, options
         self.notes: dict[str, Any] = {}
         """Those of the checkpoint that was loaded."""
-        self._divergence: tuple[DivergenceCheck, Parameters] | None = None
+        self.divergence: DivergenceCheck | None = None
+        """If it is set, `save` runs it first."""
 
     def last(self) -> Path | None:
         """Return a local path of the checkpoint that `load` is likely to choose. Any process may ask."""
@@ -143,30 +143,14 @@ class FrameworkCheckpoints:
         """Return whether `last` found this checkpoint here."""
         return path in _offered and str(_offered[path].parent) == str(self.store.root)
 
-    def watch_for_divergence(self, parameters: Parameters) -> None:
-        """Make `save` raise Diverged if one of these parameters is finite now and is not then."""
-        self._divergence = (DivergenceCheck(parameters()), parameters)
-
     def save(
-        self,
-        step: int,
-        write: Write,
-        notes: dict[str, Any],
-        best: Callable[[], str | None] = lambda: None,
-        *,
-        has_collectives: bool = True,
+        self, step: int, write: Write, notes: dict[str, Any], best: Callable[[], str | None] = lambda: None
     ) -> str:
-        """Commit what `write` writes, and prune. It is a collective, and returns the path or URL.
-
-        If `write` has no collectives, every rank hears of its failure, and a full volume is made room on.
-        """
-        manager = self.manager
-        with manager.failing_together():
-            if self._divergence:
-                check, parameters = self._divergence
-                check.require_finite(parameters(), step, manager.ranks)
-            files = _Files(step, write, notes, has_collectives)
-            return manager.save(step, files, lambda: Path(best() or "").name)
+        """Commit what `write` writes, and prune. It is a collective, and returns the path or URL."""
+        with self.manager.failing_together():
+            if self.divergence:
+                self.divergence.require_finite(step, self.manager.ranks)
+            return self.manager.save(step, _FilesPayload(step, write, notes), lambda: Path(best() or "").name)
 
     def committed_path(self, draft: Path) -> str | None:
         """Return where this machine can read a draft once it is committed, if anywhere."""
@@ -183,11 +167,11 @@ class FrameworkCheckpoints:
             self.manager.verify_share(checkpoint)
 
 
-class _Files:
+class _FilesPayload:
     """The payload of a framework's checkpoint."""
 
-    def __init__(self, step: int, write: Write, notes: dict[str, Any], has_collectives: bool) -> None:
-        self._step, self._write, self._notes, self._has_collectives = step, write, notes, has_collectives
+    def __init__(self, step: int, write: Write, notes: dict[str, Any]) -> None:
+        self._step, self._write, self._notes = step, write, notes
 
     def write(self, ranks: RankGroup, draft: Location) -> Manifest:
         if isinstance(draft, Path):
@@ -205,17 +189,20 @@ class _Files:
             shutil.rmtree(local.parent, ignore_errors=True)
 
     def _write_and_describe(self, ranks: RankGroup, local: Path, bucket: RemotePath | None) -> Manifest:
+        def files_seen() -> set[str]:
+            return {path.relative_to(local).as_posix() for path in local.rglob("*") if path.is_file()}
+
         def describe() -> dict[str, str]:
-            for file in share if bucket else ():
-                assert bucket
-                (bucket / file).copy_from(local / file)
+            if bucket:
+                for file in share:
+                    (bucket / file).copy_from(local / file)
             return {file: fingerprint(local / file) for file in share}
 
         def merge(shares: list[dict[str, str]]) -> Manifest:
             files = {file: value for each in shares for file, value in each.items()}
             return Manifest(position={"step": self._step}, files=files, notes=self._notes)
 
-        if ranks.size == 1 or not self._has_collectives:
+        if ranks.size == 1:  # No peer waits in a barrier, so a full volume can be pruned and retried.
             ranks.run_on_all(lambda: self._write(local))
         else:
             try:
@@ -226,12 +213,8 @@ class _Files:
                 raise RuntimeError(str(error)) if isinstance(error, SessionError) else error from None
         record = json.dumps({"notes": self._notes})
         ranks.run_on_rank0(lambda: bucket and (local / RECORD_FILE).write_text(record))
-        share = ranks.scatter(partial(_files_in, local), _assign_files)
+        share = ranks.scatter(files_seen, _assign_files)
         return ranks.gather_and_broadcast(describe, merge)
-
-
-def _files_in(directory: Path) -> set[str]:
-    return {path.relative_to(directory).as_posix() for path in directory.rglob("*") if path.is_file()}
 
 
 def _assign_files(seen_by_rank: list[set[str]]) -> list[list[str]]:

@@ -18,7 +18,7 @@ from torchrelay.protocol.checkpoints import (
     prunable,
     verify,
 )
-from torchrelay.train.checkpoint.selection import ResumeOptions, select
+from torchrelay.train.checkpoint.selection import Accepts, ResumeOptions, select
 from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError, StorageFull
 from torchrelay.train.runtime.config import arguments_digest, this_attempt
 from torchrelay.train.runtime.ranks import RankGroup
@@ -44,9 +44,7 @@ class CheckpointManager:
 
     ranks: RankGroup
 
-    def __init__(
-        self, store: CheckpointStore, options: ResumeOptions, accepts: Callable[[CheckpointInfo], bool]
-    ) -> None:
+    def __init__(self, store: CheckpointStore, options: ResumeOptions, accepts: Accepts) -> None:
         self.store, self.options, self._accepts = store, options, accepts
         self.resumed: CheckpointInfo | None = None
         self.last_location = ""
@@ -86,7 +84,9 @@ class CheckpointManager:
             if selection.continues:
                 self._origin = replace(self._origin, lineage=candidate.lineage)
                 self._last_is_milestone = candidate.manifest.is_milestone
-            say_on_rank0(f"resuming from step {candidate.step}: {candidate.path}{_saved_by(candidate)}")
+            job = candidate.job_name if candidate.manifest.origin else candidate.manifest.job
+            saved_by = f", saved by job {job}" if job else ""
+            say_on_rank0(f"resuming from step {candidate.step}: {candidate.path}{saved_by}")
             return candidate
         if selection.candidates:
             root = selection.candidates[0].path.parent
@@ -257,9 +257,3 @@ class CheckpointManager:
             say_on_rank0(f"removing {each.path} to make room for the next checkpoint")
         self.store.remove(oldest)
         return bool(oldest)
-
-
-def _saved_by(checkpoint: CheckpointInfo) -> str:
-    origin = checkpoint.manifest.origin
-    job = origin.job_name if origin else checkpoint.manifest.job
-    return f", saved by job {job}" if job else ""

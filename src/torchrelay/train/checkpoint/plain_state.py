@@ -25,8 +25,7 @@ class PlainState:
     """Saves changed attributes. `owners` maps a stable name to an object and a filter of its attributes."""
 
     def __init__(self, owners: Owners) -> None:
-        self._owners = {name: owner for name, (owner, _) in owners.items()}
-        self._is_own = {name: is_own for name, (_, is_own) in owners.items()}
+        self._owners = owners
         self._small_at_start = {key: _copy(each) for key, each in self._read().items() if _is_small(each)}
         """For those that a hook changes when it runs again, but that were back at this value when saved."""
         self._at_start = {key: _digest(value) for key, value in self._read().items()}
@@ -49,9 +48,9 @@ class PlainState:
             if is_generator(now.get(key)):
                 set_generator_state(now[key], saved)
         for key, saved in {**self._small_at_start, **state["values"]}.items():
-            owner, live = self._owners.get(key[0]), now.get(key)
+            live = now.get(key)
             is_setting = key in now and type(live) in _SCALARS and _digest(live) != self._at_start.get(key)
-            if owner is None or (has_new_arguments and is_setting):
+            if key[0] not in self._owners or (has_new_arguments and is_setting):
                 continue
             if key in now and _digest(live) == _digest(saved):
                 continue  # It may be a view of the weights.
@@ -62,14 +61,14 @@ class PlainState:
                 live.clear()
                 live.update(saved)
             else:
-                vars(owner)[key[1]] = saved
+                vars(self._owners[key[0]][0])[key[1]] = saved
 
     def _read(self) -> dict[tuple[str, str], Any]:
         return {
             (owner, name): value
-            for owner, each in self._owners.items()
+            for owner, (each, is_own) in self._owners.items()
             for name, value in vars(each).items()
-            if self._is_own[owner](name) and (is_generator(value) or _is_plain(value))
+            if is_own(name) and (is_generator(value) or _is_plain(value))
         }
 
 

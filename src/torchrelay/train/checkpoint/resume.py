@@ -21,14 +21,11 @@ from torchrelay.train.checkpoint.settings import (
     SettingsMerger,
     adding_only_new_groups,
     is_scheduler,
-    new_assignments,
-    set_in_place,
-    settings_by_key,
 )
-from torchrelay.train.checkpoint.skeleton import Target, key_of
+from torchrelay.train.checkpoint.skeleton import LoadTarget, key_of
 from torchrelay.train.checkpoint.state import GRADIENTS, RANDOM, UNSAVED, RankComparison, TrainingState
 from torchrelay.train.checkpoint.stateful import GeneratorState, OptimizerState, Stateful, StateMismatch
-from torchrelay.train.checkpoint.tensor_payload import reader_of
+from torchrelay.train.checkpoint.tensor_files import TensorReader
 from torchrelay.train.errors import FolderRefused
 from torchrelay.train.runtime.digests import digest
 from torchrelay.train.runtime.ranks import DataParallel, RankGroup, is_sharded, local_of
@@ -46,16 +43,13 @@ class Resume:
     def __init__(self, state: TrainingState, manager: CheckpointManager) -> None:
         self._state, self._manager, self._patches = state, manager, ExitStack()
         objects = state.objects
-        self._optimizers = {
-            name: each.value for name, each in objects.items() if isinstance(each, OptimizerState)
-        }
+        optimizers = {name: each.value for name, each in objects.items() if isinstance(each, OptimizerState)}
         plain = {name: each.value for name, each in objects.items() if type(each) is Stateful}
         schedulers = {name: plain.pop(name) for name in list(plain) if is_scheduler(plain[name])}
-        self._settings = SettingsMerger({**self._optimizers, **schedulers}, plain)
+        self._settings = SettingsMerger({**optimizers, **schedulers}, plain)
         self.settings: dict[str, Any] = {"given": self._settings.record(), "assigned": {}}
         """For checkpoints: those at the entry, and those assigned between that and the first loop."""
-        self._at_entry: dict[SettingKey, Any] | None = settings_by_key(self._optimizers)
-        self._overrides: dict[SettingKey, Any] = {}
+        self._at_entry: dict[SettingKey, Any] | None = self._settings.optimizer_settings()
         self._restorer: StateRestorer | None = None
         self.has_changes = False
 
@@ -77,7 +71,7 @@ class Resume:
         changes = self._apply_changed_settings()
         for change in changes:
             say_on_rank0(change)
-        self.has_changes, self._at_entry = bool(changes), settings_by_key(self._optimizers)
+        self.has_changes, self._at_entry = bool(changes), self._settings.optimizer_settings()
         restorer.note_restored()
 
     def at_boundary(self) -> None:
@@ -86,11 +80,8 @@ class Resume:
             return
         before, self._at_entry, manager = self._at_entry, None, self._manager
         if self._restorer is None or manager.is_new_run:
-            after, recorded = settings_by_key(self._optimizers), self.settings["assigned"]
-            self._overrides = new_assignments(
-                before, after, recorded, has_new_arguments=manager.has_new_arguments
-            )
-            recorded.update(self._overrides)
+            recorded = self.settings["assigned"]
+            self._settings.note_assignments(before, recorded, has_new_arguments=manager.has_new_arguments)
 
     def finish(self, *, restores: bool = True) -> None:
         """End the resume, where the checkpoint was saved. It is a collective."""
@@ -100,8 +91,7 @@ class Resume:
                 is_new_run = self._manager.is_new_run
                 if self._restorer.restore_again(everything=is_new_run) and is_new_run:
                     self._apply_changed_settings()
-            for (name, group, key), value in self._overrides.items():
-                set_in_place(self._optimizers[name].param_groups[group], key, value)
+            self._settings.apply_assignments()
         self.close()
 
     def close(self) -> None:
@@ -109,19 +99,16 @@ class Resume:
         self._restorer = None
 
     def _apply_changed_settings(self) -> list[str]:
-        manager, changes = self._manager, []
-        if manager.is_new_run:
-            has_new_arguments = manager.has_new_arguments
-            manager.ranks.run_on_all(
-                lambda: changes.extend(
-                    self._settings.apply_changes(self._recorded, to_others=has_new_arguments)
-                )
-            )
-            return manager.ranks.gather_and_broadcast(lambda: changes, lambda lists: max(lists, key=len))
-        return changes
+        if not self._manager.is_new_run:
+            return []
+        to_others = self._manager.has_new_arguments
+        return self._manager.ranks.gather_and_broadcast(
+            lambda: self._settings.apply_changes(self._recorded, to_others=to_others),
+            lambda lists: max(lists, key=len),
+        )
 
 
-class RandomMarks:
+class RandomSnapshots:
     """Saves the random state at the entry, at the epoch's start and after the last few loops.
 
     Code that a resume runs again, such as a split of the data, then draws the same numbers.
@@ -136,11 +123,9 @@ class RandomMarks:
 
         After a resize, only generators that equal those of the old rank `other` are kept.
         """
-        self.states = (
-            own
-            if other is None
-            else {place: _common(each, other.get(place, {})) for place, each in own.items()}
-        )
+        self.states = own
+        if other is not None:
+            self.states = {place: _common(each, other.get(place, {})) for place, each in own.items()}
 
     def record(self, place: str) -> None:
         self.states[place] = self._random.state_dict()
@@ -170,9 +155,8 @@ class StateRestorer:
         self._path, self._manifest = checkpoint.path, checkpoint.manifest
         given = self._manifest.notes.get("partitions")
         old = given or [0] * self._manifest.world_size
-        self.is_resized = len(old) != ranks.size or bool(
-            given and layout.is_given and old != layout.partitions
-        )
+        is_repartitioned = bool(given and layout.is_given and old != layout.partitions)
+        self.is_resized = len(old) != ranks.size or is_repartitioned
         now = layout.partitions if self.is_resized else old
         self._keeps_partitions = max(old) == max(now)
         own = self._partition = now[ranks.rank]
@@ -188,12 +172,9 @@ class StateRestorer:
     def restore(self) -> None:
         """Restore the objects and the random state. It is a collective."""
         state, ranks = self._state, self._ranks
-        names = [name for name in state.objects if name in self._manifest.objects]
-        generators = {
-            name: state.objects[name] for name in names if isinstance(state.objects[name], GeneratorState)
-        }
+        objects = {name: each for name, each in state.objects.items() if name in self._manifest.objects}
         if self.is_resized:
-            own = {name: digest(each.get()) for name, each in generators.items()}
+            own = {key: digest(each.get()) for key, each in objects.items() if type(each) is GeneratorState}
             self._live_generators = ranks.gather_and_broadcast(lambda: own, list)
             saved = self._skeletons(RANDOM, range(self._manifest.world_size))
             state.random.load_resized(
@@ -202,7 +183,7 @@ class StateRestorer:
             self.random = state.random.state_dict()
         else:
             self.random = self.extra(RANDOM)
-        ranks.run_on_all(lambda: self._restore(names))
+        ranks.run_on_all(lambda: self._restore(objects))
         state.random.load_state_dict(self.random)
 
     def note_restored(self) -> None:
@@ -235,7 +216,7 @@ class StateRestorer:
         return self._join(self._skeletons(name, [self._sources[source]])[0])
 
     def _open(self) -> None:
-        self._reader, saved = reader_of(self._path), self._manifest.objects
+        self._reader, saved = TensorReader(self._path), self._manifest.objects
         left_out = self._manifest.notes.get("read_by_batches", ())
         for name in self._state.objects.keys() - saved.keys() - {GRADIENTS, UNSAVED, *left_out}:
             raise FolderRefused(f"{self._path} holds no {name}: leave that out, or use --fresh to start anew")
@@ -259,7 +240,7 @@ class StateRestorer:
     def _restore_object(self, name: str, statistics: set[str]) -> None:
         stateful, targets = self._state.objects[name], {}
 
-        def tensor_for(target: Target) -> Any:
+        def tensor_for(target: LoadTarget) -> Any:
             stored, is_own = self._stored_key(target.key, statistics)
             shape, dtype = self._reader.describe(stored)
             if is_own and (tensor := _sharded_like(target, shape, dtype)) is not None:
@@ -328,7 +309,7 @@ class StateRestorer:
         return skeleton.join_inline(bare, self._state.random.gpu)
 
 
-def _sharded_like(target: Target, shape: torch.Size, dtype: torch.dtype) -> Any:
+def _sharded_like(target: LoadTarget, shape: torch.Size, dtype: torch.dtype) -> Any:
     """Return a DTensor whose local part has this shape, or None if the tensor is not sharded."""
     if not target.sharded_by:
         return None

@@ -12,7 +12,7 @@ import torch
 
 from torchrelay.train.checkpoint.divergence import DivergenceCheck
 from torchrelay.train.checkpoint.manager import CheckpointManager
-from torchrelay.train.checkpoint.resume import ENTRY, SETTINGS, RandomMarks, Resume, StateRestorer
+from torchrelay.train.checkpoint.resume import ENTRY, SETTINGS, RandomSnapshots, Resume, StateRestorer
 from torchrelay.train.checkpoint.state import RANDOM, TrainingState
 from torchrelay.train.checkpoint.tensor_payload import FrozenFile, TensorPayload
 from torchrelay.train.data.position import END, Position, is_in_epoch
@@ -54,15 +54,15 @@ class Saver:
     saved_data: Any = None
     """What `data_state` gave for the checkpoint that was loaded."""
     is_resized = False
+    _resume: Resume
 
     def __init__(
         self,
         state: TrainingState,
         manager: CheckpointManager,
         data_state: Callable[[], Any],
-        *,
         every_steps: int | None,
-        every_seconds: float = math.inf,
+        every_seconds: float,
     ) -> None:
         self._state, self._manager, self._data_state = state, manager, data_state
         self._every_steps, self._every_seconds = every_steps, every_seconds
@@ -71,9 +71,8 @@ class Saver:
             name: FrozenFile(number, manager.options.keep) for number, name in enumerate(state.module_names)
         }
         self._coordinator: SaveCoordinator | None = None
-        self._resume: Resume | None = None
         self._pending: _PendingSave | None = None
-        self._marks = RandomMarks(state.random)
+        self._marks = RandomSnapshots(state.random)
         self._warned: set[str] = set()
         self.stopped = False
         self._sigterm = SigtermHandler()
@@ -87,7 +86,7 @@ class Saver:
                 self.layout = DataParallel.of(data_parallel, self.ranks)
                 self.comparison = state.compare_ranks(self.ranks, self.layout.partitions)
                 self._require_resizable()
-                self._divergence = DivergenceCheck(state.named_parameters().items())
+                self._divergence = DivergenceCheck(lambda: state.named_parameters().items())
                 self._resume = Resume(state, manager)
                 manager.open(self.ranks)
                 self._start(seed)
@@ -112,7 +111,6 @@ class Saver:
 
         A save waits for a boundary at which the data `is_settled` and no gradient is pending, unless `now`.
         """
-        assert self._resume
         if self.stopped:  # The script has caught the SystemExit.
             raise SystemExit(EXIT_CODE)
         step, self.position.place = self.position.step, place
@@ -121,30 +119,28 @@ class Saver:
         self.arrive(place)
         if self._resume.is_under_way:  # What the script has run again must not be saved.
             return
-        if self._pending is None and not self._is_agreed(step, save or place == END, place == END):
-            return
-        assert self._pending
+        if self._pending is None:
+            if not self._is_agreed(step, save or place == END, place == END):
+                return
+            self._pending = _PendingSave(step)
         self._pending.is_asked_for |= save
         self._pending.loop_edges += is_loop_edge
         now = now or (is_loop_edge and self._pending.loop_edges >= _LOOP_EDGES_TO_WAIT)
         with phase("save"):
-            self._save_if_ready(is_settled=is_settled, now=now, last=place == END)
+            self._save_if_ready(self._pending, is_settled=is_settled, now=now, last=place == END)
 
     def mark_random(self, place: str) -> None:
         """Record the random state here, or during a resume, restore the recorded one."""
-        assert self._resume
         (self._marks.replay if self._resume.is_under_way else self._marks.record)(place)
 
     def arrive(self, place: str) -> None:
         """End a resume if its checkpoint was saved at this place."""
-        assert self._resume
         if self._resume.is_under_way and (place == END or (place, self.position.step) == self._resume_at):
             with self._manager.failing_together():
                 self._resume.finish()
 
     def begin_work(self, *, is_epoch: bool) -> None:
         """End a resume before a new step or epoch, if the script has passed its place under another name."""
-        assert self._resume
         if self._resume.is_under_way and not (is_epoch and is_in_epoch(self._resume_at[0])):
             with self._manager.failing_together():
                 # Format 1 saved wherever the script called `save`, which may be anywhere behind us.
@@ -152,7 +148,6 @@ class Saver:
 
     def finish(self, totals: dict[str, int]) -> None:
         """Write the final checkpoint. `totals` are those of the script's loops, if it had any."""
-        assert self._resume
         position, manager = self.position, self._manager
         if self._resume.is_under_way and not totals:  # It only wanted the objects, as for an evaluation.
             self._resume.finish(restores=False)
@@ -167,7 +162,7 @@ class Saver:
     def close(self) -> None:
         try:
             self._state.stop_watching()
-            if self._resume:
+            if hasattr(self, "_resume"):
                 self._resume.close()
             if self._coordinator:
                 self._coordinator.close()
@@ -198,7 +193,6 @@ class Saver:
             )
 
     def _start(self, seed: int | None) -> None:
-        assert self._resume
         manager = self._manager
         found = manager.load()
         if found is None:
@@ -229,28 +223,22 @@ class Saver:
     def _is_agreed(self, step: int, save: bool, last: bool) -> bool:
         """Return whether all ranks have agreed here to save."""
         # Its thread uses the ranks' group, which a resume needs until now.
-        self._coordinator = self._coordinator or SaveCoordinator(
-            self.ranks, self._sigterm, self._every_seconds
-        )
+        if self._coordinator is None:
+            self._coordinator = SaveCoordinator(self.ranks, self._sigterm, self._every_seconds)
         if save or any(step // each > self._tried_step // each for each in self._intervals):
             with phase("save"):  # The last save may still be writing.
-                decision = self._coordinator.reach(save=True, last=last)
-        else:
-            decision = self._coordinator.reach()
-        if decision:
-            self._pending = _PendingSave(step)
-        return decision is not None
+                return self._coordinator.reach(save=True, last=last)
+        return self._coordinator.reach()
 
-    def _save_if_ready(self, *, is_settled: bool, now: bool, last: bool) -> None:
-        assert self._pending
-        pending, position, gradients = self._pending, self.position, self._state.gradients
+    def _save_if_ready(self, pending: _PendingSave, *, is_settled: bool, now: bool, last: bool) -> None:
+        position, gradients = self.position, self._state.gradients
         is_needed = pending.is_asked_for or position != self._committed
         is_overdue = now and not gradients.hides_gradients
         is_ready = last or not is_needed or is_overdue
         is_ready = is_ready or (is_settled and gradients.is_settled(position.step - pending.since_step))
         own = _Vote(is_ready, self.signalled, last, position.step, position.epoch)
         with self._manager.failing_together():
-            vote = self.ranks.gather_and_broadcast(lambda: own, _count)
+            vote = self.ranks.gather_and_broadcast(lambda: own, _combine_votes)
             if not vote.is_ready:
                 return
             began, self._pending, self._tried_step = time.monotonic(), None, position.step
@@ -262,9 +250,8 @@ class Saver:
             raise SystemExit(EXIT_CODE)
 
     def _snapshot(self) -> TensorPayload:
-        assert self._resume
         state, position, partitions = self._state, self.position, self.layout.partitions
-        self._divergence.require_finite(state.named_parameters().items(), position.step, self.ranks)
+        self._divergence.require_finite(position.step, self.ranks)
         extras = {
             RANDOM: state.random.state_dict(),
             SETTINGS: self._resume.settings,
@@ -276,12 +263,8 @@ class Saver:
             "partitions": partitions if self.layout.is_given else [],
             "read_by_batches": sorted(state.read_by_batches),
         }
-        return TensorPayload(
-            state.snapshot(self.ranks, partitions, extras, self._frozen_files),
-            asdict(position),
-            self.seed,
-            notes,
-        )
+        snapshot = state.snapshot(self.ranks, partitions, extras, self._frozen_files)
+        return TensorPayload(snapshot, asdict(position), self.seed, notes)
 
     def _write(self, payload: TensorPayload | None, began: float, *, blocking: bool) -> None:
         assert self._coordinator
@@ -301,10 +284,7 @@ class Saver:
             report_saved(position.step, redacted(place))
             self._check_duration(time.monotonic() - began, blocking=blocking)
 
-        if blocking:
-            self._coordinator.finish(write)
-        else:
-            self._coordinator.begin(write)
+        self._coordinator.submit(write, last=blocking)
 
     def _any_signalled(self) -> bool:
         """Ask again after the final save, during which a signal may have come to one rank alone."""
@@ -324,7 +304,7 @@ class Saver:
             )
 
 
-def _count(votes: list[_Vote]) -> _Vote:
+def _combine_votes(votes: list[_Vote]) -> _Vote:
     is_ready = all(each.is_ready for each in votes)
     if len({each.is_last for each in votes}) > 1 or (is_ready and len({each[3:] for each in votes}) > 1):
         raise SessionError("the ranks must go through the same loops, and take the same steps")

@@ -108,7 +108,7 @@ def choose_checkpoints(
         has_saved = any(each.manifest.origin and each.manifest.origin.run == origin.run for each in default)
         if has_saved or not (options.fresh or options.resume_from):
             if found and not default:
-                raise _foreign(store, found[0])
+                raise _foreign(store, found[0].job_name)
             return None, ResumeSelection(default, continues=True)
         if options.fresh:
             return None, ResumeSelection([], passed_over=bool(found))
@@ -133,18 +133,15 @@ def _named_by(
         raise FolderRefused(f"{store.root} has no checkpoint of step {text} to resume from: it has {steps}")
     if "/" in text:
         return _under(text, accepts)
-    if of_job := [each for each in found if _job_of(each).rpartition("/")[2] == text]:
-        return None, resume_candidates(of_job, _job_of(of_job[0]))
+    if of_job := [each for each in found if each.job_name.rpartition("/")[2] == text]:
+        return None, resume_candidates(of_job, of_job[0].job_name)
     if os.path.isdir(text):  # noqa: PTH112
         return _under(os.path.join(os.curdir, text), accepts)  # noqa: PTH118
     # Outputs lie side by side under their jobs' names, and a script may use a directory inside its own.
     above, name, below = f"{store.root}/".rpartition(f"/{origin.job_name.rpartition('/')[2]}/")
-    sibling = (
-        f"{above}/{text}/{below}"
-        if origin.job_name and name
-        else f"{posixpath.dirname(str(store.root))}/{text}"
-    )
-    return _under(sibling, accepts)
+    if origin.job_name and name:
+        return _under(f"{above}/{text}/{below}", accepts)
+    return _under(f"{posixpath.dirname(str(store.root))}/{text}", accepts)
 
 
 def _under(location: str, accepts: Accepts) -> tuple[str, list[CheckpointInfo]]:
@@ -159,19 +156,14 @@ def _under(location: str, accepts: Accepts) -> tuple[str, list[CheckpointInfo]]:
     store = store_at(location)
     store.connect()
     if found := [each for each in list_checkpoints(store.root) if accepts(each)]:
-        return location, resume_candidates(found, _job_of(next((e for e in found if not e.damage), found[0])))
+        return location, resume_candidates(found, next((e for e in found if not e.damage), found[0]).job_name)
     raise FolderRefused(
         f"{redacted(location)} has no checkpoint that this script can resume from: "
         "`torchrelay checkpoints NAME` lists a job's"
     )
 
 
-def _job_of(checkpoint: CheckpointInfo) -> str:
-    return checkpoint.manifest.origin.job_name if checkpoint.manifest.origin else ""
-
-
-def _foreign(store: CheckpointStore, newest: CheckpointInfo) -> FolderRefused:
-    job = _job_of(newest)
+def _foreign(store: CheckpointStore, job: str) -> FolderRefused:
     owner = f"job {job}" if job else "a script that ran outside any job"
     return FolderRefused(
         f"the checkpoints in {store.root} belong to {owner}: use another directory, "

@@ -39,6 +39,8 @@ class SettingsMerger:
         self._objects, self._others = dict(objects), dict(others or {})
         self._given = {name: copy.deepcopy(_state_of(each)) for name, each in self._objects.items()}
         self._given.update({name: _floats_of(each) for name, each in self._others.items()})
+        self.optimizers = {name: each for name, each in objects.items() if isinstance(each, Optimizer)}
+        self._overrides: dict[SettingKey, Any] = {}
 
     def record(self) -> dict[str, Any]:
         """Return what a checkpoint keeps for `apply_changes`. It can be written as JSON."""
@@ -60,16 +62,38 @@ class SettingsMerger:
                 raise _conflict(name, before["class"], given["class"])
             if isinstance(value, Optimizer):
                 _merge_groups(name, value, before["groups"], given["groups"], changes)
-            elif name in self._others:
-                value.load_state_dict(_merge(name, before, given, value.state_dict(), changes))
             else:
-                value.load_state_dict(
-                    _merge(name, before["state"], given["state"], value.state_dict(), changes)
-                )
+                old, new = (before, given) if name in self._others else (before["state"], given["state"])
+                value.load_state_dict(_merge(name, old, new, value.state_dict(), changes))
         # No record shows whether a function has changed.
         if changes or (to_others and any(map(_has_function, self._objects.values()))):
             self.refresh_rates()
         return changes
+
+    def optimizer_settings(self) -> dict[SettingKey, Any]:
+        return {
+            (name, index, key): value
+            for name, optimizer in self.optimizers.items()
+            for index, group in enumerate(_group_settings(optimizer))
+            for key, value in group.items()
+        }
+
+    def note_assignments(
+        self, before: Mapping[SettingKey, Any], recorded: dict[SettingKey, Any], *, has_new_arguments: bool
+    ) -> None:
+        """Add to `recorded` the settings that the script has assigned since `before`, and that it lacks.
+
+        With the same arguments, one that both runs assigned is the same code, such as `lr *= 0.5`.
+        """
+        for key, value in self.optimizer_settings().items():
+            is_new = key not in recorded or (has_new_arguments and recorded[key] != value)
+            if is_new and before.get(key, value) != value:
+                recorded[key] = self._overrides[key] = value
+
+    def apply_assignments(self) -> None:
+        """Set again what `note_assignments` has added, after a load has overwritten it."""
+        for (name, group, key), value in self._overrides.items():
+            set_in_place(self.optimizers[name].param_groups[group], key, value)
 
     def refresh_rates(self) -> None:
         """Have each scheduler that can work out the present rate from its settings alone do so."""
@@ -88,9 +112,8 @@ class SettingsMerger:
 def _closed_form_rates(scheduler: Any) -> list[Any]:
     """Return the present rates, or none if they depend on the earlier ones."""
     if isinstance(scheduler, lr_scheduler.SequentialLR):
-        return _closed_form_rates(
-            scheduler._schedulers[bisect_right(scheduler._milestones, scheduler.last_epoch)]
-        )
+        active = bisect_right(scheduler._milestones, scheduler.last_epoch)
+        return _closed_form_rates(scheduler._schedulers[active])
     if isinstance(scheduler, lr_scheduler.ChainedScheduler):
         parts = [(_closed_form_rates(each), getattr(each, "base_lrs", [])) for each in scheduler._schedulers]
         factors = [[rate / (base or 1) for rate, base in zip(*each)] for each in parts]
@@ -116,34 +139,6 @@ def set_in_place(group: dict[str, Any], key: str, value: Any) -> None:
 def _group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
     """Return each parameter group's settings as plain values."""
     return list(_plain(_state_of(optimizer)["groups"]))
-
-
-def settings_by_key(optimizers: Mapping[str, Optimizer]) -> dict[SettingKey, Any]:
-    return {
-        (name, index, key): value
-        for name, optimizer in optimizers.items()
-        for index, group in enumerate(_group_settings(optimizer))
-        for key, value in group.items()
-    }
-
-
-def new_assignments(
-    before: Mapping[SettingKey, Any],
-    after: Mapping[SettingKey, Any],
-    recorded: Mapping[SettingKey, Any],
-    *,
-    has_new_arguments: bool,
-) -> dict[SettingKey, Any]:
-    """Return the settings that a script has assigned before its first step, and its checkpoint's had not.
-
-    With the same arguments, one that both assigned is the same code, such as `lr *= 0.5`.
-    """
-    assigned = {key: value for key, value in after.items() if before.get(key, value) != value}
-    return {
-        key: value
-        for key, value in assigned.items()
-        if key not in recorded or (has_new_arguments and recorded[key] != value)
-    }
 
 
 def adding_only_new_groups(optimizer: Optimizer) -> ContextManager[None]:
@@ -222,9 +217,8 @@ def _merge(name: str, before: Any, given: Any, loaded: Any, changes: list[str]) 
     if _plain(loaded) in (before, _plain(given)):
         changes.append(f"{name} is now {_plain(given)}, and was {before}")
         return copy.deepcopy(given)
-    if all(isinstance(each, list) for each in (before, given, loaded)) and len(before) == len(given) <= len(
-        loaded
-    ):
+    are_lists = all(isinstance(each, list) for each in (before, given, loaded))
+    if are_lists and len(before) == len(given) <= len(loaded):
         return [*(_merge(name, *each, changes) for each in zip(before, given, loaded)), *loaded[len(given) :]]
     raise _conflict(name, before, _plain(given))
 

@@ -27,7 +27,7 @@ class SplitState(NamedTuple):
     tensors: dict[str, torch.Tensor]
 
 
-class Target(NamedTuple):
+class LoadTarget(NamedTuple):
     """A tensor that a skeleton needs."""
 
     key: str
@@ -59,36 +59,34 @@ class Target(NamedTuple):
 def split(name: str, stateful: Stateful) -> SplitState:
     tensors = {}
 
-    def lift(key_path: KeyPath, value: Any) -> Any:
+    def to_marker(key_path: KeyPath, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         if nn.parameter.is_lazy(value) or value.is_meta:
             raise SessionError(f"{key_of(name, key_path)} has no data yet: initialise it before the Session")
         if inner := _inner_tensors(value):
-            return {
-                _MARKER: None,
-                "inner": {part: lift((*key_path, part), each) for part, each in inner.items()},
-            }
+            parts = {part: to_marker((*key_path, part), each) for part, each in inner.items()}
+            return {_MARKER: None, "inner": parts}
         if is_sharded(value) or (stateful.is_by_name and is_dense(value)):
             key = key_of(name, key_path)
             tensors[key] = value.detach() if is_sharded(value) else value.detach().as_subclass(torch.Tensor)
-            return {
-                _MARKER: key,
-                "sharded_by": [getattr(each, "dim", None) for each in getattr(value, "placements", ())],
-            }
+            dimensions = [getattr(each, "dim", None) for each in getattr(value, "placements", ())]
+            return {_MARKER: key, "sharded_by": dimensions}
         # With no device index, ranks that hold equal values write equal bytes.
         data = value.detach().to("cpu", copy=True)
         return {_MARKER: None, "data": data, "device": "cuda" if value.is_cuda else "cpu"}
 
-    return SplitState(_map(stateful.get(), lift), tensors)
+    return SplitState(_map(stateful.get(), to_marker), tensors)
 
 
-def join(skeleton: Any, stateful: Stateful, tensor_for: Callable[[Target], Any], gpu: torch.device) -> Any:
+def join(
+    skeleton: Any, stateful: Stateful, tensor_for: Callable[[LoadTarget], Any], gpu: torch.device
+) -> Any:
     """Return the state of a skeleton, with what `tensor_for` gives in place of each marker."""
     live: dict[KeyPath, Any] = {}
     parameters = stateful.parameters()
 
-    def lower(key_path: KeyPath, marker: Any) -> Any:
+    def from_marker(key_path: KeyPath, marker: Any) -> Any:
         if not _is_marker(marker):
             return marker
         if "data" in marker:
@@ -98,31 +96,27 @@ def join(skeleton: Any, stateful: Stateful, tensor_for: Callable[[Target], Any],
             live[()] = live.get(())
         own = live.get(key_path) if isinstance(live.get(key_path), torch.Tensor) else None
         if "inner" not in marker:
-            parameter = parameters.get(key_path[:2])
-            return tensor_for(
-                Target(
-                    marker[_MARKER], None if own is None else own.detach(), parameter, marker["sharded_by"]
-                )
-            )
+            parameter, detached = parameters.get(key_path[:2]), None if own is None else own.detach()
+            return tensor_for(LoadTarget(marker[_MARKER], detached, parameter, marker["sharded_by"]))
         inner = _inner_tensors(own)
         live.update({(*key_path, part): each for part, each in inner.items()})
         for part, each in marker["inner"].items():
-            if part not in inner or lower((*key_path, part), each).shape != inner[part].shape:
+            if part not in inner or from_marker((*key_path, part), each).shape != inner[part].shape:
                 raise StateMismatch(f"its {'.'.join(map(str, key_path))} is quantised in another way")
         return own
 
-    return _map(skeleton, lower)
+    return _map(skeleton, from_marker)
 
 
 def join_inline(skeleton: Any, gpu: torch.device) -> Any:
     """Return the state of a skeleton that holds its tensors itself."""
 
-    def lower(_: KeyPath, marker: Any) -> Any:
+    def from_marker(_: KeyPath, marker: Any) -> Any:
         if _is_marker(marker) and "data" not in marker:
             raise StateMismatch("it has sharded tensors")
         return _inline(marker, gpu) if _is_marker(marker) else marker
 
-    return _map(skeleton, lower)
+    return _map(skeleton, from_marker)
 
 
 def dump(name: str, skeleton: Any) -> bytes:

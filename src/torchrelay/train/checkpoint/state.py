@@ -107,13 +107,8 @@ class TrainingState:
             for name, module in self._modules.items()
             for key, each in module.value.named_parameters()
         }
-        return {
-            **found,
-            **{name: each for name, each in self._given.items() if isinstance(each, torch.Tensor)},
-        }
-
-    def trained_parameters(self) -> dict[str, torch.Tensor]:
-        return {name: each for name, each in self.named_parameters().items() if each.requires_grad}
+        bare = {name: each for name, each in self._given.items() if isinstance(each, torch.Tensor)}
+        return {**found, **bare}
 
     def is_loader(self, name: str) -> bool:
         return isinstance(self.objects[name], LoaderState)
@@ -137,12 +132,10 @@ class TrainingState:
             except SessionError:
                 raise
             except Exception as error:
-                reason = (
-                    str(error) if isinstance(error, StateMismatch) else f"{type(error).__name__}: {error}"
-                )
+                kind = "" if isinstance(error, StateMismatch) else f"{type(error).__name__}: "
                 raise SessionError(
                     f"{name} cannot load its own state, so the training could not be resumed: "
-                    + " ".join(reason.split())
+                    + " ".join(f"{kind}{error}".split())
                 ) from error
         self.random.load_state_dict(random)
 
@@ -190,7 +183,8 @@ class TrainingState:
         pickles: dict[str, bytes] = {}
 
         def describe() -> dict[str, Shard]:
-            parts.update({name: skeleton.split(name, self.objects[name]) for name in self._saved_names()})
+            names = (name for name in self.objects if name not in self.read_by_batches)
+            parts.update({name: skeleton.split(name, self.objects[name]) for name in names})
             whole = {**{name: part.skeleton for name, part in parts.items()}, **extras}
             pickles.update({name: skeleton.dump(name, each) for name, each in whole.items()})
             return _describe(parts, compare=ranks.size > 1)
@@ -237,16 +231,10 @@ class TrainingState:
             key for key in part.tensors if not frozen.isdisjoint(accumulate(key.split("."), "{}.{}".format))
         ]
 
-    def _saved_names(self) -> list[str]:
-        return [name for name in self.objects if name not in self.read_by_batches]
-
     def _must_be_equal(self, name: str) -> bool:
         stateful = self.objects[name]
-        return not (
-            stateful.is_by_name
-            or isinstance(stateful, (GeneratorState, UnsavedState))
-            or name in self.reshard
-        )
+        may_differ = stateful.is_by_name or isinstance(stateful, (GeneratorState, UnsavedState))
+        return not (may_differ or name in self.reshard)
 
 
 def _is_own(key: str, where: str) -> bool:
@@ -259,9 +247,8 @@ def _describe(parts: Mapping[str, SplitState], *, compare: bool) -> dict[str, Sh
     for key, offsets in offsets_of(tensors).items():
         tensor, local = tensors[key], local_of(tensors[key])
         mesh = tensor.device_mesh.mesh if is_sharded(tensor) else None
-        layout = f"{tensor.dtype} {tuple(tensor.shape)}" + (
-            "" if mesh is None else f" {mesh.shape} {tensor.placements}"
-        )
+        sharding = "" if mesh is None else f" {mesh.shape} {tensor.placements}"
+        layout = f"{tensor.dtype} {tuple(tensor.shape)}{sharding}"
         content = digest(local.as_subclass(torch.Tensor)) if compare else b""
         shards[key] = Shard(layout, offsets, content, local.nbytes, None if mesh is None else int(mesh.min()))
     return shards

@@ -88,7 +88,7 @@ class ModuleState(Stateful):
         state.clear()  # What is left is the modules' versions.
         for key in dict.fromkeys(key for each in saved for key in each if key != _MODES):
             if key in live or not is_elsewhere(key):
-                state[key] = _the_one(key, [each[key] for each in saved if key in each])
+                state[key] = _common_value(key, [each[key] for each in saved if key in each])
         if missing := live - state.keys():
             raise StateMismatch(f"it has no {min(missing)}")
         state[_MODES] = {name: mode for each in saved[::-1] for name, mode in each.get(_MODES, {}).items()}
@@ -195,7 +195,7 @@ class OptimizerState(Stateful):
         if len(saved) == 1 and trained and not trained & {name for each in groups for name in each["params"]}:
             raise StateMismatch(f"it trains other parameters, such as {min(map(str, trained))}")
         state = {
-            key: _the_one(key, [each["state"][key] for each in saved if key in each["state"]])
+            key: _common_value(key, [each["state"][key] for each in saved if key in each["state"]])
             for key in wanted
         }
         dtypes = {name: dtype for each in saved for name, dtype in each[_DTYPES].items()}
@@ -265,10 +265,8 @@ class OptimizerState(Stateful):
             if isinstance(saved, dict) and state[_DTYPES].get(name) == str(parameter.dtype):
                 loaded = self._local.state[parameter]
                 for key, value in saved.items():
-                    if (
-                        isinstance(value, torch.Tensor)
-                        and getattr(loaded.get(key), "dtype", value.dtype) != value.dtype
-                    ):
+                    is_tensor = isinstance(value, torch.Tensor)
+                    if is_tensor and getattr(loaded.get(key), "dtype", value.dtype) != value.dtype:
                         loaded[key] = value.to(loaded[key].device)
 
 
@@ -377,8 +375,7 @@ class CollectionState(Stateful):
 
 
 def stateful_of(name: str, value: object, named_parameters: NamedParameters) -> Stateful:
-    if isinstance(value, nn.Module):
-        return ModuleState(value)
+    """Wrap one of the script's objects, other than a module."""
     if isinstance(value, torch.optim.Optimizer):
         return OptimizerState(value, named_parameters)
     if has_state(value):
@@ -396,9 +393,8 @@ def stateful_of(name: str, value: object, named_parameters: NamedParameters) -> 
 
 def _refill(container: Any, saved: Any, refilled: set[int]) -> Any:
     """Return `container` with the content of `saved`, at every depth, or else `saved` itself."""
-    if id(container) in refilled or not any(
-        isinstance(container, each) and isinstance(saved, each) for each in (dict, list)
-    ):
+    are_alike = any(isinstance(container, each) and isinstance(saved, each) for each in (dict, list))
+    if id(container) in refilled or not are_alike:
         return saved
     refilled.add(id(container))
     old, saved = copy.copy(container), copy.copy(saved)
@@ -413,7 +409,7 @@ def _refill(container: Any, saved: Any, refilled: set[int]) -> Any:
     return container
 
 
-def _the_one(key: object, versions: list[Any]) -> Any:
+def _common_value(key: object, versions: list[Any]) -> Any:
     if len(versions) > 1 and len(set(map(digest, versions))) > 1:
         raise StateMismatch(f"its {key} differed between the ranks, and cannot be shared out at another size")
     return versions[0]

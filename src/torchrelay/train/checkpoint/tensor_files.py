@@ -23,12 +23,10 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from torchrelay.protocol.checkpoints import Fingerprint, fingerprint
 from torchrelay.train.runtime.ranks import is_sharded, local_of
-from torchrelay.train.storage.remote import RemotePath
+from torchrelay.train.storage.remote import PIECE_BYTES, Location, RemotePath
 from torchrelay.train.storage.retry import note_progress
 
 METADATA_FILE = ".metadata"
-
-_PIECE_BYTES = 8 << 20  # A driver would buffer a whole tensor, and send it as one part.
 
 
 class Shards:
@@ -39,8 +37,7 @@ class Shards:
         self._copies: dict[object, torch.Tensor] = {}
 
     def add(self, tensors: dict[str, torch.Tensor], *, copy: bool = True, with_data: bool = True) -> None:
-        planner = _save_planner()
-        planner.set_up_planner(tensors, is_coordinator=False)
+        planner = _save_planner(tensors)
         for item in planner.create_local_plan().items:
             self.items.append(item)
             if with_data:
@@ -91,8 +88,10 @@ class TensorWriter:
 
 
 class TensorReader:
-    def __init__(self, storage: FileSystemReader) -> None:
-        self._storage: Any = storage
+    def __init__(self, checkpoint: Location) -> None:
+        self._storage: Any = (
+            FileSystemReader(checkpoint) if isinstance(checkpoint, Path) else RemoteFileReader(checkpoint)
+        )
         self._metadata: Any = self._storage.read_metadata()
         self._storage.set_up_storage_reader(self._metadata, False)
         self.stored = self._metadata.state_dict_metadata.keys()
@@ -119,16 +118,15 @@ class TensorReader:
 
 def offsets_of(tensors: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     """Return where this rank's part of each tensor begins. One that has no part here is left out."""
-    planner = _save_planner()
-    planner.set_up_planner(
-        {key: each for key, each in tensors.items() if is_sharded(each)}, is_coordinator=False
-    )
+    planner = _save_planner({key: each for key, each in tensors.items() if is_sharded(each)})
     offsets = {item.index.fqn: tuple(item.index.offset) for item in planner.create_local_plan().items}
     return {**{key: () for key, each in tensors.items() if not is_sharded(each)}, **offsets}
 
 
-def _save_planner() -> Any:
-    return DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+def _save_planner(tensors: dict[str, Any]) -> Any:
+    planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner.set_up_planner(tensors, is_coordinator=False)
+    return planner
 
 
 class RemoteTensorWriter(TensorWriter):
@@ -138,30 +136,30 @@ class RemoteTensorWriter(TensorWriter):
         self._remote = checkpoint.remote
         # With no file to sync, torch would sync the whole machine.
         self._storage = FileSystemWriter(Path(), sync_files=False, per_thread_copy_ahead=0)
-        self._storage.fs = self._objects = _Objects(checkpoint)
+        self._storage.fs = self._bucket = _BucketFileSystem(checkpoint)
 
     def write(self, plan: SavePlan, shards: Shards) -> tuple[list[Any], set[str]]:
         def write(fs: Any) -> tuple[list[Any], set[str]]:
-            self._objects.fs = fs
+            self._bucket.fs = fs
             return TensorWriter.write(self, plan, shards)
 
         return self._remote.call(write, transfer=True)
 
     def finish(self, results_by_rank: list[list[Any]]) -> None:
         def finish(fs: Any) -> None:
-            self._objects.fs = fs
+            self._bucket.fs = fs
             TensorWriter.finish(self, results_by_rank)
 
         self._remote.call(finish, transfer=True)
 
     def fingerprint(self, file: str) -> str:
-        return self._objects.fingerprints[file]
+        return self._bucket.fingerprints[file]
 
 
 class RemoteFileReader(FileSystemReader):
     def __init__(self, checkpoint: RemotePath) -> None:
         super().__init__(Path())
-        self.fs: Any = _Objects(checkpoint)
+        self.fs: Any = _BucketFileSystem(checkpoint)
 
     def _slice_file(self, file: IO[bytes], sinfo: Any) -> IO[bytes]:
         """Fetch a tensor in one request, since torch.load would seek back and forth in it."""
@@ -169,7 +167,7 @@ class RemoteFileReader(FileSystemReader):
         return io.BytesIO(file.read(sinfo.length))
 
 
-class _Objects:
+class _BucketFileSystem:
     """The file system interface that torch needs.
 
     Objects appear whole, so each gets its final name at once.
@@ -197,7 +195,7 @@ class _Objects:
                 yield file
             return
         with path.upload(self.fs) as upload:
-            stream = _Stream(upload)
+            stream = _UploadStream(upload)
             try:
                 yield stream
             finally:
@@ -207,7 +205,7 @@ class _Objects:
         self.fingerprints[path.name] = str(stream.fingerprint)
 
 
-class _Stream(io.RawIOBase):
+class _UploadStream(io.RawIOBase):
     """A checksumming writer. Closing it leaves the upload open, for its owner to finish or discard."""
 
     def __init__(self, upload: Any) -> None:
@@ -226,8 +224,8 @@ class _Stream(io.RawIOBase):
             raise self.failure
         block = memoryview(data).cast("B")
         try:
-            for start in range(0, len(block), _PIECE_BYTES):
-                self._upload.write(block[start : start + _PIECE_BYTES])
+            for start in range(0, len(block), PIECE_BYTES):
+                self._upload.write(block[start : start + PIECE_BYTES])
                 note_progress()
         except Exception as error:
             self.failure = error

@@ -11,16 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.planner import SavePlan
 
 from torchrelay.protocol.checkpoints import CheckpointInfo, Manifest
 from torchrelay.train.checkpoint.tensor_files import (
     METADATA_FILE,
-    RemoteFileReader,
     RemoteTensorWriter,
     Shards,
-    TensorReader,
     TensorWriter,
 )
 from torchrelay.train.runtime.digests import digest
@@ -37,12 +34,6 @@ class StateSnapshot(NamedTuple):
 def holds_tensors(checkpoint: CheckpointInfo) -> bool:
     """Return whether it is a Session's, or may have been."""
     return bool(checkpoint.name.generation and (checkpoint.damage or checkpoint.manifest.objects))
-
-
-def reader_of(checkpoint: Location) -> TensorReader:
-    return TensorReader(
-        FileSystemReader(checkpoint) if isinstance(checkpoint, Path) else RemoteFileReader(checkpoint)
-    )
 
 
 class TensorPayload:

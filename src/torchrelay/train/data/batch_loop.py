@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from contextlib import ExitStack, closing, nullcontext
 from itertools import chain
-from typing import Any, Callable, Generator, Iterator, NamedTuple, cast
+from typing import Any, Callable, Generator, Iterator, NamedTuple
 
 from torch.utils.data import BatchSampler
 
@@ -31,7 +31,7 @@ from torchrelay.train.runtime.reporting import phase, progress
 from torchrelay.train.runtime.rng import derive_seed
 
 
-class _Issued(NamedTuple):
+class _IssuedBatch(NamedTuple):
     """A batch that the script has been given, without its data."""
 
     position: int
@@ -46,16 +46,16 @@ class _Pass:
 
     def __init__(self, loop: str, reader: BatchReader, read_ahead: ReadAhead) -> None:
         self.loop, self.reader, self.read_ahead = loop, reader, read_ahead
-        self.issued: deque[_Issued] = deque(maxlen=MAX_DEPTH + 2)
+        self.issued: deque[_IssuedBatch] = deque(maxlen=MAX_DEPTH + 2)
         self.count = self.parts_left = self.weighings = 0
         self.upcoming: ReaderBatch | None = None
         self.drain_began_at: int | None = None
         """The count of optimizer steps when the data ended, if a wrapper still held batches then."""
-        self._recent_weighings = 0
+        self.recent_weighings = 0
         self._may_be_counted = True
 
     @property
-    def held(self) -> list[_Issued]:
+    def held(self) -> list[_IssuedBatch]:
         """The batches that were issued and are not done."""
         return [self.issued[index] for index in range(self.read_ahead.done - self.count, 0)]
 
@@ -72,13 +72,10 @@ class _Pass:
         """Return the weight of the batch in training. Where no request marks the next, the calls do."""
         done, offset = self.read_ahead.done, 0
         if self.read_ahead.burst or self.drain_began_at is not None:
-            calls_a_batch = round((self.weighings - self._recent_weighings) / done) if done else 1
-            offset = self._recent_weighings // max(1, calls_a_batch)
-        self.weighings, self._recent_weighings = self.weighings + 1, self._recent_weighings + 1
+            calls_a_batch = round((self.weighings - self.recent_weighings) / done) if done else 1
+            offset = self.recent_weighings // max(1, calls_a_batch)
+        self.weighings, self.recent_weighings = self.weighings + 1, self.recent_weighings + 1
         return self.issued[min(done + offset - self.count, -1)].parts[0].weight
-
-    def on_request(self) -> None:
-        self._recent_weighings = 0
 
 
 class BatchLoops:
@@ -116,10 +113,8 @@ class BatchLoops:
                 "random": [each.random for each in held],
                 "counts": current.counts(),
             }
-        return {
-            "pass": saved_pass,
-            "sources": {name: each.state_dict() for name, each in self._histories.items()},
-        }
+        sources = {name: each.state_dict() for name, each in self._histories.items()}
+        return {"pass": saved_pass, "sources": sources}
 
     @property
     def undrained(self) -> int:
@@ -154,13 +149,11 @@ class BatchLoops:
             self._boundary(loop, is_loop_edge=True)
             return
         saved = self._take_saved_pass(loop, reader, start)
-        is_training = bool(self._state.optimizers or self._state.trained_parameters())
+        parameters = self._state.named_parameters().values()
+        is_training = bool(self._state.optimizers) or any(each.requires_grad for each in parameters)
         read_ahead = ReadAhead(self._state.gradients, saved.get("read_ahead"), is_training=is_training)
-        read_ahead.on_first_request(sys._getframe())
-        batches = cast(
-            "Generator[ReaderBatch, None, None]",
-            reader.read(start, derive_seed(saver.seed, loop), saved.get("state")),
-        )
+        read_ahead.note_call_site(sys._getframe())
+        batches = reader.read(start, derive_seed(saver.seed, loop), saved.get("state"))
         self._is_in_pieces, self._last_history = in_pieces, history
         with history.one_pass(reader.source) if history else nullcontext(), closing(batches):
             with phase("load") if start else nullcontext():  # Skipping what is done may take long.
@@ -193,7 +186,7 @@ class BatchLoops:
             if counts and current.count <= read_ahead.depth:  # A wrapper may read before it is enumerated.
                 counts = restore_counts(counts)
             random = state.random.state_dict() if read_ahead.is_filling or read_ahead.depth else None
-            current.issued.append(_Issued(batch.position, batch.parts, batch.state, random))
+            current.issued.append(_IssuedBatch(batch.position, batch.parts, batch.state, random))
             current.count += 1
             current.parts_left += len(batch.parts) * self._is_in_pieces
             item = self._pieces(current, batch) if self._is_in_pieces else next(batch.data)
@@ -210,7 +203,7 @@ class BatchLoops:
                 activity = state.gradients.end_step()
             self._require_main_thread()
             read_ahead.on_request(sys._getframe(), activity)
-            current.on_request()
+            current.recent_weighings = 0
             position.advance_to(first_step + read_ahead.done)
             progress(position.step)
             if not read_ahead.depth:
@@ -235,9 +228,8 @@ class BatchLoops:
     def _check_step(self, current: _Pass, batch: ReaderBatch) -> None:
         if current.parts_left:
             raise SessionError("with micro_batch, a step must go through all the pieces of its batch")
-        if not (current.weighings or current.read_ahead.is_filling) and any(
-            part.weight != 1 for part in batch.parts
-        ):
+        is_unweighted = not (current.weighings or current.read_ahead.is_filling)
+        if is_unweighted and any(part.weight != 1 for part in batch.parts):
             self._saver.warn_once(
                 "unweighted",
                 "a batch is in pieces or unequal shares: use session.weighted(loss).backward(), so that "

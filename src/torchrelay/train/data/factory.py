@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
-from torchrelay.train.data.indexed import DatasetReader, SamplerReader, batch_sampler_of
+from torchrelay.train.data.indexed import DatasetReader, SamplerReader
 from torchrelay.train.data.reader import BatchReader
 from torchrelay.train.data.sharding import StridedSharding
 from torchrelay.train.data.streams import LoaderReader, StreamReader
@@ -32,7 +32,13 @@ def reader_for(
     for name, size in (("global_batch", global_batch), ("micro_batch", sharding.micro_batch)):
         if size is not None:
             positive(name, size)
-    batch_sampler = batch_sampler_of(options, global_batch, drop_last=drop_last)
+    sampler, batch_sampler = options.pop("sampler", None), options.pop("batch_sampler", None)
+    if batch_sampler is not None and (sampler is not None or global_batch is not None):
+        raise TypeError("a batch_sampler forms the global batches itself: give no sampler or global_batch")
+    if sampler is not None and global_batch is None:
+        raise TypeError("batches needs a global_batch to go with a sampler")
+    if sampler is not None:
+        batch_sampler = BatchSampler(sampler, global_batch or 1, drop_last)
     is_indexed = hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
     if batch_sampler is not None:
         if shuffle or not is_indexed:
@@ -56,10 +62,15 @@ def reader_for(
     return StreamReader(_iterable(data), sharding, global_batch, drop_last=drop_last, options=options)
 
 
+def only_loads_indexes(loader: Any) -> bool:
+    """Return whether a loader does no more than load the lists of indexes that its batch sampler gives."""
+    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    return is_plain and loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
+
+
 def own_loader_reader(loader: Any) -> BatchReader:
     """Return the reader of a loader that forms this rank's batches itself."""
-    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    if is_plain and loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset):
+    if only_loads_indexes(loader):
         return SamplerReader(loader, loader.batch_sampler, None)
     return LoaderReader(_iterable(loader))
 

@@ -7,7 +7,7 @@ import os
 from contextlib import nullcontext
 from functools import partial
 from itertools import count, islice, tee
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Generator, Iterable, Iterator
 
 import torch
 from torch.utils.data import (
@@ -64,7 +64,7 @@ class DatasetReader(BatchReader):
     def length(self) -> int:
         return len(self._dataset)
 
-    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[ReaderBatch]:
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Generator[ReaderBatch]:
         samples, size = self.length, self._global_batch
         if start and saved and saved["shuffle"] != self._shuffle:
             raise not_reproducible("shuffle has changed")
@@ -106,7 +106,7 @@ class SamplerReader(BatchReader):
         self._fetcher, self.source, self._sharding = Fetcher(loader), batch_sampler, sharding
         self.is_rank_local = sharding is None
 
-    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[ReaderBatch]:
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Generator[ReaderBatch]:
         seeds, subset = self.seeds_for(seed, saved), self._fetcher.identify_subset(saved if start else None)
         seed = derive_seed(seeds["torch"], self._sharding.rank if self._sharding else 0)
         ours, fetchers = tee(islice(enumerate(self._sample(seeds)), start, None))
@@ -143,16 +143,6 @@ class SamplerReader(BatchReader):
             if batch is None:
                 return
             yield batch.tolist() if isinstance(batch, torch.Tensor) else list(batch)
-
-
-def batch_sampler_of(options: dict[str, Any], global_batch: int | None, *, drop_last: bool) -> Any:
-    """Take the script's `sampler` or `batch_sampler` out of a DataLoader's options, as a batch sampler."""
-    sampler, batch_sampler = options.pop("sampler", None), options.pop("batch_sampler", None)
-    if batch_sampler is not None and (sampler is not None or global_batch is not None):
-        raise TypeError("a batch_sampler forms the global batches itself: give no sampler or global_batch")
-    if sampler is not None and global_batch is None:
-        raise TypeError("batches needs a global_batch to go with a sampler")
-    return batch_sampler if sampler is None else BatchSampler(sampler, global_batch or 1, drop_last)
 
 
 class Fetcher:

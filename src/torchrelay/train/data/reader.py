@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Generator, Iterator, NamedTuple
 
 from torch.utils.data import DataLoader
 
@@ -37,7 +37,7 @@ class BatchReader(ABC):
         return None
 
     @abstractmethod
-    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[ReaderBatch]:
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Generator[ReaderBatch]:
         """Yield the batches from position `start` on. `saved` is the state of that batch, after a resume."""
 
     def seeds_for(self, seed: int, saved: dict[str, Any] | None) -> dict[str, int]:

@@ -68,7 +68,7 @@ class NoSharding(NamedTuple):
         return [Part(range(samples), 1.0)]
 
 
-class Split(NamedTuple):
+class BatchSplit(NamedTuple):
     """How a global batch divides into ranks and accumulation steps, for a trainer that fixes their number."""
 
     global_batch: int
@@ -77,7 +77,7 @@ class Split(NamedTuple):
     """How many pieces each rank takes in a step."""
 
     @classmethod
-    def of(cls, global_batch: int, ranks: int, *, largest_piece: int) -> Split:
+    def of(cls, global_batch: int, ranks: int, *, largest_piece: int) -> BatchSplit:
         """Choose the accumulation. Pieces are equal whenever the ranks divide the batch, and never empty."""
         share, rest = divmod(global_batch, ranks)
         if not share:
@@ -108,7 +108,7 @@ class Split(NamedTuple):
 class ContiguousSharding(NamedTuple):
     """Deals runs of consecutive samples to the ranks in turn, as Accelerate does. For Hugging Face."""
 
-    split: Split
+    split: BatchSplit
     rank: int
     pads: bool = False
     """Whether a short batch has as many pieces as a full one."""

@@ -13,7 +13,7 @@ import time
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Generator, Iterator, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
@@ -131,7 +131,7 @@ class LoaderReader(BatchReader):
     def __init__(self, loader: Any) -> None:
         self.source = loader
 
-    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[ReaderBatch]:
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Generator[ReaderBatch]:
         seeds, unverified = self.seeds_for(seed, saved), saved if start else None
         snapshot = _SourceSnapshot(*saved["snapshot"]) if saved and saved["snapshot"] else None
         for chunk in _Chunks(self.source, 1, seeds).read(start, snapshot):
@@ -168,7 +168,7 @@ class StreamReader(BatchReader):
         if options.get("num_workers") and not isinstance(stream, IterableDataset):
             raise TypeError("every worker would read the same samples: make the stream an IterableDataset")
 
-    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Iterator[ReaderBatch]:
+    def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Generator[ReaderBatch]:
         seeds, workers = self.seeds_for(seed, saved), max(1, self._options.get("num_workers", 0))
         shape, unverified = (self._global_batch, workers), saved if start else None
         if saved and start and saved["shape"] != shape:

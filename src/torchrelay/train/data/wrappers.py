@@ -17,7 +17,7 @@ from types import CodeType, FrameType, GeneratorType
 from typing import Any, Dict, List
 
 from torchrelay.train.errors import SessionError
-from torchrelay.train.runtime.gradients import Activity, GradientTracker
+from torchrelay.train.runtime.gradients import GradientTracker, StepActivity
 
 MAX_DEPTH = 64
 _PASSING_ON = ("torchrelay.", "tqdm", "rich.")
@@ -78,16 +78,13 @@ class ReadAhead:
             return not self.requests
         return not self.depth or (self._follows_step and self._burst is not None)
 
-    def on_first_request(self, frame: FrameType | None) -> None:
-        self._note_site(frame)
-
-    def on_request(self, frame: FrameType | None, activity: Activity) -> None:
+    def on_request(self, frame: FrameType | None, activity: StepActivity) -> None:
         """Note a later request, and what the script has done since the one before."""
         self.requests += 1
         has_stepped = activity.has_stepped or (activity.nodes > 0 and not self._gradients.has_optimizer)
         is_idle = not (has_stepped or activity.nodes)
         if not self._has_stepped and (self.is_filling or self._idle or self.requests == 1):
-            self._note_site(frame)
+            self.note_call_site(frame)
         if not self._has_stepped and not is_idle:
             self._require_whole_steps(activity)
         if self.is_filling:
@@ -103,7 +100,7 @@ class ReadAhead:
             self._has_stepped, self._run, self._floor = True, 0, self.requests - self.depth + self.burst
         self.done = max(0, self._floor, self.requests - self.depth)
 
-    def _note_site(self, frame: FrameType | None) -> None:
+    def note_call_site(self, frame: FrameType | None) -> None:
         while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith(_PASSING_ON):
             frame = frame.f_back
         assert frame
@@ -114,7 +111,7 @@ class ReadAhead:
         self._is_direct &= is_loop and not self._is_primed
         self._site = site
 
-    def _require_whole_steps(self, activity: Activity) -> None:
+    def _require_whole_steps(self, activity: StepActivity) -> None:
         """Refuse a script whose requests never fall between two steps."""
         gradients, first_nodes = self._gradients, self._first_nodes
         self._first_nodes = first_nodes or activity.nodes

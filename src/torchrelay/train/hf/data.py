@@ -20,10 +20,9 @@ from torchrelay.train.data.attributes import SourceHistory
 from torchrelay.train.data.factory import own_loader_reader
 from torchrelay.train.data.indexed import SamplerReader
 from torchrelay.train.data.reader import BatchReader, ReaderBatch, not_reproducible
-from torchrelay.train.data.sharding import ContiguousSharding, Split
+from torchrelay.train.data.sharding import BatchSplit, ContiguousSharding
 from torchrelay.train.data.streams import LoaderReader, StreamReader
 from torchrelay.train.errors import FolderRefused, SessionError
-from torchrelay.train.hf.state import world_size_of
 from torchrelay.train.runtime.config import is_elastic
 from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.ranks import RankGroup
@@ -58,7 +57,7 @@ class GlobalBatch:
     ) -> None:
         self._trainer, self._patches, args = trainer, patches, trainer.args
         self._manager, self._saved, self._wanted = checkpoints.manager, checkpoints.notes, wanted
-        self._old_size = world_size_of(resumed) if resumed else None
+        self._old_size = (len(list(resumed.glob("rng_state*.pth"))) or None) if resumed else None
         self._keeps_place = resumed is not None and not args.ignore_data_skip
         piece, accumulation = trainer._train_batch_size, args.gradient_accumulation_steps
         # Ranks that share their samples, as in tensor parallelism, count as one.
@@ -72,7 +71,7 @@ class GlobalBatch:
                 "resume would lose its place in the data: keep that, set ignore_data_skip=True, "
                 "or use --fresh"
             )
-        self.split = Split.of(wanted or kept or self._given, ranks, largest_piece=piece)
+        self.split = BatchSplit.of(wanted or kept or self._given, ranks, largest_piece=piece)
         self.batch_size = self.split.piece * scale
         if trainer.is_deepspeed_enabled:
             self._check_deepspeed()
@@ -212,7 +211,7 @@ def _without_labels(piece: Any) -> Any:
     return {**piece, **masks} if masks else piece
 
 
-def sharding_of(loader: Any, trainer: Any, split: Split) -> ContiguousSharding | None:
+def sharding_of(loader: Any, trainer: Any, split: BatchSplit) -> ContiguousSharding | None:
     """Return this rank's share, if the loader's global batches can be formed here, alike at every size."""
     args, size = trainer.args, trainer._train_batch_size
     config = args.accelerator_config

@@ -54,10 +54,6 @@ def is_complete(checkpoint: Path) -> bool:
     return True
 
 
-def world_size_of(checkpoint: Path) -> int | None:
-    return len(list(checkpoint.glob("rng_state*.pth"))) or None
-
-
 def reload_sharded_optimizer(trainer: Any, checkpoint: Path, ranks: RankGroup) -> None:
     """Load FSDP's optimizer if that has come back empty. It is a collective.
 

@@ -17,6 +17,7 @@ import transformers.trainer
 from transformers import EarlyStoppingCallback, TrainerState
 from transformers.trainer_utils import TrainOutput, has_length
 
+from torchrelay.train.checkpoint.divergence import DivergenceCheck
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.data.reader import not_reproducible
 from torchrelay.train.errors import FolderRefused, SessionError
@@ -176,10 +177,8 @@ class Training:
         if args.ignore_data_skip:
             self._steps_in_epoch = 0
         elif not self._state.restore_data(loader):
-            if (
-                has_length(loader)
-                and abs((state.epoch or 0) * self._steps_per_epoch - state.global_step) >= 1
-            ):
+            step_by_epoch = (state.epoch or 0) * self._steps_per_epoch
+            if has_length(loader) and abs(step_by_epoch - state.global_step) >= 1:
                 raise FolderRefused(
                     f"{self._manager.last_location} was trained with another global batch or dataset, so a "
                     "resume would lose its place in the data: give its global_batch, set "
@@ -208,7 +207,7 @@ class Training:
         if self._resumed:
             self._apply_changed_settings()
         self._patches.enter_context(self._state.keeping_buckets())
-        self._checkpoints.watch_for_divergence(trainer.model.named_parameters)
+        self._checkpoints.divergence = DivergenceCheck(trainer.model.named_parameters)
         with self._settings.preserved() if self._resumed and not manager.is_new_run else nullcontext():
             control = original(args, state, control)
         self._state.note_callbacks()

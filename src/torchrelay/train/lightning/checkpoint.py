@@ -17,7 +17,6 @@ from torchrelay.train.runtime.config import is_elastic
 from torchrelay.train.runtime.digests import digest
 from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.ranks import RankGroup
-from torchrelay.train.runtime.reporting import say_on_rank0
 
 FILE = "lightning.ckpt"
 
@@ -49,15 +48,16 @@ def write_checkpoint(trainer: Any, draft: Path, state: dict[str, Any], ranks: Ra
 
     def dump(method: Callable[..., Any], *arguments: Any) -> Any:
         checkpoint = method(*arguments)
-        entries.update(own_entries(trainer, checkpoint, ranks))
+        entries.update(_entries_unlike_rank0s(trainer, checkpoint, ranks))
         return checkpoint
 
     with Patches() as patches:
         patches.wrap(trainer._checkpoint_connector, dump_checkpoint=dump)
         trainer.save_checkpoint(draft / FILE, weights_only=False)
-    own = ranks.gather_and_broadcast(
-        lambda: own_parameters(trainer.lightning_module, entries), lambda lists: max(lists, key=len)
-    )
+    # Unlike with buffers, rank 0's cannot stand for parameters that differ by rank.
+    parameters = trainer.lightning_module.named_parameters()
+    names = [name for name, _ in parameters if ("state_dict", name) in entries]
+    own = ranks.gather_and_broadcast(lambda: names, lambda lists: max(lists, key=len))
     whole = {**state, "ranks": ranks.size, "entries": entries, "own_parameters": own}
     ranks.run_on_all(lambda: torch.save(whole, _rank_file(draft, ranks.rank)))
 
@@ -68,7 +68,7 @@ class SavedCheckpoint:
     def __init__(
         self, path: str, place: str, ranks: RankGroup, device: torch.device, *, is_committed: bool
     ) -> None:
-        self.path, self.place, self._ranks, self._is_committed = path, place, ranks, is_committed
+        self.path, self.place, self._ranks, self.is_committed = path, place, ranks, is_committed
         self.directory = Path(path).parent
         self.state: dict[str, Any] = {}
         """This rank's, or after a resize rank 0's. Empty if Lightning's file is all there is."""
@@ -94,31 +94,22 @@ class SavedCheckpoint:
         if is_file and path not in _found_files and not path.name.startswith("last"):
             manager.options = replace(manager.options, fresh=True)
         if directory := checkpoints.load(path.parent if path.name == FILE and not is_file else None):
-            return cls(
-                str(directory / FILE),
-                f"{manager.last_location}/{FILE}",
-                manager.ranks,
-                device,
-                is_committed=True,
-            )
-        return (
-            cls(str(requested), str(requested), manager.ranks, device, is_committed=False)
-            if is_file
-            else None
-        )
+            location = f"{manager.last_location}/{FILE}"
+            return cls(str(directory / FILE), location, manager.ranks, device, is_committed=True)
+        if is_file:
+            return cls(str(requested), str(requested), manager.ranks, device, is_committed=False)
+        return None
 
     def load(self, connector: Any, weights_only: bool | None) -> None:
         """Have Lightning read its file, and put this rank's own entries in."""
         options = {}
         if "weights_only" in inspect.signature(connector.resume_start).parameters:
             # From 2.6 on Lightning would save hyperparameters, such as a Path, that it then refuses to load.
-            options["weights_only"] = False if weights_only is None and self._is_committed else weights_only
+            options["weights_only"] = False if weights_only is None and self.is_committed else weights_only
         connector.resume_start(self.path, **options)
-        put_back(connector._loaded_checkpoint, self.state.get("entries", {}))
-
-    def announce(self, step: int) -> None:
-        if not self._is_committed:  # The manager announces its own.
-            say_on_rank0(f"resuming from step {step}: {self.path}")
+        checkpoint = connector._loaded_checkpoint
+        for path, value in self.state.get("entries", {}).items():
+            (checkpoint[path[0]] if len(path) > 1 else checkpoint)[path[-1]] = value
 
     def of_all_ranks(self, key: str) -> list[Any]:
         """Return a part of every saved rank's state. It is a collective."""
@@ -137,7 +128,7 @@ def _rank_file(checkpoint: Path, rank: int) -> Path:
     return checkpoint / f"rank-{rank}.pt"
 
 
-def own_entries(trainer: Any, checkpoint: dict[str, Any], ranks: RankGroup) -> Entries:
+def _entries_unlike_rank0s(trainer: Any, checkpoint: dict[str, Any], ranks: RankGroup) -> Entries:
     """Return the entries of this rank's checkpoint that differ from rank 0's. It is a collective."""
     if ranks.size == 1:
         return {}
@@ -149,7 +140,7 @@ def own_entries(trainer: Any, checkpoint: dict[str, Any], ranks: RankGroup) -> E
         if key in _COLLECTIONS:
             items = enumerate(value) if isinstance(value, list) else value.items()
             # ZeroRedundancyOptimizer gathers its state on rank 0, and leaves the others' empty.
-            entries.update({(key, name): each for name, each in items if not _is_empty(each)})
+            entries.update({(key, name): each for name, each in items if not isinstance(each, dict) or each})
         else:
             entries[key,] = value
     paths = ranks.scatter(
@@ -157,16 +148,6 @@ def own_entries(trainer: Any, checkpoint: dict[str, Any], ranks: RankGroup) -> E
         lambda by_rank: [[path for path in each if each[path] != by_rank[0].get(path)] for each in by_rank],
     )
     return {path: entries[path] for path in paths}
-
-
-def put_back(checkpoint: dict[str, Any], entries: Entries) -> None:
-    for path, value in entries.items():
-        (checkpoint[path[0]] if len(path) > 1 else checkpoint)[path[-1]] = value
-
-
-def own_parameters(module: Any, entries: Entries) -> list[str]:
-    """Return the parameters among the entries. Unlike with buffers, rank 0's cannot stand for them."""
-    return [name for name, _ in module.named_parameters() if ("state_dict", name) in entries]
 
 
 def require_resizable(trainer: Any, saved_ranks: int | None, own: list[str]) -> None:
@@ -184,7 +165,3 @@ def require_resizable(trainer: Any, saved_ranks: int | None, own: list[str]) -> 
         raise FolderRefused(f"{cause}, and this job is elastic: give it a fixed number of workers")
     if saved_ranks:
         raise FolderRefused(f"{cause}: run it with {saved_ranks} ranks, or use --fresh to start anew")
-
-
-def _is_empty(value: object) -> bool:
-    return isinstance(value, dict) and not value

@@ -14,15 +14,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Callable
 
+from torchrelay.train.checkpoint.divergence import DivergenceCheck
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.checkpoint.plain_state import PlainState
 from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, require_resizable, write_checkpoint
 from torchrelay.train.lightning.data import TrainingData
 from torchrelay.train.lightning.internals import pl, unsaved_objects
-from torchrelay.train.lightning.state import Monitors, Optimization, RunningMetrics
+from torchrelay.train.lightning.state import CallbackState, OptimizerChanges, RunningMetrics
 from torchrelay.train.runtime.gradients import GradientTracker
 from torchrelay.train.runtime.patching import Patches
-from torchrelay.train.runtime.reporting import phase, progress
+from torchrelay.train.runtime.reporting import phase, progress, say_on_rank0
 from torchrelay.train.runtime.rng import RandomState, derive_seed, draw_seeds, seeded
 from torchrelay.train.runtime.save_coordinator import SaveSchedule, save_requested, saved
 
@@ -31,6 +32,9 @@ Method = Callable[..., Any]
 
 class Fit:
     """Patches the Trainer until `stack` closes. Create it in the callback's `setup`. It is a collective."""
+
+    _optimization: OptimizerChanges
+    """Once the strategy is set up."""
 
     def __init__(
         self,
@@ -54,8 +58,7 @@ class Fit:
             trainer, self._seed, state.get("data"), saved_ranks=self._saved_ranks, is_new_run=self._is_new_run
         )
         self._random_at_epoch_start = self._random.state_dict()
-        self._metrics, self._monitors = RunningMetrics(trainer), Monitors(trainer)
-        self._optimization: Optimization | None = None
+        self._metrics, self._monitors = RunningMetrics(trainer), CallbackState(trainer)
         self._gradients: GradientTracker | None = None
         self._resume: LoopProgress | None = None
         """From the start of a resumed loop until it is back at the checkpoint's place."""
@@ -100,7 +103,9 @@ class Fit:
         setup(trainer)
         self._attributes = PlainState(unsaved_objects(trainer))
         saved_state = self._saved.get("optimization")
-        self._optimization = Optimization(trainer, self._manager, saved_state, is_new_run=self._is_new_run)
+        self._optimization = OptimizerChanges(
+            trainer, self._manager, saved_state, is_new_run=self._is_new_run
+        )
 
     def _restore_modules(self, _: Method, __: Any = None, weights_only: bool | None = None) -> None:
         """Load the checkpoint that was chosen, in place of `ckpt_path`."""
@@ -108,12 +113,14 @@ class Fit:
         if self._source:
             self._weights_only = weights_only
             self._load_modules()
-            self._source.announce(connector._loaded_checkpoint["global_step"])
+            if not self._source.is_committed:  # The manager announces its own.
+                step = connector._loaded_checkpoint["global_step"]
+                say_on_rank0(f"resuming from step {step}: {self._source.path}")
 
     def _load_modules(self) -> None:
         assert self._source
         connector, manager = self._trainer._checkpoint_connector, self._manager
-        if self._optimization:  # A sharded strategy loads its optimizers with the model.
+        if hasattr(self, "_optimization"):  # A sharded strategy loads its optimizers with the model.
             self._optimization.add_groups()
         self._source.load(connector, self._weights_only)
         # A branch of another training must not replace that one's best models.
@@ -124,7 +131,6 @@ class Fit:
         connector.restore_callbacks()
 
     def _restore_training_state(self, restore: Method) -> None:
-        assert self._optimization
         trainer = self._trainer
         is_loaded = trainer._checkpoint_connector._loaded_checkpoint
         # A finder may have loaded a checkpoint of its own.
@@ -155,19 +161,17 @@ class Fit:
             loop.setup_data()
         run()
         if self._resume:  # Nothing was left to train.
-            assert self._optimization
             self._arrive(has_run_hooks=False)
             with self._manager.failing_together():
                 self._manager.refuse_idle_rerun(has_changes=self._optimization.has_changes)
 
     def _start_training(self, run_hooks: Method) -> None:
-        assert self._optimization
         module = self._trainer.lightning_module
         with self._optimization.noting_assignments(), self._running_again():
             run_hooks()
         if self._resume and not self._resume.is_in_epoch:
             self._arrive(has_run_hooks=bool(self._saved))
-        self._checkpoints.watch_for_divergence(module.named_parameters)
+        self._checkpoints.divergence = DivergenceCheck(module.named_parameters)
         if not module.automatic_optimization:
             self._gradients = GradientTracker(
                 self._trainer.optimizers, lambda: dict(module.named_parameters())
@@ -186,7 +190,6 @@ class Fit:
             self._random.load_state_dict(now)
 
     def _running_again(self) -> Any:
-        assert self._optimization
         return self._optimization.keeping_groups() if self._resume else nullcontext()
 
     def _start_reading(self, start: Method, fetcher: Any) -> None:
@@ -204,7 +207,6 @@ class Fit:
     def _arrive(self, *, has_run_hooks: bool) -> None:
         """End a resume, at the place where its checkpoint was saved. It is a collective."""
         assert self._source
-        assert self._optimization
         trainer, source, ranks, self._resume = self._trainer, self._source, self._manager.ranks, None
         # DDP has given every rank the weights of rank 0.
         has_own_weights = any(path[0] == "state_dict" for path in self._saved.get("entries", ()))
@@ -273,7 +275,6 @@ class Fit:
         return not gradients or manager.ranks.gather_and_broadcast(lambda: gradients.is_settled(waited), all)
 
     def _save(self, *, is_last: bool) -> None:
-        assert self._optimization
         trainer, step, ranks = self._trainer, self._trainer.global_step, self._manager.ranks
         has_batches_left = not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
         is_cut_short = is_last and has_batches_left and _must_stop(trainer)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 from contextlib import ExitStack, closing, nullcontext
-from typing import Any, Generator, Iterator, NamedTuple, cast
+from typing import Any, Iterator, NamedTuple
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from torchrelay.train.data.attributes import SourceHistory, has_state
+from torchrelay.train.data.factory import only_loads_indexes
 from torchrelay.train.data.indexed import SamplerReader
 from torchrelay.train.data.reader import BatchReader, ReaderBatch
 from torchrelay.train.data.sharding import NoSharding
@@ -29,14 +30,7 @@ class LoaderPosition(NamedTuple):
 
 
 def is_indexed(loader: Any) -> bool:
-    """Return whether a loader does no more than load the lists of indexes that its batch sampler gives."""
-    return (
-        isinstance(loader, DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
-        and loader.batch_sampler is not None
-        and not isinstance(loader.dataset, IterableDataset)
-        and not has_state(loader)
-    )
+    return only_loads_indexes(loader) and not has_state(loader)
 
 
 def own_reader(loader: Any, rank: int) -> BatchReader:
@@ -49,8 +43,7 @@ def own_reader(loader: Any, rank: int) -> BatchReader:
 
 
 class ResumableLoader:
-    """Wraps a loader. It is empty until `begin_epoch`, since Lightning iterates it before anything is
-    restored.
+    """Wraps a loader. It is empty until `begin_epoch`, since Lightning iterates it before the restore.
 
     `source` is the object whose attributes decide the order, and `sized` the one that has the length.
     """
@@ -91,15 +84,13 @@ class ResumableLoader:
             return iter(())
         self._pass.close()
         self._pass.enter_context(self._history.one_pass(self._source))
-        self.place, self._next = (
-            place._replace(history=self._history.state_dict()),
-            LoaderPosition(place.cycle + 1),
-        )
+        self.place = place._replace(history=self._history.state_dict())
+        self._next = LoaderPosition(place.cycle + 1)
         seeds = {name: derive_seed(seed, place.cycle) for name, seed in self._seeds.items()}
         start, saved = place.done, {"seeds": seeds, "snapshot": None} if not place.done else None
         if place.last:
             start, saved = place.done - 1, place.last
-        batches = cast("Generator[ReaderBatch, None, None]", self._reader.read(start, seeds["torch"], saved))
+        batches = self._reader.read(start, seeds["torch"], saved)
         items = self._load(self._pass.enter_context(closing(batches)), seeds["torch"])
         if place.last:
             next(items, None)

@@ -19,13 +19,9 @@ from torchmetrics.utilities import dim_zero_cat
 
 from torchrelay.train.checkpoint.manager import CheckpointManager
 from torchrelay.train.checkpoint.settings import (
-    SettingKey,
     SettingsMerger,
     adding_only_new_groups,
     is_scheduler,
-    new_assignments,
-    set_in_place,
-    settings_by_key,
 )
 from torchrelay.train.lightning.internals import pl
 from torchrelay.train.runtime.reporting import say_on_rank0
@@ -146,7 +142,7 @@ def _load_metric(metric: Any, parts: list[dict[str, Any]]) -> None:
     metric._update_count, metric._computed = sum(each["_update_count"] for each in parts), None
 
 
-class Monitors:
+class CallbackState:
     """Saves the state of `ModelCheckpoint`, `EarlyStopping` and `Timer` that their `state_dict` leaves out.
 
     Create it before `ModelCheckpoint.setup` gives each a default `dirpath`.
@@ -167,9 +163,7 @@ class Monitors:
 
     def load_decision(self, state: dict[str, Any]) -> None:
         """Stop if that had been decided, unless for a `max_time` that has been raised since."""
-        self._trainer.should_stop = state["should_stop"] and not (
-            state["is_out_of_time"] and not self._is_late()
-        )
+        self._trainer.should_stop = state["should_stop"] and (not state["is_out_of_time"] or self._is_late())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the saved state, after the callbacks have loaded their own."""
@@ -184,9 +178,8 @@ class Monitors:
         By default it has the logger's version in it, which is another in every attempt.
         """
         for each in self._savers if even_if_given else self._without_dirpath:
-            each.dirpath = (
-                checkpoint.get("callbacks", {}).get(each.state_key, {}).get("dirpath", each.dirpath)
-            )
+            saved = checkpoint.get("callbacks", {}).get(each.state_key, {})
+            each.dirpath = saved.get("dirpath", each.dirpath)
 
     def save_best(self, draft: Path) -> None:
         """Copy each best model into a checkpoint. Its file may die with the pod, or be replaced later."""
@@ -216,7 +209,7 @@ class Monitors:
         return [each for each in self._trainer.callbacks if isinstance(each, kind)]
 
 
-class Optimization:
+class OptimizerChanges:
     """Tracks the optimizers. Create it once they are configured, and before their state is loaded.
 
     `saved` is a checkpoint's `state_dict`, if it has one.
@@ -227,14 +220,13 @@ class Optimization:
     ) -> None:
         self._module, self._manager, self._is_new_run = trainer.lightning_module, manager, is_new_run
         inner = [getattr(each, "optimizer", each) for each in trainer.optimizers]  # DeepSpeed wraps them.
-        self._optimizers = _named("optimizer", [each for each in inner if isinstance(each, Optimizer)])
+        optimizers = _named("optimizer", [each for each in inner if isinstance(each, Optimizer)])
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs if is_scheduler(each.scheduler)]
-        self._settings = SettingsMerger({**self._optimizers, **_named("scheduler", schedulers)})
-        self._group_counts = {name: len(each.param_groups) for name, each in self._optimizers.items()}
+        self._settings = SettingsMerger({**optimizers, **_named("scheduler", schedulers)})
+        self._group_counts = {name: len(each.param_groups) for name, each in optimizers.items()}
         self._flags = self._read_flags()
         self._saved = saved or {"settings": None, "assigned": {}, "added_groups": {}, "flags": {}}
         self._assigned = dict(self._saved["assigned"])
-        self._overrides: dict[SettingKey, Any] = {}
         self.has_changes = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -245,7 +237,7 @@ class Optimization:
                 for index, group in enumerate(optimizer.param_groups)
                 if index >= self._group_counts[name]
             }
-            for name, optimizer in self._optimizers.items()
+            for name, optimizer in self._settings.optimizers.items()
         }
         return {
             "settings": (not self._is_new_run and self._saved["settings"]) or self._settings.record(),
@@ -259,7 +251,7 @@ class Optimization:
     def add_groups(self) -> None:
         """Add the parameter groups that the training had added, without which the state does not load."""
         parameters = dict(self._module.named_parameters())
-        for name, optimizer in self._optimizers.items():
+        for name, optimizer in self._settings.optimizers.items():
             for index, names in self._saved["added_groups"].get(name, {}).items():
                 if index == len(optimizer.param_groups) and set(names) <= set(parameters):
                     optimizer.add_param_group({"params": [parameters[each] for each in names]})
@@ -268,21 +260,18 @@ class Optimization:
     def keeping_groups(self) -> Iterator[None]:
         """Keep hooks that run again from adding parameter groups that were already restored."""
         with ExitStack() as stack:
-            for optimizer in self._optimizers.values():
+            for optimizer in self._settings.optimizers.values():
                 stack.enter_context(adding_only_new_groups(optimizer))
             yield
 
     @contextmanager
     def noting_assignments(self) -> Iterator[None]:
         """Record what `on_train_start` assigns to an optimizer as settings, which a new run may change."""
-        before = settings_by_key(self._optimizers)
+        before = self._settings.optimizer_settings()
         yield
         if self._is_new_run or not self._saved["settings"]:
-            after, has_new_arguments = settings_by_key(self._optimizers), self._manager.has_new_arguments
-            self._overrides.update(
-                new_assignments(before, after, self._assigned, has_new_arguments=has_new_arguments)
-            )
-            self._assigned.update(self._overrides)
+            has_new_arguments = self._manager.has_new_arguments
+            self._settings.note_assignments(before, self._assigned, has_new_arguments=has_new_arguments)
 
     def restore(self) -> None:
         """Restore modes and apply changed settings, after the last load. It may raise FolderRefused."""
@@ -294,8 +283,7 @@ class Optimization:
         changes = self._settings.apply_changes(self._saved["settings"]) if self._is_new_run else []
         for change in changes:
             say_on_rank0(change)
-        for (name, group, key), value in self._overrides.items():
-            set_in_place(self._optimizers[name].param_groups[group], key, value)
+        self._settings.apply_assignments()
         self.has_changes = bool(changes)
 
     def _read_flags(self) -> dict[tuple[str, str], bool]:

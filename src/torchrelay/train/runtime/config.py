@@ -8,10 +8,9 @@ import os
 import sys
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import NamedTuple
 
-from torchrelay.protocol.launch import DURABLE_VARIABLE, SAVE_GRACE_VARIABLE
+from torchrelay.protocol.launch import SAVE_GRACE_VARIABLE
 from torchrelay.protocol.units import parse_duration
 from torchrelay.protocol.variables import (
     ATTEMPT_VARIABLE,
@@ -70,20 +69,6 @@ def default_directory() -> str:
         f"the checkpoints have no directory, and {OUTPUT_VARIABLE} is not set: "
         "give a path or URL, or run the job with --output"
     )
-
-
-def require_durable(directory: Path) -> None:
-    """Refuse a directory that is on no volume which outlives the pod."""
-    mounts = os.environ.get(DURABLE_VARIABLE)
-    if mounts is None:
-        return
-    real = directory.resolve()
-    volumes = [Path(mount).resolve() for mount in mounts.split(os.pathsep) if mount]
-    if not any(volume == real or volume in real.parents for volume in volumes):
-        choice = f"use a directory under {' or '.join(map(str, volumes))}, or " if volumes else ""
-        raise FolderRefused(
-            f"checkpoints in {real} would die with the pod: {choice}mount a volume with --data PVC:/path"
-        )
 
 
 def seconds(duration: str | timedelta, argument: str) -> float:

@@ -17,7 +17,7 @@ _LONGEST_TURN = 64
 """The same while another optimizer does step."""
 
 
-class Activity(NamedTuple):
+class StepActivity(NamedTuple):
     """What the script did in one step of a loop."""
 
     nodes: int
@@ -28,9 +28,9 @@ class Activity(NamedTuple):
 
 class _LastStep(NamedTuple):
     at: int
-    parameter: Any
-    gradient: Any
-    version: int
+    parameter: Any = None
+    gradient: Any = None
+    version: int = 0
     """One gradient stands for all: while it is as the step left it, no backward pass has run since."""
 
 
@@ -60,12 +60,12 @@ class GradientTracker:
         self._steps += 1
         self._nodes = _autograd_nodes()
 
-    def end_step(self) -> Activity:
+    def end_step(self) -> StepActivity:
         latest = self._latest()
         has_stepped = latest is not None and self._last_steps[latest].at == self._steps
         nodes = _autograd_nodes()
         self._is_accumulating |= nodes != self._nodes and not has_stepped
-        return Activity(nodes - self._nodes, has_stepped, nodes - self._nodes_at_step)
+        return StepActivity(nodes - self._nodes, has_stepped, nodes - self._nodes_at_step)
 
     @property
     def has_optimizer(self) -> bool:
@@ -77,7 +77,9 @@ class GradientTracker:
         It waits for the optimizers to step, since a script's own count of batches begins again at a resume.
         Where optimizers take turns and leave each other gradients, it waits for one turn of each.
         """
-        ages = {each: self._steps - self._last_steps.get(each, _NEVER).at for each in self._optimizers()}
+        ages = {
+            each: self._steps - self._last_steps.get(each, _LastStep(-1)).at for each in self._optimizers()
+        }
         youngest = min(ages.values(), default=LONGEST_ACCUMULATION)
         if self.hides_gradients and youngest < LONGEST_ACCUMULATION:
             return False
@@ -124,17 +126,12 @@ class GradientTracker:
             each for group in reversed(optimizer.param_groups) for each in reversed(group["params"])
         )
         parameter = next((each for each in parameters if each.grad is not None), None)
-        mark = (
-            (None, None, 0)
-            if parameter is None
-            else (parameter, weakref.ref(parameter.grad), parameter.grad._version)
-        )
-        self._last_steps[optimizer], self._latest = _LastStep(self._steps, *mark), weakref.ref(optimizer)
+        last = _LastStep(self._steps)
+        if parameter is not None:
+            last = _LastStep(self._steps, parameter, weakref.ref(parameter.grad), parameter.grad._version)
+        self._last_steps[optimizer], self._latest = last, weakref.ref(optimizer)
         self.optimizer_steps, self._nodes_at_step = self.optimizer_steps + 1, _autograd_nodes()
         self._is_accumulating = False
-
-
-_NEVER = _LastStep(-1, None, None, 0)
 
 
 def _is_as_left(last: _LastStep) -> bool:

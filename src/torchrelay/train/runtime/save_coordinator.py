@@ -39,7 +39,6 @@ class SaveDecision(NamedTuple):
     """One rank's offer of a boundary to save at, or the combination of all offers."""
 
     boundary: int
-    stop: bool
     exited_rank: int | None
     """A rank that has left its loop for good, without a save."""
 
@@ -47,7 +46,6 @@ class SaveDecision(NamedTuple):
 def combine_offers(offers: list[SaveDecision]) -> SaveDecision:
     return SaveDecision(
         max(offer.boundary for offer in offers),
-        any(offer.stop for offer in offers),
         next((offer.exited_rank for offer in offers if offer.exited_rank is not None), None),
     )
 
@@ -71,8 +69,8 @@ class SaveCoordinator:
         self._thread.start()
         sigterm.on_receipt = self._open_round
 
-    def reach(self, *, save: bool = False, last: bool = False) -> SaveDecision | None:
-        """Pass a boundary. A decision means that every rank gets it here, and must `begin` or `finish`.
+    def reach(self, *, save: bool = False, last: bool = False) -> bool:
+        """Pass a boundary. True means that all ranks have agreed to save here, and must `submit`.
 
         `save` insists on a decision here, as does `last`, and every rank must do the same.
         """
@@ -91,26 +89,28 @@ class SaveCoordinator:
                 if time.monotonic() >= self._due_at:
                     self._due_at = math.inf
                     self._open_round()
-                return None
+                return False
             if decision.boundary > boundary and not last:
-                return None
+                return False
             if decision.exited_rank is not None:
                 raise PeerExited(f"rank {decision.exited_rank} stopped training")
             if decision.boundary > boundary:
                 raise SessionError(f"rank {self._ranks.rank} left the Session while others took more steps")
             self._decision = None
-            return decision
+            return True
 
-    def begin(self, work: Callable[[], None]) -> None:
-        """Have the thread do `work`, which may use the ranks. An error comes out at a later boundary."""
-        self._submit(work, last=False)
+    def submit(self, work: Callable[[], None], *, last: bool) -> None:
+        """Have the thread do `work`, which may use the ranks. An error comes out at a later boundary.
 
-    def finish(self, work: Callable[[], None]) -> None:
-        """Do `work`, and end the thread."""
-        self._submit(work, last=True)
-        self._thread.join()
-        if self._failure:
-            raise self._failure
+        The `last` work is waited for, and ends the thread.
+        """
+        with self._changed:
+            self._work = (work, last)
+            self._changed.notify_all()
+        if last:
+            self._thread.join()
+            if self._failure:
+                raise self._failure
 
     def close(self) -> None:
         """End the thread, which could otherwise abort the interpreter by waking as that shuts down."""
@@ -122,11 +122,6 @@ class SaveCoordinator:
             self._thread.join(_JOIN_SECONDS)
         if not self._thread.is_alive():
             self._ranks.close()
-
-    def _submit(self, work: Callable[[], None], *, last: bool) -> None:
-        with self._changed:
-            self._work = (work, last)
-            self._changed.notify_all()
 
     def _open_round(self) -> None:
         """Start a round. It takes no lock, since the signal handler calls it. The thread reports errors."""
@@ -154,7 +149,7 @@ class SaveCoordinator:
             self._round += 1
             self._deciding, self._due_at = True, math.inf
             exited_rank = self._ranks.rank if self._exiting else None
-            offer = SaveDecision(self._next_boundary, self._sigterm.received, exited_rank)
+            offer = SaveDecision(self._next_boundary, exited_rank)
         decision = self._ranks.gather_and_broadcast(lambda: offer, combine_offers)
         with self._changed:
             self._deciding, self._decision = False, decision
@@ -206,15 +201,14 @@ class _Requests:
 
 
 def save_requested() -> bool:
-    """Return whether to save now, and then call `saved`. Every rank must ask at the same places between
-    steps.
+    """Return whether to save now, and then call `saved`.
 
-    It turns true at the same call on all ranks, after any of them has had SIGTERM. The first call takes
-    that signal over for the rest of the process's life.
+    Every rank must ask at the same places between steps. It turns true at the same call on all ranks, after
+    any of them has had SIGTERM. The first call takes that signal over for the rest of the process's life.
     """
     requests = _Requests.current = _Requests.current or _Requests()
     if not requests.pending:
-        requests.pending = requests.coordinator.reach() is not None
+        requests.pending = requests.coordinator.reach()
     return requests.pending
 
 
@@ -227,7 +221,7 @@ def saved(step: int, place: str | os.PathLike[str] | None = None) -> None:
     if requests is None or not requests.pending:
         report_saved(step, location)
         return
-    requests.coordinator.finish(lambda: requests.ranks.run_on_all(lambda: None))
+    requests.coordinator.submit(lambda: requests.ranks.run_on_all(lambda: None), last=True)
     report_saved(step, location)
     raise SystemExit(EXIT_CODE)
 

@@ -41,6 +41,7 @@ from torchrelay.train.runtime.reporting import say
 from torchrelay.train.storage.remote import Remote, RemotePath
 from torchrelay.train.storage.store import (
     DEAD_AFTER_SECONDS,
+    CheckpointLease,
     CheckpointStore,
     LeaseRecord,
     lease_path,
@@ -83,11 +84,10 @@ class BucketStore(CheckpointStore):
         self._listed = [replace(each, path=self.root / each.path.name) for each in listed]
         return [each for each in self._listed if each.name.generation]
 
-    def draft(self, name: CheckpointName) -> RemotePath:
-        return self.destination(name)
-
     def destination(self, name: CheckpointName) -> RemotePath:
         return self.root / str(name)
+
+    draft = destination
 
     def acquire(self, attempt: AttemptInfo) -> None:
         self.lease = BucketLease(self.root, attempt)
@@ -167,21 +167,20 @@ def _has_manifest(checkpoint: RemotePath) -> bool:
     return True
 
 
-class BucketLease:
+class BucketLease(CheckpointLease):
     """An exclusive lease on a store with no rename and no conditional write, held by rank 0.
 
     It needs listings that show every finished write. Each candidate writes its record before it looks for
     others, so of two at least one sees the other and withdraws. Only a heartbeat shows that a holder lives.
     """
 
-    generation: int
-    run: str
-
     def __init__(self, root: RemotePath, attempt: AttemptInfo) -> None:
         self._root = root
         while not self._try_to_acquire(attempt):
             time.sleep(random.SystemRandom().uniform(0, _LONGEST_BACKOFF))
-        self._candidate.hold()
+        self._released = threading.Event()
+        self._thread = threading.Thread(target=self._beat, name="torchrelay-heartbeat", daemon=True)
+        self._thread.start()
 
     def require_newest(self, root: RemotePath | None = None) -> None:
         """Raise Superseded after a takeover. `root` is for a caller that wants no retries."""
@@ -191,8 +190,8 @@ class BucketLease:
             raise superseded(root)
 
     def release(self) -> None:
-        """Stop the heartbeat. The record stays, to tell who came last."""
-        self._candidate.release()
+        self._released.set()
+        self._thread.join(_SECONDS_TO_RELEASE)  # An outage does not hold up the exit.
 
     def _try_to_acquire(self, attempt: AttemptInfo) -> bool:
         """Return False if someone else tried meanwhile."""
@@ -206,14 +205,29 @@ class BucketLease:
                 return False
         self.generation = 1 + max([0, *leases, *used])
         lease, record = lease_path(root, self.generation), LeaseRecord.following(holder, attempt)
-        self._candidate, self.run = LeaseCandidate.make(lease, record), record.run
+        self._candidate, self.run = LeaseCandidate(lease / f"{_RECORD}{secrets.token_hex(8)}"), record.run
+        self._candidate.heartbeat.touch()  # First, or a competitor would take it for a released one.
+        self._candidate.record.write_bytes(record.encode())
         records = [each.record for each in LeaseCandidate.all_for(lease)]
         if records == [self._candidate.record] and leases_in(root)[:1] == [self.generation]:
             return True
-        self._candidate.withdraw()
+        self._candidate.record.unlink()
+        self._candidate.heartbeat.unlink()
         if not records and not leases_in(root):
             raise OSError("the store's listings do not show what has been written")
         return False
+
+    def _beat(self) -> None:
+        record, heartbeat = self._candidate.record.without_retries, self._candidate.heartbeat.without_retries
+        for count in itertools.count():
+            if self._released.wait(HEARTBEAT_SECONDS):
+                break
+            with suppress(OSError):
+                if not record.exists():  # A beat would bring the removed lease back.
+                    break
+                heartbeat.write_bytes(b"%d" % count)
+        with suppress(OSError):
+            heartbeat.unlink()
 
 
 class LeaseCandidate:
@@ -221,53 +235,21 @@ class LeaseCandidate:
 
     def __init__(self, record: RemotePath) -> None:
         self.record = record
-        self._heartbeat = record.with_name(record.name.replace(_RECORD, _HEARTBEAT))
-        self._released = threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="torchrelay-heartbeat", daemon=True)
+        self.heartbeat = record.with_name(record.name.replace(_RECORD, _HEARTBEAT))
 
     @classmethod
     def all_for(cls, lease: RemotePath) -> list[LeaseCandidate]:
         return [cls(each) for each in lease.iterdir() if each.name.startswith(_RECORD)]
 
-    @classmethod
-    def make(cls, lease: RemotePath, record: LeaseRecord) -> LeaseCandidate:
-        candidate = cls(lease / f"{_RECORD}{secrets.token_hex(8)}")
-        candidate._heartbeat.touch()  # First, or a competitor would take it for a released one.
-        candidate.record.write_bytes(record.encode())
-        return candidate
-
-    def hold(self) -> None:
-        self._thread.start()
-
-    def release(self) -> None:
-        """Stop the heartbeat. An outage does not hold up the exit."""
-        self._released.set()
-        self._thread.join(_SECONDS_TO_RELEASE)
-
-    def withdraw(self) -> None:
-        self.record.unlink()
-        self._heartbeat.unlink()
-
     def is_alive(self) -> bool:
         """Watch the heartbeat. It counts looks and not time, so that an outage is not taken for death."""
         try:
-            last = self._heartbeat.read_bytes()
+            last = self.heartbeat.read_bytes()
             say(f"waiting up to {DEAD_AFTER_SECONDS:g} s to see if {self.record.parent.parent} is in use")
             for _ in range(round(DEAD_AFTER_SECONDS / _POLL_SECONDS)):
                 time.sleep(_POLL_SECONDS)
-                if self._heartbeat.read_bytes() != last:
+                if self.heartbeat.read_bytes() != last:
                     return True
         except FileNotFoundError:
             pass
         return False
-
-    def _beat(self) -> None:
-        for count in itertools.count():
-            if self._released.wait(HEARTBEAT_SECONDS):
-                break
-            with suppress(OSError):
-                if not self.record.without_retries.exists():  # A beat would bring the removed lease back.
-                    break
-                self._heartbeat.without_retries.write_bytes(b"%d" % count)
-        with suppress(OSError):
-            self._heartbeat.without_retries.unlink()

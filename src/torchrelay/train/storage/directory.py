@@ -38,10 +38,12 @@ from torchrelay.protocol.checkpoints import (
     checkpoints_in,
     list_checkpoints,
 )
+from torchrelay.protocol.launch import DURABLE_VARIABLE
 from torchrelay.train.errors import FolderRefused
-from torchrelay.train.runtime.config import AttemptInfo, require_durable
+from torchrelay.train.runtime.config import AttemptInfo
 from torchrelay.train.storage.store import (
     DEAD_AFTER_SECONDS,
+    CheckpointLease,
     CheckpointStore,
     LeaseRecord,
     lease_path,
@@ -74,7 +76,16 @@ class DirectoryStore(CheckpointStore):
         pass
 
     def require_durable(self) -> None:
-        require_durable(self.root)
+        mounts = os.environ.get(DURABLE_VARIABLE)
+        if mounts is None:
+            return
+        real = self.root.resolve()
+        volumes = [Path(mount).resolve() for mount in mounts.split(os.pathsep) if mount]
+        if not any(volume == real or volume in real.parents for volume in volumes):
+            choice = f"use a directory under {' or '.join(map(str, volumes))}, or " if volumes else ""
+            raise FolderRefused(
+                f"checkpoints in {real} would die with the pod: {choice}mount a volume with --data PVC:/path"
+            )
 
     def checkpoints(self) -> list[CheckpointInfo]:
         self._listed = list_checkpoints(self.root, self._listed)
@@ -186,10 +197,7 @@ def _url_of_mounted_bucket(path: Path) -> str:
     return f"s3://BUCKET/{below}" if source == "mountpoint-s3" else ""  # Mountpoint does not name it.
 
 
-class DirectoryLease:
-    generation: int
-    run: str
-
+class DirectoryLease(CheckpointLease):
     def __init__(self, root: Path, attempt: AttemptInfo) -> None:
         self._root = root
         root.mkdir(parents=True, exist_ok=True)
@@ -209,7 +217,6 @@ class DirectoryLease:
         raise superseded(self._root)
 
     def release(self) -> None:
-        """Stop the heartbeat. The record stays, to tell who came last."""
         self._heartbeat.stop(lease_path(self._root, self.generation))
 
     def _try_to_acquire(self, attempt: AttemptInfo) -> bool:

@@ -32,7 +32,7 @@ _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "abfs": 
 _READ_AHEAD_BYTES = 2 << 20
 _MAX_REQUEST_BYTES = 64 << 20
 _REMOVALS_AT_ONCE = 16
-_PIECE_BYTES = 8 << 20
+PIECE_BYTES = 8 << 20  # A driver would buffer a larger write whole, and send it as one part.
 # A password may hold a slash, unlike a port's number. Azure's `container@account` is an address.
 _LOGIN = re.compile(r"(?<=://)[^/@:]*:(?!\d+/)\S*@|(?<!abfs://)(?<!abfss://)(?<=://)[^/]*@")
 _QUERY = re.compile(r"\?.*", re.DOTALL)
@@ -193,7 +193,7 @@ class RemotePath:
     def copy_from(self, file: Path) -> None:
         def send(fs: Any) -> None:
             with file.open("rb") as local, self.upload(fs) as stream:
-                while piece := local.read(_PIECE_BYTES):
+                while piece := local.read(PIECE_BYTES):
                     stream.write(piece)
                     note_progress()
 

@@ -86,7 +86,8 @@ class CheckpointLease(Protocol):
 
     def require_newest(self) -> None: ...
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Stop the heartbeat. The record stays, to tell who came last."""
 
 
 class LeaseRecord(NamedTuple):
