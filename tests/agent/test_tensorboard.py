@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import until
 from torchrelay.agent.logs import tensorboard
-from torchrelay.agent.logs.tensorboard import Receiver, Sender
+from torchrelay.agent.logs.tensorboard import EventFileReceiver, EventFileSender
 
 EVENTS = "run 1/events.out.tfevents.1.é"
 
@@ -18,7 +18,7 @@ EVENTS = "run 1/events.out.tfevents.1.é"
 def receiver(tmp_path, monkeypatch):
     monkeypatch.setattr(tensorboard, "_PAUSE_SECONDS", 0.02)
     (tmp_path / "pod/run 1").mkdir(parents=True)
-    with Receiver(str(tmp_path / "board"), "sesame", ("127.0.0.1", 0)) as server:
+    with EventFileReceiver(str(tmp_path / "board"), "sesame", ("127.0.0.1", 0)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -33,7 +33,7 @@ def test_files_arrive_as_they_grow_and_again_at_a_new_receiver_but_checkpoints_d
     (pod / EVENTS).write_bytes(large)
     (pod / "projector_config.pbtxt").write_bytes(b"a long first version")
     (pod / "last.ckpt").write_bytes(b"weights")
-    sender = Sender(str(pod), "127.0.0.1", "sesame", receiver.server_address[1])
+    sender = EventFileSender(str(pod), "127.0.0.1", "sesame", receiver.server_address[1])
     expected = {EVENTS: large, "projector_config.pbtxt": b"a long first version"}
     until(lambda: contents(receiver.logdir) == expected)
     shutil.move(receiver.logdir, tmp_path / "lost")

@@ -138,8 +138,7 @@ class Attempt:
                 return _POLL_SECONDS
             self.state = AttemptState.OVER
             for process in self.ranks:
-                self._output.remove(process.stdout)
-                self._output.remove(process.stderr)
+                self._output.remove(process.stdout, process.stderr)
         return math.inf
 
     def progress(self) -> Progress:
@@ -187,10 +186,8 @@ class Attempt:
                 directory = RankDirectory.of(self._scratch, self.number, assignment.first_rank + local_rank)
                 self.ranks.append(RankProcess(directory, self.number, self._output))
                 if self.number > 1 and assignment.created_at:
-                    since, took_steps = (
-                        assignment.training_since or assignment.created_at,
-                        bool(assignment.training_since),
-                    )
+                    since = assignment.training_since or assignment.created_at
+                    took_steps = bool(assignment.training_since)
                     earlier = EarlierAttempts(since, time.time(), took_steps, assignment.reported_saves)
                     directory.earlier_attempts.write_text(json.dumps(earlier))
         except OSError as error:
@@ -203,13 +200,8 @@ class Attempt:
         for local_rank, process in enumerate(self.ranks):
             process.shared_progress.timer.set_step_to_beat(assignment.step_to_beat or 0)
             variables = attempt_environment(self._spawner.command, self.number, assignment, local_rank)
-            specs.append(
-                RankSpec(
-                    local_rank,
-                    process.directory,
-                    {**variables, PROGRESS_VARIABLE: str(process.directory.progress_file)},
-                )
-            )
+            variables[PROGRESS_VARIABLE] = str(process.directory.progress_file)
+            specs.append(RankSpec(local_rank, process.directory, variables))
         if not self._spawner.cold_reason:
             self._spawner.fork(specs, self._on_forked)
             return

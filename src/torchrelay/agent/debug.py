@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterable
 
 from torchrelay.agent import processes
-from torchrelay.agent.rank import STACKS_SIGNAL, RankDirectory
+from torchrelay.agent.rank import STACKS_SIGNAL, RankDirectory, write_to_pipe
 from torchrelay.protocol.launch import BUNDLE_FILE
 from torchrelay.protocol.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack
 from torchrelay.protocol.shared_progress import SharedProgress
@@ -108,11 +108,8 @@ class _MonitorRequest:
         self._is_pending = False
         with suppress(OSError):
             self._file.unlink(missing_ok=True)
-            pipe = os.open(directory.requests_to(pid), os.O_WRONLY | os.O_NONBLOCK)
-            try:
-                self._is_pending = bool(os.write(pipe, os.fsencode(line) + b"\n"))
-            finally:
-                os.close(pipe)
+            write_to_pipe(directory.requests_to(pid), os.fsencode(line) + b"\n")
+            self._is_pending = True
 
     def is_settled(self) -> bool:
         if self._is_pending:

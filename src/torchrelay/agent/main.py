@@ -33,8 +33,8 @@ _UNGROUPED = (
     "a rank is training with no process group, so each rank trains a model of its own; "
     "call torch.distributed.init_process_group and wrap the model, or run one rank"
 )
-_HELD = 8
-_REMEMBERED = 512
+_PORTS_HELD = 8
+_PORTS_REMEMBERED = 512
 
 
 def seconds_to_answer(grace: float, *, is_held: bool) -> float:
@@ -234,7 +234,7 @@ class PortReserver:
     def __init__(self, host: str) -> None:
         self._host = host
         self._holders: deque[socket.socket] = deque()
-        self._used: deque[int] = deque(maxlen=_REMEMBERED)
+        self._used: deque[int] = deque(maxlen=_PORTS_REMEMBERED)
         self.renew()
 
     @property
@@ -248,7 +248,7 @@ class PortReserver:
                 rejected.enter_context(holder)
         self._used.append(holder.getsockname()[1])
         self._holders.append(holder)
-        if len(self._holders) > _HELD:
+        if len(self._holders) > _PORTS_HELD:
             self._holders.popleft().close()
 
     def _bind(self) -> socket.socket:

@@ -18,6 +18,7 @@ OWNER_VARIABLE = "TORCHRELAY_OWNER"
 SHUTDOWN_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh", "ksh", "busybox")
+_KILL_SECONDS = 10
 _PF_EXITING = 4
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -137,10 +138,10 @@ def kill_descendants() -> None:
         time.sleep(0.005)
 
 
-def kill_owned_by(owner: str, *, timeout_seconds: float = 10) -> None:
+def kill_owned_by(owner: str) -> None:
     """Kill every process whose OWNER_VARIABLE starts with `owner`. It needs /proc to find any."""
     mark = f"\0{OWNER_VARIABLE}={owner}".encode()
-    deadline = time.monotonic() + timeout_seconds
+    deadline = time.monotonic() + _KILL_SECONDS
     while time.monotonic() < deadline:
         found = [
             pid for pid, environ in _read_each("environ") if mark in b"\0" + environ and pid != os.getpid()

@@ -62,9 +62,8 @@ class RankProcess:
 
     def terminate(self) -> None:
         if self.pid and self._can_be_signalled(signal.SIGTERM):
-            self._terminated = processes.signal_targets(
-                self.pid, self.directory.read_pid(self.directory.trainer)
-            )
+            trainer = self.directory.read_pid(self.directory.trainer)
+            self._terminated = processes.signal_targets(self.pid, trainer)
             for pid in self._terminated:
                 processes.send(pid, signal.SIGTERM)
 
@@ -79,8 +78,7 @@ class RankProcess:
             os.read(self.notify_pipe, 65536)
             self.ungrouped = self.directory.ungrouped.exists()
             if not self.rank_exit and (raised := self._exception(only_if_certain=True)):
-                self._output.catch_up(self.stdout)
-                self._output.catch_up(self.stderr)
+                self._output.catch_up(self.stdout, self.stderr)
                 self.rank_exit = failures.classified(raised, self._scanned())
 
     def on_exit(self, code: int, *, out_of_memory: bool) -> None:
@@ -89,8 +87,7 @@ class RankProcess:
         self.exited = True
         with suppress(OSError):
             self.directory.running.unlink()
-        self._output.catch_up(self.stdout)
-        self._output.catch_up(self.stderr)
+        self._output.catch_up(self.stdout, self.stderr)
         if -code in self.signals_sent:
             return
         after_stop = bool(self.signals_sent)
@@ -108,8 +105,7 @@ class RankProcess:
         self.rank_exit = failures.classified(rank_exit, self._scanned())
 
     def close(self) -> None:
-        self._output.remove(self.stdout)
-        self._output.remove(self.stderr)
+        self._output.remove(self.stdout, self.stderr)
         os.close(self.notify_pipe)
         self.shared_progress.close()
 

@@ -47,11 +47,11 @@ class SecretMasker:
         """Mask the start of a truncated line, which may begin inside a secret."""
         # The cut may also have split a character.
         backwards = line.lstrip("\ufffd")[::-1]
-        return _without_opening(backwards, (form[::-1] for form in self._forms))[::-1]
+        return _mask_partial_secret(backwards, (form[::-1] for form in self._forms))[::-1]
 
     def masked_at_end(self, line: str) -> str:
         """Mask the end of an unfinished line, which may stop inside a secret."""
-        return _without_opening(line.rstrip("\ufffd"), self._forms)
+        return _mask_partial_secret(line.rstrip("\ufffd"), self._forms)
 
     def _mask(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -76,7 +76,7 @@ def _forms(value: str) -> Iterator[str]:
         yield from (text, repr(text)[1:-1], quote(text, safe="", errors="replace"))
 
 
-def _without_opening(text: str, forms: Iterable[str]) -> str:
+def _mask_partial_secret(text: str, forms: Iterable[str]) -> str:
     """Mask the end of `text` if it is a prefix of one of the forms."""
     end = len(text)
     for form in forms:

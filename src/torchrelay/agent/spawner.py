@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Callable, NamedTuple
 
 from torchrelay.agent import processes
 from torchrelay.agent.command.environment import (
-    DeviceCounter,
     needs_device_count,
     pod_environment,
     ranks_to_start,
+    start_device_count,
 )
 from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.rank import RankDirectory
@@ -68,10 +68,9 @@ class RankSpawner:
         self.helper_output, self._output_writer = os.pipe()
         self._settings = settings
         self._packages = self._installation = installation
-        self._counter: DeviceCounter | None = None
-        self._expands = settings.expands
+        self._is_counting = False
+        self._devices_file = Path(settings.scratch, "devices").absolute()
         self._bundle = bundle
-        self._preload = settings.preload
         self._size_for(settings.gpus)
         self._received = b""
         self._unsent = b""
@@ -111,28 +110,23 @@ class RankSpawner:
         `on_forked` gets their pids, unless the fork server restarts: then ask again.
         """
         self._on_forked, self._fork_deadline = on_forked, time.monotonic() + _FORK_SECONDS
-        words_for, arguments_for = self.command.words_for, self.command.arguments_for
-        self._send(
-            [
-                [
-                    self._substitute(words_for(index), known),
-                    self._substitute(arguments_for(index), known),
-                    known,
-                ]
-                for index, _, known in specs
-            ]
-        )
+        launches = []
+        for local_rank, _, variables in specs:
+            words = self._substitute(self.command.words_for(local_rank), variables)
+            arguments = self._substitute(self.command.arguments_for(local_rank), variables)
+            launches.append([words, arguments, variables])
+        self._send(launches)
 
     def _substitute(self, words: list[str], variables: dict[str, str]) -> list[str]:
-        for name, value in variables.items() if self._expands else ():
+        for name, value in variables.items() if self._settings.expands else ():
             words = [word.replace(f"$({name})", value) for word in words]
         return words
 
     def receive(self) -> None:
         """Handle the fork server's messages. Call it before handling the ranks' exits."""
-        if self._counter and self.helper_pid and time.monotonic() > self._import_deadline:
+        if self._is_counting and self.helper_pid and time.monotonic() > self._import_deadline:
             processes.send(self.helper_pid, signal.SIGKILL)
-        if self._installation or self._counter:
+        if self._installation or self._is_counting:
             return
         self._flush()
         with suppress(OSError):
@@ -154,8 +148,8 @@ class RankSpawner:
             self.setup_problem, self._installation = self._installation.problem(code), None
             if not self.setup_problem:
                 self._count_devices()
-        elif self._counter:
-            self._on_counted(self._counter.result())
+        elif self._is_counting:
+            self._on_counted()
         elif self._starts_without_fork < _MAX_STARTS_WITHOUT_FORK:
             self._start_fork_server()
         else:
@@ -178,20 +172,25 @@ class RankSpawner:
         if not needs_device_count(self.command, self._settings):
             self._get_ready()
             return
-        self.ready, self._counter = False, DeviceCounter(Path(self._settings.scratch).absolute())
+        self.ready, self._is_counting = False, True
         self._import_deadline = time.monotonic() + _IMPORT_SECONDS
         try:
-            self.helper_pid = self._counter.start(self.command, self._environment, self._output_writer)
+            self.helper_pid = start_device_count(
+                self.command, self._environment, self._devices_file, self._output_writer
+            )
         except OSError:
-            self._on_counted(None)
+            self._on_counted()
 
-    def _on_counted(self, devices: int | None) -> None:
-        if devices is None:
+    def _on_counted(self) -> None:
+        try:
+            devices = int(self._devices_file.read_text())
+        except (OSError, ValueError):
+            devices = 0
             self.notes.append(
                 "torch could not count this pod's devices, so it runs one rank; set --nproc-per-node"
             )
-        self._counter = None
-        self._size_for(devices or 0)
+        self._is_counting = False
+        self._size_for(devices)
         self._get_ready()
 
     def _get_ready(self) -> None:
@@ -240,17 +239,12 @@ class RankSpawner:
         self._import_deadline = time.monotonic() + _IMPORT_SECONDS
         self.channel, theirs = socket.socketpair()
         self.channel.setblocking(False)
+        # The last word is only for `ps`, where forks keep the fork server's command line.
+        words = [*program.interpreter, str(self._bundle), "template", str(theirs.fileno()), program.target]
         with theirs:
             try:
-                # The last word is only for `ps`, where forks keep the fork server's command line.
                 self.helper_pid = processes.spawn(
-                    [
-                        *program.interpreter,
-                        str(self._bundle),
-                        "template",
-                        str(theirs.fileno()),
-                        program.target,
-                    ],
+                    words,
                     env=self._environment,
                     cwd=self.command.directory or None,
                     pass_fds=[theirs.fileno()],
@@ -260,7 +254,7 @@ class RankSpawner:
             except OSError as error:
                 self._fall_back_to_cold(f"{program.interpreter[0]} cannot be started: {error.strerror}")
                 return
-        self._send([program, self._preload])
+        self._send([program, self._settings.preload])
 
     def _fall_back_to_cold(self, reason: str) -> None:
         self._drop_fork_server()

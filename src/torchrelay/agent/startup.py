@@ -51,8 +51,7 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
             from torchrelay.agent.code_archive import unpack
 
             unpack(Path(code_directory), Path.cwd())
-        if problem := _create_output():
-            _fail(problem, SETUP_FAILED, logs)
+        _create_output(logs)
         installation = None
         if requirements := os.environ.pop(REQUIREMENTS_VARIABLE, ""):
             from torchrelay.agent.packages.installation import PackageInstallation
@@ -69,9 +68,9 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
         _fail(secrets.masked(f"cannot start: {error}"), 1, logs)
     sender = None
     if settings.log_receiver:
-        from torchrelay.agent.logs.tensorboard import Sender
+        from torchrelay.agent.logs.tensorboard import EventFileSender
 
-        sender = Sender(settings.logdir, settings.log_receiver, token)
+        sender = EventFileSender(settings.logdir, settings.log_receiver, token)
     code = agent.run()
     if sender and (problem := sender.finish()):
         with suppress(OSError):
@@ -94,17 +93,15 @@ def _ensure_user_and_home(scratch: Path) -> None:
         os.environ["HOME"] = str(scratch / "home")
 
 
-def _create_output() -> str:
-    """Create the job's output directory, unless it is a URL. Return the error message, if any."""
+def _create_output(logs: list[Path]) -> None:
+    """Create the job's output directory, unless it is a URL, or else exit."""
     output = os.environ.get(OUTPUT_VARIABLE, "")
     try:
         if output.startswith("/"):
             Path(output).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        return (
-            f"the output {output} cannot be made ({error.strerror}); let the pod's user write to its volume"
-        )
-    return ""
+        fix = "let the pod's user write to its volume"
+        _fail(f"the output {output} cannot be made ({error.strerror}); {fix}", SETUP_FAILED, logs)
 
 
 def _fork_from_init() -> None:

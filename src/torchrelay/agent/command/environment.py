@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,8 @@ from torchrelay.protocol.variables import ATTEMPT_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.protocol.messages import Assignment
-_PROGRAM = """
+
+_COUNT_DEVICES = """
 import sys, torch
 count = torch.cuda.device_count() or getattr(torch, "accelerator", torch.cuda).device_count()
 with open(sys.argv[1], "w") as file:
@@ -109,29 +109,17 @@ def _processes_wanted(command: RankCommand, settings: AgentSettings) -> int:
     return ranks_per_pod(_nproc_per_node(command, settings), devices=settings.gpus, cores=cores)
 
 
-class DeviceCounter:
-    """Counts a pod's accelerators when its spec does not give their number.
+def start_device_count(command: RankCommand, environment: dict[str, str], result: Path, log: int) -> int:
+    """Start a child that writes the number of accelerators to `result`, and return its pid.
 
-    A child process asks torch: the agent has none, and the fork server cannot fork once it initialises CUDA.
+    A child asks torch: the agent has none, and the fork server cannot fork once it initialises CUDA.
     """
-
-    def __init__(self, scratch: Path) -> None:
-        self._file = scratch / "devices"
-
-    def start(self, command: RankCommand, environment: dict[str, str], log: int) -> int:
-        """Start the child and return its id. Its output goes to the file `log`."""
-        self._file.write_bytes(b"")
-        return processes.spawn(
-            [command.python(environment), "-c", _PROGRAM, str(self._file)],
-            env=environment,
-            cwd=command.directory or None,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-        )
-
-    def result(self) -> int | None:
-        """Return the count once the child has ended, or None if it failed."""
-        with suppress(OSError, ValueError):
-            return int(self._file.read_text())
-        return None
+    result.write_bytes(b"")
+    return processes.spawn(
+        [command.python(environment), "-c", _COUNT_DEVICES, str(result)],
+        env=environment,
+        cwd=command.directory or None,
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+    )

@@ -33,7 +33,7 @@ _VALUED = (
 
 _MODULE = re.compile(r"torch\.distributed\.(run|launch)|accelerate\.commands\.\w+|deepspeed\.launcher\.\w+")
 _SHELL = re.compile(r"(ba|da|a|z|k)?sh|source|\.")
-_PYTHON = re.compile(r"python[\d.]*")
+PYTHON = re.compile(r"python[\d.]*")
 _KEYWORD = re.compile(r"[!{]|if|then|elif|else|while|until|do|export|local|readonly|\d*[<>].*")
 # These run a later word. So may a variable whose value is unknown.
 _WRAPPER = re.compile(
@@ -119,9 +119,9 @@ class _LauncherSearch:
             name, rest = Path(word).name, words[position + 1 :]
             if assignment := re.fullmatch(r"(\w+)=(.*)", word, re.DOTALL):
                 self._variables[assignment[1]] = assignment[2]
-            elif rest and (launcher := _named(word, rest)):  # Alone, it is a pattern of `case`.
+            elif rest and (launcher := _launcher_name(word, rest)):  # Alone, it is a pattern of `case`.
                 return launcher
-            elif _PYTHON.fullmatch(name):
+            elif PYTHON.fullmatch(name):
                 return _in_python(rest)
             elif _SHELL.fullmatch(name or word) and not (is_wrapped and word == "."):
                 return self._in_shell(rest)
@@ -147,7 +147,7 @@ class _LauncherSearch:
             elif not (position and re.fullmatch(r"[-+][a-z]*o", words[position - 1])):
                 if has_text:
                     return self._in_text(word, rest[1:])
-                return _named(word, rest) or self._in_script(word, rest, is_certain=True)
+                return _launcher_name(word, rest) or self._in_script(word, rest, is_certain=True)
         return ""
 
     def _in_script(self, word: str, arguments: list[str], *, is_certain: bool) -> str:
@@ -188,7 +188,7 @@ class _LauncherSearch:
         return expanded.split() if _VARIABLE.fullmatch(word) else [expanded]
 
 
-def _named(word: str, rest: list[str]) -> str:
+def _launcher_name(word: str, rest: list[str]) -> str:
     name = Path(word).name
     is_launcher = name in ("torchrun", "deepspeed") or [name, *rest[:1]] == ["accelerate", "launch"]
     return name if is_launcher or _MODULE.fullmatch(word) else ""
@@ -197,7 +197,7 @@ def _named(word: str, rest: list[str]) -> str:
 def _in_python(words: list[str]) -> str:
     for position, word in enumerate(words):
         if word.startswith("-m") and word != "-m":
-            return _named(word[2:], [])
+            return _launcher_name(word[2:], [])
         if not word.startswith("-") and not (position and words[position - 1] in ("-W", "-X")):
-            return _named(word, words[position + 1 :])
+            return _launcher_name(word, words[position + 1 :])
     return ""

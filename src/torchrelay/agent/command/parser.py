@@ -11,7 +11,6 @@ from pathlib import Path
 from torchrelay.agent.command import launchers, shell
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program
 
-_PYTHON = re.compile(r"python[\d.]*")
 _PYTHON_OPTION = re.compile(r"-[uBOsqbP]+|-[WX].+")
 _NOT_PYTHON = "the command is not a plain `python SCRIPT`, `python -m MODULE` or `torchrun`"
 
@@ -100,15 +99,13 @@ def _recognise(simple: shell.SimpleCommand, environment: dict[str, str]) -> Rank
 
 
 def _is_torchrun(program: Program) -> bool:
-    return (
-        program.target in launchers.TORCHRUN_MODULES
-        if program.is_module
-        else Path(program.target).name == "torchrun"
-    )
+    if program.is_module:
+        return program.target in launchers.TORCHRUN_MODULES
+    return Path(program.target).name == "torchrun"
 
 
 def _python_program(words: list[str]) -> Program | None:
-    if not _PYTHON.fullmatch(Path(words[0]).name):
+    if not launchers.PYTHON.fullmatch(Path(words[0]).name):
         return None
     position = 1
     while position < len(words):

@@ -109,23 +109,12 @@ class InputRecorder:
     """
 
     def __init__(self) -> None:
-        self._wraps_modules = self._wraps_loaders = self._is_in_call = False
+        self._is_in_call = False
         self._calls: list[_Call] = []
         self._begins_epoch = self._reads_dataset = False
         self._is_synthetic = True
         self._random_states: list[Any] = []
         """As the last step left them, until the next one's inputs are seen."""
-
-    def install(self) -> None:
-        """Wrap those of torch's classes that have been imported by now."""
-        module = getattr(sys.modules.get("torch.nn"), "Module", None)
-        if module and not self._wraps_modules:
-            self._wraps_modules = True
-            self._wrap_module(module)
-        iterator = getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", None)
-        if iterator and not self._wraps_loaders:
-            self._wraps_loaders = True
-            self._wrap_loader(iterator)
 
     def end_step(self) -> tuple[tuple[int, ...], bool, bool]:
         """Return the step's `samples`, `begins_epoch` and `is_synthetic`, as in `drill_markers.Sketch`."""
@@ -136,12 +125,12 @@ class InputRecorder:
         self._random_states = _random_states() if self._is_synthetic else []
         return samples, begins_epoch, self._is_synthetic and bool(samples)
 
-    def _wrap_module(self, module_class: Any) -> None:
+    def wrap_modules(self, nn: Any) -> None:
         """Wrap `Module.__call__`.
 
         A global hook would miss keyword arguments, and makes torch.compile warn.
         """
-        torch, call = sys.modules["torch"], module_class.__call__
+        torch, call = sys.modules["torch"], nn.Module.__call__
         is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
         untraced = getattr(torch, "_disable_dynamo", lambda function: function)
         record = untraced(InputRecorder._record)
@@ -160,10 +149,10 @@ class InputRecorder:
                 await_gradient(entry, output)
             return output
 
-        module_class.__call__ = recorded
+        nn.Module.__call__ = recorded
 
-    def _wrap_loader(self, iterator_class: Any) -> None:
-        fetch = iterator_class.__next__
+    def wrap_loaders(self, dataloader: Any) -> None:
+        fetch = dataloader._BaseDataLoaderIter.__next__
 
         @wraps(fetch)
         def recorded(iterator: Any) -> Any:
@@ -172,7 +161,7 @@ class InputRecorder:
             self._reads_dataset |= hasattr(getattr(iterator, "_dataset", None), "__len__")
             return batch
 
-        iterator_class.__next__ = recorded
+        dataloader._BaseDataLoaderIter.__next__ = recorded
 
     def _record(self, module: Any, inputs: Any) -> _Call | None:
         torch = sys.modules["torch"]
@@ -215,7 +204,7 @@ def _tensors(value: Any) -> Iterator[Any]:
 
 
 def _hash_rows(batch: Any) -> tuple[int, ...]:
-    batch = batch.to_local() if hasattr(batch, "to_local") else batch
+    batch = _local(batch)
     rows = batch.reshape(len(batch) if batch.dim() > 1 and len(batch) <= _MAX_ROWS else 1, -1)
     rows = rows[:, :: rows.shape[1] // _ELEMENTS_PER_ROW | 1].cpu().contiguous()
     if type(rows) is not sys.modules["torch"].Tensor:  # A subclass may have no memory of its own.

@@ -8,11 +8,13 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torchrelay.agent.drill.fingerprints import InputRecorder, WeightSample, is_idle_step
-from torchrelay.agent.rank import RankDirectory
+from torchrelay.agent.rank import RankDirectory, write_to_pipe
+from torchrelay.agent.rank.modules import Awaited, ImportWatcher
 from torchrelay.protocol.drill_markers import (
     PLANNED,
     UNDISTURBED,
@@ -59,16 +61,14 @@ class DrillProbe:
         self._slow_since: float | None = None
         self._stepped_at = self._own_start_up = 0.0
         self._has_saved = self._is_idle = False
-        self._unwatched = list(_WRITERS)
+        awaited: list[Awaited] = [
+            ("torch.nn", "Module", self._inputs.wrap_modules),
+            ("torch.utils.data.dataloader", "_BaseDataLoaderIter", self._inputs.wrap_loaders),
+            *((module, name, partial(self._watch, name, position)) for module, name, position in _WRITERS),
+        ]
+        self.imports = ImportWatcher(awaited)
         since = os.environ.get(SAFEGUARD_VARIABLE)
         self._safeguard = CheckpointSafeguard(float(since)) if since else None
-
-    def watch_writers(self) -> None:
-        """Wrap those writers of checkpoints, and those of torch's classes, that have been imported by now."""
-        self._inputs.install()
-        for writer in [each for each in self._unwatched if hasattr(sys.modules.get(each[0]), each[1])]:
-            self._unwatched.remove(writer)
-            self._watch(*writer)
 
     def before(self, optimizer: Any) -> None:
         self._depth += 1
@@ -78,7 +78,7 @@ class DrillProbe:
         self._is_idle = not self._steps and is_idle_step(optimizer)
         if self._is_idle:
             return
-        self.watch_writers()
+        self.imports.poll()
         called_at, sample = time.monotonic(), WeightSample(optimizer)
         self._before, self._reported = sample.fingerprint, self._progress.read().step
         self._sketch_before = sample.sketch
@@ -132,8 +132,8 @@ class DrillProbe:
             self._has_saved, self._slow_since = True, self._slow_since or time.monotonic()
             self._send(Save(self._directory.attempt, place[-_PLACE_CHARACTERS:], _is_outside_output(place)))
 
-    def _watch(self, module: str, name: str, position: int) -> None:
-        write = getattr(sys.modules[module], name)
+    def _watch(self, name: str, position: int, module: Any) -> None:
+        write = getattr(module, name)
 
         def watched(*arguments: Any, **options: Any) -> Any:
             file = arguments[position] if len(arguments) > position else None
@@ -144,16 +144,12 @@ class DrillProbe:
                 self._saves.note(str(file if is_path else getattr(file, "name", "")))
             return write(*arguments, **options)
 
-        setattr(sys.modules[module], name, watched)
+        setattr(module, name, watched)
 
     def _send(self, *marks: Mark) -> None:
         """Write markers straight to the agent's pipe, since a script may have redirected its stdout."""
         with suppress(OSError):
-            pipe = os.open(self._directory.stdout, os.O_WRONLY)
-            try:
-                os.write(pipe, b"".join(map(write_mark, marks)))
-            finally:
-                os.close(pipe)
+            write_to_pipe(self._directory.stdout, b"".join(map(write_mark, marks)), flags=0)
 
 
 class _SaveDetector:

@@ -20,7 +20,7 @@ from typing import Any, Callable, NoReturn
 from torchrelay.agent import processes
 from torchrelay.agent.forkserver import finder, process_state
 from torchrelay.agent.rank import Program, RankDirectory, modules
-from torchrelay.agent.rank.hooks import RankHooks, report_uncaught_exceptions
+from torchrelay.agent.rank.hooks import RankHooks
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
 
 _FLUSH_FAILED = 120
@@ -47,7 +47,6 @@ def become_rank(
     with modules.importing_from(own_modules):
         hooks = RankHooks()
     hooks.register_as_rank()
-    report_uncaught_exceptions(hooks)
     _replace_main(program, words, arguments)
     teardown.exit(_run_to_exit_code(program, hooks))
 

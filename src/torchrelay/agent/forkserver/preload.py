@@ -6,13 +6,14 @@ import importlib
 import os
 import sys
 from contextlib import contextmanager, suppress
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from torchrelay.agent.forkserver import ColdStartRequired, finder, process_state
 from torchrelay.agent.forkserver.scan import Import, ImportScan
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, Program, modules
 
 _FORK_SAFE_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")
 # For each module, the slow ones that it imports on first use.
 _LATER_IMPORTS = {
     # On first use of an optimizer, of DistributedDataParallel, of a checkpoint.
@@ -45,15 +46,13 @@ class Preloader:
                 self._import(each)
             for name in preload:
                 self._preload(name)
-            for name in _later_imports():
-                self._import(Import(name, is_optional=True))
+            for names in [names for loaded, names in _LATER_IMPORTS.items() if loaded in sys.modules]:
+                for name in names:
+                    self._import(Import(name, is_optional=True))
             _fill_caches()
         for variable, reader in reads:
-            if (
-                variable in ATTEMPT_VARIABLES
-                and variable not in os.environ
-                and not process_state.is_rank_refreshed(reader)
-            ):
+            is_missing = variable in ATTEMPT_VARIABLES and variable not in os.environ
+            if is_missing and reader not in process_state.RANK_READERS:
                 raise ColdStartRequired(f"{reader} reads {variable} as it is imported")
         self._early_reads = dict(reads[leading_reads:])
         """By imports that a cold start would make later, when the script may have set the variable."""
@@ -65,14 +64,14 @@ class Preloader:
     def what_changed(self) -> str:
         """Return why the preloaded modules are stale, or an empty string."""
         importlib.invalidate_caches()
-        for file, signature in self._installed.items():
-            if _signature(file) != signature:
+        for file, signature in _signatures(self._installed).items():
+            if signature != self._installed[file]:
                 return f"{file} has changed"
         try:
             self._check_shadowing()
             if finder.first_path_entries(self._program) != self._first_entries:
                 return f"{self._program.target} has moved"
-            if _signatures(list(self._sources)) != self._sources:
+            if _signatures(self._sources) != self._sources:
                 scan = ImportScan(self._program)
                 if scan.findings != self._scan.findings:
                     return f"the imports of {self._program.target} have changed"
@@ -85,11 +84,10 @@ class Preloader:
     def _preload(self, name: str) -> None:
         found = finder.find(name, self._first_entries)
         if found and not finder.is_installed(found[0]):
-            self._send(
-                "note",
-                f"{name} is not preloaded: it is the project's own code, which every rank imports afresh",
-            )
-        elif problem := self._import(Import(name, is_optional=True)):
+            problem = "it is the project's own code, which every rank imports afresh"
+        else:
+            problem = self._import(Import(name, is_optional=True))
+        if problem:
             self._send("note", f"{name} is not preloaded: {problem}")
 
     def _check_early_reads(self) -> None:
@@ -124,11 +122,7 @@ def _watching_environment() -> Iterator[list[tuple[str, str]]]:
     def noting_look_up(environ: Any, name: Any) -> Any:
         frame = sys._getframe(1)
         is_by_name = True
-        while frame.f_back and frame.f_globals.get("__name__") in (
-            "os",
-            "collections.abc",
-            "_collections_abc",
-        ):
+        while frame.f_back and frame.f_globals.get("__name__") in _ENVIRON_MODULES:
             is_by_name = is_by_name and frame.f_code.co_name not in ("__iter__", "copy")
             frame = frame.f_back
         if is_by_name:
@@ -147,20 +141,16 @@ def _watching_environment() -> Iterator[list[tuple[str, str]]]:
             os.environ.pop(_FORK_SAFE_CUDA_CHECK, None)
 
 
-def _signatures(files: list[str]) -> dict[str, tuple[int, int] | None]:
-    return {file: _signature(file) for file in files}
-
-
-def _signature(file: str) -> tuple[int, int] | None:
-    try:
-        found = os.stat(file)  # noqa: PTH116  # Thousands for each attempt, and a Path triples the time.
-    except OSError:
-        return None
-    return found.st_mtime_ns, found.st_size
-
-
-def _later_imports() -> list[str]:
-    return [name for loaded, names in _LATER_IMPORTS.items() if loaded in sys.modules for name in names]
+def _signatures(files: Iterable[str]) -> dict[str, tuple[int, int] | None]:
+    """Return each file's modification time and size, or None if it is gone."""
+    signatures: dict[str, tuple[int, int] | None] = dict.fromkeys(files)
+    for file in signatures:
+        try:
+            found = os.stat(file)  # noqa: PTH116  # Thousands for each attempt, and a Path triples the time.
+        except OSError:
+            continue
+        signatures[file] = found.st_mtime_ns, found.st_size
+    return signatures
 
 
 def _fill_caches() -> None:

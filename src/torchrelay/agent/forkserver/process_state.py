@@ -15,15 +15,15 @@ from torchrelay.agent.forkserver import ColdStartRequired
 
 _CHOSEN_SEEDS = range(2**24)
 """torch's own is either random in 64 bits, or a larger constant."""
-_LEAST_ENTROPY = 2**96
+_MIN_ENTROPY = 2**96
 """NumPy takes 128 bits from the system when it is given no seed."""
 
 _unseeded: WeakValueDictionary[int, random.Random] = WeakValueDictionary()
 _unseeded_of_numpy: list[Any] = []
 _unused_directories: WeakKeyDictionary[Any, tuple[tuple[Any, ...], dict[str, Any]]] = WeakKeyDictionary()
 """Each fork recreates these, since a shared one would be removed by the first rank to exit."""
-# Each of these modules reads the variable at import, and keeps it in `rank_zero_only.rank`.
-_RANK_READERS = {
+# Each of these modules reads the variable at import, and keeps it in `rank_zero_only.rank`. `renew` sets it.
+RANK_READERS = {
     "torchmetrics.utilities.prints": "LOCAL_RANK",
     "lightning.fabric.utilities.rank_zero": "RANK",
     "lightning_fabric.utilities.rank_zero": "RANK",
@@ -40,8 +40,11 @@ def record() -> Iterator[None]:
 def renew() -> None:
     """Give this fork state of its own. Its environment must already be the rank's."""
     _reseed_generators()
-    _refresh_ranks()
-    _create_temporary_directories()
+    for name, variable in RANK_READERS.items():
+        if module := sys.modules.get(name):
+            module.rank_zero_only.rank = int(os.environ[variable])
+    for directory, (arguments, keywords) in list(_unused_directories.items()):
+        directory.__init__(*arguments, **keywords)  # The object then names a new one, and removes it at exit.
 
 
 @contextmanager
@@ -92,7 +95,7 @@ def _reseed_generators() -> None:
 
 def _has_entropy(bits: Any) -> bool:
     entropy = getattr(bits._seed_seq, "entropy", None)
-    return isinstance(entropy, int) and entropy >= _LEAST_ENTROPY
+    return isinstance(entropy, int) and entropy >= _MIN_ENTROPY
 
 
 @contextmanager
@@ -122,20 +125,3 @@ def _defer_temporary_directories() -> Iterator[None]:
         del kind.__getattribute__
         for directory in list(_unused_directories):
             directory.cleanup()
-
-
-def _create_temporary_directories() -> None:
-    """Make this fork's directories. Each object then names a new one, and removes it at exit."""
-    for directory, (arguments, keywords) in list(_unused_directories.items()):
-        directory.__init__(*arguments, **keywords)
-
-
-def is_rank_refreshed(reader: str) -> bool:
-    """Return whether `renew` corrects the rank that this module read at import."""
-    return reader in _RANK_READERS
-
-
-def _refresh_ranks() -> None:
-    for name, variable in _RANK_READERS.items():
-        if module := sys.modules.get(name):
-            module.rank_zero_only.rank = int(os.environ[variable])

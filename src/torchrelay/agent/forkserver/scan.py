@@ -9,7 +9,7 @@ import warnings
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterable, Iterator, NamedTuple
 
 from torchrelay.agent.forkserver import ColdStartRequired, finder
 from torchrelay.agent.rank import Program
@@ -74,9 +74,7 @@ class ImportScan:
             Import(each.module, (name,), is_optional=True)
             for each in self._leading
             if each.module in _LAZY_PACKAGES and not each.names
-            for name in sorted(
-                {name for tree in self._trees.values() for name in _used_of(each.module, tree)}
-            )
+            for name in sorted(_attributes_used(each.module, self._trees.values()))
         ]
         self.findings = ScanResult(
             self._leading, self._imports_torch, self._early_write, self._inserted, lazy
@@ -195,13 +193,14 @@ def _imports_in(node: ast.AST, package: str) -> Iterator[Import]:
         yield Import(".".join(filter(None, [base, node.module])), tuple(alias.name for alias in node.names))
 
 
-def _used_of(package: str, tree: ast.AST) -> set[str]:
-    nodes = list(ast.walk(tree))
-    aliases = {
-        node.asname or package for node in nodes if isinstance(node, ast.alias) and node.name == package
-    }
-    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
-    return {each.attr for each in attributes if isinstance(each.value, ast.Name) and each.value.id in aliases}
+def _attributes_used(package: str, trees: Iterable[ast.AST]) -> set[str]:
+    used: set[str] = set()
+    for nodes in (list(ast.walk(tree)) for tree in trees):
+        imports = (node for node in nodes if isinstance(node, ast.alias) and node.name == package)
+        aliases = {each.asname or package for each in imports}
+        attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+        used.update(each.attr for each in attributes if getattr(each.value, "id", None) in aliases)
+    return used
 
 
 def _is_skipped(statement: ast.stmt, *, is_main: bool) -> bool:
@@ -249,7 +248,7 @@ def _inserted_directories(node: ast.AST, tree: ast.AST, file: str) -> list[str]:
         value = _evaluate(given[0], tree, file)
         return [os.path.abspath(each) for each in (value if isinstance(value, list) else [value])]  # noqa: PTH100
     except Exception as error:
-        place = f"{pathlib.Path(file).name}:{node.lineno}"
+        place = f"{Path(file).name}:{node.lineno}"
         raise ColdStartRequired(
             f"{place} puts a directory on sys.path that only running it can tell"
         ) from error
@@ -257,8 +256,7 @@ def _inserted_directories(node: ast.AST, tree: ast.AST, file: str) -> list[str]:
 
 def _is_sys_path(node: ast.AST, tree: ast.AST) -> bool:
     if isinstance(node, ast.Attribute):
-        owner = getattr(node.value, "attr", None) or getattr(node.value, "id", "")
-        return node.attr == "path" and owner in ("sys", "_sys")
+        return node.attr == "path" and _name_of(node.value) in ("sys", "_sys")
     if not isinstance(node, ast.Name) or node.id != "path":
         return False
     imports = (each for each in ast.iter_child_nodes(tree) if isinstance(each, ast.ImportFrom))
@@ -267,10 +265,10 @@ def _is_sys_path(node: ast.AST, tree: ast.AST) -> bool:
 
 def _evaluate(expression: ast.expr, tree: ast.AST, file: str) -> Any:
     """Evaluate an expression that only manipulates paths. Raise for any other."""
-    names: dict[str, Any] = {"__file__": str(pathlib.Path(file).absolute()), "str": str}
+    names: dict[str, Any] = {"__file__": str(Path(file).absolute()), "str": str}
     for node in ast.walk(expression):
         if isinstance(node, ast.Call):
-            if (getattr(node.func, "attr", None) or getattr(node.func, "id", "")) not in _PURE_CALLS:
+            if _name_of(node.func) not in _PURE_CALLS:
                 raise ValueError
         elif isinstance(node, ast.Attribute) and node.attr == "environ":
             raise ValueError

@@ -120,12 +120,9 @@ def check_fork_safety() -> None:
         finally:
             os._exit(0)
     os.close(writer)
-    has_answered = select.select([reader], [], [], _TRIAL_SECONDS)[0]
-    result = (
-        os.read(reader, 4096).decode(errors="replace")
-        if has_answered
-        else "a trial fork hung, after the imports"
-    )
+    result = "a trial fork hung, after the imports"
+    if select.select([reader], [], [], _TRIAL_SECONDS)[0]:
+        result = os.read(reader, 4096).decode(errors="replace")
     os.close(reader)
     os.kill(pid, signal.SIGKILL)
     with suppress(ChildProcessError):

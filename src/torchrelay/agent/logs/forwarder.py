@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Callable
 
 from torchrelay.agent.logs.tail import OutputTail
@@ -47,21 +48,19 @@ _REMINDER_LINES = 500
 """The source marker is repeated after this many lines, for readers of only the log's end."""
 
 
+@dataclass(eq=False)
 class OutputPipe:
     """The reading end of one process's stdout or stderr."""
 
-    def __init__(
-        self, file: int, stream: int, source: LogSource | None, output_tail: OutputTail | None
-    ) -> None:
-        self.file = file
-        self.source = source
-        self.output_tail = output_tail
-        self.stream = stream
-        self.last_output_at: float | None = None
-        self.tail = b""
-        self.scanner = ErrorScanner()
-        self.unfinished = b""
-        self.unfinished_since = 0.0
+    file: int
+    stream: int
+    source: LogSource | None
+    output_tail: OutputTail | None
+    last_output_at: float | None = None
+    tail: bytes = b""
+    scanner: ErrorScanner = field(default_factory=ErrorScanner)
+    unfinished: bytes = b""
+    unfinished_since: float = 0
 
 
 class LogForwarder:
@@ -100,16 +99,16 @@ class LogForwarder:
         self._wakeup.wake()
         return pipe
 
-    def catch_up(self, pipe: OutputPipe) -> None:
-        """Read the pipe now, to update its `tail` and `last_output_at`."""
+    def catch_up(self, *pipes: OutputPipe) -> None:
+        """Read the pipes now, to update their `tail` and `last_output_at`."""
         with self._lock:
-            if pipe in self._pipes:
+            for pipe in [each for each in pipes if each in self._pipes]:
                 self._read(pipe)
         self._wakeup.wake()
 
-    def remove(self, pipe: OutputPipe) -> None:
+    def remove(self, *pipes: OutputPipe) -> None:
         with self._lock:
-            if pipe in self._pipes:
+            for pipe in [each for each in pipes if each in self._pipes]:
                 self._read(pipe)
                 if pipe.unfinished:
                     self._queue(pipe.stream, pipe.source, pipe.unfinished)
@@ -119,8 +118,7 @@ class LogForwarder:
 
     def close(self) -> None:
         """Flush all pipes. Return when everything is written, or the log's reader has stalled."""
-        for pipe in list(self._pipes):
-            self.remove(pipe)
+        self.remove(*self._pipes)
         self._closing, self._written_at = True, time.monotonic()
         self._wakeup.wake()
         while self._thread.is_alive() and time.monotonic() < self._written_at + _STALL_SECONDS:

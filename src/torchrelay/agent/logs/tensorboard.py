@@ -32,7 +32,7 @@ _TIMEOUT_SECONDS = 10
 _LAST_COPY_SECONDS = 30
 
 
-class Sender:
+class EventFileSender:
     """Uploads new data on a background thread, from its creation until `finish`."""
 
     def __init__(self, logdir: str, host: str, token: str, port: int = LOG_RECEIVER_PORT) -> None:
@@ -65,7 +65,7 @@ class Sender:
         if not (sizes := _sizes(self._logdir)):
             return
         with closing(HTTPConnection(*self._address, timeout=_TIMEOUT_SECONDS)) as connection:
-            received = json.loads(self._ask(connection, "GET", "/"))
+            received = json.loads(self._request(connection, "GET", "/"))
             for name, size in sizes.items():
                 # Event files only grow. Any other may have been written anew.
                 is_appended = _EVENTS in name.rpartition("/")[2]
@@ -77,10 +77,12 @@ class Sender:
         with suppress(FileNotFoundError), (self._logdir / name).open("rb") as file:
             file.seek(offset)
             while chunk := file.read(_CHUNK_BYTES):
-                self._ask(connection, "PUT", f"/{quote(os.fsencode(name))}?{offset}", chunk)
+                self._request(connection, "PUT", f"/{quote(os.fsencode(name))}?{offset}", chunk)
                 offset += len(chunk)
 
-    def _ask(self, connection: HTTPConnection, method: str, target: str, body: bytes | None = None) -> bytes:
+    def _request(
+        self, connection: HTTPConnection, method: str, target: str, body: bytes | None = None
+    ) -> bytes:
         connection.request(method, target, body, self._headers)
         answer = connection.getresponse()
         content = answer.read()
@@ -89,7 +91,7 @@ class Sender:
         return content
 
 
-class Receiver(ThreadingHTTPServer):
+class EventFileReceiver(ThreadingHTTPServer):
     """The HTTP server in TensorBoard's pod that stores the uploads."""
 
     def __init__(self, logdir: str, token: str, address: tuple[str, int]) -> None:
@@ -107,7 +109,7 @@ class Receiver(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     timeout = _TIMEOUT_SECONDS
-    server: Receiver
+    server: EventFileReceiver
 
     def do_GET(self) -> None:
         if self._is_authorized():
@@ -157,7 +159,7 @@ def receive(bundle: str, logdir: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # PID 1 would ignore it.
     token = Path(bundle).with_name(TOKEN_FILE).read_text().strip()
     host = "::" if socket.has_dualstack_ipv6() else ""
-    Receiver(logdir, token, (host, LOG_RECEIVER_PORT)).serve_forever()
+    EventFileReceiver(logdir, token, (host, LOG_RECEIVER_PORT)).serve_forever()
 
 
 def _password(token: str) -> str:

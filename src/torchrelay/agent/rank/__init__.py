@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -138,3 +139,11 @@ class RankDirectory:
             return int(file.read_text())
         except (OSError, ValueError):
             return None
+
+
+def write_to_pipe(pipe: Path, data: bytes, flags: int = os.O_NONBLOCK) -> None:
+    descriptor = os.open(pipe, os.O_WRONLY | flags)
+    try:
+        os.write(descriptor, data)
+    finally:
+        os.close(descriptor)

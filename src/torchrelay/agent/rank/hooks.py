@@ -12,7 +12,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any
 
 from torchrelay.agent.rank import (
     STACKS_SIGNAL,
@@ -22,6 +22,7 @@ from torchrelay.agent.rank import (
     RankDirectory,
     modules,
     tcp_store,
+    write_to_pipe,
 )
 from torchrelay.agent.rank.collectives import CollectiveMonitor
 from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
@@ -31,8 +32,6 @@ from torchrelay.protocol.variables import DRILL_VARIABLE
 if TYPE_CHECKING:
     from torchrelay.agent.drill.probe import DrillProbe
     from torchrelay.agent.rank.overwrites import OverwriteGuard
-
-    _Awaited = tuple[str, str, Callable[[Any], None]]
 
 _TEXT_CHARACTERS = 8192
 # Blame goes by kind, in this order. NCCL aborts a worker whose peer has gone, and torchrun itself sends
@@ -58,15 +57,12 @@ class RankHooks:
             from torchrelay.agent.drill import probe
 
             self._probe = probe.DrillProbe(self._directory, self._progress, first_fault)
-        awaited: list[_Awaited] = [
+        collectives = CollectiveMonitor(self._directory, self._progress)
+        awaited: list[modules.Awaited] = [
             ("torch.optim.optimizer", "register_optimizer_step_post_hook", self._count_steps),
             ("torch.distributed.rendezvous", "TCPStore", tcp_store.patch_store_creation),
             # The module defines this name after the functions that are hooked.
-            (
-                "torch.distributed.distributed_c10d",
-                "new_group",
-                CollectiveMonitor(self._directory, self._progress).install,
-            ),
+            ("torch.distributed.distributed_c10d", "new_group", collectives.install),
         ]
         self._guard: OverwriteGuard | None = None
         # What a drill's own attempts have saved is not worth keeping.
@@ -80,7 +76,10 @@ class RankHooks:
                 ("safetensors", "serialize_file", self._guard.watch_safetensors),
                 ("safetensors.torch", "serialize_file", self._guard.watch_safetensors),
             ]
-        _WhenImported(*awaited)
+        watcher = modules.ImportWatcher(awaited)
+        watcher.poll()
+        if watcher.awaited:
+            sys.meta_path.insert(0, watcher)
 
     def register_as_rank(self) -> None:
         self._rank_pid = os.getpid()
@@ -88,9 +87,11 @@ class RankHooks:
         # A wrapper has outlived the Python that left this.
         self._directory.exception.unlink(missing_ok=True)
         self._register_stack_dump()
+        self._catch_uncaught_exceptions()
 
     def register_as_worker(self) -> None:
         self._worker_pid = os.getpid()
+        self._catch_uncaught_exceptions()
 
     def report_exception(self, error: BaseException, *, is_fatal: bool = True) -> None:
         """Record an uncaught exception for the agent. It never raises, so as not to hide the script's."""
@@ -112,7 +113,26 @@ class RankHooks:
             unfinished = self._directory.exception.with_suffix(".new")
             unfinished.write_text(json.dumps([described, last_line, is_certain]))
             unfinished.replace(self._directory.exception)
-            self._notify_agent()
+            write_to_pipe(self._directory.notify_pipe, b"\0")
+
+    def _catch_uncaught_exceptions(self) -> None:
+        print_exception = sys.excepthook
+
+        def on_exception(
+            kind: type[BaseException], error: BaseException, trace: TracebackType | None
+        ) -> None:
+            # Others call the hook too, for exceptions that they survive. The interpreter sets this first.
+            if getattr(sys, "last_value", None) is error:
+                self.report_exception(error)
+            print_exception(kind, error, trace)
+
+        def at_exit() -> None:
+            """Record the exception even if the script replaced the hook. It counts if the rank fails."""
+            if error := getattr(sys, "last_value", None):
+                self.report_exception(error, is_fatal=False)
+
+        sys.excepthook = on_exception
+        atexit.register(at_exit)
 
     def _register_stack_dump(self) -> None:
         # faulthandler restores this as the interpreter ends, when a late signal must still do no harm.
@@ -127,7 +147,7 @@ class RankHooks:
         untraced = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
         optimizer_module.register_optimizer_step_post_hook(untraced(lambda *_: self._on_step()))
         if probe := self._probe:
-            probe.watch_writers()
+            probe.imports.poll()
             optimizer_module.register_optimizer_step_pre_hook(untraced(lambda own, *_: probe.before(own)))
             optimizer_module.register_optimizer_step_post_hook(untraced(lambda own, *_: probe.after(own)))
 
@@ -146,34 +166,7 @@ class RankHooks:
                     self._directory.ungrouped.unlink()
                 else:
                     self._directory.ungrouped.touch()
-                self._notify_agent()
-
-    def _notify_agent(self) -> None:
-        notify_pipe = os.open(self._directory.notify_pipe, os.O_WRONLY | os.O_NONBLOCK)
-        try:
-            os.write(notify_pipe, b"\0")
-        finally:
-            os.close(notify_pipe)
-
-
-class _WhenImported:
-    """Calls back once a module has an attribute, which on some versions of torch is never.
-
-    It looks whenever any module is searched for, and finds none itself, so no import runs through our code.
-    """
-
-    def __init__(self, *awaited: _Awaited) -> None:
-        self._awaited = list(awaited)
-        self.find_spec()
-        if self._awaited:
-            sys.meta_path.insert(0, self)
-
-    def find_spec(self, *_: object, **__: object) -> None:
-        for entry in self._awaited[:]:
-            name, attribute, callback = entry
-            if hasattr(sys.modules.get(name), attribute):
-                self._awaited.remove(entry)
-                callback(sys.modules[name])
+                write_to_pipe(self._directory.notify_pipe, b"\0")
 
 
 def _has_process_group() -> bool:
@@ -188,37 +181,14 @@ def install(loaded_before: set[str]) -> None:
         hooks = RankHooks()
         if is_outermost:
             hooks.register_as_rank()
-            report_uncaught_exceptions(hooks)
         elif "TORCHELASTIC_ERROR_FILE" in os.environ:  # torchrun sets it for its workers.
             hooks.register_as_worker()
-            report_uncaught_exceptions(hooks)
     except (OSError, ValueError):
         pass  # The attempt is over, or this process runs as a user who may not write there.
     first = (getattr(sys, "argv", None) or [""])[0]
     script_directory = "" if first in ("", "-", "-c", "-m") else str(Path(first).resolve().parent)
     ours = set(sys.modules) - loaded_before
     modules.forget(["torchrelay", *modules.shadowed(ours, [script_directory, *modules.pythonpath()])])
-
-
-def report_uncaught_exceptions(hooks: RankHooks) -> None:
-    print_exception = sys.excepthook
-
-    def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        # Others call the hook too, for exceptions that they survive. The interpreter sets this first.
-        if getattr(sys, "last_value", None) is error:
-            hooks.report_exception(error)
-        print_exception(kind, error, trace)
-
-    def at_exit() -> None:
-        """Record the exception anyway if the script replaced the hook.
-
-        It counts if the rank exits non-zero.
-        """
-        if error := getattr(sys, "last_value", None):
-            hooks.report_exception(error, is_fatal=False)
-
-    sys.excepthook = on_exception
-    atexit.register(at_exit)
 
 
 def describe_exception(error: BaseException) -> ExceptionInfo:

@@ -1,4 +1,4 @@
-"""Keep the agent's imports from shadowing the modules that the script would have imported."""
+"""Watch for the script's imports, and keep the agent's own from shadowing them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,29 @@ import sys
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 from types import ModuleType
-from typing import Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator, Tuple
+
+Awaited = Tuple[str, str, Callable[[Any], None]]
+"""A module's name, one of its attributes, and what to call with the module once it has that."""
+
+
+class ImportWatcher:
+    """Calls back once a module has an attribute, which on some versions of torch is never.
+
+    On `sys.meta_path` it polls at every import and finds no module, so no import runs through our code.
+    """
+
+    def __init__(self, awaited: list[Awaited]) -> None:
+        self.awaited = awaited
+
+    def poll(self, *_: object, **__: object) -> None:
+        for entry in self.awaited[:]:
+            name, attribute, callback = entry
+            if hasattr(sys.modules.get(name), attribute):
+                self.awaited.remove(entry)
+                callback(sys.modules[name])
+
+    find_spec = poll
 
 
 def forget(packages: Iterable[str]) -> dict[str, ModuleType]:

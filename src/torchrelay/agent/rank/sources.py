@@ -259,7 +259,8 @@ def _redirect_script(snapshot: SourceSnapshot) -> None:
     def run_copy(*_: object) -> None:
         vars(runpy)["_run_module_as_main"] = run_module
         sys.path_importer_cache.pop(file, None)
-        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [_directory_of(file)]
+        directory = os.path.dirname(os.path.realpath(file))
+        sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [directory]
         main = vars(sys.modules["__main__"])
         main.update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
         try:
@@ -271,10 +272,6 @@ def _redirect_script(snapshot: SourceSnapshot) -> None:
     run_module = vars(runpy)["_run_module_as_main"]
     vars(runpy)["_run_module_as_main"] = run_copy
     sys.path_importer_cache[file] = FileFinder(file)
-
-
-def _directory_of(script: str) -> str:
-    return os.path.dirname(os.path.realpath(script))
 
 
 def _caller() -> str:
