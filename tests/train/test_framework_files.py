@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFile
 from tests.train.launcher import note
 from torchrelay.train import FolderRefused, Superseded
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
-from torchrelay.train.checkpoint.selection import ResumeOptions
+from torchrelay.train.checkpoint.manager import ResumeOptions
 from torchrelay.train.storage import retry
 
 

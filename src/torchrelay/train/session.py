@@ -12,10 +12,9 @@ from typing import Any, Generator, Iterator, Mapping
 
 from torch import Tensor
 
-from torchrelay.train.checkpoint.manager import CheckpointManager
+from torchrelay.train.checkpoint.manager import CheckpointManager, ResumeOptions
 from torchrelay.train.checkpoint.resume import EPOCH
 from torchrelay.train.checkpoint.saver import Saver
-from torchrelay.train.checkpoint.selection import ResumeOptions
 from torchrelay.train.checkpoint.state import Reshard, TrainingState
 from torchrelay.train.checkpoint.tensor_payload import holds_tensors
 from torchrelay.train.data.batch_loop import BatchLoops

@@ -33,8 +33,7 @@ from torchrelay.protocol.checkpoints import (
     verify,
 )
 from torchrelay.train.checkpoint.divergence import DivergenceCheck
-from torchrelay.train.checkpoint.manager import CheckpointManager
-from torchrelay.train.checkpoint.selection import ResumeOptions, choose_checkpoints
+from torchrelay.train.checkpoint.manager import CheckpointManager, ResumeOptions, choose_checkpoints
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.runtime.config import this_attempt
 from torchrelay.train.runtime.ranks import RankGroup

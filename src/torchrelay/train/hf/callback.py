@@ -14,7 +14,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
-from torchrelay.train.checkpoint.selection import ResumeOptions
+from torchrelay.train.checkpoint.manager import ResumeOptions
 from torchrelay.train.errors import SessionError
 from torchrelay.train.hf.state import is_complete
 from torchrelay.train.hf.training import Training

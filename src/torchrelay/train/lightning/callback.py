@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
-from torchrelay.train.checkpoint.selection import ResumeOptions
+from torchrelay.train.checkpoint.manager import ResumeOptions
 from torchrelay.train.errors import SessionError
 from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, is_finished, newest_file_in
 from torchrelay.train.lightning.fit import Fit
