@@ -63,7 +63,7 @@ class RankSpawner:
         """Why this pod will never be ready."""
         self.channel: socket.socket | None = None
         self.notes: list[str] = []
-        """For the log. The reader empties it."""
+        """Lines for the log. The main loop empties it."""
         # All helpers write their output to this pipe.
         self.helper_output, self._output_writer = os.pipe()
         self._settings = settings

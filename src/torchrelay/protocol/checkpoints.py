@@ -43,7 +43,7 @@ class NewerFormat(Exception):
 
 class CheckpointName(NamedTuple):
     generation: int
-    """Of the lease that it was saved under."""
+    """The number of the lease that it was saved under."""
     serial: int
     step: int
 

@@ -43,12 +43,12 @@ class Sketch(NamedTuple):
     number: int
     world_size: int
     shapes: Sequence[int] = ()
-    """Of the global shapes of the optimizer's parameters."""
+    """A sketch of the global shapes of the optimizer's parameters."""
     before: Sequence[int] | None = None
-    """Of the elements at fixed global positions. None if it is the previous step's `after`."""
+    """A sketch of the elements at fixed global positions. None if it is the previous step's `after`."""
     after: Sequence[int] = ()
     samples: Sequence[int] = ()
-    """Of the rows of the inputs that the step trained on."""
+    """A sketch of the rows of the inputs that the step trained on."""
     begins_epoch: bool = False
     """A DataLoader gave its first batch."""
     is_synthetic: bool = False

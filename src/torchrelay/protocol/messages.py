@@ -42,7 +42,7 @@ class RankExit:
     signal: str = ""
     """Such as `SIGSEGV`. Never one that the agent sent."""
     out_of_memory: bool = False
-    """The kernel's OOM killer struck in this container during the attempt."""
+    """The kernel OOM-killed a process in this container during the attempt."""
     error: str = ""
     """The exception's type and text."""
     place: str = ""
@@ -65,7 +65,7 @@ class RankProgress:
 
     rank: int
     step: int | None = None
-    """The last that it has reported."""
+    """The last step that it has reported."""
     optimizer_steps: int = 0
 
 
@@ -206,7 +206,7 @@ class Assignment:
     created_at: float = 0
     """The job's creation, as a Unix time."""
     training_since: float | None = None
-    """The same of its first optimizer step."""
+    """The Unix time of the job's first optimizer step."""
     reported_saves: bool = False
     """Some attempt has reported a save."""
 

@@ -114,7 +114,7 @@ class InputRecorder:
         self._begins_epoch = self._reads_dataset = False
         self._is_synthetic = True
         self._random_states: list[Any] = []
-        """As the last step left them, until the next one's inputs are seen."""
+        """The random states as the last step left them, until the next one's inputs are seen."""
 
     def end_step(self) -> tuple[tuple[int, ...], bool, bool]:
         """Return the step's `samples`, `begins_epoch` and `is_synthetic`, as in `drill_markers.Sketch`."""

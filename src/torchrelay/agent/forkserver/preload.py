@@ -55,7 +55,7 @@ class Preloader:
             if is_missing and reader not in process_state.RANK_READERS:
                 raise ColdStartRequired(f"{reader} reads {variable} as it is imported")
         self._early_reads = dict(reads[leading_reads:])
-        """By imports that a cold start would make later, when the script may have set the variable."""
+        """Variables read by imports that a cold start makes later, when the script may have set them."""
         self._check_early_reads()
         self._check_shadowing()
         files = (finder.file_of(module) for module in list(sys.modules.values()))

@@ -61,7 +61,7 @@ class ImportScan:
         self._early_write = ""
         self.variables_set: set[str] = set()
         self._functions: dict[str, list[tuple[ast.AST, str, str]]] = {}
-        """By name, those that no call has led to yet."""
+        """By name, the functions that no call has led to yet."""
         if program.is_module:
             self._read_main_module(program.target)
         elif Path(program.target).is_file() and not program.target.endswith((".pyc", ".zip", ".pyz")):

@@ -66,7 +66,7 @@ class OutputPipe:
 class LogForwarder:
     def __init__(self, secrets: SecretMasker) -> None:
         self.attempt = 0
-        """The one that the agent's own lines belong to."""
+        """The attempt that the agent's own lines belong to."""
         self._secrets = secrets
         self._markers = MarkerWriter(self._write, is_ordered=_are_one_file(STDOUT, STDERR))
         self._wakeup = WakeupPipe()

@@ -57,7 +57,7 @@ class FrameworkCheckpoints:
     """
 
     manager: CheckpointManager
-    """While it is open."""
+    """Exists inside `opened`."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class FrameworkCheckpoints:
         self.store = store_at(location, FrameworkDirectoryStore)
         self._is_finished, self._options = is_finished, options
         self.notes: dict[str, Any] = {}
-        """Those of the checkpoint that was loaded."""
+        """The notes of the checkpoint that was loaded."""
         self.divergence: DivergenceCheck | None = None
         """If it is set, `save` runs it first."""
 
@@ -225,7 +225,7 @@ def _assign_files(seen_by_rank: list[set[str]]) -> list[list[str]]:
 
 
 def _local_path(checkpoint: CheckpointInfo) -> Path:
-    """Return a checkpoint's own path after a look at its sizes, or a verified copy if it is behind a URL."""
+    """Return a checkpoint's own path after checking its sizes, or a verified copy if it is behind a URL."""
     if checkpoint.damage:
         raise Damaged(checkpoint.damage)
     if not isinstance(checkpoint.path, Path):

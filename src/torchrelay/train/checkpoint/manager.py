@@ -121,11 +121,11 @@ class CheckpointManager:
         self._best: tuple[str, ...] = ()
 
     def open(self, ranks: RankGroup) -> None:
-        """Take the lease, and prove that every rank can write to the very place that rank 0 holds."""
+        """Take the lease, and check that every rank can write to the same directory or bucket as rank 0."""
         self.ranks = ranks
         self._generation, run, arguments, proof = ranks.gather_and_broadcast(self._connect, self._acquire)
         self._origin = Origin(self._attempt.name, run, secrets.token_hex(8), arguments)
-        ranks.run_on_all(lambda: self._prove_shared(proof))
+        ranks.run_on_all(lambda: self._require_shared_storage(proof))
 
     def close(self) -> None:
         if self._holds_lease:
@@ -133,11 +133,11 @@ class CheckpointManager:
             self.store.lease.release()
 
     def load(self, check: Callable[[CheckpointInfo], None] | None = None) -> CheckpointInfo | None:
-        """Choose the best checkpoint that is whole, and say so. Return None if the training starts anew.
+        """Choose and log the best undamaged checkpoint. Return None if the training starts from scratch.
 
-        Every rank runs `check`, which raises Damaged. By default the ranks share the checksums out.
+        Every rank runs `check`, which raises Damaged. By default the ranks divide the checksums among them.
         """
-        selection = select(self.ranks, self.store, self.options, self._origin, self._accepts)
+        selection = self._select()
         for candidate in selection.candidates:
             if damage := candidate.damage or self._damage_of(candidate, check or self.verify_share):
                 say_on_rank0(f"skipping the damaged checkpoint {candidate.path}: {damage}")
@@ -179,7 +179,7 @@ class CheckpointManager:
         return bool(origin and self.is_new_run and origin.arguments != self._origin.arguments)
 
     def refuse_idle_rerun(self, *, has_changes: bool = False) -> None:
-        """Call it if nothing was left to train. It raises if arguments or settings changed, to no effect."""
+        """Raise if arguments or settings have changed. Call it when nothing was left to train."""
         if self.has_new_arguments or has_changes:
             raise FolderRefused(
                 f"{self.last_location} has finished its training with other arguments, so these would "
@@ -247,7 +247,7 @@ class CheckpointManager:
             raise FolderRefused(f"cannot keep checkpoints in {self.store.root}: {error}") from error
         return self.store.lease.generation, self.store.lease.run, arguments_digest(), proof
 
-    def _prove_shared(self, proof: str) -> None:
+    def _require_shared_storage(self, proof: str) -> None:
         root, rank = self.store.root, self.ranks.rank
         path = work_path(root, self._generation) / proof
         deadline = time.monotonic() + _SECONDS_TO_APPEAR
@@ -264,6 +264,22 @@ class CheckpointManager:
             path.with_name(f"{proof}-{rank}").unlink()
         except OSError as error:
             raise FolderRefused(f"rank {rank} cannot write to {root}: {error.strerror or error}") from error
+
+    def _select(self) -> ResumeSelection:
+        """Have rank 0 choose, and give every rank the result."""
+
+        def choose() -> tuple[str | None, ResumeSelection]:
+            source, chosen = choose_checkpoints(self.store, self.options, self._origin, self._accepts)
+            # A path behind a URL holds a connection, so only its name travels.
+            names = [replace(each, path=each.path.name) for each in chosen.candidates]
+            return source, chosen._replace(candidates=names)
+
+        source, chosen = self.ranks.run_on_rank0(choose)
+        store = self.store if source is None else store_at(source)
+        if source is not None:
+            self.ranks.run_on_all(store.connect)
+        candidates = [replace(each, path=store.root / each.path) for each in chosen.candidates]
+        return chosen._replace(candidates=candidates)
 
     def _damage_of(self, checkpoint: CheckpointInfo, check: Callable[[CheckpointInfo], None]) -> str:
         def look() -> str:
@@ -323,26 +339,6 @@ class CheckpointManager:
         return bool(oldest)
 
 
-def select(
-    ranks: RankGroup, store: CheckpointStore, options: ResumeOptions, origin: Origin, accepts: Accepts
-) -> ResumeSelection:
-    """Have rank 0 choose, and give every rank the result. It is a collective."""
-
-    def choose() -> tuple[str | None, ResumeSelection]:
-        source, chosen = choose_checkpoints(store, options, origin, accepts)
-        # A path behind a URL holds a connection, so only its name travels.
-        names = [replace(each, path=each.path.name) for each in chosen.candidates]
-        return source, chosen._replace(candidates=names)
-
-    source, chosen = ranks.run_on_rank0(choose)
-    holder = store if source is None else store_at(source)
-    if source is not None:
-        ranks.run_on_all(holder.connect)
-    return chosen._replace(
-        candidates=[replace(each, path=holder.root / each.path) for each in chosen.candidates]
-    )
-
-
 def choose_checkpoints(
     store: CheckpointStore, options: ResumeOptions, origin: Origin, accepts: Accepts
 ) -> tuple[str | None, ResumeSelection]:
@@ -353,11 +349,11 @@ def choose_checkpoints(
         has_saved = any(each.manifest.origin and each.manifest.origin.run == origin.run for each in default)
         if has_saved or not (options.fresh or options.resume_from):
             if found and not default:
-                raise _foreign(store, found[0].job_name)
+                raise _owned_by_other_job(store, found[0].job_name)
             return None, ResumeSelection(default, continues=True)
         if options.fresh:
             return None, ResumeSelection([], passed_over=bool(found))
-        source, named = _named_by(options.resume_from, store, found, origin, accepts)
+        source, named = _resolve_resume_from(options.resume_from, store, found, origin, accepts)
     except NewerFormat as error:
         raise FolderRefused(str(error)) from None
     except OSError as error:
@@ -367,7 +363,7 @@ def choose_checkpoints(
     return source, ResumeSelection(named, continues=is_default)
 
 
-def _named_by(
+def _resolve_resume_from(
     text: str, store: CheckpointStore, found: list[CheckpointInfo], origin: Origin, accepts: Accepts
 ) -> tuple[str | None, list[CheckpointInfo]]:
     if text.isdecimal():
@@ -377,19 +373,19 @@ def _named_by(
         steps = ", ".join(map(str, sorted({each.step for each in own})[-10:])) or "none"
         raise FolderRefused(f"{store.root} has no checkpoint of step {text} to resume from: it has {steps}")
     if "/" in text:
-        return _under(text, accepts)
+        return _checkpoints_at(text, accepts)
     if of_job := [each for each in found if each.job_name.rpartition("/")[2] == text]:
         return None, resume_candidates(of_job, of_job[0].job_name)
     if os.path.isdir(text):  # noqa: PTH112
-        return _under(os.path.join(os.curdir, text), accepts)  # noqa: PTH118
+        return _checkpoints_at(os.path.join(os.curdir, text), accepts)  # noqa: PTH118
     # Outputs lie side by side under their jobs' names, and a script may use a directory inside its own.
     above, name, below = f"{store.root}/".rpartition(f"/{origin.job_name.rpartition('/')[2]}/")
     if origin.job_name and name:
-        return _under(f"{above}/{text}/{below}", accepts)
-    return _under(f"{posixpath.dirname(str(store.root))}/{text}", accepts)
+        return _checkpoints_at(f"{above}/{text}/{below}", accepts)
+    return _checkpoints_at(f"{posixpath.dirname(str(store.root))}/{text}", accepts)
 
 
-def _under(location: str, accepts: Accepts) -> tuple[str, list[CheckpointInfo]]:
+def _checkpoints_at(location: str, accepts: Accepts) -> tuple[str, list[CheckpointInfo]]:
     """Return the checkpoint at a path or URL, or else the newest lineage in it, and their directory."""
     directory, _, name = location.rstrip("/").rpartition("/")
     if name.startswith(("checkpoint-", "replaced-")):
@@ -408,7 +404,7 @@ def _under(location: str, accepts: Accepts) -> tuple[str, list[CheckpointInfo]]:
     )
 
 
-def _foreign(store: CheckpointStore, job: str) -> FolderRefused:
+def _owned_by_other_job(store: CheckpointStore, job: str) -> FolderRefused:
     owner = f"job {job}" if job else "a script that ran outside any job"
     return FolderRefused(
         f"the checkpoints in {store.root} belong to {owner}: use another directory, "

@@ -1,4 +1,4 @@
-"""When a Session saves, and what follows from a save that succeeds or fails."""
+"""Decide when a Session saves, run the save, and handle its success or failure."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ from torchrelay.train.storage.remote import redacted
 
 _DATA, _BUCKETS, _MARKS = "torchrelay/data", "torchrelay/buckets", "torchrelay/marks"
 _LOOP_EDGES_TO_WAIT = 3
-"""An epoch's end, the next loop's start and that epoch's end: by then no step is going to be a good place."""
+"""An epoch's end, the next loop's start and that epoch's end: by then no step is going to suit a save."""
 
 
 @dataclass
 class _PendingSave:
-    """A save that the ranks have agreed on, and that waits for a good place."""
+    """A save that the ranks have agreed on, and that waits for a boundary with no pending gradient."""
 
     since_step: int
     is_asked_for: bool = False

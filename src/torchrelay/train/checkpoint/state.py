@@ -45,11 +45,11 @@ class RankComparison(NamedTuple):
     """How the ranks' objects compare."""
 
     keys: set[str]
-    """Of the tensors that any rank holds."""
+    """The keys of the tensors that any rank holds."""
     own_keys: set[str]
-    """Of those in which ranks of one partition differ."""
+    """The keys of those that differ between the ranks of one partition."""
     rank_local: list[str]
-    """The tensors and objects that could not be shared out at another size."""
+    """The tensors and objects that cannot be resharded for another world size."""
     has_one_model: bool
     """Whether all ranks hold the same tensors, with equal parameters."""
 
@@ -87,7 +87,7 @@ class TrainingState:
             }
         )
         self.read_by_batches: set[str] = set()
-        """Loaders among the objects whose place `batches` keeps, so that their own state is left out."""
+        """Loaders among the objects whose position `batches` keeps, so that their own state is left out."""
 
     def start_watching(self) -> None:
         """Hook into the optimizers and DDP, for what their `state_dict` does not tell."""

@@ -127,7 +127,7 @@ class SourceHistory:
         self._reset: set[Path] = set(saved["reset"]) if saved else set()
         self._in_pass: dict[Path, Attribute] | None = None
         self._carried: dict[Path, tuple[Attribute, Attribute]] = {}
-        """Each as it was first seen, and as the last pass left it."""
+        """Each carried attribute as it was first seen, and as the last pass left it."""
         self.is_unsettled = False
         """Whether the last pass changed the source, and the next has yet to show what comes of that."""
 

@@ -46,7 +46,7 @@ class ReadAhead:
         self.is_filling = is_training and not known
         """Whether nothing has been computed yet, so that the wrapper may still be filling its buffer."""
         self.requests = 0
-        """Before the present one."""
+        """How many batches were asked for before the present one."""
         self.done = 0
         """How many batches the script is known to have finished with."""
         self._idle = self._run = self._floor = self._first_nodes = 0
@@ -133,7 +133,7 @@ class ReadAhead:
 
 
 def waiting_counts() -> Counts:
-    """Return the counts of those that wait for the item which is being asked for."""
+    """Return the counts of the `enumerate` and `islice` objects that are waiting for the next batch."""
     return {name: [field.value for field in _count_fields(each)] for name, each in _waiting(*_FIELDS).items()}
 
 
@@ -159,7 +159,7 @@ def require_no_zip() -> None:
 
 
 def _waiting(*kinds: type) -> dict[str, Any]:
-    """Return those around a running frame, by lasting names. The search takes up to a tenth of a second."""
+    """Return the iterators of these types around a running frame, by stable names. It takes up to 0.1 s."""
     frames = _stack()
     return {
         f"{type(wrapper).__name__}/{distance}/{'' if _is_ours(frame) else frame.f_code.co_name}": wrapper

@@ -24,7 +24,7 @@ from torchrelay.train.runtime.reporting import phase
 from torchrelay.train.storage.remote import is_url
 
 _trainings: Counter[str] = Counter()
-"""How many this process has begun, by directory."""
+"""How many trainings this process has begun, by directory."""
 
 
 def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:

@@ -83,7 +83,7 @@ class GlobalBatch:
         )
 
     def notes(self) -> dict[str, Any]:
-        """Return what a checkpoint keeps for the next one of these."""
+        """Return what a checkpoint records, so that a resume keeps the global batch."""
         return {"global_batch": self.split.global_batch, "own_split": self._own_split}
 
     def build_loader(self, build: Callable[[], Any]) -> TrainerLoader:
@@ -255,7 +255,7 @@ class TrainerLoader:
         self._is_checked = not isinstance(self._reader, StreamReader)
         self.epoch = 0
         self.weights: deque[float] = deque()
-        """Of the pieces that are handed out and not yet trained on."""
+        """The loss weights of the micro-batches that are yielded and not yet trained on."""
         self.on_arrival: Callable[[], None] | None = None
         """Called once, when a resumed pass is back at its place."""
 

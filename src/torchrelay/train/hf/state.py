@@ -181,7 +181,7 @@ class RankState:
                     setattr(callback, attribute, value)
 
     def _plain_callbacks(self) -> dict[str, TrainerCallback]:
-        """Return those that export no state, by a lasting name. The loggers of transformers are left out."""
+        """Return the script's own callbacks that export no state, by a stable name."""
         found: dict[str, TrainerCallback] = {}
         for each in self._trainer.callback_handler.callbacks:
             classes = [kind for kind in type(each).__mro__ if kind not in (TrainerCallback, object)]

@@ -21,7 +21,7 @@ from torchrelay.train.runtime.reporting import phase, progress
 from torchrelay.train.runtime.save_coordinator import SaveSchedule, save_requested
 
 _finished_fits: Counter[str] = Counter()
-"""In this process, by directory."""
+"""How many calls of `fit` this process has finished, by directory."""
 
 
 def topology() -> dict[str, int]:

@@ -23,7 +23,7 @@ FILE = "lightning.ckpt"
 _found_files: set[Path] = set()
 
 Entries = Dict[Tuple[Any, ...], Any]
-"""By their paths in the checkpoint."""
+"""Entries of a Lightning checkpoint, by their paths in it."""
 
 _TENSORS = ("state_dict", "optimizer_states")
 _COLLECTIONS = (*_TENSORS, "callbacks", "lr_schedulers")
@@ -71,7 +71,7 @@ class SavedCheckpoint:
         self.path, self.place, self._ranks, self.is_committed = path, place, ranks, is_committed
         self.directory = Path(path).parent
         self.state: dict[str, Any] = {}
-        """This rank's, or after a resize rank 0's. Empty if Lightning's file is all there is."""
+        """This rank's state, or after a resize rank 0's. Empty if Lightning's file is all there is."""
         self.saved_ranks: int | None = None
         """The size that it was saved at, if that is not the present one."""
         if is_committed and ranks.run_on_rank0(_rank_file(self.directory, 0).exists):

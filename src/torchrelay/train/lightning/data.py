@@ -59,7 +59,7 @@ class TrainingData:
         self._combined: Any = None
         self._batches: GlobalBatchSampler | None = None
         self._idle_sampler: Any = None
-        """One that decides the order, but that Lightning does not know of."""
+        """A sampler that decides the order, but that Lightning does not know of."""
         self._state: dict[str, Any] = dict(saved or {})
         self._overrides = Patches()
 
@@ -70,7 +70,7 @@ class TrainingData:
 
     @property
     def samples_at_a_time(self) -> int:
-        """In one batch of every rank, or 0 if that is unknown."""
+        """The samples in one batch of all ranks together, or 0 if that is unknown."""
         return self._batches.layout.batch if self._batches else 0
 
     @property

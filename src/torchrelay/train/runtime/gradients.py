@@ -21,7 +21,7 @@ class StepActivity(NamedTuple):
     """What the script did in one step of a loop."""
 
     nodes: int
-    """How many autograd recorded, as in a forward pass."""
+    """How many graph nodes autograd recorded, as in a forward pass."""
     has_stepped: bool
     nodes_after_step: int
 

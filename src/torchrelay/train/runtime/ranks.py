@@ -89,7 +89,7 @@ class RankGroup:
     def gather_and_broadcast(
         self, part: Callable[[], Part], decide: Callable[[list[Part]], Answer]
     ) -> Answer:
-        """Do as `scatter` does, with one answer for all."""
+        """Like `scatter`, but every rank gets the same answer."""
         return self.scatter(part, lambda parts: [decide(parts)] * self.size)
 
     def run_on_all(self, work: Callable[[], object]) -> None:

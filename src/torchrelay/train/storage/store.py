@@ -45,7 +45,7 @@ class CheckpointStore(ABC):
 
     @abstractmethod
     def checkpoints(self) -> list[CheckpointInfo]:
-        """Return those that are committed, newest first."""
+        """Return the checkpoints that are committed, newest first."""
 
     @abstractmethod
     def draft(self, name: CheckpointName) -> Location:
