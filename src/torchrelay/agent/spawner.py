@@ -221,7 +221,7 @@ class RankSpawner:
         elif kind == "cold":
             self._fall_back_to_cold(str(detail))
         elif kind == "stale":
-            self.notes.append(f"{detail}, so the imports are made again")
+            self.notes.append(f"{detail}, so the fork server restarts")
             self._starts_without_fork = 0
             self._start_fork_server()
         elif kind == "forked" and isinstance(detail, list) and self._on_forked:

@@ -14,8 +14,6 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field
 
-from torchrelay.protocol.variables import OUTPUT_VARIABLE as OUTPUT_VARIABLE
-
 BUNDLE_FILE = "torchrelay.zip"
 TOKEN_FILE = "token"
 """Beside the bundle."""

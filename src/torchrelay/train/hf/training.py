@@ -201,7 +201,7 @@ class Training:
         require_names(trainer, "_total_loss_scalar", "_globalstep_last_logged")
         is_misplaced = manager.resumed and "init_training_references" in vars(state)
         if not hasattr(self, "_max_steps") or is_misplaced:
-            raise unsupported("its training loop is another")
+            raise unsupported("its training loop is not the standard one")
         if not hasattr(self, "_settings"):
             self._settings = TrainerSettings(trainer, self._checkpoints, self._max_steps)
         if self._resumed:

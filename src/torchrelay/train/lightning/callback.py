@@ -154,7 +154,7 @@ def _require_supported(trainer: Any) -> None:
         launch = "" if topology() else ", and start the script with torchrun"
         raise SessionError(f"each rank would train alone: use Trainer(**topology()){launch}")
     if isinstance(trainer.strategy.launcher, pl.strategies.launchers._MultiProcessingLauncher):
-        raise SessionError('ranks that Lightning spawns or forks do not hear a stop: use strategy="ddp"')
+        raise SessionError('ranks that Lightning spawns or forks do not receive SIGTERM: use strategy="ddp"')
     if isinstance(trainer.strategy.checkpoint_io, pl.plugins.AsyncCheckpointIO):
         raise SessionError(
             "AsyncCheckpointIO does not tell when a checkpoint is whole: leave that plugin out"

@@ -173,7 +173,7 @@ class RemotePath:
         def read(fs: Any) -> bytes:
             data: bytes = fs.cat_file(self._key, start=start, end=end)
             if len(data) != end - start:
-                raise EOFError(f"{self.name} came cut short")
+                raise EOFError(f"{self.name} was truncated in transit")
             return data
 
         return self.remote.call(read, retries=self.retries, transfer=True)
