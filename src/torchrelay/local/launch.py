@@ -17,7 +17,12 @@ from torchrelay.plan.local import PodLayout, containers_to_run, cores_per_pod, g
 from torchrelay.plan.render.common import LOOPBACK
 from torchrelay.plan.render.supervised import agent_settings
 from torchrelay.protocol import bundle, launch
-from torchrelay.protocol.variables import ATTEMPT_VARIABLE, ELASTIC_VARIABLE, SOURCES_VARIABLE
+from torchrelay.protocol.variables import (
+    ATTEMPT_VARIABLE,
+    ELASTIC_VARIABLE,
+    OUTPUT_VARIABLE,
+    SOURCES_VARIABLE,
+)
 
 
 def process_specs(
@@ -87,7 +92,7 @@ def _machine_defaults(job: Job) -> dict[str, str]:
 
 
 def _own_variables(container: Manifest, pod: Manifest, submission: Submission) -> dict[str, str]:
-    files, fixed = submission.files, {launch.OUTPUT_VARIABLE: submission.output} if submission.output else {}
+    files, fixed = submission.files, {OUTPUT_VARIABLE: submission.output} if submission.output else {}
     variables = config_maps.variables_from(container, files) | fixed
     for entry in (each for each in container.get("env", ()) if each["name"] not in fixed):
         source = entry.get("valueFrom", {})
