@@ -207,21 +207,16 @@ class Destination:
 
 
 def _moves(staged: Path, final: Path) -> Iterator[tuple[Path, Path]]:
-    if _is_real_directory(staged) and _is_real_directory(final):
+    is_directory, is_onto_directory = (each.is_dir() and not each.is_symlink() for each in (staged, final))
+    if is_directory and is_onto_directory:
         for child in staged.iterdir():
             yield from _moves(child, final / child.name)
-    elif os.path.lexists(final) and (
-        _is_real_directory(staged) or not (final.is_symlink() or final.is_file())
-    ):
+    elif os.path.lexists(final) and (is_directory or not (final.is_symlink() or final.is_file())):
         raise TorchrelayError(
             f"{final} is in the way, and nothing was copied; move it, or choose another DEST"
         )
     else:
         yield staged, final
-
-
-def _is_real_directory(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
 
 
 def unpack(stream: IO[bytes], root: Path) -> list[str]:

@@ -219,7 +219,12 @@ class JobDirectory:
 
 class JobStore:
     def __init__(self) -> None:
-        self.home = _default_home().absolute()
+        if chosen := os.environ.get("TORCHRELAY_HOME"):
+            self.home = Path(chosen).expanduser().absolute()
+        else:
+            import platformdirs
+
+            self.home = platformdirs.user_state_path("torchrelay").absolute()
         self._jobs = self.home / "jobs"
         self._outputs = self.home / "outputs"
         self._scratch = self.home / "scratch"
@@ -290,11 +295,3 @@ class JobStore:
     def _new_scratch_path(self) -> Path:
         self._scratch.mkdir(mode=0o700, exist_ok=True)
         return self._scratch / os.urandom(8).hex()
-
-
-def _default_home() -> Path:
-    if chosen := os.environ.get("TORCHRELAY_HOME"):
-        return Path(chosen).expanduser()
-    import platformdirs
-
-    return platformdirs.user_state_path("torchrelay")
