@@ -146,9 +146,9 @@ class Frozen:
             (self.folder / name).parent.mkdir(exist_ok=True, parents=True)
             (self.folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
 
-    def start(self, files, script="train.py", **env):
+    def start(self, files, script="train.py", arguments=(), **env):
         self.write(files)
-        job = to_job(ScriptJobBuilder(script).name("a").envs(env).build().manifest())
+        job = to_job(ScriptJobBuilder(script, arguments).name("a").envs(env).build().manifest())
         caller = Caller(folder=str(self.folder), python="another")
         source_snapshot.take_snapshot(self.job / "sources", job, caller, self.job)
 
@@ -244,6 +244,30 @@ def test_a_job_imports_the_code_that_it_generates(frozen, writes):
     )
     frozen.start({"train.py": script, "made.py": "print('left by an earlier job')"})
     assert [frozen.python("train.py", each)[1] for each in ("1", "22")] == ["1\n", "22\n"]
+
+
+def test_a_job_keeps_its_config_files_but_not_its_data(frozen):
+    names = ["conf/model/small.yaml", "settings.toml", "named.json", "other.json", "data.csv"]
+    script = f"print(*(open(name).read() for name in {names}))"
+    frozen.start({"train.py": script, **dict.fromkeys(names, "old")}, arguments=["--config=named.json"])
+    frozen.write(dict.fromkeys(names, "new"))
+    assert frozen.python("train.py") == (0, "old old old new new\n", "")
+
+
+@pytest.mark.parametrize(
+    "writes",
+    [
+        "Path('last/state.yaml').write_text('own')",
+        "os.remove('last/state.yaml'); os.system('printf own >last/state.yaml')",
+        "os.mkdir('new'); Path('new/state.yaml').write_text('own'); "
+        "shutil.rmtree('last'); os.rename('new', 'last')",
+    ],
+    ids=["in place", "by another program", "with its directory"],
+)
+def test_a_job_reads_the_config_file_that_it_has_replaced(frozen, writes):
+    script = f"import os, shutil; from pathlib import Path; {writes}; print(open('last/state.yaml').read())"
+    frozen.start({"train.py": script, "last/state.yaml": "left by an earlier job"})
+    assert frozen.python("train.py") == (0, "own\n", "")
 
 
 def test_a_job_can_archive_its_edited_directory(frozen):

@@ -1,4 +1,4 @@
-"""Make a local job's Pythons read the project's `.py` files as they were when the job started.
+"""Make a local job's Pythons read the project's sources and config files as they were at its start.
 
 The job's snapshot is a directory that holds a copy of each source under its absolute path. Imports and `open`
 are redirected to the copies, so paths and `__file__` stay, and tracebacks show the source that ran.
@@ -26,6 +26,10 @@ from importlib.machinery import (
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
+SUFFIXES = (".py", ".json", *CONFIG_SUFFIXES)
+"""The files that can have a copy."""
 
 _LIBRARY = os.path.dirname(os.__file__)
 _INSTALLED = ("/site-packages/", "/dist-packages/")
@@ -94,11 +98,20 @@ class SourceSnapshot:
     def release(self, file: object) -> None:
         """Let the job read a file from the disk from now on, as it must one that it generates."""
         if copy := self._copy_path(file):
-            _create(f"{copy}.written")
+            if copy.endswith(".py"):  # Only a module can get a copy later.
+                _create(f"{copy}.written")
             try:  # noqa: SIM105
                 os.unlink(copy)
             except OSError:
                 pass
+
+    def release_directory(self, directory: object) -> None:
+        """Release every file below a directory that the job moves into place."""
+        path = os.fspath(directory) if isinstance(directory, os.PathLike) else directory
+        if isinstance(path, str) and (mirror := self.mirror(path)):
+            for parent, _, names in os.walk(mirror):
+                for name in names:
+                    self.release(os.path.join(parent[len(self.root) :], name))
 
     def is_edited(self, file: str, copy: str) -> bool:
         """Return whether a file differs from its copy. The first process to find so says it in the log."""
@@ -116,7 +129,7 @@ class SourceSnapshot:
 
     def _copy_path(self, file: object) -> str | None:
         name = os.fspath(file) if isinstance(file, os.PathLike) else file
-        if not isinstance(name, str) or not name.endswith(".py"):
+        if not isinstance(name, str) or not name.endswith(SUFFIXES):
             return None
         directory, name = os.path.split(name)
         mirror = self.mirror(directory)
@@ -136,6 +149,9 @@ def install(root: str) -> None:
             snapshot.release(details[0])
         elif event == "os.rename":
             snapshot.release(details[1])
+            snapshot.release_directory(details[1])
+        elif event == "os.remove" and details[1] == -1 and not str(details[0]).endswith(".py"):
+            snapshot.release(details[0])  # With a directory's descriptor in place of -1, the path is unknown.
 
     sys.addaudithook(release_written)
 

@@ -1,4 +1,4 @@
-"""Copy the project's Python sources as a local job is created. `agent.rank.sources` serves the copies."""
+"""Copy the project's sources and config files as a local job is created. `agent.rank.sources` serves them."""
 
 import heapq
 import os
@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from torchrelay.agent.rank.sources import SourceSnapshot, is_installed
+from torchrelay.agent.rank.sources import CONFIG_SUFFIXES, SUFFIXES, SourceSnapshot, is_installed
 from torchrelay.client.info import declared_variables
 from torchrelay.local.store.jobs import Caller
 from torchrelay.model.job import Job
@@ -19,6 +19,8 @@ from torchrelay.protocol.variables import SOURCES_VARIABLE
 MAX_ENTRIES = 100_000
 MAX_BYTES = 64 * 2**20
 _MAX_ENTRIES_PER_DIRECTORY = 10_000
+_MAX_CONFIG_BYTES = 2**20
+"""A larger file is taken for data."""
 
 _SKIPPED = {"__pycache__", "node_modules"}
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
@@ -33,25 +35,31 @@ def take_snapshot(root: Path, job: Job, caller: Caller, home: Path) -> None:
     snapshot, room = SourceSnapshot(str(root)), MAX_BYTES
     named = list(_named_sources(job, caller))
     for file in named:
-        snapshot.add(str(file))
+        if file.suffix == ".py" or file.stat().st_size <= _MAX_CONFIG_BYTES:
+            snapshot.add(str(file))
     directories = [
         Path(caller.folder),
-        *(file.resolve().parent for file in named),
+        *(file.resolve().parent for file in named if file.suffix == ".py"),
         *_import_path(job, caller),
     ]
-    for file, size in _sources_in(directories, {home.resolve(), _TORCHRELAY}):
+    found = _sources_in(directories, {home.resolve(), _TORCHRELAY})
+    for file, size in sorted(found, key=lambda each: each[0].suffix != ".py"):
         if size <= room:
             room -= size
             snapshot.add(str(file))
 
 
 def _named_sources(job: Job, caller: Caller) -> Iterator[Path]:
-    """Yield the script and any other `.py` file that a command names, as a word or inside one."""
+    """Yield each source or config file that a command names, as a word or inside one.
+
+    Only here does JSON count as a config. Other JSON is often data, or is written by native code.
+    """
     for role in job.roles.values():
         container = role.main_container
         for word in (*container.get("command", ()), *container.get("args", ())):
             for name in (word, *re.split(r"""[\s='";&|]+""", word)):
-                if name.endswith(".py") and os.path.isfile(file := Path(caller.folder, name)):  # noqa: PTH113 (Path's raises)
+                file = Path(caller.folder, name)
+                if name.endswith(SUFFIXES) and os.path.isfile(file):  # noqa: PTH113 (Path's raises)
                     yield file
 
 
@@ -78,8 +86,9 @@ def _sources_in(directories: list[Path], excluded: set[Path]) -> Iterator[tuple[
         sources, inner, count = _list(directory)
         entries_left -= count
         yield from sources
+        has_code = any(file.suffix == ".py" for file, _ in sources)
         for each in inner:
-            heapq.heappush(waiting, (0 if sources else distance + 1, depth + 1, order, each))
+            heapq.heappush(waiting, (0 if has_code else distance + 1, depth + 1, order, each))
 
 
 def _list(directory: Path) -> tuple[list[tuple[Path, int]], list[Path], int]:
@@ -90,8 +99,10 @@ def _list(directory: Path) -> tuple[list[tuple[Path, int]], list[Path], int]:
     if not any(entry.name in _ENVIRONMENT_MARKS for entry in entries):
         for entry in entries:
             with suppress(OSError):
-                if entry.name.endswith(".py") and entry.is_file():
-                    sources.append((Path(entry), entry.stat().st_size))
+                if entry.name.endswith((".py", *CONFIG_SUFFIXES)) and entry.is_file():
+                    size = entry.stat().st_size
+                    if entry.name.endswith(".py") or size <= _MAX_CONFIG_BYTES:
+                        sources.append((Path(entry), size))
                 elif not entry.name.startswith(".") and entry.name not in _SKIPPED and entry.is_dir():
                     inner.append(Path(entry))
     return sources, inner, len(entries)
