@@ -114,6 +114,8 @@ def test_a_job_trains_restarts_and_succeeds_on_a_full_disk(disk, local):
     disk.fill()
     local.open_gate("end")
     disk.cli("wait", "train")
+    cause = disk.state()["status"]["supervision"]["lastCause"]
+    assert (cause["kind"], cause["error"]) == ("Exception", "RuntimeError: a bad batch")
     assert "a bad batch" in disk.cli("history", "train", "-o", "json").stdout
     disk.fill()
     disk.cli("prune", "--since=0s")

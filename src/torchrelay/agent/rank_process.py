@@ -18,6 +18,8 @@ from torchrelay.protocol.log_markers import LogSource
 from torchrelay.protocol.messages import MAX_KEPT_FILES, RankExit
 from torchrelay.protocol.shared_progress import SharedProgress
 
+_EXCEPTION_BYTES = 16 * 1024
+
 
 class RankProcess:
     def __init__(self, directory: RankDirectory, attempt: int, output: LogForwarder) -> None:
@@ -33,6 +35,8 @@ class RankProcess:
         directory.path.mkdir(parents=True)
         self.shared_progress = SharedProgress.create(str(directory.progress_file))
         self.snapshot = self.shared_progress.read()
+        with suppress(OSError):
+            directory.exception_draft.write_bytes(b" " * _EXCEPTION_BYTES)
         for pipe in (directory.stdout, directory.stderr, directory.notify_pipe):
             os.mkfifo(pipe)
         source = LogSource(attempt, directory.rank)

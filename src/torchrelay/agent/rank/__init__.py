@@ -87,6 +87,8 @@ class RankDirectory:
         """Holds the id of the process that dumps to `stacks`: that one, or one behind a wrapper."""
         self.stacks = path / "stacks"
         self.exception = path / "exception"
+        self.exception_draft = path / "exception.new"
+        """The agent allocates this in advance, as the disk may be full when the rank raises."""
         self.ungrouped = path / "ungrouped"
         self.notify_pipe = path / "notify"
         """A pipe that the rank writes to after it has changed `exception` or `ungrouped`."""

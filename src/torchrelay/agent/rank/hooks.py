@@ -110,9 +110,11 @@ class RankHooks:
             is_the_rank = self._directory.read_pid(self._directory.running) == self._rank_pid
             # A wrapper also runs Pythons that may fail, such as a check whether a package is there.
             is_certain = is_fatal and (is_the_rank or self._has_stepped or _has_process_group())
-            unfinished = self._directory.exception.with_suffix(".new")
-            unfinished.write_text(json.dumps([described, last_line, is_certain]))
-            unfinished.replace(self._directory.exception)
+            draft = self._directory.exception_draft
+            with draft.open("r+" if draft.exists() else "w") as file:
+                json.dump([described, last_line, is_certain], file)
+                file.truncate()
+            draft.replace(self._directory.exception)
             write_to_pipe(self._directory.notify_pipe, b"\0")
 
     def _catch_uncaught_exceptions(self) -> None:
