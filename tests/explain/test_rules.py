@@ -156,6 +156,17 @@ def test_of_a_gang_the_pod_that_does_not_fit_is_heard():
     assert (answer.kind, answer.pod) == ("TooFewGPUs", "train-worker-1")
 
 
+@pytest.mark.parametrize(("seconds_later", "is_blamed"), [(-20, False), (60, True)])
+def test_the_network_is_not_blamed_for_the_silence_of_an_attempt_that_has_ended(seconds_later, is_blamed):
+    ended = NOW - timedelta(minutes=2)
+    attempt = ATTEMPT | {"stoppedAt": ended.isoformat(), "endedAt": ended.isoformat()}
+    owner = read(role(replicas=2), "Restarting", "", {"attempt": attempt})
+    moment = ended + timedelta(seconds=seconds_later)
+    event = ObservedEvent(reason="CoordinatorUnreachable", message="", time=moment)
+    running = [container(number, "Running", running={}) for number in (0, 1)]
+    assert (why(owner, *running, job_events=(event,)).kind == "CoordinatorUnreachable") == is_blamed
+
+
 def test_a_node_on_its_way_makes_it_a_wait():
     note = ObservedEvent(
         reason="TriggeredScaleUp", message="pod triggered scale-up", time=NOW, is_warning=False

@@ -108,3 +108,8 @@ def test_behind_torchrun_the_culprit_is_the_same(tmp_path, peer):
     ]
     error = type("ChildFailedError", (), {"failures": dict(enumerate(ends))})()
     assert hooks.root_failure(error, folder).error.endswith("(in torchrun's rank 1)")
+
+
+@pytest.mark.parametrize("hint", ["Search for `cudaErrorECC' in", "CUDA kernel errors might be asynchronous"])
+def test_a_summary_leaves_out_torchs_general_advice(hint):
+    assert summary(classified(raised(f"{ECC}\n{hint}\nFor debugging consider"))).endswith(ECC)

@@ -121,7 +121,7 @@ def _with_faulty_nodes(facts: Facts, finding: Finding) -> Finding:
     nodes = sorted(facts.state.faulty_nodes)
     if not nodes:
         return finding
-    what = f"{'Node' if len(nodes) == 1 else 'Nodes'} with a device fault, which the job has left"
+    what = f"{'Node' if len(nodes) == 1 else 'Nodes'} avoided after a device fault"
     return finding._replace(evidence=(f"{what}: {', '.join(nodes)}", *finding.evidence))
 
 

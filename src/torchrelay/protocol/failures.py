@@ -76,6 +76,8 @@ _PHRASES = {
         "Invalid access of peer GPU memory",
     ),
 }
+_CUDA_HINTS = re.compile(r"\n(Search for `|CUDA kernel errors might |For more detailed error ).*", re.DOTALL)
+"""The general advice that torch appends to every CUDA error."""
 _WHAT = "what():"
 _LAST_ERROR = "Last error:"
 _NCCL_LOST_A_SOCKET = re.compile(
@@ -90,6 +92,7 @@ _PERMANENT_TYPES = (
     *("UnboundLocalError", "AttributeError", "TypeError", "ValueError", "KeyError", "IndexError"),
     *("AssertionError", "NotImplementedError", "ZeroDivisionError", "RecursionError"),
     *("FileNotFoundError", "IsADirectoryError", "NotADirectoryError"),
+    "torchrelay.train.errors.FolderRefused",
 )
 _WRONG_TENSOR = re.compile(
     r"RuntimeError: .*(shapes? |size mismatch|[Ss]izes? of tensor|in loading state_dict|same (dtype|device)"
@@ -139,7 +142,7 @@ def classified(rank_exit: RankExit, output: str | None = None) -> RankExit:
 
 def summary(rank_exit: RankExit) -> str:
     """Return a classified exit's error, with the decisive part first so that it survives truncation."""
-    error = _with_last_error(rank_exit.error, rank_exit.error)
+    error = _CUDA_HINTS.sub("", _with_last_error(rank_exit.error, rank_exit.error))
     if not rank_exit.detail or rank_exit.detail in error:
         return error
     if rank_exit.error_type:

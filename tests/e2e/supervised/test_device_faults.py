@@ -26,7 +26,7 @@ def test_a_job_finishes_on_the_other_nodes_and_why_names_the_broken_one(cluster)
         training.inflict("ecc")
         assert training.assert_recovers("DeviceFault", retries_used=0, replaced=True).node == node
         assert node not in {each.node for each in cluster.job().instances if not each.pod.metadata.deleting}
-        assert f"device fault, which the job has left: {node}" in cluster.cli("why", "train").stdout
+        assert f"avoided after a device fault: {node}" in cluster.cli("why", "train").stdout
 
 
 @pytest.mark.slow

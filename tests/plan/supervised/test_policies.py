@@ -238,6 +238,7 @@ def test_what_makes_an_exception_a_repeat(second, steps, state):
         ("OSError: [Errno 5] Input/output error", 4),
         ("FileNotFoundError: [Errno 2] No such file or directory: 'data'", 2),
         ("ModuleNotFoundError: No module named 'timm'", 2),
+        ("torchrelay.train.errors.FolderRefused: the checkpoints in /out belong to job a/tune", 2),
         ("RuntimeError: mat1 and mat2 shapes cannot be multiplied (2x3 and 4x5)", 2),
     ],
 )

@@ -101,6 +101,9 @@ def unreachable(facts: Facts) -> Finding | None:
     if not facts.job.supervised or pod is None or facts.local:
         return None
     event = latest(facts.job_events, "CoordinatorUnreachable", "AttemptStarted")
+    ended_at = facts.state.attempt and facts.state.attempt.ended_at
+    if event and ended_at and event.time <= ended_at:
+        event = None  # It was about that attempt, whose own cause says more.
     if said and not said.is_up:
         cause = f"its agents cannot reach the coordinator at {said.address}"
         evidence = f"Pod {pod.name} on {pod.spec.node_name}: {said.error}"

@@ -60,7 +60,7 @@ def find_disruption(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
             what = "runs, but has never reached the coordinator"
             return of_pod(kinds.NODE_LOST, pod, what) if is_late and _is_any_agent_connected(group) else None
     if group.is_silent(pod):
-        return of_pod(kinds.NODE_LOST, pod, f"has been silent for {group.options.lost_after:g} s")
+        return of_pod(kinds.NODE_LOST, pod, f"has been silent for at least {group.options.lost_after:g} s")
     return None
 
 
@@ -152,7 +152,7 @@ def detect_partition(group: Group) -> None:
         group.builder.requeue_at(group.now + timedelta(seconds=group.options.lost_after / 2))
         group.builder.requeue_at(group.last_heard(silent[0]) + _MAX_SILENCE_ON_LIVE_NODE)
         message = (
-            "Most agents have fallen silent together, so training is left alone while their nodes are alive; "
+            "Most agents have fallen silent together, so training is left alone unless their nodes are down; "
             f"check the network between the pods and {group.builder.config.coordinator}."
         )
         group.builder.record_event(WARNING, "CoordinatorUnreachable", message, str(group.state.cut_off_since))

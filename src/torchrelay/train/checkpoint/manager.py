@@ -349,7 +349,7 @@ def choose_checkpoints(
         has_saved = any(each.manifest.origin and each.manifest.origin.run == origin.run for each in default)
         if has_saved or not (options.fresh or options.resume_from):
             if found and not default:
-                raise _owned_by_other_job(store, found[0].job_name)
+                raise _owned_by_other_job(store, found[0].job_name, origin.job_name)
             return None, ResumeSelection(default, continues=True)
         if options.fresh:
             return None, ResumeSelection([], passed_over=bool(found))
@@ -404,10 +404,12 @@ def _checkpoints_at(location: str, accepts: Accepts) -> tuple[str, list[Checkpoi
     )
 
 
-def _owned_by_other_job(store: CheckpointStore, job: str) -> FolderRefused:
+def _owned_by_other_job(store: CheckpointStore, job: str, own_job: str) -> FolderRefused:
     owner = f"job {job}" if job else "a script that ran outside any job"
+    namespace, _, name = job.rpartition("/")
+    source = name if name and namespace == own_job.rpartition("/")[0] else store.root
     return FolderRefused(
         f"the checkpoints in {store.root} belong to {owner}: use another directory, "
-        f"--resume-from {job.rpartition('/')[2] or store.root} to go on from them, or --fresh to start anew "
+        f"--resume-from {source} to go on from them, or --fresh to start anew "
         "(in Python, resume_from= and fresh=True)"
     )
