@@ -269,7 +269,7 @@ def describe(tree: FileTree, choose: Choose) -> list[Checkpoint]:
 
 def candidates_for(owner: str, found: list[CheckpointInfo]) -> list[CheckpointInfo]:
     """Return what a new job of that NAMESPACE/NAME would try. By default it is the one that saved last."""
-    return resume_candidates(found, owner or next(filter(None, map(_job_of, found)), ""))
+    return resume_candidates(found, owner or next((each.job_name for each in found if each.job_name), ""))
 
 
 def saved_directory(job: JobInfo) -> str:
@@ -297,7 +297,7 @@ def _candidates_of(job: JobInfo, found: list[CheckpointInfo]) -> list[Checkpoint
         return [each for each in found if each.step == int(source) and each.belongs_to(owner)]
     if any(posixpath.dirname(str(each.path)) == as_location(source) for each in found):
         return candidates_for("", found)
-    by_name = [each for each in found if source and _job_of(each).rpartition("/")[2] == source]
+    by_name = [each for each in found if source and each.job_name.rpartition("/")[2] == source]
     return candidates_for("", by_name) or [each for each in found if str(each.path) == as_location(source)]
 
 
@@ -313,16 +313,12 @@ def _describe_directory(directory: FileTree, choose: Choose) -> Iterator[Checkpo
             saved_at=datetime.fromtimestamp(moment, timezone.utc) if moment else None,
             size=sum(file.size for file in files),
             world_size=each.manifest.world_size or None,
-            job=_job_of(each),
+            job=each.job_name,
             path=str(each.path),
             resumes=each is taken,
             milestone=each.manifest.is_milestone,
             damage=_damage_of(each),
         )
-
-
-def _job_of(checkpoint: CheckpointInfo) -> str:
-    return checkpoint.manifest.origin.job_name if checkpoint.manifest.origin else ""
 
 
 def _damage_of(checkpoint: CheckpointInfo) -> str:
