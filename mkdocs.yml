@@ -95,4 +95,5 @@ nav:
       - design/warm-start.md
       - design/architecture.md
       - design/benchmarks.md
+  - FAQ: guides/faq.md
   - Development: development.md
