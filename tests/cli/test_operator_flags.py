@@ -29,7 +29,7 @@ def test_each_of_kubeflows_flags_takes_effect_or_says_why_not():
         gang_scheduler="volcano",
         network_policies=True,
         supervised_network_policies=True,
-        waiter=plan.Waiter("busybox", 7),
+        waiter=plan.InitContainerConfig("busybox", 7),
         host_ports=range(100, 200),
     )
     *flags, failover = warned_of(arguments)

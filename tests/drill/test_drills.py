@@ -16,7 +16,7 @@ from tests.support.backends import TORCHRELAY, refusal
 from tests.train.frameworks.models import write_tiny_gpt2
 from torchrelay.cli.commands.drill import show
 from torchrelay.drill.trials import DrillReport
-from torchrelay.model.history import Times
+from torchrelay.model.history import ActivitySeconds
 
 ALL_FAULTS = ["evict", "resize", "resize", "kill", "hang"]
 soak = pytest.mark.soak
@@ -65,8 +65,8 @@ def assert_ledger_agrees(backend, report):
     lost = [one.last_step - other.first_step for one, other in zip(ended, following, strict=True)]
     assert lost == [each["stepsLost"] for each in trials]
 
-    worked = sum((each.seconds for each in ended), Times())
-    waited = sum((each.seconds for each in following), Times())
+    worked = sum((each.seconds for each in ended), ActivitySeconds())
+    waited = sum((each.seconds for each in following), ActivitySeconds())
     # These attempts end long before a periodic save would matter.
     stops_saves = sum(
         each.seconds.saving

@@ -13,7 +13,7 @@ from tests.support.manifests import job, role
 from torchrelay.client.kubernetes import diagnostics
 from torchrelay.dialects import registry
 from torchrelay.dialects.registry import DIALECTS
-from torchrelay.explain import diagnosis, suspects
+from torchrelay.explain import diagnosis, pod_selection
 from torchrelay.explain.facts import (
     Facts,
     LogTail,
@@ -29,8 +29,8 @@ from torchrelay.explain.why import explain
 from torchrelay.install import rbac, settings
 from torchrelay.install.manifests import coordinator_host
 from torchrelay.model.pod import Pod
+from torchrelay.model.safe_text import sanitize
 from torchrelay.model.status import JobFailure
-from torchrelay.model.text import sanitize
 from torchrelay.plan import PlannerConfig
 from torchrelay.plan.render import render_pod
 from torchrelay.plan.types import CoordinatorAddress
@@ -82,7 +82,7 @@ def container(number=0, phase="Pending", **state):
 
 def why(owner, *pods, **facts):
     return explain(
-        Facts(job=owner, now=NOW, pods=pods, suspect=next(iter(suspects.suspects(pods)), None), **facts)
+        Facts(job=owner, now=NOW, pods=pods, suspect=next(iter(pod_selection.suspects(pods)), None), **facts)
     )
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from torchrelay.local.store import logs
-from torchrelay.local.store.disk import Reserve
+from torchrelay.local.store.disk import BallastFile
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def log(tmp_path):
 
 
 def writer_of(log, **options):
-    return logs.LogWriter(log, Reserve(log.with_name("reserve")), **options)
+    return logs.LogWriter(log, BallastFile(log.with_name("reserve")), **options)
 
 
 def text_of(log, **options):

@@ -13,7 +13,7 @@ import pytest
 from tests.support.backends import TORCHRELAY, refusal
 from tests.support.manifests import job, role
 from torchrelay import Client, TorchrelayError
-from torchrelay.local.host import reserve_port
+from torchrelay.local.host_resources import reserve_port
 
 DOUBLING = [{"name": f"V{n}", "value": f"$(V{n - 1})" * 2 if n else "12345678"} for n in range(60)]
 

@@ -18,7 +18,7 @@ from torchrelay.operator.metrics import (
     LegacyMetrics,
     counters_to_increment,
 )
-from torchrelay.protocol.messages import Contact, Progress, Report
+from torchrelay.protocol.messages import LastReport, Progress, Report
 
 NOW = datetime(2030, 1, 1, tzinfo=timezone.utc)
 ATTEMPT = Attempt(number=2, members="", ranks_per_pod=(1,), master_host="", master_port=0, started_at=NOW)
@@ -122,8 +122,8 @@ def test_kubedls_jobs_count_under_kubedls_names_until_they_are_deleted():
 )
 def test_idle_time(progress, idle):
     contacts = {
-        "member": Contact(Report(attempt=2, progress=progress), NOW),
-        "left behind": Contact(Report(attempt=1, progress=Progress(elapsed=1, stepped_at=1)), NOW),
+        "member": LastReport(Report(attempt=2, progress=progress), NOW),
+        "left behind": LastReport(Report(attempt=1, progress=Progress(elapsed=1, stepped_at=1)), NOW),
     }
     families = JobGauges(lambda _: contacts).families([job("train", status("Running", attempt=ATTEMPT))], NOW)
     assert series(families, "torchrelay_job_idle_seconds") == {"train": idle}

@@ -23,7 +23,7 @@ from tests.support.supervised import supervised
 from torchrelay.install.alerts import alert_groups
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.local.host import reserve_port
+from torchrelay.local.host_resources import reserve_port
 from torchrelay.operator.coordinator_endpoint import key_in_secret, new_key
 from torchrelay.operator.election import LEASE_SECONDS, RENEW_DEADLINE_SECONDS, LeaderElector, LeaseName
 

@@ -235,7 +235,9 @@ def test_the_operators_template_replaces_the_waiter():
     ]
     ours = to_job(job(master=role(), worker=role()))
     worker = render_pod(
-        ours, list(ours.replicas())[1], plan.PlannerConfig(waiter=plan.Waiter("tools:1", 7, template))
+        ours,
+        list(ours.replicas())[1],
+        plan.PlannerConfig(waiter=plan.InitContainerConfig("tools:1", 7, template)),
     )
     assert worker["spec"]["initContainers"][0].pop("resources")["requests"]
     assert worker["spec"]["initContainers"] == [

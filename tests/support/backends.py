@@ -12,7 +12,7 @@ from tests.lab import BASE_IMAGE, GATEWAY
 from tests.support import CHECKOUT, manifests, until
 from torchrelay import Client
 from torchrelay.agent.processes import kill_owned_by
-from torchrelay.local.host import reserve_port
+from torchrelay.local.host_resources import reserve_port
 
 TORCHRELAY = str(Path(sys.executable).with_name("torchrelay"))
 ARENA = str(Path(sys.executable).with_name("arena"))

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.lab import GATEWAY
 from tests.support import until
 from tests.support.backends import OperatorProcess, api_path
-from torchrelay.local.host import reserve_port
+from torchrelay.local.host_resources import reserve_port
 
 _TRACED = (sys.executable, "-m", "tests.support.traced_operator")
 

@@ -9,7 +9,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support import until
-from torchrelay.local.host import reserve_port
+from torchrelay.local.host_resources import reserve_port
 
 
 def git(folder, *arguments):

@@ -8,7 +8,7 @@ import urllib.request
 
 from tests.support import until
 from torchrelay.protocol.checkpoints import list_checkpoints
-from torchrelay.train.storage.remote import Remote, RemotePath
+from torchrelay.train.storage.remote import RemoteFileSystem, RemotePath
 
 KEY, SECRET = "test-key", "test-secret"
 
@@ -25,7 +25,7 @@ def client_variables(port):
 
 
 def path_at(url):
-    root = RemotePath(Remote(url))
+    root = RemotePath(RemoteFileSystem(url))
     root.remote.connect()
     return root
 

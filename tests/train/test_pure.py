@@ -6,7 +6,7 @@ from datetime import timedelta
 import numpy
 import pytest
 
-from torchrelay.protocol.checkpoints import Damaged, Manifest
+from torchrelay.protocol.checkpoints import CorruptCheckpoint, Manifest
 from torchrelay.protocol.failures import PEER_EXITED_TYPE
 from torchrelay.protocol.shared_progress import SharedProgress
 from torchrelay.train.data.sharding import StridedSharding, global_batches
@@ -92,7 +92,7 @@ def test_no_flipped_bit_in_a_manifest_is_believed_or_taken_for_a_newer_format(tm
         flipped[bit // 8] ^= 1 << bit % 8
         with path.open("r+b") as file:
             file.write(flipped)
-        with pytest.raises(Damaged):
+        with pytest.raises(CorruptCheckpoint):
             Manifest.read(tmp_path)
 
 

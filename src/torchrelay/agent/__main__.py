@@ -28,15 +28,15 @@ def main() -> None:
 
         receive(bundle, arguments[0])
     elif verb == "stacks" and len(arguments) == 1:
-        from torchrelay.agent.debug import print_stacks
+        from torchrelay.agent.rank_commands import print_stacks
 
         print_stacks(arguments[0])
     elif verb == "pulse" and len(arguments) == 1:
-        from torchrelay.agent.debug import print_rank_status
+        from torchrelay.agent.rank_commands import print_rank_status
 
         print_rank_status(arguments[0])
     elif verb == "strike" and len(arguments) == 3 and arguments[2] in ("SIGKILL", "SIGSTOP", "SIGCONT"):
-        from torchrelay.agent.debug import inject_fault
+        from torchrelay.agent.rank_commands import inject_fault
 
         inject_fault(*arguments)
     else:

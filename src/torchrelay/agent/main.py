@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from torchrelay.agent import debug, processes
+from torchrelay.agent import processes, rank_commands
 from torchrelay.agent.attempt import Attempt, AttemptState
 from torchrelay.agent.connection import CoordinatorConnection, encode_within_limit
 from torchrelay.agent.logs.forwarder import STDERR, LogForwarder
@@ -179,9 +179,9 @@ class Agent:
         self._dump = None
 
     def _dump_stacks(self, attempt: int, directories: list[RankDirectory], result: list[list[Stack]]) -> None:
-        prefix = debug.flight_recorder_prefix(self._scratch, attempt)
+        prefix = rank_commands.flight_recorder_prefix(self._scratch, attempt)
         saved = f"the flight recorder is saved as {prefix}RANK; torchfrtrace reads it"
-        dumped = debug.dump(directories, prefix, lambda: self._output.say(saved))
+        dumped = rank_commands.dump(directories, prefix, lambda: self._output.say(saved))
         for stack in dumped:
             state = stack.problem or f"is here:\n{stack.text.rstrip()}"
             self._output.say(f"rank {stack.rank} {state}", LogSource(attempt, stack.rank))

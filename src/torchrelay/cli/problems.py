@@ -9,7 +9,7 @@ from torchrelay.cli.render.output import print_message
 from torchrelay.client import Client, JobInfo
 from torchrelay.explain.diagnosis import FAILED, RESTARTING, Diagnosis
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.model.text import sanitize
+from torchrelay.model.safe_text import sanitize
 
 _TIMEOUT_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 15

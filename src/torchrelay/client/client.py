@@ -23,7 +23,7 @@ from torchrelay.client.backend import (
     SeenEvent,
     identity,
 )
-from torchrelay.client.config import create_local_backend, find_cluster, read_settings
+from torchrelay.client.backend_selection import create_local_backend, find_cluster, read_settings
 from torchrelay.client.info import JobInfo, describe_all, unmatched_selectors
 from torchrelay.client.kubernetes import kueue, service_urls
 from torchrelay.client.kubernetes.backend import KubernetesBackend
@@ -46,8 +46,8 @@ from torchrelay.model.job import QUEUE_ANNOTATION, Job
 from torchrelay.model.kueue import is_submitted
 from torchrelay.model.meta import Files, Manifest, as_selector
 from torchrelay.model.patch import merge_patch
+from torchrelay.model.safe_text import printable, short_list
 from torchrelay.model.status import FAILED
-from torchrelay.model.text import printable, short_list
 from torchrelay.model.validation import (
     check_annotations,
     check_dns_label,

@@ -20,7 +20,7 @@ from torchrelay.client.kubernetes.diagnostics import (
 from torchrelay.client.logs.lines import parse_fragments, parse_stamp, since_attempt
 from torchrelay.client.stacks import read_stacks
 from torchrelay.dialects import registry
-from torchrelay.explain import suspects
+from torchrelay.explain import pod_selection
 from torchrelay.explain.causes.control import is_unseen
 from torchrelay.explain.causes.progress import is_moving, is_stalled
 from torchrelay.explain.diagnosis import Diagnosis
@@ -71,7 +71,7 @@ class _FactCollector:
 
     def _examine_failure(self) -> None:
         facts = self._facts
-        cause, failed = facts.state.last_cause, suspects.failed_pods(facts.pods)
+        cause, failed = facts.state.last_cause, pod_selection.failed_pods(facts.pods)
         if cause:  # Status has the ranks' last words, and the other pods were merely told to end.
             failed = [pod for pod in failed if pod.name == cause.pod and not cause.attempt]
         failure = failure_of(facts.job.status)
@@ -88,11 +88,11 @@ class _FactCollector:
             if cluster and not job.queued:
                 self._update(workload=cluster.workload(expected=kueue.is_submitted(job)))
             return
-        if not job.supervised and any(map(suspects.has_failed, facts.pods)):
+        if not job.supervised and any(map(pod_selection.has_failed, facts.pods)):
             self._update(is_about_to_fail=plan.will_fail(job, (*facts.pods, *facts.leaving), facts.now))
         if facts.live_attempt:
             self._ask_agents()
-        candidates = suspects.suspects(facts.pods)
+        candidates = pod_selection.suspects(facts.pods)
         if (straggler := self._facts.straggler) and (
             own := [pod for pod in facts.pods if pod.name == straggler.pod]
         ):
@@ -110,7 +110,10 @@ class _FactCollector:
             return
         if home := operator_namespace(facts.suspect_manifest):
             self._update(lease=cluster.lease(home))
-        is_unplaced, lacks_pods = pod is not None and suspects.is_unplaced(pod), bool(facts.lacking_roles)
+        is_unplaced, lacks_pods = (
+            pod is not None and pod_selection.is_unplaced(pod),
+            bool(facts.lacking_roles),
+        )
         if lacks_pods or job.supervised:
             self._update(job_events=cluster.events(job.metadata.uid))
         if lacks_pods:
@@ -130,8 +133,8 @@ class _FactCollector:
         if not candidates:
             return
         first = pod, log = candidates[0], self._log(candidates[0]) if with_log else LogTail()
-        failed = [each for each in candidates[1:] if suspects.has_failed(each)]
-        others = [each for each in failed if not suspects.was_terminated(each)][:_OTHER_LOGS]
+        failed = [each for each in candidates[1:] if pod_selection.has_failed(each)]
+        others = [each for each in failed if not pod_selection.was_terminated(each)][:_OTHER_LOGS]
         while others and _is_secondary_failure(log):
             pod = others.pop(0)
             log = self._log(pod)
@@ -139,7 +142,7 @@ class _FactCollector:
         self._update(suspect=pod, log=log, suspect_manifest=self._cluster.pod(pod) if self._cluster else {})
 
     def _log(self, pod: Pod) -> LogTail:
-        container = suspects.container_to_read(pod)
+        container = pod_selection.container_to_read(pod)
         if container is None or pod.is_cut_off:
             return LogTail()
         output = self._cluster.log(pod, container.name, _LOG_LINES) if self._cluster else b""

@@ -36,7 +36,7 @@ from torchrelay.jobspec.builder import (
 from torchrelay.jobspec.options import JobOptions
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.job import is_within
-from torchrelay.model.text import short_list
+from torchrelay.model.safe_text import short_list
 from torchrelay.model.units import readable_size
 from torchrelay.protocol.launch import CODE_VARIABLE
 
@@ -199,7 +199,7 @@ class ShippedFile(NamedTuple):
 
 
 @dataclass
-class Contents:
+class ProjectFiles:
     """The files and links to ship, by their paths relative to the working directory."""
 
     files: dict[str, ShippedFile] = field(default_factory=dict)
@@ -209,7 +209,7 @@ class Contents:
     """Left out, since what they lead to is not shipped."""
 
 
-def read_contents(root: Path, paths: Sequence[str]) -> Contents:
+def read_contents(root: Path, paths: Sequence[str]) -> ProjectFiles:
     """Read the files below `root`, a resolved path. Sockets, pipes and devices are skipped, as by git."""
     if len(paths) > MAX_FILES:
         counts = Counter(path.partition("/")[0] if "/" in path else "." for path in paths)
@@ -225,7 +225,7 @@ def read_contents(root: Path, paths: Sequence[str]) -> Contents:
     sizes = {path: status.st_size for path, status in found.items() if stat.S_ISREG(status.st_mode)}
     _check_size(root, sizes)
 
-    contents, room = Contents(), MAX_BYTES
+    contents, room = ProjectFiles(), MAX_BYTES
     for path in sizes:
         with _reading(path), (root / path).open("rb") as file:
             content = file.read(min(room + 1, os.fstat(file.fileno()).st_size))
@@ -266,7 +266,7 @@ def _check_size(root: Path, sizes: Mapping[str, int]) -> None:
         )
 
 
-def pack(contents: Contents) -> list[bytes]:
+def pack(contents: ProjectFiles) -> list[bytes]:
     """Return the contents as a .tar.gz, in chunks. Equal contents give equal bytes."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT, encoding="utf-8") as archive:
@@ -291,7 +291,7 @@ def _entry(path: str, kind: bytes, mode: int) -> tarfile.TarInfo:
     return entry
 
 
-def ship(job: BuiltJob, directory: Path) -> tuple[BuiltJob, Contents]:
+def ship(job: BuiltJob, directory: Path) -> tuple[BuiltJob, ProjectFiles]:
     """Return the job with `directory` among its files, and the contents that were packed."""
     root = directory.resolve()
     arguments = _for_a_cluster(job.args, root)
@@ -356,7 +356,7 @@ def _under_mounts(paths: Sequence[str], arguments: JobOptions) -> set[str]:
     return {path for path in paths for point in inside if is_within(f"{home}/{path}", point)}
 
 
-def _check_script(script: str, contents: Contents, covered: set[str]) -> None:
+def _check_script(script: str, contents: ProjectFiles, covered: set[str]) -> None:
     if script in contents.files or script in contents.links:
         return
     if script in covered:

@@ -24,7 +24,7 @@ from torchrelay.coordinator.connection import (
     read_report,
 )
 from torchrelay.protocol import bundle, launch
-from torchrelay.protocol.messages import MAX_HELLO_BYTES, MAX_REPORT_BYTES, Contact, Order, Report, encode
+from torchrelay.protocol.messages import MAX_HELLO_BYTES, MAX_REPORT_BYTES, LastReport, Order, Report, encode
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +55,8 @@ class _JobState:
     pods: Collection[str] = ()
     nodes: Mapping[str, str] = field(default_factory=dict)
     """The node of each pod whose agent should be running."""
-    contacts: dict[str, Contact] = field(default_factory=dict)
-    departed: dict[str, Contact] = field(default_factory=dict)
+    contacts: dict[str, LastReport] = field(default_factory=dict)
+    departed: dict[str, LastReport] = field(default_factory=dict)
     """The final reports of deleted pods, all from one attempt."""
     orders: dict[str, bytes] = field(default_factory=dict)
     """Each pod's order, already encoded, since every heartbeat is answered with it."""
@@ -155,10 +155,10 @@ class Coordinator:
                 while connections:
                     connections.popitem()[1].close("the job is no longer served")
 
-    def contacts(self, job_uid: str) -> dict[str, Contact]:
+    def contacts(self, job_uid: str) -> dict[str, LastReport]:
         return dict(self._jobs[job_uid].contacts) if job_uid in self._jobs else {}
 
-    def departed(self, job_uid: str) -> dict[str, Contact]:
+    def departed(self, job_uid: str) -> dict[str, LastReport]:
         return dict(self._jobs[job_uid].departed) if job_uid in self._jobs else {}
 
     def set_orders(self, job_uid: str, orders: Mapping[str, Order]) -> None:
@@ -244,7 +244,7 @@ class Coordinator:
             older, job.connections[pod] = job.connections.get(pod), job.unreported.pop(pod)
             if older:
                 older.close("the agent reconnected")
-        before, job.contacts[pod] = job.contacts.get(pod), Contact(report, _now())
+        before, job.contacts[pod] = job.contacts.get(pod), LastReport(report, _now())
         if not (
             before and before.connected and _significant_fields(before.report) == _significant_fields(report)
         ):
@@ -296,7 +296,7 @@ def _significant_fields(report: Report) -> object:
     return _all_but_progress(report), changes, timeout, 0 < timeout < progress.phase_limit
 
 
-def _keep_final_report(job: _JobState, pod: str, contact: Contact) -> None:
+def _keep_final_report(job: _JobState, pod: str, contact: LastReport) -> None:
     kept = next((each.report.attempt for each in job.departed.values()), 1)
     if contact.report.attempt > kept:
         job.departed.clear()

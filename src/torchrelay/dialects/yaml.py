@@ -44,7 +44,7 @@ class _Malformed(InvalidJob):
     pass
 
 
-class _JsonObject(dict[str, Any]):
+class _DuplicateKeyDict(dict[str, Any]):
     """A JSON object that remembers a key given twice."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
@@ -73,7 +73,7 @@ def _decode(data: bytes) -> str:
 
 
 def _read_json(text: str) -> Iterator[Any]:
-    decoder = json.JSONDecoder(object_pairs_hook=_JsonObject)
+    decoder = json.JSONDecoder(object_pairs_hook=_DuplicateKeyDict)
     content = re.compile(r"\S")
     position = 0
     while start := content.search(text, position):
@@ -120,7 +120,7 @@ class _Converter:
         self._count(depth, isinstance(value, dict | list))
         if isinstance(value, list):
             return [self.from_json(item, f"{field}[{n}]", depth + 1) for n, item in enumerate(value)]
-        if not isinstance(value, _JsonObject):
+        if not isinstance(value, _DuplicateKeyDict):
             return value
         if value.repeated is not None:
             raise InvalidJob(subfield(field, value.repeated), "duplicate key; keep one")

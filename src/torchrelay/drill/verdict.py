@@ -23,7 +23,7 @@ class _Origin(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-class _Equal(NamedTuple):
+class _WeightsMatch(NamedTuple):
     """Whether an attempt began with the weights from before an earlier step, and from after it."""
 
     before: bool
@@ -143,17 +143,17 @@ class _Lineage:
             return self._go_by_reports(claimed, "its weights also change outside the optimizer")
         return self._failure("weights that it never had before", claimed, None)
 
-    def _compare(self, step: Step, opening: Step) -> _Equal | None:
+    def _compare(self, step: Step, opening: Step) -> _WeightsMatch | None:
         """Compare rank 0's weights or, across a resize, the whole model's. None if the shapes differ."""
         own = None
         if step.layout == opening.layout:
-            own = _Equal(step.before == opening.before, step.after == opening.before)
+            own = _WeightsMatch(step.before == opening.before, step.after == opening.before)
         return own if own and any(own) else self._compare_across_sizes(step, opening.attempt) or own
 
-    def _compare_across_sizes(self, step: Step, attempt: int) -> _Equal | None:
+    def _compare_across_sizes(self, step: Step, attempt: int) -> _WeightsMatch | None:
         old, new = self._journal.merged(step.attempt, step.number), self._journal.merged(attempt, 1)
         if old and new and old.world_size != new.world_size and old.shapes == new.shapes:
-            return _Equal(old.before == new.before, old.after == new.before)
+            return _WeightsMatch(old.before == new.before, old.after == new.before)
         return None
 
     def _last_with(self, opening: Step) -> _Match | None:

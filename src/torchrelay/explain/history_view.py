@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.model.history import AttemptRecord, Earlier, History, Times
+from torchrelay.model.history import ActivitySeconds, AttemptRecord, CompactedTotals, History
 from torchrelay.model.job import Job
 from torchrelay.model.meta import Record
+from torchrelay.model.safe_text import count
 from torchrelay.model.status import RUNNING, SUCCEEDED
 from torchrelay.model.supervision import DIVERGED, PLANNED_CAUSES, TERMINATED, Cause
-from torchrelay.model.text import count
 from torchrelay.model.units import precise_duration
 from torchrelay.protocol.messages import started_over
 
@@ -60,13 +60,13 @@ class JobHistory(Record, frozen=True):
     created_at: datetime
     until: datetime
     """When the job finished, or now."""
-    seconds: Times
+    seconds: ActivitySeconds
     """Seconds by activity. They add up to the time from `created_at` to `until`."""
-    gpu_seconds: Times
+    gpu_seconds: ActivitySeconds
     """GPU-seconds by activity. A queued job's GPUs count although they were only requested."""
     attempts: tuple[AttemptRecord, ...]
-    earlier: Earlier
-    wait: Times
+    earlier: CompactedTotals
+    wait: ActivitySeconds
     """The time since the last attempt, or all the time of an unsupervised job."""
     note: str = ""
     """A caveat about the figures, if any."""
@@ -91,7 +91,7 @@ def history_of(job: Job, now: datetime) -> JobHistory:
     until = max(status.finished_at or now, history.booked_until)
     message = status.current.message if status.current else ""
     attempts, wait = history.attempts, history.wait
-    rest = Times(**{history.activity: (until - history.booked_until).total_seconds()})
+    rest = ActivitySeconds(**{history.activity: (until - history.booked_until).total_seconds()})
     if attempts and attempts[-1].ended_at is None:
         last = replace(attempts[-1], seconds=attempts[-1].seconds + rest)
         if status.finished:  # From outside, as by Ctrl-C.
@@ -129,7 +129,7 @@ def _from_conditions(job: Job, created_at: datetime) -> History:
     was_running = any(each.type == RUNNING for each in status.conditions)
     return History(
         booked_until=started_at,
-        wait=Times(queued=(started_at - created_at) / timedelta(seconds=1)),
+        wait=ActivitySeconds(queued=(started_at - created_at) / timedelta(seconds=1)),
         activity="unknown" if was_running or status.finished or job.supervised else "starting",
     )
 
@@ -325,5 +325,5 @@ def as_data(history: JobHistory) -> dict[str, Any]:
     return data
 
 
-def _by_activity(times: Times) -> dict[str, float]:
+def _by_activity(times: ActivitySeconds) -> dict[str, float]:
     return {activity: round(float(seconds), 6) for activity, seconds in times.items()}

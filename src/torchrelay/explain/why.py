@@ -10,7 +10,7 @@ from torchrelay.explain.facts import Facts
 from torchrelay.model import status as states
 from torchrelay.model import supervision as causes
 from torchrelay.model.pod import PENDING
-from torchrelay.model.text import count, sanitize
+from torchrelay.model.safe_text import count, sanitize
 from torchrelay.protocol.messages import started_over
 
 _MAX_SUMMARY = 700

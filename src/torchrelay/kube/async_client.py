@@ -134,7 +134,7 @@ class AsyncApi:
     ) -> aiohttp.ClientResponse:
         """Send the request. aiohttp resends an idempotent one once if the connection closes."""
         options = self._options(request, credential, compressed=read_timeout is None)
-        body = None if request.method == "GET" else _GatedBody(request.body or b"", self.may_write)
+        body = None if request.method == "GET" else _FencedBody(request.body or b"", self.may_write)
         if read_timeout is None:
             timeout = aiohttp.ClientTimeout(total=request.seconds_left(), ceil_threshold=math.inf)
         else:
@@ -192,7 +192,7 @@ async def wait_until(allowed: Callable[[], bool]) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
-class _GatedBody(aiohttp.Payload):
+class _FencedBody(aiohttp.Payload):
     """A request body that is written only while `allowed()` is true.
 
     aiohttp sends the headers together with the body, so this check comes after connecting and just before the

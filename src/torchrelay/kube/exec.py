@@ -16,7 +16,7 @@ _PROTOCOLS = (_CAN_CLOSE_INPUT, "v4.channel.k8s.io")
 PING_SECONDS = 5.0
 
 
-class Execution:
+class ExecSession:
     """A command that runs in a container, with its standard streams."""
 
     def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
@@ -54,7 +54,7 @@ class Execution:
 @asynccontextmanager
 async def execute(
     api: AsyncApi, path: str, container: str, command: Sequence[str], *, tty: bool
-) -> AsyncIterator[Execution]:
+) -> AsyncIterator[ExecSession]:
     """Start `command` through `path`, the pod's `exec` subresource. With `tty`, stderr joins stdout."""
     params = [("container", container), *(("command", word) for word in command)]
     params += [(stream, "true") for stream in ("stdin", "stdout", "tty" if tty else "stderr")]
@@ -68,7 +68,7 @@ async def execute(
             message = f"{error.message}, which takes the permissions 'get' and 'create' on pods/exec"
             raise ApiError(403, "Forbidden", message) from error
         stack.callback(asyncio.create_task(_keep_alive(socket)).cancel)
-        yield Execution(socket)
+        yield ExecSession(socket)
 
 
 async def _keep_alive(socket: aiohttp.ClientWebSocketResponse) -> None:

@@ -13,7 +13,7 @@ def main() -> None:
     import asyncio
 
     from torchrelay.agent.processes import adopt_orphans, kill_descendants
-    from torchrelay.local.host import raise_descriptor_limit
+    from torchrelay.local.host_resources import raise_descriptor_limit
     from torchrelay.local.store.jobs import JobDirectory
     from torchrelay.local.supervisor import supervise
 

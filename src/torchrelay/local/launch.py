@@ -9,7 +9,7 @@ from torchrelay.dialects import config_maps
 from torchrelay.dialects.expansion import expand
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.local.shim import ProcessSpec
-from torchrelay.local.store.jobs import Caller, JobDirectory, Submission
+from torchrelay.local.store.jobs import JobDirectory, Submission, Submitter
 from torchrelay.model.job import Job, Replica
 from torchrelay.model.meta import Manifest
 from torchrelay.plan import PlannerConfig
@@ -55,7 +55,7 @@ def with_runtime(
     job: Job,
     replica: Replica,
     pod: Manifest,
-    caller: Caller,
+    caller: Submitter,
     config: PlannerConfig,
     job_dir: JobDirectory,
 ) -> ProcessSpec:

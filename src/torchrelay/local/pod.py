@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from torchrelay.agent import processes
 from torchrelay.agent.processes import OWNER_VARIABLE
 from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
-from torchrelay.local.host import reserve_port
+from torchrelay.local.host_resources import reserve_port
 from torchrelay.local.shim import ExitStatus, ProcessSpec, encode
 from torchrelay.local.store.jobs import JobDirectory
 from torchrelay.local.store.logs import LogWriter

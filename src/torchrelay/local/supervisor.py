@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator, new_credential
 from torchrelay.dialects import registry
-from torchrelay.local.host import Volumes, prepare_directories, reserve_port
+from torchrelay.local.host_resources import Volumes, prepare_directories, reserve_port
 from torchrelay.local.launch import process_specs, with_runtime
 from torchrelay.local.pod import LocalPod, TensorBoard
 from torchrelay.local.store import disk, logs

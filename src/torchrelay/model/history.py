@@ -42,7 +42,7 @@ class Cause(Record, frozen=True):
     """The steps that a planned stop did not save. The message says why."""
 
 
-class Times(Record, frozen=True):
+class ActivitySeconds(Record, frozen=True):
     """Seconds spent on each activity, in the order in which an attempt passes through them."""
 
     queued: float = 0
@@ -61,14 +61,14 @@ class Times(Record, frozen=True):
     hung: float = 0
     """From the last progress until a hang or a lost node was acted on."""
 
-    def __add__(self, other: "Times") -> "Times":
-        return Times(**{name: seconds + getattr(other, name) for name, seconds in self.items()})
+    def __add__(self, other: "ActivitySeconds") -> "ActivitySeconds":
+        return ActivitySeconds(**{name: seconds + getattr(other, name) for name, seconds in self.items()})
 
-    def __mul__(self, factor: float) -> "Times":
-        return Times(**{name: seconds * factor for name, seconds in self.items()})
+    def __mul__(self, factor: float) -> "ActivitySeconds":
+        return ActivitySeconds(**{name: seconds * factor for name, seconds in self.items()})
 
-    def rounded(self) -> "Times":
-        return Times(**{name: max(0, round(seconds, 3)) for name, seconds in self.items()})
+    def rounded(self) -> "ActivitySeconds":
+        return ActivitySeconds(**{name: max(0, round(seconds, 3)) for name, seconds in self.items()})
 
     def items(self) -> list[tuple[str, float]]:
         return list(asdict(self).items())
@@ -78,9 +78,13 @@ class Times(Record, frozen=True):
         return sum(seconds for _, seconds in self.items())
 
 
-Seconds: TypeAlias = Annotated[Times, Meta(extra_json_schema={"additionalProperties": {"type": "number"}})]
-"""`Times` as a status field. The CRD declares it as a map."""
-Activity: TypeAlias = Annotated[str, Meta(extra_json_schema={"enum": list(Times.__struct_fields__)})]
+Seconds: TypeAlias = Annotated[
+    ActivitySeconds, Meta(extra_json_schema={"additionalProperties": {"type": "number"}})
+]
+"""`ActivitySeconds` as a status field. The CRD declares it as a map."""
+Activity: TypeAlias = Annotated[
+    str, Meta(extra_json_schema={"enum": list(ActivitySeconds.__struct_fields__)})
+]
 
 
 class Excerpt(Record, frozen=True):
@@ -120,7 +124,7 @@ class AttemptRecord(Record, frozen=True):
     """How many GPUs its pods held."""
     cold: bool = False
     """Whether its ranks started cold, without the fork server."""
-    seconds: Seconds = Times()
+    seconds: Seconds = ActivitySeconds()
     """Its seconds by activity, including the wait before it."""
     delayed_by: str = ""
     """Why pods last failed to start in that wait."""
@@ -148,16 +152,16 @@ class AttemptRecord(Record, frozen=True):
     """The end of the ranks' output, that of the rank at fault first."""
 
 
-class Earlier(Record, frozen=True):
+class CompactedTotals(Record, frozen=True):
     """The totals of older attempts, whose records have been dropped."""
 
     attempts: int = 0
     """How many attempts there were."""
     causes: dict[str, int] = {}
     """How many of them each kind of cause ended."""
-    seconds: Seconds = Times()
+    seconds: Seconds = ActivitySeconds()
     """Their seconds by activity."""
-    gpu_seconds: Seconds = Times()
+    gpu_seconds: Seconds = ActivitySeconds()
     """Their GPU-seconds by activity."""
 
 
@@ -168,8 +172,8 @@ class History(Record, frozen=True):
     """earlier, attempts and wait account for all time from the job's creation until then."""
     attempts: tuple[AttemptRecord, ...] = ()
     """The most recent attempts, oldest first."""
-    earlier: Earlier = Earlier()
+    earlier: CompactedTotals = CompactedTotals()
     activity: Activity = "queued"
     """What the job has been doing since bookedUntil. Default: queued."""
-    wait: Seconds = Times()
+    wait: Seconds = ActivitySeconds()
     """The seconds by activity since the last attempt. They will count towards the next one."""

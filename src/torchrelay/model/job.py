@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from torchrelay.model.errors import InvalidJob
-from torchrelay.model.kubedl import Features, Spot
+from torchrelay.model.kubedl import KubeDLFeatures, SpotReplicaSpec
 from torchrelay.model.meta import Manifest, Meta, Record
 from torchrelay.model.options import DEFAULT_RETRIES, DEFAULT_SAVE_GRACE, Options
 from torchrelay.model.status import JobStatus
@@ -40,7 +40,7 @@ class Role(Record, frozen=True):
     template: Manifest
     key: str = ""
     """Its key in the manifest, which may differ from `name` in case."""
-    spot: Spot | None = None
+    spot: SpotReplicaSpec | None = None
 
     @property
     def pod_spec(self) -> Manifest:
@@ -99,7 +99,7 @@ class Replica(NamedTuple):
     """Its index within the job."""
 
 
-class Traits(Record, frozen=True):
+class DialectTraits(Record, frozen=True):
     """Rules that a job's dialect sets for it. The defaults are Kubeflow's."""
 
     supervised_by_default: bool = False
@@ -123,8 +123,8 @@ class Job(Record, frozen=True):
     options: Options = Options()
     status: JobStatus = JobStatus()
     api_version: str = "kubeflow.org/v1"
-    traits: Traits = Traits()
-    kubedl: Features | None = None
+    traits: DialectTraits = DialectTraits()
+    kubedl: KubeDLFeatures | None = None
     """Settings that only `dialects/kubedl` and `plan/kubedl` read."""
     ai_master: Role | None = None
     """KubeDL's coordinator. It has no rank, and so is not among `roles`."""

@@ -9,7 +9,7 @@ SUCCEEDED = "Succeeded"
 FAILED = "Failed"
 
 
-class Spot(Record, frozen=True):
+class SpotReplicaSpec(Record, frozen=True):
     """`spotReplicaSpec`: settings for the given number of a role's highest indexes."""
 
     spot_replica_number: int = 0
@@ -32,7 +32,7 @@ class TensorBoardConfig(Record, frozen=True):
     ingress_spec: Ingress | None = None
 
 
-class Features(Record, frozen=True):
+class KubeDLFeatures(Record, frozen=True):
     """What a job's KubeDL annotations and fields turn on."""
 
     elastic: bool = False

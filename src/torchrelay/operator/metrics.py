@@ -20,7 +20,7 @@ from torchrelay.model.job import Job
 from torchrelay.model.status import CREATED, FAILED, RESTARTING, RUNNING, SUCCEEDED, JobStatus
 from torchrelay.model.supervision import Supervision
 from torchrelay.plan.supervised.causes import PLANNED
-from torchrelay.protocol.messages import Contact, last_advance
+from torchrelay.protocol.messages import LastReport, last_advance
 
 _BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -56,7 +56,7 @@ MAX_EMPTY_NAMESPACES = 200
 class Metrics:
     """Everything that `/metrics` serves. The reconciler updates it, on the event loop."""
 
-    def __init__(self, contacts_of: Callable[[str], Mapping[str, Contact]]) -> None:
+    def __init__(self, contacts_of: Callable[[str], Mapping[str, LastReport]]) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = prometheus_client.CollectorRegistry()
         self.queue_delay = Histogram(
@@ -106,7 +106,7 @@ class _Failure(NamedTuple):
 class JobGauges:
     """Gauges of the jobs' state. They are computed at each scrape, so that no series outlives its job."""
 
-    def __init__(self, contacts_of: Callable[[str], Mapping[str, Contact]]) -> None:
+    def __init__(self, contacts_of: Callable[[str], Mapping[str, LastReport]]) -> None:
         self._contacts_of = contacts_of
         self._failed_and_gone: deque[_Failure] = deque(maxlen=MAX_JOBS)
 
@@ -157,7 +157,7 @@ class JobGauges:
 
 
 def _gauge_values(
-    state: Supervision, contacts: Mapping[str, Contact], now: datetime
+    state: Supervision, contacts: Mapping[str, LastReport], now: datetime
 ) -> dict[str, float | None]:
     attempt = state.attempt
     figures: dict[str, float | None] = {

@@ -19,7 +19,15 @@ from torchrelay.plan.actions import (
     StopPod,
 )
 from torchrelay.plan.planner import abort, plan, plan_invalid, plan_orphans, plan_refused, will_fail
-from torchrelay.plan.types import CLUSTER, CoordinatorAddress, Nodes, Observed, Plan, PlannerConfig, Waiter
+from torchrelay.plan.types import (
+    CLUSTER,
+    CoordinatorAddress,
+    InitContainerConfig,
+    Nodes,
+    Observed,
+    Plan,
+    PlannerConfig,
+)
 
 __all__ = [
     "CLUSTER",
@@ -33,6 +41,7 @@ __all__ = [
     "CreateTensorBoardService",
     "DeleteChild",
     "DeleteJob",
+    "InitContainerConfig",
     "NodeBans",
     "Nodes",
     "Observed",
@@ -43,7 +52,6 @@ __all__ = [
     "PlannerConfig",
     "RemoveFinalizer",
     "StopPod",
-    "Waiter",
     "abort",
     "plan",
     "plan_invalid",

@@ -20,7 +20,7 @@ from torchrelay.plan.actions import (
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.render.common import owned_object
 from torchrelay.plan.render.gang import KIND, VOLCANO, Gang, gangs, render_pod_group
-from torchrelay.plan.types import Holds
+from torchrelay.plan.types import Deferrals
 
 _DIGEST_LABEL = "torchrelay/digest"
 _AUTOSCALER = "HorizontalPodAutoscaler"
@@ -65,7 +65,7 @@ def _has_drifted(current: AuxiliaryResource, spec: Manifest, digest: str) -> boo
     )
 
 
-def sync_pod_groups(builder: PlanBuilder) -> Holds:
+def sync_pod_groups(builder: PlanBuilder) -> Deferrals:
     """Apply the PodGroups for gang scheduling, and hold the pods until their group exists.
 
     Under Volcano, its queue must have admitted the group too. If gang scheduling cannot work, an event says
@@ -73,7 +73,7 @@ def sync_pod_groups(builder: PlanBuilder) -> Holds:
     """
     job, scheduler = builder.job, builder.config.gang_scheduler
     if builder.config.local or builder.status.finished or job.suspended:
-        return Holds()
+        return Deferrals()
     if not scheduler:
         if job.policy.scheduling_policy:
             message = (
@@ -81,9 +81,9 @@ def sync_pod_groups(builder: PlanBuilder) -> Holds:
                 "start the operator with --gang-scheduler-name."
             )
             builder.record_event(WARNING, "GangNotInEffect", message)
-        return Holds()
+        return Deferrals()
     _warn_of_other_schedulers(builder, scheduler)
-    found, wanted, holds = _existing(builder, KIND), [], Holds()
+    found, wanted, deferrals = _existing(builder, KIND), [], Deferrals()
     for gang in gangs(job):
         group = found.get(gang.name)
         is_queued = group and scheduler == VOLCANO and group.status.get("phase", "") in ("", "Pending")
@@ -91,14 +91,14 @@ def sync_pod_groups(builder: PlanBuilder) -> Holds:
         placed = _placed(builder, gang) if is_queued else []
         wanted.append(render_pod_group(job, builder.config, gang, queue, placed))
         if group is None or group.metadata.deleting or is_queued:
-            holds |= Holds.of_roles(role.name for role in gang.roles)
+            deferrals |= Deferrals.of_roles(role.name for role in gang.roles)
         if group and is_queued:
             message = (
                 f"Pods wait until Volcano admits PodGroup {gang.name} to queue {group.spec.get('queue')}."
             )
             builder.record_event(NORMAL, "WaitingForGang", message, group.metadata.uid)
     _sync_kind(builder, KIND, wanted)
-    return holds
+    return deferrals
 
 
 def delete_pod_groups(builder: PlanBuilder) -> None:
@@ -135,7 +135,7 @@ def _warn_of_other_schedulers(builder: PlanBuilder, scheduler: str) -> None:
             builder.record_event(WARNING, "SetPodTemplateSchedulerName", message)
 
 
-def sync_network_policy(builder: PlanBuilder) -> Holds:
+def sync_network_policy(builder: PlanBuilder) -> Deferrals:
     """Apply the job's NetworkPolicy, and hold its pods until that exists.
 
     torch's store and collectives have no authentication. The policy stays for as long as the job does, since
@@ -143,21 +143,21 @@ def sync_network_policy(builder: PlanBuilder) -> Holds:
     """
     job, config = builder.job, builder.config
     if builder.status.finished or job.suspended:
-        return Holds()
+        return Deferrals()
     if not config.network_policies:
         # The default for supervised jobs is skipped where it would stop the job. A pod on the host's network
         # connects from its node's address, which no pod selector matches.
         is_wanted = config.supervised_network_policies and job.supervised
         if not is_wanted or builder.hooks.uses_host_network(job):
-            return Holds()
+            return Deferrals()
         if _NETWORK_POLICY in builder.observed.unavailable_kinds:
             builder.record_event(WARNING, "NoNetworkPolicy", _NO_PERMISSION)
-            return Holds()
+            return Deferrals()
     policy = owned_object(
         job, "networking.k8s.io/v1", _NETWORK_POLICY, job.name, _network_policy_spec(builder)
     )
     _sync_kind(builder, _NETWORK_POLICY, [policy])
-    return Holds() if job.name in _existing(builder, _NETWORK_POLICY) else Holds.of_roles(job.roles)
+    return Deferrals() if job.name in _existing(builder, _NETWORK_POLICY) else Deferrals.of_roles(job.roles)
 
 
 def _declared_ports(role: Role) -> Iterator[tuple[int, str]]:

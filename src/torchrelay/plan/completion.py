@@ -9,6 +9,7 @@ from torchrelay.model import pod as phases
 from torchrelay.model import status as reasons
 from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import FIRST_SIGNAL_CODE, Pod
+from torchrelay.model.safe_text import short_list
 from torchrelay.model.status import (
     FAILED,
     NORMAL,
@@ -19,7 +20,6 @@ from torchrelay.model.status import (
     JobFailure,
     Retries,
 )
-from torchrelay.model.text import short_list
 from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.replicas import is_lost
 

@@ -16,7 +16,7 @@ from torchrelay.model.job import Job, Replica, Role
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Attempt
-from torchrelay.plan.types import Holds, PlannerConfig, WatchResult
+from torchrelay.plan.types import Deferrals, PlannerConfig, WatchResult
 from torchrelay.protocol.launch import AgentSettings
 
 if TYPE_CHECKING:
@@ -100,13 +100,13 @@ class Hooks(ABC):
     def begin(self, builder: PlanBuilder) -> None:
         """Run first, for a job in any state."""
 
-    def prepare_plain(self, builder: PlanBuilder) -> Holds:
+    def prepare_plain(self, builder: PlanBuilder) -> Deferrals:
         """Run before the pods of a plain job are counted. The job is neither finished nor suspended."""
-        return Holds()
+        return Deferrals()
 
-    def prepare_supervised(self, group: Group) -> Holds:
+    def prepare_supervised(self, group: Group) -> Deferrals:
         """Run before the attempt is watched. The job is neither finished nor suspended."""
-        return Holds()
+        return Deferrals()
 
     @abstractmethod
     def watch(self, group: Group) -> WatchResult:
@@ -135,7 +135,7 @@ class Hooks(ABC):
     def has_succeeded(self, builder: PlanBuilder) -> bool:
         """Return whether enough of a plain job's replicas have succeeded."""
 
-    def is_running(self, builder: PlanBuilder, holds: Holds) -> bool:
+    def is_running(self, builder: PlanBuilder, deferrals: Deferrals) -> bool:
         """Return whether a plain job counts as running."""
         return builder.status.replica_statuses[builder.job.chief.role.name].active > 0
 

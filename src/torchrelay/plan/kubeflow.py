@@ -39,7 +39,7 @@ from torchrelay.plan.render.supervised import (
     mirrors_logs,
 )
 from torchrelay.plan.supervised.group import Group
-from torchrelay.plan.types import PlannerConfig, Waiter, WatchResult
+from torchrelay.plan.types import InitContainerConfig, PlannerConfig, WatchResult
 from torchrelay.protocol.launch import LOG_RECEIVER_PORT
 
 _WAITER_SCRIPT = """\
@@ -177,7 +177,7 @@ def _container(job: Job, replica: Replica, config: PlannerConfig, container: Man
     return container | {"env": own + [{"name": name, "value": value} for name, value in ours.items()]}
 
 
-def _master_waiters(host: str, waiter: Waiter) -> list[Manifest]:
+def _master_waiters(host: str, waiter: InitContainerConfig) -> list[Manifest]:
     if waiter.template is None:
         script = _WAITER_SCRIPT.format(host=host, tries=waiter.max_tries)
         return [waiter_container(kubeflow.WAITER_NAME, waiter.image, script)]

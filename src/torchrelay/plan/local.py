@@ -142,7 +142,7 @@ def _unused(pod_spec: Manifest, gpus: Sequence[str], files: Files) -> Iterator[s
     yield from (key for key, value in pod_spec.items() if value and key not in _USED_POD_FIELDS)
 
 
-class Disk(Protocol):
+class HostFileSystem(Protocol):
     def exists(self, path: str) -> bool: ...
 
     def can_write(self, path: str) -> bool: ...
@@ -169,7 +169,9 @@ class PodLayout:
         return re.sub(f"{_PATH_START}(?:{paths}){_PATH_END}", lambda found: self.moved[found[0]], text)
 
 
-def lay_out(job: Job, replica: Replica, files: Files, *, root: str, cwd: str, disk: Disk) -> PodLayout:
+def lay_out(
+    job: Job, replica: Replica, files: Files, *, root: str, cwd: str, disk: HostFileSystem
+) -> PodLayout:
     """Return a pod's layout below `root`, the job's directory.
 
     A directory that exists here keeps its path.

@@ -21,7 +21,7 @@ from torchrelay.model.patch import merge_patch
 from torchrelay.model.status import NORMAL
 from torchrelay.plan.actions import NO_BANS, CreatePod, NodeBans, PatchNode
 from torchrelay.plan.builder import PlanBuilder
-from torchrelay.plan.types import Holds
+from torchrelay.plan.types import Deferrals
 
 MAX_NODES = 64
 """The most nodes under each kind of ban, so that a status and a pod stay small."""
@@ -50,13 +50,13 @@ def current(builder: PlanBuilder) -> NodeBans:
     )
 
 
-def create_pods(builder: PlanBuilder, wanted: Sequence[tuple[Replica, str]], holds: Holds) -> None:
+def create_pods(builder: PlanBuilder, wanted: Sequence[tuple[Replica, str]], deferrals: Deferrals) -> None:
     """Create the wanted pods that are not held, with the bans. Report any ban for another job's fault."""
     if not wanted:
         return
     bans = current(builder)
     builder.actions += [
-        CreatePod(replica, name, bans) for replica, name in wanted if replica.role.name not in holds.roles
+        CreatePod(replica, name, bans) for replica, name in wanted if replica.role.name not in deferrals.roles
     ]
     if nodes := _faulty_for_other_jobs(builder):
         message = f"New pods keep off nodes on which another job had a device fault: {', '.join(nodes)}."

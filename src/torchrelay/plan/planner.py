@@ -27,7 +27,7 @@ from torchrelay.plan.history import accounting
 from torchrelay.plan.supervised.group import Group
 from torchrelay.plan.supervised.orders import agent_orders
 from torchrelay.plan.supervised.pods import stop_pods
-from torchrelay.plan.types import CLUSTER, Holds, Observed, Plan, PlannerConfig
+from torchrelay.plan.types import CLUSTER, Deferrals, Observed, Plan, PlannerConfig
 
 
 def plan(job: Job, observed: Observed, now: datetime, config: PlannerConfig = CLUSTER) -> Plan:
@@ -38,8 +38,8 @@ def plan(job: Job, observed: Observed, now: datetime, config: PlannerConfig = CL
     builder.set_condition(CREATED, f"PyTorchJob {job.name} is created.")
     builder.hooks.begin(builder)
     pod_status.record_commit(builder)
-    holds = addons.sync_pod_groups(builder) | addons.sync_network_policy(builder)
-    return _plan_supervised(builder, holds) if job.supervised else _plan_plain(builder, holds)
+    deferrals = addons.sync_pod_groups(builder) | addons.sync_network_policy(builder)
+    return _plan_supervised(builder, deferrals) if job.supervised else _plan_plain(builder, deferrals)
 
 
 def will_fail(job: Job, pods: Iterable[Pod], now: datetime) -> bool:
@@ -97,10 +97,10 @@ def abort(job: Job, cause: str, now: datetime) -> JobStatus:
     return replace(status, replica_statuses=idle, failure=recorded)
 
 
-def _plan_plain(builder: PlanBuilder, holds: Holds) -> Plan:
+def _plan_plain(builder: PlanBuilder, deferrals: Deferrals) -> Plan:
     if not builder.status.finished and not lifecycle.sync_suspension(builder):
         vanished = replicas.find_vanished(builder)
-        holds |= builder.hooks.prepare_plain(builder)
+        deferrals |= builder.hooks.prepare_plain(builder)
         _update_replica_statuses(builder)
         # Success comes first: a Master that has succeeded has succeeded, whatever the Workers do.
         if not (
@@ -108,14 +108,14 @@ def _plan_plain(builder: PlanBuilder, holds: Holds) -> Plan:
             or completion.check_success(builder)
             or completion.check_failure(builder, vanished)
         ):
-            replicas.sync(builder, holds)
+            replicas.sync(builder, deferrals)
             builder.hooks.adopt_pods(builder)
     if builder.status.finished:
         lifecycle.clean_up(builder)
     return _finish(builder)
 
 
-def _plan_supervised(builder: PlanBuilder, holds: Holds) -> Plan:
+def _plan_supervised(builder: PlanBuilder, deferrals: Deferrals) -> Plan:
     group, dump_stacks = Group(builder), False
     if not builder.status.finished:
         accounting.initialize(group)
@@ -123,9 +123,9 @@ def _plan_supervised(builder: PlanBuilder, holds: Holds) -> Plan:
             supervised.suspend(group)
         else:
             _set_start_time(builder)
-            holds |= builder.hooks.prepare_supervised(group)
+            deferrals |= builder.hooks.prepare_supervised(group)
             if not builder.status.finished:
-                dump_stacks = supervised.advance(group, holds)
+                dump_stacks = supervised.advance(group, deferrals)
             _update_replica_statuses(builder)
         accounting.update(group)
     if builder.status.finished:

@@ -13,7 +13,7 @@ from torchrelay.model.units import format_indexes, parse_indexes
 from torchrelay.plan import node_bans
 from torchrelay.plan.actions import CreateService
 from torchrelay.plan.builder import PlanBuilder, pod_key
-from torchrelay.plan.types import Holds
+from torchrelay.plan.types import Deferrals
 
 
 def is_active(pod: Pod) -> bool:
@@ -112,12 +112,12 @@ def rerun(builder: PlanBuilder, replica: Replica, pod: Pod) -> None:
         )
 
 
-def sync(builder: PlanBuilder, holds: Holds) -> None:
+def sync(builder: PlanBuilder, deferrals: Deferrals) -> None:
     """Create a plain job's missing pods and Services, delete the surplus ones, and mark it as running."""
     job, observed = builder.job, builder.observed
     replacing = False
     for pod in observed.pods:
-        if pod.name not in builder.replicas and pod_key(pod) not in holds.pods:
+        if pod.name not in builder.replicas and pod_key(pod) not in deferrals.pods:
             builder.mark_for_deletion(pod)
         if builder.is_marked(pod):
             builder.delete(pod)
@@ -132,13 +132,13 @@ def sync(builder: PlanBuilder, holds: Holds) -> None:
             builder.actions.append(CreateService(replica))
         if name not in pods and replica.number not in succeeded[replica.role.name]:
             wanted.append((replica, name))
-    node_bans.create_pods(builder, wanted, holds)
+    node_bans.create_pods(builder, wanted, deferrals)
     for service in observed.services:
         if service.name not in services:
             builder.delete(service)
     _warn_of_overwritten_policy(builder)
 
-    if builder.hooks.is_running(builder, holds) and not replacing:
+    if builder.hooks.is_running(builder, deferrals) and not replacing:
         builder.set_condition(RUNNING, f"PyTorchJob {job.name} is running.")
 
 

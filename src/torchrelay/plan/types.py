@@ -12,7 +12,7 @@ from torchrelay.model.node import DEFAULT_DEVICE_FAULT_TTL, DeviceFault
 from torchrelay.model.pod import Deployment, Pod, Service
 from torchrelay.model.status import Event, JobStatus
 from torchrelay.plan.actions import Action
-from torchrelay.protocol.messages import Contact, Order
+from torchrelay.protocol.messages import LastReport, Order
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class CoordinatorAddress:
 
 
 @dataclass(frozen=True)
-class Waiter:
+class InitContainerConfig:
     """The settings of the init container in which a plain Worker waits for its Master's address."""
 
     image: str = "alpine:3.10"
@@ -65,7 +65,7 @@ class PlannerConfig:
     """Whether TensorBoard gets an Ingress if its job asks for one."""
     assigns_user_ids: bool = False
     """The cluster gives each pod a user and refuses any other, as OpenShift does."""
-    waiter: Waiter = Waiter()
+    waiter: InitContainerConfig = InitContainerConfig()
     host_ports: range = range(20000, 30000)
     """The ports to choose from for pods on the host network."""
     device_fault_ttl: float = DEFAULT_DEVICE_FAULT_TTL
@@ -103,7 +103,7 @@ class Observed:
     pods: Sequence[Pod] = ()
     services: Sequence[Service] = ()
     tensorboard: Deployment | None = None
-    agents: Mapping[str, Contact] = field(default_factory=dict)
+    agents: Mapping[str, LastReport] = field(default_factory=dict)
     """Each agent's last report, by pod UID."""
     listening_since: datetime | None = None
     """Since when the coordinator has been accepting reports."""
@@ -111,7 +111,7 @@ class Observed:
     """The hash of a token that CreateCredential has stored for the job."""
     nodes: Nodes = Nodes()
     auxiliary_resources: Sequence[AuxiliaryResource] = ()
-    departed: Mapping[str, Contact] = field(default_factory=dict)
+    departed: Mapping[str, LastReport] = field(default_factory=dict)
     """The agents of pods that have gone, by pod UID. Only the history uses their reports."""
     is_cut_off: bool = False
     """The agents of most nodes are silent, over all of the operator's jobs."""
@@ -135,7 +135,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Holds:
+class Deferrals:
     """What a policy asks the later policies of the same plan to postpone. Combine them with `|`."""
 
     roles: frozenset[str] = frozenset()
@@ -146,11 +146,11 @@ class Holds:
     """No attempt starts, even if its pods are ready."""
 
     @classmethod
-    def of_roles(cls, names: Iterable[str]) -> "Holds":
+    def of_roles(cls, names: Iterable[str]) -> "Deferrals":
         return cls(roles=frozenset(names))
 
-    def __or__(self, other: "Holds") -> "Holds":
-        return Holds(
+    def __or__(self, other: "Deferrals") -> "Deferrals":
+        return Deferrals(
             self.roles | other.roles, self.pods | other.pods, self.next_attempt or other.next_attempt
         )
 
@@ -160,4 +160,4 @@ class WatchResult(NamedTuple):
 
     dump_stacks: bool = False
     """The agents are to report their ranks' stacks, as the attempt appears to hang."""
-    holds: Holds = Holds()
+    deferrals: Deferrals = Deferrals()

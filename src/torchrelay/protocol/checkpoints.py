@@ -33,7 +33,7 @@ _NAME = re.compile(r"checkpoint-([0-9]{4,})-([0-9]{6,})-step-([0-9]+)")
 _FRAMEWORK_NAME = re.compile(rf"(?:{REPLACED}[0-9]+-)?checkpoint-([0-9]+)")
 
 
-class Damaged(Exception):
+class CorruptCheckpoint(Exception):
     """A checkpoint's file is missing or corrupt. The message says which."""
 
 
@@ -96,7 +96,7 @@ class Manifest:
     @classmethod
     def from_json(cls, content: Any, checkpoint: object, file: str) -> Manifest:
         if not isinstance(content, dict) or not isinstance(content.get("format"), int):
-            raise Damaged(f"{file} cannot be read")
+            raise CorruptCheckpoint(f"{file} cannot be read")
         checksum = content.pop("checksum", None)
         # A manifest in which only the format's digit has flipped is damaged, and not newer.
         known = [each for each in range(1, FORMAT + 1) if checksum == _checksum({**content, "format": each})]
@@ -106,7 +106,7 @@ class Manifest:
                 "upgrade it, or use another directory"
             )
         if content["format"] not in known:
-            raise Damaged(f"{file} fails its checksum")
+            raise CorruptCheckpoint(f"{file} fails its checksum")
         manifest = cls(**{each.name: content[each.name] for each in fields(cls) if each.name in content})
         return replace(manifest, origin=Origin(**content["origin"])) if content.get("origin") else manifest
 
@@ -186,7 +186,7 @@ def read_checkpoint(path: Any) -> CheckpointInfo | None:
         name = CheckpointName(*map(int, match.groups()))
         try:
             return CheckpointInfo(path, name, Manifest.read(path))
-        except Damaged as damage:
+        except CorruptCheckpoint as damage:
             return CheckpointInfo(path, name, damage=str(damage))
     if not (match := _FRAMEWORK_NAME.fullmatch(path.name)):
         return None
@@ -197,13 +197,13 @@ def read_checkpoint(path: Any) -> CheckpointInfo | None:
         return CheckpointInfo(path, name, Manifest(files=files, notes=record.get("notes", {}), format=1))
     try:
         return CheckpointInfo(path, name, Manifest.from_json(record["manifest"], path, RECORD_FILE))
-    except Damaged as damage:
+    except CorruptCheckpoint as damage:
         return CheckpointInfo(path, name, damage=str(damage))
 
 
 def read_record(checkpoint: Any) -> dict[str, Any]:
     """Return a framework checkpoint's `torchrelay.json`, which is empty if it cannot be read."""
-    with suppress(Damaged, NotADirectoryError):
+    with suppress(CorruptCheckpoint, NotADirectoryError):
         if isinstance(record := _read_json(checkpoint / RECORD_FILE), dict):
             return record
     return {}
@@ -257,13 +257,13 @@ def fingerprint(path: Any) -> str:
 
 
 def verify(checkpoint: Any, file: str, expected: str) -> None:
-    """Raise Damaged if a file is missing or changed. Other errors may be the volume's, and pass on."""
+    """Raise CorruptCheckpoint if a file is missing or changed. Other errors may be the volume's."""
     try:
         found = fingerprint(checkpoint / file)
     except FileNotFoundError:
-        raise Damaged(f"{file} is missing") from None
+        raise CorruptCheckpoint(f"{file} is missing") from None
     if not found.startswith(expected):
-        raise Damaged(f"{file} fails its checksum")
+        raise CorruptCheckpoint(f"{file} fails its checksum")
 
 
 def _entries(root: Any) -> list[Any]:
@@ -277,9 +277,9 @@ def _read_json(file: Any) -> Any:
     try:
         return json.loads(file.read_bytes())
     except FileNotFoundError:
-        raise Damaged(f"{file.name} is missing") from None
+        raise CorruptCheckpoint(f"{file.name} is missing") from None
     except ValueError:
-        raise Damaged(f"{file.name} cannot be read") from None
+        raise CorruptCheckpoint(f"{file.name} cannot be read") from None
 
 
 def _checksum(content: dict[str, Any]) -> int:

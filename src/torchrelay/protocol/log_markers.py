@@ -1,7 +1,7 @@
 """Marker lines, which the agent adds to a pod's log to say who wrote the other lines. Clients remove them.
 
     @torchrelay rank 4 attempt 2 after rank 0 attempt 1     a SourceMarker
-    @torchrelay rank 5 attempt 2 stderr q83vEjRW            a LinesMarker for two lines
+    @torchrelay rank 5 attempt 2 stderr q83vEjRW            a LineAttributionMarker for two lines
     @torchrelay quoted                                      after a rank's text that looks like these
 
 A container runtime reads stdout and stderr separately, and its log shows neither a line's stream nor their
@@ -39,14 +39,14 @@ class LogSource(NamedTuple):
 
 
 class SourceMarker(NamedTuple):
-    """Sets the default source: that of all later lines that no `LinesMarker` covers."""
+    """Sets the default source: that of all later lines that no `LineAttributionMarker` covers."""
 
     source: LogSource
     after: LogSource | None
     """The previous default, for a reader who lacks the log's beginning. None at that beginning."""
 
 
-class LinesMarker(NamedTuple):
+class LineAttributionMarker(NamedTuple):
     """Attributes the next lines on one stream to a source, by their checksums."""
 
     source: LogSource
@@ -61,9 +61,9 @@ def checksum(line: bytes) -> bytes:
     return binascii.b2a_base64(binascii.crc32(line.rstrip(b"\r\n")).to_bytes(4, "big"))[:_CHECKSUM_BYTES]
 
 
-def format_marker(marker: SourceMarker | LinesMarker) -> bytes:
+def format_marker(marker: SourceMarker | LineAttributionMarker) -> bytes:
     words = [_name(marker.source)]
-    if isinstance(marker, LinesMarker):
+    if isinstance(marker, LineAttributionMarker):
         words += [_STREAMS[marker.stream], b"".join(marker.checksums)]
         words += [b"%d" % marker.unfinished_bytes] if marker.unfinished_bytes else []
     elif marker.after:
@@ -76,7 +76,7 @@ def quote(text: bytes) -> bytes:
     return _LOOKALIKE.sub(lambda found: found[0] + _QUOTED, text)
 
 
-def parse_marker(line: bytes) -> tuple[bytes, SourceMarker | LinesMarker | None]:
+def parse_marker(line: bytes) -> tuple[bytes, SourceMarker | LineAttributionMarker | None]:
     """Split a line into its text and the marker that ends it, if any."""
     start = line.rfind(PREFIX)
     if start < 0:
@@ -93,7 +93,7 @@ def parse_marker(line: bytes) -> tuple[bytes, SourceMarker | LinesMarker | None]
             source, _source(attempt_before, rank_before) if attempt_before else None
         )
     checksums = [sums[at : at + _CHECKSUM_BYTES] for at in range(0, len(sums), _CHECKSUM_BYTES)]
-    return line[:start], LinesMarker(
+    return line[:start], LineAttributionMarker(
         source, 1 if stream == _STREAMS[1] else 2, checksums, int(unfinished or 0)
     )
 

@@ -254,7 +254,7 @@ def _known(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
     return {each.name: given[each.name] for each in fields(kind) if each.name in given}
 
 
-class Contact(NamedTuple):
+class LastReport(NamedTuple):
     """An agent's last report and when it arrived, as the coordinator gives it to the planner."""
 
     report: Report
@@ -266,11 +266,11 @@ class Contact(NamedTuple):
         return self.heard_at - timedelta(seconds=self.report.progress.elapsed - seconds)
 
 
-def last_advance(members: Sequence[Contact]) -> datetime:
+def last_advance(members: Sequence[LastReport]) -> datetime:
     """Return when an attempt last took a step, or started. Output counts too, unless a rank reports steps."""
     counts_output = all(each.report.progress.step is None for each in members)
 
-    def moment(contact: Contact) -> datetime:
+    def moment(contact: LastReport) -> datetime:
         progress = contact.report.progress
         latest = max(progress.stepped_at or 0, (progress.output_at or 0) if counts_output else 0)
         return contact.moment(latest)

@@ -4,10 +4,10 @@ from datetime import timedelta
 
 from tests.plan.scenes import at
 from torchrelay.explain.history_view import JobHistory
-from torchrelay.model.history import AttemptRecord, Cause, Earlier, Times
+from torchrelay.model.history import ActivitySeconds, AttemptRecord, Cause, CompactedTotals
 
 HOUR = 3600
-NO_TIME, NOTHING_EARLIER = Times(), Earlier()
+NO_TIME, NOTHING_EARLIER = ActivitySeconds(), CompactedTotals()
 
 
 def attempt(number, kind="", *, rank=None, ranks=2, steps=(None, None), message="", fields=None, **seconds):
@@ -19,7 +19,7 @@ def attempt(number, kind="", *, rank=None, ranks=2, steps=(None, None), message=
         pods=max(1, ranks // 8),
         world_size=ranks,
         gpus=ranks,
-        seconds=Times(**seconds),
+        seconds=ActivitySeconds(**seconds),
         first_step=steps[0],
         last_step=steps[1],
         cause=Cause(kind=kind, message=message, rank=rank) if kind else None,
@@ -52,7 +52,7 @@ def one_brief_restart():
 
 
 def of_5000_attempts():
-    spent = Times(starting=30, restarting=4935 * 0.4, redone=4935 * 9, training=4936 * 60)
+    spent = ActivitySeconds(starting=30, restarting=4935 * 0.4, redone=4935 * 9, training=4936 * 60)
     causes = {"Signal": 4000, "ConnectionLost": 900, "Resized": 36}
     return history(
         *(
@@ -68,6 +68,6 @@ def of_5000_attempts():
             )
             for number in range(4937, 5001)
         ),
-        earlier=Earlier(attempts=4936, causes=causes, seconds=spent, gpu_seconds=spent * 8),
+        earlier=CompactedTotals(attempts=4936, causes=causes, seconds=spent, gpu_seconds=spent * 8),
         state="Failed",
     )

@@ -10,7 +10,7 @@ from tests.cli.history import histories
 from tests.cli.history.browser import CHROMIUM, chromium
 from tests.cli.history.jobs import of_512_ranks, run_stepper
 from torchrelay.cli.render.history_page import render
-from torchrelay.model.history import Cause, Earlier, Excerpt, Times
+from torchrelay.model.history import ActivitySeconds, Cause, CompactedTotals, Excerpt
 
 pytestmark = pytest.mark.xdist_group("chromium")
 
@@ -201,7 +201,7 @@ def test_no_text_of_a_status_can_add_to_the_page(visit):
             cause=cause,
             delayed_by=text,
         )
-        history = histories.history(record, earlier=Earlier(attempts=1, causes={text: 1}))
+        history = histories.history(record, earlier=CompactedTotals(attempts=1, causes={text: 1}))
         return replace(history, **dict.fromkeys(("name", "namespace", "state", "message", "note"), text))
 
     outline = "[...document.querySelectorAll('*')].map(each => [each.tagName, ...each.getAttributeNames()])"
@@ -234,6 +234,6 @@ def test_5000_attempts_and_none(visit):
     assert headlines(page)["Attempts"] == "5,000"
     assert "4,936 earlier attempts" in page.inner_text("#timeline")
     visit("long-rows", histories.history(*histories.of_5000_attempts().attempts[:3]))
-    page = visit("queued", histories.history(wait=Times(queued=5400), state="Created"))
+    page = visit("queued", histories.history(wait=ActivitySeconds(queued=5400), state="Created"))
     assert headlines(page) == {"Wall time": "1h30m"}
     assert visit("new", histories.history(state="Created")).locator("#timeline").count() == 0

@@ -20,9 +20,9 @@ from tests.explain.asking import set_limit, until_ranks_are_in
 from tests.support import until
 from tests.support.backends import TORCHRELAY, refusal
 from torchrelay.cli.render.history_page import styled_lines
-from torchrelay.cli.render.history_text import ASCII, BLOCKS, Lanes, Screen, print_history
+from torchrelay.cli.render.history_text import ASCII, BLOCKS, Screen, TimelineLanes, print_history
 from torchrelay.explain import history_view
-from torchrelay.model.history import Times
+from torchrelay.model.history import ActivitySeconds
 from torchrelay.model.units import precise_duration
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b31m\x08\x7f\u202egnirts\u2066 forged\rline 学習"
@@ -161,14 +161,16 @@ def test_5000_attempts_fill_a_few_screens(shown):
 def test_ends_that_share_a_column_are_counted():
     lengths = [15, *[0.1] * 2, 20, *[0.1] * 11, 20]
     crashes = (attempt(number, "Signal", training=each) for number, each in enumerate(lengths, 1))
-    lanes = Lanes(history(*crashes, attempt(17, "Resized", training=20), wait=Times(queued=23.7)), 10, ASCII)
+    lanes = TimelineLanes(
+        history(*crashes, attempt(17, "Resized", training=20), wait=ActivitySeconds(queued=23.7)), 10, ASCII
+    )
     assert lanes.endings() == " 3 * x o  "
 
 
 @pytest.mark.parametrize("columns", [20, 40, 60, 80, 300])
 def test_every_line_fits(shown, columns):
     wordy = attempt(1, "Exception", message="学習 " * 100, fields={"delayed_by": "no room " * 50}, training=9)
-    waiting = history(wait=Times(queued=5), state="Created")
+    waiting = history(wait=ActivitySeconds(queued=5), state="Created")
     for each in (histories.of_5000_attempts(), history(wordy), waiting, history()):
         assert max(map(width, shown(each, columns))) <= columns
         assert "".join(shown(each, columns, has_unicode=False)).isascii()
@@ -186,7 +188,7 @@ def test_every_line_fits(shown, columns):
 )
 def test_each_lane_is_to_scale_and_none_is_blank(times, cells):
     job = history(*(attempt(number, **each) for number, each in enumerate(times, 1)))
-    lanes = Lanes(job, cells, BLOCKS).activities()
+    lanes = TimelineLanes(job, cells, BLOCKS).activities()
     for activity, seconds in job.seconds.items():
         marks = lanes.get(activity, "").replace(" ", "")
         assert bool(marks) == bool(seconds)

@@ -24,7 +24,7 @@ from torchrelay.model.pod import Pod
 from torchrelay.protocol.log_markers import (
     PREFIX,
     SETTLE_SECONDS,
-    LinesMarker,
+    LineAttributionMarker,
     LogSource,
     checksum,
     parse_marker,
@@ -153,7 +153,7 @@ def test_origins_are_exact_though_the_streams_overtake_each_other(seed):
     rotated = served([runtime.log[cut:]])
     # Past the top, only a line that the cut has parted from its claim can go astray.
     markers = (parse_marker(line)[1] for _, line in runtime.log[:cut])
-    last_claims = {each.stream: each for each in markers if isinstance(each, LinesMarker)}.values()
+    last_claims = {each.stream: each for each in markers if isinstance(each, LineAttributionMarker)}.values()
     for line in wrongly_credited(rotated.lines()[64:]):
         assert any(
             {checksum(line.text), checksum(line.text[: claim.unfinished_bytes])} & {*claim.checksums}

@@ -15,7 +15,7 @@ from torchrelay.agent.rank.sources import SourceSnapshot
 from torchrelay.client.local import source_snapshot
 from torchrelay.dialects.registry import to_job
 from torchrelay.jobspec.builder import ScriptJobBuilder
-from torchrelay.local.store.jobs import Caller
+from torchrelay.local.store.jobs import Submitter
 from torchrelay.protocol import bundle
 
 TRAIN = """
@@ -149,7 +149,7 @@ class Frozen:
     def start(self, files, script="train.py", arguments=(), **env):
         self.write(files)
         job = to_job(ScriptJobBuilder(script, arguments).name("a").envs(env).build().manifest())
-        caller = Caller(folder=str(self.folder), python="another")
+        caller = Submitter(folder=str(self.folder), python="another")
         source_snapshot.take_snapshot(self.job / "sources", job, caller, self.job)
 
     def has(self, name):

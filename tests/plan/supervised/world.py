@@ -15,7 +15,7 @@ from torchrelay.model import pod as model
 from torchrelay.model.meta import Meta, PodAnnotations
 from torchrelay.model.node import device_fault
 from torchrelay.plan.render import render_pod
-from torchrelay.protocol.messages import Contact, Order, Progress, RankExit, Report, Stack
+from torchrelay.protocol.messages import LastReport, Order, Progress, RankExit, Report, Stack
 
 ECHO = "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer"
 ECC = {"error": "RuntimeError: CUDA error: uncorrectable ECC error encountered", "place": "train.py:9"}
@@ -360,7 +360,7 @@ class World:
             self._note_start(pod)
         report = agent.speak(self.now)
         if not pod.cut_off and any(each.metadata.uid == pod.uid for each in self.views[0]):
-            self.contacts[pod.uid] = Contact(report, at(self.now))
+            self.contacts[pod.uid] = LastReport(report, at(self.now))
         if not agent.running and (report.leaving or agent.order.exit_code is not None):
             self.end_pod(pod, 143 if agent.order.exit_code is None else agent.order.exit_code)
 

@@ -110,7 +110,7 @@ class InputRecorder:
 
     def __init__(self) -> None:
         self._is_in_call = False
-        self._calls: list[_Call] = []
+        self._calls: list[_ForwardCall] = []
         self._begins_epoch = self._reads_dataset = False
         self._is_synthetic = True
         self._random_states: list[Any] = []
@@ -134,7 +134,7 @@ class InputRecorder:
         is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
         untraced = getattr(torch, "_disable_dynamo", lambda function: function)
         record = untraced(InputRecorder._record)
-        await_gradient = untraced(_Call.await_gradient)
+        await_gradient = untraced(_ForwardCall.await_gradient)
 
         @wraps(call)
         def recorded(module: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -163,7 +163,7 @@ class InputRecorder:
 
         dataloader._BaseDataLoaderIter.__next__ = recorded
 
-    def _record(self, module: Any, inputs: Any) -> _Call | None:
+    def _record(self, module: Any, inputs: Any) -> _ForwardCall | None:
         torch = sys.modules["torch"]
         with suppress(Exception):  # A kind of tensor that cannot be read must train all the same.
             # Copying to the host would break the capture of a CUDA graph.
@@ -176,12 +176,12 @@ class InputRecorder:
                 if states := self._random_states:
                     self._random_states = []
                     self._is_synthetic = not self._reads_dataset and _has_drawn(batch.numel(), states)
-                self._calls.append(_Call(id(module), _hash_rows(batch.detach())))
+                self._calls.append(_ForwardCall(id(module), _hash_rows(batch.detach())))
                 return self._calls[-1]
         return None
 
 
-class _Call:
+class _ForwardCall:
     def __init__(self, module: int, rows: tuple[int, ...]) -> None:
         self.module, self.rows, self.has_gradient = module, rows, False
 

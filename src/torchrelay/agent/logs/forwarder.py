@@ -21,7 +21,7 @@ from torchrelay.protocol.failures import ErrorScanner
 from torchrelay.protocol.log_markers import (
     MAX_MARKED_LINES,
     SETTLE_SECONDS,
-    LinesMarker,
+    LineAttributionMarker,
     LogSource,
     SourceMarker,
     checksum,
@@ -205,7 +205,7 @@ class MarkerWriter:
         is_ordered: bool,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`is_ordered` means that both streams are one file, so that no `LinesMarker` is needed."""
+        """`is_ordered` means that both streams are one file, so that no `LineAttributionMarker` is needed."""
         self._write = write
         self._is_ordered = is_ordered
         self._clock = clock
@@ -275,6 +275,6 @@ def _mark_lines(stream: int, source: LogSource, data: bytes) -> bytes:
     for start in range(0, len(lines), MAX_MARKED_LINES):
         some = lines[start : start + MAX_MARKED_LINES]
         unfinished_bytes = 0 if some[-1].endswith(b"\n") else len(rest.rstrip(b"\r"))
-        marker = LinesMarker(source, stream, list(map(checksum, some)), unfinished_bytes)
+        marker = LineAttributionMarker(source, stream, list(map(checksum, some)), unfinished_bytes)
         parts += [format_marker(marker), quote(b"".join(some))]
     return b"".join(parts)

@@ -15,7 +15,7 @@ from torchrelay.cli.arguments import (
 from torchrelay.cli.render.output import print_data, print_message, print_table
 from torchrelay.client.checkpoints.listing import Checkpoint
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.model.text import printable
+from torchrelay.model.safe_text import printable
 from torchrelay.model.units import readable_size, short_duration
 from torchrelay.model.validation import is_dns_name
 

@@ -11,7 +11,7 @@ from torchrelay.cli.render.history_text import Screen, print_history
 from torchrelay.cli.render.output import PROGRAM, print_data, write_bytes
 from torchrelay.explain.history_view import as_data
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.model.text import printable
+from torchrelay.model.safe_text import printable
 
 
 def add_why_flags(parser: ArgumentParser) -> None:

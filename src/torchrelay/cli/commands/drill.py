@@ -19,8 +19,8 @@ from torchrelay.drill.target import HANG_ANNOTATION, DrillTarget, for_drill
 from torchrelay.drill.trials import FAULTS, HANG_SECONDS, DrillReport
 from torchrelay.jobspec.builder import BuiltJob
 from torchrelay.model.errors import NotFound, TorchrelayError
+from torchrelay.model.safe_text import printable
 from torchrelay.model.schema import suggestion
-from torchrelay.model.text import printable
 from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 _ONLY_FOR_RUN = {

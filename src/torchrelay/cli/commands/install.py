@@ -25,7 +25,7 @@ from torchrelay.install.settings import DEFAULT_NAMESPACE, Settings
 from torchrelay.kube import Api
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.meta import Manifest
-from torchrelay.model.text import printable
+from torchrelay.model.safe_text import printable
 from torchrelay.model.validation import check_dns_label
 
 _VALUES_BY_FLAG = {

@@ -291,7 +291,7 @@ def planner_config(arguments: Namespace) -> plan.PlannerConfig:
         tensorboard_ingresses="ingress" in arguments.expose_tensorboard,
         host_ports=arguments.hostnetwork_port_range or default.host_ports,
         device_fault_ttl=arguments.device_fault_ttl,
-        waiter=plan.Waiter(
+        waiter=plan.InitContainerConfig(
             arguments.pytorch_init_container_image or default.waiter.image,
             arguments.pytorch_init_container_max_tries or default.waiter.max_tries,
             read_init_container_template(file) if has_template else None,

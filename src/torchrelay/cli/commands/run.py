@@ -16,7 +16,7 @@ from torchrelay.cli.parser import LOG_LEVELS
 from torchrelay.cli.problems import ProblemMonitor, report_result
 from torchrelay.cli.render.output import PROGRAM, print_documents, print_message, write_bytes
 from torchrelay.client import Client
-from torchrelay.client.kubernetes import job_files
+from torchrelay.client.kubernetes import file_secrets
 from torchrelay.client.shipping import ship
 from torchrelay.dialects import registry
 from torchrelay.explain import diagnosis
@@ -25,8 +25,8 @@ from torchrelay.jobspec import volumes
 from torchrelay.jobspec.builder import WORKING_DIR, BuiltJob, ScriptJobBuilder
 from torchrelay.model.errors import JobExists, NotFound, TorchrelayError
 from torchrelay.model.meta import Manifest
+from torchrelay.model.safe_text import printable
 from torchrelay.model.status import SUSPENDED
-from torchrelay.model.text import printable
 from torchrelay.model.units import readable_size
 from torchrelay.model.validation import is_dns_label
 
@@ -189,7 +189,7 @@ def _run_on_cluster(client: Client, job: BuiltJob, directory: Path, arguments: N
 
 
 def _print_objects(manifest: Manifest, job: BuiltJob) -> None:
-    print_documents([manifest, *job_files.render(manifest, volumes.config_files(job.args))])
+    print_documents([manifest, *file_secrets.render(manifest, volumes.config_files(job.args))])
 
 
 def working_directory() -> Path:

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from torchrelay.cli.arguments import connect
 from torchrelay.cli.commands.job_flags import FLAGS, REFUSED, add_job_flags, build_job, check_refused
 from torchrelay.cli.render.output import PROGRAM, print_documents, print_message, print_outcome
-from torchrelay.client.kubernetes import job_files
+from torchrelay.client.kubernetes import file_secrets
 from torchrelay.jobspec.builder import BuiltJob, PyTorchJobBuilder
 
 
@@ -23,7 +23,7 @@ def execute(arguments: Namespace) -> None:
     job = build(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what is half-made is removed.
     manifest = connect(arguments).submit(job, dry_run=arguments.dry_run)
-    files = job_files.render(manifest, job.files)
+    files = file_secrets.render(manifest, job.files)
     if arguments.dry_run:
         print_documents([manifest, *files])
         return

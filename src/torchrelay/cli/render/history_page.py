@@ -16,7 +16,7 @@ from torchrelay.explain import history_view
 from torchrelay.explain.history_view import JobHistory, percent, ticks
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.history import Excerpt
-from torchrelay.model.text import count, printable
+from torchrelay.model.safe_text import count, printable
 from torchrelay.model.units import parse_indexes
 from torchrelay.model.units import precise_duration as duration
 

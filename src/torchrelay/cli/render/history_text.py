@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torchrelay.explain import history_view
 from torchrelay.explain.history_view import JobHistory, ticks
-from torchrelay.model.text import count, printable
+from torchrelay.model.safe_text import count, printable
 from torchrelay.model.units import precise_duration as duration
 
 _CELLS_PER_TICK = 11
@@ -112,7 +112,7 @@ BLOCKS = Glyphs("·", "▁▂▃▄▅▆▇█", "─", "┬")
 ASCII = Glyphs(".", "_=#", "-", "+")
 
 
-class Lanes:
+class TimelineLanes:
     """The timeline as text: one lane for each activity, in cells of equal duration. It needs no colour."""
 
     def __init__(self, history: JobHistory, cells: int, glyphs: Glyphs) -> None:
@@ -205,7 +205,7 @@ def _headline(history: JobHistory) -> str:
 def _print_timeline(history: JobHistory, screen: Screen) -> None:
     columns = min(screen.columns or _COLUMNS_OF_A_FILE, _MOST_COLUMNS)
     glyphs = BLOCKS if screen.has_unicode else ASCII
-    lanes = Lanes(history, max(1, columns - _LABEL_COLUMNS), glyphs)
+    lanes = TimelineLanes(history, max(1, columns - _LABEL_COLUMNS), glyphs)
     activities, endings = lanes.activities(), lanes.endings().rstrip()
     for label, line, style in (
         ("attempt", lanes.numbers(), _BOLD),

@@ -8,8 +8,8 @@ import msgspec
 from torchrelay.cli.render.output import print_fields, print_table
 from torchrelay.client import Instance, JobInfo, SeenEvent
 from torchrelay.client.info import FORWARDED_TENSORBOARD
+from torchrelay.model.safe_text import printable
 from torchrelay.model.supervision import Supervision
-from torchrelay.model.text import printable
 from torchrelay.model.units import short_duration
 
 NONE = "N/A"

@@ -8,7 +8,7 @@ import msgspec
 
 from torchrelay.model.errors import JobExists, JobNotFound, TorchrelayError
 from torchrelay.model.meta import Manifest
-from torchrelay.model.text import printable
+from torchrelay.model.safe_text import printable
 
 PROGRAM = "arena" if os.path.basename(sys.argv[0]).startswith("arena") else "torchrelay"  # noqa: PTH119
 

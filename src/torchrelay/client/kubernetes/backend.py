@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from torchrelay.client.backend import LogOptions, NodeInfo, SeenEvent, Write, identity
 from torchrelay.client.info import Instance, JobInfo, declared_output
-from torchrelay.client.kubernetes import arena, job_files, nodes, service_urls
+from torchrelay.client.kubernetes import arena, file_secrets, nodes, service_urls
 from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing, translated_errors
 from torchrelay.client.kubernetes.job_resources import JOB_RESOURCES, JobResources, job_resource
 from torchrelay.dialects import kubeflow
@@ -60,7 +60,10 @@ class KubernetesBackend:
         namespace, _ = identity(manifest)
         objects = [
             (job_resource(manifest), manifest),
-            *((job_files.resource_of(each), each) for each in job_files.render_for_dry_run(manifest, files)),
+            *(
+                (file_secrets.resource_of(each), each)
+                for each in file_secrets.render_for_dry_run(manifest, files)
+            ),
         ]
         with translated_errors():
             for kind, each in objects:
@@ -87,7 +90,7 @@ class KubernetesBackend:
                 if other != kind
             ):
                 raise JobExists(name)
-            job_files.prepare_create(self.api, manifest, files or {})
+            file_secrets.prepare_create(self.api, manifest, files or {})
             # The server records who wrote the job. That identifies ours if no response comes.
             writer = f"torchrelay-{os.urandom(4).hex()}"
             params = _write_params(dry_run) | {"fieldManager": writer}
@@ -95,7 +98,7 @@ class KubernetesBackend:
                 created: Manifest = self.api.request(
                     "POST", kind.path(namespace), params=params, body=manifest
                 )
-                job_files.create(self.api, created, {} if dry_run else files or {})
+                file_secrets.create(self.api, created, {} if dry_run else files or {})
                 if not dry_run:
                     arena.create_record(self.api, created)
             except BaseException:

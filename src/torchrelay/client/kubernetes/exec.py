@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 
 from torchrelay.kube import Config, KubeError
 from torchrelay.kube.async_client import AsyncApi
-from torchrelay.kube.exec import STDERR, STDOUT, Execution, execute
+from torchrelay.kube.exec import STDERR, STDOUT, ExecSession, execute
 from torchrelay.kube.resources import PODS
 from torchrelay.model.pod import Pod
 
@@ -82,7 +82,7 @@ def stream_output(
 
 
 @contextmanager
-def _raw_terminal(execution: Execution) -> Iterator[None]:
+def _raw_terminal(execution: ExecSession) -> Iterator[None]:
     """Put the terminal in raw mode, so that every key, Ctrl-C too, and every resize reaches the container."""
     import termios
     import tty
@@ -105,7 +105,7 @@ def _raw_terminal(execution: Execution) -> Iterator[None]:
         termios.tcsetattr(_INPUT, termios.TCSADRAIN, saved)
 
 
-def _forward_input(execution: Execution, loop: asyncio.AbstractEventLoop) -> None:
+def _forward_input(execution: ExecSession, loop: asyncio.AbstractEventLoop) -> None:
     with suppress(CancelledError, RuntimeError):  # The command has ended, and the loop with it.
         with suppress(OSError):
             while data := os.read(_INPUT, 1 << 15):

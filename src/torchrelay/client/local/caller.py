@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchrelay.client.info import declared_output, declared_variables, mount_of
 from torchrelay.jobspec.arena import SYNC_CONTAINER, SYNC_VOLUME
-from torchrelay.local.store.jobs import Caller, JobStore
+from torchrelay.local.store.jobs import JobStore, Submitter
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.job import Job, is_within
 from torchrelay.model.meta import Files, Manifest
@@ -17,7 +17,7 @@ from torchrelay.plan.local import check_runnable, containers_to_run, unused_fiel
 from torchrelay.protocol.variables import FRESH_VARIABLE, OUTPUT_VARIABLE, RESUME_FROM_VARIABLE
 
 
-def describe_caller() -> Caller:
+def describe_caller() -> Submitter:
     try:
         directory = str(Path.cwd())
         directory.encode()
@@ -25,10 +25,10 @@ def describe_caller() -> Caller:
         raise TorchrelayError(
             "the working directory is gone, or its name is not UTF-8; change to another"
         ) from None
-    return Caller(folder=directory, python=_training_python(), gpus=_visible_gpus())
+    return Submitter(folder=directory, python=_training_python(), gpus=_visible_gpus())
 
 
-def search_path(caller: Caller) -> str:
+def search_path(caller: Submitter) -> str:
     """Return PATH as if the caller's Python environment were active, so that its `torchrun` is found."""
     return os.pathsep.join([str(Path(caller.python).parent), os.environ.get("PATH", os.defpath)])
 
@@ -54,7 +54,7 @@ def _visible_gpus() -> tuple[str, ...]:
     return tuple(map(str, range(sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines()))))
 
 
-def choose_output(job: Job, caller: Caller, store: JobStore) -> str:
+def choose_output(job: Job, caller: Submitter, store: JobStore) -> str:
     """Return the output that the job or the caller's environment names, or else the default one.
 
     A path on a volume that this machine lacks gets the default too.

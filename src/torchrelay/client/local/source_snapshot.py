@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torchrelay.agent.rank.sources import CONFIG_SUFFIXES, SUFFIXES, SourceSnapshot, is_installed
 from torchrelay.client.info import declared_variables
-from torchrelay.local.store.jobs import Caller
+from torchrelay.local.store.jobs import Submitter
 from torchrelay.model.job import Job
 from torchrelay.protocol.variables import SOURCES_VARIABLE
 
@@ -27,7 +27,7 @@ _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 _TORCHRELAY = Path(__file__).resolve().parents[2]
 
 
-def take_snapshot(root: Path, job: Job, caller: Caller, home: Path) -> None:
+def take_snapshot(root: Path, job: Job, caller: Submitter, home: Path) -> None:
     """Copy the sources that `job` may run into `root`. `home`, where jobs are kept, is skipped."""
     if {**os.environ, **declared_variables(job)}.get(SOURCES_VARIABLE) == "":
         return
@@ -49,7 +49,7 @@ def take_snapshot(root: Path, job: Job, caller: Caller, home: Path) -> None:
             snapshot.add(str(file))
 
 
-def _named_sources(job: Job, caller: Caller) -> Iterator[Path]:
+def _named_sources(job: Job, caller: Submitter) -> Iterator[Path]:
     """Yield each source or config file that a command names, as a word or inside one.
 
     Only here does JSON count as a config. Other JSON is often data, or is written by native code.
@@ -63,7 +63,7 @@ def _named_sources(job: Job, caller: Caller) -> Iterator[Path]:
                     yield file
 
 
-def _import_path(job: Job, caller: Caller) -> Iterator[Path]:
+def _import_path(job: Job, caller: Submitter) -> Iterator[Path]:
     """Yield the other directories that a project imports from: its repository, and those on `sys.path`."""
     above = Path(caller.folder).parents
     yield from islice((directory for directory in above if os.path.lexists(directory / ".git")), 1)

@@ -18,7 +18,7 @@ from torchrelay.protocol.log_markers import (
     MAX_MARKED_LINES,
     PREFIX,
     SETTLE_SECONDS,
-    LinesMarker,
+    LineAttributionMarker,
     LogSource,
     SourceMarker,
     checksum,
@@ -66,7 +66,7 @@ class Fragment(NamedTuple):
     stamp: bytes
     """With its space. Only a line's first fragment has one."""
     text: bytes
-    marker: SourceMarker | LinesMarker | None = None
+    marker: SourceMarker | LineAttributionMarker | None = None
 
     @property
     def ends_line(self) -> bool:
@@ -153,7 +153,7 @@ class LogEntry(NamedTuple):
 
     time: datetime
     text: bytes
-    marker: SourceMarker | LinesMarker | None = None
+    marker: SourceMarker | LineAttributionMarker | None = None
 
 
 class LineOrigin(NamedTuple):
@@ -174,7 +174,7 @@ class OriginTracker:
         self.has_beginning = False
         self._default_origin = default_origin
         self._current: LineOrigin | None = None
-        self._marked: dict[int, LinesMarker] = {}
+        self._marked: dict[int, LineAttributionMarker] = {}
         self._uncertain_lines = 0
 
     @property
@@ -203,7 +203,7 @@ class OriginTracker:
                 True,
                 before is None,
             )
-            if before and any(isinstance(each.marker, LinesMarker) for each in seen):
+            if before and any(isinstance(each.marker, LineAttributionMarker) for each in seen):
                 self._uncertain_lines = UNCERTAIN_LINES
         return chain(seen, rest)
 

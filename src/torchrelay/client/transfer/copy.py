@@ -17,7 +17,7 @@ from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.lookup import find_instance
 from torchrelay.client.transfer.tar_stream import STAGING_PREFIX
 from torchrelay.model.errors import NotFound, TorchrelayError
-from torchrelay.model.text import short_list
+from torchrelay.model.safe_text import short_list
 
 Notify = Callable[[str], None]
 

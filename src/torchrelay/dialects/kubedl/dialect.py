@@ -19,8 +19,17 @@ from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.kubedl import schema
 from torchrelay.dialects.schema import MAX_SECONDS, POLICY_FIELDS, status_schema, text
 from torchrelay.model.errors import InvalidJob
-from torchrelay.model.job import MASTER, SUSPEND_ANNOTATION, WORKER, Job, Replica, Role, RunPolicy, Traits
-from torchrelay.model.kubedl import AI_MASTER, Features, Spot, TensorBoardConfig
+from torchrelay.model.job import (
+    MASTER,
+    SUSPEND_ANNOTATION,
+    WORKER,
+    DialectTraits,
+    Job,
+    Replica,
+    Role,
+    RunPolicy,
+)
+from torchrelay.model.kubedl import AI_MASTER, KubeDLFeatures, SpotReplicaSpec, TensorBoardConfig
 from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.options import read_switch
 from torchrelay.model.patch import merge_patch
@@ -104,7 +113,7 @@ class KubeDL(Dialect):
         return _with_features(replace(job, roles=roles, policy=msgspec.convert(policy, RunPolicy)), features)
 
     def with_unchecked_spec(self, job: Job, spec: Manifest) -> Job:
-        features = Features()
+        features = KubeDLFeatures()
         with suppress(InvalidJob):
             features = _features(spec, job.annotations, job.roles)
         policy = RunPolicy(
@@ -160,9 +169,9 @@ def generation_patch(role_key: str, generation: int | str) -> Manifest:
     return {"pytorchReplicaSpecs": {role_key: {"template": template}}}
 
 
-def _with_features(job: Job, features: Features) -> Job:
+def _with_features(job: Job, features: KubeDLFeatures) -> Job:
     """Return the job with KubeDL's features and traits, and its AIMaster apart from the roles that train."""
-    traits = Traits(
+    traits = DialectTraits(
         supervised_by_default=features.elastic,
         ordered_start=True,
         known_to_kueue=False,
@@ -177,7 +186,9 @@ def _complete_role(role: Role, spec: Manifest, annotations: dict[str, str]) -> R
     """Validate a role, and return it with its spot settings and the additions to its template."""
     field = f"{ROLES_FIELD}.{role.name}"
     base.check_replicas(role)
-    if spot := msgspec.convert(spec["pytorchReplicaSpecs"][role.key].get("spotReplicaSpec"), Spot | None):
+    if spot := msgspec.convert(
+        spec["pytorchReplicaSpecs"][role.key].get("spotReplicaSpec"), SpotReplicaSpec | None
+    ):
         check_labels(f"{field}.spotReplicaSpec.labels", spot.labels)
     check_template(f"{field}.template", role.template, trains=role.name != AI_MASTER)
     pod_spec = _with_code_sync(role.pod_spec, annotations)
@@ -185,7 +196,7 @@ def _complete_role(role: Role, spec: Manifest, annotations: dict[str, str]) -> R
     return replace(role, spot=spot, template=role.template | {"spec": pod_spec})
 
 
-def _features(spec: Manifest, annotations: dict[str, str], roles: dict[str, Role]) -> Features:
+def _features(spec: Manifest, annotations: dict[str, str], roles: dict[str, Role]) -> KubeDLFeatures:
     board = read_json(annotations, kubedl.ANNOTATION_TENSORBOARD, TensorBoardConfig)
     field = f"metadata.annotations.{kubedl.ANNOTATION_TENSORBOARD}"
     if board and not board.log_dir:
@@ -194,7 +205,7 @@ def _features(spec: Manifest, annotations: dict[str, str], roles: dict[str, Role
         raise InvalidJob(
             f"{field}.ttlSecondsAfterJobFinished", f"is out of range; use from 0 to {MAX_SECONDS}"
         )
-    return Features(
+    return KubeDLFeatures(
         elastic=annotations.get(kubedl.ANNOTATION_ELASTIC) == "true",
         monitored=AI_MASTER in roles and annotations.get(kubedl.ANNOTATION_ERROR_MONITORING) == "true",
         host_network=annotations.get(kubedl.ANNOTATION_NETWORK_MODE) == "host",

@@ -9,8 +9,8 @@ from torchrelay.explain.facts import Facts, QueueEntry, latest
 from torchrelay.explain.failure import problem_before_suspension
 from torchrelay.model import kueue
 from torchrelay.model.job import QUEUE_ANNOTATION, Role, pod_resources
+from torchrelay.model.safe_text import count, short_list
 from torchrelay.model.status import SUSPENDED
-from torchrelay.model.text import count, short_list
 from torchrelay.model.units import format_quantity, parse_quantity
 
 _NOT_READY = ("PodsReadyTimeout", "RequeuingLimitExceeded")

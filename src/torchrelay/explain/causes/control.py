@@ -8,8 +8,8 @@ from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, latest
 from torchrelay.model.job import Job
+from torchrelay.model.safe_text import short_list
 from torchrelay.model.status import RUNNING
-from torchrelay.model.text import short_list
 from torchrelay.protocol import log_markers
 
 _OPERATOR_SECONDS = 10

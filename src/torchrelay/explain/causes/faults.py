@@ -13,16 +13,16 @@ from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, latest
 from torchrelay.explain.failure import failure_of
 from torchrelay.explain.history_view import AFTER_DIVERGENCE
-from torchrelay.explain.suspects import failed_container
+from torchrelay.explain.pod_selection import failed_container
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model import status as reasons
 from torchrelay.model import supervision as causes
 from torchrelay.model.history import AttemptRecord
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import FAILED, Pod
+from torchrelay.model.safe_text import count, lines_of, short_list
 from torchrelay.model.status import JobFailure
 from torchrelay.model.supervision import Cause
-from torchrelay.model.text import count, lines_of, short_list
 from torchrelay.model.units import short_duration
 
 _ROUTINE = ("PodReplaced", "PyTorchJobFailed", "JobFailed")

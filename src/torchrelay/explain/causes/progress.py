@@ -10,8 +10,8 @@ from torchrelay.explain.history_view import history_of
 from torchrelay.model import pod as phases
 from torchrelay.model import supervision as causes
 from torchrelay.model.history import SaveFailure
+from torchrelay.model.safe_text import count, lines_of, quoted
 from torchrelay.model.supervision import Attempt
-from torchrelay.model.text import count, lines_of, quoted
 from torchrelay.model.units import precise_duration, short_duration
 
 _RECENT_SECONDS = 3600

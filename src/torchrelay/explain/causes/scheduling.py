@@ -12,11 +12,11 @@ from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.causes import admission, startup
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, ObservedNode, Taint, latest
-from torchrelay.explain.suspects import is_unplaced
+from torchrelay.explain.pod_selection import is_unplaced
 from torchrelay.model.job import POD_GROUP_LABEL, pod_resources
 from torchrelay.model.meta import Manifest, as_selector
 from torchrelay.model.pod import Pod
-from torchrelay.model.text import count, short_list
+from torchrelay.model.safe_text import count, short_list
 from torchrelay.model.units import format_quantity, parse_quantity
 
 _SCHEDULER_SECONDS = 10

@@ -5,11 +5,11 @@ import re
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts, latest
-from torchrelay.explain.suspects import blocked_container
+from torchrelay.explain.pod_selection import blocked_container
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.pod import PENDING, Pod
-from torchrelay.model.text import short_list
+from torchrelay.model.safe_text import short_list
 
 _SETTLING_SECONDS = 5
 """A job's files are uploaded after it, and a first mount often fails while the kubelet fills its caches."""

@@ -7,7 +7,7 @@ from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts
 from torchrelay.model.job import MAIN_CONTAINER
-from torchrelay.model.text import lines_of, quoted
+from torchrelay.model.safe_text import lines_of, quoted
 
 _SHARED_MEMORY = re.compile(
     r"[Bb]us error|SIGBUS|out of shared memory|unable to allocate shared memory"

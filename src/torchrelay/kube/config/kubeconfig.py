@@ -10,7 +10,7 @@ from torchrelay.kube.config.credentials import read_file
 from torchrelay.kube.errors import ConfigError
 
 
-class Unquoted(str):
+class UnquotedScalar(str):
     """A YAML number, date or boolean, kept as typed: a namespace may be `007`, and a context `no`."""
 
 
@@ -137,5 +137,5 @@ def _yaml_loader() -> Any:
 
     loader: Any = type("Loader", (base,), {"construct_document": construct_document})
     for tag in ("bool", "int", "float", "timestamp", "value"):
-        loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda _, node: Unquoted(node.value))
+        loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda _, node: UnquotedScalar(node.value))
     return loader

@@ -50,7 +50,7 @@ def is_full(directory: Path) -> bool:
     return free_bytes(directory) < LOW_BYTES + _BLOCK_BYTES
 
 
-class Reserve:
+class BallastFile:
     """A file that only takes up space, and shrinks when the disk is full."""
 
     def __init__(self, path: Path) -> None:

@@ -17,7 +17,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.local.store.disk import Reserve, ignore_no_space
+from torchrelay.local.store.disk import BallastFile, ignore_no_space
 from torchrelay.model.errors import JobExists, JobNotFound, TorchrelayError
 from torchrelay.model.meta import Files, Manifest, Record
 from torchrelay.model.pod import Pod
@@ -33,7 +33,7 @@ class Versioned(Record, frozen=True):
     format: int
 
 
-class Caller(Record, frozen=True):
+class Submitter(Record, frozen=True):
     """The program that submitted the job.
 
     Its environment may hold secrets, so it is inherited, never stored.
@@ -51,7 +51,7 @@ class StopRequest(Record, frozen=True):
 
 class Submission(Versioned, frozen=True):
     manifest: Manifest
-    caller: Caller
+    caller: Submitter
     files: Files = {}
     stop: StopRequest | None = None
     output: str = ""
@@ -108,7 +108,7 @@ class JobDirectory:
         self.volumes = path / "volumes"
         self.agent = path / "agent"
         self.sources = path / "sources"
-        self.reserve = Reserve(path / "reserve")
+        self.reserve = BallastFile(path / "reserve")
         self._lock = path / "lock"
 
     def create(self, submission: Submission) -> int:

@@ -31,7 +31,7 @@ class LogChunk(NamedTuple):
 class LogWriter:
     """Appends to a log. A full disk loses output, but never blocks or ends the training that made it."""
 
-    def __init__(self, path: Path, reserve: disk.Reserve, segment_bytes: int = SEGMENT_BYTES) -> None:
+    def __init__(self, path: Path, reserve: disk.BallastFile, segment_bytes: int = SEGMENT_BYTES) -> None:
         self._path = path
         self._reserve = reserve
         self._segment_bytes = segment_bytes

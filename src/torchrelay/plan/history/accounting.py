@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from torchrelay.model import supervision as kinds
-from torchrelay.model.history import AttemptRecord, Earlier, History, Times
+from torchrelay.model.history import ActivitySeconds, AttemptRecord, CompactedTotals, History
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.builder import pod_key
 from torchrelay.plan.history import compaction, excerpts
 from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group, Phase
-from torchrelay.protocol.messages import Contact
+from torchrelay.protocol.messages import LastReport
 from torchrelay.protocol.shared_progress import is_saving
 
 _FOUND_BY_TIMEOUT = (kinds.HANG, kinds.NODE_LOST, kinds.UNREACHABLE, kinds.CONNECTION_LOST)
@@ -25,10 +25,10 @@ _LATE = timedelta(seconds=5)
 """A success that is seen this long after the last rank's end had no operator to see it."""
 
 
-class _Work(NamedTuple):
+class _WorkTime(NamedTuple):
     """The time that an attempt has spent on work, up to `until`."""
 
-    seconds: Times
+    seconds: ActivitySeconds
     """The rest of the time from the attempt's start to `until` was start-up."""
     until: datetime
 
@@ -49,9 +49,9 @@ def initialize(group: Group) -> None:
         group.update(history=History(booked_until=created_at, activity=activity))
         return
     known_from = max(created_at, _to_milliseconds(live.started_at if live else group.now))
-    earlier = Earlier(
+    earlier = CompactedTotals(
         attempts=group.state.attempt.number - bool(live),
-        seconds=Times(unknown=(known_from - created_at).total_seconds()),
+        seconds=ActivitySeconds(unknown=(known_from - created_at).total_seconds()),
     )
     group.update(
         history=History(booked_until=known_from, earlier=earlier, activity=_start_up_activity(group))
@@ -77,7 +77,7 @@ def open_record(group: Group, attempt: Attempt) -> None:
         seconds=history.wait,
         delayed_by=cause.message if cause and not cause.attempt else "",
     )
-    group.update(history=replace(history, attempts=(*history.attempts, record), wait=Times()))
+    group.update(history=replace(history, attempts=(*history.attempts, record), wait=ActivitySeconds()))
 
 
 def close_record(group: Group, cause: Cause | None) -> None:
@@ -137,7 +137,7 @@ def _follow_attempt(group: Group, attempt: Attempt) -> None:
         _book_work(group, contacts, work, activity)
 
 
-def _next_booking(group: Group, contacts: list[Contact]) -> datetime | None:
+def _next_booking(group: Group, contacts: list[LastReport]) -> datetime | None:
     """Return when to book work next: along with a reported step, or as seldom if the script reports none."""
     history, stored = group.history, group.job.status.supervision
     if stored and stored.step_recorded_at != group.state.step_recorded_at:
@@ -166,20 +166,20 @@ def _start_up_activity(group: Group) -> str:
 
 def _book_wait(history: History, until: datetime, next_activity: str) -> History:
     until = max(_to_milliseconds(until), history.booked_until)
-    waited = Times(**{history.activity: (until - history.booked_until).total_seconds()})
+    waited = ActivitySeconds(**{history.activity: (until - history.booked_until).total_seconds()})
     return replace(
         history, booked_until=until, wait=(history.wait + waited).rounded(), activity=next_activity
     )
 
 
-def _book_work(group: Group, contacts: list[Contact], work: _Work, next_activity: str) -> None:
+def _book_work(group: Group, contacts: list[LastReport], work: _WorkTime, next_activity: str) -> None:
     """Book the live attempt's time afresh, since what looked like training may have been a hang."""
     history = group.history
     record = history.attempts[-1]
     until = _to_milliseconds(work.until)
     total = record.seconds.total + (until - history.booked_until).total_seconds()
     seconds = replace(record.seconds, redone=0, training=0, saving=0, hung=0) + work.seconds
-    seconds += Times(**{_start_up_activity(group): total - seconds.total})
+    seconds += ActivitySeconds(**{_start_up_activity(group): total - seconds.total})
     reports = [each.report.progress for each in contacts]
     record = replace(
         record,
@@ -198,7 +198,7 @@ def _with_stacks(group: Group, record: AttemptRecord, cause: Cause | None) -> At
     return record if was_stopped else excerpts.with_stacks(group, record, cause.rank if cause else None)
 
 
-def _unreported_steps(contacts: list[Contact]) -> int:
+def _unreported_steps(contacts: list[LastReport]) -> int:
     """Return the count of optimizer steps if the script reports no steps itself, and otherwise 0."""
     reports = [each.report.progress for each in contacts]
     reports_steps = any(each.step is not None for each in reports)
@@ -210,7 +210,7 @@ def _booked_attempt(group: Group) -> Attempt:
     return replace(group.live_attempt, started_at=group.history.attempts[-1].started_at)
 
 
-def _output_as_work(group: Group, start_up_seconds: float = 0) -> list[Contact]:
+def _output_as_work(group: Group, start_up_seconds: float = 0) -> list[LastReport]:
     """Return the last contacts, with output past start-up counted as work until any attempt takes a step."""
     contacts = group.last_contacts
     reports = [each.report.progress for each in contacts]
@@ -236,7 +236,7 @@ def _to_milliseconds(moment: datetime) -> datetime:
     return moment - timedelta(microseconds=moment.microsecond % 1000)
 
 
-def _has_begun(contacts: list[Contact]) -> bool:
+def _has_begun(contacts: list[LastReport]) -> bool:
     """Return whether any rank has begun to train. A report with no timings says only that it has stepped."""
     reports = (each.report.progress for each in contacts)
     return any(
@@ -244,16 +244,16 @@ def _has_begun(contacts: list[Contact]) -> bool:
     )
 
 
-def _work_of_success(attempt: Attempt, contacts: list[Contact], now: datetime) -> _Work:
+def _work_of_success(attempt: Attempt, contacts: list[LastReport], now: datetime) -> _WorkTime:
     """Return the work of an attempt that has succeeded. If no step was seen, all of its time was work."""
     finished_at = max(_moments(contacts, "finished_at"), default=now)
     until = max(finished_at if now - finished_at > _LATE else now, attempt.started_at)
     if _has_begun(contacts):
         return _divide(attempt, contacts, until)
-    return _Work(Times(training=_seconds(attempt.started_at, until)), until)
+    return _WorkTime(ActivitySeconds(training=_seconds(attempt.started_at, until)), until)
 
 
-def _work_of_stopped(attempt: Attempt, contacts: list[Contact], now: datetime, cause: Cause) -> _Work:
+def _work_of_stopped(attempt: Attempt, contacts: list[LastReport], now: datetime, cause: Cause) -> _WorkTime:
     """Return the work of an attempt that was stopped. The ranks' exits count towards the restart."""
     stopped_at, reports = attempt.stopped_at or now, [each.report.progress for each in contacts]
     stepped_at = max(_moments(contacts, "stepped_at"), default=None)
@@ -273,12 +273,12 @@ def _work_of_stopped(attempt: Attempt, contacts: list[Contact], now: datetime, c
 
 def _divide(
     attempt: Attempt,
-    contacts: list[Contact],
+    contacts: list[LastReport],
     until: datetime,
     *,
     hung_since: datetime | None = None,
     saving_since: datetime | None = None,
-) -> _Work:
+) -> _WorkTime:
     """Divide the time up to `until`.
 
     Each part is capped, so no report can make the parts exceed the whole.
@@ -286,18 +286,20 @@ def _divide(
     until = max(until, attempt.started_at)
     worked_until = min(until, max(hung_since or saving_since or until, attempt.started_at))
     rest = _seconds(worked_until, until)
-    seconds = Times(hung=rest) if hung_since else Times()
+    seconds = ActivitySeconds(hung=rest) if hung_since else ActivitySeconds()
     if _has_begun(contacts):
         began_at = max(min(_moments(contacts, "began_at"), default=attempt.started_at), attempt.started_at)
         worked = _seconds(began_at, worked_until)
         saving = min(worked, round(max(each.report.progress.saving_seconds for each in contacts), 3))
         redone = min(worked - saving, round(max(each.report.progress.redone_seconds for each in contacts), 3))
         last_save = rest if saving_since else 0
-        seconds += Times(redone=redone, training=worked - saving - redone, saving=saving + last_save)
-    return _Work(seconds, until)
+        seconds += ActivitySeconds(
+            redone=redone, training=worked - saving - redone, saving=saving + last_save
+        )
+    return _WorkTime(seconds, until)
 
 
-def _moments(contacts: list[Contact], field: str) -> list[datetime]:
+def _moments(contacts: list[LastReport], field: str) -> list[datetime]:
     reported = ((each, getattr(each.report.progress, field)) for each in contacts)
     return [contact.moment(seconds) for contact, seconds in reported if seconds is not None]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.model.history import AttemptRecord, Earlier, Excerpt, History
+from torchrelay.model.history import AttemptRecord, CompactedTotals, Excerpt, History
 from torchrelay.model.status import JobStatus
 
 MAX_RECORDS = 64
@@ -16,14 +16,20 @@ _MAX_STATUS_BYTES = 120 * 1024
 _RECENT = 3
 
 
-class _Detail(NamedTuple):
+class _DetailLimits(NamedTuple):
     characters: int
     """The most characters that each text keeps."""
     excerpts: int
     """The most excerpts of each sort that a record keeps."""
 
 
-_DETAILS = (_Detail(4000, 4), _Detail(2000, 3), _Detail(1000, 2), _Detail(500, 1), _Detail(320, 1))
+_DETAILS = (
+    _DetailLimits(4000, 4),
+    _DetailLimits(2000, 3),
+    _DetailLimits(1000, 2),
+    _DetailLimits(500, 1),
+    _DetailLimits(320, 1),
+)
 
 
 def compact(history: History, status: JobStatus) -> History:
@@ -41,7 +47,7 @@ def compact(history: History, status: JobStatus) -> History:
     return _fold(_shorten(history, room, slice(None)), room, 1)
 
 
-def truncated(record: AttemptRecord, detail: _Detail = _DETAILS[0]) -> AttemptRecord:
+def truncated(record: AttemptRecord, detail: _DetailLimits = _DETAILS[0]) -> AttemptRecord:
     def cut(excerpts: tuple[Excerpt, ...]) -> tuple[Excerpt, ...]:
         return tuple(
             replace(each, text=_tail(each.text, detail.characters)) for each in excerpts[: detail.excerpts]
@@ -65,7 +71,9 @@ def _tail(text: str, characters: int) -> str:
     return end[end.find("\n", 0, characters // 2) + 1 :]
 
 
-def _shorten(history: History, room: int, which: slice, details: Sequence[_Detail] = _DETAILS) -> History:
+def _shorten(
+    history: History, room: int, which: slice, details: Sequence[_DetailLimits] = _DETAILS
+) -> History:
     """Truncate records until the history fits: all by one level, oldest first, before any by two."""
     records, excess = list(history.attempts), _size(history) - room
     for detail, index in product(details, range(len(records))[which]):
@@ -89,7 +97,7 @@ def _fold_oldest(history: History) -> History:
     causes = dict(earlier.causes)
     if oldest.cause:
         causes[oldest.cause.kind] = causes.get(oldest.cause.kind, 0) + 1
-    earlier = Earlier(
+    earlier = CompactedTotals(
         attempts=earlier.attempts + 1,
         causes=causes,
         seconds=(earlier.seconds + oldest.seconds).rounded(),

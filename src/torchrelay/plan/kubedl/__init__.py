@@ -17,7 +17,7 @@ from torchrelay.plan.hooks import HOOKS, Hooks, PodsByPurpose
 from torchrelay.plan.kubedl import aimaster, handshake, master, render, scaling
 from torchrelay.plan.supervised import attempts
 from torchrelay.plan.supervised.group import Group
-from torchrelay.plan.types import Holds, WatchResult
+from torchrelay.plan.types import Deferrals, WatchResult
 
 _FAILOVER_CODES = (130, 137, 138, 143)
 _FAILOVER_REASONS = {"OOMKilled", "Killed", "Evicted", "UnexpectedAdmissionError"}
@@ -58,26 +58,26 @@ class KubeDLHooks(Hooks):
     def begin(self, builder: PlanBuilder) -> None:
         handshake.observe(builder)
 
-    def prepare_plain(self, builder: PlanBuilder) -> Holds:
-        holds = aimaster.sync(builder)
+    def prepare_plain(self, builder: PlanBuilder) -> Deferrals:
+        deferrals = aimaster.sync(builder)
         if builder.status.finished:
-            return holds
+            return deferrals
         if aimaster.restart_requested_pods(builder) is not None:
-            holds |= Holds.of_roles(builder.job.roles)
+            deferrals |= Deferrals.of_roles(builder.job.roles)
         if _is_elastic(builder):
-            holds |= scaling.advance_plain(builder)
-        return holds | master.startup_order(builder)
+            deferrals |= scaling.advance_plain(builder)
+        return deferrals | master.startup_order(builder)
 
-    def prepare_supervised(self, group: Group) -> Holds:
-        holds = aimaster.sync(group.builder)
+    def prepare_supervised(self, group: Group) -> Deferrals:
+        deferrals = aimaster.sync(group.builder)
         if group.builder.status.finished:
             attempts.stop(group, Cause(kind=kinds.TERMINATED, message="the AIMaster has ended"))
-            return holds
+            return deferrals
         if (restarted := aimaster.restart_requested_pods(group.builder)) is not None:
-            holds |= Holds.of_roles(group.job.roles)
+            deferrals |= Deferrals.of_roles(group.job.roles)
         if restarted:
             attempts.stop(group, Cause(kind=kinds.DELETED, message="the AIMaster has pods replaced"))
-        return holds | master.startup_order(group.builder)
+        return deferrals | master.startup_order(group.builder)
 
     def watch(self, group: Group) -> WatchResult:
         if not _is_elastic(group.builder):
@@ -125,12 +125,12 @@ class KubeDLHooks(Hooks):
         counts = builder.status.replica_statuses
         return all(counts[name].succeeded >= role.replicas for name, role in builder.job.roles.items())
 
-    def is_running(self, builder: PlanBuilder, holds: Holds) -> bool:
+    def is_running(self, builder: PlanBuilder, deferrals: Deferrals) -> bool:
         """Return whether the Master is active, or an active AIMaster lets it start."""
         job, counts = builder.job, builder.status.replica_statuses
-        if job.ai_master and counts[job.ai_master.name].active and job.chief.role.name not in holds.roles:
+        if job.ai_master and counts[job.ai_master.name].active and job.chief.role.name not in deferrals.roles:
             return True
-        return super().is_running(builder, holds)
+        return super().is_running(builder, deferrals)
 
     def is_replaceable(self, lost: LostPod) -> bool:
         policy, pod = lost.replica.role.restart_policy, lost.pod

@@ -10,19 +10,19 @@ from torchrelay.plan.actions import CreatePod
 from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import scaling
 from torchrelay.plan.kubedl.handshake import read_annotation
-from torchrelay.plan.types import Holds
+from torchrelay.plan.types import Deferrals
 
 _NO_RANK = -1
 _IndexesByRole = dict[str, list[int]]
 
 
-def sync(builder: PlanBuilder) -> Holds:
+def sync(builder: PlanBuilder) -> Deferrals:
     """Keep the AIMaster's pod, end the job if that has ended, and hold the trainers until it is ready."""
     job, role = builder.job, builder.job.ai_master
     if role is None:
         for pod in builder.unranked_pods:
             builder.delete(pod)
-        return Holds()
+        return Deferrals()
     if not builder.unranked_pods:
         name = replica_name(job.name, role.name, 0)
         builder.actions.append(CreatePod(Replica(name, role, 0, _NO_RANK), name))
@@ -38,8 +38,8 @@ def sync(builder: PlanBuilder) -> Holds:
         message = "The trainers wait until the job has the annotation 'aimaster: ready'."
         builder.record_event(NORMAL, "WaitingForAIMaster", message)
     elif any(map(replicas.is_active, builder.unranked_pods)):
-        return Holds()
-    return Holds.of_roles(job.roles)
+        return Deferrals()
+    return Deferrals.of_roles(job.roles)
 
 
 def restart_requested_pods(builder: PlanBuilder) -> list[Pod] | None:

@@ -9,17 +9,17 @@ from torchrelay.plan.builder import PlanBuilder
 from torchrelay.plan.kubedl import scaling
 from torchrelay.plan.kubedl.render import with_generation
 from torchrelay.plan.render import render_service
-from torchrelay.plan.types import Holds
+from torchrelay.plan.types import Deferrals
 
 
-def startup_order(builder: PlanBuilder) -> Holds:
+def startup_order(builder: PlanBuilder) -> Deferrals:
     """Return a hold on the Workers until their Master runs or has ended."""
     if not (builder.job.starts_in_order and MASTER in builder.job.roles):
-        return Holds()
+        return Deferrals()
     master = _master_pod(builder)
     if builder.status.succeeded_indexes(MASTER) or (master and (master.phase == RUNNING or master.ended)):
-        return Holds()
-    return Holds.of_roles([WORKER])
+        return Deferrals()
+    return Deferrals.of_roles([WORKER])
 
 
 def sync_service(builder: PlanBuilder) -> None:

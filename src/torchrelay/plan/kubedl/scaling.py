@@ -18,7 +18,7 @@ from torchrelay.plan.builder import PlanBuilder, pod_key
 from torchrelay.plan.kubedl import handshake
 from torchrelay.plan.supervised import attempts, causes, handover, membership, progress
 from torchrelay.plan.supervised.group import Group, Phase
-from torchrelay.plan.types import Holds, WatchResult
+from torchrelay.plan.types import Deferrals, WatchResult
 
 _IN_FLIGHT = "inflight"
 
@@ -94,13 +94,13 @@ def watch_with_ai_master(group: Group) -> WatchResult:
     if attempt and group.is_training:
         _resize(group, attempt)
     is_unsaved = group.is_training and not _is_restarting(group)
-    holds = Holds(
+    deferrals = Deferrals(
         pods=frozenset(attempt.ranks_by_member if attempt and is_unsaved else ()),
         next_attempt=handshake.is_pending(builder) or bool(stale_pods(builder)),
     )
     if group.phase is Phase.ASSEMBLING:
         _refresh(group)
-    return WatchResult(dump_stacks, holds)
+    return WatchResult(dump_stacks, deferrals)
 
 
 def watch_without_ai_master(group: Group) -> WatchResult:
@@ -180,7 +180,7 @@ def _outcome(group: Group) -> tuple[str, str]:
     return FAILED, "the script did not answer SIGTERM; save with torchrelay.train.Session"
 
 
-def advance_plain(builder: PlanBuilder) -> Holds:
+def advance_plain(builder: PlanBuilder) -> Deferrals:
     """Take the next step of scaling. Return a hold on the surplus pods that await a checkpoint."""
     pods = [pod for pod in builder.observed.pods if not builder.is_marked(pod)]
     terminating = [pod for pod in pods if pod.metadata.deleting]
@@ -191,7 +191,7 @@ def advance_plain(builder: PlanBuilder) -> Holds:
     _recreate_stuck_waiters(builder)
     if is_in_flight(builder) and (stale or surplus):
         _replace(builder)
-        return Holds()
+        return Deferrals()
 
     resized = [pod for pod in (*surplus, *stale) if is_resized(builder, pod)]
     can_save = builder.job.ai_master is not None
@@ -206,7 +206,7 @@ def advance_plain(builder: PlanBuilder) -> Holds:
     elif resized and (surplus or all_have_nodes):
         handshake.request(builder, f"it is resized to {builder.job.size} pods")
     unsaved = (pod for pod in surplus if can_save and pod.phase == phases.RUNNING and pod in resized)
-    return Holds(pods=frozenset(map(pod_key, unsaved)))
+    return Deferrals(pods=frozenset(map(pod_key, unsaved)))
 
 
 def _recreate_stuck_waiters(builder: PlanBuilder) -> None:

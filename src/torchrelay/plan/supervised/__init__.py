@@ -9,7 +9,7 @@ from torchrelay.plan import completion
 from torchrelay.plan.actions import CreateCredential
 from torchrelay.plan.supervised import attempts, hangs, membership, nodes, pods
 from torchrelay.plan.supervised.group import Group
-from torchrelay.plan.types import Holds, WatchResult
+from torchrelay.plan.types import Deferrals, WatchResult
 
 
 def watch(group: Group) -> WatchResult:
@@ -19,7 +19,7 @@ def watch(group: Group) -> WatchResult:
     return WatchResult(dump_stacks=attempts.watch(group))
 
 
-def advance(group: Group, holds: Holds) -> bool:
+def advance(group: Group, deferrals: Deferrals) -> bool:
     """Apply the policies of a job that is to run. Return whether the agents are to dump their stacks."""
     builder = group.builder
     if group.is_training and all(member.has_succeeded for member in group.members):
@@ -30,16 +30,16 @@ def advance(group: Group, holds: Holds) -> bool:
         completion.fail(builder, overrun)
         return False
     watched = builder.hooks.watch(group)
-    holds |= watched.holds
+    deferrals |= watched.deferrals
     if not builder.status.finished:
         hangs.report_stall(group)
-        pods.replace_disrupted(group, holds)
+        pods.replace_disrupted(group, deferrals)
     if not builder.status.finished:
-        holds |= nodes.requeue_if_pinned_to_ban(group)
-        membership.start_attempt(group, holds)
+        deferrals |= nodes.requeue_if_pinned_to_ban(group)
+        membership.start_attempt(group, deferrals)
     attempts.record_members(group)
     if not builder.status.finished and _ensure_credential(group):
-        pods.sync(group, holds)
+        pods.sync(group, deferrals)
     return watched.dump_stacks
 
 

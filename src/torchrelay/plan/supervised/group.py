@@ -12,7 +12,7 @@ from torchrelay.model.supervision import Attempt, Supervision
 from torchrelay.model.units import parse_indexes
 from torchrelay.plan.builder import KEY_LENGTH, PlanBuilder, pod_key
 from torchrelay.protocol import failures
-from torchrelay.protocol.messages import Contact, RankExit, Report
+from torchrelay.protocol.messages import LastReport, RankExit, Report
 
 _SILENT_NODE = timedelta(seconds=30)
 """Three missed renewals of a node's Lease. Kubernetes itself waits 40 to 50 s."""
@@ -38,13 +38,13 @@ class Member(NamedTuple):
 
     ranks: range
     pod: Pod | None
-    contact: Contact | None
+    contact: LastReport | None
     report: Report | None
     """Its agent's last report, if that is about this attempt."""
     had_succeeded: bool
     """Whether the status records its success, which outlasts its pod."""
     is_released: bool
-    last_contact: Contact | None
+    last_contact: LastReport | None
     """Its agent's last report about this attempt, even if its pod has gone since."""
 
     @property
@@ -114,7 +114,7 @@ class Group:
         return [ending for member in self.members for ending in member.endings]
 
     @property
-    def last_contacts(self) -> list[Contact]:
+    def last_contacts(self) -> list[LastReport]:
         """Each member's last report about the attempt, even if its pod has gone since."""
         return [member.last_contact for member in self.members if member.last_contact]
 
@@ -134,7 +134,7 @@ class Group:
         assert self.state.attempt
         self.update(attempt=replace(self.state.attempt, **fields))
 
-    def contact(self, pod: Pod) -> Contact | None:
+    def contact(self, pod: Pod) -> LastReport | None:
         return self.builder.observed.agents.get(pod.metadata.uid)
 
     def deadline(self, seconds: float, since: datetime | None) -> datetime:

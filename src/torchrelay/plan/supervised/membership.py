@@ -12,7 +12,7 @@ from torchrelay.plan.builder import pod_key
 from torchrelay.plan.history import accounting
 from torchrelay.plan.supervised import causes, retries
 from torchrelay.plan.supervised.group import Group, Phase
-from torchrelay.plan.types import Holds
+from torchrelay.plan.types import Deferrals
 from torchrelay.protocol.messages import Report
 
 _WARM_UP_TIMEOUT = timedelta(seconds=30)
@@ -51,7 +51,7 @@ def check_resize(group: Group) -> Cause | None:
     return Cause(kind=kinds.RESIZED, message=message)
 
 
-def start_attempt(group: Group, holds: Holds) -> None:
+def start_attempt(group: Group, deferrals: Deferrals) -> None:
     """Start the next attempt if enough pods are ready, or fail the start at `--start-deadline`."""
     builder, state = group.builder, group.state
     if group.phase is not Phase.ASSEMBLING:
@@ -61,7 +61,7 @@ def start_attempt(group: Group, holds: Holds) -> None:
         return
     ready = _ready(group)
     has_enough = len(ready) >= group.job.smallest_size
-    if has_enough and not holds.next_attempt:
+    if has_enough and not deferrals.next_attempt:
         # After a fault, no time is lost waiting for a replacement that the job can do without.
         is_fresh = state.attempt is None or (state.last_cause and state.last_cause.kind == kinds.SUSPENDED)
         warm_up_deadline = _warm_up_deadline(group, {}) if is_fresh else None

@@ -21,7 +21,7 @@ from torchrelay.plan import node_bans
 from torchrelay.plan.builder import pod_key
 from torchrelay.plan.supervised import causes
 from torchrelay.plan.supervised.group import Group, Phase
-from torchrelay.plan.types import Holds
+from torchrelay.plan.types import Deferrals
 from torchrelay.protocol import failures
 
 _AVOID_FOR = timedelta(minutes=2)
@@ -153,18 +153,18 @@ def _newest(nodes: dict[str, datetime]) -> dict[str, datetime]:
     return dict(sorted(nodes.items(), key=lambda each: each[::-1])[-node_bans.MAX_NODES :])
 
 
-def requeue_if_pinned_to_ban(group: Group) -> Holds:
+def requeue_if_pinned_to_ban(group: Group) -> Deferrals:
     """Give up the admission if the job cannot run on it. An elastic job that can train keeps it."""
     builder, job = group.builder, group.job
     if group.phase is not Phase.ASSEMBLING or not kueue.is_pinned(job):
-        return Holds()
+        return Deferrals()
     # Kueue can stop the job and admit it again between two plans, so this waits for no suspension.
     for pod in group.pods:
         if pod.metadata.labels.get(node_bans.TEMPLATE_BANS_LABEL, "") != node_bans.template_bans_digest(job):
             builder.mark_for_deletion(pod)
     if (deadline := _stop_deadline(group)) and group.now < deadline:
         builder.requeue_at(deadline)
-        return Holds.of_roles(job.roles)
+        return Deferrals.of_roles(job.roles)
     waiting = sum(_is_unschedulable(pod) for _, pod in builder.members)
     unknown = sorted({*node_bans.banned_nodes(builder)} - {*node_bans.template_bans(job)})
     if unknown and waiting > job.size - job.smallest_size:
@@ -173,7 +173,7 @@ def requeue_if_pinned_to_ban(group: Group) -> Holds:
             f"The job goes back to its queue, for nodes other than {causes.one_line(', '.join(unknown))}."
         )
         builder.record_event(WARNING, "Requeued", message, str(job.metadata.generation))
-    return Holds()
+    return Deferrals()
 
 
 def lift_bans_while_queued(group: Group) -> None:

@@ -12,21 +12,21 @@ from torchrelay.plan.render.supervised import ROUND_LABEL
 from torchrelay.plan.supervised import causes, nodes, retries
 from torchrelay.plan.supervised.disruptions import await_first_contact, find_disruption, has_exited
 from torchrelay.plan.supervised.group import Group
-from torchrelay.plan.types import Holds
+from torchrelay.plan.types import Deferrals
 
 
-def replace_disrupted(group: Group, holds: Holds) -> None:
+def replace_disrupted(group: Group, deferrals: Deferrals) -> None:
     """Mark surplus and disrupted pods for deletion, and count the failures of those in no attempt."""
     builder, attempt = group.builder, group.state.attempt
     members = attempt.ranks_by_member if attempt else {}
     wanted = {pod_key(pod): pod for _, pod in builder.members}
     for pod in group.pods if len(wanted) < len(group.pods) else ():
-        if pod_key(pod) not in wanted and pod_key(pod) not in holds.pods:
+        if pod_key(pod) not in wanted and pod_key(pod) not in deferrals.pods:
             builder.mark_for_deletion(pod)
     unfit = {
         key: cause
         for key, pod in wanted.items()
-        if key not in holds.pods and (cause := find_disruption(group, pod, is_member=key in members))
+        if key not in deferrals.pods and (cause := find_disruption(group, pod, is_member=key in members))
     }
     for key, pod in wanted.items():
         if key not in members and key not in unfit:
@@ -50,7 +50,7 @@ def replace_disrupted(group: Group, holds: Holds) -> None:
     nodes.recreate_unschedulable(group)
 
 
-def sync(group: Group, holds: Holds) -> None:
+def sync(group: Group, deferrals: Deferrals) -> None:
     """Delete the marked pods, and create the missing ones unless the job is backing off."""
     builder, state = group.builder, group.state
     for pod in filter(builder.is_marked, group.pods):
@@ -70,7 +70,7 @@ def sync(group: Group, holds: Holds) -> None:
     ]
     if kueue.is_admitted(group.job):
         wanted = _within_quota(group, wanted)
-    node_bans.create_pods(builder, wanted, holds)
+    node_bans.create_pods(builder, wanted, deferrals)
 
 
 def stop_pods(group: Group) -> set[str]:

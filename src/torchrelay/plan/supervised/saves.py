@@ -5,9 +5,9 @@ from datetime import datetime, timezone
 from msgspec.structs import replace
 
 from torchrelay.model.history import SaveFailure
+from torchrelay.model.safe_text import count
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
-from torchrelay.model.text import count
 from torchrelay.plan.history import accounting
 from torchrelay.plan.supervised import causes, progress
 from torchrelay.plan.supervised.group import Group

@@ -15,7 +15,7 @@ Parameters = Callable[[], Iterable["tuple[str, torch.Tensor]"]]
 _FINITE, _MASKED, _OVERFLOWED, _NAN = range(4)
 
 
-class DivergenceCheck:
+class NonFiniteCheck:
     """Detects trained parameters that have become non-finite since its creation.
 
     So a mask of `-inf` is no divergence. Nor is a gradient scaler's skipped step, which changes no parameter.

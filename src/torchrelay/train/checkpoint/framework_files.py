@@ -23,7 +23,7 @@ from torchrelay.protocol.checkpoints import (
     BLOCK_BYTES,
     RECORD_FILE,
     CheckpointInfo,
-    Damaged,
+    CorruptCheckpoint,
     Manifest,
     NewerFormat,
     Origin,
@@ -32,7 +32,7 @@ from torchrelay.protocol.checkpoints import (
     read_record,
     verify,
 )
-from torchrelay.train.checkpoint.divergence import DivergenceCheck
+from torchrelay.train.checkpoint.divergence import NonFiniteCheck
 from torchrelay.train.checkpoint.manager import CheckpointManager, ResumeOptions, choose_checkpoints
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.runtime.config import this_attempt
@@ -69,7 +69,7 @@ class FrameworkCheckpoints:
         self._is_finished, self._options = is_finished, options
         self.notes: dict[str, Any] = {}
         """The notes of the checkpoint that was loaded."""
-        self.divergence: DivergenceCheck | None = None
+        self.divergence: NonFiniteCheck | None = None
         """If it is set, `save` runs it first."""
 
     def last(self) -> Path | None:
@@ -86,7 +86,7 @@ class FrameworkCheckpoints:
                 for each in found:
                     try:
                         path = _local_path(each)
-                    except Damaged as damage:
+                    except CorruptCheckpoint as damage:
                         say_on_rank0(f"skipping the damaged checkpoint {each.path}: {damage}")
                         continue
                     _offered[path] = each.path
@@ -227,7 +227,7 @@ def _assign_files(seen_by_rank: list[set[str]]) -> list[list[str]]:
 def _local_path(checkpoint: CheckpointInfo) -> Path:
     """Return a checkpoint's own path after checking its sizes, or a verified copy if it is behind a URL."""
     if checkpoint.damage:
-        raise Damaged(checkpoint.damage)
+        raise CorruptCheckpoint(checkpoint.damage)
     if not isinstance(checkpoint.path, Path):
         with (_temporary_directory(checkpoint.path.parent) / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -235,9 +235,9 @@ def _local_path(checkpoint: CheckpointInfo) -> Path:
     for file, size in checkpoint.manifest.sizes.items():
         try:
             if (checkpoint.path / file).stat().st_size != size:
-                raise Damaged(f"{file} has changed its size")
+                raise CorruptCheckpoint(f"{file} has changed its size")
         except FileNotFoundError:
-            raise Damaged(f"{file} is missing") from None
+            raise CorruptCheckpoint(f"{file} is missing") from None
     return checkpoint.path
 
 
@@ -250,13 +250,13 @@ def _download(source: RemotePath, manifest: Manifest) -> Path:
     shutil.rmtree(copy.parent, ignore_errors=True)
     for file, expected in manifest.files.items():
         if copy not in Path(os.path.normpath(copy / file)).parents:
-            raise Damaged(f"{file} lies outside it")
+            raise CorruptCheckpoint(f"{file} lies outside it")
         (copy / file).parent.mkdir(parents=True, exist_ok=True)
         try:
             with (source / file).open("rb") as remote, (copy / file).open("wb") as local:
                 shutil.copyfileobj(remote, local, BLOCK_BYTES)
         except FileNotFoundError:
-            raise Damaged(f"{file} is missing") from None
+            raise CorruptCheckpoint(f"{file} is missing") from None
         verify(copy, file, expected)
     receipt.write_bytes(manifest.encode())
     return copy

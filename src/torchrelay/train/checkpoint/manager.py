@@ -17,7 +17,7 @@ from typing import Callable, Iterator, NamedTuple, Protocol
 from torchrelay.protocol.checkpoints import (
     CheckpointInfo,
     CheckpointName,
-    Damaged,
+    CorruptCheckpoint,
     Manifest,
     NewerFormat,
     Origin,
@@ -135,7 +135,7 @@ class CheckpointManager:
     def load(self, check: Callable[[CheckpointInfo], None] | None = None) -> CheckpointInfo | None:
         """Choose and log the best undamaged checkpoint. Return None if the training starts from scratch.
 
-        Every rank runs `check`, which raises Damaged. By default the ranks divide the checksums among them.
+        Every rank runs `check`, which raises CorruptCheckpoint. By default they divide the checksums.
         """
         selection = self._select()
         for candidate in selection.candidates:
@@ -285,7 +285,7 @@ class CheckpointManager:
         def look() -> str:
             try:
                 check(checkpoint)
-            except Damaged as damage:
+            except CorruptCheckpoint as damage:
                 return str(damage)
             return ""
 

@@ -10,11 +10,11 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from torchrelay.train.checkpoint.divergence import DivergenceCheck
+from torchrelay.train.checkpoint.divergence import NonFiniteCheck
 from torchrelay.train.checkpoint.manager import CheckpointManager
 from torchrelay.train.checkpoint.resume import ENTRY, SETTINGS, RandomSnapshots, Resume, StateRestorer
 from torchrelay.train.checkpoint.state import RANDOM, TrainingState
-from torchrelay.train.checkpoint.tensor_payload import FrozenFile, TensorPayload
+from torchrelay.train.checkpoint.tensor_payload import FrozenParameterWriter, TensorPayload
 from torchrelay.train.data.position import END, Position, is_in_epoch
 from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError
 from torchrelay.train.runtime.config import is_elastic, save_grace
@@ -68,7 +68,8 @@ class Saver:
         self._every_steps, self._every_seconds = every_steps, every_seconds
         self._intervals = [each for each in (every_steps, manager.options.keep_every) if each]
         self._frozen_files = {
-            name: FrozenFile(number, manager.options.keep) for number, name in enumerate(state.module_names)
+            name: FrozenParameterWriter(number, manager.options.keep)
+            for number, name in enumerate(state.module_names)
         }
         self._coordinator: SaveCoordinator | None = None
         self._pending: _PendingSave | None = None
@@ -86,7 +87,7 @@ class Saver:
                 self.layout = DataParallel.of(data_parallel, self.ranks)
                 self.comparison = state.compare_ranks(self.ranks, self.layout.partitions)
                 self._require_resizable()
-                self._divergence = DivergenceCheck(lambda: state.named_parameters().items())
+                self._divergence = NonFiniteCheck(lambda: state.named_parameters().items())
                 self._resume = Resume(state, manager)
                 manager.open(self.ranks)
                 self._start(seed)

@@ -26,7 +26,7 @@ from torchrelay.train.checkpoint.stateful import (
     stateful_of,
 )
 from torchrelay.train.checkpoint.tensor_files import Shards, offsets_of
-from torchrelay.train.checkpoint.tensor_payload import FrozenFile, StateSnapshot
+from torchrelay.train.checkpoint.tensor_payload import FrozenParameterWriter, StateSnapshot
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.ddp_buckets import BucketOrder
 from torchrelay.train.runtime.digests import digest
@@ -176,7 +176,7 @@ class TrainingState:
         ranks: RankGroup,
         partitions: Sequence[int],
         extras: Mapping[str, Any],
-        frozen_files: Mapping[str, FrozenFile],
+        frozen_files: Mapping[str, FrozenParameterWriter],
     ) -> StateSnapshot:
         """Copy this rank's share of the state to host memory, with `extras`. It is a collective."""
         parts: dict[str, SplitState] = {}

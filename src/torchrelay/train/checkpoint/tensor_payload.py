@@ -28,7 +28,7 @@ from torchrelay.train.storage.remote import Location
 class StateSnapshot(NamedTuple):
     shards: Shards
     pickles: dict[str, bytes]
-    frozen: dict[FrozenFile, Shards]
+    frozen: dict[FrozenParameterWriter, Shards]
 
 
 def holds_tensors(checkpoint: CheckpointInfo) -> bool:
@@ -88,7 +88,7 @@ def _part_of(plan: SavePlan, shards: Shards) -> SavePlan:
     return replace(plan, items=[item for item in plan.items if item.index in indexes])
 
 
-class _Written(NamedTuple):
+class _FrozenCopy(NamedTuple):
     link: Path
     """In the lease's work directory, where pruning does not reach it."""
     file: str
@@ -96,7 +96,7 @@ class _Written(NamedTuple):
     results: list[Any]
 
 
-class FrozenFile:
+class FrozenParameterWriter:
     """Writes this rank's share of one module's frozen parameters, such as a LoRA base, only when they change.
 
     Later checkpoints get the file by a hard link, so every checkpoint is still whole. Two copies take turns,
@@ -105,7 +105,7 @@ class FrozenFile:
 
     def __init__(self, number: int, keep: int | None) -> None:
         self._number, self._copies = number, 1 if keep == 1 else 2
-        self._written: deque[_Written] = deque()
+        self._written: deque[_FrozenCopy] = deque()
         self._digest = b""
 
     def snapshot(self, tensors: dict[str, Any]) -> Shards:
@@ -133,7 +133,7 @@ class FrozenFile:
             link = draft.with_name(f"{file}-{len(self._written)}")
             with suppress(OSError):  # Without hard links, every save writes it.
                 os.link(draft / file, link)
-                self._written.append(_Written(link, file, fingerprint, results))
+                self._written.append(_FrozenCopy(link, file, fingerprint, results))
         return results, {file: fingerprint}
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from torchrelay.train.checkpoint.state import TrainingState
 from torchrelay.train.data.attributes import SourceHistory
 from torchrelay.train.data.position import is_in_epoch
 from torchrelay.train.data.reader import BatchReader, ReaderBatch, not_reproducible
-from torchrelay.train.data.sharding import Part
+from torchrelay.train.data.sharding import MicroBatch
 from torchrelay.train.data.wrappers import (
     MAX_DEPTH,
     Counts,
@@ -35,13 +35,13 @@ class _IssuedBatch(NamedTuple):
     """A batch that the script has been given, without its data."""
 
     position: int
-    parts: list[Part]
+    parts: list[MicroBatch]
     state: dict[str, Any]
     random: dict[str, Any] | None
     """The random state just before, if a resume may have to issue it again to fill a wrapper's buffer."""
 
 
-class _Pass:
+class _LoopPass:
     """One loop, and which of its batches the script is training on."""
 
     def __init__(self, loop: str, reader: BatchReader, read_ahead: ReadAhead) -> None:
@@ -94,7 +94,7 @@ class BatchLoops:
         self._histories = {name: SourceHistory(each) for name, each in saved["sources"].items()}
         self._sources: dict[str, object] = {}
         self._last_history: SourceHistory | None = None
-        self._pass: _Pass | None = None
+        self._pass: _LoopPass | None = None
         self._piece_weight: float | None = None
         self._is_in_pieces = False
         self.failure: SessionError | None = None
@@ -159,7 +159,7 @@ class BatchLoops:
             with phase("load") if start else nullcontext():  # Skipping what is done may take long.
                 first = next(batches, None)
             self._require_same_order(loop, reader, first)
-            self._pass = _Pass(loop, reader, read_ahead)
+            self._pass = _LoopPass(loop, reader, read_ahead)
             try:
                 if first is None:
                     self._boundary(loop, is_loop_edge=True)
@@ -168,7 +168,9 @@ class BatchLoops:
             finally:  # Also after `break`: the script has left this loop, and must not resume in it.
                 position.samples[loop] = [reader.length, reader.length]
 
-    def _issue(self, current: _Pass, batches: Iterator[ReaderBatch], saved: dict[str, Any]) -> Iterator[Any]:
+    def _issue(
+        self, current: _LoopPass, batches: Iterator[ReaderBatch], saved: dict[str, Any]
+    ) -> Iterator[Any]:
         replayed = saved.get("random", [])  # The random state for each batch that a wrapper held.
         counts = saved.get("counts", {})
         saver, state, read_ahead = self._saver, self._state, current.read_ahead
@@ -214,7 +216,7 @@ class BatchLoops:
         else:
             self._pass = None
 
-    def _pieces(self, current: _Pass, batch: ReaderBatch) -> Iterator[Any]:
+    def _pieces(self, current: _LoopPass, batch: ReaderBatch) -> Iterator[Any]:
         for number, part in enumerate(batch.parts, 1):
             self._piece_weight = part.weight
             current.parts_left -= 1
@@ -225,7 +227,7 @@ class BatchLoops:
                 yield next(batch.data)
         self._piece_weight = None
 
-    def _check_step(self, current: _Pass, batch: ReaderBatch) -> None:
+    def _check_step(self, current: _LoopPass, batch: ReaderBatch) -> None:
         if current.parts_left:
             raise SessionError("with micro_batch, a step must go through all the pieces of its batch")
         is_unweighted = not (current.weighings or current.read_ahead.is_filling)

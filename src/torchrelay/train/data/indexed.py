@@ -28,7 +28,7 @@ from torchrelay.train.data.reader import (
     start_loader,
     start_worker,
 )
-from torchrelay.train.data.sharding import WHOLE, BatchSharding, Part, global_batches
+from torchrelay.train.data.sharding import WHOLE, BatchSharding, MicroBatch, global_batches
 from torchrelay.train.runtime.digests import sample_digest
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seed_generator, seed_globally, seeded
 
@@ -129,7 +129,7 @@ class SamplerReader(BatchReader):
         if start and data is None:
             raise not_reproducible("its sampler gives other indexes there")
 
-    def _parts(self, batch: list[Any]) -> list[Part]:
+    def _parts(self, batch: list[Any]) -> list[MicroBatch]:
         return self._sharding.parts_of(len(batch)) if self._sharding else WHOLE
 
     def _sample(self, seeds: dict[str, int]) -> Iterator[list[Any]]:
@@ -153,7 +153,7 @@ class Fetcher:
     """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader, self._lists = copy.copy(loader), _Lists()
+        self._loader, self._lists = copy.copy(loader), _EpochBatchSampler()
         self._generators = [] if loader.num_workers else generators_in(loader.dataset)
         vars(self._loader).update(  # Past DataLoader's guard.
             batch_sampler=self._lists,
@@ -180,12 +180,12 @@ class Fetcher:
 
     def _with_seed(self, seed: int, indexes: list[Any]) -> list[Any]:
         if self._loader.num_workers:
-            return _SeededList(indexes, seed)
+            return _WorkerSeedingIndexes(indexes, seed)
         _seed_all(self._generators, seed)
         return indexes
 
 
-class _Lists:
+class _EpochBatchSampler:
     """A batch sampler that can be pointed at another epoch, so that persistent workers last."""
 
     lists: Iterator[list[Any]]
@@ -194,7 +194,7 @@ class _Lists:
         return self.lists
 
 
-class _SeededList(list):  # type: ignore[type-arg]
+class _WorkerSeedingIndexes(list):  # type: ignore[type-arg]
     """Seeds the worker that unpickles it, which a worker does just before it loads those indexes.
 
     Wrapping the dataset instead would hide it from `get_worker_info`.

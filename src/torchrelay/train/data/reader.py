@@ -9,7 +9,7 @@ from typing import Any, Callable, Generator, Iterator, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from torchrelay.train.data.sharding import Part
+from torchrelay.train.data.sharding import MicroBatch
 from torchrelay.train.errors import FolderRefused
 from torchrelay.train.runtime.rng import all_seeds, draw_seeds
 from torchrelay.train.runtime.sigterm import blocked_for_spawned_workers, shield_from_all_but
@@ -18,7 +18,7 @@ from torchrelay.train.runtime.sigterm import blocked_for_spawned_workers, shield
 class ReaderBatch(NamedTuple):
     position: int
     """What `read` takes to begin with this batch."""
-    parts: list[Part]
+    parts: list[MicroBatch]
     data: Iterator[Any]
     """Has one item for each part. Batches may share it, so they are consumed in order."""
     state: dict[str, Any]

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from torchrelay.train.errors import SessionError
 
 
-class Part(NamedTuple):
+class MicroBatch(NamedTuple):
     """The samples of one forward pass, as positions in their global batch."""
 
     places: range
@@ -20,7 +20,7 @@ class Part(NamedTuple):
     """The factor for their mean loss, given that gradients are averaged over ranks."""
 
 
-WHOLE = [Part(range(1), 1.0)]
+WHOLE = [MicroBatch(range(1), 1.0)]
 """The parts of a batch that the script's own loader has formed."""
 
 
@@ -35,7 +35,7 @@ class BatchSharding(Protocol):
     @property
     def rank(self) -> int: ...
 
-    def parts_of(self, samples: int) -> list[Part]:
+    def parts_of(self, samples: int) -> list[MicroBatch]:
         """Return this rank's parts of a batch of that many samples.
 
         All ranks get equally many and none is empty, since a forward pass may be a collective. If there are
@@ -51,12 +51,12 @@ class StridedSharding(NamedTuple):
     micro_batch: int | None = None
 
     @lru_cache(maxsize=256)  # noqa: B019
-    def parts_of(self, samples: int) -> list[Part]:
+    def parts_of(self, samples: int) -> list[MicroBatch]:
         batch = range(samples)
         count = -(-samples // (self.size * self.micro_batch)) if self.micro_batch else 1
         share = batch[self.rank :: self.size]
         pieces = (share[index::count] for index in range(count))
-        return [Part(piece or batch[:1], len(piece) * self.size / samples) for piece in pieces]
+        return [MicroBatch(piece or batch[:1], len(piece) * self.size / samples) for piece in pieces]
 
 
 class NoSharding(NamedTuple):
@@ -64,8 +64,8 @@ class NoSharding(NamedTuple):
 
     rank: int
 
-    def parts_of(self, samples: int) -> list[Part]:
-        return [Part(range(samples), 1.0)]
+    def parts_of(self, samples: int) -> list[MicroBatch]:
+        return [MicroBatch(range(samples), 1.0)]
 
 
 class BatchSplit(NamedTuple):
@@ -113,7 +113,7 @@ class ContiguousSharding(NamedTuple):
     pads: bool = False
     """Whether a short batch has as many pieces as a full one."""
 
-    def parts_of(self, samples: int) -> list[Part]:
+    def parts_of(self, samples: int) -> list[MicroBatch]:
         split = self.split
         filled = min(samples, split.pieces_for(samples) * split.ranks)
         count = (split.accumulation if self.pads else split.pieces_for(samples)) * split.ranks
@@ -122,8 +122,8 @@ class ContiguousSharding(NamedTuple):
             return range(number * samples // filled, (number + 1) * samples // filled)
 
         return [
-            Part(places(number), len(places(number)) * count / samples)
+            MicroBatch(places(number), len(places(number)) * count / samples)
             if number < filled
-            else Part(places(0), 0.0)
+            else MicroBatch(places(0), 0.0)
             for number in range(self.rank, count, split.ranks)
         ]

@@ -17,7 +17,7 @@ from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.checkpoint.manager import ResumeOptions
 from torchrelay.train.errors import SessionError
 from torchrelay.train.hf.state import is_complete
-from torchrelay.train.hf.training import Training
+from torchrelay.train.hf.training import TrainerPatch
 from torchrelay.train.runtime.config import positive, seconds
 from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import phase
@@ -76,7 +76,7 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
             requested = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
             with Patches() as patches:
                 patches.set(self, _is_training=True)
-                training = Training(trainer, patches, checkpoints, requested, self._global_batch)
+                training = TrainerPatch(trainer, patches, checkpoints, requested, self._global_batch)
                 return training.run(train, *arguments, **keywords)
 
         trainer.train = relayed_train

@@ -332,7 +332,7 @@ class TrainerLoader:
             synchronize_rng_states(["generator"], loader.synchronized_generator)
         source = self._reader.source
         self._pass.enter_context(
-            self._history.one_pass(loader.base_dataloader if isinstance(source, _Stateless) else source)
+            self._history.one_pass(loader.base_dataloader if isinstance(source, _StatelessLoader) else source)
         )
         self._batches = self._reader.read(start, derive_seed(self._seed, self.epoch), saved)
         if self._last:
@@ -353,7 +353,7 @@ class TrainerLoader:
                 )
 
 
-class _Stateless:
+class _StatelessLoader:
     """Hides the `state_dict` of Accelerate's loader, which by default raises and else is a batch ahead."""
 
     def __init__(self, loader: Any) -> None:
@@ -376,7 +376,9 @@ def _reader_of(loader: Any, share: ContiguousSharding | None) -> BatchReader:
         is_indexed = isinstance(loader, DataLoaderShard) and not isinstance(base.dataset, IterableDataset)
         has_indexes = is_indexed and _is_plain(loader) and base.batch_sampler is not None
         reader = (
-            SamplerReader(base, base.batch_sampler, None) if has_indexes else LoaderReader(_Stateless(loader))
+            SamplerReader(base, base.batch_sampler, None)
+            if has_indexes
+            else LoaderReader(_StatelessLoader(loader))
         )
         reader.is_rank_local = False  # Accelerate takes each rank's share of one order, so all need one seed.
         return reader

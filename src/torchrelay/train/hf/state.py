@@ -210,7 +210,7 @@ def _own_names(trainer: Any) -> set[str]:
     return own - libraries
 
 
-class TrainerSettings:
+class ArgumentOverrides:
     """Applies changed arguments after a resume. Create it once the optimizer exists, before it is loaded."""
 
     def __init__(self, trainer: Any, checkpoints: FrameworkCheckpoints, max_steps: int) -> None:

@@ -17,12 +17,17 @@ import transformers.trainer
 from transformers import EarlyStoppingCallback, TrainerState
 from transformers.trainer_utils import TrainOutput, has_length
 
-from torchrelay.train.checkpoint.divergence import DivergenceCheck
+from torchrelay.train.checkpoint.divergence import NonFiniteCheck
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.data.reader import not_reproducible
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.hf.data import GlobalBatch, TrainerLoader
-from torchrelay.train.hf.state import TRAINER_STATE_FILE, RankState, TrainerSettings, reload_sharded_optimizer
+from torchrelay.train.hf.state import (
+    TRAINER_STATE_FILE,
+    ArgumentOverrides,
+    RankState,
+    reload_sharded_optimizer,
+)
 from torchrelay.train.runtime.patching import Patches, replaced
 from torchrelay.train.runtime.reporting import phase, progress, say_on_rank0
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seeded
@@ -62,11 +67,11 @@ torch.serialization.register_package(
 TESTED_VERSIONS = "4.57 to 5.27"
 
 
-class Training:
+class TrainerPatch:
     """Takes a trainer over until `patches` closes. Each private method with an `original` wraps that one."""
 
     _loader: TrainerLoader
-    _settings: TrainerSettings
+    _settings: ArgumentOverrides
 
     def __init__(
         self,
@@ -141,7 +146,7 @@ class Training:
         return values
 
     def _load_optimizer(self, original: Method, checkpoint: str | None) -> None:
-        self._settings = TrainerSettings(self._trainer, self._checkpoints, self._max_steps)
+        self._settings = ArgumentOverrides(self._trainer, self._checkpoints, self._max_steps)
         original(checkpoint)
         if checkpoint and self._trainer.is_fsdp_enabled:
             reload_sharded_optimizer(self._trainer, Path(checkpoint), self._manager.ranks)
@@ -203,11 +208,11 @@ class Training:
         if not hasattr(self, "_max_steps") or is_misplaced:
             raise unsupported("its training loop is not the standard one")
         if not hasattr(self, "_settings"):
-            self._settings = TrainerSettings(trainer, self._checkpoints, self._max_steps)
+            self._settings = ArgumentOverrides(trainer, self._checkpoints, self._max_steps)
         if self._resumed:
             self._apply_changed_settings()
         self._patches.enter_context(self._state.keeping_buckets())
-        self._checkpoints.divergence = DivergenceCheck(trainer.model.named_parameters)
+        self._checkpoints.divergence = NonFiniteCheck(trainer.model.named_parameters)
         with self._settings.preserved() if self._resumed and not manager.is_new_run else nullcontext():
             control = original(args, state, control)
         self._state.note_callbacks()

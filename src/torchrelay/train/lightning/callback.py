@@ -14,7 +14,7 @@ from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.checkpoint.manager import ResumeOptions
 from torchrelay.train.errors import SessionError
 from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, is_finished, newest_file_in
-from torchrelay.train.lightning.fit import Fit
+from torchrelay.train.lightning.fit import FitPatch
 from torchrelay.train.lightning.internals import pl, requested_checkpoint, require_private_names
 from torchrelay.train.runtime.config import default_directory, seconds
 from torchrelay.train.runtime.reporting import phase, progress
@@ -76,7 +76,7 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
         self._root = str(FrameworkCheckpoints(self._directory, is_finished, self._options).store.root)
         self._schedule, self._eval_hang_after = SaveSchedule(save_every), eval_hang_after
         self._stack, self._phase = ExitStack(), ExitStack()
-        self._fit: Fit | None = None
+        self._fit: FitPatch | None = None
         self.loaded_samples_at_a_time = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
         source = SavedCheckpoint.choose(
             checkpoints, requested_checkpoint(trainer), trainer.strategy.root_device
         )
-        self._fit = Fit(self, trainer, checkpoints, self._schedule, source, self._stack)
+        self._fit = FitPatch(self, trainer, checkpoints, self._schedule, source, self._stack)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._phase.close()

@@ -1,4 +1,4 @@
-"""`Fit`: saves and resumes one call of `Trainer.fit`, by wrapping methods of its loops.
+"""`FitPatch`: saves and resumes one call of `Trainer.fit`, by wrapping methods of its loops.
 
 No hook of Lightning's comes after all of a step's work: validation, a plateau scheduler and other callbacks
 may follow. So a checkpoint is saved just before a batch is fetched, or else after the training's last hook.
@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Callable
 
-from torchrelay.train.checkpoint.divergence import DivergenceCheck
+from torchrelay.train.checkpoint.divergence import NonFiniteCheck
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
 from torchrelay.train.checkpoint.plain_state import PlainState
 from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, require_resizable, write_checkpoint
@@ -30,7 +30,7 @@ from torchrelay.train.runtime.save_coordinator import SaveSchedule, save_request
 Method = Callable[..., Any]
 
 
-class Fit:
+class FitPatch:
     """Patches the Trainer until `stack` closes. Create it in the callback's `setup`. It is a collective."""
 
     _optimization: OptimizerChanges
@@ -171,7 +171,7 @@ class Fit:
             run_hooks()
         if self._resume and not self._resume.is_in_epoch:
             self._arrive(has_run_hooks=bool(self._saved))
-        self._checkpoints.divergence = DivergenceCheck(module.named_parameters)
+        self._checkpoints.divergence = NonFiniteCheck(module.named_parameters)
         if not module.automatic_optimization:
             self._gradients = GradientTracker(
                 self._trainer.optimizers, lambda: dict(module.named_parameters())

@@ -22,7 +22,7 @@ EXIT_CODE = 128 + signal.SIGTERM
 _CAN_TELL_THE_SENDER = hasattr(signal, "sigwaitinfo")  # macOS cannot.
 
 
-class _Shield:
+class _SignalShield:
     up = False
     fork = threading.local()
 
@@ -78,8 +78,8 @@ def blocked_for_spawned_workers() -> Iterator[None]:
 
 def shield_from_all_but(parent: int) -> None:
     """Ignore SIGTERM from now on, unless `parent` sends it, as multiprocessing does at exit."""
-    if _CAN_TELL_THE_SENDER and not _Shield.up:
-        _Shield.up = True
+    if _CAN_TELL_THE_SENDER and not _SignalShield.up:
+        _SignalShield.up = True
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # A mask outlasts torch's own handler.
         threading.Thread(
             target=_wait_for_sigterm, args=(parent,), name="torchrelay-sigterm", daemon=True
@@ -103,21 +103,21 @@ def _before_fork() -> None:
     """
     caller = sys._getframe().f_back
     for_worker = caller is not None and caller.f_globals.get("__name__") == "multiprocessing.popen_fork"
-    _Shield.fork.wanted = _CAN_TELL_THE_SENDER and for_worker and SigtermHandler._current is not None
-    if _Shield.fork.wanted:
+    _SignalShield.fork.wanted = _CAN_TELL_THE_SENDER and for_worker and SigtermHandler._current is not None
+    if _SignalShield.fork.wanted:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
 def _after_fork_in_parent() -> None:
-    if _Shield.fork.wanted:
+    if _SignalShield.fork.wanted:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def _after_fork_in_child() -> None:
     if SigtermHandler._current:
         SigtermHandler._current.restore()
-    if _Shield.fork.wanted:
+    if _SignalShield.fork.wanted:
         shield_from_all_but(os.getppid())
-    elif _Shield.up:  # The mask is inherited, and the thread that listens is not.
-        _Shield.up = False
+    elif _SignalShield.up:  # The mask is inherited, and the thread that listens is not.
+        _SignalShield.up = False
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])

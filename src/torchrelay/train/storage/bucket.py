@@ -29,7 +29,7 @@ from torchrelay.protocol.checkpoints import (
     UNFINISHED,
     CheckpointInfo,
     CheckpointName,
-    Damaged,
+    CorruptCheckpoint,
     Manifest,
     checkpoints_in,
     list_checkpoints,
@@ -38,7 +38,7 @@ from torchrelay.protocol.launch import DURABLE_VARIABLE
 from torchrelay.train.errors import FolderRefused
 from torchrelay.train.runtime.config import AttemptInfo
 from torchrelay.train.runtime.reporting import say
-from torchrelay.train.storage.remote import Remote, RemotePath
+from torchrelay.train.storage.remote import RemoteFileSystem, RemotePath
 from torchrelay.train.storage.store import (
     DEAD_AFTER_SECONDS,
     CheckpointLease,
@@ -64,7 +64,7 @@ class BucketStore(CheckpointStore):
     how_to_share = "give every rank the same URL and the same endpoint"
 
     def __init__(self, url: str) -> None:
-        self.root = RemotePath(Remote(url))
+        self.root = RemotePath(RemoteFileSystem(url))
         self._listed: list[CheckpointInfo] = []
         self._uncommitted: CheckpointName | None = None
         self._has_begun = False
@@ -162,7 +162,7 @@ def _has_manifest(checkpoint: RemotePath) -> bool:
     """Return whether it has a whole one: a driver for real files can be killed halfway through."""
     try:
         Manifest.read(checkpoint)
-    except Damaged:
+    except CorruptCheckpoint:
         return False
     return True
 

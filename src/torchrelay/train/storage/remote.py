@@ -38,7 +38,7 @@ _LOGIN = re.compile(r"(?<=://)[^/@:]*:(?!\d+/)\S*@|(?<!abfs://)(?<!abfss://)(?<=
 _QUERY = re.compile(r"\?.*", re.DOTALL)
 
 
-class Remote:
+class RemoteFileSystem:
     """The driver for one URL. It is never fsspec's cached one, which may be from before a fork."""
 
     def __init__(self, url: str) -> None:
@@ -130,7 +130,7 @@ class Remote:
 class RemotePath:
     """A path in a bucket. A directory is only the objects under it, so a missing one is empty."""
 
-    remote: Remote
+    remote: RemoteFileSystem
     parts: tuple[str, ...] = ()
     retries: bool = True
     """Whether to wait out an outage, here and below."""
@@ -182,7 +182,7 @@ class RemotePath:
         """Open the object for reading. An outage repeats only the request that it hits."""
         assert mode == "rb"
         size = self._call(lambda fs: fs.info(self._key)["size"])
-        return io.BufferedReader(_Ranges(self, size), _READ_AHEAD_BYTES)
+        return io.BufferedReader(_RangeReader(self, size), _READ_AHEAD_BYTES)
 
     def write_bytes(self, data: bytes) -> None:
         self._call(lambda fs: self._creating_parents(fs, lambda: fs.pipe_file(self._key, data)))
@@ -203,7 +203,7 @@ class RemotePath:
     def upload(self, fs: Any) -> Iterator[Any]:
         """Open a stream to write to.
 
-        Use it inside `Remote.call`, since a retry must write it from its start.
+        Use it inside `RemoteFileSystem.call`, since a retry must write it from its start.
         """
         stream = self._creating_parents(fs, lambda: fs.open(self._key, "wb"))
         try:
@@ -280,7 +280,7 @@ class RemotePath:
 Location = Union[Path, RemotePath]
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
     def __init__(self, path: RemotePath, size: int) -> None:
         self._path, self._size, self._position = path, size, 0
 
