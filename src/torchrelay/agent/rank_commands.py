@@ -1,4 +1,7 @@
-"""The verbs that act on running ranks: `stacks` and `pulse` inspect them, and `strike` injects a fault."""
+"""The agent's subcommands that dump its ranks' stacks, print their status and inject faults.
+
+Clients call them `stacks`, `pulse` and `strike`. Those names must stay, as a running job keeps its agent.
+"""
 
 from __future__ import annotations
 

@@ -214,7 +214,7 @@ class PyTorchJobBuilder:
         return self.set_option("resume_from", str(source) if type(source) is int else source)
 
     def keep_every(self, steps: int) -> "PyTorchJobBuilder":
-        """Have a Session or a callback save at each multiple, and never prune that (`--keep-every`)."""
+        """Have a Session or a callback keep a permanent checkpoint every so many steps (`--keep-every`)."""
         return self.set_option("keep_every", steps)
 
     def requirements(self, file: str | os.PathLike[str]) -> "PyTorchJobBuilder":

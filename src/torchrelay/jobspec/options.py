@@ -102,7 +102,7 @@ class JobOptions(Struct, kw_only=True):
         Option(
             RESOURCES,
             "--share-memory AMOUNT",
-            "the size of /dev/shm (default: 2Gi, for each rank if supervised)",
+            "the size of /dev/shm (default: 2Gi, for each rank with run or --supervise)",
         ),
     ] = None
     device: Annotated[
@@ -125,7 +125,7 @@ class JobOptions(Struct, kw_only=True):
         list[ConfigFile], Option(DATA, "--config-file FILE[:/PATH]", "ship a local file", "paths")
     ] = []
     output: Annotated[
-        str, Option(DATA, "--output PVC:/PATH|URL", "the job's TORCHRELAY_OUTPUT is NAME below it")
+        str, Option(DATA, "--output PVC:/PATH|URL", "keep checkpoints and results in its subdirectory NAME")
     ] = ""
     requirements: Annotated[
         str,
@@ -162,7 +162,7 @@ class JobOptions(Struct, kw_only=True):
         Option(
             CHECKPOINTS,
             "--keep-every STEPS",
-            "save at each multiple, and never prune that",
+            "keep a permanent checkpoint every STEPS steps",
             "positive",
             variable=KEEP_EVERY_VARIABLE,
         ),
@@ -211,16 +211,24 @@ class JobOptions(Struct, kw_only=True):
         bool, Option(SUPERVISION, "--supervise", "restart ranks in place; the flags below need it")
     ] = False
     lost_after: Annotated[
-        str, Option(SUPERVISION, "--lost-after DURATION", "replace a pod this silent (default: 15s)")
+        str,
+        Option(
+            SUPERVISION,
+            "--lost-after DURATION",
+            "heartbeat timeout, after which a pod is replaced (default: 15s)",
+        ),
     ] = ""
     hang_after: Annotated[
-        str, Option(SUPERVISION, "--hang-after DURATION", "restart after this long with no progress")
+        str,
+        Option(
+            SUPERVISION, "--hang-after DURATION", "restart after this long with no progress (default: off)"
+        ),
     ] = ""
     save_grace: Annotated[
         str, Option(SUPERVISION, "--save-grace DURATION", "time to save before a stop (default: 120s)")
     ] = ""
     start_deadline: Annotated[
-        str, Option(SUPERVISION, "--start-deadline DURATION", "time for the pods to assemble")
+        str, Option(SUPERVISION, "--start-deadline DURATION", "time limit for all pods to become ready")
     ] = ""
     preload: Annotated[
         list[str], Option(SUPERVISION, "--preload MODULE", "import it before ranks are forked")
@@ -233,7 +241,10 @@ class JobOptions(Struct, kw_only=True):
         bool, Option(TENSORBOARD, "--tensorboard", "serve --logdir until the job is deleted")
     ] = False
     tensorboard_image: Annotated[
-        str, Option(TENSORBOARD, "--tensorboard-image --tensorboardImage IMAGE", "one that has it")
+        str,
+        Option(
+            TENSORBOARD, "--tensorboard-image --tensorboardImage IMAGE", "the image that runs TensorBoard"
+        ),
     ] = ""
     logdir: Annotated[str, Option(TENSORBOARD, "--logdir PATH", "default: /training_logs")] = ""
 

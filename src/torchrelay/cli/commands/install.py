@@ -59,11 +59,11 @@ def add_flags(parser: ArgumentParser) -> None:
         "or else in --watch-namespace, or else in torchrelay-system.",
     )
     group.add_argument("--image", help="the operator's image, built from the Dockerfile")
-    group.add_argument("--watch-namespace", metavar="NAME", help="run only its jobs (default, or '': all)")
+    group.add_argument("--watch-namespace", metavar="NAME", help="watch one namespace (default, or '': all)")
     group.add_argument("--replicas", metavar="N", type=positive_number, help="default: 2")
     group.add_argument("--gang-scheduler-name", metavar="NAME", help="volcano, or one of scheduler-plugins")
     group.add_argument(
-        "--network-policies", action=BooleanOptionalAction, help="give plain jobs a NetworkPolicy too"
+        "--network-policies", action=BooleanOptionalAction, help="give unsupervised jobs a NetworkPolicy too"
     )
     group.add_argument(
         "--supervised-network-policies",

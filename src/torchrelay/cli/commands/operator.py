@@ -105,7 +105,7 @@ def _add_job_flags(parser: ArgumentParser) -> None:
         default="",
         help="volcano, or the name under which scheduler-plugins runs",
     )
-    add("--network-policies", action="store_true", help="give plain jobs a NetworkPolicy too")
+    add("--network-policies", action="store_true", help="give unsupervised jobs a NetworkPolicy too")
     add(
         "--no-supervised-network-policies",
         action="store_true",

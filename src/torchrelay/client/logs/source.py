@@ -27,7 +27,7 @@ _DRAIN_SECONDS = 2
 
 
 class JobLogs(NamedTuple):
-    """Access to one job's logs."""
+    """Reads one job's logs from its backend."""
 
     backend: Backend
     get_job: Callable[[], JobInfo]

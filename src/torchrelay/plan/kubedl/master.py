@@ -13,7 +13,7 @@ from torchrelay.plan.types import Deferrals
 
 
 def startup_order(builder: PlanBuilder) -> Deferrals:
-    """Return a hold on the Workers until their Master runs or has ended."""
+    """Return a deferral of the Workers until their Master runs or has ended."""
     if not (builder.job.starts_in_order and MASTER in builder.job.roles):
         return Deferrals()
     master = _master_pod(builder)

@@ -181,7 +181,7 @@ def _outcome(group: Group) -> tuple[str, str]:
 
 
 def advance_plain(builder: PlanBuilder) -> Deferrals:
-    """Take the next step of scaling. Return a hold on the surplus pods that await a checkpoint."""
+    """Take the next step of scaling. Return a deferral of the surplus pods that await a checkpoint."""
     pods = [pod for pod in builder.observed.pods if not builder.is_marked(pod)]
     terminating = [pod for pod in pods if pod.metadata.deleting]
     surplus = [pod for pod in pods if pod.name not in builder.replicas and pod not in terminating]

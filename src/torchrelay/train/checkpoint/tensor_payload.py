@@ -32,7 +32,7 @@ class StateSnapshot(NamedTuple):
 
 
 def holds_tensors(checkpoint: CheckpointInfo) -> bool:
-    """Return whether it is a Session's, or may have been."""
+    """Return whether a Session wrote the checkpoint. A damaged one of its naming scheme counts too."""
     return bool(checkpoint.name.generation and (checkpoint.damage or checkpoint.manifest.objects))
 
 
