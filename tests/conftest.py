@@ -95,7 +95,9 @@ def idle_cluster(lab, request, monkeypatch):
 def cluster(lab, request, monkeypatch, tmp_path):
     """A namespace of its own, served by the worker's shared operator unless the test needs its own."""
     deployed = request.config.getoption("--deployed")
-    if deployed or is_exclusive(request.node) or request.node.get_closest_marker("own_operator"):
+    # A test that has both fixtures must get one namespace.
+    has_own = request.node.get_closest_marker("own_operator") or "idle_cluster" in request.fixturenames
+    if deployed or has_own or is_exclusive(request.node):
         backend = request.getfixturevalue("idle_cluster")
         operator = DeployedOperator(backend) if deployed else OperatorProcess(tmp_path / "operator.log")
         with operator as backend.operator:
