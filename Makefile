@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 4
-BENCHMARKS ?= cli recovery session resize throughput holding agents frameworks
+BENCHMARKS ?= cli recovery snapshots session resize throughput holding agents frameworks
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 TORCH := torch==2.13.0
@@ -15,7 +15,7 @@ FAST_TESTS := coordinator dialects jobspec kube model operator plan protocol exp
 demo: $(VENV)/.examples
 	@rm -rf $(VENV)/demo
 	$(BIN)/torchrelay run --local --workers 2 examples/resumable.py --backend gloo \
-		--checkpoints $(VENV)/demo --save-every 25 --kill-at 210
+		--checkpoints $(VENV)/demo --snapshot-budget 1 --kill-at 210
 
 # The tests start hundreds of Pythons, and pods see the checkout read-only, so it is compiled once here.
 test: $(VENV)/.dev

@@ -50,6 +50,7 @@ nav:
   - How-to guides:
       - Write a training script:
           - guides/checkpoints.md
+          - guides/snapshots.md
           - guides/frameworks.md
           - guides/storage.md
           - guides/outputs.md

@@ -35,7 +35,12 @@ def train(model: nn.Module, training: TensorDataset, args: argparse.Namespace) -
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_LEARNING_RATE, total_steps=steps)
 
     with Session(
-        args.checkpoints, model=replica, optimizer=optimizer, schedule=schedule, save_every=args.save_every
+        args.checkpoints,
+        model=replica,
+        optimizer=optimizer,
+        schedule=schedule,
+        save_every=args.save_every,
+        snapshot_budget=args.snapshot_budget,
     ) as session:
         if session.step:
             say(f"resumed from step {session.step} at world size {dist.get_world_size()}")
@@ -66,6 +71,9 @@ def parse_args() -> argparse.Namespace:
         type=lambda text: int(text) if text.isdigit() else text,
         default="10s",
         help="a duration, or a count of steps",
+    )
+    parser.add_argument(
+        "--snapshot-budget", type=float, default=0.03, help="the share of the time for snapshots in memory"
     )
     parser.add_argument(
         "--kill-at", type=int, metavar="STEP", help="kill -9 a rank there, to see the recovery"

@@ -60,6 +60,15 @@ def resumption(script: str, job: Job) -> str:
     return f"a kill lost {killed[-1] + 1 - stopped[0]} steps and a stop none; the weights are bit-identical"
 
 
+def snapshot(job: Job) -> str:
+    job.environment = job.environment | {"GPU_CHECK_SNAPSHOTS": "1"}
+    result = resumption("with_session.py", job)
+    expect(
+        "resuming from step 13: a snapshot in memory" in job.command("logs"), f"{result}, but not from memory"
+    )
+    return result
+
+
 def collective_timeout(job: Job) -> str:
     job.start("timeout.py", ranks=1 if job.on_gpu else 2)
     attempts = job.finish()
@@ -108,6 +117,7 @@ CHECKS = (
     Check("warm-start", warm_start),
     Check("memory", memory),
     Check("session", partial(resumption, "with_session.py")),
+    Check("snapshot", snapshot),
     Check("hf", partial(resumption, "with_hf.py"), ("transformers", "accelerate")),
     Check("lightning", partial(resumption, "with_lightning.py"), ("lightning",)),
     Check("device-assert", device_assert),

@@ -4,6 +4,7 @@ Attempt 1 trains undisturbed, to compare with. 2 starts anew and is killed, 3 is
 """
 
 import hashlib
+import os
 import signal
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ from common import attempt, kill_self, record
 from torch import Tensor, nn
 
 EPOCHS, BATCH, SAVE_EVERY = 3, 8, 4
+FROM_MEMORY = "GPU_CHECK_SNAPSHOTS" in os.environ
 _SAMPLES, _KILL_AT, _STOP_AT = 80, 14, 23
 
 
@@ -30,7 +32,7 @@ def on_step(step: int) -> None:
     record("step", step=step)
     if (attempt(), step) == (2, _KILL_AT):
         # A Session commits in the background.
-        while not any(Path("disturbed").glob("checkpoint-*/*.json")):
+        while not (FROM_MEMORY or any(Path("disturbed").glob("checkpoint-*/*.json"))):
             time.sleep(0.01)
         kill_self()
     if (attempt(), step) == (3, _STOP_AT):

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.agent.harness import IDLE, PYTHON, wait_for
-from torchrelay.agent import resources
 from torchrelay.agent.connection import encode_within_limit
-from torchrelay.agent.resources import MemoryMonitor, largest_process_bytes
+from torchrelay.protocol import resources
 from torchrelay.protocol.messages import (
     MAX_REPORT_BYTES,
     STOPPED,
@@ -24,6 +23,7 @@ from torchrelay.protocol.messages import (
     Report,
     Stack,
 )
+from torchrelay.protocol.resources import MemoryMonitor, largest_process_bytes
 from torchrelay.protocol.shared_progress import SharedProgress
 
 WAITS = """

@@ -53,8 +53,8 @@ def test_the_demo_survives_its_kill(blocks, local):
     blocks.fill(laptop=socket.gethostname())
     output = blocks.run()
     blocks.shows(output)
-    assert re.search("resumed from step (175|200) at world size 2", output), (
-        "step 200's save may be under way"
+    assert re.search("resumed from step (209|210) at world size 2", output), (
+        "rank 0 may be killed in its copy of step 210"
     )
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) >= 95
     state = local.job("demo").supervision

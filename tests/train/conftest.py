@@ -1,10 +1,14 @@
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.lab import tools
 from tests.train.launcher import Attempt, host_store
 from tests.train.s3 import Server, client_variables
+from torchrelay.agent.snapshots import SnapshotMemory
+from torchrelay.protocol.variables import SNAPSHOT_FILES_VARIABLE
 
 
 def use_s3_at(port, monkeypatch):
@@ -36,6 +40,15 @@ def s3(s3_server, monkeypatch):
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "checkpoints"
+
+
+@pytest.fixture
+def memory():
+    """An agent's memory for up to four ranks. `env` gives it to an attempt, and `files` are its paths."""
+    snapshots = SnapshotMemory(print)
+    files = snapshots.paths(4)
+    yield SimpleNamespace(files=list(map(Path, files)), env={SNAPSHOT_FILES_VARIABLE: os.pathsep.join(files)})
+    snapshots.close()
 
 
 @pytest.fixture

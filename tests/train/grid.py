@@ -240,7 +240,7 @@ def one_ahead(batches):
         current = following
 
 
-def train(folder, state, data, loop, *, noise, save_every=None, interrupt=None):
+def train(folder, state, data, loop, *, noise, save_every=None, interrupt=None, snapshot_budget=0):
     """`interrupt` is a signal, the rank that gets it, and after how many of this attempt's batches."""
     training = STATES[state](noise)
     model, optimizer, mesh = training.model, training.optimizer, training.data_parallel
@@ -263,7 +263,8 @@ def train(folder, state, data, loop, *, noise, save_every=None, interrupt=None):
         seen["batch"][epoch] += counts * seen["batches"]
 
     objects = {"model": model, "optimizer": optimizer, "schedule": schedule, "seen": seen}
-    with Session(folder, save_every=save_every, seed=6, data_parallel=mesh, **objects) as session:
+    settings = {"save_every": save_every, "snapshot_budget": snapshot_budget, "data_parallel": mesh}
+    with Session(folder, seed=6, **settings, **objects) as session:
         done = 0
         for epoch in range(EPOCHS) if loop == "own_epochs" else session.epochs(EPOCHS):
             if epoch:

@@ -59,6 +59,7 @@ class Attempt:
             variables = {
                 **os.environ,
                 "RANK": rank,
+                "LOCAL_RANK": rank,
                 "WORLD_SIZE": size,
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": port,

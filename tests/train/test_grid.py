@@ -25,9 +25,10 @@ def covering_sample(chance):
     return chosen
 
 
-def scripts(name):
+def scripts(name, soak_every=1):
     sample = covering_sample(random.Random(f"{SEED}/{name}"))
-    marked = [pytest.param(each, marks=() if each in sample else pytest.mark.soak) for each in GRID]
+    chosen = dict.fromkeys([*sample, *GRID[::soak_every]])
+    marked = [pytest.param(each, marks=() if each in sample else pytest.mark.soak) for each in chosen]
     return pytest.mark.parametrize("script", marked, ids="-".join)
 
 
@@ -68,6 +69,20 @@ def test_at_one_size_it_ends_bit_identical(launch, tmp_path, script):
     results = results_of(run_interrupted(launch, chance, [size] * 3, **arguments))
     assert_each_sample_once(results)
     assert results == results_of(undisturbed)
+
+
+@scripts("memory", soak_every=7)
+def test_resumed_from_memory_it_ends_bit_identical(launch, memory, folder, tmp_path, script):
+    chance = random.Random(f"{SEED}/{script}/memory")
+    size = chance.choice(STATES[script[0]].sizes)
+    arguments = dict(zip(("state", "data", "loop"), script, strict=True), noise=0.25)
+    undisturbed = launch(train, size, folder=tmp_path / "undisturbed", **arguments)
+    arguments |= {"env": memory.env, "snapshot_budget": 1}
+    kill = ("SIGKILL", chance.randrange(size), chance.randrange(7, 12))
+    assert -9 in launch(train, size, interrupt=kill, **arguments).exit_codes()
+    resumed = launch(train, size, **arguments)
+    assert results_of(resumed) == results_of(undisturbed)
+    assert "a snapshot in memory" in resumed.log()
 
 
 @scripts("resized")

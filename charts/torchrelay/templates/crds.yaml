@@ -4784,6 +4784,9 @@ spec:
                         description: The error that the rank reported.
                     required:
                     - step
+                  discardSnapshots:
+                    type: string
+                    description: Why the next attempt does not resume from the snapshots that the last one left in memory.
                   trainingSince:
                     format: date-time
                     type: string
@@ -4861,6 +4864,9 @@ spec:
                               format: int64
                               minimum: 0
                               description: The step of its last checkpoint.
+                            fromSnapshot:
+                              type: boolean
+                              description: Whether it resumed from a snapshot in memory, and not from storage.
                             saveFailure:
                               type: object
                               description: Its last failed save, even if a later one succeeded.
@@ -9615,6 +9621,9 @@ spec:
                         description: The error that the rank reported.
                     required:
                     - step
+                  discardSnapshots:
+                    type: string
+                    description: Why the next attempt does not resume from the snapshots that the last one left in memory.
                   trainingSince:
                     format: date-time
                     type: string
@@ -9692,6 +9701,9 @@ spec:
                               format: int64
                               minimum: 0
                               description: The step of its last checkpoint.
+                            fromSnapshot:
+                              type: boolean
+                              description: Whether it resumed from a snapshot in memory, and not from storage.
                             saveFailure:
                               type: object
                               description: Its last failed save, even if a later one succeeded.

@@ -13,7 +13,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
 
-from torchrelay.agent import processes, resources
+from torchrelay.agent import processes
 from torchrelay.agent.command.environment import attempt_environment
 from torchrelay.agent.logs.forwarder import LogForwarder
 from torchrelay.agent.progress import ProgressCollector
@@ -21,9 +21,12 @@ from torchrelay.agent.rank import GO_SIGNAL, EarlierAttempts, RankDirectory
 from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
 from torchrelay.agent.rank_process import RankProcess
 from torchrelay.agent.secrets import SecretMasker
+from torchrelay.agent.snapshots import SnapshotMemory
 from torchrelay.agent.spawner import RankSpawner, RankSpec
+from torchrelay.protocol import resources
 from torchrelay.protocol.messages import MAX_KEPT_FILES, Assignment, Progress, RankExit, Tail
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
+from torchrelay.protocol.variables import SNAPSHOT_FILES_VARIABLE
 
 _POLL_SECONDS = 0.02
 _SHM_MANAGER = "torch_shm_manager"[:15]
@@ -52,6 +55,7 @@ class Attempt:
         scratch: Path,
         spawner: RankSpawner,
         output: LogForwarder,
+        snapshots: SnapshotMemory,
     ) -> None:
         self.number = number
         self.state = AttemptState.WAITING if assignment else AttemptState.CLEARING
@@ -61,6 +65,7 @@ class Attempt:
         self._scratch = scratch
         self._spawner = spawner
         self._output = output
+        self._snapshots = snapshots
         self._has_started = False
         self._setup_failure: list[RankExit] = []
         self._collector = ProgressCollector()
@@ -197,10 +202,12 @@ class Attempt:
             self._has_started, self.state = True, AttemptState.CLEARING
             return
         specs = []
+        snapshot_files = self._snapshots.paths(self._spawner.trainers) if assignment.takes_snapshots else []
         for local_rank, process in enumerate(self.ranks):
             process.shared_progress.timer.set_step_to_beat(assignment.step_to_beat or 0)
             variables = attempt_environment(self._spawner.command, self.number, assignment, local_rank)
             variables[PROGRESS_VARIABLE] = str(process.directory.progress_file)
+            variables[SNAPSHOT_FILES_VARIABLE] = os.pathsep.join(snapshot_files)
             specs.append(RankSpec(local_rank, process.directory, variables))
         if not self._spawner.cold_reason:
             self._spawner.fork(specs, self._on_forked)

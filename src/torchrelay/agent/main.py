@@ -17,13 +17,14 @@ from torchrelay.agent.attempt import Attempt, AttemptState
 from torchrelay.agent.connection import CoordinatorConnection, encode_within_limit
 from torchrelay.agent.logs.forwarder import STDERR, LogForwarder
 from torchrelay.agent.rank import RankDirectory
-from torchrelay.agent.resources import MemoryMonitor
 from torchrelay.agent.secrets import SecretMasker
+from torchrelay.agent.snapshots import SnapshotMemory
 from torchrelay.agent.spawner import RankSpawner
 from torchrelay.agent.wakeup import WakeupPipe
 from torchrelay.protocol.launch import SETUP_FAILED, AgentSettings
 from torchrelay.protocol.log_markers import LogSource
 from torchrelay.protocol.messages import VERSION, Assignment, Hello, Order, Report, Stack, started_over
+from torchrelay.protocol.resources import MemoryMonitor
 
 _TERMINATED = 128 + signal.SIGTERM
 _MIN_HEARTBEAT_SECONDS = 0.01
@@ -67,7 +68,8 @@ class Agent:
         self._output.add(spawner.helper_output, STDERR)
         hello = Hello(VERSION, settings.job_uid, pod_uid, token)
         self._connection = CoordinatorConnection(settings, hello, self._wakeup.wake, self._output.say)
-        self._attempt = Attempt(0, None, scratch, spawner, self._output)
+        self._snapshots = SnapshotMemory(self._output.say)
+        self._attempt = Attempt(0, None, scratch, spawner, self._output, self._snapshots)
         self._attempt.state = AttemptState.OVER
         self._order, self._ordered_at = Order(), 0.0
         self._signalled_at: float | None = None
@@ -131,6 +133,7 @@ class Agent:
 
     def _observe(self) -> None:
         exits = list(processes.reap())
+        self._snapshots.relieve_pressure()
         self._spawner.receive()
         for pid, code in exits:
             self._spawner.on_exit(pid, code)
@@ -173,7 +176,11 @@ class Agent:
     def _begin(self, number: int, assignment: Assignment | None) -> None:
         self._attempt.close()
         self._output.attempt = number
-        self._attempt = Attempt(number, assignment, self._scratch, self._spawner, self._output)
+        if assignment:
+            self._snapshots.begin(number, assignment)
+        self._attempt = Attempt(
+            number, assignment, self._scratch, self._spawner, self._output, self._snapshots
+        )
         self._attempt.is_stop_ordered = assignment is None
         self._ports.renew()
         self._dump = None

@@ -82,6 +82,8 @@ class ProgressCollector:
                 RankProgress(each.directory.rank, each.snapshot.step, each.snapshot.optimizer_steps)
                 for each in ranks
             ],
+            snapshot_step=max((each.snapshot_step or 0 for each in snapshots), default=0) or None,
+            from_snapshot=any(each.from_snapshot for each in snapshots),
             collective_timeout=min(
                 (each.collective_timeout for each in snapshots if each.collective_timeout > 0), default=0
             ),

@@ -20,6 +20,7 @@ from torchrelay.agent.command.environment import (
     pod_environment,
     ranks_to_start,
     start_device_count,
+    training_processes,
 )
 from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.rank import RankDirectory
@@ -164,6 +165,7 @@ class RankSpawner:
         """Set the number of ranks, and the environment that follows from it."""
         settings = replace(self._settings, gpus=devices)
         self.ranks: int = ranks_to_start(self.command, settings)
+        self.trainers: int = training_processes(self.command, settings)
         environment = pod_environment(self.command, settings, self.ranks, self._bundle)
         self._environment = self._packages.visible_in(environment) if self._packages else environment
 

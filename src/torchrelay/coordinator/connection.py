@@ -170,7 +170,9 @@ def read_report(line: bytes) -> Report:
         and _are_within(
             _MAX_SECONDS, progress.elapsed, progress.phase_limit, progress.saved_at, *moments, *spans
         )
-        and _are_within(2**63 - 1, *steps, progress.optimizer_steps, progress.largest_bytes)
+        and _are_within(
+            2**63 - 1, *steps, progress.snapshot_step, progress.optimizer_steps, progress.largest_bytes
+        )
         and _are_within(2**63 / 1000, progress.collective_timeout)
         and _are_within(_MAX_UNIX_TIME, progress.training_since)
         and _are_within(255, *[ending.exit_code for ending in report.endings])

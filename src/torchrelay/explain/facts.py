@@ -75,6 +75,7 @@ class ObservedProgress(Record, frozen=True):
     step: int | None = None
     optimizer_steps: int = 0
     phase: str = ""
+    snapshot_step: int | None = None
     quiet_seconds: float | None = None
 
 

@@ -228,6 +228,11 @@ class AttemptView(NamedTuple):
         return f"{'?' if first is None else first}-{last}"
 
     @property
+    def tier(self) -> str:
+        """Where it resumed from."""
+        return "memory" if self.record.from_snapshot else "storage" if self.record.first_step else NOTHING
+
+    @property
     def notes(self) -> list[str]:
         """Return clauses that can follow the attempt's number."""
         record, cause, failure = self.record, self.record.cause, self.record.save_failure

@@ -134,6 +134,8 @@ class AttemptRecord(Record, frozen=True):
     """The highest step that it reported."""
     saved_step: Int64 | None = None
     """The step of its last checkpoint."""
+    from_snapshot: bool = False
+    """Whether it resumed from a snapshot in memory, and not from storage."""
     save_failure: SaveFailure | None = None
     """Its last failed save, even if a later one succeeded."""
     kept_files: tuple[str, ...] = ()

@@ -138,6 +138,8 @@ class Supervision(Record, frozen=True):
     """When it was reported."""
     save_failure: SaveFailure | None = None
     """The newest attempt's last save, if that failed."""
+    discard_snapshots: str = ""
+    """Why the next attempt does not resume from the snapshots that the last one left in memory."""
     training_since: Time | None = None
     """The time of the job's first optimizer step. Older files are not its checkpoints."""
     diverged_after: Int64 | None = None

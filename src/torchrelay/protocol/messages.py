@@ -150,6 +150,10 @@ class Progress:
     """The running rank that has the pod's largest process."""
     largest_bytes: int = 0
     """That process's anonymous memory."""
+    snapshot_step: int | None = None
+    """The step of the newest snapshot in memory that all of the job's ranks are known to have."""
+    from_snapshot: bool = False
+    """Whether the ranks resumed from a snapshot."""
 
     @property
     def has_printed(self) -> bool:
@@ -209,6 +213,10 @@ class Assignment:
     """The Unix time of the job's first optimizer step."""
     reported_saves: bool = False
     """Some attempt has reported a save."""
+    takes_snapshots: bool = False
+    """Whether the ranks may keep snapshots in the pod's memory."""
+    discard_snapshots: str = ""
+    """Why those of earlier attempts are not to be resumed from."""
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,9 @@ _SAVES = _PHASE_AT + _PHASE.size
 _TIMER_AT = _SAVES + _RECORD_BYTES
 _SAVE_FAILURES = _TIMER_AT + _TIMES.size
 _COLLECTIVE_TIMEOUT = _SAVE_FAILURES + _RECORD_BYTES
-_SIZE = _COLLECTIVE_TIMEOUT + _COUNT.size
+_SNAPSHOT_STEP = _COLLECTIVE_TIMEOUT + _COUNT.size
+_FROM_SNAPSHOT = _SNAPSHOT_STEP + _COUNT.size
+_SIZE = _FROM_SNAPSHOT + _COUNT.size
 
 
 class ProgressSnapshot(NamedTuple):
@@ -61,6 +63,8 @@ class ProgressSnapshot(NamedTuple):
     failed_save_reason: str = ""
     collective_timeout: float = 0
     """That of the default process group, in seconds. 0 if it has none."""
+    snapshot_step: int | None = None
+    from_snapshot: bool = False
 
 
 class SharedProgress:
@@ -109,11 +113,16 @@ class SharedProgress:
         _COUNT.pack_into(self._memory, _PHASE_CHANGES, self._count(_PHASE_CHANGES) + 1)
 
     def set_collective_timeout(self, seconds: float) -> None:
-        if len(self._memory) >= _SIZE:
-            _COUNT.pack_into(self._memory, _COLLECTIVE_TIMEOUT, round(seconds * 1000))
+        self._set_count(_COLLECTIVE_TIMEOUT, round(seconds * 1000))
+
+    def set_snapshot_step(self, step: int | None) -> None:
+        self._set_count(_SNAPSHOT_STEP, 0 if step is None else step + 1)
+
+    def set_from_snapshot(self) -> None:
+        self._set_count(_FROM_SNAPSHOT, 1)
 
     def read(self) -> ProgressSnapshot:
-        step = self._count(_STEP)
+        step, snapshot_step = self._count(_STEP), self._count(_SNAPSHOT_STEP)
         saved_step, place = self._read_record(_SAVES)
         failed_step, reason = self._read_record(_SAVE_FAILURES)
         limit, name = _PHASE.unpack_from(self._memory, _PHASE_AT)
@@ -127,7 +136,9 @@ class SharedProgress:
             place,
             failed_step - 1 if failed_step > 0 else None,
             reason,
-            self._count(_COLLECTIVE_TIMEOUT) / 1000 if len(self._memory) >= _SIZE else 0,
+            self._count(_COLLECTIVE_TIMEOUT) / 1000,
+            snapshot_step - 1 if snapshot_step > 0 else None,
+            bool(self._count(_FROM_SNAPSHOT)),
         )
 
     def close(self) -> None:
@@ -147,7 +158,11 @@ class SharedProgress:
         return number, text.rstrip(b"\0").decode(errors="ignore")
 
     def _count(self, offset: int) -> int:
-        return int(_COUNT.unpack_from(self._memory, offset)[0])
+        return int(_COUNT.unpack_from(self._memory, offset)[0]) if offset < len(self._memory) else 0
+
+    def _set_count(self, offset: int, count: int) -> None:
+        if offset < len(self._memory):
+            _COUNT.pack_into(self._memory, offset, count)
 
 
 def _slot_at(record: int, writes: int) -> int:

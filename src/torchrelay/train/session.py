@@ -28,6 +28,7 @@ from torchrelay.train.runtime.config import (
     AttemptInfo,
     is_elastic,
     save_grace,
+    share,
     steps_and_seconds,
     this_attempt,
 )
@@ -47,11 +48,12 @@ class Session:
 
     `folder` is a path or an fsspec URL that all ranks share, and is $TORCHRELAY_OUTPUT by default.
     `save_every` is a duration, a count of steps, or None for no periodic saves. `keep` is how many
-    checkpoints stay, besides one for every `keep_every` steps. `fresh` starts anew, and `resume_from` starts
-    from a step, a path or another job; a restart ignores both. `seed` orders the data, and is rank 0's
-    `torch.initial_seed()` by default. `data_parallel` is the mesh or group whose ranks take different
-    samples. `reshard` has, by name, a function from all old ranks' states of an object to this rank's after
-    a resize. Every other keyword names an object to save and restore.
+    checkpoints stay, besides one for every `keep_every` steps. `snapshot_budget` is the share of the time
+    that a supervised job may spend on snapshots in memory, or 0 for none. `fresh` starts anew, and
+    `resume_from` starts from a step, a path or another job; a restart ignores both. `seed` orders the data,
+    and is rank 0's `torch.initial_seed()` by default. `data_parallel` is the mesh or group whose ranks take
+    different samples. `reshard` has, by name, a function from all old ranks' states of an object to this
+    rank's after a resize. Every other keyword names an object to save and restore.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Session:
         save_every: str | timedelta | int | None = "10m",
         keep: int = 3,
         keep_every: int | None = None,
+        snapshot_budget: float = 0.03,
         fresh: bool = False,
         resume_from: int | str | os.PathLike[str] | None = None,
         seed: int | None = None,
@@ -71,6 +74,7 @@ class Session:
         options = ResumeOptions.of(fresh=fresh, resume_from=resume_from, keep=keep, keep_every=keep_every)
         self._manager = CheckpointManager(store_at(folder), options, holds_tensors)
         self._save_every = steps_and_seconds(save_every)
+        self._snapshot_budget = share("snapshot_budget", snapshot_budget)
         self._identity = (this_attempt(), str(self._manager.store.root))
         self._seed, self._data_parallel = seed, data_parallel
         self._state = TrainingState(state, reshard)
@@ -91,7 +95,11 @@ class Session:
         if self._saver:
             raise SessionError("a Session is entered once: make a new one")
         self._saver = Saver(
-            self._state, self._manager, lambda: self._batch_loops.state_dict(), *self._save_every
+            self._state,
+            self._manager,
+            lambda: self._batch_loops.state_dict(),
+            *self._save_every,
+            self._snapshot_budget,
         )
         try:
             with reporting.phase("load"):

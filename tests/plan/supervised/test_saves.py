@@ -68,6 +68,13 @@ STOPS = {
         pytest.param({"saved_step": 40}, None, 695, "its 120 s to save ran out", id="too slow"),
         pytest.param({"saved_step": 40}, {"error": "OSError: 5"}, 695, "raised OSError: 5", id="it raised"),
         pytest.param({"first_step": 700}, {"exit_code": 0}, 35, "reported no save", id="it did not try"),
+        pytest.param(
+            {"first_step": 700, "from_snapshot": True, "saved_step": 40, **FULL},
+            {"exit_code": 0},
+            695,
+            "No space left",
+            id="it had resumed from memory",
+        ),
     ],
 )
 def test_a_planned_stop_says_what_it_lost(kind, progress, ending, lost, reason):

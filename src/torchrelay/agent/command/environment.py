@@ -7,9 +7,10 @@ import subprocess
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchrelay.agent import processes, resources
+from torchrelay.agent import processes
 from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, WATCHED_VARIABLE
+from torchrelay.protocol import resources
 from torchrelay.protocol.launch import PER_DEVICE, AgentSettings, ranks_per_pod
 from torchrelay.protocol.variables import ATTEMPT_VARIABLE
 
@@ -30,7 +31,7 @@ def needs_device_count(command: RankCommand, settings: AgentSettings) -> bool:
 
 def ranks_to_start(command: RankCommand, settings: AgentSettings) -> int:
     """Return how many processes the agent starts. A launcher that the command runs itself counts as one."""
-    return 1 if command.runs_launcher else _processes_wanted(command, settings)
+    return 1 if command.runs_launcher else training_processes(command, settings)
 
 
 def pod_environment(
@@ -55,7 +56,7 @@ def pod_environment(
         }
         return {
             **shared,
-            "PET_NPROC_PER_NODE": str(_processes_wanted(command, settings)),
+            "PET_NPROC_PER_NODE": str(training_processes(command, settings)),
             "PET_MAX_RESTARTS": "0",
         }
     return {
@@ -104,7 +105,8 @@ def _nproc_per_node(command: RankCommand, settings: AgentSettings) -> str:
     return command.nproc_per_node or settings.nproc_per_node or inherited
 
 
-def _processes_wanted(command: RankCommand, settings: AgentSettings) -> int:
+def training_processes(command: RankCommand, settings: AgentSettings) -> int:
+    """Return how many processes train in the pod, whether the agent or a launcher starts them."""
     cores = settings.cores or resources.usable_cores()
     return ranks_per_pod(_nproc_per_node(command, settings), devices=settings.gpus, cores=cores)
 

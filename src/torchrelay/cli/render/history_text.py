@@ -236,13 +236,18 @@ def _print_attempts(history: JobHistory, screen: Screen) -> None:
         "RANKS": [str(each.record.world_size) for each in attempts],
         "WAITED": [duration(each.waited) for each in attempts],
         "RAN": [duration(each.ran) for each in attempts],
+        "FROM": [each.tier for each in attempts],
         "STEPS": [each.steps for each in attempts],
         "LOST": [each.lost for each in attempts],
         "CAUSE": [each.outcome for each in attempts],
     }
     if columns["PODS"] == columns["RANKS"]:
         del columns["PODS"]
-    header, *rows = _fitted(columns, screen, spare=("PODS", "CAUSE", "RANKS", "STEPS"), text=("CAUSE",))
+    if not any(each.record.from_snapshot for each in attempts):
+        del columns["FROM"]
+    header, *rows = _fitted(
+        columns, screen, spare=("PODS", "FROM", "CAUSE", "RANKS", "STEPS"), text=("CAUSE",)
+    )
     has_kinds = header.endswith("CAUSE")
     messages = [each.record.cause.message if each.record.cause else "" for each in attempts]
     is_wide = has_kinds and all(map(screen.fits, map("{}: {}".format, rows, messages)))

@@ -60,7 +60,9 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
     size = f"{count(attempt.world_size, 'rank')} in {count(pods, 'pod')}"
     finding = Finding(kind, cause, (f"Attempt {attempt.number}: {size}{saved}",), verdict=HEALTHY)
     events = (latest(facts.job_events, reason) for reason in ("NoProcessGroup", "CollectiveTimeoutTooShort"))
-    finding = finding.with_evidence(_recovery(facts, attempt), *(each.message for each in events if each))
+    finding = finding.with_evidence(
+        _cost_of_crash(facts), _recovery(facts, attempt), *(each.message for each in events if each)
+    )
     if pods < wanted:
         finding = finding._replace(cause=f"{cause}, with {pods} of {wanted} pods")
     if shortfall:
@@ -149,6 +151,14 @@ def _pending_reason(facts: Facts, pod: phases.Pod) -> str:
     return f"is being set up on {pod.spec.node_name}"
 
 
+def _cost_of_crash(facts: Facts) -> str:
+    snapshot = max((each.snapshot_step or 0 for each in facts.ranks or ()), default=0)
+    if facts.step is None or snapshot <= (facts.state.saved_step or 0):
+        return ""
+    lost = count(max(0, facts.step - snapshot), "step")
+    return f"A crash now would lose {lost}: it has a snapshot in memory of step {snapshot}"
+
+
 def _recovery(facts: Facts, attempt: Attempt) -> str:
     state = facts.state
     cause = state.last_cause
@@ -156,7 +166,9 @@ def _recovery(facts: Facts, attempt: Attempt) -> str:
     if cause is None or is_harmless or facts.seconds_since(attempt.started_at) > _RECENT_SECONDS:
         return ""
     cost = f" (retries used: {state.retries_used} of {facts.job.retry_limit})" if state.retries_used else ""
-    return f"It restarted {facts.ago(attempt.started_at)} ago{cost}: {cause.message}"
+    records = state.history.attempts[-1:] if state.history else ()
+    tier = ", from a snapshot in memory" if any(each.from_snapshot for each in records) else ""
+    return f"It restarted {facts.ago(attempt.started_at)} ago{tier}{cost}: {cause.message}"
 
 
 def is_moving(facts: Facts) -> bool:

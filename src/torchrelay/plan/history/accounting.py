@@ -187,6 +187,7 @@ def _book_work(group: Group, contacts: list[LastReport], work: _WorkTime, next_a
         first_step=min((each.first_step for each in reports if each.first_step is not None), default=None),
         last_step=max((each.step for each in reports if each.step is not None), default=record.last_step),
         saved_step=max((each.saved_step for each in reports if each.saved_step is not None), default=None),
+        from_snapshot=record.from_snapshot or any(each.from_snapshot for each in reports),
         optimizer_steps=_unreported_steps(contacts),
     )
     _store(group, replace(history, booked_until=until, activity=next_activity), record)

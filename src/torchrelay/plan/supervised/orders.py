@@ -5,7 +5,7 @@ from dataclasses import replace
 from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Attempt
 from torchrelay.plan.builder import pod_key
-from torchrelay.plan.supervised import handover, hangs
+from torchrelay.plan.supervised import handover, hangs, snapshots
 from torchrelay.plan.supervised.group import Group, Phase
 from torchrelay.protocol.messages import Assignment, Order
 
@@ -41,6 +41,7 @@ def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dic
         linger = handover.allowance(group) if group.phase is Phase.HANDOVER else 0
     addresses = [hooks.master_address(group, attempt, pod_rank) for pod_rank in (0, 1)]
     found, created_at, training_since = {}, job.metadata.creation_timestamp, group.state.training_since
+    takes_snapshots = snapshots.are_allowed(group)
     for pod_rank, (key, member) in enumerate(zip(members, group.members, strict=True)):
         host, port = addresses[pod_rank > 0]
         assignment = Assignment(
@@ -56,6 +57,8 @@ def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dic
             created_at=created_at.timestamp() if created_at else 0,
             training_since=training_since.timestamp() if training_since else None,
             reported_saves=group.state.saved_step is not None,
+            takes_snapshots=takes_snapshots,
+            discard_snapshots=group.state.discard_snapshots,
         )
         found[key] = Order(
             attempt.number,

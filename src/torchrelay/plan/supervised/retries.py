@@ -7,7 +7,7 @@ from torchrelay.model.status import FAULT, RESTARTING, RETRIES_USED_UP, WARNING,
 from torchrelay.model.supervision import Cause
 from torchrelay.plan import completion
 from torchrelay.plan.completion import backoff_seconds
-from torchrelay.plan.supervised import causes, progress
+from torchrelay.plan.supervised import causes, progress, snapshots
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
 
@@ -27,12 +27,14 @@ def after_attempt(group: Group, cause: Cause) -> None:
     has_saved = progress.has_saved(group)
     if has_saved or (advanced and progress.seconds_of_progress(group) >= _RESET_RETRIES_AFTER_SECONDS):
         group.update(node_faults=0)
-    if previous and _will_recur(group, previous, cause):
+    has_recurred = bool(previous and _will_recur(group, previous, cause))
+    group.update(discard_snapshots=snapshots.reason_to_discard(group, cause, has_recurred=has_recurred))
+    if has_recurred and not snapshots.resumed_from_one(group):  # A snapshot may hold the cause.
         _fail(group, f"{cause.message}, twice running at {cause.place}")
     elif cause.kind == kinds.DIVERGED:
         _after_divergence(group, cause)
     elif cause.kind not in causes.PLANNED:
-        is_earned = has_saved and group.job.policy.backoff_limit is None
+        is_earned = (has_saved or snapshots.hold_new_steps(group)) and group.job.policy.backoff_limit is None
         _restart(group, cause, charged=may_cost_a_retry(group, cause) and not is_earned)
     elif not group.job.suspended:
         group.builder.update_condition(RESTARTING, restart_message(group, cause))

@@ -96,5 +96,7 @@ def _unsaved_steps(reports: list[Report]) -> int:
     """Count the steps since the attempt's last save, or else since the step that it began from."""
     reported = [each.progress for each in reports]
     began_from = min((each.first_step for each in reported if each.first_step is not None), default=None)
+    if any(each.from_snapshot for each in reported):  # Storage never had that step.
+        began_from = 0
     safe = [step for step in (began_from, *(each.saved_step for each in reported)) if step is not None]
     return max(each.step or 0 for each in reported) - max(safe) if safe else 0

@@ -100,6 +100,13 @@ class Payload(Protocol):
         """Write it, as a collective that may be repeated. On rank 0, return what describes the content."""
 
 
+class Tier(Protocol):
+    """A place for checkpoints that is faster than storage, and less durable."""
+
+    def find(self, is_wanted: Accepts) -> CheckpointInfo | None:
+        """Return the newest wanted checkpoint that is whole on all ranks, as a collective."""
+
+
 class CheckpointManager:
     """The checkpoints of one training. Each public method but `close` is a collective.
 
@@ -115,7 +122,7 @@ class CheckpointManager:
         """The path or URL of the checkpoint that was last loaded or saved."""
         self._attempt = this_attempt()
         self._holds_lease = False
-        self._serial = self._last_step = self._last_size = 0
+        self._serial = self.last_step = self._last_size = 0
         self._last_is_milestone = False
         self._damaged: list[CheckpointName] = []
         self._best: tuple[str, ...] = ()
@@ -132,22 +139,28 @@ class CheckpointManager:
             self._holds_lease = False
             self.store.lease.release()
 
-    def load(self, check: Callable[[CheckpointInfo], None] | None = None) -> CheckpointInfo | None:
+    def load(
+        self, check: Callable[[CheckpointInfo], None] | None = None, memory: Tier | None = None
+    ) -> CheckpointInfo | None:
         """Choose and log the best undamaged checkpoint. Return None if the training starts from scratch.
 
-        Every rank runs `check`, which raises CorruptCheckpoint. By default they divide the checksums.
+        Every rank runs `check`, which raises CorruptCheckpoint. By default they divide the checksums. A
+        snapshot in `memory` comes first, if it is this run's and newer than all that the run has stored.
         """
         selection = self._select()
+        if snapshot := memory and memory.find(lambda each: self._is_newer(each, selection.candidates)):
+            if stored := next((each for each in selection.candidates if not each.damage), None):
+                self._continue_from(stored, selection)
+            self.resumed, self._origin = snapshot, replace(self._origin, lineage=snapshot.lineage)
+            say_on_rank0(f"resuming from step {snapshot.step}: {snapshot.path}")
+            return snapshot
         for candidate in selection.candidates:
             if damage := candidate.damage or self._damage_of(candidate, check or self.verify_share):
                 say_on_rank0(f"skipping the damaged checkpoint {candidate.path}: {damage}")
                 self._damaged += [candidate.name] if selection.continues else []
                 continue
-            self.resumed, self.last_location = candidate, str(candidate.path)
-            self._last_step, self._last_size = candidate.step, candidate.size
-            if selection.continues:
-                self._origin = replace(self._origin, lineage=candidate.lineage)
-                self._last_is_milestone = candidate.manifest.is_milestone
+            self.resumed = candidate
+            self._continue_from(candidate, selection)
             job = candidate.job_name if candidate.manifest.origin else candidate.manifest.job
             saved_by = f", saved by job {job}" if job else ""
             say_on_rank0(f"resuming from step {candidate.step}: {candidate.path}{saved_by}")
@@ -158,6 +171,14 @@ class CheckpointManager:
         if selection.passed_over:
             say_on_rank0(f"starting anew; the checkpoints in {self.store.root} stay")
         return None
+
+    def describe_snapshot(self, serial: int, step: int, content: Manifest) -> CheckpointInfo:
+        """Return the name and manifest of a snapshot that this attempt takes. It is no collective."""
+        notes = {**content.notes, "root": str(self.store.root)}
+        manifest = replace(content, origin=self._origin, world_size=self.ranks.size, notes=notes)
+        return CheckpointInfo(
+            "a snapshot in memory", CheckpointName(self._generation, serial, step), manifest
+        )
 
     def verify_share(self, checkpoint: CheckpointInfo) -> None:
         """Check this rank's share of a checkpoint's files."""
@@ -189,14 +210,14 @@ class CheckpointManager:
     def is_milestone(self, step: int) -> bool:
         """Return whether `keep_every` wants a save at `step`: the first at or past each multiple."""
         every = self.options.keep_every
-        return bool(every and step // every > self._last_step // every)
+        return bool(every and step // every > self.last_step // every)
 
     def save(self, step: int, payload: Payload, best: Callable[[], str | None] = lambda: None) -> str:
         """Write, commit and prune. Return the checkpoint's path or URL, once it is committed.
 
         `best` is asked after the write, for the name of a checkpoint that must not be pruned.
         """
-        is_milestone = self.is_milestone(step) or (step == self._last_step and self._last_is_milestone)
+        is_milestone = self.is_milestone(step) or (step == self.last_step and self._last_is_milestone)
 
         def commit(name: CheckpointName, content: Manifest) -> None:
             stamp = {"origin": self._origin, "saved_at": time.time(), "is_milestone": is_milestone}
@@ -220,7 +241,7 @@ class CheckpointManager:
                     raise CheckpointFailed(
                         f"cannot save step {step} in {self.store.root}: {error}"
                     ) from error
-        self._last_step, self._last_is_milestone = step, is_milestone
+        self.last_step, self._last_is_milestone = step, is_milestone
         self.last_location = str(self.store.destination(name))
         return self.last_location
 
@@ -232,6 +253,27 @@ class CheckpointManager:
         except SessionError:
             self.ranks.exit_barrier()
             raise
+
+    def _is_newer(self, snapshot: CheckpointInfo, stored: list[CheckpointInfo]) -> bool:
+        """Return whether an earlier attempt of this training took it, after the last checkpoint."""
+
+        def is_ours(each: CheckpointInfo) -> bool:
+            return bool(each.manifest.origin and each.manifest.origin.run == self._origin.run)
+
+        saves = [(each.name.generation, each.step) for each in stored if is_ours(each)]
+        is_here = is_ours(snapshot) and snapshot.manifest.notes["root"] == str(self.store.root)
+        taken = (snapshot.name.generation, snapshot.step)
+        return is_here and max(saves, default=(0, 0)) < taken < (self._generation, 0)
+
+    def _continue_from(self, checkpoint: CheckpointInfo, selection: ResumeSelection) -> None:
+        self.last_location, self.last_step, self._last_size = (
+            str(checkpoint.path),
+            checkpoint.step,
+            checkpoint.size,
+        )
+        if selection.continues:
+            self._origin = replace(self._origin, lineage=checkpoint.lineage)
+            self._last_is_milestone = checkpoint.manifest.is_milestone
 
     def _connect(self) -> None:
         self.store.require_durable()

@@ -25,7 +25,7 @@ from torchrelay.train.checkpoint.settings import (
 from torchrelay.train.checkpoint.skeleton import LoadTarget, key_of
 from torchrelay.train.checkpoint.state import GRADIENTS, RANDOM, UNSAVED, RankComparison, TrainingState
 from torchrelay.train.checkpoint.stateful import GeneratorState, OptimizerState, Stateful, StateMismatch
-from torchrelay.train.checkpoint.tensor_files import TensorReader
+from torchrelay.train.checkpoint.tensor_files import StateReader, TensorReader
 from torchrelay.train.errors import FolderRefused
 from torchrelay.train.runtime.digests import digest
 from torchrelay.train.runtime.ranks import DataParallel, RankGroup, is_sharded, local_of
@@ -150,7 +150,9 @@ class StateRestorer:
         ranks: RankGroup,
         layout: DataParallel,
         comparison: RankComparison,
+        reader: StateReader | None = None,
     ) -> None:
+        """The checkpoint's files are read, unless it comes with a `reader`."""
         self._state, self._ranks, self._layout, self._comparison = state, ranks, layout, comparison
         self._path, self._manifest = checkpoint.path, checkpoint.manifest
         given = self._manifest.notes.get("partitions")
@@ -167,7 +169,7 @@ class StateRestorer:
                 rank for rank, each in enumerate(old) if each == own or not self._keeps_partitions
             ]
         self._seed = derive_seed(self._manifest.seed, checkpoint.step)
-        ranks.run_on_all(self._open)
+        ranks.run_on_all(lambda: self._open(reader or TensorReader(self._path)))
 
     def restore(self) -> None:
         """Restore the objects and the random state. It is a collective."""
@@ -215,8 +217,8 @@ class StateRestorer:
             return None
         return self._join(self._skeletons(name, [self._sources[source]])[0])
 
-    def _open(self) -> None:
-        self._reader, saved = TensorReader(self._path), self._manifest.objects
+    def _open(self, reader: StateReader) -> None:
+        self._reader, saved = reader, self._manifest.objects
         left_out = self._manifest.notes.get("read_by_batches", ())
         for name in self._state.objects.keys() - saved.keys() - {GRADIENTS, UNSAVED, *left_out}:
             raise FolderRefused(f"{self._path} holds no {name}: leave that out, or use --fresh to start anew")

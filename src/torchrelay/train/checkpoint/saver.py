@@ -10,21 +10,25 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
+from torchrelay.protocol.checkpoints import Manifest
 from torchrelay.train.checkpoint.divergence import NonFiniteCheck
 from torchrelay.train.checkpoint.manager import CheckpointManager
+from torchrelay.train.checkpoint.memory_tier import MemoryTier, SnapshotContent
 from torchrelay.train.checkpoint.resume import ENTRY, SETTINGS, RandomSnapshots, Resume, StateRestorer
 from torchrelay.train.checkpoint.state import RANDOM, TrainingState
 from torchrelay.train.checkpoint.tensor_payload import FrozenParameterWriter, TensorPayload
 from torchrelay.train.data.position import END, Position, is_in_epoch
 from torchrelay.train.errors import CheckpointFailed, FolderRefused, SessionError
 from torchrelay.train.runtime.config import is_elastic, save_grace
-from torchrelay.train.runtime.ranks import DataParallel, RankGroup
+from torchrelay.train.runtime.ranks import DataParallel, RankGroup, collectives_started
 from torchrelay.train.runtime.reporting import phase, progress, report_saved, say_on_rank0
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
 from torchrelay.train.runtime.sigterm import EXIT_CODE, SigtermHandler
 from torchrelay.train.storage.remote import redacted
 
 _DATA, _BUCKETS, _MARKS = "torchrelay/data", "torchrelay/buckets", "torchrelay/marks"
+_UNSAVED_SECONDS = "unsaved_seconds"
+"""A snapshot's note of the training time since the last save. Crashes must not put the next one off."""
 _LOOP_EDGES_TO_WAIT = 3
 """An epoch's end, the next loop's start and that epoch's end: by then no step is going to suit a save."""
 
@@ -35,6 +39,8 @@ class _PendingSave:
 
     since_step: int
     is_asked_for: bool = False
+    is_exact: bool = False
+    """Whether the script wants a checkpoint of this very step, and not merely a recent one."""
     loop_edges: int = 0
 
 
@@ -55,6 +61,8 @@ class Saver:
     """What `data_state` gave for the checkpoint that was loaded."""
     is_resized = False
     _resume: Resume
+    _committed: Position | None
+    """The position that storage is known to have."""
 
     def __init__(
         self,
@@ -63,6 +71,7 @@ class Saver:
         data_state: Callable[[], Any],
         every_steps: int | None,
         every_seconds: float,
+        snapshot_budget: float,
     ) -> None:
         self._state, self._manager, self._data_state = state, manager, data_state
         self._every_steps, self._every_seconds = every_steps, every_seconds
@@ -73,6 +82,11 @@ class Saver:
         }
         self._coordinator: SaveCoordinator | None = None
         self._pending: _PendingSave | None = None
+        self._snapshot_budget = snapshot_budget
+        self._memory: MemoryTier | None = None
+        self._boundaries = 0
+        self._unsaved_before = self._unsaved_since = 0.0
+        self._is_writing_exact_save = self._is_saved = False
         self._marks = RandomSnapshots(state.random)
         self._warned: set[str] = set()
         self.stopped = False
@@ -85,7 +99,13 @@ class Saver:
         try:
             with manager.failing_together():
                 self.layout = DataParallel.of(data_parallel, self.ranks)
+                collectives = collectives_started()
                 self.comparison = state.compare_ranks(self.ranks, self.layout.partitions)
+                self._memory = MemoryTier(
+                    self.ranks,
+                    self._snapshot_budget,
+                    has_collective_state=collectives_started() != collectives,
+                )
                 self._require_resizable()
                 self._divergence = NonFiniteCheck(lambda: state.named_parameters().items())
                 self._resume = Resume(state, manager)
@@ -94,8 +114,9 @@ class Saver:
         except SessionError:
             self.ranks.close()
             raise
-        self._committed = deepcopy(self.position)
         self._tried_step = self.position.step
+        self._snapshot_place = (self.position.step, self.position.epoch)
+        self._memory.start(list(state.named_parameters().values()))
         self.mark_random(ENTRY)
         state.start_watching()
 
@@ -120,15 +141,21 @@ class Saver:
         self.arrive(place)
         if self._resume.is_under_way:  # What the script has run again must not be saved.
             return
-        if self._pending is None:
-            if not self._is_agreed(step, save or place == END, place == END):
-                return
+        self._boundaries += 1
+        is_scheduled = any(step // each > self._tried_step // each for each in self._intervals)
+        if self._pending is None and self._is_agreed(save or is_scheduled or place == END, place == END):
             self._pending = _PendingSave(step)
-        self._pending.is_asked_for |= save
-        self._pending.loop_edges += is_loop_edge
-        now = now or (is_loop_edge and self._pending.loop_edges >= _LOOP_EDGES_TO_WAIT)
-        with phase("save"):
-            self._save_if_ready(self._pending, is_settled=is_settled, now=now, last=place == END)
+        if pending := self._pending:
+            pending.is_asked_for |= save
+            pending.is_exact |= save or is_scheduled
+            pending.loop_edges += is_loop_edge
+            now = now or (is_loop_edge and pending.loop_edges >= _LOOP_EDGES_TO_WAIT)
+            with phase("save"):
+                self._save_if_ready(pending, is_settled=is_settled, now=now, last=place == END)
+        if self._memory and place != END:
+            self._memory.at_boundary(
+                lambda waited: is_settled and self._suits_snapshot(waited), self._snapshot, self._state.device
+            )
 
     def mark_random(self, place: str) -> None:
         """Record the random state here, or during a resume, restore the recorded one."""
@@ -163,6 +190,8 @@ class Saver:
     def close(self) -> None:
         try:
             self._state.stop_watching()
+            if self._memory:
+                self._memory.close(is_saved=self._is_saved)
             if hasattr(self, "_resume"):
                 self._resume.close()
             if self._coordinator:
@@ -195,19 +224,22 @@ class Saver:
 
     def _start(self, seed: int | None) -> None:
         manager = self._manager
-        found = manager.load()
+        assert self._memory
+        found, reader = manager.load(memory=self._memory), self._memory.take_reader()
         if found is None:
             self.ranks.run_on_all(self._state.check_round_trip)
-            self.position = Position()
+            self.position, self._committed = Position(), Position()
             self.seed = self.ranks.run_on_rank0(lambda: torch.initial_seed() if seed is None else seed)
             return
         self.position, self.seed = Position.of(found.manifest), found.manifest.seed
+        self._committed = None if reader else deepcopy(self.position)
+        self._unsaved_before = found.manifest.notes.get(_UNSAVED_SECONDS, 0)
         if manager.has_new_arguments and self.ranks.run_on_rank0(lambda: seed) not in (None, self.seed):
             raise FolderRefused(
                 f"{found.path} began with seed={self.seed}, and another would lose its place in the data: "
                 "change it back, or use --fresh to start anew"
             )
-        restorer = StateRestorer(self._state, found, self.ranks, self.layout, self.comparison)
+        restorer = StateRestorer(self._state, found, self.ranks, self.layout, self.comparison, reader)
         if not restorer.is_resized:
             for order, passes in zip(self._state.bucket_orders, restorer.extra(_BUCKETS) or ()):
                 order.load_state_dict(passes)
@@ -219,14 +251,18 @@ class Saver:
         )
         if self._resume_at[0].rstrip("+") in ("", END) and not (self.position.step or self.position.epoch):
             self._resume.finish(restores=False)  # The script may have loops of its own, and none of ours.
-        report_saved(self.position.step, redacted(manager.last_location))
+        if manager.last_location:
+            report_saved(manager.last_step, redacted(manager.last_location))
 
-    def _is_agreed(self, step: int, save: bool, last: bool) -> bool:
+    def _is_agreed(self, save: bool, last: bool) -> bool:
         """Return whether all ranks have agreed here to save."""
         # Its thread uses the ranks' group, which a resume needs until now.
         if self._coordinator is None:
-            self._coordinator = SaveCoordinator(self.ranks, self._sigterm, self._every_seconds)
-        if save or any(step // each > self._tried_step // each for each in self._intervals):
+            self._unsaved_since = time.monotonic() - self._unsaved_before
+            self._coordinator = SaveCoordinator(
+                self.ranks, self._sigterm, self._every_seconds, self._unsaved_before
+            )
+        if save:
             with phase("save"):  # The last save may still be writing.
                 return self._coordinator.reach(save=True, last=last)
         return self._coordinator.reach()
@@ -243,49 +279,80 @@ class Saver:
             if not vote.is_ready:
                 return
             began, self._pending, self._tried_step = time.monotonic(), None, position.step
-            payload = self._snapshot() if is_needed else None
+            payload = self._stage() if is_needed else None
+        self._is_writing_exact_save = pending.is_exact
         self._write(payload, began, blocking=last or vote.stop)
         if vote.stop or (last and self._any_signalled()):
             self.stopped = True
             say_on_rank0(f"stopping on request, with step {position.step} saved")
             raise SystemExit(EXIT_CODE)
 
-    def _snapshot(self) -> TensorPayload:
-        state, position, partitions = self._state, self.position, self.layout.partitions
-        self._divergence.require_finite(position.step, self.ranks)
-        extras = {
+    def _stage(self) -> TensorPayload:
+        self._divergence.require_finite(self.position.step, self.ranks)
+        staged = self._state.stage(self.ranks, self.layout.partitions, self._extras(), self._frozen_files)
+        return TensorPayload(staged, asdict(self.position), self.seed, self._notes())
+
+    def _suits_snapshot(self, waited: int) -> bool:
+        """Return whether a resume from here would be exact, and would skip no save that the script wants."""
+        owes_save = self._is_writing_exact_save or bool(self._pending and self._pending.is_exact)
+        is_new = (self.position.step, self.position.epoch) != self._snapshot_place
+        return is_new and not owes_save and self._state.gradients.is_settled(waited)
+
+    def _snapshot(self) -> SnapshotContent:
+        position, extras = self.position, self._extras()
+        self._snapshot_place = (position.step, position.epoch)
+        parts, pickles = self._state.split(extras)
+        self._state.random.load_state_dict(extras[RANDOM])  # Whatever a `state_dict` has drawn.
+        manifest = Manifest(
+            seed=self.seed,
+            position=asdict(position),
+            objects={name: [name] * self.ranks.size for name in pickles},
+            notes={**self._notes(), _UNSAVED_SECONDS: time.monotonic() - self._unsaved_since},
+        )
+        tensors = {key: each for part in parts.values() for key, each in part.tensors.items()}
+        return SnapshotContent(
+            self._manager.describe_snapshot(self._boundaries, position.step, manifest), pickles, tensors
+        )
+
+    def _extras(self) -> dict[str, Any]:
+        """Return what the Session saves for itself."""
+        state = self._state
+        return {
             RANDOM: state.random.state_dict(),
             SETTINGS: self._resume.settings,
             _DATA: self._data_state(),
             _MARKS: self._marks.states,
             _BUCKETS: [each.state_dict() for each in state.bucket_orders],
         }
-        notes = {
-            "partitions": partitions if self.layout.is_given else [],
-            "read_by_batches": sorted(state.read_by_batches),
+
+    def _notes(self) -> dict[str, Any]:
+        return {
+            "partitions": self.layout.partitions if self.layout.is_given else [],
+            "read_by_batches": sorted(self._state.read_by_batches),
         }
-        snapshot = state.snapshot(self.ranks, partitions, extras, self._frozen_files)
-        return TensorPayload(snapshot, asdict(position), self.seed, notes)
 
     def _write(self, payload: TensorPayload | None, began: float, *, blocking: bool) -> None:
         assert self._coordinator
         position = deepcopy(self.position)
 
         def write() -> None:
-            if payload is None:
-                return
             try:
+                if payload is None:
+                    return
                 place = self._manager.save(position.step, payload)
             except CheckpointFailed as error:
                 if blocking:
                     raise
                 say_on_rank0(f"{error}; training goes on, and the last checkpoint stands")
                 return
-            self._committed = position
+            finally:
+                self._is_writing_exact_save = False
+            self._committed, self._unsaved_since = position, began
             report_saved(position.step, redacted(place))
             self._check_duration(time.monotonic() - began, blocking=blocking)
 
         self._coordinator.submit(write, last=blocking)
+        self._is_saved = blocking
 
     def _any_signalled(self) -> bool:
         """Ask again after the final save, during which a signal may have come to one rank alone."""

@@ -1,4 +1,4 @@
-"""The script's objects on this rank: compare them with other ranks', and take snapshots of them."""
+"""The script's objects on this rank: compare them with other ranks', and copy them for a save."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from torchrelay.train.checkpoint.stateful import (
     stateful_of,
 )
 from torchrelay.train.checkpoint.tensor_files import Shards, offsets_of
-from torchrelay.train.checkpoint.tensor_payload import FrozenParameterWriter, StateSnapshot
+from torchrelay.train.checkpoint.tensor_payload import FrozenParameterWriter, StagedState
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.ddp_buckets import BucketOrder
 from torchrelay.train.runtime.digests import digest
@@ -171,22 +171,27 @@ class TrainingState:
 
         return ranks.gather_and_broadcast(describe, compare)
 
-    def snapshot(
+    def split(self, extras: Mapping[str, Any]) -> tuple[dict[str, SplitState], dict[str, bytes]]:
+        """Return each object's live tensors, and the pickles of all else, with `extras`."""
+        names = (name for name in self.objects if name not in self.read_by_batches)
+        parts = {name: skeleton.split(name, self.objects[name]) for name in names}
+        whole = {**{name: part.skeleton for name, part in parts.items()}, **extras}
+        return parts, {name: skeleton.dump(name, each) for name, each in whole.items()}
+
+    def stage(
         self,
         ranks: RankGroup,
         partitions: Sequence[int],
         extras: Mapping[str, Any],
         frozen_files: Mapping[str, FrozenParameterWriter],
-    ) -> StateSnapshot:
+    ) -> StagedState:
         """Copy this rank's share of the state to host memory, with `extras`. It is a collective."""
         parts: dict[str, SplitState] = {}
         pickles: dict[str, bytes] = {}
 
         def describe() -> dict[str, Shard]:
-            names = (name for name in self.objects if name not in self.read_by_batches)
-            parts.update({name: skeleton.split(name, self.objects[name]) for name in names})
-            whole = {**{name: part.skeleton for name, part in parts.items()}, **extras}
-            pickles.update({name: skeleton.dump(name, each) for name, each in whole.items()})
+            nonlocal parts, pickles
+            parts, pickles = self.split(extras)
             return _describe(parts, compare=ranks.size > 1)
 
         written = ranks.scatter(describe, lambda offers: assign_writers(offers, partitions))
@@ -202,9 +207,7 @@ class TrainingState:
         frozen = {file: take(self._frozen_keys(name, parts[name])) for name, file in frozen_files.items()}
         shards = Shards()
         shards.add(take(list(written)))
-        return StateSnapshot(
-            shards, pickles, {file: file.snapshot(each) for file, each in frozen.items() if each}
-        )
+        return StagedState(shards, pickles, {file: file.stage(each) for file, each in frozen.items() if each})
 
     def signatures(self, *, by_content: bool) -> dict[str, bytes]:
         """Return a digest of each object but loaders, to tell later whether the script has changed it.

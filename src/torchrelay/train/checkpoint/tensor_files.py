@@ -10,7 +10,7 @@ import io
 import math
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Iterator
+from typing import IO, Any, Collection, Iterator, Protocol
 
 import torch
 from torch.distributed.checkpoint.default_planner import (
@@ -85,6 +85,19 @@ class TensorWriter:
     def fingerprint(self, file: str) -> str:
         """Return the size and checksum of a file that this rank has written."""
         return fingerprint(self._checkpoint / file)
+
+
+class StateReader(Protocol):
+    """Reads the tensors and pickles of a checkpoint, by key."""
+
+    @property
+    def stored(self) -> Collection[str]: ...
+
+    def describe(self, key: str) -> tuple[torch.Size, torch.dtype]: ...
+
+    def fill(self, tensors: dict[str, torch.Tensor]) -> None: ...
+
+    def read_bytes(self, key: str) -> bytes | bytearray: ...
 
 
 class TensorReader:

@@ -1,4 +1,4 @@
-"""The payload of a Session's checkpoint: a snapshot, written as `torch.distributed.checkpoint` files."""
+"""The payload of a Session's checkpoint: its state, written as `torch.distributed.checkpoint` files."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from torchrelay.train.runtime.ranks import RankGroup, local_of
 from torchrelay.train.storage.remote import Location
 
 
-class StateSnapshot(NamedTuple):
+class StagedState(NamedTuple):
     shards: Shards
     pickles: dict[str, bytes]
     frozen: dict[FrozenParameterWriter, Shards]
@@ -38,19 +38,19 @@ def holds_tensors(checkpoint: CheckpointInfo) -> bool:
 
 class TensorPayload:
     def __init__(
-        self, snapshot: StateSnapshot, position: dict[str, Any], seed: int, notes: dict[str, Any]
+        self, staged: StagedState, position: dict[str, Any], seed: int, notes: dict[str, Any]
     ) -> None:
-        self._snapshot, self._position, self._seed, self._notes = snapshot, position, seed, notes
+        self._staged, self._position, self._seed, self._notes = staged, position, seed, notes
         self._keys: dict[str, str] = {}
-        for name, data in snapshot.pickles.items():
+        for name, data in staged.pickles.items():
             # Keyed by content, so what is equal on several ranks is written once.
             key = f"torchrelay/{hashlib.sha256(data).hexdigest()[:32]}"
             if key not in self._keys.values():
-                snapshot.shards.add({key: torch.frombuffer(bytearray(data), dtype=torch.uint8)}, copy=False)
+                staged.shards.add({key: torch.frombuffer(bytearray(data), dtype=torch.uint8)}, copy=False)
             self._keys[name] = key
 
     def write(self, ranks: RankGroup, draft: Location) -> Manifest:
-        shards, _, frozen = self._snapshot
+        shards, _, frozen = self._staged
         objects: dict[str, list[str]] = {}
         writers: list[TensorWriter] = []
 
@@ -108,7 +108,7 @@ class FrozenParameterWriter:
         self._written: deque[_FrozenCopy] = deque()
         self._digest = b""
 
-    def snapshot(self, tensors: dict[str, Any]) -> Shards:
+    def stage(self, tensors: dict[str, Any]) -> Shards:
         """Return the shards for `write`. They are copied only if it will need the data."""
         now = digest({key: local_of(each) for key, each in tensors.items()})
         if now != self._digest:

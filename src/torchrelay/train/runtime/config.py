@@ -90,6 +90,12 @@ def positive(argument: str, count: object) -> int:
     return count
 
 
+def share(argument: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value <= 1:
+        raise ValueError(f"{argument}={value!r} is not a share from 0 to 1, such as 0.03")
+    return value
+
+
 def steps_and_seconds(save_every: str | timedelta | int | None) -> tuple[int | None, float]:
     """Return the interval between periodic saves. The one that does not apply is None, or infinite."""
     if isinstance(save_every, int):

@@ -71,7 +71,7 @@ def _thinned(values: Any) -> Any:
 
 def _summary(tensor: torch.Tensor) -> torch.Tensor:
     """Reduce a tensor's bytes, on its own device, to the sums of their rows and columns and what is left."""
-    data = _as_bytes(tensor)
+    data = as_bytes(tensor)
     rows = len(data) // (_WORD_BYTES * _ROW_WORDS)
     if rows < 4:
         return data
@@ -81,7 +81,8 @@ def _summary(tensor: torch.Tensor) -> torch.Tensor:
     return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[end:]])
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return its content as a flat tensor of bytes, which is a view if it can be."""
     flat = tensor.detach().resolve_conj().reshape(-1)
     return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(
         torch.uint8
@@ -92,7 +93,7 @@ def _bytes_of(tensor: torch.Tensor) -> bytes:
     """Return its content. NumPy would be the usual way, and need not be installed."""
     if not tensor.numel():
         return b""
-    data = _as_bytes(tensor)
+    data = as_bytes(tensor)
     buffer = bytearray(len(data))
     torch.frombuffer(buffer, dtype=torch.uint8).copy_(data)
     return bytes(buffer)

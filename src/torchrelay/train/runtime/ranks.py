@@ -259,6 +259,17 @@ def is_data_parallel(
     )
 
 
+def collectives_started() -> int:
+    """Return how many collectives this rank has started in the script's process groups."""
+    count = 0
+    for group in list(dist.distributed_c10d._world.pg_names):
+        for device in group._device_types:
+            with suppress(RuntimeError):  # Not every backend counts them.
+                backend: Any = group._get_backend(device)
+                count += backend._get_sequence_number_for_group()
+    return count
+
+
 def is_sharded(tensor: object) -> bool:
     """Return whether it is a DTensor, without importing that class, whose module has had two names."""
     return hasattr(tensor, "device_mesh")

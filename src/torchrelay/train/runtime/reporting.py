@@ -40,6 +40,17 @@ def report_saved(step: int, location: str) -> None:
         shared.set_saved_step(step, location)
 
 
+def report_snapshot(step: int | None) -> None:
+    """Report the step of the newest snapshot that all ranks have, or that they have none."""
+    if shared := _shared_progress(os.getpid()):
+        shared.set_snapshot_step(step)
+
+
+def report_resume_from_snapshot() -> None:
+    if shared := _shared_progress(os.getpid()):
+        shared.set_from_snapshot()
+
+
 def report_save_failure(step: int, reason: str) -> None:
     if shared := _shared_progress(os.getpid()):
         shared.set_save_failure(step, reason)

@@ -51,14 +51,19 @@ def combine_offers(offers: list[SaveDecision]) -> SaveDecision:
 
 
 class SaveCoordinator:
-    def __init__(self, ranks: RankGroup, sigterm: SigtermHandler, interval: float = math.inf) -> None:
-        """Rank 0's clock opens a round `interval` seconds after the last, once that one's work is done."""
+    def __init__(
+        self, ranks: RankGroup, sigterm: SigtermHandler, interval: float = math.inf, passed: float = 0
+    ) -> None:
+        """Rank 0's clock opens a round `interval` seconds after the last, once that one's work is done.
+
+        Of the first interval, `passed` seconds are over already.
+        """
         self._ranks = ranks
         self._sigterm = sigterm
         self._interval = interval if ranks.rank == 0 else math.inf
         self._changed = threading.Condition()
         self._round = 0
-        self._due_at = time.monotonic() + self._interval
+        self._due_at = time.monotonic() + self._interval - passed
         self._next_boundary = 0
         self._deciding = False
         self._decision: SaveDecision | None = None

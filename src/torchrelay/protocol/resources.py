@@ -13,6 +13,9 @@ _ROOT = Path("/sys/fs/cgroup")
 _NO_LIMIT = 1 << 62
 """v1 has a number near 2**63 where v2 says `max`."""
 
+SPARE_BYTES = 64 << 20
+"""The least memory that snapshots leave free."""
+
 _FASTEST_BYTES_PER_SECOND = 4 << 30
 _MIN_POLL_SECONDS = 0.05
 
@@ -32,6 +35,27 @@ def memory_left() -> float:
     stat = _read("memory", "memory.stat", "memory.stat")
     used = re.findall(r"^(?:rss|anon|shmem) (\d+)", stat, re.MULTILINE)
     return max(0, int(limit) - sum(map(int, used)))
+
+
+def machine_memory_left() -> float:
+    """Return the bytes that the machine can give without swapping. With no /proc, infinity."""
+    return _kilobytes("/proc/meminfo").get("MemAvailable", math.inf)
+
+
+def machine_id() -> str:
+    """Return what is equal for all containers that share a kernel, and so its memory."""
+    return _text(Path("/proc/sys/kernel/random/boot_id")).strip()
+
+
+def bytes_below_peak() -> int:
+    """Return how much more memory this process has had at one time than it has now."""
+    sizes = _kilobytes("/proc/self/status")
+    return sizes.get("VmHWM", 0) - sizes.get("VmRSS", 0)
+
+
+def _kilobytes(file: str) -> dict[str, int]:
+    """Return a /proc file's sizes, in bytes."""
+    return {name: int(size) << 10 for name, size in re.findall(r"(\w+):\s+(\d+) kB", _text(Path(file)))}
 
 
 def usable_cores() -> int:

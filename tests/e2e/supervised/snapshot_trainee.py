@@ -1,0 +1,98 @@
+"""Six layers with dropout, fused AdamW and a scheduler, whose steps also wait as for a GPU.
+
+Each rank notes its attempt and pid in `ranks`, and each step that it finishes in `steps`. A file `fault-RANK`
+names a moment at which that rank kills itself. It ends at `--steps`, or at the step in the file `until`.
+"""
+
+import argparse
+import hashlib
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from torchrelay.train import Session
+
+parser = argparse.ArgumentParser()
+parser.add_argument("folder", type=Path)
+parser.add_argument("--width", type=int, default=2048)
+parser.add_argument("--wait", type=float, default=0.5)
+parser.add_argument("--steps", type=int, default=10**9)
+parser.add_argument("--budget", type=float)
+parser.add_argument("--fsdp", action="store_true")
+options = parser.parse_args()
+
+
+def note(file, *fields):
+    with (options.folder / file).open("a") as notes:
+        notes.write(" ".join(map(str, (os.environ.get("TORCHRELAY_ATTEMPT"), rank, *fields))) + "\n")
+
+
+def die_if_asked(moment):
+    request = options.folder / f"fault-{rank}"
+    if request.exists() and request.read_text() == moment:
+        request.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def write_half(file, data, offset, write=os.pwrite):
+    die_if_asked("copy" if offset > 4 * options.width**2 else "")
+    return write(file, data, offset)
+
+
+def between_groups(*arguments, update=torch._fused_adamw_, **keywords):
+    update(*arguments, **keywords)
+    die_if_asked("optimizer")
+
+
+torch.set_num_threads(1)
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(0)
+layers = [
+    nn.Sequential(nn.Linear(options.width, options.width), nn.ReLU(), nn.Dropout(0.1)) for _ in range(6)
+]
+model = nn.Sequential(*layers)
+if options.fsdp:
+    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+else:
+    model = nn.parallel.DistributedDataParallel(model)
+groups = [
+    {"params": [each for layer in half for each in layer.parameters()]} for half in (layers[:3], layers[3:])
+]
+optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True)
+schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+data = torch.utils.data.TensorDataset(torch.randn(1000, options.width))
+torch.manual_seed(rank)
+os.pwrite, torch._fused_adamw_ = write_half, between_groups
+
+settings = {} if options.budget is None else {"snapshot_budget": options.budget}
+last = options.folder / "until"
+with Session(
+    options.folder / "saves", model=model, optimizer=optimizer, schedule=schedule, **settings
+) as session:
+    note("ranks", os.getpid(), session.step)
+    for _ in session.epochs(10**9):
+        for (inputs,) in session.batches(data, global_batch=16):
+            optimizer.zero_grad()
+            loss = nn.functional.mse_loss(model(inputs), inputs)
+            time.sleep(options.wait)
+            session.weighted(loss).backward()
+            optimizer.step()
+            schedule.step()
+            note("steps", session.step + 1, time.time())
+            if is_last := session.step + 1 >= (int(last.read_text()) if last.exists() else options.steps):
+                break
+        if is_last:
+            break
+
+weights = [each.detach().to_local() if options.fsdp else each.detach() for each in model.parameters()]
+note("weights", hashlib.sha256(b"".join(each.numpy().tobytes() for each in weights)).hexdigest())
+dist.barrier()
+dist.destroy_process_group()

@@ -1,0 +1,80 @@
+"""When an attempt may resume from the snapshots in its pods' memory."""
+
+import pytest
+
+from tests.plan.supervised.world import ECHO, training
+from torchrelay.plan.history import compaction
+
+KILLED = {"signal": "SIGKILL"}
+BUG = {"error": "KeyError: 'loss'", "place": "train.py:9"}
+DIVERGED = {
+    "error": "torchrelay.train.errors.Diverged: NaN",
+    "error_type": "torchrelay.train.errors.Diverged",
+}
+LOST = {"error": ECHO}
+TIMEOUT = {"error": "RuntimeError: Timed out waiting 1800000ms for recv operation to complete"}
+
+
+def crash(world, step, ending, **progress):
+    """Return the next attempt's assignment."""
+    world.train(step)
+    for rank in (0, 1):
+        world.holder(rank).agent.progress(snapshot_step=step, **progress)
+    world.settle().end_rank(1, **ending)
+    if ending in (LOST, TIMEOUT):
+        world.end_ranks(**ending)
+    world.settle(10)
+    return None if world.status.finished else world.holder(0).agent.assignment
+
+
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [
+        pytest.param(KILLED, "", id="a kill"),
+        pytest.param(BUG, "", id="an exception"),
+        pytest.param(DIVERGED, "diverged", id="they may hold the NaN"),
+        pytest.param(TIMEOUT, "failed collective", id="a timeout"),
+        pytest.param(LOST, "failed collective", id="lost connections"),
+    ],
+)
+def test_they_are_discarded_if_the_fault_may_have_reached_them(ending, reason):
+    assignment = crash(training(), 50, ending)
+    assert assignment.takes_snapshots
+    assert reason in assignment.discard_snapshots
+    assert bool(assignment.discard_snapshots) == bool(reason)
+
+
+def test_a_job_that_has_run_out_of_memory_has_none_from_then_on(monkeypatch):
+    monkeypatch.setattr(compaction, "MAX_RECORDS", 2)
+    world = training(retry=99)
+    for step in (50, 60, 70, 80):
+        assignment = crash(world, step, KILLED | {"out_of_memory": step == 50})
+        assert (assignment.takes_snapshots, bool(assignment.discard_snapshots)) == (False, True)
+    assert "OutOfMemory" in world.state.history.earlier.causes
+
+
+def test_after_two_failures_from_one_snapshot_it_goes_back_to_storage():
+    world = training()
+    assert not crash(world, 50, KILLED).discard_snapshots
+    assert not crash(world, 50, KILLED, from_snapshot=True).discard_snapshots
+    assert "failed again" in crash(world, 50, KILLED, from_snapshot=True).discard_snapshots
+    assert not crash(world, 60, KILLED).discard_snapshots
+    assert [each.from_snapshot for each in world.state.history.attempts] == [False, True, True, False, False]
+
+
+def test_a_permanent_exception_fails_the_job_only_once_storage_has_been_tried():
+    world = training()
+    crash(world, 50, BUG)
+    assert "failed again" in crash(world, 50, BUG, from_snapshot=True).discard_snapshots
+    assert crash(world, 50, BUG) is None
+    assert "twice running" in world.status.failure.message
+
+
+@pytest.mark.parametrize(("retry", "used"), [(None, 0), (9, 5)])
+def test_a_snapshot_of_new_steps_earns_the_retry_as_a_checkpoint_does(retry, used):
+    world = training(retry=retry)
+    for step in range(10, 60, 10):
+        crash(world, step, KILLED, from_snapshot=True)
+    assert world.state.retries_used == used
+    crash(world, 50, KILLED, from_snapshot=True)
+    assert world.state.retries_used == used + 1

@@ -1,0 +1,69 @@
+"""The ranks' rounds of snapshots, in any interleaving, and their budget."""
+
+import random
+
+import pytest
+import torch.distributed as dist
+
+from torchrelay.train.checkpoint.snapshot_schedule import Budget, SnapshotSchedule, Turn
+
+
+class Plenty:
+    def plan(self, *_):
+        return 1, True
+
+
+class Rank:
+    """Each call of `advance` is one atomic part of its training."""
+
+    confirmed = None
+
+    def __init__(self, store, size, chance, unready):
+        self.schedule = SnapshotSchedule(store, size, Turn(), Plenty())
+        self.files, self.advance = [None, None], self._train(chance, unready).__next__
+
+    def _train(self, chance, unready):
+        while True:
+            turn, boundary = self.schedule.reach(), self.schedule.boundary
+            if turn and turn.boundary <= boundary and chance.random() >= unready:
+                self.files[turn.slot] = None
+                yield
+                self.files[turn.slot] = boundary
+                yield
+                if self.schedule.finish_turn(boundary, 0):
+                    self.confirmed = boundary
+            yield
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_ranks_all_keep_the_newest_snapshot_that_was_confirmed(seed):
+    chance, store = random.Random(seed), dist.HashStore()
+    size, skew, unready = chance.randint(1, 5), chance.choice([1, 1, 3, 20]), chance.choice([0, 0.05])
+    ranks = [Rank(store, size, chance, unready) for _ in range(size)]
+    for _ in range(3000 * size):
+        slowest = min(each.schedule.boundary for each in ranks)
+        chance.choice([each for each in ranks if each.schedule.boundary < slowest + skew]).advance()
+        newest = max((each.confirmed for each in ranks if each.confirmed is not None), default=None)
+        assert newest is None or all(newest in each.files for each in ranks)
+    assert newest > slowest / 2, "snapshots go on"
+    assert store.num_keys() <= 3, "the store does not grow"
+
+
+@pytest.mark.parametrize(
+    ("step_seconds", "cost", "steps_between"),
+    [
+        pytest.param(0.5, 0.005, 1, id="every step where that fits"),
+        pytest.param(0.8, 0.1, 4, id="a large state"),
+        pytest.param(0.002, 0.006, 97, id="short steps"),
+        pytest.param(2, 30, 485, id="a copy of many steps' time"),
+    ],
+)
+def test_snapshots_come_as_often_as_the_budget_allows(step_seconds, cost, steps_between):
+    budget, boundary, takes, taken = Budget(0.03, cost, 0), 0, False, 0
+    while taken < 200:
+        taken += takes
+        now = boundary * step_seconds + taken * cost
+        assert taken * cost <= 0.03 * now + min(2 * cost, 1) + cost / 10
+        stride, takes = budget.plan(boundary, now, cost * takes)
+        boundary += stride
+    assert boundary / taken == pytest.approx(steps_between, rel=0.05)
