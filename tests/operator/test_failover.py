@@ -53,6 +53,7 @@ def test_a_frozen_leader_is_replaced_and_one_that_stops_hands_over(idle_cluster,
     replicas.route_to(first, second)
     with first.frozen():
         written = first.writes()
+        assert written
         cluster.apply(job("meanwhile", master=role()))
         cluster.until_state("Succeeded", "meanwhile")
         assert second.leads

@@ -10,7 +10,7 @@ real_attempt = AsyncApi._attempt
 
 async def trace_then_attempt(self, request, *arguments):
     if request.method != "GET":
-        logging.getLogger("trace").info("write: path=%s", request.target)
+        logging.getLogger("trace").info("write", extra={"path": request.target})
     return await real_attempt(self, request, *arguments)
 
 
