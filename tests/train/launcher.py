@@ -70,7 +70,7 @@ class Attempt:
                 "TORCHRELAY_SAVE_GRACE": 120,
                 PROGRESS_VARIABLE: home / f"{rank}.board",
                 "NOTES": home / f"{rank}.notes",
-                **env,
+                **{name: value[rank] if isinstance(value, list) else value for name, value in env.items()},
             }
             variables = {name: str(value) for name, value in variables.items() if value is not None}
             process = FORKS.Process(target=_rank, args=(script, arguments, variables, home / f"{rank}.log"))

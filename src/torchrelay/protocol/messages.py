@@ -217,6 +217,8 @@ class Assignment:
     """Whether the ranks may keep snapshots in the pod's memory."""
     discard_snapshots: str = ""
     """Why those of earlier attempts are not to be resumed from."""
+    node: str = ""
+    """The name of the pod's node."""
 
 
 @dataclass(frozen=True)

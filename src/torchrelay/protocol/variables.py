@@ -23,6 +23,8 @@ ATTEMPT_VARIABLE = "TORCHRELAY_ATTEMPT"
 SNAPSHOT_FILES_VARIABLE = "TORCHRELAY_SNAPSHOT_FILES"
 """The files in which a pod's ranks keep snapshots, joined by colons, in the order of their local ranks."""
 SNAPSHOTS_PER_RANK = 2
+NODE_VARIABLE = "TORCHRELAY_NODE"
+"""The name of the pod's node, so that a snapshot's backup can go to another."""
 ELASTIC_VARIABLE = "TORCHRELAY_ELASTIC"
 """Set if the job may be resized without being asked to."""
 FRESH_VARIABLE = "TORCHRELAY_FRESH"

@@ -12,7 +12,7 @@ from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, WATCHED_VARIABLE
 from torchrelay.protocol import resources
 from torchrelay.protocol.launch import PER_DEVICE, AgentSettings, ranks_per_pod
-from torchrelay.protocol.variables import ATTEMPT_VARIABLE
+from torchrelay.protocol.variables import ATTEMPT_VARIABLE, NODE_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.protocol.messages import Assignment
@@ -85,6 +85,7 @@ def attempt_environment(
         "TORCHELASTIC_RESTART_COUNT": attempt - 1,
         "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
         ATTEMPT_VARIABLE: attempt,
+        NODE_VARIABLE: assignment.node,
     }
     if command.runs_launcher:
         variables.update(

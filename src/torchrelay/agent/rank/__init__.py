@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
-from torchrelay.protocol.variables import ATTEMPT_VARIABLE, SNAPSHOT_FILES_VARIABLE
+from torchrelay.protocol.variables import ATTEMPT_VARIABLE, NODE_VARIABLE, SNAPSHOT_FILES_VARIABLE
 
 # Programs take real-time signals from the low end. Elsewhere SIGINFO is ignored unless it is handled.
 STACKS_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else getattr(signal, "SIGINFO", signal.SIGURG)
@@ -36,6 +36,7 @@ ATTEMPT_VARIABLES = frozenset(
         "TORCHELASTIC_RESTART_COUNT",
         "TORCHELASTIC_MAX_RESTARTS",
         ATTEMPT_VARIABLE,
+        NODE_VARIABLE,
         PROGRESS_VARIABLE,
         SNAPSHOT_FILES_VARIABLE,
     }

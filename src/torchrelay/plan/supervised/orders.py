@@ -59,6 +59,7 @@ def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dic
             reported_saves=group.state.saved_step is not None,
             takes_snapshots=takes_snapshots,
             discard_snapshots=group.state.discard_snapshots,
+            node=member.pod.spec.node_name if member.pod else "",
         )
         found[key] = Order(
             attempt.number,

@@ -13,7 +13,6 @@ import torch
 from torchrelay.protocol.checkpoints import Manifest
 from torchrelay.train.checkpoint.divergence import NonFiniteCheck
 from torchrelay.train.checkpoint.manager import CheckpointManager
-from torchrelay.train.checkpoint.memory_tier import MemoryTier, SnapshotContent
 from torchrelay.train.checkpoint.resume import ENTRY, SETTINGS, RandomSnapshots, Resume, StateRestorer
 from torchrelay.train.checkpoint.state import RANDOM, TrainingState
 from torchrelay.train.checkpoint.tensor_payload import FrozenParameterWriter, TensorPayload
@@ -24,6 +23,7 @@ from torchrelay.train.runtime.ranks import DataParallel, RankGroup, collectives_
 from torchrelay.train.runtime.reporting import phase, progress, report_saved, say_on_rank0
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
 from torchrelay.train.runtime.sigterm import EXIT_CODE, SigtermHandler
+from torchrelay.train.snapshots.tier import MemoryTier, SnapshotContent
 from torchrelay.train.storage.remote import redacted
 
 _DATA, _BUCKETS, _MARKS = "torchrelay/data", "torchrelay/buckets", "torchrelay/marks"

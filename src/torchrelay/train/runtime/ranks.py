@@ -55,6 +55,7 @@ class RankGroup:
                 self._server = self._server.underlying_store
         self.store = PrefixStore(self._prefix, self._server)
         if self.size > 1:
+            self.address = self._find_address()
             self._group = self._connect()
 
     def store_to_wait_on(self) -> Store:
@@ -120,22 +121,23 @@ class RankGroup:
         """Drop the group. Peers that still wait for this rank get an error."""
         self._group = None
 
-    def _connect(self) -> Any:
-        """Bind to the address that reaches the store.
-
-        Gloo takes the host name's, which may be loopback.
-        """
-        gloo: Any = dist.ProcessGroupGloo
-        if os.environ.get("GLOO_SOCKET_IFNAME") or not isinstance(self._server, TCPStore):
-            return gloo(self.store, self.rank, self.size, _TIMEOUT)
+    def _find_address(self) -> str:
+        """Return the address by which this rank reaches the store, and so the other ranks."""
+        peer, own = _route_to(self._server.host if isinstance(self._server, TCPStore) else "127.0.0.1")
         # The store's own machine may know its name as loopback, and then asks the last rank.
-        peer, own = _route_to(self._server.host)
         if self.rank == self.size - 1:
             self.store.set("address", peer)
         elif ipaddress.ip_address(own).is_loopback:
             own = _route_to(self.store.get("address").decode())[1]
+        return own
+
+    def _connect(self) -> Any:
+        """Bind to this rank's address. Gloo would take the host name's, which may be loopback."""
+        gloo: Any = dist.ProcessGroupGloo
+        if os.environ.get("GLOO_SOCKET_IFNAME") or not isinstance(self._server, TCPStore):
+            return gloo(self.store, self.rank, self.size, _TIMEOUT)
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=own)], _TIMEOUT
+        options._devices, options._timeout = [gloo.create_device(hostname=self.address)], _TIMEOUT
         return gloo(self.store, self.rank, self.size, options)
 
     def _result_or_error(self, work: Callable[[], object]) -> Any:

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch.distributed as dist
 
-from torchrelay.train.checkpoint.snapshot_schedule import Budget, SnapshotSchedule, Turn
+from torchrelay.train.snapshots.schedule import Budget, SnapshotSchedule, Turn
 
 
 class Plenty:
@@ -18,8 +18,8 @@ class Rank:
 
     confirmed = None
 
-    def __init__(self, store, size, chance, unready):
-        self.schedule = SnapshotSchedule(store, size, Turn(), Plenty())
+    def __init__(self, store, rank, size, chance, unready):
+        self.schedule = SnapshotSchedule(store, rank, size, Turn(), Plenty())
         self.files, self.advance = [None, None], self._train(chance, unready).__next__
 
     def _train(self, chance, unready):
@@ -39,7 +39,7 @@ class Rank:
 def test_the_ranks_all_keep_the_newest_snapshot_that_was_confirmed(seed):
     chance, store = random.Random(seed), dist.HashStore()
     size, skew, unready = chance.randint(1, 5), chance.choice([1, 1, 3, 20]), chance.choice([0, 0.05])
-    ranks = [Rank(store, size, chance, unready) for _ in range(size)]
+    ranks = [Rank(store, rank, size, chance, unready) for rank in range(size)]
     for _ in range(3000 * size):
         slowest = min(each.schedule.boundary for each in ranks)
         chance.choice([each for each in ranks if each.schedule.boundary < slowest + skew]).advance()

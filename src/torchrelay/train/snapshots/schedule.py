@@ -3,6 +3,9 @@
 They go in rounds, through the store. A round's `Turn` names a boundary. Each rank does its part there, adds
 to a counter and trains on. The last to do so sees from the sum whether all have the same snapshot, and
 publishes the next turn. So no rank overwrites the older of its two snapshots until all have the newer.
+
+Before the first snapshot, and whenever their replicas have come to differ, they spend a turn on comparing
+their tensors, from which the last rank works out each one's shares.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ import json
 import math
 import time
 import zlib
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 _LONGEST_STRIDE, _LONGEST_STRIDE_SECONDS = 50, 0.1
 """The pace of steps may change, so turns are at most so many boundaries apart, or so many seconds."""
@@ -21,12 +24,15 @@ _CREDIT_SECONDS = 10
 _ADVANCE_SECONDS = 1
 """What an attempt may spend before it has earned any, so that its first steps are covered too."""
 _RANK_BITS, _MARK_BITS = 20, 22
+_BALANCE_MODULUS = 1 << 62 - _RANK_BITS
 
 
 class Turn(NamedTuple):
     boundary: int = 0
     takes: bool = False
     """Whether to take a snapshot there. Otherwise the ranks only measure their pace."""
+    compares: bool = False
+    """Whether the ranks lack their shares, so that a turn that `takes` goes to a comparison."""
     slot: int = 0
     """The file to write. The other has the newest snapshot that all ranks have."""
     complete_step: int | None = None
@@ -35,6 +41,11 @@ class Turn(NamedTuple):
     """The shortest stride. It grows while ranks are so far apart that some hear of a turn too late."""
     stop: str = ""
     """Why there are no more turns."""
+
+
+def is_balanced(balance: int) -> bool:
+    """Return whether a sum of all ranks' weighted digests shows that their replicas agree."""
+    return balance % _BALANCE_MODULUS == 0
 
 
 class Budget:
@@ -62,9 +73,9 @@ class Budget:
 class SnapshotSchedule:
     """This rank's part in the rounds. `store` is the ranks' own, and its errors are passed on."""
 
-    def __init__(self, store: Any, size: int, first: Turn, budget: Budget) -> None:
-        self._store, self._size, self._budget = store, size, budget
-        self._round = 0
+    def __init__(self, store: Any, rank: int, size: int, first: Turn, budget: Budget) -> None:
+        self._store, self._rank, self._size, self._budget = store, rank, size, budget
+        self.round = 0
         self._turn: Turn | None = first
         self.boundary = -1
 
@@ -75,29 +86,41 @@ class SnapshotSchedule:
             self._turn = Turn(*json.loads(self._store.get(self._key("turn"))))
         return self._turn
 
-    def finish_turn(self, step: int | None, spent: float) -> bool:
+    def finish_turn(self, step: int | None, spent: float, balance: int = 0) -> bool:
         """End this rank's turn, with a snapshot of `step` or with none. Return whether all now have that."""
-        turn = self._turn
-        assert turn
         if step is not None:
             self._budget.cost = spent
-        stride, takes = self._budget.plan(self.boundary, time.monotonic(), spent)
-        # The counter's low bits count ranks. Its high bits add up to a known sum only if all did the same.
-        own = 1 + (zlib.crc32(f"{self.boundary} {step}".encode()) % (1 << _MARK_BITS) << _RANK_BITS)
-        total = self._store.add(self._key("done"), own)
-        self._round, self._turn = self._round + 1, None
-        if total % (1 << _RANK_BITS) < self._size:
-            return False
-        is_alike = total == own * self._size
-        is_complete = is_alike and step is not None
-        lead = max(1, turn.lead * 7 // 8) if is_alike else min(2 * turn.lead, _LONGEST_LEAD)
-        self._turn = turn._replace(boundary=self.boundary + max(stride, lead), takes=takes, lead=lead)
-        if is_complete:
-            self._turn = self._turn._replace(slot=1 - turn.slot, complete_step=step)
-        self._store.set(self._key("turn"), json.dumps(self._turn))
-        for name in ("turn", "done"):
-            self._store.delete_key(self._key(name, -1))
+        if not is_balanced(balance):
+            self._store.add(self._key("balance"), balance % _BALANCE_MODULUS)
+        is_complete = False
+
+        def conclude(turn: Turn) -> Turn:
+            nonlocal is_complete
+            if step is None:
+                return turn
+            is_complete = is_balanced(self._store.add(self._key("balance", -1), 0))
+            if is_complete:
+                return turn._replace(slot=1 - turn.slot, complete_step=step)
+            return turn._replace(compares=True)
+
+        self._finish(step, spent, conclude)
         return is_complete
+
+    def finish_comparison(self, offer: Any, spent: float, decide: Callable[[list[Any]], list[Any]]) -> None:
+        """End this rank's turn with an offer. The last rank turns all offers into an answer for each."""
+
+        def conclude(turn: Turn) -> Turn:
+            offers = [json.loads(self._store.get(f"snapshots/offer/{rank}")) for rank in range(self._size)]
+            for rank, answer in enumerate(decide(offers)):
+                self._store.set(f"snapshots/answer/{rank}", json.dumps(answer))
+            return turn._replace(compares=False)
+
+        self._store.set(f"snapshots/offer/{self._rank}", json.dumps(offer))
+        self._finish("comparison", spent, conclude)
+
+    def answer(self) -> Any:
+        """Return this rank's answer from the last comparison."""
+        return json.loads(self._store.get(f"snapshots/answer/{self._rank}"))
 
     def stop(self, reason: str) -> None:
         """End the rounds for all ranks, in place of finishing this turn."""
@@ -107,5 +130,24 @@ class SnapshotSchedule:
         """Add to the bytes that this turn's ranks want of a pool of memory. Return the sum so far."""
         return int(self._store.add(self._key(f"claims/{pool}"), size))
 
+    def _finish(self, work: object, spent: float, conclude: Callable[[Turn], Turn]) -> None:
+        """Count this rank. The last one publishes the next turn, after `conclude` if all did alike."""
+        turn = self._turn
+        assert turn
+        stride, takes = self._budget.plan(self.boundary, time.monotonic(), spent)
+        # The counter's low bits count ranks. Its high bits add up to a known sum only if all did the same.
+        own = 1 + (zlib.crc32(f"{self.boundary} {work}".encode()) % (1 << _MARK_BITS) << _RANK_BITS)
+        total = self._store.add(self._key("done"), own)
+        self.round, self._turn = self.round + 1, None
+        if total % (1 << _RANK_BITS) < self._size:
+            return
+        is_alike = total == own * self._size
+        lead = max(1, turn.lead * 7 // 8) if is_alike else min(2 * turn.lead, _LONGEST_LEAD)
+        turn = turn._replace(boundary=self.boundary + max(stride, lead), takes=takes, lead=lead)
+        self._turn = conclude(turn) if is_alike else turn
+        self._store.set(self._key("turn"), json.dumps(self._turn))
+        for name in ("turn", "done", "balance"):
+            self._store.delete_key(self._key(name, -1))
+
     def _key(self, name: str, rounds_ahead: int = 0) -> str:
-        return f"snapshots/{self._round + rounds_ahead}/{name}"
+        return f"snapshots/{self.round + rounds_ahead}/{name}"

@@ -15,12 +15,12 @@ from tests.train.scripts import counting
 from torchrelay.protocol import resources
 from torchrelay.protocol.checkpoints import checkpoints_in
 from torchrelay.protocol.shared_progress import SharedProgress
-from torchrelay.protocol.variables import JOB_UID_VARIABLE
+from torchrelay.protocol.variables import JOB_UID_VARIABLE, NODE_VARIABLE
 from torchrelay.train import Session
 from torchrelay.train.checkpoint.manager import CheckpointManager
-from torchrelay.train.checkpoint.snapshot_file import SnapshotFile
+from torchrelay.train.snapshots.file import SnapshotFile
 
-WIDTH = 20_000
+WIDTH, WIDE = 20_000, 200_000
 FROM_MEMORY = "resuming from step {}: a snapshot in memory\n"
 
 
@@ -67,11 +67,21 @@ def newest_of_rank_1(memory):
     def step(path):
         file = SnapshotFile(path)
         try:
-            return file.index().checkpoint.step
+            return next(file.records()).snapshot.checkpoint.step
         finally:
             file.close()
 
     return max(memory.files[2:4], key=step)
+
+
+def lose(memory, *ranks):
+    for rank in ranks:
+        for path in memory.files[2 * rank : 2 * rank + 2]:
+            path.write_bytes(b"")
+
+
+def placed(nodes, pods):
+    return {NODE_VARIABLE: list(nodes), "GROUP_RANK": list(pods)}
 
 
 def flip(path, offset):
@@ -96,8 +106,8 @@ def test_a_crash_loses_no_finished_step_and_reads_no_checkpoint(crashed, start, 
 @pytest.mark.parametrize(
     "damage",
     [
-        pytest.param(partial(flip, offset=5000), id="a bit of a tensor"),
-        pytest.param(partial(flip, offset=-9), id="a bit of the index"),
+        pytest.param(partial(flip, offset=50_000), id="a bit of a tensor"),
+        pytest.param(partial(flip, offset=99), id="a bit of the index"),
         pytest.param(partial(flip, offset=6), id="a bit of the header"),
         pytest.param(lambda path: path.write_bytes(path.read_bytes()[:9000]), id="cut short"),
     ],
@@ -109,18 +119,119 @@ def test_a_damaged_snapshot_gives_way_to_the_one_before(crashed, start, memory, 
 
 def test_with_both_damaged_it_goes_to_storage_and_says_why(crashed, start, memory):
     for path in memory.files[2:4]:
-        flip(path, 5000)
+        flip(path, 50_000)
     resumed = start()
     assert resumed_step(resumed) == 3
-    assert "cannot resume from a snapshot in memory: rank 1's is damaged: model.0 fails its" in resumed.log()
+    assert "cannot resume from a snapshot in memory: rank 1's is damaged: model.1 fails its" in resumed.log()
 
 
-def test_a_new_pod_has_none_so_all_go_to_storage(crashed, start, memory):
-    for path in memory.files[2:4]:
-        path.write_bytes(b"")
+def test_with_a_share_missing_all_go_to_storage(crashed, start, memory):
+    lose(memory, 1)
     resumed = start()
     assert resumed_step(resumed) == 3
-    assert "rank 1 has none of step 12" in resumed.log()
+    assert "no pod has rank 1's part of step 12" in resumed.log()
+
+
+def test_the_ranks_of_a_pod_keep_one_copy_of_their_replicas_between_them(start, memory):
+    start(3, width=WIDE, each_step=partial(die_in, 9)).ends_with(-9)
+    assert all(each.stat().st_size == pytest.approx(4 * WIDE, rel=0.1) for each in memory.files[:6])
+    assert resumed_step(start(3, width=WIDE)) == 9
+
+
+class Own:
+    """A large tensor that the ranks have in common until step `apart_from`, and that checks its restore."""
+
+    def __init__(self, apart_from):
+        self.apart_from, self.step = apart_from, 0
+
+    def tensor(self):
+        return torch.full([WIDE], self.step + 100 * dist.get_rank() * (self.step >= self.apart_from))
+
+    def state_dict(self):
+        return {"step": self.step, "tensor": self.tensor()}
+
+    def load_state_dict(self, state):
+        self.step = state["step"]
+        assert torch.equal(state["tensor"], self.tensor())
+
+
+def with_own_tensor(folder, apart_from=0, dies_in=None, **options):
+    own = Own(apart_from)
+
+    def each_step(session, step):
+        if step == dies_in:
+            until(lambda: not session._saver._memory._is_backing_up(), "the backups")
+        die_in(dies_in, session, step)
+        own.step = step + 1
+
+    counting(folder, own=own, each_step=each_step, **options)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "pods", "lost"),
+    [
+        pytest.param("aa", "01", [0], id="rank 0's pod, on one node"),
+        pytest.param("aabb", "0011", [2, 3], id="a pod of two ranks"),
+        pytest.param("aab", "012", [0, 1], id="the node with most of the pods"),
+        pytest.param("abc", "012", [1], id="one node of three"),
+    ],
+)
+def test_a_lost_pod_or_node_needs_no_storage(start, memory, nodes, pods, lost):
+    start = partial(start, len(pods), script=with_own_tensor, env=placed(nodes, pods))
+    start(dies_in=7).ends_with(-9)
+    lose(memory, *lost)
+    second = start(dies_in=9).ends_with(-9)
+    assert second.notes("resumed") == [7]
+    lose(memory, next(rank for rank in range(len(pods)) if rank not in lost))
+    assert resumed_step(start()) == 9, "the backups are made anew"
+
+
+def test_pods_may_come_back_in_another_order(start, memory):
+    start = partial(start, script=with_own_tensor)
+    start(dies_in=7, env=placed("ab", "01")).ends_with(-9)
+    assert resumed_step(start(env=placed("ba", "01") | {"LOCAL_RANK": [1, 0]})) == 7
+
+
+def test_a_damaged_tensor_is_read_from_another_pod(start, memory):
+    start = partial(start, script=with_own_tensor, env=placed("ab", "01"))
+    start(dies_in=7).ends_with(-9)
+    flip(newest_of_rank_1(memory), 50_000)
+    assert resumed_step(start()) == 7
+
+
+@pytest.mark.parametrize(("dies_in", "step"), [(6, 5), (7, 5), (8, 8)])
+@pytest.mark.parametrize("pods", ["00", "01"])
+def test_replicas_that_come_to_differ_are_compared_again(start, pods, dies_in, step):
+    start = partial(start, script=with_own_tensor, apart_from=6, env=placed("aa", pods))
+    start(dies_in=dies_in).ends_with(-9)
+    assert resumed_step(start()) == step
+
+
+class Growing:
+    """Like an optimizer whose first steps were skipped."""
+
+    state = ()
+
+    def state_dict(self):
+        return dict(enumerate(self.state))
+
+    def load_state_dict(self, _):
+        pass
+
+
+def growing_in_step_4(folder, **options):
+    late = Growing()
+
+    def each_step(session, step):
+        late.state = [torch.ones(WIDE), torch.zeros(WIDE)] if step >= 4 else ()
+        die_in(9, session, step)
+
+    counting(folder, late=late, each_step=each_step, **options)
+
+
+def test_state_that_appears_late_is_shared_out_too(start, memory):
+    start(script=growing_in_step_4, width=4).ends_with(-9)
+    assert in_memory(memory) == pytest.approx(2 * 8 * WIDE, rel=0.1), "one copy in each of two slots"
 
 
 @pytest.mark.parametrize(

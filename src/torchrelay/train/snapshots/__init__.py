@@ -1,0 +1,1 @@
+"""Checkpoints in memory that outlives the ranks. `tier` has the entry point."""

@@ -1,0 +1,100 @@
+"""Decide which rank keeps each part of a snapshot, and where a resume reads it. Pure.
+
+A pod keeps one copy of a tensor that its ranks have in common, and they share the copying out. What no other
+node has is also copied to a rank on another node, or if the job has only one node, in another pod.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import Mapping, NamedTuple, Sequence
+
+
+class Host(NamedTuple):
+    """Where a rank runs."""
+
+    node: str
+    pod: str
+
+
+class Share(NamedTuple):
+    """What a rank does with one of its tensors. The defaults are for one that no other rank has."""
+
+    is_written: bool = True
+    needs_backup: bool = True
+    weight: int = 0
+    """The weights of the ranks that have the tensor add up to 0, and so do their weighted digests for as
+    long as it stays equal."""
+
+
+class Source(NamedTuple):
+    """Where the bytes of a tensor are."""
+
+    rank: int
+    slot: int
+    offset: int
+
+
+def failure_domains(hosts: Sequence[Host]) -> list[str]:
+    """Return for each rank what it may be lost with."""
+    has_nodes = len({each.node for each in hosts}) > 1
+    return [each.node if has_nodes else each.pod for each in hosts]
+
+
+def backed_up_by(hosts: Sequence[Host], rank: int) -> list[int]:
+    """Return the ranks whose backups `rank` keeps. They are in other failure domains, and spread evenly."""
+    domains = failure_domains(hosts)
+    sizes = Counter(domains)
+    order = sorted(range(len(hosts)), key=lambda each: (-sizes[domains[each]], domains[each]))
+    largest = max(sizes.values())
+    first, others = order[:largest], order[largest:]
+    keepers = [others[index % len(others)] for index in range(largest)] if others else []
+    keepers += [*others[largest:], *first[-len(others) :]] if others else []
+    return [owner for owner, keeper in zip(order, keepers) if keeper == rank]
+
+
+def assign_shares(
+    tensors_by_rank: Sequence[Mapping[str, tuple[str, int]]], hosts: Sequence[Host]
+) -> list[dict[str, Share]]:
+    """Return each rank's shares, given the digest and size of each of its tensors."""
+    replicas: dict[tuple[int, str, str], list[int]] = defaultdict(list)
+    for rank, tensors in enumerate(tensors_by_rank):
+        for key, (digest, size) in tensors.items():
+            replicas[size, key, digest].append(rank)
+    domains, loads = failure_domains(hosts), [0] * len(hosts)
+    shares: list[dict[str, Share]] = [{} for _ in hosts]
+    for (size, key, _), ranks in sorted(replicas.items(), key=lambda each: (len(each[1]), -each[0][0])):
+        needs_backup = len({domains[rank] for rank in ranks}) == 1
+        by_pod = defaultdict(list)
+        for rank in ranks:
+            by_pod[hosts[rank]].append(rank)
+        for in_pod in by_pod.values():
+            writer = min(in_pod, key=loads.__getitem__)
+            loads[writer] += size
+            for rank in in_pod:
+                weight = 1 - len(ranks) if rank == ranks[0] else 1
+                shares[rank][key] = Share(rank == writer, needs_backup and rank == writer, weight)
+    return shares
+
+
+def choose_sources(
+    wanted_by_rank: Sequence[Mapping[str, str]],
+    copies: Mapping[tuple[str, str], Sequence[Source]],
+    hosts: Sequence[Host],
+) -> list[dict[str, Source]]:
+    """Return for each rank the nearest copy of each key and digest that it wants, if there is one."""
+    near: dict[tuple[object, tuple[str, str]], Source] = {}
+    for content, sources in copies.items():
+        for source in sources:
+            host = hosts[source.rank]
+            near.update(dict.fromkeys([(each, content) for each in (source.rank, host, host.node)], source))
+
+    def nearest(rank: int, content: tuple[str, str]) -> Source:
+        places, sources = (rank, hosts[rank], hosts[rank].node), copies[content]
+        found = (near[each, content] for each in places if (each, content) in near)
+        return next(found, sources[rank % len(sources)])
+
+    return [
+        {content[0]: nearest(rank, content) for content in wanted.items() if content in copies}
+        for rank, wanted in enumerate(wanted_by_rank)
+    ]
