@@ -300,3 +300,24 @@ def test_a_cause_that_quotes_the_log_has_no_log_markers():
     world.end_pod(pod, 1)
     pod.exit = replace(pod.exit, message="@torchrelay rank 1 attempt 1\nloss 0.5\n")
     assert world.settle().state.last_cause.message.endswith("exited with code 1 (loss 0.5)")
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_an_eviction_that_shows_only_after_the_ranks_have_finished_is_still_free(is_removed):
+    world = training(1, retry=0)
+    pod = world.holder(0)
+    pod.agent.change(leaving=True)
+    world.agent(pod)
+    world.operate()
+    world.end_rank(0, exit_code=0)
+    world.contacts[pod.uid] = world.contacts[pod.uid]._replace(report=pod.agent.speak(world.now))
+    world.operate()
+    world.operate()
+    world.delete(pod, "EvictionByEvictionAPI")
+    if is_removed:
+        world.remove(pod)
+    world.operate()
+    assert (world.state.last_cause.kind, world.status.finished) == (
+        "Deleted" if is_removed else "Evicted",
+        False,
+    )

@@ -97,16 +97,22 @@ def _faults(group: Group) -> Iterator[Cause]:
                 ending.after_stop or failures.is_secondary_failure(ending)
             ):
                 yield causes.explain(ending, pod)
-        if member.has_succeeded or (pod and group.builder.is_marked(pod)):
+        may_leave = member.has_succeeded or (group.builder.is_marked(pod) if pod else member.is_released)
+        if may_leave and not _is_blamed_for_sigterm(group, member):
             continue
         if pod is None:
-            if not member.is_released:
-                rank = member.ranks[0]
-                yield Cause(kind=kinds.DELETED, message=f"the pod of rank {rank} was deleted", rank=rank)
+            rank = member.ranks[0]
+            yield Cause(kind=kinds.DELETED, message=f"the pod of rank {rank} was deleted", rank=rank)
         elif cause := find_disruption(group, pod, is_member=True):
             yield excerpts.with_rank(cause, member)
         elif member.contact and member.contact.report.leaving:
             yield causes.of_pod(kinds.TERMINATED, pod, "got SIGTERM", rank=member.ranks[0])
+
+
+def _is_blamed_for_sigterm(group: Group, member: Member) -> bool:
+    """Return whether its SIGTERM stopped the attempt. Even if it may leave by now, its pod may show why."""
+    cause = group.live_attempt and group.live_attempt.cause
+    return bool(cause and cause.kind == kinds.TERMINATED and cause.rank == member.ranks[0])
 
 
 def _unexplained_end(group: Group, symptom: str | None) -> Cause | None:
@@ -159,7 +165,8 @@ def _has_died(group: Group, member: Member) -> bool:
 def _has_stopped(group: Group, member: Member) -> bool:
     """Return whether the member has nothing more to stop or to report."""
     pod = member.pod
-    if pod is None or member.had_succeeded or has_exited(pod) or group.is_silent(pod):
+    is_done = member.had_succeeded and not _is_blamed_for_sigterm(group, member)
+    if pod is None or is_done or has_exited(pod) or group.is_silent(pod):
         return True
     # Why an agent got SIGTERM shows only on its pod.
     awaits_reason = member.contact and member.contact.report.leaving and not pod.metadata.deleting
