@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 4
-BENCHMARKS ?= cli recovery snapshots session resize throughput holding agents frameworks
+BENCHMARKS ?= cli recovery snapshots spares session resize throughput holding agents frameworks
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 TORCH := torch==2.13.0

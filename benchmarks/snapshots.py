@@ -8,14 +8,14 @@ import sys
 import time
 
 from benchmarks.backends import local_backend
-from tests.e2e.supervised.test_snapshots import Training
+from tests.support.snapshots import ReferenceTraining
 
 SECONDS, KILL_EVERY, WARM_UP_STEPS = 100, 20, 10
 
 
 def measure(backend, name, flags, kills):
     """Return the useful steps a second, and the steps that each kill lost."""
-    training = Training(backend, *flags, name=name)
+    training = ReferenceTraining(backend, *flags, name=name)
     try:
         training.until_steps(1, WARM_UP_STEPS)
         began, first = time.time(), training.steps()[-1]

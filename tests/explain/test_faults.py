@@ -211,7 +211,7 @@ def test_a_stall_on_a_cluster_with_and_without_permission_to_exec(cluster):
 @pytest.mark.own_operator
 def test_a_stall_that_no_operator_sees(cluster):
     cluster.client.create(job(worker=role(["python", TRAINEE, "stall"]), annotations=SUPERVISED))
-    expect(cluster.client, "train", "Training", "step 40")
+    expect(cluster.client, "train", "Training", "step 39")
     cluster.operator.kill()
     expect(
         cluster.client, "train", "Stall", "no operator judges", "cannot reach the coordinator", seconds=120

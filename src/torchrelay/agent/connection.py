@@ -50,7 +50,7 @@ class CoordinatorConnection:
         self._waiting: deque[bytes] = deque(maxlen=1)
         self._delivered = threading.Event()
         self._last_order: Order | None = None
-        self._answered_at = time.monotonic()
+        self.answered_at = time.monotonic()
         self._pause = _MIN_BACKOFF_SECONDS
         self._has_warned = False
         self._would_block: tuple[type[OSError], ...] = (BlockingIOError,)
@@ -74,7 +74,7 @@ class CoordinatorConnection:
                     self._exchange(connection)
             except (OSError, ValueError, TypeError, ImportError) as error:
                 # A change of leader is routine, and not worth a line.
-                if not self._has_warned and time.monotonic() - self._answered_at > _WARN_AFTER_SECONDS:
+                if not self._has_warned and time.monotonic() - self.answered_at > _WARN_AFTER_SECONDS:
                     self._has_warned = True
                     address = f"{self._settings.host}:{self._settings.port}"
                     self._say(log_markers.unreachable_line(address, str(error)))
@@ -144,7 +144,7 @@ class CoordinatorConnection:
         return max(_MISSED_HEARTBEATS * (self._last_order or Order()).heartbeat_seconds, _MIN_REPLY_SECONDS)
 
     def _handle_order(self, order: Order) -> None:
-        self._answered_at, self._pause = time.monotonic(), _MIN_BACKOFF_SECONDS
+        self.answered_at, self._pause = time.monotonic(), _MIN_BACKOFF_SECONDS
         if self._has_warned:
             self._has_warned = False
             self._say(log_markers.CONNECTED_LINE)

@@ -16,6 +16,7 @@ from torchrelay.agent import processes, rank_commands
 from torchrelay.agent.attempt import Attempt, AttemptState
 from torchrelay.agent.connection import CoordinatorConnection, encode_within_limit
 from torchrelay.agent.logs.forwarder import STDERR, LogForwarder
+from torchrelay.agent.peers import PeerMonitor
 from torchrelay.agent.rank import RankDirectory
 from torchrelay.agent.secrets import SecretMasker
 from torchrelay.agent.snapshots import SnapshotMemory
@@ -68,6 +69,7 @@ class Agent:
         self._output.add(spawner.helper_output, STDERR)
         hello = Hello(VERSION, settings.job_uid, pod_uid, token)
         self._connection = CoordinatorConnection(settings, hello, self._wakeup.wake, self._output.say)
+        self._peers = PeerMonitor(lambda: self._connection.answered_at, self._wakeup.wake)
         self._snapshots = SnapshotMemory(self._output.say)
         self._attempt = Attempt(0, None, scratch, spawner, self._output, self._snapshots)
         self._attempt.state = AttemptState.OVER
@@ -176,6 +178,7 @@ class Agent:
     def _begin(self, number: int, assignment: Assignment | None) -> None:
         self._attempt.close()
         self._output.attempt = number
+        self._peers.watch(assignment.probed_pods if assignment else {})
         if assignment:
             self._snapshots.begin(number, assignment)
         self._attempt = Attempt(
@@ -213,6 +216,7 @@ class Agent:
             stacks=[stack for stack in self._dump[0] if stack.rank not in ended] if self._dump else None,
             ungrouped_ranks=[process.directory.rank for process in attempt.ranks if process.ungrouped],
             kept_files=attempt.kept_files,
+            unreachable_nodes=self._peers.unreachable,
         )
         if report.kept_files and not (self._reported and self._reported.kept_files):
             self._output.say(f"attempt {attempt.number} {started_over(report.kept_files[:1])}")

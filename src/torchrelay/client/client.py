@@ -256,7 +256,7 @@ class Client:
         return self.backend.patch(*key, patch)
 
     def scale(self, name: str, workers: int, *, namespace: str | None = None) -> Manifest:
-        """Change the number of pods, a Master included.
+        """Change the number of pods, a Master included. Spares come on top.
 
         A supervised job saves, and resumes at the new size.
         """
@@ -264,10 +264,10 @@ class Client:
         job = to_job(manifest)
         _require_unfinished(job, "scale")
         patch = {"spec": dialect_of(manifest).scale_patch(job, workers)}
-        if self._api and workers != job.size and kueue.allow_resize(self._api, job, self._notify):
+        if self._api and workers != job.training_size and kueue.allow_resize(self._api, job, self._notify):
             self._notify(f"{name}: it runs only once Kueue admits it at this size; 'why' tells if it fits")
         scaled = self.patch(name, patch, namespace=job.namespace)
-        if not (job.supervised or job.elastic or job.suspended or workers == job.size):
+        if not (job.supervised or job.elastic or job.suspended or workers == job.training_size):
             self._notify(f"{name}: pods that exist keep the old world size; suspend and resume the job")
         return scaled
 

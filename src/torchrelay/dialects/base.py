@@ -14,7 +14,7 @@ from torchrelay.dialects.schema import MAX_REPLICAS
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import WORKER, Job, Replica, Role, replica_name
 from torchrelay.model.meta import Manifest, Meta, controller_reference
-from torchrelay.model.options import read_options
+from torchrelay.model.options import PREFIX, read_options
 from torchrelay.model.patch import LAST_APPLIED
 from torchrelay.model.pod import Pod
 from torchrelay.model.schema import FindField, Schema, checked, closest, subfield, suggestion
@@ -58,6 +58,7 @@ class Dialect(Protocol):
     RESTART_POLICIES: dict[str, str]
     """The default restart policy of each role, in rank order."""
     ALLOWS_ZERO_WORKERS: bool = False
+    ALLOWS_SPARES: bool = True
 
     JOB_LABEL: str
     ROLE_LABEL: str
@@ -97,6 +98,9 @@ class Dialect(Protocol):
         _check_names(job)
         if job.supervised:
             _check_supervised(job)
+        if job.options.spares and not self.ALLOWS_SPARES:
+            field = f"metadata.annotations.{PREFIX}spares"
+            raise InvalidJob(field, f"does not work in a job of {self.API_VERSION}; remove it")
         return job
 
     def outline(self, manifest: Manifest) -> Job:
@@ -162,19 +166,21 @@ class Dialect(Protocol):
         """Return the merge patch that suspends or resumes a job."""
 
     def scale_patch(self, job: Job, size: int) -> Manifest:
-        """Return the merge patch to the spec that gives the job `size` pods, its Master included."""
+        """Return the merge patch to the spec for `size` pods, the Master included and the spares not."""
         if WORKER not in job.roles:
             raise InvalidJob("--workers", f"job {job.name} has no Worker role to scale; apply one that has")
-        others = job.size - job.roles[WORKER].replicas
+        others, spares = job.size - job.roles[WORKER].replicas, job.options.spares * job.supervised
         fewest, most = (0 if self.ALLOWS_ZERO_WORKERS and others else 1), MAX_REPLICAS
         if job.elastic:
             fewest, most = job.elastic.min_replicas, job.elastic.max_replicas
+        most = max(fewest, most - spares)
         if not fewest <= size - others <= most:
             raise InvalidJob(
                 "--workers",
                 f"{size} is outside job {job.name}'s range; use from {fewest + others} to {most + others}",
             )
-        return {"pytorchReplicaSpecs": {job.roles[WORKER].key: {"replicas": size - others}}}
+        replicas = min(size - others + spares, job.elastic.max_replicas if job.elastic else MAX_REPLICAS)
+        return {"pytorchReplicaSpecs": {job.roles[WORKER].key: {"replicas": replicas}}}
 
     # Labels and reasons.
 

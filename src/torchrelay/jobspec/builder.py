@@ -270,7 +270,7 @@ class PyTorchJobBuilder:
         return self.set_option("host_pid", True)
 
     def supervise(self) -> "PyTorchJobBuilder":
-        """Run the command under the agent (`--supervise`). The six setters below need it."""
+        """Run the command under the agent (`--supervise`). The seven setters below need it."""
         return self.set_option("supervise", True)
 
     def lost_after(self, duration: str | float) -> "PyTorchJobBuilder":
@@ -288,6 +288,10 @@ class PyTorchJobBuilder:
     def start_deadline(self, duration: str | float) -> "PyTorchJobBuilder":
         """The time that the pods get to assemble (`--start-deadline`)."""
         return self._set_duration("start_deadline", duration)
+
+    def spares(self, count: int) -> "PyTorchJobBuilder":
+        """More pods, which stay warm and replace a lost one at once (`--spares`)."""
+        return self.set_option("spares", count)
 
     def preload(self, modules: Iterable[str]) -> "PyTorchJobBuilder":
         """More modules to import before ranks are forked (`--preload`)."""

@@ -29,10 +29,8 @@ _GANG = "pod-group.scheduling.sigs.k8s.io"
 
 def job_manifest(options: JobOptions, user: str, default_pull_secrets: Sequence[str]) -> Manifest:
     labels = arena.release_labels(options.name) | {arena.USER_LABEL: arena.digest(user)} | dict(options.label)
-    annotations = {
-        arena.USER_ANNOTATION: user,
-        "requestGPUsOfJobOwner": str(options.workers * options.gpus),
-    }
+    pods = options.workers + options.spares
+    annotations = {arena.USER_ANNOTATION: user, "requestGPUsOfJobOwner": str(pods * options.gpus)}
     annotations |= dict(options.annotation)
     pod = _pod_spec(options, options.image_pull_secret or default_pull_secrets)
     fewest = options.min_workers or options.workers
@@ -58,9 +56,9 @@ def job_manifest(options: JobOptions, user: str, default_pull_secrets: Sequence[
         # Under `Never`, a plain job's retries would not cover the Master.
         master_policy = "OnFailure" if options.retry else "Never"
         roles[MASTER] = role(1, master_policy, {"master-pod-name": replica_name(options.name, MASTER, 0)})
-    if workers := options.workers - len(roles):
+    if workers := pods - len(roles):
         roles[WORKER] = role(workers, "OnFailure", {})
-    sizes = {"minReplicas": options.min_workers, "maxReplicas": options.workers}
+    sizes = {"minReplicas": options.min_workers, "maxReplicas": pods}
     run_policy = {
         "backoffLimit": options.retry if options.supervised else options.retry or 0,
         "cleanPodPolicy": options.clean_task_policy,

@@ -230,6 +230,12 @@ class JobOptions(Struct, kw_only=True):
     start_deadline: Annotated[
         str, Option(SUPERVISION, "--start-deadline DURATION", "time limit for all pods to become ready")
     ] = ""
+    spares: Annotated[
+        int,
+        Option(
+            SUPERVISION, "--spares N", "more pods, which wait to replace a lost one", "count", MAX_REPLICAS
+        ),
+    ] = 0
     preload: Annotated[
         list[str], Option(SUPERVISION, "--preload MODULE", "import it before ranks are forked")
     ] = []

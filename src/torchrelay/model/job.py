@@ -170,8 +170,15 @@ class Job(Record, frozen=True):
     @property
     def smallest_size(self) -> int:
         """Return the fewest pods that a supervised job trains with."""
-        optional = self.roles[WORKER].replicas - self.elastic.min_replicas if self.elastic else 0
-        return self.size - max(0, optional)
+        if not self.elastic:
+            return self.training_size
+        return self.size - max(0, self.roles[WORKER].replicas - self.elastic.min_replicas)
+
+    @property
+    def training_size(self) -> int:
+        """Return the most pods that train at once. The others are spares, if the job can do without them."""
+        spares = self.options.spares if self.supervised else 0
+        return max(self.size - spares, self.smallest_size if self.elastic else min(self.size, 1))
 
     @property
     def processes_per_pod(self) -> int:

@@ -41,6 +41,12 @@ def _read_duration(field: str, text: str, *, shortest: int) -> float:
     return seconds
 
 
+def _read_count(field: str, text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,4}", text):
+        raise InvalidJob(field, f'is {text[:60]!r}; use a number of pods, such as "1"')
+    return int(text)
+
+
 class Options(Record, frozen=True):
     """Each field is annotated with the function that parses its annotation. Durations are in seconds."""
 
@@ -49,6 +55,7 @@ class Options(Record, frozen=True):
     save_grace: Annotated[float | None, partial(_read_duration, shortest=0)] = None
     """None leaves it to the pod template's grace period."""
     start_deadline: Annotated[float | None, partial(_read_duration, shortest=1)] = None
+    spares: Annotated[int, _read_count] = 0
     preload: Annotated[tuple[str, ...], _read_modules] = ()
     no_warm_start: Annotated[bool, read_switch] = False
     wait_for_workers: Annotated[float, partial(_read_duration, shortest=0)] = 300

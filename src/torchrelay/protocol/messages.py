@@ -189,6 +189,8 @@ class Report:
     """Ranks of a many-rank attempt that took optimizer steps with no process group."""
     kept_files: list[str] = field(default_factory=list)
     """The attempt has started over: where the first few checkpoints that it would have destroyed are now."""
+    unreachable_nodes: list[str] = field(default_factory=list)
+    """Those of `Assignment.probed_pods` that have stopped answering."""
     progress: Progress = field(default_factory=Progress)
 
 
@@ -219,6 +221,8 @@ class Assignment:
     """Why those of earlier attempts are not to be resumed from."""
     node: str = ""
     """The name of the pod's node."""
+    probed_pods: dict[str, str] = field(default_factory=dict)
+    """The addresses that the agent is to probe, by node."""
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class Resumable:
         assert ours == pytest.approx(theirs, abs=1e-5, rel=0)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_resizes_and_a_suspension_on_this_machine(local):
     training = Resumable(
         local, python_role(local, TRAINEE, str(local.folder), replicas=2), elasticPolicy=ELASTIC

@@ -6,53 +6,17 @@ import random
 import signal
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 from tests.support import until
-from tests.support.manifests import job
-from tests.support.supervised import python_role, supervised
-
-TRAINEE = Path(__file__).with_name("snapshot_trainee.py")
-
-
-class Training:
-    def __init__(self, backend, *flags, name="train", **container):
-        self.backend, self.name, self.folder = backend, name, backend.folder / name
-        self.folder.mkdir()
-        worker = python_role(backend, TRAINEE, str(self.folder), *flags, replicas=2, **container)
-        backend.apply(job(name, worker=worker, annotations=supervised(), backoffLimit=999))
-
-    def notes(self, file, attempt=None):
-        """Return each note's rank and fields."""
-        notes = (line.split() for line in self.backend.lines(f"{self.name}/{file}"))
-        return [(int(rank), *fields) for number, rank, *fields in notes if attempt in (None, int(number))]
-
-    def steps(self, attempt=None):
-        return [int(each[1]) for each in self.notes("steps", attempt)]
-
-    def until_steps(self, attempt, count):
-        until(lambda: len(self.steps(attempt)) >= 2 * count, f"{count} steps of attempt {attempt}", 200)
-
-    def lost_by(self, attempt):
-        return max(self.steps(attempt)) - int(self.notes("ranks", attempt + 1)[0][2])
-
-    def request_fault(self, rank, moment):
-        (self.folder / "draft").write_text(moment)
-        (self.folder / "draft").rename(self.folder / f"fault-{rank}")
-
-    def finish(self, step=None):
-        if step:
-            (self.folder / "draft").write_text(str(step))
-            (self.folder / "draft").rename(self.folder / "until")
-        self.backend.cli("wait", self.name)
-        return sorted(self.notes("weights"))
+from tests.support.manifests import on_spare
+from tests.support.snapshots import ReferenceTraining
 
 
 @pytest.mark.slow
 def test_a_crash_on_the_cluster_resumes_from_memory_and_says_so(cluster):
-    training = Training(cluster, "--width=64", "--wait=0.05", "--budget=1")
+    training = ReferenceTraining(cluster, "--width=64", "--wait=0.05", "--budget=1")
     training.until_steps(1, 8)
     training.request_fault(1, "optimizer")
     training.until_steps(2, 3)
@@ -64,12 +28,36 @@ def test_a_crash_on_the_cluster_resumes_from_memory_and_says_so(cluster):
     assert not list(training.folder.glob("saves/checkpoint-*"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [pytest.param([], marks=pytest.mark.soak), ["--fsdp"]], ids=["ddp", "fsdp2"])
+def test_a_spare_takes_over_from_a_node_that_loses_power_and_needs_no_storage(cluster, kind):
+    flags = ["--width=128", "--budget=1", *kind]
+    with cluster.lab.spare_node() as node:
+        training = ReferenceTraining(
+            cluster, *flags, "--wait=0.2", spares=1, first_pod=on_spare(node, only=False)
+        )
+        training.until_steps(1, 12)
+        until(lambda: "Spare pods that run: 1 of 1" in cluster.cli("why", "train").stdout, "the spare")
+        cluster.lab.kill(node)
+        training.until_steps(2, 3)
+    cause = cluster.job().supervision.last_cause
+    assert (cause.kind, cause.node) == ("NodeLost", node)
+    assert cause.message.endswith("its peers cannot reach it")
+    assert training.lost_by(1) <= 2
+    assert not list(training.folder.glob("saves/checkpoint-*"))
+
+    last = max(training.steps()) + 25
+    weights = training.finish(last)
+    assert cluster.job().supervision.attempt.number == 2
+    assert weights == ReferenceTraining(cluster, *flags, "--wait=0", f"--steps={last}", name="calm").finish()
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_a_job_with_no_memory_to_spare_runs_without_snapshots(cluster):
     """It needs about 1 GB, and two snapshots another 0.6."""
     limit = {"limits": {"memory": "1300Mi"}}
-    training = Training(cluster, "--wait=0", "--steps=12", "--budget=1", resources=limit)
+    training = ReferenceTraining(cluster, "--wait=0", "--steps=12", "--budget=1", resources=limit)
     assert len(training.finish()) == 2
     assert cluster.job().supervision.attempt.number == 1
     assert "no snapshots in memory" in cluster.cli("logs", "train").stdout
@@ -80,7 +68,7 @@ def test_a_job_with_no_memory_to_spare_runs_without_snapshots(cluster):
 @pytest.mark.parametrize("kind", [[], ["--fsdp"]], ids=["ddp", "fsdp2"])
 def test_each_of_a_hundred_kills_loses_at_most_one_step(local, kind):
     chance, kills = random.Random(str(kind)), int(os.environ.get("KILLS", "100"))
-    training = Training(local, "--width=128", "--wait=0.02", "--budget=1", *kind)
+    training = ReferenceTraining(local, "--width=128", "--wait=0.02", "--budget=1", *kind)
     for attempt in range(1, kills + 1):
         training.until_steps(attempt, 8 if attempt == 1 else 2)
         moment, victims = chance.choice(["optimizer", "copy", "", ""]), chance.choice([[0], [1], [0, 1]])
@@ -101,5 +89,6 @@ def test_each_of_a_hundred_kills_loses_at_most_one_step(local, kind):
     history = json.loads(local.cli("history", "train", "-o", "json").stdout)
     assert history["attempts"][-1]["number"] == kills + 1
     assert (
-        weights == Training(local, "--width=128", "--wait=0", f"--steps={last}", *kind, name="calm").finish()
+        weights
+        == ReferenceTraining(local, "--width=128", "--wait=0", f"--steps={last}", *kind, name="calm").finish()
     )

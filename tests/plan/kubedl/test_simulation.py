@@ -153,5 +153,7 @@ def test_the_handshakes_guarantees_hold_and_every_job_ends(ai_master, agents):
 
 @pytest.mark.soak
 @KINDS
-def test_the_same_over_many_more_seeds(ai_master, agents):
-    assert_every_job_ends_and_holds_no_pod(range(100, 1600), ai_master=ai_master, agents=agents)
+@pytest.mark.parametrize("first_seed", range(100, 1600, 300))
+def test_the_same_over_many_more_seeds(ai_master, agents, first_seed):
+    seeds = range(first_seed, first_seed + 300)
+    assert_every_job_ends_and_holds_no_pod(seeds, ai_master=ai_master, agents=agents)

@@ -86,3 +86,42 @@ def test_a_node_that_dies_during_a_partition_is_lost():
     assert with_leases(world, 60, *nodes).state.last_cause is None
     cause = with_leases(world, 31, nodes[0]).state.last_cause
     assert (cause.kind, cause.node) == ("NodeLost", nodes[1])
+
+
+@pytest.mark.parametrize(("lost_after", "seconds"), [("15s", 3), ("2s", 2), ("60s", 12)])
+def test_a_node_that_its_peers_cannot_reach_either_is_lost_sooner(lost_after, seconds):
+    world = training(4, lost_after=lost_after)
+    world.power_off(world.holder(2))
+    assert world.settle(seconds - 0.5).state.last_cause is None
+    cause = world.settle(0.5).state.last_cause
+    assert (cause.kind, cause.rank, world.state.attempt.number) == ("NodeLost", 2, 2)
+    assert cause.message.endswith("has been silent, and its peers cannot reach it")
+
+
+def test_all_pods_of_an_unreachable_node_are_lost_together():
+    world = training(3)
+    world.holder(2).node = world.holder(1).node
+    world.power_off(world.holder(1))
+    assert world.settle(3).state.attempt.number == 2
+
+
+def test_a_node_that_only_its_peers_cannot_reach_is_left_to_the_ranks():
+    world = training()
+    world.dead_nodes.add(world.holder(1).node)
+    assert world.settle(60).state.last_cause is None
+
+
+def test_a_peers_word_from_before_an_agent_last_spoke_does_not_count():
+    world = training(3)
+    world.dead_nodes.add(world.holder(1).node)
+    cut_off(world.settle(1), 0, 2).settle(1)
+    assert cut_off(world, 1).settle(10).state.last_cause is None
+
+
+def test_a_pod_that_has_ended_is_no_sign_that_its_node_is_down():
+    world = training(3)
+    world.holder(2).node = world.holder(1).node
+    world.end_rank(1, exit_code=0)
+    world.settle().end_pod(world.holder(1), 0)
+    world.dead_nodes.add(world.holder(1).node)
+    assert cut_off(world.settle(1), 2).settle(10).state.last_cause is None

@@ -21,6 +21,7 @@ class Storm(World):
             "most": 3,
             "hang_after": "60s",
             "save_grace": "20s",
+            "spares": chance.choice("001"),
         }
         self.policy = {"cleanPodPolicy": chance.choice(["None", "Running", "All"])}
         super().__init__(self.manifest(), ranks_per_pod=chance.randint(1, 2))
@@ -122,6 +123,8 @@ class Storm(World):
         if before and before.number == attempt.number:
             assert (before.members, before.master_port) == (attempt.members, attempt.master_port)
             assert before.stopped_at in (None, attempt.stopped_at)
+        elif attempt:
+            assert self.job.smallest_size <= len(attempt.ranks_by_member) <= self.job.training_size
         assert state.retries_used <= min(self.job.retry_limit, self.chargeable)
         assert state.retries_used >= was.supervision.retries_used
         if state.retries_used > was.supervision.retries_used and state.last_cause.attempt:
@@ -172,6 +175,7 @@ class Storm(World):
 
     def cut_off(self, pod):
         pod.cut_off = bool(pod.node) and not pod.cut_off
+        self.dead_nodes.discard(pod.node)
         pod.inbox.clear()
 
     def cut_off_operator(self, _):
@@ -184,7 +188,8 @@ class Storm(World):
 
     def heal_if_due(self):
         while self.partitioned and self.now >= self.heals_at:
-            self.partitioned.pop().cut_off = False
+            pod = self.partitioned.pop()
+            pod.cut_off = pod.node in self.dead_nodes
 
     def sicken_node(self, pod):
         self.unhealthy_nodes[pod.node or "elsewhere"] = "the condition KernelDeadlock=True"
@@ -224,6 +229,7 @@ DISRUPTIONS = [
     Storm.reject_at_admission,
     Storm.cordon,
     Storm.cut_off,
+    Storm.power_off,
     Storm.cut_off_operator,
     Storm.sicken_node,
     Storm.kill_operator,
@@ -273,6 +279,6 @@ def test_the_guarantees_hold_and_every_job_ends_once_faults_stop(first_seed):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("first_seed", range(1000, 11_000, 2000))
+@pytest.mark.parametrize("first_seed", range(1000, 11_000, 500))
 def test_the_same_over_many_more_seeds(first_seed):
-    assert_every_job_ends(range(first_seed, first_seed + 2000))
+    assert_every_job_ends(range(first_seed, first_seed + 500))

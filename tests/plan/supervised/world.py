@@ -189,6 +189,7 @@ class World:
         self.nodes = None
         """Their names, if there are only these. Each holds one pod."""
         self.rejecting_nodes = set()
+        self.dead_nodes = set()
         self.events = []
         self.views = [[]]
         """The states of the pods that the watch has yet to show, the one that it shows first."""
@@ -358,6 +359,8 @@ class World:
             return
         if pod.inbox and agent.obey(pod.inbox.pop(0), self.now):
             self._note_start(pod)
+        probed = agent.assignment.probed_pods if agent.assignment else {}
+        agent.change(unreachable_nodes=[node for node in probed if node in self.dead_nodes])
         report = agent.speak(self.now)
         if not pod.cut_off and any(each.metadata.uid == pod.uid for each in self.views[0]):
             self.contacts[pod.uid] = LastReport(report, at(self.now))
@@ -404,6 +407,14 @@ class World:
             for _ in range(1 + len(pod.inbox)):
                 self.agent(pod)
         self.operate()
+
+    def power_off(self, pod):
+        """Cut its node off from the operator and from its peers."""
+        self.dead_nodes |= {pod.node} - {""}
+        for each in self.pods.values():
+            if each.node in self.dead_nodes:
+                each.cut_off = True
+                each.inbox.clear()
 
     def end_rank(self, rank, **how):
         self.holder(rank).agent.end(rank, self.now, **how)

@@ -67,6 +67,7 @@ class KubeDL(Dialect):
     )
     RESTART_POLICIES = {AI_MASTER: "Always", MASTER: "ExitCode", WORKER: "OnFailure"}
     ALLOWS_ZERO_WORKERS = True
+    ALLOWS_SPARES = False  # Its pods and its AIMaster take the number of replicas for the world size.
 
     JOB_LABEL = kubedl.JOB_LABEL
     ROLE_LABEL = kubedl.ROLE_LABEL

@@ -55,13 +55,16 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
         kind, cause = kinds.RUNNING, f"it has reported no step in {short_duration(age)}"
     cause += next((f", now in phase {each.phase}" for each in ranks if each.phase), "")
 
-    pods, wanted = len(attempt.ranks_by_member), facts.job.size
+    pods, wanted = len(attempt.ranks_by_member), facts.job.training_size
     saved = f"; saved at step {state.saved_step}" if state.saved_step is not None else ""
     size = f"{count(attempt.world_size, 'rank')} in {count(pods, 'pod')}"
     finding = Finding(kind, cause, (f"Attempt {attempt.number}: {size}{saved}",), verdict=HEALTHY)
     events = (latest(facts.job_events, reason) for reason in ("NoProcessGroup", "CollectiveTimeoutTooShort"))
     finding = finding.with_evidence(
-        _cost_of_crash(facts), _recovery(facts, attempt), *(each.message for each in events if each)
+        _spares(facts, attempt),
+        _cost_of_crash(facts),
+        _recovery(facts, attempt),
+        *(each.message for each in events if each),
     )
     if pods < wanted:
         finding = finding._replace(cause=f"{cause}, with {pods} of {wanted} pods")
@@ -149,6 +152,16 @@ def _pending_reason(facts: Facts, pod: phases.Pod) -> str:
     if event and event.reason == "Pulling":
         return f"has been pulling its image for {facts.ago(event.time)}"
     return f"is being set up on {pod.spec.node_name}"
+
+
+def _spares(facts: Facts, attempt: Attempt) -> str:
+    if not (wanted := facts.job.size - facts.job.training_size):
+        return ""
+    members = tuple(attempt.ranks_by_member)
+    others = [
+        pod for pod in facts.pods if not (pod.metadata.uid.startswith(members) or pod.metadata.deleting)
+    ]
+    return f"Spare pods that run: {sum(pod.status.phase == 'Running' for pod in others)} of {wanted}"
 
 
 def _cost_of_crash(facts: Facts) -> str:

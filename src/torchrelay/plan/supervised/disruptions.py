@@ -60,7 +60,9 @@ def find_disruption(group: Group, pod: Pod, *, is_member: bool) -> Cause | None:
             what = "runs, but has never reached the coordinator"
             return of_pod(kinds.NODE_LOST, pod, what) if is_late and _is_any_agent_connected(group) else None
     if group.is_silent(pod):
-        return of_pod(kinds.NODE_LOST, pod, f"has been silent for at least {group.options.lost_after:g} s")
+        how = f" for at least {group.options.lost_after:g} s"
+        how = ", and its peers cannot reach it" if group.is_unreachable(pod) else how
+        return of_pod(kinds.NODE_LOST, pod, f"has been silent{how}")
     return None
 
 

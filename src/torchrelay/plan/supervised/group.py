@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -16,6 +17,8 @@ from torchrelay.protocol.messages import LastReport, RankExit, Report
 
 _SILENT_NODE = timedelta(seconds=30)
 """Three missed renewals of a node's Lease. Kubernetes itself waits 40 to 50 s."""
+_LEAST_SILENCE = timedelta(seconds=3)
+"""An agent that its peers cannot reach either is lost after a fifth of `--lost-after`, but no sooner."""
 
 
 class Phase(Enum):
@@ -151,6 +154,11 @@ class Group:
         """Return whether the pod's agent counts as lost."""
         return self.builder.has_passed(self._silent_at(pod))
 
+    def is_unreachable(self, pod: Pod) -> bool:
+        """Return whether a peer has failed to reach the pod's node, since the pod's agent last spoke."""
+        reported_at = self._unreachable_nodes.get(pod.spec.node_name)
+        return bool(reported_at and self.contact(pod) and reported_at > self.last_heard(pod))
+
     def requeue_at_pod_deadlines(self) -> None:
         """Plan again when an agent would count as lost, or a deleted pod's grace period ends."""
         for pod in self.pods:
@@ -160,12 +168,32 @@ class Group:
     def _silent_at(self, pod: Pod) -> datetime | None:
         """Return when the pod's agent counts as lost. In a partition, its node must be silent too."""
         since, state = self.last_heard(pod), self.state
+        if self.is_unreachable(pod):
+            return since + min(self._lost_after, max(self._lost_after / 5, _LEAST_SILENCE))
         if (state.cut_off_since or state.reconnected_at) and not pod.is_cut_off:
             if state.cut_off_since:
                 heartbeat = self.builder.observed.nodes.heartbeats.get(pod.spec.node_name)
                 return heartbeat and max(since + self._lost_after, max(since, heartbeat) + _SILENT_NODE)
             since = max(since, state.reconnected_at or since)
         return since + self._lost_after
+
+    @cached_property
+    def _unreachable_nodes(self) -> dict[str, datetime]:
+        """When each node was last reported as out of reach, by a member of the attempt that was live.
+
+        A pod that has ended answers no probes either, so its node is left out.
+        """
+        stored = self.job.status.supervision_state.attempt
+        has_reports = any(each.report.unreachable_nodes for each in self.builder.observed.agents.values())
+        members = self._find_members(stored) if has_reports and stored and not stored.ended_at else []
+        ended = {each.pod.spec.node_name for each in members if each.pod and each.pod.ended}
+        reports = sorted(
+            (contact.heard_at, node)
+            for each in members
+            if (contact := each.contact) and each.report
+            for node in each.report.unreachable_nodes
+        )
+        return {node: heard_at for heard_at, node in reports if node not in ended}
 
     def _find_members(self, attempt: Attempt) -> list[Member]:
         pods = {pod_key(pod): pod for pod in self.pods}

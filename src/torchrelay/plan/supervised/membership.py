@@ -1,10 +1,13 @@
-"""Decide when an attempt starts, with which pods, and when it is stopped for a resize."""
+"""Decide when an attempt starts, with which pods, and when it is stopped for a resize.
+
+The pods beyond the job's training size are spares: they are warm, and in no attempt.
+"""
 
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from torchrelay.model import supervision as kinds
-from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.model.job import MAIN_CONTAINER, Replica
 from torchrelay.model.pod import Pod
 from torchrelay.model.status import NORMAL, RUNNING
 from torchrelay.model.supervision import Attempt, Cause
@@ -38,13 +41,14 @@ def check_resize(group: Group) -> Cause | None:
     surplus = any(
         each.pod and not each.has_succeeded and pod_key(each.pod) not in wanted for each in group.members
     )
+    staying, most = len(wanted & members.keys()), group.job.training_size
     is_ending = any(member.is_idle for member in group.members)
-    newcomers = set() if is_ending or wanted <= members.keys() else _ready(group).keys() - members.keys()
-    size = len(wanted & members.keys()) + len(newcomers)
-    if not surplus:
-        if not newcomers or size < group.job.smallest_size:
+    has_room = staying < min(most, len(wanted)) and not is_ending
+    size = min(most, staying + (len(_ready(group).keys() - members.keys()) if has_room else 0))
+    if not surplus and staying <= most:
+        if size == staying or size < group.job.smallest_size:
             return None
-        if deadline := _warm_up_deadline(group, members):
+        if size < most and (deadline := _warm_up_deadline(group, group.builder.members, members)):
             group.builder.requeue_at(deadline)
             return None
     message = f"it is resized from {len(members)} to {size} pod{'s' * (size != 1)}"
@@ -64,9 +68,12 @@ def start_attempt(group: Group, deferrals: Deferrals) -> None:
     if has_enough and not deferrals.next_attempt:
         # After a fault, no time is lost waiting for a replacement that the job can do without.
         is_fresh = state.attempt is None or (state.last_cause and state.last_cause.kind == kinds.SUSPENDED)
-        warm_up_deadline = _warm_up_deadline(group, {}) if is_fresh else None
+        lowest = group.builder.members[: group.job.training_size]
+        warm_up_deadline = _warm_up_deadline(group, lowest, {}) if is_fresh else None
         if warm_up_deadline is None:
-            _start(group, ready)
+            if len(ready) == group.job.size:
+                group.update(spare_failures=0, refill_at=None)
+            _start(group, _choose_members(group, ready))
             return
         builder.requeue_at(warm_up_deadline)
     group.update(waiting_since=state.waiting_since or group.now)
@@ -90,12 +97,29 @@ def _ready(group: Group) -> dict[str, _Ready]:
     return found
 
 
-def _warm_up_deadline(group: Group, members: dict[str, int]) -> datetime | None:
+def _choose_members(group: Group, ready: dict[str, _Ready]) -> dict[str, _Ready]:
+    """Return the pods that are to train, in rank order.
+
+    With spares, the last attempt's members keep their ranks, as they have those ranks' snapshots. The
+    lowest indexes fill the gaps.
+    """
+    size, last = group.job.training_size, group.state.attempt
+    if size == group.job.size:
+        return ready
+    before = last.ranks_by_member if last else {}
+    others = iter([key for key in ready if key not in before])
+    keys = [key if key in ready else next(others, "") for key in before]
+    return {key: ready[key] for key in [*filter(None, keys), *others][:size]}
+
+
+def _warm_up_deadline(
+    group: Group, pods: list[tuple[Replica, Pod]], members: dict[str, int]
+) -> datetime | None:
     """Return until when to wait for a new pod that is not ready yet, or None if no pod is worth the wait."""
     present = _ready(group).keys() | members.keys()
     deadlines = (
         pod.metadata.creation_timestamp + _WARM_UP_TIMEOUT
-        for _, pod in group.builder.members
+        for _, pod in pods
         if pod.metadata.creation_timestamp and pod_key(pod) not in present
         if not (pod.metadata.deleting or any(pod.problems()))
     )
@@ -118,8 +142,6 @@ def _start(group: Group, ready: dict[str, _Ready]) -> None:
     )
     group.update(attempt=attempt, waiting_since=None, not_before=None, save_failure=None)
     accounting.open_record(group, attempt)
-    if len(ready) == group.job.size:
-        group.update(spare_failures=0, refill_at=None)
     group.builder.set_condition(RUNNING, f"PyTorchJob {group.job.name} is running.")
     cold = f", cold: {attempt.cold_reason}" if attempt.cold_reason else ""
     message = f"Attempt {attempt.number} starts with world size {sum(counts)}{cold}."

@@ -41,7 +41,7 @@ def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dic
         linger = handover.allowance(group) if group.phase is Phase.HANDOVER else 0
     addresses = [hooks.master_address(group, attempt, pod_rank) for pod_rank in (0, 1)]
     found, created_at, training_since = {}, job.metadata.creation_timestamp, group.state.training_since
-    takes_snapshots = snapshots.are_allowed(group)
+    takes_snapshots, probes = snapshots.are_allowed(group), _probes(group)
     for pod_rank, (key, member) in enumerate(zip(members, group.members, strict=True)):
         host, port = addresses[pod_rank > 0]
         assignment = Assignment(
@@ -60,6 +60,7 @@ def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dic
             takes_snapshots=takes_snapshots,
             discard_snapshots=group.state.discard_snapshots,
             node=member.pod.spec.node_name if member.pod else "",
+            probed_pods=probes.get(pod_rank, {}),
         )
         found[key] = Order(
             attempt.number,
@@ -70,3 +71,16 @@ def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dic
             warning="" if pod_rank else hangs.timeout_warning(group),
         )
     return found
+
+
+def _probes(group: Group) -> dict[int, dict[str, str]]:
+    """Return whom each member probes. The nodes form a ring, and the first pod of each probes two others."""
+    first: dict[str, tuple[int, str]] = {}
+    for pod_rank, member in enumerate(group.members):
+        if member.pod and member.pod.status.pod_ip:
+            first.setdefault(member.pod.spec.node_name, (pod_rank, member.pod.status.pod_ip))
+    nodes = list(first)
+    return {
+        first[node][0]: {other: first[other][1] for other in (before, after) if other != node}
+        for before, node, after in zip(nodes[-1:] + nodes[:-1], nodes, nodes[1:] + nodes[:1], strict=True)
+    }
