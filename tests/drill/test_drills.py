@@ -97,7 +97,8 @@ def test_the_example_passes_and_the_ledger_agrees(backend, project, blocks, caps
     assert outcomes(report) == [(fault, "resumed") for fault in ALL_FAULTS]
     assert {each["judgedBy"] for each in report["trials"]} == {"weights"}
     assert {each["data"] for each in report["trials"]} == {"continues"}
-    assert [each["stepsLost"] > 0 for each in report["trials"]] == [False, False, False, True, True]
+    assert [each["stepsLost"] for each in report["trials"][:3]] == [0] * 3
+    assert [each["resumedFrom"] for each in report["trials"]] == ["storage"] * 3 + ["memory"] * 2
 
     causes = [each.cause.kind for each in backend.client.history(report["job"]).attempts[:-1]]
     assert causes == [

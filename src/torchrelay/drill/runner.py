@@ -125,7 +125,7 @@ class FaultInjector:
         limit = limit or "until you end it, with no --hang-after"
         self._hang_note = f"the hang was ended after {HANG_SECONDS} s; a real one would last {limit}"
         self._trials: list[Trial] = []
-        self._size = target_job.job.size
+        self._size = target_job.job.training_size
 
     def run(self, faults: Sequence[str]) -> tuple[list[Trial], str]:
         """Return the trials up to the first that did not resume, and why the drill was aborted, if it was."""
@@ -141,7 +141,8 @@ class FaultInjector:
 
     def _resize(self) -> bool:
         attempt, job, usual = self._wait_until_ready(RESIZE), self._job.job, self._size
-        fewest, most = (job.smallest_size, job.elastic.max_replicas) if job.elastic else (1, None)
+        fewest = job.smallest_size if job.elastic else 1
+        most = job.elastic.max_replicas - job.options.spares if job.elastic else None
         other = other_size(usual, fewest, most)
         if other is None:
             return self._skip(RESIZE, "--workers allows only one size; widen its range")
@@ -245,7 +246,10 @@ class FaultInjector:
         self._until(is_back, "a step of the next attempt", "see its output")
         self._wait(is_certain, _LATE_LINES_SECONDS)
         if judge(trial, self._journal).outcome == RESUMED:
-            self._watch_data(self._journal.successor(attempt) or 0)
+            following = self._journal.successor(attempt) or 0
+            self._watch_data(following)
+            self._wait(lambda: bool(self._job.tier_of(following)), _LATE_LINES_SECONDS)
+            trial = replace(trial, resumed_from=self._job.tier_of(following))
         return judge(trial, self._journal)
 
     def _watch_data(self, attempt: int) -> None:

@@ -109,6 +109,14 @@ class DrillTarget:
         state = self.job.status.supervision
         return state.attempt if state else None
 
+    def tier_of(self, attempt: int) -> str:
+        """Return where an attempt resumed from, or nothing until the history has its first steps."""
+        history = self.job.status.supervision_state.history
+        for record in (each for each in (history.attempts if history else ()) if each.number == attempt):
+            if record.last_step is not None or record.optimizer_steps:
+                return "memory" if record.from_snapshot else "storage"
+        return ""
+
     @property
     def last_cause(self) -> Cause | None:
         state = self.job.status.supervision

@@ -39,6 +39,8 @@ class Trial(Struct, frozen=True, kw_only=True, rename="camel"):
     """The one that the fault ended."""
     last_step: int | None = None
     resumed_step: int | None = None
+    resumed_from: str = ""
+    """`memory` or `storage`."""
     steps_lost: int | None = None
     pause_seconds: float | None = None
     """From the last step before it to the first step after."""

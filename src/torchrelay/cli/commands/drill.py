@@ -164,6 +164,7 @@ def show(report: DrillReport) -> None:
             "OUTCOME": [each.outcome for each in trials],
             "AT STEP": ["-" if each.last_step is None else each.last_step for each in trials],
             "BACK AT": ["-" if each.resumed_step is None else each.resumed_step for each in trials],
+            "FROM": [each.resumed_from or "-" for each in trials],
             "STEPS LOST": ["-" if each.steps_lost is None else each.steps_lost for each in trials],
             "PAUSE": ["-" if each.pause_seconds is None else f"{each.pause_seconds:.2f}s" for each in trials],
             "DATA": [each.data or "-" for each in trials],
