@@ -32,7 +32,7 @@ class Storm(World):
         self.charged = Counter()
         self.completed = set()
         """The ranks that really finished their training, with their attempts."""
-        self.faults = chance.choice([DISRUPTIONS, DISRUPTIONS + CRASHES])
+        self.faults = chance.choice([DISRUPTIONS, DISRUPTIONS + 2 * CRASHES])
 
     def manifest(self, suspend=False):
         return supervised(self.workers, policy=self.policy | {"suspend": suspend}, **self.settings)
@@ -196,6 +196,8 @@ class Storm(World):
 
     def kill_operator(self, _):
         self.now += self.chance.choice([0, 5, 50])
+        for pod in self.pods.values():  # They train meanwhile, or they would really have hung.
+            self.ranks(pod)
         self.restart_operator()
 
     def scale(self, _):
