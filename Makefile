@@ -45,7 +45,7 @@ docs: $(VENV)/.docs
 picture: $(VENV)/.dev
 	$(BIN)/python -m scripts.picture
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev $(VENV)/.bench
 	@$(BIN)/python -m compileall -q src
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
@@ -81,7 +81,7 @@ $(BIN)/uv: | $(BIN)/pip
 	$(BIN)/pip install --no-deps '$(TORCH)' uv
 
 # A stamp for each extra, so that the demo does not wait for the test tools.
-$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	@echo "Installing torchrelay and $(TORCH) into $(VENV). The first time takes a minute or more."
 	$(INSTALL) '$(TORCH)' --editable '.[$*]'
 	@touch $@

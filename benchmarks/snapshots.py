@@ -1,55 +1,114 @@
-"""What snapshots in memory cost the reference job, and what they save it when it crashes."""
+"""What snapshots cost the reference job, and what they save it when it crashes, beside two other tools.
+
+Run it with `make bench`, as root.
+"""
 
 import itertools
 import os
 import signal
-import statistics
+import subprocess
 import sys
+import tempfile
 import time
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
 
 from benchmarks.backends import local_backend
-from tests.support.snapshots import ReferenceTraining
+from tests.support import CHECKOUT, until
+from tests.support.snapshots import TRAINEE, ReferenceTraining
 
 SECONDS, KILL_EVERY, WARM_UP_STEPS = 100, 20, 10
 
-
-def measure(backend, name, flags, kills):
-    """Return the useful steps a second, and the steps that each kill lost."""
-    training = ReferenceTraining(backend, *flags, name=name)
-    try:
-        training.until_steps(1, WARM_UP_STEPS)
-        began, first = time.time(), training.steps()[-1]
-        for number, victim in zip(range(kills), itertools.cycle([1, 0])):
-            time.sleep(max(0, began + (number + 0.5) * KILL_EVERY - time.time()))
-            os.kill(
-                int(dict(each[:2] for each in training.notes("ranks", number + 1))[victim]), signal.SIGKILL
-            )
-        time.sleep(max(0, began + SECONDS - time.time()))
-        _, last, at = training.notes("steps")[-1]
-        return (int(last) - first) / (float(at) - began), [
-            training.lost_by(each + 1) for each in range(kills)
-        ]
-    finally:
-        backend.client.stop(name, "it has been measured", at_once=True)
-        backend.cli("delete", name)
+_TORCHRUN = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --standalone --max-restarts=99"
+_ASYNC_SAVE = f'{_TORCHRUN} --nproc-per-node=2 -m benchmarks.peer_job async_save "$0"'
+_TORCHFT = f"""
+export TORCHFT_LIGHTHOUSE=http://localhost:29510
+torchft_lighthouse --bind 127.0.0.1:29510 --min_replicas 1 --heartbeat_timeout_ms 500 &
+for replica in 0 1; do REPLICA=$replica {_TORCHRUN} -m benchmarks.peer_job torchft "$0" & done
+wait
+"""
 
 
-def main(flags):
-    kills = SECONDS // KILL_EVERY
-    runs = {
-        "undisturbed, no snapshots": (["--budget=0"], 0),
-        "undisturbed": ([], 0),
-        f"a kill every {KILL_EVERY} s, no snapshots": (["--budget=0"], kills),
-        f"a kill every {KILL_EVERY} s": ([], kills),
-    }
-    print(f"The reference job's useful steps, for {SECONDS} s:")
-    baseline = None
+@contextmanager
+def under_torchrelay(*flags):
     with local_backend() as backend:
-        for number, (label, (own, count)) in enumerate(runs.items()):
-            rate, lost = measure(backend, f"run{number}", [*own, *flags], count)
-            baseline = baseline or rate
-            loss = f"  a kill loses {statistics.mean(lost):.1f} steps, at most {max(lost)}" if lost else ""
-            print(f"  {label:<36}{rate:6.2f} a second  {rate / baseline:5.0%}{loss}", flush=True)
+        try:
+            yield ReferenceTraining(backend, *flags).folder
+        finally:
+            backend.client.stop("train", "it has been measured", at_once=True)
+            backend.cli("delete", "train")
+
+
+@contextmanager
+def under_peer(script):
+    """They listen on every address, so they get a network namespace of their own."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables = {"PATH": path, "PYTHONPATH": str(TRAINEE.parent), "CUDA_VISIBLE_DEVICES": "", "no_proxy": "*"}
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        shell = psutil.Popen(
+            [
+                "unshare",
+                "--net",
+                "--uts",
+                "sh",
+                "-ec",
+                f"ip link set lo up; hostname localhost; {script}",
+                folder,
+            ],
+            cwd=CHECKOUT,
+            env=os.environ | variables,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+        )
+        try:
+            yield Path(folder)
+        except AssertionError:
+            print(Path(log.name).read_text()[-4000:])
+            raise
+        finally:
+            processes = [shell, *shell.children(recursive=True)]
+            for each in processes:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+            psutil.wait_procs(processes, timeout=10)
+
+
+def notes(file):
+    """Return each note's rank and its two numbers."""
+    lines = file.read_text().rpartition("\n")[0].splitlines() if file.exists() else []
+    return [tuple(map(float, line.split()[1:])) for line in lines]
+
+
+def useful_rate(folder, kills):
+    """Return the steps a second by which the training gets on. The ranks take turns to be killed."""
+    steps = partial(notes, folder / "steps")
+    until(lambda: len(steps()) >= 2 * WARM_UP_STEPS, "the first steps", 200)
+    _, first, began = steps()[-1]
+    for number, victim in zip(range(kills), itertools.cycle([1, 0])):
+        time.sleep(max(0, began + (number + 0.5) * KILL_EVERY - time.time()))
+        os.kill(int({rank: pid for rank, pid, _ in notes(folder / "ranks")}[victim]), signal.SIGKILL)
+    time.sleep(max(0, began + SECONDS - time.time()))
+    _, last, ended = until(lambda: (note := steps()[-1])[2] >= began + SECONDS and note, "one more step", 200)
+    return max(0, last - first) / (ended - began)
+
+
+def main(names):
+    tools = {
+        "storage": ("torchrelay, with no snapshots", partial(under_torchrelay, "--budget=0")),
+        "default": ("torchrelay", under_torchrelay),
+        "torchft": ("torchft, counting samples", partial(under_peer, _TORCHFT)),
+        "torchrun": ("torchrun and dcp.async_save", partial(under_peer, _ASYNC_SAVE)),
+    }
+    print(f"The reference job's useful steps a second, undisturbed and with a kill every {KILL_EVERY} s:")
+    for label, run in (tools[name] for name in names or tools):
+        rates = []
+        for kills in (0, SECONDS // KILL_EVERY):
+            with run() as folder:
+                rates.append(useful_rate(folder, kills))
+        print(f"  {label:<34}{rates[0]:6.3f} {rates[1]:6.3f}  {rates[1] / rates[0]:5.0%}", flush=True)
 
 
 if __name__ == "__main__":

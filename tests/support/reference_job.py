@@ -1,4 +1,4 @@
-"""Six layers with dropout, fused AdamW and a scheduler, whose steps also wait as for a GPU.
+"""Trains reference_model.py in a Session. Its steps also wait as for a GPU.
 
 Each rank notes its attempt and pid in `ranks`, and each step that it finishes in `steps`. A file `fault-RANK`
 names a moment at which that rank kills itself. It ends at `--steps`, or at the step in the file `until`.
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from reference_model import GLOBAL_BATCH, WAIT_SECONDS, WIDTH, build_model, build_optimizer
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -21,8 +22,8 @@ from torchrelay.train import Session
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
-parser.add_argument("--width", type=int, default=2048)
-parser.add_argument("--wait", type=float, default=0.5)
+parser.add_argument("--width", type=int, default=WIDTH)
+parser.add_argument("--wait", type=float, default=WAIT_SECONDS)
 parser.add_argument("--steps", type=int, default=10**9)
 parser.add_argument("--budget", type=float)
 parser.add_argument("--fsdp", action="store_true")
@@ -54,20 +55,12 @@ def between_groups(*arguments, update=torch._fused_adamw_, **keywords):
 torch.set_num_threads(1)
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-torch.manual_seed(0)
-layers = [
-    nn.Sequential(nn.Linear(options.width, options.width), nn.ReLU(), nn.Dropout(0.1)) for _ in range(6)
-]
-model = nn.Sequential(*layers)
+model = build_model(options.width)
 if options.fsdp:
     fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
 else:
     model = nn.parallel.DistributedDataParallel(model)
-groups = [
-    {"params": [each for layer in half for each in layer.parameters()]} for half in (layers[:3], layers[3:])
-]
-optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True)
-schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+optimizer, schedule = build_optimizer(model)
 data = torch.utils.data.TensorDataset(torch.randn(1000, options.width))
 torch.manual_seed(rank)
 os.pwrite, torch._fused_adamw_ = write_half, between_groups
@@ -79,7 +72,7 @@ with Session(
 ) as session:
     note("ranks", os.getpid(), session.step)
     for _ in session.epochs(10**9):
-        for (inputs,) in session.batches(data, global_batch=16):
+        for (inputs,) in session.batches(data, global_batch=GLOBAL_BATCH):
             optimizer.zero_grad()
             loss = nn.functional.mse_loss(model(inputs), inputs)
             time.sleep(options.wait)
