@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.plan.supervised.world import ECHO, training
+from tests.plan.supervised.world import ECC, ECHO, training
 from torchrelay.plan.history import compaction
 
 KILLED = {"signal": "SIGKILL"}
@@ -42,6 +42,17 @@ def test_they_are_discarded_if_the_fault_may_have_reached_them(ending, reason):
     assert assignment.takes_snapshots
     assert reason in assignment.discard_snapshots
     assert bool(assignment.discard_snapshots) == bool(reason)
+
+
+@pytest.mark.parametrize("ending", [ECC, DIVERGED], ids=["a device", "divergence"])
+def test_they_are_discarded_even_if_an_eviction_at_that_moment_takes_the_blame(ending):
+    world = training()
+    world.train(50)
+    world.end_rank(1, **ending)
+    world.delete(world.holder(1), "EvictionByEvictionAPI")
+    world.settle(60)
+    assert world.state.last_cause.kind == "Evicted"
+    assert world.holder(0).agent.assignment.discard_snapshots
 
 
 def test_a_job_that_has_run_out_of_memory_has_none_from_then_on(monkeypatch):

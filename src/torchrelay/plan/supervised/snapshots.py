@@ -30,13 +30,17 @@ def hold_new_steps(group: Group) -> bool:
 
 def reason_to_discard(group: Group, cause: Cause, *, has_recurred: bool) -> str:
     """Return why the attempt that has just ended may have left bad snapshots, or else nothing."""
-    reasons = {ending.reason for member in group.members for ending in member.endings}
+    # Another fault at the same moment, such as an eviction, may have taken the blame.
+    reasons = {
+        failures.classified(each).reason for last in group.last_contacts for each in last.report.endings
+    }
     if not are_allowed(group):
         return "the job has run short of memory"
-    if cause.kind == kinds.DIVERGED:
+    if cause.kind == kinds.DIVERGED or failures.DIVERGED in reasons:
         return "the training diverged"
     # NCCL's abort lets the work that is queued on a GPU run on, with garbage.
-    if cause.kind in (kinds.DEVICE_FAULT, kinds.CONNECTION_LOST) or failures.COLLECTIVE_TIMEOUT in reasons:
+    is_aborted = reasons & {failures.DEVICE_FAULT, failures.COLLECTIVE_TIMEOUT}
+    if is_aborted or cause.kind in (kinds.DEVICE_FAULT, kinds.CONNECTION_LOST):
         return "a failed collective or device may have damaged them"
     if resumed_from_one(group) and (has_recurred or group.state.idle_restarts >= _FAILURES_FROM_A_SNAPSHOT):
         return "the job has failed again after resuming from them"
