@@ -32,6 +32,8 @@ class Storm(World):
         self.charged = Counter()
         self.completed = set()
         """The ranks that really finished their training, with their attempts."""
+        self.tainted = set()
+        """The attempts in which the operator heard of a device fault, whose snapshots may hold garbage."""
         self.faults = chance.choice([DISRUPTIONS, DISRUPTIONS + 2 * CRASHES])
 
     def manifest(self, suspend=False):
@@ -74,6 +76,12 @@ class Storm(World):
         else:
             step = int(self.now * 1000) if self.reports_steps else None
             agent.progress(stepped_at=self.now - agent.began_at + 0.001, has_stepped=True, step=step)
+            if step and agent.snapshots_of:
+                agent.progress(snapshot_step=step, from_snapshot=len(agent.snapshots_of) > 1)
+
+    def _note_start(self, pod):
+        super()._note_start(pod)
+        assert self.tainted.isdisjoint(pod.agent.snapshots_of - {pod.agent.report.attempt})
 
     def _is_stuck(self, pod, number, rank):
         return (number, rank) not in self.completed and (pod.cut_off or (pod.agent and pod.agent.frames))
@@ -132,6 +140,10 @@ class Storm(World):
             assert self.charged[state.last_cause.attempt] == 1
         if state.history != was.supervision.history:
             self.check_history(state.history, attempt)
+        if before and not before.ended_at and (attempt.ended_at or attempt.number > before.number):
+            reports = [each.report for each in self.contacts.values() if each.report.attempt == before.number]
+            if any(ending.error == ECC["error"] for each in reports for ending in each.endings):
+                self.tainted.add(before.number)
         if status.holds("Succeeded"):
             assert attempt.stopped_at is None
             assert all((attempt.number, rank) in self.completed for rank in range(attempt.world_size))
@@ -263,21 +275,40 @@ def weather(storm):
     raise AssertionError(f"the job has not ended: {storm.status}")
 
 
-def assert_every_job_ends(seeds):
+def assert_every_job_ends(seeds, make_storm=Storm):
     endings = Counter()
     for seed in seeds:
         try:
-            storm = weather(Storm(seed))
+            storm = weather(make_storm(seed))
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
         endings[storm.status.state] += 1
         endings["restarted"] += bool(storm.state.attempt and storm.state.attempt.number > 1)
-    assert min(endings["Succeeded"], endings["Failed"], endings["restarted"]) >= len(seeds) // 50
+        endings["from memory"] += any(each.from_snapshot for each in storm.state.history.attempts)
+    assert (
+        min(endings[each] for each in ("Succeeded", "Failed", "restarted", "from memory")) >= len(seeds) // 50
+    )
 
 
 @pytest.mark.parametrize("first_seed", [0, pytest.param(500, marks=pytest.mark.soak)])
 def test_the_guarantees_hold_and_every_job_ends_once_faults_stop(first_seed):
     assert_every_job_ends(range(first_seed, first_seed + 500))
+
+
+def storm_in_training(seed):
+    """Most storms end attempts before several pods have snapshots. This one begins with three that train."""
+    storm = Storm(seed)
+    storm.workers, storm.reports_steps = 3, True
+    storm.faults = [Storm.break_device, Storm.crash_rank, Storm.evict, Storm.force_delete, Storm.power_off]
+    storm.edit(storm.manifest())
+    return storm.settle()
+
+
+@pytest.mark.parametrize(
+    "first_seed", [0, *(pytest.param(each, marks=pytest.mark.soak) for each in (200, 400))]
+)
+def test_the_same_for_the_snapshots_and_spares_of_a_job_that_trains(first_seed):
+    assert_every_job_ends(range(first_seed, first_seed + 200), storm_in_training)
 
 
 @pytest.mark.soak

@@ -35,6 +35,8 @@ class Agent:
         self.kill_at = None
         self.frames = {}
         self.signalled_at = None
+        self.snapshots_of = set()
+        """The attempts whose state its snapshots may hold."""
 
     def change(self, **fields):
         self.report = dataclasses.replace(self.report, **fields)
@@ -50,11 +52,19 @@ class Agent:
             self.change(attempt=order.attempt, port=self.report.port + 1, endings=[], progress=Progress())
             self.change(stopped=not starts)
             self.assignment, self.began_at, self.kill_at, self.frames = order.assignment, now, None, {}
+            if starts:
+                self._keep_or_discard_snapshots()
             first = order.assignment.first_rank if starts else 0
             self.running = list(range(first, first + self.report.ranks)) if starts else []
         if not order.assignment:
             self.stop(now + order.grace_seconds)
         return bool(starts)
+
+    def _keep_or_discard_snapshots(self):
+        if self.assignment.discard_snapshots or self.report.attempt - 1 not in self.snapshots_of:
+            self.snapshots_of = set()
+        if self.assignment.takes_snapshots:
+            self.snapshots_of.add(self.report.attempt)
 
     def stop(self, kill_at):
         if self.running:
