@@ -63,9 +63,7 @@ def resumption(script: str, job: Job) -> str:
 def snapshot(job: Job) -> str:
     job.environment = job.environment | {"GPU_CHECK_SNAPSHOTS": "1"}
     result = resumption("with_session.py", job)
-    expect(
-        "resuming from step 13: a snapshot in memory" in job.command("logs"), f"{result}, but not from memory"
-    )
+    expect(job.finish()[2].get("fromSnapshot"), f"{result}, but not from memory")
     return result
 
 
