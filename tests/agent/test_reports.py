@@ -204,7 +204,9 @@ def test_an_older_agents_file_with_no_room_for_a_failed_save_keeps_the_rest(tmp_
     rank.set_saved_step(5, "/data")
     rank.set_save_failure(9, "no space left")
     rank.set_collective_timeout(600)
-    assert agent.read() == (9, 5, 0, 0, "", 0, "/data", None, "", 0)
+    rank.set_snapshot_step(8)
+    rank.set_from_snapshot()
+    assert agent.read() == (9, 5, 0, 0, "", 0, "/data", None, "", 0, None, False)
     assert agent.timer.read().first_step == 9
 
 
