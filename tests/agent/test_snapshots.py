@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.agent.harness import PYTHON
+from tests.agent.harness import IDLE, PYTHON
 from torchrelay.agent.snapshots import SnapshotMemory
 from torchrelay.protocol import resources
 
@@ -34,6 +34,17 @@ def test_a_rank_finds_what_the_attempt_before_it_left(script):
     assert agent.run(lines=1) == ["done"]
     for reason in ("it was told to", "the job went on without this pod"):
         assert f"discarding the snapshots in memory, because {reason}" in agent.stderr
+
+
+def test_the_directory_for_a_frameworks_files_ends_with_the_attempt(script):
+    text = "import os; os.makedirs(path := os.environ['TORCHRELAY_SNAPSHOT_DIRECTORY'] + '/a'); print(path)"
+    agent = script(f"{text}\n{IDLE}")
+    agent.start()
+    path = Path(agent.lines(1)[0])
+    assert path.exists()
+    agent.stop()
+    agent.over()
+    assert not path.parent.exists()
 
 
 def test_every_process_of_a_launcher_gets_its_files(pod):

@@ -8,7 +8,7 @@ from tests.lab import tools
 from tests.train.launcher import Attempt, host_store
 from tests.train.s3 import Server, client_variables
 from torchrelay.agent.snapshots import SnapshotMemory
-from torchrelay.protocol.variables import SNAPSHOT_FILES_VARIABLE
+from torchrelay.protocol.variables import SNAPSHOT_DIRECTORY_VARIABLE, SNAPSHOT_FILES_VARIABLE
 
 
 def use_s3_at(port, monkeypatch):
@@ -47,7 +47,9 @@ def memory():
     """An agent's memory for up to four ranks. `env` gives it to an attempt, and `files` are its paths."""
     snapshots = SnapshotMemory(print)
     files = snapshots.paths(4)
-    yield SimpleNamespace(files=list(map(Path, files)), env={SNAPSHOT_FILES_VARIABLE: os.pathsep.join(files)})
+    env = {SNAPSHOT_FILES_VARIABLE: os.pathsep.join(files), SNAPSHOT_DIRECTORY_VARIABLE: snapshots.directory}
+    yield SimpleNamespace(files=list(map(Path, files)), directory=Path(snapshots.directory), env=env)
+    snapshots.remove_directory()
     snapshots.close()
 
 

@@ -26,7 +26,7 @@ from torchrelay.agent.spawner import RankSpawner, RankSpec
 from torchrelay.protocol import resources
 from torchrelay.protocol.messages import MAX_KEPT_FILES, Assignment, Progress, RankExit, Tail
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
-from torchrelay.protocol.variables import SNAPSHOT_FILES_VARIABLE
+from torchrelay.protocol.variables import SNAPSHOT_DIRECTORY_VARIABLE, SNAPSHOT_FILES_VARIABLE
 
 _POLL_SECONDS = 0.02
 _SHM_MANAGER = "torch_shm_manager"[:15]
@@ -208,6 +208,7 @@ class Attempt:
             variables = attempt_environment(self._spawner.command, self.number, assignment, local_rank)
             variables[PROGRESS_VARIABLE] = str(process.directory.progress_file)
             variables[SNAPSHOT_FILES_VARIABLE] = os.pathsep.join(snapshot_files)
+            variables[SNAPSHOT_DIRECTORY_VARIABLE] = self._snapshots.directory
             specs.append(RankSpec(local_rank, process.directory, variables))
         if not self._spawner.cold_reason:
             self._spawner.fork(specs, self._on_forked)
@@ -251,4 +252,5 @@ class Attempt:
                     processes.send(pid, signal.SIGKILL)
         if not left:
             self._segments.remove_all()
+            self._snapshots.remove_directory()
         return not left

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import fcntl
 import os
+import secrets
+import shutil
 from contextlib import suppress
 from typing import Callable
 
@@ -20,6 +22,8 @@ class SnapshotMemory:
         self._files: list[int] = []
         self._attempt = 0
         self._is_sealed = False
+        self.directory = f"/dev/shm/torchrelay-{secrets.token_hex(8)}"
+        """Ranks make it if they need it."""
 
     def begin(self, attempt: int, assignment: Assignment) -> None:
         """Keep the snapshots for an attempt, unless told not to, or the last one ran without this pod."""
@@ -38,6 +42,9 @@ class SnapshotMemory:
             while len(self._files) < processes * SNAPSHOTS_PER_RANK:
                 self._files.append(os.memfd_create("torchrelay-snapshot", flags))
         return [f"/proc/{os.getpid()}/fd/{each}" for each in self._files]
+
+    def remove_directory(self) -> None:
+        shutil.rmtree(self.directory, ignore_errors=True)
 
     def relieve_pressure(self) -> None:
         """Give the memory back if the training is running short of it."""

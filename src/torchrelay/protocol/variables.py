@@ -23,6 +23,8 @@ ATTEMPT_VARIABLE = "TORCHRELAY_ATTEMPT"
 SNAPSHOT_FILES_VARIABLE = "TORCHRELAY_SNAPSHOT_FILES"
 """The files in which a pod's ranks keep snapshots, joined by colons, in the order of their local ranks."""
 SNAPSHOTS_PER_RANK = 2
+SNAPSHOT_DIRECTORY_VARIABLE = "TORCHRELAY_SNAPSHOT_DIRECTORY"
+"""A path in /dev/shm for a framework's files on their way to and from snapshots. It ends with the attempt."""
 NODE_VARIABLE = "TORCHRELAY_NODE"
 """The name of the pod's node, so that a snapshot's backup can go to another."""
 ELASTIC_VARIABLE = "TORCHRELAY_ELASTIC"

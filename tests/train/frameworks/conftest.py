@@ -2,7 +2,7 @@ from multiprocessing import forkserver
 
 import pytest
 
-from tests.train.conftest import folder, launch, s3, s3_server  # noqa: F401
+from tests.train.conftest import folder, launch, memory, s3, s3_server  # noqa: F401
 from tests.train.frameworks.faults import run_script
 
 _SCRIPTS = [f"tests.train.frameworks.{name}_script" for name in ("hf", "hf_llama", "lightning")]

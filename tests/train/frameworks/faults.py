@@ -15,11 +15,12 @@ from tests.train.launcher import note, signal_self, wait_until_exists
 SAMPLES, GLOBAL_BATCH, EPOCHS = 44, 8, 3
 
 
-def run_script(framework, **arguments):
+def run_script(framework, before=lambda: None, **arguments):
     tempfile.tempdir = None  # The imports chose one before TMPDIR was set.
     script = importlib.import_module(f"tests.train.frameworks.{framework}_script")
     if pins := os.environ.get("PINNED_VERSIONS"):
         _require_versions(Path(pins))
+    before()
     script.main(**arguments)
 
 
@@ -33,10 +34,10 @@ def _require_versions(pins):
 
 
 class Faults:
-    """Each names a step, counted from 1. Only the last rank is signalled, in the middle of that step."""
+    """Each names a step, counted from 1. A stop comes to the last rank alone, in the middle of that step."""
 
-    def __init__(self, stop_in=None, die_saving=None, pause_saving=None, gate=None):
-        self._stop_in, self._step = stop_in, 0
+    def __init__(self, stop_in=None, die_in=None, die_saving=None, pause_saving=None, gate=None):
+        self._stop_in, self._die_in, self._step = stop_in, die_in, 0
         real_save = torch.save
 
         def save(*arguments, **options):
@@ -51,6 +52,8 @@ class Faults:
 
     def see(self, step, samples):
         self._step = step
+        if step == self._die_in:
+            signal_self(signal.SIGKILL)
         note("samples", [step, samples.tolist()])
         if step == self._stop_in and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
             self._stop_in = None

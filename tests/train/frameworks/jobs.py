@@ -25,7 +25,8 @@ def probe(home):
 
     def save(*arguments, **options):
         real_save(*arguments, **options)
-        if os.environ["RANK"] == "0" and (home / "die-saving").exists():
+        is_snapshot = any(pathlib.Path(os.environ["TORCHRELAY_SNAPSHOT_DIRECTORY"]).glob("*"))
+        if os.environ["RANK"] == "0" and (home / "die-saving").exists() and not is_snapshot:
             die("die-saving")
 
     def die(order):

@@ -62,7 +62,7 @@ def steps_in(folder):
     return sorted(int(each.name.partition("-")[2]) for each in folder.glob("checkpoint-*"))
 
 
-@pytest.mark.parametrize(
+AT_ONE_SIZE = pytest.mark.parametrize(
     ("size", "stops", "arguments"),
     [
         pytest.param(
@@ -96,12 +96,28 @@ def steps_in(folder):
         ),
     ],
 )
+
+
+@AT_ONE_SIZE
 def test_at_one_size_a_resume_is_exact(fit, calm, size, stops, arguments):
     expected = calm(size, **arguments)
     attempts = interrupted(fit, [size] * (len(stops) + 1), stops, **arguments)
     for rank in range(size):
         for kind in ("samples", "hooks", "evaluated", "rate", "weights"):
             assert notes_of(attempts, kind, rank) == expected.notes(kind, rank), kind
+
+
+@pytest.mark.soak
+@AT_ONE_SIZE
+def test_a_resume_from_a_snapshot_is_exact(fit, calm, memory, size, stops, arguments):
+    arguments = {**arguments, "relay": {"snapshot_budget": 1, "save_every": None}}
+    expected = calm(size, **arguments)
+    for step in stops:
+        fit(size, die_in=step + 1, env=memory.env, **arguments).ends_with(-signal.SIGKILL)
+    last = fit(size, env=memory.env, **arguments).ends_with(0)
+    assert "a snapshot in memory" in last.log()
+    for rank in range(size):
+        assert last.notes("weights", rank) == expected.notes("weights", rank)
 
 
 @pytest.mark.parametrize(

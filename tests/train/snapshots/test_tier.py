@@ -160,7 +160,7 @@ def with_own_tensor(folder, apart_from=0, dies_in=None, **options):
 
     def each_step(session, step):
         if step == dies_in:
-            until(lambda: not session._saver._memory._is_backing_up(), "the backups")
+            until(lambda: not session._saver._memory.is_backing_up(), "the backups")
         die_in(dies_in, session, step)
         own.step = step + 1
 

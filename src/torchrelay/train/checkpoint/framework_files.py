@@ -11,7 +11,7 @@ import json
 import os
 import shutil
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -37,10 +37,13 @@ from torchrelay.train.checkpoint.manager import CheckpointManager, ResumeOptions
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.runtime.config import this_attempt
 from torchrelay.train.runtime.ranks import RankGroup
-from torchrelay.train.runtime.reporting import phase, report_save_failure, say_on_rank0
+from torchrelay.train.runtime.reporting import phase, report_save_failure, report_saved, say_on_rank0
+from torchrelay.train.runtime.save_coordinator import save_requested, saved
+from torchrelay.train.snapshots.frameworks import FrameworkSnapshots, files_in
+from torchrelay.train.snapshots.placement import assign_files
 from torchrelay.train.storage.directory import FrameworkDirectoryStore
 from torchrelay.train.storage.factory import store_at
-from torchrelay.train.storage.remote import Location, RemotePath
+from torchrelay.train.storage.remote import Location, RemotePath, redacted
 
 Write = Callable[[Path], None]
 """Run by every rank, on one path, which ends in `checkpoint-STEP`. Its errors are not shared with the other
@@ -57,7 +60,8 @@ class FrameworkCheckpoints:
     """
 
     manager: CheckpointManager
-    """Exists inside `opened`."""
+    snapshots: FrameworkSnapshots
+    """Both exist inside `opened`."""
 
     def __init__(
         self,
@@ -71,6 +75,7 @@ class FrameworkCheckpoints:
         """The notes of the checkpoint that was loaded."""
         self.divergence: NonFiniteCheck | None = None
         """If it is set, `save` runs it first."""
+        self._is_from_snapshot = False
 
     def last(self) -> Path | None:
         """Return a local path of the checkpoint that `load` is likely to choose. Any process may ask."""
@@ -102,22 +107,21 @@ class FrameworkCheckpoints:
         return None
 
     @contextmanager
-    def opened(self, device: torch.device | None = None) -> Iterator[None]:
+    def opened(self, device: torch.device | None, snapshot_budget: float) -> Iterator[None]:
         """Hold the lease for the block. It is a collective."""
         self.manager = manager = CheckpointManager(self.store, self._options, self._accepts)
         self._copy: Path | None = None
         ranks = RankGroup(device)
-        try:
+        with closing(ranks), closing(manager), ExitStack() as stack:
             with manager.failing_together():
                 manager.open(ranks)
+            self.snapshots = FrameworkSnapshots(ranks, snapshot_budget)
+            stack.push(lambda kind, *_: self.snapshots.close(is_saved=kind is None))
             yield
             if self._copy:  # After every rank has loaded, and before any can fetch again.
                 ranks.run_on_rank0(lambda: None)
                 ranks.run_on_all(partial(shutil.rmtree, self._copy.parent, ignore_errors=True))
             ranks.exit_barrier()
-        finally:
-            manager.close()
-            ranks.close()
 
     def load(self, requested: str | os.PathLike[str] | None = None) -> Path | None:
         """Return a local path of the checkpoint to resume from. It is a collective.
@@ -130,9 +134,13 @@ class FrameworkCheckpoints:
             source = _offered.get(Path(requested)) or Path(requested).absolute()
             manager.options = replace(options, resume_from=str(source))
         with manager.failing_together():
-            resumed = manager.load(self._check)
+            resumed = manager.load(self._check, self.snapshots)
         if resumed is None:
             return None
+        self._is_from_snapshot = bool(self.snapshots.unpacked)
+        if self._is_from_snapshot:
+            self.notes = dict(resumed.manifest.notes)
+            return self.snapshots.unpacked
         path = _local_path(resumed)
         self._copy = None if path == resumed.path else path
         self.notes = dict(read_record(path).get("notes", {}))
@@ -150,6 +158,19 @@ class FrameworkCheckpoints:
             if self.divergence:
                 self.divergence.require_finite(step, self.manager.ranks)
             return self.manager.save(step, _FilesPayload(step, write, notes), lambda: Path(best() or "").name)
+
+    def snapshot(self, step: int, write: Write, notes: dict[str, Any]) -> None:
+        """Keep what `write` writes in memory. It is a collective, for when `snapshots.is_due`."""
+        content = Manifest(position={"step": step}, notes=notes)
+        self.snapshots.take(self.manager.describe_snapshot(step, step, content), write)
+
+    def report_resumed(self, step: int, place: str) -> None:
+        """After a resume, report the checkpoint in storage. A request to stop may end in SystemExit."""
+        if not self._is_from_snapshot:
+            save_requested()  # Nothing has moved, so a request needs no new checkpoint.
+            saved(step, place)
+        elif self.manager.last_location:
+            report_saved(self.manager.last_step, redacted(place))
 
     def committed_path(self, draft: Path) -> str | None:
         """Return where this machine can read a draft once it is committed, if anywhere."""
@@ -188,9 +209,6 @@ class _FilesPayload:
             shutil.rmtree(local.parent, ignore_errors=True)
 
     def _write_and_describe(self, ranks: RankGroup, local: Path, bucket: RemotePath | None) -> Manifest:
-        def files_seen() -> set[str]:
-            return {path.relative_to(local).as_posix() for path in local.rglob("*") if path.is_file()}
-
         def describe() -> dict[str, str]:
             if bucket:
                 for file in share:
@@ -212,16 +230,8 @@ class _FilesPayload:
                 raise RuntimeError(str(error)) if isinstance(error, SessionError) else error from None
         record = json.dumps({"notes": self._notes})
         ranks.run_on_rank0(lambda: bucket and (local / RECORD_FILE).write_text(record))
-        share = ranks.scatter(files_seen, _assign_files)
+        share = ranks.scatter(lambda: files_in(local), assign_files)
         return ranks.gather_and_broadcast(describe, merge)
-
-
-def _assign_files(seen_by_rank: list[set[str]]) -> list[list[str]]:
-    """Return each rank's files to checksum and upload. The ranks that see a file take turns."""
-    shares: list[list[str]] = [[] for _ in seen_by_rank]
-    for file in sorted(set().union(*seen_by_rank)):
-        min((share for share, seen in zip(shares, seen_by_rank) if file in seen), key=len).append(file)
-    return shares
 
 
 def _local_path(checkpoint: CheckpointInfo) -> Path:

@@ -175,7 +175,8 @@ class CheckpointManager:
     def describe_snapshot(self, serial: int, step: int, content: Manifest) -> CheckpointInfo:
         """Return the name and manifest of a snapshot that this attempt takes. It is no collective."""
         notes = {**content.notes, "root": str(self.store.root)}
-        manifest = replace(content, origin=self._origin, world_size=self.ranks.size, notes=notes)
+        attempt, size = self._attempt.number, self.ranks.size
+        manifest = replace(content, origin=self._origin, attempt=attempt, world_size=size, notes=notes)
         return CheckpointInfo(
             "a snapshot in memory", CheckpointName(self._generation, serial, step), manifest
         )
@@ -260,10 +261,14 @@ class CheckpointManager:
         def is_ours(each: CheckpointInfo) -> bool:
             return bool(each.manifest.origin and each.manifest.origin.run == self._origin.run)
 
-        saves = [(each.name.generation, each.step) for each in stored if is_ours(each)]
+        def age(each: CheckpointInfo) -> tuple[int, int, int]:
+            # A framework's directories have no generation in their names.
+            return each.manifest.attempt, each.name.generation or generation, each.step
+
+        generation = snapshot.name.generation
         is_here = is_ours(snapshot) and snapshot.manifest.notes["root"] == str(self.store.root)
-        taken = (snapshot.name.generation, snapshot.step)
-        return is_here and max(saves, default=(0, 0)) < taken < (self._generation, 0)
+        is_newest = all(age(each) < age(snapshot) for each in stored if is_ours(each))
+        return is_here and is_newest and generation < self._generation
 
     def _continue_from(self, checkpoint: CheckpointInfo, selection: ResumeSelection) -> None:
         self.last_location, self.last_step, self._last_size = (

@@ -23,12 +23,11 @@ from torchrelay.train.runtime.ranks import DataParallel, RankGroup, collectives_
 from torchrelay.train.runtime.reporting import phase, progress, report_saved, say_on_rank0
 from torchrelay.train.runtime.save_coordinator import SaveCoordinator
 from torchrelay.train.runtime.sigterm import EXIT_CODE, SigtermHandler
-from torchrelay.train.snapshots.tier import MemoryTier, SnapshotContent
+from torchrelay.train.snapshots.session import COLLECTIVE_STATE, SessionSnapshots, SnapshotContent
+from torchrelay.train.snapshots.tier import UNSAVED_SECONDS, MemoryTier
 from torchrelay.train.storage.remote import redacted
 
 _DATA, _BUCKETS, _MARKS = "torchrelay/data", "torchrelay/buckets", "torchrelay/marks"
-_UNSAVED_SECONDS = "unsaved_seconds"
-"""A snapshot's note of the training time since the last save. Crashes must not put the next one off."""
 _LOOP_EDGES_TO_WAIT = 3
 """An epoch's end, the next loop's start and that epoch's end: by then no step is going to suit a save."""
 
@@ -101,11 +100,8 @@ class Saver:
                 self.layout = DataParallel.of(data_parallel, self.ranks)
                 collectives = collectives_started()
                 self.comparison = state.compare_ranks(self.ranks, self.layout.partitions)
-                self._memory = MemoryTier(
-                    self.ranks,
-                    self._snapshot_budget,
-                    has_collective_state=collectives_started() != collectives,
-                )
+                obstacle = "" if collectives_started() == collectives else COLLECTIVE_STATE
+                self._memory = MemoryTier(self.ranks, is_wanted=self._snapshot_budget > 0, obstacle=obstacle)
                 self._require_resizable()
                 self._divergence = NonFiniteCheck(lambda: state.named_parameters().items())
                 self._resume = Resume(state, manager)
@@ -116,7 +112,8 @@ class Saver:
             raise
         self._tried_step = self.position.step
         self._snapshot_place = (self.position.step, self.position.epoch)
-        self._memory.start(list(state.named_parameters().values()))
+        parameters = list(state.named_parameters().values())
+        self._snapshots = SessionSnapshots(self._memory, self.ranks, self._snapshot_budget, parameters)
         self.mark_random(ENTRY)
         state.start_watching()
 
@@ -152,8 +149,8 @@ class Saver:
             now = now or (is_loop_edge and pending.loop_edges >= _LOOP_EDGES_TO_WAIT)
             with phase("save"):
                 self._save_if_ready(pending, is_settled=is_settled, now=now, last=place == END)
-        if self._memory and place != END:
-            self._memory.at_boundary(
+        if place != END:
+            self._snapshots.at_boundary(
                 lambda waited: is_settled and self._suits_snapshot(waited), self._snapshot, self._state.device
             )
 
@@ -225,7 +222,7 @@ class Saver:
     def _start(self, seed: int | None) -> None:
         manager = self._manager
         assert self._memory
-        found, reader = manager.load(memory=self._memory), self._memory.take_reader()
+        found, reader = manager.load(memory=self._memory), self._memory.reader()
         if found is None:
             self.ranks.run_on_all(self._state.check_round_trip)
             self.position, self._committed = Position(), Position()
@@ -233,7 +230,7 @@ class Saver:
             return
         self.position, self.seed = Position.of(found.manifest), found.manifest.seed
         self._committed = None if reader else deepcopy(self.position)
-        self._unsaved_before = found.manifest.notes.get(_UNSAVED_SECONDS, 0)
+        self._unsaved_before = found.manifest.notes.get(UNSAVED_SECONDS, 0)
         if manager.has_new_arguments and self.ranks.run_on_rank0(lambda: seed) not in (None, self.seed):
             raise FolderRefused(
                 f"{found.path} began with seed={self.seed}, and another would lose its place in the data: "
@@ -307,7 +304,7 @@ class Saver:
             seed=self.seed,
             position=asdict(position),
             objects={name: [name] * self.ranks.size for name in pickles},
-            notes={**self._notes(), _UNSAVED_SECONDS: time.monotonic() - self._unsaved_since},
+            notes={**self._notes(), UNSAVED_SECONDS: time.monotonic() - self._unsaved_since},
         )
         tensors = {key: each for part in parts.values() for key, each in part.tensors.items()}
         return SnapshotContent(

@@ -18,7 +18,7 @@ from torchrelay.train.checkpoint.manager import ResumeOptions
 from torchrelay.train.errors import SessionError
 from torchrelay.train.hf.state import is_complete
 from torchrelay.train.hf.training import TrainerPatch
-from torchrelay.train.runtime.config import positive, seconds
+from torchrelay.train.runtime.config import positive, seconds, share
 from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import phase
 from torchrelay.train.storage.remote import is_url
@@ -53,6 +53,7 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
         fresh: bool = False,
         resume_from: int | str | os.PathLike[str] | None = None,
         keep_every: int | None = None,
+        snapshot_budget: float = 0.03,
     ) -> None:
         if global_batch is not None:
             positive("global_batch", global_batch)
@@ -60,6 +61,7 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
             seconds(eval_hang_after, "eval_hang_after")
         self._directory, self._global_batch, self._eval_hang_after = folder, global_batch, eval_hang_after
         self._options = ResumeOptions.of(fresh=fresh, resume_from=resume_from, keep_every=keep_every)
+        self._snapshot_budget = share("snapshot_budget", snapshot_budget)
         self._is_training = False
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -76,7 +78,9 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
             requested = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
             with Patches() as patches:
                 patches.set(self, _is_training=True)
-                training = TrainerPatch(trainer, patches, checkpoints, requested, self._global_batch)
+                training = TrainerPatch(
+                    trainer, patches, checkpoints, requested, self._global_batch, self._snapshot_budget
+                )
                 return training.run(train, *arguments, **keywords)
 
         trainer.train = relayed_train

@@ -71,7 +71,7 @@ class RankState:
 
     def __init__(self, trainer: Any, ranks: RankGroup, checkpoint: Path | None) -> None:
         self._trainer, self._ranks, self._checkpoint = trainer, ranks, checkpoint
-        self._random = RandomState(trainer.args.device)
+        self.random = RandomState(trainer.args.device)
         self._load_trainers_random_state: Callable[[str], None] = trainer._load_rng_state
         size = len(list(checkpoint.glob(_RANK_FILE.format("*")))) if checkpoint else 0
         self._is_resized = size not in (0, ranks.size)
@@ -92,7 +92,7 @@ class RankState:
         generated = {name: vars(trainer)[name] for name in _GENERATED if name in vars(trainer)}
         state = {
             "loader": loader.state_dict(),
-            "random": self._random.state_dict(),
+            "random": self.random.state_dict(),
             "buckets": [each.state_dict() for each in self._buckets],
             "unlogged_loss": unlogged_loss,
             "logged_loss": (trainer._total_loss_scalar, trainer._globalstep_last_logged),
@@ -139,7 +139,7 @@ class RankState:
         """Restore the random state. It is a collective."""
         if self._is_resized:
             seed = derive_seed(self._trainer.args.seed, self._trainer.state.global_step)
-            self._random.load_resized([each["random"] for each in self._saved], self._ranks, seed)
+            self.random.load_resized([each["random"] for each in self._saved], self._ranks, seed)
         else:
             self._load_trainers_random_state(str(self._checkpoint))
 

@@ -7,9 +7,10 @@ So it lies either between two steps of an epoch or between two epochs, and a res
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from copy import deepcopy
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 import transformers
@@ -18,7 +19,7 @@ from transformers import EarlyStoppingCallback, TrainerState
 from transformers.trainer_utils import TrainOutput, has_length
 
 from torchrelay.train.checkpoint.divergence import NonFiniteCheck
-from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
+from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints, Write
 from torchrelay.train.data.reader import not_reproducible
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.hf.data import GlobalBatch, TrainerLoader
@@ -46,10 +47,12 @@ _TRAINER_NAMES = (
     "_maybe_log_save_evaluate",
     "_push_from_checkpoint",
     "_save_checkpoint",
+    "_save_rng_state",
     "_train_batch_size",
     "get_total_train_batch_size",
     "set_initial_training_values",
 )
+_CHANGED_BY_A_SAVE = ("best_model_checkpoint", "stateful_callbacks", "total_flos")
 _CONFLICTS = {
     "save_only_model": "leaves out the optimizer, which a resume needs",
     "enable_jit_checkpoint": "saves on SIGTERM without the other ranks",
@@ -80,12 +83,13 @@ class TrainerPatch:
         checkpoints: FrameworkCheckpoints,
         requested: str | os.PathLike[str] | None,
         global_batch: int | None,
+        snapshot_budget: float,
     ) -> None:
         _check_trainer(trainer, is_remote=not isinstance(checkpoints.store.root, Path))
         self._trainer, self._patches, self._checkpoints = trainer, patches, checkpoints
         self._loading = patches.enter_context(ExitStack())
         self._loading.enter_context(phase("load"))
-        patches.enter_context(checkpoints.opened(trainer.args.device))
+        patches.enter_context(checkpoints.opened(trainer.args.device, snapshot_budget))
         self._manager = checkpoints.manager
         self._resumed = checkpoints.load(requested)
         save_requested()  # Takes SIGTERM over, before any loader worker is forked.
@@ -213,6 +217,7 @@ class TrainerPatch:
             self._apply_changed_settings()
         self._patches.enter_context(self._state.keeping_buckets())
         self._checkpoints.divergence = NonFiniteCheck(trainer.model.named_parameters)
+        self._start_snapshots()
         with self._settings.preserved() if self._resumed and not manager.is_new_run else nullcontext():
             control = original(args, state, control)
         self._state.note_callbacks()
@@ -224,9 +229,16 @@ class TrainerPatch:
                 self._loader.on_arrival = self._arrive
             else:
                 self._arrive()
-            save_requested()  # Nothing has moved, so a request needs no new checkpoint.
-            saved(state.global_step, manager.last_location)
+            self._checkpoints.report_resumed(state.global_step, manager.last_location)
         return control
+
+    def _start_snapshots(self) -> None:
+        trainer = self._trainer
+        saves_adapters = hasattr(trainer.model, "peft_config")
+        self._checkpoints.snapshots.start(
+            (each for each in trainer.model.parameters() if each.requires_grad or not saves_adapters),
+            shards_state=trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled,
+        )
 
     def _apply_changed_settings(self) -> None:
         with self._manager.failing_together():
@@ -315,30 +327,70 @@ class TrainerPatch:
                 self._save(model, trial, float(loss))
             trainer.control = handler.on_save(trainer.args, trainer.state, control)
             saved(step, self._manager.last_location)
+        elif self._checkpoints.snapshots.is_due() and not is_last:
+            unlogged_loss = float(loss)  # It waits for the steps that are queued, which are not its cost.
+            with phase("save"):
+                self._snapshot(model, trial, unlogged_loss)
 
     def _save(self, model: Any, trial: Any, unlogged_loss: float) -> None:
-        trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
-        is_due, self._is_save_due, best = self._is_save_due, False, state.best_model_checkpoint
+        trainer, state = self._trainer, self._trainer.state
+        write = self._writer(model, trial, unlogged_loss)
+        place = self._checkpoints.save(
+            state.global_step, write, self._notes(), lambda: state.best_model_checkpoint
+        )
+        self._is_save_due = False
+        if trainer.args.push_to_hub:
+            trainer._push_from_checkpoint(place)
+
+    def _snapshot(self, model: Any, trial: Any, unlogged_loss: float) -> None:
+        """Take one, and undo what a save changes in the Trainer, so that their timing shows in no result."""
+        trainer, state = self._trainer, self._trainer.state
+        kept = {name: deepcopy(getattr(state, name)) for name in _CHANGED_BY_A_SAVE}
+        with replaced(state, **kept), replaced(trainer, current_flos=trainer.current_flos), _quietly():
+            write = self._writer(model, trial, unlogged_loss)
+            self._checkpoints.snapshot(state.global_step, write, self._notes())
+
+    def _writer(self, model: Any, trial: Any, unlogged_loss: float) -> Write:
+        trainer, state = self._trainer, self._trainer.state
+        best, random = state.best_model_checkpoint, self._state.random.state_dict()
+
+        def save_random(original: Method, directory: str) -> None:
+            self._state.random.load_state_dict(random)  # Saving the model may have drawn numbers.
+            original(directory)
 
         def write(draft: Path) -> None:
-            elsewhere = {"_get_output_dir": lambda trial: str(draft.parent)}
-            with replaced(trainer, _push_from_checkpoint=lambda _: None, **elsewhere):
+            with Patches() as patches:
+                patches.wrap(trainer, _save_rng_state=save_random)
+                patches.set(
+                    trainer,
+                    _push_from_checkpoint=lambda _: None,
+                    _get_output_dir=lambda trial: str(draft.parent),
+                )
                 self._save_checkpoint(model, trial)
             self._state.write(draft, self._loader, unlogged_loss)
             if state.best_model_checkpoint == str(draft):
                 # An undisturbed training would not have had the others to choose from.
-                state.best_model_checkpoint = self._checkpoints.committed_path(draft) if is_due else best
-                if args.should_save:
+                committed = self._checkpoints.committed_path(draft)
+                state.best_model_checkpoint = committed if self._is_save_due else best
+                if trainer.args.should_save:
                     state.save_to_json(str(draft / TRAINER_STATE_FILE))
 
-        notes = {
-            **self._batch.notes(),
-            **self._settings.notes(),
-            "place": [self._epoch, self._steps_in_epoch],
-        }
-        place = self._checkpoints.save(state.global_step, write, notes, lambda: state.best_model_checkpoint)
-        if args.push_to_hub:
-            trainer._push_from_checkpoint(place)
+        return write
+
+    def _notes(self) -> dict[str, Any]:
+        return {**self._batch.notes(), **self._settings.notes(), "place": [self._epoch, self._steps_in_epoch]}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hold back transformers' progress bars and log lines."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with replaced(transformers.logging, _tqdm_active=False):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def _check_trainer(trainer: Any, *, is_remote: bool) -> None:

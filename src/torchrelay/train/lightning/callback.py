@@ -16,7 +16,7 @@ from torchrelay.train.errors import SessionError
 from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, is_finished, newest_file_in
 from torchrelay.train.lightning.fit import FitPatch
 from torchrelay.train.lightning.internals import pl, requested_checkpoint, require_private_names
-from torchrelay.train.runtime.config import default_directory, seconds
+from torchrelay.train.runtime.config import default_directory, seconds, share
 from torchrelay.train.runtime.reporting import phase, progress
 from torchrelay.train.runtime.save_coordinator import SaveSchedule, save_requested
 
@@ -52,8 +52,8 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
     """Resumes `fit`, saves now and then and at the end, and on SIGTERM saves and exits with 143.
 
     `folder` is by default the job's output. `save_every` is a duration, a count of steps or None. `keep`,
-    `keep_every`, `fresh` and `resume_from` are as for a Session. `eval_hang_after` is `--hang-after` for
-    validation, tests and prediction.
+    `keep_every`, `fresh`, `resume_from` and `snapshot_budget` are as for a Session. `eval_hang_after` is
+    `--hang-after` for validation, tests and prediction.
     """
 
     def __init__(
@@ -66,6 +66,7 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
         fresh: bool = False,
         resume_from: int | str | os.PathLike[str] | None = None,
         eval_hang_after: str | timedelta | None = None,
+        snapshot_budget: float = 0.03,
     ) -> None:
         if eval_hang_after is not None:
             seconds(eval_hang_after, "eval_hang_after")
@@ -75,6 +76,7 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
         )
         self._root = str(FrameworkCheckpoints(self._directory, is_finished, self._options).store.root)
         self._schedule, self._eval_hang_after = SaveSchedule(save_every), eval_hang_after
+        self._snapshot_budget = share("snapshot_budget", snapshot_budget)
         self._stack, self._phase = ExitStack(), ExitStack()
         self._fit: FitPatch | None = None
         self.loaded_samples_at_a_time = 0
@@ -94,7 +96,7 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
         _require_supported(trainer)
         self.enter_phase("load")
         checkpoints = self._checkpoints_of_this_fit()
-        self._stack.enter_context(checkpoints.opened(trainer.strategy.root_device))
+        self._stack.enter_context(checkpoints.opened(trainer.strategy.root_device, self._snapshot_budget))
         save_requested()  # Takes SIGTERM over. Lightning will call this handler after its own.
         # Its own starts a broadcast in the middle of a step, and then exits with 0.
         trainer._signal_connector._sigterm_notifier_fn = lambda *_: None

@@ -9,13 +9,13 @@ the checkpoint once more, to undo what they changed a second time.
 
 from __future__ import annotations
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from torchrelay.train.checkpoint.divergence import NonFiniteCheck
-from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints
+from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints, Write
 from torchrelay.train.checkpoint.plain_state import PlainState
 from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, require_resizable, write_checkpoint
 from torchrelay.train.lightning.data import TrainingData
@@ -26,6 +26,7 @@ from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import phase, progress, say_on_rank0
 from torchrelay.train.runtime.rng import RandomState, derive_seed, draw_seeds, seeded
 from torchrelay.train.runtime.save_coordinator import SaveSchedule, save_requested, saved
+from torchrelay.train.snapshots.tier import UNSAVED_SECONDS
 
 Method = Callable[..., Any]
 
@@ -149,7 +150,7 @@ class FitPatch:
             run()
             return
         self._callback.enter_phase("load")
-        self._schedule.restart(trainer.global_step)
+        self._schedule.restart(trainer.global_step, self._checkpoints.notes.get(UNSAVED_SECONDS, 0))
         if source and self._saved:
             self._monitors.load_decision(self._saved["monitors"])
             self._metrics.load_last_values(self._saved["metrics"])
@@ -172,6 +173,8 @@ class FitPatch:
         if self._resume and not self._resume.is_in_epoch:
             self._arrive(has_run_hooks=bool(self._saved))
         self._checkpoints.divergence = NonFiniteCheck(module.named_parameters)
+        shards_state = not self._trainer.strategy.lightning_restore_optimizer
+        self._checkpoints.snapshots.start(module.parameters(), shards_state=shards_state)
         if not module.automatic_optimization:
             self._gradients = GradientTracker(
                 self._trainer.optimizers, lambda: dict(module.named_parameters())
@@ -232,13 +235,12 @@ class FitPatch:
         elif self._saved:
             self._metrics.load([self._saved["metrics"]], self._saved["metrics"])
             self._random.load_state_dict(self._saved["random"])
-        save_requested()  # Nothing has moved, so a request needs no new checkpoint.
-        saved(trainer.global_step, source.place)
+        self._checkpoints.report_resumed(trainer.global_step, source.place)
 
     def _train_batch(self, advance: Method, fetcher: Any) -> None:
         self._metrics.add_carried()
-        if self._has_unsaved_work and self._is_time_to_save():
-            self._save(is_last=False)
+        if self._has_unsaved_work:
+            self._save_if_due()
         if self._gradients:
             self._gradients.begin_step()
         advance(fetcher)
@@ -263,43 +265,58 @@ class FitPatch:
         save_requested()
         self._save(is_last=True)
 
-    def _is_time_to_save(self) -> bool:
-        """Return whether a save is wanted here, and no gradient is pending. It is a collective."""
+    def _save_if_due(self) -> None:
+        """Save or take a snapshot, if one is wanted here and no gradient is pending. It is a collective."""
         inner, step, manager = self._trainer.fit_loop.epoch_loop, self._trainer.global_step, self._manager
         if not (inner._accumulated_batches_reached() and self.data.is_settled(inner.batch_idx + 1)):
-            return False
-        if not (save_requested() or manager.is_milestone(step) or self._schedule.is_due(step, manager.ranks)):
-            return False
+            return
+        is_save = save_requested() or manager.is_milestone(step) or self._schedule.is_due(step, manager.ranks)
+        if not (is_save or self._checkpoints.snapshots.is_due()):
+            return
         gradients, waited = self._gradients, self._batches_waited
         self._batches_waited += 1
-        return not gradients or manager.ranks.gather_and_broadcast(lambda: gradients.is_settled(waited), all)
+        if gradients and not manager.ranks.gather_and_broadcast(lambda: gradients.is_settled(waited), all):
+            return
+        self._batches_waited = 0
+        if is_save:
+            self._save(is_last=False)
+        else:
+            with self._writer(is_last=False) as write:
+                self._checkpoints.snapshot(step, write, {UNSAVED_SECONDS: self._schedule.unsaved_seconds})
 
     def _save(self, *, is_last: bool) -> None:
-        trainer, step, ranks = self._trainer, self._trainer.global_step, self._manager.ranks
+        step = self._trainer.global_step
+        with self._writer(is_last=is_last) as write:
+            place = self._checkpoints.save(step, write, {})
+        self._has_unsaved_work = False
+        self._schedule.restart(step)
+        saved(step, f"{place}/{FILE}")
+
+    @contextmanager
+    def _writer(self, *, is_last: bool) -> Iterator[Write]:
+        """Yield what writes a checkpoint of this place."""
+        trainer, ranks, random = self._trainer, self._manager.ranks, self._random.state_dict()
         has_batches_left = not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
         is_cut_short = is_last and has_batches_left and _must_stop(trainer)
-        with phase("save"):
-            state: dict[str, Any] = {
+
+        def write(draft: Path) -> None:
+            state = {
+                "monitors": self._monitors.state_dict(),  # First, as it uses the training's own group.
                 "seed": self._seed,
-                "random": self._random.state_dict(),
+                "random": random,
                 "random_at_epoch_start": self._random_at_epoch_start,
                 "data": self.data.state_dict(in_epoch=is_cut_short or not is_last),
                 "is_cut_short": is_cut_short,
                 "attributes": self._attributes.state_dict(),
                 "metrics": self._metrics.state_dict(),
-                "monitors": self._monitors.state_dict(),
                 "optimization": self._optimization.state_dict(),
             }
+            write_checkpoint(trainer, draft, state, ranks)
+            ranks.run_on_all(lambda: self._monitors.save_best(draft))
 
-            def write(draft: Path) -> None:
-                write_checkpoint(trainer, draft, state, ranks)
-                ranks.run_on_all(lambda: self._monitors.save_best(draft))
-
-            place = self._checkpoints.save(step, write, {})
-        self._random.load_state_dict(state["random"])  # A hook of the save may have drawn numbers.
-        self._has_unsaved_work, self._batches_waited = False, 0
-        self._schedule.restart(step)
-        saved(step, f"{place}/{FILE}")
+        with phase("save"):
+            yield write
+        self._random.load_state_dict(random)  # A hook of the save may have drawn numbers.
 
 
 def _must_stop(trainer: Any) -> bool:

@@ -46,6 +46,7 @@ class RankGroup:
         self.size = dist.get_world_size() if grouped else 1
         self._group: Any = None
         self._prefix = ""
+        self._shared_error: SessionError | None = None
         self._server: Any = HashStore()
         if self.size > 1:
             # torchrun's store outlives a restart. Under a new prefix there are no stale keys.
@@ -84,6 +85,7 @@ class RankGroup:
             self._send(own, 0)
             answer = self._receive(0)
         if isinstance(answer, SessionError):
+            self._shared_error = answer
             raise answer from getattr(own, "__cause__", None) or answer.__cause__
         return answer
 
@@ -96,6 +98,13 @@ class RankGroup:
     def run_on_all(self, work: Callable[[], object]) -> None:
         """Return once `work` has succeeded on every rank."""
         self.gather_and_broadcast(lambda: work() and None, lambda _: None)
+
+    def run_collective(self, work: Callable[[], object]) -> None:
+        """Like `run_on_all`, for work that itself uses this group. An error meets the others' next call."""
+        error = self._result_or_error(lambda: work() and None)
+        if error and error is self._shared_error:
+            raise error
+        self.gather_and_broadcast(lambda: error, lambda _: None)
 
     def run_on_rank0(self, work: Callable[[], Answer]) -> Answer:
         """Run `work` on rank 0 alone, and give all its result."""

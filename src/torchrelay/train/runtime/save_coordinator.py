@@ -241,8 +241,13 @@ class SaveSchedule:
         self._steps, self._seconds = steps_and_seconds(save_every)
         self.restart(0)
 
-    def restart(self, step: int) -> None:
-        self._saved_step, self._saved_at, self._next_check = step, time.monotonic(), step + 1
+    def restart(self, step: int, unsaved_seconds: float = 0) -> None:
+        self._saved_step, self._next_check = step, step + 1
+        self._saved_at = time.monotonic() - unsaved_seconds
+
+    @property
+    def unsaved_seconds(self) -> float:
+        return time.monotonic() - self._saved_at
 
     def is_due(self, step: int, ranks: RankGroup) -> bool:
         if self._steps:
@@ -253,7 +258,7 @@ class SaveSchedule:
         return self._next_check == step
 
     def _steps_to_wait(self, step: int) -> int:
-        passed = time.monotonic() - self._saved_at
+        passed = self.unsaved_seconds
         if passed >= self._seconds:
             return 0
         steps_left = (self._seconds - passed) * (step - self._saved_step) / max(passed, 1e-9)

@@ -77,6 +77,14 @@ def assign_shares(
     return shares
 
 
+def assign_files(seen_by_rank: Sequence[set[str]]) -> list[list[str]]:
+    """Return each rank's share of a framework's files. The ranks that see a file take turns."""
+    shares: list[list[str]] = [[] for _ in seen_by_rank]
+    for file in sorted(set().union(*seen_by_rank)):
+        min((share for share, seen in zip(shares, seen_by_rank) if file in seen), key=len).append(file)
+    return shares
+
+
 def choose_sources(
     wanted_by_rank: Sequence[Mapping[str, str]],
     copies: Mapping[tuple[str, str], Sequence[Source]],

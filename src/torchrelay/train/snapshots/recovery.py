@@ -169,7 +169,11 @@ class SnapshotReader:
                 local.detach().copy_(self._read(key).view(entry.dtype).view(local.shape))
 
     def read_bytes(self, key: str) -> bytes:
-        return bytes(view_of(self._read(pickle_key(key))))
+        return bytes(self.view(pickle_key(key)))
+
+    def view(self, key: str) -> memoryview:
+        """Return a tensor's bytes, which last until the next read."""
+        return view_of(self._read(key))
 
     def _read(self, key: str) -> torch.Tensor:
         (rank, slot, offset), data = self._sources[key], self._buffer[: self._entries[key].size]

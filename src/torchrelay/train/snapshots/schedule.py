@@ -126,10 +126,6 @@ class SnapshotSchedule:
         """End the rounds for all ranks, in place of finishing this turn."""
         self._store.set(self._key("turn", 1), json.dumps(Turn(stop=reason)))
 
-    def claim(self, pool: str, size: int) -> int:
-        """Add to the bytes that this turn's ranks want of a pool of memory. Return the sum so far."""
-        return int(self._store.add(self._key(f"claims/{pool}"), size))
-
     def _finish(self, work: object, spent: float, conclude: Callable[[Turn], Turn]) -> None:
         """Count this rank. The last one publishes the next turn, after `conclude` if all did alike."""
         turn = self._turn
