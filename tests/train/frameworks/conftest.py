@@ -1,9 +1,11 @@
+import os
 from multiprocessing import forkserver
 
 import pytest
 
 from tests.train.conftest import folder, launch, memory, s3, s3_server  # noqa: F401
 from tests.train.frameworks.faults import run_script
+from torchrelay.protocol.variables import NODE_VARIABLE, SNAPSHOT_DIRECTORY_VARIABLE, SNAPSHOT_FILES_VARIABLE
 
 _SCRIPTS = [f"tests.train.frameworks.{name}_script" for name in ("hf", "hf_llama", "lightning")]
 
@@ -25,6 +27,18 @@ def _frameworks_server():
     server = forkserver.ForkServer()
     server.set_forkserver_preload(["pytest", "tests.train.launcher", *_SCRIPTS])
     return server
+
+
+@pytest.fixture
+def pods(memory):  # noqa: F811
+    """The variables that give each rank a pod's memory of its own, on a node of its own."""
+    memory.directory.mkdir()
+    return {
+        NODE_VARIABLE: list("abc"),
+        "GROUP_RANK": list("012"),
+        SNAPSHOT_DIRECTORY_VARIABLE: [memory.directory / pod for pod in "012"],
+        SNAPSHOT_FILES_VARIABLE: [os.pathsep.join(map(str, memory.files[2 * pod :])) for pod in range(3)],
+    }
 
 
 @pytest.fixture

@@ -99,14 +99,14 @@ def test_at_one_size_stops_change_no_bit(train, tmp_path, size, arguments):
 
 @pytest.mark.soak
 @AT_ONE_SIZE
-def test_crashes_that_resume_from_snapshots_change_no_bit(train, tmp_path, memory, size, arguments):
+def test_crashes_that_resume_from_snapshots_change_no_bit(train, tmp_path, pods, size, arguments):
     options = {"logging_steps": 4, "save_steps": 99, **arguments.get("options", {})}
     relay = {"snapshot_budget": 1, **arguments.get("relay", BATCH if size == 1 else {})}
     arguments = {**arguments, "options": options, "relay": relay, "noise": 0.3, "resumes": False}
     calm = train("hf", size, job="calm", folder=tmp_path / "calm", **arguments).ends_with(0)
     for step in (4, 7, 11):
-        train("hf", size, die_in=step, env=memory.env, **arguments).ends_with(-signal.SIGKILL)
-    last = train("hf", size, env=memory.env, **arguments).ends_with(0)
+        train("hf", size, die_in=step, env=pods, **arguments).ends_with(-signal.SIGKILL)
+    last = train("hf", size, env=pods, **arguments).ends_with(0)
     assert "a snapshot in memory" in last.log()
     for kind in ("weights", "end", "loss", "epochs"):
         assert last.notes(kind) == calm.notes(kind)

@@ -109,12 +109,12 @@ def test_at_one_size_a_resume_is_exact(fit, calm, size, stops, arguments):
 
 @pytest.mark.soak
 @AT_ONE_SIZE
-def test_a_resume_from_a_snapshot_is_exact(fit, calm, memory, size, stops, arguments):
+def test_a_resume_from_a_snapshot_is_exact(fit, calm, pods, size, stops, arguments):
     arguments = {**arguments, "relay": {"snapshot_budget": 1, "save_every": None}}
     expected = calm(size, **arguments)
     for step in stops:
-        fit(size, die_in=step + 1, env=memory.env, **arguments).ends_with(-signal.SIGKILL)
-    last = fit(size, env=memory.env, **arguments).ends_with(0)
+        fit(size, die_in=step + 1, env=pods, **arguments).ends_with(-signal.SIGKILL)
+    last = fit(size, env=pods, **arguments).ends_with(0)
     assert "a snapshot in memory" in last.log()
     for rank in range(size):
         assert last.notes("weights", rank) == expected.notes("weights", rank)

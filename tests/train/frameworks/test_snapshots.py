@@ -11,8 +11,7 @@ import torch
 
 from tests.train.frameworks.faults import samples_by_step
 from tests.train.frameworks.test_callbacks import BOTH, STOPPED, names_in, saved_step
-from tests.train.snapshots.test_tier import FROM_MEMORY, in_memory, lose, placed
-from torchrelay.protocol.variables import SNAPSHOT_DIRECTORY_VARIABLE, SNAPSHOT_FILES_VARIABLE
+from tests.train.snapshots.test_tier import FROM_MEMORY, in_memory, lose
 from torchrelay.train.snapshots.frameworks import FrameworkSnapshots
 
 pytestmark = pytest.mark.xdist_group("frameworks")
@@ -21,16 +20,10 @@ KILLED = -signal.SIGKILL
 
 
 @pytest.fixture
-def start(train, memory):
-    """Two ranks in pods of their own, which take a snapshot after every step that is not saved."""
-    memory.directory.mkdir()
-    directories = {SNAPSHOT_DIRECTORY_VARIABLE: [memory.directory / pod for pod in "01"]}
-    env = memory.env | placed("ab", "01") | directories
+def start(train, pods):
+    """Starts an attempt that takes a snapshot after every step that is not saved."""
 
     def start(framework, size=2, *, relay=(), **arguments):
-        # As in a pod, each rank is local rank 0, and so takes the first files that it is given.
-        files = [os.pathsep.join(map(str, memory.files[2 * rank :])) for rank in range(2)]
-        pods = env | {SNAPSHOT_FILES_VARIABLE: files}
         return train(framework, size, env=pods, relay={"snapshot_budget": 1, **dict(relay)}, **arguments)
 
     return start

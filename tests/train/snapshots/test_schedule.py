@@ -9,6 +9,9 @@ from torchrelay.train.snapshots.schedule import Budget, SnapshotSchedule, Turn
 
 
 class Plenty:
+    def record(self, _):
+        pass
+
     def plan(self, *_):
         return 1, True
 
@@ -62,8 +65,18 @@ def test_snapshots_come_as_often_as_the_budget_allows(step_seconds, cost, steps_
     budget, boundary, takes, taken = Budget(0.03, cost, 0), 0, False, 0
     while taken < 200:
         taken += takes
+        if takes:
+            budget.record(cost)
         now = boundary * step_seconds + taken * cost
         assert taken * cost <= 0.03 * now + min(2 * cost, 1) + cost / 10
         stride, takes = budget.plan(boundary, now, cost * takes)
         boundary += stride
     assert boundary / taken == pytest.approx(steps_between, rel=0.05)
+
+
+def test_a_slow_comparison_does_not_put_off_the_first_snapshot():
+    budget = Budget(0.03, 0.0001, 0)
+    assert budget.plan(1, 0.3, spent=0.2) == (1, True)
+    budget.record(0.2)
+    assert budget.plan(2, 0.6, spent=0.2) == (1, True)
+    assert not budget.plan(3, 0.9, spent=0.2)[1], "the rest of the advance has lapsed"

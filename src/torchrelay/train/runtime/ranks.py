@@ -102,8 +102,8 @@ class RankGroup:
     def run_collective(self, work: Callable[[], object]) -> None:
         """Like `run_on_all`, for work that itself uses this group. An error meets the others' next call."""
         error = self._result_or_error(lambda: work() and None)
-        if error and error is self._shared_error:
-            raise error
+        if self._shared_error and error is self._shared_error:
+            raise self._shared_error
         self.gather_and_broadcast(lambda: error, lambda _: None)
 
     def run_on_rank0(self, work: Callable[[], Answer]) -> Answer:

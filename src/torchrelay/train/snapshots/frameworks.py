@@ -55,7 +55,7 @@ class FrameworkSnapshots:
         assert self._tier.recovery
         directory = self._home / f"checkpoint-{found.step}"
         try:
-            self._ranks.run_on_all(lambda: self._leads_pod and self._unpack(directory))
+            self._ranks.run_on_all(lambda: self._unpack(directory))
         except CheckpointFailed as error:
             say_on_rank0(f"cannot resume from a snapshot in memory: {error}")
             self._remove(directory)
@@ -105,9 +105,10 @@ class FrameworkSnapshots:
                 is_first_use = self._keep(checkpoint, draft)
                 report_snapshot(checkpoint.step)
                 self._slot, self._taken = 1 - self._slot, self._taken + 1
-                if self._taken > 1 and not is_first_use:  # The first also imports what a save needs.
-                    self._budget.cost = time.monotonic() - began + self._tier.backup_cost
-                self._spent = self._budget.cost
+                is_typical = self._taken > 1 and not is_first_use  # The first also imports what a save needs.
+                took = time.monotonic() - began + self._tier.backup_cost
+                self._spent = took if is_typical else self._size / _BYTES_PER_SECOND
+                self._budget.record(self._spent)
         except SessionError as error:
             self._tier.stop(str(error))
         self._remove(draft)
@@ -135,7 +136,8 @@ class FrameworkSnapshots:
 
     def _keep(self, checkpoint: CheckpointInfo, draft: Path) -> bool:
         """Copy this rank's share of the files. Its index has all of them, as a resume needs them all."""
-        ranks, tier, tensors = self._ranks, self._tier, {}
+        ranks, tier = self._ranks, self._tier
+        tensors: dict[str, torch.Tensor] = {}
 
         def describe() -> dict[str, TensorEntry]:
             for file in own:
@@ -160,8 +162,8 @@ class FrameworkSnapshots:
         return ranks.gather_and_broadcast(copy, any)
 
     def _unpack(self, directory: Path) -> None:
-        reader = self._tier.reader()
-        assert reader
+        if not (self._leads_pod and (reader := self._tier.reader())):
+            return
         self._make_directory(directory, sum(reader.describe(file)[0].numel() for file in reader.stored))
         for file in reader.stored:
             (directory / file).parent.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ _LONGEST_LEAD = 1024
 _CREDIT_SECONDS = 10
 """How much training time's budget may be saved up, to even out slow copies."""
 _ADVANCE_SECONDS = 1
-"""What an attempt may spend before it has earned any, so that its first steps are covered too."""
+"""What an attempt may spend on its first snapshot before it has earned any, to cover its first steps."""
 _RANK_BITS, _MARK_BITS = 20, 22
 _BALANCE_MODULUS = 1 << 62 - _RANK_BITS
 
@@ -52,13 +52,23 @@ class Budget:
     """A token bucket of seconds, which fills at `share` of the time that passes."""
 
     def __init__(self, share: float, cost: float, now: float) -> None:
-        self._share, self.cost, self._credit = share, cost, min(2 * cost, _ADVANCE_SECONDS)
-        self._at, self._boundary = now, 0
+        self._share, self.cost, self._credit = share, cost, float(_ADVANCE_SECONDS)
+        self._at, self._boundary, self._has_advance = now, 0, True
+
+    @property
+    def can_afford(self) -> bool:
+        return self.cost <= self._credit
+
+    def record(self, cost: float) -> None:
+        """Note what a snapshot has cost, before `plan` books it. The first one ends the advance."""
+        self.cost = cost
+        if self._has_advance:
+            self._credit, self._has_advance = min(self._credit, 2 * cost), False
 
     def plan(self, boundary: int, now: float, spent: float) -> tuple[int, bool]:
         """Book `spent` seconds. Return the stride to the next turn, and whether it can afford a snapshot."""
         elapsed, passed = now - self._at, boundary - self._boundary
-        most = max(self._share * _CREDIT_SECONDS, 2 * self.cost)
+        most = max(self._share * _CREDIT_SECONDS, 2 * self.cost, _ADVANCE_SECONDS * self._has_advance)
         self._credit = min(self._credit + self._share * elapsed, most) - spent
         self._at, self._boundary = now, boundary
         if not (passed and elapsed):
@@ -89,7 +99,7 @@ class SnapshotSchedule:
     def finish_turn(self, step: int | None, spent: float, balance: int = 0) -> bool:
         """End this rank's turn, with a snapshot of `step` or with none. Return whether all now have that."""
         if step is not None:
-            self._budget.cost = spent
+            self._budget.record(spent)
         if not is_balanced(balance):
             self._store.add(self._key("balance"), balance % _BALANCE_MODULUS)
         is_complete = False

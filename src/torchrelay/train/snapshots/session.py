@@ -37,14 +37,14 @@ class SessionSnapshots:
         self, tier: MemoryTier, ranks: RankGroup, budget: float, parameters: Sequence[torch.Tensor]
     ) -> None:
         self._tier, self._ranks, self._has_lost_store = tier, ranks, False
-        first = Turn(compares=ranks.size > 1)
+        size = _STATE_PER_PARAMETER * sum(local_of(each).nbytes for each in parameters)
+        bucket = Budget(budget, size / _BYTES_PER_SECOND, time.monotonic())
+        first = Turn(1, takes=bucket.can_afford, compares=ranks.size > 1)
         self._shares: dict[str, Share] | None = {}
         """None from a comparison until its answer has been read."""
         if found := tier.recovery:
             first = Turn(1, takes=True, slot=1 - found.slot, complete_step=found.snapshot.checkpoint.step)
             self._shares = found.shares
-        size = _STATE_PER_PARAMETER * sum(local_of(each).nbytes for each in parameters)
-        bucket = Budget(budget, size / _BYTES_PER_SECOND, time.monotonic())
         self._schedule = SnapshotSchedule(ranks.store, ranks.rank, ranks.size, first, bucket)
 
     def at_boundary(
