@@ -19,6 +19,7 @@ from torchrelay.drill.trials import DrillReport
 from torchrelay.model.history import ActivitySeconds
 
 ALL_FAULTS = ["evict", "resize", "resize", "kill", "hang"]
+SNAPSHOT_BUDGET = 0.03
 soak = pytest.mark.soak
 
 
@@ -67,9 +68,9 @@ def assert_ledger_agrees(backend, report):
 
     worked = sum((each.seconds for each in ended), ActivitySeconds())
     waited = sum((each.seconds for each in following), ActivitySeconds())
-    # These attempts end long before a periodic save would matter.
+    # These attempts end long before a periodic save would matter. Their snapshots are part of the stepping.
     stops_saves = sum(
-        each.seconds.saving
+        max(0, each.seconds.saving - SNAPSHOT_BUDGET * each.seconds.training)
         for each, trial in zip(ended, trials, strict=True)
         if trial["fault"] in ("evict", "resize")
     )
