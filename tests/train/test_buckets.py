@@ -123,6 +123,7 @@ def test_a_kill_before_any_change_of_a_save_leaves_a_checkpoint(launch, root, nu
     assert_tidy(root)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("rounds", [2, soak(30)])
 def test_kills_at_random_moments_of_constant_saving_lose_no_commit(launch, root, rounds):
     launch(counting, steps=1, width=200_000).ends_with(0)

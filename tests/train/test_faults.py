@@ -67,6 +67,7 @@ def test_a_kill_before_any_file_operation_of_a_save_leaves_a_checkpoint(launch, 
     assert len(list(folder.iterdir())) == 2  # One checkpoint and one lease: nothing is left over.
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("rounds", [4, pytest.param(100, marks=pytest.mark.soak)])
 def test_kills_at_random_moments_of_constant_saving_lose_no_commit(launch, rounds):
     chance, committed = random.Random(rounds), 0
