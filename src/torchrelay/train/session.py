@@ -34,6 +34,7 @@ from torchrelay.train.runtime.config import (
 )
 from torchrelay.train.runtime.ranks import is_data_parallel, members_of
 from torchrelay.train.runtime.sigterm import EXIT_CODE
+from torchrelay.train.snapshots.schedule import DEFAULT_BUDGET
 from torchrelay.train.storage.factory import store_at
 
 _finished: set[tuple[AttemptInfo, str]] = set()
@@ -63,7 +64,7 @@ class Session:
         save_every: str | timedelta | int | None = "10m",
         keep: int = 3,
         keep_every: int | None = None,
-        snapshot_budget: float = 0.03,
+        snapshot_budget: float = DEFAULT_BUDGET,
         fresh: bool = False,
         resume_from: int | str | os.PathLike[str] | None = None,
         seed: int | None = None,

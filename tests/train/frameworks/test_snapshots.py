@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import time
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -41,7 +42,7 @@ def test_crashes_and_a_lost_pod_cost_no_finished_step(train, start, memory, tmp_
     # The backup of step 9 may have been under way.
     assert min(samples_by_step(last)) in (9, 10)
     assert last.notes("weights") == calm.notes("weights")
-    assert (in_memory(memory), list(memory.directory.glob("*/*"))) == (0, [])
+    assert (in_memory(memory), list(memory.directory.iterdir())) == (0, [])
 
 
 @BOTH
@@ -96,6 +97,54 @@ def test_a_training_that_can_have_no_snapshots_goes_on_and_says_why(start, frame
     [line] = (each for each in attempt.log().splitlines() if "no snapshots in memory" in each)
     assert line.endswith(reason)
     assert max(samples_by_step(attempt)) == 18
+
+
+def with_a_save_that_rounds():
+    """Like an export in half precision, which is harmless once the training is over."""
+    import lightning
+    import transformers
+
+    def round_weights(model):
+        for each in model.parameters():
+            each.data = each.data.half().float()
+
+    save_model = transformers.Trainer.save_model
+    transformers.Trainer.save_model = lambda trainer, *rest, **options: (
+        round_weights(trainer.model),
+        save_model(trainer, *rest, **options),
+    )
+    lightning.LightningModule.on_save_checkpoint = lambda module, _: round_weights(module)
+
+
+@pytest.mark.parametrize(
+    ("framework", "arguments", "method"),
+    [
+        ("hf", {"options": {"save_strategy": "no"}}, "Trainer.save_model"),
+        ("lightning", {"relay": {"save_every": None}}, "Model.on_save_checkpoint"),
+    ],
+)
+def test_by_default_none_runs_the_scripts_own_save(train, pods, tmp_path, framework, arguments, method):
+    start = partial(train, framework, before=with_a_save_that_rounds, **arguments)
+    calm, attempt = start(job="calm", folder=tmp_path / "calm").ends_with(0), start(env=pods).ends_with(0)
+    assert f"each would run {method}; " in attempt.log()
+    assert attempt.notes("weights") == calm.notes("weights")
+
+
+@BOTH
+def test_by_default_a_standard_save_serves_as_a_snapshot(train, pods, framework):
+    train(framework, env=pods, die_in=4).ends_with(KILLED)
+    assert train(framework, env=pods, die_in=6).ends_with(KILLED).progress[0].read().from_snapshot
+
+
+def with_a_parameter_outside_the_adapters():
+    from tests.train.frameworks import hf_script
+
+    hf_script.Model.peft_config = {"default": None}
+
+
+def test_a_model_that_peft_would_save_in_part_has_none(start):
+    attempt = start("hf", 1, before=with_a_parameter_outside_the_adapters, die_in=4).ends_with(KILLED)
+    assert "PEFT saves only its adapters, and the training changes " in attempt.log()
 
 
 def an_hour_passes():

@@ -107,7 +107,7 @@ class FrameworkCheckpoints:
         return None
 
     @contextmanager
-    def opened(self, device: torch.device | None, snapshot_budget: float) -> Iterator[None]:
+    def opened(self, device: torch.device | None, snapshot_budget: float | None) -> Iterator[None]:
         """Hold the lease for the block. It is a collective."""
         self.manager = manager = CheckpointManager(self.store, self._options, self._accepts)
         self._copy: Path | None = None

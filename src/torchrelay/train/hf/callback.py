@@ -53,7 +53,7 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
         fresh: bool = False,
         resume_from: int | str | os.PathLike[str] | None = None,
         keep_every: int | None = None,
-        snapshot_budget: float = 0.03,
+        snapshot_budget: float | None = None,
     ) -> None:
         if global_batch is not None:
             positive("global_batch", global_batch)
@@ -61,7 +61,7 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
             seconds(eval_hang_after, "eval_hang_after")
         self._directory, self._global_batch, self._eval_hang_after = folder, global_batch, eval_hang_after
         self._options = ResumeOptions.of(fresh=fresh, resume_from=resume_from, keep_every=keep_every)
-        self._snapshot_budget = share("snapshot_budget", snapshot_budget)
+        self._snapshot_budget = None if snapshot_budget is None else share("snapshot_budget", snapshot_budget)
         self._is_training = False
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -7,10 +7,9 @@ So it lies either between two steps of an epoch or between two epochs, and a res
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack, contextmanager, nullcontext
-from copy import deepcopy
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import torch
 import transformers
@@ -23,6 +22,7 @@ from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints, Wr
 from torchrelay.train.data.reader import not_reproducible
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.hf.data import GlobalBatch, TrainerLoader
+from torchrelay.train.hf.snapshots import leaving_no_trace, start_snapshots
 from torchrelay.train.hf.state import (
     TRAINER_STATE_FILE,
     ArgumentOverrides,
@@ -52,7 +52,6 @@ _TRAINER_NAMES = (
     "get_total_train_batch_size",
     "set_initial_training_values",
 )
-_CHANGED_BY_A_SAVE = ("best_model_checkpoint", "stateful_callbacks", "total_flos")
 _CONFLICTS = {
     "save_only_model": "leaves out the optimizer, which a resume needs",
     "enable_jit_checkpoint": "saves on SIGTERM without the other ranks",
@@ -83,7 +82,7 @@ class TrainerPatch:
         checkpoints: FrameworkCheckpoints,
         requested: str | os.PathLike[str] | None,
         global_batch: int | None,
-        snapshot_budget: float,
+        snapshot_budget: float | None,
     ) -> None:
         _check_trainer(trainer, is_remote=not isinstance(checkpoints.store.root, Path))
         self._trainer, self._patches, self._checkpoints = trainer, patches, checkpoints
@@ -217,7 +216,7 @@ class TrainerPatch:
             self._apply_changed_settings()
         self._patches.enter_context(self._state.keeping_buckets())
         self._checkpoints.divergence = NonFiniteCheck(trainer.model.named_parameters)
-        self._start_snapshots()
+        start_snapshots(trainer, self._checkpoints.snapshots)
         with self._settings.preserved() if self._resumed and not manager.is_new_run else nullcontext():
             control = original(args, state, control)
         self._state.note_callbacks()
@@ -231,14 +230,6 @@ class TrainerPatch:
                 self._arrive()
             self._checkpoints.report_resumed(state.global_step, manager.last_location)
         return control
-
-    def _start_snapshots(self) -> None:
-        trainer = self._trainer
-        saves_adapters = hasattr(trainer.model, "peft_config")
-        self._checkpoints.snapshots.start(
-            (each for each in trainer.model.parameters() if each.requires_grad or not saves_adapters),
-            shards_state=trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled,
-        )
 
     def _apply_changed_settings(self) -> None:
         with self._manager.failing_together():
@@ -329,8 +320,8 @@ class TrainerPatch:
             saved(step, self._manager.last_location)
         elif self._checkpoints.snapshots.is_due() and not is_last:
             unlogged_loss = float(loss)  # It waits for the steps that are queued, which are not its cost.
-            with phase("save"):
-                self._snapshot(model, trial, unlogged_loss)
+            with phase("save"), leaving_no_trace(trainer):
+                self._checkpoints.snapshot(step, self._writer(model, trial, unlogged_loss), self._notes())
 
     def _save(self, model: Any, trial: Any, unlogged_loss: float) -> None:
         trainer, state = self._trainer, self._trainer.state
@@ -341,14 +332,6 @@ class TrainerPatch:
         self._is_save_due = False
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(place)
-
-    def _snapshot(self, model: Any, trial: Any, unlogged_loss: float) -> None:
-        """Take one, and undo what a save changes in the Trainer, so that their timing shows in no result."""
-        trainer, state = self._trainer, self._trainer.state
-        kept = {name: deepcopy(getattr(state, name)) for name in _CHANGED_BY_A_SAVE}
-        with replaced(state, **kept), replaced(trainer, current_flos=trainer.current_flos), _quietly():
-            write = self._writer(model, trial, unlogged_loss)
-            self._checkpoints.snapshot(state.global_step, write, self._notes())
 
     def _writer(self, model: Any, trial: Any, unlogged_loss: float) -> Write:
         trainer, state = self._trainer, self._trainer.state
@@ -379,18 +362,6 @@ class TrainerPatch:
 
     def _notes(self) -> dict[str, Any]:
         return {**self._batch.notes(), **self._settings.notes(), "place": [self._epoch, self._steps_in_epoch]}
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hold back transformers' progress bars and log lines."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        with replaced(transformers.logging, _tqdm_active=False):
-            yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 def _check_trainer(trainer: Any, *, is_remote: bool) -> None:

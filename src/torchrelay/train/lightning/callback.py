@@ -66,7 +66,7 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
         fresh: bool = False,
         resume_from: int | str | os.PathLike[str] | None = None,
         eval_hang_after: str | timedelta | None = None,
-        snapshot_budget: float = 0.03,
+        snapshot_budget: float | None = None,
     ) -> None:
         if eval_hang_after is not None:
             seconds(eval_hang_after, "eval_hang_after")
@@ -76,7 +76,7 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
         )
         self._root = str(FrameworkCheckpoints(self._directory, is_finished, self._options).store.root)
         self._schedule, self._eval_hang_after = SaveSchedule(save_every), eval_hang_after
-        self._snapshot_budget = share("snapshot_budget", snapshot_budget)
+        self._snapshot_budget = None if snapshot_budget is None else share("snapshot_budget", snapshot_budget)
         self._stack, self._phase = ExitStack(), ExitStack()
         self._fit: FitPatch | None = None
         self.loaded_samples_at_a_time = 0

@@ -17,6 +17,7 @@ from torchrelay.train.runtime.config import is_elastic
 from torchrelay.train.runtime.digests import digest
 from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.snapshots.frameworks import SHARDED, FrameworkSnapshots, own_method
 
 FILE = "lightning.ckpt"
 
@@ -60,6 +61,18 @@ def write_checkpoint(trainer: Any, draft: Path, state: dict[str, Any], ranks: Ra
     own = ranks.gather_and_broadcast(lambda: names, lambda lists: max(lists, key=len))
     whole = {**state, "ranks": ranks.size, "entries": entries, "own_parameters": own}
     ranks.run_on_all(lambda: torch.save(whole, _rank_file(draft, ranks.rank)))
+
+
+def start_snapshots(trainer: Any, snapshots: FrameworkSnapshots) -> None:
+    """Start them, or say why there are none. It is a collective."""
+    module, strategy = trainer.lightning_module, trainer.strategy
+    methods = [(each, "on_save_checkpoint") for each in (module, *trainer.callbacks)]
+    methods += [(each, "save_checkpoint") for each in (trainer, strategy, strategy.checkpoint_io)]
+    snapshots.start(
+        module.parameters(),
+        obstacle="" if strategy.lightning_restore_optimizer else SHARDED,
+        own_code=own_method(methods, ("lightning", "pytorch_lightning", "lightning_fabric")),
+    )
 
 
 class SavedCheckpoint:

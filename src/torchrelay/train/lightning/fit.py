@@ -17,7 +17,13 @@ from typing import Any, Callable, Iterator
 from torchrelay.train.checkpoint.divergence import NonFiniteCheck
 from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints, Write
 from torchrelay.train.checkpoint.plain_state import PlainState
-from torchrelay.train.lightning.checkpoint import FILE, SavedCheckpoint, require_resizable, write_checkpoint
+from torchrelay.train.lightning.checkpoint import (
+    FILE,
+    SavedCheckpoint,
+    require_resizable,
+    start_snapshots,
+    write_checkpoint,
+)
 from torchrelay.train.lightning.data import TrainingData
 from torchrelay.train.lightning.internals import pl, unsaved_objects
 from torchrelay.train.lightning.state import CallbackState, OptimizerChanges, RunningMetrics
@@ -173,8 +179,7 @@ class FitPatch:
         if self._resume and not self._resume.is_in_epoch:
             self._arrive(has_run_hooks=bool(self._saved))
         self._checkpoints.divergence = NonFiniteCheck(module.named_parameters)
-        shards_state = not self._trainer.strategy.lightning_restore_optimizer
-        self._checkpoints.snapshots.start(module.parameters(), shards_state=shards_state)
+        start_snapshots(self._trainer, self._checkpoints.snapshots)
         if not module.automatic_optimization:
             self._gradients = GradientTracker(
                 self._trainer.optimizers, lambda: dict(module.named_parameters())

@@ -1,6 +1,6 @@
 """A callback's snapshots: the files of a framework's own checkpoint, kept in the memory tier.
 
-The framework writes and reads them in a directory in /dev/shm, which the agent removes after the attempt.
+The framework writes and reads them in a directory in /dev/shm, which exists only meanwhile.
 Its save is a collective, so unlike a Session's ranks, these take a snapshot together.
 """
 
@@ -23,23 +23,28 @@ from torchrelay.train.runtime.ranks import RankGroup, is_sharded
 from torchrelay.train.runtime.reporting import report_snapshot, say_on_rank0
 from torchrelay.train.snapshots.file import SnapshotIndex, TensorEntry
 from torchrelay.train.snapshots.placement import Share, assign_files
-from torchrelay.train.snapshots.schedule import Budget
+from torchrelay.train.snapshots.schedule import DEFAULT_BUDGET, Budget
 from torchrelay.train.snapshots.tier import MemoryTier
 
 _BYTES_PER_SECOND = 5e8
 _STATE_BYTES_PER_ELEMENT = 8
 """As with Adam. The two estimate a snapshot's cost, until one has been measured."""
-_SHARDED = "the callbacks take none of a sharded model"
+SHARDED = "the callbacks take none of a sharded model"
+"""Its save gathers tensors, so an error on one rank would leave the others waiting."""
 
 
 class FrameworkSnapshots:
-    """Takes snapshots within `budget`, a share of the training time. All its calls are collectives."""
+    """Takes snapshots within `budget`, a share of the training time. All its calls are collectives.
 
-    def __init__(self, ranks: RankGroup, budget: float) -> None:
-        self._ranks, self._share = ranks, budget
+    With no `budget` it has the default, and takes none if the framework's save runs the script's own code.
+    """
+
+    def __init__(self, ranks: RankGroup, budget: float | None) -> None:
+        self._ranks, self._is_asked_for = ranks, budget is not None
+        self._share = DEFAULT_BUDGET if budget is None else budget
         home = os.environ.get(SNAPSHOT_DIRECTORY_VARIABLE, "")
         self._home = Path(home)
-        self._tier = MemoryTier(ranks, is_wanted=bool(budget and home))
+        self._tier = MemoryTier(ranks, is_wanted=bool(self._share and home))
         self._leads_pod = self._tier.hosts.index(self._tier.hosts[ranks.rank]) == ranks.rank
         self._budget: Budget | None = None
         self._boundary = self._next_turn = self._taken = self._slot = self._size = 0
@@ -58,20 +63,29 @@ class FrameworkSnapshots:
             self._ranks.run_on_all(lambda: self._unpack(directory))
         except CheckpointFailed as error:
             say_on_rank0(f"cannot resume from a snapshot in memory: {error}")
-            self._remove(directory)
+            self._remove_files()
             return None
         self.unpacked, self._slot = directory, 1 - self._tier.recovery.slot
         report_snapshot(found.step)
         return found
 
-    def start(self, parameters: Iterable[torch.Tensor], *, shards_state: bool) -> None:
-        """Begin to count the budget. `parameters` are those that a checkpoint holds."""
+    def start(self, parameters: Iterable[torch.Tensor], *, obstacle: str, own_code: str) -> None:
+        """Begin to count the budget, unless there is an `obstacle`.
+
+        `parameters` are those that a checkpoint holds, and `own_code` is the script's part in saving one.
+        """
         if not self._tier.is_open:
             return
         parameters = list(parameters)
-        # Their saves gather tensors, so an error on one rank would leave the others waiting.
-        if shards_state or any(map(is_sharded, parameters)):
-            self._tier.stop(_SHARDED)
+        if any(map(is_sharded, parameters)):
+            obstacle = SHARDED
+        elif own_code and not (obstacle or self._is_asked_for):
+            obstacle = (
+                f"each would run {own_code}; if that leaves the training as it is and saves all of it, give "
+                f"RelayCallback snapshot_budget={DEFAULT_BUDGET}"
+            )
+        if obstacle := self._ranks.gather_and_broadcast(lambda: obstacle, max):
+            self._tier.stop(obstacle)
             return
         self._size = sum(
             each.numel() * (each.element_size() + _STATE_BYTES_PER_ELEMENT * each.requires_grad)
@@ -83,7 +97,7 @@ class FrameworkSnapshots:
         """Pass a place where a checkpoint could be saved. Once it is true, it stays so until `take`."""
         if self.unpacked:
             self._ranks.run_on_all(lambda: None)
-            self._remove(self.unpacked)
+            self._remove_files()
             self.unpacked = None
         if not ((budget := self._budget) and self._tier.is_open):
             return False
@@ -111,14 +125,14 @@ class FrameworkSnapshots:
                 self._budget.record(self._spent)
         except SessionError as error:
             self._tier.stop(str(error))
-        self._remove(draft)
+        self._remove_files()
         self._plan(self._budget)
 
     def close(self, *, is_saved: bool) -> None:
         """Close the tier. It is no collective."""
         self._tier.close(is_saved=is_saved)
         if is_saved and self.unpacked:
-            self._remove(self.unpacked)
+            self._remove_files()
 
     def _plan(self, budget: Budget) -> None:
         spent, self._spent = self._spent, 0
@@ -181,9 +195,18 @@ class FrameworkSnapshots:
             )
         directory.mkdir(exist_ok=True)
 
-    def _remove(self, directory: Path) -> None:
+    def _remove_files(self) -> None:
         if self._leads_pod:
-            shutil.rmtree(directory, ignore_errors=True)
+            shutil.rmtree(self._home, ignore_errors=True)
+
+
+def own_method(methods: Iterable[tuple[object, str]], libraries: tuple[str, ...]) -> str:
+    """Return the first of these objects' methods that none of the libraries defines, or else nothing."""
+    for owner, name in methods:
+        method = getattr(owner, name, None)
+        if method and str(getattr(method, "__module__", "")).partition(".")[0] not in libraries:
+            return f"{type(owner).__name__}.{name}"
+    return ""
 
 
 def files_in(directory: Path) -> set[str]:

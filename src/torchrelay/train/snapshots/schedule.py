@@ -16,6 +16,8 @@ import time
 import zlib
 from typing import Any, Callable, NamedTuple
 
+DEFAULT_BUDGET = 0.03
+
 _LONGEST_STRIDE, _LONGEST_STRIDE_SECONDS = 50, 0.1
 """The pace of steps may change, so turns are at most so many boundaries apart, or so many seconds."""
 _LONGEST_LEAD = 1024
