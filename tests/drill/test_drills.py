@@ -21,6 +21,7 @@ from torchrelay.model.history import ActivitySeconds
 ALL_FAULTS = ["evict", "resize", "resize", "kill", "hang"]
 SNAPSHOT_BUDGET = 0.03
 soak = pytest.mark.soak
+pytestmark = pytest.mark.timeout(900)  # A drill waits for four pods in turn to import torch.
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def project(tmp_path, monkeypatch):
 
 
 def drill(backend, *arguments, code=0):
-    return json.loads(backend.cli("drill", "-o", "json", *arguments, code=code).stdout)
+    return json.loads(backend.cli("drill", "-o", "json", *arguments, code=code, timeout=600).stdout)
 
 
 def outcomes(report):

@@ -32,14 +32,14 @@ FORGET_DEVICE_FAULTS = "--device-fault-ttl=0"
 """Tests side by side share the nodes, so one's device fault must not steer another's pods."""
 
 
-def run_cli(*arguments, code=0, input=None, env=None, program=TORCHRELAY, **options):
+def run_cli(*arguments, code=0, input=None, env=None, program=TORCHRELAY, timeout=200, **options):
     done = subprocess.run(
         [program, *map(str, arguments)],
         input=input,
         capture_output=True,
         text=True,
         env=os.environ | (env or {}),
-        timeout=200,
+        timeout=timeout,
         **options,
     )
     assert "Traceback" not in done.stderr, done.stderr

@@ -252,13 +252,16 @@ def test_outages_at_random_moments_of_large_saves_lose_no_save(launch, s3, root)
     assert_tidy(root)
 
 
-def quick_to_notice_silence(folder):
-    retry.QUIET_SECONDS, retry._SLOWEST_TRANSFER_SECONDS = 1, 2
+def quick_to_notice_silence(folder, part_seconds):
+    retry.QUIET_SECONDS, retry._SLOWEST_TRANSFER_SECONDS = 1, part_seconds
 
 
-@pytest.mark.parametrize(("width", "rounds"), [(4, 1), soak(10_000_000, 4)])
-def test_a_store_that_freezes_is_noticed_and_waited_for(launch, s3, root, width, rounds):
-    attempt = launch(counting, save_every=1, keep=1, width=width, before=quick_to_notice_silence)
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("width", "rounds", "part_seconds"), [(4, 1, 2), soak(10_000_000, 4, 15)])
+def test_a_store_that_freezes_is_noticed_and_waited_for(launch, s3, root, width, rounds, part_seconds):
+    """A busy machine takes several seconds for a part of the large state."""
+    before = partial(quick_to_notice_silence, part_seconds=part_seconds)
+    attempt = launch(counting, save_every=1, keep=1, width=width, before=before)
     for _ in range(rounds):
         attempt.wait_for_step((attempt.progress[0].read().step or 0) + 2)
         said = attempt.log().count("(silent for")
