@@ -78,7 +78,8 @@ def test_resumed_from_memory_it_ends_bit_identical(launch, memory, folder, tmp_p
     arguments = dict(zip(("state", "data", "loop"), script, strict=True), noise=0.25)
     undisturbed = launch(train, size, folder=tmp_path / "undisturbed", **arguments)
     arguments |= {"env": memory.env, "snapshot_budget": 1}
-    kill = ("SIGKILL", chance.randrange(size), chance.randrange(7, 12))
+    # The first snapshot follows the second optimizer step, which with accumulation is in the eighth batch.
+    kill = ("SIGKILL", chance.randrange(size), chance.randrange(9, 12))
     assert -9 in launch(train, size, interrupt=kill, **arguments).exit_codes()
     resumed = launch(train, size, **arguments)
     assert results_of(resumed) == results_of(undisturbed)
