@@ -67,6 +67,7 @@ def image(lab, tmp_path_factory):
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(900)
 def test_the_operator_runs_from_its_image_through_a_job_and_a_crash(image, idle_cluster):
     cluster = idle_cluster
     with DeployedOperator(cluster, image) as operator:
