@@ -84,8 +84,8 @@ class FrameworkSnapshots:
                 f"each would run {own_code}; if that leaves the training as it is and saves all of it, give "
                 f"RelayCallback snapshot_budget={DEFAULT_BUDGET}"
             )
-        if obstacle := self._ranks.gather_and_broadcast(lambda: obstacle, max):
-            self._tier.stop(obstacle)
+        if reason := max(self._ranks.gather_and_broadcast(lambda: obstacle, list)):
+            self._tier.stop(reason)
             return
         self._size = sum(
             each.numel() * (each.element_size() + _STATE_BYTES_PER_ELEMENT * each.requires_grad)
