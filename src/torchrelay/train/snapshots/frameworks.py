@@ -49,7 +49,6 @@ class FrameworkSnapshots:
         self._budget: Budget | None = None
         self._boundary = self._next_turn = self._taken = self._slot = self._size = 0
         self._takes = False
-        self._spent = 0.0
         self.unpacked: Path | None = None
         """Where `find` has put a snapshot's files. They stay until the first step is over."""
 
@@ -103,7 +102,7 @@ class FrameworkSnapshots:
             return False
         self._boundary += 1
         if self._boundary >= self._next_turn and not self._takes:
-            self._plan(budget)
+            self._plan(budget, 0)
             return False
         return self._boundary >= self._next_turn
 
@@ -111,6 +110,7 @@ class FrameworkSnapshots:
         """Keep what `write` writes. After an error on any rank, the training goes on without snapshots."""
         assert self._budget
         began, ranks, draft = time.monotonic(), self._ranks, self._home / f"checkpoint-{checkpoint.step}"
+        spent = 0.0
         try:
             if not ranks.gather_and_broadcast(lambda: self._prepare(draft), any):
                 # A rank whose write fails meets the others at their next barrier, and tells them.
@@ -121,12 +121,12 @@ class FrameworkSnapshots:
                 self._slot, self._taken = 1 - self._slot, self._taken + 1
                 is_typical = self._taken > 1 and not is_first_use  # The first also imports what a save needs.
                 took = time.monotonic() - began + self._tier.backup_cost
-                self._spent = took if is_typical else self._size / _BYTES_PER_SECOND
-                self._budget.record(self._spent)
+                spent = took if is_typical else self._size / _BYTES_PER_SECOND
+                self._budget.record(spent)
         except SessionError as error:
             self._tier.stop(str(error))
         self._remove_files()
-        self._plan(self._budget)
+        self._plan(self._budget, spent)
 
     def close(self, *, is_saved: bool) -> None:
         """Close the tier. It is no collective."""
@@ -134,8 +134,7 @@ class FrameworkSnapshots:
         if is_saved and self.unpacked:
             self._remove_files()
 
-    def _plan(self, budget: Budget) -> None:
-        spent, self._spent = self._spent, 0
+    def _plan(self, budget: Budget, spent: float) -> None:
         stride, self._takes = self._ranks.run_on_rank0(
             lambda: budget.plan(self._boundary, time.monotonic(), spent)
         )
