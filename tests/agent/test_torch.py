@@ -77,7 +77,9 @@ def test_the_digits_example_gives_the_same_weights_warm_and_cold(pod):
     command = [TORCH_PYTHON, str(CHECKOUT / "examples/digits.py"), "--epochs=1"]
     warm, cold = (pod(command, nproc_per_node="2", warm_start=each) for each in (True, False))
     assert sorted(cold.run(lines=5)) == sorted(warm.run(lines=5))
-    assert (warm.report.cold_reason, warm.report.ungrouped_ranks, warm.stderr) == ("", [], "")
+    # On a busy machine, the import of torch takes long enough for a note.
+    errors = [line for line in warm.stderr.splitlines() if "still waiting for the import" not in line]
+    assert (warm.report.cold_reason, warm.report.ungrouped_ranks, errors) == ("", [], [])
 
 
 def test_an_unseeded_script_draws_other_numbers_in_every_rank_and_attempt(single, pair):

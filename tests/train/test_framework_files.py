@@ -42,7 +42,7 @@ def test_an_upload_may_take_longer_than_a_request(url, monkeypatch):
     monkeypatch.setattr(retry, "say", lambda _: is_slow.set())
     monkeypatch.setattr(MemoryFile, "write", write_slowly)
     checkpoints = checkpoints_at(url)
-    with checkpoints.opened():
+    with checkpoints.opened(None, None):
         checkpoints.save(1, writing("large"), {})
     assert (checkpoints.last() / "weights").read_text() == "large"
 
@@ -58,9 +58,9 @@ def test_an_older_attempt_on_the_same_machine_leaves_a_newer_ones_draft_alone(ur
         (draft / "optimizer").touch()
 
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
-    with older.opened():
+    with older.opened(None, None):
         monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
-        with newer.opened():
+        with newer.opened(None, None):
             newer.save(5, write_while_the_older_saves, {})
     assert (newer.last() / "weights").read_text() == "newer"
 
@@ -73,7 +73,7 @@ def save_a_shard_each(folder):
         note("draft", str(draft))
         (draft / f"shard-{checkpoints.manager.ranks.rank}").write_text("shard")
 
-    with checkpoints.opened():
+    with checkpoints.opened(None, None):
         checkpoints.save(1, write, {})
     note("files", sorted(each.name for each in checkpoints.last().iterdir()))
 
@@ -90,7 +90,7 @@ def test_pruning_leaves_what_is_not_the_frameworks(folder):
         (folder / name).parent.mkdir(parents=True)
         (folder / name).touch()
     checkpoints = checkpoints_at(folder, keep=1)
-    with checkpoints.opened():
+    with checkpoints.opened(None, None):
         assert checkpoints.load() == folder / "checkpoint-200"
         checkpoints.save(1, writing("new"), {})
     assert sorted(each.name for each in folder.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-100"]

@@ -246,7 +246,8 @@ def test_logviewer_needs_the_dashboard(cluster):
     )
 
 
-def test_listing_a_thousand_jobs_takes_no_more_requests_than_one(idle_cluster, monkeypatch):
+@pytest.mark.parametrize("jobs", [20, pytest.param(1000, marks=[pytest.mark.soak, pytest.mark.timeout(900)])])
+def test_listing_many_jobs_takes_no_more_requests_than_one(idle_cluster, monkeypatch, jobs):
     client = Client()
     requests, real_fetch = [], Transport.fetch
     monkeypatch.setattr(
@@ -261,9 +262,11 @@ def test_listing_a_thousand_jobs_takes_no_more_requests_than_one(idle_cluster, m
     manifest = client.submit(PyTorchJobBuilder().name("job").image("i").command("true").build(), dry_run=True)
     client.backend.create(manifest)
     for_one = first_pages(1)
-    for number in range(999):
-        client.backend.create(manifest | {"metadata": manifest["metadata"] | {"name": f"job{number}"}})
+    names = [f"job{number}" for number in range(1, jobs)]
+    for name in names:
+        client.backend.create(manifest | {"metadata": manifest["metadata"] | {"name": name}})
     try:
-        assert first_pages(1000) == for_one
+        assert first_pages(jobs) == for_one
     finally:
-        client.backend.api.request("DELETE", JOBS.path(idle_cluster.namespace), timeout=200)
+        for name in names:  # To delete them all in one request can outlast the API server's 60 s.
+            client.backend.api.request("DELETE", JOBS.path(idle_cluster.namespace, name))
