@@ -55,6 +55,15 @@ def lora(settings, faults):
     return on_texts(get_peft_model(llama(), config), settings, faults)
 
 
+def lora_and_more(settings, faults):
+    """A layer of the base model trains too, and a BatchNorm keeps statistics."""
+    base = llama()
+    base.model.norm = torch.nn.BatchNorm1d(4, affine=False)
+    model = get_peft_model(base, LoraConfig(r=2, task_type="CAUSAL_LM"))
+    base.model.layers[0].input_layernorm.requires_grad_()
+    return on_texts(model, settings, faults)
+
+
 def fsdp(settings, faults):
     """Accelerate turns FSDP on only for accelerators, so these CPUs pass for GPUs."""
     PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
@@ -102,9 +111,13 @@ def main(folder, method, options=None, **faults):
         "report_to": [],
         **(options or {}),
     }
-    trainer = {"lora": lora, "fsdp": fsdp, "grpo": grpo}[method](settings, Faults(**faults))
+    methods = {each.__name__: each for each in (lora, lora_and_more, fsdp, grpo)}
+    trainer = methods[method](settings, Faults(**faults))
     trainer.train()
     parameters = list(trainer.model.parameters())
     whole = [each.full_tensor() if isinstance(each, DTensor) else each for each in parameters]
     note("is sharded", all(isinstance(each, DTensor) for each in parameters))
-    note("weights", torch.cat([each.detach().flatten() for each in whole]).tolist())
+    note(
+        "weights",
+        torch.cat([each.detach().flatten() for each in (*whole, *trainer.model.buffers())]).tolist(),
+    )

@@ -273,6 +273,7 @@ def test_a_scripts_second_training_has_a_folder_of_its_own(train, folder, tmp_pa
     ("method", "size", "options"),
     [
         case("LoRA", "lora", 1, {}),
+        case("LoRA and a part of the base model", "lora_and_more", 1, {}),
         case("GRPO, between two uses of its completions", "grpo", 1, {"num_iterations": 2}),
         case("LoRA on two ranks", "lora", 2, {"gradient_accumulation_steps": 2}, soak=True),
         case(

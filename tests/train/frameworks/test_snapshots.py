@@ -136,17 +136,6 @@ def test_by_default_a_standard_save_serves_as_a_snapshot(train, pods, framework)
     assert train(framework, env=pods, die_in=6).ends_with(KILLED).progress[0].read().from_snapshot
 
 
-def with_a_parameter_outside_the_adapters():
-    from tests.train.frameworks import hf_script
-
-    hf_script.Model.peft_config = {"default": None}
-
-
-def test_a_model_that_peft_would_save_in_part_has_none(start):
-    attempt = start("hf", 1, before=with_a_parameter_outside_the_adapters, die_in=4).ends_with(KILLED)
-    assert "PEFT saves only its adapters, and the training changes " in attempt.log()
-
-
 def an_hour_passes():
     clock, began = time.monotonic, iter(range(10**9))
     save = torch.save

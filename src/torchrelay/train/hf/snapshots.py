@@ -18,12 +18,12 @@ _CHANGED_BY_A_SAVE = ("best_model_checkpoint", "stateful_callbacks", "total_flos
 def start_snapshots(trainer: Any, snapshots: FrameworkSnapshots) -> None:
     """Start them, or say why there are none. It is a collective."""
     model = trainer.model
-    adapters = set(getattr(model, "peft_config", ()))
+    has_adapters = bool(getattr(model, "peft_config", None))
     methods = [*((trainer, name) for name in _SAVE_METHODS), (model, "save_pretrained")]
     is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
     snapshots.start(
-        (each for each in model.parameters() if each.requires_grad or not adapters),
-        obstacle=SHARDED if is_sharded else _left_out_by_peft(model, adapters),
+        (each for each in model.parameters() if each.requires_grad or not has_adapters),
+        obstacle=SHARDED if is_sharded else "",
         own_code=own_method(methods, ("transformers", "trl", "peft")),
     )
 
@@ -40,11 +40,3 @@ def leaving_no_trace(trainer: Any) -> Iterator[None]:
         patches.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
         transformers.logging.set_verbosity_error()
         yield
-
-
-def _left_out_by_peft(model: Any, adapters: set[str]) -> str:
-    """Return why a save of the adapters alone may lack what the training changes, or else nothing."""
-    changing = [name for name, each in model.named_parameters() if each.requires_grad]
-    changing += [name for name, each in model.named_modules() if getattr(each, "track_running_stats", False)]
-    outside = (name for name in changing if adapters and adapters.isdisjoint(name.split(".")))
-    return next((f"PEFT saves only its adapters, and the training changes {name}" for name in outside), "")

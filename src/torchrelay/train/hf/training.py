@@ -22,6 +22,7 @@ from torchrelay.train.checkpoint.framework_files import FrameworkCheckpoints, Wr
 from torchrelay.train.data.reader import not_reproducible
 from torchrelay.train.errors import FolderRefused, SessionError
 from torchrelay.train.hf.data import GlobalBatch, TrainerLoader
+from torchrelay.train.hf.peft import BaseModelState
 from torchrelay.train.hf.snapshots import leaving_no_trace, start_snapshots
 from torchrelay.train.hf.state import (
     TRAINER_STATE_FILE,
@@ -74,6 +75,7 @@ class TrainerPatch:
 
     _loader: TrainerLoader
     _settings: ArgumentOverrides
+    _base_model: BaseModelState
 
     def __init__(
         self,
@@ -212,7 +214,10 @@ class TrainerPatch:
             raise unsupported("its training loop is not the standard one")
         if not hasattr(self, "_settings"):
             self._settings = ArgumentOverrides(trainer, self._checkpoints, self._max_steps)
+        with manager.failing_together():
+            self._base_model = BaseModelState(trainer)
         if self._resumed:
+            self._base_model.restore(self._resumed)
             self._apply_changed_settings()
         self._patches.enter_context(self._state.keeping_buckets())
         self._checkpoints.divergence = NonFiniteCheck(trainer.model.named_parameters)
@@ -350,6 +355,7 @@ class TrainerPatch:
                     _get_output_dir=lambda trial: str(draft.parent),
                 )
                 self._save_checkpoint(model, trial)
+            self._base_model.write(draft)
             self._state.write(draft, self._loader, unlogged_loss)
             if state.best_model_checkpoint == str(draft):
                 # An undisturbed training would not have had the others to choose from.
