@@ -20,7 +20,7 @@ FORKS.set_forkserver_preload(
     [
         *("pytest", "s3fs", "datasets", "torchdata.stateful_dataloader", "torch._dynamo"),
         *(f"torch.distributed.{each}" for each in ("fsdp", "nn", "optim", "tensor.parallel")),
-        "torchrelay.train.session",
+        *("torchrelay.train.session", "tests.train.frozen_heap"),
     ]
 )
 

@@ -25,7 +25,7 @@ def distilgpt2(tmp_path_factory):
 def _frameworks_server():
     """Apart from the one that other tests fork from, which is spared these imports."""
     server = forkserver.ForkServer()
-    server.set_forkserver_preload(["pytest", "tests.train.launcher", *_SCRIPTS])
+    server.set_forkserver_preload(["pytest", "tests.train.launcher", *_SCRIPTS, "tests.train.frozen_heap"])
     return server
 
 
