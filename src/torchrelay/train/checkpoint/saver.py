@@ -187,6 +187,8 @@ class Saver:
     def close(self) -> None:
         try:
             self._state.stop_watching()
+            if hasattr(self, "_snapshots"):
+                self._snapshots.close()
             if self._memory:
                 self._memory.close(is_saved=self._is_saved)
             if hasattr(self, "_resume"):
@@ -307,9 +309,8 @@ class Saver:
             notes={**self._notes(), UNSAVED_SECONDS: time.monotonic() - self._unsaved_since},
         )
         tensors = {key: each for part in parts.values() for key, each in part.tensors.items()}
-        return SnapshotContent(
-            self._manager.describe_snapshot(self._boundaries, position.step, manifest), pickles, tensors
-        )
+        checkpoint = self._manager.describe_snapshot(self._boundaries, position.step, manifest)
+        return SnapshotContent(checkpoint, pickles, tensors, self._state.trained_keys(parts))
 
     def _extras(self) -> dict[str, Any]:
         """Return what the Session saves for itself."""

@@ -178,6 +178,16 @@ class TrainingState:
         whole = {**{name: part.skeleton for name, part in parts.items()}, **extras}
         return parts, {name: skeleton.dump(name, each) for name, each in whole.items()}
 
+    def trained_keys(self, parts: Mapping[str, SplitState]) -> set[str]:
+        """Return the keys of the parameters and of the optimizers' state."""
+        parameters = self.named_parameters()
+        return {
+            key
+            for name, part in parts.items()
+            for key in part.tensors
+            if key in parameters or isinstance(self.objects[name], OptimizerState)
+        }
+
     def stage(
         self,
         ranks: RankGroup,

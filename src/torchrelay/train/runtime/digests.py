@@ -20,8 +20,8 @@ _SAMPLED_ITEMS, _SAMPLED_ELEMENTS, _SAMPLED_DEPTH = 8, 256, 5
 def digest(value: Any) -> bytes:
     """Return a digest of a whole value. Unlike a pickle, it does not depend on identity or a set's order."""
     if isinstance(value, torch.Tensor) and type(value) is torch.Tensor and is_dense(value):
-        parts = [str((value.dtype, value.shape)).encode(), _bytes_of(_summary(value))]
-    elif isinstance(value, (set, frozenset)):
+        return tensor_digest(value)
+    if isinstance(value, (set, frozenset)):
         parts = sorted(map(digest, value))
     elif isinstance(value, Mapping):
         parts = sorted(digest(key) + digest(item) for key, item in value.items())
@@ -36,7 +36,7 @@ def digest(value: Any) -> bytes:
     else:
         torch.save(value, buffer := io.BytesIO())  # A plain pickle would hold its tensors' addresses.
         parts = [buffer.getvalue()]
-    return hashlib.blake2b(b"".join(parts), digest_size=12).digest()
+    return _hash(parts)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -69,16 +69,36 @@ def _thinned(values: Any) -> Any:
     return values[:: len(values) // _SAMPLED_ELEMENTS | 1]
 
 
-def _summary(tensor: torch.Tensor) -> torch.Tensor:
-    """Reduce a tensor's bytes, on its own device, to the sums of their rows and columns and what is left."""
+def tensor_digest(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> bytes:
+    """Return a digest of the sums of the rows and columns of a tensor's bytes, taken on its own device.
+
+    `rows` are its `row_sums`, if the caller has them.
+    """
     data = as_bytes(tensor)
+    summary = row_sums(data) if rows is None else rows
+    if (words := _words(data)) is not None:
+        summary = torch.cat([words.sum(0).view(torch.uint8), summary])
+    return _hash([str((tensor.dtype, tensor.shape)).encode(), _bytes_of(summary)])
+
+
+def row_sums(data: torch.Tensor) -> torch.Tensor:
+    """Reduce a tensor of bytes to a new one, with the sums of its rows and then what is left over."""
+    if (words := _words(data)) is None:
+        return data.clone()
+    return torch.cat([words.sum(1).view(torch.uint8), data[words.nbytes :]])
+
+
+def _words(data: torch.Tensor) -> torch.Tensor | None:
     rows = len(data) // (_WORD_BYTES * _ROW_WORDS)
     if rows < 4:
-        return data
+        return None
     end = rows * _WORD_BYTES * _ROW_WORDS
     body = data[:end].clone() if data.storage_offset() % _WORD_BYTES else data[:end]
-    words = body.view(torch.int64).view(rows, _ROW_WORDS)
-    return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[end:]])
+    return body.view(torch.int64).view(rows, _ROW_WORDS)
+
+
+def _hash(parts: list[bytes]) -> bytes:
+    return hashlib.blake2b(b"".join(parts), digest_size=12).digest()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -44,13 +44,7 @@ class GradientTracker:
         self._hook: Any = None
 
     def start(self) -> None:
-        # torch.compile must call the hook and not trace it. That wrapper is slow, so only then is it used.
-        untraced = torch._disable_dynamo(partial(self._on_step))  # type: ignore[attr-defined]
-
-        def hook(optimizer: Any, *_: Any) -> None:
-            (untraced if torch.compiler.is_compiling() else self._on_step)(optimizer)
-
-        self._hook = register_optimizer_step_post_hook(hook)
+        self._hook = register_optimizer_step_post_hook(untraced(self._on_step))
 
     def stop(self) -> None:
         if self._hook:
@@ -132,6 +126,16 @@ class GradientTracker:
         self._last_steps[optimizer], self._latest = last, weakref.ref(optimizer)
         self.optimizer_steps, self._nodes_at_step = self.optimizer_steps + 1, _autograd_nodes()
         self._is_accumulating = False
+
+
+def untraced(function: Callable[[Any], None]) -> Callable[..., None]:
+    """Return an optimizer's step hook that torch.compile calls, and does not trace."""
+    disabled = torch._disable_dynamo(partial(function))  # type: ignore[attr-defined]
+
+    def hook(optimizer: Any, *_: Any) -> None:
+        (disabled if torch.compiler.is_compiling() else function)(optimizer)  # That wrapper is slow.
+
+    return hook
 
 
 def _is_as_left(last: _LastStep) -> bool:

@@ -22,7 +22,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 import torch
 
 from torchrelay.protocol.checkpoints import CheckpointInfo, CorruptCheckpoint
-from torchrelay.train.runtime.digests import as_bytes, digest
+from torchrelay.train.runtime.digests import as_bytes, tensor_digest
 from torchrelay.train.runtime.ranks import local_of
 from torchrelay.train.snapshots.placement import Share
 
@@ -50,9 +50,10 @@ class TensorEntry(NamedTuple):
     digest: str
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> TensorEntry:
+    def of(cls, tensor: torch.Tensor, row_sums: torch.Tensor | None = None) -> TensorEntry:
         data = bytes_of(tensor)
-        return cls(tensor.shape, tensor.dtype, sharding_of(tensor), len(data), digest(data).hex())
+        digest = tensor_digest(data, row_sums).hex()
+        return cls(tensor.shape, tensor.dtype, sharding_of(tensor), len(data), digest)
 
 
 class SnapshotIndex(NamedTuple):

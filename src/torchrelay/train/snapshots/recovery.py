@@ -15,6 +15,7 @@ from torchrelay.train.snapshots.file import (
     SnapshotFile,
     SnapshotIndex,
     TensorEntry,
+    bytes_of,
     sharding_of,
     view_of,
 )
@@ -165,18 +166,21 @@ class SnapshotReader:
             entry, local = self._entries[key], local_of(tensor)
             if sharding_of(tensor) != entry.sharding:
                 raise ValueError(f"its {key} is sharded in another way")
-            if entry.size:
-                local.detach().copy_(self._read(key).view(entry.dtype).view(local.shape))
+            is_plain = local.device.type == "cpu" and local.is_contiguous() and local.dtype == entry.dtype
+            if entry.size and is_plain and (data := bytes_of(tensor)).data_ptr() == local.data_ptr():
+                self._read(key, data)
+            elif entry.size:
+                local.detach().copy_(self._read(key, self._buffer).view(entry.dtype).view(local.shape))
 
     def read_bytes(self, key: str) -> bytes:
         return bytes(self.view(pickle_key(key)))
 
     def view(self, key: str) -> memoryview:
         """Return a tensor's bytes, which last until the next read."""
-        return view_of(self._read(key))
+        return view_of(self._read(key, self._buffer))
 
-    def _read(self, key: str) -> torch.Tensor:
-        (rank, slot, offset), data = self._sources[key], self._buffer[: self._entries[key].size]
+    def _read(self, key: str, into: torch.Tensor) -> torch.Tensor:
+        (rank, slot, offset), data = self._sources[key], into[: self._entries[key].size]
         if rank == self._rank:
             self._files[slot].read_into(view_of(data), offset)
         else:
