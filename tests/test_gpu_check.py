@@ -22,13 +22,15 @@ def gpu_check(*arguments, python=sys.executable, **variables):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-def test_every_check_passes_on_the_cpu(tmp_path):
+@pytest.mark.parametrize("only", ["snapshot", pytest.param("", marks=pytest.mark.soak, id="all")])
+def test_the_checks_pass_on_the_cpu(tmp_path, only):
     for name in ABSENT:
         (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
-    done = gpu_check("--cpu", PYTHONPATH=str(tmp_path))
+    done = gpu_check("--cpu", only and f"--only={only}", PYTHONPATH=str(tmp_path))
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"^(\S+) +ok ", done.stdout, re.MULTILINE) == [check.name for check in CHECKS]
-    assert re.search(r"[\d.]+ s, and under torchrun [\d.]+ s", done.stdout)
+    passed = re.findall(r"^(\S+) +ok ", done.stdout, re.MULTILINE)
+    assert passed == ([only] if only else [check.name for check in CHECKS])
+    assert only or re.search(r"[\d.]+ s, and under torchrun [\d.]+ s", done.stdout)
 
 
 def test_with_no_gpu_it_says_so_and_fails():

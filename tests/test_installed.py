@@ -80,6 +80,7 @@ def test_the_wheel_leaves_the_kubeflow_namespace_open(wheel):
     assert "kubeflow/__init__.py" not in names
 
 
+@pytest.mark.soak
 @pytest.mark.xdist_group("wheel")
 def test_from_a_wheel_beside_torch(wheel, tmp_path):
     program = install(wheel, tmp_path / "env")

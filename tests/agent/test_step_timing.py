@@ -118,10 +118,12 @@ def test_the_history_outlasts_its_operator_and_its_pods(cluster):
     history = cluster.client.history("train")
     assert history.seconds.total == pytest.approx((history.until - job.created_at).total_seconds())
     assert history.until.replace(microsecond=0) == job.finished_at
-    assert {name for name, seconds in history.seconds.items() if seconds} == {
+    first, second = history.attempts
+    # The time from the last exit until the operator is back is unknown, if that takes more than 5 s.
+    assert {name for name, seconds in history.seconds.items() if seconds} - {"unknown"} == {
         *("queued", "starting", "training", "saving", "restarting", "redone")
     }
-    first, second = history.attempts
+    assert not first.seconds.unknown
     assert [(each.first_step, each.last_step) for each in history.attempts] == [(0, 15), (10, 25)]
     assert (first.cause.exit_code, first.tails[0].text, second.cause) == (3, "attempt 1 is through\n", None)
 

@@ -19,7 +19,6 @@ from torchrelay.drill.trials import DrillReport
 from torchrelay.model.history import ActivitySeconds
 
 ALL_FAULTS = ["evict", "resize", "resize", "kill", "hang"]
-SNAPSHOT_BUDGET = 0.03
 soak = pytest.mark.soak
 pytestmark = pytest.mark.timeout(900)  # A drill waits for four pods in turn to import torch.
 
@@ -69,10 +68,10 @@ def assert_ledger_agrees(backend, report):
 
     worked = sum((each.seconds for each in ended), ActivitySeconds())
     waited = sum((each.seconds for each in following), ActivitySeconds())
-    # These attempts end long before a periodic save would matter. Their snapshots are part of the stepping.
+    # The ledger's `saving` is a planned stop's save, and the snapshots between the steps that the drill timed.
     stops_saves = sum(
-        max(0, each.seconds.saving - SNAPSHOT_BUDGET * each.seconds.training)
-        for each, trial in zip(ended, trials, strict=True)
+        min(max(0, own.training + own.redone + own.saving - trial["steppingSeconds"]), own.saving)
+        for own, trial in zip((each.seconds for each in ended), trials, strict=True)
         if trial["fault"] in ("evict", "resize")
     )
     booked = {
@@ -89,7 +88,7 @@ def assert_ledger_agrees(backend, report):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["cluster", pytest.param("local", marks=soak)], indirect=True)
+@pytest.mark.parametrize("backend", ["local", pytest.param("cluster", marks=soak)], indirect=True)
 def test_the_example_passes_and_the_ledger_agrees(backend, project, blocks, capsys):
     project(backend, "retry = 0", 'hang-after = "1s"')
     blocks.fill({"--keep": "--keep -o json"})

@@ -39,7 +39,7 @@ def test_a_first_job_on_a_laptop(blocks, local):
     assert list(output.glob("checkpoint-*"))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_first_job_on_a_cluster(blocks, cluster, project_in):  # noqa: F811
     import torch
 

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import sys
 
 import pytest
 
@@ -149,21 +150,21 @@ def test_a_job_of_another_manager_or_namespace_is_left_alone(idle_cluster, tmp_p
     assert "status" not in cluster.client.manifest("outside", namespace=other)
 
 
-@pytest.mark.exclusive  # Counts every request to the API server.
+@pytest.mark.own_operator
 def test_a_large_job_gets_each_child_with_one_write_and_nothing_is_polled(cluster):
-    def requests(verb, resource):
-        pattern = (
-            rf'^apiserver_request_total{{.*resource="{resource}".*subresource="",verb="{verb}".*}} (\d+)$'
-        )
-        return sum(map(int, re.findall(pattern, cluster.kubectl("get", "--raw", "/metrics"), re.MULTILINE)))
+    def requests(method, resource):
+        pattern = rf"^request: {method} \S*/{resource}(?!\S*watch=)"
+        return len(re.findall(pattern, cluster.operator.log.read_text(), re.MULTILINE))
 
-    until(lambda: "watching" in cluster.operator.log.read_text())
+    cluster.operator.kill()
+    cluster.operator.start(sys.executable, "-m", "tests.support.logging_operator")
     cluster.apply(job(worker=role(replicas=70, pod={"schedulerName": "nobody"}), runPolicy={"suspend": True}))
-    counted = [("POST", "pods"), ("POST", "services"), ("GET", "pytorchjobs"), ("LIST", "pytorchjobs")]
+    until(cluster.status, "the operator to have seen the job")
+    counted = [("POST", "pods"), ("POST", "services"), ("GET", "pytorchjobs")]
     before = [requests(*each) for each in counted]
     cluster.client.backend.patch(cluster.namespace, "train", {"spec": {"runPolicy": {"suspend": False}}})
     until(lambda: len(cluster.objects("pods")) == len(cluster.objects("services")) == 70)
-    assert [requests(*each) - count for each, count in zip(counted, before, strict=True)] == [70, 70, 0, 0]
+    assert [requests(*each) - count for each, count in zip(counted, before, strict=True)] == [70, 70, 0]
 
 
 @pytest.mark.own_operator

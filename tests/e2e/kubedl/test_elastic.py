@@ -68,7 +68,7 @@ def test_an_ai_master_completes_an_eviction_a_scale_out_and_a_scale_in(cluster, 
     watched.until_events("CheckpointStarted", "CheckpointSucceeded", "ScaleSucceed", "JobSucceeded")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(600)
 def test_with_no_ai_master_a_session_goes_through_the_same_and_loses_no_step(cluster, watched, blocks):
     blocks.fill({"train.py": f"{SESSION_TRAINEE}, {cluster.folder}"}, IMAGE=BASE_IMAGE)

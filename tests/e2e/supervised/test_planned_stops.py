@@ -150,7 +150,7 @@ def test_one_training_through_every_planned_stop_on_the_cluster(cluster):
         training.assert_undisturbed()
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.own_operator
 def test_an_eviction_while_no_operator_runs_still_saves(cluster):
     training = Resumable(cluster, python_role(cluster, TRAINEE, str(cluster.folder), replicas=2))

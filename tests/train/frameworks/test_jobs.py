@@ -64,7 +64,7 @@ def go_through_every_fault(cluster, *, total_steps, save_every, new_size):
     return output
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_the_hugging_face_example_through_every_fault(cluster):
     model = write_tiny_gpt2(cluster.folder / "model")
