@@ -68,7 +68,7 @@ def assert_ledger_agrees(backend, report):
 
     worked = sum((each.seconds for each in ended), ActivitySeconds())
     waited = sum((each.seconds for each in following), ActivitySeconds())
-    # The ledger's `saving` is a planned stop's save, and the snapshots between the steps that the drill timed.
+    # The ledger's `saving` has a planned stop's save, and the snapshots between steps.
     stops_saves = sum(
         min(max(0, own.training + own.redone + own.saving - trial["steppingSeconds"]), own.saving)
         for own, trial in zip((each.seconds for each in ended), trials, strict=True)
