@@ -14,6 +14,7 @@ import torch
 _SCALARS = {bool, int, float, str, bytes, type(None)}
 _WORD_BYTES = 8
 _ROW_WORDS = 1021  # Prime, so that no regular pattern of a tensor lines up with the rows.
+_CACHED_ROWS = 128  # A megabyte, which the second sum finds in the processor's cache.
 _SAMPLED_ITEMS, _SAMPLED_ELEMENTS, _SAMPLED_DEPTH = 8, 256, 5
 
 
@@ -75,9 +76,15 @@ def tensor_digest(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> byt
     `rows` are its `row_sums`, if the caller has them.
     """
     data = as_bytes(tensor)
-    summary = row_sums(data) if rows is None else rows
-    if (words := _words(data)) is not None:
-        summary = torch.cat([words.sum(0).view(torch.uint8), summary])
+    if (words := _words(data)) is None:
+        summary = data if rows is None else rows
+    else:
+        columns, parts = words.new_zeros(_ROW_WORDS), []
+        for block in words.split(_CACHED_ROWS) if words.is_cpu else [words]:
+            columns += block.sum(0)
+            parts += [block.sum(1).view(torch.uint8)] if rows is None else []
+        rest = [*parts, data[words.nbytes :]] if rows is None else [rows]
+        summary = torch.cat([columns.view(torch.uint8), *rest])
     return _hash([str((tensor.dtype, tensor.shape)).encode(), _bytes_of(summary)])
 
 
