@@ -22,8 +22,10 @@ from tests.support.snapshots import TRAINEE, ReferenceTraining
 
 SECONDS, KILL_EVERY, WARM_UP_STEPS = 100, 20, 10
 
-_TORCHRUN = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --standalone --max-restarts=99"
-_ASYNC_SAVE = f'{_TORCHRUN} --nproc-per-node=2 -m benchmarks.peer_job async_save "$0"'
+_TORCHRUN = "torchrun --standalone --max-restarts=99"
+# Without it, the ranks meet the last attempt's keys. torchft needs the store that it turns off.
+_OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
+_ASYNC_SAVE = f'{_OWN_STORE} {_TORCHRUN} --nproc-per-node=2 -m benchmarks.peer_job async_save "$0"'
 _TORCHFT = f"""
 export TORCHFT_LIGHTHOUSE=http://localhost:29510
 torchft_lighthouse --bind 127.0.0.1:29510 --min_replicas 1 --heartbeat_timeout_ms 500 &
