@@ -13,13 +13,13 @@ TRAINEE = Path(__file__).with_name("reference_job.py")
 class ReferenceTraining:
     """reference_job.py on two ranks, and what they have noted."""
 
-    def __init__(self, backend, *flags, name="train", spares=0, first_pod=None, **container):
+    def __init__(self, backend, *flags, name="train", spares=0, retries=999, first_pod=None, **container):
         """`first_pod` has the fields of the pod that begins as rank 0."""
         self.backend, self.name, self.folder = backend, name, backend.folder / name
         self.folder.mkdir()
         role = partial(python_role, backend, TRAINEE, str(self.folder), *flags, **container)
         roles = {"master": role(pod=first_pod), "worker": role(replicas=1 + spares)}
-        backend.apply(job(name, **roles, annotations=supervised(spares=str(spares)), backoffLimit=999))
+        backend.apply(job(name, **roles, annotations=supervised(spares=str(spares)), backoffLimit=retries))
 
     def notes(self, file, attempt=None):
         """Return each note's rank and fields."""

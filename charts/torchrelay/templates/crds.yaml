@@ -4787,6 +4787,24 @@ spec:
                   discardSnapshots:
                     type: string
                     description: Why the next attempt does not resume from the snapshots that the last one left in memory.
+                  pendingFailure:
+                    type: object
+                    description: Why the job fails once the current attempt has ended.
+                    properties:
+                      reason:
+                        type: string
+                        description: Fault or RetriesUsedUp.
+                      message:
+                        type: string
+                        description: The cause, for people.
+                      deadline:
+                        format: date-time
+                        type: string
+                        description: When that attempt is stopped, if it has not ended.
+                    required:
+                    - reason
+                    - message
+                    - deadline
                   trainingSince:
                     format: date-time
                     type: string
@@ -9624,6 +9642,24 @@ spec:
                   discardSnapshots:
                     type: string
                     description: Why the next attempt does not resume from the snapshots that the last one left in memory.
+                  pendingFailure:
+                    type: object
+                    description: Why the job fails once the current attempt has ended.
+                    properties:
+                      reason:
+                        type: string
+                        description: Fault or RetriesUsedUp.
+                      message:
+                        type: string
+                        description: The cause, for people.
+                      deadline:
+                        format: date-time
+                        type: string
+                        description: When that attempt is stopped, if it has not ended.
+                    required:
+                    - reason
+                    - message
+                    - deadline
                   trainingSince:
                     format: date-time
                     type: string

@@ -32,11 +32,12 @@ TERMINATED = "Terminated"
 HANG = "Hang"
 CONNECTION_LOST = "ConnectionLost"
 START_DEADLINE = "StartDeadline"
-# This ends the job:
+# These end the job:
 DEADLINE = "Deadline"
+FINAL_SAVE = "FinalSave"
 
-PLANNED_CAUSES = (DEADLINE, SUSPENDED, RESIZED)
-"""The causes that the user asked for. They are not faults."""
+PLANNED_CAUSES = (DEADLINE, SUSPENDED, RESIZED, FINAL_SAVE)
+"""The causes that are not faults."""
 
 
 class Attempt(Record, frozen=True):
@@ -87,6 +88,17 @@ class Attempt(Record, frozen=True):
     @property
     def world_size(self) -> int:
         return sum(self.ranks_by_member.values())
+
+
+class PendingFailure(Record, frozen=True):
+    """A failure of the job, which waits while one more attempt writes the last snapshot to storage."""
+
+    reason: str
+    """Fault or RetriesUsedUp."""
+    message: str
+    """The cause, for people."""
+    deadline: Time
+    """When that attempt is stopped, if it has not ended."""
 
 
 class Supervision(Record, frozen=True):
@@ -140,6 +152,8 @@ class Supervision(Record, frozen=True):
     """The newest attempt's last save, if that failed."""
     discard_snapshots: str = ""
     """Why the next attempt does not resume from the snapshots that the last one left in memory."""
+    pending_failure: PendingFailure | None = None
+    """Why the job fails once the current attempt has ended."""
     training_since: Time | None = None
     """The time of the job's first optimizer step. Older files are not its checkpoints."""
     diverged_after: Int64 | None = None

@@ -219,6 +219,8 @@ class Assignment:
     """Whether the ranks may keep snapshots in the pod's memory."""
     discard_snapshots: str = ""
     """Why those of earlier attempts are not to be resumed from."""
+    stops_at_once: bool = False
+    """Whether the ranks are to resume, save and exit, as after SIGTERM."""
     node: str = ""
     """The name of the pod's node."""
     probed_pods: dict[str, str] = field(default_factory=dict)

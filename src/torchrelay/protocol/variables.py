@@ -25,6 +25,8 @@ SNAPSHOT_FILES_VARIABLE = "TORCHRELAY_SNAPSHOT_FILES"
 SNAPSHOTS_PER_RANK = 2
 SNAPSHOT_DIRECTORY_VARIABLE = "TORCHRELAY_SNAPSHOT_DIRECTORY"
 """A path in /dev/shm for a framework's files on their way to and from snapshots. It ends with the attempt."""
+STOP_VARIABLE = "TORCHRELAY_STOP"
+"""Set if the attempt is to save and exit as soon as it has resumed."""
 NODE_VARIABLE = "TORCHRELAY_NODE"
 """The name of the pod's node, so that a snapshot's backup can go to another."""
 ELASTIC_VARIABLE = "TORCHRELAY_ELASTIC"

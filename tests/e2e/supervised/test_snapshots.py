@@ -12,6 +12,7 @@ import pytest
 from tests.support import until
 from tests.support.manifests import on_spare
 from tests.support.snapshots import ReferenceTraining
+from torchrelay.protocol.checkpoints import checkpoints_in
 
 
 @pytest.mark.slow
@@ -26,6 +27,20 @@ def test_a_crash_on_the_cluster_resumes_from_memory_and_says_so(cluster):
     until(lambda: cluster.job().supervision.history.attempts[-1].from_snapshot, "the status to say so")
     assert "memory" in cluster.cli("history", "train").stdout
     assert not list(training.folder.glob("saves/checkpoint-*"))
+
+
+@pytest.mark.slow
+def test_a_job_that_fails_for_good_leaves_its_last_snapshot_in_storage(local):
+    training = ReferenceTraining(local, "--width=64", "--wait=0.05", "--budget=1", retries=0)
+    training.until_steps(1, 8)
+    training.request_fault(1, "optimizer")
+    local.cli("wait", "train", code=1)
+    state = local.job().supervision
+    assert [each.cause.kind for each in state.history.attempts] == ["Signal", "FinalSave"]
+    assert (training.steps(2), training.lost_by(1) <= 1) == ([], True)
+    assert [each.step for each in checkpoints_in(training.folder / "saves")] == [state.saved_step]
+    assert state.saved_step == max(training.steps()) - training.lost_by(1)
+    assert "was killed by SIGKILL" in local.cli("why", "train", code=None).stdout
 
 
 @pytest.mark.slow

@@ -146,6 +146,7 @@ class Storm(World):
                 self.tainted.add(before.number)
         if status.holds("Succeeded"):
             assert attempt.stopped_at is None
+            assert not was.supervision.pending_failure
             assert all((attempt.number, rank) in self.completed for rank in range(attempt.world_size))
         if status.holds("Failed"):
             assert self.chargeable > self.job.retry_limit or "twice running" in status.current.message

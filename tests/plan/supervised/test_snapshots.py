@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.plan.supervised.world import ECC, ECHO, training
+from tests.plan.supervised.world import ECC, ECHO, supervised, training
 from torchrelay.plan.history import compaction
 
 KILLED = {"signal": "SIGKILL"}
@@ -77,8 +77,9 @@ def test_a_permanent_exception_fails_the_job_only_once_storage_has_been_tried():
     world = training()
     crash(world, 50, BUG)
     assert "failed again" in crash(world, 50, BUG, from_snapshot=True).discard_snapshots
-    assert crash(world, 50, BUG) is None
-    assert "twice running" in world.status.failure.message
+    assert crash(world, 50, BUG).stops_at_once
+    world.end_ranks(exit_code=143)
+    assert "twice running" in world.settle().status.failure.message
 
 
 @pytest.mark.parametrize(("retry", "used"), [(None, 0), (9, 5)])
@@ -89,3 +90,44 @@ def test_a_snapshot_of_new_steps_earns_the_retry_as_a_checkpoint_does(retry, use
     assert world.state.retries_used == used
     crash(world, 50, KILLED, from_snapshot=True)
     assert world.state.retries_used == used + 1
+
+
+def failing(**progress):
+    """Return a job that has no retry left, after a crash."""
+    world = training(retry=0)
+    crash(world, 50, KILLED, **progress)
+    return world
+
+
+@pytest.mark.parametrize("ending", [{"exit_code": 143}, {"exit_code": 0}, BUG, None], ids=str)
+def test_a_job_that_fails_for_good_first_saves_its_snapshot_however_that_ends(ending):
+    world = failing(saved_step=40)
+    assignment = world.holder(0).agent.assignment
+    assert (assignment.stops_at_once, assignment.discard_snapshots) == (True, "")
+    assert (world.state.attempt.number, world.status.finished) == (2, False)
+    if ending:
+        world.end_ranks(**ending)
+    world.settle(0 if ending else 300)
+    assert (world.status.state, world.status.failure.reason) == ("Failed", "Fault")
+    assert world.status.failure.message == world.state.last_cause.message
+    assert [each.cause.kind for each in world.state.history.attempts] == ["Signal", "FinalSave"]
+
+
+def test_there_is_no_final_save_of_what_storage_has_or_may_be_damaged():
+    assert failing(saved_step=50).status.state == "Failed"
+    assert crash(training(retry=0), 50, DIVERGED) is None
+
+
+def test_there_is_none_without_every_pod():
+    world = training(retry=0)
+    world.train(50)
+    world.holder(0).agent.progress(snapshot_step=50)
+    world.settle().end_pod(world.holder(1), 137)
+    assert (world.settle(10).status.state, world.state.attempt.number, len(world.pods)) == ("Failed", 1, 2)
+
+
+def test_a_suspension_during_the_final_save_does_not_revive_the_job():
+    world = failing()
+    world.edit(supervised(retry=0, policy={"suspend": True}))
+    world.settle().end_ranks(exit_code=143)
+    assert world.settle().status.state == "Failed"

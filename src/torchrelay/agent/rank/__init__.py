@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
-from torchrelay.protocol.variables import ATTEMPT_VARIABLE, NODE_VARIABLE, SNAPSHOT_FILES_VARIABLE
+from torchrelay.protocol.variables import (
+    ATTEMPT_VARIABLE,
+    NODE_VARIABLE,
+    SNAPSHOT_DIRECTORY_VARIABLE,
+    SNAPSHOT_FILES_VARIABLE,
+    STOP_VARIABLE,
+)
 
 # Programs take real-time signals from the low end. Elsewhere SIGINFO is ignored unless it is handled.
 STACKS_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else getattr(signal, "SIGINFO", signal.SIGURG)
@@ -38,7 +44,9 @@ ATTEMPT_VARIABLES = frozenset(
         ATTEMPT_VARIABLE,
         NODE_VARIABLE,
         PROGRESS_VARIABLE,
+        SNAPSHOT_DIRECTORY_VARIABLE,
         SNAPSHOT_FILES_VARIABLE,
+        STOP_VARIABLE,
     }
 )
 """The variables that differ between ranks or attempts, and that the fork server therefore lacks."""

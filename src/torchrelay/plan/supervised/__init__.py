@@ -22,7 +22,8 @@ def watch(group: Group) -> WatchResult:
 def advance(group: Group, deferrals: Deferrals) -> bool:
     """Apply the policies of a job that is to run. Return whether the agents are to dump their stacks."""
     builder = group.builder
-    if group.is_training and all(member.has_succeeded for member in group.members):
+    may_succeed = group.is_training and not group.state.pending_failure
+    if may_succeed and all(member.has_succeeded for member in group.members):
         attempts.succeed(group)
         return False
     if overrun := completion.deadline_exceeded(builder):

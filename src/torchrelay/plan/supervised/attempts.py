@@ -17,6 +17,7 @@ from torchrelay.protocol import failures
 
 _UNKILLABLE_SECONDS = 60
 """A process that outlives SIGKILL by this long is stuck in its node's kernel, as after a GPU fault."""
+_FINAL_SAVE = Cause(kind=kinds.FINAL_SAVE, message="it only saves the last snapshot, before the job fails")
 
 
 def succeed(group: Group) -> None:
@@ -34,6 +35,8 @@ def stop(group: Group, cause: Cause) -> None:
     attempt = group.live_attempt
     if attempt is None:
         return
+    if group.state.pending_failure:  # However its ranks end, that is no new fault.
+        cause = _FINAL_SAVE
     if group.is_training:
         grace = group.job.save_grace if cause.kind in causes.GRACEFUL else 0
         group.update_attempt(stopped_at=group.now, grace_seconds=grace)
@@ -57,6 +60,11 @@ def watch(group: Group, postpone_stop: Callable[[Group, list[Cause]], bool] = ha
     if warning := hangs.timeout_warning(group):
         message = f"{warning[0].upper()}{warning[1:]}."
         group.builder.record_event(WARNING, "CollectiveTimeoutTooShort", message)
+
+    if pending := group.state.pending_failure:
+        group.builder.requeue_at(pending.deadline)
+        if group.builder.has_passed(pending.deadline):
+            stop(group, _FINAL_SAVE)
 
     faults = list(_faults(group))
     cause, symptom = causes.root_cause(*faults, attempt.cause), None
@@ -212,7 +220,7 @@ def _end(group: Group, attempt: Attempt, cause: Cause) -> None:
         message = f"Attempt {attempt.number} has ended: {cause.message}."
         group.builder.record_event(NORMAL, cause.kind, message)
     retries.after_attempt(group, replace(cause, attempt=attempt.number))
-    if not group.builder.status.finished:
+    if not (group.builder.status.finished or group.state.pending_failure):
         nodes.leave_faulty_nodes(group, cause)
 
 

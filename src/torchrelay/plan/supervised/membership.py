@@ -64,6 +64,9 @@ def start_attempt(group: Group, deferrals: Deferrals) -> None:
         builder.requeue_at(state.not_before)
         return
     ready = _ready(group)
+    if state.pending_failure:
+        _start_final_save(group, {} if deferrals.next_attempt else ready)
+        return
     has_enough = len(ready) >= group.job.smallest_size
     if has_enough and not deferrals.next_attempt:
         # After a fault, no time is lost waiting for a replacement that the job can do without.
@@ -146,6 +149,16 @@ def _start(group: Group, ready: dict[str, _Ready]) -> None:
     cold = f", cold: {attempt.cold_reason}" if attempt.cold_reason else ""
     message = f"Attempt {attempt.number} starts with world size {sum(counts)}{cold}."
     group.builder.record_event(NORMAL, "AttemptStarted", message)
+
+
+def _start_final_save(group: Group, ready: dict[str, _Ready]) -> None:
+    """Start it in the last attempt's pods, which have the snapshot. If it would have to wait, do without."""
+    assert group.state.attempt
+    members = group.state.attempt.ranks_by_member
+    if members.keys() <= ready.keys():
+        _start(group, {key: ready[key] for key in members})
+    else:
+        retries.fail_as_pending(group)
 
 
 def _fail_start(group: Group, ready: dict[str, _Ready], deadline: float) -> None:

@@ -36,6 +36,8 @@ def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dic
         return dict.fromkeys(members, Order(attempt.number, grace_seconds=grace, heartbeat_seconds=interval))
     job, hooks, last_cause = group.job, group.builder.hooks, group.state.last_cause
     world_size, reason = attempt.world_size, last_cause.message if last_cause else ""
+    if group.state.pending_failure:
+        reason += "; it only saves the last snapshot, before the job fails"
     linger = hooks.linger_seconds(group)
     if linger is None:
         linger = handover.allowance(group) if group.phase is Phase.HANDOVER else 0
@@ -59,6 +61,7 @@ def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dic
             reported_saves=group.state.saved_step is not None,
             takes_snapshots=takes_snapshots,
             discard_snapshots=group.state.discard_snapshots,
+            stops_at_once=bool(group.state.pending_failure),
             node=member.pod.spec.node_name if member.pod else "",
             probed_pods=probes.get(pod_rank, {}),
         )

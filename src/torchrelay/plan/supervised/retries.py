@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.status import FAULT, RESTARTING, RETRIES_USED_UP, WARNING, JobFailure
-from torchrelay.model.supervision import Cause
+from torchrelay.model.supervision import Cause, PendingFailure
 from torchrelay.plan import completion
 from torchrelay.plan.completion import backoff_seconds
 from torchrelay.plan.supervised import causes, progress, snapshots
@@ -17,6 +17,9 @@ _FREE_NODE_FAULTS = 5
 
 def after_attempt(group: Group, cause: Cause) -> None:
     """Restart or fail the job after an attempt has ended for `cause`."""
+    if group.state.pending_failure:
+        fail_as_pending(group)
+        return
     previous, advanced = group.state.last_cause, progress.has_advanced(group)
     if advanced:
         made = group.state.progress_seconds + int(progress.seconds_of_progress(group))
@@ -53,6 +56,14 @@ def after_failed_spare(group: Group) -> None:
     if state.refill_at is None or state.refill_at <= group.now:
         pause = timedelta(seconds=backoff_seconds(state.spare_failures + 2))
         group.update(spare_failures=state.spare_failures + 1, refill_at=group.now + pause)
+
+
+def fail_as_pending(group: Group) -> None:
+    """Fail the job for the reason that has waited for its final save."""
+    pending = group.state.pending_failure
+    assert pending
+    group.update(pending_failure=None)
+    completion.fail(group.builder, JobFailure(pending.reason, pending.message), WARNING)
 
 
 def reset_after_progress(group: Group) -> None:
@@ -106,7 +117,10 @@ def _restart(group: Group, cause: Cause, *, charged: bool, pause_at_least: float
 
 
 def _fail(group: Group, message: str, reason: str = FAULT) -> None:
-    completion.fail(group.builder, JobFailure(reason, message), WARNING)
+    if deadline := snapshots.final_save_deadline(group):
+        group.update(pending_failure=PendingFailure(reason, message, deadline), not_before=None)
+    else:
+        completion.fail(group.builder, JobFailure(reason, message), WARNING)
 
 
 def _will_recur(group: Group, previous: Cause, cause: Cause) -> bool:

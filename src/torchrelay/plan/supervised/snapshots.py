@@ -1,8 +1,11 @@
-"""Decide whether an attempt may resume from the snapshots in its pods' memory, and may take new ones."""
+"""Decide whether an attempt may use the snapshots in its pods' memory, and when one is saved at the end."""
+
+from datetime import datetime, timedelta
 
 from torchrelay.model import supervision as kinds
 from torchrelay.model.supervision import Cause
 from torchrelay.plan.supervised import progress
+from torchrelay.plan.supervised.disruptions import has_exited
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
 
@@ -26,6 +29,26 @@ def hold_new_steps(group: Group) -> bool:
     attempt = group.state.attempt
     step = min((each.snapshot_step or 0 for each in progress.of_members(group)), default=0)
     return bool(attempt and step > (attempt.step_to_beat or 0))
+
+
+def final_save_deadline(group: Group) -> datetime | None:
+    """Return until when one more attempt may save the last snapshot, or None if a failing job needs none.
+
+    It needs all of the last attempt's pods, and is given twice that attempt's start-up and a save's time.
+    """
+    if group.job.suspended or group.state.discard_snapshots or not group.members:
+        return None
+    for member in group.members:
+        pod = member.pod
+        if not (pod and member.report) or pod.metadata.deleting or has_exited(pod) or group.is_silent(pod):
+            return None
+    reports = progress.of_members(group)
+    # A rank hears of a complete snapshot only at its next step, and one that began from it may not at all.
+    newest = max(each.snapshot_step or (each.from_snapshot and each.first_step) or 0 for each in reports)
+    if newest <= max(each.saved_step or 0 for each in reports):
+        return None
+    start_up = max(each.began_at or each.elapsed for each in reports)
+    return group.now + timedelta(seconds=2 * start_up + group.job.save_grace)
 
 
 def reason_to_discard(group: Group, cause: Cause, *, has_recurred: bool) -> str:

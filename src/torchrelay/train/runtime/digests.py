@@ -80,7 +80,7 @@ def tensor_digest(tensor: torch.Tensor, rows: torch.Tensor | None = None) -> byt
         summary = data if rows is None else rows
     else:
         columns, parts = words.new_zeros(_ROW_WORDS), []
-        for block in words.split(_CACHED_ROWS) if words.is_cpu else [words]:
+        for block in torch.split(words, _CACHED_ROWS) if words.is_cpu else [words]:
             columns += block.sum(0)
             parts += [block.sum(1).view(torch.uint8)] if rows is None else []
         rest = [*parts, data[words.nbytes :]] if rows is None else [rows]

@@ -15,6 +15,7 @@ from typing import Any, Callable, Iterator
 
 from torch.utils.data import get_worker_info
 
+from torchrelay.protocol.variables import STOP_VARIABLE
 from torchrelay.train.errors import SessionError
 
 EXIT_CODE = 128 + signal.SIGTERM
@@ -38,7 +39,7 @@ class SigtermHandler:
             raise SessionError("saving on request needs the main thread, where Python handles signals")
         if SigtermHandler._current:
             raise SessionError("a Session is open already, or save_requested() is in use: use one at a time")
-        self.received = False
+        self.received = bool(os.environ.get(STOP_VARIABLE))
         self.on_receipt: Callable[[], None] = lambda: None
         self._previous: Any = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
         SigtermHandler._current = self
