@@ -19,7 +19,12 @@ from typing import Any, Callable, NoReturn
 
 from torchrelay.agent import processes
 from torchrelay.agent.forkserver import finder, process_state
-from torchrelay.agent.rank import Program, RankDirectory, modules
+from torchrelay.agent.rank import (
+    Program,
+    RankDirectory,
+    modules,
+    overwrites,  # noqa: F401 (or else every restarted rank would compile it from the bundle)
+)
 from torchrelay.agent.rank.hooks import RankHooks
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
 
