@@ -41,7 +41,8 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
 
     `folder` is a path or URL for the checkpoints, by default `output_dir`. `global_batch` is the samples in a
     step at every size: by default the checkpoint's, and without one what the arguments come to.
-    `eval_hang_after` is `--hang-after` for evaluation and prediction. The others are as for a Session.
+    `eval_hang_after` is `--hang-after` for evaluation and prediction. The others are as for a Session, but a
+    script with save code of its own gets snapshots only if it gives `snapshot_budget`.
     """
 
     def __init__(
