@@ -349,6 +349,7 @@ torch.save({}, "real/1/last.pt")
 """
 
 
+@pytest.mark.soak
 def test_a_checkpoint_from_before_the_drill_is_left_alone(local):
     real = Path("real/1/last.pt")
     real.parent.mkdir(parents=True)

@@ -129,6 +129,7 @@ def one_on_each(spare, other):
     return on_spare(spare, only=False) | {"affinity": affinity}
 
 
+@pytest.mark.soak
 def test_a_lost_node(cluster):
     client, lab = cluster.client, cluster.lab
     train = ["python", TRAINEE, "train"]
@@ -170,6 +171,7 @@ def test_a_lost_node(cluster):
         expect(client, "plain", "LostNode", "was deleted and has not gone", "--force", verdict="stuck")
 
 
+@pytest.mark.soak
 def test_stalls_with_and_without_hang_after(local):
     client = local.client
     run("hang", "stall", "--nproc-per-node=3", "--hang-after=1h", "--retry=0")

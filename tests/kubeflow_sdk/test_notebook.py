@@ -56,6 +56,7 @@ def check_notebook(cells):
     assert "'status': 'Success'" in out[10]
 
 
+@pytest.mark.soak
 @pytest.mark.exclusive  # Works in the default namespace.
 def test_upstreams_notebook_on_a_cluster(cluster):
     cluster.lab.image(NOTEBOOK_IMAGE, "python", str(DIGITS))

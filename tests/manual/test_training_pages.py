@@ -62,6 +62,7 @@ def test_the_readmes_three_ways_to_submit(blocks, idle_cluster):
     assert idle_cluster.job("tune").output == "/results/tune"
 
 
+@pytest.mark.soak
 def test_the_manuals_project_on_a_cluster(blocks, cluster, project_in):  # noqa: F811
     project = project_in(cluster)
     with zipfile.ZipFile("extra-1-py3-none-any.whl", "w") as wheel:

@@ -18,6 +18,7 @@ PYTORCH = TrainingJobType.PytorchTrainingJob
 
 
 @pytest.mark.exclusive  # Counts the nodes.
+@pytest.mark.parametrize("backend", ["local", pytest.param("cluster", marks=pytest.mark.soak)], indirect=True)
 def test_it_submits_gets_streams_logs_and_deletes(backend, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     arena = ArenaClient(os.environ.get("KUBECONFIG", ""), backend.namespace, "info", "arena-system")

@@ -47,6 +47,7 @@ def until_kubelets_know_their_labels(cluster):
         until(partial(admits, node), f"{node} to know its labels")
 
 
+@pytest.mark.soak
 @pytest.mark.exclusive
 def test_the_node_selector_document_command_for_command(gpu_nodes, repository_url):
     cluster, text = gpu_nodes, upstream_file("sources/arena-node-selectors.txt").read_text()
@@ -78,6 +79,7 @@ def test_the_node_selector_document_command_for_command(gpu_nodes, repository_ur
     assert_trained(output.decode(), 2)
 
 
+@pytest.mark.soak
 @pytest.mark.exclusive
 def test_the_builder_documents_example_with_a_selector(gpu_nodes, repository_url):
     gpu_nodes.lab.kubectl("label", "node", "node3", "ssd_node=true")

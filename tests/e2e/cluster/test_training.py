@@ -9,6 +9,7 @@ from tests.support import CHECKOUT, DIGITS
 from tests.support.digits import assert_trained
 
 
+@pytest.mark.soak
 @pytest.mark.own_operator
 def test_the_example_trains_on_two_nodes_and_kubectl_shows_its_states(cluster):
     manifest = yaml.safe_load((CHECKOUT / "examples/digits.yaml").read_text())

@@ -106,6 +106,7 @@ def test_delete_signals_the_job_and_frees_its_name(backend):
     assert backend.cli("logs", "train", "-f").stdout == "again\n"
 
 
+@pytest.mark.parametrize("backend", ["local", pytest.param("cluster", marks=pytest.mark.soak)], indirect=True)
 def test_a_missing_job_is_one_line_from_every_command(backend):
     for command in ("get", "logs", "wait", "delete"):
         for name in ("nope", "../nope", "", "a,b=c"):

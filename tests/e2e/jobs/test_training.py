@@ -28,6 +28,7 @@ def test_torchrun_needs_no_flags(backend):
     ],
     ids=["c10d", "standalone"],
 )
+@pytest.mark.parametrize("backend", ["local", pytest.param("cluster", marks=pytest.mark.soak)], indirect=True)
 def test_an_elastic_policy_is_all_that_torchrun_needs(backend, workers, policy, world):
     report = role(["torchrun", "--no-python", "sh", "-c", 'echo "rank $RANK/$WORLD_SIZE"'], workers)
     backend.apply(job(worker=report, elasticPolicy={"nProcPerNode": 2, **policy}))

@@ -63,7 +63,7 @@ def variables_of(backend, *flags):
     return declared_variables(outline(manifest))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_manuals_way_back_to_a_milestone(local, project_in, blocks, monkeypatch):
     project_in(local).write({"train.py": SESSION})
     monkeypatch.setenv("STEPS", "12")
@@ -97,7 +97,7 @@ def test_flags_apply_until_the_job_has_saved_and_are_not_inherited(local, projec
     assert starts(project.run(where, "-eSTEPS=16", "--replace").stdout) == [14]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_another_jobs_claim_is_listed_and_mounted(cluster, project_in):
     project, root = project_in(cluster), cluster.folder / "volume"
     project.write({"train.py": "import time; time.sleep(600)"})

@@ -30,7 +30,7 @@ def start(backend, script, *, workers=2, retry=None, role=None, **flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [pytest.param("local", marks=pytest.mark.soak), "cluster"], indirect=True)
+@pytest.mark.parametrize("backend", ["local", pytest.param("cluster", marks=pytest.mark.soak)], indirect=True)
 def test_stacks_do_no_harm_and_a_hang_names_the_rank_that_the_others_wait_for(backend):
     training = Training(backend, ranks_per_pod=2, hang_after="10s")
     for _ in range(3):

@@ -52,8 +52,9 @@ class RelayCallback(pl.Callback):  # type: ignore[misc]
     """Resumes `fit`, saves now and then and at the end, and on SIGTERM saves and exits with 143.
 
     `folder` is by default the job's output. `save_every` is a duration, a count of steps or None. `keep`,
-    `keep_every`, `fresh`, `resume_from` and `snapshot_budget` are as for a Session. `eval_hang_after` is
-    `--hang-after` for validation, tests and prediction.
+    `keep_every`, `fresh`, `resume_from` and `snapshot_budget` are as for a Session, but a script with save
+    code of its own gets snapshots only if it gives that budget. `eval_hang_after` is `--hang-after` for
+    validation, tests and prediction.
     """
 
     def __init__(
