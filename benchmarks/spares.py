@@ -1,5 +1,6 @@
 """What the loss of rank 0's node costs a job with a spare. Run it with `make bench`, as root."""
 
+import shutil
 import statistics
 import sys
 import time
@@ -34,8 +35,7 @@ def measure(backend, flags, fault, spares):
             last, first = float(training.notes("steps", 1)[-1][2]), float(training.notes("steps", 2)[0][2])
             return first - (last if fault is drain else began), training.lost_by(1)
         finally:
-            backend.client.stop("train", "it has been measured", at_once=True)
-            training.folder.rename(training.folder.with_name(f"ended-{time.time()}"))
+            backend.kubectl("delete", "pytorchjobs", "--all")  # Before its node goes.
 
 
 def main(names):
@@ -52,6 +52,7 @@ def main(names):
                 for _ in range(RUNS):
                     results.append(measure(backend, JOBS[name], fault, spares))
                     clear(backend)
+                    shutil.rmtree(backend.folder / "train")
                 seconds, lost = zip(*results, strict=True)
                 spread = f"({min(seconds):.2f} to {max(seconds):.2f})"
                 print(
