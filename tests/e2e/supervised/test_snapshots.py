@@ -81,9 +81,14 @@ def test_a_job_with_no_memory_to_spare_runs_without_snapshots(cluster):
 @pytest.mark.soak
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("kind", [[], ["--fsdp"]], ids=["ddp", "fsdp2"])
-def test_each_of_a_hundred_kills_loses_at_most_one_step(local, kind):
-    chance, kills = random.Random(str(kind)), int(os.environ.get("KILLS", "100"))
-    training = ReferenceTraining(local, "--width=128", "--wait=0.02", "--budget=1", *kind)
+@pytest.mark.parametrize(
+    ("width", "wait", "kills"),
+    [(128, 0.02, 100), (768, 0.1, 20)],
+    ids=["copied at once", "in the background"],
+)
+def test_each_of_many_kills_loses_at_most_one_step(local, kind, width, wait, kills):
+    chance, flags = random.Random(str(kind)), [f"--width={width}", *kind]
+    training = ReferenceTraining(local, *flags, f"--wait={wait}", "--budget=1")
     for attempt in range(1, kills + 1):
         training.until_steps(attempt, 8 if attempt == 1 else 2)
         moment, victims = chance.choice(["optimizer", "copy", "", ""]), chance.choice([[0], [1], [0, 1]])
@@ -96,14 +101,11 @@ def test_each_of_a_hundred_kills_loses_at_most_one_step(local, kind):
                 os.kill(int(pid), signal.SIGKILL if rank in victims else 0)
     training.until_steps(kills + 1, 2)
     assert not list(training.folder.glob("saves/checkpoint-*")), "storage had nothing to resume from"
-    last = max(training.steps()) + 100
+    last = max(training.steps()) + round(2 / wait)
     weights = training.finish(last)
 
     lost = [training.lost_by(attempt) for attempt in range(1, kills + 1)]
     assert max(lost) <= 1, lost
     history = json.loads(local.cli("history", "train", "-o", "json").stdout)
     assert history["attempts"][-1]["number"] == kills + 1
-    assert (
-        weights
-        == ReferenceTraining(local, "--width=128", "--wait=0", f"--steps={last}", *kind, name="calm").finish()
-    )
+    assert weights == ReferenceTraining(local, *flags, "--wait=0", f"--steps={last}", name="calm").finish()
