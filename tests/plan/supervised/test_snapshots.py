@@ -126,6 +126,15 @@ def test_there_is_none_without_every_pod():
     assert (world.settle(10).status.state, world.state.attempt.number, len(world.pods)) == ("Failed", 1, 2)
 
 
+def test_there_is_none_at_a_size_that_the_job_no_longer_allows():
+    world = training(retry=0)
+    world.train(50)
+    world.holder(0).agent.progress(snapshot_step=50)
+    world.settle().end_rank(1, signal="SIGKILL")
+    world.edit(supervised(3, retry=0))
+    assert (world.settle(10).status.state, world.state.attempt.number) == ("Failed", 1)
+
+
 def test_a_suspension_during_the_final_save_does_not_revive_the_job():
     world = failing()
     world.edit(supervised(retry=0, policy={"suspend": True}))

@@ -152,10 +152,10 @@ def _start(group: Group, ready: dict[str, _Ready]) -> None:
 
 
 def _start_final_save(group: Group, ready: dict[str, _Ready]) -> None:
-    """Start it in the last attempt's pods, which have the snapshot. If it would have to wait, do without."""
+    """Start it in the pods that have the snapshot. Do without it, rather than wait or resize."""
     assert group.state.attempt
     members = group.state.attempt.ranks_by_member
-    if members.keys() <= ready.keys():
+    if members.keys() <= ready.keys() and group.job.smallest_size <= len(members) <= group.job.training_size:
         _start(group, {key: ready[key] for key in members})
     else:
         retries.fail_as_pending(group)
