@@ -10,14 +10,13 @@ from torchrelay.model.status import NORMAL, RESTARTING, SUCCEEDED, WARNING
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.model.units import format_indexes
 from torchrelay.plan.history import accounting, excerpts
-from torchrelay.plan.supervised import causes, handover, hangs, nodes, progress, retries, saves
+from torchrelay.plan.supervised import causes, handover, hangs, nodes, progress, retries, saves, snapshots
 from torchrelay.plan.supervised.disruptions import detect_partition, find_disruption, has_exited
 from torchrelay.plan.supervised.group import Group, Member, Phase
 from torchrelay.protocol import failures
 
 _UNKILLABLE_SECONDS = 60
 """A process that outlives SIGKILL by this long is stuck in its node's kernel, as after a GPU fault."""
-_FINAL_SAVE = Cause(kind=kinds.FINAL_SAVE, message="it only saves the last snapshot, before the job fails")
 
 
 def succeed(group: Group) -> None:
@@ -36,7 +35,7 @@ def stop(group: Group, cause: Cause) -> None:
     if attempt is None:
         return
     if group.state.pending_failure:  # However its ranks end, that is no new fault.
-        cause = _FINAL_SAVE
+        cause = snapshots.FINAL_SAVE
     if group.is_training:
         grace = group.job.save_grace if cause.kind in causes.GRACEFUL else 0
         group.update_attempt(stopped_at=group.now, grace_seconds=grace)
@@ -64,7 +63,7 @@ def watch(group: Group, postpone_stop: Callable[[Group, list[Cause]], bool] = ha
     if pending := group.state.pending_failure:
         group.builder.requeue_at(pending.deadline)
         if group.builder.has_passed(pending.deadline):
-            stop(group, _FINAL_SAVE)
+            stop(group, snapshots.FINAL_SAVE)
 
     faults = list(_faults(group))
     cause, symptom = causes.root_cause(*faults, attempt.cause), None

@@ -37,7 +37,7 @@ def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dic
     job, hooks, last_cause = group.job, group.builder.hooks, group.state.last_cause
     world_size, reason = attempt.world_size, last_cause.message if last_cause else ""
     if group.state.pending_failure:
-        reason += "; it only saves the last snapshot, before the job fails"
+        reason += f"; {snapshots.FINAL_SAVE.message}"
     linger = hooks.linger_seconds(group)
     if linger is None:
         linger = handover.allowance(group) if group.phase is Phase.HANDOVER else 0

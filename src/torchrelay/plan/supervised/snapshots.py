@@ -12,6 +12,8 @@ from torchrelay.protocol import failures
 _MEMORY_FAULTS = (kinds.OUT_OF_MEMORY, kinds.NODE_PRESSURE)
 _FAILURES_FROM_A_SNAPSHOT = 2
 
+FINAL_SAVE = Cause(kind=kinds.FINAL_SAVE, message="it only saves the last snapshot, before the job fails")
+
 
 def are_allowed(group: Group) -> bool:
     """Return False once the job has run out of memory, since it might have fitted without snapshots."""

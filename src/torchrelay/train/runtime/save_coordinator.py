@@ -13,7 +13,6 @@ from __future__ import annotations
 import atexit
 import math
 import os
-import signal
 import threading
 import time
 from contextlib import suppress
@@ -26,7 +25,7 @@ from torchrelay.train.errors import PeerExited, SessionError
 from torchrelay.train.runtime.config import steps_and_seconds
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import report_saved
-from torchrelay.train.runtime.sigterm import EXIT_CODE, SigtermHandler
+from torchrelay.train.runtime.sigterm import EXIT_CODE, SigtermHandler, leave_signals_to_main_thread
 from torchrelay.train.storage.remote import redacted
 
 _LONGEST_WAIT = timedelta(days=7)  # The store counts its timeout in 32 bits of milliseconds.
@@ -134,7 +133,7 @@ class SaveCoordinator:
             self._ranks.store.set(f"round/{self._round}", "")
 
     def _run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGCHLD])
+        leave_signals_to_main_thread()
         try:
             # Connecting can take seconds of DNS look-ups, which the first step need not wait for.
             store = self._ranks.store_to_wait_on()

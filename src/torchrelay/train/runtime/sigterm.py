@@ -63,6 +63,11 @@ class SigtermHandler:
         self.on_receipt()
 
 
+def leave_signals_to_main_thread() -> None:
+    """Block in this thread the signals whose handlers must wake the main one."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGCHLD])
+
+
 @contextmanager
 def blocked_for_spawned_workers() -> Iterator[None]:
     """Block SIGTERM while workers are spawned. They inherit the mask, which protects their imports."""

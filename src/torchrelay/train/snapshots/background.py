@@ -8,7 +8,6 @@ their checksums: a copy that has met a change fails those, and is never loaded.
 from __future__ import annotations
 
 import os
-import signal
 import threading
 import time
 from typing import Any, Callable, Collection, Mapping
@@ -19,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torchrelay.train.runtime.digests import row_sums
 from torchrelay.train.runtime.gradients import untraced
 from torchrelay.train.runtime.ranks import local_of
+from torchrelay.train.runtime.sigterm import leave_signals_to_main_thread
 from torchrelay.train.snapshots.file import TensorEntry, bytes_of
 
 SMALLEST_COPY_BYTES = 16 << 20
@@ -66,7 +66,7 @@ class BackgroundCopy:
 
     def start(self, copy: Callable[[], None]) -> None:
         def run() -> None:
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGCHLD])
+            leave_signals_to_main_thread()
             os.nice(_NICENESS)  # On Linux it applies to this thread alone.
             copy()
 

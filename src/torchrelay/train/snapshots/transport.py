@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import secrets
-import signal
 import socket
 import struct
 import threading
@@ -18,6 +17,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any, Callable, Sequence
 
 from torchrelay.train.runtime.ranks import RankGroup
+from torchrelay.train.runtime.sigterm import leave_signals_to_main_thread
 from torchrelay.train.snapshots.file import SnapshotFile
 
 _REQUEST = struct.Struct("!qQQQ")
@@ -84,7 +84,7 @@ class SnapshotTransport:
         """Start a thread that a lost connection ends, and that `close` waits for."""
 
         def run() -> None:
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGCHLD])
+            leave_signals_to_main_thread()
             with suppress(OSError):
                 work(*arguments)
 
