@@ -1,6 +1,7 @@
 """The trainings that the tests run as ranks."""
 
 import itertools
+import signal
 from contextlib import suppress
 from functools import partial
 
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
+from tests.support import until
 from tests.train.launcher import note, signal_self
 from torchrelay.train import Session
 
@@ -38,10 +40,24 @@ def weights_of(model):
     return torch.cat([each.detach().flatten() for each in whole]).tolist()
 
 
+def die_with_backups(session):
+    until(lambda: not session._saver._memory.is_backing_up(), "the backups")
+    dist.barrier()
+    signal_self(signal.SIGKILL)
+
+
 def regression(
-    folder, *, sharded=False, stop_in=None, dropout=0.0, epochs=EPOCHS, save_every=None, **batch_options
+    folder,
+    *,
+    sharded=False,
+    stop_in=None,
+    die_in=None,
+    dropout=0.0,
+    epochs=EPOCHS,
+    save_every=None,
+    **batch_options,
 ):
-    """The last rank alone gets SIGTERM, in step `stop_in`."""
+    """The last rank alone gets SIGTERM, in step `stop_in`. All are killed in `die_in`, after its snapshot."""
     model = network(dropout)
     if sharded:
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -53,14 +69,15 @@ def regression(
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, step_size=4, gamma=0.7)
     torch.manual_seed(dist.get_rank())
     data = dataset()
-    with Session(
-        folder, model=model, optimizer=optimizer, schedule=schedule, save_every=save_every
-    ) as session:
+    objects = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    with Session(folder, **objects, save_every=save_every, snapshot_budget=1) as session:
         note("resumed", session.step)
         for epoch in session.epochs(epochs):
             for batch in session.batches(data, GLOBAL_BATCH, **batch_options):
                 if session.step == stop_in and dist.get_rank() == dist.get_world_size() - 1:
                     signal_self()
+                if session.step == die_in:
+                    die_with_backups(session)
                 optimizer.zero_grad()
                 for indexes, inputs, targets in batch if "micro_batch" in batch_options else [batch]:
                     session.weighted(nn.functional.mse_loss(model(inputs), targets)).backward()

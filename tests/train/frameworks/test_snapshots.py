@@ -46,6 +46,16 @@ def test_crashes_and_a_lost_pod_cost_no_finished_step(train, start, memory, tmp_
 
 
 @BOTH
+def test_a_snapshot_resumes_at_another_size_as_a_checkpoint_does(train, start, tmp_path, framework):
+    start(framework, die_in=5).ends_with(KILLED)
+    shrunk = start(framework, 1).ends_with(0)
+    assert FROM_MEMORY.format(4) in shrunk.log()
+    stored = partial(train, framework, job="stored", folder=tmp_path / "stored")
+    assert saved_step(stored(2, stop_in=4).ends_with(STOPPED)) == 4
+    assert shrunk.notes("weights") == stored(1).ends_with(0).notes("weights")
+
+
+@BOTH
 def test_a_newer_checkpoint_in_storage_wins(start, framework):
     assert saved_step(start(framework, 1, stop_in=4).ends_with(STOPPED)) == 4
     second = start(framework, 1, die_in=6).ends_with(KILLED)

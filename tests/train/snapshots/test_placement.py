@@ -10,8 +10,8 @@ from torchrelay.train.snapshots.placement import (
     Source,
     assign_shares,
     backed_up_by,
-    choose_sources,
     failure_domains,
+    source_chooser,
 )
 
 
@@ -41,10 +41,10 @@ def test_every_tensor_survives_the_loss_of_any_one_failure_domain(seed):
                 holders = [rank] * share.is_written + [keepers.get(rank, rank)] * share.needs_backup
                 for holder in (each for each in holders if domains[each] != lost):
                     copies[key, wanted[rank][key]].append(Source(holder, 0, 0))
-        for rank, sources in enumerate(choose_sources(wanted, copies, hosts)):
-            assert sources.keys() == wanted[rank].keys()
-            if domains[rank] != lost:
-                assert {hosts[each.rank] for each in sources.values()} == {hosts[rank]}, "no network needed"
+        nearest = source_chooser(dict(copies), hosts)
+        for rank in ranks:
+            sources = {hosts[nearest(rank, content).rank] for content in wanted[rank].items()}
+            assert domains[rank] == lost or sources == {hosts[rank]}, "no network needed"
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -237,7 +237,6 @@ def test_state_that_appears_late_is_shared_out_too(start, memory):
 @pytest.mark.parametrize(
     ("change", "step"),
     [
-        pytest.param({"size": 1}, 3, id="another size"),
         pytest.param({"env": {JOB_UID_VARIABLE: "another"}}, 3, id="another job"),
         pytest.param({"snapshot_budget": 0}, 3, id="turned off"),
     ],

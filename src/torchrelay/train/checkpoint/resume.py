@@ -169,7 +169,7 @@ class StateRestorer:
                 rank for rank, each in enumerate(old) if each == own or not self._keeps_partitions
             ]
         self._seed = derive_seed(self._manifest.seed, checkpoint.step)
-        ranks.run_on_all(lambda: self._open(reader or TensorReader(self._path)))
+        ranks.run_on_all(lambda: self._open(reader or TensorReader.of(self._path)))
 
     def restore(self) -> None:
         """Restore the objects and the random state. It is a collective."""

@@ -224,7 +224,8 @@ class Saver:
     def _start(self, seed: int | None) -> None:
         manager = self._manager
         assert self._memory
-        found, reader = manager.load(memory=self._memory), self._memory.reader()
+        found, snapshot = manager.load(memory=self._memory), self._memory.reader()
+        reader = snapshot and (snapshot.resharding(self._memory.hosts) or snapshot)
         if found is None:
             self.ranks.run_on_all(self._state.check_round_trip)
             self.position, self._committed = Position(), Position()

@@ -25,13 +25,13 @@ from torchrelay.train.checkpoint.stateful import (
     UnsavedState,
     stateful_of,
 )
-from torchrelay.train.checkpoint.tensor_files import Shards, offsets_of
+from torchrelay.train.checkpoint.tensor_files import Shards, sharding_of
 from torchrelay.train.checkpoint.tensor_payload import FrozenParameterWriter, StagedState
 from torchrelay.train.errors import SessionError
 from torchrelay.train.runtime.ddp_buckets import BucketOrder
 from torchrelay.train.runtime.digests import digest
 from torchrelay.train.runtime.gradients import GradientTracker
-from torchrelay.train.runtime.ranks import RankGroup, is_sharded, local_of
+from torchrelay.train.runtime.ranks import RankGroup, local_of
 from torchrelay.train.runtime.rng import RandomState
 
 GRADIENTS = "torchrelay/gradients"
@@ -257,11 +257,9 @@ def _is_own(key: str, where: str) -> bool:
 def _describe(parts: Mapping[str, SplitState], *, compare: bool) -> dict[str, Shard]:
     tensors: dict[str, Any] = {key: each for part in parts.values() for key, each in part.tensors.items()}
     shards = {}
-    for key, offsets in offsets_of(tensors).items():
-        tensor, local = tensors[key], local_of(tensors[key])
-        mesh = tensor.device_mesh.mesh if is_sharded(tensor) else None
-        sharding = "" if mesh is None else f" {mesh.shape} {tensor.placements}"
-        layout = f"{tensor.dtype} {tuple(tensor.shape)}{sharding}"
-        content = digest(local.as_subclass(torch.Tensor)) if compare else b""
-        shards[key] = Shard(layout, offsets, content, local.nbytes, None if mesh is None else int(mesh.min()))
+    for key, tensor in tensors.items():
+        if (sharding := sharding_of(tensor)).offsets is not None:
+            local = local_of(tensor)
+            content = digest(local.as_subclass(torch.Tensor)) if compare else b""
+            shards[key] = sharding.shard(tensor.shape, tensor.dtype, content, local.nbytes)
     return shards

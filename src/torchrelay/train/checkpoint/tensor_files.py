@@ -10,7 +10,7 @@ import io
 import math
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Collection, Iterator, Protocol
+from typing import IO, Any, Collection, Iterator, NamedTuple, Protocol
 
 import torch
 from torch.distributed.checkpoint.default_planner import (
@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from torchrelay.protocol.checkpoints import Fingerprint, fingerprint
+from torchrelay.train.checkpoint.deduplication import Shard
 from torchrelay.train.runtime.ranks import is_sharded, local_of
 from torchrelay.train.storage.remote import PIECE_BYTES, Location, RemotePath
 from torchrelay.train.storage.retry import note_progress
@@ -101,13 +102,20 @@ class StateReader(Protocol):
 
 
 class TensorReader:
-    def __init__(self, checkpoint: Location) -> None:
-        self._storage: Any = (
+    """A `StateReader` that reshards. `storage` has the `read_data` of torch's `StorageReader`."""
+
+    def __init__(self, storage: Any, metadata: Any) -> None:
+        self._storage, self._metadata = storage, metadata
+        self.stored = metadata.state_dict_metadata.keys()
+
+    @classmethod
+    def of(cls, checkpoint: Location) -> TensorReader:
+        storage: Any = (
             FileSystemReader(checkpoint) if isinstance(checkpoint, Path) else RemoteFileReader(checkpoint)
         )
-        self._metadata: Any = self._storage.read_metadata()
-        self._storage.set_up_storage_reader(self._metadata, False)
-        self.stored = self._metadata.state_dict_metadata.keys()
+        metadata = storage.read_metadata()
+        storage.set_up_storage_reader(metadata, False)
+        return cls(storage, metadata)
 
     def describe(self, key: str) -> tuple[torch.Size, torch.dtype]:
         entry = self._metadata.state_dict_metadata[key]
@@ -129,11 +137,36 @@ class TensorReader:
         return data
 
 
-def offsets_of(tensors: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Return where this rank's part of each tensor begins. One that has no part here is left out."""
-    planner = _save_planner({key: each for key, each in tensors.items() if is_sharded(each)})
-    offsets = {item.index.fqn: tuple(item.index.offset) for item in planner.create_local_plan().items}
-    return {**{key: () for key, each in tensors.items() if not is_sharded(each)}, **offsets}
+class Sharding(NamedTuple):
+    """Which part of a tensor this rank has."""
+
+    local_shape: tuple[int, ...]
+    offsets: tuple[int, ...] | None = ()
+    """Where a DTensor's part begins. None if this rank is not in its mesh."""
+    layout: str = ""
+    """The shape of its mesh, and its placements."""
+    mesh: int | None = None
+    """The lowest rank of its mesh."""
+
+    def shard(self, shape: torch.Size, dtype: torch.dtype, content: bytes, size: int) -> Shard:
+        assert self.offsets is not None
+        return Shard(f"{dtype} {tuple(shape)} {self.layout}", self.offsets, content, size, self.mesh)
+
+
+_shardings: dict[object, Sharding] = {}
+
+
+def sharding_of(tensor: Any) -> Sharding:
+    """Return it. A DTensor's is cached, as each snapshot asks again."""
+    if not is_sharded(tensor):
+        return Sharding(tuple(tensor.shape))
+    local_shape = tuple(local_of(tensor).shape)
+    key = (tensor.shape, local_shape, tensor.device_mesh, tensor.placements)
+    if key not in _shardings:
+        items, mesh = _save_planner({"": tensor}).create_local_plan().items, tensor.device_mesh.mesh
+        offsets = tuple(items[-1].index.offset) if items else None
+        _shardings[key] = Sharding(local_shape, offsets, f"{mesh.shape} {tensor.placements}", int(mesh.min()))
+    return _shardings[key]
 
 
 def _save_planner(tensors: dict[str, Any]) -> Any:

@@ -22,6 +22,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple
 import torch
 
 from torchrelay.protocol.checkpoints import CheckpointInfo, CorruptCheckpoint
+from torchrelay.train.checkpoint.tensor_files import Sharding, sharding_of
 from torchrelay.train.runtime.digests import as_bytes, tensor_digest
 from torchrelay.train.runtime.ranks import local_of
 from torchrelay.train.snapshots.placement import Share
@@ -45,7 +46,7 @@ class _Header(NamedTuple):
 class TensorEntry(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
-    sharding: str
+    sharding: Sharding
     size: int
     digest: str
 
@@ -177,8 +178,9 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return as_bytes(local_of(tensor).as_subclass(torch.Tensor))
 
 
-def sharding_of(tensor: Any) -> str:
-    return f"{tuple(local_of(tensor).shape)} {getattr(tensor, 'placements', '')}"
+def pickle_key(name: str) -> str:
+    """Return the key of the byte tensor that holds a pickle."""
+    return f"{name}@pickle"
 
 
 def view_of(data: torch.Tensor) -> memoryview:

@@ -7,7 +7,7 @@ node has is also copied to a rank on another node, or if the job has only one no
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from typing import Mapping, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence, Tuple
 
 
 class Host(NamedTuple):
@@ -33,6 +33,11 @@ class Source(NamedTuple):
     rank: int
     slot: int
     offset: int
+
+
+Content = Tuple[str, str]
+"""A tensor's key and digest."""
+Copies = Mapping[Content, Sequence[Source]]
 
 
 def failure_domains(hosts: Sequence[Host]) -> list[str]:
@@ -85,24 +90,17 @@ def assign_files(seen_by_rank: Sequence[set[str]]) -> list[list[str]]:
     return shares
 
 
-def choose_sources(
-    wanted_by_rank: Sequence[Mapping[str, str]],
-    copies: Mapping[tuple[str, str], Sequence[Source]],
-    hosts: Sequence[Host],
-) -> list[dict[str, Source]]:
-    """Return for each rank the nearest copy of each key and digest that it wants, if there is one."""
-    near: dict[tuple[object, tuple[str, str]], Source] = {}
+def source_chooser(copies: Copies, hosts: Sequence[Host]) -> Callable[[int, Content], Source]:
+    """Return a function that gives a rank's nearest copy of some content."""
+    near: dict[tuple[object, Content], Source] = {}
     for content, sources in copies.items():
         for source in sources:
             host = hosts[source.rank]
             near.update(dict.fromkeys([(each, content) for each in (source.rank, host, host.node)], source))
 
-    def nearest(rank: int, content: tuple[str, str]) -> Source:
+    def nearest(rank: int, content: Content) -> Source:
         places, sources = (rank, hosts[rank], hosts[rank].node), copies[content]
         found = (near[each, content] for each in places if (each, content) in near)
         return next(found, sources[rank % len(sources)])
 
-    return [
-        {content[0]: nearest(rank, content) for content in wanted.items() if content in copies}
-        for rank, wanted in enumerate(wanted_by_rank)
-    ]
+    return nearest

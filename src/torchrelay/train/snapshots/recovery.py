@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 from collections import defaultdict
 from typing import Callable, Iterable, NamedTuple, Sequence
 
 import torch
 
 from torchrelay.protocol.checkpoints import CheckpointInfo, CheckpointName, CorruptCheckpoint
+from torchrelay.train.checkpoint.tensor_files import TensorReader, sharding_of
 from torchrelay.train.runtime.digests import digest
 from torchrelay.train.runtime.ranks import RankGroup, local_of
 from torchrelay.train.snapshots.file import (
@@ -16,10 +18,11 @@ from torchrelay.train.snapshots.file import (
     SnapshotIndex,
     TensorEntry,
     bytes_of,
-    sharding_of,
+    pickle_key,
     view_of,
 )
-from torchrelay.train.snapshots.placement import Host, Share, Source, assign_shares, choose_sources
+from torchrelay.train.snapshots.placement import Content, Host, Share, Source, assign_shares, source_chooser
+from torchrelay.train.snapshots.resharding import as_checkpoint, resharding_reader
 from torchrelay.train.snapshots.schedule import is_balanced
 from torchrelay.train.snapshots.transport import SnapshotTransport
 
@@ -31,10 +34,13 @@ class Recovery(NamedTuple):
     """How one rank resumes from a snapshot."""
 
     snapshot: SnapshotIndex
+    """That of the old rank with the same number. After a resize, the first old rank's."""
     slot: int
     sources: dict[str, Source]
-    shares: dict[str, Share]
-    """For the snapshots to come. The ranks may be in other pods now."""
+    shares: dict[str, Share] | None
+    """For the snapshots to come, as the ranks may be in other pods now. None after a resize."""
+    catalog: bytes = b""
+    """After a resize: all old ranks' indexes and the places of all copies, pickled once for all ranks."""
 
 
 class _Holding(NamedTuple):
@@ -45,11 +51,6 @@ class _Holding(NamedTuple):
 class _Offer(NamedTuple):
     holdings: list[_Holding]
     problem: str
-
-
-def pickle_key(name: str) -> str:
-    """Return the key of the byte tensor that holds a pickle."""
-    return f"{name}@pickle"
 
 
 def comparable(tensors: dict[str, TensorEntry]) -> dict[str, tuple[str, int]]:
@@ -76,10 +77,7 @@ def find_snapshot(
         for slot, file in enumerate(files):
             try:
                 for record in (each for each in file.records() if is_wanted(each.snapshot.checkpoint)):
-                    if record.snapshot.checkpoint.manifest.world_size == ranks.size:
-                        held[record.snapshot.checkpoint.name].append(_Holding(slot, record))
-                    else:
-                        problem = "the job has another size now"
+                    held[record.snapshot.checkpoint.name].append(_Holding(slot, record))
             except CorruptCheckpoint as damage:
                 problem = _damaged(ranks.rank, damage)
         return list(held), problem
@@ -125,37 +123,63 @@ def _plan(name: CheckpointName, offers: list[_Offer], hosts: Sequence[Host]) -> 
         return [_first(each.problem for each in offers) or reason] * len(offers)
 
     by_rank: dict[int, SnapshotIndex] = {}
-    copies: dict[tuple[str, str], list[Source]] = defaultdict(list)
+    copies: dict[Content, list[Source]] = defaultdict(list)
     for rank, offer in enumerate(offers):
         for slot, (index, offsets) in offer.holdings:
             by_rank[index.rank] = index
             for key, offset in offsets.items():
                 copies[key, index.tensors[key].digest].append(Source(rank, slot, offset))
-    for rank in set(range(len(offers))) - by_rank.keys():
+    old_size = next(iter(by_rank.values())).checkpoint.manifest.world_size
+    for rank in set(range(old_size)) - by_rank.keys():
         return refuse(f"no pod has rank {rank}'s part of step {name.step}")
-    indexes = [by_rank[rank] for rank in range(len(offers))]
+    indexes = [by_rank[rank] for rank in range(old_size)]
     if not is_balanced(sum(each.balance for each in indexes)):
         return refuse(f"the ranks' replicas differ at step {name.step}")
-    wanted = [{key: entry.digest for key, entry in each.tensors.items()} for each in indexes]
-    sources = choose_sources(wanted, copies, hosts)
-    for rank, keys in enumerate(wanted):
-        for key in keys.keys() - sources[rank].keys():
-            return refuse(f"no pod has rank {rank}'s {key} of step {name.step}")
-    shares = assign_shares([comparable(each.tensors) for each in indexes], hosts)
+    for index in indexes:
+        for key in (key for key, entry in index.tensors.items() if (key, entry.digest) not in copies):
+            return refuse(f"no pod has rank {index.rank}'s {key} of step {name.step}")
     slot = next(each.slot for offer in offers for each in offer.holdings)  # The same on all ranks.
-    return [Recovery(each, slot, sources[each.rank], shares[each.rank]) for each in indexes]
+    nearest = source_chooser(copies, hosts)
+
+    def sources(rank: int, index: SnapshotIndex) -> dict[str, Source]:
+        return {key: nearest(rank, (key, entry.digest)) for key, entry in index.tensors.items()}
+
+    if old_size != len(offers):
+        first, catalog = (
+            indexes[0]._replace(checkpoint=as_checkpoint(indexes)),
+            pickle.dumps((indexes, copies)),
+        )
+        return [Recovery(first, slot, sources(rank, first), None, catalog) for rank in range(len(offers))]
+    shares = assign_shares([comparable(each.tensors) for each in indexes], hosts)
+    return [Recovery(each, slot, sources(each.rank, each), shares[each.rank]) for each in indexes]
 
 
 class SnapshotReader:
-    """A `StateReader` over a snapshot, whose bytes may be with other ranks. It cannot reshard."""
+    """A `StateReader` over one old rank's part of a snapshot, whose bytes may be with other ranks."""
 
     def __init__(
-        self, recovery: Recovery, files: Sequence[SnapshotFile], transport: SnapshotTransport | None
+        self,
+        recovery: Recovery,
+        rank: int,
+        files: Sequence[SnapshotFile],
+        transport: SnapshotTransport | None,
     ) -> None:
-        self._rank, self._entries = recovery.snapshot.rank, recovery.snapshot.tensors
-        self._sources, self._files, self._transport = recovery.sources, files, transport
+        self._recovery, self._rank, self._entries = recovery, rank, recovery.snapshot.tensors
+        self._files, self._transport = files, transport
         self._buffer = _buffer_for(self._entries.values())
         self.stored = self._entries.keys()
+
+    def resharding(self, hosts: Sequence[Host]) -> TensorReader | None:
+        """Return a reader over all old ranks' parts, if the job has another size now."""
+        if not self._recovery.catalog:
+            return None
+        indexes, copies = pickle.loads(self._recovery.catalog)
+        nearest = source_chooser(copies, hosts)
+
+        def read(key: str, entry: TensorEntry) -> torch.Tensor:
+            return self._read_copy(nearest(self._rank, (key, entry.digest)), key, entry, _buffer_for([entry]))
+
+        return resharding_reader(indexes, read)
 
     def describe(self, key: str) -> tuple[torch.Size, torch.dtype]:
         entry = self._entries[key]
@@ -180,13 +204,16 @@ class SnapshotReader:
         return view_of(self._read(key, self._buffer))
 
     def _read(self, key: str, into: torch.Tensor) -> torch.Tensor:
-        (rank, slot, offset), data = self._sources[key], into[: self._entries[key].size]
+        return self._read_copy(self._recovery.sources[key], key, self._entries[key], into)
+
+    def _read_copy(self, source: Source, key: str, entry: TensorEntry, into: torch.Tensor) -> torch.Tensor:
+        (rank, slot, offset), data = source, into[: entry.size]
         if rank == self._rank:
             self._files[slot].read_into(view_of(data), offset)
         else:
             assert self._transport
             self._transport.read_into(view_of(data), offset, rank=rank, slot=slot)
-            _require_intact(data, key, self._entries[key])
+            _require_intact(data, key, entry)
         return data
 
 

@@ -13,9 +13,9 @@ from torchrelay.protocol.checkpoints import CheckpointInfo
 from torchrelay.train.runtime.ranks import RankGroup, collectives_started, local_of
 from torchrelay.train.runtime.reporting import phase, report_snapshot
 from torchrelay.train.snapshots.background import BackgroundCopy, HeldTensors, late_keys
-from torchrelay.train.snapshots.file import SnapshotIndex, TensorEntry
+from torchrelay.train.snapshots.file import SnapshotIndex, TensorEntry, pickle_key
 from torchrelay.train.snapshots.placement import Share, assign_shares
-from torchrelay.train.snapshots.recovery import comparable, pickle_key
+from torchrelay.train.snapshots.recovery import comparable
 from torchrelay.train.snapshots.schedule import Budget, SnapshotSchedule, Turn
 from torchrelay.train.snapshots.tier import MemoryTier
 
@@ -47,8 +47,9 @@ class SessionSnapshots:
         self._shares: dict[str, Share] | None = {}
         """None from a comparison until its answer has been read."""
         if found := tier.recovery:
-            first = Turn(1, takes=True, slot=1 - found.slot, complete_step=found.snapshot.checkpoint.step)
-            self._shares = found.shares
+            compares, step = found.shares is None and ranks.size > 1, found.snapshot.checkpoint.step
+            first = Turn(1, takes=True, compares=compares, slot=1 - found.slot, complete_step=step)
+            self._shares = found.shares or {}
         self._schedule = SnapshotSchedule(ranks.store, ranks.rank, ranks.size, first, bucket)
         self._background, self._may_overlap = BackgroundCopy(), True
 

@@ -86,7 +86,7 @@ class MemoryTier:
 
     def reader(self) -> SnapshotReader | None:
         """Return a reader of the snapshot that `find` has returned, if any."""
-        return self.recovery and SnapshotReader(self.recovery, self._files, self._transport)
+        return self.recovery and SnapshotReader(self.recovery, self._ranks.rank, self._files, self._transport)
 
     def reserve(self, number: int, size: int, transient: int) -> None:
         """Raise MemoryError unless the pod and the machine have room for snapshots of `size` bytes.
