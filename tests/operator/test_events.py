@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+from datetime import timedelta
 
+import pytest
 from msgspec.structs import replace
 
 from tests.kube.servers import PATIENCE, Server, hang_up, refuse, reply
@@ -38,3 +40,29 @@ def test_an_event_outlasts_throttling_and_an_outage_under_one_name(monkeypatch):
     assert [each["reason"] for each in sent] == ["First"] * 10 + ["Second"]
     assert len({each["metadata"]["name"] for each in sent}) == 2
     assert sent[0]["involvedObject"]["apiVersion"] == subject.api_version
+
+
+@pytest.mark.parametrize("is_overdue", [False, True], ids=["until the writes are done", "but not for ever"])
+def test_an_event_waits_behind_a_backlog_of_writes(monkeypatch, is_overdue):
+    monkeypatch.setattr("torchrelay.operator.events._LONGEST_DELAY", timedelta(hours=not is_overdue))
+    manifest = job(master=role())
+    manifest["metadata"]["namespace"] = "ns"
+    sent_when_asked = []
+
+    def is_busy():
+        sent_when_asked.append(len(server.requests))
+        return is_overdue or len(sent_when_asked) < 4
+
+    async def scenario():
+        async with AsyncApi(static_config(server.url)) as api:
+            recorder = EventRecorder(api, is_busy)
+            recorder.record(registry.to_job(manifest), [Event(type=NORMAL, reason="First", message="")])
+            running = asyncio.create_task(recorder.run())
+            while server.script:
+                await asyncio.sleep(0.002)
+            running.cancel()
+
+    with Server() as server:
+        server.will(reply({}))
+        asyncio.run(asyncio.wait_for(scenario(), PATIENCE))
+    assert sent_when_asked == [0] * (1 if is_overdue else 4)

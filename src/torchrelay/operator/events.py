@@ -4,13 +4,14 @@ import asyncio
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Iterable
-from datetime import datetime, timezone
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta, timezone
+from functools import partial
 from typing import NamedTuple
 
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import ApiError, KubeError, Unreachable
-from torchrelay.kube.async_client import AsyncApi
+from torchrelay.kube.async_client import AsyncApi, wait_until
 from torchrelay.kube.request import Backoff
 from torchrelay.kube.resources import EVENTS
 from torchrelay.model.job import Job
@@ -24,7 +25,8 @@ _BACKLOG_PER_JOB = 2000
 _REMEMBERED_PER_JOB = 50_000
 _MAX_MESSAGE = 1024
 _SENDERS = 2
-"""Kept low, so that pod writes get ahead of the events about them."""
+_LONGEST_DELAY = timedelta(seconds=10)
+"""How long an event may be held back, so that pod writes get ahead of the events about them."""
 _ATTEMPTS = 12
 
 
@@ -38,11 +40,12 @@ class _PendingEvent(NamedTuple):
 class EventRecorder:
     """Deduplicates, logs and sends events.
 
-    Jobs are served round-robin, and each one's events stay in order.
+    Jobs are served round-robin, and each one's events stay in order. They wait while `is_busy()`.
     """
 
-    def __init__(self, api: AsyncApi) -> None:
+    def __init__(self, api: AsyncApi, is_busy: Callable[[], bool] = lambda: False) -> None:
         self._api = api
+        self._is_busy = is_busy
         self._ready_jobs: asyncio.Queue[str] = asyncio.Queue()
         self._backlogs: dict[str, deque[_PendingEvent]] = {}
         self._recorded: dict[str, set[int]] = {}
@@ -72,11 +75,16 @@ class EventRecorder:
     async def _send_backlogs(self) -> None:
         while True:
             uid = await self._ready_jobs.get()
-            await self._send(_render(self._backlogs[uid].popleft()))
+            pending = self._backlogs[uid].popleft()
+            await wait_until(partial(self._is_due, pending))
+            await self._send(_render(pending))
             if self._backlogs[uid]:
                 self._ready_jobs.put_nowait(uid)
             else:
                 del self._backlogs[uid]
+
+    def _is_due(self, pending: _PendingEvent) -> bool:
+        return not self._is_busy() or datetime.now(timezone.utc) >= pending.moment + _LONGEST_DELAY
 
     async def _send(self, event: Manifest) -> None:
         path, backoff = EVENTS.path(event["metadata"]["namespace"]), Backoff()

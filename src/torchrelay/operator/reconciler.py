@@ -71,8 +71,8 @@ class Reconciler:
         self._metrics = metrics
         self._may_write = api.may_write
         self._writes = WriteFactory(api, planner_config, jobs, owned)
-        self._recorder = EventRecorder(api)
         self._scheduler = WriteScheduler(self.queue, self._priority_of, self._emit, coordinator.reset_silence)
+        self._recorder = EventRecorder(api, self._scheduler.has_backlog)
         self._supervised: dict[str, JobKey] = {}
         """The keys of supervised jobs, by UID."""
         self._credentials: dict[str, str] = {}

@@ -148,6 +148,10 @@ class WriteScheduler:
         outbox = self._outboxes.get(key)
         return outbox.pod_refusal if outbox else None
 
+    def has_backlog(self) -> bool:
+        """Return whether as many writes are under way as one namespace may have, so that others may wait."""
+        return len(self._tasks) >= _PER_NAMESPACE
+
     def forget(self, key: JobKey) -> None:
         if outbox := self._outboxes.pop(key, None):
             outbox.waiting.clear()
