@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.backends import local_backend
 from tests.support import CHECKOUT, until
-from tests.support.snapshots import TRAINEE, ReferenceTraining
+from tests.support.snapshots import TRAINEE, ReferenceTraining, snapshots_held_by
 
 SECONDS, KILL_EVERY, WARM_UP_STEPS = 100, 20, 10
 
@@ -97,7 +97,31 @@ def useful_rate(folder, kills):
     return max(0, last - first) / (ended - began)
 
 
-def main(names):
+def costs_at(width):
+    """Return the figures that `compare_sizes` labels."""
+    with under_torchrelay(f"--width={width}", "--wait=0", "--budget=1") as folder:
+        steps = partial(notes, folder / "steps")
+        until(lambda: len(steps()) >= 2 * WARM_UP_STEPS, "the first steps", 200)
+        times = [moment for rank, _, moment in steps() if rank == 0][-5:]
+        pids = [int(pid) for _, pid, _ in notes(folder / "ranks")]
+        held = sum(snapshots_held_by(*pids).values())
+        resident = sum(psutil.Process(pid).memory_info().rss for pid in pids)
+        killed_at = time.time()
+        os.kill(pids[0], signal.SIGKILL)
+        until(lambda: len(notes(folder / "ranks")) == 4, "the next attempt")
+        done = len(steps())
+        resumed_at = until(lambda: steps()[done:], "its first step")[0][2]
+    return (times[-1] - times[0]) / 4, resumed_at - killed_at, held / 1e6, resident / 1e6
+
+
+def compare_sizes():
+    print("With a snapshot after every step, at 75 MB of state and at ten times that:")
+    labels = ("a step, s", "from a kill to the next step, s", "snapshots, MB", "the ranks, MB")
+    for label, small, large in zip(labels, costs_at(1024), costs_at(3238), strict=True):
+        print(f"  {label:<34}{small:8.2f} {large:8.2f}  {large / small:4.1f} x", flush=True)
+
+
+def compare_tools(names):
     tools = {
         "storage": ("torchrelay, with no snapshots", partial(under_torchrelay, "--budget=0")),
         "default": ("torchrelay", under_torchrelay),
@@ -114,4 +138,7 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    if sys.argv[1:] != ["sizes"]:
+        compare_tools(sys.argv[1:])
+    if sys.argv[1:] in ([], ["sizes"]):
+        compare_sizes()

@@ -1,5 +1,6 @@
 """A job whose Session keeps snapshots, for the tests and the benchmarks of what a fault costs."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,22 @@ from tests.support.manifests import job
 from tests.support.supervised import python_role, supervised
 
 TRAINEE = Path(__file__).with_name("reference_job.py")
+
+
+def snapshots_held_by(*pids):
+    """Return the sizes of the snapshot files that these processes have open, by inode."""
+    found = {}
+    for link in (each for pid in pids for each in _open_files(pid)):
+        with suppress(OSError):
+            if "memfd:torchrelay-snapshot" in str(link.readlink()):
+                found[link.stat().st_ino] = link.stat().st_size
+    return found
+
+
+def _open_files(pid):
+    with suppress(OSError):
+        return list(Path(f"/proc/{pid}/fd").iterdir())
+    return []
 
 
 class ReferenceTraining:
@@ -25,6 +42,10 @@ class ReferenceTraining:
         """Return each note's rank and fields."""
         notes = (line.split() for line in self.backend.lines(f"{self.name}/{file}"))
         return [(int(rank), *fields) for number, rank, *fields in notes if attempt in (None, int(number))]
+
+    def pids(self, attempt):
+        """Return the ranks' processes in a local job."""
+        return [int(pid) for _, pid, _ in sorted(self.notes("ranks", attempt))]
 
     def steps(self, attempt=None):
         return [int(each[1]) for each in self.notes("steps", attempt)]

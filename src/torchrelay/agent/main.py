@@ -158,6 +158,8 @@ class Agent:
             if not self._attempt.is_stop_ordered:
                 self._ports.renew()
             self._attempt.is_stop_ordered = True
+            for process in self._attempt.ranks:
+                process.shared_progress.snapshot_suffices = order.snapshot_suffices
             self._attempt.stop(order.grace_seconds)
         if order.warning:
             self._warn(order.warning)

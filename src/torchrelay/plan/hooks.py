@@ -155,6 +155,10 @@ class Hooks(ABC):
         """Return whether a replacement has to wait for the old pod's name, and cannot take another."""
         return False
 
+    def requires_save_at_stop(self, group: Group) -> bool:
+        """Return whether something outside the job expects the last step of a planned stop in storage."""
+        return False
+
     def master_address(self, group: Group, attempt: Attempt, pod_rank: int) -> tuple[str, int]:
         """Return the host and port at which a member of the attempt finds rank 0's store."""
         return attempt.master_host, attempt.master_port

@@ -238,6 +238,8 @@ class Order:
     assignment: Assignment | None = None
     grace_seconds: float = 0
     """For a stop: SIGTERM now and SIGKILL after this long. A later order can only bring that forward."""
+    snapshot_suffices: bool = False
+    """For a stop: the next attempt can start at once from a snapshot, so the ranks need not end on a save."""
     dump_stacks: bool = False
     linger_seconds: float = 0
     """How long after its own SIGTERM the agent may let the ranks train on, waiting for a stop."""

@@ -47,7 +47,8 @@ _SAVE_FAILURES = _TIMER_AT + _TIMES.size
 _COLLECTIVE_TIMEOUT = _SAVE_FAILURES + _RECORD_BYTES
 _SNAPSHOT_STEP = _COLLECTIVE_TIMEOUT + _COUNT.size
 _FROM_SNAPSHOT = _SNAPSHOT_STEP + _COUNT.size
-_SIZE = _FROM_SNAPSHOT + _COUNT.size
+_SNAPSHOT_SUFFICES = _FROM_SNAPSHOT + _COUNT.size
+_SIZE = _SNAPSHOT_SUFFICES + _COUNT.size
 
 
 class ProgressSnapshot(NamedTuple):
@@ -120,6 +121,15 @@ class SharedProgress:
 
     def set_from_snapshot(self) -> None:
         self._set_count(_FROM_SNAPSHOT, 1)
+
+    @property
+    def snapshot_suffices(self) -> bool:
+        """The agent sets it from its order, for the rank to read."""
+        return bool(self._count(_SNAPSHOT_SUFFICES))
+
+    @snapshot_suffices.setter
+    def snapshot_suffices(self, value: bool) -> None:
+        self._set_count(_SNAPSHOT_SUFFICES, value)
 
     def read(self) -> ProgressSnapshot:
         step, snapshot_step = self._count(_STEP), self._count(_SNAPSHOT_STEP)

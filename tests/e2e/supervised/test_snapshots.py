@@ -3,15 +3,18 @@
 import json
 import os
 import random
+import re
 import signal
 import time
 from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.support import until
-from tests.support.manifests import on_spare
-from tests.support.snapshots import ReferenceTraining
+from tests.support.manifests import job, on_spare
+from tests.support.snapshots import ReferenceTraining, snapshots_held_by
+from tests.support.supervised import python_role, supervised
 from torchrelay.protocol.checkpoints import checkpoints_in
 
 
@@ -65,6 +68,51 @@ def test_a_spare_takes_over_from_a_node_that_loses_power_and_needs_no_storage(cl
     weights = training.finish(last)
     assert cluster.job().supervision.attempt.number == 2
     assert weights == ReferenceTraining(cluster, *flags, "--wait=0", f"--steps={last}", name="calm").finish()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [[], pytest.param(["--fsdp"], marks=pytest.mark.soak)], ids=["ddp", "fsdp2"])
+def test_a_spare_takes_over_from_an_evicted_pod_through_memory_and_no_step_is_lost(cluster, kind):
+    training = ReferenceTraining(cluster, "--width=768", "--wait=0.1", *kind, spares=1)
+    training.until_steps(1, 5)
+    until(lambda: "Spare pods that run: 1 of 1" in cluster.cli("why", "train").stdout, "the spare")
+    cluster.evict("train-master-0")
+    training.until_steps(2, 2)
+    assert training.lost_by(1) == 0
+    [saved] = checkpoints_in(training.folder / "saves")
+    assert saved.step < max(training.steps(1)), "it trained on beside the save"
+    until(lambda: cluster.job().supervision.history.attempts[-1].from_snapshot, "the status to say so")
+    assert "StepsLost" not in cluster.event_reasons()
+
+
+@pytest.mark.soak
+def test_nothing_is_left_in_memory_after_delete(local):
+    training = ReferenceTraining(local, "--width=256", "--wait=0.05", "--budget=1")
+    training.until_steps(1, 8)
+    held = snapshots_held_by(*training.pids(1))
+    assert sum(held.values()) > 4 * 12 * 6 * 256**2, "two snapshots in each of two pods"
+    local.cli("delete", "train")
+    assert held.keys().isdisjoint(snapshots_held_by(*psutil.pids()))
+
+
+COMPILING = """
+import os, signal, torch
+from torch._dynamo.utils import counters
+torch.compile(lambda x: x.sin() * {factor})(torch.ones(4))
+print("hits:", counters["inductor"]["fxgraph_cache_hit"], flush=True)
+if os.environ["TORCHRELAY_ATTEMPT"] == "1":
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_a_restart_finds_what_torch_has_compiled(backend):
+    script = backend.folder / "compiling.py"
+    script.write_text(COMPILING.format(factor=time.time_ns()))
+    backend.apply(job(worker=python_role(backend, script), annotations=supervised()))
+    backend.cli("wait", "train", timeout=800)
+    assert re.findall(r"hits: (\d)", backend.cli("logs", "train", "--all").stdout) == ["0", "1"]
 
 
 @pytest.mark.soak

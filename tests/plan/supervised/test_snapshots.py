@@ -140,3 +140,77 @@ def test_a_suspension_during_the_final_save_does_not_revive_the_job():
     world.edit(supervised(retry=0, policy={"suspend": True}))
     world.settle().end_ranks(exit_code=143)
     assert world.settle().status.state == "Failed"
+
+
+def evict(world, *ranks):
+    for rank in ranks:
+        world.delete(world.holder(rank), "EvictionByEvictionAPI")
+
+
+def share_a_node(world):
+    world.holder(1).node = world.holder(0).node
+    evict(world, 0, 1)
+
+
+def with_no_room(world):
+    world.room = 2
+    evict(world, 1)
+
+
+def stopping(world, change):
+    """Return the order of a member that the change leaves alone, once it is told to stop."""
+    world.train(50)
+    member = world.holder(world.state.attempt.world_size - 1)
+    change(world)
+    for _ in range(100):
+        if not member.agent.order.assignment:
+            return member.agent.order
+        world.now += 0.5
+        world.round()
+    raise AssertionError("the attempt goes on")
+
+
+@pytest.mark.parametrize(
+    ("workers", "settings", "change", "suffices"),
+    [
+        pytest.param(3, {"spares": "1"}, lambda world: evict(world, 0), True, id="a spare takes over"),
+        pytest.param(2, {}, lambda world: evict(world, 0), True, id="a replacement is warm"),
+        pytest.param(2, {}, with_no_room, False, id="no replacement has a node"),
+        pytest.param(2, {"fewest": 1}, with_no_room, True, id="an elastic job needs none"),
+        pytest.param(5, {"spares": "2"}, lambda world: evict(world, 0, 1), False, id="two nodes leave"),
+        pytest.param(5, {"spares": "2"}, share_a_node, True, id="two pods of one node leave"),
+        pytest.param(2, {"spares": "1"}, lambda world: evict(world, 0), False, id="the only member leaves"),
+        pytest.param(2, {}, lambda world: world.edit(supervised(3)), True, id="it grows"),
+        pytest.param(3, {}, lambda world: world.edit(supervised(2)), True, id="it shrinks by one"),
+        pytest.param(4, {}, lambda world: world.edit(supervised(2)), False, id="it shrinks by two nodes"),
+        pytest.param(
+            2, {}, lambda world: world.edit(supervised(policy={"suspend": True})), False, id="it is suspended"
+        ),
+    ],
+)
+def test_a_planned_stop_may_end_on_a_snapshot_if_a_copy_stays_and_the_job_can_go_on(
+    workers, settings, change, suffices
+):
+    order = stopping(training(workers, **settings), change)
+    assert (order.grace_seconds > 0, order.snapshot_suffices) == (True, suffices)
+
+
+def test_a_second_eviction_during_the_stop_calls_for_a_save():
+    world = training(5, spares="2")
+    assert stopping(world, lambda world: evict(world, 0)).snapshot_suffices
+    evict(world, 1)
+    assert not world.settle().holder(2).agent.order.snapshot_suffices
+
+
+@pytest.mark.parametrize(
+    ("snapshot_step", "is_suspended", "lost"), [(50, False, 0), (45, False, 10), (50, True, 10)]
+)
+def test_steps_that_are_left_in_memory_are_lost_only_if_no_attempt_follows(snapshot_step, is_suspended, lost):
+    world = training(3, spares="1")
+    stopping(world, lambda world: evict(world, 0))
+    for rank in (0, 1):
+        world.holder(rank).agent.progress(saved_step=40, snapshot_step=snapshot_step)
+    if is_suspended:
+        world.edit(supervised(3, spares="1", policy={"suspend": True}))
+    world.settle().end_ranks(exit_code=143)
+    assert (world.settle().state.last_cause.lost_steps or 0) == lost

@@ -156,6 +156,9 @@ class KubeDLHooks(Hooks):
             kubedl.FINALIZER in old.metadata.finalizers or not group.is_silent(old)
         )
 
+    def requires_save_at_stop(self, group: Group) -> bool:
+        return bool(group.job.ai_master) or _is_elastic(group.builder)
+
     def master_address(self, group: Group, attempt: Attempt, pod_rank: int) -> tuple[str, int]:
         """Return the address in KubeDL's environment variables if the job has an AIMaster."""
         if group.job.ai_master is None:

@@ -1,4 +1,8 @@
-"""Let an evicted pod train on briefly, so that its replacement is warm by the time the attempt stops."""
+"""Keep the pause of a planned stop short.
+
+An evicted pod trains on briefly, so that its replacement is warm by the time the attempt stops. The state
+then passes to the next attempt in memory, if that is safe.
+"""
 
 from datetime import timedelta
 
@@ -6,9 +10,9 @@ from torchrelay.model import kueue
 from torchrelay.model import supervision as kinds
 from torchrelay.model.supervision import Attempt, Cause
 from torchrelay.plan.builder import pod_key
-from torchrelay.plan.supervised import progress
-from torchrelay.plan.supervised.disruptions import has_exited
-from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised import causes, membership, progress, snapshots
+from torchrelay.plan.supervised.disruptions import find_disruption, has_exited
+from torchrelay.plan.supervised.group import Group, Member
 
 _SHARE_OF_GRACE = 1 / 8
 _MAX_SECONDS = 30
@@ -43,17 +47,55 @@ def is_intact(group: Group) -> bool:
     )
 
 
-def _can_go_on(group: Group) -> bool:
-    has_short_grace = any(
+def snapshot_suffices(group: Group) -> bool:
+    """Return whether the stopping attempt may end on a snapshot, and not on a save.
+
+    The next must be able to start at once. A snapshot's backups outlast the loss of one pod, or of one node
+    among several, so no more may be leaving.
+    """
+    builder, attempt = group.builder, group.live_attempt
+    kind = attempt.cause.kind if attempt and attempt.cause else None
+    if kind not in causes.SAVED_FOR or kind in snapshots.MEMORY_FAULTS or not snapshots.are_allowed(group):
+        return False
+    if group.job.suspended or builder.status.finished:
+        return False
+    if builder.hooks.requires_save_at_stop(group) or _has_short_grace(group):
+        return False
+    wanted = {pod_key(pod) for _, pod in builder.members}
+    staying = {pod_key(each.pod) for each in group.members if each.pod and _can_stay(group, each)} & wanted
+    if not 0 < len(staying) <= group.job.training_size:
+        return False
+    nodes = [each.pod and each.pod.spec.node_name for each in group.members]
+    leaving = [
+        node
+        for node, each in zip(nodes, group.members, strict=True)
+        if not (each.pod and pod_key(each.pod) in staying)
+    ]
+    is_one_node = len(set(leaving)) == 1 and None not in nodes and len(set(nodes)) > 1
+    has_enough = len(staying | membership.ready_pods(group).keys()) >= group.job.smallest_size
+    return has_enough and (len(leaving) <= 1 or is_one_node)
+
+
+def _can_stay(group: Group, member: Member) -> bool:
+    if not (member.pod and member.report) or member.report.leaving:
+        return False
+    return find_disruption(group, member.pod, is_member=True) is None
+
+
+def _has_short_grace(group: Group) -> bool:
+    return any(
         (pod := member.pod)
         and pod.metadata.deleting
         and pod.metadata.deletion_grace_period_seconds < group.job.save_grace
         for member in group.members
     )
+
+
+def _can_go_on(group: Group) -> bool:
     return (
         is_intact(group)
         and not kueue.is_admitted(group.job)
-        and not has_short_grace
+        and not _has_short_grace(group)
         and any(each.step is not None for each in progress.of_members(group))
     )
 

@@ -44,7 +44,7 @@ def check_resize(group: Group) -> Cause | None:
     staying, most = len(wanted & members.keys()), group.job.training_size
     is_ending = any(member.is_idle for member in group.members)
     has_room = staying < min(most, len(wanted)) and not is_ending
-    size = min(most, staying + (len(_ready(group).keys() - members.keys()) if has_room else 0))
+    size = min(most, staying + (len(ready_pods(group).keys() - members.keys()) if has_room else 0))
     if not surplus and staying <= most:
         if size == staying or size < group.job.smallest_size:
             return None
@@ -63,7 +63,7 @@ def start_attempt(group: Group, deferrals: Deferrals) -> None:
     if state.not_before and group.now < state.not_before:
         builder.requeue_at(state.not_before)
         return
-    ready = _ready(group)
+    ready = ready_pods(group)
     if state.pending_failure:
         _start_final_save(group, {} if deferrals.next_attempt else ready)
         return
@@ -87,7 +87,7 @@ def start_attempt(group: Group, deferrals: Deferrals) -> None:
             _fail_start(group, ready, timeout)
 
 
-def _ready(group: Group) -> dict[str, _Ready]:
+def ready_pods(group: Group) -> dict[str, _Ready]:
     """Return the pods whose agents can start an attempt, by key, in rank order."""
     found = {}
     for _, pod in group.builder.members:
@@ -119,7 +119,7 @@ def _warm_up_deadline(
     group: Group, pods: list[tuple[Replica, Pod]], members: dict[str, int]
 ) -> datetime | None:
     """Return until when to wait for a new pod that is not ready yet, or None if no pod is worth the wait."""
-    present = _ready(group).keys() | members.keys()
+    present = ready_pods(group).keys() | members.keys()
     deadlines = (
         pod.metadata.creation_timestamp + _WARM_UP_TIMEOUT
         for _, pod in pods

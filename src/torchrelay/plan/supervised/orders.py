@@ -33,7 +33,11 @@ def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dic
     members, interval = attempt.ranks_by_member, group.heartbeat_seconds
     if not group.is_training:
         grace = attempt.grace_seconds if group.phase is Phase.STOPPING else 0
-        return dict.fromkeys(members, Order(attempt.number, grace_seconds=grace, heartbeat_seconds=interval))
+        suffices = bool(grace) and handover.snapshot_suffices(group)
+        stop = Order(
+            attempt.number, grace_seconds=grace, snapshot_suffices=suffices, heartbeat_seconds=interval
+        )
+        return dict.fromkeys(members, stop)
     job, hooks, last_cause = group.job, group.builder.hooks, group.state.last_cause
     world_size, reason = attempt.world_size, last_cause.message if last_cause else ""
     if group.state.pending_failure:

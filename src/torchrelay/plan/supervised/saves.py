@@ -81,6 +81,10 @@ def with_lost_steps(group: Group, cause: Cause, *, is_overdue: bool, has_lost_me
         why = failure.message
     elif is_overdue:
         why = f"its {attempt.grace_seconds} s to save ran out"
+    elif _ended_on_a_snapshot(reports) and not has_lost_member:
+        if cause.kind in causes.SAVED_FOR:
+            return cause
+        why = "the ranks had left them in memory, for an attempt that was to follow"
     elif culprit:
         why = f"rank {culprit.rank} {causes.describe(culprit)[1]}"
     elif has_lost_member:
@@ -90,6 +94,11 @@ def with_lost_steps(group: Group, cause: Cause, *, is_overdue: bool, has_lost_me
     loss = f"lost {count(lost, 'step')}"
     group.builder.record_event(WARNING, "StepsLost", f"Attempt {attempt.number} {loss} as it stopped: {why}.")
     return replace(cause, message=f"{cause.message}, and the stop {loss}: {why}", lost_steps=lost)
+
+
+def _ended_on_a_snapshot(reports: list[Report]) -> bool:
+    has_raised = any(each.error for report in reports for each in report.endings)
+    return not has_raised and all(each.progress.snapshot_step == each.progress.step for each in reports)
 
 
 def _unsaved_steps(reports: list[Report]) -> int:

@@ -9,7 +9,7 @@ from torchrelay.plan.supervised.disruptions import has_exited
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
 
-_MEMORY_FAULTS = (kinds.OUT_OF_MEMORY, kinds.NODE_PRESSURE)
+MEMORY_FAULTS = (kinds.OUT_OF_MEMORY, kinds.NODE_PRESSURE)
 _FAILURES_FROM_A_SNAPSHOT = 2
 
 FINAL_SAVE = Cause(kind=kinds.FINAL_SAVE, message="it only saves the last snapshot, before the job fails")
@@ -19,7 +19,7 @@ def are_allowed(group: Group) -> bool:
     """Return False once the job has run out of memory, since it might have fitted without snapshots."""
     history = group.history
     causes = {*history.earlier.causes, *(each.cause.kind for each in history.attempts if each.cause)}
-    return causes.isdisjoint(_MEMORY_FAULTS)
+    return causes.isdisjoint(MEMORY_FAULTS)
 
 
 def resumed_from_one(group: Group) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torchrelay.protocol.checkpoints import Manifest
 from torchrelay.train.checkpoint.divergence import NonFiniteCheck
 from torchrelay.train.checkpoint.manager import CheckpointManager
+from torchrelay.train.checkpoint.planned_stop import PlannedStop, StopAction
 from torchrelay.train.checkpoint.resume import ENTRY, SETTINGS, RandomSnapshots, Resume, StateRestorer
 from torchrelay.train.checkpoint.state import RANDOM, TrainingState
 from torchrelay.train.checkpoint.tensor_payload import FrozenParameterWriter, TensorPayload
@@ -46,6 +47,7 @@ class _PendingSave:
 class _Vote(NamedTuple):
     is_ready: bool
     stop: bool
+    action: StopAction
     is_last: bool
     step: int
     epoch: int
@@ -114,6 +116,7 @@ class Saver:
         self._snapshot_place = (self.position.step, self.position.epoch)
         parameters = list(state.named_parameters().values())
         self._snapshots = SessionSnapshots(self._memory, self.ranks, self._snapshot_budget, parameters)
+        self._stop = PlannedStop(self._sigterm, self._snapshots)
         self.mark_random(ENTRY)
         state.start_watching()
 
@@ -265,7 +268,7 @@ class Saver:
         if save:
             with phase("save"):  # The last save may still be writing.
                 return self._coordinator.reach(save=True, last=last)
-        return self._coordinator.reach()
+        return self._coordinator.reach(may_train_on=self._stop.may_train_on())
 
     def _save_if_ready(self, pending: _PendingSave, *, is_settled: bool, now: bool, last: bool) -> None:
         position, gradients = self.position, self._state.gradients
@@ -273,18 +276,24 @@ class Saver:
         is_overdue = now and not gradients.hides_gradients
         is_ready = last or not is_needed or is_overdue
         is_ready = is_ready or (is_settled and gradients.is_settled(position.step - pending.since_step))
-        own = _Vote(is_ready, self.signalled, last, position.step, position.epoch)
+        own = _Vote(is_ready, self.signalled, self._stop.choose(), last, position.step, position.epoch)
         with self._manager.failing_together():
             vote = self.ranks.gather_and_broadcast(lambda: own, _combine_votes)
             if not vote.is_ready:
                 return
             began, self._pending, self._tried_step = time.monotonic(), None, position.step
-            payload = self._stage() if is_needed else None
+            action = vote.action if is_needed and not last else StopAction.SAVE_AND_EXIT
+            may_skip_save = action is StopAction.SNAPSHOT_AND_EXIT and not pending.is_exact
+            is_in_memory = may_skip_save and self._snapshots.take_last(self._snapshot)
+            payload = self._stage() if is_needed and not is_in_memory else None
         self._is_writing_exact_save = pending.is_exact
-        self._write(payload, began, blocking=last or vote.stop)
-        if vote.stop or (last and self._any_signalled()):
+        stops = vote.stop and action is not StopAction.SAVE_AND_TRAIN_ON
+        self._write(payload, began, blocking=last or stops)
+        self._is_saved = (last or stops) and not is_in_memory
+        if stops or (last and self._any_signalled()):
             self.stopped = True
-            say_on_rank0(f"stopping on request, with step {position.step} saved")
+            where = "in memory" if is_in_memory else "saved"
+            say_on_rank0(f"stopping on request, with step {position.step} {where}")
             raise SystemExit(EXIT_CODE)
 
     def _stage(self) -> TensorPayload:
@@ -342,16 +351,17 @@ class Saver:
             except CheckpointFailed as error:
                 if blocking:
                     raise
+                self._stop.note_save(succeeded=False)
                 say_on_rank0(f"{error}; training goes on, and the last checkpoint stands")
                 return
             finally:
                 self._is_writing_exact_save = False
             self._committed, self._unsaved_since = position, began
+            self._stop.note_save(succeeded=True)
             report_saved(position.step, redacted(place))
             self._check_duration(time.monotonic() - began, blocking=blocking)
 
         self._coordinator.submit(write, last=blocking)
-        self._is_saved = blocking
 
     def _any_signalled(self) -> bool:
         """Ask again after the final save, during which a signal may have come to one rank alone."""
@@ -373,6 +383,9 @@ class Saver:
 
 def _combine_votes(votes: list[_Vote]) -> _Vote:
     is_ready = all(each.is_ready for each in votes)
-    if len({each.is_last for each in votes}) > 1 or (is_ready and len({each[3:] for each in votes}) > 1):
+    if len({each.is_last for each in votes}) > 1 or (
+        is_ready and len({(each.step, each.epoch) for each in votes}) > 1
+    ):
         raise SessionError("the ranks must go through the same loops, and take the same steps")
-    return votes[0]._replace(is_ready=is_ready, stop=any(each.stop for each in votes))
+    stop, action = any(each.stop for each in votes), max(each.action for each in votes)
+    return votes[0]._replace(is_ready=is_ready, stop=stop, action=action)

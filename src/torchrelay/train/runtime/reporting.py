@@ -51,6 +51,12 @@ def report_resume_from_snapshot() -> None:
         shared.set_from_snapshot()
 
 
+def snapshot_suffices() -> bool:
+    """Return whether the agent has stopped this rank for an attempt that can start from a snapshot."""
+    shared = _shared_progress(os.getpid())
+    return bool(shared and shared.snapshot_suffices)
+
+
 def report_save_failure(step: int, reason: str) -> None:
     if shared := _shared_progress(os.getpid()):
         shared.set_save_failure(step, reason)

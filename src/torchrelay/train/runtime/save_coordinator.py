@@ -67,21 +67,23 @@ class SaveCoordinator:
         self._deciding = False
         self._decision: SaveDecision | None = None
         self._work: tuple[Callable[[], None], bool] | None = None
-        self._exiting = False
+        self._is_working = self._exiting = False
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="torchrelay-saves", daemon=True)
         self._thread.start()
         sigterm.on_receipt = self._open_round
 
-    def reach(self, *, save: bool = False, last: bool = False) -> bool:
+    def reach(self, *, save: bool = False, last: bool = False, may_train_on: bool = False) -> bool:
         """Pass a boundary. True means that all ranks have agreed to save here, and must `submit`.
 
-        `save` insists on a decision here, as does `last`, and every rank must do the same.
+        `save` insists on a decision here, as does `last`, and every rank must do the same. After SIGTERM a
+        rank waits for one too, unless a save is being written and it `may_train_on`.
         """
         with self._changed:
             while self._decision is None and self._failure is None:
                 if not self._deciding:
-                    if not (save or last or self._sigterm.received):
+                    is_urgent = self._sigterm.received and not (may_train_on and self._is_working)
+                    if not (save or last or is_urgent):
                         break
                     self._open_round()
                 self._changed.wait()
@@ -109,7 +111,7 @@ class SaveCoordinator:
         The `last` work is waited for, and ends the thread.
         """
         with self._changed:
-            self._work = (work, last)
+            self._work, self._is_working = (work, last), True
             self._changed.notify_all()
         if last:
             self._thread.join()
@@ -168,6 +170,7 @@ class SaveCoordinator:
             (work, last), self._work = self._work, None
         began = time.monotonic()
         work()
+        self._is_working = False
         if last:
             self._ranks.exit_barrier()
         self._due_at = began + self._interval

@@ -5,10 +5,12 @@ torchrun signals a rank's whole process group. A worker that died of that would 
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from typing import Any, Callable, Iterator
@@ -40,6 +42,7 @@ class SigtermHandler:
         if SigtermHandler._current:
             raise SessionError("a Session is open already, or save_requested() is in use: use one at a time")
         self.received = bool(os.environ.get(STOP_VARIABLE))
+        self.received_at = math.inf
         self.on_receipt: Callable[[], None] = lambda: None
         self._previous: Any = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
         SigtermHandler._current = self
@@ -59,7 +62,7 @@ class SigtermHandler:
         SigtermHandler._current = None
 
     def _handle(self, *_: object) -> None:
-        self.received = True
+        self.received, self.received_at = True, min(self.received_at, time.monotonic())
         self.on_receipt()
 
 

@@ -1,4 +1,4 @@
-"""Resume from a snapshot at another world size, by presenting it as the checkpoint that it would have been."""
+"""Resume from a snapshot at another world size, by presenting it as a checkpoint of the same state."""
 
 from __future__ import annotations
 

@@ -10,8 +10,9 @@ from typing import Callable, Iterator, NamedTuple, Sequence
 import torch
 
 from torchrelay.protocol.checkpoints import CheckpointInfo
+from torchrelay.train.errors import CheckpointFailed
 from torchrelay.train.runtime.ranks import RankGroup, collectives_started, local_of
-from torchrelay.train.runtime.reporting import phase, report_snapshot
+from torchrelay.train.runtime.reporting import phase, report_snapshot, say_on_rank0
 from torchrelay.train.snapshots.background import BackgroundCopy, HeldTensors, late_keys
 from torchrelay.train.snapshots.file import SnapshotIndex, TensorEntry, pickle_key
 from torchrelay.train.snapshots.placement import Share, assign_shares
@@ -24,6 +25,7 @@ COLLECTIVE_STATE = "an object's state_dict runs a collective"
 _BYTES_PER_SECOND = 3e9
 _STATE_PER_PARAMETER = 3
 """As with Adam. The two estimate a snapshot's cost, until one has been measured."""
+_QUICKLY_SAVED_BYTES = 16 << 20
 
 
 class SnapshotContent(NamedTuple):
@@ -42,6 +44,7 @@ class SessionSnapshots:
     ) -> None:
         self._tier, self._ranks, self._has_lost_store = tier, ranks, False
         size = _STATE_PER_PARAMETER * sum(local_of(each).nbytes for each in parameters)
+        self._is_large = size > _QUICKLY_SAVED_BYTES
         bucket = Budget(budget, size / _BYTES_PER_SECOND, time.monotonic())
         first = Turn(1, takes=bucket.can_afford, compares=ranks.size > 1)
         self._shares: dict[str, Share] | None = {}
@@ -52,6 +55,10 @@ class SessionSnapshots:
             self._shares = found.shares or {}
         self._schedule = SnapshotSchedule(ranks.store, ranks.rank, ranks.size, first, bucket)
         self._background, self._may_overlap = BackgroundCopy(), True
+
+    @property
+    def are_faster_than_a_save(self) -> bool:
+        return self._is_large and self._tier.is_open
 
     def at_boundary(
         self,
@@ -78,6 +85,49 @@ class SessionSnapshots:
                 with phase("save"), self._giving_up_at_an_error():
                     self._take_turn(turn, content)
 
+    def take_last(self, content: Callable[[], SnapshotContent]) -> bool:
+        """Take a snapshot here, whatever the budget, and return whether it and all its backups are whole.
+
+        It is a collective, and none may follow.
+        """
+        tier, ranks, schedule = self._tier, self._ranks, self._schedule
+        tensors: dict[str, torch.Tensor] = {}
+        described: list[tuple[CheckpointInfo, dict[str, TensorEntry]]] = []
+
+        def where() -> tuple[int, int]:
+            if not tier.is_open:
+                raise CheckpointFailed(f"rank {ranks.rank} takes none")
+            turn = schedule.reach()  # Some rank knows it, and all that do know the same.
+            return schedule.round, turn.slot if turn else 0
+
+        def compare() -> dict[str, tuple[str, int]]:
+            tier.finish_round(number - 1)
+            tier.wait_for_backups()
+            taken = content()
+            tensors.update(_with_pickles(taken))
+            described.append((taken.checkpoint, HeldTensors(tensors, ()).entries()))
+            return comparable(described[0][1])
+
+        def write() -> None:
+            try:
+                self._write(number, slot, *described[0], tensors)
+            finally:
+                tier.finish_round(number)
+            if not tier.wait_for_backups():
+                raise CheckpointFailed(f"rank {ranks.rank} could not fetch its backups")
+
+        try:
+            ranks.run_on_all(self._background.wait)
+            last_round, slot = ranks.gather_and_broadcast(where, lambda each: tuple(map(max, zip(*each))))
+            number = last_round + 1
+            self._shares = ranks.scatter(compare, partial(assign_shares, hosts=tier.hosts))
+            ranks.run_on_all(write)
+        except CheckpointFailed as error:
+            say_on_rank0(f"cannot leave the state in memory, so it is saved: {error}")
+            return False
+        report_snapshot(described[0][0].step)
+        return True
+
     def close(self) -> None:
         self._background.close()
 
@@ -87,18 +137,17 @@ class SessionSnapshots:
             self._schedule.finish_turn(None, time.monotonic() - began)
             self._tier.finish_round(number)
             return
-        checkpoint, pickles, tensors, trained = content()
+        taken = content()
         if collectives_started() != collectives:
             self._give_up(COLLECTIVE_STATE)
             return
-        for name, pickled in pickles.items():
-            tensors[pickle_key(name)] = torch.frombuffer(bytearray(pickled), dtype=torch.uint8)
-        late = late_keys(tensors, trained) if self._may_overlap and not turn.compares else set()
+        tensors = _with_pickles(taken)
+        late = late_keys(tensors, taken.trained) if self._may_overlap and not turn.compares else set()
         held, cost = HeldTensors(tensors, late), partial(self._background.seconds_of_training, began)
 
         def take() -> None:
             with self._noting_lost_store(), self._giving_up_at_an_error():
-                self._compare_or_write(turn, checkpoint, held, cost)
+                self._compare_or_write(turn, taken.checkpoint, held, cost)
                 self._tier.finish_round(number)
 
         if late:
@@ -120,18 +169,32 @@ class SessionSnapshots:
         elif self._ranks.size > 1 and _has_outgrown(self._shares, entries):
             schedule.finish_turn(checkpoint.step, cost(), balance=1)
             return
-        shares = {key: self._shares.get(key, Share()) for key in entries}
-        balance = sum(share.weight * int(entries[key].digest, 16) for key, share in shares.items())
-        index = SnapshotIndex(checkpoint, self._ranks.rank, entries, balance)
-        is_first_use = tier.write(schedule.round, turn.slot, index, held.tensors, shares)
+        balance, size, is_first_use = self._write(
+            schedule.round, turn.slot, checkpoint, entries, held.tensors
+        )
         if held.have_changed():  # The script changes them by hand, and will again.
             self._may_overlap = False
             schedule.finish_turn(None, cost())
             return
-        size = sum(entries[key].size for key, share in shares.items() if share.is_written)
         spent = min(cost(), size / _BYTES_PER_SECOND) if is_first_use else cost()
         if schedule.finish_turn(checkpoint.step, spent + tier.backup_cost, balance):
             report_snapshot(checkpoint.step)
+
+    def _write(
+        self,
+        number: int,
+        slot: int,
+        checkpoint: CheckpointInfo,
+        entries: dict[str, TensorEntry],
+        tensors: dict[str, torch.Tensor],
+    ) -> tuple[int, int, bool]:
+        """Write this rank's shares. Return their balance, their size, and whether that allocated the file."""
+        assert self._shares is not None
+        shares = {key: self._shares.get(key, Share()) for key in entries}
+        balance = sum(share.weight * int(entries[key].digest, 16) for key, share in shares.items())
+        index = SnapshotIndex(checkpoint, self._ranks.rank, entries, balance)
+        size = sum(entries[key].size for key, share in shares.items() if share.is_written)
+        return balance, size, self._tier.write(number, slot, index, tensors, shares)
 
     @contextmanager
     def _noting_lost_store(self) -> Iterator[None]:
@@ -152,6 +215,14 @@ class SessionSnapshots:
     def _give_up(self, reason: str) -> None:
         self._schedule.stop(reason)
         self._tier.stop(reason)
+
+
+def _with_pickles(content: SnapshotContent) -> dict[str, torch.Tensor]:
+    pickles = {
+        pickle_key(name): torch.frombuffer(bytearray(each), dtype=torch.uint8)
+        for name, each in content.pickles.items()
+    }
+    return {**content.tensors, **pickles}
 
 
 def _has_outgrown(shares: dict[str, Share], entries: dict[str, TensorEntry]) -> bool:

@@ -47,6 +47,7 @@ class MemoryTier:
         self._transport: SnapshotTransport | None = None
         self._backup: threading.Thread | None = None
         self._backup_seconds = 0.0
+        self._lacks_backups = False
         self._reserved = 0
         self._is_ours = False
         """Whether the files hold this training's snapshots, and not those of another in the same script."""
@@ -129,6 +130,7 @@ class MemoryTier:
         self._is_ours, is_first_use = True, not self._files[slot].size
         self._files[slot].write(index, tensors, shares)
         if self._transport and self._backed_up:
+            self._lacks_backups = True
             self._backup = self._transport.start_thread(self._back_up, self._transport, slot, number)
         return is_first_use
 
@@ -142,6 +144,12 @@ class MemoryTier:
         if self._backup:
             self._backup.join(_BACKUP_WAIT_SECONDS)
         return bool(self._backup and self._backup.is_alive())
+
+    def wait_for_backups(self) -> bool:
+        """Wait for the last backup, and return whether it is whole. All ranks must finish its round."""
+        if self._backup:
+            self._backup.join()
+        return not self._lacks_backups
 
     def describe_failure(self, error: Exception) -> str:
         """Return an error in taking a snapshot as a reason for `stop`."""
@@ -199,4 +207,4 @@ class MemoryTier:
             self._files[slot].append_backup(
                 partial(transport.read_into, rank=rank, slot=slot, after_round=number)
             )
-        self._backup_seconds = time.monotonic() - began
+        self._backup_seconds, self._lacks_backups = time.monotonic() - began, False
