@@ -64,6 +64,7 @@ nav:
       - See what happened:
           - guides/troubleshooting.md
           - guides/logs.md
+          - guides/debugging.md
           - guides/history.md
           - guides/tensorboard.md
       - Run a cluster:

@@ -18,6 +18,9 @@ from torchrelay.protocol.launch import AgentSettings
 def _project(tmp_path, monkeypatch):
     files = {
         "bin/torchrun": "#!/venv/bin/python3\n",
+        "bin/tool": "#!/venv/bin/python3 -s\n",
+        "bin/accelerate": "#!/venv/bin/python3\n",
+        "bin/isolated": "#!/venv/bin/python3 -I\n",
         "launch.sh": "set -e\ntorchrun train.py",
         "sub/go.sh": '# It\'s here.\ncd "$(dirname "$0")"\nif true; then . ./inner.sh; fi',
         "sub/inner.sh": 'RUN="torchrun --standalone"\nA=1 $RUN \\\n t.py 2>&1 | tee log',
@@ -26,7 +29,8 @@ def _project(tmp_path, monkeypatch):
         "plain.sh": "# Not torchrun.\npip install deepspeed accelerate\npython train.py --deepspeed ds.json",
     }
     write(tmp_path, files)
-    (tmp_path / "bin/torchrun").chmod(0o755)
+    for program in (tmp_path / "bin").iterdir():
+        program.chmod(0o755)
     monkeypatch.chdir(tmp_path)
 
 
@@ -43,6 +47,8 @@ def read(line):
         ("bash -ec 'cd bin && A=1 exec python train.py $GPUS'", "python train.py 4"),
         ("torchrun --nnodes=2 --rdzv_id 1 --standalone train.py -m", "/venv/bin/python3 -u train.py -m"),
         ("torchrun train.py -- --r=16 -- a", "/venv/bin/python3 -u train.py --r=16 -- a"),
+        ("""sh -ec 'export A=1 && exec python t.py -a "$@" -z' go.sh b '$c'""", "python t.py -a b $c -z"),
+        ("tool fit -m", "tool fit -m"),
         ("torchrun train.py --r=16", "/venv/bin/python3 -u train.py --r=16"),
         ("torchrun --nproc 2 -m pkg.train", "/venv/bin/python3 -u -m pkg.train"),
         ("sh -c 'torchrun --node_rank $RANK --master-addr=${MASTER_ADDR} t.py'", "/venv/bin/python3 -u t.py"),
@@ -61,6 +67,8 @@ def test_commands_that_start_warm(line, rank_1):
     ("line", "runs_launcher"),
     [
         ("./train", False),
+        ("isolated fit", False),
+        ("""sh -c 'python t.py a"$@"' go.sh b""", False),
         ("python -c pass", False),
         ("python -I train.py", False),
         ("bash -lc 'python train.py'", False),
@@ -135,6 +143,11 @@ def test_torchruns_arguments_are_read_as_its_own_parser_reads_them(monkeypatch, 
         assert ("module" in ours.flags, "no-python" in ours.flags) == (theirs.module, theirs.no_python), words
         assert ours.flags.get("nproc-per-node", "1") == theirs.nproc_per_node, words
     assert compared > 2000
+
+
+def test_a_console_script_is_forked_from_its_own_python(tmp_path):
+    program = read("tool fit").program
+    assert program == (["/venv/bin/python3", "-s"], str(tmp_path / "bin/tool"), False, ["fit"])
 
 
 def test_no_python_replaces_the_launcher_but_is_cold():

@@ -16,6 +16,7 @@ from torchrelay import TorchrelayError
 from torchrelay.cli.commands.run import build
 from torchrelay.cli.parser import parse
 from torchrelay.client.shipping import ship
+from torchrelay.model import left_out
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,8 @@ def track(folder, *paths):
 
 
 def shipped(*flags, script="train.py"):
-    return ship(build(parse(["run", "--name=train", "--image=i", *flags, "--", script])), Path.cwd())[0]
+    arguments = parse(["run", "--name=train", "--image=i", *flags, "--", script])
+    return ship(build(arguments), Path.cwd(), arguments.include or ())[0]
 
 
 def pod(job):
@@ -188,12 +190,12 @@ def test_ten_mebibytes_fit_and_one_more_byte_names_the_largest_files():
 @pytest.mark.parametrize(
     ("limit", "value", "advice"),
     [
-        ("MAX_FILES", 2, r"most are in data/ \(2\)"),
-        ("LISTING_SECONDS", 0, "too large to ship"),
+        ("shipping.MAX_FILES", 2, r"most are in data/ \(2\)"),
+        ("file_listing.LISTING_SECONDS", 0, "too large to ship"),
     ],
 )
 def test_a_huge_directory_is_refused_before_it_is_read(monkeypatch, limit, value, advice):
-    monkeypatch.setattr(f"torchrelay.client.shipping.{limit}", value)
+    monkeypatch.setattr(f"torchrelay.client.{limit}", value)
     write("data/a", "data/b")
     with pytest.raises(TorchrelayError, match=advice):
         shipped()
@@ -221,7 +223,7 @@ def test_the_scripts_path_becomes_relative(folder):
     [
         ([], "../outside.py", "run from a directory that holds it"),
         ([], "link.py", "put a copy in its place"),
-        ([], "ignored.py", "take it out of .gitignore"),
+        ([], "ignored.py", "name it with --include"),
         (["--data=c:/torchrelay/work/lib"], "lib/a.py", "mount that elsewhere"),
         (["--data=c:/torchrelay/work"], "train.py", "also the mount point of --working-dir"),
         (["--working-dir=/"], "train.py", "would mount a volume over '/'"),
@@ -256,3 +258,42 @@ def test_the_home_and_root_directories_are_refused(folder, monkeypatch):
         monkeypatch.chdir(each)
         with pytest.raises(TorchrelayError, match="your home or the root directory"):
             shipped(script=str(folder / "train.py"))
+
+
+@pytest.mark.parametrize(
+    ("patterns", "included"),
+    [
+        (["data"], {"data/a.bin", "data/sub/b.bin", "data/sub/c.txt"}),
+        (["./data/sub/", "[x].csv"], {"data/sub/b.bin", "data/sub/c.txt", "[x].csv"}),
+        (["**/*.bin"], {"data/a.bin", "data/sub/b.bin"}),
+    ],
+)
+def test_include_ships_what_git_ignores_but_no_credential(patterns, included):
+    write("data/a.bin", "data/sub/b.bin", "data/sub/c.txt", "data/sub/.env", "[x].csv", "x.csv")
+    write(".gitignore", content=b"data\n*.csv")
+    assert names(shipped(*(f"--include={each}" for each in patterns))) == {".gitignore", *included}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "advice"),
+    [("typo", "no file"), (".env", "never shipped"), ("../other", "outside"), ("link/other", "outside")],
+)
+def test_include_refuses_what_it_cannot_ship(folder, pattern, advice):
+    write(".env", "../other")
+    (folder / "link").symlink_to("..")
+    with pytest.raises(TorchrelayError, match=advice):
+        shipped(f"--include={pattern}")
+
+
+def test_the_job_records_what_was_left_out_but_not_by_name():
+    write("data/a.bin", "conf/local.yaml", "conf/base.yaml", ".env", "wanted.csv")
+    write(".gitignore", content=b"data\nlocal.yaml\n*.csv")
+    annotations = shipped("--include=wanted.csv").manifest()["metadata"]["annotations"]
+    asked = ["./data/a.bin", "conf/local.yaml", ".env", "conf/base.yaml", "wanted.csv", "/data/a.bin", "typo"]
+    assert [left_out.find(annotations, each) for each in asked] == [
+        "data",
+        "conf/local.yaml",
+        ".env",
+        *[""] * 4,
+    ]
+    assert "local.yaml" not in str(annotations)

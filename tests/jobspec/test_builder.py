@@ -101,6 +101,7 @@ SAMPLES = {
         lambda b: b.supervise().start_deadline("1h"),
     ),
     "--spares": (["--supervise", "--spares=1"], lambda b: b.supervise().spares(1)),
+    "--hold": (["--supervise", "--hold=10m"], lambda b: b.supervise().hold(600)),
     "--preload": (["--supervise", "--preload=a.b"], lambda b: b.supervise().preload("a.b")),
     "--no-warm-start": (["--supervise", "--no-warm-start"], lambda b: b.supervise().no_warm_start()),
     "--tensorboard": (["--tensorboard"], lambda b: b.enable_tensorboard()),

@@ -101,7 +101,7 @@ def test_the_pod_of_cp_is_like_the_trainer():
     ("given", "expected"), [({}, "false"), ({"sidecar.istio.io/inject": "true"}, "true")]
 )
 def test_run_opts_out_of_istio_unless_told_otherwise(given, expected):
-    found = to_job(ScriptJobBuilder("train.py").annotations(given).build().manifest())
+    found = to_job(ScriptJobBuilder(["python", "train.py"], "train").annotations(given).build().manifest())
     assert render_pod(found, found.chief)["metadata"]["annotations"]["sidecar.istio.io/inject"] == expected
 
 

@@ -4566,6 +4566,9 @@ spec:
                         format: date-time
                         type: string
                         description: The time of its last progress, once that is unusually long ago. Only --hang-after acts on it.
+                      pausedRanks:
+                        type: string
+                        description: The ranks that wait for a debugger or are in one, such as 0-3,7. Meanwhile it is not taken for hung.
                       cause:
                         type: object
                         description: The best explanation so far of why it ended.
@@ -9421,6 +9424,9 @@ spec:
                         format: date-time
                         type: string
                         description: The time of its last progress, once that is unusually long ago. Only --hang-after acts on it.
+                      pausedRanks:
+                        type: string
+                        description: The ranks that wait for a debugger or are in one, such as 0-3,7. Meanwhile it is not taken for hung.
                       cause:
                         type: object
                         description: The best explanation so far of why it ended.

@@ -39,8 +39,12 @@ def main() -> None:
         from torchrelay.agent.rank_commands import inject_fault
 
         inject_fault(*arguments)
+    elif verb == "debug" and len(arguments) == 2:
+        from torchrelay.agent.debug_relay import relay
+
+        relay(*arguments)
     else:
-        asks = "stacks SCRATCH | pulse SCRATCH | strike SCRATCH ATTEMPT SIGNAL"
+        asks = "stacks SCRATCH | pulse SCRATCH | debug SCRATCH RANK | strike SCRATCH ATTEMPT SIGNAL"
         sys.exit(f"usage: python {bundle} supervise SETTINGS COMMAND... | {asks}")
 
 

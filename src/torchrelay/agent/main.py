@@ -218,6 +218,7 @@ class Agent:
             stacks=[stack for stack in self._dump[0] if stack.rank not in ended] if self._dump else None,
             ungrouped_ranks=[process.directory.rank for process in attempt.ranks if process.ungrouped],
             kept_files=attempt.kept_files,
+            paused_ranks=[process.directory.rank for process in attempt.ranks if process.is_paused],
             unreachable_nodes=self._peers.unreachable,
         )
         if report.kept_files and not (self._reported and self._reported.kept_files):

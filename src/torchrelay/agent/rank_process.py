@@ -32,6 +32,7 @@ class RankProcess:
         self.output_tail = OutputTail()
         self._output = output
         self._terminated: list[int] = []
+        self._paused: list[int] = []
         directory.path.mkdir(parents=True)
         self.shared_progress = SharedProgress.create(str(directory.progress_file))
         self.snapshot = self.shared_progress.read()
@@ -53,6 +54,11 @@ class RankProcess:
         """
         self._terminated = [pid for pid in self._terminated if not processes.is_exiting(pid)]
         return bool(self._terminated)
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether it or one of its helpers waits for a debugger, or is in one."""
+        return not (self.exited or all(map(processes.is_exiting, self._paused)))
 
     def kept_files(self) -> list[str]:
         with suppress(OSError, ValueError), self.directory.kept_files.open("rb") as record:
@@ -81,6 +87,7 @@ class RankProcess:
         with suppress(BlockingIOError):
             os.read(self.notify_pipe, 65536)
             self.ungrouped = self.directory.ungrouped.exists()
+            self._paused = self.directory.paused_pids()
             if not self.rank_exit and (raised := self._exception(only_if_certain=True)):
                 self._output.catch_up(self.stdout, self.stderr)
                 self.rank_exit = failures.classified(raised, self._scanned())

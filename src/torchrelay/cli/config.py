@@ -128,7 +128,7 @@ def _text(value: object) -> str:
 def _resolve_path(setting: Flag, text: str, directory: Path) -> str:
     """Resolve a relative path against the directory of pyproject.toml."""
     key = setting.keys[0]
-    is_path = key in ("requirements", "config-file", "config") or (
+    is_path = key in ("requirements", "config-file", "config", "include") or (
         key == "output" and read_output(text).is_folder
     )
     return os.path.join(directory, text) if is_path and text and not text.startswith("~") else text  # noqa: PTH118

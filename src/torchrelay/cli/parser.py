@@ -51,7 +51,8 @@ class Parser(argparse.ArgumentParser):
         if argparse.REMAINDER in kinds:
             cut = self._end_of_flags(args)
             flagged, _ = self._without_switch_values(args[:cut], loose=False)
-            found, rest = super().parse_known_args(flagged + args[cut:], namespace)
+            found, rest = super().parse_known_args(flagged, namespace)
+            found.command += args[cut:]
             # A switch that is turned off overrules a project's default.
             found.switched_off = {word.partition("=")[0] for word in args[:cut] if word not in flagged}
             return found, rest
@@ -75,9 +76,9 @@ class Parser(argparse.ArgumentParser):
         return found, []
 
     def _end_of_flags(self, args: list[str]) -> int:
-        """Return the index of the first argument that is neither a flag nor a flag's value."""
+        """Return the index of the first argument that is neither a flag nor a flag's value, or is `-m`."""
         at = 0
-        while at < len(args) and args[at].startswith("-") and args[at] != "--":
+        while at < len(args) and args[at].startswith("-") and args[at][:2] != "-m" and args[at] != "--":
             action = self._option_string_actions.get(args[at])
             at += 2 if action and action.nargs != 0 else 1
         return at

@@ -108,8 +108,11 @@ class Backend(Protocol):
     def attach(self, pod: Pod, container: str, command: Sequence[str]) -> int:
         """Run a command in the container, on this process's terminal or pipes, and return its exit code."""
 
+    def agent_command(self, pod: Pod, role: Role, verb: str, *arguments: str) -> list[str]:
+        """Return the words that run an agent's command in a supervised pod. `protocol.launch` lists them."""
+
     def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
-        """Return the output of an agent's command in a supervised pod. `protocol.launch` lists them."""
+        """Return the output of such a command."""
 
     def evict(self, pod: Pod) -> None:
         """Evict the pod of that UID with its grace period, as a drain would."""
@@ -165,6 +168,9 @@ class LocalControl(Protocol):
 
     def default_output(self, namespace: str, name: str) -> str:
         """Return the output directory of a job of that name that declares none."""
+
+    def gpu_wait(self, namespace: str, name: str) -> str:
+        """Return why the job waits for GPUs, or else an empty string."""
 
     def full_disk(self) -> str:
         """Return the directory in which jobs are kept if its disk is full, or else an empty string."""

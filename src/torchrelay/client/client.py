@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -60,6 +60,7 @@ if TYPE_CHECKING:
     from torchrelay.client.checkpoints.listing import Checkpoint
     from torchrelay.client.logs.lines import LogLine
     from torchrelay.client.logs.source import JobLogs
+    from torchrelay.client.running import Target
     from torchrelay.client.stacks import RankStack
     from torchrelay.dialects.files import ManifestDocument
     from torchrelay.explain.diagnosis import Diagnosis
@@ -189,6 +190,10 @@ class Client:
         with suppress(JobNotFound):
             old = self.manifest(job.name, namespace=namespace) if replace else None
         job = submit.inherit_output(old, job) if old else job
+        if old and job.args.script:
+            from torchrelay.client.syntax_check import check_syntax
+
+            check_syntax(job.args, Path.cwd())
         if self._api:
             submit.require_persistent_output(job)
             job = submit.apply_pod_security(self._api, namespace or self.namespace, job)
@@ -213,6 +218,49 @@ class Client:
                 self.backend, old, manifest, job.files, self._notify, attached=attached
             )
         return self._warn_about_kueue(created)
+
+    def run(
+        self,
+        target: "Target",
+        /,
+        *arguments: object,
+        namespace: str | None = None,
+        include: Sequence[str] = (),
+        detach: bool = False,
+        dry_run: bool = False,
+        replace: bool = False,
+        **options: Any,
+    ) -> JobInfo:
+        """Run a script or a function on each rank, as the `run` command does, and return the job.
+
+        `target` and `arguments` are the words that follow that command's flags, or a function and its
+        arguments. `options` are its long flags, with underscores. Unless `detach`, this prints the job's
+        output until it has succeeded or failed.
+        """
+        from torchrelay.client import running, shipping
+
+        if replace and not options.get("name"):
+            raise TorchrelayError("replace needs the name of the job to replace; add name=")
+        job = running.build(target, arguments, options)
+        if not self.is_local:
+            patterns = [include] if isinstance(include, str) else [*map(str, include)]
+            job, _ = shipping.ship(job, Path.cwd(), patterns, needs_files=not callable(target))
+        manifest = self.submit(
+            job, namespace=namespace, dry_run=dry_run, replace=replace, attached=not detach
+        )
+        if dry_run or detach:
+            return describe_all([manifest | {"metadata": {"uid": ""} | manifest["metadata"]}], [])[0]
+        try:
+            running.print_output(self.follow_all(job.name, namespace=namespace), job)
+            finished = self.wait(job.name, namespace=namespace)
+        except KeyboardInterrupt:
+            if self.is_local:
+                self.stop(job.name, "it was interrupted", namespace=namespace)
+            else:
+                self._notify(f"job {job.name} is still running; delete it to end it")
+            raise
+        self._notify(finished.message)
+        return finished
 
     def apply(self, *files: str | os.PathLike[str], dry_run: bool = False) -> builtins.list[Applied]:
         """Create or update the jobs in YAML or JSON files; `-` is standard input.
@@ -284,7 +332,9 @@ class Client:
         """Let a suspended job run again."""
         manifest = self.manifest(name, namespace=namespace)
         job = to_job(manifest)
-        if job.queued:
+        if job.queued and not (
+            isinstance(self.backend, LocalControl) and self.backend.gpu_wait(job.namespace, name)
+        ):
             self._notify(f"{name}: it still waits for its queue, which holds it by {QUEUE_ANNOTATION}")
         return self._set_suspended(manifest, job, False)
 
@@ -481,6 +531,12 @@ class Client:
         return read_stacks(
             self.backend, job, [find_instance(job, instance)] if instance else [*job.instances]
         )
+
+    def debug(self, name: str, *, namespace: str | None = None, rank: int | None = None) -> int:
+        """Attach this terminal to pdb in a rank that is held or at a breakpoint. Return the exit code."""
+        from torchrelay.client.debugging import open_debugger
+
+        return open_debugger(self.backend, self._get_basic(name, namespace), rank)
 
     def history(self, name: str, *, namespace: str | None = None) -> "JobHistory":
         """Return the job's attempts, and how its time was spent."""

@@ -59,7 +59,9 @@ class _FactCollector:
     def run(self) -> Facts:
         job = self._facts.job
         if isinstance(self._backend, LocalControl):
-            self._update(full_disk=self._backend.full_disk())
+            self._update(
+                full_disk=self._backend.full_disk(), gpu_wait=self._backend.gpu_wait(job.namespace, job.name)
+            )
         if job.status.holds(FAILED):
             self._examine_failure()
         elif not (job.status.finished or self._facts.invalid):

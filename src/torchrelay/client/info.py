@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 
 from torchrelay.dialects.expansion import expand, first_oversized, references
-from torchrelay.dialects.registry import DIALECTS, outline
+from torchrelay.dialects.registry import DIALECTS, outline, read_status
 from torchrelay.model import pod as phases
 from torchrelay.model import status as states
 from torchrelay.model.job import MAIN_CONTAINER, Job, Replica, Role, is_within, replica_name
@@ -120,13 +120,30 @@ class JobInfo(Record, frozen=True):
             return False
         if self.supervision:
             attempt = self.supervision.attempt
-            runs = attempt and not (attempt.stalled_since or attempt.stopped_at or attempt.ended_at)
+            runs = attempt and not (
+                attempt.stalled_since or attempt.paused_ranks or attempt.stopped_at or attempt.ended_at
+            )
             return bool(runs and not self.supervision.save_failure)
         pods = [each for each in self.instances if not each.pod.ended]
         is_whole = {each.replica for each in self.instances if not each.pod.metadata.deleting} >= {
             *self.pod_names
         }
         return bool(is_whole and pods) and all(each.is_well for each in pods)
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        """The words of the chief's command."""
+        job = outline(self.manifest)
+        container = job.chief.role.main_container if job.roles and job.size else {}
+        return tuple(expand(word, {}) for word in (*container.get("command", ()), *container.get("args", ())))
+
+    @property
+    def restarts(self) -> int:
+        """A supervised job's attempts after the first, or a plain job's restarts of containers and pods."""
+        if self.supervision:
+            return self.supervision.attempt.number - 1 if self.supervision.attempt else 0
+        in_place = sum(each.restart_count for instance in self.instances for each in instance.pod.containers)
+        return in_place + read_status(self.manifest).retries.pod_failures
 
     @property
     def allocated_gpus(self) -> int:

@@ -32,7 +32,17 @@ def inherit_output(old: Manifest, job: BuiltJob) -> BuiltJob:
 
 
 def require_persistent_output(job: BuiltJob) -> None:
-    """Refuse an output that would be lost with its pod on a cluster."""
+    """Refuse an output that would be lost with its pod on a cluster, or that the command needs and lacks."""
+    has_output = job.args.output or OUTPUT_VARIABLE in dict(job.args.env)
+    if not has_output and any(options.OUTPUT_REFERENCE in word for word in job.args.script):
+        refuse(
+            [
+                (
+                    "--output",
+                    f"is needed, as the command has {options.OUTPUT_REFERENCE}; give PVC:/path or a URL",
+                )
+            ]
+        )
     named = options.read_output(job.args.output.removeprefix("file://"))
     if named.is_folder:
         mount = volumes.mount_containing(named.root, volumes.mounts(job.args, token=""))

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -64,8 +64,8 @@ def for_drill(
 
     Its deadline and TTL clean up after a drill that is killed.
     """
-    given = job.args
-    stem = as_job_name(stem or PurePath(given.script[0]).stem)[:_STEM_CHARACTERS].rstrip("-")
+    given = replace(job.args, hold=0)
+    stem = as_job_name(stem or given.name.rpartition("-")[0])[:_STEM_CHARACTERS].rstrip("-")
     name = with_random_suffix(f"{stem}-drill-")
     first_fault = UNDISTURBED if not faults else PLANNED if faults[0] in PLANNED_FAULTS else SUDDEN
     # The last two would let it take over another job's directory. Empty, they override what it inherits.

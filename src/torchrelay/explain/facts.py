@@ -100,6 +100,8 @@ class Facts(Record, frozen=True):
     local: bool = False
     full_disk: str = ""
     """A local job's state directory, if its disk is full."""
+    gpu_wait: str = ""
+    """Why a local job waits for GPUs."""
     invalid: str = ""
     """The problem with the job's spec, if any. `job` is then only an outline."""
     manager: str = ""

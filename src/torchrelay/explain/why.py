@@ -68,7 +68,7 @@ def _find(facts: Facts) -> Finding:
             finding = finding or _first(facts, control.operator_stopped, control.unreachable)
         is_short = len(attempt.ranks_by_member) < facts.job.training_size
         shortfall = _first(facts, _pod_obstacle, admission.missing_pods) if is_short else None
-        finding = finding or _first(facts, progress.stalled, progress.unrecorded_stall)
+        finding = finding or _first(facts, progress.paused, progress.stalled, progress.unrecorded_stall)
         return finding or progress.training(facts, attempt, shortfall)
     rules = (
         faults.restarting,

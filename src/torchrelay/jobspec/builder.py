@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -270,7 +270,7 @@ class PyTorchJobBuilder:
         return self.set_option("host_pid", True)
 
     def supervise(self) -> "PyTorchJobBuilder":
-        """Run the command under the agent (`--supervise`). The seven setters below need it."""
+        """Run the command under the agent (`--supervise`). The eight setters below need it."""
         return self.set_option("supervise", True)
 
     def lost_after(self, duration: str | float) -> "PyTorchJobBuilder":
@@ -288,6 +288,10 @@ class PyTorchJobBuilder:
     def start_deadline(self, duration: str | float) -> "PyTorchJobBuilder":
         """The time that the pods get to assemble (`--start-deadline`)."""
         return self._set_duration("start_deadline", duration)
+
+    def hold(self, seconds: int) -> "PyTorchJobBuilder":
+        """Keep a rank that raises an exception for `debug` this long (`--hold`)."""
+        return self.set_option("hold", seconds)
 
     def spares(self, count: int) -> "PyTorchJobBuilder":
         """More pods, which stay warm and replace a lost one at once (`--spares`)."""
@@ -365,12 +369,22 @@ def _read_config_file(source: str, target: str) -> ConfigFile:
 class ScriptJobBuilder(PyTorchJobBuilder):
     """Builds `run`'s job for this machine: supervised Workers only. `ship` adapts it to a cluster."""
 
-    def __init__(self, script: str, script_arguments: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        words: Sequence[str],
+        stem: str,
+        *,
+        script_at: int | None = None,
+        files: Sequence[ConfigFile] = (),
+    ) -> None:
+        """`stem` begins the job's default name."""
         super().__init__()
         # These defaults set nothing that a local job would have to report as unused.
         self._options = JobOptions(
-            name=with_random_suffix(f"{as_job_name(PurePath(script).stem)}-"),
-            script=script_words(script, script_arguments),
+            name=with_random_suffix(f"{as_job_name(stem)}-"),
+            script=list(words),
+            script_at=script_at,
+            config_file=list(files),
             image=NO_IMAGE,
             image_pull_policy="",  # With Kubernetes' default, a tagged image is not pulled again.
             working_dir="",
@@ -383,8 +397,3 @@ class ScriptJobBuilder(PyTorchJobBuilder):
         if field == "workers" and isinstance(value, tuple):
             self._options.min_workers, value = value
         return super().set_option(field, value)
-
-
-def script_words(script: str, script_arguments: Sequence[str]) -> list[str]:
-    """Return the arguments to `python`, which must not take the script for an option."""
-    return [f"./{script}" if script.startswith("-") else script, *script_arguments]

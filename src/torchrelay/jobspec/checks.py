@@ -261,6 +261,8 @@ def _is_in_the_agents_way(path: str) -> bool:
 def _supervision(options: JobOptions) -> Iterator[Problem]:
     if options.requirements and not options.supervised:
         yield "--requirements", "is installed by a supervised job's agent; add --supervise"
+    if options.hold and not options.supervised:
+        yield "--hold", "does nothing without --supervise; add that, or drop this"
     for name, text in options.supervision.items():
         flag, annotation = f"--{name}", PREFIX + name
         if not options.supervised:

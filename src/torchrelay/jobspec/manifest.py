@@ -7,7 +7,8 @@ from torchrelay.dialects import hardening, kubeflow
 from torchrelay.dialects.expansion import literal
 from torchrelay.dialects.registry import normalise
 from torchrelay.jobspec import arena, sync, volumes
-from torchrelay.jobspec.options import JobOptions
+from torchrelay.jobspec.options import OUTPUT_REFERENCE, JobOptions
+from torchrelay.model import left_out
 from torchrelay.model.job import (
     GPU,
     LOGDIR_ANNOTATION,
@@ -91,13 +92,18 @@ def _job_annotations(options: JobOptions) -> dict[str, str]:
         LOGDIR_ANNOTATION: (options.logdir or volumes.DEFAULT_LOGDIR) if options.tensorboard else "",
         TENSORBOARD_IMAGE_ANNOTATION: options.tensorboard_image,
         OUTPUT_ANNOTATION: options.output,
+        left_out.ANNOTATION: left_out.encode(options.left_out),
     } | {f"torchrelay/{flag}": text for flag, text in options.supervision.items()}
     return {key: value for key, value in wanted.items() if value}
 
 
 def _pod_spec(options: JobOptions, pull_secrets: Sequence[str]) -> Manifest:
     mounts = volumes.mounts(options, token=os.urandom(5).hex())
-    command = ["python", *options.script] if options.script else [options.shell, "-c", options.command]
+    command = [*map(_expanding_output, options.script)] or [
+        literal(options.shell),
+        "-c",
+        literal(options.command),
+    ]
     devices = {GPU: str(options.gpus or ""), "rdma/hca": "1" if options.rdma else ""}
     secrets = _whole_secrets(options)
     if options.supervised:  # The planner adds these too, but an operator that is not yet upgraded does not.
@@ -106,7 +112,7 @@ def _pod_spec(options: JobOptions, pull_secrets: Sequence[str]) -> Manifest:
         "name": MAIN_CONTAINER,
         "image": options.image,
         "imagePullPolicy": options.image_pull_policy or None,
-        "command": [literal(word) for word in command],
+        "command": command,
         "workingDir": options.working_dir or None,
         "env": [*_env(_variables(options)), *_secret_keys(options)] or None,
         "envFrom": secrets or None,
@@ -133,6 +139,13 @@ def _pod_spec(options: JobOptions, pull_secrets: Sequence[str]) -> Manifest:
         has_claims = any("persistentVolumeClaim" in each.volume for each in mounts)
         spec["securityContext"] = hardening.restricted_pod_context(has_claims=has_claims)
     return {key: value for key, value in spec.items() if value}
+
+
+def _expanding_output(word: str) -> str:
+    """Escape all of a word but its references to the job's output."""
+    if OUTPUT_REFERENCE not in word:
+        return literal(word)
+    return OUTPUT_REFERENCE.join(each.replace("$", "$$") for each in word.split(OUTPUT_REFERENCE))
 
 
 def _trainer_context(options: JobOptions) -> Manifest:

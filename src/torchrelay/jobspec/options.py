@@ -15,12 +15,15 @@ from torchrelay.dialects.schema import MAX_REPLICAS, MAX_SECONDS
 from torchrelay.model.job import SUPERVISE_ANNOTATION
 from torchrelay.protocol.variables import (
     FRESH_VARIABLE,
+    HOLD_VARIABLE,
     KEEP_EVERY_VARIABLE,
     OUTPUT_VARIABLE,
     REQUIREMENTS_VARIABLE,
     RESUME_FROM_VARIABLE,
     SECRETS_VARIABLE,
 )
+
+OUTPUT_REFERENCE = f"$({OUTPUT_VARIABLE})"
 
 Pairs = list[tuple[str, str]]
 Syntax: TypeAlias = Literal[
@@ -77,7 +80,11 @@ class JobOptions(Struct, kw_only=True):
     image_pull_secret: Annotated[list[str], Option(JOB, "--image-pull-secret NAME")] = []
     command: str = ""
     script: list[str] = []
-    """`run`'s script and its arguments. They replace the command, and the job then has Workers only."""
+    """The words of `run`'s command, which no shell reads. With them the job has Workers only."""
+    script_at: int | None = None
+    """Which of them is a file that must be shipped, if any."""
+    left_out: list[str] = []
+    """The files and directories of the project that were not shipped."""
     code: list[bytes] = []
     """The archive of the script's working directory, in one chunk for each Secret."""
     shell: Annotated[str, Option(JOB, "--shell SHELL", "what runs COMMAND (default: sh)")] = "sh"
@@ -200,6 +207,17 @@ class JobOptions(Struct, kw_only=True):
     clean_task_policy: Annotated[
         str, Option(ENDING, "--clean-task-policy POLICY", "None, Running (default) or All")
     ] = "Running"
+    hold: Annotated[
+        int,
+        Option(
+            ENDING,
+            "--hold DURATION",
+            "keep a supervised rank that raises an exception for 'debug' this long",
+            "seconds",
+            MAX_SECONDS,
+            HOLD_VARIABLE,
+        ),
+    ] = 0
     running_timeout: Annotated[
         int, Option(ENDING, "--running-timeout DURATION", "fail after this long", "seconds", MAX_SECONDS)
     ] = 0
@@ -287,6 +305,9 @@ OPTIONS: dict[str, Option] = {
     if get_origin(field.type) is Annotated
 }
 """The declarations by field name, in the order of the help."""
+
+
+SUBMIT_ONLY = ("shell", "sync_mode", "sync_source", "sync_image", "supervise")
 
 
 def flag_of(field: str) -> str:

@@ -17,6 +17,7 @@ CODE_VOLUME = "torchrelay-code"
 CODE_DIR = "/torchrelay/code"
 SUPERVISION_DIRS = (CODE_DIR, "/torchrelay/agent", "/torchrelay/run")
 REQUIREMENTS_DIR = "/torchrelay/requirements"
+FUNCTION_DIR = "/torchrelay/function"
 PERSISTENT_FLAGS = ("--data", "--data-dir", "--output")
 """The flags whose volumes outlive a pod."""
 
@@ -101,10 +102,9 @@ def _users_mounts(options: JobOptions) -> Iterator[Mount]:
             "--data-dir", path or on_node, {"name": f"training-data-{number}", "hostPath": {"path": on_node}}
         )
     for directory, files in config_directories(options).items():
-        # Requirements may name a private index, and Kubernetes' `view` role reads ConfigMaps.
-        kind, key = (
-            ("secret", "secretName") if is_within(directory, REQUIREMENTS_DIR) else ("configMap", "name")
-        )
+        # These may hold a private index or a token, and Kubernetes' `view` role reads ConfigMaps.
+        is_private = any(is_within(directory, each) for each in (REQUIREMENTS_DIR, FUNCTION_DIR))
+        kind, key = ("secret", "secretName") if is_private else ("configMap", "name")
         source: Manifest = {key: _object_name(options, directory)}
         if any(_key(file) != posixpath.basename(file.target) for file in files):
             source["items"] = [{"key": _key(file), "path": posixpath.basename(file.target)} for file in files]

@@ -7,7 +7,7 @@ import socket
 import uuid
 from collections import Counter
 from contextlib import suppress
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from functools import partial
 
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from torchrelay import plan
 from torchrelay.coordinator import Coordinator, new_credential
 from torchrelay.dialects import registry
+from torchrelay.local.gpu_queue import POLL_SECONDS, GpuQueue
 from torchrelay.local.host_resources import Volumes, prepare_directories, reserve_port
 from torchrelay.local.launch import process_specs, with_runtime
 from torchrelay.local.pod import LocalPod, TensorBoard
@@ -27,10 +28,10 @@ from torchrelay.local.store.jobs import (
     Submission,
     stop_requests,
 )
-from torchrelay.model.job import MAIN_CONTAINER, Job, Replica
+from torchrelay.model.job import MAIN_CONTAINER, QUEUE_ANNOTATION, Job, Replica
 from torchrelay.model.pod import Deployment
 from torchrelay.model.status import Event
-from torchrelay.plan.local import MAX_PROCESSES
+from torchrelay.plan.local import MAX_PROCESSES, GpuClaim, gpus_wanted, grant_gpus, has_gpus
 from torchrelay.plan.render import render_pod
 from torchrelay.plan.render.common import LOOPBACK
 
@@ -102,6 +103,9 @@ class JobSupervisor:
         self._stop: StopRequest | None = None
         self._is_recorded = True
         self._attempt = 0
+        self._gpu_queue = GpuQueue(job_dir)
+        self._gpus: tuple[str, ...] = ()
+        self._gpu_wait = ""
 
     def stop(self, cause: str, *, at_once: bool = False) -> None:
         if at_once or not self._stop:
@@ -143,12 +147,18 @@ class JobSupervisor:
                 pod.stop(0 if stop.at_once else pod.grace_seconds)
             self._stop_tensorboard()
             if not self._has_processes:
-                self._status = plan.abort(job, stop.cause, now)
+                self._status, self._gpus = plan.abort(job, stop.cause, now), ()
+            self._gpu_wait = ""
             self._record()
             return None
 
         for pod in self._pods.values():
             pod.evict_if_among(submission.evicted)
+        if uses_queue := bool(submission.caller.gpus and gpus_wanted(job)):
+            self._claim_gpus(job, submission.caller.gpus)
+            submission = replace(submission, caller=replace(submission.caller, gpus=self._gpus))
+        if self._gpu_wait and not self._gpus:
+            job = replace(job, annotations=job.annotations | {QUEUE_ANNOTATION: "true"})
         decided = plan.plan(job, self._observe(job), now, self._config)
         self._status = decided.status
         job = replace(job, status=decided.status)
@@ -158,11 +168,30 @@ class JobSupervisor:
             pod.may_restart = not self._status.finished
         self._make_room_for_attempt()
         for action in decided.actions:
-            self._execute(action, job, submission)
+            is_waiting = (
+                uses_queue
+                and isinstance(action, plan.CreatePod)
+                and not has_gpus(job, action.replica, self._gpus)
+            )
+            if not is_waiting:  # As for a pod that a scale-up adds.
+                self._execute(action, job, submission)
+        if (job.suspended or self._status.finished) and not self._has_processes:
+            self._gpus = ()
         # No other supervisor ever takes this job over, so the agents need not wait for the disk.
         self._coordinator.set_orders(job.metadata.uid, decided.orders)
         self._record()
-        return decided.wake_at
+        next_poll = now + timedelta(seconds=POLL_SECONDS) if self._gpu_wait else None
+        return min(filter(None, (decided.wake_at, next_poll)), default=None)
+
+    def _claim_gpus(self, job: Job, visible: tuple[str, ...]) -> None:
+        """Take the GPUs that the job lacks, if it is its turn and they are free."""
+        self._gpu_wait = ""
+        if job.suspended or job.status.finished or gpus_wanted(job) <= len(self._gpus):
+            return
+        with self._gpu_queue.locked():
+            own = GpuClaim(job.name, visible, self._gpus, gpus_wanted(job))
+            self._gpus, self._gpu_wait = grant_gpus(own, self._gpu_queue.others())
+            self._record()
 
     def _make_room_for_attempt(self) -> None:
         """Give the agents some of the reserve if an attempt starts on a full disk."""
@@ -252,10 +281,15 @@ class JobSupervisor:
             shells=dict(self._shells),
             tensorboard_url=self._tensorboard.url if self._tensorboard else "",
             supervisor_pid=os.getpid(),
+            gpus=self._gpus,
+            gpu_wait=self._gpu_wait,
         )
+        moves_queue = (state.gpus, bool(state.gpu_wait)) != (self._stored.gpus, bool(self._stored.gpu_wait))
         self._is_recorded = False
         with disk.ignore_no_space():
             if state != self._stored:
                 self._job_dir.write_state(state)
             self._stored, self._is_recorded = state, True
+            if moves_queue:
+                self._gpu_queue.wake_others()
             self._job_dir.reserve.refill()

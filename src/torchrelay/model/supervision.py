@@ -73,6 +73,8 @@ class Attempt(Record, frozen=True):
     """How long its ranks may take to stop."""
     stalled_since: Time | None = None
     """The time of its last progress, once that is unusually long ago. Only --hang-after acts on it."""
+    paused_ranks: str = ""
+    """The ranks that wait for a debugger or are in one, such as 0-3,7. Meanwhile it is not taken for hung."""
     cause: Cause | None = None
     """The best explanation so far of why it ended."""
     ended_at: Time | None = None

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
-from torchrelay.model import job
+from torchrelay.model import job, left_out
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.meta import Manifest, Record
@@ -17,6 +17,7 @@ KNOWN_ANNOTATIONS = (
     job.SUPERVISE_ANNOTATION,
     *(PREFIX + name for name in PARSERS),
     job.OUTPUT_ANNOTATION,
+    left_out.ANNOTATION,
     job.LOGDIR_ANNOTATION,
     job.TENSORBOARD_IMAGE_ANNOTATION,
     job.SUSPEND_ANNOTATION,

@@ -6,9 +6,9 @@ and variables are rewritten.
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torchrelay.dialects.config_maps import mounted_source, value_from
 from torchrelay.jobspec.arena import SYNC_CONTAINER, SYNC_ROOT, SYNC_VOLUME
@@ -18,6 +18,7 @@ from torchrelay.jobspec.volumes import LOGS_VOLUME
 from torchrelay.model.errors import InvalidJob
 from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Replica, Role, is_within, requested_gpus
 from torchrelay.model.meta import Files, Manifest
+from torchrelay.model.safe_text import short_list
 from torchrelay.plan.hooks import hooks_for
 from torchrelay.protocol.launch import ranks_per_pod
 
@@ -62,7 +63,7 @@ def check_runnable(job: Job, gpus: Sequence[str], cores: int) -> None:
                     f"container {container['name']!r} has no command, and its image's entry point cannot run "
                     "on this machine; add 'command', or use a cluster",
                 )
-    requested = sum(_requested_gpus(role) * role.replicas for role in job.roles.values())
+    requested = gpus_wanted(job)
     if gpus and requested > len(gpus):
         raise InvalidJob(
             "", f"the job asks for {requested} GPUs and this machine has {len(gpus)}; ask for fewer"
@@ -89,6 +90,48 @@ def gpus_of(job: Job, replica: Replica, gpus: Sequence[str]) -> Sequence[str] | 
         return gpus[first : first + _requested_gpus(replica.role)]
     share = len(gpus) // job.size
     return gpus[replica.rank * share : (replica.rank + 1) * share] if share else None
+
+
+def gpus_wanted(job: Job) -> int:
+    return sum(_requested_gpus(role) * role.replicas for role in job.roles.values())
+
+
+def has_gpus(job: Job, replica: Replica, gpus: Sequence[str]) -> bool:
+    """Return whether the job's `gpus` cover this pod's request."""
+    return len(gpus_of(job, replica, gpus) or ()) >= _requested_gpus(replica.role)
+
+
+class GpuClaim(NamedTuple):
+    """A live local job's part in the queue for GPUs."""
+
+    job: str
+    visible: Sequence[str]
+    held: Sequence[str]
+    wanted: int
+    is_earlier: bool = False
+
+
+def grant_gpus(own: GpuClaim, others: Iterable[GpuClaim]) -> tuple[tuple[str, ...], str]:
+    """Return a job's GPUs, and what it waits for if they are too few.
+
+    It gets all that it lacks or none, and only when no earlier job waits for any of the same.
+    """
+    holders: dict[str, str] = {}
+    for other in others:
+        if (
+            other.is_earlier
+            and other.wanted > len(other.held)
+            and not {*own.visible}.isdisjoint(other.visible)
+        ):
+            return tuple(own.held), f"job {other.job} is ahead of it"
+        holders |= {gpu: other.job for gpu in other.held if gpu in own.visible}
+    free = [gpu for gpu in own.visible if gpu not in holders and gpu not in own.held]
+    if len(free) >= (lacking := own.wanted - len(own.held)):
+        return (*own.held, *free[:lacking]), ""
+    users = short_list(sorted(set(holders.values())))
+    return tuple(
+        own.held
+    ), f"it needs {lacking} and {len(free)} of {len(own.visible)} are free; in use by {users}"
 
 
 def cores_per_pod(job: Job, cores: int) -> int:

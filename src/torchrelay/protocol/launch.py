@@ -4,6 +4,7 @@ PYTHON BUNDLE supervise SETTINGS COMMAND...      with the pod's UID in POD_UID_V
 PYTHON BUNDLE stacks SCRATCH                     prints the running ranks' Stacks as a JSON list
 PYTHON BUNDLE pulse SCRATCH                      the same of their steps and phases
 PYTHON BUNDLE strike SCRATCH ATTEMPT SIGNAL      sends SIGKILL, SIGSTOP or SIGCONT to the last of them
+PYTHON BUNDLE debug SCRATCH RANK                 connects its input and output to that rank's pdb
 PYTHON BUNDLE receive-logs LOGDIR                in TensorBoard's pod, stores what the job's agents send
 
 An argument of `supervise` that starts with ARGUMENT_PREFIX stands for the value of the variable of that name.

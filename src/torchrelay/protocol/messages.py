@@ -189,6 +189,8 @@ class Report:
     """Ranks of a many-rank attempt that took optimizer steps with no process group."""
     kept_files: list[str] = field(default_factory=list)
     """The attempt has started over: where the first few checkpoints that it would have destroyed are now."""
+    paused_ranks: list[int] = field(default_factory=list)
+    """Ranks that wait for a debugger or are in one."""
     unreachable_nodes: list[str] = field(default_factory=list)
     """Those of `Assignment.probed_pods` that have stopped answering."""
     progress: Progress = field(default_factory=Progress)

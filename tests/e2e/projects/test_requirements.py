@@ -12,8 +12,8 @@ from tests.agent.conftest import pod  # noqa: F401
 from tests.agent.harness import PYTHON, alive, wait_for
 from tests.lab import BASE_IMAGE
 from tests.support import until
+from torchrelay.client.run_command import builder_for
 from torchrelay.client.shipping import ship
-from torchrelay.jobspec.builder import ScriptJobBuilder
 from torchrelay.protocol.variables import REQUIREMENTS_VARIABLE
 
 OFFLINE = "--no-index\n--find-links wheels\n"
@@ -58,7 +58,7 @@ def test_what_the_image_lacks_is_installed_beside_it(backend, project_in):
         project.run("--requirements=needs.txt", "--detach")
     else:
         built, _ = ship(
-            ScriptJobBuilder("train.py").name("train").image(BASE_IMAGE).requirements("needs.txt").build(),
+            builder_for(["train.py"]).name("train").image(BASE_IMAGE).requirements("needs.txt").build(),
             project.folder,
         )
         manifest = backend.client.submit(built, dry_run=True)

@@ -148,7 +148,9 @@ class Frozen:
 
     def start(self, files, script="train.py", arguments=(), **env):
         self.write(files)
-        job = to_job(ScriptJobBuilder(script, arguments).name("a").envs(env).build().manifest())
+        job = to_job(
+            ScriptJobBuilder(["python", script, *arguments], "a").name("a").envs(env).build().manifest()
+        )
         caller = Submitter(folder=str(self.folder), python="another")
         source_snapshot.take_snapshot(self.job / "sources", job, caller, self.job)
 

@@ -87,12 +87,20 @@ def python_of(torchrun: str, search_path: str | None) -> str:
     found = shutil.which(torchrun, path=search_path)
     if not found:
         raise UnsupportedOption(f"{torchrun} is not installed")
-    with Path(found).open(errors="replace") as script:
-        # The second form is how installers write a path that is too long for the first.
-        named = re.match(
-            r"""#!(?:/bin/sh\n'''exec' ["']?|\s*(?:\S*/env\s+)?)(\S*python[\d.]*)["'\s]""", script.read(4096)
-        )
-    return named.group(1) if named else shutil.which("python", path=str(Path(found).parent)) or "python3"
+    beside = shutil.which("python", path=str(Path(found).parent))
+    return next(iter(interpreter_of(found)), beside or "python3")
+
+
+def interpreter_of(script: str) -> list[str]:
+    """Return the Python that a script's first line names, with its options, or else nothing."""
+    with suppress(OSError), Path(script).open(errors="replace") as file:
+        # The first form is how installers write a path that is too long for the second.
+        if named := re.match(
+            r"""#!(?:/bin/sh\n'''exec' ["']?|\s*(?:\S*/env\s+)?)(\S*python[\d.]*)["']?(?=\s)(.*)""",
+            file.read(4096),
+        ):
+            return [named[1], *named[2].partition('"$0"')[0].split()]
+    return []
 
 
 def local_rank_flag(python: str, search_path: str | None) -> str:

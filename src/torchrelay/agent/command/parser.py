@@ -72,16 +72,16 @@ def _unwrap(words: list[str], environment: dict[str, str]) -> shell.SimpleComman
         if "BASH_ENV" in environment and Path(words[0]).name == "bash":
             raise shell.NeedsShell
         known = {name: value for name, value in environment.items() if name not in ATTEMPT_VARIABLES}
-        simple = shell.simplify(words[2], {**known, "PWD": str(Path.cwd())})
+        simple = shell.simplify(words[2], {**known, "PWD": str(Path.cwd())}, words[4:])
     return simple
 
 
 def _recognise(simple: shell.SimpleCommand, environment: dict[str, str]) -> RankCommand | None:
     variables = {**environment, **simple.assigned}
     first, *rest = simple.words
-    program = _python_program(simple.words)
+    executable = str(Path(simple.directory or Path.cwd(), first)) if "/" in first else first
+    program = _python_program(simple.words) or _console_script(executable, rest, variables)
     if Path(first).name == "torchrun":
-        executable = str(Path(simple.directory, first)) if "/" in first else first
         python = launchers.python_of(executable, variables.get("PATH"))
         command = _replace_launcher(python, rest, variables, legacy=False)
     elif program and _is_torchrun(program):
@@ -102,6 +102,17 @@ def _is_torchrun(program: Program) -> bool:
     if program.is_module:
         return program.target in launchers.TORCHRUN_MODULES
     return Path(program.target).name == "torchrun"
+
+
+def _console_script(executable: str, arguments: list[str], variables: dict[str, str]) -> Program | None:
+    """Return the program if it is a script whose first line names Python, as those from pip do."""
+    file = shutil.which(executable, path=variables.get("PATH"))
+    interpreter = launchers.interpreter_of(file) if file else []
+    return (
+        _python_program([*interpreter, str(Path(file).absolute()), *arguments])
+        if file and interpreter
+        else None
+    )
 
 
 def _python_program(words: list[str]) -> Program | None:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 UNKNOWN = "\0"
 """A placeholder for a variable whose value only the shell will know. No real argument contains it."""
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _VARIABLE = rf"\$(?:{_NAME}|\{{{_NAME}\}})"
-_PIECE = re.compile(rf"""'[^']*'|"(?:[^"\\$`]|\\.|{_VARIABLE})*"|\\.|{_VARIABLE}|[\w@%+=:,./-]+""", re.DOTALL)
+_ALL_ARGUMENTS = '"$@"'
+_PIECE = re.compile(
+    rf""""\$@"|'[^']*'|"(?:[^"\\$`]|\\.|{_VARIABLE})*"|\\.|{_VARIABLE}|[\w@%+=:,./-]+""", re.DOTALL
+)
 _ASSIGNMENT = re.compile(rf"{_NAME}=")
 
 
@@ -26,9 +29,9 @@ class SimpleCommand(NamedTuple):
     directory: str
 
 
-def simplify(text: str, known: dict[str, str]) -> SimpleCommand:
+def simplify(text: str, known: dict[str, str], arguments: Sequence[str] = ()) -> SimpleCommand:
     """Parse one command, optionally after `cd DIR &&`, `export NAME=VALUE &&`, `NAME=VALUE` and `exec`."""
-    *preparations, last = _split(text.strip())
+    *preparations, last = split(text.strip())
     assigned: dict[str, str] = {}
     directory = ""
     for verb, *rest in preparations:
@@ -45,13 +48,15 @@ def simplify(text: str, known: dict[str, str]) -> SimpleCommand:
     variables = {**known, **assigned}  # The command's own assignments do not reach its arguments.
     while last and _ASSIGNMENT.match(last[0]):
         assigned.update([_assignment(last.pop(0), {**known, **assigned})])
-    words = [_expand(word, variables) for word in (last[1:] if last[:1] == ["exec"] else last)]
+    words: list[str] = []
+    for word in last[1:] if last[:1] == ["exec"] else last:
+        words += arguments if word == _ALL_ARGUMENTS else [_expand(word, variables)]
     if not words or any(UNKNOWN in value for value in assigned.values()):
         raise NeedsShell
     return SimpleCommand(words, assigned, directory)
 
 
-def _split(text: str) -> list[list[str]]:
+def split(text: str) -> list[list[str]]:
     """Split at `&&` into commands, and those into words, which keep their quotes."""
     commands: list[list[str]] = [[]]
     position, in_word = 0, False
@@ -88,6 +93,8 @@ def _expand(word: str, variables: dict[str, str], *, splits: bool = True) -> str
         return value_of(found.group()) if found.group()[0] == "$" else found.group()[1].strip("\n")
 
     def expand_piece(piece: str) -> str:
+        if piece == _ALL_ARGUMENTS:
+            raise NeedsShell
         if piece[0] == "'":
             return piece[1:-1]
         if piece[0] == '"':

@@ -101,7 +101,7 @@ class RankDirectory:
         """The agent allocates this in advance, as the disk may be full when the rank raises."""
         self.ungrouped = path / "ungrouped"
         self.notify_pipe = path / "notify"
-        """A pipe that the rank writes to after it has changed `exception` or `ungrouped`."""
+        """A pipe that the rank writes to after it has changed `exception`, `ungrouped` or `debug_pipes`."""
         self.earlier_attempts = path / "earlier-attempts"
         """From the agent, after a restart: EarlierAttempts as JSON."""
         self.kept_files = path / "kept-files"
@@ -120,6 +120,14 @@ class RankDirectory:
     def answer_of(self, pid: int) -> Path:
         """Return the file in which that process answers the last request, in JSON."""
         return self.path / f"answer-{pid}"
+
+    def debug_pipes(self, pid: int) -> tuple[Path, Path]:
+        """Return the input and the output of a paused process's debugger."""
+        return self.path / f"debug-in-{pid}", self.path / f"debug-out-{pid}"
+
+    def paused_pids(self) -> list[int]:
+        """Return the processes that have paused for a debugger. Some may have died since."""
+        return sorted(int(each.name.rpartition("-")[2]) for each in self.path.glob("debug-in-*"))
 
     @staticmethod
     def root_in(scratch: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Hooks that report a rank's optimizer steps, stacks and uncaught exception to the agent."""
+"""Hooks that report a rank's steps, stacks and uncaught exception to the agent, and open its debugger."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Callable
 
 from torchrelay.agent.rank import (
     STACKS_SIGNAL,
@@ -20,6 +20,7 @@ from torchrelay.agent.rank import (
     EarlierAttempts,
     ExceptionInfo,
     RankDirectory,
+    debugger,
     modules,
     tcp_store,
     write_to_pipe,
@@ -27,7 +28,7 @@ from torchrelay.agent.rank import (
 from torchrelay.agent.rank.collectives import CollectiveMonitor
 from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE, SharedProgress
-from torchrelay.protocol.variables import DRILL_VARIABLE
+from torchrelay.protocol.variables import DRILL_VARIABLE, HOLD_VARIABLE, STOP_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.agent.drill.probe import DrillProbe
@@ -52,6 +53,17 @@ class RankHooks:
         self._has_stepped = False
         self._has_reported = False
         self._is_grouped: bool | None = None
+        if "PYTHONBREAKPOINT" not in os.environ:
+            sys.breakpointhook = self._on_breakpoint
+        self._terminals: dict[int, debugger.DebugTerminal] = {}
+        hold = os.environ.get(HOLD_VARIABLE, "")
+        self._hold_seconds = int(hold) if hold.isdecimal() and not os.environ.get(STOP_VARIABLE) else 0
+        if self._hold_seconds:  # By the time of an exception, this name may mean the script's own torchrelay.
+            from torchrelay.protocol import failures, messages
+
+            self._is_secondary: Callable[[ExceptionInfo], bool] = lambda raised: (
+                failures.is_secondary_failure(messages.RankExit(0, **raised._asdict()))
+            )
         self._probe: DrillProbe | None = None
         if first_fault := os.environ.get(DRILL_VARIABLE):
             from torchrelay.agent.drill import probe
@@ -101,6 +113,9 @@ class RankHooks:
             return
         self._has_reported = True
         with suppress(Exception):
+            if is_fatal and self._hold_seconds:
+                self._hold(error)
+        with suppress(Exception):
             described = describe_exception(error)
             if self._worker_pid:
                 self._directory.exception_of(self._worker_pid).write_text(json.dumps(described))
@@ -116,6 +131,24 @@ class RankHooks:
                 file.truncate()
             draft.replace(self._directory.exception)
             write_to_pipe(self._directory.notify_pipe, b"\0")
+
+    def _on_breakpoint(self, *_: object, **__: object) -> None:
+        debugger.stop_at(sys._getframe(1), self._terminal())
+
+    def _hold(self, error: BaseException) -> None:
+        """Wait for a debugger, unless the exception is a peer's or a worker's doing, or a wrapper's probe."""
+        described = describe_exception(error)
+        if self._is_secondary(described) or root_failure(error, self._directory) or sys.argv[:1] == ["-c"]:
+            return
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # There is nothing left to save.
+        os.write(2, described.traceback.encode(errors="replace"))
+        debugger.post_mortem(error.__traceback__, self._terminal(), self._hold_seconds)
+
+    def _terminal(self) -> debugger.DebugTerminal:
+        """Return this process's. A user who steps through the code may come to another pause."""
+        return self._terminals.setdefault(
+            os.getpid(), debugger.DebugTerminal(self._directory, self._progress)
+        )
 
     def _catch_uncaught_exceptions(self) -> None:
         print_exception = sys.excepthook

@@ -60,6 +60,9 @@ COMMANDS = {
     "stacks": Subcommand(
         "diagnose:stacks", "print the stack trace of each rank of a supervised job", "stacks mnist"
     ),
+    "debug": Subcommand(
+        "access:debug", "open pdb in a rank that is held by --hold or at a breakpoint", "debug mnist --rank 1"
+    ),
     "tensorboard": Subcommand(
         "access:tensorboard",
         "port-forward a job's TensorBoard until Ctrl-C, and print its URL",

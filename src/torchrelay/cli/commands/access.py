@@ -1,4 +1,4 @@
-"""The commands that reach into a job: `attach`, `cp`, `checkpoints`, `tensorboard` and `logviewer`."""
+"""The commands that reach into a job, such as `attach`, `debug`, `cp` and `tensorboard`."""
 
 import signal
 from argparse import ArgumentParser, Namespace
@@ -32,6 +32,15 @@ def execute_attach(arguments: Namespace) -> int:
     return connect(arguments).attach(
         arguments.name, arguments.words or ["sh"], instance=arguments.instance, container=arguments.container
     )
+
+
+def add_debug_flags(parser: ArgumentParser) -> None:
+    add_job_name(parser)
+    parser.add_argument("--rank", type=whole_number, metavar="R", help="default: the lowest that waits")
+
+
+def execute_debug(arguments: Namespace) -> int:
+    return connect(arguments).debug(arguments.name, rank=arguments.rank)
 
 
 def add_cp_flags(parser: ArgumentParser) -> None:

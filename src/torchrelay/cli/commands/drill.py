@@ -114,7 +114,7 @@ def _drill(client: Client, real: BuiltJob, directory: Path, arguments: Namespace
             overwrite=arguments.overwrite,
             inherited_output=os.environ.get(OUTPUT_VARIABLE, "") if client.is_local else "",
         )
-        job = job if client.is_local else ship(job, directory)[0]
+        job = job if client.is_local else ship(job, directory, arguments.include or ())[0]
         target = DrillTarget(client, client.submit(job, attached=True))
         try:
             notify(f"job {job.name} is created")

@@ -17,12 +17,15 @@ from torchrelay.cli.problems import ProblemMonitor, report_result
 from torchrelay.cli.render.output import PROGRAM, print_documents, print_message, write_bytes
 from torchrelay.client import Client
 from torchrelay.client.kubernetes import file_secrets
+from torchrelay.client.run_command import builder_for
+from torchrelay.client.running import labelled
 from torchrelay.client.shipping import ship
 from torchrelay.dialects import registry
 from torchrelay.explain import diagnosis
 from torchrelay.explain.diagnosis import Diagnosis
 from torchrelay.jobspec import volumes
-from torchrelay.jobspec.builder import WORKING_DIR, BuiltJob, ScriptJobBuilder
+from torchrelay.jobspec.builder import WORKING_DIR, BuiltJob
+from torchrelay.jobspec.options import DATA, SUBMIT_ONLY
 from torchrelay.model.errors import JobExists, NotFound, TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.safe_text import printable
@@ -68,7 +71,7 @@ REFUSED = job_flags.REFUSED | {
 FLAGS = [
     flag._replace(metavar="N|MIN:MAX", convert=_sizes) if flag.dest == "workers" else flag
     for flag in job_flags.FLAGS
-    if flag.names[0] not in (*REFUSED, "--supervise")
+    if flag.dest not in SUBMIT_ONLY
 ]
 
 
@@ -89,6 +92,7 @@ NO_DEFAULTS = REFUSED | dict.fromkeys(
 SETTINGS = [
     *(flag for flag in FLAGS if flag.names[0] not in NO_DEFAULTS),
     *(Flag((f"--{key}",), key.replace("-", "_")) for key in ("detach", "dry-run", "replace", "local")),
+    Flag(("--include",), "include", "PATH", repeats=True, group=DATA),
     Flag(("--namespace",), "namespace", "NAME", _namespace),
     Flag(("--arena-namespace",), "arena_namespace", "NAME", _namespace),
     Flag(("--config", "--kubeconfig"), "config", "FILE"),
@@ -110,11 +114,21 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def add_script_flags(parser: ArgumentParser, helps: dict[str, str]) -> None:
     """Add the arguments that `run` and `drill` share."""
-    parser.usage = "%(prog)s [flags] SCRIPT [ARG...]"
+    parser.usage = "%(prog)s [flags] {SCRIPT | -m MODULE | -- COMMAND} [ARG...]"
+    parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module, as python -m does")
+    parser.add_argument(
+        "--include",
+        action="append",
+        metavar="PATH",
+        help="ship it though git ignores it; may be a glob (repeatable)",
+    )
     add_job_flags(parser, FLAGS, REFUSED, _HELP | helps)
     parser.add_argument("--supervise", action="store_true", help=SUPPRESS)
     parser.add_argument(
-        "command", metavar="SCRIPT [ARG...]", nargs=REMAINDER, help="arguments after SCRIPT are passed to it"
+        "command",
+        metavar="SCRIPT [ARG...]",
+        nargs=REMAINDER,
+        help="a Python or shell script, or an executable; arguments after it are passed to it",
     )
 
 
@@ -139,14 +153,7 @@ def build(arguments: Namespace) -> BuiltJob:
         raise TorchrelayError("--supervise is for 'submit': 'run' always supervises; drop it")
     if arguments.replace and not (arguments.name and arguments.name[-1]):
         raise TorchrelayError("--replace needs the name of the job to replace; add --name")
-    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not words:
-        raise TorchrelayError("no script was given; name one, as in 'torchrelay run train.py'")
-    script, *script_arguments = words
-    if not Path(script).is_file():
-        fix = "leave it out" if script in ("python", "python3", "torchrun") else "check the path"
-        raise TorchrelayError(f"{script!r} is not a Python script here; {fix}")
-    return build_job(ScriptJobBuilder(script, script_arguments), arguments, FLAGS)
+    return build_job(builder_for(arguments.command), arguments, FLAGS)
 
 
 def _run_here(client: Client, job: BuiltJob, arguments: Namespace) -> int:
@@ -163,7 +170,7 @@ def _run_here(client: Client, job: BuiltJob, arguments: Namespace) -> int:
 
 
 def _run_on_cluster(client: Client, job: BuiltJob, directory: Path, arguments: Namespace) -> int:
-    job, contents = ship(job, directory)
+    job, contents = ship(job, directory, arguments.include or ())
     paths = sorted([*contents.files, *contents.links])
     size = readable_size(sum(len(file.content) for file in contents.files.values()))
     code = f"{len(paths)} file{'s' * (len(paths) != 1)}, {size}"
@@ -239,11 +246,11 @@ def _detaching(name: str, flags: Sequence[str]) -> Iterator[None]:
 
 def _follow_job(client: Client, job: BuiltJob, arguments: Namespace) -> int:
     """Print the job's output and problems until it ends, and return the exit code."""
-    name, name_pods, notify = job.name, job.args.workers > 1, notifier(arguments)
+    name, notify = job.name, notifier(arguments)
     threading.Thread(target=_report_restarts, args=(client, name, notify), daemon=True).start()
     with ProblemMonitor(client, lambda: [client.get(name)], notify, _is_not_a_restart).running():
         for pod, line in client.follow_all(name):
-            write_bytes(f"[{pod.removeprefix(f'{name}-')}] ".encode() + line if name_pods else line)
+            write_bytes(labelled(line, pod, job))
         finished = client.wait(name)
     return report_result(finished, client)
 

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from torchrelay.cli.arguments import (
+    FORMATS,
     add_all_namespaces_flag,
     add_job_choice,
     add_job_name,
@@ -11,25 +12,29 @@ from torchrelay.cli.arguments import (
     connect,
 )
 from torchrelay.cli.render import jobs as views
-from torchrelay.cli.render.output import print_data
+from torchrelay.cli.render.output import PROGRAM, print_data
 from torchrelay.client import Client, JobInfo
 
 
 def add_list_flags(parser: ArgumentParser) -> None:
     add_job_choice(parser)
     add_all_namespaces_flag(parser)
-    add_output_flag(parser)
+    parser.add_argument(
+        "-o", "--output", choices=FORMATS, help="wide adds the step, the restarts and the command"
+    )
 
 
 def execute_list(arguments: Namespace) -> None:
+    is_table = arguments.output in (None, "wide")
     jobs = connect(arguments).list(
         *arguments.words,
         selector=chosen_selector(arguments),
         all_namespaces=arguments.all_namespaces,
-        tensorboards=arguments.output != "wide",
+        tensorboards=not is_table,
     )
-    if arguments.output == "wide":
-        views.print_jobs(jobs, with_namespace=arguments.all_namespaces)
+    if is_table:
+        is_wide = arguments.output == "wide" and PROGRAM != "arena"  # Arena's wide table is its default.
+        views.print_jobs(jobs, with_namespace=arguments.all_namespaces, with_progress=is_wide)
     else:
         print_data([views.job_data(job, arguments.output) for job in jobs], arguments.output)
 

@@ -1,11 +1,12 @@
 """Print jobs in Arena's table, JSON and YAML formats."""
 
+import shlex
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
 import msgspec
 
-from torchrelay.cli.render.output import print_fields, print_table
+from torchrelay.cli.render.output import PROGRAM, print_fields, print_table
 from torchrelay.client import Instance, JobInfo, SeenEvent
 from torchrelay.client.info import FORWARDED_TENSORBOARD
 from torchrelay.model.safe_text import printable
@@ -17,7 +18,13 @@ _TRACEBACK_LINES = 12
 _TRAINER = "pytorchjob"
 
 
-def print_jobs(jobs: Sequence[JobInfo], *, with_namespace: bool, time_title: str = "DURATION") -> None:
+def print_jobs(
+    jobs: Sequence[JobInfo],
+    *,
+    with_namespace: bool,
+    time_title: str = "DURATION",
+    with_progress: bool = False,
+) -> None:
     columns: dict[str, list[object]] = {
         "NAMESPACE": [job.namespace for job in jobs],
         "NAME": [job.name for job in jobs],
@@ -30,6 +37,11 @@ def print_jobs(jobs: Sequence[JobInfo], *, with_namespace: bool, time_title: str
     }
     if not with_namespace:
         del columns["NAMESPACE"]
+    if with_progress:
+        steps = (job.supervision and job.supervision.step for job in jobs)
+        columns["STEP"] = [NONE if step is None else step for step in steps]
+        columns["RESTARTS"] = [job.restarts for job in jobs]
+        columns["COMMAND"] = [shlex.join(job.command) or NONE for job in jobs]
     print_table(columns)
 
 
@@ -86,6 +98,8 @@ def print_heading(job: JobInfo, why: str = "") -> None:
         "EndTime": _local_time(job.finished_at),
     }
     fields |= {key[0].upper() + key[1:]: value for key, value in _model(job).items() if value}
+    if PROGRAM != "arena":
+        fields |= {"Command": shlex.join(job.command) or NONE, "Restarts": str(job.restarts)}
     if job.output:
         fields["Output"] = job.output
     if job.supervision:

@@ -164,13 +164,17 @@ class KubernetesBackend:
         with translated_errors():
             return attach(self.api.config, pod, container, command)
 
+    def agent_command(self, pod: Pod, role: Role, verb: str, *arguments: str) -> list[str]:
+        from torchrelay.plan.render.supervised import SCRATCH_DIR, agent_command
+
+        return [*agent_command(role), verb, SCRATCH_DIR, *arguments]
+
     def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
         from torchrelay.client.kubernetes.exec import capture
-        from torchrelay.plan.render.supervised import SCRATCH_DIR, agent_command
 
         with translated_errors():
             return capture(
-                self.api.config, pod, MAIN_CONTAINER, [*agent_command(role), verb, SCRATCH_DIR, *arguments]
+                self.api.config, pod, MAIN_CONTAINER, self.agent_command(pod, role, verb, *arguments)
             )
 
     def evict(self, pod: Pod) -> None:

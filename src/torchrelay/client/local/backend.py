@@ -48,7 +48,7 @@ from torchrelay.local.store.jobs import (
     Submission,
 )
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
-from torchrelay.model.job import Job, Role, is_within
+from torchrelay.model.job import QUEUE_ANNOTATION, Job, Role, is_within
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.patch import merge_patch
 from torchrelay.model.pod import Pod
@@ -217,10 +217,18 @@ class LocalBackend:
                 process.wait()
         return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
-    def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
+    def agent_command(self, pod: Pod, role: Role, verb: str, *arguments: str) -> list[str]:
         job_dir = self._job_dir_of(pod)
-        agent, scratch = job_dir.agent / BUNDLE_FILE, job_dir.scratch(pod.name)
-        done = subprocess.run([sys.executable, agent, verb, scratch, *arguments], capture_output=True)
+        return [
+            sys.executable,
+            str(job_dir.agent / BUNDLE_FILE),
+            verb,
+            str(job_dir.scratch(pod.name)),
+            *arguments,
+        ]
+
+    def ask_agent(self, pod: Pod, role: Role, verb: str, *arguments: str) -> bytes:
+        done = subprocess.run(self.agent_command(pod, role, verb, *arguments), capture_output=True)
         if done.returncode:
             raise TorchrelayError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
         return done.stdout
@@ -298,6 +306,9 @@ class LocalBackend:
         except (KeyError, OSError):
             return str(os.getuid())
 
+    def gpu_wait(self, namespace: str, name: str) -> str:
+        return "".join(state.gpu_wait for _, state in self._states(namespace, name))
+
     def full_disk(self) -> str:
         return str(self._store.home) if disk.is_full(self._store.home) else ""
 
@@ -365,8 +376,10 @@ class LocalBackend:
 
 
 def _manifest_of(job_dir: JobDirectory) -> Manifest:
-    manifest = read_submission(job_dir).manifest
-    return manifest | {"status": registry.write_status(supervisors.current_state(job_dir).status)}
+    manifest, state = read_submission(job_dir).manifest, supervisors.current_state(job_dir)
+    if state.gpu_wait and not (state.gpus or state.status.finished):  # As its supervisor plans it.
+        manifest = merge_patch(manifest, {"metadata": {"annotations": {QUEUE_ANNOTATION: "true"}}})
+    return manifest | {"status": registry.write_status(state.status)}
 
 
 def _placeholder(job_dir: JobDirectory, problem: str) -> Manifest:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torchrelay.client.info import declared_output, declared_variables, mount_of
 from torchrelay.jobspec.arena import SYNC_CONTAINER, SYNC_VOLUME
+from torchrelay.jobspec.volumes import FUNCTION_DIR
 from torchrelay.local.store.jobs import JobStore, Submitter
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.job import Job, is_within
@@ -90,9 +91,10 @@ def check(job: Job, files: Files, store: JobStore) -> list[str]:
     for role in job.roles.values():
         for program in filter(None, map(_program, containers_to_run(role.pod_spec))):
             if not shutil.which(program, path=path):
+                fix = "split 'command' into words" if " " in program else "check its name"
                 raise InvalidJob(
                     f"spec.pytorchReplicaSpecs.{role.name}",
-                    f"no program {program!r} is on PATH; install it, or split 'command' into words",
+                    f"no program {program!r} is on PATH; install it, or {fix}",
                 )
     if job.logdir and not shutil.which("tensorboard", path=path):
         raise InvalidJob("", "no program 'tensorboard' is on PATH; run 'pip install tensorboard'")
@@ -111,7 +113,9 @@ def check(job: Job, files: Files, store: JobStore) -> list[str]:
     if unused := unused_fields(job, caller.gpus, files):
         notes.append(f"unused on this machine: {', '.join(unused)}")
     is_synced = any(each["name"] == SYNC_VOLUME for each in job.chief.role.pod_spec.get("volumes", ()))
-    if files or job.logdir or is_synced:
+    mounts = job.chief.role.main_container.get("volumeMounts", ())
+    has_own_files = len(files) > sum(is_within(each["mountPath"], FUNCTION_DIR) for each in mounts)
+    if has_own_files or job.logdir or is_synced:
         notes.append(
             "paths of synced code, config files and logs are mapped in the command and variables only"
         )

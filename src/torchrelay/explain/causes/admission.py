@@ -22,6 +22,9 @@ _PREREQUISITES = ("Pod", "Secret", "PodGroup", "NetworkPolicy")
 def suspended_or_queued(facts: Facts) -> Finding | None:
     """Explain a job that is suspended or waits in a queue."""
     job = facts.job
+    if facts.gpu_wait and not facts.live_attempt:
+        advice = "wait for its turn, or suspend or delete the other job"
+        return Finding(kinds.QUEUE, f"it waits for GPUs: {facts.gpu_wait}", (), advice, verdict=WAITING)
     if job.queued:
         resource = f"pytorchjobs.{DIALECTS[job.api_version].GROUP}"
         return Finding(

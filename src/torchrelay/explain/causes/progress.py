@@ -205,6 +205,16 @@ def unrecorded_stall(facts: Facts) -> Finding | None:
     return Finding(kinds.STALL, cause, (reason,), advice, facts.command("stacks"))
 
 
+def paused(facts: Facts) -> Finding | None:
+    if not (ranks := facts.live_attempt and facts.live_attempt.paused_ranks):
+        return None
+    who = f"rank {ranks} is" if ranks.isdecimal() else f"ranks {ranks} are"
+    cause = f"{who} paused for a debugger, at a breakpoint or by --hold after an exception"
+    return Finding(
+        kinds.PAUSED, cause, (), "attach to it", facts.command("debug"), kinds.WAITING, subject=ranks
+    )
+
+
 def stalled(facts: Facts) -> Finding | None:
     attempt = facts.live_attempt
     if attempt is None or not is_stalled(facts):

@@ -1,11 +1,13 @@
 """Recognise common faults in a program's output, and give the fix for each."""
 
 import re
+import shlex
 from collections.abc import Sequence
 
 from torchrelay.explain import diagnosis as kinds
 from torchrelay.explain.diagnosis import Finding
 from torchrelay.explain.facts import Facts
+from torchrelay.model import left_out
 from torchrelay.model.job import MAIN_CONTAINER
 from torchrelay.model.safe_text import lines_of, quoted
 
@@ -16,18 +18,45 @@ _SHARED_MEMORY = re.compile(
 )
 _GPU_MEMORY = re.compile(r"(CUDA|HIP|MPS backend|XPU)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 _ERROR = re.compile(r"(\[rank\d+]: )?([\w.]*(Error|Exception)\b.*|(fatal|error|ERROR|rsync error): .*)")
+_MISSING = re.compile(
+    r"(?i)no such file|not ?found|not exist|no module named|(can't|cannot|couldn't) (open|find)"
+)
+_NAME = re.compile(r"""'([^']+)'(?!\w)|"([^"]+)"|([^\s'":,]*[./][^\s'":,]*\w)""")
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+|torchrelay\.zip)/|^<")
 _SHOWN_LINES = 3
+_SHIPPING_RULE = "What git ignores, credentials and links to other places are left out"
 
 
 def recognise(facts: Facts, *texts: str) -> Finding | None:
-    """Recognise a lack of shared or GPU memory, which looks like any crash but has its own fix."""
-    if finding := shared_memory(facts, *texts):
+    """Recognise a lack of shared memory, GPU memory or a file. Each looks like any crash, but has a fix."""
+    if finding := shared_memory(facts, *texts) or _not_shipped(facts, *texts):
         return finding
     # Only as the last error: a search for the largest batch catches many.
     if found := [error for error in map(last_error, texts) if _GPU_MEMORY.search(error)]:
         advice = "lower the batch of each rank, and keep the total with accumulation or more --workers"
         return Finding(kinds.GPU_OUT_OF_MEMORY, "it ran out of GPU memory", quoted(found[-1:]), advice)
+    return None
+
+
+def _not_shipped(facts: Facts, *texts: str) -> Finding | None:
+    """Recognise an error that names a file or a module which `run` left out."""
+    if left_out.ANNOTATION not in facts.job.annotations:
+        return None
+    home = facts.job.chief.role.main_container.get("workingDir", "").rstrip("/")
+    errors = (last_error(text) or "".join(lines_of(text)[-1:]) for text in texts)
+    for error in filter(_MISSING.search, errors):
+        names = ["".join(each) for each in _NAME.findall(error)]
+        if "No module named" in error:
+            names = [name.replace(".", "/") + suffix for name in names[-1:] for suffix in (".py", "")]
+        for name in names:
+            if path := left_out.find(facts.job.annotations, name.removeprefix(f"{home}/")):
+                advice = (
+                    f"add --include {shlex.quote(path)}, or mount data with --data and keys with --secret"
+                )
+                cause = f"{path} was left out of the shipped files"
+                return Finding(
+                    kinds.NOT_SHIPPED, cause, (*quoted([error]), _SHIPPING_RULE), advice, subject=path
+                )
     return None
 
 

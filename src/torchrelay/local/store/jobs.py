@@ -79,6 +79,10 @@ class StoredState(Versioned, frozen=True):
     shells: dict[str, ExecEnvironment] = {}
     tensorboard_url: str = ""
     supervisor_pid: int | None = None
+    gpus: tuple[str, ...] = ()
+    """The GPUs that the job has requested and now holds."""
+    gpu_wait: str = ""
+    """Why it lacks some."""
 
 
 class DamagedJob(TorchrelayError):
@@ -170,6 +174,10 @@ class JobDirectory:
         with suppress(FileNotFoundError), self._lock.open("rb") as lock:
             return is_held(lock)
         return False
+
+    def created_at(self) -> int:
+        """Return when the job was stored, in nanoseconds."""
+        return self._lock.stat().st_mtime_ns
 
     def open_lock(self) -> BinaryIO:
         return self._lock.open("ab")

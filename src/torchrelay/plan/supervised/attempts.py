@@ -38,7 +38,7 @@ def stop(group: Group, cause: Cause) -> None:
         cause = snapshots.FINAL_SAVE
     if group.is_training:
         grace = group.job.save_grace if cause.kind in causes.GRACEFUL else 0
-        group.update_attempt(stopped_at=group.now, grace_seconds=grace)
+        group.update_attempt(stopped_at=group.now, grace_seconds=grace, paused_ranks="")
     group.update_attempt(cause=causes.root_cause(attempt.cause, cause))
     detect_partition(group)
 
@@ -65,12 +65,13 @@ def watch(group: Group, postpone_stop: Callable[[Group, list[Cause]], bool] = ha
         if group.builder.has_passed(pending.deadline):
             stop(group, snapshots.FINAL_SAVE)
 
+    is_paused = _record_paused_ranks(group)
     faults = list(_faults(group))
     cause, symptom = causes.root_cause(*faults, attempt.cause), None
     if group.is_training:
         if cause and postpone_stop(group, faults):
             return False
-        if cause is None:
+        if cause is None and not is_paused:  # Its peers may time out meanwhile.
             symptom = hangs.check(group)
             cause = _unexplained_end(group, symptom)
     if cause:
@@ -94,6 +95,15 @@ def record_members(group: Group) -> None:
                 if each.is_released or (each.pod and group.builder.is_marked(each.pod))
             ),
         )
+
+
+def _record_paused_ranks(group: Group) -> bool:
+    """Store which ranks wait for a debugger, and return whether any does."""
+    # A new operator may have yet to hear from some.
+    if group.is_training and all(member.report or member.is_idle for member in group.members):
+        ranks = (rank for member in group.members for rank in member.paused_ranks)
+        group.update_attempt(paused_ranks=format_indexes(ranks))
+    return bool(group.live_attempt and group.live_attempt.paused_ranks)
 
 
 def _faults(group: Group) -> Iterator[Cause]:

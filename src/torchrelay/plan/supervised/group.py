@@ -56,6 +56,10 @@ class Member(NamedTuple):
         return given and [failures.classified(each) for each in given if each.rank in self.ranks]
 
     @property
+    def paused_ranks(self) -> list[int]:
+        return [rank for rank in self.report.paused_ranks if rank in self.ranks] if self.report else []
+
+    @property
     def is_idle(self) -> bool:
         return self.had_succeeded or (self.report is not None and not self.report.running)
 

@@ -149,6 +149,9 @@ def report_stall(group: Group) -> None:
     running = [member for member in group.members if not member.is_idle]
     if not (attempt and running and group.is_training) or not all(member.report for member in running):
         return
+    if attempt.paused_ranks:
+        group.update_attempt(stalled_since=None)
+        return
     contacts = [member.contact for member in group.members if member.contact and member.report]
     reports = [each.report.progress for each in contacts]
     timeout = max(_MIN_STALL_SECONDS, _TIMES_LONGEST_PAUSE * max(each.longest_pause for each in reports))
