@@ -1,6 +1,7 @@
 """The ranks' rounds of snapshots, in any interleaving, and their budget."""
 
 import random
+import time
 
 import pytest
 import torch.distributed as dist
@@ -11,6 +12,8 @@ from torchrelay.train.snapshots.schedule import Budget, SnapshotSchedule, Turn
 class Plenty:
     def record(self, _):
         pass
+
+    spend = record
 
     def plan(self, *_):
         return 1, True
@@ -50,6 +53,21 @@ def test_the_ranks_all_keep_the_newest_snapshot_that_was_confirmed(seed):
         assert newest is None or all(newest in each.files for each in ranks)
     assert newest > slowest / 2, "snapshots go on"
     assert store.num_keys() <= 3, "the store does not grow"
+
+
+def test_a_rank_waits_for_a_late_peers_copy_only_as_long_as_the_budget_has_room(monkeypatch):
+    store, budget = dist.HashStore(), Budget(1, 0.9, time.monotonic())
+    early, late = (
+        SnapshotSchedule(store, rank, 2, Turn(), each) for rank, each in enumerate([budget, Plenty()])
+    )
+    for each in (early, late):
+        each.reach()
+    early.finish_turn(None, 0)
+    assert early.reach(awaits_peers=True) is None
+    assert budget.spare_seconds == 0
+    budget.spend(-60)
+    monkeypatch.setattr(time, "sleep", lambda _: late.finish_turn(None, 0))
+    assert early.reach(awaits_peers=True).takes
 
 
 @pytest.mark.parametrize(

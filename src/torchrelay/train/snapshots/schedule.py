@@ -21,6 +21,7 @@ DEFAULT_BUDGET = 0.03
 _LONGEST_STRIDE, _LONGEST_STRIDE_SECONDS = 50, 0.1
 """The pace of steps may change, so turns are at most so many boundaries apart, or so many seconds."""
 _LONGEST_LEAD = 1024
+_POLL_SECONDS = 0.002
 _CREDIT_SECONDS = 10
 """How much training time's budget may be saved up, to even out slow copies."""
 _ADVANCE_SECONDS = 1
@@ -61,6 +62,14 @@ class Budget:
     def can_afford(self) -> bool:
         return self.cost <= self._credit
 
+    @property
+    def spare_seconds(self) -> float:
+        """How long a rank may wait for others, and still afford its snapshot."""
+        return max(0, self._credit - self.cost)
+
+    def spend(self, seconds: float) -> None:
+        self._credit -= seconds
+
     def record(self, cost: float) -> None:
         """Note what a snapshot has cost, before `plan` books it. The first one ends the advance."""
         self.cost = cost
@@ -91,11 +100,22 @@ class SnapshotSchedule:
         self._turn: Turn | None = first
         self.boundary = -1
 
-    def reach(self) -> Turn | None:
-        """Pass a boundary, and return the current turn if this rank has heard of it."""
+    def reach(self, *, awaits_peers: bool = False) -> Turn | None:
+        """Pass a boundary, and return the current turn if this rank has heard of it.
+
+        With `awaits_peers` it waits for that, as far as the budget has room.
+        """
         self.boundary += 1
-        if self._turn is None and self._store.check([self._key("turn")]):
-            self._turn = Turn(*json.loads(self._store.get(self._key("turn"))))
+        began, waited = time.monotonic(), 0.0
+        while self._turn is None:
+            if self._store.check([self._key("turn")]):
+                self._turn = Turn(*json.loads(self._store.get(self._key("turn"))))
+            elif awaits_peers and waited < self._budget.spare_seconds:
+                time.sleep(_POLL_SECONDS)
+                waited = time.monotonic() - began
+            else:
+                break
+        self._budget.spend(waited)
         return self._turn
 
     def finish_turn(self, step: int | None, spent: float, balance: int = 0) -> bool:

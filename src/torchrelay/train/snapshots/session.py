@@ -45,7 +45,7 @@ class SessionSnapshots:
         self._tier, self._ranks, self._has_lost_store = tier, ranks, False
         size = _STATE_PER_PARAMETER * sum(local_of(each).nbytes for each in parameters)
         self._is_large = size > _QUICKLY_SAVED_BYTES
-        bucket = Budget(budget, size / _BYTES_PER_SECOND, time.monotonic())
+        bucket = self._budget = Budget(budget, size / _BYTES_PER_SECOND, time.monotonic())
         first = Turn(1, takes=bucket.can_afford, compares=ranks.size > 1)
         self._shares: dict[str, Share] | None = {}
         """None from a comparison until its answer has been read."""
@@ -55,6 +55,7 @@ class SessionSnapshots:
             self._shares = found.shares or {}
         self._schedule = SnapshotSchedule(ranks.store, ranks.rank, ranks.size, first, bucket)
         self._background, self._may_overlap = BackgroundCopy(), True
+        self._has_just_overlapped = False
 
     @property
     def are_faster_than_a_save(self) -> bool:
@@ -71,8 +72,10 @@ class SessionSnapshots:
         if self._has_lost_store or not self._tier.is_open:
             return
         schedule = self._schedule
+        # Peers may be copying still, and would publish the turn for this boundary just too late.
+        awaits_peers, self._has_just_overlapped = self._has_just_overlapped, False
         with self._noting_lost_store():
-            if not (turn := schedule.reach()):
+            if not (turn := schedule.reach(awaits_peers=awaits_peers)):
                 return
             report_snapshot(turn.complete_step)
             if turn.stop:
@@ -133,7 +136,7 @@ class SessionSnapshots:
 
     def _take_turn(self, turn: Turn, content: Callable[[], SnapshotContent]) -> None:
         began, collectives, number = time.monotonic(), collectives_started(), self._schedule.round
-        if self._tier.is_backing_up():
+        if self._tier.is_backing_up(self._budget.spare_seconds):
             self._schedule.finish_turn(None, time.monotonic() - began)
             self._tier.finish_round(number)
             return
@@ -151,6 +154,7 @@ class SessionSnapshots:
                 self._tier.finish_round(number)
 
         if late:
+            self._has_just_overlapped = True
             self._background.start(take)
         else:
             take()

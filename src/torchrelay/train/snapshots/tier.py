@@ -139,10 +139,10 @@ class MemoryTier:
         if self._transport:
             self._transport.finish_round(number)
 
-    def is_backing_up(self) -> bool:
-        """Return whether the last backup is still under way after a short wait. It holds the snapshots up."""
+    def is_backing_up(self, wait: float = 0) -> bool:
+        """Return whether the last backup is still under way after a wait. It holds the snapshots up."""
         if self._backup:
-            self._backup.join(_BACKUP_WAIT_SECONDS)
+            self._backup.join(max(wait, _BACKUP_WAIT_SECONDS))
         return bool(self._backup and self._backup.is_alive())
 
     def wait_for_backups(self) -> bool:
