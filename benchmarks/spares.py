@@ -4,6 +4,7 @@ import shutil
 import statistics
 import sys
 import time
+from itertools import pairwise
 
 from benchmarks.backends import clear, cluster_backend
 from tests.support.manifests import on_spare
@@ -22,7 +23,7 @@ def drain(backend, _):
 
 
 def measure(backend, flags, fault, spares):
-    """Return the seconds from the last step before the fault to the first after it, and the steps lost."""
+    """Return the seconds until the next step, or those that a drain costs, and the steps lost."""
     with backend.lab.spare_node() as node:
         training = ReferenceTraining(backend, *flags, spares=spares, first_pod=on_spare(node, only=False))
         try:
@@ -32,8 +33,11 @@ def measure(backend, flags, fault, spares):
             began = time.time()
             fault(backend, node)
             training.until_steps(2, 1)
-            last, first = float(training.notes("steps", 1)[-1][2]), float(training.notes("steps", 2)[0][2])
-            return first - (last if fault is drain else began), training.lost_by(1)
+            times = [float(moment) for rank, _, moment in training.notes("steps", 1) if rank == 1]
+            first, calm = float(training.notes("steps", 2)[0][2]), [each for each in times if each < began]
+            usual = statistics.median(later - earlier for earlier, later in pairwise(calm))
+            pause = first - calm[-1] - (len(times) - len(calm) + 1) * usual
+            return pause if fault is drain else first - began, training.lost_by(1)
         finally:
             backend.kubectl("delete", "pytorchjobs", "--all")  # Before its node goes.
 
@@ -42,7 +46,7 @@ def main(names):
     cases = {
         "power off, one spare, until the next step": (power_off, 1),
         "power off, no spare, until the next step": (power_off, 0),
-        "drain, one spare, from step to step": (drain, 1),
+        "drain, one spare, beyond the steps' own time": (drain, 1),
     }
     with cluster_backend() as backend:
         for name in names or JOBS:
@@ -56,7 +60,7 @@ def main(names):
                 seconds, lost = zip(*results, strict=True)
                 spread = f"({min(seconds):.2f} to {max(seconds):.2f})"
                 print(
-                    f"  {label:<44}{statistics.median(seconds):6.2f} s {spread}  steps lost {lost}",
+                    f"  {label:<46}{statistics.median(seconds):6.2f} s {spread}  steps lost {lost}",
                     flush=True,
                 )
 

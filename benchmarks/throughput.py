@@ -17,7 +17,7 @@ from torchrelay.dialects import registry
 from torchrelay.dialects.kubeflow import JOB_LABEL
 from torchrelay.plan import render
 
-ROUNDS = 3
+ROUNDS = 7
 PLAIN_JOBS = 250
 SUPERVISED_PODS = 512
 SMALL = 4
@@ -89,7 +89,7 @@ def compare(plane, label, jobs):
     show(f"bare POSTs, {CONCURRENCY} at a time", f"{median.bare_rate:6.0f} objects/s")
     show("the operator", f"{median.rate:6.0f} objects/s  {spread}")
     show("for each object", f"{median.writes:6.2f} writes, {median.cpu_seconds * 1000:.2f} ms of its CPU")
-    seconds, others = max(small_job_meanwhile(plane, jobs) for _ in range(ROUNDS))
+    seconds, others = max(small_job_meanwhile(plane, jobs) for _ in range(3))
     show(f"a job of {SMALL} pods meanwhile", f"{seconds:6.2f} s at worst; by then the rest had {others} pods")
 
 
