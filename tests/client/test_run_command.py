@@ -94,6 +94,8 @@ def test_a_binary_is_not_looked_for_on_the_path():
         ("--", "no script was given"),
         ("windows.sh", "dos2unix"),
         ("binary", "chmod"),
+        ("-- A=1 python train.py", "--env"),
+        ("-- 'python train.py'", "unquoted"),
     ],
 )
 def test_what_cannot_run_is_refused(line, advice):
@@ -120,6 +122,7 @@ PROJECT = {
     [
         ("train.py old/unused.py", "train.py"),
         ("train.py", "pkg/model.py"),
+        ("-- python -u -W ignore train.py", "helper.py"),
         ("-m pkg", "pkg/model.py"),
         ("simple.sh", "helper.py"),
         ("long.sh", "pkg/__main__.py"),
@@ -133,4 +136,13 @@ def test_only_the_code_that_a_command_reaches_must_compile(line, broken):
     check_syntax(built(line).args, Path.cwd())
     write(broken, content=b"if x; then\n" if broken.endswith(".sh") else b"\nreturn 1")
     with pytest.raises(TorchrelayError, match=rf"{broken}.*\b2\b.*the old job is left running"):
+        check_syntax(built(line).args, Path.cwd())
+
+
+def test_a_script_or_a_module_of_the_project_must_exist():
+    write("pkg/model.py")
+    for line in ("-m pkg.typo", "-m pkg", "-- python typo.py"):
+        with pytest.raises(TorchrelayError, match="the old job is left running"):
+            check_syntax(built(line).args, Path.cwd())
+    for line in ("-m pkg.model", "-m installed.train", "-- python /in/the/image.py"):
         check_syntax(built(line).args, Path.cwd())

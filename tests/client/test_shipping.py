@@ -276,7 +276,13 @@ def test_include_ships_what_git_ignores_but_no_credential(patterns, included):
 
 @pytest.mark.parametrize(
     ("pattern", "advice"),
-    [("typo", "no file"), (".env", "never shipped"), ("../other", "outside"), ("link/other", "outside")],
+    [
+        ("", "is empty"),
+        ("typo", "no file"),
+        (".env", "never shipped"),
+        ("../other", "outside"),
+        ("link/other", "outside"),
+    ],
 )
 def test_include_refuses_what_it_cannot_ship(folder, pattern, advice):
     write(".env", "../other")

@@ -50,3 +50,18 @@ def test_a_sweep_takes_turns(local, monkeypatch):
     local.cli("resume", "a")
     local.open_gate("d-ends")
     assert until_started(5)[4] == "a 5"
+
+
+def test_a_scale_up_waits_for_gpus_and_a_scale_down_frees_them(local, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    (local.folder / "train.py").write_text("import time\ntime.sleep(600)")
+    for name in "ab":
+        local.cli("run", f"--name={name}", "--gpus=1", "--no-warm-start", "--detach", "train.py")
+        local.until_state("Running", name)
+    local.cli("scale", "a", "--workers=2")
+    until(lambda: "in use by b" in local.cli("why", "a").stdout, "the wait")
+    local.cli("suspend", "b")
+    until(lambda: local.job("a").supervision.attempt.world_size == 2, "the second pod")
+    local.cli("resume", "b")
+    local.cli("scale", "a", "--workers=1")
+    local.until_state("Running", "b")

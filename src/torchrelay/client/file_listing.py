@@ -70,6 +70,8 @@ class FileLister:
 
     def _included(self, pattern: str) -> list[str]:
         """Return the files that a path or a glob names, and those in the directories that it names."""
+        if not pattern:  # As from a shell variable that is not set.
+            refuse([("--include", "is empty; give a path or a glob")])
         is_path = os.path.lexists(self.root / pattern)
         matches = [pattern] if is_path else glob.iglob(pattern, root_dir=self.root, recursive=True)  # noqa: PTH207
         found: list[str] = []
@@ -86,7 +88,7 @@ class FileLister:
             elif self._enters(parent) and not is_never_shipped(name):
                 found.append(path)
         if not found:
-            fix = "check it; credentials and virtual environments are never shipped"
+            fix = "begin with **/ to match at any depth; credentials and environments are never shipped"
             refuse([("--include", f"{pattern!r} names no file to ship; {fix}")])
         return found
 

@@ -5,6 +5,7 @@ import pickle
 import sys
 import zipfile
 from collections.abc import Callable, Sequence
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from pathlib import Path
 
 import cloudpickle
@@ -38,6 +39,8 @@ if __name__ == "__main__":
 def builder_for_call(function: Callable[..., object], arguments: Sequence[object]) -> ScriptJobBuilder:
     """Return the builder of a job whose ranks call `function`. The job brings its own cloudpickle."""
     name = getattr(getattr(function, "func", function), "__name__", "function")
+    if any(each(function) for each in (isgeneratorfunction, iscoroutinefunction, isasyncgenfunction)):
+        raise TorchrelayError(f"a call of {name} would not run its body, as it yields or is async; wrap it")
     try:
         pickled = cloudpickle.dumps((function, tuple(arguments)))
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:

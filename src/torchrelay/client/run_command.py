@@ -26,6 +26,9 @@ def builder_for(words: Sequence[str]) -> ScriptJobBuilder:
         return _module(*([first[2:], *arguments] if first[2:] else arguments))
     if os.path.isfile(first) and not (is_command and _is_installed_program(Path(first))):  # noqa: PTH113
         return _file(first, arguments)
+    if is_command and re.match(r"\w+=|\S+ ", first):
+        fix = "give its words unquoted" if " " in first else "set variables with --env"
+        raise TorchrelayError(f"{first!r} is not a program, and no shell reads the command; {fix}")
     if is_command and not first.startswith("-") and not first.endswith((".py", *_SHELLS)):
         named = (word for word in words if word.endswith((".py", *_SHELLS)) and "=" not in word)
         return ScriptJobBuilder(words, PurePath(next(named, first)).stem)
@@ -83,7 +86,8 @@ def _interpreter(file: Path, content: bytes) -> list[str]:
         raise TorchrelayError(
             f"{str(file)!r} has Windows line endings or a byte order mark; run dos2unix on it"
         )
-    return [name, *words[1:]] if name in _SHELLS.values() else words  # An image may have it elsewhere.
+    is_standard = words[0].startswith(("/bin/", "/usr/bin/", "/usr/local/bin/"))
+    return [name, *words[1:]] if is_standard else words  # An image may have it in another of these.
 
 
 def _as_one_line(interpreter: list[str], content: bytes) -> list[str]:

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
 from typing import Any
 
 from torchrelay.client.run_command import builder_for
@@ -35,7 +36,11 @@ def build(target: Target, arguments: Iterable[object], options: Mapping[str, Any
 
 def _set(builder: ScriptJobBuilder, name: str, value: Any) -> None:
     """Set an option. As on the command line, a number may stand for text, and a duration for seconds."""
-    option, is_number = OPTIONS[name], type(value) in (int, float)
+    option = OPTIONS[name]
+    value = f"{value.total_seconds()}s" if isinstance(value, timedelta) else value
+    is_number = type(value) in (int, float)
+    if name == "workers" and (value == 0 or isinstance(value, str)):
+        raise InvalidJob(name, f"is {value!r}; give 1 or more, or a range such as (2, 4)")
     if name == "resume_from":
         builder.resume_from(value)
         return

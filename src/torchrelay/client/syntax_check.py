@@ -11,6 +11,8 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path, PurePath
 
+from torchrelay.agent.command.parser import python_program
+from torchrelay.agent.rank import Program
 from torchrelay.jobspec.options import JobOptions
 from torchrelay.model.errors import TorchrelayError
 
@@ -22,20 +24,20 @@ def check_syntax(options: JobOptions, root: Path) -> None:
 
     Other files do not count, as many projects keep some that never run.
     """
-    words = options.script
-    script = None if options.script_at is None else root / words[options.script_at]
-    files = [script] if script and words[0] == "python" else []
-    if script and words[0] in _SHELLS:
-        _check_shell(words[0], script)
-        words = [*words, script.read_text(errors="replace")]
-    elif words[0] == "python":  # Its arguments are not run.
-        words = words[: 3 if words[1:2] == ["-m"] else 2]
+    words, files = options.script, []
+    if options.script_at is not None and words[0] in _SHELLS:
+        _check_shell(words[0], root / words[options.script_at])
+        words = [*words, (root / words[options.script_at]).read_text(errors="replace")]
+    elif program := python_program(words):  # Its arguments are not run.
+        words = ["-m", program.target] if program.is_module else []
+        files = [] if program.is_module else [root / program.target]
+        _require_target(program, root)
     tokens = [
         token
         for word in words
         for token in ([word] if _is_file(root / word) else re.split(r"""[\s'";&|]+""", word))
     ]
-    files += [root / each for each in tokens if each.endswith(".py") and _is_file(root / each)]
+    files = list(filter(_is_file, [*files, *(root / each for each in tokens if each.endswith(".py"))]))
     roots = [*(file.parent for file in files), root, root / "src"]
     for flag, name in pairwise(tokens):
         if flag == "-m":
@@ -45,6 +47,20 @@ def check_syntax(options: JobOptions, root: Path) -> None:
         for imported in set(_imports(files.pop(), root, roots)) - seen:
             seen.add(imported)
             files.append(imported)
+
+
+def _require_target(program: Program, root: Path) -> None:
+    """Raise if the script or module should be the project's, and is not there."""
+    path = root.joinpath(*program.target.split(".")) if program.is_module else root / program.target
+    if program.is_module:
+        is_ours = any((root / program.target.partition(".")[0]).glob("*.py"))
+        is_missing = is_ours and not (_is_file(Path(f"{path}.py")) or _is_file(path / "__main__.py"))
+    else:
+        is_missing = not (program.target.startswith(("/", "$(")) or os.path.lexists(path))
+    if is_missing:
+        raise TorchrelayError(
+            f"there is no {program.target} here, so the old job is left running; check its name"
+        )
 
 
 def _check_shell(shell: str, script: Path) -> None:

@@ -6,6 +6,7 @@ import signal
 import socket
 import uuid
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from functools import partial
@@ -31,7 +32,7 @@ from torchrelay.local.store.jobs import (
 from torchrelay.model.job import MAIN_CONTAINER, QUEUE_ANNOTATION, Job, Replica
 from torchrelay.model.pod import Deployment
 from torchrelay.model.status import Event
-from torchrelay.plan.local import MAX_PROCESSES, GpuClaim, gpus_wanted, grant_gpus, has_gpus
+from torchrelay.plan.local import MAX_PROCESSES, GpuClaim, gpus_of, gpus_wanted, grant_gpus, has_gpus
 from torchrelay.plan.render import render_pod
 from torchrelay.plan.render.common import LOOPBACK
 
@@ -105,6 +106,7 @@ class JobSupervisor:
         self._attempt = 0
         self._gpu_queue = GpuQueue(job_dir)
         self._gpus: tuple[str, ...] = ()
+        self._gpus_by_pod: dict[str, Sequence[str]] = {}
         self._gpu_wait = ""
 
     def stop(self, cause: str, *, at_once: bool = False) -> None:
@@ -175,8 +177,7 @@ class JobSupervisor:
             )
             if not is_waiting:  # As for a pod that a scale-up adds.
                 self._execute(action, job, submission)
-        if (job.suspended or self._status.finished) and not self._has_processes:
-            self._gpus = ()
+        self._release_gpus(job)
         # No other supervisor ever takes this job over, so the agents need not wait for the disk.
         self._coordinator.set_orders(job.metadata.uid, decided.orders)
         self._record()
@@ -192,6 +193,13 @@ class JobSupervisor:
             own = GpuClaim(job.name, visible, self._gpus, gpus_wanted(job))
             self._gpus, self._gpu_wait = grant_gpus(own, self._gpu_queue.others())
             self._record()
+
+    def _release_gpus(self, job: Job) -> None:
+        """Free those that the job no longer wants, once no pod has them. Pods get theirs by position."""
+        wanted = 0 if job.suspended or job.status.finished else gpus_wanted(job)
+        in_use = {gpu for name, pod in self._pods.items() if pod.alive for gpu in self._gpus_by_pod[name]}
+        while len(self._gpus) > wanted and self._gpus[-1] not in in_use:
+            self._gpus = self._gpus[:-1]
 
     def _make_room_for_attempt(self) -> None:
         """Give the agents some of the reserve if an attempt starts on a full disk."""
@@ -267,6 +275,7 @@ class JobSupervisor:
             prepare=partial(prepare_directories, layout, scratch, submission.output),
         )
         self._pods_made[name] += 1
+        self._gpus_by_pod[name] = gpus_of(job, replica, self._gpus) or ()
         own = {key: value for key, value in main.env.items() if os.environ.get(key) != value}
         self._shells[name] = ExecEnvironment(folder=layout.workdir, env=own)
 

@@ -86,11 +86,13 @@ def test_a_script_takes_the_flags_of_run_as_keywords(local, capsys):
     ("target", "options", "advice"),
     [
         (print, {"wrokers": 2}, "did you mean 'workers'"),
+        (lambda: (yield), {}, "would not run its body"),
+        (print, {"workers": 0}, "give 1 or more"),
         (print, {"replace": True}, "add name="),
         (lambda lock=threading.Lock(): None, {}, "cannot be pickled"),  # noqa: B008
         (lambda data=random.Random(0).randbytes(2**21): None, {}, "limit is 1 MiB"),  # noqa: B008
     ],
-    ids=["a typo", "no name", "a lock", "too much data"],
+    ids=["a typo", "a generator", "no workers", "no name", "a lock", "too much data"],
 )
 def test_what_cannot_run_starts_nothing(local, target, options, advice):
     with pytest.raises(TorchrelayError, match=advice):

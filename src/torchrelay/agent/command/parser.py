@@ -80,7 +80,7 @@ def _recognise(simple: shell.SimpleCommand, environment: dict[str, str]) -> Rank
     variables = {**environment, **simple.assigned}
     first, *rest = simple.words
     executable = str(Path(simple.directory or Path.cwd(), first)) if "/" in first else first
-    program = _python_program(simple.words) or _console_script(executable, rest, variables)
+    program = python_program(simple.words) or _console_script(executable, rest, variables)
     if Path(first).name == "torchrun":
         python = launchers.python_of(executable, variables.get("PATH"))
         command = _replace_launcher(python, rest, variables, legacy=False)
@@ -109,13 +109,13 @@ def _console_script(executable: str, arguments: list[str], variables: dict[str, 
     file = shutil.which(executable, path=variables.get("PATH"))
     interpreter = launchers.interpreter_of(file) if file else []
     return (
-        _python_program([*interpreter, str(Path(file).absolute()), *arguments])
+        python_program([*interpreter, str(Path(file).absolute()), *arguments])
         if file and interpreter
         else None
     )
 
 
-def _python_program(words: list[str]) -> Program | None:
+def python_program(words: list[str]) -> Program | None:
     if not launchers.PYTHON.fullmatch(Path(words[0]).name):
         return None
     position = 1

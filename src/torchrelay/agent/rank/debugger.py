@@ -79,9 +79,10 @@ class DebugTerminal:
                 return ""
             select.select([self._input], [], [], _POLL_SECONDS)
             with suppress(BlockingIOError):
-                if not (data := os.read(self._input, 4096)):
+                data = os.read(self._input, 4096)
+                if not (data or self._unread):
                     return ""
-                self._unread += data
+                self._unread += data or b"\n"
         line, _, self._unread = self._unread.partition(b"\n")
         return line.decode(errors="replace") + "\n"
 
@@ -134,6 +135,9 @@ def _debugger(terminal: DebugTerminal, why: str) -> Any:
             terminal.detach()
             self.has_lost_client = True
             return True
+
+        def do_interact(self, _: str) -> None:
+            self.message("*** interact would need the rank's own input; begin a statement with ! instead")
 
         def set_continue(self) -> None:
             super().set_continue()

@@ -22,9 +22,8 @@ _PREREQUISITES = ("Pod", "Secret", "PodGroup", "NetworkPolicy")
 def suspended_or_queued(facts: Facts) -> Finding | None:
     """Explain a job that is suspended or waits in a queue."""
     job = facts.job
-    if facts.gpu_wait and not facts.live_attempt:
-        advice = "wait for its turn, or suspend or delete the other job"
-        return Finding(kinds.QUEUE, f"it waits for GPUs: {facts.gpu_wait}", (), advice, verdict=WAITING)
+    if job.queued and facts.gpu_wait:
+        return _awaits_gpus(facts)
     if job.queued:
         resource = f"pytorchjobs.{DIALECTS[job.api_version].GROUP}"
         return Finding(
@@ -53,11 +52,18 @@ def missing_pods(facts: Facts) -> Finding | None:
     lacking = facts.lacking_roles
     if not lacking:
         return None
-    if finding := _awaits_ai_master(facts) or _queued_gang(facts):
+    if finding := _awaits_gpus(facts) or _awaits_ai_master(facts) or _queued_gang(facts):
         return finding
     finding = _refusal(facts) or _exhausted_quota(facts, lacking[0])
     made = f"Pods made: {facts.job.size - len(lacking)} of {facts.job.size}"
     return finding.with_evidence(made) if finding else None
+
+
+def _awaits_gpus(facts: Facts) -> Finding | None:
+    if not facts.gpu_wait:
+        return None
+    advice = "wait for its turn, or suspend or delete the other job"
+    return Finding(kinds.QUEUE, f"it waits for GPUs: {facts.gpu_wait}", (), advice, verdict=WAITING)
 
 
 def gated(facts: Facts) -> Finding:

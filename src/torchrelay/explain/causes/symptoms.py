@@ -18,9 +18,7 @@ _SHARED_MEMORY = re.compile(
 )
 _GPU_MEMORY = re.compile(r"(CUDA|HIP|MPS backend|XPU)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 _ERROR = re.compile(r"(\[rank\d+]: )?([\w.]*(Error|Exception)\b.*|(fatal|error|ERROR|rsync error): .*)")
-_MISSING = re.compile(
-    r"(?i)no such file|not ?found|no module named|(can't|cannot|couldn't) (open|find)"
-)
+_MISSING = re.compile(r"(?i)no such file|not ?found|no module named|(can't|cannot|couldn't) (open|find)")
 _NAME = re.compile(r"""'([^']+)'(?!\w)|"([^"]+)"|([^\s'":,]*[./][^\s'":,]*\w)""")
 _LIBRARY = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+|torchrelay\.zip)/|^<")
 _SHOWN_LINES = 3
