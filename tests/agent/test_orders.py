@@ -269,3 +269,24 @@ def test_ps_finds_the_same_descendants_as_proc():
         assert processes.process_tree(child.pid) == [child.pid, grandchild]
         for parents in (processes.parents_from_proc(), processes.parents_from_ps()):
             assert processes.descendants(child.pid, parents) == [grandchild]
+
+
+@pytest.mark.parametrize("resumes", [True, False], ids=["until the rank resumes", "for half of the grace"])
+def test_with_an_unsaved_snapshot_sigterm_waits(script, resumes):
+    text = """
+import os, signal, sys, time
+from torchrelay.protocol.shared_progress import SharedProgress
+print("starting")
+while not os.path.exists("go"): time.sleep(0.01)
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+SharedProgress.of_this_rank().set_step(5)
+time.sleep(600)
+"""
+    agent = script(text)
+    agent.start(has_unsaved_snapshot=True)
+    agent.lines(1)
+    agent.stop(600 if resumes else 4)
+    if resumes:
+        assert agent.heartbeats().running
+        (agent.folder / "go").touch()
+    assert [each.exit_code for each in agent.over().endings] == [7] * resumes

@@ -2,6 +2,7 @@
 
 Each rank notes its attempt and pid in `ranks`, and each step that it finishes in `steps`. A file `fault-RANK`
 names a moment at which that rank kills itself. It ends at `--steps`, or at the step in the file `until`.
+It does not start while there is a file `slow-start`.
 """
 
 import argparse
@@ -52,6 +53,8 @@ def between_groups(*arguments, update=torch._fused_adamw_, **keywords):
     die_if_asked("optimizer")
 
 
+while (options.folder / "slow-start").exists():
+    time.sleep(0.05)
 torch.set_num_threads(1)
 dist.init_process_group("gloo")
 rank = dist.get_rank()

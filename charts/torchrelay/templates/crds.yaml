@@ -4787,6 +4787,11 @@ spec:
                         description: The error that the rank reported.
                     required:
                     - step
+                  snapshotStep:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: The step of the snapshot that ended attempts left in the pods' memory, if storage lacked it.
                   discardSnapshots:
                     type: string
                     description: Why the next attempt does not resume from the snapshots that the last one left in memory.
@@ -9645,6 +9650,11 @@ spec:
                         description: The error that the rank reported.
                     required:
                     - step
+                  snapshotStep:
+                    type: integer
+                    format: int64
+                    minimum: 0
+                    description: The step of the snapshot that ended attempts left in the pods' memory, if storage lacked it.
                   discardSnapshots:
                     type: string
                     description: Why the next attempt does not resume from the snapshots that the last one left in memory.

@@ -69,7 +69,8 @@ class Attempt:
         self._has_started = False
         self._setup_failure: list[RankExit] = []
         self._collector = ProgressCollector()
-        self._kill_at = math.inf
+        self._kill_at = self._terminate_by = math.inf
+        self._must_resume = bool(assignment and assignment.has_unsaved_snapshot)
         self._segments = SharedMemoryTracker(scratch)
         self._spare_until: float | None = None
         self._oom_kills = resources.oom_kills()
@@ -106,12 +107,13 @@ class Attempt:
         return list(dict.fromkeys(path for each in settled for path in each.kept_files()))[:MAX_KEPT_FILES]
 
     def stop(self, grace_seconds: float) -> None:
-        if self.state is AttemptState.WAITING:
+        if self.state is AttemptState.WAITING and not (grace_seconds and self._must_resume):
             self.state = AttemptState.CLEARING
-        self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
-        if grace_seconds > 0 and self.state is AttemptState.RUNNING:
-            for process in self.ranks:
-                process.terminate()
+        now = time.monotonic()
+        self._kill_at = min(self._kill_at, now + grace_seconds)
+        if grace_seconds > 0:
+            self._terminate_by = min(self._terminate_by, now + grace_seconds / 2)
+            self._terminate()
 
     def on_exit(self, pid: int, code: int) -> None:
         for process in self.ranks:
@@ -122,6 +124,8 @@ class Attempt:
         """Advance the state machine. Return the seconds after which to call again, at the latest."""
         for process in self.ranks:
             process.read_notifications()
+        if self.state is AttemptState.WAITING and time.monotonic() >= self._terminate_by:
+            self.state = AttemptState.CLEARING
         if self.state is AttemptState.WAITING:
             if self._spawner.forking:
                 return math.inf
@@ -132,7 +136,7 @@ class Attempt:
         if self.state is AttemptState.RUNNING:
             grace_left = self._kill_at - time.monotonic()
             if grace_left > 0 and not all(process.exited for process in self.ranks):
-                return grace_left
+                return _POLL_SECONDS if self._terminate() else grace_left
             if grace_left > 0 and any(process.is_winding_down for process in self.ranks):
                 return _POLL_SECONDS
             self.state = AttemptState.CLEARING
@@ -182,6 +186,16 @@ class Attempt:
             process.close()
         self.ranks, self.state = [], AttemptState.OVER
         shutil.rmtree(RankDirectory.root_in(self._scratch), ignore_errors=True)
+
+    def _terminate(self) -> bool:
+        """Send the SIGTERM of a stop. Return whether it is held back for a rank that cannot save yet."""
+        if self._terminate_by == math.inf or self.state is not AttemptState.RUNNING:
+            return False
+        may_wait = self._must_resume and time.monotonic() < self._terminate_by
+        waiting = [each for each in self.ranks if may_wait and not (each.exited or each.has_resumed)]
+        for process in (each for each in self.ranks if each not in waiting):
+            process.terminate()
+        return bool(waiting)
 
     def _start(self) -> None:
         assignment = self._assignment

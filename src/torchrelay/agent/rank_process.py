@@ -56,6 +56,11 @@ class RankProcess:
         return bool(self._terminated)
 
     @property
+    def has_resumed(self) -> bool:
+        """Whether it has reported a step. A Session or a callback has taken SIGTERM over by then."""
+        return self.shared_progress.read().step is not None
+
+    @property
     def is_paused(self) -> bool:
         """Whether it or one of its helpers waits for a debugger, or is in one."""
         return not (self.exited or all(map(processes.is_exiting, self._paused)))

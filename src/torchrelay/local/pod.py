@@ -102,18 +102,16 @@ class LocalPod:
             self._current.stop(grace_seconds)
 
     def delete(self) -> None:
-        self._metadata = replace(self._metadata, deletion_timestamp=_now())
+        """Stop the pod. As on a cluster it shows its grace period, by which the planner knows it has time."""
+        grace = math.ceil(self.grace_seconds) if self.alive else 0
+        self._metadata = replace(
+            self._metadata, deletion_timestamp=_now(), deletion_grace_period_seconds=grace
+        )
         self.stop(self.grace_seconds)
         self._on_change()
 
     def evict_if_among(self, uids: tuple[str, ...]) -> None:
-        """Evict the pod if it is listed.
-
-        It shows its full grace period, so it may train until its successor is warm.
-        """
         if self._metadata.uid in uids and not self._metadata.deleting:
-            grace = math.ceil(self.grace_seconds) if self.alive else 0
-            self._metadata = replace(self._metadata, deletion_grace_period_seconds=grace)
             self.delete()
 
     async def _run(self, predecessors: int, prepare: Callable[[], None]) -> None:

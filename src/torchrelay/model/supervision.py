@@ -152,6 +152,8 @@ class Supervision(Record, frozen=True):
     """When it was reported."""
     save_failure: SaveFailure | None = None
     """The newest attempt's last save, if that failed."""
+    snapshot_step: Int64 | None = None
+    """The step of the snapshot that ended attempts left in the pods' memory, if storage lacked it."""
     discard_snapshots: str = ""
     """Why the next attempt does not resume from the snapshots that the last one left in memory."""
     pending_failure: PendingFailure | None = None

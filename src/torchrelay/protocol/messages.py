@@ -221,6 +221,8 @@ class Assignment:
     """Whether the ranks may keep snapshots in the pod's memory."""
     discard_snapshots: str = ""
     """Why those of earlier attempts are not to be resumed from."""
+    has_unsaved_snapshot: bool = False
+    """Whether storage lacks the snapshot to resume from. SIGTERM then waits until the ranks can save it."""
     stops_at_once: bool = False
     """Whether the ranks are to resume, save and exit, as after SIGTERM."""
     node: str = ""

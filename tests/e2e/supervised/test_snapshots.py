@@ -85,6 +85,24 @@ def test_a_spare_takes_over_from_an_evicted_pod_through_memory_and_no_step_is_lo
     assert "StepsLost" not in cluster.event_reasons()
 
 
+@pytest.mark.slow
+def test_a_suspension_straight_after_a_shrink_through_memory_saves_the_last_step(local):
+    training = ReferenceTraining(local, "--width=768", "--wait=0.1")
+    training.until_steps(1, 5)
+    local.cli("scale", "train", "--workers=3")
+    training.until_steps(2, 6)
+    (training.folder / "slow-start").touch()
+    local.cli("scale", "train", "--workers=2")
+    until(lambda: "attempt 3 starts" in local.cli("logs", "train", "--all").stdout, "the next attempt")
+    last = max(training.steps(2))
+    assert checkpoints_in(training.folder / "saves")[0].step < last == local.job().supervision.snapshot_step
+    local.cli("suspend", "train")
+    until(lambda: local.job().supervision.attempt.stopped_at, "the stop")
+    (training.folder / "slow-start").unlink()
+    local.until_pods({})
+    assert checkpoints_in(training.folder / "saves")[0].step == max(training.steps()) >= last
+
+
 @pytest.mark.soak
 def test_nothing_is_left_in_memory_after_delete(local):
     training = ReferenceTraining(local, "--width=256", "--wait=0.05", "--budget=1")

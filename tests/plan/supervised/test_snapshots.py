@@ -214,3 +214,14 @@ def test_steps_that_are_left_in_memory_are_lost_only_if_no_attempt_follows(snaps
         world.edit(supervised(3, spares="1", policy={"suspend": True}))
     world.settle().end_ranks(exit_code=143)
     assert (world.settle().state.last_cause.lost_steps or 0) == lost
+
+
+def test_an_attempt_knows_if_storage_lacks_its_snapshot_even_after_a_failed_start():
+    world = training(retry=9)
+    assert not crash(world, 50, KILLED, saved_step=50).has_unsaved_snapshot
+    assert crash(world, 60, KILLED, saved_step=50).has_unsaved_snapshot
+    world.end_rank(1, **KILLED)
+    assert world.settle(10).holder(0).agent.assignment.has_unsaved_snapshot
+    world.edit(supervised(retry=9, policy={"suspend": True}))
+    world.settle().end_ranks(exit_code=143)
+    assert world.settle().state.snapshot_step is None

@@ -50,7 +50,7 @@ class Agent:
         if is_new:
             assert not (starts and self.running), "a pod is assigned only once its older ranks are gone"
             self.change(attempt=order.attempt, port=self.report.port + 1, endings=[], progress=Progress())
-            self.change(stopped=not starts)
+            self.change(stopped=not starts, paused_ranks=[])
             self.assignment, self.began_at, self.kill_at, self.frames = order.assignment, now, None, {}
             if starts:
                 self._keep_or_discard_snapshots()

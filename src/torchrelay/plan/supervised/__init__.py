@@ -52,6 +52,8 @@ def suspend(group: Group) -> None:
         group.builder.mark_for_deletion(pod)
     attempts.record_members(group)
     group.update(waiting_since=None)
+    if not group.live_attempt:
+        group.update(snapshot_step=None)
     nodes.lift_bans_while_queued(group)
 
 

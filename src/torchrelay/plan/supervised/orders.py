@@ -65,6 +65,7 @@ def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dic
             reported_saves=group.state.saved_step is not None,
             takes_snapshots=takes_snapshots,
             discard_snapshots=group.state.discard_snapshots,
+            has_unsaved_snapshot=bool(group.state.snapshot_step),
             stops_at_once=bool(group.state.pending_failure),
             node=member.pod.spec.node_name if member.pod else "",
             probed_pods=probes.get(pod_rank, {}),

@@ -32,6 +32,7 @@ def after_attempt(group: Group, cause: Cause) -> None:
         group.update(node_faults=0)
     has_recurred = bool(previous and _will_recur(group, previous, cause))
     group.update(discard_snapshots=snapshots.reason_to_discard(group, cause, has_recurred=has_recurred))
+    group.update(snapshot_step=snapshots.unsaved_step(group))
     if has_recurred and not snapshots.resumed_from_one(group):  # A snapshot may hold the cause.
         _fail(group, f"{cause.message}, twice running at {cause.place}")
     elif cause.kind == kinds.DIVERGED:

@@ -33,23 +33,30 @@ def hold_new_steps(group: Group) -> bool:
     return bool(attempt and step > (attempt.step_to_beat or 0))
 
 
+def unsaved_step(group: Group) -> int | None:
+    """Return the step of the newest snapshot that the ended attempt leaves, unless storage has that."""
+    reports, state = progress.of_members(group), group.state
+    if state.discard_snapshots or group.job.suspended:
+        return None
+    if all(each.step is None for each in reports):  # It ended before it had resumed.
+        return state.snapshot_step
+    # A rank hears of a complete snapshot only at its next step, and one that began from it may not at all.
+    newest = max(each.snapshot_step or (each.from_snapshot and each.first_step) or 0 for each in reports)
+    return newest if newest > max(each.saved_step or 0 for each in reports) else None
+
+
 def final_save_deadline(group: Group) -> datetime | None:
     """Return until when one more attempt may save the last snapshot, or None if a failing job needs none.
 
     It needs all of the last attempt's pods, and is given twice that attempt's start-up and a save's time.
     """
-    if group.job.suspended or group.state.discard_snapshots or not group.members:
+    if not (group.state.snapshot_step and group.members):
         return None
     for member in group.members:
         pod = member.pod
         if not (pod and member.report) or pod.metadata.deleting or has_exited(pod) or group.is_silent(pod):
             return None
-    reports = progress.of_members(group)
-    # A rank hears of a complete snapshot only at its next step, and one that began from it may not at all.
-    newest = max(each.snapshot_step or (each.from_snapshot and each.first_step) or 0 for each in reports)
-    if newest <= max(each.saved_step or 0 for each in reports):
-        return None
-    start_up = max(each.began_at or each.elapsed for each in reports)
+    start_up = max(each.began_at or each.elapsed for each in progress.of_members(group))
     return group.now + timedelta(seconds=2 * start_up + group.job.save_grace)
 
 
