@@ -44,6 +44,11 @@ with lock:
         assert [file.exists() for file in files] == [False] * 3
 
 
+def test_recording_a_semaphore_corrupts_no_memory(script):
+    text = f"{IMPORTS}for _ in range(50): multiprocessing.get_context('spawn').Lock()\nprint('done')"
+    assert script(text, env={"PYTHONMALLOC": "debug"}).run(lines=1) == ["done"]
+
+
 def test_the_files_of_other_processes_stay(script, name):
     attached, replaced, meanwhile = (SHM / f"{name}-{each}" for each in ("attached", "replaced", "meanwhile"))
     attached.write_text("theirs")

@@ -75,11 +75,14 @@ class SharedMemoryTracker:
         module.shm_open = recording_shm_open
 
     def _wrap_semaphore(self, module: Any) -> None:
-        record = self._record
+        record, original = self._record, module.SemLock
 
+        # It makes no instance of its own, which would corrupt memory in older Pythons (cpython#94736).
         class SemLock(module.SemLock):  # type: ignore[misc]
+            _rebuild = original._rebuild
+
             def __new__(cls, kind: int, value: int, maxvalue: int, name: str, unlink: bool) -> Any:
-                semaphore = super().__new__(cls, kind, value, maxvalue, name, unlink)
+                semaphore = original(kind, value, maxvalue, name, unlink)
                 if not unlink:
                     record(f"sem.{name.lstrip('/')}")
                 return semaphore
