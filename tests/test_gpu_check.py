@@ -12,7 +12,15 @@ from gpu_check.checks import CHECKS
 from tests.support import CHECKOUT
 
 # torchrelay's dependencies that a machine for GPU work seldom has, and that the check carries no wheel of.
-ABSENT = ("argcomplete", "cloudpickle", "cryptography", "kubernetes", "platformdirs", "prometheus_client")
+ABSENT = (
+    "argcomplete",
+    "cloudpickle",
+    "cryptography",
+    "kubernetes",
+    "platformdirs",
+    "prometheus_client",
+    "uvloop",
+)
 
 
 def gpu_check(*arguments, python=sys.executable, **variables):

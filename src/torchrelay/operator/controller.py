@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from torchrelay import plan
-from torchrelay.coordinator import Coordinator
+from torchrelay.coordinator import Coordinator, new_credential
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.informer import Informer
 from torchrelay.model.meta import Child
@@ -79,6 +79,9 @@ class Controller:
         # A standby's watch may lag, and a pod that the last leader counted would then look lost.
         informers: list[Informer[Any]] = [*self._jobs.informers.values(), *self._owned.pods.informers]
         await run_together(*(informer.relist() for informer in informers))
+        await asyncio.to_thread(
+            new_credential
+        )  # The first call packs the agent's code, which no job need await.
         await self.synced.wait()
         log.info(
             "watching",

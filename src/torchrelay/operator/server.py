@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -69,7 +70,7 @@ def serve(
             await running
         log.info("stopped")
 
-    asyncio.run(until_signalled())
+    uvloop.run(until_signalled())  # asyncio's own loop takes a quarter more CPU for each write.
 
 
 async def _run(

@@ -111,7 +111,7 @@ class WorkQueue(Generic[Key]):
         self._wanted: set[Key] = set()
         self._held: set[Key] = set()
         """The keys that are running, or resting afterwards."""
-        self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._timers: dict[Key, tuple[float, asyncio.Handle]] = {}
         self._failures = Counter[Key]()
 
     def __len__(self) -> int:
@@ -128,9 +128,9 @@ class WorkQueue(Generic[Key]):
         """Schedule `key` after a delay. The earliest of several wins, and the key's next run cancels it."""
         loop = asyncio.get_running_loop()
         moment = loop.time() + seconds
-        if key not in self._timers or moment < self._timers[key].when():
+        if key not in self._timers or moment < self._timers[key][0]:
             self._cancel_timer(key)
-            self._timers[key] = loop.call_at(moment, self.add, key)
+            self._timers[key] = moment, loop.call_at(moment, self.add, key)
 
     async def take(self) -> Key:
         while not self._ready:
@@ -175,4 +175,4 @@ class WorkQueue(Generic[Key]):
 
     def _cancel_timer(self, key: Key) -> None:
         if timer := self._timers.pop(key, None):
-            timer.cancel()
+            timer[1].cancel()
