@@ -51,7 +51,7 @@ def test_a_snapshot_resumes_at_another_size_as_a_checkpoint_does(train, start, t
     shrunk = start(framework, 1).ends_with(0)
     assert FROM_MEMORY.format(4) in shrunk.log()
     stored = partial(train, framework, job="stored", folder=tmp_path / "stored")
-    assert saved_step(stored(2, stop_in=4).ends_with(STOPPED)) == 4
+    assert saved_step(stored(2, relay={"keep_every": 4}, die_in=5).ends_with(KILLED)) == 4
     assert shrunk.notes("weights") == stored(1).ends_with(0).notes("weights")
 
 

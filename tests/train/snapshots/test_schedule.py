@@ -55,6 +55,17 @@ def test_the_ranks_all_keep_the_newest_snapshot_that_was_confirmed(seed):
     assert store.num_keys() <= 3, "the store does not grow"
 
 
+def test_a_first_snapshot_whose_replicas_differ_does_not_use_up_the_advance():
+    schedule = SnapshotSchedule(dist.HashStore(), 0, 1, Turn(takes=True), Budget(1e-9, 0.1, 0))
+    schedule.reach()
+    schedule.reach()
+    assert not schedule.finish_turn(1, 0.1, balance=1)
+    assert schedule.reach().compares
+    schedule.finish_comparison(None, 0.1, list)
+    turn = schedule.reach()
+    assert (turn.takes, turn.boundary) == (True, schedule.boundary)
+
+
 def test_a_rank_waits_for_a_late_peers_copy_only_as_long_as_the_budget_has_room(monkeypatch):
     store, budget = dist.HashStore(), Budget(1, 0.9, time.monotonic())
     early, late = (

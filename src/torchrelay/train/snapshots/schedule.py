@@ -57,6 +57,7 @@ class Budget:
     def __init__(self, share: float, cost: float, now: float) -> None:
         self._share, self.cost, self._credit = share, cost, float(_ADVANCE_SECONDS)
         self._at, self._boundary, self._has_advance = now, 0, True
+        self._unused_advance = 0.0
 
     @property
     def can_afford(self) -> bool:
@@ -74,7 +75,12 @@ class Budget:
         """Note what a snapshot has cost, before `plan` books it. The first one ends the advance."""
         self.cost = cost
         if self._has_advance:
-            self._credit, self._has_advance = min(self._credit, 2 * cost), False
+            self._unused_advance = max(0, self._credit - 2 * cost)
+            self._credit, self._has_advance = self._credit - self._unused_advance, False
+
+    def restore_advance(self) -> None:
+        """Give back what was left of the advance, as the snapshot that ended it has come to nothing."""
+        self._credit, self._unused_advance, self._has_advance = self._credit + self._unused_advance, 0, True
 
     def plan(self, boundary: int, now: float, spent: float) -> tuple[int, bool]:
         """Book `spent` seconds. Return the stride to the next turn, and whether it can afford a snapshot."""
@@ -98,6 +104,7 @@ class SnapshotSchedule:
         self._store, self._rank, self._size, self._budget = store, rank, size, budget
         self.round = 0
         self._turn: Turn | None = first
+        self._resumed_step = first.complete_step
         self.boundary = -1
 
     def reach(self, *, awaits_peers: bool = False) -> Turn | None:
@@ -147,6 +154,8 @@ class SnapshotSchedule:
                 self._store.set(f"snapshots/answer/{rank}", json.dumps(answer))
             return turn._replace(compares=False)
 
+        if self._turn and self._turn.complete_step == self._resumed_step:
+            self._budget.restore_advance()
         self._store.set(f"snapshots/offer/{self._rank}", json.dumps(offer))
         self._finish("comparison", spent, conclude)
 
