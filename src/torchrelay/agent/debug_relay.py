@@ -41,7 +41,7 @@ def relay(scratch: str, rank: str) -> None:
         except OSError:
             sys.exit(f"torchrelay: rank {rank} no longer waits for a debugger")
         os.set_blocking(writer, True)
-        print(f"torchrelay: attaching to rank {rank}", file=sys.stderr, flush=True)
+        print(f"torchrelay: opening pdb in rank {rank}", file=sys.stderr, flush=True)
         _copy(writer, reader, pid)
         if processes.is_exiting(pid):
             print(f"\ntorchrelay: rank {rank} has ended", file=sys.stderr)
