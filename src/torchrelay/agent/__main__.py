@@ -1,4 +1,4 @@
-"""The bundle's entry point. `protocol.launch` lists its verbs, except `template`: the fork server."""
+"""The bundle's entry point. `protocol.launch` lists its verbs, except those of the agent's helpers."""
 
 import os
 import sys
@@ -23,6 +23,10 @@ def main() -> None:
         from torchrelay.agent.forkserver.server import serve
 
         serve(int(arguments[0]), usual_path)
+    elif verb == "fetch" and len(arguments) == 2:
+        from torchrelay.agent.file_fetch import fetch
+
+        fetch(*arguments)
     elif verb == "receive-logs" and len(arguments) == 1:
         from torchrelay.agent.logs.tensorboard import receive
 

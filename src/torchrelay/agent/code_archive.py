@@ -23,14 +23,10 @@ def unpack(chunks_directory: Path, destination: Path) -> None:
 
 def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, root: Path) -> None:
     """Extract one member, never outside `root`. Older tarfile modules would follow a link out of it."""
-    named = root / member.name
     if member.isdir():
-        _inside(root, named, member).mkdir(parents=True, exist_ok=True)
+        _inside(root, root / member.name, member.name).mkdir(parents=True, exist_ok=True)
         return
-    target = _inside(root, named.parent, member) / named.name
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if os.path.lexists(target):
-        target.unlink()
+    target = new_file(root, member.name)
     if member.issym():
         target.symlink_to(member.linkname)
     elif content := archive.extractfile(member):
@@ -38,8 +34,18 @@ def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, root: Path) -> N
         target.chmod(0o755 if member.mode & 0o100 else 0o644)
 
 
-def _inside(root: Path, directory: Path, member: tarfile.TarInfo) -> Path:
+def new_file(root: Path, name: str) -> Path:
+    """Return a free path for a file inside `root`, a resolved path."""
+    named = root / name
+    target = _inside(root, named.parent, name) / named.name
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if os.path.lexists(target):
+        target.unlink()
+    return target
+
+
+def _inside(root: Path, directory: Path, name: str) -> Path:
     real = directory.resolve()
     if root not in (real, *real.parents):
-        raise ValueError(f"{member.name} lies outside it")
+        raise ValueError(f"{name} lies outside it")
     return real

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, NamedTuple
+from typing import TYPE_CHECKING, Callable, NamedTuple, Protocol, Sequence
 
 from torchrelay.agent import processes
 from torchrelay.agent.command.environment import (
@@ -42,10 +42,20 @@ class RankSpec(NamedTuple):
     variables: dict[str, str]
 
 
+class SetupStep(Protocol):
+    """Work that a child process does before the pod is ready."""
+
+    def start(self, command: RankCommand, environment: dict[str, str], log: int, /) -> int:
+        """Start it and return its pid. `environment` is the ranks', and `log` takes its output."""
+
+    def problem(self, code: int) -> str:
+        """Return the error message for its exit code, or an empty string if it succeeded."""
+
+
 class RankSpawner:
     """Prepares the pod and starts its ranks.
 
-    It runs one helper process at a time: the package installer, the device counter, then the fork server. It
+    It runs one helper process at a time: the set-up steps, the device counter, then the fork server. It
     never blocks on them: `fork` sends a request, and `receive` handles the reply.
     """
 
@@ -54,7 +64,8 @@ class RankSpawner:
         command: RankCommand,
         bundle: Path,
         settings: AgentSettings,
-        installation: PackageInstallation | None = None,
+        packages: PackageInstallation | None = None,
+        steps: Sequence[SetupStep] = (),
     ) -> None:
         self.command = command
         self.cold_reason = command.cold_reason
@@ -68,7 +79,7 @@ class RankSpawner:
         # All helpers write their output to this pipe.
         self.helper_output, self._output_writer = os.pipe()
         self._settings = settings
-        self._packages = self._installation = installation
+        self._packages, self._steps = packages, list(steps)
         self._is_counting = False
         self._devices_file = Path(settings.scratch, "devices").absolute()
         self._bundle = bundle
@@ -84,11 +95,7 @@ class RankSpawner:
             self.cold_reason = "warm start is turned off"
         elif sys.platform != "linux":
             self.cold_reason = "warm start needs Linux"
-        if installation:
-            self.ready = False
-            self.helper_pid = installation.start(command, self._output_writer)
-        else:
-            self._count_devices()
+        self._set_up()
 
     @property
     def forking(self) -> bool:
@@ -127,7 +134,7 @@ class RankSpawner:
         """Handle the fork server's messages. Call it before handling the ranks' exits."""
         if self._is_counting and self.helper_pid and time.monotonic() > self._import_deadline:
             processes.send(self.helper_pid, signal.SIGKILL)
-        if self._installation or self._is_counting:
+        if self._steps or self._is_counting:
             return
         self._flush()
         with suppress(OSError):
@@ -145,10 +152,10 @@ class RankSpawner:
         if pid != self.helper_pid:
             return
         self.helper_pid = None
-        if self._installation:
-            self.setup_problem, self._installation = self._installation.problem(code), None
+        if self._steps:
+            self.setup_problem = self._steps.pop(0).problem(code)
             if not self.setup_problem:
-                self._count_devices()
+                self._set_up()
         elif self._is_counting:
             self._on_counted()
         elif self._starts_without_fork < _MAX_STARTS_WITHOUT_FORK:
@@ -168,6 +175,13 @@ class RankSpawner:
         self.trainers: int = training_processes(self.command, settings)
         environment = pod_environment(self.command, settings, self.ranks, self._bundle)
         self._environment = self._packages.visible_in(environment) if self._packages else environment
+
+    def _set_up(self) -> None:
+        if self._steps:
+            self.ready = False
+            self.helper_pid = self._steps[0].start(self.command, self._environment, self._output_writer)
+        else:
+            self._count_devices()
 
     def _count_devices(self) -> None:
         """Start the device counter, if needed. It follows the installation, which may provide torch."""

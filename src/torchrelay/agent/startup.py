@@ -14,7 +14,7 @@ from typing import NoReturn
 from torchrelay.agent import processes
 from torchrelay.agent.command.parser import parse_command
 from torchrelay.agent.secrets import SecretMasker
-from torchrelay.agent.spawner import RankSpawner
+from torchrelay.agent.spawner import RankSpawner, SetupStep
 from torchrelay.protocol.launch import (
     CODE_VARIABLE,
     POD_UID_VARIABLE,
@@ -23,6 +23,7 @@ from torchrelay.protocol.launch import (
     TOKEN_FILE,
     AgentSettings,
 )
+from torchrelay.protocol.stored_files import INDEX_FILE, store_for
 from torchrelay.protocol.variables import OUTPUT_VARIABLE, REQUIREMENTS_VARIABLE
 
 _TERMINATION_LOG = "/dev/termination-log"
@@ -57,8 +58,15 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
             from torchrelay.agent.packages.installation import PackageInstallation
 
             installation = PackageInstallation(requirements, scratch, secrets)
+        steps: list[SetupStep] = [installation] if installation else []
+        if code_directory and Path(INDEX_FILE).exists():
+            from torchrelay.agent.file_fetch import FileFetch
+
+            fetch = FileFetch(store_for(os.environ.get(OUTPUT_VARIABLE, "")), location, scratch, secrets)
+            # The requirements may name the project's files, or else bring the driver for a URL.
+            steps.insert(len(steps) if "://" in fetch.store else 0, fetch)
         command = parse_command(words, dict(os.environ))
-        spawner = RankSpawner(command, location, settings, installation)
+        spawner = RankSpawner(command, location, settings, installation, steps)
 
         # The fork server is importing by now, so these imports delay nothing.
         from torchrelay.agent.main import Agent

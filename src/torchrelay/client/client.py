@@ -211,6 +211,10 @@ class Client:
             submit.check_references(
                 self._api, identity(manifest)[0], job, self._notify, strict=old is not None
             )
+        if self._api and job.args.stored_files:
+            if old is None:  # Refuse a name that is taken before the wait.
+                self.backend.create(manifest, dry_run=True)
+            submit.upload_files(self._api, manifest, job, self._notify)
         if old is None:
             created = self.backend.create(manifest, job.files, attached=attached)
         else:
@@ -244,7 +248,9 @@ class Client:
         job = running.build(target, arguments, options)
         if not self.is_local:
             patterns = [include] if isinstance(include, str) else [*map(str, include)]
-            job, _ = shipping.ship(job, Path.cwd(), patterns, needs_files=not callable(target))
+            job, _ = shipping.ship(
+                job, Path.cwd(), patterns, needs_files=not callable(target), may_inherit_output=replace
+            )
         manifest = self.submit(
             job, namespace=namespace, dry_run=dry_run, replace=replace, attached=not detach
         )

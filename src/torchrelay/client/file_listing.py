@@ -16,6 +16,7 @@ from torchrelay.jobspec.builder import (
     refuse,
 )
 from torchrelay.model.errors import TorchrelayError
+from torchrelay.protocol.stored_files import INDEX_FILE
 
 LISTING_SECONDS = 15
 
@@ -36,7 +37,7 @@ def is_never_shipped(name: str) -> bool:
     Case is ignored, as on some disks.
     """
     name = name.lower()
-    return name in (".git", "__pycache__") or bool(_CREDENTIALS.fullmatch(name))
+    return name in (".git", "__pycache__", INDEX_FILE) or bool(_CREDENTIALS.fullmatch(name))
 
 
 def is_home_or_root(directory: Path) -> bool:

@@ -5,7 +5,9 @@ does all three.
 """
 
 import gzip
+import hashlib
 import io
+import json
 import os
 import posixpath
 import stat
@@ -14,8 +16,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from msgspec.structs import replace
 
@@ -33,9 +36,15 @@ from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.job import is_within
 from torchrelay.model.safe_text import short_list
 from torchrelay.model.units import readable_size
+from torchrelay.protocol import stored_files
 from torchrelay.protocol.launch import CODE_VARIABLE
+from torchrelay.protocol.stored_files import StoredFile
 
 MAX_BYTES = 10 * 2**20
+"""The most that goes in Secrets."""
+MAX_STORED_BYTES = 8 * 2**30
+"""The most that goes by way of the job's output."""
+_ARCHIVED_OF_A_LARGE_PROJECT = 2**20
 MAX_FILES = 20_000
 _FIX = "name them in .gitignore (and 'git rm --cached' those that are tracked), and mount data with --data"
 CHUNK_BYTES = 1_000_000
@@ -57,9 +66,19 @@ class ProjectFiles:
     """Each leads straight to a shipped file or directory, by a relative path."""
     stray_links: list[str] = field(default_factory=list)
     """Left out, since what they lead to is not shipped."""
+    stored: list[StoredFile] = field(default_factory=list)
+    """The files that go by way of the job's output."""
+
+    @property
+    def paths(self) -> set[str]:
+        return {*self.files, *self.links, *(each.path for each in self.stored)}
+
+    @property
+    def size(self) -> int:
+        return sum(len(each.content) for each in self.files.values()) + sum(each.size for each in self.stored)
 
 
-def read_contents(root: Path, paths: Sequence[str]) -> ProjectFiles:
+def read_contents(root: Path, paths: Sequence[str], *, has_output: bool) -> ProjectFiles:
     """Read the files below `root`, a resolved path. Sockets, pipes and devices are skipped, as by git."""
     if len(paths) > MAX_FILES:
         counts = Counter(path.partition("/")[0] if "/" in path else "." for path in paths)
@@ -73,16 +92,20 @@ def read_contents(root: Path, paths: Sequence[str]) -> ProjectFiles:
         with _reading(path), suppress(FileNotFoundError, NotADirectoryError):
             found[path] = (root / path).lstat()
     sizes = {path: status.st_size for path, status in found.items() if stat.S_ISREG(status.st_mode)}
-    _check_size(root, sizes)
+    _check_size(root, sizes, MAX_STORED_BYTES if has_output else MAX_BYTES)
 
-    contents, room = ProjectFiles(), MAX_BYTES
-    for path in sizes:
+    contents, archived = ProjectFiles(), _archived(sizes)
+    for path, size in sizes.items():
+        is_executable = bool(found[path].st_mode & stat.S_IXUSR)
         with _reading(path), (root / path).open("rb") as file:
-            content = file.read(min(room + 1, os.fstat(file.fileno()).st_size))
-        contents.files[path] = ShippedFile(content, bool(found[path].st_mode & stat.S_IXUSR))
-        sizes[path], room = len(content), room - len(content)
-        if room < 0:  # It has grown meanwhile.
-            _check_size(root, sizes)
+            if path in archived:
+                contents.files[path] = ShippedFile(file.read(size + 1), is_executable)
+            else:
+                contents.stored.append(StoredFile(path, _digest(file, size + 1), size, is_executable))
+            if file.tell() != size:
+                raise TorchrelayError(
+                    f"{path!r} changed while it was being shipped; try again, or ignore it in git"
+                )
 
     targets = {root / path: path for path in (".", *sizes, *_directories_of(sizes))}
     for path in (path for path, status in found.items() if stat.S_ISLNK(status.st_mode)):
@@ -91,6 +114,24 @@ def read_contents(root: Path, paths: Sequence[str]) -> ProjectFiles:
         else:
             contents.stray_links.append(path)
     return contents
+
+
+def _archived(sizes: Mapping[str, int]) -> set[str]:
+    """Return the files for the archive. A large project's are those that a pod's set-up may read first."""
+    if sum(sizes.values()) <= MAX_BYTES:
+        return set(sizes)
+    paths = sorted(
+        sizes, key=lambda path: (not path.endswith((".sh", ".txt")) or sizes[path] > 2**16, sizes[path])
+    )
+    totals = accumulate(sizes[path] for path in paths)
+    return {path for path, total in zip(paths, totals, strict=True) if total <= _ARCHIVED_OF_A_LARGE_PROJECT}
+
+
+def _digest(file: IO[bytes], limit: int) -> str:
+    digest = hashlib.sha256()
+    while data := file.read(min(limit - file.tell(), stored_files.CHUNK_BYTES)):
+        digest.update(data)
+    return digest.hexdigest()
 
 
 def _directories_of(paths: Iterable[str]) -> set[str]:
@@ -107,22 +148,25 @@ def _reading(path: str) -> Iterator[None]:
         ) from None
 
 
-def _check_size(root: Path, sizes: Mapping[str, int]) -> None:
-    if (total := sum(sizes.values())) > MAX_BYTES:
+def _check_size(root: Path, sizes: Mapping[str, int], limit: int) -> None:
+    if (total := sum(sizes.values())) > limit:
+        more = "give the job an --output to send them through, or " if total <= MAX_STORED_BYTES else ""
         largest = ", ".join(f"{path} ({readable_size(size)})" for path, size in Counter(sizes).most_common(5))
         raise TorchrelayError(
-            f"{root} has {readable_size(total)} to ship, over the limit of {MAX_BYTES >> 20} MiB; "
-            f"the largest files are {largest}; {_FIX}"
+            f"{root} has {readable_size(total)} to ship, over the limit of {readable_size(limit)}; "
+            f"the largest files are {largest}; {more}{_FIX}"
         )
 
 
 def pack(contents: ProjectFiles) -> list[bytes]:
     """Return the contents as a .tar.gz, in chunks. Equal contents give equal bytes."""
-    buffer = io.BytesIO()
+    buffer, files = io.BytesIO(), dict(contents.files)
+    if contents.stored:
+        files[stored_files.INDEX_FILE] = ShippedFile(json.dumps(contents.stored).encode(), executable=False)
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT, encoding="utf-8") as archive:
-        for path in sorted(_directories_of([*contents.files, *contents.links])):
+        for path in sorted(_directories_of(contents.paths)):
             archive.addfile(_entry(path, tarfile.DIRTYPE, 0o755))
-        for path, file in sorted(contents.files.items()):
+        for path, file in sorted(files.items()):
             entry = _entry(path, tarfile.REGTYPE, 0o755 if file.executable else 0o644)
             entry.size = len(file.content)
             archive.addfile(entry, io.BytesIO(file.content))
@@ -142,7 +186,12 @@ def _entry(path: str, kind: bytes, mode: int) -> tarfile.TarInfo:
 
 
 def ship(
-    job: BuiltJob, directory: Path, include: Sequence[str] = (), *, needs_files: bool = True
+    job: BuiltJob,
+    directory: Path,
+    include: Sequence[str] = (),
+    *,
+    needs_files: bool = True,
+    may_inherit_output: bool = False,
 ) -> tuple[BuiltJob, ProjectFiles]:
     """Return the job with `directory` among its files, and the contents that were packed.
 
@@ -155,7 +204,11 @@ def ship(
     paths = [] if is_skipped else listing.paths()
     # Unpacking them would overwrite files on the user's volume, or fail on a read-only one.
     covered = _under_mounts(paths, arguments)
-    contents = read_contents(root, [path for path in paths if path not in covered])
+    contents = read_contents(
+        root,
+        [path for path in paths if path not in covered],
+        has_output=arguments.has_output or may_inherit_output,
+    )
     if arguments.script_at is not None:
         _check_script(posixpath.normpath(arguments.script[arguments.script_at]), contents, covered)
     if arguments.requirements:  # Point to the file in the code, or add it as a file of its own.
@@ -165,8 +218,10 @@ def ship(
         else:
             arguments = carrying_requirements(arguments, arguments.requirements)
 
-    left_out = [each for each in (*listing.left_out, *contents.stray_links) if each not in contents.files]
-    shipped = BuiltJob(replace(arguments, code=pack(contents), left_out=left_out))
+    left_out = sorted({*listing.left_out, *contents.stray_links} - contents.paths)
+    shipped = BuiltJob(
+        replace(arguments, code=pack(contents), stored_files=contents.stored, left_out=left_out)
+    )
     if is_skipped:
         shipped.notes.append(
             f"no files are shipped from {root}; to use modules of your own, work in their directory"
@@ -223,7 +278,7 @@ def _under_mounts(paths: Sequence[str], arguments: JobOptions) -> set[str]:
 
 
 def _check_script(script: str, contents: ProjectFiles, covered: set[str]) -> None:
-    if script in contents.files or script in contents.links:
+    if script in contents.paths:
         return
     if script in covered:
         why = "a volume is mounted over it; mount that elsewhere"

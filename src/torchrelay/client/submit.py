@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from torchrelay.client.backend import Backend, ClusterAccess, identity
+from torchrelay.client.info import declared_output
 from torchrelay.client.kubernetes import kueue
 from torchrelay.client.kubernetes.errors import translated_errors
 from torchrelay.client.kubernetes.preflight import missing_references, required_standard
@@ -18,6 +20,7 @@ from torchrelay.model.errors import InvalidJob, JobNotFound
 from torchrelay.model.job import OUTPUT_ANNOTATION
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.options import DEFAULT_SAVE_GRACE
+from torchrelay.protocol.stored_files import store_for
 from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
 _SLACK_SECONDS = 15
@@ -33,8 +36,9 @@ def inherit_output(old: Manifest, job: BuiltJob) -> BuiltJob:
 
 def require_persistent_output(job: BuiltJob) -> None:
     """Refuse an output that would be lost with its pod on a cluster, or that the command needs and lacks."""
-    has_output = job.args.output or OUTPUT_VARIABLE in dict(job.args.env)
-    if not has_output and any(options.OUTPUT_REFERENCE in word for word in job.args.script):
+    if job.args.stored_files and not job.args.has_output:
+        refuse([("--output", "is needed to ship a project of this size; give PVC:/path or a URL")])
+    if not job.args.has_output and any(options.OUTPUT_REFERENCE in word for word in job.args.script):
         refuse(
             [
                 (
@@ -71,6 +75,18 @@ def check_references(
         refuse([(flag, f"{problem}; create it first") for flag, problem in missing])
     for flag, problem in missing:
         notify(f"{job.name}: {flag}: {problem}, and no pod starts until there is")
+
+
+def upload_files(api: Api, manifest: Manifest, job: BuiltJob, notify: Callable[[str], None]) -> None:
+    """Send the files of a large project, from the working directory."""
+    from torchrelay.client.kubernetes.file_upload import Upload
+
+    planned = to_job(manifest)
+    store, upload = store_for(declared_output(planned)), Upload(job.args.stored_files, Path.cwd(), notify)
+    if "://" in store:
+        upload.to_url(store)
+    else:
+        upload.to_volume(api, planned, store)
 
 
 def replace_job(

@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 
 from torchrelay.dialects.schema import MAX_REPLICAS, MAX_SECONDS
 from torchrelay.model.job import SUPERVISE_ANNOTATION
+from torchrelay.protocol.stored_files import StoredFile
 from torchrelay.protocol.variables import (
     FRESH_VARIABLE,
     HOLD_VARIABLE,
@@ -83,6 +84,8 @@ class JobOptions(Struct, kw_only=True):
     """The words of `run`'s command, which no shell reads. With them the job has Workers only."""
     script_at: int | None = None
     """Which of them is a file that must be shipped, if any."""
+    stored_files: list[StoredFile] = []
+    """The files of a large project that go by way of the output, and not in `code`."""
     left_out: list[str] = []
     """The files and directories of the project that were not shipped."""
     code: list[bytes] = []
@@ -275,6 +278,10 @@ class JobOptions(Struct, kw_only=True):
     @property
     def supervised(self) -> bool:
         return self.supervise or dict(self.annotation).get(SUPERVISE_ANNOTATION) == "true"
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.output or dict(self.env).get(OUTPUT_VARIABLE))
 
     @property
     def secret_references(self) -> Pairs:

@@ -37,7 +37,7 @@ class PackageInstallation:
             "PATH": os.pathsep.join([str(self._directory / "bin"), environment.get("PATH", os.defpath)]),
         }
 
-    def start(self, command: RankCommand, log: int) -> int:
+    def start(self, command: RankCommand, _: object, log: int) -> int:
         """Start the installer and return its pid. Its output goes to the descriptor `log`."""
         environment = {**os.environ, **command.assigned, "PYTHONUNBUFFERED": "1"}
         shutil.rmtree(self._directory, ignore_errors=True)

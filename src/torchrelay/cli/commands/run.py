@@ -170,9 +170,8 @@ def _run_here(client: Client, job: BuiltJob, arguments: Namespace) -> int:
 
 
 def _run_on_cluster(client: Client, job: BuiltJob, directory: Path, arguments: Namespace) -> int:
-    job, contents = ship(job, directory, arguments.include or ())
-    paths = sorted([*contents.files, *contents.links])
-    size = readable_size(sum(len(file.content) for file in contents.files.values()))
+    job, contents = ship(job, directory, arguments.include or (), may_inherit_output=arguments.replace)
+    paths, size = sorted(contents.paths), readable_size(contents.size)
     code = f"{len(paths)} file{'s' * (len(paths) != 1)}, {size}"
     if arguments.dry_run:
         manifest = client.submit(job, dry_run=True, replace=arguments.replace)

@@ -6,9 +6,10 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import takewhile
 
 from torchrelay.kube import Config, KubeError
 from torchrelay.kube.async_client import AsyncApi
@@ -57,9 +58,17 @@ def capture(config: Config, pod: Pod, container: str, command: Sequence[str]) ->
 
 
 def stream_output(
-    config: Config, pod: Pod, container: str, command: Sequence[str], write: Callable[[bytes], None]
+    config: Config,
+    pod: Pod,
+    container: str,
+    command: Sequence[str],
+    write: Callable[[bytes], None],
+    chunks: Iterable[bytes] = (),
 ) -> tuple[int, str]:
-    """Run a command with no timeout, pass its output to `write`, and return its exit code and stderr."""
+    """Run a command with no timeout on the input `chunks`, and return its exit code and stderr.
+
+    Its output goes to `write`.
+    """
     path = PODS.path(pod.metadata.namespace, pod.name, "exec")
     errors = bytearray()
 
@@ -71,8 +80,12 @@ def stream_output(
 
     async def run_command() -> int:
         async with AsyncApi(config) as api, execute(api, path, container, command, tty=False) as execution:
+            result = asyncio.create_task(execution.result(take))
             try:
-                return await execution.result(take)
+                for chunk in takewhile(lambda _: not result.done(), chunks):
+                    await execution.write(chunk)
+                    await asyncio.sleep(0)  # A write that is not held up does not yield.
+                return await result
             except KubeError as error:
                 if not re.search("executable file|no such file", str(error), re.IGNORECASE):
                     raise

@@ -22,7 +22,7 @@ from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import RUNNING, Pod
 from torchrelay.model.validation import with_random_suffix
 
-_READER = "reader"
+HELPER_CONTAINER = "reader"
 _START_SECONDS = 600
 """A node may have to pull a training image first."""
 _LIFE_SECONDS = 4 * 3600
@@ -50,8 +50,8 @@ def send_files(
         else:
             path = posixpath.normpath(posixpath.join(role.main_container.get("workingDir", ""), path))
             reader = render_reader(job, role, path, instance.node if instance else "")
-            pod, container = cleanup.enter_context(_running(api, reader, notify)), _READER
-        for command in tar_stream.commands(_program(role), path, script):
+            pod, container = cleanup.enter_context(running(api, reader, notify)), HELPER_CONTAINER
+        for command in tar_stream.commands(program_of(role), path, script):
             code, errors = stream_output(api.config, pod, container, command, write)
             if code not in tar_stream.CANNOT_START:
                 break
@@ -60,8 +60,8 @@ def send_files(
     tar_stream.check_result(code, errors, path, notify)
 
 
-def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
-    """Return a pod with the job's image and identity that mounts the volumes of `path` read-only.
+def render_reader(job: Job, role: Role, path: str, node: str, *, is_writable: bool = False) -> Manifest:
+    """Return a pod with the job's image and identity that mounts the volumes of `path`, by default read-only.
 
     The job owns it without controlling it, so it is deleted with the job and never counts as a replica. A job
     that is yet to be created cannot own it.
@@ -72,14 +72,14 @@ def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
     trainer = role.main_container
     lasting = {each["name"]: each for each in role.pod_spec["volumes"] if is_persistent(each)}
     mounts = [
-        each | {"readOnly": True}
+        each if is_writable else each | {"readOnly": True}
         for each in trainer["volumeMounts"]
         if each["name"] in lasting and (each is holder[0] or is_within(each["mountPath"], path))
     ]
     volumes = [lasting[name] for name in dict.fromkeys(each["name"] for each in mounts)]
-    program = _program(role)
+    program = program_of(role)
     container = {
-        "name": _READER,
+        "name": HELPER_CONTAINER,
         "image": trainer["image"],
         "imagePullPolicy": "IfNotPresent",
         "command": [program, "-c", f"import time; time.sleep({_LIFE_SECONDS})"]
@@ -120,7 +120,7 @@ def render_reader(job: Job, role: Role, path: str, node: str) -> Manifest:
 
 
 @contextmanager
-def _running(api: Api, manifest: Manifest, notify: Callable[[str], None]) -> Iterator[Pod]:
+def running(api: Api, manifest: Manifest, notify: Callable[[str], None]) -> Iterator[Pod]:
     namespace, name = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
     try:
         pod = msgspec.convert(api.request("POST", PODS.path(namespace), body=manifest), Pod)
@@ -130,10 +130,10 @@ def _running(api: Api, manifest: Manifest, notify: Callable[[str], None]) -> Ite
             problems = dict(pod.problems())
             if pod.ended or problems.keys() & _FATAL_REASONS or time.monotonic() > deadline:
                 why = next(iter(problems.values()), pod.status.message or f"it is {pod.phase}")
-                raise ClusterError(f"the pod that was to read the volume did not start ({why}); try again")
+                raise ClusterError(f"the pod that was to reach the volume did not start ({why}); try again")
             for reason in problems.keys() - reported:
                 reported.add(reason)
-                notify(f"waiting for pod {name}, which is to read the volume: {problems[reason]}")
+                notify(f"waiting for pod {name}, which is to reach the volume: {problems[reason]}")
             time.sleep(pause)
             pause = min(pause * 1.2, 2)
             pod = msgspec.convert(api.request("GET", PODS.path(namespace, name)), Pod)
@@ -143,5 +143,5 @@ def _running(api: Api, manifest: Manifest, notify: Callable[[str], None]) -> Ite
             delete_if_there(api, PODS.path(namespace, name))
 
 
-def _program(role: Role) -> str:
+def program_of(role: Role) -> str:
     return str((role.main_container.get("command") or [""])[0])
