@@ -82,7 +82,7 @@ def _interpreter(file: Path, content: bytes) -> list[str]:
     name = PurePath(words[0]).name
     if name.startswith("python"):
         return ["python"]
-    if name in _SHELLS.values() and (b"\r\n" in content or content.startswith(b"\xef\xbb\xbf")):
+    if name in _SHELLS.values() and (b"\r" in content or content.startswith(b"\xef\xbb\xbf")):
         raise TorchrelayError(
             f"{str(file)!r} has Windows line endings or a byte order mark; run dos2unix on it"
         )
