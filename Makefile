@@ -28,7 +28,7 @@ test-fast: $(FAST_VENV)/.test
 
 test-deployed: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n $(WORKERS) --deployed -m 'cluster and not soak' $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --deployed -m 'cluster and not (soak or hour)' $(ARGS)
 
 # test_jobs.py is left out, as pods do not see PYTHONPATH. The old huggingface_hub lacks the new one's plugin.
 test-oldest: $(VENV)/oldest/.installed

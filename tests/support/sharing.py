@@ -110,14 +110,14 @@ def pytest_collection_modifyitems(items):
         backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
         if "lab" in item.fixturenames or backend == "cluster":
             item.add_marker(pytest.mark.cluster)
-        if is_exclusive(item) or item.get_closest_marker("longest"):
+        if is_exclusive(item) or item.get_closest_marker("hour"):
             item.add_marker(pytest.mark.xdist_group("exclusive"))
-    # One worker takes all the exclusive tests and then the longest, while the others take those that need no
+    # One worker takes all the exclusive tests and then the hour, while the others take those that need no
     # cluster. Of the rest the slow ones start first, so that the run does not end with one worker busy.
     items.sort(
         key=lambda item: (
             not is_exclusive(item),
-            not item.get_closest_marker("longest"),
+            not item.get_closest_marker("hour"),
             needs_cluster(item),
             not item.get_closest_marker("slow"),
         )

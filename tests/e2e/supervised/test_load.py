@@ -11,12 +11,11 @@ import pytest
 from tests.support.snapshots import ReferenceTraining
 
 HOUR = 3600
-# It yields to the other soak tests, which are the heavier load, and takes whatever they leave.
+# It yields to the soak tests, which are the heavier load, and takes whatever they leave.
 BUSY_LOOP = ["nice", "-19", "sh", "-c", "echo 19 >/proc/self/autogroup; while :; do :; done"]
 
 
-@pytest.mark.soak
-@pytest.mark.longest
+@pytest.mark.hour
 @pytest.mark.timeout(HOUR + 600)
 def test_an_hour_with_every_core_saturated_ends_no_attempt(cluster):
     training = ReferenceTraining(cluster, "--width=128", "--wait=0.5")
