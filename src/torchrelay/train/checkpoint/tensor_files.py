@@ -23,6 +23,7 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from torchrelay.protocol.checkpoints import Fingerprint, fingerprint
 from torchrelay.train.checkpoint.deduplication import Shard
+from torchrelay.train.runtime.huge_pages import copy_to_host
 from torchrelay.train.runtime.ranks import is_sharded, local_of
 from torchrelay.train.storage.remote import PIECE_BYTES, Location, RemotePath
 from torchrelay.train.storage.retry import note_progress
@@ -42,7 +43,8 @@ class Shards:
         for item in planner.create_local_plan().items:
             self.items.append(item)
             if with_data:
-                self._copies[item.index] = planner.resolve_data(item).detach().to("cpu", copy=copy)
+                data = planner.resolve_data(item).detach()
+                self._copies[item.index] = copy_to_host(data) if copy else data.cpu()
 
     def resolve_data(self, item: WriteItem) -> torch.Tensor:
         """Return an item's copy. This is the only method that a storage writer calls on a planner."""

@@ -95,9 +95,11 @@ class RankGroup:
         """Like `scatter`, but every rank gets the same answer."""
         return self.scatter(part, lambda parts: [decide(parts)] * self.size)
 
-    def run_on_all(self, work: Callable[[], object]) -> None:
-        """Return once `work` has succeeded on every rank."""
-        self.gather_and_broadcast(lambda: work() and None, lambda _: None)
+    def run_on_all(self, work: Callable[[], Answer]) -> Answer:
+        """Return this rank's own result, once `work` has succeeded on every rank."""
+        own: list[Answer] = []
+        self.gather_and_broadcast(lambda: own.append(work()), lambda _: None)
+        return own[0]
 
     def run_collective(self, work: Callable[[], object]) -> None:
         """Like `run_on_all`, for work that itself uses this group. An error meets the others' next call."""

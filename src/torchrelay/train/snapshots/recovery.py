@@ -11,6 +11,7 @@ import torch
 from torchrelay.protocol.checkpoints import CheckpointInfo, CheckpointName, CorruptCheckpoint
 from torchrelay.train.checkpoint.tensor_files import TensorReader, sharding_of
 from torchrelay.train.runtime.digests import digest
+from torchrelay.train.runtime.huge_pages import with_huge_pages
 from torchrelay.train.runtime.ranks import RankGroup, local_of
 from torchrelay.train.snapshots.file import (
     Record,
@@ -192,7 +193,7 @@ class SnapshotReader:
                 raise ValueError(f"its {key} is sharded in another way")
             is_plain = local.device.type == "cpu" and local.is_contiguous() and local.dtype == entry.dtype
             if entry.size and is_plain and (data := bytes_of(tensor)).data_ptr() == local.data_ptr():
-                self._read(key, data)
+                self._read(key, with_huge_pages(data))
             elif entry.size:
                 local.detach().copy_(self._read(key, self._buffer).view(entry.dtype).view(local.shape))
 
@@ -218,7 +219,8 @@ class SnapshotReader:
 
 
 def _buffer_for(entries: Iterable[TensorEntry]) -> torch.Tensor:
-    return torch.empty(max((each.size for each in entries), default=0), dtype=torch.uint8, device="cpu")
+    size = max((each.size for each in entries), default=0)
+    return with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
 
 
 def _require_intact(data: torch.Tensor, key: str, entry: TensorEntry) -> None:

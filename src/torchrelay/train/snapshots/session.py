@@ -45,15 +45,15 @@ class SessionSnapshots:
         self._tier, self._ranks, self._has_lost_store = tier, ranks, False
         size = _STATE_PER_PARAMETER * sum(local_of(each).nbytes for each in parameters)
         self._is_large = size > _QUICKLY_SAVED_BYTES
-        bucket = self._budget = Budget(budget, size / _BYTES_PER_SECOND, time.monotonic())
-        first = Turn(1, takes=bucket.can_afford, compares=ranks.size > 1)
+        self._budget = Budget(budget, size / _BYTES_PER_SECOND, time.monotonic())
+        first = Turn(1, takes=self._budget.can_afford, compares=ranks.size > 1)
         self._shares: dict[str, Share] | None = {}
         """None from a comparison until its answer has been read."""
         if found := tier.recovery:
             compares, step = found.shares is None and ranks.size > 1, found.snapshot.checkpoint.step
             first = Turn(1, takes=True, compares=compares, slot=1 - found.slot, complete_step=step)
             self._shares = found.shares or {}
-        self._schedule = SnapshotSchedule(ranks.store, ranks.rank, ranks.size, first, bucket)
+        self._schedule = SnapshotSchedule(ranks.store, ranks.rank, ranks.size, first, self._budget)
         self._background, self._may_overlap = BackgroundCopy(), True
         self._has_just_overlapped = False
 
@@ -94,8 +94,6 @@ class SessionSnapshots:
         It is a collective, and none may follow.
         """
         tier, ranks, schedule = self._tier, self._ranks, self._schedule
-        tensors: dict[str, torch.Tensor] = {}
-        described: list[tuple[CheckpointInfo, dict[str, TensorEntry]]] = []
 
         def where() -> tuple[int, int]:
             if not tier.is_open:
@@ -103,32 +101,33 @@ class SessionSnapshots:
             turn = schedule.reach()  # Some rank knows it, and all that do know the same.
             return schedule.round, turn.slot if turn else 0
 
-        def compare() -> dict[str, tuple[str, int]]:
-            tier.finish_round(number - 1)
+        def describe() -> tuple[CheckpointInfo, dict[str, TensorEntry], dict[str, torch.Tensor]]:
+            tier.finish_round(last_round)
             tier.wait_for_backups()
             taken = content()
-            tensors.update(_with_pickles(taken))
-            described.append((taken.checkpoint, HeldTensors(tensors, ()).entries()))
-            return comparable(described[0][1])
+            tensors = _with_pickles(taken)
+            return taken.checkpoint, HeldTensors(tensors, ()).entries(), tensors
 
         def write() -> None:
             try:
-                self._write(number, slot, *described[0], tensors)
+                self._write(last_round + 1, slot, checkpoint, entries, tensors)
             finally:
-                tier.finish_round(number)
+                tier.finish_round(last_round + 1)
             if not tier.wait_for_backups():
                 raise CheckpointFailed(f"rank {ranks.rank} could not fetch its backups")
 
         try:
             ranks.run_on_all(self._background.wait)
             last_round, slot = ranks.gather_and_broadcast(where, lambda each: tuple(map(max, zip(*each))))
-            number = last_round + 1
-            self._shares = ranks.scatter(compare, partial(assign_shares, hosts=tier.hosts))
+            checkpoint, entries, tensors = ranks.run_on_all(describe)
+            self._shares = ranks.scatter(
+                lambda: comparable(entries), partial(assign_shares, hosts=tier.hosts)
+            )
             ranks.run_on_all(write)
         except CheckpointFailed as error:
             say_on_rank0(f"cannot leave the state in memory, so it is saved: {error}")
             return False
-        report_snapshot(described[0][0].step)
+        report_snapshot(checkpoint.step)
         return True
 
     def close(self) -> None:
