@@ -303,3 +303,18 @@ def test_the_job_records_what_was_left_out_but_not_by_name():
         *[""] * 4,
     ]
     assert "local.yaml" not in str(annotations)
+
+
+def test_a_log_that_grows_as_it_is_read_is_shipped(monkeypatch):
+    write("train.log", content=b"first")
+    lstat = Path.lstat
+
+    def growing(path):
+        status = lstat(path)
+        if path.name == "train.log":
+            with path.open("ab") as log:
+                log.write(b" more")
+        return status
+
+    monkeypatch.setattr(Path, "lstat", growing)
+    assert archive(shipped()).extractfile("train.log").read().startswith(b"first")

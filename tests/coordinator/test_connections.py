@@ -302,3 +302,15 @@ def test_it_is_cut_off_when_most_nodes_of_all_jobs_are_silent(play, monkeypatch,
         assert scene.coordinator.is_cut_off() == is_cut_off
 
     play(story)
+
+
+def test_an_order_that_carries_the_largest_status_arrives_whole(play):
+    async def story(scene):
+        _, reader = await scene.agent()
+        orders = [Order(number, status="x" * 130_000) for number in (1, 2, 3)]
+        for order in orders:
+            scene.coordinator.set_orders("a", {"a0": order})
+        lines = await reader.readexactly(sum(len(encode(each)) for each in orders) - 10_000)
+        assert [decode_order(line) for line in lines.split(b"\n")[:2]] == orders[:2]
+
+    play(story)

@@ -8,8 +8,9 @@ import pytest
 
 from tests.support.kubedl import kubedl_job
 from torchrelay import InvalidJob, PyTorchJobBuilder
-from torchrelay.client.info import declared_variables, describe_all
+from torchrelay.client.info import describe_all
 from torchrelay.dialects import registry
+from torchrelay.dialects.output import declared_variables
 from torchrelay.explain.facts import Facts
 from torchrelay.explain.history_view import history_of
 from torchrelay.explain.why import explain

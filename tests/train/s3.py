@@ -1,4 +1,4 @@
-"""A real S3 server, MinIO, on loopback. It can go away and come back with its objects."""
+"""A real S3 server, MinIO, on loopback or the test cluster's network. It can go away and come back with its objects."""
 
 import os
 import secrets
@@ -13,12 +13,12 @@ from torchrelay.train.storage.remote import RemoteFileSystem, RemotePath
 KEY, SECRET = "test-key", "test-secret"
 
 
-def client_variables(port):
+def client_variables(port, host="127.0.0.1"):
     """With these, a client neither looks for credentials nor talks to any other host."""
     return {
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ENDPOINT_URL": f"http://{host}:{port}",
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
@@ -31,12 +31,12 @@ def path_at(url):
 
 
 class Server:
-    def __init__(self, program, home):
-        self._program, self._home = program, home
+    def __init__(self, program, home, host="127.0.0.1"):
+        self._program, self._home, self._host = program, home, host
         # Bound and not listening, it refuses connections and keeps the port while the server is away.
         self._reserved = socket.socket()
         self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reserved.bind(("127.0.0.1", 0))
+        self._reserved.bind((host, 0))
         self.port = self._reserved.getsockname()[1]
         self.process = None
 
@@ -57,7 +57,7 @@ class Server:
             self._program,
             "server",
             "--quiet",
-            f"--address=127.0.0.1:{self.port}",
+            f"--address={self._host}:{self.port}",
             self._home / "data",
         ]
         with (self._home / "log").open("a") as log:
@@ -83,7 +83,7 @@ class Server:
         assert self.process.poll() is None, (self._home / "log").read_text()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with direct.open(f"http://127.0.0.1:{self.port}/minio/health/cluster", timeout=10):
+            with direct.open(f"http://{self._host}:{self.port}/minio/health/cluster", timeout=10):
                 return True
         except OSError:
             return False

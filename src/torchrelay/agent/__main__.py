@@ -47,6 +47,10 @@ def main() -> None:
         from torchrelay.agent.debug_relay import relay
 
         relay(*arguments)
+    elif verb in ("results", "results-fetched") and len(arguments) == 1:
+        from torchrelay.agent.results import confirm_fetched, send_offered
+
+        (send_offered if verb == "results" else confirm_fetched)(arguments[0])
     else:
         asks = "stacks SCRATCH | pulse SCRATCH | debug SCRATCH RANK | strike SCRATCH ATTEMPT SIGNAL"
         sys.exit(f"usage: python {bundle} supervise SETTINGS COMMAND... | {asks}")

@@ -16,6 +16,7 @@ from torchrelay.agent import processes
 from torchrelay.agent.code_archive import new_file
 from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.secrets import SecretMasker
+from torchrelay.agent.storage import describe_error
 from torchrelay.protocol.stored_files import CHUNK_BYTES, INDEX_FILE, StoredFile
 
 _AT_ONCE = 8
@@ -34,6 +35,9 @@ class FileFetch:
         words = [command.python(environment), str(self._bundle), "fetch", str(self._scratch), self.store]
         return processes.spawn(words, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
+    def visible_in(self, environment: dict[str, str]) -> dict[str, str]:
+        return environment
+
     def problem(self, code: int) -> str:
         reason = f"exit code {code}"
         with suppress(OSError):
@@ -49,10 +53,8 @@ def fetch(scratch: str, store: str) -> None:
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             list(pool.map(lambda file: _copy(file, read), files))
     except Exception as error:  # Each driver has errors of its own.
-        reason = " ".join(str(error).split()) or type(error).__name__
-        if isinstance(error, ImportError):
-            reason += "; add fsspec and its driver, such as s3fs, to the image or to --requirements"
-        elif isinstance(error, FileNotFoundError):
+        reason = describe_error(error)
+        if isinstance(error, FileNotFoundError):
             reason = f"{reason} is missing; run the job again, which sends it anew"
         Path(scratch, _PROBLEM_FILE).write_text(reason, errors="replace")
         sys.exit(1)

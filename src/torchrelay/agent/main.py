@@ -11,6 +11,7 @@ from collections import deque
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchrelay.agent import processes, rank_commands
 from torchrelay.agent.attempt import Attempt, AttemptState
@@ -26,6 +27,10 @@ from torchrelay.protocol.launch import SETUP_FAILED, AgentSettings
 from torchrelay.protocol.log_markers import LogSource
 from torchrelay.protocol.messages import VERSION, Assignment, Hello, Order, Report, Stack, started_over
 from torchrelay.protocol.resources import MemoryMonitor
+
+if TYPE_CHECKING:
+    from torchrelay.agent.logs.recorder import Recorder
+    from torchrelay.agent.results import ResultCollector
 
 _TERMINATED = 128 + signal.SIGTERM
 _MIN_HEARTBEAT_SECONDS = 0.01
@@ -57,7 +62,10 @@ class Agent:
         scratch: Path,
         spawner: RankSpawner,
         secrets: SecretMasker,
+        recorder: Recorder | None,
+        results: ResultCollector | None,
     ) -> None:
+        self._recorder, self._results = recorder, results
         self._secrets = secrets
         self._settings = settings
         self._scratch = scratch
@@ -65,7 +73,7 @@ class Agent:
         self._wakeup = WakeupPipe()
         self._memory = MemoryMonitor()
         self._ports = PortReserver("" if settings.fingerprint else "127.0.0.1")
-        self._output = LogForwarder(secrets)
+        self._output = LogForwarder(secrets, recorder.add if recorder else None)
         self._output.add(spawner.helper_output, STDERR)
         hello = Hello(VERSION, settings.job_uid, pod_uid, token)
         self._connection = CoordinatorConnection(settings, hello, self._wakeup.wake, self._output.say)
@@ -97,9 +105,18 @@ class Agent:
             lingering = self._forward_signal()
             # Ranks that are to be both dumped and killed are dumped first.
             is_dumping = self._dump == [] and self._attempt.state is AttemptState.RUNNING
-            seconds = min(math.inf if is_dumping else self._attempt.advance(), self._report(), lingering)
-            exit_code = self._exit_code()
-            if exit_code is not None and self._attempt.state is AttemptState.OVER:
+            seconds = math.inf if is_dumping else self._attempt.advance()
+            exit_code, is_over = self._exit_code(), self._attempt.state is AttemptState.OVER
+            is_copying = bool(self._results and self._results.is_copying)
+            if (
+                self._results
+                and is_over
+                and not is_copying
+                and (exit_code is not None or self._attempt.succeeded)
+            ):
+                is_copying = self._results.collect(self._output.say, self._wakeup.wake)
+            seconds = min(seconds, self._report(is_copying=is_copying), lingering)
+            if exit_code is not None and is_over and not is_copying:
                 break
             channel = [self._spawner.channel.fileno()] if self._spawner.channel else []
             notify_pipes = [process.notify_pipe for process in self._attempt.ranks]
@@ -140,6 +157,8 @@ class Agent:
         for pid, code in exits:
             self._spawner.on_exit(pid, code)
             self._attempt.on_exit(pid, code)
+        if self._recorder and self._spawner.is_set_up:
+            self._recorder.start(self._output.say)
         while self._spawner.notes:
             self._output.say(self._spawner.notes.pop(0))
 
@@ -149,6 +168,8 @@ class Agent:
         return SETUP_FAILED if self._spawner.setup_problem else self._order.exit_code
 
     def _apply_order(self, order: Order) -> None:
+        if self._recorder:
+            self._recorder.set_status(order.status)
         if order.attempt < self._attempt.number:
             return
         self._order, self._ordered_at = order, time.monotonic()
@@ -183,6 +204,8 @@ class Agent:
         self._peers.watch(assignment.probed_pods if assignment else {})
         if assignment:
             self._snapshots.begin(number, assignment)
+        if assignment and self._results:
+            self._results.begin_attempt(assignment.pod_rank)
         self._attempt = Attempt(
             number, assignment, self._scratch, self._spawner, self._output, self._snapshots
         )
@@ -200,7 +223,7 @@ class Agent:
         result.append(dumped)
         self._wakeup.wake()
 
-    def _report(self) -> float:
+    def _report(self, *, is_copying: bool) -> float:
         """Send a report if the state has changed or a heartbeat is due. Return the seconds to the next."""
         attempt = self._attempt
         endings = attempt.endings
@@ -212,7 +235,9 @@ class Agent:
             cold_reason=self._spawner.cold_reason,
             leaving=self._is_leaving,
             attempt=attempt.number,
-            running=attempt.state is not AttemptState.OVER,
+            # Whoever waits for the job's success then finds its results.
+            running=attempt.state is not AttemptState.OVER
+            or (is_copying and attempt.succeeded and not attempt.is_stop_ordered),
             stopped=attempt.stopped,
             endings=endings,
             stacks=[stack for stack in self._dump[0] if stack.rank not in ended] if self._dump else None,
@@ -220,6 +245,9 @@ class Agent:
             kept_files=attempt.kept_files,
             paused_ranks=[process.directory.rank for process in attempt.ranks if process.is_paused],
             unreachable_nodes=self._peers.unreachable,
+            is_copying_results=is_copying,
+            results_problem=self._results.problem if self._results else "",
+            status_digest=self._recorder.status_digest if self._recorder else None,
         )
         if report.kept_files and not (self._reported and self._reported.kept_files):
             self._output.say(f"attempt {attempt.number} {started_over(report.kept_files[:1])}")

@@ -53,6 +53,11 @@ class SecretMasker:
         """Mask the end of an unfinished line, which may stop inside a secret."""
         return _mask_partial_secret(line.rstrip("\ufffd"), self._forms)
 
+    @property
+    def longest(self) -> int:
+        """The length of the longest text that it masks."""
+        return len(self._forms[0]) if self._forms else 0
+
     def _mask(self, value: Any) -> Any:
         if isinstance(value, str):
             for form in self._forms:

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, NamedTuple, Protocol, Sequence
+from typing import Callable, NamedTuple, Protocol, Sequence
 
 from torchrelay.agent import processes
 from torchrelay.agent.command.environment import (
@@ -25,9 +25,6 @@ from torchrelay.agent.command.environment import (
 from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.rank import RankDirectory
 from torchrelay.protocol.launch import AgentSettings
-
-if TYPE_CHECKING:
-    from torchrelay.agent.packages.installation import PackageInstallation
 
 _FORK_SECONDS = 60
 _SLOW_IMPORT_SECONDS = 30
@@ -51,6 +48,9 @@ class SetupStep(Protocol):
     def problem(self, code: int) -> str:
         """Return the error message for its exit code, or an empty string if it succeeded."""
 
+    def visible_in(self, environment: dict[str, str], /) -> dict[str, str]:
+        """Return the ranks' environment with what they need to find its result."""
+
 
 class RankSpawner:
     """Prepares the pod and starts its ranks.
@@ -64,7 +64,6 @@ class RankSpawner:
         command: RankCommand,
         bundle: Path,
         settings: AgentSettings,
-        packages: PackageInstallation | None = None,
         steps: Sequence[SetupStep] = (),
     ) -> None:
         self.command = command
@@ -79,7 +78,7 @@ class RankSpawner:
         # All helpers write their output to this pipe.
         self.helper_output, self._output_writer = os.pipe()
         self._settings = settings
-        self._packages, self._steps = packages, list(steps)
+        self._all_steps, self._steps = steps, list(steps)
         self._is_counting = False
         self._devices_file = Path(settings.scratch, "devices").absolute()
         self._bundle = bundle
@@ -100,6 +99,10 @@ class RankSpawner:
     @property
     def forking(self) -> bool:
         return self._on_forked is not None
+
+    @property
+    def is_set_up(self) -> bool:
+        return not (self._steps or self.setup_problem)
 
     def spawn(self, spec: RankSpec) -> int:
         """Start a rank cold, and return its pid."""
@@ -173,8 +176,9 @@ class RankSpawner:
         settings = replace(self._settings, gpus=devices)
         self.ranks: int = ranks_to_start(self.command, settings)
         self.trainers: int = training_processes(self.command, settings)
-        environment = pod_environment(self.command, settings, self.ranks, self._bundle)
-        self._environment = self._packages.visible_in(environment) if self._packages else environment
+        self._environment: dict[str, str] = pod_environment(self.command, settings, self.ranks, self._bundle)
+        for step in self._all_steps:
+            self._environment = step.visible_in(self._environment)
 
     def _set_up(self) -> None:
         if self._steps:

@@ -24,7 +24,7 @@ from torchrelay.protocol.launch import (
     AgentSettings,
 )
 from torchrelay.protocol.stored_files import INDEX_FILE, store_for
-from torchrelay.protocol.variables import OUTPUT_VARIABLE, REQUIREMENTS_VARIABLE
+from torchrelay.protocol.variables import ATTACHED_VARIABLE, OUTPUT_VARIABLE, REQUIREMENTS_VARIABLE
 
 _TERMINATION_LOG = "/dev/termination-log"
 
@@ -53,12 +53,12 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
 
             unpack(Path(code_directory), Path.cwd())
         _create_output(logs)
-        installation = None
+        is_attached = bool(os.environ.pop(ATTACHED_VARIABLE, ""))
+        steps: list[SetupStep] = []
         if requirements := os.environ.pop(REQUIREMENTS_VARIABLE, ""):
             from torchrelay.agent.packages.installation import PackageInstallation
 
-            installation = PackageInstallation(requirements, scratch, secrets)
-        steps: list[SetupStep] = [installation] if installation else []
+            steps.append(PackageInstallation(requirements, scratch, secrets))
         if code_directory and Path(INDEX_FILE).exists():
             from torchrelay.agent.file_fetch import FileFetch
 
@@ -66,12 +66,19 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
             # The requirements may name the project's files, or else bring the driver for a URL.
             steps.insert(len(steps) if "://" in fetch.store else 0, fetch)
         command = parse_command(words, dict(os.environ))
-        spawner = RankSpawner(command, location, settings, installation, steps)
+        spawner = RankSpawner(command, location, settings, steps)
 
         # The fork server is importing by now, so these imports delay nothing.
+        from torchrelay.agent.logs.recorder import Recorder
         from torchrelay.agent.main import Agent
 
-        agent = Agent(settings, os.environ.get(POD_UID_VARIABLE, ""), token, scratch, spawner, secrets)
+        pod_uid, results = os.environ.get(POD_UID_VARIABLE, ""), None
+        recorder = Recorder(settings, pod_uid, words, secrets) if settings.record else None
+        if code_directory:
+            from torchrelay.agent.results import ResultCollector
+
+            results = ResultCollector(scratch, settings.record, is_attached=is_attached)
+        agent = Agent(settings, pod_uid, token, scratch, spawner, secrets, recorder, results)
     except (OSError, ValueError, TypeError) as error:
         _fail(secrets.masked(f"cannot start: {error}"), 1, logs)
     sender = None
@@ -81,8 +88,9 @@ def supervise(bundle: str, settings_text: str, words: list[str]) -> NoReturn:
         sender = EventFileSender(settings.logdir, settings.log_receiver, token)
     code = agent.run()
     if sender and (problem := sender.finish()):
-        with suppress(OSError):
-            os.write(2, f"torchrelay: the last logs did not reach TensorBoard's pod: {problem}\n".encode())
+        _say(f"the last logs did not reach TensorBoard's pod: {problem}")
+    if recorder and (problem := recorder.close()):
+        _say(problem)
     if spawner.setup_problem:
         _fail(spawner.setup_problem, code, logs)
     # Not a normal exit, which would wait for a thread that is blocked on stdout or in the resolver.
@@ -136,7 +144,11 @@ def _fail(reason: str, code: int, logs: list[Path]) -> NoReturn:
     for log in logs:
         with suppress(OSError):
             os.write(os.open(log, os.O_WRONLY), reason.encode(errors="replace"))
-    with suppress(OSError):
-        os.write(2, f"torchrelay: {reason}\n".encode(errors="replace"))
+    _say(reason)
     processes.kill_descendants()
     os._exit(code)
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):
+        os.write(2, f"torchrelay: {line}\n".encode(errors="replace"))

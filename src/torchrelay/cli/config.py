@@ -64,6 +64,10 @@ def project_defaults(
         raise traced(error) from None
 
 
+def project_image(directory: Path) -> str:
+    return str(_find_table(directory)[1].get("image", ""))
+
+
 def _find_table(directory: Path) -> tuple[Path, dict[str, Any]]:
     """Return the nearest file that has the table, and the table. The search ends at the repository's root."""
     for each in (directory, *directory.parents):

@@ -3,7 +3,7 @@
 Every backend implements `Backend`. Callers test for `ClusterAccess` and `LocalControl` with `isinstance`.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from datetime import datetime
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -16,6 +16,8 @@ from torchrelay.model.node import DeviceFault
 from torchrelay.model.pod import Pod
 
 Write = Callable[[bytes], None]
+Feed = Callable[[], Iterable[bytes]]
+"""Gives a program's input, anew at each call."""
 
 
 class ClusterError(TorchrelayError):
@@ -131,8 +133,28 @@ class Backend(Protocol):
         With `script`, write instead what that Python program prints for the path.
         """
 
+    def write_files(
+        self,
+        job: JobInfo,
+        instance: Instance | None,
+        path: str,
+        notify: Callable[[str], None],
+        script: str,
+        feed: Feed,
+    ) -> bytes:
+        """Run a Python program on a path that it may change, and return what it prints."""
+
+    def past_jobs(self, namespace: str | None, name: str | None) -> list[Manifest]:
+        """Return what `model.deleted` keeps of the deleted jobs. Some live jobs may be among them."""
+
+    def forget(self, manifest: Manifest) -> None:
+        """Remove one of `past_jobs`."""
+
+    def record(self, manifest: Manifest) -> str:
+        """Return the directory or URL of a stored or deleted job's record, or an empty string."""
+
     def output(self, manifest: Manifest) -> str:
-        """Return a stored job's TORCHRELAY_OUTPUT, or an empty string."""
+        """Return a stored or deleted job's TORCHRELAY_OUTPUT, or an empty string."""
 
     def output_for(self, job: Job) -> str:
         """Return the TORCHRELAY_OUTPUT that a job would get if it were created now."""

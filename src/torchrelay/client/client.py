@@ -241,23 +241,28 @@ class Client:
         arguments. `options` are its long flags, with underscores. Unless `detach`, this prints the job's
         output until it has succeeded or failed.
         """
-        from torchrelay.client import running, shipping
+        from torchrelay.client import running
 
         if replace and not options.get("name"):
             raise TorchrelayError("replace needs the name of the job to replace; add name=")
-        job = running.build(target, arguments, options)
-        if not self.is_local:
-            patterns = [include] if isinstance(include, str) else [*map(str, include)]
-            job, _ = shipping.ship(
-                job, Path.cwd(), patterns, needs_files=not callable(target), may_inherit_output=replace
-            )
+        job, _ = running.prepare(
+            self,
+            running.build(target, arguments, options),
+            namespace or self.namespace,
+            [include] if isinstance(include, str) else [*map(str, include)],
+            replace=replace,
+            attached=not (detach or dry_run),
+            needs_files=not callable(target),
+        )
         manifest = self.submit(
             job, namespace=namespace, dry_run=dry_run, replace=replace, attached=not detach
         )
+        if not dry_run:
+            running.warn_without_output(job, self._notify)
         if dry_run or detach:
             return describe_all([manifest | {"metadata": {"uid": ""} | manifest["metadata"]}], [])[0]
         try:
-            running.print_output(self.follow_all(job.name, namespace=namespace), job)
+            running.print_output(running.follow(self, job, namespace or self.namespace, self._notify))
             finished = self.wait(job.name, namespace=namespace)
         except KeyboardInterrupt:
             if self.is_local:
@@ -351,7 +356,7 @@ class Client:
         self.backend.stop(*self._key(name, namespace), cause, at_once=at_once)
 
     def delete(self, name: str, *, namespace: str | None = None) -> Manifest:
-        """Delete the job and its pods and files, but not its output. Return a Kubernetes Status."""
+        """Delete the job and its pods and files, but not its output or record. Return a Kubernetes Status."""
         return self._delete(*self._key(name, namespace))
 
     def delete_all(self, selector: str, *, namespace: str | None = None) -> Iterator[JobInfo]:
@@ -364,6 +369,18 @@ class Client:
         """Delete the finished jobs that were created at least `since` seconds ago, yielding each."""
         jobs = self.list(namespace=namespace, all_namespaces=all_namespaces, tensorboards=False)
         yield from self._delete_each(job for job in jobs if job.finished and job.age >= since)
+
+    def prune_records(
+        self, since: float, *, namespace: str | None = None, all_namespaces: bool = False
+    ) -> Iterator[JobInfo]:
+        """Remove the records of deleted jobs created at least `since` seconds ago, yielding each job.
+
+        Their outputs stay. If one cannot be removed, the others still are before the error is raised.
+        """
+        from torchrelay.client.records.deleted import remove_records
+
+        jobs = self.list_deleted(namespace=namespace, all_namespaces=all_namespaces)
+        yield from remove_records(self.backend, [job for job in jobs if job.age >= since], self._notify)
 
     def manifest(self, name: str, *, namespace: str | None = None) -> Manifest:
         """Return the job as stored, with its status."""
@@ -419,6 +436,25 @@ class Client:
         jobs = describe_all(manifests, self.backend.pods(scope, None))
         jobs = kueue.with_queuing(self._api, scope, jobs) if self._api else jobs
         return [replace(job, tensorboard=urls.get(identity(job.manifest), job.tensorboard)) for job in jobs]
+
+    def list_deleted(
+        self,
+        *names: str,
+        selector: str | None = None,
+        namespace: str | None = None,
+        all_namespaces: bool = False,
+    ) -> builtins.list[JobInfo]:
+        """List the deleted jobs that have left a record, newest first. Ask for one by `deleted_as`."""
+        from torchrelay.client.records.deleted import list_deleted
+
+        scope = None if all_namespaces else namespace or self.namespace
+        matches = parse_selector(selector) if selector is not None else lambda _: True
+        return [
+            job
+            for job in list_deleted(self.backend, scope, None, self.backend.jobs(scope))
+            if matches(job.manifest["metadata"].get("labels", {}))
+            if not names or {job.name, job.deleted_as} & {*names}
+        ]
 
     def events(self, job: JobInfo) -> builtins.list[SeenEvent]:
         """Return the events of the job and of its pods, oldest first."""
@@ -488,10 +524,14 @@ class Client:
         container: str | None = None,
         options: LogOptions = LogOptions(),  # noqa: B008
     ) -> Iterator[bytes]:
-        """Yield the output of one container, by default the training container of the chief pod."""
+        """Yield the output of one container, by default the training container of the chief's pods.
+
+        Like `log_lines`, `history`, `why`, `copy` and `checkpoints`, it also answers for a deleted job.
+        """
         from torchrelay.client.logs.containers import read_one
 
-        job = self._get_basic(name, namespace)
+        job = self._find(name, namespace)
+        options = replace(options, follow=False) if job.deleted_as else options
         yield from read_one(self._log_source(job), job, instance, container, options)
 
     def log_lines(
@@ -507,12 +547,13 @@ class Client:
     ) -> Iterator["LogLine"]:
         """Yield the matching lines of all pods in time order, each with its rank and attempt.
 
-        Where a log is gone, its end comes from the job's history. `options.tail` applies to the merged
+        Logs of pods that are gone come from the job's record or history. `options.tail` applies to the merged
         result. With `options.follow`, new lines follow as they come, until the job or the `attempt` ends.
         """
         from torchrelay.client.logs.ranks import read_lines
 
-        job = self._get_basic(name, namespace)
+        job = self._find(name, namespace)
+        options = replace(options, follow=False) if job.deleted_as else options
         return read_lines(self._log_source(job), job, rank, attempt, instance, container, options)
 
     def follow_all(
@@ -548,13 +589,15 @@ class Client:
         """Return the job's attempts, and how its time was spent."""
         from torchrelay.explain.history_view import history_of
 
-        return history_of(outline(self.manifest(name, namespace=namespace)), datetime.now(timezone.utc))
+        return history_of(
+            outline(self._find(name, namespace, with_pods=False).manifest), datetime.now(timezone.utc)
+        )
 
     def why(self, name: str, *, namespace: str | None = None) -> "Diagnosis":
         """Return whether the job is training and, if not, the cause, the evidence and what to do next."""
         from torchrelay.client.diagnosis import diagnose
 
-        return diagnose(self.backend, self._get_basic(name, namespace))
+        return diagnose(self.backend, self._find(name, namespace))
 
     def attach(
         self,
@@ -580,29 +623,52 @@ class Client:
         *,
         namespace: str | None = None,
         instance: str | None = None,
+        image: str = "",
     ) -> Path:
         """Copy a file or directory from the job, as `cp -r` would, and return the path of the copy.
 
         An empty `path` means the job's output. A relative one is tried there, then in the working directory.
+        `name` may also be `pvc/CLAIM`, which a temporary pod of `image` mounts.
         """
         from torchrelay.client.transfer.copy import copy_from
 
-        get_job = partial(self._get_basic, name, namespace)
-        return copy_from(self.backend, get_job, instance, path, os.fspath(destination), self._notify)
+        job, path = self._with_files(name, path, namespace, image)
+        get_job = partial(self._find, name, namespace) if job.uid else lambda: job
+        return copy_from(self.backend, job, get_job, instance, path, os.fspath(destination), self._notify)
+
+    def upload(
+        self,
+        source: str | os.PathLike[str],
+        name: str,
+        path: str = "",
+        *,
+        namespace: str | None = None,
+        instance: str | None = None,
+        image: str = "",
+    ) -> str:
+        """Copy a local file or directory to the job, as `cp -r` would, and return the path of the copy.
+
+        A relative `path` is in the job's output. For `name` and `image`, see `copy`.
+        """
+        from torchrelay.client.transfer.upload import upload
+
+        job, path = self._with_files(name, path, namespace, image)
+        return upload(self.backend, job, instance, Path(source), path, self._notify)
 
     def checkpoints(self, name: str, *, namespace: str | None = None) -> builtins.list["Checkpoint"]:
         """List the checkpoints that the job's Session or callback saved, newest first.
 
-        `name` may be a deleted local job's or, with a slash, a directory of this machine or a URL.
+        With a slash, `name` is a directory of this machine or a URL.
         """
         from torchrelay.client.checkpoints import listing
 
         if "/" in name:
             return listing.of_directory(name)
-        scope = self._key(name, namespace)[0]
+        scope = namespace or self.namespace
         try:
-            job = self._get_basic(name, scope)
-        except JobNotFound:
+            job = self._find(name, scope, waits=True)
+        except JobNotFound:  # Its record may have been pruned.
+            self._key(name, scope)
             output = (
                 self.backend.default_output(scope, name) if isinstance(self.backend, LocalControl) else ""
             )
@@ -655,6 +721,32 @@ class Client:
         """Return the job and its pods, without the details that take further requests."""
         return self._with_pods(self.manifest(name, namespace=namespace))
 
+    def _find(
+        self, name: str, namespace: str | None, *, with_pods: bool = True, waits: bool = False
+    ) -> JobInfo:
+        """Return a live or a deleted job. It `waits` for a deleted one's pods to leave their files."""
+        live, missing = None, None
+        try:
+            live = self.manifest(name.partition("~")[0], namespace=namespace)
+        except JobNotFound as error:
+            missing = error
+        if live and "~" not in name:
+            return self._with_pods(live) if with_pods else describe_all([live], [])[0]
+        from torchrelay.client.records.deleted import find_deleted
+
+        scope = namespace or self.namespace
+        if not (job := find_deleted(self.backend, scope, name, live, self._notify, waits=waits)):
+            raise missing if missing and "~" not in name else JobNotFound(scope, printable(name))
+        return job
+
+    def _with_files(self, name: str, path: str, namespace: str | None, image: str) -> tuple[JobInfo, str]:
+        """Return the job that `cp` names or one that stands for a claim, and the path as that sees it."""
+        if "/" not in name:
+            return self._find(name, namespace, waits=True), path
+        from torchrelay.client.transfer.claims import as_job
+
+        return as_job(self.backend, namespace or self.namespace, name, path, image)
+
     def _log_source(self, job: JobInfo) -> "JobLogs":
         from torchrelay.client.logs.source import JobLogs
 
@@ -662,7 +754,12 @@ class Client:
             with closing(self.watch(job.name, namespace=job.namespace)) as manifests:
                 yield from map(self._with_pods, manifests)
 
-        return JobLogs(self.backend, lambda: self._get_basic(job.name, job.namespace), watch, self._notify)
+        def get_job() -> JobInfo:
+            return (
+                self._with_pods(job.manifest) if job.deleted_as else self._get_basic(job.name, job.namespace)
+            )
+
+        return JobLogs(self.backend, get_job, watch, self._notify)
 
     def _delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
         status = self.backend.delete(namespace, name, uid)

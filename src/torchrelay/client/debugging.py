@@ -22,6 +22,6 @@ def open_debugger(backend: Backend, info: JobInfo, rank: int | None) -> int:
     if not (instance and instance.is_running):
         raise NotFound(f"the pod of rank {rank} is gone")
     job = registry.to_job(info.manifest)
-    role = next((each.role for each in job.replicas() if each.name == instance.replica), job.chief.role)
+    role = job.role_of(instance.replica)
     command = backend.agent_command(instance.pod, role, "debug", str(rank))
     return backend.attach(instance.pod, instance.container, command)

@@ -175,7 +175,7 @@ class _FactCollector:
         ]
         if not members:
             return
-        role = next((each.role for each in job.replicas() if each.name == members[0].replica), job.chief.role)
+        role = job.role_of(members[0].replica)
         try:
             answer = self._backend.ask_agent(members[0].pod, role, "pulse")
             self._update(ranks=msgspec.json.decode(answer, type=tuple[ObservedProgress, ...]))

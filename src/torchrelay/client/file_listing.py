@@ -3,7 +3,6 @@
 import glob
 import os
 import posixpath
-import re
 import shutil
 import subprocess
 import tempfile
@@ -12,11 +11,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from torchrelay.jobspec.builder import (
-    refuse,
-)
+from torchrelay.jobspec.builder import refuse
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.protocol.stored_files import INDEX_FILE
+from torchrelay.protocol.stored_files import is_environment, is_never_shipped
 
 LISTING_SECONDS = 15
 
@@ -24,20 +21,6 @@ _LS_FILES = ("ls-files", "-z", "--cached", "--others", "--exclude-standard", "--
 _LS_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
 # A hook or an alias sets these for its own repository, and they would misdirect git in a nested one.
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
-_CREDENTIALS = re.compile(
-    r"\.env([._-].*)?|.*\.env|\.envrc|[._]netrc|\.git-credentials|\.(pypirc|npmrc|pgpass|s3cfg|boto|vault-token)"
-    r"|\.(ssh|kube|aws|azure|docker|gnupg|kaggle|huggingface)|id_(rsa|dsa|ecdsa|ed25519)|kubeconfig"
-    r"|kaggle\.json|application_default_credentials\.json"
-)
-
-
-def is_never_shipped(name: str) -> bool:
-    """Return whether a file or directory of this name is always left out.
-
-    Case is ignored, as on some disks.
-    """
-    name = name.lower()
-    return name in (".git", "__pycache__", INDEX_FILE) or bool(_CREDENTIALS.fullmatch(name))
 
 
 def is_home_or_root(directory: Path) -> bool:
@@ -150,7 +133,7 @@ class FileLister:
                 self._enters(parent)
                 and not is_never_shipped(name)
                 and _is_directory(path)
-                and not any(os.path.lexists(f"{path}/{mark}") for mark in ("pyvenv.cfg", "conda-meta"))
+                and not is_environment(path)
             )
         return self._entered[directory]
 

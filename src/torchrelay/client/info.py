@@ -1,18 +1,18 @@
 """Describe a job, its pods and its output, from their manifests."""
 
-import posixpath
 from collections.abc import Iterable
 from datetime import datetime, timezone
 
-from torchrelay.dialects.expansion import expand, first_oversized, references
+from torchrelay.dialects.expansion import expand
+from torchrelay.dialects.output import declared_variables
 from torchrelay.dialects.registry import DIALECTS, outline, read_status
 from torchrelay.model import pod as phases
 from torchrelay.model import status as states
-from torchrelay.model.job import MAIN_CONTAINER, Job, Replica, Role, is_within, replica_name
+from torchrelay.model.job import MAIN_CONTAINER, Job, Replica, replica_name
 from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Supervision
-from torchrelay.protocol.variables import OUTPUT_VARIABLE
+from torchrelay.protocol.variables import COMMIT_VARIABLE
 
 BROKEN_REASON = "DamagedRecord"
 """Of the Failed condition with which a local job is listed when its files cannot be read."""
@@ -88,6 +88,8 @@ class JobInfo(Record, frozen=True):
     """The pod of a KubeDL job's AIMaster, if it asks for one. It has no rank."""
     output: str = ""
     """Its TORCHRELAY_OUTPUT, if it has one. Only `Client.get` fills this in."""
+    deleted_as: str = ""
+    """Of a deleted job: the name that finds it, which is `NAME~1` if one newer job has its name."""
 
     @property
     def succeeded(self) -> bool:
@@ -103,6 +105,12 @@ class JobInfo(Record, frozen=True):
         conditions = self.manifest.get("status", {}).get("conditions") or ()
         if any(each.get("reason") == BROKEN_REASON for each in conditions):
             return "BROKEN"
+        if (
+            self.deleted_as
+            and (failure := read_status(self.manifest).failure)
+            and failure.reason == states.STOPPED
+        ):
+            return "DELETED"
         if self.queued and not self.finished:
             return "QUEUING"
         # A supervised job is Running only while it trains, which an elastic one does with pods pending.
@@ -136,6 +144,12 @@ class JobInfo(Record, frozen=True):
         job = outline(self.manifest)
         container = job.chief.role.main_container if job.roles and job.size else {}
         return tuple(expand(word, {}) for word in (*container.get("command", ()), *container.get("args", ())))
+
+    @property
+    def commit(self) -> str:
+        """The git commit of its code, with `-dirty` if a tracked file differed. Empty if it is unknown."""
+        job = outline(self.manifest)
+        return job.status.code_commit or declared_variables(job).get(COMMIT_VARIABLE, "")
 
     @property
     def restarts(self) -> int:
@@ -266,39 +280,3 @@ def _instance(job: Job, pod: Pod, replica: Replica | None, now: datetime) -> Ins
 
 def _seconds_between(start: datetime | None, end: datetime) -> float:
     return max(0.0, (end - start).total_seconds()) if start else 0.0
-
-
-def declared_output(job: Job) -> str:
-    """Return the chief container's TORCHRELAY_OUTPUT. Empty if it is unset, or known only inside the pod."""
-    return declared_variables(job).get(OUTPUT_VARIABLE, "")
-
-
-def declared_variables(job: Job) -> dict[str, str]:
-    """Return the chief container's environment variables, except those known only inside the pod."""
-    if not (job.roles and job.size):
-        return {}
-    container = job.chief.role.main_container
-    if first_oversized(container):  # Another client has stored it, and it can never start.
-        return {}
-    variables: dict[str, str] = {}
-    for entry in container.get("env", ()):
-        value = entry.get("value", "")
-        if "valueFrom" in entry or references(value) - variables.keys():
-            variables.pop(entry["name"], None)
-        else:
-            variables[entry["name"]] = expand(value, variables)
-    return variables
-
-
-def mount_of(role: Role, path: str) -> tuple[Manifest, Manifest] | None:
-    """Return the mount that holds a path of the main container, and its volume."""
-    mounts = [
-        each
-        for each in role.main_container.get("volumeMounts", ())
-        if is_within(posixpath.normpath(path), each["mountPath"])
-    ]
-    if not mounts:
-        return None
-    mount = max(mounts, key=lambda each: len(each["mountPath"]))
-    volumes = (each for each in role.pod_spec.get("volumes", ()) if each["name"] == mount["name"])
-    return mount, next(volumes, {})

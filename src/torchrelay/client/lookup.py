@@ -40,6 +40,17 @@ def find_instance(job: JobInfo, instance: str | None) -> Instance:
     raise NotStarted(f"pod {name} does not exist yet (the job is {job.state}); try again, or use 'logs -f'")
 
 
+def gone_replica(job: JobInfo, instance: str | None) -> str:
+    """Return the name of the replica that is meant, by default the chief, if it has no pod. Else nothing."""
+    name = instance or job.chief_name
+    spellings = [name, f"{job.name}-{name}"]
+    if any({each.name, each.replica}.intersection(spellings) for each in job.instances):
+        return ""
+    return next(
+        (each for each in spellings if re.fullmatch(rf"{re.escape(job.name)}-(master|worker)-\d+", each)), ""
+    )
+
+
 def find_same_pod(job: JobInfo, known: Instance) -> Instance:
     """Find the pod with the same UID, and never its replacement."""
     for each in job.instances:

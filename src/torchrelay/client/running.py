@@ -1,18 +1,31 @@
-"""The steps of `Client.run`: build a job from keywords, and print its output."""
+"""The steps of `run` and `Client.run`: build a job, get it ready for its backend, and follow its output."""
 
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from torchrelay.client import submit
+from torchrelay.client.backend import ClusterAccess
+from torchrelay.client.commit import current_commit
 from torchrelay.client.run_command import builder_for
 from torchrelay.jobspec.builder import BuiltJob, ScriptJobBuilder
 from torchrelay.jobspec.options import OPTIONS, SUBMIT_ONLY, SUPERVISION, JobOptions
-from torchrelay.model.errors import InvalidJob
+from torchrelay.model.errors import InvalidJob, JobNotFound
 from torchrelay.model.schema import suggestion
 from torchrelay.protocol.units import parse_duration
+from torchrelay.protocol.variables import ATTACHED_VARIABLE, COMMIT_VARIABLE
+
+if TYPE_CHECKING:
+    from torchrelay.client.client import Client
+    from torchrelay.client.shipping import ProjectFiles
+
+RESULTS_DIRECTORY = "torchrelay-results"
 
 Target = str | os.PathLike[str] | Callable[..., object]
 
@@ -56,13 +69,55 @@ def _set(builder: ScriptJobBuilder, name: str, value: Any) -> None:
     builder.set_option(name, value)
 
 
-def labelled(line: bytes, pod: str, job: BuiltJob) -> bytes:
+def prepare(
+    client: "Client",
+    job: BuiltJob,
+    namespace: str,
+    include: Sequence[str],
+    *,
+    replace: bool,
+    attached: bool,
+    needs_files: bool = True,
+) -> tuple[BuiltJob, "ProjectFiles | None"]:
+    """Return the job with its commit and, for a cluster, with its output and the working directory."""
+    job = submit.with_variables(job, {COMMIT_VARIABLE: current_commit()})
+    if not isinstance(client.backend, ClusterAccess):
+        return job, None
+    from torchrelay.client.shipping import ship
+
+    with suppress(JobNotFound):
+        job = submit.inherit_output(client.manifest(job.name, namespace=namespace), job) if replace else job
+    job = submit.with_default_output(client.backend.api, namespace, job)
+    job = submit.with_variables(job, {ATTACHED_VARIABLE: "1" if attached else ""})
+    return ship(job, Path.cwd(), include, needs_files=needs_files)
+
+
+def warn_without_output(job: BuiltJob, notify: Callable[[str], None]) -> None:
+    """Say what a cluster's job with no output will lose."""
+    if job.args.code and not job.args.has_output:
+        note = f"{job.name}: it has no --output, so nothing will be kept of its logs and working directory"
+        fetched = f"; while this follows it, the files that it writes go to {RESULTS_DIRECTORY}/{job.name}"
+        notify(note + fetched * (ATTACHED_VARIABLE in dict(job.args.env)))
+
+
+def follow(client: "Client", job: BuiltJob, namespace: str, notify: Callable[[str], None]) -> Iterator[bytes]:
+    """Yield the job's lines as they come, and fetch the results that no output takes."""
+    lines = client.follow_all(job.name, namespace=namespace)
+    if not client.is_local:
+        from torchrelay.client.kubernetes.results import fetching_results
+
+        get_job = partial(client.get, job.name, namespace=namespace)
+        lines = fetching_results(lines, client.backend, get_job, Path(RESULTS_DIRECTORY), notify)
+    return (_labelled(line, pod, job) for pod, line in lines)
+
+
+def _labelled(line: bytes, pod: str, job: BuiltJob) -> bytes:
     """Return a line of output, with its pod's name if the job has several."""
     return f"[{pod.removeprefix(f'{job.name}-')}] ".encode() + line if job.args.workers > 1 else line
 
 
-def print_output(lines: Iterable[tuple[str, bytes]], job: BuiltJob) -> None:
+def print_output(lines: Iterable[bytes]) -> None:
     """Print as text, since a notebook's stdout takes no bytes."""
-    for pod, line in lines:
-        sys.stdout.write(labelled(line, pod, job).decode(errors="replace"))
+    for line in lines:
+        sys.stdout.write(line.decode(errors="replace"))
         sys.stdout.flush()

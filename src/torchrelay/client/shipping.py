@@ -79,7 +79,10 @@ class ProjectFiles:
 
 
 def read_contents(root: Path, paths: Sequence[str], *, has_output: bool) -> ProjectFiles:
-    """Read the files below `root`, a resolved path. Sockets, pipes and devices are skipped, as by git."""
+    """Read the files below `root`, a resolved path. Sockets, pipes and devices are skipped, as by git.
+
+    A file that grows meanwhile, such as a log, is cut at the size that counted towards the limit.
+    """
     if len(paths) > MAX_FILES:
         counts = Counter(path.partition("/")[0] if "/" in path else "." for path in paths)
         fullest = ", ".join(f"{directory}/ ({count})" for directory, count in counts.most_common(3))
@@ -99,13 +102,9 @@ def read_contents(root: Path, paths: Sequence[str], *, has_output: bool) -> Proj
         is_executable = bool(found[path].st_mode & stat.S_IXUSR)
         with _reading(path), (root / path).open("rb") as file:
             if path in archived:
-                contents.files[path] = ShippedFile(file.read(size + 1), is_executable)
+                contents.files[path] = ShippedFile(file.read(size), is_executable)
             else:
-                contents.stored.append(StoredFile(path, _digest(file, size + 1), size, is_executable))
-            if file.tell() != size:
-                raise TorchrelayError(
-                    f"{path!r} changed while it was being shipped; try again, or ignore it in git"
-                )
+                contents.stored.append(StoredFile(path, _digest(file, size), file.tell(), is_executable))
 
     targets = {root / path: path for path in (".", *sizes, *_directories_of(sizes))}
     for path in (path for path, status in found.items() if stat.S_ISLNK(status.st_mode)):
@@ -191,7 +190,6 @@ def ship(
     include: Sequence[str] = (),
     *,
     needs_files: bool = True,
-    may_inherit_output: bool = False,
 ) -> tuple[BuiltJob, ProjectFiles]:
     """Return the job with `directory` among its files, and the contents that were packed.
 
@@ -207,7 +205,7 @@ def ship(
     contents = read_contents(
         root,
         [path for path in paths if path not in covered],
-        has_output=arguments.has_output or may_inherit_output,
+        has_output=arguments.has_output,
     )
     if arguments.script_at is not None:
         _check_script(posixpath.normpath(arguments.script[arguments.script_at]), contents, covered)

@@ -46,11 +46,10 @@ def read_stacks(backend: Backend, info: JobInfo, instances: list[Instance]) -> l
         raise TorchrelayError(
             f"job {job.name} has no agent to ask; start it with 'run' or 'submit --supervise'"
         )
-    roles = {replica.name: replica.role for replica in job.replicas()}
 
     def ask(instance: Instance) -> list[RankStack]:
         try:
-            answer = backend.ask_agent(instance.pod, roles.get(instance.replica, job.chief.role), "stacks")
+            answer = backend.ask_agent(instance.pod, job.role_of(instance.replica), "stacks")
             return [_located(each, instance) for each in msgspec.json.decode(answer, type=list[Stack])]
         except (TorchrelayError, msgspec.DecodeError) as error:
             return [RankStack(pod=instance.name, node=instance.node, problem=f"cannot be asked: {error}")]

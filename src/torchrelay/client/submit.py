@@ -1,17 +1,22 @@
 """The steps of `Client.submit` that depend on the backend: checks, and replacing a job of the same name."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from torchrelay.client.backend import Backend, ClusterAccess, identity
-from torchrelay.client.info import declared_output
 from torchrelay.client.kubernetes import kueue
 from torchrelay.client.kubernetes.errors import translated_errors
-from torchrelay.client.kubernetes.preflight import missing_references, required_standard
+from torchrelay.client.kubernetes.preflight import (
+    DEFAULT_OUTPUT_ANNOTATION,
+    default_output,
+    missing_references,
+    required_standard,
+)
+from torchrelay.dialects.output import declared_output
 from torchrelay.dialects.registry import dialect_of, read_status, to_job
 from torchrelay.jobspec import checks, options, volumes
 from torchrelay.jobspec.builder import BuiltJob, refuse
@@ -20,6 +25,7 @@ from torchrelay.model.errors import InvalidJob, JobNotFound
 from torchrelay.model.job import OUTPUT_ANNOTATION
 from torchrelay.model.meta import Files, Manifest
 from torchrelay.model.options import DEFAULT_SAVE_GRACE
+from torchrelay.model.pod import Pod
 from torchrelay.protocol.stored_files import store_for
 from torchrelay.protocol.variables import OUTPUT_VARIABLE
 
@@ -29,9 +35,31 @@ _SLACK_SECONDS = 15
 def inherit_output(old: Manifest, job: BuiltJob) -> BuiltJob:
     """Return the job with the output of the job that it replaces, unless it names its own."""
     inherited = old["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION)
-    if job.args.output or not inherited or OUTPUT_VARIABLE in dict(job.args.env):
+    return job if _names_output(job) or not inherited else _with_options(job, output=inherited)
+
+
+def with_default_output(api: Api, namespace: str, job: BuiltJob) -> BuiltJob:
+    """Return the job with its namespace's default output, unless it has one."""
+    if _names_output(job) or not (default := default_output(api, namespace)):
         return job
-    return _with_options(job, output=inherited)
+    try:
+        job = _with_options(job, output=default)
+        require_persistent_output(job)
+    except InvalidJob as error:
+        source = f"the annotation {DEFAULT_OUTPUT_ANNOTATION} of namespace {namespace}"
+        raise InvalidJob("", error.problem, source) from None
+    return job
+
+
+def with_variables(job: BuiltJob, variables: Mapping[str, str]) -> BuiltJob:
+    """Return the job with those of the variables that have a value, unless it sets them itself."""
+    added = [(name, value) for name, value in variables.items() if value and name not in dict(job.args.env)]
+    return _with_options(job, env=[*job.args.env, *added]) if added else job
+
+
+def _names_output(job: BuiltJob) -> bool:
+    """Return whether the job says what its output is. An empty variable says that it has none."""
+    return bool(job.args.output) or OUTPUT_VARIABLE in dict(job.args.env)
 
 
 def require_persistent_output(job: BuiltJob) -> None:
@@ -125,7 +153,7 @@ def _stop_and_delete(backend: Backend, old: Manifest, notify: Callable[[str], No
             try:
                 if not (isinstance(backend, ClusterAccess) and kueue.set_active(backend.api, job, False)):
                     backend.patch(namespace, name, dialect_of(old).suspend_patch(True))
-                _wait_for_pods(backend, old, timeout)
+                wait_for_pods(backend, old, timeout)
                 stopped = read_status(backend.get(namespace, name)).supervision
                 if stopped and stopped.last_cause and stopped.last_cause.lost_steps:
                     notify(f"{name}: {stopped.last_cause.message}")
@@ -134,17 +162,19 @@ def _stop_and_delete(backend: Backend, old: Manifest, notify: Callable[[str], No
                 raise
     with suppress(JobNotFound):
         backend.delete(namespace, name, old["metadata"]["uid"])
-    if left := _wait_for_pods(backend, old, timeout):
+    if left := wait_for_pods(backend, old, timeout):
         notify(
             f"{name}: the old job's pod {left[0]} is past its grace, as on a lost node, and is not waited for"
         )
 
 
-def _wait_for_pods(backend: Backend, job: Manifest, timeout: float) -> list[str]:
-    """Wait until the job's pods are gone, and return the names of those left at the timeout."""
+def wait_for_pods(
+    backend: Backend, job: Manifest, timeout: float, counts: Callable[[Pod], bool] = bool
+) -> list[str]:
+    """Wait until the job has no pod that `counts`, and return the names of those left at the timeout."""
     deadline, pause = time.monotonic() + timeout, 0.05
     while True:
-        owners = ((pod.name, pod.metadata.controller) for pod in backend.pods(*identity(job)))
+        owners = ((pod.name, pod.metadata.controller) for pod in backend.pods(*identity(job)) if counts(pod))
         left = [name for name, owner in owners if owner and owner.uid == job["metadata"]["uid"]]
         if not left or time.monotonic() > deadline:
             return left
@@ -152,7 +182,7 @@ def _wait_for_pods(backend: Backend, job: Manifest, timeout: float) -> list[str]
         pause = min(pause * 1.3, 1)
 
 
-def _with_options(job: BuiltJob, **changes: str) -> BuiltJob:
+def _with_options(job: BuiltJob, **changes: object) -> BuiltJob:
     changed = BuiltJob(replace(job.args, **changes))
     refuse(checks.problems(changed.args))
     changed.notes = job.notes

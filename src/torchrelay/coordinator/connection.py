@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 _READ_BYTES = 1 << 16
 """More than a TLS record, so that none is left half-read where the event loop cannot see it."""
+_MAX_UNSENT_BYTES = 1 << 19
+"""Room for a few orders that carry the job's status."""
 _BURST_SECONDS = 0.02
 _PAUSE_SECONDS = 0.5
 _HELLO = msgspec.json.Decoder(Hello)
@@ -47,7 +49,7 @@ class LineConnection:
         self._socket = tls.wrap_socket(peer, server_side=True, do_handshake_on_connect=False) if tls else peer
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
-        self._unread = bytearray()
+        self._unread, self._unsent = bytearray(), b""
         self._busy_until = 0.0
         self._closed = False
         self.heard_at = self._loop.time()
@@ -55,20 +57,35 @@ class LineConnection:
         self._loop.add_reader(self._socket.fileno(), self._read)
 
     def send(self, line: bytes) -> None:
-        """Send a line without buffering. A peer that lets the kernel's buffer fill is disconnected."""
-        try:
-            if self._socket.send(line) < len(line):
-                self.close("the peer's buffer is full")
-        except OSError as error:
-            self.close(repr(error))
+        """Send a line. A peer that leaves too much unread is disconnected."""
+        is_waiting = bool(self._unsent)
+        self._unsent += line
+        if not is_waiting:
+            self._write()
+        elif len(self._unsent) > _MAX_UNSENT_BYTES:
+            self.close("the peer's buffer is full")
 
     def close(self, cause: str) -> None:
         if not self._closed:
             self._closed = True
             self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
             del self.on_line  # It refers back to this connection.
             self._on_close(self, cause)
+
+    def _write(self) -> None:
+        try:
+            while self._unsent:
+                self._unsent = self._unsent[self._socket.send(self._unsent) :]
+        except (BlockingIOError, ssl.SSLWantWriteError):
+            self._loop.add_writer(self._socket.fileno(), self._write_rest)
+        except OSError as error:
+            self.close(repr(error))
+
+    def _write_rest(self) -> None:
+        self._loop.remove_writer(self._socket.fileno())
+        self._write()
 
     def _read(self) -> None:
         try:

@@ -38,6 +38,7 @@ def _segment(role: str, text: str) -> str:
 
 
 AUTOSCALERS = Resource("autoscaling/v2", "horizontalpodautoscalers")
+CLAIMS = Resource("v1", "persistentvolumeclaims")
 CONFIG_MAPS = Resource("v1", "configmaps")
 CRDS = Resource("apiextensions.k8s.io/v1", "customresourcedefinitions")
 DEPLOYMENTS = Resource("apps/v1", "deployments")

@@ -4,9 +4,11 @@ import os
 import re
 import socket
 import sys
+from dataclasses import replace
 
 from torchrelay.dialects import config_maps
 from torchrelay.dialects.expansion import expand
+from torchrelay.dialects.output import keeps_record
 from torchrelay.jobspec.arena import SYNC_CONTAINER
 from torchrelay.local.shim import ProcessSpec
 from torchrelay.local.store.jobs import JobDirectory, Submission, Submitter
@@ -78,6 +80,9 @@ def with_runtime(
         gpus=len(gpus_of(job, replica, caller.gpus) or ()),
         cores=cores_per_pod(job, os.cpu_count() or 1),
     )
+    if keeps_record(job):
+        record = str(job_dir.record(job.metadata.uid))
+        settings = replace(settings, record=record, pod_name=pod["metadata"]["name"])
     agent = [sys.executable, str(job_dir.agent / launch.BUNDLE_FILE), "supervise", settings.as_argument()]
     ours = {launch.POD_UID_VARIABLE: pod["metadata"]["uid"], launch.SAVE_GRACE_VARIABLE: str(job.save_grace)}
     return ProcessSpec([*agent, *spec.command], env | ours, spec.cwd)

@@ -218,6 +218,10 @@ class Job(Record, frozen=True):
             return replica
         raise InvalidJob("spec.pytorchReplicaSpecs", "has no readable role; correct it", f"job {self.name}")
 
+    def role_of(self, replica: str) -> Role:
+        """Return the role of the replica of that name, or else the chief's."""
+        return next((each.role for each in self.replicas() if each.name == replica), self.chief.role)
+
     def grace_of(self, role: Role) -> int:
         """Return the termination grace period of a role's pods, in seconds."""
         return self.save_grace if self.supervised else role.grace_seconds

@@ -91,6 +91,9 @@ FAULT = "Fault"
 RETRIES_USED_UP = "RetriesUsedUp"
 """A supervised job's last cause ended it after its last retry."""
 
+DELETED_CAUSE = "it was deleted"
+"""The message of the STOPPED failure that a job has if it was deleted before it finished."""
+
 POD_DELETED = "Deleted"
 """A value of `JobFailure.pod_reason`. The others come from the kubelet."""
 

@@ -5,6 +5,8 @@ PYTHON BUNDLE stacks SCRATCH                     prints the running ranks' Stack
 PYTHON BUNDLE pulse SCRATCH                      the same of their steps and phases
 PYTHON BUNDLE strike SCRATCH ATTEMPT SIGNAL      sends SIGKILL, SIGSTOP or SIGCONT to the last of them
 PYTHON BUNDLE debug SCRATCH RANK                 connects its input and output to that rank's pdb
+PYTHON BUNDLE results SCRATCH                    writes the files that wait for `run` as a tar stream
+PYTHON BUNDLE results-fetched SCRATCH            tells the agent that they have arrived
 PYTHON BUNDLE receive-logs LOGDIR                in TensorBoard's pod, stores what the job's agents send
 
 An argument of `supervise` that starts with ARGUMENT_PREFIX stands for the value of the variable of that name.
@@ -67,6 +69,9 @@ class AgentSettings:
     logdir: str = ""
     log_receiver: str = ""
     """The host to which TensorBoard's files in `logdir` are copied, if any."""
+    record: str = ""
+    """The directory or URL of the job's record, if it has one."""
+    pod_name: str = ""
 
     def as_argument(self) -> str:
         return json.dumps(vars(self), separators=(",", ":"))

@@ -9,6 +9,7 @@ default: that is how a newer coordinator serves older agents.
 from __future__ import annotations
 
 import json
+import zlib
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple, Sequence
@@ -193,6 +194,12 @@ class Report:
     """Ranks that wait for a debugger or are in one."""
     unreachable_nodes: list[str] = field(default_factory=list)
     """Those of `Assignment.probed_pods` that have stopped answering."""
+    is_copying_results: bool = False
+    """Its ranks have exited. After a success the attempt counts as running meanwhile."""
+    results_problem: str = ""
+    """Why the files of its working directory are not in the job's output."""
+    status_digest: str | None = None
+    """That of the last `Order.status` that it got. None if it writes no record."""
     progress: Progress = field(default_factory=Progress)
 
 
@@ -252,6 +259,12 @@ class Order:
     heartbeat_seconds: float = 1
     warning: str = ""
     """A line for the log. The agent writes each one once."""
+    status: str = ""
+    """The job's status as JSON, for its record. One agent gets it, until it reports its digest."""
+
+
+def status_digest(status: str) -> str:
+    return f"{len(status)}-{zlib.crc32(status.encode()):x}"
 
 
 def started_over(kept_files: Sequence[str]) -> str:

@@ -12,7 +12,7 @@ from tests.lab import BASE_IMAGE
 from tests.support import until
 from tests.support.backends import refusal
 from tests.support.manifests import job
-from torchrelay.client.info import declared_output
+from torchrelay.dialects.output import declared_output
 from torchrelay.dialects.registry import normalise, to_job
 
 OUTPUT = "--output=results:/results"

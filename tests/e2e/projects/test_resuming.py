@@ -14,7 +14,7 @@ import yaml
 from tests.support import CHECKOUT, until
 from tests.support.backends import refusal
 from torchrelay import Client, InvalidArguments, PyTorchJobBuilder
-from torchrelay.client.info import declared_variables
+from torchrelay.dialects.output import declared_variables
 from torchrelay.dialects.registry import outline
 from torchrelay.protocol.checkpoints import CheckpointName, Manifest, Origin
 

@@ -64,7 +64,11 @@ class OutputPipe:
 
 
 class LogForwarder:
-    def __init__(self, secrets: SecretMasker) -> None:
+    def __init__(
+        self, secrets: SecretMasker, record: Callable[[int, LogSource, bytes], None] | None = None
+    ) -> None:
+        """`record` also gets all output, with its stream and source. It must not block."""
+        self._record = record
         self.attempt = 0
         """The attempt that the agent's own lines belong to."""
         self._secrets = secrets
@@ -133,6 +137,8 @@ class LogForwarder:
                 most = max(map(self._read, pipes), default=0)
                 batch, self._queued = self._queued, []
             for stream, source, data in batch:
+                if self._record:
+                    self._record(stream, source, data)
                 self._markers.write(stream, source, data)
             if closing:
                 return

@@ -6,6 +6,7 @@ import os
 import pkgutil
 import shutil
 import subprocess
+import sys
 import threading
 from collections import deque
 from contextlib import suppress
@@ -64,10 +65,16 @@ class PackageInstallation:
         assert self._reader
         self._reader.join(_DRAIN_SECONDS)
         if not code:
+            self._make_importable()
             return ""
         killed = f"it was killed by {processes.signal_name(-code)}" if code < 0 else ""
         reason = killed or "; ".join(self._errors[:2] or self._last_line) or f"exit code {code}"
         return f"pip could not install {Path(self._requirements).name}: {reason[:600]}"
+
+    def _make_importable(self) -> None:
+        """Let the agent itself import the packages, ahead of the image's, as it may need a URL's driver."""
+        at = next((at for at, entry in enumerate(sys.path) if entry.endswith("-packages")), len(sys.path))
+        sys.path[at:at] = map(str, self._directory.glob("environment/lib/python*/site-packages"))
 
     def _relay(self, reader: int, log: int) -> None:
         has_crashed, previous = False, ""

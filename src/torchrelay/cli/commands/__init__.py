@@ -46,7 +46,7 @@ COMMANDS = {
         "access:attach", "run a shell or a command in one of a job's pods", "attach mnist -- nvidia-smi -L"
     ),
     "cp": Subcommand(
-        "access:cp", "copy a job's output, or another of its files, to this machine", "cp mnist:model.pt ."
+        "access:cp", "copy files from or to a job's output, its pods or a claim", "cp mnist:model.pt ."
     ),
     "checkpoints": Subcommand(
         "access:checkpoints", "list a job's checkpoints, newest first", "checkpoints mnist"
@@ -72,7 +72,10 @@ COMMANDS = {
     "suspend": Subcommand("lifecycle:suspend", "remove a job's pods until it is resumed", "suspend mnist"),
     "resume": Subcommand("lifecycle:resume", "resume a suspended job", "resume mnist"),
     "delete": Subcommand(
-        "lifecycle:delete", "delete jobs and their pods; their output stays", "delete mnist", ("del",)
+        "lifecycle:delete",
+        "delete jobs and their pods; their output and record stay",
+        "delete mnist",
+        ("del",),
     ),
     "prune": Subcommand(
         "lifecycle:prune", "delete finished jobs older than a given age", "prune --since 72h"

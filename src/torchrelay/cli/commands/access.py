@@ -1,8 +1,11 @@
 """The commands that reach into a job, such as `attach`, `debug`, `cp` and `tensorboard`."""
 
+import os
+import re
 import signal
 from argparse import ArgumentParser, Namespace
 from datetime import datetime, timezone
+from pathlib import Path
 
 from torchrelay.cli.arguments import (
     add_container_flags,
@@ -14,10 +17,11 @@ from torchrelay.cli.arguments import (
 )
 from torchrelay.cli.render.output import print_data, print_message, print_table
 from torchrelay.client.checkpoints.listing import Checkpoint
-from torchrelay.model.errors import TorchrelayError
+from torchrelay.model.errors import JobNotFound, TorchrelayError
 from torchrelay.model.safe_text import printable
 from torchrelay.model.units import readable_size, short_duration
-from torchrelay.model.validation import is_dns_name
+
+_REMOTE = re.compile(r"(?P<name>(pvc/)?[a-z0-9][-a-z0-9.]*(~[0-9]+)?)(:(?P<path>.*))?", re.DOTALL)
 
 
 def add_attach_flags(parser: ArgumentParser) -> None:
@@ -44,23 +48,43 @@ def execute_debug(arguments: Namespace) -> int:
 
 
 def add_cp_flags(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [flags] {NAME[:PATH] DEST | SOURCE NAME:[PATH]}"
     parser.add_argument(
-        "source", metavar="NAME[:PATH]", help="default: the job's output, where a relative PATH starts too"
+        "source",
+        metavar="NAME[:PATH]",
+        help="a job or pvc/CLAIM, and by default the job's output, where a relative PATH starts too",
     )
     parser.add_argument("destination", metavar="DEST", help="a new path, or a directory to copy into")
     add_type_flag(parser)
     parser.add_argument("-i", "--instance", metavar="POD", help="default: the Master, or Worker 0")
+    parser.add_argument("--image", help="for pvc/CLAIM: any that has Python (default: the project's)")
 
 
 def execute_cp(arguments: Namespace) -> None:
-    name, _, path = arguments.source.partition(":")
-    if not is_dns_name(name):
-        raise TorchrelayError(
-            f"{name!r} is not a job name, and cp only copies from a job; write NAME:PATH DEST"
-        )
+    source, destination = arguments.source, arguments.destination
+    target = _REMOTE.fullmatch(destination) if ":" in destination else None
+    is_upload = target and os.path.lexists(source)
+    no_file = TorchrelayError(f"there is no {source!r} on this machine, nor such a job; check the path")
+    if not (remote := target if is_upload else _REMOTE.fullmatch(source)):
+        name = source.partition(":")[0]
+        no_job = TorchrelayError(f"{name!r} is not a job name; write NAME:PATH DEST, or SOURCE NAME:PATH")
+        raise no_file if target else no_job
+    name, path, image = remote["name"], remote["path"] or "", arguments.image
+    if "/" in name and not image:
+        from torchrelay.cli.config import project_image
+
+        image = project_image(Path.cwd())
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what is half-made is removed.
-    copied = connect(arguments).copy(name, path, arguments.destination, instance=arguments.instance)
-    print(printable(str(copied)))
+    client, options = connect(arguments), {"instance": arguments.instance, "image": image or ""}
+    if is_upload:
+        print(printable(client.upload(source, name, path, **options)))
+        return
+    try:
+        print(printable(str(client.copy(name, path, destination, **options))))
+    except JobNotFound:
+        if target:
+            raise no_file from None
+        raise
 
 
 def add_checkpoints_flags(parser: ArgumentParser) -> None:

@@ -13,6 +13,7 @@ from torchrelay.cli.arguments import (
 )
 from torchrelay.cli.render.output import print_documents, print_error, print_outcome
 from torchrelay.model.errors import JobNotFound, NotFound
+from torchrelay.model.safe_text import printable
 from torchrelay.model.units import short_duration
 
 
@@ -98,8 +99,17 @@ def add_prune_flags(parser: ArgumentParser) -> None:
         help="created at least this long ago",
     )
     add_all_namespaces_flag(parser)
+    parser.add_argument(
+        "--records", action="store_true", help="also remove deleted jobs' logs and histories, but no output"
+    )
 
 
 def execute_prune(arguments: Namespace) -> None:
-    for job in connect(arguments).prune(arguments.since, all_namespaces=arguments.all_namespaces):
+    client, everywhere = connect(arguments), arguments.all_namespaces
+    for job in client.prune(arguments.since, all_namespaces=everywhere):
         print(f"Delete pytorchjob {job.name} with Age {short_duration(job.age)}", flush=True)
+    for job in client.prune_records(arguments.since, all_namespaces=everywhere) if arguments.records else ():
+        stays = f"checkpoints and results in {printable(job.output)} are not touched"
+        print(
+            f"Remove the record of {job.deleted_as} with Age {short_duration(job.age)}; {stays}", flush=True
+        )

@@ -15,11 +15,10 @@ from torchrelay.cli.config import project_defaults
 from torchrelay.cli.parser import LOG_LEVELS
 from torchrelay.cli.problems import ProblemMonitor, report_result
 from torchrelay.cli.render.output import PROGRAM, print_documents, print_message, write_bytes
-from torchrelay.client import Client
+from torchrelay.client import Client, running
 from torchrelay.client.kubernetes import file_secrets
 from torchrelay.client.run_command import builder_for
-from torchrelay.client.running import labelled
-from torchrelay.client.shipping import ship
+from torchrelay.client.shipping import ProjectFiles
 from torchrelay.dialects import registry
 from torchrelay.explain import diagnosis
 from torchrelay.explain.diagnosis import Diagnosis
@@ -138,9 +137,17 @@ def execute(arguments: Namespace) -> int:
         job = build(arguments)
         with connect(arguments) as client:
             try:
-                if client.is_local:
+                job, contents = running.prepare(
+                    client,
+                    job,
+                    client.namespace,
+                    arguments.include or (),
+                    replace=arguments.replace,
+                    attached=not (arguments.detach or arguments.dry_run),
+                )
+                if contents is None:
                     return _run_here(client, job, arguments)
-                return _run_on_cluster(client, job, directory, arguments)
+                return _run_on_cluster(client, job, contents, arguments)
             except JobExists:
                 advice = "Use --replace, or another --name."
                 raise TorchrelayError(f"Job {job.name} already exists. {advice}") from None
@@ -169,8 +176,7 @@ def _run_here(client: Client, job: BuiltJob, arguments: Namespace) -> int:
     return _follow_local(client, job, arguments)
 
 
-def _run_on_cluster(client: Client, job: BuiltJob, directory: Path, arguments: Namespace) -> int:
-    job, contents = ship(job, directory, arguments.include or (), may_inherit_output=arguments.replace)
+def _run_on_cluster(client: Client, job: BuiltJob, contents: ProjectFiles, arguments: Namespace) -> int:
     paths, size = sorted(contents.paths), readable_size(contents.size)
     code = f"{len(paths)} file{'s' * (len(paths) != 1)}, {size}"
     if arguments.dry_run:
@@ -184,10 +190,11 @@ def _run_on_cluster(client: Client, job: BuiltJob, directory: Path, arguments: N
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what is half-made is removed.
     client.submit(job, replace=arguments.replace)
+    note = notifier(arguments)
+    running.warn_without_output(job, note)
     if arguments.detach:
         print(job.name)
         return 0
-    note = notifier(arguments)
     with _detaching(job.name, backend_flags(arguments)):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         note(f"job {job.name} is created in namespace {client.namespace}, with its code ({code})")
@@ -248,8 +255,8 @@ def _follow_job(client: Client, job: BuiltJob, arguments: Namespace) -> int:
     name, notify = job.name, notifier(arguments)
     threading.Thread(target=_report_restarts, args=(client, name, notify), daemon=True).start()
     with ProblemMonitor(client, lambda: [client.get(name)], notify, _is_not_a_restart).running():
-        for pod, line in client.follow_all(name):
-            write_bytes(labelled(line, pod, job))
+        for line in running.follow(client, job, client.namespace, notify):
+            write_bytes(line)
         finished = client.wait(name)
     return report_result(finished, client)
 

@@ -1,6 +1,7 @@
 """The `list` and `get` commands."""
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 
 from torchrelay.cli.arguments import (
     FORMATS,
@@ -20,19 +21,23 @@ def add_list_flags(parser: ArgumentParser) -> None:
     add_job_choice(parser)
     add_all_namespaces_flag(parser)
     parser.add_argument(
+        "--deleted", action="store_true", help="list the deleted jobs that have left a record"
+    )
+    parser.add_argument(
         "-o", "--output", choices=FORMATS, help="wide adds the step, the restarts and the command"
     )
 
 
 def execute_list(arguments: Namespace) -> None:
     is_table = arguments.output in (None, "wide")
-    jobs = connect(arguments).list(
-        *arguments.words,
-        selector=chosen_selector(arguments),
-        all_namespaces=arguments.all_namespaces,
-        tensorboards=not is_table,
+    client = connect(arguments)
+    lister = client.list_deleted if arguments.deleted else partial(client.list, tensorboards=not is_table)
+    jobs = lister(
+        *arguments.words, selector=chosen_selector(arguments), all_namespaces=arguments.all_namespaces
     )
-    if is_table:
+    if is_table and arguments.deleted:
+        views.print_deleted(jobs, with_namespace=arguments.all_namespaces, is_wide=arguments.output == "wide")
+    elif is_table:
         is_wide = arguments.output == "wide" and PROGRAM != "arena"  # Arena's wide table is its default.
         views.print_jobs(jobs, with_namespace=arguments.all_namespaces, with_progress=is_wide)
     else:

@@ -1,5 +1,6 @@
 """Print jobs in Arena's table, JSON and YAML formats."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -41,6 +42,22 @@ def print_jobs(
         steps = (job.supervision and job.supervision.step for job in jobs)
         columns["STEP"] = [NONE if step is None else step for step in steps]
         columns["RESTARTS"] = [job.restarts for job in jobs]
+        columns["COMMAND"] = [shlex.join(job.command) or NONE for job in jobs]
+    print_table(columns)
+
+
+def print_deleted(jobs: Sequence[JobInfo], *, with_namespace: bool, is_wide: bool) -> None:
+    columns: dict[str, list[object]] = (
+        {"NAMESPACE": [job.namespace for job in jobs]} if with_namespace else {}
+    )
+    columns |= {
+        "NAME": [job.deleted_as for job in jobs],
+        "STATUS": [job.status for job in jobs],
+        "AGE": [short_duration(job.age) for job in jobs],
+        "OUTPUT": [job.output or NONE for job in jobs],
+    }
+    if is_wide:
+        columns["COMMIT"] = [re.sub(r"(?<=^\w{12})\w+", "", job.commit) or NONE for job in jobs]
         columns["COMMAND"] = [shlex.join(job.command) or NONE for job in jobs]
     print_table(columns)
 
@@ -100,6 +117,8 @@ def print_heading(job: JobInfo, why: str = "") -> None:
     fields |= {key[0].upper() + key[1:]: value for key, value in _model(job).items() if value}
     if PROGRAM != "arena":
         fields |= {"Command": shlex.join(job.command) or NONE, "Restarts": str(job.restarts)}
+    if job.commit and PROGRAM != "arena":
+        fields["Commit"] = job.commit
     if job.output:
         fields["Output"] = job.output
     if job.supervision:
@@ -132,6 +151,11 @@ def job_data(job: JobInfo, form: str) -> dict[str, object]:
         "state": job.state,
         "message": job.message,
         **({"output": job.output} if job.output else {}),
+        **(
+            {"deletedAs": job.deleted_as, "command": job.command, "commit": job.commit}
+            if job.deleted_as
+            else {}
+        ),
         **({"supervision": _supervision_data(job.supervision)} if job.supervision else {}),
     }
 

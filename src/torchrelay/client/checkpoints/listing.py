@@ -16,9 +16,10 @@ import msgspec
 from msgspec import Struct
 
 from torchrelay.client.backend import Backend
-from torchrelay.client.info import JobInfo, declared_variables
+from torchrelay.client.info import JobInfo
 from torchrelay.client.transfer import tar_stream
 from torchrelay.client.transfer.copy import choose_instance, translated_driver_errors
+from torchrelay.dialects.output import declared_variables
 from torchrelay.dialects.registry import outline
 from torchrelay.jobspec.builder import absolute
 from torchrelay.model.errors import NotFound, TorchrelayError

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from torchrelay.client.backend import Backend, ClusterAccess, LocalControl
 from torchrelay.client.checkpoints import listing
 from torchrelay.client.checkpoints.listing import Checkpoint, as_location
-from torchrelay.client.info import JobInfo, describe_all, mount_of
+from torchrelay.client.info import JobInfo, describe_all
 from torchrelay.client.kubernetes.preflight import missing_references
+from torchrelay.dialects.output import mount_of
 from torchrelay.dialects.registry import outline
 from torchrelay.jobspec.builder import BuiltJob, absolute
 from torchrelay.model.errors import InvalidArguments, InvalidJob, JobNotFound, TorchrelayError

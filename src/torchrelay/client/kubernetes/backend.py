@@ -9,12 +9,13 @@ from datetime import datetime, timezone
 import msgspec
 from msgspec.structs import replace
 
-from torchrelay.client.backend import LogOptions, NodeInfo, SeenEvent, Write, identity
-from torchrelay.client.info import Instance, JobInfo, declared_output
-from torchrelay.client.kubernetes import arena, file_secrets, nodes, service_urls
+from torchrelay.client.backend import Feed, LogOptions, NodeInfo, SeenEvent, Write, identity
+from torchrelay.client.info import Instance, JobInfo
+from torchrelay.client.kubernetes import arena, file_secrets, job_index, nodes, service_urls
 from torchrelay.client.kubernetes.errors import delete_if_there, get_optional, is_missing, translated_errors
 from torchrelay.client.kubernetes.job_resources import JOB_RESOURCES, JobResources, job_resource
 from torchrelay.dialects import kubeflow
+from torchrelay.dialects.output import declared_output, record_location
 from torchrelay.dialects.registry import DIALECTS, outline
 from torchrelay.kube import Api, ApiError, Config, KubeError
 from torchrelay.kube.resources import EVENTS, MERGE_PATCH, PODS, PRIORITY_CLASSES, delete_options
@@ -45,7 +46,7 @@ class KubernetesBackend:
         self._resources = JobResources(self.api, api_versions)
         self.default_namespace = config.namespace
         self._users = arena.UserIsolation(self.api, arena_namespace)
-        self._isolate_users = isolate_users
+        self._isolate_users, self._api_versions, self._notify = isolate_users, api_versions, notify
 
     def check(self, job: Job, files: Files) -> list[str]:
         for priority in {role.pod_spec.get("priorityClassName", "") for role in job.roles.values()} - {""}:
@@ -101,6 +102,7 @@ class KubernetesBackend:
                 file_secrets.create(self.api, created, {} if dry_run else files or {})
                 if not dry_run:
                     arena.create_record(self.api, created)
+                    self._index(created)
             except BaseException:
                 self._undo_create(kind.path(namespace, name), writer)
                 raise
@@ -119,6 +121,8 @@ class KubernetesBackend:
                 if not self._visible([job]) or uid not in (None, job["metadata"]["uid"]):
                     raise JobNotFound(namespace, name)
                 uid = job["metadata"]["uid"]
+                with suppress(KubeError):  # Its record has the status too.
+                    job_index.store(self.api, job, datetime.now(timezone.utc))
             # Also when the job is gone: Arena refuses its name for as long as its record is there.
             arena.delete_objects(self.api, namespace, name)
             kind = job_resource(job) if job else None
@@ -187,6 +191,18 @@ class KubernetesBackend:
         with translated_errors():
             self.api.request("POST", PODS.path(pod.metadata.namespace, pod.name, "eviction"), body=eviction)
 
+    def past_jobs(self, namespace: str | None, name: str | None) -> list[Manifest]:
+        with translated_errors():
+            found = job_index.read(self.api, namespace, name)
+            return self._visible([each for each in found if each.get("apiVersion") in self._api_versions])
+
+    def forget(self, manifest: Manifest) -> None:
+        with translated_errors():
+            job_index.remove(self.api, manifest)
+
+    def record(self, manifest: Manifest) -> str:
+        return record_location(outline(manifest))
+
     def output(self, manifest: Manifest) -> str:
         return self.output_for(outline(manifest))
 
@@ -202,10 +218,26 @@ class KubernetesBackend:
         write: Write,
         script: str = "",
     ) -> None:
-        from torchrelay.client.kubernetes.volume_reader import send_files
+        from torchrelay.client.kubernetes.volume_reader import run_on_path
 
         with translated_errors():
-            send_files(self.api, outline(job.manifest), instance, path, notify, write, script)
+            run_on_path(self.api, outline(job.manifest), instance, path, notify, write, script)
+
+    def write_files(
+        self,
+        job: JobInfo,
+        instance: Instance | None,
+        path: str,
+        notify: Callable[[str], None],
+        script: str,
+        feed: Feed,
+    ) -> bytes:
+        from torchrelay.client.kubernetes.volume_reader import run_on_path
+
+        printed = bytearray()
+        with translated_errors():
+            run_on_path(self.api, outline(job.manifest), instance, path, notify, printed.extend, script, feed)
+        return bytes(printed)
 
     def events(self, job: JobInfo) -> list[SeenEvent]:
         """Return the events of a job and its pods, in two requests however many pods there are."""
@@ -232,6 +264,14 @@ class KubernetesBackend:
 
     def close(self) -> None:
         self.api.close()
+
+    def _index(self, created: Manifest) -> None:
+        try:
+            job_index.store(self.api, created)
+        except ApiError as error:
+            self._notify(
+                f"{identity(created)[1]}: once it is deleted, its name will not find its output: {error}"
+            )
 
     def _undo_create(self, path: str, writer: str) -> None:
         """Delete the job if `writer` created it.

@@ -1,8 +1,6 @@
 """Send a large project's files to the store beside the job's output, unless it has them already."""
 
 import hashlib
-import sys
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -15,6 +13,7 @@ from torchrelay.client.kubernetes.exec import stream_output
 from torchrelay.client.kubernetes.volume_reader import HELPER_CONTAINER, program_of, render_reader, running
 from torchrelay.client.transfer import tar_stream
 from torchrelay.client.transfer.copy import translated_driver_errors
+from torchrelay.client.transfer.progress import ProgressBar
 from torchrelay.kube import Api
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.job import Job
@@ -23,7 +22,6 @@ from torchrelay.model.units import readable_size
 from torchrelay.protocol.stored_files import CHUNK_BYTES, StoredFile
 
 _AT_ONCE = 4
-_BAR_WIDTH = 30
 
 # These two run in a pod, under any Python 3.
 _LIST = """\
@@ -56,15 +54,14 @@ for line in iter(sys.stdin.buffer.readline, b"\\n"):
 
 
 class Upload:
-    """Streams the files that a store lacks, and shows a progress bar on a terminal."""
+    """Streams the files that a store lacks."""
 
     def __init__(self, files: Collection[StoredFile], root: Path, notify: Callable[[str], None]) -> None:
         self._files, self._root, self._notify = {each.digest: each for each in files}, root, notify
-        self._total = self._sent = 0
-        self._showing = threading.Lock()
+        self._bar = ProgressBar()
 
     def to_url(self, store: str) -> None:
-        with translated_driver_errors(store, "write to"), closing(self):
+        with translated_driver_errors(store, "write to"), closing(self._bar):
             from fsspec.core import url_to_fs
 
             storage, root = url_to_fs(store, use_listings_cache=False)
@@ -91,7 +88,7 @@ class Upload:
         """Go through a temporary pod, which mounts the volume as the job will."""
         role = job.chief.role
         manifest = render_reader(job, role, store, "", is_writable=True)
-        with translated_errors(), running(api, manifest, self._notify) as pod, closing(self):
+        with translated_errors(), running(api, manifest, self._notify) as pod, closing(self._bar):
             listing = bytearray()
             run = partial(stream_output, api.config, pod, HELPER_CONTAINER, write=listing.extend)
             for lister, receiver in zip(
@@ -109,15 +106,11 @@ class Upload:
             cause = errors.strip().rpartition("\n")[2][:300] or f"exit code {code}"
             raise ClusterError(f"cannot write the project's files to {store} ({cause}); fix that volume")
 
-    def close(self) -> None:
-        if self._sent and sys.stderr.isatty():
-            print(file=sys.stderr)
-
     def _lacking(self, sizes: Mapping[str, int], store: str) -> list[StoredFile]:
         lacking = [file for digest, file in self._files.items() if sizes.get(digest) != file.size]
-        self._total, there = sum(each.size for each in lacking), len(self._files) - len(lacking)
+        self._bar.total, there = sum(each.size for each in lacking), len(self._files) - len(lacking)
         self._notify(
-            f"sending {count(len(lacking), 'file')}, {readable_size(self._total)}, to {store}, "
+            f"sending {count(len(lacking), 'file')}, {readable_size(self._bar.total)}, to {store}, "
             f"which has {there} already"
         )
         return lacking
@@ -136,16 +129,8 @@ class Upload:
                     digest.update(data)
                     left -= len(data)
                     yield data
-                    self._advance(len(data))
+                    self._bar.advance(len(data))
         except OSError as error:
             raise TorchrelayError(f"{file.path!r} cannot be shipped ({error.strerror}); fix that") from None
         if digest.hexdigest() != file.digest:
             raise TorchrelayError(f"{file.path!r} changed while it was being shipped; try again")
-
-    def _advance(self, size: int) -> None:
-        with self._showing:
-            self._sent += size
-            if sys.stderr.isatty():
-                bar = f"[{'#' * (_BAR_WIDTH * self._sent // self._total):<{_BAR_WIDTH}}]"
-                sizes = f"{readable_size(self._sent)} of {readable_size(self._total)}"
-                print(f"\r{bar} {sizes:<24}", end="", file=sys.stderr, flush=True)

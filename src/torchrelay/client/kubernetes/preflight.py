@@ -7,11 +7,11 @@ from torchrelay.client.kubernetes.errors import get_optional, is_missing, transl
 from torchrelay.dialects.hardening import BASELINE, RESTRICTED
 from torchrelay.jobspec.options import JobOptions, read_output
 from torchrelay.kube import Api, ApiError, Resource
-from torchrelay.kube.resources import NAMESPACES, PODS, SECRETS
+from torchrelay.kube.resources import CLAIMS, NAMESPACES, PODS, SECRETS
 from torchrelay.model.meta import Manifest
 from torchrelay.model.schema import Schema
 
-_CLAIMS = Resource("v1", "persistentvolumeclaims")
+DEFAULT_OUTPUT_ANNOTATION = "torchrelay/default-output"
 _SERVICE_ACCOUNTS = Resource("v1", "serviceaccounts")
 _ONLY_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 """With no fallback to whole objects, so that no Secret's data is ever sent."""
@@ -35,8 +35,8 @@ def missing_references(
         ),
         *(("--secret", "Secret", SECRETS, name) for name, _ in arguments.secret),
         ("--service-account", "service account", _SERVICE_ACCOUNTS, arguments.service_account),
-        ("--output", "claim", _CLAIMS, read_output(arguments.output).claim),
-        *(("--data", "claim", _CLAIMS, name) for name, _ in arguments.data if with_data),
+        ("--output", "claim", CLAIMS, read_output(arguments.output).claim),
+        *(("--data", "claim", CLAIMS, name) for name, _ in arguments.data if with_data),
     ]
     with translated_errors():
         return [
@@ -44,6 +44,13 @@ def missing_references(
             for flag, kind, resource, name in dict.fromkeys(each for each in named if each[-1])
             if is_missing(api, resource.path(namespace, name), accept=_ONLY_METADATA)
         ]
+
+
+def default_output(api: Api, namespace: str) -> str:
+    """Return the `--output` that an administrator has set for the namespace, if any."""
+    with translated_errors():
+        found = get_optional(api, NAMESPACES.path(None, namespace)) or {}
+    return str(found.get("metadata", {}).get("annotations", {}).get(DEFAULT_OUTPUT_ANNOTATION, "")).strip()
 
 
 def required_standard(api: Api, namespace: str, template: Manifest) -> str:

@@ -1,4 +1,4 @@
-"""Read a job's files through a running pod, or else through a temporary pod that mounts its volumes."""
+"""Reach a job's files through a running pod, or else through a temporary pod that mounts its volumes."""
 
 import posixpath
 import time
@@ -7,15 +7,16 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
-from torchrelay.client.backend import ClusterError, Write
-from torchrelay.client.info import Instance, mount_of
-from torchrelay.client.kubernetes.errors import delete_if_there
+from torchrelay.client.backend import ClusterError, Feed, Write
+from torchrelay.client.info import Instance
+from torchrelay.client.kubernetes.errors import delete_if_there, is_missing
 from torchrelay.client.kubernetes.exec import stream_output
 from torchrelay.client.transfer import tar_stream
 from torchrelay.dialects.hardening import NO_SIDECAR
+from torchrelay.dialects.output import mount_of
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.kube import Api, KubeError
-from torchrelay.kube.resources import PODS
+from torchrelay.kube.resources import CLAIMS, PODS
 from torchrelay.model.errors import NotFound
 from torchrelay.model.job import Job, Role, is_persistent, is_within
 from torchrelay.model.meta import Manifest
@@ -31,7 +32,7 @@ _FATAL_REASONS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "Creat
 _INHERITED = ("securityContext", "serviceAccountName", "imagePullSecrets", "nodeSelector", "tolerations")
 
 
-def send_files(
+def run_on_path(
     api: Api,
     job: Job,
     instance: Instance | None,
@@ -39,36 +40,38 @@ def send_files(
     notify: Callable[[str], None],
     write: Write,
     script: str,
+    feed: Feed | None = None,
 ) -> None:
+    """Run one of `tar_stream.commands`. With a `feed` for its input, it may write."""
     if not job.roles:
         raise NotFound(f"job {job.name} is invalid, and has no files")
-    roles = {each.name: each.role for each in job.replicas()}
-    role = roles.get(instance.replica if instance else "", job.chief.role)
+    role = job.role_of(instance.replica if instance else "")
     with ExitStack() as cleanup:
         if instance and instance.is_running:
             pod, container = instance.pod, instance.container
         else:
             path = posixpath.normpath(posixpath.join(role.main_container.get("workingDir", ""), path))
-            reader = render_reader(job, role, path, instance.node if instance else "")
+            reader = render_reader(job, role, path, instance.node if instance else "", is_writable=bool(feed))
+            _require_claims(api, reader)
             pod, container = cleanup.enter_context(running(api, reader, notify)), HELPER_CONTAINER
         for command in tar_stream.commands(program_of(role), path, script):
-            code, errors = stream_output(api.config, pod, container, command, write)
+            code, errors = stream_output(api.config, pod, container, command, write, feed() if feed else ())
             if code not in tar_stream.CANNOT_START:
                 break
     if script and code in tar_stream.CANNOT_START:
-        raise ClusterError(f"the job's image has no Python on its PATH, so {path} cannot be listed; use 'cp'")
-    tar_stream.check_result(code, errors, path, notify)
+        raise ClusterError(f"the job's image has no Python on its PATH, so of {path} only a download works")
+    tar_stream.check_result(code, errors, path, notify, "write" if feed else "read")
 
 
 def render_reader(job: Job, role: Role, path: str, node: str, *, is_writable: bool = False) -> Manifest:
     """Return a pod with the job's image and identity that mounts the volumes of `path`, by default read-only.
 
     The job owns it without controlling it, so it is deleted with the job and never counts as a replica. A job
-    that is yet to be created cannot own it.
+    that is yet to be created, or is deleted, cannot own it.
     """
     holder = mount_of(role, path)
     if not (holder and is_persistent(holder[1])):
-        raise NotFound(f"{path} is on no volume, so it can be read only while a pod runs")
+        raise NotFound(f"{path} is on no volume, so it can be reached only while a pod runs")
     trainer = role.main_container
     lasting = {each["name"]: each for each in role.pod_spec["volumes"] if is_persistent(each)}
     mounts = [
@@ -102,7 +105,7 @@ def render_reader(job: Job, role: Role, path: str, node: str, *, is_writable: bo
             "namespace": job.namespace,
             "annotations": NO_SIDECAR,
             "ownerReferences": [owner | {"controller": False, "blockOwnerDeletion": False}]
-            if job.metadata.uid
+            if job.metadata.uid and not job.metadata.deleting
             else [],
         },
         "spec": {
@@ -117,6 +120,15 @@ def render_reader(job: Job, role: Role, path: str, node: str, *, is_writable: bo
             **{key: role.pod_spec[key] for key in _INHERITED if key in role.pod_spec},
         },
     }
+
+
+def _require_claims(api: Api, reader: Manifest) -> None:
+    """Raise NotFound for a claim that is gone, as the pod would wait for it."""
+    namespace = reader["metadata"]["namespace"]
+    for volume in reader["spec"]["volumes"]:
+        name = volume.get("persistentVolumeClaim", {}).get("claimName")
+        if name and is_missing(api, CLAIMS.path(namespace, name)):
+            raise NotFound(f"there is no claim {name!r} in namespace {namespace}")
 
 
 @contextmanager

@@ -15,14 +15,8 @@ from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
-from torchrelay.client.backend import GpuUser, LogOptions, NodeInfo, SeenEvent, Write, identity
-from torchrelay.client.info import (
-    BROKEN_REASON,
-    Instance,
-    JobInfo,
-    declared_output,
-    describe_all,
-)
+from torchrelay.client.backend import Feed, GpuUser, LogOptions, NodeInfo, SeenEvent, Write, identity
+from torchrelay.client.info import BROKEN_REASON, Instance, JobInfo, describe_all
 from torchrelay.client.local import supervisors
 from torchrelay.client.local.caller import (
     check,
@@ -36,6 +30,7 @@ from torchrelay.client.local.supervisors import read_submission
 from torchrelay.client.logs.lines import format_stamp
 from torchrelay.client.transfer import tar_stream
 from torchrelay.dialects import kubeflow, registry
+from torchrelay.dialects.output import declared_output, keeps_record
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.local.store import disk, logs
 from torchrelay.local.store.jobs import (
@@ -47,6 +42,7 @@ from torchrelay.local.store.jobs import (
     StoredState,
     Submission,
 )
+from torchrelay.model.deleted import kept_of
 from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.job import QUEUE_ANNOTATION, Job, Role, is_within
 from torchrelay.model.meta import Files, Manifest
@@ -98,7 +94,7 @@ class LocalBackend:
         with self._locked():
             with suppress(JobNotFound, DamagedJob):
                 if _has_expired(old := self._store.find(*identity(manifest))):
-                    self._store.remove(old)
+                    self._remove(old)
             job_dir, lock = self._store.add(submission)
             lifeline = None
             try:
@@ -151,7 +147,7 @@ class LocalBackend:
             with self._locked():
                 # Meanwhile someone else may have deleted the job, and made another of its name.
                 if job_dir.has_lock(deletion.lock):
-                    self._store.remove(job_dir)
+                    self._remove(job_dir)
         names = DIALECTS[deletion.api_version]
         status: Manifest = {"apiVersion": "v1", "kind": "Status", "metadata": {}, "status": "Success"}
         status["details"] = {"name": name, "group": names.GROUP, "kind": names.PLURAL, "uid": deletion.uid}
@@ -239,9 +235,19 @@ class LocalBackend:
             submission = job_dir.submission()
             job_dir.write_submission(replace(submission, evicted=(*submission.evicted, pod.metadata.uid)))
 
-    def output(self, manifest: Manifest) -> str:
+    def past_jobs(self, namespace: str | None, name: str | None) -> list[Manifest]:
         with self._disk_errors():
-            return self._store.find(*identity(manifest)).submission().output
+            found = [each.manifest for each in self._store.deleted(namespace, name)]
+        return [each for each in found if each.get("apiVersion") in self._api_versions]
+
+    def forget(self, manifest: Manifest) -> None:
+        """Do nothing, as the record itself is what `past_jobs` reads."""
+
+    def record(self, manifest: Manifest) -> str:
+        return str(self._store.record(manifest))
+
+    def output(self, manifest: Manifest) -> str:
+        return self._submission_of(manifest).output
 
     def output_for(self, job: Job) -> str:
         return choose_output(job, describe_caller(), self._store)
@@ -258,15 +264,18 @@ class LocalBackend:
         write: Write,
         script: str = "",
     ) -> None:
-        job_dir = self._store.find(job.namespace, job.name)
-        submission = job_dir.submission()
-        shell = job_dir.state().shells.get(instance.name if instance else job.chief_name)
-        # The output's path on a cluster maps to its path on this machine.
-        declared = declared_output(registry.outline(submission.manifest))
-        if declared.startswith("/") and submission.output and is_within(path, declared):
-            path = submission.output + path.removeprefix(posixpath.normpath(declared))
-        path = posixpath.join(shell.folder if shell else submission.caller.folder, path)
-        tar_stream.run_here(path, notify, write, script)
+        tar_stream.run_here(self._path_here(job, instance, path), notify, write, script)
+
+    def write_files(
+        self,
+        job: JobInfo,
+        instance: Instance | None,
+        path: str,
+        notify: Callable[[str], None],
+        script: str,
+        feed: Feed,
+    ) -> bytes:
+        return tar_stream.write_here(self._path_here(job, instance, path), notify, script, feed())
 
     def events(self, job: JobInfo) -> list[SeenEvent]:
         source = f"{kubeflow.KIND.lower()}/{job.name}"
@@ -316,6 +325,31 @@ class LocalBackend:
         while self._lifelines:
             os.close(self._lifelines.pop())
 
+    def _remove(self, job_dir: JobDirectory) -> None:
+        """Remove a job, and keep its record."""
+        with suppress(JobNotFound, DamagedJob):
+            submission = read_submission(job_dir)
+            if keeps_record(registry.outline(submission.manifest)):
+                kept = kept_of(_manifest_of(job_dir), datetime.now(timezone.utc))
+                self._store.keep_deleted(replace(submission, manifest=kept, files={}))
+        self._store.remove(job_dir)
+
+    def _submission_of(self, manifest: Manifest) -> Submission:
+        with self._disk_errors():
+            if "deletionTimestamp" in manifest["metadata"]:
+                return JobDirectory(self._store.record(manifest)).submission()
+            return self._store.find(*identity(manifest)).submission()
+
+    def _path_here(self, job: JobInfo, instance: Instance | None, path: str) -> str:
+        submission = self._submission_of(job.manifest)
+        shells = {} if job.deleted_as else self._store.find(job.namespace, job.name).state().shells
+        shell = shells.get(instance.name if instance else job.chief_name)
+        # The output's path on a cluster maps to its path on this machine.
+        declared = declared_output(registry.outline(submission.manifest))
+        if declared.startswith("/") and submission.output and is_within(path, declared):
+            path = submission.output + path.removeprefix(posixpath.normpath(declared))
+        return posixpath.join(shell.folder if shell else submission.caller.folder, path)
+
     def _job_dir_of(self, pod: Pod) -> JobDirectory:
         assert pod.metadata.controller
         return self._store.find(pod.metadata.namespace, pod.metadata.controller.name)
@@ -339,7 +373,7 @@ class LocalBackend:
             if expire and _has_expired(job_dir):
                 with self._store.locked():
                     if _has_expired(job_dir):
-                        self._store.remove(job_dir)
+                        self._remove(job_dir)
             return self._store.find(namespace, name)
 
     def _snapshot(self, namespace: str | None, name: str | None, *, expire: bool) -> list[Manifest]:

@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from torchrelay.client.info import declared_output, declared_variables, mount_of
+from torchrelay.dialects.output import declared_output, declared_variables, mount_of
 from torchrelay.jobspec.arena import SYNC_CONTAINER, SYNC_VOLUME
 from torchrelay.jobspec.volumes import FUNCTION_DIR
 from torchrelay.local.store.jobs import JobStore, Submitter

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from torchrelay.agent.rank.sources import CONFIG_SUFFIXES, SUFFIXES, SourceSnapshot, is_installed
-from torchrelay.client.info import declared_variables
+from torchrelay.dialects.output import declared_variables
 from torchrelay.local.store.jobs import Submitter
 from torchrelay.model.job import Job
 from torchrelay.protocol.variables import SOURCES_VARIABLE

@@ -28,10 +28,10 @@ from torchrelay.local.store.jobs import (
 from torchrelay.model import pod as phases
 from torchrelay.model.errors import InvalidJob, TorchrelayError
 from torchrelay.model.pod import ContainerState, ContainerStatus, Pod, Terminated
+from torchrelay.model.status import DELETED_CAUSE
 
 POLL_SECONDS = 0.05
 _SLACK_SECONDS = 10
-_DELETED = "it is being deleted"
 
 
 def start(job_dir: JobDirectory, lock: int, lifeline: int | None) -> None:
@@ -68,9 +68,9 @@ class PendingDeletion:
             submission = read_submission(job_dir)
         except DamagedJob:
             # A supervisor that cannot read it either gives up, and its shims kill the ranks.
-            job_dir.wake_supervisor(StopRequest(cause=_DELETED, at_once=True))
+            job_dir.wake_supervisor(StopRequest(cause=DELETED_CAUSE, at_once=True))
             return
-        job_dir.request_stop(submission.stop or StopRequest(cause=_DELETED))
+        job_dir.request_stop(submission.stop or StopRequest(cause=DELETED_CAUSE))
         job = registry.to_job(submission.manifest)
         self.uid, self.api_version, self.output = job.metadata.uid, job.api_version, submission.output
         self._timeout += max(map(job.grace_of, job.roles.values()))

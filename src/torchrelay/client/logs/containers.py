@@ -1,30 +1,36 @@
 """Read containers' output as it was written, without the agent's markers."""
 
+import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime, timezone
 from functools import partial
 from io import BytesIO
-from itertools import chain
+from itertools import chain, islice
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from torchrelay.client.backend import LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.lines import parse_fragments, split_lines, strip_markers
+from torchrelay.client.logs.lines import last_lines, parse_fragments, split_lines, strip_markers
 from torchrelay.client.logs.source import (
     JobLogs,
     follow,
     ignore_not_found,
     is_whole_log,
+    may_have_lost_pods,
     read_saved_tail,
     retry_outages,
     uid_of,
 )
-from torchrelay.client.lookup import NotStarted, find_container, find_instance, find_same_pod
+from torchrelay.client.lookup import NotStarted, find_container, find_instance, find_same_pod, gone_replica
 from torchrelay.client.streams import interleave
+from torchrelay.model.errors import NotFound
+from torchrelay.model.job import MAIN_CONTAINER
 
+_LINES_AT_ONCE = 256
 _HELD_BYTES = 12 << 20
 """More than a kubelet keeps of a log by default."""
 
@@ -32,7 +38,46 @@ _HELD_BYTES = 12 << 20
 def read_one(
     source: JobLogs, job: JobInfo, instance: str | None, container: str | None, options: LogOptions
 ) -> Iterator[bytes]:
-    """Yield one container's output. Following a supervised job continues in the pod's replacements."""
+    """Yield one container's output. In a supervised job, that of its replica's earlier pods comes first."""
+    has_earlier = False
+    if container in (None, MAIN_CONTAINER) and may_have_lost_pods(job):
+        for output in _read_earlier(source, job, instance, options):
+            has_earlier = True
+            yield output
+    if not (has_earlier and gone_replica(job, instance) and (job.finished or not options.follow)):
+        with suppress(NotStarted) if has_earlier else nullcontext():
+            yield from _read_present(source, job, instance, container, options)
+
+
+def _read_earlier(
+    source: JobLogs, job: JobInfo, instance: str | None, options: LogOptions
+) -> Iterator[bytes]:
+    """Yield what the record has of the replica's other pods, as far as `options` reach back."""
+    replica, skipped, tail = gone_replica(job, instance), set(), options.tail
+    if not replica:
+        found = find_instance(job, instance)
+        if instance and instance.removeprefix(f"{job.name}-") != found.replica.removeprefix(f"{job.name}-"):
+            return
+        replica, skipped = found.replica, set(map(uid_of, job.instances if options.follow else [found]))
+        with suppress(NotFound):
+            if tail:
+                present = _read(source, job, lambda _: found, None, replace(options, follow=False))
+                tail = max(0, tail - sum(chunk.count(b"\n") for chunk in present))
+    if tail == 0:
+        return
+    with source.recorded(job, replica, skipped, tail) as pods:
+        lines = heapq.merge(*pods.values(), key=attrgetter("time"))
+        recent = (each for each in lines if not options.since or each.time >= options.since.astimezone())
+        texts = (
+            each.stamp + each.text if options.timestamps else each.text for each in last_lines(recent, tail)
+        )
+        yield from iter(lambda: b"".join(islice(texts, _LINES_AT_ONCE)), b"")
+
+
+def _read_present(
+    source: JobLogs, job: JobInfo, instance: str | None, container: str | None, options: LogOptions
+) -> Iterator[bytes]:
+    """Yield the output of a pod that exists. Following a supervised job continues in its replacements."""
     if options.follow and job.supervised and not job.finished:
         with suppress(NotStarted):
             found = find_instance(job, instance)

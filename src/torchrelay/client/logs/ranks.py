@@ -18,15 +18,17 @@ from torchrelay.client.logs.source import (
     JobLogs,
     follow,
     is_permission_error,
+    may_have_lost_pods,
     records_of,
     retry_outages,
     saved_lines,
     uid_of,
 )
-from torchrelay.client.lookup import NotStarted, find_instance
+from torchrelay.client.lookup import NotStarted, find_instance, gone_replica
 from torchrelay.client.streams import IdleTimeout, interleave
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.units import format_indexes, parse_indexes
+from torchrelay.protocol.records import KEY_LENGTH
 
 _MEMORY_BYTES = 64 << 20
 _BLOCK_LINES = 256
@@ -97,6 +99,8 @@ def read_lines(
 
 
 def _replica(job: JobInfo, instance: str, *, can_wait: bool) -> str:
+    if may_have_lost_pods(job) and (gone := gone_replica(job, instance)):
+        return gone
     try:
         return find_instance(job, instance).replica
     except NotStarted:
@@ -114,23 +118,27 @@ class _LineReader:
         self._origins = origins_by_pod(job)
         self._logs: dict[str, PodLog] = {}
         """By pod UID, those that have been read so far."""
+        self._recorded_ranks: set[tuple[int, int | None]] = set()
+        """With their attempts."""
 
     def read_existing(self, *, to_follow: bool = False) -> Iterator[LogLine]:
         """Yield the lines so far, in time order."""
         job, line_filter = self._job, self._filter
         pods = line_filter.pods(job, now_only=latest_attempt(job) in (1, line_filter.attempt))
         with closing(Spool()) as spool:
-            lines, problems = self._gather(pods, spool, to_follow)
-            saved = self._saved()
+            lines, problems_by_pod = self._gather(pods, spool, to_follow)
+            recorded = self._recorded(pods, lines, spool, to_follow)
+            problems = [text for uid, text in problems_by_pod.items() if uid[:KEY_LENGTH] not in recorded]
+            saved = [] if recorded and self._tail is not None else self._saved()
             if job.finished or not to_follow:
-                if not (lines or saved):
+                if not (lines or recorded or saved):
                     nothing = f"no pod of job {job.name} has that log, and none of it was saved"
                     raise NotFound(_first_of(problems) or nothing)
                 if problems:
                     self._source.notify(_first_of(problems))
             self._report_uncertainty()
             in_rank_order = (lines[uid] for uid in map(uid_of, pods) if uid in lines)
-            merged = heapq.merge(saved, *in_rank_order, key=attrgetter("time"))
+            merged = heapq.merge(saved, *recorded.values(), *in_rank_order, key=attrgetter("time"))
             yield from self._announcing_saved(last_lines(merged, self._tail))
 
     def read_new(self) -> Iterator[LogLine]:
@@ -167,7 +175,7 @@ class _LineReader:
 
     def _gather(
         self, pods: list[Instance], spool: Spool, to_follow: bool
-    ) -> tuple[dict[str, Iterator[LogLine]], list[str]]:
+    ) -> tuple[dict[str, Iterator[LogLine]], dict[str, str]]:
         """Return the lines by pod UID, and why the other pods gave none."""
         lines: dict[str, Iterator[LogLine]] = {}
         reasons: dict[str, Exception] = {}
@@ -187,11 +195,47 @@ class _LineReader:
                         reasons[uid_of(log.pod)] = answer
                     else:
                         self._logs[uid_of(log.pod)], lines[uid_of(log.pod)] = log, answer
-        return lines, [
-            f"the log of pod {pod.name} cannot be read: {reasons.get(uid_of(pod), 'it does not answer')}"
+        return lines, {
+            uid_of(
+                pod
+            ): f"the log of pod {pod.name} cannot be read: {reasons.get(uid_of(pod), 'it does not answer')}"
             for pod in pods
             if uid_of(pod) not in lines
-        ]
+        }
+
+    def _recorded(
+        self, pods: list[Instance], lines: dict[str, Iterator[LogLine]], spool: Spool, to_follow: bool
+    ) -> dict[str, Iterator[LogLine]]:
+        """Return the record's lines by pod key, for the pods that are gone or that gave no whole log.
+
+        Each pod's lines come from one source alone, so those that this replaces are removed from `lines`.
+        """
+        job, wanted = self._job, self._filter
+        unread = {uid_of(each) for each in pods if uid_of(each) not in lines and each.node}
+        rotated = {uid for uid, log in self._logs.items() if log.was_rotated and log.pod.pod.ended}
+        lacking = set() if to_follow else unread | rotated
+        if wanted.container or not (job.supervised and (lacking or may_have_lost_pods(job))):
+            return {}
+
+        def selected(recorded: Iterator[LogLine]) -> Iterator[LogLine]:
+            for line in recorded:
+                origin = LineOrigin(
+                    line.attempt or 0, range(0) if line.rank is None else range(line.rank, line.rank + 1)
+                )
+                self._recorded_ranks.add((origin.attempt, line.rank))
+                if wanted.matches(origin, line.time):
+                    yield line
+
+        tail = self._tail if wanted.rank is None and wanted.attempt is None else None
+        with self._source.recorded(
+            job, wanted.replica, set(map(uid_of, job.instances)) - lacking, tail
+        ) as found:
+            recorded = {
+                key: spool.keep(last_lines(selected(each), self._tail)) for key, each in found.items()
+            }
+        for uid in (each for each in rotated if each[:KEY_LENGTH] in recorded):
+            del lines[uid], self._logs[uid]
+        return recorded
 
     def _ask(
         self, log: PodLog, spool: Spool, to_follow: bool
@@ -208,7 +252,7 @@ class _LineReader:
         line_filter, logs = self._filter, self._logs.values()
         if line_filter.replica or line_filter.container:
             return []
-        seen = _ranks_seen(logs)
+        seen = _ranks_seen(logs) | self._recorded_ranks
         in_part = _ranks_seen(log for log in logs if not log.is_read_whole)
         lines = []
         for record in records_of(self._job):

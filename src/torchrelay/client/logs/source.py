@@ -1,8 +1,8 @@
-"""Read a job's logs from its pods as they are replaced and added, and from its history once they are gone."""
+"""Read a job's logs from its pods as they are replaced and added, and from its record or history."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from torchrelay.client.backend import Backend, ClusterError, LogOptions
@@ -11,7 +11,8 @@ from torchrelay.client.logs.lines import LogLine, last_lines
 from torchrelay.client.lookup import NotStarted, choose_container
 from torchrelay.client.streams import IdleTimeout, StreamMerger
 from torchrelay.kube import ApiError
-from torchrelay.model.errors import NotFound
+from torchrelay.model import supervision as causes
+from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.history import AttemptRecord, Excerpt
 from torchrelay.model.pod import FAILED
 from torchrelay.model.units import parse_indexes
@@ -21,6 +22,10 @@ _SHORTEST_FRAGMENT = 4096
 
 T = TypeVar("T")
 
+_KEEP_THEIR_PODS = {
+    *(causes.EXCEPTION, causes.SIGNAL, causes.EXIT, causes.DIVERGED),
+    *(causes.HANG, causes.CONNECTION_LOST, causes.FINAL_SAVE),
+}
 _RETRY_SECONDS = 1
 _DRAIN_SECONDS = 2
 """After the last version, how long a silent stream that may never end is waited for."""
@@ -43,6 +48,28 @@ class JobLogs(NamedTuple):
                 yield job
                 if job.finished or is_last(job):
                     return
+
+    @contextmanager
+    def recorded(
+        self, job: JobInfo, replica: str | None, skipped: Collection[str], tail: int | None
+    ) -> Iterator[dict[str, Iterator[LogLine]]]:
+        """Give the lines in the job's record by pod key. If it cannot be read, say so and give none."""
+        from torchrelay.client.records.logs import read_logs
+
+        with ExitStack() as stack:
+            found = {}
+            try:
+                reading = read_logs(
+                    self.backend, job, self.notify, replica=replica, skipped=skipped, tail=tail
+                )
+                found = stack.enter_context(reading)
+            except TorchrelayError as error:
+                if job.deleted_as:
+                    raise
+                self.notify(
+                    f"the job's record cannot be read, so its earlier pods' logs are missing: {error}"
+                )
+            yield found
 
     def read(
         self, job: JobInfo, choose: Callable[[JobInfo], Instance], container: str | None, options: LogOptions
@@ -74,6 +101,20 @@ def is_whole_log(lines: int, size: int, *, tail: int) -> bool:
 
 def records_of(job: JobInfo) -> tuple[AttemptRecord, ...]:
     return job.supervision.history.attempts if job.supervision and job.supervision.history else ()
+
+
+def may_have_lost_pods(job: JobInfo) -> bool:
+    """Return whether a pod that ran ranks may be gone. If none is, the record has nothing to add."""
+    state = job.supervision
+    if job.deleted_as or not (state and state.history and state.attempt):
+        return job.supervised and bool(job.deleted_as)
+    kinds = {
+        *state.history.earlier.causes,
+        *(each.cause.kind for each in state.history.attempts if each.cause),
+    }
+    keys = tuple(state.attempt.ranks_by_member)
+    present = sum(each.pod.metadata.uid.startswith(keys) for each in job.instances)
+    return present < len(keys) or not kinds <= _KEEP_THEIR_PODS
 
 
 def saved_lines(record: AttemptRecord, excerpt: Excerpt, rank: int) -> list[LogLine]:

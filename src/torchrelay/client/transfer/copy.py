@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePath
-from typing import IO
+from typing import IO, TypeVar
 
-from torchrelay.client.backend import Backend, Write
+from torchrelay.client.backend import Backend, ClusterError, Write
 from torchrelay.client.info import Instance, JobInfo
 from torchrelay.client.lookup import find_instance
 from torchrelay.client.transfer.tar_stream import STAGING_PREFIX
@@ -20,7 +20,7 @@ from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.safe_text import short_list
 
 Notify = Callable[[str], None]
-
+T = TypeVar("T")
 
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _CHUNK_BYTES = 1 << 20
@@ -28,6 +28,7 @@ _CHUNK_BYTES = 1 << 20
 
 def copy_from(
     backend: Backend,
+    job: JobInfo,
     get_job: Callable[[], JobInfo],
     instance: str | None,
     path: str,
@@ -35,7 +36,6 @@ def copy_from(
     notify: Notify,
 ) -> Path:
     """Copy `path` to `target`, and return the path of the copy. `get_job` returns the job's current state."""
-    job = get_job()
     if "\0" in path + target or not target:
         raise TorchrelayError("PATH or DEST cannot be a file's name; check them")
 
@@ -44,7 +44,7 @@ def copy_from(
             return download(source, destination.staged)
         chosen = choose_instance(job, instance)
         try:
-            _receive(partial(backend.send_files, job, chosen, source, notify), destination.staged, notify)
+            receive(partial(backend.send_files, job, chosen, source, notify), destination.staged, notify)
         except TorchrelayError:
             # A pod that ends takes the copy with it, but not the volume.
             if not (chosen and chosen.is_running):
@@ -53,7 +53,7 @@ def copy_from(
             if later and later.is_running and later.pod.metadata.uid == chosen.pod.metadata.uid:
                 raise
             destination.reset()
-            _receive(partial(backend.send_files, job, later, source, notify), destination.staged, notify)
+            receive(partial(backend.send_files, job, later, source, notify), destination.staged, notify)
         return None
 
     missing = []
@@ -92,10 +92,25 @@ def choose_instance(job: JobInfo, name: str | None) -> Instance | None:
     if name:
         return find_instance(job, name)
     trainers = [each for each in job.instances if each.trains]
-    return next((each for each in trainers if each.is_running), trainers[0] if trainers else None)
+    return min(trainers, key=lambda each: (not each.is_running, not _will_answer(each)), default=None)
 
 
-def _receive(send: Callable[[Write], None], staged: Path, notify: Notify) -> None:
+def through_any_pod(job: JobInfo, reach: Callable[[Instance | None], T]) -> T:
+    """Reach a job's volumes through one of its pods, or a temporary one if that is leaving or fails."""
+    chosen = choose_instance(job, None)
+    if chosen and chosen.is_running:
+        with suppress(ClusterError):
+            if _will_answer(chosen):
+                return reach(chosen)
+        chosen = None
+    return reach(chosen)
+
+
+def _will_answer(instance: Instance) -> bool:
+    return not (instance.pod.metadata.deleting or instance.pod.is_cut_off)
+
+
+def receive(send: Callable[[Write], None], staged: Path, notify: Notify) -> None:
     """Unpack the archive as it arrives, so that its size costs neither memory nor more disk."""
     reader, writer = os.pipe()
 

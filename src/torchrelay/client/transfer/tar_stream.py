@@ -3,7 +3,8 @@
 import posixpath
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from subprocess import DEVNULL, PIPE, Popen
 
 from torchrelay.model.errors import NotFound, TorchrelayError
@@ -77,11 +78,24 @@ def run_here(path: str, notify: Callable[[str], None], write: Callable[[bytes], 
         check_result(sender.returncode, errors.read().decode(errors="replace"), path, notify)
 
 
+def write_here(path: str, notify: Callable[[str], None], script: str, chunks: Iterable[bytes]) -> bytes:
+    """Run a script that changes a path of this machine, and return the little that it prints."""
+    with Popen(_python_command(sys.executable, path, script), stdin=PIPE, stdout=PIPE, stderr=PIPE) as writer:
+        assert writer.stdin
+        with suppress(BrokenPipeError):
+            writer.stdin.writelines(chunks)
+        printed, errors = writer.communicate()
+    check_result(writer.returncode, errors.decode(errors="replace"), path, notify, "write")
+    return printed
+
+
 def is_python(program: str) -> bool:
     return posixpath.basename(program).rstrip("0123456789.") == "python"
 
 
-def check_result(code: int, errors: str, path: str, notify: Callable[[str], None]) -> None:
+def check_result(
+    code: int, errors: str, path: str, notify: Callable[[str], None], verb: str = "read"
+) -> None:
     """Raise if the command failed, or else pass its warnings to `notify`."""
     lines = errors.strip().splitlines()
     if code == _MISSING:
@@ -92,8 +106,7 @@ def check_result(code: int, errors: str, path: str, notify: Callable[[str], None
         )
     if code:
         cause = lines[-1][:300] if lines else f"exit code {code}"
-        raise TorchrelayError(
-            f"cannot read {path} ({cause}), and nothing was kept; if it was changing, try again"
-        )
+        fix = "if it was changing, try again" if verb == "read" else "fix that"
+        raise TorchrelayError(f"cannot {verb} {path} ({cause}), and nothing was kept; {fix}")
     if lines:
         notify(lines[0][:300] + (f", and {len(lines) - 1} more like it" if len(lines) > 1 else ""))

@@ -25,6 +25,7 @@ from torchrelay.model.status import Event, JobStatus
 from torchrelay.model.validation import is_dns_label
 
 FORMAT = 1
+_RECORDS = "records"
 
 _Stored = TypeVar("_Stored", bound="Versioned")
 
@@ -166,6 +167,10 @@ class JobDirectory:
         """Return the scratch directory of a supervised pod's agent."""
         return self.agent / pod
 
+    def record(self, uid: str) -> Path:
+        """Return the directory of the job's record, which lies outside this one."""
+        return self.path.parents[2] / _RECORDS / self.namespace / self.name / uid
+
     def has_processes(self) -> bool:
         """Return whether the supervisor or one of its shims lives.
 
@@ -235,6 +240,7 @@ class JobStore:
             self.home = platformdirs.user_state_path("torchrelay").absolute()
         self._jobs = self.home / "jobs"
         self._outputs = self.home / "outputs"
+        self._records = self.home / _RECORDS
         self._scratch = self.home / "scratch"
         self._lock = self.home / "lock"
 
@@ -243,7 +249,7 @@ class JobStore:
 
         The home itself may be a directory with other uses, and a link's target is the user's own choice.
         """
-        for path in (self._jobs, self._outputs, self._lock):
+        for path in (self._jobs, self._outputs, self._records, self._lock):
             with suppress(OSError):
                 mode = path.lstat().st_mode
                 if mode & 0o077 and not stat.S_ISLNK(mode) and self._jobs.is_dir():
@@ -269,6 +275,7 @@ class JobStore:
             raise JobExists(metadata["name"])
         path.parent.mkdir(exist_ok=True)
         self._outputs.mkdir(mode=0o700, exist_ok=True)
+        self._records.mkdir(mode=0o700, exist_ok=True)
         staged = JobDirectory(self._new_scratch_path())
         lock = staged.create(submission)
         staged.path.rename(path)
@@ -283,6 +290,29 @@ class JobStore:
             with suppress(OSError):  # Only if it is empty.
                 self.output(job_dir.namespace, job_dir.name).rmdir()
 
+    def keep_deleted(self, submission: Submission) -> None:
+        """Put a job's last submission in its record. With no room for that, the record is removed."""
+        record = self.record(submission.manifest)
+        with ignore_no_space():
+            self._records.mkdir(mode=0o700, exist_ok=True)
+            record.mkdir(parents=True, exist_ok=True)
+            JobDirectory(record).write_submission(submission)
+            return
+        shutil.rmtree(record, ignore_errors=True)
+
+    def deleted(self, namespace: str | None, name: str | None) -> Iterator[Submission]:
+        """Yield the submissions of deleted jobs, passing over damaged ones."""
+        for path in (
+            each for directory in self._named(self._records, namespace, name) for each in directory.iterdir()
+        ):
+            with suppress(DamagedJob, JobNotFound, LookupError, TypeError):
+                if self.record((submission := JobDirectory(path).submission()).manifest) == path:
+                    yield submission
+
+    def record(self, manifest: Manifest) -> Path:
+        metadata = manifest["metadata"]
+        return JobDirectory(self._jobs / metadata["namespace"] / metadata["name"]).record(metadata["uid"])
+
     def output(self, namespace: str, name: str) -> Path:
         """Return a job's default output. It lies outside the job's directory, and so outlives the job."""
         return self._outputs / namespace / name
@@ -295,10 +325,12 @@ class JobStore:
 
     def job_dirs(self, namespace: str | None, name: str | None = None) -> list[JobDirectory]:
         """List the jobs' directories. None matches any namespace or name."""
+        return [JobDirectory(path) for path in self._named(self._jobs, namespace, name)]
+
+    def _named(self, root: Path, namespace: str | None, name: str | None) -> list[Path]:
         if not all(part is None or is_dns_label(part) for part in (namespace, name)):
             return []
-        paths = self._jobs.glob(f"{namespace or '*'}/{name or '*'}")
-        return [JobDirectory(path) for path in sorted(paths) if path.is_dir()]
+        return [path for path in sorted(root.glob(f"{namespace or '*'}/{name or '*'}")) if path.is_dir()]
 
     def _new_scratch_path(self) -> Path:
         self._scratch.mkdir(mode=0o700, exist_ok=True)

@@ -56,7 +56,7 @@ def render_pod(
     if config.gang_scheduler:
         gang.add_to_pod_group(job, config, role, pod)
     if has_agent and not config.local:
-        pod["spec"] = supervised_spec(job, role, config, spec)
+        pod["spec"] = supervised_spec(job, role, config, spec, metadata["name"])
     node_bans.add_bans(pod, bans, is_required=has_agent)
     return pod
 

@@ -6,6 +6,7 @@ from base64 import b64encode
 from dataclasses import replace
 
 from torchrelay.dialects.expansion import literal
+from torchrelay.dialects.output import record_location
 from torchrelay.dialects.registry import DIALECTS
 from torchrelay.model.job import GPU, MAIN_CONTAINER, Job, Role, is_persistent, is_within, resolve_logdir
 from torchrelay.model.meta import Manifest
@@ -71,7 +72,7 @@ def agent_volume(job: Job) -> Manifest:
     }
 
 
-def supervised_spec(job: Job, role: Role, config: PlannerConfig, spec: Manifest) -> Manifest:
+def supervised_spec(job: Job, role: Role, config: PlannerConfig, spec: Manifest, name: str) -> Manifest:
     """Return a cluster pod's spec with the agent wrapped around its command.
 
     The user's arguments stay in the container's spec, so the kubelet still expands their variables.
@@ -90,6 +91,8 @@ def supervised_spec(job: Job, role: Role, config: PlannerConfig, spec: Manifest)
     lasting = {each["name"] for each in volumes if is_persistent(each)}
     durable = ":".join(each["mountPath"] for each in mounts if each["name"] in lasting)
     settings = agent_settings(job, config, scratch=SCRATCH_DIR, gpus=trainer_devices(role))
+    if record := record_location(job, role):
+        settings = replace(settings, record=record, pod_name=name)
     if mirrors_logs(job):
         settings = replace(settings, logdir=log_location(job)[0], log_receiver=job.tensorboard_name)
     words = [literal(settings.as_argument()), *main["command"], *main.get("args", ())]

@@ -26,7 +26,9 @@ def succeed(group: Group) -> None:
     accounting.close_record(group, None)
     group.update_attempt(ended_at=group.now)
     group.update(cut_off_since=None)
-    group.builder.transition(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded.")
+    problem = max((member.report.results_problem for member in group.members if member.report), default="")
+    but = problem and f", but the files of its working directory are lost: {causes.one_line(problem)}"
+    group.builder.transition(SUCCEEDED, f"PyTorchJob {group.job.name} has succeeded{but}.")
 
 
 def stop(group: Group, cause: Cause) -> None:

@@ -64,6 +64,11 @@ class Member(NamedTuple):
         return self.had_succeeded or (self.report is not None and not self.report.running)
 
     @property
+    def has_ranks(self) -> bool:
+        """Whether some of its ranks may still run."""
+        return not (self.is_idle or (self.report and self.report.is_copying_results and self.report.endings))
+
+    @property
     def has_succeeded(self) -> bool:
         """Whether all of its ranks exited 0 without being told to stop. Lightning exits 0 when told to."""
         if not self.report or self.report.running or self.report.stopped:

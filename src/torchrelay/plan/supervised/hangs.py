@@ -29,7 +29,7 @@ _IN_TORCH_DISTRIBUTED = re.compile(r"torch/(distributed|autograd|nn/parallel)/")
 
 def check(group: Group) -> str | None:
     """Return the symptom if the attempt hangs, and otherwise set a timer for the next check."""
-    running = [member for member in group.members if not member.is_idle]
+    running = [member for member in group.members if member.has_ranks]
     contacts = [member.contact for member in group.members if member.contact and member.report]
     if not running or not all(member.report for member in running):
         return None
@@ -56,7 +56,7 @@ def explain(group: Group, symptom: str) -> Cause | None:
 
     Stopping one pod's ranks any sooner would change the stacks of the others.
     """
-    running = [member for member in group.members if not member.is_idle]
+    running = [member for member in group.members if member.has_ranks]
     if any(member.report is None or member.report.stacks is None for member in running):
         return None
     found = {
@@ -146,7 +146,7 @@ _STALL_POLL_INTERVAL = timedelta(seconds=5)
 def report_stall(group: Group) -> None:
     """Warn if the attempt has made no progress for unusually long. Only `--hang-after` stops it for that."""
     attempt = group.live_attempt
-    running = [member for member in group.members if not member.is_idle]
+    running = [member for member in group.members if member.has_ranks]
     if not (attempt and running and group.is_training) or not all(member.report for member in running):
         return
     if attempt.paused_ranks:

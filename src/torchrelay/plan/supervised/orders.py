@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import msgspec
+
 from torchrelay.model.status import SUCCEEDED
 from torchrelay.model.supervision import Attempt
 from torchrelay.plan.builder import pod_key
 from torchrelay.plan.supervised import handover, hangs, snapshots
 from torchrelay.plan.supervised.group import Group, Phase
-from torchrelay.protocol.messages import Assignment, Order
+from torchrelay.protocol.messages import Assignment, Order, status_digest
 
 _SIGTERM_EXIT_CODE = 143
 
@@ -26,7 +28,25 @@ def agent_orders(group: Group, *, dump_stacks: bool) -> dict[str, Order]:
             elif is_finished:
                 order = replace(order, assignment=None, exit_code=0 if status.holds(SUCCEEDED) else 1)
             found[pod.metadata.uid] = order
+    if writer := _status_writer(group):
+        text = msgspec.json.encode(status).decode()
+        if status_digest(text) != group.builder.observed.agents[writer].report.status_digest:
+            found[writer] = replace(found[writer], status=text)
     return found
+
+
+def _status_writer(group: Group) -> str:
+    """Return the UID of the pod that is to write the status to the job's record, if any.
+
+    A local job's is written as the job is deleted.
+    """
+    able = (
+        (pod.name, pod.metadata.uid)
+        for pod in (() if group.builder.config.local else group.pods)
+        if (contact := group.contact(pod)) and contact.report.status_digest is not None
+        if contact.connected and not group.is_silent(pod)
+    )
+    return min(able, default=("", ""))[1]
 
 
 def _orders_of_members(group: Group, attempt: Attempt, dump_stacks: bool) -> dict[str, Order]:

@@ -80,10 +80,12 @@ def stop_pods(group: Group) -> set[str]:
     """
     builder, attempt = group.builder, group.state.attempt
     timeout = group.options.lost_after + (attempt.grace_seconds if attempt else 0)
-    deadline, leaving = group.deadline(timeout, builder.status.completion_time), set()
+    leaving = set()
     for pod in group.pods:
-        main = pod.container(MAIN_CONTAINER)
-        has_started = bool(group.contact(pod) or (main and main.has_started))
+        main, contact = pod.container(MAIN_CONTAINER), group.contact(pod)
+        has_started = bool(contact or (main and main.has_started))
+        copy_time = group.job.save_grace if contact and contact.report.is_copying_results else 0
+        deadline = group.deadline(timeout + copy_time, builder.status.completion_time)
         if builder.is_marked(pod) or not (has_started or pod.ended or builder.config.local):
             builder.delete(pod)
         elif pod.ended or pod.metadata.deleting:
