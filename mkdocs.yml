@@ -66,6 +66,7 @@ nav:
           - guides/logs.md
           - guides/debugging.md
           - guides/history.md
+          - guides/records.md
           - guides/tensorboard.md
       - Run a cluster:
           - guides/install.md

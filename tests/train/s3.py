@@ -1,4 +1,4 @@
-"""A real S3 server, MinIO, on loopback or the test cluster's network. It can go away and come back with its objects."""
+"""A real S3 server, MinIO, on loopback or the test cluster's network. It can go away and come back."""
 
 import os
 import secrets

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import secrets
+import shutil
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -12,6 +14,8 @@ from pathlib import Path
 from typing import IO, Callable, Protocol
 
 _CHUNK_BYTES = 1 << 20
+_SPARE_BYTES = 1 << 20
+"""What a record leaves free on its disk, where a local job also keeps its status."""
 
 
 class Storage(Protocol):
@@ -47,6 +51,10 @@ class _Directory:
         self._root = root
 
     def write(self, name: str, data: bytes) -> None:
+        self._root.mkdir(parents=True, exist_ok=True)
+        total, _, free = shutil.disk_usage(self._root)
+        if total and free < len(data) + _SPARE_BYTES:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self._replace(name, BytesIO(data), 0o600, lambda: None)
 
     def copy(self, source: Path, name: str, on_progress: Callable[[], None]) -> None:

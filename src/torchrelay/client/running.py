@@ -83,8 +83,9 @@ def prepare(
     job = submit.with_variables(job, {COMMIT_VARIABLE: current_commit()})
     if not isinstance(client.backend, ClusterAccess):
         return job, None
-    from torchrelay.client.shipping import ship
+    from torchrelay.client.shipping import require_image, ship
 
+    require_image(job.args)
     with suppress(JobNotFound):
         job = submit.inherit_output(client.manifest(job.name, namespace=namespace), job) if replace else job
     job = submit.with_default_output(client.backend.api, namespace, job)

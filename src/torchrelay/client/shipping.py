@@ -234,12 +234,16 @@ def ship(
     return shipped, contents
 
 
-def _for_a_cluster(given: JobOptions, root: Path) -> JobOptions:
-    """Adapt the options to a cluster, with placeholder code so that mounts are checked before any is read."""
+def require_image(given: JobOptions) -> None:
     if given.image == NO_IMAGE:
         refuse(
             [("--image", "is needed on a cluster; name one that has PyTorch, or use --local to train here")]
         )
+
+
+def _for_a_cluster(given: JobOptions, root: Path) -> JobOptions:
+    """Adapt the options to a cluster, with placeholder code so that mounts are checked before any is read."""
+    require_image(given)
     if CODE_VARIABLE in dict(given.env):
         refuse([("--env", f"{CODE_VARIABLE} is set by 'run'; drop it")])
     words = list(given.script)

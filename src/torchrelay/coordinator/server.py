@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta, timezone
-from functools import cache, partial
+from functools import partial
 from operator import attrgetter
 
 import msgspec
@@ -43,8 +43,6 @@ _QUIET = timedelta(seconds=5)
 _NO_ORDER = encode(Order())
 
 _all_but_progress = attrgetter(*(each.name for each in fields(Report) if each.name != "progress"))
-
-_bundle = cache(bundle.build)
 
 
 @dataclass
@@ -330,7 +328,7 @@ def new_credential() -> tuple[str, dict[str, bytes]]:
     Only the hash goes in the job's status, so reading the status gives no access.
     """
     token = secrets.token_hex(32)
-    return _digest(token), {launch.TOKEN_FILE: token.encode(), launch.BUNDLE_FILE: _bundle()}
+    return _digest(token), {launch.TOKEN_FILE: token.encode(), launch.BUNDLE_FILE: bundle.build()}
 
 
 def _token_matches(token: str, credential: str) -> bool:

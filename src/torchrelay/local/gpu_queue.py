@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from torchrelay.dialects import registry
 from torchrelay.local.store.jobs import JobDirectory
 from torchrelay.model.errors import TorchrelayError
-from torchrelay.plan.local import GpuClaim, gpus_wanted
+from torchrelay.plan.local import GpuClaim, gpus_wanted_now
 
 POLL_SECONDS = 5
 """A job wakes the others as it takes or frees GPUs, but cannot if it is killed."""
@@ -56,6 +57,6 @@ class GpuQueue:
 
 def _claim_of(job_dir: JobDirectory) -> GpuClaim:
     submission, state = job_dir.submission(), job_dir.state()
-    job = registry.to_job(submission.manifest)
-    wanted = 0 if job.suspended or submission.stop or state.status.finished else gpus_wanted(job)
+    job = replace(registry.to_job(submission.manifest), status=state.status)
+    wanted = 0 if submission.stop else gpus_wanted_now(job)
     return GpuClaim(job.name, submission.caller.gpus, state.gpus, wanted)

@@ -32,7 +32,15 @@ from torchrelay.local.store.jobs import (
 from torchrelay.model.job import MAIN_CONTAINER, QUEUE_ANNOTATION, Job, Replica
 from torchrelay.model.pod import Deployment
 from torchrelay.model.status import Event
-from torchrelay.plan.local import MAX_PROCESSES, GpuClaim, gpus_of, gpus_wanted, grant_gpus, has_gpus
+from torchrelay.plan.local import (
+    MAX_PROCESSES,
+    GpuClaim,
+    gpus_of,
+    gpus_wanted,
+    gpus_wanted_now,
+    grant_gpus,
+    has_gpus,
+)
 from torchrelay.plan.render import render_pod
 from torchrelay.plan.render.common import LOOPBACK
 
@@ -187,7 +195,7 @@ class JobSupervisor:
     def _claim_gpus(self, job: Job, visible: tuple[str, ...]) -> None:
         """Take the GPUs that the job lacks, if it is its turn and they are free."""
         self._gpu_wait = ""
-        if job.suspended or job.status.finished or gpus_wanted(job) <= len(self._gpus):
+        if gpus_wanted_now(job) <= len(self._gpus):
             return
         with self._gpu_queue.locked():
             own = GpuClaim(job.name, visible, self._gpus, gpus_wanted(job))
@@ -196,7 +204,7 @@ class JobSupervisor:
 
     def _release_gpus(self, job: Job) -> None:
         """Free those that the job no longer wants, once no pod has them. Pods get theirs by position."""
-        wanted = 0 if job.suspended or job.status.finished else gpus_wanted(job)
+        wanted = gpus_wanted_now(job)
         in_use = {gpu for name, pod in self._pods.items() if pod.alive for gpu in self._gpus_by_pod[name]}
         while len(self._gpus) > wanted and self._gpus[-1] not in in_use:
             self._gpus = self._gpus[:-1]

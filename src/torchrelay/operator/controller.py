@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from torchrelay import plan
-from torchrelay.coordinator import Coordinator, new_credential
+from torchrelay.coordinator import Coordinator
 from torchrelay.kube.async_client import AsyncApi
 from torchrelay.kube.informer import Informer
 from torchrelay.model.meta import Child
@@ -17,6 +17,7 @@ from torchrelay.operator.informers.nodes import NodeInformer
 from torchrelay.operator.metrics import Metrics
 from torchrelay.operator.reconciler import Reconciler
 from torchrelay.operator.task_group import run_together
+from torchrelay.protocol import bundle
 
 log = logging.getLogger(__name__)
 
@@ -79,9 +80,7 @@ class Controller:
         # A standby's watch may lag, and a pod that the last leader counted would then look lost.
         informers: list[Informer[Any]] = [*self._jobs.informers.values(), *self._owned.pods.informers]
         await run_together(*(informer.relist() for informer in informers))
-        await asyncio.to_thread(
-            new_credential
-        )  # The first call packs the agent's code, which no job need await.
+        await asyncio.to_thread(bundle.build)  # It is cached, so that no job need await it.
         await self.synced.wait()
         log.info(
             "watching",

@@ -96,6 +96,10 @@ def gpus_wanted(job: Job) -> int:
     return sum(_requested_gpus(role) * role.replicas for role in job.roles.values())
 
 
+def gpus_wanted_now(job: Job) -> int:
+    return 0 if job.suspended or job.status.finished else gpus_wanted(job)
+
+
 def has_gpus(job: Job, replica: Replica, gpus: Sequence[str]) -> bool:
     """Return whether the job's `gpus` cover this pod's request."""
     return len(gpus_of(job, replica, gpus) or ()) >= _requested_gpus(replica.role)
@@ -129,9 +133,8 @@ def grant_gpus(own: GpuClaim, others: Iterable[GpuClaim]) -> tuple[tuple[str, ..
     if len(free) >= (lacking := own.wanted - len(own.held)):
         return (*own.held, *free[:lacking]), ""
     users = short_list(sorted(set(holders.values())))
-    return tuple(
-        own.held
-    ), f"it needs {lacking} and {len(free)} of {len(own.visible)} are free; in use by {users}"
+    reason = f"it needs {lacking} and {len(free)} of {len(own.visible)} are free; in use by {users}"
+    return tuple(own.held), reason
 
 
 def cores_per_pod(job: Job, cores: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import zipfile
+from functools import lru_cache
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
@@ -16,6 +17,7 @@ _ENTRY_POINTS = {
 }
 
 
+@lru_cache(maxsize=1)
 def build() -> bytes:
     """Return the bundle. The same sources always give the same bytes."""
     sources = [

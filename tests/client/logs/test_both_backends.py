@@ -105,12 +105,11 @@ def test_following_a_rank_goes_on_through_a_restart_a_resize_and_another_pod(bac
     until(lambda: all(each.pod.metadata.uid != uid for each in backend.job().instances), "the old pod to go")
     done = backend.cli("logs", "train", "--rank=0", "--attempt=1")
     assert done.stdout == "[rank 0, attempt 1] rank 0 of 2 in try 0\n"
-    assert "its end comes from the job's history" in done.stderr
+    has_record = not hasattr(backend, "lab")
+    assert ("its end comes from the job's history" in done.stderr) != has_record
     lines = list(client.log_lines("train", rank=0))
     assert [(each.attempt, each.is_saved) for each in lines[:4]] == [
-        (1, True),
-        (2, True),
-        (3, True),
+        *((attempt, not has_record) for attempt in (1, 2, 3)),
         (4, False),
     ]
 
@@ -148,7 +147,10 @@ def test_a_failed_jobs_last_words_outlive_all_its_pods(backend):
     assert done.stdout == "99%\nno disk\n"
     assert "the saved end of rank 1's output in attempt 1" in done.stderr
     assert backend.cli("logs", "train", "--all", "-t", "1").stdout == "[rank 1, attempt 1] no disk\n"
-    assert "none of it was saved" in refusal("logs", "train", "--rank=0")
+    if hasattr(backend, "lab"):
+        assert "none of it was saved" in refusal("logs", "train", "--rank=0")
+    else:  # Its record shows that the rank printed nothing.
+        assert backend.cli("logs", "train", "--rank=0").stdout == ""
 
 
 def test_a_plain_jobs_pods_are_merged_and_each_is_a_rank(backend):

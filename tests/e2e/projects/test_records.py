@@ -159,13 +159,12 @@ def test_a_name_finds_its_jobs_after_a_suspend_a_replace_and_a_delete(backend, p
     assert backend.cli("list", "--deleted", "-o", "json").stdout.strip() == "[]"
 
 
-def test_a_file_in_the_working_directory_is_fetched_after_a_delete(backend, project_in, tmp_path):
+def test_a_file_in_the_working_directory_is_fetched_after_a_delete(backend, project_in, tmp_path, blocks):
     project, workers = project_in(backend), 2 if hasattr(backend, "lab") else 1
     project.write({"train.py": WRITES, "data.txt": "shipped"})
     if not project.is_local:
-        backend.kubectl(
-            "annotate", "namespace", backend.namespace, "torchrelay/default-output=results:/results"
-        )
+        blocks.fill(research=backend.namespace)
+        blocks.run()
     started = project.run("--detach", "--no-warm-start", f"--workers={workers}")
     assert "nothing will be kept" not in started.stderr
     backend.cli("wait", "train")
@@ -213,18 +212,20 @@ def test_a_record_needs_the_readers_own_permissions(cluster, project_in):
         assert (denied.stdout, answer in denied.stderr.lower()) == ("", True), denied.stderr
 
 
-def test_cp_uploads_to_a_claim_and_to_a_jobs_output(backend, project_in, tmp_path):
+def test_cp_uploads_to_a_claim_and_to_a_jobs_output(backend, project_in, tmp_path, blocks):
     project = project_in(backend)
     project.write({"train.py": "", "data/rows.txt": "rows", "data/ü $(a).sh": "#!"})
     Path("data/ü $(a).sh").chmod(0o755)
     if project.is_local:
         project.run("--no-warm-start")
         target, flags, folder = "train:", [], project.output()
+        backend.cli("cp", "data", "train:sets/first")
     else:
         target, flags, folder = "pvc/results:", [f"--image={BASE_IMAGE}"], project.volume
         assert "--image" in refusal("cp", "data", target)
         assert "no claim 'other'" in refusal("cp", "data", "pvc/other:", *flags)
-    backend.cli("cp", "data", f"{target}sets/first", *flags)
+        blocks.fill(IMAGE=BASE_IMAGE)
+        blocks.run()
     assert (folder / "sets/first/rows.txt").read_text() == "rows"
     assert os.access(folder / "sets/first/ü $(a).sh", os.X_OK)
 
@@ -237,3 +238,9 @@ def test_cp_uploads_to_a_claim_and_to_a_jobs_output(backend, project_in, tmp_pat
     backend.cli("cp", f"{target}sets/first/rows.txt", tmp_path, *flags)
     assert (tmp_path / "rows.txt").read_text() == "rows"
     assert "no 'missing' on this machine" in refusal("cp", "missing", target)
+
+
+def test_the_records_page(local, blocks):
+    Path("train.py").write_text("import sys\nprint('given', *sys.argv[1:])")
+    blocks.run()
+    assert local.cli("list", "--deleted").stdout.split() == ["NAME", "STATUS", "AGE", "OUTPUT"]

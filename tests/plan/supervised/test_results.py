@@ -18,7 +18,9 @@ def test_a_long_copy_of_the_results_is_no_hang_and_a_failed_one_is_named():
     world.train(5)
     attempt = copying(world, is_copying_results=True).settle(600).state.attempt
     assert (attempt.number, attempt.stopped_at, attempt.stalled_since) == (1, None, None)
-    copying(world, is_copying_results=False, running=False, results_problem="the disk is full").settle()
+    for rank in (0, 1):
+        world.holder(rank).agent.running = []
+    copying(world, is_copying_results=False, results_problem="the disk is full").settle()
     assert world.status.current.message.endswith("are lost: the disk is full.")
 
 
@@ -26,6 +28,7 @@ def test_one_agent_gets_each_status_once():
     world = training()
 
     def sent():
+        world.settle(1)
         return [order.status for order in world.decide().orders.values() if order.status]
 
     assert not sent(), "an older agent"
