@@ -114,3 +114,13 @@ def test_where_a_record_lies(output, location):
     assert record_location(to_job(manifest)) == (
         f"{location}/.torchrelay-record-train/uid" if location else ""
     )
+
+
+@pytest.mark.parametrize("content", ["", "[]", "{}"])
+def test_a_damaged_local_record_is_named_and_can_be_pruned(local, record, content):
+    (record.parent / ".DS_Store").touch()
+    (record / "job.json").write_text(content)
+    assert "job.json is damaged" in refusal("logs", "train")
+    assert "BROKEN" in local.cli("list", "--deleted").stdout
+    local.cli("prune", "--since=0s", "--records")
+    assert not record.exists()

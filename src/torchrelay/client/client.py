@@ -261,9 +261,10 @@ class Client:
             running.warn_without_output(job, self._notify)
         if dry_run or detach:
             return describe_all([manifest | {"metadata": {"uid": ""} | manifest["metadata"]}], [])[0]
+        wait = running.result_of(self, job.name, namespace or self.namespace)
         try:
             running.print_output(running.follow(self, job, namespace or self.namespace, self._notify))
-            finished = self.wait(job.name, namespace=namespace)
+            finished = wait()
         except KeyboardInterrupt:
             if self.is_local:
                 self.stop(job.name, "it was interrupted", namespace=namespace)
@@ -653,7 +654,8 @@ class Client:
         from torchrelay.client.transfer.upload import upload
 
         job, path = self._with_files(name, path, namespace, image)
-        return upload(self.backend, job, instance, Path(source), path, self._notify)
+        copied = upload(self.backend, job, instance, os.fspath(source), path, self._notify)
+        return copied if job.uid else f"{name}:{copied.removeprefix(f'/{name}').lstrip('/')}"
 
     def checkpoints(self, name: str, *, namespace: str | None = None) -> builtins.list["Checkpoint"]:
         """List the checkpoints that the job's Session or callback saved, newest first.
@@ -736,7 +738,11 @@ class Client:
 
         scope = namespace or self.namespace
         if not (job := find_deleted(self.backend, scope, name, live, self._notify, waits=waits)):
-            raise missing if missing and "~" not in name else JobNotFound(scope, printable(name))
+            raise (
+                missing
+                if missing and "~" not in name
+                else JobNotFound(scope, printable(name), "list --deleted")
+            )
         return job
 
     def _with_files(self, name: str, path: str, namespace: str | None, image: str) -> tuple[JobInfo, str]:

@@ -110,7 +110,7 @@ class JobInfo(Record, frozen=True):
             and (failure := read_status(self.manifest).failure)
             and failure.reason == states.STOPPED
         ):
-            return "DELETED"
+            return "UNKNOWN" if failure.message == states.UNKNOWN_END else "DELETED"
         if self.queued and not self.finished:
             return "QUEUING"
         # A supervised job is Running only while it trains, which an elastic one does with pods pending.

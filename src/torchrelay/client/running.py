@@ -3,20 +3,21 @@
 import math
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchrelay.client import submit
 from torchrelay.client.backend import ClusterAccess
 from torchrelay.client.commit import current_commit
+from torchrelay.client.info import JobInfo, describe_all
 from torchrelay.client.run_command import builder_for
 from torchrelay.jobspec.builder import BuiltJob, ScriptJobBuilder
 from torchrelay.jobspec.options import OPTIONS, SUBMIT_ONLY, SUPERVISION, JobOptions
-from torchrelay.model.errors import InvalidJob, JobNotFound
+from torchrelay.model.errors import InvalidJob, JobNotFound, TorchrelayError
 from torchrelay.model.schema import suggestion
 from torchrelay.protocol.units import parse_duration
 from torchrelay.protocol.variables import ATTACHED_VARIABLE, COMMIT_VARIABLE
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from torchrelay.client.shipping import ProjectFiles
 
 RESULTS_DIRECTORY = "torchrelay-results"
+_WATCH_LAG_SECONDS = 5
 
 Target = str | os.PathLike[str] | Callable[..., object]
 
@@ -107,9 +109,35 @@ def follow(client: "Client", job: BuiltJob, namespace: str, notify: Callable[[st
     if not client.is_local:
         from torchrelay.client.kubernetes.results import fetching_results
 
-        get_job = partial(client.get, job.name, namespace=namespace)
+        manifest = client.manifest(job.name, namespace=namespace)
+
+        def get_job() -> JobInfo:  # Its pods outlast its deletion.
+            return describe_all([manifest], client.backend.pods(namespace, job.name))[0]
+
         lines = fetching_results(lines, client.backend, get_job, Path(RESULTS_DIRECTORY), notify)
     return (_labelled(line, pod, job) for pod, line in lines)
+
+
+def result_of(client: "Client", name: str, namespace: str) -> Callable[[], JobInfo]:
+    """Return a function that waits for a job. It watches from now on, as a TTL may remove the job."""
+    seen: list[JobInfo] = []
+
+    def watch() -> None:
+        with suppress(TorchrelayError, OSError):
+            seen.append(client.wait(name, namespace=namespace))
+
+    def wait() -> JobInfo:
+        try:
+            return client.wait(name, namespace=namespace)
+        except JobNotFound:
+            watcher.join(_WATCH_LAG_SECONDS)
+            if not seen:
+                raise
+            return seen[0]
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    return wait
 
 
 def _labelled(line: bytes, pod: str, job: BuiltJob) -> bytes:

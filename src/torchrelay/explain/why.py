@@ -173,6 +173,8 @@ def _blocked_pod(facts: Facts) -> Finding | None:
 
 
 def _phrase(facts: Facts, finding: Finding, verdict: str) -> str:
+    if verdict == kinds.FAILED and finding.kind == kinds.STOPPED and facts.job.metadata.deleting:
+        return "was deleted"
     if verdict == kinds.HEALTHY:
         return f"is {finding.kind.lower()}"
     # KubeDL calls a job Running as soon as its Master has a node.

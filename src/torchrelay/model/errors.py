@@ -41,8 +41,8 @@ class NotFound(TorchrelayError):
 class JobNotFound(NotFound):
     """No job of that name exists, or the user may not see it."""
 
-    def __init__(self, namespace: str, name: str) -> None:
-        super().__init__(f"job {name} not found in namespace {namespace}; 'list' shows the jobs there")
+    def __init__(self, namespace: str, name: str, command: str = "list") -> None:
+        super().__init__(f"job {name} not found in namespace {namespace}; '{command}' shows the jobs there")
         self.namespace, self.name = namespace, name
 
 

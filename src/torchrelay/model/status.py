@@ -93,6 +93,8 @@ RETRIES_USED_UP = "RetriesUsedUp"
 
 DELETED_CAUSE = "it was deleted"
 """The message of the STOPPED failure that a job has if it was deleted before it finished."""
+UNKNOWN_END = "nothing that is kept tells how it ended"
+"""The same of a job that another client or a TTL deleted, until its record is read."""
 
 POD_DELETED = "Deleted"
 """A value of `JobFailure.pod_reason`. The others come from the kubelet."""

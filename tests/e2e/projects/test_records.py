@@ -13,7 +13,7 @@ import pytest
 
 from tests.lab import BASE_IMAGE, GATEWAY, tools
 from tests.support import until
-from tests.support.backends import refusal
+from tests.support.backends import TORCHRELAY, refusal
 from tests.support.manifests import job, on_spare
 from tests.support.supervised import python_role, supervised
 from tests.train.s3 import SECRET, Server, client_variables
@@ -133,7 +133,8 @@ def test_a_name_finds_its_jobs_after_a_suspend_a_replace_and_a_delete(backend, p
     project.run(OUTPUT, "--detach", "--no-warm-start", "--env=TOKEN=spelt-out")
     until(lambda: firsts("train"), "its line")
     backend.cli("suspend", "train")
-    backend.until_pods({})
+    while backend.pods():
+        assert backend.cli("logs", "train").stdout == "first 1\n"
     backend.cli("resume", "train")
     until(lambda: firsts("train") == ["first 1", "first 2"], "both pods' lines")
 
@@ -149,6 +150,7 @@ def test_a_name_finds_its_jobs_after_a_suspend_a_replace_and_a_delete(backend, p
     ]
     assert "ValueError: the second" in backend.cli("why", "train").stdout
     assert backend.cli("history", "train~1").stdout.count("Suspended") >= 2
+    assert "job train was deleted: it had not finished" in backend.cli("why", "train~1").stdout
     assert "not found" in refusal("get", "train")
     assert "not found" in refusal("why", "train~2")
     with backend.client as client:
@@ -237,6 +239,8 @@ def test_cp_uploads_to_a_claim_and_to_a_jobs_output(backend, project_in, tmp_pat
     ]
     backend.cli("cp", f"{target}sets/first/rows.txt", tmp_path, *flags)
     assert (tmp_path / "rows.txt").read_text() == "rows"
+    backend.cli("cp", "data/.", f"{target}sets", *flags)
+    assert (folder / "sets/rows.txt").exists()
     assert "no 'missing' on this machine" in refusal("cp", "missing", target)
 
 
@@ -244,3 +248,36 @@ def test_the_records_page(local, blocks):
     Path("train.py").write_text("import sys\nprint('given', *sys.argv[1:])")
     blocks.run()
     assert local.cli("list", "--deleted").stdout.split() == ["NAME", "STATUS", "AGE", "OUTPUT"]
+
+
+def test_run_fetches_the_files_of_a_job_that_is_deleted_under_it(cluster, project_in):
+    project_in(cluster).write({"train.py": WRITES + "import time; time.sleep(600)"})
+    words = [TORCHRELAY, "run", "--name=train", f"--image={BASE_IMAGE}", "--no-warm-start", "train.py"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as run:
+        assert run.stdout.readline() == "done\n"
+        cluster.cli("delete", "train")
+        run.stdout.read()
+    assert Path("torchrelay-results/train/out/ckpt.pt").read_text() == "weights of rank 0"
+
+
+def test_a_job_that_its_ttl_removes_at_once_has_still_succeeded(cluster, project_in):
+    project = project_in(cluster)
+    project.write({"train.py": "print('done')"})
+    project.run(OUTPUT, "--no-warm-start", "--ttl-after-finished=1s")
+    until(lambda: not cluster.objects("pytorchjobs,pods"), "the TTL")
+    assert "has succeeded" in cluster.cli("why", "train").stdout
+
+
+@pytest.mark.soak
+def test_the_record_has_what_the_kubelet_has_rotated_away(cluster, project_in):
+    project = project_in(cluster)
+    script = "import os, time\nfor n in range(120_000): print(n, 'x' * 100)\n"
+    project.write(
+        {"train.py": script + "while not os.path.exists('/results/go'): time.sleep(0.1)\nprint('end')"}
+    )
+    project.run(OUTPUT, "--no-warm-start", "--detach")
+    until(lambda: any(project.volume.rglob("log-000005")), "its lines")
+    until(lambda: not cluster.cli("logs", "train").stdout.startswith("0 x"), "a rotation")
+    (project.volume / "go").touch()
+    cluster.until_pods({"worker-0": "Completed"})
+    assert len(cluster.cli("logs", "train").stdout.splitlines()) == 120_001

@@ -62,7 +62,10 @@ def add_cp_flags(parser: ArgumentParser) -> None:
 
 def execute_cp(arguments: Namespace) -> None:
     source, destination = arguments.source, arguments.destination
-    target = _REMOTE.fullmatch(destination) if ":" in destination else None
+    names_claim = destination.startswith("pvc/") and not Path("pvc").is_dir()
+    target = _REMOTE.fullmatch(destination) if ":" in destination or names_claim else None
+    if target and names_claim and ":" in source and not os.path.lexists(source):
+        raise TorchrelayError("one side of a copy must be on this machine; download first, and then upload")
     is_upload = target and os.path.lexists(source)
     no_file = TorchrelayError(f"there is no {source!r} on this machine, nor such a job; check the path")
     if not (remote := target if is_upload else _REMOTE.fullmatch(source)):

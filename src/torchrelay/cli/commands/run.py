@@ -253,11 +253,12 @@ def _detaching(name: str, flags: Sequence[str]) -> Iterator[None]:
 def _follow_job(client: Client, job: BuiltJob, arguments: Namespace) -> int:
     """Print the job's output and problems until it ends, and return the exit code."""
     name, notify = job.name, notifier(arguments)
+    wait = running.result_of(client, name, client.namespace)
     threading.Thread(target=_report_restarts, args=(client, name, notify), daemon=True).start()
     with ProblemMonitor(client, lambda: [client.get(name)], notify, _is_not_a_restart).running():
         for line in running.follow(client, job, client.namespace, notify):
             write_bytes(line)
-        finished = client.wait(name)
+        finished = wait()
     return report_result(finished, client)
 
 

@@ -10,7 +10,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime, timezone
 
 from msgspec.structs import replace
@@ -237,7 +237,7 @@ class LocalBackend:
 
     def past_jobs(self, namespace: str | None, name: str | None) -> list[Manifest]:
         with self._disk_errors():
-            found = [each.manifest for each in self._store.deleted(namespace, name)]
+            found = list(map(self._past_job, self._store.deleted(namespace, name)))
         return [each for each in found if each.get("apiVersion") in self._api_versions]
 
     def forget(self, manifest: Manifest) -> None:
@@ -247,7 +247,9 @@ class LocalBackend:
         return str(self._store.record(manifest))
 
     def output(self, manifest: Manifest) -> str:
-        return self._submission_of(manifest).output
+        with suppress(DamagedJob) if "deletionTimestamp" in manifest["metadata"] else nullcontext():
+            return self._submission_of(manifest).output
+        return ""
 
     def output_for(self, job: Job) -> str:
         return choose_output(job, describe_caller(), self._store)
@@ -275,7 +277,8 @@ class LocalBackend:
         script: str,
         feed: Feed,
     ) -> bytes:
-        return tar_stream.write_here(self._path_here(job, instance, path), notify, script, feed())
+        path = path if path == self.record(job.manifest) else self._path_here(job, instance, path)
+        return tar_stream.write_here(path, notify, script, feed())
 
     def events(self, job: JobInfo) -> list[SeenEvent]:
         source = f"{kubeflow.KIND.lower()}/{job.name}"
@@ -333,6 +336,20 @@ class LocalBackend:
                 kept = kept_of(_manifest_of(job_dir), datetime.now(timezone.utc))
                 self._store.keep_deleted(replace(submission, manifest=kept, files={}))
         self._store.remove(job_dir)
+
+    def _past_job(self, record: JobDirectory) -> Manifest:
+        """Return a record's manifest. A damaged one gets a placeholder, so the others keep their names."""
+        with suppress(DamagedJob, LookupError, TypeError):
+            if self._store.record(manifest := record.submission().manifest) == record.path:
+                return manifest
+        broken = _placeholder(JobDirectory(record.path.parent), f"{record.path / 'job.json'} is damaged")
+        stamp = datetime.fromtimestamp(record.path.stat().st_mtime, timezone.utc).isoformat()
+        broken["metadata"] |= {
+            "uid": record.path.name,
+            "creationTimestamp": stamp,
+            "deletionTimestamp": stamp,
+        }
+        return broken
 
     def _submission_of(self, manifest: Manifest) -> Submission:
         with self._disk_errors():

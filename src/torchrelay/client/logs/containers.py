@@ -1,34 +1,35 @@
 """Read containers' output as it was written, without the agent's markers."""
 
-import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from datetime import datetime, timezone
 from functools import partial
 from io import BytesIO
 from itertools import chain, islice
-from operator import attrgetter
 
 from msgspec.structs import replace
 
 from torchrelay.client.backend import LogOptions
 from torchrelay.client.info import Instance, JobInfo
-from torchrelay.client.logs.lines import last_lines, parse_fragments, split_lines, strip_markers
+from torchrelay.client.logs.lines import parse_fragments, split_lines, strip_markers
+from torchrelay.client.logs.ranks import read_lines
 from torchrelay.client.logs.source import (
     JobLogs,
     follow,
     ignore_not_found,
+    is_leaving,
     is_whole_log,
     may_have_lost_pods,
     read_saved_tail,
     retry_outages,
     uid_of,
 )
-from torchrelay.client.lookup import NotStarted, find_container, find_instance, find_same_pod, gone_replica
+from torchrelay.client.lookup import NotStarted, find_container, find_instance, find_same_pod
 from torchrelay.client.streams import interleave
 from torchrelay.model.errors import NotFound
 from torchrelay.model.job import MAIN_CONTAINER
+from torchrelay.protocol.log_markers import SourceMarker
 
 _LINES_AT_ONCE = 256
 _HELD_BYTES = 12 << 20
@@ -39,39 +40,45 @@ def read_one(
     source: JobLogs, job: JobInfo, instance: str | None, container: str | None, options: LogOptions
 ) -> Iterator[bytes]:
     """Yield one container's output. In a supervised job, that of its replica's earlier pods comes first."""
-    has_earlier = False
-    if container in (None, MAIN_CONTAINER) and may_have_lost_pods(job):
-        for output in _read_earlier(source, job, instance, options):
-            has_earlier = True
-            yield output
-    if not (has_earlier and gone_replica(job, instance) and (job.finished or not options.follow)):
-        with suppress(NotStarted) if has_earlier else nullcontext():
-            yield from _read_present(source, job, instance, container, options)
-
-
-def _read_earlier(
-    source: JobLogs, job: JobInfo, instance: str | None, options: LogOptions
-) -> Iterator[bytes]:
-    """Yield what the record has of the replica's other pods, as far as `options` reach back."""
-    replica, skipped, tail = gone_replica(job, instance), set(), options.tail
-    if not replica:
-        found = find_instance(job, instance)
-        if instance and instance.removeprefix(f"{job.name}-") != found.replica.removeprefix(f"{job.name}-"):
+    if container in (None, MAIN_CONTAINER) and _needs_record(source, job, instance):
+        lines = read_lines(source, job, None, None, instance or job.chief_name, None, options)
+        texts = (each.stamp + each.text if options.timestamps else each.text for each in lines)
+        first = None
+        with nullcontext() if job.instances or instance else suppress(NotFound):
+            first = next(texts, b"")
+        if first or (first is not None and job.instances):
+            yield first
+            yield from texts if options.follow else iter(lambda: b"".join(islice(texts, _LINES_AT_ONCE)), b"")
             return
-        replica, skipped = found.replica, set(map(uid_of, job.instances if options.follow else [found]))
-        with suppress(NotFound):
-            if tail:
-                present = _read(source, job, lambda _: found, None, replace(options, follow=False))
-                tail = max(0, tail - sum(chunk.count(b"\n") for chunk in present))
-    if tail == 0:
+        if saved := read_saved_tail(job, options, source.notify):
+            yield from saved
+        elif first is None:
+            raise NotFound(f"job {job.name} has no pods, and its record has no log of {job.chief_name}")
         return
-    with source.recorded(job, replica, skipped, tail) as pods:
-        lines = heapq.merge(*pods.values(), key=attrgetter("time"))
-        recent = (each for each in lines if not options.since or each.time >= options.since.astimezone())
-        texts = (
-            each.stamp + each.text if options.timestamps else each.text for each in last_lines(recent, tail)
-        )
-        yield from iter(lambda: b"".join(islice(texts, _LINES_AT_ONCE)), b"")
+    yield from _read_present(source, job, instance, container, options)
+
+
+def _needs_record(source: JobLogs, job: JobInfo, instance: str | None) -> bool:
+    """Return whether the job's record may have lines of the replica that its pod cannot give."""
+    if not (job.supervision or job.deleted_as) or not (
+        job.supervised and source.backend.record(job.manifest)
+    ):
+        return False
+    if may_have_lost_pods(job) or any(is_leaving(job, each) for each in job.instances):
+        return True
+    found = find_instance(job, instance)
+    with suppress(NotFound):
+        if found.pod.ended:
+            with closing(source.backend.read_log(found.pod, found.container, LogOptions())) as chunks:
+                return _was_rotated(chunks)
+    return False
+
+
+def _was_rotated(chunks: Iterable[bytes]) -> bool:
+    """Return whether a log lacks the marker that an agent begins with."""
+    fragments = islice(chain.from_iterable(parse_fragments(chunks, stamped=False)), _LINES_AT_ONCE)
+    markers = [each.marker for each in fragments]
+    return bool(markers) and not any(isinstance(each, SourceMarker) and not each.after for each in markers)
 
 
 def _read_present(

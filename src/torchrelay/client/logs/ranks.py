@@ -17,6 +17,7 @@ from torchrelay.client.logs.pod import NO_ORIGIN, LineFilter, PodLog, latest_att
 from torchrelay.client.logs.source import (
     JobLogs,
     follow,
+    is_leaving,
     is_permission_error,
     may_have_lost_pods,
     records_of,
@@ -212,8 +213,13 @@ class _LineReader:
         """
         job, wanted = self._job, self._filter
         unread = {uid_of(each) for each in pods if uid_of(each) not in lines and each.node}
-        rotated = {uid for uid, log in self._logs.items() if log.was_rotated and log.pod.pod.ended}
-        lacking = set() if to_follow else unread | rotated
+        partial = {uid for uid, log in self._logs.items() if log.was_rotated and log.pod.pod.ended}
+        if leaving := {uid for uid, log in self._logs.items() if is_leaving(job, log.pod)}:
+            # For a container that has gone meanwhile, a kubelet sends a complaint as if it were the log.
+            partial |= leaving - {
+                uid_of(each) for each in self._source.get_job().instances if each.is_running
+            }
+        lacking = set() if to_follow else unread | partial
         if wanted.container or not (job.supervised and (lacking or may_have_lost_pods(job))):
             return {}
 
@@ -233,7 +239,7 @@ class _LineReader:
             recorded = {
                 key: spool.keep(last_lines(selected(each), self._tail)) for key, each in found.items()
             }
-        for uid in (each for each in rotated if each[:KEY_LENGTH] in recorded):
+        for uid in (each for each in partial if each[:KEY_LENGTH] in recorded):
             del lines[uid], self._logs[uid]
         return recorded
 

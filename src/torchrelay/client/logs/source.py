@@ -15,6 +15,7 @@ from torchrelay.model import supervision as causes
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.history import AttemptRecord, Excerpt
 from torchrelay.model.pod import FAILED
+from torchrelay.model.status import SUSPENDED
 from torchrelay.model.units import parse_indexes
 
 _SHORTEST_FRAGMENT = 4096
@@ -115,6 +116,11 @@ def may_have_lost_pods(job: JobInfo) -> bool:
     keys = tuple(state.attempt.ranks_by_member)
     present = sum(each.pod.metadata.uid.startswith(keys) for each in job.instances)
     return present < len(keys) or not kinds <= _KEEP_THEIR_PODS
+
+
+def is_leaving(job: JobInfo, instance: Instance) -> bool:
+    """Return whether a pod is going, or is about to. Its log may vanish as it is read."""
+    return instance.pod.metadata.deleting or bool(job.deleted_as) or job.state == SUSPENDED
 
 
 def saved_lines(record: AttemptRecord, excerpt: Excerpt, rank: int) -> list[LogLine]:

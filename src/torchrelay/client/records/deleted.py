@@ -21,7 +21,7 @@ from torchrelay.explain.history_view import attempts, history_of
 from torchrelay.model.errors import NotFound, TorchrelayError
 from torchrelay.model.meta import Manifest
 from torchrelay.model.pod import Pod
-from torchrelay.model.status import DELETED_CAUSE, JobStatus
+from torchrelay.model.status import DELETED_CAUSE, UNKNOWN_END, JobStatus
 from torchrelay.model.validation import is_dns_name, is_label_value
 from torchrelay.protocol import records
 
@@ -49,7 +49,12 @@ def find_deleted(
             raise
     if not (job := next((each for each in jobs if each.deleted_as == wanted), None)):
         return None
-    notify(f"job {wanted} was deleted; this is from its record and its output")
+    if job.status == "BROKEN":
+        raise TorchrelayError(
+            f"the record of {wanted} cannot be read: {job.message}; prune --records removes it"
+        )
+    shared = ", which later jobs of its name share" if "~" in wanted else ""
+    notify(f"job {wanted} was deleted; this is from its record, or from its output{shared}")
     if waits:
         _wait_for_files(backend, job, notify)
     return _with_recorded_status(backend, _with_pods(backend, job), notify)
@@ -143,7 +148,8 @@ def _described(manifest: Manifest) -> JobInfo:
         history.booked_until if history else None,
     )
     ended_at = max(filter(None, moments), default=_NEVER)
-    status = job.status if job.status.finished else plan.abort(job, DELETED_CAUSE, ended_at)
+    cause = DELETED_CAUSE if job.status.conditions or metadata.deleting else UNKNOWN_END
+    status = job.status if job.status.finished else plan.abort(job, cause, ended_at)
     deleted = manifest["metadata"] | {"deletionTimestamp": ended_at.isoformat()}
     return describe_all([manifest | {"metadata": deleted, "status": write_status(status)}], [])[0]
 

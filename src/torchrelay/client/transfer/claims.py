@@ -1,7 +1,5 @@
 """Let `cp` reach a claim that no job mounts, as `pvc/NAME`."""
 
-import posixpath
-
 from torchrelay.client.backend import Backend, ClusterAccess
 from torchrelay.client.info import JobInfo, describe_all
 from torchrelay.client.submit import apply_pod_security
@@ -19,10 +17,11 @@ def as_job(backend: Backend, namespace: str, name: str, path: str, image: str) -
         raise TorchrelayError(f"{claim!r} is not a claim's name; 'kubectl get pvc' lists them")
     if not isinstance(backend, ClusterAccess):
         raise TorchrelayError("this machine has no claims; drop --local, or name a job")
+    if ".." in path.split("/"):
+        raise TorchrelayError(f"{path!r} may lead out of the claim; write it without ..")
     if not image:
         raise TorchrelayError(f"a pod has to mount {name}; give --image, with any image that has Python")
     built = PyTorchJobBuilder().name("pvc").image(image).command("true").datas({claim: f"/{name}"}).build()
     manifest = apply_pod_security(backend.api, namespace, built).manifest()
     manifest["metadata"] |= {"namespace": namespace, "uid": ""}
-    inside = posixpath.normpath(f"/{path.lstrip('/')}").rstrip("/")
-    return describe_all([manifest], [])[0], f"/{name}{inside}{'/' * path.endswith('/')}"
+    return describe_all([manifest], [])[0], f"/{name}/{path.lstrip('/')}" if path else f"/{name}"

@@ -67,12 +67,15 @@ def copy_from(
                     destination.reset()
                 else:
                     name = posixpath.basename(posixpath.normpath(source))
-                    return destination.commit(job.name if name in ("", ".", "..") else name)
+                    name = job.name if name in ("", ".", "..") else name
+                    return destination.commit("." if path.endswith("/.") else name)
     except OSError as error:
         raise TorchrelayError(
             f"cannot write {target} ({error.strerror}); fix that, or choose another"
         ) from error
-    raise NotFound(f"{', and '.join(missing)}; 'get {job.name}' shows its output and last checkpoint")
+    is_live = job.uid and not job.deleted_as
+    advice = f"'get {job.name}' shows its output and last checkpoint" if is_live else "check the path"
+    raise NotFound(f"{', and '.join(missing)}; {advice}")
 
 
 def _candidate_paths(job_name: str, path: str, output: str) -> list[str]:

@@ -1,7 +1,6 @@
 """Copy a file or a directory from this machine to a job's output, one of its volumes, or a claim."""
 
 import json
-import os
 import posixpath
 import stat
 from collections.abc import Callable, Iterator
@@ -26,7 +25,7 @@ _RECEIVE = f"""\
 import json, os, shutil, sys, tempfile
 source, target = sys.stdin.buffer, sys.argv[1]
 name, is_into = json.loads(source.readline().decode())
-final = os.path.join(target, name) if is_into or os.path.isdir(target) else target
+final = os.path.join(target, name) if name and (is_into or os.path.isdir(target)) else target
 home = final
 while not os.path.isdir(home):
     home = os.path.dirname(home)
@@ -67,11 +66,11 @@ def upload(
     backend: Backend,
     job: JobInfo,
     instance: str | None,
-    source: Path,
+    given: str,
     path: str,
     notify: Callable[[str], None],
 ) -> str:
-    """Copy `source` to `path` as `cp -r` would, and return where it is. A relative one is in the output."""
+    """Copy `given` to `path` as `cp -r` would, and return where it is. A relative one is in the output."""
     if "\0" in path:
         raise TorchrelayError("PATH cannot be a file's name; check it")
     is_into, output = path.endswith("/") or not path, backend.output(job.manifest).removeprefix("file://")
@@ -79,7 +78,8 @@ def upload(
         raise TorchrelayError(
             f"job {job.name} has no --output; give a path on a volume, as in {job.name}:/path"
         )
-    target, name = posixpath.join(output, path).rstrip("/") or "/", Path(os.path.abspath(source)).name  # noqa: PTH100
+    source, target = Path(given), posixpath.join(output, path).rstrip("/") or "/"
+    name = "" if f"/{given}".rstrip("/").endswith(("/.", "/..")) else source.name  # `DIR/.` is its content.
     try:
         entries = _list(source, notify)
     except OSError as error:
@@ -144,7 +144,7 @@ def _to_url(source: Path, entries: list[_Entry], url: str, name: str, is_into: b
         from fsspec.core import url_to_fs
 
         storage, root = url_to_fs(url, use_listings_cache=False)
-        below = f"/{name}" if is_into or storage.isdir(root) else ""
+        below = f"/{name}" if name and (is_into or storage.isdir(root)) else ""
         for entry in (each for each in entries if each.size is not None):
             path = "" if entry.path == "." else f"/{entry.path}"
             storage.put_file(str(source / entry.path), f"{root}{below}{path}")

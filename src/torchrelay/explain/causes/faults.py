@@ -57,6 +57,10 @@ def job_failed(facts: Facts) -> Finding:
     is_invalid = condition and condition.reason == DIALECTS[facts.job.api_version].INVALID_REASON
     if is_invalid and not failure.reason and (finding := control.invalid(facts, description)):
         return finding
+    if failure.reason == reasons.STOPPED and facts.job.metadata.deleting:
+        before = f"Before that, {cause.message}" if cause else ""
+        ending = "it had not finished" if description == reasons.DELETED_CAUSE else description
+        return Finding(kinds.STOPPED, ending, (before,))
     if failure.reason == reasons.STOPPED:
         return Finding(
             kinds.STOPPED, f"it was stopped: {description}", (), "start it again; its output is kept"

@@ -300,14 +300,10 @@ class JobStore:
             return
         shutil.rmtree(record, ignore_errors=True)
 
-    def deleted(self, namespace: str | None, name: str | None) -> Iterator[Submission]:
-        """Yield the submissions of deleted jobs, passing over damaged ones."""
-        for path in (
-            each for directory in self._named(self._records, namespace, name) for each in directory.iterdir()
-        ):
-            with suppress(DamagedJob, JobNotFound, LookupError, TypeError):
-                if self.record((submission := JobDirectory(path).submission()).manifest) == path:
-                    yield submission
+    def deleted(self, namespace: str | None, name: str | None) -> Iterator[JobDirectory]:
+        """Yield the records of deleted jobs. Of a job's files, each has only the submission."""
+        for directory in self._named(self._records, namespace, name):
+            yield from (JobDirectory(file.parent) for file in directory.glob("*/job.json"))
 
     def record(self, manifest: Manifest) -> Path:
         metadata = manifest["metadata"]
