@@ -197,6 +197,7 @@ def print_rank_status(scratch: str) -> None:
                         "step": snapshot.step,
                         "optimizerSteps": snapshot.optimizer_steps,
                         "phase": snapshot.phase,
+                        "savedStep": snapshot.saved_step,
                         "snapshotStep": snapshot.snapshot_step,
                         "quietSeconds": round(time.monotonic() - last, 3) if last else None,
                     }

@@ -75,6 +75,7 @@ class ObservedProgress(Record, frozen=True):
     step: int | None = None
     optimizer_steps: int = 0
     phase: str = ""
+    saved_step: int | None = None
     snapshot_step: int | None = None
     quiet_seconds: float | None = None
 
@@ -145,6 +146,11 @@ class Facts(Record, frozen=True):
     def step(self) -> int | None:
         steps = [each.step for each in self.ranks or () if each.step is not None]
         return max(steps, default=self.state.step)
+
+    @property
+    def saved_step(self) -> int | None:
+        steps = [each.saved_step for each in self.ranks or () if each.saved_step is not None]
+        return max(steps, default=self.state.saved_step)
 
     @property
     def quiet_seconds(self) -> float | None:

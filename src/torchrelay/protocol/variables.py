@@ -25,6 +25,8 @@ SNAPSHOT_FILES_VARIABLE = "TORCHRELAY_SNAPSHOT_FILES"
 SNAPSHOTS_PER_RANK = 2
 SNAPSHOT_DIRECTORY_VARIABLE = "TORCHRELAY_SNAPSHOT_DIRECTORY"
 """A path in /dev/shm for a framework's files on their way to and from snapshots. It ends with the attempt."""
+UNSAVED_VARIABLE = "TORCHRELAY_UNSAVED_SNAPSHOT"
+"""Set if an earlier attempt left a snapshot that storage lacks."""
 STOP_VARIABLE = "TORCHRELAY_STOP"
 """Set if the attempt is to save and exit as soon as it has resumed."""
 HOLD_VARIABLE = "TORCHRELAY_HOLD"

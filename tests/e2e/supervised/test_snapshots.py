@@ -175,3 +175,14 @@ def test_each_of_many_kills_loses_at_most_one_step(local, kind, width, wait, kil
     history = json.loads(local.cli("history", "train", "-o", "json").stdout)
     assert history["attempts"][-1]["number"] == kills + 1
     assert weights == ReferenceTraining(local, *flags, "--wait=0", f"--steps={last}", name="calm").finish()
+
+
+@pytest.mark.soak
+def test_the_log_says_when_a_snapshot_was_lost_with_its_pods(local):
+    training = ReferenceTraining(local, "--width=64", "--wait=0.05", "--budget=1")
+    training.until_steps(1, 40)
+    agents = [psutil.Process(pid).parent() for pid in training.pids(1)]
+    for agent in agents:
+        agent.kill()
+    training.until_steps(2, 1)
+    assert "it was lost with its pods" in local.cli("logs", "train", "--all").stdout

@@ -182,6 +182,13 @@ def stopping(world, change):
         pytest.param(2, {"spares": "1"}, lambda world: evict(world, 0), False, id="the only member leaves"),
         pytest.param(2, {}, lambda world: world.edit(supervised(3)), True, id="it grows"),
         pytest.param(3, {}, lambda world: world.edit(supervised(2)), True, id="it shrinks by one"),
+        pytest.param(
+            3,
+            {"spares": "1"},
+            lambda world: world.edit(supervised(2, spares="1")),
+            True,
+            id="a member becomes a spare",
+        ),
         pytest.param(4, {}, lambda world: world.edit(supervised(2)), False, id="it shrinks by two nodes"),
         pytest.param(
             2, {}, lambda world: world.edit(supervised(policy={"suspend": True})), False, id="it is suspended"
@@ -203,7 +210,7 @@ def test_a_second_eviction_during_the_stop_calls_for_a_save():
 
 
 @pytest.mark.parametrize(
-    ("snapshot_step", "is_suspended", "lost"), [(50, False, 0), (45, False, 10), (50, True, 10)]
+    ("snapshot_step", "is_suspended", "lost"), [(50, False, 0), (45, False, 5), (50, True, 10)]
 )
 def test_steps_that_are_left_in_memory_are_lost_only_if_no_attempt_follows(snapshot_step, is_suspended, lost):
     world = training(3, spares="1")

@@ -12,7 +12,7 @@ from torchrelay.agent.command.parser import RankCommand
 from torchrelay.agent.rank import ATTEMPT_VARIABLES, WATCHED_VARIABLE
 from torchrelay.protocol import resources
 from torchrelay.protocol.launch import PER_DEVICE, AgentSettings, ranks_per_pod
-from torchrelay.protocol.variables import ATTEMPT_VARIABLE, NODE_VARIABLE, STOP_VARIABLE
+from torchrelay.protocol.variables import ATTEMPT_VARIABLE, NODE_VARIABLE, STOP_VARIABLE, UNSAVED_VARIABLE
 
 if TYPE_CHECKING:
     from torchrelay.protocol.messages import Assignment
@@ -87,6 +87,8 @@ def attempt_environment(
         ATTEMPT_VARIABLE: attempt,
         NODE_VARIABLE: assignment.node,
     }
+    if assignment.has_unsaved_snapshot:
+        variables[UNSAVED_VARIABLE] = 1
     if assignment.stops_at_once:
         variables[STOP_VARIABLE] = 1
     if command.runs_launcher:

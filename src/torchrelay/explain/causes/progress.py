@@ -56,7 +56,7 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
     cause += next((f", now in phase {each.phase}" for each in ranks if each.phase), "")
 
     pods, wanted = len(attempt.ranks_by_member), facts.job.training_size
-    saved = f"; saved at step {state.saved_step}" if state.saved_step is not None else ""
+    saved = f"; saved at step {facts.saved_step}" if facts.saved_step is not None else ""
     size = f"{count(attempt.world_size, 'rank')} in {count(pods, 'pod')}"
     finding = Finding(kind, cause, (f"Attempt {attempt.number}: {size}{saved}",), verdict=HEALTHY)
     events = (latest(facts.job_events, reason) for reason in ("NoProcessGroup", "CollectiveTimeoutTooShort"))
@@ -166,7 +166,7 @@ def _spares(facts: Facts, attempt: Attempt) -> str:
 
 def _cost_of_crash(facts: Facts) -> str:
     snapshot = max((each.snapshot_step or 0 for each in facts.ranks or ()), default=0)
-    if facts.step is None or snapshot <= (facts.state.saved_step or 0):
+    if facts.step is None or snapshot <= (facts.saved_step or 0):
         return ""
     lost = count(max(0, facts.step - snapshot), "step")
     return f"A crash now would lose {lost}: it has a snapshot in memory of step {snapshot}"
@@ -180,7 +180,10 @@ def _recovery(facts: Facts, attempt: Attempt) -> str:
         return ""
     cost = f" (retries used: {state.retries_used} of {facts.job.retry_limit})" if state.retries_used else ""
     records = state.history.attempts[-1:] if state.history else ()
-    tier = ", from a snapshot in memory" if any(each.from_snapshot for each in records) else ""
+    tier = "".join(
+        ", from a snapshot in memory" if each.from_snapshot else ", from storage" * bool(each.first_step)
+        for each in records
+    )
     return f"It restarted {facts.ago(attempt.started_at)} ago{tier}{cost}: {cause.message}"
 
 

@@ -62,7 +62,9 @@ def snapshot_suffices(group: Group) -> bool:
     if builder.hooks.requires_save_at_stop(group) or _has_short_grace(group):
         return False
     wanted = {pod_key(pod) for _, pod in builder.members}
-    staying = {pod_key(each.pod) for each in group.members if each.pod and _can_stay(group, each)} & wanted
+    # After a shrink, the members beyond the new size may stay on as spares, whose memory no rank reads.
+    chosen = group.members[: group.job.training_size] if group.options.spares else group.members
+    staying = {pod_key(each.pod) for each in chosen if each.pod and _can_stay(group, each)} & wanted
     if not 0 < len(staying) <= group.job.training_size:
         return False
     nodes = [each.pod and each.pod.spec.node_name for each in group.members]

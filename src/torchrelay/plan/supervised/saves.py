@@ -9,7 +9,7 @@ from torchrelay.model.safe_text import count
 from torchrelay.model.status import WARNING
 from torchrelay.model.supervision import Cause
 from torchrelay.plan.history import accounting
-from torchrelay.plan.supervised import causes, progress
+from torchrelay.plan.supervised import causes, handover, progress, snapshots
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol import failures
 from torchrelay.protocol.messages import MAX_KEPT_FILES, Report, started_over
@@ -71,7 +71,10 @@ def with_lost_steps(group: Group, cause: Cause, *, is_overdue: bool, has_lost_me
     attempt, failure = group.live_attempt, group.state.save_failure
     assert attempt
     reports = [each.report for each in group.last_contacts]
-    lost = _unsaved_steps(reports)
+    is_kept = handover.snapshot_suffices(group) and not snapshots.reason_to_discard(
+        group, cause, has_recurred=False
+    )
+    lost = _unsaved_steps(reports, counts_snapshots=is_kept)
     # A member that was never heard may be the one that saved.
     if lost <= 0 or (len(reports) < len(group.members) and not failure):
         return cause
@@ -101,11 +104,12 @@ def _ended_on_a_snapshot(reports: list[Report]) -> bool:
     return not has_raised and all(each.progress.snapshot_step == each.progress.step for each in reports)
 
 
-def _unsaved_steps(reports: list[Report]) -> int:
-    """Count the steps since the attempt's last save, or else since the step that it began from."""
+def _unsaved_steps(reports: list[Report], *, counts_snapshots: bool) -> int:
+    """Count the steps since the attempt's last save or snapshot, or else since the step that it began from."""
     reported = [each.progress for each in reports]
     began_from = min((each.first_step for each in reported if each.first_step is not None), default=None)
     if any(each.from_snapshot for each in reported):  # Storage never had that step.
         began_from = 0
     safe = [step for step in (began_from, *(each.saved_step for each in reported)) if step is not None]
+    safe += [each.snapshot_step for each in reported if counts_snapshots and each.snapshot_step]
     return max(each.step or 0 for each in reported) - max(safe) if safe else 0

@@ -18,7 +18,12 @@ import torch
 
 from torchrelay.protocol import resources
 from torchrelay.protocol.checkpoints import CheckpointInfo
-from torchrelay.protocol.variables import NODE_VARIABLE, SNAPSHOT_FILES_VARIABLE, SNAPSHOTS_PER_RANK
+from torchrelay.protocol.variables import (
+    NODE_VARIABLE,
+    SNAPSHOT_FILES_VARIABLE,
+    SNAPSHOTS_PER_RANK,
+    UNSAVED_VARIABLE,
+)
 from torchrelay.train.errors import CheckpointFailed
 from torchrelay.train.runtime.ranks import RankGroup
 from torchrelay.train.runtime.reporting import report_resume_from_snapshot, report_snapshot, say_on_rank0
@@ -77,6 +82,9 @@ class MemoryTier:
     def find(self, is_wanted: Callable[[CheckpointInfo], bool]) -> CheckpointInfo | None:
         """Return the newest snapshot that the ranks have whole. It is a collective."""
         found = find_snapshot(self._ranks, self._files, self.hosts, is_wanted) if self._files else ""
+        if found == "" and self._files and os.environ.get(UNSAVED_VARIABLE):
+            has_any = self._ranks.gather_and_broadcast(lambda: any(each.size for each in self._files), any)
+            found = "" if has_any else "it was lost with its pods"
         if isinstance(found, str):
             if found:
                 say_on_rank0(f"cannot resume from a snapshot in memory: {found}")
