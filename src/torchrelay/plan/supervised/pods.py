@@ -1,5 +1,7 @@
 """Keep one usable pod for each replica. A healthy pod is never replaced because of another."""
 
+from datetime import datetime, timedelta
+
 from torchrelay.model import kueue
 from torchrelay.model import supervision as kinds
 from torchrelay.model.job import MAIN_CONTAINER, Replica
@@ -11,8 +13,10 @@ from torchrelay.plan.lifecycle import is_overdue
 from torchrelay.plan.render.supervised import ROUND_LABEL
 from torchrelay.plan.supervised import causes, nodes, retries
 from torchrelay.plan.supervised.disruptions import await_first_contact, find_disruption, has_exited
-from torchrelay.plan.supervised.group import Group
+from torchrelay.plan.supervised.group import Group, Phase
 from torchrelay.plan.types import Deferrals
+
+_TAKEOVER = timedelta(seconds=3)
 
 
 def replace_disrupted(group: Group, deferrals: Deferrals) -> None:
@@ -61,6 +65,9 @@ def sync(group: Group, deferrals: Deferrals) -> None:
             return
     if len(builder.members) == len(builder.replicas):
         return
+    if until := _takeover_until(group):
+        builder.requeue_at(until)
+        return
     filled = {replica.name for replica, _ in builder.members}
     by_name = {pod.name: pod for pod in group.pods}
     wanted = [
@@ -71,6 +78,19 @@ def sync(group: Group, deferrals: Deferrals) -> None:
     if kueue.is_admitted(group.job):
         wanted = _within_quota(group, wanted)
     node_bans.create_pods(builder, wanted, deferrals)
+
+
+def _takeover_until(group: Group) -> datetime | None:
+    """Return until when a new spare waits, as its imports would slow a restart that has all its pods."""
+    attempt = group.live_attempt
+    if not (attempt and group.options.spares) or group.phase is Phase.HANDOVER:
+        return None
+    usable = [
+        pod for _, pod in group.builder.members if (contact := group.contact(pod)) and contact.report.ready
+    ]
+    is_restart = attempt.stopped_at or attempt.number > 1
+    until = (attempt.stopped_at or attempt.started_at) + _TAKEOVER
+    return until if is_restart and len(usable) >= group.job.training_size and group.now < until else None
 
 
 def stop_pods(group: Group) -> set[str]:
