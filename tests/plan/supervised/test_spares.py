@@ -122,3 +122,18 @@ def test_scale_counts_the_pods_that_train():
 def test_the_annotation_is_a_number(text):
     with pytest.raises(InvalidJob, match="use a number of pods"):
         to_job(supervised(spares=text))
+
+
+def test_a_new_spare_is_made_only_once_the_restart_has_had_its_time():
+    world = training(3, spares="1")
+    world.train(step=5)
+    first = {pod.uid for pod in world.pods.values()}
+
+    def new_pods():
+        return sum(pod.uid not in first for pod in world.pods.values())
+
+    world.delete(world.holder(1), "EvictionByEvictionAPI")
+    world.settle().end_ranks(exit_code=143)
+    assert (world.settle().state.attempt.number, new_pods()) == (2, 0)
+    world.settle(5)
+    assert new_pods() == 1
