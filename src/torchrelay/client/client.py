@@ -452,7 +452,7 @@ class Client:
         matches = parse_selector(selector) if selector is not None else lambda _: True
         return [
             job
-            for job in list_deleted(self.backend, scope, None, self.backend.jobs(scope))
+            for job in list_deleted(self.backend, scope, None, partial(self.backend.jobs, scope))
             if matches(job.manifest["metadata"].get("labels", {}))
             if not names or {job.name, job.deleted_as} & {*names}
         ]

@@ -112,7 +112,9 @@ def served(logs, *, ranks_per_pod=8, attempt=4, around=lambda answer: answer):
         yield from (text[start : start + 997] for start in range(0, len(text), 997))
 
     notes = []
-    backend = SimpleNamespace(read_log=lambda pod, _, options: around(answer(pod, options)))
+    backend = SimpleNamespace(
+        record=lambda _: "", read_log=lambda pod, _, options: around(answer(pod, options))
+    )
     source = JobLogs(backend, lambda: job, lambda: (each for each in [job]), notes.append)
 
     def lines(rank=None, attempt=None, **options):

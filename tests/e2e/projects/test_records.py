@@ -76,7 +76,8 @@ def test_every_line_is_there_once_after_an_eviction_a_lost_node_a_suspend_and_a_
     project, script = project_in(cluster), cluster.folder / "count.py"
     script.write_text(COUNTS)
     root, variables = request.getfixturevalue("bucket") if store == "bucket" else ("/results", {})
-    env = [{"name": k, "value": v} for k, v in (variables | {"TORCHRELAY_OUTPUT": f"{root}/train"}).items()]
+    output = {"ROOT": root, "TORCHRELAY_OUTPUT": "$(ROOT)/train"}
+    env = [{"name": k, "value": v} for k, v in (variables | output).items()]
 
     def role(pod=None):
         found = python_role(cluster, script, "journal", pod=pod, env=env)
@@ -281,3 +282,18 @@ def test_the_record_has_what_the_kubelet_has_rotated_away(cluster, project_in):
     (project.volume / "go").touch()
     cluster.until_pods({"worker-0": "Completed"})
     assert len(cluster.cli("logs", "train").stdout.splitlines()) == 120_001
+
+
+@pytest.mark.soak
+def test_a_bucket_takes_a_large_project_its_results_and_an_upload(cluster, project_in, bucket, tmp_path):
+    project, (url, variables) = project_in(cluster), bucket
+    project.write({"train.py": WRITES + "print(os.path.getsize('large'))"})
+    Path("large").write_bytes(os.urandom(12 << 20))
+    flags = [f"--output={url}", "--no-warm-start", *(f"--env={k}={v}" for k, v in variables.items())]
+    assert str(12 << 20) in project.run(*flags).stdout
+    assert "sending 0 files" in project.run(*flags, "--replace").stderr
+    cluster.cli("delete", "train")
+    assert cluster.cli("cp", "train.py", "train:notes/").stdout == f"{url}/train/notes/train.py\n"
+    cluster.cli("cp", "train", tmp_path / "all")
+    copied = {str(each.relative_to(tmp_path / "all")) for each in (tmp_path / "all").rglob("*.*")}
+    assert copied == {"out/ckpt.pt", "notes/train.py"}

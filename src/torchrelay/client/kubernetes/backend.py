@@ -121,12 +121,14 @@ class KubernetesBackend:
                 if not self._visible([job]) or uid not in (None, job["metadata"]["uid"]):
                     raise JobNotFound(namespace, name)
                 uid = job["metadata"]["uid"]
-                with suppress(KubeError):  # Its record has the status too.
-                    job_index.store(self.api, job, datetime.now(timezone.utc))
             # Also when the job is gone: Arena refuses its name for as long as its record is there.
             arena.delete_objects(self.api, namespace, name)
             kind = job_resource(job) if job else None
-            return self._resources.request("DELETE", namespace, name, kind, body=delete_options(uid))
+            status = self._resources.request("DELETE", namespace, name, kind, body=delete_options(uid))
+        if job:
+            with suppress(KubeError):  # Its record has the status too.
+                job_index.store(self.api, job, datetime.now(timezone.utc))
+        return status
 
     def get(self, namespace: str, name: str) -> Manifest:
         with translated_errors(namespace, name):

@@ -32,9 +32,11 @@ def store(api: Api, manifest: Manifest, deleted_at: datetime | None = None) -> N
     if not record_location(job):
         return
     kept = kept_of(manifest, deleted_at)
-    for variable in outline(kept).chief.role.main_container["env"]:
-        if variable["name"] == OUTPUT_VARIABLE:  # It may refer to one that is left out.
-            variable["value"] = literal(declared_output(job))
+    for container in kept["spec"]["pytorchReplicaSpecs"][job.chief.role.key]["template"]["spec"][
+        "containers"
+    ]:
+        for variable in (each for each in container.get("env", ()) if each["name"] == OUTPUT_VARIABLE):
+            variable["value"] = literal(declared_output(job))  # It may refer to one that is left out.
     content = json.dumps({"format": records.FORMAT, "manifest": kept}).encode()
     secret = {
         "metadata": {"name": _name_of(manifest), "labels": {_LABEL: job.name}},

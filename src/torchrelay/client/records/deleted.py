@@ -43,7 +43,7 @@ def find_deleted(
     name, jobs = wanted.partition("~")[0], []
     try:
         if is_dns_name(name) and is_label_value(name):
-            jobs = list_deleted(backend, namespace, name, [live] if live else [])
+            jobs = list_deleted(backend, namespace, name, lambda: [live] if live else [])
     except ClusterError as error:
         if "~" in wanted or not is_permission_error(error):
             raise
@@ -61,12 +61,13 @@ def find_deleted(
 
 
 def list_deleted(
-    backend: Backend, namespace: str | None, name: str | None, live: Iterable[Manifest]
+    backend: Backend, namespace: str | None, name: str | None, live: Callable[[], Iterable[Manifest]]
 ) -> list[JobInfo]:
     """Return the deleted jobs, newest first, with no pods. One that had not finished counts as stopped."""
-    uids = {each["metadata"]["uid"]: identity(each) for each in live}
+    past = backend.past_jobs(namespace, name)  # First, or a job that is created meanwhile would seem deleted.
+    uids = {each["metadata"]["uid"]: identity(each) for each in live()}
     newer, found = Counter(uids.values()), []
-    for manifest in backend.past_jobs(namespace, name):
+    for manifest in past:
         with suppress(TorchrelayError, msgspec.ValidationError):
             if manifest["metadata"]["uid"] not in uids:
                 metadata = outline(manifest).metadata
@@ -88,7 +89,8 @@ def remove_records(
     errors = []
     for job in jobs:
         try:
-            _wait_for_files(backend, job, notify)
+            if running := _wait_for_files(backend, job, notify):
+                raise TorchrelayError(f"its pod {running[0]} still runs; try again later")
             with suppress(NotFound):  # Its claim is gone.
                 files.remove(backend, job, notify)
             backend.forget(job.manifest)
@@ -100,16 +102,17 @@ def remove_records(
         raise errors[0]
 
 
-def _wait_for_files(backend: Backend, job: JobInfo, notify: Callable[[str], None]) -> None:
-    """Wait for the pods that may still save, copy their results or write to the record."""
+def _wait_for_files(backend: Backend, job: JobInfo, notify: Callable[[str], None]) -> list[str]:
+    """Wait for the pods that may still save, copy results or write the record. Return any that are left."""
 
     def may_write(pod: Pod) -> bool:
         deadline = pod.metadata.deletion_timestamp
         return not (pod.ended or pod.is_cut_off or (deadline and deadline < datetime.now(timezone.utc)))
 
-    if wait_for_pods(backend, job.manifest, 0, may_write):
-        notify(f"waiting for the pods of job {job.name} to save and stop")
-        wait_for_pods(backend, job.manifest, outline(job.manifest).save_grace, may_write)
+    if not wait_for_pods(backend, job.manifest, 0, may_write):
+        return []
+    notify(f"waiting for the pods of job {job.name} to save and stop")
+    return wait_for_pods(backend, job.manifest, outline(job.manifest).save_grace, may_write)
 
 
 def _with_pods(backend: Backend, job: JobInfo) -> JobInfo:

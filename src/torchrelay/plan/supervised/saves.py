@@ -105,7 +105,7 @@ def _ended_on_a_snapshot(reports: list[Report]) -> bool:
 
 
 def _unsaved_steps(reports: list[Report], *, counts_snapshots: bool) -> int:
-    """Count the steps since the attempt's last save or snapshot, or else since the step that it began from."""
+    """Count the steps since the attempt's last save or snapshot, or else since it began."""
     reported = [each.progress for each in reports]
     began_from = min((each.first_step for each in reported if each.first_step is not None), default=None)
     if any(each.from_snapshot for each in reported):  # Storage never had that step.
