@@ -142,7 +142,8 @@ def test_delete_of_a_running_job_whose_record_is_damaged(applied, local, file):
 
 def test_a_slow_delete_spares_a_newer_job_of_the_same_name(run, local):
     training = run("--stubborn")
-    with subprocess.Popen([TORCHRELAY, "delete", "train"]) as slow:
+    # A process group that is orphaned while it has a stopped member gets SIGHUP.
+    with subprocess.Popen([TORCHRELAY, "delete", "train"], start_new_session=True) as slow:
         until((local.folder / "told").exists)
         with JobStore().locked():  # So that it is not held up while it has the store to itself.
             slow.send_signal(signal.SIGSTOP)
