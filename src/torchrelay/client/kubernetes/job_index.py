@@ -32,9 +32,8 @@ def store(api: Api, manifest: Manifest, deleted_at: datetime | None = None) -> N
     if not record_location(job):
         return
     kept = kept_of(manifest, deleted_at)
-    for container in kept["spec"]["pytorchReplicaSpecs"][job.chief.role.key]["template"]["spec"][
-        "containers"
-    ]:
+    chief = kept["spec"]["pytorchReplicaSpecs"][job.chief.role.key]
+    for container in chief["template"]["spec"]["containers"]:
         for variable in (each for each in container.get("env", ()) if each["name"] == OUTPUT_VARIABLE):
             variable["value"] = literal(declared_output(job))  # It may refer to one that is left out.
     content = json.dumps({"format": records.FORMAT, "manifest": kept}).encode()

@@ -196,12 +196,10 @@ class _LineReader:
                         reasons[uid_of(log.pod)] = answer
                     else:
                         self._logs[uid_of(log.pod)], lines[uid_of(log.pod)] = log, answer
+        unread = {uid_of(pod): pod.name for pod in pods if uid_of(pod) not in lines}
         return lines, {
-            uid_of(
-                pod
-            ): f"the log of pod {pod.name} cannot be read: {reasons.get(uid_of(pod), 'it does not answer')}"
-            for pod in pods
-            if uid_of(pod) not in lines
+            uid: f"the log of pod {name} cannot be read: {reasons.get(uid, 'it does not answer')}"
+            for uid, name in unread.items()
         }
 
     def _recorded(
