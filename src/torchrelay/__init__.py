@@ -7,7 +7,7 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from torchrelay.client import Client, Instance, JobInfo, LogOptions, NodeInfo
+    from torchrelay.client import Client, Instance, JobInfo, LogOptions, NodeInfo, Progress, RankUsage
     from torchrelay.client.checkpoints.listing import Checkpoint
     from torchrelay.explain.diagnosis import Diagnosis
     from torchrelay.explain.history_view import JobHistory
@@ -37,7 +37,9 @@ __all__ = [
     "LogOptions",
     "NodeInfo",
     "NotFound",
+    "Progress",
     "PyTorchJobBuilder",
+    "RankUsage",
     "TorchrelayError",
     "WaitTimeout",
 ]

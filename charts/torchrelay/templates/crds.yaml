@@ -4825,7 +4825,85 @@ spec:
                   stepRecordedAt:
                     format: date-time
                     type: string
-                    description: When step and savedStep were written.
+                    description: When step, savedStep and progress were written.
+                  progress:
+                    type: object
+                    description: The training's latest figures. They are rewritten every few seconds while it runs.
+                    properties:
+                      attempt:
+                        type: integer
+                        format: int32
+                        minimum: 0
+                        description: The attempt that they come from.
+                      step:
+                        type: integer
+                        format: int64
+                        minimum: 0
+                        description: Its current step. If the script reports none, the optimizer steps of all attempts.
+                      stepOffset:
+                        type: integer
+                        format: int64
+                        minimum: 0
+                        description: If the script reports no steps, the optimizer steps of the earlier attempts.
+                      totalSteps:
+                        type: integer
+                        format: int64
+                        minimum: 0
+                        description: The step at which the script expects to end.
+                      stepsPerSecond:
+                        type: number
+                        description: Its speed over the last 20 s.
+                      series:
+                        type: object
+                        additionalProperties:
+                          type: string
+                        description: The logged numbers by name, downsampled, as space-separated STEP:VALUE.
+                      throughput:
+                        type: string
+                        description: Its steps a second, in the same form.
+                      ranks:
+                        type: string
+                        description: Comma-separated rows of a rank; its ms a step for data, compute, waiting and garbage collection; and its GPU's index, percent of use, and MiB used and in all. A dash is unknown. Beyond 512 ranks, the slowest of each run of ranks.
+                      slowness:
+                        type: object
+                        description: 'What holds the training back: one slow rank, or data that all ranks wait for.'
+                        properties:
+                          kind:
+                            type: string
+                            description: SlowRank or DataBound.
+                          cause:
+                            type: string
+                            description: 'Where the time goes: data, compute or gc.'
+                          costPercent:
+                            type: integer
+                            format: int32
+                            minimum: 0
+                            description: The share of the job's time that it costs.
+                          rank:
+                            type: integer
+                            format: int32
+                            minimum: 0
+                            description: The slowest rank.
+                          pod:
+                            type: string
+                            description: That rank's pod.
+                          node:
+                            type: string
+                            description: That rank's node.
+                          slowerPercent:
+                            type: integer
+                            format: int32
+                            minimum: 0
+                            description: How much longer that rank works on a step than its peers do.
+                          otherRanks:
+                            type: integer
+                            format: int32
+                            minimum: 0
+                            description: How many other ranks are slow too.
+                        required:
+                        - kind
+                        - cause
+                        - costPercent
                   history:
                     type: object
                     description: Where the job's time went. 'torchrelay history' shows it.
@@ -9688,7 +9766,85 @@ spec:
                   stepRecordedAt:
                     format: date-time
                     type: string
-                    description: When step and savedStep were written.
+                    description: When step, savedStep and progress were written.
+                  progress:
+                    type: object
+                    description: The training's latest figures. They are rewritten every few seconds while it runs.
+                    properties:
+                      attempt:
+                        type: integer
+                        format: int32
+                        minimum: 0
+                        description: The attempt that they come from.
+                      step:
+                        type: integer
+                        format: int64
+                        minimum: 0
+                        description: Its current step. If the script reports none, the optimizer steps of all attempts.
+                      stepOffset:
+                        type: integer
+                        format: int64
+                        minimum: 0
+                        description: If the script reports no steps, the optimizer steps of the earlier attempts.
+                      totalSteps:
+                        type: integer
+                        format: int64
+                        minimum: 0
+                        description: The step at which the script expects to end.
+                      stepsPerSecond:
+                        type: number
+                        description: Its speed over the last 20 s.
+                      series:
+                        type: object
+                        additionalProperties:
+                          type: string
+                        description: The logged numbers by name, downsampled, as space-separated STEP:VALUE.
+                      throughput:
+                        type: string
+                        description: Its steps a second, in the same form.
+                      ranks:
+                        type: string
+                        description: Comma-separated rows of a rank; its ms a step for data, compute, waiting and garbage collection; and its GPU's index, percent of use, and MiB used and in all. A dash is unknown. Beyond 512 ranks, the slowest of each run of ranks.
+                      slowness:
+                        type: object
+                        description: 'What holds the training back: one slow rank, or data that all ranks wait for.'
+                        properties:
+                          kind:
+                            type: string
+                            description: SlowRank or DataBound.
+                          cause:
+                            type: string
+                            description: 'Where the time goes: data, compute or gc.'
+                          costPercent:
+                            type: integer
+                            format: int32
+                            minimum: 0
+                            description: The share of the job's time that it costs.
+                          rank:
+                            type: integer
+                            format: int32
+                            minimum: 0
+                            description: The slowest rank.
+                          pod:
+                            type: string
+                            description: That rank's pod.
+                          node:
+                            type: string
+                            description: That rank's node.
+                          slowerPercent:
+                            type: integer
+                            format: int32
+                            minimum: 0
+                            description: How much longer that rank works on a step than its peers do.
+                          otherRanks:
+                            type: integer
+                            format: int32
+                            minimum: 0
+                            description: How many other ranks are slow too.
+                        required:
+                        - kind
+                        - cause
+                        - costPercent
                   history:
                     type: object
                     description: Where the job's time went. 'torchrelay history' shows it.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime, timezone
 
+from torchrelay.client.progress import Progress, RankUsage, progress_of, ranks_of
 from torchrelay.dialects.expansion import expand
 from torchrelay.dialects.output import declared_variables
 from torchrelay.dialects.registry import DIALECTS, outline, read_status
@@ -12,6 +13,7 @@ from torchrelay.model.job import MAIN_CONTAINER, Job, Replica, replica_name
 from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.pod import Pod
 from torchrelay.model.supervision import Supervision
+from torchrelay.protocol.series import Points, parse_points
 from torchrelay.protocol.variables import COMMIT_VARIABLE
 
 BROKEN_REASON = "DamagedRecord"
@@ -158,6 +160,28 @@ class JobInfo(Record, frozen=True):
             return self.supervision.attempt.number - 1 if self.supervision.attempt else 0
         in_place = sum(each.restart_count for instance in self.instances for each in instance.pod.containers)
         return in_place + read_status(self.manifest).retries.pod_failures
+
+    @property
+    def progress(self) -> Progress | None:
+        """A supervised job's step, speed, time left and latest logged numbers, once it has reported any."""
+        return progress_of(self.supervision, self.state) if self.supervision else None
+
+    @property
+    def series(self) -> dict[str, Points]:
+        """Each number that the script has logged, as downsampled pairs of a step and a value."""
+        stored = self.supervision and self.supervision.progress
+        return {name: parse_points(text) for name, text in stored.series.items()} if stored else {}
+
+    @property
+    def throughput(self) -> Points:
+        """Its steps a second, in the same form."""
+        stored = self.supervision and self.supervision.progress
+        return parse_points(stored.throughput) if stored else []
+
+    @property
+    def ranks(self) -> tuple[RankUsage, ...]:
+        """How each rank spends a step and uses its GPU. Beyond 512, the slowest of each run of ranks."""
+        return ranks_of(self.supervision, (each.pod for each in self.instances)) if self.supervision else ()
 
     @property
     def allocated_gpus(self) -> int:

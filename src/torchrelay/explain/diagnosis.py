@@ -7,7 +7,7 @@ from torchrelay.model.meta import Record
 # The verdicts.
 HEALTHY = "healthy"
 DEGRADED = "degraded"
-"""It trains, but its work is at risk."""
+"""It trains, but slowly, or its work is at risk."""
 STARTING = "starting"
 WAITING = "waiting"
 """It waits for a queue, or for a person."""
@@ -51,6 +51,9 @@ SETUP_FAILED = "SetupFailed"
 # It trains at a risk:
 SAVE_FAILED = "SaveFailed"
 DISK_FULL = "DiskFull"
+# It trains slowly:
+SLOW_RANK = "SlowRank"
+DATA_BOUND = "DataBound"
 # Training was interrupted:
 DIVERGED = "Diverged"
 CRASH = "Crash"

@@ -6,6 +6,7 @@ The docstrings of status fields are also their descriptions in the CRD.
 from torchrelay.model.history import Cause as Cause
 from torchrelay.model.history import History, SaveFailure
 from torchrelay.model.meta import Int64, Record, Time
+from torchrelay.model.progress import TrainingProgress
 
 # The kinds of cause. These cost no retry:
 SUSPENDED = "Suspended"
@@ -163,5 +164,6 @@ class Supervision(Record, frozen=True):
     diverged_after: Int64 | None = None
     """The saved step when the training last diverged, or 0 if there was none."""
     step_recorded_at: Time | None = None
-    """When step and savedStep were written."""
+    """When step, savedStep and progress were written."""
+    progress: TrainingProgress | None = None
     history: History | None = None
