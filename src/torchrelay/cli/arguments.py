@@ -13,7 +13,9 @@ from torchrelay.protocol.units import parse_duration
 FORMATS = ["wide", "json", "yaml"]
 
 
-def connect(arguments: argparse.Namespace, *, local: bool | None = None) -> Client:
+def connect(
+    arguments: argparse.Namespace, *, local: bool | None = None, notify: Callable[[str], None] | None = None
+) -> Client:
     if arguments.local and (arguments.config or arguments.context):
         raise TorchrelayError("--local excludes --config and --context; give one or the other")
     for flag in ("pprof", "trace", "helm_binary"):
@@ -25,7 +27,7 @@ def connect(arguments: argparse.Namespace, *, local: bool | None = None) -> Clie
         context=arguments.context or None,
         namespace=arguments.namespace or None,
         arena_namespace=arguments.arena_namespace or "arena-system",
-        notify=notifier(arguments),
+        notify=notify or notifier(arguments),
     )
 
 

@@ -98,7 +98,7 @@ class Backend(Protocol):
         """List jobs. Those that do not match `selector` may or may not be left out."""
 
     def watch(
-        self, namespace: str, name: str | None, timeout: float | None
+        self, namespace: str | None, name: str | None, timeout: float | None
     ) -> Generator[tuple[str, Manifest], None, None]:
         """Yield ADDED for each job, SYNCED, and then ADDED, MODIFIED and DELETED until the timeout."""
 
@@ -176,6 +176,9 @@ class ClusterAccess(Protocol):
     """The optional capability of a backend that has a Kubernetes API server."""
 
     api: Api
+
+    def visible(self, manifests: list[Manifest]) -> list[Manifest]:
+        """Return the jobs that are not hidden from this user. Only `watch` yields the hidden ones."""
 
     def dry_run_create(self, manifest: Manifest, files: Files) -> None:
         """Raise what `create` would if the job's name were free, and create nothing."""

@@ -118,7 +118,7 @@ class KubernetesBackend:
     def delete(self, namespace: str, name: str, uid: str | None = None) -> Manifest:
         with translated_errors(namespace, name):
             if job := self._resources.get_optional(namespace, name):
-                if not self._visible([job]) or uid not in (None, job["metadata"]["uid"]):
+                if not self.visible([job]) or uid not in (None, job["metadata"]["uid"]):
                     raise JobNotFound(namespace, name)
                 uid = job["metadata"]["uid"]
             # Also when the job is gone: Arena refuses its name for as long as its record is there.
@@ -132,17 +132,17 @@ class KubernetesBackend:
 
     def get(self, namespace: str, name: str) -> Manifest:
         with translated_errors(namespace, name):
-            visible = self._visible([self._resources.request("GET", namespace, name)])
+            visible = self.visible([self._resources.request("GET", namespace, name)])
         if not visible:
             raise JobNotFound(namespace, name)
         return visible[0]
 
     def jobs(self, namespace: str | None, selector: str = "") -> list[Manifest]:
         with translated_errors():
-            return self._visible(self._resources.items(namespace, selector))
+            return self.visible(self._resources.items(namespace, selector))
 
     def watch(
-        self, namespace: str, name: str | None, timeout: float | None
+        self, namespace: str | None, name: str | None, timeout: float | None
     ) -> Generator[tuple[str, Manifest], None, None]:
         with translated_errors():
             yield from self._resources.watch(namespace, name, timeout)
@@ -196,7 +196,7 @@ class KubernetesBackend:
     def past_jobs(self, namespace: str | None, name: str | None) -> list[Manifest]:
         with translated_errors():
             found = job_index.read(self.api, namespace, name)
-            return self._visible([each for each in found if each.get("apiVersion") in self._api_versions])
+            return self.visible([each for each in found if each.get("apiVersion") in self._api_versions])
 
     def forget(self, manifest: Manifest) -> None:
         with translated_errors():
@@ -264,6 +264,10 @@ class KubernetesBackend:
         with translated_errors():
             return self._users.me
 
+    def visible(self, manifests: list[Manifest]) -> list[Manifest]:
+        with translated_errors():
+            return self._users.visible(manifests) if self._isolate_users else manifests
+
     def close(self) -> None:
         self.api.close()
 
@@ -284,9 +288,6 @@ class KubernetesBackend:
             metadata = self.api.request("GET", path, timeout=_UNDO_SECONDS)["metadata"]
             if any(entry.get("manager") == writer for entry in metadata.get("managedFields", ())):
                 delete_if_there(self.api, path, uid=metadata["uid"])
-
-    def _visible(self, manifests: list[Manifest]) -> list[Manifest]:
-        return self._users.visible(manifests) if self._isolate_users else manifests
 
 
 def _write_params(dry_run: bool) -> dict[str, str]:

@@ -70,7 +70,7 @@ class JobResources:
         return found
 
     def watch(
-        self, namespace: str, name: str | None, timeout: float | None
+        self, namespace: str | None, name: str | None, timeout: float | None
     ) -> Generator[WatchEvent, None, None]:
         """Watch all the resources, as `Api.watch` does one.
 
@@ -82,7 +82,7 @@ class JobResources:
         ended = threading.Event()
         with ExitStack() as cleanup:
             cleanup.callback(ended.set)
-            for kind in self._in_lookup_order(namespace, name or ""):
+            for kind in self._in_lookup_order(namespace or "", name or ""):
                 watch = self._api.watch(kind.path(namespace), params=params, timeout=timeout, until=ended)
                 try:
                     listed = list(takewhile(lambda notice: notice[0] != "SYNCED", watch))

@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime, timezone
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -160,19 +161,34 @@ class LocalBackend:
             return _manifest_of(self._open(namespace, name))
 
     def jobs(self, namespace: str | None, selector: str = "") -> list[Manifest]:
-        return self._snapshot(namespace, None, expire=True)
+        return self._snapshot(namespace, None, lambda each: self.get(each.namespace, each.name))
 
     def watch(
-        self, namespace: str, name: str | None, timeout: float | None
+        self, namespace: str | None, name: str | None, timeout: float | None
     ) -> Generator[tuple[str, Manifest], None, None]:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        known = {job["metadata"]["uid"]: job for job in self._snapshot(namespace, name, expire=False)}
+        finished: dict[Path, tuple[int, Manifest]] = {}
+
+        def read(job_dir: JobDirectory) -> Manifest:
+            """Read a finished job again only if a file has been replaced in its directory."""
+            try:
+                changed_at = job_dir.path.stat().st_ctime_ns
+            except FileNotFoundError:
+                raise JobNotFound(job_dir.namespace, job_dir.name) from None
+            if job_dir.path in finished and finished[job_dir.path][0] == changed_at:
+                return finished[job_dir.path][1]
+            manifest = _manifest_of(self._open(job_dir.namespace, job_dir.name, expire=False))
+            if registry.read_status(manifest).finished:
+                finished[job_dir.path] = changed_at, manifest
+            return manifest
+
+        known = {job["metadata"]["uid"]: job for job in self._snapshot(namespace, name, read)}
         yield from (("ADDED", job) for job in known.values())
         yield "SYNCED", {}
         while time.monotonic() < deadline:
             # Watching a sweep must not take a core from it.
             time.sleep(min(supervisors.POLL_SECONDS * (1 + len(known) // 5), 1))
-            latest = {job["metadata"]["uid"]: job for job in self._snapshot(namespace, name, expire=False)}
+            latest = {job["metadata"]["uid"]: job for job in self._snapshot(namespace, name, read)}
             yield from (("DELETED", job) for uid, job in known.items() if uid not in latest)
             for uid, job in latest.items():
                 if job != known.get(uid):
@@ -393,12 +409,14 @@ class LocalBackend:
                         self._remove(job_dir)
             return self._store.find(namespace, name)
 
-    def _snapshot(self, namespace: str | None, name: str | None, *, expire: bool) -> list[Manifest]:
+    def _snapshot(
+        self, namespace: str | None, name: str | None, read: Callable[[JobDirectory], Manifest]
+    ) -> list[Manifest]:
         found = []
         with self._disk_errors():
             for job_dir in self._store.job_dirs(namespace, name):
                 try:
-                    found.append(_manifest_of(self._open(job_dir.namespace, job_dir.name, expire=expire)))
+                    found.append(read(job_dir))
                 except JobNotFound:
                     continue
                 except DamagedJob as error:
