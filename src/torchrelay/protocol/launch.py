@@ -52,6 +52,8 @@ class AgentSettings:
     """The SHA-256 of the coordinator's certificate, in hex. Empty for plain TCP, on loopback."""
     nproc_per_node: str = ""
     """What the job asks for: a number, `auto`, `cpu` or `gpu`. A torchrun command's own flag comes first."""
+    needs_launcher: bool = False
+    """Only a launcher starts that many. Any other command runs once in the pod, as in a TrainJob."""
     gpus: int = 0
     """The trainer's accelerators, of any make."""
     counts_gpus: bool = False
