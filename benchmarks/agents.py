@@ -1,4 +1,4 @@
-"""How soon a failure reaches every agent of a large job, and how soon a standby leads. Run it as root.
+"""How soon a failure reaches all agents, what their reports cost, and how soon a standby leads. Needs root.
 
     python -m benchmarks.agents [AGENTS]
 
@@ -31,11 +31,28 @@ from tests.support.replicas import Replica
 from tests.support.supervised import supervised
 from torchrelay.kube import Api, find_config
 from torchrelay.kube.resources import MERGE_PATCH, PODS
-from torchrelay.protocol.messages import VERSION, Hello, Order, Progress, RankExit, Report, encode
+from torchrelay.protocol.messages import (
+    VERSION,
+    GpuUse,
+    Hello,
+    Order,
+    Progress,
+    RankExit,
+    RankProgress,
+    Report,
+    Series,
+    StepProfile,
+    encode,
+)
+from torchrelay.protocol.series import format_points
 
 FAILURES = 7
 CALM_SECONDS = 2
-IDLE_SECONDS = 10
+IDLE_SECONDS = 20
+RANKS, SMALL_JOB = 8, 4
+LOGGED = [
+    Series(f"metric {name}", format_points([(step, 1 / 3) for step in range(128)])) for name in range(4)
+]
 
 _ORDER = msgspec.json.Decoder(Order)
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -43,10 +60,10 @@ _TLS.check_hostname, _TLS.verify_mode = False, ssl.CERT_NONE
 
 
 class Agent:
-    """Its one rank starts and stops in no time, and takes a step between any two reports."""
+    """Its ranks start and stop in no time, and take a step between any two reports, with all figures."""
 
-    def __init__(self, hello):
-        self.hello, self.socket = hello, None
+    def __init__(self, hello, pod):
+        self.hello, self.pod, self.socket = hello, pod, None
         self.attempt, self.rank, self.step = 0, 0, 0
         self.running, self.endings = False, []
         self.assigned_at = self.stopped_at = time.monotonic()
@@ -67,14 +84,29 @@ class Agent:
     def report(self):
         self.step += self.running
         elapsed = time.monotonic() - self.assigned_at
+        ranks, compute = range(self.rank, self.rank + RANKS), round(random.uniform(0.5, 0.51), 5)
         report = Report(
             ready=True,
+            ranks=RANKS,
             port=29500,
             attempt=self.attempt,
             running=self.running,
             stopped=bool(self.attempt and not (self.running or self.endings)),
             endings=self.endings,
-            progress=Progress(elapsed, stepped_at=elapsed, has_stepped=True, step=self.step),
+            progress=Progress(
+                elapsed,
+                stepped_at=elapsed,
+                has_stepped=True,
+                step=self.step,
+                first_step=0,
+                steps_per_second=1,
+                ranks=[RankProgress(rank, self.step, self.step) for rank in ranks],
+                profiles=[
+                    StepProfile(rank, 0.00123, compute, 0.01234, 0.00012, 0.00034, 0.001) for rank in ranks
+                ],
+                gpus=[GpuUse(rank, rank % RANKS, 71234, 81559, 97) for rank in ranks],
+                series=[] if self.rank else LOGGED,
+            ),
         )
         self.socket.sendall(msgspec.json.encode(report) + b"\n")
 
@@ -142,16 +174,25 @@ class Fleet:
             self.agents[index].report()
 
 
-def create_job(plane, namespace, size):
-    """Gives an agent for each of its pods."""
+def create_jobs(plane, namespace, jobs, size):
+    """Gives an agent for each of their pods."""
     workers = manifests.role(["python", "train.py"], size, pod={"schedulerName": "nobody"})
-    manifest = manifests.job(worker=workers, annotations=supervised(), backoffLimit=99)
-    job_uid = plane.lab.request("POST", api_path("pytorchjobs", namespace), manifest)["metadata"]["uid"]
-    plane.wait_for(namespace, pods=size)
-    pods = plane.lab.request("GET", api_path("pods", namespace))["items"]
-    [secret] = plane.lab.request("GET", api_path("secrets", namespace))["items"]
-    token = base64.b64decode(secret["data"]["token"]).decode()
-    return [Agent(encode(Hello(VERSION, job_uid, pod["metadata"]["uid"], token))) for pod in pods]
+    for number in range(jobs):
+        manifest = manifests.job(
+            name=f"job{number}", worker=workers, annotations=supervised(), backoffLimit=99
+        )
+        plane.lab.request("POST", api_path("pytorchjobs", namespace), manifest)
+    plane.wait_for(namespace, pods=jobs * size)
+    pods, secrets = (
+        plane.lab.request("GET", api_path(kind, namespace))["items"] for kind in ("pods", "secrets")
+    )
+    tokens = {_owner(each): base64.b64decode(each["data"]["token"]).decode() for each in secrets}
+    hellos = (Hello(VERSION, _owner(pod), pod["metadata"]["uid"], tokens[_owner(pod)]) for pod in pods)
+    return [Agent(encode(hello), pod["metadata"]["name"]) for hello, pod in zip(hellos, pods, strict=True)]
+
+
+def _owner(child):
+    return child["metadata"]["ownerReferences"][0]["uid"]
 
 
 def start_pods(fleet, namespace):
@@ -159,7 +200,7 @@ def start_pods(fleet, namespace):
     main = {"name": "pytorch", "state": {"running": {}}}
     patch = {"status": {"phase": "Running", "podIP": "127.0.0.1", "containerStatuses": [main]}}
     with closing(Api(find_config())) as api, ThreadPoolExecutor(4) as pool:
-        paths = (PODS.path(namespace, f"train-worker-{each}", "status") for each in range(len(fleet.agents)))
+        paths = (PODS.path(namespace, each.pod, "status") for each in fleet.agents)
         patches = [
             pool.submit(api.request, "PATCH", each, body=patch, content_type=MERGE_PATCH) for each in paths
         ]
@@ -168,6 +209,14 @@ def start_pods(fleet, namespace):
                 fleet.run_for(0.1)
             each.result()
     fleet.run_until_assigned(1)
+
+
+def show_largest_status(plane, namespace):
+    jobs = plane.lab.request("GET", api_path("pytorchjobs", namespace))["items"]
+    assert all(job["status"]["supervision"]["progress"]["ranks"] for job in jobs)
+    print(
+        f"  the largest status has {max(len(msgspec.json.encode(job['status'])) for job in jobs) >> 10} KiB"
+    )
 
 
 def cpu_seconds(replica):
@@ -215,6 +264,20 @@ def measure_takeovers(leader, standby):
         leader, standby = standby, leader
 
 
+def measure_many_jobs(size):
+    print(f"\n{size // SMALL_JOB} jobs of {SMALL_JOB} pods train:")
+    with control_plane() as plane, plane.namespace() as namespace:
+        flags = [f"--namespace={namespace}", "--key-secret=key", "--loglevel=warn"]
+        with Replica(plane.backend.folder / "only.log", *flags) as operator:
+            operator.until_ready()
+            with closing(Fleet(create_jobs(plane, namespace, size // SMALL_JOB, SMALL_JOB))) as fleet:
+                fleet.connect([operator.port])
+                start_pods(fleet, namespace)
+                fleet.run_for(IDLE_SECONDS)
+                measure_calm(fleet, {"operator": operator})
+                show_largest_status(plane, namespace)
+
+
 def main(size):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with control_plane() as plane, plane.namespace() as namespace:
@@ -224,7 +287,7 @@ def main(size):
             until(lambda: leader.leads, "the first replica to lead")
             with Replica(plane.backend.folder / "second.log", *flags) as standby:
                 standby.until_ready()
-                with closing(Fleet(create_job(plane, namespace, size))) as fleet:
+                with closing(Fleet(create_jobs(plane, namespace, 1, size))) as fleet:
                     fleet.connect([leader.port])
                     start_pods(fleet, namespace)
                     for label, last in (("all on the leader", leader), ("half through a standby", standby)):
@@ -232,8 +295,10 @@ def main(size):
                         fleet.connect([leader.port, last.port])
                         measure_failures(fleet, leader)
                         measure_calm(fleet, {"leader": leader, "standby": standby})
+                    show_largest_status(plane, namespace)
                 plane.lab.request("DELETE", api_path("pytorchjobs", namespace))
                 measure_takeovers(leader, standby)
+    measure_many_jobs(size)
 
 
 if __name__ == "__main__":

@@ -111,6 +111,23 @@ def flight_recorder(job: Job) -> str:
     return "counted a rank's collectives, and saved them before it was killed for a hang"
 
 
+def measurements(job: Job) -> str:
+    job.start("measured.py")
+    shown = job.wait_for_top(lambda rank: rank.get("compute") and (rank.get("gpuPercent") or not job.on_gpu))
+    [rank], values = shown["ranks"], shown["progress"].get("values")
+    (job.directory / "release").touch()
+    _expect_causes(job.finish())
+    expect(values == {"seven": 7}, f"a logged 7 was read as {values}")
+    expect(rank["data"] > rank["compute"] > 0.01, f"0.1 s of data and 0.02 s of compute were read as {rank}")
+    result = f"a step was {rank['data']:.3f} s of data and {rank['compute']:.3f} s of compute"
+    if not job.on_gpu:
+        return result
+    expect(
+        2**30 <= rank["gpuMemory"] <= rank["gpuMemoryTotal"], f"a rank that holds 1 GiB was read as {rank}"
+    )
+    return f"{result}; NVML gave {rank['gpuPercent']}% and {rank['gpuMemory'] / 2**30:.1f} GiB"
+
+
 CHECKS = (
     Check("warm-start", warm_start),
     Check("memory", memory),
@@ -118,6 +135,7 @@ CHECKS = (
     Check("snapshot", snapshot),
     Check("hf", partial(resumption, "with_hf.py"), ("transformers", "accelerate")),
     Check("lightning", partial(resumption, "with_lightning.py"), ("lightning",)),
+    Check("top", measurements),
     Check("device-assert", device_assert),
     Check("stacks", stacks),
     Check("hang", flight_recorder),

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,6 +74,16 @@ class Job:
                 next_look = time.monotonic() + 5
             time.sleep(0.05)
         return found[0]
+
+    def wait_for_top(self, is_ready: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
+        """Return the job as `top job` gives it, once one of its ranks is ready."""
+        while True:
+            [shown] = json.loads(self._torchrelay("top", "job", self.name, "-o", "json"))
+            if any(map(is_ready, shown.get("ranks", ()))):
+                return dict(shown)
+            expect(shown["state"] != "Failed", shown["message"])
+            expect(time.monotonic() < self.deadline - 1, f"time ran out with the ranks {shown.get('ranks')}")
+            time.sleep(0.5)
 
     def wait_until_stopped(self) -> None:
         while self._status()["instances"]:

@@ -4853,6 +4853,11 @@ spec:
                       stepsPerSecond:
                         type: number
                         description: Its speed over the last 20 s.
+                      snapshotStep:
+                        type: integer
+                        format: int64
+                        minimum: 0
+                        description: The step of its newest snapshot in memory.
                       series:
                         type: object
                         additionalProperties:
@@ -9794,6 +9799,11 @@ spec:
                       stepsPerSecond:
                         type: number
                         description: Its speed over the last 20 s.
+                      snapshotStep:
+                        type: integer
+                        format: int64
+                        minimum: 0
+                        description: The step of its newest snapshot in memory.
                       series:
                         type: object
                         additionalProperties:

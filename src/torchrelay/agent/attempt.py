@@ -16,6 +16,7 @@ from pathlib import Path
 from torchrelay.agent import processes
 from torchrelay.agent.command.environment import attempt_environment
 from torchrelay.agent.logs.forwarder import LogForwarder
+from torchrelay.agent.metrics import MetricsCollector
 from torchrelay.agent.progress import ProgressCollector
 from torchrelay.agent.rank import GO_SIGNAL, EarlierAttempts, RankDirectory
 from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
@@ -68,7 +69,7 @@ class Attempt:
         self._snapshots = snapshots
         self._has_started = False
         self._setup_failure: list[RankExit] = []
-        self._collector = ProgressCollector()
+        self._collector, self._metrics = ProgressCollector(), MetricsCollector()
         self._kill_at = self._terminate_by = math.inf
         self._must_resume = bool(assignment and assignment.has_unsaved_snapshot)
         self._segments = SharedMemoryTracker(scratch)
@@ -152,7 +153,7 @@ class Attempt:
 
     def progress(self) -> Progress:
         self._segments.forget_removed()
-        progress = self._collector.read(self.ranks, self.endings)
+        progress = self._metrics.add_to(self._collector.read(self.ranks, self.endings), self.ranks)
         for process in self.ranks:
             for pipe in (process.stdout, process.stderr):
                 pipe.scanner.note_progress((process.snapshot.step, process.snapshot.optimizer_steps))
@@ -218,6 +219,7 @@ class Attempt:
         specs = []
         snapshot_files = self._snapshots.paths(self._spawner.trainers) if assignment.takes_snapshots else []
         for local_rank, process in enumerate(self.ranks):
+            process.create_buffers(assignment.world_size)
             process.shared_progress.timer.set_step_to_beat(assignment.step_to_beat or 0)
             variables = attempt_environment(self._spawner.command, self.number, assignment, local_rank)
             variables[PROGRESS_VARIABLE] = str(process.directory.progress_file)

@@ -208,6 +208,8 @@ def _trim(report: Report, characters: int, ranks: int) -> Report:
         progress=replace(
             report.progress,
             ranks=report.progress.ranks[:ranks],
+            profiles=report.progress.profiles[:ranks],
+            gpus=report.progress.gpus[:ranks],
             tails=[Tail(each.rank, last_lines(each.text, characters)) for each in tails],
         ),
     )

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from torchrelay.agent import processes, rank_commands
 from torchrelay.agent.attempt import Attempt, AttemptState
 from torchrelay.agent.connection import CoordinatorConnection, encode_within_limit
+from torchrelay.agent.gpus import GpuMonitor
 from torchrelay.agent.logs.forwarder import STDERR, LogForwarder
 from torchrelay.agent.peers import PeerMonitor
 from torchrelay.agent.rank import RankDirectory
@@ -71,7 +72,7 @@ class Agent:
         self._scratch = scratch
         self._spawner = spawner
         self._wakeup = WakeupPipe()
-        self._memory = MemoryMonitor()
+        self._memory, self._gpus = MemoryMonitor(), GpuMonitor()
         self._ports = PortReserver("" if settings.fingerprint else "127.0.0.1")
         self._output = LogForwarder(secrets, recorder.add if recorder else None)
         self._output.add(spawner.helper_output, STDERR)
@@ -259,7 +260,8 @@ class Agent:
             self._memory.on_report()
             progress = self._secrets.masked(attempt.progress())
             tails = attempt.tails(self._secrets, is_suspect=self._is_leaving or self._dump is not None)
-            progress = replace(progress, tails=tails)
+            running = [each.directory for each in attempt.ranks if each.pid and not each.exited]
+            progress = replace(progress, tails=tails, gpus=self._gpus.read(running))
             self._connection.send(
                 encode_within_limit(replace(self._secrets.masked(report), progress=progress))
             )

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterable
 
 from torchrelay.agent import processes
-from torchrelay.agent.rank import STACKS_SIGNAL, RankDirectory, write_to_pipe
+from torchrelay.agent.rank import PROFILER_FILE, STACKS_SIGNAL, RankDirectory, write_to_pipe
 from torchrelay.protocol.launch import BUNDLE_FILE
 from torchrelay.protocol.messages import STOPPED, UNANSWERED, UNWATCHED, RankProgress, Stack
 from torchrelay.protocol.shared_progress import SharedProgress
@@ -30,6 +30,7 @@ _SAVE_SECONDS = 10
 _POLL_SECONDS = 0.02
 _TORCH_DUMP_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
+_PROFILER_FRAME = re.compile(rf'^  File ".*{re.escape(PROFILER_FILE)}", .*\n', re.MULTILINE)
 # What lies under a warm rank's script: the fork server's own frames, down to the interpreter's start.
 _FORK_SERVER_FRAMES = re.compile(
     rf'^  File ".*{re.escape(BUNDLE_FILE)}/torchrelay/agent/forkserver/.*\n(?:  .*\n)*', re.MULTILINE
@@ -150,7 +151,7 @@ class _StackRequest:
         return bool(self._text)
 
     def answer(self, counts: dict[str, Any]) -> Stack:
-        text = _FORK_SERVER_FRAMES.sub("", _MONITOR_THREAD.sub("", self._text))
+        text = _PROFILER_FRAME.sub("", _FORK_SERVER_FRAMES.sub("", _MONITOR_THREAD.sub("", self._text)))
         main_thread = text.strip().rpartition("\n\n")[2]  # The oldest comes last.
         frames = [f"{file}:{line} in {function}" for file, line, function in _FRAME.findall(main_thread)]
         with closing(SharedProgress(str(self.directory.progress_file))) as progress:

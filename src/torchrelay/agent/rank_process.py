@@ -16,6 +16,7 @@ from torchrelay.agent.rank import ExceptionInfo, RankDirectory
 from torchrelay.protocol import failures
 from torchrelay.protocol.log_markers import LogSource
 from torchrelay.protocol.messages import MAX_KEPT_FILES, RankExit
+from torchrelay.protocol.ring_buffer import LOGGED_VALUES, STEP_SPLITS, RingBuffer
 from torchrelay.protocol.shared_progress import SharedProgress
 
 _EXCEPTION_BYTES = 16 * 1024
@@ -38,6 +39,8 @@ class RankProcess:
         self.snapshot = self.shared_progress.read()
         with suppress(OSError):
             directory.exception_draft.write_bytes(b" " * _EXCEPTION_BYTES)
+        self.step_splits: RingBuffer | None = None
+        self.logged_values: RingBuffer | None = None
         for pipe in (directory.stdout, directory.stderr, directory.notify_pipe):
             os.mkfifo(pipe)
         source = LogSource(attempt, directory.rank)
@@ -69,6 +72,13 @@ class RankProcess:
         with suppress(OSError, ValueError), self.directory.kept_files.open("rb") as record:
             return [json.loads(line) for line in islice(record, MAX_KEPT_FILES) if line.endswith(b"\n")]
         return []
+
+    def create_buffers(self, world_size: int) -> None:
+        """Create the buffers for its steps and, in the job's first and last rank, for logged numbers."""
+        path, rank = self.directory.path, self.directory.rank
+        self.step_splits = RingBuffer.create(path, STEP_SPLITS, rank)
+        if rank in (0, world_size - 1):
+            self.logged_values = RingBuffer.create(path, LOGGED_VALUES, rank)
 
     def on_start(self, pid: int) -> None:
         self.pid = pid
@@ -124,6 +134,8 @@ class RankProcess:
         self._output.remove(self.stdout, self.stderr)
         os.close(self.notify_pipe)
         self.shared_progress.close()
+        for ring in filter(None, (self.step_splits, self.logged_values)):
+            ring.close()
 
     def _scanned(self) -> str:
         """Return the error lines of both streams, since a wrapper's `2>&1` puts every error on stdout."""

@@ -133,7 +133,7 @@ class JobInfo(Record, frozen=True):
             runs = attempt and not (
                 attempt.stalled_since or attempt.paused_ranks or attempt.stopped_at or attempt.ended_at
             )
-            return bool(runs and not self.supervision.save_failure)
+            return bool(runs and not (self.supervision.save_failure or self.supervision.slowness))
         pods = [each for each in self.instances if not each.pod.ended]
         is_whole = {each.replica for each in self.instances if not each.pod.metadata.deleting} >= {
             *self.pod_names

@@ -1,12 +1,12 @@
 """Read a job's progress, its logged numbers and its ranks' use of time and GPUs from its status."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from msgspec.structs import replace
 
-from torchrelay.model.meta import Record
+from torchrelay.model.meta import Manifest, Record
 from torchrelay.model.pod import Pod
 from torchrelay.model.progress import Slowness, parse_rows
 from torchrelay.model.status import RUNNING, SUCCEEDED
@@ -14,6 +14,7 @@ from torchrelay.model.supervision import Supervision
 from torchrelay.protocol.series import parse_points
 
 _MIB = 2**20
+_LIVE_FIELDS = ("progress", "step", "stepRecordedAt", "history")
 
 
 class Progress(Record, frozen=True):
@@ -53,7 +54,7 @@ class RankUsage(Record, frozen=True):
 def progress_of(state: Supervision, job_state: str) -> Progress | None:
     if (stored := state.progress) is None:
         return None if state.step is None else Progress(step=state.step)
-    if job_state != RUNNING or not _is_current(state):
+    if job_state != RUNNING or not state.current_progress:
         stored = replace(stored, steps_per_second=None, slowness=None)
     latest = {name: parse_points(text.rpartition(" ")[2]) for name, text in stored.series.items()}
     return Progress(
@@ -75,7 +76,7 @@ def ranks_of(state: Supervision, pods: Iterable[Pod]) -> tuple[RankUsage, ...]:
     key_length = max(map(len, members), default=0)
     by_key = {pod.metadata.uid[:key_length]: pod for pod in pods}
     member_pods, ends = [*map(by_key.get, members), None], list(accumulate(members.values()))
-    ranks, is_current = [], _is_current(state)
+    ranks, is_current = [], bool(state.current_progress)
     for row in parse_rows(state.progress.ranks):
         pod = member_pods[bisect_right(ends, row.rank)]
         milliseconds = (row.data_ms, row.compute_ms, row.waiting_ms, row.gc_ms)
@@ -91,8 +92,16 @@ def ranks_of(state: Supervision, pods: Iterable[Pod]) -> tuple[RankUsage, ...]:
     return tuple(ranks)
 
 
-def _is_current(state: Supervision) -> bool:
-    """Return whether the stored figures are those of an attempt that is running."""
-    attempt, progress = state.attempt, state.progress
-    is_running = attempt and not (attempt.stopped_at or attempt.ended_at)
-    return bool(is_running and attempt and progress and progress.attempt == attempt.number)
+def without_progress_updates(versions: Iterable[Manifest]) -> Iterator[Manifest]:
+    """Yield the versions of a job that differ from the one before in more than their progress."""
+    last = None
+    for manifest in versions:
+        status = manifest.get("status", {})
+        state = {
+            key: value for key, value in status.get("supervision", {}).items() if key not in _LIVE_FIELDS
+        }
+        metadata = manifest["metadata"] | {"resourceVersion": "", "managedFields": ()}
+        rest = manifest | {"metadata": metadata, "status": status | {"supervision": state}}
+        if rest != last:
+            last = rest
+            yield manifest

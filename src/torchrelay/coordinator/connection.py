@@ -188,9 +188,16 @@ def read_report(line: bytes) -> Report:
             _MAX_SECONDS, progress.elapsed, progress.phase_limit, progress.saved_at, *moments, *spans
         )
         and _are_within(
-            2**63 - 1, *steps, progress.snapshot_step, progress.optimizer_steps, progress.largest_bytes
+            2**63 - 1,
+            *steps,
+            progress.snapshot_step,
+            progress.optimizer_steps,
+            progress.largest_bytes,
+            progress.total_steps,
         )
         and _are_within(2**63 / 1000, progress.collective_timeout)
+        and _are_within(2**63, progress.steps_per_second)
+        and all(_are_within(2**32, *vars(each).values()) for each in (*progress.profiles, *progress.gpus))
         and _are_within(_MAX_UNIX_TIME, progress.training_since)
         and _are_within(255, *[ending.exit_code for ending in report.endings])
     ):

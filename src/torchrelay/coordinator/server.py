@@ -91,7 +91,8 @@ class Coordinator:
         self._listening_since = _now()
         self._reconnects_from: datetime | None = None
         self._is_cut_off: bool | None = None
-        """Cached until the next tick."""
+        """Cached until the next tick, as is `_load`."""
+        self._load: tuple[int, int] | None = None
 
     def listening_since(self, job_uid: str) -> datetime:
         """Return the time from which an agent's silence counts against it."""
@@ -115,6 +116,12 @@ class Coordinator:
                         heard.add(node)
             self._is_cut_off = len(nodes - heard) > max(len(heard), 1)
         return self._is_cut_off
+
+    def load(self) -> tuple[int, int]:
+        """Return how many jobs have agents connected, and how many agents those are."""
+        if self._load is None:
+            self._load = sum(bool(job.connections) for job in self._jobs.values()), len(self._agents)
+        return self._load
 
     def reset_silence(self) -> None:
         """Count all silences from now, because this process may be the one that was cut off."""
@@ -185,7 +192,7 @@ class Coordinator:
 
     async def _tick(self) -> None:
         while True:
-            self._is_cut_off = None
+            self._is_cut_off = self._load = None
             self._detect_pauses()
             _close_silent(self._unauthenticated, _HELLO_SECONDS)
             _close_silent(self._agents, _IDLE_SECONDS)

@@ -63,6 +63,8 @@ class TrainingProgress(Record, frozen=True):
     """The step at which the script expects to end."""
     steps_per_second: float | None = None
     """Its speed over the last 20 s."""
+    snapshot_step: Int64 | None = None
+    """The step of its newest snapshot in memory."""
     series: dict[str, str] = {}
     """The logged numbers by name, downsampled, as space-separated STEP:VALUE."""
     throughput: str = ""

@@ -6,7 +6,7 @@ The docstrings of status fields are also their descriptions in the CRD.
 from torchrelay.model.history import Cause as Cause
 from torchrelay.model.history import History, SaveFailure
 from torchrelay.model.meta import Int64, Record, Time
-from torchrelay.model.progress import TrainingProgress
+from torchrelay.model.progress import Slowness, TrainingProgress
 
 # The kinds of cause. These cost no retry:
 SUSPENDED = "Suspended"
@@ -167,3 +167,15 @@ class Supervision(Record, frozen=True):
     """When step, savedStep and progress were written."""
     progress: TrainingProgress | None = None
     history: History | None = None
+
+    @property
+    def current_progress(self) -> TrainingProgress | None:
+        """Return `progress` if it is that of an attempt that is running."""
+        attempt = self.attempt
+        is_running = attempt and not (attempt.stopped_at or attempt.ended_at)
+        is_its_own = attempt and self.progress and self.progress.attempt == attempt.number
+        return self.progress if is_running and is_its_own else None
+
+    @property
+    def slowness(self) -> Slowness | None:
+        return progress.slowness if (progress := self.current_progress) else None

@@ -31,6 +31,14 @@ def precise_duration(seconds: float) -> str:
     return f"{hours // 24}d{hours % 24:02}h"
 
 
+def readable_rate(steps_per_second: float) -> str:
+    """Format a speed to three digits: 12.3 steps/s, or below one a second 4.50 s/step."""
+    is_slow = 0 < steps_per_second < 1
+    number = 1 / steps_per_second if is_slow else steps_per_second
+    decimals = 0 if number >= 99.95 or not number else 1 if number >= 9.995 else 2
+    return f"{number:.{decimals}f} {'s/step' if is_slow else 'steps/s'}"
+
+
 _DECIMAL = {"n": -3, "u": -2, "m": -1, "k": 1, "M": 2, "G": 3, "T": 4, "P": 5, "E": 6}
 _BINARY = ("Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 _UNITS = {

@@ -33,6 +33,8 @@ _JOB_GAUGES = {
     "retries_used": "What counts against its backoffLimit.",
     "step": "The highest step that it has reported.",
     "saved_step": "The step of its last checkpoint.",
+    "total_steps": "The step at which it expects to end.",
+    "steps_per_second": "The speed of the attempt that runs.",
     "idle_seconds": "How long the attempt that runs has made no progress.",
     "phase_limit_seconds": "How long the phase that it has declared may go without progress, or 0.",
     "waiting_seconds": "How long it has had too few ready pods for an attempt.",
@@ -142,6 +144,11 @@ class JobGauges:
             name: GaugeMetricFamily(f"torchrelay_job_{name}", text, labels=["job_namespace", "job_name"])
             for name, text in _JOB_GAUGES.items()
         }
+        slow = GaugeMetricFamily(
+            "torchrelay_job_slowness_ratio",
+            "The share of its time that it loses to a slow rank, or to waiting for data.",
+            labels=["job_namespace", "job_name", "kind", "cause", "rank", "node"],
+        )
         # Past the limit the largest jobs keep theirs. The two dialects may each have a job of one name.
         largest = heapq.nlargest(
             MAX_JOBS, jobs, key=lambda job: (not job.suspended, job.size, job.metadata.uid)
@@ -153,7 +160,12 @@ class JobGauges:
             ).items():
                 if value is not None:
                     gauges[name].add_metric(labels, value)
-        yield from gauges.values()
+            if found := job.status.supervision.slowness:
+                rank = "" if found.rank is None else str(found.rank)
+                slow.add_metric(
+                    [*labels, found.kind, found.cause, rank, found.node], found.cost_percent / 100
+                )
+        yield from (*gauges.values(), slow)
 
 
 def _gauge_values(
@@ -167,6 +179,8 @@ def _gauge_values(
         "saved_step": state.saved_step,
         "waiting_seconds": (now - state.waiting_since).total_seconds() if state.waiting_since else None,
     }
+    if progress := state.current_progress:
+        figures |= {"total_steps": progress.total_steps, "steps_per_second": progress.steps_per_second}
     number = attempt.number if attempt and not attempt.ended_at else None
     if members := [each for each in contacts.values() if each.report.attempt == number]:
         figures["idle_seconds"] = max((now - last_advance(members)).total_seconds(), 0)

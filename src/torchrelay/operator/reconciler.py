@@ -38,7 +38,7 @@ _SHORTEST_REST_SECONDS = 0.004
 _NOT_CHILDREN = (plan.CreateCredential, plan.PatchNode)
 """Actions that bypass the write scheduler, because no informer of children would show their effect."""
 _OLD_CRD = "the cluster's CRD drops a supervised job's status; run 'torchrelay install --crds-only'"
-_NO_HISTORY = "the cluster's CRD drops the job's history; run 'torchrelay install --crds-only'"
+_NO_HISTORY = "the cluster's CRD drops the job's history or progress; run 'torchrelay install --crds-only'"
 
 
 class Reconciler:
@@ -241,6 +241,7 @@ class Reconciler:
             unavailable_kinds=[each.kind for each in owned.auxiliary_resources if each.refusal],
             pod_refusal=self._scheduler.pod_refusal(key),
             is_cut_off=self._coordinator.is_cut_off(),
+            load=self._coordinator.load(),
             auxiliary_resources=[
                 each for kind in owned.auxiliary_resources for each in kind.owned_by(key, uid).values()
             ],
@@ -254,7 +255,11 @@ class Reconciler:
             if wanted and not kept:
                 self._emit(job, [Event(type=WARNING, reason="OutdatedCRD", message=_OLD_CRD)])
                 raise KubeError(_OLD_CRD)
-            if wanted and kept and wanted.history and not kept.history:
+            if (
+                wanted
+                and kept
+                and ((wanted.history and not kept.history) or (wanted.progress and not kept.progress))
+            ):
                 self._emit(job, [Event(type=WARNING, reason="OutdatedCRD", message=_NO_HISTORY)])
             before, job = job, replace(job, metadata=stored.metadata, status=decided.status)
             self._metrics.status_stored(before, job)

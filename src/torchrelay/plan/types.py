@@ -115,6 +115,8 @@ class Observed:
     """The agents of pods that have gone, by pod UID. Only the history uses their reports."""
     is_cut_off: bool = False
     """The agents of most nodes are silent, over all of the operator's jobs."""
+    load: tuple[int, int] = (1, 1)
+    """How many jobs, and how many agents, the coordinator serves."""
     unavailable_kinds: Collection[str] = ()
     """The kinds of auxiliary resource that the cluster lacks, or that the operator may not list."""
     pod_refusal: str | None = None

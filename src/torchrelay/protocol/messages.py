@@ -71,6 +71,46 @@ class RankProgress:
 
 
 @dataclass(frozen=True)
+class StepProfile:
+    """How a rank spends a typical recent step, in seconds."""
+
+    rank: int
+    data: float
+    compute: float
+    waiting: float
+    gc: float
+    between: float = 0
+    """The part of `compute` that comes before the step's first batch or forward pass, as logging does."""
+    error: float = 0
+    """The standard error of `work`."""
+
+    @property
+    def work(self) -> float:
+        """All but the wait for its peers."""
+        return self.data + self.compute + self.gc
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    """The state of a rank's GPU."""
+
+    rank: int
+    index: int
+    used_mib: int
+    total_mib: int
+    percent: int | None = None
+    """The share of the last second or so in which a kernel ran."""
+
+
+@dataclass(frozen=True)
+class Series:
+    """What the attempt has logged under one name, as `series.format_points` gives it."""
+
+    name: str
+    points: str
+
+
+@dataclass(frozen=True)
 class Stack:
     """A running rank's stack trace and collectives."""
 
@@ -155,6 +195,12 @@ class Progress:
     """The step of the newest snapshot in memory that all of the job's ranks are known to have."""
     from_snapshot: bool = False
     """Whether the ranks resumed from a snapshot."""
+    total_steps: int | None = None
+    steps_per_second: float | None = None
+    series: list[Series] = field(default_factory=list)
+    """Only the pods of the job's first and last rank have any."""
+    profiles: list[StepProfile] = field(default_factory=list)
+    gpus: list[GpuUse] = field(default_factory=list)
 
     @property
     def has_printed(self) -> bool:

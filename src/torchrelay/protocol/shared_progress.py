@@ -48,7 +48,8 @@ _COLLECTIVE_TIMEOUT = _SAVE_FAILURES + _RECORD_BYTES
 _SNAPSHOT_STEP = _COLLECTIVE_TIMEOUT + _COUNT.size
 _FROM_SNAPSHOT = _SNAPSHOT_STEP + _COUNT.size
 _SNAPSHOT_SUFFICES = _FROM_SNAPSHOT + _COUNT.size
-_SIZE = _SNAPSHOT_SUFFICES + _COUNT.size
+_TOTAL_STEPS = _SNAPSHOT_SUFFICES + _COUNT.size
+_SIZE = _TOTAL_STEPS + _COUNT.size
 
 
 class ProgressSnapshot(NamedTuple):
@@ -66,6 +67,7 @@ class ProgressSnapshot(NamedTuple):
     """That of the default process group, in seconds. 0 if it has none."""
     snapshot_step: int | None = None
     from_snapshot: bool = False
+    total_steps: int | None = None
 
 
 class SharedProgress:
@@ -92,6 +94,14 @@ class SharedProgress:
     def set_step(self, step: int) -> None:
         self.timer.on_step(int(step))  # It may be a tensor that changes in place.
         _COUNT.pack_into(self._memory, _STEP, step + 1)
+
+    def current_step(self) -> int:
+        """Return the reported step, or else the count of optimizer steps."""
+        step = self._count(_STEP)
+        return step - 1 if step > 0 else self._count(_OPTIMIZER_STEPS)
+
+    def set_total_steps(self, total: int) -> None:
+        self._set_count(_TOTAL_STEPS, total)
 
     def set_saved_step(self, step: int, place: str = "") -> None:
         """Record a complete save, and clear any failure. A place that is too long is left out."""
@@ -149,6 +159,7 @@ class SharedProgress:
             self._count(_COLLECTIVE_TIMEOUT) / 1000,
             snapshot_step - 1 if snapshot_step > 0 else None,
             bool(self._count(_FROM_SNAPSHOT)),
+            max(0, self._count(_TOTAL_STEPS)) or None,
         )
 
     def close(self) -> None:

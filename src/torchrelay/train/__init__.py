@@ -11,6 +11,7 @@ if tuple(int(number) for number in torch.__version__.split(".")[:2]) < (2, 3):
     raise ImportError(f"torchrelay.train needs torch 2.3 or later, and this is {torch.__version__}")
 
 from torchrelay.train.errors import CheckpointFailed, Diverged, FolderRefused, SessionError, Superseded
+from torchrelay.train.runtime.metrics import log
 from torchrelay.train.runtime.reporting import phase, progress
 from torchrelay.train.runtime.save_coordinator import save_requested, saved
 from torchrelay.train.session import Session
@@ -22,6 +23,7 @@ __all__ = [
     "Session",
     "SessionError",
     "Superseded",
+    "log",
     "phase",
     "progress",
     "save_requested",

@@ -23,7 +23,7 @@ from torchrelay.train.data.position import BEFORE_LOOPS
 from torchrelay.train.data.reader import BatchReader
 from torchrelay.train.data.sharding import StridedSharding
 from torchrelay.train.errors import FolderRefused, SessionError
-from torchrelay.train.runtime import reporting
+from torchrelay.train.runtime import metrics, reporting
 from torchrelay.train.runtime.config import (
     AttemptInfo,
     is_elastic,
@@ -206,6 +206,10 @@ class Session:
             raise SessionError("weighted(loss) belongs in the loop over batches, or over a batch's pieces")
         return loss if weight == 1 else loss * weight
 
+    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Record numbers of this step, such as `loss=loss`, as `torchrelay.train.log` does."""
+        metrics.log_at(self.step + self._in_step, {**(values or {}), **named})
+
     def save(self) -> None:
         """Save in the background, at the first place that a resume can return to. Every rank must call it.
 
@@ -267,6 +271,7 @@ class Session:
 
     def _steps(self, total: int) -> Generator[int, None, None]:
         saver, position, gradients = self._entered, self._entered.position, self._state.gradients
+        reporting.estimate_total(total)
         loop = self._begin_loop("steps", total)
         while position.step < total and not position.has_finished(loop, "steps", total):
             saver.begin_work(is_epoch=False)
@@ -287,6 +292,8 @@ class Session:
     def _batches(self, reader: BatchReader, *, in_pieces: bool) -> Generator[Any, None, None]:
         loop, loops = self._name_next_loop(), self._batch_loops
         self._totals.setdefault("batches", 0)
+        if self._in_epoch:
+            self._estimate_total(loop, reader)
         try:
             yield from loops.run(loop, reader, in_pieces=in_pieces)
         except GeneratorExit:
@@ -296,6 +303,14 @@ class Session:
             if not self._in_epoch:
                 self._boundary_between_loops(loop)
             self._end_loop(loop)
+
+    def _estimate_total(self, loop: str, reader: BatchReader) -> None:
+        """Report the last step, if every epoch that is left has one such loop."""
+        position = self._entered.position
+        start, _ = position.samples.get(loop, (0, None))
+        if start is not None and (whole := reader.batches_from(0)):
+            later_epochs = self._totals["epochs"] - position.epoch - 1
+            reporting.estimate_total(position.step + (reader.batches_from(start) or 0) + later_epochs * whole)
 
     def _tracked(self, loop: Generator[Any, None, None]) -> Iterator[Any]:
         """Yield a loop's items, and close it with its epoch, even if the script kept it after a `break`."""

@@ -371,7 +371,7 @@ def test_without_hang_after_a_quiet_job_is_left_alone():
     assert training().settle(10_000, 10).state.attempt.number == 1
 
 
-def test_progress_alone_writes_status_at_most_every_30_seconds():
+def test_progress_alone_writes_status_at_most_every_two_seconds():
     world, versions = training(), set()
 
     def step():
@@ -379,8 +379,8 @@ def test_progress_alone_writes_status_at_most_every_30_seconds():
         versions.add(repr(world.status))
 
     world.settle(95, 1, step)
-    assert len(versions) <= 5
-    assert world.state.step > 60
+    assert len(versions) <= 48
+    assert world.state.step >= 93
 
 
 def test_a_group_that_cannot_assemble_gives_its_pods_back_and_the_retry_limit_applies():

@@ -17,6 +17,7 @@ from kubeflow.pytorchjob import utils
 from kubeflow.pytorchjob.models.base import to_wire
 from torchrelay import Client, InvalidJob, JobExists, JobNotFound, NotFound, TorchrelayError
 from torchrelay.client.kubernetes.errors import translated_errors
+from torchrelay.client.progress import without_progress_updates
 from torchrelay.dialects import kubeflow
 from torchrelay.dialects.kubeflow import API_VERSION
 from torchrelay.dialects.registry import read_status
@@ -142,7 +143,7 @@ class PyTorchJobClient:
             span = max(0, min(max(polling_interval, _SHORTEST_INTERVAL), deadline - time.monotonic()))
             versions = self._client.watch(name, namespace=_or_default(namespace), timeout=span)
             with _as_runtime_errors(), closing(versions):
-                for job in versions:
+                for job in without_progress_updates(versions):
                     if status_callback:
                         status_callback(job)
                     if any(each.type in expected_condition for each in read_status(job).conditions):
@@ -250,6 +251,7 @@ class PyTorchJobClient:
 
     def _print_changes(self, name: str | None, namespace: str, timeout_seconds: float) -> None:
         _print_row("NAME", "STATE", "TIME")
+        rows: dict[str, tuple[str, str]] = {}
         with closing(self._client.backend.watch(namespace, name or None, timeout_seconds)) as changes:
             for change, job in changes:
                 if change == "SYNCED":
@@ -259,7 +261,12 @@ class PyTorchJobClient:
                 stamp = (
                     f"{moment:%Y-%m-%dT%H:%M:%SZ}" if moment else job["metadata"].get("creationTimestamp", "")
                 )
-                _print_row(job["metadata"]["name"], status.state, stamp)
+                if rows.get(uid := job["metadata"]["uid"]) != (
+                    status.state,
+                    stamp,
+                ):  # Progress changes it too.
+                    rows[uid] = status.state, stamp
+                    _print_row(job["metadata"]["name"], status.state, stamp)
                 if name and (status.finished or change == "DELETED"):
                     return
 

@@ -25,6 +25,9 @@ GO_SIGNAL = signal.SIGUSR1
 SET_UP_STEPS = 10
 """The most optimizer steps that a script is assumed to take while it loads a checkpoint."""
 
+PROFILER_FILE = "torchrelay/agent/rank/profiler.py"
+"""Its frames are left out of stacks, where they would hide the place at which a rank waits or failed."""
+
 WATCHED_VARIABLE = "TORCHRELAY_WATCHED"
 """The pid of the rank's outermost Python process. Those that it starts are its helpers."""
 
@@ -99,6 +102,8 @@ class RankDirectory:
         self.exception = path / "exception"
         self.exception_draft = path / "exception.new"
         """The agent allocates this in advance, as the disk may be full when the rank raises."""
+        self.gpu = path / "gpu"
+        """Holds the UUID of the rank's GPU, from its first optimizer step on."""
         self.ungrouped = path / "ungrouped"
         self.notify_pipe = path / "notify"
         """A pipe that the rank writes to after it has changed `exception`, `ungrouped` or `debug_pipes`."""

@@ -15,6 +15,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Callable
 
 from torchrelay.agent.rank import (
+    PROFILER_FILE,
     STACKS_SIGNAL,
     WATCHED_VARIABLE,
     EarlierAttempts,
@@ -26,6 +27,7 @@ from torchrelay.agent.rank import (
     write_to_pipe,
 )
 from torchrelay.agent.rank.collectives import CollectiveMonitor
+from torchrelay.agent.rank.profiler import StepProfiler
 from torchrelay.agent.rank.shared_memory import SharedMemoryTracker
 from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE, SharedProgress
 from torchrelay.protocol.variables import DRILL_VARIABLE, HOLD_VARIABLE, STOP_VARIABLE
@@ -47,6 +49,7 @@ class RankHooks:
         self._directory = RankDirectory(Path(os.environ[PROGRESS_VARIABLE]).parent)
         self._progress = SharedProgress(os.environ[PROGRESS_VARIABLE])
         SharedMemoryTracker(self._directory.scratch).record_creations()
+        self._profiler = StepProfiler(self._directory)
         self._is_one_of_many = os.environ.get("WORLD_SIZE", "1") != "1"
         self._rank_pid: int | None = None
         self._worker_pid: int | None = None
@@ -180,14 +183,15 @@ class RankHooks:
     def _count_steps(self, optimizer_module: Any) -> None:
         # torch.compile must call the hook and not trace it. It splits its graph at a step in any case.
         untraced = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
-        optimizer_module.register_optimizer_step_post_hook(untraced(lambda *_: self._on_step()))
+        optimizer_module.register_optimizer_step_post_hook(untraced(lambda own, *_: self._on_step(own)))
         if probe := self._probe:
             probe.imports.poll()
             optimizer_module.register_optimizer_step_pre_hook(untraced(lambda own, *_: probe.before(own)))
             optimizer_module.register_optimizer_step_post_hook(untraced(lambda own, *_: probe.after(own)))
 
-    def _on_step(self) -> None:
+    def _on_step(self, optimizer: object) -> None:
         self._progress.count_optimizer_step()
+        self._profiler.on_optimizer_step(optimizer)
         with suppress(OSError):
             if not self._has_stepped:
                 self._has_stepped = True
@@ -233,7 +237,8 @@ def describe_exception(error: BaseException) -> ExceptionInfo:
     if isinstance(error, SyntaxError) and error.filename:
         place = f"{error.filename}:{error.lineno}"
     else:
-        place = f"{described.stack[-1].filename}:{described.stack[-1].lineno}" if described.stack else ""
+        frames = [each for each in described.stack if not each.filename.endswith(PROFILER_FILE)]
+        place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     return ExceptionInfo(
         error=summary.strip()[:_TEXT_CHARACTERS],
         place=place,

@@ -12,6 +12,7 @@ from torchrelay.cli.arguments import backend_flags, connect, notifier, positive_
 from torchrelay.cli.commands import job_flags
 from torchrelay.cli.commands.job_flags import Flag, add_job_flags, build_job, check_refused
 from torchrelay.cli.config import project_defaults
+from torchrelay.cli.live_progress import showing_progress
 from torchrelay.cli.parser import LOG_LEVELS
 from torchrelay.cli.problems import ProblemMonitor, report_result
 from torchrelay.cli.render.output import PROGRAM, print_documents, print_message, write_bytes
@@ -255,7 +256,8 @@ def _follow_job(client: Client, job: BuiltJob, arguments: Namespace) -> int:
     name, notify = job.name, notifier(arguments)
     wait = running.result_of(client, name, client.namespace)
     threading.Thread(target=_report_restarts, args=(client, name, notify), daemon=True).start()
-    with ProblemMonitor(client, lambda: [client.get(name)], notify, _is_not_a_restart).running():
+    monitor = ProblemMonitor(client, lambda: [client.get(name)], notify, _is_not_a_restart)
+    with monitor.running(), showing_progress(client, lambda: [name]):
         for line in running.follow(client, job, client.namespace, notify):
             write_bytes(line)
         finished = wait()

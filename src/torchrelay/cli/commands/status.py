@@ -14,6 +14,7 @@ from torchrelay.cli.arguments import (
 )
 from torchrelay.cli.render import jobs as views
 from torchrelay.cli.render.output import PROGRAM, print_data
+from torchrelay.cli.render.progress import progress_columns
 from torchrelay.client import Client, JobInfo
 
 
@@ -39,7 +40,8 @@ def execute_list(arguments: Namespace) -> None:
         views.print_deleted(jobs, with_namespace=arguments.all_namespaces, is_wide=arguments.output == "wide")
     elif is_table:
         is_wide = arguments.output == "wide" and PROGRAM != "arena"  # Arena's wide table is its default.
-        views.print_jobs(jobs, with_namespace=arguments.all_namespaces, with_progress=is_wide)
+        columns = progress_columns([job.progress for job in jobs])
+        views.print_jobs(jobs, with_namespace=arguments.all_namespaces, is_wide=is_wide, more_columns=columns)
     else:
         print_data([views.job_data(job, arguments.output) for job in jobs], arguments.output)
 
@@ -56,7 +58,8 @@ def execute_get(arguments: Namespace) -> None:
     job = client.get(arguments.name)
     why = "" if job.seems_well else _problem_summary(client, job)
     if arguments.output != "wide":
-        data = views.job_data(job, arguments.output) | ({"why": why} if why else {})
+        more = {"why": why, "series": job.series, "throughput": job.throughput}
+        data = views.job_data(job, arguments.output) | {key: value for key, value in more.items() if value}
         return print_data(data, arguments.output)
     events = client.events(job) if arguments.events else None
     return views.print_job(job, with_gpus=arguments.gpus, events=events, why=why)

@@ -1,17 +1,18 @@
-"""The `top job` and `top node` commands, which show GPU allocation in Arena's formats."""
+"""The `top job` and `top node` commands, which show GPU allocation and use in Arena's formats."""
 
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
 from torchrelay.cli.arguments import add_all_namespaces_flag, add_job_name, add_output_flag, connect
 from torchrelay.cli.render import jobs as views
-from torchrelay.cli.render.jobs import NONE
-from torchrelay.cli.render.output import print_data, print_fields, print_table
-from torchrelay.client import JobInfo, NodeInfo
+from torchrelay.cli.render import progress as figures
+from torchrelay.cli.render.output import NONE, PROGRAM, print_data, print_fields, print_table
+from torchrelay.client import Client, ClusterError, JobInfo, NodeInfo, RankUsage
 from torchrelay.client.lookup import find_instance
 from torchrelay.model.errors import TorchrelayError
 from torchrelay.model.units import short_duration
@@ -43,15 +44,27 @@ def execute_job(arguments: Namespace) -> None:
         if arguments.instance and arguments.output != "wide":
             jobs = [replace(jobs[0], instances=(find_instance(jobs[0], arguments.instance),))]
         if arguments.output != "wide":
-            print_data([views.job_data(job, arguments.output) for job in jobs], arguments.output)
+            print_data([_job_data(job, arguments.output) for job in jobs], arguments.output)
         elif arguments.name:
             _print_one(jobs[0], arguments.instance)
         else:
-            views.print_jobs(jobs, with_namespace=arguments.all_namespaces, time_title="AGE")
+            columns = _usage_columns([job.ranks for job in jobs])
+            views.print_jobs(
+                jobs, with_namespace=arguments.all_namespaces, time_title="AGE", more_columns=columns
+            )
             running = [job for job in jobs if job.status == "RUNNING"]
             print(f"\nTotal Allocated/Requested GPUs of Training Jobs: {_share(running)}")
 
     _show_repeatedly(show, refresh=arguments.refresh)
+
+
+def _job_data(job: JobInfo, form: str) -> dict[str, object]:
+    return views.job_data(job, form) | ({"ranks": ranks} if (ranks := job.ranks) else {})
+
+
+def _usage_columns(rows: Sequence[Sequence[RankUsage]]) -> dict[str, list[object]]:
+    has_readings = any(map(figures.gpus_among, rows))
+    return figures.gpu_columns(rows, "", "GPU(Use)", "GPU(Memory)") if has_readings else {}
 
 
 def _print_one(job: JobInfo, instance: str | None) -> None:
@@ -63,9 +76,12 @@ def _print_one(job: JobInfo, instance: str | None) -> None:
         "GPU(Request)": [each.gpus for each in instances],
         "NODE": [each.node_ip or NONE for each in instances],
     }
-    for unknown in ("GPU(DeviceIndex)", "GPU(DutyCycle)", "GPU_MEMORY(Used/Total)"):
-        columns[unknown] = [NONE] * len(instances)
+    ranks = [each for each in job.ranks if not instance or each.pod == instances[0].name]
+    by_pod, titles = figures.by_pod(ranks), ("GPU(DeviceIndex)", "GPU(DutyCycle)", "GPU_MEMORY(Used/Total)")
+    columns |= figures.gpu_columns([by_pod.get(each.name, ()) for each in instances], *titles)
     print_table(columns, section="Instances")
+    if ranks:
+        figures.print_ranks(ranks)
     print(f"\nGPUs:\n  Allocated/Requested GPUs of Job: {_share([job])}")
 
 
@@ -85,7 +101,7 @@ def add_node_flags(parser: ArgumentParser) -> None:
     )
     add_output_flag(parser)
     parser.add_argument("-r", "--refresh", action="store_true", help="show them again every 2 s")
-    parser.add_argument("--metric", action="store_true", help="add GPU usage to the details; it reads N/A")
+    parser.add_argument("--metric", action="store_true", help="the same as --details")
 
 
 def execute_node(arguments: Namespace) -> None:
@@ -93,17 +109,31 @@ def execute_node(arguments: Namespace) -> None:
 
     def show() -> None:
         nodes = [node for node in client.nodes(*arguments.words) if arguments.gpu_mode in (None, _mode(node))]
+        gpus = _gpus_by_node(client, nodes)
         if arguments.output != "wide":
-            return print_data(_data(nodes), arguments.output)
+            return print_data(_data(nodes, gpus), arguments.output)
         if arguments.details or arguments.metric:
             for node in nodes:
-                _print_details(node, with_usage=arguments.metric)
+                _print_details(node, gpus[node.name])
         else:
-            _print_summary(nodes)
+            _print_summary(nodes, gpus)
             print(_RULE)
         return _print_totals(nodes)
 
     _show_repeatedly(show, refresh=arguments.refresh)
+
+
+def _gpus_by_node(client: Client, nodes: list[NodeInfo]) -> dict[str, list[RankUsage]]:
+    """Return the readings of the GPUs that supervised jobs use, as far as this user may see those jobs."""
+    found: dict[str, list[RankUsage]] = {node.name: [] for node in nodes}
+    jobs: list[JobInfo] = []
+    for all_namespaces in (True, False) if any(node.total_gpus for node in nodes) else ():
+        with suppress(ClusterError):
+            jobs = client.list(all_namespaces=all_namespaces, tensorboards=False)
+            break
+    for gpu in (each for job in jobs if not job.finished for each in figures.gpus_among(job.ranks)):
+        found.get(gpu.node, []).append(gpu)
+    return found
 
 
 def _mode(node: NodeInfo) -> str:
@@ -118,7 +148,7 @@ def _device_fault(node: NodeInfo) -> str:
     return f"{ago} ago, avoided for {left} more"
 
 
-def _print_summary(nodes: list[NodeInfo]) -> None:
+def _print_summary(nodes: list[NodeInfo], gpus: dict[str, list[RankUsage]]) -> None:
     columns: dict[str, list[object]] = {
         "NAME": [node.name for node in nodes],
         "IPADDRESS": [node.ip for node in nodes],
@@ -127,6 +157,8 @@ def _print_summary(nodes: list[NodeInfo]) -> None:
         "GPU(Total)": [node.total_gpus for node in nodes],
         "GPU(Allocated)": [node.allocated_gpus for node in nodes],
     }
+    if PROGRAM != "arena":
+        columns |= _usage_columns([gpus[node.name] for node in nodes])
     if len(set(map(_mode, nodes))) > 1:
         columns["GPU(Mode)"] = [_mode(node) for node in nodes]
     if any(node.unhealthy_gpus for node in nodes):
@@ -136,7 +168,7 @@ def _print_summary(nodes: list[NodeInfo]) -> None:
     print_table(columns)
 
 
-def _print_details(node: NodeInfo, *, with_usage: bool) -> None:
+def _print_details(node: NodeInfo, gpus: list[RankUsage]) -> None:
     print_fields(
         {"Name": node.name, "Status": node.status, "Role": node.role, "Type": _type(node), "Address": node.ip}
         | ({"DeviceFault": _device_fault(node)} if node.device_fault else {})
@@ -149,10 +181,13 @@ def _print_details(node: NodeInfo, *, with_usage: bool) -> None:
             "GPU(Requested)": [pod.gpus for pod in node.users],
         }
         print_table(columns, section="Instances")
+        if gpus:
+            columns = {"POD": [each.pod for each in gpus], "RANK": [each.rank for each in gpus]}
+            columns |= figures.gpu_columns([[each] for each in gpus], "GPU", "GPU(Use)", "GPU(Memory)")
+            print_table(columns, section="GPUs")
         print(f"\nGPU Summary:\n  Total GPUs:     {node.total_gpus}\n  Allocated GPUs: {node.allocated_gpus}")
-        print(
-            f"  Unhealthy GPUs: {node.unhealthy_gpus}" + (f"\n  GPU usage:      {NONE}" if with_usage else "")
-        )
+        [usage] = figures.gpu_columns([gpus], "", "use", "memory")["use"]
+        print(f"  Unhealthy GPUs: {node.unhealthy_gpus}\n  GPU usage:      {usage}")
     print(_RULE)
 
 
@@ -170,16 +205,16 @@ def _type(node: NodeInfo) -> str:
     return "GPUExclusive" if node.total_gpus else "Normal"
 
 
-def _data(nodes: list[NodeInfo]) -> dict[str, list[dict[str, object]]]:
+def _data(nodes: list[NodeInfo], gpus: dict[str, list[RankUsage]]) -> dict[str, list[dict[str, object]]]:
     return {
-        "normalNodes": [_node_data(node) for node in nodes if not node.total_gpus],
-        "gpuExclusiveNodes": [_node_data(node) for node in nodes if node.total_gpus],
+        "normalNodes": [_node_data(node, []) for node in nodes if not node.total_gpus],
+        "gpuExclusiveNodes": [_node_data(node, gpus[node.name]) for node in nodes if node.total_gpus],
         "gpuShareNodes": [],
         "gpuTopologyNodes": [],
     }
 
 
-def _node_data(node: NodeInfo) -> dict[str, object]:
+def _node_data(node: NodeInfo, gpus: list[RankUsage]) -> dict[str, object]:
     data: dict[str, object] = {
         "name": node.name,
         "description": "",
@@ -195,7 +230,10 @@ def _node_data(node: NodeInfo) -> dict[str, object]:
             "totalGPUs": node.total_gpus,
             "allocatedGPUs": node.allocated_gpus,
             "unhealthyGPUs": node.unhealthy_gpus,
-            "gpuMetrics": [],
+            "gpuMetrics": [
+                {"id": str(each.gpu_index), "podNames": [each.pod], **figures.gpu_metrics(each)}
+                for each in gpus
+            ],
             "instances": [
                 {"name": pod.name, "namespace": pod.namespace, "status": pod.status, "requestGPUs": pod.gpus}
                 for pod in node.users

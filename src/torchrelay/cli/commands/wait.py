@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from torchrelay.cli.arguments import add_job_choice, chosen_selector, connect, duration, notifier
+from torchrelay.cli.live_progress import showing_progress
 from torchrelay.cli.problems import ProblemMonitor, diagnose, report_result
 from torchrelay.cli.render.output import print_message
 from torchrelay.client import JobInfo
@@ -31,7 +32,7 @@ def execute(arguments: Namespace) -> int:
 
     monitor = ProblemMonitor(client, awaited, notifier(arguments))
     try:
-        with monitor.running():
+        with monitor.running(), showing_progress(client, lambda: [job.name for job in awaited()]):
             if len(names) == 1:
                 return report_result(client.wait(*names, timeout=arguments.timeout), client)
             codes: dict[str, int] = {}

@@ -7,14 +7,14 @@ from datetime import datetime, timezone
 
 import msgspec
 
-from torchrelay.cli.render.output import PROGRAM, print_fields, print_table
-from torchrelay.client import Instance, JobInfo, SeenEvent
+from torchrelay.cli.render import progress as figures
+from torchrelay.cli.render.output import NONE, PROGRAM, print_fields, print_table
+from torchrelay.client import Instance, JobInfo, RankUsage, SeenEvent
 from torchrelay.client.info import FORWARDED_TENSORBOARD
 from torchrelay.model.safe_text import printable
 from torchrelay.model.supervision import Supervision
 from torchrelay.model.units import short_duration
 
-NONE = "N/A"
 _TRACEBACK_LINES = 12
 _TRAINER = "pytorchjob"
 
@@ -24,7 +24,8 @@ def print_jobs(
     *,
     with_namespace: bool,
     time_title: str = "DURATION",
-    with_progress: bool = False,
+    is_wide: bool = False,
+    more_columns: dict[str, list[object]] | None = None,
 ) -> None:
     columns: dict[str, list[object]] = {
         "NAMESPACE": [job.namespace for job in jobs],
@@ -38,8 +39,10 @@ def print_jobs(
     }
     if not with_namespace:
         del columns["NAMESPACE"]
-    if with_progress:
-        steps = (job.supervision and job.supervision.step for job in jobs)
+    if PROGRAM != "arena":  # Its SDK and its users' scripts know its columns.
+        columns |= more_columns or {}
+    if is_wide:
+        steps = (progress.step if (progress := job.progress) else None for job in jobs)
         columns["STEP"] = [NONE if step is None else step for step in steps]
         columns["RESTARTS"] = [job.restarts for job in jobs]
         columns["COMMAND"] = [shlex.join(job.command) or NONE for job in jobs]
@@ -86,8 +89,9 @@ def print_job(job: JobInfo, *, with_gpus: bool, events: Sequence[SeenEvent] | No
             "NODE(IP)": [each.node_ip or NONE for each in pods],
             "GPU(Requested)": [each.gpus for each in pods],
         }
-        for unknown in ("GPU(IndexId)", "GPU(DutyCycle)", "GPU Memory(Used/Total)"):
-            columns[unknown] = [NONE] * len(pods)
+        ranks = figures.by_pod(job.ranks)
+        titles = ("GPU(IndexId)", "GPU(DutyCycle)", "GPU Memory(Used/Total)")
+        columns |= figures.gpu_columns([ranks.get(each.name, ()) for each in pods], *titles)
         print_table(columns, section="GPUs")
     if job.tensorboard:
         print(f"\nTensorboard:\n  Your tensorboard will be available on:\n  {printable(job.tensorboard)}")
@@ -117,12 +121,15 @@ def print_heading(job: JobInfo, why: str = "") -> None:
     fields |= {key[0].upper() + key[1:]: value for key, value in _model(job).items() if value}
     if PROGRAM != "arena":
         fields |= {"Command": shlex.join(job.command) or NONE, "Restarts": str(job.restarts)}
-    if job.commit and PROGRAM != "arena":
-        fields["Commit"] = job.commit
+    if PROGRAM != "arena" and (commit := job.commit):
+        fields["Commit"] = commit
     if job.output:
         fields["Output"] = job.output
     if job.supervision:
         fields |= _supervision_fields(job.supervision)
+    if progress := job.progress:
+        shown = {"Progress": figures.summary(progress), "Logged": figures.logged_values(progress)}
+        fields |= {name: value for name, value in shown.items() if value}
     if job.status in ("FAILED", "RESTARTING"):
         fields["Message"] = job.message
     if why:
@@ -133,6 +140,7 @@ def print_heading(job: JobInfo, why: str = "") -> None:
 def job_data(job: JobInfo, form: str) -> dict[str, object]:
     # In Arena's YAML, and only there, these three keys are all lower case.
     model = {key.lower() if form == "yaml" else key: value for key, value in _model(job).items()}
+    ranks, progress = figures.by_pod(job.ranks), job.progress
     return {
         "uuid": job.uid,
         "name": job.name,
@@ -142,7 +150,7 @@ def job_data(job: JobInfo, form: str) -> dict[str, object]:
         "trainer": _TRAINER,
         "tensorboard": job.tensorboard,
         "chiefName": job.chief_name,
-        "instances": [_instance_data(each) for each in job.instances],
+        "instances": [_instance_data(each, ranks.get(each.name, ())) for each in job.instances],
         "priority": job.priority or NONE,
         "requestGPUs": job.requested_gpus,
         "allocatedGPUs": job.allocated_gpus,
@@ -157,6 +165,7 @@ def job_data(job: JobInfo, form: str) -> dict[str, object]:
             else {}
         ),
         **({"supervision": _supervision_data(job.supervision)} if job.supervision else {}),
+        **({"progress": msgspec.to_builtins(progress)} if progress else {}),
     }
 
 
@@ -185,7 +194,7 @@ def _checkpoint(state: Supervision) -> str:
 
 
 def _supervision_data(state: Supervision) -> object:
-    return msgspec.to_builtins(msgspec.structs.replace(state, credential="", history=None))
+    return msgspec.to_builtins(msgspec.structs.replace(state, credential="", history=None, progress=None))
 
 
 def _model(job: JobInfo) -> dict[str, str]:
@@ -194,7 +203,7 @@ def _model(job: JobInfo) -> dict[str, str]:
     return {key: labels.get(key, "") for key in ("modelName", "modelVersion", "modelSource")}
 
 
-def _instance_data(instance: Instance) -> dict[str, object]:
+def _instance_data(instance: Instance, ranks: Sequence[RankUsage]) -> dict[str, object]:
     return {
         "ip": instance.ip,
         "status": instance.status,
@@ -204,7 +213,7 @@ def _instance_data(instance: Instance) -> dict[str, object]:
         "nodeIP": instance.node_ip or NONE,
         "chief": instance.chief,
         "requestGPUs": instance.gpus,
-        "gpuMetrics": {},
+        "gpuMetrics": {str(gpu.gpu_index): figures.gpu_metrics(gpu) for gpu in figures.gpus_among(ranks)},
         "creationTimestamp": _unix_time(instance.created_at),
     }
 

@@ -2,7 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 
 import msgspec
 
@@ -11,11 +13,54 @@ from torchrelay.model.meta import Manifest
 from torchrelay.model.safe_text import printable
 
 PROGRAM = "arena" if os.path.basename(sys.argv[0]).startswith("arena") else "torchrelay"  # noqa: PTH119
+NONE = "N/A"
+
+_ERASE_LINE, _NO_WRAP, _WRAP = "\r\x1b[K", "\x1b[?7l", "\x1b[?7h"
+
+
+class StatusLine:
+    """A terminal's last line, which is rewritten in place and makes way for all other output."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._text = ""
+        self._is_enabled = self._is_drawn = self._is_mid_line = False
+
+    @contextmanager
+    def enabled(self) -> Iterator[None]:
+        self._is_enabled = True
+        try:
+            yield
+        finally:
+            with self.hidden():
+                self._is_enabled = False
+
+    def show(self, text: str) -> None:
+        with self._lock, self.hidden(ends_line=not self._is_mid_line):
+            self._text = printable(text)
+
+    @contextmanager
+    def hidden(self, *, ends_line: bool = True) -> Iterator[None]:
+        """Erase it while the block prints. It stays away while a line, such as a progress bar, is open."""
+        # With no line, a message need not wait for a stdout that is blocked.
+        with self._lock if self._is_enabled else nullcontext():
+            if self._is_drawn:
+                self._is_drawn = False
+                print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+            yield
+            self._is_mid_line = not ends_line
+            if self._is_enabled and self._text and ends_line:
+                self._is_drawn = True
+                print(f"{_NO_WRAP}{self._text}{_WRAP}", end="", file=sys.stderr, flush=True)
+
+
+status_line = StatusLine()
 
 
 def print_message(message: str) -> None:
     """Print one line to standard error, after the program's name."""
-    print(f"{PROGRAM}: {printable(message)}", file=sys.stderr, flush=True)
+    with status_line.hidden():
+        print(f"{PROGRAM}: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def print_error(error: TorchrelayError) -> None:
@@ -81,8 +126,9 @@ def _as_json_escape(char: str) -> str:
 
 
 def write_bytes(data: bytes) -> None:
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
+    with status_line.hidden(ends_line=data.endswith(b"\n")):
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
 
 
 def dump_yaml(documents: Iterable[object]) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from torchrelay.explain import diagnosis as kinds
-from torchrelay.explain.causes import control, faults, symptoms
+from torchrelay.explain.causes import control, faults, slowness, symptoms
 from torchrelay.explain.diagnosis import HEALTHY, STARTING, Finding
 from torchrelay.explain.facts import Facts, latest
 from torchrelay.explain.history_view import history_of
@@ -12,7 +12,7 @@ from torchrelay.model import supervision as causes
 from torchrelay.model.history import SaveFailure
 from torchrelay.model.safe_text import count, lines_of, quoted
 from torchrelay.model.supervision import Attempt
-from torchrelay.model.units import precise_duration, short_duration
+from torchrelay.model.units import precise_duration, readable_rate, short_duration
 
 _RECENT_SECONDS = 3600
 _NO_PODS_SECONDS = 60
@@ -48,6 +48,8 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
         cause += f", {short_duration(quiet)} ago" if quiet and quiet >= 1 else ""
     elif facts.ranks is None and state.step is not None:
         cause = f"step {state.step}, as recorded {facts.ago(state.step_recorded_at)} ago"
+    elif facts.ranks is None and (recorded := state.current_progress) and recorded.step:
+        cause = f"optimizer step {recorded.step}, as recorded {facts.ago(state.step_recorded_at)} ago"
     elif state.last_cause and state.idle_restarts and is_recent:
         relapse = faults.recorded_cause(facts, state.last_cause, state.last_cause.message)
         return relapse.with_evidence(f"Attempt {attempt.number} has begun, and has taken no step yet")
@@ -61,6 +63,7 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
     finding = Finding(kind, cause, (f"Attempt {attempt.number}: {size}{saved}",), verdict=HEALTHY)
     events = (latest(facts.job_events, reason) for reason in ("NoProcessGroup", "CollectiveTimeoutTooShort"))
     finding = finding.with_evidence(
+        _speed(facts),
         _spares(facts, attempt),
         _cost_of_crash(facts),
         _recovery(facts, attempt),
@@ -74,6 +77,8 @@ def training(facts: Facts, attempt: Attempt, shortfall: Finding | None) -> Findi
     if expired := control.expired_lease(facts):
         advice = "restart the operator; jobs cannot recover from faults until it runs"
         finding = finding._replace(advice=advice, command=("torchrelay", "doctor")).with_evidence(expired)
+    if state.slowness and not expired:
+        finding = slowness.explain(facts, state.slowness, finding)
     return _with_failed_save(facts, finding, state.save_failure) if state.save_failure else finding
 
 
@@ -154,6 +159,14 @@ def _pending_reason(facts: Facts, pod: phases.Pod) -> str:
     return f"is being set up on {pod.spec.node_name}"
 
 
+def _speed(facts: Facts) -> str:
+    progress = facts.state.current_progress
+    if not (progress and progress.steps_per_second):
+        return ""
+    left = f", and has {precise_duration(progress.seconds_left)} left" if progress.seconds_left else ""
+    return f"It runs at {readable_rate(progress.steps_per_second)}{left}"
+
+
 def _spares(facts: Facts, attempt: Attempt) -> str:
     if not (wanted := facts.job.size - facts.job.training_size):
         return ""
@@ -165,7 +178,8 @@ def _spares(facts: Facts, attempt: Attempt) -> str:
 
 
 def _cost_of_crash(facts: Facts) -> str:
-    snapshot = max((each.snapshot_step or 0 for each in facts.ranks or ()), default=0)
+    sources = facts.ranks or filter(None, [facts.state.current_progress])
+    snapshot = max((each.snapshot_step or 0 for each in sources), default=0)
     if facts.step is None or snapshot <= (facts.saved_step or 0):
         return ""
     lost = count(max(0, facts.step - snapshot), "step")

@@ -130,22 +130,10 @@ def _follow_attempt(group: Group, attempt: Attempt) -> None:
     history, contacts = group.history, _output_as_work(group)
     working = "training" if _has_begun(contacts) else _start_up_activity(group)
     activity = "hung" if attempt.stalled_since else working
-    due_at = group.now if activity != history.activity else _next_booking(group, contacts)
-    group.builder.requeue_at(due_at)
-    if group.builder.has_passed(due_at):
+    has_new_progress = group.state.step_recorded_at != group.job.status.supervision_state.step_recorded_at
+    if activity != history.activity or has_new_progress:
         work = _divide(_booked_attempt(group), contacts, group.now, hung_since=attempt.stalled_since)
         _book_work(group, contacts, work, activity)
-
-
-def _next_booking(group: Group, contacts: list[LastReport]) -> datetime | None:
-    """Return when to book work next: along with a reported step, or as seldom if the script reports none."""
-    history, stored = group.history, group.job.status.supervision
-    if stored and stored.step_recorded_at != group.state.step_recorded_at:
-        return group.now
-    booked = history.attempts[-1].optimizer_steps
-    if _unreported_steps(contacts) <= booked:
-        return None
-    return history.booked_until + progress.RECORD_EVERY if booked else group.now
 
 
 def _waiting_activity(group: Group) -> str:

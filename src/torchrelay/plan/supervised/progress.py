@@ -2,10 +2,14 @@
 
 from datetime import timedelta
 
+from torchrelay.model.status import WARNING
+from torchrelay.plan.supervised import metrics, slow_ranks
 from torchrelay.plan.supervised.group import Group
 from torchrelay.protocol.messages import Progress
 
-RECORD_EVERY = timedelta(seconds=30)
+_SHORTEST_INTERVAL_SECONDS, _LONGEST_INTERVAL_SECONDS = 2, 30
+_WRITES_PER_SECOND, _AGENTS_PER_SECOND = 10, 250
+_HEARTBEAT_JITTER = timedelta(seconds=0.05)
 _MAX_PATH_LENGTH = 1000
 START_UP_SECONDS = 60
 """A script that takes no steps and prints for longer than this may be doing work of another kind."""
@@ -50,19 +54,40 @@ def ended_as_before(group: Group) -> bool:
     return step is not None and len(records) > 1 and records[-2].last_step == step
 
 
+def record_interval(jobs: int, agents: int) -> timedelta:
+    """Return how often a job's progress is written, so that an operator's work on it stays bounded."""
+    seconds = max(_SHORTEST_INTERVAL_SECONDS, jobs / _WRITES_PER_SECOND, agents / _AGENTS_PER_SECOND)
+    return timedelta(seconds=min(seconds, _LONGEST_INTERVAL_SECONDS))
+
+
 def record(group: Group, *, final: bool = False) -> None:
-    """Store the latest step and checkpoint in the status: at most every RECORD_EVERY, unless `final`."""
-    state, step = group.state, _highest_step(group)
-    saved = [each.saved_step for each in of_members(group) if each.saved_step is not None]
-    latest = (None if step is None else max(step, state.step or 0), max(saved, default=state.saved_step))
-    if step is None or latest == (state.step, state.saved_step):
+    """Store the latest step, checkpoint and figures in the status.
+
+    That happens once in each interval, and at once if `final` or if a rank has become slow or recovered.
+    """
+    state, interval = group.state, record_interval(*group.builder.observed.load)
+    if not metrics.has_figures([each.report.progress for each in group.last_contacts]):
         return
-    if not final and state.step_recorded_at and group.now < state.step_recorded_at + RECORD_EVERY:
-        group.builder.requeue_at(state.step_recorded_at + RECORD_EVERY)
+    # A heartbeat triggers no plan, so look again just after one is due.
+    look_at = max(each.heard_at for each in group.last_contacts) + interval / 2 + _HEARTBEAT_JITTER
+    group.builder.requeue_at(look_at if look_at > group.now else group.now + interval / 2)
+    known = state.slowness
+    slowness = slow_ranks.find(group, known) if group.is_training else None
+    is_news = (slowness and (slowness.kind, slowness.rank)) != (known and (known.kind, known.rank))
+    if slowness and is_news:
+        message = f"{slowness.message[0].upper()}{slowness.message[1:]}."
+        group.builder.record_event(WARNING, slowness.kind, message)
+    if state.step_recorded_at and not (final or is_news or group.now >= state.step_recorded_at + interval):
+        group.builder.requeue_at(state.step_recorded_at + interval)
         return
-    group.update(step=latest[0], saved_step=latest[1], step_recorded_at=group.now)
-    if latest[1] != state.saved_step:
-        _record_save(group, latest[1])
+    step, saved_step, figures = state.step, state.saved_step, metrics.combine(group, slowness)
+    if (reported := _highest_step(group)) is not None:
+        saved = [each.saved_step for each in of_members(group) if each.saved_step is not None]
+        step, saved_step = max(reported, step or 0), max(saved, default=saved_step)
+    if (step, saved_step, figures) != (state.step, state.saved_step, state.progress):
+        group.update(step=step, saved_step=saved_step, progress=figures, step_recorded_at=group.now)
+    if saved_step != state.saved_step:
+        _record_save(group, saved_step)
 
 
 def _record_save(group: Group, step: int | None) -> None:

@@ -64,6 +64,9 @@ class DatasetReader(BatchReader):
     def length(self) -> int:
         return len(self._dataset)
 
+    def batches_from(self, start: int) -> int:
+        return len(global_batches(start, self.length, self._global_batch, drop_last=self._drop_last))
+
     def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Generator[ReaderBatch]:
         samples, size = self.length, self._global_batch
         if start and saved and saved["shuffle"] != self._shuffle:
@@ -105,6 +108,11 @@ class SamplerReader(BatchReader):
     ) -> None:
         self._fetcher, self.source, self._sharding = Fetcher(loader), batch_sampler, sharding
         self.is_rank_local = sharding is None
+
+    def batches_from(self, start: int) -> int | None:
+        # A script's own sampler may go through a whole pass, or draw random numbers, to tell its length.
+        has_length = type(self.source) is BatchSampler and type(self.source.sampler) in _TORCH_SAMPLERS
+        return len(self.source) - start if has_length else None
 
     def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Generator[ReaderBatch]:
         seeds, subset = self.seeds_for(seed, saved), self._fetcher.identify_subset(saved if start else None)

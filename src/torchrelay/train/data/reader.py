@@ -36,6 +36,10 @@ class BatchReader(ABC):
         """The last position, if that is known beforehand."""
         return None
 
+    def batches_from(self, start: int) -> int | None:
+        """Return how many batches a pass has from that position on, if that is known beforehand."""
+        return None
+
     @abstractmethod
     def read(self, start: int, seed: int, saved: dict[str, Any] | None) -> Generator[ReaderBatch]:
         """Yield the batches from position `start` on. `saved` is the state of that batch, after a resume."""

@@ -19,6 +19,7 @@ from torchrelay.train.errors import SessionError
 from torchrelay.train.hf.state import is_complete
 from torchrelay.train.hf.training import TrainerPatch
 from torchrelay.train.runtime.config import positive, seconds, share
+from torchrelay.train.runtime.metrics import log_numbers_among
 from torchrelay.train.runtime.patching import Patches
 from torchrelay.train.runtime.reporting import phase
 from torchrelay.train.storage.remote import is_url
@@ -91,6 +92,10 @@ class RelayCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not self._is_training:
             raise SessionError("RelayCallback was added too late: pass it in Trainer(callbacks=[...])")
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if self._is_training or state.global_step:  # Before that, the step to resume from is not known.
+            log_numbers_among(state.global_step, logs or {})
 
     def _checkpoints_for(self, args: Any, resume_from_checkpoint: Any) -> FrameworkCheckpoints:
         """Give each later training of a script a directory of its own, unless it resumes the first."""

@@ -31,7 +31,7 @@ from torchrelay.train.hf.state import (
     reload_sharded_optimizer,
 )
 from torchrelay.train.runtime.patching import Patches, replaced
-from torchrelay.train.runtime.reporting import phase, progress, say_on_rank0
+from torchrelay.train.runtime.reporting import estimate_total, phase, progress, say_on_rank0
 from torchrelay.train.runtime.rng import all_seeds, derive_seed, seeded
 from torchrelay.train.runtime.save_coordinator import save_requested, saved
 
@@ -258,6 +258,7 @@ class TrainerPatch:
             raise unsupported("it does not train on the loader of get_train_dataloader")
         self._loading.close()
         self._has_gradients, self._follows_epoch = True, False
+        estimate_total(state.max_steps)
         progress(state.global_step)
         return original(args, state, control)
 

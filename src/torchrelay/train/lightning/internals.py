@@ -25,7 +25,7 @@ _OF_TRAINER = {
     "resume_end restore_optimizers_and_schedulers restore_precision_plugin_state "
     "restore_training_state restore_model restore_datamodule restore_callbacks",
     "_data_connector": "_prepare_dataloader",
-    "_logger_connector": "_callback_metrics",
+    "_logger_connector": "_callback_metrics log_metrics",
     "_signal_connector": "_sigterm_notifier_fn",
     "fit_loop": "_combined_loader _combined_loader_states_to_load _data_fetcher _last_train_dl_reload_epoch "
     "_load_combined_loader_states epoch_progress on_advance_end on_advance_start on_iteration_done "

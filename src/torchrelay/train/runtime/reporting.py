@@ -20,6 +20,7 @@ _SECONDS_FOR_A_TRY = 600.0
 
 _open_phases: list[tuple[str, float]] = []
 _storage_is_down = threading.Event()
+_has_given_total = threading.Event()
 
 
 @lru_cache(maxsize=1)
@@ -28,10 +29,30 @@ def _shared_progress(process: int) -> SharedProgress | None:
     return SharedProgress.of_this_rank()
 
 
-def progress(step: int) -> None:
-    """Report that `step` steps are done. Does nothing in a job that is not supervised."""
+def progress(step: int, total_steps: int | None = None) -> None:
+    """Report that `step` steps are done, of `total_steps`. Does nothing in a job that is not supervised."""
     if shared := _shared_progress(os.getpid()):
         shared.set_step(step)
+    if total_steps is not None:
+        _has_given_total.clear()
+        estimate_total(total_steps)
+        _has_given_total.set()
+
+
+def estimate_total(total_steps: float) -> None:
+    """Report the step at which the training should end, unless the script has said so itself."""
+    if not _has_given_total.is_set() and (shared := _shared_progress(os.getpid())):
+        shared.set_total_steps(int(total_steps) if 0 < total_steps < 2**63 else 0)
+
+
+def current_step() -> int:
+    """Return the step that was last reported, or else the count of this attempt's optimizer steps."""
+    shared = _shared_progress(os.getpid())
+    return shared.current_step() if shared else 0
+
+
+def own_rank() -> int:
+    return int(dist.get_rank() if dist.is_initialized() else os.environ.get("RANK") or 0)
 
 
 def report_saved(step: int, location: str) -> None:
@@ -112,7 +133,7 @@ def _report_phase() -> None:
 
 
 def say_on_rank0(line: str) -> None:
-    if (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK") or 0)) == 0:
+    if own_rank() == 0:
         say(line)
 
 
