@@ -26,7 +26,9 @@ class Classifier(lightning.LightningModule):
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         images, labels = batch
-        return nn.functional.cross_entropy(self(images), labels)
+        loss = nn.functional.cross_entropy(self(images), labels)
+        self.log("loss", loss)
+        return loss
 
     def on_train_epoch_end(self) -> None:
         self.print(f"epoch {self.current_epoch + 1}/{self.trainer.max_epochs}  step {self.global_step}")

@@ -53,8 +53,10 @@ def train(model: nn.Module, training: TensorDataset, args: argparse.Namespace) -
                 session.weighted(loss).backward()  # The ranks' shares of a batch may be unequal.
                 optimizer.step()
                 schedule.step()
+                session.log(loss=loss)
             with session.phase("eval", hang_after="5m"):
                 score = accuracy(model, *training.tensors)
+                session.log(accuracy=score)
                 say(f"epoch {epoch + 1}/{args.epochs}  step {session.step}  accuracy {score:.1%}")
 
 

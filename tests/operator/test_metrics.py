@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torchrelay.dialects.kubedl.dialect import KUBEDL
 from torchrelay.model.job import Job, Role
 from torchrelay.model.meta import Meta
+from torchrelay.model.progress import Slowness, TrainingProgress
 from torchrelay.model.status import Condition, JobStatus, ReplicaStatus
 from torchrelay.model.supervision import Attempt, Cause, Supervision
 from torchrelay.operator.metrics import (
@@ -127,6 +128,17 @@ def test_idle_time(progress, idle):
     }
     families = JobGauges(lambda _: contacts).families([job("train", status("Running", attempt=ATTEMPT))], NOW)
     assert series(families, "torchrelay_job_idle_seconds") == {"train": idle}
+
+
+def test_a_slow_rank_has_a_series_for_as_long_as_its_attempt_runs():
+    slowness = Slowness(kind="SlowRank", cause="gc", cost_percent=12, rank=0, node="node1")
+    progress = TrainingProgress(attempt=2, steps_per_second=2.5, slowness=slowness)
+    attempts = {"train": ATTEMPT, "ended": replace(ATTEMPT, ended_at=NOW), "next": replace(ATTEMPT, number=3)}
+    jobs = [job(name, status("Running", attempt=attempts[name], progress=progress)) for name in attempts]
+    families = list(JobGauges(lambda _: {}).families(jobs, NOW))
+    [slow] = next(each.samples for each in families if each.name == "torchrelay_job_slowness_ratio")
+    assert (*slow.labels.values(), slow.value) == ("team", "train", "SlowRank", "gc", "0", "node1", 0.12)
+    assert series(families, "torchrelay_job_steps_per_second") == {"train": 2.5}
 
 
 def test_a_failure_shows_for_an_hour_with_its_cause():

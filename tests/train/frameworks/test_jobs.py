@@ -140,6 +140,31 @@ def test_accelerate_launch_finds_the_other_pods(blocks, local):
     assert output.count("finished on 2 ranks") == 1
 
 
+@pytest.mark.slow
+def test_the_hugging_face_callback_passes_on_the_trainers_logs_and_total(local):
+    flags = ["--length=8", "--passages=256", "--global-batch=8", "--epochs=1"]
+    start(local, HF_EXAMPLE, f"--model={write_tiny_gpt2(local.folder / 'model')}", *flags, pods=1)
+    finish(local)
+    job = local.job()
+    state = json.loads(
+        (local.folder / f"output/checkpoint-{job.progress.step}/trainer_state.json").read_text()
+    )
+    losses = [(each["step"], each["loss"]) for each in state["log_history"] if "loss" in each]
+    assert job.series["loss"] == [(step, pytest.approx(loss, rel=1e-4)) for step, loss in losses] != []
+    assert job.progress.total_steps == state["max_steps"]
+    assert "eval_loss" in job.progress.values
+
+
+@pytest.mark.slow
+def test_the_lightning_callback_passes_on_the_modules_logs_and_total(local):
+    start(local, LIGHTNING_EXAMPLE, "--epochs=7", pods=1)
+    finish(local)
+    job = local.job()
+    assert (job.progress.step, job.progress.total_steps) == (105, 105)
+    [(first, higher), (second, lower)] = job.series["loss"]
+    assert (first, second, higher > lower) == (50, 100, True)
+
+
 RANK_ZERO_ONLY = """\
 import os, sys
 import accelerate, lightning, pytorch_lightning, torch, torchmetrics, transformers as hf

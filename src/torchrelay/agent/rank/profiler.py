@@ -256,7 +256,7 @@ def _replace(owner: Any, name: str, wrapper: Any) -> None:
 
 
 def _hide_from_compiler(*codes: CodeType) -> None:
-    """Keep torch.compile from tracing functions, inner ones included. What they call is compiled as before."""
+    """Keep torch.compile from tracing functions and their inner ones. What they call is still compiled."""
     for code in codes:
         sys.modules["torch._dynamo.eval_frame"].skip_code(code)
         _hide_from_compiler(*(each for each in code.co_consts if isinstance(each, CodeType)))
