@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torchrelay.protocol.shared_progress import PROGRESS_VARIABLE
 
 _NUMBER = struct.Struct("q")
 _COUNT, _RANK, _RECORDS = range(0, 24, 8)
+_LEAST_FREE_BYTES = 8 << 20
 _MARGIN = 16
 """The oldest records are not read, as the rank may be overwriting them."""
 
@@ -54,14 +56,14 @@ class RingBuffer:
 
     @classmethod
     def create(cls, directory: Path, form: RingFormat, rank: int) -> RingBuffer | None:
-        """Return None if the disk is full: the rank then trains unmeasured."""
-        file, header = directory / form.file_name, _NUMBER.pack(0) + _NUMBER.pack(rank)
-        try:
-            file.write_bytes(header + bytes(form.record.size * form.capacity))
-            return cls(directory, form)
-        except OSError:
-            file.unlink(missing_ok=True)
-            return None
+        """Return None if the disk is nearly full. The rank then trains unmeasured, and leaves the room."""
+        with suppress(OSError):
+            disk = os.statvfs(directory)
+            if disk.f_bavail * disk.f_frsize >= _LEAST_FREE_BYTES:
+                header = _NUMBER.pack(0) + _NUMBER.pack(rank)
+                (directory / form.file_name).write_bytes(header + bytes(form.record.size * form.capacity))
+                return cls(directory, form)
+        return None
 
     @classmethod
     def of_rank(cls, form: RingFormat, rank: int) -> RingBuffer | None:

@@ -127,7 +127,7 @@ def _gpus_by_node(client: Client, nodes: list[NodeInfo]) -> dict[str, list[RankU
     """Return the readings of the GPUs that supervised jobs use, as far as this user may see those jobs."""
     found: dict[str, list[RankUsage]] = {node.name: [] for node in nodes}
     jobs: list[JobInfo] = []
-    for all_namespaces in (True, False) if any(node.total_gpus for node in nodes) else ():
+    for all_namespaces in (True, False):
         with suppress(ClusterError):
             jobs = client.list(all_namespaces=all_namespaces, tensorboards=False)
             break
