@@ -206,7 +206,7 @@ def test_an_older_agents_file_with_no_room_for_a_failed_save_keeps_the_rest(tmp_
     rank.set_collective_timeout(600)
     rank.set_snapshot_step(8)
     rank.set_from_snapshot()
-    assert agent.read() == (9, 5, 0, 0, "", 0, "/data", None, "", 0, None, False)
+    assert agent.read() == (9, 5, 0, 0, "", 0, "/data", None, "", 0, None, False, None)
     assert agent.timer.read().first_step == 9
 
 
